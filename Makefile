@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2
+
+.PHONY: demo test test-all test-install soak lint bench
+
+demo: .venv/.core
+	$(BIN)/fabriclab run upn512 --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
+	@echo
+	@echo "Next, try a small program of atomics through heavy loss:"
+	@echo "  $(BIN)/fabriclab run upn512 --program examples/counter.py --set links.loss=10%"
+
+test: .venv/.dev
+	$(PYTEST)
+
+test-all: test test-install
+
+# Needs micromamba, to fetch the newest Python.
+test-install: .venv/.dev
+	$(PYTEST) -m install
+
+soak: .venv/.dev
+	$(PYTEST) -m soak
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p fabriclab
+	$(BIN)/lint-imports
+
+bench: .venv/.core
+	$(BIN)/python benchmarks/run.py
+
+.venv/.core: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fabriclab needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: .venv/.core
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

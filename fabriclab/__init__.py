@@ -1,0 +1,68 @@
+"""A testbed for the networks that join AI accelerators.
+
+The names in `__all__` are the public interface. Every sub-package is private, and may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fabriclab.core.errors import (
+    Aborted,
+    AccessError,
+    CollectiveMismatch,
+    ConfigError,
+    Deadlock,
+    FabricError,
+    PeerUnreachable,
+    ProgramError,
+    TimeLimit,
+    WrongResult,
+)
+
+if TYPE_CHECKING:
+    from fabriclab._api import run, run_async
+    from fabriclab.nodes.program.group import Group
+    from fabriclab.nodes.program.window import Window
+    from fabriclab.nodes.program.xpu import Xpu
+    from fabriclab.orchestrator.run.result import Result
+
+__all__ = [
+    "Aborted",
+    "AccessError",
+    "CollectiveMismatch",
+    "ConfigError",
+    "Deadlock",
+    "FabricError",
+    "Group",
+    "PeerUnreachable",
+    "ProgramError",
+    "Result",
+    "TimeLimit",
+    "Window",
+    "WrongResult",
+    "Xpu",
+    "run",
+    "run_async",
+]
+
+# Loaded on first use, so that a worker, or `fabriclab --help`, does not import the orchestrator.
+_HOMES = {
+    "run": "_api",
+    "run_async": "_api",
+    "Group": "nodes.program.group",
+    "Window": "nodes.program.window",
+    "Xpu": "nodes.program.xpu",
+    "Result": "orchestrator.run.result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fabriclab' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"fabriclab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

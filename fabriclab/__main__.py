@@ -1,0 +1,3 @@
+from fabriclab.cli.main import main
+
+main()

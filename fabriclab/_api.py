@@ -1,0 +1,103 @@
+"""`fabriclab.run` and `fabriclab.run_async`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict, Unpack
+
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.orchestrator.faults.entries import parse_fault
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.run.job import JobRequest
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.result import Result
+from fabriclab.orchestrator.topology.load import Source, load_topology
+
+Program = Callable[..., Any] | str | os.PathLike[str] | None
+
+
+class Options(TypedDict, total=False):
+    """Each means what the flag of the same name does."""
+
+    seed: int
+    set: Mapping[str, Any] | None
+    faults: Iterable[str | Mapping[str, Any]] | None
+    workers: int | None
+    ranks: int | None
+    time_limit: str | None
+    stall_limit: str | None
+    params: Mapping[str, Any] | None
+    flows: str | os.PathLike[str] | None
+    collective: str | None
+    size: int | str | None
+    dtype: str | None
+    op: str | None
+    algo: str | None
+    iters: int | None
+    verbose: int
+
+
+def run(
+    topology: Source, program: Program = None, *, check: bool = True, **options: Unpack[Options]
+) -> Result:
+    """Runs one job, and raises the first rank's error unless `check` is false.
+
+    `topology` is a bundled name, a path or a mapping. `program` is an `async def main(xpu)` or the path
+    of a file that has one; without it the job is a built-in collective, or `flows`. Devices run in this
+    process unless `workers` says otherwise.
+    """
+    return _deliver(_prepare(topology, program, options).execute(), check)
+
+
+async def run_async(
+    topology: Source, program: Program = None, *, check: bool = True, **options: Unpack[Options]
+) -> Result:
+    """`run` on a thread, so that the caller's loop goes on. Cancelling it stops the run and cleans up."""
+    prepared, cancelled = _prepare(topology, program, options), threading.Event()
+
+    def stop_if_cancelled(*_: int) -> None:
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+
+    running = asyncio.get_running_loop().run_in_executor(None, prepared.execute, stop_if_cancelled)
+    try:
+        return _deliver(await asyncio.shield(running), check)
+    except asyncio.CancelledError:
+        cancelled.set()
+        await asyncio.gather(running, return_exceptions=True)
+        raise
+
+
+def _prepare(topology: Source, program: Program, options: Options) -> Run:
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    for key in options:
+        if key not in Options.__annotations__:
+            raise ConfigError(f"{key}: unknown option; {suggest(key, Options.__annotations__)}")
+    for key in ("set", "params"):
+        if not isinstance(given.get(key, {}), Mapping):
+            raise ConfigError(f"{key}: expected a dict, not {given[key]!r:.60}")
+    changes = [(str(key), Document.of(value, "set")) for key, value in given.pop("set", {}).items()]
+    entries = given.pop("faults", [])
+    entries = [entries] if isinstance(entries, str | Mapping) else entries
+    faults = [parse_fault(entry, f"faults[{index}]") for index, entry in enumerate(entries)]
+    run_options = RunOptions(
+        given.pop("seed", 0),
+        given.pop("workers", 0),
+        given.pop("time_limit", None),
+        given.pop("stall_limit", None),
+        given.pop("verbose", 0),
+    )
+    return Run(load_topology(topology, changes, faults), JobRequest(program, **given), run_options)
+
+
+def _deliver(outcome: Outcome, check: bool) -> Result:
+    if check and (error := outcome.first_error()):
+        raise error
+    for warning in outcome.result.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return outcome.result

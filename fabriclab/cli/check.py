@@ -1,0 +1,58 @@
+"""`fabriclab check`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+import click
+
+from fabriclab.cli.flags import topology_from
+from fabriclab.cli.streams import printable
+from fabriclab.cli.summary import count, row
+from fabriclab.core.settings import LinkSettings
+from fabriclab.core.units import format_rate, format_size, format_time
+from fabriclab.orchestrator.topology.load import Topology
+
+_SHOWN = 6
+
+
+def check_topology(topology: str, changes: list[str], faults: list[str], as_json: bool) -> None:
+    loaded = topology_from(topology, changes, faults)
+    if not as_json:
+        click.echo(printable("\n".join(_description(loaded))))
+        return
+    wiring = loaded.wiring
+    counts = {"xpus": wiring.xpus, "switches": len(wiring.switches), "cables": wiring.cables}
+    document = {"version": 1, "name": loaded.name, "shape": loaded.keys.shape.kind, **counts}
+    click.echo(json.dumps(document | {"devices": wiring.devices, "faults": len(loaded.faults)}))
+
+
+def _description(topology: Topology) -> Iterator[str]:
+    wiring, keys = topology.wiring, topology.keys
+    switches = count(len(wiring.switches), "switch", "switches")
+    parts = f"{count(wiring.xpus, 'xPU')}, {switches}, {count(wiring.cables, 'cable')}"
+    yield row("ok", f"{topology.name}: {keys.shape.kind}, profile {keys.profile}: {parts}")
+    cables = Counter(zip(topology.links[::2], topology.links[1::2], strict=True))
+    for (there, back), number in cables.most_common(_SHOWN):
+        yield row("cables", f"{number} x {_link(there)}" + ("" if there == back else f"; back {_link(back)}"))
+    for switch, number in Counter(topology.switches.values()).most_common(_SHOWN):
+        figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
+        yield row("switches", f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")
+    engines = [wiring.names[engine] for engine in topology.engines_for(wiring.xpus)]
+    without = "on the hosts (ring): no switch with an engine is cabled to every xPU"
+    yield row(
+        "allreduce",
+        f"in {', '.join(engines[:_SHOWN])}{' ...' * (len(engines) > _SHOWN)}" if engines else without,
+    )
+    for fault in topology.faults[:_SHOWN]:
+        yield row("fault", f"{fault.kind} {fault.target} at {format_time(fault.entry.at)}")
+    yield row("processes", f"{wiring.devices:,}, unless packed with --workers")
+
+
+def _link(link: LinkSettings) -> str:
+    chances = {key: getattr(link, key) for key in ("loss", "corrupt", "duplicate", "reorder")}
+    words = [format_rate(link.rate), format_time(link.delay)]
+    words += [f"jitter {format_time(link.jitter)}"] * bool(link.jitter)
+    return ", ".join([*words, *(f"{key} {chance * 100:g}%" for key, chance in chances.items() if chance)])

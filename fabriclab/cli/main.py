@@ -1,0 +1,129 @@
+"""The commands and their flags. Each imports its machinery only when it runs, so `--help` is instant."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from fabriclab.cli.streams import printable
+from fabriclab.core.errors import ConfigError, FabricError, suggest
+
+_JOB_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+
+_topology = click.argument("topology")
+_set = click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Override a topology key.")
+_fault = click.option(
+    "--fault", "faults", multiple=True, metavar="FAULT", help="Such as flap=nic3-sw0,at=2us,duration=5us."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="fabriclab")
+def fabriclab() -> None:
+    """A testbed for the networks that join AI accelerators. Start with: fabriclab run upn512"""
+
+
+@fabriclab.command()
+@_topology
+@click.option("--collective", metavar="NAME", help="A built-in job, every element checked.  [allreduce]")
+@click.option("--size", metavar="SIZE", help="The whole buffer.  [1MiB]")
+@click.option("--dtype", metavar="TYPE", help="int8 uint8 int32 int64 uint64 fp16 bf16 fp32 fp64.  [fp32]")
+@click.option("--op", metavar="OP", help="sum, min or max.  [sum]")
+@click.option("--algo", metavar="NAME", help="switch or ring.  [switch, where the fabric can]")
+@click.option("--iters", metavar="N", help="Repeat the collective; each time is a step.  [1]")
+@click.option("--program", metavar="FILE.py", help="Run its 'async def main(xpu)' on every rank.")
+@click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="Put in xpu.params.")
+@click.option("--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start.")
+@_set
+@_fault
+@click.option("--seed", default="0", metavar="N", help="The same seed gives the same run.  [0]")
+@click.option("--ranks", metavar="N", help="Use the first N xPUs.  [all]")
+@click.option("--workers", metavar="N", help="Pack devices into N processes, 0 for this one.  [one each]")
+@click.option("--time-limit", metavar="TIME", help="Virtual time after which the job fails.")
+@click.option("--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]")
+@click.option("-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame.")
+@_json
+def run(**flags: Any) -> None:
+    """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
+    from fabriclab.cli.run import run_job
+
+    if not run_job(**flags):
+        sys.exit(_JOB_FAILED)
+
+
+@fabriclab.command()
+@_topology
+@_set
+@_fault
+@_json
+def check(**flags: Any) -> None:
+    """Validate and describe TOPOLOGY, launching nothing."""
+    from fabriclab.cli.check import check_topology
+
+    check_topology(**flags)
+
+
+@fabriclab.command("list")
+@_json
+def list_bundled(as_json: bool) -> None:
+    """List the bundled topologies."""
+    from fabriclab.orchestrator.files import catalog
+
+    headlines = {name: catalog.headline(path) for name, path in catalog.topologies().items()}
+    if as_json:
+        entries = [{"name": name, "description": headline} for name, headline in headlines.items()]
+        click.echo(json.dumps({"version": 1, "topologies": entries}))
+        return
+    for name, headline in headlines.items():
+        click.echo(f"{name:{max(map(len, headlines))}}  {headline}")
+
+
+@fabriclab.command()
+@click.argument("name")
+@click.option("--profile", is_flag=True, help="Show the profile of that name, with every figure.")
+def show(name: str, profile: bool) -> None:
+    """Print a bundled topology, as a file to copy."""
+    from fabriclab.orchestrator.files import catalog
+
+    bundled = catalog.profiles() if profile else catalog.topologies()
+    if name.lower() not in bundled:
+        raise ConfigError(f"'{name}' is not bundled; {suggest(name, bundled)}")
+    click.echo(bundled[name.lower()].read_text(encoding="utf-8"), nl=False)
+
+
+@fabriclab.command()
+def schema() -> None:
+    """Print the JSON Schema of topology files, for editors."""
+    from fabriclab.orchestrator.topology.schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))
+
+
+def main() -> None:
+    # As in the workers, so that a program's matrix products have the same bits in every placement.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        fabriclab(prog_name="fabriclab", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(_BAD_INPUT)
+    except click.ClickException as error:
+        _exit(_BAD_INPUT, f"error: {error.format_message()}")
+    except ConfigError as error:
+        _exit(_BAD_INPUT, f"error: {printable(str(error))}")
+    except FabricError as error:
+        _exit(_JOB_FAILED, f"error: {error}")
+    except (click.Abort, KeyboardInterrupt):
+        _exit(_INTERRUPTED, "interrupted")
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(status)

@@ -1,0 +1,128 @@
+"""A run's outcome in a few lines for a person."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from fabriclab.core.errors import Aborted, name_ranks
+from fabriclab.core.failure import Failure
+from fabriclab.core.units import US, format_rate, format_size, format_time
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, Job
+from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.result import Result, as_json
+from fabriclab.orchestrator.topology.load import Topology
+
+_SHOWN = 8
+_WIDEST_VALUE = 90
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def row(label: str, text: str) -> str:
+    return f"{label:<10} {text}"
+
+
+def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
+    result = outcome.result
+    work, proof = _describe(job)
+    work = f"{work} on {count(job.ranks, 'xPU')} of {topology.name}"
+    if result.ok:
+        yield row("ok", f"{work}: {proof}")
+    else:
+        causes = {
+            rank: failure.kind for rank, failure in outcome.failures.items() if not failure.is_a(Aborted)
+        }
+        yield row("FAILED", f"{work}: {', '.join(dict.fromkeys(causes.values()))} on {name_ranks(causes)}")
+    where = (
+        count(result.processes, "worker process", "worker processes") if result.processes else "this process"
+    )
+    yield row("time", f"{_time(result.time_us)} virtual; {result.wall_s:.1f} s wall, in {where}")
+    if len(steps := result.steps_us) > 1:
+        yield row(
+            "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
+        )
+    if result.ok and result.time_us and (bandwidth := _bandwidth(result, job)):
+        yield row("bandwidth", bandwidth)
+    if result.counters:
+        yield from _wire_lines(result)
+    fired = [fault for fault in result.faults if fault.fired_us is not None]
+    for fault in fired[:_SHOWN]:
+        kind, target = next(iter(fault.items()))
+        yield row("fault", f"{kind} {target} at {_time(fault['fired_us'])}")
+    yield from _returned_lines(result)
+    yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def _time(microseconds: float) -> str:
+    return format_time(microseconds * US)
+
+
+def _describe(job: Job) -> tuple[str, str]:
+    program = job.program
+    if isinstance(program, CollectiveProgram):
+        tensor = f"{format_size(program.size)} {program.dtype}"
+        return f"{program.algo} {program.collective} ({program.op}) of {tensor}", "every element right"
+    if isinstance(program, FlowsProgram):
+        return count(len(program.flows), "flow"), "every byte right"
+    return Path(program.path).name if isinstance(
+        program, FileProgram
+    ) else program.name, "every rank returned"
+
+
+def _bandwidth(result: Result, job: Job) -> str | None:
+    program = job.program
+    if isinstance(program, CollectiveProgram):
+        rate = program.size * program.iters / result.time_us / 1000
+        return f"{rate:.2f} GB/s algorithm, {rate * 2 * (job.ranks - 1) / job.ranks:.2f} GB/s bus"
+    if isinstance(program, FlowsProgram):
+        span = result.time_us - min(flow.start_us for flow in result.flows)
+        slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)
+        total = format_rate(sum(flow.size for flow in result.flows) * 8e6 / span)
+        return f"{total} in all; the slowest flow took {_time(slowest)}"
+    return None
+
+
+def _wire_lines(result: Result) -> Iterator[str]:
+    counters = result.counters
+    harms = {
+        "lost": counters.lost,
+        "corrupted": counters.corrupted,
+        "duplicated": counters.duplicated,
+        "reordered": counters.reordered,
+        "dropped at full queues": counters.congestion_drops,
+    }
+    harm = ", ".join(f"{number:,} {what}" for what, number in harms.items() if number) or "none lost"
+    yield row(
+        "frames", f"{count(counters.frame_hops, 'hop')}; {harm}; {counters.retransmitted:,} retransmitted"
+    )
+
+
+def _returned_lines(result: Result) -> Iterator[str]:
+    ranks_by_value: dict[str, list[int]] = {}
+    for rank in result.ranks:
+        if rank.result is not None:
+            ranks_by_value.setdefault(json.dumps(as_json(rank.result), ensure_ascii=False), []).append(
+                rank.rank
+            )
+    for text, ranks in list(ranks_by_value.items())[:_SHOWN]:
+        shown = text if len(text) <= _WIDEST_VALUE else f"{text[:_WIDEST_VALUE]} ... (--json has it all)"
+        yield row("returned", f"{name_ranks(ranks)}: {shown}")
+    if len(ranks_by_value) > _SHOWN:
+        yield row("returned", f"{len(ranks_by_value) - _SHOWN} more values; --json has them all")
+
+
+def error_lines(failures: dict[int, Failure]) -> Iterator[str]:
+    """Each different error once, causes first."""
+    alike: dict[Failure, list[int]] = {}
+    for rank, failure in sorted(failures.items(), key=lambda item: item[1].is_a(Aborted)):
+        alike.setdefault(failure, []).append(rank)
+    for failure, ranks in list(alike.items())[:_SHOWN]:
+        yield f"{name_ranks(ranks)}: {failure.kind}: {failure.message}"
+        yield from (f"    {line}" for line in failure.traceback.splitlines())
+    if len(alike) > _SHOWN:
+        yield f"{len(alike) - _SHOWN} more errors; --json has them all"

@@ -1,0 +1,48 @@
+"""What devices count."""
+
+from __future__ import annotations
+
+import msgspec
+
+
+class Counters(msgspec.Struct):
+    """One device's counts; docs/results.md says what each means."""
+
+    frame_hops: int = 0
+    wire_bytes: int = 0
+    lost: int = 0
+    corrupted: int = 0
+    congestion_drops: int = 0
+    retransmitted: int = 0
+    link_replays: int = 0
+    switch_reductions: int = 0
+    duplicated: int = 0
+    reordered: int = 0
+    crc_drops: int = 0
+    duplicate_drops: int = 0
+    timeouts: int = 0
+
+
+class Activity(msgspec.Struct, array_like=True):
+    """What has happened lately, for the orchestrator's watchdog."""
+
+    # Steps, ranks that ended, and data that told a rank something new.
+    news: int = 0
+    # Messages and writes, new or not.
+    exchanges: int = 0
+    wakeups: int = 0
+    steps: int = 0
+    events: int = 0
+
+    def add(self, other: Activity) -> None:
+        self.news += other.news
+        self.exchanges += other.exchanges
+        self.wakeups += other.wakeups
+        self.steps += other.steps
+        self.events += other.events
+
+    def take(self) -> Activity:
+        """The counts so far, which then start again from 0."""
+        taken = Activity(self.news, self.exchanges, self.wakeups, self.steps, self.events)
+        self.news = self.exchanges = self.wakeups = self.steps = self.events = 0
+        return taken

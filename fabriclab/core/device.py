@@ -1,0 +1,61 @@
+"""The boundary between a device and the runtime. A device is a state machine and does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from fabriclab.core.counters import Activity, Counters
+from fabriclab.core.events import TIMER, Channel, EventQueue, Handler, Timer, first_order
+from fabriclab.core.management import Command, DeviceSummary, Report
+from fabriclab.core.settings import DevicePlan, FabricPlan
+
+
+class Runtime(Protocol):
+    """What the process around a device does for it."""
+
+    queue: EventQueue
+    activity: Activity
+
+    def connect(self, channel: int, receive: Handler) -> Channel:
+        """Opens `channel` for sending, and has `receive` called with what comes the other way."""
+
+    def report(self, report: Report) -> None: ...
+
+    def log(self, device: str, level: str, event: str, **fields: object) -> None: ...
+
+    def running(self, rank: int | None) -> None:
+        """Notes whose program has the processor, so that one that never gives it back can be named."""
+
+
+class Device(Protocol):
+    def obey(self, command: Command) -> None: ...
+
+    def finish(self) -> DeviceSummary: ...
+
+
+class Context:
+    """What the parts of one device share."""
+
+    def __init__(self, runtime: Runtime, plan: DevicePlan, fabric: FabricPlan) -> None:
+        self.runtime = runtime
+        self.queue = runtime.queue
+        self.fabric = fabric
+        self.name = plan.name
+        self.address = plan.address
+        self.counters = Counters()
+        self._timer_order = first_order(TIMER, plan.number)
+
+    def timer_order(self) -> int:
+        """A place among this device's timers: those that are due together fire in order of creation."""
+        self._timer_order += 1
+        return self._timer_order
+
+    def timer(self, action: Callable[[], None]) -> Timer:
+        return Timer(self.queue, self.timer_order(), action)
+
+    def info(self, event: str, **fields: object) -> None:
+        self.runtime.log(self.name, "info", event, **fields)
+
+    def debug(self, event: str, **fields: object) -> None:
+        self.runtime.log(self.name, "debug", event, **fields)

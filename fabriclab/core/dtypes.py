@@ -1,0 +1,80 @@
+"""Element types: their names for users and on the wire, and arrays as bytes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fabriclab.core.errors import ConfigError, suggest
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+# The types that can be reduced: our name, and numpy's.
+REDUCIBLE = {
+    "int8": "int8",
+    "uint8": "uint8",
+    "int32": "int32",
+    "int64": "int64",
+    "uint64": "uint64",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
+_SHORT_NAMES = {full: short for short, full in REDUCIBLE.items()}
+_SPELLINGS = _SHORT_NAMES | {"half": "fp16", "float": "fp32", "double": "fp64", "int": "int32"}
+
+
+def parse_dtype(spelling: str) -> str:
+    """Our name for a reducible type, from any accepted spelling."""
+    name = _SPELLINGS.get(spelling.lower(), spelling.lower())
+    if name not in REDUCIBLE:
+        raise ConfigError(f"'{spelling}' is not a type that can be reduced; {suggest(name, REDUCIBLE)}")
+    return name
+
+
+def item_size(name: str) -> int:
+    """Bytes per element of a reducible type, without paying for the import of ml_dtypes."""
+    return 2 if name == "bf16" else dtype_named(name).itemsize
+
+
+@functools.lru_cache(maxsize=256)
+def name_of(dtype: DType) -> str:
+    """A name that `dtype_named` turns back into the type."""
+    if dtype.hasobject:
+        raise ConfigError(f"arrays of dtype {dtype} have no fixed size; convert to a numeric type first")
+    if dtype.names is not None:
+        return repr(np.lib.format.dtype_to_descr(dtype))
+    if dtype.type.__module__.startswith("ml_dtypes") or (dtype.isnative and dtype.kind in "biufc"):
+        return _SHORT_NAMES.get(dtype.name, dtype.name)
+    return dtype.str
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_named(name: str) -> DType:
+    if name.startswith("["):
+        return np.lib.format.descr_to_dtype(ast.literal_eval(name))
+    name = REDUCIBLE.get(name, name)
+    try:
+        return np.dtype(name)
+    except TypeError:
+        # Imported only when needed: it costs more than all our other imports together.
+        import ml_dtypes
+
+        dtype: DType = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+
+
+def snapshot(array: Array) -> memoryview:
+    """The one copy out of a user's memory; nothing writes to it afterwards."""
+    return memoryview(array.tobytes())
+
+
+def bytes_of(array: Array) -> memoryview:
+    """A contiguous array's own memory, flat."""
+    return array.reshape(-1).view(np.uint8).data

@@ -1,0 +1,72 @@
+"""The errors that a run can end with."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class FabricError(Exception):
+    """The base of every error that fabriclab raises."""
+
+
+class ConfigError(FabricError, ValueError):
+    """Bad input: a file, a flag or the arguments of a call."""
+
+
+class PeerUnreachable(FabricError):
+    """A call depends on ranks that cannot be reached; `ranks` lists them."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class CollectiveMismatch(FabricError):
+    """The ranks of a group made different collective calls."""
+
+
+class AccessError(FabricError):
+    """A window refused an access, and nothing was changed."""
+
+
+class Deadlock(FabricError):
+    """A rank waits for something that nothing will ever bring."""
+
+
+class TimeLimit(FabricError):
+    """The job ran out of virtual time, or stopped making progress."""
+
+
+class WrongResult(FabricError):
+    """A built-in job got other bits than it expected."""
+
+
+class Aborted(FabricError):
+    """The rank was stopped because another one failed."""
+
+
+class ProgramError(FabricError):
+    """A program raised an exception of its own. The instance is also of that exception's class."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The mend for a word that is not among `choices`."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    if nearest:
+        return f"did you mean '{nearest[0]}'?"
+    return "choose from " + ", ".join(choices[:12]) + (", ..." if len(choices) > 12 else "")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 3', or 'ranks 0-2, 7'."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

@@ -1,0 +1,112 @@
+"""Quantities as people write them. Inside, time is in picoseconds, size in bytes and rate in bits/s."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from fractions import Fraction
+
+from fabriclab.core.errors import ConfigError
+
+NS = 10**3
+US = 10**6
+MS = 10**9
+SECOND = 10**12
+DAY = 86_400 * SECOND
+# Times travel as 64-bit integers, and sums of a few must still fit.
+MAX_TIME = 10 * DAY
+NEVER = 2**63 - 1
+
+_QUANTITY = re.compile(r"([+-]?(?:\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][+-]?\d{1,3})?)\s*(\D*)")
+_TIME_UNITS = {"ps": 1, "ns": NS, "us": US, "μs": US, "ms": MS, "s": SECOND, "min": 60 * SECOND}
+_TIME_UNITS |= {"nsec": NS, "usec": US, "msec": MS, "sec": SECOND, "h": 3600 * SECOND}
+_SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
+_RATE_UNIT = re.compile(r"([kKmMgGtT]?)(i?)(b|B|[bB]its?|[bB]ytes?)(?:ps|/s|/sec)")
+_PREFIXES = " kmgt"
+
+
+def parse_time(value: object) -> int:
+    amount, unit = _split(value, "a time", "100ns or 1.5us")
+    if not unit and amount:
+        raise ConfigError(f"{value} has no unit; write a time such as {value}ns or {value}us")
+    scale = _TIME_UNITS.get(unit.casefold() or "s")
+    if scale is None:
+        raise ConfigError(f"'{unit}' is not a unit of time; use ps, ns, us, ms or s")
+    if amount * scale > MAX_TIME:
+        raise ConfigError(f"{value} is too long; the limit is {MAX_TIME // DAY} days")
+    return round(amount * scale)
+
+
+def parse_size(value: object) -> int:
+    amount, unit = _split(value, "a size", "4096 or 64KiB")
+    match = _SIZE_UNIT.fullmatch(unit)
+    if not match or unit in ("Kb", "Mb", "Gb", "Tb"):
+        raise ConfigError(f"'{unit}' is not a unit of size; use B, KB, KiB, MB, MiB, GB or GiB")
+    prefix, binary, suffix = match.groups()
+    size: Fraction = amount * (1024 if binary or not suffix else 1000) ** _PREFIXES.index(
+        (prefix or " ").lower()
+    )
+    if size.denominator != 1 and not prefix:
+        raise ConfigError(f"{value} is not a whole number of bytes; round it, or add a unit such as MiB")
+    if size > 2**50:
+        raise ConfigError(f"{value} is too large; the limit is 1024 TiB")
+    return round(size)
+
+
+def parse_rate(value: object) -> int:
+    amount, unit = _split(value, "a rate", "400Gbps or 50GB/s")
+    if not unit and amount:
+        raise ConfigError(f"{value} has no unit; write a rate such as 400Gbps or 50GB/s")
+    match = _RATE_UNIT.fullmatch(unit or "bps")
+    if not match:
+        raise ConfigError(f"'{unit}' is not a unit of rate; use Gbps for bits or GB/s for bytes")
+    prefix, binary, word = match.groups()
+    bits = 8 if word == "B" or word.lower().startswith("byte") else 1
+    rate: int = round(amount * bits * (1024 if binary else 1000) ** _PREFIXES.index((prefix or " ").lower()))
+    if not 10**3 <= rate <= 10**18:
+        raise ConfigError(f"{value} is out of range; a rate lies between 1kbps and 1e6Tbps")
+    return rate
+
+
+def parse_probability(value: object) -> float:
+    amount, unit = _split(value, "a probability", "0.001 or 0.1%")
+    if unit == "%":
+        amount /= 100
+    if unit not in ("", "%") or amount > 1:
+        raise ConfigError(f"{value} is not a probability; write 0 to 1, or a percentage such as 2%")
+    return float(amount)
+
+
+def _split(value: object, kind: str, example: str) -> tuple[Fraction, str]:
+    match = None
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        match = _QUANTITY.fullmatch(str(value).strip())
+    if not match:
+        shown = "an empty value" if value in (None, "") else f"{value!r:.60}"
+        raise ConfigError(f"{shown} is not {kind}; write it like {example}")
+    amount = Fraction(match[1].replace("_", ""))
+    if amount < 0:
+        raise ConfigError(f"{value} is negative; {kind} is 0 or more")
+    return amount, "".join(match[2].split())
+
+
+def wire_time(size: int, rate: int) -> int:
+    """Picoseconds that `size` bytes last at `rate`, rounded up so that nothing takes no time."""
+    return -(-size * 8_000_000_000_000 // rate)
+
+
+def format_time(ps: float) -> str:
+    return _scaled(ps, (("s", SECOND), ("ms", MS), ("us", US), ("ns", NS)))
+
+
+def format_size(size: float) -> str:
+    return _scaled(size, (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)))
+
+
+def format_rate(rate: float) -> str:
+    return _scaled(rate, (("Tb/s", 10**12), ("Gb/s", 10**9), ("Mb/s", 10**6), ("kb/s", 10**3)))
+
+
+def _scaled(amount: float, units: tuple[tuple[str, int], ...]) -> str:
+    name, scale = next((unit for unit in units if amount >= unit[1]), units[-1])
+    return f"{amount / scale:.3f}".rstrip("0").rstrip(".") + f" {name}"

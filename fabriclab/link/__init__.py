@@ -1,0 +1,1 @@
+"""One end of a cable: serialisation, flight time and what the wire does to frames. Private."""

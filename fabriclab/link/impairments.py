@@ -1,0 +1,71 @@
+"""What one direction of a cable does to frames: loss, corruption, duplication, jitter, reordering."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from fabriclab.core.device import Context
+from fabriclab.core.events import Channel
+from fabriclab.core.frames import Frame
+from fabriclab.core.management import FrameDropped
+from fabriclab.core.settings import LinkSettings
+from fabriclab.core.streams import stream
+from fabriclab.core.units import wire_time
+
+# A reordered frame, or a duplicate, is late by up to the time of this many full frames.
+_LATE_FRAMES = 8
+
+
+class Impairments:
+    def __init__(self, context: Context, name: str, channel: Channel) -> None:
+        self._context = context
+        self._name = name
+        self._channel = channel
+        self._draw = stream(context.fabric.seed, "link", name).random
+        self._carried = 0
+        # The faults that wait for a frame, by its place in `_carried`.
+        self._doomed: dict[int, list[int]] = {}
+        self._last_arrival = 0
+
+    def drop(self, nth: int, fault: int) -> None:
+        self._doomed.setdefault(self._carried + nth, []).append(fault)
+
+    def carry(self, frame: Frame, arrival: int, link: LinkSettings) -> None:
+        context, counters, draw = self._context, self._context.counters, self._draw
+        self._carried += 1
+        faults = self._doomed.pop(self._carried, ())
+        for fault in faults:
+            context.runtime.report(FrameDropped(context.queue.now, fault))
+        if (link.loss and draw() < link.loss) or faults:
+            counters.lost += frame.count
+            context.debug("frame lost", link=self._name, size=frame.size)
+            return
+        if link.corrupt and draw() < link.corrupt:
+            counters.corrupted += frame.count
+            _flip_one_bit(frame, draw())
+        if link.jitter:
+            # Jitter alone keeps frames in order, as a cable does.
+            arrival = self._last_arrival = max(arrival + int(draw() * link.jitter), self._last_arrival)
+        if link.duplicate and draw() < link.duplicate:
+            counters.duplicated += frame.count
+            self._channel.post(arrival + self._lateness(link), replace(frame))
+        if link.reorder and draw() < link.reorder:
+            counters.reordered += frame.count
+            arrival += self._lateness(link)
+        self._channel.post(arrival, frame)
+
+    def _lateness(self, link: LinkSettings) -> int:
+        transport = self._context.fabric.transport
+        frame_time = wire_time(transport.mtu + transport.header, link.rate)
+        return frame_time + int(self._draw() * (_LATE_FRAMES - 1) * frame_time)
+
+
+def _flip_one_bit(frame: Frame, place: float) -> None:
+    """Flips a bit of the header, payload or CRC, in a copy: the sender still holds the original."""
+    raw = bytearray(frame.header + frame.payload + frame.crc.to_bytes(4))
+    byte, bit = divmod(int(place * len(raw) * 8), 8)
+    raw[byte] ^= 1 << bit
+    split = len(frame.header)
+    frame.header = bytes(raw[:split])
+    frame.payload = memoryview(bytes(raw[split:-4]))
+    frame.crc = int.from_bytes(raw[-4:])

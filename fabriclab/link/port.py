@@ -1,0 +1,134 @@
+"""One end of a cable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from heapq import heappush
+from typing import Protocol
+
+from fabriclab.core.device import Context
+from fabriclab.core.frames import Frame
+from fabriclab.core.management import Command, DropFrame, SetLink, SetLinkUp
+from fabriclab.core.settings import LinkSettings, PortPlan
+from fabriclab.core.units import NEVER, wire_time
+from fabriclab.link.impairments import Impairments
+
+_DIGEST_MODULUS = 2**61 - 1
+_DIGEST_MULTIPLIER = 1_000_000_007
+
+
+class Scheduler(Protocol):
+    """Where a port gets its next frame when the wire is free."""
+
+    def pull(self) -> Frame | None: ...
+
+    def pending(self) -> bool: ...
+
+
+class Port:
+    scheduler: Scheduler
+
+    def __init__(
+        self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+    ) -> None:
+        self.channel = plan.channel
+        # Folds the time and CRC of every arrival; the CRC stands for the header and payload.
+        self.digest = 0
+        self._context = context
+        self._queue = context.queue
+        self._counters = context.counters
+        self._index = index
+        self._plan = plan
+        self._deliver = deliver
+        self._outlet = context.runtime.connect(plan.channel, self._arrive)
+        self._order = context.timer_order()
+        self._free_at = 0
+        self._will_wake = False
+        self._impairments: Impairments | None = None
+        # When the incoming direction was down, as [start, end], oldest first.
+        self._outages: list[list[int]] = []
+        self._disturbed_until = 0
+        self._configure(plan.settings)
+
+    def kick(self) -> None:
+        """Tells the port that its scheduler may have a frame."""
+        if self._will_wake:
+            return
+        if self._queue.now < self._free_at:
+            self._will_wake = True
+            heappush(self._queue.heap, (self._free_at, self._order, self._transmit, None))
+        else:
+            self._transmit(None)
+
+    def _transmit(self, _: None) -> None:
+        frame = self.scheduler.pull()
+        if frame is None:
+            self._will_wake = False
+            return
+        link = self._settings
+        frame.sent = now = self._queue.now
+        self._free_at = done = now + wire_time(frame.size, link.rate)
+        self._counters.wire_bytes += frame.size
+        if frame.is_data:
+            self._counters.frame_hops += frame.count
+        if self._impairments is None:
+            self._outlet.post(done + self._flight, frame)
+        else:
+            self._impairments.carry(frame, done + self._flight, link)
+        self._will_wake = self.scheduler.pending()
+        if self._will_wake:
+            heappush(self._queue.heap, (done, self._order, self._transmit, None))
+
+    def _arrive(self, frame: Frame) -> None:
+        if frame.sent < self._disturbed_until and self._met_outage(frame):
+            self._counters.lost += frame.count
+            return
+        self.digest = (
+            self.digest * _DIGEST_MULTIPLIER + (self._queue.now << 32) + frame.crc
+        ) % _DIGEST_MODULUS
+        self._deliver(frame, self._index)
+
+    def _met_outage(self, frame: Frame) -> bool:
+        off_the_wire = self._queue.now - self._plan.near_latency
+        for start, end in reversed(self._outages):
+            if start <= off_the_wire:
+                return end > frame.sent
+        return False
+
+    def obey(self, command: Command) -> None:
+        if isinstance(command, SetLink):
+            self._configure(command.settings)
+            self._context.info("link changed", link=self._plan.name)
+        elif isinstance(command, DropFrame):
+            self._impaired().drop(command.nth, command.fault)
+        elif isinstance(command, SetLinkUp):
+            self._set_up(command.up)
+
+    def _configure(self, link: LinkSettings) -> None:
+        self._settings = link
+        self._flight = link.delay + self._plan.far_latency
+        if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder:
+            self._impaired()
+
+    def _impaired(self) -> Impairments:
+        if self._impairments is None:
+            self._impairments = Impairments(self._context, self._plan.name, self._outlet)
+        return self._impairments
+
+    def _set_up(self, up: bool) -> None:
+        now, outages = self._queue.now, self._outages
+        self._context.info("link up" if up else "link down", port=self._plan.name)
+        if up:
+            outages[-1][1] = self._disturbed_until = now
+            return
+        # An outage stops mattering once a later one has cleared the device's pipeline.
+        while len(outages) > 1 and outages[1][0] <= now - self._plan.near_latency:
+            del outages[0]
+        outages.append([now, NEVER])
+        self._disturbed_until = NEVER
+
+
+def route_command(ports: Iterable[Port], command: Command) -> None:
+    """Hands a link command to the port that sends or receives on its channel."""
+    assert isinstance(command, SetLink | SetLinkUp | DropFrame), command
+    next(port for port in ports if port.channel >> 1 == command.channel >> 1).obey(command)

@@ -1,0 +1,121 @@
+"""The launcher: imports everything once, forks the workers, and cleans up when the orchestrator goes.
+
+It has one thread, so forking is safe, and the workers share its pages. It talks to the orchestrator
+in lines of JSON on a socket pair, whose closing is the signal to end, however the orchestrator died.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import io
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import numpy.random  # noqa: F401  Loaded lazily otherwise, by each worker for itself.
+from setproctitle import setproctitle
+
+from fabriclab.runtime import worker
+from fabriclab.runtime.folder import Board, RunFolder
+
+_PR_SET_PDEATHSIG = 1
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class _Launcher:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._workers: dict[int, int] = {}
+        self._lifeline, self._lifeline_held = os.pipe()
+        self._signals, self._signals_in = os.pipe()
+        self._pid = os.getpid()
+        self._libc = ctypes.CDLL(None)
+
+    def run(self) -> None:
+        os.set_blocking(self._signals_in, False)
+        signal.set_wakeup_fd(self._signals_in, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+            signal.signal(number, lambda *_: None)
+        with self._channel.makefile("rb") as lines:
+            line = lines.readline()
+        if not line.endswith(b"\n"):
+            return
+        order = json.loads(line)
+        sys.path[:] = order["sys_path"]
+        for module in order["preload"]:
+            importlib.import_module(module)
+        folder = RunFolder.create()
+        try:
+            self._tell(folder=folder.path)
+            self._fork_all(folder, order["titles"])
+            self._supervise()
+        finally:
+            self._kill_all()
+            folder.remove()
+
+    def _fork_all(self, folder: RunFolder, titles: list[str]) -> None:
+        board = folder.board(len(titles))
+        # The collector would otherwise touch, and so copy, every shared page.
+        gc.freeze()
+        for number, title in enumerate(titles):
+            pid = os.fork()
+            if not pid:
+                self._become_worker(number, title, folder, board)
+            self._workers[pid] = number
+        self._tell(pids=list(self._workers))
+
+    def _become_worker(self, number: int, title: str, folder: RunFolder, board: Board) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            for signal_number in (signal.SIGCHLD, *_STOP_SIGNALS):
+                signal.signal(signal_number, signal.SIG_DFL)
+            self._channel.close()
+            for descriptor in (self._lifeline_held, self._signals, self._signals_in):
+                os.close(descriptor)
+            # The lifeline works everywhere, but a worker that spins in a program never looks at it.
+            if sys.platform == "linux":
+                self._libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() == self._pid:
+                setproctitle(title)
+                worker.serve(number, folder, board, self._lifeline)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _supervise(self) -> None:
+        poller = select.poll()
+        for source in (self._channel.fileno(), self._signals):
+            poller.register(source, select.POLLIN)
+        while self._channel.fileno() not in dict(poller.poll()):
+            if set(os.read(self._signals, 4096)) & set(_STOP_SIGNALS):
+                return
+            while self._workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._tell(died=self._workers.pop(ended[0]), status=os.waitstatus_to_exitcode(ended[1]))
+
+    def _kill_all(self) -> None:
+        for pid in self._workers:
+            os.kill(pid, signal.SIGKILL)
+        for pid in self._workers:
+            os.waitpid(pid, 0)
+
+    def _tell(self, **news: Any) -> None:
+        self._channel.sendall(json.dumps(news).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    setproctitle("fabriclab launcher")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Whole lines, so that what ranks print does not interleave.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+    with contextlib.suppress(ConnectionError):
+        _Launcher(socket.socket(fileno=int(sys.argv[1]))).run()
+    os._exit(0)

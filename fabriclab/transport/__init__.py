@@ -1,0 +1,5 @@
+"""Exactly-once delivery of messages, in any order, over paths that lose and damage frames. Private.
+
+`endpoint` is the way in. Each direction of a connection has a `sender` and a `receiver`, and each
+port a `lane` that decides whose frame goes next.
+"""

@@ -1,0 +1,90 @@
+"""The receiving half of a connection: duplicate suppression, reassembly, acknowledgements."""
+
+from __future__ import annotations
+
+from fabriclab.core.device import Context
+from fabriclab.core.frames import CONTROL_CLASS, Frame, checksum
+from fabriclab.transport.header import ACK, HEADER
+from fabriclab.transport.lane import Lane
+
+_FRAMES_PER_ACK = 8
+
+
+class _Assembly:
+    __slots__ = ("descriptor", "parts")
+
+    def __init__(self) -> None:
+        self.descriptor = b""
+        self.parts: dict[int, memoryview] = {}
+
+
+class Receiver:
+    def __init__(self, context: Context, peer: int, lane: Lane) -> None:
+        self._context = context
+        self._settings = context.fabric.transport
+        self._peer = peer
+        # Acknowledgements leave by the port that last brought something.
+        self._lane = lane
+        self._first_missing = 0
+        # Bit i is set when `_first_missing + i` has arrived.
+        self._bitmap = 0
+        self._newest_stamp = 0
+        self._unreported = 0
+        self._frames_per_ack = max(1, min(_FRAMES_PER_ACK, self._settings.window // 4))
+        self._timer = context.timer(self.acknowledge)
+        self._assemblies: dict[int, _Assembly] = {}
+
+    def heard(self, stamp: int, lane: Lane) -> None:
+        self._lane = lane
+        if stamp > self._newest_stamp:
+            self._newest_stamp = stamp
+
+    def is_new(self, psn: int) -> bool:
+        """Notes a sequence number's arrival, and says whether it is the first."""
+        offset = psn - self._first_missing
+        if not offset and not self._bitmap:
+            self._first_missing += 1
+            return True
+        if offset < 0 or self._bitmap >> offset & 1:
+            return False
+        bitmap = self._bitmap | 1 << offset
+        whole = (~bitmap & bitmap + 1).bit_length() - 1
+        self._first_missing += whole
+        self._bitmap = bitmap >> whole
+        return True
+
+    def assemble(
+        self, message: int, index: int, frames: int, frame: Frame
+    ) -> tuple[bytes, list[memoryview]] | None:
+        """The message's descriptor and parts, once this frame makes it whole."""
+        if frames == 1:
+            return frame.header[HEADER.size :], [frame.payload]
+        assembly = self._assemblies.get(message)
+        if assembly is None:
+            assembly = self._assemblies[message] = _Assembly()
+        assembly.parts[index] = frame.payload
+        if not index:
+            assembly.descriptor = frame.header[HEADER.size :]
+        if len(assembly.parts) < frames:
+            return None
+        del self._assemblies[message]
+        return assembly.descriptor, [assembly.parts[i] for i in range(frames)]
+
+    def acknowledge_soon(self) -> None:
+        self._unreported += 1
+        if self._unreported >= self._frames_per_ack:
+            self.acknowledge()
+        elif self._unreported == 1:
+            self._timer.set(self._context.queue.now + self._settings.round_trip)
+
+    def acknowledge(self, entropy: int = 0) -> None:
+        self._unreported = 0
+        self._timer.clear()
+        settings = self._settings
+        header = HEADER.pack(ACK, 0, self._context.address, self._first_missing, self._newest_stamp, 0, 0, 0)
+        bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
+        size, crc = settings.header + len(bitmap), checksum(header, bitmap)
+        self._lane.acks.append(
+            Frame(self._peer, CONTROL_CLASS, False, size, entropy, settings.epoch, header, bitmap, crc)
+        )
+        self._lane.kick()

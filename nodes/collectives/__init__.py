@@ -1,0 +1,1 @@
+"""Collective algorithms that run on the hosts."""

@@ -1,0 +1,146 @@
+"""The link between an xPU and its NIC: what it carries, and when that arrives.
+
+It loses nothing and moves bursts rather than frames, to save events. Both directions are timed as if
+the bytes streamed through, so the size of a burst does not show in a transfer's time.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+
+from fabriclab.core.device import Context
+from fabriclab.core.events import Channel
+from fabriclab.core.reduction import Join
+from fabriclab.core.settings import HostSettings
+from fabriclab.core.units import wire_time
+
+DESCRIPTOR_BYTES = 32
+# A transfer up to this size slips in between the bytes of long ones, on this link and in the NIC.
+SHORT_BYTES = 256
+
+
+def frames_per_burst(mtu: int) -> int:
+    """About 64 KiB. A multiple of 16, so that a burst never ends inside an element."""
+    return 16 * max(1, 4096 // mtu)
+
+
+class _Item(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Outbound(_Item, tag=1):
+    peer: int
+    descriptor: bytes
+    payload: memoryview
+    express: bool
+    # Asks for a `Delivered` with this number, unless 0.
+    receipt: int
+
+
+class StartReduction(_Item, tag=2):
+    engine: int
+    terms: Join
+    chunk_bytes: int
+
+
+class Operand(_Item, tag=3):
+    key: int
+    payload: memoryview
+
+
+class CancelReduction(_Item, tag=4):
+    key: int
+
+
+class Inbound(_Item, tag=5):
+    peer: int
+    descriptor: bytes
+    parts: list[memoryview]
+
+
+class Delivered(_Item, tag=6):
+    receipt: int
+
+
+class Reduced(_Item, tag=7):
+    key: int
+    chunks: dict[int, memoryview]
+
+
+class Unreachable(_Item, tag=8):
+    peer: int
+
+
+ToNic = Outbound | StartReduction | Operand | CancelReduction
+ToXpu = Inbound | Delivered | Reduced | Unreachable
+# A burst and the bytes of its payload.
+Burst = tuple[ToNic, int]
+
+
+class LinkToNic:
+    """Peers take turns, a burst at a time; transfers to one peer keep their order."""
+
+    def __init__(self, context: Context, settings: HostSettings, channel: Channel) -> None:
+        self._clock = context.queue
+        self._mtu = context.fabric.transport.mtu
+        self._settings = settings
+        self._channel = channel
+        self._timer = context.timer(self._send_next_burst)
+        self._transfers: dict[int, deque[Iterator[Burst]]] = {}
+        self._free_at = 0
+        self._short_free_at = 0
+
+    def send_short(self, item: ToNic, size: int = 0) -> None:
+        duration = wire_time(DESCRIPTOR_BYTES + size, self._settings.rate)
+        start = max(self._short_free_at, self._clock.now)
+        self._short_free_at = start + duration
+        self._free_at = max(self._free_at, start) + duration
+        self._channel.post(self._short_free_at + self._settings.latency, item)
+
+    def send_bursts(self, peer: int, bursts: Iterator[Burst]) -> None:
+        self._transfers.setdefault(peer, deque()).append(bursts)
+        self._send_next_burst()
+
+    def _send_next_burst(self) -> None:
+        now, settings = self._clock.now, self._settings
+        while self._transfers and self._free_at <= now:
+            burst = self._take_burst()
+            if burst is None:
+                continue
+            item, size = burst
+            self._free_at = now + wire_time(DESCRIPTOR_BYTES + size, settings.rate)
+            # The NIC starts before the burst is whole, but not so early that its cables could outrun it.
+            head_start = wire_time(max(0, size - self._mtu), max(settings.rate, settings.cable_rate))
+            self._channel.post(max(self._free_at - head_start, now + 1) + settings.latency, item)
+        if self._transfers:
+            self._timer.set(self._free_at)
+
+    def _take_burst(self) -> Burst | None:
+        peer = next(iter(self._transfers))
+        queue = self._transfers.pop(peer)
+        burst = None
+        while queue and (burst := next(queue[0], None)) is None:
+            queue.popleft()
+        if queue:
+            self._transfers[peer] = queue
+        return burst
+
+
+class LinkToXpu:
+    """Each frame's payload takes the link as it lands; the xPU hears of it once per burst."""
+
+    def __init__(self, context: Context, settings: HostSettings, channel: Channel) -> None:
+        self._clock = context.queue
+        self._settings = settings
+        self._channel = channel
+        self._free_at = 0
+
+    def occupy(self, size: int) -> None:
+        self._free_at = max(self._free_at, self._clock.now) + wire_time(size, self._settings.rate)
+
+    def send(self, item: ToXpu) -> None:
+        self.occupy(DESCRIPTOR_BYTES)
+        self._channel.post(self._free_at + self._settings.latency, item)

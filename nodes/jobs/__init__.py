@@ -1,0 +1,1 @@
+"""What a job runs on each rank: a built-in program, or the user's."""

@@ -1,0 +1,80 @@
+"""Seeded inputs for a reduction, whose right result every rank can work out alone, in linear time.
+
+Each element draws one of 256 rows from a table, and the ranks take the row's entries in turn, so the
+result is the row's own sum, least or greatest, whatever the number of ranks. The entries of a sum are
+never 0, and small enough that every partial sum is exact in the dtype, so any order of additions
+gives the same bits. A row has at most 128 entries. Further ranks hold a filler that changes nothing,
+and the turns shift from one element to the next, so every rank counts in every few elements.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fabriclab.core.dtypes import Array, dtype_named
+from fabriclab.core.errors import WrongResult
+from fabriclab.core.streams import generator
+
+_ROWS = 256
+_MAX_ENTRIES = 128
+# Every integer up to these is exact in the type.
+_EXACT_UP_TO = {"bf16": 2**8, "fp16": 2**11, "fp32": 2**24, "fp64": 2**53}
+
+
+class ReductionData:
+    def __init__(self, seed: int, step: int, ranks: int, count: int, dtype: str, op: str) -> None:
+        rng = generator(seed, "reduction data", step)
+        self._ranks = ranks
+        self._entries = entries = min(ranks, _MAX_ENTRIES)
+        if op == "sum":
+            table, results = _sum_table(rng, entries, dtype)
+        else:
+            table, results = _extreme_table(rng, entries, op)
+        self._table = table.astype(dtype_named(dtype))
+        self._results = results.astype(dtype_named(dtype))
+        self._rows = rng.integers(_ROWS, size=count, dtype=np.uint8)
+
+    def input_of(self, rank: int) -> Array:
+        if self._ranks == self._entries:
+            return self._table[:, rank].take(self._rows)
+        turns = (rank + np.arange(self._ranks) * self._entries) % self._ranks
+        columns = np.minimum(turns, self._entries).astype(np.uint8)
+        return self._table[self._rows, np.resize(columns, len(self._rows))]
+
+    def result(self) -> Array:
+        return self._results.take(self._rows)
+
+
+def _sum_table(rng: np.random.Generator, entries: int, dtype: str) -> tuple[Array, Array]:
+    """Rows of entries with the filler last, and their sums. Integers use their whole range, and wrap."""
+    largest = _EXACT_UP_TO[dtype] // entries if dtype in _EXACT_UP_TO else np.iinfo(dtype).max
+    table = rng.integers(1, min(largest, 2**63 - 1), size=(_ROWS, entries + 1), endpoint=True)
+    table *= rng.choice([-1, 1], size=table.shape)
+    table[:, -1] = 0
+    return table, table.sum(axis=1)
+
+
+def _extreme_table(rng: np.random.Generator, entries: int, op: str) -> tuple[Array, Array]:
+    """Rows in which one entry, in a different place each time, stands out. All fit in 7 bits."""
+    centres = rng.integers(32, 96, size=(_ROWS, 1))
+    table = centres + rng.integers(-16, 16, size=(_ROWS, entries + 1))
+    rows = np.arange(_ROWS)
+    table[rows, rows % entries] = centres[:, 0] + (-32 if op == "min" else 32)
+    return table, table.min(axis=1) if op == "min" else table.max(axis=1)
+
+
+def require_equal(got: Array, expected: Array, whose: str) -> None:
+    """Compares bits, so that neither -0.0 nor a NaN can pass for something else."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        raise WrongResult(
+            f"{whose} is {got.dtype}{got.shape}, but should be {expected.dtype}{expected.shape}"
+        )
+    got, expected = got.reshape(-1), expected.reshape(-1)
+    bits = f"u{got.itemsize}"
+    wrong = np.flatnonzero(got.view(bits) != expected.view(bits))
+    if wrong.size:
+        first = wrong[0]
+        raise WrongResult(
+            f"{whose} is wrong in {wrong.size} of {got.size} elements: "
+            f"element {first} is {got[first]}, but should be {expected[first]}"
+        )

@@ -1,0 +1,51 @@
+"""The built-in flows job: puts between ranks, with every byte checked where it lands."""
+
+from __future__ import annotations
+
+import asyncio
+
+import numpy as np
+
+from fabriclab.core.dtypes import Array
+from fabriclab.core.streams import generator
+from fabriclab.core.units import SECOND
+from fabriclab.nodes.jobs.checked_data import require_equal
+from fabriclab.nodes.jobs.spec import Flow, FlowsProgram
+from fabriclab.nodes.program.xpu import Xpu
+
+
+async def main(job: FlowsProgram, xpu: Xpu) -> dict[int, int]:
+    """Returns when each flow from this rank ended, in picoseconds, by its place in the job."""
+    offsets, filled, arriving = [], [0] * xpu.size, [0] * xpu.size
+    slots = []
+    for flow in job.flows:
+        offsets.append(filled[flow.dst])
+        slots.append(arriving[flow.dst])
+        filled[flow.dst] += flow.size
+        arriving[flow.dst] += 1
+    # All ranks start in the same instant, so these need no handshake, and a flow can start at 0.
+    memory = np.zeros(filled[xpu.rank], np.uint8)
+    window = xpu._open_window("flows", memory)
+    landed = xpu._open_window("flows landed", np.zeros(arriving[xpu.rank], np.int8))
+    ends: dict[int, int] = {}
+
+    def payload(number: int, flow: Flow) -> Array:
+        words = generator(xpu._seed, "flow", number).bit_generator.random_raw(-(-flow.size // 8))
+        return words.view(np.uint8)[: flow.size]
+
+    async def send(number: int, flow: Flow) -> None:
+        await asyncio.sleep(flow.start / SECOND)
+        await window.put(flow.dst, offsets[number], payload(number, flow), signal=(landed, slots[number], 1))
+        ends[number] = xpu._services.context.queue.now
+
+    async def check_arrivals() -> None:
+        for number, flow in enumerate(job.flows):
+            if flow.dst == xpu.rank:
+                await landed.wait_until(slots[number], "==", 1)
+                got = memory[offsets[number] : offsets[number] + flow.size]
+                require_equal(got, payload(number, flow), f"flow {number} from rank {flow.src} to {flow.dst}")
+
+    sends = [send(number, flow) for number, flow in enumerate(job.flows) if flow.src == xpu.rank]
+    await asyncio.gather(*sends, check_arrivals())
+    xpu.step()
+    return ends

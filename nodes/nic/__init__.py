@@ -1,0 +1,1 @@
+"""The NIC: between the host link and the transport."""

@@ -1,0 +1,1 @@
+"""What a program sees, and the event loop that runs it on virtual time."""

@@ -1,0 +1,204 @@
+"""An asyncio event loop on the virtual clock. Its xPU steps it; it never blocks and has no sockets."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import math
+import sys
+import weakref
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextvars import Context
+from typing import Any, TypeVarTuple
+
+from fabriclab.core.events import EventQueue, Timer
+from fabriclab.core.units import NEVER, SECOND
+
+_Args = TypeVarTuple("_Args")
+
+
+class _Future(asyncio.Future[Any]):
+    """asyncio keeps futures in sets. Hashing them by age, not address, gives those sets one order."""
+
+    def __init__(self, serial: int, loop: asyncio.AbstractEventLoop) -> None:
+        self._serial = serial
+        super().__init__(loop=loop)
+
+    def __hash__(self) -> int:
+        return self._serial
+
+
+class _Task(asyncio.Task[Any]):
+    def __init__(self, serial: int, coroutine: Any, **options: Any) -> None:
+        self._serial = serial
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._serial
+
+
+class VirtualLoop(asyncio.AbstractEventLoop):
+    def __init__(self, clock: EventQueue, alarm: Timer) -> None:
+        """`alarm` is set for when the loop next needs a step."""
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        # What a plain callback raised; nobody can await that.
+        self.callback_error: BaseException | None = None
+        self._failed_tasks: list[asyncio.Task[Any]] = []
+        self._clock = clock
+        self._alarm = alarm
+        self._serials = itertools.count()
+        self._ready: deque[asyncio.Handle] = deque()
+        self._timers: list[tuple[int, int, asyncio.TimerHandle]] = []
+        self._cancelled_timers = 0
+        self._generators: weakref.WeakKeyDictionary[AsyncGenerator[Any], None] = weakref.WeakKeyDictionary()
+        self._closed = False
+
+    def has_ready(self) -> bool:
+        """Whether anything can run now. Also keeps the alarm set for the first timer that cannot."""
+        timers = self._timers
+        while timers and (timers[0][0] <= self._clock.now or timers[0][2].cancelled()):
+            handle = heapq.heappop(timers)[2]
+            if not handle.cancelled():
+                self._ready.append(handle)
+        if timers:
+            self._alarm.set(timers[0][0])
+        else:
+            self._alarm.clear()
+        return bool(self._ready)
+
+    def run_round(self) -> int:
+        """Runs the callbacks that are ready, but not those they add, and says how many there were."""
+        count = len(self._ready)
+        for _ in range(count):
+            handle = self._ready.popleft()
+            if not handle.cancelled():
+                handle._run()
+        return count
+
+    @contextlib.contextmanager
+    def as_running_loop(self) -> Iterator[None]:
+        """Stands in for the thread's own loop, which may be a worker's, a test's or a notebook's."""
+        outer = asyncio._get_running_loop()
+        outer_task = outer and asyncio.current_task(outer)
+        hooks = sys.get_asyncgen_hooks()
+        if outer and outer_task:
+            asyncio.tasks._leave_task(outer, outer_task)
+        asyncio._set_running_loop(self)
+        sys.set_asyncgen_hooks(self._generators.setdefault, self._close_generator)
+        try:
+            yield
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+            asyncio._set_running_loop(outer)
+            if outer and outer_task:
+                asyncio.tasks._enter_task(outer, outer_task)
+
+    def unnoticed_errors(self) -> list[BaseException]:
+        """What tasks died of, where nobody has asked."""
+        unasked = [task for task in self._failed_tasks if task._log_traceback]
+        return [task._exception for task in unasked if task._exception]
+
+    def close_generators(self) -> None:
+        for generator in list(self._generators):
+            self._close_generator(generator)
+
+    def _close_generator(self, generator: AsyncGenerator[Any]) -> None:
+        self._generators.pop(generator, None)
+        if not self._closed:
+            self.create_task(generator.aclose())
+
+    def close(self) -> None:
+        self._closed = True
+        self._ready.clear()
+        self._timers.clear()
+        self._alarm.clear()
+
+    def time(self) -> float:
+        return self._clock.now / SECOND
+
+    def call_soon(
+        self, callback: Callable[[*_Args], object], *args: *_Args, context: Context | None = None
+    ) -> asyncio.Handle:
+        handle = asyncio.Handle(callback, args, self, context)
+        if not self._closed:
+            self._ready.append(handle)
+        return handle
+
+    def call_later(
+        self,
+        delay: float,
+        callback: Callable[[*_Args], object],
+        *args: *_Args,
+        context: Context | None = None,
+    ) -> asyncio.TimerHandle:
+        handle = asyncio.TimerHandle(self.time() + delay, callback, args, self, context)
+        return self._schedule(handle, self._clock.now, delay)
+
+    def call_at(
+        self, when: float, callback: Callable[[*_Args], object], *args: *_Args, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        return self._schedule(asyncio.TimerHandle(when, callback, args, self, context), 0, when)
+
+    def _schedule(self, handle: asyncio.TimerHandle, origin: int, seconds: float) -> asyncio.TimerHandle:
+        if math.isnan(seconds):
+            raise ValueError("a delay cannot be NaN")
+        if seconds != math.inf and not self._closed:
+            deadline = min(origin + round(min(max(float(seconds), 0), 1e9) * SECOND), NEVER - 1)
+            heapq.heappush(self._timers, (max(deadline, self._clock.now), next(self._serials), handle))
+        return handle
+
+    def _timer_handle_cancelled(self, _: asyncio.TimerHandle) -> None:
+        # Timeouts that never fire would otherwise pile up behind an earlier timer.
+        self._cancelled_timers += 1
+        if self._cancelled_timers > 100 + len(self._timers) // 2:
+            self._timers[:] = sorted(timer for timer in self._timers if not timer[2].cancelled())
+            self._cancelled_timers = 0
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return _Future(next(self._serials), self)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        serial = next(self._serials)
+        name = options.pop("name", None) or f"Task-{serial}"
+        task = _Task(serial, coro, loop=self, name=name, **options)
+        self.tasks[task] = None
+        task.add_done_callback(self._task_done)
+        return task
+
+    def _task_done(self, task: asyncio.Task[Any]) -> None:
+        del self.tasks[task]
+        if task._log_traceback:
+            self._failed_tasks = [*(each for each in self._failed_tasks[:64] if each._log_traceback), task]
+
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*_Args], Any], *args: *_Args
+    ) -> asyncio.Future[Any]:
+        """Runs it at once: computing takes no virtual time, and a thread would not repeat."""
+        future = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def call_soon_threadsafe(
+        self, callback: Callable[[*_Args], object], *args: *_Args, context: Any = None
+    ) -> asyncio.Handle:
+        raise RuntimeError("a program runs on virtual time, so another thread cannot wake it")
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        # Other reports come from the garbage collector, at moments that do not repeat.
+        if "handle" in context and self.callback_error is None:
+            self.callback_error = context.get("exception")
+
+    def is_running(self) -> bool:
+        return not self._closed
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def get_debug(self) -> bool:
+        return False

@@ -1,0 +1,143 @@
+"""The life of one rank's program: start, steps, and the report of how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from fabriclab.core import values
+from fabriclab.core.errors import PeerUnreachable, TimeLimit
+from fabriclab.core.failure import Failure, is_user_code
+from fabriclab.core.management import RankEnded, RankState
+from fabriclab.core.units import US
+from fabriclab.nodes.jobs.loading import loaded_main
+from fabriclab.nodes.jobs.spec import Job
+from fabriclab.nodes.program.loop import VirtualLoop
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.xpu.services import Services
+
+# A program that polls with `sleep(0)` never lets the clock move, so only its own loop can catch it.
+_ROUNDS_PER_MICROSECOND = 100_000
+_CALLBACKS_PER_MICROSECOND = 2_000_000
+_ROUNDS_TO_UNWIND = 100
+
+
+class Rank:
+    def __init__(self, services: Services, loop: VirtualLoop, job: Job) -> None:
+        self._services = services
+        self._context = services.context
+        self._number = services.context.address
+        self._loop = loop
+        self._job = job
+        self._coroutine: Any = None
+        self._value: bytes | None = None
+        self._error: BaseException | None = None
+        self._microsecond = self._rounds = self._callbacks = 0
+
+    def start(self) -> None:
+        self._context.debug("rank started", rank=self._number)
+        self._loop.create_task(self._run())
+        self.step()
+
+    async def _run(self) -> None:
+        try:
+            with loaded_main(self._job.program) as main:
+                self._coroutine = main(Xpu(self._services, self._job))
+                self._value = values.pack(await self._coroutine)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._error = error
+
+    def step(self) -> None:
+        """Runs the program until it waits for something that takes time."""
+        if self._loop.is_closed() or not self._can_run():
+            return
+        runtime = self._context.runtime
+        runtime.activity.wakeups += 1
+        runtime.running(self._number)
+        with self._loop.as_running_loop():
+            self._run_round()
+            while not self._has_ended() and self._can_run():
+                self._run_round()
+        if self._has_ended():
+            self._report_end()
+            self.stop()
+        runtime.running(None)
+
+    def _can_run(self) -> bool:
+        self._services.memory.check_watches()
+        return self._loop.has_ready()
+
+    def _has_ended(self) -> bool:
+        return self._value is not None or self._error is not None
+
+    def _run_round(self) -> None:
+        microsecond = self._context.queue.now // US
+        if microsecond != self._microsecond:
+            self._microsecond, self._rounds, self._callbacks = microsecond, 0, 0
+        self._rounds += 1
+        try:
+            self._callbacks += self._loop.run_round()
+        except SystemExit as error:
+            self._error = error
+        if self._loop.callback_error is not None:
+            self._error = self._loop.callback_error
+        elif self._rounds > _ROUNDS_PER_MICROSECOND or self._callbacks > _CALLBACKS_PER_MICROSECOND:
+            self._error = TimeLimit(
+                f"rank {self._number} polls without letting virtual time pass{self._where()}; "
+                "wait with wait_until or recv, or sleep for longer than 0"
+            )
+
+    def _report_end(self) -> None:
+        error = self._error
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        failure = self._unnoticed() if error is None else Failure.of(error)
+        self._context.info("rank ended", rank=self._number, error=failure and failure.kind)
+        self._context.runtime.activity.news += 1
+        value = self._value if self._value and not failure else values.pack(None)
+        self._context.runtime.report(RankEnded(self._context.queue.now, self._number, value, failure))
+
+    def _unnoticed(self) -> Failure | None:
+        # One lost peer fails many tasks at once; a program that handles it once has noticed.
+        errors = [error for error in self._loop.unnoticed_errors() if not isinstance(error, PeerUnreachable)]
+        return Failure.of(errors[0]) if errors else None
+
+    def state(self) -> RankState:
+        waits = self._services.waits
+        return RankState(
+            self._number, waits.states(), list(waits.recent_calls), self._where(), self._unnoticed()
+        )
+
+    def _where(self) -> str:
+        where, coroutine = "", self._coroutine
+        while frame := getattr(coroutine, "cr_frame", None):
+            if is_user_code(frame.f_code.co_filename):
+                where = f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+            coroutine = coroutine.cr_await
+        return where
+
+    def stop(self) -> None:
+        """Cancels what still runs, as `asyncio.run` does, but gives it no more virtual time."""
+        loop = self._loop
+        if loop.is_closed():
+            return
+        self._context.runtime.running(self._number)
+        with loop.as_running_loop():
+            for task in loop.tasks:
+                task.cancel()
+            self._unwind()
+            loop.close_generators()
+            self._unwind()
+            for task in list(loop.tasks):
+                with contextlib.suppress(Exception):
+                    task.get_coro().close()
+        loop.close()
+        self._context.runtime.running(None)
+
+    def _unwind(self) -> None:
+        for _ in range(_ROUNDS_TO_UNWIND):
+            with contextlib.suppress(SystemExit):
+                if not self._loop.run_round():
+                    return

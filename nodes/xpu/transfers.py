@@ -1,0 +1,102 @@
+"""Transfers of any length between xPUs: cut into bursts here, and written in place as they land."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from fabriclab.core.frames import NO_BYTES
+from fabriclab.nodes.hostlink import SHORT_BYTES, Burst, Inbound, LinkToNic, Outbound, frames_per_burst
+from fabriclab.nodes.xpu.descriptors import Descriptor, Envelope
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Envelope).decode
+
+
+@dataclass(slots=True)
+class Landing:
+    """Where an incoming transfer goes (None for nowhere), and what to do once all of it has."""
+
+    memory: memoryview | None
+    on_landed: Callable[[], None]
+    landed: int = 0
+
+
+@dataclass(slots=True)
+class _Receipt:
+    peer: int
+    bursts_left: int
+    on_settled: Callable[[bool], None]
+
+
+# Called with the peer, the descriptor and the size when the first burst of a transfer arrives.
+Opener = Callable[[int, Any, int], Landing]
+
+
+class Transfers:
+    def __init__(self, link: LinkToNic, mtu: int) -> None:
+        self._link = link
+        self._burst_bytes = frames_per_burst(mtu) * mtu
+        self._numbers = itertools.count(1)
+        self._openers: dict[type, Opener] = {}
+        self._landings: dict[tuple[int, int], Landing] = {}
+        self._receipts: dict[int, _Receipt] = {}
+
+    def accept(self, kind: type, opener: Opener) -> None:
+        self._openers[kind] = opener
+
+    def send(
+        self,
+        peer: int,
+        descriptor: Descriptor,
+        payload: memoryview = NO_BYTES,
+        on_settled: Callable[[bool], None] | None = None,
+    ) -> None:
+        """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
+        number, size = next(self._numbers), len(payload)
+        receipt = number if on_settled else 0
+        if on_settled:
+            self._receipts[number] = _Receipt(peer, -(-size // self._burst_bytes) or 1, on_settled)
+
+        def burst_at(offset: int) -> Burst:
+            part = payload[offset : offset + self._burst_bytes]
+            envelope = _encode(Envelope(number, offset, size, descriptor))
+            return Outbound(peer, envelope, part, size <= SHORT_BYTES, receipt), len(part)
+
+        if size <= SHORT_BYTES:
+            self._link.send_short(*burst_at(0))
+        else:
+            bursts: Iterator[Burst] = map(burst_at, range(0, size, self._burst_bytes))
+            self._link.send_bursts(peer, bursts)
+
+    def on_inbound(self, item: Inbound) -> None:
+        envelope = _decode(item.descriptor)
+        key = (item.peer, envelope.transfer)
+        landing = self._landings.pop(key, None)
+        if landing is None:
+            landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, envelope.size)
+        at = envelope.offset
+        for part in item.parts:
+            if landing.memory is not None and part:
+                landing.memory[at : at + len(part)] = part
+            at += len(part)
+        landing.landed += at - envelope.offset
+        if landing.landed == envelope.size:
+            landing.on_landed()
+        else:
+            self._landings[key] = landing
+
+    def on_delivered(self, number: int) -> None:
+        receipt = self._receipts.get(number)
+        if receipt:
+            receipt.bursts_left -= 1
+            if not receipt.bursts_left:
+                self._receipts.pop(number).on_settled(True)
+
+    def on_unreachable(self, peer: int) -> None:
+        for number in [number for number, receipt in self._receipts.items() if receipt.peer == peer]:
+            self._receipts.pop(number).on_settled(False)

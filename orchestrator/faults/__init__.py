@@ -1,0 +1,1 @@
+"""Faults: as written, and as they act on links over time."""

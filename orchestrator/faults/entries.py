@@ -1,0 +1,95 @@
+"""A fault as it is written, in a file or a flag, checked against the wiring."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.files.yaml_reader import parse_value
+from fabriclab.orchestrator.topology.patterns import match_channels
+from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys
+from fabriclab.orchestrator.topology.wiring import Wiring
+
+# The keys that each kind needs, and those that it may have, beside `at`.
+_KINDS = {
+    "down": ((), ()),
+    "up": ((), ()),
+    "flap": (("duration",), ("every", "times")),
+    "degrade": (("set",), ("duration",)),
+    "drop": ((), ("nth",)),
+}
+_EXAMPLE = "flap=nic3-sw0,at=2us,duration=5us"
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    # As the user wrote it.
+    target: str | list[str]
+    channels: list[int]
+    entry: FaultEntry
+    changes: dict[str, Any]
+
+
+def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
+    """`flap=nic3-sw0,at=2us,duration=5us`, an entry in braces, or a mapping from Python."""
+    if not isinstance(fault, str):
+        return Document.of(fault, flag)
+    origin = f"{flag} {fault}"
+    if fault.lstrip().startswith("{"):
+        return parse_value(fault, origin)
+    document = Document({}, {(): origin})
+    written: set[str] = set()
+    # Commas inside brackets belong to a value.
+    for item in re.findall(r"(?:\{[^{}]*\}|\[[^\[\]]*\]|[^,])+", fault):
+        key, equals, value = (
+            part.strip().lower() if i < 2 else part for i, part in enumerate(item.partition("="))
+        )
+        if not equals:
+            raise ConfigError(f"{origin}: '{item}' is not KEY=VALUE; write it like {_EXAMPLE}")
+        key = f"set.{key}" if key in LinkKeys.model_fields else key
+        if key in written:
+            raise ConfigError(f"{origin}: {key}: duplicate key; keep one")
+        written.add(key)
+        document.assign(key, parse_value(value, origin))
+    return document
+
+
+def resolve_fault(entry: FaultEntry, wiring: Wiring, document: Document, path: KeyPath) -> Fault:
+    given = entry.given()
+    kinds = [kind for kind in _KINDS if kind in given]
+    if len(kinds) != 1:
+        raise document.error(path, f"a fault has exactly one of {', '.join(_KINDS)}; for example {_EXAMPLE}")
+    kind = kinds[0]
+    required, optional = _KINDS[kind]
+    for key in given:
+        if key not in (kind, "at", *required, *optional):
+            owners = " and ".join(other for other, keys in _KINDS.items() if key in keys[0] + keys[1])
+            raise document.error((*path, key), f"does not go with {kind}; it is for {owners}")
+    for key in required:
+        if key not in given:
+            raise document.error((*path, key), f"is missing; {kind} needs it")
+    _check_figures(entry, document, path)
+    patterns = given[kind]
+    with document.at(*path, kind):
+        channels = match_channels(wiring, patterns)
+        if kind == "drop" and not all("->" in pattern for pattern in patterns):
+            example = wiring.channel_name(channels[0])
+            raise ConfigError(f"name one direction, as in '{example}' (a shell needs the quotes)")
+    changes = entry.set.given() if kind == "degrade" else {}
+    return Fault(kind, patterns[0] if len(patterns) == 1 else patterns, channels, entry, changes)
+
+
+def _check_figures(entry: FaultEntry, document: Document, path: KeyPath) -> None:
+    if entry.duration == 0:
+        raise document.error((*path, "duration"), "must be longer than 0; try 5us")
+    if entry.every is not None and entry.every <= entry.duration:
+        raise document.error((*path, "every"), "must be longer than duration, or the link never comes up")
+    if entry.every is None and (entry.times or 1) > 1:
+        raise document.error((*path, "times"), "needs 'every', the time from one flap to the next")
+    if entry.set is not None and not entry.set.given():
+        raise document.error((*path, "set"), "is empty; give link keys, such as {loss: 0.05}")

@@ -1,0 +1,1 @@
+"""Reading files as people save them, and saying where a mistake is."""

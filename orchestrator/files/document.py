@@ -1,0 +1,99 @@
+"""Nested settings that remember where each value was written, so that an error can point there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fabriclab.core.errors import ConfigError
+
+KeyPath = tuple[str | int, ...]
+
+MAX_DEPTH = 20
+
+
+@dataclass
+class Document:
+    data: Any
+    # 'file:line' or the flag, by key path. The empty path is always present.
+    origins: dict[KeyPath, str]
+
+    @classmethod
+    def of(cls, value: object, origin: str) -> Document:
+        """Settings that came from Python."""
+
+        def plain(item: object, depth: int) -> object:
+            if depth > MAX_DEPTH:
+                raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} deep")
+            if isinstance(item, Mapping):
+                return {str(key).lower(): plain(child, depth + 1) for key, child in item.items()}
+            if isinstance(item, list | tuple):
+                return [plain(child, depth + 1) for child in item]
+            return item.item() if isinstance(item, np.generic) else item
+
+        return cls(plain(value, 0), {(): origin})
+
+    def origin(self, path: KeyPath) -> str:
+        while path not in self.origins:
+            path = path[:-1]
+        return self.origins[path]
+
+    def error(self, path: KeyPath, problem: str) -> ConfigError:
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+        return ConfigError(": ".join(filter(None, (self.origin(path), key, problem))))
+
+    @contextlib.contextmanager
+    def at(self, *path: str | int) -> Iterator[None]:
+        """Gives an error raised inside the place of this key."""
+        try:
+            yield
+        except ConfigError as error:
+            raise self.error(path, str(error)) from None
+
+    def assign(self, key: str, value: Document) -> None:
+        """Sets a dotted key, such as `links.loss` or `overrides.0.set.rate`. Mappings are merged."""
+        holder = self.data
+        path: KeyPath = ()
+        parts = key.strip().lower().replace("[", ".").replace("]", "").split(".")
+        for depth, part in enumerate(parts, 1):
+            step: str | int = part
+            if isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
+                step = int(part)
+            elif not isinstance(holder, dict) or not part:
+                raise value.error((), f"{'.'.join(parts[: depth - 1]) or 'the file'} has no key '{part}'")
+            elif holder.get(part) is None:
+                holder[part] = {}
+                self.origins[(*path, part)] = value.origin(())
+            path = (*path, step)
+            if depth < len(parts):
+                holder = holder[step]
+        self._overlay(holder, path, value, ())
+
+    def overlay(self, other: Document) -> None:
+        """Lays another mapping over this one, key by key."""
+        self.origins[()] = other.origin(())
+        for key in other.data:
+            self._overlay(self.data, (key,), other, (key,))
+
+    def _overlay(self, holder: Any, path: KeyPath, other: Document, source: KeyPath) -> None:
+        new = other.data
+        for part in source:
+            new = new[part]
+        old = holder.get(path[-1]) if isinstance(holder, dict) else holder[path[-1]]
+        if isinstance(old, dict) and old and new is None:
+            return  # A section whose lines are all commented out.
+        if isinstance(old, dict) and isinstance(new, dict):
+            self.origins[path] = other.origin(source)
+            for key in new:
+                self._overlay(old, (*path, key), other, (*source, key))
+            return
+        holder[path[-1]] = new
+        self.origins = {at: origin for at, origin in self.origins.items() if at[: len(path)] != path}
+        self.origins[path] = other.origin(source)
+        for at, origin in other.origins.items():
+            if at[: len(source)] == source:
+                self.origins[path + at[len(source) :]] = origin

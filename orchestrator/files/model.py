@@ -1,0 +1,120 @@
+"""Checks a `Document` against a pydantic model, and words the first complaint for a person."""
+
+from __future__ import annotations
+
+import numbers
+import typing
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, WithJsonSchema
+from pydantic_core import PydanticCustomError
+
+from fabriclab.core import units
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.orchestrator.files.document import Document
+
+
+class Model(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise PydanticCustomError("unknown_key", "{mend}", {"key": key, "mend": cls._mend(key)})
+        return data
+
+    @classmethod
+    def _mend(cls, key: str) -> str:
+        for name, field in cls.model_fields.items():
+            for section in (field.annotation, *typing.get_args(field.annotation)):
+                if (
+                    key in getattr(section, "model_fields", ())
+                    and typing.get_origin(field.annotation) is not list
+                ):
+                    return f"it belongs under '{name}'"
+        if ":" in key:
+            return "put a space after the colon"
+        return suggest(key, cls.model_fields)
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were written."""
+        return {key: getattr(self, key) for key in type(self).model_fields if key in self.model_fields_set}
+
+
+M = TypeVar("M", bound=Model)
+
+_PROBLEMS = {
+    "missing": "is missing; add it",
+    "model_type": "expected keys and values, such as {key: value}",
+    "list_type": "expected a list, such as [a, b]",
+    "string_type": "expected a name",
+}
+
+
+def validate(model: type[M], document: Document) -> M:
+    try:
+        return model.model_validate(document.data)
+    except pydantic.ValidationError as errors:
+        error = errors.errors()[0]
+    path, context = error["loc"], error.get("ctx", {})
+    if error["type"] == "unknown_key":
+        raise document.error((*path, context["key"]), f"unknown key; {context['mend']}")
+    raise document.error(path, str(context.get("error") or _PROBLEMS.get(error["type"], error["msg"])))
+
+
+def whole_number(value: object, least: int, most: int) -> int:
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 30:
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ConfigError(f"expected a whole number from {least} to {most:,}, not {value!r:.60}")
+    return int(value)
+
+
+def counted(least: int, most: int) -> Any:
+    """Metadata for an `Annotated[int, ...]` field."""
+    return BeforeValidator(
+        lambda value: whole_number(value, least, most),
+        json_schema_input_type=Annotated[int, pydantic.Field(ge=least, le=most)],
+    )
+
+
+def sized(least: int, most: int) -> Any:
+    def parse(value: object) -> int:
+        size = units.parse_size(value)
+        if not least <= size <= most:
+            raise ConfigError(f"{value} is out of range; use {least} to {units.format_size(most)}")
+        return size
+
+    return BeforeValidator(parse, json_schema_input_type=int | str)
+
+
+def one_of(*choices: str) -> Any:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ConfigError(f"'{value}' is not known; {suggest(word, choices)}")
+        return word
+
+    return BeforeValidator(parse, json_schema_input_type=typing.Literal[choices])
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_WITH_UNIT = {"anyOf": [{"type": "string", "pattern": r"^\s*[\d.].*[^\d\s]\s*$"}, {"const": 0}]}
+_CHANCE = {"anyOf": [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "string"}]}
+
+Time = Annotated[int, BeforeValidator(units.parse_time), WithJsonSchema(_WITH_UNIT)]
+Rate = Annotated[int, BeforeValidator(units.parse_rate), WithJsonSchema(_WITH_UNIT)]
+Chance = Annotated[float, BeforeValidator(units.parse_probability), WithJsonSchema(_CHANCE)]
+Patterns = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+# For a list whose entries may all be commented out.
+OR_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
+# The default of a key that may be left out. Its type is not optional, so an empty value is an error.
+ABSENT: Any = pydantic.Field(default_factory=lambda: None)

@@ -1,0 +1,105 @@
+"""One run from start to finish: check everything, launch, conduct, clean up."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import SECOND, parse_time
+from fabriclab.nodes.jobs.spec import FileProgram, Job
+from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.run.clock import Clock
+from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.limits import require_room
+from fabriclab.orchestrator.run.outcome import Outcome, conclude
+from fabriclab.orchestrator.run.placement import Layout, place
+from fabriclab.orchestrator.run.pool import InProcess, Pool
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.plan import Blueprint
+
+# Hears the virtual time and the steps that all ranks together have ended. It may raise to stop the run.
+Observer = Callable[[int, int], None]
+
+
+@dataclass
+class RunOptions:
+    seed: int | str = 0
+    # None for a process per device.
+    workers: int | str | None = None
+    time_limit: str | None = None
+    stall_limit: str | None = None
+    verbosity: int = 0
+
+
+class Run:
+    """Making one checks all input, and launches nothing."""
+
+    def __init__(self, topology: Topology, request: JobRequest, options: RunOptions) -> None:
+        self.topology = topology
+        self.job = build_job(request, topology)
+        self._verbosity = options.verbosity
+        with request.option("seed"):
+            self._seed = whole_number(options.seed, 0, 2**64 - 1)
+        with request.option("workers"):
+            devices = topology.wiring.devices
+            wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
+            self._processes = min(wanted, devices)
+        with request.option("time_limit"):
+            self._time_limit = None if options.time_limit is None else _duration(options.time_limit)
+        with request.option("stall_limit"):
+            self._stall_seconds = (
+                _duration("30s" if options.stall_limit is None else options.stall_limit) / SECOND
+            )
+        require_room(topology.wiring, self.job, self._processes, request.spell("workers"))
+
+    def execute(self, observe: Observer = lambda *_: None) -> Outcome:
+        started = time.perf_counter()
+        blueprint = Blueprint(self.topology, self._seed)
+        layout = Layout(place(self.topology.wiring, self._processes), blueprint, self.job, self._verbosity)
+
+        def show_progress() -> None:
+            observe(conductor.now, conductor.steps)
+
+        with _beside_program(self.job), contextlib.closing(self._pool(layout, show_progress)) as pool:
+            give_up = blueprint.fabric.transport.give_up
+            conductor = Conductor(
+                Clock(pool, layout), self.topology, self.job.ranks, give_up, self._time_limit
+            )
+            conductor.run(show_progress)
+        wall = time.perf_counter() - started
+        return conclude(conductor, self.topology, self.job, self._seed, self._processes, wall)
+
+    def _pool(self, layout: Layout, on_idle: Callable[[], None]) -> Pool:
+        if not self._processes:
+            return InProcess()
+        # Imported here so that a run in one process never loads ZeroMQ.
+        from fabriclab.orchestrator.run.processes import WorkerProcesses
+
+        return WorkerProcesses(layout.setups, self._stall_seconds, on_idle)
+
+
+def _duration(value: object) -> int:
+    duration = parse_time(value)
+    if not duration:
+        raise ConfigError("must be longer than 0; leave it out for the default")
+    return duration
+
+
+@contextlib.contextmanager
+def _beside_program(job: Job) -> Iterator[None]:
+    """Lets a program import the files next to it, as a script can."""
+    if not isinstance(job.program, FileProgram):
+        yield
+        return
+    folder = str(Path(job.program.path).parent)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)

@@ -1,0 +1,44 @@
+"""Where the hosts run, as the clock sees it: send requests, get answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from fabriclab.core.failure import Failure
+from fabriclab.runtime.host import Host
+from fabriclab.runtime.protocol import Answer, Finish, Request, Setup
+
+
+class WorkerFailed(Exception):
+    """A worker died or stopped answering. `rank` is to blame, if it is not None."""
+
+    def __init__(self, error: Exception, rank: int | None = None) -> None:
+        self.failure = Failure.of(error)
+        self.rank = rank
+
+
+class Pool(Protocol):
+    def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
+        """Each worker's answer, in the order of the requests."""
+
+    def close(self) -> None: ...
+
+
+class InProcess:
+    """Every device in the caller's own process."""
+
+    def __init__(self) -> None:
+        self._host: Host | None = None
+
+    def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
+        request = requests[0]
+        if isinstance(request, Setup):
+            self._host = Host(request)
+        assert self._host
+        return {0: self._host.answer(request)}
+
+    def close(self) -> None:
+        # After an interrupt, programs are still part way through.
+        if self._host:
+            self._host.answer(Finish())

@@ -1,0 +1,176 @@
+"""Worker processes: started through a launcher, spoken to over ZeroMQ, and never left behind."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Mapping
+
+import psutil
+import zmq
+
+from fabriclab.core import PACKAGE
+from fabriclab.core.errors import FabricError, PeerUnreachable, name_ranks
+from fabriclab.core.settings import SwitchPlan
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FunctionProgram, Job
+from fabriclab.orchestrator.run.pool import WorkerFailed
+from fabriclab.orchestrator.run.stalls import POLL_SECONDS, StallWatch
+from fabriclab.runtime.folder import Board, RunFolder
+from fabriclab.runtime.protocol import Answer, Crashed, Request, Setup, decode_answer, encode
+from fabriclab.runtime.sockets import Inbox, Outbox
+
+# Forking needs a single thread, and BLAS would start one per core in each of a thousand workers.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "SPT_NOENV": "1"}
+_SECONDS_TO_CLEAN_UP = 20
+
+
+class WorkerProcesses:
+    def __init__(self, setups: list[Setup], stall_seconds: float, on_idle: Callable[[], None]) -> None:
+        """`on_idle` is called now and then during a long wait, and may raise to end it."""
+        self._setups = setups
+        self._names = [_name_of(setup) for setup in setups]
+        self._stall_seconds = stall_seconds
+        self._on_idle = on_idle
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self._channel, self._launchers_end = socket.socketpair()
+        self._unread = b""
+        self._folder: RunFolder | None = None
+        self._board: Board | None = None
+        self._workers: list[psutil.Process] = []
+        self._zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._poller = select.poll()
+        self._poller.register(self._channel, select.POLLIN)
+
+    def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
+        if self._launcher is None:
+            self._launch()
+        for worker, request in requests.items():
+            self._outbox.send(worker, encode(request))
+        return self._gather(requests)
+
+    def _launch(self) -> None:
+        descriptor = self._launchers_end.fileno()
+        # The same copy of fabriclab as ours, whatever the current folder holds.
+        home = os.pathsep.join(filter(None, (str(PACKAGE.parent), os.environ.get("PYTHONPATH"))))
+        self._launcher = subprocess.Popen(
+            [sys.executable, "-P", "-m", "fabriclab.runtime.launcher", str(descriptor)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[descriptor],
+            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": home},
+            # Out of our process group, so that it outlives any signal to that group and can clean up.
+            start_new_session=True,
+        )
+        self._launchers_end.close()
+        titles = [f"fabriclab {name}" for name in self._names]
+        order = {
+            "titles": titles,
+            "preload": _preload(self._setups[0].job),
+            "sys_path": list(map(str, sys.path)),
+        }
+        with contextlib.suppress(ConnectionError):
+            self._channel.sendall(json.dumps(order).encode() + b"\n")
+        while self._folder is None:
+            self._wait()
+        self._inbox = Inbox(self._zmq, self._folder.control_address)
+        self._poller.register(self._inbox.descriptor, select.POLLIN)
+        self._board = self._folder.board(len(titles))
+        self._gather(range(len(titles)))
+        self._outbox = Outbox(self._zmq)
+        self._outbox.connect((worker, self._folder.worker_address(worker)) for worker in range(len(titles)))
+
+    def _gather(self, workers: Collection[int]) -> dict[int, Answer]:
+        answers: dict[int, Answer] = {}
+        watch = None
+        while len(answers) < len(workers):
+            if (message := self._inbox.take()) is not None:
+                signed = decode_answer(message)
+                if isinstance(signed.answer, Crashed):
+                    name = self._names[signed.worker]
+                    raise FabricError(f"a bug in fabriclab stopped {name}:\n{signed.answer.traceback}")
+                answers[signed.worker] = signed.answer
+            elif not self._wait() and self._workers and self._board:
+                watch = watch or StallWatch(self._board, self._workers, self._names, self._stall_seconds)
+                watch.check([worker for worker in workers if worker not in answers])
+        return {worker: answers[worker] for worker in workers}
+
+    def _wait(self) -> bool:
+        """Waits a short while for a message, hears the launcher's news, and says whether anything came."""
+        ready = dict(self._poller.poll(POLL_SECONDS * 1000))
+        if self._channel.fileno() in ready:
+            self._hear_launcher()
+        if not ready:
+            self._on_idle()
+        return bool(ready)
+
+    def _hear_launcher(self) -> None:
+        try:
+            data = self._channel.recv(65536)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise WorkerFailed(
+                PeerUnreachable("the launcher of the workers died", range(self._setups[0].job.ranks))
+            )
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for news in map(json.loads, lines):
+            if "folder" in news:
+                self._folder = RunFolder(news["folder"])
+            elif "pids" in news:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._workers = [psutil.Process(pid) for pid in news["pids"]]
+            else:
+                raise WorkerFailed(self._death(news["died"], news["status"]))
+
+    def _death(self, worker: int, status: int) -> PeerUnreachable:
+        setup = self._setups[worker]
+        nodes = {plan.address for plan in setup.devices if not isinstance(plan, SwitchPlan)}
+        ranks = [rank for rank in nodes if rank < setup.job.ranks]
+        names = {-number: number.name for number in signal.Signals}
+        how = f"was killed by {names[status]}" if status in names else f"exited with status {status}"
+        loss = f", and with it {name_ranks(ranks)}" if ranks else ""
+        return PeerUnreachable(f"the process of {self._names[worker]} {how}{loss}", ranks)
+
+    def close(self) -> None:
+        # Closing the channel tells the launcher to clean up, as our death would.
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+        self._channel.close()
+        self._launchers_end.close()
+        self._zmq.destroy(linger=0)
+        if self._board:
+            self._board.close()
+        if self._launcher is None:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_SECONDS_TO_CLEAN_UP)
+        if self._launcher.returncode != 0:
+            self._launcher.kill()
+            self._launcher.wait()
+            # psutil checks that a pid still belongs to the process that we started.
+            for worker in self._workers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+        if self._folder:
+            self._folder.remove()
+
+
+def _name_of(setup: Setup) -> str:
+    names = [plan.name for plan in setup.devices]
+    return "+".join(names) if len(names) <= 3 else f"{names[0]}..{names[-1]}"
+
+
+def _preload(job: Job) -> list[str]:
+    """Slow imports that every rank would otherwise repeat."""
+    program = job.program
+    if isinstance(program, FunctionProgram):
+        return [name for name in ("cloudpickle", "ml_dtypes") if name.encode() in program.pickled]
+    uses_ml_dtypes = isinstance(program, FileProgram) and "ml_dtypes" in program.source
+    if uses_ml_dtypes or (isinstance(program, CollectiveProgram) and program.dtype == "bf16"):
+        return ["ml_dtypes"]
+    return []

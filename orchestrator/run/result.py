@@ -1,0 +1,85 @@
+"""The result of a run, for Python and as JSON."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+VERSION = 1
+
+
+class _Record(dict[str, Any]):
+    """A dict whose keys are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"no field '{name}'; there are {', '.join(self)}") from None
+
+
+class Counts(_Record):
+    pass
+
+
+class ErrorRecord(_Record):
+    type: str
+    message: str
+
+
+class RankRecord(_Record):
+    rank: int
+    device: str
+    ok: bool
+    time_us: float
+    result: Any
+    error: ErrorRecord | None
+
+
+class FlowRecord(_Record):
+    src: int
+    dst: int
+    size: int
+    start_us: float
+    end_us: float | None
+
+
+class FaultRecord(_Record):
+    fired_us: float | None
+
+
+class Result(_Record):
+    """What a run came to. Fields read as attributes or as keys, and arrays stay arrays."""
+
+    version: int
+    ok: bool
+    seed: int
+    digest: str | None
+    time_us: float
+    wall_s: float
+    processes: int
+    steps_us: list[float]
+    ranks: list[RankRecord]
+    flows: list[FlowRecord]
+    faults: list[FaultRecord]
+    counters: Counts
+    warnings: list[str]
+
+
+def as_json(value: Any) -> Any:
+    """The same value in the types of strict JSON."""
+    if isinstance(value, dict):
+        return {
+            key if isinstance(key, str) else str(as_json(key)): as_json(item) for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return as_json(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,1 @@
+"""From a topology file to what each device is told."""

@@ -1,0 +1,128 @@
+"""A checked topology, from a file over its profile, with the changes that a command asks for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from fabriclab.core.errors import suggest
+from fabriclab.core.settings import LinkSettings, SwitchSettings
+from fabriclab.orchestrator.faults.entries import Fault, resolve_fault
+from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.patterns import match_channels, match_switches
+from fabriclab.orchestrator.topology.reach import Reach
+from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys, SwitchKeys, TopologyFile
+from fabriclab.orchestrator.topology.shapes import build_wiring
+from fabriclab.orchestrator.topology.wiring import Wiring
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_DEFAULT_PROFILE = "upn512"
+
+
+@dataclass
+class Topology:
+    name: str
+    keys: TopologyFile
+    wiring: Wiring
+    # By channel, and by address.
+    links: list[LinkSettings]
+    switches: dict[int, SwitchSettings]
+    faults: list[Fault]
+
+    def engines_for(self, ranks: int) -> list[int]:
+        """The switches with an engine that the first `ranks` xPUs are all cabled to."""
+        return [
+            switch
+            for switch, settings in self.switches.items()
+            if settings.reduce_slots and all(nic in self.wiring.neighbours[switch] for nic in range(ranks))
+        ]
+
+
+def load_topology(
+    source: Source, changes: Iterable[tuple[str, Document]] = (), faults: Iterable[Document] = ()
+) -> Topology:
+    if isinstance(source, Mapping):
+        name, written = "topology", Document.of(source, "topology")
+    else:
+        path = catalog.find_topology(source)
+        name, written = path.stem, read_yaml(path)
+    for key, value in changes:
+        written.assign(key, value)
+    document = _profile_of(written)
+    document.overlay(written)
+    keys = validate(TopologyFile, document)
+    wiring = build_wiring(keys.shape, document)
+    if stranded := Reach(wiring).stranded_pair():
+        problem = "xpu{0} has no path to xpu{1}; cable nic{0} to a switch that nic{1} can reach"
+        raise document.error(("shape", "cables"), problem.format(*stranded))
+    topology = Topology(name, keys, wiring, _cable_settings(keys, wiring), {}, [])
+    topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
+    _apply_overrides(topology, document)
+    _check_sizes(topology, document)
+    for index, entry in enumerate(keys.faults):
+        topology.faults.append(resolve_fault(entry, wiring, document, ("faults", index)))
+    for extra in faults:
+        topology.faults.append(resolve_fault(validate(FaultEntry, extra), wiring, extra, ()))
+    return topology
+
+
+def _profile_of(written: Document) -> Document:
+    name, profiles = str(written.data.get("profile", _DEFAULT_PROFILE)).strip().lower(), catalog.profiles()
+    if name not in profiles:
+        raise written.error(("profile",), f"'{name}' is not a profile; {suggest(name, profiles)}")
+    written.data["profile"] = name
+    return read_yaml(profiles[name])
+
+
+def _only(section: type[LinkKeys | SwitchKeys], given: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key in section.model_fields}
+
+
+def _cable_settings(keys: TopologyFile, wiring: Wiring) -> list[LinkSettings]:
+    common = LinkSettings(**keys.links.given())
+    links = [common] * wiring.channels
+    for index, cable in enumerate(keys.shape.cables):
+        links[2 * index] = links[2 * index + 1] = replace(common, **_only(LinkKeys, cable.given()))
+    return links
+
+
+def _apply_overrides(topology: Topology, document: Document) -> None:
+    for index, override in enumerate(topology.keys.overrides):
+        for_links, for_switches = (_only(section, override.set.given()) for section in (LinkKeys, SwitchKeys))
+        if bool(for_links) == bool(for_switches):
+            problem = "give either link keys, such as rate, or switch keys, such as buffer"
+            raise document.error(("overrides", index, "set"), problem)
+        with document.at("overrides", index, "match"):
+            if for_links:
+                for channel in match_channels(topology.wiring, override.match):
+                    topology.links[channel] = replace(topology.links[channel], **for_links)
+            else:
+                for switch in match_switches(topology.wiring, override.match):
+                    topology.switches[switch] = replace(topology.switches[switch], **for_switches)
+
+
+def _check_sizes(topology: Topology, document: Document) -> None:
+    """Refuses settings under which a frame could never get through."""
+    keys = topology.keys
+    frame = keys.transport.mtu + keys.transport.header
+    buffers: dict[KeyPath, int | None] = {("switch", "buffer"): keys.switch.buffer}
+    buffers |= {
+        ("overrides", index, "set", "buffer"): each.set.buffer for index, each in enumerate(keys.overrides)
+    }
+    for path, buffer in buffers.items():
+        if buffer is not None and buffer < frame:
+            raise document.error(path, f"{buffer} bytes cannot hold one frame; use {frame} or more")
+    if keys.transport.window is not None and keys.transport.window < keys.transport.mtu:
+        raise document.error(
+            ("transport", "window"), f"cannot hold one frame; use {keys.transport.mtu} or more"
+        )
+    if keys.transport.give_up == 0:
+        raise document.error(("transport", "give_up"), "must be longer than a round trip; try 10ms")

@@ -1,0 +1,129 @@
+"""What each device is told, and the least time that anything takes on each channel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fabriclab.core.settings import (
+    FabricPlan,
+    HostSettings,
+    LinkSettings,
+    NicPlan,
+    PortPlan,
+    SwitchPlan,
+    TransportSettings,
+    XpuPlan,
+)
+from fabriclab.core.units import MAX_TIME, MS, wire_time
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.routes import Routing
+from fabriclab.runtime.protocol import Plan
+
+_LEAST_GIVE_UP = 10 * MS
+_MAX_WINDOW_FRAMES = 16_384
+# For the NIC of a lone xPU, which has no cable to go by.
+_IDLE_LINK = LinkSettings(rate=400 * 10**9, delay=0)
+
+
+class Hop(NamedTuple):
+    """A channel between two devices, by their numbers."""
+
+    channel: int
+    sender: int
+    receiver: int
+    least_latency: int
+
+
+class Blueprint:
+    def __init__(self, topology: Topology, seed: int) -> None:
+        self._topology = topology
+        self._wiring = wiring = topology.wiring
+        self._routing = Routing(wiring)
+        # Every setting that a channel has at some time in the run. Overlapping faults mix them.
+        self._variants = [[link] for link in topology.links]
+        for fault in topology.faults:
+            for channel in fault.channels if fault.changes else ():
+                self._variants[channel].append(replace(topology.links[channel], **fault.changes))
+        self._hosts = [self._host(nic) for nic in range(wiring.xpus)]
+        self.fabric = FabricPlan(seed, self._transport(), self._routing.site_of)
+        self.devices = list(self._devices())
+
+    def hops(self) -> Iterator[Hop]:
+        wiring, header = self._wiring, self.fabric.transport.header
+        for channel, variants in enumerate(self._variants):
+            sender, receiver = wiring.sender(channel), wiring.receiver(channel)
+            least = min(link.delay for link in variants) + wire_time(
+                header, max(link.rate for link in variants)
+            )
+            numbers = wiring.device_number(sender), wiring.device_number(receiver)
+            yield Hop(channel, *numbers, least + self._pipeline(receiver))
+        for xpu, host in enumerate(self._hosts):
+            channel, nic = self._host_channel(xpu), wiring.device_number(xpu)
+            yield Hop(channel, xpu, nic, host.latency + 1)
+            yield Hop(channel ^ 1, nic, xpu, host.latency + 1)
+
+    def _devices(self) -> Iterator[Plan]:
+        wiring, tables = self._wiring, self._routing.tables
+        for xpu, host in enumerate(self._hosts):
+            yield XpuPlan(f"xpu{xpu}", xpu, xpu, self._host_channel(xpu), host)
+        for address, name in enumerate(wiring.names):
+            identity, ports = (name, wiring.device_number(address), address), self._ports(address)
+            if address < wiring.xpus:
+                channel = self._host_channel(address) ^ 1
+                yield NicPlan(*identity, channel, self._hosts[address], ports, tables[address])
+            else:
+                yield SwitchPlan(*identity, self._topology.switches[address], ports, tables[address])
+
+    def _ports(self, address: int) -> list[PortPlan]:
+        wiring, near = self._wiring, self._pipeline(address)
+        return [
+            PortPlan(
+                wiring.channel_name(c), c, self._topology.links[c], near, self._pipeline(wiring.receiver(c))
+            )
+            for c in wiring.channels_from(address)
+        ]
+
+    def _pipeline(self, address: int) -> int:
+        return self._topology.switches[address].latency if address >= self._wiring.xpus else 0
+
+    def _host_channel(self, xpu: int) -> int:
+        return self._wiring.channels + 2 * xpu
+
+    def _host(self, nic: int) -> HostSettings:
+        keys = self._topology.keys.host
+        fastest = (
+            max(link.rate for link in self._variants[channel] + self._variants[channel ^ 1])
+            for channel in self._wiring.channels_from(nic)
+        )
+        cable_rate = min(sum(fastest) or _IDLE_LINK.rate, 2**62)
+        return HostSettings(keys.rate or cable_rate, keys.latency, cable_rate)
+
+    def _transport(self) -> TransportSettings:
+        keys, links = self._topology.keys.transport, set(self._topology.links) or {_IDLE_LINK}
+        frame, cables = keys.mtu + keys.header, self._routing.longest_path
+        switches = self._topology.switches.values()
+        pipelines = (cables - 1) * max((switch.latency for switch in switches), default=0)
+
+        def round_trip(settings: set[LinkSettings], size: int, rate: int) -> int:
+            flight = max(link.delay + link.jitter for link in settings)
+            return min(
+                2 * (cables * flight + pipelines) + cables * wire_time(size + keys.header, rate), MAX_TIME
+            )
+
+        # One and a half times what the path holds, and the frames that wait for one acknowledgement.
+        frame_time = wire_time(frame, max(host.cable_rate for host in self._hosts))
+        window = 3 * round_trip(links, frame, max(link.rate for link in links)) // (2 * frame_time) + 10
+        window = keys.window // keys.mtu if keys.window else window
+        # By default, never give up on a peer that is only behind full queues on the slowest link.
+        ever = links.union(*self._variants)
+        backlog = max((switch.buffer for switch in switches), default=frame)
+        patience = 16 * round_trip(ever, backlog, min(link.rate for link in ever))
+        give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience), MAX_TIME)
+        idle = round_trip(links, frame, min(link.rate for link in links))
+        allowance = 2 * idle if self._routing.has_several_paths else idle // 4
+        return TransportSettings(
+            keys.mtu, keys.header, min(window, _MAX_WINDOW_FRAMES), give_up, idle, allowance
+        )

@@ -1,0 +1,63 @@
+"""Which devices there are, and how they are cabled.
+
+NICs and switches have addresses: NIC i has i, and the switches follow. Cable c has two channels,
+2c from its first end and 2c + 1 from its second.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class Wiring:
+    def __init__(self, xpus: int, switches: Iterable[str]) -> None:
+        self.xpus = xpus
+        self.names = [*(f"nic{index}" for index in range(xpus)), *switches]
+        self.addresses = {name.lower(): address for address, name in enumerate(self.names)}
+        # Per channel: its sender, and its place among parallel cables.
+        self._senders: list[int] = []
+        self._parallel_index: list[int] = []
+        # Per address: the channels that it sends on, by neighbour.
+        self.neighbours: list[dict[int, list[int]]] = [{} for _ in self.names]
+
+    def add_cable(self, first: int, second: int) -> None:
+        for sender, receiver in ((first, second), (second, first)):
+            parallel = self.neighbours[sender].setdefault(receiver, [])
+            self._parallel_index.append(len(parallel))
+            parallel.append(len(self._senders))
+            self._senders.append(sender)
+
+    @property
+    def switches(self) -> range:
+        return range(self.xpus, len(self.names))
+
+    @property
+    def channels(self) -> int:
+        return len(self._senders)
+
+    @property
+    def cables(self) -> int:
+        return self.channels // 2
+
+    @property
+    def devices(self) -> int:
+        return self.xpus + len(self.names)
+
+    def sender(self, channel: int) -> int:
+        return self._senders[channel]
+
+    def receiver(self, channel: int) -> int:
+        return self._senders[channel ^ 1]
+
+    def channels_from(self, address: int) -> list[int]:
+        """In the order of the device's ports."""
+        return [channel for parallel in self.neighbours[address].values() for channel in parallel]
+
+    def device_number(self, address: int) -> int:
+        """xPUs come first among devices, then NICs and switches by address."""
+        return self.xpus + address
+
+    def channel_name(self, channel: int) -> str:
+        name = f"{self.names[self.sender(channel)]}->{self.names[self.receiver(channel)]}"
+        index = self._parallel_index[channel]
+        return f"{name}:{index}" if index else name

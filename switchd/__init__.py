@@ -1,0 +1,1 @@
+"""The switch: forwarding, finite buffers and the reduction engine. Private."""

@@ -1,0 +1,16 @@
+# Alibaba's UPN512: one tier of Ethernet switches that reduce, over optical links.
+# Public accounts of its white paper give that shape but none of these figures, so each is an assumption.
+version: 1
+shape: {kind: single-tier, xpus: 8}
+host:
+  latency: 200ns      # assumed: from an xPU's memory to its NIC's port
+links:
+  rate: 400Gbps       # assumed: one port
+  delay: 100ns        # assumed: 20 m of single-mode fibre at 4.96 ns/m
+switch:
+  latency: 250ns      # assumed: the switch in Scale-Up Ethernet's latency budget
+  buffer: 1MiB        # assumed
+  reduce_slots: 256   # assumed
+transport:
+  mtu: 4096           # assumed: Scale-Up Ethernet's largest payload
+  header: 64          # assumed: between Scale-Up Ethernet's 42 bytes compressed and 78 with IP
