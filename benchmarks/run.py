@@ -12,7 +12,7 @@ import psutil
 
 import fabriclab
 
-ROUNDS = 5
+ROUNDS = 3
 SIZE = "4MiB"
 EVERY_DEVICE = 10**6
 PLACEMENTS = {"one process": 0, "3 workers": 3, "a process per device": EVERY_DEVICE}

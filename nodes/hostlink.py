@@ -112,9 +112,10 @@ class LinkToNic:
                 continue
             item, size = burst
             self._free_at = now + wire_time(DESCRIPTOR_BYTES + size, settings.rate)
-            # The NIC starts before the burst is whole, but not so early that its cables could outrun it.
-            head_start = wire_time(max(0, size - self._mtu), max(settings.rate, settings.cable_rate))
-            self._channel.post(max(self._free_at - head_start, now + 1) + settings.latency, item)
+            # The NIC starts once it has a frame's worth. Faster cables may then run a burst ahead of
+            # this link, but the receiver's host link, which is as slow, takes that lead away again.
+            first_frame = wire_time(DESCRIPTOR_BYTES + min(size, self._mtu), settings.rate)
+            self._channel.post(now + first_frame + settings.latency, item)
         if self._transfers:
             self._timer.set(self._free_at)
 

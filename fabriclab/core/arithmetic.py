@@ -27,5 +27,5 @@ def fold(op: str, operands: Sequence[Array]) -> Array:
         # The only reducible types of two bytes are fp16 and bf16.
         total = operands[0].astype(np.float32 if dtype.itemsize == 2 else dtype)
         for operand in operands[1:]:
-            combine(total, operand, total)
+            combine(total, operand, out=total)
         return total.astype(dtype, copy=False)

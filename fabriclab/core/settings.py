@@ -22,8 +22,6 @@ class HostSettings(msgspec.Struct, frozen=True):
 
     rate: int
     latency: int
-    # The NIC's cables together.
-    cable_rate: int
 
 
 class SwitchSettings(msgspec.Struct, frozen=True):

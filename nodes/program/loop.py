@@ -54,6 +54,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._timers: list[tuple[int, int, asyncio.TimerHandle]] = []
         self._cancelled_timers = 0
         self._generators: weakref.WeakKeyDictionary[AsyncGenerator[Any], None] = weakref.WeakKeyDictionary()
+        self._closers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._closed = False
 
     def has_ready(self) -> bool:
@@ -101,6 +102,11 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         unasked = [task for task in self._failed_tasks if task._log_traceback]
         return [task._exception for task in unasked if task._exception]
 
+    def cancel_tasks(self) -> None:
+        for task in self.tasks:
+            if task not in self._closers:
+                task.cancel()
+
     def close_generators(self) -> None:
         for generator in list(self._generators):
             self._close_generator(generator)
@@ -108,7 +114,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def _close_generator(self, generator: AsyncGenerator[Any]) -> None:
         self._generators.pop(generator, None)
         if not self._closed:
-            self.create_task(generator.aclose())
+            closer = self.create_task(generator.aclose())
+            self._closers.add(closer)
 
     def close(self) -> None:
         self._closed = True

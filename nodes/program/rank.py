@@ -125,8 +125,7 @@ class Rank:
             return
         self._context.runtime.running(self._number)
         with loop.as_running_loop():
-            for task in loop.tasks:
-                task.cancel()
+            loop.cancel_tasks()
             self._unwind()
             loop.close_generators()
             self._unwind()

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import importlib.util
-import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,20 +17,17 @@ from fabriclab.core.units import parse_size
 from fabriclab.nodes.collectives.choice import choose_algorithm
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
-    FileProgram,
     FlowsProgram,
-    FunctionProgram,
     Job,
     Program,
 )
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
-from fabriclab.orchestrator.files.text import read_bytes
+from fabriclab.orchestrator.run import programs
 from fabriclab.orchestrator.topology.load import Topology
 
 _COLLECTIVES = ("allreduce",)
 _COLLECTIVE_KEYS = ("collective", "size", "dtype", "op", "algo", "iters")
-_MAX_PROGRAM_BYTES = 16 * 2**20
 
 
 @dataclass
@@ -73,9 +66,9 @@ def build_job(request: JobRequest, topology: Topology) -> Job:
         raise ConfigError(f"{first} and {second} belong to different jobs; leave one out")
     program: Program
     if callable(request.program):
-        program = _function(request.program)
+        program = programs.from_function(request.program)
     elif request.program is not None:
-        program = _file(Path(request.program))
+        program = programs.from_file(Path(request.program))
     elif request.flows is not None:
         program = FlowsProgram(read_flows(Path(request.flows), ranks))
     else:
@@ -111,54 +104,3 @@ def _collective(request: JobRequest, has_engine: bool) -> CollectiveProgram:
     with request.option("iters"):
         iters = whole_number(given("iters", 1), 1, 10**9)
     return CollectiveProgram(name, size, dtype, op, algo, iters)
-
-
-def _file(path: Path) -> FileProgram:
-    if path.suffix != ".py":
-        raise ConfigError(f"{path}: a program is a .py file that defines 'async def main(xpu)'")
-    try:
-        source = importlib.util.decode_source(read_bytes(path, _MAX_PROGRAM_BYTES))
-        tree = ast.parse(source, path)
-        names = compile(tree, path, "exec", dont_inherit=True).co_names
-    except ConfigError:
-        raise
-    except SyntaxError as error:
-        raise ConfigError(f"{path}:{error.lineno or 1}: is not valid Python: {error.msg}") from None
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise ConfigError(f"{path}:1: is not Python source in UTF-8: {error}") from None
-    if "main" not in names:
-        raise ConfigError(f"{path}:1: defines no main; add 'async def main(xpu):'")
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "main":
-            takes_xpu = node.args.args or node.args.posonlyargs or node.args.vararg
-            if not node.decorator_list and (isinstance(node, ast.FunctionDef) or not takes_xpu):
-                raise ConfigError(f"{path}:{node.lineno}: main: write it as 'async def main(xpu):'")
-    return FileProgram(str(path.absolute()), source)
-
-
-def _function(main: Callable[..., Any]) -> FunctionProgram:
-    import cloudpickle
-
-    name = getattr(main, "__name__", "main")
-    inner = getattr(main, "func", main)
-    if (
-        inspect.isfunction(inner)
-        and name != "<lambda>"
-        and not inspect.iscoroutinefunction(inspect.unwrap(inner))
-    ):
-        raise ConfigError(f"{name}: a program is a coroutine function; write it as 'async def {name}(xpu):'")
-    # By value, so that each rank has its own globals and no worker has to import a test or a notebook.
-    module = sys.modules.get(getattr(inner, "__module__", ""))
-    borrow = module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-    if borrow:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return FunctionProgram(name, cloudpickle.dumps(main))
-    except Exception as error:
-        raise ConfigError(
-            f"{name}: every rank gets its own copy of the function, but it uses something that cannot "
-            f"be copied ({error}); create that inside the function"
-        ) from None
-    finally:
-        if borrow:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -47,7 +47,9 @@ class Blueprint:
         for fault in topology.faults:
             for channel in fault.channels if fault.changes else ():
                 self._variants[channel].append(replace(topology.links[channel], **fault.changes))
-        self._hosts = [self._host(nic) for nic in range(wiring.xpus)]
+        self._nic_rates = [self._nic_rate(nic) for nic in range(wiring.xpus)]
+        host = topology.keys.host
+        self._hosts = [HostSettings(host.rate or rate, host.latency) for rate in self._nic_rates]
         self.fabric = FabricPlan(seed, self._transport(), self._routing.site_of)
         self.devices = list(self._devices())
 
@@ -92,14 +94,12 @@ class Blueprint:
     def _host_channel(self, xpu: int) -> int:
         return self._wiring.channels + 2 * xpu
 
-    def _host(self, nic: int) -> HostSettings:
-        keys = self._topology.keys.host
+    def _nic_rate(self, nic: int) -> int:
         fastest = (
             max(link.rate for link in self._variants[channel] + self._variants[channel ^ 1])
             for channel in self._wiring.channels_from(nic)
         )
-        cable_rate = min(sum(fastest) or _IDLE_LINK.rate, 2**62)
-        return HostSettings(keys.rate or cable_rate, keys.latency, cable_rate)
+        return min(sum(fastest) or _IDLE_LINK.rate, 2**62)
 
     def _transport(self) -> TransportSettings:
         keys, links = self._topology.keys.transport, set(self._topology.links) or {_IDLE_LINK}
@@ -114,7 +114,7 @@ class Blueprint:
             )
 
         # One and a half times what the path holds, and the frames that wait for one acknowledgement.
-        frame_time = wire_time(frame, max(host.cable_rate for host in self._hosts))
+        frame_time = wire_time(frame, max(self._nic_rates))
         window = 3 * round_trip(links, frame, max(link.rate for link in links)) // (2 * frame_time) + 10
         window = keys.window // keys.mtu if keys.window else window
         # By default, never give up on a peer that is only behind full queues on the slowest link.

@@ -1,0 +1,81 @@
+"""A user's program, checked and made ready to travel to the ranks."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import inspect
+import io
+import marshal
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.nodes.jobs.spec import FileProgram, FunctionProgram
+from fabriclab.orchestrator.files.text import read_bytes
+
+_MAX_PROGRAM_BYTES = 16 * 2**20
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        # cloudpickle drops the file's name, which tracebacks and debuggers need.
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def from_file(path: Path) -> FileProgram:
+    if path.suffix != ".py":
+        raise ConfigError(f"{path}: a program is a .py file that defines 'async def main(xpu)'")
+    try:
+        source = importlib.util.decode_source(read_bytes(path, _MAX_PROGRAM_BYTES))
+        tree = ast.parse(source, path)
+        names = compile(tree, path, "exec", dont_inherit=True).co_names
+    except ConfigError:
+        raise
+    except SyntaxError as error:
+        raise ConfigError(f"{path}:{error.lineno or 1}: is not valid Python: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise ConfigError(f"{path}:1: is not Python source in UTF-8: {error}") from None
+    if "main" not in names:
+        raise ConfigError(f"{path}:1: defines no main; add 'async def main(xpu):'")
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "main":
+            takes_xpu = node.args.args or node.args.posonlyargs or node.args.vararg
+            if not node.decorator_list and (isinstance(node, ast.FunctionDef) or not takes_xpu):
+                raise ConfigError(f"{path}:{node.lineno}: main: write it as 'async def main(xpu):'")
+    return FileProgram(str(path.absolute()), source)
+
+
+def from_function(main: Callable[..., Any]) -> FunctionProgram:
+    name = getattr(main, "__name__", "main")
+    inner = getattr(main, "func", main)
+    if (
+        inspect.isfunction(inner)
+        and name != "<lambda>"
+        and not inspect.iscoroutinefunction(inspect.unwrap(inner))
+    ):
+        raise ConfigError(f"{name}: a program is a coroutine function; write it as 'async def {name}(xpu):'")
+    # By value, so that each rank has its own globals and no worker has to import a test or a notebook.
+    module = sys.modules.get(getattr(inner, "__module__", ""))
+    borrow = module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    if borrow:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        pickled = io.BytesIO()
+        _Pickler(pickled).dump(main)
+        return FunctionProgram(name, pickled.getvalue())
+    except Exception as error:
+        raise ConfigError(
+            f"{name}: every rank gets its own copy of the function, but it uses something that cannot "
+            f"be copied ({error}); create that inside the function"
+        ) from None
+    finally:
+        if borrow:
+            cloudpickle.unregister_pickle_by_value(module)

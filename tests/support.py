@@ -1,0 +1,48 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import fabriclab
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "fabriclab"]
+EVERY_DEVICE = 10**6
+HOSTILE = {"links.loss": 0.1, "links.corrupt": 0.03, "links.duplicate": 0.05, "links.reorder": 0.1}
+LEAF_SPINE = {"shape.kind": "leaf-spine", "shape.xpus_per_leaf": 3, "shape.spines": 2}
+
+
+def run(program=None, xpus=8, *, set=(), **options):
+    return fabriclab.run("upn512", program, set={"shape.xpus": xpus, **dict(set)}, **options)
+
+
+def returned(result):
+    return [rank.result for rank in result.ranks]
+
+
+def errors(result):
+    return [rank.error and rank.error.type for rank in result.ranks]
+
+
+def fingerprint(result):
+    return result["digest"], result["time_us"], result["steps_us"], result["counters"]
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def cli_json(*arguments, **options):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return json.loads(cli(*arguments, "--json", **options).stdout, parse_constant=refuse)
+
+
+def write(folder, name, text):
+    path = folder / name
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
