@@ -16,10 +16,12 @@ from fabriclab.orchestrator.files.text import read_text
 MAX_FLOWS = 100_000
 _MAX_FILE_BYTES = 32 * 2**20
 _COLUMNS = ("src", "dst", "size", "start")
-# Any other column could be one of ours misspelt, and ignoring that would change the traffic.
+# While one of ours is missing, any other column could be it by another name.
 _REMARKS = ("", "id", "name", "label", "note", "notes", "comment", "comments")
 _SEPARATORS = ",;\t| "
 _TITLE_LINES = 20
+# Not a spreadsheet's error value, such as #N/A or #DIV/0!: skipping that row would lose a flow.
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")
 
 
 def read_flows(path: Path, ranks: int) -> list[Flow]:
@@ -35,7 +37,7 @@ def read_flows(path: Path, ranks: int) -> list[Flow]:
     }
     flows = []
     for line, cells in rows:
-        if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
+        if not any(cells) or _names(cells) == header:
             continue
         if any(cells[len(header) :]):
             raise ConfigError(
@@ -63,7 +65,7 @@ def _names(cells: list[str]) -> list[str]:
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     """The line and separator that give the most of our column names. Titles may stand above it."""
     written = [number for number, line in enumerate(lines) if line.strip(_SEPARATORS)]
-    plain = [number for number in written if not lines[number].lstrip().startswith("#")]
+    plain = [number for number in written if not _COMMENT.match(lines[number])]
     for candidates in (plain[:_TITLE_LINES], written[:_TITLE_LINES]):
         for number in candidates:
             found = {
@@ -81,7 +83,7 @@ def _rows(path: Path, lines: list[str], first: int, separator: str) -> Iterator[
     # A comment may hold a lone quote, which would swallow the rows below it.
     body = [
         lines[first].lstrip("# "),
-        *("" if line.lstrip().startswith("#") else line for line in lines[first + 1 :]),
+        *("" if _COMMENT.match(line) else line for line in lines[first + 1 :]),
     ]
     text = io.StringIO("\n".join(re.sub(r'" +(?=[,;\t|]|$)', '"', line) for line in body))
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
@@ -95,7 +97,7 @@ def _rows(path: Path, lines: list[str], first: int, separator: str) -> Iterator[
 def _check_header(place: str, cells: list[str]) -> list[str]:
     header = _names(cells)
     for name in header:
-        if name not in _COLUMNS + _REMARKS:
+        if name not in _COLUMNS + _REMARKS and not set(_COLUMNS) <= set(header):
             raise ConfigError(f"{place}: {name}: unknown column; {suggest(name, (*_COLUMNS, 'note'))}")
         if name in _COLUMNS and header.count(name) > 1:
             raise ConfigError(f"{place}: {name}: duplicate column; keep one")
@@ -106,10 +108,10 @@ def _check_header(place: str, cells: list[str]) -> list[str]:
 
 
 def _rank(cell: str, ranks: int) -> int:
-    match = re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", cell)
-    if not match or int(match[1]) >= ranks:
+    number = float(cell) if re.fullmatch(r"\d{1,9}(\.\d{1,2})?|[\d](\.\d+)?[eE]\+?\d\d?", cell) else -1.0
+    if not (number.is_integer() and 0 <= number < ranks):
         raise ConfigError(f"'{cell:.40}' is not a rank; use 0 to {ranks - 1}")
-    return int(match[1])
+    return int(number)
 
 
 def _size(cell: str) -> int:

@@ -21,7 +21,7 @@ PLAIN = "src,dst,size,start\n0,1,2000000,\n3,0,64KiB,1.5us\n"
         PLAIN.replace("\n", ",,\n\n,,,\n").encode(),
         PLAIN.replace("src,dst", '"SRC", Dst').encode(),
         f"sep=,\nTraffic by src and size\n\n# it's \"new\n{PLAIN}# done".encode(),
-        b'Size,note,dst,src,start\n2E+06,"a, b",1.0,0,0\n65536,,0,3,1500 ns',
+        b'Size,owner,dst,src,start\n2E+06,"a, b",1.0,0,0\n65536,,0,3,1500 ns',
     ],
 )
 def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
@@ -38,6 +38,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
         ("src,dst\n0,1", ":1: size: the column is missing"),
         ("src,dst,size,strat\n0,1,5,1us", ":1: strat: unknown column; did you mean 'start'?"),
         ("src,dst,size\n\n0,4,5", ":3: dst: '4' is not a rank; use 0 to 3"),
+        ("src,dst,size\n#N/A,1,5\n0,1,5", ":2: src: '#N/A' is not a rank"),
         ("src,dst,size\n0,1", ":2: size: an empty value"),
         ("src,dst,size\n0,1,1,000", ":2: has 4 values"),
         ("src;dst;size\n0;1;2.000", ":2: size: 2.000 could be"),
