@@ -23,7 +23,11 @@ from fabriclab.core.errors import (
 
 if TYPE_CHECKING:
     from fabriclab._api import run, run_async
+    from fabriclab.core.arithmetic import fold
+    from fabriclab.nodes.collectives.moe import Dispatched
     from fabriclab.nodes.program.group import Group
+    from fabriclab.nodes.program.group_window import GroupWindow
+    from fabriclab.nodes.program.handle import Handle
     from fabriclab.nodes.program.window import Window
     from fabriclab.nodes.program.xpu import Xpu
     from fabriclab.orchestrator.run.result import Result
@@ -34,8 +38,11 @@ __all__ = [
     "CollectiveMismatch",
     "ConfigError",
     "Deadlock",
+    "Dispatched",
     "FabricError",
     "Group",
+    "GroupWindow",
+    "Handle",
     "PeerUnreachable",
     "ProgramError",
     "Result",
@@ -43,6 +50,7 @@ __all__ = [
     "Window",
     "WrongResult",
     "Xpu",
+    "fold",
     "run",
     "run_async",
 ]
@@ -51,6 +59,10 @@ __all__ = [
 _HOMES = {
     "run": "_api",
     "run_async": "_api",
+    "fold": "core.arithmetic",
+    "Dispatched": "nodes.collectives.moe",
+    "GroupWindow": "nodes.program.group_window",
+    "Handle": "nodes.program.handle",
     "Group": "nodes.program.group",
     "Window": "nodes.program.window",
     "Xpu": "nodes.program.xpu",

@@ -12,7 +12,7 @@ from typing import Any, TypedDict, Unpack
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.run.job import JobRequest
+from fabriclab.orchestrator.run.job import JobRequest, build_job
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.result import Result
@@ -37,7 +37,8 @@ class Options(TypedDict, total=False):
     size: int | str | None
     dtype: str | None
     op: str | None
-    algo: str | None
+    algo: str | os.PathLike[str] | None
+    root: int | None
     iters: int | None
     verbose: int
 
@@ -51,13 +52,30 @@ def run(
     of a file that has one; without it the job is a built-in collective, or `flows`. Devices run in this
     process unless `workers` says otherwise.
     """
-    return _deliver(_prepare(topology, program, options).execute(), check)
+    __tracebackhide__ = True
+    return _warned(run_quietly(topology, program, check=check, **options))
 
 
 async def run_async(
     topology: Source, program: Program = None, *, check: bool = True, **options: Unpack[Options]
 ) -> Result:
     """`run` on a thread, so that the caller's loop goes on. Cancelling it stops the run and cleans up."""
+    __tracebackhide__ = True
+    return _warned(await run_quietly_async(topology, program, check=check, **options))
+
+
+def run_quietly(
+    topology: Source, program: Program, *, check: bool = True, **options: Unpack[Options]
+) -> Result:
+    """Leaves the result's warnings to the caller."""
+    __tracebackhide__ = True
+    return _deliver(_prepare(topology, program, options).execute(), check)
+
+
+async def run_quietly_async(
+    topology: Source, program: Program, *, check: bool = True, **options: Unpack[Options]
+) -> Result:
+    __tracebackhide__ = True
     prepared, cancelled = _prepare(topology, program, options), threading.Event()
 
     def stop_if_cancelled(*_: int) -> None:
@@ -83,7 +101,9 @@ def _prepare(topology: Source, program: Program, options: Options) -> Run:
             raise ConfigError(f"{key}: expected a dict, not {given[key]!r:.60}")
     changes = [(str(key), Document.of(value, "set")) for key, value in given.pop("set", {}).items()]
     entries = given.pop("faults", [])
-    entries = [entries] if isinstance(entries, str | Mapping) else entries
+    entries = (
+        [entries] if isinstance(entries, str | Mapping) or not isinstance(entries, Iterable) else entries
+    )
     faults = [parse_fault(entry, f"faults[{index}]") for index, entry in enumerate(entries)]
     run_options = RunOptions(
         given.pop("seed", 0),
@@ -92,12 +112,20 @@ def _prepare(topology: Source, program: Program, options: Options) -> Run:
         given.pop("stall_limit", None),
         given.pop("verbose", 0),
     )
-    return Run(load_topology(topology, changes, faults), JobRequest(program, **given), run_options)
+    if not isinstance(topology, str | os.PathLike | Mapping):
+        raise ConfigError(f"topology: expected a name, a path or a dict, not {topology!r:.60}")
+    loaded = load_topology(topology, changes, faults)
+    return Run(loaded, build_job(JobRequest(program, **given), loaded, str), run_options, str)
 
 
 def _deliver(outcome: Outcome, check: bool) -> Result:
+    __tracebackhide__ = True
     if check and (error := outcome.first_error()):
         raise error
-    for warning in outcome.result.warnings:
-        warnings.warn(warning, stacklevel=3)
     return outcome.result
+
+
+def _warned(result: Result) -> Result:
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return result

@@ -13,7 +13,7 @@ import msgspec
 
 from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
-from fabriclab.core.reduction import Join
+from fabriclab.core.offload import Fetch, Fetched, Join, Route
 from fabriclab.core.settings import HostSettings
 from fabriclab.core.units import wire_time
 
@@ -41,9 +41,7 @@ class Outbound(_Item, tag=1):
 
 
 class StartReduction(_Item, tag=2):
-    engine: int
     terms: Join
-    chunk_bytes: int
 
 
 class Operand(_Item, tag=3):
@@ -67,15 +65,38 @@ class Delivered(_Item, tag=6):
 
 class Reduced(_Item, tag=7):
     key: int
-    chunks: dict[int, memoryview]
+    # By offset.
+    parts: dict[int, memoryview]
+    last: bool
 
 
 class Unreachable(_Item, tag=8):
     peer: int
 
 
-ToNic = Outbound | StartReduction | Operand | CancelReduction
-ToXpu = Inbound | Delivered | Reduced | Unreachable
+class OutboundToMany(_Item, tag=9):
+    route: Route
+    # Every engine on the route, the root first.
+    engines: list[int]
+    descriptor: bytes
+    payload: memoryview
+
+
+class FromEngine(_Item, tag=10):
+    engine: int
+    message: Fetch | Fetched
+    payload: memoryview
+
+
+class Commands(_Item, tag=11):
+    """Loads, stores and their answers, to or from `peer`."""
+
+    peer: int
+    commands: memoryview
+
+
+ToNic = Outbound | OutboundToMany | Commands | StartReduction | Operand | CancelReduction
+ToXpu = Inbound | Commands | Delivered | Reduced | FromEngine | Unreachable
 # A burst and the bytes of its payload.
 Burst = tuple[ToNic, int]
 
@@ -94,11 +115,17 @@ class LinkToNic:
         self._short_free_at = 0
 
     def send_short(self, item: ToNic, size: int = 0) -> None:
-        duration = wire_time(DESCRIPTOR_BYTES + size, self._settings.rate)
+        self._channel.post(self._slip_in(DESCRIPTOR_BYTES + size) + self._settings.latency, item)
+
+    def send_commands(self, item: Commands) -> None:
+        self._channel.post(self._slip_in(len(item.commands)) + self._settings.load_latency, item)
+
+    def _slip_in(self, size: int) -> int:
+        duration = wire_time(size, self._settings.rate)
         start = max(self._short_free_at, self._clock.now)
         self._short_free_at = start + duration
         self._free_at = max(self._free_at, start) + duration
-        self._channel.post(self._short_free_at + self._settings.latency, item)
+        return self._short_free_at
 
     def send_bursts(self, peer: int, bursts: Iterator[Burst]) -> None:
         self._transfers.setdefault(peer, deque()).append(bursts)
@@ -145,3 +172,6 @@ class LinkToXpu:
     def send(self, item: ToXpu) -> None:
         self.occupy(DESCRIPTOR_BYTES)
         self._channel.post(self._free_at + self._settings.latency, item)
+
+    def send_commands(self, item: Commands) -> None:
+        self._channel.post(max(self._free_at, self._clock.now + 1) + self._settings.load_latency, item)

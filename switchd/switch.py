@@ -9,7 +9,7 @@ from fabriclab.core.settings import FabricPlan, SwitchPlan
 from fabriclab.core.streams import stable_hash
 from fabriclab.link.port import Port, route_command
 from fabriclab.switchd.egress import Egress
-from fabriclab.switchd.engine import Engine
+from fabriclab.switchd.engine.engine import Engine
 from fabriclab.transport.lane import Lane
 
 

@@ -12,6 +12,7 @@ from fabriclab.cli.flags import topology_from
 from fabriclab.cli.streams import printable
 from fabriclab.cli.summary import count, row
 from fabriclab.core.settings import LinkSettings
+from fabriclab.core.trees import trees_for
 from fabriclab.core.units import format_rate, format_size, format_time
 from fabriclab.orchestrator.topology.load import Topology
 
@@ -40,12 +41,10 @@ def _description(topology: Topology) -> Iterator[str]:
     for switch, number in Counter(topology.switches.values()).most_common(_SHOWN):
         figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
         yield row("switches", f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")
-    engines = [wiring.names[engine] for engine in topology.engines_for(wiring.xpus)]
-    without = "on the hosts (ring): no switch with an engine is cabled to every xPU"
-    yield row(
-        "allreduce",
-        f"in {', '.join(engines[:_SHOWN])}{' ...' * (len(engines) > _SHOWN)}" if engines else without,
-    )
+    trees = trees_for(topology.engines, range(wiring.xpus))
+    roots = ", ".join(wiring.names[tree.root] for tree in trees[:_SHOWN]) + " ..." * (len(trees) > _SHOWN)
+    tiers = "the leaves, then " * bool(trees and trees[0].nearest_engine(0) != trees[0].root)
+    yield row("reductions", f"in {tiers}{roots}" if trees else "on the hosts: no engine serves every xPU")
     for fault in topology.faults[:_SHOWN]:
         yield row("fault", f"{fault.kind} {fault.target} at {format_time(fault.entry.at)}")
     yield row("processes", f"{wiring.devices:,}, unless packed with --workers")

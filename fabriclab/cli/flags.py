@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.yaml_reader import parse_value
+from fabriclab.orchestrator.run.launch import RunOptions
 from fabriclab.orchestrator.topology.load import Topology, load_topology
 
 
@@ -25,7 +27,18 @@ def assignments(flag: str, texts: Iterable[str], *, keep_case: bool = False) -> 
     return pairs
 
 
-def topology_from(name: str, changes: Iterable[str], faults: Iterable[str]) -> Topology:
-    return load_topology(
-        name, assignments("--set", changes), [parse_fault(text, "--fault") for text in faults]
-    )
+def topology_from(
+    name: str, changes: Iterable[str], faults: Iterable[str], xpus: str | None = None
+) -> Topology:
+    settings = assignments("--set", changes)
+    if xpus is not None:
+        settings.append(("shape.xpus", parse_value(xpus, f"-g {xpus}")))
+    return load_topology(name, settings, [parse_fault(text, "--fault") for text in faults])
+
+
+def parse_params(texts: Iterable[str]) -> dict[str, Any]:
+    return {key: value.data for key, value in assignments("--param", texts, keep_case=True)}
+
+
+def take_run_options(flags: dict[str, Any]) -> RunOptions:
+    return RunOptions(**{key: flags.pop(key) for key in RunOptions.__annotations__})

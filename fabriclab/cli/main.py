@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import click
@@ -21,6 +23,34 @@ _fault = click.option(
     "--fault", "faults", multiple=True, metavar="FAULT", help="Such as flap=nic3-sw0,at=2us,duration=5us."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
+_algo = click.option(
+    "--algo",
+    metavar="NAME",
+    help="switch, ring, tree, halving-doubling, direct or FILE.py.  [by size and fabric]",
+)
+
+
+def _run_options(workers: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The flags of every command that launches something; `workers` is its default placement in words."""
+    options = [
+        click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="Put in xpu.params."),
+        _set,
+        _fault,
+        click.option("--seed", default="0", metavar="N", help="The same seed gives the same run.  [0]"),
+        click.option("--ranks", metavar="N", help="Use the first N xPUs.  [all]"),
+        click.option(
+            "--workers", metavar="N", help=f"Pack devices into N processes, 0 for this one.  [{workers}]"
+        ),
+        click.option("--time-limit", metavar="TIME", help="Virtual time after which the job fails."),
+        click.option(
+            "--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]"
+        ),
+        click.option(
+            "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
+        ),
+        _json,
+    ]
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -34,26 +64,51 @@ def fabriclab() -> None:
 @click.option("--collective", metavar="NAME", help="A built-in job, every element checked.  [allreduce]")
 @click.option("--size", metavar="SIZE", help="The whole buffer.  [1MiB]")
 @click.option("--dtype", metavar="TYPE", help="int8 uint8 int32 int64 uint64 fp16 bf16 fp32 fp64.  [fp32]")
-@click.option("--op", metavar="OP", help="sum, min or max.  [sum]")
-@click.option("--algo", metavar="NAME", help="switch or ring.  [switch, where the fabric can]")
+@click.option("--op", metavar="OP", help="sum, prod, min, max or avg.  [sum]")
+@_algo
+@click.option("--root", metavar="RANK", help="Of a reduce, broadcast, gather or scatter.  [0]")
 @click.option("--iters", metavar="N", help="Repeat the collective; each time is a step.  [1]")
 @click.option("--program", metavar="FILE.py", help="Run its 'async def main(xpu)' on every rank.")
-@click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="Put in xpu.params.")
 @click.option("--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start.")
-@_set
-@_fault
-@click.option("--seed", default="0", metavar="N", help="The same seed gives the same run.  [0]")
-@click.option("--ranks", metavar="N", help="Use the first N xPUs.  [all]")
-@click.option("--workers", metavar="N", help="Pack devices into N processes, 0 for this one.  [one each]")
-@click.option("--time-limit", metavar="TIME", help="Virtual time after which the job fails.")
-@click.option("--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]")
-@click.option("-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame.")
-@_json
+@_run_options(workers="one each")
 def run(**flags: Any) -> None:
     """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
     from fabriclab.cli.run import run_job
 
     if not run_job(**flags):
+        sys.exit(_JOB_FAILED)
+
+
+@fabriclab.command()
+@click.argument("name")
+@_topology
+@click.option("-b", "--minbytes", "first", metavar="SIZE", help="The first size.  [8]")
+@click.option("-e", "--maxbytes", "last", metavar="SIZE", help="The last size.  [1M; 64K between two ranks]")
+@click.option(
+    "-f", "--stepfactor", "factor", metavar="N", help="Multiply the size by this.  [2, without -b and -e]"
+)
+@click.option("-i", "--stepbytes", "increment", metavar="SIZE", help="Or add this to it.  [1M]")
+@click.option("-g", "--ngpus", "xpus", metavar="N", help="Sets shape.xpus.")
+@click.option("-n", "--iters", metavar="N", help="Timed iterations.  [20; 100 between two ranks]")
+@click.option(
+    "-w", "--warmup_iters", "warmup", default="1", metavar="N", help="Iterations before those.  [1]"
+)
+@click.option("-d", "--datatype", "--dtype", "dtype", metavar="TYPE", help="As for run, or all.  [float]")
+@click.option("-o", "--op", metavar="OP", help="sum, prod, min, max, avg or all.  [sum]")
+@click.option("-r", "--root", metavar="RANK", help="A rank, or all.  [0]")
+@click.option(
+    "-c", "--check", "checked", default="1", metavar="N", help="0 skips the check of the results.  [1]"
+)
+@_algo
+@_run_options(workers="0")
+def bench(**flags: Any) -> None:
+    """Time NAME over a range of sizes.
+
+    A collective gets the columns of nccl-tests. put, get, load, atomic, send and push get those of perftest.
+    """
+    from fabriclab.cli.bench import run_bench
+
+    if not run_bench(**flags):
         sys.exit(_JOB_FAILED)
 
 

@@ -8,22 +8,21 @@ from typing import Any
 
 import click
 
-from fabriclab.cli.flags import assignments, spell_flag, topology_from
+from fabriclab.cli.flags import parse_params, spell_flag, take_run_options, topology_from
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
 from fabriclab.orchestrator.run import result
-from fabriclab.orchestrator.run.job import JobRequest
-from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.launch import Run
 
 
 def run_job(
     topology: str, changes: list[str], faults: list[str], params: list[str], as_json: bool, **flags: Any
 ) -> bool:
-    options = RunOptions(**{key: flags.pop(key) for key in RunOptions.__annotations__})
-    values = {key: value.data for key, value in assignments("--param", params, keep_case=True)}
-    request = JobRequest(**flags, params=values, spell=spell_flag)
-    run = Run(topology_from(topology, changes, faults), request, options)
+    options, fabric = take_run_options(flags), topology_from(topology, changes, faults)
+    job = build_job(JobRequest(**flags, params=parse_params(params)), fabric, spell_flag)
+    run = Run(fabric, job, options, spell_flag)
     with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:
         outcome = run.execute(observe)
     for line in (*error_lines(outcome.failures), *(f"warning: {each}" for each in outcome.result.warnings)):

@@ -10,7 +10,9 @@ from pathlib import Path
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_size, format_time
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, Job
+from fabriclab.nodes.collectives.choice import REDUCING
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
+from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.result import Result, as_json
 from fabriclab.orchestrator.topology.load import Topology
@@ -48,6 +50,10 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
         )
     if result.ok and result.time_us and (bandwidth := _bandwidth(result, job)):
         yield row("bandwidth", bandwidth)
+    if result.algorithms and not isinstance(job.program, CollectiveProgram):
+        yield row(
+            "algorithms", "; ".join(f"{name}: {', '.join(used)}" for name, used in result.algorithms.items())
+        )
     if result.counters:
         yield from _wire_lines(result)
     fired = [fault for fault in result.faults if fault.fired_us is not None]
@@ -65,20 +71,21 @@ def _time(microseconds: float) -> str:
 def _describe(job: Job) -> tuple[str, str]:
     program = job.program
     if isinstance(program, CollectiveProgram):
-        tensor = f"{format_size(program.size)} {program.dtype}"
-        return f"{program.algo} {program.collective} ({program.op}) of {tensor}", "every element right"
+        op = f" ({program.op})" if program.collective in REDUCING else ""
+        work = f"{Path(program.algo).name} {program.collective}{op}"
+        if program.collective == "barrier":
+            return work, "every rank passed"
+        return f"{work} of {format_size(program.size)} {program.dtype}", "every element right"
     if isinstance(program, FlowsProgram):
         return count(len(program.flows), "flow"), "every byte right"
-    return Path(program.path).name if isinstance(
-        program, FileProgram
-    ) else program.name, "every rank returned"
+    return Path(job.file.path).name if job.file else "a program", "every rank returned"
 
 
 def _bandwidth(result: Result, job: Job) -> str | None:
     program = job.program
-    if isinstance(program, CollectiveProgram):
-        rate = program.size * program.iters / result.time_us / 1000
-        return f"{rate:.2f} GB/s algorithm, {rate * 2 * (job.ranks - 1) / job.ranks:.2f} GB/s bus"
+    if isinstance(program, CollectiveProgram) and program.size and (busy := sum(result.steps_us)):
+        rate = program.size * program.iters / busy / 1000
+        return f"{rate:.2f} GB/s algorithm, {rate * bus_factor(program.collective, job.ranks):.2f} GB/s bus"
     if isinstance(program, FlowsProgram):
         span = result.time_us - min(flow.start_us for flow in result.flows)
         slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)

@@ -6,10 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fabriclab.core.dtypes import Array
+from fabriclab.core.dtypes import Array, DType
 from fabriclab.core.errors import ConfigError, suggest
 
-OPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+OPS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "avg": np.add,
+}
 
 
 def parse_op(op: object) -> str:
@@ -19,13 +25,43 @@ def parse_op(op: object) -> str:
     return name
 
 
-def fold(op: str, operands: Sequence[Array]) -> Array:
-    """((a op b) op c) ... as a new array. 16-bit floats are added in fp32 and rounded once."""
-    dtype = operands[0].dtype
-    combine = OPS[op]
+def wide_type(dtype: DType, op: str) -> DType:
+    """The type of partial results: fp32 for 16-bit floats, and room for the sum behind an integer mean."""
+    if dtype.kind in "iu":
+        return np.dtype(f"{dtype.kind}{4 if dtype.itemsize == 1 else 8}") if op == "avg" else dtype
+    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+
+
+def accumulate(op: str, operands: Sequence[Array], wide: DType) -> Array:
+    """((a op b) op c) ... as a new array of the type `wide`."""
+    combine, total = OPS[op], operands[0].astype(wide)
     with np.errstate(all="ignore"):
-        # The only reducible types of two bytes are fp16 and bf16.
-        total = operands[0].astype(np.float32 if dtype.itemsize == 2 else dtype)
         for operand in operands[1:]:
             combine(total, operand, out=total)
+    return total
+
+
+def finish(op: str, total: Array, dtype: DType, ranks: int) -> Array:
+    """Divides a mean, integers towards zero, and rounds once to `dtype`."""
+    with np.errstate(all="ignore"):
+        if op == "avg" and total.dtype.kind in "iu":
+            total = np.asarray((total - np.fmod(total, ranks)) // ranks)
+        elif op == "avg":
+            total = np.asarray(total.astype(wide_type(total.dtype, op), copy=False) / ranks)
         return total.astype(dtype, copy=False)
+
+
+def fold(op: str, operands: Sequence[Array]) -> Array:
+    """A new array: the operands combined from left to right. 16-bit floats are combined in fp32."""
+    op, dtype = parse_op(op), operands[0].dtype
+    return finish(op, accumulate(op, operands, wide_type(dtype, op)), dtype, len(operands))
+
+
+def weighted_sum(operands: Sequence[Array], weights: Sequence[float]) -> Array:
+    dtype = operands[0].dtype
+    wide = wide_type(dtype, "sum")
+    with np.errstate(all="ignore"):
+        terms = [
+            each.astype(wide) * wide.type(weight) for each, weight in zip(operands, weights, strict=True)
+        ]
+    return finish("sum", accumulate("sum", terms, wide), dtype, len(terms))

@@ -16,6 +16,7 @@ class Counters(msgspec.Struct):
     retransmitted: int = 0
     link_replays: int = 0
     switch_reductions: int = 0
+    switch_copies: int = 0
     duplicated: int = 0
     reordered: int = 0
     crc_drops: int = 0
@@ -33,6 +34,8 @@ class Activity(msgspec.Struct, array_like=True):
     wakeups: int = 0
     steps: int = 0
     events: int = 0
+    # Collectives that were started.
+    calls: int = 0
 
     def add(self, other: Activity) -> None:
         self.news += other.news
@@ -40,9 +43,10 @@ class Activity(msgspec.Struct, array_like=True):
         self.wakeups += other.wakeups
         self.steps += other.steps
         self.events += other.events
+        self.calls += other.calls
 
     def take(self) -> Activity:
         """The counts so far, which then start again from 0."""
-        taken = Activity(self.news, self.exchanges, self.wakeups, self.steps, self.events)
-        self.news = self.exchanges = self.wakeups = self.steps = self.events = 0
+        taken = msgspec.structs.replace(self)
+        self.news = self.exchanges = self.wakeups = self.steps = self.events = self.calls = 0
         return taken

@@ -26,6 +26,7 @@ REDUCIBLE = {
     "fp32": "float32",
     "fp64": "float64",
 }
+FLOATS = ("fp16", "bf16", "fp32", "fp64")
 _SHORT_NAMES = {full: short for short, full in REDUCIBLE.items()}
 _SPELLINGS = _SHORT_NAMES | {"half": "fp16", "float": "fp32", "double": "fp64", "int": "int32"}
 

@@ -35,7 +35,7 @@ class Failure(msgspec.Struct, frozen=True):
             shown = shown.exceptions[0]
         return cls(
             type(shown).__name__,
-            _printable(str(shown)),
+            _printable(_text_of(shown)),
             tuple(shown.ranks) if isinstance(shown, PeerUnreachable) else (),
             _printable(_user_traceback(error)),
             tuple(_full_name(kind) for kind in type(shown).__mro__),
@@ -68,6 +68,13 @@ class Failure(msgspec.Struct, frozen=True):
 
 def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its text could not be made)"
 
 
 def _printable(text: str) -> str:

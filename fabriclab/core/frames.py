@@ -37,3 +37,7 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0):
 
 def checksum(header: bytes, payload: memoryview) -> int:
     return crc32(payload, crc32(header))
+
+
+def joined(parts: list[memoryview]) -> memoryview:
+    return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))

@@ -92,7 +92,8 @@ class RankState(msgspec.Struct, frozen=True):
 
     rank: int
     waits: list[WaitState]
-    recent_calls: list[Call]
+    # The collectives that it has started since it was last asked.
+    new_calls: list[Call]
     # The line that `main` is stopped at.
     where: str
     # What one of its tasks died of, if nobody looked.
@@ -105,5 +106,6 @@ class DeviceSummary(msgspec.Struct, frozen=True):
     name: str
     counters: Counters
     digests: list[int] = []
-    # When each of its rank's steps ended.
-    step_ends: list[int] = []
+    step_times: list[int] = []
+    # The collectives that its rank called, each with the algorithm that ran it.
+    algorithms: list[tuple[str, str]] = []

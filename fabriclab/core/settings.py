@@ -22,6 +22,8 @@ class HostSettings(msgspec.Struct, frozen=True):
 
     rate: int
     latency: int
+    # For loads and stores, which skip the DMA engine.
+    load_latency: int
 
 
 class SwitchSettings(msgspec.Struct, frozen=True):
@@ -87,10 +89,20 @@ class SwitchPlan(DevicePlan, frozen=True, tag="switch"):
     routes: Routes
 
 
+class EngineMap(msgspec.Struct, frozen=True):
+    """The switches that have an engine. A spine is one that no NIC is cabled to."""
+
+    of_nic: list[tuple[int, ...]]
+    below_spine: dict[int, tuple[int, ...]]
+
+
 class FabricPlan(msgspec.Struct, frozen=True):
     """What all devices are told alike."""
 
     seed: int
     transport: TransportSettings
-    # The site of each NIC, by address.
+    # Addresses below this are NICs', and the rest are switches'.
+    xpus: int
+    # By address.
     site_of: list[int]
+    engines: EngineMap

@@ -48,15 +48,24 @@ class Endpoint:
         on_delivered: Callable[[], None] | None = None,
     ) -> None:
         """An `express` message goes ahead of the others that wait for the same peer."""
-        sender = self._senders.get(peer)
-        if sender is None:
-            ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.fabric.site_of[peer]]
-            lanes = [self._lanes[port] for port in ports]
-            sender = self._senders[peer] = Sender(self._context, peer, lanes, self._give_up)
+        sender = self._senders.get(peer) or self._connect(peer)
         if sender.dead:
             self._on_unreachable(peer)
         else:
             sender.enqueue(descriptor, payload, express, ack_at_once, on_delivered)
+
+    def send_packed(self, peer: int, data: memoryview) -> None:
+        """Shares a frame with other such data that waits for the same peer. It arrives with no descriptor."""
+        sender = self._senders.get(peer)
+        if not (sender and sender.pack(data)):
+            self.send(peer, b"", data, express=True)
+
+    def _connect(self, peer: int) -> Sender:
+        ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.fabric.site_of[peer]]
+        self._senders[peer] = Sender(
+            self._context, peer, [self._lanes[port] for port in ports], self._give_up
+        )
+        return self._senders[peer]
 
     def receive(self, frame: Frame, port: int) -> None:
         if checksum(frame.header, frame.payload) != frame.crc:
@@ -81,7 +90,7 @@ class Endpoint:
             return
         if self._on_payload:
             self._on_payload(len(frame.payload))
-        whole = receiver.assemble(message, index, frames, frame)
+        whole = receiver.reassembly.add(message, index, frames, frame.header[HEADER.size :], frame.payload)
         if flags & ACK_FRAME or (whole and flags & ACK_MESSAGE):
             receiver.acknowledge(frame.entropy)
         else:

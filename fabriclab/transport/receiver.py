@@ -6,16 +6,9 @@ from fabriclab.core.device import Context
 from fabriclab.core.frames import CONTROL_CLASS, Frame, checksum
 from fabriclab.transport.header import ACK, HEADER
 from fabriclab.transport.lane import Lane
+from fabriclab.transport.reassembly import Reassembly
 
 _FRAMES_PER_ACK = 8
-
-
-class _Assembly:
-    __slots__ = ("descriptor", "parts")
-
-    def __init__(self) -> None:
-        self.descriptor = b""
-        self.parts: dict[int, memoryview] = {}
 
 
 class Receiver:
@@ -32,7 +25,7 @@ class Receiver:
         self._unreported = 0
         self._frames_per_ack = max(1, min(_FRAMES_PER_ACK, self._settings.window // 4))
         self._timer = context.timer(self.acknowledge)
-        self._assemblies: dict[int, _Assembly] = {}
+        self.reassembly = Reassembly()
 
     def heard(self, stamp: int, lane: Lane) -> None:
         self._lane = lane
@@ -52,23 +45,6 @@ class Receiver:
         self._first_missing += whole
         self._bitmap = bitmap >> whole
         return True
-
-    def assemble(
-        self, message: int, index: int, frames: int, frame: Frame
-    ) -> tuple[bytes, list[memoryview]] | None:
-        """The message's descriptor and parts, once this frame makes it whole."""
-        if frames == 1:
-            return frame.header[HEADER.size :], [frame.payload]
-        assembly = self._assemblies.get(message)
-        if assembly is None:
-            assembly = self._assemblies[message] = _Assembly()
-        assembly.parts[index] = frame.payload
-        if not index:
-            assembly.descriptor = frame.header[HEADER.size :]
-        if len(assembly.parts) < frames:
-            return None
-        del self._assemblies[message]
-        return assembly.descriptor, [assembly.parts[i] for i in range(frames)]
 
     def acknowledge_soon(self) -> None:
         self._unreported += 1

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import DATA_CLASS, NO_BYTES, Frame, checksum
+from fabriclab.core.frames import DATA_CLASS, NO_BYTES, Frame, checksum, joined
 from fabriclab.core.streams import stable_hash
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, HEADER, PROBE
 from fabriclab.transport.lane import Lane
@@ -102,6 +102,14 @@ class Sender:
         message = _Message(self._messages, descriptor, payload, frames, flags, on_delivered)
         (self._express if express else self._queued).append(message)
         self._offer()
+
+    def pack(self, data: memoryview) -> bool:
+        """Adds to the last express message, if that has no descriptor and room in its one frame."""
+        last = self._express[-1] if self._express else None
+        if last is None or last.descriptor or len(last.payload) + len(data) > self._settings.mtu:
+            return False
+        last.payload = joined([last.payload, data])
+        return True
 
     def _offer(self) -> None:
         while self.parked and self.can_send():

@@ -1,21 +1,69 @@
-"""Which algorithm runs a collective."""
+"""The collectives and algorithms that there are, and which one runs when none is asked for."""
 
 from __future__ import annotations
 
+import os
+from types import ModuleType
+
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.nodes.collectives import direct, halving_doubling, ring, switch, tree
 
-ALGORITHMS = ("switch", "ring")
+COLLECTIVES = (
+    *("allreduce", "reduce", "broadcast", "gather", "scatter", "allgather"),
+    *("reduce_scatter", "alltoall", "barrier", "dispatch", "combine"),
+)
+REDUCING = ("allreduce", "reduce", "reduce_scatter")
+ROOTED = ("reduce", "broadcast", "gather", "scatter")
+ALGORITHMS: dict[str, ModuleType] = {
+    "switch": switch,
+    "ring": ring,
+    "tree": tree,
+    "halving-doubling": halving_doubling,
+    "direct": direct,
+}
+
+# From this many bytes a rank on, a step's bytes outweigh its latency.
+_LARGE_PIECE = 32 * 2**10
+_FEW_RANKS = 16
 
 
-def choose_algorithm(wanted: str | None, has_engine: bool) -> str:
+def parse_collective(spelling: str) -> str:
+    names = {name.replace("_", ""): name for name in COLLECTIVES}
+    name = names.get(spelling.lower().removesuffix("_perf").replace("_", "").replace("-", ""))
+    if name is None:
+        raise ConfigError(f"'{spelling}' is not a collective; {suggest(spelling, COLLECTIVES)}")
+    return name
+
+
+def is_file(algo: object) -> bool:
+    return isinstance(algo, str | os.PathLike) and str(algo).endswith(".py")
+
+
+def choose_algorithm(collective: str, wanted: object, size: int, ranks: int, has_engine: bool) -> str:
+    """`size` is the whole buffer in bytes, and must be the same on every rank."""
+    offered = [name for name, module in ALGORITHMS.items() if hasattr(module, collective)]
     if wanted is None:
-        return "switch" if has_engine else "ring"
-    algo = str(wanted).lower()
+        # A barrier stays on the hosts, where it needs no particular switch to be reachable.
+        in_switch = has_engine and "switch" in offered and collective != "barrier"
+        return "switch" if in_switch else _on_hosts(collective, size, ranks)
+    algo = str(wanted).lower().replace("_", "-")
     if algo not in ALGORITHMS:
-        raise ConfigError(f"'{wanted}' is not an algorithm; {suggest(algo, ALGORITHMS)}")
+        raise ConfigError(f"'{wanted}' is neither an algorithm nor a .py file; {suggest(algo, offered)}")
+    if algo not in offered:
+        raise ConfigError(f"'{algo}' has no {collective}; choose from {', '.join(offered)}")
     if algo == "switch" and not has_engine:
         raise ConfigError(
-            "'switch' needs a switch with reduce_slots above 0 that every rank is cabled to, "
-            "and this fabric has none; use 'ring'"
+            "'switch' needs engines (reduce_slots above 0) in a switch that every rank is cabled to, or in "
+            f"their leaves and a spine, and this fabric has none; use '{offered[1]}', or leave the choice out"
         )
     return algo
+
+
+def _on_hosts(collective: str, size: int, ranks: int) -> str:
+    if collective in ("alltoall", "gather", "scatter", "dispatch", "combine"):
+        return "direct"
+    if size >= _LARGE_PIECE * ranks:
+        return "ring"
+    if ranks <= _FEW_RANKS and size < _LARGE_PIECE and collective != "barrier":
+        return "direct"
+    return "tree" if collective in ROOTED and size < _LARGE_PIECE else "halving-doubling"

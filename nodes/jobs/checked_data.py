@@ -1,6 +1,6 @@
-"""Seeded inputs for a reduction, whose right result every rank can work out alone, in linear time.
+"""Seeded inputs whose right result every rank can work out alone, in linear time.
 
-Each element draws one of 256 rows from a table, and the ranks take the row's entries in turn, so the
+In a reduction each element draws one of 256 rows from a table, and the ranks take the row's entries in turn, so the
 result is the row's own sum, least or greatest, whatever the number of ranks. The entries of a sum are
 never 0, and small enough that every partial sum is exact in the dtype, so any order of additions
 gives the same bits. A row has at most 128 entries. Further ranks hold a filler that changes nothing,
@@ -17,6 +17,8 @@ from fabriclab.core.streams import generator
 
 _ROWS = 256
 _MAX_ENTRIES = 128
+# A prime, so that pieces a whole number of ranks apart do not share one.
+_MAX_STRETCHES = 65_521
 # Every integer up to these is exact in the type.
 _EXACT_UP_TO = {"bf16": 2**8, "fp16": 2**11, "fp32": 2**24, "fp64": 2**53}
 
@@ -28,6 +30,10 @@ class ReductionData:
         self._entries = entries = min(ranks, _MAX_ENTRIES)
         if op == "sum":
             table, results = _sum_table(rng, entries, dtype)
+        elif op == "avg":
+            table, results = _mean_table(rng, entries, dtype, ranks)
+        elif op == "prod":
+            table, results = _product_table(rng, entries, dtype)
         else:
             table, results = _extreme_table(rng, entries, op)
         self._table = table.astype(dtype_named(dtype))
@@ -54,6 +60,29 @@ def _sum_table(rng: np.random.Generator, entries: int, dtype: str) -> tuple[Arra
     return table, table.sum(axis=1)
 
 
+def _mean_table(rng: np.random.Generator, entries: int, dtype: str, ranks: int) -> tuple[Array, Array]:
+    if dtype in _EXACT_UP_TO:
+        table, sums = _sum_table(rng, entries, dtype)
+        return table, sums / ranks
+    # Positive, so that rounding down is rounding towards zero; small, so that no sum wraps.
+    table = rng.integers(1, min(np.iinfo(dtype).max, 2**48), size=(_ROWS, entries + 1), endpoint=True)
+    table[:, -1] = 0
+    return table, table.sum(axis=1) // ranks
+
+
+def _product_table(rng: np.random.Generator, entries: int, dtype: str) -> tuple[Array, Array]:
+    """Odd integers, which wrap but never reach 0; or signs, and so few 2s and halves that fp16 is exact."""
+    table: Array
+    if dtype in _EXACT_UP_TO:
+        sizes = np.ones((_ROWS, entries))
+        sizes[:, :12] = rng.choice([0.5, 2], size=sizes[:, :12].shape)
+        table = rng.permuted(sizes, axis=1) * rng.choice([-1, 1], size=sizes.shape)
+    else:
+        table = 2 * rng.integers(1, 64, size=(_ROWS, entries)) + 1
+    table = np.concatenate([table, np.ones_like(table[:, :1])], axis=1)
+    return table, table.prod(axis=1)
+
+
 def _extreme_table(rng: np.random.Generator, entries: int, op: str) -> tuple[Array, Array]:
     """Rows in which one entry, in a different place each time, stands out. All fit in 7 bits."""
     centres = rng.integers(32, 96, size=(_ROWS, 1))
@@ -63,18 +92,42 @@ def _extreme_table(rng: np.random.Generator, entries: int, op: str) -> tuple[Arr
     return table, table.min(axis=1) if op == "min" else table.max(axis=1)
 
 
-def require_equal(got: Array, expected: Array, whose: str) -> None:
-    """Compares bits, so that neither -0.0 nor a NaN can pass for something else."""
-    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        raise WrongResult(
-            f"{whose} is {got.dtype}{got.shape}, but should be {expected.dtype}{expected.shape}"
+class MovedData:
+    """Numbered pieces for the collectives that only move data: each a different stretch of one random row."""
+
+    def __init__(self, seed: int, step: int, count: int, dtype: str, pieces: int, largest: int = 127) -> None:
+        self._count, self._starts = count, min(pieces + 1, _MAX_STRETCHES)
+        row = generator(seed, "moved data", step).integers(
+            1, largest, count + self._starts, np.int8, endpoint=True
         )
+        self._row = row.astype(dtype_named(dtype))
+
+    def piece(self, number: int) -> Array:
+        return self._row[number % self._starts :][: self._count]
+
+    def pieces(self, numbers: range | Array) -> Array:
+        stretches = np.lib.stride_tricks.sliding_window_view(self._row, self._count)
+        chosen: Array = stretches[np.asarray(numbers, np.int64) % self._starts]
+        return chosen
+
+
+def differences(got: object, expected: Array | None) -> tuple[int, str]:
+    """How many elements are wrong, and how. Compares bits, so neither -0.0 nor a NaN passes for another value."""
+    if expected is None:
+        return (0, "") if got is None else (1, "is not None, though this rank gets nothing")
+    if not isinstance(got, np.ndarray) or (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        kind = f"{got.dtype}{got.shape}" if isinstance(got, np.ndarray) else type(got).__name__
+        return expected.size or 1, f"is {kind}, but should be {expected.dtype}{expected.shape}"
     got, expected = got.reshape(-1), expected.reshape(-1)
     bits = f"u{got.itemsize}"
     wrong = np.flatnonzero(got.view(bits) != expected.view(bits))
-    if wrong.size:
-        first = wrong[0]
-        raise WrongResult(
-            f"{whose} is wrong in {wrong.size} of {got.size} elements: "
-            f"element {first} is {got[first]}, but should be {expected[first]}"
-        )
+    if not wrong.size:
+        return 0, ""
+    first = f"element {wrong[0]} is {got[wrong[0]]}, but should be {expected[wrong[0]]}"
+    return wrong.size, f"is wrong in {wrong.size} of {got.size} elements: {first}"
+
+
+def require_equal(got: Array, expected: Array, whose: str) -> None:
+    wrong, problem = differences(got, expected)
+    if wrong:
+        raise WrongResult(f"{whose} {problem}")

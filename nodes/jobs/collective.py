@@ -2,16 +2,65 @@
 
 from __future__ import annotations
 
-from fabriclab.core.dtypes import item_size
-from fabriclab.nodes.jobs.checked_data import ReductionData, require_equal
-from fabriclab.nodes.jobs.spec import CollectiveProgram
+import asyncio
+
+from fabriclab.core.errors import WrongResult
+from fabriclab.core.units import SECOND, format_time
+from fabriclab.nodes.jobs.cases import Case, case_for
+from fabriclab.nodes.jobs.checked_data import differences
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Measurement
+from fabriclab.nodes.program.algorithms import UserFile
 from fabriclab.nodes.program.xpu import Xpu
 
 
-async def main(job: CollectiveProgram, xpu: Xpu) -> None:
-    count = job.size // item_size(job.dtype)
+async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
+    """A job that is measured counts wrong elements, where any other stops at the first."""
+    services, clock = xpu._services, xpu._services.context.queue
+    measured = Measurement([], [], 0)
+    if job.file:
+        algorithm = xpu._files[job.file.path] = UserFile(xpu, job.file)
+        await algorithm.prepare(xpu, job.max_bytes)
+        await _line_up(xpu)
     for step in range(job.iters):
-        data = ReductionData(xpu._seed, step, xpu.size, count, job.dtype, job.op)
-        got = await xpu.allreduce(data.input_of(xpu.rank), job.op, job.algo)
-        require_equal(got, data.result(), f"rank {xpu.rank}'s result in step {step}")
+        case = await case_for(job, xpu, step)
+        if job.collective == "combine":
+            await _line_up(xpu)
+        services.start_step()
+        measured.starts.append(clock.now)
+        got = await case.call()
+        measured.ends.append(clock.now)
+        wrong, problem = _judge(case, got) if job.checked else (0, "")
+        if wrong and not job.measured:
+            raise WrongResult(f"rank {xpu.rank}'s result in step {step} {problem}")
+        measured.wrong += wrong
         xpu.step()
+    services.algorithms = {each for each in services.algorithms if each[0] == job.collective}
+    if job.collective == "barrier" and job.checked and job.file:
+        await _check_barrier(job, xpu, measured)
+    return measured if job.measured else None
+
+
+async def _check_barrier(job: CollectiveProgram, xpu: Xpu, measured: Measurement) -> None:
+    """A barrier returns no data. It is right if, in one more round, nobody leaves before the last has come."""
+    late = xpu._services.context.fabric.transport.round_trip * 4 * xpu.size
+    await asyncio.sleep(late / SECOND * (xpu.rank == xpu._seed % xpu.size))
+    came = xpu.now
+    await xpu.barrier(job.algo)
+    left = xpu.now
+    last = await xpu._collective("arrivals", lambda scope: scope.allreduce(came, "max", "tree"))
+    if left < last and not job.measured:
+        raise WrongResult(f"rank {xpu.rank} left the barrier {format_time((last - left) * SECOND)} too early")
+    measured.wrong += int(left < last)
+
+
+async def _line_up(xpu: Xpu) -> None:
+    """Keeps a rank that was slow in the untimed part from making the others' timed part look slow."""
+    await xpu._collective("line up", lambda scope: scope.barrier())
+
+
+def _judge(case: Case, got: object) -> tuple[int, str]:
+    try:
+        tidied = case.tidy(got)
+    except (TypeError, ValueError, AttributeError):
+        tidied = None
+    return differences(tidied, case.expected())

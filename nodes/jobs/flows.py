@@ -11,6 +11,7 @@ from fabriclab.core.streams import generator
 from fabriclab.core.units import SECOND
 from fabriclab.nodes.jobs.checked_data import require_equal
 from fabriclab.nodes.jobs.spec import Flow, FlowsProgram
+from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
 
 
@@ -25,8 +26,8 @@ async def main(job: FlowsProgram, xpu: Xpu) -> dict[int, int]:
         arriving[flow.dst] += 1
     # All ranks start in the same instant, so these need no handshake, and a flow can start at 0.
     memory = np.zeros(filled[xpu.rank], np.uint8)
-    window = xpu._open_window("flows", memory)
-    landed = xpu._open_window("flows landed", np.zeros(arriving[xpu.rank], np.int8))
+    window = Window(xpu, "flows", memory)
+    landed = Window(xpu, "flows landed", np.zeros(arriving[xpu.rank], np.int8))
     ends: dict[int, int] = {}
 
     def payload(number: int, flow: Flow) -> Array:

@@ -2,45 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import pickle
-import sys
-import types
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from fabriclab.nodes.jobs import collective, flows
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, Program
+from fabriclab.nodes.jobs import collective, flows, point_to_point
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, PairProgram, Program
+from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 
 Main = Callable[[Xpu], Coroutine[Any, Any, Any]]
 
-_copies = itertools.count()
 
-
-@contextlib.contextmanager
-def loaded_main(program: Program) -> Iterator[Main]:
+def load_main(program: Program, modules: Modules) -> Main:
     if isinstance(program, CollectiveProgram):
-        yield partial(collective.main, program)
-    elif isinstance(program, FlowsProgram):
-        yield partial(flows.main, program)
-    elif isinstance(program, FileProgram):
-        with _module_from(program) as module:
-            yield module.main
-    else:
-        yield pickle.loads(program.pickled)
-
-
-@contextlib.contextmanager
-def _module_from(file: FileProgram) -> Iterator[types.ModuleType]:
-    module = types.ModuleType(f"_fabriclab_program_{next(_copies)}")
-    module.__file__ = file.path
-    # dataclasses and pickle look a class's module up by name.
-    sys.modules[module.__name__] = module
-    try:
-        exec(compile(file.source, file.path, "exec", dont_inherit=True), module.__dict__)
-        yield module
-    finally:
-        sys.modules.pop(module.__name__, None)
+        return partial(collective.main, program)
+    if isinstance(program, FlowsProgram):
+        return partial(flows.main, program)
+    if isinstance(program, PairProgram):
+        return partial(point_to_point.main, program)
+    main: Main = (
+        modules.load(program).main if isinstance(program, FileProgram) else pickle.loads(program.pickled)
+    )
+    return main

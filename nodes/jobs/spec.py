@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import msgspec
+
+
+class FileProgram(msgspec.Struct, frozen=True, tag=True):
+    """The source travels with the job, so every rank runs what was checked."""
+
+    path: str
+    source: str
 
 
 class CollectiveProgram(msgspec.Struct, frozen=True, tag=True):
@@ -10,8 +19,38 @@ class CollectiveProgram(msgspec.Struct, frozen=True, tag=True):
     size: int
     dtype: str
     op: str
+    # A built-in algorithm's name, or the path of `file`.
     algo: str
     iters: int
+    root: int
+    file: FileProgram | None
+    # The largest size that the file's `setup` must allow for.
+    max_bytes: int
+    measured: bool = False
+    checked: bool = True
+
+
+@dataclass
+class Measurement:
+    """What each rank of a measured collective returns: when each iteration started and ended, in ps."""
+
+    starts: list[int]
+    ends: list[int]
+    wrong: int
+
+
+class PairProgram(msgspec.Struct, frozen=True, tag=True):
+    operation: str
+    size: int
+    iters: int
+    warmup: int
+
+
+@dataclass
+class PairMeasurement:
+    latencies: list[int]
+    stream_ends: list[int]
+    wrong: int
 
 
 class Flow(msgspec.Struct, frozen=True, array_like=True):
@@ -25,19 +64,12 @@ class FlowsProgram(msgspec.Struct, frozen=True, tag=True):
     flows: list[Flow]
 
 
-class FileProgram(msgspec.Struct, frozen=True, tag=True):
-    """The source travels with the job, so every rank runs what was checked."""
-
-    path: str
-    source: str
-
-
 class FunctionProgram(msgspec.Struct, frozen=True, tag=True):
     name: str
     pickled: bytes
 
 
-Program = CollectiveProgram | FlowsProgram | FileProgram | FunctionProgram
+Program = CollectiveProgram | PairProgram | FlowsProgram | FileProgram | FunctionProgram
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -46,5 +78,14 @@ class Job(msgspec.Struct, frozen=True):
     program: Program
     ranks: int
     params: bytes
-    # The addresses of the reduction engines that every rank is cabled to.
-    engines: list[int]
+
+    @property
+    def file(self) -> FileProgram | None:
+        """The user's program or algorithm, if it is in a file."""
+        if isinstance(self.program, CollectiveProgram):
+            return self.program.file
+        return self.program if isinstance(self.program, FileProgram) else None
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.file is not None or isinstance(self.program, FunctionProgram)

@@ -4,11 +4,24 @@ from __future__ import annotations
 
 from functools import partial
 
+from fabriclab.core import offload
 from fabriclab.core.device import Context, Runtime
+from fabriclab.core.frames import joined
 from fabriclab.core.management import Command, DeviceSummary
 from fabriclab.core.settings import FabricPlan, NicPlan
 from fabriclab.link.port import Port, route_command
-from fabriclab.nodes.hostlink import Delivered, Inbound, LinkToXpu, Outbound, ToNic, Unreachable
+from fabriclab.nodes.hostlink import (
+    Commands,
+    Delivered,
+    FromEngine,
+    Inbound,
+    LinkToXpu,
+    Outbound,
+    OutboundToMany,
+    ToNic,
+    Unreachable,
+)
+from fabriclab.nodes.nic.multicast import Multicast
 from fabriclab.nodes.nic.reductions import Reductions
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.lane import Lane
@@ -17,7 +30,6 @@ from fabriclab.transport.lane import Lane
 class Nic:
     def __init__(self, runtime: Runtime, plan: NicPlan, fabric: FabricPlan) -> None:
         self._context = context = Context(runtime, plan, fabric)
-        self._first_engine = len(fabric.site_of)
         self._host = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
         lanes: list[Lane] = []
         self._endpoint = Endpoint(
@@ -28,28 +40,57 @@ class Nic:
             lanes.append(Lane(port.kick))
             port.scheduler = lanes[-1]
         self._reductions = Reductions(self._endpoint, self._host, fabric.transport.mtu)
+        self._multicast = Multicast(context, self._endpoint, self._host)
 
     def _from_xpu(self, item: ToNic) -> None:
-        if not isinstance(item, Outbound):
-            self._reductions.from_xpu(item)
-            return
-        confirm = partial(self._host.send, Delivered(item.receipt)) if item.receipt else None
-        if item.peer != self._context.address:
+        if isinstance(item, Outbound | Commands) and item.peer == self._context.address:
+            self._turn_round(item)
+        elif isinstance(item, Outbound):
+            confirm = partial(self._host.send, Delivered(item.receipt)) if item.receipt else None
             self._endpoint.send(
-                item.peer, item.descriptor, item.payload, express=item.express, on_delivered=confirm
+                item.peer,
+                item.descriptor,
+                item.payload,
+                express=item.express,
+                ack_at_once=bool(confirm) or item.peer < self._context.fabric.xpus,
+                on_delivered=confirm,
             )
+        elif isinstance(item, Commands):
+            self._endpoint.send_packed(item.peer, item.commands)
+        elif isinstance(item, OutboundToMany):
+            self._multicast.from_xpu(item)
+        else:
+            self._reductions.from_xpu(item)
+
+    def _turn_round(self, item: Outbound | Commands) -> None:
+        """A message to oneself comes this far, as in RDMA, so it takes time like any other."""
+        if isinstance(item, Commands):
+            self._host.occupy(len(item.commands))
+            self._host.send_commands(item)
             return
-        # A message to oneself turns round here, as in RDMA, so it takes time like any other.
         self._host.occupy(len(item.payload))
         self._host.send(Inbound(item.peer, item.descriptor, [item.payload]))
-        if confirm:
-            confirm()
+        if item.receipt:
+            self._host.send(Delivered(item.receipt))
 
     def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
-        if peer < self._first_engine:
+        if peer >= self._context.fabric.xpus:
+            self._from_engine(peer, offload.decode(descriptor), joined(parts))
+        elif descriptor:
             self._host.send(Inbound(peer, descriptor, parts))
         else:
-            self._reductions.from_engine(descriptor, parts[0])
+            self._host.send_commands(Commands(peer, joined(parts)))
+
+    def _from_engine(self, engine: int, message: offload.Message, payload: memoryview) -> None:
+        if isinstance(message, offload.Credit):
+            self._reductions.from_engine(message, payload)
+        elif isinstance(message, offload.Copy):
+            self._multicast.on_copy(message, payload)
+        elif isinstance(message, offload.Spent):
+            self._multicast.on_spent(engine)
+        else:
+            assert isinstance(message, offload.Fetch | offload.Fetched), message
+            self._host.send(FromEngine(engine, message, payload))
 
     def _on_unreachable(self, peer: int) -> None:
         self._reductions.forget(peer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from fabriclab.core.reduction import Contribution, Outcome, Withdraw, decode_for_member, encode
+from fabriclab.core.offload import Contribution, Credit, Join, Outcome, Withdraw, encode
 from fabriclab.nodes.hostlink import (
     CancelReduction,
     LinkToXpu,
@@ -17,14 +17,16 @@ from fabriclab.transport.endpoint import Endpoint
 
 
 class _Membership:
-    def __init__(self, start: StartReduction) -> None:
-        self.engine = start.engine
-        self.terms = start.terms
-        self.chunk_bytes = start.chunk_bytes
+    def __init__(self, terms: Join) -> None:
+        self.key = terms.key
+        self.engine = terms.seat.engine
+        self.chunk_bytes = terms.chunk_bytes
+        self.chunks = terms.chunks
         self.unsent: deque[memoryview] = deque()
         self.sent = 0
-        self.credit = 0
-        self.received = 0
+        # -1 until the engine says that every member has joined.
+        self.credit = -1
+        self.bytes_wanted = terms.wants[1] - terms.wants[0]
         self.results: dict[int, memoryview] = {}
 
 
@@ -37,8 +39,8 @@ class Reductions:
 
     def from_xpu(self, item: StartReduction | Operand | CancelReduction) -> None:
         if isinstance(item, StartReduction):
-            self._active[item.terms.key] = _Membership(item)
-            self._endpoint.send(item.engine, encode(item.terms))
+            self._active[item.terms.key] = _Membership(item.terms)
+            self._endpoint.send(item.terms.seat.engine, encode(item.terms))
             return
         membership = self._active.get(item.key)
         if membership is None:
@@ -47,36 +49,33 @@ class Reductions:
             del self._active[item.key]
             self._endpoint.send(membership.engine, encode(Withdraw(item.key)))
             return
-        # An empty operand is one empty chunk: its members still have to meet.
         payload, step = item.payload, membership.chunk_bytes
-        membership.unsent.extend(payload[at : at + step] for at in range(0, len(payload) or 1, step))
-        self._contribute(membership)
+        membership.unsent.extend(payload[at : at + step] for at in range(0, len(payload), step))
+        self._move_on(membership)
 
-    def from_engine(self, descriptor: bytes, payload: memoryview) -> None:
-        message = decode_for_member(descriptor)
+    def from_engine(self, message: Credit, payload: memoryview) -> None:
         membership = self._active.get(message.key)
         if membership is None:
             return
         if isinstance(message, Outcome):
-            membership.results[message.chunk] = payload
-            membership.received += 1
-            complete = membership.received == membership.terms.chunks
-            if complete:
-                del self._active[message.key]
-            if complete or len(membership.results) == self._chunks_per_burst:
-                self._host.send(Reduced(message.key, membership.results))
-                membership.results = {}
+            membership.results[message.offset] = payload
+            membership.bytes_wanted -= len(payload)
         if message.limit > membership.credit:
             membership.credit = message.limit
-            self._contribute(membership)
+        self._move_on(membership)
 
     def forget(self, engine: int) -> None:
         self._active = {key: each for key, each in self._active.items() if each.engine != engine}
 
-    def _contribute(self, membership: _Membership) -> None:
-        terms = membership.terms
+    def _move_on(self, membership: _Membership) -> None:
         while membership.unsent and membership.sent < membership.credit:
-            descriptor = encode(Contribution(terms.key, membership.sent))
+            descriptor = encode(Contribution(membership.key, membership.sent))
             membership.sent += 1
-            last = membership.sent == terms.chunks
+            last = membership.sent == membership.chunks
             self._endpoint.send(membership.engine, descriptor, membership.unsent.popleft(), ack_at_once=last)
+        done = not membership.bytes_wanted and membership.sent == membership.chunks == membership.credit
+        if done:
+            self._active.pop(membership.key, None)
+        if done or len(membership.results) == self._chunks_per_burst:
+            self._host.send(Reduced(membership.key, membership.results, done))
+            membership.results = {}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fabriclab.core.dtypes import Array, DType, name_of
 from fabriclab.core.errors import AccessError, ConfigError, FabricError
+from fabriclab.nodes.collectives.moe import Dispatched
 
 
 def whole_number(value: Any, what: str, error: type[FabricError] = ConfigError) -> int:
@@ -34,18 +36,81 @@ def movable(value: Any) -> Array:
     return array
 
 
+def own_copy(value: Any) -> Array:
+    return np.array(movable(value), order="C")
+
+
+def one_part_each(value: Any, size: int, call: str) -> Array:
+    array = own_copy(value)
+    if array.shape[:1] != (size,):
+        raise ConfigError(
+            f"{call} takes an array of the shape ({size}, ...), a part for each rank, not {array.shape}"
+        )
+    return array
+
+
+def exposable(array: Any) -> Array:
+    if not isinstance(array, np.ndarray) or not array.flags.c_contiguous:
+        raise ConfigError("a window needs a contiguous numpy array; make one with np.ascontiguousarray")
+    return movable(array)
+
+
+def pairs(batch: Any, form: str) -> list[tuple[Any, Any]]:
+    try:
+        return [(first, second) for first, second in batch]
+    except (TypeError, ValueError):
+        raise ConfigError(f"a batch is a list of {form} pairs") from None
+
+
+def routed_tokens(tokens: Any, experts: Any, num_experts: Any) -> tuple[Array, Array, int]:
+    tokens, experts, count = own_copy(tokens), own_copy(experts), whole_number(num_experts, "num_experts")
+    if tokens.ndim != 2 or experts.ndim != 2 or len(tokens) != len(experts):
+        raise ConfigError(
+            f"dispatch takes tokens (n, hidden) and experts (n, k), not {tokens.shape} and {experts.shape}"
+        )
+    if not 0 < count < 2**31:
+        raise ConfigError(f"num_experts must be from 1 to 2**31 - 1, not {count}")
+    if experts.size and (experts.dtype.kind not in "iu" or experts.min() < -1 or experts.max() >= count):
+        raise ConfigError(f"experts are integers from 0 to {count - 1}, or -1 for none")
+    return tokens, experts.astype(np.int64), count
+
+
+def weighted_outputs(outputs: Any, got: Any, weights: Any, members: Sequence[int]) -> tuple[Array, Array]:
+    outputs, weights = own_copy(outputs), own_copy(weights)
+    if not hasattr(got, "tokens") or (isinstance(got, Dispatched) and list(got._members) != list(members)):
+        raise ConfigError("combine takes what this group's dispatch returned")
+    if (
+        outputs.ndim != 2
+        or len(outputs) != len(got.tokens)
+        or outputs.dtype.kind not in "biufV"
+        or outputs.dtype.names
+    ):
+        raise ConfigError(
+            f"combine takes real outputs of the shape ({len(got.tokens)}, hidden), not {outputs.shape}"
+        )
+    if isinstance(got, Dispatched) and weights.shape != got._homes.shape:
+        raise ConfigError(
+            f"combine takes weights of the experts' shape, {got._homes.shape}, not {weights.shape}"
+        )
+    return outputs, weights
+
+
 def as_elements(value: Any, dtype: DType) -> Array:
     """`value` in a window's type. Floats are rounded; anything else that would change is refused."""
     if isinstance(value, np.ndarray) and value.dtype == dtype:
         return value
     try:
         given = np.asarray(value)
-        if given.dtype.kind == "c" and dtype.kind != "c":
+        rounds = dtype.kind == "c" or "float" in dtype.name
+        if (given.dtype.kind == "c" and dtype.kind != "c") or (rounds and given.dtype.kind in "OSU"):
             raise ValueError
         with np.errstate(all="ignore"):
             elements = np.asarray(value, dtype)
-        if dtype.kind in "biu" and not (elements == given).all():
-            raise ValueError
+            # Compared both ways, since either conversion alone can hide a change.
+            if not (
+                rounds or dtype.names or ((elements.astype(given.dtype) == given) & (elements == given)).all()
+            ):
+                raise ValueError
     except (ValueError, TypeError, OverflowError):
         raise AccessError(f"a window of {name_of(dtype)} cannot hold {value!r:.80}") from None
     return elements

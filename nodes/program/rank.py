@@ -10,9 +10,10 @@ from fabriclab.core.errors import PeerUnreachable, TimeLimit
 from fabriclab.core.failure import Failure, is_user_code
 from fabriclab.core.management import RankEnded, RankState
 from fabriclab.core.units import US
-from fabriclab.nodes.jobs.loading import loaded_main
+from fabriclab.nodes.jobs.loading import load_main
 from fabriclab.nodes.jobs.spec import Job
 from fabriclab.nodes.program.loop import VirtualLoop
+from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.xpu.services import Services
 
@@ -29,9 +30,10 @@ class Rank:
         self._number = services.context.address
         self._loop = loop
         self._job = job
+        self._modules = Modules()
         self._coroutine: Any = None
         self._value: bytes | None = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._microsecond = self._rounds = self._callbacks = 0
 
     def start(self) -> None:
@@ -41,13 +43,13 @@ class Rank:
 
     async def _run(self) -> None:
         try:
-            with loaded_main(self._job.program) as main:
-                self._coroutine = main(Xpu(self._services, self._job))
-                self._value = values.pack(await self._coroutine)
+            main = load_main(self._job.program, self._modules)
+            self._coroutine = main(Xpu(self._services, self._modules, self._job))
+            self._value = values.pack(await self._coroutine)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            self._error = error
+            self.error = error
 
     def step(self) -> None:
         """Runs the program until it waits for something that takes time."""
@@ -70,7 +72,7 @@ class Rank:
         return self._loop.has_ready()
 
     def _has_ended(self) -> bool:
-        return self._value is not None or self._error is not None
+        return self._value is not None or self.error is not None
 
     def _run_round(self) -> None:
         microsecond = self._context.queue.now // US
@@ -80,17 +82,17 @@ class Rank:
         try:
             self._callbacks += self._loop.run_round()
         except SystemExit as error:
-            self._error = error
+            self.error = error
         if self._loop.callback_error is not None:
-            self._error = self._loop.callback_error
+            self.error = self._loop.callback_error
         elif self._rounds > _ROUNDS_PER_MICROSECOND or self._callbacks > _CALLBACKS_PER_MICROSECOND:
-            self._error = TimeLimit(
+            self.error = TimeLimit(
                 f"rank {self._number} polls without letting virtual time pass{self._where()}; "
                 "wait with wait_until or recv, or sleep for longer than 0"
             )
 
     def _report_end(self) -> None:
-        error = self._error
+        error = self.error
         if isinstance(error, SystemExit) and not error.code:
             error = None
         failure = self._unnoticed() if error is None else Failure.of(error)
@@ -107,7 +109,7 @@ class Rank:
     def state(self) -> RankState:
         waits = self._services.waits
         return RankState(
-            self._number, waits.states(), list(waits.recent_calls), self._where(), self._unnoticed()
+            self._number, waits.states(), waits.take_new_calls(), self._where(), self._unnoticed()
         )
 
     def _where(self) -> str:
@@ -133,6 +135,7 @@ class Rank:
                 with contextlib.suppress(Exception):
                     task.get_coro().close()
         loop.close()
+        self._modules.forget()
         self._context.runtime.running(None)
 
     def _unwind(self) -> None:

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
 import operator
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabriclab.core.dtypes import Array, DType, snapshot
+from fabriclab.core import fp8
+from fabriclab.core.dtypes import Array
 from fabriclab.core.errors import AccessError, ConfigError, suggest
-from fabriclab.nodes.program.arguments import addend, as_elements, one_element, rank_in, whole_number
-from fabriclab.nodes.xpu.descriptors import CompareSwap, FetchAdd, Get, Put, Signal
-from fabriclab.nodes.xpu.services import Services
+from fabriclab.core.frames import NO_BYTES
+from fabriclab.core.streams import stable_hash
+from fabriclab.nodes.collectives import halving_doubling
+from fabriclab.nodes.program.arguments import addend, as_elements, one_element, pairs, rank_in, whole_number
+from fabriclab.nodes.program.handle import Handle
+from fabriclab.nodes.xpu import tensors
+from fabriclab.nodes.xpu.descriptors import CompareSwap, FetchAdd, Get, Put, Signal, Span
+from fabriclab.nodes.xpu.loadstore import MAX_ELEMENT_BYTES
+from fabriclab.nodes.xpu.memory import check_access
+from fabriclab.nodes.xpu.waits import settle
+
+if TYPE_CHECKING:
+    from fabriclab.nodes.program.group import Group
+
+# A window of flags, an index in it, and what to add there.
+SignalSpec = tuple["Window", int, Any]
 
 _COMPARISONS = {
     "==": operator.eq,
@@ -22,88 +38,231 @@ _COMPARISONS = {
     ">": operator.gt,
     "<": operator.lt,
 }
+# Past this many to one peer, a store waits for the earlier ones.
+_MAX_POSTED = 4096
 
 
 class Window:
     """Made by `await xpu.window(array)`. Indexes count elements, flat; a peer may be oneself."""
 
-    def __init__(
-        self,
-        services: Services,
-        key: int,
-        members: Sequence[int],
-        dtype: DType,
-        meet_to_free: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._services = services
-        self._key = key
-        self._members = members
-        self._dtype = dtype
-        self._meet_to_free = meet_to_free
+    def __init__(self, group: Group, name: str, array: Array) -> None:
+        self._group = group
+        self._services = group._services
+        self._name = name
+        self._key = stable_hash(group._key, name)
+        self._dtype = array.dtype
+        self._extent = np.array([array.size, array.flags.writeable], np.int64)
+        # Every rank's length and whether it may be written, for the accesses that get no reply.
+        self._extents: list[list[int]] = []
         self._freed = False
+        self._services.memory.expose(self._key, array)
 
-    async def put(self, peer: int, index: int, x: Any, signal: tuple[Window, int, Any] | None = None) -> None:
+    async def _open(self, scope: Group) -> None:
+        try:
+            self._extents = (await halving_doubling.allgather(scope, self._extent, None)).tolist()
+        except BaseException:
+            self._services.memory.withdraw(self._key)
+            raise
+
+    async def put(self, peer: int, index: int, x: Any, signal: SignalSpec | None = None) -> None:
         """Writes `x` from `index` on, and returns once it is in the peer's memory.
 
         `signal=(flags, i, n)` then adds n to `flags[i]` on that peer, never before the data is there.
         """
-        target, place = self._address(peer, index)
-        data = snapshot(as_elements(x, self._dtype))
-        await self._services.accesses.ask(target, Put(*place, signal and _signal(*signal)), "put", data)
+        await self.push(peer, [(index, x)], signal=signal)
 
     async def get(self, peer: int, index: int, count: int) -> Array:
         """A new array of `count` elements from `index` on."""
-        target, place = self._address(peer, index)
-        request = Get(*place, whole_number(count, "a count", AccessError))
-        return np.frombuffer(await self._services.accesses.ask(target, request, "get"), self._dtype)
+        return (await self.pull(peer, [(index, count)]))[0]
 
     async def fetch_add(self, peer: int, index: int, value: Any) -> Any:
         """Adds `value` to one element, exactly once, and returns what it held before."""
-        target, place = self._address(peer, index)
-        return await self._atomic(target, FetchAdd(*place), "fetch_add", addend(value, self._dtype))
+        return await self._atomic(FetchAdd, "fetch_add", peer, index, addend(value, self._dtype))
 
     async def compare_swap(self, peer: int, index: int, expected: Any, new: Any) -> Any:
         """Stores `new` if the element has the bits of `expected`, and returns what it held before."""
-        target, place = self._address(peer, index)
         operands = one_element(expected, self._dtype) + one_element(new, self._dtype)
-        return await self._atomic(target, CompareSwap(*place), "compare_swap", operands)
+        return await self._atomic(CompareSwap, "compare_swap", peer, index, operands)
+
+    async def load(self, peer: int, index: int) -> Any:
+        """One element, by the short path that skips the DMA engine."""
+        member, index = self._word(peer, index, write=False)
+        loaded = self._services.loadstore.load(member, self._key, index)
+        return self._scalar(await self._services.waits.on(loaded, f"load on rank {member}", (member,)))
+
+    async def store(self, peer: int, index: int, value: Any) -> None:
+        """Writes one element, and returns at once. Nothing that this rank does to that peer later passes it."""
+        (member, index), loadstore = self._word(peer, index, write=True), self._services.loadstore
+        loadstore.store(member, self._key, index, one_element(value, self._dtype))
+        if loadstore.posted[member] - loadstore.fenced[member] >= _MAX_POSTED:
+            await self._services.waits.on(loadstore.fence(member), f"store on rank {member}", (member,))
+
+    def push(
+        self,
+        peer: int,
+        batch: Iterable[tuple[int, Any]],
+        *,
+        signal: SignalSpec | None = None,
+        ack: str = "explicit",
+        compress: str | None = None,
+    ) -> Handle[None]:
+        """Starts to write each (index, tensor) of `batch`, with one signal and one completion for all.
+
+        With `ack="implicit"` the peer sends no reply: the handle ends when its NIC has the data.
+        """
+        if ack not in ("explicit", "implicit"):
+            raise ConfigError(f"'{ack}' is not an acknowledgement; use 'explicit' or 'implicit'")
+        member, services = self._member(peer), self._services
+        parts = [
+            (checked_index(index), as_elements(x, self._dtype))
+            for index, x in pairs(batch, "(index, tensor)")
+        ]
+        spans, compressed = [(index, x.size) for index, x in parts], fp8.wants_fp8(compress, self._dtype)
+        flag, data = checked_signal(signal), tensors.pack((x for _, x in parts), compressed)
+        if ack == "explicit":
+            done = self._request(Put, member, spans, data, signal=flag, fp8=compressed)
+            return Handle(services.waits, done, f"put on rank {member}", (member,))
+        for span in spans:
+            self._check(member, *span, write=True)
+        if signal and flag:
+            signal[0]._check(member, flag.index, 1, write=True)
+        put = Put(0, self._key, spans, services.loadstore.next_turn(member), flag, compressed, posted=True)
+        done = services.waits.new_future()
+        services.transfers.send(member, put, data, partial(settle, done, member))
+        return Handle(services.waits, done, f"push to rank {member}", (member,))
+
+    def push_stream(
+        self,
+        peer: int,
+        batch: Iterable[tuple[int, Any]],
+        *,
+        signal: SignalSpec | None = None,
+        ack: str = "explicit",
+        compress: str | None = None,
+    ) -> list[Handle[None]]:
+        """`push` with a handle for each tensor. Tensor j signals `flags[i + j]` as soon as it has landed."""
+        checked_signal(signal)
+        return [
+            self.push(
+                peer,
+                [item],
+                signal=signal and (signal[0], signal[1] + j, signal[2]),
+                ack=ack,
+                compress=compress,
+            )
+            for j, item in enumerate(batch)
+        ]
+
+    def pull(
+        self, peer: int, batch: Iterable[tuple[int, int]], *, compress: str | None = None
+    ) -> Handle[list[Array]]:
+        """Starts to read each (index, count) of `batch`, all at one instant. The handle gives the arrays."""
+        return self._pull(peer, batch, compress, lambda arrays: arrays)
+
+    def pull_stream(
+        self, peer: int, batch: Iterable[tuple[int, int]], *, compress: str | None = None
+    ) -> list[Handle[Array]]:
+        """`pull` with a handle for each tensor, which gives it as soon as it has landed."""
+        return [self._pull(peer, [span], compress, operator.itemgetter(0)) for span in batch]
 
     async def wait_until(self, index: int, comparison: str, value: Any) -> None:
         """Returns once this rank's own element compares so with `value`; at once if it already does."""
         if comparison not in _COMPARISONS:
             raise ConfigError(f"'{comparison}' is not a comparison; {suggest(str(comparison), _COMPARISONS)}")
         memory, compare = self._services.memory, _COMPARISONS[comparison]
-        cell = memory.span(self._open_key(), whole_number(index, "an index", AccessError), 1, write=False)
+        cell = memory.span(self._open_key(), checked_index(index), 1, write=False)
         what = f"wait_until({index}, '{comparison}', {value})"
         await memory.wait_for(self._key, lambda: bool(compare(cell[0], value)), what)
 
+    async def flush(self) -> None:
+        """Returns once every access that this rank has started on the group's ranks has landed."""
+        self._open_key()
+        await self._flush("flush")
+
     async def free(self) -> None:
         """Collective. Returns once no rank can touch this rank's array any more."""
-        key = self._open_key()
+        self._open_key()
         self._freed = True
-        await self._services.accesses.settle(key, "free")
-        await self._meet_to_free()
-        self._services.memory.withdraw(key)
+        await self._group._collective(f"free({self._name})", self._close)
 
-    async def _atomic(self, target: int, request: FetchAdd | CompareSwap, what: str, operands: bytes) -> Any:
-        old = await self._services.accesses.ask(target, request, what, memoryview(operands))
-        return np.frombuffer(old, self._dtype).item()
+    async def _close(self, scope: Group) -> None:
+        await self._flush("free")
+        await halving_doubling.barrier(scope, None)
+        self._services.memory.withdraw(self._key)
+
+    async def _flush(self, what: str) -> None:
+        # Not this window's accesses alone: a put to another may carry a signal for this one.
+        services, members = self._services, set(self._group._members)
+        fences = [
+            services.loadstore.fence(peer) for peer in services.loadstore.unconfirmed() if peer in members
+        ]
+        await services.accesses.settle(members, what)
+        await asyncio.gather(*fences)
+
+    def _pull(self, peer: int, batch: Any, compress: str | None, choose: Any) -> Handle[Any]:
+        member, compressed = self._member(peer), fp8.wants_fp8(compress, self._dtype)
+        spans = [
+            (checked_index(at), whole_number(n, "a count", AccessError))
+            for at, n in pairs(batch, "(index, count)")
+        ]
+        done = self._request(Get, member, spans, NO_BYTES, fp8=compressed)
+
+        def finish(data: memoryview) -> Any:
+            return choose(tensors.unpack(data, (count for _, count in spans), self._dtype, compressed))
+
+        return Handle(self._services.waits, done, f"get on rank {member}", (member,), finish)
+
+    async def _atomic(
+        self, kind: type[FetchAdd | CompareSwap], what: str, peer: int, index: int, operands: bytes
+    ) -> Any:
+        member = self._member(peer)
+        done = self._request(kind, member, [(checked_index(index), 1)], memoryview(operands))
+        return self._scalar(await self._services.waits.on(done, f"{what} on rank {member}", (member,)))
+
+    def _request(
+        self, kind: Any, member: int, spans: list[Span], data: memoryview, **fields: Any
+    ) -> asyncio.Future[memoryview]:
+        services = self._services
+        number, done = services.accesses.expect([member], self._key, spans[0][0] if spans else 0)
+        services.transfers.send(
+            member, kind(number, self._key, spans, services.loadstore.posted[member], **fields), data
+        )
+        return done
+
+    def _scalar(self, data: memoryview) -> Any:
+        return np.frombuffer(data, self._dtype).item()
 
     def _open_key(self) -> int:
         if self._freed:
             raise AccessError("the window has been freed")
         return self._key
 
-    def _address(self, peer: int, index: int) -> tuple[int, tuple[int, int, int]]:
-        """The peer's xPU, and the fields that every request starts with."""
-        target = self._members[rank_in(len(self._members), peer, AccessError)]
-        index = whole_number(index, "an index", AccessError)
-        return target, (self._services.accesses.next_number(), self._open_key(), index)
+    def _member(self, peer: int) -> int:
+        self._open_key()
+        return self._group._members[rank_in(self._group.size, peer, AccessError)]
+
+    def _word(self, peer: int, index: int, *, write: bool) -> tuple[int, int]:
+        if self._dtype.itemsize > MAX_ELEMENT_BYTES:
+            raise AccessError(f"load and store move up to {MAX_ELEMENT_BYTES} bytes; use get and put")
+        member, index = self._member(peer), checked_index(index)
+        self._check(member, index, 1, write=write)
+        return member, index
+
+    def _check(self, member: int, index: int, count: int, *, write: bool) -> None:
+        if member not in self._group._members:
+            raise AccessError(f"the window is not open on rank {member}")
+        size, writable = self._extents[self._group._members.index(member)]
+        check_access(member, size, bool(writable), index, count, write)
 
 
-def _signal(flags: Window, index: int, value: Any) -> Signal:
-    if not isinstance(flags, Window):
+def checked_index(index: Any) -> int:
+    return whole_number(index, "an index", AccessError)
+
+
+def checked_signal(signal: SignalSpec | None) -> Signal | None:
+    if signal is None:
+        return None
+    if not isinstance(signal, tuple | list) or len(signal) != 3 or not isinstance(signal[0], Window):
         raise ConfigError("a signal is (window, index, value), with a window made by xpu.window")
-    return Signal(
-        flags._open_key(), whole_number(index, "an index", AccessError), addend(value, flags._dtype)
-    )
+    flags, index, value = signal
+    return Signal(flags._open_key(), checked_index(index), addend(value, flags._dtype))

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from fabriclab.core import values
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.streams import generator
 from fabriclab.core.units import SECOND, parse_time
 from fabriclab.nodes.jobs.spec import Job
 from fabriclab.nodes.program.group import Group
+from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.xpu.services import Services
 
 
@@ -21,8 +23,8 @@ class Xpu(Group):
 
     params: dict[str, Any]
 
-    def __init__(self, services: Services, job: Job) -> None:
-        super().__init__(services, 0, range(job.ranks), services.context.address)
+    def __init__(self, services: Services, modules: Modules, job: Job) -> None:
+        super().__init__(services, modules, 0, range(job.ranks))
         self.params = values.unpack(job.params)
         self._seed = services.context.fabric.seed
 
@@ -38,6 +40,10 @@ class Xpu(Group):
 
     async def compute(self, duration: str) -> None:
         """Lets virtual time pass, as if computing: `await xpu.compute("5us")`."""
+        if duration and isinstance(duration, int | float):
+            raise ConfigError(
+                f"compute takes a time with its unit, as in '5us' or '{duration}s', not {duration}"
+            )
         await asyncio.sleep(parse_time(duration) / SECOND)
 
     def step(self) -> None:

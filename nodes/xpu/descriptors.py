@@ -10,13 +10,33 @@ class _Descriptor(msgspec.Struct, array_like=True, gc=False):
 
 
 class Letter(_Descriptor, tag=0):
-    """A `send`. `number` counts the letters from one xPU to another, and so gives their order."""
+    """A `send`. `number` counts the letters from one xPU to another; a multicast has none, and no order."""
 
-    number: int
+    number: int | None
     group: int
     tag: int
     dtype: str
     shape: tuple[int, ...]
+    # False if the data stays with the sender until it is asked for.
+    enclosed: bool = True
+    # What it takes of the sender's allowance for unexpected messages.
+    charge: int = 0
+
+
+class Proceed(_Descriptor, tag=1):
+    """Asks for a letter's data."""
+
+    letter: int
+
+
+class Enclosure(_Descriptor, tag=2):
+    letter: int
+
+
+class Refund(_Descriptor, tag=3):
+    """Gives back allowance for letters that have been received."""
+
+    amount: int
 
 
 class Signal(_Descriptor):
@@ -25,34 +45,43 @@ class Signal(_Descriptor):
     addend: bytes
 
 
+# The first element and the count.
+Span = tuple[int, int]
+
+
 class Request(_Descriptor):
     number: int
     window: int
-    index: int
+    spans: list[Span]
+    # How many of the sender's posted accesses must act first.
+    after: int
 
 
-class Put(Request, tag=1):
-    signal: Signal | None
+class Put(Request, tag=4):
+    signal: Signal | None = None
+    fp8: bool = False
+    # It gets no reply, and itself counts as the posted access with the number `after`.
+    posted: bool = False
 
 
-class Get(Request, tag=2):
-    count: int
+class Get(Request, tag=5):
+    fp8: bool = False
 
 
-class FetchAdd(Request, tag=3):
+class FetchAdd(Request, tag=6):
     pass
 
 
-class CompareSwap(Request, tag=4):
+class CompareSwap(Request, tag=7):
     pass
 
 
-class Reply(_Descriptor, tag=5):
+class Reply(_Descriptor, tag=8):
     request: int
     refusal: str | None = None
 
 
-Descriptor = Letter | Put | Get | FetchAdd | CompareSwap | Reply
+Descriptor = Letter | Proceed | Enclosure | Refund | Put | Get | FetchAdd | CompareSwap | Reply
 
 
 class Envelope(_Descriptor):

@@ -18,7 +18,7 @@ class XpuDevice:
         self._context = context = Context(runtime, plan, fabric)
         link = LinkToNic(context, plan.host, runtime.connect(plan.host_channel, self._from_nic))
         self._loop = VirtualLoop(context.queue, context.timer(self._step))  # type: ignore[abstract]
-        self._services = Services(context, link, job.engines, self._loop)
+        self._services = Services(context, link, self._loop)
         self._rank = Rank(self._services, self._loop, job) if plan.address < job.ranks else None
         if self._rank:
             context.queue.push(context.queue.now, first_order(MANAGEMENT, plan.number), self._start)
@@ -43,8 +43,15 @@ class XpuDevice:
     def rank_state(self) -> RankState | None:
         return self._rank.state() if self._rank else None
 
+    def exception(self) -> BaseException | None:
+        """What its program raised, with the frames that a debugger needs."""
+        return self._rank.error if self._rank else None
+
     def finish(self) -> DeviceSummary:
-        summary = DeviceSummary(self._context.name, self._context.counters, [], self._services.step_ends[:])
+        context, services = self._context, self._services
+        summary = DeviceSummary(
+            context.name, context.counters, [], services.step_times[:], sorted(services.algorithms)
+        )
         if self._rank:
             self._rank.stop()
         return summary

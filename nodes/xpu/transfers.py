@@ -5,13 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from fabriclab.core.frames import NO_BYTES
-from fabriclab.nodes.hostlink import SHORT_BYTES, Burst, Inbound, LinkToNic, Outbound, frames_per_burst
+from fabriclab.core.offload import Tree
+from fabriclab.core.trees import engines_in
+from fabriclab.nodes.hostlink import (
+    SHORT_BYTES,
+    Burst,
+    Inbound,
+    LinkToNic,
+    Outbound,
+    OutboundToMany,
+    frames_per_burst,
+)
 from fabriclab.nodes.xpu.descriptors import Descriptor, Envelope
+from fabriclab.nodes.xpu.progress import Progress
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
@@ -38,8 +50,9 @@ Opener = Callable[[int, Any, int], Landing]
 
 
 class Transfers:
-    def __init__(self, link: LinkToNic, mtu: int) -> None:
+    def __init__(self, link: LinkToNic, mtu: int, progress: Progress) -> None:
         self._link = link
+        self._progress = progress
         self._burst_bytes = frames_per_burst(mtu) * mtu
         self._numbers = itertools.count(1)
         self._openers: dict[type, Opener] = {}
@@ -58,19 +71,57 @@ class Transfers:
     ) -> None:
         """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
         number, size = next(self._numbers), len(payload)
-        receipt = number if on_settled else 0
-        if on_settled:
-            self._receipts[number] = _Receipt(peer, -(-size // self._burst_bytes) or 1, on_settled)
+        receipt = self._receipt(number, peer, -(-size // self._burst_bytes) or 1, on_settled)
 
         def burst_at(offset: int) -> Burst:
-            part = payload[offset : offset + self._burst_bytes]
-            envelope = _encode(Envelope(number, offset, size, descriptor))
+            envelope, part = self._cut(number, descriptor, payload, offset)
             return Outbound(peer, envelope, part, size <= SHORT_BYTES, receipt), len(part)
 
+        self._send(peer, size, map(burst_at, range(0, size or 1, self._burst_bytes)))
+
+    def multicast(
+        self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
+    ) -> None:
+        """The bursts take the trees in turn. With the `address` that these were registered at, they carry that."""
+        number, size = next(self._numbers), len(payload)
+
+        def burst_at(tree: Tree, offset: int) -> Burst:
+            envelope, part = self._cut(number, descriptor, payload, offset)
+            return OutboundToMany(
+                tree if address is None else address, engines_in(tree), envelope, part
+            ), len(part)
+
+        offsets = range(0, size or 1, self._burst_bytes)
+        for turn in range(min(len(trees), len(offsets))):
+            tree = trees[(number + turn) % len(trees)]
+            self._send(tree.engine, size, map(partial(burst_at, tree), offsets[turn :: len(trees)]))
+
+    def tell_engine(
+        self,
+        engine: int,
+        message: bytes,
+        payload: memoryview = NO_BYTES,
+        on_settled: Callable[[bool], None] | None = None,
+    ) -> None:
+        receipt = self._receipt(next(self._numbers), engine, 1, on_settled)
+        item = Outbound(engine, message, payload, len(payload) <= SHORT_BYTES, receipt)
+        self._send(engine, len(payload), iter([(item, len(payload))]))
+
+    def _receipt(self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None) -> int:
+        if on_settled is None:
+            return 0
+        self._receipts[number] = _Receipt(peer, bursts, on_settled)
+        return number
+
+    def _cut(
+        self, number: int, descriptor: Descriptor, payload: memoryview, at: int
+    ) -> tuple[bytes, memoryview]:
+        return _encode(Envelope(number, at, len(payload), descriptor)), payload[at : at + self._burst_bytes]
+
+    def _send(self, peer: int, size: int, bursts: Iterator[Burst]) -> None:
         if size <= SHORT_BYTES:
-            self._link.send_short(*burst_at(0))
+            self._link.send_short(*next(bursts))
         else:
-            bursts: Iterator[Burst] = map(burst_at, range(0, size, self._burst_bytes))
             self._link.send_bursts(peer, bursts)
 
     def on_inbound(self, item: Inbound) -> None:
@@ -89,6 +140,7 @@ class Transfers:
             landing.on_landed()
         else:
             self._landings[key] = landing
+            self._progress.was_read(item.parts[0], item.peer, envelope.offset)
 
     def on_delivered(self, number: int) -> None:
         receipt = self._receipts.get(number)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,7 +31,7 @@ class _Wait(NamedTuple):
 class Waits:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.new_future = loop.create_future
-        self.recent_calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
+        self.new_calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
 
@@ -47,6 +47,11 @@ class Waits:
             return await future
         finally:
             del self._waits[number]
+
+    def take_new_calls(self) -> list[Call]:
+        calls = list(self.new_calls)
+        self.new_calls.clear()
+        return calls
 
     def states(self) -> list[WaitState]:
         return [
@@ -73,3 +78,16 @@ def reject(future: asyncio.Future[Any], error: Exception) -> None:
 
 def silent_peer(peer: int) -> PeerUnreachable:
     return PeerUnreachable(f"{name_ranks([peer])} did not answer within transport.give_up", [peer])
+
+
+def silent_engine(others: Collection[int]) -> PeerUnreachable:
+    loss = f", so {name_ranks(others)} cannot be reached" if others else ""
+    return PeerUnreachable(f"the reducing switch did not answer within transport.give_up{loss}", others)
+
+
+def settle(future: asyncio.Future[Any], peer: int, delivered: bool) -> None:
+    """Ends a wait for the transport's acknowledgement."""
+    if delivered:
+        resolve(future, None)
+    else:
+        reject(future, silent_peer(peer))

@@ -29,6 +29,9 @@ class FaultSchedule:
         # Per channel: the faults that hold it down, and those that change it, oldest first.
         self._held_down: dict[int, set[int]] = {}
         self._degraded: dict[int, list[int]] = {}
+        self._always_hopeless = {
+            channel: link for channel, link in enumerate(topology.links) if _is_hopeless(link)
+        }
         self._longest_pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
 
     @property
@@ -37,8 +40,8 @@ class FaultSchedule:
 
     def dead_channels(self) -> frozenset[int]:
         """Those that let nothing through just now."""
-        links = map(self._settings, range(len(self._topology.links)))
-        hopeless = (channel for channel, link in enumerate(links) if 1 in (link.loss, link.corrupt))
+        links = self._always_hopeless | {channel: self._settings(channel) for channel in self._degraded}
+        hopeless = (channel for channel, link in links.items() if _is_hopeless(link))
         return frozenset(hopeless) | {channel for channel, faults in self._held_down.items() if faults}
 
     def start_no_more(self) -> None:
@@ -94,3 +97,7 @@ class FaultSchedule:
         for number in self._degraded.get(channel, ()):
             link = replace(link, **self._faults[number].changes)
         return link
+
+
+def _is_hopeless(link: LinkSettings) -> bool:
+    return 1 in (link.loss, link.corrupt)

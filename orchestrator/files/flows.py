@@ -22,13 +22,15 @@ _SEPARATORS = ",;\t| "
 _TITLE_LINES = 20
 # Not a spreadsheet's error value, such as #N/A or #DIV/0!: skipping that row would lose a flow.
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")
+# Nor a row's own label, such as #1, where the first column is not one of ours.
+_COMMENT_BUT_NOT_LABEL = re.compile(r"\s*#(?!\S*[,;\t|])")
 
 
 def read_flows(path: Path, ranks: int) -> list[Flow]:
     lines = read_text(path, _MAX_FILE_BYTES).split("\n")
     first, separator = _find_header(path, lines)
     rows = _rows(path, lines, first, separator)
-    header = _check_header(f"{path}:{first + 1}", next(rows)[1])
+    header = _check_header(f"{path}:{first + 1}", next(rows)[1], separator)
     parsers: dict[str, Callable[[str], int]] = {
         "src": lambda cell: _rank(cell, ranks),
         "dst": lambda cell: _rank(cell, ranks),
@@ -80,10 +82,11 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
 
 
 def _rows(path: Path, lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    comment = _COMMENT if _names(lines[first].split(separator))[0] in _COLUMNS else _COMMENT_BUT_NOT_LABEL
     # A comment may hold a lone quote, which would swallow the rows below it.
     body = [
-        lines[first].lstrip("# "),
-        *("" if _COMMENT.match(line) else line for line in lines[first + 1 :]),
+        re.sub(r"^\s*#\s*(?=\w)", "", lines[first]).lstrip(" "),
+        *("" if comment.match(line) else line for line in lines[first + 1 :]),
     ]
     text = io.StringIO("\n".join(re.sub(r'" +(?=[,;\t|]|$)', '"', line) for line in body))
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
@@ -94,9 +97,11 @@ def _rows(path: Path, lines: list[str], first: int, separator: str) -> Iterator[
         raise ConfigError(f"{path}:{first + reader.line_num}: {error}; check its quotes") from None
 
 
-def _check_header(place: str, cells: list[str]) -> list[str]:
+def _check_header(place: str, cells: list[str], separator: str) -> list[str]:
     header = _names(cells)
     for name in header:
+        if separator == " " and name not in ("", *_COLUMNS):
+            raise ConfigError(f"{place}: {name}: the unit of '4 MiB' could end up here; separate with commas")
         if name not in _COLUMNS + _REMARKS and not set(_COLUMNS) <= set(header):
             raise ConfigError(f"{place}: {name}: unknown column; {suggest(name, (*_COLUMNS, 'note'))}")
         if name in _COLUMNS and header.count(name) > 1:

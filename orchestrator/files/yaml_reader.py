@@ -51,7 +51,7 @@ def _parse(text: str, place: Callable[[int], str], spell_key: Callable[[str], st
             root = YAML(typ="safe", pure=True).compose(text)
     except MarkedYAMLError as error:
         raise ConfigError(_syntax_message(error, text, place)) from None
-    except (YAMLError, AssertionError) as error:
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         raise ConfigError(f"{place(1)}: is not YAML text: {str(error).partition(chr(10))[0]}") from None
     except RecursionError:
         raise ConfigError(f"{place(1)}: is nested more than {MAX_DEPTH} deep") from None

@@ -31,13 +31,15 @@ from fabriclab.core.units import DAY, NEVER, format_time
 from fabriclab.orchestrator.faults.schedule import FaultSchedule
 from fabriclab.orchestrator.run.clock import Clock
 from fabriclab.orchestrator.run.pool import WorkerFailed
-from fabriclab.orchestrator.run.verdicts import Judge, describe_waits, mismatches
+from fabriclab.orchestrator.run.verdicts import Judge, Verdicts, describe_waits
 from fabriclab.orchestrator.run.watchdog import Watchdog
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.protocol import Finish, Inspect, Order, RankStates, Summaries
 
 _TICK = MANAGEMENT_LATENCY
 _DEFAULT_TIME_LIMIT = DAY
+# How long after a collective starts, or a peer is given up on, the waits are looked at.
+_AUDIT_DELAY = 100 * _TICK
 
 
 class Conductor:
@@ -56,7 +58,7 @@ class Conductor:
         self._judge = Judge(topology.wiring, ranks)
         self._watchdog = Watchdog() if time_limit is None else None
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
-        self._abort_at = NEVER
+        self._abort_at = self._audit_at = NEVER
         self._may_be_judged = True
 
     def run(self, on_tick: Callable[[], None]) -> None:
@@ -74,6 +76,9 @@ class Conductor:
         clock = self._clock
         while clock.has_work or self._deal_errors():
             due, stop = min(clock.next_due, self.faults.next_due), min(self._abort_at, self._time_limit + 1)
+            if self._audit_at <= min(due, stop - 1):
+                self._audit()
+                continue
             if due >= stop:
                 self.now = min(self._abort_at, self._time_limit)
                 return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
@@ -85,6 +90,8 @@ class Conductor:
             self._hear_reports()
             lately = clock.activity.take()
             self.steps += lately.steps
+            if lately.calls:
+                self._audit_at = min(self._audit_at, end + _AUDIT_DELAY)
             if self._watchdog and (complaint := self._watchdog.complaint(lately)):
                 return TimeLimit(complaint)
             on_tick()
@@ -103,6 +110,7 @@ class Conductor:
                 self.faults.fired[report.fault] = min(report.time, self.faults.fired.get(report.fault, NEVER))
         if any(isinstance(report, GaveUp) for report in reports):
             self._judge.note_dead_links(self.faults.dead_channels())
+            self._audit_at = min(self._audit_at, self.now + _AUDIT_DELAY)
         if len(self.ended) == self._ranks:
             self.faults.start_no_more()
 
@@ -117,14 +125,26 @@ class Conductor:
 
     def _states(self) -> list[RankState]:
         answers = self._clock.ask_all(Inspect(), RankStates)
-        return sorted((state for answer in answers for state in answer.states), key=lambda state: state.rank)
+        states = sorted(
+            (state for answer in answers for state in answer.states), key=lambda state: state.rank
+        )
+        self._judge.note_calls(states)
+        return states
+
+    def _audit(self) -> None:
+        """Without this a timer, such as that of `wait_for`, would keep a doomed call from hearing why."""
+        self.now, self._audit_at = self._audit_at, NEVER
+        if self._may_be_judged and len(self.ended) < self._ranks:
+            self._deal(self._judge.certain_verdicts(self._states(), self.faults.dead_channels()))
 
     def _deal_errors(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
         if len(self.ended) == self._ranks or not self._may_be_judged:
             return False
         self._judge.note_dead_links(self.faults.dead_channels())
-        verdicts = self._judge.verdicts(self._states())
+        return self._deal(self._judge.verdicts(self._states()))
+
+    def _deal(self, verdicts: Verdicts) -> bool:
         for rank, failures in verdicts.items():
             self._clock.order(Order(self.now + _TICK, rank, FailWaits(failures)))
         return bool(verdicts)
@@ -133,7 +153,7 @@ class Conductor:
         if len(self.ended) == self._ranks:
             return
         states = self._states()
-        mismatched = mismatches(states)
+        mismatched = self._judge.mismatches(states)
         failed = [state.rank for state in states if state.unnoticed and state.rank not in self.ended]
         failed += [rank for rank, end in self.ended.items() if end.failure]
         ended = set(self.ended)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core import values
-from fabriclab.core.arithmetic import parse_op
-from fabriclab.core.dtypes import item_size, parse_dtype
-from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.arithmetic import parse_op, wide_type
+from fabriclab.core.dtypes import FLOATS, dtype_named, item_size, parse_dtype
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.trees import trees_for
 from fabriclab.core.units import parse_size
-from fabriclab.nodes.collectives.choice import choose_algorithm
+from fabriclab.nodes.collectives.choice import choose_algorithm, is_file, parse_collective
+from fabriclab.nodes.jobs.cases import MOE_HIDDEN
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
     FlowsProgram,
@@ -26,8 +28,25 @@ from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run import programs
 from fabriclab.orchestrator.topology.load import Topology
 
-_COLLECTIVES = ("allreduce",)
-_COLLECTIVE_KEYS = ("collective", "size", "dtype", "op", "algo", "iters")
+_COLLECTIVE_KEYS = ("collective", "size", "dtype", "op", "algo", "iters", "root")
+# What an algorithm's file is called with, between the group and the state.
+_ARGUMENTS = {
+    "allreduce": "x, op, ",
+    "reduce": "x, root, op, ",
+    "reduce_scatter": "x, op, ",
+    "broadcast": "x, root, ",
+    "gather": "x, root, ",
+    "scatter": "x, root, ",
+    "allgather": "x, ",
+    "alltoall": "xs, ",
+    "barrier": "",
+    "dispatch": "tokens, experts, num_experts, ",
+    "combine": "outputs, got, weights, ",
+}
+_A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
+
+# How the user writes an option's name: as a flag, or as a keyword.
+Spelling = Callable[[str], str]
 
 
 @dataclass
@@ -40,67 +59,87 @@ class JobRequest:
     size: int | str | None = None
     dtype: str | None = None
     op: str | None = None
-    algo: str | None = None
+    algo: str | os.PathLike[str] | None = None
     iters: int | str | None = None
+    root: int | str | None = None
     ranks: int | str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
-    # How the user spells an option: as a flag, or as a keyword.
-    spell: Callable[[str], str] = str
-
-    @contextlib.contextmanager
-    def option(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            raise ConfigError(f"{self.spell(key)}: {error}") from None
 
 
-def build_job(request: JobRequest, topology: Topology) -> Job:
-    xpus = topology.wiring.xpus
-    with request.option("ranks"):
-        ranks = xpus if request.ranks is None else whole_number(request.ranks, 1, xpus)
-    engines = topology.engines_for(ranks)
+@contextlib.contextmanager
+def option(name: str) -> Iterator[None]:
+    """Names the option in an error raised inside."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
+    with option(spell("ranks")):
+        return topology.wiring.xpus if wanted is None else whole_number(wanted, 1, topology.wiring.xpus)
+
+
+def build_job(request: JobRequest, topology: Topology, spell: Spelling) -> Job:
+    ranks = count_ranks(request.ranks, topology, spell)
     given = [key for key in ("program", "flows", *_COLLECTIVE_KEYS) if getattr(request, key) is not None]
     if len(given) > 1 and given[0] not in _COLLECTIVE_KEYS:
-        first, second = map(request.spell, given[:2])
-        raise ConfigError(f"{first} and {second} belong to different jobs; leave one out")
+        raise ConfigError(f"{spell(given[0])} and {spell(given[1])} belong to different jobs; leave one out")
     program: Program
     if callable(request.program):
         program = programs.from_function(request.program)
     elif request.program is not None:
-        program = programs.from_file(Path(request.program))
+        program = programs.from_file(Path(str(request.program)), "main(xpu)")
     elif request.flows is not None:
-        program = FlowsProgram(read_flows(Path(request.flows), ranks))
+        program = FlowsProgram(read_flows(Path(str(request.flows)), ranks))
     else:
-        program = _collective(request, bool(engines))
-    if request.params and request.program is None:
-        raise ConfigError(f"{request.spell('params')} is only read by a program; leave it out")
+        program = _collective(request, ranks, bool(trees_for(topology.engines, range(ranks))), spell)
+    if request.params and not Job(program, ranks, b"").runs_user_code:
+        raise ConfigError(f"{spell('params')} is only read by a program or an algorithm's file; leave it out")
     try:
-        params = values.pack(dict(request.params))
+        return Job(program, ranks, values.pack(dict(request.params)))
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"{request.spell('params')}: {error}") from None
-    return Job(program, ranks, params, engines)
+        raise ConfigError(f"{spell('params')}: {error}") from None
 
 
-def _collective(request: JobRequest, has_engine: bool) -> CollectiveProgram:
+def _collective(request: JobRequest, ranks: int, has_engine: bool, spell: Spelling) -> CollectiveProgram:
     def given(key: str, default: object) -> Any:
         return default if getattr(request, key) is None else getattr(request, key)
 
-    with request.option("collective"):
-        name = str(given("collective", "allreduce")).lower().replace("_", "").replace("-", "")
-        if name not in _COLLECTIVES:
-            raise ConfigError(f"'{request.collective}' is not a collective; {suggest(name, _COLLECTIVES)}")
-    with request.option("dtype"):
+    with option(spell("collective")):
+        name = parse_collective(str(given("collective", "allreduce")))
+    with option(spell("dtype")):
         dtype = parse_dtype(str(given("dtype", "fp32")))
-    with request.option("size"):
-        size, item = parse_size(given("size", "1MiB")), item_size(dtype)
-        if size % item:
-            below = size - size % item
-            raise ConfigError(f"{size} bytes is not a whole number of {dtype}; use {below} or {below + item}")
-    with request.option("op"):
+        if name == "combine" and dtype not in FLOATS:
+            raise ConfigError(f"combine adds weighted floats; use {', '.join(FLOATS)}")
+    with option(spell("size")):
+        size = _usable_size(name, parse_size(given("size", "1MiB")), dtype, ranks)
+    with option(spell("op")):
         op = parse_op(given("op", "sum"))
-    with request.option("algo"):
-        algo = choose_algorithm(request.algo, has_engine)
-    with request.option("iters"):
+    with option(spell("iters")):
         iters = whole_number(given("iters", 1), 1, 10**9)
-    return CollectiveProgram(name, size, dtype, op, algo, iters)
+    with option(spell("root")):
+        root = whole_number(given("root", 0), 0, ranks - 1)
+    file = None
+    if is_file(request.algo):
+        needed = ("dispatch", name) if name == "combine" else (name,)
+        file = programs.from_file(
+            Path(str(request.algo)), *(f"{each}(group, {_ARGUMENTS[each]}state)" for each in needed)
+        )
+    with option(spell("algo")):
+        algo = file.path if file else choose_algorithm(name, request.algo, size, ranks, has_engine)
+    # On the hosts an integer mean is summed in a wider type.
+    widening = wide_type(dtype_named(dtype), op).itemsize // item_size(dtype) if "int" in dtype else 1
+    return CollectiveProgram(name, size, dtype, op, algo, iters, root, file, size * widening)
+
+
+def _usable_size(collective: str, size: int, dtype: str, ranks: int) -> int:
+    """Rounded down to equal pieces, as nccl-tests does, or to whole tokens."""
+    item = item_size(dtype)
+    if size % item:
+        below = size - size % item
+        raise ConfigError(f"{size} bytes is not a whole number of {dtype}; use {below} or {below + item}")
+    unit = item * (ranks if collective in _A_PIECE_PER_RANK else 1)
+    if collective in ("dispatch", "combine") and size > MOE_HIDDEN * item:
+        unit = MOE_HIDDEN * item
+    return 0 if collective == "barrier" else size - size % unit

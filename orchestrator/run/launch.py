@@ -11,11 +11,11 @@ from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.nodes.jobs.spec import FileProgram, Job
+from fabriclab.nodes.jobs.spec import Job
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.clock import Clock
 from fabriclab.orchestrator.run.conductor import Conductor
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import Spelling, option
 from fabriclab.orchestrator.run.limits import require_room
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
 from fabriclab.orchestrator.run.placement import Layout, place
@@ -40,23 +40,24 @@ class RunOptions:
 class Run:
     """Making one checks all input, and launches nothing."""
 
-    def __init__(self, topology: Topology, request: JobRequest, options: RunOptions) -> None:
+    def __init__(self, topology: Topology, job: Job, options: RunOptions, spell: Spelling) -> None:
         self.topology = topology
-        self.job = build_job(request, topology)
-        self._verbosity = options.verbosity
-        with request.option("seed"):
+        self.job = job
+        with option(spell("verbose")):
+            self._verbosity = whole_number(int(options.verbosity is True) or options.verbosity or 0, 0, 100)
+        with option(spell("seed")):
             self._seed = whole_number(options.seed, 0, 2**64 - 1)
-        with request.option("workers"):
+        with option(spell("workers")):
             devices = topology.wiring.devices
             wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
             self._processes = min(wanted, devices)
-        with request.option("time_limit"):
+        with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else _duration(options.time_limit)
-        with request.option("stall_limit"):
+        with option(spell("stall_limit")):
             self._stall_seconds = (
                 _duration("30s" if options.stall_limit is None else options.stall_limit) / SECOND
             )
-        require_room(topology.wiring, self.job, self._processes, request.spell("workers"))
+        require_room(topology.wiring, self.job, self._processes, spell("workers"))
 
     def execute(self, observe: Observer = lambda *_: None) -> Outcome:
         started = time.perf_counter()
@@ -73,7 +74,9 @@ class Run:
             )
             conductor.run(show_progress)
         wall = time.perf_counter() - started
-        return conclude(conductor, self.topology, self.job, self._seed, self._processes, wall)
+        outcome = conclude(conductor, self.topology, self.job, self._seed, self._processes, wall)
+        outcome.originals = pool.exceptions() if isinstance(pool, InProcess) else {}
+        return outcome
 
     def _pool(self, layout: Layout, on_idle: Callable[[], None]) -> Pool:
         if not self._processes:
@@ -94,12 +97,23 @@ def _duration(value: object) -> int:
 @contextlib.contextmanager
 def _beside_program(job: Job) -> Iterator[None]:
     """Lets a program import the files next to it, as a script can."""
-    if not isinstance(job.program, FileProgram):
+    if job.file is None:
         yield
         return
-    folder = str(Path(job.program.path).parent)
-    sys.path.insert(0, folder)
+    folder, before = Path(job.file.path).parent, set(sys.modules)
+    sys.path.insert(0, str(folder))
     try:
         yield
     finally:
-        sys.path.remove(folder)
+        sys.path.remove(str(folder))
+        # The next run may have other files of the same names, and a worker would start afresh too.
+        added = set(sys.modules) - before
+        for package in [name for name in added if "." not in name and _lives_in(folder, name)]:
+            for name in [name for name in added if name.partition(".")[0] == package]:
+                sys.modules.pop(name, None)
+
+
+def _lives_in(folder: Path, name: str) -> bool:
+    module = sys.modules.get(name)
+    places = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
+    return any(place and Path(place).parent == folder for place in places)

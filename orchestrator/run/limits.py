@@ -10,7 +10,8 @@ import psutil
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
+from fabriclab.nodes.jobs.point_to_point import OUTSTANDING
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job, PairProgram
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 # Measured by benchmarks/run.py, and rounded up.
@@ -42,9 +43,13 @@ def require_room(wiring: Wiring, job: Job, processes: int, workers_option: str) 
 
 
 def _tensor_bytes(job: Job) -> int:
-    if isinstance(job.program, CollectiveProgram):
-        return job.program.size * job.ranks
-    return sum(flow.size for flow in job.program.flows) if isinstance(job.program, FlowsProgram) else 0
+    program = job.program
+    if isinstance(program, CollectiveProgram):
+        # Each token goes to four experts.
+        return program.size * job.ranks * (4 if program.collective in ("dispatch", "combine") else 1)
+    if isinstance(program, PairProgram):
+        return program.size * min(program.iters, OUTSTANDING)
+    return sum(flow.size for flow in program.flows) if isinstance(program, FlowsProgram) else 0
 
 
 def _available_memory(processes: int) -> int:

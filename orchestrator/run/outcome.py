@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from fabriclab.core import values
 from fabriclab.core.counters import Counters
-from fabriclab.core.errors import Aborted, FabricError
+from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary, RankEnded
 from fabriclab.core.units import US, format_time
@@ -32,16 +32,35 @@ from fabriclab.orchestrator.topology.load import Topology
 class Outcome:
     result: Result
     failures: dict[int, Failure]
+    # What the programs raised, where they ran in this process.
+    originals: dict[int, BaseException] = field(default_factory=dict)
 
-    def first_error(self) -> FabricError | None:
+    def first_error(self) -> BaseException | None:
         """That of the lowest rank which failed by itself, not because another did."""
         if not self.failures:
             return None
         rank = min(self.failures, key=lambda rank: (self.failures[rank].is_a(Aborted), rank))
-        failure = self.failures[rank]
+        failure, original = self.failures[rank], self.originals.get(rank)
+        if original is not None and _is_for_the_caller(original):
+            return original
         error = failure.exception()
+        if original is not None:
+            # With the program's own frames, a post-mortem debugger opens inside it.
+            error.add_note(f"on rank {rank}, with seed {self.result.seed}")
+            error.__cause__ = original.__cause__ or (
+                original if isinstance(original, BaseExceptionGroup) else None
+            )
+            return error.with_traceback(original.__traceback__)
         error.add_note(f"on rank {rank}, with seed {self.result.seed}\n{failure.traceback}".rstrip())
         return error
+
+
+def _is_for_the_caller(error: BaseException) -> bool:
+    """Quitting a debugger, and pytest's `skip`, `fail` and `exit`, mean something only as themselves."""
+    return type(error).__module__ in ("bdb", "_pytest.outcomes") or type(error).__name__ in (
+        "Skipped",
+        "Failed",
+    )
 
 
 def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes: int, wall: float) -> Outcome:
@@ -63,6 +82,7 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         flows=_take_flow_records(job.program, ranks) if isinstance(job.program, FlowsProgram) else [],
         faults=faults,
         counters=_totals(summaries),
+        algorithms=_algorithms(summaries),
         warnings=warnings,
     )
     return Outcome(result, {end.rank: end.failure for end in ends if end.failure})
@@ -115,10 +135,15 @@ def _fault_records(run: Conductor, topology: Topology, end: int) -> tuple[list[F
 
 
 def _step_times(summaries: list[DeviceSummary]) -> list[float]:
-    durations = (
-        [end - start for start, end in itertools.pairwise([0, *each.step_ends])] for each in summaries
-    )
-    return [max(step) / US for step in itertools.zip_longest(*durations, fillvalue=0)]
+    steps = itertools.zip_longest(*(summary.step_times for summary in summaries), fillvalue=0)
+    return [max(step) / US for step in steps]
+
+
+def _algorithms(summaries: list[DeviceSummary]) -> dict[str, list[str]]:
+    used: dict[str, list[str]] = {}
+    for collective, algorithm in sorted({pair for summary in summaries for pair in summary.algorithms}):
+        used.setdefault(collective, []).append(algorithm)
+    return used
 
 
 def _totals(summaries: list[DeviceSummary]) -> Counts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabriclab.nodes.jobs.spec import Job
+from fabriclab.nodes.jobs.spec import Job, PairProgram
 from fabriclab.orchestrator.topology.plan import Blueprint
 from fabriclab.orchestrator.topology.wiring import Wiring
 from fabriclab.runtime.protocol import Setup
@@ -31,7 +31,7 @@ class Layout:
             for group in groups
         ]
         self.latencies: list[dict[int, int]] = [{} for _ in groups]
-        for hop in blueprint.hops():
+        for hop in blueprint.hops(with_loads=job.runs_user_code or isinstance(job.program, PairProgram)):
             near, far = self.worker_of[hop.sender], self.worker_of[hop.receiver]
             if near != far:
                 self.setups[near].remote[hop.channel] = far

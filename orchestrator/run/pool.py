@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from fabriclab.core.failure import Failure
+from fabriclab.nodes.xpu.device import XpuDevice
 from fabriclab.runtime.host import Host
 from fabriclab.runtime.protocol import Answer, Finish, Request, Setup
 
@@ -37,6 +38,12 @@ class InProcess:
             self._host = Host(request)
         assert self._host
         return {0: self._host.answer(request)}
+
+    def exceptions(self) -> dict[int, BaseException]:
+        devices = self._host.devices.items() if self._host else ()
+        return {
+            n: error for n, each in devices if isinstance(each, XpuDevice) and (error := each.exception())
+        }
 
     def close(self) -> None:
         # After an interrupt, programs are still part way through.

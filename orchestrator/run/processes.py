@@ -18,7 +18,7 @@ import zmq
 from fabriclab.core import PACKAGE
 from fabriclab.core.errors import FabricError, PeerUnreachable, name_ranks
 from fabriclab.core.settings import SwitchPlan
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FunctionProgram, Job
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FunctionProgram, Job
 from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.run.stalls import POLL_SECONDS, StallWatch
 from fabriclab.runtime.folder import Board, RunFolder
@@ -170,7 +170,7 @@ def _preload(job: Job) -> list[str]:
     program = job.program
     if isinstance(program, FunctionProgram):
         return [name for name in ("cloudpickle", "ml_dtypes") if name.encode() in program.pickled]
-    uses_ml_dtypes = isinstance(program, FileProgram) and "ml_dtypes" in program.source
+    uses_ml_dtypes = job.file and ("ml_dtypes" in job.file.source or "fp8" in job.file.source)
     if uses_ml_dtypes or (isinstance(program, CollectiveProgram) and program.dtype == "bf16"):
         return ["ml_dtypes"]
     return []

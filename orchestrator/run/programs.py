@@ -30,9 +30,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def from_file(path: Path) -> FileProgram:
+def from_file(path: Path, *headings: str) -> FileProgram:
+    """`headings` are the coroutine functions that it must define, such as 'main(xpu)'."""
     if path.suffix != ".py":
-        raise ConfigError(f"{path}: a program is a .py file that defines 'async def main(xpu)'")
+        raise ConfigError(f"{path}: expected a .py file that defines 'async def {headings[0]}'")
     try:
         source = importlib.util.decode_source(read_bytes(path, _MAX_PROGRAM_BYTES))
         tree = ast.parse(source, path)
@@ -43,14 +44,30 @@ def from_file(path: Path) -> FileProgram:
         raise ConfigError(f"{path}:{error.lineno or 1}: is not valid Python: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise ConfigError(f"{path}:1: is not Python source in UTF-8: {error}") from None
-    if "main" not in names:
-        raise ConfigError(f"{path}:1: defines no main; add 'async def main(xpu):'")
+    for heading in headings:
+        if heading.partition("(")[0] not in names:
+            raise ConfigError(f"{path}:1: defines no {heading.partition('(')[0]}; add 'async def {heading}:'")
+    wanted = {heading.partition("(")[0]: heading for heading in headings}
+    if "main" not in wanted:
+        wanted["setup"] = "setup(group, max_bytes)"
     for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "main":
-            takes_xpu = node.args.args or node.args.posonlyargs or node.args.vararg
-            if not node.decorator_list and (isinstance(node, ast.FunctionDef) or not takes_xpu):
-                raise ConfigError(f"{path}:{node.lineno}: main: write it as 'async def main(xpu):'")
+        if (
+            isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            and node.name in wanted
+            and not _fits(node, wanted[node.name])
+        ):
+            raise ConfigError(
+                f"{path}:{node.lineno}: {node.name}: write it as 'async def {wanted[node.name]}:'"
+            )
     return FileProgram(str(path.absolute()), source)
+
+
+def _fits(function: ast.FunctionDef | ast.AsyncFunctionDef, heading: str) -> bool:
+    given, taken = heading.count(",") + 1, len(function.args.posonlyargs + function.args.args)
+    takes_them = taken - len(function.args.defaults) <= given and (
+        given <= taken or bool(function.args.vararg)
+    )
+    return bool(function.decorator_list) or (isinstance(function, ast.AsyncFunctionDef) and takes_them)
 
 
 def from_function(main: Callable[..., Any]) -> FunctionProgram:

@@ -65,6 +65,7 @@ class Result(_Record):
     flows: list[FlowRecord]
     faults: list[FaultRecord]
     counters: Counts
+    algorithms: dict[str, list[str]]
     warnings: list[str]
 
 
@@ -80,6 +81,9 @@ def as_json(value: Any) -> Any:
         return as_json(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    # Python refuses to write an integer of thousands of digits in decimal.
+    if isinstance(value, int) and value.bit_length() > 4096:
+        return hex(value)
     if isinstance(value, bytes):
         return value.hex()
     return value if isinstance(value, str | int | float | None) else str(value)

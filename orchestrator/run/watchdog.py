@@ -7,7 +7,7 @@ from fabriclab.core.counters import Activity
 # Events in which ranks only sleep, or read what they have read before.
 POLLING_BUDGET = 100_000
 # Events in which they also send each other small messages, but never a new one.
-REPEATING_BUDGET = 1_000_000
+REPEATING_BUDGET = 400_000
 # Below this many wake-ups of programs, the events are the fabric's own work, and that ends by itself.
 _LEAST_WAKEUPS = 2_000
 

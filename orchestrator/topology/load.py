@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
 from fabriclab.core.errors import suggest
-from fabriclab.core.settings import LinkSettings, SwitchSettings
+from fabriclab.core.settings import EngineMap, LinkSettings, SwitchSettings
 from fabriclab.orchestrator.faults.entries import Fault, resolve_fault
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
@@ -37,13 +38,14 @@ class Topology:
     switches: dict[int, SwitchSettings]
     faults: list[Fault]
 
-    def engines_for(self, ranks: int) -> list[int]:
-        """The switches with an engine that the first `ranks` xPUs are all cabled to."""
-        return [
-            switch
-            for switch, settings in self.switches.items()
-            if settings.reduce_slots and all(nic in self.wiring.neighbours[switch] for nic in range(ranks))
-        ]
+    @cached_property
+    def engines(self) -> EngineMap:
+        wiring = self.wiring
+        engines = [switch for switch, settings in self.switches.items() if settings.reduce_slots]
+        has_engine = set(engines).__contains__
+        around = [tuple(filter(has_engine, near)) for near in wiring.neighbours]
+        spines = [engine for engine in engines if min(wiring.neighbours[engine], default=0) >= wiring.xpus]
+        return EngineMap(around[: wiring.xpus], {spine: around[spine] for spine in spines})
 
 
 def load_topology(

@@ -61,6 +61,8 @@ def _channels(wiring: Wiring, pattern: str) -> list[int]:
     if not channels:
         examples = _examples(wiring, min(filter(None, (senders, receivers)), key=len, default=set()))
         mend = "parallel cables count from :0" if parts[4] else suggest(text, examples)
+        if "xpu" in text:
+            mend = "an xPU's host link has only the keys under 'host', so name its NIC's cable"
         raise ConfigError(f"'{pattern}' matches no link; {mend}")
     return channels if parts[2] == "->" else channels + [channel ^ 1 for channel in channels]
 

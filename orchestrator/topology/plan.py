@@ -49,11 +49,16 @@ class Blueprint:
                 self._variants[channel].append(replace(topology.links[channel], **fault.changes))
         self._nic_rates = [self._nic_rate(nic) for nic in range(wiring.xpus)]
         host = topology.keys.host
-        self._hosts = [HostSettings(host.rate or rate, host.latency) for rate in self._nic_rates]
-        self.fabric = FabricPlan(seed, self._transport(), self._routing.site_of)
+        load_latency = host.latency // 2 if host.load_latency is None else host.load_latency
+        self._hosts = [
+            HostSettings(host.rate or rate, host.latency, load_latency) for rate in self._nic_rates
+        ]
+        self.fabric = FabricPlan(
+            seed, self._transport(), wiring.xpus, self._routing.site_of, topology.engines
+        )
         self.devices = list(self._devices())
 
-    def hops(self) -> Iterator[Hop]:
+    def hops(self, with_loads: bool) -> Iterator[Hop]:
         wiring, header = self._wiring, self.fabric.transport.header
         for channel, variants in enumerate(self._variants):
             sender, receiver = wiring.sender(channel), wiring.receiver(channel)
@@ -64,8 +69,9 @@ class Blueprint:
             yield Hop(channel, *numbers, least + self._pipeline(receiver))
         for xpu, host in enumerate(self._hosts):
             channel, nic = self._host_channel(xpu), wiring.device_number(xpu)
-            yield Hop(channel, xpu, nic, host.latency + 1)
-            yield Hop(channel ^ 1, nic, xpu, host.latency + 1)
+            least = min(host.latency, host.load_latency if with_loads else host.latency) + 1
+            yield Hop(channel, xpu, nic, least)
+            yield Hop(channel ^ 1, nic, xpu, least)
 
     def _devices(self) -> Iterator[Plan]:
         wiring, tables = self._wiring, self._routing.tables

@@ -70,7 +70,9 @@ class HostKeys(Model):
     rate: Rate = ABSENT
     """By default, the NIC's cables together."""
     latency: Time = ABSENT
-    """One way."""
+    """One way, for a transfer by DMA."""
+    load_latency: Time = ABSENT
+    """One way, for a load or a store. By default, half of `latency`."""
 
 
 class TransportKeys(Model):

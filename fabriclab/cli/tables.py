@@ -1,0 +1,112 @@
+"""A sweep in the layouts of nccl-tests and perftest, so that scripts which parse those read ours."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator
+
+from fabriclab.orchestrator.bench.rows import Row
+from fabriclab.orchestrator.bench.sweep import Sweep
+from fabriclab.orchestrator.topology.load import Topology
+
+_NCCL_TYPES = {"fp16": "half", "bf16": "bfloat16", "fp32": "float", "fp64": "double"}
+_WIDTHS = (12, 12, 8, 6, 6, *(7, 6, 6, 6) * 2)
+_PERCENTILES = ("p50_us", "p95_us", "p99_us")
+_RULE = "-" * 87
+_MIB_PER_GB = 10**9 / 2**20
+
+
+def _columns(cells: Iterable[object]) -> str:
+    return "  ".join(f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
+
+
+def _short(time: float) -> str:
+    """As nccl-tests writes a time: with fewer decimals the longer it is."""
+    return f"{time:.{0 if time >= 10_000 else 1 if time >= 100 else 2}f}"
+
+
+class _Table:
+    def __init__(self, sweep: Sweep, topology: Topology) -> None:
+        self._sweep = sweep
+        self._topology = topology
+
+
+class NcclTests(_Table):
+    """Rows have nccl-tests' 13 columns and no more. What we add stands in `#` lines."""
+
+    def head(self) -> Iterator[str]:
+        sweep, name = self._sweep, " ".join(self._topology.name.split())
+        yield f"# fabriclab bench {sweep.name} on {name}; times are virtual"
+        yield (
+            f"# nThread 1 nGpus {sweep.ranks} minBytes {sweep.sizes[0]} maxBytes {sweep.sizes[-1]} "
+            f"step: {sweep.step} warmup iters: {sweep.warmup} iters: {sweep.iters} agg iters: 1 "
+            f"validation: {int(sweep.checked)} graph: 0"
+        )
+        yield "# Each size is measured once, out-of-place; the in-place columns repeat that measurement."
+        yield "#"
+        yield f"#{'out-of-place':>74}{'in-place':>31}"
+        yield (
+            "#"
+            + _columns(("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2))[
+                1:
+            ]
+        )
+        yield (
+            "#"
+            + _columns(("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2))[1:].rstrip()
+        )
+
+    def row(self, row: Row) -> Iterator[str]:
+        dtype, root = _NCCL_TYPES.get(row["dtype"], row["dtype"]), -1 if row["root"] is None else row["root"]
+        wrong = "N/A" if row["wrong"] is None else row["wrong"]
+        measured = (_short(row["time_us"]), f"{row['algbw_GBps']:.2f}", f"{row['busbw_GBps']:.2f}", wrong)
+        yield _columns((row["size"], row["count"], dtype, row["op"] or "none", root, *measured, *measured))
+
+    def foot(self, rows: list[Row], complete: bool) -> Iterator[str]:
+        wrong = sum(row["wrong"] or 0 for row in rows)
+        yield f"# Out of bounds values : {wrong} {'OK' if complete and not wrong else 'FAILED'}"
+        yield f"# Avg bus bandwidth    : {statistics.fmean([row['busbw_GBps'] for row in rows] or [0]):g}"
+        yield "#"
+        yield f"#{'bytes':>11}{'p50 (us)':>11}{'p95 (us)':>11}{'p99 (us)':>11}  algorithm"
+        for row in rows:
+            yield f"#{row['size']:>11}{''.join(f'{_short(row[key]):>11}' for key in _PERCENTILES)}  {row['algo']}"
+
+
+class Perftest(_Table):
+    """The table of ib_write_lat and its kin, then that of ib_write_bw."""
+
+    def head(self) -> Iterator[str]:
+        sweep = self._sweep
+        is_round_trip = sweep.name in ("get", "load", "atomic")
+        yield _RULE
+        yield f" fabriclab bench {sweep.name} on {self._topology.name}, from xpu0 to xpu{sweep.ranks - 1}"
+        yield f" Times are virtual. Latency is {'the round trip' if is_round_trip else 'half a ping-pong'}."
+        yield _RULE
+        yield (
+            " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]"
+            "   99% percentile[usec]   99.9% percentile[usec]"
+        )
+
+    def row(self, row: Row) -> Iterator[str]:
+        widths = {
+            "min_us": 15,
+            "max_us": 13,
+            "p50_us": 19,
+            "time_us": 15,
+            "stdev_us": 16,
+            "p99_us": 23,
+            "p999_us": 0,
+        }
+        yield f" {row['size']:<7} {row['iterations']:<14}" + "".join(
+            f"{row[key]:<{n}.3f}" for key, n in widths.items()
+        )
+
+    def foot(self, rows: list[Row], complete: bool) -> Iterator[str]:
+        yield _RULE
+        yield " #bytes     #iterations    BW peak[MiB/sec]    BW average[MiB/sec]   MsgRate[Mpps]"
+        for row in rows:
+            peak, mean = row["peak_GBps"] * _MIB_PER_GB, row["algbw_GBps"] * _MIB_PER_GB
+            yield f" {row['size']:<11}{row['iterations']:<15}{peak:<20.2f}{mean:<22.2f}{row['messages_per_us']:.6f}"
+        yield _RULE
+        if wrong := sum(row["wrong"] or 0 for row in rows):
+            yield f" FAILED: {wrong} elements were wrong"

@@ -1,0 +1,65 @@
+"""The trees of engines that a group can use. They follow from the wiring and the group's order alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from fabriclab.core.offload import Seat, Tree
+from fabriclab.core.settings import EngineMap
+
+
+class GroupTree:
+    """One engine that all members are cabled to, or a spine over their leaves."""
+
+    def __init__(self, root: int, members: Sequence[int], leaf_of: dict[int, int] | None = None) -> None:
+        self.root = root
+        self._members = members
+        self._leaf_of = leaf_of
+
+    @cached_property
+    def whole(self) -> Tree:
+        return self.spanning(self._members)
+
+    def spanning(self, members: Iterable[int]) -> Tree:
+        if self._leaf_of is None:
+            return Tree(self.root, tuple(members))
+        leaves: dict[int, list[int]] = {}
+        for member in members:
+            leaves.setdefault(self._leaf_of[member], []).append(member)
+        return Tree(self.root, tuple(Tree(leaf, tuple(below)) for leaf, below in leaves.items()))
+
+    def nearest_engine(self, member: int) -> int:
+        return self.root if self._leaf_of is None else self._leaf_of[member]
+
+    def seats(self, member: int) -> tuple[Seat, Seat | None]:
+        """The member's seat, and that of its engine at the root."""
+        branches = self.whole.children
+        for position, branch in enumerate(branches):
+            if isinstance(branch, Tree) and branch.engine == self.nearest_engine(member):
+                own = Seat(branch.engine, branch.children.index(member), len(branch.children))
+                return own, Seat(self.root, position, len(branches))
+        return Seat(self.root, branches.index(member), len(branches)), None
+
+
+def trees_for(engines: EngineMap, members: Sequence[int]) -> list[GroupTree]:
+    """One for each plane, or else for each spine; none if no engine can serve the group."""
+    shared = set.intersection(*map(set, {engines.of_nic[member] for member in members}))
+    if shared:
+        return [GroupTree(engine, members) for engine in sorted(shared)]
+    trees = []
+    for spine, leaves in engines.below_spine.items():
+        below = set(leaves)
+        leaf_of = {member: leaf for member in members for leaf in engines.of_nic[member] if leaf in below}
+        if len(leaf_of) == len(members):
+            trees.append(GroupTree(spine, members, leaf_of))
+    return trees
+
+
+def engines_in(tree: Tree) -> list[int]:
+    below = (engine for child in tree.children if isinstance(child, Tree) for engine in engines_in(child))
+    return [tree.engine, *below]
+
+
+def count_members(tree: Tree) -> int:
+    return sum(count_members(child) if isinstance(child, Tree) else 1 for child in tree.children)

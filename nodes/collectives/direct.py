@@ -1,0 +1,91 @@
+"""Every rank sends straight to every rank that needs its data: one step, or two for a large allreduce."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fabriclab.core.arithmetic import fold, weighted_sum
+from fabriclab.core.dtypes import Array
+from fabriclab.nodes.collectives.moe import Dispatched, Routing
+
+if TYPE_CHECKING:
+    from fabriclab.nodes.program.group import Group
+
+# Up to this many bytes from each rank in all, sending the whole tensor to everyone beats a second step.
+_ONE_STEP_BYTES = 64 * 2**10
+
+
+async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
+    # Each starts with its own neighbour, so that they do not all hit rank 0 first.
+    for step in range(1, group.size):
+        peer = (group.rank + step) % group.size
+        group.start_send(peer, xs[peer])
+    return [
+        np.array(xs[peer]) if peer == group.rank else await group.recv(peer) for peer in range(group.size)
+    ]
+
+
+async def allgather(group: Group, x: Array, state: None) -> Array:
+    parts = await alltoall(group, [x.reshape(-1)] * group.size, state)
+    return np.array(parts, x.dtype).reshape(group.size, *x.shape)
+
+
+async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
+    return fold(op, await alltoall(group, list(x.reshape(group.size, -1)), state)).reshape(x.shape[1:])
+
+
+async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
+    if x.nbytes * (group.size - 1) <= _ONE_STEP_BYTES:
+        return fold(op, await alltoall(group, [x.reshape(-1)] * group.size, state)).reshape(x.shape)
+    piece = fold(op, await alltoall(group, np.array_split(x.reshape(-1), group.size), state))
+    return np.concatenate(await alltoall(group, [piece] * group.size, state)).reshape(x.shape)
+
+
+async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:
+    if group.rank != root:
+        group.start_send(root, x.reshape(-1))
+        return None
+    parts = [x.reshape(-1) if peer == root else await group.recv(peer) for peer in range(group.size)]
+    return np.array(parts, x.dtype).reshape(group.size, *x.shape)
+
+
+async def scatter(group: Group, x: Array | None, root: int, state: None) -> Array:
+    if x is None:
+        return await group.recv(root)
+    for step in range(1, group.size):
+        peer = (root + step) % group.size
+        group.start_send(peer, x[peer, ...])
+    return x[root, ...].copy()
+
+
+async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
+    copies = np.broadcast_to(x, (group.size, *x.shape)) if group.rank == root else None
+    return (await scatter(group, copies, root, state)).reshape(x.shape)
+
+
+async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
+    parts = await gather(group, x.reshape(-1), root, state)
+    return None if parts is None else fold(op, list(parts)).reshape(x.shape)
+
+
+async def barrier(group: Group, state: None) -> None:
+    await allgather(group, np.empty(0), state)
+
+
+async def dispatch(
+    group: Group, tokens: Array, experts: Array, num_experts: int, state: None, compress: str | None = None
+) -> Dispatched:
+    routing = Routing(tokens, experts, num_experts, group.size, compress)
+    records = [routing.records[routing.bound_for(peer)] for peer in range(group.size)]
+    return routing.unpack(group.rank, await alltoall(group, records, state))
+
+
+async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array, state: None) -> Array:
+    returned = await alltoall(group, [outputs[rows] for rows in got._rows_by_source()], state)
+    result = np.zeros((len(weights), outputs.shape[1]), outputs.dtype)
+    for token, terms in got._terms(weights):
+        rows = [returned[rank][row] for rank, row, _ in terms]
+        result[token] = weighted_sum(rows, [weight for *_, weight in terms])
+    return result

@@ -1,0 +1,86 @@
+"""A binomial tree: log2(n) steps, each with the whole tensor. Rank `root + p` has the place p in it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fabriclab.core.arithmetic import fold
+from fabriclab.core.dtypes import Array
+
+if TYPE_CHECKING:
+    from fabriclab.nodes.program.group import Group
+
+
+# Below this, waiting for an acknowledgement costs more than sharing the link.
+_WORTH_WAITING_BYTES = 128 * 2**10
+
+
+def _family(group: Group, root: int) -> tuple[int | None, list[tuple[int, int]]]:
+    """The parent, and each child with its distance in places. A child at distance d heads d places."""
+    place = (group.rank - root) % group.size
+    reach = min(place & -place or group.size, group.size - place)
+    distances = [1 << bit for bit in range((reach - 1).bit_length())]
+    parent = (group.rank - (place & -place)) % group.size if place else None
+    return parent, [((group.rank + distance) % group.size, distance) for distance in distances]
+
+
+async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
+    parent, children = _family(group, root)
+    if parent is not None:
+        x = (await group.recv(parent)).reshape(x.shape)
+    for child, _ in reversed(children):
+        # One at a time, since sharing the link would make the biggest subtree wait for the others.
+        sent = group.start_send(child, x)
+        if x.nbytes > _WORTH_WAITING_BYTES:
+            await sent
+    return x
+
+
+async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
+    parent, children = _family(group, root)
+    total = fold(op, [x, *[(await group.recv(child)).reshape(x.shape) for child, _ in children]])
+    if parent is None:
+        return total
+    group.start_send(parent, total)
+    return None
+
+
+async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:
+    parent, children = _family(group, root)
+    subtree = np.concatenate(
+        [x.reshape(1, -1), *[await group.recv(child) for child, _ in children]], dtype=x.dtype
+    )
+    if parent is None:
+        return np.roll(subtree, root, axis=0).reshape(group.size, *x.shape)
+    group.start_send(parent, subtree)
+    return None
+
+
+async def scatter(group: Group, x: Array | None, root: int, state: None) -> Array:
+    parent, children = _family(group, root)
+    subtree = await group.recv(parent or 0) if x is None else np.roll(x, -root, axis=0)
+    for child, distance in reversed(children):
+        group.start_send(child, subtree[distance : 2 * distance])
+    return subtree[0, ...].copy()
+
+
+async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
+    total = await reduce(group, x, 0, op, state)
+    return await broadcast(group, x if total is None else total, 0, state)
+
+
+async def allgather(group: Group, x: Array, state: None) -> Array:
+    whole = await gather(group, x, 0, state)
+    return await broadcast(
+        group, np.empty((group.size, *x.shape), x.dtype) if whole is None else whole, 0, state
+    )
+
+
+async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
+    return (await scatter(group, await reduce(group, x, 0, op, state), 0, state)).reshape(x.shape[1:])
+
+
+async def barrier(group: Group, state: None) -> None:
+    await allreduce(group, np.empty(0), "sum", state)

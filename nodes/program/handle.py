@@ -1,0 +1,37 @@
+"""What the calls that do not wait return."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+from fabriclab.nodes.xpu.waits import Waits
+
+T = TypeVar("T")
+
+
+class Handle(Generic[T]):
+    """A transfer that is under way. Await it, any number of times or not at all."""
+
+    def __init__(
+        self,
+        waits: Waits,
+        future: asyncio.Future[Any],
+        what: str,
+        peers: Sequence[int],
+        finish: Callable[[Any], T] | None = None,
+    ) -> None:
+        self._waits = waits
+        self._future = future
+        self._what = what
+        self._peers = peers
+        self._finish = finish
+
+    def done(self) -> bool:
+        """Whether awaiting it would return, or raise, at once."""
+        return self._future.done()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        value = yield from self._waits.on(asyncio.shield(self._future), self._what, self._peers).__await__()
+        return self._finish(value) if self._finish else None  # type: ignore[return-value]

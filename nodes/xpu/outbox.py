@@ -1,0 +1,68 @@
+"""The sending side of messages: eager while they are small and few, and by rendezvous otherwise."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from functools import partial
+
+from fabriclab.core.dtypes import Array, name_of, snapshot
+from fabriclab.core.offload import Tree
+from fabriclab.nodes.xpu.descriptors import Enclosure, Letter, Proceed, Refund
+from fabriclab.nodes.xpu.transfers import Landing, Transfers
+from fabriclab.nodes.xpu.waits import Waits, settle
+
+EAGER_BYTES = 64 * 2**10
+# The most that one sender's unreceived messages take of a receiver's memory.
+ALLOWANCE = 4 * 2**20
+_BYTES_PER_LETTER = 64
+
+
+class Outbox:
+    def __init__(self, transfers: Transfers, waits: Waits) -> None:
+        self._transfers = transfers
+        self._waits = waits
+        self._sent: Counter[int] = Counter()
+        self._charged: Counter[int] = Counter()
+        # By peer and letter number.
+        self._held: dict[tuple[int, int], tuple[memoryview, asyncio.Future[None]]] = {}
+        transfers.accept(
+            Proceed, lambda peer, proceed, _: Landing(None, partial(self._proceed, peer, proceed))
+        )
+        transfers.accept(Refund, lambda peer, refund, _: Landing(None, partial(self._refund, peer, refund)))
+
+    def post(self, group: int, peer: int, tag: int, array: Array, *, expected: bool) -> asyncio.Future[None]:
+        """Sends a copy of `array`. The future ends when the peer's NIC has all of it.
+
+        An `expected` message is part of a collective, whose size the peer has agreed to hold.
+        """
+        number, data, future = self._sent[peer], snapshot(array), self._waits.new_future()
+        letter = Letter(number, group, tag, name_of(array.dtype), array.shape)
+        self._sent[peer] += 1
+        if not expected:
+            charge = len(data) + _BYTES_PER_LETTER
+            letter.enclosed = len(data) <= EAGER_BYTES and self._charged[peer] + charge <= ALLOWANCE
+            letter.charge = charge if letter.enclosed else 0
+            self._charged[peer] += letter.charge
+        if letter.enclosed:
+            self._transfers.send(peer, letter, data, partial(settle, future, peer))
+        else:
+            self._held[peer, number] = (data, future)
+            self._transfers.send(peer, letter)
+        return future
+
+    def multicast(self, group: int, trees: list[Tree], tag: int, array: Array) -> None:
+        """Sends one copy up, which the engines bring to every member of the trees."""
+        letter = Letter(None, group, tag, name_of(array.dtype), array.shape)
+        self._transfers.multicast(trees, letter, snapshot(array))
+
+    def on_unreachable(self, peer: int) -> None:
+        for key in [key for key in self._held if key[0] == peer]:
+            settle(self._held.pop(key)[1], peer, False)
+
+    def _proceed(self, peer: int, proceed: Proceed) -> None:
+        if held := self._held.pop((peer, proceed.letter), None):
+            self._transfers.send(peer, Enclosure(proceed.letter), held[0], partial(settle, held[1], peer))
+
+    def _refund(self, peer: int, refund: Refund) -> None:
+        self._charged[peer] -= refund.amount

@@ -1,0 +1,89 @@
+"""The figures of one row of a sweep, from what its ranks measured."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fabriclab.core.dtypes import item_size
+from fabriclab.core.units import US
+from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
+from fabriclab.orchestrator.run.result import Result
+
+Row = dict[str, Any]
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """nccl-tests' ratio of bus bandwidth to algorithm bandwidth. It has none for MoE, where we use 1."""
+    if collective in ("broadcast", "reduce", "dispatch", "combine"):
+        return 1
+    return (2 if collective == "allreduce" else 1) * (ranks - 1) / ranks
+
+
+def row_of(job: Job, result: Result, warmup: int, checked: bool) -> Row:
+    measured = [rank.result for rank in result.ranks if rank.result]
+    program = job.program
+    assert isinstance(program, CollectiveProgram | PairProgram)
+    row = (
+        _pair_row(program, measured[0])
+        if isinstance(program, PairProgram)
+        else _collective_row(program, measured, warmup)
+    )
+    return row | {"wrong": sum(each["wrong"] for each in measured) if checked else None}
+
+
+def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int) -> Row:
+    # From when the last rank starts an iteration to when the last ends it. Back to back, these add up
+    # to the whole time, however far some ranks run ahead.
+    starts, ends = (np.max([each[edge] for each in measured], axis=0) for edge in ("starts", "ends"))
+    times, ranks = (ends - starts)[warmup:] / US, len(measured)
+    rate = _gigabytes_per_second(program.size, times.mean())
+    in_pieces = bus_factor(program.collective, 2) < 1
+    return {
+        "size": program.size,
+        "count": program.size // item_size(program.dtype) // (ranks if in_pieces else 1),
+        "dtype": program.dtype,
+        "op": program.op if program.collective in REDUCING else None,
+        "root": program.root if program.collective in ROOTED else None,
+        "algo": Path(program.algo).name,
+        "time_us": float(times.mean()),
+        "algbw_GBps": rate,
+        "busbw_GBps": rate * bus_factor(program.collective, ranks),
+        **_percentiles(times, 50, 95, 99),
+    }
+
+
+def _pair_row(program: PairProgram, measured: Row) -> Row:
+    times, ends = np.array(measured["latencies"]) / US, np.array(measured["stream_ends"]) / US
+    rate = _gigabytes_per_second(program.size * len(ends), ends[-1])
+    # The best stretch of half the stream, which leaves out the wait for the first completion.
+    half = len(ends) // 2
+    peak = _gigabytes_per_second(program.size * half, (ends[half:] - ends[: len(ends) - half]).min())
+    return {
+        "size": program.size,
+        "iterations": program.iters,
+        "time_us": float(times.mean()),
+        "min_us": float(times.min()),
+        "max_us": float(times.max()),
+        "stdev_us": float(times.std()),
+        **_percentiles(times, 50, 95, 99, 99.9),
+        "algbw_GBps": rate,
+        "busbw_GBps": rate,
+        "peak_GBps": max(peak, rate),
+        "messages_per_us": float(len(ends) / ends[-1]),
+    }
+
+
+def _gigabytes_per_second(size: int, microseconds: float) -> float:
+    return float(size / microseconds / 1000) if microseconds else 0.0
+
+
+def _percentiles(times: Any, *shares: float) -> Row:
+    """Each is a time that was measured, not one between two."""
+    figures = np.percentile(times, shares, method="inverted_cdf")
+    return {
+        f"p{share}_us".replace(".", ""): float(figure) for share, figure in zip(shares, figures, strict=True)
+    }

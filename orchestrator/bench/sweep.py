@@ -1,0 +1,133 @@
+"""The jobs of a sweep. Each row is a job of its own, on a fresh fabric."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from fabriclab.core import values
+from fabriclab.core.arithmetic import OPS
+from fabriclab.core.dtypes import FLOATS, REDUCIBLE, item_size, parse_dtype
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.units import parse_size
+from fabriclab.nodes.collectives.choice import COLLECTIVES, REDUCING, ROOTED, parse_collective
+from fabriclab.nodes.jobs.point_to_point import OPERATIONS, WORD_OPERATIONS
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
+from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.run.job import JobRequest, build_job, count_ranks, option
+from fabriclab.orchestrator.topology.load import Topology
+
+_MAX_ROWS = 10_000
+_FLAGS = {"dtype": "-d", "op": "-o", "root": "-r", "algo": "--algo", "ranks": "--ranks", "params": "--param"}
+
+
+@dataclass
+class SweepRequest:
+    """The flags as typed; None for one that was left out."""
+
+    name: str
+    first: str | None
+    last: str | None
+    factor: str | None
+    increment: str | None
+    iters: str | None
+    warmup: str
+    dtype: str | None
+    op: str | None
+    root: str | None
+    checked: str
+    algo: str | None
+    ranks: str | None
+    params: Mapping[str, Any]
+
+
+class Sweep:
+    def __init__(self, request: SweepRequest, topology: Topology) -> None:
+        self.is_pair = request.name.lower() in OPERATIONS
+        self.name = request.name.lower() if self.is_pair else _collective_named(request.name)
+        self.ranks = count_ranks(request.ranks, topology, _FLAGS.__getitem__)
+        with option("-n"):
+            self.iters = whole_number(request.iters or (100 if self.is_pair else 20), 1, 10**7)
+        with option("-w"):
+            self.warmup = whole_number(request.warmup, 0, 10**7)
+        with option("-c"):
+            self.checked = whole_number(request.checked, 0, 10**7) > 0
+        self.sizes, self.step = _sizes(request, "64K" if self.is_pair else "1M")
+        self.jobs = self._pair_jobs(request) if self.is_pair else self._collective_jobs(request, topology)
+
+    def _pair_jobs(self, request: SweepRequest) -> list[Job]:
+        for key in ("dtype", "op", "root", "algo", "params"):
+            if getattr(request, key):
+                raise ConfigError(f"{_FLAGS[key]} is for collectives, not for {self.name}; leave it out")
+        if self.ranks < 2:
+            raise ConfigError(f"{self.name} runs between two ranks, and there is only one; use -g 2")
+        sizes = [8] if self.name in WORD_OPERATIONS else self.sizes
+        programs = (PairProgram(self.name, size, self.iters, self.warmup) for size in sizes)
+        return [Job(program, self.ranks, values.pack({})) for program in programs]
+
+    def _collective_jobs(self, request: SweepRequest, topology: Topology) -> list[Job]:
+        every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
+        with option("-d"):
+            dtypes = list(every_dtype) if request.dtype == "all" else [parse_dtype(request.dtype or "fp32")]
+        ops: list[Any] = (
+            [*OPS][: None if self.name in REDUCING else 1] if request.op == "all" else [request.op]
+        )
+        every_root = range(self.ranks if self.name in ROOTED else 1)
+        roots: list[Any] = list(every_root) if request.root == "all" else [request.root]
+        sizes = [0] if self.name == "barrier" else self.sizes
+        if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
+            raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
+        jobs = []
+        for dtype, op, root, size in itertools.product(dtypes, ops, roots, sizes):
+            whole, iters = size - size % item_size(dtype), self.warmup + self.iters
+            wanted = JobRequest(
+                None, None, self.name, whole, dtype, op, request.algo, iters, root, self.ranks, request.params
+            )
+            jobs.append(build_job(wanted, topology, lambda key: _FLAGS.get(key, key)))
+        programs = [job.program for job in jobs if isinstance(job.program, CollectiveProgram)]
+        settings = {
+            "measured": True,
+            "checked": self.checked,
+            "max_bytes": max(each.max_bytes for each in programs),
+        }
+        return [
+            replace(job, program=replace(program, **settings))
+            for job, program in zip(jobs, programs, strict=True)
+        ]
+
+
+def _collective_named(name: str) -> str:
+    try:
+        return parse_collective(name)
+    except ConfigError:
+        raise ConfigError(
+            f"'{name}' is not a benchmark; {suggest(name, (*OPERATIONS, *COLLECTIVES))}"
+        ) from None
+
+
+def _sizes(request: SweepRequest, default_last: str) -> tuple[list[int], str]:
+    """The sizes, and the step in nccl-tests' words. As there, a range with no -f steps by -i."""
+    with option("-e"):
+        last = parse_size(request.last or default_last)
+    with option("-b"):
+        first = parse_size(request.first) if request.first else min(8, last)
+        last = last if request.last else max(first, last)
+        if first > last:
+            raise ConfigError(f"{request.first} is more than -e {request.last}; swap them")
+    with option("-f"):
+        stepped = request.increment or (request.first and request.last)
+        factor = whole_number(request.factor or (1 if stepped else 2), 1, 2**40)
+    with option("-i"):
+        increment = parse_size(request.increment or "1M")
+        if factor == 1 and (not increment or (last - first) // increment >= _MAX_ROWS):
+            raise ConfigError(f"gives more than {_MAX_ROWS:,} sizes; use a larger step, or -f 2")
+    if factor == 1:
+        return list(range(first, last + 1, increment)), f"{increment}(bytes)"
+    sizes = [first]
+    while (size := sizes[-1] * factor or 1) <= last:
+        sizes.append(size)
+    return sizes, f"{factor}(factor)"

@@ -1,0 +1,1 @@
+"""What a switch computes. `fabriclab.core.offload` describes its exchanges with the nodes."""

@@ -1,0 +1,56 @@
+"""Copies a frame to every branch of its tree."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+from fabriclab.core.device import Context
+from fabriclab.core.offload import CREDIT_LOT, Copy, Spent, Spread, Tree, encode
+from fabriclab.transport.endpoint import Endpoint
+
+
+@dataclass(slots=True, eq=False)
+class _Held:
+    origin: int
+    unacknowledged: set[int]
+
+
+class Multicast:
+    def __init__(self, context: Context, endpoint: Endpoint) -> None:
+        self._counters = context.counters
+        self._endpoint = endpoint
+        self.held: dict[_Held, None] = {}
+        self._credit_owed: Counter[int] = Counter()
+
+    def spread(self, tree: Tree, copy: Copy, payload: memoryview) -> None:
+        for_members = encode(copy)
+        branches = {
+            child.engine if isinstance(child, Tree) else child: (
+                encode(Spread(child, copy)) if isinstance(child, Tree) else for_members
+            )
+            for child in tree.children
+        }
+        frame = _Held(copy.origin, set(branches))
+        self.held[frame] = None
+        self._counters.switch_copies += len(branches)
+        for peer, descriptor in branches.items():
+            settle = partial(self._settle, frame, peer)
+            self._endpoint.send(peer, descriptor, payload, ack_at_once=False, on_delivered=settle)
+
+    def on_unreachable(self, peer: int) -> None:
+        for frame in list(self.held):
+            self._settle(frame, peer)
+
+    def _settle(self, frame: _Held, peer: int) -> None:
+        if peer not in frame.unacknowledged:
+            return
+        frame.unacknowledged.remove(peer)
+        if frame.unacknowledged:
+            return
+        del self.held[frame]
+        self._credit_owed[frame.origin] += 1
+        if self._credit_owed[frame.origin] == CREDIT_LOT:
+            del self._credit_owed[frame.origin]
+            self._endpoint.send(frame.origin, encode(Spent()), express=True, ack_at_once=False)

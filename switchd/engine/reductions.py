@@ -1,0 +1,168 @@
+"""Reductions that members push: allreduce, reduce and reduce_scatter, alone or as a tier of a tree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from fabriclab.core.arithmetic import accumulate, finish, wide_type
+from fabriclab.core.device import Context
+from fabriclab.core.dtypes import Array, dtype_named, snapshot
+from fabriclab.core.frames import NO_BYTES
+from fabriclab.core.offload import Contribution, Credit, Join, Message, Outcome, Withdraw, encode
+from fabriclab.switchd.engine.slots import Slots
+from fabriclab.transport.endpoint import Endpoint
+
+
+@dataclass(slots=True)
+class _Member:
+    position: int
+    wants: tuple[int, int]
+    told: int = -1
+
+
+class _Reduction:
+    def __init__(self, context: Context, endpoint: Endpoint, pool: Slots, terms: Join) -> None:
+        self.terms = terms
+        self.members: dict[int, _Member] = {}
+        self._context = context
+        self._endpoint = endpoint
+        self._pool = pool
+        self._chunks = terms.chunks
+        self._dtype = dtype_named(terms.dtype)
+        self._wide = wide_type(self._dtype, terms.op)
+        # A slot holds every member's operand, so that arrival order cannot change the bits.
+        self._slots: dict[int, dict[int, Array]] = {}
+        self._agreed = False
+        # Chunks that the tier above has a slot for, that have one here, and that are summed here.
+        self._allowed = self._granted = self._summed = 0
+        self._bytes_from_above = 0
+        self._result_follows = False
+
+    @property
+    def is_over(self) -> bool:
+        return self._agreed and self._summed == self._chunks and not self._bytes_from_above
+
+    def slots_held(self) -> int:
+        return len(self._slots)
+
+    def slots_wanted(self) -> int:
+        return self._allowed - self._granted
+
+    def take_slots(self, count: int) -> None:
+        for chunk in range(self._granted, self._granted + count):
+            self._slots[chunk] = {}
+        self._granted += count
+        if not self._result_follows:
+            self._tell_members(0, NO_BYTES)
+
+    def join(self, peer: int, terms: Join) -> None:
+        self.members[peer] = _Member(terms.seat.position, terms.wants)
+        if len(self.members) < terms.seat.members:
+            return
+        if terms.above is None:
+            self.on_credit(self._chunks)
+            return
+        wants = [each.wants for each in self.members.values() if each.wants[0] < each.wants[1]]
+        first, end = min((w[0] for w in wants), default=0), max((w[1] for w in wants), default=0)
+        self._bytes_from_above = end - first
+        joining = replace(terms, seat=terms.above, above=None, wants=(first, end))
+        self._endpoint.send(terms.above.engine, encode(joining))
+
+    def on_credit(self, limit: int, offset: int = 0, result: memoryview = NO_BYTES) -> None:
+        self._agreed = True
+        self._allowed = max(self._allowed, limit)
+        self._bytes_from_above -= len(result)
+        self._move_on(0, offset, result)
+
+    def contribute(self, peer: int, chunk: int, operand: memoryview) -> None:
+        slot = self._slots[chunk]
+        dtype = self._dtype if peer < self._context.fabric.xpus else self._wide
+        slot[self.members[peer].position] = np.frombuffer(operand, dtype)
+        if len(slot) == len(self.members):
+            self._reduce(chunk)
+
+    def _reduce(self, chunk: int) -> None:
+        terms, slot = self.terms, self._slots.pop(chunk)
+        total = accumulate(terms.op, [slot[position] for position in range(len(slot))], self._wide)
+        self._context.counters.switch_reductions += 1
+        self._summed += 1
+        result = NO_BYTES
+        if terms.above is None:
+            result = snapshot(finish(terms.op, total, self._dtype, terms.ranks))
+        else:
+            descriptor, last = encode(Contribution(terms.key, chunk)), self._summed == self._chunks
+            self._endpoint.send(terms.above.engine, descriptor, snapshot(total), ack_at_once=last)
+        self._move_on(1, chunk * terms.chunk_bytes, result)
+
+    def _move_on(self, released: int, offset: int, result: memoryview) -> None:
+        self._result_follows = True
+        self._pool.update(self, released)
+        self._result_follows = False
+        self._tell_members(offset, result)
+
+    def _tell_members(self, offset: int, result: memoryview) -> None:
+        """Credit rides on results. Without one it goes when half of what a member was told is used."""
+        key, limit, end = self.terms.key, self._granted, offset + len(result)
+        whole, last = encode(Outcome(key, limit, offset)), self.is_over
+        for peer, member in self.members.items():
+            first, stop = member.wants
+            if first <= offset < end <= stop:
+                self._endpoint.send(peer, whole, result, ack_at_once=last)
+            elif (first := max(first, offset)) < (stop := min(stop, end)):
+                part = result[first - offset : stop - offset]
+                self._endpoint.send(peer, encode(Outcome(key, limit, first)), part)
+            elif limit - member.told >= max(1, member.told - self._summed):
+                self._endpoint.send(peer, encode(Credit(key, limit)))
+            else:
+                continue
+            member.told = limit
+
+    def engines_around(self) -> list[int]:
+        above = [self.terms.above.engine] if self.terms.above else []
+        return above + [peer for peer in self.members if peer >= self._context.fabric.xpus]
+
+    def abandon(self) -> None:
+        held, self._slots, self._allowed = len(self._slots), {}, self._granted
+        self._pool.update(self, held)
+
+
+class Reductions:
+    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots) -> None:
+        self._context = context
+        self._endpoint = endpoint
+        self._slots = slots
+        self.active: dict[int, _Reduction] = {}
+
+    def on_message(self, peer: int, message: Message, payload: memoryview) -> None:
+        assert isinstance(message, Contribution | Credit | Join | Withdraw), message
+        reduction = self.active.get(message.key)
+        if isinstance(message, Join):
+            reduction = reduction or _Reduction(self._context, self._endpoint, self._slots, message)
+            self.active[message.key] = reduction
+            reduction.join(peer, message)
+        elif reduction is None:
+            return  # It ended while this was on its way.
+        elif isinstance(message, Contribution):
+            reduction.contribute(peer, message.chunk, payload)
+        elif isinstance(message, Credit):
+            reduction.on_credit(message.limit, message.offset if isinstance(message, Outcome) else 0, payload)
+        else:
+            self._abandon(reduction, peer)
+        if reduction.is_over:
+            self.active.pop(message.key, None)
+
+    def on_unreachable(self, peer: int) -> None:
+        for reduction in list(self.active.values()):
+            if peer in reduction.members or peer in reduction.engines_around():
+                self._abandon(reduction, peer)
+
+    def _abandon(self, reduction: _Reduction, because_of: int) -> None:
+        """Frees its slots and releases no partial sum. The orchestrator tells the ranks why."""
+        if self.active.pop(reduction.terms.key, None):
+            reduction.abandon()
+            for engine in reduction.engines_around():
+                if engine != because_of:
+                    self._endpoint.send(engine, encode(Withdraw(reduction.terms.key)))
