@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
@@ -95,7 +96,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     report = yield
     made = item.stash.get(_FABRIC, None)
     if made and report.failed and hasattr(report.longrepr, "addsection"):
-        command = ["pytest", item.config.cwd_relative_nodeid(item.nodeid), f"--fabric-seed={made.seed}"]
+        file = os.path.relpath(item.path, item.config.invocation_params.dir)
+        command = ["pytest", f"{file}::{item.nodeid.partition('::')[2]}", f"--fabric-seed={made.seed}"]
         command += [f"--fabric-workers={made._workers}"] if made._workers else []
         report.longrepr.addsection("repeat this run with", shlex.join(command))  # type: ignore[union-attr]
     return report

@@ -69,7 +69,8 @@ class NcclTests(_Table):
         yield "#"
         yield f"#{'bytes':>11}{'p50 (us)':>11}{'p95 (us)':>11}{'p99 (us)':>11}  algorithm"
         for row in rows:
-            yield f"#{row['size']:>11}{''.join(f'{_short(row[key]):>11}' for key in _PERCENTILES)}  {row['algo']}"
+            times = "".join(f"{_short(row[key]):>11}" for key in _PERCENTILES)
+            yield f"#{row['size']:>11}{times}  {row['algo']}"
 
 
 class Perftest(_Table):
@@ -83,8 +84,8 @@ class Perftest(_Table):
         yield f" Times are virtual. Latency is {'the round trip' if is_round_trip else 'half a ping-pong'}."
         yield _RULE
         yield (
-            " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]"
-            "   99% percentile[usec]   99.9% percentile[usec]"
+            " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]"
+            "    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec]"
         )
 
     def row(self, row: Row) -> Iterator[str]:
@@ -106,7 +107,8 @@ class Perftest(_Table):
         yield " #bytes     #iterations    BW peak[MiB/sec]    BW average[MiB/sec]   MsgRate[Mpps]"
         for row in rows:
             peak, mean = row["peak_GBps"] * _MIB_PER_GB, row["algbw_GBps"] * _MIB_PER_GB
-            yield f" {row['size']:<11}{row['iterations']:<15}{peak:<20.2f}{mean:<22.2f}{row['messages_per_us']:.6f}"
+            rates = f"{peak:<20.2f}{mean:<22.2f}{row['messages_per_us']:.6f}"
+            yield f" {row['size']:<11}{row['iterations']:<15}{rates}"
         yield _RULE
         if wrong := sum(row["wrong"] or 0 for row in rows):
             yield f" FAILED: {wrong} elements were wrong"

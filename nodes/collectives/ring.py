@@ -36,7 +36,7 @@ async def allgather(group: Group, x: Array, state: None) -> Array:
 
 
 async def _go_round(group: Group, pieces: list[Array], first: int, op: str | None) -> None:
-    """Sends the piece `first`, then each one that arrives, with its own share folded in if there is an `op`."""
+    """Sends the piece `first`, then each one that arrives, with its own share folded in by `op`."""
     size = group.size
     for step in range(size - 1):
         group.start_send((group.rank + 1) % size, pieces[(first - step) % size])

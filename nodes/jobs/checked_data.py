@@ -1,8 +1,8 @@
 """Seeded inputs whose right result every rank can work out alone, in linear time.
 
-In a reduction each element draws one of 256 rows from a table, and the ranks take the row's entries in turn, so the
-result is the row's own sum, least or greatest, whatever the number of ranks. The entries of a sum are
-never 0, and small enough that every partial sum is exact in the dtype, so any order of additions
+In a reduction each element draws one of 256 rows from a table, and the ranks take the row's entries in
+turn, so the result is the row's own sum, least or greatest, whatever the number of ranks. The entries of a
+sum are never 0, and small enough that every partial sum is exact in the dtype, so any order of additions
 gives the same bits. A row has at most 128 entries. Further ranks hold a filler that changes nothing,
 and the turns shift from one element to the next, so every rank counts in every few elements.
 """
@@ -112,7 +112,7 @@ class MovedData:
 
 
 def differences(got: object, expected: Array | None) -> tuple[int, str]:
-    """How many elements are wrong, and how. Compares bits, so neither -0.0 nor a NaN passes for another value."""
+    """How many elements are wrong, and how. Compares bits, so -0.0 does not pass for 0."""
     if expected is None:
         return (0, "") if got is None else (1, "is not None, though this rank gets nothing")
     if not isinstance(got, np.ndarray) or (got.shape, got.dtype) != (expected.shape, expected.dtype):

@@ -41,13 +41,13 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
 
 
 async def _check_barrier(job: CollectiveProgram, xpu: Xpu, measured: Measurement) -> None:
-    """A barrier returns no data. It is right if, in one more round, nobody leaves before the last has come."""
+    """A barrier returns no data. In one more round, nobody may leave before the last has come."""
     late = xpu._services.context.fabric.transport.round_trip * 4 * xpu.size
     await asyncio.sleep(late / SECOND * (xpu.rank == xpu._seed % xpu.size))
     came = xpu.now
     await xpu.barrier(job.algo)
     left = xpu.now
-    last = await xpu._collective("arrivals", lambda scope: scope.allreduce(came, "max", "tree"))
+    last = float(await xpu._collective("arrivals", lambda scope: scope.allreduce(came, "max", "tree")))
     if left < last and not job.measured:
         raise WrongResult(f"rank {xpu.rank} left the barrier {format_time((last - left) * SECOND)} too early")
     measured.wrong += int(left < last)

@@ -81,7 +81,7 @@ class Group(Messaging):
         return result
 
     async def alltoall(self, xs: Sequence[Any] | Array, algo: Algo = None) -> list[Array]:
-        """`xs[r]` goes to rank r, and the result has what each rank sent here. Lengths may differ, or be 0."""
+        """`xs[r]` goes to rank r, and the result has what each sent here. Lengths may differ, or be 0."""
         if not hasattr(xs, "__len__") or len(xs) != self.size:
             raise ConfigError(f"alltoall takes a list of {self.size} arrays, one for each rank")
         parts = [own_copy(x) for x in xs]

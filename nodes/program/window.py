@@ -91,7 +91,7 @@ class Window:
         return self._scalar(await self._services.waits.on(loaded, f"load on rank {member}", (member,)))
 
     async def store(self, peer: int, index: int, value: Any) -> None:
-        """Writes one element, and returns at once. Nothing that this rank does to that peer later passes it."""
+        """Writes one element, and returns at once. No later access to that peer passes it."""
         (member, index), loadstore = self._word(peer, index, write=True), self._services.loadstore
         loadstore.store(member, self._key, index, one_element(value, self._dtype))
         if loadstore.posted[member] - loadstore.fenced[member] >= _MAX_POSTED:

@@ -82,7 +82,7 @@ class Transfers:
     def multicast(
         self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
     ) -> None:
-        """The bursts take the trees in turn. With the `address` that these were registered at, they carry that."""
+        """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
         number, size = next(self._numbers), len(payload)
 
         def burst_at(tree: Tree, offset: int) -> Burst:

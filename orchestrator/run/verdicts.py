@@ -55,7 +55,7 @@ class Judge:
         return _apply(states, rule)
 
     def certain_verdicts(self, states: list[RankState], dead_channels: frozenset[int]) -> Verdicts:
-        """What can be said while other things are still due: calls differ, or a peer that was given up on is still cut off."""
+        """What can be said while other things are due: calls differ, or a silent peer is still cut off."""
         if (found := self.mismatches(states)) or not (self._reaches and dead_channels):
             return found
         present = self._reach(dead_channels)

@@ -7,7 +7,7 @@ import pytest
 
 from fabriclab import PeerUnreachable
 from fabriclab.switchd.egress import Egress
-from fabriclab.switchd.engine import Engine
+from fabriclab.switchd.engine.engine import Engine
 from fabriclab.switchd.switch import Switch
 from fabriclab.transport.sender import Sender
 from tests.support import HOSTILE, returned, run
@@ -63,14 +63,16 @@ def test_reductions_in_flight_together_share_the_slots(peak, slots):
         xs = [np.full(5000, xpu.rank + i, np.int32) for i in range(5)]
         return [int(y.min()) for y in await asyncio.gather(*(xpu.allreduce(x, algo="switch") for x in xs))]
 
-    used = peak(Engine, "_on_message", lambda it: sum(len(each.slots) for each in it._reductions.values()))
+    used = peak(
+        Engine, "_on_message", lambda it: sum(each.slots_held() for each in it._reductions.active.values())
+    )
     assert returned(run(main, 4, set={**HOSTILE, "switch.reduce_slots": slots})) == [[6, 10, 14, 18, 22]] * 4
     assert max(used) == slots
     assert used[-1] == 0
 
 
 def test_a_failed_reduction_gives_its_slots_back(peak):
-    free = peak(Switch, "finish", lambda switch: switch.engine.free_slots)
+    free = peak(Switch, "finish", lambda switch: switch.engine.slots.free)
     with pytest.raises(PeerUnreachable):
         run(faults=["down=nic3-sw0,at=5us"])
     assert set(free) == {256}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fabriclab import PeerUnreachable, WrongResult
-from fabriclab.switchd import engine
+from fabriclab.switchd.engine import reductions
 from fabriclab.transport import endpoint, receiver, sender, timing
 from tests.support import returned, run
 
@@ -85,11 +85,11 @@ def test_adding_in_order_of_arrival_would_change_the_bits(monkeypatch):
         return returned(run(main, **options))[0].tobytes()
 
     assert bits(set={"links.loss": 0.1}) == bits()
-    real = engine.Engine._reduce
+    real = reductions._Reduction._reduce
 
-    def by_arrival(self, reduction, chunk):
-        reduction.slots[chunk] = dict(enumerate(reduction.slots[chunk].values()))
-        real(self, reduction, chunk)
+    def by_arrival(self, chunk):
+        self._slots[chunk] = dict(enumerate(self._slots[chunk].values()))
+        real(self, chunk)
 
-    monkeypatch.setattr(engine.Engine, "_reduce", by_arrival)
+    monkeypatch.setattr(reductions._Reduction, "_reduce", by_arrival)
     assert bits(set={"links.loss": 0.1}) != bits()

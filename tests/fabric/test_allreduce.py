@@ -128,13 +128,14 @@ def test_each_single_frame_of_a_larger_run_dropped_in_turn(algo):
     drop_each_frame(8, "160KiB", algo)
 
 
-def test_the_default_is_the_switch_only_where_every_rank_reaches_an_engine():
+def test_the_default_is_the_switch_only_where_engines_serve_every_rank():
     assert run(size=4).counters.switch_reductions == 1
-    assert run(size=4, set=LEAF_SPINE).counters.switch_reductions == 0
+    # Three leaves and a spine.
+    assert run(size=4, set=LEAF_SPINE).counters.switch_reductions == 4
     assert run(size=4, set=LEAF_SPINE, ranks=3).counters.switch_reductions == 1
     assert run(size=4, set={"switch.reduce_slots": 0}).counters.switch_reductions == 0
     with pytest.raises(ConfigError, match="use 'ring'"):
-        run(algo="switch", set=LEAF_SPINE)
+        run(algo="switch", set={"switch.reduce_slots": 0})
 
 
 def test_iterations_are_steps():

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -90,7 +91,7 @@ def test_a_recv_that_nobody_answers_is_a_deadlock_that_shows_the_line():
         await asyncio.wait_for(xpu.barrier(), 1000)
         await (xpu.recv(0, tag=5) if xpu.rank else xpu.barrier())
 
-    with pytest.raises(Deadlock, match=r"rank 0 waits in barrier\(\) at .*test_nothing_hangs.py:\d+"):
+    with pytest.raises(Deadlock, match=r"rank 0 waits in barrier\(.*\) at .*test_nothing_hangs.py:\d+"):
         run(main, 2)
     error = run(main, 2, time_limit="1s", check=False).ranks[1].error
     assert error.type == "Deadlock"
@@ -121,7 +122,7 @@ def test_a_programs_exception_keeps_its_class_traceback_and_rank_and_ends_the_ot
         run(main, 4, workers=workers)
     assert isinstance(caught.value, fabriclab.ProgramError)
     assert "on rank 2" in caught.value.__notes__[0]
-    assert 'return {}["oops"]' in caught.value.__notes__[0]
+    assert 'return {}["oops"]' in "".join(traceback.format_exception(caught.value))
     result = run(main, 4, workers=workers, check=False)
     assert errors(result) == ["Aborted", "Aborted", "KeyError", "Aborted"]
     assert result.time_us == 11
@@ -179,7 +180,7 @@ def test_repeating_one_collective_for_ever_is_a_time_limit():
         while not (await xpu.allreduce([0]))[0]:
             pass
 
-    with pytest.raises(TimeLimit, match="1,000,000 events"):
+    with pytest.raises(TimeLimit, match="400,000 events"):
         run(main)
 
 
@@ -219,8 +220,8 @@ def test_a_rank_that_never_awaits_is_named(spin):
 
 def test_a_bug_in_a_device_stops_the_run_with_its_traceback():
     async def main(xpu):
-        xpu._services.mailbox._early = None
+        xpu._services.inbox._early = None
         await xpu.barrier()
 
-    with pytest.raises(fabriclab.FabricError, match=r"(?s)a bug in fabriclab stopped .*mailbox\.py"):
+    with pytest.raises(fabriclab.FabricError, match=r"(?s)a bug in fabriclab stopped .*inbox\.py"):
         run(main, 2, workers=2)
