@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import shlex
 from collections.abc import Generator, Iterable
@@ -59,6 +60,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    for flag in ("--fabric-workers", "--fabric-seed"):
+        if (config.getoption(flag) or 0) < 0:
+            raise pytest.UsageError(f"{flag}: expected 0 or more, not {config.getoption(flag)}")
     config.addinivalue_line(
         "markers", "fabric(seeds=N): repeat a test over the seeds 0 to N - 1, or over a list of them"
     )
@@ -66,21 +70,27 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("fabric")
-    if marker is None or "fabric" not in metafunc.fixturenames:
+    if marker is None or "fabric" not in metafunc.fixturenames or not (marker.args or marker.kwargs):
         return
-    seeds = marker.kwargs.get("seeds", marker.args[0] if marker.args else None)
-    if isinstance(seeds, int):
-        seeds = range(seeds)
-    if set(marker.kwargs) - {"seeds"} or (
-        seeds is not None and not (isinstance(seeds, Iterable) and (seeds := list(seeds)))
-    ):
+    seeds = _seeds_of(marker)
+    if not seeds:
         pytest.fail(
             f"{metafunc.definition.nodeid}: write the marker as fabric(seeds=50) or fabric(seeds=[3, 7])",
             pytrace=False,
         )
-    if seeds is not None:
-        only = metafunc.config.getoption("fabric_seed")
-        metafunc.parametrize("fabric", seeds if only is None else [only], indirect=True, ids="seed{}".format)
+    only = metafunc.config.getoption("fabric_seed")
+    metafunc.parametrize("fabric", seeds if only is None else [only], indirect=True, ids="seed{}".format)
+
+
+def _seeds_of(marker: pytest.Mark) -> list[int]:
+    """Empty if the marker is malformed. No seed comes twice, since pytest would then rename its tests."""
+    try:
+        (given,) = (*marker.args, *marker.kwargs.values())
+        seeds = [*map(operator.index, given if isinstance(given, Iterable) else range(given))]
+    except (TypeError, ValueError):
+        return []
+    is_valid = set(marker.kwargs) <= {"seeds"} and all(seed >= 0 for seed in seeds)
+    return list(dict.fromkeys(seeds)) if is_valid else []
 
 
 @pytest.fixture
@@ -92,12 +102,26 @@ def fabric(request: pytest.FixtureRequest) -> Fabric:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     made = item.stash.get(_FABRIC, None)
-    if made and report.failed and hasattr(report.longrepr, "addsection"):
-        file = os.path.relpath(item.path, item.config.invocation_params.dir)
-        command = ["pytest", f"{file}::{item.nodeid.partition('::')[2]}", f"--fabric-seed={made.seed}"]
-        command += [f"--fabric-workers={made._workers}"] if made._workers else []
-        report.longrepr.addsection("repeat this run with", shlex.join(command))  # type: ignore[union-attr]
+    add_section = getattr(report.longrepr, "addsection", None)
+    if made and report.failed and add_section:
+        if call.excinfo and call.excinfo.typename == "BdbQuit":
+            add_section("breakpoint() in a worker", "A worker has no terminal; run the test with 0 workers.")
+        add_section("repeat this run with", shlex.join(_repeat_command(item, made)))
     return report
+
+
+def _repeat_command(item: pytest.Item, made: Fabric) -> list[str]:
+    invocation = item.config.invocation_params
+    file = os.path.relpath(item.path, invocation.dir)
+    command = ["pytest", f"{file}::{item.nodeid.partition('::')[2]}", f"--fabric-seed={made.seed}"]
+    if made._workers:
+        command.append(f"--fabric-workers={made._workers}")
+    # Without it, a -m in the project's settings could deselect the test.
+    if any(argument.startswith("-m") for argument in map(str, invocation.args)):
+        command += ["-m", item.config.getoption("markexpr")]
+    return command

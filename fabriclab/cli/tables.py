@@ -17,7 +17,17 @@ _MIB_PER_GB = 10**9 / 2**20
 
 
 def _columns(cells: Iterable[object]) -> str:
-    return "  ".join(f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
+    return "  ".join(f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=False))
+
+
+def _comment(cells: Iterable[object]) -> str:
+    return "#" + _columns(cells)[1:].rstrip()
+
+
+def _case(row: Row) -> tuple[object, ...]:
+    """The columns that say what a row measured."""
+    dtype, root = _NCCL_TYPES.get(row["dtype"], row["dtype"]), -1 if row["root"] is None else row["root"]
+    return row["size"], row["count"], dtype, row["op"] or "none", root
 
 
 def _short(time: float) -> str:
@@ -42,35 +52,25 @@ class NcclTests(_Table):
             f"step: {sweep.step} warmup iters: {sweep.warmup} iters: {sweep.iters} agg iters: 1 "
             f"validation: {int(sweep.checked)} graph: 0"
         )
-        yield "# Each size is measured once, out-of-place; the in-place columns repeat that measurement."
+        yield "# Each size is measured once; the in-place columns repeat that measurement."
         yield "#"
         yield f"#{'out-of-place':>74}{'in-place':>31}"
-        yield (
-            "#"
-            + _columns(("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2))[
-                1:
-            ]
-        )
-        yield (
-            "#"
-            + _columns(("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2))[1:].rstrip()
-        )
+        yield _comment(("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2))
+        yield _comment(("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2))
 
     def row(self, row: Row) -> Iterator[str]:
-        dtype, root = _NCCL_TYPES.get(row["dtype"], row["dtype"]), -1 if row["root"] is None else row["root"]
         wrong = "N/A" if row["wrong"] is None else row["wrong"]
         measured = (_short(row["time_us"]), f"{row['algbw_GBps']:.2f}", f"{row['busbw_GBps']:.2f}", wrong)
-        yield _columns((row["size"], row["count"], dtype, row["op"] or "none", root, *measured, *measured))
+        yield _columns((*_case(row), *measured, *measured))
 
     def foot(self, rows: list[Row], complete: bool) -> Iterator[str]:
         wrong = sum(row["wrong"] or 0 for row in rows)
         yield f"# Out of bounds values : {wrong} {'OK' if complete and not wrong else 'FAILED'}"
         yield f"# Avg bus bandwidth    : {statistics.fmean([row['busbw_GBps'] for row in rows] or [0]):g}"
         yield "#"
-        yield f"#{'bytes':>11}{'p50 (us)':>11}{'p95 (us)':>11}{'p99 (us)':>11}  algorithm"
+        yield _comment(("bytes", "elements", "type", "redop", "root", "p50", "p95", "p99")) + "  algorithm"
         for row in rows:
-            times = "".join(f"{_short(row[key]):>11}" for key in _PERCENTILES)
-            yield f"#{row['size']:>11}{times}  {row['algo']}"
+            yield _comment((*_case(row), *(_short(row[key]) for key in _PERCENTILES))) + f"  {row['algo']}"
 
 
 class Perftest(_Table):
@@ -112,3 +112,5 @@ class Perftest(_Table):
         yield _RULE
         if wrong := sum(row["wrong"] or 0 for row in rows):
             yield f" FAILED: {wrong} elements were wrong"
+        if not complete:
+            yield " FAILED: the sweep ended early"

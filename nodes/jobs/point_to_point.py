@@ -106,7 +106,7 @@ class _Test:
             "send": self._message,
             "atomic": add,
         }.get(job.operation, self._read)
-        batch = min(_PUSH_BATCH, self._slots) if job.operation == "push" else 1
+        batch = _PUSH_BATCH if job.operation == "push" else 1
         numbers = iter(range(0, job.iters, batch))
 
         async def keep_one_going() -> None:

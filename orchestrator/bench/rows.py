@@ -10,6 +10,7 @@ import numpy as np
 from fabriclab.core.dtypes import item_size
 from fabriclab.core.units import US
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
+from fabriclab.nodes.jobs.point_to_point import OUTSTANDING
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
 from fabriclab.orchestrator.run.result import Result
 
@@ -59,9 +60,6 @@ def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int
 def _pair_row(program: PairProgram, measured: Row) -> Row:
     times, ends = np.array(measured["latencies"]) / US, np.array(measured["stream_ends"]) / US
     rate = _gigabytes_per_second(program.size * len(ends), ends[-1])
-    # The best stretch of half the stream, which leaves out the wait for the first completion.
-    half = len(ends) // 2
-    peak = _gigabytes_per_second(program.size * half, (ends[half:] - ends[: len(ends) - half]).min())
     return {
         "size": program.size,
         "iterations": program.iters,
@@ -72,9 +70,23 @@ def _pair_row(program: PairProgram, measured: Row) -> Row:
         **_percentiles(times, 50, 95, 99, 99.9),
         "algbw_GBps": rate,
         "busbw_GBps": rate,
-        "peak_GBps": max(peak, rate),
+        "peak_GBps": _peak_rate(program.size, ends),
         "messages_per_us": float(len(ends) / ends[-1]),
     }
+
+
+def _peak_rate(size: int, ends: Any) -> float:
+    """The best of the stretches of 1, 2, 4 ... or all operations, each from its first start to its last end.
+
+    From end to end would not do: completions come in batches, and so faster than the wire.
+    """
+    count = len(ends)
+    # Past the first lot, each operation starts when an earlier one ends.
+    starts = np.concatenate([np.zeros(OUTSTANDING), ends])[:count]
+    lengths = (*(2**power for power in range(count.bit_length())), count)
+    return max(
+        _gigabytes_per_second(size * n, (ends[n - 1 :] - starts[: count - n + 1]).min()) for n in lengths
+    )
 
 
 def _gigabytes_per_second(size: int, microseconds: float) -> float:

@@ -22,7 +22,19 @@ from fabriclab.orchestrator.run.job import JobRequest, build_job, count_ranks, o
 from fabriclab.orchestrator.topology.load import Topology
 
 _MAX_ROWS = 10_000
-_FLAGS = {"dtype": "-d", "op": "-o", "root": "-r", "algo": "--algo", "ranks": "--ranks", "params": "--param"}
+_FLAGS = {
+    "first": "-b",
+    "last": "-e",
+    "factor": "-f",
+    "increment": "-i",
+    "iters": "-n",
+    "dtype": "-d",
+    "op": "-o",
+    "root": "-r",
+    "algo": "--algo",
+    "ranks": "--ranks",
+    "params": "--param",
+}
 
 
 @dataclass
@@ -47,6 +59,9 @@ class SweepRequest:
 
 class Sweep:
     def __init__(self, request: SweepRequest, topology: Topology) -> None:
+        for key, flag in _FLAGS.items():
+            if getattr(request, key) == "":
+                raise ConfigError(f"{flag}: is empty; give a value, or leave it out")
         self.is_pair = request.name.lower() in OPERATIONS
         self.name = request.name.lower() if self.is_pair else _collective_named(request.name)
         self.ranks = count_ranks(request.ranks, topology, _FLAGS.__getitem__)
@@ -72,12 +87,12 @@ class Sweep:
     def _collective_jobs(self, request: SweepRequest, topology: Topology) -> list[Job]:
         every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
         with option("-d"):
-            dtypes = list(every_dtype) if request.dtype == "all" else [parse_dtype(request.dtype or "fp32")]
+            dtypes = list(every_dtype) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
         ops: list[Any] = (
-            [*OPS][: None if self.name in REDUCING else 1] if request.op == "all" else [request.op]
+            [*OPS][: None if self.name in REDUCING else 1] if _is_all(request.op) else [request.op]
         )
         every_root = range(self.ranks if self.name in ROOTED else 1)
-        roots: list[Any] = list(every_root) if request.root == "all" else [request.root]
+        roots: list[Any] = list(every_root) if _is_all(request.root) else [request.root]
         sizes = [0] if self.name == "barrier" else self.sizes
         if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
             raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
@@ -98,6 +113,10 @@ class Sweep:
             replace(job, program=replace(program, **settings))
             for job, program in zip(jobs, programs, strict=True)
         ]
+
+
+def _is_all(value: str | None) -> bool:
+    return str(value).lower() == "all"
 
 
 def _collective_named(name: str) -> str:
