@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
+import fabriclab
 from fabriclab.cli.main import fabriclab as commands
 from fabriclab.core.counters import Counters
 from fabriclab.orchestrator.topology.schema import json_schema
-from tests.support import ROOT, cli, cli_json, write
+from tests.support import ROOT, cli, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -24,6 +25,11 @@ def blocks(language):
         for page in PAGES
         for number, block in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
     ]
+
+
+def missing(words):
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))
+    return {word for word in words if not re.search(rf"(?<!\w){word}\b", code)}
 
 
 @pytest.mark.parametrize("block", blocks("console"))
@@ -39,19 +45,18 @@ def test_commands(block, tmp_path):
 
 @pytest.mark.parametrize("block", blocks("python"))
 def test_python(block, tmp_path):
-    assert subprocess.run([sys.executable, write(tmp_path, "example.py", block)]).returncode == 0
+    runner = []
+    if "def test_" in block:
+        runner = ["-m", "pytest"]
+    elif "async def allreduce" in block:
+        runner = ["-m", "fabriclab", "run", "upn512", "--size=1KiB", "--workers=0", "--algo"]
+    command = [sys.executable, *runner, write(tmp_path, "example.py", block)]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))
 def test_topologies(block, tmp_path):
     assert cli("run", write(tmp_path, "example.yaml", block), "--workers=0").returncode == 0
-
-
-def test_the_counter_example():
-    result = cli_json(
-        "run", "upn512", "--program", ROOT / "examples/counter.py", "--workers=0", "--set=links.loss=0.1"
-    )
-    assert result["ranks"][0]["result"] == {"counter": 160, "each ticket drawn once": True}
 
 
 def test_every_key_flag_and_counter_is_in_the_manual():
@@ -60,9 +65,17 @@ def test_every_key_flag_and_counter_is_in_the_manual():
     flags = {
         flag for command in commands.commands.values() for option in command.params for flag in option.opts
     }
-    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))
-    words = {*keys, *flags, *commands.commands, *Counters.__struct_fields__}
-    assert {word for word in words if not re.search(rf"(?<!\w){word}\b", code)} == set()
+    assert missing({*keys, *flags, *commands.commands, *Counters.__struct_fields__}) == set()
+
+
+def test_every_public_call_and_result_field_is_in_the_manual():
+    classes = (fabriclab.Xpu, fabriclab.GroupWindow, fabriclab.Handle)
+    names = {name for each in classes for name in dir(each) if not name.startswith("_")}
+    assert missing({*names, *fabriclab.Result.__annotations__, *fabriclab.__all__}) == set()
+
+
+def test_every_example_is_in_the_manual():
+    assert missing(f"examples/{path.name}" for path in (ROOT / "examples").glob("[a-z]*.*")) == set()
 
 
 def test_every_path_and_link_in_the_manual_exists():
