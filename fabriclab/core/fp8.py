@@ -2,6 +2,7 @@
 
 A value x in a block whose largest magnitude is m comes back within max(|x| / 16, m / 458752), before it
 is rounded to its own dtype: E4M3 has three bits of mantissa, and steps of 2**-9 below its normal range.
+A scale is a normal fp32, so m counts as at least 448 * 2**-126.
 """
 
 from __future__ import annotations

@@ -68,9 +68,8 @@ async def gather(group: Group, x: Array, root: int, state: None) -> Array | None
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     if group.rank == root:
         nearest_first = [x, *[await group.recv(before) for _ in range(group.size - 1)]]
-        return np.array(
-            [nearest_first[(root - rank) % group.size].reshape(x.shape) for rank in range(group.size)]
-        )
+        parts = [nearest_first[(root - rank) % group.size].reshape(-1) for rank in range(group.size)]
+        return np.array(parts, x.dtype).reshape(group.size, *x.shape)
     group.start_send(after, x)
     for _ in range((group.rank - root - 1) % group.size):
         group.start_send(after, await group.recv(before))
@@ -82,7 +81,7 @@ async def scatter(group: Group, x: Array | None, root: int, state: None) -> Arra
     # The farthest rank's part goes first.
     for step in range(1, group.size - (group.rank - root) % group.size):
         group.start_send(after, await group.recv(before) if x is None else x[(root - step) % group.size, ...])
-    return await group.recv(before) if x is None else np.array(x[root])
+    return await group.recv(before) if x is None else x[root, ...].copy()
 
 
 async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:

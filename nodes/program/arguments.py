@@ -31,7 +31,10 @@ def rank_in(size: int, value: Any, error: type[FabricError] = ConfigError) -> in
 
 
 def movable(value: Any) -> Array:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ConfigError(f"expected an array, or lists of equal length, not {value!r:.80}") from None
     name_of(array.dtype)
     return array
 
@@ -79,12 +82,7 @@ def weighted_outputs(outputs: Any, got: Any, weights: Any, members: Sequence[int
     outputs, weights = own_copy(outputs), own_copy(weights)
     if not hasattr(got, "tokens") or (isinstance(got, Dispatched) and list(got._members) != list(members)):
         raise ConfigError("combine takes what this group's dispatch returned")
-    if (
-        outputs.ndim != 2
-        or len(outputs) != len(got.tokens)
-        or outputs.dtype.kind not in "biufV"
-        or outputs.dtype.names
-    ):
+    if outputs.ndim != 2 or len(outputs) != len(got.tokens) or not _is_real(outputs.dtype):
         raise ConfigError(
             f"combine takes real outputs of the shape ({len(got.tokens)}, hidden), not {outputs.shape}"
         )
@@ -92,7 +90,14 @@ def weighted_outputs(outputs: Any, got: Any, weights: Any, members: Sequence[int
         raise ConfigError(
             f"combine takes weights of the experts' shape, {got._homes.shape}, not {weights.shape}"
         )
+    if not _is_real(weights.dtype):
+        raise ConfigError(f"combine takes real weights, not {name_of(weights.dtype)}")
     return outputs, weights
+
+
+def _is_real(dtype: DType) -> bool:
+    # ml_dtypes' types have the kind V.
+    return dtype.kind in "biufV" and not dtype.names
 
 
 def as_elements(value: Any, dtype: DType) -> Array:
