@@ -7,11 +7,13 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run.job import JobRequest, build_job
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
@@ -29,6 +31,7 @@ class Options(TypedDict, total=False):
     faults: Iterable[str | Mapping[str, Any]] | None
     workers: int | None
     ranks: int | None
+    spares: int | None
     time_limit: str | None
     stall_limit: str | None
     params: Mapping[str, Any] | None
@@ -41,6 +44,7 @@ class Options(TypedDict, total=False):
     root: int | None
     iters: int | None
     verbose: int
+    out: str | os.PathLike[str] | None
 
 
 def run(
@@ -69,7 +73,7 @@ def run_quietly(
 ) -> Result:
     """Leaves the result's warnings to the caller."""
     __tracebackhide__ = True
-    return _deliver(_prepare(topology, program, options).execute(), check)
+    return _deliver(execute_and_keep(*_prepare(topology, program, options)), check)
 
 
 async def run_quietly_async(
@@ -82,7 +86,7 @@ async def run_quietly_async(
         if cancelled.is_set():
             raise asyncio.CancelledError
 
-    running = asyncio.get_running_loop().run_in_executor(None, prepared.execute, stop_if_cancelled)
+    running = asyncio.get_running_loop().run_in_executor(None, execute_and_keep, *prepared, stop_if_cancelled)
     try:
         return _deliver(await asyncio.shield(running), check)
     except asyncio.CancelledError:
@@ -91,7 +95,7 @@ async def run_quietly_async(
         raise
 
 
-def _prepare(topology: Source, program: Program, options: Options) -> Run:
+def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run, Path | None]:
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     for key in options:
         if key not in Options.__annotations__:
@@ -114,8 +118,8 @@ def _prepare(topology: Source, program: Program, options: Options) -> Run:
     )
     if not isinstance(topology, str | os.PathLike | Mapping):
         raise ConfigError(f"topology: expected a name, a path or a dict, not {topology!r:.60}")
-    loaded = load_topology(topology, changes, faults)
-    return Run(loaded, build_job(JobRequest(program, **given), loaded, str), run_options, str)
+    loaded, out = load_topology(topology, changes, faults), unused_folder(given.pop("out", None), str)
+    return Run(loaded, build_job(JobRequest(program, **given), loaded, str), run_options, str), out
 
 
 def _deliver(outcome: Outcome, check: bool) -> Result:

@@ -7,7 +7,7 @@ the bytes streamed through, so the size of a burst does not show in a transfer's
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -40,7 +40,17 @@ class Outbound(_Item, tag=1):
     receipt: int
 
 
-class StartReduction(_Item, tag=2):
+class _ForEngines(_Item):
+    """The receiver drops it if the generation has changed on the way."""
+
+    generation: int
+
+
+class ToEngine(_ForEngines, tag=12):
+    message: Outbound
+
+
+class StartReduction(_ForEngines, tag=2):
     terms: Join
 
 
@@ -74,7 +84,7 @@ class Unreachable(_Item, tag=8):
     peer: int
 
 
-class OutboundToMany(_Item, tag=9):
+class OutboundToMany(_ForEngines, tag=9):
     route: Route
     # Every engine on the route, the root first.
     engines: list[int]
@@ -82,7 +92,13 @@ class OutboundToMany(_Item, tag=9):
     payload: memoryview
 
 
-class FromEngine(_Item, tag=10):
+class Copied(_ForEngines, tag=13):
+    """A burst that came by multicast."""
+
+    burst: Inbound
+
+
+class FromEngine(_ForEngines, tag=10):
     engine: int
     message: Fetch | Fetched
     payload: memoryview
@@ -95,8 +111,8 @@ class Commands(_Item, tag=11):
     commands: memoryview
 
 
-ToNic = Outbound | OutboundToMany | Commands | StartReduction | Operand | CancelReduction
-ToXpu = Inbound | Commands | Delivered | Reduced | FromEngine | Unreachable
+ToNic = Outbound | ToEngine | OutboundToMany | Commands | StartReduction | Operand | CancelReduction
+ToXpu = Inbound | Copied | Commands | Delivered | Reduced | FromEngine | Unreachable
 # A burst and the bytes of its payload.
 Burst = tuple[ToNic, int]
 
@@ -130,6 +146,9 @@ class LinkToNic:
     def send_bursts(self, peer: int, bursts: Iterator[Burst]) -> None:
         self._transfers.setdefault(peer, deque()).append(bursts)
         self._send_next_burst()
+
+    def drop_bursts(self, to: Callable[[int], bool]) -> None:
+        self._transfers = {peer: queue for peer, queue in self._transfers.items() if not to(peer)}
 
     def _send_next_burst(self) -> None:
         now, settings = self._clock.now, self._settings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fabriclab.core.device import Context, Runtime
 from fabriclab.core.frames import Frame
-from fabriclab.core.management import Command, DeviceSummary
+from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
 from fabriclab.core.settings import FabricPlan, SwitchPlan
 from fabriclab.core.streams import stable_hash
 from fabriclab.link.port import Port, route_command
@@ -32,7 +32,7 @@ class Switch:
             self.engine.endpoint.receive(frame, ingress)
             return
         routes = self._routes
-        choices = routes.direct.get(frame.dst) or routes.by_site[self._context.fabric.site_of[frame.dst]]
+        choices = routes.direct.get(frame.dst) or routes.by_site[self._context.site_of[frame.dst]]
         out = choices[0] if len(choices) == 1 else self._choose(frame, choices)
         if self._egresses[out].admit(frame, ingress):
             self._ports[out].kick()
@@ -50,8 +50,20 @@ class Switch:
         return choices[turn % len(choices)]
 
     def obey(self, command: Command) -> None:
-        route_command(self._ports, command)
+        if isinstance(command, Notice):
+            assert command.routes
+            self._context.learn(command)
+            self._routes = command.routes
+            if command.generation is not None:
+                self.engine.start_afresh()
+            self.engine.endpoint.reroute(command.routes)
+        elif isinstance(command, Miscompute):
+            self.engine.glitches.arm(command.fault)
+        else:
+            assert isinstance(command, LinkCommand), command
+            route_command(self._ports, command)
 
-    def finish(self) -> DeviceSummary:
-        context = self._context
-        return DeviceSummary(context.name, context.counters, [port.digest for port in self._ports])
+    def summary(self) -> DeviceSummary:
+        context, digests = self._context, [port.digest for port in self._ports]
+        held = {"queued bytes": sum(self.held_by_ingress), **self.engine.held()}
+        return DeviceSummary(context.name, context.counters, digests, held=held)

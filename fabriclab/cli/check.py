@@ -46,7 +46,11 @@ def _description(topology: Topology) -> Iterator[str]:
     tiers = "the leaves, then " * bool(trees and trees[0].nearest_engine(0) != trees[0].root)
     yield row("reductions", f"in {tiers}{roots}" if trees else "on the hosts: no engine serves every xPU")
     for fault in topology.faults[:_SHOWN]:
-        yield row("fault", f"{fault.kind} {fault.target} at {format_time(fault.entry.at)}")
+        yield row(
+            "fault",
+            f"{fault} at "
+            + (format_time(fault.entry.at) if fault.entry.step is None else f"step {fault.entry.step}"),
+        )
     yield row("processes", f"{wiring.devices:,}, unless packed with --workers")
 
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from fabriclab.cli.streams import printable
-from fabriclab.core.errors import ConfigError, FabricError, suggest
+from fabriclab.core.errors import ConfigError, FabricError
 
 _JOB_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -23,6 +23,14 @@ _fault = click.option(
     "--fault", "faults", multiple=True, metavar="FAULT", help="Such as flap=nic3-sw0,at=2us,duration=5us."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
+_spares = click.option("--spares", metavar="N", help="Hold N more xPUs in reserve, for shrink(replace=True).")
+_out = click.option("--out", metavar="DIR", help="Keep the run's record in this new or empty folder.")
+_stall_limit = click.option(
+    "--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]"
+)
+_verbose = click.option(
+    "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
+)
 _algo = click.option(
     "--algo",
     metavar="NAME",
@@ -36,18 +44,14 @@ def _run_options(workers: str) -> Callable[[Callable[..., None]], Callable[..., 
         click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="Put in xpu.params."),
         _set,
         _fault,
-        click.option("--seed", default="0", metavar="N", help="The same seed gives the same run.  [0]"),
+        click.option("--seed", metavar="N", help="The same seed gives the same run.  [0]"),
         click.option("--ranks", metavar="N", help="Use the first N xPUs.  [all]"),
         click.option(
             "--workers", metavar="N", help=f"Pack devices into N processes, 0 for this one.  [{workers}]"
         ),
         click.option("--time-limit", metavar="TIME", help="Virtual time after which the job fails."),
-        click.option(
-            "--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]"
-        ),
-        click.option(
-            "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
-        ),
+        _stall_limit,
+        _verbose,
         _json,
     ]
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
@@ -70,6 +74,8 @@ def fabriclab() -> None:
 @click.option("--iters", metavar="N", help="Repeat the collective; each time is a step.  [1]")
 @click.option("--program", metavar="FILE.py", help="Run its 'async def main(xpu)' on every rank.")
 @click.option("--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start.")
+@_spares
+@_out
 @_run_options(workers="one each")
 def run(**flags: Any) -> None:
     """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
@@ -124,32 +130,71 @@ def check(**flags: Any) -> None:
     check_topology(**flags)
 
 
+@fabriclab.command()
+@click.argument("names", nargs=-1, required=True, metavar="DRILL...")
+@click.option("--junit", metavar="FILE", help="Write the verdicts as JUnit XML.")
+@_spares
+@_out
+@_run_options(workers="one each")
+def drill(**flags: Any) -> None:
+    """Run faults with expectations. A DRILL is a file, a folder of them, or a bundled name."""
+    from fabriclab.cli.drill import run_drills
+
+    if not run_drills(**flags):
+        sys.exit(_JOB_FAILED)
+
+
+@fabriclab.command()
+@_topology
+@click.option("--runs", default="100", metavar="N", help="How many random runs.  [100]")
+@click.option("--shard", default="1/1", metavar="I/N", help="Do every Nth run, from the Ith on.")
+@click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
+@click.option("--program", metavar="FILE.py", help="Run this in place of the random jobs.")
+@click.option("--same-results", is_flag=True, help="Faults must not change what the program returns.")
+@click.option("--collective", metavar="NAME", help="Run only this one.")
+@_algo
+@_spares
+@click.option("--out", default="chaos-failures", metavar="DIR", help="For shrunk drills.  [chaos-failures]")
+@_run_options(workers="0")
+def chaos(**flags: Any) -> None:
+    """Run random jobs under random faults, judge each, and shrink a failure to a drill."""
+    from fabriclab.cli.chaos import run_chaos
+
+    if not run_chaos(**flags):
+        sys.exit(_JOB_FAILED)
+
+
+@fabriclab.command()
+@click.argument("folder", metavar="RUN_FOLDER")
+@click.option("--workers", metavar="N", help="Pack devices into N processes, 0 for this one.  [0]")
+@_stall_limit
+@_verbose
+@_json
+def replay(**flags: Any) -> None:
+    """Run again what --out recorded, and say whether the digest matches."""
+    from fabriclab.cli.replay import replay_run
+
+    if not replay_run(**flags):
+        sys.exit(_JOB_FAILED)
+
+
 @fabriclab.command("list")
 @_json
 def list_bundled(as_json: bool) -> None:
-    """List the bundled topologies."""
-    from fabriclab.orchestrator.files import catalog
+    """List the bundled topologies and drills."""
+    from fabriclab.cli.bundled import list_all
 
-    headlines = {name: catalog.headline(path) for name, path in catalog.topologies().items()}
-    if as_json:
-        entries = [{"name": name, "description": headline} for name, headline in headlines.items()]
-        click.echo(json.dumps({"version": 1, "topologies": entries}))
-        return
-    for name, headline in headlines.items():
-        click.echo(f"{name:{max(map(len, headlines))}}  {headline}")
+    list_all(as_json)
 
 
 @fabriclab.command()
 @click.argument("name")
 @click.option("--profile", is_flag=True, help="Show the profile of that name, with every figure.")
 def show(name: str, profile: bool) -> None:
-    """Print a bundled topology, as a file to copy."""
-    from fabriclab.orchestrator.files import catalog
+    """Print a bundled topology or drill, as a file to copy."""
+    from fabriclab.cli.bundled import show_one
 
-    bundled = catalog.profiles() if profile else catalog.topologies()
-    if name.lower() not in bundled:
-        raise ConfigError(f"'{name}' is not bundled; {suggest(name, bundled)}")
-    click.echo(bundled[name.lower()].read_text(encoding="utf-8"), nl=False)
+    show_one(name, profile)
 
 
 @fabriclab.command()

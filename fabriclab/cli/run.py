@@ -12,19 +12,26 @@ from fabriclab.cli.flags import parse_params, spell_flag, take_run_options, topo
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
+from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.job import JobRequest, build_job
 from fabriclab.orchestrator.run.launch import Run
 
 
 def run_job(
-    topology: str, changes: list[str], faults: list[str], params: list[str], as_json: bool, **flags: Any
+    topology: str,
+    changes: list[str],
+    faults: list[str],
+    params: list[str],
+    out: str | None,
+    as_json: bool,
+    **flags: Any,
 ) -> bool:
     options, fabric = take_run_options(flags), topology_from(topology, changes, faults)
     job = build_job(JobRequest(**flags, params=parse_params(params)), fabric, spell_flag)
-    run = Run(fabric, job, options, spell_flag)
+    run, folder = Run(fabric, job, options, spell_flag), unused_folder(out, spell_flag)
     with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:
-        outcome = run.execute(observe)
+        outcome = execute_and_keep(run, folder, observe)
     for line in (*error_lines(outcome.failures), *(f"warning: {each}" for each in outcome.result.warnings)):
         click.echo(printable(line), err=True)
     if as_json:

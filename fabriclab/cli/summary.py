@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from fabriclab.orchestrator.run.result import Result, as_json
 from fabriclab.orchestrator.topology.load import Topology
 
 _SHOWN = 8
+_EVENTS_SHOWN = 16
 _WIDEST_VALUE = 90
 
 
@@ -31,8 +33,9 @@ def row(label: str, text: str) -> str:
 
 def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
     result = outcome.result
-    work, proof = _describe(job)
-    work = f"{work} on {count(job.ranks, 'xPU')} of {topology.name}"
+    work, proof = describe_job(job, topology), _describe(job)[1]
+    if lost := [rank.rank for rank in result.ranks if not rank.ok]:
+        proof += f" but for the killed {name_ranks(lost)}"
     if result.ok:
         yield row("ok", f"{work}: {proof}")
     else:
@@ -56,12 +59,24 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
         )
     if result.counters:
         yield from _wire_lines(result)
-    fired = [fault for fault in result.faults if fault.fired_us is not None]
-    for fault in fired[:_SHOWN]:
-        kind, target = next(iter(fault.items()))
-        yield row("fault", f"{kind} {target} at {_time(fault['fired_us'])}")
+    yield from timeline_lines(result)
     yield from _returned_lines(result)
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def describe_job(job: Job, topology: Topology) -> str:
+    return f"{_describe(job)[0]} on {count(job.ranks, 'xPU')} of {topology.name}"
+
+
+def timeline_lines(result: Result) -> Iterator[str]:
+    """Events of one kind that follow each other share a line."""
+    runs = [list(alike) for _, alike in itertools.groupby(result.timeline, lambda each: each.event)]
+    for first, *more in runs[:_EVENTS_SHOWN]:
+        others = f", and {len(more)} more until {_time(more[-1].time_us)}" if len(more) > 2 else ""
+        for event in [first] if others else [first, *more]:
+            yield row(event.event, f"{event.what} at {_time(event.time_us)}{others}")
+    if left := sum(map(len, runs[_EVENTS_SHOWN:])):
+        yield row("...", f"{count(left, 'more event')}; --json has them all")
 
 
 def _time(microseconds: float) -> str:

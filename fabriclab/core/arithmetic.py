@@ -32,6 +32,11 @@ def wide_type(dtype: DType, op: str) -> DType:
     return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
 
+def addend_type(dtype: DType) -> DType:
+    """The type in which hosts add up a mean: wider where the sum would soon overflow."""
+    return wide_type(dtype, "avg") if dtype.kind in "iu" or dtype == np.float16 else dtype
+
+
 def accumulate(op: str, operands: Sequence[Array], wide: DType) -> Array:
     """((a op b) op c) ... as a new array of the type `wide`."""
     combine, total = OPS[op], operands[0].astype(wide)
@@ -65,3 +70,11 @@ def weighted_sum(operands: Sequence[Array], weights: Sequence[float]) -> Array:
             each.astype(wide) * wide.type(weight) for each, weight in zip(operands, weights, strict=True)
         ]
     return finish("sum", accumulate("sum", terms, wide), dtype, len(terms))
+
+
+def fold_branches(op: str, branches: Sequence[Sequence[Array]]) -> Array:
+    """What a tree of engines computes: each branch from left to right, and then the branches."""
+    dtype = branches[0][0].dtype
+    wide = wide_type(dtype, op)
+    total = accumulate(op, [accumulate(op, branch, wide) for branch in branches], wide)
+    return finish(op, total, dtype, sum(map(len, branches)))

@@ -22,6 +22,10 @@ class Counters(msgspec.Struct):
     crc_drops: int = 0
     duplicate_drops: int = 0
     timeouts: int = 0
+    stale_drops: int = 0
+    port_failovers: int = 0
+    path_failovers: int = 0
+    host_fallbacks: int = 0
 
 
 class Activity(msgspec.Struct, array_like=True):

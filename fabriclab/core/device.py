@@ -7,8 +7,11 @@ from typing import Protocol
 
 from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.events import TIMER, Channel, EventQueue, Handler, Timer, first_order
-from fabriclab.core.management import Command, DeviceSummary, Report
+from fabriclab.core.management import Command, DeviceSummary, Notice, Report
 from fabriclab.core.settings import DevicePlan, FabricPlan
+
+# That of a restarted device, until the manager starts a new one.
+NO_GENERATION = -1
 
 
 class Runtime(Protocol):
@@ -19,6 +22,9 @@ class Runtime(Protocol):
 
     def connect(self, channel: int, receive: Handler) -> Channel:
         """Opens `channel` for sending, and has `receive` called with what comes the other way."""
+
+    def incarnation(self, device: int) -> int:
+        """How often the device has been restarted."""
 
     def report(self, report: Report) -> None: ...
 
@@ -31,7 +37,7 @@ class Runtime(Protocol):
 class Device(Protocol):
     def obey(self, command: Command) -> None: ...
 
-    def finish(self) -> DeviceSummary: ...
+    def summary(self) -> DeviceSummary: ...
 
 
 class Context:
@@ -44,7 +50,17 @@ class Context:
         self.name = plan.name
         self.address = plan.address
         self.counters = Counters()
+        # These three are as the manager last told them.
+        self.site_of = fabric.site_of
+        self.engines = fabric.engines
+        # Numbers the engines' set-ups. What belongs to one generation means nothing in another.
+        self.generation = NO_GENERATION if runtime.incarnation(plan.number) else 0
         self._timer_order = first_order(TIMER, plan.number)
+
+    def learn(self, notice: Notice) -> None:
+        self.site_of = notice.site_of
+        if notice.generation is not None:
+            self.generation, self.engines = notice.generation, notice.engines
 
     def timer_order(self) -> int:
         """A place among this device's timers: those that are due together fire in order of creation."""

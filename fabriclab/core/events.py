@@ -14,15 +14,24 @@ from fabriclab.core.units import NEVER
 
 FAULT, MANAGEMENT, ARRIVAL, TIMER = range(4)
 
-_COUNT_BITS = 40
-_SENDER_BITS = 22
+_COUNT_BITS = 42
+_SENDER_BITS = 20
+
+_INCARNATION_BITS = 6
 
 Handler = Callable[[Any], None]
+Event = tuple[int, int, Handler, Any]
 
 
-def first_order(kind: int, sender: int) -> int:
+def first_order(kind: int, sender: int, incarnation: int = 0) -> int:
     """Where a sender's count starts: add 1 for each event that it sends."""
-    return (kind << _SENDER_BITS | sender) << _COUNT_BITS
+    # What an earlier incarnation sent may still be under way, but not through dozens of restarts.
+    head_start = incarnation % (1 << _INCARNATION_BITS) << _COUNT_BITS - _INCARNATION_BITS
+    return (kind << _SENDER_BITS | sender) << _COUNT_BITS | head_start
+
+
+def kind_of(order: int) -> int:
+    return order >> _COUNT_BITS + _SENDER_BITS
 
 
 def sender_of(order: int) -> int:
@@ -36,7 +45,7 @@ class EventQueue:
 
     def __init__(self) -> None:
         self.now = 0
-        self.heap: list[tuple[int, int, Handler, Any]] = []
+        self.heap: list[Event] = []
         # Entries that timers left behind when they were cleared or moved. They are not work.
         self.spare = 0
 
@@ -52,6 +61,18 @@ class EventQueue:
             handler(argument)
             handled += 1
         return handled
+
+    def set_aside(self, event: Event) -> None:
+        """For an event that was taken off the heap and not handled. `handle_late` or `discard` follows."""
+        self.spare -= _timer_of(event) is not None
+
+    def handle_late(self, event: Event) -> None:
+        self.spare += _timer_of(event) is not None
+        event[2](event[3])
+
+    def discard(self, event: Event) -> None:
+        if timer := _timer_of(event):
+            timer.clear()
 
     @property
     def next_due(self) -> int:
@@ -74,9 +95,9 @@ class DirectChannel:
     __slots__ = ("_heap", "_order", "receive")
     receive: Handler
 
-    def __init__(self, queue: EventQueue, number: int) -> None:
+    def __init__(self, queue: EventQueue, order: int) -> None:
         self._heap = queue.heap
-        self._order = first_order(ARRIVAL, number)
+        self._order = order
 
     def post(self, time: int, item: Any) -> None:
         self._order += 1
@@ -102,21 +123,26 @@ class Timer:
         if deadline < self._queued:
             self._queued = deadline
             self._queue.spare += 1
-            self._queue.push(deadline, self._order, self._expire)
+            self._queue.push(deadline, self._order, self._expire, deadline)
 
     def clear(self) -> None:
         if self.deadline != NEVER:
             self.deadline = NEVER
             self._queue.spare += 1
 
-    def _expire(self, _: None) -> None:
+    def _expire(self, due: int) -> None:
         queue = self._queue
         queue.spare -= 1
-        if queue.now != self._queued:
+        if due != self._queued:
             return
         self._queued = NEVER
-        if self.deadline == queue.now:
+        if self.deadline <= queue.now:
             self.clear()
             self._action()
         elif self.deadline != NEVER:
             self.set(self.deadline)
+
+
+def _timer_of(event: Event) -> Timer | None:
+    owner = getattr(event[2], "__self__", None)
+    return owner if isinstance(owner, Timer) else None

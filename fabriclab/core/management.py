@@ -6,7 +6,7 @@ import msgspec
 
 from fabriclab.core.counters import Counters
 from fabriclab.core.failure import Failure
-from fabriclab.core.settings import LinkSettings
+from fabriclab.core.settings import EngineMap, LinkSettings, Routes
 from fabriclab.core.units import US
 
 # How long a report takes to come back as a command.
@@ -39,36 +39,113 @@ class DropFrame(_Message, frozen=True):
     fault: int
 
 
+class SetFarEnd(_Message, frozen=True):
+    """For the sending end of a channel: whether a device is there to receive."""
+
+    channel: int
+    present: bool
+
+
+class Pause(_Message, frozen=True):
+    duration: int
+
+
+class Miscompute(_Message, frozen=True):
+    fault: int
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    failure: Failure
+    # The xPUs that it names as unreachable.
+    blames: tuple[int, ...] = ()
+
+
 class FailWaits(_Message, frozen=True):
     """Raises errors in a program's waiting calls, by the numbers of their waits."""
 
-    failures: dict[int, Failure]
+    verdicts: dict[int, Verdict]
 
 
-LinkCommand = SetLink | SetLinkUp | DropFrame
-Command = LinkCommand | FailWaits
+class Notice(_Message, frozen=True):
+    """What the manager now knows. It lands on all devices in the same instant."""
+
+    # None for an xPU.
+    routes: Routes | None
+    site_of: list[int]
+    # None while the engines carry on as they were.
+    generation: int | None
+    engines: EngineMap
+    # Each with how it died.
+    dead_nodes: dict[int, str]
 
 
-class RankEnded(_Message, frozen=True):
+class WatchStep(_Message, frozen=True):
+    """Asks for a `Stepped` once the rank has ended this many steps."""
+
+    steps: int
+
+
+class Regrouped(_Message, frozen=True):
+    """The answer to the `number`th shrink of a group. On a spare, it starts the program."""
+
+    lineage: int
+    number: int
+    members: tuple[int, ...]
+    # The rank of each spare that has been taken in.
+    spares: dict[int, int]
+    steps: int
+    failure: Failure | None = None
+
+
+LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
+# These act on a device from outside, even while it is paused.
+FaultCommand = LinkCommand | Pause | Miscompute
+Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped
+
+
+class _Report(_Message, frozen=True):
     time: int
-    rank: int
+    address: int
+
+
+class RankEnded(_Report, frozen=True):
     value: bytes
     failure: Failure | None
 
 
-class GaveUp(_Message, frozen=True):
-    """The endpoint at `address` heard nothing from `peer` for `transport.give_up`."""
+class Silent(_Report, frozen=True):
+    """Several probes in a row have gone unanswered."""
 
-    address: int
     peer: int
 
 
-class FrameDropped(_Message, frozen=True):
-    time: int
+class GaveUp(_Report, frozen=True):
+    """Nothing was heard from `peer` for `transport.give_up`."""
+
+    peer: int
+
+
+class FaultFired(_Report, frozen=True):
+    """For the faults that wait for a frame or a result."""
+
     fault: int
 
 
-Report = RankEnded | GaveUp | FrameDropped
+class Stepped(_Report, frozen=True):
+    steps: int
+
+
+class WantsShrink(_Report, frozen=True):
+    lineage: int
+    number: int
+    members: tuple[int, ...]
+    replace: bool
+    steps: int
+    # The xPUs that its errors have named.
+    blames: tuple[int, ...]
+
+
+Report = RankEnded | Silent | GaveUp | FaultFired | Stepped | WantsShrink
 
 
 class Call(msgspec.Struct, frozen=True, array_like=True):
@@ -82,7 +159,7 @@ class Call(msgspec.Struct, frozen=True, array_like=True):
 class WaitState(msgspec.Struct, frozen=True):
     number: int
     what: str
-    # The ranks that could end the wait; None for any.
+    # The xPUs that could end the wait; None for any.
     peers: tuple[int, ...] | None
     call: Call | None
 
@@ -90,8 +167,9 @@ class WaitState(msgspec.Struct, frozen=True):
 class RankState(msgspec.Struct, frozen=True):
     """What a rank is doing, for when nothing else is due."""
 
-    rank: int
+    address: int
     waits: list[WaitState]
+    blames: tuple[int, ...]
     # The collectives that it has started since it was last asked.
     new_calls: list[Call]
     # The line that `main` is stopped at.
@@ -106,6 +184,9 @@ class DeviceSummary(msgspec.Struct, frozen=True):
     name: str
     counters: Counters
     digests: list[int] = []
-    step_times: list[int] = []
+    # When each step started and ended. A spare has None for those before its time.
+    steps: list[tuple[int, int] | None] = []
     # The collectives that its rank called, each with the algorithm that ran it.
     algorithms: list[tuple[str, str]] = []
+    # What it still holds, by kind. Once a fabric is quiet, that is a leak.
+    held: dict[str, int] = {}

@@ -15,6 +15,7 @@ class LinkSettings(msgspec.Struct, frozen=True):
     corrupt: float = 0.0
     duplicate: float = 0.0
     reorder: float = 0.0
+    retrain: int = 0
 
 
 class HostSettings(msgspec.Struct, frozen=True):
@@ -42,7 +43,8 @@ class TransportSettings(msgspec.Struct, frozen=True):
     round_trip: int
     # How much later a frame must have been sent for its arrival to show that an earlier one was lost.
     reorder_allowance: int
-    epoch: int = 0
+    # Whether a frame's entropy can change its path.
+    switches_choose: bool
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -50,6 +52,12 @@ class Routes(msgspec.Struct, frozen=True):
 
     direct: dict[int, tuple[int, ...]]
     by_site: list[tuple[int, ...]]
+
+
+class ManagerSettings(msgspec.Struct, frozen=True):
+    detect: int
+    converge: int
+    damping: int
 
 
 class PortPlan(msgspec.Struct, frozen=True):

@@ -21,6 +21,16 @@ class GroupTree:
     def whole(self) -> Tree:
         return self.spanning(self._members)
 
+    @cached_property
+    def branches(self) -> list[list[int]]:
+        """The order of additions, as the members' places in the group."""
+        if self._leaf_of is None:
+            return [list(range(len(self._members)))]
+        leaves: dict[int, list[int]] = {}
+        for place, member in enumerate(self._members):
+            leaves.setdefault(self._leaf_of[member], []).append(place)
+        return list(leaves.values())
+
     def spanning(self, members: Iterable[int]) -> Tree:
         if self._leaf_of is None:
             return Tree(self.root, tuple(members))
@@ -54,6 +64,33 @@ def trees_for(engines: EngineMap, members: Sequence[int]) -> list[GroupTree]:
         if len(leaf_of) == len(members):
             trees.append(GroupTree(spine, members, leaf_of))
     return trees
+
+
+class GroupTrees:
+    """A group's trees as engines come and go. All add in the order of the first in the healthy fabric."""
+
+    def __init__(self, planned: EngineMap, members: Sequence[int]) -> None:
+        self._planned = planned
+        self._members = members
+        self._latest: tuple[EngineMap, list[GroupTree]] | None = None
+
+    @cached_property
+    def _first(self) -> GroupTree | None:
+        return next(iter(trees_for(self._planned, self._members)), None)
+
+    @property
+    def planned(self) -> bool:
+        return self._first is not None
+
+    @property
+    def branches(self) -> list[list[int]]:
+        return (self._first or GroupTree(0, self._members)).branches
+
+    def usable(self, engines: EngineMap) -> list[GroupTree]:
+        if self._latest is None or self._latest[0] is not engines:
+            trees = trees_for(engines, self._members) if self.planned else []
+            self._latest = (engines, [tree for tree in trees if tree.branches == self.branches])
+        return self._latest[1]
 
 
 def engines_in(tree: Tree) -> list[int]:

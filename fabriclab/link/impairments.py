@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
 from fabriclab.core.frames import Frame
-from fabriclab.core.management import FrameDropped
+from fabriclab.core.management import FaultFired
 from fabriclab.core.settings import LinkSettings
 from fabriclab.core.streams import stream
 from fabriclab.core.units import wire_time
@@ -20,7 +20,7 @@ class Impairments:
     def __init__(self, context: Context, name: str, channel: Channel) -> None:
         self._context = context
         self._name = name
-        self._channel = channel
+        self.channel = channel
         self._draw = stream(context.fabric.seed, "link", name).random
         self._carried = 0
         # The faults that wait for a frame, by its place in `_carried`.
@@ -35,7 +35,7 @@ class Impairments:
         self._carried += 1
         faults = self._doomed.pop(self._carried, ())
         for fault in faults:
-            context.runtime.report(FrameDropped(context.queue.now, fault))
+            context.runtime.report(FaultFired(context.queue.now, context.address, fault))
         if (link.loss and draw() < link.loss) or faults:
             counters.lost += frame.count
             context.debug("frame lost", link=self._name, size=frame.size)
@@ -48,11 +48,11 @@ class Impairments:
             arrival = self._last_arrival = max(arrival + int(draw() * link.jitter), self._last_arrival)
         if link.duplicate and draw() < link.duplicate:
             counters.duplicated += frame.count
-            self._channel.post(arrival + self._lateness(link), replace(frame))
+            self.channel.post(arrival + self._lateness(link), replace(frame))
         if link.reorder and draw() < link.reorder:
             counters.reordered += frame.count
             arrival += self._lateness(link)
-        self._channel.post(arrival, frame)
+        self.channel.post(arrival, frame)
 
     def _lateness(self, link: LinkSettings) -> int:
         transport = self._context.fabric.transport

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from heapq import heappush
 from typing import Protocol
 
+from fabriclab.core.counters import Counters
 from fabriclab.core.device import Context
+from fabriclab.core.events import Channel
 from fabriclab.core.frames import Frame
-from fabriclab.core.management import Command, DropFrame, SetLink, SetLinkUp
+from fabriclab.core.management import DropFrame, LinkCommand, SetFarEnd, SetLink
 from fabriclab.core.settings import LinkSettings, PortPlan
 from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.impairments import Impairments
@@ -23,6 +25,16 @@ class Scheduler(Protocol):
     def pull(self) -> Frame | None: ...
 
     def pending(self) -> bool: ...
+
+
+class _Void:
+    """Where a cable leads while the device at its far end is dead."""
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+
+    def post(self, time: int, item: Frame) -> None:
+        self._counters.lost += item.count
 
 
 class Port:
@@ -40,7 +52,8 @@ class Port:
         self._index = index
         self._plan = plan
         self._deliver = deliver
-        self._outlet = context.runtime.connect(plan.channel, self._arrive)
+        self._cable = context.runtime.connect(plan.channel, self._arrive)
+        self._outlet: Channel = self._cable
         self._order = context.timer_order()
         self._free_at = 0
         self._will_wake = False
@@ -49,6 +62,11 @@ class Port:
         self._outages: list[list[int]] = []
         self._disturbed_until = 0
         self._configure(plan.settings)
+
+    @property
+    def is_lit(self) -> bool:
+        """Whether the incoming direction is up. A port cannot see the other."""
+        return self._disturbed_until != NEVER
 
     def kick(self) -> None:
         """Tells the port that its scheduler may have a frame."""
@@ -95,13 +113,17 @@ class Port:
                 return end > frame.sent
         return False
 
-    def obey(self, command: Command) -> None:
+    def obey(self, command: LinkCommand) -> None:
         if isinstance(command, SetLink):
             self._configure(command.settings)
             self._context.info("link changed", link=self._plan.name)
         elif isinstance(command, DropFrame):
             self._impaired().drop(command.nth, command.fault)
-        elif isinstance(command, SetLinkUp):
+        elif isinstance(command, SetFarEnd):
+            self._outlet = self._cable if command.present else _Void(self._counters)
+            if self._impairments:
+                self._impairments.channel = self._outlet
+        elif command.up != self.is_lit:
             self._set_up(command.up)
 
     def _configure(self, link: LinkSettings) -> None:
@@ -128,7 +150,6 @@ class Port:
         self._disturbed_until = NEVER
 
 
-def route_command(ports: Iterable[Port], command: Command) -> None:
+def route_command(ports: Iterable[Port], command: LinkCommand) -> None:
     """Hands a link command to the port that sends or receives on its channel."""
-    assert isinstance(command, SetLink | SetLinkUp | DropFrame), command
     next(port for port in ports if port.channel >> 1 == command.channel >> 1).obey(command)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 # The rank plus 1, or 0 for none; and a count, which tells one long turn from many short ones.
 _TURN = struct.Struct("<II")
-# A socket's path may have 103 bytes on macOS, and our own part takes up to 35.
-_LONGEST_PARENT = 68
+# A socket's path may have 103 bytes on macOS, and our own part takes up to 39.
+_LONGEST_PARENT = 64
 
 
 class RunFolder:
@@ -25,8 +25,9 @@ class RunFolder:
         fits = len(parent.encode()) <= _LONGEST_PARENT
         return cls(tempfile.mkdtemp(prefix="fabriclab-", dir=parent if fits else "/tmp"))
 
-    def worker_address(self, worker: int) -> str:
-        return f"ipc://{self.path}/{worker}"
+    def worker_address(self, worker: int, incarnation: int) -> str:
+        """A new one for each incarnation, or ZeroMQ would deliver it what was queued for the last."""
+        return f"ipc://{self.path}/{worker}.{incarnation}"
 
     def board(self, workers: int) -> Board:
         with Path(self.path, "board").open("a+b") as file:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fabriclab.core.counters import Activity
@@ -18,7 +18,7 @@ from fabriclab.core.events import (
     first_order,
     sender_of,
 )
-from fabriclab.core.management import FailWaits, Report
+from fabriclab.core.management import FaultCommand, Pause, Report
 from fabriclab.core.settings import NicPlan, XpuPlan
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
@@ -26,25 +26,33 @@ from fabriclab.runtime.logs import Log
 from fabriclab.runtime.protocol import (
     Answer,
     Arrival,
+    Finish,
     Grant,
     Inspect,
+    LogLine,
     Plan,
     RankStates,
+    Remove,
     Request,
+    Revive,
     Setup,
+    Silence,
     Status,
     Summaries,
 )
+from fabriclab.runtime.screen import Screen
 from fabriclab.switchd.switch import Switch
+
+_MAX_LOG_LINES = 20_000
 
 
 class _RemoteChannel:
     __slots__ = ("_order", "_outboxes", "_worker")
 
-    def __init__(self, outboxes: dict[int, list[Arrival]], worker: int, number: int) -> None:
+    def __init__(self, outboxes: dict[int, list[Arrival]], worker: int, order: int) -> None:
         self._outboxes = outboxes
         self._worker = worker
-        self._order = first_order(ARRIVAL, number)
+        self._order = order
 
     def post(self, time: int, item: Any) -> None:
         self._order += 1
@@ -65,9 +73,24 @@ class Host:
         self._direct: dict[int, DirectChannel] = {}
         self._orders = 0
         self._reached = 0
-        self.devices = {plan.number: self._build(plan) for plan in setup.devices}
+        self._screen = Screen(self.queue)
+        self._incarnations: dict[int, int] = {}
+        self._building = 0
+        self._logs: list[LogLine] = []
+        self._log_room = _MAX_LOG_LINES if setup.keep_logs else 0
+        # By incoming channel: the order of the last item from another worker.
+        self._accepted: dict[int, int] = {}
+        self._cuts: dict[int, dict[int, int]] = {}
+        self.devices: dict[int, Device] = {}
+        self._add(setup.devices)
+
+    def _add(self, plans: list[Plan]) -> None:
+        for plan in plans:
+            self._building = plan.number
+            self.devices[plan.number] = self._build(plan)
         for number, channel in self._direct.items():
-            channel.receive = self._receivers[number]
+            if number in self._receivers:
+                channel.receive = self._receivers[number]
 
     def _build(self, plan: Plan) -> Device:
         if isinstance(plan, XpuPlan):
@@ -78,23 +101,38 @@ class Host:
 
     def connect(self, channel: int, receive: Handler) -> Channel:
         self._receivers[channel ^ 1] = receive
+        self._screen.receivers[channel ^ 1] = self._building
+        order = first_order(ARRIVAL, channel, self.incarnation(self._building))
         if channel in self._setup.remote:
-            return _RemoteChannel(self.outboxes, self._setup.remote[channel], channel)
-        self._direct[channel] = DirectChannel(self.queue, channel)
+            return _RemoteChannel(self.outboxes, self._setup.remote[channel], order)
+        self._direct[channel] = DirectChannel(self.queue, order)
         return self._direct[channel]
+
+    def incarnation(self, device: int) -> int:
+        return self._incarnations.get(device, 0)
 
     def report(self, report: Report) -> None:
         self._reports.append(report)
 
     def log(self, device: str, level: str, event: str, **fields: object) -> None:
         self._log.write(level, event, device, self.queue.now, fields)
+        if self._log_room and level == "info":
+            self._log_room -= 1
+            self._logs.append((self.queue.now, device, event, fields))
 
     def running(self, rank: int | None) -> None:
         self._running(rank)
 
     def accept(self, arrivals: list[Arrival]) -> None:
         for time, order, item in arrivals:
-            self._schedule(time, order, self._receivers[sender_of(order)], item)
+            channel = sender_of(order)
+            self._accepted[channel] = order
+            self._schedule(time, order, self._receivers[channel], item)
+
+    def forsake(self, worker: int) -> None:
+        """Notes how much of a dead worker's sending got here, so that a replay can stop it there too."""
+        channels = (channel ^ 1 for channel, far in self._setup.remote.items() if far == worker)
+        self._cuts[worker] = {channel: self._accepted.get(channel, 0) for channel in channels}
 
     def _schedule(self, time: int, order: int, handler: Handler, item: object) -> None:
         if time < self._reached:
@@ -104,24 +142,54 @@ class Host:
     def answer(self, request: Request) -> Answer:
         if isinstance(request, Grant):
             self._advance(request)
-        if isinstance(request, Grant | Setup):
-            return self._status()
-        if isinstance(request, Inspect):
-            xpus = [device for device in self.devices.values() if isinstance(device, XpuDevice)]
+        elif isinstance(request, Inspect):
+            xpus = [device for device in self._heard(self.devices) if isinstance(device, XpuDevice)]
             return RankStates([state for xpu in xpus if (state := xpu.rank_state())])
-        return Summaries([device.finish() for device in self.devices.values()])
+        elif isinstance(request, Finish):
+            return self._finish()
+        elif isinstance(request, Remove):
+            return self._remove([number for number in request.devices if number in self.devices])
+        elif isinstance(request, Revive):
+            self._incarnations[request.plan.number] = request.incarnation
+            self._add([request.plan])
+        elif isinstance(request, Silence):
+            self._screen.silenced |= dict.fromkeys(request.devices, request.since)
+            self._screen.cuts |= request.cuts
+        return self._status()
+
+    def _heard(self, numbers: Iterable[int]) -> list[Device]:
+        return [self.devices[number] for number in numbers if number not in self._screen.silenced]
+
+    def _finish(self) -> Summaries:
+        summaries = Summaries([device.summary() for device in self._heard(self.devices)])
+        for device in self.devices.values():
+            if isinstance(device, XpuDevice):
+                device.stop()
+        return summaries
+
+    def _remove(self, numbers: list[int]) -> Summaries:
+        summaries = Summaries([device.summary() for device in self._heard(numbers)])
+        for device in map(self.devices.pop, numbers):
+            if isinstance(device, XpuDevice):
+                device.kill()
+        self._screen.purge(set(numbers))
+        return summaries
 
     def _advance(self, grant: Grant) -> None:
         for order in grant.orders:
             self._orders += 1
-            kind = MANAGEMENT if isinstance(order.command, FailWaits) else FAULT
-            place = first_order(kind, order.device) + self._orders
-            self._schedule(order.time, place, self.devices[order.device].obey, order.command)
-        events = self.queue.run_before(grant.end)
+            command = order.command
+            place = first_order(FAULT if isinstance(command, FaultCommand) else MANAGEMENT, order.device)
+            if isinstance(command, Pause):
+                self._screen.pause(order.device, order.time + command.duration, place + self._orders)
+            else:
+                self._schedule(order.time, place + self._orders, self.devices[order.device].obey, command)
+        events = (self._screen if self._screen.is_needed else self.queue).run_before(grant.end)
         self.activity.events += events
         self._reached = max(self._reached, grant.end)
 
     def _status(self) -> Status:
-        reports, self._reports = self._reports, []
+        news = self._reports, self.activity.take(), self._logs, self._cuts
+        self._reports, self._logs, self._cuts = [], [], {}
         sent = {worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()}
-        return Status(self.queue.next_due, self.queue.has_work, sent, reports, self.activity.take())
+        return Status(self.queue.next_due, self.queue.has_work, sent, *news)

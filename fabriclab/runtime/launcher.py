@@ -1,4 +1,4 @@
-"""The launcher: imports everything once, forks the workers, and cleans up when the orchestrator goes.
+"""The launcher: imports everything once, forks and kills workers, and cleans up when the orchestrator goes.
 
 It has one thread, so forking is safe, and the workers share its pages. It talks to the orchestrator
 in lines of JSON on a socket pair, whose closing is the signal to end, however the orchestrator died.
@@ -18,6 +18,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections import deque
 from typing import Any, NoReturn
 
 import numpy.random  # noqa: F401  Loaded lazily otherwise, by each worker for itself.
@@ -34,6 +35,8 @@ class _Launcher:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._workers: dict[int, int] = {}
+        self._orders: deque[dict[str, Any]] = deque()
+        self._unread = b""
         self._lifeline, self._lifeline_held = os.pipe()
         self._signals, self._signals_in = os.pipe()
         self._pid = os.getpid()
@@ -44,35 +47,45 @@ class _Launcher:
         signal.set_wakeup_fd(self._signals_in, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *_STOP_SIGNALS):
             signal.signal(number, lambda *_: None)
-        with self._channel.makefile("rb") as lines:
-            line = lines.readline()
-        if not line.endswith(b"\n"):
-            return
-        order = json.loads(line)
+        while not self._orders:
+            if not self._hear():
+                return
+        order = self._orders.popleft()
         sys.path[:] = order["sys_path"]
         for module in order["preload"]:
             importlib.import_module(module)
         folder = RunFolder.create()
         try:
             self._tell(folder=folder.path)
-            self._fork_all(folder, order["titles"])
-            self._supervise()
+            board = folder.board(order["workers"])
+            # The collector would otherwise touch, and so copy, every shared page.
+            gc.freeze()
+            self._supervise(folder, board)
         finally:
             self._kill_all()
             folder.remove()
 
-    def _fork_all(self, folder: RunFolder, titles: list[str]) -> None:
-        board = folder.board(len(titles))
-        # The collector would otherwise touch, and so copy, every shared page.
-        gc.freeze()
-        for number, title in enumerate(titles):
+    def _hear(self) -> bool:
+        """False once the orchestrator has gone."""
+        data = self._channel.recv(65536)
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        self._orders.extend(map(json.loads, lines))
+        return bool(data)
+
+    def _obey(self, order: dict[str, Any], folder: RunFolder, board: Board) -> None:
+        for pid, number in self._workers.items():
+            if number in order.get("kill", ()):
+                os.kill(pid, signal.SIGKILL)
+        for number, incarnation, title in order.get("start", ()):
             pid = os.fork()
             if not pid:
-                self._become_worker(number, title, folder, board)
+                self._become_worker(number, incarnation, title, folder, board)
             self._workers[pid] = number
-        self._tell(pids=list(self._workers))
+            self._tell(started=number, pid=pid)
 
-    def _become_worker(self, number: int, title: str, folder: RunFolder, board: Board) -> NoReturn:
+    def _become_worker(
+        self, number: int, incarnation: int, title: str, folder: RunFolder, board: Board
+    ) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
             for signal_number in (signal.SIGCHLD, *_STOP_SIGNALS):
@@ -85,18 +98,23 @@ class _Launcher:
                 self._libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() == self._pid:
                 setproctitle(title)
-                worker.serve(number, folder, board, self._lifeline)
+                worker.serve(number, incarnation, folder, board, self._lifeline)
         except Exception:
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def _supervise(self) -> None:
+    def _supervise(self, folder: RunFolder, board: Board) -> None:
         poller = select.poll()
         for source in (self._channel.fileno(), self._signals):
             poller.register(source, select.POLLIN)
-        while self._channel.fileno() not in dict(poller.poll()):
-            if set(os.read(self._signals, 4096)) & set(_STOP_SIGNALS):
+        while True:
+            while self._orders:
+                self._obey(self._orders.popleft(), folder, board)
+            ready = dict(poller.poll())
+            if self._channel.fileno() in ready and not self._hear():
+                return
+            if self._signals in ready and set(os.read(self._signals, 4096)) & set(_STOP_SIGNALS):
                 return
             while self._workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 self._tell(died=self._workers.pop(ended[0]), status=os.waitstatus_to_exitcode(ended[1]))

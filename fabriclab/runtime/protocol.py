@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import msgspec
 
 from fabriclab.core.counters import Activity
@@ -21,6 +23,10 @@ class Setup(msgspec.Struct, tag=0, array_like=True):
     # The worker at the far end of each outgoing channel that leaves this worker.
     remote: dict[int, int]
     verbosity: int
+    # Whether log lines go to the orchestrator too.
+    keep_logs: bool
+    # Of the workers that have been restarted.
+    incarnations: dict[int, int] = {}
 
 
 class Order(msgspec.Struct, array_like=True):
@@ -30,7 +36,7 @@ class Order(msgspec.Struct, array_like=True):
 
 
 class Grant(msgspec.Struct, tag=1, array_like=True):
-    """Run everything before `end`, once as many batches as `batches` says have come from each worker."""
+    """Run everything before `end`, having taken as many more batches from each worker as `batches` says."""
 
     end: int
     batches: dict[int, int]
@@ -45,7 +51,44 @@ class Finish(msgspec.Struct, tag=3, array_like=True):
     pass
 
 
-Request = Setup | Grant | Inspect | Finish
+class Remove(msgspec.Struct, tag=5, array_like=True):
+    """Takes these devices' last word, and drops them with all that is due for them."""
+
+    devices: list[int]
+
+
+class Revive(msgspec.Struct, tag=6, array_like=True):
+    plan: Plan
+    incarnation: int
+
+
+class Silence(msgspec.Struct, tag=7, array_like=True):
+    """Replays a death that nobody scheduled, until the `Remove` that follows it."""
+
+    devices: list[int]
+    since: int
+    # By channel: the order of the last item that got through.
+    cuts: dict[int, int]
+
+
+Request = Setup | Grant | Inspect | Finish | Remove | Revive | Silence
+
+
+class Forsake(msgspec.Struct, tag=8, array_like=True):
+    """This worker has died, so a batch that it announced may never come. It gets no answer."""
+
+    worker: int
+
+
+class Reconnect(msgspec.Struct, tag=9, array_like=True):
+    """This worker is a new process. It gets no answer."""
+
+    worker: int
+    incarnation: int
+
+
+# Time, device, event and fields.
+LogLine = tuple[int, str, str, dict[str, Any]]
 
 
 class Status(msgspec.Struct, tag=0, array_like=True):
@@ -57,6 +100,9 @@ class Status(msgspec.Struct, tag=0, array_like=True):
     sent: dict[int, int]
     reports: list[Report]
     activity: Activity
+    logs: list[LogLine]
+    # For each worker that was forsaken since the last answer, as in `Silence`.
+    cuts: dict[int, dict[int, int]]
 
 
 class RankStates(msgspec.Struct, tag=1, array_like=True):
@@ -80,6 +126,7 @@ Answer = Status | RankStates | Summaries | Listening | Crashed
 
 class Signed(msgspec.Struct, array_like=True):
     worker: int
+    incarnation: int
     answer: Answer
 
 
@@ -91,9 +138,10 @@ class Batch(msgspec.Struct, tag=4, array_like=True):
     """Everything that one worker sent another in one window."""
 
     worker: int
+    incarnation: int
     arrivals: list[Arrival]
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_for_worker = msgspec.msgpack.Decoder(Request | Batch).decode
+decode_for_worker = msgspec.msgpack.Decoder(Request | Batch | Forsake | Reconnect).decode
 decode_answer = msgspec.msgpack.Decoder(Signed).decode

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+import itertools
 
 import zmq
 
@@ -52,12 +52,16 @@ class Outbox:
     def __init__(self, context: Context) -> None:
         self._socket = _open(context, zmq.ROUTER)
         self._socket.router_mandatory = True
+        self._serials = itertools.count()
         self._names: dict[int, bytes] = {}
+        self._addresses: dict[int, str] = {}
 
-    def connect(self, addresses: Iterable[tuple[int, str]]) -> None:
-        for peer, address in addresses:
-            self._names[peer] = self._socket.connect_routing_id = b"to%d" % peer
-            self._socket.connect(address)
+    def connect(self, peer: int, address: str) -> None:
+        if peer in self._addresses:
+            self._socket.disconnect(self._addresses[peer])
+        self._addresses[peer] = address
+        self._names[peer] = self._socket.connect_routing_id = b"to%d" % next(self._serials)
+        self._socket.connect(address)
 
     def send(self, peer: int, message: bytes) -> None:
         self._socket.send(self._names[peer], _MORE)

@@ -1,5 +1,5 @@
 """Exactly-once delivery of messages, in any order, over paths that lose and damage frames. Private.
 
 `endpoint` is the way in. Each direction of a connection has a `sender` and a `receiver`, and each
-port a `lane` that decides whose frame goes next.
+port a `lane` that decides whose frame goes next. A sender's `paths` says which lanes it may use.
 """

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from fabriclab.core.device import Context
 from fabriclab.core.frames import NO_BYTES, Frame, checksum
-from fabriclab.core.management import GaveUp
 from fabriclab.core.settings import Routes
 from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PROBE
 from fabriclab.transport.lane import Lane
@@ -15,7 +14,11 @@ from fabriclab.transport.sender import Sender
 
 
 class Endpoint:
-    """Connections are made on first use. One that was given up on stays closed."""
+    """Connections are made on first use.
+
+    One between NICs lasts for the job, and stays closed once it was given up on. One with an engine at
+    either end has the engines' generation as its epoch, and ends with it.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,8 @@ class Endpoint:
     ) -> None:
         """`on_payload` hears the size of each new frame's payload as it lands."""
         self._context = context
-        self._epoch = context.fabric.transport.epoch
+        # Connections with peers from this address on have an engine at one end.
+        self._first_engine_peer = context.fabric.xpus if context.address < context.fabric.xpus else 0
         self._lanes = lanes
         self._routes = routes
         self._on_message = on_message
@@ -61,25 +65,54 @@ class Endpoint:
             self.send(peer, b"", data, express=True)
 
     def _connect(self, peer: int) -> Sender:
-        ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.fabric.site_of[peer]]
-        self._senders[peer] = Sender(
-            self._context, peer, [self._lanes[port] for port in ports], self._give_up
-        )
+        lanes, epoch = self._lanes_to(peer), self._epoch_with(peer)
+        self._senders[peer] = Sender(self._context, peer, epoch, lanes, self._on_unreachable)
         return self._senders[peer]
+
+    def _lanes_to(self, peer: int) -> list[Lane]:
+        ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.site_of[peer]]
+        return [self._lanes[port] for port in ports]
+
+    def _epoch_with(self, peer: int) -> int:
+        return self._context.generation if peer >= self._first_engine_peer else 0
+
+    def _is_stale(self, frame: Frame, peer: int) -> bool:
+        return frame.epoch != self._epoch_with(peer)
+
+    def reroute(self, routes: Routes | None = None) -> None:
+        """For when the table has changed, or a port has gone dark or come back."""
+        self._routes = routes or self._routes
+        for peer, sender in self._senders.items():
+            if not sender.dead:
+                sender.reroute(self._lanes_to(peer))
+
+    def drop_engine_connections(self) -> None:
+        for halves in (self._senders, self._receivers):
+            for peer in [peer for peer in halves if peer >= self._first_engine_peer]:
+                halves.pop(peer).close()
+
+    def abandon(self, peer: int) -> None:
+        """For a peer that is known to be dead."""
+        (self._senders.get(peer) or self._connect(peer)).close()
+        self._on_unreachable(peer)
+
+    def frames_held(self) -> int:
+        return sum(sender.frames_held() for sender in self._senders.values())
 
     def receive(self, frame: Frame, port: int) -> None:
         if checksum(frame.header, frame.payload) != frame.crc:
             self._context.counters.crc_drops += frame.count
             return
-        if frame.epoch != self._epoch:
-            return
         kind, flags, peer, psn, stamp, message, index, frames = HEADER.unpack_from(frame.header)
+        if self._is_stale(frame, peer):
+            self._context.counters.stale_drops += frame.count
+            return
         if kind == ACK:
             self._senders[peer].on_ack(psn, int.from_bytes(frame.payload), stamp)
             return
         receiver = self._receivers.get(peer)
         if receiver is None:
-            receiver = self._receivers[peer] = Receiver(self._context, peer, self._lanes[port])
+            receiver = self._receivers[peer] = Receiver(self._context, peer, frame.epoch, self._lanes[port])
         receiver.heard(stamp, self._lanes[port])
         if kind == PROBE:
             receiver.acknowledge(frame.entropy)
@@ -97,8 +130,3 @@ class Endpoint:
             receiver.acknowledge_soon()
         if whole:
             self._on_message(peer, *whole)
-
-    def _give_up(self, peer: int) -> None:
-        self._context.info("gave up on a silent peer", peer=peer)
-        self._context.runtime.report(GaveUp(self._context.address, peer))
-        self._on_unreachable(peer)

@@ -25,10 +25,11 @@ class Lane:
     next frame. That is how it sprays over planes, in proportion to their rates.
     """
 
-    __slots__ = ("acks", "kick", "ready", "repairs")
+    __slots__ = ("acks", "is_lit", "kick", "ready", "repairs")
 
     def __init__(self, kick: Callable[[], None]) -> None:
         self.kick = kick
+        self.is_lit = True
         self.acks: deque[Frame] = deque()
         # A repair is framed only when the wire is free; by then it may be needless, and gives None.
         self.repairs: deque[Callable[[], Frame | None]] = deque()

@@ -26,3 +26,6 @@ class Reassembly:
             return None
         del self._parts[message]
         return self._descriptors.pop(message), [parts[i] for i in range(frames)]
+
+    def __len__(self) -> int:
+        return len(self._parts)

@@ -12,8 +12,9 @@ _FRAMES_PER_ACK = 8
 
 
 class Receiver:
-    def __init__(self, context: Context, peer: int, lane: Lane) -> None:
+    def __init__(self, context: Context, peer: int, epoch: int, lane: Lane) -> None:
         self._context = context
+        self._epoch = epoch
         self._settings = context.fabric.transport
         self._peer = peer
         # Acknowledgements leave by the port that last brought something.
@@ -61,6 +62,9 @@ class Receiver:
         bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
         size, crc = settings.header + len(bitmap), checksum(header, bitmap)
         self._lane.acks.append(
-            Frame(self._peer, CONTROL_CLASS, False, size, entropy, settings.epoch, header, bitmap, crc)
+            Frame(self._peer, CONTROL_CLASS, False, size, entropy, self._epoch, header, bitmap, crc)
         )
         self._lane.kick()
+
+    def close(self) -> None:
+        self._timer.clear()

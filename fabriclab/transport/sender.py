@@ -13,13 +13,17 @@ from functools import partial
 
 from fabriclab.core.device import Context
 from fabriclab.core.frames import DATA_CLASS, NO_BYTES, Frame, checksum, joined
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.management import GaveUp, Silent
+from fabriclab.core.units import NEVER
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, HEADER, PROBE
 from fabriclab.transport.lane import Lane
+from fabriclab.transport.paths import Paths
 from fabriclab.transport.timing import Timing
 
 # New frames may run this many windows ahead of the oldest gap, which bounds the receiver's bitmap.
 _SPAN_WINDOWS = 4
+# The manager hears of a silence at this timeout, and again every so many.
+_FIRST_COMPLAINT, _COMPLAINT_EVERY = 5, 16
 
 
 class _Message:
@@ -46,8 +50,11 @@ class _Message:
 class _Piece:
     """One frame's share of a message, from its first transmission until it is acknowledged."""
 
-    __slots__ = ("index", "lane", "message", "psn", "resent", "sent")
+    __slots__ = ("entropy", "index", "lane", "message", "psn", "resent", "sent")
+
     sent: int
+    # None once it has timed out: its arrival then says nothing good about its path.
+    entropy: int | None
 
     def __init__(self, psn: int, message: _Message, index: int, lane: Lane) -> None:
         self.psn = psn
@@ -59,15 +66,16 @@ class _Piece:
 
 class Sender:
     def __init__(
-        self, context: Context, peer: int, lanes: list[Lane], on_give_up: Callable[[int], None]
+        self, context: Context, peer: int, epoch: int, lanes: list[Lane], on_give_up: Callable[[int], None]
     ) -> None:
-        self.parked = deque(lanes)
+        self._paths = Paths(context, peer, lanes)
+        self.parked = deque(self._paths.usable)
         self.dead = False
         self._context = context
         self._clock = context.queue
         self._settings = context.fabric.transport
         self._peer = peer
-        self._lanes = lanes
+        self._epoch = epoch
         self._on_give_up = on_give_up
         self._timing = Timing(self._settings)
         self._timer = context.timer(self._on_timeout)
@@ -86,7 +94,6 @@ class Sender:
         self._span = _SPAN_WINDOWS * self._settings.window
         self._heard_at = 0
         self._newest_echo = -1
-        self._probe_lane = lanes[-1]
 
     def enqueue(
         self,
@@ -111,6 +118,20 @@ class Sender:
         last.payload = joined([last.payload, data])
         return True
 
+    def reroute(self, routed: list[Lane] | None = None) -> None:
+        before = self._paths.usable
+        self._paths.choose(routed)
+        if self._paths.usable != before:
+            self._leave(before)
+            self.parked.extend(self._paths.usable)
+            self._offer()
+
+    def _leave(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            if lane not in self.parked:
+                lane.ready.remove(self)
+        self.parked.clear()
+
     def _offer(self) -> None:
         while self.parked and self.can_send():
             lane = self.parked.popleft()
@@ -134,11 +155,13 @@ class Sender:
             self._restart_timer()
         self._next_psn += 1
         self._room -= 1
-        return self._launch(piece, message.flags if self._room else ACK_FRAME, 0)
+        entropy = 0 if self._paths.spraying else self._paths.entropy()
+        return self._launch(piece, message.flags if self._room else ACK_FRAME, entropy)
 
     def _launch(self, piece: _Piece, flags: int, entropy: int) -> Frame:
         message, index, settings = piece.message, piece.index, self._settings
         piece.sent = now = self._clock.now
+        piece.entropy = entropy
         self._in_flight[piece.psn] = piece
         source = self._context.address
         header = HEADER.pack(DATA, flags, source, piece.psn, now, message.number, index, message.frames)
@@ -148,7 +171,7 @@ class Sender:
         if not index:
             header += message.descriptor
         size, crc = settings.header + len(payload), checksum(header, payload)
-        return Frame(self._peer, DATA_CLASS, True, size, entropy, settings.epoch, header, payload, crc)
+        return Frame(self._peer, DATA_CLASS, True, size, entropy, self._epoch, header, payload, crc)
 
     def on_ack(self, first_missing: int, bitmap: int, echo: int) -> None:
         if self.dead:
@@ -173,6 +196,8 @@ class Sender:
         else:
             self._restart_timer()
             self._repair(sent_before=echo - self._timing.reorder_allowance)
+        if now >= self._paths.review_at:
+            self.reroute()
         self._offer()
 
     def _retire(self, psn: int, echo: int) -> None:
@@ -181,6 +206,8 @@ class Sender:
             return
         if piece.resent and echo < piece.sent:
             self._timing.resent_needlessly()
+        if self._paths.troubled and piece.entropy is not None:
+            self._paths.arrived(piece.lane, piece.entropy)
         self._room += 1
         message = piece.message
         message.unacked -= 1
@@ -195,9 +222,17 @@ class Sender:
             lost.append(piece)
         for piece in lost:
             self._lost[piece.psn] = self._in_flight.pop(piece.psn)
-            piece.lane = self._lane_after(piece.lane)
+            self._note_miss(piece)
+            piece.lane = self._paths.lane_after(piece.lane)
             piece.lane.repairs.append(partial(self._resend, piece))
             piece.lane.kick()
+
+    def _note_miss(self, piece: _Piece) -> None:
+        if piece.entropy is not None:
+            piece.entropy = None
+            self._paths.missed(piece.lane, piece.sent)
+            if self._paths.review_at != NEVER:
+                self.reroute()
 
     def _resend(self, piece: _Piece) -> Frame | None:
         if self._lost.pop(piece.psn, None) is None:
@@ -205,7 +240,7 @@ class Sender:
         piece.resent = True
         self._context.counters.retransmitted += 1
         self._context.debug("retransmit", peer=self._peer, psn=piece.psn)
-        return self._launch(piece, ACK_FRAME, self._fresh_entropy())
+        return self._launch(piece, ACK_FRAME, self._paths.entropy())
 
     def _restart_timer(self) -> None:
         self._timer.set(
@@ -213,37 +248,41 @@ class Sender:
         )
 
     def _on_timeout(self) -> None:
-        if self._clock.now >= self._heard_at + self._settings.give_up:
-            self._give_up()
+        context, now = self._context, self._clock.now
+        if now >= self._heard_at + self._settings.give_up:
+            context.info("gave up on a silent peer", peer=self._peer)
+            context.runtime.report(GaveUp(now, context.address, self._peer))
+            self.close()
+            self._on_give_up(self._peer)
             return
-        self._context.counters.timeouts += 1
+        context.counters.timeouts += 1
         self._timing.backoffs += 1
+        if self._timing.backoffs % _COMPLAINT_EVERY == _FIRST_COMPLAINT:
+            context.runtime.report(Silent(now, context.address, self._peer))
         self._restart_timer()
-        self._probe_lane = self._lane_after(self._probe_lane)
-        self._probe_lane.repairs.append(self._probe)
-        self._probe_lane.kick()
+        if self._in_flight:
+            self._note_miss(next(iter(self._in_flight.values())))
+        lane = self._paths.lane_for_probe()
+        lane.repairs.append(self._probe)
+        lane.kick()
 
     def _probe(self) -> Frame | None:
         if not self._in_flight:
             return None
         settings = self._settings
         header = HEADER.pack(PROBE, 0, self._context.address, 0, self._clock.now, 0, 0, 0)
-        entropy, crc = self._fresh_entropy(), checksum(header, NO_BYTES)
+        entropy, crc = self._paths.fresh_entropy(), checksum(header, NO_BYTES)
         # It rides the data class, so that it cannot overtake the frames it asks about.
         return Frame(
-            self._peer, DATA_CLASS, False, settings.header, entropy, settings.epoch, header, NO_BYTES, crc
+            self._peer, DATA_CLASS, False, settings.header, entropy, self._epoch, header, NO_BYTES, crc
         )
 
-    def _give_up(self) -> None:
+    def close(self) -> None:
+        """Drops whatever is unsent or unacknowledged."""
         self.dead = True
+        self._timer.clear()
         for held in (self._queued, self._express, self._in_flight, self._lost):
             held.clear()
-        self._on_give_up(self._peer)
 
-    def _lane_after(self, lane: Lane) -> Lane:
-        """Second tries move on by a port, and take a new path, in case the first is dead."""
-        return self._lanes[(self._lanes.index(lane) + 1) % len(self._lanes)]
-
-    def _fresh_entropy(self) -> int:
-        context = self._context
-        return stable_hash(context.fabric.seed, context.address, self._peer, self._clock.now) >> 32 or 1
+    def frames_held(self) -> int:
+        return len(self._queued) + len(self._express) + len(self._in_flight) + len(self._lost)

@@ -14,6 +14,20 @@ COLLECTIVES = (
 )
 REDUCING = ("allreduce", "reduce", "reduce_scatter")
 ROOTED = ("reduce", "broadcast", "gather", "scatter")
+# What an algorithm's file is called with, between the group and the state.
+ARGUMENTS = {
+    "allreduce": "x, op, ",
+    "reduce": "x, root, op, ",
+    "reduce_scatter": "x, op, ",
+    "broadcast": "x, root, ",
+    "gather": "x, root, ",
+    "scatter": "x, root, ",
+    "allgather": "x, ",
+    "alltoall": "xs, ",
+    "barrier": "",
+    "dispatch": "tokens, experts, num_experts, ",
+    "combine": "outputs, got, weights, ",
+}
 ALGORITHMS: dict[str, ModuleType] = {
     "switch": switch,
     "ring": ring,
@@ -64,6 +78,6 @@ def _on_hosts(collective: str, size: int, ranks: int) -> str:
         return "direct"
     if size >= _LARGE_PIECE * ranks:
         return "ring"
-    if ranks <= _FEW_RANKS and size < _LARGE_PIECE and collective != "barrier":
+    if ranks <= _FEW_RANKS and collective != "barrier" and (size < _LARGE_PIECE or collective not in ROOTED):
         return "direct"
     return "tree" if collective in ROOTED and size < _LARGE_PIECE else "halving-doubling"

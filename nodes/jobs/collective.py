@@ -6,6 +6,7 @@ import asyncio
 
 from fabriclab.core.errors import WrongResult
 from fabriclab.core.units import SECOND, format_time
+from fabriclab.nodes.collectives.choice import ROOTED
 from fabriclab.nodes.jobs.cases import Case, case_for
 from fabriclab.nodes.jobs.checked_data import differences
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Measurement
@@ -23,9 +24,9 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
         await _line_up(xpu)
     for step in range(job.iters):
         case = await case_for(job, xpu, step)
-        if job.collective == "combine":
+        if job.collective == "combine" or (0 < step == job.warmup and job.collective in ROOTED):
             await _line_up(xpu)
-        services.start_step()
+        services.steps.start()
         measured.starts.append(clock.now)
         got = await case.call()
         measured.ends.append(clock.now)

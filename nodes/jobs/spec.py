@@ -28,6 +28,8 @@ class CollectiveProgram(msgspec.Struct, frozen=True, tag=True):
     max_bytes: int
     measured: bool = False
     checked: bool = True
+    # How many of `iters` are not timed.
+    warmup: int = 0
 
 
 @dataclass
@@ -73,11 +75,12 @@ Program = CollectiveProgram | PairProgram | FlowsProgram | FileProgram | Functio
 
 
 class Job(msgspec.Struct, frozen=True):
-    """Rank r runs on xPU r."""
+    """Rank r starts on xPU r, and the spares come next."""
 
     program: Program
     ranks: int
     params: bytes
+    spares: int = 0
 
     @property
     def file(self) -> FileProgram | None:

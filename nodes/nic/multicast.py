@@ -7,7 +7,7 @@ from collections import Counter, deque
 
 from fabriclab.core.device import Context
 from fabriclab.core.offload import CREDIT_LOT, Copy, Spread, encode
-from fabriclab.nodes.hostlink import Inbound, LinkToXpu, OutboundToMany
+from fabriclab.nodes.hostlink import Copied, Inbound, LinkToXpu, OutboundToMany
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.reassembly import Reassembly
 
@@ -16,6 +16,7 @@ class Multicast:
     def __init__(self, context: Context, endpoint: Endpoint, host: LinkToXpu) -> None:
         transport = context.fabric.transport
         self._address = context.address
+        self._generation = context.generation
         self._mtu = transport.mtu
         self._endpoint = endpoint
         self._host = host
@@ -51,4 +52,7 @@ class Multicast:
             (copy.origin, copy.burst), copy.index, copy.frames, copy.descriptor, payload
         )
         if whole:
-            self._host.send(Inbound(copy.origin, *whole))
+            self._host.send(Copied(self._generation, Inbound(copy.origin, *whole)))
+
+    def frames_held(self) -> int:
+        return len(self._reassembly) + sum(map(len, self._waiting.values()))

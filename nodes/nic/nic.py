@@ -7,7 +7,7 @@ from functools import partial
 from fabriclab.core import offload
 from fabriclab.core.device import Context, Runtime
 from fabriclab.core.frames import joined
-from fabriclab.core.management import Command, DeviceSummary
+from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
 from fabriclab.core.settings import FabricPlan, NicPlan
 from fabriclab.link.port import Port, route_command
 from fabriclab.nodes.hostlink import (
@@ -18,6 +18,8 @@ from fabriclab.nodes.hostlink import (
     LinkToXpu,
     Outbound,
     OutboundToMany,
+    StartReduction,
+    ToEngine,
     ToNic,
     Unreachable,
 )
@@ -32,6 +34,7 @@ class Nic:
         self._context = context = Context(runtime, plan, fabric)
         self._host = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
         lanes: list[Lane] = []
+        self._lanes = lanes
         self._endpoint = Endpoint(
             context, lanes, plan.routes, self._on_message, self._on_unreachable, self._host.occupy
         )
@@ -39,10 +42,21 @@ class Nic:
         for port in self._ports:
             lanes.append(Lane(port.kick))
             port.scheduler = lanes[-1]
-        self._reductions = Reductions(self._endpoint, self._host, fabric.transport.mtu)
-        self._multicast = Multicast(context, self._endpoint, self._host)
+        self._dead_nodes: set[int] = set()
+        # Links change even while a NIC is paused, but it reacts only when it runs.
+        self._link_change = context.timer(self._check_ports)
+        self._start_generation()
+
+    def _start_generation(self) -> None:
+        self._endpoint.drop_engine_connections()
+        self._reductions = Reductions(self._endpoint, self._host, self._context.fabric.transport.mtu)
+        self._multicast = Multicast(self._context, self._endpoint, self._host)
 
     def _from_xpu(self, item: ToNic) -> None:
+        if isinstance(item, ToEngine | StartReduction | OutboundToMany):
+            if item.generation != self._context.generation:
+                return
+            item = item.message if isinstance(item, ToEngine) else item
         if isinstance(item, Outbound | Commands) and item.peer == self._context.address:
             self._turn_round(item)
         elif isinstance(item, Outbound):
@@ -90,15 +104,39 @@ class Nic:
             self._multicast.on_spent(engine)
         else:
             assert isinstance(message, offload.Fetch | offload.Fetched), message
-            self._host.send(FromEngine(engine, message, payload))
+            self._host.send(FromEngine(self._context.generation, engine, message, payload))
 
     def _on_unreachable(self, peer: int) -> None:
-        self._reductions.forget(peer)
-        self._host.send(Unreachable(peer))
+        # A silent engine is the manager's business.
+        if peer < self._context.fabric.xpus:
+            self._host.send(Unreachable(peer))
 
     def obey(self, command: Command) -> None:
+        if isinstance(command, Notice):
+            self._learn(command)
+            return
+        assert isinstance(command, LinkCommand), command
         route_command(self._ports, command)
+        if isinstance(command, SetLinkUp) and len(self._ports) > 1:
+            self._link_change.set(self._context.queue.now)
 
-    def finish(self) -> DeviceSummary:
-        context = self._context
-        return DeviceSummary(context.name, context.counters, [port.digest for port in self._ports])
+    def _check_ports(self) -> None:
+        for port, lane in zip(self._ports, self._lanes, strict=True):
+            lane.is_lit = port.is_lit
+        self._endpoint.reroute()
+
+    def _learn(self, notice: Notice) -> None:
+        self._context.learn(notice)
+        if notice.generation is not None:
+            self._start_generation()
+        self._endpoint.reroute(notice.routes)
+        for node in notice.dead_nodes:
+            if node not in self._dead_nodes and node != self._context.address:
+                self._dead_nodes.add(node)
+                self._endpoint.abandon(node)
+
+    def summary(self) -> DeviceSummary:
+        context, digests = self._context, [port.digest for port in self._ports]
+        frames = self._endpoint.frames_held() + self._multicast.frames_held()
+        held = {"frames": frames, "reductions": len(self._reductions.active)}
+        return DeviceSummary(context.name, context.counters, digests, held=held)

@@ -35,18 +35,18 @@ class Reductions:
         self._endpoint = endpoint
         self._host = host
         self._chunks_per_burst = frames_per_burst(mtu)
-        self._active: dict[int, _Membership] = {}
+        self.active: dict[int, _Membership] = {}
 
     def from_xpu(self, item: StartReduction | Operand | CancelReduction) -> None:
         if isinstance(item, StartReduction):
-            self._active[item.terms.key] = _Membership(item.terms)
+            self.active[item.terms.key] = _Membership(item.terms)
             self._endpoint.send(item.terms.seat.engine, encode(item.terms))
             return
-        membership = self._active.get(item.key)
+        membership = self.active.get(item.key)
         if membership is None:
             return
         if isinstance(item, CancelReduction):
-            del self._active[item.key]
+            del self.active[item.key]
             self._endpoint.send(membership.engine, encode(Withdraw(item.key)))
             return
         payload, step = item.payload, membership.chunk_bytes
@@ -54,7 +54,7 @@ class Reductions:
         self._move_on(membership)
 
     def from_engine(self, message: Credit, payload: memoryview) -> None:
-        membership = self._active.get(message.key)
+        membership = self.active.get(message.key)
         if membership is None:
             return
         if isinstance(message, Outcome):
@@ -64,9 +64,6 @@ class Reductions:
             membership.credit = message.limit
         self._move_on(membership)
 
-    def forget(self, engine: int) -> None:
-        self._active = {key: each for key, each in self._active.items() if each.engine != engine}
-
     def _move_on(self, membership: _Membership) -> None:
         while membership.unsent and membership.sent < membership.credit:
             descriptor = encode(Contribution(membership.key, membership.sent))
@@ -75,7 +72,7 @@ class Reductions:
             self._endpoint.send(membership.engine, descriptor, membership.unsent.popleft(), ack_at_once=last)
         done = not membership.bytes_wanted and membership.sent == membership.chunks == membership.credit
         if done:
-            self._active.pop(membership.key, None)
+            self.active.pop(membership.key, None)
         if done or len(membership.results) == self._chunks_per_burst:
             self._host.send(Reduced(membership.key, membership.results, done))
             membership.results = {}

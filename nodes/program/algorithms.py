@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import importlib.util
+import inspect
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabriclab.core.arithmetic import finish, wide_type
+from fabriclab.core.arithmetic import addend_type, finish
 from fabriclab.core.errors import ConfigError
-from fabriclab.nodes.collectives import halving_doubling, switch
-from fabriclab.nodes.collectives.choice import ALGORITHMS, ROOTED, choose_algorithm, is_file
+from fabriclab.nodes.collectives import halving_doubling
+from fabriclab.nodes.collectives.choice import ALGORITHMS, ARGUMENTS, ROOTED, choose_algorithm, is_file
 from fabriclab.nodes.jobs.spec import FileProgram
 from fabriclab.nodes.xpu.waits import current_call
 
@@ -30,9 +31,9 @@ class BuiltIn:
 
     async def run(self, scope: Group, collective: str, size: int, *arguments: Any, **options: Any) -> Any:
         work = getattr(ALGORITHMS[self.name], collective)(scope, *arguments, None, **options)
-        if collective not in ROOTED or (self.name, collective) == ("switch", "reduce"):
-            return await work
-        return await _with_agreement(scope, work, in_switch=self.name == "switch")
+        return await (
+            _with_agreement(scope, work) if collective in ROOTED and self.name != "switch" else work
+        )
 
 
 class UserFile:
@@ -62,6 +63,8 @@ class UserFile:
             raise ConfigError(
                 f"{self._module.__file__}:1: defines no {collective}; add 'async def {collective}'"
             )
+        if not self._prepared:
+            _require_form(function, f"{collective}(group, {ARGUMENTS[collective]}state)")
         if self._prepared or not hasattr(self._module, "setup"):
             work = function(scope, *arguments, self._state, **options)
             # Puts carry no signature, so nothing else would show that the ranks' calls differ.
@@ -87,7 +90,9 @@ def algorithm_for(group: Group, collective: str, algo: object, size: int) -> Alg
         algorithm = group._files[path]
     else:
         agreed_size = 0 if collective in _UNEVEN else size
-        algorithm = BuiltIn(choose_algorithm(collective, algo, agreed_size, group.size, bool(group._trees())))
+        algorithm = BuiltIn(
+            choose_algorithm(collective, algo, agreed_size, group.size, group._forest.planned)
+        )
     if current_call.get() is None:
         group._services.algorithms.add((collective, algorithm.name))
     return algorithm
@@ -97,14 +102,14 @@ async def run_reducing(algorithm: Algorithm, scope: Group, collective: str, x: A
     """The last of `rest` is the op. Outside the switch a mean is a sum, divided once at the end."""
     if rest[-1] != "avg" or algorithm.name == "switch":
         return await algorithm.run(scope, collective, x.nbytes, x, *rest)
-    addends = x.astype(wide_type(x.dtype, "avg")) if x.dtype.kind in "iu" else x
+    addends = x.astype(addend_type(x.dtype), copy=False)
     total = await algorithm.run(scope, collective, addends.nbytes, addends, *rest[:-1], "sum")
     return None if total is None else finish("avg", np.asarray(total), x.dtype, scope.size)
 
 
-async def _with_agreement(scope: Group, work: Awaitable[Any], *, in_switch: bool = False) -> Any:
+async def _with_agreement(scope: Group, work: Awaitable[Any]) -> Any:
     """Runs a barrier alongside. A root could otherwise end, and run ahead, without hearing from anyone."""
-    meeting = (switch if in_switch else halving_doubling).barrier(scope._scope("agreement"), None)
+    meeting = halving_doubling.barrier(scope._scope("agreement"), None)
     return (await asyncio.gather(work, meeting))[0]
 
 
@@ -113,3 +118,12 @@ def _read(path: str) -> FileProgram:
         return FileProgram(path, importlib.util.decode_source(Path(path).read_bytes()))
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}; check the path") from None
+
+
+def _require_form(function: Any, heading: str) -> None:
+    try:
+        inspect.signature(function).bind(*heading.split(","))
+    except TypeError:
+        code = getattr(function, "__code__", None)
+        place = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
+        raise ConfigError(f"{place}write it as 'async def {heading}:'") from None

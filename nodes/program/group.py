@@ -14,6 +14,7 @@ from fabriclab.core import fp8
 from fabriclab.core.arithmetic import parse_op
 from fabriclab.core.dtypes import FLOATS, Array, name_of, parse_dtype
 from fabriclab.core.errors import CollectiveMismatch, ConfigError
+from fabriclab.core.management import Regrouped
 from fabriclab.core.streams import stable_hash
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.collectives.moe import Dispatched
@@ -26,6 +27,13 @@ from fabriclab.nodes.program.window import Window
 
 # The name of a built-in algorithm, a .py file, or None to choose by size and fabric.
 Algo = str | os.PathLike[str] | None
+
+# The key of the group that holds all the ranks.
+WHOLE_JOB = 0
+
+
+def key_after(shrink: Regrouped) -> int:
+    return stable_hash(shrink.lineage, "shrink", shrink.number)
 
 
 class Group(Messaging):
@@ -87,8 +95,9 @@ class Group(Messaging):
         parts = [own_copy(x) for x in xs]
         sent_types = {name_of(part.dtype) for part in parts if part.size}
         ys: list[Array] = await self._run("alltoall", "", algo, sum(part.nbytes for part in parts), parts)
+        arrived = ys if isinstance(ys, list | tuple) else ()
         # An empty part has no say, since `[]` makes one of fp64.
-        if len(types := sent_types | {name_of(y.dtype) for y in map(np.asarray, ys) if y.size}) > 1:
+        if len(types := sent_types | {name_of(y.dtype) for y in map(np.asarray, arrived) if y.size}) > 1:
             raise CollectiveMismatch(f"the parts of an alltoall differ in dtype: {', '.join(sorted(types))}")
         return ys
 
@@ -140,7 +149,7 @@ class Group(Messaging):
         A rank that gives None is in none of them, and gets None.
         """
         try:
-            label = color if isinstance(color, str | None) else operator.index(color)
+            label = None if color is None else str(color) if isinstance(color, str) else operator.index(color)
             choice = np.array(
                 [label is not None, stable_hash(repr(label)) >> 1, operator.index(key)], np.int64
             )
@@ -160,6 +169,26 @@ class Group(Messaging):
             return Group(self._services, self._modules, stable_hash(scope._key, repr(label)), members)
 
         return await self._collective("split()", body)
+
+    async def shrink(self, replace: bool = False) -> Group:
+        """Collective among the survivors. A group of them, in their old order.
+
+        With `replace`, a spare takes each dead rank's place, and starts `main` with that group as its `xpu`.
+        """
+        services, regrouping = self._services, self._services.regrouping
+        if self._in_collective or (replace and self._lineage != WHOLE_JOB):
+            raise ConfigError("shrink is for programs, and only the group of all ranks can take in spares")
+        # So that a spare may start with the call that the survivors are just coming back from.
+        is_new = not self._calls and regrouping.is_latest(self._lineage, self._members)
+        if is_new and services.waits.blames.union(services.waits.dead).isdisjoint(self._members):
+            return self
+        answer = await regrouping.shrink(
+            self._lineage, self._members, bool(replace), len(services.steps.spans)
+        )
+        if len(answer.members) != self.size:
+            return Group(services, self._modules, key_after(answer), answer.members, self._lineage)
+        self._become(key_after(answer), answer.members)
+        return self
 
     async def window(self, array: Array) -> Window:
         """Collective. Opens this very array to the group. Ranks may differ in its length, not its dtype."""

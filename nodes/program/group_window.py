@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold, parse_op
-from fabriclab.core.dtypes import Array, name_of, parse_dtype, snapshot
+from fabriclab.core.arithmetic import fold_branches, parse_op
+from fabriclab.core.dtypes import Array, bytes_of, name_of, parse_dtype
 from fabriclab.core.errors import AccessError
+from fabriclab.core.frames import NO_BYTES
 from fabriclab.core.offload import Fetch, Pull, Register, encode
+from fabriclab.core.trees import GroupTree
 from fabriclab.nodes.program.arguments import as_elements, whole_number
 from fabriclab.nodes.program.window import SignalSpec, Window, checked_index, checked_signal
-from fabriclab.nodes.xpu.descriptors import Put
+from fabriclab.nodes.xpu.descriptors import Get, Put
 from fabriclab.nodes.xpu.pulls import Question, frame_sized
-from fabriclab.nodes.xpu.waits import reject, resolve, silent_engine
+from fabriclab.nodes.xpu.waits import resolve
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -28,75 +30,94 @@ class GroupWindow(Window):
 
     async def push_all(self, index: int, x: Any, signal: SignalSpec | None = None) -> None:
         """A `put` to every member, this one included, that crosses this rank's cable once."""
-        group, services = self._group, self._services
-        index, x, flag = checked_index(index), as_elements(x, self._dtype), checked_signal(signal)
+        services, peers = self._services, range(len(self._members))
+        index, x, flag = checked_index(index), np.array(as_elements(x, self._dtype)), checked_signal(signal)
         # Checked for all before any is written.
-        for member in map(self._member, range(group.size)):
+        for member in map(self._member, peers):
             self._check(member, index, x.size, write=True)
             if signal and flag:
                 signal[0]._check(member, flag.index, 1, write=True)
-        if not group._trees():
-            await asyncio.gather(
-                *(self.push(peer, [(index, x)], signal=signal) for peer in range(group.size))
-            )
-            return
-        data = snapshot(x)
-        await self._let_posted_land()
-        number, done = services.accesses.expect(group._members, self._key, index)
-        put = Put(number, self._key, [(index, x.size)], 0, flag)
-        services.transfers.multicast([tree.whole for tree in group._trees()], put, data, self._key)
-        await services.waits.on(done, "push_all", group._members)
+        number, done = services.accesses.expect(self._members, self._key, index)
+        put = Put(number, self._key, [(index, x.size)], 0, flag, oldest=services.accesses.oldest)
+
+        def send_straight(member: int) -> None:
+            services.transfers.send(member, put, bytes_of(x))
+
+        try:
+            await self._let_posted_land()
+        except BaseException:
+            services.accesses.forget(number)
+            raise
+        if trees := self._trees():
+            services.accesses.plan_detour(number, send_straight)
+            services.transfers.multicast([tree.whole for tree in trees], put, bytes_of(x), self._address())
+        for member in () if trees else self._members:
+            send_straight(member)
+        await services.waits.on(done, "push_all", self._members)
 
     async def pull_reduced(self, index: int, count: int, op: str = "sum") -> Array:
         """The reduction of every member's `count` elements from `index` on, which arrives as one reply."""
-        group, services, op = self._group, self._services, parse_op(op)
+        services, op, own = self._services, parse_op(op), self._services.context.address
         index, count = checked_index(index), whole_number(count, "a count", AccessError)
-        dtype, trees = parse_dtype(name_of(self._dtype)), group._trees()
-        self._check(self._member(group.rank), index, count, write=False)
-        if not trees:
-            return fold(
-                op, await asyncio.gather(*(self.get(peer, index, count) for peer in range(group.size)))
-            )
-        result = np.empty(count, self._dtype)
-
-        def question(offset: int, length: int, ticket: int) -> Pull:
-            return Pull(Fetch(ticket, 0, self._key, index + offset, length), self._key, dtype, op)
-
-        def questions() -> Iterator[Question]:
-            for turn, (offset, part) in enumerate(frame_sized(result, services.context.fabric.transport.mtu)):
-                yield trees[(group.rank + turn) % len(trees)].root, partial(question, offset, len(part)), part
-
-        await self._let_posted_land()
+        parse_dtype(name_of(self._dtype))
+        self._open_key()
+        self._check(own, index, count, write=False)
         # Counted as an access, so that `flush` and `free` wait for it.
-        number, _ = services.accesses.expect([services.context.address], self._key, index)
+        number, _ = services.accesses.expect([own], self._key, index)
         try:
-            await services.pulls.ask(questions(), "pull_reduced", group._members)
+            await self._let_posted_land()
+            result = np.empty(count, self._dtype)
+            if self._trees() and await services.pulls.ask(
+                self._questions(index, op, result), "pull_reduced", self._members
+            ):
+                return result
+            services.context.counters.host_fallbacks += self._forest.planned
+            gets = [self._request(Get, member, [(index, count)], NO_BYTES) for member in self._members]
+            parts = [
+                np.frombuffer(await services.waits.on(get, "pull_reduced", self._members), self._dtype)
+                for get in gets
+            ]
+            return fold_branches(op, [[parts[place] for place in branch] for branch in self._forest.branches])
         finally:
-            services.accesses.answer(services.context.address, number)
-        return result
+            services.accesses.forget(number)
+
+    def _questions(self, index: int, op: str, result: Array) -> Iterator[Question]:
+        context, trees, address = self._services.context, self._trees(), self._address()
+
+        def question(tree: GroupTree, offset: int, length: int, ticket: int) -> Pull:
+            route = tree.whole if address is None else address
+            return Pull(Fetch(ticket, 0, self._key, index + offset, length), route, name_of(self._dtype), op)
+
+        for turn, (offset, part) in enumerate(frame_sized(result, context.fabric.transport.mtu)):
+            tree = trees[(context.address + turn) % len(trees)]
+            yield tree.root, partial(question, tree, offset, len(part)), part
+
+    def _trees(self) -> list[GroupTree]:
+        return self._forest.usable(self._services.context.engines)
+
+    def _address(self) -> int | None:
+        """None once the engines have started afresh. Each access then spells its tree out."""
+        registered_in = self._extents[0][2]
+        return self._key if registered_in == self._services.context.generation else None
 
     async def _let_posted_land(self) -> None:
         """What goes through an engine could otherwise pass this rank's earlier stores."""
-        if self._services.loadstore.unconfirmed():
-            await self._flush("an access to a group's address")
+        for fence in self._fences():
+            await self._services.waits.on(fence, "an access to a group's address", self._members)
 
     async def _open(self, scope: Group) -> None:
         if scope.rank == 0:
             await asyncio.gather(
-                *(self._register(Register(self._key, t.whole), t.root) for t in scope._trees())
+                *(self._register(Register(self._key, t.whole), t.root) for t in self._trees())
             )
         await super()._open(scope)
 
     async def _close(self, scope: Group) -> None:
         await super()._close(scope)
-        for tree in scope._trees() if scope.rank == 0 else ():
+        for tree in self._trees() if scope.rank == 0 and self._address() is not None else ():
             self._services.transfers.tell_engine(tree.root, encode(Register(self._key, None)))
 
     async def _register(self, message: Register, engine: int) -> None:
-        members, registered = self._group._members, self._services.waits.new_future()
-
-        def settled(delivered: bool) -> None:
-            resolve(registered, None) if delivered else reject(registered, silent_engine(members[1:]))
-
-        self._services.transfers.tell_engine(engine, encode(message), on_settled=settled)
-        await self._services.waits.on(registered, "group_window", members)
+        registered = self._services.waits.new_future()
+        self._services.transfers.tell_engine(engine, encode(message), on_settled=partial(resolve, registered))
+        await self._services.waits.on(registered, "group_window", self._members)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
 
 from fabriclab.core.dtypes import Array
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.management import Call
 from fabriclab.core.streams import stable_hash
-from fabriclab.core.trees import GroupTree, trees_for
+from fabriclab.core.trees import GroupTree, GroupTrees
+from fabriclab.core.units import SECOND, parse_time
 from fabriclab.nodes.program.arguments import movable, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
 from fabriclab.nodes.program.sources import Modules
@@ -24,17 +25,31 @@ class Messaging:
     rank: int
     size: int
 
-    def __init__(self, services: Services, modules: Modules, key: int, members: Sequence[int]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        modules: Modules,
+        key: int,
+        members: Sequence[int],
+        lineage: int | None = None,
+    ) -> None:
         """`members` are the ranks' xPUs, in the group's order. Messages match only under the same `key`."""
-        self.rank = members.index(services.context.address)
-        self.size = len(members)
         self._services = services
         self._modules = modules
+        # The key of the group that this one was shrunk from in the end.
+        self._lineage = key if lineage is None else lineage
+        self._become(key, members)
+
+    def _become(self, key: int, members: Sequence[int]) -> None:
+        self.rank = members.index(self._services.context.address)
+        self.size = len(members)
         self._members = members
-        self._trees: Callable[[], list[GroupTree]] = functools.cache(
-            functools.partial(trees_for, services.context.fabric.engines, members)
-        )
+        self._forest = GroupTrees(self._services.context.fabric.engines, members)
         self._start_afresh(key, in_collective=False)
+
+    def _trees(self) -> list[GroupTree]:
+        """Those that work, as far as this xPU has been told."""
+        return self._forest.usable(self._services.context.engines)
 
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         self._key = key
@@ -45,7 +60,8 @@ class Messaging:
         """Copies `x` and starts to send it. The send goes on whether or not the handle is awaited."""
         member, tag = self._members[rank_in(self.size, peer)], whole_number(tag, "a tag")
         sent = self._services.outbox.post(self._key, member, tag, movable(x), expected=self._in_collective)
-        return Handle(self._services.waits, sent, f"send to rank {member} with tag {tag}", (member,))
+        waits = self._services.waits
+        return Handle(waits, sent, f"send to rank {waits.rank_of(member)} with tag {tag}", (member,))
 
     async def send(self, peer: int, x: Any, tag: int = 0) -> None:
         """Returns once the peer's NIC has all of `x`. Above 64 KiB that is only after the peer's `recv`."""
@@ -60,6 +76,14 @@ class Messaging:
         """The first array to arrive with this tag from any rank, and that rank: `peer, x = ...`."""
         member, array = await self._services.inbox.receive(self._key, None, whole_number(tag, "a tag"))
         return self._members.index(member), array
+
+    async def compute(self, duration: str) -> None:
+        """Lets virtual time pass, as if computing: `await xpu.compute("5us")`."""
+        if duration and isinstance(duration, int | float):
+            raise ConfigError(
+                f"compute takes a time with its unit, as in '5us' or '{duration}s', not {duration}"
+            )
+        await asyncio.sleep(parse_time(duration) / SECOND)
 
     def _scope(self, *name: int | str) -> Self:
         """A copy of the group, whose messages match only those of a copy with the same name."""

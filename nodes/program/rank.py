@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from typing import Any
 
 from fabriclab.core import values
 from fabriclab.core.errors import PeerUnreachable, TimeLimit
 from fabriclab.core.failure import Failure, is_user_code
-from fabriclab.core.management import RankEnded, RankState
+from fabriclab.core.management import RankEnded, RankState, Regrouped
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.loading import load_main
 from fabriclab.nodes.jobs.spec import Job
@@ -27,7 +28,7 @@ class Rank:
     def __init__(self, services: Services, loop: VirtualLoop, job: Job) -> None:
         self._services = services
         self._context = services.context
-        self._number = services.context.address
+        self._number = services.waits.rank_of(services.context.address)
         self._loop = loop
         self._job = job
         self._modules = Modules()
@@ -36,15 +37,15 @@ class Rank:
         self.error: BaseException | None = None
         self._microsecond = self._rounds = self._callbacks = 0
 
-    def start(self) -> None:
+    def start(self, joining: Regrouped | None) -> None:
         self._context.debug("rank started", rank=self._number)
-        self._loop.create_task(self._run())
+        self._loop.create_task(self._run(joining))
         self.step()
 
-    async def _run(self) -> None:
+    async def _run(self, joining: Regrouped | None) -> None:
         try:
             main = load_main(self._job.program, self._modules)
-            self._coroutine = main(Xpu(self._services, self._modules, self._job))
+            self._coroutine = main(Xpu(self._services, self._modules, self._job, joining))
             self._value = values.pack(await self._coroutine)
         except (KeyboardInterrupt, GeneratorExit):
             raise
@@ -99,7 +100,9 @@ class Rank:
         self._context.info("rank ended", rank=self._number, error=failure and failure.kind)
         self._context.runtime.activity.news += 1
         value = self._value if self._value and not failure else values.pack(None)
-        self._context.runtime.report(RankEnded(self._context.queue.now, self._number, value, failure))
+        self._context.runtime.report(
+            RankEnded(self._context.queue.now, self._context.address, value, failure)
+        )
 
     def _unnoticed(self) -> Failure | None:
         # One lost peer fails many tasks at once; a program that handles it once has noticed.
@@ -108,9 +111,8 @@ class Rank:
 
     def state(self) -> RankState:
         waits = self._services.waits
-        return RankState(
-            self._number, waits.states(), waits.take_new_calls(), self._where(), self._unnoticed()
-        )
+        states, blames, calls = waits.states(), tuple(sorted(waits.blames)), waits.take_new_calls()
+        return RankState(self._context.address, states, blames, calls, self._where(), self._unnoticed())
 
     def _where(self) -> str:
         where, coroutine = "", self._coroutine
@@ -137,6 +139,16 @@ class Rank:
         loop.close()
         self._modules.forget()
         self._context.runtime.running(None)
+
+    def kill(self) -> None:
+        """As with SIGKILL, no `finally` of the user's runs. Python would run it on freeing the coroutine."""
+        if not self._job.runs_user_code:
+            self.stop()
+            return
+        for task in self._loop.tasks:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(task.get_coro()))
+        self._loop.close()
+        self._modules.forget()
 
     def _unwind(self) -> None:
         for _ in range(_ROUNDS_TO_UNWIND):

@@ -22,7 +22,6 @@ from fabriclab.nodes.xpu import tensors
 from fabriclab.nodes.xpu.descriptors import CompareSwap, FetchAdd, Get, Put, Signal, Span
 from fabriclab.nodes.xpu.loadstore import MAX_ELEMENT_BYTES
 from fabriclab.nodes.xpu.memory import check_access
-from fabriclab.nodes.xpu.waits import settle
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -47,12 +46,16 @@ class Window:
 
     def __init__(self, group: Group, name: str, array: Array) -> None:
         self._group = group
+        # Its own copies, since a shrink can give the group other members.
+        self._members, self._forest = group._members, group._forest
         self._services = group._services
         self._name = name
         self._key = stable_hash(group._key, name)
         self._dtype = array.dtype
-        self._extent = np.array([array.size, array.flags.writeable], np.int64)
-        # Every rank's length and whether it may be written, for the accesses that get no reply.
+        self._extent = np.array(
+            [array.size, array.flags.writeable, group._services.context.generation], np.int64
+        )
+        # Every rank's length, whether it may be written, and the engines' generation when it was opened.
         self._extents: list[list[int]] = []
         self._freed = False
         self._services.memory.expose(self._key, array)
@@ -88,14 +91,18 @@ class Window:
         """One element, by the short path that skips the DMA engine."""
         member, index = self._word(peer, index, write=False)
         loaded = self._services.loadstore.load(member, self._key, index)
-        return self._scalar(await self._services.waits.on(loaded, f"load on rank {member}", (member,)))
+        return self._scalar(
+            await self._services.waits.on(loaded, f"load on {self._name_of(member)}", (member,))
+        )
 
     async def store(self, peer: int, index: int, value: Any) -> None:
         """Writes one element, and returns at once. No later access to that peer passes it."""
         (member, index), loadstore = self._word(peer, index, write=True), self._services.loadstore
         loadstore.store(member, self._key, index, one_element(value, self._dtype))
         if loadstore.posted[member] - loadstore.fenced[member] >= _MAX_POSTED:
-            await self._services.waits.on(loadstore.fence(member), f"store on rank {member}", (member,))
+            await self._services.waits.on(
+                loadstore.fence(member), f"store on {self._name_of(member)}", (member,)
+            )
 
     def push(
         self,
@@ -119,17 +126,18 @@ class Window:
         ]
         spans, compressed = [(index, x.size) for index, x in parts], fp8.wants_fp8(compress, self._dtype)
         flag, data = checked_signal(signal), tensors.pack((x for _, x in parts), compressed)
-        if ack == "explicit":
-            done = self._request(Put, member, spans, data, signal=flag, fp8=compressed)
-            return Handle(services.waits, done, f"put on rank {member}", (member,))
+        # Checked here too, since nobody may ever look at the handle.
         for span in spans:
             self._check(member, *span, write=True)
         if signal and flag:
             signal[0]._check(member, flag.index, 1, write=True)
+        if ack == "explicit":
+            done = self._request(Put, member, spans, data, signal=flag, fp8=compressed)
+            return Handle(services.waits, done, f"put on {self._name_of(member)}", (member,))
         put = Put(0, self._key, spans, services.loadstore.next_turn(member), flag, compressed, posted=True)
         done = services.waits.new_future()
-        services.transfers.send(member, put, data, partial(settle, done, member))
-        return Handle(services.waits, done, f"push to rank {member}", (member,))
+        services.transfers.send(member, put, data, partial(services.waits.settle, done, member))
+        return Handle(services.waits, done, f"push to {self._name_of(member)}", (member,))
 
     def push_stream(
         self,
@@ -183,6 +191,9 @@ class Window:
         """Collective. Returns once no rank can touch this rank's array any more."""
         self._open_key()
         self._freed = True
+        if self._members is not self._group._members:
+            self._services.memory.withdraw(self._key)
+            return
         await self._group._collective(f"free({self._name})", self._close)
 
     async def _close(self, scope: Group) -> None:
@@ -192,12 +203,13 @@ class Window:
 
     async def _flush(self, what: str) -> None:
         # Not this window's accesses alone: a put to another may carry a signal for this one.
-        services, members = self._services, set(self._group._members)
-        fences = [
-            services.loadstore.fence(peer) for peer in services.loadstore.unconfirmed() if peer in members
-        ]
-        await services.accesses.settle(members, what)
+        fences = self._fences()
+        await self._services.accesses.settle(set(self._members), what)
         await asyncio.gather(*fences)
+
+    def _fences(self) -> list[asyncio.Future[memoryview]]:
+        loadstore = self._services.loadstore
+        return [loadstore.fence(peer) for peer in loadstore.unconfirmed() if peer in self._members]
 
     def _pull(self, peer: int, batch: Any, compress: str | None, choose: Any) -> Handle[Any]:
         member, compressed = self._member(peer), fp8.wants_fp8(compress, self._dtype)
@@ -210,14 +222,16 @@ class Window:
         def finish(data: memoryview) -> Any:
             return choose(tensors.unpack(data, (count for _, count in spans), self._dtype, compressed))
 
-        return Handle(self._services.waits, done, f"get on rank {member}", (member,), finish)
+        return Handle(self._services.waits, done, f"get on {self._name_of(member)}", (member,), finish)
 
     async def _atomic(
         self, kind: type[FetchAdd | CompareSwap], what: str, peer: int, index: int, operands: bytes
     ) -> Any:
         member = self._member(peer)
         done = self._request(kind, member, [(checked_index(index), 1)], memoryview(operands))
-        return self._scalar(await self._services.waits.on(done, f"{what} on rank {member}", (member,)))
+        return self._scalar(
+            await self._services.waits.on(done, f"{what} on {self._name_of(member)}", (member,))
+        )
 
     def _request(
         self, kind: Any, member: int, spans: list[Span], data: memoryview, **fields: Any
@@ -229,6 +243,9 @@ class Window:
         )
         return done
 
+    def _name_of(self, member: int) -> str:
+        return f"rank {self._services.waits.rank_of(member)}"
+
     def _scalar(self, data: memoryview) -> Any:
         return np.frombuffer(data, self._dtype).item()
 
@@ -239,7 +256,7 @@ class Window:
 
     def _member(self, peer: int) -> int:
         self._open_key()
-        return self._group._members[rank_in(self._group.size, peer, AccessError)]
+        return self._members[rank_in(len(self._members), peer, AccessError)]
 
     def _word(self, peer: int, index: int, *, write: bool) -> tuple[int, int]:
         if self._dtype.itemsize > MAX_ELEMENT_BYTES:
@@ -249,10 +266,12 @@ class Window:
         return member, index
 
     def _check(self, member: int, index: int, count: int, *, write: bool) -> None:
-        if member not in self._group._members:
-            raise AccessError(f"the window is not open on rank {member}")
-        size, writable = self._extents[self._group._members.index(member)]
-        check_access(member, size, bool(writable), index, count, write)
+        if member not in self._members:
+            raise AccessError(f"the window is not open on {self._name_of(member)}")
+        if not self._extents:
+            return  # A built-in job's window, which is opened with no handshake.
+        size, writable, _ = self._extents[self._members.index(member)]
+        check_access(self._services.waits.rank_of(member), size, bool(writable), index, count, write)
 
 
 def checked_index(index: Any) -> int:

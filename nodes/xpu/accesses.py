@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from fabriclab.core.errors import AccessError
@@ -12,7 +12,7 @@ from fabriclab.core.frames import NO_BYTES
 from fabriclab.nodes.xpu.descriptors import Reply
 from fabriclab.nodes.xpu.progress import Progress
 from fabriclab.nodes.xpu.transfers import Landing, Transfers
-from fabriclab.nodes.xpu.waits import Waits, reject, resolve, silent_peer
+from fabriclab.nodes.xpu.waits import Waits, reject, resolve
 
 
 @dataclass(slots=True)
@@ -22,6 +22,8 @@ class _Pending:
     index: int
     # The caller's, then those of anyone who waits in a flush.
     futures: list[asyncio.Future[memoryview]]
+    # For an access that went through the engines: sends it straight to one peer.
+    detour: Callable[[int], None] | None = None
 
 
 class Accesses:
@@ -30,6 +32,8 @@ class Accesses:
         self._progress = progress
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
+        # By peer: accesses that were lost with it. A flush owns up to those whose error nobody has seen.
+        self._lost: dict[int, list[asyncio.Future[memoryview]]] = {}
         transfers.accept(Reply, self._open_reply)
 
     def expect(
@@ -39,6 +43,25 @@ class Accesses:
         number, future = next(self._numbers), self._waits.new_future()
         self._pending[number] = _Pending(set(peers), window, index, [future])
         return number, future
+
+    @property
+    def oldest(self) -> int:
+        """Every request with a lower number is over."""
+        return next(iter(self._pending))
+
+    def plan_detour(self, number: int, detour: Callable[[int], None]) -> None:
+        self._pending[number].detour = detour
+
+    def on_new_generation(self) -> None:
+        for pending in self._pending.values():
+            detour, pending.detour = pending.detour, None
+            for peer in sorted(pending.unanswered):
+                if detour:
+                    detour(peer)
+
+    def forget(self, number: int) -> None:
+        for future in self._pending.pop(number).futures if number in self._pending else ():
+            resolve(future, NO_BYTES)
 
     def answer(self, peer: int, number: int, data: memoryview = NO_BYTES, refusal: str | None = None) -> None:
         pending = self._pending.get(number)
@@ -55,6 +78,9 @@ class Accesses:
 
     async def settle(self, peers: set[int], what: str) -> None:
         """Waits until every access started on `peers` so far has been answered."""
+        for peer in sorted(peers & self._lost.keys()):
+            if any(future._log_traceback for future in self._lost.pop(peer)):
+                raise self._waits.silent_peer(peer)
         under_way = [
             (each, self._waits.new_future()) for each in self._pending.values() if each.unanswered & peers
         ]
@@ -65,8 +91,14 @@ class Accesses:
 
     def on_unreachable(self, peer: int) -> None:
         for number in [number for number, each in self._pending.items() if peer in each.unanswered]:
-            for future in self._pending.pop(number).futures:
-                reject(future, silent_peer(peer))
+            futures = self._pending.pop(number).futures
+            if len(futures) == 1:
+                self._lost[peer] = [
+                    *(each for each in self._lost.get(peer, ())[:16] if each._log_traceback),
+                    *futures,
+                ]
+            for future in futures:
+                reject(future, self._waits.silent_peer(peer))
 
     def _open_reply(self, peer: int, reply: Reply, size: int) -> Landing:
         data = memoryview(bytearray(size))

@@ -62,6 +62,8 @@ class Put(Request, tag=4):
     fp8: bool = False
     # It gets no reply, and itself counts as the posted access with the number `after`.
     posted: bool = False
+    # For a put to a group's address, which may come twice: the sender's oldest request that is not over.
+    oldest: int | None = None
 
 
 class Get(Request, tag=5):
@@ -81,7 +83,35 @@ class Reply(_Descriptor, tag=8):
     refusal: str | None = None
 
 
-Descriptor = Letter | Proceed | Enclosure | Refund | Put | Get | FetchAdd | CompareSwap | Reply
+class Ask(_Descriptor, tag=9):
+    """Asks for part of what a member keeps of the collective `key`, or for that part's reduction."""
+
+    key: int
+    ticket: int
+    part: int
+    reduced: bool
+
+
+class Answer(_Descriptor, tag=10):
+    ticket: int
+
+
+class Finished(_Descriptor, tag=11):
+    """The sender has the results of these collectives."""
+
+    keys: list[int]
+
+
+class Release(_Descriptor, tag=12):
+    """Every member has the results of these collectives."""
+
+    keys: list[int]
+
+
+Descriptor = (
+    Letter | Proceed | Enclosure | Refund | Put | Get | FetchAdd | CompareSwap | Reply
+    | Ask | Answer | Finished | Release
+)  # fmt: skip
 
 
 class Envelope(_Descriptor):

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from fabriclab.core.dtypes import Array, bytes_of, dtype_named
+from fabriclab.core.recent import RecentKeys
 from fabriclab.nodes.xpu.descriptors import Enclosure, Letter, Proceed, Refund
 from fabriclab.nodes.xpu.outbox import ALLOWANCE
 from fabriclab.nodes.xpu.progress import Progress
@@ -59,6 +60,9 @@ class _Queues(Generic[T]):
         if overdue:
             self._queues[box] = dict.fromkeys(sorted(queue, key=lambda each: each.serial))
 
+    def drop_group(self, group: int) -> None:
+        self._queues = {box: queue for box, queue in self._queues.items() if box[0] != group}
+
     def first(self, box: _Box) -> T | None:
         return next(iter(self._queues.get(box, ())), None)
 
@@ -82,6 +86,7 @@ class Inbox:
         self._asked_for: dict[tuple[int, int | None], _Incoming] = {}
         self._letters: _Queues[_Incoming] = _Queues()
         self._readers: _Queues[_Reader] = _Queues()
+        self._closed = RecentKeys()
         transfers.accept(Letter, self._open_letter)
         transfers.accept(Enclosure, self._open_enclosure)
 
@@ -95,7 +100,7 @@ class Inbox:
         else:
             self._readers.add(box, reader)
         try:
-            sender = "any rank" if peer is None else f"rank {peer}"
+            sender = "any rank" if peer is None else f"rank {self._waits.rank_of(peer)}"
             await self._waits.on(
                 reader.future, f"recv from {sender} with tag {tag}", None if peer is None else (peer,)
             )
@@ -108,7 +113,14 @@ class Inbox:
         self._refund(reader.claim)
         return reader.claim.peer, reader.claim.array
 
+    def close(self, group: int) -> None:
+        """Drops the multicasts to a collective that has been finished some other way."""
+        self._closed.add(group)
+        self._letters.drop_group(group)
+
     def _open_letter(self, peer: int, letter: Letter, _size: int) -> Landing:
+        if letter.number is None and letter.group in self._closed:
+            return Landing(None, lambda: None)
         incoming = _Incoming(peer, letter)
         landing = self._landing(incoming) if letter.enclosed else Landing(None, lambda: None)
         if letter.number is None:

@@ -21,8 +21,8 @@ def check_access(rank: int, size: int, writable: bool, index: int, count: int, w
 
 
 class Memory:
-    def __init__(self, rank: int, waits: Waits) -> None:
-        self._rank = rank
+    def __init__(self, xpu: int, waits: Waits) -> None:
+        self._xpu = xpu
         self._waits = waits
         self._windows: dict[int, Array] = {}
         self._watches: dict[asyncio.Future[None], tuple[int, Callable[[], bool]]] = {}
@@ -38,10 +38,10 @@ class Memory:
 
     def span(self, window: int, index: int, count: int, *, write: bool) -> Array:
         """A view of `count` elements from `index`, if the window allows the access."""
-        array = self._windows.get(window)
+        array, rank = self._windows.get(window), self._waits.rank_of(self._xpu)
         if array is None:
-            raise AccessError(f"the window is not open on rank {self._rank}")
-        check_access(self._rank, array.size, array.flags.writeable, index, count, write)
+            raise AccessError(f"the window is not open on rank {rank}")
+        check_access(rank, array.size, array.flags.writeable, index, count, write)
         return array[index : index + count]
 
     async def wait_for(self, window: int, holds: Callable[[], bool], what: str) -> None:

@@ -9,8 +9,8 @@ from functools import partial
 from fabriclab.core.dtypes import Array, name_of, snapshot
 from fabriclab.core.offload import Tree
 from fabriclab.nodes.xpu.descriptors import Enclosure, Letter, Proceed, Refund
-from fabriclab.nodes.xpu.transfers import Landing, Transfers
-from fabriclab.nodes.xpu.waits import Waits, settle
+from fabriclab.nodes.xpu.transfers import Transfers
+from fabriclab.nodes.xpu.waits import Waits
 
 EAGER_BYTES = 64 * 2**10
 # The most that one sender's unreceived messages take of a receiver's memory.
@@ -26,10 +26,8 @@ class Outbox:
         self._charged: Counter[int] = Counter()
         # By peer and letter number.
         self._held: dict[tuple[int, int], tuple[memoryview, asyncio.Future[None]]] = {}
-        transfers.accept(
-            Proceed, lambda peer, proceed, _: Landing(None, partial(self._proceed, peer, proceed))
-        )
-        transfers.accept(Refund, lambda peer, refund, _: Landing(None, partial(self._refund, peer, refund)))
+        transfers.accept_note(Proceed, self._proceed)
+        transfers.accept_note(Refund, self._refund)
 
     def post(self, group: int, peer: int, tag: int, array: Array, *, expected: bool) -> asyncio.Future[None]:
         """Sends a copy of `array`. The future ends when the peer's NIC has all of it.
@@ -45,7 +43,7 @@ class Outbox:
             letter.charge = charge if letter.enclosed else 0
             self._charged[peer] += letter.charge
         if letter.enclosed:
-            self._transfers.send(peer, letter, data, partial(settle, future, peer))
+            self._transfers.send(peer, letter, data, partial(self._waits.settle, future, peer))
         else:
             self._held[peer, number] = (data, future)
             self._transfers.send(peer, letter)
@@ -58,11 +56,13 @@ class Outbox:
 
     def on_unreachable(self, peer: int) -> None:
         for key in [key for key in self._held if key[0] == peer]:
-            settle(self._held.pop(key)[1], peer, False)
+            self._waits.settle(self._held.pop(key)[1], peer, False)
 
     def _proceed(self, peer: int, proceed: Proceed) -> None:
         if held := self._held.pop((peer, proceed.letter), None):
-            self._transfers.send(peer, Enclosure(proceed.letter), held[0], partial(settle, held[1], peer))
+            self._transfers.send(
+                peer, Enclosure(proceed.letter), held[0], partial(self._waits.settle, held[1], peer)
+            )
 
     def _refund(self, peer: int, refund: Refund) -> None:
         self._charged[peer] -= refund.amount

@@ -24,7 +24,7 @@ Question = tuple[int, Callable[[int], Pull | Combine], Array]
 @dataclass(slots=True)
 class _Series:
     questions: Iterator[Question]
-    future: asyncio.Future[None]
+    future: asyncio.Future[bool]
     unanswered: int = 0
 
 
@@ -41,10 +41,11 @@ class Pulls:
         self._tickets = itertools.count()
         self._open: dict[int, tuple[_Series, Array]] = {}
 
-    async def ask(self, questions: Iterator[Question], what: str, members: Sequence[int]) -> None:
+    async def ask(self, questions: Iterator[Question], what: str, members: Sequence[int]) -> bool:
+        """False if the engines started afresh meanwhile, and so will not answer."""
         series = _Series(questions, self._waits.new_future())
         self._ask_more(series)
-        await self._waits.on(series.future, what, members)
+        return await self._waits.on(series.future, what, members)
 
     def _ask_more(self, series: _Series) -> None:
         for engine, question, target in itertools.islice(series.questions, self._depth - series.unanswered):
@@ -53,14 +54,19 @@ class Pulls:
             series.unanswered += 1
             self._transfers.tell_engine(engine, encode(question(ticket)))
         if not series.unanswered:
-            resolve(series.future, None)
+            resolve(series.future, True)
+
+    def on_new_generation(self) -> None:
+        for series, _ in self._open.values():
+            resolve(series.future, False)
+        self._open.clear()
 
     def from_engine(self, item: FromEngine) -> None:
         if isinstance(item.message, Fetch):
             self._serve(item.engine, item.message)
             return
         series, target = self._open.pop(item.message.ticket)
-        # An empty answer means that a member was lost. The orchestrator will say which.
+        # An empty answer means that a member has left the collective, which is then finished elsewhere.
         if item.payload and not series.future.done():
             bytes_of(target)[:] = item.payload
             self._progress.was_read(item.payload)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fabriclab.core.device import Context
 from fabriclab.core.dtypes import Array, bytes_of, name_of
 from fabriclab.core.offload import Join
 from fabriclab.core.streams import stable_hash
@@ -22,12 +23,11 @@ from fabriclab.nodes.hostlink import (
     frames_per_burst,
 )
 from fabriclab.nodes.xpu.progress import Progress
-from fabriclab.nodes.xpu.waits import Waits, reject, resolve, silent_engine
+from fabriclab.nodes.xpu.waits import Waits, resolve
 
 
 @dataclass(slots=True)
 class _Reduction:
-    members: Sequence[int]
     result: memoryview
     stripes_left: int
     future: asyncio.Future[None]
@@ -36,16 +36,15 @@ class _Reduction:
 @dataclass(slots=True)
 class _Stripe:
     reduction: _Reduction
-    engine: int
     # Where its first byte would lie in the result.
     shift: int
 
 
 class Reductions:
-    def __init__(self, address: int, link: LinkToNic, mtu: int, waits: Waits, progress: Progress) -> None:
-        self._address = address
+    def __init__(self, context: Context, link: LinkToNic, waits: Waits, progress: Progress) -> None:
+        self._context = context
         self._link = link
-        self._mtu = mtu
+        self._mtu = context.fabric.transport.mtu
         self._waits = waits
         self._progress = progress
         self._stripes: dict[int, _Stripe] = {}
@@ -60,17 +59,18 @@ class Reductions:
         chunks = -(-x.nbytes // chunk_bytes)
         # Small reductions start at different trees, so that many of them share the load.
         trees = [trees[(key + turn) % len(trees)] for turn in range(min(len(trees), chunks or 1))]
-        reduction = _Reduction(members, bytes_of(result), len(trees), self._waits.new_future())
-        keys = [stable_hash(key, tree.root) for tree in trees]
+        reduction = _Reduction(bytes_of(result), len(trees), self._waits.new_future())
+        generation = self._context.generation
+        keys = [stable_hash(key, generation, tree.root) for tree in trees]
         for number, tree in enumerate(trees):
             start, end = (chunks * edge // len(trees) * chunk_bytes for edge in (number, number + 1))
-            data, seats = bytes_of(x)[start:end], tree.seats(self._address)
+            data, seats = bytes_of(x)[start:end], tree.seats(self._context.address)
             wants = (min(max(first_wanted - start, 0), len(data)), min(max(end_wanted - start, 0), len(data)))
             terms = Join(
                 keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants
             )
-            self._stripes[terms.key] = _Stripe(reduction, terms.seat.engine, start - first_wanted)
-            self._link.send_short(StartReduction(terms))
+            self._stripes[terms.key] = _Stripe(reduction, start - first_wanted)
+            self._link.send_short(StartReduction(generation, terms))
             self._link.send_bursts(tree.root, self._operands(terms.key, data, chunk_bytes))
         try:
             await self._waits.on(reduction.future, "a switch reduction", members)
@@ -101,10 +101,3 @@ class Reductions:
             reduction.stripes_left -= 1
             if not reduction.stripes_left:
                 resolve(reduction.future, None)
-
-    def on_unreachable(self, engine: int) -> None:
-        for stripe in self._stripes.values():
-            if stripe.engine == engine:
-                reject(
-                    stripe.reduction.future, silent_engine(set(stripe.reduction.members) - {self._address})
-                )

@@ -5,8 +5,17 @@ from __future__ import annotations
 import asyncio
 
 from fabriclab.core.device import Context
-from fabriclab.core.management import Call
-from fabriclab.nodes.hostlink import Commands, Delivered, FromEngine, Inbound, LinkToNic, Reduced, ToXpu
+from fabriclab.core.management import Call, Notice
+from fabriclab.nodes.hostlink import (
+    Commands,
+    Copied,
+    Delivered,
+    Inbound,
+    LinkToNic,
+    Reduced,
+    ToXpu,
+    Unreachable,
+)
 from fabriclab.nodes.xpu.accesses import Accesses
 from fabriclab.nodes.xpu.inbox import Inbox
 from fabriclab.nodes.xpu.loadstore import LoadStore
@@ -15,8 +24,11 @@ from fabriclab.nodes.xpu.outbox import Outbox
 from fabriclab.nodes.xpu.progress import Progress
 from fabriclab.nodes.xpu.pulls import Pulls
 from fabriclab.nodes.xpu.reductions import Reductions
+from fabriclab.nodes.xpu.regrouping import Regrouping
 from fabriclab.nodes.xpu.sequencer import Sequencer
 from fabriclab.nodes.xpu.serving import Server
+from fabriclab.nodes.xpu.standby import Standby
+from fabriclab.nodes.xpu.steps import Steps
 from fabriclab.nodes.xpu.transfers import Transfers
 from fabriclab.nodes.xpu.waits import Waits
 
@@ -28,19 +40,20 @@ class Services:
         self.context = context
         self.loop = loop
         self.waits = waits = Waits(loop)
-        self.transfers = transfers = Transfers(link, transport.mtu, progress)
+        self.transfers = transfers = Transfers(context, link, progress)
         self.outbox = Outbox(transfers, waits)
         self.inbox = Inbox(transfers, waits, progress)
         self.memory = memory = Memory(context.address, waits)
         self.accesses = Accesses(transfers, waits, progress)
         server = Server(memory, transfers, sequencer, progress)
         self.loadstore = LoadStore(link, memory, self.accesses, sequencer, server.refusals, progress)
-        self.reductions = Reductions(context.address, link, transport.mtu, waits, progress)
+        self.reductions = Reductions(context, link, waits, progress)
         self.pulls = Pulls(memory, transfers, 2 * transport.window, waits, progress)
-        self.step_times: list[int] = []
+        self.standby = Standby(context, transfers, waits, progress)
+        self.regrouping = Regrouping(context, waits)
+        self.steps = Steps(context)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
-        self._step_start = 0
 
     def from_nic(self, item: ToXpu) -> None:
         if isinstance(item, Inbound):
@@ -51,21 +64,25 @@ class Services:
             self.reductions.on_reduced(item)
         elif isinstance(item, Commands):
             self.loadstore.on_commands(item)
-        elif isinstance(item, FromEngine):
-            self.pulls.from_engine(item)
-        else:
-            for service in (self.transfers, self.outbox, self.accesses, self.reductions):
+        elif isinstance(item, Unreachable):
+            for service in (self.transfers, self.outbox, self.accesses):
                 service.on_unreachable(item.peer)
+        elif item.generation != self.context.generation:
+            return
+        elif isinstance(item, Copied):
+            self.transfers.on_inbound(item.burst, copied=True)
+        else:
+            self.pulls.from_engine(item)
+
+    def learn(self, notice: Notice) -> None:
+        self.context.learn(notice)
+        if notice.dead_nodes != self.waits.dead:
+            self.waits.learn_of_deaths(notice.dead_nodes)
+            self.standby.on_deaths(notice.dead_nodes)
+        if notice.generation is not None:
+            for service in (self.standby, self.transfers, self.accesses, self.pulls):
+                service.on_new_generation()
 
     def note_call(self, call: Call) -> None:
         self.waits.new_calls.append(call)
         self.context.runtime.activity.calls += 1
-
-    def start_step(self) -> None:
-        self._step_start = self.context.queue.now
-
-    def end_step(self) -> None:
-        self.step_times.append(self.context.queue.now - self._step_start)
-        self.start_step()
-        self.context.runtime.activity.steps += 1
-        self.context.runtime.activity.news += 1

@@ -28,12 +28,16 @@ class Server:
         self._progress = progress
         # Why a peer's posted access was refused. Its next flush hears of it.
         self.refusals: dict[int, str] = {}
+        # Per peer: its puts to a group's address that have acted, and the number below which all have.
+        self._copies: dict[int, tuple[set[int], int]] = {}
         transfers.accept(Put, self._open_put)
         transfers.accept(Get, partial(self._stage, self._get))
         transfers.accept(FetchAdd, partial(self._stage, self._atomic))
         transfers.accept(CompareSwap, partial(self._stage, self._atomic))
 
     def _open_put(self, peer: int, put: Put, size: int) -> Landing:
+        if put.oldest is not None and self._has_acted(peer, put.number, put.oldest):
+            return Landing(None, lambda: None)
         plain = len(put.spans) == 1 and not put.fp8 and not put.posted
         if not plain or not self._sequencer.has_done(peer, put.after):
             return self._stage(self._put, peer, put, size)
@@ -44,9 +48,17 @@ class Server:
 
         def landed() -> None:
             self._signal(put, flag, bytes_of(target))
+            if put.oldest is not None:
+                self._copies[peer][0].add(put.number)
             self._transfers.send(peer, Reply(put.number))
 
         return Landing(bytes_of(target), landed)
+
+    def _has_acted(self, peer: int, number: int, oldest: int) -> bool:
+        acted, floor = self._copies.get(peer, (set(), 0))
+        if oldest > floor or peer not in self._copies:
+            acted, floor = self._copies[peer] = {each for each in acted if each >= oldest}, oldest
+        return number < floor or number in acted
 
     def _stage(self, act: Callable[..., memoryview], peer: int, request: Request, size: int) -> Landing:
         """Holds the payload until it is whole and its turn has come."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from fabriclab.core.device import Context
 from fabriclab.core.frames import NO_BYTES
 from fabriclab.core.offload import Tree
 from fabriclab.core.trees import engines_in
@@ -20,6 +21,7 @@ from fabriclab.nodes.hostlink import (
     LinkToNic,
     Outbound,
     OutboundToMany,
+    ToEngine,
     frames_per_burst,
 )
 from fabriclab.nodes.xpu.descriptors import Descriptor, Envelope
@@ -50,17 +52,24 @@ Opener = Callable[[int, Any, int], Landing]
 
 
 class Transfers:
-    def __init__(self, link: LinkToNic, mtu: int, progress: Progress) -> None:
+    def __init__(self, context: Context, link: LinkToNic, progress: Progress) -> None:
+        mtu = context.fabric.transport.mtu
+        self._context = context
         self._link = link
         self._progress = progress
         self._burst_bytes = frames_per_burst(mtu) * mtu
         self._numbers = itertools.count(1)
         self._openers: dict[type, Opener] = {}
         self._landings: dict[tuple[int, int], Landing] = {}
+        self._copy_landings: dict[tuple[int, int], Landing] = {}
         self._receipts: dict[int, _Receipt] = {}
 
     def accept(self, kind: type, opener: Opener) -> None:
         self._openers[kind] = opener
+
+    def accept_note(self, kind: type, act: Callable[[int, Any], None]) -> None:
+        """For a descriptor that comes with no payload."""
+        self._openers[kind] = lambda peer, note, _: Landing(None, partial(act, peer, note))
 
     def send(
         self,
@@ -83,13 +92,12 @@ class Transfers:
         self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
     ) -> None:
         """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
-        number, size = next(self._numbers), len(payload)
+        number, size, generation = next(self._numbers), len(payload), self._context.generation
 
         def burst_at(tree: Tree, offset: int) -> Burst:
             envelope, part = self._cut(number, descriptor, payload, offset)
-            return OutboundToMany(
-                tree if address is None else address, engines_in(tree), envelope, part
-            ), len(part)
+            route = tree if address is None else address
+            return OutboundToMany(generation, route, engines_in(tree), envelope, part), len(part)
 
         offsets = range(0, size or 1, self._burst_bytes)
         for turn in range(min(len(trees), len(offsets))):
@@ -105,7 +113,7 @@ class Transfers:
     ) -> None:
         receipt = self._receipt(next(self._numbers), engine, 1, on_settled)
         item = Outbound(engine, message, payload, len(payload) <= SHORT_BYTES, receipt)
-        self._send(engine, len(payload), iter([(item, len(payload))]))
+        self._send(engine, len(payload), iter([(ToEngine(self._context.generation, item), len(payload))]))
 
     def _receipt(self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None) -> int:
         if on_settled is None:
@@ -124,10 +132,10 @@ class Transfers:
         else:
             self._link.send_bursts(peer, bursts)
 
-    def on_inbound(self, item: Inbound) -> None:
-        envelope = _decode(item.descriptor)
+    def on_inbound(self, item: Inbound, *, copied: bool = False) -> None:
+        envelope, landings = _decode(item.descriptor), self._copy_landings if copied else self._landings
         key = (item.peer, envelope.transfer)
-        landing = self._landings.pop(key, None)
+        landing = landings.pop(key, None)
         if landing is None:
             landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, envelope.size)
         at = envelope.offset
@@ -139,7 +147,7 @@ class Transfers:
         if landing.landed == envelope.size:
             landing.on_landed()
         else:
-            self._landings[key] = landing
+            landings[key] = landing
             self._progress.was_read(item.parts[0], item.peer, envelope.offset)
 
     def on_delivered(self, number: int) -> None:
@@ -150,5 +158,14 @@ class Transfers:
                 self._receipts.pop(number).on_settled(True)
 
     def on_unreachable(self, peer: int) -> None:
-        for number in [number for number, receipt in self._receipts.items() if receipt.peer == peer]:
+        self._fail_receipts(peer.__eq__)
+
+    def on_new_generation(self) -> None:
+        is_engine = self._context.fabric.xpus.__le__
+        self._link.drop_bursts(to=is_engine)
+        self._copy_landings.clear()
+        self._fail_receipts(is_engine)
+
+    def _fail_receipts(self, of: Callable[[int], bool]) -> None:
+        for number in [number for number, receipt in self._receipts.items() if of(receipt.peer)]:
             self._receipts.pop(number).on_settled(False)

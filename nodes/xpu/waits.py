@@ -5,17 +5,17 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from fabriclab.core.errors import PeerUnreachable, name_ranks
-from fabriclab.core.failure import Failure
-from fabriclab.core.management import Call, WaitState
+from fabriclab.core.management import Call, Verdict, WaitState
 
 T = TypeVar("T")
 
 _CALLS_REMEMBERED = 256
+_CAUSES_SHOWN = 3
 
 # The collective that the running task serves, and its group's members.
 current_call: ContextVar[tuple[Call, Sequence[int]] | None] = ContextVar("current_call", default=None)
@@ -34,15 +34,25 @@ class Waits:
         self.new_calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
+        self.dead: Mapping[int, str] = {}
+        # Every other xPU runs the rank of its own number.
+        self.spares: dict[int, int] = {}
+        # The xPUs that this one has found unreachable.
+        self.blames: set[int] = set()
+
+    def rank_of(self, xpu: int) -> int:
+        return self.spares.get(xpu, xpu)
 
     async def on(self, future: asyncio.Future[T], what: str, peers: Sequence[int] | None) -> T:
-        """Awaits a future that only `peers` (None for any rank) can complete."""
+        """Awaits a future that only the xPUs `peers` (None for any) can complete."""
         number, serving = next(self._numbers), current_call.get()
         if serving:
             call, members = serving
             self._waits[number] = _Wait(future, call.signature, members, call)
         else:
             self._waits[number] = _Wait(future, what, peers, None)
+        if self.dead:
+            self._fail_if_doomed(self._waits[number])
         try:
             return await future
         finally:
@@ -59,10 +69,39 @@ class Waits:
             for number, wait in self._waits.items()
         ]
 
-    def fail(self, failures: dict[int, Failure]) -> None:
-        for number, failure in failures.items():
+    def fail(self, verdicts: dict[int, Verdict]) -> None:
+        for number, verdict in verdicts.items():
             if number in self._waits:
-                reject(self._waits[number].future, failure.exception())
+                self.blames.update(verdict.blames)
+                reject(self._waits[number].future, verdict.failure.exception())
+
+    def learn_of_deaths(self, dead: Mapping[int, str]) -> None:
+        self.dead = dead
+        for wait in self._waits.values():
+            self._fail_if_doomed(wait)
+
+    def _fail_if_doomed(self, wait: _Wait) -> None:
+        if lost := [xpu for xpu in self.dead if xpu in (wait.peers or ())]:
+            causes = "; ".join(dict.fromkeys(self.dead[xpu] for xpu in lost[:_CAUSES_SHOWN]))
+            reject(wait.future, self._unreachable(f"{wait.what} depends on ", lost, f", but {causes}"))
+
+    def silent_peer(self, peer: int) -> PeerUnreachable:
+        reason = (
+            f"is gone: {self.dead[peer]}" if peer in self.dead else "did not answer within transport.give_up"
+        )
+        return self._unreachable("", [peer], f" {reason}")
+
+    def _unreachable(self, before: str, xpus: Collection[int], after: str) -> PeerUnreachable:
+        self.blames.update(xpus)
+        ranks = [self.rank_of(xpu) for xpu in xpus]
+        return PeerUnreachable(before + name_ranks(ranks) + after, ranks)
+
+    def settle(self, future: asyncio.Future[Any], peer: int, delivered: bool) -> None:
+        """Ends a wait for the transport's acknowledgement."""
+        if delivered:
+            resolve(future, None)
+        else:
+            reject(future, self.silent_peer(peer))
 
 
 def resolve(future: asyncio.Future[T], value: T) -> None:
@@ -74,20 +113,3 @@ def resolve(future: asyncio.Future[T], value: T) -> None:
 def reject(future: asyncio.Future[Any], error: Exception) -> None:
     if not future.done():
         future.set_exception(error)
-
-
-def silent_peer(peer: int) -> PeerUnreachable:
-    return PeerUnreachable(f"{name_ranks([peer])} did not answer within transport.give_up", [peer])
-
-
-def silent_engine(others: Collection[int]) -> PeerUnreachable:
-    loss = f", so {name_ranks(others)} cannot be reached" if others else ""
-    return PeerUnreachable(f"the reducing switch did not answer within transport.give_up{loss}", others)
-
-
-def settle(future: asyncio.Future[Any], peer: int, delivered: bool) -> None:
-    """Ends a wait for the transport's acknowledgement."""
-    if delivered:
-        resolve(future, None)
-    else:
-        reject(future, silent_peer(peer))

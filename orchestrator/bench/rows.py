@@ -53,7 +53,7 @@ def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int
         "time_us": float(times.mean()),
         "algbw_GBps": rate,
         "busbw_GBps": rate * bus_factor(program.collective, ranks),
-        **_percentiles(times, 50, 95, 99),
+        **percentiles(times, 50, 95, 99),
     }
 
 
@@ -67,7 +67,7 @@ def _pair_row(program: PairProgram, measured: Row) -> Row:
         "min_us": float(times.min()),
         "max_us": float(times.max()),
         "stdev_us": float(times.std()),
-        **_percentiles(times, 50, 95, 99, 99.9),
+        **percentiles(times, 50, 95, 99, 99.9),
         "algbw_GBps": rate,
         "busbw_GBps": rate,
         "peak_GBps": _peak_rate(program.size, ends),
@@ -93,7 +93,7 @@ def _gigabytes_per_second(size: int, microseconds: float) -> float:
     return float(size / microseconds / 1000) if microseconds else 0.0
 
 
-def _percentiles(times: Any, *shares: float) -> Row:
+def percentiles(times: Any, *shares: float) -> Row:
     """Each is a time that was measured, not one between two."""
     figures = np.percentile(times, shares, method="inverted_cdf")
     return {

@@ -107,6 +107,7 @@ class Sweep:
         settings = {
             "measured": True,
             "checked": self.checked,
+            "warmup": self.warmup,
             "max_bytes": max(each.max_bytes for each in programs),
         }
         return [

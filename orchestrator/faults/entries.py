@@ -8,20 +8,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.settings import SwitchSettings
+from fabriclab.core.units import NEVER, NS
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.yaml_reader import parse_value
-from fabriclab.orchestrator.topology.patterns import match_channels
+from fabriclab.orchestrator.topology.patterns import match_channels, match_devices
 from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys
 from fabriclab.orchestrator.topology.wiring import Wiring
 
-# The keys that each kind needs, and those that it may have, beside `at`.
+# The keys that each kind needs, and those that it may have, beside those that say when.
 _KINDS = {
     "down": ((), ()),
     "up": ((), ()),
     "flap": (("duration",), ("every", "times")),
     "degrade": (("set",), ("duration",)),
     "drop": ((), ("nth",)),
+    "blackhole": ((), ("duration",)),
+    "partition": ((), ("duration",)),
+    "kill": ((), ("duration",)),
+    "restart": ((), ()),
+    "pause": (("duration",), ()),
+    "miscompute": ((), ()),
+    "fail": (("mtbf",), ("mttr", "duration")),
 }
+_FOR_DEVICES = ("partition", "kill", "restart", "pause", "miscompute")
 _EXAMPLE = "flap=nic3-sw0,at=2us,duration=5us"
 
 
@@ -31,8 +41,12 @@ class Fault:
     # As the user wrote it.
     target: str | list[str]
     channels: list[int]
+    devices: list[int]
     entry: FaultEntry
     changes: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.target if isinstance(self.target, str) else ', '.join(self.target)}"
 
 
 def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
@@ -59,7 +73,13 @@ def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
     return document
 
 
-def resolve_fault(entry: FaultEntry, wiring: Wiring, document: Document, path: KeyPath) -> Fault:
+def resolve_fault(
+    entry: FaultEntry,
+    wiring: Wiring,
+    switches: Mapping[int, SwitchSettings],
+    document: Document,
+    path: KeyPath,
+) -> Fault:
     given = entry.given()
     kinds = [kind for kind in _KINDS if kind in given]
     if len(kinds) != 1:
@@ -67,8 +87,8 @@ def resolve_fault(entry: FaultEntry, wiring: Wiring, document: Document, path: K
     kind = kinds[0]
     required, optional = _KINDS[kind]
     for key in given:
-        if key not in (kind, "at", *required, *optional):
-            owners = " and ".join(other for other, keys in _KINDS.items() if key in keys[0] + keys[1])
+        if key not in (kind, "at", "step", "after", *required, *optional):
+            owners = ", ".join(other for other, keys in _KINDS.items() if key in keys[0] + keys[1])
             raise document.error((*path, key), f"does not go with {kind}; it is for {owners}")
     for key in required:
         if key not in given:
@@ -76,17 +96,49 @@ def resolve_fault(entry: FaultEntry, wiring: Wiring, document: Document, path: K
     _check_figures(entry, document, path)
     patterns = given[kind]
     with document.at(*path, kind):
-        channels = match_channels(wiring, patterns)
+        channels, devices = _targets(kind, patterns, wiring)
         if kind == "drop" and not all("->" in pattern for pattern in patterns):
             example = wiring.channel_name(channels[0])
             raise ConfigError(f"name one direction, as in '{example}' (a shell needs the quotes)")
-    changes = entry.set.given() if kind == "degrade" else {}
-    return Fault(kind, patterns[0] if len(patterns) == 1 else patterns, channels, entry, changes)
+        for device in devices if kind == "miscompute" else ():
+            if not (switch := switches.get(device - wiring.xpus)) or not switch.reduce_slots:
+                raise ConfigError(
+                    f"{wiring.device_name(device)} has no engine; name a switch with reduce_slots"
+                )
+    changes = entry.set.given() if kind == "degrade" else {"loss": 1.0} if kind == "blackhole" else {}
+    return Fault(kind, patterns[0] if len(patterns) == 1 else patterns, channels, devices, entry, changes)
+
+
+def _targets(kind: str, patterns: list[str], wiring: Wiring) -> tuple[list[int], list[int]]:
+    """The channels and the devices."""
+    if kind not in (*_FOR_DEVICES, "blackhole", "fail") or not patterns:
+        return match_channels(wiring, patterns), []
+    links = [pattern for pattern in patterns if "-" in pattern and kind not in _FOR_DEVICES]
+    names = [pattern for pattern in patterns if pattern not in links]
+    channels = match_channels(wiring, links) if links else []
+    devices = match_devices(wiring, names) if names else []
+    if kind not in ("blackhole", "partition"):
+        return channels, devices
+    inside = {device if device < wiring.xpus else device - wiring.xpus for device in devices}
+    for channel in (channel for address in inside for channel in wiring.channels_from(address)):
+        if kind == "blackhole" or wiring.receiver(channel) not in inside:
+            channels += [channel, channel ^ 1]
+    if not channels:
+        raise ConfigError("no cable leads from these devices to the rest; name one side only")
+    return sorted(set(channels)), []
 
 
 def _check_figures(entry: FaultEntry, document: Document, path: KeyPath) -> None:
+    given = entry.given()
+    if "step" in given and "at" in given:
+        raise document.error((*path, "at"), "does not go with step; use 'after' for a time from the step")
+    if "after" in given and "step" not in given:
+        raise document.error((*path, "after"), "needs 'step'; use 'at' for a time from the job's start")
     if entry.duration == 0:
         raise document.error((*path, "duration"), "must be longer than 0; try 5us")
+    for key in ("mtbf", "mttr"):
+        if given.get(key, NEVER) < 100 * NS:
+            raise document.error((*path, key), "must be 100ns or more; try 50us")
     if entry.every is not None and entry.every <= entry.duration:
         raise document.error((*path, "every"), "must be longer than duration, or the link never comes up")
     if entry.every is None and (entry.times or 1) > 1:

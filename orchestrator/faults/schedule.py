@@ -1,103 +1,170 @@
-"""Turns faults into commands for link ends as their times come, and keeps the state of every link."""
+"""Makes each fault act when its time or its step comes."""
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
+from functools import partial
 
-from msgspec.structs import replace
-
-from fabriclab.core.management import DropFrame, SetLink, SetLinkUp
-from fabriclab.core.settings import LinkSettings
+from fabriclab.core.management import MANAGEMENT_LATENCY, DropFrame, Miscompute, Pause, WatchStep
+from fabriclab.core.streams import stream
 from fabriclab.core.units import NEVER
+from fabriclab.orchestrator.faults.entries import Fault
+from fabriclab.orchestrator.faults.links import Links
+from fabriclab.orchestrator.run.agenda import FAULT_BEGINS, FAULT_ENDS, Agenda
+from fabriclab.orchestrator.run.devices import Devices
 from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.runtime.protocol import Order
 
-_ENDS, _BEGINS = range(2)
+# After this many mean cycles, a part that fails at random has forgotten how it started.
+_CYCLES_TO_FORGET = 20
 
 
 class FaultSchedule:
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
-        self._faults = topology.faults
-        # When each fault first acted.
+    def __init__(
+        self,
+        topology: Topology,
+        seed: int,
+        agenda: Agenda,
+        links: Links,
+        devices: Devices,
+        quiet_until: Callable[[], int],
+    ) -> None:
+        """`quiet_until` gives a time, before which no fault can matter to any frame."""
+        # When each fault first acted, and when it was first due to.
         self.fired: dict[int, int] = {}
-        # Time, whether it ends or begins, the fault, and which repeat of it this is.
-        self._agenda = sorted(
-            (fault.entry.at, _BEGINS, number, 0) for number, fault in enumerate(self._faults)
-        )
-        # Per channel: the faults that hold it down, and those that change it, oldest first.
-        self._held_down: dict[int, set[int]] = {}
-        self._degraded: dict[int, list[int]] = {}
-        self._always_hopeless = {
-            channel: link for channel, link in enumerate(topology.links) if _is_hopeless(link)
-        }
-        self._longest_pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
+        self.armed: dict[int, int] = {}
+        # Once the job is over no fault begins. Those that are under way still end.
+        self.is_over = False
+        self._faults = topology.faults
+        self._wiring = topology.wiring
+        self._seed = seed
+        self._agenda = agenda
+        self._links = links
+        self._devices = devices
+        self._quiet_until = quiet_until
+        self._awaiting_step: dict[int, list[int]] = {}
 
-    @property
-    def next_due(self) -> int:
-        return self._agenda[0][0] if self._agenda else NEVER
+    def start(self) -> None:
+        for number, fault in enumerate(self._faults):
+            if fault.entry.step:
+                self._awaiting_step.setdefault(fault.entry.step, []).append(number)
+            else:
+                self._plan(fault.entry.at + fault.entry.after, number, 0)
+        for steps in self._awaiting_step:
+            for xpu in range(self._wiring.xpus):
+                self._devices.order(xpu, WatchStep(steps))
 
-    def dead_channels(self) -> frozenset[int]:
-        """Those that let nothing through just now."""
-        links = self._always_hopeless | {channel: self._settings(channel) for channel in self._degraded}
-        hopeless = (channel for channel, link in links.items() if _is_hopeless(link))
-        return frozenset(hopeless) | {channel for channel, faults in self._held_down.items() if faults}
+    def on_step(self, steps: int, time: int) -> None:
+        for number in self._awaiting_step.pop(steps, ()):
+            self._plan(time + max(self._faults[number].entry.after, MANAGEMENT_LATENCY), number, 0)
 
-    def start_no_more(self) -> None:
-        """For when the job is over. Faults that are under way still end."""
-        self._agenda = sorted(item for item in self._agenda if item[1] == _ENDS)
+    def note_fired(self, number: int, time: int) -> None:
+        self.fired.setdefault(number, time)
+        self._agenda.note("fault", str(self._faults[number]), time)
 
-    def orders_before(self, end: int, quiet_until: int) -> Iterator[Order]:
-        """Nothing else happens in the fabric before `quiet_until`."""
-        while self.next_due < end:
-            time, phase, number, repeat = heapq.heappop(self._agenda)
-            if phase == _BEGINS:
-                self._plan_sequel(time, number, repeat, quiet_until)
-                if self._faults[number].kind != "drop":
-                    self.fired.setdefault(number, time)
-            for channel in self._faults[number].channels:
-                yield from self._act(time, number, channel, phase == _BEGINS)
+    def _plan(self, time: int, number: int, repeat: int) -> None:
+        self._agenda.at(time, FAULT_BEGINS, partial(self._begin, number, repeat))
 
-    def _plan_sequel(self, time: int, number: int, repeat: int, quiet_until: int) -> None:
-        entry = self._faults[number].entry
-        if entry.duration:
-            heapq.heappush(self._agenda, (time + entry.duration, _ENDS, number, repeat))
-        if not entry.every:
+    def _begin(self, number: int, repeat: int) -> None:
+        if self.is_over:
             return
-        # Of the flaps that pass while nothing happens, only the last can matter to a frame.
-        last_quiet = (quiet_until - self._longest_pipeline - entry.at) // entry.every - 1
+        fault, now = self._faults[number], self._agenda.now
+        self.armed.setdefault(number, now)
+        if fault.kind == "fail":
+            self._start_failing(number, fault)
+            return
+        if fault.entry.every:
+            self._plan_next_flap(number, repeat)
+        if fault.kind not in ("drop", "miscompute"):
+            self.note_fired(number, now)
+        self._act(number, fault)
+        if fault.entry.duration:
+            self._agenda.at(now + fault.entry.duration, FAULT_ENDS, partial(self._end, number, fault))
+
+    def _plan_next_flap(self, number: int, repeat: int) -> None:
+        entry, first = self._faults[number].entry, self.armed[number]
+        # Of the flaps that pass while nothing happens, only the last few can matter.
+        last_quiet = (self._quiet_until() - first) // entry.every - 1
         repeat = max(repeat + 1, min(last_quiet, (entry.times or NEVER) - 1))
         if repeat < (entry.times or NEVER):
-            heapq.heappush(self._agenda, (entry.at + repeat * entry.every, _BEGINS, number, repeat))
+            self._plan(first + repeat * entry.every, number, repeat)
 
-    def _act(self, time: int, number: int, channel: int, begins: bool) -> Iterator[Order]:
-        fault, wiring = self._faults[number], self._topology.wiring
-        sender = wiring.device_number(wiring.sender(channel))
-        if fault.kind == "drop":
-            yield Order(time, sender, DropFrame(channel, fault.entry.nth, number))
-        elif fault.kind == "degrade":
-            active = self._degraded.setdefault(channel, [])
-            (active.append if begins else active.remove)(number)
-            yield Order(time, sender, SetLink(channel, self._settings(channel)))
-        else:
-            holders = self._held_down.setdefault(channel, set())
-            was_up = not holders
-            if fault.kind == "up":
-                holders.clear()
+    def _act(self, number: int, fault: Fault) -> None:
+        links, devices = self._links, self._devices
+        for channel in fault.channels:
+            if fault.kind == "drop":
+                links.order(self._wiring.sender(channel), DropFrame(channel, fault.entry.nth, number))
+            elif fault.changes:
+                links.change(channel, number, fault.changes)
+            elif fault.kind == "up":
+                self._mend(channel)
             else:
-                (holders.add if begins else holders.discard)(number)
-            if was_up != (not holders):
-                yield Order(
-                    time, wiring.device_number(wiring.receiver(channel)), SetLinkUp(channel, not holders)
-                )
+                links.hold_down(channel, number)
+        if fault.kind in ("kill", "restart"):
+            self._kill(fault.devices)
+        if fault.kind == "restart":
+            devices.restart(fault.devices)
+        for device in fault.devices if fault.kind in ("pause", "miscompute") else ():
+            devices.order(
+                device, Pause(fault.entry.duration) if fault.kind == "pause" else Miscompute(number)
+            )
 
-    def _settings(self, channel: int) -> LinkSettings:
-        link = self._topology.links[channel]
-        for number in self._degraded.get(channel, ()):
-            link = replace(link, **self._faults[number].changes)
-        return link
+    def _mend(self, channel: int) -> None:
+        self._links.release(channel, None)
+        for number, fault in enumerate(self._faults):
+            if fault.kind == "blackhole":
+                self._links.change(channel, number, None)
+
+    def _kill(self, devices: list[int]) -> None:
+        self._devices.kill(devices, lambda device: f"{self._wiring.device_name(device)} was killed")
+
+    def _end(self, number: int, fault: Fault) -> None:
+        self._agenda.note("over", str(fault))
+        for channel in fault.channels:
+            if fault.changes:
+                self._links.change(channel, number, None)
+            else:
+                self._links.release(channel, number)
+        if fault.kind == "kill" and not self.is_over:
+            self._devices.restart(fault.devices)
+
+    def _start_failing(self, number: int, fault: Fault) -> None:
+        cables: dict[int, list[int]] = {}
+        for channel in fault.channels:
+            cables.setdefault(channel >> 1, []).append(channel)
+        parts = [
+            Fault("flap", self._wiring.cable_name(cable), each, [], fault.entry, {})
+            for cable, each in cables.items()
+        ]
+        parts += [
+            Fault("kill", self._wiring.device_name(each), [], [each], fault.entry, {})
+            for each in fault.devices
+        ]
+        for part in parts:
+            self._plan_failure(
+                number, part, stream(self._seed, "failures", str(part)).random, self._agenda.now
+            )
+
+    def _plan_failure(self, number: int, part: Fault, draw: Callable[[], float], sound_from: int) -> None:
+        entry = part.entry
+        if entry.mttr and not part.devices:
+            sound_from = max(sound_from, self._quiet_until() - _CYCLES_TO_FORGET * (entry.mtbf + entry.mttr))
+        time = sound_from + _exponential(entry.mtbf, draw)
+        if time < self.armed[number] + (entry.duration or NEVER):
+            self._agenda.at(time, FAULT_BEGINS, partial(self._fail, number, part, draw))
+
+    def _fail(self, number: int, part: Fault, draw: Callable[[], float]) -> None:
+        if self.is_over:
+            return
+        now = self._agenda.now
+        self.fired.setdefault(number, now)
+        self._agenda.note("fault", str(part))
+        if part.entry.mttr:
+            repaired = now + _exponential(part.entry.mttr, draw)
+            self._agenda.at(repaired, FAULT_ENDS, partial(self._end, number, part))
+            self._plan_failure(number, part, draw, repaired)
+        self._act(number, part)
 
 
-def _is_hopeless(link: LinkSettings) -> bool:
-    return 1 in (link.loss, link.corrupt)
+def _exponential(mean: int, draw: Callable[[], float]) -> int:
+    return 1 + int(-mean * math.log(1 - draw()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from fabriclab.core.errors import ConfigError
 KeyPath = tuple[str | int, ...]
 
 MAX_DEPTH = 20
+# Below these keys, names are the user's own, and keep their letter case.
+USERS_OWN = ("params", "param")
 
 
 @dataclass
@@ -30,7 +33,10 @@ class Document:
             if depth > MAX_DEPTH:
                 raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} deep")
             if isinstance(item, Mapping):
-                return {str(key).lower(): plain(child, depth + 1) for key, child in item.items()}
+                return {
+                    str(key).lower(): child if key in USERS_OWN else plain(child, depth + 1)
+                    for key, child in item.items()
+                }
             if isinstance(item, list | tuple):
                 return [plain(child, depth + 1) for child in item]
             return item.item() if isinstance(item, np.generic) else item
@@ -41,6 +47,14 @@ class Document:
         while path not in self.origins:
             path = path[:-1]
         return self.origins[path]
+
+    def part(self, *path: str | int) -> Document:
+        """The value at `path`, as a document of its own."""
+        value = self.data
+        for step in path:
+            value = value[step]
+        inner = {at[len(path) :]: origin for at, origin in self.origins.items() if at[: len(path)] == path}
+        return Document(copy.deepcopy(value), {(): self.origin(path)} | inner)
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")

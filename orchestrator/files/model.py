@@ -50,6 +50,11 @@ _PROBLEMS = {
     "missing": "is missing; add it",
     "model_type": "expected keys and values, such as {key: value}",
     "list_type": "expected a list, such as [a, b]",
+    "dict_type": "expected keys and values, such as {key: value}",
+    "bool_parsing": "expected true or false",
+    "bool_type": "expected true or false",
+    "float_parsing": "expected a number",
+    "float_type": "expected a number",
     "string_type": "expected a name",
 }
 
@@ -101,6 +106,17 @@ def one_of(*choices: str) -> Any:
         return word
 
     return BeforeValidator(parse, json_schema_input_type=typing.Literal[choices])
+
+
+def versioned(current: int) -> tuple[Any, Any]:
+    def parse(value: object) -> int:
+        if str(value) not in (f"{current}", f"{current}.0"):
+            raise ConfigError(
+                f"this fabriclab reads version {current}, not {value}; upgrade it, or write {current}"
+            )
+        return current
+
+    return BeforeValidator(parse), pydantic.Field(json_schema_extra={"const": current})
 
 
 def _listed(value: object) -> object:

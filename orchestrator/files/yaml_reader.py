@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.files.document import MAX_DEPTH, Document, KeyPath
+from fabriclab.orchestrator.files.document import MAX_DEPTH, USERS_OWN, Document, KeyPath
 from fabriclab.orchestrator.files.text import read_text
 
 _MAX_FILE_BYTES = 4 * 2**20
@@ -21,12 +21,14 @@ _MAX_ALIASED_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path, example: str = "upn512") -> Document:
     document = _parse(read_text(path, _MAX_FILE_BYTES), lambda line: f"{path}:{line}", str.lower)
     if document.data is None:
-        raise ConfigError(f"{path}:1: the file is empty; start from the output of 'fabriclab show upn512'")
+        raise ConfigError(f"{path}:1: the file is empty; start from the output of 'fabriclab show {example}'")
     if not isinstance(document.data, dict):
-        raise document.error((), "expected 'key: value' lines, as in the output of 'fabriclab show upn512'")
+        raise document.error(
+            (), f"expected 'key: value' lines, as in the output of 'fabriclab show {example}'"
+        )
     return document
 
 
@@ -68,7 +70,7 @@ def _syntax_message(error: MarkedYAMLError, text: str, place: Callable[[int], st
     elif "alias" in f"{error.problem}{error.context}":
         mend = "put quotes around a pattern that starts with *"
     elif "another document" in str(error.problem):
-        mend = "keep one topology to a file"
+        mend = "keep one document to a file"
     elif error.context_mark and error.context_mark.line < mark.line:
         mend = f"check the brackets, colons and indentation from line {error.context_mark.line + 1} on"
     else:
@@ -118,7 +120,9 @@ class _Builder:
             line = key_node.start_mark.line + 1
             if not isinstance(key_node, ScalarNode):
                 raise ConfigError(f"{self._place(line)}: a key must be a plain word")
-            key = self._spell_key(key_node.value)
+            key = (
+                key_node.value if any(each in path for each in USERS_OWN) else self._spell_key(key_node.value)
+            )
             if key == "<<":
                 for source in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
                     merged = self.build(source, path, depth + 1)

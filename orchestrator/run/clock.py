@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import heapq
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from fabriclab.core.counters import Activity
 from fabriclab.core.management import Report
+from fabriclab.core.units import NEVER
 from fabriclab.orchestrator.run.placement import Layout
 from fabriclab.orchestrator.run.pool import Pool
-from fabriclab.runtime.protocol import Answer, Grant, Order, Request, Status
+from fabriclab.runtime.protocol import Answer, Grant, LogLine, Order, Request, Silence, Status
 
 A = TypeVar("A")
+
+
+class LostWorker(NamedTuple):
+    worker: int
+    # It is known to have run everything before this time.
+    reached: int
+    how: str
 
 
 class Clock:
@@ -19,17 +30,21 @@ class Clock:
         # What has come in since the caller last took these.
         self.reports: list[Report] = []
         self.activity = Activity()
+        self.lost: list[LostWorker] = []
+        self.cuts: dict[int, dict[int, int]] = {}
+        self.logs: list[LogLine] = []
         self._pool = pool
+        self._dead: set[int] = set()
+        self._reached = [0] * len(layout.setups)
         self._layout = layout
         self._due = [0] * len(layout.setups)
         self._busy: set[int] = set()
-        # Per receiver: how many batches each sender has sent it, and which counts it has yet to be told.
-        self._batches: list[dict[int, int]] = [{} for _ in layout.setups]
+        # Per receiver and sender: the batches that it has yet to be told of.
         self._untold: dict[int, dict[int, int]] = {}
         self._orders: dict[int, list[Order]] = {}
 
     def start(self) -> None:
-        self._absorb(self._pool.exchange(dict(enumerate(self._layout.setups))))
+        self._exchange(dict(enumerate(self._layout.setups)))
 
     @property
     def next_due(self) -> int:
@@ -41,13 +56,37 @@ class Clock:
 
     def order(self, order: Order) -> None:
         worker = self._layout.worker_of[order.device]
-        self._orders.setdefault(worker, []).append(order)
-        self._expect(worker, order.time)
+        if worker not in self._dead:
+            self._orders.setdefault(worker, []).append(order)
+            self._expect(worker, order.time)
 
     def ask_all(self, request: Request, kind: type[A]) -> list[A]:
         """A question that takes no virtual time."""
-        answers = self._pool.exchange(dict.fromkeys(range(len(self._due)), request))
+        answers = self._exchange(dict.fromkeys(self._living(), request))
         return [answer for answer in answers.values() if isinstance(answer, kind)]
+
+    def tell(self, worker: int, request: Request) -> None:
+        if worker not in self._dead:
+            self._exchange({worker: request})
+
+    def silence(self, silence: Silence) -> None:
+        self._pool.exchange(dict.fromkeys(self._living(), silence))
+
+    def settle(self, now: int) -> None:
+        """Has every worker take in what is on its way to it, and say what is due. No time passes."""
+        self._exchange({worker: self._grant(worker, now) for worker in self._living()})
+
+    def kill(self, worker: int) -> None:
+        if worker not in self._dead and self._pool.kill(worker):
+            self._forget(worker)
+
+    def revive(self, worker: int) -> None:
+        """If it is dead, it comes back as a process with no devices."""
+        if worker in self._dead:
+            self._dead.remove(worker)
+            self.cuts.pop(worker, None)
+            incarnations = self._pool.restart(worker)
+            self.tell(worker, replace(self._layout.setups[worker], devices=[], incarnations=incarnations))
 
     def advance_to(self, end: int) -> None:
         """Runs everything that is due before `end`."""
@@ -57,11 +96,35 @@ class Clock:
             # waits a round, after which its neighbours have moved on and it can take a long one.
             longest = max(horizons.get(worker, end) - due for worker, due in waiting.items())
             grants = {
-                worker: Grant(horizon, self._untold.pop(worker, {}), self._orders.pop(worker, []))
+                worker: self._grant(worker, horizon)
                 for worker, due in waiting.items()
                 if (horizon := horizons.get(worker, end)) == end or 2 * (horizon - due) > longest
             }
-            self._absorb(self._pool.exchange(grants))
+            self._exchange(grants)
+
+    def _grant(self, worker: int, end: int) -> Grant:
+        return Grant(end, self._untold.pop(worker, {}), self._orders.pop(worker, []))
+
+    def _living(self) -> list[int]:
+        return [worker for worker in range(len(self._due)) if worker not in self._dead]
+
+    def _exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
+        answers = self._pool.exchange(requests)
+        for worker, how in self._pool.take_deaths().items():
+            self.lost.append(LostWorker(worker, self._reached[worker], how))
+            self._forget(worker)
+        for worker in answers:
+            if isinstance(request := requests[worker], Grant):
+                self._reached[worker] = request.end
+        self._absorb(answers)
+        return answers
+
+    def _forget(self, worker: int) -> None:
+        self._dead.add(worker)
+        self._busy.discard(worker)
+        self._due[worker] = NEVER
+        self._orders.pop(worker, None)
+        self._untold.pop(worker, None)
 
     def _horizons(self, waiting: dict[int, int], end: int) -> dict[int, int]:
         """The earliest that anything could reach each worker, by any chain of others, if before `end`."""
@@ -88,12 +151,16 @@ class Clock:
             (self._busy.add if status.has_work else self._busy.discard)(worker)
             self.reports += status.reports
             self.activity.add(status.activity)
+            self.logs += status.logs
+            for dead, cuts in status.cuts.items():
+                self.cuts.setdefault(dead, {}).update(cuts)
         # Only now, since a receiver's own answer may not have counted a batch that was under way.
         for worker, status in statuses.items():
             for receiver, first_arrival in status.sent.items():
-                count = self._batches[receiver][worker] = self._batches[receiver].get(worker, 0) + 1
-                self._untold.setdefault(receiver, {})[worker] = count
-                self._expect(receiver, first_arrival)
+                if receiver not in self._dead:
+                    untold = self._untold.setdefault(receiver, {})
+                    untold[worker] = untold.get(worker, 0) + 1
+                    self._expect(receiver, first_arrival)
 
     def _expect(self, worker: int, time: int) -> None:
         self._due[worker] = min(self._due[worker], time)

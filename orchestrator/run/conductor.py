@@ -1,14 +1,14 @@
-"""Sees one job through: moves the clock, fires faults, and decides how every rank ends.
+"""Sees one job through: moves the clock, works off the agenda, and decides how every rank ends.
 
-Decisions are made only between ticks of `MANAGEMENT_LATENCY`, when every worker stands at the same
+Decisions are made only between ticks of up to `MANAGEMENT_LATENCY`, when every worker stands at the same
 time. What has happened by then does not depend on the placement, so neither does any decision.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-from fabriclab.core import values
 from fabriclab.core.errors import (
     Aborted,
     CollectiveMismatch,
@@ -23,18 +23,21 @@ from fabriclab.core.management import (
     MANAGEMENT_LATENCY,
     DeviceSummary,
     FailWaits,
+    FaultFired,
     GaveUp,
     RankEnded,
     RankState,
+    Report,
+    Silent,
+    Stepped,
 )
 from fabriclab.core.units import DAY, NEVER, format_time
-from fabriclab.orchestrator.faults.schedule import FaultSchedule
-from fabriclab.orchestrator.run.clock import Clock
+from fabriclab.orchestrator.run.agenda import AUDIT
+from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.run.verdicts import Judge, Verdicts, describe_waits
 from fabriclab.orchestrator.run.watchdog import Watchdog
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.runtime.protocol import Finish, Inspect, Order, RankStates, Summaries
+from fabriclab.runtime.protocol import Finish, Inspect, RankStates, Summaries
 
 _TICK = MANAGEMENT_LATENCY
 _DEFAULT_TIME_LIMIT = DAY
@@ -43,143 +46,166 @@ _AUDIT_DELAY = 100 * _TICK
 
 
 class Conductor:
-    def __init__(
-        self, clock: Clock, topology: Topology, ranks: int, give_up: int, time_limit: int | None
-    ) -> None:
-        self.now = 0
+    def __init__(self, fabric: Fabric, time_limit: int | None) -> None:
+        self.fabric = fabric
         self.steps = 0
-        self.ended: dict[int, RankEnded] = {}
-        self.faults = FaultSchedule(topology)
-        # None if a worker was lost, and its counts with it.
+        # None if the workers were lost, and their counts with them.
         self.summaries: list[DeviceSummary] | None = None
-        self._clock = clock
-        self._ranks = ranks
-        self._give_up = give_up
-        self._judge = Judge(topology.wiring, ranks)
+        # Whether the run went on until nothing was due.
+        self.drained = False
+        self._clock, self._agenda, self._roster = fabric.clock, fabric.agenda, fabric.roster
+        self._judge = Judge(fabric.wiring, fabric.roster, fabric.dead_switches)
         self._watchdog = Watchdog() if time_limit is None else None
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
-        self._abort_at = self._audit_at = NEVER
+        self._abort_at = NEVER
+        self._will_audit = False
         self._may_be_judged = True
 
     def run(self, on_tick: Callable[[], None]) -> None:
+        deaths = self.fabric.deaths
         try:
-            self._clock.start()
-            cause = self._run_ticks(on_tick)
-            self._end_the_rest(cause)
-            answers = self._clock.ask_all(Finish(), Summaries)
+            deaths.start()
+            self.fabric.faults.start()
+            cause, buried = None, 0
+            # A death gives the others something to do, even if it comes with the end.
+            while cause is None or buried != len(deaths.log):
+                buried = len(deaths.log)
+                cause = deaths.round(self._move_on)
+                on_tick()
+            self._end_the_rest(cause, [] if self._roster.all_ended else deaths.round(self._states))
+            answers = deaths.round(partial(self._clock.ask_all, Finish(), Summaries))
             self.summaries = [device for answer in answers for device in answer.devices]
         except WorkerFailed as lost:
             self._lose_worker(lost)
 
-    def _run_ticks(self, on_tick: Callable[[], None]) -> FabricError:
-        """Returns the error for any rank that has not ended by then."""
-        clock = self._clock
-        while clock.has_work or self._deal_errors():
-            due, stop = min(clock.next_due, self.faults.next_due), min(self._abort_at, self._time_limit + 1)
-            if self._audit_at <= min(due, stop - 1):
-                self._audit()
-                continue
-            if due >= stop:
-                self.now = min(self._abort_at, self._time_limit)
-                return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
-            end = min(due - due % _TICK + _TICK, stop)
-            for order in list(self.faults.orders_before(end, quiet_until=min(clock.next_due, stop))):
-                clock.order(order)
-            clock.advance_to(end)
-            self.now = end
-            self._hear_reports()
-            lately = clock.activity.take()
-            self.steps += lately.steps
-            if lately.calls:
-                self._audit_at = min(self._audit_at, end + _AUDIT_DELAY)
-            if self._watchdog and (complaint := self._watchdog.complaint(lately)):
-                return TimeLimit(complaint)
-            on_tick()
-        return Deadlock("nothing is left that could end the wait")
+    def _move_on(self) -> FabricError | None:
+        """One tick, or one item of the agenda. At the end, the error for any rank that is still running."""
+        clock, agenda = self._clock, self._agenda
+        self.fabric.faults.is_over = self._roster.all_ended
+        self.drained = not self.fabric.has_work
+        if self.drained:
+            return None if self._deal_errors() else Deadlock("nothing is left that could end the wait")
+        due, stop = clock.next_due, min(self._abort_at, self._time_limit + 1)
+        if min(due, agenda.next_due) >= stop:
+            agenda.now = max(agenda.now, min(self._abort_at, self._time_limit))
+            return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
+        if agenda.next_due <= due:
+            agenda.run_next()
+            return None
+        end = min(due - due % _TICK + _TICK, stop, agenda.next_due)
+        clock.advance_to(end)
+        agenda.now = end
+        self._hear_reports()
+        lately = clock.activity.take()
+        self.steps += lately.steps
+        self.fabric.manager.programs_ran |= lately.wakeups > 0
+        if lately.calls:
+            self._plan_audit()
+        complaint = self._watchdog and self._watchdog.complaint(lately)
+        return TimeLimit(complaint) if complaint else None
 
     def _hear_reports(self) -> None:
         if not self._clock.reports:
             return
         reports, self._clock.reports = self._clock.reports, []
-        for report in reports:
-            if isinstance(report, RankEnded):
-                self._hear_end(report)
-            elif isinstance(report, GaveUp):
-                self._judge.note_give_up(report.address, report.peer)
-            else:
-                self.faults.fired[report.fault] = min(report.time, self.faults.fired.get(report.fault, NEVER))
-        if any(isinstance(report, GaveUp) for report in reports):
-            self._judge.note_dead_links(self.faults.dead_channels())
-            self._audit_at = min(self._audit_at, self.now + _AUDIT_DELAY)
-        if len(self.ended) == self._ranks:
-            self.faults.start_no_more()
+        for report in sorted(reports, key=lambda each: (each.time, type(each).__name__, each.address)):
+            self._hear(report)
+        self.fabric.regrouping.review()
+
+    def _hear(self, report: Report) -> None:
+        fabric = self.fabric
+        if isinstance(report, RankEnded):
+            self._hear_end(report)
+        elif isinstance(report, Silent):
+            fabric.manager.on_silence(report.time)
+        elif isinstance(report, GaveUp):
+            self._hear_give_up(report)
+        elif isinstance(report, FaultFired):
+            fabric.faults.note_fired(report.fault, report.time)
+        elif isinstance(report, Stepped):
+            fabric.faults.on_step(report.steps, report.time)
+        else:
+            fabric.regrouping.note_ask(report)
+
+    def _hear_give_up(self, report: GaveUp) -> None:
+        fabric = self.fabric
+        if max(report.address, report.peer) >= fabric.wiring.xpus:
+            fabric.manager.on_silence(report.time)
+            fabric.manager.on_engine_given_up(report.time)
+            return
+        self._agenda.note("gave up", f"nic{report.address} on nic{report.peer}", report.time)
+        self._judge.note_give_up(report.address, report.peer)
+        self._judge.note_dead_links(fabric.links.dead_channels())
+        fabric.regrouping.note_give_up(report.address, report.peer)
+        self._plan_audit()
 
     def _hear_end(self, report: RankEnded) -> None:
-        self.ended[report.rank] = report
+        self._roster.ended[report.address] = report
         if report.failure is None:
             return
         # These two are seldom one rank's alone: give the others time to meet the error themselves.
         shared = report.failure.is_a(PeerUnreachable, CollectiveMismatch)
-        self._abort_at = min(self._abort_at, report.time + _TICK + (2 * self._give_up if shared else 0))
+        self._abort_at = min(self._abort_at, report.time + _TICK + (2 * self.fabric.give_up if shared else 0))
         self._may_be_judged &= shared
 
     def _states(self) -> list[RankState]:
         answers = self._clock.ask_all(Inspect(), RankStates)
         states = sorted(
-            (state for answer in answers for state in answer.states), key=lambda state: state.rank
+            (state for answer in answers for state in answer.states), key=lambda each: each.address
         )
-        self._judge.note_calls(states)
+        self._judge.note_states(states)
         return states
+
+    def _plan_audit(self) -> None:
+        if not self._will_audit:
+            self._will_audit = True
+            self._agenda.at(self._agenda.now + _AUDIT_DELAY, AUDIT, self._audit)
 
     def _audit(self) -> None:
         """Without this a timer, such as that of `wait_for`, would keep a doomed call from hearing why."""
-        self.now, self._audit_at = self._audit_at, NEVER
-        if self._may_be_judged and len(self.ended) < self._ranks:
-            self._deal(self._judge.certain_verdicts(self._states(), self.faults.dead_channels()))
+        self._will_audit = False
+        if self._may_be_judged and not self._roster.all_ended:
+            self._deal(self._judge.certain_verdicts(self._states(), self.fabric.links.dead_channels()))
 
     def _deal_errors(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
-        if len(self.ended) == self._ranks or not self._may_be_judged:
+        if self._roster.all_ended or not self._may_be_judged:
             return False
-        self._judge.note_dead_links(self.faults.dead_channels())
+        self._judge.note_dead_links(self.fabric.links.dead_channels())
         return self._deal(self._judge.verdicts(self._states()))
 
     def _deal(self, verdicts: Verdicts) -> bool:
-        for rank, failures in verdicts.items():
-            self._clock.order(Order(self.now + _TICK, rank, FailWaits(failures)))
+        for xpu, failures in verdicts.items():
+            self.fabric.devices.order(xpu, FailWaits(failures), _TICK)
         return bool(verdicts)
 
-    def _end_the_rest(self, cause: FabricError) -> None:
-        if len(self.ended) == self._ranks:
-            return
-        states = self._states()
+    def _end_the_rest(self, cause: FabricError, states: list[RankState]) -> None:
+        roster, ended = self._roster, set(self._roster.ended)
+        running = {state.address: state for state in states if state.address not in ended}
         mismatched = self._judge.mismatches(states)
-        failed = [state.rank for state in states if state.unnoticed and state.rank not in self.ended]
-        failed += [rank for rank, end in self.ended.items() if end.failure]
-        ended = set(self.ended)
-        for state in states:
-            if state.rank in ended:
-                continue
-            if state.unnoticed:
+        failed = [xpu for xpu, state in running.items() if state.unnoticed]
+        failed += [xpu for xpu, end in roster.ended.items() if end.failure and xpu not in roster.excused]
+        for xpu in roster.running():
+            state = running.get(xpu)
+            if state and state.unnoticed:
                 failure = state.unnoticed
-            elif state.rank in mismatched:
-                failure = next(iter(mismatched[state.rank].values()))
-            elif failed:
-                failure = _stopped_by(failed)
+            elif xpu in mismatched:
+                failure = next(iter(mismatched[xpu].values())).failure
+            elif failed and (self._abort_at != NEVER or not roster.killed.issuperset(failed)):
+                failure = _stopped_by(roster.ranks(failed))
             else:
-                failure = Failure.of(type(cause)(f"{cause}: {describe_waits(state, ended)}"))
-            self._fail(state.rank, failure)
+                doing = f": {describe_waits(state, roster, ended)}" if state else ""
+                failure = Failure.of(type(cause)(f"{cause}{doing}"))
+            roster.fail(xpu, self._agenda.now, failure)
 
     def _lose_worker(self, lost: WorkerFailed) -> None:
-        self._hear_reports()
-        unfinished = [rank for rank in range(self._ranks) if rank not in self.ended]
-        for rank in unfinished or range(self._ranks):
-            self._fail(rank, lost.failure if lost.rank is None else _stopped_by([lost.rank]))
-        if lost.rank is not None:
-            self._fail(lost.rank, lost.failure)
-
-    def _fail(self, rank: int, failure: Failure) -> None:
-        self.ended[rank] = RankEnded(self.now, rank, values.pack(None), failure)
+        roster = self._roster
+        for report in self._clock.reports:
+            if isinstance(report, RankEnded):
+                self._hear_end(report)
+        for xpu in roster.running() or roster.last_holders():
+            is_cause = lost.rank in (None, roster.rank_of[xpu])
+            roster.fail(xpu, self._agenda.now, lost.failure if is_cause else _stopped_by([lost.rank or 0]))
 
 
 def _stopped_by(ranks: list[int]) -> Failure:

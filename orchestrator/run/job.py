@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core import values
-from fabriclab.core.arithmetic import parse_op, wide_type
+from fabriclab.core.arithmetic import addend_type, parse_op
 from fabriclab.core.dtypes import FLOATS, dtype_named, item_size, parse_dtype
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.trees import trees_for
 from fabriclab.core.units import parse_size
-from fabriclab.nodes.collectives.choice import choose_algorithm, is_file, parse_collective
+from fabriclab.nodes.collectives.choice import ARGUMENTS, choose_algorithm, is_file, parse_collective
 from fabriclab.nodes.jobs.cases import MOE_HIDDEN
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
     FlowsProgram,
+    FunctionProgram,
     Job,
     Program,
 )
@@ -27,22 +28,9 @@ from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run import programs
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.schema import MAX_XPUS
 
 _COLLECTIVE_KEYS = ("collective", "size", "dtype", "op", "algo", "iters", "root")
-# What an algorithm's file is called with, between the group and the state.
-_ARGUMENTS = {
-    "allreduce": "x, op, ",
-    "reduce": "x, root, op, ",
-    "reduce_scatter": "x, op, ",
-    "broadcast": "x, root, ",
-    "gather": "x, root, ",
-    "scatter": "x, root, ",
-    "allgather": "x, ",
-    "alltoall": "xs, ",
-    "barrier": "",
-    "dispatch": "tokens, experts, num_experts, ",
-    "combine": "outputs, got, weights, ",
-}
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
 # How the user writes an option's name: as a flag, or as a keyword.
@@ -53,7 +41,7 @@ Spelling = Callable[[str], str]
 class JobRequest:
     """None stands for an option that was left out."""
 
-    program: Callable[..., Any] | str | os.PathLike[str] | None = None
+    program: Callable[..., Any] | FunctionProgram | str | os.PathLike[str] | None = None
     flows: str | os.PathLike[str] | None = None
     collective: str | None = None
     size: int | str | None = None
@@ -64,6 +52,7 @@ class JobRequest:
     root: int | str | None = None
     ranks: int | str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
+    spares: int | str | None = None
 
 
 @contextlib.contextmanager
@@ -82,11 +71,19 @@ def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -
 
 def build_job(request: JobRequest, topology: Topology, spell: Spelling) -> Job:
     ranks = count_ranks(request.ranks, topology, spell)
+    with option(spell("spares")):
+        xpus = topology.wiring.xpus
+        spares = whole_number(request.spares or 0, 0, MAX_XPUS)
+        ranks = max(1, xpus - spares) if request.ranks is None else ranks
+        if ranks + spares > xpus:
+            raise ConfigError(f"{ranks} ranks and {spares} spares do not fit {xpus} xPUs; raise shape.xpus")
     given = [key for key in ("program", "flows", *_COLLECTIVE_KEYS) if getattr(request, key) is not None]
     if len(given) > 1 and given[0] not in _COLLECTIVE_KEYS:
         raise ConfigError(f"{spell(given[0])} and {spell(given[1])} belong to different jobs; leave one out")
     program: Program
-    if callable(request.program):
+    if isinstance(request.program, FunctionProgram):
+        program = request.program
+    elif callable(request.program):
         program = programs.from_function(request.program)
     elif request.program is not None:
         program = programs.from_file(Path(str(request.program)), "main(xpu)")
@@ -97,7 +94,7 @@ def build_job(request: JobRequest, topology: Topology, spell: Spelling) -> Job:
     if request.params and not Job(program, ranks, b"").runs_user_code:
         raise ConfigError(f"{spell('params')} is only read by a program or an algorithm's file; leave it out")
     try:
-        return Job(program, ranks, values.pack(dict(request.params)))
+        return Job(program, ranks, values.pack(dict(request.params)), spares)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{spell('params')}: {error}") from None
 
@@ -124,12 +121,11 @@ def _collective(request: JobRequest, ranks: int, has_engine: bool, spell: Spelli
     if is_file(request.algo):
         needed = ("dispatch", name) if name == "combine" else (name,)
         file = programs.from_file(
-            Path(str(request.algo)), *(f"{each}(group, {_ARGUMENTS[each]}state)" for each in needed)
+            Path(str(request.algo)), *(f"{each}(group, {ARGUMENTS[each]}state)" for each in needed)
         )
     with option(spell("algo")):
         algo = file.path if file else choose_algorithm(name, request.algo, size, ranks, has_engine)
-    # On the hosts an integer mean is summed in a wider type.
-    widening = wide_type(dtype_named(dtype), op).itemsize // item_size(dtype) if "int" in dtype else 1
+    widening = addend_type(dtype_named(dtype)).itemsize // item_size(dtype) if op == "avg" else 1
     return CollectiveProgram(name, size, dtype, op, algo, iters, root, file, size * widening)
 
 

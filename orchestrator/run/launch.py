@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
 from fabriclab.nodes.jobs.spec import Job
 from fabriclab.orchestrator.files.model import whole_number
-from fabriclab.orchestrator.run.clock import Clock
 from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.job import Spelling, option
 from fabriclab.orchestrator.run.limits import require_room
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
@@ -29,7 +30,7 @@ Observer = Callable[[int, int], None]
 
 @dataclass
 class RunOptions:
-    seed: int | str = 0
+    seed: int | str | None = 0
     # None for a process per device.
     workers: int | str | None = None
     time_limit: str | None = None
@@ -43,48 +44,51 @@ class Run:
     def __init__(self, topology: Topology, job: Job, options: RunOptions, spell: Spelling) -> None:
         self.topology = topology
         self.job = job
+        self.options = options
         with option(spell("verbose")):
             self._verbosity = whole_number(int(options.verbosity is True) or options.verbosity or 0, 0, 100)
         with option(spell("seed")):
-            self._seed = whole_number(options.seed, 0, 2**64 - 1)
+            self.seed = whole_number(0 if options.seed is None else options.seed, 0, 2**64 - 1)
         with option(spell("workers")):
             devices = topology.wiring.devices
             wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
-            self._processes = min(wanted, devices)
+            self.processes = min(wanted, devices)
         with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else _duration(options.time_limit)
         with option(spell("stall_limit")):
-            self._stall_seconds = (
+            self.stall_seconds = (
                 _duration("30s" if options.stall_limit is None else options.stall_limit) / SECOND
             )
-        require_room(topology.wiring, self.job, self._processes, spell("workers"))
+        require_room(topology.wiring, self.job, self.processes, spell("workers"))
 
-    def execute(self, observe: Observer = lambda *_: None) -> Outcome:
+    def execute(
+        self, observe: Observer = lambda *_: None, *, keep_logs: bool = False, deaths: Iterable[Death] = ()
+    ) -> Outcome:
+        """`deaths` are those of an earlier run, to be replayed."""
         started = time.perf_counter()
-        blueprint = Blueprint(self.topology, self._seed)
-        layout = Layout(place(self.topology.wiring, self._processes), blueprint, self.job, self._verbosity)
+        blueprint, groups = Blueprint(self.topology, self.seed), place(self.topology.wiring, self.processes)
+        layout = Layout(groups, blueprint, self.job, self._verbosity, keep_logs)
 
         def show_progress() -> None:
-            observe(conductor.now, conductor.steps)
+            observe(conductor.fabric.agenda.now, conductor.steps)
 
         with _beside_program(self.job), contextlib.closing(self._pool(layout, show_progress)) as pool:
-            give_up = blueprint.fabric.transport.give_up
-            conductor = Conductor(
-                Clock(pool, layout), self.topology, self.job.ranks, give_up, self._time_limit
-            )
+            fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
+            conductor = Conductor(fabric, self._time_limit)
             conductor.run(show_progress)
         wall = time.perf_counter() - started
-        outcome = conclude(conductor, self.topology, self.job, self._seed, self._processes, wall)
-        outcome.originals = pool.exceptions() if isinstance(pool, InProcess) else {}
+        outcome = conclude(conductor, self.topology, self.job, self.seed, self.processes, wall)
+        raised = pool.exceptions() if isinstance(pool, InProcess) else {}
+        outcome.originals = {fabric.roster.rank_of[xpu]: error for xpu, error in raised.items()}
         return outcome
 
     def _pool(self, layout: Layout, on_idle: Callable[[], None]) -> Pool:
-        if not self._processes:
+        if not self.processes:
             return InProcess()
         # Imported here so that a run in one process never loads ZeroMQ.
         from fabriclab.orchestrator.run.processes import WorkerProcesses
 
-        return WorkerProcesses(layout.setups, self._stall_seconds, on_idle)
+        return WorkerProcesses(layout.setups, self.stall_seconds, on_idle)
 
 
 def _duration(value: object) -> int:

@@ -13,33 +13,54 @@ from fabriclab.core.counters import Counters
 from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary, RankEnded
-from fabriclab.core.units import US, format_time
+from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FlowsProgram, Job
 from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.run.fault_log import fault_records, timeline_records
 from fabriclab.orchestrator.run.result import (
     VERSION,
     Counts,
     ErrorRecord,
-    FaultRecord,
     FlowRecord,
     RankRecord,
     Result,
 )
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.runtime.protocol import LogLine
 
 
 @dataclass
 class Outcome:
     result: Result
+    # By rank, leaving aside those that the others went on without.
     failures: dict[int, Failure]
+    # For each fault that fired, how long until a step next ended; None if none did.
+    recoveries: list[int | None]
+    # Those of killed devices included.
+    devices: list[DeviceSummary]
+    # What devices still held once the fabric was quiet.
+    leaks: list[str]
+    deaths: list[Death]
+    logs: list[LogLine]
     # What the programs raised, where they ran in this process.
     originals: dict[int, BaseException] = field(default_factory=dict)
 
+    def _first_failed_rank(self) -> int:
+        """The lowest that failed by itself, not because it was killed or another failed."""
+        records = self.result.ranks
+        return min(
+            self.failures,
+            key=lambda rank: (self.failures[rank].is_a(Aborted), "killed" in records[rank], rank),
+        )
+
+    def first_failure(self) -> Failure | None:
+        return self.failures[self._first_failed_rank()] if self.failures else None
+
     def first_error(self) -> BaseException | None:
-        """That of the lowest rank which failed by itself, not because another did."""
         if not self.failures:
             return None
-        rank = min(self.failures, key=lambda rank: (self.failures[rank].is_a(Aborted), rank))
+        rank = self._first_failed_rank()
         failure, original = self.failures[rank], self.originals.get(rank)
         if original is not None and _is_for_the_caller(original):
             return original
@@ -64,43 +85,66 @@ def _is_for_the_caller(error: BaseException) -> bool:
 
 
 def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes: int, wall: float) -> Outcome:
-    ends = [run.ended[rank] for rank in range(job.ranks)]
-    summaries = sorted(run.summaries or [], key=lambda summary: summary.name)
-    time = max(end.time for end in ends)
-    ranks = [_rank_record(end) for end in ends]
-    faults, warnings = _fault_records(run, topology, time)
+    fabric, roster = run.fabric, run.fabric.roster
+    ends = [roster.ended[xpu] for xpu in roster.last_holders()]
+    living = sorted(run.summaries or [], key=lambda summary: summary.name)
+    # Stable, so a device's incarnations stay in order.
+    summaries = (
+        sorted(fabric.devices.last_words + living, key=lambda each: each.name)
+        if run.summaries is not None
+        else []
+    )
+    time, steps = max(end.time for end in ends), _steps(summaries)
+    ranks = [_rank_record(rank, end, end.address in roster.killed) for rank, end in enumerate(ends)]
+    failures = {
+        rank: end.failure
+        for rank, end in enumerate(ends)
+        if end.failure and end.address not in roster.excused
+    }
+    faults, warnings, fired = fault_records(fabric, topology, time)
+    recovered = [next((end for _, end in steps if end > each), None) for each in fired]
     result = Result(
         version=VERSION,
-        ok=all(rank.ok for rank in ranks),
+        ok=not failures,
         seed=seed,
-        digest=_digest(summaries, ends) if summaries else None,
+        digest=None if run.summaries is None else _digest(living, ends),
         time_us=time / US,
         wall_s=round(wall, 3),
         processes=processes,
-        steps_us=_step_times(summaries),
+        steps_us=[duration / US for duration, _ in steps],
         ranks=ranks,
         flows=_take_flow_records(job.program, ranks) if isinstance(job.program, FlowsProgram) else [],
         faults=faults,
         counters=_totals(summaries),
         algorithms=_algorithms(summaries),
+        timeline=timeline_records(fabric.agenda.timeline, recovered, time),
         warnings=warnings,
     )
-    return Outcome(result, {end.rank: end.failure for end in ends if end.failure})
+    recoveries = [end and end - start for start, end in zip(fired, recovered, strict=True)]
+    leaks = [
+        f"{each.name} holds {n} {what}"
+        for each in living
+        for what, n in each.held.items()
+        if n and run.drained
+    ]
+    logs = sorted(fabric.clock.logs, key=lambda line: line[:2])
+    return Outcome(result, failures, recoveries, summaries, leaks, fabric.deaths.log, logs)
 
 
-def _rank_record(end: RankEnded) -> RankRecord:
+def _rank_record(rank: int, end: RankEnded, killed: bool) -> RankRecord:
     error = None
     if failure := end.failure:
         details = {"ranks": list(failure.ranks), "traceback": failure.traceback}
         error = ErrorRecord(type=failure.kind, message=failure.message)
         error |= {key: value for key, value in details.items() if value}
     return RankRecord(
-        rank=end.rank,
-        device=f"xpu{end.rank}",
+        rank=rank,
+        device=f"xpu{end.address}",
         ok=error is None,
         time_us=end.time / US,
         result=values.unpack(end.value),
         error=error,
+        **({"killed": True} if killed else {}),
     )
 
 
@@ -117,26 +161,12 @@ def _take_flow_records(program: FlowsProgram, ranks: list[RankRecord]) -> list[F
     ]
 
 
-def _fault_records(run: Conductor, topology: Topology, end: int) -> tuple[list[FaultRecord], list[str]]:
-    records, warnings = [], []
-    for number, fault in enumerate(topology.faults):
-        fired = run.faults.fired.get(number)
-        # A drop may hit one of the acknowledgements that follow the end.
-        if fired is not None and (fired <= end or fault.kind == "drop"):
-            records.append(FaultRecord({fault.kind: fault.target, "fired_us": fired / US}))
-            continue
-        records.append(FaultRecord({fault.kind: fault.target, "fired_us": None}))
-        late = fault.entry.at > end
-        reason = (
-            f"the job ended at {format_time(end)}" if late else f"fewer than {fault.entry.nth} frames passed"
-        )
-        warnings.append(f"the fault '{fault.kind}: {fault.target}' never fired: {reason}")
-    return records, warnings
-
-
-def _step_times(summaries: list[DeviceSummary]) -> list[float]:
-    steps = itertools.zip_longest(*(summary.step_times for summary in summaries), fillvalue=0)
-    return [max(step) / US for step in steps]
+def _steps(summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
+    """How long each step took its slowest rank, and when the last rank ended it."""
+    steps = (
+        [span for span in step if span] for step in itertools.zip_longest(*(each.steps for each in summaries))
+    )
+    return [(max(end - start for start, end in step), max(end for _, end in step)) for step in steps if step]
 
 
 def _algorithms(summaries: list[DeviceSummary]) -> dict[str, list[str]]:

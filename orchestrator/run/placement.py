@@ -24,10 +24,20 @@ def place(wiring: Wiring, workers: int) -> list[list[int]]:
 class Layout:
     """A placement's consequences: what each worker is told, and how soon it can affect another."""
 
-    def __init__(self, groups: list[list[int]], blueprint: Blueprint, job: Job, verbosity: int) -> None:
+    def __init__(
+        self, groups: list[list[int]], blueprint: Blueprint, job: Job, verbosity: int, keep_logs: bool
+    ) -> None:
+        self.plans = blueprint.devices
         self.worker_of = {device: worker for worker, group in enumerate(groups) for device in group}
         self.setups = [
-            Setup(blueprint.fabric, job, [blueprint.devices[device] for device in group], {}, verbosity)
+            Setup(
+                blueprint.fabric,
+                job,
+                [blueprint.devices[device] for device in group],
+                {},
+                verbosity,
+                keep_logs,
+            )
             for group in groups
         ]
         self.latencies: list[dict[int, int]] = [{} for _ in groups]

@@ -12,7 +12,7 @@ from fabriclab.runtime.protocol import Answer, Finish, Request, Setup
 
 
 class WorkerFailed(Exception):
-    """A worker died or stopped answering. `rank` is to blame, if it is not None."""
+    """A worker stopped answering, or the launcher died. `rank` is to blame, if it is not None."""
 
     def __init__(self, error: Exception, rank: int | None = None) -> None:
         self.failure = Failure.of(error)
@@ -21,7 +21,16 @@ class WorkerFailed(Exception):
 
 class Pool(Protocol):
     def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
-        """Each worker's answer, in the order of the requests."""
+        """Each worker's answer, in the order of the requests. One that dies meanwhile has none."""
+
+    def take_deaths(self) -> dict[int, str]:
+        """The workers that have died unasked since the last call, and how."""
+
+    def kill(self, worker: int) -> bool:
+        """Sends SIGKILL and waits for the end, if the worker is a process of its own."""
+
+    def restart(self, worker: int) -> dict[int, int]:
+        """Starts a dead worker anew, and gives the incarnations of all that ever were."""
 
     def close(self) -> None: ...
 
@@ -38,6 +47,15 @@ class InProcess:
             self._host = Host(request)
         assert self._host
         return {0: self._host.answer(request)}
+
+    def take_deaths(self) -> dict[int, str]:
+        return {}
+
+    def kill(self, worker: int) -> bool:
+        return False
+
+    def restart(self, worker: int) -> dict[int, int]:
+        raise AssertionError("the caller's own process never dies")
 
     def exceptions(self) -> dict[int, BaseException]:
         devices = self._host.devices.items() if self._host else ()

@@ -16,13 +16,21 @@ import psutil
 import zmq
 
 from fabriclab.core import PACKAGE
-from fabriclab.core.errors import FabricError, PeerUnreachable, name_ranks
-from fabriclab.core.settings import SwitchPlan
+from fabriclab.core.errors import FabricError, PeerUnreachable
 from fabriclab.nodes.jobs.spec import CollectiveProgram, FunctionProgram, Job
 from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.run.stalls import POLL_SECONDS, StallWatch
 from fabriclab.runtime.folder import Board, RunFolder
-from fabriclab.runtime.protocol import Answer, Crashed, Request, Setup, decode_answer, encode
+from fabriclab.runtime.protocol import (
+    Answer,
+    Crashed,
+    Forsake,
+    Reconnect,
+    Request,
+    Setup,
+    decode_answer,
+    encode,
+)
 from fabriclab.runtime.sockets import Inbox, Outbox
 
 # Forking needs a single thread, and BLAS would start one per core in each of a thousand workers.
@@ -42,7 +50,12 @@ class WorkerProcesses:
         self._unread = b""
         self._folder: RunFolder | None = None
         self._board: Board | None = None
-        self._workers: list[psutil.Process] = []
+        self._workers: dict[int, psutil.Process] = {}
+        self._incarnations: dict[int, int] = {}
+        self._dead: set[int] = set()
+        self._unasked_deaths: dict[int, str] = {}
+        # Those that have had their setup, and so may be told of their neighbours.
+        self._set_up: set[int] = set()
         self._zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
@@ -51,8 +64,45 @@ class WorkerProcesses:
         if self._launcher is None:
             self._launch()
         for worker, request in requests.items():
-            self._outbox.send(worker, encode(request))
+            if worker not in self._dead:
+                self._outbox.send(worker, encode(request))
+                self._set_up.add(worker)
         return self._gather(requests)
+
+    def take_deaths(self) -> dict[int, str]:
+        deaths, self._unasked_deaths = self._unasked_deaths, {}
+        return deaths
+
+    def kill(self, worker: int) -> bool:
+        self._tell_launcher(kill=[worker])
+        while worker not in self._dead:
+            self._wait()
+        self._unasked_deaths.pop(worker, None)
+        return True
+
+    def restart(self, worker: int) -> dict[int, int]:
+        self._incarnations[worker] = self._incarnations.get(worker, 0) + 1
+        self._dead.remove(worker)
+        self._start([worker])
+        self._tell_workers(Reconnect(worker, self._incarnations[worker]))
+        return dict(self._incarnations)
+
+    def _start(self, workers: Collection[int]) -> None:
+        assert self._folder
+        incarnations = {worker: self._incarnations.get(worker, 0) for worker in workers}
+        self._tell_launcher(
+            start=[(n, life, f"fabriclab {self._names[n]}") for n, life in incarnations.items()]
+        )
+        for worker in self._gather(workers):
+            self._outbox.connect(worker, self._folder.worker_address(worker, incarnations[worker]))
+
+    def _tell_launcher(self, **order: object) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._channel.sendall(json.dumps(order).encode() + b"\n")
+
+    def _tell_workers(self, news: Forsake | Reconnect) -> None:
+        for worker in self._set_up:
+            self._outbox.send(worker, encode(news))
 
     def _launch(self) -> None:
         descriptor = self._launchers_end.fileno()
@@ -67,37 +117,34 @@ class WorkerProcesses:
             start_new_session=True,
         )
         self._launchers_end.close()
-        titles = [f"fabriclab {name}" for name in self._names]
-        order = {
-            "titles": titles,
-            "preload": _preload(self._setups[0].job),
-            "sys_path": list(map(str, sys.path)),
-        }
-        with contextlib.suppress(ConnectionError):
-            self._channel.sendall(json.dumps(order).encode() + b"\n")
+        preload, count = _preload(self._setups[0].job), len(self._setups)
+        self._tell_launcher(workers=count, preload=preload, sys_path=list(map(str, sys.path)))
         while self._folder is None:
             self._wait()
         self._inbox = Inbox(self._zmq, self._folder.control_address)
         self._poller.register(self._inbox.descriptor, select.POLLIN)
-        self._board = self._folder.board(len(titles))
-        self._gather(range(len(titles)))
+        self._board = self._folder.board(count)
         self._outbox = Outbox(self._zmq)
-        self._outbox.connect((worker, self._folder.worker_address(worker)) for worker in range(len(titles)))
+        self._start(range(count))
 
     def _gather(self, workers: Collection[int]) -> dict[int, Answer]:
         answers: dict[int, Answer] = {}
-        watch = None
-        while len(answers) < len(workers):
+        late, watch = set(workers) - self._dead, None
+        while late:
             if (message := self._inbox.take()) is not None:
                 signed = decode_answer(message)
                 if isinstance(signed.answer, Crashed):
                     name = self._names[signed.worker]
                     raise FabricError(f"a bug in fabriclab stopped {name}:\n{signed.answer.traceback}")
-                answers[signed.worker] = signed.answer
-            elif not self._wait() and self._workers and self._board:
+                if signed.incarnation == self._incarnations.get(signed.worker, 0):
+                    answers[signed.worker] = signed.answer
+                    late.discard(signed.worker)
+            elif self._wait():
+                late -= self._dead
+            elif self._board:
                 watch = watch or StallWatch(self._board, self._workers, self._names, self._stall_seconds)
-                watch.check([worker for worker in workers if worker not in answers])
-        return {worker: answers[worker] for worker in workers}
+                watch.check(late)
+        return {worker: answers[worker] for worker in workers if worker not in self._dead}
 
     def _wait(self) -> bool:
         """Waits a short while for a message, hears the launcher's news, and says whether anything came."""
@@ -121,20 +168,19 @@ class WorkerProcesses:
         for news in map(json.loads, lines):
             if "folder" in news:
                 self._folder = RunFolder(news["folder"])
-            elif "pids" in news:
+            elif "started" in news:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    self._workers = [psutil.Process(pid) for pid in news["pids"]]
+                    self._workers[news["started"]] = psutil.Process(news["pid"])
             else:
-                raise WorkerFailed(self._death(news["died"], news["status"]))
+                self._note_death(news["died"], news["status"])
 
-    def _death(self, worker: int, status: int) -> PeerUnreachable:
-        setup = self._setups[worker]
-        nodes = {plan.address for plan in setup.devices if not isinstance(plan, SwitchPlan)}
-        ranks = [rank for rank in nodes if rank < setup.job.ranks]
+    def _note_death(self, worker: int, status: int) -> None:
         names = {-number: number.name for number in signal.Signals}
         how = f"was killed by {names[status]}" if status in names else f"exited with status {status}"
-        loss = f", and with it {name_ranks(ranks)}" if ranks else ""
-        return PeerUnreachable(f"the process of {self._names[worker]} {how}{loss}", ranks)
+        self._unasked_deaths[worker] = f"the process of {self._names[worker]} {how}"
+        self._dead.add(worker)
+        self._set_up.discard(worker)
+        self._tell_workers(Forsake(worker))
 
     def close(self) -> None:
         # Closing the channel tells the launcher to clean up, as our death would.
@@ -153,7 +199,7 @@ class WorkerProcesses:
             self._launcher.kill()
             self._launcher.wait()
             # psutil checks that a pid still belongs to the process that we started.
-            for worker in self._workers:
+            for worker in self._workers.values():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     worker.kill()
         if self._folder:

@@ -50,6 +50,12 @@ class FaultRecord(_Record):
     fired_us: float | None
 
 
+class EventRecord(_Record):
+    time_us: float
+    event: str
+    what: str
+
+
 class Result(_Record):
     """What a run came to. Fields read as attributes or as keys, and arrays stay arrays."""
 
@@ -66,6 +72,7 @@ class Result(_Record):
     faults: list[FaultRecord]
     counters: Counts
     algorithms: dict[str, list[str]]
+    timeline: list[EventRecord]
     warnings: list[str]
 
 

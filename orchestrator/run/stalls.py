@@ -16,7 +16,9 @@ POLL_SECONDS = 0.25
 class StallWatch:
     """Counts silent polls rather than seconds, so a suspended run or a sleeping laptop is no stall."""
 
-    def __init__(self, board: Board, workers: list[psutil.Process], names: list[str], seconds: float) -> None:
+    def __init__(
+        self, board: Board, workers: dict[int, psutil.Process], names: list[str], seconds: float
+    ) -> None:
         self._board = board
         self._workers = workers
         self._names = names
@@ -24,8 +26,8 @@ class StallWatch:
         # Per worker: what it was last seen doing, and for how many polls.
         self._seen: dict[int, tuple[object, int]] = {}
 
-    def check(self, late: list[int]) -> None:
-        for worker in late:
+    def check(self, late: set[int]) -> None:
+        for worker in sorted(late):
             rank, turn = self._board.read(worker)
             doing = (turn, self._processor_time(worker) if rank is None else None)
             before, polls = self._seen.get(worker, (None, 0))
@@ -41,6 +43,6 @@ class StallWatch:
             raise WorkerFailed(TimeLimit(f"{problem}; if it is only slow, raise --stall-limit"), rank)
 
     def _processor_time(self, worker: int) -> float:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, KeyError):
             return sum(self._workers[worker].cpu_times()[:2])
         return 0

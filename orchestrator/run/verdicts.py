@@ -3,54 +3,59 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from fabriclab.core.errors import CollectiveMismatch, PeerUnreachable, name_ranks
 from fabriclab.core.failure import Failure
-from fabriclab.core.management import RankState, WaitState
+from fabriclab.core.management import RankState, Verdict, WaitState
+from fabriclab.orchestrator.run.roster import Roster
 from fabriclab.orchestrator.topology.reach import Reach
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 # Per rank, the error for each of its waits.
-Verdicts = dict[int, dict[int, Failure]]
-_Rule = Callable[[int, WaitState], Failure | None]
+Verdicts = dict[int, dict[int, Verdict]]
+_Rule = Callable[[int, WaitState], Verdict | None]
 
 _SHOWN = 4
 _CALLS_REMEMBERED = 16_384
 
 
 class Judge:
-    def __init__(self, wiring: Wiring, ranks: int) -> None:
+    """A rank goes by its xPU's number here, until a message is written."""
+
+    def __init__(self, wiring: Wiring, roster: Roster, dead_switches: Mapping[int, str]) -> None:
+        self._dead_switches = dead_switches
         self._wiring = wiring
-        self._ranks = range(ranks)
+        self._roster = roster
         # Who could reach whom, at each moment when somebody gave up or was stuck.
         self._reaches: dict[frozenset[int], Reach] = {}
         # By group and call number: the ranks that gave each signature.
         self._callers: dict[tuple[int, int], dict[str, set[int]]] = {}
         self._given_up: set[frozenset[int]] = set()
-        self._without_engine: set[int] = set()
         # The ranks that have been dealt a PeerUnreachable, and whom it named.
         self._blamed_by: dict[int, set[int]] = {}
 
-    def _reach(self, dead_channels: frozenset[int]) -> Reach:
+    def reach(self, dead_channels: frozenset[int]) -> Reach:
         return self._reaches.get(dead_channels) or Reach(self._wiring, dead_channels)
 
     def note_dead_links(self, channels: frozenset[int]) -> None:
         if channels:
-            self._reaches[channels] = self._reach(channels)
+            self._reaches[channels] = self.reach(channels)
 
-    def note_calls(self, states: list[RankState]) -> None:
+    def note_states(self, states: list[RankState]) -> None:
         for state in states:
             for call in (*state.new_calls, *(wait.call for wait in state.waits if wait.call)):
                 signatures = self._callers.setdefault((call.group, call.number), {})
-                signatures.setdefault(call.signature, set()).add(state.rank)
+                signatures.setdefault(call.signature, set()).add(self._roster.rank_of[state.address])
+            if state.blames:
+                self._blamed_by.setdefault(state.address, set()).update(state.blames)
         for place in list(itertools.islice(self._callers, max(0, len(self._callers) - _CALLS_REMEMBERED))):
             del self._callers[place]
 
     def mismatches(self, states: list[RankState]) -> Verdicts:
-        def rule(_: int, wait: WaitState) -> Failure | None:
+        def rule(_: int, wait: WaitState) -> Verdict | None:
             callers = self._callers.get((wait.call.group, wait.call.number), {}) if wait.call else {}
-            return _mismatch(wait.call.number, callers) if wait.call and len(callers) > 1 else None
+            return Verdict(_mismatch(wait.call.number, callers)) if wait.call and len(callers) > 1 else None
 
         return _apply(states, rule)
 
@@ -58,21 +63,16 @@ class Judge:
         """What can be said while other things are due: calls differ, or a silent peer is still cut off."""
         if (found := self.mismatches(states)) or not (self._reaches and dead_channels):
             return found
-        present = self._reach(dead_channels)
+        present = self.reach(dead_channels)
 
         def blame(rank: int, peers: Collection[int], _: WaitState) -> set[int]:
             return {peer for peer in self._pathless(rank, peers) if not present.joins(rank, peer)}
 
-        return self._remember(_apply(states, self._unreachable_rule(blame, for_anyone=False)))
+        return _apply(states, self._unreachable_rule(blame, for_anyone=False))
 
     def note_give_up(self, address: int, peer: int) -> None:
-        nic, other = sorted((address, peer))
-        if other in self._wiring.switches:
-            self._without_engine.add(nic)
-            self._blamed_by.setdefault(nic, set()).add(nic)
-        else:
-            self._given_up.add(frozenset((address, peer)))
-            self._blamed_by.setdefault(address, set()).add(peer)
+        self._given_up.add(frozenset((address, peer)))
+        self._blamed_by.setdefault(address, set()).add(peer)
 
     def verdicts(self, states: list[RankState]) -> Verdicts:
         """Errors for the waits nearest the cause only: a rank that catches one may yet unblock the rest."""
@@ -81,13 +81,8 @@ class Judge:
         for for_anyone in (False, True):
             for blame in (self._cut_off, self._cut_off_further_on):
                 if found := _apply(states, self._unreachable_rule(blame, for_anyone)):
-                    return self._remember(found)
+                    return found
         return {}
-
-    def _remember(self, verdicts: Verdicts) -> Verdicts:
-        for rank, failures in verdicts.items():
-            self._blamed_by.setdefault(rank, set()).update(*(each.ranks for each in failures.values()))
-        return verdicts
 
     def _pathless(self, rank: int, peers: Collection[int]) -> set[int]:
         return {
@@ -97,21 +92,26 @@ class Judge:
     def _unreachable_rule(
         self, blame: Callable[[int, Collection[int], WaitState], set[int]], for_anyone: bool
     ) -> _Rule:
-        def rule(rank: int, wait: WaitState) -> Failure | None:
+        def rule(rank: int, wait: WaitState) -> Verdict | None:
             if (wait.peers is None) != for_anyone:
                 return None
-            ranks = blame(rank, wait.peers or self._ranks, wait) - {rank}
+            roster = self._roster
+            xpus = blame(rank, roster.rank_of.keys() if wait.peers is None else wait.peers, wait) - {rank}
+            # A wait for anyone does not depend on those that the others have gone on without.
+            xpus -= roster.excused if wait.peers is None else roster.excused.difference(wait.peers)
+            if not xpus:
+                return None
+            ranks = roster.ranks(xpus)
             message = f"{wait.what} depends on {name_ranks(ranks)}, which cannot be reached"
-            return Failure.of(PeerUnreachable(message, ranks)) if ranks else None
+            message = "; ".join([message, *itertools.islice(self._dead_switches.values(), _SHOWN)])
+            return Verdict(Failure.of(PeerUnreachable(message, ranks)), tuple(sorted(xpus)))
 
         return rule
 
     def _cut_off(self, rank: int, peers: Collection[int], wait: WaitState) -> set[int]:
-        pathless = self._pathless(rank, peers)
-        silent = {peer for peer in peers if frozenset((rank, peer)) in self._given_up}
-        if len(peers) > 1 and not pathless:
-            silent |= set(peers) if rank in self._without_engine else self._without_engine & set(peers)
-        return pathless or silent
+        return self._pathless(rank, peers) or {
+            peer for peer in peers if frozenset((rank, peer)) in self._given_up
+        }
 
     def _cut_off_further_on(self, rank: int, peers: Collection[int], _: WaitState) -> set[int]:
         troubled = [peer for peer in peers if peer != rank and peer in self._blamed_by]
@@ -130,17 +130,17 @@ def _mismatch(number: int, callers: dict[str, set[int]]) -> Failure:
 
 
 def _apply(states: list[RankState], rule: _Rule) -> Verdicts:
-    found = {
-        state.rank: {wait.number: failure for wait in state.waits if (failure := rule(state.rank, wait))}
+    verdicts = {
+        state.address: {wait.number: found for wait in state.waits if (found := rule(state.address, wait))}
         for state in states
     }
-    return {rank: failures for rank, failures in found.items() if failures}
+    return {rank: failures for rank, failures in verdicts.items() if failures}
 
 
-def describe_waits(state: RankState, ended: Collection[int]) -> str:
+def describe_waits(state: RankState, roster: Roster, ended: Collection[int]) -> str:
     """'rank 0 waits in recv from rank 1 with tag 0 at job.py:4; rank 1 has ended'."""
     waits = list(dict.fromkeys(wait.what for wait in state.waits))
     doing = f"in {' and '.join(waits[:_SHOWN])}" if waits else "on its own tasks or timers"
-    gone = {peer for wait in state.waits for peer in wait.peers or () if peer in ended}
+    gone = {roster.rank_of[peer] for wait in state.waits for peer in wait.peers or () if peer in ended}
     tail = f"; {name_ranks(gone)} {'has' if len(gone) == 1 else 'have'} ended" if gone else ""
-    return f"rank {state.rank} waits {doing}{state.where}{tail}"
+    return f"rank {roster.rank_of[state.address]} waits {doing}{state.where}{tail}"

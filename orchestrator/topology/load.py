@@ -37,6 +37,8 @@ class Topology:
     links: list[LinkSettings]
     switches: dict[int, SwitchSettings]
     faults: list[Fault]
+    # The file that would give this very topology, with every figure and fault.
+    written: dict[str, Any]
 
     @cached_property
     def engines(self) -> EngineMap:
@@ -49,9 +51,11 @@ class Topology:
 
 
 def load_topology(
-    source: Source, changes: Iterable[tuple[str, Document]] = (), faults: Iterable[Document] = ()
+    source: Source | Document, changes: Iterable[tuple[str, Document]] = (), faults: Iterable[Document] = ()
 ) -> Topology:
-    if isinstance(source, Mapping):
+    if isinstance(source, Document):
+        name, written = "topology", source
+    elif isinstance(source, Mapping):
         name, written = "topology", Document.of(source, "topology")
     else:
         path = catalog.find_topology(source)
@@ -65,14 +69,17 @@ def load_topology(
     if stranded := Reach(wiring).stranded_pair():
         problem = "xpu{0} has no path to xpu{1}; cable nic{0} to a switch that nic{1} can reach"
         raise document.error(("shape", "cables"), problem.format(*stranded))
-    topology = Topology(name, keys, wiring, _cable_settings(keys, wiring), {}, [])
+    topology = Topology(name, keys, wiring, _cable_settings(keys, wiring), {}, [], document.data)
     topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
     _apply_overrides(topology, document)
     _check_sizes(topology, document)
     for index, entry in enumerate(keys.faults):
-        topology.faults.append(resolve_fault(entry, wiring, document, ("faults", index)))
+        topology.faults.append(resolve_fault(entry, wiring, topology.switches, document, ("faults", index)))
     for extra in faults:
-        topology.faults.append(resolve_fault(validate(FaultEntry, extra), wiring, extra, ()))
+        topology.faults.append(
+            resolve_fault(validate(FaultEntry, extra), wiring, topology.switches, extra, ())
+        )
+        document.data["faults"] = [*(document.data.get("faults") or ()), extra.data]
     return topology
 
 

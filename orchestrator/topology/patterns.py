@@ -31,6 +31,21 @@ def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
     return sorted(matched)
 
 
+def match_devices(wiring: Wiring, patterns: list[str]) -> list[int]:
+    """Device numbers."""
+    _require_some(patterns)
+    names = [wiring.device_name(number).lower() for number in range(wiring.devices)]
+    matched: set[int] = set()
+    for pattern in patterns:
+        matches = _matcher(_tidy(pattern))
+        found = [number for number, name in enumerate(names) if matches(name)]
+        if not found:
+            mend = "a link takes down or flap" if "-" in pattern else suggest(pattern, names)
+            raise ConfigError(f"'{pattern}' matches no device; {mend}")
+        matched.update(found)
+    return sorted(matched)
+
+
 def _require_some(patterns: list[str]) -> None:
     if not patterns:
         raise ConfigError("the list is empty; name at least one")

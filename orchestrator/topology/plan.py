@@ -11,18 +11,20 @@ from fabriclab.core.settings import (
     FabricPlan,
     HostSettings,
     LinkSettings,
+    ManagerSettings,
     NicPlan,
     PortPlan,
     SwitchPlan,
     TransportSettings,
     XpuPlan,
 )
-from fabriclab.core.units import MAX_TIME, MS, wire_time
+from fabriclab.core.units import MAX_TIME, MS, US, wire_time
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.routes import Routing
 from fabriclab.runtime.protocol import Plan
 
 _LEAST_GIVE_UP = 10 * MS
+_DETECT, _CONVERGE = 10 * US, 20 * US
 _MAX_WINDOW_FRAMES = 16_384
 # For the NIC of a lone xPU, which has no cable to go by.
 _IDLE_LINK = LinkSettings(rate=400 * 10**9, delay=0)
@@ -57,6 +59,16 @@ class Blueprint:
             seed, self._transport(), wiring.xpus, self._routing.site_of, topology.engines
         )
         self.devices = list(self._devices())
+        self.manager = self._manager()
+
+    def _manager(self) -> ManagerSettings:
+        # By default it is quick enough that its own delays never decide whether a peer is given up on.
+        keys, share = self._topology.keys.manager, self.fabric.transport.give_up // 32
+        return ManagerSettings(
+            min(_DETECT, share) if keys.detect is None else keys.detect,
+            min(_CONVERGE, share) if keys.converge is None else keys.converge,
+            keys.damping,
+        )
 
     def hops(self, with_loads: bool) -> Iterator[Hop]:
         wiring, header = self._wiring, self.fabric.transport.header
@@ -129,7 +141,9 @@ class Blueprint:
         patience = 16 * round_trip(ever, backlog, min(link.rate for link in ever))
         give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience), MAX_TIME)
         idle = round_trip(links, frame, min(link.rate for link in links))
-        allowance = 2 * idle if self._routing.has_several_paths else idle // 4
+        switches_choose = self._routing.has_choices(self._wiring.switches)
+        several_paths = switches_choose or self._routing.has_choices(range(self._wiring.xpus))
+        allowance = 2 * idle if several_paths else idle // 4
         return TransportSettings(
-            keys.mtu, keys.header, min(window, _MAX_WINDOW_FRAMES), give_up, idle, allowance
+            keys.mtu, keys.header, min(window, _MAX_WINDOW_FRAMES), give_up, idle, allowance, switches_choose
         )

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
-from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.model import (
     ABSENT,
     OR_EMPTY,
@@ -18,20 +17,14 @@ from fabriclab.orchestrator.files.model import (
     counted,
     one_of,
     sized,
+    versioned,
 )
 
 VERSION = 1
+_KNOWN, _CONSTANT = versioned(VERSION)
 MAX_XPUS = 32_768
 MAX_SWITCHES = 4_096
 MAX_CABLES = 262_144
-
-
-def _known_version(value: object) -> int:
-    if str(value) not in (f"{VERSION}", f"{VERSION}.0"):
-        raise ConfigError(
-            f"this fabriclab reads version {VERSION}, not {value}; upgrade it, or write {VERSION}"
-        )
-    return VERSION
 
 
 class LinkKeys(Model):
@@ -51,6 +44,8 @@ class LinkKeys(Model):
     """The chance that a frame arrives twice."""
     reorder: Chance = ABSENT
     """The chance that a frame is held back while others pass it."""
+    retrain: Time = ABSENT
+    """How much longer the link stays down after the cause of an outage has gone."""
 
 
 class SwitchKeys(Model):
@@ -86,6 +81,17 @@ class TransportKeys(Model):
     """The payload that a connection may have unacknowledged. By default, enough to fill the longest path."""
     give_up: Time = ABSENT
     """How long a peer may be silent before it is an error. By default 10ms, or more on a slow fabric."""
+
+
+class ManagerKeys(Model):
+    """The fabric manager."""
+
+    detect: Time = ABSENT
+    """From a failure or a repair until it hears of it. By default 10us, or give_up / 32 if that is less."""
+    converge: Time = ABSENT
+    """From then until new routes and trees are in use. By default 20us, or give_up / 32 if that is less."""
+    damping: Time = ABSENT
+    """A link that fails three times within this is avoided until it is steady for as long. 0 for never."""
 
 
 class CableEntry(LinkKeys):
@@ -127,7 +133,7 @@ class Override(Model):
 
 
 class FaultEntry(Model):
-    """One fault: a kind with the links that it hits, and when."""
+    """One fault: a kind with the links or devices that it hits, and when."""
 
     down: Patterns = ABSENT
     """Cuts these links."""
@@ -139,9 +145,31 @@ class FaultEntry(Model):
     """Changes these links' keys to `set`, for `duration` or for good."""
     drop: Patterns = ABSENT
     """Loses the `nth` frame in one direction, such as nic0->sw0."""
+    blackhole: Patterns = ABSENT
+    """Makes these links, or all links of these switches, lose every frame while their ports stay up."""
+    partition: Patterns = ABSENT
+    """Cuts every cable between these devices and the rest."""
+    kill: Patterns = ABSENT
+    """Kills these devices. With `duration`, they are restarted after it."""
+    restart: Patterns = ABSENT
+    """Starts these devices afresh, killing any that is alive first."""
+    pause: Patterns = ABSENT
+    """Makes these devices' events wait for `duration`."""
+    miscompute: Patterns = ABSENT
+    """Makes the engine of each of these switches get its next result wrong."""
+    fail: Patterns = ABSENT
+    """Makes each of these links or devices fail at random, by `mtbf` and `mttr`."""
     at: Time = 0
     """Counted from the job's start."""
+    step: Annotated[int, counted(0, 10**12)] = ABSENT
+    """In place of `at`: when the first rank has ended this many steps."""
+    after: Time = 0
+    """How long after `step`."""
     duration: Time = ABSENT
+    mtbf: Time = ABSENT
+    """fail: the mean time from a repair to the next failure."""
+    mttr: Time = ABSENT
+    """fail: the mean time to repair. Without it nothing is repaired."""
     every: Time = ABSENT
     """flap: from one start to the next."""
     times: Annotated[int, counted(1, 10**9)] = ABSENT
@@ -156,9 +184,7 @@ class TopologyFile(Model):
 
     model_config = ConfigDict(title="fabriclab topology")
 
-    version: Annotated[int, BeforeValidator(_known_version), Field(json_schema_extra={"const": VERSION})] = (
-        VERSION
-    )
+    version: Annotated[int, _KNOWN, _CONSTANT] = VERSION
     profile: str = ABSENT
     """Supplies every setting that the file leaves out. By default, upn512."""
     shape: Shape = ABSENT
@@ -166,6 +192,7 @@ class TopologyFile(Model):
     links: LinkKeys = ABSENT
     switch: SwitchKeys = ABSENT
     transport: TransportKeys = ABSENT
+    manager: ManagerKeys = ABSENT
     overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one wins."""
     faults: Annotated[list[FaultEntry], OR_EMPTY] = Field(default_factory=list)

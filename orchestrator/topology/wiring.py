@@ -57,6 +57,21 @@ class Wiring:
         """xPUs come first among devices, then NICs and switches by address."""
         return self.xpus + address
 
+    def devices_at(self, address: int) -> list[int]:
+        """A switch, or an xPU and its NIC."""
+        return (
+            [address, self.device_number(address)] if address < self.xpus else [self.device_number(address)]
+        )
+
+    def device_name(self, number: int) -> str:
+        return f"xpu{number}" if number < self.xpus else self.names[number - self.xpus]
+
+    def ends(self, cable: int) -> tuple[int, int]:
+        return self._senders[2 * cable], self._senders[2 * cable + 1]
+
+    def cable_name(self, cable: int) -> str:
+        return self.channel_name(2 * cable).replace("->", "-")
+
     def channel_name(self, channel: int) -> str:
         name = f"{self.names[self.sender(channel)]}->{self.names[self.receiver(channel)]}"
         index = self._parallel_index[channel]

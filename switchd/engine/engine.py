@@ -7,6 +7,7 @@ from fabriclab.core.device import Context
 from fabriclab.core.frames import joined
 from fabriclab.core.offload import Combine, Fetched, Pull, Register, Route, Spread, Tree
 from fabriclab.core.settings import Routes
+from fabriclab.switchd.engine.glitches import Glitches
 from fabriclab.switchd.engine.multicast import Multicast
 from fabriclab.switchd.engine.pulls import Pulls
 from fabriclab.switchd.engine.reductions import Reductions
@@ -17,12 +18,29 @@ from fabriclab.transport.lane import Lane
 
 class Engine:
     def __init__(self, context: Context, lanes: list[Lane], routes: Routes, slots: int) -> None:
-        self.endpoint = Endpoint(context, lanes, routes, self._on_message, self._on_unreachable)
-        self.slots = Slots(slots)
+        # A peer that is given up on needs nothing here: the manager hears of it, and starts a generation.
+        self.endpoint = Endpoint(context, lanes, routes, self._on_message, lambda _: None)
+        self.glitches = Glitches(context)
+        self._context = context
+        self._total_slots = slots
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forgets everything, and releases no partial sum. The hosts finish what was under way."""
+        context, endpoint = self._context, self.endpoint
+        endpoint.drop_engine_connections()
+        self.slots = Slots(self._total_slots)
         self.groups: dict[int, Tree] = {}
-        self._reductions = Reductions(context, self.endpoint, self.slots)
-        self._pulls = Pulls(context, self.endpoint, self.slots)
-        self._multicast = Multicast(context, self.endpoint)
+        self._reductions = Reductions(context, endpoint, self.slots, self.glitches)
+        self._pulls = Pulls(context, endpoint, self.slots, self.glitches)
+        self._multicast = Multicast(context, endpoint)
+
+    def held(self) -> dict[str, int]:
+        return {
+            "slots": self.slots.total - self.slots.free,
+            "reductions": len(self._reductions.active),
+            "frames": self._multicast.held + self.endpoint.frames_held(),
+        }
 
     def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
         message, payload = offload.decode(descriptor), joined(parts)
@@ -43,7 +61,3 @@ class Engine:
 
     def _tree(self, route: Route) -> Tree:
         return route if isinstance(route, Tree) else self.groups[route]
-
-    def _on_unreachable(self, peer: int) -> None:
-        for part in (self._reductions, self._pulls, self._multicast):
-            part.on_unreachable(peer)

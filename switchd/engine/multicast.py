@@ -11,17 +11,17 @@ from fabriclab.core.offload import CREDIT_LOT, Copy, Spent, Spread, Tree, encode
 from fabriclab.transport.endpoint import Endpoint
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class _Held:
     origin: int
-    unacknowledged: set[int]
+    unacknowledged: int
 
 
 class Multicast:
     def __init__(self, context: Context, endpoint: Endpoint) -> None:
         self._counters = context.counters
         self._endpoint = endpoint
-        self.held: dict[_Held, None] = {}
+        self.held = 0
         self._credit_owed: Counter[int] = Counter()
 
     def spread(self, tree: Tree, copy: Copy, payload: memoryview) -> None:
@@ -32,24 +32,17 @@ class Multicast:
             )
             for child in tree.children
         }
-        frame = _Held(copy.origin, set(branches))
-        self.held[frame] = None
+        settle = partial(self._settle, _Held(copy.origin, len(branches)))
+        self.held += 1
         self._counters.switch_copies += len(branches)
         for peer, descriptor in branches.items():
-            settle = partial(self._settle, frame, peer)
             self._endpoint.send(peer, descriptor, payload, ack_at_once=False, on_delivered=settle)
 
-    def on_unreachable(self, peer: int) -> None:
-        for frame in list(self.held):
-            self._settle(frame, peer)
-
-    def _settle(self, frame: _Held, peer: int) -> None:
-        if peer not in frame.unacknowledged:
-            return
-        frame.unacknowledged.remove(peer)
+    def _settle(self, frame: _Held) -> None:
+        frame.unacknowledged -= 1
         if frame.unacknowledged:
             return
-        del self.held[frame]
+        self.held -= 1
         self._credit_owed[frame.origin] += 1
         if self._credit_owed[frame.origin] == CREDIT_LOT:
             del self._credit_owed[frame.origin]

@@ -16,6 +16,7 @@ from fabriclab.core.dtypes import Array, dtype_named, snapshot
 from fabriclab.core.frames import NO_BYTES
 from fabriclab.core.offload import Combine, Fetch, Fetched, Pull, Tree, encode
 from fabriclab.core.trees import count_members
+from fabriclab.switchd.engine.glitches import Glitches
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
 
@@ -34,7 +35,8 @@ class _Job:
 class Pulls:
     """All pulls queue in order, and count as one user of the slots."""
 
-    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots) -> None:
+    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches) -> None:
+        self._glitches = glitches
         self._context = context
         self._endpoint = endpoint
         self._slots = slots
@@ -100,12 +102,11 @@ class Pulls:
             self._end(job, NO_BYTES)
         elif len(job.operands) == len(job.questions):
             self._context.counters.switch_reductions += 1
-            self._end(job, snapshot(job.reduce([job.operands[i] for i in range(len(job.operands))])))
-
-    def on_unreachable(self, peer: int) -> None:
-        for job in list(self._running.values()):
-            if any(asked == peer for asked, _ in job.questions):
-                self._end(job, NO_BYTES)
+            total = job.reduce([job.operands[i] for i in range(len(job.operands))])
+            is_final = job.asker < self._context.fabric.xpus
+            self._end(
+                job, self._glitches.spoil(snapshot(total), total.itemsize) if is_final else snapshot(total)
+            )
 
     def _end(self, job: _Job, result: memoryview) -> None:
         if self._running.pop(job.ticket, None):

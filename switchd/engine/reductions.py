@@ -12,6 +12,8 @@ from fabriclab.core.device import Context
 from fabriclab.core.dtypes import Array, dtype_named, snapshot
 from fabriclab.core.frames import NO_BYTES
 from fabriclab.core.offload import Contribution, Credit, Join, Message, Outcome, Withdraw, encode
+from fabriclab.core.recent import RecentKeys
+from fabriclab.switchd.engine.glitches import Glitches
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
 
@@ -24,7 +26,10 @@ class _Member:
 
 
 class _Reduction:
-    def __init__(self, context: Context, endpoint: Endpoint, pool: Slots, terms: Join) -> None:
+    def __init__(
+        self, context: Context, endpoint: Endpoint, pool: Slots, glitches: Glitches, terms: Join
+    ) -> None:
+        self._glitches = glitches
         self.terms = terms
         self.members: dict[int, _Member] = {}
         self._context = context
@@ -101,7 +106,7 @@ class _Reduction:
         self._result_follows = True
         self._pool.update(self, released)
         self._result_follows = False
-        self._tell_members(offset, result)
+        self._tell_members(offset, self._glitches.spoil(result, self._dtype.itemsize))
 
     def _tell_members(self, offset: int, result: memoryview) -> None:
         """Credit rides on results. Without one it goes when half of what a member was told is used."""
@@ -130,7 +135,9 @@ class _Reduction:
 
 
 class Reductions:
-    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots) -> None:
+    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches) -> None:
+        self._glitches = glitches
+        self._withdrawn = RecentKeys()
         self._context = context
         self._endpoint = endpoint
         self._slots = slots
@@ -139,8 +146,13 @@ class Reductions:
     def on_message(self, peer: int, message: Message, payload: memoryview) -> None:
         assert isinstance(message, Contribution | Credit | Join | Withdraw), message
         reduction = self.active.get(message.key)
-        if isinstance(message, Join):
-            reduction = reduction or _Reduction(self._context, self._endpoint, self._slots, message)
+        if isinstance(message, Withdraw):
+            self._abandon(message.key, peer)
+            return
+        if isinstance(message, Join) and message.key not in self._withdrawn:
+            reduction = reduction or _Reduction(
+                self._context, self._endpoint, self._slots, self._glitches, message
+            )
             self.active[message.key] = reduction
             reduction.join(peer, message)
         elif reduction is None:
@@ -149,20 +161,14 @@ class Reductions:
             reduction.contribute(peer, message.chunk, payload)
         elif isinstance(message, Credit):
             reduction.on_credit(message.limit, message.offset if isinstance(message, Outcome) else 0, payload)
-        else:
-            self._abandon(reduction, peer)
         if reduction.is_over:
             self.active.pop(message.key, None)
 
-    def on_unreachable(self, peer: int) -> None:
-        for reduction in list(self.active.values()):
-            if peer in reduction.members or peer in reduction.engines_around():
-                self._abandon(reduction, peer)
-
-    def _abandon(self, reduction: _Reduction, because_of: int) -> None:
-        """Frees its slots and releases no partial sum. The orchestrator tells the ranks why."""
-        if self.active.pop(reduction.terms.key, None):
+    def _abandon(self, key: int, because_of: int) -> None:
+        """Frees its slots, and releases no partial sum."""
+        self._withdrawn.add(key)
+        if reduction := self.active.pop(key, None):
             reduction.abandon()
             for engine in reduction.engines_around():
                 if engine != because_of:
-                    self._endpoint.send(engine, encode(Withdraw(reduction.terms.key)))
+                    self._endpoint.send(engine, encode(Withdraw(key)))

@@ -101,10 +101,7 @@ def test_general_floats_give_the_same_bits_on_every_rank_and_under_loss(fabric, 
     assert (abs(ys[0] - xs.sum(axis=0, dtype=float)) <= 7 * 2**-24 * abs(xs).sum(axis=0)).all()
 
 
-_SUMS_IN_FP16 = pytest.mark.xfail(strict=True, reason="BUG: the hosts round the sum to fp16 before dividing")
-
-
-@pytest.mark.parametrize("algo", ["switch", *(pytest.param(algo, marks=_SUMS_IN_FP16) for algo in HOSTS)])
+@pytest.mark.parametrize("algo", ["switch", *HOSTS])
 def test_a_mean_of_fp16_does_not_overflow_on_the_way(fabric, algo):
     check_calls(fabric.run, [Call("allreduce", algo, [np.full(4, 30_000, np.float16)] * 4, {"op": "avg"})])
 

@@ -44,10 +44,7 @@ def test_the_switch_is_chosen_where_there_is_one_and_the_hosts_elsewhere(fabric,
     assert without in set(ALGORITHMS[collective]) - {"switch"}
 
 
-_PASSES_OVER_DIRECT = pytest.mark.xfail(strict=True, reason="BUG: direct is never chosen from 32 KiB on")
-
-
-@pytest.mark.parametrize("size", [64, pytest.param(2**16, marks=_PASSES_OVER_DIRECT), 2**19])
+@pytest.mark.parametrize("size", [64, 2**16, 2**19])
 def test_the_choice_on_the_hosts_is_near_the_fastest(fabric, size):
     def took(algo):
         return fabric.run("upn512", size=size, algo=algo, ranks=4, set=NO_ENGINE).time_us

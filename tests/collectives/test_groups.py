@@ -21,7 +21,6 @@ def test_members_are_ordered_by_key_then_rank_and_none_opts_out(fabric):
     ]
 
 
-@pytest.mark.xfail(strict=True, reason="BUG: colors are compared by repr, which differs for numpy's strings")
 def test_equal_colors_meet_whatever_their_type(fabric):
     async def main(xpu):
         by_number = await xpu.split([1, np.int8(1)][xpu.rank])

@@ -65,7 +65,6 @@ def test_calls_in_flight_on_overlapping_groups_do_not_share_a_state(fabric, tmp_
     assert returned(fabric.run("upn512", main, ranks=4)) == [[6, 60, 1, 10]] * 2 + [[6, 60, 5, 50]] * 2
 
 
-@pytest.mark.xfail(strict=True, reason="BUG: a group made by split has no compute")
 def test_a_file_that_computes_serves_any_group(fabric, tmp_path):
     source = """
         async def allreduce(group, x, op, state):
@@ -102,10 +101,7 @@ def test_a_host_algorithm_also_runs_as_a_users_file(fabric, collective, algo):
         ("scatter", "x, root", "return await group.scatter(x if x is None else x[::-1], root)"),
         ("allgather", "x", "return (await group.allgather(x))[::-1]"),
         ("alltoall", "xs", "return xs"),
-        pytest.param(
-            *("alltoall", "xs", "return None"),
-            marks=pytest.mark.xfail(strict=True, reason="BUG: alltoall's dtype check trips over it first"),
-        ),
+        ("alltoall", "xs", "return None"),
         ("dispatch", "tokens, experts, n", "return await group.dispatch(tokens, (experts + 1) % n, n)"),
         ("combine", "outputs, got, weights", "return await group.combine(outputs, got, abs(weights))"),
         ("barrier", "", "pass"),
@@ -162,7 +158,6 @@ def test_a_file_of_the_wrong_form_is_refused(fabric, tmp_path, source, message):
         fabric.run("upn512", algo=write(tmp_path, "mine.py", source))
 
 
-@pytest.mark.xfail(strict=True, reason="BUG: a file that a program names is not checked as --algo's is")
 def test_a_file_of_the_wrong_form_is_refused_in_a_program_too(fabric, tmp_path):
     algo = write(tmp_path, "mine.py", "async def allreduce(group, x): ...")
     with pytest.raises(ConfigError, match=r"allreduce\(group, x, op, state\)"):

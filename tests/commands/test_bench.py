@@ -122,10 +122,17 @@ def test_a_row_is_the_time_that_run_gives(bench, fabric):
     assert row["time_us"] == pytest.approx(result.time_us, rel=0.01)
 
 
+@pytest.mark.parametrize("algo", ["tree", "direct"])
+@pytest.mark.parametrize("name", ["gather", "scatter"])
+def test_ranks_that_run_ahead_do_no_timed_work_in_the_warm_up(bench, name, algo):
+    (row,) = bench(f"{name} -g 4 -b 1M -e 1M -n 1 --algo {algo} --json").rows
+    assert row["busbw_GBps"] < LINE_RATE_GBPS
+
+
 def test_a_fault_shows_in_the_tail_unless_the_warm_up_takes_it(bench):
-    flags = "allreduce -g 2 -e 16 -n 10 --fault flap=nic0-sw0,duration=20us --json"
+    flags = "allreduce -g 2 -e 16 -n 10 --fault flap=nic0-sw0,duration=8us --json"
     for row in bench(flags, "-w", 0).rows:
-        assert row["p50_us"] < 2 < row["time_us"] < 20 < row["p95_us"] == row["p99_us"]
+        assert row["p50_us"] < 2 < row["time_us"] < 8 < row["p95_us"] == row["p99_us"]
     assert all(row["p99_us"] < 2 for row in bench(flags, "-w", 2).rows)
 
 

@@ -58,7 +58,7 @@ class Cluster:
             time.sleep(0.02)
         assert not any(map(alive, self.processes.values()))
         assert list(self.temporary.iterdir()) == []
-        assert "Traceback" not in self.stderr
+        assert "fabriclab/" not in self.stderr.replace(str(self.temporary), "")
         return self.command.returncode
 
 

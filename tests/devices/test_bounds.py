@@ -47,7 +47,7 @@ def test_a_sender_never_has_more_than_its_window_unacknowledged(peak):
 
 def test_a_full_queue_drops_and_the_transport_recovers(peak):
     queued = peak(Egress, "admit", lambda egress: max(egress._queued_bytes))
-    held = peak(Switch, "finish", lambda switch: sum(switch.held_by_ingress))
+    held = peak(Switch, "summary", lambda switch: sum(switch.held_by_ingress))
     tight = run(incast, set={"switch.buffer": "32KiB"})
     assert returned(tight)[0]
     assert 28 * 1024 < max(queued) <= 32 * 1024
@@ -72,7 +72,7 @@ def test_reductions_in_flight_together_share_the_slots(peak, slots):
 
 
 def test_a_failed_reduction_gives_its_slots_back(peak):
-    free = peak(Switch, "finish", lambda switch: switch.engine.slots.free)
+    free = peak(Switch, "summary", lambda switch: switch.engine.slots.free)
     with pytest.raises(PeerUnreachable):
         run(faults=["down=nic3-sw0,at=5us"])
     assert set(free) == {256}

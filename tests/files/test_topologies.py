@@ -138,7 +138,7 @@ ALIASES = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("faults:\n- down: nic0-sw0\n- down: nic9-sw0", ":3: faults[1].down: 'nic9-sw0' matches no link"),
         ("faults:\n- flap: nic0-sw0", ":2: faults[0].duration: is missing"),
         ("faults:\n- {down: sw0}", "as in sw0-*"),
-        ("faults:\n- {down: nic0-sw0, duration: 1us}", "it is for flap and degrade"),
+        ("faults:\n- {down: nic0-sw0, duration: 1us}", "it is for flap, degrade"),
         ("faults:\n- {drop: nic0-sw0}", "name one direction"),
         ("faults:\n- {flap: nic0-sw0, duration: 2us, every: 1us}", "longer than duration"),
         ("overrides:\n- {match: *-sw0, set: {loss: 0}}", "put quotes around"),

@@ -73,10 +73,7 @@ def test_a_push_crosses_its_senders_cable_once(fabric):
     assert fabric.run("upn512", main).counters.wire_bytes / 2**18 == pytest.approx(1 + 8, rel=0.06)
 
 
-_STARTS_LATE = pytest.mark.xfail(strict=True, reason="BUG: the hosts' gets start a turn after the call")
-
-
-@pytest.mark.parametrize("wiring", [*FABRICS, pytest.param("no engine", marks=_STARTS_LATE)])
+@pytest.mark.parametrize("wiring", [*FABRICS, "no engine"])
 def test_free_waits_for_a_push_and_a_pull_under_way(fabric, wiring):
     async def main(xpu):
         memory = np.ones(10_000, np.int32)
@@ -94,7 +91,6 @@ def test_free_waits_for_a_push_and_a_pull_under_way(fabric, wiring):
     assert returned(result) == [(15_000, True)] * 4
 
 
-@pytest.mark.xfail(strict=True, reason="BUG: an access that waits behind earlier stores is unknown to flush")
 def test_free_waits_for_a_push_that_is_behind_a_store(fabric):
     async def main(xpu):
         memory = np.zeros(2**17, np.int32)

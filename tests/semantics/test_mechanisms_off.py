@@ -88,7 +88,7 @@ def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeyp
 
     def watched(self, *arguments):
         real_spread(self, *arguments)
-        held.append(len(self.held))
+        held.append(self.held)
 
     def without_limit(self, *arguments):
         real_init(self, *arguments)
@@ -147,7 +147,7 @@ def test_without_its_barriers_a_combine_fetches_from_a_rank_that_is_not_ready(fa
         return (await xpu.combine(got.tokens, got, [[3]], algo="switch")).item()
 
     assert returned(fabric.run("upn512", main, ranks=2)) == [3, 3]
-    monkeypatch.setattr(switch, "barrier", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(switch, "_meet_in_engines", lambda *_: asyncio.sleep(0))
     assert not fabric.run("upn512", main, ranks=2, check=False).ok
 
 

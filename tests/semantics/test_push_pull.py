@@ -143,10 +143,7 @@ def test_a_batch_that_reaches_outside_changes_nothing(fabric, ack, at, flag):
 @pytest.mark.parametrize(
     "ack",
     [
-        pytest.param(
-            "explicit",
-            marks=pytest.mark.xfail(strict=True, reason="BUG: only the handle hears of the refusal"),
-        ),
+        "explicit",
         "implicit",
     ],
 )
@@ -160,12 +157,9 @@ def test_a_refused_push_is_heard_of_though_only_a_flush_waits_for_it(fabric, ack
         fabric.run("upn512", main, ranks=2)
 
 
-_FORGOTTEN = pytest.mark.xfail(strict=True, reason="BUG: a flush forgets a push that failed before it began")
-
-
 @pytest.mark.parametrize(
     ("ack", "pause"),
-    [("explicit", 0), ("implicit", 0), pytest.param("explicit", "1s", marks=_FORGOTTEN), ("implicit", "1s")],
+    [("explicit", 0), ("implicit", 0), ("explicit", "1s"), ("implicit", "1s")],
 )
 def test_a_flush_does_not_vouch_for_a_push_that_was_lost(fabric, ack, pause):
     async def main(xpu):

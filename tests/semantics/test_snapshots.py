@@ -70,7 +70,8 @@ def test_a_reply_that_is_sent_again_holds_what_was_first_read(fabric, way):
         memory[:] = 77
         return None
 
-    result = fabric.run("upn512", main, ranks=2, faults=["flap=nic1->sw0,at=20us,duration=30us"])
+    faults = ["flap=nic1->sw0,at=20us,duration=30us"]
+    result = fabric.run("upn512", main, ranks=2, faults=faults, set={"manager.detect": "1ms"})
     assert result.time_us > 50 and set(returned(result)[0].tolist()) == {2}
 
 

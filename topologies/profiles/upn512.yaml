@@ -11,6 +11,8 @@ switch:
   latency: 250ns      # assumed: the switch in Scale-Up Ethernet's latency budget
   buffer: 1MiB        # assumed
   reduce_slots: 256   # assumed
+manager:
+  damping: 1ms        # assumed, like its delays: a real manager takes far longer, and real jobs last longer
 transport:
   mtu: 4096           # assumed: Scale-Up Ethernet's largest payload
   header: 64          # assumed: between Scale-Up Ethernet's 42 bytes compressed and 78 with IP

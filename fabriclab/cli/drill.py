@@ -1,0 +1,105 @@
+"""`fabriclab drill`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
+from fabriclab.cli.junit import write_junit
+from fabriclab.cli.progress import progress_line
+from fabriclab.cli.streams import printable, stdout_to_stderr
+from fabriclab.cli.summary import count, describe_job, row, timeline_lines
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import US, format_time
+from fabriclab.orchestrator.drill.checks import DrillReport
+from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
+from fabriclab.orchestrator.faults.entries import parse_fault
+from fabriclab.orchestrator.files.writing import require_writable, unused_like
+from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
+from fabriclab.orchestrator.run import result
+from fabriclab.orchestrator.run.job import option
+
+
+def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bool, **flags: Any) -> bool:
+    amendments = _amendments(**flags)
+    drills = [drill for name in names for drill in read_drills(name, amendments)]
+    folder = unused_folder(out, spell_flag)
+    with option("--junit"):
+        if junit is not None:
+            require_writable(Path(junit))
+            if Path(junit).is_dir() or Path(junit).suffix.lower() in (".yaml", ".yml", ".py"):
+                raise ConfigError(f"{junit} is no place for a report; name a file such as drills.xml")
+    reports = []
+    for drill in drills:
+        reports.append(
+            _run(drill, unused_like(folder / drill.name) if folder and len(drills) > 1 else folder)
+        )
+        if not as_json:
+            click.echo(printable("\n" * (len(reports) > 1) + "\n".join(_lines(reports[-1]))))
+    passed = sum(report.ok for report in reports)
+    if junit is not None:
+        write_junit(Path(junit), reports, _lines)
+    if as_json:
+        document = {"version": 1, "ok": passed == len(reports), "drills": list(map(_document, reports))}
+        click.echo(json.dumps(document, allow_nan=False))
+    elif len(reports) > 1:
+        click.echo(f"\n{passed} of {count(len(reports), 'drill')} passed")
+    return passed == len(reports)
+
+
+def _amendments(changes: list[str], faults: list[str], params: list[str], **flags: Any) -> Amendments:
+    options = take_run_options(flags)
+    job = {
+        key: value
+        for key, value in (flags | {"params": parse_params(params) or None}).items()
+        if value is not None
+    }
+    return Amendments(
+        options,
+        spell_flag,
+        assignments("--set", changes),
+        [parse_fault(each, "--fault") for each in faults],
+        job,
+    )
+
+
+def _run(drill: Drill, folder: Path | None) -> DrillReport:
+    with stdout_to_stderr(), progress_line(drill.run.job) as observe:
+        outcome = execute_and_keep(drill.run, folder, observe)
+        clean = drill.without_faults().execute(observe) if drill.run.topology.faults else outcome
+    return DrillReport(drill, outcome, clean)
+
+
+def _lines(report: DrillReport) -> Iterator[str]:
+    run, faulty, clean = report.drill.run, report.outcome.result, report.clean.result
+    yield row(
+        "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_job(run.job, run.topology)}"
+    )
+    yield from timeline_lines(faulty)
+    took = format_time(faulty.time_us * US)
+    if report.slowdown is None:
+        yield row("time", took + ("" if clean.ok else "; the job fails without faults too"))
+    else:
+        yield row(
+            "slowdown",
+            f"{report.slowdown:.2f}: {took}, against {format_time(clean.time_us * US)} without faults",
+        )
+    for check in report.checks():
+        yield row("met" if check.ok else "NOT MET", f"{check.name}: {check.got}; wanted {check.wanted}")
+    yield row("seed", f"{faulty.seed}, digest {faulty.digest or 'unknown'}")
+
+
+def _document(report: DrillReport) -> dict[str, Any]:
+    return {
+        "name": report.drill.name,
+        "ok": report.ok,
+        "slowdown": report.slowdown,
+        "recovery_us": report.recovery and report.recovery / US,
+        "checks": [check._asdict() for check in report.checks()],
+        "result": result.as_json(report.outcome.result),
+    }

@@ -1,0 +1,46 @@
+"""Drills as JUnit XML, which CI services show test by test."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from xml.etree import ElementTree
+
+from fabriclab.cli.streams import printable
+from fabriclab.core.errors import FabricError
+from fabriclab.orchestrator.drill.checks import DrillReport
+
+
+def write_junit(
+    path: Path, reports: list[DrillReport], lines_of: Callable[[DrillReport], Iterable[str]]
+) -> None:
+    totals = {
+        "name": "fabriclab drills",
+        "tests": str(len(reports)),
+        "failures": str(sum(not report.ok for report in reports)),
+        "errors": "0",
+        "time": f"{sum(report.outcome.result.wall_s for report in reports):.3f}",
+    }
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals)
+    for report in reports:
+        about = {
+            "classname": "drills",
+            "name": _legal(report.drill.name),
+            "time": str(report.outcome.result.wall_s),
+        }
+        case = ElementTree.SubElement(suite, "testcase", about)
+        if misses := [_legal(f"{c.name}: {c.got}; wanted {c.wanted}") for c in report.checks() if not c.ok]:
+            ElementTree.SubElement(case, "failure", message=misses[0]).text = "\n".join(misses)
+        ElementTree.SubElement(case, "system-out").text = _legal("\n".join(lines_of(report)))
+    ElementTree.indent(root)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+    except OSError as error:
+        raise FabricError(f"{path}: could not be written: {error.strerror}") from None
+
+
+def _legal(text: str) -> str:
+    return re.sub("[\ufffe\uffff]", "?", printable(text))

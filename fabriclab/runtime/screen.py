@@ -1,0 +1,77 @@
+"""Keeps events from devices that are paused or dead. While there are none, the host bypasses it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from heapq import heapify, heappop
+
+from fabriclab.core.events import ARRIVAL, FAULT, Event, EventQueue, kind_of, sender_of
+from fabriclab.core.units import NEVER
+
+
+class Screen:
+    def __init__(self, queue: EventQueue) -> None:
+        # By channel: the device at its far end.
+        self.receivers: dict[int, int] = {}
+        # From when each device does nothing, and the order of the last item that each channel carries.
+        self.silenced: dict[int, int] = {}
+        self.cuts: dict[int, int] = {}
+        self._queue = queue
+        self._paused_until: dict[int, int] = {}
+        self._held: dict[int, list[Event]] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._held or self.silenced or self.cuts)
+
+    def pause(self, device: int, until: int, order: int) -> None:
+        self._held.setdefault(device, [])
+        self._paused_until[device] = max(until, self._paused_until.get(device, 0))
+        self._queue.push(until, order, self._resume, device)
+
+    def _resume(self, device: int) -> None:
+        if self._paused_until.get(device) == self._queue.now:
+            del self._paused_until[device]
+            for event in self._held.pop(device):
+                self._queue.handle_late(event)
+
+    def run_before(self, end: int) -> int:
+        queue, handled = self._queue, 0
+        while queue.next_due < end:
+            event = heappop(queue.heap)
+            queue.now, order, handler, argument = event
+            device = self._owner(order)
+            if queue.now >= self.silenced.get(device, NEVER) or self._is_cut(order):
+                queue.set_aside(event)
+                queue.discard(event)
+            elif device in self._held and kind_of(order) != FAULT:
+                queue.set_aside(event)
+                self._held[device].append(event)
+            else:
+                handler(argument)
+                handled += 1
+        return handled
+
+    def purge(self, devices: Collection[int]) -> None:
+        """Drops all that is due for these devices, and what lies beyond a cut."""
+        queue, kept = self._queue, []
+        for event in queue.heap:
+            if self._owner(event[1]) in devices or self._is_cut(event[1]):
+                queue.set_aside(event)
+                queue.discard(event)
+            else:
+                kept.append(event)
+        heapify(kept)
+        queue.heap[:] = kept
+        for device in devices:
+            self._paused_until.pop(device, None)
+            self.silenced.pop(device, None)
+            for event in self._held.pop(device, ()):
+                queue.discard(event)
+        self.cuts = {}
+
+    def _owner(self, order: int) -> int:
+        return self.receivers[sender_of(order)] if kind_of(order) == ARRIVAL else sender_of(order)
+
+    def _is_cut(self, order: int) -> bool:
+        return kind_of(order) == ARRIVAL and order > self.cuts.get(sender_of(order), order)

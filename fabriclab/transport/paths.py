@@ -1,0 +1,106 @@
+"""Which ports and paths a connection uses. It leaves bad ones by itself, long before the manager acts."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from fabriclab.core.device import Context
+from fabriclab.core.streams import stable_hash
+from fabriclab.core.units import NEVER
+from fabriclab.transport.lane import Lane
+
+# A port is silent once it has lost this many frames in a row, sent over this many round trips.
+_MISSES, _MISSED_ROUND_TRIPS = 4, 2
+# Spraying stops once this many frames are missing, at more than one in `_ARRIVALS_PER_MISS`.
+_SPRAYED_MISSES, _ARRIVALS_PER_MISS = 8, 32
+# A bad port or spraying gets another try after this many round trips, and twice that the next time.
+_FIRST_HOLD = 64
+
+
+@dataclass(slots=True)
+class _Streak:
+    since: int
+    misses: int = 0
+
+
+class Paths:
+    def __init__(self, context: Context, peer: int, routed: list[Lane]) -> None:
+        self.usable = routed
+        # Until a frame is missed, arrivals teach nothing.
+        self.troubled = False
+        self.spraying = True
+        self.review_at = NEVER
+        self._context = context
+        self._settings = context.fabric.transport
+        self._peer = peer
+        self._routed = routed
+        self._probes = -1
+        self._hold = _FIRST_HOLD * self._settings.round_trip
+        self._streaks: dict[Lane, _Streak] = {}
+        self._shunned: set[Lane] = set()
+        self._score = 0
+        # Those of frames that arrived, each good for one more frame, as in Ultra Ethernet's REPS.
+        self._good_entropies: deque[int] = deque(maxlen=self._settings.window)
+        self.choose()
+
+    def choose(self, routed: list[Lane] | None = None) -> None:
+        """Works out `usable` again. The last port is kept, however bad."""
+        if routed is not None:
+            self._routed = routed
+        if self._context.queue.now >= self.review_at:
+            self.review_at, self.spraying, self._score = NEVER, True, 0
+            self._shunned.clear()
+            self._good_entropies.clear()
+        lit = [lane for lane in self._routed if lane.is_lit] or self._routed
+        usable = [lane for lane in lit if lane not in self._shunned] or lit
+        left = (lane in self._routed and lane not in usable for lane in self.usable)
+        self._context.counters.port_failovers += sum(left)
+        self.usable = usable
+
+    def arrived(self, lane: Lane, entropy: int) -> None:
+        self._streaks.pop(lane, None)
+        self._score = max(0, self._score - 1)
+        if entropy and not self.spraying:
+            self._good_entropies.append(entropy)
+
+    def missed(self, lane: Lane, sent: int) -> None:
+        """May set `review_at`; the caller then calls `choose`."""
+        self.troubled = True
+        streak = self._streaks.setdefault(lane, _Streak(sent))
+        streak.misses += 1
+        lasting = sent - streak.since >= _MISSED_ROUND_TRIPS * self._settings.round_trip
+        if streak.misses >= _MISSES and lasting and lane in self.usable and len(self.usable) > 1:
+            del self._streaks[lane]
+            self._shunned.add(lane)
+            self._hold_off()
+        self._score += _ARRIVALS_PER_MISS
+        if (
+            self.spraying
+            and self._settings.switches_choose
+            and self._score >= _SPRAYED_MISSES * _ARRIVALS_PER_MISS
+        ):
+            self.spraying = False
+            self._context.counters.path_failovers += 1
+            self._hold_off()
+
+    def _hold_off(self) -> None:
+        self.review_at = self._context.queue.now + self._hold
+        self._hold = min(2 * self._hold, self._settings.give_up)
+
+    def lane_after(self, lane: Lane) -> Lane:
+        """Second tries move on by a port, in case the first is dead."""
+        usable = self.usable
+        return usable[(usable.index(lane) + 1) % len(usable)] if lane in usable else usable[0]
+
+    def lane_for_probe(self) -> Lane:
+        self._probes += 1
+        return self._routed[self._probes % len(self._routed)]
+
+    def entropy(self) -> int:
+        """For a frame that is not sprayed: a path that has just worked, or else a random one."""
+        return self._good_entropies.popleft() if self._good_entropies else self.fresh_entropy()
+
+    def fresh_entropy(self) -> int:
+        context = self._context
+        return stable_hash(context.fabric.seed, context.address, self._peer, context.queue.now) >> 32 or 1

@@ -1,0 +1,38 @@
+"""A rank's steps, and the faults that wait for one."""
+
+from __future__ import annotations
+
+from fabriclab.core.device import Context
+from fabriclab.core.management import Stepped
+
+
+class Steps:
+    def __init__(self, context: Context) -> None:
+        self.spans: list[tuple[int, int] | None] = []
+        self._context = context
+        self._start = 0
+        self._watched: set[int] = set()
+
+    def start(self) -> None:
+        self._start = self._context.queue.now
+
+    def end(self) -> None:
+        context = self._context
+        self.spans.append((self._start, context.queue.now))
+        self.start()
+        context.runtime.activity.steps += 1
+        context.runtime.activity.news += 1
+        if len(self.spans) in self._watched:
+            self._report(len(self.spans))
+
+    def join_at(self, steps: int) -> None:
+        self.spans = [None] * steps
+        self.start()
+
+    def watch(self, steps: int) -> None:
+        self._watched.add(steps)
+        if len(self.spans) >= steps:
+            self._report(steps)
+
+    def _report(self, steps: int) -> None:
+        self._context.runtime.report(Stepped(self._context.queue.now, self._context.address, steps))

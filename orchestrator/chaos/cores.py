@@ -1,0 +1,70 @@
+"""Spreads a campaign's runs over long-lived processes."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from fabriclab.core.errors import FabricError
+from fabriclab.orchestrator.chaos.campaign import Campaign, RunReport
+
+_QUEUED_PER_CORE = 32
+
+_campaign: Campaign
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_all(campaign: Campaign, numbers: Iterable[int], cores: int) -> Generator[RunReport]:
+    """In the order of `numbers`."""
+    if cores == 1:
+        yield from map(campaign.run, numbers)
+        return
+    upcoming, others = iter(numbers), set(multiprocessing.active_children())
+    running: deque[tuple[int, Future[RunReport]]] = deque()
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _adopt, (campaign,))
+    try:
+        while True:
+            for number in itertools.islice(upcoming, cores * _QUEUED_PER_CORE - len(running)):
+                running.append((number, pool.submit(_run, number)))
+            if not running:
+                return
+            yield running[0][1].result()
+            running.popleft()
+    except BrokenProcessPool:
+        raise FabricError(
+            f"a process died in or soon after run {running[0][0]}; add --workers 1 to contain that"
+        ) from None
+    finally:
+        for process in set(multiprocessing.active_children()) - others:
+            process.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _adopt(campaign: Campaign) -> None:
+    global _campaign
+    _campaign = campaign
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """However the campaign's own process ends, nothing is left behind."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _run(number: int) -> RunReport:
+    return _campaign.run(number)

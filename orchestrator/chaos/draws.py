@@ -1,0 +1,194 @@
+"""Random jobs, wires and faults, as the keys of a drill."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from fabriclab.core.arithmetic import OPS
+from fabriclab.core.dtypes import FLOATS, REDUCIBLE
+from fabriclab.core.streams import stream
+from fabriclab.core.trees import trees_for
+from fabriclab.core.units import NS, US
+from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, REDUCING, ROOTED
+from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.topology.load import Topology
+
+T = TypeVar("T")
+
+_PROGRAMS = ("memory", "groups", "elastic")
+_SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
+_WIRES: dict[str, tuple[object, ...]] = {
+    "links.loss": (0.002, 0.02, 0.1),
+    "links.corrupt": (0.002, 0.03),
+    "links.duplicate": (0.01, 0.1),
+    "links.reorder": (0.02, 0.2),
+    "links.jitter": ("20ns", "400ns"),
+    "links.retrain": ("1us", "20us"),
+    "switch.buffer": ("128KiB",),
+}
+# Each as often as it is listed.
+_KINDS = (
+    ("flap",) * 3
+    + ("switch",) * 4
+    + ("down", "flapping", "degrade", "drop", "partition", "pause", "node")
+    + ("blackhole",) * 2
+)
+
+
+class Dice:
+    def __init__(self, seed: int, run: int) -> None:
+        self._draw = stream(seed, "chaos", run).random
+
+    def below(self, limit: int) -> int:
+        return int(self._draw() * limit)
+
+    def pick(self, choices: Sequence[T]) -> T:
+        return choices[self.below(len(choices))]
+
+    def chance(self, probability: float) -> bool:
+        return self._draw() < probability
+
+    def spread(self, least: int, most: int) -> int:
+        """Each order of magnitude is as likely as the next."""
+        return int(least * (max(least, most) / least) ** self._draw())
+
+
+def draw_job(
+    dice: Dice, topology: Topology, asked: dict[str, Any], collectives: Sequence[str]
+) -> dict[str, Any]:
+    """`asked` has the keys that the user has fixed."""
+    if "program" in asked:
+        return dict(asked)
+    room = topology.wiring.xpus - int(asked.get("spares", 0))
+    ranks = int(asked.get("ranks") or min(room, 2 + dice.below(dice.pick((3, 5, 7, 7, 15)))))
+    if len(collectives) == len(COLLECTIVES) and "algo" not in asked and dice.chance(0.3):
+        name = dice.pick(_PROGRAMS)
+        spares = {"spares": min(room - ranks, dice.below(3))} if name == "elastic" else {}
+        return {"program": str(catalog.DRILLS / "programs" / f"{name}.py"), "ranks": ranks, **spares, **asked}
+    name = "allreduce" if "allreduce" in collectives and dice.chance(0.25) else dice.pick(collectives)
+    algos = [algo for algo, module in ALGORITHMS.items() if hasattr(module, name)]
+    if "switch" in algos:
+        algos = algos + ["switch"] * len(algos) if trees_for(topology.engines, range(ranks)) else algos[1:]
+    job = {
+        "collective": name,
+        "algo": dice.pick(algos),
+        "size": dice.pick(_SIZES),
+        "iters": 1 + dice.below(6),
+    }
+    job["dtype"] = dice.pick(FLOATS if name == "combine" else list(REDUCIBLE))
+    job |= {"op": dice.pick(["sum", *OPS])} if name in REDUCING else {}
+    job |= {"root": dice.below(ranks)} if name in ROOTED else {}
+    return {**job, "ranks": ranks, **asked}
+
+
+def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
+    settings = {key: dice.pick(choices) for key, choices in _WIRES.items() if dice.chance(0.25)}
+    if topology.keys.switch.reduce_slots and dice.chance(0.4):
+        settings["switch.reduce_slots"] = dice.pick((1, 2, 5))
+    # A quick manager acts while the traffic that a fault hit is still under way.
+    if dice.chance(0.7):
+        settings |= {f"manager.{key}": dice.pick(("200ns", "1us", "4us")) for key in ("detect", "converge")}
+    return settings
+
+
+class FaultDraws:
+    """Faults on the parts that a job uses, in the time for which it runs without them."""
+
+    def __init__(self, dice: Dice, topology: Topology, ranks: int, busy: int, give_up: int) -> None:
+        self._dice = dice
+        self._wiring = wiring = topology.wiring
+        self._ranks = ranks
+        self._busy = busy
+        self._give_up = give_up
+        idle = range(ranks, wiring.xpus)
+        self._cables = [
+            cable for cable in range(wiring.cables) if not any(end in idle for end in wiring.ends(cable))
+        ]
+
+    def draw(self, loses_ranks: bool) -> list[dict[str, Any]]:
+        dice = self._dice
+        kinds = [dice.pick(_KINDS) for _ in range(1 + dice.below(4))] + ["node"] * (
+            loses_ranks * dice.below(3)
+        )
+        faults = [self._fault(kind) for kind in kinds if self._cables or kind in ("node", "pause")]
+        return [{**fault, "at": _time(dice.below(self._busy))} for fault in faults]
+
+    def _fault(self, kind: str) -> dict[str, Any]:
+        dice = self._dice
+        if kind == "node":
+            return {"kill": self._node(), **self._perhaps_duration(0.3)}
+        if kind == "pause":
+            return {"pause": self._switch() if dice.chance(0.4) else self._node(), "duration": self._outage()}
+        if kind == "switch":
+            return (
+                {"restart": self._switch()}
+                if dice.chance(0.2)
+                else {"kill": self._switch(), **self._perhaps_duration(0.6)}
+            )
+        if kind == "partition":
+            return {
+                "partition": self._switch() if dice.chance(0.6) else self._node(),
+                **self._perhaps_duration(0.8),
+            }
+        if kind == "blackhole":
+            return {
+                "blackhole": self._switch() if dice.chance(0.3) else self._link(),
+                **self._perhaps_duration(0.6),
+            }
+        if kind == "degrade":
+            key, value = dice.pick(
+                (("loss", "30%"), ("corrupt", "20%"), ("rate", "10Gbps"), ("delay", "3us"))
+            )
+            return {"degrade": self._link(), "set": {key: value}, **self._perhaps_duration(0.7)}
+        if kind == "drop":
+            return {"drop": self._link(one_way=1), "nth": 1 + dice.below(4)}
+        if kind == "flapping":
+            down = dice.spread(100 * NS, 10 * US)
+            return {
+                "flap": self._link(),
+                "duration": _time(down),
+                "every": _time(2 * down),
+                "times": 3 + dice.below(6),
+            }
+        return (
+            {"down": self._link()} if kind == "down" else {"flap": self._link(), "duration": self._outage()}
+        )
+
+    def _link(self, one_way: float = 0.3) -> str:
+        channel = 2 * self._dice.pick(self._cables) + self._dice.below(2)
+        name = (
+            self._wiring.channel_name(channel)
+            if self._dice.chance(one_way)
+            else self._wiring.cable_name(channel >> 1)
+        )
+        # With no index, the name would stand for all parallel cables.
+        parallel = self._wiring.neighbours[self._wiring.sender(channel)][self._wiring.receiver(channel)]
+        return f"{name}:0" if len(parallel) > 1 and ":" not in name else name
+
+    def _node(self) -> str:
+        return f"{self._dice.pick(('xpu', 'nic'))}{self._dice.below(self._ranks)}"
+
+    def _switch(self) -> str:
+        used = sorted(
+            {
+                end
+                for cable in self._cables
+                for end in self._wiring.ends(cable)
+                if end in self._wiring.switches
+            }
+        )
+        return self._wiring.names[self._dice.pick(used)] if used else self._node()
+
+    def _outage(self) -> str:
+        dice = self._dice
+        if dice.chance(0.1):
+            return _time(dice.pick((self._give_up * 2 // 5, self._give_up * 3)))
+        return _time(dice.spread(200 * NS, min(100 * US, self._give_up // 16)))
+
+    def _perhaps_duration(self, probability: float) -> dict[str, str]:
+        return {"duration": self._outage()} if self._dice.chance(probability) else {}
+
+
+def _time(picoseconds: int) -> str:
+    return f"{picoseconds // NS}ns"

@@ -1,0 +1,98 @@
+"""What must hold of any run under any faults. It goes by the faults as written, not by any device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fabriclab.core import values
+from fabriclab.core.errors import Aborted, PeerUnreachable
+from fabriclab.core.units import NEVER, US
+from fabriclab.orchestrator.faults.entries import Fault
+from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.plan import Blueprint
+from fabriclab.orchestrator.topology.reach import Reach
+
+# Above this chance of harm, a link may well stay silent for `transport.give_up`.
+_WORST_USABLE = 0.5
+
+
+class Broken(NamedTuple):
+    kind: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+class _Outage(NamedTuple):
+    start: int
+    end: int
+    channels: list[int]
+
+
+def broken_invariant(run: Run, outcome: Outcome) -> Broken | None:
+    for rank, failure in sorted(outcome.failures.items()):
+        if not failure.is_a(PeerUnreachable, Aborted):
+            return Broken(failure.kind, f"rank {rank}: {failure.message}")
+    if (first := outcome.first_failure()) and must_succeed(run, outcome):
+        return Broken(first.kind, f"{first.message}, though a path was left or healed in time")
+    return Broken("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
+
+
+def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
+    """Compares what the ranks returned, where all of them did."""
+    records = zip(faulty.result.ranks, clean.result.ranks, strict=True)
+    for got, expected in records if all(rank.ok for rank in faulty.result.ranks + clean.result.ranks) else ():
+        if values.pack(got.result) != values.pack(expected.result):
+            return Broken(
+                "WrongResult",
+                f"rank {got.rank} returned {got.result!r:.80}, but {expected.result!r:.80} without faults",
+            )
+    return None
+
+
+def must_succeed(run: Run, outcome: Outcome) -> bool:
+    """True if no rank was killed, and the ranks were apart for under half of `transport.give_up` in all."""
+    topology, ranks = run.topology, range(run.job.ranks)
+    nodes = {device for rank in ranks for device in topology.wiring.devices_at(rank)}
+    fired = [
+        (fault, round(record.fired_us * US))
+        for fault, record in zip(topology.faults, outcome.result.faults, strict=False)
+        if record.fired_us is not None
+    ]
+    if outcome.deaths or any(
+        fault.kind in ("kill", "restart", "fail") and not nodes.isdisjoint(fault.devices)
+        for fault, _ in fired
+    ):
+        return False
+    outages = [
+        _Outage(
+            0, NEVER, [c for c, link in enumerate(topology.links) if link.loss + link.corrupt > _WORST_USABLE]
+        )
+    ]
+    outages += [outage for fault, start in fired for outage in _outages(topology, fault, start)]
+    apart = 0
+    for start, end in itertools.pairwise(sorted({time for outage in outages for time in outage[:2]})):
+        reach = Reach(
+            topology.wiring, [c for each in outages if each.start <= start < each.end for c in each.channels]
+        )
+        apart += (end - start) * (not all(reach.joins(*pair) for pair in itertools.combinations(ranks, 2)))
+    return 2 * apart < Blueprint(topology, 0).fabric.transport.give_up
+
+
+def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
+    """Never shorter than the truth."""
+    entry, wiring = fault.entry, topology.wiring
+    harm = fault.changes.get("loss", 0) + fault.changes.get("corrupt", 0)
+    if fault.kind in ("up", "drop", "miscompute") or (fault.kind == "degrade" and harm <= _WORST_USABLE):
+        return
+    stopped = [device - wiring.xpus for device in fault.devices if device >= wiring.xpus]
+    channels = fault.channels + [channel for address in stopped for channel in wiring.channels_from(address)]
+    length = 0 if fault.kind == "restart" else NEVER if fault.kind == "fail" else entry.duration or NEVER
+    length += (entry.every or 0) * ((entry.times or NEVER) - 1)
+    retrain = max((topology.links[channel].retrain for channel in channels), default=0)
+    yield _Outage(start, min(start + length + retrain, NEVER), channels)

@@ -1,0 +1,119 @@
+"""A checked drill, ready to run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.nodes.collectives.choice import is_file
+from fabriclab.orchestrator.drill.schema import DrillFile, Expect
+from fabriclab.orchestrator.faults.entries import parse_fault
+from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.load import load_topology
+
+
+@dataclass
+class Amendments:
+    """What a command adds to every drill. A seed or time limit of None leaves the file's."""
+
+    options: RunOptions
+    spell: Spelling = str
+    changes: Sequence[tuple[str, Document]] = ()
+    faults: Sequence[Document] = ()
+    job: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Drill:
+    name: str
+    run: Run
+    expect: Expect
+
+    def without_faults(self) -> Run:
+        run = self.run
+        # Packed is faster, and gives the same times. A user's code keeps the guard of its own processes.
+        options = run.options if run.job.runs_user_code else replace(run.options, workers=0)
+        return Run(replace(run.topology, faults=[]), run.job, replace(options, verbosity=0), str)
+
+
+def read_drills(name: str, amendments: Amendments) -> list[Drill]:
+    """A file, a bundled name, or a folder of files."""
+    if os.path.isdir(name) and name.lower() not in catalog.drills():  # noqa: PTH112
+        paths = sorted(path for path in Path(name).iterdir() if path.suffix.lower() in (".yaml", ".yml"))
+        if not paths:
+            raise ConfigError(f"{name}: has no .yaml file; name a drill")
+    else:
+        paths = [catalog.find_drill(name)]
+    return [load_drill(path.stem, read_yaml(path, "dead-plane"), path.parent, amendments) for path in paths]
+
+
+def load_drill(name: str, document: Document, folder: Path, amendments: Amendments) -> Drill:
+    """Paths in the document lead from `folder`."""
+    keys = validate(DrillFile, document)
+    if keys.expect.ok and keys.expect.error:
+        raise document.error(("expect", "error"), "contradicts 'ok: true'; keep one")
+    changes = [(key, document.part("set", key)) for key in keys.set]
+    faults = [
+        parse_fault(fault, document.origin(("faults", index)))
+        if isinstance(fault, str)
+        else document.part("faults", index)
+        for index, fault in enumerate(keys.faults)
+    ]
+    source = _topology_source(document, folder)
+    topology = load_topology(source, [*changes, *amendments.changes], [*faults, *amendments.faults])
+    own = {
+        key: value
+        for key in ("seed", "time_limit")
+        if (value := getattr(keys, key)) is not None and getattr(amendments.options, key) is None
+    }
+
+    def spell(key: str) -> str:
+        if key in amendments.job or (key in RunOptions.__annotations__ and key not in own):
+            return amendments.spell(key)
+        return str(document.error((key,) if key in document.data else ("job", key), ""))
+
+    job = build_job(JobRequest(**_job_keys(keys, document, folder, amendments.job)), topology, spell)
+    return Drill(name, Run(topology, job, replace(amendments.options, **own), spell), keys.expect)
+
+
+def _topology_source(document: Document, folder: Path) -> Document | Path:
+    written = document.data["topology"]
+    if isinstance(written, dict):
+        return document.part("topology")
+    with document.at("topology"):
+        if not isinstance(written, str):
+            raise ConfigError("expected a bundled name such as upn512, a path, or the keys of a topology")
+        if os.path.isfile(folder / written):  # noqa: PTH113
+            return folder / written
+        if written.lower() in catalog.topologies():
+            return catalog.topologies()[written.lower()]
+        return _beside(folder, str(catalog.find_topology(written)))
+
+
+def _job_keys(
+    keys: DrillFile, document: Document, folder: Path, amended: Mapping[str, Any]
+) -> dict[str, Any]:
+    job = {key: value for key, value in keys.given().items() if key in ("ranks", "spares")} | keys.job.given()
+    for key in ("program", "flows", "algo"):
+        if key in job and (key != "algo" or is_file(job[key])):
+            with document.at("job", key):
+                job[key] = _beside(folder, job[key])
+    params = {**job.pop("param", {}), **job.pop("params", {}), **amended.get("params", {})}
+    return {**job, **amended, "params": params}
+
+
+def _beside(folder: Path, name: str) -> Path:
+    """A copy of a bundled drill still finds the bundled programs."""
+    for home in (folder, Path(), catalog.DRILLS):
+        if os.path.isfile(home / name):  # noqa: PTH113
+            return home / name
+    raise ConfigError(f"there is no file {folder / name}; paths lead from the drill's folder")

@@ -1,0 +1,112 @@
+"""The keys of a drill file."""
+
+from __future__ import annotations
+
+import builtins
+import difflib
+from typing import Annotated, Any, Generic, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from fabriclab.core.counters import Counters
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Time, versioned
+
+VERSION = 1
+_KNOWN, _ = versioned(VERSION)
+_OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
+
+T = TypeVar("T", int, float)
+Number = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class _Bounds(Model, Generic[T]):
+    min: T = ABSENT
+    max: T = ABSENT
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_a_bare_value(cls, data: Any) -> Any:
+        if not data or not isinstance(data, dict):
+            raise ConfigError(f"needs a bound; write {{max: {data or '...'}}}, {{min: ...}} or both")
+        return data
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_an_empty_range(self) -> Any:
+        if None not in (self.min, self.max) and self.min > self.max:
+            raise ConfigError("min is above max; swap them")
+        return self
+
+
+class TimeBounds(_Bounds[int]):
+    min: Time = ABSENT
+    max: Time = ABSENT
+
+
+class Bounds(_Bounds[float]):
+    min: Number = ABSENT
+    max: Number = ABSENT
+
+
+def _error_name(value: object) -> str:
+    """One of ours in any letter case, or the class of a program's own exception."""
+    name, ours = (
+        str(value).strip(),
+        {kind.__name__.lower(): kind.__name__ for kind in FabricError.__subclasses__()},
+    )
+    nearest = difflib.get_close_matches(name.lower(), ours, n=1, cutoff=0.8)
+    if name.lower() not in ours and ((nearest and not hasattr(builtins, name)) or not name.isidentifier()):
+        raise ConfigError(
+            f"'{name}' is not an error; did you mean '{ours[nearest[0]] if nearest else 'PeerUnreachable'}'?"
+        )
+    return ours.get(name.lower(), name)
+
+
+_COUNTER_FIELDS: dict[str, Any] = dict.fromkeys(Counters.__struct_fields__, (Bounds, ABSENT))
+CounterBounds = pydantic.create_model("CounterBounds", __base__=Model, **_COUNTER_FIELDS)
+
+
+class Expect(Model):
+    ok: bool = ABSENT
+    error: Annotated[str, BeforeValidator(_error_name)] = ABSENT
+    invariants: bool = False
+    same_results: bool = False
+    time: TimeBounds = ABSENT
+    p50: TimeBounds = ABSENT
+    p95: TimeBounds = ABSENT
+    p99: TimeBounds = ABSENT
+    recovery: TimeBounds = ABSENT
+    slowdown: Bounds = ABSENT
+    counters: CounterBounds = ABSENT  # type: ignore[valid-type]
+
+
+class JobKeys(Model):
+    """They are checked as the flags of the same names are."""
+
+    collective: Any = ABSENT
+    size: Any = ABSENT
+    dtype: Any = ABSENT
+    op: Any = ABSENT
+    algo: Any = ABSENT
+    iters: Any = ABSENT
+    root: Any = ABSENT
+    program: str = ABSENT
+    flows: str = ABSENT
+    params: Annotated[dict[str, Any], _OR_NO_KEYS] = ABSENT
+    param: Annotated[dict[str, Any], _OR_NO_KEYS] = ABSENT
+    ranks: Any = ABSENT
+    spares: Any = ABSENT
+
+
+class DrillFile(Model):
+    version: Annotated[int, _KNOWN] = VERSION
+    topology: Any
+    set: Annotated[dict[str, Any], _OR_NO_KEYS] = Field(default_factory=dict)
+    seed: Any = ABSENT
+    time_limit: Any = ABSENT
+    ranks: Any = ABSENT
+    spares: Any = ABSENT
+    job: Annotated[JobKeys, _OR_NO_KEYS] = Field(default_factory=JobKeys)
+    faults: Annotated[list[Any], OR_EMPTY] = Field(default_factory=list)
+    expect: Annotated[Expect, _OR_NO_KEYS] = Field(default_factory=Expect)

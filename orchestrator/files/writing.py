@@ -1,0 +1,76 @@
+"""Writing files so that nothing is left half-written and nothing is overwritten."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from fabriclab.core.errors import ConfigError, FabricError
+
+
+def as_yaml(data: Any) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 110
+    yaml.dump(data, text)
+    return text.getvalue()
+
+
+def require_writable(path: Path) -> None:
+    """Refuses a path whose nearest existing parent is no folder that we may write to."""
+    try:
+        parent = next(each for each in path.absolute().parents if each.exists())
+    except (OSError, ValueError, StopIteration) as error:
+        raise ConfigError(
+            f"{path}: {getattr(error, 'strerror', None) or 'is no usable path'}; name another"
+        ) from None
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise ConfigError(f"{parent} is no folder that can be written to; name another")
+
+
+def require_unused(folder: Path) -> None:
+    if not os.path.lexists(folder):
+        require_writable(folder)
+    elif not folder.is_dir() or not os.access(folder, os.R_OK | os.W_OK) or any(folder.iterdir()):
+        raise ConfigError(f"{folder} is in use, and is never overwritten; name a new or empty folder")
+
+
+def unused_like(path: Path) -> Path:
+    """`path`, or the first of `path-2`, `path-3` and so on that does not exist."""
+    others = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
+
+
+@contextlib.contextmanager
+def whole_folder(folder: Path, last: str) -> Iterator[Path]:
+    """Gives a folder to fill, which then becomes `folder` in one step.
+
+    An empty folder that is already there may be a mount or someone's current folder, so it is filled file by
+    file instead, and `last` is what says that it is whole.
+    """
+    try:
+        existed = folder.is_dir()
+        home = folder if existed else folder.absolute().parent
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=home) as scratch:
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            yield draft
+            if not existed:
+                draft.rename(folder)
+                return
+            if any(each.name != Path(scratch).name for each in folder.iterdir()):
+                raise OSError(0, "something else has been put there")
+            for each in sorted(draft.iterdir(), key=lambda each: each.name == last):
+                shutil.move(each, folder)
+    except OSError as error:
+        raise FabricError(f"{folder}: could not be written: {error.strerror}") from None

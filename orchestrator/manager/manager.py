@@ -1,0 +1,139 @@
+"""Turns what the manager hears into routes, trees and notices of deaths for every device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from fabriclab.core.management import MANAGEMENT_LATENCY, Notice
+from fabriclab.core.settings import EngineMap, ManagerSettings
+from fabriclab.orchestrator.faults.links import Links
+from fabriclab.orchestrator.manager.beliefs import Beliefs
+from fabriclab.orchestrator.run.agenda import HEARING, PLANNING, Agenda
+from fabriclab.orchestrator.run.devices import Devices
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.routes import Routing
+
+
+class Manager:
+    # Told when the manager has heard of a node's death.
+    on_node_lost: Callable[[], None]
+
+    def __init__(
+        self, topology: Topology, settings: ManagerSettings, agenda: Agenda, links: Links, devices: Devices
+    ) -> None:
+        self.beliefs = Beliefs(topology.wiring, settings, agenda, links, self._plan_soon)
+        self.settings = settings
+        # Whether a program has run since the engines last started afresh, and so may be waiting on one.
+        self.programs_ran = False
+        self._topology = topology
+        self._wiring = topology.wiring
+        self._agenda = agenda
+        self._devices = devices
+        self._engines = topology.engines
+        self._generation = 0
+        self._dead_nodes: dict[int, str] = {}
+        self._costs: dict[int, int] = {}
+        self._engines_lost_state = self._must_notify = self._will_plan = False
+        # When the news that a rank may be waiting for has landed: of nodes, and of engines.
+        self._nodes_told_at = self._engines_told_at = -1
+
+    @property
+    def has_work(self) -> bool:
+        """News of links is no work: whatever waits on a link has a timer."""
+        now = self._agenda.now
+        return now <= self._nodes_told_at or (self.programs_ran and now <= self._engines_told_at)
+
+    def on_silence(self, time: int) -> None:
+        self._agenda.at(self._heard_at(time), HEARING, self.beliefs.test_cables)
+
+    def on_engine_given_up(self, time: int) -> None:
+        self._await_engine_news(self._heard_at(time))
+        self._agenda.at(self._heard_at(time), HEARING, self._restart_engines)
+
+    def on_life_change(self, address: int, cause_of_death: str | None) -> None:
+        heard = self._agenda.now + self.settings.detect
+        if address >= self._wiring.xpus:
+            self._await_engine_news(heard)
+        elif cause_of_death is None:
+            return
+        else:
+            self._nodes_told_at = self._keep_going_until(heard + self.settings.converge)
+        self._agenda.at(heard, HEARING, partial(self._hear_of_life, address, cause_of_death))
+
+    def _await_engine_news(self, heard: int) -> None:
+        self._engines_told_at = max(
+            self._engines_told_at, self._keep_going_until(heard + self.settings.converge)
+        )
+
+    def _keep_going_until(self, time: int) -> int:
+        self._agenda.at(time + 1, PLANNING, lambda: None)
+        return time
+
+    def _heard_at(self, time: int) -> int:
+        return time + max(self.settings.detect, MANAGEMENT_LATENCY)
+
+    def _hear_of_life(self, address: int, cause_of_death: str | None) -> None:
+        is_node, alive = address < self._wiring.xpus, cause_of_death is None
+        name = f"xpu{address}" if is_node else self._wiring.names[address]
+        self._agenda.note("mended" if alive else "detected", f"{name} is {'back' if alive else 'dead'}")
+        (self.beliefs.dead.discard if alive else self.beliefs.dead.add)(address)
+        self._must_notify = True
+        self._plan_soon()
+        if is_node and cause_of_death:
+            self._dead_nodes = {**self._dead_nodes, address: cause_of_death}
+            self.on_node_lost()
+        elif self._topology.switches[address].reduce_slots:
+            self._restart_engines()
+
+    def _restart_engines(self) -> None:
+        self._engines_lost_state = True
+        self._plan_soon()
+
+    def _plan_soon(self) -> None:
+        if not self._will_plan:
+            self._will_plan = True
+            self._agenda.at(self._agenda.now, PLANNING, self._plan)
+
+    def _plan(self) -> None:
+        costs = self.beliefs.costs()
+        engines = self._engines_over(costs)
+        afresh = self._engines_lost_state or engines != self._engines
+        if afresh or self._must_notify or costs != self._costs:
+            self._generation += afresh
+            notice = Notice(None, [], self._generation if afresh else None, engines, self._dead_nodes)
+            self._agenda.at(
+                self._agenda.now + self.settings.converge, PLANNING, partial(self._notify, notice, costs)
+            )
+        self._costs, self._engines = costs, engines
+        self._engines_lost_state = self._must_notify = self._will_plan = False
+
+    def _engines_over(self, costs: dict[int, int]) -> EngineMap:
+        neighbours, planned = self._wiring.neighbours, self._topology.engines
+
+        def sound(address: int, engines: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(
+                each for each in engines if any(c >> 1 not in costs for c in neighbours[address][each])
+            )
+
+        return EngineMap(
+            [sound(nic, engines) for nic, engines in enumerate(planned.of_nic)],
+            {spine: sound(spine, leaves) for spine, leaves in planned.below_spine.items()},
+        )
+
+    def _notify(self, notice: Notice, costs: dict[int, int]) -> None:
+        wiring, routing = self._wiring, Routing(self._wiring, costs)
+        for xpu in range(wiring.xpus):
+            self._devices.order(xpu, notice)
+        for address, table in enumerate(routing.tables):
+            self._devices.order(
+                wiring.device_number(address), replace(notice, routes=table, site_of=routing.site_of)
+            )
+        avoided = f"around {len(costs)} of {wiring.cables} cables" if costs else "over all cables"
+        self._agenda.note(
+            "rerouted", avoided + ("" if notice.generation is None else ", with new reduction trees")
+        )
+        if notice.generation is not None:
+            self.programs_ran = False

@@ -1,0 +1,119 @@
+"""The manager's part in `shrink`: once every survivor has asked, it tells them all the same new group."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from fabriclab.core.errors import CollectiveMismatch, FabricError, PeerUnreachable, name_ranks
+from fabriclab.core.failure import Failure
+from fabriclab.core.management import MANAGEMENT_LATENCY, Regrouped, WantsShrink
+from fabriclab.orchestrator.manager.manager import Manager
+from fabriclab.orchestrator.run.agenda import PLANNING, Agenda
+from fabriclab.orchestrator.run.devices import Devices
+from fabriclab.orchestrator.run.roster import Roster
+from fabriclab.orchestrator.topology.reach import Reach
+
+
+class Regrouping:
+    def __init__(
+        self, manager: Manager, roster: Roster, agenda: Agenda, devices: Devices, reach: Callable[[], Reach]
+    ) -> None:
+        self.answers_due = 0
+        self._manager = manager
+        self._roster = roster
+        self._agenda = agenda
+        self._devices = devices
+        self._reach = reach
+        self._asks: dict[tuple[int, int], dict[int, WantsShrink]] = {}
+        self._given_up: set[frozenset[int]] = set()
+
+    def note_give_up(self, address: int, peer: int) -> None:
+        self._given_up.add(frozenset((address, peer)))
+
+    def note_ask(self, ask: WantsShrink) -> None:
+        self._asks.setdefault((ask.lineage, ask.number), {})[ask.address] = ask
+
+    def review(self) -> None:
+        """Called whenever someone has asked, ended or died."""
+        for key, asks in list(self._asks.items()):
+            members, dead, roster = (
+                next(iter(asks.values())).members,
+                self._manager.beliefs.dead,
+                self._roster,
+            )
+            # A death counts only once the manager has heard of it.
+            unheard = any(xpu in roster.killed and xpu not in dead for xpu in members)
+            alive = [xpu for xpu in members if xpu not in roster.ended]
+            cut_off = self._cut_off(alive, {xpu for ask in asks.values() for xpu in ask.blames})
+            staying = [xpu for xpu in alive if xpu not in cut_off]
+            if unheard or any(xpu not in asks for xpu in staying):
+                continue
+            del self._asks[key]
+            if staying:
+                self.answers_due += 1
+                due = self._agenda.now + max(self._manager.settings.converge, MANAGEMENT_LATENCY)
+                self._agenda.at(due, PLANNING, partial(self._answer, [asks[xpu] for xpu in staying], cut_off))
+
+    def _cut_off(self, alive: list[int], blamed: set[int]) -> list[int]:
+        """Whom to leave out so that the rest can all talk: each time the one with the most broken pairs."""
+        broken = {pair for pair in self._given_up if pair.issubset(alive)}
+        if broken or not blamed.isdisjoint(alive):
+            reach = self._reach()
+            broken |= {frozenset(pair) for pair in itertools.combinations(alive, 2) if not reach.joins(*pair)}
+        left_out = []
+        while broken:
+            counts = Counter(xpu for pair in broken for xpu in pair)
+            left_out.append(max(counts, key=lambda xpu: (counts[xpu], xpu)))
+            broken = {pair for pair in broken if left_out[-1] not in pair}
+        return left_out
+
+    def _answer(self, asks: list[WantsShrink], cut_off: list[int]) -> None:
+        self.answers_due -= 1
+        roster, first, staying = self._roster, asks[0], {ask.address for ask in asks}
+        if cut_off:
+            self._devices.kill(cut_off, lambda xpu: f"xpu{xpu} was cut off, so shrink stopped it")
+        lost = [xpu for xpu in first.members if xpu in roster.killed and xpu not in staying]
+        failure: Failure | None
+        try:
+            stand_ins = self._stand_ins(asks, lost)
+        except FabricError as error:
+            members, failure = first.members, Failure.of(error)
+        else:
+            kept = (xpu for xpu in first.members if xpu in staying or xpu in stand_ins)
+            members, failure = tuple(stand_ins.get(xpu, xpu) for xpu in kept), None
+            staying.update(stand_ins.values())
+            self._take_in(stand_ins, lost, len(members))
+        spares = {xpu: rank for xpu, rank in roster.rank_of.items() if xpu != rank}
+        answer = Regrouped(
+            first.lineage, first.number, members, spares, max(ask.steps for ask in asks), failure
+        )
+        for xpu in sorted(staying):
+            self._devices.order(xpu, answer)
+
+    def _stand_ins(self, asks: list[WantsShrink], lost: list[int]) -> dict[int, int]:
+        """The spare for each lost xPU."""
+        replacing = self._roster.ranks(ask.address for ask in asks if ask.replace)
+        if not replacing:
+            return {}
+        if len(replacing) < len(asks):
+            raise CollectiveMismatch(f"only {name_ranks(replacing)} called shrink with replace=True")
+        reach = self._reach()
+        spares = [xpu for xpu in self._roster.spares if reach.joins(xpu, asks[0].address)]
+        if len(spares) < len(lost):
+            ranks = self._roster.ranks(lost)
+            problem = f"{name_ranks(ranks)} cannot be replaced, with {len(spares)} spares in reach"
+            raise PeerUnreachable(f"{problem}; hold more with --spares, or shrink without replace", ranks)
+        return dict(zip(lost, spares, strict=False))
+
+    def _take_in(self, stand_ins: dict[int, int], lost: list[int], size: int) -> None:
+        roster = self._roster
+        roster.excused.update(lost)
+        for xpu, spare in stand_ins.items():
+            roster.spares.remove(spare)
+            roster.rank_of[spare] = roster.rank_of[xpu]
+            self._agenda.note("replaced", f"xpu{spare} takes over rank {roster.rank_of[xpu]}")
+        if lost and not stand_ins:
+            self._agenda.note("shrunk", f"to {size} ranks, without {name_ranks(roster.ranks(lost))}")

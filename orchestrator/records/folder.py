@@ -1,0 +1,175 @@
+"""Writes a run folder, and reads one back as a run to repeat. docs/records.md describes the files."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fabriclab.core import values
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import US
+from fabriclab.nodes.jobs.spec import FunctionProgram
+from fabriclab.orchestrator.files.text import read_bytes, read_text
+from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
+from fabriclab.orchestrator.records.jobs import PICKLE, save_job
+from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job, option
+from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
+from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.result import as_json
+from fabriclab.orchestrator.topology.load import load_topology
+
+VERSION = 1
+_MANIFEST = "run.json"
+_MAX_BYTES = 2**30
+
+
+class _JobKeys(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    ranks: int
+    spares: int
+    program: str | None = None
+    flows: str | None = None
+    collective: str | None = None
+    size: int | None = None
+    dtype: str | None = None
+    op: str | None = None
+    algo: str | None = None
+    iters: int | None = None
+    root: int | None = None
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Manifest(_Versioned):
+    fabriclab: str
+    python: str
+    topology: str
+    seed: int
+    digest: str | None
+    time_limit: str | None
+    job: _JobKeys
+    # For people. What is replayed is `params.bin`, which also holds arrays and tuples exactly.
+    params: dict[str, Any]
+    deaths: list[Death]
+
+
+def save_run(folder: Path, run: Run, outcome: Outcome) -> None:
+    result, job = outcome.result, run.job
+    with whole_folder(folder, last=_MANIFEST) as draft:
+        manifest = _Manifest(
+            version=VERSION,
+            fabriclab=importlib.metadata.version("fabriclab"),
+            python=_python(),
+            topology=run.topology.name,
+            seed=run.seed,
+            digest=result.digest,
+            time_limit=run.options.time_limit,
+            job=_JobKeys(**save_job(job, draft)),
+            params=as_json(values.unpack(job.params)),
+            deaths=outcome.deaths,
+        )
+        devices = [{"name": each.name, **msgspec.structs.asdict(each.counters)} for each in outcome.devices]
+        documents = {
+            _MANIFEST: msgspec.to_builtins(manifest, str_keys=True),
+            "result.json": as_json(result),
+            "faults.json": {"version": VERSION, "faults": result.faults, "timeline": result.timeline},
+            "counters.json": {"version": VERSION, "devices": devices},
+        }
+        for name, document in documents.items():
+            (draft / name).write_text(
+                json.dumps(document, indent=None if name == "result.json" else 1) + "\n"
+            )
+        lines = (
+            {"time_us": time / US, "device": device, "event": event, **fields}
+            for time, device, event, fields in outcome.logs
+        )
+        (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (draft / "topology.yaml").write_text(as_yaml(as_json(run.topology.written)), encoding="utf-8")
+        if manifest.params:
+            (draft / "params.bin").write_bytes(job.params)
+
+
+@dataclass
+class Recording:
+    run: Run
+    deaths: list[Death]
+    digest: str | None
+    # The version of fabriclab that made it.
+    made_by: str
+
+
+def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
+    """`options` say where to run it. The seed and the time limit are the recorded ones."""
+    manifest = _read_manifest(folder)
+    keys: dict[str, Any] = msgspec.structs.asdict(manifest.job)
+    for key in ("program", "flows", "algo"):
+        if keys[key] == PICKLE:
+            if manifest.python != _python():
+                raise ConfigError(
+                    f"{folder / PICKLE}: is a function of Python {manifest.python}; replay it with that"
+                )
+            keys[key] = FunctionProgram("main", read_bytes(folder / PICKLE, _MAX_BYTES))
+        elif keys[key] and "." in keys[key]:
+            keys[key] = folder / keys[key]
+    topology = load_topology(folder / "topology.yaml")
+    topology.name = manifest.topology
+    if any(
+        not 0 <= device < topology.wiring.devices for death in manifest.deaths for device in death.devices
+    ):
+        raise ConfigError(
+            f"{folder / _MANIFEST}: deaths: names a device that the topology lacks; restore both files"
+        )
+    request = JobRequest(**keys, params=_read_params(folder) if manifest.params else {})
+    job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}")
+    run = Run(topology, job, replace(options, seed=manifest.seed, time_limit=manifest.time_limit), spell)
+    return Recording(run, manifest.deaths, manifest.digest, manifest.fabriclab)
+
+
+def _read_manifest(folder: Path) -> _Manifest:
+    path = folder / _MANIFEST
+    if not path.is_file():
+        raise ConfigError(f"{folder}: is not a run folder, since it has no {_MANIFEST}; make one with --out")
+    text = read_text(path, _MAX_BYTES)
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+            raise ConfigError(f"{path}:1: version: this fabriclab reads {VERSION}, not {version}; upgrade it")
+        return msgspec.json.decode(text, type=_Manifest)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: is damaged ({error}); restore it, or record the run again") from None
+
+
+def _read_params(folder: Path) -> dict[str, Any]:
+    packed = read_bytes(folder / "params.bin", _MAX_BYTES)
+    try:
+        return dict(values.unpack(packed))
+    except (msgspec.DecodeError, TypeError, ValueError, AttributeError):
+        raise ConfigError(
+            f"{folder / 'params.bin'}: is damaged; restore it, or record the run again"
+        ) from None
+
+
+def _python() -> str:
+    return "{}.{}".format(*sys.version_info)
+
+
+def execute_and_keep(run: Run, folder: Path | None, observe: Observer = lambda *_: None) -> Outcome:
+    outcome = run.execute(observe, keep_logs=folder is not None)
+    if folder is not None:
+        save_run(folder, run, outcome)
+    return outcome
+
+
+def unused_folder(out: str | os.PathLike[str] | None, spell: Spelling) -> Path | None:
+    with option(spell("out")):
+        if out is not None:
+            require_unused(Path(str(out)))
+    return None if out is None else Path(str(out))

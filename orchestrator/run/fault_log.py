@@ -1,0 +1,57 @@
+"""What befell the fabric in a run, and what was done about it, as it stands in the result."""
+
+from __future__ import annotations
+
+from fabriclab.core.units import US, format_time
+from fabriclab.orchestrator.faults.entries import Fault
+from fabriclab.orchestrator.run.agenda import Event
+from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.result import EventRecord, FaultRecord
+from fabriclab.orchestrator.topology.load import Topology
+
+
+def fault_records(
+    fabric: Fabric, topology: Topology, end: int
+) -> tuple[list[FaultRecord], list[str], list[int]]:
+    """The records, a warning for each fault that never fired, and when each of the others did."""
+    records, warnings, times = [], [], []
+    for number, fault in enumerate(topology.faults):
+        fired = fabric.faults.fired.get(number)
+        # A drop may hit one of the acknowledgements that follow the end.
+        if fired is not None and (fired <= end or fault.kind == "drop"):
+            records.append(FaultRecord({fault.kind: fault.target, "fired_us": fired / US}))
+            times.append(fired)
+        else:
+            records.append(FaultRecord({fault.kind: fault.target, "fired_us": None}))
+            reason = _why_not(fault, fabric.faults.armed.get(number, end + 1) <= end, end)
+            warnings.append(f"the fault '{fault.kind}: {fault.target}' never fired: {reason}")
+    for death in fabric.deaths.log:
+        names = [topology.wiring.device_name(device) for device in death.devices]
+        records.append(
+            FaultRecord(
+                kill=names[0] if len(names) == 1 else names, fired_us=death.time / US, cause=death.how
+            )
+        )
+        times.append(death.time)
+    return records, warnings, times
+
+
+def _why_not(fault: Fault, was_armed: bool, end: int) -> str:
+    if was_armed and fault.kind == "drop":
+        return f"fewer than {fault.entry.nth} frames passed"
+    if was_armed and fault.kind == "miscompute":
+        return "that engine gave no result from then on"
+    if was_armed:
+        return f"nothing happened to fail in {format_time(end)}; shorten mtbf"
+    return f"the job ended at {format_time(end)}" + (
+        f", too soon after step {fault.entry.step} or before it" if fault.entry.step else ""
+    )
+
+
+def timeline_records(events: list[Event], recovered: list[int | None], end: int) -> list[EventRecord]:
+    steps = [Event(time, "recovered", "a step has ended") for time in set(recovered) if time is not None]
+    return [
+        EventRecord(time_us=event.time / US, event=event.kind, what=event.what)
+        for event in sorted(events + steps, key=lambda each: each.time)
+        if event.time <= end
+    ]

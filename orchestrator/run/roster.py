@@ -1,0 +1,48 @@
+"""Which xPU runs which rank, and how each has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fabriclab.core import values
+from fabriclab.core.errors import PeerUnreachable
+from fabriclab.core.failure import Failure
+from fabriclab.core.management import RankEnded
+from fabriclab.nodes.jobs.spec import Job
+
+
+class Roster:
+    """Everything here is by xPU."""
+
+    def __init__(self, job: Job) -> None:
+        self.rank_of = {xpu: xpu for xpu in range(job.ranks)}
+        self.spares = list(range(job.ranks, job.ranks + job.spares))
+        self.ended: dict[int, RankEnded] = {}
+        # Those that were killed before they ended, and those of them that the others went on without.
+        self.killed: set[int] = set()
+        self.excused: set[int] = set()
+
+    @property
+    def all_ended(self) -> bool:
+        return len(self.ended) == len(self.rank_of)
+
+    def running(self) -> list[int]:
+        return [xpu for xpu in self.rank_of if xpu not in self.ended]
+
+    def ranks(self, xpus: Iterable[int]) -> list[int]:
+        return [self.rank_of[xpu] for xpu in xpus]
+
+    def last_holders(self) -> list[int]:
+        """The xPU that ran each rank in the end."""
+        return list({rank: xpu for xpu, rank in self.rank_of.items()}.values())
+
+    def fail(self, xpu: int, time: int, failure: Failure) -> None:
+        self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)
+
+    def note_death(self, xpu: int, time: int, how: str) -> None:
+        if xpu in self.spares:
+            self.spares.remove(xpu)
+        if xpu in self.rank_of and xpu not in self.ended:
+            rank = self.rank_of[xpu]
+            self.killed.add(xpu)
+            self.fail(xpu, time, Failure.of(PeerUnreachable(f"{how}, and with it rank {rank}", [rank])))
