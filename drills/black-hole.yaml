@@ -3,7 +3,7 @@
 version: 1
 topology: upn512
 set: {shape.kind: leaf-spine, shape.xpus_per_leaf: 4, shape.spines: 2}
-job: {collective: alltoall, size: 256KiB, iters: 10}
+job: {collective: alltoall, size: 256KiB, iters: 16}
 faults:
   - {step: 1, blackhole: spine1}
 expect:

@@ -6,12 +6,15 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import fabriclab
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "fabriclab"]
 EVERY_DEVICE = 10**6
 HOSTILE = {"links.loss": 0.1, "links.corrupt": 0.03, "links.duplicate": 0.05, "links.reorder": 0.1}
+PLANES = {"shape.planes": 2}
 LEAF_SPINE = {"shape.kind": "leaf-spine", "shape.xpus_per_leaf": 3, "shape.spines": 2}
 
 
@@ -46,3 +49,14 @@ def write(folder, name, text):
     path = folder / name
     path.write_text(textwrap.dedent(text).lstrip("\n"))
     return path
+
+
+def events(result, kind):
+    return [event for event in result.timeline if event.event == kind]
+
+
+def counted(few, many):
+    """Runs a test with a small count by default, and with a large one in the soak."""
+    return pytest.mark.parametrize(
+        "count", [few, pytest.param(many, marks=[pytest.mark.soak, pytest.mark.timeout(3000)])]
+    )

@@ -15,7 +15,7 @@ from fabriclab.nodes.collectives.choice import REDUCING
 from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
 from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.run.result import Result, as_json
+from fabriclab.orchestrator.run.result import EventRecord, Result, as_json
 from fabriclab.orchestrator.topology.load import Topology
 
 _SHOWN = 8
@@ -69,13 +69,16 @@ def describe_job(job: Job, topology: Topology) -> str:
 
 
 def timeline_lines(result: Result) -> Iterator[str]:
-    """Events of one kind that follow each other share a line."""
-    runs = [list(alike) for _, alike in itertools.groupby(result.timeline, lambda each: each.event)]
+    """Repeats of a fault are left out, and many events of one kind in a row share a line."""
+    firsts: dict[tuple[object, ...], EventRecord] = {}
+    for number, event in enumerate(result.timeline):
+        firsts.setdefault((event.event, event.what if event.event in ("fault", "over") else number), event)
+    runs = [list(alike) for _, alike in itertools.groupby(firsts.values(), lambda each: each.event)]
     for first, *more in runs[:_EVENTS_SHOWN]:
         others = f", and {len(more)} more until {_time(more[-1].time_us)}" if len(more) > 2 else ""
         for event in [first] if others else [first, *more]:
             yield row(event.event, f"{event.what} at {_time(event.time_us)}{others}")
-    if left := sum(map(len, runs[_EVENTS_SHOWN:])):
+    if left := len(result.timeline) - sum(map(len, runs[:_EVENTS_SHOWN])):
         yield row("...", f"{count(left, 'more event')}; --json has them all")
 
 

@@ -49,12 +49,13 @@ class Context:
         self.fabric = fabric
         self.name = plan.name
         self.address = plan.address
+        self.incarnation = runtime.incarnation(plan.number)
         self.counters = Counters()
         # These three are as the manager last told them.
         self.site_of = fabric.site_of
         self.engines = fabric.engines
         # Numbers the engines' set-ups. What belongs to one generation means nothing in another.
-        self.generation = NO_GENERATION if runtime.incarnation(plan.number) else 0
+        self.generation = NO_GENERATION if self.incarnation else 0
         self._timer_order = first_order(TIMER, plan.number)
 
     def learn(self, notice: Notice) -> None:

@@ -16,8 +16,9 @@ from fabriclab.transport.sender import Sender
 class Endpoint:
     """Connections are made on first use.
 
-    One between NICs lasts for the job, and stays closed once it was given up on. One with an engine at
-    either end has the engines' generation as its epoch, and ends with it.
+    One between NICs lasts for the job, and stays closed once it was given up on; a restarted NIC has another
+    epoch, and so takes no part. One with an engine at either end has the engines' generation as its epoch,
+    and ends with it.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Endpoint:
         return [self._lanes[port] for port in ports]
 
     def _epoch_with(self, peer: int) -> int:
-        return self._context.generation if peer >= self._first_engine_peer else 0
+        return self._context.generation if peer >= self._first_engine_peer else self._context.incarnation
 
     def _is_stale(self, frame: Frame, peer: int) -> bool:
         return frame.epoch != self._epoch_with(peer)
@@ -108,24 +109,24 @@ class Endpoint:
             self._context.counters.stale_drops += frame.count
             return
         if kind == ACK:
-            self._senders[peer].on_ack(psn, int.from_bytes(frame.payload), stamp)
+            self._senders[peer].on_ack(psn, int.from_bytes(frame.payload), stamp, frame.entropy)
             return
         receiver = self._receivers.get(peer)
         if receiver is None:
             receiver = self._receivers[peer] = Receiver(self._context, peer, frame.epoch, self._lanes[port])
-        receiver.heard(stamp, self._lanes[port])
+        receiver.heard(stamp, self._lanes[port], frame.entropy)
         if kind == PROBE:
-            receiver.acknowledge(frame.entropy)
+            receiver.acknowledge()
             return
         if not receiver.is_new(psn):
             self._context.counters.duplicate_drops += frame.count
-            receiver.acknowledge(frame.entropy)
+            receiver.acknowledge()
             return
         if self._on_payload:
             self._on_payload(len(frame.payload))
         whole = receiver.reassembly.add(message, index, frames, frame.header[HEADER.size :], frame.payload)
         if flags & ACK_FRAME or (whole and flags & ACK_MESSAGE):
-            receiver.acknowledge(frame.entropy)
+            receiver.acknowledge()
         else:
             receiver.acknowledge_soon()
         if whole:

@@ -15,7 +15,8 @@ _MISSES, _MISSED_ROUND_TRIPS = 4, 2
 # Spraying stops once this many frames are missing, at more than one in `_ARRIVALS_PER_MISS`.
 _SPRAYED_MISSES, _ARRIVALS_PER_MISS = 8, 32
 # A bad port or spraying gets another try after this many round trips, and twice that the next time.
-_FIRST_HOLD = 64
+_FIRST_HOLD = 256
+_PROVEN_PATHS = 8
 
 
 @dataclass(slots=True)
@@ -40,8 +41,8 @@ class Paths:
         self._streaks: dict[Lane, _Streak] = {}
         self._shunned: set[Lane] = set()
         self._score = 0
-        # Those of frames that arrived, each good for one more frame, as in Ultra Ethernet's REPS.
-        self._good_entropies: deque[int] = deque(maxlen=self._settings.window)
+        # The entropies that acknowledgements have come back with: those paths work both ways.
+        self._proven: deque[int] = deque(maxlen=_PROVEN_PATHS)
         self.choose()
 
     def choose(self, routed: list[Lane] | None = None) -> None:
@@ -49,24 +50,30 @@ class Paths:
         if routed is not None:
             self._routed = routed
         if self._context.queue.now >= self.review_at:
-            self.review_at, self.spraying, self._score = NEVER, True, 0
+            if not self.spraying:
+                # On probation: one more miss soon, and spraying stops again.
+                self._score = _SPRAYED_MISSES * _ARRIVALS_PER_MISS
+            self.review_at, self.spraying = NEVER, True
             self._shunned.clear()
-            self._good_entropies.clear()
         lit = [lane for lane in self._routed if lane.is_lit] or self._routed
         usable = [lane for lane in lit if lane not in self._shunned] or lit
         left = (lane in self._routed and lane not in usable for lane in self.usable)
         self._context.counters.port_failovers += sum(left)
         self.usable = usable
 
-    def arrived(self, lane: Lane, entropy: int) -> None:
+    def arrived(self, lane: Lane) -> None:
         self._streaks.pop(lane, None)
         self._score = max(0, self._score - 1)
-        if entropy and not self.spraying:
-            self._good_entropies.append(entropy)
 
-    def missed(self, lane: Lane, sent: int) -> None:
+    def answered(self, entropy: int) -> None:
+        if entropy not in self._proven:
+            self._proven.append(entropy)
+
+    def missed(self, lane: Lane, entropy: int, sent: int) -> None:
         """May set `review_at`; the caller then calls `choose`."""
         self.troubled = True
+        if entropy in self._proven:
+            self._proven.remove(entropy)
         streak = self._streaks.setdefault(lane, _Streak(sent))
         streak.misses += 1
         lasting = sent - streak.since >= _MISSED_ROUND_TRIPS * self._settings.round_trip
@@ -93,14 +100,17 @@ class Paths:
         usable = self.usable
         return usable[(usable.index(lane) + 1) % len(usable)] if lane in usable else usable[0]
 
-    def lane_for_probe(self) -> Lane:
+    def for_probe(self) -> tuple[Lane, int]:
+        """Every port gets its turn, and every other round a path that is not known to work."""
         self._probes += 1
-        return self._routed[self._probes % len(self._routed)]
+        round_, port = divmod(self._probes, len(self._routed))
+        return self._routed[port], self._fresh_entropy() if round_ % 2 else self.entropy()
 
     def entropy(self) -> int:
-        """For a frame that is not sprayed: a path that has just worked, or else a random one."""
-        return self._good_entropies.popleft() if self._good_entropies else self.fresh_entropy()
+        """For a frame that is not sprayed: the proven paths in turn, or else a random one."""
+        self._proven.rotate()
+        return self._proven[0] if self._proven else self._fresh_entropy()
 
-    def fresh_entropy(self) -> int:
+    def _fresh_entropy(self) -> int:
         context = self._context
         return stable_hash(context.fabric.seed, context.address, self._peer, context.queue.now) >> 32 or 1

@@ -17,7 +17,8 @@ class Receiver:
         self._epoch = epoch
         self._settings = context.fabric.transport
         self._peer = peer
-        # Acknowledgements leave by the port that last brought something.
+        # Acknowledgements leave by the port, and with the entropy, that last brought something.
+        self._entropy = 0
         self._lane = lane
         self._first_missing = 0
         # Bit i is set when `_first_missing + i` has arrived.
@@ -28,8 +29,9 @@ class Receiver:
         self._timer = context.timer(self.acknowledge)
         self.reassembly = Reassembly()
 
-    def heard(self, stamp: int, lane: Lane) -> None:
+    def heard(self, stamp: int, lane: Lane, entropy: int) -> None:
         self._lane = lane
+        self._entropy = entropy
         if stamp > self._newest_stamp:
             self._newest_stamp = stamp
 
@@ -54,7 +56,7 @@ class Receiver:
         elif self._unreported == 1:
             self._timer.set(self._context.queue.now + self._settings.round_trip)
 
-    def acknowledge(self, entropy: int = 0) -> None:
+    def acknowledge(self) -> None:
         self._unreported = 0
         self._timer.clear()
         settings = self._settings
@@ -62,7 +64,7 @@ class Receiver:
         bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
         size, crc = settings.header + len(bitmap), checksum(header, bitmap)
         self._lane.acks.append(
-            Frame(self._peer, CONTROL_CLASS, False, size, entropy, self._epoch, header, bitmap, crc)
+            Frame(self._peer, CONTROL_CLASS, False, size, self._entropy, self._epoch, header, bitmap, crc)
         )
         self._lane.kick()
 

@@ -76,6 +76,9 @@ class Sender:
         self._settings = context.fabric.transport
         self._peer = peer
         self._epoch = epoch
+        # An engine is left sooner, since the hosts that stand in for it may wait as long again.
+        with_engine = max(peer, context.address) >= context.fabric.xpus
+        self._patience = self._settings.give_up // (2 if with_engine else 1)
         self._on_give_up = on_give_up
         self._timing = Timing(self._settings)
         self._timer = context.timer(self._on_timeout)
@@ -173,9 +176,11 @@ class Sender:
         size, crc = settings.header + len(payload), checksum(header, payload)
         return Frame(self._peer, DATA_CLASS, True, size, entropy, self._epoch, header, payload, crc)
 
-    def on_ack(self, first_missing: int, bitmap: int, echo: int) -> None:
+    def on_ack(self, first_missing: int, bitmap: int, echo: int, entropy: int) -> None:
         if self.dead:
             return
+        if entropy:
+            self._paths.answered(entropy)
         self._heard_at = now = self._clock.now
         self._timing.backoffs = 0
         if echo > self._newest_echo:
@@ -207,7 +212,7 @@ class Sender:
         if piece.resent and echo < piece.sent:
             self._timing.resent_needlessly()
         if self._paths.troubled and piece.entropy is not None:
-            self._paths.arrived(piece.lane, piece.entropy)
+            self._paths.arrived(piece.lane)
         self._room += 1
         message = piece.message
         message.unacked -= 1
@@ -229,8 +234,8 @@ class Sender:
 
     def _note_miss(self, piece: _Piece) -> None:
         if piece.entropy is not None:
+            self._paths.missed(piece.lane, piece.entropy, piece.sent)
             piece.entropy = None
-            self._paths.missed(piece.lane, piece.sent)
             if self._paths.review_at != NEVER:
                 self.reroute()
 
@@ -243,13 +248,11 @@ class Sender:
         return self._launch(piece, ACK_FRAME, self._paths.entropy())
 
     def _restart_timer(self) -> None:
-        self._timer.set(
-            min(self._clock.now + self._timing.timeout(), self._heard_at + self._settings.give_up)
-        )
+        self._timer.set(min(self._clock.now + self._timing.timeout(), self._heard_at + self._patience))
 
     def _on_timeout(self) -> None:
         context, now = self._context, self._clock.now
-        if now >= self._heard_at + self._settings.give_up:
+        if now >= self._heard_at + self._patience:
             context.info("gave up on a silent peer", peer=self._peer)
             context.runtime.report(GaveUp(now, context.address, self._peer))
             self.close()
@@ -262,16 +265,16 @@ class Sender:
         self._restart_timer()
         if self._in_flight:
             self._note_miss(next(iter(self._in_flight.values())))
-        lane = self._paths.lane_for_probe()
-        lane.repairs.append(self._probe)
+        lane, entropy = self._paths.for_probe()
+        lane.repairs.append(partial(self._probe, entropy))
         lane.kick()
 
-    def _probe(self) -> Frame | None:
+    def _probe(self, entropy: int) -> Frame | None:
         if not self._in_flight:
             return None
         settings = self._settings
         header = HEADER.pack(PROBE, 0, self._context.address, 0, self._clock.now, 0, 0, 0)
-        entropy, crc = self._paths.fresh_entropy(), checksum(header, NO_BYTES)
+        crc = checksum(header, NO_BYTES)
         # It rides the data class, so that it cannot overtake the frames it asks about.
         return Frame(
             self._peer, DATA_CLASS, False, settings.header, entropy, self._epoch, header, NO_BYTES, crc

@@ -30,7 +30,7 @@ class XpuDevice:
         self._job = job
         self._rank: Rank | None = None
         # A restarted xPU comes up idle: its rank died with it.
-        if plan.address < job.ranks and not runtime.incarnation(plan.number):
+        if plan.address < job.ranks and not context.incarnation:
             context.queue.push(context.queue.now, first_order(MANAGEMENT, plan.number), self._start)
 
     def _start(self, joining: Regrouped | None) -> None:

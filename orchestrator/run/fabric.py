@@ -59,8 +59,7 @@ class Fabric:
     @property
     def has_work(self) -> bool:
         """Faults are no work, or an endless one would keep a stuck job going."""
-        waits_for_manager = self.manager.has_work or self.regrouping.answers_due > 0
-        return self.clock.has_work or (waits_for_manager and not self.roster.all_ended)
+        return self.clock.has_work or self.manager.has_work or self.regrouping.answers_due > 0
 
     def _quiet_until(self) -> int:
         due = self.clock.next_due

@@ -1,0 +1,25 @@
+"""Each is a shrunk run on which a campaign found a bug of ours."""
+
+import pytest
+
+from fabriclab.orchestrator.chaos.trial import try_out
+from fabriclab.orchestrator.run.launch import RunOptions
+
+FOUND = {
+    "a restarted NIC took an acknowledgement that was meant for the dead one": {
+        "set": {"manager.detect": "1us", "manager.converge": "4us"},
+        "job": {"program": "programs/elastic.py", "ranks": 5},
+        "faults": ["flap=nic2-sw0,duration=8618ns,at=550ns", "kill=xpu0,duration=542ns,at=8157ns"],
+    },
+    "engines kept their reductions when the last rank was killed": {
+        "set": {"shape.planes": 3, "shape.parallel": 2},
+        "job": {"program": "programs/elastic.py", "ranks": 2},
+        "faults": ["kill=xpu1,at=1471ns", "kill=nic0,at=7438ns"],
+    },
+}
+
+
+@pytest.mark.parametrize("bug", FOUND)
+def test_it_is_mended(bug):
+    trial = try_out({"topology": "upn512", **FOUND[bug]}, RunOptions(seed=None, workers=0))
+    assert trial.broken is None and not trial.outcome.result.warnings
