@@ -12,6 +12,7 @@ import pytest
 import fabriclab
 from fabriclab.cli.main import fabriclab as commands
 from fabriclab.core.counters import Counters
+from fabriclab.orchestrator.drill.schema import DrillFile
 from fabriclab.orchestrator.topology.schema import json_schema
 from tests.support import ROOT, cli, write
 
@@ -55,15 +56,29 @@ def test_python(block, tmp_path):
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))
-def test_topologies(block, tmp_path):
-    assert cli("run", write(tmp_path, "example.yaml", block), "--workers=0").returncode == 0
+def test_topologies_and_drills(block, tmp_path):
+    assert (
+        cli(
+            "drill" if "expect:" in block else "run", write(tmp_path, "example.yaml", block), "--workers=0"
+        ).returncode
+        == 0
+    )
 
 
 def test_every_key_flag_and_counter_is_in_the_manual():
-    schema = json_schema()
-    keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
+    schemas = json_schema(), DrillFile.model_json_schema()
+    keys = {
+        key
+        for each in schemas
+        for section in (each, *each["$defs"].values())
+        for key in section["properties"]
+    }
     flags = {
-        flag for command in commands.commands.values() for option in command.params for flag in option.opts
+        flag
+        for command in commands.commands.values()
+        for option in command.params
+        for flag in option.opts
+        if flag.startswith("-")
     }
     assert missing({*keys, *flags, *commands.commands, *Counters.__struct_fields__}) == set()
 
@@ -79,7 +94,9 @@ def test_every_example_is_in_the_manual():
 
 
 def test_every_path_and_link_in_the_manual_exists():
-    for path in re.findall(r"`((?:fabriclab|nodes|switchd|orchestrator|tests|examples)/[\w/.]*)`", MANUAL):
+    for path in re.findall(
+        r"`((?:fabriclab|nodes|switchd|orchestrator|tests|examples|drills|docker)/[\w/.]*)`", MANUAL
+    ):
         assert (ROOT / path).exists(), path
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
