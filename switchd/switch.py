@@ -16,6 +16,7 @@ from fabriclab.transport.lane import Lane
 class Switch:
     def __init__(self, runtime: Runtime, plan: SwitchPlan, fabric: FabricPlan) -> None:
         self._context = context = Context(runtime, plan, fabric)
+        self.counters = context.counters
         self._address = plan.address
         self._routes = plan.routes
         self._ports = [Port(context, index, port, self._receive) for index, port in enumerate(plan.ports)]

@@ -10,16 +10,15 @@ from typing import Any
 import click
 
 from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
-from fabriclab.cli.junit import write_junit
+from fabriclab.cli.junit import require_room_for_junit, write_junit
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import count, describe_job, row, timeline_lines
-from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.faults.entries import parse_fault
-from fabriclab.orchestrator.files.writing import require_writable, unused_like
+from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.job import option
@@ -31,9 +30,7 @@ def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bo
     folder = unused_folder(out, spell_flag)
     with option("--junit"):
         if junit is not None:
-            require_writable(Path(junit))
-            if Path(junit).is_dir() or Path(junit).suffix.lower() in (".yaml", ".yml", ".py"):
-                raise ConfigError(f"{junit} is no place for a report; name a file such as drills.xml")
+            require_room_for_junit(Path(junit), folder)
     reports = []
     for drill in drills:
         reports.append(

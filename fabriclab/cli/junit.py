@@ -8,8 +8,22 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fabriclab.cli.streams import printable
-from fabriclab.core.errors import FabricError
+from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.drill.checks import DrillReport
+from fabriclab.orchestrator.files.text import read_bytes
+from fabriclab.orchestrator.files.writing import require_writable
+
+
+def require_room_for_junit(path: Path, run_folder: Path | None) -> None:
+    """Only an earlier report is overwritten."""
+    require_writable(path)
+    is_taken = path.is_dir() or (
+        run_folder is not None and run_folder.absolute().is_relative_to(path.absolute())
+    )
+    if is_taken or (
+        path.is_file() and path.stat().st_size and b"<testsuite" not in read_bytes(path, 2**28)[:4096]
+    ):
+        raise ConfigError(f"{path} is something else than a JUnit report; name a file such as drills.xml")
 
 
 def write_junit(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import msgspec
 
 
@@ -26,6 +28,10 @@ class Counters(msgspec.Struct):
     port_failovers: int = 0
     path_failovers: int = 0
     host_fallbacks: int = 0
+
+
+def total(parts: Iterable[Counters]) -> Counters:
+    return Counters(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
 
 
 class Activity(msgspec.Struct, array_like=True):

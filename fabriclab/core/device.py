@@ -35,6 +35,8 @@ class Runtime(Protocol):
 
 
 class Device(Protocol):
+    counters: Counters
+
     def obey(self, command: Command) -> None: ...
 
     def summary(self) -> DeviceSummary: ...

@@ -12,6 +12,8 @@ from pathlib import Path
 _TURN = struct.Struct("<II")
 # A socket's path may have 103 bytes on macOS, and our own part takes up to 39.
 _LONGEST_PARENT = 64
+# Its life. A private folder has no strangers to tell apart.
+LOCAL_ORCHESTRATOR = 0
 
 
 class RunFolder:
@@ -25,9 +27,8 @@ class RunFolder:
         fits = len(parent.encode()) <= _LONGEST_PARENT
         return cls(tempfile.mkdtemp(prefix="fabriclab-", dir=parent if fits else "/tmp"))
 
-    def worker_address(self, worker: int, incarnation: int) -> str:
-        """A new one for each incarnation, or ZeroMQ would deliver it what was queued for the last."""
-        return f"ipc://{self.path}/{worker}.{incarnation}"
+    def worker_address(self, life: int) -> str:
+        return f"ipc://{self.path}/{life}"
 
     def board(self, workers: int) -> Board:
         with Path(self.path, "board").open("a+b") as file:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any
 
-from fabriclab.core.counters import Activity
+from fabriclab.core.counters import Activity, Counters, total
 from fabriclab.core.device import Device
 from fabriclab.core.events import (
     ARRIVAL,
@@ -22,6 +25,7 @@ from fabriclab.core.management import FaultCommand, Pause, Report
 from fabriclab.core.settings import NicPlan, XpuPlan
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
+from fabriclab.runtime.imports import beside
 from fabriclab.runtime.logs import Log
 from fabriclab.runtime.protocol import (
     Answer,
@@ -44,6 +48,7 @@ from fabriclab.runtime.screen import Screen
 from fabriclab.switchd.switch import Switch
 
 _MAX_LOG_LINES = 20_000
+_SECONDS_BETWEEN_COUNTS = 0.25
 
 
 class _RemoteChannel:
@@ -82,7 +87,11 @@ class Host:
         self._accepted: dict[int, int] = {}
         self._cuts: dict[int, dict[int, int]] = {}
         self.devices: dict[int, Device] = {}
+        self._counters_due = 0.0 if setup.standing else math.inf
+        self._rank: int | None = None
         self._add(setup.devices)
+        self._imports = contextlib.ExitStack()
+        self._imports.enter_context(beside(setup.job.file))
 
     def _add(self, plans: list[Plan]) -> None:
         for plan in plans:
@@ -116,11 +125,19 @@ class Host:
 
     def log(self, device: str, level: str, event: str, **fields: object) -> None:
         self._log.write(level, event, device, self.queue.now, fields)
-        if self._log_room and level == "info":
+        if level == "info":
+            self._keep(device, event, fields)
+
+    def printed(self, line: str) -> None:
+        self._keep(f"rank {self._rank}", "printed", {"text": line})
+
+    def _keep(self, device: str, event: str, fields: dict[str, object]) -> None:
+        if self._log_room:
             self._log_room -= 1
             self._logs.append((self.queue.now, device, event, fields))
 
     def running(self, rank: int | None) -> None:
+        self._rank = rank
         self._running(rank)
 
     def accept(self, arrivals: list[Arrival]) -> None:
@@ -165,6 +182,7 @@ class Host:
         for device in self.devices.values():
             if isinstance(device, XpuDevice):
                 device.stop()
+        self._imports.close()
         return summaries
 
     def _remove(self, numbers: list[int]) -> Summaries:
@@ -192,4 +210,10 @@ class Host:
         news = self._reports, self.activity.take(), self._logs, self._cuts
         self._reports, self._logs, self._cuts = [], [], {}
         sent = {worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()}
-        return Status(self.queue.next_due, self.queue.has_work, sent, *news)
+        return Status(self.queue.next_due, self.queue.has_work, sent, *news, self._counters_if_due())
+
+    def _counters_if_due(self) -> Counters | None:
+        if monotonic() < self._counters_due:
+            return None
+        self._counters_due = monotonic() + _SECONDS_BETWEEN_COUNTS
+        return total(device.counters for device in self.devices.values())

@@ -7,7 +7,6 @@ in lines of JSON on a socket pair, whose closing is the signal to end, however t
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import io
@@ -19,15 +18,18 @@ import socket
 import sys
 import traceback
 from collections import deque
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy.random  # noqa: F401  Loaded lazily otherwise, by each worker for itself.
+import zmq
 from setproctitle import setproctitle
 
-from fabriclab.runtime import worker
-from fabriclab.runtime.folder import Board, RunFolder
+from fabriclab.runtime.courier import Courier
+from fabriclab.runtime.folder import LOCAL_ORCHESTRATOR, Board, RunFolder
+from fabriclab.runtime.lifetime import end_with_parent
+from fabriclab.runtime.worker import Worker
 
-_PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -40,7 +42,6 @@ class _Launcher:
         self._lifeline, self._lifeline_held = os.pipe()
         self._signals, self._signals_in = os.pipe()
         self._pid = os.getpid()
-        self._libc = ctypes.CDLL(None)
 
     def run(self) -> None:
         os.set_blocking(self._signals_in, False)
@@ -76,16 +77,14 @@ class _Launcher:
         for pid, number in self._workers.items():
             if number in order.get("kill", ()):
                 os.kill(pid, signal.SIGKILL)
-        for number, incarnation, title in order.get("start", ()):
+        for number, life, title in order.get("start", ()):
             pid = os.fork()
             if not pid:
-                self._become_worker(number, incarnation, title, folder, board)
+                self._become_worker(number, life, title, folder, board)
             self._workers[pid] = number
             self._tell(started=number, pid=pid)
 
-    def _become_worker(
-        self, number: int, incarnation: int, title: str, folder: RunFolder, board: Board
-    ) -> NoReturn:
+    def _become_worker(self, number: int, life: int, title: str, folder: RunFolder, board: Board) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
             for signal_number in (signal.SIGCHLD, *_STOP_SIGNALS):
@@ -93,12 +92,12 @@ class _Launcher:
             self._channel.close()
             for descriptor in (self._lifeline_held, self._signals, self._signals_in):
                 os.close(descriptor)
-            # The lifeline works everywhere, but a worker that spins in a program never looks at it.
-            if sys.platform == "linux":
-                self._libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            end_with_parent()
             if os.getppid() == self._pid:
                 setproctitle(title)
-                worker.serve(number, incarnation, folder, board, self._lifeline)
+                worker = Worker(LOCAL_ORCHESTRATOR, partial(board.show, number))
+                courier = Courier.local(zmq.Context(), life, folder.worker_address(life), worker.complain)
+                worker.serve(courier, folder.control_address, self._lifeline)
         except Exception:
             traceback.print_exc()
         finally:

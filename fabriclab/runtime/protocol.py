@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.core.counters import Activity
+from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.frames import Frame
 from fabriclab.core.management import Command, DeviceSummary, RankState, Report
 from fabriclab.core.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
@@ -14,6 +14,14 @@ from fabriclab.nodes.hostlink import ToNic, ToXpu
 from fabriclab.nodes.jobs.spec import Job
 
 Plan = XpuPlan | NicPlan | SwitchPlan
+
+
+class Neighbour(msgspec.Struct, tag=9, array_like=True):
+    """The process that a worker is now. As a message of its own, it gets no answer."""
+
+    worker: int
+    life: int
+    address: str
 
 
 class Setup(msgspec.Struct, tag=0, array_like=True):
@@ -25,8 +33,9 @@ class Setup(msgspec.Struct, tag=0, array_like=True):
     verbosity: int
     # Whether log lines go to the orchestrator too.
     keep_logs: bool
-    # Of the workers that have been restarted.
-    incarnations: dict[int, int] = {}
+    # On a standing cluster, so do counters, and what programs print.
+    standing: bool = False
+    neighbours: list[Neighbour] = []
 
 
 class Order(msgspec.Struct, array_like=True):
@@ -80,13 +89,6 @@ class Forsake(msgspec.Struct, tag=8, array_like=True):
     worker: int
 
 
-class Reconnect(msgspec.Struct, tag=9, array_like=True):
-    """This worker is a new process. It gets no answer."""
-
-    worker: int
-    incarnation: int
-
-
 # Time, device, event and fields.
 LogLine = tuple[int, str, str, dict[str, Any]]
 
@@ -103,6 +105,8 @@ class Status(msgspec.Struct, tag=0, array_like=True):
     logs: list[LogLine]
     # For each worker that was forsaken since the last answer, as in `Silence`.
     cuts: dict[int, dict[int, int]]
+    # The sum over its devices, now and then.
+    counters: Counters | None
 
 
 class RankStates(msgspec.Struct, tag=1, array_like=True):
@@ -114,7 +118,14 @@ class Summaries(msgspec.Struct, tag=2, array_like=True):
 
 
 class Listening(msgspec.Struct, tag=3, array_like=True):
-    pass
+    address: str
+    pid: int
+
+
+class Complaint(msgspec.Struct, tag=5, array_like=True):
+    """For the cluster's log. It is no answer to anything."""
+
+    text: str
 
 
 class Crashed(msgspec.Struct, tag=4, array_like=True):
@@ -124,12 +135,6 @@ class Crashed(msgspec.Struct, tag=4, array_like=True):
 Answer = Status | RankStates | Summaries | Listening | Crashed
 
 
-class Signed(msgspec.Struct, array_like=True):
-    worker: int
-    incarnation: int
-    answer: Answer
-
-
 # Time, order, and what arrives.
 Arrival = tuple[int, int, Frame | ToNic | ToXpu]
 
@@ -137,11 +142,9 @@ Arrival = tuple[int, int, Frame | ToNic | ToXpu]
 class Batch(msgspec.Struct, tag=4, array_like=True):
     """Everything that one worker sent another in one window."""
 
-    worker: int
-    incarnation: int
     arrivals: list[Arrival]
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_for_worker = msgspec.msgpack.Decoder(Request | Batch | Forsake | Reconnect).decode
-decode_answer = msgspec.msgpack.Decoder(Signed).decode
+decode_for_worker = msgspec.msgpack.Decoder(Request | Batch | Forsake | Neighbour).decode
+decode_answer = msgspec.msgpack.Decoder(Answer | Complaint).decode

@@ -1,123 +1,170 @@
-"""A worker process: a host, with ZeroMQ sockets around it and uvloop to drive them."""
+"""A worker process: a host for one job after another, with ZeroMQ around it and uvloop to drive that."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import gc
+import os
 import traceback
 from collections import deque
-from functools import partial
+from collections.abc import Callable
 
+import msgspec
 import uvloop
-import zmq
 
-from fabriclab.runtime.folder import Board, RunFolder
+from fabriclab.runtime.courier import Courier
 from fabriclab.runtime.host import Host
+from fabriclab.runtime.logs import PrintedLines
 from fabriclab.runtime.protocol import (
     Answer,
     Batch,
+    Complaint,
     Crashed,
+    Finish,
     Forsake,
     Grant,
     Listening,
-    Reconnect,
+    Neighbour,
     Request,
     Setup,
-    Signed,
     decode_for_worker,
     encode,
 )
-from fabriclab.runtime.sockets import Inbox, Outbox
 
-_ORCHESTRATOR = -1
-
-
-def serve(number: int, incarnation: int, folder: RunFolder, board: Board, lifeline: int) -> None:
-    """Runs until killed, or until `lifeline`, a pipe from the launcher, closes."""
-
-    async def until_orphaned() -> None:
-        loop = asyncio.get_running_loop()
-        work = loop.create_task(_Worker(number, incarnation, folder, board).run())
-        loop.add_reader(lifeline, work.cancel)
-        await work
-
-    # Not `uvloop.run`, which would take over SIGINT.
-    uvloop.new_event_loop().run_until_complete(until_orphaned())
+_POLL_SECONDS = 0.25
 
 
-class _Worker:
-    def __init__(self, number: int, incarnation: int, folder: RunFolder, board: Board) -> None:
-        self._number = number
-        self._incarnation = incarnation
-        self._folder = folder
-        self._board = board
-        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._inbox = Inbox(context, folder.worker_address(number, incarnation))
-        self._outbox = Outbox(context)
-        self._outbox.connect(_ORCHESTRATOR, folder.control_address)
+class Worker:
+    _courier: Courier
+
+    def __init__(self, orchestrator: int, running: Callable[[int | None], None] = lambda _: None) -> None:
+        """`orchestrator` is its life, and `running` hears whose program has the processor."""
+        self._orchestrator = orchestrator
+        self._running = running
+        self._loop = uvloop.new_event_loop()
+        self._changed = asyncio.Event()
+        self._will_poll = False
+        self._host: Host | None = None
         self._wired: set[int] = set()
         self._requests: deque[Request] = deque()
-        # By live neighbour: its incarnation, and the batches that have come but that no grant has named yet.
-        self._neighbours: dict[int, tuple[int, deque[Batch]]] = {}
+        # The life of each neighbour, and by life the batches that have come but that no grant has named yet.
+        self._lives: dict[int, int] = {}
+        self._batches: dict[int, deque[Batch]] = {}
 
-    async def run(self) -> None:
-        self._inbox.attach_to_running_loop()
-        self._answer(Listening())
+    def complain(self, text: str) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(self._tell, Complaint(text))
+
+    def serve(self, courier: Courier, orchestrator_address: str, lifeline: int) -> None:
+        """Runs until killed, or until the pipe `lifeline` closes."""
+        self._courier = courier
+        courier.connect(self._orchestrator, orchestrator_address, "orchestrator")
+        self._tell(Listening(courier.address, os.getpid()))
+        # Not `uvloop.run`, which would take over SIGINT.
+        work = self._loop.create_task(self._work())
+        self._loop.add_reader(lifeline, work.cancel)
+        self._loop.add_reader(courier.descriptor, self._changed.set)
+        self._loop.run_until_complete(work)
+
+    async def _work(self) -> None:
         try:
-            await self._serve()
+            while True:
+                await self._do_job()
+                # A job's tensors hang in cycles. Not at once, since a worker of one job is about to end.
+                self._loop.call_later(_POLL_SECONDS, self._collect)
         except asyncio.CancelledError:
             raise
         except BaseException:
-            self._answer(Crashed(traceback.format_exc()))
+            self._tell(Crashed(traceback.format_exc()))
             # Exiting could lose that message.
             await asyncio.Event().wait()
 
-    async def _serve(self) -> None:
-        setup = decode_for_worker(await self._inbox.receive())
-        assert isinstance(setup, Setup)
-        self._wired = set(setup.remote.values())
-        for worker in sorted(self._wired):
-            self._connect(worker, setup.incarnations.get(worker, 0))
-        host = Host(setup, partial(self._board.show, self._number))
-        self._answer(host.answer(setup))
-        while True:
-            while not self._requests:
-                await self._receive(host)
-            request = self._requests.popleft()
-            if isinstance(request, Grant):
-                for worker, count in request.batches.items():
-                    await self._take_batches(host, worker, count)
-            answer = host.answer(request)
-            for worker, arrivals in host.outboxes.items():
-                self._outbox.send(worker, encode(Batch(self._number, self._incarnation, arrivals)))
-            host.outboxes.clear()
-            self._answer(answer)
+    async def _do_job(self) -> None:
+        while not isinstance(request := await self._next_request(), Setup):
+            self.complain(f"dropped a {type(request).__name__} that came between jobs")
+        self._wired = set(request.remote.values())
+        for neighbour in request.neighbours:
+            self._meet(neighbour)
+        self._host = host = Host(request, self._running)
+        with (
+            contextlib.redirect_stdout(PrintedLines(host.printed))
+            if request.standing
+            else contextlib.nullcontext()
+        ):
+            await self._obey(host, request)
+            while not isinstance(request, Finish):
+                await self._obey(host, request := await self._next_request())
+        self._host = None
+
+    async def _obey(self, host: Host, request: Request) -> None:
+        if isinstance(request, Grant):
+            for worker, count in request.batches.items():
+                await self._take_batches(host, worker, count)
+        answer = host.answer(request)
+        for worker, arrivals in host.outboxes.items():
+            if worker in self._lives:
+                self._courier.send(self._lives[worker], encode(Batch(arrivals)))
+        host.outboxes.clear()
+        self._tell(answer)
+
+    async def _next_request(self) -> Request:
+        while not self._requests:
+            await self._receive()
+        return self._requests.popleft()
 
     async def _take_batches(self, host: Host, worker: int, count: int) -> None:
-        while count and worker in self._neighbours:
-            if waiting := self._neighbours[worker][1]:
+        while count and worker in self._lives:
+            if waiting := self._batches.get(self._lives[worker]):
                 host.accept(waiting.popleft().arrivals)
                 count -= 1
             else:
-                await self._receive(host)
+                await self._receive()
 
-    async def _receive(self, host: Host) -> None:
-        message = decode_for_worker(await self._inbox.receive())
+    async def _receive(self) -> None:
+        while (letter := self._courier.take()) is None:
+            await self._changed.wait()
+            self._changed.clear()
+        try:
+            message = decode_for_worker(letter[1])
+        except msgspec.DecodeError as error:
+            self.complain(f"dropped a malformed message: {error}")
+            return
         if isinstance(message, Batch):
-            incarnation, waiting = self._neighbours.get(message.worker, (-1, deque()))
-            if message.incarnation == incarnation:
-                waiting.append(message)
+            self._batches.setdefault(letter[0], deque()).append(message)
         elif isinstance(message, Forsake):
-            if self._neighbours.pop(message.worker, None):
-                host.forsake(message.worker)
-        elif isinstance(message, Reconnect):
-            self._connect(message.worker, message.incarnation)
+            self._forsake(message.worker)
+        elif isinstance(message, Neighbour):
+            self._meet(message)
         else:
             self._requests.append(message)
 
-    def _connect(self, worker: int, incarnation: int) -> None:
-        if worker in self._wired:
-            self._outbox.connect(worker, self._folder.worker_address(worker, incarnation))
-            self._neighbours[worker] = (incarnation, deque())
+    def _meet(self, neighbour: Neighbour) -> None:
+        if neighbour.worker in self._wired:
+            self._lives[neighbour.worker] = neighbour.life
+            self._courier.connect(neighbour.life, neighbour.address, "worker")
 
-    def _answer(self, answer: Answer) -> None:
-        self._outbox.send(_ORCHESTRATOR, encode(Signed(self._number, self._incarnation, answer)))
+    def _forsake(self, worker: int) -> None:
+        if (life := self._lives.pop(worker, None)) is not None:
+            self._courier.forget(life)
+            self._batches.pop(life, None)
+            if self._host:
+                self._host.forsake(worker)
+
+    def _tell(self, news: Answer | Complaint) -> None:
+        self._courier.send(self._orchestrator, encode(news))
+        self._plan_poll()
+
+    def _plan_poll(self) -> None:
+        if not self._will_poll and self._courier.needs_polling:
+            self._will_poll = True
+            self._loop.call_later(_POLL_SECONDS, self._poll)
+
+    def _poll(self) -> None:
+        self._will_poll = False
+        self._courier.poll()
+        self._plan_poll()
+
+    def _collect(self) -> None:
+        if self._host is None:
+            gc.collect()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 
 from fabriclab.core.errors import WrongResult
 from fabriclab.core.units import SECOND, format_time
@@ -22,14 +23,15 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
         algorithm = xpu._files[job.file.path] = UserFile(xpu, job.file)
         await algorithm.prepare(xpu, job.max_bytes)
         await _line_up(xpu)
-    for step in range(job.iters):
+    for step in range(job.iters) if job.iters else itertools.count():
         case = await case_for(job, xpu, step)
         if job.collective == "combine" or (0 < step == job.warmup and job.collective in ROOTED):
             await _line_up(xpu)
         services.steps.start()
-        measured.starts.append(clock.now)
-        got = await case.call()
-        measured.ends.append(clock.now)
+        start, got = clock.now, await case.call()
+        if job.measured:
+            measured.starts.append(start)
+            measured.ends.append(clock.now)
         wrong, problem = _judge(case, got) if job.checked else (0, "")
         if wrong and not job.measured:
             raise WrongResult(f"rank {xpu.rank}'s result in step {step} {problem}")

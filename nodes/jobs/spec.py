@@ -12,6 +12,8 @@ class FileProgram(msgspec.Struct, frozen=True, tag=True):
 
     path: str
     source: str
+    # For workers that cannot see its folder: the files beside it that it imports.
+    helpers: dict[str, bytes] | None = None
 
 
 class CollectiveProgram(msgspec.Struct, frozen=True, tag=True):
@@ -21,6 +23,7 @@ class CollectiveProgram(msgspec.Struct, frozen=True, tag=True):
     op: str
     # A built-in algorithm's name, or the path of `file`.
     algo: str
+    # 0 for as many as fit before it is cancelled.
     iters: int
     root: int
     file: FileProgram | None
@@ -88,6 +91,10 @@ class Job(msgspec.Struct, frozen=True):
         if isinstance(self.program, CollectiveProgram):
             return self.program.file
         return self.program if isinstance(self.program, FileProgram) else None
+
+    @property
+    def is_endless(self) -> bool:
+        return isinstance(self.program, CollectiveProgram) and not self.program.iters
 
     @property
     def runs_user_code(self) -> bool:

@@ -32,6 +32,7 @@ from fabriclab.transport.lane import Lane
 class Nic:
     def __init__(self, runtime: Runtime, plan: NicPlan, fabric: FabricPlan) -> None:
         self._context = context = Context(runtime, plan, fabric)
+        self.counters = context.counters
         self._host = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
         lanes: list[Lane] = []
         self._lanes = lanes

@@ -182,9 +182,7 @@ class Group(Messaging):
         is_new = not self._calls and regrouping.is_latest(self._lineage, self._members)
         if is_new and services.waits.blames.union(services.waits.dead).isdisjoint(self._members):
             return self
-        answer = await regrouping.shrink(
-            self._lineage, self._members, bool(replace), len(services.steps.spans)
-        )
+        answer = await regrouping.shrink(self._lineage, self._members, bool(replace), services.steps.count)
         if len(answer.members) != self.size:
             return Group(services, self._modules, key_after(answer), answer.members, self._lineage)
         self._become(key_after(answer), answer.members)

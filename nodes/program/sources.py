@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import sys
 import types
 
@@ -23,9 +24,12 @@ class Modules:
         module.__file__ = file.path
         # dataclasses and pickle look a class's module up by name.
         sys.modules[module.__name__] = module
+        # For tracebacks, on a worker that cannot see the file.
+        linecache.cache[file.path] = (len(file.source), None, file.source.splitlines(True), file.path)
         exec(compile(file.source, file.path, "exec", dont_inherit=True), module.__dict__)
         return module
 
     def forget(self) -> None:
-        for module in self._loaded.values():
+        for path, module in self._loaded.items():
+            linecache.cache.pop(path, None)
             sys.modules.pop(module.__name__, None)

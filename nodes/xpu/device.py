@@ -24,6 +24,7 @@ from fabriclab.nodes.xpu.services import Services
 class XpuDevice:
     def __init__(self, runtime: Runtime, plan: XpuPlan, fabric: FabricPlan, job: Job) -> None:
         self._context = context = Context(runtime, plan, fabric)
+        self.counters = context.counters
         link = LinkToNic(context, plan.host, runtime.connect(plan.host_channel, self._from_nic))
         self._loop = VirtualLoop(context.queue, context.timer(self._step))  # type: ignore[abstract]
         self._services = Services(context, link, self._loop)
@@ -31,7 +32,8 @@ class XpuDevice:
         self._rank: Rank | None = None
         # A restarted xPU comes up idle: its rank died with it.
         if plan.address < job.ranks and not context.incarnation:
-            context.queue.push(context.queue.now, first_order(MANAGEMENT, plan.number), self._start)
+            # After whatever the manager says at the start.
+            context.queue.push(context.queue.now, first_order(MANAGEMENT, plan.number + 1) - 1, self._start)
 
     def _start(self, joining: Regrouped | None) -> None:
         self._rank = Rank(self._services, self._loop, self._job)

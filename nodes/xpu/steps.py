@@ -5,10 +5,14 @@ from __future__ import annotations
 from fabriclab.core.device import Context
 from fabriclab.core.management import Stepped
 
+# So that an endless job does not fill the memory.
+_MAX_TIMED = 100_000
+
 
 class Steps:
     def __init__(self, context: Context) -> None:
         self.spans: list[tuple[int, int] | None] = []
+        self.count = 0
         self._context = context
         self._start = 0
         self._watched: set[int] = set()
@@ -18,20 +22,22 @@ class Steps:
 
     def end(self) -> None:
         context = self._context
-        self.spans.append((self._start, context.queue.now))
+        self.count += 1
+        if self.count <= _MAX_TIMED:
+            self.spans.append((self._start, context.queue.now))
         self.start()
         context.runtime.activity.steps += 1
         context.runtime.activity.news += 1
-        if len(self.spans) in self._watched:
-            self._report(len(self.spans))
+        if self.count in self._watched:
+            self._report(self.count)
 
     def join_at(self, steps: int) -> None:
-        self.spans = [None] * steps
+        self.count, self.spans = steps, [None] * min(steps, _MAX_TIMED)
         self.start()
 
     def watch(self, steps: int) -> None:
         self._watched.add(steps)
-        if len(self.spans) >= steps:
+        if self.count >= steps:
             self._report(steps)
 
     def _report(self, steps: int) -> None:

@@ -91,21 +91,22 @@ class Campaign:
         }
         trial = try_out(scenario, self.options)
         if trial.outcome and not trial.broken:
+            end = round(trial.outcome.result.time_us * US)
             scenario = self._with_faults(
-                scenario, dice, trial.drill.run, round(trial.outcome.result.time_us * US)
+                scenario, dice, trial.drill.run, sorted({min(tick, end) for tick in trial.ticks})
             )
             trial = try_out(scenario, self.options)
         result = trial.outcome and trial.outcome.result
         paths = [name for name, taken in RECOVERY_PATHS.items() if result and taken(result)]
         return RunReport(number, scenario, trial.broken, bool(result and result.ok), paths)
 
-    def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, busy: int) -> Scenario:
+    def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
         give_up = Blueprint(run.topology, 0).fabric.transport.give_up
-        draws = FaultDraws(dice, run.topology, run.job.ranks, busy, give_up)
+        draws = FaultDraws(dice, run.topology, run.job.ranks, ticks, give_up)
         loses_ranks = run.job.file is not None and "shrink(" in run.job.file.source
         faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
         # Each fault can cost an outage of three give_ups, and a slow link forty times the job's time.
-        limit = 8 * give_up * (len(faults) + 1) + 500 * busy
+        limit = 8 * give_up * (len(faults) + 1) + 500 * ticks[-1]
         return {**scenario, "faults": faults, "time_limit": f"{min(limit, MAX_TIME) // NS}ns"}
 
     def shrunk(self, report: RunReport) -> RunReport:

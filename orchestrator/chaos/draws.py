@@ -93,13 +93,13 @@ def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
 
 
 class FaultDraws:
-    """Faults on the parts that a job uses, in the time for which it runs without them."""
+    """Faults on the parts that a job uses, in the microseconds in which it is busy without them."""
 
-    def __init__(self, dice: Dice, topology: Topology, ranks: int, busy: int, give_up: int) -> None:
+    def __init__(self, dice: Dice, topology: Topology, ranks: int, ticks: list[int], give_up: int) -> None:
         self._dice = dice
         self._wiring = wiring = topology.wiring
         self._ranks = ranks
-        self._busy = busy
+        self._ticks = [tick for tick in ticks if tick] or ticks
         self._give_up = give_up
         idle = range(ranks, wiring.xpus)
         self._cables = [
@@ -112,7 +112,9 @@ class FaultDraws:
             loses_ranks * dice.below(3)
         )
         faults = [self._fault(kind) for kind in kinds if self._cables or kind in ("node", "pause")]
-        return [{**fault, "at": _time(dice.below(self._busy))} for fault in faults]
+        return [
+            {**fault, "at": _time(max(0, dice.pick(self._ticks) - 1 - dice.below(US)))} for fault in faults
+        ]
 
     def _fault(self, kind: str) -> dict[str, Any]:
         dice = self._dice

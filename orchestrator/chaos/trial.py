@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import signal
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from fabriclab.core.errors import TimeLimit
 from fabriclab.orchestrator.drill.invariants import Broken, broken_invariant, changed_results
 from fabriclab.orchestrator.drill.load import Amendments, Drill, load_drill
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
+from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 
 Scenario = dict[str, Any]
@@ -26,6 +26,8 @@ class Trial:
     # None if a device crashed.
     outcome: Outcome | None
     broken: Broken | None
+    # The ends of the ticks in which anything happened.
+    ticks: list[int] = field(default_factory=list)
 
 
 def load(scenario: Scenario, options: RunOptions) -> Drill:
@@ -33,45 +35,40 @@ def load(scenario: Scenario, options: RunOptions) -> Drill:
 
 
 def try_out(scenario: Scenario, options: RunOptions) -> Trial:
-    drill = load(scenario, options)
+    drill, ticks = load(scenario, options), list[int]()
     try:
-        outcome = _execute(drill.run)
+        outcome = _execute(drill.run, ticks)
         broken = broken_invariant(drill.run, outcome)
         if not broken and drill.expect.same_results and drill.run.topology.faults:
-            broken = changed_results(outcome, _execute(drill.without_faults()))
+            broken = changed_results(outcome, _execute(drill.without_faults(), []))
     except Exception as error:
         return Trial(drill, None, Broken(f"Crash ({type(error).__name__})", traceback.format_exc(-2).strip()))
-    return Trial(drill, outcome, broken)
+    return Trial(drill, outcome, broken, ticks)
 
 
-def _execute(run: Run) -> Outcome:
-    if run.processes or not run.job.runs_user_code:
-        return run.execute()
-    with _stall_alarm(run.stall_seconds) as observe:
-        return run.execute(observe)
+def _execute(run: Run, ticks: list[int]) -> Outcome:
+    is_unguarded = run.job.runs_user_code and not run.processes
+    with _stall_alarm(run.stall_seconds, ticks.__len__) if is_unguarded else contextlib.nullcontext():
+        return run.execute(lambda now, _: ticks.append(now))
 
 
 @contextlib.contextmanager
-def _stall_alarm(seconds: float) -> Iterator[Observer]:
+def _stall_alarm(seconds: float, progress: Callable[[], int]) -> Iterator[None]:
     """In this process, only a signal can stop a program that never awaits. It counts processor time."""
-    moved = True
-
-    def observe(*_: int) -> None:
-        nonlocal moved
-        moved = True
+    seen = -1
 
     def check(*_: object) -> None:
-        nonlocal moved
-        if not moved:
+        nonlocal seen
+        if progress() == seen:
             raise TimeLimit(
                 f"it ran for {seconds:g} s without awaiting; if it is only slow, raise --stall-limit"
             )
-        moved = False
+        seen = progress()
 
     before = signal.signal(signal.SIGPROF, check)
     signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
     try:
-        yield observe
+        yield
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, before)

@@ -9,7 +9,7 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.settings import SwitchSettings
-from fabriclab.core.units import NEVER, NS
+from fabriclab.core.units import NEVER, US
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.topology.patterns import match_channels, match_devices
@@ -31,6 +31,8 @@ _KINDS = {
     "miscompute": ((), ()),
     "fail": (("mtbf",), ("mttr", "duration")),
 }
+# Those that hold until something ends them.
+LASTING = ("down", "flap", "degrade", "blackhole", "partition", "kill", "fail")
 _FOR_DEVICES = ("partition", "kill", "restart", "pause", "miscompute")
 _EXAMPLE = "flap=nic3-sw0,at=2us,duration=5us"
 
@@ -87,12 +89,14 @@ def resolve_fault(
     kind = kinds[0]
     required, optional = _KINDS[kind]
     for key in given:
-        if key not in (kind, "at", "step", "after", *required, *optional):
+        if key not in (kind, "at", "step", "after", "standing", "until", *required, *optional):
             owners = ", ".join(other for other, keys in _KINDS.items() if key in keys[0] + keys[1])
             raise document.error((*path, key), f"does not go with {kind}; it is for {owners}")
     for key in required:
         if key not in given:
             raise document.error((*path, key), f"is missing; {kind} needs it")
+    if "until" in given and kind not in LASTING:
+        raise document.error((*path, "until"), f"does not go with {kind}; it is for {', '.join(LASTING)}")
     _check_figures(entry, document, path)
     patterns = given[kind]
     with document.at(*path, kind):
@@ -132,13 +136,17 @@ def _check_figures(entry: FaultEntry, document: Document, path: KeyPath) -> None
     given = entry.given()
     if "step" in given and "at" in given:
         raise document.error((*path, "at"), "does not go with step; use 'after' for a time from the step")
+    if entry.standing and ("at" in given or "step" in given):
+        raise document.error((*path, "standing"), "does not go with at or step; keep one")
+    if entry.until is not None and entry.until <= entry.at:
+        raise document.error((*path, "until"), "must be later than 'at'")
     if "after" in given and "step" not in given:
         raise document.error((*path, "after"), "needs 'step'; use 'at' for a time from the job's start")
     if entry.duration == 0:
         raise document.error((*path, "duration"), "must be longer than 0; try 5us")
     for key in ("mtbf", "mttr"):
-        if given.get(key, NEVER) < 100 * NS:
-            raise document.error((*path, key), "must be 100ns or more; try 50us")
+        if given.get(key, NEVER) < US:
+            raise document.error((*path, key), "must be 1us or more; try 50us")
     if entry.every is not None and entry.every <= entry.duration:
         raise document.error((*path, "every"), "must be longer than duration, or the link never comes up")
     if entry.every is None and (entry.times or 1) > 1:

@@ -30,11 +30,16 @@ class Links:
         self._dead: set[int] = set()
         self._dark: set[int] = set()
         self._trained_at: dict[int, int] = {}
+        self._died_at: dict[int, int] = {}
         self._hopeless = {channel for channel, link in enumerate(topology.links) if _is_hopeless(link)}
 
     def dead_channels(self) -> frozenset[int]:
         """Those that let nothing through just now."""
         return frozenset(self._dark | self._hopeless)
+
+    def dead_since(self, time: int) -> list[int]:
+        """Those that have let nothing through since then."""
+        return [channel for channel in self.dead_channels() if self._died_at.get(channel, 0) <= time]
 
     def is_dark(self, cable: int) -> bool:
         return 2 * cable in self._dark or 2 * cable + 1 in self._dark
@@ -63,6 +68,7 @@ class Links:
         link = self._settings(channel)
         self.order(self._wiring.sender(channel), SetLink(channel, link))
         if _is_hopeless(link) != (channel in self._hopeless):
+            self._note_change(channel)
             self._hopeless ^= {channel}
             self.on_change(channel >> 1, False)
 
@@ -103,9 +109,14 @@ class Links:
     def _set_dark(self, channel: int, dark: bool) -> None:
         if dark != (channel in self._dark):
             cable_goes_dark = not self.is_dark(channel >> 1)
+            self._note_change(channel)
             self._dark ^= {channel}
             self.order(self._wiring.receiver(channel), SetLinkUp(channel, not dark))
             self.on_change(channel >> 1, cable_goes_dark)
+
+    def _note_change(self, channel: int) -> None:
+        if channel not in self._dark and channel not in self._hopeless:
+            self._died_at[channel] = self._agenda.now
 
     def _settings(self, channel: int) -> LinkSettings:
         link = self._topology.links[channel]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 from fabriclab.core.management import MANAGEMENT_LATENCY, DropFrame, Miscompute, Pause, WatchStep
@@ -27,6 +28,7 @@ class FaultSchedule:
         agenda: Agenda,
         links: Links,
         devices: Devices,
+        knowing_already: Callable[[], AbstractContextManager[None]],
         quiet_until: Callable[[], int],
     ) -> None:
         """`quiet_until` gives a time, before which no fault can matter to any frame."""
@@ -41,18 +43,39 @@ class FaultSchedule:
         self._agenda = agenda
         self._links = links
         self._devices = devices
+        self._knowing_already = knowing_already
         self._quiet_until = quiet_until
+        self._stopped: set[int] = set()
+        # What was put off because nothing was due, each with the way to plan it again.
+        self._skips: dict[Callable[[], None], Callable[[], None]] = {}
         self._awaiting_step: dict[int, list[int]] = {}
 
     def start(self) -> None:
-        for number, fault in enumerate(self._faults):
-            if fault.entry.step:
-                self._awaiting_step.setdefault(fault.entry.step, []).append(number)
-            else:
-                self._plan(fault.entry.at + fault.entry.after, number, 0)
-        for steps in self._awaiting_step:
+        for number in range(len(self._faults)):
+            self.plan(number)
+
+    def plan(self, number: int) -> None:
+        """Also for a fault that is added to the topology while the job runs."""
+        entry = self._faults[number].entry
+        if entry.until is not None:
+            self.stop(number, entry.until)
+        if entry.standing:
+            with self._knowing_already():
+                self._begin(number, 0)
+        elif entry.step:
+            self._awaiting_step.setdefault(entry.step, []).append(number)
             for xpu in range(self._wiring.xpus):
-                self._devices.order(xpu, WatchStep(steps))
+                self._devices.order(xpu, WatchStep(entry.step))
+        else:
+            self._plan(entry.at + entry.after, number, 0)
+
+    def stop(self, number: int, time: int) -> None:
+        self._agenda.at(time, FAULT_ENDS, partial(self._stop, number))
+
+    def _stop(self, number: int) -> None:
+        self._stopped.add(number)
+        if number in self.fired:
+            self._end(number, self._faults[number])
 
     def on_step(self, steps: int, time: int) -> None:
         for number in self._awaiting_step.pop(steps, ()):
@@ -66,7 +89,7 @@ class FaultSchedule:
         self._agenda.at(time, FAULT_BEGINS, partial(self._begin, number, repeat))
 
     def _begin(self, number: int, repeat: int) -> None:
-        if self.is_over:
+        if self.is_over or number in self._stopped:
             return
         fault, now = self._faults[number], self._agenda.now
         self.armed.setdefault(number, now)
@@ -81,13 +104,36 @@ class FaultSchedule:
         if fault.entry.duration:
             self._agenda.at(now + fault.entry.duration, FAULT_ENDS, partial(self._end, number, fault))
 
+    def wake(self) -> None:
+        """A program has run, perhaps sooner than it seemed when repeats were skipped."""
+        skips, self._skips = self._skips, {}
+        for action, plan_again in skips.items():
+            self._agenda.cancel(action)
+            plan_again()
+
+    def _plan_repeat(
+        self, time: int, begin: Callable[[], None], plan_again: Callable[[], None] | None
+    ) -> None:
+        def action() -> None:
+            self._skips.pop(action, None)
+            begin()
+
+        self._agenda.at(time, FAULT_BEGINS, action)
+        if plan_again:
+            self._skips[action] = plan_again
+
     def _plan_next_flap(self, number: int, repeat: int) -> None:
-        entry, first = self._faults[number].entry, self.armed[number]
+        entry, first, last = (
+            self._faults[number].entry,
+            self.armed[number],
+            (self._faults[number].entry.times or NEVER) - 1,
+        )
+        soonest = max(repeat + 1, -((first - self._agenda.now) // entry.every))
         # Of the flaps that pass while nothing happens, only the last few can matter.
-        last_quiet = (self._quiet_until() - first) // entry.every - 1
-        repeat = max(repeat + 1, min(last_quiet, (entry.times or NEVER) - 1))
-        if repeat < (entry.times or NEVER):
-            self._plan(first + repeat * entry.every, number, repeat)
+        chosen = max(soonest, min((self._quiet_until() - first) // entry.every - 1, last))
+        if chosen <= last:
+            plan_again = partial(self._plan_next_flap, number, repeat) if chosen > soonest else None
+            self._plan_repeat(first + chosen * entry.every, partial(self._begin, number, chosen), plan_again)
 
     def _act(self, number: int, fault: Fault) -> None:
         links, devices = self._links, self._devices
@@ -103,7 +149,8 @@ class FaultSchedule:
         if fault.kind in ("kill", "restart"):
             self._kill(fault.devices)
         if fault.kind == "restart":
-            devices.restart(fault.devices)
+            # In a round of its own, so that a death which the kill brought to light is dealt with first.
+            self._agenda.at(self._agenda.now, FAULT_ENDS, partial(devices.restart, fault.devices))
         for device in fault.devices if fault.kind in ("pause", "miscompute") else ():
             devices.order(
                 device, Pause(fault.entry.duration) if fault.kind == "pause" else Miscompute(number)
@@ -125,7 +172,7 @@ class FaultSchedule:
                 self._links.change(channel, number, None)
             else:
                 self._links.release(channel, number)
-        if fault.kind == "kill" and not self.is_over:
+        if fault.kind in ("kill", "fail") and not self.is_over:
             self._devices.restart(fault.devices)
 
     def _start_failing(self, number: int, fault: Fault) -> None:
@@ -146,15 +193,21 @@ class FaultSchedule:
             )
 
     def _plan_failure(self, number: int, part: Fault, draw: Callable[[], float], sound_from: int) -> None:
-        entry = part.entry
+        entry, start = part.entry, max(sound_from, self._agenda.now)
+        end, skipped = self.armed[number] + (entry.duration or NEVER), start
         if entry.mttr and not part.devices:
-            sound_from = max(sound_from, self._quiet_until() - _CYCLES_TO_FORGET * (entry.mtbf + entry.mttr))
-        time = sound_from + _exponential(entry.mtbf, draw)
-        if time < self.armed[number] + (entry.duration or NEVER):
-            self._agenda.at(time, FAULT_BEGINS, partial(self._fail, number, part, draw))
+            skipped = max(
+                start, min(self._quiet_until(), end) - _CYCLES_TO_FORGET * (entry.mtbf + entry.mttr)
+            )
+        time = skipped + _exponential(entry.mtbf, draw)
+        if time < end:
+            plan_again = (
+                partial(self._plan_failure, number, part, draw, sound_from) if skipped > start else None
+            )
+            self._plan_repeat(time, partial(self._fail, number, part, draw), plan_again)
 
     def _fail(self, number: int, part: Fault, draw: Callable[[], float]) -> None:
-        if self.is_over:
+        if self.is_over or number in self._stopped:
             return
         now = self._agenda.now
         self.fired.setdefault(number, now)

@@ -28,6 +28,7 @@ class Beliefs:
         # By address. A node stays here once it has died, since its rank does not come back.
         self.dead: set[int] = set()
         self._wiring = wiring
+        self.detect = settings.detect
         self._settings = settings
         self._agenda = agenda
         self._links = links
@@ -44,10 +45,16 @@ class Beliefs:
             self._dark | self._silent | dead, _DOWN_COST
         )
 
+    def is_troubled(self, address: int) -> bool:
+        return any(
+            channel >> 1 in self._dark or channel >> 1 in self._silent
+            for channel in self._wiring.channels_from(address)
+        )
+
     def on_link_change(self, cable: int, went_dark: bool) -> None:
         self._changes[cable] += 1
         hear = partial(self._hear_of_link, cable, self._changes[cable], went_dark)
-        self._agenda.at(self._agenda.now + self._settings.detect, HEARING, hear)
+        self._agenda.at(self._agenda.now + self.detect, HEARING, hear)
 
     def _hear_of_link(self, cable: int, change: int, went_dark: bool) -> None:
         explained = not self.dead.isdisjoint(self._wiring.ends(cable))

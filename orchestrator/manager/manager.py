@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -36,7 +37,7 @@ class Manager:
         self._generation = 0
         self._dead_nodes: dict[int, str] = {}
         self._costs: dict[int, int] = {}
-        self._engines_lost_state = self._must_notify = self._will_plan = False
+        self._engines_lost_state = self._must_notify = self._will_plan = self._starts_informed = False
         # When the news that a rank may be waiting for has landed: of nodes, and of engines.
         self._nodes_told_at = self._engines_told_at = -1
 
@@ -46,6 +47,13 @@ class Manager:
         now = self._agenda.now
         return now <= self._nodes_told_at or (self.programs_ran and now <= self._engines_told_at)
 
+    @contextlib.contextmanager
+    def knowing_already(self) -> Iterator[None]:
+        """For faults from before the job: their news has landed by its start."""
+        self.beliefs.detect, self._starts_informed = 0, True
+        yield
+        self.beliefs.detect = self.settings.detect
+
     def on_silence(self, time: int) -> None:
         self._agenda.at(self._heard_at(time), HEARING, self.beliefs.test_cables)
 
@@ -54,7 +62,7 @@ class Manager:
         self._agenda.at(self._heard_at(time), HEARING, self._restart_engines)
 
     def on_life_change(self, address: int, cause_of_death: str | None) -> None:
-        heard = self._agenda.now + self.settings.detect
+        heard = self._agenda.now + self.beliefs.detect
         if address >= self._wiring.xpus:
             self._await_engine_news(heard)
         elif cause_of_death is None:
@@ -104,9 +112,8 @@ class Manager:
         if afresh or self._must_notify or costs != self._costs:
             self._generation += afresh
             notice = Notice(None, [], self._generation if afresh else None, engines, self._dead_nodes)
-            self._agenda.at(
-                self._agenda.now + self.settings.converge, PLANNING, partial(self._notify, notice, costs)
-            )
+            delay = 0 if self._starts_informed and not self._agenda.now else self.settings.converge
+            self._agenda.at(self._agenda.now + delay, PLANNING, partial(self._notify, notice, costs))
         self._costs, self._engines = costs, engines
         self._engines_lost_state = self._must_notify = self._will_plan = False
 

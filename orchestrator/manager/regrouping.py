@@ -100,8 +100,14 @@ class Regrouping:
             return {}
         if len(replacing) < len(asks):
             raise CollectiveMismatch(f"only {name_ranks(replacing)} called shrink with replace=True")
+        ended = [xpu for xpu in asks[0].members if xpu in self._roster.ended and xpu not in lost]
+        if lost and ended:
+            # The ranks after it would get other numbers, and a spare could not tell whose work to do.
+            problem = f"{name_ranks(self._roster.ranks(ended))} has ended, so the group cannot be made whole"
+            raise PeerUnreachable(f"{problem}; shrink without replace", self._roster.ranks(lost))
         reach = self._reach()
         spares = [xpu for xpu in self._roster.spares if reach.joins(xpu, asks[0].address)]
+        spares.sort(key=lambda xpu: self._manager.beliefs.is_troubled(xpu))
         if len(spares) < len(lost):
             ranks = self._roster.ranks(lost)
             problem = f"{name_ranks(ranks)} cannot be replaced, with {len(spares)} spares in reach"

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import contextlib
 import io
-import shutil
 import tokenize
 from pathlib import Path
 from typing import Any
 
 from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, FunctionProgram, Job
+from fabriclab.orchestrator.files.text import read_bytes
+from fabriclab.runtime.imports import write_helpers
 
 PICKLE = "program.pickle"
+_MAX_HELPER_BYTES = 16 * 2**20
 
 
 def save_job(job: Job, folder: Path) -> dict[str, Any]:
@@ -37,26 +39,30 @@ def save_job(job: Job, folder: Path) -> dict[str, Any]:
 
 def save_source(file: FileProgram, folder: Path) -> str:
     """The text that was run, and the files beside it that it imports."""
-    original, home = Path(file.path), folder / "code"
-    home.mkdir(exist_ok=True)
+    name, home = Path(file.path).name, folder / "code"
     encoding, _ = tokenize.detect_encoding(io.BytesIO(file.source.encode()).readline)
-    (home / original.name).write_bytes(file.source.encode(encoding))
-    pending = [home / original.name]
+    helpers = helpers_of(file) if file.helpers is None else file.helpers
+    write_helpers({**helpers, name: file.source.encode(encoding)}, home)
+    return f"{home.name}/{name}"
+
+
+def helpers_of(file: FileProgram) -> dict[str, bytes]:
+    folder, helpers = Path(file.path).parent, dict[str, bytes]()
+    pending: list[str | bytes] = [file.source]
     while pending:
         for name in _imports(pending.pop()):
-            module, package = original.with_name(f"{name}.py"), original.with_name(name)
-            for source in [module] if module.is_file() else sorted(package.glob("**/*.py")):
-                copy = home / source.relative_to(original.parent)
-                if not copy.exists():
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    pending.append(Path(shutil.copyfile(source, copy)))
-    return f"{home.name}/{original.name}"
+            module = folder / f"{name}.py"
+            for path in [module] if module.is_file() else sorted((folder / name).glob("**/*.py")):
+                if (relative := str(path.relative_to(folder))) not in helpers:
+                    helpers[relative] = read_bytes(path, _MAX_HELPER_BYTES)
+                    pending.append(helpers[relative])
+    return helpers
 
 
-def _imports(path: Path) -> list[str]:
+def _imports(source: str | bytes) -> list[str]:
     names = []
     with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(path.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

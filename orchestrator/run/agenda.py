@@ -37,6 +37,9 @@ class Agenda:
         assert time >= self.now, (time, self.now)
         heapq.heappush(self._items, (min(time, NEVER), phase, next(self._serials), action))
 
+    def cancel(self, action: Callable[[], None]) -> None:
+        self._items = sorted(item for item in self._items if item[3] is not action)
+
     def run_next(self) -> None:
         self.now, _, _, action = heapq.heappop(self._items)
         action()

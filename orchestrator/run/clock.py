@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from fabriclab.core.counters import Activity
+from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.management import Report
 from fabriclab.core.units import NEVER
 from fabriclab.orchestrator.run.placement import Layout
@@ -33,6 +33,8 @@ class Clock:
         self.lost: list[LostWorker] = []
         self.cuts: dict[int, dict[int, int]] = {}
         self.logs: list[LogLine] = []
+        # By worker, as it last said.
+        self.counters: dict[int, Counters] = {}
         self._pool = pool
         self._dead: set[int] = set()
         self._reached = [0] * len(layout.setups)
@@ -44,7 +46,10 @@ class Clock:
         self._orders: dict[int, list[Order]] = {}
 
     def start(self) -> None:
-        self._exchange(dict(enumerate(self._layout.setups)))
+        answers = self._exchange(dict(enumerate(self._layout.setups)))
+        # On a standing cluster, some may have been dead all along.
+        for worker in set(self._living()) - set(answers):
+            self._forget(worker)
 
     @property
     def next_due(self) -> int:
@@ -77,16 +82,16 @@ class Clock:
         self._exchange({worker: self._grant(worker, now) for worker in self._living()})
 
     def kill(self, worker: int) -> None:
-        if worker not in self._dead and self._pool.kill(worker):
+        if worker not in self._dead and self._pool.kill([worker]):
             self._forget(worker)
 
     def revive(self, worker: int) -> None:
-        """If it is dead, it comes back as a process with no devices."""
-        if worker in self._dead:
+        """If it is dead, it comes back as a process with no devices. Not while its death is still news."""
+        if worker in self._dead and all(worker != each.worker for each in self.lost):
             self._dead.remove(worker)
             self.cuts.pop(worker, None)
-            incarnations = self._pool.restart(worker)
-            self.tell(worker, replace(self._layout.setups[worker], devices=[], incarnations=incarnations))
+            self._pool.start([worker])
+            self.tell(worker, replace(self._layout.setups[worker], devices=[]))
 
     def advance_to(self, end: int) -> None:
         """Runs everything that is due before `end`."""
@@ -115,7 +120,7 @@ class Clock:
             self._forget(worker)
         for worker in answers:
             if isinstance(request := requests[worker], Grant):
-                self._reached[worker] = request.end
+                self._reached[worker] = max(self._reached[worker], request.end)
         self._absorb(answers)
         return answers
 
@@ -152,6 +157,8 @@ class Clock:
             self.reports += status.reports
             self.activity.add(status.activity)
             self.logs += status.logs
+            if status.counters:
+                self.counters[worker] = status.counters
             for dead, cuts in status.cuts.items():
                 self.cuts.setdefault(dead, {}).update(cuts)
         # Only now, since a receiver's own answer may not have counted a batch that was under way.

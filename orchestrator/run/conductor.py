@@ -53,6 +53,7 @@ class Conductor:
         self.summaries: list[DeviceSummary] | None = None
         # Whether the run went on until nothing was due.
         self.drained = False
+        self.cancelled = False
         self._clock, self._agenda, self._roster = fabric.clock, fabric.agenda, fabric.roster
         self._judge = Judge(fabric.wiring, fabric.roster, fabric.dead_switches)
         self._watchdog = Watchdog() if time_limit is None else None
@@ -65,7 +66,7 @@ class Conductor:
         deaths = self.fabric.deaths
         try:
             deaths.start()
-            self.fabric.faults.start()
+            deaths.round(self.fabric.faults.start)
             cause, buried = None, 0
             # A death gives the others something to do, even if it comes with the end.
             while cause is None or buried != len(deaths.log):
@@ -73,6 +74,8 @@ class Conductor:
                 cause = deaths.round(self._move_on)
                 on_tick()
             self._end_the_rest(cause, [] if self._roster.all_ended else deaths.round(self._states))
+            # Whatever is still on its way would otherwise turn up in a standing cluster's next job.
+            deaths.round(partial(self._clock.settle, 0))
             answers = deaths.round(partial(self._clock.ask_all, Finish(), Summaries))
             self.summaries = [device for answer in answers for device in answer.devices]
         except WorkerFailed as lost:
@@ -82,6 +85,8 @@ class Conductor:
         """One tick, or one item of the agenda. At the end, the error for any rank that is still running."""
         clock, agenda = self._clock, self._agenda
         self.fabric.faults.is_over = self._roster.all_ended
+        if self.cancelled:
+            return Aborted("the job was cancelled")
         self.drained = not self.fabric.has_work
         if self.drained:
             return None if self._deal_errors() else Deadlock("nothing is left that could end the wait")
@@ -98,7 +103,9 @@ class Conductor:
         self._hear_reports()
         lately = clock.activity.take()
         self.steps += lately.steps
-        self.fabric.manager.programs_ran |= lately.wakeups > 0
+        if lately.wakeups:
+            self.fabric.manager.programs_ran = True
+            self.fabric.faults.wake()
         if lately.calls:
             self._plan_audit()
         complaint = self._watchdog and self._watchdog.complaint(lately)
@@ -187,16 +194,20 @@ class Conductor:
         failed += [xpu for xpu, end in roster.ended.items() if end.failure and xpu not in roster.excused]
         for xpu in roster.running():
             state = running.get(xpu)
+            failure: Failure | None
             if state and state.unnoticed:
                 failure = state.unnoticed
             elif xpu in mismatched:
                 failure = next(iter(mismatched[xpu].values())).failure
             elif failed and (self._abort_at != NEVER or not roster.killed.issuperset(failed)):
                 failure = _stopped_by(roster.ranks(failed))
+            elif self.cancelled:
+                # That is how an endless job is meant to end.
+                failure = None if self.fabric.job.is_endless else Failure.of(cause)
             else:
                 doing = f": {describe_waits(state, roster, ended)}" if state else ""
                 failure = Failure.of(type(cause)(f"{cause}{doing}"))
-            roster.fail(xpu, self._agenda.now, failure)
+            roster.end(xpu, self._agenda.now, failure)
 
     def _lose_worker(self, lost: WorkerFailed) -> None:
         roster = self._roster
@@ -205,7 +216,7 @@ class Conductor:
                 self._hear_end(report)
         for xpu in roster.running() or roster.last_holders():
             is_cause = lost.rank in (None, roster.rank_of[xpu])
-            roster.fail(xpu, self._agenda.now, lost.failure if is_cause else _stopped_by([lost.rank or 0]))
+            roster.end(xpu, self._agenda.now, lost.failure if is_cause else _stopped_by([lost.rank or 0]))
 
 
 def _stopped_by(ranks: list[int]) -> Failure:

@@ -33,6 +33,7 @@ class Fabric:
         deaths: Iterable[Death],
     ) -> None:
         self.wiring = wiring = topology.wiring
+        self.job = job
         self.give_up = blueprint.fabric.transport.give_up
         # Each with how it died.
         self.dead_switches: dict[int, str] = {}
@@ -42,11 +43,15 @@ class Fabric:
         self.devices = devices = Devices(clock, layout, wiring, agenda)
         self.links = links = Links(topology, agenda, devices)
         self.manager = manager = Manager(topology, blueprint.manager, agenda, links, devices)
-        self.regrouping = Regrouping(
-            manager, roster, agenda, devices, lambda: Reach(wiring, links.dead_channels())
-        )
+        self.regrouping = Regrouping(manager, roster, agenda, devices, self._lasting_reach)
         self.faults = FaultSchedule(
-            topology, blueprint.fabric.seed, agenda, links, devices, self._quiet_until
+            topology,
+            blueprint.fabric.seed,
+            agenda,
+            links,
+            devices,
+            manager.knowing_already,
+            self._quiet_until,
         )
         self.deaths = Deaths(clock, devices, agenda, deaths)
         devices.on_death, devices.on_restart = self._on_death, self._on_restart
@@ -60,6 +65,10 @@ class Fabric:
     def has_work(self) -> bool:
         """Faults are no work, or an endless one would keep a stuck job going."""
         return self.clock.has_work or self.manager.has_work or self.regrouping.answers_due > 0
+
+    def _lasting_reach(self) -> Reach:
+        """An outage that the transport can still ride out is no reason to leave anyone out of a group."""
+        return Reach(self.wiring, self.links.dead_since(self.agenda.now - self.give_up // 2))
 
     def _quiet_until(self) -> int:
         due = self.clock.next_due

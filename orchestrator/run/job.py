@@ -69,7 +69,9 @@ def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -
         return topology.wiring.xpus if wanted is None else whole_number(wanted, 1, topology.wiring.xpus)
 
 
-def build_job(request: JobRequest, topology: Topology, spell: Spelling) -> Job:
+def build_job(
+    request: JobRequest, topology: Topology, spell: Spelling, *, may_be_endless: bool = False
+) -> Job:
     ranks = count_ranks(request.ranks, topology, spell)
     with option(spell("spares")):
         xpus = topology.wiring.xpus
@@ -91,6 +93,10 @@ def build_job(request: JobRequest, topology: Topology, spell: Spelling) -> Job:
         program = FlowsProgram(read_flows(Path(str(request.flows)), ranks))
     else:
         program = _collective(request, ranks, bool(trees_for(topology.engines, range(ranks))), spell)
+    if Job(program, ranks, b"").is_endless and not may_be_endless:
+        raise ConfigError(
+            f"{spell('iters')}: 0 runs until it is cancelled, so it is only for submit; use 1 or more"
+        )
     if request.params and not Job(program, ranks, b"").runs_user_code:
         raise ConfigError(f"{spell('params')} is only read by a program or an algorithm's file; leave it out")
     try:
@@ -114,7 +120,7 @@ def _collective(request: JobRequest, ranks: int, has_engine: bool, spell: Spelli
     with option(spell("op")):
         op = parse_op(given("op", "sum"))
     with option(spell("iters")):
-        iters = whole_number(given("iters", 1), 1, 10**9)
+        iters = whole_number(given("iters", 1), 0, 10**9)
     with option(spell("root")):
         root = whole_number(given("root", 0), 0, ranks - 1)
     file = None

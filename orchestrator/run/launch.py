@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
@@ -19,8 +19,8 @@ from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.job import Spelling, option
 from fabriclab.orchestrator.run.limits import require_room
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
-from fabriclab.orchestrator.run.placement import Layout, place
-from fabriclab.orchestrator.run.pool import InProcess, Pool
+from fabriclab.orchestrator.run.placement import Layout, place, worker_names
+from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
 
@@ -54,70 +54,77 @@ class Run:
             wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
             self.processes = min(wanted, devices)
         with option(spell("time_limit")):
-            self._time_limit = None if options.time_limit is None else _duration(options.time_limit)
+            self._time_limit = None if options.time_limit is None else positive_time(options.time_limit)
         with option(spell("stall_limit")):
             self.stall_seconds = (
-                _duration("30s" if options.stall_limit is None else options.stall_limit) / SECOND
+                positive_time("30s" if options.stall_limit is None else options.stall_limit) / SECOND
             )
         require_room(topology.wiring, self.job, self.processes, spell("workers"))
 
     def execute(
         self, observe: Observer = lambda *_: None, *, keep_logs: bool = False, deaths: Iterable[Death] = ()
     ) -> Outcome:
-        """`deaths` are those of an earlier run, to be replayed."""
-        started = time.perf_counter()
-        blueprint, groups = Blueprint(self.topology, self.seed), place(self.topology.wiring, self.processes)
-        layout = Layout(groups, blueprint, self.job, self._verbosity, keep_logs)
+        """Launches workers for this run alone. `deaths` are those of an earlier run, to be replayed."""
+        started, progress = time.perf_counter(), (0, 0)
 
-        def show_progress() -> None:
-            observe(conductor.fabric.agenda.now, conductor.steps)
+        def on_round(conductor: Conductor) -> None:
+            nonlocal progress
+            progress = conductor.fabric.agenda.now, conductor.steps
+            observe(*progress)
 
-        with _beside_program(self.job), contextlib.closing(self._pool(layout, show_progress)) as pool:
-            fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
-            conductor = Conductor(fabric, self._time_limit)
-            conductor.run(show_progress)
-        wall = time.perf_counter() - started
-        outcome = conclude(conductor, self.topology, self.job, self.seed, self.processes, wall)
+        try:
+            with self._pool(lambda: observe(*progress)) as pool:
+                outcome = self.conduct(pool, on_round, keep_logs=keep_logs, deaths=deaths)
+        except WorkerFailed as lost:
+            raise lost.failure.exception() from None
+        outcome.result["wall_s"] = round(time.perf_counter() - started, 3)
+        return outcome
+
+    def conduct(
+        self,
+        pool: Pool,
+        on_round: Callable[[Conductor], None],
+        *,
+        keep_logs: bool,
+        deaths: Iterable[Death],
+        standing: bool = False,
+    ) -> Outcome:
+        """On workers that are up. `on_round` is called whenever they all stand at the same time."""
+        started, blueprint = time.perf_counter(), Blueprint(self.topology, self.seed)
+        groups = place(self.topology.wiring, self.processes)
+        layout = Layout(groups, blueprint, self.job, self._verbosity, keep_logs, standing)
+        fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
+        conductor = Conductor(fabric, self._time_limit)
+        conductor.run(partial(on_round, conductor))
+        outcome = conclude(
+            conductor, self.topology, self.job, self.seed, self.processes, time.perf_counter() - started
+        )
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
         outcome.originals = {fabric.roster.rank_of[xpu]: error for xpu, error in raised.items()}
         return outcome
 
-    def _pool(self, layout: Layout, on_idle: Callable[[], None]) -> Pool:
+    @contextlib.contextmanager
+    def _pool(self, on_idle: Callable[[], None]) -> Iterator[Pool]:
         if not self.processes:
-            return InProcess()
+            with contextlib.closing(InProcess()) as in_process:
+                yield in_process
+            return
         # Imported here so that a run in one process never loads ZeroMQ.
-        from fabriclab.orchestrator.run.processes import WorkerProcesses
+        from fabriclab.orchestrator.workers.local import LocalWorkers, worth_preloading
+        from fabriclab.orchestrator.workers.processes import WorkerProcesses
 
-        return WorkerProcesses(layout.setups, self.stall_seconds, on_idle)
+        names = worker_names(self.topology.wiring, place(self.topology.wiring, self.processes))
+        complain = partial(print, "warning:", file=sys.stderr)
+        with contextlib.closing(LocalWorkers(names)) as workers:
+            workers.open(worth_preloading(self.job), complain)
+            pool = WorkerProcesses(workers, names, self.stall_seconds, complain)
+            pool.on_idle = on_idle
+            pool.start(range(len(names)))
+            yield pool
 
 
-def _duration(value: object) -> int:
+def positive_time(value: object) -> int:
     duration = parse_time(value)
     if not duration:
         raise ConfigError("must be longer than 0; leave it out for the default")
     return duration
-
-
-@contextlib.contextmanager
-def _beside_program(job: Job) -> Iterator[None]:
-    """Lets a program import the files next to it, as a script can."""
-    if job.file is None:
-        yield
-        return
-    folder, before = Path(job.file.path).parent, set(sys.modules)
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        # The next run may have other files of the same names, and a worker would start afresh too.
-        added = set(sys.modules) - before
-        for package in [name for name in added if "." not in name and _lives_in(folder, name)]:
-            for name in [name for name in added if name.partition(".")[0] == package]:
-                sys.modules.pop(name, None)
-
-
-def _lives_in(folder: Path, name: str) -> bool:
-    module = sys.modules.get(name)
-    places = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
-    return any(place and Path(place).parent == folder for place in places)

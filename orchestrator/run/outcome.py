@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from fabriclab.core import values
-from fabriclab.core.counters import Counters
+from fabriclab.core.counters import total
 from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary, RankEnded
@@ -177,8 +177,7 @@ def _algorithms(summaries: list[DeviceSummary]) -> dict[str, list[str]]:
 
 
 def _totals(summaries: list[DeviceSummary]) -> Counts:
-    columns = zip(*(msgspec.structs.astuple(summary.counters) for summary in summaries), strict=True)
-    return Counts(zip(Counters.__struct_fields__, map(sum, columns), strict=False))
+    return Counts(msgspec.structs.asdict(total(each.counters for each in summaries)) if summaries else {})
 
 
 def _digest(summaries: list[DeviceSummary], ends: list[RankEnded]) -> str:

@@ -21,11 +21,22 @@ def place(wiring: Wiring, workers: int) -> list[list[int]]:
     return [[device for unit in share for device in unit] for share in shares]
 
 
+def worker_names(wiring: Wiring, groups: list[list[int]]) -> list[str]:
+    names = [[wiring.device_name(device) for device in group] for group in groups]
+    return ["+".join(each) if len(each) <= 3 else f"{each[0]}..{each[-1]}" for each in names]
+
+
 class Layout:
     """A placement's consequences: what each worker is told, and how soon it can affect another."""
 
     def __init__(
-        self, groups: list[list[int]], blueprint: Blueprint, job: Job, verbosity: int, keep_logs: bool
+        self,
+        groups: list[list[int]],
+        blueprint: Blueprint,
+        job: Job,
+        verbosity: int,
+        keep_logs: bool,
+        standing: bool,
     ) -> None:
         self.plans = blueprint.devices
         self.worker_of = {device: worker for worker, group in enumerate(groups) for device in group}
@@ -37,6 +48,7 @@ class Layout:
                 {},
                 verbosity,
                 keep_logs,
+                standing,
             )
             for group in groups
         ]

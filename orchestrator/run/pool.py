@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from fabriclab.core.failure import Failure
@@ -26,13 +26,11 @@ class Pool(Protocol):
     def take_deaths(self) -> dict[int, str]:
         """The workers that have died unasked since the last call, and how."""
 
-    def kill(self, worker: int) -> bool:
-        """Sends SIGKILL and waits for the end, if the worker is a process of its own."""
+    def kill(self, workers: Collection[int]) -> bool:
+        """Sends SIGKILL and waits for the end. False if workers are no processes of their own."""
 
-    def restart(self, worker: int) -> dict[int, int]:
-        """Starts a dead worker anew, and gives the incarnations of all that ever were."""
-
-    def close(self) -> None: ...
+    def start(self, workers: Collection[int]) -> None:
+        """Those of them that are dead."""
 
 
 class InProcess:
@@ -51,11 +49,11 @@ class InProcess:
     def take_deaths(self) -> dict[int, str]:
         return {}
 
-    def kill(self, worker: int) -> bool:
+    def kill(self, workers: Collection[int]) -> bool:
         return False
 
-    def restart(self, worker: int) -> dict[int, int]:
-        raise AssertionError("the caller's own process never dies")
+    def start(self, workers: Collection[int]) -> None:
+        pass
 
     def exceptions(self) -> dict[int, BaseException]:
         devices = self._host.devices.items() if self._host else ()
@@ -67,3 +65,4 @@ class InProcess:
         # After an interrupt, programs are still part way through.
         if self._host:
             self._host.answer(Finish())
+            self._host = None

@@ -36,7 +36,7 @@ class Roster:
         """The xPU that ran each rank in the end."""
         return list({rank: xpu for xpu, rank in self.rank_of.items()}.values())
 
-    def fail(self, xpu: int, time: int, failure: Failure) -> None:
+    def end(self, xpu: int, time: int, failure: Failure | None) -> None:
         self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)
 
     def note_death(self, xpu: int, time: int, how: str) -> None:
@@ -45,4 +45,4 @@ class Roster:
         if xpu in self.rank_of and xpu not in self.ended:
             rank = self.rank_of[xpu]
             self.killed.add(xpu)
-            self.fail(xpu, time, Failure.of(PeerUnreachable(f"{how}, and with it rank {rank}", [rank])))
+            self.end(xpu, time, Failure.of(PeerUnreachable(f"{how}, and with it rank {rank}", [rank])))

@@ -60,13 +60,15 @@ class Judge:
         return _apply(states, rule)
 
     def certain_verdicts(self, states: list[RankState], dead_channels: frozenset[int]) -> Verdicts:
-        """What can be said while other things are due: calls differ, or a silent peer is still cut off."""
-        if (found := self.mismatches(states)) or not (self._reaches and dead_channels):
+        """What can be said while other things are due: calls differ, or a connection has been given up."""
+        if (found := self.mismatches(states)) or not self._given_up:
             return found
         present = self.reach(dead_channels)
 
         def blame(rank: int, peers: Collection[int], _: WaitState) -> set[int]:
-            return {peer for peer in self._pathless(rank, peers) if not present.joins(rank, peer)}
+            pathless = {peer for peer in self._pathless(rank, peers) if not present.joins(rank, peer)}
+            closed = [pair for pair in self._given_up if all(each == rank or each in peers for each in pair)]
+            return pathless or set().union(*([pair for pair in closed if rank in pair] or closed))
 
         return _apply(states, self._unreachable_rule(blame, for_anyone=False))
 

@@ -165,7 +165,11 @@ class FaultEntry(Model):
     """In place of `at`: when the first rank has ended this many steps."""
     after: Time = 0
     """How long after `step`."""
+    standing: bool = False
+    """In place of `at`: in force since before the job, so the manager already knows."""
     duration: Time = ABSENT
+    until: Time = ABSENT
+    """Ends the fault and its repeats, counted from the job's start."""
     mtbf: Time = ABSENT
     """fail: the mean time from a repair to the next failure."""
     mttr: Time = ABSENT

@@ -1,12 +1,14 @@
 """The campaign passes, takes every recovery path, and finds the bugs that are planted for it."""
 
+import contextlib
 import json
 from collections import Counter
 
+import msgspec
 import pytest
 
 from fabriclab.cli.chaos import _campaign
-from fabriclab.nodes.xpu import standby
+from fabriclab.nodes.xpu import descriptors, standby, transfers
 from fabriclab.orchestrator.chaos.campaign import RECOVERY_PATHS
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.invariants import must_succeed
@@ -90,9 +92,14 @@ def atomic_repeated(patch):
     def repeating(self, frame, port):
         before = self._context.counters.duplicate_drops
         real(self, frame, port)
-        _, _, peer, *_, frames = endpoint.HEADER.unpack_from(frame.header)
-        if self._context.counters.duplicate_drops > before and frames == 1 and len(frame.payload) == 8:
-            self._on_message(peer, frame.header[endpoint.HEADER.size :], [frame.payload])
+        if self._context.counters.duplicate_drops > before:
+            peer, descriptor = (
+                endpoint.HEADER.unpack_from(frame.header)[2],
+                frame.header[endpoint.HEADER.size :],
+            )
+            with contextlib.suppress(msgspec.DecodeError):
+                if isinstance(transfers._decode(descriptor).descriptor, descriptors.FetchAdd):
+                    self._on_message(peer, descriptor, [frame.payload])
 
     patch(endpoint.Endpoint, "receive", repeating)
 
@@ -117,16 +124,17 @@ def no_rerouting(patch):
     patch(Manager, "_notify", lambda *_: None)
 
 
-BUGS = [
-    duplicates_not_suppressed,
-    stale_epoch_accepted,
-    crc_ignored,
-    slot_reused_early,
-    atomic_repeated,
-    input_dropped_with_the_result,
-    slots_not_freed_with_their_reductions,
-    no_rerouting,
-]
+# How each shows. An engine that is handed a frame twice, or one of an old epoch, trips over it.
+BUGS = {
+    duplicates_not_suppressed: ("WrongResult", "Crash"),
+    stale_epoch_accepted: ("WrongResult", "Deadlock", "Crash"),
+    crc_ignored: "WrongResult",
+    slot_reused_early: "WrongResult",
+    atomic_repeated: "WrongResult",
+    input_dropped_with_the_result: "Deadlock",
+    slots_not_freed_with_their_reductions: "Leak",
+    no_rerouting: ("Deadlock", "PeerUnreachable", "Leak"),
+}
 
 
 def passes(path):
@@ -145,7 +153,7 @@ def test_a_planted_bug_is_found_and_shrunk_to_a_drill_that_shows_it(plant, tmp_p
     with pytest.MonkeyPatch.context() as monkeypatch:
         plant(monkeypatch.setattr)
         small = campaign.shrunk(next(report for report in map(campaign.run, range(200)) if report.broken))
-        assert len(small.scenario["faults"]) <= 3
+        assert small.broken.kind.startswith(BUGS[plant]) and len(small.scenario["faults"]) <= 3
         drill = campaign.save(small, tmp_path)
         assert not passes(drill)
     assert passes(drill)

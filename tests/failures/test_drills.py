@@ -168,3 +168,13 @@ def test_a_mistake_gets_its_line_and_mend(tmp_path, old, new, message):
 def test_one_bad_file_keeps_all_from_running(tmp_path):
     done = cli("drill", "dead-plane", write(tmp_path, "bad.yaml", "job: 3"), "--junit", tmp_path / "j.xml")
     assert (done.returncode, done.stdout, (tmp_path / "j.xml").exists()) == (2, "", False)
+
+
+def test_junit_overwrites_only_an_earlier_report(tmp_path):
+    other = write(tmp_path, "result.json", "{}")
+    assert (cli("drill", "dead-xpu", "--junit", other).returncode, other.read_text()) == (2, "{}")
+    report = write(tmp_path, "report", "<testsuites/>")
+    assert (
+        cli("drill", "dead-xpu", "--workers=0", "--junit", report).returncode == 0
+        and "dead-xpu" in report.read_text()
+    )

@@ -201,10 +201,44 @@ def test_kills_give_one_digest_with_real_processes_and_packed(faults):
         ("kill=sw0,after=1us", "needs 'step'"),
         ("kill=sw0,step=-1", "step: expected a whole number"),
         ("fail=sw0", "mtbf: is missing"),
-        ("fail=sw0,mtbf=0", "100ns or more"),
+        ("fail=sw0,mtbf=0", "1us or more"),
         ("kill=[]", "the list is empty"),
     ],
 )
 def test_a_bad_fault_is_refused(fault, message):
     with pytest.raises(ConfigError, match=message):
         run(faults=[fault])
+
+
+@pytest.mark.parametrize(
+    "fault", ["flap=nic0-sw0,duration=5us,every=20us", "fail=nic0-sw0,mtbf=15us,mttr=5us"]
+)
+def test_repeats_that_were_skipped_for_a_long_sleep_come_back_when_it_is_cut_short(fault):
+    async def main(xpu):
+        pair = await xpu.split(xpu.rank // 2)
+        with pytest.raises(PeerUnreachable):
+            await (xpu.compute("1s") if xpu.rank == 2 else xpu.barrier("direct"))
+        for _ in range(100):
+            await pair.allreduce(1)
+
+    result = run(main, 3, faults=[fault, "kill=xpu2,at=5ms"], check=False)
+    assert sum(event.time_us > 5030 for event in events(result, "fault")) > 5
+
+
+@pytest.mark.parametrize(
+    "fault", ["pause=sw0,duration=10s", "degrade=nic1-sw0,loss=0.99999", "flap=nic1-sw0,duration=10.09ms"]
+)
+def test_a_timer_does_not_hide_that_a_connection_was_given_up(fault):
+    result = run(lambda xpu: asyncio.wait_for(xpu.allreduce(np.ones(999)), 1), 3, faults=[fault], check=False)
+    assert errors(result) == ["PeerUnreachable"] * 3 and result.time_us < 20_000
+
+
+def test_a_standing_fault_is_known_from_the_start_and_until_ends_a_fault(fabric):
+    job = {"size": "64KiB", "iters": 40, "ranks": 3}
+    result = fabric.run("upn512", set=PLANES, faults=["kill=sw0,standing=true,until=30us"], **job)
+    assert result.steps_us[0] == pytest.approx(
+        fabric.run("upn512", set={"host.rate": "800Gbps"}, **job).steps_us[0], rel=0.02
+    )
+    assert [event.time_us for event in events(result, "rerouted")] == [0, 60]
+    flapping = fabric.run("upn512", faults=["flap=nic0-sw0,duration=1us,every=10us,until=25us"], **job)
+    assert [event.time_us for event in events(flapping, "fault")] == [0, 10, 20]

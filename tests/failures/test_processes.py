@@ -108,3 +108,27 @@ def test_kill_9_at_random_moments_is_logged_and_replays_to_the_same_digest(tmp_p
         # A signal may come too late, when the job is over.
         struck += bool(logged)
         assert seed < 2 * count + 5
+
+
+@pytest.mark.parametrize("workers", [3, None])
+def test_a_death_that_comes_to_light_in_a_restart_replays(tmp_path, workers):
+    topology = load_topology(
+        {"shape": {"xpus": 2, "planes": 4}, "faults": [{"restart": "sw2", "at": "50us"}]}
+    )
+    program = write(
+        tmp_path,
+        "p.py",
+        "async def main(xpu):\n    await xpu.compute('49.5us')\n    await xpu.compute('1ms')",
+    )
+    made = Run(topology, build_job(JobRequest(program), topology, str), RunOptions(0, workers), str)
+
+    def observe(now, _):
+        for name, process in workers_by_name().items() if now == 50_000_000 and not struck else ():
+            if "sw2" in name:
+                struck.append(process.kill())
+
+    struck = []
+    outcome = execute_and_keep(made, tmp_path / "run", observe)
+    recording = load_run(tmp_path / "run", RunOptions(workers=0), str)
+    assert struck and outcome.result.ok
+    assert recording.run.execute(deaths=recording.deaths).result.digest == outcome.result.digest

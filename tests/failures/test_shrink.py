@@ -139,3 +139,26 @@ def test_training_takes_a_spare_and_ends_with_the_same_weights(count):
 def test_taking_a_spare_repeats_in_any_placement():
     job = {"spares": 1, "faults": ["kill=xpu1,step=10,after=5.5us"]}
     assert fingerprint(run(TRAINING, 4, workers=EVERY_DEVICE, **job)) == fingerprint(run(TRAINING, 4, **job))
+
+
+@pytest.mark.parametrize("outage", ["flap=nic0-sw0", "flap=nic3-sw0", "kill=sw0"])
+def test_a_short_outage_does_not_cost_the_spare(fabric, outage):
+    faults = ["kill=xpu1,at=5us", f"{outage},at=90us,duration=50us"]
+    assert fabric.run("upn512", surviving(True), ranks=3, spares=1, faults=faults).ranks[1].device == "xpu3"
+
+
+def test_a_short_outage_while_shrinking_costs_no_rank(fabric):
+    faults = ["down=nic3-sw0", "kill=sw0,at=10150us,duration=150us"]
+    assert returned(fabric.run("upn512", surviving(), ranks=4, faults=faults))[0]["members"] == [0, 1, 2]
+
+
+def test_no_spare_is_taken_into_a_group_that_would_be_numbered_otherwise(fabric):
+    async def main(xpu):
+        if xpu.rank:
+            await xpu.compute("50us")
+            with pytest.raises(PeerUnreachable, match="rank 0 has ended"):
+                await xpu.shrink(replace=True)
+            return (await xpu.shrink()).size
+        return None
+
+    assert returned(fabric.run("upn512", main, ranks=4, spares=1, faults=["kill=xpu2"])) == [None, 2, None, 2]

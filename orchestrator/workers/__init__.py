@@ -1,0 +1,1 @@
+"""Worker processes, as the orchestrator sees them: forked on this machine, or kept by agents on others."""

@@ -1,0 +1,148 @@
+"""Workers on this machine: forked by a launcher, reached through a private folder, never left behind."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import psutil
+import zmq
+
+from fabriclab.core.errors import PeerUnreachable
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FunctionProgram, Job
+from fabriclab.orchestrator.run.pool import WorkerFailed
+from fabriclab.orchestrator.workers.stalls import StallWatch
+from fabriclab.orchestrator.workers.supervisor import Died
+from fabriclab.runtime.courier import Courier
+from fabriclab.runtime.folder import LOCAL_ORCHESTRATOR, Board, RunFolder
+from fabriclab.runtime.lifetime import command_for, environment, how_it_ended
+
+_SECONDS_TO_CLEAN_UP = 20
+
+
+class LocalWorkers:
+    """It launches nothing until `open`, so that `close` can follow at any point."""
+
+    courier: Courier
+    needs_polling = False
+
+    def __init__(self, names: list[str]) -> None:
+        self.rejoined: set[int] = set()
+        self._names = names
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self._channel, self._launchers_end = socket.socketpair()
+        self.descriptors = [self._channel.fileno()]
+        self._unread = b""
+        self._folder: RunFolder | None = None
+        self._board: Board | None = None
+        self._workers: dict[int, psutil.Process] = {}
+        self._stalled: dict[int, str] = {}
+        self._zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+
+    def open(self, preload: list[str], complain: Callable[[str], None]) -> None:
+        descriptor = self._launchers_end.fileno()
+        self._launcher = subprocess.Popen(
+            [*command_for("fabriclab.runtime.launcher"), str(descriptor)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[descriptor],
+            env=environment(),
+            # Out of our process group, so that it outlives any signal to that group and can clean up.
+            start_new_session=True,
+        )
+        self._launchers_end.close()
+        self._tell(workers=len(self._names), preload=preload, sys_path=list(map(str, sys.path)))
+        while self._folder is None:
+            for news in self._hear(0):
+                self._folder = RunFolder(news["folder"])
+        self.courier = Courier.local(self._zmq, LOCAL_ORCHESTRATOR, self._folder.control_address, complain)
+        self._board = self._folder.board(len(self._names))
+
+    def start(self, lives: Mapping[int, int]) -> None:
+        self._tell(
+            start=[(worker, life, f"fabriclab {self._names[worker]}") for worker, life in lives.items()]
+        )
+
+    def kill(self, worker: int) -> None:
+        self._tell(kill=[worker])
+
+    def news(self) -> list[Died]:
+        deaths = []
+        for news in self._hear(socket.MSG_DONTWAIT):
+            if "started" in news:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._workers[news["started"]] = psutil.Process(news["pid"])
+                continue
+            worker, status = news["died"], news["status"]
+            self._workers.pop(worker, None)
+            how = self._stalled.pop(worker, None) or how_it_ended(status)
+            deaths.append(Died(worker, how, status in (-signal.SIGKILL, -signal.SIGTERM)))
+        return deaths
+
+    def watch(self, late: Collection[int], polls: int, limit: float) -> Collection[int]:
+        assert self._board
+        if polls == 1:
+            self._watch = StallWatch(self._board, self._workers, limit)
+        suspects = self._watch.suspects(late)
+        for worker in filter(self._watch.idle_for_too_long, suspects):
+            self._stalled[worker] = f"has done nothing for {limit:g} s of wall time"
+            self.kill(worker)
+        return suspects
+
+    def host_of(self, worker: int) -> str | None:
+        return socket.gethostname()
+
+    def _tell(self, **order: object) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._channel.sendall(json.dumps(order).encode() + b"\n")
+
+    def _hear(self, flags: int) -> list[dict[str, Any]]:
+        try:
+            data = self._channel.recv(65536, flags)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise WorkerFailed(PeerUnreachable("the launcher of the workers died"))
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return list(map(json.loads, lines))
+
+    def close(self) -> None:
+        # Closing the channel tells the launcher to clean up, as our death would.
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+        self._channel.close()
+        self._launchers_end.close()
+        self._zmq.destroy(linger=0)
+        if self._board:
+            self._board.close()
+        if self._launcher is None:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_SECONDS_TO_CLEAN_UP)
+        if self._launcher.returncode != 0:
+            self._launcher.kill()
+            self._launcher.wait()
+            # psutil checks that a pid still belongs to the process that we started.
+            for worker in self._workers.values():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+        if self._folder:
+            self._folder.remove()
+
+
+def worth_preloading(job: Job) -> list[str]:
+    """Slow imports that every rank would otherwise repeat."""
+    program = job.program
+    if isinstance(program, FunctionProgram):
+        return [name for name in ("cloudpickle", "ml_dtypes") if name.encode() in program.pickled]
+    uses_ml_dtypes = job.file and ("ml_dtypes" in job.file.source or "fp8" in job.file.source)
+    if uses_ml_dtypes or (isinstance(program, CollectiveProgram) and program.dtype == "bf16"):
+        return ["ml_dtypes"]
+    return []

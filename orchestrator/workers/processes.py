@@ -1,0 +1,164 @@
+"""A pool of worker processes, wherever they run: requests out, answers in, and an eye on who has died."""
+
+from __future__ import annotations
+
+import itertools
+import select
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from fabriclab.core.errors import FabricError
+from fabriclab.orchestrator.workers.supervisor import POLL_SECONDS, Died, Supervisor
+from fabriclab.runtime.protocol import (
+    Answer,
+    Complaint,
+    Crashed,
+    Forsake,
+    Listening,
+    Neighbour,
+    Request,
+    Setup,
+    decode_answer,
+    encode,
+)
+
+
+class WorkerProcesses:
+    def __init__(
+        self, supervisor: Supervisor, names: list[str], stall_seconds: float, complain: Callable[[str], None]
+    ) -> None:
+        # Called now and then during a long wait. It may raise to end that.
+        self.on_idle: Callable[[], None] = lambda: None
+        # Hears of each death that was not asked for, as it is noticed.
+        self.on_death: Callable[[Died], None] = lambda _: None
+        self.stall_seconds = stall_seconds
+        self.names = names
+        self.pids: dict[int, int] = {}
+        self.waiting_for: Collection[int] = ()
+        self._supervisor = supervisor
+        self._courier = supervisor.courier
+        self._complain = complain
+        self._new_lives = itertools.count(self._courier.life + 1)
+        # Those that were started and have not died, and of them those that listen.
+        self._worker_of: dict[int, int] = {}
+        self._listening: dict[int, Neighbour] = {}
+        self._answers: dict[int, Answer] = {}
+        self._doomed: set[int] = set()
+        self._deaths: dict[int, str] = {}
+        self._poller = select.poll()
+        for descriptor in (self._courier.descriptor, *supervisor.descriptors):
+            self._poller.register(descriptor, select.POLLIN)
+
+    def is_alive(self, worker: int) -> bool:
+        return worker in self._listening
+
+    def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
+        answers = self._answers
+        answers.clear()
+        for worker, request in requests.items():
+            if isinstance(request, Setup):
+                around = (self._listening.get(far) for far in sorted(set(request.remote.values())))
+                request = replace(request, neighbours=list(filter(None, around)))
+            if worker in self._listening:
+                self._courier.send(self._listening[worker].life, encode(request))
+        self._wait_for(requests, lambda worker: worker in answers or worker not in self._listening)
+        return {worker: answers[worker] for worker in requests if worker in self._listening}
+
+    def take_deaths(self) -> dict[int, str]:
+        deaths, self._deaths = self._deaths, {}
+        return deaths
+
+    def kill(self, workers: Collection[int]) -> bool:
+        self._doomed = {worker for worker in workers if worker in self._listening}
+        for worker in sorted(self._doomed):
+            self._supervisor.kill(worker)
+        self._wait_for(list(self._doomed), lambda worker: worker not in self._listening)
+        return True
+
+    def start(self, workers: Collection[int]) -> None:
+        lives = {worker: next(self._new_lives) for worker in workers if worker not in self._listening}
+        others = list(self._listening)
+        self._worker_of |= {life: worker for worker, life in lives.items()}
+        self._supervisor.start(lives)
+        self._wait_for(
+            lives, lambda worker: worker in self._listening or lives[worker] not in self._worker_of
+        )
+        for worker in filter(self.is_alive, lives):
+            self._tell(others, self._listening[worker])
+
+    def rest(self, descriptor: int, seconds: float | None) -> None:
+        """Between jobs: sees to the workers until there is news, `descriptor` is readable or time is up."""
+        self._take_answers()
+        if self._courier.needs_polling or self._supervisor.needs_polling:
+            seconds = min(seconds or POLL_SECONDS, POLL_SECONDS)
+        self._poller.register(descriptor, select.POLLIN)
+        try:
+            if not self._poller.poll(None if seconds is None else seconds * 1000):
+                self._courier.poll()
+        finally:
+            self._poller.unregister(descriptor)
+        self._hear_news()
+
+    def _wait_for(self, workers: Iterable[int], is_done: Callable[[int], bool]) -> None:
+        late, polls, next_poll = list(workers), 0, time.monotonic() + POLL_SECONDS
+        while True:
+            self._take_answers()
+            while late and is_done(late[-1]):
+                late.pop()
+            if not late:
+                self.waiting_for = ()
+                return
+            ready = self._poller.poll(max(0, next_poll - time.monotonic()) * 1000)
+            if len(ready) != 1 or ready[0][0] != self._courier.descriptor:
+                self._hear_news()
+            if time.monotonic() >= next_poll:
+                late, polls = [worker for worker in late if not is_done(worker)], polls + 1
+                self.waiting_for = self._supervisor.watch(late, polls, self.stall_seconds)
+                self.on_idle()
+                next_poll = time.monotonic() + POLL_SECONDS
+
+    def _take_answers(self) -> None:
+        while letter := self._courier.take():
+            life, worker = letter[0], self._worker_of.get(letter[0])
+            try:
+                answer = decode_answer(letter[1])
+            except msgspec.DecodeError as error:
+                self._complain(f"dropped a malformed message: {error}")
+                continue
+            if worker is None:
+                self._complain("dropped a message from a process that is no worker")
+            elif isinstance(answer, Crashed):
+                raise FabricError(f"a bug in fabriclab stopped {self.names[worker]}:\n{answer.traceback}")
+            elif isinstance(answer, Complaint):
+                self._complain(f"{self.names[worker]}: {answer.text}")
+            elif isinstance(answer, Listening):
+                self._courier.connect(life, answer.address, "worker")
+                self._listening[worker], self.pids[worker] = (
+                    Neighbour(worker, life, answer.address),
+                    answer.pid,
+                )
+            else:
+                self._answers[worker] = answer
+
+    def _hear_news(self) -> None:
+        for death in self._supervisor.news():
+            worker = death.worker
+            for life in [life for life, each in self._worker_of.items() if each == worker]:
+                del self._worker_of[life]
+                self._courier.forget(life)
+                self._listening.pop(worker, None)
+                self.pids.pop(worker, None)
+                self._tell(self._listening, Forsake(worker))
+                if worker in self._doomed:
+                    self._doomed.remove(worker)
+                else:
+                    self._deaths[worker] = f"the process of {self.names[worker]} {death.how}"
+                    self.on_death(death)
+
+    def _tell(self, workers: Iterable[int], news: Forsake | Neighbour) -> None:
+        message = encode(news)
+        for worker in filter(self.is_alive, workers):
+            self._courier.send(self._listening[worker].life, message)
