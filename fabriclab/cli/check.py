@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import click
 
 from fabriclab.cli.flags import topology_from
-from fabriclab.cli.streams import printable
-from fabriclab.cli.summary import count, row
+from fabriclab.cli.streams import printable, row
 from fabriclab.core.settings import LinkSettings
 from fabriclab.core.trees import trees_for
 from fabriclab.core.units import format_rate, format_size, format_time
+from fabriclab.orchestrator.run.descriptions import count
 from fabriclab.orchestrator.topology.load import Topology
 
 _SHOWN = 6

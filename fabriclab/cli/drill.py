@@ -12,8 +12,8 @@ import click
 from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
 from fabriclab.cli.junit import require_room_for_junit, write_junit
 from fabriclab.cli.progress import progress_line
-from fabriclab.cli.streams import printable, stdout_to_stderr
-from fabriclab.cli.summary import count, describe_job, row, timeline_lines
+from fabriclab.cli.streams import printable, row, stdout_to_stderr
+from fabriclab.cli.summary import timeline_lines
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
@@ -21,11 +21,12 @@ from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run import result
+from fabriclab.orchestrator.run.descriptions import count, describe_job
 from fabriclab.orchestrator.run.job import option
 
 
 def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bool, **flags: Any) -> bool:
-    amendments = _amendments(**flags)
+    amendments = amendments_from(**flags)
     drills = [drill for name in names for drill in read_drills(name, amendments)]
     folder = unused_folder(out, spell_flag)
     with option("--junit"):
@@ -37,19 +38,19 @@ def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bo
             _run(drill, unused_like(folder / drill.name) if folder and len(drills) > 1 else folder)
         )
         if not as_json:
-            click.echo(printable("\n" * (len(reports) > 1) + "\n".join(_lines(reports[-1]))))
+            click.echo(printable("\n" * (len(reports) > 1) + "\n".join(report_lines(reports[-1]))))
     passed = sum(report.ok for report in reports)
     if junit is not None:
-        write_junit(Path(junit), reports, _lines)
+        write_junit(Path(junit), reports, report_lines)
     if as_json:
-        document = {"version": 1, "ok": passed == len(reports), "drills": list(map(_document, reports))}
+        document = {"version": 1, "ok": passed == len(reports), "drills": list(map(report_document, reports))}
         click.echo(json.dumps(document, allow_nan=False))
     elif len(reports) > 1:
         click.echo(f"\n{passed} of {count(len(reports), 'drill')} passed")
     return passed == len(reports)
 
 
-def _amendments(changes: list[str], faults: list[str], params: list[str], **flags: Any) -> Amendments:
+def amendments_from(changes: list[str], faults: list[str], params: list[str], **flags: Any) -> Amendments:
     options = take_run_options(flags)
     job = {
         key: value
@@ -67,12 +68,14 @@ def _amendments(changes: list[str], faults: list[str], params: list[str], **flag
 
 def _run(drill: Drill, folder: Path | None) -> DrillReport:
     with stdout_to_stderr(), progress_line(drill.run.job) as observe:
-        outcome = execute_and_keep(drill.run, folder, observe)
-        clean = drill.without_faults().execute(observe) if drill.run.topology.faults else outcome
+        outcome = execute_and_keep(drill.run, folder, observe, drill.deaths)
+        clean = (
+            drill.without_faults().execute(observe) if drill.run.topology.faults or drill.deaths else outcome
+        )
     return DrillReport(drill, outcome, clean)
 
 
-def _lines(report: DrillReport) -> Iterator[str]:
+def report_lines(report: DrillReport) -> Iterator[str]:
     run, faulty, clean = report.drill.run, report.outcome.result, report.clean.result
     yield row(
         "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_job(run.job, run.topology)}"
@@ -91,7 +94,7 @@ def _lines(report: DrillReport) -> Iterator[str]:
     yield row("seed", f"{faulty.seed}, digest {faulty.digest or 'unknown'}")
 
 
-def _document(report: DrillReport) -> dict[str, Any]:
+def report_document(report: DrillReport) -> dict[str, Any]:
     return {
         "name": report.drill.name,
         "ok": report.ok,

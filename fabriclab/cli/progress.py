@@ -23,7 +23,9 @@ def progress_line(job: Job) -> Iterator[Observer]:
         return
     started = time.monotonic()
     next_update = started + _QUIET_SECONDS
-    total = f" of {job.program.iters}" if isinstance(job.program, CollectiveProgram) else ""
+    total = (
+        f" of {job.program.iters}" if isinstance(job.program, CollectiveProgram) and job.program.iters else ""
+    )
 
     def observe(now: int, steps: int) -> None:
         nonlocal next_update

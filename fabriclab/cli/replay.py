@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ import click
 
 from fabriclab.cli.flags import spell_flag
 from fabriclab.cli.progress import progress_line
-from fabriclab.cli.streams import printable, stdout_to_stderr
-from fabriclab.cli.summary import error_lines, row, summary_lines
+from fabriclab.cli.streams import printable, row, stdout_to_stderr
+from fabriclab.cli.summary import error_lines, summary_lines
 from fabriclab.orchestrator.records.folder import load_run
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.launch import RunOptions
+from fabriclab.runtime.joining import own_version
 
 
 def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) -> bool:
@@ -37,7 +37,7 @@ def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) ->
     hint = "a program may depend on more than its seed, or a file was changed"
     if recording.digest is None:
         hint = "that run lost its workers"
-    elif recording.made_by != importlib.metadata.version("fabriclab"):
+    elif recording.made_by != own_version():
         hint = f"digests compare only within a version, and this run is from {recording.made_by}"
     click.echo(printable(row("DIFFERENT", f"the recorded digest is {recording.digest or 'unknown'}; {hint}")))
     return False

@@ -16,6 +16,7 @@ from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folde
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.job import JobRequest, build_job
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.outcome import Outcome
 
 
 def run_job(
@@ -32,6 +33,10 @@ def run_job(
     run, folder = Run(fabric, job, options, spell_flag), unused_folder(out, spell_flag)
     with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:
         outcome = execute_and_keep(run, folder, observe)
+    return show_outcome(outcome, run, as_json)
+
+
+def show_outcome(outcome: Outcome, run: Run, as_json: bool) -> bool:
     for line in (*error_lines(outcome.failures), *(f"warning: {each}" for each in outcome.result.warnings)):
         click.echo(printable(line), err=True)
     if as_json:

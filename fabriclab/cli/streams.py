@@ -26,3 +26,7 @@ def stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def row(label: str, text: str) -> str:
+    return f"{label:<10} {text}"

@@ -6,14 +6,14 @@ import itertools
 import json
 import statistics
 from collections.abc import Iterator
-from pathlib import Path
 
+from fabriclab.cli.streams import row
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
-from fabriclab.core.units import US, format_rate, format_size, format_time
-from fabriclab.nodes.collectives.choice import REDUCING
+from fabriclab.core.units import US, format_rate, format_time
 from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
 from fabriclab.orchestrator.bench.rows import bus_factor
+from fabriclab.orchestrator.run.descriptions import count, describe_job, work_and_proof
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.result import EventRecord, Result, as_json
 from fabriclab.orchestrator.topology.load import Topology
@@ -23,17 +23,9 @@ _EVENTS_SHOWN = 16
 _WIDEST_VALUE = 90
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def row(label: str, text: str) -> str:
-    return f"{label:<10} {text}"
-
-
 def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
     result = outcome.result
-    work, proof = describe_job(job, topology), _describe(job)[1]
+    work, proof = describe_job(job, topology), work_and_proof(job)[1]
     if lost := [rank.rank for rank in result.ranks if not rank.ok]:
         proof += f" but for the killed {name_ranks(lost)}"
     if result.ok:
@@ -64,10 +56,6 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
 
 
-def describe_job(job: Job, topology: Topology) -> str:
-    return f"{_describe(job)[0]} on {count(job.ranks, 'xPU')} of {topology.name}"
-
-
 def timeline_lines(result: Result) -> Iterator[str]:
     """Repeats of a fault are left out, and many events of one kind in a row share a line."""
     firsts: dict[tuple[object, ...], EventRecord] = {}
@@ -86,23 +74,10 @@ def _time(microseconds: float) -> str:
     return format_time(microseconds * US)
 
 
-def _describe(job: Job) -> tuple[str, str]:
-    program = job.program
-    if isinstance(program, CollectiveProgram):
-        op = f" ({program.op})" if program.collective in REDUCING else ""
-        work = f"{Path(program.algo).name} {program.collective}{op}"
-        if program.collective == "barrier":
-            return work, "every rank passed"
-        return f"{work} of {format_size(program.size)} {program.dtype}", "every element right"
-    if isinstance(program, FlowsProgram):
-        return count(len(program.flows), "flow"), "every byte right"
-    return Path(job.file.path).name if job.file else "a program", "every rank returned"
-
-
 def _bandwidth(result: Result, job: Job) -> str | None:
     program = job.program
     if isinstance(program, CollectiveProgram) and program.size and (busy := sum(result.steps_us)):
-        rate = program.size * program.iters / busy / 1000
+        rate = program.size * len(result.steps_us) / busy / 1000
         return f"{rate:.2f} GB/s algorithm, {rate * bus_factor(program.collective, job.ranks):.2f} GB/s bus"
     if isinstance(program, FlowsProgram):
         span = result.time_us - min(flow.start_us for flow in result.flows)

@@ -183,6 +183,7 @@ class Host:
             if isinstance(device, XpuDevice):
                 device.stop()
         self._imports.close()
+        self.outboxes.clear()
         return summaries
 
     def _remove(self, numbers: list[int]) -> Summaries:
@@ -191,6 +192,8 @@ class Host:
             if isinstance(device, XpuDevice):
                 device.kill()
         self._screen.purge(set(numbers))
+        # What a program sends as it is stopped has nobody to go to.
+        self.outboxes.clear()
         return summaries
 
     def _advance(self, grant: Grant) -> None:

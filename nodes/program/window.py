@@ -12,7 +12,7 @@ import numpy as np
 
 from fabriclab.core import fp8
 from fabriclab.core.dtypes import Array
-from fabriclab.core.errors import AccessError, ConfigError, suggest
+from fabriclab.core.errors import AccessError, ConfigError, PeerUnreachable, suggest
 from fabriclab.core.frames import NO_BYTES
 from fabriclab.core.streams import stable_hash
 from fabriclab.nodes.collectives import halving_doubling
@@ -63,6 +63,9 @@ class Window:
     async def _open(self, scope: Group) -> None:
         try:
             self._extents = (await halving_doubling.allgather(scope, self._extent, None)).tolist()
+        except PeerUnreachable:
+            # Others may have got theirs. Their accesses must not fail for a reason that hides the loss.
+            raise
         except BaseException:
             self._services.memory.withdraw(self._key)
             raise

@@ -159,14 +159,8 @@ class FaultDraws:
 
     def _link(self, one_way: float = 0.3) -> str:
         channel = 2 * self._dice.pick(self._cables) + self._dice.below(2)
-        name = (
-            self._wiring.channel_name(channel)
-            if self._dice.chance(one_way)
-            else self._wiring.cable_name(channel >> 1)
-        )
-        # With no index, the name would stand for all parallel cables.
-        parallel = self._wiring.neighbours[self._wiring.sender(channel)][self._wiring.receiver(channel)]
-        return f"{name}:0" if len(parallel) > 1 and ":" not in name else name
+        name = self._wiring.channel_name(channel, exactly=True)
+        return name if self._dice.chance(one_way) else name.replace("->", "-")
 
     def _node(self) -> str:
         return f"{self._dice.pick(('xpu', 'nic'))}{self._dice.below(self._ranks)}"

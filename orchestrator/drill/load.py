@@ -16,6 +16,7 @@ from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.load import load_topology
@@ -30,6 +31,8 @@ class Amendments:
     changes: Sequence[tuple[str, Document]] = ()
     faults: Sequence[Document] = ()
     job: Mapping[str, Any] = field(default_factory=dict)
+    # In place of the drill's own.
+    topology: Document | None = None
 
 
 @dataclass
@@ -37,6 +40,9 @@ class Drill:
     name: str
     run: Run
     expect: Expect
+    # Those that nobody scheduled, from an exported job.
+    deaths: Sequence[Death] = ()
+    expect_as_written: Mapping[str, Any] = field(default_factory=dict)
 
     def without_faults(self) -> Run:
         run = self.run
@@ -68,7 +74,7 @@ def load_drill(name: str, document: Document, folder: Path, amendments: Amendmen
         else document.part("faults", index)
         for index, fault in enumerate(keys.faults)
     ]
-    source = _topology_source(document, folder)
+    source = amendments.topology or _topology_source(document, folder)
     topology = load_topology(source, [*changes, *amendments.changes], [*faults, *amendments.faults])
     own = {
         key: value
@@ -82,7 +88,10 @@ def load_drill(name: str, document: Document, folder: Path, amendments: Amendmen
         return str(document.error((key,) if key in document.data else ("job", key), ""))
 
     job = build_job(JobRequest(**_job_keys(keys, document, folder, amendments.job)), topology, spell)
-    return Drill(name, Run(topology, job, replace(amendments.options, **own), spell), keys.expect)
+    with document.at("deaths"):
+        deaths = read_deaths(keys.deaths, topology.wiring.devices)
+    run = Run(topology, job, replace(amendments.options, **own), spell)
+    return Drill(name, run, keys.expect, deaths, document.data.get("expect") or {})
 
 
 def _topology_source(document: Document, folder: Path) -> Document | Path:

@@ -109,4 +109,5 @@ class DrillFile(Model):
     spares: Any = ABSENT
     job: Annotated[JobKeys, _OR_NO_KEYS] = Field(default_factory=JobKeys)
     faults: Annotated[list[Any], OR_EMPTY] = Field(default_factory=list)
+    deaths: Annotated[list[Any], OR_EMPTY] = Field(default_factory=list)
     expect: Annotated[Expect, _OR_NO_KEYS] = Field(default_factory=Expect)

@@ -123,7 +123,7 @@ def _targets(kind: str, patterns: list[str], wiring: Wiring) -> tuple[list[int],
     devices = match_devices(wiring, names) if names else []
     if kind not in ("blackhole", "partition"):
         return channels, devices
-    inside = {device if device < wiring.xpus else device - wiring.xpus for device in devices}
+    inside = set(map(wiring.address_of, devices))
     for channel in (channel for address in inside for channel in wiring.channels_from(address)):
         if kind == "blackhole" or wiring.receiver(channel) not in inside:
             channels += [channel, channel ^ 1]

@@ -41,6 +41,12 @@ class Links:
         """Those that have let nothing through since then."""
         return [channel for channel in self.dead_channels() if self._died_at.get(channel, 0) <= time]
 
+    def cable_states(self) -> dict[int, str]:
+        """Those that are not simply up. Another thread may ask."""
+        changed = [channel for channel, changes in list(self._changes.items()) if changes]
+        states = (("degraded", changed), ("black hole", set(self._hopeless)), ("down", set(self._dark)))
+        return {channel >> 1: state for state, channels in states for channel in channels}
+
     def is_dark(self, cable: int) -> bool:
         return 2 * cable in self._dark or 2 * cable + 1 in self._dark
 

@@ -20,15 +20,15 @@ from fabriclab.core.errors import ConfigError, FabricError
 def as_yaml(data: Any) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 110
+    yaml.width = 4096
     yaml.dump(data, text)
     return text.getvalue()
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, *, may_make_folders: bool = True) -> None:
     """Refuses a path whose nearest existing parent is no folder that we may write to."""
     try:
-        parent = next(each for each in path.absolute().parents if each.exists())
+        parent = next(each for each in path.absolute().parents if each.exists() or not may_make_folders)
     except (OSError, ValueError, StopIteration) as error:
         raise ConfigError(
             f"{path}: {getattr(error, 'strerror', None) or 'is no usable path'}; name another"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,13 @@ from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files.text import read_bytes, read_text
 from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
 from fabriclab.orchestrator.records.jobs import PICKLE, save_job
-from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job, option
 from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.runtime.joining import own_version
 
 VERSION = 1
 _MANIFEST = "run.json"
@@ -67,7 +68,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome) -> None:
     with whole_folder(folder, last=_MANIFEST) as draft:
         manifest = _Manifest(
             version=VERSION,
-            fabriclab=importlib.metadata.version("fabriclab"),
+            fabriclab=own_version(),
             python=_python(),
             topology=run.topology.name,
             seed=run.seed,
@@ -122,16 +123,12 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
             keys[key] = folder / keys[key]
     topology = load_topology(folder / "topology.yaml")
     topology.name = manifest.topology
-    if any(
-        not 0 <= device < topology.wiring.devices for death in manifest.deaths for device in death.devices
-    ):
-        raise ConfigError(
-            f"{folder / _MANIFEST}: deaths: names a device that the topology lacks; restore both files"
-        )
+    with option(f"{folder / _MANIFEST}: deaths"):
+        deaths = read_deaths(msgspec.to_builtins(manifest.deaths, str_keys=True), topology.wiring.devices)
     request = JobRequest(**keys, params=_read_params(folder) if manifest.params else {})
     job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}")
     run = Run(topology, job, replace(options, seed=manifest.seed, time_limit=manifest.time_limit), spell)
-    return Recording(run, manifest.deaths, manifest.digest, manifest.fabriclab)
+    return Recording(run, deaths, manifest.digest, manifest.fabriclab)
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -161,8 +158,10 @@ def _python() -> str:
     return "{}.{}".format(*sys.version_info)
 
 
-def execute_and_keep(run: Run, folder: Path | None, observe: Observer = lambda *_: None) -> Outcome:
-    outcome = run.execute(observe, keep_logs=folder is not None)
+def execute_and_keep(
+    run: Run, folder: Path | None, observe: Observer = lambda *_: None, deaths: Iterable[Death] = ()
+) -> Outcome:
+    outcome = run.execute(observe, keep_logs=folder is not None, deaths=deaths)
     if folder is not None:
         save_run(folder, run, outcome)
     return outcome

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
+from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.run.agenda import Agenda
 from fabriclab.orchestrator.run.clock import Clock
 from fabriclab.orchestrator.run.devices import Devices
@@ -27,6 +28,16 @@ class Death(msgspec.Struct, forbid_unknown_fields=True):
     devices: list[int]
     silent_since: int
     cuts: dict[int, int]
+
+
+def read_deaths(written: object, devices: int) -> list[Death]:
+    try:
+        deaths = msgspec.convert(written, list[Death], str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{error}; fabriclab writes this part, so restore it or remove it") from None
+    if any(not 0 <= device < devices for death in deaths for device in death.devices):
+        raise ConfigError("names a device that the topology lacks; use the topology that it was recorded on")
+    return deaths
 
 
 class Deaths:

@@ -23,13 +23,13 @@ _THREADS_PER_WORKER = 3
 _SPARE_FILES = 64
 
 
-def require_room(wiring: Wiring, job: Job, processes: int, workers_option: str) -> None:
+def require_room(wiring: Wiring, job: Job | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
     pack = f"pack the devices into fewer processes with {workers_option} 2"
     needs = {
         pack: processes * _BYTES_PER_WORKER,
         "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
-        "use a smaller size or fewer ranks": _COPIES_OF_TENSORS * _tensor_bytes(job),
+        "use a smaller size or fewer ranks": _COPIES_OF_TENSORS * (_tensor_bytes(job) if job else 0),
     }
     needed, available = sum(needs.values()), _available_memory(max(processes, 1))
     if needed > available:

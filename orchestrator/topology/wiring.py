@@ -43,6 +43,9 @@ class Wiring:
     def devices(self) -> int:
         return self.xpus + len(self.names)
 
+    def is_same_as(self, other: Wiring) -> bool:
+        return (self.names, self._senders) == (other.names, other._senders)
+
     def sender(self, channel: int) -> int:
         return self._senders[channel]
 
@@ -63,6 +66,12 @@ class Wiring:
             [address, self.device_number(address)] if address < self.xpus else [self.device_number(address)]
         )
 
+    def address_of(self, device: int) -> int:
+        return device if device < self.xpus else device - self.xpus
+
+    def with_partners(self, devices: Iterable[int]) -> set[int]:
+        return {each for device in devices for each in self.devices_at(self.address_of(device))}
+
     def device_name(self, number: int) -> str:
         return f"xpu{number}" if number < self.xpus else self.names[number - self.xpus]
 
@@ -72,7 +81,12 @@ class Wiring:
     def cable_name(self, cable: int) -> str:
         return self.channel_name(2 * cable).replace("->", "-")
 
-    def channel_name(self, channel: int) -> str:
+    def channel_name(self, channel: int, *, exactly: bool = False) -> str:
+        """As a pattern, the first of parallel cables needs its index, which it has only if `exactly`."""
         name = f"{self.names[self.sender(channel)]}->{self.names[self.receiver(channel)]}"
         index = self._parallel_index[channel]
-        return f"{name}:{index}" if index else name
+        return (
+            f"{name}:{index}"
+            if index or (exactly and len(self.neighbours[self.sender(channel)][self.receiver(channel)]) > 1)
+            else name
+        )

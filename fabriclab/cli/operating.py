@@ -1,0 +1,84 @@
+"""`fabriclab fault`, `logs` and `export`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from fabriclab.cli.connecting import connect
+from fabriclab.cli.streams import printable
+from fabriclab.cli.wall import seconds_of
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.orchestrator.cluster.export import as_drill
+from fabriclab.orchestrator.cluster.journal import line_of
+from fabriclab.orchestrator.cluster.messages import ClearFaults, GetJob, GetLogs, Inject, JobView, LogEntry
+from fabriclab.orchestrator.faults.entries import parse_fault
+from fabriclab.orchestrator.files.writing import require_writable, unused_like, whole_folder
+from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.run.result import as_json as plain
+
+
+def inject_fault(text: str | None, wall: str | None, clear: bool, **where: Any) -> None:
+    if clear == (text is not None) or (clear and wall):
+        raise ConfigError("give either a FAULT, such as kill=sw0, or --clear")
+    question: Inject | ClearFaults = ClearFaults()
+    if text is not None:
+        question = Inject(
+            plain(parse_fault(text, "fault").data), None if wall is None else seconds_of("--wall", wall)
+        )
+    with connect(**where) as client:
+        click.echo(printable(client.ask(question, str)))
+
+
+def show_logs(follow: bool, as_json: bool, **where: Any) -> None:
+    with connect(**where) as client:
+        entries, last = client.ask(GetLogs(0), list[LogEntry]), 0
+        if as_json and not follow:
+            click.echo(json.dumps({"version": 1, "entries": msgspec.to_builtins(entries)}))
+            return
+        while True:
+            for entry in entries:
+                click.echo(json.dumps(msgspec.to_builtins(entry)) if as_json else printable(line_of(entry)))
+                last = entry.number
+            if not follow:
+                return
+            time.sleep(0.5)
+            entries = client.ask(GetLogs(last), list[LogEntry])
+
+
+def export_job(job: int | None, out: str | None, **where: Any) -> None:
+    with option("--out"):
+        if out is not None:
+            require_writable(Path(out))
+            if os.path.lexists(Path(out)):
+                raise ConfigError(f"{out} exists, and is never overwritten; name a new file")
+    with connect(**where) as client:
+        view = client.ask(GetJob(job, whole=True), JobView)
+    files = unused_like(Path(out or "drill").with_suffix(".files"))
+    with tempfile.TemporaryDirectory(prefix="fabriclab-") as scratch:
+        text = as_drill(view, Path(scratch), files.name)
+        if any(Path(scratch).iterdir()):
+            if out is None:
+                raise ConfigError(
+                    f"job {view.number} has files of its own; give --out FILE to put them beside"
+                )
+            with whole_folder(files, last="") as draft:
+                shutil.copytree(scratch, draft, dirs_exist_ok=True)
+    if out is None:
+        click.echo(text, nl=False)
+        return
+    try:
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        Path(out).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise FabricError(f"{out}: could not be written: {error.strerror}") from None
+    click.echo(printable(f"repeat job {view.number} with: fabriclab drill {shlex.quote(out)}"))

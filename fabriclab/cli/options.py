@@ -1,0 +1,82 @@
+"""The flags that several commands declare alike, and their exit statuses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import click
+
+# The exit statuses beside 0.
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+
+
+topology = click.argument("topology")
+set_key = click.option(
+    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Override a topology key."
+)
+fault = click.option(
+    "--fault", "faults", multiple=True, metavar="FAULT", help="Such as flap=nic3-sw0,at=2us,duration=5us."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
+spares = click.option("--spares", metavar="N", help="Hold N more xPUs in reserve, for shrink(replace=True).")
+out = click.option("--out", metavar="DIR", help="Keep the run's record in this new or empty folder.")
+stall_limit = click.option(
+    "--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]"
+)
+verbose = click.option(
+    "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
+)
+algo = click.option(
+    "--algo",
+    metavar="NAME",
+    help="switch, ring, tree, halving-doubling, direct or FILE.py.  [by size and fabric]",
+)
+
+
+job = _together(
+    click.option("--collective", metavar="NAME", help="A built-in job, every element checked.  [allreduce]"),
+    click.option("--size", metavar="SIZE", help="The whole buffer.  [1MiB]"),
+    click.option(
+        "--dtype", metavar="TYPE", help="int8 uint8 int32 int64 uint64 fp16 bf16 fp32 fp64.  [fp32]"
+    ),
+    click.option("--op", metavar="OP", help="sum, prod, min, max or avg.  [sum]"),
+    algo,
+    click.option("--root", metavar="RANK", help="Of a reduce, broadcast, gather or scatter.  [0]"),
+    click.option("--iters", metavar="N", help="Repeat the collective; each time is a step.  [1]"),
+    click.option("--program", metavar="FILE.py", help="Run its 'async def main(xpu)' on every rank."),
+    click.option(
+        "--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start."
+    ),
+)
+any_job = _together(
+    click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="Put in xpu.params."),
+    set_key,
+    fault,
+    click.option("--seed", metavar="N", help="The same seed gives the same run.  [0]"),
+    click.option("--ranks", metavar="N", help="Use the first N xPUs.  [all]"),
+    click.option("--time-limit", metavar="TIME", help="Virtual time after which the job fails."),
+)
+cluster = click.option("--cluster", metavar="NAME|DIR", help="A cluster, or a compose project.  [default]")
+client = _together(
+    cluster,
+    click.option("--key", metavar="FILE", help="Use this key.  [the strongest in the cluster's folder]"),
+    click.option("--address", metavar="HOST:PORT", help="With --key, reach a cluster on another machine."),
+)
+
+
+def workers(default: str) -> Decorator:
+    return click.option(
+        "--workers", metavar="N", help=f"Pack devices into N processes, 0 for this one.  [{default}]"
+    )
+
+
+def launching(default_workers: str) -> Decorator:
+    """The flags of every command that launches a job itself."""
+    return _together(any_job, workers(default_workers), stall_limit, verbose, as_json)

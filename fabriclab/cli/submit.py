@@ -1,0 +1,143 @@
+"""`fabriclab submit` and `cancel`. The job is made and checked here, so its files are read only here."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import click
+import msgspec
+
+from fabriclab.cli.connecting import connect
+from fabriclab.cli.drill import amendments_from, report_document, report_lines
+from fabriclab.cli.flags import spell_flag
+from fabriclab.cli.progress import progress_line
+from fabriclab.cli.run import show_outcome
+from fabriclab.cli.streams import printable
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Job
+from fabriclab.orchestrator.cluster import packing
+from fabriclab.orchestrator.cluster.client import Client
+from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
+from fabriclab.orchestrator.cluster.messages import Cancel, Fabric, GetJob, GetTopology, JobView, Submit
+from fabriclab.orchestrator.drill.checks import DrillReport
+from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.records.folder import save_run, unused_folder
+from fabriclab.orchestrator.records.jobs import helpers_of
+from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.result import as_json as plain
+from fabriclab.orchestrator.topology.load import load_topology
+
+_LONGEST_NAP = 0.2
+
+
+def submit_job(
+    drill: str | None,
+    out: str | None,
+    detach: bool,
+    as_json: bool,
+    cluster: str | None,
+    key: str | None,
+    address: str | None,
+    **flags: Any,
+) -> bool:
+    amendments, folder = (
+        amendments_from(**flags, workers=0, stall_limit=None, verbosity=0),
+        unused_folder(out, spell_flag),
+    )
+    with connect(cluster, key, address) as client:
+        fabric = client.ask(GetTopology(), Fabric)
+        amendments.topology = Document.of(fabric.written, "the cluster")
+        planned = _one_drill(drill, amendments) if drill else None
+        run = planned.run if planned else _plain_run(amendments)
+        if folder and (detach or run.job.is_endless):
+            raise ConfigError(
+                "--out: needs a job that is waited for and ends by itself; use export afterwards"
+            )
+        request = Submit(
+            plain(run.topology.written), _with_helpers(run.job), run.seed, run.options.time_limit
+        )
+        if planned:
+            request.drill, request.deaths = (
+                (planned.name, plain(dict(planned.expect_as_written))),
+                list(planned.deaths),
+            )
+        number = client.ask(request, int)
+        if detach:
+            click.echo(json.dumps({"version": 1, "job": number}) if as_json else number)
+            return True
+        view = _await(client, number, run.job)
+    if view.outcome is None or view.ran is None:
+        raise FabricError(f"job {number} ({view.state}) has no result" + f": {view.error}" * bool(view.error))
+    outcome, run.topology = (
+        packing.unpack(view.outcome),
+        replace(load_topology(view.ran.topology), name=fabric.name),
+    )
+    for _, _, event, fields in outcome.logs:
+        if event == "printed":
+            click.echo(printable(fields["text"]), err=as_json)
+    if folder:
+        save_run(folder, run, outcome)
+    if not (planned and view.without_faults):
+        return show_outcome(outcome, run, as_json)
+    report = DrillReport(planned, outcome, packing.unpack(view.without_faults))
+    document = {"version": 1, "ok": report.ok, "drills": [report_document(report)]}
+    click.echo(
+        json.dumps(document, allow_nan=False) if as_json else printable("\n".join(report_lines(report)))
+    )
+    return report.ok
+
+
+def _one_drill(name: str, amendments: Amendments) -> Drill:
+    drills = read_drills(name, amendments)
+    if len(drills) > 1:
+        raise ConfigError(f"{name}: has {len(drills)} drills; submit one at a time")
+    return drills[0]
+
+
+def _plain_run(amendments: Amendments) -> Run:
+    assert amendments.topology
+    topology = load_topology(amendments.topology, amendments.changes, amendments.faults)
+    job = build_job(JobRequest(**amendments.job), topology, spell_flag, may_be_endless=True)
+    return Run(topology, job, amendments.options, spell_flag)
+
+
+def _with_helpers(job: Job) -> Job:
+    if job.file is None:
+        return job
+    change, file = msgspec.structs.replace, msgspec.structs.replace(job.file, helpers=helpers_of(job.file))
+    return change(
+        job, program=change(job.program, file=file) if isinstance(job.program, CollectiveProgram) else file
+    )
+
+
+def _await(client: Client, number: int, job: Job) -> JobView:
+    """Ctrl-C cancels the job, as it would end a `run`."""
+    try:
+        with progress_line(job) as observe:
+            _until_ended(client, number, lambda view: observe(view.time, view.steps * job.ranks))
+    except KeyboardInterrupt:
+        with contextlib.suppress(FabricError), contextlib.closing(client.another()) as fresh:
+            fresh.ask(Cancel(number), int)
+        raise
+    return client.ask(GetJob(number, whole=True), JobView)
+
+
+def _until_ended(client: Client, number: int, observe: Callable[[JobView], None]) -> JobView:
+    nap = 0.002
+    while (view := client.ask(GetJob(number, whole=False), JobView)).state in (QUEUED, RUNNING):
+        observe(view)
+        time.sleep(nap := min(1.5 * nap, _LONGEST_NAP))
+    return view
+
+
+def cancel_job(job: int | None, **where: Any) -> None:
+    with connect(**where) as client:
+        view = _until_ended(client, client.ask(Cancel(job), int), lambda _: None)
+    click.echo(f"job {view.number} {view.state}, after {view.steps:,} steps")

@@ -1,0 +1,165 @@
+"""`fabriclab up`, `down` and `compose`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shlex
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fabriclab.cli.connecting import connect
+from fabriclab.cli.flags import spell_flag, topology_from
+from fabriclab.cli.streams import printable
+from fabriclab.cli.wall import address_of, seconds_of
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.orchestrator.cluster import containers
+from fabriclab.orchestrator.cluster.client import NotUp
+from fabriclab.orchestrator.cluster.compose import write_project
+from fabriclab.orchestrator.cluster.home import Home
+from fabriclab.orchestrator.cluster.messages import Down, GetStatus
+from fabriclab.orchestrator.cluster.serving import ClusterOptions, serve_cluster
+from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.files.writing import require_writable
+from fabriclab.orchestrator.records.folder import unused_folder
+from fabriclab.orchestrator.run.descriptions import count
+from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.run.limits import require_room
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.runtime.lifetime import command_for, environment
+
+_SECONDS_TO_STOP = 60
+_MAX_CONTAINERS = 1000
+
+
+def _processes(topology: Topology, workers: str | None, least: int) -> int:
+    with option("--workers"):
+        devices = topology.wiring.devices
+        return devices if workers is None else min(devices, whole_number(workers, least, 10**9))
+
+
+def bring_up(
+    topology: str, changes: list[str], faults: list[str], detach: bool, as_json: bool, **flags: Any
+) -> None:
+    fabric, home = topology_from(topology, changes, faults), Home(flags["cluster"])
+    remote = None if flags["remote"] is None else address_of("--remote", flags["remote"])
+    options = ClusterOptions(
+        _processes(fabric, flags["workers"], least=int(bool(remote))),
+        address_of("--listen", flags["listen"]),
+        remote,
+        seconds_of("--stall-limit", flags["stall_limit"]),
+        seconds_of("--join-timeout", flags["join_timeout"]),
+        flags["worker_key"] and Path(flags["worker_key"]),
+    )
+    require_room(fabric.wiring, None, 0 if remote else options.processes, "--workers")
+    for key in ("worker_key", "ready_file"):
+        with option(spell_flag(key)):
+            if flags[key]:
+                require_writable(Path(flags[key]), may_make_folders=False)
+    home.require_free()
+    if detach:
+        words = [*(f"--set={each}" for each in changes), *(f"--fault={each}" for each in faults)]
+        words += [f"{spell_flag(key)}={value}" for key, value in flags.items() if value is not None]
+        _detach(home, [*words, "--", topology], until_up=not remote)
+        _announce(home, fabric, options, flags["cluster"], as_json)
+        return
+    ready = flags["ready_file"] and Path(flags["ready_file"])
+
+    def on_up() -> None:
+        _announce(home, fabric, options, flags["cluster"], as_json)
+        if ready:
+            ready.touch()
+
+    try:
+        serve_cluster(home, fabric, options, on_up)
+    finally:
+        if ready:
+            ready.unlink(missing_ok=True)
+
+
+def _announce(
+    home: Home, fabric: Topology, options: ClusterOptions, named: str | None, as_json: bool
+) -> None:
+    card = home.card()
+    assert card
+    if as_json:
+        about = {"cluster": home.name, "folder": str(home.folder), "pid": card.pid, "address": card.address}
+        click.echo(json.dumps({"version": 1, **about, "workers_address": card.workers_address}))
+        return
+    workers, flag = count(options.processes, "worker"), f" --cluster {shlex.quote(named)}" if named else ""
+    workers += f", which join at {card.workers_address}" if card.workers_address else ""
+    click.echo(printable(f"the cluster '{home.name}' is up at {card.address}: {fabric.name} in {workers}"))
+    click.echo(printable(f"next: fabriclab submit{flag}; fabriclab status{flag}; fabriclab down{flag}"))
+
+
+def _detach(home: Home, words: list[str], until_up: bool) -> None:
+    with home.log.open("wb") as log:
+        command = [*command_for("fabriclab"), "up", *words]
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment(),
+            start_new_session=True,
+        )
+    try:
+        while child.poll() is None:
+            if (card := home.card()) and card.pid == child.pid:
+                with contextlib.suppress(NotUp), connect(str(home.folder), None, None) as client:
+                    if not until_up or client.ask(GetStatus(), dict)["state"] != "starting":
+                        # It is meant to outlive us, so there is nothing to warn of.
+                        child.returncode = 0
+                        return
+            time.sleep(0.05)
+    except BaseException:
+        child.terminate()
+        raise
+    last = home.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
+    raise (ConfigError if child.returncode == 2 else FabricError)(last or "the orchestrator ended at once")
+
+
+def take_down(cluster: str | None, key: str | None, address: str | None) -> None:
+    home = Home(cluster)
+    if home.is_compose_project and not (key or address):
+        was_up = containers.remove_project(home.folder)
+    else:
+        try:
+            with connect(cluster, key, address) as client:
+                client.ask(Down(), type(None))
+            was_up = True
+        except NotUp:
+            if address:
+                raise
+            was_up = False
+    if not address and not home.is_compose_project:
+        _clear_once_ended(home)
+    click.echo(printable(f"the cluster '{address or home.name}' {'is down' if was_up else 'was not up'}"))
+
+
+def _clear_once_ended(home: Home) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while (card := home.card()) and not home.is_abandoned():
+        if time.monotonic() > deadline:
+            raise FabricError(f"the orchestrator (pid {card.pid}) has not stopped; a program may spin in it")
+        time.sleep(0.02)
+    home.clear()
+
+
+def write_compose(
+    topology: str, changes: list[str], faults: list[str], workers: str | None, out: str
+) -> None:
+    fabric, folder = topology_from(topology, changes, faults), unused_folder(out, spell_flag)
+    processes = _processes(fabric, workers, least=1)
+    if processes > _MAX_CONTAINERS:
+        raise ConfigError(
+            f"{processes:,} containers are over the limit of {_MAX_CONTAINERS:,}; use --workers"
+        )
+    assert folder
+    write_project(folder, fabric, processes)
+    click.echo(printable(f"wrote {count(processes + 1, 'service')} for {fabric.name}"))
+    click.echo(printable(f"next: cd {shlex.quote(out)} && docker compose up --detach --wait"))

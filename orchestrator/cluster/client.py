@@ -1,0 +1,115 @@
+"""Finds a running cluster, and asks it things."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.orchestrator.cluster import containers
+from fabriclab.orchestrator.cluster.home import Home
+from fabriclab.orchestrator.cluster.messages import MAX_REQUEST_BYTES, Question, Reply, Request
+from fabriclab.runtime.gate import dial_as
+from fabriclab.runtime.joining import own_version
+from fabriclab.runtime.keys import Key, read_key
+
+T = TypeVar("T")
+
+_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 5, 60
+_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_DISCONNECTED
+)
+
+
+class NotUp(FabricError):
+    """`state` is 'dead' if its orchestrator was killed, and otherwise 'down'."""
+
+    def __init__(self, message: str, state: str) -> None:
+        super().__init__(message)
+        self.state = state
+
+
+def locate(home: Home, key_file: str | None) -> tuple[str, Key]:
+    key = read_key(Path(key_file)) if key_file else None
+    if home.is_compose_project:
+        found = containers.orchestrator_of(home.folder)
+        if found is None:
+            raise NotUp(
+                f"the orchestrator of {home.folder} is not running; start it with docker compose up", "down"
+            )
+        return containers.control_address(found), key or containers.admin_key(found)
+    card = home.card()
+    if card is None:
+        raise NotUp(
+            f"no cluster '{home.name}' is up; start one with fabriclab up, or name another with --cluster",
+            "down",
+        )
+    if home.is_abandoned():
+        raise NotUp(
+            f"the orchestrator of '{home.name}' (pid {card.pid}) is dead; start another with fabriclab up",
+            "dead",
+        )
+    return card.address, key or home.client_key()
+
+
+class Client:
+    def __init__(self, address: str, key: Key) -> None:
+        self._address = address
+        self._key = key
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        dial_as(self._socket, key, "orchestrator")
+        self._monitor = self._socket.get_monitor_socket(_EVENTS)
+        self._socket.connect(f"tcp://{address}")
+        self._is_connected = False
+
+    def another(self) -> Client:
+        """For when this one may still get the answer to an earlier question."""
+        return Client(self._address, self._key)
+
+    def ask(self, question: Question, kind: type[T]) -> T:
+        request = msgspec.msgpack.encode(Request(own_version(), question))
+        if len(request) > MAX_REQUEST_BYTES:
+            raise ConfigError(
+                f"the job is over a cluster's limit of {MAX_REQUEST_BYTES // 2**20} MiB; make it smaller"
+            )
+        self._require_connection()
+        self._socket.send(request)
+        reply = msgspec.msgpack.decode(self._receive(), type=Reply)
+        if reply.error:
+            raise (ConfigError if reply.refused else FabricError)(reply.error)
+        return msgspec.msgpack.decode(reply.body, type=kind)
+
+    def _require_connection(self) -> None:
+        if self._is_connected:
+            return
+        if not self._monitor.poll(_SECONDS_TO_CONNECT * 1000):
+            raise NotUp(f"nothing answers at {self._address}", "down")
+        if recv_monitor_message(self._monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            raise ConfigError(
+                f"{self._address} refused this {self._key.role} key; use a client key of that cluster"
+            )
+        self._is_connected = True
+
+    def _receive(self) -> bytes:
+        deadline = time.monotonic() + _SECONDS_TO_ANSWER
+        while not self._socket.poll(100):
+            if self._monitor.poll(0) and not self._socket.poll(100):
+                raise NotUp(f"the orchestrator at {self._address} has gone", "down")
+            if time.monotonic() > deadline:
+                raise FabricError(
+                    f"the orchestrator at {self._address} did not answer in {_SECONDS_TO_ANSWER} s"
+                )
+        return self._socket.recv()
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)

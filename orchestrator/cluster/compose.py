@@ -1,0 +1,141 @@
+"""Writes a docker compose project for a topology."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import shutil
+from pathlib import Path
+
+from fabriclab.core import PACKAGE
+from fabriclab.orchestrator.cluster.containers import (
+    CONTROL_PORT,
+    SERVICE,
+    STATE_FOLDER,
+    WORKER_KEY_FOLDER,
+    WORKERS_PORT,
+)
+from fabriclab.orchestrator.files.writing import as_yaml, whole_folder
+from fabriclab.orchestrator.run.placement import place, worker_names
+from fabriclab.orchestrator.run.result import as_json
+from fabriclab.orchestrator.topology.load import Topology
+
+_HEAD = """\
+# Written by 'fabriclab compose'. Bring it up, run a verified allreduce, and take it down:
+#
+#   docker compose up --detach --wait
+#   docker compose exec orchestrator fabriclab submit --set links.loss=1%
+#   docker compose down --volumes
+
+x-common: &common
+  image: ${{COMPOSE_PROJECT_NAME}}-fabriclab
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  healthcheck:
+    test: [CMD, test, -e, /tmp/ready]
+    interval: 10s
+    start_period: 5m
+
+x-worker: &worker
+  <<: *common
+  pull_policy: never
+  volumes: ["worker-key:{keys}:ro"]
+
+services:
+  {service}:
+    <<: *common
+    pull_policy: build
+    build:
+      context: ${{FABRICLAB_SOURCE:-..}}
+      dockerfile: docker/Dockerfile
+      args:
+        BASE_IMAGE: ${{BASE_IMAGE:-python:3.13-slim}}
+    command: {command}
+    ports: ["127.0.0.1::{control}"]
+    volumes:
+      - {topology}
+      - state:{state}
+      - worker-key:{keys}
+"""
+_TAIL = """
+# The orchestrator makes the keys as it starts. The workers can see only their own.
+volumes:
+  state:
+  worker-key:
+"""
+_PYPROJECT = """\
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+
+[project]
+name = "fabriclab"
+version = {version}
+dependencies = {dependencies}
+scripts = {{ fabriclab = "fabriclab.cli.main:main" }}
+"""
+
+
+def compose_file(topology: Topology, processes: int) -> str:
+    wiring, key = topology.wiring, f"{WORKER_KEY_FOLDER}/worker.key"
+    # It goes into a path and a command, where compose would read more than text into some characters.
+    name = "".join(
+        each if each.isascii() and (each.isalnum() or each in "._-") else "_" for each in topology.name
+    )
+    inside = f"/etc/fabriclab/{name}.yaml"
+    up = [
+        "up",
+        inside,
+        f"--workers={processes}",
+        f"--listen=0.0.0.0:{CONTROL_PORT}",
+        f"--remote=0.0.0.0:{WORKERS_PORT}",
+    ]
+    up += [f"--worker-key={key}", "--ready-file=/tmp/ready"]
+    text = _HEAD.format(
+        service=SERVICE,
+        command="".join(f"\n      - {word}" for word in ["fabriclab", *up]),
+        control=CONTROL_PORT,
+        topology=f"./topology.yaml:{inside}:ro",
+        state=STATE_FOLDER,
+        keys=WORKER_KEY_FOLDER,
+    ).replace(" \n", "\n")
+    groups = place(wiring, processes)
+    for group, worker in zip(groups, worker_names(wiring, groups), strict=True):
+        service = wiring.device_name(group[0]).lower() + (
+            f"-{wiring.device_name(group[-1]).lower()}" if group[1:] else ""
+        )
+        # Docker's names start with a letter or digit, and the orchestrator's is taken.
+        service = f"switch{service}" if service[0] == "_" or service == SERVICE else service
+        words = [
+            "fabriclab",
+            "worker",
+            f"--join={SERVICE}:{WORKERS_PORT}",
+            f"--key={key}",
+            f"--name={worker}",
+            "--ready-file=/tmp/ready",
+        ]
+        text += f"  {json.dumps(service)}:\n    <<: *worker\n    command: [{', '.join(words)}]\n"
+    return text + _TAIL
+
+
+def write_project(folder: Path, topology: Topology, processes: int) -> None:
+    """With a copy of the fabriclab that is running, so it needs no checkout and no package index for that."""
+    with whole_folder(folder, last="compose.yaml") as draft:
+        (draft / "compose.yaml").write_text(compose_file(topology, processes))
+        (draft / "topology.yaml").write_text(as_yaml(as_json(topology.written)), encoding="utf-8")
+        # The containers' user is not the owner.
+        (draft / "topology.yaml").chmod(0o644)
+        (draft / ".env").write_text("FABRICLAB_SOURCE=./source\n")
+        source = draft / "source"
+        shutil.copytree(
+            PACKAGE, source / "fabriclab", ignore=shutil.ignore_patterns("__pycache__", "wheels", "*.key")
+        )
+        (source / "docker").mkdir()
+        shutil.copy(PACKAGE / "docker/Dockerfile", source / "docker")
+        needs = [each for each in importlib.metadata.requires("fabriclab") or () if "extra ==" not in each]
+        version = importlib.metadata.version("fabriclab")
+        (source / "pyproject.toml").write_text(
+            _PYPROJECT.format(version=json.dumps(version), dependencies=json.dumps(needs))
+        )

@@ -1,0 +1,62 @@
+"""Reaches a compose project's orchestrator from the host, through the docker command."""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+from fabriclab.core.errors import FabricError
+from fabriclab.runtime.keys import Key, parse_key
+
+SERVICE = "orchestrator"
+CONTROL_PORT, WORKERS_PORT = 7400, 7401
+# In the image.
+STATE_FOLDER, WORKER_KEY_FOLDER = "/var/lib/fabriclab", "/run/fabriclab"
+
+_LABEL = "com.docker.compose"
+
+
+def _docker(*arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            ["docker", *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL
+        )
+    except OSError as error:
+        raise FabricError(
+            f"a compose project is reached through docker, which cannot be run: {error.strerror}"
+        ) from None
+    if done.returncode:
+        raise FabricError(f"docker {arguments[0]} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def orchestrator_of(project: Path) -> str | None:
+    labels = (f"label={_LABEL}.project.working_dir={project}", f"label={_LABEL}.service={SERVICE}")
+    return next(iter(_docker("ps", "-q", "-f", labels[0], "-f", labels[1]).split()), None)
+
+
+def control_address(container: str) -> str:
+    return _docker("port", container, str(CONTROL_PORT)).split()[0]
+
+
+def admin_key(container: str) -> Key:
+    """Whoever may use Docker may read it anyway. It stays in memory."""
+    path = f"{STATE_FOLDER}/default/keys/admin.key"
+    return parse_key(_docker("exec", container, "cat", path).encode(), path)
+
+
+def remove_project(project: Path) -> bool:
+    """As `docker compose down --volumes` does. False if there was nothing of it."""
+    found = _docker(
+        "ps",
+        "-a",
+        "-f",
+        f"label={_LABEL}.project.working_dir={project}",
+        "--format",
+        f'{{{{.Label "{_LABEL}.project"}}}}',
+    )
+    for name in set(found.split()):
+        for kind, flags in (("container", ["-a"]), ("network", []), ("volume", [])):
+            if parts := _docker(kind, "ls", "-q", *flags, "-f", f"label={_LABEL}.project={name}").split():
+                _docker(kind, "rm", *["-f"] * bool(flags), *parts)
+    return bool(found.split())

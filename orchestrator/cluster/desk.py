@@ -1,0 +1,144 @@
+"""The control socket. It has a thread of its own, so it answers while a job runs or is stalled."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+import zmq
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.cluster import messages
+from fabriclab.orchestrator.cluster.admission import checked_job, require_role, require_same_wiring
+from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.live import read_live
+from fabriclab.orchestrator.cluster.messages import (
+    MAX_REQUEST_BYTES,
+    JobView,
+    Question,
+    Reply,
+    Request,
+    Submit,
+)
+from fabriclab.orchestrator.cluster.status import status_of
+from fabriclab.orchestrator.drill.schema import Expect
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.run.descriptions import describe_job
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.runtime.gate import Gate
+from fabriclab.runtime.joining import Versioned, own_version
+from fabriclab.runtime.keys import CLIENT_ROLES
+
+# Past this, ZeroMQ hangs up without reading the message, and without a word to us.
+_MAX_READ_BYTES = 16 * MAX_REQUEST_BYTES
+_SECONDS_FOR_AN_ERRAND = 3
+
+
+class Desk:
+    def __init__(self, gate: Gate, address: str, cluster: Cluster, name: str) -> None:
+        self._cluster = cluster
+        self._name = name
+        self._socket = gate.context.socket(zmq.ROUTER)
+        self._socket.sndhwm = self._socket.rcvhwm = 8
+        self.port = gate.listen(self._socket, address, CLIENT_ROLES, _MAX_READ_BYTES)
+
+    def open(self) -> None:
+        threading.Thread(target=self._serve, name="desk", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            client, *parts = self._socket.recv_multipart(copy=False)
+            reply = self._reply_to(str(parts[0].get("User-Id")), parts[0].buffer if len(parts) == 1 else b"")
+            self._socket.send_multipart([client.bytes, msgspec.msgpack.encode(reply)])
+            del parts, reply
+            if self._cluster.should_stop:
+                self._cluster.ring()
+
+    def _reply_to(self, role: str, raw: memoryview | bytes) -> Reply:
+        journal = self._cluster.journal
+        try:
+            question = self._read(raw)
+        except (msgspec.DecodeError, ConfigError, RecursionError, UnicodeError) as error:
+            journal.complain(f"dropped a request from the {role}: {error}")
+            return Reply(str(error), refused=True)
+        try:
+            self._require_role(role, question)
+            return Reply(body=msgspec.Raw(msgspec.msgpack.encode(self._answer(role, question))))
+        except ConfigError as error:
+            return Reply(str(error), refused=True)
+        except Exception as error:
+            journal.complain(f"could not answer the {role}: {traceback.format_exc(-2)}")
+            return Reply(f"the cluster could not answer: {type(error).__name__}; its log has more")
+
+    def _read(self, raw: memoryview | bytes) -> Question:
+        if len(raw) > MAX_REQUEST_BYTES:
+            raise ConfigError(f"it has {len(raw):,} bytes, and the limit is {MAX_REQUEST_BYTES // 2**20} MiB")
+        if (version := msgspec.msgpack.decode(raw, type=Versioned).fabriclab) != own_version():
+            raise ConfigError(
+                f"the client is fabriclab {version:.40}, and the cluster {own_version()}; use one version"
+            )
+        return msgspec.msgpack.decode(raw, type=Request).question
+
+    def _require_role(self, role: str, question: Question) -> None:
+        try:
+            require_role(role, question)
+        except ConfigError as error:
+            self._cluster.journal.complain(f"refused: {error}")
+            raise
+
+    def _answer(self, role: str, question: Question) -> object:
+        cluster = self._cluster
+        match question:
+            case messages.GetStatus():
+                return status_of(cluster, self._name)
+            case messages.GetTopology():
+                return messages.Fabric(cluster.topology.name, cluster.topology.written)
+            case messages.GetLogs(after):
+                return cluster.journal.after(after)
+            case messages.GetJob(number, whole):
+                view = cluster.jobs.find(number).view
+                return view if whole else JobView(view.number, view.state, steps=view.steps, time=view.time)
+            case Submit():
+                return self._admit(role, question)
+            case messages.Cancel(number):
+                return cluster.jobs.cancel(number).view.number
+            case messages.Inject(written, seconds):
+                if seconds is not None and not 0 < seconds < math.inf:
+                    raise ConfigError("--wall: must be longer than 0")
+                return self._errand(
+                    partial(
+                        cluster.inject, read_live(Document.of(written, "fault"), cluster.topology, seconds)
+                    )
+                )
+            case messages.ClearFaults():
+                return self._errand(cluster.clear_faults)
+        cluster.should_stop = True
+        return None
+
+    def _errand(self, action: Callable[[], str]) -> str:
+        try:
+            return self._cluster.errand(action).result(_SECONDS_FOR_AN_ERRAND)
+        except TimeoutError:
+            return "queued, until the clock moves again"
+
+    def _admit(self, role: str, submitted: Submit) -> int:
+        cluster = self._cluster
+        topology = load_topology(copy.deepcopy(submitted.topology))
+        require_same_wiring(topology, cluster.topology)
+        topology.name, submitted.job = cluster.topology.name, checked_job(submitted.job, topology)
+        Run(topology, submitted.job, RunOptions(submitted.seed, 0, submitted.time_limit), str)
+        what = describe_job(submitted.job, topology)
+        if submitted.drill:
+            validate(Expect, Document.of(submitted.drill[1], "expect"))
+            what = f"{submitted.drill[0]:.80}: {what}"
+        number = cluster.jobs.add(submitted, what).view.number
+        cluster.journal.write("submitted", f"by the {role}", job=number)
+        cluster.ring()
+        return number

@@ -1,0 +1,103 @@
+"""The cluster's jobs: those that wait, the one that runs, and the latest that have ended."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.cluster.messages import JobView, Submit
+
+_MAX_WAITING = 1000
+_REMEMBERED = 100
+# A result can hold whole tensors.
+_RESULTS_KEPT = 20
+
+QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
+
+
+@dataclass
+class JobRecord:
+    submitted: Submit
+    what: str
+    view: JobView
+    # In the cluster's virtual time.
+    start: int | None = None
+    end: int | None = None
+    should_stop: bool = False
+
+
+class JobBook:
+    """Both threads use it."""
+
+    def __init__(self) -> None:
+        self.ended = 0
+        self._lock = threading.Lock()
+        self._records: dict[int, JobRecord] = {}
+        self._waiting: deque[JobRecord] = deque()
+        self._past: deque[JobRecord] = deque()
+        self._latest = 0
+
+    def add(self, submitted: Submit, what: str) -> JobRecord:
+        with self._lock:
+            if len(self._waiting) >= _MAX_WAITING:
+                raise ConfigError(f"{_MAX_WAITING:,} jobs are waiting already; wait, or cancel some")
+            self._latest += 1
+            self._records[self._latest] = record = JobRecord(submitted, what, JobView(self._latest, QUEUED))
+            self._waiting.append(record)
+            return record
+
+    def start_next(self) -> JobRecord | None:
+        with self._lock:
+            if not self._waiting:
+                return None
+            self._waiting[0].view.state = RUNNING
+            return self._waiting.popleft()
+
+    def close(self, record: JobRecord, state: str) -> None:
+        with self._lock:
+            self._close(record, state)
+
+    def _close(self, record: JobRecord, state: str) -> None:
+        record.view.state = state
+        self.ended += 1
+        self._past.append(record)
+        if len(self._past) > _RESULTS_KEPT:
+            old = self._past[-_RESULTS_KEPT - 1].view
+            old.outcome = old.without_faults = None
+        if len(self._past) > _REMEMBERED:
+            del self._records[self._past.popleft().view.number]
+
+    def cancel(self, number: int | None) -> JobRecord:
+        with self._lock:
+            unended = (each for each in self._records.values() if each.view.state in (QUEUED, RUNNING))
+            record = next(unended, None) if number is None else self._find(number)
+            if record is None or record.view.state not in (QUEUED, RUNNING):
+                raise ConfigError(
+                    "no job is running" if record is None else f"job {number} has ended already"
+                )
+            record.should_stop = True
+            if record.view.state == QUEUED:
+                self._waiting = deque(each for each in self._waiting if each is not record)
+                self._close(record, CANCELLED)
+            return record
+
+    def find(self, number: int | None) -> JobRecord:
+        """None for the latest that has started."""
+        with self._lock:
+            started = [each.view.number for each in self._records.values() if each.start is not None]
+            if number is None and not started:
+                raise ConfigError("no job has run yet; start one with submit")
+            return self._find(started[-1] if number is None else number)
+
+    def _find(self, number: int) -> JobRecord:
+        if number not in self._records:
+            raise ConfigError(
+                f"there is no job {number}; status lists the latest {_REMEMBERED}, which are all that is kept"
+            )
+        return self._records[number]
+
+    def all(self) -> list[JobRecord]:
+        with self._lock:
+            return list(self._records.values())

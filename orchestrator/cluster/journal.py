@@ -1,0 +1,62 @@
+"""The cluster's log: its latest lines for clients, and all of them on stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import re
+import sys
+import threading
+import time
+from collections import deque
+
+from fabriclab.core.units import US, format_time
+from fabriclab.orchestrator.cluster.messages import LogEntry
+
+_KEPT = 5000
+_LONGEST = 2000
+_COMPLAINTS_PER_SECOND = 20
+
+
+class Journal:
+    """Any thread may write."""
+
+    def __init__(self) -> None:
+        # The cluster's virtual time, and the job that is running.
+        self.now = 0
+        self.job: int | None = None
+        self._entries: deque[LogEntry] = deque(maxlen=_KEPT)
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        self._complaints: deque[float] = deque([-1], maxlen=_COMPLAINTS_PER_SECOND)
+
+    def write(self, event: str, what: str, at: int | None = None, job: int | None = None) -> None:
+        wall = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        with self._lock:
+            entry = LogEntry(
+                next(self._numbers),
+                wall,
+                (self.now if at is None else at) / US,
+                job or self.job,
+                event,
+                what[:_LONGEST],
+            )
+            self._entries.append(entry)
+            with contextlib.suppress(OSError):
+                print(line_of(entry), file=sys.stderr, flush=True)
+
+    def complain(self, what: str) -> None:
+        """A flood of bad messages must not push everything else out."""
+        if len(self._complaints) < _COMPLAINTS_PER_SECOND or time.monotonic() - self._complaints[0] > 1:
+            self._complaints.append(time.monotonic())
+            self.write("warning", what)
+
+    def after(self, number: int) -> list[LogEntry]:
+        with self._lock:
+            return [entry for entry in self._entries if entry.number > number]
+
+
+def line_of(entry: LogEntry) -> str:
+    job, what = f"job {entry.job}" if entry.job else "", re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", entry.what)
+    return f"{entry.wall[11:23]} {format_time(entry.time_us * US):>12}  {job:<8} {entry.event:<10} {what}"

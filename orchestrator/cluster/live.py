@@ -1,0 +1,145 @@
+"""Live faults: those injected into a standing cluster. A lasting one holds through job after job."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.faults.entries import LASTING, Fault, resolve_fault
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.schema import FaultEntry
+
+_WHEN = ("at", "step", "after")
+_MAX_IN_FORCE = 1000
+
+
+@dataclass(eq=False)
+class LiveFault:
+    written: dict[str, Any]
+    fault: Fault
+    # On the monotonic clock.
+    ends_at: float = math.inf
+    # Its place among the faults of the job that is running.
+    number: int | None = None
+
+    @property
+    def waits_for_a_job(self) -> bool:
+        return any(key in self.written for key in _WHEN) or self.fault.kind in ("drop", "miscompute")
+
+    @property
+    def lasts(self) -> bool:
+        entry = self.fault.entry
+        return self.fault.kind in LASTING and (not entry.duration or (bool(entry.every) and not entry.times))
+
+
+def read_live(document: Document, topology: Topology, wall_seconds: float | None) -> LiveFault:
+    written = document.data
+    if wall_seconds and isinstance(written, dict) and "flap" in written and "duration" not in written:
+        written["down"] = written.pop("flap")
+    live = LiveFault(
+        written,
+        resolve_fault(validate(FaultEntry, document), topology.wiring, topology.switches, document, ()),
+    )
+    for key in ("standing", "until"):
+        if key in written:
+            raise document.error((key,), "is not for a live fault; use duration or --wall")
+    if wall_seconds and not live.lasts:
+        mend = "stop its process instead" if live.fault.kind == "pause" else "leave one out"
+        raise ConfigError(f"--wall: is for a fault that would otherwise last for good; {mend}")
+    # The clock's windows and the host links were worked out from the links as they are.
+    for link in (topology.links[channel] for channel in live.fault.channels):
+        if (
+            live.fault.changes.get("rate", 0) > link.rate
+            or live.fault.changes.get("delay", link.delay) < link.delay
+        ):
+            raise document.error(("set",), "a live fault cannot make a link faster; use submit --set")
+    live.ends_at = time.monotonic() + (wall_seconds or math.inf)
+    return live
+
+
+class LiveFaults:
+    def __init__(self, topology: Topology) -> None:
+        self.in_force: list[LiveFault] = []
+        # Those that wait for their time or step in the running job, or else in the next.
+        self.armed: list[LiveFault] = []
+        self._topology = topology
+        self._wiring = topology.wiring
+
+    def require_room(self) -> None:
+        if len(self.in_force) + len(self.armed) >= _MAX_IN_FORCE:
+            raise ConfigError(
+                f"{_MAX_IN_FORCE:,} live faults are in force already; end them with fault --clear"
+            )
+
+    def take_effect(self, live: LiveFault) -> None:
+        fault = live.fault
+        if fault.kind == "up":
+            self._mend(("down", "partition", "blackhole"), set(fault.channels), ())
+        elif fault.kind == "restart" or (fault.kind == "kill" and fault.entry.duration):
+            self._mend(("kill",), (), self._wiring.with_partners(fault.devices))
+        elif live.lasts:
+            self.in_force.append(live)
+
+    def _mend(self, kinds: tuple[str, ...], channels: Collection[int], devices: Collection[int]) -> None:
+        for live in [each for each in self.in_force if each.fault.kind in kinds]:
+            fault, wiring = live.fault, self._wiring
+            left = [
+                wiring.channel_name(each, exactly=True) for each in fault.channels if each not in channels
+            ]
+            left += [wiring.device_name(each) for each in fault.devices if each not in devices]
+            if not left:
+                self.in_force.remove(live)
+            elif len(left) < len(fault.channels) + len(fault.devices):
+                rest = read_live(
+                    Document.of({"down" if fault.kind == "partition" else fault.kind: left}, "fault"),
+                    self._topology,
+                    None,
+                )
+                live.written, live.fault = rest.written, rest.fault
+
+    def for_next_job(self) -> Iterator[tuple[LiveFault, dict[str, Any]]]:
+        for live in self.in_force:
+            yield (
+                live,
+                {**{key: value for key, value in live.written.items() if key not in _WHEN}, "standing": True},
+            )
+        for live in self.armed:
+            yield live, dict(live.written)
+
+    def remove(self, live: LiveFault) -> None:
+        (self.in_force if live in self.in_force else self.armed).remove(live)
+
+    @property
+    def next_end(self) -> float:
+        return min((live.ends_at for live in self.in_force + self.armed), default=math.inf)
+
+    def killed(self) -> set[int]:
+        """The devices that were named, without their partners."""
+        return {
+            device for live in self.in_force[:] if live.fault.kind == "kill" for device in live.fault.devices
+        }
+
+    def dead(self) -> set[int]:
+        return self._wiring.with_partners(self.killed())
+
+    def cable_states(self) -> dict[int, str]:
+        """Those that are not simply up."""
+        words = {
+            "partition": "down",
+            "degrade": "degraded",
+            "blackhole": "black hole",
+            "flap": "flapping",
+            "fail": "failing",
+        }
+        states = {
+            c >> 1: words.get(live.fault.kind, "down")
+            for live in self.in_force[:]
+            for c in live.fault.channels
+        }
+        return dict(sorted(states.items()))

@@ -1,0 +1,126 @@
+"""What clients ask of a cluster, and what it answers. Nothing here names a file on the cluster's side."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from fabriclab.core.failure import Failure
+from fabriclab.core.management import DeviceSummary
+from fabriclab.nodes.jobs.spec import Job
+from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.runtime.joining import Versioned
+from fabriclab.runtime.protocol import LogLine
+
+MAX_REQUEST_BYTES = 32 * 2**20
+
+
+class _Question(msgspec.Struct, tag=True):
+    pass
+
+
+class GetStatus(_Question):
+    pass
+
+
+class GetTopology(_Question):
+    pass
+
+
+class GetLogs(_Question):
+    # The number of the last line that the client has.
+    after: int
+
+
+class GetJob(_Question):
+    """None for the latest. Without `whole`, the answer has only its number and state."""
+
+    job: int | None
+    whole: bool
+
+
+class Submit(_Question):
+    # The cluster's own, with this job's changes and faults.
+    topology: dict[str, Any]
+    job: Job
+    seed: int
+    time_limit: str | None
+    # A drill's name and `expect`, as written.
+    drill: tuple[str, dict[str, Any]] | None = None
+    deaths: list[Death] = []
+
+
+class Cancel(_Question):
+    """None for the one that is running."""
+
+    job: int | None
+
+
+class Inject(_Question):
+    fault: dict[str, Any]
+    wall_seconds: float | None
+
+
+class ClearFaults(_Question):
+    pass
+
+
+class Down(_Question):
+    pass
+
+
+Question = GetStatus | GetTopology | GetLogs | GetJob | Submit | Cancel | Inject | ClearFaults | Down
+
+
+class Request(Versioned):
+    question: Question
+
+
+class Reply(msgspec.Struct):
+    # With `refused`, it is the request that was at fault, and nothing was done.
+    error: str | None = None
+    refused: bool = False
+    body: msgspec.Raw = msgspec.Raw(b"\xc0")
+
+
+class Fabric(msgspec.Struct):
+    name: str
+    written: dict[str, Any]
+
+
+class LogEntry(msgspec.Struct):
+    number: int
+    wall: str
+    # The cluster's virtual time.
+    time_us: float
+    job: int | None
+    event: str
+    what: str
+
+
+class PackedOutcome(msgspec.Struct):
+    result: bytes
+    failures: dict[int, Failure]
+    recoveries: list[int | None]
+    devices: list[DeviceSummary]
+    leaks: list[str]
+    deaths: list[Death]
+    logs: list[LogLine]
+
+
+class JobView(msgspec.Struct):
+    number: int
+    state: str
+    # Why it could not be run, or why it failed.
+    error: str | None = None
+    error_type: str | None = None
+    steps: int = 0
+    time: int = 0
+    digest: str | None = None
+    # As it ran: with the live faults, and the deaths that nobody scheduled.
+    ran: Submit | None = None
+    # The places among its faults of those that fired.
+    fired: list[int] = []
+    outcome: PackedOutcome | None = None
+    without_faults: PackedOutcome | None = None

@@ -1,0 +1,85 @@
+"""One job while it runs on a standing cluster, and the live faults that are let into it."""
+
+from __future__ import annotations
+
+import copy
+
+from msgspec.structs import replace
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.management import MANAGEMENT_LATENCY
+from fabriclab.core.units import format_time
+from fabriclab.orchestrator.cluster.jobs import JobRecord
+from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults
+from fabriclab.orchestrator.faults.entries import resolve_fault
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.orchestrator.topology.schema import FaultEntry
+
+
+class RunningJob:
+    """Whatever is done to the job is also written into its topology, which so says how to repeat it."""
+
+    conductor: Conductor
+
+    def __init__(self, record: JobRecord, live: LiveFaults, name: str, processes: int) -> None:
+        submitted, carried = record.submitted, list(live.for_next_job())
+        topology = load_topology(
+            copy.deepcopy(submitted.topology), (), [Document.of(written, "fault") for _, written in carried]
+        )
+        topology.name = name
+        for number, (fault, _) in enumerate(carried, len(topology.faults) - len(carried)):
+            fault.number = number
+        self.record = record
+        self.run = Run(topology, submitted.job, RunOptions(submitted.seed, 0, submitted.time_limit), str)
+        self.run.processes = processes
+        self.events_told = self.lines_told = 0
+        record.view.ran = replace(submitted, topology=topology.written)
+
+    @property
+    def next_tick(self) -> int:
+        """Later than anything that has happened, so a drill with a fault at this time is the same run."""
+        now = self.conductor.fabric.agenda.now
+        return now - now % MANAGEMENT_LATENCY + MANAGEMENT_LATENCY
+
+    def inject(self, live: LiveFault) -> None:
+        topology, fabric, written = self.run.topology, self.conductor.fabric, dict(live.written)
+        entry = live.fault.entry
+        if "at" in written and entry.at < self.next_tick:
+            raise ConfigError(
+                f"at: the job is already at {format_time(self.next_tick)}; leave it out for now"
+            )
+        if entry.step is not None and entry.step <= self.conductor.steps // fabric.job.ranks + 1:
+            raise ConfigError(f"step: the job is already in step {self.record.view.steps}; name a later one")
+        if entry.step is None:
+            written.setdefault("at", f"{self.next_tick}ps")
+        document = Document.of(written, "fault")
+        topology.faults.append(
+            resolve_fault(validate(FaultEntry, document), topology.wiring, topology.switches, document, ())
+        )
+        topology.written["faults"] = [*(topology.written.get("faults") or ()), written]
+        if live.fault.changes:
+            # By default it would follow from the slowest link that any fault makes.
+            topology.written["transport"]["give_up"] = f"{fabric.give_up}ps"
+        live.number = len(topology.faults) - 1
+        fabric.faults.plan(live.number)
+
+    def end(self, live: LiveFault) -> None:
+        if live.number is not None:
+            until = max(self.next_tick, self.run.topology.faults[live.number].entry.at + 1)
+            self.run.topology.written["faults"][live.number]["until"] = f"{until}ps"
+            self.conductor.fabric.faults.stop(live.number, until)
+
+    def has_fired(self, live: LiveFault) -> bool:
+        return live.number in self.conductor.fabric.faults.fired
+
+    def note_progress(self) -> None:
+        view, fabric = self.record.view, self.conductor.fabric
+        assert view.ran
+        view.steps, view.ran.deaths = self.conductor.steps // fabric.job.ranks, fabric.deaths.log
+        view.time = fabric.agenda.now
+        if len(view.fired) != len(fabric.faults.fired):
+            view.fired = sorted(fabric.faults.fired)

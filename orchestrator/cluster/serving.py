@@ -1,0 +1,79 @@
+"""Brings a cluster up in this process, and takes it down again."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.crew import Crew
+from fabriclab.orchestrator.cluster.desk import Desk
+from fabriclab.orchestrator.cluster.home import Home
+from fabriclab.orchestrator.cluster.journal import Journal
+from fabriclab.orchestrator.run.pool import WorkerFailed
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.workers.agents import Agents
+from fabriclab.orchestrator.workers.local import LocalWorkers
+from fabriclab.runtime.gate import Gate
+from fabriclab.runtime.keys import read_key, write_key
+
+_SECONDS_FOR_THE_LAST_REPLY = 0.05
+
+
+@dataclass
+class ClusterOptions:
+    processes: int
+    listen: str
+    # Where workers join, or None to fork them here.
+    remote: str | None
+    stall_seconds: float
+    join_seconds: float
+    # Where to put a copy of the workers' key.
+    worker_key: Path | None
+
+
+def _resolved(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    try:
+        return f"{socket.gethostbyname(host)}:{port}"
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {address}: {error}; name an address of this machine") from None
+
+
+def _as_seen_by_others(address: str, port: int, anywhere: str) -> str:
+    host = address.rpartition(":")[0]
+    return f"{anywhere if host == '0.0.0.0' else host}:{port}"
+
+
+def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]) -> None:
+    journal, crew = Journal(), Crew(topology.wiring, options.processes)
+    cluster, workers_address = Cluster(topology, crew, journal), None
+    with home.occupied() as key, contextlib.ExitStack() as stack:
+        gate = Gate(key, journal.complain)
+        desk = Desk(gate, _resolved(options.listen), cluster, home.name)
+        if options.remote:
+            agents = Agents(gate, _resolved(options.remote), crew.names, journal.complain)
+            crew.hire(
+                stack.enter_context(contextlib.closing(agents)), options.stall_seconds, journal.complain
+            )
+            workers_address = _as_seen_by_others(options.remote, agents.port, socket.gethostname())
+        if options.worker_key:
+            write_key(read_key(home.key_file("worker")), options.worker_key)
+        gate.open()
+        desk.open()
+        home.announce(_as_seen_by_others(options.listen, desk.port, "127.0.0.1"), workers_address)
+        try:
+            if options.processes and not options.remote:
+                workers = stack.enter_context(contextlib.closing(LocalWorkers(crew.names)))
+                workers.open(["ml_dtypes"], journal.complain)
+                crew.hire(workers, options.stall_seconds, journal.complain)
+            cluster.serve(options.join_seconds, on_up)
+        except WorkerFailed as lost:
+            raise FabricError(lost.failure.message) from None
+        journal.write("down", topology.name)
+        time.sleep(_SECONDS_FOR_THE_LAST_REPLY)

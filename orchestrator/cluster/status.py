@@ -1,0 +1,80 @@
+"""The cluster's state as a document. It is read on the desk's thread, so it copies whatever it walks."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from fabriclab.core.counters import total
+from fabriclab.core.units import US
+from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.jobs import JobRecord
+
+VERSION = 1
+
+
+def status_of(cluster: Cluster, name: str) -> dict[str, Any]:
+    crew, running, wiring = cluster.crew, cluster.running, cluster.topology.wiring
+    fabric = running and running.conductor.fabric
+    dead = set(fabric.devices.dead) if fabric else cluster.live.dead()
+    cables = cluster.live.cable_states() | (fabric.links.cable_states() if fabric else {})
+    cables |= {c >> 1: "down" for device in dead for c in wiring.channels_from(wiring.address_of(device))}
+    counters = total([cluster.counters, *(list(fabric.clock.counters.values()) if fabric else ())])
+    waiting_for = crew.pool.waiting_for if crew.pool and cluster.is_up else crew.absent()
+    return {
+        "version": VERSION,
+        "cluster": name,
+        "topology": cluster.topology.name,
+        "state": "starting" if not cluster.is_up else "running" if cluster.journal.job else "idle",
+        "pid": os.getpid(),
+        "time_us": cluster.journal.now / US,
+        "virtual_us_per_s": _pace(cluster),
+        "waiting_for": [crew.names[worker] for worker in sorted(waiting_for)],
+        "devices": _devices(cluster, dead),
+        "links": [
+            {"name": wiring.cable_name(cable), "state": cables.get(cable, "up")}
+            for cable in range(wiring.cables)
+        ],
+        "faults": [live.written for live in cluster.live.in_force + cluster.live.armed],
+        "jobs": list(map(_job, cluster.jobs.all())),
+        "jobs_ended": cluster.jobs.ended,
+        "counters": msgspec.structs.asdict(counters),
+    }
+
+
+def _pace(cluster: Cluster) -> float:
+    """Over the last two seconds or so."""
+    now, recent = time.monotonic(), [each for each in list(cluster.pace) if time.monotonic() - each[0] < 3]
+    return (
+        round((cluster.journal.now - recent[0][1]) / US / max(now - recent[0][0], 1e-3), 3) if recent else 0
+    )
+
+
+def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
+    crew, wiring = cluster.crew, cluster.topology.wiring
+    worker_of = {device: worker for worker, group in enumerate(crew.groups) for device in group}
+    devices = []
+    for device in range(wiring.devices):
+        pid, host = os.getpid(), None
+        if crew.pool and crew.supervisor:
+            pid, host = crew.pool.pids.get(worker_of[device], 0), crew.supervisor.host_of(worker_of[device])
+        state = "dead" if device in dead else "up" if pid else "starting"
+        devices.append({"name": wiring.device_name(device), "state": state, "pid": pid or None, "host": host})
+    return devices
+
+
+def _job(record: JobRecord) -> dict[str, Any]:
+    view = record.view
+    return {
+        "id": view.number,
+        "what": record.what,
+        "state": view.state,
+        "steps": view.steps,
+        "start_us": None if record.start is None else record.start / US,
+        "end_us": None if record.end is None else record.end / US,
+        "digest": view.digest,
+        "error": view.error and {"type": view.error_type, "message": view.error},
+    }
