@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2
 
-.PHONY: demo test test-all test-install soak lint bench
+.PHONY: demo test test-all test-install test-docker test-slurm soak lint bench
 
 demo: .venv/.core
 	$(BIN)/fabriclab run upn512 --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
@@ -13,11 +13,19 @@ demo: .venv/.core
 test: .venv/.dev
 	$(PYTEST)
 
-test-all: test test-install
+test-all: test test-install test-docker
 
 # Needs micromamba, to fetch the newest Python.
 test-install: .venv/.dev
 	$(PYTEST) -m install
+
+# Needs a Docker Engine, debootstrap, micromamba and root.
+test-docker: .venv/.dev
+	$(BIN)/pytest -q -m docker
+
+# Needs Slurm, munge and root.
+test-slurm: .venv/.dev
+	$(BIN)/pytest -q -m slurm
 
 soak: .venv/.dev
 	$(PYTEST) -m soak

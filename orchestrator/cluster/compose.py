@@ -107,7 +107,7 @@ def compose_file(topology: Topology, processes: int) -> str:
             f"-{wiring.device_name(group[-1]).lower()}" if group[1:] else ""
         )
         # Docker's names start with a letter or digit, and the orchestrator's is taken.
-        service = f"switch{service}" if service[0] == "_" or service == SERVICE else service
+        service = f"switch.{service}" if service[0] == "_" or service == SERVICE else service
         words = [
             "fabriclab",
             "worker",

@@ -38,9 +38,12 @@ def test_commands(block, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     script = "\n".join(line[2:] for line in block.splitlines() if line.startswith("$ "))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["FABRICLAB_HOME"] = str(tmp_path / "clusters")
     done = subprocess.run(
         ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
+    if done.returncode:
+        cli("down", env=environment)
     assert (done.returncode, done.stderr) == (0, "")
 
 
