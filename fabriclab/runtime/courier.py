@@ -78,6 +78,10 @@ class Courier:
         if life in self._addresses:
             self._outbox.disconnect(self._addresses.pop(life))
 
+    def close(self) -> None:
+        self._inbox.close()
+        self._outbox.close()
+
     def send(self, life: int, message: bytes) -> None:
         self._post(life, _HEADER.pack(_DATA, self.life, life, 0, 0) + message)
 

@@ -209,3 +209,4 @@ class Agents:
             if seat.agent is not None:
                 self._send(seat.agent, Dismissal(None))
         time.sleep(_SECONDS_FOR_GOODBYES)
+        self.courier.close()

@@ -6,8 +6,6 @@ import socket
 import threading
 import time
 
-import pytest
-
 from fabriclab.runtime.courier import TcpCourier
 from fabriclab.runtime.gate import Gate
 from fabriclab.runtime.keys import make_keys
@@ -36,15 +34,9 @@ def faulty_relay(port, bytes_per_connection):
         server.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.fixture(scope="module")
-def gates():
-    """A gate lasts as long as its process."""
-    return []
-
-
-def delivered(gates, seconds, *, polling):
+def delivered(seconds, *, polling):
     key, complaints = make_keys()[3], []
-    gates.append(gate := Gate(key, complaints.append))
+    gate = Gate(key, complaints.append)
     sender, receiver = (TcpCourier(gate, life, "127.0.0.1", complaints.append) for life in (1, 2))
     gate.open()
     arrived, deadline = [], time.monotonic() + seconds
@@ -60,16 +52,16 @@ def delivered(gates, seconds, *, polling):
             if polling:
                 sender.poll()
             time.sleep(0.1)
-    sender.forget(2)
-    receiver.forget(1)
+    sender.close()
+    receiver.close()
     return arrived, complaints
 
 
-def test_each_arrives_once_and_in_order_and_the_break_is_told(gates):
-    arrived, complaints = delivered(gates, 60, polling=True)
+def test_each_arrives_once_and_in_order_and_the_break_is_told():
+    arrived, complaints = delivered(60, polling=True)
     assert arrived == MESSAGES and any("a connection broke" in each for each in complaints)
 
 
-def test_without_the_polls_the_break_loses_messages(gates):
-    arrived, _ = delivered(gates, 1, polling=False)
+def test_without_the_polls_the_break_loses_messages():
+    arrived, _ = delivered(1, polling=False)
     assert len(arrived) < len(MESSAGES) and arrived == MESSAGES[: len(arrived)]

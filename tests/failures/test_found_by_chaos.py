@@ -11,6 +11,11 @@ FOUND = {
         "job": {"program": "programs/elastic.py", "ranks": 5},
         "faults": ["flap=nic2-sw0,duration=8618ns,at=550ns", "kill=xpu0,duration=542ns,at=8157ns"],
     },
+    "a window that opened on some ranks only gave AccessError, which hid the death": {
+        "set": {"manager.detect": "1us", "manager.converge": "1us"},
+        "job": {"program": "programs/memory.py", "ranks": 6},
+        "faults": ["kill=nic3,at=6740ns"],
+    },
     "engines kept their reductions when the last rank was killed": {
         "set": {"shape.planes": 3, "shape.parallel": 2},
         "job": {"program": "programs/elastic.py", "ranks": 2},
