@@ -4,7 +4,12 @@
 #   docker compose exec orchestrator fabriclab submit --set links.loss=1%
 #   docker compose down --volumes
 
+# 'fabriclab down' removes only what has this label.
+x-labelled: &labelled
+  labels: [fabriclab.cluster=true]
+
 x-common: &common
+  <<: *labelled
   image: ${COMPOSE_PROJECT_NAME}-fabriclab
   read_only: true
   tmpfs: [/tmp]
@@ -95,7 +100,10 @@ services:
     <<: *worker
     command: [fabriclab, worker, --join=orchestrator:7401, --key=/run/fabriclab/worker.key, --name=sw0, --ready-file=/tmp/ready]
 
+networks:
+  default: *labelled
+
 # The orchestrator makes the keys as it starts. The workers can see only their own.
 volumes:
-  state:
-  worker-key:
+  state: *labelled
+  worker-key: *labelled

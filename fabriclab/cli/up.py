@@ -14,13 +14,14 @@ import click
 
 from fabriclab.cli.connecting import connect
 from fabriclab.cli.flags import spell_flag, topology_from
+from fabriclab.cli.ready_file import ready_file_of
 from fabriclab.cli.streams import printable
 from fabriclab.cli.wall import address_of, seconds_of
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster import containers
 from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.compose import write_project
-from fabriclab.orchestrator.cluster.home import Home
+from fabriclab.orchestrator.cluster.home import LOG_HEADING, Home
 from fabriclab.orchestrator.cluster.messages import Down, GetStatus
 from fabriclab.orchestrator.cluster.serving import ClusterOptions, serve_cluster
 from fabriclab.orchestrator.files.model import whole_number
@@ -56,10 +57,11 @@ def bring_up(
         flags["worker_key"] and Path(flags["worker_key"]),
     )
     require_room(fabric.wiring, None, 0 if remote else options.processes, "--workers")
-    for key in ("worker_key", "ready_file"):
-        with option(spell_flag(key)):
-            if flags[key]:
-                require_writable(Path(flags[key]), may_make_folders=False)
+    if options.worker_key:
+        with option("--worker-key"):
+            require_writable(options.worker_key, may_make_folders=False)
+            home.require_room_for_worker_key(options.worker_key)
+    ready = ready_file_of(flags["ready_file"])
     home.require_free()
     if detach:
         words = [*(f"--set={each}" for each in changes), *(f"--fault={each}" for each in faults)]
@@ -67,7 +69,6 @@ def bring_up(
         _detach(home, [*words, "--", topology], until_up=not remote)
         _announce(home, fabric, options, flags["cluster"], as_json)
         return
-    ready = flags["ready_file"] and Path(flags["ready_file"])
 
     def on_up() -> None:
         _announce(home, fabric, options, flags["cluster"], as_json)
@@ -97,7 +98,8 @@ def _announce(
 
 
 def _detach(home: Home, words: list[str], until_up: bool) -> None:
-    with home.log.open("wb") as log:
+    with home.log.open("wb", buffering=0) as log:
+        log.write(LOG_HEADING.encode())
         command = [*command_for("fabriclab"), "up", *words]
         child = subprocess.Popen(
             command,
@@ -119,7 +121,8 @@ def _detach(home: Home, words: list[str], until_up: bool) -> None:
     except BaseException:
         child.terminate()
         raise
-    last = home.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
+    said = home.log.read_text(errors="replace").removeprefix(LOG_HEADING)
+    last = said.strip().rpartition("\n")[2].removeprefix("error: ")
     raise (ConfigError if child.returncode == 2 else FabricError)(last or "the orchestrator ended at once")
 
 

@@ -77,7 +77,12 @@ class Client:
         return Client(self._address, self._key)
 
     def ask(self, question: Question, kind: type[T]) -> T:
-        request = msgspec.msgpack.encode(Request(own_version(), question))
+        try:
+            request = msgspec.msgpack.encode(Request(own_version(), question))
+        except OverflowError:
+            raise ConfigError("a number is too large to send to a cluster; keep it under 2**63") from None
+        except UnicodeError:
+            raise ConfigError("a name or value is not valid text; write it in UTF-8") from None
         if len(request) > MAX_REQUEST_BYTES:
             raise ConfigError(
                 f"the job is over a cluster's limit of {MAX_REQUEST_BYTES // 2**20} MiB; make it smaller"

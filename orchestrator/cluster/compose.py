@@ -10,6 +10,7 @@ from pathlib import Path
 from fabriclab.core import PACKAGE
 from fabriclab.orchestrator.cluster.containers import (
     CONTROL_PORT,
+    OWN_LABEL,
     SERVICE,
     STATE_FOLDER,
     WORKER_KEY_FOLDER,
@@ -27,7 +28,12 @@ _HEAD = """\
 #   docker compose exec orchestrator fabriclab submit --set links.loss=1%
 #   docker compose down --volumes
 
+# 'fabriclab down' removes only what has this label.
+x-labelled: &labelled
+  labels: [{label}=true]
+
 x-common: &common
+  <<: *labelled
   image: ${{COMPOSE_PROJECT_NAME}}-fabriclab
   read_only: true
   tmpfs: [/tmp]
@@ -60,10 +66,13 @@ services:
       - worker-key:{keys}
 """
 _TAIL = """
+networks:
+  default: *labelled
+
 # The orchestrator makes the keys as it starts. The workers can see only their own.
 volumes:
-  state:
-  worker-key:
+  state: *labelled
+  worker-key: *labelled
 """
 _PYPROJECT = """\
 [build-system]
@@ -94,6 +103,7 @@ def compose_file(topology: Topology, processes: int) -> str:
     ]
     up += [f"--worker-key={key}", "--ready-file=/tmp/ready"]
     text = _HEAD.format(
+        label=OWN_LABEL,
         service=SERVICE,
         command="".join(f"\n      - {word}" for word in ["fabriclab", *up]),
         control=CONTROL_PORT,

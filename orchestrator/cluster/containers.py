@@ -13,6 +13,9 @@ CONTROL_PORT, WORKERS_PORT = 7400, 7401
 # In the image.
 STATE_FOLDER, WORKER_KEY_FOLDER = "/var/lib/fabriclab", "/run/fabriclab"
 
+# On every container, network and volume. A project's name is only its folder's, so others can share that.
+OWN_LABEL = "fabriclab.cluster"
+
 _LABEL = "com.docker.compose"
 
 
@@ -30,9 +33,13 @@ def _docker(*arguments: str) -> str:
     return done.stdout
 
 
+def _ours(*labels: str) -> list[str]:
+    return [f"--filter=label={each}" for each in (OWN_LABEL, *(f"{_LABEL}.{label}" for label in labels))]
+
+
 def orchestrator_of(project: Path) -> str | None:
-    labels = (f"label={_LABEL}.project.working_dir={project}", f"label={_LABEL}.service={SERVICE}")
-    return next(iter(_docker("ps", "-q", "-f", labels[0], "-f", labels[1]).split()), None)
+    found = _docker("ps", "-q", *_ours(f"project.working_dir={project}", f"service={SERVICE}"))
+    return next(iter(found.split()), None)
 
 
 def control_address(container: str) -> str:
@@ -48,15 +55,10 @@ def admin_key(container: str) -> Key:
 def remove_project(project: Path) -> bool:
     """As `docker compose down --volumes` does. False if there was nothing of it."""
     found = _docker(
-        "ps",
-        "-a",
-        "-f",
-        f"label={_LABEL}.project.working_dir={project}",
-        "--format",
-        f'{{{{.Label "{_LABEL}.project"}}}}',
+        "ps", "-a", *_ours(f"project.working_dir={project}"), "--format", f'{{{{.Label "{_LABEL}.project"}}}}'
     )
     for name in set(found.split()):
         for kind, flags in (("container", ["-a"]), ("network", []), ("volume", [])):
-            if parts := _docker(kind, "ls", "-q", *flags, "-f", f"label={_LABEL}.project={name}").split():
+            if parts := _docker(kind, "ls", "-q", *flags, *_ours(f"project={name}")).split():
                 _docker(kind, "rm", *["-f"] * bool(flags), *parts)
     return bool(found.split())

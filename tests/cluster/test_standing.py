@@ -154,6 +154,8 @@ def test_what_programs_print_reaches_the_client_and_a_crash_does_not_outlast_its
         ("submit --iters 0 --out x", "--out: needs a job"),
         ("fault kill=sw9", "matches no device"),
         ("fault", "give either"),
+        ("fault drop=nic0->sw0,nth=99999999999999999999999", "is too large"),
+        ("fault kill=\udcff", ""),
         ("fault degrade=nic0-sw0,rate=1Tbps", "cannot make a link faster"),
         ("fault pause=sw0,duration=1us --wall 1s", "--wall: is for"),
         ("fault kill=sw0 --wall 5", "has no unit"),
