@@ -81,7 +81,7 @@ def submit_job(
     )
     for _, _, event, fields in outcome.logs:
         if event == "printed":
-            click.echo(printable(fields["text"]), err=as_json)
+            click.echo(printable(fields["text"]), err=as_json or fields["stream"] == "stderr")
     if folder:
         save_run(folder, run, outcome)
     if not (planned and view.without_faults):

@@ -21,12 +21,13 @@ from fabriclab.core.events import (
     first_order,
     sender_of,
 )
-from fabriclab.core.management import FaultCommand, Pause, Report
+from fabriclab.core.management import FaultCommand, Pause, RankEnded, Report
 from fabriclab.core.settings import NicPlan, XpuPlan
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
 from fabriclab.runtime.imports import beside
 from fabriclab.runtime.logs import Log
+from fabriclab.runtime.printing import Printing
 from fabriclab.runtime.protocol import (
     Answer,
     Arrival,
@@ -88,10 +89,12 @@ class Host:
         self._cuts: dict[int, dict[int, int]] = {}
         self.devices: dict[int, Device] = {}
         self._counters_due = 0.0 if setup.standing else math.inf
-        self._rank: int | None = None
+        self._printing = Printing(self._keep_printed)
         self._add(setup.devices)
-        self._imports = contextlib.ExitStack()
-        self._imports.enter_context(beside(setup.job.file))
+        self._for_programs = contextlib.ExitStack()
+        self._for_programs.enter_context(beside(setup.job.file))
+        if setup.standing and setup.job.runs_user_code:
+            self._for_programs.enter_context(self._printing.captured())
 
     def _add(self, plans: list[Plan]) -> None:
         for plan in plans:
@@ -122,14 +125,18 @@ class Host:
 
     def report(self, report: Report) -> None:
         self._reports.append(report)
+        if isinstance(report, RankEnded):
+            self._printing.end_lines()
 
     def log(self, device: str, level: str, event: str, **fields: object) -> None:
         self._log.write(level, event, device, self.queue.now, fields)
         if level == "info":
             self._keep(device, event, fields)
 
-    def printed(self, line: str) -> None:
-        self._keep(f"rank {self._rank}", "printed", {"text": line})
+    def _keep_printed(self, rank: int | None, stream: str, line: str) -> None:
+        self._keep(
+            "a program" if rank is None else f"rank {rank}", "printed", {"text": line, "stream": stream}
+        )
 
     def _keep(self, device: str, event: str, fields: dict[str, object]) -> None:
         if self._log_room:
@@ -137,7 +144,7 @@ class Host:
             self._logs.append((self.queue.now, device, event, fields))
 
     def running(self, rank: int | None) -> None:
-        self._rank = rank
+        self._printing.rank = rank
         self._running(rank)
 
     def accept(self, arrivals: list[Arrival]) -> None:
@@ -179,10 +186,10 @@ class Host:
 
     def _finish(self) -> Summaries:
         summaries = Summaries([device.summary() for device in self._heard(self.devices)])
-        for device in self.devices.values():
-            if isinstance(device, XpuDevice):
-                device.stop()
-        self._imports.close()
+        with self._for_programs:
+            for device in self.devices.values():
+                if isinstance(device, XpuDevice):
+                    device.stop()
         self.outboxes.clear()
         return summaries
 

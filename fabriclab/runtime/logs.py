@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import sys
-from collections.abc import Callable
 
 from fabriclab.core.units import US
 
 _LEVELS = ("info", "debug")
-_LONGEST_LINE = 2000
 
 
 class Log:
@@ -29,19 +26,3 @@ class Log:
     def write(self, level: str, event: str, device: str, now: int, fields: dict[str, object]) -> None:
         if level in self._levels:
             getattr(self._logger.bind(device=device, time_us=now / US), level)(event, **fields)
-
-
-class PrintedLines(io.StringIO):
-    """Stands in for stdout where nobody would read that."""
-
-    def __init__(self, on_line: Callable[[str], None]) -> None:
-        super().__init__()
-        self._on_line = on_line
-        self._unfinished = ""
-
-    def write(self, text: str) -> int:
-        *lines, self._unfinished = (self._unfinished + text).split("\n")
-        self._unfinished = self._unfinished[:_LONGEST_LINE]
-        for line in lines:
-            self._on_line(line[:_LONGEST_LINE].encode(errors="backslashreplace").decode())
-        return len(text)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 import os
 import traceback
@@ -15,7 +14,6 @@ import uvloop
 
 from fabriclab.runtime.courier import Courier
 from fabriclab.runtime.host import Host
-from fabriclab.runtime.logs import PrintedLines
 from fabriclab.runtime.protocol import (
     Answer,
     Batch,
@@ -87,14 +85,9 @@ class Worker:
         for neighbour in request.neighbours:
             self._meet(neighbour)
         self._host = host = Host(request, self._running)
-        with (
-            contextlib.redirect_stdout(PrintedLines(host.printed))
-            if request.standing
-            else contextlib.nullcontext()
-        ):
-            await self._obey(host, request)
-            while not isinstance(request, Finish):
-                await self._obey(host, request := await self._next_request())
+        await self._obey(host, request)
+        while not isinstance(request, Finish):
+            await self._obey(host, request := await self._next_request())
         self._host = None
 
     async def _obey(self, host: Host, request: Request) -> None:

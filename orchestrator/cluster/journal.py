@@ -29,6 +29,8 @@ class Journal:
         self._entries: deque[LogEntry] = deque(maxlen=_KEPT)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
+        # A job in this process replaces `sys.stderr` while it runs.
+        self._stderr = sys.stderr
         self._complaints: deque[float] = deque([-1], maxlen=_COMPLAINTS_PER_SECOND)
 
     def write(self, event: str, what: str, at: int | None = None, job: int | None = None) -> None:
@@ -44,7 +46,7 @@ class Journal:
             )
             self._entries.append(entry)
             with contextlib.suppress(OSError):
-                print(line_of(entry), file=sys.stderr, flush=True)
+                print(line_of(entry), file=self._stderr, flush=True)
 
     def complain(self, what: str) -> None:
         """A flood of bad messages must not push everything else out."""
