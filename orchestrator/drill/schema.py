@@ -72,6 +72,7 @@ class Expect(Model):
     error: Annotated[str, BeforeValidator(_error_name)] = ABSENT
     invariants: bool = False
     same_results: bool = False
+    all_faults_fire: bool = True
     time: TimeBounds = ABSENT
     p50: TimeBounds = ABSENT
     p95: TimeBounds = ABSENT
