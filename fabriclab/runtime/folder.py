@@ -30,6 +30,10 @@ class RunFolder:
     def worker_address(self, life: int) -> str:
         return f"ipc://{self.path}/{life}"
 
+    def remove_socket(self, life: int) -> None:
+        """A process that is killed leaves it behind."""
+        Path(self.path, str(life)).unlink(missing_ok=True)
+
     def board(self, workers: int) -> Board:
         with Path(self.path, "board").open("a+b") as file:
             file.truncate(workers * _TURN.size)

@@ -42,6 +42,7 @@ class LocalWorkers:
         self._folder: RunFolder | None = None
         self._board: Board | None = None
         self._workers: dict[int, psutil.Process] = {}
+        self._lives: dict[int, int] = {}
         self._stalled: dict[int, str] = {}
         self._zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
 
@@ -64,6 +65,7 @@ class LocalWorkers:
         self._board = self._folder.board(len(self._names))
 
     def start(self, lives: Mapping[int, int]) -> None:
+        self._lives |= lives
         self._tell(
             start=[(worker, life, f"fabriclab {self._names[worker]}") for worker, life in lives.items()]
         )
@@ -80,6 +82,8 @@ class LocalWorkers:
                 continue
             worker, status = news["died"], news["status"]
             self._workers.pop(worker, None)
+            if self._folder and worker in self._lives:
+                self._folder.remove_socket(self._lives.pop(worker))
             how = self._stalled.pop(worker, None) or how_it_ended(status)
             deaths.append(Died(worker, how, status in (-signal.SIGKILL, -signal.SIGTERM)))
         return deaths

@@ -80,6 +80,8 @@ class WorkerProcesses:
 
     def start(self, workers: Collection[int]) -> None:
         lives = {worker: next(self._new_lives) for worker in workers if worker not in self._listening}
+        if not lives:
+            return
         others = list(self._listening)
         self._worker_of |= {life: worker for worker, life in lives.items()}
         self._supervisor.start(lives)
