@@ -54,8 +54,11 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
             "" if at else "pids", "".join(f"{each:<14} " for each in pids[at : at + _PER_LINE]).rstrip()
         )
     yield row("links", _states(status["links"]))
-    for fault in status["faults"][:_SHOWN]:
-        yield row("fault", ", ".join(f"{key}={value}" for key, value in fault.items()))
+    for label, key in (("every job", "faults_of_every_job"), ("fault", "faults")):
+        for fault in status[key][:_SHOWN]:
+            yield row(label, ", ".join(f"{name}={value}" for name, value in fault.items()))
+    if status["without_faults"]:
+        yield row("drill", "is in its run without faults, so none is in force just now")
     started = [job for job in status["jobs"] if job["state"] != "queued"]
     for job in started[-_SHOWN:]:
         error = f"; {job['error']['type']}" if job["error"] else ""

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from fabriclab.core.counters import Counters, total
-from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.core.errors import Aborted, ConfigError, FabricError
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.crew import Crew
+from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, JobBook, JobRecord
 from fabriclab.orchestrator.cluster.journal import Journal
 from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults, read_live
@@ -25,6 +26,7 @@ from fabriclab.orchestrator.drill.load import Drill
 from fabriclab.orchestrator.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.load import Topology
@@ -40,6 +42,10 @@ class Cluster:
         self.jobs, self.live = JobBook(), LiveFaults(topology)
         self.is_up = self.should_stop = False
         self.running: RunningJob | None = None
+        # What the workers are running: a job, or its drill's second run, which is without faults.
+        self.fabric: Fabric | None = None
+        self.is_without_faults = False
+        self._was_interrupted = False
         # Of the jobs that have ended.
         self.counters = Counters()
         # Recent pairs of wall and virtual time.
@@ -59,32 +65,50 @@ class Cluster:
         return done
 
     def serve(self, join_seconds: float, on_up: Callable[[], None]) -> None:
-        with contextlib.suppress(Stopped):
-            self.crew.assemble(self._bell.fileno(), join_seconds, self._check_stop)
+        with contextlib.suppress(Stopped), noting_interrupts(self._note_interrupt):
+            self.crew.assemble(self._rest, join_seconds, self._check_stop)
             self.is_up = True
             self.journal.write("up", f"{self.topology.name}, with {len(self.crew.names)} workers")
             on_up()
             while True:
                 self._attend()
-                self.crew.leave_dead(self.live.killed())
+                self._tend_workers()
                 if self.crew.has_news:
                     continue
                 if record := self.jobs.start_next():
                     self._run(record)
                 else:
                     wait = self.live.next_end - time.monotonic()
-                    self.crew.rest(self._bell.fileno(), None if wait == math.inf else max(wait, 0.001))
-                    self._check_stop()
+                    self._rest(None if wait == math.inf else max(wait, 0.001))
 
-    def _check_stop(self) -> None:
+    def _note_interrupt(self) -> None:
+        self._was_interrupted = True
+
+    def _rest(self, seconds: float | None) -> None:
+        """The bell is silenced only here, and the caller then looks for work, so no ring goes unanswered."""
+        self.crew.rest(self._bell.fileno(), seconds)
         with contextlib.suppress(BlockingIOError):
             self._bell.recv(4096, socket.MSG_DONTWAIT)
+
+    def _check_stop(self) -> None:
         if self.should_stop:
             raise Stopped
 
+    def _tend_workers(self) -> None:
+        """Between jobs. Afterwards each worker either listens, or has all its devices under a live kill."""
+        self.crew.leave_dead(self.live.killed())
+        self._count_as_killed(self.crew.take_lost())
+        self._count_as_killed(self.crew.missing(self.live.killed()))
+
+    def _count_as_killed(self, deaths: list[tuple[list[str], str]]) -> None:
+        for devices, how in deaths:
+            self.live.take_effect(self._live({"kill": devices}))
+            # A running job has seen that death for itself.
+            if not self.running:
+                self.journal.write("fault", how)
+
     def _attend(self) -> None:
-        if self.should_stop:
-            raise Stopped
+        self._check_stop()
         if self.crew.has_news:
             self._hear_of_workers()
         while self._errands:
@@ -98,22 +122,26 @@ class Cluster:
                 self._end(live)
 
     def _hear_of_workers(self) -> None:
-        lost, back = self.crew.take_news()
-        for devices, how in lost:
-            # A running job has seen that death for itself.
-            self.live.take_effect(self._live({"kill": devices}))
-            if not self.running:
-                self.journal.write("fault", how)
-        for devices in back:
+        self._count_as_killed(self.crew.take_lost())
+        for devices in self.crew.take_rejoined():
             restart = self._live({"restart": devices})
             # An xPU waits for its NIC's container, and a NIC for its xPU's.
             if self.crew.has_workers_for(restart.fault.devices):
-                self.inject(restart)
+                self._inject(restart)
 
     def _live(self, written: dict[str, object]) -> LiveFault:
         return read_live(Document.of(written, "fault"), self.topology, None)
 
     def inject(self, live: LiveFault) -> str:
+        built_in = None if live.waits_for_a_job else self.live.built_in_against(live.fault)
+        if built_in and not self.running:
+            raise ConfigError(
+                f"{live.fault.kind}: every job gets '{built_in}' from the cluster's topology; "
+                "bring the cluster up without that, and inject it with fault"
+            )
+        return self._inject(live) + (f"; the next job gets '{built_in}' again" if built_in else "")
+
+    def _inject(self, live: LiveFault) -> str:
         if live.fault.kind == "restart":
             self.crew.require_workers_for(live.fault.devices)
         elif live.fault.kind != "up":
@@ -136,12 +164,14 @@ class Cluster:
             str(live.fault)
             + ("" if live.lasts or not live.fault.entry.duration else "; over at once, with no job"),
         )
-        if live.fault.kind in ("kill", "restart"):
-            self.crew.leave_dead(self.live.killed() | set(live.fault.devices))
+        revived = set(live.fault.devices if live.fault.kind in ("kill", "restart") and not live.lasts else ())
+        self.crew.leave_dead(self.live.killed() | revived)
         if not live.lasts:
             entry = live.fault.entry
             self.journal.now += (entry.duration or 0) + (entry.every or 0) * ((entry.times or 1) - 1)
-        self.crew.leave_dead(self.live.killed())
+        self._tend_workers()
+        if revived & self.live.killed():
+            words += "; but a worker is away or did not start, so its devices stay dead"
         return words
 
     def clear_faults(self) -> str:
@@ -167,9 +197,13 @@ class Cluster:
         journal.write("started", record.what)
         try:
             ok = self._run_and_judge(record)
-        except Exception as error:
+        except BaseException as error:
+            if isinstance(error, Stopped) or self._was_interrupted:
+                raise
             # One job's trouble, even a bug of ours, does not take the cluster with it.
             view.error_type, ok = type(error).__name__, False
+            if view.outcome is None:
+                view.raised, view.ran_to_its_end = view.error_type, True
             view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
             self.crew.start_over()
         state = CANCELLED if record.should_stop else DONE if ok else FAILED
@@ -180,6 +214,7 @@ class Cluster:
         for live in self.live.in_force:
             live.number = None
         self.running, record.end, journal.job = None, journal.now, None
+        self.fabric, self.is_without_faults = None, False
         self.pace.clear()
         self.jobs.close(record, state)
 
@@ -188,36 +223,52 @@ class Cluster:
         outcome = self._conduct(job.run, lambda conductor: self._on_round(job, conductor), record)
         self.running, self.journal.now = None, (record.start or 0) + round(outcome.result.time_us * US)
         view.digest, view.outcome = outcome.result.digest, packing.pack(outcome)
+        view.ran_to_its_end = not job.was_cut_short
+        view.all_faults_fired = view.ran_to_its_end and not outcome.result.warnings
         if failure := outcome.first_failure():
-            view.error_type, view.error = failure.kind, failure.message
+            view.raised, view.error_type, view.error = failure.kind, failure.kind, failure.message
         if record.submitted.drill is None or record.should_stop:
             return outcome.result.ok
         drill = Drill(record.submitted.drill[0], job.run, Expect.model_validate(record.submitted.drill[1]))
-        clean = drill.without_faults()
-        clean.processes = self.crew.processes
-        self.crew.leave_dead(set())
-        # While a worker's container is away, the job cannot be run without faults here.
-        if not self.crew.has_workers_for(range(self.topology.wiring.devices)):
-            clean.processes = 0
-        report = DrillReport(
-            drill, outcome, self._conduct(clean, lambda conductor: self._obey(record, conductor), None)
-        )
+        report = DrillReport(drill, outcome, self._run_without_faults(drill.without_faults(), record))
         view.without_faults = packing.pack(report.clean)
+        if not report.ok and not record.should_stop:
+            view.error_type, view.error = "ExpectationFailed", _unmet(report)
         return report.ok
+
+    def _run_without_faults(self, run: Run, record: JobRecord) -> Outcome:
+        if not self.crew.absent():
+            self.is_without_faults = True
+            self.crew.leave_dead(set())
+            if not self.crew.missing(set()):
+                run.processes = self.crew.processes
+                return self._conduct(run, lambda conductor: self._obey(record, conductor), None)
+            self.is_without_faults = False
+            self.crew.leave_dead(self.live.killed())
+
+        def obey(*_: int) -> None:
+            self._check_stop()
+            if record.should_stop:
+                raise Aborted("the job was cancelled")
+
+        # With a worker missing it runs on this machine, where a user's code gets a process of its own.
+        run.processes = int(run.job.runs_user_code)
+        return run.execute(obey)
 
     def _conduct(self, run: Run, on_round: Callable[[Conductor], None], record: JobRecord | None) -> Outcome:
         deaths = record.submitted.deaths if record else ()
         with self.crew.pool_for(run.processes) as pool:
             outcome = run.conduct(pool, on_round, keep_logs=record is not None, deaths=deaths, standing=True)
+        self.fabric = None
         self.counters = total([self.counters, *(each.counters for each in outcome.devices)])
         if outcome.result.digest is None:
             self.crew.start_over()
+        self.crew.retire_hosts_of(run.job)
         return outcome
 
     def _obey(self, record: JobRecord, conductor: Conductor) -> None:
-        conductor.cancelled = record.should_stop
-        if self.should_stop:
-            raise Stopped
+        self.fabric, conductor.cancelled = conductor.fabric, record.should_stop
+        self._check_stop()
 
     def _on_round(self, job: RunningJob, conductor: Conductor) -> None:
         job.conductor, self.running = conductor, job
@@ -237,3 +288,10 @@ class Cluster:
         job.note_progress()
         self._obey(job.record, conductor)
         self._attend()
+
+
+def _unmet(report: DrillReport) -> str:
+    unmet = [f"{each.name}: {each.got} (wanted {each.wanted})" for each in report.checks() if not each.ok]
+    if (failure := report.clean.first_failure()) and report.outcome.result.ok:
+        unmet.append(f"the run without faults failed: {failure.message}")
+    return "; ".join(unmet)

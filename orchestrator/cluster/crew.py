@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.nodes.jobs.spec import Job
 from fabriclab.orchestrator.run.placement import place, worker_names
 from fabriclab.orchestrator.run.pool import InProcess, Pool
 from fabriclab.orchestrator.topology.wiring import Wiring
@@ -44,14 +45,14 @@ class Crew:
             if self.supervisor and not self.supervisor.host_of(worker)
         ]
 
-    def assemble(self, bell: int, seconds: float, check_stop: Callable[[], None]) -> None:
+    def assemble(self, rest: Callable[[float], None], seconds: float, check_stop: Callable[[], None]) -> None:
         deadline = time.monotonic() + seconds
         while absent := self.absent():
             if time.monotonic() > deadline:
                 raise FabricError(
                     f"{self.name(absent)} did not join in {seconds:g} s; start it or raise --join-timeout"
                 )
-            self.rest(bell, max(0.001, deadline - time.monotonic()))
+            rest(max(0.001, deadline - time.monotonic()))
             check_stop()
         if self.pool and self.supervisor:
             self.supervisor.rejoined.clear()
@@ -72,16 +73,19 @@ class Crew:
     def has_news(self) -> bool:
         return bool(self._lost or (self.supervisor and self.supervisor.rejoined))
 
-    def take_news(self) -> tuple[list[tuple[list[str], str]], list[list[str]]]:
-        """The devices of each worker that was lost, with how; and those of each that has come back."""
-        assert self.supervisor
+    def take_lost(self) -> list[tuple[list[str], str]]:
+        """The devices of each worker that was lost, with how."""
         lost, self._lost = self._lost, []
-        back, self.supervisor.rejoined = self.supervisor.rejoined.difference(self.absent()), set()
-        deaths = [
+        return [
             (self._devices_of(each.worker), f"the process of {self.names[each.worker]} {each.how}")
             for each in lost
         ]
-        return deaths, list(map(self._devices_of, sorted(back)))
+
+    def take_rejoined(self) -> list[list[str]]:
+        """The devices of each worker that has come back."""
+        assert self.supervisor
+        back, self.supervisor.rejoined = self.supervisor.rejoined.difference(self.absent()), set()
+        return list(map(self._devices_of, sorted(back)))
 
     def _devices_of(self, worker: int) -> list[str]:
         return list(map(self._wiring.device_name, self.groups[worker]))
@@ -104,14 +108,30 @@ class Crew:
             self.pool.kill(doomed)
             self.pool.start(sorted(set(range(self.processes)).difference(doomed, self.absent())))
 
+    def missing(self, killed: set[int]) -> list[tuple[list[str], str]]:
+        """The devices of each worker that is not listening though it should be, with why."""
+        why = dict.fromkeys(self.absent(), "is away")
+        return [
+            (self._devices_of(worker), f"the worker {self.names[worker]} {why.get(worker, 'did not start')}")
+            for worker, group in enumerate(self.groups)
+            if self.pool and not self.pool.is_alive(worker) and not killed.issuperset(group)
+        ]
+
     def start_over(self) -> None:
         """For when a job has left the workers in an unknown state."""
         if self.pool:
             self.pool.kill(range(self.processes))
 
+    def retire_hosts_of(self, job: Job) -> None:
+        """Ends the processes that ran a user's code, which may have changed anything in them."""
+        if self.pool and job.runs_user_code:
+            xpus = job.ranks + job.spares
+            self.pool.kill([worker for worker, group in enumerate(self.groups) if min(group) < xpus])
+
     @contextlib.contextmanager
     def pool_for(self, processes: int) -> Iterator[Pool]:
         if self.pool and processes:
+            # Those between jobs have been mended, or have become live faults.
             self.pool.take_deaths()
             yield self.pool
         else:

@@ -7,6 +7,7 @@ import math
 import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import msgspec
@@ -112,21 +113,24 @@ class Desk:
             case messages.Inject(written, seconds):
                 if seconds is not None and not 0 < seconds < math.inf:
                     raise ConfigError("--wall: must be longer than 0")
-                return self._errand(
-                    partial(
-                        cluster.inject, read_live(Document.of(written, "fault"), cluster.topology, seconds)
-                    )
-                )
+                live = read_live(Document.of(written, "fault"), cluster.topology, seconds)
+                return self._errand(partial(cluster.inject, live), str(live.fault))
             case messages.ClearFaults():
-                return self._errand(cluster.clear_faults)
+                return self._errand(cluster.clear_faults, "--clear")
         cluster.should_stop = True
         return None
 
-    def _errand(self, action: Callable[[], str]) -> str:
+    def _errand(self, action: Callable[[], str], what: str) -> str:
+        def log_refusal(done: Future[str]) -> None:
+            if error := done.exception():
+                self._cluster.journal.write("refused", f"{what}, which was queued: {error}")
+
+        errand = self._cluster.errand(action)
         try:
-            return self._cluster.errand(action).result(_SECONDS_FOR_AN_ERRAND)
+            return errand.result(_SECONDS_FOR_AN_ERRAND)
         except TimeoutError:
-            return "queued, until the clock moves again"
+            errand.add_done_callback(log_refusal)
+            return "queued, until the clock moves again; logs will say what came of it"
 
     def _admit(self, role: str, submitted: Submit) -> int:
         cluster = self._cluster

@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 
 from fabriclab.core import values
-from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.cluster.jobs import DONE, FAILED
+from fabriclab.core.errors import Aborted, ConfigError, TimeLimit
+from fabriclab.orchestrator.cluster.jobs import CANCELLED
 from fabriclab.orchestrator.cluster.messages import JobView
 from fabriclab.orchestrator.drill.schema import VERSION
 from fabriclab.orchestrator.files.writing import as_yaml
 from fabriclab.orchestrator.records.jobs import save_job
 from fabriclab.orchestrator.run.result import as_json
 
-# An endless job is given this many more steps than it had done, so that its last fault still fires.
+# An endless job is given this many more steps than it had done, so that it lasts until its time limit.
 _EXTRA_STEPS = 2
 
 
@@ -32,20 +32,27 @@ def as_drill(view: JobView, files: Path, shown_as: str) -> str:
     }
     job |= {"params": params} if (params := values.unpack(ran.job.params)) else {}
     job |= {"iters": view.steps + _EXTRA_STEPS} if ran.job.is_endless else {}
-    has_ended = view.state in (DONE, FAILED)
+    time_limit = ran.time_limit if view.ran_to_its_end else f"{max(view.time, 1)}ps"
     drill = {
         "version": VERSION,
         "topology": topology,
         "seed": ran.seed,
-        **({"time_limit": ran.time_limit} if ran.time_limit else {}),
+        **({"time_limit": time_limit} if time_limit else {}),
         "job": job,
-        "faults": [faults[number] for number in view.fired],
+        # Even one that never fired counts, since rates and timeouts are derived from all of them.
+        "faults": faults,
         **({"deaths": msgspec.to_builtins(ran.deaths, str_keys=True)} if ran.deaths else {}),
-        "expect": {"error": view.error_type} if view.error_type and has_ended else {"ok": True},
+        "expect": _verdict(view)
+        | ({"all_faults_fire": False} if faults and not view.all_faults_fired else {}),
     }
-    ending = (
-        f"Its digest was {view.digest}."
-        if has_ended
-        else "It had not ended by itself, so this run goes further."
-    )
-    return f"# Job {view.number} of a standing cluster. {ending}\n" + as_yaml(as_json(drill))
+    ending = f" Its digest was {view.digest}." if view.digest and view.state != CANCELLED else ""
+    if not view.ran_to_its_end:
+        ending = " It had not ended by itself, so time_limit stops this run where that one stood."
+    return f"# Job {view.number} of a standing cluster.{ending}\n" + as_yaml(as_json(drill))
+
+
+def _verdict(view: JobView) -> dict[str, object]:
+    if view.ran_to_its_end:
+        return {"error": view.raised} if view.raised else {"ok": True}
+    # Where a rank had failed already, either its error or the time limit may be the one that is named.
+    return {"error": TimeLimit.__name__} if view.raised in (None, Aborted.__name__) else {"ok": False}

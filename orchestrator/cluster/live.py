@@ -16,6 +16,7 @@ from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.schema import FaultEntry
 
 _WHEN = ("at", "step", "after")
+_MENDED_BY_UP = ("down", "partition", "blackhole")
 _MAX_IN_FORCE = 1000
 
 
@@ -34,8 +35,12 @@ class LiveFault:
 
     @property
     def lasts(self) -> bool:
-        entry = self.fault.entry
-        return self.fault.kind in LASTING and (not entry.duration or (bool(entry.every) and not entry.times))
+        return _lasts(self.fault)
+
+
+def _lasts(fault: Fault) -> bool:
+    entry = fault.entry
+    return fault.kind in LASTING and (not entry.duration or (bool(entry.every) and not entry.times))
 
 
 def read_live(document: Document, topology: Topology, wall_seconds: float | None) -> LiveFault:
@@ -68,6 +73,13 @@ class LiveFaults:
         self.in_force: list[LiveFault] = []
         # Those that wait for their time or step in the running job, or else in the next.
         self.armed: list[LiveFault] = []
+        # Those of the cluster's own topology that hold from the start of every job to its end.
+        self.built_in = [
+            fault
+            for fault in topology.faults
+            if _lasts(fault)
+            and not any((fault.entry.at, fault.entry.step, fault.entry.after, fault.entry.until))
+        ]
         self._topology = topology
         self._wiring = topology.wiring
 
@@ -77,10 +89,19 @@ class LiveFaults:
                 f"{_MAX_IN_FORCE:,} live faults are in force already; end them with fault --clear"
             )
 
+    def built_in_against(self, mend: Fault) -> Fault | None:
+        """The one that would undo this `up` or `restart` as the next job starts."""
+        kinds = {"up": _MENDED_BY_UP, "restart": ("kill",)}.get(mend.kind, ())
+        devices, channels = self._wiring.with_partners(mend.devices), set(mend.channels)
+        for fault in self.built_in:
+            if fault.kind in kinds and (devices & set(fault.devices) or channels & set(fault.channels)):
+                return fault
+        return None
+
     def take_effect(self, live: LiveFault) -> None:
         fault = live.fault
         if fault.kind == "up":
-            self._mend(("down", "partition", "blackhole"), set(fault.channels), ())
+            self._mend(_MENDED_BY_UP, set(fault.channels), ())
         elif fault.kind == "restart" or (fault.kind == "kill" and fault.entry.duration):
             self._mend(("kill",), (), self._wiring.with_partners(fault.devices))
         elif live.lasts:
@@ -126,9 +147,11 @@ class LiveFaults:
         }
 
     def dead(self) -> set[int]:
-        return self._wiring.with_partners(self.killed())
+        """As the next job will find them."""
+        built_in = (device for fault in self.built_in if fault.kind == "kill" for device in fault.devices)
+        return self._wiring.with_partners(self.killed().union(built_in))
 
-    def cable_states(self) -> dict[int, str]:
+    def cable_states(self, *, with_built_in: bool) -> dict[int, str]:
         """Those that are not simply up."""
         words = {
             "partition": "down",
@@ -137,9 +160,6 @@ class LiveFaults:
             "flap": "flapping",
             "fail": "failing",
         }
-        states = {
-            c >> 1: words.get(live.fault.kind, "down")
-            for live in self.in_force[:]
-            for c in live.fault.channels
-        }
+        faults = self.built_in * with_built_in + [live.fault for live in self.in_force[:]]
+        states = {c >> 1: words.get(fault.kind, "down") for fault in faults for c in fault.channels}
         return dict(sorted(states.items()))

@@ -115,12 +115,15 @@ class JobView(msgspec.Struct):
     # Why it could not be run, or why it failed.
     error: str | None = None
     error_type: str | None = None
+    # The type of the error that its ranks had. A drill can fail without one, or pass with one.
+    raised: str | None = None
+    # False while it runs, and if a cancel cut it short.
+    ran_to_its_end: bool = False
     steps: int = 0
     time: int = 0
     digest: str | None = None
     # As it ran: with the live faults, and the deaths that nobody scheduled.
     ran: Submit | None = None
-    # The places among its faults of those that fired.
-    fired: list[int] = []
+    all_faults_fired: bool = False
     outcome: PackedOutcome | None = None
     without_faults: PackedOutcome | None = None

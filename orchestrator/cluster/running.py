@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.management import MANAGEMENT_LATENCY
-from fabriclab.core.units import format_time
+from fabriclab.core.units import MAX_TIME, format_time
 from fabriclab.orchestrator.cluster.jobs import JobRecord
-from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults
-from fabriclab.orchestrator.faults.entries import resolve_fault
+from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults, read_live
+from fabriclab.orchestrator.faults.entries import LASTING, resolve_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.run.conductor import Conductor
@@ -36,6 +36,7 @@ class RunningJob:
         self.record = record
         self.run = Run(topology, submitted.job, RunOptions(submitted.seed, 0, submitted.time_limit), str)
         self.run.processes = processes
+        self.was_cut_short = False
         self.events_told = self.lines_told = 0
         record.view.ran = replace(submitted, topology=topology.written)
 
@@ -68,10 +69,25 @@ class RunningJob:
         fabric.faults.plan(live.number)
 
     def end(self, live: LiveFault) -> None:
-        if live.number is not None:
-            until = max(self.next_tick, self.run.topology.faults[live.number].entry.at + 1)
-            self.run.topology.written["faults"][live.number]["until"] = f"{until}ps"
-            self.conductor.fabric.faults.stop(live.number, until)
+        topology, fabric = self.run.topology, self.conductor.fabric
+        if live.number is None:
+            # A death from outside is none of the job's faults, so there is none to end.
+            if dead := [
+                topology.wiring.device_name(n) for n in live.fault.devices if n in fabric.devices.dead
+            ]:
+                self.inject(read_live(Document.of({"restart": dead}, "fault"), topology, None))
+            return
+        written = topology.written["faults"][live.number]
+        if live.waits_for_a_job and live.number not in fabric.faults.armed:
+            fabric.faults.stop(live.number, fabric.agenda.now)
+            # It keeps its place, at a time that never comes, since settings may have been derived from it.
+            for key in ("step", "after"):
+                written.pop(key, None)
+            written["at"] = f"{MAX_TIME}ps"
+        elif live.fault.kind in LASTING:
+            until = max(self.next_tick, topology.faults[live.number].entry.at + 1)
+            written["until"] = f"{until}ps"
+            fabric.faults.stop(live.number, until)
 
     def has_fired(self, live: LiveFault) -> bool:
         return live.number in self.conductor.fabric.faults.fired
@@ -81,5 +97,4 @@ class RunningJob:
         assert view.ran
         view.steps, view.ran.deaths = self.conductor.steps // fabric.job.ranks, fabric.deaths.log
         view.time = fabric.agenda.now
-        if len(view.fired) != len(fabric.faults.fired):
-            view.fired = sorted(fabric.faults.fired)
+        self.was_cut_short = self.conductor.cancelled and not fabric.roster.all_ended

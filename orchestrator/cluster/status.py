@@ -17,10 +17,14 @@ VERSION = 1
 
 
 def status_of(cluster: Cluster, name: str) -> dict[str, Any]:
-    crew, running, wiring = cluster.crew, cluster.running, cluster.topology.wiring
-    fabric = running and running.conductor.fabric
-    dead = set(fabric.devices.dead) if fabric else cluster.live.dead()
-    cables = cluster.live.cable_states() | (fabric.links.cable_states() if fabric else {})
+    crew, fabric, wiring = cluster.crew, cluster.fabric, cluster.topology.wiring
+    dead, cables = set[int](), dict[int, str]()
+    if not cluster.is_without_faults:
+        dead, cables = cluster.live.dead(), cluster.live.cable_states(with_built_in=fabric is None)
+    if fabric:
+        dead, cables = set(fabric.devices.dead), cables | fabric.links.cable_states()
+    if cluster.is_up:
+        dead |= wiring.with_partners(device for worker in crew.absent() for device in crew.groups[worker])
     cables |= {c >> 1: "down" for device in dead for c in wiring.channels_from(wiring.address_of(device))}
     counters = total([cluster.counters, *(list(fabric.clock.counters.values()) if fabric else ())])
     waiting_for = crew.pool.waiting_for if crew.pool and cluster.is_up else crew.absent()
@@ -39,6 +43,8 @@ def status_of(cluster: Cluster, name: str) -> dict[str, Any]:
             for cable in range(wiring.cables)
         ],
         "faults": [live.written for live in cluster.live.in_force + cluster.live.armed],
+        "faults_of_every_job": cluster.topology.written.get("faults") or [],
+        "without_faults": cluster.is_without_faults,
         "jobs": list(map(_job, cluster.jobs.all())),
         "jobs_ended": cluster.jobs.ended,
         "counters": msgspec.structs.asdict(counters),

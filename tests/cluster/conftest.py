@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.cluster.driving import LocalCluster
+from tests.cluster.driving import LocalCluster, eventually
 
 
 @pytest.fixture
@@ -26,3 +26,4 @@ def cluster(shared):
     yield shared
     shared.call("cancel")
     shared.call("fault", "--clear")
+    eventually(lambda: all(device["pid"] for device in shared.devices().values()))

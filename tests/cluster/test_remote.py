@@ -1,6 +1,7 @@
 """Workers that join over TCP, as they do from containers and other hosts."""
 
 import sys
+import time
 
 import psutil
 
@@ -86,6 +87,37 @@ def test_a_lost_agent_is_a_switch_failure_and_a_new_one_brings_the_switch_back(b
     got = cluster.json("submit", "--size=64KiB", "--iters=20", "--fault", *faults)
     assert got["digest"] == fabriclab.run("upn512", size="64KiB", iters=20, set=SHAPE, faults=faults).digest
     assert cluster.devices()["sw0"]["pid"] not in (before, None)
+
+
+def test_a_worker_that_is_away_or_cannot_start_stays_dead_and_the_orchestrator_rests(bring_up):
+    cluster = bring_up("--set=shape.xpus=1", "--workers=3", agents=3)
+    orchestrator = psutil.Process(cluster.orchestrator.pid)
+
+    def assert_dead_and_resting():
+        assert cluster.json("submit", "--size=8")["faults"] == [{"kill": "sw0", "fired_us": 0}]
+        assert cluster.devices()["sw0"]["state"] == "dead" and cluster.json("status")["faults"]
+        before = sum(orchestrator.cpu_times()[:2])
+        time.sleep(0.4)
+        assert sum(orchestrator.cpu_times()[:2]) - before < 0.05
+
+    agent = psutil.Process(cluster.devices()["sw0"]["pid"]).parent()
+    cluster.do("fault", "kill=sw0", "--wall=4s")
+    agent.kill()
+    eventually(lambda: cluster.logged("cleared kill sw0"))
+    assert_dead_and_resting()
+    assert "stay dead" in cluster.do("fault", "kill=sw0,duration=1us")
+    assert_dead_and_resting()
+    write(cluster.folder.parent, "p.py", "import os\nasync def main(xpu):\n    os.chdir('/tmp')")
+    drill = write(cluster.folder.parent, "d.yaml", "topology: upn512\njob: {program: p.py}")
+    assert "passed" in cluster.do("submit", drill) and orchestrator.cwd() == "/"
+
+    broken = (
+        "import fabriclab.runtime.agent as a; a.command_for = lambda _: ['false']; import fabriclab.__main__"
+    )
+    cluster.start("worker", python=[sys.executable, "-c", broken])
+    eventually(lambda: cluster.logged("the worker sw0 did not start"))
+    assert_dead_and_resting()
+    assert len(cluster.logged("did not start")) == 1
 
 
 def test_a_worker_that_never_comes_is_named_and_others_are_refused_with_the_reason(bring_up):

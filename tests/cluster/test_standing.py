@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 
 import psutil
@@ -9,7 +10,24 @@ import pytest
 
 import fabriclab
 from tests.cluster.driving import SHAPE, SHAPE_FLAGS, eventually, is_gone
-from tests.support import ROOT, cli, cli_json, fingerprint, write
+from tests.support import ROOT, cli, fingerprint, write
+
+WRITER = """
+import sys
+
+async def main(xpu):
+    sys.stdout.buffer.write(b"b%d" % xpu.rank)
+    print(f"e{xpu.rank}", file=sys.stderr)
+"""
+ENDLESS_THE_SECOND_TIME = """
+from pathlib import Path
+
+async def main(xpu):
+    mark = Path(xpu.params["mark"])
+    while await xpu.allreduce(int(mark.exists())):
+        xpu.step()
+    mark.touch()
+"""
 
 
 def alone(**job):
@@ -33,7 +51,8 @@ def test_each_job_is_the_run_that_it_would_be_alone_whatever_came_before(cluster
         flags += [f"--set={key}={value}" for key, value in job.get("set", {}).items()]
         got = cluster.json("submit", *flags, *(f"--fault={each}" for each in job.get("faults", ())))
         assert fingerprint(got) == fingerprint(alone(**job)), job
-    assert [name for name, now in cluster.devices().items() if now != pids[name]] == ["xpu1"]
+    # One was killed, and both ran a user's program.
+    assert [name for name, now in cluster.devices().items() if now != pids[name]] == ["xpu0", "xpu1"]
 
 
 def test_jobs_wait_their_turn_and_can_be_cancelled(cluster):
@@ -89,53 +108,13 @@ def test_a_fault_can_last_a_wall_time(cluster):
     assert time.monotonic() - began > 1 and cluster.logged("detected nic0-sw1 is down")
 
 
-def test_export_gives_a_drill_with_the_same_digest(cluster, tmp_path):
-    write(tmp_path, "helper.py", "STEPS = 400")
-    source = "import helper\nasync def main(xpu):\n    for _ in range(helper.STEPS):\n"
-    program = write(
-        tmp_path, "p.py", source + "        await xpu.allreduce([1.5] * 3000)\n        xpu.step()"
-    )
-    cluster.do("fault", "degrade=nic2-sw1,loss=1%")
-    job = cluster.json("submit", "--program", program, "--detach", "--seed=4")["job"]
-    cluster.wait_for_steps()
-    cluster.do("fault", "degrade=nic1-sw1,rate=1Gbps", "--wall=50ms")
-    cluster.do("fault", "flap=nic0-sw0,duration=2us,every=9us", "--wall=200ms")
-    psutil.Process(cluster.devices()["sw0"]["pid"]).kill()
-    eventually(
-        lambda: cluster.logged("detected sw0 is dead")[-1:] and cluster.devices()["sw0"]["state"] == "dead"
-    )
-    cluster.do("fault", "restart=sw0")
-    eventually(lambda: cluster.json("status")["state"] == "idle")
-    ended = cluster.json("status")["jobs"][-1]
-    cluster.do("export", job, "--out", tmp_path / "out/drill.yaml")
-    program.unlink()
-    (drill,) = cli_json("drill", tmp_path / "out/drill.yaml", "--workers=0")["drills"]
-    assert (
-        drill["ok"] and drill["result"]["digest"] == ended["digest"] and len(drill["result"]["faults"]) == 5
-    )
-    assert cluster.call("export", "--out", tmp_path / "out/drill.yaml").status == 2
-
-
-def test_an_endless_job_is_exported_with_the_steps_that_it_had(cluster, tmp_path):
-    cluster.endless_job()
-    cluster.do("fault", "kill=sw1")
-    cluster.wait_for_steps()
-    cluster.do("cancel")
-    (drill,) = cli_json("drill", write(tmp_path, "d.yaml", cluster.do("export")), "--workers=0")["drills"]
-    start, injected = cluster.logged("started")[-1]["time_us"], cluster.logged("injected")[-1]["time_us"]
-    assert drill["ok"] and drill["result"]["faults"] == [
-        {"kill": "sw1", "fired_us": pytest.approx(injected - start)}
-    ]
-
-
 def test_a_drill_runs_on_the_clusters_fabric_and_out_keeps_the_run(cluster, tmp_path):
     assert "passed" in cluster.do("submit", "dead-plane", "--out", tmp_path / "run")
     assert cli("replay", tmp_path / "run").returncode == 0
     impossible = write(tmp_path, "d.yaml", "topology: upn512\njob: {size: 8}\nexpect: {time: {max: 1ns}}")
-    assert (
-        cluster.call("submit", impossible).status == 1
-        and cluster.json("status")["jobs"][-1]["state"] == "failed"
-    )
+    assert cluster.call("submit", impossible).status == 1
+    failed = cluster.json("status")["jobs"][-1]
+    assert failed["state"] == "failed" and "wanted at most 1 ns" in failed["error"]["message"]
 
 
 def test_what_programs_print_reaches_the_client_and_a_crash_does_not_outlast_its_job(cluster, tmp_path):
@@ -145,6 +124,77 @@ def test_what_programs_print_reaches_the_client_and_a_crash_does_not_outlast_its
     )
     crasher = write(tmp_path, "crasher.py", "import os\nasync def main(xpu):\n    os._exit(3)")
     assert cluster.call("submit", "--program", crasher).status == 1 and cluster.json("submit")["ok"]
+
+
+def test_a_program_leaves_no_state_to_later_jobs(cluster, tmp_path):
+    source = "import os\nasync def main(xpu):\n    os.environ['RUNS'] = os.environ.get('RUNS', '') + 'x'\n"
+    program = write(tmp_path, "p.py", source + "    return os.environ['RUNS']")
+    assert [cluster.json("submit", "--program", program)["ranks"][2]["result"] for _ in "12"] == ["x", "x"]
+
+
+def test_stderr_bytes_and_unfinished_lines_reach_the_client_and_the_log(cluster, tmp_path, capsys):
+    assert cluster.do("submit", "--program", write(tmp_path, "p.py", WRITER)).startswith("b0\nb1\nb2\n")
+    assert "e0\ne1\ne2\n" in capsys.readouterr().err and cluster.logged("rank 1: e1")
+
+
+def test_without_workers_programs_are_heard_and_only_a_signal_interrupts_the_cluster(bring_up, tmp_path):
+    cluster = bring_up("--workers=0", "--fault=down=nic0-sw0,standing=true")
+    program = write(tmp_path, "p.py", "async def main(xpu):\n    raise KeyboardInterrupt")
+    assert "KeyboardInterrupt" in cluster.call("submit", "--program", program).error
+    assert cluster.do("submit", "--program", write(tmp_path, "w.py", WRITER)).startswith("b0\nb1\nb2\n")
+
+    assert "1 down (nic0-sw0)" in cluster.do("status")
+    assert "every job gets 'down nic0-sw0'" in cluster.call("fault", "up=nic0-sw0").error
+    cluster.endless_job()
+    assert "the next job gets 'down nic0-sw0' again" in cluster.do("fault", "up=nic0-sw0")
+    cluster.orchestrator.terminate()
+    assert cluster.orchestrator.wait(30) == 130
+
+
+def test_clear_revives_a_worker_that_was_killed_from_outside_during_the_job(cluster):
+    cluster.endless_job()
+    psutil.Process(cluster.devices()["sw0"]["pid"]).kill()
+    eventually(lambda: cluster.json("status")["faults"])
+    assert "ended 1 of 1" in cluster.do("fault", "--clear")
+    eventually(lambda: cluster.devices()["sw0"]["state"] == "up", 20)
+    cluster.wait_for_steps()
+
+
+def test_a_fault_that_comes_while_a_worker_is_starting_is_not_forgotten(cluster):
+    launcher = psutil.Process(cluster.devices()["sw1"]["pid"]).parent()
+    cluster.do("fault", "kill=sw0")
+    launcher.suspend()
+    try:
+        cluster.do("fault", "--clear")
+        eventually(lambda: cluster.json("status")["waiting_for"] == ["sw0"])
+    finally:
+        threading.Timer(0.7, launcher.resume).start()
+    cluster.do("fault", "down=nic0-sw1")
+    eventually(lambda: cluster.json("status")["faults"] == [{"down": "nic0-sw1"}], 5)
+
+
+def test_a_queued_fault_that_is_refused_later_is_logged(cluster):
+    cluster.endless_job()
+    (worker := psutil.Process(cluster.devices()["sw0"]["pid"])).suspend()
+    try:
+        eventually(lambda: cluster.json("status")["waiting_for"])
+        assert "queued" in cluster.do("fault", "kill=sw1,step=1")
+    finally:
+        worker.resume()
+    eventually(lambda: cluster.logged("refused kill sw1, which was queued: step: the job is already"), 20)
+
+
+def test_status_follows_a_drills_run_without_faults_and_a_death_in_it_is_the_jobs_error(cluster, tmp_path):
+    write(tmp_path, "p.py", ENDLESS_THE_SECOND_TIME)
+    drill = write(tmp_path, "d.yaml", "topology: upn512\njob: {program: p.py}\nexpect: {slowdown: {max: 99}}")
+    cluster.do("fault", "kill=sw0")
+    cluster.do("submit", drill, f"--param=mark={tmp_path / 'mark'}", "--detach")
+    eventually(lambda: cluster.json("status")["without_faults"])
+    eventually(lambda: {device["state"] for device in cluster.devices().values()} == {"up"}, 20)
+    psutil.Process(cluster.devices()["xpu1"]["pid"]).kill()
+    failed = eventually(lambda: (job := cluster.json("status")["jobs"][-1])["state"] == "failed" and job)
+    assert "the run without faults failed" in failed["error"]["message"]
+    assert cluster.devices()["sw0"]["state"] == "dead"
 
 
 @pytest.mark.parametrize(
