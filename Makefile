@@ -5,10 +5,10 @@ PYTEST := $(BIN)/pytest -q -n 2
 .PHONY: demo test test-all test-install test-docker test-slurm soak lint bench
 
 demo: .venv/.core
-	$(BIN)/fabriclab run upn512 --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
+	$(BIN)/fabriclab run upn512 --set links.retry=false --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
 	@echo
 	@echo "Next, try a small program of atomics through heavy loss:"
-	@echo "  $(BIN)/fabriclab run upn512 --program examples/counter.py --set links.loss=10%"
+	@echo "  $(BIN)/fabriclab run upn512 --program examples/counter.py --set links.retry=false --set links.loss=10%"
 
 test: .venv/.dev
 	$(PYTEST)

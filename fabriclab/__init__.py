@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     from fabriclab.nodes.program.window import Window
     from fabriclab.nodes.program.xpu import Xpu
     from fabriclab.orchestrator.run.result import Result
+    from fabriclab.transport.congestion.controller import CongestionController
 
 __all__ = [
     "Aborted",
     "AccessError",
     "CollectiveMismatch",
     "ConfigError",
+    "CongestionController",
     "Deadlock",
     "Dispatched",
     "FabricError",
@@ -66,6 +68,7 @@ _HOMES = {
     "Group": "nodes.program.group",
     "Window": "nodes.program.window",
     "Xpu": "nodes.program.xpu",
+    "CongestionController": "transport.congestion.controller",
     "Result": "orchestrator.run.result",
 }
 

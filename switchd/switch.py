@@ -6,11 +6,11 @@ from fabriclab.core.device import Context, Runtime
 from fabriclab.core.frames import Frame
 from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
 from fabriclab.core.settings import FabricPlan, SwitchPlan
-from fabriclab.core.streams import stable_hash
-from fabriclab.link.port import Port, route_command
+from fabriclab.core.streams import stable_hash, stream
+from fabriclab.link.managed_port import make_port
+from fabriclab.link.port import route_command
 from fabriclab.switchd.egress import Egress
 from fabriclab.switchd.engine.engine import Engine
-from fabriclab.transport.lane import Lane
 
 
 class Switch:
@@ -19,31 +19,38 @@ class Switch:
         self.counters = context.counters
         self._address = plan.address
         self._routes = plan.routes
-        self._ports = [Port(context, index, port, self._receive) for index, port in enumerate(plan.ports)]
-        self.held_by_ingress = [0] * len(self._ports)
-        lanes = [Lane(port.kick) for port in self._ports]
-        self._egresses = [Egress(plan.settings.buffer, self.held_by_ingress, lane) for lane in lanes]
+        self._ports = [
+            make_port(context, index, port, self._receive) for index, port in enumerate(plan.ports)
+        ]
+        draw = stream(fabric.seed, "switch", plan.name).random
+        self._egresses = [Egress(context, plan.settings, port, draw) for port in self._ports]
         for port, egress in zip(self._ports, self._egresses, strict=True):
             port.scheduler = egress
-        self.engine = Engine(context, lanes, plan.routes, plan.settings.reduce_slots)
+        self.engine = Engine(context, list(self._egresses), plan.routes, plan.settings.reduce_slots)
+        seed = plan.settings.hash_seed
+        self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed
         self._turns: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def _receive(self, frame: Frame, ingress: int) -> None:
         if frame.dst == self._address:
             self.engine.endpoint.receive(frame, ingress)
             return
+        frame.switches += 1
         routes = self._routes
         choices = routes.direct.get(frame.dst) or routes.by_site[self._context.site_of[frame.dst]]
         out = choices[0] if len(choices) == 1 else self._choose(frame, choices)
-        if self._egresses[out].admit(frame, ingress):
+        charged = self._ports[ingress].ingresses
+        if self._egresses[out].admit(frame, charged[frame.traffic_class] if charged else None):
             self._ports[out].kick()
         else:
             self._context.counters.congestion_drops += frame.count
             self._context.debug("queue full", port=out, size=frame.size)
 
     def _choose(self, frame: Frame, choices: tuple[int, ...]) -> int:
+        if frame.entropy > 0:
+            return choices[stable_hash(self._hash_seed, frame.src, frame.dst, frame.entropy) % len(choices)]
         if frame.entropy:
-            return choices[stable_hash(self._address, frame.entropy) % len(choices)]
+            return choices[~frame.entropy % len(choices)]
         # Each class takes its own turns: otherwise data and acknowledgements that alternate would
         # each keep to half of the ports.
         key = (frame.traffic_class, choices)
@@ -66,5 +73,5 @@ class Switch:
 
     def summary(self) -> DeviceSummary:
         context, digests = self._context, [port.digest for port in self._ports]
-        held = {"queued bytes": sum(self.held_by_ingress), **self.engine.held()}
+        held = {"queued bytes": sum(sum(each.queued_bytes) for each in self._egresses), **self.engine.held()}
         return DeviceSummary(context.name, context.counters, digests, held=held)

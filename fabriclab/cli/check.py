@@ -14,7 +14,9 @@ from fabriclab.core.settings import LinkSettings
 from fabriclab.core.trees import trees_for
 from fabriclab.core.units import format_rate, format_size, format_time
 from fabriclab.orchestrator.run.descriptions import count
+from fabriclab.orchestrator.topology.advice import advice_on
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.optics import totals
 
 _SHOWN = 6
 
@@ -27,7 +29,9 @@ def check_topology(topology: str, changes: list[str], faults: list[str], as_json
     wiring = loaded.wiring
     counts = {"xpus": wiring.xpus, "switches": len(wiring.switches), "cables": wiring.cables}
     document = {"version": 1, "name": loaded.name, "shape": loaded.keys.shape.kind, **counts}
-    click.echo(json.dumps(document | {"devices": wiring.devices, "faults": len(loaded.faults)}))
+    document |= {"devices": wiring.devices, "faults": len(loaded.faults), "warnings": list(advice_on(loaded))}
+    optics = totals(loaded.links[::2])
+    click.echo(json.dumps(document | {"optics": optics and optics._asdict()}))
 
 
 def _description(topology: Topology) -> Iterator[str]:
@@ -38,6 +42,9 @@ def _description(topology: Topology) -> Iterator[str]:
     cables = Counter(zip(topology.links[::2], topology.links[1::2], strict=True))
     for (there, back), number in cables.most_common(_SHOWN):
         yield row("cables", f"{number} x {_link(there)}" + ("" if there == back else f"; back {_link(back)}"))
+    if optics := totals(topology.links[::2]):
+        cost = f"the cost of {optics.cost:,.2f} 800G FRO links"
+        yield row("optics", f"{optics.watts:,.1f} W, {cost}, {optics.failures_per_year:.3g} failures a year")
     for switch, number in Counter(topology.switches.values()).most_common(_SHOWN):
         figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
         yield row("switches", f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")
@@ -56,6 +63,10 @@ def _description(topology: Topology) -> Iterator[str]:
 
 def _link(link: LinkSettings) -> str:
     chances = {key: getattr(link, key) for key in ("loss", "corrupt", "duplicate", "reorder")}
-    words = [format_rate(link.rate), format_time(link.delay)]
+    words = [format_rate(link.rate), format_time(link.flight)]
+    words += (
+        [f"{link.optics}"] * bool(link.optics) + [link.fec] * (link.fec != "none") + ["retry"] * link.retry
+    )
+    words += [link.flow_control] * (link.flow_control != "none") + [f"ber {link.ber:g}"] * bool(link.ber)
     words += [f"jitter {format_time(link.jitter)}"] * bool(link.jitter)
     return ", ".join([*words, *(f"{key} {chance * 100:g}%" for key, chance in chances.items() if chance)])

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import click
+
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.run.launch import RunOptions
+from fabriclab.orchestrator.topology.advice import advice_on
 from fabriclab.orchestrator.topology.load import Topology, load_topology
 
 
@@ -33,7 +36,10 @@ def topology_from(
     settings = assignments("--set", changes)
     if xpus is not None:
         settings.append(("shape.xpus", parse_value(xpus, f"-g {xpus}")))
-    return load_topology(name, settings, [parse_fault(text, "--fault") for text in faults])
+    topology = load_topology(name, settings, [parse_fault(text, "--fault") for text in faults])
+    for warning in advice_on(topology):
+        click.echo(f"warning: {warning}", err=True)
+    return topology
 
 
 def parse_params(texts: Iterable[str]) -> dict[str, Any]:

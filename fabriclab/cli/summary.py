@@ -95,6 +95,10 @@ def _wire_lines(result: Result) -> Iterator[str]:
         "duplicated": counters.duplicated,
         "reordered": counters.reordered,
         "dropped at full queues": counters.congestion_drops,
+        "trimmed": counters.trimmed,
+        "marked": counters.marked,
+        "replayed by links": counters.link_replays,
+        "pauses": counters.pauses,
     }
     harm = ", ".join(f"{number:,} {what}" for what, number in harms.items() if number) or "none lost"
     yield row(

@@ -28,6 +28,11 @@ class Counters(msgspec.Struct):
     port_failovers: int = 0
     path_failovers: int = 0
     host_fallbacks: int = 0
+    pauses: int = 0
+    watchdog_trips: int = 0
+    marked: int = 0
+    trimmed: int = 0
+    queue_bytes_met: int = 0
 
 
 def total(parts: Iterable[Counters]) -> Counters:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.events import TIMER, Channel, EventQueue, Handler, Timer, first_order
+from fabriclab.core.frames import DATA_CLASS
 from fabriclab.core.management import Command, DeviceSummary, Notice, Report
 from fabriclab.core.settings import DevicePlan, FabricPlan
 
@@ -64,6 +65,11 @@ class Context:
         self.site_of = notice.site_of
         if notice.generation is not None:
             self.generation, self.engines = notice.generation, notice.engines
+
+    def class_towards(self, peer: int) -> int:
+        """A connection's class: the later in the list, if its ends are in different ones."""
+        class_of = self.fabric.class_of
+        return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))
 
     def timer_order(self) -> int:
         """A place among this device's timers: those that are due together fire in order of creation."""

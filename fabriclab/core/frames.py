@@ -5,25 +5,39 @@ from __future__ import annotations
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-# Traffic classes, in order of priority.
+# Acknowledgements and trimmed frames go before all else. The classes of data follow, from 1.
 CONTROL_CLASS = 0
 DATA_CLASS = 1
+TELEMETRY_BYTES_PER_HOP = 8
 
 NO_BYTES = memoryview(b"")
 
 
-class Frame(msgspec.Struct, array_like=True, gc=False, tag=0):
+class HopRecord(msgspec.Struct, array_like=True, gc=False, frozen=True):
+    """What one switch port wrote into a frame as it left. Times are in seconds."""
+
+    # The channel, which is the same for all records of one port.
+    port: int
+    time: float
+    rate: int
+    sent_bytes: int
+    queue_bytes: int
+    delay: float
+
+
+class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True):
     """The fields that links and switches read, around the bytes that the endpoints' CRC protects.
 
     A frame is in one place at a time, so its holder may write to it. Its bytes never change.
     """
 
+    src: int
     dst: int
     traffic_class: int
     is_data: bool
     # Bytes on the wire. The header's share is a setting, not the length of our own encoding.
     size: int
-    # 0 lets switches spray the frame; any other value picks a path by hash.
+    # 0 lets switches spray the frame; a positive value picks a path by hash, and a negative one by count.
     entropy: int
     epoch: int
     header: bytes
@@ -33,6 +47,28 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0):
     count: int = 1
     # When it started on the cable that it is on.
     sent: int = 0
+    # How many it has crossed, as IP's hop limit tells.
+    switches: int = 0
+    marked: bool = False
+    trimmed: bool = False
+    # None unless the sender asks for telemetry.
+    hops: tuple[HopRecord, ...] | None = None
+    # For the cable that it is on: the bytes of its class so far, and its place in the replay buffer.
+    consumed: int = 0
+    number: int = 0
+    oldest_kept: int = 0
+
+
+PAUSE, CREDIT, CONSUMED, LINK_ACK, LINK_NACK = range(5)
+
+
+class LinkSignal(msgspec.Struct, array_like=True, gc=False, tag=99):
+    """What the two ends of a cable say to each other."""
+
+    kind: int
+    traffic_class: int
+    value: int
+    sent: int
 
 
 def checksum(header: bytes, payload: memoryview) -> int:

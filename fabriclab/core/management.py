@@ -125,6 +125,13 @@ class GaveUp(_Report, frozen=True):
     peer: int
 
 
+class HeldBack(_Report, frozen=True):
+    """Flow control has kept frames from this channel for long."""
+
+    channel: int
+    gave_queue_up: bool
+
+
 class FaultFired(_Report, frozen=True):
     """For the faults that wait for a frame or a result."""
 
@@ -145,7 +152,7 @@ class WantsShrink(_Report, frozen=True):
     blames: tuple[int, ...]
 
 
-Report = RankEnded | Silent | GaveUp | FaultFired | Stepped | WantsShrink
+Report = RankEnded | Silent | GaveUp | HeldBack | FaultFired | Stepped | WantsShrink
 
 
 class Call(msgspec.Struct, frozen=True, array_like=True):

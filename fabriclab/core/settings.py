@@ -16,6 +16,33 @@ class LinkSettings(msgspec.Struct, frozen=True):
     duplicate: float = 0.0
     reorder: float = 0.0
     retrain: int = 0
+    # In millimetres. It, the optics and the FEC are already counted in `delay` and `latency`.
+    length: int | None = None
+    optics: str | None = None
+    fec: str = "none"
+    ber: float = 0.0
+    latency: int = 0
+    retry: bool = False
+    flow_control: str = "none"
+    # In bytes. None is for as much as the cable needs.
+    replay_buffer: int | None = None
+    headroom: int | None = None
+    credits: int | None = None
+
+    @property
+    def flight(self) -> int:
+        return self.delay + self.latency
+
+
+class LinkLayer(msgspec.Struct, frozen=True):
+    """The sizes in force on one direction of a cable that retries or controls its flow."""
+
+    round_trip: int
+    # Each is 0 if its mechanism is off.
+    replay_buffer: int
+    credits: int
+    pause_above: int
+    headroom: int
 
 
 class HostSettings(msgspec.Struct, frozen=True):
@@ -31,6 +58,22 @@ class SwitchSettings(msgspec.Struct, frozen=True):
     latency: int
     buffer: int
     reduce_slots: int
+    # Left out, these follow from the transport, the ports and the seed. () is for no marking.
+    ecn: tuple[int, ...] | None = None
+    ecn_probability: float = 1.0
+    trim: bool = False
+    pause_above: int | None = None
+    hash_seed: int | None = None
+
+
+class TrafficClass(msgspec.Struct, frozen=True):
+    priority: int
+    weight: int
+
+
+class UserController(msgspec.Struct, frozen=True):
+    path: str
+    source: str
 
 
 class TransportSettings(msgspec.Struct, frozen=True):
@@ -41,10 +84,20 @@ class TransportSettings(msgspec.Struct, frozen=True):
     give_up: int
     # The longest round trip on an idle fabric.
     round_trip: int
+    # The same for paths through 0, 1, ... switches.
+    round_trips: tuple[int, ...]
+    trims: bool
     # How much later a frame must have been sent for its arrival to show that an earlier one was lost.
     reorder_allowance: int
     # Whether a frame's entropy can change its path.
     switches_choose: bool
+    go_back_n: bool
+    paths: str
+    congestion: str | UserController
+    telemetry: bool
+    least_timeout: int
+    # How long a port may be held back by flow control before it gives its queue up.
+    watchdog: int
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -69,6 +122,8 @@ class PortPlan(msgspec.Struct, frozen=True):
     # The pipeline of the device at each end. It is added to a frame's flight, which saves an event per hop.
     near_latency: int
     far_latency: int
+    outgoing: LinkLayer | None
+    incoming: LinkLayer | None
 
 
 class DevicePlan(msgspec.Struct, frozen=True):
@@ -114,3 +169,6 @@ class FabricPlan(msgspec.Struct, frozen=True):
     # By address.
     site_of: list[int]
     engines: EngineMap
+    # Those of data, and for each NIC that is not in the first its class.
+    classes: list[TrafficClass]
+    class_of: dict[int, int]

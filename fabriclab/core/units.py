@@ -68,6 +68,15 @@ def parse_rate(value: object) -> int:
     return rate
 
 
+def parse_length(value: object) -> int:
+    """In millimetres."""
+    amount, unit = _split(value, "a length", "3m or 2km")
+    scale = {"mm": 1, "cm": 10, "m": 1000, "km": 10**6}.get(unit.lower() or "m" * (not amount))
+    if scale is None or amount * scale > 10**11:
+        raise ConfigError(f"{value} is not a length of up to 100,000km; write it with mm, cm, m or km")
+    return round(amount * scale)
+
+
 def parse_probability(value: object) -> float:
     amount, unit = _split(value, "a probability", "0.001 or 0.1%")
     if unit == "%":

@@ -1,1 +1,1 @@
-"""One end of a cable: serialisation, flight time and what the wire does to frames. Private."""
+"""One end of a cable: serialisation, what the wire does to frames, retry and flow control. Private."""

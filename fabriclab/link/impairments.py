@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
+from fabriclab.core.fec import frame_loss
 from fabriclab.core.frames import Frame
 from fabriclab.core.management import FaultFired
 from fabriclab.core.settings import LinkSettings
@@ -30,13 +31,22 @@ class Impairments:
     def drop(self, nth: int, fault: int) -> None:
         self._doomed.setdefault(self._carried + nth, []).append(fault)
 
+    def loses(self, size: int, link: LinkSettings) -> bool:
+        if link.loss and self._draw() < link.loss:
+            return True
+        return bool(link.ber) and self._draw() < frame_loss(link.fec, link.ber, size)
+
+    def spoils(self, size: int, link: LinkSettings) -> bool:
+        """For a signal between the cable's ends, which is dropped if it is damaged."""
+        return self.loses(size, link) or (bool(link.corrupt) and self._draw() < link.corrupt)
+
     def carry(self, frame: Frame, arrival: int, link: LinkSettings) -> None:
         context, counters, draw = self._context, self._context.counters, self._draw
         self._carried += 1
         faults = self._doomed.pop(self._carried, ())
         for fault in faults:
             context.runtime.report(FaultFired(context.queue.now, context.address, fault))
-        if (link.loss and draw() < link.loss) or faults:
+        if self.loses(frame.size, link) or faults:
             counters.lost += frame.count
             context.debug("frame lost", link=self._name, size=frame.size)
             return

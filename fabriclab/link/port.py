@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from heapq import heappush
-from typing import Protocol
+from typing import Any, Protocol
 
 from fabriclab.core.counters import Counters
 from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
-from fabriclab.core.frames import Frame
+from fabriclab.core.frames import Frame, LinkSignal
 from fabriclab.core.management import DropFrame, LinkCommand, SetFarEnd, SetLink
 from fabriclab.core.settings import LinkSettings, PortPlan
 from fabriclab.core.units import NEVER, wire_time
+from fabriclab.link.flow_control import Ingress
 from fabriclab.link.impairments import Impairments
 
 _DIGEST_MODULUS = 2**61 - 1
@@ -22,7 +23,10 @@ _DIGEST_MULTIPLIER = 1_000_000_007
 class Scheduler(Protocol):
     """Where a port gets its next frame when the wire is free."""
 
-    def pull(self) -> Frame | None: ...
+    def pull(self, held_back: int = 0) -> Frame | None:
+        """`held_back` has a bit for each class that may not send."""
+
+    def drop_queue(self, traffic_class: int) -> None: ...
 
     def pending(self) -> bool: ...
 
@@ -44,6 +48,8 @@ class Port:
         self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
     ) -> None:
         self.channel = plan.channel
+        # By class, if the incoming direction is lossless.
+        self.ingresses: list[Ingress] = []
         # Folds the time and CRC of every arrival; the CRC stands for the header and payload.
         self.digest = 0
         self._context = context
@@ -78,14 +84,26 @@ class Port:
         else:
             self._transmit(None)
 
+    @property
+    def rate(self) -> int:
+        return self._settings.rate
+
+    def _next_frame(self) -> Frame | None:
+        return self.scheduler.pull()
+
+    def _has_more(self) -> bool:
+        return self.scheduler.pending()
+
     def _transmit(self, _: None) -> None:
-        frame = self.scheduler.pull()
+        # Taking a frame from its queue may set off things that kick this very port.
+        self._will_wake = True
+        frame = self._next_frame()
         if frame is None:
             self._will_wake = False
             return
         link = self._settings
         frame.sent = now = self._queue.now
-        self._free_at = done = now + wire_time(frame.size, link.rate)
+        self._free_at = done = max(now, self._free_at) + wire_time(frame.size, link.rate)
         self._counters.wire_bytes += frame.size
         if frame.is_data:
             self._counters.frame_hops += frame.count
@@ -93,20 +111,23 @@ class Port:
             self._outlet.post(done + self._flight, frame)
         else:
             self._impairments.carry(frame, done + self._flight, link)
-        self._will_wake = self.scheduler.pending()
+        self._will_wake = self._has_more()
         if self._will_wake:
             heappush(self._queue.heap, (done, self._order, self._transmit, None))
 
-    def _arrive(self, frame: Frame) -> None:
-        if frame.sent < self._disturbed_until and self._met_outage(frame):
-            self._counters.lost += frame.count
-            return
-        self.digest = (
-            self.digest * _DIGEST_MULTIPLIER + (self._queue.now << 32) + frame.crc
-        ) % _DIGEST_MODULUS
-        self._deliver(frame, self._index)
+    def _arrive(self, item: Frame | LinkSignal) -> None:
+        if item.sent >= self._disturbed_until or not self._met_outage(item):
+            self._take(item)
+        elif isinstance(item, Frame):
+            self._counters.lost += item.count
 
-    def _met_outage(self, frame: Frame) -> bool:
+    def _take(self, item: Any) -> None:
+        self.digest = (
+            self.digest * _DIGEST_MULTIPLIER + (self._queue.now << 32) + item.crc
+        ) % _DIGEST_MODULUS
+        self._deliver(item, self._index)
+
+    def _met_outage(self, frame: Frame | LinkSignal) -> bool:
         off_the_wire = self._queue.now - self._plan.near_latency
         for start, end in reversed(self._outages):
             if start <= off_the_wire:
@@ -128,8 +149,8 @@ class Port:
 
     def _configure(self, link: LinkSettings) -> None:
         self._settings = link
-        self._flight = link.delay + self._plan.far_latency
-        if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder:
+        self._flight = link.flight + self._plan.far_latency
+        if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or link.ber:
             self._impaired()
 
     def _impaired(self) -> Impairments:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from fabriclab.core.counters import Activity, Counters
-from fabriclab.core.frames import Frame
+from fabriclab.core.frames import Frame, LinkSignal
 from fabriclab.core.management import Command, DeviceSummary, RankState, Report
 from fabriclab.core.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
 from fabriclab.nodes.hostlink import ToNic, ToXpu
@@ -130,13 +130,15 @@ class Complaint(msgspec.Struct, tag=5, array_like=True):
 
 class Crashed(msgspec.Struct, tag=4, array_like=True):
     traceback: str
+    # A congestion controller of the user's is to blame.
+    is_users: bool
 
 
 Answer = Status | RankStates | Summaries | Listening | Crashed
 
 
 # Time, order, and what arrives.
-Arrival = tuple[int, int, Frame | ToNic | ToXpu]
+Arrival = tuple[int, int, Frame | LinkSignal | ToNic | ToXpu]
 
 
 class Batch(msgspec.Struct, tag=4, array_like=True):

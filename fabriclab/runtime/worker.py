@@ -12,6 +12,7 @@ from collections.abc import Callable
 import msgspec
 import uvloop
 
+from fabriclab.core.errors import ProgramError
 from fabriclab.runtime.courier import Courier
 from fabriclab.runtime.host import Host
 from fabriclab.runtime.protocol import (
@@ -73,8 +74,9 @@ class Worker:
                 self._loop.call_later(_POLL_SECONDS, self._collect)
         except asyncio.CancelledError:
             raise
-        except BaseException:
-            self._tell(Crashed(traceback.format_exc()))
+        except BaseException as error:
+            is_users = isinstance(error, ProgramError)
+            self._tell(Crashed(str(error) if is_users else traceback.format_exc(), is_users))
             # Exiting could lose that message.
             await asyncio.Event().wait()
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from fabriclab.core.device import Context
 from fabriclab.core.frames import NO_BYTES, Frame, checksum
 from fabriclab.core.settings import Routes
-from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PROBE
-from fabriclab.transport.lane import Lane
+from fabriclab.transport.congestion.grants import Grants
+from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PROBE, TRIMMED
+from fabriclab.transport.lane import Lane, Lanes
 from fabriclab.transport.receiver import Receiver
 from fabriclab.transport.sender import Sender
 
@@ -24,7 +25,8 @@ class Endpoint:
     def __init__(
         self,
         context: Context,
-        lanes: list[Lane],
+        lanes: list[Lanes],
+        rate: int,
         routes: Routes,
         on_message: Callable[[int, bytes, list[memoryview]], None],
         on_unreachable: Callable[[int], None],
@@ -35,6 +37,9 @@ class Endpoint:
         # Connections with peers from this address on have an engine at one end.
         self._first_engine_peer = context.fabric.xpus if context.address < context.fabric.xpus else 0
         self._lanes = lanes
+        self._rate = rate
+        self._grants = Grants(context, rate)
+        self._in_order_only = context.fabric.transport.go_back_n
         self._routes = routes
         self._on_message = on_message
         self._on_unreachable = on_unreachable
@@ -67,12 +72,12 @@ class Endpoint:
 
     def _connect(self, peer: int) -> Sender:
         lanes, epoch = self._lanes_to(peer), self._epoch_with(peer)
-        self._senders[peer] = Sender(self._context, peer, epoch, lanes, self._on_unreachable)
+        self._senders[peer] = Sender(self._context, peer, epoch, lanes, self._rate, self._on_unreachable)
         return self._senders[peer]
 
     def _lanes_to(self, peer: int) -> list[Lane]:
         ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.site_of[peer]]
-        return [self._lanes[port] for port in ports]
+        return [self._lanes[port].by_class[self._context.class_towards(peer)] for port in ports]
 
     def _epoch_with(self, peer: int) -> int:
         return self._context.generation if peer >= self._first_engine_peer else self._context.incarnation
@@ -104,19 +109,31 @@ class Endpoint:
         if checksum(frame.header, frame.payload) != frame.crc:
             self._context.counters.crc_drops += frame.count
             return
-        kind, flags, peer, psn, stamp, message, index, frames = HEADER.unpack_from(frame.header)
+        kind, flags, peer, psn, stamp, message, index, frames, credit = HEADER.unpack_from(frame.header)
         if self._is_stale(frame, peer):
             self._context.counters.stale_drops += frame.count
             return
         if kind == ACK:
-            self._senders[peer].on_ack(psn, int.from_bytes(frame.payload), stamp, frame.entropy)
+            self._senders[peer].on_ack(frame, flags, psn, stamp, message, credit)
+            return
+        if kind == TRIMMED:
+            self._senders[peer].on_trimmed(psn, stamp)
             return
         receiver = self._receivers.get(peer)
         if receiver is None:
             receiver = self._receivers[peer] = Receiver(self._context, peer, frame.epoch, self._lanes[port])
+        if credit:
+            self._grants.ask(receiver.account, credit)
+        if frame.trimmed:
+            # It has jumped the queues, so its stamp says nothing about the frames before it.
+            receiver.heard(0, self._lanes[port], frame.entropy)
+            receiver.report_trimmed(psn, stamp, self._lanes[port])
+            return
         receiver.heard(stamp, self._lanes[port], frame.entropy)
         if kind == PROBE:
             receiver.acknowledge()
+            return
+        if self._in_order_only and receiver.refuses(psn):
             return
         if not receiver.is_new(psn):
             self._context.counters.duplicate_drops += frame.count
@@ -125,9 +142,6 @@ class Endpoint:
         if self._on_payload:
             self._on_payload(len(frame.payload))
         whole = receiver.reassembly.add(message, index, frames, frame.header[HEADER.size :], frame.payload)
-        if flags & ACK_FRAME or (whole and flags & ACK_MESSAGE):
-            receiver.acknowledge()
-        else:
-            receiver.acknowledge_soon()
+        receiver.acknowledge_data(frame, stamp, bool(flags & ACK_FRAME or (whole and flags & ACK_MESSAGE)))
         if whole:
             self._on_message(peer, *whole)

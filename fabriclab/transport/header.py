@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import struct
 
-# kind, flags, source, sequence number, time stamp, message number, frame index, frames in the message.
-# The first frame of a message has its descriptor behind these. In an acknowledgement the sequence
-# number is the first one missing, the stamp is the newest seen, and the payload is a bitmap of the rest.
-HEADER = struct.Struct("<BBIQQQHH")
+# kind, flags, source, sequence number, time stamp, message number, frame index, frames in the message, and
+# the credit that the sender wants in all. The first frame of a message has its descriptor behind these.
+#
+# In an acknowledgement the sequence number is the first one missing, the stamp is the newest seen, the
+# message number is the stamp of the frame that it answers, the credit is what has been granted, and the
+# payload is a bitmap of the rest. A TRIMMED names the sequence number and stamp of a frame that was cut.
+HEADER = struct.Struct("<BBIQQQHHQ")
 
-DATA, ACK, PROBE = range(3)
+DATA, ACK, PROBE, TRIMMED = range(4)
 
-# Flags: acknowledge this frame at once; acknowledge at once when its message is whole.
-ACK_FRAME = 1
-ACK_MESSAGE = 2
+# Flags of data: acknowledge this frame at once; acknowledge at once when its message is whole.
+ACK_FRAME, ACK_MESSAGE = 1, 2
+# Flags of an acknowledgement: the frame was marked; it came after a gap, and was thrown away; it was full.
+MARKED, GAP, FULL = 1, 2, 4

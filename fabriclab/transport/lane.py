@@ -1,12 +1,13 @@
-"""An endpoint's scheduler for one port."""
+"""An endpoint's scheduler for one port: a lane for each class of data, and the choice among them."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from fabriclab.core.frames import Frame
+from fabriclab.core.frames import CONTROL_CLASS, DATA_CLASS, Frame
+from fabriclab.core.settings import TrafficClass
 
 
 class Source(Protocol):
@@ -19,28 +20,22 @@ class Source(Protocol):
 
 
 class Lane:
-    """Acknowledgements go first, then repairs, then new frames from each connection in turn.
+    """Repairs go first, then new frames from each connection in turn.
 
     A connection queues on every lane that leads to its peer, and whichever port is free takes its
     next frame. That is how it sprays over planes, in proportion to their rates.
     """
 
-    __slots__ = ("acks", "is_lit", "kick", "ready", "repairs")
+    __slots__ = ("is_lit", "kick", "ready", "repairs")
 
     def __init__(self, kick: Callable[[], None]) -> None:
         self.kick = kick
         self.is_lit = True
-        self.acks: deque[Frame] = deque()
         # A repair is framed only when the wire is free; by then it may be needless, and gives None.
         self.repairs: deque[Callable[[], Frame | None]] = deque()
         self.ready: deque[Source] = deque()
 
-    def pending(self) -> bool:
-        return bool(self.ready or self.acks or self.repairs)
-
     def pull(self) -> Frame | None:
-        if self.acks:
-            return self.acks.popleft()
         frame = None
         while self.repairs and frame is None:
             frame = self.repairs.popleft()()
@@ -54,3 +49,45 @@ class Lane:
             else:
                 source.parked.append(self)
         return frame
+
+
+class Lanes:
+    """Acknowledgements go first, then the classes by priority. Equal ones share the bytes by weight."""
+
+    def __init__(self, classes: Sequence[TrafficClass], kick: Callable[[], None]) -> None:
+        self.kick = kick
+        self.acks: deque[Frame] = deque()
+        self.by_class = {number: Lane(kick) for number in range(DATA_CLASS, DATA_CLASS + len(classes))}
+        self._classes = dict(enumerate(classes, DATA_CLASS))
+        self._only = self.by_class[DATA_CLASS] if len(classes) == 1 else None
+        # Start-time fair queueing: when each class is next due, and the time so far at each priority.
+        self._due = dict.fromkeys(self._classes, 0.0)
+        self._times = {each.priority: 0.0 for each in classes}
+
+    def pending(self) -> bool:
+        if lane := self._only:
+            return bool(lane.ready or self.acks or lane.repairs)
+        return bool(self.acks) or any(lane.ready or lane.repairs for lane in self.by_class.values())
+
+    def pull(self, held_back: int = 0) -> Frame | None:
+        if self.acks and not held_back >> CONTROL_CLASS & 1:
+            return self.acks.popleft()
+        if self._only:
+            return None if held_back >> DATA_CLASS & 1 else self._pull_class(DATA_CLASS)
+        for number in sorted(
+            self._classes, key=lambda each: (-self._classes[each].priority, self._due[each])
+        ):
+            if not held_back >> number & 1 and (frame := self._pull_class(number)):
+                kind = self._classes[number]
+                self._times[kind.priority] = start = max(self._due[number], self._times[kind.priority])
+                self._due[number] = start + frame.size / kind.weight
+                return frame
+        return None
+
+    def _pull_class(self, number: int) -> Frame | None:
+        return self.by_class[number].pull()
+
+    def drop_queue(self, traffic_class: int) -> None:
+        """Data is framed only as it leaves, so only acknowledgements can be waiting."""
+        if traffic_class == CONTROL_CLASS:
+            self.acks.clear()

@@ -17,6 +17,10 @@ _SPRAYED_MISSES, _ARRIVALS_PER_MISS = 8, 32
 # A bad port or spraying gets another try after this many round trips, and twice that the next time.
 _FIRST_HOLD = 256
 _PROVEN_PATHS = 8
+_ARRIVALS_PER_MARK = 8
+# Among congested paths, every so many frames tries a new one.
+_FRAMES_PER_TRY = 8
+_TIMEOUTS_TO_MOVE = 2
 
 
 @dataclass(slots=True)
@@ -30,13 +34,18 @@ class Paths:
         self.usable = routed
         # Until a frame is missed, arrivals teach nothing.
         self.troubled = False
-        self.spraying = True
+        self._sprays = self.spraying = context.fabric.transport.paths == "spray"
         self.review_at = NEVER
         self._context = context
         self._settings = context.fabric.transport
         self._peer = peer
         self._routed = routed
         self._probes = -1
+        # For a connection with one path: how often it has moved to another.
+        self._moves = 0
+        self._flow_label = self._label()
+        self._frames = 0
+        self._explores = False
         self._hold = _FIRST_HOLD * self._settings.round_trip
         self._streaks: dict[Lane, _Streak] = {}
         self._shunned: set[Lane] = set()
@@ -53,13 +62,36 @@ class Paths:
             if not self.spraying:
                 # On probation: one more miss soon, and spraying stops again.
                 self._score = _SPRAYED_MISSES * _ARRIVALS_PER_MISS
-            self.review_at, self.spraying = NEVER, True
+            self.review_at, self.spraying = NEVER, self._sprays
             self._shunned.clear()
         lit = [lane for lane in self._routed if lane.is_lit] or self._routed
         usable = [lane for lane in lit if lane not in self._shunned] or lit
         left = (lane in self._routed and lane not in usable for lane in self.usable)
         self._context.counters.port_failovers += sum(left)
-        self.usable = usable
+        self.usable = usable if self._sprays else [usable[abs(self._flow_label + 1) % len(usable)]]
+
+    def _label(self) -> int:
+        """Under `ecmp`, like a UDP source port. Under `pinned`, the NIC's number picks the path."""
+        context = self._context
+        if self._settings.paths == "pinned":
+            return -1 - context.address - self._moves
+        return 0xC000 + (stable_hash(context.fabric.seed, context.address, self._peer) + self._moves) % 0x4000
+
+    def moves_on(self, timeouts: int) -> bool:
+        """A connection with one path takes another if that is silent. The caller then calls `choose`."""
+        if self._sprays or timeouts < _TIMEOUTS_TO_MOVE:
+            return False
+        self._moves += 1
+        self._flow_label = self._label()
+        self._context.counters.path_failovers += 1
+        return True
+
+    def congested(self, entropy: int) -> None:
+        """Marks and trims also end blind spraying, so that frames keep to the paths that bring none."""
+        if entropy in self._proven:
+            self._proven.remove(entropy)
+        self._explores = self.troubled = True
+        self._blame(_ARRIVALS_PER_MARK)
 
     def arrived(self, lane: Lane) -> None:
         self._streaks.pop(lane, None)
@@ -81,7 +113,11 @@ class Paths:
             del self._streaks[lane]
             self._shunned.add(lane)
             self._hold_off()
-        self._score += _ARRIVALS_PER_MISS
+        self._explores = False
+        self._blame(_ARRIVALS_PER_MISS)
+
+    def _blame(self, amount: int) -> None:
+        self._score += amount
         if (
             self.spraying
             and self._settings.switches_choose
@@ -102,14 +138,21 @@ class Paths:
 
     def for_probe(self) -> tuple[Lane, int]:
         """Every port gets its turn, and every other round a path that is not known to work."""
+        if not self._sprays:
+            return self.usable[0], self._flow_label
         self._probes += 1
         round_, port = divmod(self._probes, len(self._routed))
         return self._routed[port], self._fresh_entropy() if round_ % 2 else self.entropy()
 
     def entropy(self) -> int:
         """For a frame that is not sprayed: the proven paths in turn, or else a random one."""
+        if not self._sprays:
+            return self._flow_label
+        self._frames += 1
+        if not self._proven or (self._explores and not self._frames % _FRAMES_PER_TRY):
+            return self._fresh_entropy()
         self._proven.rotate()
-        return self._proven[0] if self._proven else self._fresh_entropy()
+        return self._proven[0]
 
     def _fresh_entropy(self) -> int:
         context = self._context

@@ -3,37 +3,52 @@
 from __future__ import annotations
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import CONTROL_CLASS, Frame, checksum
-from fabriclab.transport.header import ACK, HEADER
-from fabriclab.transport.lane import Lane
+from fabriclab.core.frames import CONTROL_CLASS, NO_BYTES, TELEMETRY_BYTES_PER_HOP, Frame, HopRecord, checksum
+from fabriclab.transport.congestion.grants import Account
+from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, TRIMMED
+from fabriclab.transport.lane import Lanes
 from fabriclab.transport.reassembly import Reassembly
 
-_FRAMES_PER_ACK = 8
+_FRAMES_PER_ACK, _FRAMES_PER_ACK_UNDER_CONTROL = 8, 4
 
 
 class Receiver:
-    def __init__(self, context: Context, peer: int, epoch: int, lane: Lane) -> None:
+    def __init__(self, context: Context, peer: int, epoch: int, port: Lanes) -> None:
         self._context = context
         self._epoch = epoch
-        self._settings = context.fabric.transport
+        self._settings = settings = context.fabric.transport
         self._peer = peer
         # Acknowledgements leave by the port, and with the entropy, that last brought something.
         self._entropy = 0
-        self._lane = lane
+        self._port = port
         self._first_missing = 0
         # Bit i is set when `_first_missing + i` has arrived.
         self._bitmap = 0
         self._newest_stamp = 0
         self._unreported = 0
-        self._frames_per_ack = max(1, min(_FRAMES_PER_ACK, self._settings.window // 4))
-        self._timer = context.timer(self.acknowledge)
+        self._gap_told = -1
+        most = _FRAMES_PER_ACK if settings.congestion == "none" else _FRAMES_PER_ACK_UNDER_CONTROL
+        self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window // 4))
+        # Of the last frame: its flags, and its stamp less the time of its arrival.
+        self._flags = self._stamp_offset = 0
+        self._timer = context.timer(self._acknowledge_late)
         self.reassembly = Reassembly()
+        self.account = Account(self.acknowledge)
 
-    def heard(self, stamp: int, lane: Lane, entropy: int) -> None:
-        self._lane = lane
+    def heard(self, stamp: int, port: Lanes, entropy: int) -> None:
+        self._port = port
         self._entropy = entropy
         if stamp > self._newest_stamp:
             self._newest_stamp = stamp
+
+    def refuses(self, psn: int) -> bool:
+        """Under go-back-N, whether this frame follows a gap. The sender is told of each gap once."""
+        if psn <= self._first_missing:
+            return False
+        if self._gap_told != self._first_missing:
+            self._gap_told = self._first_missing
+            self.acknowledge(flags=GAP)
+        return True
 
     def is_new(self, psn: int) -> bool:
         """Notes a sequence number's arrival, and says whether it is the first."""
@@ -49,24 +64,53 @@ class Receiver:
         self._bitmap = bitmap >> whole
         return True
 
-    def acknowledge_soon(self) -> None:
+    def acknowledge_data(self, frame: Frame, stamp: int, at_once: bool) -> None:
+        now = self._context.queue.now
         self._unreported += 1
-        if self._unreported >= self._frames_per_ack:
-            self.acknowledge()
+        self._flags, self._stamp_offset = FULL * (len(frame.payload) == self._settings.mtu), stamp - now
+        if at_once or frame.marked or self._unreported >= self._frames_per_ack:
+            self.acknowledge(self._flags | MARKED * frame.marked, stamp or 1, frame.hops)
         elif self._unreported == 1:
-            self._timer.set(self._context.queue.now + self._settings.round_trip)
+            self._timer.set(now + self._settings.round_trip)
 
-    def acknowledge(self) -> None:
+    def _acknowledge_late(self) -> None:
+        """The stamp moves on by the time that it was held, which is no part of the round trip."""
+        self.acknowledge(self._flags, self._context.queue.now + self._stamp_offset)
+
+    def acknowledge(
+        self, flags: int = 0, answering: int = 0, hops: tuple[HopRecord, ...] | None = None
+    ) -> None:
         self._unreported = 0
         self._timer.clear()
-        settings = self._settings
-        header = HEADER.pack(ACK, 0, self._context.address, self._first_missing, self._newest_stamp, 0, 0, 0)
+        fields = self._first_missing, self._newest_stamp, answering, 0, 0, self.account.granted
         bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
-        size, crc = settings.header + len(bitmap), checksum(header, bitmap)
-        self._lane.acks.append(
-            Frame(self._peer, CONTROL_CLASS, False, size, self._entropy, self._epoch, header, bitmap, crc)
+        self._reply(self._port, HEADER.pack(ACK, flags, self._context.address, *fields), bitmap, hops)
+
+    def report_trimmed(self, psn: int, stamp: int, port: Lanes) -> None:
+        self._reply(
+            port, HEADER.pack(TRIMMED, 0, self._context.address, psn, stamp, 0, 0, 0, 0), NO_BYTES, None
         )
-        self._lane.kick()
+
+    def _reply(
+        self, port: Lanes, header: bytes, payload: memoryview, hops: tuple[HopRecord, ...] | None
+    ) -> None:
+        size, crc = self._settings.header + len(payload), checksum(header, payload)
+        frame = Frame(
+            self._context.address,
+            self._peer,
+            CONTROL_CLASS,
+            False,
+            size,
+            self._entropy,
+            self._epoch,
+            header,
+            payload,
+            crc,
+        )
+        if hops:
+            frame.hops, frame.size = hops, size + TELEMETRY_BYTES_PER_HOP * len(hops)
+        port.acks.append(frame)
+        port.kick()
 
     def close(self) -> None:
         self._timer.clear()

@@ -1,4 +1,4 @@
-"""The sending half of a connection: a bounded window and selective retransmit.
+"""The sending half of a connection: a bounded window, and selective retransmit or go-back-N.
 
 A frame counts as lost when one sent well after it has arrived, as in TCP's RACK. A timeout resends
 nothing by itself. It sends an empty probe, whose answer shows what is missing, so a queue that is
@@ -12,12 +12,14 @@ from collections.abc import Callable
 from functools import partial
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import DATA_CLASS, NO_BYTES, Frame, checksum, joined
+from fabriclab.core.frames import NO_BYTES, Frame, checksum, joined
 from fabriclab.core.management import GaveUp, Silent
 from fabriclab.core.units import NEVER
-from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, HEADER, PROBE
+from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PROBE
 from fabriclab.transport.lane import Lane
 from fabriclab.transport.paths import Paths
+from fabriclab.transport.pieces import Message, Piece
+from fabriclab.transport.throttle import Throttle
 from fabriclab.transport.timing import Timing
 
 # New frames may run this many windows ahead of the oldest gap, which bounds the receiver's bitmap.
@@ -26,48 +28,17 @@ _SPAN_WINDOWS = 4
 _FIRST_COMPLAINT, _COMPLAINT_EVERY = 5, 16
 
 
-class _Message:
-    __slots__ = ("cut", "descriptor", "flags", "frames", "number", "on_delivered", "payload", "unacked")
-
-    def __init__(
-        self,
-        number: int,
-        descriptor: bytes,
-        payload: memoryview,
-        frames: int,
-        flags: int,
-        on_delivered: Callable[[], None] | None,
-    ) -> None:
-        self.number = number
-        self.descriptor = descriptor
-        self.payload = payload
-        self.frames = self.unacked = frames
-        self.flags = flags
-        self.on_delivered = on_delivered
-        self.cut = 0
-
-
-class _Piece:
-    """One frame's share of a message, from its first transmission until it is acknowledged."""
-
-    __slots__ = ("entropy", "index", "lane", "message", "psn", "resent", "sent")
-
-    sent: int
-    # None once it has timed out: its arrival then says nothing good about its path.
-    entropy: int | None
-
-    def __init__(self, psn: int, message: _Message, index: int, lane: Lane) -> None:
-        self.psn = psn
-        self.message = message
-        self.index = index
-        self.lane = lane
-        self.resent = False
-
-
 class Sender:
     def __init__(
-        self, context: Context, peer: int, epoch: int, lanes: list[Lane], on_give_up: Callable[[int], None]
+        self,
+        context: Context,
+        peer: int,
+        epoch: int,
+        lanes: list[Lane],
+        rate: int,
+        on_give_up: Callable[[int], None],
     ) -> None:
+        """`rate` is that of all this endpoint's cables."""
         self._paths = Paths(context, peer, lanes)
         self.parked = deque(self._paths.usable)
         self.dead = False
@@ -80,18 +51,25 @@ class Sender:
         with_engine = max(peer, context.address) >= context.fabric.xpus
         self._patience = self._settings.give_up // (2 if with_engine else 1)
         self._on_give_up = on_give_up
-        self._timing = Timing(self._settings)
+        self._class = context.class_towards(peer)
+        # An engine has a credit of its own.
+        is_controlled = self._settings.congestion != "none" and not with_engine
+        self._throttle = Throttle(context, rate, self._offer) if is_controlled else None
+        self._hops: tuple[()] | None = () if self._settings.telemetry else None
+        self._timing = Timing(self._settings, 0 if with_engine else self._settings.least_timeout)
         self._timer = context.timer(self._on_timeout)
-        self._queued: deque[_Message] = deque()
-        self._express: deque[_Message] = deque()
+        self._queued: deque[Message] = deque()
+        self._express: deque[Message] = deque()
         self._messages = 0
         self._next_psn = 0
         # Every sequence number below `_base` is acknowledged, and so is each set bit above it.
         self._base = 0
         self._acked_bits = 0
         # In order of last transmission.
-        self._in_flight: dict[int, _Piece] = {}
-        self._lost: dict[int, _Piece] = {}
+        self._in_flight: dict[int, Piece] = {}
+        self._lost: dict[int, Piece] = {}
+        # Those of the lost that wait their turn, in order and under congestion control.
+        self._resends: deque[Piece] = deque()
         # Frames that may still be sent before the window is full.
         self._room = self._settings.window
         self._span = _SPAN_WINDOWS * self._settings.window
@@ -109,8 +87,11 @@ class Sender:
         self._messages += 1
         frames = -(-len(payload) // self._settings.mtu) or 1
         flags = ACK_MESSAGE if ack_at_once else 0
-        message = _Message(self._messages, descriptor, payload, frames, flags, on_delivered)
+        message = Message(self._messages, descriptor, payload, frames, flags, on_delivered)
         (self._express if express else self._queued).append(message)
+        if self._throttle:
+            self._throttle.expect(len(payload) + frames * self._settings.header)
+            self._watch_for_credit()
         self._offer()
 
     def pack(self, data: memoryview) -> bool:
@@ -119,6 +100,8 @@ class Sender:
         if last is None or last.descriptor or len(last.payload) + len(data) > self._settings.mtu:
             return False
         last.payload = joined([last.payload, data])
+        if self._throttle:
+            self._throttle.expect(len(data))
         return True
 
     def reroute(self, routed: list[Lane] | None = None) -> None:
@@ -140,16 +123,27 @@ class Sender:
             lane = self.parked.popleft()
             lane.ready.append(self)
             lane.kick()
+        if self._throttle and self._throttle.must_ask():
+            self._throttle.ask()
+            self._send_probe()
 
     def can_send(self) -> bool:
-        if self._queued or self._express:
-            return self._room > 0 and self._next_psn - self._base < self._span
-        return False
+        while self._resends and self._resends[0].psn not in self._lost:
+            self._resends.popleft()
+        has_new = (
+            (self._queued or self._express) and self._room > 0 and self._next_psn - self._base < self._span
+        )
+        return bool(has_new or self._resends) and (self._throttle is None or self._throttle.allows())
 
     def next_frame(self, lane: Lane) -> Frame:
+        if self._resends:
+            self._resends[0].lane = lane
+            frame = self._resend(self._resends.popleft())
+            assert frame
+            return frame
         queue = self._express or self._queued
         message = queue[0]
-        piece = _Piece(self._next_psn, message, message.cut, lane)
+        piece = Piece(self._next_psn, message, message.cut, lane)
         message.cut += 1
         if message.cut == message.frames:
             queue.popleft()
@@ -161,26 +155,47 @@ class Sender:
         entropy = 0 if self._paths.spraying else self._paths.entropy()
         return self._launch(piece, message.flags if self._room else ACK_FRAME, entropy)
 
-    def _launch(self, piece: _Piece, flags: int, entropy: int) -> Frame:
+    def _launch(self, piece: Piece, flags: int, entropy: int) -> Frame:
         message, index, settings = piece.message, piece.index, self._settings
         piece.sent = now = self._clock.now
         piece.entropy = entropy
         self._in_flight[piece.psn] = piece
-        source = self._context.address
-        header = HEADER.pack(DATA, flags, source, piece.psn, now, message.number, index, message.frames)
-        payload = message.payload
+        source, payload, wanted = self._context.address, message.payload, 0
         if message.frames > 1:
             payload = payload[index * settings.mtu : (index + 1) * settings.mtu]
+        piece.size = size = settings.header + len(payload)
+        if self._throttle:
+            flags |= ACK_FRAME * self._throttle.spend(size)
+            wanted = self._throttle.ask()
+        header = HEADER.pack(
+            DATA, flags, source, piece.psn, now, message.number, index, message.frames, wanted
+        )
         if not index:
             header += message.descriptor
-        size, crc = settings.header + len(payload), checksum(header, payload)
-        return Frame(self._peer, DATA_CLASS, True, size, entropy, self._epoch, header, payload, crc)
+        frame = Frame(
+            source,
+            self._peer,
+            self._class,
+            True,
+            size,
+            entropy,
+            self._epoch,
+            header,
+            payload,
+            checksum(header, payload),
+        )
+        frame.hops = self._hops
+        return frame
 
-    def on_ack(self, first_missing: int, bitmap: int, echo: int, entropy: int) -> None:
+    def on_ack(
+        self, frame: Frame, flags: int, first_missing: int, echo: int, answered: int, credit: int
+    ) -> None:
         if self.dead:
             return
-        if entropy:
-            self._paths.answered(entropy)
+        if flags & MARKED:
+            self._paths.congested(frame.entropy)
+        elif frame.entropy:
+            self._paths.answered(frame.entropy)
         self._heard_at = now = self._clock.now
         self._timing.backoffs = 0
         if echo > self._newest_echo:
@@ -191,24 +206,44 @@ class Sender:
                 self._retire(psn, echo)
             self._acked_bits >>= first_missing - self._base
             self._base = first_missing
-        fresh = bitmap >> self._base - first_missing & ~self._acked_bits
+        fresh = int.from_bytes(frame.payload) >> self._base - first_missing & ~self._acked_bits
         self._acked_bits |= fresh
         while fresh:
             self._retire(self._base + (fresh & -fresh).bit_length() - 1, echo)
             fresh &= fresh - 1
+        if self._throttle:
+            self._throttle.on_ack(frame, flags, answered, credit)
         if self._base == self._next_psn:
             self._timer.clear()
+            self._watch_for_credit()
         else:
             self._restart_timer()
-            self._repair(sent_before=echo - self._timing.reorder_allowance)
+            self._repair(sent_before=echo if flags & GAP else echo - self._timing.reorder_allowance)
         if now >= self._paths.review_at:
             self.reroute()
         self._offer()
 
+    def on_trimmed(self, psn: int, stamp: int) -> None:
+        piece = self._in_flight.get(psn)
+        if piece and piece.sent == stamp:
+            self._heard_at, self._timing.backoffs = self._clock.now, 0
+            self._paths.congested(piece.entropy or 0)
+            self._lose([piece], "trimmed")
+            self._offer()
+
+    def _watch_for_credit(self) -> None:
+        """With nothing in flight, only a probe can ask for credit, or find that a grant was lost."""
+        if self._throttle and self._throttle.lacks_credit and self._timer.deadline == NEVER:
+            self._heard_at = self._clock.now
+            self._restart_timer()
+
     def _retire(self, psn: int, echo: int) -> None:
-        piece = self._in_flight.pop(psn, None) or self._lost.pop(psn, None)
+        was_lost = psn in self._lost
+        piece = (self._lost if was_lost else self._in_flight).pop(psn, None)
         if piece is None:
             return
+        if self._throttle:
+            self._throttle.arrived(piece.size, was_lost)
         if piece.resent and echo < piece.sent:
             self._timing.resent_needlessly()
         if self._paths.troubled and piece.entropy is not None:
@@ -225,21 +260,39 @@ class Sender:
             if piece.sent >= sent_before:
                 break
             lost.append(piece)
-        for piece in lost:
-            self._lost[piece.psn] = self._in_flight.pop(piece.psn)
+        # After a gap, go-back-N loses the rest by itself, which says nothing of their path.
+        for piece in lost[: 1 if self._settings.go_back_n else None]:
             self._note_miss(piece)
-            piece.lane = self._paths.lane_after(piece.lane)
-            piece.lane.repairs.append(partial(self._resend, piece))
-            piece.lane.kick()
+        if lost:
+            self._lose(lost, "lost")
 
-    def _note_miss(self, piece: _Piece) -> None:
+    def _lose(self, pieces: list[Piece], how: str) -> None:
+        if self._settings.go_back_n:
+            # The receiver throws away whatever follows a gap.
+            first = min(piece.psn for piece in pieces)
+            pieces = [piece for piece in self._in_flight.values() if piece.psn >= first]
+        for piece in pieces:
+            self._lost[piece.psn] = self._in_flight.pop(piece.psn)
+            if self._throttle:
+                self._throttle.lost(piece.size, piece.sent, how)
+        if self._settings.go_back_n:
+            self._resends = deque(self._lost[psn] for psn in sorted(self._lost))
+        elif self._throttle:
+            self._resends.extend(pieces)
+        else:
+            for piece in pieces:
+                piece.lane = self._paths.lane_after(piece.lane)
+                piece.lane.repairs.append(partial(self._resend, piece))
+                piece.lane.kick()
+
+    def _note_miss(self, piece: Piece) -> None:
         if piece.entropy is not None:
             self._paths.missed(piece.lane, piece.entropy, piece.sent)
             piece.entropy = None
             if self._paths.review_at != NEVER:
                 self.reroute()
 
-    def _resend(self, piece: _Piece) -> Frame | None:
+    def _resend(self, piece: Piece) -> Frame | None:
         if self._lost.pop(piece.psn, None) is None:
             return None
         piece.resent = True
@@ -265,26 +318,33 @@ class Sender:
         self._restart_timer()
         if self._in_flight:
             self._note_miss(next(iter(self._in_flight.values())))
+            if self._throttle:
+                self._throttle.timed_out()
+        if self._paths.moves_on(self._timing.backoffs):
+            self.reroute()
+        self._send_probe()
+
+    def _send_probe(self) -> None:
         lane, entropy = self._paths.for_probe()
         lane.repairs.append(partial(self._probe, entropy))
         lane.kick()
 
     def _probe(self, entropy: int) -> Frame | None:
-        if not self._in_flight:
+        if self._timer.deadline == NEVER:
             return None
-        settings = self._settings
-        header = HEADER.pack(PROBE, 0, self._context.address, 0, self._clock.now, 0, 0, 0)
-        crc = checksum(header, NO_BYTES)
-        # It rides the data class, so that it cannot overtake the frames it asks about.
+        source, wanted = self._context.address, self._throttle.ask() if self._throttle else 0
+        header = HEADER.pack(PROBE, 0, source, 0, self._clock.now, 0, 0, 0, wanted)
+        size, crc = self._settings.header, checksum(header, NO_BYTES)
+        # It rides the class of the data, so that it cannot overtake the frames it asks about.
         return Frame(
-            self._peer, DATA_CLASS, False, settings.header, entropy, self._epoch, header, NO_BYTES, crc
+            source, self._peer, self._class, False, size, entropy, self._epoch, header, NO_BYTES, crc
         )
 
     def close(self) -> None:
         """Drops whatever is unsent or unacknowledged."""
         self.dead = True
         self._timer.clear()
-        for held in (self._queued, self._express, self._in_flight, self._lost):
+        for held in (self._queued, self._express, self._in_flight, self._lost, self._resends):
             held.clear()
 
     def frames_held(self) -> int:

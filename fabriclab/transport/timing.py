@@ -10,9 +10,10 @@ _MAX_REORDER_GROWTH = 32
 
 
 class Timing:
-    __slots__ = ("_settings", "_smoothed", "_variation", "backoffs", "reorder_allowance")
+    __slots__ = ("_least", "_settings", "_smoothed", "_variation", "backoffs", "reorder_allowance")
 
-    def __init__(self, settings: TransportSettings) -> None:
+    def __init__(self, settings: TransportSettings, least_timeout: int) -> None:
+        self._least = least_timeout
         self._settings = settings
         self._smoothed = settings.round_trip
         self._variation = settings.round_trip // 4
@@ -28,7 +29,7 @@ class Timing:
     def timeout(self) -> int:
         # A receiver may hold its acknowledgement for one idle round trip.
         idle = self._settings.round_trip
-        timeout = max(self._smoothed + 4 * self._variation, idle) + idle
+        timeout = max(max(self._smoothed + 4 * self._variation, idle) + idle, self._least)
         if not self.backoffs:
             return timeout
         cap = self._settings.give_up // _PROBES_BEFORE_GIVING_UP

@@ -9,7 +9,8 @@ from fabriclab.core.device import Context, Runtime
 from fabriclab.core.frames import joined
 from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
 from fabriclab.core.settings import FabricPlan, NicPlan
-from fabriclab.link.port import Port, route_command
+from fabriclab.link.managed_port import make_port
+from fabriclab.link.port import route_command
 from fabriclab.nodes.hostlink import (
     Commands,
     Delivered,
@@ -26,7 +27,7 @@ from fabriclab.nodes.hostlink import (
 from fabriclab.nodes.nic.multicast import Multicast
 from fabriclab.nodes.nic.reductions import Reductions
 from fabriclab.transport.endpoint import Endpoint
-from fabriclab.transport.lane import Lane
+from fabriclab.transport.lane import Lanes
 
 
 class Nic:
@@ -34,14 +35,22 @@ class Nic:
         self._context = context = Context(runtime, plan, fabric)
         self.counters = context.counters
         self._host = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
-        lanes: list[Lane] = []
+        lanes: list[Lanes] = []
         self._lanes = lanes
         self._endpoint = Endpoint(
-            context, lanes, plan.routes, self._on_message, self._on_unreachable, self._host.occupy
+            context,
+            lanes,
+            sum(port.settings.rate for port in plan.ports),
+            plan.routes,
+            self._on_message,
+            self._on_unreachable,
+            self._host.occupy,
         )
-        self._ports = [Port(context, i, port, self._endpoint.receive) for i, port in enumerate(plan.ports)]
+        self._ports = [
+            make_port(context, i, port, self._endpoint.receive) for i, port in enumerate(plan.ports)
+        ]
         for port in self._ports:
-            lanes.append(Lane(port.kick))
+            lanes.append(Lanes(fabric.classes, port.kick))
             port.scheduler = lanes[-1]
         self._dead_nodes: set[int] = set()
         # Links change even while a NIC is paused, but it reacts only when it runs.
@@ -122,8 +131,9 @@ class Nic:
             self._link_change.set(self._context.queue.now)
 
     def _check_ports(self) -> None:
-        for port, lane in zip(self._ports, self._lanes, strict=True):
-            lane.is_lit = port.is_lit
+        for port, lanes in zip(self._ports, self._lanes, strict=True):
+            for lane in lanes.by_class.values():
+                lane.is_lit = port.is_lit
         self._endpoint.reroute()
 
     def _learn(self, notice: Notice) -> None:

@@ -13,6 +13,7 @@ from fabriclab.core.units import NS, US
 from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, REDUCING, ROOTED
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.transport.congestion.choice import BUILT_IN
 
 T = TypeVar("T")
 
@@ -25,8 +26,28 @@ _WIRES: dict[str, tuple[object, ...]] = {
     "links.reorder": (0.02, 0.2),
     "links.jitter": ("20ns", "400ns"),
     "links.retrain": ("1us", "20us"),
-    "switch.buffer": ("128KiB",),
+    "switch.buffer": ("128KiB", "32KiB"),
+    "links.optics": ("copper", "fro", "lpo", "npo", "cpo"),
+    "links.retry": (True, False),
+    "links.flow_control": ("pfc", "credits"),
+    "transport.recovery": ("go-back-n",),
+    "transport.paths": ("ecmp", "pinned"),
+    "transport.telemetry": (True,),
+    "qos.classes": ([{"weight": 1}, {"match": "nic0", "weight": 3}], [{}, {"match": "nic0", "priority": 1}]),
 }
+# Settings that only bite together, since the jobs are small.
+_BLENDS: tuple[dict[str, Any], ...] = (
+    {"links.fec": "rs544", "links.ber": 1.2e-3},
+    {"links.fec": "rs272", "links.ber": 7e-4},
+    {"switch.trim": True, "switch.buffer": 1, "links.flow_control": "none"},
+    {"switch.trim": True, "switch.buffer": 2, "links.flow_control": "none"},
+    {"links.flow_control": "pfc", "switch.pause_above": 1},
+    {"links.flow_control": "pfc", "switch.pause_above": 1, "qos.watchdog": "300ns"},
+    {"links.flow_control": "credits", "links.credits": 2, "qos.watchdog": "20us"},
+    {"links.retry": True, "links.replay_buffer": 2},
+)
+# Their sizes are in frames.
+_SIZED = ("switch.buffer", "switch.pause_above", "links.credits", "links.replay_buffer")
 # Each as often as it is listed.
 _KINDS = (
     ("flap",) * 3
@@ -84,6 +105,14 @@ def draw_job(
 
 def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
     settings = {key: dice.pick(choices) for key, choices in _WIRES.items() if dice.chance(0.25)}
+    if dice.chance(0.4):
+        settings["transport.congestion"] = dice.pick(list(BUILT_IN))
+    if dice.chance(0.4):
+        frame = topology.keys.transport.mtu + topology.keys.transport.header
+        blend = dice.pick(_BLENDS)
+        settings |= {key: value * frame if key in _SIZED else value for key, value in blend.items()}
+    if topology.keys.links.length is not None:
+        settings.pop("links.optics", None)
     if topology.keys.switch.reduce_slots and dice.chance(0.4):
         settings["switch.reduce_slots"] = dice.pick((1, 2, 5))
     # A quick manager acts while the traffic that a fault hit is still under way.

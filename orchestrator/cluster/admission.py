@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME
 from fabriclab.nodes.collectives.choice import is_file
@@ -16,6 +18,7 @@ from fabriclab.orchestrator.cluster.messages import (
     Question,
     Submit,
 )
+from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.job import JobRequest, build_job
@@ -23,7 +26,7 @@ from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.keys import CLIENT_ROLES
 
 
-def require_role(role: str, question: Question) -> None:
+def require_role(role: str, question: Question, cluster: Topology) -> None:
     needed, deed = (
         "operator",
         "inject faults" if isinstance(question, Inject) else "run or cancel jobs, or mend faults",
@@ -32,7 +35,9 @@ def require_role(role: str, question: Question) -> None:
         needed = "viewer"
     elif isinstance(question, Down):
         needed, deed = "admin", "stop the cluster"
-    elif isinstance(question, Submit) and (_runs_code(question.job) or _names_code(question.topology)):
+    elif isinstance(question, Submit) and (
+        _runs_code(question.job) or _brings_code(question.topology, cluster)
+    ):
         needed, deed = "admin", "run code"
     if CLIENT_ROLES.index(role) < CLIENT_ROLES.index(needed):
         raise ConfigError(f"the {role} key may not {deed}; that takes the {needed} key")
@@ -43,10 +48,12 @@ def _runs_code(job: Job) -> bool:
     return job.runs_user_code or (isinstance(program, CollectiveProgram) and is_file(program.algo))
 
 
-def _names_code(setting: object) -> bool:
-    if isinstance(setting, dict | list):
-        return any(map(_names_code, setting.values() if isinstance(setting, dict) else setting))
-    return isinstance(setting, str) and is_file(setting.strip().lower())
+def _brings_code(topology: dict[str, Any], cluster: Topology) -> bool:
+    """A controller that the cluster was brought up with is the admin's own."""
+    transport, own = Document.of(topology, "topology").data.get("transport"), cluster.written["transport"]
+    if not isinstance(transport, dict) or not is_file(str(transport.get("congestion")).strip()):
+        return False
+    return any(transport.get(key) != own.get(key) for key in ("congestion", "congestion_source"))
 
 
 def checked_job(job: Job, topology: Topology) -> Job:

@@ -89,7 +89,7 @@ class Desk:
 
     def _require_role(self, role: str, question: Question) -> None:
         try:
-            require_role(role, question)
+            require_role(role, question, self._cluster.topology)
         except ConfigError as error:
             self._cluster.journal.complain(f"refused: {error}")
             raise

@@ -13,6 +13,7 @@ from fabriclab.orchestrator.faults.entries import LASTING, Fault, resolve_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.schema import FaultEntry
 
 _WHEN = ("at", "step", "after")
@@ -59,10 +60,8 @@ def read_live(document: Document, topology: Topology, wall_seconds: float | None
         raise ConfigError(f"--wall: is for a fault that would otherwise last for good; {mend}")
     # The clock's windows and the host links were worked out from the links as they are.
     for link in (topology.links[channel] for channel in live.fault.channels):
-        if (
-            live.fault.changes.get("rate", 0) > link.rate
-            or live.fault.changes.get("delay", link.delay) < link.delay
-        ):
+        changed = amended(link, live.fault.changes)
+        if changed.rate > link.rate or changed.flight < link.flight:
             raise document.error(("set",), "a live fault cannot make a link faster; use submit --set")
     live.ends_at = time.monotonic() + (wall_seconds or math.inf)
     return live

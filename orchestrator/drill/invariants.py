@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from fabriclab.core import values
 from fabriclab.core.errors import Aborted, PeerUnreachable
+from fabriclab.core.settings import LinkSettings
 from fabriclab.core.units import NEVER, US
 from fabriclab.orchestrator.faults.entries import Fault
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.optics import amended, harm
 from fabriclab.orchestrator.topology.plan import Blueprint
 from fabriclab.orchestrator.topology.reach import Reach
 
@@ -70,9 +72,7 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
     ):
         return False
     outages = [
-        _Outage(
-            0, NEVER, [c for c, link in enumerate(topology.links) if link.loss + link.corrupt > _WORST_USABLE]
-        )
+        _Outage(0, NEVER, [c for c, link in enumerate(topology.links) if _is_unusable(topology, link)])
     ]
     outages += [outage for fault, start in fired for outage in _outages(topology, fault, start)]
     apart = 0
@@ -87,8 +87,10 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
 def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
     """Never shorter than the truth."""
     entry, wiring = fault.entry, topology.wiring
-    harm = fault.changes.get("loss", 0) + fault.changes.get("corrupt", 0)
-    if fault.kind in ("up", "drop", "miscompute") or (fault.kind == "degrade" and harm <= _WORST_USABLE):
+    is_bad = any(
+        _is_unusable(topology, amended(topology.links[each], fault.changes)) for each in fault.channels
+    )
+    if fault.kind in ("up", "drop", "miscompute") or (fault.kind == "degrade" and not is_bad):
         return
     stopped = [device - wiring.xpus for device in fault.devices if device >= wiring.xpus]
     channels = fault.channels + [channel for address in stopped for channel in wiring.channels_from(address)]
@@ -96,3 +98,7 @@ def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
     length += (entry.every or 0) * ((entry.times or NEVER) - 1)
     retrain = max((topology.links[channel].retrain for channel in channels), default=0)
     yield _Outage(start, min(start + length + retrain, NEVER), channels)
+
+
+def _is_unusable(topology: Topology, link: LinkSettings) -> bool:
+    return harm(link, topology.keys.transport.mtu + topology.keys.transport.header) > _WORST_USABLE

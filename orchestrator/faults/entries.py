@@ -33,6 +33,7 @@ _KINDS = {
 }
 # Those that hold until something ends them.
 LASTING = ("down", "flap", "degrade", "blackhole", "partition", "kill", "fail")
+_FIXED_LINK_KEYS = ("retry", "replay_buffer", "flow_control", "headroom", "credits")
 _FOR_DEVICES = ("partition", "kill", "restart", "pause", "miscompute")
 _EXAMPLE = "flap=nic3-sw0,at=2us,duration=5us"
 
@@ -151,5 +152,8 @@ def _check_figures(entry: FaultEntry, document: Document, path: KeyPath) -> None
         raise document.error((*path, "every"), "must be longer than duration, or the link never comes up")
     if entry.every is None and (entry.times or 1) > 1:
         raise document.error((*path, "times"), "needs 'every', the time from one flap to the next")
+    for key in _FIXED_LINK_KEYS:
+        if entry.set is not None and key in entry.set.given():
+            raise document.error((*path, "set", key), "cannot change during a job; put it under overrides")
     if entry.set is not None and not entry.set.given():
         raise document.error((*path, "set"), "is empty; give link keys, such as {loss: 0.05}")

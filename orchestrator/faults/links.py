@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
+from fabriclab.core.fec import frame_loss
 from fabriclab.core.management import LinkCommand, SetFarEnd, SetLink, SetLinkUp
 from fabriclab.core.settings import LinkSettings
 from fabriclab.orchestrator.run.agenda import FAULT_ENDS, Agenda
 from fabriclab.orchestrator.run.devices import Devices
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.optics import amended
 
 
 class Links:
@@ -127,9 +127,9 @@ class Links:
     def _settings(self, channel: int) -> LinkSettings:
         link = self._topology.links[channel]
         for changes in self._changes.get(channel, {}).values():
-            link = replace(link, **changes)
+            link = amended(link, changes)
         return link
 
 
 def _is_hopeless(link: LinkSettings) -> bool:
-    return 1 in (link.loss, link.corrupt)
+    return 1 in (link.loss, link.corrupt) or (bool(link.ber) and frame_loss(link.fec, link.ber, 64) > 0.999)

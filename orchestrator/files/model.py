@@ -128,6 +128,7 @@ _CHANCE = {"anyOf": [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "s
 
 Time = Annotated[int, BeforeValidator(units.parse_time), WithJsonSchema(_WITH_UNIT)]
 Rate = Annotated[int, BeforeValidator(units.parse_rate), WithJsonSchema(_WITH_UNIT)]
+Length = Annotated[int, BeforeValidator(units.parse_length), WithJsonSchema(_WITH_UNIT)]
 Chance = Annotated[float, BeforeValidator(units.parse_probability), WithJsonSchema(_CHANCE)]
 Patterns = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 # For a list whose entries may all be commented out.

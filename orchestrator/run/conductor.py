@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from fabriclab.core.errors import (
     Aborted,
     CollectiveMismatch,
@@ -25,6 +27,7 @@ from fabriclab.core.management import (
     FailWaits,
     FaultFired,
     GaveUp,
+    HeldBack,
     RankEnded,
     RankState,
     Report,
@@ -34,6 +37,7 @@ from fabriclab.core.management import (
 from fabriclab.core.units import DAY, NEVER, format_time
 from fabriclab.orchestrator.run.agenda import AUDIT
 from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.pause_cycles import PauseCycles
 from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.run.verdicts import Judge, Verdicts, describe_waits
 from fabriclab.orchestrator.run.watchdog import Watchdog
@@ -56,6 +60,7 @@ class Conductor:
         self.cancelled = False
         self._clock, self._agenda, self._roster = fabric.clock, fabric.agenda, fabric.roster
         self._judge = Judge(fabric.wiring, fabric.roster, fabric.dead_switches)
+        self._cycles = PauseCycles(fabric.wiring, fabric.agenda, fabric.give_up)
         self._watchdog = Watchdog() if time_limit is None else None
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
         self._abort_at = NEVER
@@ -127,6 +132,8 @@ class Conductor:
             fabric.manager.on_silence(report.time)
         elif isinstance(report, GaveUp):
             self._hear_give_up(report)
+        elif isinstance(report, HeldBack):
+            self._cycles.hear(report)
         elif isinstance(report, FaultFired):
             fabric.faults.note_fired(report.fault, report.time)
         elif isinstance(report, Stepped):
@@ -147,6 +154,9 @@ class Conductor:
         self._plan_audit()
 
     def _hear_end(self, report: RankEnded) -> None:
+        if report.failure and report.failure.is_a(PeerUnreachable) and self._cycles.found:
+            message = "; ".join([report.failure.message, *self._cycles.found])
+            report = replace(report, failure=replace(report.failure, message=message))
         self._roster.ended[report.address] = report
         if report.failure is None:
             return

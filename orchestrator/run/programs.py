@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import importlib.util
 import inspect
 import io
 import marshal
@@ -17,9 +16,7 @@ import cloudpickle
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.jobs.spec import FileProgram, FunctionProgram
-from fabriclab.orchestrator.files.text import read_bytes
-
-_MAX_PROGRAM_BYTES = 16 * 2**20
+from fabriclab.orchestrator.files.python_source import read_python
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,16 +31,7 @@ def from_file(path: Path, *headings: str) -> FileProgram:
     """`headings` are the coroutine functions that it must define, such as 'main(xpu)'."""
     if path.suffix != ".py":
         raise ConfigError(f"{path}: expected a .py file that defines 'async def {headings[0]}'")
-    try:
-        source = importlib.util.decode_source(read_bytes(path, _MAX_PROGRAM_BYTES))
-        tree = ast.parse(source, path)
-        names = compile(tree, path, "exec", dont_inherit=True).co_names
-    except ConfigError:
-        raise
-    except SyntaxError as error:
-        raise ConfigError(f"{path}:{error.lineno or 1}: is not valid Python: {error.msg}") from None
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise ConfigError(f"{path}:1: is not Python source in UTF-8: {error}") from None
+    source, tree, names = read_python(path)
     for heading in headings:
         if heading.partition("(")[0] not in names:
             raise ConfigError(f"{path}:1: defines no {heading.partition('(')[0]}; add 'async def {heading}:'")

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from fabriclab.core.errors import suggest
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.frames import DATA_CLASS
 from fabriclab.core.settings import EngineMap, LinkSettings, SwitchSettings
 from fabriclab.orchestrator.faults.entries import Fault, resolve_fault
 from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.files.controllers import read_controller
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
-from fabriclab.orchestrator.topology.patterns import match_channels, match_switches
+from fabriclab.orchestrator.topology.optics import amended
+from fabriclab.orchestrator.topology.patterns import match_channels, match_devices, match_switches
 from fabriclab.orchestrator.topology.reach import Reach
 from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys, SwitchKeys, TopologyFile
 from fabriclab.orchestrator.topology.shapes import build_wiring
@@ -26,6 +31,8 @@ from fabriclab.orchestrator.topology.wiring import Wiring
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _DEFAULT_PROFILE = "upn512"
+_MAX_CLASSES = 7
+_OUTDATES = (("links", "length", "delay"), ("transport", "congestion", "congestion_source"))
 
 
 @dataclass
@@ -40,6 +47,9 @@ class Topology:
     # The file that would give this very topology, with every figure and fault.
     written: dict[str, Any]
 
+    # For each NIC that is not in the first class.
+    class_of: dict[int, int] = field(default_factory=dict)
+
     @cached_property
     def engines(self) -> EngineMap:
         wiring = self.wiring
@@ -53,26 +63,32 @@ class Topology:
 def load_topology(
     source: Source | Document, changes: Iterable[tuple[str, Document]] = (), faults: Iterable[Document] = ()
 ) -> Topology:
+    folder = Path()
     if isinstance(source, Document):
         name, written = "topology", source
     elif isinstance(source, Mapping):
         name, written = "topology", Document.of(source, "topology")
     else:
         path = catalog.find_topology(source)
-        name, written = path.stem, read_yaml(path)
+        name, written, folder = path.stem, read_yaml(path), path.parent
     for key, value in changes:
+        before = copy.deepcopy({section: written.data.get(section) for section, _, _ in _OUTDATES})
         written.assign(key, value)
+        _drop_outdated(before, written.data, written.data)
     document = _profile_of(written)
+    _drop_outdated(document.data, written.data, document.data)
     document.overlay(written)
+    _embed_controller(document, folder)
     keys = validate(TopologyFile, document)
     wiring = build_wiring(keys.shape, document)
     if stranded := Reach(wiring).stranded_pair():
         problem = "xpu{0} has no path to xpu{1}; cable nic{0} to a switch that nic{1} can reach"
         raise document.error(("shape", "cables"), problem.format(*stranded))
-    topology = Topology(name, keys, wiring, _cable_settings(keys, wiring), {}, [], document.data)
+    topology = Topology(name, keys, wiring, _cable_settings(keys, wiring, document), {}, [], document.data)
     topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
     _apply_overrides(topology, document)
     _check_sizes(topology, document)
+    _classify(topology, document)
     for index, entry in enumerate(keys.faults):
         topology.faults.append(resolve_fault(entry, wiring, topology.switches, document, ("faults", index)))
     for extra in faults:
@@ -80,7 +96,35 @@ def load_topology(
             resolve_fault(validate(FaultEntry, extra), wiring, topology.switches, extra, ())
         )
         document.data["faults"] = [*(document.data.get("faults") or ()), extra.data]
+    for fault in topology.faults:
+        with document.at("faults"):
+            for link in {topology.links[channel] for channel in fault.channels if fault.changes}:
+                amended(link, fault.changes)
     return topology
+
+
+def _drop_outdated(old: dict[str, Any], new: dict[str, Any], kept: dict[str, Any]) -> None:
+    """A key that is newly given wins over an older one that would otherwise overrule it."""
+    for section, newer, older in _OUTDATES:
+        was, now = (part if isinstance(part := each.get(section), dict) else {} for each in (old, new))
+        is_new = newer in now and now[newer] != was.get(newer)
+        if (
+            is_new
+            and now.get(older, was.get(older)) == was.get(older)
+            and isinstance(kept.get(section), dict)
+        ):
+            kept[section].pop(older, None)
+
+
+def _embed_controller(document: Document, folder: Path) -> None:
+    """A controller's text becomes part of the topology, and so goes wherever that goes."""
+    transport = document.data.get("transport")
+    name = str(transport.get("congestion")).strip() if isinstance(transport, dict) else ""
+    if name.endswith(".py") and "congestion_source" not in transport:
+        with document.at("transport", "congestion"):
+            beside = folder / name
+            is_beside = os.path.isfile(beside)  # noqa: PTH113  # Path.is_file raises for a name too long.
+            transport["congestion_source"] = read_controller(beside if is_beside else Path(name))
 
 
 def _profile_of(written: Document) -> Document:
@@ -95,11 +139,13 @@ def _only(section: type[LinkKeys | SwitchKeys], given: dict[str, Any]) -> dict[s
     return {key: value for key, value in given.items() if key in section.model_fields}
 
 
-def _cable_settings(keys: TopologyFile, wiring: Wiring) -> list[LinkSettings]:
-    common = LinkSettings(**keys.links.given())
+def _cable_settings(keys: TopologyFile, wiring: Wiring, document: Document) -> list[LinkSettings]:
+    with document.at("links", "length"):
+        common = amended(LinkSettings(keys.links.rate, 0), keys.links.given())
     links = [common] * wiring.channels
     for index, cable in enumerate(keys.shape.cables):
-        links[2 * index] = links[2 * index + 1] = replace(common, **_only(LinkKeys, cable.given()))
+        with document.at("shape", "cables", index):
+            links[2 * index] = links[2 * index + 1] = amended(common, _only(LinkKeys, cable.given()))
     return links
 
 
@@ -112,7 +158,7 @@ def _apply_overrides(topology: Topology, document: Document) -> None:
         with document.at("overrides", index, "match"):
             if for_links:
                 for channel in match_channels(topology.wiring, override.match):
-                    topology.links[channel] = replace(topology.links[channel], **for_links)
+                    topology.links[channel] = amended(topology.links[channel], for_links)
             else:
                 for switch in match_switches(topology.wiring, override.match):
                     topology.switches[switch] = replace(topology.switches[switch], **for_switches)
@@ -135,3 +181,22 @@ def _check_sizes(topology: Topology, document: Document) -> None:
         )
     if keys.transport.give_up == 0:
         raise document.error(("transport", "give_up"), "must be longer than a round trip; try 10ms")
+    if keys.qos.watchdog == 0:
+        raise document.error(
+            ("qos", "watchdog"), "must be longer than 0; make it long to keep it from acting"
+        )
+    for key in ("credits", "replay_buffer"):
+        if any(getattr(link, key) is not None and getattr(link, key) < 2 * frame for link in topology.links):
+            raise document.error(("links", key), f"cannot hold two frames; use {2 * frame} or more")
+
+
+def _classify(topology: Topology, document: Document) -> None:
+    classes = topology.keys.qos.classes
+    if len(classes) > _MAX_CLASSES:
+        raise document.error(("qos", "classes"), f"has {len(classes)} classes; the limit is {_MAX_CLASSES}")
+    for index, entry in enumerate(classes):
+        with document.at("qos", "classes", index, "match"):
+            for device in match_devices(topology.wiring, entry.match) if entry.match else ():
+                if (nic := topology.wiring.address_of(device)) >= topology.wiring.xpus:
+                    raise ConfigError(f"{topology.wiring.names[nic]} is a switch; name NICs, as in nic0..3")
+                topology.class_of[nic] = DATA_CLASS + index

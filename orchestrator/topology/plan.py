@@ -15,15 +15,23 @@ from fabriclab.core.settings import (
     NicPlan,
     PortPlan,
     SwitchPlan,
+    SwitchSettings,
+    TrafficClass,
     TransportSettings,
+    UserController,
     XpuPlan,
 )
-from fabriclab.core.units import MAX_TIME, MS, US, wire_time
+from fabriclab.core.units import MAX_TIME, MS, SECOND, US, wire_time
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.lossless import LinkLayers
+from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.routes import Routing
 from fabriclab.runtime.protocol import Plan
 
 _LEAST_GIVE_UP = 10 * MS
+_TCP_KERNEL_LATENCY, _TCP_LEAST_TIMEOUT = 10 * US, MS
+# Where marking starts, and where it is certain, in bandwidth-delay products.
+_ECN_SHARES = (0.2, 0.8)
 _DETECT, _CONVERGE = 10 * US, 20 * US
 _MAX_WINDOW_FRAMES = 16_384
 # For the NIC of a lone xPU, which has no cable to go by.
@@ -48,18 +56,45 @@ class Blueprint:
         self._variants = [[link] for link in topology.links]
         for fault in topology.faults:
             for channel in fault.channels if fault.changes else ():
-                self._variants[channel].append(replace(topology.links[channel], **fault.changes))
+                self._variants[channel].append(amended(topology.links[channel], fault.changes))
         self._nic_rates = [self._nic_rate(nic) for nic in range(wiring.xpus)]
-        host = topology.keys.host
+        self._layers = LinkLayers(topology)
+        host, kernel = (
+            topology.keys.host,
+            self._for_tcp(topology.keys.transport.kernel_latency, _TCP_KERNEL_LATENCY),
+        )
         load_latency = host.latency // 2 if host.load_latency is None else host.load_latency
         self._hosts = [
-            HostSettings(host.rate or rate, host.latency, load_latency) for rate in self._nic_rates
+            HostSettings(host.rate or rate, host.latency + kernel, load_latency + kernel)
+            for rate in self._nic_rates
         ]
+        classes = [TrafficClass(each.priority, each.weight) for each in topology.keys.qos.classes]
         self.fabric = FabricPlan(
-            seed, self._transport(), wiring.xpus, self._routing.site_of, topology.engines
+            seed,
+            self._transport(),
+            wiring.xpus,
+            self._routing.site_of,
+            topology.engines,
+            classes or [TrafficClass(0, 1)],
+            topology.class_of,
         )
         self.devices = list(self._devices())
         self.manager = self._manager()
+
+    def _for_tcp(self, given: int | None, usual: int) -> int:
+        return usual * (self._topology.keys.transport.congestion == "tcp") if given is None else given
+
+    def _switch(self, address: int) -> SwitchSettings:
+        settings, transport = self._topology.switches[address], self.fabric.transport
+        if settings.ecn is not None or transport.congestion in ("none", "hpcc", "rccc", "tcp"):
+            return settings
+        product = max(self._nic_rates) * transport.round_trip // (8 * SECOND)
+        if transport.congestion == "nscc" and not transport.trims:
+            # Its target is then a third higher. With every frame marked there, shares even out only slowly.
+            product += product // 3
+        return replace(
+            settings, ecn=tuple(int(share * min(product, settings.buffer)) for share in _ECN_SHARES)
+        )
 
     def _manager(self) -> ManagerSettings:
         # By default it is quick enough that its own delays never decide whether a peer is given up on.
@@ -74,8 +109,11 @@ class Blueprint:
         wiring, header = self._wiring, self.fabric.transport.header
         for channel, variants in enumerate(self._variants):
             sender, receiver = wiring.sender(channel), wiring.receiver(channel)
-            least = min(link.delay for link in variants) + wire_time(
-                header, max(link.rate for link in variants)
+            # Overlapping faults can mix one's delay with another's optics.
+            least = (
+                min(link.delay for link in variants)
+                + min(link.latency for link in variants) * (len(variants) <= 2)
+                + wire_time(header, max(link.rate for link in variants))
             )
             numbers = wiring.device_number(sender), wiring.device_number(receiver)
             yield Hop(channel, *numbers, least + self._pipeline(receiver))
@@ -95,13 +133,19 @@ class Blueprint:
                 channel = self._host_channel(address) ^ 1
                 yield NicPlan(*identity, channel, self._hosts[address], ports, tables[address])
             else:
-                yield SwitchPlan(*identity, self._topology.switches[address], ports, tables[address])
+                yield SwitchPlan(*identity, self._switch(address), ports, tables[address])
 
     def _ports(self, address: int) -> list[PortPlan]:
         wiring, near = self._wiring, self._pipeline(address)
         return [
             PortPlan(
-                wiring.channel_name(c), c, self._topology.links[c], near, self._pipeline(wiring.receiver(c))
+                wiring.channel_name(c),
+                c,
+                self._topology.links[c],
+                near,
+                self._pipeline(wiring.receiver(c)),
+                self._layers.of(c),
+                self._layers.of(c ^ 1),
             )
             for c in wiring.channels_from(address)
         ]
@@ -123,13 +167,11 @@ class Blueprint:
         keys, links = self._topology.keys.transport, set(self._topology.links) or {_IDLE_LINK}
         frame, cables = keys.mtu + keys.header, self._routing.longest_path
         switches = self._topology.switches.values()
-        pipelines = (cables - 1) * max((switch.latency for switch in switches), default=0)
+        pipeline = max((switch.latency for switch in switches), default=0)
 
-        def round_trip(settings: set[LinkSettings], size: int, rate: int) -> int:
-            flight = max(link.delay + link.jitter for link in settings)
-            return min(
-                2 * (cables * flight + pipelines) + cables * wire_time(size + keys.header, rate), MAX_TIME
-            )
+        def round_trip(settings: set[LinkSettings], size: int, rate: int, cables: int = cables) -> int:
+            one_way = cables * max(link.flight + link.jitter for link in settings) + (cables - 1) * pipeline
+            return min(2 * one_way + cables * wire_time(size + keys.header, rate), MAX_TIME)
 
         # One and a half times what the path holds, and the frames that wait for one acknowledgement.
         frame_time = wire_time(frame, max(self._nic_rates))
@@ -139,11 +181,29 @@ class Blueprint:
         ever = links.union(*self._variants)
         backlog = max((switch.buffer for switch in switches), default=frame)
         patience = 16 * round_trip(ever, backlog, min(link.rate for link in ever))
-        give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience), MAX_TIME)
-        idle = round_trip(links, frame, min(link.rate for link in links))
+        least_timeout = self._for_tcp(keys.least_timeout, _TCP_LEAST_TIMEOUT)
+        give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience, 64 * least_timeout), MAX_TIME)
+        slowest = min(link.rate for link in links)
+        *shorter, idle = (round_trip(links, frame, slowest, count + 1) for count in range(cables))
         switches_choose = self._routing.has_choices(self._wiring.switches)
         several_paths = switches_choose or self._routing.has_choices(range(self._wiring.xpus))
-        allowance = 2 * idle if several_paths else idle // 4
+        go_back_n = keys.recovery == "go-back-n"
+        paths = keys.paths or ("ecmp" if go_back_n or keys.congestion == "tcp" else "spray")
+        is_own = keys.congestion.endswith(".py")
         return TransportSettings(
-            keys.mtu, keys.header, min(window, _MAX_WINDOW_FRAMES), give_up, idle, allowance, switches_choose
+            mtu=keys.mtu,
+            header=keys.header,
+            window=min(window, _MAX_WINDOW_FRAMES),
+            give_up=give_up,
+            round_trip=idle,
+            round_trips=(*shorter, idle),
+            trims=any(switch.trim for switch in switches),
+            reorder_allowance=2 * idle if several_paths and paths == "spray" else idle // 4,
+            switches_choose=switches_choose,
+            go_back_n=go_back_n,
+            paths=paths,
+            congestion=UserController(keys.congestion, keys.congestion_source) if is_own else keys.congestion,
+            telemetry=keys.congestion == "hpcc" if keys.telemetry is None else keys.telemetry,
+            least_timeout=least_timeout,
+            watchdog=self._topology.keys.qos.watchdog or max(1, give_up // 8),
         )

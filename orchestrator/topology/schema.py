@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.units import parse_size
 from fabriclab.orchestrator.files.model import (
     ABSENT,
     OR_EMPTY,
     Chance,
+    Length,
     Model,
     Patterns,
     Rate,
@@ -19,12 +22,29 @@ from fabriclab.orchestrator.files.model import (
     sized,
     versioned,
 )
+from fabriclab.transport.congestion.choice import BUILT_IN
 
 VERSION = 1
 _KNOWN, _CONSTANT = versioned(VERSION)
 MAX_XPUS = 32_768
 MAX_SWITCHES = 4_096
 MAX_CABLES = 262_144
+
+
+def _thresholds(value: object) -> tuple[int, ...]:
+    if str(value).lower() in ("false", "off", "no", "none") and value is not None:
+        return ()
+    sizes = tuple(map(parse_size, value)) if isinstance(value, list) else ()
+    if len(sizes) != 2 or sizes[0] > sizes[1]:
+        raise ConfigError("expected [min, max] in bytes of queue, such as [32KiB, 128KiB], or false")
+    return sizes
+
+
+def _controller(value: object) -> str:
+    name, choices = str(value).strip(), ("none", *BUILT_IN)
+    if not name.endswith(".py") and name.lower() not in choices:
+        raise ConfigError(f"'{value}' is neither a controller nor a .py file; {suggest(name, choices)}")
+    return name if name.endswith(".py") else name.lower()
 
 
 class LinkKeys(Model):
@@ -46,6 +66,22 @@ class LinkKeys(Model):
     """The chance that a frame is held back while others pass it."""
     retrain: Time = ABSENT
     """How much longer the link stays down after the cause of an outage has gone."""
+    length: Length = ABSENT
+    """Gives the delay, unless that is given beside it."""
+    optics: Annotated[str, one_of("copper", "fro", "lpo", "npo", "cpo")] = ABSENT
+    """Adds its latency, limits the length, and supplies `ber` and `fec`."""
+    fec: Annotated[str, one_of("none", "rs272", "rs544")] = ABSENT
+    ber: Chance = ABSENT
+    """The bit error rate before FEC."""
+    retry: bool = ABSENT
+    """Link-level retry, which hides the wire's losses from the transport."""
+    replay_buffer: Annotated[int, sized(1, 2**40)] = ABSENT
+    """For retry. By default, two round trips of the cable."""
+    flow_control: Annotated[str, one_of("none", "pfc", "credits")] = ABSENT
+    headroom: Annotated[int, sized(0, 2**40)] = ABSENT
+    """pfc: room for what arrives after a pause was sent. By default, what the cable needs."""
+    credits: Annotated[int, sized(1, 2**40)] = ABSENT
+    """credits: the bytes that the far end holds for each class. By default, enough for the full rate."""
 
 
 class SwitchKeys(Model):
@@ -57,6 +93,18 @@ class SwitchKeys(Model):
     """The bytes that each egress queue holds."""
     reduce_slots: Annotated[int, counted(0, 2**20)] = ABSENT
     """How many frames' worth its engine reduces at once; 0 for no engine."""
+    ecn: Annotated[
+        tuple[int, ...], BeforeValidator(_thresholds, json_schema_input_type=list[int | str] | bool)
+    ] = ABSENT
+    """[min, max] bytes of queue, or false. By default, on for the controllers that need it."""
+    ecn_probability: Chance = ABSENT
+    """The chance of a mark just below the maximum. By default 1."""
+    trim: bool = ABSENT
+    """Cuts a frame that meets a full queue down to its header, and sends that on."""
+    pause_above: Annotated[int, sized(1, 2**40)] = ABSENT
+    """What one ingress port and class may hold before PFC pauses it. By default, its share of `buffer`."""
+    hash_seed: Annotated[int, counted(0, 2**63)] = ABSENT
+    """For ECMP. By default each switch has its own."""
 
 
 class HostKeys(Model):
@@ -81,6 +129,39 @@ class TransportKeys(Model):
     """The payload that a connection may have unacknowledged. By default, enough to fill the longest path."""
     give_up: Time = ABSENT
     """How long a peer may be silent before it is an error. By default 10ms, or more on a slow fabric."""
+    recovery: Annotated[str, one_of("selective", "go-back-n")] = "selective"
+    congestion: Annotated[str, BeforeValidator(_controller)] = "none"
+    """none, dcqcn, hpcc, nscc, rccc, tcp, or a .py file."""
+    congestion_source: str = ABSENT
+    """That file's text, which fabriclab puts here when it records a topology."""
+    paths: Annotated[str, one_of("spray", "ecmp", "pinned")] = ABSENT
+    """By default spray, or ecmp under go-back-n and tcp."""
+    telemetry: bool = ABSENT
+    """Has switches write their queue into each frame. By default, on for hpcc."""
+    least_timeout: Time = ABSENT
+    """By default 0, or 1ms under tcp."""
+    kernel_latency: Time = ABSENT
+    """Added to the host's latencies. By default 0, or 10us under tcp."""
+
+
+class ClassEntry(Model):
+    """A class of traffic: every connection of these NICs."""
+
+    name: str = ABSENT
+    match: Patterns = ABSENT
+    """Such as nic0..3. The first class has all the rest."""
+    priority: Annotated[int, counted(0, 7)] = 0
+    """A higher one always goes first."""
+    weight: Annotated[int, counted(1, 10**6)] = 1
+    """Its share of the bytes among classes of one priority."""
+
+
+class QosKeys(Model):
+    """Classes of traffic, and the guard on lossless ones."""
+
+    classes: Annotated[list[ClassEntry], OR_EMPTY] = Field(default_factory=list)
+    watchdog: Time = ABSENT
+    """How long flow control may hold a queue back before that is dropped. By default give_up / 8."""
 
 
 class ManagerKeys(Model):
@@ -196,6 +277,7 @@ class TopologyFile(Model):
     links: LinkKeys = ABSENT
     switch: SwitchKeys = ABSENT
     transport: TransportKeys = ABSENT
+    qos: QosKeys = Field(default_factory=QosKeys)
     manager: ManagerKeys = ABSENT
     overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one wins."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from fabriclab.core.errors import FabricError
+from fabriclab.core.errors import FabricError, ProgramError
 from fabriclab.orchestrator.workers.supervisor import POLL_SECONDS, Died, Supervisor
 from fabriclab.runtime.protocol import (
     Answer,
@@ -133,6 +133,8 @@ class WorkerProcesses:
             if worker is None:
                 self._complain("dropped a message from a process that is no worker")
             elif isinstance(answer, Crashed):
+                if answer.is_users:
+                    raise ProgramError(answer.traceback)
                 raise FabricError(f"a bug in fabriclab stopped {self.names[worker]}:\n{answer.traceback}")
             elif isinstance(answer, Complaint):
                 self._complain(f"{self.names[worker]}: {answer.text}")

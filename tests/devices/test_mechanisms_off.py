@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fabriclab import PeerUnreachable, WrongResult
+from fabriclab.link import impairments
 from fabriclab.switchd.engine import reductions
 from fabriclab.transport import endpoint, receiver, sender, timing
 from tests.support import returned, run
@@ -21,6 +22,9 @@ async def count_up(xpu):
 
 def test_without_the_crc_flipped_bits_reach_the_result(monkeypatch):
     job = {"size": "64KiB", "dtype": "int32", "set": {"links.corrupt": 0.02}}
+    flip = impairments._flip_one_bit
+    # Away from the header, where a flip would derail the receiver instead.
+    monkeypatch.setattr(impairments, "_flip_one_bit", lambda frame, place: flip(frame, max(place, 0.1)))
     counters = run(**job).counters
     assert counters.corrupted == counters.crc_drops > 0
 

@@ -1,0 +1,118 @@
+"""A port on a cable that retries or controls its flow. Other ports pay nothing for these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from fabriclab.core.device import Context
+from fabriclab.core.frames import CONSUMED, LINK_ACK, LINK_NACK, PAUSE, Frame, LinkSignal
+from fabriclab.core.management import LinkCommand, SetFarEnd
+from fabriclab.core.settings import PortPlan
+from fabriclab.core.units import wire_time
+from fabriclab.link.flow_control import Brake, Ingress
+from fabriclab.link.port import Port
+from fabriclab.link.retry import Replayer, Sequence
+
+# A pause is a frame, which waits for the one on the wire. The others are words that slip into it.
+_PAUSE_FRAME_BYTES, _WORD_BYTES = 84, 8
+
+
+def make_port(context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]) -> Port:
+    return (ManagedPort if plan.outgoing or plan.incoming else Port)(context, index, plan, deliver)
+
+
+class ManagedPort(Port):
+    def __init__(
+        self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+    ) -> None:
+        super().__init__(context, index, plan, deliver)
+        out, into, classes = plan.outgoing, plan.incoming, range(1 + len(context.fabric.classes))
+        self._replayer = Replayer(context, out, self.kick) if out and out.replay_buffer else None
+        self._sequence = Sequence(context, self._signal) if into and into.replay_buffer else None
+        self._brakes = [
+            Brake(
+                context, out, plan.channel, each, self._signal, self.kick, partial(self._give_queue_up, each)
+            )
+            for each in classes
+            if out and (out.credits or out.pause_above)
+        ]
+        self.ingresses = [
+            Ingress(context, into, plan.settings.rate, each, self._signal)
+            for each in classes
+            if into and (into.credits or into.pause_above)
+        ]
+        # Links change even while a device is paused, but it reacts only when it runs.
+        self._link_change = context.timer(self._let_go)
+
+    def _next_frame(self) -> Frame | None:
+        replayer = self._replayer
+        if not self.is_lit:
+            self._release_all()
+        if replayer and replayer.is_replaying:
+            return replayer.next_replay()
+        if replayer and replayer.is_full:
+            return None
+        frame = self.scheduler.pull(sum(1 << each for each, brake in enumerate(self._brakes) if brake.is_on))
+        if frame and self._brakes:
+            self._brakes[frame.traffic_class].charge(frame)
+        return replayer.keep(frame) if frame and replayer else frame
+
+    def _has_more(self) -> bool:
+        return self.scheduler.pending() or bool(self._replayer and self._replayer.is_replaying)
+
+    def _take(self, item: Frame | LinkSignal) -> None:
+        if isinstance(item, LinkSignal):
+            self._on_signal(item)
+        elif self._sequence is None or self._sequence.accepts(item):
+            ingress = self.ingresses[item.traffic_class] if self.ingresses else None
+            if ingress:
+                ingress.saw(item.consumed)
+            super()._take(item)
+            if ingress:
+                # A frame that was not queued is free at once.
+                ingress.release(0)
+
+    def _on_signal(self, signal: LinkSignal) -> None:
+        if signal.kind in (LINK_ACK, LINK_NACK):
+            assert self._replayer
+            self._replayer.on_signal(signal.kind, signal.value)
+        elif signal.kind == CONSUMED:
+            self.ingresses[signal.traffic_class].saw(signal.value)
+            self.ingresses[signal.traffic_class].report()
+        else:
+            self._brakes[signal.traffic_class].on_signal(signal.kind, signal.value)
+
+    def _signal(self, kind: int, traffic_class: int, value: int) -> None:
+        link, now = self._settings, self._queue.now
+        size, start = (_PAUSE_FRAME_BYTES, max(now, self._free_at)) if kind == PAUSE else (_WORD_BYTES, now)
+        self._free_at = max(self._free_at, now) + wire_time(size, link.rate)
+        self._counters.wire_bytes += size
+        spoilt = self._impairments and self._impairments.spoils(size, link)
+        if self._outlet is self._cable and not spoilt:
+            # No sooner than the smallest frame, which is what the clock counts on.
+            duration = wire_time(max(size, self._context.fabric.transport.header), link.rate)
+            self._cable.post(start + duration + self._flight, LinkSignal(kind, traffic_class, value, now))
+
+    def _give_queue_up(self, traffic_class: int) -> None:
+        self.scheduler.drop_queue(traffic_class)
+
+    def obey(self, command: LinkCommand) -> None:
+        super().obey(command)
+        if isinstance(command, SetFarEnd):
+            self._sequence = self._sequence and Sequence(self._context, self._signal)
+            for ingress in self.ingresses:
+                ingress.start_over()
+        if not self.is_lit:
+            self._link_change.set(self._queue.now)
+
+    def _let_go(self) -> None:
+        self._release_all()
+        self.kick()
+
+    def _release_all(self) -> None:
+        """A port that is dark can hear nothing, so it waits for nothing."""
+        for brake in self._brakes:
+            brake.release()
+        if self._replayer:
+            self._replayer.flush()

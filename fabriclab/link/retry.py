@@ -1,0 +1,106 @@
+"""Link-level retry: a cable resends its own losses, from a bounded buffer, by going back."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from fabriclab.core.device import Context
+from fabriclab.core.frames import LINK_ACK, LINK_NACK, Frame, checksum
+from fabriclab.core.settings import LinkLayer
+
+# Timeouts in a row, after which the buffer is given up and the transport has to see to its frames.
+_MAX_REPLAYS = 8
+
+
+class Replayer:
+    def __init__(self, context: Context, layer: LinkLayer, kick: Callable[[], None]) -> None:
+        transport = context.fabric.transport
+        self._context = context
+        self._kick = kick
+        self._timeout = 2 * layer.round_trip
+        # So that the largest frame still fits.
+        self._room = layer.replay_buffer - transport.mtu - transport.header
+        self._kept: deque[Frame] = deque()
+        self._to_replay: deque[Frame] = deque()
+        self._numbered = self._timeouts = 0
+        self._timer = context.timer(self._on_timeout)
+
+    @property
+    def is_full(self) -> bool:
+        return self._room < 0
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._to_replay)
+
+    def keep(self, frame: Frame) -> Frame:
+        """Gives a copy to send, since the far end writes to a frame."""
+        self._numbered = frame.number = self._numbered + 1
+        self._room -= frame.size
+        self._kept.append(frame)
+        if len(self._kept) == 1:
+            self._timer.set(self._context.queue.now + self._timeout)
+        return replace(frame, oldest_kept=self._kept[0].number)
+
+    def next_replay(self) -> Frame:
+        self._context.counters.link_replays += 1
+        return replace(self._to_replay.popleft(), oldest_kept=self._kept[0].number)
+
+    def on_signal(self, kind: int, expected: int) -> None:
+        if self._kept and self._kept[0].number < expected:
+            self._timeouts = 0
+            self._timer.set(self._context.queue.now + self._timeout)
+            self._release(expected)
+        if kind == LINK_NACK and self._kept:
+            self._to_replay = self._kept.copy()
+            self._timer.set(self._context.queue.now + self._timeout)
+        self._kick()
+
+    def flush(self) -> None:
+        self._timeouts = 0
+        self._release(self._numbered + 1)
+
+    def _release(self, below: int) -> None:
+        while self._kept and self._kept[0].number < below:
+            self._room += self._kept.popleft().size
+        while self._to_replay and self._to_replay[0].number < below:
+            self._to_replay.popleft()
+        if not self._kept:
+            self._timer.clear()
+
+    def _on_timeout(self) -> None:
+        self._timeouts += 1
+        if self._timeouts > _MAX_REPLAYS:
+            self.flush()
+        else:
+            self._to_replay = self._kept.copy()
+            self._timer.set(self._context.queue.now + self._timeout * self._timeouts)
+        self._kick()
+
+
+class Sequence:
+    """The receiving end: it takes frames only in order, and asks once for the first that is missing."""
+
+    def __init__(self, context: Context, signal: Callable[[int, int, int], None]) -> None:
+        self._counters = context.counters
+        self._signal = signal
+        self._expected = 1
+        self._has_asked = False
+
+    def accepts(self, frame: Frame) -> bool:
+        if frame.oldest_kept > self._expected:
+            self._expected, self._has_asked = frame.oldest_kept, False
+        is_whole = checksum(frame.header, frame.payload) == frame.crc
+        self._counters.crc_drops += not is_whole
+        is_next = is_whole and frame.number == self._expected
+        if is_next:
+            self._expected, self._has_asked = self._expected + 1, False
+        if is_whole and frame.number < self._expected:
+            self._signal(LINK_ACK, 0, self._expected)
+        elif not self._has_asked:
+            self._has_asked = True
+            self._signal(LINK_NACK, 0, self._expected)
+        return is_next

@@ -1,0 +1,1 @@
+"""Congestion controllers. Each is written as a user's would be, against `controller`."""

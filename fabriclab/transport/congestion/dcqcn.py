@@ -1,0 +1,71 @@
+"""DCQCN: a rate that is cut on ECN marks, and climbs back towards where it was.
+
+Published settings are for 25 to 40 Gb/s, and take milliseconds to settle. Here the intervals are in round
+trips and the steps in shares of the line rate, so that one set of figures serves every fabric.
+"""
+
+from __future__ import annotations
+
+import math
+
+from fabriclab.transport.congestion.controller import Ack, CongestionController, Loss, NetworkPath
+
+_GAIN = 1 / 16
+# In round trips.
+_DECREASE_INTERVAL, _ALPHA_INTERVAL, _INCREASE_INTERVAL = 3, 3, 3
+_FAST_RECOVERY_STEPS = 5
+# Shares of the line rate.
+_ADDITIVE_STEP, _HYPER_STEP, _LEAST_RATE = 0.01, 0.05, 0.0025
+
+
+class Dcqcn(CongestionController):
+    rate: float
+
+    def __init__(self, path: NetworkPath) -> None:
+        super().__init__(path)
+        self.window = math.inf
+        self.rate = self._target = float(path.rate)
+        self._alpha = 1.0
+        self._stage = 0
+        self._was_marked = False
+        self._cut_at = self._alpha_at = self._raised_at = -math.inf
+
+    def on_ack(self, ack: Ack) -> None:
+        self._catch_up(ack.now)
+        if ack.marked:
+            self._cut(ack.now)
+
+    def on_loss(self, loss: Loss) -> None:
+        if loss.trimmed:
+            self._cut(loss.now)
+
+    def _cut(self, now: float) -> None:
+        self._was_marked = True
+        if now - self._cut_at < _DECREASE_INTERVAL * self.path.round_trip:
+            return
+        if self._cut_at == -math.inf:
+            self._alpha_at = now
+        # As in NICs: cuts in a row leave the target where the first found it.
+        if self._stage:
+            self._target = self.rate
+        self.rate = max(_LEAST_RATE * self.path.rate, self.rate * (1 - self._alpha / 2))
+        self._cut_at, self._raised_at, self._stage = now, now, 0
+
+    def _catch_up(self, now: float) -> None:
+        """Its timers are worked out when they matter, so nothing ticks while the connection is idle."""
+        if self._cut_at == -math.inf:
+            return
+        path = self.path
+        if ticks := int((now - self._alpha_at) / (_ALPHA_INTERVAL * path.round_trip)):
+            self._alpha = ((1 - _GAIN) * self._alpha + _GAIN * self._was_marked) * (1 - _GAIN) ** (ticks - 1)
+            self._alpha_at, self._was_marked = (
+                self._alpha_at + ticks * _ALPHA_INTERVAL * path.round_trip,
+                False,
+            )
+        while now - self._raised_at > _INCREASE_INTERVAL * path.round_trip and self.rate < 0.999 * path.rate:
+            self._raised_at += _INCREASE_INTERVAL * path.round_trip
+            self._stage += 1
+            if self._stage > _FAST_RECOVERY_STEPS:
+                step = _HYPER_STEP if self._stage > 2 * _FAST_RECOVERY_STEPS else _ADDITIVE_STEP
+                self._target = min(path.rate, self._target + step * path.rate)
+            self.rate = (self.rate + self._target) / 2

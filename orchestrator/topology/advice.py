@@ -1,0 +1,57 @@
+"""Settings that run, but do not work together as their user would hope."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fabriclab.core.fec import frame_loss
+from fabriclab.core.units import format_size
+from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.lossless import LinkLayers
+from fabriclab.orchestrator.topology.routes import Routing
+
+_NOTABLE_LOSS = 0.01
+
+
+def advice_on(topology: Topology) -> Iterator[str]:
+    yield from _on_links(topology)
+    transport, switches = topology.keys.transport, set(topology.switches.values())
+    if (
+        transport.recovery == "go-back-n"
+        and transport.paths == "spray"
+        and Routing(topology.wiring).has_choices(range(len(topology.wiring.names)))
+    ):
+        yield "transport.paths: spraying reorders frames, which go-back-n takes for losses; use ecmp"
+    if transport.congestion in ("dcqcn", "nscc") and any(switch.ecn == () for switch in switches):
+        yield f"switch.ecn: {transport.congestion} steers by marks, and there are none; leave ecn out"
+    if transport.congestion == "hpcc" and transport.telemetry is False:
+        yield "transport.telemetry: hpcc steers by it, and so will not steer; leave it out"
+    is_lossless = all(link.flow_control != "none" for link in topology.links)
+    if not is_lossless and any(switch.ecn and switch.ecn[0] >= switch.buffer for switch in switches):
+        yield "switch.ecn: queues are full before they reach its minimum, so nothing is marked; lower it"
+    if is_lossless and any(switch.trim for switch in switches):
+        yield "switch.trim: frames from lossless links are never trimmed; turn one of the two off"
+
+
+def _on_links(topology: Topology) -> Iterator[str]:
+    layers, keys, wiring = LinkLayers(topology), topology.keys.transport, topology.wiring
+    found: dict[str, str] = {}
+    for channel, link in enumerate(topology.links):
+        if (
+            link.flow_control == "pfc"
+            and link.headroom is not None
+            and link.headroom < (needed := layers.headroom_needed(channel))
+        ):
+            found.setdefault(
+                "links.headroom",
+                f"{format_size(link.headroom)} is less than the {format_size(needed)} that can arrive on "
+                f"{wiring.channel_name(channel)} after a pause is sent, so PFC may drop; "
+                "raise it or leave it out",
+            )
+        if (
+            link.ber
+            and link.fec == "none"
+            and (loss := frame_loss("none", link.ber, keys.mtu)) > _NOTABLE_LOSS
+        ):
+            found.setdefault("links.fec", f"without it, bit errors lose {loss:.0%} of full frames; use rs544")
+    yield from (f"{key}: {problem}" for key, problem in found.items())

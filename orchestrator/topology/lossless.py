@@ -1,0 +1,59 @@
+"""The buffers that link-level retry and flow control need on each cable."""
+
+from __future__ import annotations
+
+from fabriclab.core.settings import LinkLayer
+from fabriclab.core.units import SECOND, wire_time
+from fabriclab.orchestrator.topology.load import Topology
+
+# Below this a pause would have no room to end in.
+_LEAST_FRAMES_BEFORE_A_PAUSE = 4
+
+
+class LinkLayers:
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._wiring = topology.wiring
+        self._frame = topology.keys.transport.mtu + topology.keys.transport.header
+        self._ports = {address: len(self._wiring.channels_from(address)) for address in topology.switches}
+
+    def of(self, channel: int) -> LinkLayer | None:
+        link = self._topology.links[channel]
+        if not link.retry and link.flow_control == "none":
+            return None
+        share, needed = self._share(self._wiring.receiver(channel)), self.headroom_needed(channel)
+        return LinkLayer(
+            round_trip=self._round_trip(channel),
+            replay_buffer=self._replay_buffer(channel),
+            credits=(link.credits or share + needed) if link.flow_control == "credits" else 0,
+            pause_above=share if link.flow_control == "pfc" else 0,
+            headroom=needed if link.headroom is None else link.headroom,
+        )
+
+    def headroom_needed(self, channel: int) -> int:
+        """What is in the cable's round trip, the frame that set the pause off, and one that is under way."""
+        return self._in_round_trip(channel) + 2 * self._frame + self._replay_buffer(channel)
+
+    def _replay_buffer(self, channel: int) -> int:
+        link = self._topology.links[channel]
+        return (link.replay_buffer or 2 * self._in_round_trip(channel) + 2 * self._frame) if link.retry else 0
+
+    def _in_round_trip(self, channel: int) -> int:
+        return self._round_trip(channel) * self._topology.links[channel].rate // (8 * SECOND)
+
+    def _round_trip(self, channel: int) -> int:
+        """From a frame's start until the answer acts, with a frame in the way of that."""
+        links, switches = (
+            (self._topology.links[each] for each in (channel, channel ^ 1)),
+            self._topology.switches,
+        )
+        pipelines = sum(switches[end].latency for end in self._wiring.ends(channel >> 1) if end in switches)
+        return pipelines + sum(
+            link.flight + link.jitter + wire_time(self._frame, link.rate) for link in links
+        )
+
+    def _share(self, address: int) -> int:
+        least, switch = _LEAST_FRAMES_BEFORE_A_PAUSE * self._frame, self._topology.switches.get(address)
+        if switch is None:
+            return least
+        return switch.pause_above or max(least, switch.buffer // max(1, self._ports[address] - 1))

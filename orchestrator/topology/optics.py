@@ -1,0 +1,76 @@
+"""The kinds of cable, and what a change to a link's keys comes to."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from fabriclab.core import PACKAGE, fec
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.settings import LinkSettings
+from fabriclab.orchestrator.files.model import Chance, Length, Model, Time, validate
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+
+# For a length with no optics.
+_FIBRE = "fro"
+_USUAL_FEC = "rs544"
+_RATE_OF_THE_FIGURES = 800e9
+
+
+class Optics(Model):
+    per_metre: Time
+    latency: Time
+    reach: Length
+    ber: Chance
+    watts: float
+    cost: float
+    failures_per_year: float
+
+
+@functools.cache
+def optics_named(name: str) -> Optics:
+    return validate(Optics, read_yaml(PACKAGE / "topologies/data/optics.yaml").part(name))
+
+
+class Totals(NamedTuple):
+    watts: float
+    cost: float
+    failures_per_year: float
+
+
+def totals(cables: Iterable[LinkSettings]) -> Totals | None:
+    """Of those that name their optics."""
+    fitted = [(optics_named(each.optics), each.rate / _RATE_OF_THE_FIGURES) for each in cables if each.optics]
+    parts = [
+        (optics.watts * share, optics.cost * share, optics.failures_per_year) for optics, share in fitted
+    ]
+    return Totals(*map(math.fsum, zip(*parts, strict=True))) if parts else None
+
+
+def amended(link: LinkSettings, changes: Mapping[str, Any]) -> LinkSettings:
+    """New optics bring their error rate, and a FEC if there was none; a new length brings its delay."""
+    implied: dict[str, Any] = {}
+    if "optics" in changes:
+        implied = {
+            "ber": optics_named(changes["optics"]).ber,
+            "fec": _USUAL_FEC if link.fec == "none" else link.fec,
+        }
+    link = replace(link, **{**implied, **changes})
+    optics = optics_named(link.optics) if link.optics else None
+    if link.length is not None and "delay" not in changes and ("length" in changes or "optics" in changes):
+        link = replace(link, delay=link.length * optics_named(link.optics or _FIBRE).per_metre // 1000)
+    if optics and (link.length or 0) > optics.reach:
+        raise ConfigError(
+            f"{link.optics} reaches {optics.reach / 1000:g} m, not {(link.length or 0) / 1000:g}; "
+            "shorten the cable, or use other optics"
+        )
+    return replace(link, latency=(optics.latency if optics else 0) + fec.latency(link.fec, link.rate))
+
+
+def harm(link: LinkSettings, frame: int) -> float:
+    """No less than the chance that a frame of that size does not get across whole."""
+    return link.loss + link.corrupt + (fec.frame_loss(link.fec, link.ber, frame) if link.ber else 0)
