@@ -2,7 +2,7 @@
 # That is too short for the manager to act on. The transport resends what was lost, and one step is slow.
 version: 1
 topology: upn512
-set: {links.retrain: 3us}
+set: {links.retrain: 3us, links.retry: false}
 job: {collective: allreduce, size: 128KiB, iters: 20}
 faults:
   - {step: 3, after: 1.5us, flap: nic3-sw0, duration: 5us}

@@ -1,6 +1,6 @@
 """Every rank draws tickets from one counter. However many frames are lost, no ticket is drawn twice.
 
-fabriclab run upn512 --program examples/counter.py --set links.loss=10% --param draws=200
+fabriclab run plain --program examples/counter.py --set links.loss=10% --param draws=200
 """
 
 import numpy as np

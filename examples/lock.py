@@ -1,6 +1,6 @@
 """A ticket lock built on atomics. It guards a read and a write that would otherwise lose updates.
 
-fabriclab run upn512 --program examples/lock.py --set links.loss=5% --param rounds=20
+fabriclab run plain --program examples/lock.py --set links.loss=5% --param rounds=20
 """
 
 import contextlib

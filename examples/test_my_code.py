@@ -15,7 +15,9 @@ async def sum_of_ranks(xpu):
 
 @pytest.mark.fabric(seeds=5)
 def test_the_sum_is_right_on_bad_links(fabric):
-    result = fabric.run("upn512", sum_of_ranks, set={"links.loss": 0.05, "links.reorder": 0.1})
+    # Link retry would hide these from the transport.
+    wires = {"links.loss": 0.05, "links.reorder": 0.1, "links.retry": False}
+    result = fabric.run("upn512", sum_of_ranks, set=wires)
     assert result.counters.retransmitted > 0
     for rank in result.ranks:
         np.testing.assert_array_equal(rank.result, np.full(5000, 28))

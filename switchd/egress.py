@@ -23,8 +23,9 @@ class Egress(Lanes):
     def __init__(
         self, context: Context, settings: SwitchSettings, port: Port, draw: Callable[[], float]
     ) -> None:
-        super().__init__(context.fabric.classes, port.kick)
-        self.queued_bytes = [0] * (1 + len(context.fabric.classes))
+        classes = context.fabric.classes * context.fabric.lanes
+        super().__init__(classes, port.kick)
+        self.queued_bytes = [0] * (1 + len(classes))
         self._clock, self._counters = context.queue, context.counters
         self._header = context.fabric.transport.header
         self._settings = settings

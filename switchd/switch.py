@@ -30,6 +30,8 @@ class Switch:
         seed = plan.settings.hash_seed
         self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed
         self._turns: dict[tuple[int, tuple[int, ...]], int] = {}
+        higher = {index for index, port in enumerate(plan.ports) if port.far_address > plan.address}
+        self._to_higher = higher if fabric.lanes > 1 else set()
 
     def _receive(self, frame: Frame, ingress: int) -> None:
         if frame.dst == self._address:
@@ -38,19 +40,28 @@ class Switch:
         frame.switches += 1
         routes = self._routes
         choices = routes.direct.get(frame.dst) or routes.by_site[self._context.site_of[frame.dst]]
-        out = choices[0] if len(choices) == 1 else self._choose(frame, choices)
-        charged = self._ports[ingress].ingresses
-        if self._egresses[out].admit(frame, charged[frame.traffic_class] if charged else None):
+        out = choices[0] if len(choices) == 1 else self._choose(frame, choices, ingress)
+        ingresses = self._ports[ingress].ingresses
+        charged = ingresses[frame.traffic_class] if ingresses else None
+        if self._to_higher and ingress in self._to_higher and out in self._to_higher:
+            self._change_lane(frame)
+        if self._egresses[out].admit(frame, charged):
             self._ports[out].kick()
         else:
             self._context.counters.congestion_drops += frame.count
             self._context.debug("queue full", port=out, size=frame.size)
 
-    def _choose(self, frame: Frame, choices: tuple[int, ...]) -> int:
+    def _change_lane(self, frame: Frame) -> None:
+        """So in any one lane a path's addresses rise and then fall, and pauses cannot come full circle."""
+        fabric = self._context.fabric
+        if 0 < frame.traffic_class <= len(fabric.classes) * (fabric.lanes - 1):
+            frame.traffic_class += len(fabric.classes)
+
+    def _choose(self, frame: Frame, choices: tuple[int, ...], ingress: int) -> int:
         if frame.entropy > 0:
             return choices[stable_hash(self._hash_seed, frame.src, frame.dst, frame.entropy) % len(choices)]
         if frame.entropy:
-            return choices[~frame.entropy % len(choices)]
+            return choices[(ingress + ~frame.entropy) % len(choices)]
         # Each class takes its own turns: otherwise data and acknowledgements that alternate would
         # each keep to half of the ports.
         key = (frame.traffic_class, choices)

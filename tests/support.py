@@ -19,7 +19,7 @@ LEAF_SPINE = {"shape.kind": "leaf-spine", "shape.xpus_per_leaf": 3, "shape.spine
 
 
 def run(program=None, xpus=8, *, set=(), **options):
-    return fabriclab.run("upn512", program, set={"shape.xpus": xpus, **dict(set)}, **options)
+    return fabriclab.run("plain", program, set={"shape.xpus": xpus, **dict(set)}, **options)
 
 
 def returned(result):

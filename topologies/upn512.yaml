@@ -6,7 +6,7 @@ shape:
   xpus: 8
 
 # The profile supplies whatever is left out ('fabriclab show upn512 --profile'). Things to try:
-# links: {rate: 400Gbps, delay: 100ns, loss: 0.1%}
+# links: {optics: fro, length: 100m, loss: 0.1%, retry: false}
 # overrides:
 #   - {match: nic5-sw0, set: {rate: 100Gbps}}
 # faults:

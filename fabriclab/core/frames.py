@@ -37,7 +37,7 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     is_data: bool
     # Bytes on the wire. The header's share is a setting, not the length of our own encoding.
     size: int
-    # 0 lets switches spray the frame; a positive value picks a path by hash, and a negative one by count.
+    # 0 lets switches spray the frame; a positive value picks a path by hash, a negative one by ingress.
     entropy: int
     epoch: int
     header: bytes

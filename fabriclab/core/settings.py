@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import msgspec
 
+from fabriclab.core.tenancy import Tenancy
+
+# For the frames that wait for one acknowledgement.
+SPARE_WINDOW_FRAMES = 10
+
 
 class LinkSettings(msgspec.Struct, frozen=True):
     """One direction of a cable."""
@@ -28,6 +33,8 @@ class LinkSettings(msgspec.Struct, frozen=True):
     replay_buffer: int | None = None
     headroom: int | None = None
     credits: int | None = None
+    flit: int = 0
+    flit_overhead: int = 0
 
     @property
     def flight(self) -> int:
@@ -81,6 +88,8 @@ class TransportSettings(msgspec.Struct, frozen=True):
     header: int
     # Frames that a connection may have unacknowledged.
     window: int
+    # The rate that `window` is meant for; a slower connection has less. 0 if the user has set it.
+    window_rate: int
     give_up: int
     # The longest round trip on an idle fabric.
     round_trip: int
@@ -98,6 +107,15 @@ class TransportSettings(msgspec.Struct, frozen=True):
     least_timeout: int
     # How long a port may be held back by flow control before it gives its queue up.
     watchdog: int
+
+    @property
+    def keeps_to_one_port(self) -> bool:
+        return self.paths == "ecmp" or (self.paths == "pinned" and self.go_back_n)
+
+    def window_at(self, rate: int) -> int:
+        if not 0 < rate < self.window_rate:
+            return self.window
+        return (self.window - SPARE_WINDOW_FRAMES) * rate // self.window_rate + SPARE_WINDOW_FRAMES
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -118,6 +136,7 @@ class PortPlan(msgspec.Struct, frozen=True):
 
     name: str
     channel: int
+    far_address: int
     settings: LinkSettings
     # The pipeline of the device at each end. It is added to a frame's flight, which saves an event per hop.
     near_latency: int
@@ -172,3 +191,9 @@ class FabricPlan(msgspec.Struct, frozen=True):
     # Those of data, and for each NIC that is not in the first its class.
     classes: list[TrafficClass]
     class_of: dict[int, int]
+    # Between switches each class has this many virtual lanes, which are numbered on as further classes.
+    lanes: int
+    # By xPU: its host, leaf or row; and whether that is a faster fabric than the rest.
+    domain_of: list[int]
+    has_scale_up: bool
+    tenancy: Tenancy = Tenancy()

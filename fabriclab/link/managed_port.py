@@ -27,9 +27,10 @@ class ManagedPort(Port):
         self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
     ) -> None:
         super().__init__(context, index, plan, deliver)
-        out, into, classes = plan.outgoing, plan.incoming, range(1 + len(context.fabric.classes))
+        out, into = plan.outgoing, plan.incoming
+        classes = range(1 + len(context.fabric.classes) * context.fabric.lanes)
         self._replayer = Replayer(context, out, self.kick) if out and out.replay_buffer else None
-        self._sequence = Sequence(context, self._signal) if into and into.replay_buffer else None
+        self._sequence = Sequence(context, into, self._signal) if into and into.replay_buffer else None
         self._brakes = [
             Brake(
                 context, out, plan.channel, each, self._signal, self.kick, partial(self._give_queue_up, each)
@@ -86,8 +87,10 @@ class ManagedPort(Port):
     def _signal(self, kind: int, traffic_class: int, value: int) -> None:
         link, now = self._settings, self._queue.now
         size, start = (_PAUSE_FRAME_BYTES, max(now, self._free_at)) if kind == PAUSE else (_WORD_BYTES, now)
-        self._free_at = max(self._free_at, now) + wire_time(size, link.rate)
-        self._counters.wire_bytes += size
+        # A flit's overhead has room for the words.
+        if kind == PAUSE or not link.flit:
+            self._free_at = max(self._free_at, now) + wire_time(size, link.rate)
+            self._counters.wire_bytes += size
         spoilt = self._impairments and self._impairments.spoils(size, link)
         if self._outlet is self._cable and not spoilt:
             # No sooner than the smallest frame, which is what the clock counts on.
@@ -100,7 +103,8 @@ class ManagedPort(Port):
     def obey(self, command: LinkCommand) -> None:
         super().obey(command)
         if isinstance(command, SetFarEnd):
-            self._sequence = self._sequence and Sequence(self._context, self._signal)
+            if self._sequence:
+                self._sequence.start_over()
             for ingress in self.ingresses:
                 ingress.start_over()
         if not self.is_lit:

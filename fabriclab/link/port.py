@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from fabriclab.core.counters import Counters
 from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
+from fabriclab.core.fec import frame_loss
 from fabriclab.core.frames import Frame, LinkSignal
 from fabriclab.core.management import DropFrame, LinkCommand, SetFarEnd, SetLink
 from fabriclab.core.settings import LinkSettings, PortPlan
@@ -16,6 +17,8 @@ from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.flow_control import Ingress
 from fabriclab.link.impairments import Impairments
 
+# Below what a random draw can tell from 0.
+_NEGLIGIBLE = 1e-20
 _DIGEST_MODULUS = 2**61 - 1
 _DIGEST_MULTIPLIER = 1_000_000_007
 
@@ -103,8 +106,11 @@ class Port:
             return
         link = self._settings
         frame.sent = now = self._queue.now
-        self._free_at = done = max(now, self._free_at) + wire_time(frame.size, link.rate)
-        self._counters.wire_bytes += frame.size
+        if link.flit:
+            done = self._pack_into_flits(frame.size)
+        else:
+            self._free_at = done = max(now, self._free_at) + wire_time(frame.size, link.rate)
+            self._counters.wire_bytes += frame.size
         if frame.is_data:
             self._counters.frame_hops += frame.count
         if self._impairments is None:
@@ -113,7 +119,15 @@ class Port:
             self._impairments.carry(frame, done + self._flight, link)
         self._will_wake = self._has_more()
         if self._will_wake:
-            heappush(self._queue.heap, (done, self._order, self._transmit, None))
+            heappush(self._queue.heap, (self._free_at, self._order, self._transmit, None))
+
+    def _pack_into_flits(self, size: int) -> int:
+        """Flits leave on a steady beat, and frames share them. Gives the end of this frame's last."""
+        link = self._settings
+        room, beat = link.flit - link.flit_overhead, wire_time(link.flit, link.rate)
+        self._free_at = max(self._queue.now, self._free_at) - (-size * beat // room)
+        self._counters.wire_bytes += round(size * link.flit / room)
+        return self._free_at + -self._free_at % beat
 
     def _arrive(self, item: Frame | LinkSignal) -> None:
         if item.sent >= self._disturbed_until or not self._met_outage(item):
@@ -150,7 +164,8 @@ class Port:
     def _configure(self, link: LinkSettings) -> None:
         self._settings = link
         self._flight = link.flight + self._plan.far_latency
-        if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or link.ber:
+        errs = link.ber and frame_loss(link.fec, link.ber, self._context.fabric.transport.mtu) > _NEGLIGIBLE
+        if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or errs:
             self._impaired()
 
     def _impaired(self) -> Impairments:

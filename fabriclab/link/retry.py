@@ -13,6 +13,7 @@ from fabriclab.core.settings import LinkLayer
 
 # Timeouts in a row, after which the buffer is given up and the transport has to see to its frames.
 _MAX_REPLAYS = 8
+_ACKS_PER_BUFFER = 6
 
 
 class Replayer:
@@ -84,23 +85,38 @@ class Replayer:
 class Sequence:
     """The receiving end: it takes frames only in order, and asks once for the first that is missing."""
 
-    def __init__(self, context: Context, signal: Callable[[int, int, int], None]) -> None:
-        self._counters = context.counters
+    def __init__(self, context: Context, layer: LinkLayer, signal: Callable[[int, int, int], None]) -> None:
+        self._clock, self._counters = context.queue, context.counters
+        self._layer = layer
         self._signal = signal
-        self._expected = 1
-        self._has_asked = False
+        self._timer = context.timer(self._acknowledge)
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._expected, self._has_asked, self._unacknowledged = 1, False, 0
+        self._timer.clear()
 
     def accepts(self, frame: Frame) -> bool:
         if frame.oldest_kept > self._expected:
             self._expected, self._has_asked = frame.oldest_kept, False
         is_whole = checksum(frame.header, frame.payload) == frame.crc
-        self._counters.crc_drops += not is_whole
-        is_next = is_whole and frame.number == self._expected
-        if is_next:
+        if is_whole and frame.number == self._expected:
             self._expected, self._has_asked = self._expected + 1, False
+            if not self._unacknowledged:
+                self._timer.set(self._clock.now + self._layer.round_trip // 2)
+            self._unacknowledged += frame.size
+            if self._unacknowledged * _ACKS_PER_BUFFER >= self._layer.replay_buffer:
+                self._acknowledge()
+            return True
+        self._counters.crc_drops += not is_whole
         if is_whole and frame.number < self._expected:
-            self._signal(LINK_ACK, 0, self._expected)
+            self._acknowledge()
         elif not self._has_asked:
             self._has_asked = True
             self._signal(LINK_NACK, 0, self._expected)
-        return is_next
+        return False
+
+    def _acknowledge(self) -> None:
+        self._unacknowledged = 0
+        self._timer.clear()
+        self._signal(LINK_ACK, 0, self._expected)

@@ -26,21 +26,21 @@ class Endpoint:
         self,
         context: Context,
         lanes: list[Lanes],
-        rate: int,
+        rates: list[int],
         routes: Routes,
         on_message: Callable[[int, bytes, list[memoryview]], None],
         on_unreachable: Callable[[int], None],
         on_payload: Callable[[int], None] | None = None,
     ) -> None:
-        """`on_payload` hears the size of each new frame's payload as it lands."""
+        """`rates` are a NIC's ports'. `on_payload` hears the size of each new frame's payload as it lands."""
         self._context = context
         # Connections with peers from this address on have an engine at one end.
         self._first_engine_peer = context.fabric.xpus if context.address < context.fabric.xpus else 0
         self._lanes = lanes
-        self._rate = rate
-        self._grants = Grants(context, rate)
+        self._rates = rates
+        self._grants = Grants(context, sum(rates))
         self._in_order_only = context.fabric.transport.go_back_n
-        self._routes = routes
+        self._routes = self._planned_routes = routes
         self._on_message = on_message
         self._on_unreachable = on_unreachable
         self._on_payload = on_payload
@@ -72,8 +72,18 @@ class Endpoint:
 
     def _connect(self, peer: int) -> Sender:
         lanes, epoch = self._lanes_to(peer), self._epoch_with(peer)
-        self._senders[peer] = Sender(self._context, peer, epoch, lanes, self._rate, self._on_unreachable)
+        rate = self._rate_to(peer)
+        self._senders[peer] = Sender(self._context, peer, epoch, lanes, rate, self._on_unreachable)
         return self._senders[peer]
+
+    def _rate_to(self, peer: int) -> int:
+        """In the healthy fabric. 0 where an engine takes part."""
+        if peer >= self._first_engine_peer:
+            return 0
+        routes, fabric = self._planned_routes, self._context.fabric
+        ports = routes.direct.get(peer) or routes.by_site[fabric.site_of[peer]]
+        rates = [self._rates[port] for port in ports] or self._rates
+        return max(rates, default=0) if fabric.transport.keeps_to_one_port else sum(rates)
 
     def _lanes_to(self, peer: int) -> list[Lane]:
         ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.site_of[peer]]

@@ -68,18 +68,22 @@ class Paths:
         usable = [lane for lane in lit if lane not in self._shunned] or lit
         left = (lane in self._routed and lane not in usable for lane in self.usable)
         self._context.counters.port_failovers += sum(left)
-        self.usable = usable if self._sprays else [usable[abs(self._flow_label + 1) % len(usable)]]
+        port = (self._context.address + abs(self._flow_label)) % len(usable)
+        self.usable = [usable[port]] if self._settings.keeps_to_one_port else usable
 
     def _label(self) -> int:
-        """Under `ecmp`, like a UDP source port. Under `pinned`, the NIC's number picks the path."""
+        """Under `ecmp`, like a UDP source port. Under `pinned`, how far each switch moves it on."""
         context = self._context
         if self._settings.paths == "pinned":
-            return -1 - context.address - self._moves
+            return -1 - self._moves
         return 0xC000 + (stable_hash(context.fabric.seed, context.address, self._peer) + self._moves) % 0x4000
 
     def moves_on(self, timeouts: int) -> bool:
         """A connection with one path takes another if that is silent. The caller then calls `choose`."""
         if self._sprays or timeouts < _TIMEOUTS_TO_MOVE:
+            return False
+        # With several ports, each gets a try on the same path first.
+        if timeouts % len(self.usable):
             return False
         self._moves += 1
         self._flow_label = self._label()
@@ -138,9 +142,9 @@ class Paths:
 
     def for_probe(self) -> tuple[Lane, int]:
         """Every port gets its turn, and every other round a path that is not known to work."""
-        if not self._sprays:
-            return self.usable[0], self._flow_label
         self._probes += 1
+        if not self._sprays:
+            return self.usable[self._probes % len(self.usable)], self._flow_label
         round_, port = divmod(self._probes, len(self._routed))
         return self._routed[port], self._fresh_entropy() if round_ % 2 else self.entropy()
 

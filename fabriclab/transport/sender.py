@@ -38,7 +38,7 @@ class Sender:
         rate: int,
         on_give_up: Callable[[int], None],
     ) -> None:
-        """`rate` is that of all this endpoint's cables."""
+        """`rate` is that of the cables that it may use, or 0 with an engine."""
         self._paths = Paths(context, peer, lanes)
         self.parked = deque(self._paths.usable)
         self.dead = False
@@ -71,8 +71,8 @@ class Sender:
         # Those of the lost that wait their turn, in order and under congestion control.
         self._resends: deque[Piece] = deque()
         # Frames that may still be sent before the window is full.
-        self._room = self._settings.window
-        self._span = _SPAN_WINDOWS * self._settings.window
+        self._room = self._settings.window_at(rate)
+        self._span = _SPAN_WINDOWS * self._room
         self._heard_at = 0
         self._newest_echo = -1
 

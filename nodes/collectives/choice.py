@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from types import ModuleType
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.nodes.collectives import direct, halving_doubling, ring, switch, tree
+from fabriclab.nodes.collectives import direct, halving_doubling, hierarchical, ring, switch, tree
 
 COLLECTIVES = (
     *("allreduce", "reduce", "broadcast", "gather", "scatter", "allgather"),
@@ -34,6 +35,7 @@ ALGORITHMS: dict[str, ModuleType] = {
     "tree": tree,
     "halving-doubling": halving_doubling,
     "direct": direct,
+    "hierarchical": hierarchical,
 }
 
 # From this many bytes a rank on, a step's bytes outweigh its latency.
@@ -53,9 +55,18 @@ def is_file(algo: object) -> bool:
     return isinstance(algo, str | os.PathLike) and str(algo).endswith(".py")
 
 
-def choose_algorithm(collective: str, wanted: object, size: int, ranks: int, has_engine: bool) -> str:
+def spans_hosts(host_of: Sequence[int], members: Sequence[int]) -> bool:
+    """Whether a group has both members that share a host, and members that do not."""
+    return 1 < len({host_of[member] for member in members}) < len(members)
+
+
+def choose_algorithm(
+    collective: str, wanted: object, size: int, ranks: int, has_engine: bool, has_tiers: bool = False
+) -> str:
     """`size` is the whole buffer in bytes, and must be the same on every rank."""
     offered = [name for name, module in ALGORITHMS.items() if hasattr(module, collective)]
+    if wanted is None and has_tiers and "hierarchical" in offered:
+        return "hierarchical"
     if wanted is None:
         # A barrier stays on the hosts, where it needs no particular switch to be reachable.
         in_switch = has_engine and "switch" in offered and collective != "barrier"

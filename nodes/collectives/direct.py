@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,8 @@ from fabriclab.nodes.collectives.moe import Dispatched, Routing
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
+
+_Exchange = Callable[["Group", list[Array], None], Awaitable[list[Array]]]
 
 # Up to this many bytes from each rank in all, sending the whole tensor to everyone beats a second step.
 _ONE_STEP_BYTES = 64 * 2**10
@@ -75,15 +78,23 @@ async def barrier(group: Group, state: None) -> None:
 
 
 async def dispatch(
-    group: Group, tokens: Array, experts: Array, num_experts: int, state: None, compress: str | None = None
+    group: Group,
+    tokens: Array,
+    experts: Array,
+    num_experts: int,
+    state: None,
+    compress: str | None = None,
+    exchange: _Exchange = alltoall,
 ) -> Dispatched:
     routing = Routing(tokens, experts, num_experts, group.size, compress)
     records = [routing.records[routing.bound_for(peer)] for peer in range(group.size)]
-    return routing.unpack(group.rank, await alltoall(group, records, state))
+    return routing.unpack(group.rank, await exchange(group, records, state))
 
 
-async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array, state: None) -> Array:
-    returned = await alltoall(group, [outputs[rows] for rows in got._rows_by_source()], state)
+async def combine(
+    group: Group, outputs: Array, got: Dispatched, weights: Array, state: None, exchange: _Exchange = alltoall
+) -> Array:
+    returned = await exchange(group, [outputs[rows] for rows in got._rows_by_source()], state)
     result = np.zeros((len(weights), outputs.shape[1]), outputs.dtype)
     for token, terms in got._terms(weights):
         rows = [returned[rank][row] for rank, row, _ in terms]

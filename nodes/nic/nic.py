@@ -40,7 +40,7 @@ class Nic:
         self._endpoint = Endpoint(
             context,
             lanes,
-            sum(port.settings.rate for port in plan.ports),
+            [port.settings.rate for port in plan.ports],
             plan.routes,
             self._on_message,
             self._on_unreachable,

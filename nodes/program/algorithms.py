@@ -14,7 +14,14 @@ import numpy as np
 from fabriclab.core.arithmetic import addend_type, finish
 from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.collectives import halving_doubling
-from fabriclab.nodes.collectives.choice import ALGORITHMS, ARGUMENTS, ROOTED, choose_algorithm, is_file
+from fabriclab.nodes.collectives.choice import (
+    ALGORITHMS,
+    ARGUMENTS,
+    ROOTED,
+    choose_algorithm,
+    is_file,
+    spans_hosts,
+)
 from fabriclab.nodes.jobs.spec import FileProgram
 from fabriclab.nodes.xpu.waits import current_call
 
@@ -90,8 +97,10 @@ def algorithm_for(group: Group, collective: str, algo: object, size: int) -> Alg
         algorithm = group._files[path]
     else:
         agreed_size = 0 if collective in _UNEVEN else size
+        fabric = group._services.context.fabric
+        has_tiers = fabric.has_scale_up and spans_hosts(fabric.domain_of, group._members)
         algorithm = BuiltIn(
-            choose_algorithm(collective, algo, agreed_size, group.size, group._forest.planned)
+            choose_algorithm(collective, algo, agreed_size, group.size, group._forest.planned, has_tiers)
         )
     if current_call.get() is None:
         group._services.algorithms.add((collective, algorithm.name))

@@ -92,6 +92,13 @@ class Messaging:
         scope._start_afresh(stable_hash(self._key, *name), in_collective=True)
         return scope
 
+    def _part(self, ranks: Sequence[int], *name: int | str) -> Self:
+        """A scope of only these ranks, of which this is one."""
+        part = self._scope(*name)
+        part._become(part._key, [self._members[rank] for rank in ranks])
+        part._in_collective = True
+        return part
+
     async def _collective(self, signature: str, body: Callable[[Self], Awaitable[T]]) -> T:
         """Runs `body` in a scope that only equal calls share, so that calls which differ exchange nothing."""
         call = Call(self._key, self._calls, signature)

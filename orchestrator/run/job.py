@@ -15,7 +15,13 @@ from fabriclab.core.dtypes import FLOATS, dtype_named, item_size, parse_dtype
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.trees import trees_for
 from fabriclab.core.units import parse_size
-from fabriclab.nodes.collectives.choice import ARGUMENTS, choose_algorithm, is_file, parse_collective
+from fabriclab.nodes.collectives.choice import (
+    ARGUMENTS,
+    choose_algorithm,
+    is_file,
+    parse_collective,
+    spans_hosts,
+)
 from fabriclab.nodes.jobs.cases import MOE_HIDDEN
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
@@ -66,7 +72,8 @@ def option(name: str) -> Iterator[None]:
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
     with option(spell("ranks")):
-        return topology.wiring.xpus if wanted is None else whole_number(wanted, 1, topology.wiring.xpus)
+        wiring = topology.wiring
+        return wiring.xpus - wiring.spares if wanted is None else whole_number(wanted, 1, wiring.xpus)
 
 
 def build_job(
@@ -75,8 +82,9 @@ def build_job(
     ranks = count_ranks(request.ranks, topology, spell)
     with option(spell("spares")):
         xpus = topology.wiring.xpus
-        spares = whole_number(request.spares or 0, 0, MAX_XPUS)
-        ranks = max(1, xpus - spares) if request.ranks is None else ranks
+        usual = min(topology.wiring.spares, xpus - ranks)
+        spares = usual if request.spares is None else whole_number(request.spares, 0, MAX_XPUS)
+        ranks = max(1, min(ranks, xpus - spares)) if request.ranks is None else ranks
         if ranks + spares > xpus:
             raise ConfigError(f"{ranks} ranks and {spares} spares do not fit {xpus} xPUs; raise shape.xpus")
     given = [key for key in ("program", "flows", *_COLLECTIVE_KEYS) if getattr(request, key) is not None]
@@ -92,7 +100,7 @@ def build_job(
     elif request.flows is not None:
         program = FlowsProgram(read_flows(Path(str(request.flows)), ranks))
     else:
-        program = _collective(request, ranks, bool(trees_for(topology.engines, range(ranks))), spell)
+        program = _collective(request, ranks, topology, spell)
     if Job(program, ranks, b"").is_endless and not may_be_endless:
         raise ConfigError(
             f"{spell('iters')}: 0 runs until it is cancelled, so it is only for submit; use 1 or more"
@@ -105,7 +113,7 @@ def build_job(
         raise ConfigError(f"{spell('params')}: {error}") from None
 
 
-def _collective(request: JobRequest, ranks: int, has_engine: bool, spell: Spelling) -> CollectiveProgram:
+def _collective(request: JobRequest, ranks: int, topology: Topology, spell: Spelling) -> CollectiveProgram:
     def given(key: str, default: object) -> Any:
         return default if getattr(request, key) is None else getattr(request, key)
 
@@ -130,7 +138,9 @@ def _collective(request: JobRequest, ranks: int, has_engine: bool, spell: Spelli
             Path(str(request.algo)), *(f"{each}(group, {ARGUMENTS[each]}state)" for each in needed)
         )
     with option(spell("algo")):
-        algo = file.path if file else choose_algorithm(name, request.algo, size, ranks, has_engine)
+        has_engine, wiring = bool(trees_for(topology.engines, range(ranks))), topology.wiring
+        has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, range(ranks))
+        algo = file.path if file else choose_algorithm(name, request.algo, size, ranks, has_engine, has_tiers)
     widening = addend_type(dtype_named(dtype)).itemsize // item_size(dtype) if op == "avg" else 1
     return CollectiveProgram(name, size, dtype, op, algo, iters, root, file, size * widening)
 

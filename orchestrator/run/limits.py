@@ -21,10 +21,12 @@ _BYTES_PER_CABLE = 16 * 2**10
 _COPIES_OF_TENSORS = 4
 _THREADS_PER_WORKER = 3
 _SPARE_FILES = 64
+_MAX_ROUTES = 10_000_000
 
 
 def require_room(wiring: Wiring, job: Job | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
+    _require_small_tables(wiring)
     pack = f"pack the devices into fewer processes with {workers_option} 2"
     needs = {
         pack: processes * _BYTES_PER_WORKER,
@@ -40,6 +42,15 @@ def require_room(wiring: Wiring, job: Job | None, processes: int, workers_option
     if processes:
         _require_files(processes, pack)
         _require_threads(processes, pack)
+
+
+def _require_small_tables(wiring: Wiring) -> None:
+    sites = len({tuple(near) for near in wiring.neighbours[: wiring.xpus]}) + len(wiring.switches)
+    if (entries := sites * len(wiring.names)) > _MAX_ROUTES:
+        raise ConfigError(
+            f"this fabric needs {entries:,} routes, and a run can have {_MAX_ROUTES:,}; "
+            "run a slice of it, as with --set shape.xpus=256"
+        )
 
 
 def _tensor_bytes(job: Job) -> int:

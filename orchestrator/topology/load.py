@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,27 +11,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.frames import DATA_CLASS
 from fabriclab.core.settings import EngineMap, LinkSettings, SwitchSettings
 from fabriclab.orchestrator.faults.entries import Fault, resolve_fault
 from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.files.controllers import read_controller
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.cables import cable_settings
+from fabriclab.orchestrator.topology.layers import layered
 from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.patterns import match_channels, match_devices, match_switches
 from fabriclab.orchestrator.topology.reach import Reach
 from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys, SwitchKeys, TopologyFile
-from fabriclab.orchestrator.topology.shapes import build_wiring
+from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_DEFAULT_PROFILE = "upn512"
 _MAX_CLASSES = 7
-_OUTDATES = (("links", "length", "delay"), ("transport", "congestion", "congestion_source"))
 
 
 @dataclass
@@ -71,20 +69,13 @@ def load_topology(
     else:
         path = catalog.find_topology(source)
         name, written, folder = path.stem, read_yaml(path), path.parent
-    for key, value in changes:
-        before = copy.deepcopy({section: written.data.get(section) for section, _, _ in _OUTDATES})
-        written.assign(key, value)
-        _drop_outdated(before, written.data, written.data)
-    document = _profile_of(written)
-    _drop_outdated(document.data, written.data, document.data)
-    document.overlay(written)
-    _embed_controller(document, folder)
+    document = layered(written, changes, folder)
     keys = validate(TopologyFile, document)
     wiring = build_wiring(keys.shape, document)
     if stranded := Reach(wiring).stranded_pair():
         problem = "xpu{0} has no path to xpu{1}; cable nic{0} to a switch that nic{1} can reach"
         raise document.error(("shape", "cables"), problem.format(*stranded))
-    topology = Topology(name, keys, wiring, _cable_settings(keys, wiring, document), {}, [], document.data)
+    topology = Topology(name, keys, wiring, cable_settings(keys, wiring, document), {}, [], document.data)
     topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
     _apply_overrides(topology, document)
     _check_sizes(topology, document)
@@ -103,50 +94,8 @@ def load_topology(
     return topology
 
 
-def _drop_outdated(old: dict[str, Any], new: dict[str, Any], kept: dict[str, Any]) -> None:
-    """A key that is newly given wins over an older one that would otherwise overrule it."""
-    for section, newer, older in _OUTDATES:
-        was, now = (part if isinstance(part := each.get(section), dict) else {} for each in (old, new))
-        is_new = newer in now and now[newer] != was.get(newer)
-        if (
-            is_new
-            and now.get(older, was.get(older)) == was.get(older)
-            and isinstance(kept.get(section), dict)
-        ):
-            kept[section].pop(older, None)
-
-
-def _embed_controller(document: Document, folder: Path) -> None:
-    """A controller's text becomes part of the topology, and so goes wherever that goes."""
-    transport = document.data.get("transport")
-    name = str(transport.get("congestion")).strip() if isinstance(transport, dict) else ""
-    if name.endswith(".py") and "congestion_source" not in transport:
-        with document.at("transport", "congestion"):
-            beside = folder / name
-            is_beside = os.path.isfile(beside)  # noqa: PTH113  # Path.is_file raises for a name too long.
-            transport["congestion_source"] = read_controller(beside if is_beside else Path(name))
-
-
-def _profile_of(written: Document) -> Document:
-    name, profiles = str(written.data.get("profile", _DEFAULT_PROFILE)).strip().lower(), catalog.profiles()
-    if name not in profiles:
-        raise written.error(("profile",), f"'{name}' is not a profile; {suggest(name, profiles)}")
-    written.data["profile"] = name
-    return read_yaml(profiles[name])
-
-
 def _only(section: type[LinkKeys | SwitchKeys], given: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if key in section.model_fields}
-
-
-def _cable_settings(keys: TopologyFile, wiring: Wiring, document: Document) -> list[LinkSettings]:
-    with document.at("links", "length"):
-        common = amended(LinkSettings(keys.links.rate, 0), keys.links.given())
-    links = [common] * wiring.channels
-    for index, cable in enumerate(keys.shape.cables):
-        with document.at("shape", "cables", index):
-            links[2 * index] = links[2 * index + 1] = amended(common, _only(LinkKeys, cable.given()))
-    return links
 
 
 def _apply_overrides(topology: Topology, document: Document) -> None:

@@ -33,7 +33,7 @@ class Optics(Model):
 
 @functools.cache
 def optics_named(name: str) -> Optics:
-    return validate(Optics, read_yaml(PACKAGE / "topologies/data/optics.yaml").part(name))
+    return validate(Optics, read_yaml(PACKAGE / "orchestrator/topology/optics.yaml").part(name))
 
 
 class Totals(NamedTuple):
@@ -68,6 +68,8 @@ def amended(link: LinkSettings, changes: Mapping[str, Any]) -> LinkSettings:
             f"{link.optics} reaches {optics.reach / 1000:g} m, not {(link.length or 0) / 1000:g}; "
             "shorten the cable, or use other optics"
         )
+    if link.flit and link.flit_overhead >= link.flit:
+        raise ConfigError(f"a flit of {link.flit} bytes has no room beside its overhead; lower flit_overhead")
     return replace(link, latency=(optics.latency if optics else 0) + fec.latency(link.fec, link.rate))
 
 

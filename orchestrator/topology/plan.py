@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fabriclab.core.settings import (
+    SPARE_WINDOW_FRAMES,
     FabricPlan,
     HostSettings,
     LinkSettings,
@@ -77,9 +79,18 @@ class Blueprint:
             topology.engines,
             classes or [TrafficClass(0, 1)],
             topology.class_of,
+            topology.keys.qos.lanes or self._lanes_needed(),
+            wiring.domain_of,
+            wiring.has_scale_up,
         )
         self.devices = list(self._devices())
         self.manager = self._manager()
+
+    def _lanes_needed(self) -> int:
+        """A frame can change lane at every other switch. One more is for detours."""
+        has_cycles = self._topology.keys.shape.kind in ("torus", "mesh")
+        is_lossless = any(link.flow_control != "none" for link in self._topology.links)
+        return self._routing.longest_path // 2 + 1 if has_cycles and is_lossless else 1
 
     def _for_tcp(self, given: int | None, usual: int) -> int:
         return usual * (self._topology.keys.transport.congestion == "tcp") if given is None else given
@@ -88,7 +99,8 @@ class Blueprint:
         settings, transport = self._topology.switches[address], self.fabric.transport
         if settings.ecn is not None or transport.congestion in ("none", "hpcc", "rccc", "tcp"):
             return settings
-        product = max(self._nic_rates) * transport.round_trip // (8 * SECOND)
+        rates = [self._topology.links[channel].rate for channel in self._wiring.channels_from(address)]
+        product = statistics.median_low(rates or [0]) * transport.round_trip // (8 * SECOND)
         if transport.congestion == "nscc" and not transport.trims:
             # Its target is then a third higher. With every frame marked there, shares even out only slowly.
             product += product // 3
@@ -141,6 +153,7 @@ class Blueprint:
             PortPlan(
                 wiring.channel_name(c),
                 c,
+                wiring.receiver(c),
                 self._topology.links[c],
                 near,
                 self._pipeline(wiring.receiver(c)),
@@ -173,10 +186,10 @@ class Blueprint:
             one_way = cables * max(link.flight + link.jitter for link in settings) + (cables - 1) * pipeline
             return min(2 * one_way + cables * wire_time(size + keys.header, rate), MAX_TIME)
 
-        # One and a half times what the path holds, and the frames that wait for one acknowledgement.
+        # One and a half times what the path holds.
         frame_time = wire_time(frame, max(self._nic_rates))
-        window = 3 * round_trip(links, frame, max(link.rate for link in links)) // (2 * frame_time) + 10
-        window = keys.window // keys.mtu if keys.window else window
+        window = 3 * round_trip(links, frame, max(link.rate for link in links)) // (2 * frame_time)
+        window = keys.window // keys.mtu if keys.window else window + SPARE_WINDOW_FRAMES
         # By default, never give up on a peer that is only behind full queues on the slowest link.
         ever = links.union(*self._variants)
         backlog = max((switch.buffer for switch in switches), default=frame)
@@ -194,11 +207,12 @@ class Blueprint:
             mtu=keys.mtu,
             header=keys.header,
             window=min(window, _MAX_WINDOW_FRAMES),
+            window_rate=0 if keys.window else max(self._nic_rates),
             give_up=give_up,
             round_trip=idle,
             round_trips=(*shorter, idle),
             trims=any(switch.trim for switch in switches),
-            reorder_allowance=2 * idle if several_paths and paths == "spray" else idle // 4,
+            reorder_allowance=2 * idle if several_paths and paths != "ecmp" else idle // 4,
             switches_choose=switches_choose,
             go_back_n=go_back_n,
             paths=paths,

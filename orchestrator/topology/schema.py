@@ -21,6 +21,7 @@ from fabriclab.orchestrator.files.model import (
     one_of,
     sized,
     versioned,
+    whole_number,
 )
 from fabriclab.transport.congestion.choice import BUILT_IN
 
@@ -38,6 +39,10 @@ def _thresholds(value: object) -> tuple[int, ...]:
     if len(sizes) != 2 or sizes[0] > sizes[1]:
         raise ConfigError("expected [min, max] in bytes of queue, such as [32KiB, 128KiB], or false")
     return sizes
+
+
+def _ratio(value: object) -> int:
+    return whole_number(value.replace(" ", "").removesuffix(":1") if isinstance(value, str) else value, 1, 64)
 
 
 def _controller(value: object) -> str:
@@ -82,6 +87,10 @@ class LinkKeys(Model):
     """pfc: room for what arrives after a pause was sent. By default, what the cable needs."""
     credits: Annotated[int, sized(1, 2**40)] = ABSENT
     """credits: the bytes that the far end holds for each class. By default, enough for the full rate."""
+    flit: Annotated[int, sized(0, 65_536)] = ABSENT
+    """Frames are packed into flits of this many bytes. 0 for none."""
+    flit_overhead: Annotated[int, sized(0, 65_536)] = ABSENT
+    """The bytes of each flit that carry no frame."""
 
 
 class SwitchKeys(Model):
@@ -160,6 +169,8 @@ class QosKeys(Model):
     """Classes of traffic, and the guard on lossless ones."""
 
     classes: Annotated[list[ClassEntry], OR_EMPTY] = Field(default_factory=list)
+    lanes: Annotated[int, counted(1, 32)] = ABSENT
+    """Virtual lanes for each class, against cycles of pauses. By default, enough on a torus or mesh."""
     watchdog: Time = ABSENT
     """How long flow control may hold a queue back before that is dropped. By default give_up / 8."""
 
@@ -185,16 +196,38 @@ class CableEntry(LinkKeys):
 class Shape(Model):
     """The devices, and how they are cabled."""
 
-    kind: Annotated[str, one_of("single-tier", "leaf-spine", "custom")] = ABSENT
+    kind: Annotated[
+        str, one_of("single-tier", "leaf-spine", "fat-tree", "torus", "mesh", "rail", "custom")
+    ] = ABSENT
     xpus: Annotated[int, counted(1, MAX_XPUS)] = ABSENT
     planes: Annotated[int, counted(1, MAX_SWITCHES)] = 1
-    """single-tier: the switches, each cabled to every NIC."""
+    """single-tier: the switches, each cabled to every NIC. rail: the separate sets of spines."""
     parallel: Annotated[int, counted(1, 256)] = 1
     """Cables from a NIC to each plane, or from a leaf to each spine."""
     xpus_per_leaf: Annotated[int, counted(1, MAX_XPUS)] = ABSENT
     """leaf-spine: the last leaf may be part full."""
     spines: Annotated[int, counted(1, MAX_SWITCHES)] = ABSENT
-    """leaf-spine: each is cabled to every leaf."""
+    """leaf-spine: each is cabled to every leaf. rail: in each plane; by default, a segment's hosts."""
+    uplinks: LinkKeys = ABSENT
+    """leaf-spine, fat-tree, rail: other link keys for the cables between switches."""
+    radix: Annotated[int, counted(2, 256)] = ABSENT
+    """fat-tree: the ports of a spine. By default, the least that fits."""
+    oversubscription: Annotated[int, BeforeValidator(_ratio, json_schema_input_type=int | str)] = 1
+    """fat-tree: a leaf's xPUs for each of its uplinks."""
+    dimensions: Annotated[int, counted(1, 6)] = 2
+    """torus, mesh: the xPUs are laid out as evenly as they can be in this many."""
+    dims: list[Annotated[int, counted(2, MAX_SWITCHES)]] = ABSENT
+    """torus, mesh: or give each size, as in [4, 4, 2]."""
+    spares: Annotated[int, counted(0, 64)] = 0
+    """torus, mesh: more xPUs, which jobs hold in reserve."""
+    xpus_per_host: Annotated[int, counted(1, 256)] = 8
+    """rail: also the number of rails."""
+    hosts_per_segment: Annotated[int, counted(1, MAX_SWITCHES)] = ABSENT
+    """rail: the hosts that share ToRs. By default, all."""
+    tors: Annotated[int, counted(1, 8)] = 1
+    """rail: how many ToRs each NIC is cabled to."""
+    scale_up: LinkKeys = ABSENT
+    """rail: other link keys for the cables inside a host. By default, eight times the rate."""
     switches: Annotated[list[str], OR_EMPTY] = Field(default_factory=list)
     """custom: their names."""
     cables: Annotated[list[CableEntry], OR_EMPTY] = Field(default_factory=list)
@@ -271,7 +304,7 @@ class TopologyFile(Model):
 
     version: Annotated[int, _KNOWN, _CONSTANT] = VERSION
     profile: str = ABSENT
-    """Supplies every setting that the file leaves out. By default, upn512."""
+    """A bundled one or a file, which supplies every setting that this leaves out. By default, plain."""
     shape: Shape = ABSENT
     host: HostKeys = ABSENT
     links: LinkKeys = ABSENT

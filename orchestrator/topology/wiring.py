@@ -7,6 +7,10 @@ NICs and switches have addresses: NIC i has i, and the switches follow. Cable c 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Literal
+
+# An inner one joins a NIC to the router on its own chip, and so is no cable.
+Role = Literal["uplinks", "scale_up", "inner"]
 
 
 class Wiring:
@@ -19,8 +23,16 @@ class Wiring:
         self._parallel_index: list[int] = []
         # Per address: the channels that it sends on, by neighbour.
         self.neighbours: list[dict[int, list[int]]] = [{} for _ in self.names]
+        # Of the cables that take other settings than `links`.
+        self.roles: dict[int, Role] = {}
+        # How many of the last xPUs are held in reserve.
+        self.spares = 0
+        # By xPU, for shapes where its first switch does not say which others are near it.
+        self.domains: list[int] | None = None
 
-    def add_cable(self, first: int, second: int) -> None:
+    def add_cable(self, first: int, second: int, role: Role | None = None) -> None:
+        if role:
+            self.roles[self.cables] = role
         for sender, receiver in ((first, second), (second, first)):
             parallel = self.neighbours[sender].setdefault(receiver, [])
             self._parallel_index.append(len(parallel))
@@ -42,6 +54,15 @@ class Wiring:
     @property
     def devices(self) -> int:
         return self.xpus + len(self.names)
+
+    @property
+    def domain_of(self) -> list[int]:
+        """xPUs with the same number are near each other: in one host, leaf or row."""
+        return self.domains or [next(iter(near), 0) for near in self.neighbours[: self.xpus]]
+
+    @property
+    def has_scale_up(self) -> bool:
+        return "scale_up" in self.roles.values()
 
     def is_same_as(self, other: Wiring) -> bool:
         return (self.names, self._senders) == (other.names, other._senders)

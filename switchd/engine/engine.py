@@ -19,7 +19,7 @@ from fabriclab.transport.lane import Lanes
 class Engine:
     def __init__(self, context: Context, lanes: list[Lanes], routes: Routes, slots: int) -> None:
         # A peer that is given up on needs nothing here: the manager hears of it, and starts a generation.
-        self.endpoint = Endpoint(context, lanes, 0, routes, self._on_message, lambda _: None)
+        self.endpoint = Endpoint(context, lanes, [], routes, self._on_message, lambda _: None)
         self.glitches = Glitches(context)
         self._context = context
         self._total_slots = slots

@@ -90,7 +90,7 @@ class LocalCluster(Driver):
         remote = [] if agents is None else ["--remote=127.0.0.1:0"]
         try:
             self.agents = [self.start("worker") for _ in range(agents or 0)]
-            self.orchestrator = self.start("up", "upn512", *SHAPE_FLAGS, *remote, *flags)
+            self.orchestrator = self.start("up", "plain", *SHAPE_FLAGS, *remote, *flags)
             states = ["idle"] if wait else ["starting", "idle"]
             eventually(lambda: self.orchestrator.poll() is not None or self.json("status")["state"] in states)
             yield self

@@ -21,7 +21,7 @@ def docker_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("words", [["down"], ["up", "upn512", "--detach"]])
+@pytest.mark.parametrize("words", [["down"], ["up", "plain", "--detach"]])
 @pytest.mark.parametrize(
     "name", ["compose.yaml", "cluster.json", "cluster.log", "cluster.lock", "keys/admin.key"]
 )
@@ -47,9 +47,9 @@ def test_down_asks_docker_only_for_what_has_our_label(docker_calls):
     ("words", "message"),
     [
         (["down", "--cluster=./notes"], "is no folder"),
-        (["up", "upn512", "--worker-key=notes"], "never overwritten"),
-        (["up", "upn512", "--worker-key=."], "never overwritten"),
-        (["up", "upn512", "--ready-file=notes"], "would be removed"),
+        (["up", "plain", "--worker-key=notes"], "never overwritten"),
+        (["up", "plain", "--worker-key=."], "never overwritten"),
+        (["up", "plain", "--ready-file=notes"], "would be removed"),
         (["worker", "--ready-file=notes"], "would be removed"),
         (["worker", "--ready-file=missing/x"], "cannot be written"),
         (["worker", "--host=bad host"], "--host: 'bad host' is no address"),

@@ -42,7 +42,7 @@ def test_workers_that_came_first_run_a_program_that_they_cannot_see_through_brok
     (folder / "helpers").mkdir(parents=True)
     write(folder / "helpers", "figures.py", "STEPS = 9")
     program = write(folder, "p.py", BREAKER)
-    expected = fabriclab.run("upn512", program, set=SHAPE, params={"breaking": False})
+    expected = fabriclab.run("plain", program, set=SHAPE, params={"breaking": False})
     blocker = cluster.endless_job()
     cluster.do("submit", "--program", program, "--param=breaking=true", "--detach")
     folder.rename(tmp_path / "elsewhere")
@@ -85,7 +85,7 @@ def test_a_lost_agent_is_a_switch_failure_and_a_new_one_brings_the_switch_back(b
 
     faults, before = ["kill=sw0,step=1,duration=9us"], cluster.devices()["sw0"]["pid"]
     got = cluster.json("submit", "--size=64KiB", "--iters=20", "--fault", *faults)
-    assert got["digest"] == fabriclab.run("upn512", size="64KiB", iters=20, set=SHAPE, faults=faults).digest
+    assert got["digest"] == fabriclab.run("plain", size="64KiB", iters=20, set=SHAPE, faults=faults).digest
     assert cluster.devices()["sw0"]["pid"] not in (before, None)
 
 
@@ -108,7 +108,7 @@ def test_a_worker_that_is_away_or_cannot_start_stays_dead_and_the_orchestrator_r
     assert "stay dead" in cluster.do("fault", "kill=sw0,duration=1us")
     assert_dead_and_resting()
     write(cluster.folder.parent, "p.py", "import os\nasync def main(xpu):\n    os.chdir('/tmp')")
-    drill = write(cluster.folder.parent, "d.yaml", "topology: upn512\njob: {program: p.py}")
+    drill = write(cluster.folder.parent, "d.yaml", "topology: plain\njob: {program: p.py}")
     assert "passed" in cluster.do("submit", drill) and orchestrator.cwd() == "/"
 
     broken = (

@@ -84,7 +84,7 @@ def test_a_key_that_others_can_read_is_not_used(cluster, tmp_path):
 
 def test_each_role_may_do_its_part_and_no_more(cluster, tmp_path):
     program = ROOT / "examples/allreduce.py"
-    drill = write(tmp_path, "d.yaml", f"topology: upn512\njob: {{program: {program}}}")
+    drill = write(tmp_path, "d.yaml", f"topology: plain\njob: {{program: {program}}}")
     deeds = {
         "viewer": [["status"], ["logs"]],
         "operator": [["submit", "--size=8"], ["fault", "up=nic0-sw0"], ["fault", "--clear"]],

@@ -31,7 +31,7 @@ async def main(xpu):
 
 
 def alone(**job):
-    return fabriclab.run("upn512", set=SHAPE | job.pop("set", {}), check=False, **job)
+    return fabriclab.run("plain", set=SHAPE | job.pop("set", {}), check=False, **job)
 
 
 def test_each_job_is_the_run_that_it_would_be_alone_whatever_came_before(cluster):
@@ -111,7 +111,7 @@ def test_a_fault_can_last_a_wall_time(cluster):
 def test_a_drill_runs_on_the_clusters_fabric_and_out_keeps_the_run(cluster, tmp_path):
     assert "passed" in cluster.do("submit", "dead-plane", "--out", tmp_path / "run")
     assert cli("replay", tmp_path / "run").returncode == 0
-    impossible = write(tmp_path, "d.yaml", "topology: upn512\njob: {size: 8}\nexpect: {time: {max: 1ns}}")
+    impossible = write(tmp_path, "d.yaml", "topology: plain\njob: {size: 8}\nexpect: {time: {max: 1ns}}")
     assert cluster.call("submit", impossible).status == 1
     failed = cluster.json("status")["jobs"][-1]
     assert failed["state"] == "failed" and "wanted at most 1 ns" in failed["error"]["message"]
@@ -186,7 +186,7 @@ def test_a_queued_fault_that_is_refused_later_is_logged(cluster):
 
 def test_status_follows_a_drills_run_without_faults_and_a_death_in_it_is_the_jobs_error(cluster, tmp_path):
     write(tmp_path, "p.py", ENDLESS_THE_SECOND_TIME)
-    drill = write(tmp_path, "d.yaml", "topology: upn512\njob: {program: p.py}\nexpect: {slowdown: {max: 99}}")
+    drill = write(tmp_path, "d.yaml", "topology: plain\njob: {program: p.py}\nexpect: {slowdown: {max: 99}}")
     cluster.do("fault", "kill=sw0")
     cluster.do("submit", drill, f"--param=mark={tmp_path / 'mark'}", "--detach")
     eventually(lambda: cluster.json("status")["without_faults"])
@@ -210,7 +210,7 @@ def test_status_follows_a_drills_run_without_faults_and_a_death_in_it_is_the_job
         ("fault pause=sw0,duration=1us --wall 1s", "--wall: is for"),
         ("fault kill=sw0 --wall 5", "has no unit"),
         ("export 99999", "there is no job 99999"),
-        ("up upn512", "is already up"),
+        ("up plain", "is already up"),
     ],
 )
 def test_bad_input_is_refused_and_changes_nothing(cluster, words, message):
@@ -243,7 +243,7 @@ def test_a_killed_orchestrator_is_reported_and_up_works_again(tmp_path, workers)
         return cli(*words, "--cluster=mine", env=os.environ | {"FABRICLAB_HOME": str(tmp_path)})
 
     def up():
-        started = call("up", "upn512", *SHAPE_FLAGS, "--detach", "--json", "--workers", workers)
+        started = call("up", "plain", *SHAPE_FLAGS, "--detach", "--json", "--workers", workers)
         orchestrator = psutil.Process(json.loads(started.stdout)["pid"])
         return [orchestrator, *orchestrator.children(recursive=True)]
 

@@ -146,7 +146,7 @@ def assert_same(got, wanted, note="", bits=True):
 def check_calls(run, calls, fabric=(), **options):
     """`run` is `fabriclab.run` or `fabric.run`."""
     settings = {"shape.xpus": len(calls[0].inputs), **dict(fabric)}
-    result = run("upn512", partial(make_calls, calls), set=settings, **options)
+    result = run("plain", partial(make_calls, calls), set=settings, **options)
     for call, got in zip(calls, zip(*returned(result), strict=True), strict=True):
         assert_same(list(got), expected(call), str(call), bits=call.collective not in REDUCING)
     return result

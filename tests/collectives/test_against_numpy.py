@@ -95,7 +95,7 @@ def test_general_floats_give_the_same_bits_on_every_rank_and_under_loss(fabric, 
     async def main(xpu):
         return await xpu.allreduce(xs[xpu.rank], algo=algo)
 
-    runs = [fabric.run("upn512", main, ranks=7, set=LEAF_SPINE | faults) for faults in ({}, HOSTILE)]
+    runs = [fabric.run("plain", main, ranks=7, set=LEAF_SPINE | faults) for faults in ({}, HOSTILE)]
     ys = returned(runs[0]) + returned(runs[1])
     assert len({y.tobytes() for y in ys}) == 1
     assert (abs(ys[0] - xs.sum(axis=0, dtype=float)) <= 7 * 2**-24 * abs(xs).sum(axis=0)).all()
@@ -118,5 +118,5 @@ def test_nobody_leaves_a_barrier_before_the_last_has_come(fabric, algo, ranks):
             times.append((came, xpu.now))
         return times
 
-    times = np.array(returned(fabric.run("upn512", main, ranks=ranks, set=HOSTILE | LEAF_SPINE)))
+    times = np.array(returned(fabric.run("plain", main, ranks=ranks, set=HOSTILE | LEAF_SPINE)))
     assert (times[..., 1].min(axis=0) >= times[..., 0].max(axis=0)).all()

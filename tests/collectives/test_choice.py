@@ -13,7 +13,7 @@ NO_ENGINE = {"switch.reduce_slots": 0}
 @pytest.mark.parametrize(("collective", "algo"), EVERY_PAIR)
 def test_the_built_in_job(fabric, collective, algo):
     job = {"collective": collective, "algo": algo, "size": 5000, "dtype": "bf16", "root": 3, "iters": 2}
-    result = fabric.run("upn512", ranks=5, set=HOSTILE | LEAF_SPINE, **job)
+    result = fabric.run("plain", ranks=5, set=HOSTILE | LEAF_SPINE, **job)
     assert result.ok and len(result.steps_us) == 2 and min(result.steps_us) > 0
     assert result.algorithms == {collective: [algo]}
     used_the_engine = result.counters.switch_reductions + result.counters.switch_copies > 0
@@ -23,7 +23,7 @@ def test_the_built_in_job(fabric, collective, algo):
 @pytest.mark.parametrize("collective", ALGORITHMS)
 @pytest.mark.parametrize(("ranks", "size"), [(1, 64), (3, 0), (3, 4)])
 def test_the_built_in_job_with_next_to_nothing(fabric, collective, ranks, size):
-    assert fabric.run("upn512", collective=collective, size=size, set={"shape.xpus": ranks}).ok
+    assert fabric.run("plain", collective=collective, size=size, set={"shape.xpus": ranks}).ok
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -31,14 +31,14 @@ def test_the_built_in_job_with_next_to_nothing(fabric, collective, ranks, size):
 def test_the_built_in_job_with_every_op(fabric, op, dtype):
     for collective, algo in zip(REDUCING, ("switch", "ring", "halving-doubling"), strict=True):
         job = {"collective": collective, "algo": algo, "op": op, "dtype": dtype, "size": 960}
-        assert fabric.run("upn512", set={"shape.xpus": 3}, **job).ok
+        assert fabric.run("plain", set={"shape.xpus": 3}, **job).ok
 
 
 @pytest.mark.parametrize("collective", ALGORITHMS)
 def test_the_switch_is_chosen_where_there_is_one_and_the_hosts_elsewhere(fabric, collective):
     job = {"collective": collective, "size": 96, "ranks": 3}
     (with_engine,), (without,) = (
-        fabric.run("upn512", set=keys, **job).algorithms[collective] for keys in ({}, NO_ENGINE)
+        fabric.run("plain", set=keys, **job).algorithms[collective] for keys in ({}, NO_ENGINE)
     )
     assert (with_engine == "switch") == ("switch" in ALGORITHMS[collective] and collective != "barrier")
     assert without in set(ALGORITHMS[collective]) - {"switch"}
@@ -47,7 +47,7 @@ def test_the_switch_is_chosen_where_there_is_one_and_the_hosts_elsewhere(fabric,
 @pytest.mark.parametrize("size", [64, 2**16, 2**19])
 def test_the_choice_on_the_hosts_is_near_the_fastest(fabric, size):
     def took(algo):
-        return fabric.run("upn512", size=size, algo=algo, ranks=4, set=NO_ENGINE).time_us
+        return fabric.run("plain", size=size, algo=algo, ranks=4, set=NO_ENGINE).time_us
 
     assert took(None) <= 1.5 * min(map(took, ["ring", "tree", "halving-doubling", "direct"]))
 
@@ -58,7 +58,7 @@ def test_a_program_is_told_every_choice_but_not_the_inner_calls(fabric):
             await xpu.allreduce(np.ones(count))
         await xpu.window(np.ones(1))
 
-    result = fabric.run("upn512", main, ranks=2, set=NO_ENGINE)
+    result = fabric.run("plain", main, ranks=2, set=NO_ENGINE)
     assert result.algorithms == {"allreduce": ["direct", "ring"]}
 
 
@@ -68,7 +68,7 @@ def test_ranks_with_very_different_loads_choose_alike(fabric):
         part = await xpu.scatter(np.ones((2, 30_000)) if xpu.rank else None, root=1)
         return [len(y) for y in (*ys, part)]
 
-    assert returned(fabric.run("upn512", main, ranks=2, set=NO_ENGINE)) == [[0, 30_000, 30_000]] * 2
+    assert returned(fabric.run("plain", main, ranks=2, set=NO_ENGINE)) == [[0, 30_000, 30_000]] * 2
 
 
 def test_a_group_under_one_leaf_uses_its_engine_when_the_spines_have_none(fabric):
@@ -77,7 +77,7 @@ def test_a_group_under_one_leaf_uses_its_engine_when_the_spines_have_none(fabric
         return int(await leaf.allreduce(xpu.rank)), int(await xpu.reduce_scatter(np.ones(xpu.size)))
 
     keys = LEAF_SPINE | {"overrides": [{"match": "spine*", "set": {"reduce_slots": 0}}]}
-    result = fabric.run("upn512", main, ranks=6, set=keys)
+    result = fabric.run("plain", main, ranks=6, set=keys)
     assert returned(result) == [(3, 6)] * 3 + [(12, 6)] * 3
     assert result.algorithms["allreduce"] == ["switch"] != result.algorithms["reduce_scatter"]
 
@@ -85,7 +85,7 @@ def test_a_group_under_one_leaf_uses_its_engine_when_the_spines_have_none(fabric
 @pytest.mark.parametrize("collective", [name for name, algo in EVERY_PAIR if algo == "switch"])
 def test_demanding_a_switch_that_has_no_engine_is_refused(fabric, collective):
     with pytest.raises(ConfigError, match=r"'switch' needs engines .* leave the choice out"):
-        fabric.run("upn512", collective=collective, algo="switch", set=NO_ENGINE)
+        fabric.run("plain", collective=collective, algo="switch", set=NO_ENGINE)
 
 
 @pytest.mark.parametrize(
@@ -100,4 +100,4 @@ def test_demanding_a_switch_that_has_no_engine_is_refused(fabric, collective):
 )
 def test_a_job_that_cannot_be_is_refused(fabric, job, message):
     with pytest.raises(ConfigError, match=message):
-        fabric.run("upn512", **job)
+        fabric.run("plain", **job)

@@ -15,7 +15,7 @@ def test_members_are_ordered_by_key_then_rank_and_none_opts_out(fabric):
         return group and (group.rank, group.size, (await group.allgather(xpu.rank)).tolist())
 
     a, b = [7, 4, 0, 2], [6, 1]
-    assert returned(fabric.run("upn512", main)) == [
+    assert returned(fabric.run("plain", main)) == [
         *[(2, 4, a), (1, 2, b), (3, 4, a), None],
         *[(1, 4, a), (0, 1, [5]), (0, 2, b), (0, 4, a)],
     ]
@@ -27,7 +27,7 @@ def test_equal_colors_meet_whatever_their_type(fabric):
         by_name = await xpu.split(["a", np.str_("a")][xpu.rank])
         return by_number.size, by_name.size
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [(2, 2)] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [(2, 2)] * 2
 
 
 def test_a_group_of_a_group_counts_peers_roots_and_experts_by_its_own_ranks(fabric):
@@ -48,7 +48,7 @@ def test_a_group_of_a_group_counts_peers_roots_and_experts_by_its_own_ranks(fabr
             int((await pair.combine(got.tokens, got, [[2]]))[0, 0]),
         ]
 
-    assert returned(fabric.run("upn512", main, set=LEAF_SPINE)) == [
+    assert returned(fabric.run("plain", main, set=LEAF_SPINE)) == [
         [True, *[rank ^ 2] * 5, rank | 2, 2 * rank] for rank in range(8)
     ]
 
@@ -61,7 +61,7 @@ def test_messages_of_one_group_are_not_received_in_another(fabric):
         await xpu.barrier()
         return [int(await group.recv(1 - xpu.rank)) for group in reversed(groups)]
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [[2, 1, 0]] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [[2, 1, 0]] * 2
 
 
 @pytest.mark.parametrize("wiring", FABRICS)
@@ -86,7 +86,7 @@ def test_overlapping_groups_started_in_any_order_share_one_slot(fabric, wiring, 
         return await asyncio.gather(*map(later, [*calls, window.pull_reduced(0, len(x)), layer()]))
 
     keys = FABRICS[wiring] | faults | {"switch.reduce_slots": 1}
-    for rank, got in enumerate(returned(fabric.run("upn512", main, ranks=6, set=keys))):
+    for rank, got in enumerate(returned(fabric.run("plain", main, ranks=6, set=keys))):
         wanted = [xs[rank & ~1 :][:2].sum(0), xs[rank % 2 :: 2].sum(0), xs.sum(0), xs.sum(0), 3 * xs[rank]]
         np.testing.assert_array_equal(got, wanted)
 
@@ -101,7 +101,7 @@ def test_equal_calls_in_flight_on_one_group_do_not_mix(fabric, algo):
             *(getattr(xpu, name)(x, algo=algo) for name in names for x in xs[xpu.rank])
         )
 
-    for got in returned(fabric.run("upn512", main, ranks=3, set=HOSTILE | {"switch.reduce_slots": 1})):
+    for got in returned(fabric.run("plain", main, ranks=3, set=HOSTILE | {"switch.reduce_slots": 1})):
         np.testing.assert_equal(got, [*xs.sum(axis=0), *xs[0], *xs.swapaxes(0, 1)])
 
 
@@ -112,7 +112,7 @@ def test_a_group_with_a_late_member_holds_no_slot(fabric):
         await pair.allreduce(np.ones(2000), algo="switch")
         return xpu.now
 
-    ends = returned(fabric.run("upn512", main, ranks=4, set={"switch.reduce_slots": 1}))
+    ends = returned(fabric.run("plain", main, ranks=4, set={"switch.reduce_slots": 1}))
     assert min(ends[:2]) > 1e-3 and max(ends[2:]) < 50e-6
 
 
@@ -122,7 +122,7 @@ def test_computing_hides_a_collective(fabric, algo):
         total, _ = await asyncio.gather(xpu.allreduce(np.ones(2**14), algo=algo), xpu.compute("50us"))
         return total.min()
 
-    result = fabric.run("upn512", main, ranks=3)
+    result = fabric.run("plain", main, ranks=3)
     assert (result.time_us, returned(result)) == (50, [3] * 3)
 
 
@@ -136,4 +136,4 @@ def test_a_rank_that_stops_waiting_still_does_its_part(fabric, algo):
             first = 0
         return int(first), int(await xpu.allreduce(2, algo=algo))
 
-    assert returned(fabric.run("upn512", main, ranks=3)) == [(0, 6), (3, 6), (3, 6)]
+    assert returned(fabric.run("plain", main, ranks=3)) == [(0, 6), (3, 6), (3, 6)]

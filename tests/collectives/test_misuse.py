@@ -45,7 +45,7 @@ DIFFERENCES = {
 @pytest.mark.parametrize("what", DIFFERENCES)
 def test_calls_that_differ_fail_on_every_rank(fabric, what):
     call = DIFFERENCES[what]
-    result = fabric.run("upn512", lambda xpu: call(xpu, int(xpu.rank == 2)), ranks=3, check=False)
+    result = fabric.run("plain", lambda xpu: call(xpu, int(xpu.rank == 2)), ranks=3, check=False)
     assert errors(result) == ["CollectiveMismatch"] * 3
 
 
@@ -57,7 +57,7 @@ def test_every_algorithm_notices_another_root_or_size_and_the_group_goes_on(fabr
             await (call(X, root=odd, algo=algo) if collective in ROOTED else call(X[:, odd:], algo=algo))
         return int(await xpu.allreduce(xpu.rank, algo=algo))
 
-    assert returned(fabric.run("upn512", main, ranks=3)) == [3] * 3
+    assert returned(fabric.run("plain", main, ranks=3)) == [3] * 3
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,11 @@ def test_every_algorithm_notices_another_root_or_size_and_the_group_goes_on(fabr
 )
 def test_a_bad_argument_is_named(fabric, call, message):
     with pytest.raises(ConfigError, match=message):
-        fabric.run("upn512", call, set={"shape.xpus": 3})
+        fabric.run("plain", call, set={"shape.xpus": 3})
 
 
 def test_an_empty_list_is_an_empty_part_of_any_type(fabric):
     async def main(xpu):
         return [y.tolist() for y in await xpu.alltoall([[], np.array([xpu.rank], np.int8)])]
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [[[], []], [[0], [1]]]
+    assert returned(fabric.run("plain", main, ranks=2)) == [[[], []], [[0], [1]]]

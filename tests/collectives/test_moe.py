@@ -57,7 +57,7 @@ class Layer:
             y = await xpu.combine(with_gaps(outputs), got, weights[xpu.rank], algo=algos[1])
             return got.tokens, got.experts, got.sources, y
 
-        result = run("upn512", main, set={"shape.xpus": len(tokens), **dict(keys)}, **options)
+        result = run("plain", main, set={"shape.xpus": len(tokens), **dict(keys)}, **options)
         for rank, (rows, their_experts, sources, y) in enumerate(returned(result)):
             arrivals = self.arrivals(rank)
             assert list(zip(their_experts, sources, strict=True)) == [each[:2] for each in arrivals]
@@ -136,7 +136,7 @@ def test_a_layer_of_matrices_and_softmax_weights(fabric, algo):
 
     outputs = np.tanh(np.einsum("rnh,rnkhg->rnkg", tokens, matrices[experts]))
     wanted = np.einsum("rnkg,rnk->rng", outputs, weights)
-    np.testing.assert_allclose(returned(fabric.run("upn512", main, ranks=3)), wanted, atol=1e-12)
+    np.testing.assert_allclose(returned(fabric.run("plain", main, ranks=3)), wanted, atol=1e-12)
 
 
 @pytest.mark.parametrize("algo", ALGOS)
@@ -149,4 +149,4 @@ def test_tokens_of_any_type_arrive_bit_for_bit(fabric, algo, dtype):
             await xpu.dispatch(tokens[xpu.rank], [[69_999 * (1 - xpu.rank)]] * 3, 70_000, algo=algo)
         ).tokens
 
-    assert_same(returned(fabric.run("upn512", main, ranks=2)), [tokens[1], tokens[0]])
+    assert_same(returned(fabric.run("plain", main, ranks=2)), [tokens[1], tokens[0]])

@@ -41,7 +41,7 @@ BY_PUTS = """
 @pytest.mark.parametrize("source", [BY_MESSAGES, BY_PUTS], ids=["messages", "puts"])
 def test_a_file_serves_the_built_in_job_and_its_setup_is_not_timed(fabric, tmp_path, source):
     algo = write(tmp_path, "mine.py", source)
-    result = fabric.run("upn512", algo=algo, size=600, dtype="int8", op="avg", iters=3, ranks=3)
+    result = fabric.run("plain", algo=algo, size=600, dtype="int8", op="avg", iters=3, ranks=3)
     assert result.algorithms == {"allreduce": ["mine.py"]}
     assert len(result.steps_us) == 3 and max(result.steps_us) < 100
 
@@ -62,7 +62,7 @@ def test_calls_in_flight_on_overlapping_groups_do_not_share_a_state(fabric, tmp_
         calls = [group.allreduce(n * xpu.rank, algo=algo) for group in (xpu, pair) for n in (1, 10)]
         return list(map(int, await asyncio.gather(*calls)))
 
-    assert returned(fabric.run("upn512", main, ranks=4)) == [[6, 60, 1, 10]] * 2 + [[6, 60, 5, 50]] * 2
+    assert returned(fabric.run("plain", main, ranks=4)) == [[6, 60, 1, 10]] * 2 + [[6, 60, 5, 50]] * 2
 
 
 def test_a_file_that_computes_serves_any_group(fabric, tmp_path):
@@ -76,13 +76,13 @@ def test_a_file_that_computes_serves_any_group(fabric, tmp_path):
     async def main(xpu):
         return [int(await group.allreduce(1, algo=algo)) for group in (xpu, await xpu.split(0))]
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [[2, 2]] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [[2, 2]] * 2
 
 
 @pytest.mark.parametrize(("collective", "algo"), [pair for pair in EVERY_PAIR if pair[1] != "switch"])
 def test_a_host_algorithm_also_runs_as_a_users_file(fabric, collective, algo):
     path = ROOT / "nodes" / "collectives" / f"{algo.replace('-', '_')}.py"
-    result = fabric.run("upn512", collective=collective, algo=path, size=96, set={"shape.xpus": 3})
+    result = fabric.run("plain", collective=collective, algo=path, size=96, set={"shape.xpus": 3})
     assert result.ok and result.algorithms == {collective: [path.name]}
 
 
@@ -114,7 +114,7 @@ def test_a_wrong_one_is_caught(fabric, tmp_path, collective, arguments, body):
     source += f"async def {collective}({', '.join(filter(None, ['group', arguments, 'state']))}):\n    {body}"
     algo = write(tmp_path, "wrong.py", source)
     with pytest.raises(WrongResult, match=r"rank \d"):
-        fabric.run("upn512", collective=collective, algo=algo, size="12KiB", root=1, ranks=3)
+        fabric.run("plain", collective=collective, algo=algo, size="12KiB", root=1, ranks=3)
 
 
 def test_run_and_bench_take_the_file_and_report_a_wrong_one(tmp_path):
@@ -123,7 +123,7 @@ def test_run_and_bench_take_the_file_and_report_a_wrong_one(tmp_path):
     sweep = [
         "bench",
         "allreduce",
-        "upn512",
+        "plain",
         "-g",
         2,
         "-b",
@@ -140,7 +140,7 @@ def test_run_and_bench_take_the_file_and_report_a_wrong_one(tmp_path):
     ]
     assert [row["wrong"] for row in cli_json(*sweep, right)["rows"]] == [0, 0]
     assert all(row["wrong"] for row in cli_json(*sweep, wrong)["rows"])
-    done = cli("run", "upn512", "--ranks=2", "--size=64", "--workers=0", "--algo", wrong)
+    done = cli("run", "plain", "--ranks=2", "--size=64", "--workers=0", "--algo", wrong)
     assert done.returncode == 1 and "WrongResult" in done.stdout + done.stderr
 
 
@@ -155,17 +155,17 @@ def test_run_and_bench_take_the_file_and_report_a_wrong_one(tmp_path):
 )
 def test_a_file_of_the_wrong_form_is_refused(fabric, tmp_path, source, message):
     with pytest.raises(ConfigError, match=message):
-        fabric.run("upn512", algo=write(tmp_path, "mine.py", source))
+        fabric.run("plain", algo=write(tmp_path, "mine.py", source))
 
 
 def test_a_file_of_the_wrong_form_is_refused_in_a_program_too(fabric, tmp_path):
     algo = write(tmp_path, "mine.py", "async def allreduce(group, x): ...")
     with pytest.raises(ConfigError, match=r"allreduce\(group, x, op, state\)"):
-        fabric.run("upn512", lambda xpu: xpu.allreduce(1, algo=algo), ranks=2)
+        fabric.run("plain", lambda xpu: xpu.allreduce(1, algo=algo), ranks=2)
 
 
 @pytest.mark.parametrize("source", [BY_MESSAGES, BY_PUTS], ids=["messages", "puts"])
 def test_calls_that_differ_are_a_mismatch(fabric, tmp_path, source):
     algo = write(tmp_path, "mine.py", source)
     with pytest.raises(CollectiveMismatch):
-        fabric.run("upn512", lambda xpu: xpu.allreduce(np.ones(1 + xpu.rank), algo=algo), ranks=2)
+        fabric.run("plain", lambda xpu: xpu.allreduce(np.ones(1 + xpu.rank), algo=algo), ranks=2)

@@ -46,7 +46,7 @@ def copies_by_time(time_us, size=SIZE):
     ],
 )
 def test_the_copies_that_cross_cables(fabric, collective, algo, copies):
-    result = fabric.run("upn512", collective=collective, algo=algo, size=SIZE, set=FABRIC)
+    result = fabric.run("plain", collective=collective, algo=algo, size=SIZE, set=FABRIC)
     assert result.counters.wire_bytes / on_wire(SIZE) == pytest.approx(copies, rel=0.04)
 
 
@@ -54,7 +54,7 @@ def test_the_copies_that_cross_cables(fabric, collective, algo, copies):
 @pytest.mark.parametrize(("algo", "copies"), [("switch", 1), ("direct", 4)])
 def test_the_root_of_a_switch_broadcast_sends_its_data_once(fabric, wiring, algo, copies):
     keys = FABRIC | wiring | slow("nic2->*")
-    result = fabric.run("upn512", collective="broadcast", algo=algo, size=SIZE, root=2, ranks=5, set=keys)
+    result = fabric.run("plain", collective="broadcast", algo=algo, size=SIZE, root=2, ranks=5, set=keys)
     assert copies_by_time(result.time_us) == pytest.approx(copies, rel=0.05)
 
 
@@ -65,9 +65,9 @@ def test_a_switch_dispatch_sends_each_token_up_once(fabric, algo, ups):
         # Eight experts on four ranks.
         await xpu.dispatch(np.ones((n, 2000), np.float32), np.tile(np.arange(2, 10), (n, 1)), 10, algo=algo)
 
-    result, size = fabric.run("upn512", main, ranks=5, set=FABRIC), 32 * 8000
+    result, size = fabric.run("plain", main, ranks=5, set=FABRIC), 32 * 8000
     assert result.counters.wire_bytes / on_wire(size) == pytest.approx(ups + 4, rel=0.04)
-    result = fabric.run("upn512", main, ranks=5, set=FABRIC | slow("nic0->sw0"))
+    result = fabric.run("plain", main, ranks=5, set=FABRIC | slow("nic0->sw0"))
     assert copies_by_time(result.time_us, size) == pytest.approx(ups, rel=0.05)
 
 
@@ -81,17 +81,17 @@ def test_a_switch_combine_brings_each_token_down_once(fabric, algo, downs):
         await xpu.combine(got.tokens, got, np.ones((n, 4)), algo=algo)
         return (xpu.now - start) * 1e6
 
-    took = returned(fabric.run("upn512", main, ranks=5, set=FABRIC | slow("sw0->nic0")))[0]
+    took = returned(fabric.run("plain", main, ranks=5, set=FABRIC | slow("sw0->nic0")))[0]
     assert copies_by_time(took) == pytest.approx(downs, rel=0.1)
 
 
 def test_a_leafs_uplinks_carry_one_copy_of_an_allreduce(fabric):
     keys = FABRIC | LEAF_SPINE
-    result = fabric.run("upn512", algo="switch", size=SIZE, set=keys)
+    result = fabric.run("plain", algo="switch", size=SIZE, set=keys)
     # Up and down 8 NICs' cables, and up from and down to 3 leaves.
     assert result.counters.wire_bytes / on_wire(SIZE) == pytest.approx(2 * 8 + 2 * 3, rel=0.03)
     assert result.counters.switch_reductions == (3 + 1) * SIZE // MTU
-    result = fabric.run("upn512", algo="switch", size=SIZE, set=keys | slow("leaf0->spine*"))
+    result = fabric.run("plain", algo="switch", size=SIZE, set=keys | slow("leaf0->spine*"))
     # Each of the two uplinks carries half of it.
     assert copies_by_time(result.time_us) == pytest.approx(1 / 2, rel=0.05)
 
@@ -105,11 +105,11 @@ def test_a_pull_from_a_group_address_brings_the_sum_in_one_reply(fabric, slots, 
         return (xpu.now - start) * 1e6, set(total.tolist()) == {0 + 1 + 2 + 3 + 4}
 
     keys = FABRIC | {"switch.reduce_slots": slots}
-    result = fabric.run("upn512", main, ranks=5, set=keys | slow("sw0->nic0"))
+    result = fabric.run("plain", main, ranks=5, set=keys | slow("sw0->nic0"))
     took, right = returned(result)[0]
     assert right and copies_by_time(took) == pytest.approx(replies, rel=0.1)
     if slots:
-        wire_bytes = fabric.run("upn512", main, ranks=5, set=keys).counters.wire_bytes
+        wire_bytes = fabric.run("plain", main, ranks=5, set=keys).counters.wire_bytes
         assert wire_bytes / on_wire(SIZE) == pytest.approx(5 + 1, rel=0.1)
 
 
@@ -117,7 +117,7 @@ def test_a_pull_from_a_group_address_brings_the_sum_in_one_reply(fabric, slots, 
 def test_two_planes_halve_the_time(fabric, collective):
     job = {"collective": collective, "algo": "switch", "size": 2**23, "ranks": 2}
     keys = FABRIC | {"links": {"rate": "25Gbps", "delay": "100ns"}}
-    one, two = (fabric.run("upn512", set=keys | {"shape.planes": n}, **job).time_us for n in (1, 2))
+    one, two = (fabric.run("plain", set=keys | {"shape.planes": n}, **job).time_us for n in (1, 2))
     assert one / two == pytest.approx(2, rel=0.05)
 
 
@@ -128,7 +128,7 @@ ONE_WAY_US = 2 * 0.2 + 2 * 0.1 + 0.25 + 3 * microseconds(MTU)
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_a_large_ring_allreduce_takes_the_closed_form(fabric, ranks):
     size = 3 * 2**20
-    took = fabric.run("upn512", algo="ring", size=size, ranks=ranks, set=FABRIC).time_us
+    took = fabric.run("plain", algo="ring", size=size, ranks=ranks, set=FABRIC).time_us
     step = ONE_WAY_US + microseconds(on_wire(size / ranks))
     assert took == pytest.approx(2 * (ranks - 1) * step, rel=0.05)
 
@@ -136,13 +136,13 @@ def test_a_large_ring_allreduce_takes_the_closed_form(fabric, ranks):
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_a_large_switch_allreduce_takes_the_closed_form(fabric, ranks):
     size = 3 * 2**20
-    took = fabric.run("upn512", algo="switch", size=size, ranks=ranks, set=FABRIC).time_us
+    took = fabric.run("plain", algo="switch", size=size, ranks=ranks, set=FABRIC).time_us
     assert took == pytest.approx(ONE_WAY_US + microseconds(on_wire(size)), rel=0.05)
 
 
 def test_at_64_xpus_a_small_switch_allreduce_is_ten_times_faster_than_the_ring(fabric):
     switch, ring = (
-        fabric.run("upn512", algo=algo, size=256, set={"shape.xpus": 64}).time_us
+        fabric.run("plain", algo=algo, size=256, set={"shape.xpus": 64}).time_us
         for algo in ("switch", "ring")
     )
     assert ring > 10 * switch

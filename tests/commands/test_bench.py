@@ -48,7 +48,7 @@ def bench(capfd, monkeypatch):
 
     def call(line, *more):
         name, *flags = line.split()
-        monkeypatch.setattr(sys, "argv", ["fabriclab", "bench", name, "upn512", *flags, *map(str, more)])
+        monkeypatch.setattr(sys, "argv", ["fabriclab", "bench", name, "plain", *flags, *map(str, more)])
         try:
             main()
         except SystemExit as end:
@@ -118,7 +118,7 @@ def test_all_means_every_type_op_or_root(bench):
 
 def test_a_row_is_the_time_that_run_gives(bench, fabric):
     (row,) = bench("allreduce -b 64K -e 64K -n 3 --ranks 3 --algo ring --json").rows
-    result = fabric.run("upn512", size="64KiB", ranks=3, algo="ring")
+    result = fabric.run("plain", size="64KiB", ranks=3, algo="ring")
     assert row["time_us"] == pytest.approx(result.time_us, rel=0.01)
 
 
@@ -150,7 +150,7 @@ def test_a_job_that_fails_ends_the_sweep(bench, name):
 def test_the_seed_decides_and_the_placement_does_not(bench):
     flags = "-g 3 -b 32K -e 32K -n 5 --set links.loss=5% --seed"
     rows = bench(f"allreduce --json {flags} 1").rows
-    assert cli_json("bench", "allreduce", "upn512", *flags.split(), 1, "--workers=2")["rows"] == rows
+    assert cli_json("bench", "allreduce", "plain", *flags.split(), 1, "--workers=2")["rows"] == rows
     assert bench(f"allreduce --json {flags} 2").rows != rows
 
 
@@ -176,7 +176,7 @@ def test_what_an_algorithm_prints_stays_out_of_the_table(tmp_path):
             print("chatter")
             await group.barrier()
         """
-    done = cli("bench", "barrier", "upn512", "-n", 1, "--algo", write(tmp_path, "mine.py", source))
+    done = cli("bench", "barrier", "plain", "-n", 1, "--algo", write(tmp_path, "mine.py", source))
     assert done.returncode == 0 and "chatter" in done.stderr and "chatter" not in done.stdout
 
 
@@ -262,7 +262,7 @@ def test_bad_input_is_one_line_and_status_2(bench, line, named):
 
 @pytest.mark.soak
 def test_the_usual_sweep():
-    done = cli("bench", "allreduce", "upn512", "-b", 8, "-e", "8M", "-f", 2, "-n", 5, "-w", 1)
+    done = cli("bench", "allreduce", "plain", "-b", 8, "-e", "8M", "-f", 2, "-n", 5, "-w", 1)
     table = Output(done.returncode, done.stdout, done.stderr).table
     assert done.returncode == 0
     assert [(int(row[0]), row[8], row[12]) for row in table] == [(2**n, "0", "0") for n in range(3, 24)]

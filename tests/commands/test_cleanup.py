@@ -39,7 +39,7 @@ class Cluster:
     def __init__(self, program, temporary, *flags):
         self.temporary = Path(temporary)
         self.command = subprocess.Popen(
-            [*COMMAND, "run", "upn512", "--set=shape.xpus=2", "--json", "--program", program, *flags],
+            [*COMMAND, "run", "plain", "--set=shape.xpus=2", "--json", "--program", program, *flags],
             env=os.environ | {"TMPDIR": temporary},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -115,8 +115,8 @@ def test_a_stopped_worker_is_named(start):
 
 def test_two_runs_at_once_do_not_disturb_each_other(start):
     cluster = start()
-    beside = cli_json("run", "upn512", "--size=64KiB", env=os.environ | {"TMPDIR": str(cluster.temporary)})
-    assert beside["digest"] == fabriclab.run("upn512", size="64KiB").digest
+    beside = cli_json("run", "plain", "--size=64KiB", env=os.environ | {"TMPDIR": str(cluster.temporary)})
+    assert beside["digest"] == fabriclab.run("plain", size="64KiB").digest
     assert all(map(alive, cluster.processes.values()))
     cluster.command.terminate()
     assert cluster.ends_clean() == 130
@@ -125,14 +125,14 @@ def test_two_runs_at_once_do_not_disturb_each_other(start):
 def test_a_temporary_folder_too_deep_for_sockets(tmp_path):
     deep = tmp_path / ("x" * 120)
     deep.mkdir()
-    assert cli_json("run", "upn512", "--size=4", env=os.environ | {"TMPDIR": str(deep)})["ok"]
+    assert cli_json("run", "plain", "--size=4", env=os.environ | {"TMPDIR": str(deep)})["ok"]
 
 
 async def test_cancelling_run_async_ends_its_processes_and_closes_its_files():
     me = psutil.Process()
-    fabriclab.run("upn512", size=4, workers=1)
+    fabriclab.run("plain", size=4, workers=1)
     before = me.children(recursive=True), me.num_fds()
-    running = asyncio.create_task(fabriclab.run_async("upn512", iters=10**6, workers=3))
+    running = asyncio.create_task(fabriclab.run_async("plain", iters=10**6, workers=3))
     while len(me.children(recursive=True)) < len(before[0]) + 4:
         await asyncio.sleep(0.02)
     running.cancel()

@@ -53,7 +53,7 @@ def test_json_is_alone_on_stdout_and_strict(tmp_path):
         "--param=xs=[1, 2]",
     ]
     for workers in ("0", "2"):
-        result = cli_json("run", "upn512", "--program", program, "--ranks=2", "--workers", workers, *params)
+        result = cli_json("run", "plain", "--program", program, "--ranks=2", "--workers", workers, *params)
         assert list(result) == [
             *("version", "ok", "seed", "digest", "time_us", "wall_s", "processes", "steps_us"),
             *("ranks", "flows", "faults", "counters", "algorithms", "timeline", "warnings"),
@@ -74,7 +74,7 @@ def test_a_programs_exception_is_shown_with_its_rank_and_own_traceback(tmp_path)
     program = write(
         tmp_path, "job.py", "async def main(xpu):\n    await xpu.barrier()\n    1 / (xpu.rank - 5)\n"
     )
-    done = cli("run", "upn512", "--program", program)
+    done = cli("run", "plain", "--program", program)
     assert done.returncode == 1
     assert "rank 5: ZeroDivisionError" in done.stderr
     assert re.findall(r'File "(.*)", line (\d+)', done.stderr) == [(str(program), "3")]
@@ -84,26 +84,26 @@ def test_a_programs_exception_is_shown_with_its_rank_and_own_traceback(tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("run upn521", "did you mean 'upn512'?"),
+        ("run upn521", "did you mean 'plain'?"),
         ("run missing.yaml", "missing.yaml: cannot be read"),
         (
-            "run upn512 --set links.los=0.1",
+            "run plain --set links.los=0.1",
             "--set links.los=0.1: links.los: unknown key; did you mean 'loss'?",
         ),
-        ("run upn512 --set links.loss", "KEY=VALUE"),
-        ("run upn512 --fault flap=nic9-sw0,duration=1us", "matches no link"),
-        ("run upn512 --fault flap=nic1-sw0,at=2,duration=1us", "at: 2 has no unit"),
-        ("run upn512 --size 6", "use 4 or 8"),
-        ("run upn512 --dtype fp33", "--dtype: 'fp33'"),
-        ("run upn512 --ranks 9", "--ranks: expected a whole number from 1 to 8"),
-        ("run upn512 --time-limit 5", "--time-limit: 5 has no unit"),
-        ("run upn512 --workers -1", "--workers"),
-        ("run upn512 --sise 5", "--size"),
-        ("run upn512 --program sync.py", "sync.py:1: main: write it as 'async def main(xpu):'"),
-        ("run upn512 --program broken.py", "broken.py:2: is not valid Python"),
-        ("run upn512 --program sync.py --size 4", "belong to different jobs"),
-        ("run upn512 --size 512GiB", "of memory"),
-        ("run upn512 --set shape.xpus=30000 --size 64MiB", "of memory"),
+        ("run plain --set links.loss", "KEY=VALUE"),
+        ("run plain --fault flap=nic9-sw0,duration=1us", "matches no link"),
+        ("run plain --fault flap=nic1-sw0,at=2,duration=1us", "at: 2 has no unit"),
+        ("run plain --size 6", "use 4 or 8"),
+        ("run plain --dtype fp33", "--dtype: 'fp33'"),
+        ("run plain --ranks 9", "--ranks: expected a whole number from 1 to 8"),
+        ("run plain --time-limit 5", "--time-limit: 5 has no unit"),
+        ("run plain --workers -1", "--workers"),
+        ("run plain --sise 5", "--size"),
+        ("run plain --program sync.py", "sync.py:1: main: write it as 'async def main(xpu):'"),
+        ("run plain --program broken.py", "broken.py:2: is not valid Python"),
+        ("run plain --program sync.py --size 4", "belong to different jobs"),
+        ("run plain --size 512GiB", "of memory"),
+        ("run plain --set shape.xpus=30000 --size 64MiB", "of memory"),
         ("show nothing", "is not bundled"),
     ],
 )
@@ -120,14 +120,14 @@ def test_a_low_limit_on_open_files_is_raised_or_else_refused(hard, status):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (32, hard))
 
-    done = cli("run", "upn512", "--size=4", preexec_fn=limit)
+    done = cli("run", "plain", "--size=4", preexec_fn=limit)
     assert done.returncode == status
     assert ("--workers" in done.stderr) == bool(status)
 
 
 def test_a_bundled_topology_can_be_listed_copied_and_checked(tmp_path):
-    assert cli("list").stdout.startswith("upn512 ")
-    copy = write(tmp_path, "mine.yaml", cli("show", "upn512").stdout)
+    assert "\n  upn512 " in cli("list").stdout
+    copy = write(tmp_path, "mine.yaml", cli("show", "plain").stdout)
     described = cli_json("check", copy, "--set", "shape.planes=2")
     assert [described[key] for key in ("version", "xpus", "switches", "cables")] == [1, 8, 2, 16]
     assert "8 xPUs, 1 switch, 8 cables" in cli("check", copy).stdout
@@ -143,7 +143,7 @@ def test_a_bundled_topology_can_be_listed_copied_and_checked(tmp_path):
 )
 def test_a_fault_has_several_spellings(fault):
     result = cli_json(
-        "run", "upn512", "--workers=0", "--collective=all_reduce", "--dtype=half", "--fault", fault
+        "run", "plain", "--workers=0", "--collective=all_reduce", "--dtype=half", "--fault", fault
     )
     assert result["faults"] == [{"degrade": "nic0-sw0", "fired_us": 1.0}]
     assert result["counters"]["lost"] > 0
@@ -151,7 +151,7 @@ def test_a_fault_has_several_spellings(fault):
 
 
 def test_logs_carry_the_device_and_virtual_time():
-    done = cli("run", "upn512", "--size=4", "-v", "--fault=flap=nic3-sw0,at=100ns,duration=1us")
+    done = cli("run", "plain", "--size=4", "-v", "--fault=flap=nic3-sw0,at=100ns,duration=1us")
     assert 'time_us=1.1 device=nic3 level=info event="link up"' in done.stderr
 
 
@@ -161,7 +161,7 @@ def test_a_long_run_shows_progress_on_a_terminal(tmp_path):
     )
     screen, terminal = pty.openpty()
     subprocess.run(
-        [*COMMAND, "run", "upn512", "--ranks=1", "--workers=0", "--program", program],
+        [*COMMAND, "run", "plain", "--ranks=1", "--workers=0", "--program", program],
         stderr=terminal,
         check=True,
     )
@@ -172,5 +172,5 @@ def test_a_long_run_shows_progress_on_a_terminal(tmp_path):
 
 
 def test_64_xpus_with_a_process_each():
-    result = cli_json("run", "upn512", "--set", "shape.xpus=64", "--size", "64KiB")
+    result = cli_json("run", "plain", "--set", "shape.xpus=64", "--size", "64KiB")
     assert (result["ok"], result["processes"]) == (True, 129)

@@ -69,21 +69,21 @@ def test_seeds_reach_sync_and_async_tests(project):
 
         def check(fabric, result):
             assert (result.seed, result.processes) == (fabric.seed, 0)
-            assert result.digest == fabriclab.run("upn512", draw, seed=fabric.seed).digest
+            assert result.digest == fabriclab.run("plain", draw, seed=fabric.seed).digest
 
         def test_plain(fabric):
-            check(fabric, fabric.run("upn512", draw))
-            assert fabric.run("upn512", draw, seed=9).seed == 9
+            check(fabric, fabric.run("plain", draw))
+            assert fabric.run("plain", draw, seed=9).seed == 9
 
         @pytest.mark.fabric(seeds=2)
         def test_count(fabric):
-            check(fabric, fabric.run("upn512", draw))
+            check(fabric, fabric.run("plain", draw))
 
         @pytest.mark.asyncio
         @pytest.mark.fabric(seeds=[7, 3, 7])
         async def test_list(fabric):
-            check(fabric, await fabric.run_async("upn512", draw))
-            check(fabric, fabric.run("upn512", draw))
+            check(fabric, await fabric.run_async("plain", draw))
+            check(fabric, fabric.run("plain", draw))
         """)
     passed = re.findall(r"PASSED .*::test_(.*)", run("my project", "-rp"))
     assert passed == ["plain", "count[seed0]", "count[seed1]", "list[seed7]", "list[seed3]"]
@@ -98,7 +98,7 @@ def test_the_command_after_a_failure_repeats_it(project):
             @pytest.mark.parametrize("loss", ["5 %"])
             @pytest.mark.fabric(seeds=[0, 4])
             def test_it(self, fabric, loss):
-                result = fabric.run("upn512", draw, set={"links.loss": loss})
+                result = fabric.run("plain", draw, set={"links.loss": loss})
                 assert not fabric.seed, f"digest {result.digest} in {result.processes} workers"
         """)
     first = run("my project", "-m", "slow", "--fabric-workers=2")
@@ -112,17 +112,17 @@ def test_the_command_after_a_failure_repeats_it(project):
 def test_what_fails_a_test(project):
     output = project("""
         def test_unfired(fabric):
-            fabric.run("upn512", draw, faults=["down=nic0-sw0,at=1s"])
+            fabric.run("plain", draw, faults=["down=nic0-sw0,at=1s"])
 
         @pytest.mark.asyncio
         async def test_unfired_async(fabric):
-            await fabric.run_async("upn512", draw, faults=["down=nic0-sw0,at=1s"])
+            await fabric.run_async("plain", draw, faults=["down=nic0-sw0,at=1s"])
 
         def test_breakpoint_in_a_worker(fabric):
-            fabric.run("upn512", stop, workers=1)
+            fabric.run("plain", stop, workers=1)
 
         def test_unchecked(fabric):
-            assert not fabric.run("upn512", fail, check=False).ok
+            assert not fabric.run("plain", fail, check=False).ok
 
         def test_without_the_fixture():
             assert False
@@ -135,12 +135,12 @@ def test_breakpoint_and_pdb_stop_inside_the_program(project):
     run = project("""
         @pytest.mark.parametrize("program", [stop, fail])
         def test_sync(fabric, program):
-            fabric.run("upn512", program)
+            fabric.run("plain", program)
 
         @pytest.mark.asyncio
         @pytest.mark.parametrize("program", [stop, fail])
         async def test_async(fabric, program):
-            await fabric.run_async("upn512", program)
+            await fabric.run_async("plain", program)
         """)
     output = run("my project", "--pdb", typed="p 'saw', secret\ncontinue\n" * 4)
     assert output.count("('saw', 42)") == 4 and "2 failed, 2 passed" in output

@@ -31,7 +31,7 @@ def test_placement_hash_seed_and_load_change_nothing(job, busy_cores):
     results = [
         cli_json(
             "run",
-            "upn512",
+            "plain",
             *job,
             *IMPAIRED,
             *FAULTS,

@@ -35,11 +35,11 @@ MESHED = {
 }
 LEAVES = "--set=shape.kind=leaf-spine --set=shape.spines=2 --set=shape.xpus_per_leaf="
 SHAPES = [
-    "upn512",
-    "upn512 --set=shape.planes=2",
-    "upn512 --set=shape.planes=3 --set=shape.parallel=2 --set=shape.xpus=12",
-    f"upn512 {LEAVES}2",
-    f"upn512 {LEAVES}3 --set=shape.parallel=2",
+    "plain",
+    "plain --set=shape.planes=2",
+    "plain --set=shape.planes=3 --set=shape.parallel=2 --set=shape.xpus=12",
+    f"plain {LEAVES}2",
+    f"plain {LEAVES}3 --set=shape.parallel=2",
     "meshed.yaml",
 ]
 
@@ -129,7 +129,7 @@ BUGS = {
     duplicates_not_suppressed: ("WrongResult", "Crash"),
     stale_epoch_accepted: ("WrongResult", "Deadlock", "Crash"),
     crc_ignored: "WrongResult",
-    slot_reused_early: "WrongResult",
+    slot_reused_early: ("WrongResult", "Crash"),
     atomic_repeated: "WrongResult",
     input_dropped_with_the_result: "Deadlock",
     slots_not_freed_with_their_reductions: "Leak",
@@ -149,7 +149,7 @@ def passes(path):
 @pytest.mark.parametrize("plant", BUGS)
 def test_a_planted_bug_is_found_and_shrunk_to_a_drill_that_shows_it(plant, tmp_path):
     options = dict.fromkeys(RunOptions.__annotations__)
-    campaign = _campaign("upn512", ["shape.planes=2"], [], [], False, **options)
+    campaign = _campaign("plain", ["shape.planes=2"], [], [], False, **options)
     with pytest.MonkeyPatch.context() as monkeypatch:
         plant(monkeypatch.setattr)
         small = campaign.shrunk(next(report for report in map(campaign.run, range(200)) if report.broken))
@@ -173,7 +173,7 @@ def test_a_planted_bug_is_found_and_shrunk_to_a_drill_that_shows_it(plant, tmp_p
 )
 def test_the_judge_demands_success_only_where_a_path_was_left_or_healed_in_time(faults, owed):
     keys = {
-        "topology": "upn512",
+        "topology": "plain",
         "set": {"shape.planes": 2},
         "job": {"ranks": 2, "size": 8192},
         "faults": faults,
@@ -183,7 +183,7 @@ def test_the_judge_demands_success_only_where_a_path_was_left_or_healed_in_time(
 
 
 def test_the_race_in_the_example_is_found_and_its_mend_passes(tmp_path):
-    job = ["upn512", "--program", ROOT / "examples/race.py", "--ranks=3"]
+    job = ["plain", "--program", ROOT / "examples/race.py", "--ranks=3"]
     assert cli("run", *job, "--workers=0").returncode == 0
     done = cli("chaos", *job, "--runs=20", "--json", cwd=tmp_path)
     failure = json.loads(done.stdout)["failures"][0]
@@ -195,7 +195,7 @@ def test_the_race_in_the_example_is_found_and_its_mend_passes(tmp_path):
 
 def test_shards_and_cores_share_out_the_same_runs(tmp_path):
     def paths(*flags):
-        return Counter(cli_json("chaos", "upn512", "--runs=9", "--ranks=3", *flags, cwd=tmp_path)["paths"])
+        return Counter(cli_json("chaos", "plain", "--runs=9", "--ranks=3", *flags, cwd=tmp_path)["paths"])
 
     assert paths("--cores=1") == paths("--shard=1/2") + paths("--shard=2/2") != Counter()
 
@@ -211,17 +211,17 @@ def test_a_users_program_can_be_held_to_its_results_and_cannot_hang_the_campaign
     tmp_path, source, flags, kind
 ):
     program = write(tmp_path, "p.py", f"async def main(xpu):\n    {source}")
-    report = cli_json("chaos", "upn512", "--ranks=2", "--runs=6", "--program", program, *flags, cwd=tmp_path)
+    report = cli_json("chaos", "plain", "--ranks=2", "--runs=6", "--program", program, *flags, cwd=tmp_path)
     assert {failure["type"] for failure in report["failures"]} == {kind}
 
 
 def test_a_users_algorithm_is_tried_on_the_collectives_that_it_defines(tmp_path):
     assert (
-        cli("chaos", "upn512", "--runs=6", "--algo", ROOT / "examples/one_shot.py", cwd=tmp_path).returncode
+        cli("chaos", "plain", "--runs=6", "--algo", ROOT / "examples/one_shot.py", cwd=tmp_path).returncode
         == 0
     )
     wrong = write(tmp_path, "wrong.py", "async def broadcast(group, x, root, state):\n    return x")
-    report = cli_json("chaos", "upn512", "--runs=3", "--algo", wrong, cwd=tmp_path)
+    report = cli_json("chaos", "plain", "--runs=3", "--algo", wrong, cwd=tmp_path)
     assert report["failures"][0]["type"] == "WrongResult"
 
 
@@ -238,5 +238,5 @@ def test_a_users_algorithm_is_tried_on_the_collectives_that_it_defines(tmp_path)
     ],
 )
 def test_bad_flags_launch_nothing(tmp_path, flags):
-    done = cli("chaos", "upn512", flags, cwd=tmp_path)
+    done = cli("chaos", "plain", flags, cwd=tmp_path)
     assert (done.returncode, len(done.stderr.splitlines()), list(tmp_path.iterdir())) == (2, 1, [])

@@ -12,7 +12,7 @@ from tests.support import cli, cli_json, write
 
 DRILL = """
 version: 1
-topology: upn512
+topology: plain
 set: {shape.planes: 2, shape.xpus: 3}
 job: {collective: allreduce, size: 64KiB, iters: 10}
 faults:
@@ -46,8 +46,8 @@ def test_a_dozen_drills_are_listed_and_shown():
 def test_the_figures_follow_from_two_plain_runs(tmp_path):
     job = {"size": "64KiB", "iters": 10, "set": {"shape.planes": 2, "shape.xpus": 3}}
     clean, faulty = (
-        fabriclab.run("upn512", **job),
-        fabriclab.run("upn512", **job, faults=["kill=sw0,step=3,after=1us"]),
+        fabriclab.run("plain", **job),
+        fabriclab.run("plain", **job, faults=["kill=sw0,step=3,after=1us"]),
     )
     (drill,) = cli_json("drill", write(tmp_path, "d.yaml", DRILL))["drills"]
     assert drill["ok"] and drill["slowdown"] == pytest.approx(faulty.time_us / clean.time_us)
@@ -130,8 +130,8 @@ def test_paths_lead_from_the_drills_folder_and_parameters_keep_their_case(tmp_pa
     ("old", "new", "message"),
     [
         ("version: 1", "version: 2", r":1: version: this fabriclab reads version 1"),
-        ("topology: upn512", "topology: upn51", r":2: topology: .*did you mean 'upn512'"),
-        ("topology: upn512", "", r":1: topology: is missing"),
+        ("topology: plain", "topology: upn51", r":2: topology: .*did you mean 'plain'"),
+        ("topology: plain", "", r":1: topology: is missing"),
         ("shape.planes", "shape.plains", r":3: shape.plains: unknown key; did you mean 'planes'"),
         ("64KiB", "64Kb", r":4: job.size: 'Kb' is not a unit"),
         ("iters", "itres", r":4: job.itres: unknown key; did you mean 'iters'"),

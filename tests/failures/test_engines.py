@@ -73,8 +73,8 @@ def test_a_plane_that_was_down_for_long_is_back_in_full_use(fabric, fault, algo)
     async def times(xpu):
         return [time async for time in main(xpu)]
 
-    healthy = returned(fabric.run("upn512", times, ranks=3, set=PLANES))[0][0]
-    _, during, _, after = returned(fabric.run("upn512", times, ranks=3, set=PLANES, faults=[fault]))[0]
+    healthy = returned(fabric.run("plain", times, ranks=3, set=PLANES))[0][0]
+    _, during, _, after = returned(fabric.run("plain", times, ranks=3, set=PLANES, faults=[fault]))[0]
     assert during > 1.5 * healthy and after == pytest.approx(healthy, rel=0.02)
 
 
@@ -104,7 +104,7 @@ def test_a_straggler_that_starts_after_the_trees_have_moved_is_told(fabric):
         await xpu.compute("200us" if xpu.rank == 2 else 0)
         return [(await xpu.allreduce([xpu.rank + turn], algo="switch")).item() for turn in range(2)]
 
-    result = fabric.run("upn512", main, ranks=3, set=PLANES, faults=["kill=sw0,at=5us"])
+    result = fabric.run("plain", main, ranks=3, set=PLANES, faults=["kill=sw0,at=5us"])
     assert returned(result) == [[3, 6]] * 3
     # The second is in the other plane's engine.
     assert (result.counters.host_fallbacks, result.counters.switch_reductions) == (3, 1)
@@ -132,7 +132,7 @@ def test_every_switch_collective_survives(shape, victim, name, count):
 
 def test_with_every_engine_gone_the_hosts_carry_on(fabric):
     keys = PLANES | {"overrides": [{"match": "sw1", "set": {"reduce_slots": 0}}]}
-    result = fabric.run("upn512", size="16KiB", iters=5, set=keys, faults=["kill=sw0"])
+    result = fabric.run("plain", size="16KiB", iters=5, set=keys, faults=["kill=sw0"])
     assert (result.counters.host_fallbacks, result.counters.switch_reductions) == (5 * 8, 0)
 
 
@@ -172,7 +172,7 @@ def test_a_miscomputed_result_is_caught(fabric, shape, victim, dtype):
         WrongResult, match=r"rank \d's result in step 1 is wrong in 1 of \d+ elements: element \d+"
     ):
         fabric.run(
-            "upn512",
+            "plain",
             size="32KiB",
             dtype=dtype,
             op="max",
@@ -183,7 +183,7 @@ def test_a_miscomputed_result_is_caught(fabric, shape, victim, dtype):
 
 
 def test_a_miscomputed_result_ends_the_command_with_status_1():
-    done = cli("run", "upn512", "--size=16KiB", "--fault=miscompute=sw0", "--workers=0")
+    done = cli("run", "plain", "--size=16KiB", "--fault=miscompute=sw0", "--workers=0")
     assert (
         done.returncode == 1 and "WrongResult: rank 0's result" in done.stderr and "element 0" in done.stderr
     )
@@ -191,5 +191,5 @@ def test_a_miscomputed_result_ends_the_command_with_status_1():
 
 def test_an_engine_that_stays_silent_is_left(fabric):
     keys = PLANES | {"transport.give_up": "200us"}
-    result = fabric.run("upn512", size="16KiB", ranks=3, set=keys, faults=["pause=sw0,duration=1s"])
+    result = fabric.run("plain", size="16KiB", ranks=3, set=keys, faults=["pause=sw0,duration=1s"])
     assert 100 < result.time_us < 200 and events(result, "rerouted")

@@ -29,7 +29,7 @@ async def ticking(xpu):
     ],
 )
 def test_a_step_fault_follows_the_first_rank_to_get_there(fabric, when, fired):
-    result = fabric.run("upn512", ticking, ranks=2, faults=[{"down": "nic0-sw0", **when}])
+    result = fabric.run("plain", ticking, ranks=2, faults=[{"down": "nic0-sw0", **when}])
     assert result.faults == [{"down": "nic0-sw0", "fired_us": fired}]
 
 
@@ -44,7 +44,7 @@ def test_a_fault_that_never_fired_says_why(fault, reason):
 
 def test_a_paused_xpu_stands_still_and_overlapping_pauses_add_up_to_their_span(fabric):
     faults = ["pause=xpu0,at=15us,duration=20us", "pause=xpu0,at=30us,duration=12us"]
-    assert returned(fabric.run("upn512", ticking, ranks=2, faults=faults)) == [
+    assert returned(fabric.run("plain", ticking, ranks=2, faults=faults)) == [
         [10, 42, 52, 62, 72],
         [11, 22, 33, 44, 55],
     ]
@@ -57,7 +57,7 @@ def test_what_waits_for_a_paused_device_keeps_its_order_and_is_not_lost(fabric, 
             xpu.start_send(1, number)
         return [((await xpu.recv(0)).item(), xpu.now >= 50e-6) for _ in range(20 * xpu.rank)]
 
-    result = fabric.run("upn512", main, ranks=2, faults=[f"pause={device},duration=50us"])
+    result = fabric.run("plain", main, ranks=2, faults=[f"pause={device},duration=50us"])
     assert returned(result)[1] == [(number, True) for number in range(20)]
     assert result.counters.lost == result.counters.retransmitted == 0
 
@@ -67,8 +67,8 @@ def test_a_link_stays_down_while_it_retrains(fabric):
         await (xpu.recv(0) if xpu.rank else xpu.send(1, 1))
 
     job = {"ranks": 2, "faults": ["flap=nic0-sw0,duration=1us"]}
-    assert fabric.run("upn512", main, **job).time_us < 10
-    result = fabric.run("upn512", main, set={"links.retrain": "300us"}, **job)
+    assert fabric.run("plain", main, **job).time_us < 10
+    result = fabric.run("plain", main, set={"links.retrain": "300us"}, **job)
     assert 301 < result.time_us < 350 and events(result, "mended")[0].time_us == 311
 
 
@@ -80,9 +80,7 @@ def test_a_partition_leaves_each_side_whole(fabric):
             await xpu.barrier()
         return caught.value.ranks, (await side.allreduce(1)).item()
 
-    result = fabric.run(
-        "upn512", main, ranks=6, set=LEAF_SPINE, faults=["partition=[leaf0, xpu0..2],at=40us"]
-    )
+    result = fabric.run("plain", main, ranks=6, set=LEAF_SPINE, faults=["partition=[leaf0, xpu0..2],at=40us"])
     assert returned(result) == [([3, 4, 5], 3)] * 3 + [([0, 1, 2], 3)] * 3
 
 
@@ -158,7 +156,7 @@ def test_every_call_that_depends_on_a_dead_rank_hears_of_it_without_waiting_to_g
             await window.fetch_add(1 - xpu.rank, 0, 1),
         )
 
-    result = fabric.run("upn512", main, ranks=3, faults=["kill=xpu2,at=45us"], check=False)
+    result = fabric.run("plain", main, ranks=3, faults=["kill=xpu2,at=45us"], check=False)
     assert returned(result)[:2] == [([[2]] * 5, 45 + 10 + 20, 0)] * 2
 
 
@@ -235,10 +233,10 @@ def test_a_timer_does_not_hide_that_a_connection_was_given_up(fault):
 
 def test_a_standing_fault_is_known_from_the_start_and_until_ends_a_fault(fabric):
     job = {"size": "64KiB", "iters": 40, "ranks": 3}
-    result = fabric.run("upn512", set=PLANES, faults=["kill=sw0,standing=true,until=30us"], **job)
+    result = fabric.run("plain", set=PLANES, faults=["kill=sw0,standing=true,until=30us"], **job)
     assert result.steps_us[0] == pytest.approx(
-        fabric.run("upn512", set={"host.rate": "800Gbps"}, **job).steps_us[0], rel=0.02
+        fabric.run("plain", set={"host.rate": "800Gbps"}, **job).steps_us[0], rel=0.02
     )
     assert [event.time_us for event in events(result, "rerouted")] == [0, 60]
-    flapping = fabric.run("upn512", faults=["flap=nic0-sw0,duration=1us,every=10us,until=25us"], **job)
+    flapping = fabric.run("plain", faults=["flap=nic0-sw0,duration=1us,every=10us,until=25us"], **job)
     assert [event.time_us for event in events(flapping, "fault")] == [0, 10, 20]

@@ -26,5 +26,5 @@ FOUND = {
 
 @pytest.mark.parametrize("bug", FOUND)
 def test_it_is_mended(bug):
-    trial = try_out({"topology": "upn512", **FOUND[bug]}, RunOptions(seed=None, workers=0))
+    trial = try_out({"topology": "plain", **FOUND[bug]}, RunOptions(seed=None, workers=0))
     assert trial.broken is None and not trial.outcome.result.warnings

@@ -23,7 +23,7 @@ def test_a_folder_holds_the_run_and_replays_in_another_placement(tmp_path):
         "--set=links.loss=1%",
     ]
     result = cli_json(
-        "run", "upn512", *flags, "--fault=kill=sw0,step=1", "--workers=2", "--out", tmp_path / "a/b"
+        "run", "plain", *flags, "--fault=kill=sw0,step=1", "--workers=2", "--out", tmp_path / "a/b"
     )
     folder = tmp_path / "a/b"
     assert sorted(path.name for path in folder.iterdir()) == FILES
@@ -69,7 +69,7 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
     run(size=8, out=tmp_path)
     before = (tmp_path / "run.json").read_bytes()
     for out in (tmp_path, tmp_path / "run.json", tmp_path / "run.json/below"):
-        done = cli("run", "upn512", "--seed=1", "--out", out)
+        done = cli("run", "plain", "--seed=1", "--out", out)
         assert (done.returncode, done.stdout) == (2, "") and done.stderr.startswith("error: --out: ")
     assert (tmp_path / "run.json").read_bytes() == before
 
@@ -85,7 +85,7 @@ def test_an_interruption_while_writing_leaves_nothing(tmp_path, monkeypatch, nam
 
     monkeypatch.setattr(Path, "write_text", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        fabriclab.run("upn512", size=8, out=tmp_path / name)
+        fabriclab.run("plain", size=8, out=tmp_path / name)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -27,7 +27,7 @@ def surviving(replace=False):
 
 
 def test_survivors_keep_their_order_and_the_job_is_ok(fabric):
-    result = fabric.run("upn512", surviving(), ranks=4, faults=["kill=xpu0,at=1us", "kill=nic2,at=150us"])
+    result = fabric.run("plain", surviving(), ranks=4, faults=["kill=xpu0,at=1us", "kill=nic2,at=150us"])
     assert result.ok and [rank.ok for rank in result.ranks] == [False, True, False, True]
     assert returned(result)[1::2] == [
         {"members": [1, 3], "rank": rank, "named": [0, 2], "joined": False} for rank in (0, 1)
@@ -36,7 +36,7 @@ def test_survivors_keep_their_order_and_the_job_is_ok(fabric):
 
 def test_a_spare_takes_the_dead_ranks_place_and_can_be_replaced_in_turn(fabric):
     faults = ["kill=xpu1,at=1us", "kill=xpu3,at=150us", "kill=xpu4,at=2us"]
-    result = fabric.run("upn512", surviving(True), ranks=3, spares=3, faults=faults)
+    result = fabric.run("plain", surviving(True), ranks=3, spares=3, faults=faults)
     assert [(rank.rank, rank.device, rank.ok) for rank in result.ranks] == [
         (0, "xpu0", True),
         (1, "xpu5", True),
@@ -54,18 +54,18 @@ def test_a_spare_may_begin_with_the_shrink_that_started_it(fabric):
         group = await xpu.shrink(replace=True)
         return (await group.allreduce(group.rank)).item(), (await xpu.allreduce(1)).item()
 
-    assert returned(fabric.run("upn512", main, ranks=3, spares=1, faults=["kill=xpu2"])) == [(3, 3)] * 3
+    assert returned(fabric.run("plain", main, ranks=3, spares=1, faults=["kill=xpu2"])) == [(3, 3)] * 3
 
 
 def test_too_few_spares_is_an_error_on_every_survivor(fabric):
-    result = fabric.run("upn512", surviving(True), ranks=4, spares=1, faults=["kill=xpu1..2"], check=False)
+    result = fabric.run("plain", surviving(True), ranks=4, spares=1, faults=["kill=xpu1..2"], check=False)
     assert not result.ok and errors(result) == ["PeerUnreachable"] * 4
     assert "ranks 1, 2 cannot be replaced" in result.ranks[3].error.message
 
 
 def test_survivors_must_agree_on_replacing(fabric):
     with pytest.raises(CollectiveMismatch, match="only rank 1 called shrink with replace=True"):
-        fabric.run("upn512", lambda xpu: xpu.shrink(replace=xpu.rank == 1), ranks=2)
+        fabric.run("plain", lambda xpu: xpu.shrink(replace=xpu.rank == 1), ranks=2)
 
 
 def test_a_rank_that_dies_while_the_others_shrink_is_left_out_too(fabric):
@@ -73,7 +73,7 @@ def test_a_rank_that_dies_while_the_others_shrink_is_left_out_too(fabric):
         await xpu.compute("1ms" if xpu.rank == 2 else "50us")
         return (await xpu.shrink()).size
 
-    result = fabric.run("upn512", main, ranks=4, faults=["kill=xpu1", "kill=xpu2,at=500us"])
+    result = fabric.run("plain", main, ranks=4, faults=["kill=xpu1", "kill=xpu2,at=500us"])
     assert returned(result) == [2, None, None, 2]
 
 
@@ -83,7 +83,7 @@ def test_a_rank_that_waits_for_one_that_has_gone_to_shrink_hears_why(fabric):
             await xpu.recv(xpu.rank + 1 if xpu.rank < 3 else 0)
         return caught.value.ranks, (await xpu.shrink()).size
 
-    assert returned(fabric.run("upn512", main, ranks=4, faults=["kill=xpu3"]))[:3] == [([3], 3)] * 3
+    assert returned(fabric.run("plain", main, ranks=4, faults=["kill=xpu3"]))[:3] == [([3], 3)] * 3
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_rank_that_waits_for_one_that_has_gone_to_shrink_hears_why(fabric):
 )
 def test_the_larger_side_of_a_cut_goes_on(fabric, fault, left):
     result = fabric.run(
-        "upn512", surviving(), ranks=5, set=LEAF_SPINE if "leaf" in fault else {}, faults=[fault]
+        "plain", surviving(), ranks=5, set=LEAF_SPINE if "leaf" in fault else {}, faults=[fault]
     )
     assert [rank.rank for rank in result.ranks if rank.ok] == left == returned(result)[1]["members"]
 
@@ -104,15 +104,15 @@ def test_a_subgroup_shrinks_alone_but_takes_no_spares(fabric):
             await half.shrink(replace=True)
         return (await (await half.shrink()).allgather(xpu.rank)).tolist()
 
-    result = fabric.run("upn512", main, ranks=5, faults=["kill=xpu2,at=50us"])
+    result = fabric.run("plain", main, ranks=5, faults=["kill=xpu2,at=50us"])
     assert returned(result) == [[0, 4], [1, 3], None, [1, 3], [0, 4]]
 
 
 @pytest.mark.parametrize(("options", "ranks"), [({"spares": 2}, 6), ({"spares": 2, "ranks": 3}, 3)])
 def test_spares_come_out_of_the_topologys_xpus(fabric, options, ranks):
-    assert len(fabric.run("upn512", size=8, **options).ranks) == ranks
+    assert len(fabric.run("plain", size=8, **options).ranks) == ranks
     with pytest.raises(ConfigError, match="7 ranks and 2 spares do not fit 8 xPUs"):
-        fabric.run("upn512", ranks=7, spares=2)
+        fabric.run("plain", ranks=7, spares=2)
 
 
 def trained_by_numpy(ranks):
@@ -144,12 +144,12 @@ def test_taking_a_spare_repeats_in_any_placement():
 @pytest.mark.parametrize("outage", ["flap=nic0-sw0", "flap=nic3-sw0", "kill=sw0"])
 def test_a_short_outage_does_not_cost_the_spare(fabric, outage):
     faults = ["kill=xpu1,at=5us", f"{outage},at=90us,duration=50us"]
-    assert fabric.run("upn512", surviving(True), ranks=3, spares=1, faults=faults).ranks[1].device == "xpu3"
+    assert fabric.run("plain", surviving(True), ranks=3, spares=1, faults=faults).ranks[1].device == "xpu3"
 
 
 def test_a_short_outage_while_shrinking_costs_no_rank(fabric):
     faults = ["down=nic3-sw0", "kill=sw0,at=10150us,duration=150us"]
-    assert returned(fabric.run("upn512", surviving(), ranks=4, faults=faults))[0]["members"] == [0, 1, 2]
+    assert returned(fabric.run("plain", surviving(), ranks=4, faults=faults))[0]["members"] == [0, 1, 2]
 
 
 def test_no_spare_is_taken_into_a_group_that_would_be_numbered_otherwise(fabric):
@@ -161,4 +161,4 @@ def test_no_spare_is_taken_into_a_group_that_would_be_numbered_otherwise(fabric)
             return (await xpu.shrink()).size
         return None
 
-    assert returned(fabric.run("upn512", main, ranks=4, spares=1, faults=["kill=xpu2"])) == [None, 2, None, 2]
+    assert returned(fabric.run("plain", main, ranks=4, spares=1, faults=["kill=xpu2"])) == [None, 2, None, 2]

@@ -68,8 +68,8 @@ def one_way_ns(**links):
     ("links", "nanoseconds"),
     [
         ({"length": "3m"}, 3 * 4.6),
-        ({"length": "30 m", "optics": "lpo"}, 30 * 4.96 + 10),
-        ({"length": "30m", "optics": "fro"}, 30 * 4.96 + 10 + 110),
+        ({"length": "30 m", "optics": "lpo"}, 30 * 4.96),
+        ({"length": "30m", "optics": "fro"}, 30 * 4.96 + 110),
         # Two codewords of 514 symbols have to arrive, and are then decoded.
         ({"length": "0m", "fec": "rs544"}, 2 * 5140 / 100 + 50),
         ({"length": "0m", "fec": "rs272"}, 2570 / 100 + 30),

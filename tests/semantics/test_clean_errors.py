@@ -15,12 +15,12 @@ from tests.support import cli_json, write
 )
 def test_a_flow_file_with_spaces_refuses_extra_columns(fabric, tmp_path, text, message):
     with pytest.raises(ConfigError, match=message):
-        fabric.run("upn512", flows=write(tmp_path, "flows.csv", text))
+        fabric.run("plain", flows=write(tmp_path, "flows.csv", text))
 
 
 def test_a_flows_id_is_not_a_comment(fabric, tmp_path):
     path = write(tmp_path, "flows.csv", "id,src,dst,size\n#1,0,1,10\n# a remark, too\n#2,1,0,20")
-    assert [flow.size for flow in fabric.run("upn512", flows=path).flows] == [10, 20]
+    assert [flow.size for flow in fabric.run("plain", flows=path).flows] == [10, 20]
 
 
 @pytest.mark.parametrize("escape", [r"\q", r"\xZZ", r"\U00110000", r"\UFFFFFFFF", r"\ud800"])
@@ -38,14 +38,14 @@ def test_an_exception_whose_text_cannot_be_made(fabric):
 
         raise Unspeakable
 
-    (rank,) = fabric.run("upn512", main, ranks=1, check=False).ranks
+    (rank,) = fabric.run("plain", main, ranks=1, check=False).ranks
     assert (rank.error.type, rank.error.message) == ("Unspeakable", "(its text could not be made)")
 
 
 def test_huge_returned_integers(fabric, tmp_path):
     program = write(tmp_path, "job.py", "async def main(xpu):\n    return [2**64, -(10**5000)]")
-    assert fabric.run("upn512", program, ranks=1).ranks[0].result == [2**64, -(10**5000)]
-    result = cli_json("run", "upn512", "--program", program, "--ranks=1", "--workers=0")
+    assert fabric.run("plain", program, ranks=1).ranks[0].result == [2**64, -(10**5000)]
+    result = cli_json("run", "plain", "--program", program, "--ranks=1", "--workers=0")
     assert result["ranks"][0]["result"] == [2**64, hex(-(10**5000))]
 
 
@@ -60,7 +60,7 @@ def test_huge_returned_integers(fabric, tmp_path):
 )
 def test_an_option_of_the_wrong_type_is_named(fabric, key, value):
     with pytest.raises(ConfigError, match=f"^{key}"):
-        fabric.run("upn512", **{key: value})
+        fabric.run("plain", **{key: value})
 
 
 def test_a_topology_of_the_wrong_type_is_named(fabric):
@@ -70,10 +70,10 @@ def test_a_topology_of_the_wrong_type_is_named(fabric):
 
 def test_compute_without_a_unit_shows_how_to_write_one(fabric):
     with pytest.raises(ConfigError, match="as in '5us' or '1e-06s'"):
-        fabric.run("upn512", lambda xpu: xpu.compute(1e-6), ranks=1)
-    assert fabric.run("upn512", lambda xpu: xpu.compute("1e-06s"), ranks=1).time_us == 1
+        fabric.run("plain", lambda xpu: xpu.compute(1e-6), ranks=1)
+    assert fabric.run("plain", lambda xpu: xpu.compute("1e-06s"), ranks=1).time_us == 1
 
 
 def test_a_fault_on_a_host_link_points_to_the_nics_cable(fabric):
     with pytest.raises(ConfigError, match=r"host link .* name its NIC's cable"):
-        fabric.run("upn512", faults=["down=xpu0-nic0"])
+        fabric.run("plain", faults=["down=xpu0-nic0"])

@@ -37,7 +37,7 @@ def moved(fabric, way, rows, compress, **options):
             (window.push if way == "push" else window.push_stream)(1, batch, compress=compress)
         return None if way == "pull" else await window.free() or memory
 
-    result = fabric.run("upn512", main, ranks=2, **options)
+    result = fabric.run("plain", main, ranks=2, **options)
     return returned(result)[1], result.counters.wire_bytes
 
 

@@ -27,7 +27,7 @@ def test_a_push_reaches_every_member_before_its_signal(fabric, wiring):
         await window.free()
         return whole, int(count[0])
 
-    assert returned(fabric.run("upn512", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)) == [(True, 4)] * 4
+    assert returned(fabric.run("plain", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)) == [(True, 4)] * 4
 
 
 @every_wiring
@@ -41,7 +41,7 @@ def test_a_pull_gives_the_reduction_in_every_dtype(fabric, wiring):
         windows = [(await xpu.group_window(xs[xpu.rank]), op) for xs, op in cases]
         return [await window.pull_reduced(7, [1100, 0, 1, 3][xpu.rank], op) for window, op in windows]
 
-    result = fabric.run("upn512", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)
+    result = fabric.run("plain", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)
     for got, count in zip(returned(result), [1100, 0, 1, 3], strict=True):
         assert_same(got, [reduced(list(xs), op)[7 : 7 + count] for xs, op in cases], bits=False)
 
@@ -61,7 +61,7 @@ def test_neither_passes_an_earlier_store(fabric, wiring):
         return sums
 
     wanted = [sign * 4 * value for value in range(1, 6) for sign in (1, -1)]
-    assert returned(fabric.run("upn512", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)) == [wanted] * 4
+    assert returned(fabric.run("plain", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)) == [wanted] * 4
 
 
 def test_a_push_crosses_its_senders_cable_once(fabric):
@@ -70,7 +70,7 @@ def test_a_push_crosses_its_senders_cable_once(fabric):
         if xpu.rank == 0:
             await window.push_all(0, np.ones(2**18, np.uint8))
 
-    assert fabric.run("upn512", main).counters.wire_bytes / 2**18 == pytest.approx(1 + 8, rel=0.06)
+    assert fabric.run("plain", main).counters.wire_bytes / 2**18 == pytest.approx(1 + 8, rel=0.06)
 
 
 @pytest.mark.parametrize("wiring", [*FABRICS, "no engine"])
@@ -87,7 +87,7 @@ def test_free_waits_for_a_push_and_a_pull_under_way(fabric, wiring):
         got = await task
         return total, got is None or set(got.tolist()) == {4}
 
-    result = fabric.run("upn512", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)
+    result = fabric.run("plain", main, ranks=4, set=WIRINGS[wiring] | HOSTILE)
     assert returned(result) == [(15_000, True)] * 4
 
 
@@ -105,7 +105,7 @@ def test_free_waits_for_a_push_that_is_behind_a_store(fabric):
             await task
         return whole
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [True] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [True] * 2
 
 
 @pytest.mark.parametrize("wiring", ["one switch", "no engine"])
@@ -129,7 +129,7 @@ def test_a_bad_access_changes_nothing(fabric, wiring, call, error, message):
             await window.pull_reduced(0, 1)
         return memory.any()
 
-    assert returned(fabric.run("upn512", main, ranks=2, set=WIRINGS[wiring])) == [False] * 2
+    assert returned(fabric.run("plain", main, ranks=2, set=WIRINGS[wiring])) == [False] * 2
 
 
 @pytest.mark.parametrize("wiring", ["one switch", "leaf-spine", "no engine"])
@@ -144,5 +144,5 @@ def test_a_member_that_is_cut_off_is_named(fabric, wiring, way):
             await (window.push_all(0, [1]) if way == "push" else window.pull_reduced(0, 4))
         return caught.value.ranks
 
-    result = fabric.run("upn512", main, ranks=4, set=WIRINGS[wiring], faults=["down=nic3-*,at=40us"])
+    result = fabric.run("plain", main, ranks=4, set=WIRINGS[wiring], faults=["down=nic3-*,at=40us"])
     assert returned(result)[0] == [3]

@@ -34,7 +34,7 @@ async def stores_then_a_flag(xpu):
 
 @pytest.mark.fabric(seeds=4)
 def test_stores_act_in_order_when_frames_are_sprayed_and_lost(fabric):
-    result = fabric.run("upn512", stores_then_a_flag, ranks=2, set=SPRAYED)
+    result = fabric.run("plain", stores_then_a_flag, ranks=2, set=SPRAYED)
     assert returned(result)[1] and result.counters.retransmitted and result.counters.reordered
 
 
@@ -58,7 +58,7 @@ def test_no_later_access_passes_a_store(fabric):
         return seen
 
     wanted = [-1 if value % 4 == 3 else value for value in range(16)]
-    assert returned(fabric.run("upn512", main, ranks=4, set=HOSTILE | LEAF_SPINE)) == [wanted] * 4
+    assert returned(fabric.run("plain", main, ranks=4, set=HOSTILE | LEAF_SPINE)) == [wanted] * 4
 
 
 @pytest.mark.fabric(seeds=3)
@@ -74,7 +74,7 @@ def test_after_a_flush_everything_is_in_every_peers_memory(fabric):
         await xpu.barrier()
         return int(memory.sum())
 
-    assert returned(fabric.run("upn512", main, ranks=3, set=SPRAYED)) == [9000] * 3
+    assert returned(fabric.run("plain", main, ranks=3, set=SPRAYED)) == [9000] * 3
 
 
 def test_a_store_takes_no_time_and_a_flush_waits_out_an_outage(fabric):
@@ -88,7 +88,7 @@ def test_a_store_takes_no_time_and_a_flush_waits_out_an_outage(fabric):
         await window.flush()
         return stored, flushed, xpu.now
 
-    result = fabric.run("upn512", main, ranks=2, faults=["flap=nic1-sw0,at=10us,duration=90us"])
+    result = fabric.run("plain", main, ranks=2, faults=["flap=nic1-sw0,at=10us,duration=90us"])
     stored, flushed, again = returned(result)[0]
     assert stored == pytest.approx(20e-6) and 100e-6 < flushed == again
 
@@ -101,7 +101,7 @@ def test_a_flush_tells_of_a_store_that_never_arrives(fabric):
         await window.flush()
 
     with pytest.raises(PeerUnreachable, match="rank 1"):
-        fabric.run("upn512", main, ranks=2, faults=["down=nic1-sw0,at=10us"])
+        fabric.run("plain", main, ranks=2, faults=["down=nic1-sw0,at=10us"])
 
 
 def frames_for_stores(fabric, count, gap):
@@ -114,7 +114,7 @@ def frames_for_stores(fabric, count, gap):
         await window.free()
         return memory
 
-    result = fabric.run("upn512", main, ranks=2)
+    result = fabric.run("plain", main, ranks=2)
     np.testing.assert_array_equal(returned(result)[0], np.arange(count))
     return result.counters.frame_hops / 2
 
@@ -129,7 +129,7 @@ def test_loads_in_flight_share_frames_and_each_gets_its_own_answer(fabric):
         window = await xpu.window(np.arange(300) ** 2)
         return await asyncio.gather(*(window.load(0, index) for index in range(300 * xpu.rank)))
 
-    result = fabric.run("upn512", main, ranks=2, set=HOSTILE)
+    result = fabric.run("plain", main, ranks=2, set=HOSTILE)
     assert returned(result)[1] == [index**2 for index in range(300)]
     assert result.counters.frame_hops < 300
 
@@ -144,7 +144,7 @@ def test_a_flood_of_stores_is_held_back(fabric):
         await window.free()
         return waited, int(memory[0])
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [(False, 4999), (True, 0)]
+    assert returned(fabric.run("plain", main, ranks=2)) == [(False, 4999), (True, 0)]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_an_element_comes_back_as_it_was_stored(fabric, dtype, value, peer):
         await window.store(peer, xpu.rank + 2, value)
         return await window.load(peer, xpu.rank + 2), await window.load(peer, 1)
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [(value, 0)] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [(value, 0)] * 2
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_bad_access_is_refused_at_once_and_changes_nothing(fabric, access, mes
         await window.free()
         return memory.any()
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [False] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [False] * 2
 
 
 async def round_trips(xpu):
@@ -206,5 +206,5 @@ async def round_trips(xpu):
 
 @pytest.mark.parametrize("wiring", [{}, LEAF_SPINE | {"shape.xpus_per_leaf": 1}])
 def test_a_load_is_quicker_than_a_get_which_is_no_slower_than_a_send_and_its_reply(fabric, wiring):
-    load, get, messages = returned(fabric.run("upn512", round_trips, ranks=2, set=wiring))[0]
+    load, get, messages = returned(fabric.run("plain", round_trips, ranks=2, set=wiring))[0]
     assert load < get <= messages

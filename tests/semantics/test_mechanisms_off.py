@@ -25,7 +25,7 @@ def test_without_sequencing_a_flag_passes_its_data(fabric, monkeypatch):
         real(self, peer, number, lambda: None)
 
     def in_order():
-        return returned(fabric.run("upn512", stores.stores_then_a_flag, ranks=2, set=stores.SPRAYED))[1]
+        return returned(fabric.run("plain", stores.stores_then_a_flag, ranks=2, set=stores.SPRAYED))[1]
 
     assert in_order()
     monkeypatch.setattr(sequencer.Sequencer, "in_turn", on_arrival)
@@ -52,7 +52,7 @@ def test_without_numbers_messages_pass_each_other(fabric, monkeypatch):
         return [int(await xpu.recv(1 - xpu.rank)) for _ in range(30)]
 
     def order():
-        return returned(fabric.run("upn512", main, ranks=2, set=messages.SPRAYED))[0]
+        return returned(fabric.run("plain", main, ranks=2, set=messages.SPRAYED))[0]
 
     assert order() == list(range(30))
     monkeypatch.setattr(inbox.Inbox, "_open_letter", by_arrival)
@@ -78,9 +78,9 @@ def test_without_the_copy_a_change_reaches_the_receiver(fabric, monkeypatch):
         x[:] = 2
         return int((await xpu.recv(1 - xpu.rank))[0])
 
-    assert returned(fabric.run("upn512", main, ranks=2, workers=0)) == [1, 1]
+    assert returned(fabric.run("plain", main, ranks=2, workers=0)) == [1, 1]
     monkeypatch.setattr(outbox, "snapshot", memoryview)
-    assert returned(fabric.run("upn512", main, ranks=2, workers=0)) == [2, 2]
+    assert returned(fabric.run("plain", main, ranks=2, workers=0)) == [2, 2]
 
 
 def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeypatch):
@@ -97,7 +97,7 @@ def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeyp
     def most_frames_held(frames):
         held.clear()
         keys = {"overrides": [{"match": "sw0->nic1", "set": {"rate": "25Gbps"}}]}
-        fabric.run("upn512", collective="broadcast", size=frames * 4096, ranks=2, set=keys, workers=0)
+        fabric.run("plain", collective="broadcast", size=frames * 4096, ranks=2, set=keys, workers=0)
         return max(held)
 
     monkeypatch.setattr(multicast.Multicast, "spread", watched)
@@ -123,7 +123,7 @@ def test_without_slot_sharing_a_small_reduction_waits_for_a_large_one(fabric, mo
             self._note(oldest)
 
     def small_over_large():
-        ends = returned(fabric.run("upn512", main, ranks=4, set={"switch.reduce_slots": 4}))
+        ends = returned(fabric.run("plain", main, ranks=4, set={"switch.reduce_slots": 4}))
         return ends[2] / ends[0]
 
     assert small_over_large() < 0.25
@@ -135,9 +135,9 @@ def test_without_agreement_a_root_never_hears_that_the_calls_differ(fabric, monk
     async def main(xpu):
         await xpu.broadcast(xpu.rank, root=xpu.rank, algo="tree")
 
-    assert errors(fabric.run("upn512", main, ranks=2, check=False)) == ["CollectiveMismatch"] * 2
+    assert errors(fabric.run("plain", main, ranks=2, check=False)) == ["CollectiveMismatch"] * 2
     monkeypatch.setattr(algorithms, "_with_agreement", lambda _, work, **__: work)
-    assert fabric.run("upn512", main, ranks=2).ok
+    assert fabric.run("plain", main, ranks=2).ok
 
 
 def test_without_its_barriers_a_combine_fetches_from_a_rank_that_is_not_ready(fabric, monkeypatch):
@@ -146,9 +146,9 @@ def test_without_its_barriers_a_combine_fetches_from_a_rank_that_is_not_ready(fa
         await asyncio.sleep(xpu.rank * 50e-6)
         return (await xpu.combine(got.tokens, got, [[3]], algo="switch")).item()
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [3, 3]
+    assert returned(fabric.run("plain", main, ranks=2)) == [3, 3]
     monkeypatch.setattr(switch, "_meet_in_engines", lambda *_: asyncio.sleep(0))
-    assert not fabric.run("upn512", main, ranks=2, check=False).ok
+    assert not fabric.run("plain", main, ranks=2, check=False).ok
 
 
 @pytest.mark.parametrize("collective", ["broadcast", "allgather", "dispatch"])
@@ -160,4 +160,4 @@ def test_a_multicast_that_damages_a_frame_is_caught_by_the_built_in_job(fabric, 
 
     monkeypatch.setattr(multicast.Multicast, "spread", damaging)
     with pytest.raises(WrongResult):
-        fabric.run("upn512", collective=collective, size=96, ranks=3, workers=0)
+        fabric.run("plain", collective=collective, size=96, ranks=3, workers=0)

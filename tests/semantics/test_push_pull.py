@@ -35,7 +35,7 @@ def test_a_batch_signals_once_when_all_of_it_has_landed(fabric, ack):
         return at_first, handle.done(), seen, count.tolist()
 
     wanted = (False, True, ([True] * 4, sum(map(len, TENSORS))), [5, 0])
-    assert returned(fabric.run("upn512", main, ranks=2, set=SPRAYED)) == [wanted] * 2
+    assert returned(fabric.run("plain", main, ranks=2, set=SPRAYED)) == [wanted] * 2
 
 
 @pytest.mark.fabric(seeds=2)
@@ -52,7 +52,7 @@ def test_each_tensor_of_a_stream_is_whole_when_its_flag_is_set(fabric, ack):
         handles = window.push_stream(1 - xpu.rank, iter(BATCH), signal=(flags, 1, 1), ack=ack)
         return await asyncio.gather(*map(whole, range(4)), *handles)
 
-    assert returned(fabric.run("upn512", main, ranks=2, set=SPRAYED)) == [[True] * 4 + [None] * 4] * 2
+    assert returned(fabric.run("plain", main, ranks=2, set=SPRAYED)) == [[True] * 4 + [None] * 4] * 2
 
 
 @pytest.mark.parametrize("ack", ACKS)
@@ -68,7 +68,7 @@ def test_a_streamed_tensor_is_usable_before_its_batch_ends(fabric, ack):
         await flags.wait_until(7, "==", 1)
         return rows, (xpu.now - first) * 1e6
 
-    rows, lead_us = returned(fabric.run("upn512", main, ranks=2, set={"links.rate": "400Gbps"}))[0]
+    rows, lead_us = returned(fabric.run("plain", main, ranks=2, set={"links.rate": "400Gbps"}))[0]
     assert rows == [True] + [False] * 7
     assert lead_us == pytest.approx(7 * 2**16 * 8 / 400e3, rel=0.05)
 
@@ -80,7 +80,7 @@ def test_a_pulled_stream_gives_its_first_tensor_before_its_last(fabric):
         await handles[0]
         return handles[-1].done(), np.concatenate([await handle for handle in handles])
 
-    for last_was_done, whole in returned(fabric.run("upn512", main, ranks=2)):
+    for last_was_done, whole in returned(fabric.run("plain", main, ranks=2)):
         assert not last_was_done
         np.testing.assert_array_equal(whole, np.arange(4 * 8192))
 
@@ -95,7 +95,7 @@ def test_a_pulled_batch_gives_arrays_of_ones_own(fabric, peer, spans):
         await window.push(peer, [])
         return await window.pull(peer, spans)
 
-    for got in returned(fabric.run("upn512", main, ranks=2, set=SPRAYED)):
+    for got in returned(fabric.run("plain", main, ranks=2, set=SPRAYED)):
         np.testing.assert_equal(got, [np.arange(at, at + count) + peer for at, count in spans])
 
 
@@ -106,7 +106,7 @@ def test_an_implicit_acknowledgement_saves_the_reply_and_ends_sooner(fabric):
             for _ in range(10 * xpu.rank):
                 await window.push(0, [(0, np.ones(256))], ack=ack)
 
-        return fabric.run("upn512", main, ranks=2)
+        return fabric.run("plain", main, ranks=2)
 
     explicit, implicit = map(pushing, ACKS)
     assert explicit.counters.frame_hops - implicit.counters.frame_hops == 10 * 2
@@ -122,7 +122,7 @@ def test_implicit_pushes_and_stores_act_in_order(fabric):
         await window.store(peer, 0, 5)
         return await window.get(peer, 0, 3000)
 
-    for got in returned(fabric.run("upn512", main, ranks=2, set=SPRAYED)):
+    for got in returned(fabric.run("plain", main, ranks=2, set=SPRAYED)):
         np.testing.assert_array_equal(got, np.repeat([5, 4, 3, 2, 1], [1, 1, 18, 1980, 1000]))
 
 
@@ -137,7 +137,7 @@ def test_a_batch_that_reaches_outside_changes_nothing(fabric, ack, at, flag):
         await window.free()
         return memory.any() or count.any()
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [False] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [False] * 2
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_refused_push_is_heard_of_though_only_a_flush_waits_for_it(fabric, ack
         await window.flush()
 
     with pytest.raises(AccessError, match="outside"):
-        fabric.run("upn512", main, ranks=2)
+        fabric.run("plain", main, ranks=2)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_flush_does_not_vouch_for_a_push_that_was_lost(fabric, ack, pause):
         await window.flush()
 
     with pytest.raises(PeerUnreachable, match="rank 1"):
-        fabric.run("upn512", main, ranks=2, faults=["down=nic1-sw0,at=10us"])
+        fabric.run("plain", main, ranks=2, faults=["down=nic1-sw0,at=10us"])
 
 
 def test_a_handle_outlives_a_wait_that_timed_out(fabric):
@@ -181,7 +181,7 @@ def test_a_handle_outlives_a_wait_that_timed_out(fabric):
             await asyncio.wait_for(handle, 1e-7)
         return (await handle)[0].tolist()
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [[7, 8]] * 2
+    assert returned(fabric.run("plain", main, ranks=2)) == [[7, 8]] * 2
 
 
 @pytest.mark.parametrize(
@@ -203,4 +203,4 @@ def test_a_bad_argument_is_named(fabric, call, message):
         await call(await xpu.window(np.zeros(4)))
 
     with pytest.raises(ConfigError, match=message):
-        fabric.run("upn512", main, set={"shape.xpus": 1})
+        fabric.run("plain", main, set={"shape.xpus": 1})

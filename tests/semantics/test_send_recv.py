@@ -29,7 +29,7 @@ async def mixed_sizes(xpu):
 
 @pytest.mark.fabric(seeds=3)
 def test_small_messages_do_not_pass_large_ones_of_the_same_pair_and_tag(fabric):
-    assert all(returned(fabric.run("upn512", mixed_sizes, ranks=3, set=SPRAYED)))
+    assert all(returned(fabric.run("plain", mixed_sizes, ranks=3, set=SPRAYED)))
 
 
 @pytest.mark.fabric(seeds=3)
@@ -41,7 +41,7 @@ def test_recv_any_gets_each_message_once_and_each_senders_in_order(fabric):
         heard = [await xpu.recv_any(tag=3) for _ in range(20 * (xpu.rank == 0))]
         return [[int(x[0]) for peer, x in heard if peer == sender] for sender in range(4)]
 
-    assert returned(fabric.run("upn512", main, ranks=4, set=SPRAYED))[0] == [[0, 1, 2, 3, 4]] * 4
+    assert returned(fabric.run("plain", main, ranks=4, set=SPRAYED))[0] == [[0, 1, 2, 3, 4]] * 4
 
 
 def test_recv_any_takes_the_first_to_arrive(fabric):
@@ -49,7 +49,7 @@ def test_recv_any_takes_the_first_to_arrive(fabric):
         await xpu.compute(["50us", "30us", "10us", "20us"][xpu.rank])
         return await xpu.send(0, 0) if xpu.rank else [(await xpu.recv_any())[0] for _ in range(3)]
 
-    assert returned(fabric.run("upn512", main, ranks=4))[0] == [2, 3, 1]
+    assert returned(fabric.run("plain", main, ranks=4))[0] == [2, 3, 1]
 
 
 def test_waiting_receivers_are_served_oldest_first(fabric):
@@ -59,7 +59,7 @@ def test_waiting_receivers_are_served_oldest_first(fabric):
         first, second, third = await asyncio.gather(xpu.recv_any(), xpu.recv(1), xpu.recv_any())
         return [int(first[1]), int(second), int(third[1])]
 
-    assert returned(fabric.run("upn512", main, ranks=2))[0] == [0, 1, 2]
+    assert returned(fabric.run("plain", main, ranks=2))[0] == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("size", "waits"), [(0, False), (EAGER, False), (EAGER + 1, True)])
@@ -71,7 +71,7 @@ def test_only_a_large_send_waits_for_its_recv(fabric, size, waits):
         await xpu.compute("1ms")
         return len(await xpu.recv(1))
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [size, waits]
+    assert returned(fabric.run("plain", main, ranks=2)) == [size, waits]
 
 
 def bytes_pushed_at_a_deaf_rank(fabric, size, count):
@@ -80,7 +80,7 @@ def bytes_pushed_at_a_deaf_rank(fabric, size, count):
             xpu.start_send(0, np.zeros(size, np.uint8))
         await xpu.compute("1ms")
 
-    return fabric.run("upn512", main, ranks=2).counters.wire_bytes / 2
+    return fabric.run("plain", main, ranks=2).counters.wire_bytes / 2
 
 
 def test_a_large_message_stays_with_its_sender_until_it_is_asked_for(fabric):
@@ -104,13 +104,13 @@ def test_messages_beyond_the_allowance_arrive_in_order_and_receiving_gives_it_ba
             ends.append(xpu.now)
         return sum(end < 1e-3 for end in ends)
 
-    numbers, unasked = returned(fabric.run("upn512", main, ranks=2))
+    numbers, unasked = returned(fabric.run("plain", main, ranks=2))
     assert numbers == list(range(80)) and unasked in (ALLOWANCE // EAGER - 1, ALLOWANCE // EAGER)
 
 
 def test_two_large_sends_head_to_head_are_a_named_deadlock(fabric):
     with pytest.raises(Deadlock, match="send to rank 1 with tag 5"):
-        fabric.run("upn512", lambda xpu: xpu.send(1 - xpu.rank, np.zeros(EAGER), tag=5), ranks=2)
+        fabric.run("plain", lambda xpu: xpu.send(1 - xpu.rank, np.zeros(EAGER), tag=5), ranks=2)
 
 
 def test_a_rendezvous_with_a_peer_that_is_cut_off_fails_on_both_sides(fabric):
@@ -120,7 +120,7 @@ def test_a_rendezvous_with_a_peer_that_is_cut_off_fails_on_both_sides(fabric):
             await (xpu.recv(0) if xpu.rank else xpu.send(1, np.zeros(EAGER)))
         return caught.value.ranks
 
-    assert returned(fabric.run("upn512", main, ranks=2, faults=["down=nic1-sw0,at=10us"])) == [[1], [0]]
+    assert returned(fabric.run("plain", main, ranks=2, faults=["down=nic1-sw0,at=10us"])) == [[1], [0]]
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
@@ -137,4 +137,4 @@ def test_cancelled_receives_keep_the_order_of_messages(fabric, order, spare_read
         await asyncio.wait(readers)
         return [int((await xpu.recv(1))[0]) for _ in range(3)]
 
-    assert returned(fabric.run("upn512", main, ranks=2))[0] == [0, 1, 2]
+    assert returned(fabric.run("plain", main, ranks=2))[0] == [0, 1, 2]

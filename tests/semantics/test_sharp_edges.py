@@ -20,7 +20,7 @@ def test_free_waits_for_a_put_to_another_window_that_signals_this_one(fabric, ac
         await flags.free()
         return int(count[0])
 
-    assert returned(fabric.run("upn512", main, ranks=2)) == [1, 0]
+    assert returned(fabric.run("plain", main, ranks=2)) == [1, 0]
 
 
 def test_modules_beside_a_program_are_not_reused_by_the_next_run(fabric, tmp_path):
@@ -39,7 +39,7 @@ def test_modules_beside_a_program_are_not_reused_by_the_next_run(fabric, tmp_pat
                 return beside_module.VALUE, beside_package.inner.VALUE
             """,
         )
-        assert returned(fabric.run("upn512", program, ranks=1, workers=0)) == [(value, value)]
+        assert returned(fabric.run("plain", program, ranks=1, workers=0)) == [(value, value)]
 
 
 @pytest.mark.parametrize("algo", ["switch", "ring"])
@@ -49,7 +49,7 @@ def test_a_long_timeout_does_not_hide_a_lost_peer(fabric, algo):
             await asyncio.wait_for(xpu.allreduce(1, algo=algo), 5)
         return xpu.now < 5
 
-    assert returned(fabric.run("upn512", main, ranks=3, faults=["down=nic2-sw0"])) == [True] * 3
+    assert returned(fabric.run("plain", main, ranks=3, faults=["down=nic2-sw0"])) == [True] * 3
 
 
 @pytest.mark.parametrize("algo", ["switch", "ring"])
@@ -59,7 +59,7 @@ def test_a_long_timeout_does_not_hide_a_mismatch(fabric, algo):
             await asyncio.wait_for(xpu.allreduce(np.ones(1 + xpu.rank), algo=algo), 5)
         return xpu.now < 5
 
-    assert returned(fabric.run("upn512", main, ranks=3)) == [True] * 3
+    assert returned(fabric.run("plain", main, ranks=3)) == [True] * 3
 
 
 @pytest.mark.parametrize(
@@ -89,4 +89,4 @@ def test_a_put_that_would_change_a_value_is_refused(fabric, dtype, fits, changes
             await window.put(0, 0, [changes])
         return memory.item() == fits
 
-    assert returned(fabric.run("upn512", main, set={"shape.xpus": 1})) == [True]
+    assert returned(fabric.run("plain", main, set={"shape.xpus": 1})) == [True]

@@ -40,7 +40,7 @@ def test_messages_and_puts(fabric, way, peer, count):
         await window.free()
         return await xpu.recv(0) if way == "send" and xpu.rank == peer else memory
 
-    result = fabric.run("upn512", main, set=LOSSY | {"shape.xpus": 2})
+    result = fabric.run("plain", main, set=LOSSY | {"shape.xpus": 2})
     np.testing.assert_array_equal(returned(result)[peer], np.arange(count))
     assert result.counters.retransmitted
 
@@ -55,7 +55,7 @@ def test_a_store_of_an_array_element(fabric):
         await window.free()
         return memory.tolist()
 
-    assert returned(fabric.run("upn512", main, ranks=2, set=LOSSY)) == [list(range(30))] * 2
+    assert returned(fabric.run("plain", main, ranks=2, set=LOSSY)) == [list(range(30))] * 2
 
 
 @pytest.mark.parametrize("way", ["get", "pull_reduced"])
@@ -71,7 +71,7 @@ def test_a_reply_that_is_sent_again_holds_what_was_first_read(fabric, way):
         return None
 
     faults = ["flap=nic1->sw0,at=20us,duration=30us"]
-    result = fabric.run("upn512", main, ranks=2, faults=faults, set={"manager.detect": "1ms"})
+    result = fabric.run("plain", main, ranks=2, faults=faults, set={"manager.detect": "1ms"})
     assert result.time_us > 50 and set(returned(result)[0].tolist()) == {2}
 
 
@@ -91,7 +91,7 @@ def test_a_collectives_input_and_its_result(fabric, collective, algo):
             part[...] = 77
         return kept
 
-    result = fabric.run("upn512", main, set=LOSSY | {"shape.xpus": 3})
+    result = fabric.run("plain", main, set=LOSSY | {"shape.xpus": 3})
     assert_same(returned(result), expected(call))
     assert result.counters.retransmitted
 
@@ -104,4 +104,4 @@ def test_tokens_experts_outputs_and_weights(fabric, algo):
         y = await while_scribbling(xpu.combine(got.tokens, got, weights, algo=algo), [got.tokens, weights])
         return np.unique(y).tolist()
 
-    assert returned(fabric.run("upn512", main, ranks=3, set=LOSSY)) == [[2], [4], [6]]
+    assert returned(fabric.run("plain", main, ranks=3, set=LOSSY)) == [[2], [4], [6]]

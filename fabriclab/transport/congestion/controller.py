@@ -8,7 +8,7 @@ from fabriclab.core.frames import HopRecord
 
 
 class NetworkPath(NamedTuple):
-    # Of all the NIC's cables together.
+    # Of the cables that the connection may use, together.
     rate: int
     # The longest on the idle fabric.
     round_trip: float

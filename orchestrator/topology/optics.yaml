@@ -10,7 +10,7 @@ copper:
   failures_per_year: 0.001    # assumed
 fro:
   per_metre: 4.96ns           # single-mode fibre, from the same budget
-  latency: 120ns              # 110 ns more than LPO, by accounts of the UPN512 white paper, taken per link
+  latency: 110ns              # 110 ns more than LPO, by accounts of the UPN512 white paper, taken per link
   reach: 2km                  # assumed
   ber: 1e-6                   # assumed
   watts: 30                   # 15 W an end: Meta at ECOC 2025
@@ -18,7 +18,7 @@ fro:
   failures_per_year: 0.008    # up to 0.4% of modules: Huawei
 lpo:
   per_metre: 4.96ns
-  latency: 10ns               # assumed
+  latency: 0                  # assumed: it has no DSP
   reach: 500m                 # assumed
   ber: 1e-5                   # assumed: it has no DSP
   watts: 15                   # half of FRO's: the UPN512 white paper
@@ -26,7 +26,7 @@ lpo:
   failures_per_year: 0.0027   # three times the time to failure: Broadcom's estimate
 npo:
   per_metre: 4.96ns
-  latency: 10ns               # as LPO: the UPN512 white paper
+  latency: 0                  # as LPO: the UPN512 white paper
   reach: 500m                 # assumed
   ber: 1e-6                   # assumed: a better signal than LPO's
   watts: 15                   # the UPN512 white paper
@@ -34,7 +34,7 @@ npo:
   failures_per_year: 0.0027   # assumed: as LPO
 cpo:
   per_metre: 4.96ns
-  latency: 10ns               # assumed: as NPO
+  latency: 0                  # assumed: as NPO
   reach: 2km                  # assumed
   ber: 1e-6                   # assumed
   watts: 10.8                 # 5.4 W an end: Meta at ECOC 2025

@@ -1,0 +1,172 @@
+"""Uses the fast fabric first. Between hosts, leaves or rows, data crosses once, and keeps to its rail."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fabriclab.core.arithmetic import fold
+from fabriclab.core.dtypes import Array
+from fabriclab.nodes.collectives import direct, halving_doubling, tree
+from fabriclab.nodes.collectives.moe import Dispatched
+
+if TYPE_CHECKING:
+    from fabriclab.nodes.program.group import Group
+
+
+class _Domains:
+    """The group's ranks by domain. A rank's rail is its place in its own, and a short domain doubles up."""
+
+    def __init__(self, group: Group) -> None:
+        domain_of = group._services.context.fabric.domain_of
+        by_number: dict[int, list[int]] = {}
+        self._rail_of, self._group = [], group
+        for rank, member in enumerate(group._members):
+            ranks = by_number.setdefault(domain_of[member], [])
+            self._rail_of.append(len(ranks))
+            ranks.append(rank)
+        self.all = list(by_number.values())
+        self.own = self.of(group.rank)
+        self.rails = max(map(len, self.all))
+
+    def of(self, rank: int) -> list[int]:
+        return next(domain for domain in self.all if rank in domain)
+
+    def relay(self, domain: list[int], rank: int) -> int:
+        """The one in `domain` that is on the rail of `rank`."""
+        return domain[self._rail_of[rank] % len(domain)]
+
+    def relayed_by(self, relay: int) -> list[int]:
+        return [rank for rank in range(self._group.size) if self.relay(self.own, rank) == relay]
+
+    def groups_of(self, rail: int) -> tuple[Group, int, Group | None]:
+        """This domain, the place in it of the rail's rank, and, for that rank, the rail."""
+        group, on_rail = self._group, [domain[rail % len(domain)] for domain in self.all]
+        across = group._part(on_rail, "rail", rail) if group.rank in on_rail else None
+        return group._part(self.own, "domain", rail), rail % len(self.own), across
+
+
+async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
+    domains = _Domains(group)
+
+    async def on_rail(rail: int, piece: Array) -> None:
+        local, owner, across = domains.groups_of(rail)
+        total = await direct.reduce(local, piece, owner, op, state)
+        if across and total is not None:
+            total = await halving_doubling.allreduce(across, total, op, state)
+        piece[:] = await direct.broadcast(local, piece if total is None else total, owner, state)
+
+    await asyncio.gather(*map(on_rail, range(domains.rails), np.array_split(x.reshape(-1), domains.rails)))
+    return x
+
+
+async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
+    domains = _Domains(group)
+    home = domains.of(root)
+
+    async def on_rail(rail: int, piece: Array) -> None:
+        local, owner, across = domains.groups_of(rail)
+        total = await direct.reduce(local, piece, owner, op, state)
+        if across and total is not None:
+            total = await tree.reduce(across, total, domains.all.index(home), op, state)
+        if total is not None:
+            group.start_send(root, total, rail)
+        if group.rank == root:
+            piece[:] = await group.recv(home[rail % len(home)], rail)
+
+    await asyncio.gather(*map(on_rail, range(domains.rails), np.array_split(x.reshape(-1), domains.rails)))
+    return x if group.rank == root else None
+
+
+async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
+    domains = _Domains(group)
+    home = domains.of(root)
+
+    async def on_rail(rail: int, piece: Array) -> None:
+        local, owner, across = domains.groups_of(rail)
+        if group.rank == root:
+            group.start_send(home[rail % len(home)], piece, rail)
+        if across:
+            arrived = await group.recv(root, rail) if domains.own is home else piece
+            piece[:] = await tree.broadcast(across, arrived, domains.all.index(home), state)
+        piece[:] = await direct.broadcast(local, piece, owner, state)
+
+    await asyncio.gather(*map(on_rail, range(domains.rails), np.array_split(x.reshape(-1), domains.rails)))
+    return x
+
+
+# The tags of the two legs of a way through a relay.
+_INSIDE, _ACROSS = 0, 1
+
+
+async def allgather(group: Group, x: Array, state: None) -> Array:
+    domains, result = _Domains(group), np.empty((group.size, x.size), x.dtype)
+    for domain in domains.all:
+        group.start_send(domains.relay(domain, group.rank), x.reshape(-1), _ACROSS)
+    mine = domains.relayed_by(group.rank)
+    for rank in mine:
+        result[rank] = await group.recv(rank, _ACROSS)
+    others = [peer for peer in domains.own if peer != group.rank]
+    for peer in others:
+        group.start_send(peer, result[mine], _INSIDE)
+    for peer in others:
+        result[domains.relayed_by(peer)] = await group.recv(peer, _INSIDE)
+    return result.reshape(group.size, *x.shape)
+
+
+async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
+    domains, rows = _Domains(group), x.reshape(group.size, -1)
+    for peer in domains.own:
+        group.start_send(peer, rows[domains.relayed_by(peer)].reshape(-1), _INSIDE)
+    mine = domains.relayed_by(group.rank)
+    sums = fold(op, [await group.recv(peer, _INSIDE) for peer in domains.own])
+    for rank, row in zip(mine, np.split(sums, len(mine)), strict=True):
+        group.start_send(rank, row, _ACROSS)
+    parts = [await group.recv(domains.relay(domain, group.rank), _ACROSS) for domain in domains.all]
+    return fold(op, parts).reshape(x.shape[1:])
+
+
+async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
+    """A part goes to its receiver's rail inside the sender's domain. Its tag names the far end."""
+    domains, size, ys = _Domains(group), group.size, list(xs)
+    for step in range(1, size):
+        rank = (group.rank + step) % size
+        relay = domains.relay(domains.own, rank)
+        if relay in (group.rank, rank):
+            group.start_send(rank, xs[rank], size + group.rank)
+        else:
+            group.start_send(relay, xs[rank], rank)
+
+    async def pass_on(source: int, rank: int) -> None:
+        group.start_send(rank, await group.recv(source, rank), size + source)
+
+    async def receive(domain: list[int], source: int) -> None:
+        last = source if domain is domains.own else domains.relay(domain, group.rank)
+        ys[source] = np.array(xs[source]) if source == group.rank else await group.recv(last, size + source)
+
+    far = [rank for rank in domains.relayed_by(group.rank) if rank != group.rank]
+    await asyncio.gather(
+        *(pass_on(source, rank) for source in domains.own if source != group.rank for rank in far),
+        *(receive(domain, source) for domain in domains.all for source in domain),
+    )
+    return ys
+
+
+async def barrier(group: Group, state: None) -> None:
+    local, leader, across = _Domains(group).groups_of(0)
+    await direct.gather(local, np.empty(0), leader, state)
+    if across:
+        await halving_doubling.barrier(across, state)
+    await direct.broadcast(local, np.empty(0), leader, state)
+
+
+async def dispatch(
+    group: Group, tokens: Array, experts: Array, num_experts: int, state: None, compress: str | None = None
+) -> Dispatched:
+    return await direct.dispatch(group, tokens, experts, num_experts, state, compress, alltoall)
+
+
+async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array, state: None) -> Array:
+    return await direct.combine(group, outputs, got, weights, state, alltoall)

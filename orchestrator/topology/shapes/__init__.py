@@ -1,0 +1,1 @@
+"""Builds the wiring of each kind of shape. `kinds` is the way in."""

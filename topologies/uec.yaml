@@ -1,0 +1,4 @@
+# Ultra Ethernet in small: 8 xPUs under two leaves and four spines.
+version: 1
+profile: uec
+shape: {kind: leaf-spine, xpus: 8, xpus_per_leaf: 4, spines: 4}
