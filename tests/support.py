@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fabriclab
+from tests.warm import run_command
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "fabriclab"]
@@ -35,6 +36,9 @@ def fingerprint(result):
 
 
 def cli(*arguments, **options):
+    """With any option but `cwd`, it runs in a new interpreter."""
+    if set(options) <= {"cwd"}:
+        return run_command([*map(str, arguments)], **options)
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
 
 

@@ -130,7 +130,7 @@ def test_paths_lead_from_the_drills_folder_and_parameters_keep_their_case(tmp_pa
     ("old", "new", "message"),
     [
         ("version: 1", "version: 2", r":1: version: this fabriclab reads version 1"),
-        ("topology: plain", "topology: upn51", r":2: topology: .*did you mean 'plain'"),
+        ("topology: plain", "topology: upn51", r":2: topology: .*did you mean 'upn512'"),
         ("topology: plain", "", r":1: topology: is missing"),
         ("shape.planes", "shape.plains", r":3: shape.plains: unknown key; did you mean 'planes'"),
         ("64KiB", "64Kb", r":4: job.size: 'Kb' is not a unit"),

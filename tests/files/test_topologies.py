@@ -158,7 +158,7 @@ ALIASES = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("shape: {xpus: 30000, planes: 100}", "the limit is 262,144"),
         ("switch: {buffer: 1KiB}", "cannot hold one frame"),
         ("version: 2", "reads version 1"),
-        ("profile: upn215", "did you mean 'plain'?"),
+        ("profile: upn215", "did you mean 'upn512'?"),
         ("", ":1: the file is empty"),
         ("# only a comment", "the file is empty"),
         ("- a list", "expected 'key: value' lines"),
