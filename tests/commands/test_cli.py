@@ -84,7 +84,7 @@ def test_a_programs_exception_is_shown_with_its_rank_and_own_traceback(tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("run upn521", "did you mean 'plain'?"),
+        ("run upn521", "did you mean 'upn512'?"),
         ("run missing.yaml", "missing.yaml: cannot be read"),
         (
             "run plain --set links.los=0.1",
