@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from fabriclab.core.abilities import EVERY_ABILITY, agreed
 from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.events import TIMER, Channel, EventQueue, Handler, Timer, first_order
 from fabriclab.core.frames import DATA_CLASS
 from fabriclab.core.management import Command, DeviceSummary, Notice, Report
-from fabriclab.core.settings import DevicePlan, FabricPlan
+from fabriclab.core.settings import DevicePlan, FabricPlan, TransportSettings
 
 # That of a restarted device, until the manager starts a new one.
 NO_GENERATION = -1
@@ -70,6 +71,13 @@ class Context:
         """A connection's class: the later in the list, if its ends are in different ones."""
         class_of = self.fabric.class_of
         return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))
+
+    def transport_towards(self, peer: int) -> TransportSettings:
+        """A connection's settings: what both of its ends have."""
+        wanted, known = self.fabric.transport, self.fabric.abilities
+        if self.address not in known and peer not in known:
+            return wanted
+        return agreed(wanted, known.get(self.address, EVERY_ABILITY), known.get(peer, EVERY_ABILITY))
 
     def timer_order(self) -> int:
         """A place among this device's timers: those that are due together fire in order of creation."""

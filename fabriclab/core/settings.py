@@ -8,6 +8,7 @@ from fabriclab.core.tenancy import Tenancy
 
 # For the frames that wait for one acknowledgement.
 SPARE_WINDOW_FRAMES = 10
+MAX_WINDOW_FRAMES = 16_384
 
 
 class LinkSettings(msgspec.Struct, frozen=True):
@@ -118,6 +119,15 @@ class TransportSettings(msgspec.Struct, frozen=True):
         return (self.window - SPARE_WINDOW_FRAMES) * rate // self.window_rate + SPARE_WINDOW_FRAMES
 
 
+class Abilities(msgspec.Struct, frozen=True):
+    """What a NIC's transport can do. None is for no limit."""
+
+    mtu: int | None = None
+    selective: bool = True
+    spray: bool = True
+    controllers: tuple[str, ...] | None = None
+
+
 class Routes(msgspec.Struct, frozen=True):
     """A forwarding table. Addresses that hang off the same switches share a site, and so an entry."""
 
@@ -197,3 +207,5 @@ class FabricPlan(msgspec.Struct, frozen=True):
     domain_of: list[int]
     has_scale_up: bool
     tenancy: Tenancy = Tenancy()
+    # Of each NIC that the manager has heard to lack something.
+    abilities: dict[int, Abilities] = {}

@@ -39,7 +39,6 @@ class Endpoint:
         self._lanes = lanes
         self._rates = rates
         self._grants = Grants(context, sum(rates))
-        self._in_order_only = context.fabric.transport.go_back_n
         self._routes = self._planned_routes = routes
         self._on_message = on_message
         self._on_unreachable = on_unreachable
@@ -83,7 +82,9 @@ class Endpoint:
         routes, fabric = self._planned_routes, self._context.fabric
         ports = routes.direct.get(peer) or routes.by_site[fabric.site_of[peer]]
         rates = [self._rates[port] for port in ports] or self._rates
-        return max(rates, default=0) if fabric.transport.keeps_to_one_port else sum(rates)
+        return (
+            max(rates, default=0) if self._context.transport_towards(peer).keeps_to_one_port else sum(rates)
+        )
 
     def _lanes_to(self, peer: int) -> list[Lane]:
         ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.site_of[peer]]
@@ -143,7 +144,7 @@ class Endpoint:
         if kind == PROBE:
             receiver.acknowledge()
             return
-        if self._in_order_only and receiver.refuses(psn):
+        if receiver.in_order_only and receiver.refuses(psn):
             return
         if not receiver.is_new(psn):
             self._context.counters.duplicate_drops += frame.count

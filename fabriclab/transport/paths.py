@@ -34,10 +34,10 @@ class Paths:
         self.usable = routed
         # Until a frame is missed, arrivals teach nothing.
         self.troubled = False
-        self._sprays = self.spraying = context.fabric.transport.paths == "spray"
+        self._settings = context.transport_towards(peer)
+        self._sprays = self.spraying = self._settings.paths == "spray"
         self.review_at = NEVER
         self._context = context
-        self._settings = context.fabric.transport
         self._peer = peer
         self._routed = routed
         self._probes = -1

@@ -16,7 +16,8 @@ class Receiver:
     def __init__(self, context: Context, peer: int, epoch: int, port: Lanes) -> None:
         self._context = context
         self._epoch = epoch
-        self._settings = settings = context.fabric.transport
+        self._settings = settings = context.transport_towards(peer)
+        self.in_order_only = settings.go_back_n
         self._peer = peer
         # Acknowledgements leave by the port, and with the entropy, that last brought something.
         self._entropy = 0

@@ -44,7 +44,7 @@ class Sender:
         self.dead = False
         self._context = context
         self._clock = context.queue
-        self._settings = context.fabric.transport
+        self._settings = context.transport_towards(peer)
         self._peer = peer
         self._epoch = epoch
         # An engine is left sooner, since the hosts that stand in for it may wait as long again.
@@ -54,7 +54,7 @@ class Sender:
         self._class = context.class_towards(peer)
         # An engine has a credit of its own.
         is_controlled = self._settings.congestion != "none" and not with_engine
-        self._throttle = Throttle(context, rate, self._offer) if is_controlled else None
+        self._throttle = Throttle(context, self._settings, rate, self._offer) if is_controlled else None
         self._hops: tuple[()] | None = () if self._settings.telemetry else None
         self._timing = Timing(self._settings, 0 if with_engine else self._settings.least_timeout)
         self._timer = context.timer(self._on_timeout)

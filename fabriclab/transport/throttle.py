@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fabriclab.core.device import Context
 from fabriclab.core.frames import Frame
+from fabriclab.core.settings import TransportSettings
 from fabriclab.core.units import NEVER, SECOND
 from fabriclab.transport.congestion.choice import make_controller
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
@@ -16,8 +17,9 @@ _LEAST_RATE = 10**6
 
 
 class Throttle:
-    def __init__(self, context: Context, rate: int, wake: Callable[[], None]) -> None:
-        settings = context.fabric.transport
+    def __init__(
+        self, context: Context, settings: TransportSettings, rate: int, wake: Callable[[], None]
+    ) -> None:
         self._clock = context.queue
         self._frame = settings.mtu + settings.header
         self._controller = make_controller(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fabriclab.core.settings import (
+    MAX_WINDOW_FRAMES,
     SPARE_WINDOW_FRAMES,
     FabricPlan,
     HostSettings,
@@ -35,7 +36,6 @@ _TCP_KERNEL_LATENCY, _TCP_LEAST_TIMEOUT = 10 * US, MS
 # Where marking starts, and where it is certain, in bandwidth-delay products.
 _ECN_SHARES = (0.2, 0.8)
 _DETECT, _CONVERGE = 10 * US, 20 * US
-_MAX_WINDOW_FRAMES = 16_384
 # For the NIC of a lone xPU, which has no cable to go by.
 _IDLE_LINK = LinkSettings(rate=400 * 10**9, delay=0)
 
@@ -206,7 +206,7 @@ class Blueprint:
         return TransportSettings(
             mtu=keys.mtu,
             header=keys.header,
-            window=min(window, _MAX_WINDOW_FRAMES),
+            window=min(window, MAX_WINDOW_FRAMES),
             window_rate=0 if keys.window else max(self._nic_rates),
             give_up=give_up,
             round_trip=idle,
