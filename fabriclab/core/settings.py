@@ -36,6 +36,9 @@ class LinkSettings(msgspec.Struct, frozen=True):
     credits: int | None = None
     flit: int = 0
     flit_overhead: int = 0
+    # At bring-up: the best rate that locks, 0 for none or None for any; and the chance that an attempt fails.
+    training: int | None = None
+    training_failure: float = 0.0
 
     @property
     def flight(self) -> int:

@@ -29,11 +29,20 @@ _KINDS = {
     "restart": ((), ()),
     "pause": (("duration",), ()),
     "miscompute": ((), ()),
+    "miswire": ((), ()),
     "fail": (("mtbf",), ("mttr", "duration")),
 }
 # Those that hold until something ends them.
 LASTING = ("down", "flap", "degrade", "blackhole", "partition", "kill", "fail")
-_FIXED_LINK_KEYS = ("retry", "replay_buffer", "flow_control", "headroom", "credits")
+_FIXED_LINK_KEYS = (
+    "retry",
+    "replay_buffer",
+    "flow_control",
+    "headroom",
+    "credits",
+    "training",
+    "training_failure",
+)
 _FOR_DEVICES = ("partition", "kill", "restart", "pause", "miscompute")
 _EXAMPLE = "flap=nic3-sw0,at=2us,duration=5us"
 
@@ -67,7 +76,8 @@ def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
             part.strip().lower() if i < 2 else part for i, part in enumerate(item.partition("="))
         )
         if not equals:
-            raise ConfigError(f"{origin}: '{item}' is not KEY=VALUE; write it like {_EXAMPLE}")
+            example = "'miswire=[nic0-leaf0,nic4-leaf1]'" if "miswire" in written else _EXAMPLE
+            raise ConfigError(f"{origin}: '{item}' is not KEY=VALUE; write it like {example}")
         key = f"set.{key}" if key in LinkKeys.model_fields else key
         if key in written:
             raise ConfigError(f"{origin}: {key}: duplicate key; keep one")
@@ -76,13 +86,8 @@ def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
     return document
 
 
-def resolve_fault(
-    entry: FaultEntry,
-    wiring: Wiring,
-    switches: Mapping[int, SwitchSettings],
-    document: Document,
-    path: KeyPath,
-) -> Fault:
+def kind_of(entry: FaultEntry, document: Document, path: KeyPath) -> str:
+    """Refuses keys that do not go with it."""
     given = entry.given()
     kinds = [kind for kind in _KINDS if kind in given]
     if len(kinds) != 1:
@@ -98,8 +103,23 @@ def resolve_fault(
             raise document.error((*path, key), f"is missing; {kind} needs it")
     if "until" in given and kind not in LASTING:
         raise document.error((*path, "until"), f"does not go with {kind}; it is for {', '.join(LASTING)}")
+    return kind
+
+
+def resolve_fault(
+    entry: FaultEntry,
+    wiring: Wiring,
+    switches: Mapping[int, SwitchSettings],
+    document: Document,
+    path: KeyPath,
+) -> Fault:
+    """For a fabric whose cables are laid."""
+    kind = kind_of(entry, document, path)
+    if kind == "miswire":
+        problem = "cannot be a live fault, since the cables are laid; give it to 'fabriclab up --fault'"
+        raise document.error((*path, kind), problem)
     _check_figures(entry, document, path)
-    patterns = given[kind]
+    patterns = getattr(entry, kind)
     with document.at(*path, kind):
         channels, devices = _targets(kind, patterns, wiring)
         if kind == "drop" and not all("->" in pattern for pattern in patterns):

@@ -9,6 +9,7 @@ from typing import Any
 from fabriclab.core.fec import frame_loss
 from fabriclab.core.management import LinkCommand, SetFarEnd, SetLink, SetLinkUp
 from fabriclab.core.settings import LinkSettings
+from fabriclab.core.units import NEVER
 from fabriclab.orchestrator.run.agenda import FAULT_ENDS, Agenda
 from fabriclab.orchestrator.run.devices import Devices
 from fabriclab.orchestrator.topology.load import Topology
@@ -28,10 +29,16 @@ class Links:
         self._holders: dict[int, set[Hashable]] = {}
         self._changes: dict[int, dict[int, Mapping[str, Any]]] = {}
         self._dead: set[int] = set()
-        self._dark: set[int] = set()
+        # Bring-up has left these out of service, and no fault or mend changes that.
+        self._shut = frozenset(topology.survey.shut_channels)
+        self._dark = set(self._shut)
         self._trained_at: dict[int, int] = {}
-        self._died_at: dict[int, int] = {}
+        self._died_at = dict.fromkeys(self._shut, -NEVER)
         self._hopeless = {channel for channel, link in enumerate(topology.links) if _is_hopeless(link)}
+
+    def start(self) -> None:
+        for channel in sorted(self._shut):
+            self.order(self._wiring.receiver(channel), SetLinkUp(channel, False))
 
     def dead_channels(self) -> frozenset[int]:
         """Those that let nothing through just now."""
@@ -102,7 +109,8 @@ class Links:
 
     def _update(self, channel: int) -> None:
         agenda = self._agenda
-        if self._holders.get(channel) or not self._dead.isdisjoint(self._wiring.ends(channel >> 1)):
+        is_held = channel in self._shut or self._holders.get(channel)
+        if is_held or not self._dead.isdisjoint(self._wiring.ends(channel >> 1)):
             self._trained_at.pop(channel, None)
             self._set_dark(channel, True)
         elif channel in self._dark:

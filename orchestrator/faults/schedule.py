@@ -51,6 +51,7 @@ class FaultSchedule:
         self._awaiting_step: dict[int, list[int]] = {}
 
     def start(self) -> None:
+        self._links.start()
         for number in range(len(self._faults)):
             self.plan(number)
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from fabriclab.core.settings import ManagerSettings
 from fabriclab.orchestrator.faults.links import Links
+from fabriclab.orchestrator.manager.costs import DAMPED_COST, DOWN_COST
 from fabriclab.orchestrator.run.agenda import HEARING, Agenda
 from fabriclab.orchestrator.topology.wiring import Wiring
 
-# A bad cable is dear rather than absent, so that a route with no alternative works as soon as it is mended.
-_DAMPED_COST, _DOWN_COST = 2**12, 2**24
 _FLAPS_TO_DAMP = 3
 
 
@@ -24,7 +23,9 @@ class Beliefs:
         agenda: Agenda,
         links: Links,
         on_news: Callable[[], None],
+        shut: Iterable[int],
     ) -> None:
+        """`shut` are the cables that bring-up has left out of service."""
         # By address. A node stays here once it has died, since its rank does not come back.
         self.dead: set[int] = set()
         self._wiring = wiring
@@ -33,7 +34,7 @@ class Beliefs:
         self._agenda = agenda
         self._links = links
         self._on_news = on_news
-        self._dark: set[int] = set()
+        self._dark = set(shut)
         self._silent: set[int] = set()
         self._damped: set[int] = set()
         self._changes: Counter[int] = Counter()
@@ -41,8 +42,8 @@ class Beliefs:
 
     def costs(self) -> dict[int, int]:
         dead = {channel >> 1 for address in self.dead for channel in self._wiring.channels_from(address)}
-        return dict.fromkeys(self._damped, _DAMPED_COST) | dict.fromkeys(
-            self._dark | self._silent | dead, _DOWN_COST
+        return dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(
+            self._dark | self._silent | dead, DOWN_COST
         )
 
     def is_troubled(self, address: int) -> bool:

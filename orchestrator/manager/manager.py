@@ -25,7 +25,9 @@ class Manager:
     def __init__(
         self, topology: Topology, settings: ManagerSettings, agenda: Agenda, links: Links, devices: Devices
     ) -> None:
-        self.beliefs = Beliefs(topology.wiring, settings, agenda, links, self._plan_soon)
+        self.beliefs = Beliefs(
+            topology.wiring, settings, agenda, links, self._plan_soon, topology.survey.shut
+        )
         self.settings = settings
         # Whether a program has run since the engines last started afresh, and so may be waiting on one.
         self.programs_ran = False
@@ -36,10 +38,16 @@ class Manager:
         self._engines = topology.engines
         self._generation = 0
         self._dead_nodes: dict[int, str] = {}
-        self._costs: dict[int, int] = {}
+        self._costs = self.beliefs.costs()
         self._engines_lost_state = self._must_notify = self._will_plan = self._starts_informed = False
         # When the news that a rank may be waiting for has landed: of nodes, and of engines.
         self._nodes_told_at = self._engines_told_at = -1
+        for finding in topology.survey.findings:
+            agenda.note(*finding)
+        if topology.survey.unheard:
+            # The trees that lead over such cables are withdrawn before the job starts.
+            self._starts_informed = True
+            self._plan_soon()
 
     @property
     def has_work(self) -> bool:

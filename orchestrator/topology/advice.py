@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from fabriclab.core.fec import frame_loss
@@ -11,9 +12,11 @@ from fabriclab.orchestrator.topology.lossless import LinkLayers
 from fabriclab.orchestrator.topology.routes import Routing
 
 _NOTABLE_LOSS = 0.01
+_FINDINGS_SHOWN = 8
 
 
 def advice_on(topology: Topology) -> Iterator[str]:
+    yield from _on_bring_up(topology)
     yield from _on_links(topology)
     transport, switches = topology.keys.transport, set(topology.switches.values())
     if (
@@ -31,6 +34,16 @@ def advice_on(topology: Topology) -> Iterator[str]:
         yield "switch.ecn: queues are full before they reach its minimum, so nothing is marked; lower it"
     if is_lossless and any(switch.trim for switch in switches):
         yield "switch.trim: frames from lossless links are never trimmed; turn one of the two off"
+
+
+def _on_bring_up(topology: Topology) -> Iterator[str]:
+    for kind, group in itertools.groupby(topology.survey.findings, lambda each: each.kind):
+        lines = [f"{kind}: {each.what}" for each in group if kind != "discovered"]
+        # Someone has to walk to every miswired cable, so none is left out.
+        shown = len(lines) if kind == "miswired" else _FINDINGS_SHOWN
+        yield from lines[:shown]
+        if len(lines) > shown:
+            yield f"{kind}: {len(lines) - shown:,} more; a run's timeline has them"
 
 
 def _on_links(topology: Topology) -> Iterator[str]:

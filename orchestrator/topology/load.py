@@ -11,15 +11,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from fabriclab.core.discovery import End
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.frames import DATA_CLASS
 from fabriclab.core.settings import EngineMap, LinkSettings, SwitchSettings
 from fabriclab.orchestrator.faults.entries import Fault, resolve_fault
+from fabriclab.orchestrator.faults.miswiring import miswire, require_whole
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.manager.bring_up import bring_up
+from fabriclab.orchestrator.manager.survey import Survey, Surveyor
 from fabriclab.orchestrator.topology.cables import cable_settings
+from fabriclab.orchestrator.topology.equipment import identities, matrix
 from fabriclab.orchestrator.topology.layers import layered
 from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.patterns import match_channels, match_devices, match_switches
@@ -30,11 +35,15 @@ from fabriclab.orchestrator.topology.wiring import Wiring
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
+_Entry = tuple[FaultEntry, Document, KeyPath]
+
 _MAX_CLASSES = 7
 
 
 @dataclass
 class Topology:
+    """Its wiring, links and switches are as the manager found them at bring-up."""
+
     name: str
     keys: TopologyFile
     wiring: Wiring
@@ -47,10 +56,12 @@ class Topology:
 
     # For each NIC that is not in the first class.
     class_of: dict[int, int] = field(default_factory=dict)
+    survey: Survey = field(default_factory=Survey)
 
     @cached_property
     def engines(self) -> EngineMap:
-        wiring = self.wiring
+        # An unheard cable is an outage, and no outage may change the order of additions.
+        wiring = self.wiring.recabled({}, without=self.survey.shut.keys() - self.survey.unheard)
         engines = [switch for switch, settings in self.switches.items() if settings.reduce_slots]
         has_engine = set(engines).__contains__
         around = [tuple(filter(has_engine, near)) for near in wiring.neighbours]
@@ -80,18 +91,55 @@ def load_topology(
     _apply_overrides(topology, document)
     _check_sizes(topology, document)
     _classify(topology, document)
-    for index, entry in enumerate(keys.faults):
-        topology.faults.append(resolve_fault(entry, wiring, topology.switches, document, ("faults", index)))
+    entries: list[_Entry] = [(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
     for extra in faults:
-        topology.faults.append(
-            resolve_fault(validate(FaultEntry, extra), wiring, topology.switches, extra, ())
-        )
+        entries.append((validate(FaultEntry, extra), extra, ()))
         document.data["faults"] = [*(document.data.get("faults") or ()), extra.data]
+    laid, ends = _lay_cables(topology, entries)
     for fault in topology.faults:
         with document.at("faults"):
             for link in {topology.links[channel] for channel in fault.channels if fault.changes}:
                 amended(link, fault.changes)
+    trains = any(link.training is not None or link.training_failure for link in topology.links)
+    if ends or trains or keys.devices or keys.compatibility:
+        _bring_up(topology, laid, ends or wiring.sockets(), document)
     return topology
+
+
+def _lay_cables(topology: Topology, entries: list[_Entry]) -> tuple[Wiring, list[End]]:
+    """Resolves the faults. Gives the true wiring and, if any cables are swapped, each channel's port."""
+    plan = topology.wiring
+    swaps = {number: each for number, each in enumerate(entries) if each[0].miswire is not None}
+    ends = plan.sockets() if swaps else []
+    swapped = {
+        number: miswire(entry, plan, ends, source, path) for number, (entry, source, path) in swaps.items()
+    }
+    laid = plan.recabled({channel: end.address for channel, end in enumerate(ends)})
+    if swaps:
+        require_whole(laid, *swaps[max(swaps)][1:])
+    topology.faults = [
+        swapped.get(number) or resolve_fault(entry, laid, topology.switches, document, path)
+        for number, (entry, document, path) in enumerate(entries)
+    ]
+    return laid, ends
+
+
+def _bring_up(topology: Topology, laid: Wiring, ends: list[End], document: Document) -> None:
+    keys, plan, links = topology.keys, topology.wiring, topology.links
+    devices, rules = identities(keys, plan, document), matrix(keys, plan, document)
+    rates = [max(links[2 * cable].rate, links[2 * cable + 1].rate) for cable in range(plan.cables)]
+    reports = bring_up(keys, laid, ends, links, devices, topology.faults)
+    topology.survey = survey = Surveyor(plan, rates, rules).read(reports)
+    # A cable that is out of service carries nothing, but faults still find it by where it lies.
+    dark = {channel: laid.sender(channel) for channel in survey.shut_channels}
+    topology.wiring = plan.recabled(dark | survey.moved)
+    for channel, link in enumerate(links):
+        if survey.rates.get(channel >> 1, link.rate) < link.rate:
+            links[channel] = amended(link, {"rate": survey.rates[channel >> 1]})
+        if channel >> 1 in survey.without_retry:
+            links[channel] = replace(links[channel], retry=False)
+    for switch in survey.without_engine:
+        topology.switches[switch] = replace(topology.switches[switch], reduce_slots=0)
 
 
 def _only(section: type[LinkKeys | SwitchKeys], given: dict[str, Any]) -> dict[str, Any]:

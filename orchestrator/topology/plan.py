@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fabriclab.core.abilities import EVERY_ABILITY, agreed
 from fabriclab.core.settings import (
     MAX_WINDOW_FRAMES,
     SPARE_WINDOW_FRAMES,
+    Abilities,
     FabricPlan,
     HostSettings,
     LinkSettings,
@@ -25,6 +28,7 @@ from fabriclab.core.settings import (
     XpuPlan,
 )
 from fabriclab.core.units import MAX_TIME, MS, SECOND, US, wire_time
+from fabriclab.orchestrator.manager.costs import DOWN_COST
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.lossless import LinkLayers
 from fabriclab.orchestrator.topology.optics import amended
@@ -53,7 +57,10 @@ class Blueprint:
     def __init__(self, topology: Topology, seed: int) -> None:
         self._topology = topology
         self._wiring = wiring = topology.wiring
-        self._routing = Routing(wiring)
+        shut = topology.survey.shut
+        self._routing = Routing(wiring, dict.fromkeys(shut, DOWN_COST))
+        # Timeouts and lanes go by the paths that are left, detours included.
+        self._paths = Routing(wiring.recabled({}, without=shut)) if shut else self._routing
         # Every setting that a channel has at some time in the run. Overlapping faults mix them.
         self._variants = [[link] for link in topology.links]
         for fault in topology.faults:
@@ -82,7 +89,11 @@ class Blueprint:
             topology.keys.qos.lanes or self._lanes_needed(),
             wiring.domain_of,
             wiring.has_scale_up,
+            abilities=topology.survey.abilities,
         )
+        kinds = {EVERY_ABILITY, *topology.survey.abilities.values()}
+        pairs = itertools.product({Abilities(controllers=each.controllers) for each in kinds}, repeat=2)
+        self._controllers = {agreed(self.fabric.transport, *pair).congestion for pair in pairs}
         self.devices = list(self._devices())
         self.manager = self._manager()
 
@@ -90,14 +101,14 @@ class Blueprint:
         """A frame can change lane at every other switch. One more is for detours."""
         has_cycles = self._topology.keys.shape.kind in ("torus", "mesh")
         is_lossless = any(link.flow_control != "none" for link in self._topology.links)
-        return self._routing.longest_path // 2 + 1 if has_cycles and is_lossless else 1
+        return self._paths.longest_path // 2 + 1 if has_cycles and is_lossless else 1
 
     def _for_tcp(self, given: int | None, usual: int) -> int:
         return usual * (self._topology.keys.transport.congestion == "tcp") if given is None else given
 
     def _switch(self, address: int) -> SwitchSettings:
         settings, transport = self._topology.switches[address], self.fabric.transport
-        if settings.ecn is not None or transport.congestion in ("none", "hpcc", "rccc", "tcp"):
+        if settings.ecn is not None or self._controllers <= {"none", "hpcc", "rccc", "tcp"}:
             return settings
         rates = [self._topology.links[channel].rate for channel in self._wiring.channels_from(address)]
         product = statistics.median_low(rates or [0]) * transport.round_trip // (8 * SECOND)
@@ -178,7 +189,7 @@ class Blueprint:
 
     def _transport(self) -> TransportSettings:
         keys, links = self._topology.keys.transport, set(self._topology.links) or {_IDLE_LINK}
-        frame, cables = keys.mtu + keys.header, self._routing.longest_path
+        frame, cables = keys.mtu + keys.header, self._paths.longest_path
         switches = self._topology.switches.values()
         pipeline = max((switch.latency for switch in switches), default=0)
 
@@ -198,8 +209,8 @@ class Blueprint:
         give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience, 64 * least_timeout), MAX_TIME)
         slowest = min(link.rate for link in links)
         *shorter, idle = (round_trip(links, frame, slowest, count + 1) for count in range(cables))
-        switches_choose = self._routing.has_choices(self._wiring.switches)
-        several_paths = switches_choose or self._routing.has_choices(range(self._wiring.xpus))
+        switches_choose = self._paths.has_choices(self._wiring.switches)
+        several_paths = switches_choose or self._paths.has_choices(range(self._wiring.xpus))
         go_back_n = keys.recovery == "go-back-n"
         paths = keys.paths or ("ecmp" if go_back_n or keys.congestion == "tcp" else "spray")
         is_own = keys.congestion.endswith(".py")

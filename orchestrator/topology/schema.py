@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.core.units import parse_size
+from fabriclab.core.units import parse_rate, parse_size
 from fabriclab.orchestrator.files.model import (
     ABSENT,
     OR_EMPTY,
@@ -23,6 +23,7 @@ from fabriclab.orchestrator.files.model import (
     versioned,
     whole_number,
 )
+from fabriclab.orchestrator.topology.device_keys import CompatibilityRule, DeviceKeys
 from fabriclab.transport.congestion.choice import BUILT_IN
 
 VERSION = 1
@@ -50,6 +51,13 @@ def _controller(value: object) -> str:
     if not name.endswith(".py") and name.lower() not in choices:
         raise ConfigError(f"'{value}' is neither a controller nor a .py file; {suggest(name, choices)}")
     return name if name.endswith(".py") else name.lower()
+
+
+def _training(value: object) -> int | None:
+    word = str(value).strip().lower()
+    if word not in ("ok", "fail") and not word[:1].isdecimal():
+        raise ConfigError(f"{value!r:.60} is no outcome; use ok, fail, or a rate such as 200Gbps")
+    return None if word == "ok" else 0 if word == "fail" else parse_rate(value)
 
 
 class LinkKeys(Model):
@@ -91,6 +99,10 @@ class LinkKeys(Model):
     """Frames are packed into flits of this many bytes. 0 for none."""
     flit_overhead: Annotated[int, sized(0, 65_536)] = ABSENT
     """The bytes of each flit that carry no frame."""
+    training: Annotated[int | None, BeforeValidator(_training, json_schema_input_type=str)] = ABSENT
+    """How bring-up ends: ok, fail, or the best rate that locks."""
+    training_failure: Chance = ABSENT
+    """The chance that one attempt to train fails. After two, the next lower rate is tried."""
 
 
 class SwitchKeys(Model):
@@ -184,6 +196,8 @@ class ManagerKeys(Model):
     """From then until new routes and trees are in use. By default 20us, or give_up / 32 if that is less."""
     damping: Time = ABSENT
     """A link that fails three times within this is avoided until it is steady for as long. 0 for never."""
+    seed: Annotated[int, counted(0, 2**63)] = 0
+    """For the chances at bring-up, so that every job finds the same fabric."""
 
 
 class CableEntry(LinkKeys):
@@ -271,6 +285,8 @@ class FaultEntry(Model):
     """Makes these devices' events wait for `duration`."""
     miscompute: Patterns = ABSENT
     """Makes the engine of each of these switches get its next result wrong."""
+    miswire: Patterns = ABSENT
+    """Swaps the far ends of these two cables, before the job."""
     fail: Patterns = ABSENT
     """Makes each of these links or devices fail at random, by `mtbf` and `mttr`."""
     at: Time = 0
@@ -314,6 +330,10 @@ class TopologyFile(Model):
     manager: ManagerKeys = ABSENT
     overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one wins."""
+    devices: Annotated[list[DeviceKeys], OR_EMPTY] = Field(default_factory=list)
+    """In order; the last one to give a key wins."""
+    compatibility: Annotated[list[CompatibilityRule], OR_EMPTY] = Field(default_factory=list)
+    """In order; the last one that fits wins. A device that none fits is admitted."""
     faults: Annotated[list[FaultEntry], OR_EMPTY] = Field(default_factory=list)
 
 

@@ -6,8 +6,10 @@ NICs and switches have addresses: NIC i has i, and the switches follow. Cable c 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
+
+from fabriclab.core.discovery import End
 
 # An inner one joins a NIC to the router on its own chip, and so is no cable.
 Role = Literal["uplinks", "scale_up", "inner"]
@@ -38,6 +40,20 @@ class Wiring:
             self._parallel_index.append(len(parallel))
             parallel.append(len(self._senders))
             self._senders.append(sender)
+
+    def recabled(self, senders: Mapping[int, int], without: Collection[int] = ()) -> Wiring:
+        """With other senders on some channels. Cables keep their numbers unless some are left out."""
+        if not senders and not without:
+            return self
+        other = Wiring(self.xpus, self.names[self.xpus :])
+        other.spares, other.domains = self.spares, self.domains
+        for cable in range(self.cables):
+            if cable not in without:
+                first, second = (
+                    senders.get(each, self._senders[each]) for each in (2 * cable, 2 * cable + 1)
+                )
+                other.add_cable(first, second, self.roles.get(cable))
+        return other
 
     @property
     def switches(self) -> range:
@@ -76,6 +92,19 @@ class Wiring:
     def channels_from(self, address: int) -> list[int]:
         """In the order of the device's ports."""
         return [channel for parallel in self.neighbours[address].values() for channel in parallel]
+
+    def sockets(self) -> list[End]:
+        """By channel, the port that sends on it."""
+        ends = {
+            channel: End(address, port)
+            for address in range(len(self.names))
+            for port, channel in enumerate(self.channels_from(address))
+        }
+        return [ends[channel] for channel in range(self.channels)]
+
+    def near_channel(self, cable: int) -> int:
+        """The one from the end with the lower address: the NIC's, or the lower tier's."""
+        return min(2 * cable, 2 * cable + 1, key=self.sender)
 
     def device_number(self, address: int) -> int:
         """xPUs come first among devices, then NICs and switches by address."""
