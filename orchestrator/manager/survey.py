@@ -88,7 +88,7 @@ class Surveyor:
 
     def _trace(self, cable: int) -> None:
         """A cable is known by its near end, and the reports say where that leads."""
-        plan, channel = self._plan, self._plan.near_channel(cable)
+        channel = self._plan.near_channel(cable)
         near, planned = self._planned_ends[channel], self._planned_ends[channel ^ 1]
         far = self._far_of.get(near)
         if far is None:
