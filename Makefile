@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2
 
+# Hundreds of processes start in the tests, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-install test-docker test-slurm soak lint bench
 
 demo: .venv/.core

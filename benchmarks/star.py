@@ -1,0 +1,94 @@
+"""The star beside its peers: 8 hosts on one switch, and each sends 32 MiB to the next in 4 KiB frames.
+
+The runs are interleaved, and each ratio is the median of those of the rounds, because a shared machine's speed
+drifts. ns-3 needs Debian's g++ and libns3-dev, and ns.py the `bench` extra; a peer that is absent is left out.
+"""
+
+import importlib.util
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+import fabriclab
+
+ROUNDS = 5
+HOSTS, SIZE = 8, 32 * 2**20
+HOPS = 2 * HOSTS * SIZE // 4096
+PEERS = Path(__file__).parent / "peers"
+LIBRARIES = [f"-lns3-{name}" for name in ("applications", "internet", "point-to-point", "network", "core")]
+
+
+def data_of(rank):
+    return np.arange(rank, rank + SIZE // 8, dtype=np.int64)
+
+
+async def send_to_the_next(xpu):
+    sent, expected, memory = data_of(xpu.rank), data_of((xpu.rank - 1) % HOSTS), np.full(SIZE // 8, -1)
+    window = await xpu.window(memory)
+    start = time.process_time()
+    await window.put((xpu.rank + 1) % HOSTS, 0, sent)
+    await xpu.barrier()
+    assert np.array_equal(memory, expected)
+    return start, time.process_time()
+
+
+def ours(**changes):
+    changes = {"links.rate": "100Gbps", "links.delay": "1us", **changes}
+    starts, ends = zip(
+        *(rank.result for rank in fabriclab.run("plain", send_to_the_next, set=changes, workers=0).ranks),
+        strict=True,
+    )
+    return max(ends) - min(starts)
+
+
+def bytes_alone():
+    """One copy out of the sender's memory, a CRC at each end, one copy into the receiver's, and the comparison."""
+    pairs = [(data_of(rank), np.full(SIZE // 8, -1)) for rank in range(HOSTS)]
+    start = time.process_time()
+    copies = [sent.copy() for sent, _ in pairs]
+    for (sent, memory), copy in zip(pairs, copies, strict=True):
+        for part, place in zip(copy.reshape(512, -1), memory.reshape(512, -1), strict=True):
+            assert crc32(part) == crc32(part)
+            place[:] = part
+        assert np.array_equal(memory, sent)
+    return time.process_time() - start
+
+
+def peer(*command):
+    hops, seconds = subprocess.run(command, capture_output=True, check=True).stdout.split()
+    assert int(hops) == HOPS, f"{command} delivered {hops} frame-hops"
+    return float(seconds)
+
+
+def contenders(folder):
+    found = {"fabriclab": ours, "bytes alone": bytes_alone}
+    if Path("/usr/include/ns3").is_dir():
+        program = Path(folder, "star")
+        subprocess.run(["g++", "-O2", "-std=c++17", PEERS / "star.cc", "-o", program, *LIBRARIES], check=True)
+        found = {f"ns-3, {name.upper()}": partial(peer, program, name) for name in ("udp", "tcp")} | found
+    if importlib.util.find_spec("ns"):
+        found["ns.py, TCP"] = partial(peer, sys.executable, PEERS / "star_nspy.py")
+    return found
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        runs = contenders(folder)
+        rounds = [[run() for run in runs.values()] for _ in range(ROUNDS)]
+    print(f"| The star | Frame-hops per CPU second | Against {next(iter(runs))} |\n| --- | --- | --- |")
+    for column, name in enumerate(runs):
+        rate = statistics.median(HOPS / each[column] for each in rounds)
+        print(
+            f"| {name} | {rate:,.0f} | {statistics.median(each[0] / each[column] for each in rounds):.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
