@@ -1,7 +1,7 @@
 """The star beside its peers: 8 hosts on one switch, and each sends 32 MiB to the next in 4 KiB frames.
 
-The runs are interleaved, and each ratio is the median of those of the rounds, because a shared machine's speed
-drifts. ns-3 needs Debian's g++ and libns3-dev, and ns.py the `bench` extra; a peer that is absent is left out.
+The runs are interleaved, and each ratio is the median over the rounds, because a shared machine's speed
+drifts. ns-3 needs Debian's g++ and libns3-dev, and ns.py the `bench` extra. An absent peer is left out.
 """
 
 import importlib.util
@@ -49,7 +49,7 @@ def ours(**changes):
 
 
 def bytes_alone():
-    """One copy out of the sender's memory, a CRC at each end, one copy into the receiver's, and the comparison."""
+    """A copy out of the sender's memory, a CRC at each end, a copy into the receiver's, the comparison."""
     pairs = [(data_of(rank), np.full(SIZE // 8, -1)) for rank in range(HOSTS)]
     start = time.process_time()
     copies = [sent.copy() for sent, _ in pairs]

@@ -6,13 +6,22 @@ from collections import deque
 from collections.abc import Callable
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import CONTROL_CLASS, NO_BYTES, TELEMETRY_BYTES_PER_HOP, Frame, HopRecord, checksum
+from fabriclab.core.frames import (
+    CONTROL_CLASS,
+    DATA_CLASS,
+    NO_BYTES,
+    TELEMETRY_BYTES_PER_HOP,
+    Frame,
+    HopRecord,
+    checksum,
+)
 from fabriclab.core.settings import SwitchSettings
 from fabriclab.core.units import SECOND
 from fabriclab.link.flow_control import Ingress
 from fabriclab.link.port import Port
 from fabriclab.transport.lane import Lanes
 
+_CONTROL_BIT = 1 << CONTROL_CLASS
 # A frame, when it was queued, and what it is charged to if it came over a lossless link.
 _Entry = tuple[Frame, int, Ingress | None]
 
@@ -28,7 +37,7 @@ class Egress(Lanes):
         self.queued_bytes = [0] * (1 + len(classes))
         self._clock, self._counters = context.queue, context.counters
         self._header = context.fabric.transport.header
-        self._settings = settings
+        self._settings, self._buffer, self._ecn = settings, settings.buffer, settings.ecn
         self._port = port
         self._draw = draw
         self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
@@ -37,12 +46,13 @@ class Egress(Lanes):
 
     def admit(self, frame: Frame, ingress: Ingress | None) -> bool:
         """False if it was dropped. A lossless port is limited by its own frames, not by the queue."""
-        number, size = frame.traffic_class, frame.size
+        number = frame.traffic_class
+        queued = self.queued_bytes[number]
+        total = queued + frame.size
         # An empty queue takes any frame, also one that telemetry has made larger than the buffer.
-        fits = self.queued_bytes[number] + size <= self._settings.buffer or not self.queued_bytes[number]
-        if ingress.hold(size) if ingress else fits:
-            self._counters.queue_bytes_met += self.queued_bytes[number]
-            self.queued_bytes[number] += size
+        if ingress.hold(frame.size) if ingress else total <= self._buffer or not queued:
+            self._counters.queue_bytes_met += queued
+            self.queued_bytes[number] = total
             self._queues[number].append((frame, self._clock.now, ingress))
             self._frames += 1
             return True
@@ -64,29 +74,38 @@ class Egress(Lanes):
         # The CRC is made anew only for a frame that was whole, so that damage is not signed off.
         if checksum(frame.header, frame.payload) == frame.crc:
             frame.crc = checksum(frame.header, NO_BYTES)
-        frame.payload, frame.size, frame.hops = NO_BYTES, self._header, None
+        frame.payload, frame.size, frame.count, frame.hops = NO_BYTES, self._header, 1, None
         frame.traffic_class, frame.is_data, frame.trimmed = CONTROL_CLASS, False, True
         return frame
 
     def pending(self) -> bool:
-        return self._frames > 0 or super().pending()
+        return self._frames > 0 or Lanes.pending(self)
 
     def pull(self, held_back: int = 0) -> Frame | None:
-        has_control = self._queues[CONTROL_CLASS] and not held_back >> CONTROL_CLASS & 1
-        frame = self._take(CONTROL_CLASS)[0] if has_control else super().pull(held_back)
+        frame: Frame | None
+        if self._queues[CONTROL_CLASS] and not held_back & _CONTROL_BIT:
+            frame = self._take(CONTROL_CLASS)[0]
+        elif self.acks and not held_back & _CONTROL_BIT:
+            frame = self.acks.popleft()
+        elif self._only and not held_back:
+            frame = self._pull_class(DATA_CLASS)
+        else:
+            frame = self._pull_in_turn(held_back)
         if frame:
             self._sent_bytes += frame.size
         return frame
 
     def _pull_class(self, number: int) -> Frame | None:
+        lane = self.by_class[number]
+        if lane.ready or lane.repairs:
+            self._engines_turn = not (self._engines_turn and self._queues[number])
+            if self._engines_turn and (own := lane.pull()):
+                return own
         if not self._queues[number]:
-            return self.by_class[number].pull()
-        self._engines_turn = not self._engines_turn
-        if self._engines_turn and (own := self.by_class[number].pull()):
-            return own
+            return None
         frame, since, _ = self._take(number)
-        if self._settings.ecn and frame.is_data and self.queued_bytes[number] > self._settings.ecn[0]:
-            self._mark(frame, self.queued_bytes[number], *self._settings.ecn)
+        if self._ecn and frame.is_data and self.queued_bytes[number] > self._ecn[0]:
+            self._mark(frame, self.queued_bytes[number], *self._ecn)
         if frame.hops is not None:
             port, now = self._port, self._clock.now
             record = HopRecord(

@@ -25,7 +25,7 @@ class Switch:
         draw = stream(fabric.seed, "switch", plan.name).random
         self._egresses = [Egress(context, plan.settings, port, draw) for port in self._ports]
         for port, egress in zip(self._ports, self._egresses, strict=True):
-            port.scheduler = egress
+            port.feed_from(egress)
         self.engine = Engine(context, list(self._egresses), plan.routes, plan.settings.reduce_slots)
         seed = plan.settings.hash_seed
         self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed

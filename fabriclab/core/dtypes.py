@@ -71,9 +71,15 @@ def dtype_named(name: str) -> DType:
         return dtype
 
 
+# From this size on numpy asks for huge pages, which makes a copy several times faster than one into bytes.
+_HUGE_PAGES_FROM = 4 * 2**20
+
+
 def snapshot(array: Array) -> memoryview:
     """The one copy out of a user's memory; nothing writes to it afterwards."""
-    return memoryview(array.tobytes())
+    if array.nbytes < _HUGE_PAGES_FROM:
+        return memoryview(array.tobytes())
+    return bytes_of(np.array(array, order="C")).toreadonly()
 
 
 def bytes_of(array: Array) -> memoryview:

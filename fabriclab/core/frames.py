@@ -47,6 +47,8 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     count: int = 1
     # When it started on the cable that it is on.
     sent: int = 0
+    # For a burst: when its last frame reaches the switch that it is in.
+    tail: int = 0
     # How many it has crossed, as IP's hop limit tells.
     switches: int = 0
     marked: bool = False

@@ -111,6 +111,22 @@ class TransportSettings(msgspec.Struct, frozen=True):
     least_timeout: int
     # How long a port may be held back by flow control before it gives its queue up.
     watchdog: int
+    # The most frames that move as one event.
+    burst: int = 1
+    # 0 if bursts always have that many. Otherwise a message is cut into at least this many.
+    least_bursts: int = 0
+    # The most frames in a chunk of a switch reduction.
+    reduce_burst: int = 1
+    # A full frame on the slowest link.
+    frame_time: int = 0
+
+    def burst_for(self, size: int) -> int:
+        """For a transfer of that many bytes."""
+        return (
+            max(1, min(self.burst, size // (self.mtu * self.least_bursts)))
+            if self.least_bursts
+            else self.burst
+        )
 
     @property
     def keeps_to_one_port(self) -> bool:

@@ -41,7 +41,7 @@ class Greeter:
     ) -> None:
         self.report = PortReport(End(context.address, index))
         self.port = Port(context, index, plan, self._receive)
-        self.port.scheduler = self
+        self.port.feed_from(self)
         self._context = context
         self._identity = identity
         self._medium = medium

@@ -33,7 +33,8 @@ class Brake:
         give_queue_up: Callable[[], None],
     ) -> None:
         transport = context.fabric.transport
-        self.is_on = False
+        # Its class's bit while it is on, and otherwise 0.
+        self.bit = 0
         self._context, self._clock, self._layer = context, context.queue, layer
         self._channel, self._class = channel, traffic_class
         self._signal, self._kick, self._give_queue_up = signal, kick, give_queue_up
@@ -48,7 +49,8 @@ class Brake:
     def charge(self, frame: Frame) -> None:
         if self._layer.credits:
             self._consumed = frame.consumed = self._consumed + frame.size
-            self._update()
+            if self._consumed - self._freed > self._allowance:
+                self._update()
 
     def on_signal(self, kind: int, value: int) -> None:
         if kind == CREDIT:
@@ -64,10 +66,10 @@ class Brake:
         self._update()
 
     def _update(self) -> None:
-        now, was_on = self._clock.now, self.is_on
+        now, was_on = self._clock.now, self.bit
         is_told_to = now < self._paused_until or self._consumed - self._freed > self._allowance
-        self.is_on = is_told_to and now >= self._ignored_until
-        if not self.is_on:
+        self.bit = (is_told_to and now >= self._ignored_until) << self._class
+        if not self.bit:
             self._timer.clear()
             return
         if not was_on:

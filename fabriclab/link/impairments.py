@@ -46,7 +46,7 @@ class Impairments:
         faults = self._doomed.pop(self._carried, ())
         for fault in faults:
             context.runtime.report(FaultFired(context.queue.now, context.address, fault))
-        if self.loses(frame.size, link) or faults:
+        if self.loses(frame.size // frame.count, link) or faults:
             counters.lost += frame.count
             context.debug("frame lost", link=self._name, size=frame.size)
             return

@@ -9,9 +9,9 @@ from fabriclab.core.device import Context
 from fabriclab.core.frames import CONSUMED, LINK_ACK, LINK_NACK, PAUSE, Frame, LinkSignal
 from fabriclab.core.management import LinkCommand, SetFarEnd
 from fabriclab.core.settings import PortPlan
-from fabriclab.core.units import wire_time
+from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.flow_control import Brake, Ingress
-from fabriclab.link.port import Port
+from fabriclab.link.port import Port, Scheduler
 from fabriclab.link.retry import Replayer, Sequence
 
 # A pause is a frame, which waits for the one on the wire. The others are words that slip into it.
@@ -46,30 +46,39 @@ class ManagedPort(Port):
         # Links change even while a device is paused, but it reacts only when it runs.
         self._link_change = context.timer(self._let_go)
 
-    def _next_frame(self) -> Frame | None:
+    def feed_from(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._next_frame, self._has_more = self._next_allowed, self._has_more_or_replays
+
+    def _next_allowed(self) -> Frame | None:
         replayer = self._replayer
-        if not self.is_lit:
+        if self._disturbed_until == NEVER:
             self._release_all()
-        if replayer and replayer.is_replaying:
+        if replayer and replayer.to_replay:
             return replayer.next_replay()
-        if replayer and replayer.is_full:
+        if replayer and replayer.room < 0:
             return None
-        frame = self.scheduler.pull(sum(1 << each for each, brake in enumerate(self._brakes) if brake.is_on))
+        held_back = 0
+        for brake in self._brakes:
+            held_back |= brake.bit
+        frame = self._scheduler.pull(held_back)
         if frame and self._brakes:
             self._brakes[frame.traffic_class].charge(frame)
         return replayer.keep(frame) if frame and replayer else frame
 
-    def _has_more(self) -> bool:
-        return self.scheduler.pending() or bool(self._replayer and self._replayer.is_replaying)
+    def _has_more_or_replays(self) -> bool:
+        return self._scheduler.pending() or bool(self._replayer and self._replayer.to_replay)
 
-    def _take(self, item: Frame | LinkSignal) -> None:
-        if isinstance(item, LinkSignal):
+    def _arrive(self, item: Frame | LinkSignal) -> None:
+        if item.sent < self._disturbed_until and self._met_outage(item):
+            self._counters.lost += item.count if isinstance(item, Frame) else 0
+        elif isinstance(item, LinkSignal):
             self._on_signal(item)
         elif self._sequence is None or self._sequence.accepts(item):
             ingress = self.ingresses[item.traffic_class] if self.ingresses else None
             if ingress:
                 ingress.saw(item.consumed)
-            super()._take(item)
+            super()._arrive(item)
             if ingress:
                 # A frame that was not queued is free at once.
                 ingress.release(0)
@@ -98,7 +107,7 @@ class ManagedPort(Port):
             self._cable.post(start + duration + self._flight, LinkSignal(kind, traffic_class, value, now))
 
     def _give_queue_up(self, traffic_class: int) -> None:
-        self.scheduler.drop_queue(traffic_class)
+        self._scheduler.drop_queue(traffic_class)
 
     def obey(self, command: LinkCommand) -> None:
         super().obey(command)

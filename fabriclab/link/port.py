@@ -16,6 +16,7 @@ from fabriclab.core.settings import LinkSettings, PortPlan
 from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.flow_control import Ingress
 from fabriclab.link.impairments import Impairments
+from fabriclab.link.packing import Packing
 
 # Below what a random draw can tell from 0.
 _NEGLIGIBLE = 1e-20
@@ -45,7 +46,12 @@ class _Void:
 
 
 class Port:
-    scheduler: Scheduler
+    """Every frame passes through `_transmit` and `_arrive`, so those two call as little as they can."""
+
+    _next_frame: Callable[[], Frame | None]
+    _has_more: Callable[[], bool]
+    _last_size: int
+    _last_duration: int
 
     def __init__(
         self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
@@ -67,6 +73,7 @@ class Port:
         self._free_at = 0
         self._will_wake = False
         self._impairments: Impairments | None = None
+        self._packing: Packing | None = None
         # When the incoming direction was down, as [start, end], oldest first.
         self._outages: list[list[int]] = []
         self._disturbed_until = 0
@@ -91,11 +98,8 @@ class Port:
     def rate(self) -> int:
         return self._settings.rate
 
-    def _next_frame(self) -> Frame | None:
-        return self.scheduler.pull()
-
-    def _has_more(self) -> bool:
-        return self.scheduler.pending()
+    def feed_from(self, scheduler: Scheduler) -> None:
+        self._next_frame, self._has_more = scheduler.pull, scheduler.pending
 
     def _transmit(self, _: None) -> None:
         # Taking a frame from its queue may set off things that kick this very port.
@@ -104,42 +108,36 @@ class Port:
         if frame is None:
             self._will_wake = False
             return
-        link = self._settings
+        size, counters = frame.size, self._counters
         frame.sent = now = self._queue.now
-        if link.flit:
-            done = self._pack_into_flits(frame.size)
+        start = now if now > self._free_at else self._free_at
+        if self._packing:
+            self._free_at, arrival = self._packing.place(frame, start, self._settings, self._flight)
         else:
-            self._free_at = done = max(now, self._free_at) + wire_time(frame.size, link.rate)
-            self._counters.wire_bytes += frame.size
+            if size != self._last_size:
+                self._last_size, self._last_duration = size, wire_time(size, self._settings.rate)
+            self._free_at = done = start + self._last_duration
+            counters.wire_bytes += size
+            arrival = done + self._flight
         if frame.is_data:
-            self._counters.frame_hops += frame.count
+            counters.frame_hops += frame.count
         if self._impairments is None:
-            self._outlet.post(done + self._flight, frame)
+            self._outlet.post(arrival, frame)
         else:
-            self._impairments.carry(frame, done + self._flight, link)
-        self._will_wake = self._has_more()
-        if self._will_wake:
+            self._impairments.carry(frame, arrival, self._settings)
+        if self._has_more():
             heappush(self._queue.heap, (self._free_at, self._order, self._transmit, None))
+        else:
+            self._will_wake = False
 
-    def _pack_into_flits(self, size: int) -> int:
-        """Flits leave on a steady beat, and frames share them. Gives the end of this frame's last."""
-        link = self._settings
-        room, beat = link.flit - link.flit_overhead, wire_time(link.flit, link.rate)
-        self._free_at = max(self._queue.now, self._free_at) - (-size * beat // room)
-        self._counters.wire_bytes += round(size * link.flit / room)
-        return self._free_at + -self._free_at % beat
-
-    def _arrive(self, item: Frame | LinkSignal) -> None:
-        if item.sent >= self._disturbed_until or not self._met_outage(item):
-            self._take(item)
-        elif isinstance(item, Frame):
-            self._counters.lost += item.count
-
-    def _take(self, item: Any) -> None:
+    def _arrive(self, frame: Any) -> None:
+        if frame.sent < self._disturbed_until and self._met_outage(frame):
+            self._counters.lost += frame.count
+            return
         self.digest = (
-            self.digest * _DIGEST_MULTIPLIER + (self._queue.now << 32) + item.crc
+            self.digest * _DIGEST_MULTIPLIER + (self._queue.now << 32) + frame.crc
         ) % _DIGEST_MODULUS
-        self._deliver(item, self._index)
+        self._deliver(frame, self._index)
 
     def _met_outage(self, frame: Frame | LinkSignal) -> bool:
         off_the_wire = self._queue.now - self._plan.near_latency
@@ -164,6 +162,9 @@ class Port:
     def _configure(self, link: LinkSettings) -> None:
         self._settings = link
         self._flight = link.flight + self._plan.far_latency
+        self._last_size = self._last_duration = 0
+        if self._packing is None and (link.flit or self._context.fabric.transport.burst > 1):
+            self._packing = Packing(self._context, self._plan.far_address)
         errs = link.ber and frame_loss(link.fec, link.ber, self._context.fabric.transport.mtu) > _NEGLIGIBLE
         if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or errs:
             self._impaired()

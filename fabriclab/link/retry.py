@@ -13,6 +13,7 @@ from fabriclab.core.settings import LinkLayer
 
 # Timeouts in a row, after which the buffer is given up and the transport has to see to its frames.
 _MAX_REPLAYS = 8
+_MAX_GROWTH = 64
 _ACKS_PER_BUFFER = 6
 
 
@@ -21,26 +22,19 @@ class Replayer:
         transport = context.fabric.transport
         self._context = context
         self._kick = kick
-        self._timeout = 2 * layer.round_trip
-        # So that the largest frame still fits.
-        self._room = layer.replay_buffer - transport.mtu - transport.header
+        self._timeout = self._least_timeout = 2 * layer.round_trip
+        # It is full below 0, so that the largest frame still fits.
+        self.room = layer.replay_buffer - transport.mtu - transport.header
         self._kept: deque[Frame] = deque()
-        self._to_replay: deque[Frame] = deque()
+        self.to_replay: deque[Frame] = deque()
         self._numbered = self._timeouts = 0
         self._timer = context.timer(self._on_timeout)
-
-    @property
-    def is_full(self) -> bool:
-        return self._room < 0
-
-    @property
-    def is_replaying(self) -> bool:
-        return bool(self._to_replay)
 
     def keep(self, frame: Frame) -> Frame:
         """Gives a copy to send, since the far end writes to a frame."""
         self._numbered = frame.number = self._numbered + 1
-        self._room -= frame.size
+        self.room -= frame.size
+        frame.sent = self._context.queue.now
         self._kept.append(frame)
         if len(self._kept) == 1:
             self._timer.set(self._context.queue.now + self._timeout)
@@ -48,15 +42,20 @@ class Replayer:
 
     def next_replay(self) -> Frame:
         self._context.counters.link_replays += 1
-        return replace(self._to_replay.popleft(), oldest_kept=self._kept[0].number)
+        return replace(self.to_replay.popleft(), oldest_kept=self._kept[0].number)
 
     def on_signal(self, kind: int, expected: int) -> None:
         if self._kept and self._kept[0].number < expected:
-            self._timeouts = 0
-            self._timer.set(self._context.queue.now + self._timeout)
+            # A fault may have made the cable slower than planned.
+            now, least = self._context.queue.now, self._least_timeout
+            self._timeouts, self._timeout = (
+                0,
+                max(least, min(2 * (now - self._kept[0].sent), _MAX_GROWTH * least)),
+            )
+            self._timer.set(now + self._timeout)
             self._release(expected)
         if kind == LINK_NACK and self._kept:
-            self._to_replay = self._kept.copy()
+            self.to_replay = self._kept.copy()
             self._timer.set(self._context.queue.now + self._timeout)
         self._kick()
 
@@ -66,9 +65,9 @@ class Replayer:
 
     def _release(self, below: int) -> None:
         while self._kept and self._kept[0].number < below:
-            self._room += self._kept.popleft().size
-        while self._to_replay and self._to_replay[0].number < below:
-            self._to_replay.popleft()
+            self.room += self._kept.popleft().size
+        while self.to_replay and self.to_replay[0].number < below:
+            self.to_replay.popleft()
         if not self._kept:
             self._timer.clear()
 
@@ -77,7 +76,7 @@ class Replayer:
         if self._timeouts > _MAX_REPLAYS:
             self.flush()
         else:
-            self._to_replay = self._kept.copy()
+            self.to_replay = self._kept.copy()
             self._timer.set(self._context.queue.now + self._timeout * self._timeouts)
         self._kick()
 

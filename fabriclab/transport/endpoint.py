@@ -55,13 +55,14 @@ class Endpoint:
         express: bool = False,
         ack_at_once: bool = True,
         on_delivered: Callable[[], None] | None = None,
+        burst: int = 1,
     ) -> None:
-        """An `express` message goes ahead of the others that wait for the same peer."""
+        """An `express` message goes ahead of others for the same peer. `burst` frames move as one event."""
         sender = self._senders.get(peer) or self._connect(peer)
         if sender.dead:
             self._on_unreachable(peer)
         else:
-            sender.enqueue(descriptor, payload, express, ack_at_once, on_delivered)
+            sender.enqueue(descriptor, payload, express, ack_at_once, on_delivered, burst)
 
     def send_packed(self, peer: int, data: memoryview) -> None:
         """Shares a frame with other such data that waits for the same peer. It arrives with no descriptor."""
@@ -94,7 +95,8 @@ class Endpoint:
         return self._context.generation if peer >= self._first_engine_peer else self._context.incarnation
 
     def _is_stale(self, frame: Frame, peer: int) -> bool:
-        return frame.epoch != self._epoch_with(peer)
+        context = self._context
+        return frame.epoch != (context.generation if peer >= self._first_engine_peer else context.incarnation)
 
     def reroute(self, routes: Routes | None = None) -> None:
         """For when the table has changed, or a port has gone dark or come back."""

@@ -36,19 +36,21 @@ class Lane:
         self.ready: deque[Source] = deque()
 
     def pull(self) -> Frame | None:
-        frame = None
-        while self.repairs and frame is None:
-            frame = self.repairs.popleft()()
+        while self.repairs:
+            if frame := self.repairs.popleft()():
+                return frame
         ready = self.ready
-        while ready and frame is None:
+        while ready:
             source = ready.popleft()
             if source.can_send():
                 frame = source.next_frame(self)
-            if source.can_send():
-                ready.append(source)
-            else:
-                source.parked.append(self)
-        return frame
+                if source.can_send():
+                    ready.append(source)
+                else:
+                    source.parked.append(self)
+                return frame
+            source.parked.append(self)
+        return None
 
 
 class Lanes:
@@ -73,7 +75,10 @@ class Lanes:
         if self.acks and not held_back >> CONTROL_CLASS & 1:
             return self.acks.popleft()
         if self._only:
-            return None if held_back >> DATA_CLASS & 1 else self._pull_class(DATA_CLASS)
+            return None if held_back >> DATA_CLASS & 1 else self._only.pull()
+        return self._pull_in_turn(held_back)
+
+    def _pull_in_turn(self, held_back: int) -> Frame | None:
         for number in sorted(
             self._classes, key=lambda each: (-self._classes[each].priority, self._due[each])
         ):

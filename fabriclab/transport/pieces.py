@@ -4,43 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import msgspec
+
 from fabriclab.transport.lane import Lane
 
 
-class Message:
-    __slots__ = ("cut", "descriptor", "flags", "frames", "number", "on_delivered", "payload", "unacked")
-
-    def __init__(
-        self,
-        number: int,
-        descriptor: bytes,
-        payload: memoryview,
-        frames: int,
-        flags: int,
-        on_delivered: Callable[[], None] | None,
-    ) -> None:
-        self.number = number
-        self.descriptor = descriptor
-        self.payload = payload
-        self.frames = self.unacked = frames
-        self.flags = flags
-        self.on_delivered = on_delivered
-        self.cut = 0
+class Message(msgspec.Struct, gc=False):
+    number: int
+    descriptor: bytes
+    payload: memoryview
+    # It is cut into this many pieces of `step` bytes: a frame each, or a burst.
+    pieces: int
+    step: int
+    flags: int
+    on_delivered: Callable[[], None] | None
+    unacked: int
+    cut: int = 0
 
 
-class Piece:
-    """One frame's share of a message, from its first transmission until it is acknowledged."""
+class Piece(msgspec.Struct, gc=False):
+    """A frame's or a burst's share of a message, from its first transmission until it is acknowledged."""
 
-    __slots__ = ("entropy", "index", "lane", "message", "psn", "resent", "sent", "size")
-
-    sent: int
+    psn: int
+    message: Message
+    index: int
+    lane: Lane
+    payload: memoryview
+    frames: int
+    # On the wire.
     size: int
+    sent: int = 0
     # None once it has timed out: its arrival then says nothing good about its path.
-    entropy: int | None
-
-    def __init__(self, psn: int, message: Message, index: int, lane: Lane) -> None:
-        self.psn = psn
-        self.message = message
-        self.index = index
-        self.lane = lane
-        self.resent = False
+    entropy: int | None = 0
+    resent: bool = False

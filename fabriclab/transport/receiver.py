@@ -30,8 +30,8 @@ class Receiver:
         self._gap_told = -1
         most = _FRAMES_PER_ACK if settings.congestion == "none" else _FRAMES_PER_ACK_UNDER_CONTROL
         self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window // 4))
-        # Of the last frame: its flags, and its stamp less the time of its arrival.
-        self._flags = self._stamp_offset = 0
+        # Of the last frame: whether it was full, and its stamp less the time of its arrival.
+        self._is_full, self._stamp_offset = False, 0
         self._timer = context.timer(self._acknowledge_late)
         self.reassembly = Reassembly()
         self.account = Account(self.acknowledge)
@@ -67,16 +67,17 @@ class Receiver:
 
     def acknowledge_data(self, frame: Frame, stamp: int, at_once: bool) -> None:
         now = self._context.queue.now
-        self._unreported += 1
-        self._flags, self._stamp_offset = FULL * (len(frame.payload) == self._settings.mtu), stamp - now
+        self._unreported += frame.count
+        self._is_full = len(frame.payload) == self._settings.mtu
+        self._stamp_offset = stamp - now
         if at_once or frame.marked or self._unreported >= self._frames_per_ack:
-            self.acknowledge(self._flags | MARKED * frame.marked, stamp or 1, frame.hops)
-        elif self._unreported == 1:
+            self.acknowledge(FULL * self._is_full | MARKED * frame.marked, stamp or 1, frame.hops)
+        elif self._unreported == frame.count:
             self._timer.set(now + self._settings.round_trip)
 
     def _acknowledge_late(self) -> None:
         """The stamp moves on by the time that it was held, which is no part of the round trip."""
-        self.acknowledge(self._flags, self._context.queue.now + self._stamp_offset)
+        self.acknowledge(FULL * self._is_full, self._context.queue.now + self._stamp_offset)
 
     def acknowledge(
         self, flags: int = 0, answering: int = 0, hops: tuple[HopRecord, ...] | None = None

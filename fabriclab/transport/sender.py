@@ -24,6 +24,7 @@ from fabriclab.transport.timing import Timing
 
 # New frames may run this many windows ahead of the oldest gap, which bounds the receiver's bitmap.
 _SPAN_WINDOWS = 4
+_BURSTS_OF_PATIENCE = 4
 # The manager hears of a silence at this timeout, and again every so many.
 _FIRST_COMPLAINT, _COMPLAINT_EVERY = 5, 16
 
@@ -45,7 +46,7 @@ class Sender:
         self._context = context
         self._clock = context.queue
         self._settings = context.transport_towards(peer)
-        self._peer = peer
+        self._address, self._peer, self._mtu = context.address, peer, self._settings.mtu
         self._epoch = epoch
         # An engine is left sooner, since the hosts that stand in for it may wait as long again.
         with_engine = max(peer, context.address) >= context.fabric.xpus
@@ -71,7 +72,8 @@ class Sender:
         # Those of the lost that wait their turn, in order and under congestion control.
         self._resends: deque[Piece] = deque()
         # Frames that may still be sent before the window is full.
-        self._room = self._settings.window_at(rate)
+        self._room = self._window = self._usual_window = self._settings.window_at(rate)
+        self._burst = 1
         self._span = _SPAN_WINDOWS * self._room
         self._heard_at = 0
         self._newest_echo = -1
@@ -83,16 +85,27 @@ class Sender:
         express: bool,
         ack_at_once: bool,
         on_delivered: Callable[[], None] | None,
+        burst: int,
     ) -> None:
         self._messages += 1
-        frames = -(-len(payload) // self._settings.mtu) or 1
-        flags = ACK_MESSAGE if ack_at_once else 0
-        message = Message(self._messages, descriptor, payload, frames, flags, on_delivered)
+        step, frames = burst * self._mtu, -(-len(payload) // self._mtu) or 1
+        pieces, flags = -(-frames // burst), ACK_MESSAGE if ack_at_once else 0
+        if burst > self._burst and frames > self._burst:
+            self._make_room_for(min(burst, frames))
+        message = Message(self._messages, descriptor, payload, pieces, step, flags, on_delivered, pieces)
         (self._express if express else self._queued).append(message)
         if self._throttle:
             self._throttle.expect(len(payload) + frames * self._settings.header)
             self._watch_for_credit()
         self._offer()
+
+    def _make_room_for(self, burst: int) -> None:
+        """A burst is acknowledged only once it is whole, so the window and the timers must allow for that."""
+        settings, self._burst = self._settings, burst
+        if settings.window_rate:
+            growth = max(0, self._usual_window + 2 * burst - self._window, 4 * burst - self._window)
+            self._window, self._room = self._window + growth, self._room + growth
+        self._timing.allow_for(_BURSTS_OF_PATIENCE * burst * settings.frame_time)
 
     def pack(self, data: memoryview) -> bool:
         """Adds to the last express message, if that has no descriptor and room in its one frame."""
@@ -130,10 +143,11 @@ class Sender:
     def can_send(self) -> bool:
         while self._resends and self._resends[0].psn not in self._lost:
             self._resends.popleft()
-        has_new = (
-            (self._queued or self._express) and self._room > 0 and self._next_psn - self._base < self._span
-        )
-        return bool(has_new or self._resends) and (self._throttle is None or self._throttle.allows())
+        if self._resends or (
+            self._room > 0 and (self._queued or self._express) and self._next_psn - self._base < self._span
+        ):
+            return self._throttle is None or self._throttle.allows()
+        return False
 
     def next_frame(self, lane: Lane) -> Frame:
         if self._resends:
@@ -141,48 +155,52 @@ class Sender:
             frame = self._resend(self._resends.popleft())
             assert frame
             return frame
-        queue = self._express or self._queued
+        queue, psn = self._express or self._queued, self._next_psn
         message = queue[0]
-        piece = Piece(self._next_psn, message, message.cut, lane)
-        message.cut += 1
-        if message.cut == message.frames:
+        index, step = message.cut, message.step
+        payload = (
+            message.payload[index * step : (index + 1) * step] if message.pieces > 1 else message.payload
+        )
+        length = len(payload)
+        frames = 1 if length <= self._mtu else -(-length // self._mtu)
+        piece = Piece(psn, message, index, lane, payload, frames, length + frames * self._settings.header)
+        message.cut = index + 1
+        if message.cut == message.pieces:
             queue.popleft()
-        if self._next_psn == self._base:
+        if psn == self._base:
             self._heard_at = self._clock.now
             self._restart_timer()
-        self._next_psn += 1
-        self._room -= 1
+        self._next_psn = psn + 1
+        self._room -= frames
         entropy = 0 if self._paths.spraying else self._paths.entropy()
-        return self._launch(piece, message.flags if self._room else ACK_FRAME, entropy)
+        return self._launch(piece, message.flags if self._room > 0 else ACK_FRAME, entropy)
 
     def _launch(self, piece: Piece, flags: int, entropy: int) -> Frame:
-        message, index, settings = piece.message, piece.index, self._settings
+        message, index, payload, source, wanted = piece.message, piece.index, piece.payload, self._address, 0
         piece.sent = now = self._clock.now
         piece.entropy = entropy
         self._in_flight[piece.psn] = piece
-        source, payload, wanted = self._context.address, message.payload, 0
-        if message.frames > 1:
-            payload = payload[index * settings.mtu : (index + 1) * settings.mtu]
-        piece.size = size = settings.header + len(payload)
         if self._throttle:
-            flags |= ACK_FRAME * self._throttle.spend(size)
+            flags |= ACK_FRAME * self._throttle.spend(piece.size)
             wanted = self._throttle.ask()
         header = HEADER.pack(
-            DATA, flags, source, piece.psn, now, message.number, index, message.frames, wanted
+            DATA, flags, source, piece.psn, now, message.number, index, message.pieces, wanted
         )
         if not index:
             header += message.descriptor
+        crc = checksum(header, payload)
         frame = Frame(
             source,
             self._peer,
             self._class,
             True,
-            size,
+            piece.size,
             entropy,
             self._epoch,
             header,
             payload,
-            checksum(header, payload),
+            crc,
+            piece.frames,
         )
         frame.hops = self._hops
         return frame
@@ -238,9 +256,9 @@ class Sender:
             self._restart_timer()
 
     def _retire(self, psn: int, echo: int) -> None:
-        was_lost = psn in self._lost
-        piece = (self._lost if was_lost else self._in_flight).pop(psn, None)
-        if piece is None:
+        piece = self._in_flight.pop(psn, None)
+        was_lost = piece is None
+        if piece is None and (piece := self._lost.pop(psn, None)) is None:
             return
         if self._throttle:
             self._throttle.arrived(piece.size, was_lost)
@@ -248,7 +266,7 @@ class Sender:
             self._timing.resent_needlessly()
         if self._paths.troubled and piece.entropy is not None:
             self._paths.arrived(piece.lane)
-        self._room += 1
+        self._room += piece.frames
         message = piece.message
         message.unacked -= 1
         if not message.unacked and message.on_delivered:
@@ -296,7 +314,7 @@ class Sender:
         if self._lost.pop(piece.psn, None) is None:
             return None
         piece.resent = True
-        self._context.counters.retransmitted += 1
+        self._context.counters.retransmitted += piece.frames
         self._context.debug("retransmit", peer=self._peer, psn=piece.psn)
         return self._launch(piece, ACK_FRAME, self._paths.entropy())
 

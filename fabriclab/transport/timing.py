@@ -35,7 +35,10 @@ class Timing:
         cap = self._settings.give_up // _PROBES_BEFORE_GIVING_UP
         return max(timeout, min(timeout << self.backoffs, cap))
 
+    def allow_for(self, delay: int) -> None:
+        self._least, self.reorder_allowance = max(self._least, delay), max(self.reorder_allowance, delay)
+
     def resent_needlessly(self) -> None:
         """A frame taken for lost had only been overtaken: allow for more reordering."""
         limit = _MAX_REORDER_GROWTH * self._settings.round_trip
-        self.reorder_allowance = min(2 * self.reorder_allowance, limit)
+        self.reorder_allowance = max(self.reorder_allowance, min(2 * self.reorder_allowance, limit))

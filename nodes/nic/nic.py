@@ -51,7 +51,7 @@ class Nic:
         ]
         for port in self._ports:
             lanes.append(Lanes(fabric.classes, port.kick))
-            port.scheduler = lanes[-1]
+            port.feed_from(lanes[-1])
         self._dead_nodes: set[int] = set()
         # Links change even while a NIC is paused, but it reacts only when it runs.
         self._link_change = context.timer(self._check_ports)

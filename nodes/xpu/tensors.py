@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from fabriclab.core import fp8
-from fabriclab.core.dtypes import Array, DType
+from fabriclab.core.dtypes import Array, DType, snapshot
+from fabriclab.core.frames import joined
 
 
 def pack(tensors: Iterable[Array], compressed: bool) -> memoryview:
     """A copy, which nothing writes to afterwards."""
-    parts = (fp8.compress(each.reshape(1, -1)) if compressed else each for each in tensors)
-    return memoryview(b"".join(part.tobytes() for part in parts))
+    return joined([snapshot(fp8.compress(each.reshape(1, -1)) if compressed else each) for each in tensors])
 
 
 def unpack(payload: memoryview, counts: Iterable[int], dtype: DType, compressed: bool) -> list[Array]:

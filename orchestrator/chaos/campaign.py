@@ -90,7 +90,8 @@ class Campaign:
             "set": draw_settings(dice, topology) | self.settings,
             "seed": dice.below(2**31),
             "job": draw_job(dice, topology, self.job, self.collectives),
-            "faults": [],
+            # Faults are drawn on the cables as they lie.
+            "faults": [each for each in topology.written.get("faults") or () if "miswire" in each],
             "expect": {"invariants": True, **({"same_results": True} if self.same_results else {})},
         }
         trial = try_out(scenario, self.options)

@@ -74,6 +74,7 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
     outages = [
         _Outage(0, NEVER, [c for c, link in enumerate(topology.links) if _is_unusable(topology, link)])
     ]
+    outages.append(_Outage(0, NEVER, topology.survey.shut_channels))
     outages += [outage for fault, start in fired for outage in _outages(topology, fault, start)]
     apart = 0
     for start, end in itertools.pairwise(sorted({time for outage in outages for time in outage[:2]})):

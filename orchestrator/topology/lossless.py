@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fabriclab.core.settings import LinkLayer
 from fabriclab.core.units import SECOND, wire_time
+from fabriclab.orchestrator.topology.bursts import largest_burst
 from fabriclab.orchestrator.topology.load import Topology
 
 # Below this a pause would have no room to end in.
@@ -14,7 +15,9 @@ class LinkLayers:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._wiring = topology.wiring
-        self._frame = topology.keys.transport.mtu + topology.keys.transport.header
+        self._one_frame = topology.keys.transport.mtu + topology.keys.transport.header
+        # The most that moves as one.
+        self._frame = self._one_frame * largest_burst(topology)
         self._ports = {address: len(self._wiring.channels_from(address)) for address in topology.switches}
 
     def of(self, channel: int) -> LinkLayer | None:
@@ -53,7 +56,7 @@ class LinkLayers:
         )
 
     def _share(self, address: int) -> int:
-        least, switch = _LEAST_FRAMES_BEFORE_A_PAUSE * self._frame, self._topology.switches.get(address)
+        least, switch = _LEAST_FRAMES_BEFORE_A_PAUSE * self._one_frame, self._topology.switches.get(address)
         if switch is None:
             return least
         return switch.pause_above or max(least, switch.buffer // max(1, self._ports[address] - 1))

@@ -29,6 +29,7 @@ from fabriclab.core.settings import (
 )
 from fabriclab.core.units import MAX_TIME, MS, SECOND, US, wire_time
 from fabriclab.orchestrator.manager.costs import DOWN_COST
+from fabriclab.orchestrator.topology.bursts import largest_burst, largest_chunk, least_bursts
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.lossless import LinkLayers
 from fabriclab.orchestrator.topology.optics import amended
@@ -214,6 +215,8 @@ class Blueprint:
         go_back_n = keys.recovery == "go-back-n"
         paths = keys.paths or ("ecmp" if go_back_n or keys.congestion == "tcp" else "spray")
         is_own = keys.congestion.endswith(".py")
+        is_fixed = keys.window or keys.congestion != "none"
+        burst = largest_burst(self._topology, window if is_fixed else None)
         return TransportSettings(
             mtu=keys.mtu,
             header=keys.header,
@@ -231,4 +234,8 @@ class Blueprint:
             telemetry=keys.congestion == "hpcc" if keys.telemetry is None else keys.telemetry,
             least_timeout=least_timeout,
             watchdog=self._topology.keys.qos.watchdog or max(1, give_up // 8),
+            burst=burst,
+            least_bursts=least_bursts(self._topology),
+            reduce_burst=largest_chunk(self._topology, burst),
+            frame_time=wire_time(frame, slowest),
         )

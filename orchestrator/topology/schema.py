@@ -46,6 +46,13 @@ def _ratio(value: object) -> int:
     return whole_number(value.replace(" ", "").removesuffix(":1") if isinstance(value, str) else value, 1, 64)
 
 
+def _burst(value: object) -> int | str:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else whole_number(value, 1, 1024)
+    except ConfigError as error:
+        raise ConfigError(f"{error}, or auto") from None
+
+
 def _controller(value: object) -> str:
     name, choices = str(value).strip(), ("none", *BUILT_IN)
     if not name.endswith(".py") and name.lower() not in choices:
@@ -150,6 +157,8 @@ class TransportKeys(Model):
     """The payload that a connection may have unacknowledged. By default, enough to fill the longest path."""
     give_up: Time = ABSENT
     """How long a peer may be silent before it is an error. By default 10ms, or more on a slow fabric."""
+    burst: Annotated[int | str, BeforeValidator(_burst)] = 1
+    """Frames that move as one event, or auto. It is faster, and less exact."""
     recovery: Annotated[str, one_of("selective", "go-back-n")] = "selective"
     congestion: Annotated[str, BeforeValidator(_controller)] = "none"
     """none, dcqcn, hpcc, nscc, rccc, tcp, or a .py file."""

@@ -100,6 +100,12 @@ def test_retry_hides_every_kind_of_harm_in_both_directions(harm):
     assert counters.retransmitted == counters.duplicate_drops == 0
 
 
+@pytest.mark.parametrize("change", ["rate=10Gbps", "delay=9us"])
+def test_retry_soon_stops_replaying_on_a_link_that_a_fault_has_slowed(change):
+    settings, faults = {**PAIR, "links.retry": True, "links.delay": "100ns"}, [f"degrade=nic0-sw0,{change}"]
+    assert send([(0, 1, 4 * MIB)], settings, faults=faults).counters.link_replays < 50
+
+
 def test_a_small_replay_buffer_slows_the_link_to_its_size_per_round_trip():
     result = send([(0, 1, 4 * MIB)], towards_the_switch(retry=True, replay_buffer=2 * FRAME))
     assert result.time_us == pytest.approx(1024 / 2 * (2 + FRAME_US), rel=0.03)

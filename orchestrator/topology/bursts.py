@@ -1,0 +1,38 @@
+"""How many frames may move as one event."""
+
+from __future__ import annotations
+
+from fabriclab.orchestrator.topology.load import Topology
+
+# Larger ones would save little more.
+_AUTO_BYTES = 256 * 2**10
+_BURSTS_PER_QUEUE = _BURSTS_PER_WINDOW = 4
+_BURSTS_PER_PATH = 16
+_CHUNKS_IN_THE_SLOTS = 8
+
+
+def largest_burst(topology: Topology, window: int | None = None) -> int:
+    """`window` is given in frames if it cannot grow with the bursts."""
+    keys = topology.keys.transport
+    if keys.burst != "auto":
+        return int(keys.burst)
+    queue = min((switch.buffer for switch in topology.switches.values()), default=2**40)
+    limits = [_AUTO_BYTES // keys.mtu, queue // _BURSTS_PER_QUEUE // keys.mtu]
+    return max(1, min(limits + ([] if window is None else [window // _BURSTS_PER_WINDOW])))
+
+
+def least_bursts(topology: Topology) -> int:
+    """Enough that a NIC's ports, or a switch's uplinks, can share a message evenly."""
+    if topology.keys.transport.burst != "auto":
+        return 0
+    wiring = topology.wiring
+    ways = (
+        sum(len(channels) for far, channels in near.items() if far >= wiring.xpus)
+        for near in wiring.neighbours
+    )
+    return _BURSTS_PER_PATH * max(1, min(_BURSTS_PER_PATH, max(ways)))
+
+
+def largest_chunk(topology: Topology, burst: int) -> int:
+    slots = min((each.reduce_slots for each in topology.switches.values() if each.reduce_slots), default=1)
+    return max(1, min(burst, slots // _CHUNKS_IN_THE_SLOTS))
