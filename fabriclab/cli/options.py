@@ -42,6 +42,7 @@ algo = click.option(
 
 job = _together(
     click.option("--collective", metavar="NAME", help="A built-in job, every element checked.  [allreduce]"),
+    click.option("--workload", metavar="NAME", help="moe, training, inference, incast or permutation."),
     click.option("--size", metavar="SIZE", help="The whole buffer.  [1MiB]"),
     click.option(
         "--dtype", metavar="TYPE", help="int8 uint8 int32 int64 uint64 fp16 bf16 fp32 fp64.  [fp32]"
@@ -49,14 +50,16 @@ job = _together(
     click.option("--op", metavar="OP", help="sum, prod, min, max or avg.  [sum]"),
     algo,
     click.option("--root", metavar="RANK", help="Of a reduce, broadcast, gather or scatter.  [0]"),
-    click.option("--iters", metavar="N", help="Repeat the collective; each time is a step.  [1]"),
+    click.option("--iters", metavar="N", help="Repeat the collective or workload; each time is a step."),
     click.option("--program", metavar="FILE.py", help="Run its 'async def main(xpu)' on every rank."),
     click.option(
         "--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start."
     ),
 )
 any_job = _together(
-    click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="Put in xpu.params."),
+    click.option(
+        "--param", "params", multiple=True, metavar="KEY=VALUE", help="For a workload, or xpu.params."
+    ),
     set_key,
     fault,
     click.option("--seed", metavar="N", help="The same seed gives the same run.  [0]"),

@@ -19,7 +19,7 @@ from fabriclab.cli.progress import progress_line
 from fabriclab.cli.run import show_outcome
 from fabriclab.cli.streams import printable
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.nodes.jobs.spec import CollectiveProgram, Job
+from fabriclab.nodes.jobs.spec import Job, Stepped
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
@@ -112,9 +112,7 @@ def _with_helpers(job: Job) -> Job:
     if job.file is None:
         return job
     change, file = msgspec.structs.replace, msgspec.structs.replace(job.file, helpers=helpers_of(job.file))
-    return change(
-        job, program=change(job.program, file=file) if isinstance(job.program, CollectiveProgram) else file
-    )
+    return change(job, program=change(job.program, file=file) if isinstance(job.program, Stepped) else file)
 
 
 def _await(client: Client, number: int, job: Job) -> JobView:

@@ -11,10 +11,11 @@ from fabriclab.cli.streams import row
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, WorkloadProgram
 from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.run.descriptions import count, describe_job, work_and_proof
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.payload import payload_per_rank
 from fabriclab.orchestrator.run.result import EventRecord, Result, as_json
 from fabriclab.orchestrator.topology.load import Topology
 
@@ -79,11 +80,14 @@ def _bandwidth(result: Result, job: Job) -> str | None:
     if isinstance(program, CollectiveProgram) and program.size and (busy := sum(result.steps_us)):
         rate = program.size * len(result.steps_us) / busy / 1000
         return f"{rate:.2f} GB/s algorithm, {rate * bus_factor(program.collective, job.ranks):.2f} GB/s bus"
-    if isinstance(program, FlowsProgram):
+    if result.flows:
         span = result.time_us - min(flow.start_us for flow in result.flows)
         slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)
         total = format_rate(sum(flow.size for flow in result.flows) * 8e6 / span)
         return f"{total} in all; the slowest flow took {_time(slowest)}"
+    if isinstance(program, WorkloadProgram) and (busy := sum(result.steps_us)):
+        bits = 8 * (payload_per_rank(job) or 0) * len(result.steps_us)
+        return f"{format_rate(bits * 1e6 / busy)} of payload for each xPU"
     return None
 
 

@@ -9,6 +9,9 @@ and the turns shift from one element to the next, so every rank counts in every 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from fabriclab.core.dtypes import Array, dtype_named
@@ -127,7 +130,15 @@ def differences(got: object, expected: Array | None) -> tuple[int, str]:
     return wrong.size, f"is wrong in {wrong.size} of {got.size} elements: {first}"
 
 
-def require_equal(got: Array, expected: Array, whose: str) -> None:
-    wrong, problem = differences(got, expected)
+def tidied(got: object, tidy: Callable[[Any], Any]) -> object:
+    """None if a user's algorithm returned something of another form altogether."""
+    try:
+        return tidy(got)
+    except (TypeError, ValueError, AttributeError):
+        return None
+
+
+def require_equal(got: object, expected: Array, whose: str, tidy: Callable[[Any], Any] | None = None) -> None:
+    wrong, problem = differences(tidied(got, tidy) if tidy else got, expected)
     if wrong:
         raise WrongResult(f"{whose} {problem}")

@@ -9,8 +9,8 @@ from fabriclab.core.errors import WrongResult
 from fabriclab.core.units import SECOND, format_time
 from fabriclab.nodes.collectives.choice import ROOTED
 from fabriclab.nodes.jobs.cases import Case, case_for
-from fabriclab.nodes.jobs.checked_data import differences
-from fabriclab.nodes.jobs.spec import CollectiveProgram, Measurement
+from fabriclab.nodes.jobs.checked_data import differences, tidied
+from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, Measurement
 from fabriclab.nodes.program.algorithms import UserFile
 from fabriclab.nodes.program.xpu import Xpu
 
@@ -20,13 +20,11 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
     services, clock = xpu._services, xpu._services.context.queue
     measured = Measurement([], [], 0)
     if job.file:
-        algorithm = xpu._files[job.file.path] = UserFile(xpu, job.file)
-        await algorithm.prepare(xpu, job.max_bytes)
-        await _line_up(xpu)
+        await prepare_algorithm(xpu, job.file, job.max_bytes)
     for step in range(job.iters) if job.iters else itertools.count():
         case = await case_for(job, xpu, step)
         if job.collective == "combine" or (0 < step == job.warmup and job.collective in ROOTED):
-            await _line_up(xpu)
+            await line_up(xpu)
         services.steps.start()
         start, got = clock.now, await case.call()
         if job.measured:
@@ -56,14 +54,16 @@ async def _check_barrier(job: CollectiveProgram, xpu: Xpu, measured: Measurement
     measured.wrong += int(left < last)
 
 
-async def _line_up(xpu: Xpu) -> None:
+async def prepare_algorithm(xpu: Xpu, file: FileProgram, max_bytes: int) -> None:
+    algorithm = xpu._files[file.path] = UserFile(xpu, file)
+    await algorithm.prepare(xpu, max_bytes)
+    await line_up(xpu)
+
+
+async def line_up(xpu: Xpu) -> None:
     """Keeps a rank that was slow in the untimed part from making the others' timed part look slow."""
     await xpu._collective("line up", lambda scope: scope.barrier())
 
 
 def _judge(case: Case, got: object) -> tuple[int, str]:
-    try:
-        tidied = case.tidy(got)
-    except (TypeError, ValueError, AttributeError):
-        tidied = None
-    return differences(tidied, case.expected())
+    return differences(tidied(got, case.tidy), case.expected())

@@ -15,6 +15,10 @@ from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
 
 
+def random_bytes(size: int, seed: int, *name: int | str) -> Array:
+    return generator(seed, *name).bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size]
+
+
 async def main(job: FlowsProgram, xpu: Xpu) -> dict[int, int]:
     """Returns when each flow from this rank ended, in picoseconds, by its place in the job."""
     offsets, filled, arriving = [], [0] * xpu.size, [0] * xpu.size
@@ -31,8 +35,7 @@ async def main(job: FlowsProgram, xpu: Xpu) -> dict[int, int]:
     ends: dict[int, int] = {}
 
     def payload(number: int, flow: Flow) -> Array:
-        words = generator(xpu._seed, "flow", number).bit_generator.random_raw(-(-flow.size // 8))
-        return words.view(np.uint8)[: flow.size]
+        return random_bytes(flow.size, xpu._seed, "flow", number)
 
     async def send(number: int, flow: Flow) -> None:
         await asyncio.sleep(flow.start / SECOND)

@@ -7,8 +7,15 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from fabriclab.nodes.jobs import collective, flows, point_to_point
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, PairProgram, Program
+from fabriclab.nodes.jobs import collective, flows, point_to_point, workloads
+from fabriclab.nodes.jobs.spec import (
+    CollectiveProgram,
+    FileProgram,
+    FlowsProgram,
+    PairProgram,
+    Program,
+    WorkloadProgram,
+)
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 
@@ -20,6 +27,8 @@ def load_main(program: Program, modules: Modules) -> Main:
         return partial(collective.main, program)
     if isinstance(program, FlowsProgram):
         return partial(flows.main, program)
+    if isinstance(program, WorkloadProgram):
+        return partial(workloads.main, program)
     if isinstance(program, PairProgram):
         return partial(point_to_point.main, program)
     main: Main = (

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from fabriclab.core.dtypes import item_size
+
 
 class FileProgram(msgspec.Struct, frozen=True, tag=True):
     """The source travels with the job, so every rank runs what was checked."""
@@ -69,12 +71,79 @@ class FlowsProgram(msgspec.Struct, frozen=True, tag=True):
     flows: list[Flow]
 
 
+class Moe(msgspec.Struct, frozen=True, tag="moe"):
+    dtype: str
+    # On each rank.
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+    skew: float
+    # For each token that an expert gets.
+    compute: int
+
+    def max_bytes(self, ranks: int) -> int:
+        """At worst one rank gets every choice of every token."""
+        return ranks * self.tokens * self.top_k * self.hidden * item_size(self.dtype)
+
+
+class Training(msgspec.Struct, frozen=True, tag="training"):
+    dtype: str
+    size: int
+    buckets: int
+    compute: int
+
+    def max_bytes(self, ranks: int) -> int:
+        return -(-self.size // item_size(self.dtype) // self.buckets) * item_size(self.dtype)
+
+
+class Inference(msgspec.Struct, frozen=True, tag="inference"):
+    dtype: str
+    size: int
+    layers: int
+    compute: int
+    # The mean time between requests.
+    interval: int
+    target: int
+
+    def max_bytes(self, ranks: int) -> int:
+        return self.size
+
+
+class Incast(msgspec.Struct, frozen=True, tag="incast"):
+    size: int
+    root: int
+    senders: int
+
+
+class Permutation(msgspec.Struct, frozen=True, tag="permutation"):
+    size: int
+
+
+Work = Moe | Training | Inference | Incast | Permutation
+
+
+class WorkloadProgram(msgspec.Struct, frozen=True, tag=True):
+    """`iters`, `algo` and `file` are as in a collective, but with no `algo` each call chooses its own."""
+
+    work: Work
+    iters: int
+    algo: str | None
+    file: FileProgram | None
+
+    @property
+    def name(self) -> str:
+        return str(self.work.__struct_config__.tag)
+
+
 class FunctionProgram(msgspec.Struct, frozen=True, tag=True):
     name: str
     pickled: bytes
 
 
-Program = CollectiveProgram | PairProgram | FlowsProgram | FileProgram | FunctionProgram
+# These run `iters` steps, with an algorithm that may be in a file.
+Stepped = CollectiveProgram | WorkloadProgram
+Program = Stepped | PairProgram | FlowsProgram | FileProgram | FunctionProgram
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -88,13 +157,13 @@ class Job(msgspec.Struct, frozen=True):
     @property
     def file(self) -> FileProgram | None:
         """The user's program or algorithm, if it is in a file."""
-        if isinstance(self.program, CollectiveProgram):
+        if isinstance(self.program, Stepped):
             return self.program.file
         return self.program if isinstance(self.program, FileProgram) else None
 
     @property
     def is_endless(self) -> bool:
-        return isinstance(self.program, CollectiveProgram) and not self.program.iters
+        return isinstance(self.program, Stepped) and not self.program.iters
 
     @property
     def runs_user_code(self) -> bool:

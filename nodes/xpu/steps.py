@@ -17,8 +17,8 @@ class Steps:
         self._start = 0
         self._watched: set[int] = set()
 
-    def start(self) -> None:
-        self._start = self._context.queue.now
+    def start(self, time: int | None = None) -> None:
+        self._start = self._context.queue.now if time is None else time
 
     def end(self) -> None:
         context = self._context

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import msgspec
+
+from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME
 from fabriclab.nodes.collectives.choice import is_file
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
+from fabriclab.nodes.jobs.spec import FlowsProgram, Job, Stepped, WorkloadProgram
 from fabriclab.orchestrator.cluster.messages import (
     Down,
     GetJob,
@@ -21,6 +25,7 @@ from fabriclab.orchestrator.cluster.messages import (
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.records.jobs import options_of
 from fabriclab.orchestrator.run.job import JobRequest, build_job
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.keys import CLIENT_ROLES
@@ -45,7 +50,7 @@ def require_role(role: str, question: Question, cluster: Topology) -> None:
 
 def _runs_code(job: Job) -> bool:
     program = job.program
-    return job.runs_user_code or (isinstance(program, CollectiveProgram) and is_file(program.algo))
+    return job.runs_user_code or (isinstance(program, Stepped) and is_file(program.algo))
 
 
 def _brings_code(topology: dict[str, Any], cluster: Topology) -> bool:
@@ -63,12 +68,12 @@ def checked_job(job: Job, topology: Topology) -> Job:
     if job.runs_user_code:
         return job
     request = JobRequest(ranks=job.ranks, spares=job.spares)
-    if isinstance(program, CollectiveProgram):
-        for key in ("collective", "size", "dtype", "op", "algo", "iters", "root"):
-            setattr(request, key, getattr(program, key))
-        return build_job(request, topology, str, may_be_endless=True)
+    if isinstance(program, Stepped):
+        if isinstance(program, WorkloadProgram):
+            request.params = _params_of(job)
+        return build_job(replace(request, **options_of(job)), topology, str, may_be_endless=True)
     if not isinstance(program, FlowsProgram) or not 0 < len(program.flows) <= MAX_FLOWS:
-        raise ConfigError(f"a job is a collective, a program, or 1 to {MAX_FLOWS:,} flows")
+        raise ConfigError(f"a job is a collective, a workload, a program, or 1 to {MAX_FLOWS:,} flows")
     for flow in program.flows:
         for figure, most in (
             (flow.src, job.ranks - 1),
@@ -78,6 +83,13 @@ def checked_job(job: Job, topology: Topology) -> Job:
         ):
             whole_number(figure, 0, most)
     return Job(program, job.ranks, build_job(request, topology, str).params, job.spares)
+
+
+def _params_of(job: Job) -> dict[str, Any]:
+    try:
+        return {str(key): value for key, value in values.unpack(job.params).items()}
+    except (msgspec.DecodeError, TypeError, ValueError, AttributeError):
+        raise ConfigError("the job's parameters are damaged; submit it again") from None
 
 
 def require_same_wiring(topology: Topology, cluster: Topology) -> None:

@@ -86,6 +86,7 @@ class JobKeys(Model):
     """They are checked as the flags of the same names are."""
 
     collective: Any = ABSENT
+    workload: Any = ABSENT
     size: Any = ABSENT
     dtype: Any = ABSENT
     op: Any = ABSENT

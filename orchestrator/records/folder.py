@@ -38,6 +38,7 @@ class _JobKeys(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     program: str | None = None
     flows: str | None = None
     collective: str | None = None
+    workload: str | None = None
     size: int | None = None
     dtype: str | None = None
     op: str | None = None

@@ -9,7 +9,18 @@ import tokenize
 from pathlib import Path
 from typing import Any
 
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FileProgram, FlowsProgram, FunctionProgram, Job
+from fabriclab.core import values
+from fabriclab.core.dtypes import item_size
+from fabriclab.nodes.jobs.spec import (
+    CollectiveProgram,
+    FileProgram,
+    FlowsProgram,
+    FunctionProgram,
+    Job,
+    Moe,
+    Stepped,
+    WorkloadProgram,
+)
 from fabriclab.orchestrator.files.text import read_bytes
 from fabriclab.runtime.imports import write_helpers
 
@@ -20,11 +31,8 @@ _MAX_HELPER_BYTES = 16 * 2**20
 def save_job(job: Job, folder: Path) -> dict[str, Any]:
     """The keys, less the parameters. Paths in them lead from `folder`."""
     program, keys = job.program, dict[str, Any]()
-    if isinstance(program, CollectiveProgram):
-        keys = {
-            key: getattr(program, key)
-            for key in ("collective", "size", "dtype", "op", "algo", "iters", "root")
-        }
+    if isinstance(program, Stepped):
+        keys = options_of(job)
     elif isinstance(program, FlowsProgram):
         rows = (f"{flow.src},{flow.dst},{flow.size},{flow.start}ps\n" for flow in program.flows)
         (folder / "flows.csv").write_text("src,dst,size,start\n" + "".join(rows))
@@ -35,6 +43,23 @@ def save_job(job: Job, folder: Path) -> dict[str, Any]:
     if job.file:
         keys["algo" if keys else "program"] = save_source(job.file, folder)
     return keys | {"ranks": job.ranks, "spares": job.spares}
+
+
+def options_of(job: Job) -> dict[str, Any]:
+    """Those that, with its parameters, make this collective or workload again."""
+    program = job.program
+    if isinstance(program, CollectiveProgram):
+        return {
+            key: getattr(program, key)
+            for key in ("collective", "size", "dtype", "op", "algo", "iters", "root")
+        }
+    assert isinstance(program, WorkloadProgram)
+    work = program.work
+    keys = {key: getattr(work, key, None) for key in ("size", "dtype", "root")}
+    if isinstance(work, Moe) and "tokens" not in map(str.lower, values.unpack(job.params)):
+        keys["size"] = work.tokens * work.hidden * item_size(work.dtype)
+    keys = {"workload": program.name, **keys, "algo": program.algo, "iters": program.iters}
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def save_source(file: FileProgram, folder: Path) -> str:

@@ -6,7 +6,18 @@ from pathlib import Path
 
 from fabriclab.core.units import format_size
 from fabriclab.nodes.collectives.choice import REDUCING
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job
+from fabriclab.nodes.jobs.spec import (
+    CollectiveProgram,
+    FlowsProgram,
+    Incast,
+    Inference,
+    Job,
+    Moe,
+    Permutation,
+    Training,
+    Work,
+    WorkloadProgram,
+)
 from fabriclab.orchestrator.topology.load import Topology
 
 
@@ -16,6 +27,20 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 def describe_job(job: Job, topology: Topology) -> str:
     return f"{work_and_proof(job)[0]} on {count(job.ranks, 'xPU')} of {topology.name}"
+
+
+def _describe_work(work: Work) -> str:
+    if isinstance(work, Moe):
+        tokens = f"{count(work.tokens, 'token')} of {work.hidden} {work.dtype}"
+        return f"moe ({tokens}, top {work.top_k} of {count(work.experts, 'expert')})"
+    size = format_size(work.size)
+    if isinstance(work, Training):
+        return f"training ({size} of {work.dtype} gradients)"
+    if isinstance(work, Inference):
+        return f"inference ({count(work.layers, 'layer')} of {size} {work.dtype})"
+    if isinstance(work, Incast):
+        return f"incast ({size} from {count(work.senders, 'rank')})"
+    return f"permutation ({size} a rank)"
 
 
 def work_and_proof(job: Job) -> tuple[str, str]:
@@ -28,4 +53,7 @@ def work_and_proof(job: Job) -> tuple[str, str]:
         return f"{work} of {format_size(program.size)} {program.dtype}", "every element right"
     if isinstance(program, FlowsProgram):
         return count(len(program.flows), "flow"), "every byte right"
+    if isinstance(program, WorkloadProgram):
+        has_elements = not isinstance(program.work, Incast | Permutation)
+        return _describe_work(program.work), f"every {'element' if has_elements else 'byte'} right"
     return Path(job.file.path).name if job.file else "a program", "every rank returned"

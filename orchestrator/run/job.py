@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,49 +22,28 @@ from fabriclab.nodes.collectives.choice import (
 from fabriclab.nodes.jobs.cases import MOE_HIDDEN
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
+    FileProgram,
     FlowsProgram,
     FunctionProgram,
+    Incast,
     Job,
+    Moe,
+    Permutation,
     Program,
+    WorkloadProgram,
 )
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run import programs
+from fabriclab.orchestrator.run.request import JobRequest, Spelling, option, whole_elements
+from fabriclab.orchestrator.run.workloads import read_workload
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.schema import MAX_XPUS
 
-_COLLECTIVE_KEYS = ("collective", "size", "dtype", "op", "algo", "iters", "root")
+_OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
-# How the user writes an option's name: as a flag, or as a keyword.
-Spelling = Callable[[str], str]
-
-
-@dataclass
-class JobRequest:
-    """None stands for an option that was left out."""
-
-    program: Callable[..., Any] | FunctionProgram | str | os.PathLike[str] | None = None
-    flows: str | os.PathLike[str] | None = None
-    collective: str | None = None
-    size: int | str | None = None
-    dtype: str | None = None
-    op: str | None = None
-    algo: str | os.PathLike[str] | None = None
-    iters: int | str | None = None
-    root: int | str | None = None
-    ranks: int | str | None = None
-    params: Mapping[str, Any] = field(default_factory=dict)
-    spares: int | str | None = None
-
-
-@contextlib.contextmanager
-def option(name: str) -> Iterator[None]:
-    """Names the option in an error raised inside."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None
+__all__ = ["JobRequest", "Spelling", "build_job", "count_ranks", "option"]
 
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
@@ -87,8 +63,20 @@ def build_job(
         ranks = max(1, min(ranks, xpus - spares)) if request.ranks is None else ranks
         if ranks + spares > xpus:
             raise ConfigError(f"{ranks} ranks and {spares} spares do not fit {xpus} xPUs; raise shape.xpus")
-    given = [key for key in ("program", "flows", *_COLLECTIVE_KEYS) if getattr(request, key) is not None]
-    if len(given) > 1 and given[0] not in _COLLECTIVE_KEYS:
+    return _on(range(ranks), spares, request, topology, spell, may_be_endless)
+
+
+def _on(
+    xpus: Sequence[int],
+    spares: int,
+    request: JobRequest,
+    topology: Topology,
+    spell: Spelling,
+    may_be_endless: bool,
+) -> Job:
+    ranks, kinds = len(xpus), ("program", "flows", "workload", "collective")
+    given = [key for key in (*kinds, *_OPTIONS) if getattr(request, key) is not None]
+    if len(given) > 1 and (given[0] in ("program", "flows") or given[1] in kinds):
         raise ConfigError(f"{spell(given[0])} and {spell(given[1])} belong to different jobs; leave one out")
     program: Program
     if isinstance(request.program, FunctionProgram):
@@ -99,21 +87,57 @@ def build_job(
         program = programs.from_file(Path(str(request.program)), "main(xpu)")
     elif request.flows is not None:
         program = FlowsProgram(read_flows(Path(str(request.flows)), ranks))
+    elif request.workload is not None:
+        program = _workload(request, xpus, topology, spell)
     else:
-        program = _collective(request, ranks, topology, spell)
+        program = _collective(request, xpus, topology, spell)
     if Job(program, ranks, b"").is_endless and not may_be_endless:
         raise ConfigError(
             f"{spell('iters')}: 0 runs until it is cancelled, so it is only for submit; use 1 or more"
         )
-    if request.params and not Job(program, ranks, b"").runs_user_code:
-        raise ConfigError(f"{spell('params')} is only read by a program or an algorithm's file; leave it out")
+    if request.params and request.workload is None and not Job(program, ranks, b"").runs_user_code:
+        raise ConfigError(
+            f"{spell('params')} is only read by a program, a workload or an algorithm's file; leave it out"
+        )
     try:
         return Job(program, ranks, values.pack(dict(request.params)), spares)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{spell('params')}: {error}") from None
 
 
-def _collective(request: JobRequest, ranks: int, topology: Topology, spell: Spelling) -> CollectiveProgram:
+def _workload(
+    request: JobRequest, xpus: Sequence[int], topology: Topology, spell: Spelling
+) -> WorkloadProgram:
+    work, iters = read_workload(request, len(xpus), spell)
+    if request.algo is None:
+        return WorkloadProgram(work, iters, None, None)
+    if isinstance(work, Incast | Permutation):
+        raise ConfigError(f"{spell('algo')}: this workload makes puts, and no collective; leave it out")
+    collectives = ("dispatch", "combine") if isinstance(work, Moe) else ("allreduce",)
+    file = _algorithm_file(request, collectives)
+    with option(spell("algo")):
+        names = [
+            file.path if file else _algorithm(each, request.algo, 0, xpus, topology) for each in collectives
+        ]
+    return WorkloadProgram(work, iters, names[0], file)
+
+
+def _algorithm_file(request: JobRequest, collectives: Sequence[str]) -> FileProgram | None:
+    headings = (f"{each}(group, {ARGUMENTS[each]}state)" for each in collectives)
+    return programs.from_file(Path(str(request.algo)), *headings) if is_file(request.algo) else None
+
+
+def _algorithm(collective: str, wanted: object, size: int, xpus: Sequence[int], topology: Topology) -> str:
+    has_engine, wiring = bool(trees_for(topology.engines, xpus)), topology.wiring
+    has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, xpus)
+    return choose_algorithm(collective, wanted, size, len(xpus), has_engine, has_tiers)
+
+
+def _collective(
+    request: JobRequest, xpus: Sequence[int], topology: Topology, spell: Spelling
+) -> CollectiveProgram:
+    ranks = len(xpus)
+
     def given(key: str, default: object) -> Any:
         return default if getattr(request, key) is None else getattr(request, key)
 
@@ -131,16 +155,9 @@ def _collective(request: JobRequest, ranks: int, topology: Topology, spell: Spel
         iters = whole_number(given("iters", 1), 0, 10**9)
     with option(spell("root")):
         root = whole_number(given("root", 0), 0, ranks - 1)
-    file = None
-    if is_file(request.algo):
-        needed = ("dispatch", name) if name == "combine" else (name,)
-        file = programs.from_file(
-            Path(str(request.algo)), *(f"{each}(group, {ARGUMENTS[each]}state)" for each in needed)
-        )
+    file = _algorithm_file(request, ("dispatch", name) if name == "combine" else (name,))
     with option(spell("algo")):
-        has_engine, wiring = bool(trees_for(topology.engines, range(ranks))), topology.wiring
-        has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, range(ranks))
-        algo = file.path if file else choose_algorithm(name, request.algo, size, ranks, has_engine, has_tiers)
+        algo = file.path if file else _algorithm(name, request.algo, size, xpus, topology)
     widening = addend_type(dtype_named(dtype)).itemsize // item_size(dtype) if op == "avg" else 1
     return CollectiveProgram(name, size, dtype, op, algo, iters, root, file, size * widening)
 
@@ -148,9 +165,7 @@ def _collective(request: JobRequest, ranks: int, topology: Topology, spell: Spel
 def _usable_size(collective: str, size: int, dtype: str, ranks: int) -> int:
     """Rounded down to equal pieces, as nccl-tests does, or to whole tokens."""
     item = item_size(dtype)
-    if size % item:
-        below = size - size % item
-        raise ConfigError(f"{size} bytes is not a whole number of {dtype}; use {below} or {below + item}")
+    whole_elements(size, dtype)
     unit = item * (ranks if collective in _A_PIECE_PER_RANK else 1)
     if collective in ("dispatch", "combine") and size > MOE_HIDDEN * item:
         unit = MOE_HIDDEN * item

@@ -11,7 +11,7 @@ from functools import partial
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.nodes.jobs.spec import Job
+from fabriclab.nodes.jobs.spec import Job, WorkloadProgram
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
@@ -116,11 +116,15 @@ class Run:
         names = worker_names(self.topology.wiring, place(self.topology.wiring, self.processes))
         complain = partial(print, "warning:", file=sys.stderr)
         with contextlib.closing(LocalWorkers(names)) as workers:
-            workers.open(worth_preloading(self.job), complain)
+            workers.open(worth_preloading(self.job) + ["ml_dtypes"] * _is_bf16(self.job), complain)
             pool = WorkerProcesses(workers, names, self.stall_seconds, complain)
             pool.on_idle = on_idle
             pool.start(range(len(names)))
             yield pool
+
+
+def _is_bf16(job: Job) -> bool:
+    return isinstance(job.program, WorkloadProgram) and getattr(job.program.work, "dtype", None) == "bf16"
 
 
 def positive_time(value: object) -> int:

@@ -11,7 +11,8 @@ import psutil
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
 from fabriclab.nodes.jobs.point_to_point import OUTSTANDING
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FlowsProgram, Job, PairProgram
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Inference, Job, PairProgram, WorkloadProgram
+from fabriclab.orchestrator.run.payload import payload_per_rank
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 # Measured by benchmarks/run.py, and rounded up.
@@ -60,7 +61,9 @@ def _tensor_bytes(job: Job) -> int:
         return program.size * job.ranks * (4 if program.collective in ("dispatch", "combine") else 1)
     if isinstance(program, PairProgram):
         return program.size * min(program.iters, OUTSTANDING)
-    return sum(flow.size for flow in program.flows) if isinstance(program, FlowsProgram) else 0
+    if isinstance(program, WorkloadProgram) and isinstance(program.work, Inference):
+        return program.work.size * job.ranks
+    return int((payload_per_rank(job) or 0) * job.ranks)
 
 
 def _available_memory(processes: int) -> int:

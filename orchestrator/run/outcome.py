@@ -14,7 +14,7 @@ from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary, RankEnded
 from fabriclab.core.units import US
-from fabriclab.nodes.jobs.spec import FlowsProgram, Job
+from fabriclab.nodes.jobs.spec import FlowsProgram, Incast, Job, Permutation, Program, WorkloadProgram
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fault_log import fault_records, timeline_records
@@ -113,7 +113,7 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         processes=processes,
         steps_us=[duration / US for duration, _ in steps],
         ranks=ranks,
-        flows=_take_flow_records(job.program, ranks) if isinstance(job.program, FlowsProgram) else [],
+        flows=_take_flow_records(job.program, ranks),
         faults=faults,
         counters=_totals(summaries),
         algorithms=_algorithms(summaries),
@@ -148,7 +148,18 @@ def _rank_record(rank: int, end: RankEnded, killed: bool) -> RankRecord:
     )
 
 
-def _take_flow_records(program: FlowsProgram, ranks: list[RankRecord]) -> list[FlowRecord]:
+def _take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRecord]:
+    """The ranks of these built-in jobs return their flows' times."""
+    if isinstance(program, WorkloadProgram) and isinstance(work := program.work, Incast | Permutation):
+        sent = [(step, rank.rank, *flow) for rank in ranks for step, flow in enumerate(rank.result or ())]
+        for rank in ranks:
+            rank["result"] = None
+        return [
+            FlowRecord(src=src, dst=dst, size=work.size, start_us=start / US, end_us=end / US)
+            for _, src, dst, start, end in sorted(sent)
+        ]
+    if not isinstance(program, FlowsProgram):
+        return []
     ends: dict[int, float] = {}
     for rank in ranks:
         ends |= {number: time / US for number, time in (rank.result or {}).items()}
