@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,7 +17,6 @@ from fabriclab.orchestrator.files.yaml_reader import read_yaml
 # For a length with no optics.
 _FIBRE = "fro"
 _USUAL_FEC = "rs544"
-_RATE_OF_THE_FIGURES = 800e9
 
 
 class Optics(Model):
@@ -34,21 +32,6 @@ class Optics(Model):
 @functools.cache
 def optics_named(name: str) -> Optics:
     return validate(Optics, read_yaml(PACKAGE / "orchestrator/topology/optics.yaml").part(name))
-
-
-class Totals(NamedTuple):
-    watts: float
-    cost: float
-    failures_per_year: float
-
-
-def totals(cables: Iterable[LinkSettings]) -> Totals | None:
-    """Of those that name their optics."""
-    fitted = [(optics_named(each.optics), each.rate / _RATE_OF_THE_FIGURES) for each in cables if each.optics]
-    parts = [
-        (optics.watts * share, optics.cost * share, optics.failures_per_year) for optics, share in fitted
-    ]
-    return Totals(*map(math.fsum, zip(*parts, strict=True))) if parts else None
 
 
 def amended(link: LinkSettings, changes: Mapping[str, Any]) -> LinkSettings:
