@@ -77,10 +77,37 @@ def bench(**flags: Any) -> None:
 @options.fault
 @options.as_json
 def check(**flags: Any) -> None:
-    """Validate and describe TOPOLOGY, launching nothing."""
+    """Validate TOPOLOGY and give its parts and weak points, launching nothing."""
     from fabriclab.cli.check import check_topology
 
     check_topology(**flags)
+
+
+@fabriclab.command()
+@click.argument("topologies", nargs=-1, required=True, metavar="TOPOLOGY...")
+@options.job
+@click.option(
+    "--sweep",
+    "sweeps",
+    multiple=True,
+    metavar="KEY=a,b,c",
+    help="A row for each value of a topology key, size, algo or param.NAME.",
+)
+@click.option("--seeds", metavar="N", help="Run each row with N seeds, from --seed on.  [1]")
+@click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
+@options.spares
+@options.launching("0")
+@click.option("--csv", "is_csv", is_flag=True, help="Print CSV, alone on stdout.")
+def compare(**flags: Any) -> None:
+    """Run one job on each TOPOLOGY, and set speed beside power and cost.
+
+    With --fault, each row also has its slowdown against the same job with no faults.
+    Fabrics of unequal size need --ranks N, or --ranks all to fill each.
+    """
+    from fabriclab.cli.compare import run_compare
+
+    if not run_compare(**flags):
+        sys.exit(options.FAILED)
 
 
 @fabriclab.command()

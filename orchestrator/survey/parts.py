@@ -138,4 +138,4 @@ def _totals(devices: list[Devices], cables: list[Cables]) -> Totals:
 
 
 def _sum(figures: list[float | None]) -> float | None:
-    return None if None in figures else math.fsum(filter(None, figures))
+    return None if None in figures else round(math.fsum(filter(None, figures)), 12)

@@ -1,0 +1,132 @@
+"""`fabriclab compare`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fabriclab.cli.comparison import as_csv, as_text
+from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
+from fabriclab.cli.streams import printable, stdout_to_stderr
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.chaos.cores import usable_cores
+from fabriclab.orchestrator.compare.rows import Row, row_of
+from fabriclab.orchestrator.compare.sweeps import JOB_KEYS, PARAM, combinations
+from fabriclab.orchestrator.compare.trials import Case, Trials, label_of
+from fabriclab.orchestrator.faults.entries import parse_fault
+from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.run.job import JobRequest, build_job, option
+from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.topology.advice import advice_on
+from fabriclab.orchestrator.topology.load import load_topology
+
+_MAX_SEEDS = 1_000
+
+
+def run_compare(
+    seeds: str | None, cores: str | None, as_json: bool, is_csv: bool, ranks: str | None, **flags: Any
+) -> bool:
+    if as_json and is_csv:
+        raise ConfigError("--json and --csv both go to stdout; leave one out")
+    cases = list(_cases(ranks=None if str(ranks).strip().lower() == "all" else ranks, **flags))
+    if ranks is None:
+        _require_equal_ranks(cases)
+    first = cases[0].run
+    with option("--seeds"):
+        count = whole_number(1 if seeds is None else seeds, 1, min(_MAX_SEEDS, 2**64 - first.seed))
+    with option("--cores"):
+        # Workers have processes of their own, which fill the cores.
+        usual = 1 if first.processes else usable_cores()
+        at_once = usual if cores is None else whole_number(cores, 1, 1024)
+    _warn([(case.label, each) for case in cases for each in advice_on(case.run.topology)])
+    used = range(first.seed, first.seed + count)
+    rows = _rows(cases, used, at_once)
+    _warn([(label_of(row.topology, row.sweep), each) for row in rows for each in row.warnings])
+    ok = all(row.ok for row in rows)
+    if as_json:
+        document = {"version": 1, "ok": ok, "seeds": list(used), "rows": [asdict(row) for row in rows]}
+        click.echo(json.dumps(document, allow_nan=False))
+    elif is_csv:
+        click.echo(as_csv(rows), nl=False)
+    else:
+        click.echo("\n".join(as_text(cases, rows, used)))
+    return ok
+
+
+def _cases(
+    topologies: Sequence[str],
+    sweeps: Sequence[str],
+    changes: Sequence[str],
+    faults: Sequence[str],
+    params: Sequence[str],
+    **flags: Any,
+) -> Iterator[Case]:
+    options = take_run_options(flags)
+    options = replace(options, workers=options.workers or 0)
+    request, swept = JobRequest(**flags, params=parse_params(params)), combinations(sweeps)
+    _refuse_overruled(list(swept[0]), request, changes)
+    for source, name in zip(topologies, _names(topologies), strict=True):
+        for sweep in swept:
+            texts = {key: f"{key}={value}" for key, value in sweep.items() if key not in JOB_KEYS}
+            own = [text.removeprefix(PARAM) for key, text in texts.items() if key.startswith(PARAM)]
+            keys = [text for key, text in texts.items() if not key.startswith(PARAM)]
+            of_job: dict[str, Any] = {key: sweep[key] for key in JOB_KEYS if key in sweep}
+            with option(label_of(name, sweep)):
+                settings = assignments("--set", changes) + assignments("--sweep", keys)
+                fabric = load_topology(source, settings, [parse_fault(text, "--fault") for text in faults])
+                wanted = replace(request, **of_job, params=parse_params([*params, *own]))
+                run = Run(fabric, build_job(wanted, fabric, spell_flag), options, spell_flag)
+            yield Case(name, sweep, run)
+
+
+def _names(topologies: Sequence[str]) -> list[str]:
+    """Short, unless two files would then be confused."""
+    stems = [Path(each).stem or each for each in topologies]
+    return [stem if stems.count(stem) == 1 else each for stem, each in zip(stems, topologies, strict=True)]
+
+
+def _refuse_overruled(keys: list[str], request: JobRequest, changes: Sequence[str]) -> None:
+    given = {key.lower(): f"--set {key}" for key, _ in assignments("--set", changes)}
+    given |= {key: spell_flag(key) for key in JOB_KEYS if getattr(request, key) is not None}
+    given |= {PARAM + key: f"--param {key}" for key in request.params}
+    for key in keys:
+        if key in given:
+            raise ConfigError(f"--sweep {key} and {given[key]} set the same thing; leave one out")
+
+
+def _require_equal_ranks(cases: list[Case]) -> None:
+    fewest, most = (pick(cases, key=lambda case: case.run.job.ranks) for pick in (min, max))
+    if (ranks := fewest.run.job.ranks) != most.run.job.ranks:
+        raise ConfigError(
+            f"{fewest.label} has {ranks} ranks and {most.label} has {most.run.job.ranks}, so their jobs "
+            f"differ; add --ranks {ranks}, or --ranks all to fill each fabric"
+        )
+
+
+def _rows(cases: list[Case], seeds: range, cores: int) -> list[Row]:
+    def show(progress: str) -> None:
+        if sys.stderr.isatty():
+            click.echo(f"\r\x1b[K{progress}\r", nl=False, err=True)
+
+    rows: list[Row] = []
+    with stdout_to_stderr(), contextlib.closing(Trials(cases, seeds).by_case(cores)) as done:
+        try:
+            show(f"0 of {len(cases):,} rows")
+            for each in done:
+                rows.append(row_of(*each))
+                show(f"{len(rows):,} of {len(cases):,} rows")
+        finally:
+            show("")
+    return rows
+
+
+def _warn(warnings: list[tuple[str, str]]) -> None:
+    for label, warning in warnings:
+        click.echo(printable(f"warning: {label}: {warning}"), err=True)

@@ -1,0 +1,88 @@
+"""The runs behind each row: one for each seed, and as many again without the faults."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+from fabriclab.core.errors import FabricError
+from fabriclab.orchestrator.chaos.cores import run_all
+from fabriclab.orchestrator.run.launch import Run
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row, with all its input checked."""
+
+    topology: str
+    sweep: dict[str, str]
+    run: Run
+
+    @property
+    def label(self) -> str:
+        return label_of(self.topology, self.sweep)
+
+
+def label_of(topology: str, sweep: dict[str, str]) -> str:
+    return " ".join([topology, *(f"{key}={value}" for key, value in sweep.items())])
+
+
+@dataclass
+class Trial:
+    """What a row needs of one run. Tensors and tracebacks stay in the process that made them."""
+
+    seed: int
+    # The type and the message.
+    error: tuple[str, str] | None = None
+    digest: str | None = None
+    time_us: float = 0
+    steps_us: list[float] = field(default_factory=list)
+    algorithms: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    met_a_fault: bool = False
+
+
+class Trials:
+    def __init__(self, cases: list[Case], seeds: range) -> None:
+        self._cases = cases
+        self._wanted = [
+            (number, seed, is_clean)
+            for number, case in enumerate(cases)
+            for is_clean in ((False, True) if case.run.topology.faults else (False,))
+            for seed in seeds
+        ]
+
+    def by_case(self, cores: int) -> Generator[tuple[Case, list[Trial], list[Trial]]]:
+        """Each case in turn, with its trials and those without faults."""
+        count = len(self._wanted)
+        # The pool asks nothing of a campaign but `run`.
+        with contextlib.closing(run_all(cast(Any, self), range(count), min(cores, count))) as reports:
+            done = zip(self._wanted, cast(Generator[Trial], reports), strict=True)
+            for number, group in itertools.groupby(done, lambda each: each[0][0]):
+                trials: tuple[list[Trial], list[Trial]] = [], []
+                for (_, _, is_clean), trial in group:
+                    trials[is_clean].append(trial)
+                yield self._cases[number], *trials
+
+    def run(self, number: int) -> Trial:
+        case, seed, is_clean = self._wanted[number]
+        checked = self._cases[case].run
+        topology = replace(checked.topology, faults=[]) if is_clean else checked.topology
+        try:
+            outcome = Run(topology, checked.job, replace(checked.options, seed=seed), str).execute()
+        except FabricError as error:
+            return Trial(seed, (type(error).__name__, str(error)))
+        result, failure = outcome.result, outcome.first_failure()
+        return Trial(
+            seed,
+            (failure.kind, failure.message) if failure else None,
+            result.digest,
+            result.time_us,
+            result.steps_us,
+            sorted({each for used in result.algorithms.values() for each in used}),
+            result.warnings,
+            any(fault.fired_us is not None for fault in result.faults),
+        )
