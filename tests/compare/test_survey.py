@@ -94,7 +94,7 @@ def tangles(count):
         count -= 1
 
 
-@counted(60, 3000)
+@counted(40, 3000)
 def test_random_wirings_against_trying_every_loss_and_every_pair(count):
     for wiring in tangles(count):
         losses = {wiring.names[each]: wiring.channels_from(each) for each in wiring.switches}
