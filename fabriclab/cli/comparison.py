@@ -78,7 +78,7 @@ def _title(cases: list[Case], seeds: range) -> str:
     # Where a sweep makes the jobs differ, its column says how.
     work = works[0] if len(works) == 1 else works[0].split()[0]
     ranks = {case.run.job.ranks for case in cases}
-    where = f" on {count(min(ranks), 'xPU')}" if len(ranks) == 1 else ""
+    where = f", timed on {count(min(ranks), 'xPU')}" if len(ranks) == 1 else ""
     drawn = f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
     return f"{work}{where}; {drawn}; times are virtual"
 
@@ -148,7 +148,7 @@ def _notes(cases: list[Case], rows: list[Row]) -> Iterator[str]:
         yield f"{_listed(unpriced)}: cables without optics have no price; set links.optics"
     if partly := [row.topology for row in rows if row.share < 1]:
         yield (
-            f"{_listed(partly)}: the job leaves xPUs idle. Power, cost and failures are the whole fabric's; "
+            f"{_listed(partly)}: the job uses some xPUs. Power, cost and failures are the whole fabric's; "
             "the figures per GB/s and per step charge the job for its share of the xPUs"
         )
 
