@@ -16,7 +16,7 @@ import networkx as nx
 
 from fabriclab.orchestrator.survey.cabling import cables_of, homes_of
 from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.shapes.grids import _most_even
+from fabriclab.orchestrator.topology.shapes.grids import most_even
 
 _MOST_FOR_EVERY_HALF = 12
 _ONE, _OTHER = -1, -2
@@ -66,7 +66,7 @@ def _orders(topology: Topology, rates: list[int]) -> Iterator[list[int]]:
     if shape.kind == "rail":
         yield sorted(xpus, key=lambda xpu: xpu % shape.xpus_per_host)
     if shape.kind in ("torus", "mesh"):
-        dims = shape.dims or _most_even(shape.xpus, shape.dimensions) or []
+        dims = shape.dims or most_even(shape.xpus, shape.dimensions) or []
         places = [[xpu // math.prod(dims[:axis]) % size for xpu in xpus] for axis, size in enumerate(dims)]
         # An odd dimension leaves a layer to split, best across a torus's longest side or a mesh's shortest.
         rest = sorted(range(len(dims)), key=dims.__getitem__, reverse=shape.kind == "torus")

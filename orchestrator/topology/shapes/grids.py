@@ -47,16 +47,16 @@ def _sizes(shape: Shape, document: Document) -> list[int]:
     if shape.dims and math.prod(shape.dims) != shape.xpus:
         problem = f"make {math.prod(shape.dims):,} xPUs, and shape.xpus is {shape.xpus}; make them agree"
         raise document.error(("shape", "dims"), problem)
-    if dims := shape.dims or _most_even(shape.xpus, shape.dimensions):
+    if dims := shape.dims or most_even(shape.xpus, shape.dimensions):
         return dims
     what = f"a {shape.kind} in {shape.dimensions} dimensions"
-    raise refuse_count(shape, what, lambda xpus: _most_even(xpus, shape.dimensions), document)
+    raise refuse_count(shape, what, lambda xpus: most_even(xpus, shape.dimensions), document)
 
 
-def _most_even(count: int, dimensions: int) -> list[int] | None:
+def most_even(count: int, dimensions: int) -> list[int] | None:
     """Factors of at least 2, the largest first."""
     if dimensions == 1:
         return [count] if count > 1 else None
     smallest = (size for size in range(2, math.isqrt(count) + 1) if not count % size)
-    ways = [[*rest, size] for size in smallest if (rest := _most_even(count // size, dimensions - 1))]
+    ways = [[*rest, size] for size in smallest if (rest := most_even(count // size, dimensions - 1))]
     return sorted(min(ways, key=sum), reverse=True) if ways else None
