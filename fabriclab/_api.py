@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     flows: str | os.PathLike[str] | None
     collective: str | None
     workload: str | None
+    job: str | os.PathLike[str] | Mapping[str, Any] | None
     size: int | str | None
     dtype: str | None
     op: str | None
@@ -54,8 +55,8 @@ def run(
     """Runs one job, and raises the first rank's error unless `check` is false.
 
     `topology` is a bundled name, a path or a mapping. `program` is an `async def main(xpu)` or the path
-    of a file that has one; without it the job is a built-in collective, a `workload` or `flows`.
-    Devices run in this process unless `workers` says otherwise.
+    of a file that has one; without it the job is a built-in collective, a `workload`, `flows`, or those
+    of a `job` file. Devices run in this process unless `workers` says otherwise.
     """
     __tracebackhide__ = True
     return _warned(run_quietly(topology, program, check=check, **options))

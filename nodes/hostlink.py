@@ -130,6 +130,10 @@ class LinkToNic:
         self._free_at = 0
         self._short_free_at = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._transfers)
+
     def send_short(self, item: ToNic, size: int = 0) -> None:
         self._channel.post(self._slip_in(DESCRIPTOR_BYTES + size) + self._settings.latency, item)
 

@@ -55,6 +55,7 @@ job = _together(
     click.option(
         "--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start."
     ),
+    click.option("--job", metavar="FILE.yaml", help="Several jobs at once, each on its own xPUs."),
 )
 any_job = _together(
     click.option(

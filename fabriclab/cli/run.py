@@ -37,7 +37,10 @@ def run_job(
 
 
 def show_outcome(outcome: Outcome, run: Run, as_json: bool) -> bool:
-    for line in (*error_lines(outcome.failures), *(f"warning: {each}" for each in outcome.result.warnings)):
+    for line in (
+        *error_lines(outcome.failures, outcome.result.ranks),
+        *(f"warning: {each}" for each in outcome.result.warnings),
+    ):
         click.echo(printable(line), err=True)
     if as_json:
         click.echo(json.dumps(result.as_json(outcome.result), allow_nan=False))

@@ -19,7 +19,7 @@ from fabriclab.cli.progress import progress_line
 from fabriclab.cli.run import show_outcome
 from fabriclab.cli.streams import printable
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.nodes.jobs.spec import Job, Stepped
+from fabriclab.nodes.jobs.spec import Job, SharedProgram, Stepped
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
@@ -109,6 +109,9 @@ def _plain_run(amendments: Amendments) -> Run:
 
 
 def _with_helpers(job: Job) -> Job:
+    if isinstance(program := job.program, SharedProgram):
+        tenants = [msgspec.structs.replace(each, job=_with_helpers(each.job)) for each in program.tenants]
+        return msgspec.structs.replace(job, program=SharedProgram(tenants, program.isolated))
     if job.file is None:
         return job
     change, file = msgspec.structs.replace, msgspec.structs.replace(job.file, helpers=helpers_of(job.file))

@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from fabriclab.cli.streams import row
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
-from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, WorkloadProgram
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, SharedProgram, Tenant, WorkloadProgram
 from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.run.descriptions import count, describe_job, work_and_proof
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.payload import payload_per_rank
-from fabriclab.orchestrator.run.result import EventRecord, Result, as_json
+from fabriclab.orchestrator.run.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
 from fabriclab.orchestrator.topology.load import Topology
 
 _SHOWN = 8
@@ -27,20 +27,27 @@ _WIDEST_VALUE = 90
 def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
     result = outcome.result
     work, proof = describe_job(job, topology), work_and_proof(job)[1]
-    if lost := [rank.rank for rank in result.ranks if not rank.ok]:
-        proof += f" but for the killed {name_ranks(lost)}"
+    if lost := [place for place, rank in enumerate(result.ranks) if not rank.ok]:
+        proof += f" but for the killed {_name(lost, result.ranks)}"
     if result.ok:
         yield row("ok", f"{work}: {proof}")
     else:
         causes = {
             rank: failure.kind for rank, failure in outcome.failures.items() if not failure.is_a(Aborted)
         }
-        yield row("FAILED", f"{work}: {', '.join(dict.fromkeys(causes.values()))} on {name_ranks(causes)}")
+        yield row(
+            "FAILED", f"{work}: {', '.join(dict.fromkeys(causes.values()))} on {_name(causes, result.ranks)}"
+        )
     where = (
         count(result.processes, "worker process", "worker processes") if result.processes else "this process"
     )
     yield row("time", f"{_time(result.time_us)} virtual; {result.wall_s:.1f} s wall, in {where}")
-    if len(steps := result.steps_us) > 1:
+    if isinstance(job.program, SharedProgram):
+        for tenant, record in zip(job.tenants, result.jobs, strict=True):
+            yield from _job_lines(tenant, record)
+    elif "late" in result.jobs[0]:
+        yield row("requests", _describe_steps(result.jobs[0]))
+    elif len(steps := result.steps_us) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
         )
@@ -55,6 +62,40 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
     yield from timeline_lines(result)
     yield from _returned_lines(result)
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def _job_lines(tenant: Tenant, record: JobRecord) -> Iterator[str]:
+    where = f"{record.work} on {count(len(record.xpus), 'xPU')}" + ", in the background" * record.background
+    yield row(
+        "job", f"{record.name}: {'ok' if record.ok else 'FAILED'} after {_time(record.time_us)}; {where}"
+    )
+    if record.steps_us:
+        yield row("  requests" if "late" in record else "  steps", _describe_steps(record))
+    held = tenant.reservation
+    reserved = (
+        held.traffic_class and f"class {held.traffic_class}",
+        held.priority is not None and f"priority {held.priority}",
+        held.bandwidth and format_rate(held.bandwidth),
+        held.reduce_slots and count(held.reduce_slots, "reduce slot"),
+    )
+    if any(reserved):
+        yield row("  reserved", ", ".join(str(each) for each in reserved if each))
+
+
+def _describe_steps(record: JobRecord) -> str:
+    if not record.steps_us:
+        return "none ended"
+    times = ", ".join(f"{share} {_time(record[f'{share}_us'])}" for share in ("p50", "p95", "p99"))
+    late = f"; {record.late:,} over the target of {_time(record.target_us)}" if "late" in record else ""
+    return f"{len(record.steps_us):,}: {times}{late}"
+
+
+def _name(places: Iterable[int], records: Sequence[RankRecord]) -> str:
+    """'ranks 0-3', or with several jobs 'ranks 0-3 of train and rank 1 of serve'."""
+    if not records:
+        return name_ranks(places)
+    by_job = itertools.groupby((records[place] for place in sorted(places)), of_job)
+    return " and ".join(name_ranks(each.rank for each in ranks) + job for job, ranks in by_job) or "no rank"
 
 
 def timeline_lines(result: Result) -> Iterator[str]:
@@ -80,7 +121,7 @@ def _bandwidth(result: Result, job: Job) -> str | None:
     if isinstance(program, CollectiveProgram) and program.size and (busy := sum(result.steps_us)):
         rate = program.size * len(result.steps_us) / busy / 1000
         return f"{rate:.2f} GB/s algorithm, {rate * bus_factor(program.collective, job.ranks):.2f} GB/s bus"
-    if result.flows:
+    if result.flows and not isinstance(program, SharedProgram):
         span = result.time_us - min(flow.start_us for flow in result.flows)
         slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)
         total = format_rate(sum(flow.size for flow in result.flows) * 8e6 / span)
@@ -103,6 +144,7 @@ def _wire_lines(result: Result) -> Iterator[str]:
         "marked": counters.marked,
         "replayed by links": counters.link_replays,
         "pauses": counters.pauses,
+        "refused for their partition key": counters.partition_refusals,
     }
     harm = ", ".join(f"{number:,} {what}" for what, number in harms.items() if number) or "none lost"
     yield row(
@@ -112,25 +154,23 @@ def _wire_lines(result: Result) -> Iterator[str]:
 
 def _returned_lines(result: Result) -> Iterator[str]:
     ranks_by_value: dict[str, list[int]] = {}
-    for rank in result.ranks:
+    for place, rank in enumerate(result.ranks):
         if rank.result is not None:
-            ranks_by_value.setdefault(json.dumps(as_json(rank.result), ensure_ascii=False), []).append(
-                rank.rank
-            )
+            ranks_by_value.setdefault(json.dumps(as_json(rank.result), ensure_ascii=False), []).append(place)
     for text, ranks in list(ranks_by_value.items())[:_SHOWN]:
         shown = text if len(text) <= _WIDEST_VALUE else f"{text[:_WIDEST_VALUE]} ... (--json has it all)"
-        yield row("returned", f"{name_ranks(ranks)}: {shown}")
+        yield row("returned", f"{_name(ranks, result.ranks)}: {shown}")
     if len(ranks_by_value) > _SHOWN:
         yield row("returned", f"{len(ranks_by_value) - _SHOWN} more values; --json has them all")
 
 
-def error_lines(failures: dict[int, Failure]) -> Iterator[str]:
+def error_lines(failures: dict[int, Failure], records: Sequence[RankRecord] = ()) -> Iterator[str]:
     """Each different error once, causes first."""
     alike: dict[Failure, list[int]] = {}
     for rank, failure in sorted(failures.items(), key=lambda item: item[1].is_a(Aborted)):
         alike.setdefault(failure, []).append(rank)
     for failure, ranks in list(alike.items())[:_SHOWN]:
-        yield f"{name_ranks(ranks)}: {failure.kind}: {failure.message}"
+        yield f"{_name(ranks, records)}: {failure.kind}: {failure.message}"
         yield from (f"    {line}" for line in failure.traceback.splitlines())
     if len(alike) > _SHOWN:
         yield f"{len(alike) - _SHOWN} more errors; --json has them all"

@@ -33,6 +33,7 @@ class Counters(msgspec.Struct):
     marked: int = 0
     trimmed: int = 0
     queue_bytes_met: int = 0
+    partition_refusals: int = 0
 
 
 def total(parts: Iterable[Counters]) -> Counters:
@@ -51,6 +52,8 @@ class Activity(msgspec.Struct, array_like=True):
     events: int = 0
     # Collectives that were started.
     calls: int = 0
+    # Wake-ups of any program. Those above, like news, exchanges and steps, leave out background jobs.
+    all_wakeups: int = 0
 
     def add(self, other: Activity) -> None:
         self.news += other.news
@@ -59,9 +62,12 @@ class Activity(msgspec.Struct, array_like=True):
         self.steps += other.steps
         self.events += other.events
         self.calls += other.calls
+        self.all_wakeups += other.all_wakeups
 
     def take(self) -> Activity:
         """The counts so far, which then start again from 0."""
         taken = msgspec.structs.replace(self)
-        self.news = self.exchanges = self.wakeups = self.steps = self.events = self.calls = 0
+        self.news = self.exchanges = self.wakeups = self.steps = self.events = self.calls = (
+            self.all_wakeups
+        ) = 0
         return taken

@@ -23,6 +23,7 @@ from fabriclab.core.events import (
 )
 from fabriclab.core.management import FaultCommand, Pause, RankEnded, Report
 from fabriclab.core.settings import NicPlan, XpuPlan
+from fabriclab.core.tenancy import Hold
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
 from fabriclab.runtime.imports import beside
@@ -36,6 +37,7 @@ from fabriclab.runtime.protocol import (
     Inspect,
     LogLine,
     Plan,
+    Pulse,
     RankStates,
     Remove,
     Request,
@@ -44,6 +46,7 @@ from fabriclab.runtime.protocol import (
     Silence,
     Status,
     Summaries,
+    TakePulse,
 )
 from fabriclab.runtime.screen import Screen
 from fabriclab.switchd.switch import Switch
@@ -92,7 +95,8 @@ class Host:
         self._printing = Printing(self._keep_printed)
         self._add(setup.devices)
         self._for_programs = contextlib.ExitStack()
-        self._for_programs.enter_context(beside(setup.job.file))
+        for tenant in setup.job.tenants:
+            self._for_programs.enter_context(beside(tenant.job.file))
         if setup.standing and setup.job.runs_user_code:
             self._for_programs.enter_context(self._printing.captured())
 
@@ -169,6 +173,10 @@ class Host:
         elif isinstance(request, Inspect):
             xpus = [device for device in self._heard(self.devices) if isinstance(device, XpuDevice)]
             return RankStates([state for xpu in xpus if (state := xpu.rank_state())])
+        elif isinstance(request, TakePulse):
+            devices = self._heard(number for number in request.devices if number in self.devices)
+            is_busy = any(each.is_busy for each in devices if isinstance(each, XpuDevice | Nic))
+            return Pulse(is_busy, sum(each.counters.wire_bytes for each in devices))
         elif isinstance(request, Finish):
             return self._finish()
         elif isinstance(request, Remove):
@@ -210,6 +218,10 @@ class Host:
             place = first_order(FAULT if isinstance(command, FaultCommand) else MANAGEMENT, order.device)
             if isinstance(command, Pause):
                 self._screen.pause(order.device, order.time + command.duration, place + self._orders)
+            elif isinstance(command, Hold):
+                xpu = self.devices[order.device]
+                assert isinstance(xpu, XpuDevice)
+                self._schedule(order.time, place + self._orders, xpu.hold, command)
             else:
                 self._schedule(order.time, place + self._orders, self.devices[order.device].obey, command)
         events = (self._screen if self._screen.is_needed else self.queue).run_before(grant.end)

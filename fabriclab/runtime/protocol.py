@@ -10,6 +10,7 @@ from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.frames import Frame, LinkSignal
 from fabriclab.core.management import Command, DeviceSummary, RankState, Report
 from fabriclab.core.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
+from fabriclab.core.tenancy import Hold
 from fabriclab.nodes.hostlink import ToNic, ToXpu
 from fabriclab.nodes.jobs.spec import Job
 
@@ -41,7 +42,7 @@ class Setup(msgspec.Struct, tag=0, array_like=True):
 class Order(msgspec.Struct, array_like=True):
     time: int
     device: int
-    command: Command
+    command: Command | Hold
 
 
 class Grant(msgspec.Struct, tag=1, array_like=True):
@@ -80,7 +81,13 @@ class Silence(msgspec.Struct, tag=7, array_like=True):
     cuts: dict[int, int]
 
 
-Request = Setup | Grant | Inspect | Finish | Remove | Revive | Silence
+class TakePulse(msgspec.Struct, tag=20, array_like=True):
+    """Asks whether these xPUs and NICs are doing anything."""
+
+    devices: list[int]
+
+
+Request = TakePulse | Setup | Grant | Inspect | Finish | Remove | Revive | Silence
 
 
 class Forsake(msgspec.Struct, tag=8, array_like=True):
@@ -134,7 +141,12 @@ class Crashed(msgspec.Struct, tag=4, array_like=True):
     is_users: bool
 
 
-Answer = Status | RankStates | Summaries | Listening | Crashed
+class Pulse(msgspec.Struct, tag=20, array_like=True):
+    is_busy: bool
+    wire_bytes: int
+
+
+Answer = Pulse | Status | RankStates | Summaries | Listening | Crashed
 
 
 # Time, order, and what arrives.

@@ -14,6 +14,7 @@ from fabriclab.nodes.jobs.spec import (
     FlowsProgram,
     PairProgram,
     Program,
+    SharedProgram,
     WorkloadProgram,
 )
 from fabriclab.nodes.program.sources import Modules
@@ -31,6 +32,7 @@ def load_main(program: Program, modules: Modules) -> Main:
         return partial(workloads.main, program)
     if isinstance(program, PairProgram):
         return partial(point_to_point.main, program)
+    assert not isinstance(program, SharedProgram)
     main: Main = (
         modules.load(program).main if isinstance(program, FileProgram) else pickle.loads(program.pickled)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -141,18 +142,53 @@ class FunctionProgram(msgspec.Struct, frozen=True, tag=True):
     pickled: bytes
 
 
+class Reservation(msgspec.Struct, frozen=True, omit_defaults=True):
+    traffic_class: str | None = None
+    priority: int | None = None
+    bandwidth: int | None = None
+    reduce_slots: int | None = None
+
+
+class Tenant(msgspec.Struct, frozen=True):
+    """One of the jobs on a fabric."""
+
+    name: str
+    job: Job
+    # Those of its ranks, and then its spares.
+    xpus: Sequence[int]
+    background: bool = False
+    reservation: Reservation = Reservation()
+
+    @property
+    def members(self) -> Sequence[int]:
+        return self.xpus[: self.job.ranks]
+
+
+class SharedProgram(msgspec.Struct, frozen=True, tag=True):
+    """Several jobs at once. The job that holds it counts the ranks of those in the foreground."""
+
+    tenants: list[Tenant]
+    isolated: bool
+
+
 # These run `iters` steps, with an algorithm that may be in a file.
 Stepped = CollectiveProgram | WorkloadProgram
-Program = Stepped | PairProgram | FlowsProgram | FileProgram | FunctionProgram
+Program = Stepped | PairProgram | FlowsProgram | FileProgram | FunctionProgram | SharedProgram
 
 
 class Job(msgspec.Struct, frozen=True):
-    """Rank r starts on xPU r, and the spares come next."""
+    """Alone on a fabric, rank r starts on xPU r, and the spares come next."""
 
     program: Program
     ranks: int
     params: bytes
     spares: int = 0
+
+    @property
+    def tenants(self) -> list[Tenant]:
+        if isinstance(self.program, SharedProgram):
+            return self.program.tenants
+        return [Tenant("job", self, range(self.ranks + self.spares))]
 
     @property
     def file(self) -> FileProgram | None:
@@ -167,4 +203,6 @@ class Job(msgspec.Struct, frozen=True):
 
     @property
     def runs_user_code(self) -> bool:
+        if isinstance(self.program, SharedProgram):
+            return any(each.job.runs_user_code for each in self.program.tenants)
         return self.file is not None or isinstance(self.program, FunctionProgram)

@@ -146,6 +146,10 @@ class Nic:
                 self._dead_nodes.add(node)
                 self._endpoint.abandon(node)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._endpoint.frames_held() > 0
+
     def summary(self) -> DeviceSummary:
         context, digests = self._context, [port.digest for port in self._ports]
         frames = self._endpoint.frames_held() + self._multicast.frames_held()

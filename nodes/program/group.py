@@ -28,9 +28,6 @@ from fabriclab.nodes.program.window import Window
 # The name of a built-in algorithm, a .py file, or None to choose by size and fabric.
 Algo = str | os.PathLike[str] | None
 
-# The key of the group that holds all the ranks.
-WHOLE_JOB = 0
-
 
 def key_after(shrink: Regrouped) -> int:
     return stable_hash(shrink.lineage, "shrink", shrink.number)
@@ -176,7 +173,7 @@ class Group(Messaging):
         With `replace`, a spare takes each dead rank's place, and starts `main` with that group as its `xpu`.
         """
         services, regrouping = self._services, self._services.regrouping
-        if self._in_collective or (replace and self._lineage != WHOLE_JOB):
+        if self._in_collective or (replace and self._lineage != services.partition_key):
             raise ConfigError("shrink is for programs, and only the group of all ranks can take in spares")
         # So that a spare may start with the call that the survivors are just coming back from.
         is_new = not self._calls and regrouping.is_latest(self._lineage, self._members)

@@ -12,7 +12,7 @@ from fabriclab.core.failure import Failure, is_user_code
 from fabriclab.core.management import RankEnded, RankState, Regrouped
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.loading import load_main
-from fabriclab.nodes.jobs.spec import Job
+from fabriclab.nodes.jobs.spec import Tenant
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
@@ -25,12 +25,12 @@ _ROUNDS_TO_UNWIND = 100
 
 
 class Rank:
-    def __init__(self, services: Services, loop: VirtualLoop, job: Job) -> None:
+    def __init__(self, services: Services, loop: VirtualLoop, tenant: Tenant) -> None:
         self._services = services
         self._context = services.context
         self._number = services.waits.rank_of(services.context.address)
         self._loop = loop
-        self._job = job
+        self._tenant, self._job = tenant, tenant.job
         self._modules = Modules()
         self._coroutine: Any = None
         self._value: bytes | None = None
@@ -45,7 +45,7 @@ class Rank:
     async def _run(self, joining: Regrouped | None) -> None:
         try:
             main = load_main(self._job.program, self._modules)
-            self._coroutine = main(Xpu(self._services, self._modules, self._job, joining))
+            self._coroutine = main(Xpu(self._services, self._modules, self._tenant, joining))
             self._value = values.pack(await self._coroutine)
         except (KeyboardInterrupt, GeneratorExit):
             raise
@@ -57,7 +57,8 @@ class Rank:
         if self._loop.is_closed() or not self._can_run():
             return
         runtime = self._context.runtime
-        runtime.activity.wakeups += 1
+        self._services.activity.wakeups += 1
+        runtime.activity.all_wakeups += 1
         runtime.running(self._number)
         with self._loop.as_running_loop():
             self._run_round()
@@ -98,7 +99,7 @@ class Rank:
             error = None
         failure = self._unnoticed() if error is None else Failure.of(error)
         self._context.info("rank ended", rank=self._number, error=failure and failure.kind)
-        self._context.runtime.activity.news += 1
+        self._services.activity.news += 1
         value = self._value if self._value and not failure else values.pack(None)
         self._context.runtime.report(
             RankEnded(self._context.queue.now, self._context.address, value, failure)

@@ -9,9 +9,10 @@ import numpy as np
 
 from fabriclab.core import values
 from fabriclab.core.management import Regrouped
-from fabriclab.core.streams import generator
-from fabriclab.nodes.jobs.spec import Job
-from fabriclab.nodes.program.group import WHOLE_JOB, Group, key_after
+from fabriclab.core.streams import generator, stable_hash
+from fabriclab.core.tenancy import NO_KEY
+from fabriclab.nodes.jobs.spec import Tenant
+from fabriclab.nodes.program.group import Group, key_after
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.xpu.services import Services
 
@@ -23,14 +24,19 @@ class Xpu(Group):
     # True on a spare that `shrink(replace=True)` has started in a dead rank's place.
     joined: bool
 
-    def __init__(self, services: Services, modules: Modules, job: Job, joining: Regrouped | None) -> None:
+    def __init__(
+        self, services: Services, modules: Modules, tenant: Tenant, joining: Regrouped | None
+    ) -> None:
+        # The group of all a job's ranks goes by its partition key.
+        key, seed = services.partition_key, services.context.fabric.seed
         if joining:
-            super().__init__(services, modules, key_after(joining), joining.members, WHOLE_JOB)
+            super().__init__(services, modules, key_after(joining), joining.members, key)
         else:
-            super().__init__(services, modules, WHOLE_JOB, range(job.ranks))
+            super().__init__(services, modules, key, tenant.members)
         self.joined = joining is not None
-        self.params = values.unpack(job.params)
-        self._seed = services.context.fabric.seed
+        self.params = values.unpack(tenant.job.params)
+        # Jobs that share a fabric differ in their data, so that a mix-up between them would show.
+        self._seed = seed if key == NO_KEY else stable_hash(seed, "job", tenant.name)
 
     @cached_property
     def rng(self) -> np.random.Generator:

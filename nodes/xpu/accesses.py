@@ -65,7 +65,7 @@ class Accesses:
 
     def answer(self, peer: int, number: int, data: memoryview = NO_BYTES, refusal: str | None = None) -> None:
         pending = self._pending.get(number)
-        if pending is None:
+        if pending is None or peer not in pending.unanswered:
             return
         if refusal:
             reject(pending.futures[0], AccessError(refusal))

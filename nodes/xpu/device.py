@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.core.counters import Activity
 from fabriclab.core.device import Context, Runtime
 from fabriclab.core.events import MANAGEMENT, first_order
 from fabriclab.core.management import (
@@ -14,6 +15,8 @@ from fabriclab.core.management import (
     WatchStep,
 )
 from fabriclab.core.settings import FabricPlan, XpuPlan
+from fabriclab.core.tenancy import Hold
+from fabriclab.core.units import NEVER
 from fabriclab.nodes.hostlink import LinkToNic, ToXpu
 from fabriclab.nodes.jobs.spec import Job
 from fabriclab.nodes.program.loop import VirtualLoop
@@ -25,18 +28,26 @@ class XpuDevice:
     def __init__(self, runtime: Runtime, plan: XpuPlan, fabric: FabricPlan, job: Job) -> None:
         self._context = context = Context(runtime, plan, fabric)
         self.counters = context.counters
-        link = LinkToNic(context, plan.host, runtime.connect(plan.host_channel, self._from_nic))
-        self._loop = VirtualLoop(context.queue, context.timer(self._step))  # type: ignore[abstract]
-        self._services = Services(context, link, self._loop)
-        self._job = job
+        self._link = LinkToNic(context, plan.host, runtime.connect(plan.host_channel, self._from_nic))
+        self._alarm = context.timer(self._step)
+        self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
+        self._tenant = tenant = next((each for each in job.tenants if plan.address in each.xpus), None)
+        self._in_background = tenant is not None and tenant.background
+        # What a background job does is no sign that the others are getting anywhere.
+        activity = Activity() if self._in_background else runtime.activity
+        self._services = Services(context, self._link, self._loop, activity)
+        if tenant and fabric.tenancy.key_of:
+            self._services.waits.ranks = {xpu: rank for rank, xpu in enumerate(tenant.members)}
         self._rank: Rank | None = None
+        self._is_held = False
         # A restarted xPU comes up idle: its rank died with it.
-        if plan.address < job.ranks and not context.incarnation:
+        if tenant and plan.address in tenant.members and not context.incarnation:
             # After whatever the manager says at the start.
             context.queue.push(context.queue.now, first_order(MANAGEMENT, plan.number + 1) - 1, self._start)
 
     def _start(self, joining: Regrouped | None) -> None:
-        self._rank = Rank(self._services, self._loop, self._job)
+        assert self._tenant
+        self._rank = Rank(self._services, self._loop, self._tenant)
         self._rank.start(joining)
 
     def _from_nic(self, item: ToXpu) -> None:
@@ -44,8 +55,18 @@ class XpuDevice:
         self._step()
 
     def _step(self) -> None:
-        if self._rank:
+        if self._rank and not self._is_held:
             self._rank.step()
+
+    def hold(self, command: Hold) -> None:
+        self._is_held = command.held
+        self._alarm.clear()
+        self._step()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it will do something even if nothing reaches it."""
+        return self._link.is_busy or (self._alarm.deadline != NEVER and not self._loop.is_closed())
 
     def obey(self, command: Command) -> None:
         services = self._services
@@ -54,7 +75,8 @@ class XpuDevice:
         elif isinstance(command, Notice):
             services.learn(command)
         elif isinstance(command, WatchStep):
-            services.steps.watch(command.steps)
+            if not self._in_background:
+                services.steps.watch(command.steps)
         else:
             assert isinstance(command, Regrouped), command
             services.regrouping.on_regrouped(command)
@@ -83,5 +105,5 @@ class XpuDevice:
         if self._rank:
             self._rank.kill()
         # What remains of the program must not keep the tensors and the rest of the fabric alive.
-        if self._job.runs_user_code:
+        if self._tenant and self._tenant.job.runs_user_code:
             vars(self._services).clear()

@@ -7,12 +7,13 @@ import struct
 from collections import Counter
 from functools import partial
 
+from fabriclab.core.device import Context
 from fabriclab.core.dtypes import bytes_of
 from fabriclab.core.errors import AccessError
 from fabriclab.core.frames import NO_BYTES
 from fabriclab.nodes.hostlink import Commands, LinkToNic
 from fabriclab.nodes.xpu.accesses import Accesses
-from fabriclab.nodes.xpu.memory import Memory
+from fabriclab.nodes.xpu.memory import Memory, foreign_key
 from fabriclab.nodes.xpu.progress import Progress
 from fabriclab.nodes.xpu.sequencer import Sequencer
 
@@ -26,6 +27,7 @@ MAX_ELEMENT_BYTES = 256
 class LoadStore:
     def __init__(
         self,
+        context: Context,
         link: LinkToNic,
         memory: Memory,
         accesses: Accesses,
@@ -37,6 +39,7 @@ class LoadStore:
         self.posted: Counter[int] = Counter()
         self.fenced: Counter[int] = Counter()
         self._confirmed: Counter[int] = Counter()
+        self._context = context
         self._link = link
         self._memory = memory
         self._accesses = accesses
@@ -75,11 +78,16 @@ class LoadStore:
 
     def on_commands(self, item: Commands) -> None:
         peer, at = item.peer, 0
+        is_admitted = self._context.fabric.tenancy.admits(peer, self._context.address)
         while at < len(item.commands):
             kind, size, turn, request, window, index = _COMMAND.unpack_from(item.commands, at)
             at += _COMMAND.size + size
             data = item.commands[at - size : at]
-            if kind == _STORE:
+            if not is_admitted and kind != _REFUSAL:
+                self._context.counters.partition_refusals += 1
+                if kind in (_LOAD, _FENCE):
+                    self._send(peer, _REFUSAL, 0, request, 0, 0, foreign_key(self._context, peer).encode())
+            elif kind == _STORE:
                 self._sequencer.in_turn(peer, turn, partial(self._apply_store, peer, window, index, data))
             elif kind in (_LOAD, _FENCE):
                 self._sequencer.after(

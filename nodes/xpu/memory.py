@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fabriclab.core.device import Context
 from fabriclab.core.dtypes import Array
 from fabriclab.core.errors import AccessError
 from fabriclab.nodes.xpu.waits import Waits, reject, resolve
@@ -18,6 +19,11 @@ def check_access(rank: int, size: int, writable: bool, index: int, count: int, w
         raise AccessError(f"{asked} outside rank {rank}'s window of {size} elements")
     if write and not writable:
         raise AccessError(f"rank {rank}'s window is read-only")
+
+
+def foreign_key(context: Context, peer: int) -> str:
+    key = context.fabric.tenancy.key(peer)
+    return f"xpu{context.address} is in another job, and refuses partition key {key:#06x}"
 
 
 class Memory:

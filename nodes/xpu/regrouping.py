@@ -40,7 +40,7 @@ class Regrouping:
 
     def on_regrouped(self, answer: Regrouped) -> None:
         self._latest[answer.lineage] = answer
-        self._waits.spares = answer.spares
+        self._waits.ranks = answer.spares
         if not answer.failure:
             self._waits.blames.clear()
         if asking := self._asking.pop(answer.lineage, None):

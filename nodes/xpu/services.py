@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
+from fabriclab.core.counters import Activity
 from fabriclab.core.device import Context
 from fabriclab.core.management import Call, Notice
 from fabriclab.nodes.hostlink import (
@@ -34,10 +35,14 @@ from fabriclab.nodes.xpu.waits import Waits
 
 
 class Services:
-    def __init__(self, context: Context, link: LinkToNic, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, context: Context, link: LinkToNic, loop: asyncio.AbstractEventLoop, activity: Activity
+    ) -> None:
         transport = context.fabric.transport
-        progress, sequencer = Progress(context.runtime.activity), Sequencer()
+        progress, sequencer = Progress(activity), Sequencer()
         self.context = context
+        self.activity = activity
+        self.partition_key = context.fabric.tenancy.key(context.address)
         self.loop = loop
         self.waits = waits = Waits(loop)
         self.transfers = transfers = Transfers(context, link, progress)
@@ -46,12 +51,12 @@ class Services:
         self.memory = memory = Memory(context.address, waits)
         self.accesses = Accesses(transfers, waits, progress)
         server = Server(memory, transfers, sequencer, progress)
-        self.loadstore = LoadStore(link, memory, self.accesses, sequencer, server.refusals, progress)
+        self.loadstore = LoadStore(context, link, memory, self.accesses, sequencer, server.refusals, progress)
         self.reductions = Reductions(context, link, waits, progress)
         self.pulls = Pulls(memory, transfers, 2 * transport.window, waits, progress)
         self.standby = Standby(context, transfers, waits, progress)
         self.regrouping = Regrouping(context, waits)
-        self.steps = Steps(context)
+        self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.core.counters import Activity
 from fabriclab.core.device import Context
 from fabriclab.core.management import Stepped
 
@@ -10,10 +11,11 @@ _MAX_TIMED = 100_000
 
 
 class Steps:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, activity: Activity) -> None:
         self.spans: list[tuple[int, int] | None] = []
         self.count = 0
         self._context = context
+        self._activity = activity
         self._start = 0
         self._watched: set[int] = set()
 
@@ -26,8 +28,8 @@ class Steps:
         if self.count <= _MAX_TIMED:
             self.spans.append((self._start, context.queue.now))
         self.start()
-        context.runtime.activity.steps += 1
-        context.runtime.activity.news += 1
+        self._activity.steps += 1
+        self._activity.news += 1
         if self.count in self._watched:
             self._report(self.count)
 

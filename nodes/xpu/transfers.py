@@ -24,7 +24,8 @@ from fabriclab.nodes.hostlink import (
     ToEngine,
     frames_per_burst,
 )
-from fabriclab.nodes.xpu.descriptors import Descriptor, Envelope
+from fabriclab.nodes.xpu.descriptors import Descriptor, Envelope, Put, Reply, Request
+from fabriclab.nodes.xpu.memory import foreign_key
 from fabriclab.nodes.xpu.progress import Progress
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -49,6 +50,10 @@ class _Receipt:
 
 # Called with the peer, the descriptor and the size when the first burst of a transfer arrives.
 Opener = Callable[[int, Any, int], Landing]
+
+
+def _is_refusal(envelope: Envelope) -> bool:
+    return isinstance(envelope.descriptor, Reply) and bool(envelope.descriptor.refusal) and not envelope.size
 
 
 class Transfers:
@@ -134,6 +139,11 @@ class Transfers:
 
     def on_inbound(self, item: Inbound, *, copied: bool = False) -> None:
         envelope, landings = _decode(item.descriptor), self._copy_landings if copied else self._landings
+        if not self._context.fabric.tenancy.admits(item.peer, self._context.address) and not _is_refusal(
+            envelope
+        ):
+            self._refuse(item.peer, envelope)
+            return
         key = (item.peer, envelope.transfer)
         landing = landings.pop(key, None)
         if landing is None:
@@ -149,6 +159,14 @@ class Transfers:
         else:
             landings[key] = landing
             self._progress.was_read(item.parts[0], item.peer, envelope.offset)
+
+    def _refuse(self, peer: int, envelope: Envelope) -> None:
+        if envelope.offset:
+            return
+        self._context.counters.partition_refusals += 1
+        request = envelope.descriptor
+        if isinstance(request, Request) and not (isinstance(request, Put) and request.posted):
+            self.send(peer, Reply(request.number, foreign_key(self._context, peer)))
 
     def on_delivered(self, number: int) -> None:
         receipt = self._receipts.get(number)

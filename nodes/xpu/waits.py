@@ -35,13 +35,13 @@ class Waits:
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
         self.dead: Mapping[int, str] = {}
-        # Every other xPU runs the rank of its own number.
-        self.spares: dict[int, int] = {}
+        # Every xPU that is not here runs the rank of its own number.
+        self.ranks: dict[int, int] = {}
         # The xPUs that this one has found unreachable.
         self.blames: set[int] = set()
 
     def rank_of(self, xpu: int) -> int:
-        return self.spares.get(xpu, xpu)
+        return self.ranks.get(xpu, xpu)
 
     async def on(self, future: asyncio.Future[T], what: str, peers: Sequence[int] | None) -> T:
         """Awaits a future that only the xPUs `peers` (None for any) can complete."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME
 from fabriclab.nodes.collectives.choice import is_file
-from fabriclab.nodes.jobs.spec import FlowsProgram, Job, Stepped, WorkloadProgram
+from fabriclab.nodes.jobs.spec import FlowsProgram, Job, SharedProgram, Stepped, WorkloadProgram
 from fabriclab.orchestrator.cluster.messages import (
     Down,
     GetJob,
@@ -25,8 +25,9 @@ from fabriclab.orchestrator.cluster.messages import (
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.files.model import whole_number
-from fabriclab.orchestrator.records.jobs import options_of
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file
+from fabriclab.orchestrator.records.jobs import options_of, place_of
+from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_on
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.keys import CLIENT_ROLES
 
@@ -49,8 +50,8 @@ def require_role(role: str, question: Question, cluster: Topology) -> None:
 
 
 def _runs_code(job: Job) -> bool:
-    program = job.program
-    return job.runs_user_code or (isinstance(program, Stepped) and is_file(program.algo))
+    programs = (each.job.program for each in job.tenants)
+    return job.runs_user_code or any(isinstance(each, Stepped) and is_file(each.algo) for each in programs)
 
 
 def _brings_code(topology: dict[str, Any], cluster: Topology) -> bool:
@@ -63,15 +64,35 @@ def _brings_code(topology: dict[str, Any], cluster: Topology) -> bool:
 
 def checked_job(job: Job, topology: Topology) -> Job:
     """A built-in job is made again from its figures, since the client that checked them may not be ours."""
-    program = job.program
+    if isinstance(job.program, SharedProgram):
+        return _checked_jobs(job.program, topology)
     whole_number(job.ranks, 1, topology.wiring.xpus - whole_number(job.spares, 0, topology.wiring.xpus - 1))
+    return _checked_on(range(job.ranks), job, topology)
+
+
+def _checked_jobs(program: SharedProgram, topology: Topology) -> Job:
+    """As a job file, so that the xPUs and the reservations are admitted here too."""
+    entries = [{"name": each.name, "spares": each.job.spares, **place_of(each)} for each in program.tenants]
+    jobs = (each.job for each in program.tenants)
+
+    def build(_: JobRequest, xpus: Sequence[int], spares: int, spell: Spelling) -> Job:
+        job = next(jobs)
+        if job.ranks != len(xpus) or isinstance(job.program, SharedProgram):
+            raise ConfigError(f"{spell('xpus')}: expected one job, with an xPU for each of its ranks")
+        return _checked_on(xpus, job, topology)
+
+    source = read_job_file({"isolation": program.isolated, "jobs": entries}, "job")
+    return load_jobs(source, topology, topology.wiring.xpus, build)
+
+
+def _checked_on(xpus: Sequence[int], job: Job, topology: Topology) -> Job:
+    program = job.program
     if job.runs_user_code:
         return job
-    request = JobRequest(ranks=job.ranks, spares=job.spares)
     if isinstance(program, Stepped):
-        if isinstance(program, WorkloadProgram):
-            request.params = _params_of(job)
-        return build_job(replace(request, **options_of(job)), topology, str, may_be_endless=True)
+        params = _params_of(job) if isinstance(program, WorkloadProgram) else {}
+        request = JobRequest(**options_of(job), params=params)
+        return build_on(topology, request, xpus, job.spares, str, may_be_endless=True)
     if not isinstance(program, FlowsProgram) or not 0 < len(program.flows) <= MAX_FLOWS:
         raise ConfigError(f"a job is a collective, a workload, a program, or 1 to {MAX_FLOWS:,} flows")
     for flow in program.flows:
@@ -82,7 +103,7 @@ def checked_job(job: Job, topology: Topology) -> Job:
             (flow.start, MAX_TIME),
         ):
             whole_number(figure, 0, most)
-    return Job(program, job.ranks, build_job(request, topology, str).params, job.spares)
+    return Job(program, job.ranks, values.pack({}), job.spares)
 
 
 def _params_of(job: Job) -> dict[str, Any]:

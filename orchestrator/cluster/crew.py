@@ -125,8 +125,8 @@ class Crew:
     def retire_hosts_of(self, job: Job) -> None:
         """Ends the processes that ran a user's code, which may have changed anything in them."""
         if self.pool and job.runs_user_code:
-            xpus = job.ranks + job.spares
-            self.pool.kill([worker for worker, group in enumerate(self.groups) if min(group) < xpus])
+            xpus = {xpu for each in job.tenants for xpu in each.xpus}
+            self.pool.kill([worker for worker, group in enumerate(self.groups) if xpus.intersection(group)])
 
     @contextlib.contextmanager
     def pool_for(self, processes: int) -> Iterator[Pool]:

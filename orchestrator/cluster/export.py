@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -13,7 +12,7 @@ from fabriclab.orchestrator.cluster.jobs import CANCELLED
 from fabriclab.orchestrator.cluster.messages import JobView
 from fabriclab.orchestrator.drill.schema import VERSION
 from fabriclab.orchestrator.files.writing import as_yaml
-from fabriclab.orchestrator.records.jobs import save_job
+from fabriclab.orchestrator.records.jobs import save_job, within
 from fabriclab.orchestrator.run.result import as_json
 
 # An endless job is given this many more steps than it had done, so that it lasts until its time limit.
@@ -26,10 +25,7 @@ def as_drill(view: JobView, files: Path, shown_as: str) -> str:
         raise ConfigError(f"job {view.number} has not run; name one that has")
     ran, topology = view.ran, dict(view.ran.topology)
     faults = topology.pop("faults", None) or []
-    job: dict[str, Any] = {
-        key: f"{shown_as}/{value}" if key in ("program", "flows", "algo") and "." in value else value
-        for key, value in save_job(ran.job, files).items()
-    }
+    job = within(shown_as, save_job(ran.job, files))
     job |= {"params": params} if (params := values.unpack(ran.job.params)) else {}
     job |= {"iters": view.steps + _EXTRA_STEPS} if ran.job.is_endless else {}
     time_limit = ran.time_limit if view.ran_to_its_end else f"{max(view.time, 1)}ps"

@@ -11,6 +11,7 @@ from fabriclab.orchestrator.run.result import (
     EventRecord,
     FaultRecord,
     FlowRecord,
+    JobRecord,
     RankRecord,
     Result,
 )
@@ -27,6 +28,7 @@ def unpack(packed: PackedOutcome) -> Outcome:
     result["counters"] = Counts(result.counters)
     for field, record in (
         ("ranks", RankRecord),
+        ("jobs", JobRecord),
         ("flows", FlowRecord),
         ("faults", FaultRecord),
         ("timeline", EventRecord),

@@ -57,12 +57,26 @@ class DrillReport:
                 yield _within(
                     key, got, bounds, format_time, "no step ended" + " after a fault" * (key == "recovery")
                 )
+        yield from self._job_checks()
         if expect.slowdown:
             yield _within(
                 "slowdown", self.slowdown, expect.slowdown, "{:.3g}".format, "a run failed or took no time"
             )
         for key, bounds in expect.counters.given().items() if expect.counters else ():  # type: ignore[attr-defined]
             yield _within(key, result.counters.get(key), bounds, "{:,.0f}".format, "the workers were lost")
+
+    def _job_checks(self) -> Iterator[Check]:
+        jobs = {job.name.lower(): job for job in self.outcome.result.jobs}
+        for name, expect in self.drill.expect.jobs.items():
+            job, words = jobs[name.lower()], {True: "success", False: "a failure"}
+            if expect.ok is not None:
+                yield Check(f"{name} ok", job.ok == expect.ok, words[job.ok], words[expect.ok])
+            for key in ("time", "p50", "p95", "p99"):
+                if bounds := getattr(expect, key):
+                    got = job[f"{key}_us"]
+                    yield _within(
+                        f"{name} {key}", got and round(got * US), bounds, format_time, "no step ended"
+                    )
 
     def _verdicts(self) -> Iterator[Check]:
         expect, failure = self.drill.expect, self.outcome.first_failure()

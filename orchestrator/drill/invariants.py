@@ -59,8 +59,8 @@ def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
 
 def must_succeed(run: Run, outcome: Outcome) -> bool:
     """True if no rank was killed, and the ranks were apart for under half of `transport.give_up` in all."""
-    topology, ranks = run.topology, range(run.job.ranks)
-    nodes = {device for rank in ranks for device in topology.wiring.devices_at(rank)}
+    topology, groups = run.topology, [each.members for each in run.job.tenants]
+    nodes = {device for xpus in groups for xpu in xpus for device in topology.wiring.devices_at(xpu)}
     fired = [
         (fault, round(record.fired_us * US))
         for fault, record in zip(topology.faults, outcome.result.faults, strict=False)
@@ -81,7 +81,8 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
         reach = Reach(
             topology.wiring, [c for each in outages if each.start <= start < each.end for c in each.channels]
         )
-        apart += (end - start) * (not all(reach.joins(*pair) for pair in itertools.combinations(ranks, 2)))
+        pairs = (pair for xpus in groups for pair in itertools.combinations(xpus, 2))
+        apart += (end - start) * (not all(reach.joins(*pair) for pair in pairs))
     return 2 * apart < Blueprint(topology, 0).fabric.transport.give_up
 
 

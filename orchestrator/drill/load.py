@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fabriclab.core.errors import ConfigError
-from fabriclab.nodes.collectives.choice import is_file
+from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.orchestrator.drill.schema import DrillFile, Expect
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.jobs.options import beside, options_from
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job
 from fabriclab.orchestrator.run.launch import Run, RunOptions
@@ -88,6 +88,12 @@ def load_drill(name: str, document: Document, folder: Path, amendments: Amendmen
         return str(document.error((key,) if key in document.data else ("job", key), ""))
 
     job = build_job(JobRequest(**_job_keys(keys, document, folder, amendments.job)), topology, spell)
+    names = [each.name.lower() for each in job.tenants]
+    for wanted in keys.expect.jobs:
+        if wanted.lower() not in names:
+            raise document.error(
+                ("expect", "jobs", wanted), f"there is no such job; {suggest(wanted, names)}"
+            )
     with document.at("deaths"):
         deaths = read_deaths(keys.deaths, topology.wiring.devices)
     run = Run(topology, job, replace(amendments.options, **own), spell)
@@ -105,24 +111,12 @@ def _topology_source(document: Document, folder: Path) -> Document | Path:
             return folder / written
         if written.lower() in catalog.topologies():
             return catalog.topologies()[written.lower()]
-        return _beside(folder, str(catalog.find_topology(written)))
+        return beside(folder, str(catalog.find_topology(written)))
 
 
 def _job_keys(
     keys: DrillFile, document: Document, folder: Path, amended: Mapping[str, Any]
 ) -> dict[str, Any]:
     job = {key: value for key, value in keys.given().items() if key in ("ranks", "spares")} | keys.job.given()
-    for key in ("program", "flows", "algo"):
-        if key in job and (key != "algo" or is_file(job[key])):
-            with document.at("job", key):
-                job[key] = _beside(folder, job[key])
-    params = {**job.pop("param", {}), **job.pop("params", {}), **amended.get("params", {})}
-    return {**job, **amended, "params": params}
-
-
-def _beside(folder: Path, name: str) -> Path:
-    """A copy of a bundled drill still finds the bundled programs."""
-    for home in (folder, Path(), catalog.DRILLS):
-        if os.path.isfile(home / name):  # noqa: PTH113
-            return home / name
-    raise ConfigError(f"there is no file {folder / name}; paths lead from the drill's folder")
+    job = options_from(job, document, ("job",), folder)
+    return {**job, **amended, "params": {**job["params"], **amended.get("params", {})}}

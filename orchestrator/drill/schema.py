@@ -12,10 +12,10 @@ from pydantic import BeforeValidator, Field
 from fabriclab.core.counters import Counters
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Time, versioned
+from fabriclab.orchestrator.jobs.schema import OR_NO_KEYS, JobKeys
 
 VERSION = 1
 _KNOWN, _ = versioned(VERSION)
-_OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
 
 T = TypeVar("T", int, float)
 Number = Annotated[float, Field(allow_inf_nan=False)]
@@ -67,6 +67,14 @@ _COUNTER_FIELDS: dict[str, Any] = dict.fromkeys(Counters.__struct_fields__, (Bou
 CounterBounds = pydantic.create_model("CounterBounds", __base__=Model, **_COUNTER_FIELDS)
 
 
+class JobExpect(Model):
+    ok: bool = ABSENT
+    time: TimeBounds = ABSENT
+    p50: TimeBounds = ABSENT
+    p95: TimeBounds = ABSENT
+    p99: TimeBounds = ABSENT
+
+
 class Expect(Model):
     ok: bool = ABSENT
     error: Annotated[str, BeforeValidator(_error_name)] = ABSENT
@@ -80,36 +88,27 @@ class Expect(Model):
     recovery: TimeBounds = ABSENT
     slowdown: Bounds = ABSENT
     counters: CounterBounds = ABSENT  # type: ignore[valid-type]
+    jobs: Annotated[dict[str, JobExpect], OR_NO_KEYS] = Field(default_factory=dict)
 
 
-class JobKeys(Model):
-    """They are checked as the flags of the same names are."""
+class DrillJob(JobKeys):
+    job: Any = ABSENT
 
-    collective: Any = ABSENT
-    workload: Any = ABSENT
-    size: Any = ABSENT
-    dtype: Any = ABSENT
-    op: Any = ABSENT
-    algo: Any = ABSENT
-    iters: Any = ABSENT
-    root: Any = ABSENT
-    program: str = ABSENT
-    flows: str = ABSENT
-    params: Annotated[dict[str, Any], _OR_NO_KEYS] = ABSENT
-    param: Annotated[dict[str, Any], _OR_NO_KEYS] = ABSENT
-    ranks: Any = ABSENT
-    spares: Any = ABSENT
+
+def _job_keys(value: object) -> object:
+    """A bare name stands for a job file."""
+    return {"job": value} if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")) else value
 
 
 class DrillFile(Model):
     version: Annotated[int, _KNOWN] = VERSION
     topology: Any
-    set: Annotated[dict[str, Any], _OR_NO_KEYS] = Field(default_factory=dict)
+    set: Annotated[dict[str, Any], OR_NO_KEYS] = Field(default_factory=dict)
     seed: Any = ABSENT
     time_limit: Any = ABSENT
     ranks: Any = ABSENT
     spares: Any = ABSENT
-    job: Annotated[JobKeys, _OR_NO_KEYS] = Field(default_factory=JobKeys)
+    job: Annotated[DrillJob, OR_NO_KEYS, BeforeValidator(_job_keys)] = Field(default_factory=DrillJob)
     faults: Annotated[list[Any], OR_EMPTY] = Field(default_factory=list)
     deaths: Annotated[list[Any], OR_EMPTY] = Field(default_factory=list)
-    expect: Annotated[Expect, _OR_NO_KEYS] = Field(default_factory=Expect)
+    expect: Annotated[Expect, OR_NO_KEYS] = Field(default_factory=Expect)

@@ -106,7 +106,8 @@ class Regrouping:
             problem = f"{name_ranks(self._roster.ranks(ended))} has ended, so the group cannot be made whole"
             raise PeerUnreachable(f"{problem}; shrink without replace", self._roster.ranks(lost))
         reach = self._reach()
-        spares = [xpu for xpu in self._roster.spares if reach.joins(xpu, asks[0].address)]
+        own = self._roster.in_job(self._roster.job_of[asks[0].address], self._roster.spares)
+        spares = [xpu for xpu in own if reach.joins(xpu, asks[0].address)]
         spares.sort(key=lambda xpu: self._manager.beliefs.is_troubled(xpu))
         if len(spares) < len(lost):
             ranks = self._roster.ranks(lost)

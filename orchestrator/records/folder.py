@@ -16,9 +16,12 @@ from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FunctionProgram
+from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.text import read_bytes, read_text
 from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
-from fabriclab.orchestrator.records.jobs import PICKLE, save_job
+from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
+from fabriclab.orchestrator.jobs.schema import JobFile
+from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, save_job
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job, option
 from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
@@ -33,8 +36,9 @@ _MAX_BYTES = 2**30
 
 
 class _JobKeys(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    ranks: int
-    spares: int
+    ranks: int | None = None
+    spares: int | None = None
+    job: str | None = None
     program: str | None = None
     flows: str | None = None
     collective: str | None = None
@@ -97,7 +101,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome) -> None:
         (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (draft / "topology.yaml").write_text(as_yaml(as_json(run.topology.written)), encoding="utf-8")
         if manifest.params:
-            (draft / "params.bin").write_bytes(job.params)
+            (draft / PARAMS).write_bytes(job.params)
 
 
 @dataclass
@@ -115,13 +119,10 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     keys: dict[str, Any] = msgspec.structs.asdict(manifest.job)
     for key in ("program", "flows", "algo"):
         if keys[key] == PICKLE:
-            if manifest.python != _python():
-                raise ConfigError(
-                    f"{folder / PICKLE}: is a function of Python {manifest.python}; replay it with that"
-                )
-            keys[key] = FunctionProgram("main", read_bytes(folder / PICKLE, _MAX_BYTES))
+            keys[key] = _read_function(folder, manifest)
         elif keys[key] and "." in keys[key]:
             keys[key] = folder / keys[key]
+    keys["job"] = keys["job"] and _read_jobs(folder, manifest)
     topology = load_topology(folder / "topology.yaml")
     topology.name = manifest.topology
     with option(f"{folder / _MANIFEST}: deaths"):
@@ -130,6 +131,26 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}")
     run = Run(topology, job, replace(options, seed=manifest.seed, time_limit=manifest.time_limit), spell)
     return Recording(run, deaths, manifest.digest, manifest.fabriclab)
+
+
+def _read_function(folder: Path, manifest: _Manifest) -> FunctionProgram:
+    if manifest.python != _python():
+        raise ConfigError(
+            f"{folder / PICKLE}: is a function of Python {manifest.python}; replay it with that"
+        )
+    return FunctionProgram("main", read_bytes(folder / PICKLE, _MAX_BYTES))
+
+
+def _read_jobs(folder: Path, manifest: _Manifest) -> JobDocument:
+    """With what YAML cannot hold put back."""
+    source = read_job_file(folder / JOBS, "job")
+    for number, entry in enumerate(validate(JobFile, source.document).jobs):
+        home, written = folder / folder_of(number), source.document.data["jobs"][number]
+        if str(entry.program).endswith(PICKLE):
+            written["program"] = _read_function(home, manifest)
+        if entry.params:
+            written["params"] = _read_params(home)
+    return source
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -146,13 +167,11 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 
 def _read_params(folder: Path) -> dict[str, Any]:
-    packed = read_bytes(folder / "params.bin", _MAX_BYTES)
+    packed = read_bytes(folder / PARAMS, _MAX_BYTES)
     try:
         return dict(values.unpack(packed))
     except (msgspec.DecodeError, TypeError, ValueError, AttributeError):
-        raise ConfigError(
-            f"{folder / 'params.bin'}: is damaged; restore it, or record the run again"
-        ) from None
+        raise ConfigError(f"{folder / PARAMS}: is damaged; restore it, or record the run again") from None
 
 
 def _python() -> str:

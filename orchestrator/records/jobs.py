@@ -9,6 +9,8 @@ import tokenize
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from fabriclab.core import values
 from fabriclab.core.dtypes import item_size
 from fabriclab.nodes.jobs.spec import (
@@ -18,19 +20,26 @@ from fabriclab.nodes.jobs.spec import (
     FunctionProgram,
     Job,
     Moe,
+    SharedProgram,
     Stepped,
+    Tenant,
     WorkloadProgram,
 )
 from fabriclab.orchestrator.files.text import read_bytes
+from fabriclab.orchestrator.files.writing import as_yaml
+from fabriclab.orchestrator.jobs.schema import VERSION
+from fabriclab.orchestrator.run.result import as_json
 from fabriclab.runtime.imports import write_helpers
 
-PICKLE = "program.pickle"
+PICKLE, PARAMS, JOBS = "program.pickle", "params.bin", "jobs.yaml"
 _MAX_HELPER_BYTES = 16 * 2**20
 
 
 def save_job(job: Job, folder: Path) -> dict[str, Any]:
     """The keys, less the parameters. Paths in them lead from `folder`."""
     program, keys = job.program, dict[str, Any]()
+    if isinstance(program, SharedProgram):
+        return _save_several(program, folder)
     if isinstance(program, Stepped):
         keys = options_of(job)
     elif isinstance(program, FlowsProgram):
@@ -43,6 +52,43 @@ def save_job(job: Job, folder: Path) -> dict[str, Any]:
     if job.file:
         keys["algo" if keys else "program"] = save_source(job.file, folder)
     return keys | {"ranks": job.ranks, "spares": job.spares}
+
+
+def _save_several(program: SharedProgram, folder: Path) -> dict[str, Any]:
+    entries = []
+    for number, tenant in enumerate(program.tenants):
+        home = folder / folder_of(number)
+        home.mkdir(parents=True, exist_ok=True)
+        keys = within(folder_of(number), save_job(tenant.job, home))
+        del keys["ranks"]
+        if params := values.unpack(tenant.job.params):
+            keys["params"] = as_json(params)
+            (home / PARAMS).write_bytes(tenant.job.params)
+        elif not any(home.iterdir()):
+            home.rmdir()
+        entries.append({"name": tenant.name, **keys, **place_of(tenant)})
+    document = {"version": VERSION, "isolation": program.isolated, "jobs": entries}
+    (folder / JOBS).write_text(as_yaml(document), encoding="utf-8")
+    return {"job": JOBS}
+
+
+def folder_of(job: int) -> str:
+    return f"job{job}"
+
+
+def place_of(tenant: Tenant) -> dict[str, Any]:
+    """The keys of a job file that say where and how a job runs."""
+    reserve = msgspec.to_builtins(tenant.reservation)
+    reserve |= {"bandwidth": f"{reserve['bandwidth']}bps"} if "bandwidth" in reserve else {}
+    return {"xpus": list(tenant.xpus), "background": tenant.background, "reserve": reserve}
+
+
+def within(folder: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a job that was saved in `folder`, as seen from above it."""
+    return {
+        key: f"{folder}/{value}" if key in ("program", "flows", "algo", "job") and "." in value else value
+        for key, value in keys.items()
+    }
 
 
 def options_of(job: Job) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sees one job through: moves the clock, works off the agenda, and decides how every rank ends.
+"""Sees a run's jobs through: moves the clock, works off the agenda, and decides how every rank ends.
 
 Decisions are made only between ticks of up to `MANAGEMENT_LATENCY`, when every worker stands at the same
 time. What has happened by then does not depend on the placement, so neither does any decision.
@@ -34,8 +34,10 @@ from fabriclab.core.management import (
     Silent,
     Stepped,
 )
+from fabriclab.core.tenancy import Hold
 from fabriclab.core.units import DAY, NEVER, format_time
 from fabriclab.orchestrator.run.agenda import AUDIT
+from fabriclab.orchestrator.run.background import Background
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.pause_cycles import PauseCycles
 from fabriclab.orchestrator.run.pool import WorkerFailed
@@ -63,9 +65,13 @@ class Conductor:
         self._cycles = PauseCycles(fabric.wiring, fabric.agenda, fabric.give_up)
         self._watchdog = Watchdog() if time_limit is None else None
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
-        self._abort_at = NEVER
+        self._background = Background(fabric)
+        # By job: when it is to be stopped, since one of its ranks has failed.
+        self._abort_at: dict[int, int] = {}
+        # The jobs that were stopped while others went on, and those whose failure needs no more explaining.
+        self._stopped: set[int] = set()
+        self._unjudged: set[int] = set()
         self._will_audit = False
-        self._may_be_judged = True
 
     def run(self, on_tick: Callable[[], None]) -> None:
         deaths = self.fabric.deaths
@@ -78,7 +84,14 @@ class Conductor:
                 buried = len(deaths.log)
                 cause = deaths.round(self._move_on)
                 on_tick()
-            self._end_the_rest(cause, [] if self._roster.all_ended else deaths.round(self._states))
+            states, tenants = (
+                [] if self._roster.all_ended else deaths.round(self._states),
+                self._roster.tenants,
+            )
+            for job in sorted(range(len(tenants)), key=lambda each: tenants[each].background):
+                self._end_the_rest(job, cause, states)
+            # A program that was held part way through a collective leaves things behind, which are no leak.
+            self.drained &= not (self._stopped or self._background.held)
             # Whatever is still on its way would otherwise turn up in a standing cluster's next job.
             deaths.round(partial(self._clock.settle, 0))
             answers = deaths.round(partial(self._clock.ask_all, Finish(), Summaries))
@@ -92,12 +105,20 @@ class Conductor:
         self.fabric.faults.is_over = self._roster.all_ended
         if self.cancelled:
             return Aborted("the job was cancelled")
+        if self._background.is_all_that_runs:
+            self.drained = False
+            return Aborted("the foreground jobs have ended")
         self.drained = not self.fabric.has_work
         if self.drained:
             return None if self._deal_errors() else Deadlock("nothing is left that could end the wait")
-        due, stop = clock.next_due, min(self._abort_at, self._time_limit + 1)
+        abort_at = min(
+            (time for job, time in self._abort_at.items() if job not in self._stopped), default=NEVER
+        )
+        due, stop = clock.next_due, min(abort_at, self._time_limit + 1)
         if min(due, agenda.next_due) >= stop:
-            agenda.now = max(agenda.now, min(self._abort_at, self._time_limit))
+            agenda.now = max(agenda.now, min(abort_at, self._time_limit))
+            if abort_at <= self._time_limit and self._stop_failed_jobs():
+                return None
             return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
         if agenda.next_due <= due:
             agenda.run_next()
@@ -109,12 +130,28 @@ class Conductor:
         lately = clock.activity.take()
         self.steps += lately.steps
         if lately.wakeups:
+            self._background.on_foreground_ran()
+        if lately.all_wakeups:
             self.fabric.manager.programs_ran = True
             self.fabric.faults.wake()
         if lately.calls:
             self._plan_audit()
         complaint = self._watchdog and self._watchdog.complaint(lately)
         return TimeLimit(complaint) if complaint else None
+
+    def _stop_failed_jobs(self) -> bool:
+        """False if no other is left, so that the run itself can end."""
+        roster = self._roster
+        failed = {job for job, time in self._abort_at.items() if time <= self._agenda.now} - self._stopped
+        if all(roster.job_of[xpu] in failed or xpu in roster.background for xpu in roster.running()):
+            return False
+        states = self._states()
+        for job in sorted(failed):
+            for xpu in roster.in_job(job, roster.running()):
+                self.fabric.devices.order(xpu, Hold(True))
+            self._end_the_rest(job, Aborted("the job has failed"), states)
+        self._stopped |= failed
+        return True
 
     def _hear_reports(self) -> None:
         if not self._clock.reports:
@@ -154,6 +191,9 @@ class Conductor:
         self._plan_audit()
 
     def _hear_end(self, report: RankEnded) -> None:
+        job = self._roster.job_of[report.address]
+        if job in self._stopped:
+            return  # A paused xPU hears late that it is to stop.
         if report.failure and report.failure.is_a(PeerUnreachable) and self._cycles.found:
             message = "; ".join([report.failure.message, *self._cycles.found])
             report = replace(report, failure=replace(report.failure, message=message))
@@ -162,8 +202,23 @@ class Conductor:
             return
         # These two are seldom one rank's alone: give the others time to meet the error themselves.
         shared = report.failure.is_a(PeerUnreachable, CollectiveMismatch)
-        self._abort_at = min(self._abort_at, report.time + _TICK + (2 * self.fabric.give_up if shared else 0))
-        self._may_be_judged &= shared
+        time = report.time + _TICK + (2 * self.fabric.give_up if shared else 0)
+        self._abort_at[job] = min(self._abort_at.get(job, NEVER), time)
+        if not shared:
+            self._unjudged.add(job)
+
+    @property
+    def _may_be_judged(self) -> bool:
+        return len(self._unjudged) < len(self._roster.tenants)
+
+    def _states_to_judge(self) -> list[RankState]:
+        """A program that is held could not hear its verdict."""
+        deaf, job_of = self._unjudged | self._stopped, self._roster.job_of
+        return [
+            state
+            for state in self._states()
+            if job_of[state.address] not in deaf and state.address not in self._background.held
+        ]
 
     def _states(self) -> list[RankState]:
         answers = self._clock.ask_all(Inspect(), RankStates)
@@ -182,42 +237,50 @@ class Conductor:
         """Without this a timer, such as that of `wait_for`, would keep a doomed call from hearing why."""
         self._will_audit = False
         if self._may_be_judged and not self._roster.all_ended:
-            self._deal(self._judge.certain_verdicts(self._states(), self.fabric.links.dead_channels()))
+            self._deal(
+                self._judge.certain_verdicts(self._states_to_judge(), self.fabric.links.dead_channels())
+            )
 
     def _deal_errors(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
         if self._roster.all_ended or not self._may_be_judged:
             return False
         self._judge.note_dead_links(self.fabric.links.dead_channels())
-        return self._deal(self._judge.verdicts(self._states()))
+        return self._deal(self._judge.verdicts(self._states_to_judge()))
 
     def _deal(self, verdicts: Verdicts) -> bool:
         for xpu, failures in verdicts.items():
             self.fabric.devices.order(xpu, FailWaits(failures), _TICK)
         return bool(verdicts)
 
-    def _end_the_rest(self, cause: FabricError, states: list[RankState]) -> None:
+    def _end_the_rest(self, job: int, cause: FabricError, states: list[RankState]) -> None:
         roster, ended = self._roster, set(self._roster.ended)
         running = {state.address: state for state in states if state.address not in ended}
         mismatched = self._judge.mismatches(states)
         failed = [xpu for xpu, state in running.items() if state.unnoticed]
         failed += [xpu for xpu, end in roster.ended.items() if end.failure and xpu not in roster.excused]
-        for xpu in roster.running():
+        failed, time = roster.in_job(job, failed), self._agenda.now
+        foreground = [xpu for xpu in roster.rank_of if xpu not in roster.background]
+        if roster.tenants[job].background and ended.issuperset(foreground):
+            time = max(roster.ended[xpu].time for xpu in foreground)
+        for xpu in roster.in_job(job, roster.running()):
             state = running.get(xpu)
             failure: Failure | None
             if state and state.unnoticed:
                 failure = state.unnoticed
             elif xpu in mismatched:
                 failure = next(iter(mismatched[xpu].values())).failure
-            elif failed and (self._abort_at != NEVER or not roster.killed.issuperset(failed)):
+            elif failed and (job in self._abort_at or not roster.killed.issuperset(failed)):
                 failure = _stopped_by(roster.ranks(failed))
+            elif xpu in roster.background:
+                failure = None
             elif self.cancelled:
                 # That is how an endless job is meant to end.
                 failure = None if self.fabric.job.is_endless else Failure.of(cause)
             else:
                 doing = f": {describe_waits(state, roster, ended)}" if state else ""
                 failure = Failure.of(type(cause)(f"{cause}{doing}"))
-            roster.end(xpu, self._agenda.now, failure)
+            roster.end(xpu, time, failure)
 
     def _lose_worker(self, lost: WorkerFailed) -> None:
         roster = self._roster
@@ -225,7 +288,8 @@ class Conductor:
             if isinstance(report, RankEnded):
                 self._hear_end(report)
         for xpu in roster.running() or roster.last_holders():
-            is_cause = lost.rank in (None, roster.rank_of[xpu])
+            is_suspect = len(roster.tenants) == 1 or roster.tenants[roster.job_of[xpu]].job.runs_user_code
+            is_cause = lost.rank is None or (lost.rank == roster.rank_of[xpu] and is_suspect)
             roster.end(xpu, self._agenda.now, lost.failure if is_cause else _stopped_by([lost.rank or 0]))
 
 

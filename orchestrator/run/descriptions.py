@@ -14,6 +14,7 @@ from fabriclab.nodes.jobs.spec import (
     Job,
     Moe,
     Permutation,
+    SharedProgram,
     Training,
     Work,
     WorkloadProgram,
@@ -26,7 +27,8 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 
 def describe_job(job: Job, topology: Topology) -> str:
-    return f"{work_and_proof(job)[0]} on {count(job.ranks, 'xPU')} of {topology.name}"
+    ranks = sum(each.job.ranks for each in job.tenants)
+    return f"{work_and_proof(job)[0]} on {count(ranks, 'xPU')} of {topology.name}"
 
 
 def _describe_work(work: Work) -> str:
@@ -45,6 +47,10 @@ def _describe_work(work: Work) -> str:
 
 def work_and_proof(job: Job) -> tuple[str, str]:
     program = job.program
+    if isinstance(program, SharedProgram):
+        return count(
+            len(program.tenants), "job"
+        ), "every rank returned" if job.runs_user_code else "every result right"
     if isinstance(program, CollectiveProgram):
         op = f" ({program.op})" if program.collective in REDUCING else ""
         work = f"{Path(program.algo).name} {program.collective}{op}"

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from fabriclab.core.management import Command, DeviceSummary
+from fabriclab.core.tenancy import Hold
 from fabriclab.orchestrator.run.agenda import Agenda
 from fabriclab.orchestrator.run.clock import Clock
 from fabriclab.orchestrator.run.placement import Layout
@@ -29,7 +30,7 @@ class Devices:
         self._agenda = agenda
         self._incarnations: Counter[int] = Counter()
 
-    def order(self, device: int, command: Command, delay: int = 0) -> None:
+    def order(self, device: int, command: Command | Hold, delay: int = 0) -> None:
         if device not in self.dead:
             self._clock.order(Order(self._agenda.now + delay, device, command))
 

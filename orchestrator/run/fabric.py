@@ -34,6 +34,7 @@ class Fabric:
     ) -> None:
         self.wiring = wiring = topology.wiring
         self.job = job
+        self.tenancy = blueprint.fabric.tenancy
         self.give_up = blueprint.fabric.transport.give_up
         # Each with how it died.
         self.dead_switches: dict[int, str] = {}

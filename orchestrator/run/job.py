@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from fabriclab.nodes.jobs.spec import (
 )
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file, require_distinct_imports
 from fabriclab.orchestrator.run import programs
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option, whole_elements
 from fabriclab.orchestrator.run.workloads import read_workload
@@ -43,7 +45,7 @@ from fabriclab.orchestrator.topology.schema import MAX_XPUS
 _OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
-__all__ = ["JobRequest", "Spelling", "build_job", "count_ranks", "option"]
+__all__ = ["JobRequest", "Spelling", "build_job", "build_on", "count_ranks", "option"]
 
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
@@ -56,6 +58,8 @@ def build_job(
     request: JobRequest, topology: Topology, spell: Spelling, *, may_be_endless: bool = False
 ) -> Job:
     ranks = count_ranks(request.ranks, topology, spell)
+    if request.job is not None:
+        return _several(request, ranks, topology, spell)
     with option(spell("spares")):
         xpus = topology.wiring.xpus
         usual = min(topology.wiring.spares, xpus - ranks)
@@ -63,17 +67,31 @@ def build_job(
         ranks = max(1, min(ranks, xpus - spares)) if request.ranks is None else ranks
         if ranks + spares > xpus:
             raise ConfigError(f"{ranks} ranks and {spares} spares do not fit {xpus} xPUs; raise shape.xpus")
-    return _on(range(ranks), spares, request, topology, spell, may_be_endless)
+    return build_on(topology, request, range(ranks), spares, spell, may_be_endless=may_be_endless)
 
 
-def _on(
+def _several(request: JobRequest, usable: int, topology: Topology, spell: Spelling) -> Job:
+    for key, value in vars(request).items():
+        if key not in ("job", "ranks") and (bool(value) if key == "params" else value is not None):
+            raise ConfigError(f"{spell(key)}: each job of a job file has its own; write it there")
+    source = read_job_file(request.job, spell("job"))
+    job = load_jobs(source, topology, usable, partial(build_on, topology, may_be_endless=True))
+    if request.ranks is not None and (last := max(max(each.xpus) for each in job.tenants)) >= usable:
+        raise ConfigError(f"{spell('ranks')}: the job file names xpu{last}; use {last + 1} or more")
+    require_distinct_imports(job, source.document)
+    return job
+
+
+def build_on(
+    topology: Topology,
+    request: JobRequest,
     xpus: Sequence[int],
     spares: int,
-    request: JobRequest,
-    topology: Topology,
     spell: Spelling,
+    *,
     may_be_endless: bool,
 ) -> Job:
+    """One job, with its ranks on `xpus`."""
     ranks, kinds = len(xpus), ("program", "flows", "workload", "collective")
     given = [key for key in (*kinds, *_OPTIONS) if getattr(request, key) is not None]
     if len(given) > 1 and (given[0] in ("program", "flows") or given[1] in kinds):

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
 from fabriclab.nodes.jobs.spec import Job, WorkloadProgram
 from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.jobs.reservations import reserve
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fabric import Fabric
@@ -90,7 +93,9 @@ class Run:
         standing: bool = False,
     ) -> Outcome:
         """On workers that are up. `on_round` is called whenever they all stand at the same time."""
-        started, blueprint = time.perf_counter(), Blueprint(self.topology, self.seed)
+        started, (reserved, tenancy) = time.perf_counter(), reserve(self.topology, self.job)
+        blueprint = Blueprint(reserved, self.seed)
+        blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
         layout = Layout(groups, blueprint, self.job, self._verbosity, keep_logs, standing)
         fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
@@ -100,7 +105,7 @@ class Run:
             conductor, self.topology, self.job, self.seed, self.processes, time.perf_counter() - started
         )
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
-        outcome.originals = {fabric.roster.rank_of[xpu]: error for xpu, error in raised.items()}
+        outcome.originals = {fabric.roster.place_of(xpu): error for xpu, error in raised.items()}
         return outcome
 
     @contextlib.contextmanager
@@ -116,7 +121,9 @@ class Run:
         names = worker_names(self.topology.wiring, place(self.topology.wiring, self.processes))
         complain = partial(print, "warning:", file=sys.stderr)
         with contextlib.closing(LocalWorkers(names)) as workers:
-            workers.open(worth_preloading(self.job) + ["ml_dtypes"] * _is_bf16(self.job), complain)
+            jobs = [each.job for each in self.job.tenants]
+            slow = {name for job in jobs for name in worth_preloading(job) + ["ml_dtypes"] * _is_bf16(job)}
+            workers.open(sorted(slow), complain)
             pool = WorkerProcesses(workers, names, self.stall_seconds, complain)
             pool.on_idle = on_idle
             pool.start(range(len(names)))

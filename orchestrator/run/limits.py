@@ -32,7 +32,8 @@ def require_room(wiring: Wiring, job: Job | None, processes: int, workers_option
     needs = {
         pack: processes * _BYTES_PER_WORKER,
         "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
-        "use a smaller size or fewer ranks": _COPIES_OF_TENSORS * (_tensor_bytes(job) if job else 0),
+        "use a smaller size or fewer ranks": _COPIES_OF_TENSORS
+        * sum(_tensor_bytes(each.job) for each in (job.tenants if job else ())),
     }
     needed, available = sum(needs.values()), _available_memory(max(processes, 1))
     if needed > available:

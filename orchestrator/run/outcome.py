@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,17 +13,21 @@ from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary, RankEnded
 from fabriclab.core.units import US
-from fabriclab.nodes.jobs.spec import FlowsProgram, Incast, Job, Permutation, Program, WorkloadProgram
+from fabriclab.nodes.jobs.spec import (
+    Job,
+    SharedProgram,
+)
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fault_log import fault_records, timeline_records
+from fabriclab.orchestrator.run.job_records import job_record, steps_of, take_flow_records
 from fabriclab.orchestrator.run.result import (
     VERSION,
     Counts,
     ErrorRecord,
-    FlowRecord,
     RankRecord,
     Result,
+    of_job,
 )
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.protocol import LogLine
@@ -33,7 +36,7 @@ from fabriclab.runtime.protocol import LogLine
 @dataclass
 class Outcome:
     result: Result
-    # By rank, leaving aside those that the others went on without.
+    # By place in the result's ranks, leaving aside those that the others went on without.
     failures: dict[int, Failure]
     # For each fault that fired, how long until a step next ended; None if none did.
     recoveries: list[int | None]
@@ -64,15 +67,16 @@ class Outcome:
         failure, original = self.failures[rank], self.originals.get(rank)
         if original is not None and _is_for_the_caller(original):
             return original
-        error = failure.exception()
+        error, record = failure.exception(), self.result.ranks[rank]
+        where = f"on rank {record.rank}{of_job(record)}, with seed {self.result.seed}"
         if original is not None:
             # With the program's own frames, a post-mortem debugger opens inside it.
-            error.add_note(f"on rank {rank}, with seed {self.result.seed}")
+            error.add_note(where)
             error.__cause__ = original.__cause__ or (
                 original if isinstance(original, BaseExceptionGroup) else None
             )
             return error.with_traceback(original.__traceback__)
-        error.add_note(f"on rank {rank}, with seed {self.result.seed}\n{failure.traceback}".rstrip())
+        error.add_note(f"{where}\n{failure.traceback}".rstrip())
         return error
 
 
@@ -94,13 +98,21 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         if run.summaries is not None
         else []
     )
-    time, steps = max(end.time for end in ends), _steps(summaries)
-    ranks = [_rank_record(rank, end, end.address in roster.killed) for rank, end in enumerate(ends)]
+    time = max(end.time for end in ends if end.address not in roster.background)
+    steps = steps_of([each for each in roster.tenants if not each.background], summaries)
+    ranks = [_rank_record(roster.rank_of[end.address], end, end.address in roster.killed) for end in ends]
     failures = {
-        rank: end.failure
-        for rank, end in enumerate(ends)
+        place: end.failure
+        for place, end in enumerate(ends)
         if end.failure and end.address not in roster.excused
     }
+    jobs, flows = [], []
+    for tenant, places in zip(roster.tenants, roster.places, strict=True):
+        own, key = ranks[places.start : places.stop], fabric.tenancy.key(tenant.xpus[0])
+        jobs.append(job_record(tenant, key, own, failures.keys().isdisjoint(places), summaries))
+        flows += (own_flows := take_flow_records(tenant.job.program, own))
+        for record in (*own, *own_flows) if isinstance(job.program, SharedProgram) else ():
+            record["job"] = tenant.name
     faults, warnings, fired = fault_records(fabric, topology, time)
     recovered = [next((end for _, end in steps if end > each), None) for each in fired]
     result = Result(
@@ -113,7 +125,8 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         processes=processes,
         steps_us=[duration / US for duration, _ in steps],
         ranks=ranks,
-        flows=_take_flow_records(job.program, ranks),
+        jobs=jobs,
+        flows=flows,
         faults=faults,
         counters=_totals(summaries),
         algorithms=_algorithms(summaries),
@@ -146,38 +159,6 @@ def _rank_record(rank: int, end: RankEnded, killed: bool) -> RankRecord:
         error=error,
         **({"killed": True} if killed else {}),
     )
-
-
-def _take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRecord]:
-    """The ranks of these built-in jobs return their flows' times."""
-    if isinstance(program, WorkloadProgram) and isinstance(work := program.work, Incast | Permutation):
-        sent = [(step, rank.rank, *flow) for rank in ranks for step, flow in enumerate(rank.result or ())]
-        for rank in ranks:
-            rank["result"] = None
-        return [
-            FlowRecord(src=src, dst=dst, size=work.size, start_us=start / US, end_us=end / US)
-            for _, src, dst, start, end in sorted(sent)
-        ]
-    if not isinstance(program, FlowsProgram):
-        return []
-    ends: dict[int, float] = {}
-    for rank in ranks:
-        ends |= {number: time / US for number, time in (rank.result or {}).items()}
-        rank["result"] = None
-    return [
-        FlowRecord(
-            src=flow.src, dst=flow.dst, size=flow.size, start_us=flow.start / US, end_us=ends.get(number)
-        )
-        for number, flow in enumerate(program.flows)
-    ]
-
-
-def _steps(summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
-    """How long each step took its slowest rank, and when the last rank ended it."""
-    steps = (
-        [span for span in step if span] for step in itertools.zip_longest(*(each.steps for each in summaries))
-    )
-    return [(max(end - start for start, end in step), max(end for _, end in step)) for step in steps if step]
 
 
 def _algorithms(summaries: list[DeviceSummary]) -> dict[str, list[str]]:

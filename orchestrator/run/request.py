@@ -33,6 +33,8 @@ class JobRequest:
     params: Mapping[str, Any] = field(default_factory=dict)
     spares: int | str | None = None
     workload: str | None = None
+    # A job file: its path, or its keys.
+    job: object = None
 
 
 @contextlib.contextmanager

@@ -38,6 +38,25 @@ class RankRecord(_Record):
     error: ErrorRecord | None
 
 
+def of_job(rank: RankRecord) -> str:
+    """What follows a rank's number where there are several jobs."""
+    return f" of {rank.job}" if "job" in rank else ""
+
+
+class JobRecord(_Record):
+    name: str
+    work: str
+    ok: bool
+    background: bool
+    xpus: list[str]
+    partition_key: int | None
+    time_us: float
+    steps_us: list[float]
+    p50_us: float | None
+    p95_us: float | None
+    p99_us: float | None
+
+
 class FlowRecord(_Record):
     src: int
     dst: int
@@ -68,6 +87,7 @@ class Result(_Record):
     processes: int
     steps_us: list[float]
     ranks: list[RankRecord]
+    jobs: list[JobRecord]
     flows: list[FlowRecord]
     faults: list[FaultRecord]
     counters: Counts

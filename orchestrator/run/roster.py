@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from fabriclab.core import values
@@ -15,8 +16,14 @@ class Roster:
     """Everything here is by xPU."""
 
     def __init__(self, job: Job) -> None:
-        self.rank_of = {xpu: xpu for xpu in range(job.ranks)}
-        self.spares = list(range(job.ranks, job.ranks + job.spares))
+        self.tenants = tenants = job.tenants
+        self.job_of = {xpu: number for number, each in enumerate(tenants) for xpu in each.xpus}
+        self.rank_of = {xpu: rank for each in tenants for rank, xpu in enumerate(each.members)}
+        self.spares = [xpu for xpu in self.job_of if xpu not in self.rank_of]
+        self.background = {xpu for each in tenants if each.background for xpu in each.xpus}
+        # By job: where its ranks are among those of all jobs.
+        edges = itertools.accumulate((each.job.ranks for each in tenants), initial=0)
+        self.places = list(itertools.starmap(range, itertools.pairwise(edges)))
         self.ended: dict[int, RankEnded] = {}
         # Those that were killed before they ended, and those of them that the others went on without.
         self.killed: set[int] = set()
@@ -32,9 +39,15 @@ class Roster:
     def ranks(self, xpus: Iterable[int]) -> list[int]:
         return [self.rank_of[xpu] for xpu in xpus]
 
+    def in_job(self, number: int, xpus: Iterable[int]) -> list[int]:
+        return [xpu for xpu in xpus if self.job_of[xpu] == number]
+
+    def place_of(self, xpu: int) -> int:
+        return self.places[self.job_of[xpu]][self.rank_of[xpu]]
+
     def last_holders(self) -> list[int]:
         """The xPU that ran each rank in the end."""
-        return list({rank: xpu for xpu, rank in self.rank_of.items()}.values())
+        return list({self.place_of(xpu): xpu for xpu in self.rank_of}.values())
 
     def end(self, xpu: int, time: int, failure: Failure | None) -> None:
         self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)

@@ -98,7 +98,10 @@ class Judge:
             if (wait.peers is None) != for_anyone:
                 return None
             roster = self._roster
-            xpus = blame(rank, roster.rank_of.keys() if wait.peers is None else wait.peers, wait) - {rank}
+            peers = (
+                set(roster.in_job(roster.job_of[rank], roster.rank_of)) if wait.peers is None else wait.peers
+            )
+            xpus = blame(rank, peers, wait) - {rank}
             # A wait for anyone does not depend on those that the others have gone on without.
             xpus -= roster.excused if wait.peers is None else roster.excused.difference(wait.peers)
             if not xpus:

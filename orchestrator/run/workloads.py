@@ -49,20 +49,23 @@ class _Given:
     def size(self, default: str, dtype: str = "uint8") -> int:
         return self.option("size", partial(_some_elements, dtype=dtype), default)
 
-    def has(self, key: str) -> bool:
-        return key in self._params or getattr(self._request, key, None) is not None
+    def has_param(self, key: str) -> bool:
+        return key in self._params
+
+    def has_option(self, key: str) -> bool:
+        return getattr(self._request, key) is not None
 
     def refuse(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self._spell(key)}: {problem}")
 
     def refuse_the_rest(self, name: str) -> None:
         for key in ("size", "dtype", "op", "root"):
-            if key not in self._options_read and getattr(self._request, key) is not None:
+            if key not in self._options_read and self.has_option(key):
                 raise self.refuse(key, f"does not apply to the {name} workload; leave it out")
         for key in self._params:
             if key not in self._params_read:
                 mend = suggest(key, self._params_read) if self._params_read else "it takes none"
-                if key in (*self._options_read, "iters"):
+                if key in ("size", "dtype", "algo", "iters", "root"):
                     mend = f"give {key} as an option of the job"
                 raise self.refuse("params", f"the {name} workload has no parameter '{key}'; {mend}")
 
@@ -85,15 +88,15 @@ def _moe(given: _Given, ranks: int) -> Moe:
     if dtype not in FLOATS:
         raise given.refuse("dtype", f"combine adds weighted floats; use {', '.join(FLOATS)}")
     tokens, hidden = given.count("tokens", 16, 2**24), given.count("hidden", 1024, 2**24)
-    if given.has("size"):
-        if given.has("tokens"):
+    if given.has_option("size"):
+        if given.has_param("tokens"):
             raise given.refuse("size", "says how many tokens a rank has, as tokens does; leave one out")
         tokens = given.size("", dtype) // (token := hidden * item_size(dtype))
         if not tokens:
             raise given.refuse("size", f"cannot hold one token; use {token} bytes or more, or lower hidden")
     top_k = given.count("top_k", 2, _MAX_TOP_K)
     experts = given.count("experts", ranks * max(2, -(-top_k // ranks)), 2**20)
-    if top_k > experts and given.has("top_k"):
+    if top_k > experts and given.has_param("top_k"):
         raise given.refuse("params", f"top_k: {top_k} is more than the {experts} experts; lower it")
     skew, compute = given.param("skew", _skew, 0), given.param("compute", parse_time, 0)
     return Moe(dtype, tokens, hidden, experts, min(top_k, experts), skew, compute)

@@ -1,63 +1,57 @@
-"""The engine is an endpoint of the transport, so whatever the wires do, each message acts exactly once."""
+"""A switch's engine: a partition for each job that uses it, and the slots that they share or reserve."""
 
 from __future__ import annotations
 
-from fabriclab.core import offload
 from fabriclab.core.device import Context
-from fabriclab.core.frames import joined
-from fabriclab.core.offload import Combine, Fetched, Pull, Register, Route, Spread, Tree
+from fabriclab.core.frames import Frame
 from fabriclab.core.settings import Routes
 from fabriclab.switchd.engine.glitches import Glitches
-from fabriclab.switchd.engine.multicast import Multicast
-from fabriclab.switchd.engine.pulls import Pulls
-from fabriclab.switchd.engine.reductions import Reductions
+from fabriclab.switchd.engine.partition import Partition, key_of
 from fabriclab.switchd.engine.slots import Slots
-from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.lane import Lanes
 
 
 class Engine:
     def __init__(self, context: Context, lanes: list[Lanes], routes: Routes, slots: int) -> None:
-        # A peer that is given up on needs nothing here: the manager hears of it, and starts a generation.
-        self.endpoint = Endpoint(context, lanes, [], routes, self._on_message, lambda _: None)
         self.glitches = Glitches(context)
         self._context = context
+        self._lanes = lanes
+        self._routes = routes
         self._total_slots = slots
+        self._partitions: dict[int, Partition] = {}
         self.start_afresh()
+
+    @property
+    def endpoint(self) -> Engine:
+        """To its switch it is one endpoint, however many jobs it serves."""
+        return self
 
     def start_afresh(self) -> None:
         """Forgets everything, and releases no partial sum. The hosts finish what was under way."""
-        context, endpoint = self._context, self.endpoint
-        endpoint.drop_engine_connections()
-        self.slots = Slots(self._total_slots)
-        self.groups: dict[int, Tree] = {}
-        self._reductions = Reductions(context, endpoint, self.slots, self.glitches)
-        self._pulls = Pulls(context, endpoint, self.slots, self.glitches)
-        self._multicast = Multicast(context, endpoint)
+        quotas = self._context.fabric.tenancy.reserved_slots.get(self._context.address, {})
+        self._reserved = {key: Slots(count) for key, count in quotas.items()}
+        # Those that no job has reserved.
+        self.slots = Slots(self._total_slots - sum(quotas.values()))
+        for key, partition in self._partitions.items():
+            partition.start_afresh(self._reserved.get(key, self.slots))
+
+    def receive(self, frame: Frame, port: int) -> None:
+        key = key_of(frame, self._context)
+        if key not in self._partitions:
+            slots = self._reserved.get(key, self.slots)
+            self._partitions[key] = Partition(
+                self._context, key, self._lanes, self._routes, slots, self.glitches
+            )
+        self._partitions[key].endpoint.receive(frame, port)
+
+    def reroute(self, routes: Routes) -> None:
+        self._routes = routes
+        for partition in self._partitions.values():
+            partition.endpoint.reroute(routes)
 
     def held(self) -> dict[str, int]:
         return {
-            "slots": self.slots.total - self.slots.free,
-            "reductions": len(self._reductions.active),
-            "frames": self._multicast.held + self.endpoint.frames_held(),
+            "slots": sum(pool.total - pool.free for pool in (self.slots, *self._reserved.values())),
+            "reductions": sum(len(each.reductions.active) for each in self._partitions.values()),
+            "frames": sum(each.frames_held() for each in self._partitions.values()),
         }
-
-    def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
-        message, payload = offload.decode(descriptor), joined(parts)
-        if isinstance(message, Spread):
-            self._multicast.spread(self._tree(message.route), message.copy, payload)
-        elif isinstance(message, Fetched):
-            self._pulls.on_fetched(message, payload)
-        elif isinstance(message, Pull):
-            self._pulls.pull(peer, message, self._tree(message.route))
-        elif isinstance(message, Combine):
-            self._pulls.combine(peer, message)
-        elif not isinstance(message, Register):
-            self._reductions.on_message(peer, message, payload)
-        elif message.tree:
-            self.groups[message.address] = message.tree
-        else:
-            self.groups.pop(message.address, None)
-
-    def _tree(self, route: Route) -> Tree:
-        return route if isinstance(route, Tree) else self.groups[route]

@@ -123,6 +123,7 @@ def test_payloads():
         ("moe", {"params": {"skew": float("nan")}}, "skew: expected a number"),
         ("moe", {"params": {"tokens": 2}, "size": "1MiB"}, "leave one out"),
         ("moe", {"params": {"tokens": 2**24, "hidden": 2**24}}, "of memory"),
+        ("moe", {"params": {"size": 3}}, "give size as an option"),
         ("moe", {"dtype": "int8"}, "floats"),
         ("moe", {"algo": "ring"}, "'ring' has no dispatch"),
         ("moe", {"collective": "allreduce"}, "different jobs"),

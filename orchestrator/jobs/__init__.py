@@ -1,0 +1,1 @@
+"""Several jobs on one fabric: the job file, and what its jobs reserve."""

@@ -1,0 +1,38 @@
+"""A job's keys in a file, as the options that make the job."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.nodes.collectives.choice import is_file
+from fabriclab.nodes.jobs.spec import FunctionProgram
+from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.files.document import Document, KeyPath
+
+
+def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
+    """Paths lead from `folder`."""
+    options = dict(given)
+    for key in ("program", "flows", "job", "algo"):
+        value = options.get(key)
+        is_function = key == "program" and (callable(value) or isinstance(value, FunctionProgram))
+        if key in options and not is_function and (key != "algo" or is_file(value)):
+            with document.at(*at, key):
+                if not isinstance(value, str | os.PathLike):
+                    raise ConfigError("expected the name of a file")
+                options[key] = beside(folder, str(value))
+    params = {**options.pop("param", {}), **options.pop("params", {})}
+    return {**options, "params": params}
+
+
+def beside(folder: Path, name: str) -> Path:
+    """A copy of a bundled drill still finds the bundled programs."""
+    for home in (folder, Path(), catalog.DRILLS):
+        if os.path.isfile(home / name):  # noqa: PTH113
+            return home / name
+    raise ConfigError(
+        f"there is no file {folder / name}; paths lead from the folder of the file that has them"
+    )

@@ -1,0 +1,60 @@
+"""The keys of a job, in a drill or in a job file."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Rate, counted, versioned
+
+VERSION = 1
+_KNOWN, _ = versioned(VERSION)
+OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str | int) or not re.fullmatch(r"\w[\w .-]{0,39}", str(value)):
+        raise ConfigError("expected up to 40 letters, digits, dots and dashes, such as train-1")
+    return str(value)
+
+
+class JobKeys(Model):
+    """They are checked as the flags of the same names are."""
+
+    collective: Any = ABSENT
+    workload: Any = ABSENT
+    size: Any = ABSENT
+    dtype: Any = ABSENT
+    op: Any = ABSENT
+    algo: Any = ABSENT
+    iters: Any = ABSENT
+    root: Any = ABSENT
+    program: Any = ABSENT
+    flows: Any = ABSENT
+    params: Annotated[dict[str, Any], OR_NO_KEYS] = ABSENT
+    param: Annotated[dict[str, Any], OR_NO_KEYS] = ABSENT
+    ranks: Any = ABSENT
+    spares: Any = ABSENT
+
+
+class ReserveKeys(Model):
+    traffic_class: Annotated[str, BeforeValidator(str)] = ABSENT
+    priority: Annotated[int, counted(0, 7)] = ABSENT
+    bandwidth: Rate = ABSENT
+    reduce_slots: Annotated[int, counted(1, 2**20)] = ABSENT
+
+
+class JobEntry(JobKeys):
+    name: Annotated[str, BeforeValidator(_name)]
+    xpus: Any = ABSENT
+    background: bool = False
+    reserve: Annotated[ReserveKeys, OR_NO_KEYS] = Field(default_factory=ReserveKeys)
+
+
+class JobFile(Model):
+    version: Annotated[int, _KNOWN] = VERSION
+    isolation: bool = True
+    jobs: Annotated[list[JobEntry], OR_EMPTY]

@@ -1,0 +1,64 @@
+"""Keeps background jobs from counting as work.
+
+They would keep the fabric busy for ever, so a foreground job that is stuck would never be found out. Once the
+foreground has done nothing for a while, and has nothing under way, their programs are held. The fabric then
+drains as it would without them, and they go on if a foreground program runs again.
+"""
+
+from __future__ import annotations
+
+from fabriclab.core.tenancy import Hold
+from fabriclab.core.units import US
+from fabriclab.orchestrator.run.agenda import AUDIT
+from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.runtime.protocol import Pulse, TakePulse
+
+_PATIENCE = 50 * US
+
+
+class Background:
+    def __init__(self, fabric: Fabric) -> None:
+        self.held: set[int] = set()
+        self._fabric, self._roster = fabric, fabric.roster
+        self._last_pulse: int | None = None
+        if self._running():
+            self._look_later()
+
+    def _running(self) -> list[int]:
+        return [xpu for xpu in self._roster.running() if xpu in self._roster.background]
+
+    @property
+    def is_all_that_runs(self) -> bool:
+        roster = self._roster
+        return (
+            bool(roster.background)
+            and not roster.all_ended
+            and roster.background.issuperset(roster.running())
+        )
+
+    def on_foreground_ran(self) -> None:
+        self._last_pulse = None
+        if self.held:
+            self._order(False)
+            self.held = set()
+            self._look_later()
+
+    def _look_later(self) -> None:
+        self._fabric.agenda.at(self._fabric.agenda.now + _PATIENCE, AUDIT, self._look)
+
+    def _look(self) -> None:
+        fabric, roster = self._fabric, self._roster
+        xpus = [xpu for xpu in roster.rank_of if xpu not in roster.background]
+        devices = [device for xpu in xpus for device in fabric.wiring.devices_at(xpu)]
+        answers = fabric.clock.ask_all(TakePulse(devices), Pulse)
+        pulse = None if any(each.is_busy for each in answers) else sum(each.wire_bytes for each in answers)
+        if pulse is not None and pulse == self._last_pulse:
+            self.held = set(self._running())
+            self._order(True)
+        elif self._running():
+            self._look_later()
+        self._last_pulse = pulse
+
+    def _order(self, held: bool) -> None:
+        for xpu in sorted(self.held.difference(self._roster.ended)):
+            self._fabric.devices.order(xpu, Hold(held))
