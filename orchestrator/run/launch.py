@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.nodes.jobs.spec import Job, WorkloadProgram
+from fabriclab.nodes.jobs.spec import Job, SharedProgram, WorkloadProgram
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.jobs.reservations import reserve
+from fabriclab.orchestrator.manager.admission import require_admitted
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fabric import Fabric
@@ -62,6 +63,10 @@ class Run:
             self.stall_seconds = (
                 positive_time("30s" if options.stall_limit is None else options.stall_limit) / SECOND
             )
+        for tenant in job.tenants:
+            is_shared = isinstance(job.program, SharedProgram)
+            with option(f"job '{tenant.name}'") if is_shared else contextlib.nullcontext():
+                require_admitted(topology, tenant.members)
         require_room(topology.wiring, self.job, self.processes, spell("workers"))
 
     def execute(

@@ -7,7 +7,7 @@ import pytest
 
 from fabriclab import PeerUnreachable
 from fabriclab.switchd.egress import Egress
-from fabriclab.switchd.engine.engine import Engine
+from fabriclab.switchd.engine.partition import Partition
 from fabriclab.switchd.switch import Switch
 from fabriclab.transport.sender import Sender
 from tests.support import HOSTILE, returned, run
@@ -64,7 +64,7 @@ def test_reductions_in_flight_together_share_the_slots(peak, slots):
         return [int(y.min()) for y in await asyncio.gather(*(xpu.allreduce(x, algo="switch") for x in xs))]
 
     used = peak(
-        Engine, "_on_message", lambda it: sum(each.slots_held() for each in it._reductions.active.values())
+        Partition, "_on_message", lambda it: sum(each.slots_held() for each in it.reductions.active.values())
     )
     assert returned(run(main, 4, set={**HOSTILE, "switch.reduce_slots": slots})) == [[6, 10, 14, 18, 22]] * 4
     assert max(used) == slots

@@ -228,3 +228,16 @@ def test_a_refusal_on_the_command_line(tmp_path):
     done = cli("run", "plain", "--job", jobs)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "jobs.yaml:3: jobs[0].reserve.reduce_slots: 'a' asks for 300, and sw0 has 256" in done.stderr
+
+
+def test_no_job_gets_a_quarantined_xpu():
+    options = {
+        "set": {
+            "devices": [{"match": "nic7", "firmware": "1"}],
+            "compatibility": [{"firmware": "<2", "action": "quarantine"}],
+        }
+    }
+    with pytest.raises(fabriclab.ConfigError, match=r"^xpu7 is not admitted"):
+        run(**options)
+    with pytest.raises(fabriclab.ConfigError, match="job 'b': xpu7 is not admitted"):
+        share(a={}, b={}, options=options)
