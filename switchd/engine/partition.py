@@ -55,6 +55,9 @@ class _JobsEndpoint(Endpoint):
             self.key << _KEY_SHIFT if peer >= self._context.fabric.xpus else 0
         )
 
+    def _is_stale(self, frame: Frame, peer: int) -> bool:
+        return frame.epoch != self._epoch_with(peer)
+
 
 class Partition:
     def __init__(
