@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import fabriclab
+from fabriclab.orchestrator.records.folder import load_run
+from fabriclab.orchestrator.run.launch import RunOptions
 from tests.jobs.support import NOISE, TWO_RACKS, share
 from tests.support import EVERY_DEVICE, HOSTILE, cli, cli_json, errors, fingerprint, returned, run, write
 
@@ -168,8 +170,8 @@ def test_a_run_folder_replays(tmp_path):
         puts={"flows": flows, "xpus": 2, "spares": 1},
         options={"out": tmp_path / "run", "set": TWO_RACKS},
     )
-    replayed = cli_json("replay", tmp_path / "run")
-    assert (replayed["matches"], replayed["jobs"], replayed["flows"][0]["job"]) == (True, result.jobs, "puts")
+    replayed = load_run(tmp_path / "run", RunOptions(workers=0), str).run.execute().result
+    assert (replayed.digest, replayed.jobs, replayed.flows[0].job) == (result.digest, result.jobs, "puts")
 
 
 def test_a_drill_holds_each_job_to_its_own_bounds(tmp_path):
