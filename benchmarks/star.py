@@ -68,7 +68,11 @@ def peer(*command):
 
 
 def contenders(folder):
-    found = {"fabriclab": ours, "bytes alone": bytes_alone}
+    found = {
+        "fabriclab": ours,
+        "fabriclab, in bursts": partial(ours, **{"transport.burst": "auto"}),
+        "bytes alone": bytes_alone,
+    }
     if Path("/usr/include/ns3").is_dir():
         program = Path(folder, "star")
         subprocess.run(["g++", "-O2", "-std=c++17", PEERS / "star.cc", "-o", program, *LIBRARIES], check=True)

@@ -22,9 +22,9 @@ DESCRIPTOR_BYTES = 32
 SHORT_BYTES = 256
 
 
-def frames_per_burst(mtu: int) -> int:
-    """About 64 KiB. A multiple of 16, so that a burst never ends inside an element."""
-    return 16 * max(1, 4096 // mtu)
+def frames_per_burst(mtu: int, on_cables: int = 1) -> int:
+    """About 64 KiB, or what cables move as one. A multiple of 16, so that it never ends inside an element."""
+    return 16 * max(4096 // mtu, -(-on_cables // 16))
 
 
 class _Item(msgspec.Struct, array_like=True, gc=False):
@@ -38,6 +38,8 @@ class Outbound(_Item, tag=1):
     express: bool
     # Asks for a `Delivered` with this number, unless 0.
     receipt: int
+    # The frames that cables move as one.
+    burst: int = 1
 
 
 class _ForEngines(_Item):
@@ -188,6 +190,18 @@ class LinkToXpu:
         self._settings = settings
         self._channel = channel
         self._free_at = 0
+        self._mtu = context.fabric.transport.mtu
+        self._frame_time = wire_time(self._mtu, settings.rate)
+
+    def land(self, size: int) -> None:
+        """A frame's payload, or a burst's, which has been streaming in so that only its last is left."""
+        now, rate = self._clock.now, self._settings.rate
+        if size == self._mtu:
+            self._free_at = (now if now > self._free_at else self._free_at) + self._frame_time
+        else:
+            self._free_at = max(
+                self._free_at + wire_time(size, rate), now + wire_time(min(size, self._mtu), rate)
+            )
 
     def occupy(self, size: int) -> None:
         self._free_at = max(self._free_at, self._clock.now) + wire_time(size, self._settings.rate)

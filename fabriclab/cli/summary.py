@@ -47,7 +47,9 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
             yield from _job_lines(tenant, record)
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
-    elif len(steps := result.steps_us) > 1:
+    elif (burst := topology.keys.transport.burst) != 1:
+        yield row("bursts", f"{burst}: several frames move as one, so times are not exact")
+    if len(steps := result.steps_us) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
         )

@@ -53,6 +53,8 @@ class Join(_Message, tag=0):
     op: str
     # The bytes of the result that this member wants, from and to.
     wants: tuple[int, int]
+    # The frames in a chunk, which move as one.
+    burst: int = 1
 
     @property
     def chunks(self) -> int:

@@ -9,6 +9,7 @@ from fabriclab.core.tenancy import Tenancy
 # For the frames that wait for one acknowledgement.
 SPARE_WINDOW_FRAMES = 10
 MAX_WINDOW_FRAMES = 16_384
+_LEAST_CHUNKS = 128
 
 
 class LinkSettings(msgspec.Struct, frozen=True):
@@ -122,11 +123,15 @@ class TransportSettings(msgspec.Struct, frozen=True):
 
     def burst_for(self, size: int) -> int:
         """For a transfer of that many bytes."""
-        return (
-            max(1, min(self.burst, size // (self.mtu * self.least_bursts)))
-            if self.least_bursts
-            else self.burst
-        )
+        return self._share_of(size, self.least_bursts, self.burst)
+
+    def chunk_for(self, size: int) -> int:
+        """For a switch reduction. Each engine waits for a whole chunk, so these are finer."""
+        return self._share_of(size, self.least_bursts and _LEAST_CHUNKS, self.reduce_burst)
+
+    def _share_of(self, size: int, parts: int, most: int) -> int:
+        """A power of two, so that the host link's bursts hold whole ones."""
+        return 1 << max(1, min(most, size // (self.mtu * parts))).bit_length() - 1 if parts else most
 
     @property
     def keeps_to_one_port(self) -> bool:

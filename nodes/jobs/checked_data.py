@@ -20,6 +20,7 @@ from fabriclab.core.streams import generator
 
 _ROWS = 256
 _MAX_ENTRIES = 128
+_PART = 2**14
 # A prime, so that pieces a whole number of ranks apart do not share one.
 _MAX_STRETCHES = 65_521
 # Every integer up to these is exact in the type.
@@ -45,20 +46,30 @@ class ReductionData:
 
     def input_of(self, rank: int) -> Array:
         if self._ranks == self._entries:
-            return self._table[:, rank].take(self._rows)
+            return _look_up(self._table[:, rank].copy(), self._rows)
         turns = (rank + np.arange(self._ranks) * self._entries) % self._ranks
-        columns = np.minimum(turns, self._entries).astype(np.uint8)
-        return self._table[self._rows, np.resize(columns, len(self._rows))]
+        columns = (np.minimum(turns, self._entries) * _ROWS).astype(np.uint16)
+        places = np.tile(columns, -(-len(self._rows) // self._ranks))[: len(self._rows)]
+        places += self._rows
+        return _look_up(self._table.T.ravel(), places)
 
     def result(self) -> Array:
-        return self._results.take(self._rows)
+        return _look_up(self._results, self._rows)
+
+
+def _look_up(table: Array, places: Array) -> Array:
+    """In parts, since numpy first widens the places to eight bytes each."""
+    found = np.empty(len(places), table.dtype)
+    for at in range(0, len(places), _PART):
+        table.take(places[at : at + _PART], out=found[at : at + _PART], mode="clip")
+    return found
 
 
 def _sum_table(rng: np.random.Generator, entries: int, dtype: str) -> tuple[Array, Array]:
     """Rows of entries with the filler last, and their sums. Integers use their whole range, and wrap."""
     largest = _EXACT_UP_TO[dtype] // entries if dtype in _EXACT_UP_TO else np.iinfo(dtype).max
     table = rng.integers(1, min(largest, 2**63 - 1), size=(_ROWS, entries + 1), endpoint=True)
-    table *= rng.choice([-1, 1], size=table.shape)
+    table *= 2 * rng.integers(2, size=table.shape, dtype=np.int8) - 1
     table[:, -1] = 0
     return table, table.sum(axis=1)
 

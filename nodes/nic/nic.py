@@ -44,7 +44,7 @@ class Nic:
             plan.routes,
             self._on_message,
             self._on_unreachable,
-            self._host.occupy,
+            self._host.land,
         )
         self._ports = [
             make_port(context, i, port, self._endpoint.receive) for i, port in enumerate(plan.ports)
@@ -78,6 +78,7 @@ class Nic:
                 express=item.express,
                 ack_at_once=bool(confirm) or item.peer < self._context.fabric.xpus,
                 on_delivered=confirm,
+                burst=item.burst,
             )
         elif isinstance(item, Commands):
             self._endpoint.send_packed(item.peer, item.commands)

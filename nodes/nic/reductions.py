@@ -22,6 +22,7 @@ class _Membership:
         self.engine = terms.seat.engine
         self.chunk_bytes = terms.chunk_bytes
         self.chunks = terms.chunks
+        self.burst = terms.burst
         self.unsent: deque[memoryview] = deque()
         self.sent = 0
         # -1 until the engine says that every member has joined.
@@ -34,7 +35,7 @@ class Reductions:
     def __init__(self, endpoint: Endpoint, host: LinkToXpu, mtu: int) -> None:
         self._endpoint = endpoint
         self._host = host
-        self._chunks_per_burst = frames_per_burst(mtu)
+        self._frames_per_burst = frames_per_burst(mtu)
         self.active: dict[int, _Membership] = {}
 
     def from_xpu(self, item: StartReduction | Operand | CancelReduction) -> None:
@@ -69,10 +70,16 @@ class Reductions:
             descriptor = encode(Contribution(membership.key, membership.sent))
             membership.sent += 1
             last = membership.sent == membership.chunks
-            self._endpoint.send(membership.engine, descriptor, membership.unsent.popleft(), ack_at_once=last)
+            self._endpoint.send(
+                membership.engine,
+                descriptor,
+                membership.unsent.popleft(),
+                ack_at_once=last,
+                burst=membership.burst,
+            )
         done = not membership.bytes_wanted and membership.sent == membership.chunks == membership.credit
         if done:
             self.active.pop(membership.key, None)
-        if done or len(membership.results) == self._chunks_per_burst:
+        if done or len(membership.results) * membership.burst >= self._frames_per_burst:
             self._host.send(Reduced(membership.key, membership.results, done))
             membership.results = {}

@@ -55,7 +55,8 @@ class Reductions:
         """The `wanted` elements of the flat result. `x` must be contiguous, and never written again."""
         result = np.empty(len(wanted), x.dtype)
         first_wanted, end_wanted = wanted.start * x.itemsize, wanted.stop * x.itemsize
-        chunk_bytes = self._mtu - self._mtu % x.itemsize
+        burst = self._context.fabric.transport.chunk_for(x.nbytes // max(1, len(trees)))
+        chunk_bytes = burst * (self._mtu - self._mtu % x.itemsize)
         chunks = -(-x.nbytes // chunk_bytes)
         # Small reductions start at different trees, so that many of them share the load.
         trees = [trees[(key + turn) % len(trees)] for turn in range(min(len(trees), chunks or 1))]
@@ -67,11 +68,11 @@ class Reductions:
             data, seats = bytes_of(x)[start:end], tree.seats(self._context.address)
             wants = (min(max(first_wanted - start, 0), len(data)), min(max(end_wanted - start, 0), len(data)))
             terms = Join(
-                keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants
+                keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants, burst
             )
             self._stripes[terms.key] = _Stripe(reduction, start - first_wanted)
             self._link.send_short(StartReduction(generation, terms))
-            self._link.send_bursts(tree.root, self._operands(terms.key, data, chunk_bytes))
+            self._link.send_bursts(tree.root, self._operands(terms, data))
         try:
             await self._waits.on(reduction.future, "a switch reduction", members)
         finally:
@@ -81,11 +82,11 @@ class Reductions:
         self._progress.was_sent_here(bytes_of(result))
         return result
 
-    def _operands(self, key: int, data: memoryview, chunk_bytes: int) -> Iterator[Burst]:
-        step = chunk_bytes * frames_per_burst(self._mtu)
+    def _operands(self, terms: Join, data: memoryview) -> Iterator[Burst]:
+        step = terms.chunk_bytes * max(1, frames_per_burst(self._mtu) // terms.burst)
         for at in range(0, len(data), step):
             part = data[at : at + step]
-            yield Operand(key, part), len(part)
+            yield Operand(terms.key, part), len(part)
 
     def on_reduced(self, item: Reduced) -> None:
         stripe = self._stripes.get(item.key)

@@ -28,6 +28,8 @@ from fabriclab.nodes.xpu.descriptors import Descriptor, Envelope, Put, Reply, Re
 from fabriclab.nodes.xpu.memory import foreign_key
 from fabriclab.nodes.xpu.progress import Progress
 
+# Enough of a burst to tell whether it is news.
+_SAMPLE_BYTES = 4096
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
 
@@ -85,13 +87,16 @@ class Transfers:
     ) -> None:
         """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
         number, size = next(self._numbers), len(payload)
-        receipt = self._receipt(number, peer, -(-size // self._burst_bytes) or 1, on_settled)
+        transport = self._context.fabric.transport
+        frames = transport.burst_for(size)
+        step = frames_per_burst(transport.mtu, frames) * transport.mtu
+        receipt = self._receipt(number, peer, -(-size // step) or 1, on_settled)
 
         def burst_at(offset: int) -> Burst:
-            envelope, part = self._cut(number, descriptor, payload, offset)
-            return Outbound(peer, envelope, part, size <= SHORT_BYTES, receipt), len(part)
+            envelope, part = self._cut(number, descriptor, payload, offset, step)
+            return Outbound(peer, envelope, part, size <= SHORT_BYTES, receipt, frames), len(part)
 
-        self._send(peer, size, map(burst_at, range(0, size or 1, self._burst_bytes)))
+        self._send(peer, size, map(burst_at, range(0, size or 1, step)))
 
     def multicast(
         self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
@@ -100,7 +105,7 @@ class Transfers:
         number, size, generation = next(self._numbers), len(payload), self._context.generation
 
         def burst_at(tree: Tree, offset: int) -> Burst:
-            envelope, part = self._cut(number, descriptor, payload, offset)
+            envelope, part = self._cut(number, descriptor, payload, offset, self._burst_bytes)
             route = tree if address is None else address
             return OutboundToMany(generation, route, engines_in(tree), envelope, part), len(part)
 
@@ -127,9 +132,9 @@ class Transfers:
         return number
 
     def _cut(
-        self, number: int, descriptor: Descriptor, payload: memoryview, at: int
+        self, number: int, descriptor: Descriptor, payload: memoryview, at: int, step: int
     ) -> tuple[bytes, memoryview]:
-        return _encode(Envelope(number, at, len(payload), descriptor)), payload[at : at + self._burst_bytes]
+        return _encode(Envelope(number, at, len(payload), descriptor)), payload[at : at + step]
 
     def _send(self, peer: int, size: int, bursts: Iterator[Burst]) -> None:
         if size <= SHORT_BYTES:
@@ -158,7 +163,7 @@ class Transfers:
             landing.on_landed()
         else:
             landings[key] = landing
-            self._progress.was_read(item.parts[0], item.peer, envelope.offset)
+            self._progress.was_read(item.parts[0][:_SAMPLE_BYTES], item.peer, envelope.offset)
 
     def _refuse(self, peer: int, envelope: Envelope) -> None:
         if envelope.offset:

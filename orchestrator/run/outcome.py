@@ -132,6 +132,7 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         algorithms=_algorithms(summaries),
         timeline=timeline_records(fabric.agenda.timeline, recovered, time),
         warnings=warnings,
+        burst=topology.keys.transport.burst,
     )
     recoveries = [end and end - start for start, end in zip(fired, recovered, strict=True)]
     leaks = [

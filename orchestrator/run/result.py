@@ -94,6 +94,7 @@ class Result(_Record):
     algorithms: dict[str, list[str]]
     timeline: list[EventRecord]
     warnings: list[str]
+    burst: int | str
 
 
 def as_json(value: Any) -> Any:

@@ -54,7 +54,9 @@ class _Reduction:
         return len(self._slots)
 
     def slots_wanted(self) -> int:
-        return self._allowed - self._granted
+        """A chunk of several frames takes one slot, but it asks for no more than would hold its frames."""
+        wanted, burst = self._allowed - self._granted, self.terms.burst
+        return wanted if burst == 1 else min(wanted, max(1, self._pool.total // burst) - len(self._slots))
 
     def take_slots(self, count: int) -> None:
         for chunk in range(self._granted, self._granted + count):
@@ -92,14 +94,18 @@ class _Reduction:
     def _reduce(self, chunk: int) -> None:
         terms, slot = self.terms, self._slots.pop(chunk)
         total = accumulate(terms.op, [slot[position] for position in range(len(slot))], self._wide)
-        self._context.counters.switch_reductions += 1
+        self._context.counters.switch_reductions += -(
+            -len(total) * self._dtype.itemsize * terms.burst // terms.chunk_bytes
+        )
         self._summed += 1
         result = NO_BYTES
         if terms.above is None:
             result = snapshot(finish(terms.op, total, self._dtype, terms.ranks))
         else:
             descriptor, last = encode(Contribution(terms.key, chunk)), self._summed == self._chunks
-            self._endpoint.send(terms.above.engine, descriptor, snapshot(total), ack_at_once=last)
+            self._endpoint.send(
+                terms.above.engine, descriptor, snapshot(total), ack_at_once=last, burst=terms.burst
+            )
         self._move_on(1, chunk * terms.chunk_bytes, result)
 
     def _move_on(self, released: int, offset: int, result: memoryview) -> None:
@@ -115,10 +121,10 @@ class _Reduction:
         for peer, member in self.members.items():
             first, stop = member.wants
             if first <= offset < end <= stop:
-                self._endpoint.send(peer, whole, result, ack_at_once=last)
+                self._endpoint.send(peer, whole, result, ack_at_once=last, burst=self.terms.burst)
             elif (first := max(first, offset)) < (stop := min(stop, end)):
                 part = result[first - offset : stop - offset]
-                self._endpoint.send(peer, encode(Outcome(key, limit, first)), part)
+                self._endpoint.send(peer, encode(Outcome(key, limit, first)), part, burst=self.terms.burst)
             elif limit - member.told >= max(1, member.told - self._summed):
                 self._endpoint.send(peer, encode(Credit(key, limit)))
             else:

@@ -1,0 +1,39 @@
+"""How far `transport.burst=auto` is from frame by frame, and how much faster."""
+
+import time
+
+import fabriclab
+
+CASES = [
+    ("plain", "allreduce", "switch", "8MiB"),
+    ("plain", "allreduce", "ring", "16MiB"),
+    ("plain", "alltoall", "direct", "16MiB"),
+    ("upn512", "allreduce", "switch", "32MiB"),
+    ("upn512", "reduce_scatter", "ring", "32MiB"),
+    ("nvlink", "allreduce", "switch", "32MiB"),
+    ("infiniband", "allreduce", "switch", "16MiB"),
+    ("infiniband", "allgather", "ring", "32MiB"),
+    ("rocev2", "allreduce", "ring", "16MiB"),
+    ("uec", "allreduce", "ring", "16MiB"),
+    ("uec", "alltoall", "direct", "16MiB"),
+    ("torus", "alltoall", "direct", "16MiB"),
+]
+
+
+def measure(topology, collective, algo, size):
+    """The share by which the time is off, and the ratio of the CPU times."""
+    runs = []
+    for burst in (1, "auto"):
+        start = time.process_time()
+        result = fabriclab.run(
+            topology, collective=collective, algo=algo, size=size, set={"transport.burst": burst}, workers=0
+        )
+        runs.append((result.time_us, time.process_time() - start))
+    (exact, slow), (coarse, quick) = runs
+    return coarse / exact - 1, slow / quick
+
+
+if __name__ == "__main__":
+    print("| Topology | Job | Time against exact | Faster |\n| --- | --- | --- | --- |")
+    for case in CASES:
+        print("| `{}` | {} by `{}`, {} | {:+.1%} | {:.1f}x |".format(*case, *measure(*case)), flush=True)
