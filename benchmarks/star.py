@@ -31,6 +31,8 @@ def data_of(rank):
 
 async def send_to_the_next(xpu):
     sent, expected, memory = data_of(xpu.rank), data_of((xpu.rank - 1) % HOSTS), np.full(SIZE // 8, -1)
+    if xpu.params["immutable"]:
+        sent = np.frombuffer(sent.tobytes(), sent.dtype)
     window = await xpu.window(memory)
     start = time.process_time()
     await window.put((xpu.rank + 1) % HOSTS, 0, sent)
@@ -39,22 +41,20 @@ async def send_to_the_next(xpu):
     return start, time.process_time()
 
 
-def ours(**changes):
-    changes = {"links.rate": "100Gbps", "links.delay": "1us", **changes}
-    starts, ends = zip(
-        *(rank.result for rank in fabriclab.run("plain", send_to_the_next, set=changes, workers=0).ranks),
-        strict=True,
-    )
+def ours(burst=1, immutable=True):
+    """A put copies its array first, unless that is backed by `bytes`."""
+    changes = {"links.rate": "100Gbps", "links.delay": "1us", "transport.burst": burst}
+    result = fabriclab.run("plain", send_to_the_next, set=changes, params={"immutable": immutable}, workers=0)
+    starts, ends = zip(*(rank.result for rank in result.ranks), strict=True)
     return max(ends) - min(starts)
 
 
 def bytes_alone():
-    """A copy out of the sender's memory, a CRC at each end, a copy into the receiver's, the comparison."""
+    """A CRC at each end, a copy into the receiver's memory, and the comparison."""
     pairs = [(data_of(rank), np.full(SIZE // 8, -1)) for rank in range(HOSTS)]
     start = time.process_time()
-    copies = [sent.copy() for sent, _ in pairs]
-    for (sent, memory), copy in zip(pairs, copies, strict=True):
-        for part, place in zip(copy.reshape(512, -1), memory.reshape(512, -1), strict=True):
+    for sent, memory in pairs:
+        for part, place in zip(sent.reshape(128, -1), memory.reshape(128, -1), strict=True):
             assert crc32(part) == crc32(part)
             place[:] = part
         assert np.array_equal(memory, sent)
@@ -70,8 +70,10 @@ def peer(*command):
 def contenders(folder):
     found = {
         "fabriclab": ours,
-        "fabriclab, in bursts": partial(ours, **{"transport.burst": "auto"}),
-        "bytes alone": bytes_alone,
+        "fabriclab, with a copy of the array": partial(ours, immutable=False),
+        "fabriclab in bursts": partial(ours, "auto"),
+        "fabriclab in bursts, with that copy": partial(ours, "auto", immutable=False),
+        "The bytes alone": bytes_alone,
     }
     if Path("/usr/include/ns3").is_dir():
         program = Path(folder, "star")

@@ -24,7 +24,7 @@ def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) ->
     with stdout_to_stderr(), progress_line(run.job) as observe:
         outcome = run.execute(observe, deaths=recording.deaths)
     matches = recording.digest is not None and outcome.result.digest == recording.digest
-    for line in error_lines(outcome.failures):
+    for line in error_lines(outcome.failures, outcome.result.ranks):
         click.echo(printable(line), err=True)
     if as_json:
         verdict = {"matches": matches, "recorded_digest": recording.digest}

@@ -79,7 +79,18 @@ def snapshot(array: Array) -> memoryview:
     """The one copy out of a user's memory; nothing writes to it afterwards."""
     if array.nbytes < _HUGE_PAGES_FROM:
         return memoryview(array.tobytes())
-    return bytes_of(np.array(array, order="C")).toreadonly()
+    return bytes_of(array if _cannot_change(array) else np.array(array, order="C")).toreadonly()
+
+
+class Sealed(np.ndarray[Any, Any]):
+    """Memory that a built-in job fills once, and so need not be copied to be sent."""
+
+
+def _cannot_change(array: Array) -> bool:
+    owner: object = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    return isinstance(owner, bytes | Sealed) and array.flags.c_contiguous
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -6,7 +6,7 @@ import asyncio
 
 import numpy as np
 
-from fabriclab.core.dtypes import Array
+from fabriclab.core.dtypes import Array, Sealed
 from fabriclab.core.streams import generator
 from fabriclab.core.units import SECOND
 from fabriclab.nodes.jobs.checked_data import require_equal
@@ -14,9 +14,16 @@ from fabriclab.nodes.jobs.spec import Flow, FlowsProgram
 from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
 
+_ROW_WORDS = 1021
+
 
 def random_bytes(size: int, seed: int, *name: int | str) -> Array:
-    return generator(seed, *name).bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size]
+    """Each row is the same random words plus one of its own, which is quicker to make."""
+    draw, words = generator(seed, *name).bit_generator.random_raw, -(-size // 8)
+    row = draw(min(words, _ROW_WORDS))
+    rows = Sealed((-(-words // _ROW_WORDS), len(row)), np.uint64)
+    np.add(row, draw(len(rows))[:, None], out=rows)
+    return np.asarray(rows).reshape(-1).view(np.uint8)[:size]
 
 
 async def main(job: FlowsProgram, xpu: Xpu) -> dict[int, int]:

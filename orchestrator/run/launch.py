@@ -27,6 +27,7 @@ from fabriclab.orchestrator.run.placement import Layout, place, worker_names
 from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
+from fabriclab.runtime.collector import collecting_rarely
 
 # Hears the virtual time and the steps that all ranks together have ended. It may raise to stop the run.
 Observer = Callable[[int, int], None]
@@ -81,7 +82,7 @@ class Run:
             observe(*progress)
 
         try:
-            with self._pool(lambda: observe(*progress)) as pool:
+            with collecting_rarely(), self._pool(lambda: observe(*progress)) as pool:
                 outcome = self.conduct(pool, on_round, keep_logs=keep_logs, deaths=deaths)
         except WorkerFailed as lost:
             raise lost.failure.exception() from None
