@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n 2
+# One more than the cores, since many tests wait for a timeout.
+PYTEST := $(BIN)/pytest -q -n 3
 
 # Hundreds of processes start in the tests, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE

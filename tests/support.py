@@ -36,8 +36,8 @@ def fingerprint(result):
 
 
 def cli(*arguments, **options):
-    """With any option but `cwd`, it runs in a new interpreter."""
-    if set(options) <= {"cwd"}:
+    """With a hash seed, or any option but `cwd` and `env`, it runs in a new interpreter."""
+    if set(options) <= {"cwd", "env"} and "PYTHONHASHSEED" not in options.get("env", ()):
         return run_command([*map(str, arguments)], **options)
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
 

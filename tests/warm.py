@@ -19,18 +19,19 @@ def _become_the_command(arguments, cwd, environment, folder):
     os.environ.update(environment)
     for number in (1, 2):
         os.dup2(os.open(Path(folder, str(number)), os.O_WRONLY | os.O_APPEND), number)
+    tempfile.tempdir = None
     sys.argv = ["fabriclab", *arguments]
     multiprocessing.set_start_method(None, force=True)
     main()
 
 
-def run_command(arguments, cwd=None):
+def run_command(arguments, cwd=None, env=None):
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in "12"]
         for output in outputs:
             output.touch()
         child = _CONTEXT.Process(
-            target=_become_the_command, args=(arguments, cwd or Path.cwd(), dict(os.environ), folder)
+            target=_become_the_command, args=(arguments, cwd or Path.cwd(), dict(env or os.environ), folder)
         )
         child.start()
         try:

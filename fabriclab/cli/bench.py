@@ -64,6 +64,7 @@ def run_bench(
             "topology": fabric.name,
             "ranks": sweep.ranks,
             "seed": outcome.result.seed,
+            "burst": outcome.result.burst,
         }
         click.echo(json.dumps({"version": 1, "ok": ok, **about, "rows": rows}, allow_nan=False))
     return ok

@@ -25,6 +25,7 @@ from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.job import JobRequest, build_job, option
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.topology.advice import advice_on
+from fabriclab.orchestrator.topology.bursts import burst_note
 from fabriclab.orchestrator.topology.load import load_topology
 
 _MAX_SEEDS = 1_000
@@ -46,6 +47,7 @@ def run_compare(
         usual = 1 if first.processes else usable_cores()
         at_once = usual if cores is None else whole_number(cores, 1, 1024)
     _warn([(case.label, each) for case in cases for each in advice_on(case.run.topology)])
+    _warn([(case.label, note) for case in cases if (note := burst_note(case.run.topology))])
     used = range(first.seed, first.seed + count)
     rows = _rows(cases, used, at_once)
     _warn([(label_of(row.topology, row.sweep), each) for row in rows for each in row.warnings])

@@ -23,6 +23,7 @@ from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folde
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.descriptions import count, describe_job
 from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.topology.bursts import burst_note
 
 
 def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bool, **flags: Any) -> bool:
@@ -80,6 +81,8 @@ def report_lines(report: DrillReport) -> Iterator[str]:
     yield row(
         "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_job(run.job, run.topology)}"
     )
+    if note := burst_note(run.topology):
+        yield row("bursts", note)
     yield from timeline_lines(faulty)
     took = format_time(faulty.time_us * US)
     if report.slowdown is None:

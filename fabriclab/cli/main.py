@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import click
 from fabriclab.cli import cluster_commands, options
 from fabriclab.cli.streams import printable
 from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.runtime.collector import collecting_rarely
 
 
 @click.group(
@@ -190,7 +192,8 @@ def main() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        fabriclab(prog_name="fabriclab", standalone_mode=False)
+        with collecting_rarely():
+            fabriclab(prog_name="fabriclab", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(options.BAD_INPUT)
@@ -202,6 +205,9 @@ def main() -> None:
         _exit(options.FAILED, f"error: {error}")
     except (click.Abort, KeyboardInterrupt):
         _exit(options.INTERRUPTED, "interrupted")
+    finally:
+        # Spares the exit a last collection of everything.
+        gc.freeze()
 
 
 def _exit(status: int, message: str) -> NoReturn:

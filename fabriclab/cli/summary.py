@@ -17,6 +17,7 @@ from fabriclab.orchestrator.run.descriptions import count, describe_job, work_an
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.payload import payload_per_rank
 from fabriclab.orchestrator.run.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
+from fabriclab.orchestrator.topology.bursts import burst_note
 from fabriclab.orchestrator.topology.load import Topology
 
 _SHOWN = 8
@@ -47,8 +48,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
             yield from _job_lines(tenant, record)
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
-    elif (burst := topology.keys.transport.burst) != 1:
-        yield row("bursts", f"{burst}: several frames move as one, so times are not exact")
+    if note := burst_note(topology):
+        yield row("bursts", note)
     if len(steps := result.steps_us) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from fabriclab.orchestrator.bench.rows import Row
 from fabriclab.orchestrator.bench.sweep import Sweep
+from fabriclab.orchestrator.topology.bursts import burst_note
 from fabriclab.orchestrator.topology.load import Topology
 
 _NCCL_TYPES = {"fp16": "half", "bf16": "bfloat16", "fp32": "float", "fp64": "double"}
@@ -53,6 +54,8 @@ class NcclTests(_Table):
             f"validation: {int(sweep.checked)} graph: 0"
         )
         yield "# Each size is measured once; the in-place columns repeat that measurement."
+        if note := burst_note(self._topology):
+            yield f"# {note}"
         yield "#"
         yield f"#{'out-of-place':>74}{'in-place':>31}"
         yield _comment(("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2))
@@ -82,6 +85,8 @@ class Perftest(_Table):
         yield _RULE
         yield f" fabriclab bench {sweep.name} on {self._topology.name}, from xpu0 to xpu{sweep.ranks - 1}"
         yield f" Times are virtual. Latency is {'the round trip' if is_round_trip else 'half a ping-pong'}."
+        if note := burst_note(self._topology):
+            yield f" {note}"
         yield _RULE
         yield (
             " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]"

@@ -10,7 +10,7 @@ import numpy as np
 
 from fabriclab.core.dtypes import Array, item_size
 from fabriclab.nodes.collectives.choice import REDUCING
-from fabriclab.nodes.jobs.checked_data import MovedData, ReductionData
+from fabriclab.nodes.jobs.checked_data import MovedData, ReductionData, reduction_data
 from fabriclab.nodes.jobs.moe import Layer, routes_for
 from fabriclab.nodes.jobs.spec import CollectiveProgram
 from fabriclab.nodes.program.xpu import Xpu
@@ -31,7 +31,7 @@ class Case(NamedTuple):
 async def case_for(job: CollectiveProgram, xpu: Xpu, step: int) -> Case:
     count = job.size // item_size(job.dtype)
     if job.collective in REDUCING:
-        return _reducing(job, xpu, ReductionData(xpu._seed, step, xpu.size, count, job.dtype, job.op))
+        return _reducing(job, xpu, reduction_data(xpu._seed, step, xpu.size, count, job.dtype, job.op))
     if job.collective in ("dispatch", "combine"):
         return await _routing(job, xpu, step, count)
     if job.collective == "barrier":
@@ -43,7 +43,8 @@ async def case_for(job: CollectiveProgram, xpu: Xpu, step: int) -> Case:
 def _reducing(job: CollectiveProgram, xpu: Xpu, data: ReductionData) -> Case:
     x = data.input_of(xpu.rank)
     if job.collective == "allreduce":
-        return Case(partial(xpu.allreduce, x, job.op, job.algo), data.result)
+        # Nobody else has `x`, so it needs no copy.
+        return Case(partial(xpu._reducing, "allreduce", x, job.algo, op=job.op), data.result)
     if job.collective == "reduce":
         return Case(
             partial(xpu.reduce, x, job.root, job.op, job.algo),

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -42,26 +43,40 @@ class ReductionData:
             table, results = _extreme_table(rng, entries, op)
         self._table = table.astype(dtype_named(dtype))
         self._results = results.astype(dtype_named(dtype))
+        self._result: Array | None = None
         self._rows = rng.integers(_ROWS, size=count, dtype=np.uint8)
 
     def input_of(self, rank: int) -> Array:
         if self._ranks == self._entries:
             return _look_up(self._table[:, rank].copy(), self._rows)
         turns = (rank + np.arange(self._ranks) * self._entries) % self._ranks
-        columns = (np.minimum(turns, self._entries) * _ROWS).astype(np.uint16)
-        places = np.tile(columns, -(-len(self._rows) // self._ranks))[: len(self._rows)]
-        places += self._rows
-        return _look_up(self._table.T.ravel(), places)
+        return _look_up(self._table.T.ravel(), self._rows, np.minimum(turns, self._entries) * _ROWS)
 
     def result(self) -> Array:
-        return _look_up(self._results, self._rows)
+        if self._result is None:
+            self._result = _look_up(self._results, self._rows)
+        return self._result
 
 
-def _look_up(table: Array, places: Array) -> Array:
-    """In parts, since numpy first widens the places to eight bytes each."""
-    found = np.empty(len(places), table.dtype)
-    for at in range(0, len(places), _PART):
-        table.take(places[at : at + _PART], out=found[at : at + _PART], mode="clip")
+_in_use: WeakValueDictionary[tuple[object, ...], ReductionData] = WeakValueDictionary()
+
+
+def reduction_data(*terms: Any) -> ReductionData:
+    """It follows from its terms alone, so the ranks of one process can share it."""
+    return _in_use.get(terms) or _in_use.setdefault(terms, ReductionData(*terms))
+
+
+def _look_up(table: Array, places: Array, shifts: Array | None = None) -> Array:
+    """`shifts` repeat along the places. In parts, since numpy first widens those to eight bytes each."""
+    found, step = np.empty(len(places), table.dtype), _PART
+    if shifts is not None:
+        shifts = np.tile(shifts, -(-min(_PART, len(places) + 1) // len(shifts)))
+        step = len(shifts)
+    for at in range(0, len(places), step):
+        part = places[at : at + step]
+        table.take(
+            part if shifts is None else shifts[: len(part)] + part, out=found[at : at + step], mode="clip"
+        )
     return found
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from fabriclab.core.dtypes import Array, item_size
 from fabriclab.core.streams import generator
 from fabriclab.core.units import SECOND
-from fabriclab.nodes.jobs.checked_data import ReductionData, require_equal
+from fabriclab.nodes.jobs.checked_data import reduction_data, require_equal
 from fabriclab.nodes.jobs.collective import line_up, prepare_algorithm
 from fabriclab.nodes.jobs.flows import random_bytes
 from fabriclab.nodes.jobs.moe import Layer, routes_for
@@ -60,7 +60,9 @@ async def _training(work: Training, algo: str | None, xpu: Xpu, steps: Iterable[
     """The backward pass takes two thirds of the computing, and sends each bucket as soon as it is ready."""
     forward = work.compute // 3
     for step in steps:
-        data = ReductionData(xpu._seed, step, xpu.size, work.size // item_size(work.dtype), work.dtype, "sum")
+        data = reduction_data(
+            xpu._seed, step, xpu.size, work.size // item_size(work.dtype), work.dtype, "sum"
+        )
         xpu._services.steps.start()
         await _pass(forward)
         sums: list[asyncio.Future[Array]] = []
@@ -84,7 +86,7 @@ async def _inference(work: Inference, algo: str | None, xpu: Xpu, steps: Iterabl
         await _pass(arrival - clock.now)
         xpu._services.steps.start(arrival)
         for layer in range(work.layers):
-            data = ReductionData(xpu._seed, step * work.layers + layer, xpu.size, count, work.dtype, "sum")
+            data = reduction_data(xpu._seed, step * work.layers + layer, xpu.size, count, work.dtype, "sum")
             await _pass(work.compute // work.layers)
             got = await xpu.allreduce(data.input_of(xpu.rank), "sum", algo)
             require_equal(got, data.result(), f"rank {xpu.rank}'s layer {layer} of request {step}")

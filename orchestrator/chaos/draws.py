@@ -33,6 +33,7 @@ _WIRES: dict[str, tuple[object, ...]] = {
     "transport.recovery": ("go-back-n",),
     "transport.paths": ("ecmp", "pinned"),
     "transport.telemetry": (True,),
+    "transport.burst": (2, 4),
     "qos.classes": ([{"weight": 1}, {"match": "nic0", "weight": 3}], [{}, {"match": "nic0", "priority": 1}]),
 }
 # Settings that only bite together, since the jobs are small.

@@ -57,6 +57,7 @@ class Row:
 def row_of(case: Case, trials: list[Trial], clean: list[Trial]) -> Row:
     topology, job = case.run.topology, case.run.job
     bill, error = bill_of(topology), _error(trials, "") or _error(clean, "without the faults: ")
+    working = [xpu for tenant in job.tenants if not tenant.background for xpu in tenant.members]
     row = Row(
         topology=case.topology,
         sweep=case.sweep,
@@ -64,7 +65,7 @@ def row_of(case: Case, trials: list[Trial], clean: list[Trial]) -> Row:
         ranks=job.ranks,
         share=min(1, job.ranks / (topology.wiring.xpus - topology.wiring.spares)),
         algorithms=sorted({each for trial in trials for each in trial.algorithms}),
-        cabled_Gbps_per_xpu=cabled_rate(topology, job.ranks) / 1e9,
+        cabled_Gbps_per_xpu=cabled_rate(topology, working) / 1e9,
         watts=bill.total.watts,
         cost=bill.total.cost,
         optics_watts=bill.optics.watts if bill.optics else None,

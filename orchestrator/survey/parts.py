@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fabriclab.core import PACKAGE
@@ -111,13 +111,13 @@ def bill_of(topology: Topology) -> Bill:
     )
 
 
-def cabled_rate(topology: Topology, ranks: int) -> float:
-    """What one of the first `ranks` xPUs can send on all its cables, on average, in bits a second."""
-    wiring = topology.wiring
-    channels = (channel for home in homes_of(wiring)[:ranks] for channel in wiring.channels_from(home))
-    return (
-        sum(topology.links[each].rate for each in channels if wiring.roles.get(each >> 1) != "inner") / ranks
-    )
+def cabled_rate(topology: Topology, xpus: Sequence[int]) -> float:
+    """What one of these xPUs can send on all its cables, on average, in bits a second."""
+    wiring, homes = topology.wiring, homes_of(topology.wiring)
+    channels = (channel for xpu in xpus for channel in wiring.channels_from(homes[xpu]))
+    return sum(
+        topology.links[each].rate for each in channels if wiring.roles.get(each >> 1) != "inner"
+    ) / len(xpus)
 
 
 def _cables(count: int, name: str | None, rate: int) -> Cables:

@@ -36,3 +36,13 @@ def least_bursts(topology: Topology) -> int:
 def largest_chunk(topology: Topology, burst: int) -> int:
     slots = min((each.reduce_slots for each in topology.switches.values() if each.reduce_slots), default=1)
     return max(1, min(burst, slots // _CHUNKS_IN_THE_SLOTS))
+
+
+def burst_note(topology: Topology) -> str | None:
+    """For every output that gives times."""
+    burst = topology.keys.transport.burst
+    return (
+        None
+        if burst == 1
+        else f"transport.burst is {burst}: several frames move as one, so times are not exact"
+    )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -33,18 +34,24 @@ def missing(words):
     return {word for word in words if not re.search(rf"(?<!\w){word}\b", code)}
 
 
+def typed(line, **options):
+    """Only what needs a shell gets one, since a warm command starts sooner."""
+    if re.fullmatch(r"fabriclab [^|<>&;$*{]*", re.sub("'.*?'", "", line)):
+        return cli(*shlex.split(line, comments=True)[1:], **options)
+    return subprocess.run(["sh", "-ec", line], capture_output=True, text=True, **options)
+
+
 @pytest.mark.parametrize("block", blocks("console"))
 def test_commands(block, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    script = "\n".join(line[2:] for line in block.splitlines() if line.startswith("$ "))
+    lines = [line[2:] for line in block.splitlines() if line.startswith("$ ")]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     environment["FABRICLAB_HOME"] = str(tmp_path / "clusters")
-    done = subprocess.run(
-        ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        cli("down", env=environment)
-    assert (done.returncode, done.stderr) == (0, "")
+    for line in ["\n".join(lines)] if any(line.endswith("&") for line in lines) else lines:
+        done = typed(line, cwd=tmp_path, env=environment)
+        if done.returncode:
+            cli("down", env=environment)
+        assert (done.returncode, done.stderr) == (0, ""), line
 
 
 @pytest.mark.parametrize("block", blocks("python"))

@@ -179,3 +179,10 @@ def test_bad_input_in_any_row_is_refused_before_one_runs(compare, monkeypatch, f
     monkeypatch.setattr(Run, "execute", lambda *_: pytest.fail("a job ran"))
     with pytest.raises(fabriclab.ConfigError, match=words):
         compare(*flags.split())
+
+
+def test_a_job_file_is_rated_by_the_cables_of_its_own_xpus(compare, tmp_path):
+    fabric = write(tmp_path, "uneven.yaml", "overrides: [{match: nic0..3-sw0, set: {rate: 100Gbps}}]")
+    jobs = write(tmp_path, "jobs.yaml", "jobs: [{name: a, xpus: [xpu3..4], size: 1KiB}]")
+    (row,) = json.loads(compare(fabric, "--job", jobs, "--json"))["rows"]
+    assert row["cabled_Gbps_per_xpu"] == (100 + 400) / 2

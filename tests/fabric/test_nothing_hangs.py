@@ -159,7 +159,9 @@ def poller(poll):
 
 @pytest.mark.parametrize("poll", POLLS)
 @pytest.mark.parametrize("limit", ["1ms", None])
-def test_polling_for_ever_is_a_time_limit(poll, limit):
+def test_polling_for_ever_is_a_time_limit(poll, limit, monkeypatch):
+    monkeypatch.setattr("fabriclab.orchestrator.run.watchdog.POLLING_BUDGET", 10_000)
+    monkeypatch.setattr("fabriclab.orchestrator.run.watchdog.REPEATING_BUDGET", 40_000)
     result = run(poller(POLLS[poll]), 2, time_limit=limit, check=False)
     assert errors(result) == [None, "TimeLimit"]
     if limit and poll != "sleep(0)":

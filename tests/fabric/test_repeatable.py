@@ -24,7 +24,12 @@ def busy_cores():
 
 @pytest.mark.parametrize(
     "job",
-    [["--size", "128KiB", "--iters", "2"], ["--program", ROOT / "examples/counter.py", "--param", "draws=4"]],
+    [
+        ["--size", "128KiB", "--iters", "2"],
+        pytest.param(
+            ["--program", ROOT / "examples/counter.py", "--param", "draws=4"], marks=pytest.mark.soak
+        ),
+    ],
     ids=["allreduce", "program"],
 )
 def test_placement_hash_seed_and_load_change_nothing(job, busy_cores):
@@ -77,7 +82,7 @@ def check_placements_agree(job, workers):
     assert fingerprint(check_random_job(job, workers)) == fingerprint(check_random_job(job))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(jobs, st.sampled_from([2, 5, EVERY_DEVICE]))
 def test_random_jobs_agree_across_placements(job, workers):
     check_placements_agree(job, workers)

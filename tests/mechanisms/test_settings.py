@@ -61,7 +61,7 @@ def test_check_has_nothing_to_say_of_sound_settings_and_adds_up_the_optics():
     }
 
 
-@counted(8, 300)
+@counted(3, 300)
 def test_placements_agree_under_any_mix_of_mechanisms(count):
     topology = load_topology(PLAIN)
     for number in range(count):

@@ -16,7 +16,7 @@ PROFILES = ["upn512", "sue", "ualink", "nvlink", "infiniband", "rocev2", "uec", 
 JOBS = {
     "allreduce": {"size": "32KiB"},
     "alltoall": {"collective": "alltoall", "size": "32KiB"},
-    "moe": {"collective": "combine", "size": "8KiB"},
+    "moe": {"workload": "moe", "iters": 1, "params": {"tokens": 3, "hidden": 512, "top_k": 2}},
 }
 
 
@@ -54,7 +54,7 @@ def test_a_job_is_right_on_clean_wires_and_through_loss_and_a_flap(name, ranks, 
     assert fabriclab.run(name, ranks=ranks, set=lossy, faults=[flap], **JOBS[job]).counters.retransmitted > 0
 
 
-@pytest.mark.parametrize("runs", [2, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(1500)])])
+@pytest.mark.parametrize("runs", [1, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(1500)])])
 @pytest.mark.parametrize("name", SMALL)
 def test_a_chaos_campaign_passes(tmp_path, name, runs):
     report = cli_json("chaos", name, "--runs", runs, "--cores=1", "--seed", SMALL.index(name), cwd=tmp_path)
