@@ -15,7 +15,7 @@ from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run.job import JobRequest, build_job
-from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.result import Result
 from fabriclab.orchestrator.topology.load import Source, load_topology
@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
     seed: int
     set: Mapping[str, Any] | None
     faults: Iterable[str | Mapping[str, Any]] | None
-    workers: int | None
+    workers: int | str | None
     ranks: int | None
     spares: int | None
     time_limit: str | None
@@ -56,7 +56,7 @@ def run(
 
     `topology` is a bundled name, a path or a mapping. `program` is an `async def main(xpu)` or the path
     of a file that has one; without it the job is a built-in collective, a `workload`, `flows`, or those
-    of a `job` file. Devices run in this process unless `workers` says otherwise.
+    of a `job` file. Without `workers`, devices run in this process unless two others would be faster.
     """
     __tracebackhide__ = True
     return _warned(run_quietly(topology, program, check=check, **options))
@@ -113,7 +113,7 @@ def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run,
     faults = [parse_fault(entry, f"faults[{index}]") for index, entry in enumerate(entries)]
     run_options = RunOptions(
         given.pop("seed", 0),
-        given.pop("workers", 0),
+        given.pop("workers", AUTO),
         given.pop("time_limit", None),
         given.pop("stall_limit", None),
         given.pop("verbose", 0),

@@ -15,7 +15,7 @@ from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines
 from fabriclab.orchestrator.bench.rows import Row, row_of
 from fabriclab.orchestrator.bench.sweep import Sweep, SweepRequest
-from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.launch import AUTO, Run
 
 
 def run_bench(
@@ -28,7 +28,7 @@ def run_bench(
     **flags: Any,
 ) -> bool:
     options = take_run_options(flags)
-    options.workers = options.workers or 0
+    options.workers = options.workers or AUTO
     fabric = topology_from(topology, changes, faults, xpus)
     sweep = Sweep(SweepRequest(**flags, params=parse_params(params)), fabric)
     runs = [Run(fabric, job, options, spell_flag) for job in sweep.jobs]

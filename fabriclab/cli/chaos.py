@@ -20,13 +20,14 @@ from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
-from fabriclab.orchestrator.chaos.cores import run_all, usable_cores
+from fabriclab.orchestrator.chaos.cores import run_all
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
 from fabriclab.orchestrator.run.descriptions import count
 from fabriclab.orchestrator.run.job import JobRequest, build_job, option
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.placement import usable_cores
 from fabriclab.orchestrator.run.result import as_json as plain
 
 # Shrinking costs many runs, and further failures mostly show the same bugs.

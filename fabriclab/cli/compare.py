@@ -16,7 +16,6 @@ from fabriclab.cli.comparison import as_csv, as_text
 from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.chaos.cores import usable_cores
 from fabriclab.orchestrator.compare.rows import Row, row_of
 from fabriclab.orchestrator.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.compare.trials import Case, Trials, label_of
@@ -24,6 +23,7 @@ from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.job import JobRequest, build_job, option
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.placement import usable_cores
 from fabriclab.orchestrator.topology.advice import advice_on
 from fabriclab.orchestrator.topology.bursts import burst_note
 from fabriclab.orchestrator.topology.load import load_topology

@@ -61,7 +61,7 @@ def run(**flags: Any) -> None:
     "-c", "--check", "checked", default="1", metavar="N", help="0 skips the check of the results.  [1]"
 )
 @options.algo
-@options.launching("0")
+@options.launching("auto")
 def bench(**flags: Any) -> None:
     """Time NAME over a range of sizes.
 
@@ -148,7 +148,7 @@ def chaos(**flags: Any) -> None:
 
 @fabriclab.command()
 @click.argument("folder", metavar="RUN_FOLDER")
-@options.workers("0")
+@options.workers("auto")
 @options.stall_limit
 @options.verbose
 @options.as_json

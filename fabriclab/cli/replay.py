@@ -14,12 +14,12 @@ from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
 from fabriclab.orchestrator.records.folder import load_run
 from fabriclab.orchestrator.run import result
-from fabriclab.orchestrator.run.launch import RunOptions
+from fabriclab.orchestrator.run.launch import AUTO, RunOptions
 from fabriclab.runtime.joining import own_version
 
 
 def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) -> bool:
-    recording = load_run(Path(folder), RunOptions(workers=workers or 0, **flags), spell_flag)
+    recording = load_run(Path(folder), RunOptions(workers=workers or AUTO, **flags), spell_flag)
     run = recording.run
     with stdout_to_stderr(), progress_line(run.job) as observe:
         outcome = run.execute(observe, deaths=recording.deaths)

@@ -44,17 +44,19 @@ class GroupTree:
 
     def seats(self, member: int) -> tuple[Seat, Seat | None]:
         """The member's seat, and that of its engine at the root."""
-        branches = self.whole.children
-        for position, branch in enumerate(branches):
-            if isinstance(branch, Tree) and branch.engine == self.nearest_engine(member):
-                own = Seat(branch.engine, branch.children.index(member), len(branch.children))
-                return own, Seat(self.root, position, len(branches))
-        return Seat(self.root, branches.index(member), len(branches)), None
+        if self._leaf_of is None:
+            return Seat(self.root, self._members.index(member), len(self._members)), None
+        leaves = [branch for branch in self.whole.children if isinstance(branch, Tree)]
+        position = [leaf.engine for leaf in leaves].index(self._leaf_of[member])
+        own = leaves[position]
+        return Seat(own.engine, own.children.index(member), len(own.children)), Seat(
+            self.root, position, len(leaves)
+        )
 
 
 def trees_for(engines: EngineMap, members: Sequence[int]) -> list[GroupTree]:
     """One for each plane, or else for each spine; none if no engine can serve the group."""
-    shared = set.intersection(*map(set, {engines.of_nic[member] for member in members}))
+    shared = set.intersection(*map(set, set(map(engines.of_nic.__getitem__, members))))
     if shared:
         return [GroupTree(engine, members) for engine in sorted(shared)]
     trees = []

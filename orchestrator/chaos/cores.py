@@ -21,10 +21,6 @@ _QUEUED_PER_CORE = 32
 _campaign: Campaign
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def run_all(campaign: Campaign, numbers: Iterable[int], cores: int) -> Generator[RunReport]:
     """In the order of `numbers`."""
     if cores == 1:

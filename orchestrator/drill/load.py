@@ -18,7 +18,7 @@ from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.options import beside, options_from
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job
-from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.topology.load import load_topology
 
 
@@ -47,7 +47,7 @@ class Drill:
     def without_faults(self) -> Run:
         run = self.run
         # Packed is faster, and gives the same times. A user's code keeps the guard of its own processes.
-        options = run.options if run.job.runs_user_code else replace(run.options, workers=0)
+        options = run.options if run.job.runs_user_code else replace(run.options, workers=AUTO)
         return Run(replace(run.topology, faults=[]), run.job, replace(options, verbosity=0), str)
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.management import Report
 from fabriclab.core.units import NEVER
-from fabriclab.orchestrator.run.placement import Layout
+from fabriclab.orchestrator.run.placement import Layout, usable_cores
 from fabriclab.orchestrator.run.pool import Pool
 from fabriclab.runtime.protocol import Answer, Grant, LogLine, Order, Request, Silence, Status
 
@@ -40,6 +40,7 @@ class Clock:
         self._reached = [0] * len(layout.setups)
         self._layout = layout
         self._due = [0] * len(layout.setups)
+        self._side_by_side = 1 < len(layout.setups) <= usable_cores()
         self._busy: set[int] = set()
         # Per receiver and sender: the batches that it has yet to be told of.
         self._untold: dict[int, dict[int, int]] = {}
@@ -97,6 +98,13 @@ class Clock:
         """Runs everything that is due before `end`."""
         while waiting := {worker: due for worker, due in enumerate(self._due) if due < end}:
             horizons = self._horizons(waiting, end)
+            if self._side_by_side:
+                # One that ran ahead would have to wait for the others next time, and they would take turns.
+                common = min(horizons.get(worker, end) for worker in waiting)
+                self._exchange(
+                    {each: self._grant(each, common) for each in waiting if waiting[each] < common}
+                )
+                continue
             # A grant costs far more than an event, so a worker that could only take a short step
             # waits a round, after which its neighbours have moved on and it can take a long one.
             longest = max(horizons.get(worker, end) - due for worker, due in waiting.items())

@@ -23,11 +23,13 @@ from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.job import Spelling, option
 from fabriclab.orchestrator.run.limits import require_room
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
-from fabriclab.orchestrator.run.placement import Layout, place, worker_names
+from fabriclab.orchestrator.run.placement import Layout, fastest_workers, place, worker_names
 from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
 from fabriclab.runtime.collector import collecting_rarely
+
+AUTO = "auto"
 
 # Hears the virtual time and the steps that all ranks together have ended. It may raise to stop the run.
 Observer = Callable[[int, int], None]
@@ -36,7 +38,7 @@ Observer = Callable[[int, int], None]
 @dataclass
 class RunOptions:
     seed: int | str | None = 0
-    # None for a process per device.
+    # None for a process per device, and `AUTO` for the fastest placement.
     workers: int | str | None = None
     time_limit: str | None = None
     stall_limit: str | None = None
@@ -56,7 +58,10 @@ class Run:
             self.seed = whole_number(0 if options.seed is None else options.seed, 0, 2**64 - 1)
         with option(spell("workers")):
             devices = topology.wiring.devices
-            wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
+            if str(options.workers).lower() == AUTO:
+                wanted = fastest_workers(topology, job)
+            else:
+                wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
             self.processes = min(wanted, devices)
         with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else positive_time(options.time_limit)

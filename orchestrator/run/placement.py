@@ -2,23 +2,71 @@
 
 from __future__ import annotations
 
-from fabriclab.nodes.jobs.spec import Job, PairProgram
+import bisect
+import itertools
+import os
+from functools import partial
+
+from fabriclab.nodes.jobs.spec import Job, PairProgram, Stepped
+from fabriclab.orchestrator.run.payload import payload_per_rank
+from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
 from fabriclab.orchestrator.topology.wiring import Wiring
 from fabriclab.runtime.protocol import Setup
 
+# What a port costs, against the rest of an xPU and its NIC.
+_PORT_WEIGHT, _NODE_WEIGHT = 4, 1
+# Below these, starting workers and granting them time cost more than a second core saves.
+_LEAST_XPUS, _LEAST_FRAMES = 128, 60_000
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fastest_workers(topology: Topology, job: Job) -> int:
+    """0 for the caller's own process, which is also the only safe guess for a user's code."""
+    transport = topology.keys.transport
+    if job.runs_user_code or job.ranks < _LEAST_XPUS or transport.burst != 1 or usable_cores() < 2:
+        return 0
+    steps = job.program.iters if isinstance(job.program, Stepped) else 1
+    frames = (payload_per_rank(job) or 0) * job.ranks * steps / transport.mtu
+    return 2 if frames >= _LEAST_FRAMES else 0
+
 
 def place(wiring: Wiring, workers: int) -> list[list[int]]:
     """The device numbers of each worker. An xPU stays with its NIC while there are few enough workers."""
-    units = [[xpu, wiring.device_number(xpu)] for xpu in range(wiring.xpus)]
-    units += [[wiring.device_number(switch)] for switch in wiring.switches]
+    addresses = list(range(len(wiring.names)))
+    if workers < len(addresses):
+        addresses.sort(key=partial(_place_in_line, wiring))
+    units = [[each] * (each < wiring.xpus) + [wiring.device_number(each)] for each in addresses]
+    weights = [
+        _PORT_WEIGHT * sum(map(len, wiring.neighbours[each].values())) + _NODE_WEIGHT for each in addresses
+    ]
     if workers > len(units):
         units = [[device] for unit in units for device in unit]
-    count = max(1, min(workers, len(units)))
-    shares = (
-        units[len(units) * share // count : len(units) * (share + 1) // count] for share in range(count)
-    )
-    return [[device for unit in share for device in unit] for share in shares]
+        weights = [1] * len(units)
+    edges = _even_cuts(weights, max(1, min(workers, len(units))))
+    return [[device for unit in units[a:b] for device in unit] for a, b in itertools.pairwise(edges)]
+
+
+def _place_in_line(wiring: Wiring, address: int) -> tuple[int, int]:
+    """A switch follows the last of its NICs, so that a cut in the line cuts few cables."""
+    if address < wiring.xpus:
+        return address, address
+    return max((far for far in wiring.neighbours[address] if far < wiring.xpus), default=wiring.xpus), address
+
+
+def _even_cuts(weights: list[int], parts: int) -> list[int]:
+    """The edges of that many stretches of about equal weight, none of them empty."""
+    sums, edges = [0, *itertools.accumulate(weights)], [0]
+    for left in range(parts, 1, -1):
+        start = edges[-1]
+        aim = sums[start] + (sums[-1] - sums[start]) / left
+        edge = bisect.bisect_left(sums, aim)
+        edge -= aim - sums[edge - 1] < sums[edge] - aim
+        edges.append(min(max(edge, start + 1), len(weights) - left + 1))
+    return [*edges, len(weights)]
 
 
 def worker_names(wiring: Wiring, groups: list[list[int]]) -> list[str]:
