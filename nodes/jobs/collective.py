@@ -35,6 +35,8 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
             raise WrongResult(f"rank {xpu.rank}'s result in step {step} {problem}")
         measured.wrong += wrong
         xpu.step()
+        # Or they would be held while the next step makes its own.
+        del case, got
     services.algorithms = {each for each in services.algorithms if each[0] == job.collective}
     if job.collective == "barrier" and job.checked and job.file:
         await _check_barrier(job, xpu, measured)

@@ -15,8 +15,8 @@ from fabriclab.nodes.jobs.spec import CollectiveProgram, Inference, Job, PairPro
 from fabriclab.orchestrator.run.payload import payload_per_rank
 from fabriclab.orchestrator.topology.wiring import Wiring
 
-# Measured by benchmarks/run.py, and rounded up.
-_BYTES_PER_WORKER = 6 * 2**20
+# Measured by benchmarks/scale.py, and rounded up.
+_BYTES_PER_WORKER = 7 * 2**20
 _BYTES_PER_XPU = 64 * 2**10
 _BYTES_PER_CABLE = 16 * 2**10
 _COPIES_OF_TENSORS = 4

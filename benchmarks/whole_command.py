@@ -1,0 +1,35 @@
+"""Runs `fabriclab run` and measures all of its processes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import psutil
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+    # The largest process at its peak, and the most that the machine's available memory fell by.
+    largest: int
+    in_all: int
+    result: dict
+
+
+def cost_of(words):
+    command = [sys.executable, "-m", "fabriclab", "run", *words.split(), "--json"]
+    start, free = time.perf_counter(), [psutil.virtual_memory().available]
+    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+        os.set_blocking(process.stdout.fileno(), False)
+        output = b""
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            output += process.stdout.read() or b""
+            free.append(psutil.virtual_memory().available)
+            time.sleep(0.02)
+        wall, usage = time.perf_counter() - start, ended[2]
+        result = json.loads(output + process.stdout.read())
+    assert result["ok"], words
+    return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, free[0] - min(free), result)
