@@ -14,7 +14,6 @@ TENFOLD = {
 }
 LARGEST = [
     "upn512-512 --size 64KiB --algo switch",
-    "upn512-512 --workload moe --param top_k=8 --workers auto",
     "upn512-512 --set shape.xpus=1024 --size 256KiB --workers auto",
     "hpn-15360 --set shape.xpus=1024 --size 256KiB --workers auto",
 ]
@@ -30,15 +29,15 @@ def growth():
         "| Ten times the | Command | Run alone | Memory above idle, in tensors |\n| --- | --- | --- | --- |"
     )
     for what, jobs in TENFOLD.items():
-        small, large = costs = [allreduce(*job) for job in jobs]
+        # The quickest of three, since whatever else the machine does only adds time.
+        rounds = [[allreduce(*job) for job in jobs] for _ in range(3)]
+        small, large = costs = [min(each, key=lambda cost: cost.wall) for each in zip(*rounds, strict=True)]
+        tensors = (xpus * size for xpus, size, _ in jobs)
         held = (
-            f"{(cost.largest - idle.largest) / job[0] / job[1]:.1f}"
-            for cost, job in zip(costs, jobs, strict=True)
+            f"{(cost.largest - idle.largest) / each:.1f}" for cost, each in zip(costs, tensors, strict=True)
         )
-        alone = large.result["wall_s"] / small.result["wall_s"]
-        print(
-            f"| {what} | {large.wall / small.wall:.1f}x | {alone:.1f}x | {', then '.join(held)} |", flush=True
-        )
+        ratios = f"{large.wall / small.wall:.1f}x | {large.result['wall_s'] / small.result['wall_s']:.1f}x"
+        print(f"| {what} | {ratios} | {', then '.join(held)} |", flush=True)
 
 
 def largest():

@@ -18,7 +18,7 @@ from zlib_ng.zlib_ng import crc32
 
 import fabriclab
 
-ROUNDS = 5
+ROUNDS = 3
 HOSTS, SIZE = 8, 32 * 2**20
 HOPS = 2 * HOSTS * SIZE // 4096
 PEERS = Path(__file__).parent / "peers"

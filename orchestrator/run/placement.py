@@ -17,7 +17,7 @@ from fabriclab.runtime.protocol import Setup
 # What a port costs, against the rest of an xPU and its NIC.
 _PORT_WEIGHT, _NODE_WEIGHT = 4, 1
 # Below these, starting workers and granting them time cost more than a second core saves.
-_LEAST_XPUS, _LEAST_FRAMES = 256, 60_000
+_LEAST_XPUS, _LEAST_FRAMES = 512, 60_000
 
 
 def usable_cores() -> int:
