@@ -15,6 +15,7 @@ from fabriclab.core.frames import (
     HopRecord,
     checksum,
 )
+from fabriclab.core.readings import PortReading
 from fabriclab.core.settings import SwitchSettings
 from fabriclab.core.units import SECOND
 from fabriclab.link.flow_control import Ingress
@@ -38,10 +39,10 @@ class Egress(Lanes):
         self._clock, self._counters = context.queue, context.counters
         self._header = context.fabric.transport.header
         self._settings, self._buffer, self._ecn = settings, settings.buffer, settings.ecn
-        self._port = port
+        self._port, self._reading = port, port.reading
         self._draw = draw
         self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
-        self._frames = self._sent_bytes = 0
+        self._frames = self._sent_bytes = self._recent_peak = 0
         self._engines_turn = False
 
     def admit(self, frame: Frame, ingress: Ingress | None) -> bool:
@@ -53,10 +54,13 @@ class Egress(Lanes):
         if ingress.hold(frame.size) if ingress else total <= self._buffer or not queued:
             self._counters.queue_bytes_met += queued
             self.queued_bytes[number] = total
+            if total > self._recent_peak:
+                self._recent_peak = total
             self._queues[number].append((frame, self._clock.now, ingress))
             self._frames += 1
             return True
         if not (self._settings.trim and frame.is_data) or ingress:
+            self._reading.dropped += frame.count
             return False
         return self.admit(self._trimmed(self._victim(frame)), None)
 
@@ -71,12 +75,27 @@ class Egress(Lanes):
 
     def _trimmed(self, frame: Frame) -> Frame:
         self._counters.trimmed += frame.count
+        self._reading.trimmed += frame.count
         # The CRC is made anew only for a frame that was whole, so that damage is not signed off.
         if checksum(frame.header, frame.payload) == frame.crc:
             frame.crc = checksum(frame.header, NO_BYTES)
         frame.payload, frame.size, frame.count, frame.hops = NO_BYTES, self._header, 1, None
         frame.traffic_class, frame.is_data, frame.trimmed = CONTROL_CLASS, False, True
         return frame
+
+    def take_peak(self) -> int:
+        """The fullest that a queue has been since the last call."""
+        peak, self._recent_peak = self._recent_peak, max(self.queued_bytes)
+        self._reading.peak_queue = max(self._reading.peak_queue, peak)
+        return peak
+
+    def read(self) -> PortReading:
+        reading = self._port.read()
+        reading.queue_bytes, reading.peak_queue = (
+            max(self.queued_bytes),
+            max(reading.peak_queue, self._recent_peak),
+        )
+        return reading
 
     def pending(self) -> bool:
         return self._frames > 0 or Lanes.pending(self)
@@ -123,6 +142,7 @@ class Egress(Lanes):
     def _mark(self, frame: Frame, queued: int, least: int, most: int) -> None:
         if queued > most or self._draw() * (most - least) < self._settings.ecn_probability * (queued - least):
             self._counters.marked += not frame.marked
+            self._reading.marked += 1
             frame.marked = True
 
     def _take(self, number: int) -> _Entry:
@@ -136,4 +156,6 @@ class Egress(Lanes):
     def drop_queue(self, traffic_class: int) -> None:
         super().drop_queue(traffic_class)
         while self._queues[traffic_class]:
-            self._counters.congestion_drops += self._take(traffic_class)[0].count
+            count = self._take(traffic_class)[0].count
+            self._counters.congestion_drops += count
+            self._reading.dropped += count

@@ -5,12 +5,15 @@ from __future__ import annotations
 from fabriclab.core.device import Context, Runtime
 from fabriclab.core.frames import Frame
 from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
+from fabriclab.core.readings import Reading, Spread
 from fabriclab.core.settings import FabricPlan, SwitchPlan
 from fabriclab.core.streams import stable_hash, stream
 from fabriclab.link.managed_port import make_port
 from fabriclab.link.port import route_command
 from fabriclab.switchd.egress import Egress
 from fabriclab.switchd.engine.engine import Engine
+
+_FLOWS_REMEMBERED = 2**16
 
 
 class Switch:
@@ -19,17 +22,17 @@ class Switch:
         self.counters = context.counters
         self._address = plan.address
         self._routes = plan.routes
-        self._ports = [
-            make_port(context, index, port, self._receive) for index, port in enumerate(plan.ports)
-        ]
+        self.ports = [make_port(context, index, port, self._receive) for index, port in enumerate(plan.ports)]
         draw = stream(fabric.seed, "switch", plan.name).random
-        self._egresses = [Egress(context, plan.settings, port, draw) for port in self._ports]
-        for port, egress in zip(self._ports, self._egresses, strict=True):
+        self.egresses = [Egress(context, plan.settings, port, draw) for port in self.ports]
+        for port, egress in zip(self.ports, self.egresses, strict=True):
             port.feed_from(egress)
-        self.engine = Engine(context, list(self._egresses), plan.routes, plan.settings.reduce_slots)
+        self.engine = Engine(context, list(self.egresses), plan.routes, plan.settings.reduce_slots)
         seed = plan.settings.hash_seed
         self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed
         self._turns: dict[tuple[int, tuple[int, ...]], int] = {}
+        self._port_of_flow: dict[tuple[int, int, int, tuple[int, ...]], int] = {}
+        self._spreads: dict[tuple[int, ...], list[int]] = {}
         higher = {index for index, port in enumerate(plan.ports) if port.far_address > plan.address}
         self._to_higher = higher if fabric.lanes > 1 else set()
 
@@ -41,12 +44,12 @@ class Switch:
         routes = self._routes
         choices = routes.direct.get(frame.dst) or routes.by_site[self._context.site_of[frame.dst]]
         out = choices[0] if len(choices) == 1 else self._choose(frame, choices, ingress)
-        ingresses = self._ports[ingress].ingresses
+        ingresses = self.ports[ingress].ingresses
         charged = ingresses[frame.traffic_class] if ingresses else None
         if self._to_higher and ingress in self._to_higher and out in self._to_higher:
             self._change_lane(frame)
-        if self._egresses[out].admit(frame, charged):
-            self._ports[out].kick()
+        if self.egresses[out].admit(frame, charged):
+            self.ports[out].kick()
         else:
             self._context.counters.congestion_drops += frame.count
             self._context.debug("queue full", port=out, size=frame.size)
@@ -59,7 +62,8 @@ class Switch:
 
     def _choose(self, frame: Frame, choices: tuple[int, ...], ingress: int) -> int:
         if frame.entropy > 0:
-            return choices[stable_hash(self._hash_seed, frame.src, frame.dst, frame.entropy) % len(choices)]
+            flow = (frame.src, frame.dst, frame.entropy, choices)
+            return self._port_of_flow[flow] if flow in self._port_of_flow else self._hash(flow)
         if frame.entropy:
             return choices[(ingress + ~frame.entropy) % len(choices)]
         # Each class takes its own turns: otherwise data and acknowledgements that alternate would
@@ -67,6 +71,15 @@ class Switch:
         key = (frame.traffic_class, choices)
         turn = self._turns[key] = self._turns.get(key, self._address) + 1
         return choices[turn % len(choices)]
+
+    def _hash(self, flow: tuple[int, int, int, tuple[int, ...]]) -> int:
+        choices = flow[-1]
+        place = stable_hash(self._hash_seed, *flow[:3]) % len(choices)
+        self._spreads.setdefault(choices, [0] * len(choices))[place] += 1
+        if len(self._port_of_flow) == _FLOWS_REMEMBERED:
+            self._port_of_flow.clear()
+        self._port_of_flow[flow] = choices[place]
+        return choices[place]
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Notice):
@@ -80,9 +93,14 @@ class Switch:
             self.engine.glitches.arm(command.fault)
         else:
             assert isinstance(command, LinkCommand), command
-            route_command(self._ports, command)
+            route_command(self.ports, command)
 
     def summary(self) -> DeviceSummary:
-        context, digests = self._context, [port.digest for port in self._ports]
-        held = {"queued bytes": sum(sum(each.queued_bytes) for each in self._egresses), **self.engine.held()}
-        return DeviceSummary(context.name, context.counters, digests, held=held)
+        context, digests = self._context, [port.digest for port in self.ports]
+        held = {"queued bytes": sum(sum(each.queued_bytes) for each in self.egresses), **self.engine.held()}
+        spreads = [
+            Spread(tuple(self.ports[port].channel for port in ports), flows[:])
+            for ports, flows in self._spreads.items()
+        ]
+        reading = Reading([egress.read() for egress in self.egresses], spreads=spreads)
+        return DeviceSummary(context.name, context.counters, digests, held=held, reading=reading)

@@ -160,6 +160,17 @@ def replay(**flags: Any) -> None:
         sys.exit(options.FAILED)
 
 
+@fabriclab.command()
+@click.argument("folder", metavar="[RUN_FOLDER]", required=False)
+@options.client
+@options.as_json
+def diagnose(**flags: Any) -> None:
+    """Say what went wrong in RUN_FOLDER, or else in a cluster's running or latest job."""
+    from fabriclab.cli.diagnose import show_diagnosis
+
+    show_diagnosis(**flags)
+
+
 @fabriclab.command("list")
 @options.as_json
 def list_bundled(as_json: bool) -> None:

@@ -13,6 +13,8 @@ from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, SharedProgram, Tenant, WorkloadProgram
 from fabriclab.orchestrator.bench.rows import bus_factor
+from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.run.descriptions import count, describe_job, work_and_proof
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.payload import payload_per_rank
@@ -64,7 +66,15 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
         yield from _wire_lines(result)
     yield from timeline_lines(result)
     yield from _returned_lines(result)
+    for finding in [] if result.ok else diagnose(outcome.observation)[:1]:
+        yield from finding_lines(finding)
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def finding_lines(finding: Finding) -> Iterator[str]:
+    yield row("finding", f"{finding.cause} at {finding.where}")
+    yield row("evidence", finding.evidence)
+    yield row("advice", finding.advice)
 
 
 def _job_lines(tenant: Tenant, record: JobRecord) -> Iterator[str]:

@@ -6,6 +6,7 @@ import msgspec
 
 from fabriclab.core.counters import Counters
 from fabriclab.core.failure import Failure
+from fabriclab.core.readings import Reading
 from fabriclab.core.settings import EngineMap, LinkSettings, Routes
 from fabriclab.core.units import US
 
@@ -197,3 +198,4 @@ class DeviceSummary(msgspec.Struct, frozen=True):
     algorithms: list[tuple[str, str]] = []
     # What it still holds, by kind. Once a fabric is quiet, that is a leak.
     held: dict[str, int] = {}
+    reading: Reading = msgspec.field(default_factory=Reading)

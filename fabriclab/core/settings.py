@@ -35,6 +35,7 @@ class LinkSettings(msgspec.Struct, frozen=True):
     replay_buffer: int | None = None
     headroom: int | None = None
     credits: int | None = None
+    storm: bool = False
     flit: int = 0
     flit_overhead: int = 0
     # At bring-up: the best rate that locks, 0 for none or None for any; and the chance that an attempt fails.

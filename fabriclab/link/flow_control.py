@@ -42,7 +42,7 @@ class Brake:
         self._allowance = layer.credits - transport.mtu - transport.header if layer.credits else NEVER
         # Totals, so that a lost report is made good by the next.
         self._consumed = self._freed = 0
-        self._paused_until = self._ignored_until = self._since = 0
+        self._paused_until = self._ignored_until = self._since = self._time_on = 0
         self._has_reported = False
         self._timer = context.timer(self._review)
 
@@ -65,11 +65,15 @@ class Brake:
         self._freed, self._paused_until = self._consumed, 0
         self._update()
 
+    def time_on(self) -> int:
+        return self._time_on + (self._clock.now - self._since if self.bit else 0)
+
     def _update(self) -> None:
         now, was_on = self._clock.now, self.bit
         is_told_to = now < self._paused_until or self._consumed - self._freed > self._allowance
         self.bit = (is_told_to and now >= self._ignored_until) << self._class
         if not self.bit:
+            self._time_on += now - self._since if was_on else 0
             self._timer.clear()
             return
         if not was_on:
@@ -110,7 +114,9 @@ class Ingress:
         transport = context.fabric.transport
         self._context, self._layer = context, layer
         self._class, self._signal = traffic_class, signal
-        self._held = self._seen = self._reported = 0
+        self._held = self.peak = self._seen = self._reported = 0
+        # While it is jammed, from when a frame is answered with another pause.
+        self._jammed_from = NEVER
         self._resume_below = max(
             0, layer.pause_above - _HYSTERESIS_FRAMES * (transport.mtu + transport.header)
         )
@@ -120,6 +126,17 @@ class Ingress:
     def saw(self, consumed: int) -> None:
         """What the sender has spent and we do not hold is free, also if it was lost on the way."""
         self._seen = max(self._seen, consumed)
+        if (now := self._context.queue.now) >= self._jammed_from:
+            self._jammed_from = now + self._layer.round_trip
+            self._context.counters.pauses += 1
+            self._signal(PAUSE, self._class, self._pause_time)
+
+    def jam(self, is_jammed: bool) -> None:
+        """A port in a storm pauses whatever reaches it, though it has room."""
+        if self._layer.pause_above and is_jammed != (self._jammed_from != NEVER):
+            self._jammed_from = 0 if is_jammed else NEVER
+            if not is_jammed and self._refresh.deadline == NEVER:
+                self._signal(PAUSE, self._class, 0)
 
     def start_over(self) -> None:
         self._seen = self._reported = 0
@@ -130,6 +147,8 @@ class Ingress:
         if layer.pause_above and self._held and self._held + size > layer.pause_above + layer.headroom:
             return False
         self._held += size
+        if self._held > self.peak:
+            self.peak = self._held
         if layer.pause_above and self._held > layer.pause_above and self._refresh.deadline == NEVER:
             self._pause()
         return True

@@ -9,6 +9,7 @@ from fabriclab.core.events import Channel
 from fabriclab.core.fec import frame_loss
 from fabriclab.core.frames import Frame
 from fabriclab.core.management import FaultFired
+from fabriclab.core.readings import PortReading
 from fabriclab.core.settings import LinkSettings
 from fabriclab.core.streams import stream
 from fabriclab.core.units import wire_time
@@ -18,7 +19,9 @@ _LATE_FRAMES = 8
 
 
 class Impairments:
-    def __init__(self, context: Context, name: str, channel: Channel) -> None:
+    def __init__(self, context: Context, name: str, channel: Channel, reading: PortReading) -> None:
+        self._reading = reading
+        self._gap = 0
         self._context = context
         self._name = name
         self.channel = channel
@@ -48,10 +51,15 @@ class Impairments:
             context.runtime.report(FaultFired(context.queue.now, context.address, fault))
         if self.loses(frame.size // frame.count, link) or faults:
             counters.lost += frame.count
+            self._gap += 1
+            self._reading.lost += frame.count
+            self._reading.longest_gap = max(self._reading.longest_gap, self._gap)
             context.debug("frame lost", link=self._name, size=frame.size)
             return
+        self._gap = 0
         if link.corrupt and draw() < link.corrupt:
             counters.corrupted += frame.count
+            self._reading.damaged += frame.count
             _flip_one_bit(frame, draw())
         if link.jitter:
             # Jitter alone keeps frames in order, as a cable does.

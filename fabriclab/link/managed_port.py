@@ -6,8 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import CONSUMED, LINK_ACK, LINK_NACK, PAUSE, Frame, LinkSignal
+from fabriclab.core.frames import CONSUMED, DATA_CLASS, LINK_ACK, LINK_NACK, PAUSE, Frame, LinkSignal
 from fabriclab.core.management import LinkCommand, SetFarEnd
+from fabriclab.core.readings import PortReading
 from fabriclab.core.settings import PortPlan
 from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.flow_control import Brake, Ingress
@@ -45,6 +46,23 @@ class ManagedPort(Port):
         ]
         # Links change even while a device is paused, but it reacts only when it runs.
         self._link_change = context.timer(self._let_go)
+        self._listener: Callable[[int, int, Frame | LinkSignal], None] | None = None
+        self._jam()
+
+    def read(self) -> PortReading:
+        reading, into = super().read(), self._plan.incoming
+        reading.held_back = sum(brake.time_on() for brake in self._brakes)
+        reading.peak_ingress = max((each.peak for each in self.ingresses), default=0)
+        reading.pause_above = into.pause_above if into else 0
+        return reading
+
+    def tap(self, listener: Callable[[int, int, Frame | LinkSignal], None]) -> None:
+        super().tap(listener)
+        self._listener = listener
+
+    def _jam(self) -> None:
+        for ingress in self.ingresses[DATA_CLASS:]:
+            ingress.jam(self._settings.storm)
 
     def feed_from(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -55,6 +73,7 @@ class ManagedPort(Port):
         if self._disturbed_until == NEVER:
             self._release_all()
         if replayer and replayer.to_replay:
+            self.reading.replays += 1
             return replayer.next_replay()
         if replayer and replayer.room < 0:
             return None
@@ -100,6 +119,11 @@ class ManagedPort(Port):
         if kind == PAUSE or not link.flit:
             self._free_at = max(self._free_at, now) + wire_time(size, link.rate)
             self._counters.wire_bytes += size
+            self.reading.sent_bytes += size
+        if kind == PAUSE:
+            self.reading.pauses_sent += value > 0
+            if self._listener:
+                self._listener(start, self.channel, LinkSignal(kind, traffic_class, value, now))
         spoilt = self._impairments and self._impairments.spoils(size, link)
         if self._outlet is self._cable and not spoilt:
             # No sooner than the smallest frame, which is what the clock counts on.
@@ -111,6 +135,7 @@ class ManagedPort(Port):
 
     def obey(self, command: LinkCommand) -> None:
         super().obey(command)
+        self._jam()
         if isinstance(command, SetFarEnd):
             if self._sequence:
                 self._sequence.start_over()

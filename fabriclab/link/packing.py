@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from fabriclab.core.device import Context
 from fabriclab.core.frames import Frame
+from fabriclab.core.readings import PortReading
 from fabriclab.core.settings import LinkSettings
 from fabriclab.core.units import wire_time
 
 
 class Packing:
-    def __init__(self, context: Context, far_address: int) -> None:
+    def __init__(self, context: Context, far_address: int, reading: PortReading) -> None:
+        self._reading = reading
         self._counters = context.counters
         self._far_address = far_address
         self._far_forwards = far_address >= context.fabric.xpus
@@ -24,6 +26,7 @@ class Packing:
         else:
             duration = wire_time(size, link.rate)
         self._counters.wire_bytes += size
+        self._reading.sent_bytes += size
         end = start + duration
         if frame.count > 1:
             # A switch starts on a burst after its first frame, but cannot end it before its last has come.

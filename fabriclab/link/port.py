@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from heapq import heappush
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from fabriclab.core.counters import Counters
 from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
 from fabriclab.core.fec import frame_loss
 from fabriclab.core.frames import Frame, LinkSignal
 from fabriclab.core.management import DropFrame, LinkCommand, SetFarEnd, SetLink
+from fabriclab.core.readings import PortReading
 from fabriclab.core.settings import LinkSettings, PortPlan
 from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.flow_control import Ingress
@@ -61,6 +64,8 @@ class Port:
         self.ingresses: list[Ingress] = []
         # Folds the time and CRC of every arrival; the CRC stands for the header and payload.
         self.digest = 0
+        self.reading = PortReading(plan.channel)
+        self._bytes_when_configured = 0
         self._context = context
         self._queue = context.queue
         self._counters = context.counters
@@ -101,6 +106,17 @@ class Port:
     def feed_from(self, scheduler: Scheduler) -> None:
         self._next_frame, self._has_more = scheduler.pull, scheduler.pending
 
+    def tap(self, listener: Callable[[int, int, Frame | LinkSignal], None]) -> None:
+        """After `feed_from`. It hears the time, the channel, and whatever starts on the wire."""
+        untapped = self._next_frame
+
+        def tapped() -> Frame | None:
+            if frame := untapped():
+                listener(max(self._queue.now, self._free_at), self.channel, frame)
+            return frame
+
+        self._next_frame = tapped
+
     def _transmit(self, _: None) -> None:
         # Taking a frame from its queue may set off things that kick this very port.
         self._will_wake = True
@@ -118,6 +134,7 @@ class Port:
                 self._last_size, self._last_duration = size, wire_time(size, self._settings.rate)
             self._free_at = done = start + self._last_duration
             counters.wire_bytes += size
+            self.reading.sent_bytes += size
             arrival = done + self._flight
         if frame.is_data:
             counters.frame_hops += frame.count
@@ -159,30 +176,46 @@ class Port:
         elif command.up != self.is_lit:
             self._set_up(command.up)
 
+    def read(self) -> PortReading:
+        self._note_speed()
+        ongoing = 0 if self.is_lit else self._queue.now - self._outages[-1][0]
+        return replace(self.reading, is_dark=not self.is_lit, dark_time=self.reading.dark_time + ongoing)
+
+    def _note_speed(self) -> None:
+        reading = self.reading
+        if reading.sent_bytes > self._bytes_when_configured:
+            reading.least_rate = min(reading.least_rate or reading.rate, reading.rate)
+            reading.most_delay = max(reading.most_delay, reading.delay)
+
     def _configure(self, link: LinkSettings) -> None:
+        self._note_speed()
+        self._bytes_when_configured = self.reading.sent_bytes
+        self.reading.rate, self.reading.delay = link.rate, link.flight + link.jitter // 2
         self._settings = link
         self._flight = link.flight + self._plan.far_latency
         self._last_size = self._last_duration = 0
         if self._packing is None and (link.flit or self._context.fabric.transport.burst > 1):
-            self._packing = Packing(self._context, self._plan.far_address)
+            self._packing = Packing(self._context, self._plan.far_address, self.reading)
         errs = link.ber and frame_loss(link.fec, link.ber, self._context.fabric.transport.mtu) > _NEGLIGIBLE
         if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or errs:
             self._impaired()
 
     def _impaired(self) -> Impairments:
         if self._impairments is None:
-            self._impairments = Impairments(self._context, self._plan.name, self._outlet)
+            self._impairments = Impairments(self._context, self._plan.name, self._outlet, self.reading)
         return self._impairments
 
     def _set_up(self, up: bool) -> None:
         now, outages = self._queue.now, self._outages
         self._context.info("link up" if up else "link down", port=self._plan.name)
         if up:
+            self.reading.dark_time += now - outages[-1][0]
             outages[-1][1] = self._disturbed_until = now
             return
         # An outage stops mattering once a later one has cleared the device's pipeline.
         while len(outages) > 1 and outages[1][0] <= now - self._plan.near_latency:
             del outages[0]
+        self.reading.outages += 1
         outages.append([now, NEVER])
         self._disturbed_until = NEVER
 

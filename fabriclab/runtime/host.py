@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import replace
+
 from fabriclab.core.counters import Activity, Counters, total
 from fabriclab.core.device import Device
 from fabriclab.core.events import (
@@ -21,6 +23,7 @@ from fabriclab.core.events import (
     first_order,
     sender_of,
 )
+from fabriclab.core.frames import Frame, LinkSignal
 from fabriclab.core.management import FaultCommand, Pause, RankEnded, Report
 from fabriclab.core.settings import NicPlan, XpuPlan
 from fabriclab.core.tenancy import Hold
@@ -39,6 +42,7 @@ from fabriclab.runtime.protocol import (
     Plan,
     Pulse,
     RankStates,
+    Read,
     Remove,
     Request,
     Revive,
@@ -47,7 +51,9 @@ from fabriclab.runtime.protocol import (
     Status,
     Summaries,
     TakePulse,
+    Tapped,
 )
+from fabriclab.runtime.sampler import Sampler
 from fabriclab.runtime.screen import Screen
 from fabriclab.switchd.switch import Switch
 
@@ -93,6 +99,8 @@ class Host:
         self.devices: dict[int, Device] = {}
         self._counters_due = 0.0 if setup.standing else math.inf
         self._printing = Printing(self._keep_printed)
+        self._sampler = Sampler() if setup.keep_logs else None
+        self._tapped: list[Tapped] = []
         self._add(setup.devices)
         self._for_programs = contextlib.ExitStack()
         for tenant in setup.job.tenants:
@@ -103,7 +111,12 @@ class Host:
     def _add(self, plans: list[Plan]) -> None:
         for plan in plans:
             self._building = plan.number
-            self.devices[plan.number] = self._build(plan)
+            self.devices[plan.number] = device = self._build(plan)
+            if self._sampler:
+                self._sampler.watch(plan.number, device)
+            for port in device.ports if self._setup.tapped and isinstance(device, Nic | Switch) else ():
+                if port.channel in self._setup.tapped:
+                    port.tap(self._tap)
         for number, channel in self._direct.items():
             if number in self._receivers:
                 channel.receive = self._receivers[number]
@@ -114,6 +127,10 @@ class Host:
         if isinstance(plan, NicPlan):
             return Nic(self, plan, self._setup.fabric)
         return Switch(self, plan, self._setup.fabric)
+
+    def _tap(self, time: int, channel: int, item: Frame | LinkSignal) -> None:
+        # A copy, since those further on write to a frame.
+        self._tapped.append((time, channel, replace(item)))
 
     def connect(self, channel: int, receive: Handler) -> Channel:
         self._receivers[channel ^ 1] = receive
@@ -178,7 +195,9 @@ class Host:
             is_busy = any(each.is_busy for each in devices if isinstance(each, XpuDevice | Nic))
             return Pulse(is_busy, sum(each.counters.wire_bytes for each in devices))
         elif isinstance(request, Finish):
-            return self._finish()
+            return self._finish(request.now)
+        elif isinstance(request, Read):
+            return self._summaries(self.devices, request.now)
         elif isinstance(request, Remove):
             return self._remove([number for number in request.devices if number in self.devices])
         elif isinstance(request, Revive):
@@ -192,8 +211,19 @@ class Host:
     def _heard(self, numbers: Iterable[int]) -> list[Device]:
         return [self.devices[number] for number in numbers if number not in self._screen.silenced]
 
-    def _finish(self) -> Summaries:
-        summaries = Summaries([device.summary() for device in self._heard(self.devices)])
+    def _summaries(self, numbers: Iterable[int], now: int) -> Summaries:
+        """As of `now`, since a host's own clock stands at its last event, which depends on the placement."""
+        summaries, last_event = [], self.queue.now
+        self.queue.now = max(now, last_event)
+        for number in (each for each in numbers if each not in self._screen.silenced):
+            summaries.append(summary := self.devices[number].summary())
+            summary.reading.stall = self._screen.stall_of(number, self.queue.now)
+            summary.reading.series = self._sampler.series_of(number) if self._sampler else None
+        self.queue.now = last_event
+        return Summaries(summaries)
+
+    def _finish(self, now: int) -> Summaries:
+        summaries = self._summaries(self.devices, now)
         with self._for_programs:
             for device in self.devices.values():
                 if isinstance(device, XpuDevice):
@@ -202,7 +232,9 @@ class Host:
         return summaries
 
     def _remove(self, numbers: list[int]) -> Summaries:
-        summaries = Summaries([device.summary() for device in self._heard(numbers)])
+        summaries = self._summaries(numbers, self._reached)
+        if self._sampler:
+            self._sampler.forget(numbers)
         for device in map(self.devices.pop, numbers):
             if isinstance(device, XpuDevice):
                 device.kill()
@@ -224,15 +256,22 @@ class Host:
                 self._schedule(order.time, place + self._orders, xpu.hold, command)
             else:
                 self._schedule(order.time, place + self._orders, self.devices[order.device].obey, command)
-        events = (self._screen if self._screen.is_needed else self.queue).run_before(grant.end)
-        self.activity.events += events
+        run_before, sampler = (
+            (self._screen if self._screen.is_needed else self.queue).run_before,
+            self._sampler,
+        )
+        while sampler and sampler.edge <= grant.end:
+            self.activity.events += run_before(sampler.edge)
+            sampler.close_slot(min(self.queue.next_due, grant.end))
+        self.activity.events += run_before(grant.end)
         self._reached = max(self._reached, grant.end)
 
     def _status(self) -> Status:
         news = self._reports, self.activity.take(), self._logs, self._cuts
         self._reports, self._logs, self._cuts = [], [], {}
         sent = {worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()}
-        return Status(self.queue.next_due, self.queue.has_work, sent, *news, self._counters_if_due())
+        tapped, self._tapped = self._tapped, []
+        return Status(self.queue.next_due, self.queue.has_work, sent, *news, self._counters_if_due(), tapped)
 
     def _counters_if_due(self) -> Counters | None:
         if monotonic() < self._counters_due:

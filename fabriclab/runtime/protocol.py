@@ -37,6 +37,8 @@ class Setup(msgspec.Struct, tag=0, array_like=True):
     # On a standing cluster, so do counters, and what programs print.
     standing: bool = False
     neighbours: list[Neighbour] = []
+    # The channels whose frames go to the orchestrator too.
+    tapped: list[int] = []
 
 
 class Order(msgspec.Struct, array_like=True):
@@ -58,7 +60,7 @@ class Inspect(msgspec.Struct, tag=2, array_like=True):
 
 
 class Finish(msgspec.Struct, tag=3, array_like=True):
-    pass
+    now: int = 0
 
 
 class Remove(msgspec.Struct, tag=5, array_like=True):
@@ -87,7 +89,13 @@ class TakePulse(msgspec.Struct, tag=20, array_like=True):
     devices: list[int]
 
 
-Request = TakePulse | Setup | Grant | Inspect | Finish | Remove | Revive | Silence
+class Read(msgspec.Struct, tag=21, array_like=True):
+    """Asks for the devices' summaries as they stand at this time, and changes nothing."""
+
+    now: int
+
+
+Request = Read | TakePulse | Setup | Grant | Inspect | Finish | Remove | Revive | Silence
 
 
 class Forsake(msgspec.Struct, tag=8, array_like=True):
@@ -98,6 +106,10 @@ class Forsake(msgspec.Struct, tag=8, array_like=True):
 
 # Time, device, event and fields.
 LogLine = tuple[int, str, str, dict[str, Any]]
+
+
+# When it started on the wire, the channel, and what.
+Tapped = tuple[int, int, Frame | LinkSignal]
 
 
 class Status(msgspec.Struct, tag=0, array_like=True):
@@ -114,6 +126,7 @@ class Status(msgspec.Struct, tag=0, array_like=True):
     cuts: dict[int, dict[int, int]]
     # The sum over its devices, now and then.
     counters: Counters | None
+    tapped: list[Tapped]
 
 
 class RankStates(msgspec.Struct, tag=1, array_like=True):

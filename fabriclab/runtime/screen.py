@@ -16,6 +16,8 @@ class Screen:
         # From when each device does nothing, and the order of the last item that each channel carries.
         self.silenced: dict[int, int] = {}
         self.cuts: dict[int, int] = {}
+        # By device: the longest that an arrival has waited for it.
+        self._stalls: dict[int, int] = {}
         self._queue = queue
         self._paused_until: dict[int, int] = {}
         self._held: dict[int, list[Event]] = {}
@@ -32,8 +34,13 @@ class Screen:
     def _resume(self, device: int) -> None:
         if self._paused_until.get(device) == self._queue.now:
             del self._paused_until[device]
+            self._stalls[device] = self.stall_of(device, self._queue.now)
             for event in self._held.pop(device):
                 self._queue.handle_late(event)
+
+    def stall_of(self, device: int, now: int) -> int:
+        waiting = (time for time, order, *_ in self._held.get(device, ()) if kind_of(order) == ARRIVAL)
+        return max(self._stalls.get(device, 0), now - next(waiting, now))
 
     def run_before(self, end: int) -> int:
         queue, handled = self._queue, 0
@@ -66,6 +73,7 @@ class Screen:
         for device in devices:
             self._paused_until.pop(device, None)
             self.silenced.pop(device, None)
+            self._stalls.pop(device, None)
             for event in self._held.pop(device, ()):
                 queue.discard(event)
         self.cuts = {}

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from fabriclab.core.device import Context
 from fabriclab.core.frames import NO_BYTES, Frame, checksum
+from fabriclab.core.readings import ClassReading
 from fabriclab.core.settings import Routes
 from fabriclab.transport.congestion.grants import Grants
 from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PROBE, TRIMMED
@@ -45,6 +48,7 @@ class Endpoint:
         self._on_payload = on_payload
         self._senders: dict[int, Sender] = {}
         self._receivers: dict[int, Receiver] = {}
+        self._readings: dict[int, ClassReading] = {}
 
     def send(
         self,
@@ -72,8 +76,9 @@ class Endpoint:
 
     def _connect(self, peer: int) -> Sender:
         lanes, epoch = self._lanes_to(peer), self._epoch_with(peer)
-        rate = self._rate_to(peer)
-        self._senders[peer] = Sender(self._context, peer, epoch, lanes, rate, self._on_unreachable)
+        rate, number = self._rate_to(peer), self._context.class_towards(peer)
+        reading = self._readings.setdefault(number, ClassReading(number))
+        self._senders[peer] = Sender(self._context, peer, epoch, lanes, rate, self._on_unreachable, reading)
         return self._senders[peer]
 
     def _rate_to(self, peer: int) -> int:
@@ -114,6 +119,12 @@ class Endpoint:
         """For a peer that is known to be dead."""
         (self._senders.get(peer) or self._connect(peer)).close()
         self._on_unreachable(peer)
+
+    def read(self) -> tuple[list[ClassReading], int]:
+        """What it has sent by class, and how many NICs have sent it a fair part of what it got."""
+        got = [each.frames for peer, each in self._receivers.items() if peer < self._first_engine_peer]
+        least = max(got, default=0) / 8
+        return [replace(each) for _, each in sorted(self._readings.items())], sum(n > least for n in got)
 
     def frames_held(self) -> int:
         return sum(sender.frames_held() for sender in self._senders.values())

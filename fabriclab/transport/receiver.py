@@ -36,6 +36,10 @@ class Receiver:
         self.reassembly = Reassembly()
         self.account = Account(self.acknowledge)
 
+    @property
+    def frames(self) -> int:
+        return self._first_missing + self._bitmap.bit_count()
+
     def heard(self, stamp: int, port: Lanes, entropy: int) -> None:
         self._port = port
         self._entropy = entropy

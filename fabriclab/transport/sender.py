@@ -14,6 +14,7 @@ from functools import partial
 from fabriclab.core.device import Context
 from fabriclab.core.frames import NO_BYTES, Frame, checksum, joined
 from fabriclab.core.management import GaveUp, Silent
+from fabriclab.core.readings import ClassReading
 from fabriclab.core.units import NEVER
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PROBE
 from fabriclab.transport.lane import Lane
@@ -38,6 +39,7 @@ class Sender:
         lanes: list[Lane],
         rate: int,
         on_give_up: Callable[[int], None],
+        reading: ClassReading,
     ) -> None:
         """`rate` is that of the cables that it may use, or 0 with an engine."""
         self._paths = Paths(context, peer, lanes)
@@ -52,7 +54,7 @@ class Sender:
         with_engine = max(peer, context.address) >= context.fabric.xpus
         self._patience = self._settings.give_up // (2 if with_engine else 1)
         self._on_give_up = on_give_up
-        self._class = context.class_towards(peer)
+        self._reading, self._class = reading, reading.traffic_class
         # An engine has a credit of its own.
         is_controlled = self._settings.congestion != "none" and not with_engine
         self._throttle = Throttle(context, self._settings, rate, self._offer) if is_controlled else None
@@ -88,6 +90,7 @@ class Sender:
         burst: int,
     ) -> None:
         self._messages += 1
+        self._reading.payload_bytes += len(payload)
         step, frames = burst * self._mtu, -(-len(payload) // self._mtu) or 1
         pieces, flags = -(-frames // burst), ACK_MESSAGE if ack_at_once else 0
         if burst > self._burst and frames > self._burst:
@@ -218,7 +221,12 @@ class Sender:
         self._timing.backoffs = 0
         if echo > self._newest_echo:
             self._newest_echo = echo
-            self._timing.sample(now - echo)
+            self._timing.sample(round_trip := now - echo)
+            reading = self._reading
+            reading.round_trips += 1
+            reading.round_trip_total += round_trip
+            if round_trip > reading.round_trip_most:
+                reading.round_trip_most = round_trip
         if first_missing > self._base:
             for psn in range(self._base, first_missing):
                 self._retire(psn, echo)

@@ -8,6 +8,7 @@ from fabriclab.core import offload
 from fabriclab.core.device import Context, Runtime
 from fabriclab.core.frames import joined
 from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
+from fabriclab.core.readings import Reading
 from fabriclab.core.settings import FabricPlan, NicPlan
 from fabriclab.link.managed_port import make_port
 from fabriclab.link.port import route_command
@@ -46,10 +47,10 @@ class Nic:
             self._on_unreachable,
             self._host.land,
         )
-        self._ports = [
+        self.ports = [
             make_port(context, i, port, self._endpoint.receive) for i, port in enumerate(plan.ports)
         ]
-        for port in self._ports:
+        for port in self.ports:
             lanes.append(Lanes(fabric.classes, port.kick))
             port.feed_from(lanes[-1])
         self._dead_nodes: set[int] = set()
@@ -127,12 +128,12 @@ class Nic:
             self._learn(command)
             return
         assert isinstance(command, LinkCommand), command
-        route_command(self._ports, command)
-        if isinstance(command, SetLinkUp) and len(self._ports) > 1:
+        route_command(self.ports, command)
+        if isinstance(command, SetLinkUp) and len(self.ports) > 1:
             self._link_change.set(self._context.queue.now)
 
     def _check_ports(self) -> None:
-        for port, lanes in zip(self._ports, self._lanes, strict=True):
+        for port, lanes in zip(self.ports, self._lanes, strict=True):
             for lane in lanes.by_class.values():
                 lane.is_lit = port.is_lit
         self._endpoint.reroute()
@@ -152,7 +153,9 @@ class Nic:
         return self._endpoint.frames_held() > 0
 
     def summary(self) -> DeviceSummary:
-        context, digests = self._context, [port.digest for port in self._ports]
+        context, digests = self._context, [port.digest for port in self.ports]
         frames = self._endpoint.frames_held() + self._multicast.frames_held()
         held = {"frames": frames, "reductions": len(self._reductions.active)}
-        return DeviceSummary(context.name, context.counters, digests, held=held)
+        classes, senders = self._endpoint.read()
+        reading = Reading([port.read() for port in self.ports], classes=classes, senders=senders)
+        return DeviceSummary(context.name, context.counters, digests, held=held, reading=reading)

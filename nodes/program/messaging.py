@@ -107,8 +107,14 @@ class Messaging:
         scope = self._scope(call.number, signature)
 
         async def serve() -> T:
+            stopwatch, is_inner = self._services.waits.stopwatch, current_call.get() is not None
             current_call.set((call, self._members))
-            return await body(scope)
+            if is_inner:
+                return await body(scope)
+            timed = stopwatch.start_call(signature.partition("(")[0])
+            result = await body(scope)
+            stopwatch.end_call(*timed)
+            return result
 
         # The others depend on this rank's part, so a caller that stops waiting does not stop it.
         return await asyncio.shield(self._services.loop.create_task(serve()))

@@ -14,6 +14,7 @@ from fabriclab.core.management import (
     Regrouped,
     WatchStep,
 )
+from fabriclab.core.readings import Reading
 from fabriclab.core.settings import FabricPlan, XpuPlan
 from fabriclab.core.tenancy import Hold
 from fabriclab.core.units import NEVER
@@ -47,6 +48,7 @@ class XpuDevice:
 
     def _start(self, joining: Regrouped | None) -> None:
         assert self._tenant
+        self._services.waits.stopwatch.start_program()
         self._rank = Rank(self._services, self._loop, self._tenant)
         self._rank.start(joining)
 
@@ -95,7 +97,8 @@ class XpuDevice:
     def summary(self) -> DeviceSummary:
         context, services = self._context, self._services
         steps, algorithms = services.steps.spans[:], sorted(services.algorithms)
-        return DeviceSummary(context.name, context.counters, [], steps, algorithms)
+        reading = Reading(rank=services.waits.stopwatch.read() if self._rank else None)
+        return DeviceSummary(context.name, context.counters, [], steps, algorithms, reading=reading)
 
     def stop(self) -> None:
         if self._rank:

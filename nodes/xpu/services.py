@@ -30,6 +30,7 @@ from fabriclab.nodes.xpu.sequencer import Sequencer
 from fabriclab.nodes.xpu.serving import Server
 from fabriclab.nodes.xpu.standby import Standby
 from fabriclab.nodes.xpu.steps import Steps
+from fabriclab.nodes.xpu.stopwatch import Stopwatch
 from fabriclab.nodes.xpu.transfers import Transfers
 from fabriclab.nodes.xpu.waits import Waits
 
@@ -44,7 +45,7 @@ class Services:
         self.activity = activity
         self.partition_key = context.fabric.tenancy.key(context.address)
         self.loop = loop
-        self.waits = waits = Waits(loop)
+        self.waits = waits = Waits(loop, Stopwatch(context.queue))
         self.transfers = transfers = Transfers(context, link, progress)
         self.outbox = Outbox(transfers, waits)
         self.inbox = Inbox(transfers, waits, progress)

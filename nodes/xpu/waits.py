@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fabriclab.core.errors import PeerUnreachable, name_ranks
 from fabriclab.core.management import Call, Verdict, WaitState
+from fabriclab.nodes.xpu.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -29,7 +30,8 @@ class _Wait(NamedTuple):
 
 
 class Waits:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
         self.new_future = loop.create_future
         self.new_calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._numbers = itertools.count()
@@ -53,9 +55,11 @@ class Waits:
             self._waits[number] = _Wait(future, what, peers, None)
         if self.dead:
             self._fail_if_doomed(self._waits[number])
+        self.stopwatch.start_wait()
         try:
             return await future
         finally:
+            self.stopwatch.end_wait()
             del self._waits[number]
 
     def take_new_calls(self) -> list[Call]:

@@ -16,6 +16,7 @@ from fabriclab.orchestrator.cluster.messages import (
     Down,
     GetJob,
     GetLogs,
+    GetObservation,
     GetStatus,
     GetTopology,
     Inject,
@@ -37,7 +38,7 @@ def require_role(role: str, question: Question, cluster: Topology) -> None:
         "operator",
         "inject faults" if isinstance(question, Inject) else "run or cancel jobs, or mend faults",
     )
-    if isinstance(question, GetStatus | GetTopology | GetLogs | GetJob):
+    if isinstance(question, GetObservation | GetStatus | GetTopology | GetLogs | GetJob):
         needed = "viewer"
     elif isinstance(question, Down):
         needed, deed = "admin", "stop the cluster"

@@ -10,6 +10,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from fabriclab.core.counters import Counters, total
 from fabriclab.core.errors import Aborted, ConfigError, FabricError
@@ -31,6 +32,8 @@ from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.load import Topology
 
+T = TypeVar("T")
+
 
 class Stopped(BaseException):
     """Unwinds whatever the main thread is doing, once `down` has been asked for."""
@@ -50,7 +53,7 @@ class Cluster:
         self.counters = Counters()
         # Recent pairs of wall and virtual time.
         self.pace: deque[tuple[float, int]] = deque(maxlen=8)
-        self._errands: deque[tuple[Callable[[], str], Future[str]]] = deque()
+        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._bell, self._bell_pull = socket.socketpair()
 
     def ring(self) -> None:
@@ -58,9 +61,9 @@ class Cluster:
         with contextlib.suppress(BlockingIOError):
             self._bell_pull.send(b"!", socket.MSG_DONTWAIT)
 
-    def errand(self, action: Callable[[], str]) -> Future[str]:
+    def errand(self, action: Callable[[], T]) -> Future[T]:
         """From any thread: has `action` done when all workers next stand at the same time."""
-        self._errands.append((action, done := Future[str]()))
+        self._errands.append((action, done := Future[T]()))
         self.ring()
         return done
 

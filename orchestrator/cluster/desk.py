@@ -26,6 +26,7 @@ from fabriclab.orchestrator.cluster.messages import (
     Request,
     Submit,
 )
+from fabriclab.orchestrator.cluster.observing import observed
 from fabriclab.orchestrator.cluster.status import status_of
 from fabriclab.orchestrator.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
@@ -39,7 +40,7 @@ from fabriclab.runtime.keys import CLIENT_ROLES
 
 # Past this, ZeroMQ hangs up without reading the message, and without a word to us.
 _MAX_READ_BYTES = 16 * MAX_REQUEST_BYTES
-_SECONDS_FOR_AN_ERRAND = 3
+_SECONDS_FOR_AN_ERRAND, _SECONDS_TO_OBSERVE = 3, 20
 
 
 class Desk:
@@ -99,6 +100,11 @@ class Desk:
         match question:
             case messages.GetStatus():
                 return status_of(cluster, self._name)
+            case messages.GetObservation():
+                try:
+                    return cluster.errand(partial(observed, cluster)).result(_SECONDS_TO_OBSERVE)
+                except TimeoutError:
+                    raise ConfigError("the cluster's clock is standing; status says for whom") from None
             case messages.GetTopology():
                 return messages.Fabric(cluster.topology.name, cluster.topology.written)
             case messages.GetLogs(after):

@@ -9,6 +9,7 @@ import msgspec
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary
 from fabriclab.nodes.jobs.spec import Job
+from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.runtime.joining import Versioned
 from fabriclab.runtime.protocol import LogLine
@@ -31,6 +32,10 @@ class GetTopology(_Question):
 class GetLogs(_Question):
     # The number of the last line that the client has.
     after: int
+
+
+class GetObservation(_Question):
+    """Of the job that is running, or else of the latest."""
 
 
 class GetJob(_Question):
@@ -70,7 +75,18 @@ class Down(_Question):
     pass
 
 
-Question = GetStatus | GetTopology | GetLogs | GetJob | Submit | Cancel | Inject | ClearFaults | Down
+Question = (
+    GetObservation
+    | GetStatus
+    | GetTopology
+    | GetLogs
+    | GetJob
+    | Submit
+    | Cancel
+    | Inject
+    | ClearFaults
+    | Down
+)
 
 
 class Request(Versioned):
@@ -107,6 +123,16 @@ class PackedOutcome(msgspec.Struct):
     leaks: list[str]
     deaths: list[Death]
     logs: list[LogLine]
+    observation: Observation
+
+
+class Observed(msgspec.Struct):
+    job: int
+    observation: Observation
+    # None while the job runs.
+    result: bytes | None
+    # When each fault began or was over, and which.
+    faults: list[tuple[int, str, str]]
 
 
 class JobView(msgspec.Struct):

@@ -100,5 +100,6 @@ class Beliefs:
 
     def _announce(self, kind: str, cable: int, state: str) -> None:
         if kind:
-            self._agenda.note(kind, f"{self._wiring.cable_name(cable)} {state}")
+            name = self._wiring.cable_name(cable)
+            self._agenda.note(kind, f"{name} {state}", where=name)
         self._on_news()

@@ -43,7 +43,7 @@ class Manager:
         # When the news that a rank may be waiting for has landed: of nodes, and of engines.
         self._nodes_told_at = self._engines_told_at = -1
         for finding in topology.survey.findings:
-            agenda.note(*finding)
+            agenda.note(finding.kind, finding.what, where=finding.where)
         if topology.survey.unheard:
             # The trees that lead over such cables are withdrawn before the job starts.
             self._starts_informed = True
@@ -94,7 +94,9 @@ class Manager:
     def _hear_of_life(self, address: int, cause_of_death: str | None) -> None:
         is_node, alive = address < self._wiring.xpus, cause_of_death is None
         name = f"xpu{address}" if is_node else self._wiring.names[address]
-        self._agenda.note("mended" if alive else "detected", f"{name} is {'back' if alive else 'dead'}")
+        self._agenda.note(
+            "mended" if alive else "detected", f"{name} is {'back' if alive else 'dead'}", where=name
+        )
         (self.beliefs.dead.discard if alive else self.beliefs.dead.add)(address)
         self._must_notify = True
         self._plan_soon()

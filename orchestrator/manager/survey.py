@@ -22,6 +22,7 @@ KINDS = ("discovered", "miswired", "unheard", "untrained", "slowed", "quarantine
 class Finding(NamedTuple):
     kind: str
     what: str
+    where: str
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Survey:
     quarantined: dict[int, str] = field(default_factory=dict)
     without_engine: set[int] = field(default_factory=set)
     abilities: dict[int, Abilities] = field(default_factory=dict)
+    firmware: dict[int, str] = field(default_factory=dict)
 
     @property
     def shut_channels(self) -> list[int]:
@@ -71,6 +73,7 @@ class Surveyor:
         survey.abilities = {
             nic: each.abilities for nic, each in self._heard_of.items() if each.abilities != EVERY_ABILITY
         }
+        survey.firmware = {at: each.firmware for at, each in sorted(self._heard_of.items()) if each.firmware}
         found = self._plan.recabled(survey.moved)
         for cable in range(cables):
             self._compare(cable, found.cable_name(cable))
@@ -83,8 +86,8 @@ class Surveyor:
         survey.findings.sort(key=lambda each: KINDS.index(each.kind))
         return survey
 
-    def _note(self, kind: str, what: str) -> None:
-        self._survey.findings.append(Finding(kind, what))
+    def _note(self, kind: str, what: str, where: str = "") -> None:
+        self._survey.findings.append(Finding(kind, what, where))
 
     def _trace(self, cable: int) -> None:
         """A cable is known by its near end, and the reports say where that leads."""
@@ -105,35 +108,36 @@ class Surveyor:
         near = self._planned_ends[channel]
         found = [end if end == near else self._far_of[near] for end in planned]
         wanted, got = (f"(ports {first.port} and {second.port})" for first, second in (planned, found))
-        self._note("miswired", f"planned {self._plan.cable_name(cable)} {wanted}, found {name} {got}")
+        meant = self._plan.cable_name(cable)
+        self._note("miswired", f"planned {meant} {wanted}, found {name} {got}", meant)
 
     def _judge_training(self, cable: int, name: str, by_end: dict[End, PortReport]) -> None:
         near = self._planned_ends[self._plan.near_channel(cable)]
         far = self._far_of.get(near)
         if far is None:
-            self._shut("unheard", cable, f"no frame was heard on {name}")
+            self._shut("unheard", cable, name, f"no frame was heard on {name}")
             return
         leader = by_end[min(near, far)]
         if leader.rate is None or not (by_end[near].heard and by_end[far].heard):
-            self._shut("unheard", cable, f"an end of {name} did not answer")
+            self._shut("unheard", cable, name, f"an end of {name} did not answer")
         elif not leader.shared_rates:
             most = format_rate(self._rates[cable])
-            self._shut("untrained", cable, f"the ends of {name} share no rate up to {most}")
+            self._shut("untrained", cable, name, f"the ends of {name} share no rate up to {most}")
         elif not leader.rate:
-            self._shut("untrained", cable, f"{name} failed to train")
+            self._shut("untrained", cable, name, f"{name} failed to train")
         elif leader.rate < self._rates[cable]:
             self._survey.rates[cable] = leader.rate
             why = (
                 "the best that both ends have" if leader.rate == leader.shared_rates[0] else "after failures"
             )
             rates = f"{format_rate(leader.rate)}, not {format_rate(self._rates[cable])}"
-            self._note("slowed", f"{name} trained to {rates}, {why}")
+            self._note("slowed", f"{name} trained to {rates}, {why}", name)
 
-    def _shut(self, kind: str, cable: int, why: str) -> None:
+    def _shut(self, kind: str, cable: int, name: str, why: str) -> None:
         self._survey.shut[cable] = why
         if kind == "unheard":
             self._survey.unheard.add(cable)
-        self._note(kind, f"{why}, so it is out of service")
+        self._note(kind, f"{why}, so it is out of service", name)
 
     def _apply_matrix(self) -> None:
         survey, names = self._survey, self._plan.names
@@ -153,14 +157,14 @@ class Surveyor:
             if entry.action == "quarantine":
                 if address not in survey.quarantined:
                     survey.quarantined[address] = f"{names[address]} is quarantined for {why}"
-                    self._note("quarantined", f"{names[address]}, for {why}")
+                    self._note("quarantined", f"{names[address]}, for {why}", names[address])
                 continue
             self._degrade(rule, cable, address)
             if (address, rule.number) not in told:
                 told.add((address, rule.number))
                 limits = [f"without {each}" for each in entry.without or ()]
                 limits += [f"at up to {format_rate(entry.rate)}"] if entry.rate else []
-                self._note("degraded", f"{names[address]} runs {', '.join(limits)} for {why}")
+                self._note("degraded", f"{names[address]} runs {', '.join(limits)} for {why}", names[address])
         for cable, ends in self._found.items():
             for address in filter(survey.quarantined.__contains__, ends):
                 survey.shut[cable] = survey.quarantined[address]

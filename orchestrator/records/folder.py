@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -30,8 +30,10 @@ from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.runtime.joining import own_version
 
+T = TypeVar("T")
+
 VERSION = 1
-_MANIFEST = "run.json"
+_MANIFEST, OBSERVED = "run.json", "observed.json"
 _MAX_BYTES = 2**30
 
 
@@ -98,6 +100,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome) -> None:
             {"time_us": time / US, "device": device, "event": event, **fields}
             for time, device, event, fields in outcome.logs
         )
+        (draft / OBSERVED).write_bytes(msgspec.json.encode(outcome.observation))
         (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (draft / "topology.yaml").write_text(as_yaml(as_json(run.topology.written)), encoding="utf-8")
         if manifest.params:
@@ -154,14 +157,18 @@ def _read_jobs(folder: Path, manifest: _Manifest) -> JobDocument:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    path = folder / _MANIFEST
+    return read_document(folder, _MANIFEST, _Manifest)
+
+
+def read_document(folder: Path, name: str, kind: type[T]) -> T:
+    path = folder / name
     if not path.is_file():
-        raise ConfigError(f"{folder}: is not a run folder, since it has no {_MANIFEST}; make one with --out")
+        raise ConfigError(f"{folder}: is not a run folder, since it has no {name}; make one with --out")
     text = read_text(path, _MAX_BYTES)
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
             raise ConfigError(f"{path}:1: version: this fabriclab reads {VERSION}, not {version}; upgrade it")
-        return msgspec.json.decode(text, type=_Manifest)
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ConfigError(f"{path}: is damaged ({error}); restore it, or record the run again") from None
 

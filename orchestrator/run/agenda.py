@@ -19,6 +19,8 @@ class Event(NamedTuple):
     time: int
     kind: str
     what: str
+    # The link or device, for the manager's news of one.
+    where: str = ""
 
 
 class Agenda:
@@ -44,6 +46,6 @@ class Agenda:
         self.now, _, _, action = heapq.heappop(self._items)
         action()
 
-    def note(self, kind: str, what: str, time: int | None = None) -> None:
+    def note(self, kind: str, what: str, time: int | None = None, where: str = "") -> None:
         if len(self.timeline) < _MAX_EVENTS:
-            self.timeline.append(Event(self.now if time is None else time, kind, what))
+            self.timeline.append(Event(self.now if time is None else time, kind, what, where))

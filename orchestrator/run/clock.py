@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from fabriclab.core.counters import Activity, Counters
-from fabriclab.core.management import Report
+from fabriclab.core.management import DeviceSummary, Report
 from fabriclab.core.units import NEVER
 from fabriclab.orchestrator.run.placement import Layout, usable_cores
 from fabriclab.orchestrator.run.pool import Pool
-from fabriclab.runtime.protocol import Answer, Grant, LogLine, Order, Request, Silence, Status
+from fabriclab.runtime.protocol import (
+    Answer,
+    Grant,
+    LogLine,
+    Order,
+    Read,
+    Request,
+    Silence,
+    Status,
+    Summaries,
+    Tapped,
+)
 
 A = TypeVar("A")
 
@@ -35,6 +46,8 @@ class Clock:
         self.logs: list[LogLine] = []
         # By worker, as it last said.
         self.counters: dict[int, Counters] = {}
+        # Hears the frames on tapped channels. Within a round they come in no order.
+        self.on_tapped: Callable[[list[Tapped]], None] = lambda _: None
         self._pool = pool
         self._dead: set[int] = set()
         self._reached = [0] * len(layout.setups)
@@ -77,6 +90,11 @@ class Clock:
 
     def silence(self, silence: Silence) -> None:
         self._pool.exchange(dict.fromkeys(self._living(), silence))
+
+    def read(self, now: int) -> list[DeviceSummary]:
+        """Outside any round: a death that it meets is left for the next one, so a replay is the same."""
+        answers = self._pool.exchange(dict.fromkeys(self._living(), Read(now))).values()
+        return [each for answer in answers if isinstance(answer, Summaries) for each in answer.devices]
 
     def settle(self, now: int) -> None:
         """Has every worker take in what is on its way to it, and say what is due. No time passes."""
@@ -165,6 +183,8 @@ class Clock:
             self.reports += status.reports
             self.activity.add(status.activity)
             self.logs += status.logs
+            if status.tapped:
+                self.on_tapped(status.tapped)
             if status.counters:
                 self.counters[worker] = status.counters
             for dead, cuts in status.cuts.items():

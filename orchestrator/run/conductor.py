@@ -94,7 +94,7 @@ class Conductor:
             self.drained &= not (self._stopped or self._background.held)
             # Whatever is still on its way would otherwise turn up in a standing cluster's next job.
             deaths.round(partial(self._clock.settle, 0))
-            answers = deaths.round(partial(self._clock.ask_all, Finish(), Summaries))
+            answers = deaths.round(partial(self._clock.ask_all, Finish(self._agenda.now), Summaries))
             self.summaries = [device for answer in answers for device in answer.devices]
         except WorkerFailed as lost:
             self._lose_worker(lost)

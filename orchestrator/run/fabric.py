@@ -33,7 +33,7 @@ class Fabric:
         deaths: Iterable[Death],
     ) -> None:
         self.wiring = wiring = topology.wiring
-        self.job = job
+        self.topology, self.plan, self.job = topology, blueprint.fabric, job
         self.tenancy = blueprint.fabric.tenancy
         self.give_up = blueprint.fabric.transport.give_up
         # Each with how it died.

@@ -17,6 +17,8 @@ from fabriclab.nodes.jobs.spec import (
     Job,
     SharedProgram,
 )
+from fabriclab.orchestrator.observing.gathering import observe
+from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fault_log import fault_records, timeline_records
@@ -46,6 +48,7 @@ class Outcome:
     leaks: list[str]
     deaths: list[Death]
     logs: list[LogLine]
+    observation: Observation
     # What the programs raised, where they ran in this process.
     originals: dict[int, BaseException] = field(default_factory=dict)
 
@@ -142,7 +145,8 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         if n and run.drained
     ]
     logs = sorted(fabric.clock.logs, key=lambda line: line[:2])
-    return Outcome(result, failures, recoveries, summaries, leaks, fabric.deaths.log, logs)
+    observation = observe(fabric, living, time)
+    return Outcome(result, failures, recoveries, summaries, leaks, fabric.deaths.log, logs, observation)
 
 
 def _rank_record(rank: int, end: RankEnded, killed: bool) -> RankRecord:

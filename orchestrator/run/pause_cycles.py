@@ -24,6 +24,7 @@ class PauseCycles:
                 "watchdog",
                 f"{wiring.channel_name(report.channel)} was held back, and drops its queue",
                 report.time,
+                wiring.cable_name(report.channel >> 1),
             )
             return
         self._waits.setdefault(start, {})[wiring.receiver(report.channel)] = report.time
@@ -37,7 +38,7 @@ class PauseCycles:
                 if far == start:
                     circle = " -> ".join(wiring.names[each] for each in [*path, far])
                     self.found[:] = [f"flow control pauses {circle} in a cycle"]
-                    self._agenda.note("deadlock", self.found[0], report.time)
+                    self._agenda.note("deadlock", self.found[0], report.time, wiring.names[start])
                     return
                 if far not in seen:
                     seen.add(far)

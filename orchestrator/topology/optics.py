@@ -51,6 +51,8 @@ def amended(link: LinkSettings, changes: Mapping[str, Any]) -> LinkSettings:
             f"{link.optics} reaches {optics.reach / 1000:g} m, not {(link.length or 0) / 1000:g}; "
             "shorten the cable, or use other optics"
         )
+    if link.storm and link.flow_control != "pfc":
+        raise ConfigError("a storm is of pause frames; set links.flow_control to pfc")
     if link.flit and link.flit_overhead >= link.flit:
         raise ConfigError(f"a flit of {link.flit} bytes has no room beside its overhead; lower flit_overhead")
     return replace(link, latency=(optics.latency if optics else 0) + fec.latency(link.fec, link.rate))

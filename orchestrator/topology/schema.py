@@ -102,6 +102,8 @@ class LinkKeys(Model):
     """pfc: room for what arrives after a pause was sent. By default, what the cable needs."""
     credits: Annotated[int, sized(1, 2**40)] = ABSENT
     """credits: the bytes that the far end holds for each class. By default, enough for the full rate."""
+    storm: bool = ABSENT
+    """pfc: the sending end is stuck, and answers every frame with a pause."""
     flit: Annotated[int, sized(0, 65_536)] = ABSENT
     """Frames are packed into flits of this many bytes. 0 for none."""
     flit_overhead: Annotated[int, sized(0, 65_536)] = ABSENT

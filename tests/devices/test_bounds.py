@@ -47,7 +47,7 @@ def test_a_sender_never_has_more_than_its_window_unacknowledged(peak):
 
 def test_a_full_queue_drops_and_the_transport_recovers(peak):
     queued = peak(Egress, "admit", lambda egress: max(egress.queued_bytes))
-    held = peak(Switch, "summary", lambda switch: sum(sum(each.queued_bytes) for each in switch._egresses))
+    held = peak(Switch, "summary", lambda switch: sum(sum(each.queued_bytes) for each in switch.egresses))
     tight = run(incast, set={"switch.buffer": "32KiB"})
     assert returned(tight)[0]
     assert 28 * 1024 < max(queued) <= 32 * 1024

@@ -1,0 +1,94 @@
+"""What an operator can read off a device. Times are picoseconds, and rates bits a second."""
+
+from __future__ import annotations
+
+import msgspec
+
+# A collective's latencies are counted in buckets that end at 1, 2, 4, ... us. The last has no end.
+LATENCY_BUCKETS = 20
+
+
+class PortReading(msgspec.Struct, omit_defaults=True):
+    """Of the direction in which the port sends, unless said otherwise."""
+
+    channel: int
+    sent_bytes: int = 0
+    # Frames that the far end never saw, the most of them in a row, and frames that it saw with a bad FCS.
+    lost: int = 0
+    longest_gap: int = 0
+    damaged: int = 0
+    replays: int = 0
+    # The port's speed and the cable's delay: now, and the worst under which it has sent anything.
+    rate: int = 0
+    least_rate: int = 0
+    delay: int = 0
+    most_delay: int = 0
+    # Its queues, all classes together for the counts, and the fullest class for the bytes.
+    queue_bytes: int = 0
+    peak_queue: int = 0
+    dropped: int = 0
+    trimmed: int = 0
+    marked: int = 0
+    # How long flow control has held a class back, summed over the classes.
+    held_back: int = 0
+    # Of the incoming direction.
+    is_dark: bool = False
+    outages: int = 0
+    dark_time: int = 0
+    pauses_sent: int = 0
+    pause_above: int = 0
+    peak_ingress: int = 0
+
+
+class ClassReading(msgspec.Struct, omit_defaults=True):
+    """All of a NIC's connections in one class."""
+
+    traffic_class: int
+    payload_bytes: int = 0
+    round_trips: int = 0
+    round_trip_total: int = 0
+    round_trip_most: int = 0
+
+
+class Spread(msgspec.Struct):
+    """How many flows a switch's hash has put on each of several equally good ports."""
+
+    channels: tuple[int, ...]
+    flows: list[int]
+
+
+class Latencies(msgspec.Struct):
+    total: int
+    buckets: list[int]
+
+
+class RankReading(msgspec.Struct, omit_defaults=True):
+    # The first collectives, each with its start, and its end unless it had none.
+    calls: list[tuple[str, int, int | None]] = []
+    # Of all that ended, by collective.
+    latencies: dict[str, Latencies] = {}
+    # The time for which it waited on nothing in the fabric, and so computed or slept.
+    computing: int = 0
+
+
+class Series(msgspec.Struct, omit_defaults=True):
+    """A device's past in slots of `interval`, by the slots' numbers. Slots with nothing are left out."""
+
+    interval: int
+    # By channel: the bytes sent, the peak queue, and the frames lost, damaged, dropped or trimmed.
+    ports: dict[int, dict[int, tuple[int, int, int]]] = {}
+    retransmitted: dict[int, int] = {}
+
+
+class Reading(msgspec.Struct, omit_defaults=True):
+    ports: list[PortReading] = []
+    # The longest that anything which had arrived waited for the device to take it.
+    stall: int = 0
+    series: Series | None = None
+    # Of a NIC: `senders` are the NICs that sent it a fair part of what it got.
+    classes: list[ClassReading] = []
+    senders: int = 0
+    # Of a switch.
+    spreads: list[Spread] = []
+    # Of an xPU that runs a rank.
+    rank: RankReading | None = None

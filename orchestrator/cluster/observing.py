@@ -1,0 +1,27 @@
+"""What a standing cluster shows of its running or latest job."""
+
+from __future__ import annotations
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import US
+from fabriclab.orchestrator.cluster import packing
+from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.messages import Observed
+from fabriclab.orchestrator.observing.gathering import INJECTED, observe
+
+
+def observed(cluster: Cluster) -> Observed:
+    """As an errand, since it asks the workers."""
+    if job := cluster.running:
+        fabric = job.conductor.fabric
+        living = fabric.clock.read(fabric.agenda.now)
+        faults = [each[:3] for each in fabric.agenda.timeline if each.kind in INJECTED]
+        return Observed(job.record.view.number, observe(fabric, living, fabric.agenda.now), None, faults)
+    view = next((each.view for each in reversed(cluster.jobs.all()) if each.view.outcome), None)
+    if view is None or view.outcome is None:
+        raise ConfigError("no job has run yet, so there is nothing to see; start one with submit")
+    timeline = packing.unpack(view.outcome).result.timeline
+    faults = [
+        (round(each.time_us * US), each.event, each.what) for each in timeline if each.event in INJECTED
+    ]
+    return Observed(view.number, view.outcome.observation, view.outcome.result, faults)

@@ -1,0 +1,1 @@
+"""Says why a run went as it did, from an observation alone."""

@@ -1,0 +1,120 @@
+"""Rules about single cables."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from fabriclab.core.units import format_rate, format_size, format_time
+from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.view import View
+
+# Even a cable that loses a third of its frames seldom loses this many in a row.
+_SURE_GAP, _SHORT_GAP = 12, 3
+# One error is forgiven, as long as it is rarer than this among full frames.
+_FORGIVEN_RATE = 1e-3
+# A cable is measured against its kind if this share of at least so many agree on a rate.
+_AGREEING, _LEAST_OF_A_KIND = 0.7, 4
+
+
+def outages(view: View) -> Iterator[Finding]:
+    found = []
+    for number, cable in enumerate(view.plan.cables):
+        port = max(view.ports[2 * number : 2 * number + 2], key=lambda each: (each.outages, each.is_dark))
+        if not port.outages or not cable.in_service or view.has_died.intersection(cable.ends):
+            continue
+        seen = f"the port of {view.sender(port.channel)} "
+        if port.is_dark and port.outages == 1:
+            evidence = f"{seen}lost its light, and has been dark for {format_time(port.dark_time)}"
+            finding = Finding("link-down", cable.name, evidence, "replace the cable or its optics")
+        else:
+            times = "once, and it came back" if port.outages == 1 else f"{port.outages:,} times"
+            evidence = f"{seen}lost its light {times}, for {format_time(port.dark_time)} in all"
+            advice = "take it out of service, or let manager.damping do so; then clean or replace the optics"
+            finding = Finding("flapping-link", cable.name, evidence, advice)
+        found.append((-port.dark_time, finding))
+    return (finding for _, finding in sorted(found))
+
+
+def _holes(view: View) -> dict[int, str]:
+    """By cable, the evidence."""
+    tested = {each.where for each in view.told("detected") if each.what.endswith("loses every frame")}
+    holes = {}
+    for port in sorted(view.ports, key=lambda each: -each.longest_gap):
+        gap, is_tested = port.longest_gap, view.cable_name(port.channel) in tested
+        is_all = gap == port.lost and gap >= _SHORT_GAP and not port.damaged
+        if port.channel >> 1 not in holes and (is_tested or is_all or gap >= max(_SURE_GAP, port.lost / 2)):
+            signs = [f"{gap:,} frames in a row vanished on {view.direction(port.channel)}"] * (gap > 1)
+            signs += ["the manager's test frames did not cross it"] * is_tested
+            holes[port.channel >> 1] = ", and ".join(signs) + ", while both ports had light"
+    return holes
+
+
+def black_holes(view: View) -> Iterator[Finding]:
+    holes = _holes(view)
+    losing = holes.keys() | {port.channel >> 1 for port in view.ports if port.lost}
+    for name in sorted(view.channels_from, key=lambda each: -len(view.channels_from[each])):
+        own = {channel >> 1 for channel in view.channels_from[name]}
+        used = {
+            c >> 1
+            for c in view.channels_from[name]
+            if view.ports[c].sent_bytes or view.ports[c ^ 1].sent_bytes
+        }
+        if (
+            own & holes.keys()
+            and len(own & losing) > 1
+            and (losing <= own or len(own & losing) > len(used) / 2)
+        ):
+            first = next(holes[cable] for cable in holes if cable in own)
+            evidence = f"{len(own & losing)} of its {len(own)} cables lose frames: {first}"
+            yield Finding("black-hole", name, evidence, "drain and restart it")
+            holes = {cable: text for cable, text in holes.items() if cable not in own}
+    for cable, evidence in holes.items():
+        yield Finding(
+            "black-hole", view.plan.cables[cable].name, evidence, "shut the port, so that routes leave it"
+        )
+
+
+def losses(view: View) -> Iterator[Finding]:
+    holes = _holes(view)
+    in_a_hole = {each.where for each in black_holes(view)} if holes else set()
+    for port in sorted(view.ports, key=lambda each: -each.lost - each.damaged):
+        errors, cable = port.lost + port.damaged, view.plan.cables[port.channel >> 1]
+        is_forgiven = errors == 1 and view.plan.frame < _FORGIVEN_RATE * port.sent_bytes
+        if errors and not is_forgiven and port.channel >> 1 not in holes and in_a_hole.isdisjoint(cable.ends):
+            evidence = (
+                f"of {format_size(port.sent_bytes)} on {view.direction(port.channel)}, frames lost: "
+                f"{port.lost:,}; with a bad FCS: {port.damaged:,}; replayed by the link: {port.replays:,}"
+            )
+            advice = "clean or replace the optics" + (
+                "" if port.replays else "; links.retry hides it meanwhile"
+            )
+            yield Finding("lossy-link", cable.name, evidence, advice)
+
+
+def slow(view: View) -> Iterator[Finding]:
+    rates: dict[tuple[str | None, ...], Counter[int]] = defaultdict(Counter)
+    for port in view.ports:
+        rates[view.kind_of_cable(port.channel)][view.planned_rate(port.channel)] += 1
+    found = []
+    for port in (each for each in view.ports if each.least_rate):
+        cable, kind = view.plan.cables[port.channel >> 1], rates[view.kind_of_cable(port.channel)]
+        (usual, count), planned = kind.most_common(1)[0], view.planned_rate(port.channel)
+        has_peers = kind.total() >= 2 * _LEAST_OF_A_KIND and count >= _AGREEING * kind.total()
+        delay, way = cable.delays[port.channel & 1], view.direction(port.channel)
+        ran = f"{way} ran at {format_rate(port.least_rate)}"
+        if port.least_rate < planned:
+            found.append(
+                (port.least_rate / planned, cable.name, f"{ran}, not the planned {format_rate(planned)}")
+            )
+        elif has_peers and planned < usual:
+            found.append(
+                (planned / usual, cable.name, f"{ran}, and most of its kind at {format_rate(usual)}")
+            )
+        elif port.most_delay > 2 * delay + view.plan.round_trip // 8:
+            evidence = f"{way} took {format_time(port.most_delay)}, not the planned {format_time(delay)}"
+            found.append((delay / port.most_delay, cable.name, evidence))
+    for _, name, evidence in sorted(found):
+        yield Finding(
+            "slow-link", name, evidence, "reseat or replace it, or shut it if there is another path"
+        )

@@ -1,0 +1,35 @@
+"""Runs the rules, and orders their findings."""
+
+from __future__ import annotations
+
+from fabriclab.orchestrator.diagnosis import devices, links, traffic
+from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.view import View
+from fabriclab.orchestrator.observing.observation import Observation
+
+# What is broken comes before what is merely slow, and that before the congestion which either causes.
+# Each rule gives its own findings worst first.
+_RULES = (
+    devices.dead,
+    links.black_holes,
+    links.outages,
+    devices.stalled,
+    traffic.stuck_pauses,
+    links.losses,
+    devices.found_at_bring_up,
+    links.slow,
+    devices.slow_to_compute,
+    traffic.misclassified,
+    traffic.polarised,
+    traffic.incasts,
+    traffic.spreading_pauses,
+)
+_MOST_OF_A_RULE = 16
+
+
+def diagnose(observation: Observation) -> list[Finding]:
+    view, found = View(observation), dict[tuple[str, str], Finding]()
+    for rule in _RULES:
+        for finding in list(rule(view))[:_MOST_OF_A_RULE]:
+            found.setdefault((finding.cause, finding.where), finding)
+    return list(found.values())

@@ -1,0 +1,168 @@
+"""Rules about queues, pauses, classes and paths."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fabriclab.core.readings import ClassReading
+from fabriclab.core.units import SECOND, format_size, format_time
+from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.view import View
+
+_LEAST_SENDERS = 3
+# An incast's target gets this many times what it sends, and its queue holds this many round trips.
+_FAN_IN, _QUEUED_ROUND_TRIPS = 2.5, 1.5
+# Pauses have spread once a cable between switches is held back for this share of the run.
+_HELD_SHARE = 0.25
+# A light sender has at most this share of the heaviest's bytes, and suffers at this many idle round trips.
+_LIGHT_SHARE, _SLOW_ROUND_TRIPS = 0.1, 2
+# How unlikely, for an even hash, the unused ports of a whole fabric must be.
+_CHANCE = 0.002
+
+
+def stuck_pauses(view: View) -> Iterator[Finding]:
+    stuck = [port for port in view.ports if port.pauses_sent and port.peak_ingress <= port.pause_above]
+    # Of two ends that both pause, a NIC is the likelier to be at fault.
+    for port in sorted(
+        stuck, key=lambda each: (not view.is_nic(view.sender(each.channel)), -each.pauses_sent)
+    ):
+        held = view.ports[port.channel ^ 1].held_back
+        evidence = (
+            f"pause frames sent on {view.direction(port.channel)}: {port.pauses_sent:,}, "
+            f"though it never held more than {format_size(port.peak_ingress)}; "
+            f"the far end stood still for {format_time(held)}"
+        )
+        advice = "reset it or shut that port; a short qos.watchdog limits the harm"
+        yield Finding("pfc-storm", view.sender(port.channel), evidence, advice)
+
+
+def spreading_pauses(view: View) -> Iterator[Finding]:
+    advice = "let transport.congestion slow the senders before queues fill"
+    for news in view.told("deadlock"):
+        yield Finding(
+            "pfc-storm", news.where, news.what, "give the cycle more qos.lanes, or a shorter qos.watchdog"
+        )
+    for news in view.told("watchdog"):
+        yield Finding("pfc-storm", news.where, news.what, advice)
+    held = [
+        port
+        for port in view.ports
+        if port.held_back > _HELD_SHARE * view.time
+        and view.ports[port.channel ^ 1].pauses_sent
+        and not view.is_nic(view.sender(port.channel))
+    ]
+    if held:
+        worst = max(held, key=lambda each: each.held_back)
+        evidence = (
+            f"pauses spread to {len(held)} of the cables between switches; {view.direction(worst.channel)} "
+            f"stood still for {format_time(worst.held_back)}, and with it every flow that shares it"
+        )
+        yield Finding("pfc-storm", view.receiver(worst.channel), evidence, advice)
+
+
+def incasts(view: View) -> Iterator[Finding]:
+    found = []
+    for name, lives in view.lives.items():
+        senders, ways = lives[-1].reading.senders, view.channels_from[name]
+        if senders < _LEAST_SENDERS or not ways:
+            continue
+        inward = [view.ports[channel ^ 1] for channel in ways]
+        got, sent = sum(port.sent_bytes for port in inward), sum(view.ports[each].sent_bytes for each in ways)
+        worst = max(inward, key=lambda each: each.peak_queue)
+        wait = worst.peak_queue * 8 * SECOND // view.planned_rate(worst.channel)
+        shed = sum(port.dropped + port.trimmed for port in inward)
+        held = any(view.ports[c ^ 1].held_back for c in view.channels_from[view.sender(worst.channel)])
+        if got > _FAN_IN * sent and (shed or held or wait > _QUEUED_ROUND_TRIPS * view.plan.round_trip):
+            evidence = (
+                f"{senders} NICs sent it {format_size(got)}, "
+                f"and the queue of {view.direction(worst.channel)} "
+                f"reached {format_size(worst.peak_queue)}, a wait of {format_time(wait)}"
+            )
+            evidence += (
+                f"; frames dropped or trimmed: {shed:,}" * bool(shed)
+                + "; flow control held senders back" * held
+            )
+            cure = "rccc" if view.plan.congestion != "rccc" else "a smaller transport.window"
+            advice = f"stagger the senders or use a tree; or let the receiver pace them, with {cure}"
+            found.append((-shed, -wait, Finding("incast", name, evidence, advice)))
+    return (finding for *_, finding in sorted(found))
+
+
+def misclassified(view: View) -> Iterator[Finding]:
+    """Light traffic that waits, on a fabric whose classes are there to prevent that."""
+    classes, idle = view.plan.classes, view.plan.round_trip
+    top = max(classes, key=lambda each: each.priority)
+    if all(each.priority == top.priority for each in classes):
+        return
+    flows = [(name, each) for name, lives in view.lives.items() for each in lives[-1].reading.classes]
+    totals = {
+        name: sum(each.payload_bytes for each in lives[-1].reading.classes)
+        for name, lives in view.lives.items()
+    }
+    most = max(totals.values(), default=0)
+
+    def is_urgent(reading: ClassReading) -> bool:
+        return classes[reading.traffic_class - 1].priority == top.priority
+
+    light = [
+        (name, each)
+        for name, each in flows
+        if 0 < totals[name] <= _LIGHT_SHARE * most and each.round_trips > 2
+    ]
+    heavy = [
+        (name, each)
+        for name, each in flows
+        if each.payload_bytes > 2 * _LIGHT_SHARE * most and is_urgent(each)
+    ]
+    for name, reading in sorted(light, key=lambda each: -each[1].round_trip_most):
+        if reading.round_trip_most < _SLOW_ROUND_TRIPS * idle or not any(_peak_waits(view)):
+            return
+        waits = (
+            f"{name} sent only {format_size(reading.payload_bytes)}, "
+            f"in class '{classes[reading.traffic_class - 1].name}', "
+            f"and its round trips took up to {format_time(reading.round_trip_most)} "
+            f"against {format_time(idle)} when idle"
+        )
+        if not is_urgent(reading) and (not heavy or len(light) < len(flows)):
+            yield Finding("qos-misclassified", name, waits, f"add it to the match of class '{top.name}'")
+        for other, bulk in (
+            sorted(heavy, key=lambda each: -each[1].payload_bytes) if is_urgent(reading) else ()
+        ):
+            evidence = f"it sent {format_size(bulk.payload_bytes)} in class '{top.name}'; {waits}"
+            yield Finding(
+                "qos-misclassified", other, evidence, f"take it out of the match of class '{top.name}'"
+            )
+
+
+def _peak_waits(view: View) -> Iterator[bool]:
+    """For each port, whether its queue alone could have doubled a round trip, or flow control held it."""
+    for port in view.ports:
+        wait = port.peak_queue * 8 * SECOND // view.planned_rate(port.channel)
+        yield wait > view.plan.round_trip // 2 or port.held_back > 0
+
+
+def polarised(view: View) -> Iterator[Finding]:
+    """A fair hash seldom leaves ports empty. Fisher's method adds up the switches' evidence."""
+    groups = []
+    for name, lives in view.lives.items():
+        for spread in lives[-1].reading.spreads:
+            ports, used, flows = len(spread.flows), sum(map(bool, spread.flows)), sum(spread.flows)
+            if flows > 1 and used:
+                surprise = max(0.0, -math.log(math.comb(ports, used)) - flows * math.log(used / ports))
+                groups.append((surprise, name, flows, used, ports))
+    total = sum(surprise for surprise, *_ in groups)
+    if not total:
+        return
+    terms = (k * math.log(total) - total - math.lgamma(k + 1) for k in range(len(groups)))
+    worst = max(groups)
+    chance = min(sum(map(math.exp, terms)), len(groups) * math.exp(-worst[0]))
+    for surprise, name, flows, used, ports in sorted(groups, reverse=True) if chance < _CHANCE else ():
+        if surprise >= worst[0] / 2:
+            evidence = (
+                f"its hash put all {flows} flows on {used} of {ports} equal ports; "
+                f"a fair one leaves the fabric this uneven with a chance of {chance:.1g}"
+            )
+            yield Finding(
+                "hash-polarisation", name, evidence, "give each tier its own switch.hash_seed, or spray"
+            )

@@ -1,0 +1,74 @@
+"""Puts an observation together, and leaves out what only the emulation knows."""
+
+from __future__ import annotations
+
+from fabriclab.core.management import DeviceSummary
+from fabriclab.orchestrator.observing.observation import (
+    VERSION,
+    Cable,
+    Life,
+    News,
+    Observation,
+    Plan,
+    QosClass,
+)
+from fabriclab.orchestrator.run.descriptions import describe_job
+from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.topology.load import Topology
+
+INJECTED = ("fault", "over")
+_STEPS_KEPT = 200
+
+
+def observe(fabric: Fabric, living: list[DeviceSummary], time: int) -> Observation:
+    lives = [_life(each, has_died=True) for each in fabric.devices.last_words] + [
+        _life(each) for each in living
+    ]
+    wiring, events = fabric.wiring, sorted(fabric.agenda.timeline, key=lambda each: each.time)
+    return Observation(
+        version=VERSION,
+        plan=_plan(fabric.topology, fabric),
+        job=describe_job(fabric.job, fabric.topology),
+        time=time,
+        lives=sorted(lives, key=lambda each: each.name),
+        absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],
+        news=[News(*each) for each in events if each.kind not in INJECTED],
+    )
+
+
+def _life(summary: DeviceSummary, has_died: bool = False) -> Life:
+    steps = [span for span in summary.steps[:_STEPS_KEPT] if span]
+    return Life(summary.name, summary.counters, summary.reading, has_died, steps)
+
+
+def _plan(topology: Topology, fabric: Fabric) -> Plan:
+    wiring, transport = topology.wiring, fabric.plan.transport
+    names = [each.name for each in topology.keys.qos.classes]
+    return Plan(
+        name=topology.name,
+        shape=topology.keys.shape.kind,
+        xpus=wiring.xpus,
+        switches={wiring.names[address]: each.buffer for address, each in topology.switches.items()},
+        cables=[_cable(topology, cable) for cable in range(wiring.cables)],
+        classes=[
+            QosClass((names[number:] and names[number]) or f"class {number}", each.priority)
+            for number, each in enumerate(fabric.plan.classes)
+        ],
+        round_trip=transport.round_trip,
+        frame=transport.mtu + transport.header,
+        congestion=transport.congestion if isinstance(transport.congestion, str) else "own",
+        firmware={wiring.names[address]: version for address, version in topology.survey.firmware.items()},
+    )
+
+
+def _cable(topology: Topology, cable: int) -> Cable:
+    wiring, (there, back) = topology.wiring, topology.links[2 * cable : 2 * cable + 2]
+    first, second = wiring.ends(cable)
+    return Cable(
+        wiring.cable_name(cable),
+        (wiring.names[first], wiring.names[second]),
+        (there.rate, back.rate),
+        (there.flight, back.flight),
+        wiring.roles.get(cable),
+        cable not in topology.survey.shut,
+    )
