@@ -9,3 +9,4 @@ faults:
 expect:
   ok: true
   counters: {path_failovers: {min: 1}}
+  diagnosis: {cause: black-hole, where: spine1}

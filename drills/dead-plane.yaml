@@ -12,3 +12,4 @@ expect:
   recovery: {max: 60us}
   slowdown: {max: 3}
   counters: {host_fallbacks: {min: 1}}
+  diagnosis: {cause: dead-device, where: sw0}

@@ -10,3 +10,4 @@ faults:
 expect:
   ok: true
   p50: {max: 6us}
+  diagnosis: {cause: flapping-link, where: nic3-sw0}

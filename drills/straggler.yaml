@@ -9,3 +9,4 @@ expect:
   ok: true
   p99: {min: 195us, max: 210us}
   counters: {retransmitted: {max: 0}}
+  diagnosis: {cause: straggler, where: xpu5}

@@ -9,3 +9,4 @@ faults:
 expect:
   ok: true
   counters: {switch_reductions: {min: 1}, host_fallbacks: {max: 0}, retransmitted: {max: 0}}
+  diagnosis: {cause: miswired, where: [nic0-leaf0, nic4-leaf1]}

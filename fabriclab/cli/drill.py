@@ -13,7 +13,7 @@ from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_
 from fabriclab.cli.junit import require_room_for_junit, write_junit
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
-from fabriclab.cli.summary import timeline_lines
+from fabriclab.cli.summary import finding_lines, timeline_lines
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
@@ -92,6 +92,8 @@ def report_lines(report: DrillReport) -> Iterator[str]:
             "slowdown",
             f"{report.slowdown:.2f}: {took}, against {format_time(clean.time_us * US)} without faults",
         )
+    if report.first_finding and (report.drill.expect.diagnosis or not faulty.ok):
+        yield from finding_lines(report.first_finding)
     for check in report.checks():
         yield row("met" if check.ok else "NOT MET", f"{check.name}: {check.got}; wanted {check.wanted}")
     yield row("seed", f"{faulty.seed}, digest {faulty.digest or 'unknown'}")

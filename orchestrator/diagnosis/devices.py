@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 
 from fabriclab.core.units import format_time
@@ -74,3 +75,13 @@ def found_at_bring_up(view: View) -> Iterator[Finding]:
         for news in view.told(event):
             if event != "unheard" or news.where not in of_the_dead:
                 yield Finding(cause, news.where, f"{event} at bring-up: {news.what}", advice)
+
+
+def odd_firmware(view: View) -> Iterator[Finding]:
+    """With no rule of the matrix to say so, a version is suspect if it is rare and can do less."""
+    versions = Counter(version for name, version in view.plan.firmware.items() if view.is_nic(name))
+    for news in view.told("limited") if versions else ():
+        usual, own = versions.most_common(1)[0][0], view.plan.firmware.get(news.where)
+        if own not in (None, usual):
+            evidence = f"{news.what}; it runs {own}, and {versions[usual]} other NICs run {usual}"
+            yield Finding("firmware-mismatch", news.where, evidence, f"bring it to {usual}")

@@ -17,6 +17,7 @@ _RULES = (
     traffic.stuck_pauses,
     links.losses,
     devices.found_at_bring_up,
+    devices.odd_firmware,
     links.slow,
     devices.slow_to_compute,
     traffic.misclassified,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
-from fabriclab.core.readings import ClassReading
 from fabriclab.core.units import SECOND, format_size, format_time
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
@@ -16,7 +16,7 @@ _FAN_IN, _QUEUED_ROUND_TRIPS = 2.5, 1.5
 # Pauses have spread once a cable between switches is held back for this share of the run.
 _HELD_SHARE = 0.25
 # A light sender has at most this share of the heaviest's bytes, and suffers at this many idle round trips.
-_LIGHT_SHARE, _SLOW_ROUND_TRIPS = 0.1, 2
+_LIGHT_SHARE, _SLOW_ROUND_TRIPS = 0.15, 1.2
 # How unlikely, for an even hash, the unused ports of a whole fabric must be.
 _CHANCE = 0.002
 
@@ -90,56 +90,43 @@ def incasts(view: View) -> Iterator[Finding]:
 
 
 def misclassified(view: View) -> Iterator[Finding]:
-    """Light traffic that waits, on a fabric whose classes are there to prevent that."""
+    """Light traffic that waits behind heavy traffic, on a fabric whose classes are there to prevent that."""
     classes, idle = view.plan.classes, view.plan.round_trip
     top = max(classes, key=lambda each: each.priority)
-    if all(each.priority == top.priority for each in classes):
+    if all(each.priority == top.priority for each in classes) or not any(_peak_waits(view)):
         return
     flows = [(name, each) for name, lives in view.lives.items() for each in lives[-1].reading.classes]
-    totals = {
-        name: sum(each.payload_bytes for each in lives[-1].reading.classes)
-        for name, lives in view.lives.items()
-    }
-    most = max(totals.values(), default=0)
-
-    def is_urgent(reading: ClassReading) -> bool:
-        return classes[reading.traffic_class - 1].priority == top.priority
-
-    light = [
-        (name, each)
-        for name, each in flows
-        if 0 < totals[name] <= _LIGHT_SHARE * most and each.round_trips > 2
-    ]
-    heavy = [
-        (name, each)
-        for name, each in flows
-        if each.payload_bytes > 2 * _LIGHT_SHARE * most and is_urgent(each)
-    ]
+    totals: Counter[str] = Counter()
+    for name, each in flows:
+        totals[name] += each.payload_bytes
+    light_bytes = _LIGHT_SHARE * max(totals.values(), default=0)
+    light = [(name, each) for name, each in flows if totals[name] <= light_bytes and each.round_trips > 2]
+    heavy = [(name, each) for name, each in flows if each.payload_bytes > 2 * light_bytes]
+    heavy.sort(key=lambda each: -each[1].payload_bytes)
     for name, reading in sorted(light, key=lambda each: -each[1].round_trip_most):
-        if reading.round_trip_most < _SLOW_ROUND_TRIPS * idle or not any(_peak_waits(view)):
-            return
+        own = classes[reading.traffic_class - 1]
+        beside = [(other, each) for other, each in heavy if each.traffic_class == reading.traffic_class]
+        if reading.round_trip_most < _SLOW_ROUND_TRIPS * idle or not beside:
+            continue
         waits = (
-            f"{name} sent only {format_size(reading.payload_bytes)}, "
-            f"in class '{classes[reading.traffic_class - 1].name}', "
-            f"and its round trips took up to {format_time(reading.round_trip_most)} "
-            f"against {format_time(idle)} when idle"
+            f"{name} sent only {format_size(reading.payload_bytes)}, in class '{own.name}', and its round "
+            f"trips took up to {format_time(reading.round_trip_most)} against {format_time(idle)} when idle"
         )
-        if not is_urgent(reading) and (not heavy or len(light) < len(flows)):
-            yield Finding("qos-misclassified", name, waits, f"add it to the match of class '{top.name}'")
-        for other, bulk in (
-            sorted(heavy, key=lambda each: -each[1].payload_bytes) if is_urgent(reading) else ()
-        ):
-            evidence = f"it sent {format_size(bulk.payload_bytes)} in class '{top.name}'; {waits}"
-            yield Finding(
-                "qos-misclassified", other, evidence, f"take it out of the match of class '{top.name}'"
-            )
+        if own.priority < top.priority:
+            evidence = f"{waits}; heavy senders in that class: {len(beside)}"
+            yield Finding("qos-misclassified", name, evidence, f"add it to the match of class '{top.name}'")
+            continue
+        for other, bulk in beside:
+            evidence = f"it sent {format_size(bulk.payload_bytes)} in class '{own.name}'; {waits}"
+            advice = f"take it out of the match of class '{own.name}'"
+            yield Finding("qos-misclassified", other, evidence, advice)
 
 
 def _peak_waits(view: View) -> Iterator[bool]:
-    """For each port, whether its queue alone could have doubled a round trip, or flow control held it."""
+    """For each port, whether its queue alone could have slowed a round trip so, or flow control held it."""
     for port in view.ports:
         wait = port.peak_queue * 8 * SECOND // view.planned_rate(port.channel)
-        yield wait > view.plan.round_trip // 2 or port.held_back > 0
+        yield wait > (_SLOW_ROUND_TRIPS - 1) * view.plan.round_trip or port.held_back > 0
 
 
 def polarised(view: View) -> Iterator[Finding]:

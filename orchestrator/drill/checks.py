@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.bench.rows import percentiles
+from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.drill.invariants import broken_invariant, changed_results
 from fabriclab.orchestrator.drill.load import Drill
-from fabriclab.orchestrator.drill.schema import Bounds, TimeBounds
+from fabriclab.orchestrator.drill.schema import HEALTHY, Bounds, TimeBounds
 from fabriclab.orchestrator.run.outcome import Outcome
 
 
@@ -39,6 +42,10 @@ class DrillReport:
         recoveries = self.outcome.recoveries
         return None if None in recoveries else max(filter(None, recoveries), default=None)
 
+    @cached_property
+    def first_finding(self) -> Finding | None:
+        return next(iter(diagnose(self.outcome.observation)), None)
+
     @property
     def ok(self) -> bool:
         return all(check.ok for check in self.checks())
@@ -58,12 +65,25 @@ class DrillReport:
                     key, got, bounds, format_time, "no step ended" + " after a fault" * (key == "recovery")
                 )
         yield from self._job_checks()
+        if expect.diagnosis:
+            yield self._diagnosis_check()
         if expect.slowdown:
             yield _within(
                 "slowdown", self.slowdown, expect.slowdown, "{:.3g}".format, "a run failed or took no time"
             )
         for key, bounds in expect.counters.given().items() if expect.counters else ():  # type: ignore[attr-defined]
             yield _within(key, result.counters.get(key), bounds, "{:,.0f}".format, "the workers were lost")
+
+    def _diagnosis_check(self) -> Check:
+        wanted, first = self.drill.expect.diagnosis, self.first_finding
+        if wanted.cause == HEALTHY or first is None:
+            ok = wanted.cause == HEALTHY and first is None
+        else:
+            ok = wanted.cause in (None, first.cause) and (
+                not wanted.where or first.where in self.drill.places
+            )
+        words = (wanted.cause or "a finding") + (f" at {' or '.join(wanted.where)}" if wanted.where else "")
+        return Check("diagnosis", ok, f"{first.cause} at {first.where}" if first else HEALTHY, words)
 
     def _job_checks(self) -> Iterator[Check]:
         jobs = {job.name.lower(): job for job in self.outcome.result.jobs}

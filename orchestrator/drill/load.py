@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.orchestrator.drill.schema import DrillFile, Expect
+from fabriclab.orchestrator.drill.places import places_matching
+from fabriclab.orchestrator.drill.schema import HEALTHY, DrillFile, Expect
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
@@ -43,6 +44,8 @@ class Drill:
     # Those that nobody scheduled, from an exported job.
     deaths: Sequence[Death] = ()
     expect_as_written: Mapping[str, Any] = field(default_factory=dict)
+    # The names that `expect.diagnosis.where` stands for.
+    places: Collection[str] = ()
 
     def without_faults(self) -> Run:
         run = self.run
@@ -96,8 +99,13 @@ def load_drill(name: str, document: Document, folder: Path, amendments: Amendmen
             )
     with document.at("deaths"):
         deaths = read_deaths(keys.deaths, topology.wiring.devices)
+    with document.at("expect", "diagnosis", "where"):
+        where = keys.expect.diagnosis and keys.expect.diagnosis.where
+        places = () if where is None else places_matching(topology, where)
+        if places and keys.expect.diagnosis.cause == HEALTHY:
+            raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")
     run = Run(topology, job, replace(amendments.options, **own), spell)
-    return Drill(name, run, keys.expect, deaths, document.data.get("expect") or {})
+    return Drill(name, run, keys.expect, deaths, document.data.get("expect") or {}, places)
 
 
 def _topology_source(document: Document, folder: Path) -> Document | Path:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import builtins
 import difflib
+import re
 from typing import Annotated, Any, Generic, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from fabriclab.core.counters import Counters
-from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Time, versioned
+from fabriclab.core.errors import ConfigError, FabricError, suggest
+from fabriclab.orchestrator.diagnosis.finding import CAUSES
+from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Patterns, Time, versioned
 from fabriclab.orchestrator.jobs.schema import OR_NO_KEYS, JobKeys
 
 VERSION = 1
+HEALTHY = "none"
 _KNOWN, _ = versioned(VERSION)
 
 T = TypeVar("T", int, float)
@@ -75,6 +78,25 @@ class JobExpect(Model):
     p99: TimeBounds = ABSENT
 
 
+def _cause(value: object) -> str:
+    name = "-".join(re.split(r"[\s_-]+", str(value).strip().lower())).replace("polariz", "polaris")
+    if name not in (*CAUSES, HEALTHY):
+        raise ConfigError(f"'{value}' is not a cause; {suggest(name, (*CAUSES, HEALTHY))}")
+    return name
+
+
+class DiagnosisKeys(Model):
+    cause: Annotated[str, BeforeValidator(_cause)] = ABSENT
+    where: Patterns = ABSENT
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_a_bare_cause(cls, data: Any) -> Any:
+        if not data:
+            raise ConfigError("needs a cause or a place; write {cause: dead-device, where: sw0}, or none")
+        return {"cause": data} if isinstance(data, str) else data
+
+
 class Expect(Model):
     ok: bool = ABSENT
     error: Annotated[str, BeforeValidator(_error_name)] = ABSENT
@@ -88,6 +110,7 @@ class Expect(Model):
     recovery: TimeBounds = ABSENT
     slowdown: Bounds = ABSENT
     counters: CounterBounds = ABSENT  # type: ignore[valid-type]
+    diagnosis: DiagnosisKeys = ABSENT
     jobs: Annotated[dict[str, JobExpect], OR_NO_KEYS] = Field(default_factory=dict)
 
 

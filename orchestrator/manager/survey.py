@@ -80,7 +80,7 @@ class Surveyor:
             self._judge_training(cable, found.cable_name(cable), by_end)
         self._apply_matrix()
         for nic, abilities in sorted(survey.abilities.items()):
-            self._note("limited", f"{self._plan.names[nic]} has {_limits(abilities)}")
+            self._note("limited", f"{self._plan.names[nic]} has {_limits(abilities)}", self._plan.names[nic])
         took = format_time(max((each.time for each in by_end.values()), default=0))
         self._note("discovered", f"{cables - len(survey.shut):,} of {cables:,} cables in service ({took})")
         survey.findings.sort(key=lambda each: KINDS.index(each.kind))
