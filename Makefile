@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 3
 # Hundreds of processes start in the tests, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install test-docker test-slurm soak lint bench
+.PHONY: demo test test-all test-install test-tools test-docker test-slurm soak lint bench
 
 demo: .venv/.core
 	$(BIN)/fabriclab run upn512 --set links.retry=false --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
@@ -17,11 +17,15 @@ demo: .venv/.core
 test: .venv/.dev
 	$(PYTEST)
 
-test-all: test test-install test-docker
+test-all: test test-install test-tools test-docker
 
 # Needs micromamba, to fetch the newest Python.
 test-install: .venv/.dev
 	$(PYTEST) -m install
+
+# Needs Debian's chromium, prometheus and tshark.
+test-tools: .venv/.dev
+	$(PYTEST) -m tools
 
 # Needs a Docker Engine, debootstrap, micromamba and root.
 test-docker: .venv/.dev

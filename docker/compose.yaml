@@ -25,6 +25,12 @@ x-worker: &worker
   pull_policy: never
   volumes: ["worker-key:/run/fabriclab:ro"]
 
+x-monitor: &monitor
+  <<: *labelled
+  profiles: [monitoring]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 services:
   orchestrator:
     <<: *common
@@ -41,6 +47,7 @@ services:
       - --workers=17
       - --listen=0.0.0.0:7400
       - --remote=0.0.0.0:7401
+      - --metrics=0.0.0.0:7402
       - --worker-key=/run/fabriclab/worker.key
       - --ready-file=/tmp/ready
     ports: ["127.0.0.1::7400"]
@@ -99,6 +106,23 @@ services:
   "sw0":
     <<: *worker
     command: [fabriclab, worker, --join=orchestrator:7401, --key=/run/fabriclab/worker.key, --name=sw0, --ready-file=/tmp/ready]
+
+  # docker compose --profile monitoring up --detach
+  prometheus:
+    <<: *monitor
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./monitoring:/etc/prometheus:ro"]
+  grafana:
+    <<: *monitor
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/fabriclab.json
+    volumes: ["./monitoring/grafana:/etc/grafana/provisioning:ro"]
 
 networks:
   default: *labelled

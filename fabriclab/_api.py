@@ -6,7 +6,7 @@ import asyncio
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     iters: int | None
     verbose: int
     out: str | os.PathLike[str] | None
+    capture: str | Sequence[str] | None
 
 
 def run(
@@ -117,6 +118,7 @@ def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run,
         given.pop("time_limit", None),
         given.pop("stall_limit", None),
         given.pop("verbose", 0),
+        given.pop("capture", ()),
     )
     if not isinstance(topology, str | os.PathLike | Mapping):
         raise ConfigError(f"topology: expected a name, a path or a dict, not {topology!r:.60}")

@@ -15,6 +15,7 @@ from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines
 from fabriclab.orchestrator.bench.rows import Row, row_of
 from fabriclab.orchestrator.bench.sweep import Sweep, SweepRequest
+from fabriclab.orchestrator.records.folder import BENCH, save_document, unused_folder
 from fabriclab.orchestrator.run.launch import AUTO, Run
 
 
@@ -24,6 +25,7 @@ def run_bench(
     faults: list[str],
     params: list[str],
     xpus: str | None,
+    out: str | None,
     as_json: bool,
     **flags: Any,
 ) -> bool:
@@ -32,6 +34,7 @@ def run_bench(
     fabric = topology_from(topology, changes, faults, xpus)
     sweep = Sweep(SweepRequest(**flags, params=parse_params(params)), fabric)
     runs = [Run(fabric, job, options, spell_flag) for job in sweep.jobs]
+    folder = unused_folder(out, spell_flag)
     table = tables.Perftest(sweep, fabric) if sweep.is_pair else tables.NcclTests(sweep, fabric)
 
     def show(lines: Iterable[str]) -> None:
@@ -58,13 +61,10 @@ def run_bench(
     for fault in (fabric.faults[number] for number in sorted(unfired)):
         click.echo(printable(f"warning: the fault '{fault.kind}: {fault.target}' fired at no size"), err=True)
     ok = complete and not any(row["wrong"] for row in rows)
+    about = {"name": sweep.name, "topology": fabric.name, "ranks": sweep.ranks, "seed": outcome.result.seed}
+    document = {"version": 1, "ok": ok, **about, "burst": outcome.result.burst, "rows": rows}
+    if folder:
+        save_document(folder, BENCH, document)
     if as_json:
-        about = {
-            "name": sweep.name,
-            "topology": fabric.name,
-            "ranks": sweep.ranks,
-            "seed": outcome.result.seed,
-            "burst": outcome.result.burst,
-        }
-        click.echo(json.dumps({"version": 1, "ok": ok, **about, "rows": rows}, allow_nan=False))
+        click.echo(json.dumps(document, allow_nan=False))
     return ok

@@ -28,6 +28,7 @@ _ready_file = click.option(
     "--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="For clients.  [any port of loopback]"
 )
 @click.option("--remote", metavar="HOST:PORT", help="Start no workers, but let them join here.")
+@click.option("--metrics", metavar="HOST:PORT", help="Serve /metrics for Prometheus there, with no key.")
 @click.option("--worker-key", metavar="FILE", help="Also write the workers' key to this file.")
 @click.option(
     "--stall-limit",

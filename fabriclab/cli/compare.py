@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from fabriclab.cli.comparison import as_csv, as_text
+from fabriclab.cli.comparison import as_csv, as_text, title_of
 from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
@@ -21,6 +21,7 @@ from fabriclab.orchestrator.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.compare.trials import Case, Trials, label_of
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
 from fabriclab.orchestrator.run.job import JobRequest, build_job, option
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.placement import usable_cores
@@ -32,14 +33,20 @@ _MAX_SEEDS = 1_000
 
 
 def run_compare(
-    seeds: str | None, cores: str | None, as_json: bool, is_csv: bool, ranks: str | None, **flags: Any
+    seeds: str | None,
+    cores: str | None,
+    as_json: bool,
+    is_csv: bool,
+    ranks: str | None,
+    out: str | None,
+    **flags: Any,
 ) -> bool:
     if as_json and is_csv:
         raise ConfigError("--json and --csv both go to stdout; leave one out")
     cases = list(_cases(ranks=None if str(ranks).strip().lower() == "all" else ranks, **flags))
     if ranks is None:
         _require_equal_ranks(cases)
-    first = cases[0].run
+    first, folder = cases[0].run, unused_folder(out, spell_flag)
     with option("--seeds"):
         count = whole_number(1 if seeds is None else seeds, 1, min(_MAX_SEEDS, 2**64 - first.seed))
     with option("--cores"):
@@ -52,8 +59,11 @@ def run_compare(
     rows = _rows(cases, used, at_once)
     _warn([(label_of(row.topology, row.sweep), each) for row in rows for each in row.warnings])
     ok = all(row.ok for row in rows)
+    about = {"title": title_of(cases, used), "seeds": list(used)}
+    document = {"version": 1, "ok": ok, **about, "rows": [asdict(row) for row in rows]}
+    if folder:
+        save_document(folder, COMPARE, document)
     if as_json:
-        document = {"version": 1, "ok": ok, "seeds": list(used), "rows": [asdict(row) for row in rows]}
         click.echo(json.dumps(document, allow_nan=False))
     elif is_csv:
         click.echo(as_csv(rows), nl=False)

@@ -56,7 +56,7 @@ def _one_line(text: str) -> str:
 
 def as_text(cases: list[Case], rows: list[Row], seeds: range) -> Iterator[str]:
     has_faults = any(case.run.topology.faults for case in cases)
-    yield from _wrapped(_title(cases, seeds))
+    yield from _wrapped(title_of(cases, seeds))
     yield ""
     labels = [_text("topology", [row.topology for row in rows])]
     labels += [_text(key, [row.sweep[key] for row in rows]) for key in rows[0].sweep]
@@ -73,7 +73,7 @@ def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(_one_line(text), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _title(cases: list[Case], seeds: range) -> str:
+def title_of(cases: list[Case], seeds: range) -> str:
     works = list(dict.fromkeys(_work(case.run.job) for case in cases))
     # Where a sweep makes the jobs differ, its column says how.
     work = works[0] if len(works) == 1 else works[0].split()[0]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 
 import click
 
-from fabriclab.cli.observed import from_cluster, from_folder
+from fabriclab.cli.observed import from_cluster, require_no_cluster
 from fabriclab.cli.streams import printable, row
 from fabriclab.cli.summary import finding_lines
 from fabriclab.core.units import format_time
 from fabriclab.orchestrator.diagnosis.rules import diagnose
+from fabriclab.orchestrator.records.folder import read_observation
 
 VERSION = 1
 
@@ -20,7 +22,8 @@ def show_diagnosis(folder: str | None, as_json: bool, **where: str | None) -> No
         seen = from_cluster(**where)
         observation, which = seen.observation, f"job {seen.job}{'' if seen.result else ', still running'}: "
     else:
-        observation, which = from_folder(folder, **where), ""
+        require_no_cluster(folder, **where)
+        observation, which = read_observation(Path(folder)), ""
     findings = diagnose(observation)
     if as_json:
         click.echo(json.dumps({"version": VERSION, "findings": [each._asdict() for each in findings]}))

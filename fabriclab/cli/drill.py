@@ -96,6 +96,8 @@ def report_lines(report: DrillReport) -> Iterator[str]:
         yield from finding_lines(report.first_finding)
     for check in report.checks():
         yield row("met" if check.ok else "NOT MET", f"{check.name}: {check.got}; wanted {check.wanted}")
+    if report.outcome.capture:
+        yield row("capture", str(report.outcome.capture))
     yield row("seed", f"{faulty.seed}, digest {faulty.digest or 'unknown'}")
 
 

@@ -47,4 +47,4 @@ def parse_params(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def take_run_options(flags: dict[str, Any]) -> RunOptions:
-    return RunOptions(**{key: flags.pop(key) for key in RunOptions.__annotations__})
+    return RunOptions(**{key: flags.pop(key) for key in RunOptions.__annotations__ if key in flags})

@@ -31,6 +31,7 @@ def fabriclab() -> None:
 @options.job
 @options.spares
 @options.out
+@options.capture
 @options.launching("one each")
 def run(**flags: Any) -> None:
     """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
@@ -61,6 +62,7 @@ def run(**flags: Any) -> None:
     "-c", "--check", "checked", default="1", metavar="N", help="0 skips the check of the results.  [1]"
 )
 @options.algo
+@options.out
 @options.launching("auto")
 def bench(**flags: Any) -> None:
     """Time NAME over a range of sizes.
@@ -98,6 +100,7 @@ def check(**flags: Any) -> None:
 @click.option("--seeds", metavar="N", help="Run each row with N seeds, from --seed on.  [1]")
 @click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
 @options.spares
+@options.out
 @options.launching("0")
 @click.option("--csv", "is_csv", is_flag=True, help="Print CSV, alone on stdout.")
 def compare(**flags: Any) -> None:
@@ -117,6 +120,7 @@ def compare(**flags: Any) -> None:
 @click.option("--junit", metavar="FILE", help="Write the verdicts as JUnit XML.")
 @options.spares
 @options.out
+@options.capture
 @options.launching("one each")
 def drill(**flags: Any) -> None:
     """Run faults with expectations. A DRILL is a file, a folder of them, or a bundled name."""
@@ -149,6 +153,7 @@ def chaos(**flags: Any) -> None:
 @fabriclab.command()
 @click.argument("folder", metavar="RUN_FOLDER")
 @options.workers("auto")
+@options.capture
 @options.stall_limit
 @options.verbose
 @options.as_json
@@ -169,6 +174,17 @@ def diagnose(**flags: Any) -> None:
     from fabriclab.cli.diagnose import show_diagnosis
 
     show_diagnosis(**flags)
+
+
+@fabriclab.command()
+@click.argument("folder", metavar="[RUN_FOLDER]", required=False)
+@click.option("--out", metavar="FILE.html", help="The trace goes beside it.  [report.html, in RUN_FOLDER]")
+@options.client
+def report(**flags: Any) -> None:
+    """Draw RUN_FOLDER, or else a cluster's running or latest job, as a page and a trace."""
+    from fabriclab.cli.report import write_report
+
+    write_report(**flags)
 
 
 @fabriclab.command("list")

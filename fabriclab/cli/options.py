@@ -27,6 +27,9 @@ fault = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
 spares = click.option("--spares", metavar="N", help="Hold N more xPUs in reserve, for shrink(replace=True).")
 out = click.option("--out", metavar="DIR", help="Keep the run's record in this new or empty folder.")
+capture = click.option(
+    "--capture", multiple=True, metavar="LINK", help="Write what crosses it to capture.pcapng."
+)
 stall_limit = click.option(
     "--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]"
 )

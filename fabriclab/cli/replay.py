@@ -12,7 +12,7 @@ from fabriclab.cli.flags import spell_flag
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
-from fabriclab.orchestrator.records.folder import load_run
+from fabriclab.orchestrator.records.folder import execute_and_keep, load_run
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.launch import AUTO, RunOptions
 from fabriclab.runtime.joining import own_version
@@ -22,7 +22,7 @@ def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) ->
     recording = load_run(Path(folder), RunOptions(workers=workers or AUTO, **flags), spell_flag)
     run = recording.run
     with stdout_to_stderr(), progress_line(run.job) as observe:
-        outcome = run.execute(observe, deaths=recording.deaths)
+        outcome = execute_and_keep(run, None, observe, recording.deaths)
     matches = recording.digest is not None and outcome.result.digest == recording.digest
     for line in error_lines(outcome.failures, outcome.result.ranks):
         click.echo(printable(line), err=True)

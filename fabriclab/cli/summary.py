@@ -68,6 +68,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
     yield from _returned_lines(result)
     for finding in [] if result.ok else diagnose(outcome.observation)[:1]:
         yield from finding_lines(finding)
+    if outcome.capture:
+        yield row("capture", str(outcome.capture))
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
 
 

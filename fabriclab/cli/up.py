@@ -55,6 +55,7 @@ def bring_up(
         seconds_of("--stall-limit", flags["stall_limit"]),
         seconds_of("--join-timeout", flags["join_timeout"]),
         flags["worker_key"] and Path(flags["worker_key"]),
+        None if flags["metrics"] is None else address_of("--metrics", flags["metrics"]),
     )
     require_room(fabric.wiring, None, 0 if remote else options.processes, "--workers")
     if options.worker_key:
@@ -89,11 +90,17 @@ def _announce(
     assert card
     if as_json:
         about = {"cluster": home.name, "folder": str(home.folder), "pid": card.pid, "address": card.address}
-        click.echo(json.dumps({"version": 1, **about, "workers_address": card.workers_address}))
+        click.echo(
+            json.dumps(
+                {"version": 1, **about, "workers_address": card.workers_address, "metrics": card.metrics}
+            )
+        )
         return
     workers, flag = count(options.processes, "worker"), f" --cluster {shlex.quote(named)}" if named else ""
     workers += f", which join at {card.workers_address}" if card.workers_address else ""
     click.echo(printable(f"the cluster '{home.name}' is up at {card.address}: {fabric.name} in {workers}"))
+    if card.metrics:
+        click.echo(f"its metrics are at {card.metrics}")
     click.echo(printable(f"next: fabriclab submit{flag}; fabriclab status{flag}; fabriclab down{flag}"))
 
 

@@ -26,6 +26,7 @@ from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Drill
 from fabriclab.orchestrator.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.launch import Run
@@ -51,6 +52,8 @@ class Cluster:
         self._was_interrupted = False
         # Of the jobs that have ended.
         self.counters = Counters()
+        # Hears how a job ended, and what was seen of it.
+        self.on_job_end: Callable[[str, Observation | None], None] = lambda *_: None
         # Recent pairs of wall and virtual time.
         self.pace: deque[tuple[float, int]] = deque(maxlen=8)
         self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -219,6 +222,7 @@ class Cluster:
         self.running, record.end, journal.job = None, journal.now, None
         self.fabric, self.is_without_faults = None, False
         self.pace.clear()
+        self.on_job_end(state, view.outcome.observation if view.outcome else None)
         self.jobs.close(record, state)
 
     def _run_and_judge(self, record: JobRecord) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from fabriclab.core import PACKAGE
 from fabriclab.orchestrator.cluster.containers import (
     CONTROL_PORT,
+    METRICS_PORT,
     OWN_LABEL,
     SERVICE,
     STATE_FOLDER,
@@ -49,6 +50,12 @@ x-worker: &worker
   pull_policy: never
   volumes: ["worker-key:{keys}:ro"]
 
+x-monitor: &monitor
+  <<: *labelled
+  profiles: [monitoring]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 services:
   {service}:
     <<: *common
@@ -65,7 +72,25 @@ services:
       - state:{state}
       - worker-key:{keys}
 """
+_MONITORS = "prometheus", "grafana"
 _TAIL = """
+  # docker compose --profile monitoring up --detach
+  prometheus:
+    <<: *monitor
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./monitoring:/etc/prometheus:ro"]
+  grafana:
+    <<: *monitor
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/fabriclab.json
+    volumes: ["./monitoring/grafana:/etc/grafana/provisioning:ro"]
+
 networks:
   default: *labelled
 
@@ -100,6 +125,7 @@ def compose_file(topology: Topology, processes: int) -> str:
         f"--workers={processes}",
         f"--listen=0.0.0.0:{CONTROL_PORT}",
         f"--remote=0.0.0.0:{WORKERS_PORT}",
+        f"--metrics=0.0.0.0:{METRICS_PORT}",
     ]
     up += [f"--worker-key={key}", "--ready-file=/tmp/ready"]
     text = _HEAD.format(
@@ -116,8 +142,8 @@ def compose_file(topology: Topology, processes: int) -> str:
         service = wiring.device_name(group[0]).lower() + (
             f"-{wiring.device_name(group[-1]).lower()}" if group[1:] else ""
         )
-        # Docker's names start with a letter or digit, and the orchestrator's is taken.
-        service = f"switch.{service}" if service[0] == "_" or service == SERVICE else service
+        # Docker's names start with a letter or digit, and some are taken.
+        service = f"switch.{service}" if service[0] == "_" or service in (SERVICE, *_MONITORS) else service
         words = [
             "fabriclab",
             "worker",
@@ -135,8 +161,10 @@ def write_project(folder: Path, topology: Topology, processes: int) -> None:
     with whole_folder(folder, last="compose.yaml") as draft:
         (draft / "compose.yaml").write_text(compose_file(topology, processes))
         (draft / "topology.yaml").write_text(as_yaml(as_json(topology.written)), encoding="utf-8")
-        # The containers' user is not the owner.
-        (draft / "topology.yaml").chmod(0o644)
+        shutil.copytree(PACKAGE / "docker/monitoring", draft / "monitoring")
+        # The containers' users are not the owner.
+        for path in (draft / "topology.yaml", draft / "monitoring", *draft.glob("monitoring/**/*")):
+            path.chmod(0o755 if path.is_dir() else 0o644)
         (draft / ".env").write_text("FABRICLAB_SOURCE=./source\n")
         source = draft / "source"
         shutil.copytree(

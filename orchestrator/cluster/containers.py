@@ -9,7 +9,7 @@ from fabriclab.core.errors import FabricError
 from fabriclab.runtime.keys import Key, parse_key
 
 SERVICE = "orchestrator"
-CONTROL_PORT, WORKERS_PORT = 7400, 7401
+CONTROL_PORT, WORKERS_PORT, METRICS_PORT = 7400, 7401, 7402
 # In the image.
 STATE_FOLDER, WORKER_KEY_FOLDER = "/var/lib/fabriclab", "/run/fabriclab"
 

@@ -28,6 +28,7 @@ class Card(msgspec.Struct):
     address: str
     # Where workers join, if they do.
     workers_address: str | None
+    metrics: str | None = None
 
 
 class Home:
@@ -145,9 +146,11 @@ class Home:
             time.sleep(0.01)
         raise ConfigError(f"the cluster '{self.name}' is already up; stop it with down")
 
-    def announce(self, address: str, workers_address: str | None) -> None:
+    def announce(self, address: str, workers_address: str | None, metrics: str | None = None) -> None:
         draft = self._card.with_name(f".{self._card.name}.new")
-        draft.write_bytes(msgspec.json.encode(Card(VERSION, os.getpid(), address, workers_address)) + b"\n")
+        draft.write_bytes(
+            msgspec.json.encode(Card(VERSION, os.getpid(), address, workers_address, metrics)) + b"\n"
+        )
         draft.replace(self._card)
 
     def clear(self) -> None:

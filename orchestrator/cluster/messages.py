@@ -124,6 +124,7 @@ class PackedOutcome(msgspec.Struct):
     deaths: list[Death]
     logs: list[LogLine]
     observation: Observation
+    struck: list[str]
 
 
 class Observed(msgspec.Struct):
@@ -133,6 +134,7 @@ class Observed(msgspec.Struct):
     result: bytes | None
     # When each fault began or was over, and which.
     faults: list[tuple[int, str, str]]
+    struck: list[str]
 
 
 class JobView(msgspec.Struct):

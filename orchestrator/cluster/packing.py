@@ -16,7 +16,7 @@ from fabriclab.orchestrator.run.result import (
     Result,
 )
 
-_PLAIN = ("failures", "recoveries", "devices", "leaks", "deaths", "logs", "observation")
+_PLAIN = ("failures", "recoveries", "devices", "leaks", "deaths", "logs", "observation", "struck")
 
 
 def pack(outcome: Outcome) -> PackedOutcome:

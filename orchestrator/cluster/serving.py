@@ -13,6 +13,7 @@ from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.crew import Crew
 from fabriclab.orchestrator.cluster.desk import Desk
+from fabriclab.orchestrator.cluster.exporter import Exporter
 from fabriclab.orchestrator.cluster.home import Home
 from fabriclab.orchestrator.cluster.journal import Journal
 from fabriclab.orchestrator.run.pool import WorkerFailed
@@ -35,6 +36,7 @@ class ClusterOptions:
     join_seconds: float
     # Where to put a copy of the workers' key.
     worker_key: Path | None
+    metrics: str | None
 
 
 def _resolved(address: str) -> str:
@@ -52,7 +54,7 @@ def _as_seen_by_others(address: str, port: int, anywhere: str) -> str:
 
 def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]) -> None:
     journal, crew = Journal(), Crew(topology.wiring, options.processes)
-    cluster, workers_address = Cluster(topology, crew, journal), None
+    cluster, workers_address, metrics = Cluster(topology, crew, journal), None, None
     with home.occupied() as key, contextlib.ExitStack() as stack:
         gate = Gate(key, journal.complain)
         desk = Desk(gate, _resolved(options.listen), cluster, home.name)
@@ -62,11 +64,14 @@ def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up
                 stack.enter_context(contextlib.closing(agents)), options.stall_seconds, journal.complain
             )
             workers_address = _as_seen_by_others(options.remote, agents.port, socket.gethostname())
+        if options.metrics:
+            port = Exporter(cluster).listen(_resolved(options.metrics))
+            metrics = f"http://{_as_seen_by_others(options.metrics, port, '127.0.0.1')}/metrics"
         if options.worker_key:
             write_key(read_key(home.key_file("worker")), options.worker_key)
         gate.open()
         desk.open()
-        home.announce(_as_seen_by_others(options.listen, desk.port, "127.0.0.1"), workers_address)
+        home.announce(_as_seen_by_others(options.listen, desk.port, "127.0.0.1"), workers_address, metrics)
         try:
             if options.processes and not options.remote:
                 workers = stack.enter_context(contextlib.closing(LocalWorkers(crew.names)))

@@ -17,10 +17,13 @@ _FORGIVEN_RATE = 1e-3
 _AGREEING, _LEAST_OF_A_KIND = 0.7, 4
 
 
-def outages(view: View) -> Iterator[Finding]:
+def outages(view: View, *, in_use: bool) -> Iterator[Finding]:
+    """Of the cables that carried something, or of the others."""
     found = []
     for number, cable in enumerate(view.plan.cables):
         port = max(view.ports[2 * number : 2 * number + 2], key=lambda each: (each.outages, each.is_dark))
+        if in_use != any(each.sent_bytes for each in view.ports[2 * number : 2 * number + 2]):
+            continue
         if not port.outages or not cable.in_service or view.has_died.intersection(cable.ends):
             continue
         seen = f"the port of {view.sender(port.channel)} "
@@ -78,6 +81,8 @@ def black_holes(view: View) -> Iterator[Finding]:
 def losses(view: View) -> Iterator[Finding]:
     holes = _holes(view)
     in_a_hole = {each.where for each in black_holes(view)} if holes else set()
+    erring = {port.channel >> 1 for port in view.ports if port.lost or port.damaged}
+    used = {port.channel >> 1 for port in view.ports if port.sent_bytes}
     for port in sorted(view.ports, key=lambda each: -each.lost - each.damaged):
         errors, cable = port.lost + port.damaged, view.plan.cables[port.channel >> 1]
         is_forgiven = errors == 1 and view.plan.frame < _FORGIVEN_RATE * port.sent_bytes
@@ -89,6 +94,17 @@ def losses(view: View) -> Iterator[Finding]:
             advice = "clean or replace the optics" + (
                 "" if port.replays else "; links.retry hides it meanwhile"
             )
+            if len(erring) > max(_LEAST_OF_A_KIND, len(used) / 2):
+                evidence += (
+                    f"; it is the worst, but {len(erring):,} of {len(used):,} cables in use have errors"
+                )
+                yield Finding(
+                    "lossy-link",
+                    cable.name,
+                    evidence,
+                    "look for a cause that they share: the kind of optics, FEC, heat",
+                )
+                return
             yield Finding("lossy-link", cable.name, evidence, advice)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 from fabriclab.orchestrator.diagnosis import devices, links, traffic
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
@@ -9,16 +12,17 @@ from fabriclab.orchestrator.observing.observation import Observation
 
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
 # Each rule gives its own findings worst first.
-_RULES = (
+_RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
     devices.dead,
     links.black_holes,
-    links.outages,
+    partial(links.outages, in_use=True),
     devices.stalled,
     traffic.stuck_pauses,
     links.losses,
     devices.found_at_bring_up,
     devices.odd_firmware,
     links.slow,
+    partial(links.outages, in_use=False),
     devices.slow_to_compute,
     traffic.misclassified,
     traffic.polarised,

@@ -53,7 +53,9 @@ class DrillReport:
     def checks(self) -> Iterator[Check]:
         expect, result = self.drill.expect, self.outcome.result
         if expect.all_faults_fire:
-            yield from (Check("fault", False, warning, "every fault fires") for warning in result.warnings)
+            # The warnings of faults come first.
+            for warning in result.warnings[: sum(fault.fired_us is None for fault in result.faults)]:
+                yield Check("fault", False, warning, "every fault fires")
         yield from self._verdicts()
         steps = percentiles(result.steps_us, 50, 95, 99) if result.steps_us else {}
         times = {key.removesuffix("_us"): round(time * US) for key, time in steps.items()}

@@ -100,7 +100,7 @@ def load_drill(name: str, document: Document, folder: Path, amendments: Amendmen
     with document.at("deaths"):
         deaths = read_deaths(keys.deaths, topology.wiring.devices)
     with document.at("expect", "diagnosis", "where"):
-        where = keys.expect.diagnosis and keys.expect.diagnosis.where
+        where = keys.expect.diagnosis.where if keys.expect.diagnosis else None
         places = () if where is None else places_matching(topology, where)
         if places and keys.expect.diagnosis.cause == HEALTHY:
             raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")

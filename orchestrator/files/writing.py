@@ -44,9 +44,10 @@ def require_unused(folder: Path) -> None:
         raise ConfigError(f"{folder} is in use, and is never overwritten; name a new or empty folder")
 
 
-def unused_like(path: Path) -> Path:
+def unused_like(path: Path, *, keep_suffix: bool = False) -> Path:
     """`path`, or the first of `path-2`, `path-3` and so on that does not exist."""
-    others = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    stem, suffix = (path.stem, path.suffix) if keep_suffix else (path.name, "")
+    others = (path.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
 
@@ -74,3 +75,24 @@ def whole_folder(folder: Path, last: str) -> Iterator[Path]:
                 shutil.move(each, folder)
     except OSError as error:
         raise FabricError(f"{folder}: could not be written: {error.strerror}") from None
+
+
+def require_replaceable(path: Path, own_start: str) -> None:
+    """Only a file that starts as ours do may be written over."""
+    require_writable(path)
+    if not os.path.lexists(path):
+        return
+    with contextlib.suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
+        if file.read(len(own_start)) == own_start.encode():
+            return
+    raise ConfigError(f"{path} is not one of fabriclab's, and is never overwritten; name another")
+
+
+def replace_file(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=path.parent) as scratch:
+            Path(scratch, "draft").write_text(text, encoding="utf-8")
+            Path(scratch, "draft").replace(path)
+    except OSError as error:
+        raise FabricError(f"{path}: could not be written: {error.strerror}") from None

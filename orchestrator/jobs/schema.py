@@ -16,8 +16,10 @@ OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
 
 
 def _name(value: object) -> str:
-    if not isinstance(value, str | int) or not re.fullmatch(r"\w[\w .-]{0,39}", str(value)):
-        raise ConfigError("expected up to 40 letters, digits, dots and dashes, such as train-1")
+    if not isinstance(value, str | int) or not (
+        re.fullmatch(r"\S.{0,39}", str(value)) and str(value).isprintable()
+    ):
+        raise ConfigError("expected a line of up to 40 characters, such as train-1")
     return str(value)
 
 

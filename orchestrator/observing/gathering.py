@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fabriclab.core.management import DeviceSummary
+from fabriclab.core.settings import FabricPlan
 from fabriclab.orchestrator.observing.observation import (
     VERSION,
     Cable,
@@ -27,7 +28,7 @@ def observe(fabric: Fabric, living: list[DeviceSummary], time: int) -> Observati
     wiring, events = fabric.wiring, sorted(fabric.agenda.timeline, key=lambda each: each.time)
     return Observation(
         version=VERSION,
-        plan=_plan(fabric.topology, fabric),
+        plan=plan_of(fabric.topology, fabric.plan),
         job=describe_job(fabric.job, fabric.topology),
         time=time,
         lives=sorted(lives, key=lambda each: each.name),
@@ -41,8 +42,8 @@ def _life(summary: DeviceSummary, has_died: bool = False) -> Life:
     return Life(summary.name, summary.counters, summary.reading, has_died, steps)
 
 
-def _plan(topology: Topology, fabric: Fabric) -> Plan:
-    wiring, transport = topology.wiring, fabric.plan.transport
+def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
+    wiring, transport = topology.wiring, fabric.transport
     names = [each.name for each in topology.keys.qos.classes]
     return Plan(
         name=topology.name,
@@ -52,7 +53,7 @@ def _plan(topology: Topology, fabric: Fabric) -> Plan:
         cables=[_cable(topology, cable) for cable in range(wiring.cables)],
         classes=[
             QosClass((names[number:] and names[number]) or f"class {number}", each.priority)
-            for number, each in enumerate(fabric.plan.classes)
+            for number, each in enumerate(fabric.classes)
         ],
         round_trip=transport.round_trip,
         frame=transport.mtu + transport.header,

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
 from fabriclab.core import values
-from fabriclab.core.errors import ConfigError
+from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.text import read_bytes, read_text
-from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
+from fabriclab.orchestrator.files.writing import as_yaml, require_unused, unused_like, whole_folder
 from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
 from fabriclab.orchestrator.jobs.schema import JobFile
+from fabriclab.orchestrator.observing.capture import Capture
+from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, save_job
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job, option
@@ -33,7 +38,10 @@ from fabriclab.runtime.joining import own_version
 T = TypeVar("T")
 
 VERSION = 1
-_MANIFEST, OBSERVED = "run.json", "observed.json"
+_MANIFEST, _OBSERVED, RESULT, FAULTS = "run.json", "observed.json", "result.json", "faults.json"
+_CAPTURE = "capture.pcapng"
+# The only file of the folder that each of these commands leaves.
+BENCH, COMPARE = "bench.json", "compare.json"
 _MAX_BYTES = 2**30
 
 
@@ -70,7 +78,7 @@ class _Manifest(_Versioned):
     deaths: list[Death]
 
 
-def save_run(folder: Path, run: Run, outcome: Outcome) -> None:
+def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None = None) -> None:
     result, job = outcome.result, run.job
     with whole_folder(folder, last=_MANIFEST) as draft:
         manifest = _Manifest(
@@ -88,23 +96,35 @@ def save_run(folder: Path, run: Run, outcome: Outcome) -> None:
         devices = [{"name": each.name, **msgspec.structs.asdict(each.counters)} for each in outcome.devices]
         documents = {
             _MANIFEST: msgspec.to_builtins(manifest, str_keys=True),
-            "result.json": as_json(result),
-            "faults.json": {"version": VERSION, "faults": result.faults, "timeline": result.timeline},
+            RESULT: as_json(result),
+            FAULTS: {
+                "version": VERSION,
+                "faults": result.faults,
+                "timeline": result.timeline,
+                "struck": outcome.struck,
+            },
             "counters.json": {"version": VERSION, "devices": devices},
         }
         for name, document in documents.items():
-            (draft / name).write_text(
-                json.dumps(document, indent=None if name == "result.json" else 1) + "\n"
-            )
+            (draft / name).write_text(json.dumps(document, indent=None if name == RESULT else 1) + "\n")
         lines = (
             {"time_us": time / US, "device": device, "event": event, **fields}
             for time, device, event, fields in outcome.logs
         )
-        (draft / OBSERVED).write_bytes(msgspec.json.encode(outcome.observation))
+        (draft / _OBSERVED).write_bytes(msgspec.json.encode(outcome.observation))
         (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (draft / "topology.yaml").write_text(as_yaml(as_json(run.topology.written)), encoding="utf-8")
         if manifest.params:
             (draft / PARAMS).write_bytes(job.params)
+        if capture:
+            _copy(capture, draft / _CAPTURE)
+            outcome.capture = folder / _CAPTURE
+
+
+def _copy(source: BinaryIO, path: Path) -> None:
+    source.seek(0)
+    with path.open("xb") as target:
+        shutil.copyfileobj(source, target)
 
 
 @dataclass
@@ -160,6 +180,21 @@ def _read_manifest(folder: Path) -> _Manifest:
     return read_document(folder, _MANIFEST, _Manifest)
 
 
+def read_observation(folder: Path) -> Observation:
+    observation = read_document(folder, _OBSERVED, Observation)
+    if problem := observation.inconsistency():
+        raise ConfigError(
+            f"{folder / _OBSERVED}: is damaged ({problem}); restore it, or record the run again"
+        )
+    return observation
+
+
+def save_document(folder: Path, name: str, document: dict[str, Any]) -> None:
+    """As a folder's only file."""
+    with whole_folder(folder, last=name) as draft:
+        (draft / name).write_text(json.dumps(document, allow_nan=False) + "\n")
+
+
 def read_document(folder: Path, name: str, kind: type[T]) -> T:
     path = folder / name
     if not path.is_file():
@@ -188,9 +223,23 @@ def _python() -> str:
 def execute_and_keep(
     run: Run, folder: Path | None, observe: Observer = lambda *_: None, deaths: Iterable[Death] = ()
 ) -> Outcome:
-    outcome = run.execute(observe, keep_logs=folder is not None, deaths=deaths)
-    if folder is not None:
-        save_run(folder, run, outcome)
+    """With no folder, a capture goes to a new file in the current one."""
+    try:
+        with tempfile.TemporaryFile() if run.captured else contextlib.nullcontext() as file:
+            capture = Capture(file, run.topology, run.captured) if file else None
+            outcome = run.execute(observe, keep_logs=folder is not None, deaths=deaths, capture=capture)
+            if capture:
+                capture.write_before()
+                outcome.result.warnings.extend(capture.warnings)
+            if folder is not None:
+                save_run(folder, run, outcome, file)
+            elif file:
+                outcome.capture = unused_like(Path(_CAPTURE), keep_suffix=True)
+                _copy(file, outcome.capture)
+    except OSError as error:
+        if not run.captured:
+            raise
+        raise FabricError(f"the capture could not be written: {error.strerror}") from None
     return outcome
 
 

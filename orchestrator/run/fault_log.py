@@ -36,6 +36,15 @@ def fault_records(
     return records, warnings, times
 
 
+def struck_in(fabric: Fabric) -> list[str]:
+    wiring, faults = fabric.wiring, [fabric.topology.faults[number] for number in fabric.faults.fired]
+    devices = set[int]().union(
+        *(each.devices for each in faults), *(each.devices for each in fabric.deaths.log)
+    )
+    cables = {channel >> 1 for each in faults for channel in each.channels}
+    return [*map(wiring.device_name, sorted(devices)), *map(wiring.cable_name, sorted(cables))]
+
+
 def _why_not(fault: Fault, was_armed: bool, end: int) -> str:
     if was_armed and fault.kind == "drop":
         return f"fewer than {fault.entry.nth} frames passed"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +17,7 @@ from fabriclab.nodes.jobs.spec import Job, SharedProgram, WorkloadProgram
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.jobs.reservations import reserve
 from fabriclab.orchestrator.manager.admission import require_admitted
+from fabriclab.orchestrator.observing.capture import Capture, channels_to_capture
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fabric import Fabric
@@ -43,6 +44,8 @@ class RunOptions:
     time_limit: str | None = None
     stall_limit: str | None = None
     verbosity: int = 0
+    # Patterns of links.
+    capture: str | Sequence[str] = ()
 
 
 class Run:
@@ -69,6 +72,8 @@ class Run:
             self.stall_seconds = (
                 positive_time("30s" if options.stall_limit is None else options.stall_limit) / SECOND
             )
+        with option(spell("capture")):
+            self.captured = channels_to_capture(topology, options.capture)
         for tenant in job.tenants:
             is_shared = isinstance(job.program, SharedProgram)
             with option(f"job '{tenant.name}'") if is_shared else contextlib.nullcontext():
@@ -76,7 +81,12 @@ class Run:
         require_room(topology.wiring, self.job, self.processes, spell("workers"))
 
     def execute(
-        self, observe: Observer = lambda *_: None, *, keep_logs: bool = False, deaths: Iterable[Death] = ()
+        self,
+        observe: Observer = lambda *_: None,
+        *,
+        keep_logs: bool = False,
+        deaths: Iterable[Death] = (),
+        capture: Capture | None = None,
     ) -> Outcome:
         """Launches workers for this run alone. `deaths` are those of an earlier run, to be replayed."""
         started, progress = time.perf_counter(), (0, 0)
@@ -85,10 +95,12 @@ class Run:
             nonlocal progress
             progress = conductor.fabric.agenda.now, conductor.steps
             observe(*progress)
+            if capture:
+                capture.write_before(progress[0])
 
         try:
             with collecting_rarely(), self._pool(lambda: observe(*progress)) as pool:
-                outcome = self.conduct(pool, on_round, keep_logs=keep_logs, deaths=deaths)
+                outcome = self.conduct(pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture)
         except WorkerFailed as lost:
             raise lost.failure.exception() from None
         outcome.result["wall_s"] = round(time.perf_counter() - started, 3)
@@ -102,6 +114,7 @@ class Run:
         keep_logs: bool,
         deaths: Iterable[Death],
         standing: bool = False,
+        capture: Capture | None = None,
     ) -> Outcome:
         """On workers that are up. `on_round` is called whenever they all stand at the same time."""
         started, (reserved, tenancy) = time.perf_counter(), reserve(self.topology, self.job)
@@ -110,6 +123,10 @@ class Run:
         groups = place(self.topology.wiring, self.processes)
         layout = Layout(groups, blueprint, self.job, self._verbosity, keep_logs, standing)
         fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
+        if capture:
+            fabric.clock.on_tapped = capture.add
+            for setup in layout.setups:
+                setup.tapped = self.captured
         conductor = Conductor(fabric, self._time_limit)
         conductor.run(partial(on_round, conductor))
         outcome = conclude(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
@@ -21,7 +22,7 @@ from fabriclab.orchestrator.observing.gathering import observe
 from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
-from fabriclab.orchestrator.run.fault_log import fault_records, timeline_records
+from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
 from fabriclab.orchestrator.run.job_records import job_record, steps_of, take_flow_records
 from fabriclab.orchestrator.run.result import (
     VERSION,
@@ -49,6 +50,9 @@ class Outcome:
     deaths: list[Death]
     logs: list[LogLine]
     observation: Observation
+    # The cables and devices that faults struck, by name.
+    struck: list[str]
+    capture: Path | None = None
     # What the programs raised, where they ran in this process.
     originals: dict[int, BaseException] = field(default_factory=dict)
 
@@ -146,7 +150,17 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
     ]
     logs = sorted(fabric.clock.logs, key=lambda line: line[:2])
     observation = observe(fabric, living, time)
-    return Outcome(result, failures, recoveries, summaries, leaks, fabric.deaths.log, logs, observation)
+    return Outcome(
+        result,
+        failures,
+        recoveries,
+        summaries,
+        leaks,
+        fabric.deaths.log,
+        logs,
+        observation,
+        struck_in(fabric),
+    )
 
 
 def _rank_record(rank: int, end: RankEnded, killed: bool) -> RankRecord:

@@ -109,7 +109,7 @@ def test_the_manuals_walk_through_the_shipped_project(tools, tmp_path):
         assert keys == "/run/fabriclab/worker.key 600"
 
         shown = call("sh", "-ec", use, cwd=project.folder, env=project.environment)
-        alone = fabriclab.run("upn512", set={"links.loss": 0.01})
+        alone = fabriclab.run("upn512", set={"links.loss": 0.01, "links.retry": False})
         assert (
             "every element right" in shown
             and f"digest {alone.digest}" in shown

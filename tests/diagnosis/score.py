@@ -5,12 +5,13 @@ import random
 import sys
 import tempfile
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 from fabriclab import ConfigError
 from fabriclab._api import run_quietly
-from fabriclab.cli.observed import from_folder
 from fabriclab.orchestrator.diagnosis.rules import diagnose
+from fabriclab.orchestrator.records.folder import read_observation
 from tests.diagnosis.trials import CAUSES, FABRICS, SEEN, Trial, Unfit
 
 FIRST_UNSEEN_SEED = 1000
@@ -38,7 +39,7 @@ class Scored(NamedTuple):
 def _run(trial, seed):
     with tempfile.TemporaryDirectory() as folder:
         result = run_quietly(program=None, **trial.arguments(), seed=seed, workers=0, check=False, out=folder)
-        return result.jobs[0], diagnose(from_folder(folder))
+        return result.jobs[0], diagnose(read_observation(Path(folder)))
 
 
 def score(seed):

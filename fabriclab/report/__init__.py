@@ -1,0 +1,1 @@
+"""Pages and traces that show a run, a benchmark or a comparison."""
