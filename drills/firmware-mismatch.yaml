@@ -11,4 +11,5 @@ topology:
     - {firmware: "<2.10", action: degrade, rate: 100Gbps}
 job: {collective: allreduce, size: 256KiB, iters: 2}
 expect:
+  time: {min: 40us}
   diagnosis: {cause: firmware-mismatch, where: nic5}

@@ -1,9 +1,9 @@
-# Seven senders fill the queue in front of one NIC, which overflows, and what is dropped is sent again.
-# The cure: --set transport.congestion=nscc
+# Seven senders fill the queue in front of one NIC. It overflows, and go-back-N sends whole windows again.
+# The cure: --set transport.window=16
 version: 1
-topology: uec
-set: {transport.congestion: none, switch.trim: false, switch.buffer: 512KiB}
-job: {workload: incast, size: 1MiB}
+topology: rocev2
+set: {links.flow_control: none, transport.congestion: none, switch.ecn: false, switch.buffer: 512KiB}
+job: {workload: incast, size: 512KiB}
 expect:
   counters: {congestion_drops: {min: 100}}
   diagnosis: {cause: incast, where: nic0}

@@ -1,12 +1,14 @@
-# Two NICs were plugged into each other's leaves.
-# The manager finds both cables at bring-up, and the reduction trees follow the wiring as it is.
+# Two NICs were plugged into each other's leaves. The manager finds both cables at bring-up and routes as they
+# are, so the job is right, but its ring now crosses the one uplink three times in place of once.
+# The cure: --set 'faults=[]'
 version: 1
-topology: upn512
-set: {shape.kind: leaf-spine, shape.xpus_per_leaf: 4, shape.spines: 2}
-job: {collective: allreduce, algo: switch, size: 64KiB, iters: 3}
-faults:
-  - {miswire: [nic0-leaf0, nic4-leaf1]}
+topology:
+  profile: upn512
+  shape: {kind: leaf-spine, xpus: 8, xpus_per_leaf: 4, spines: 1}
+  faults:
+    - {miswire: [nic1-leaf0, nic5-leaf1]}
+job: {collective: allreduce, algo: ring, size: 2MiB}
 expect:
   ok: true
-  counters: {switch_reductions: {min: 1}, host_fallbacks: {max: 0}, retransmitted: {max: 0}}
-  diagnosis: {cause: miswired, where: [nic0-leaf0, nic4-leaf1]}
+  time: {min: 180us}
+  diagnosis: {cause: miswired, where: [nic1-leaf0, nic5-leaf1]}

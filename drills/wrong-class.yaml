@@ -8,12 +8,7 @@ topology:
     classes:
       - {name: bulk}
       - {name: urgent, match: nic8..9, priority: 7}
-job:
-  job:
-    version: 1
-    jobs:
-      - {name: train, workload: training, xpus: [xpu0..2, xpu4..6], size: 1MiB, algo: direct, background: true}
-      - {name: serve, workload: inference, xpus: [xpu3, xpu7], algo: direct, iters: 3, params: {interval: 20us}}
+job: jobs/train-and-serve.yaml
 expect:
   jobs: {serve: {p99: {min: 40us}}}
   diagnosis: {cause: qos-misclassified, where: [nic3, nic7]}

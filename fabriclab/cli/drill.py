@@ -85,7 +85,7 @@ def report_lines(report: DrillReport) -> Iterator[str]:
         yield row("bursts", note)
     yield from timeline_lines(faulty)
     took = format_time(faulty.time_us * US)
-    if report.slowdown is None:
+    if report.slowdown is None or report.clean is report.outcome:
         yield row("time", took + ("" if clean.ok else "; the job fails without faults too"))
     else:
         yield row(

@@ -98,7 +98,7 @@ class FabricMap:
             load = max(self._subject.load(2 * number), self._subject.load(2 * number + 1))
             bundles[tuple(sorted(cable.ends))].append((load, cable.name))
         width = 2.0 if len(bundles) <= 100 else 1.0 if len(bundles) <= 400 else 0.6
-        plain, marked, crosses = [], [], list[Element]()
+        plain, marked, crosses = (list[Element]() for _ in range(3))
         for ends, cables in sorted(bundles.items(), key=lambda each: max(each[1])):
             (course, middle), names, load = self._course(ends), {name for _, name in cables}, max(cables)[0]
             tip = "; ".join(f"{name}: {each:.0%}" for each, name in cables[:8])

@@ -12,7 +12,7 @@ from fabriclab.orchestrator.diagnosis.view import View
 
 _LEAST_SENDERS = 3
 # An incast's target gets this many times what it sends, and its queue holds this many round trips.
-_FAN_IN, _QUEUED_ROUND_TRIPS = 2.5, 1.5
+_FAN_IN, _QUEUED_ROUND_TRIPS = 2.5, 1.25
 # Pauses have spread once a cable between switches is held back for this share of the run.
 _HELD_SHARE = 0.25
 # A light sender has at most this share of the heaviest's bytes, and suffers at this many idle round trips.
@@ -83,8 +83,7 @@ def incasts(view: View) -> Iterator[Finding]:
                 f"; frames dropped or trimmed: {shed:,}" * bool(shed)
                 + "; flow control held senders back" * held
             )
-            cure = "rccc" if view.plan.congestion != "rccc" else "a smaller transport.window"
-            advice = f"stagger the senders or use a tree; or let the receiver pace them, with {cure}"
+            advice = "stagger the senders, or lower transport.window until all their windows fit the queue"
             found.append((-shed, -wait, Finding("incast", name, evidence, advice)))
     return (finding for *_, finding in sorted(found))
 

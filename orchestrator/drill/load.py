@@ -79,6 +79,8 @@ def load_drill(name: str, document: Document, folder: Path, amendments: Amendmen
     ]
     source = amendments.topology or _topology_source(document, folder)
     topology = load_topology(source, [*changes, *amendments.changes], [*faults, *amendments.faults])
+    if isinstance(source, Document) and not amendments.topology:
+        topology.name = name
     own = {
         key: value
         for key in ("seed", "time_limit")
