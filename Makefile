@@ -47,7 +47,7 @@ lint: .venv/.dev
 # ns-3 takes part if Debian's g++ and libns3-dev are installed.
 bench: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	for name in star bursts placements scale; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in star bursts placements scale recording; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 .venv/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fabriclab needs Python 3.11 or later: make PYTHON=python3.11")'

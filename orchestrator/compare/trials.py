@@ -11,6 +11,7 @@ from typing import Any, cast
 from fabriclab.core.errors import FabricError
 from fabriclab.orchestrator.chaos.cores import run_all
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.topology.load import without_faults
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Trials:
     def run(self, number: int) -> Trial:
         case, seed, is_clean = self._wanted[number]
         checked = self._cases[case].run
-        topology = replace(checked.topology, faults=[]) if is_clean else checked.topology
+        topology = without_faults(checked.topology) if is_clean else checked.topology
         try:
             outcome = Run(topology, checked.job, replace(checked.options, seed=seed), str).execute()
         except FabricError as error:

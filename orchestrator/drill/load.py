@@ -20,7 +20,7 @@ from fabriclab.orchestrator.jobs.options import beside, options_from
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
-from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.orchestrator.topology.load import load_topology, without_faults
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Drill:
         run = self.run
         # Packed is faster, and gives the same times. A user's code keeps the guard of its own processes.
         options = run.options if run.job.runs_user_code else replace(run.options, workers=AUTO)
-        return Run(replace(run.topology, faults=[]), run.job, replace(options, verbosity=0), str)
+        return Run(without_faults(run.topology), run.job, replace(options, verbosity=0), str)
 
 
 def read_drills(name: str, amendments: Amendments) -> list[Drill]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -104,6 +106,15 @@ def load_topology(
     if ends or trains or keys.devices or keys.compatibility:
         _bring_up(topology, laid, ends or wiring.sockets(), document)
     return topology
+
+
+def without_faults(topology: Topology) -> Topology:
+    """Swapped cables are back in their ports."""
+    if any(fault.kind == "miswire" for fault in topology.faults):
+        return dataclasses.replace(
+            load_topology(copy.deepcopy(topology.written) | {"faults": []}), name=topology.name
+        )
+    return dataclasses.replace(topology, faults=[])
 
 
 def _lay_cables(topology: Topology, entries: list[_Entry]) -> tuple[Wiring, list[End]]:

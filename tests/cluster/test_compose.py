@@ -7,12 +7,13 @@ from tests.support import ROOT, cli, write
 
 
 def services(folder):
-    return YAML(typ="safe").load(folder / "compose.yaml")["services"]
+    every = YAML(typ="safe").load(folder / "compose.yaml")["services"]
+    return {name: each for name, each in every.items() if "profiles" not in each}
 
 
 def test_the_shipped_project_is_the_commands_output(tmp_path):
     assert cli("compose", "upn512", "--out", tmp_path).returncode == 0
-    for name in ("compose.yaml", "topology.yaml"):
+    for name in ("compose.yaml", "topology.yaml", "monitoring/alerts.yml"):
         assert (tmp_path / name).read_text() == (ROOT / "docker" / name).read_text()
 
 

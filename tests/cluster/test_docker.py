@@ -115,8 +115,26 @@ def test_the_manuals_walk_through_the_shipped_project(tools, tmp_path):
             and f"digest {alone.digest}" in shown
             and alone.counters.retransmitted
         )
+        fetch = (
+            "import urllib.request as r; print(r.urlopen('http://orchestrator:7402/metrics').read().decode())"
+        )
+        assert 'state="done",topology="upn512"} 1.0' in project.compose(
+            "exec", "-T", "sw0", "python3", "-c", fetch
+        )
         call("sh", "-ec", down, cwd=project.folder, env=project.environment)
         assert project.leftovers() == []
+
+
+def test_the_monitoring_profile_is_valid_optional_and_on_loopback(tools):
+    project = Project(ROOT / "docker", tools[1])
+    usual, watched = (
+        json.loads(project.compose(*flags, "config", "--format=json"))["services"]
+        for flags in ((), ("--profile=monitoring",))
+    )
+    assert watched.keys() - usual.keys() == {"prometheus", "grafana"}
+    for name, needed in (("prometheus", "prometheus.yml"), ("grafana", "dashboards/fabriclab.json")):
+        assert [port["host_ip"] for port in watched[name]["ports"]] == ["127.0.0.1"]
+        assert Path(watched[name]["volumes"][0]["source"], needed).is_file()
 
 
 def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, tmp_path):

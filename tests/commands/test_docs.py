@@ -109,8 +109,9 @@ def test_every_path_and_link_in_the_manual_exists():
     ):
         assert (ROOT / path).exists(), path
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
+            text = (page.parent / (target or page.name)).read_text(errors="replace")
+            headings = re.findall(r"(?m)^#+ (.*)", text)
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
             ]

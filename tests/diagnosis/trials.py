@@ -225,7 +225,7 @@ def _one_to_one(trial):
 
 def _with_classes(trial):
     """Requests beside bulk traffic, on cables between switches that are slow enough to queue."""
-    if trial.topology["shape"]["kind"] == "single-tier":
+    if trial.topology["shape"]["kind"] in ("single-tier", "torus"):
         raise Unfit
     served = trial.job["xpus"][::3]
     trial.job = {"workload": "inference", "algo": "direct", "iters": 3, "xpus": served}

@@ -1,0 +1,39 @@
+import pytest
+
+import fabriclab
+from fabriclab.orchestrator.records.folder import read_observation
+from tests.support import fingerprint
+
+JOB = {"size": "64KiB", "iters": 4, "set": {"links.loss": 0.02, "shape.planes": 2, "shape.xpus": 3}}
+
+
+@pytest.mark.parametrize("topology", ["plain", "upn512"])
+def test_observing_changes_nothing_and_sees_the_same_in_any_placement(tmp_path, topology):
+    job = JOB | {"faults": ["kill=sw0,at=3us,duration=5us"]}
+    unobserved = fabriclab.run(topology, **job)
+    for workers in (0, 3):
+        observed = fabriclab.run(topology, **job, workers=workers, out=tmp_path / str(workers), capture="*")
+        assert fingerprint(observed) == fingerprint(unobserved)
+    for name in ("capture.pcapng", "observed.json"):
+        assert (tmp_path / "0" / name).read_bytes() == (tmp_path / "3" / name).read_bytes()
+
+
+def test_the_slots_add_up_to_the_counters(tmp_path):
+    counters = fabriclab.run("plain", **JOB | {"iters": 40}, out=tmp_path).counters
+    series = [life.reading.series for life in read_observation(tmp_path).lives if life.reading.series]
+    slots = [slot for each in series for port in each.ports.values() for slot in port.values()]
+    assert sum(sent for sent, _, _ in slots) == counters.wire_bytes
+    assert sum(harmed for _, _, harmed in slots) == counters.lost > 0
+    assert sum(sum(each.retransmitted.values()) for each in series) == counters.retransmitted
+
+
+def test_a_longer_run_records_no_more(tmp_path):
+    async def main(xpu):
+        for _ in range(xpu.params["calls"]):
+            await xpu.barrier()
+
+    def size_after(calls):
+        fabriclab.run("plain", main, ranks=2, params={"calls": calls}, out=tmp_path / str(calls))
+        return sum(path.stat().st_size for path in (tmp_path / str(calls)).iterdir())
+
+    assert size_after(2400) < 1.1 * size_after(300)
