@@ -1,13 +1,13 @@
 """What `--out` costs: the CPU time of a run with it over the same without, and the folder's size."""
 
-import statistics
+import gc
 import tempfile
 import time
 from pathlib import Path
 
 import fabriclab
 
-ROUNDS = 5
+ROUNDS = 9
 CASES = [
     ("upn512", {"size": "4MiB"}),
     ("rocev2", {"size": "1MiB", "algo": "ring", "iters": 3}),
@@ -17,19 +17,21 @@ CASES = [
 
 
 def cpu_time(topology, **options):
+    gc.collect()
     start = time.process_time()
     fabriclab.run(topology, workers=0, **options)
     return time.process_time() - start
 
 
 def measure(topology, job):
-    ratios = []
-    for turn in range(ROUNDS):
+    """The least of each, since a shared machine only ever adds time, and more than we are looking for."""
+    plain, recorded = [], []
+    for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
-            times = {out: cpu_time(topology, **job, out=out) for out in (None, folder)[:: (-1) ** turn]}
-            ratios.append(times[folder] / times[None])
+            plain.append(cpu_time(topology, **job))
+            recorded.append(cpu_time(topology, **job, out=folder))
             size = sum(path.stat().st_size for path in Path(folder).iterdir())
-    return statistics.median(ratios) - 1, size / 1000
+    return min(recorded) / min(plain) - 1, size / 1000
 
 
 if __name__ == "__main__":

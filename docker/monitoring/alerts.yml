@@ -73,7 +73,7 @@ groups:
         annotations:
           summary: "Flow control holds {{ $labels.sender }} back on {{ $labels.link }} for over half of the time"
       - alert: ManyRetransmits
-        expr: rate(fabriclab_retransmitted_frames_total[30s]) / rate(fabriclab_sent_frames_total[30s]) > 0.01
+        expr: rate(fabriclab_retransmitted_frames_total[30s]) / (rate(fabriclab_sent_frames_total[30s]) > 0) > 0.01
         for: 10s
         annotations:
           summary: "{{ $labels.device }} sends over 1% of its frames again"

@@ -14,8 +14,8 @@ def interval_at(time: int) -> int:
     return _LEAST_INTERVAL << (time // (MAX_SLOTS * _LEAST_INTERVAL)).bit_length()
 
 
-def widened(series: Series, interval: int, *, copy: bool = False) -> Series:
-    if interval <= series.interval and not copy:
+def widened(series: Series, interval: int) -> Series:
+    if interval <= series.interval:
         return series
     wide, factor = Series(interval), interval // series.interval
     for channel, slots in series.ports.items():

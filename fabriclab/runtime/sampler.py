@@ -13,17 +13,19 @@ from fabriclab.switchd.switch import Switch
 
 
 class _Past:
-    def __init__(self, device: Nic | Switch, interval: int) -> None:
+    def __init__(self, device: Device, interval: int) -> None:
         self.series = Series(interval)
         self._device = device
-        self._readings = [port.reading for port in device.ports]
+        self._readings = [port.reading for port in device.ports] if isinstance(device, Nic | Switch) else []
         self._egresses = device.egresses if isinstance(device, Switch) else []
         self._before = [(0, 0)] * len(self._readings)
         self._retransmitted = 0
 
-    def sample(self, time: int) -> None:
+    def sample(self, time: int, interval: int) -> None:
         """Adds what has happened since the last call to the slot of `time`."""
-        series = self.series = widened(self.series, interval_at(time))
+        if interval > self.series.interval:
+            self.series = widened(self.series, interval)
+        series = self.series
         slot, before = time // series.interval, self._before
         for index, reading in enumerate(self._readings):
             peak = self._egresses[index].take_peak() if self._egresses else 0
@@ -49,21 +51,26 @@ class Sampler:
         self._pasts: dict[int, _Past] = {}
 
     def watch(self, number: int, device: Device) -> None:
-        if isinstance(device, Nic | Switch):
-            self._pasts[number] = _Past(device, interval_at(0))
+        self._pasts[number] = _Past(device, interval_at(0))
 
     def close_slot(self, next_due: int) -> None:
         """Nothing happens between the edge and `next_due`."""
+        time, interval = self.edge - 1, interval_at(self.edge - 1)
         for past in self._pasts.values():
-            past.sample(self.edge - 1)
+            past.sample(time, interval)
         interval = interval_at(next_due)
         self.edge = next_due - next_due % interval + interval
 
     def series_of(self, number: int) -> Series | None:
         if (past := self._pasts.get(number)) is None:
             return None
-        past.sample(self.edge - 1)
-        return widened(past.series, past.series.interval, copy=True)
+        past.sample(self.edge - 1, interval_at(self.edge - 1))
+        series = past.series
+        return Series(
+            series.interval,
+            {channel: dict(slots) for channel, slots in series.ports.items()},
+            dict(series.retransmitted),
+        )
 
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:

@@ -33,6 +33,7 @@ from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.runtime.collector import collecting_rarely
 from fabriclab.runtime.joining import own_version
 
 T = TypeVar("T")
@@ -106,7 +107,10 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             "counters.json": {"version": VERSION, "devices": devices},
         }
         for name, document in documents.items():
-            (draft / name).write_text(json.dumps(document, indent=None if name == RESULT else 1) + "\n")
+            text = json.dumps(document)
+            (draft / name).write_text(
+                (text if name == RESULT else msgspec.json.format(text, indent=1)) + "\n"
+            )
         lines = (
             {"time_us": time / US, "device": device, "event": event, **fields}
             for time, device, event, fields in outcome.logs
@@ -225,7 +229,10 @@ def execute_and_keep(
 ) -> Outcome:
     """With no folder, a capture goes to a new file in the current one."""
     try:
-        with tempfile.TemporaryFile() if run.captured else contextlib.nullcontext() as file:
+        with (
+            collecting_rarely(),
+            tempfile.TemporaryFile() if run.captured else contextlib.nullcontext() as file,
+        ):
             capture = Capture(file, run.topology, run.captured) if file else None
             outcome = run.execute(observe, keep_logs=folder is not None, deaths=deaths, capture=capture)
             if capture:

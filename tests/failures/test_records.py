@@ -10,7 +10,15 @@ import pytest
 import fabriclab
 from tests.support import PLANES, ROOT, cli, cli_json, run, write
 
-FILES = ["counters.json", "faults.json", "log.jsonl", "result.json", "run.json", "topology.yaml"]
+FILES = [
+    "counters.json",
+    "faults.json",
+    "log.jsonl",
+    "observed.json",
+    "result.json",
+    "run.json",
+    "topology.yaml",
+]
 
 
 def test_a_folder_holds_the_run_and_replays_in_another_placement(tmp_path):

@@ -36,9 +36,21 @@ def packets_in(path):
     return rdpcap(str(path))
 
 
-def tshark(path, *fields, where="frame"):
+def tshark(path, *fields, where="frame", flags=()):
     columns = [word for field in fields for word in ("-e", field)]
-    command = ["tshark", "-r", path, "-o", "ip.check_checksum:TRUE", "-Y", where, "-T", "fields", *columns]
+    command = [
+        "tshark",
+        "-r",
+        path,
+        *flags,
+        "-o",
+        "ip.check_checksum:TRUE",
+        "-Y",
+        where,
+        "-T",
+        "fields",
+        *columns,
+    ]
     return [
         line.split("\t")
         for line in subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
@@ -92,7 +104,12 @@ def test_tshark_finds_the_tensor(tmp_path):
 )
 def test_tshark_finds_no_malformed_frame_and_what_the_devices_counted(tmp_path, topology, job):
     result, path = captured(tmp_path, topology=topology, link="*", **job)
-    assert tshark(path, "frame.number", where="_ws.malformed or _ws.expert.severity >= warning") == []
+    # A dispatch of 8 tokens starts with the bytes of IPv4's EtherType, so it needs the manual's flag.
+    flags = ["--disable-heuristic", "eth_over_ib"] * (job.get("workload") == "moe")
+    assert (
+        tshark(path, "frame.number", where="_ws.malformed or _ws.expert.severity >= warning", flags=flags)
+        == []
+    )
     fields = "infiniband.bth.opcode", "ip.dsfield.ecn", "macc.opcode", "frame.time_epoch"
     rows = tshark(path, *fields)
     ecn = Counter(row[1] for row in rows if row[0] in ("6", "7", "8", "10"))

@@ -19,11 +19,14 @@ def test_observing_changes_nothing_and_sees_the_same_in_any_placement(tmp_path, 
 
 
 def test_the_slots_add_up_to_the_counters(tmp_path):
-    counters = fabriclab.run("plain", **JOB | {"iters": 40}, out=tmp_path).counters
+    counters = fabriclab.run(
+        "plain", **JOB | {"iters": 40}, faults=["kill=sw0,step=9,after=1us"], out=tmp_path
+    ).counters
     series = [life.reading.series for life in read_observation(tmp_path).lives if life.reading.series]
     slots = [slot for each in series for port in each.ports.values() for slot in port.values()]
     assert sum(sent for sent, _, _ in slots) == counters.wire_bytes
-    assert sum(harmed for _, _, harmed in slots) == counters.lost > 0
+    # What a dark cable swallows is counted at no port.
+    assert 0 < sum(harmed for _, _, harmed in slots) <= counters.lost and counters.host_fallbacks
     assert sum(sum(each.retransmitted.values()) for each in series) == counters.retransmitted
 
 
