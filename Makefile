@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One more than the cores, since many tests wait for a timeout.
 PYTEST := $(BIN)/pytest -q -n 3
+TORCH ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fabriclab-tests/torch
 
 # Hundreds of processes start in the tests, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install test-tools test-docker test-slurm soak lint bench
+.PHONY: demo test test-all test-install test-tools test-torch test-docker test-slurm soak lint bench
 
 demo: .venv/.core
 	$(BIN)/fabriclab run upn512 --set links.retry=false --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
@@ -17,7 +18,7 @@ demo: .venv/.core
 test: .venv/.dev
 	$(PYTEST)
 
-test-all: test test-install test-tools test-docker
+test-all: test test-install test-tools test-torch test-docker
 
 # Needs micromamba, to fetch the newest Python.
 test-install: .venv/.dev
@@ -26,6 +27,10 @@ test-install: .venv/.dev
 # Needs Debian's chromium, prometheus and tshark.
 test-tools: .venv/.dev
 	$(PYTEST) -m tools
+
+# Needs micromamba, to fetch PyTorch's CPU build.
+test-torch: $(TORCH)/.ready
+	PYTHONPATH=$(CURDIR) $(TORCH)/bin/python -m pytest -q -n 2 -m torch tests/pytorch
 
 # Needs a Docker Engine, debootstrap, micromamba and root.
 test-docker: .venv/.dev
@@ -57,4 +62,9 @@ bench: .venv/.core
 
 .venv/.dev: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+$(TORCH)/.ready: pyproject.toml
+	test -x $(TORCH)/bin/torchrun || micromamba create --quiet -y -p $(TORCH) -c conda-forge python=3.11 pytorch-cpu pip
+	$(TORCH)/bin/pip install --quiet --editable '.[test]'
 	@touch $@

@@ -45,6 +45,12 @@ class Options(TypedDict, total=False):
     algo: str | os.PathLike[str] | None
     root: int | None
     iters: int | None
+    script: str | os.PathLike[str] | None
+    module: str | None
+    args: str | Sequence[object] | None
+    nnodes: int | None
+    max_restarts: int | None
+    compute_rate: str | None
     verbose: int
     out: str | os.PathLike[str] | None
     capture: str | Sequence[str] | None

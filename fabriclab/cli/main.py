@@ -13,12 +13,13 @@ import click
 
 from fabriclab.cli import cluster_commands, options
 from fabriclab.cli.streams import printable
+from fabriclab.cli.torchrun import torchrun
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.runtime.collector import collecting_rarely
 
 
 @click.group(
-    commands=cluster_commands.ALL,
+    commands=[*cluster_commands.ALL, torchrun],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fabriclab")
@@ -154,7 +155,7 @@ def chaos(**flags: Any) -> None:
 @click.argument("folder", metavar="RUN_FOLDER")
 @options.workers("auto")
 @options.capture
-@options.stall_limit
+@options.stall_limit()
 @options.verbose
 @options.as_json
 def replay(**flags: Any) -> None:

@@ -30,9 +30,6 @@ out = click.option("--out", metavar="DIR", help="Keep the run's record in this n
 capture = click.option(
     "--capture", multiple=True, metavar="LINK", help="Write what crosses it to capture.pcapng."
 )
-stall_limit = click.option(
-    "--stall-limit", metavar="TIME", help="Wall time a rank may run without awaiting.  [30s]"
-)
 verbose = click.option(
     "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
 )
@@ -84,6 +81,12 @@ def workers(default: str) -> Decorator:
     )
 
 
-def launching(default_workers: str) -> Decorator:
+def stall_limit(default: str = "30s") -> Decorator:
+    return click.option(
+        "--stall-limit", metavar="TIME", help=f"Wall time a rank may run without awaiting.  [{default}]"
+    )
+
+
+def launching(default_workers: str, default_stall: str = "30s") -> Decorator:
     """The flags of every command that launches a job itself."""
-    return _together(any_job, workers(default_workers), stall_limit, verbose, as_json)
+    return _together(any_job, workers(default_workers), stall_limit(default_stall), verbose, as_json)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -26,10 +27,16 @@ def run_job(
     params: list[str],
     out: str | None,
     as_json: bool,
+    spellings: Mapping[str, str] | None = None,
     **flags: Any,
 ) -> bool:
+    """`spellings` are the flags of the options that this command names in its own way."""
+
+    def spell(key: str) -> str:
+        return (spellings or {}).get(key) or spell_flag(key)
+
     options, fabric = take_run_options(flags), topology_from(topology, changes, faults)
-    job = build_job(JobRequest(**flags, params=parse_params(params)), fabric, spell_flag)
+    job = build_job(JobRequest(**flags, params=parse_params(params)), fabric, spell)
     run, folder = Run(fabric, job, options, spell_flag), unused_folder(out, spell_flag)
     with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:
         outcome = execute_and_keep(run, folder, observe)

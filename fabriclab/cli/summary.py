@@ -7,11 +7,19 @@ import json
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
+from fabriclab.cli.accounts import account_lines
 from fabriclab.cli.streams import row
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
-from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, SharedProgram, Tenant, WorkloadProgram
+from fabriclab.nodes.jobs.spec import (
+    CollectiveProgram,
+    Job,
+    ScriptProgram,
+    SharedProgram,
+    Tenant,
+    WorkloadProgram,
+)
 from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
@@ -56,6 +64,9 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
         )
+    for tenant, record in zip(job.tenants, result.jobs, strict=True):
+        if isinstance(tenant.job.program, ScriptProgram):
+            yield from account_lines(tenant.job.program, record)
     if result.ok and result.time_us and (bandwidth := _bandwidth(result, job)):
         yield row("bandwidth", bandwidth)
     if result.algorithms and not isinstance(job.program, CollectiveProgram):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -70,3 +71,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank])
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def how_it_ended(status: int) -> str:
+    names = {-number: number.name for number in signal.Signals}
+    return f"was killed by {names[status]}" if status in names else f"exited with status {status}"

@@ -29,6 +29,8 @@ class Failure(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
+        if isinstance(error, Relayed):
+            return error.failure
         shown = error
         # A TaskGroup wraps what its tasks raise; the cause is inside.
         while isinstance(shown, BaseExceptionGroup):
@@ -64,6 +66,14 @@ class Failure(msgspec.Struct, frozen=True):
         except TypeError:
             error = type(self.kind, (ProgramError,), members)(self.message)
         return error
+
+
+class Relayed(FabricError):
+    """What another process raised."""
+
+    def __init__(self, failure: Failure, traceback: str) -> None:
+        super().__init__(failure.message)
+        self.failure = msgspec.structs.replace(failure, traceback=traceback)
 
 
 def _full_name(kind: type) -> str:

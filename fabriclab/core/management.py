@@ -96,12 +96,18 @@ class Regrouped(_Message, frozen=True):
     spares: dict[int, int]
     steps: int
     failure: Failure | None = None
+    # Among scripts: whether they start again, or have all ended well.
+    restarts: bool = False
+
+
+class Recall(_Message, frozen=True):
+    """Another rank's script has failed, so this one is to stop and ask for a shrink."""
 
 
 LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
 # These act on a device from outside, even while it is paused.
 FaultCommand = LinkCommand | Pause | Miscompute
-Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped
+Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall
 
 
 class _Report(_Message, frozen=True):
@@ -151,6 +157,8 @@ class WantsShrink(_Report, frozen=True):
     steps: int
     # The xPUs that its errors have named.
     blames: tuple[int, ...]
+    # From a rank whose script has ended: how it failed, or '' if it did not.
+    trouble: str | None = None
 
 
 Report = RankEnded | Silent | GaveUp | HeldBack | FaultFired | Stepped | WantsShrink

@@ -68,6 +68,17 @@ def parse_rate(value: object) -> int:
     return rate
 
 
+def parse_operation_rate(value: object) -> int:
+    amount, unit = _split(value, "a rate of operations", "100TFLOPS")
+    match = re.fullmatch(r"([kmgt]?|p)flop(?:s|/s|s/s)?", unit.lower())
+    if not match:
+        raise ConfigError(f"{value} has no unit that is known; write it like 100TFLOPS or 500GFLOPS")
+    rate: int = round(amount * 1000 ** f"{_PREFIXES}p".index(match[1] or " "))
+    if not 10**6 <= rate <= 10**18:
+        raise ConfigError(f"{value} is out of range; it lies between 1MFLOPS and 1000PFLOPS")
+    return rate
+
+
 def parse_length(value: object) -> int:
     """In millimetres."""
     amount, unit = _split(value, "a length", "3m or 2km")

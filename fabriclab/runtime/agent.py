@@ -19,11 +19,11 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from fabriclab.core.errors import FabricError
+from fabriclab.core.errors import FabricError, how_it_ended
 from fabriclab.runtime.gate import dial_as
 from fabriclab.runtime.joining import Assignment, Dismissal, Hello, own_version
 from fabriclab.runtime.keys import Key
-from fabriclab.runtime.lifetime import command_for, environment, how_it_ended
+from fabriclab.runtime.lifetime import command_for, environment
 
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 

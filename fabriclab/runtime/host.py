@@ -103,7 +103,7 @@ class Host:
         self._tapped: list[Tapped] = []
         self._add(setup.devices)
         self._for_programs = contextlib.ExitStack()
-        for tenant in setup.job.tenants:
+        for tenant in (each for each in setup.job.tenants if not each.job.runs_scripts):
             self._for_programs.enter_context(beside(tenant.job.file))
         if setup.standing and setup.job.runs_user_code:
             self._for_programs.enter_context(self._printing.captured())

@@ -1,4 +1,4 @@
-"""Starting a helper process, tying it to its parent's life, and saying how it ended."""
+"""Starting a helper process, and tying it to its parent's life."""
 
 from __future__ import annotations
 
@@ -29,8 +29,3 @@ def end_with_parent() -> None:
     """A worker's lifeline works everywhere, but one that spins in a program never looks at it."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def how_it_ended(status: int) -> str:
-    names = {-number: number.name for number in signal.Signals}
-    return f"was killed by {names[status]}" if status in names else f"exited with status {status}"

@@ -14,11 +14,13 @@ from fabriclab.nodes.jobs.spec import (
     FlowsProgram,
     PairProgram,
     Program,
+    ScriptProgram,
     SharedProgram,
     WorkloadProgram,
 )
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.script import elastic
 
 Main = Callable[[Xpu], Coroutine[Any, Any, Any]]
 
@@ -32,6 +34,8 @@ def load_main(program: Program, modules: Modules) -> Main:
         return partial(workloads.main, program)
     if isinstance(program, PairProgram):
         return partial(point_to_point.main, program)
+    if isinstance(program, ScriptProgram):
+        return partial(elastic.main, program)
     assert not isinstance(program, SharedProgram)
     main: Main = (
         modules.load(program).main if isinstance(program, FileProgram) else pickle.loads(program.pickled)

@@ -142,6 +142,28 @@ class FunctionProgram(msgspec.Struct, frozen=True, tag=True):
     pickled: bytes
 
 
+class ScriptProgram(msgspec.Struct, frozen=True, tag=True):
+    """A PyTorch script, which is `file` or else `module`."""
+
+    file: FileProgram | None
+    module: str
+    arguments: list[str]
+    nodes: int
+    max_restarts: int
+    # Floating-point operations a second, or 0 if they take no time.
+    compute_rate: int
+    algo: str | None
+    # These are of the machine that it runs on, and are filled in as it starts.
+    folder: str = ""
+    environment: dict[str, str] = {}
+    store: str = ""
+    stall_seconds: float = 0
+
+    @property
+    def name(self) -> str:
+        return self.file.path if self.file else self.module
+
+
 class Reservation(msgspec.Struct, frozen=True, omit_defaults=True):
     traffic_class: str | None = None
     priority: int | None = None
@@ -173,7 +195,7 @@ class SharedProgram(msgspec.Struct, frozen=True, tag=True):
 
 # These run `iters` steps, with an algorithm that may be in a file.
 Stepped = CollectiveProgram | WorkloadProgram
-Program = Stepped | PairProgram | FlowsProgram | FileProgram | FunctionProgram | SharedProgram
+Program = Stepped | PairProgram | FlowsProgram | FileProgram | FunctionProgram | ScriptProgram | SharedProgram
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -193,7 +215,7 @@ class Job(msgspec.Struct, frozen=True):
     @property
     def file(self) -> FileProgram | None:
         """The user's program or algorithm, if it is in a file."""
-        if isinstance(self.program, Stepped):
+        if isinstance(self.program, Stepped | ScriptProgram):
             return self.program.file
         return self.program if isinstance(self.program, FileProgram) else None
 
@@ -205,4 +227,8 @@ class Job(msgspec.Struct, frozen=True):
     def runs_user_code(self) -> bool:
         if isinstance(self.program, SharedProgram):
             return any(each.job.runs_user_code for each in self.program.tenants)
-        return self.file is not None or isinstance(self.program, FunctionProgram)
+        return self.file is not None or isinstance(self.program, FunctionProgram | ScriptProgram)
+
+    @property
+    def runs_scripts(self) -> bool:
+        return any(isinstance(each.job.program, ScriptProgram) for each in self.tenants)

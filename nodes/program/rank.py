@@ -143,7 +143,9 @@ class Rank:
 
     def kill(self) -> None:
         """As with SIGKILL, no `finally` of the user's runs. Python would run it on freeing the coroutine."""
-        if not self._job.runs_user_code:
+        if self._services.before_death and not self._loop.is_closed():
+            self._services.before_death()
+        if self._services.before_death or not self._job.runs_user_code:
             self.stop()
             return
         for task in self._loop.tasks:

@@ -11,6 +11,7 @@ from fabriclab.core.management import (
     FailWaits,
     Notice,
     RankState,
+    Recall,
     Regrouped,
     WatchStep,
 )
@@ -23,6 +24,7 @@ from fabriclab.nodes.jobs.spec import Job
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.program.rank import Rank
 from fabriclab.nodes.xpu.services import Services
+from fabriclab.nodes.xpu.waits import resolve
 
 
 class XpuDevice:
@@ -76,6 +78,8 @@ class XpuDevice:
             services.waits.fail(command.verdicts)
         elif isinstance(command, Notice):
             services.learn(command)
+        elif isinstance(command, Recall):
+            resolve(services.regrouping.recall, None)
         elif isinstance(command, WatchStep):
             if not self._in_background:
                 services.steps.watch(command.steps)

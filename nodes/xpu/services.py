@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 
 from fabriclab.core.counters import Activity
 from fabriclab.core.device import Context
@@ -60,6 +61,8 @@ class Services:
         self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
+        # Set by a program that has a process of its own.
+        self.before_death: Callable[[], None] | None = None
 
     def from_nic(self, item: ToXpu) -> None:
         if isinstance(item, Inbound):

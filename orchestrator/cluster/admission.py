@@ -65,6 +65,8 @@ def _brings_code(topology: dict[str, Any], cluster: Topology) -> bool:
 
 def checked_job(job: Job, topology: Topology) -> Job:
     """A built-in job is made again from its figures, since the client that checked them may not be ours."""
+    if job.runs_scripts:
+        raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
     if isinstance(job.program, SharedProgram):
         return _checked_jobs(job.program, topology)
     whole_number(job.ranks, 1, topology.wiring.xpus - whole_number(job.spares, 0, topology.wiring.xpus - 1))

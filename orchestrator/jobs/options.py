@@ -16,7 +16,7 @@ from fabriclab.orchestrator.files.document import Document, KeyPath
 def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
     """Paths lead from `folder`."""
     options = dict(given)
-    for key in ("program", "flows", "job", "algo"):
+    for key in ("program", "flows", "job", "algo", "script"):
         value = options.get(key)
         is_function = key == "program" and (callable(value) or isinstance(value, FunctionProgram))
         if key in options and not is_function and (key != "algo" or is_file(value)):

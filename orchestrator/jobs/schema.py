@@ -36,6 +36,12 @@ class JobKeys(Model):
     root: Any = ABSENT
     program: Any = ABSENT
     flows: Any = ABSENT
+    script: Any = ABSENT
+    module: Any = ABSENT
+    args: Any = ABSENT
+    nnodes: Any = ABSENT
+    max_restarts: Any = ABSENT
+    compute_rate: Any = ABSENT
     params: Annotated[dict[str, Any], OR_NO_KEYS] = ABSENT
     param: Annotated[dict[str, Any], OR_NO_KEYS] = ABSENT
     ranks: Any = ABSENT

@@ -9,7 +9,7 @@ from functools import partial
 
 from fabriclab.core.errors import CollectiveMismatch, FabricError, PeerUnreachable, name_ranks
 from fabriclab.core.failure import Failure
-from fabriclab.core.management import MANAGEMENT_LATENCY, Regrouped, WantsShrink
+from fabriclab.core.management import MANAGEMENT_LATENCY, Recall, Regrouped, WantsShrink
 from fabriclab.orchestrator.manager.manager import Manager
 from fabriclab.orchestrator.run.agenda import PLANNING, Agenda
 from fabriclab.orchestrator.run.devices import Devices
@@ -34,7 +34,13 @@ class Regrouping:
         self._given_up.add(frozenset((address, peer)))
 
     def note_ask(self, ask: WantsShrink) -> None:
-        self._asks.setdefault((ask.lineage, ask.number), {})[ask.address] = ask
+        asks = self._asks.setdefault((ask.lineage, ask.number), {})
+        if ask.trouble and not any(each.trouble for each in asks.values()):
+            for xpu in ask.members:
+                self._devices.order(xpu, Recall(), MANAGEMENT_LATENCY)
+        asks[ask.address] = ask
+        if ask.trouble is not None:
+            self._roster.between_attempts.add(ask.address)
 
     def review(self) -> None:
         """Called whenever someone has asked, ended or died."""
@@ -87,8 +93,14 @@ class Regrouping:
             staying.update(stand_ins.values())
             self._take_in(stand_ins, lost, len(members))
         spares = {xpu: rank for xpu, rank in roster.rank_of.items() if xpu != rank}
+        troubles = [ask.trouble for ask in asks if ask.trouble]
+        restarts = first.trouble is not None and not failure and bool(lost or troubles)
+        if restarts:
+            why = f"the loss of {name_ranks(roster.ranks(lost))}" if lost else troubles[0]
+            self._agenda.note("restarted", f"every rank's script, after {why}")
+        roster.between_attempts -= staying
         answer = Regrouped(
-            first.lineage, first.number, members, spares, max(ask.steps for ask in asks), failure
+            first.lineage, first.number, members, spares, max(ask.steps for ask in asks), failure, restarts
         )
         for xpu in sorted(staying):
             self._devices.order(xpu, answer)
@@ -112,7 +124,8 @@ class Regrouping:
         if len(spares) < len(lost):
             ranks = self._roster.ranks(lost)
             problem = f"{name_ranks(ranks)} cannot be replaced, with {len(spares)} spares in reach"
-            raise PeerUnreachable(f"{problem}; hold more with --spares, or shrink without replace", ranks)
+            mend = "hold more with --spares" + ", or shrink without replace" * (asks[0].trouble is None)
+            raise PeerUnreachable(f"{problem}; {mend}", ranks)
         return dict(zip(lost, spares, strict=False))
 
     def _take_in(self, stand_ins: dict[int, int], lost: list[int], size: int) -> None:

@@ -26,7 +26,7 @@ from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
 from fabriclab.orchestrator.jobs.schema import JobFile
 from fabriclab.orchestrator.observing.capture import Capture
 from fabriclab.orchestrator.observing.observation import Observation
-from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, save_job
+from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, is_path, save_job
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job, option
 from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
@@ -60,6 +60,12 @@ class _JobKeys(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     algo: str | None = None
     iters: int | None = None
     root: int | None = None
+    script: str | None = None
+    module: str | None = None
+    args: list[str] | None = None
+    nnodes: int | None = None
+    max_restarts: int | None = None
+    compute_rate: str | None = None
 
 
 class _Versioned(msgspec.Struct):
@@ -144,10 +150,10 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     """`options` say where to run it. The seed and the time limit are the recorded ones."""
     manifest = _read_manifest(folder)
     keys: dict[str, Any] = msgspec.structs.asdict(manifest.job)
-    for key in ("program", "flows", "algo"):
+    for key in ("program", "flows", "algo", "script"):
         if keys[key] == PICKLE:
             keys[key] = _read_function(folder, manifest)
-        elif keys[key] and "." in keys[key]:
+        elif is_path(key, keys[key]):
             keys[key] = folder / keys[key]
     keys["job"] = keys["job"] and _read_jobs(folder, manifest)
     topology = load_topology(folder / "topology.yaml")

@@ -20,6 +20,7 @@ from fabriclab.nodes.jobs.spec import (
     FunctionProgram,
     Job,
     Moe,
+    ScriptProgram,
     SharedProgram,
     Stepped,
     Tenant,
@@ -28,6 +29,7 @@ from fabriclab.nodes.jobs.spec import (
 from fabriclab.orchestrator.files.text import read_bytes
 from fabriclab.orchestrator.files.writing import as_yaml
 from fabriclab.orchestrator.jobs.schema import VERSION
+from fabriclab.orchestrator.run import scripts
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.runtime.imports import write_helpers
 
@@ -49,8 +51,11 @@ def save_job(job: Job, folder: Path) -> dict[str, Any]:
     elif isinstance(program, FunctionProgram):
         (folder / PICKLE).write_bytes(program.pickled)
         keys["program"] = PICKLE
+    elif isinstance(program, ScriptProgram):
+        keys = scripts.options_of(program)
     if job.file:
-        keys["algo" if keys else "program"] = save_source(job.file, folder)
+        key = "script" if job.runs_scripts else "algo" if keys else "program"
+        keys[key] = save_source(job.file, folder)
     return keys | {"ranks": job.ranks, "spares": job.spares}
 
 
@@ -83,12 +88,13 @@ def place_of(tenant: Tenant) -> dict[str, Any]:
     return {"xpus": list(tenant.xpus), "background": tenant.background, "reserve": reserve}
 
 
+def is_path(key: str, value: Any) -> bool:
+    return bool(value) and (key == "script" or (key in ("program", "flows", "algo", "job") and "." in value))
+
+
 def within(folder: str, keys: dict[str, Any]) -> dict[str, Any]:
     """The keys of a job that was saved in `folder`, as seen from above it."""
-    return {
-        key: f"{folder}/{value}" if key in ("program", "flows", "algo", "job") and "." in value else value
-        for key, value in keys.items()
-    }
+    return {key: f"{folder}/{value}" if is_path(key, value) else value for key, value in keys.items()}
 
 
 def options_of(job: Job) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from fabriclab.nodes.jobs.spec import (
     Job,
     Moe,
     Permutation,
+    ScriptProgram,
     SharedProgram,
     Training,
     Work,
@@ -62,4 +63,6 @@ def work_and_proof(job: Job) -> tuple[str, str]:
     if isinstance(program, WorkloadProgram):
         has_elements = not isinstance(program.work, Incast | Permutation)
         return _describe_work(program.work), f"every {'element' if has_elements else 'byte'} right"
+    if isinstance(program, ScriptProgram):
+        return Path(program.name).name, "every rank exited with 0"
     return Path(job.file.path).name if job.file else "a program", "every rank returned"

@@ -31,12 +31,13 @@ from fabriclab.nodes.jobs.spec import (
     Moe,
     Permutation,
     Program,
+    ScriptProgram,
     WorkloadProgram,
 )
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file, require_distinct_imports
-from fabriclab.orchestrator.run import programs
+from fabriclab.orchestrator.run import programs, scripts
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option, whole_elements
 from fabriclab.orchestrator.run.workloads import read_workload
 from fabriclab.orchestrator.topology.load import Topology
@@ -62,7 +63,8 @@ def build_job(
         return _several(request, ranks, topology, spell)
     with option(spell("spares")):
         xpus = topology.wiring.xpus
-        usual = min(topology.wiring.spares, xpus - ranks)
+        may_restart = str(request.max_restarts or 0).strip() != "0"
+        usual = xpus - ranks if may_restart else min(topology.wiring.spares, xpus - ranks)
         spares = usual if request.spares is None else whole_number(request.spares, 0, MAX_XPUS)
         ranks = max(1, min(ranks, xpus - spares)) if request.ranks is None else ranks
         if ranks + spares > xpus:
@@ -92,12 +94,19 @@ def build_on(
     may_be_endless: bool,
 ) -> Job:
     """One job, with its ranks on `xpus`."""
-    ranks, kinds = len(xpus), ("program", "flows", "workload", "collective")
-    given = [key for key in (*kinds, *_OPTIONS) if getattr(request, key) is not None]
-    if len(given) > 1 and (given[0] in ("program", "flows") or given[1] in kinds):
+    ranks, kinds = len(xpus), ("script", "module", "program", "flows", "workload", "collective")
+    is_script = request.script is not None or request.module is not None
+    foreign = [key for key in _OPTIONS if key != "algo"] if is_script else _OPTIONS
+    given = [key for key in (*kinds, *foreign) if getattr(request, key) is not None]
+    if len(given) > 1 and (given[0] in kinds[:4] or given[1] in kinds):
         raise ConfigError(f"{spell(given[0])} and {spell(given[1])} belong to different jobs; leave one out")
+    for key in () if is_script else scripts.OPTIONS:
+        if getattr(request, key) is not None:
+            raise ConfigError(f"{spell(key)}: is only for a PyTorch script; leave it out, or name a script")
     program: Program
-    if isinstance(request.program, FunctionProgram):
+    if is_script:
+        program = _script(request, xpus, topology, spell)
+    elif isinstance(request.program, FunctionProgram):
         program = request.program
     elif callable(request.program):
         program = programs.from_function(request.program)
@@ -121,6 +130,16 @@ def build_on(
         return Job(program, ranks, values.pack(dict(request.params)), spares)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{spell('params')}: {error}") from None
+
+
+def _script(request: JobRequest, xpus: Sequence[int], topology: Topology, spell: Spelling) -> ScriptProgram:
+    if request.params:
+        raise ConfigError(f"{spell('params')}: a script has arguments instead; put them after its name")
+    with option(spell("algo")):
+        if is_file(request.algo):
+            raise ConfigError("a script takes only the built-in algorithms; name one, such as ring")
+        algo = None if request.algo is None else _algorithm("allreduce", request.algo, 0, xpus, topology)
+    return scripts.read_script(request, len(xpus), algo, spell)
 
 
 def _workload(

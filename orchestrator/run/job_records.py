@@ -19,6 +19,7 @@ from fabriclab.nodes.jobs.spec import (
 from fabriclab.orchestrator.bench.rows import percentiles
 from fabriclab.orchestrator.run.descriptions import work_and_proof
 from fabriclab.orchestrator.run.result import FlowRecord, JobRecord, RankRecord
+from fabriclab.orchestrator.run.scripts import take_accounts
 
 
 def steps_of(tenants: Sequence[Tenant], summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
@@ -49,6 +50,8 @@ def job_record(
     )
     if isinstance(program, WorkloadProgram) and isinstance(work := program.work, Inference):
         record |= {"target_us": work.target / US, "late": sum(step > work.target for step in steps)}
+    if tenant.job.runs_scripts:
+        record |= take_accounts(ranks)
     return record
 
 

@@ -26,6 +26,7 @@ from fabriclab.orchestrator.run.limits import require_room
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
 from fabriclab.orchestrator.run.placement import Layout, fastest_workers, place, worker_names
 from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
+from fabriclab.orchestrator.run.scripts import on_this_machine
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
 from fabriclab.runtime.collector import collecting_rarely
@@ -69,8 +70,10 @@ class Run:
         with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else positive_time(options.time_limit)
         with option(spell("stall_limit")):
+            # PyTorch's own patience with NCCL.
+            usual = "10min" if job.runs_scripts else "30s"
             self.stall_seconds = (
-                positive_time("30s" if options.stall_limit is None else options.stall_limit) / SECOND
+                positive_time(usual if options.stall_limit is None else options.stall_limit) / SECOND
             )
         with option(spell("capture")):
             self.captured = channels_to_capture(topology, options.capture)
@@ -99,8 +102,14 @@ class Run:
                 capture.write_before(progress[0])
 
         try:
-            with collecting_rarely(), self._pool(lambda: observe(*progress)) as pool:
-                outcome = self.conduct(pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture)
+            with (
+                collecting_rarely(),
+                on_this_machine(self.job, self.stall_seconds) as job,
+                self._pool(lambda: observe(*progress)) as pool,
+            ):
+                outcome = self.conduct(
+                    pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture, job=job
+                )
         except WorkerFailed as lost:
             raise lost.failure.exception() from None
         outcome.result["wall_s"] = round(time.perf_counter() - started, 3)
@@ -115,13 +124,14 @@ class Run:
         deaths: Iterable[Death],
         standing: bool = False,
         capture: Capture | None = None,
+        job: Job | None = None,
     ) -> Outcome:
         """On workers that are up. `on_round` is called whenever they all stand at the same time."""
         started, (reserved, tenancy) = time.perf_counter(), reserve(self.topology, self.job)
         blueprint = Blueprint(reserved, self.seed)
         blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
-        layout = Layout(groups, blueprint, self.job, self._verbosity, keep_logs, standing)
+        layout = Layout(groups, blueprint, job or self.job, self._verbosity, keep_logs, standing)
         fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
         if capture:
             fabric.clock.on_tapped = capture.add

@@ -17,6 +17,7 @@ from fabriclab.orchestrator.topology.wiring import Wiring
 
 # Measured by benchmarks/scale.py, and rounded up.
 _BYTES_PER_WORKER = 7 * 2**20
+_BYTES_PER_SCRIPT = 200 * 2**20
 _BYTES_PER_XPU = 64 * 2**10
 _BYTES_PER_CABLE = 16 * 2**10
 _COPIES_OF_TENSORS = 4
@@ -31,6 +32,8 @@ def require_room(wiring: Wiring, job: Job | None, processes: int, workers_option
     pack = f"pack the devices into fewer processes with {workers_option} 2"
     needs = {
         pack: processes * _BYTES_PER_WORKER,
+        "each rank of a script loads PyTorch, so use fewer with --ranks": _BYTES_PER_SCRIPT
+        * sum(each.job.ranks for each in (job.tenants if job else ()) if each.job.runs_scripts),
         "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
         "use a smaller size or fewer ranks": _COPIES_OF_TENSORS
         * sum(_tensor_bytes(each.job) for each in (job.tenants if job else ())),

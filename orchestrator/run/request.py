@@ -35,6 +35,13 @@ class JobRequest:
     workload: str | None = None
     # A job file: its path, or its keys.
     job: object = None
+    # A PyTorch script is one of the first two.
+    script: str | os.PathLike[str] | None = None
+    module: str | None = None
+    args: object = None
+    nnodes: int | str | None = None
+    max_restarts: int | str | None = None
+    compute_rate: str | None = None
 
 
 @contextlib.contextmanager

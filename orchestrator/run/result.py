@@ -43,6 +43,14 @@ def of_job(rank: RankRecord) -> str:
     return f" of {rank.job}" if "job" in rank else ""
 
 
+class CallRecord(_Record):
+    collective: str
+    group: list[int]
+    calls: int
+    bytes: int
+    time_us: float
+
+
 class JobRecord(_Record):
     name: str
     work: str
@@ -55,6 +63,9 @@ class JobRecord(_Record):
     p50_us: float | None
     p95_us: float | None
     p99_us: float | None
+    # Of a script only.
+    collectives: list[CallRecord]
+    waiting: list[float]
 
 
 class FlowRecord(_Record):

@@ -28,6 +28,8 @@ class Roster:
         # Those that were killed before they ended, and those of them that the others went on without.
         self.killed: set[int] = set()
         self.excused: set[int] = set()
+        # Those whose script has ended, and that wait to hear whether it starts again.
+        self.between_attempts: set[int] = set()
 
     @property
     def all_ended(self) -> bool:

@@ -84,7 +84,16 @@ class Judge:
             for blame in (self._cut_off, self._cut_off_further_on):
                 if found := _apply(states, self._unreachable_rule(blame, for_anyone)):
                     return found
-        return {}
+        return _apply(states, self._left_behind)
+
+    def _left_behind(self, xpu: int, wait: WaitState) -> Verdict | None:
+        """A script expects an exception when a peer's process has gone, as its sockets would give."""
+        roster = self._roster
+        gone = [peer for peer in wait.peers or () if peer in roster.ended or peer in roster.between_attempts]
+        if not gone or not roster.tenants[roster.job_of[xpu]].job.runs_scripts:
+            return None
+        message = f"{wait.what} depends on {name_ranks(roster.ranks(gone))}, whose script has ended"
+        return Verdict(Failure.of(PeerUnreachable(message, roster.ranks(gone))))
 
     def _pathless(self, rank: int, peers: Collection[int]) -> set[int]:
         return {

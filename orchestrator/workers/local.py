@@ -14,14 +14,14 @@ from typing import Any
 import psutil
 import zmq
 
-from fabriclab.core.errors import PeerUnreachable
+from fabriclab.core.errors import PeerUnreachable, how_it_ended
 from fabriclab.nodes.jobs.spec import CollectiveProgram, FunctionProgram, Job
 from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.workers.stalls import StallWatch
 from fabriclab.orchestrator.workers.supervisor import Died
 from fabriclab.runtime.courier import Courier
 from fabriclab.runtime.folder import LOCAL_ORCHESTRATOR, Board, RunFolder
-from fabriclab.runtime.lifetime import command_for, environment, how_it_ended
+from fabriclab.runtime.lifetime import command_for, environment
 
 _SECONDS_TO_CLEAN_UP = 20
 

@@ -1,0 +1,1 @@
+"""What runs inside a rank of `fabriclab torchrun`. Nothing else imports it, or PyTorch."""

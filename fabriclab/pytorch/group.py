@@ -1,0 +1,237 @@
+"""The process group. PyTorch fixes its methods' names, and has renamed some, which are here under both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fabriclab.nodes.script.messages import POINT_TO_POINT
+from fabriclab.pytorch import tensors
+from fabriclab.pytorch.line import Line
+from fabriclab.pytorch.tensors import bytes_of, fill
+from fabriclab.pytorch.work import AllOf, Work
+
+BACKEND = "fabriclab"
+
+Tensors = Sequence[Any]
+Deliver = Callable[[list[bytes]], None]
+
+
+def _only(given: Tensors) -> Any:
+    if len(given) != 1:
+        raise NotImplementedError(f"fabriclab takes one tensor for each rank and call, not {len(given)}")
+    return given[0]
+
+
+def _into(outputs: Tensors, name: str, dtype: Any = None) -> Deliver:
+    """Off the root, nothing arrives."""
+    return lambda parts: fill(outputs, parts[0], name, dtype) if parts else None
+
+
+class FabricGroup(dist.ProcessGroup):
+    supports_coalescing = supports_splitting = False
+
+    def __init__(self, line: Line, options: Any) -> None:
+        super().__init__(options.group_rank, options.group_size)
+        self._line, self._store, self._name, self._description = line, options.store, options.group_id, ""
+        self._ranks = tuple(options.global_ranks_in_group or range(options.group_size))
+        self._unended: list[Work] = []
+
+    def getBackendName(self) -> str:
+        return BACKEND
+
+    def getGroupName(self) -> str:
+        return str(self._name)
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def _get_backend(self, device: Any) -> FabricGroup:
+        return self
+
+    def split_group(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError("fabriclab has no split_group; use new_group")
+
+    def _start(
+        self,
+        name: str,
+        parts: Sequence[Tensors],
+        outputs: Tensors,
+        deliver: Deliver,
+        dtype: Any = None,
+        **call: Any,
+    ) -> Work:
+        """Each of `parts` is sent as one. They are read now, so whatever still writes them ends first."""
+        inputs = [tensor for part in parts for tensor in part]
+        self._unended = [work for work in self._unended if not work.has_ended]
+        for work in self._unended[:]:
+            if any(tensors.overlap(output, each) for output in work.outputs for each in inputs):
+                work.wait()
+        types = {dtype or each.dtype for each in inputs}
+        call |= {"dtype": tensors.name_of(types.pop() if len(types) == 1 else None), "ranks": self._ranks}
+        data = [bytes_of(part, dtype) for part in parts]
+        work = Work(self._line, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
+        self._unended += [work] * (name not in POINT_TO_POINT)
+        return work
+
+    def _reduce(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, **call: Any) -> Work:
+        dtype, op = tensors.reducible(inputs[0].dtype, tensors.op_name(opts))
+        return self._start(name, [inputs], outputs, _into(outputs, name, dtype), dtype, op=op, **call)
+
+    def allreduce(self, given: Tensors, opts: Any = None) -> Work:
+        tensor, op = _only(given), tensors.op_name(opts)
+        if op in tensors.BITWISE:
+            return self._bitwise(tensor, op, "allgather")
+        if tensor.is_sparse:
+            return self._allreduce_sparse(tensor, op)
+        return self._reduce("allreduce", given, given, opts)
+
+    def _bitwise(self, tensor: Any, op: str, name: str, **call: Any) -> Work:
+        """The fabric has no such ops, so the ranks apply them."""
+        if tensor.is_floating_point():
+            raise NotImplementedError(f"ReduceOp.{op} is for integers, not {tensor.dtype}")
+
+        def deliver(parts: list[bytes]) -> None:
+            for data in parts:
+                tensors.write(tensor, tensors.folded(data, tensor, op, self.size()))
+
+        return self._start(name, [[tensor]], [tensor], deliver, **call)
+
+    def _allreduce_sparse(self, tensor: Any, op: str) -> Work:
+        dense = tensor.to_dense()
+        dtype, op = tensors.reducible(dense.dtype, op)
+
+        def deliver(parts: list[bytes]) -> None:
+            fill([dense], parts[0], "allreduce", dtype)
+            with torch.no_grad():
+                tensor.copy_(dense.to_sparse(tensor.sparse_dim()))
+
+        return self._start("allreduce", [[dense]], [tensor], deliver, dtype, op=op)
+
+    def allreduce_coalesced(self, given: Tensors, opts: Any = None) -> Work | AllOf:
+        if len({each.dtype for each in given}) == 1 and tensors.op_name(opts) not in tensors.BITWISE:
+            return self._reduce("allreduce", given, given, opts)
+        return AllOf([self.allreduce([each], opts) for each in given])
+
+    def reduce(self, given: Tensors, opts: Any) -> Work:
+        if (op := tensors.op_name(opts)) in tensors.BITWISE:
+            return self._bitwise(_only(given), op, "gather", peer=opts.rootRank)
+        return self._reduce("reduce", [_only(given)], given, opts, peer=opts.rootRank)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        parts, output = self._one_each(_only(inputs), "reduce_scatter"), _only(outputs)
+        if len({each.numel() for each in parts}) == 1:
+            return self._reduce("reduce_scatter", parts, outputs, opts)
+        dtype, op = tensors.reducible(output.dtype, tensors.op_name(opts))
+        start, end = (
+            sum(each.numel() for each in parts[: self.rank() + more]) * dtype.itemsize for more in (0, 1)
+        )
+        deliver = _into(outputs, "reduce_scatter", dtype)
+        return self._start(
+            "allreduce", [parts], outputs, lambda whole: deliver([whole[0][start:end]]), dtype, op=op
+        )
+
+    def reduce_scatter_single(self, output: Any, given: Any, opts: Any = None) -> Work:
+        if given.numel() != output.numel() * self.size():
+            raise ValueError(
+                f"reduce_scatter takes {self.size()} x {output.numel()} elements, not {given.numel()}"
+            )
+        return self._reduce("reduce_scatter", [given], [output], opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> AllOf:
+        return AllOf([self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)])
+
+    def broadcast(self, given: Tensors, opts: Any = None) -> Work:
+        root = opts.rootRank if opts else 0
+        return self._start("broadcast", [[_only(given)]], given, _into(given, "broadcast"), peer=root)
+
+    def allgather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
+        parts = self._one_each(_only(outputs), "all_gather")
+        if len({each.numel() for each in parts}) > 1:
+            return self.alltoall(parts, [_only(given)] * self.size())
+        return self._start("allgather", [[_only(given)]], parts, _into(parts, "all_gather"))
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
+        flat = [tensor for of_rank in self._one_each(outputs, "all_gather_coalesced") for tensor in of_rank]
+        return self._start("allgather", [given], flat, _into(flat, "all_gather_coalesced"))
+
+    def all_gather_single(self, output: Any, given: Any, opts: Any = None) -> Work:
+        return self._start("allgather", [[given]], [output], _into([output], "all_gather"))
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> AllOf:
+        return AllOf([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)])
+
+    def gather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any) -> Work:
+        parts = self._one_each(_only(outputs), "gather") if self.rank() == opts.rootRank else []
+        return self._start("gather", [[_only(given)]], parts, _into(parts, "gather"), peer=opts.rootRank)
+
+    def gather_single(self, output: Any, given: Any, opts: Any) -> Work:
+        parts = [output] * (self.rank() == opts.rootRank)
+        return self._start("gather", [[given]], parts, _into(parts, "gather"), peer=opts.rootRank)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        parts = [self._one_each(_only(inputs), "scatter")] if self.rank() == opts.rootRank else []
+        if parts and len({each.numel() for each in parts[0]}) > 1:
+            raise ValueError("scatter takes tensors of one size")
+        return self._start("scatter", parts, outputs, _into(outputs, "scatter"), peer=opts.rootRank)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        def deliver(parts: list[bytes]) -> None:
+            for rank, output, data in zip(self._ranks, outputs, parts, strict=True):
+                fill([output], data, f"rank {rank}'s part of an all_to_all")
+
+        self._one_each(outputs, "all_to_all")
+        return self._start(
+            "alltoall", [[each] for each in self._one_each(inputs, "all_to_all")], outputs, deliver
+        )
+
+    def all_to_all_single(
+        self, output: Any, given: Any, output_splits: list[int], input_splits: list[int], opts: Any = None
+    ) -> Work:
+        work = self.alltoall(self._split(output, output_splits), self._split(given, input_splits))
+        work.outputs = [output]
+        return work
+
+    def _split(self, tensor: Any, rows: list[int]) -> Tensors:
+        if not rows and len(tensor) % self.size():
+            raise ValueError(
+                f"{len(tensor)} rows do not make {self.size()} equal parts; give the split sizes"
+            )
+        parts: Tensors = tensor.detach().split(list(rows) or [len(tensor) // self.size()] * self.size())
+        return parts
+
+    def _one_each(self, parts: Tensors, name: str) -> Tensors:
+        if len(parts) != self.size():
+            raise ValueError(f"{name} takes a list of {self.size()}, one for each rank, not of {len(parts)}")
+        return parts
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._start("barrier", [], [], _into([], "barrier"))
+
+    def send(self, given: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._start("send", [[_only(given)]], given, _into([], "send"), peer=peer, tag=tag)
+
+    def recv(self, given: Tensors, peer: int | None, tag: int = 0) -> Work:
+        what = "the message" if peer is None else f"the message from rank {self._ranks[peer]}"
+        return self._start("recv", [], given, _into([_only(given)], what), peer=peer, tag=tag)
+
+    def recv_anysource(self, given: Tensors, tag: int = 0) -> Work:
+        return self.recv(given, None, tag)
+
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

@@ -1,0 +1,87 @@
+"""A rank's process: prepares PyTorch, runs the script as `__main__`, and tells its xPU how that ended."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import random
+import re
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+from fabriclab.core.failure import is_user_code
+from fabriclab.nodes.script.messages import Exit, Launch
+from fabriclab.pytorch.line import Line
+from fabriclab.runtime.lifetime import end_with_parent
+
+
+def main(descriptor: int, parent: int) -> None:
+    end_with_parent()
+    if os.getppid() != parent:
+        return
+    line, ending = Line(descriptor), [Exit()]
+    # The first to be registered runs last, after any of the script's that still use the fabric.
+    atexit.register(lambda: line.exit(ending[0]) if line.is_ours else None)
+    try:
+        with _prepared(line):
+            _run(line.launch)
+    except BaseException as error:
+        if not line.is_ours or (isinstance(error, SystemExit) and not error.code):
+            raise
+        ending[0] = _exit_for(error)
+        sys.exit(1)
+
+
+def _prepared(line: Line) -> contextlib.AbstractContextManager[object]:
+    import torch
+
+    from fabriclab.pytorch.redirect import redirect
+
+    redirect(line)
+    # So that a script which seeds nothing still repeats.
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(line.launch.seed)
+    if not line.launch.counts_operations:
+        return contextlib.nullcontext()
+    from fabriclab.pytorch.counting import Counting
+
+    return Counting(line)
+
+
+def _run(launch: Launch) -> None:
+    sys.argv = [launch.target, *launch.arguments]
+    sys.path.insert(0, str(Path.cwd() if launch.is_module else Path(launch.target).resolve().parent))
+    if launch.is_module:
+        runpy.run_module(launch.target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(launch.target, run_name="__main__")
+
+
+def _exit_for(error: BaseException) -> Exit:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame for frame in report.stack if is_user_code(frame.filename) and "runpy" not in frame.filename
+    ]
+    message, failed_call = str(error), getattr(error, "failed_call", None)
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        message = f"the script exited with status {error.code}"
+    last_line = report.stack[-1].line if report.stack else ""
+    if "torch" in sys.modules and re.search(r"(?i)cuda|\bgpus?\b|nvidia", f"{message} {last_line}"):
+        from fabriclab.pytorch.redirect import NO_CUDA
+
+        message = f"{message}: {NO_CUDA}".removeprefix(": ")
+    # Where in the script a call failed is worth a line or two, and PyTorch's own frames nothing.
+    if failed_call is not None:
+        library = str(Path(sys.modules["torch"].__path__[0]))
+        text = "".join(
+            traceback.format_list([each for each in report.stack if not each.filename.startswith(library)])
+        )
+    else:
+        text = "".join(report.format())
+    message, text = (each.encode(errors="backslashreplace").decode() for each in (message, text))
+    return Exit(type(error).__name__, message, text, failed_call)

@@ -1,0 +1,81 @@
+"""Changes PyTorch in this process only, so that every process group is ours, whichever was asked for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fabriclab.pytorch.group import BACKEND, FabricGroup
+from fabriclab.pytorch.line import Line
+from fabriclab.pytorch.work import make_futures_wait_on
+
+NO_CUDA = (
+    "fabriclab runs ranks on the CPU, and an xPU is not a CUDA device; "
+    "have the script take the CPU when torch.cuda.is_available() is false"
+)
+
+
+def redirect(line: Line) -> None:
+    dist.Backend.register_backend(
+        BACKEND, lambda options, _: FabricGroup(line, options), extended_api=True, devices=["cpu"]
+    )
+    make_group, initialise = c10d._new_process_group_helper, c10d.init_process_group
+
+    def make_ours(size: int, rank: int, ranks: list[int], _: str, *rest: Any, **options: Any) -> Any:
+        return make_group(size, rank, ranks, BACKEND, *rest, **options)
+
+    @functools.wraps(initialise)
+    def initialise_ours(backend: str | None = None, *rest: Any, **options: Any) -> None:
+        initialise(BACKEND, *rest, **options)
+
+    def meet(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
+        """It opens no port and waits for nobody, so a rank that never comes is missed on the fabric."""
+        own = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if rank not in (-1, own[0]) or size not in (-1, own[1]):
+            raise ValueError(
+                f"this is rank {own[0]} of {own[1]}, not {rank} of {size}; take them from RANK and WORLD_SIZE"
+            )
+        yield dist.PrefixStore(line.launch.store_prefix, dist.FileStore(line.launch.store, -1)), *own
+
+    c10d._new_process_group_helper, c10d.rendezvous = make_ours, meet
+    dist.init_process_group = c10d.init_process_group = initialise_ours
+    dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
+    dist.split_group = c10d.split_group = FabricGroup.split_group
+    torch.cuda.set_device = _set_device
+    make_futures_wait_on(line)
+    _mark_steps(line)
+
+
+def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+    """Ours always names a rank that does not come."""
+    dist.barrier(group)
+
+
+def _set_device(device: Any) -> None:
+    if device != -1:
+        raise RuntimeError(f"torch.cuda.set_device({device!r}) cannot work")
+
+
+def _mark_steps(line: Line) -> None:
+    """An optimiser that steps another inside its own step makes one step."""
+    stepping: list[Any] = []
+
+    def before(optimiser: Any, *_: Any) -> None:
+        # One that is there already was left by a step that raised.
+        del stepping[stepping.index(optimiser) if optimiser in stepping else len(stepping) :]
+        stepping.append(optimiser)
+
+    def after(optimiser: Any, *_: Any) -> None:
+        if stepping[:1] == [optimiser]:
+            stepping.clear()
+            line.end_step()
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)

@@ -1,0 +1,104 @@
+"""Tensors as the fabric's types and bytes, and back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fabriclab.pytorch.work import CallFailed
+
+_NAMES = {
+    torch.int8: "int8",
+    torch.uint8: "uint8",
+    torch.int32: "int32",
+    torch.int64: "int64",
+    torch.uint64: "uint64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+_OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_AS_LOGIC = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
+BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+
+
+def name_of(dtype: Any) -> str:
+    """Any other type is moved as its bytes."""
+    return _NAMES.get(dtype, "uint8")
+
+
+def op_name(options: Any) -> str:
+    return "SUM" if options is None else str(options.reduceOp.op.name)
+
+
+def reducible(dtype: Any, op: str) -> tuple[Any, str]:
+    """The type in which the fabric reduces it, and by which of its ops."""
+    if op not in _OPS:
+        raise NotImplementedError(f"fabriclab has no ReduceOp.{op} here; use {', '.join(_OPS)}")
+    if dtype == torch.bool and _OPS[op] in _AS_LOGIC:
+        return torch.uint8, _AS_LOGIC[_OPS[op]]
+    if dtype not in (*_NAMES, torch.int16):
+        raise NotImplementedError(f"fabriclab cannot reduce {dtype} by {op}; convert it to float32 first")
+    return torch.int32 if dtype == torch.int16 else dtype, _OPS[op]
+
+
+def bytes_of(tensors: Sequence[Any], dtype: Any = None) -> bytes:
+    """One after another, in `dtype` if that is given."""
+    for tensor in tensors:
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            raise NotImplementedError(
+                f"fabriclab moves dense CPU tensors, not {tensor.layout} on {tensor.device}"
+            )
+    plain = (
+        each.detach().to(dtype or each.dtype).resolve_conj().resolve_neg() for each in tensors if each.numel()
+    )
+    return b"".join(_flat(each).view(torch.uint8).numpy() for each in plain)
+
+
+def _flat(tensor: Any) -> Any:
+    # A contiguous tensor may have any stride where its length is 1, and viewing its bytes takes 1.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,))
+
+
+def from_bytes(data: bytes, dtype: Any) -> Any:
+    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+
+
+def fill(tensors: Sequence[Any], data: bytes, what: str, dtype: Any = None) -> None:
+    """The reverse of `bytes_of`."""
+    sizes = [each.numel() * (dtype or each.dtype).itemsize for each in tensors]
+    if sum(sizes) != len(data):
+        raise CallFailed(
+            f"CollectiveMismatch: {what} has {len(data):,} bytes, and its output takes {sum(sizes):,}"
+        )
+    start = 0
+    for tensor, size in zip(tensors, sizes, strict=True):
+        write(tensor, from_bytes(data[start : start + size], dtype or tensor.dtype))
+        start += size
+
+
+def write(tensor: Any, values: Any) -> None:
+    """As a backend in C++ does: autograd does not see it."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data.copy_(values.view(tensor.shape))
+
+
+def folded(data: bytes, like: Any, op: str, ranks: int) -> Any:
+    """A bitwise op over every rank's copy."""
+    return functools.reduce(BITWISE[op], from_bytes(data, like.dtype).view(ranks, like.numel()))
+
+
+def overlap(one: Any, other: Any) -> bool:
+    def span(tensor: Any) -> tuple[int, int]:
+        reach = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
+
+    if one.is_sparse or other.is_sparse or not (one.numel() and other.numel()):
+        return one is other
+    return span(one)[0] < span(other)[1] and span(other)[0] < span(one)[1]

@@ -1,0 +1,130 @@
+"""A call in progress, as PyTorch holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fabriclab.core.units import MAX_TIME, MS, US
+from fabriclab.nodes.script.messages import POINT_TO_POINT, Done
+from fabriclab.pytorch.line import Line
+
+
+class CallFailed(dist.DistBackendError):
+    """A RuntimeError, as gloo's and NCCL's are. `failed_call` is None unless the fabric itself failed it."""
+
+    failed_call: int | None = None
+
+
+class Work(dist.Work):
+    def __init__(
+        self, line: Line, outputs: list[Any], deliver: Callable[[list[bytes]], None], **call: Any
+    ) -> None:
+        """`deliver` writes the parts that have arrived into `outputs`."""
+        super().__init__()
+        self.outputs, self.name, self.has_ended = outputs, call["name"], False
+        self._line, self._deliver = line, deliver
+        self._error: CallFailed | None = None
+        self._source: int | None = None
+        self._future: Any = None
+        self._poll = US
+        self._number = line.start(self._take, **call)
+
+    def _take(self, done: Done) -> Callable[[], None]:
+        self.has_ended, self._source = True, done.source
+        if done.error:
+            self._error = CallFailed(done.error)
+            self._error.failed_call = done.number
+        else:
+            try:
+                self._deliver(done.parts)
+            except CallFailed as error:
+                self._error = error
+        return self._announce
+
+    def _announce(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """The timeout is in virtual time."""
+        patience = min(round(timeout / timedelta(microseconds=1)) * US, MAX_TIME) if timeout else None
+        self._line.wait(self._number, patience)
+        if not self.has_ended:
+            raise CallFailed(f"{self.name} timed out after {timeout} of virtual time")
+        if self._error:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        """Each look takes longer than the last, so that a loop which polls gets somewhere."""
+        self._line.wait(self._number, self._poll)
+        self._poll = min(2 * self._poll, MS)
+        return self.has_ended
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def result(self) -> list[Any]:
+        return self.outputs
+
+    def _source_rank(self) -> int | None:
+        return self._source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Any:
+        """DDP blocks on it in C++, where we could not see that, so by then it has to be complete."""
+        if self._future is None:
+            self._future = torch.futures.Future()
+        # A future whose own value is an exception crashes DDP; one whose callback raises does not.
+        future = self._future.then(lambda _: self.wait() and self.outputs)
+        if self.has_ended:
+            self._announce()
+        elif torch._C._current_autograd_node() is not None:
+            # After the backward pass, which so overlaps it, and before DDP's own callback.
+            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+        elif self.name not in POINT_TO_POINT:
+            self._line.wait(self._number)
+        return future
+
+
+class AllOf(dist.Work):
+    """Several calls of one group, which end in order."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def result(self) -> list[Any]:
+        return [output for work in self._works for output in work.outputs]
+
+    def get_future(self) -> Any:
+        futures = [work.get_future() for work in self._works]
+        return torch.futures.collect_all(futures).then(lambda _: self.wait() and self.result())
+
+
+def make_futures_wait_on(line: Line) -> None:
+    """A future that Python waits for may depend on calls that the xPU has yet to hear of."""
+    block = torch._C.Future.wait
+
+    def wait(future: Any) -> Any:
+        while line.pending and not future.done():
+            line.wait_for_any()
+        return block(future)
+
+    torch._C.Future.wait = wait
+    torch.futures.wait_all = lambda futures: [each.wait() for each in futures]

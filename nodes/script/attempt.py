@@ -1,0 +1,136 @@
+"""One life of a rank's process, from its launch to its exit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+from fabriclab.core.errors import Aborted, FabricError, ProgramError, how_it_ended
+from fabriclab.core.failure import Failure, Relayed
+from fabriclab.core.streams import stable_hash
+from fabriclab.core.units import SECOND, US
+from fabriclab.nodes.jobs.spec import ScriptProgram
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.script.calls import Calls
+from fabriclab.nodes.script.messages import Exit, Launch, Turn
+from fabriclab.nodes.script.process import RankProcess
+
+# What a host takes to react to a completion. Ranks that are woken within this compute side by side.
+_REACTION = US
+_STEPS_KEPT = 100_000
+
+
+def _environment(program: ScriptProgram, rank: int, size: int, number: int) -> dict[str, str]:
+    per_node = size // program.nodes
+    torchruns = {
+        "RANK": rank,
+        "LOCAL_RANK": rank % per_node,
+        "GROUP_RANK": rank // per_node,
+        "ROLE_RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": per_node,
+        "GROUP_WORLD_SIZE": program.nodes,
+        "ROLE_WORLD_SIZE": size,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RESTART_COUNT": number,
+        "TORCHELASTIC_MAX_RESTARTS": program.max_restarts,
+        "TORCHELASTIC_RUN_ID": "none",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    unless_set = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+    return unless_set | program.environment | {key: str(value) for key, value in torchruns.items()}
+
+
+class Attempt:
+    def __init__(self, program: ScriptProgram, xpu: Xpu, number: int) -> None:
+        self._program, self._xpu, self._services = program, xpu, xpu._services
+        self._clock, runtime = self._services.context.queue, self._services.context.runtime
+        self._calls = Calls(xpu, program.algo)
+        self._operations = self._waited = 0
+        self._step_start = self._clock.now
+        # For each step, the share of it that was spent waiting on the fabric.
+        self._shares: list[float] = []
+        self._unawaited: set[int] = set()
+        environment = _environment(program, xpu.rank, xpu.size, number)
+        self._process = RankProcess(
+            xpu.rank, program.folder, environment, program.stall_seconds, lambda: runtime.running(xpu.rank)
+        )
+        self._launch = Launch(
+            program.file.path if program.file else program.module,
+            program.file is None,
+            program.arguments,
+            stable_hash(xpu._seed, "script", xpu.rank) % 2**32,
+            program.store,
+            str(xpu._key),
+            bool(program.compute_rate),
+        )
+
+    async def run(self, recall: asyncio.Future[Any]) -> dict[str, Any]:
+        """Its account, unless it fails or `recall` comes first."""
+        self._services.before_death = self._let_it_stand_still
+        with contextlib.closing(self._process) as process:
+            process.wake(self._launch)
+            while True:
+                await asyncio.sleep(_REACTION / SECOND)
+                turn = process.turn()
+                await self._play(turn)
+                if turn.exit:
+                    await self._end(turn.exit, recall)
+                    account = [[*key, *figures] for key, figures in self._calls.account.items()]
+                    return {"calls": account, "waiting": self._shares}
+                await self._wait(turn.awaited, turn.patience, recall)
+                process.wake(self._calls.take_done())
+
+    def _let_it_stand_still(self) -> None:
+        """Or which files it had written when it was killed would depend on the host's speed."""
+        with contextlib.suppress(FabricError, ChildProcessError):
+            self._process.turn()
+
+    async def _play(self, turn: Turn) -> None:
+        for call in turn.calls:
+            await self._compute_until(call.operations)
+            self._calls.start(call)
+            if call.name != "recv":
+                self._unawaited.add(call.number)
+        self._unawaited.intersection_update(self._calls.running)
+        await self._compute_until(turn.operations)
+        if turn.ends_step:
+            if len(self._shares) < _STEPS_KEPT:
+                self._shares.append(self._waited / (self._clock.now - self._step_start))
+            self._step_start, self._waited = self._clock.now, 0
+            self._xpu.step()
+
+    async def _compute_until(self, operations: int) -> None:
+        if self._program.compute_rate and operations > self._operations:
+            await asyncio.sleep((operations - self._operations) / self._program.compute_rate)
+            self._operations = operations
+
+    async def _wait(
+        self, numbers: Collection[int], patience: int | None, recall: asyncio.Future[Any]
+    ) -> None:
+        """For the first of these calls."""
+        start, tasks = self._clock.now, [self._calls.running.get(number) for number in numbers]
+        if tasks and all(tasks):
+            either = [*filter(None, tasks), recall]
+            timeout = None if patience is None else patience / SECOND
+            for task in (await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        self._waited += self._clock.now - start
+        if recall.done():
+            raise Aborted("another rank has failed")
+
+    async def _end(self, end: Exit, recall: asyncio.Future[Any]) -> None:
+        # Others may depend on a call that the script never waited for.
+        for number in () if end.kind else sorted(self._unawaited):
+            await self._wait([number], None, recall)
+        status = self._process.wait()
+        if end.failed_call is not None:
+            raise Relayed(Failure.of(self._calls.errors[end.failed_call]), end.traceback)
+        if end.kind:
+            raise Relayed(Failure(end.kind, end.message), end.traceback)
+        if status:
+            raise ProgramError(f"the process of rank {self._xpu.rank} {how_it_ended(status)}")

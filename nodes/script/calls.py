@@ -1,0 +1,92 @@
+"""Makes a script's calls on the fabric, and keeps their account."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from fabriclab.core.dtypes import dtype_named
+from fabriclab.core.errors import FabricError
+from fabriclab.core.streams import stable_hash
+from fabriclab.nodes.collectives.choice import ALGORITHMS
+from fabriclab.nodes.program.group import Group
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.script.messages import POINT_TO_POINT, Call, Done
+
+
+class Calls:
+    """A group's collectives run one after another, as on NCCL's stream. All else overlaps."""
+
+    def __init__(self, xpu: Xpu, algo: str | None) -> None:
+        self.running: dict[int, asyncio.Task[None]] = {}
+        self.errors: dict[int, FabricError] = {}
+        # By group and name: the calls, their bytes and their picoseconds.
+        self.account: dict[tuple[tuple[int, ...], str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self._xpu, self._algo, self._clock = xpu, algo, xpu._services.context.queue
+        self._groups: dict[tuple[str, tuple[int, ...]], tuple[Group, asyncio.Lock]] = {}
+        self._done: list[Done] = []
+
+    def start(self, call: Call) -> None:
+        self.running[call.number] = asyncio.ensure_future(self._serve(call))
+
+    def take_done(self) -> list[Done]:
+        done, self._done = self._done, []
+        return done
+
+    def _group_of(self, call: Call) -> tuple[Group, asyncio.Lock]:
+        """PyTorch gives a group the same name on every rank, so making one takes no message."""
+        xpu, name = self._xpu, (call.group, call.ranks)
+        if name not in self._groups:
+            members = tuple(xpu._members[rank] for rank in call.ranks)
+            key = stable_hash(xpu._key, call.group, *call.ranks)
+            self._groups[name] = Group(xpu._services, xpu._modules, key, members), asyncio.Lock()
+        return self._groups[name]
+
+    async def _serve(self, call: Call) -> None:
+        group, turn = self._group_of(call)
+        try:
+            async with asyncio.Lock() if call.name in POINT_TO_POINT else turn:
+                start, done = self._clock.now, await self._make(group, call)
+        except FabricError as error:
+            self.errors[call.number] = error
+            done = Done(call.number, error=f"{type(error).__name__}: {error}")
+        else:
+            # The whole buffer, as nccl-tests counts it.
+            size = max(sum(map(len, parts)) for parts in (call.parts, done.parts))
+            account = self.account[call.ranks, call.name]
+            account[:] = account[0] + 1, account[1] + size, account[2] + self._clock.now - start
+        self._done.append(done)
+        del self.running[call.number]
+
+    async def _make(self, group: Group, call: Call) -> Done:
+        xs, name, source = (
+            [np.frombuffer(part, dtype_named(call.dtype)) for part in call.parts],
+            call.name,
+            None,
+        )
+        options: dict[str, Any] = {} if call.peer is None else {"root": call.peer}
+        if self._algo and hasattr(ALGORITHMS[self._algo], name):
+            options["algo"] = self._algo
+        result: Any = None
+        if name == "send":
+            await group.send(call.peer or 0, xs[0], call.tag)
+        elif name == "recv" and call.peer is None:
+            source, result = await group.recv_any(call.tag)
+        elif name == "recv":
+            source, result = call.peer, await group.recv(call.peer or 0, call.tag)
+        elif name == "alltoall":
+            return Done(call.number, [each.tobytes() for each in await group.alltoall(xs, **options)])
+        elif name == "barrier":
+            await group.barrier(**options)
+        elif name == "scatter":
+            result = await group.scatter(xs[0].reshape(group.size, -1) if xs else None, **options)
+        elif name == "reduce_scatter":
+            result = await group.reduce_scatter(xs[0].reshape(group.size, -1), call.op, **options)
+        elif name in ("allreduce", "reduce"):
+            result = await getattr(group, name)(xs[0], op=call.op, **options)
+        else:
+            result = await getattr(group, name)(xs[0], **options)
+        return Done(call.number, [] if result is None else [result.tobytes()], source)

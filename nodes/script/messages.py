@@ -1,0 +1,77 @@
+"""What a rank's process and its xPU say to each other. They take turns, so nothing depends on wall time."""
+
+from __future__ import annotations
+
+import struct
+
+import msgspec
+
+LENGTH = struct.Struct("<Q")
+POINT_TO_POINT = "send", "recv"
+
+
+class Launch(msgspec.Struct):
+    """The xPU's first word."""
+
+    # A path, or with `is_module` a module's name.
+    target: str
+    is_module: bool
+    arguments: list[str]
+    seed: int
+    # A file that all ranks share, and this attempt's part of it.
+    store: str
+    store_prefix: str
+    counts_operations: bool
+
+
+class Call(msgspec.Struct, tag=True):
+    number: int
+    # Floating-point operations since the process started.
+    operations: int
+    name: str
+    group: str
+    # The job's ranks that are in the group.
+    ranks: tuple[int, ...]
+    dtype: str = "uint8"
+    parts: list[bytes] = []
+    op: str = "sum"
+    # A root or a peer, as a rank of the group. None in a `recv` from anyone.
+    peer: int | None = None
+    tag: int = 0
+
+
+class Exit(msgspec.Struct):
+    """`kind` is that of the exception which ended the script, if one did."""
+
+    kind: str | None = None
+    message: str = ""
+    traceback: str = ""
+    # The call whose failure that exception came from.
+    failed_call: int | None = None
+
+
+class Turn(msgspec.Struct):
+    """All that the process has started since it was woken, and why it now stands still."""
+
+    operations: int
+    calls: list[Call]
+    # It is woken when one of these calls has ended, or else after `patience` picoseconds.
+    awaited: list[int] = []
+    patience: int | None = None
+    ends_step: bool = False
+    exit: Exit | None = None
+
+
+class Done(msgspec.Struct):
+    number: int
+    parts: list[bytes] = []
+    # The rank of the group that a `recv` heard from.
+    source: int | None = None
+    error: str | None = None
+
+
+def framed(message: Launch | Turn | list[Done]) -> bytearray:
+    buffer = bytearray(LENGTH.size)
+    msgspec.msgpack.Encoder().encode_into(message, buffer, LENGTH.size)
+    LENGTH.pack_into(buffer, 0, len(buffer) - LENGTH.size)
+    return buffer

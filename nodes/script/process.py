@@ -1,0 +1,120 @@
+"""A rank's process, as its xPU sees it. Waiting for it takes wall time, and no virtual time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from fabriclab.core import PACKAGE
+from fabriclab.core.errors import ProgramError, TimeLimit, how_it_ended
+from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, Turn, framed
+
+_POLL_SECONDS = 0.2
+# It finds our copy of fabriclab, and leaves the script's own path as Python would make it.
+_BOOT = """\
+import sys
+sys.path.insert(0, sys.argv[1])
+import fabriclab
+del sys.path[0]
+from fabriclab.pytorch.rank import main
+main(*map(int, sys.argv[2:4]))
+"""
+_decode = msgspec.msgpack.Decoder(Turn).decode
+
+
+class RankProcess:
+    def __init__(
+        self, rank: int, folder: str, environment: dict[str, str], seconds: float, on_poll: Callable[[], None]
+    ) -> None:
+        """It may take `seconds` for a turn. `on_poll` is called now and then meanwhile."""
+        self._rank, self._seconds, self._on_poll = rank, seconds, on_poll
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_POLL_SECONDS)
+        words = str(PACKAGE.parent), str(theirs.fileno()), str(os.getpid()), f"fabriclab rank {rank}"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _BOOT, *words],
+                cwd=folder,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                # So that its data loaders end with it.
+                start_new_session=True,
+            )
+        self._polls = 0.0
+        # What it said, once that has been read and until it is asked for.
+        self._turn: Turn | None = None
+
+    def wake(self, message: Launch | list[Done]) -> None:
+        self._turn, self._polls, unsent = None, 0, memoryview(framed(message))
+        # If it has died, the next turn says how.
+        with contextlib.suppress(ConnectionError):
+            while unsent:
+                unsent = unsent[self._patiently(self._socket.send, unsent) :]
+
+    def turn(self) -> Turn:
+        """Waits until it stands still."""
+        if self._turn is None:
+            try:
+                self._turn = _decode(self._read(LENGTH.unpack(self._read(LENGTH.size))[0]))
+            except ConnectionError:
+                self._turn = self._last_turn()
+        return self._turn
+
+    def _last_turn(self) -> Turn:
+        if status := self.wait():
+            raise ProgramError(f"the process of rank {self._rank} {how_it_ended(status)}")
+        return Turn(0, [], exit=Exit())
+
+    def wait(self) -> int:
+        """For its exit status."""
+        while (status := self._status()) is None:
+            time.sleep(_POLL_SECONDS / 10)
+            self._count_poll(0.1)
+        return status
+
+    def _status(self) -> int | None:
+        """It is left unreaped until `close`, so that its number stays its own."""
+        ended = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return None if ended is None else ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        unread = memoryview(data)
+        while unread:
+            if not (count := self._patiently(self._socket.recv_into, unread)):
+                raise ConnectionError
+            unread = unread[count:]
+        return data
+
+    def _patiently(self, move: Callable[[memoryview], int], data: memoryview) -> int:
+        while True:
+            # A child of the script may hold the socket open after the script has died.
+            had_ended = self._status() is not None
+            with contextlib.suppress(TimeoutError):
+                return move(data)
+            if had_ended:
+                raise ConnectionError
+            self._count_poll(1)
+
+    def _count_poll(self, share: float) -> None:
+        """Polls rather than seconds, so a suspended run or a sleeping laptop is no stall."""
+        self._polls += share
+        self._on_poll()
+        if self._polls * _POLL_SECONDS > self._seconds:
+            problem = f"rank {self._rank} has run for {self._seconds:g} s of wall time with no call or step"
+            raise TimeLimit(f"{problem}; if it is only slow, raise --stall-limit")
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._socket.close()

@@ -1,0 +1,37 @@
+"""Rank 1 does what the argument says, in the second step of its first attempt."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+deed = sys.argv[1] if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0") else ""
+print("pid", os.getpid())
+if deed == "never-joins":
+    sys.exit()
+dist.init_process_group()
+model = DistributedDataParallel(torch.nn.Linear(64, 64))
+optimiser = torch.optim.SGD(model.parameters(), 0.1)
+DEEDS = {
+    "raises": lambda: 1 / 0,
+    "exits": sys.exit,
+    "fails": lambda: sys.exit(3),
+    "crashes": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "differs": lambda: dist.broadcast(torch.ones(3), 0),
+    "spins": lambda: time.sleep(1000),
+    "dawdles": lambda: time.sleep(1),
+    "cuda": lambda: model.cuda(),
+}
+for step in range(5):
+    if step == 2 and deed in DEEDS:
+        DEEDS[deed]()
+    try:
+        model(torch.randn(4, 64)).sum().backward()
+    except RuntimeError as error:
+        print("caught", type(error).__mro__[1].__name__, error)
+        raise
+    optimiser.step()

@@ -1,0 +1,224 @@
+"""Run by `make test-torch`, under a Python that has PyTorch."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import fabriclab
+from tests.cluster.driving import eventually, is_gone
+from tests.support import COMMAND, ROOT, cli, cli_json, write
+
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]
+
+SCRIPTS, EXAMPLE = Path(__file__).parent / "scripts", ROOT / "examples/transformer.py"
+MISBEHAVE = "torchrun", "upn512", "--nproc-per-node=2", SCRIPTS / "misbehave.py"
+
+
+def load(path):
+    import torch
+
+    return torch.load(path)
+
+
+def assert_close(got, expected, **tolerance):
+    import torch
+
+    torch.testing.assert_close(got, expected, **tolerance)
+
+
+def assert_all_gone(text):
+    pids = [int(each) for each in re.findall(r"pid (\d+)", text)]
+    assert pids
+    eventually(lambda: all(not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)) for pid in pids), 10)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_five_kinds_of_parallelism_train_as_under_gloo(tmp_path, ranks):
+    folders = tmp_path / "gloo", tmp_path / "ours"
+    for folder in folders:
+        folder.mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    job = f"--nproc-per-node={ranks}", SCRIPTS / "parallel.py"
+    real = [sys.executable, "-m", "torch.distributed.run", *address, *job, folders[0]]
+    done = subprocess.run(["env", "GLOO_SOCKET_IFNAME=lo", *real], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    done = cli("torchrun", "upn512", *["--compute-rate=1TFLOPS"] * (ranks == 2), *job, folders[1])
+    assert done.returncode == 0, done.stderr
+    for rank in range(ranks):
+        expected, got = (load(folder / f"{rank}.pt") for folder in folders)
+        assert len(got) == 8
+        assert_close(got, expected)
+    assert all(name in done.stdout for name in ("allreduce", "reduce_scatter", "alltoall", "send"))
+
+
+def test_every_call_of_a_process_group():
+    lossy = "--set=links.retry=false", "--set=links.loss=2%"
+    done = cli(
+        "torchrun", "--nproc_per_node", 3, "upn512", *lossy, SCRIPTS / "calls.py", "--seed", "x y", "-m"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def train(checkpoint, *flags):
+    planes = "--set=shape.planes=2", "--set=links.retry=false"
+    words = "torchrun", "upn512", "--json", "--nproc-per-node=2", *planes, *flags
+    done = cli(*words, EXAMPLE, "--steps=5", "--checkpoint", checkpoint)
+    return done, load(checkpoint)[0]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    done, weights = train(tmp_path_factory.mktemp("clean") / "state")
+    return json.loads(done.stdout), weights
+
+
+def test_faults_change_the_time_and_no_bit_and_repeat_in_any_placement(clean, tmp_path):
+    faults = (
+        "--set=links.loss=1%",
+        "--fault=flap=nic1-sw1,step=2,after=3us,duration=5us",
+        "--fault=kill=sw0,step=3,after=5us",
+    )
+    runs = [train(tmp_path / f"{workers}", *faults, f"--workers={workers}") for workers in (0, 5)]
+    first, second = (json.loads(done.stdout) for done, _ in runs)
+    assert (
+        first["ok"] and first["digest"] == second["digest"] and first["time_us"] > 1.2 * clean[0]["time_us"]
+    )
+    assert all(fault["fired_us"] for fault in first["faults"]) and first["counters"]["retransmitted"]
+    assert_close(runs[0][1], clean[1], rtol=0, atol=0)
+
+
+def test_the_account_has_every_gradient(clean):
+    (job,), size = clean[0]["jobs"], sum(4 * each.numel() for each in clean[1].values())
+    (allreduce,) = (each for each in job["collectives"] if each["collective"] == "allreduce")
+    assert (allreduce["bytes"], allreduce["group"]) == (5 * size, [0, 1])
+    assert len(job["waiting"]) == len(job["steps_us"]) == 5 and min(job["waiting"]) > 0.7
+    assert [rank["result"] for rank in clean[0]["ranks"]] == [None, None]
+
+
+def test_a_script_that_checkpoints_survives_a_killed_xpu(clean, tmp_path):
+    done, weights = train(tmp_path / "state", "--max-restarts=1", "--fault=kill=xpu1,step=3,after=5us")
+    result = json.loads(done.stdout)
+    assert result["ok"] and [rank["device"] for rank in result["ranks"]] == ["xpu0", "xpu2"]
+    assert "restarted" in [each["event"] for each in result["timeline"]]
+    assert_close(weights, clean[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("deed", "told"),
+    [
+        ("raises", r"(?s)rank 1: ZeroDivisionError: division by zero.*misbehave\.py"),
+        (
+            "exits",
+            r"caught DistBackendError PeerUnreachable: allreduce.* depends on rank 1, whose script has ended",
+        ),
+        ("never-joins", r"depends on rank 1, whose script has ended"),
+        ("fails", r"rank 1: SystemExit: the script exited with status 3"),
+        ("crashes", r"the process of rank 1 was killed by SIGKILL"),
+        ("differs", r"CollectiveMismatch: .*rank 0 called allreduce.*rank 1 called broadcast"),
+        ("cuda", r"rank 1: .*an xPU is not a CUDA device"),
+    ],
+)
+def test_a_rank_that_misbehaves_ends_the_job_and_is_named(deed, told):
+    done = cli(*MISBEHAVE, deed)
+    assert done.returncode == 1 and re.search(told, done.stdout + done.stderr), done.stderr
+    assert_all_gone(done.stdout)
+
+
+def test_a_rank_that_never_returns_is_named():
+    done = cli(*MISBEHAVE[:2], "--ranks=2", "--stall-limit=20s", "--workers=2", MISBEHAVE[-1], "spins")
+    assert done.returncode == 1 and "rank 1 has run for 20 s" in done.stderr
+    assert_all_gone(done.stdout)
+
+
+def test_a_killed_xpu_kills_its_rank_and_the_other_gets_a_runtime_error():
+    done = cli(*MISBEHAVE[:3], "--fault=kill=xpu1,step=3", "--workers=17", MISBEHAVE[-1], "")
+    assert done.returncode == 1 and "caught DistBackendError PeerUnreachable" in done.stdout
+    assert "dead-device at xpu1" in done.stdout
+    assert_all_gone(done.stdout)
+
+
+def test_a_rank_that_raised_is_started_again_with_the_others():
+    done = cli(*MISBEHAVE[:3], "--max-restarts=2", MISBEHAVE[-1], "raises")
+    assert done.returncode == 0 and "after ZeroDivisionError on rank 1" in done.stdout
+    assert len(set(re.findall(r"pid \d+", done.stdout))) == 4
+
+
+def test_no_rank_outlives_the_command():
+    with subprocess.Popen([*COMMAND, *MISBEHAVE, "spins"], stdout=subprocess.PIPE, text=True) as process:
+        text = ""
+        while text.count("\n") < 2:
+            text += process.stdout.readline()
+        process.kill()
+    assert_all_gone(text)
+
+
+def test_a_drill_of_a_script_replays_and_a_slow_host_changes_nothing(tmp_path):
+    job = f"job: {{script: {MISBEHAVE[-1]}, args: [dawdles], ranks: 2}}"
+    drill = write(
+        tmp_path, "d.yaml", f"topology: plain\n{job}\nfaults: ['flap=nic0-sw0,step=2,duration=30us']"
+    )
+    (report,) = cli_json("drill", drill, "--workers=0", "--out", tmp_path / "run")["drills"]
+    assert report["ok"] and report["slowdown"] > 1.2
+    manifest = tmp_path / "run/run.json"
+    manifest.write_text(manifest.read_text().replace("dawdles", "hurries"))
+    assert cli("replay", tmp_path / "run").returncode == 0
+
+
+def test_computing_is_charged_by_its_operations_and_overlaps_the_gradients(tmp_path, monkeypatch):
+    source = """
+        import torch
+        torch.distributed.init_process_group()
+        layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(8)))
+        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.2)
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(torch.ones(32, 256, requires_grad=True)).sum().backward()
+            optimiser.step()
+    """
+    monkeypatch.chdir(write(tmp_path, "layers.py", source).parent)
+    result = fabriclab.run("plain", module="layers", ranks=2, compute_rate="1TFLOPS")
+    # Three products a layer, each of 2 x 32 x 256 x 256 operations.
+    computing, exchanging = 8 * 3 * 2 * 32 * 256 * 256 / 1e6, 8 * 256 * 256 * 4 * 8 / 400e3
+    step, waiting = result.steps_us[-1], result.jobs[0].waiting[-1]
+    # It is woken twice in a step, and each time takes 1 us to react.
+    assert step * (1 - waiting) == pytest.approx(computing + 2, abs=0.01)
+    assert exchanging / 8 < step * waiting < exchanging / 4
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["missing.py"], "missing.py"),
+        (["-m", "no_such_module"], "-m"),
+        (["--nproc-per-node=9", EXAMPLE], "--nproc-per-node"),
+        (["--nnodes=3", EXAMPLE], "--nnodes"),
+        (["--compute-rate=100", EXAMPLE], "--compute-rate"),
+        (["--max-restarts=-1", EXAMPLE], "--max-restarts"),
+        (["--algo=fast", EXAMPLE], "--algo"),
+        (["--param=a=1", EXAMPLE], "--param"),
+    ],
+)
+def test_bad_input_launches_nothing(words, named):
+    done = cli("torchrun", "upn512", *words)
+    assert done.returncode == 2 and named in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_importing_torch_elsewhere_is_not_affected():
+    check = (
+        "import sys, torch; assert 'fabriclab' not in [*sys.modules, *torch.distributed.Backend.backend_list]"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_the_manuals_commands(tmp_path):
+    for line in re.findall(r"(?m)^fabriclab torchrun .*", (ROOT / "docs/pytorch.md").read_text()):
+        words = [word.replace("examples/", f"{ROOT}/examples/") for word in line.split()[1:]]
+        smaller = [{"4": "2"}.get(word, word) for word in words]
+        assert cli(*smaller, "--steps=5", cwd=tmp_path).returncode == 0
