@@ -50,9 +50,10 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # ns-3 takes part if Debian's g++ and libns3-dev are installed.
-bench: .venv/.core
+bench: .venv/.core $(TORCH)/.ready
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	for name in star bursts placements scale recording; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(TORCH)/bin/python benchmarks/training.py
 
 .venv/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fabriclab needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -61,9 +61,6 @@ class FabricGroup(dist.ProcessGroup):
     def _get_backend(self, device: Any) -> FabricGroup:
         return self
 
-    def split_group(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError("fabriclab has no split_group; use new_group")
-
     def _start(
         self,
         name: str,

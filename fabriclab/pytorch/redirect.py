@@ -47,7 +47,7 @@ def redirect(line: Line) -> None:
     c10d._new_process_group_helper, c10d.rendezvous = make_ours, meet
     dist.init_process_group = c10d.init_process_group = initialise_ours
     dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
-    dist.split_group = c10d.split_group = FabricGroup.split_group
+    dist.split_group = c10d.split_group = _split_group
     torch.cuda.set_device = _set_device
     make_futures_wait_on(line)
     _mark_steps(line)
@@ -56,6 +56,10 @@ def redirect(line: Line) -> None:
 def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
     """Ours always names a rank that does not come."""
     dist.barrier(group)
+
+
+def _split_group(*_: Any, **__: Any) -> None:
+    raise NotImplementedError("fabriclab has no split_group; use new_group")
 
 
 def _set_device(device: Any) -> None:
