@@ -11,7 +11,7 @@ from fabriclab.cli.observed import from_cluster, require_no_cluster
 from fabriclab.cli.streams import printable, row
 from fabriclab.cli.summary import finding_lines
 from fabriclab.core.units import format_time
-from fabriclab.orchestrator.diagnosis.rules import diagnose
+from fabriclab.orchestrator.diagnosis.rules import diagnose, without_findings
 from fabriclab.orchestrator.records.folder import read_observation
 
 VERSION = 1
@@ -30,6 +30,6 @@ def show_diagnosis(folder: str | None, as_json: bool, **where: str | None) -> No
         return
     head = row("looked at", f"{which}{observation.job}, for {format_time(observation.time)}")
     lines = [line for each in findings for line in ("", *finding_lines(each))] or [
-        row("healthy", "no finding")
+        row("result", without_findings(observation))
     ]
     click.echo(printable("\n".join([head, *lines])))

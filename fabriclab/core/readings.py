@@ -82,7 +82,7 @@ class Series(msgspec.Struct, omit_defaults=True):
 
 class Reading(msgspec.Struct, omit_defaults=True):
     ports: list[PortReading] = []
-    # The longest that anything which had arrived waited for the device to take it.
+    # The longest that any of its work waited for the device to take it up.
     stall: int = 0
     series: Series | None = None
     # Of a NIC: `senders` are the NICs that sent it a fair part of what it got.

@@ -11,6 +11,7 @@ from fabriclab.core.counters import total
 from fabriclab.core.readings import LATENCY_BUCKETS
 from fabriclab.core.units import US, format_size, format_time
 from fabriclab.orchestrator.bench.rows import percentiles
+from fabriclab.orchestrator.diagnosis.rules import without_findings
 from fabriclab.report.fabric_map import FabricMap
 from fabriclab.report.markup import note, page, section, table, tag
 from fabriclab.report.over_time import fabric_charts, rank_chart
@@ -74,7 +75,7 @@ def _diagnosis(subject: Subject) -> Iterator[Element]:
     if more := subject.findings[_MOST_FINDINGS:]:
         yield note(f"fabriclab diagnose lists {len(more):,} more.")
     if not subject.findings:
-        yield tag("p", "No finding: the counters show nothing wrong with the fabric.")
+        yield tag("p", f"There is {without_findings(subject.observation)}.")
 
 
 def _measured(name: str, times: Sequence[float]) -> list[str]:

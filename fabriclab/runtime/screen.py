@@ -16,7 +16,7 @@ class Screen:
         # From when each device does nothing, and the order of the last item that each channel carries.
         self.silenced: dict[int, int] = {}
         self.cuts: dict[int, int] = {}
-        # By device: the longest that an arrival has waited for it.
+        # By device: the longest that an event has waited for it.
         self._stalls: dict[int, int] = {}
         self._queue = queue
         self._paused_until: dict[int, int] = {}
@@ -39,7 +39,7 @@ class Screen:
                 self._queue.handle_late(event)
 
     def stall_of(self, device: int, now: int) -> int:
-        waiting = (time for time, order, *_ in self._held.get(device, ()) if kind_of(order) == ARRIVAL)
+        waiting = (time for time, *_ in self._held.get(device, ()))
         return max(self._stalls.get(device, 0), now - next(waiting, now))
 
     def run_before(self, end: int) -> int:

@@ -73,9 +73,9 @@ class Exporter(Collector):
                 cluster.errand(self._read).result(_SECONDS_TO_READ)
         (ended, running), status = self._figures, status_of(cluster, "")
         dead = {each["name"] for each in status["devices"] if each["state"] == "dead"}
-        down = {each["name"] for each in status["links"] if each["state"] == "down"}
+        states = {each["name"]: each["state"] for each in status["links"]}
         yield from self._exposition.counters(ended + running)
-        yield from self._exposition.gauges(self._latest, dead, down, is_idle=cluster.running is None)
+        yield from self._exposition.gauges(self._latest, dead, states, is_idle=cluster.running is None)
         endings = {(state,): jobs for state, jobs in self._endings.items()}
         yield family(CounterMetricFamily, "jobs", "Jobs that have ended.", ["state"], endings)
         now = {(): cluster.journal.now / SECOND}

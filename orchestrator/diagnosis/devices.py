@@ -23,19 +23,20 @@ _AT_BRING_UP = {
 }
 
 
-def dead(view: View) -> Iterator[Finding]:
+def dead(view: View, *, in_use: bool) -> Iterator[Finding]:
     """An xPU and its NIC die together, and go by the xPU's name."""
     for name in sorted(view.has_died, key=lambda each: (each not in view.absent, each)):
-        if name.startswith("nic") and view.is_nic(name):
+        is_switch = name in view.plan.switches
+        if (name.startswith("nic") and not is_switch) or in_use != (is_switch or name in view.members):
             continue
         ports = view.channels_from[name if name in view.plan.switches else name.replace("xpu", "nic")]
         dark = sum(view.ports[channel ^ 1].outages > 0 for channel in ports)
         heard = [each.time for each in view.told("detected") if each.where == name]
         evidence = "it does not answer" if name in view.absent else "its counters have started again from 0"
-        evidence += f"; the far ends of {dark} of its {len(ports)} cables went dark"
+        evidence += f"; cables of its that went dark at the far end: {dark} of {len(ports)}"
         evidence += f"; the manager found it dead at {format_time(heard[0])}" if heard else ""
         cure = "restart or replace it" if name in view.absent else "find out why it restarted"
-        spare = "" if name in view.plan.switches else ", and let the job shrink or take in a spare"
+        spare = ", and let the job shrink or take in a spare" * (name in view.members)
         yield Finding("dead-device", name, evidence, cure + spare)
 
 
@@ -43,7 +44,7 @@ def stalled(view: View) -> Iterator[Finding]:
     stalls = {name: max(life.reading.stall for life in lives) for name, lives in view.lives.items()}
     for name in sorted(filter(stalls.__getitem__, stalls), key=lambda each: -stalls[each]):
         evidence = (
-            f"what had reached it waited for up to {format_time(stalls[name])} to be taken in, "
+            f"its work waited for up to {format_time(stalls[name])} to be taken up, "
             f"where a round trip takes {format_time(view.plan.round_trip)}"
         )
         yield Finding(
@@ -74,7 +75,7 @@ def found_at_bring_up(view: View) -> Iterator[Finding]:
     for event, (cause, advice) in _AT_BRING_UP.items():
         for news in view.told(event):
             if event != "unheard" or news.where not in of_the_dead:
-                yield Finding(cause, news.where, f"{event} at bring-up: {news.what}", advice)
+                yield Finding(cause, news.where, f"at bring-up: {news.what}", advice)
 
 
 def odd_firmware(view: View) -> Iterator[Finding]:

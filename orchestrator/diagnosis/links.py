@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 
 from fabriclab.core.units import format_rate, format_size, format_time
@@ -13,8 +14,8 @@ from fabriclab.orchestrator.diagnosis.view import View
 _SURE_GAP, _SHORT_GAP = 12, 3
 # One error is forgiven, as long as it is rarer than this among full frames.
 _FORGIVEN_RATE = 1e-3
-# A cable is measured against its kind if this share of at least so many agree on a rate.
-_AGREEING, _LEAST_OF_A_KIND = 0.7, 4
+# Errors on more cables than this, and on most, are the fabric's rather than one cable's.
+_MANY = 4
 
 
 def outages(view: View, *, in_use: bool) -> Iterator[Finding]:
@@ -28,11 +29,12 @@ def outages(view: View, *, in_use: bool) -> Iterator[Finding]:
             continue
         seen = f"the port of {view.sender(port.channel)} "
         if port.is_dark and port.outages == 1:
-            evidence = f"{seen}lost its light, and has been dark for {format_time(port.dark_time)}"
+            evidence = f"{seen}lost its light, and is still dark"
             finding = Finding("link-down", cable.name, evidence, "replace the cable or its optics")
         else:
-            times = "once, and it came back" if port.outages == 1 else f"{port.outages:,} times"
-            evidence = f"{seen}lost its light {times}, for {format_time(port.dark_time)} in all"
+            dark = format_time(min(port.dark_time, view.time))
+            times = f"once, for {dark}" if port.outages == 1 else f"{port.outages:,} times, for {dark} in all"
+            evidence = f"{seen}lost its light {times}"
             advice = "take it out of service, or let manager.damping do so; then clean or replace the optics"
             finding = Finding("flapping-link", cable.name, evidence, advice)
         found.append((-port.dark_time, finding))
@@ -94,7 +96,7 @@ def losses(view: View) -> Iterator[Finding]:
             advice = "clean or replace the optics" + (
                 "" if port.replays else "; links.retry hides it meanwhile"
             )
-            if len(erring) > max(_LEAST_OF_A_KIND, len(used) / 2):
+            if len(erring) > max(_MANY, len(used) / 2):
                 evidence += (
                     f"; it is the worst, but {len(erring):,} of {len(used):,} cables in use have errors"
                 )
@@ -109,27 +111,38 @@ def losses(view: View) -> Iterator[Finding]:
 
 
 def slow(view: View) -> Iterator[Finding]:
-    rates: dict[tuple[str | None, ...], Counter[int]] = defaultdict(Counter)
-    for port in view.ports:
-        rates[view.kind_of_cable(port.channel)][view.planned_rate(port.channel)] += 1
+    """Against the plan, and against the middle one of the cables of its kind."""
+    kinds: dict[tuple[str | None, ...], list[tuple[int, int]]] = defaultdict(list)
+    for channel in range(len(view.ports)):
+        figures = view.planned_rate(channel), view.plan.cables[channel >> 1].delays[channel & 1]
+        kinds[view.kind_of_cable(channel)].append(figures)
+    usual = {
+        kind: (
+            statistics.median_low(rate for rate, _ in each),
+            statistics.median_high(delay for _, delay in each),
+        )
+        for kind, each in kinds.items()
+    }
     found = []
     for port in (each for each in view.ports if each.least_rate):
-        cable, kind = view.plan.cables[port.channel >> 1], rates[view.kind_of_cable(port.channel)]
-        (usual, count), planned = kind.most_common(1)[0], view.planned_rate(port.channel)
-        has_peers = kind.total() >= 2 * _LEAST_OF_A_KIND and count >= _AGREEING * kind.total()
-        delay, way = cable.delays[port.channel & 1], view.direction(port.channel)
-        ran = f"{way} ran at {format_rate(port.least_rate)}"
-        if port.least_rate < planned:
-            found.append(
-                (port.least_rate / planned, cable.name, f"{ran}, not the planned {format_rate(planned)}")
-            )
-        elif has_peers and planned < usual:
-            found.append(
-                (planned / usual, cable.name, f"{ran}, and most of its kind at {format_rate(usual)}")
-            )
-        elif port.most_delay > 2 * delay + view.plan.round_trip // 8:
-            evidence = f"{way} took {format_time(port.most_delay)}, not the planned {format_time(delay)}"
-            found.append((delay / port.most_delay, cable.name, evidence))
+        name, way, planned = (
+            view.cable_name(port.channel),
+            view.direction(port.channel),
+            view.planned_rate(port.channel),
+        )
+        own = planned, view.plan.cables[port.channel >> 1].delays[port.channel & 1]
+        for whose, (rate, delay) in (
+            ("the plan has", own),
+            ("most of its kind have", usual[view.kind_of_cable(port.channel)]),
+        ):
+            if port.least_rate < rate:
+                evidence = f"{way} ran at {format_rate(port.least_rate)}, where {whose} {format_rate(rate)}"
+                found.append((port.least_rate / rate, name, evidence))
+                break
+            if port.most_delay > 2 * delay + view.plan.round_trip // 8:
+                evidence = f"{way} took {format_time(port.most_delay)}, where {whose} {format_time(delay)}"
+                found.append((delay / port.most_delay, name, evidence))
+                break
     for _, name, evidence in sorted(found):
         yield Finding(
             "slow-link", name, evidence, "reseat or replace it, or shut it if there is another path"

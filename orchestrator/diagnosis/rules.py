@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from fabriclab.core.counters import Counters, total
 from fabriclab.orchestrator.diagnosis import devices, links, traffic
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
@@ -13,7 +14,7 @@ from fabriclab.orchestrator.observing.observation import Observation
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
 # Each rule gives its own findings worst first.
 _RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
-    devices.dead,
+    partial(devices.dead, in_use=True),
     links.black_holes,
     partial(links.outages, in_use=True),
     devices.stalled,
@@ -22,6 +23,7 @@ _RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
     devices.found_at_bring_up,
     devices.odd_firmware,
     links.slow,
+    partial(devices.dead, in_use=False),
     partial(links.outages, in_use=False),
     devices.slow_to_compute,
     traffic.misclassified,
@@ -30,6 +32,18 @@ _RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
     traffic.spreading_pauses,
 )
 _MOST_OF_A_RULE = 16
+
+
+def without_findings(observation: Observation) -> str:
+    """What to say when no rule has anything."""
+    counters = total([Counters(), *(life.counters for life in observation.lives)])
+    harms = {
+        "dropped at full queues": counters.congestion_drops,
+        "trimmed": counters.trimmed,
+        "retransmitted": counters.retransmitted,
+    }
+    seen = "; ".join(f"{what}: {frames:,}" for what, frames in harms.items() if frames)
+    return "no finding" + f", since no known cause matches. Frames {seen}" * bool(seen)
 
 
 def diagnose(observation: Observation) -> list[Finding]:

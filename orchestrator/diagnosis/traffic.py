@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 
+from fabriclab.core.readings import PortReading
 from fabriclab.core.units import SECOND, format_size, format_time
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
@@ -27,10 +29,10 @@ def stuck_pauses(view: View) -> Iterator[Finding]:
     for port in sorted(
         stuck, key=lambda each: (not view.is_nic(view.sender(each.channel)), -each.pauses_sent)
     ):
-        held = view.ports[port.channel ^ 1].held_back
+        held = min(view.ports[port.channel ^ 1].held_back, view.time)
         evidence = (
             f"pause frames sent on {view.direction(port.channel)}: {port.pauses_sent:,}, "
-            f"though it never held more than {format_size(port.peak_ingress)}; "
+            f"though its buffer was never above {format_size(port.pause_above)}; "
             f"the far end stood still for {format_time(held)}"
         )
         advice = "reset it or shut that port; a short qos.watchdog limits the harm"
@@ -56,24 +58,30 @@ def spreading_pauses(view: View) -> Iterator[Finding]:
         worst = max(held, key=lambda each: each.held_back)
         evidence = (
             f"pauses spread to {len(held)} of the cables between switches; {view.direction(worst.channel)} "
-            f"stood still for {format_time(worst.held_back)}, and with it every flow that shares it"
+            f"stood still for {format_time(min(worst.held_back, view.time))}, and with it every flow that shares it"
         )
         yield Finding("pfc-storm", view.receiver(worst.channel), evidence, advice)
 
 
 def incasts(view: View) -> Iterator[Finding]:
     found = []
-    for name, lives in view.lives.items():
-        senders, ways = lives[-1].reading.senders, view.channels_from[name]
+    received = {
+        name: sum(view.ports[channel ^ 1].sent_bytes for channel in ways)
+        for name, ways in view.channels_from.items()
+        if view.is_nic(name)
+    }
+    usual = statistics.median_low(list(filter(None, received.values())) or [0])
+    for name, got in received.items():
+        senders, ways = sum(life.reading.senders for life in view.lives[name][-1:]), view.channels_from[name]
         if senders < _LEAST_SENDERS or not ways:
             continue
-        inward = [view.ports[channel ^ 1] for channel in ways]
-        got, sent = sum(port.sent_bytes for port in inward), sum(view.ports[each].sent_bytes for each in ways)
+        inward, sent = _ports_towards(view, name), sum(view.ports[each].sent_bytes for each in ways)
         worst = max(inward, key=lambda each: each.peak_queue)
         wait = worst.peak_queue * 8 * SECOND // view.planned_rate(worst.channel)
         shed = sum(port.dropped + port.trimmed for port in inward)
         held = any(view.ports[c ^ 1].held_back for c in view.channels_from[view.sender(worst.channel)])
-        if got > _FAN_IN * sent and (shed or held or wait > _QUEUED_ROUND_TRIPS * view.plan.round_trip):
+        is_queued = (held or wait > _QUEUED_ROUND_TRIPS * view.plan.round_trip) and not _gathers(view, name)
+        if (shed and got > _FAN_IN * min(sent, usual)) or (is_queued and got > _FAN_IN * sent):
             evidence = (
                 f"{senders} NICs sent it {format_size(got)}, "
                 f"and the queue of {view.direction(worst.channel)} "
@@ -86,6 +94,20 @@ def incasts(view: View) -> Iterator[Finding]:
             advice = "stagger the senders, or lower transport.window until all their windows fit the queue"
             found.append((-shed, -wait, Finding("incast", name, evidence, advice)))
     return (finding for *_, finding in sorted(found))
+
+
+def _ports_towards(view: View, nic: str) -> list[PortReading]:
+    """A NIC's own router takes whatever comes, so there the queues are one cable further out."""
+    last = [channel ^ 1 for channel in view.channels_from[nic]]
+    routers = [view.sender(channel) for channel in last if view.plan.cables[channel >> 1].role == "inner"]
+    further = [channel ^ 1 for router in routers for channel in view.channels_from[router]]
+    return [view.ports[channel] for channel in last + further]
+
+
+def _gathers(view: View, nic: str) -> bool:
+    """The root of these collectives has a queue by design."""
+    ranks = (life.reading.rank for life in view.lives.get(nic.replace("nic", "xpu"), ()))
+    return any(rank and rank.latencies.keys() & {"gather", "reduce"} for rank in ranks)
 
 
 def misclassified(view: View) -> Iterator[Finding]:
@@ -104,7 +126,12 @@ def misclassified(view: View) -> Iterator[Finding]:
     heavy.sort(key=lambda each: -each[1].payload_bytes)
     for name, reading in sorted(light, key=lambda each: -each[1].round_trip_most):
         own = classes[reading.traffic_class - 1]
-        beside = [(other, each) for other, each in heavy if each.traffic_class == reading.traffic_class]
+        beside = [
+            (other, each)
+            for other, each in heavy
+            if each.traffic_class == reading.traffic_class
+            or classes[each.traffic_class - 1].priority > own.priority
+        ]
         if reading.round_trip_most < _SLOW_ROUND_TRIPS * idle or not beside:
             continue
         waits = (
@@ -112,8 +139,9 @@ def misclassified(view: View) -> Iterator[Finding]:
             f"trips took up to {format_time(reading.round_trip_most)} against {format_time(idle)} when idle"
         )
         if own.priority < top.priority:
-            evidence = f"{waits}; heavy senders in that class: {len(beside)}"
-            yield Finding("qos-misclassified", name, evidence, f"add it to the match of class '{top.name}'")
+            evidence = f"{waits}; heavy senders in that class or above it: {len(beside)}"
+            advice = f"add it to the match of class '{top.name}', and keep heavy senders out of that"
+            yield Finding("qos-misclassified", name, evidence, advice)
             continue
         for other, bulk in beside:
             evidence = f"it sent {format_size(bulk.payload_bytes)} in class '{own.name}'; {waits}"

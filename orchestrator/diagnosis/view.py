@@ -17,7 +17,7 @@ _PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress")
 class View:
     def __init__(self, observation: Observation) -> None:
         self.plan, self.time, self.news = observation.plan, observation.time, observation.news
-        self.absent = set(observation.absent)
+        self.absent, self.members = set(observation.absent), set(observation.members)
         self.lives: dict[str, list[Life]] = defaultdict(list)
         # By channel, over all lives of the device that sends on it.
         self.ports = [PortReading(channel) for channel in range(2 * len(self.plan.cables))]

@@ -34,6 +34,7 @@ def observe(fabric: Fabric, living: list[DeviceSummary], time: int) -> Observati
         lives=sorted(lives, key=lambda each: each.name),
         absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],
         news=[News(*each) for each in events if each.kind not in INJECTED],
+        members=list(map(wiring.device_name, fabric.roster.rank_of)),
     )
 
 

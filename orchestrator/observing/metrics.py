@@ -117,9 +117,9 @@ class Exposition:
         return family
 
     def gauges(
-        self, latest: Observation | None, dead: set[str], down: set[str], *, is_idle: bool
+        self, latest: Observation | None, dead: set[str], states: Mapping[str, str], *, is_idle: bool
     ) -> Iterator[Metric]:
-        """`dead` are devices and `down` are cables, by name."""
+        """`dead` are devices, and `states` those of the cables, as `status` has them."""
         plan, keys = self._plan, ("link", "sender", "firmware")
         ports = (
             [port for life in latest.lives if not life.has_died for port in life.reading.ports]
@@ -136,17 +136,21 @@ class Exposition:
         planned, now = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
         lit: dict[tuple[str, ...], list[bool]] = defaultdict(list)
         alive: dict[tuple[str, ...], list[bool]] = defaultdict(list)
-        rates = {port.channel: port.rate for port in ports if not is_idle}
+        rates = {
+            port.channel: port.rate
+            for port in ports
+            if not is_idle or states.get(plan.cables[port.channel >> 1].name) == "degraded"
+        }
         for channel, labels in enumerate(self._links):
             cable = plan.cables[channel >> 1]
             planned[labels] += cable.rates[channel & 1] // 8
             now[labels] += rates.get(channel, cable.rates[channel & 1]) // 8
-            lit[labels[:1]].append(cable.in_service and cable.name not in down)
+            lit[labels[:1]].append(cable.in_service and states.get(cable.name) != "down")
         for name, device in self._devices.items():
             alive[device].append(name not in dead)
         for metric, meaning, names, values in (
             ("link_planned_bytes_per_second", "The rate of the link in the plan.", keys, planned),
-            ("link_speed_bytes_per_second", "Its rate now.", keys, now),
+            ("link_speed_bytes_per_second", "Its rate as last read.", keys, now),
             ("link_up", "1 while it has light; for several, the share that do.", keys[:1], _shares(lit)),
             (
                 "device_up",

@@ -78,6 +78,8 @@ class Observation(msgspec.Struct):
     # Those that do not answer.
     absent: list[str]
     news: list[News]
+    # The xPUs that have, or had, a rank.
+    members: list[str]
 
     def inconsistency(self) -> str | None:
         """For a file that has the right types, but was cut or edited."""

@@ -191,6 +191,8 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 
 def read_observation(folder: Path) -> Observation:
+    if any(os.path.exists(folder / name) for name in (BENCH, COMPARE)):  # noqa: PTH110
+        raise ConfigError(f"{folder}: holds a sweep's figures, and no run; repeat one row with run --out")
     observation = read_document(folder, _OBSERVED, Observation)
     if problem := observation.inconsistency():
         raise ConfigError(

@@ -69,6 +69,9 @@ def test_the_counters_run_on_over_jobs_and_equal_their_results(bring_up):
         )
     assert total("collective_latency_seconds_count", collective="allreduce") == 2 * 3 * 3
     assert total("jobs_total", state="done") == 2 and total("device_up", device="nic1", firmware="2.1") == 1
+    cluster.do("fault", "degrade=nic0-sw1,rate=100Gbps")
+    cluster.do("submit", "--size=8KiB")
+    assert scrape(cluster)("link_speed_bytes_per_second", link="nic0-sw1", sender="nic0") == 100e9 / 8
     cluster.do("fault", "kill=sw0")
     total = scrape(cluster)
     assert (total("device_up", device="sw0"), total("link_up", link="nic0-sw0"), total("link_up")) == (
@@ -109,9 +112,7 @@ def test_a_port_that_is_taken_is_refused(tmp_path):
 def test_a_large_fabrics_links_share_series():
     topology = load_topology({"profile": "plain", "shape": {"kind": "single-tier", "xpus": 600, "planes": 2}})
     families = list(
-        Exposition(plan_of(topology, Blueprint(topology, 0).fabric)).gauges(
-            None, {"nic1"}, set(), is_idle=True
-        )
+        Exposition(plan_of(topology, Blueprint(topology, 0).fabric)).gauges(None, {"nic1"}, {}, is_idle=True)
     )
     assert max(len(family.samples) for family in families) <= MOST_NAMES
     (alive,) = (family.samples for family in families if family.name == "fabriclab_device_up")

@@ -14,7 +14,7 @@ from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.records.folder import read_observation
 from tests.diagnosis.trials import CAUSES, FABRICS, SEEN, Trial, Unfit
 
-FIRST_UNSEEN_SEED = 1000
+FIRST_UNSEEN_SEED = 2000
 # A fault has affected the job if that failed, or took this much longer.
 SLOWER = 1.02
 _AIMS = 4

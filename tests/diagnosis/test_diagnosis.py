@@ -75,6 +75,42 @@ def test_an_outage_of_an_idle_cable_comes_after_what_hurt(tmp_path):
     assert found == [("slow-link", "nic1-sw0"), ("flapping-link", "nic7-sw0")]
 
 
+@pytest.mark.parametrize(
+    ("topology", "options", "first"),
+    [
+        ("upn512", {"faults": ["pause=xpu3,duration=50us"]}, ("straggler", "xpu3")),
+        ("upn512", {"ranks": 4, "faults": ["kill=xpu7", "down=nic1-sw0"]}, ("link-down", "nic1-sw0")),
+        (
+            "upn512",
+            {"set": {"overrides": [{"match": "nic5-sw0", "set": {"delay": "5us"}}]}},
+            ("slow-link", "nic5-sw0"),
+        ),
+        (
+            "upn512",
+            {"set": {"shape.xpus": 3, "overrides": [{"match": "nic1-*", "set": {"rate": "25Gbps"}}]}},
+            ("slow-link", "nic1-sw0"),
+        ),
+        ("torus", {"workload": "incast", "size": "1MiB", "iters": 1}, ("incast", "nic0")),
+        ("upn512", {"collective": "gather", "size": "512KiB"}, None),
+    ],
+)
+def test_the_first_finding_of_everyday_cases(tmp_path, topology, options, first):
+    assert next(iter(findings_of(recorded(tmp_path, topology, **options))), None) == first
+
+
+def test_an_incast_is_found_though_its_target_sends_too(tmp_path):
+    flows = write(
+        tmp_path, "f.csv", "src,dst,size\n0,7,1MiB\n" + "".join(f"{n},0,256KiB\n" for n in range(1, 7))
+    )
+    assert findings_of(recorded(tmp_path, "uec", flows=flows, size=None, iters=None))[0] == ("incast", "nic0")
+
+
+def test_requests_below_the_bulk_class_are_misclassified(tmp_path):
+    inverted = "--set=qos.classes.1.match=[nic0..2,nic4..6]"
+    cli("drill", "wrong-class", "--workers=0", inverted, "--out", tmp_path / "run")
+    assert findings_of(tmp_path / "run")[0] in [("qos-misclassified", each) for each in ("nic3", "nic7")]
+
+
 def test_a_failed_run_prints_its_first_finding():
     done = cli("run", "plain", "--size=64KiB", "--workers=0", "--fault=kill=xpu3,at=1us")
     assert done.returncode == 1 and "finding    dead-device at xpu3" in done.stdout

@@ -9,18 +9,21 @@ from fabriclab.orchestrator.topology.load import load_topology
 XPUS = 16
 LEAVES = {"kind": "leaf-spine", "xpus": XPUS, "xpus_per_leaf": 4, "spines": 4, "parallel": 1}
 TREE = {"kind": "fat-tree", "xpus": XPUS}
-# The rules were written while looking at these fabrics, with seeds below 1,000.
+# The rules were written while looking at these fabrics, with seeds below 2,000.
 SEEN = {
     "upn512, two planes": ("upn512", {"kind": "single-tier", "xpus": XPUS, "planes": 2}),
     "rocev2": ("rocev2", LEAVES),
     "uec": ("uec", LEAVES),
     "infiniband": ("infiniband", LEAVES),
     "rocev2, fat tree": ("rocev2", TREE),
-}
-UNSEEN = {
     "sue, fat tree": ("sue", TREE),
     "hpn": ("hpn", {"kind": "rail", "xpus": XPUS, "xpus_per_host": 4, "hosts_per_segment": 2, "spines": 2}),
     "ub-mesh, torus": ("ub-mesh", {"kind": "torus", "xpus": XPUS, "spares": 0}),
+}
+UNSEEN = {
+    "ualink, leaf-spine": ("ualink", LEAVES),
+    "ub-mesh": ("ub-mesh", {"kind": "mesh", "xpus": XPUS, "spares": 0}),
+    "uec, fat tree": ("uec", TREE),
 }
 FABRICS = SEEN | UNSEEN
 JOBS = [
@@ -96,7 +99,7 @@ class Trial:
         return f"{round(self.rng.uniform(least, most) * self.took_us * 1000)}ns"
 
     def strike(self, **fault):
-        self.faults.append({"at": self.during(0, 0.6)} | fault)
+        self.faults.append({"at": self.during(0, self.rng.choice([0, 0.6, 0.6]))} | fault)
 
 
 def both(xpu):
@@ -225,7 +228,7 @@ def _one_to_one(trial):
 
 def _with_classes(trial):
     """Requests beside bulk traffic, on cables between switches that are slow enough to queue."""
-    if trial.topology["shape"]["kind"] in ("single-tier", "torus"):
+    if trial.topology["shape"]["kind"] in ("single-tier", "torus", "mesh"):
         raise Unfit
     served = trial.job["xpus"][::3]
     trial.job = {"workload": "inference", "algo": "direct", "iters": 3, "xpus": served}
