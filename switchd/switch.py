@@ -16,6 +16,20 @@ from fabriclab.switchd.engine.engine import Engine
 _FLOWS_REMEMBERED = 2**16
 
 
+def _adding_rate(plan: SwitchPlan, fabric: FabricPlan) -> int:
+    """A share of the payload that its slowest port can bring, or 0 if it keeps up with any."""
+    if plan.settings.reduce_efficiency == 1 or not plan.ports:
+        return 0
+    links, transport = (port.settings for port in plan.ports), fabric.transport
+    slowest = min(
+        each.rate * each.efficiency * (1 - (each.flit and each.flit_overhead / each.flit)) for each in links
+    )
+    return max(
+        1,
+        round(plan.settings.reduce_efficiency * slowest * transport.mtu / (transport.mtu + transport.header)),
+    )
+
+
 class Switch:
     def __init__(self, runtime: Runtime, plan: SwitchPlan, fabric: FabricPlan) -> None:
         self._context = context = Context(runtime, plan, fabric)
@@ -27,7 +41,9 @@ class Switch:
         self.egresses = [Egress(context, plan.settings, port, draw) for port in self.ports]
         for port, egress in zip(self.ports, self.egresses, strict=True):
             port.feed_from(egress)
-        self.engine = Engine(context, list(self.egresses), plan.routes, plan.settings.reduce_slots)
+        self.engine = Engine(
+            context, list(self.egresses), plan.routes, plan.settings.reduce_slots, _adding_rate(plan, fabric)
+        )
         seed = plan.settings.hash_seed
         self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed
         self._turns: dict[tuple[int, tuple[int, ...]], int] = {}

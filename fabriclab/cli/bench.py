@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from fabriclab.cli import tables
+from fabriclab.cli.against import against_lines
 from fabriclab.cli.flags import parse_params, spell_flag, take_run_options, topology_from
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines
+from fabriclab.orchestrator.bench.against import Against
+from fabriclab.orchestrator.bench.nccl_log import read_log
 from fabriclab.orchestrator.bench.rows import Row, row_of
 from fabriclab.orchestrator.bench.sweep import Sweep, SweepRequest
 from fabriclab.orchestrator.records.folder import BENCH, save_document, unused_folder
 from fabriclab.orchestrator.run.launch import AUTO, Run
+
+# Put before the user's own changes, which so overrule it.
+IN_BURSTS = "transport.burst=auto"
 
 
 def run_bench(
@@ -25,14 +32,17 @@ def run_bench(
     faults: list[str],
     params: list[str],
     xpus: str | None,
+    against: str | None,
     out: str | None,
     as_json: bool,
     **flags: Any,
 ) -> bool:
     options = take_run_options(flags)
     options.workers = options.workers or AUTO
-    fabric = topology_from(topology, changes, faults, xpus)
-    sweep = Sweep(SweepRequest(**flags, params=parse_params(params)), fabric)
+    fabric = topology_from(topology, [*[IN_BURSTS] * (against is not None), *changes], faults, xpus)
+    request = SweepRequest(**flags, params=parse_params(params))
+    beside = None if against is None else Against(read_log(Path(against)), request, fabric)
+    sweep = beside.sweep if beside else Sweep(request, fabric)
     runs = [Run(fabric, job, options, spell_flag) for job in sweep.jobs]
     folder = unused_folder(out, spell_flag)
     table = tables.Perftest(sweep, fabric) if sweep.is_pair else tables.NcclTests(sweep, fabric)
@@ -42,29 +52,48 @@ def run_bench(
             click.echo(printable(line))
 
     rows: list[Row] = []
-    unfired = set(range(len(fabric.faults)))
     show(table.head())
-    for run in runs:
-        with stdout_to_stderr(), progress_line(run.job) as observe:
-            outcome = run.execute(observe)
-        unfired -= {
-            number for number, fault in enumerate(outcome.result.faults) if fault.fired_us is not None
-        }
-        for line in error_lines(outcome.failures):
-            click.echo(printable(line), err=True)
-        if outcome.failures:
-            break
-        rows.append(row_of(run.job, outcome.result, sweep.warmup, sweep.checked))
-        show(table.row(rows[-1]))
-    complete = len(rows) == len(runs)
+    for row in measured_rows(sweep, runs):
+        rows.append(beside.compared(row, len(rows)) if beside else row)
+        show(table.row(row))
+    complete, summary = len(rows) == len(runs), beside.summary(rows) if beside else {}
     show(table.foot(rows, complete))
-    for fault in (fabric.faults[number] for number in sorted(unfired)):
-        click.echo(printable(f"warning: the fault '{fault.kind}: {fault.target}' fired at no size"), err=True)
+    if beside:
+        head = (
+            "",
+            "Against the log's out-of-place times. If the topology was calibrated on it, this is a fit.",
+        )
+        show(f"# {line}".rstrip() for line in (*head, *against_lines(rows, summary)))
     ok = complete and not any(row["wrong"] for row in rows)
-    about = {"name": sweep.name, "topology": fabric.name, "ranks": sweep.ranks, "seed": outcome.result.seed}
-    document = {"version": 1, "ok": ok, **about, "burst": outcome.result.burst, "rows": rows}
+    about = {"name": sweep.name, "topology": fabric.name, "ranks": sweep.ranks, "seed": runs[0].seed}
+    document = {
+        "version": 1,
+        "ok": ok,
+        **about,
+        "burst": fabric.keys.transport.burst,
+        **summary,
+        "rows": rows,
+    }
     if folder:
         save_document(folder, BENCH, document)
     if as_json:
         click.echo(json.dumps(document, allow_nan=False))
     return ok
+
+
+def measured_rows(sweep: Sweep, runs: Sequence[Run]) -> Iterator[Row]:
+    """Up to the first that fails."""
+    faults = dict(enumerate(runs[0].topology.faults))
+    for run in runs:
+        with stdout_to_stderr(), progress_line(run.job) as observe:
+            outcome = run.execute(observe)
+        faults = {
+            number: each for number, each in faults.items() if outcome.result.faults[number].fired_us is None
+        }
+        for line in error_lines(outcome.failures):
+            click.echo(printable(line), err=True)
+        if outcome.failures:
+            break
+        yield row_of(run.job, outcome.result, sweep.warmup, sweep.checked)
+    for fault in faults.values():
+        click.echo(printable(f"warning: the fault '{fault.kind}: {fault.target}' fired at no size"), err=True)

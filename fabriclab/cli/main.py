@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from fabriclab.cli import cluster_commands, options
+from fabriclab.cli import cluster_commands, options, outside_commands
 from fabriclab.cli.streams import printable
 from fabriclab.cli.torchrun import torchrun
 from fabriclab.core.errors import ConfigError, FabricError
@@ -19,7 +19,7 @@ from fabriclab.runtime.collector import collecting_rarely
 
 
 @click.group(
-    commands=[*cluster_commands.ALL, torchrun],
+    commands=[*cluster_commands.ALL, *outside_commands.ALL, torchrun],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fabriclab")
@@ -53,14 +53,15 @@ def run(**flags: Any) -> None:
 @click.option("-i", "--stepbytes", "increment", metavar="SIZE", help="Or add this to it.  [1M]")
 @click.option("-g", "--ngpus", "xpus", metavar="N", help="Sets shape.xpus.")
 @click.option("-n", "--iters", metavar="N", help="Timed iterations.  [20; 100 between two ranks]")
-@click.option(
-    "-w", "--warmup_iters", "warmup", default="1", metavar="N", help="Iterations before those.  [1]"
-)
+@click.option("-w", "--warmup_iters", "warmup", metavar="N", help="Iterations before those.  [1]")
 @click.option("-d", "--datatype", "--dtype", "dtype", metavar="TYPE", help="As for run, or all.  [float]")
 @click.option("-o", "--op", metavar="OP", help="sum, prod, min, max, avg or all.  [sum]")
 @click.option("-r", "--root", metavar="RANK", help="A rank, or all.  [0]")
 @click.option(
     "-c", "--check", "checked", default="1", metavar="N", help="0 skips the check of the results.  [1]"
+)
+@click.option(
+    "--against", metavar="LOG", help="Run the rows of this nccl-tests log, up to 256M, and compare."
 )
 @options.algo
 @options.out

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shlex
 import shutil
 import tempfile
@@ -17,12 +16,12 @@ import msgspec
 from fabriclab.cli.connecting import connect
 from fabriclab.cli.streams import printable
 from fabriclab.cli.wall import seconds_of
-from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.cluster.export import as_drill
 from fabriclab.orchestrator.cluster.journal import line_of
 from fabriclab.orchestrator.cluster.messages import ClearFaults, GetJob, GetLogs, Inject, JobView, LogEntry
 from fabriclab.orchestrator.faults.entries import parse_fault
-from fabriclab.orchestrator.files.writing import require_writable, unused_like, whole_folder
+from fabriclab.orchestrator.files.writing import require_new_file, unused_like, whole_folder, write_file
 from fabriclab.orchestrator.run.job import option
 from fabriclab.orchestrator.run.result import as_json as plain
 
@@ -58,9 +57,7 @@ def show_logs(follow: bool, as_json: bool, **where: Any) -> None:
 def export_job(job: int | None, out: str | None, **where: Any) -> None:
     with option("--out"):
         if out is not None:
-            require_writable(Path(out))
-            if os.path.lexists(Path(out)):
-                raise ConfigError(f"{out} exists, and is never overwritten; name a new file")
+            require_new_file(Path(out))
     with connect(**where) as client:
         view = client.ask(GetJob(job, whole=True), JobView)
     files = unused_like(Path(out or "drill").with_suffix(".files"))
@@ -76,9 +73,5 @@ def export_job(job: int | None, out: str | None, **where: Any) -> None:
     if out is None:
         click.echo(text, nl=False)
         return
-    try:
-        Path(out).parent.mkdir(parents=True, exist_ok=True)
-        Path(out).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise FabricError(f"{out}: could not be written: {error.strerror}") from None
+    write_file(Path(out), text)
     click.echo(printable(f"repeat job {view.number} with: fabriclab drill {shlex.quote(out)}"))

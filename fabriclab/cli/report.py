@@ -8,7 +8,7 @@ import click
 
 from fabriclab.cli.observed import from_cluster, require_no_cluster
 from fabriclab.cli.streams import printable, row
-from fabriclab.orchestrator.files.writing import replace_file, require_replaceable
+from fabriclab.orchestrator.files.writing import require_replaceable, write_file
 from fabriclab.orchestrator.records.folder import BENCH, COMPARE
 from fabriclab.orchestrator.run.job import option
 from fabriclab.report.markup import PAGE_START
@@ -37,7 +37,7 @@ def write_report(folder: str | None, out: str | None, **where: str | None) -> No
         for path in texts:
             require_replaceable(path, PAGE_START if path == page else TRACE_START)
     for path, text in texts.items():
-        replace_file(path, text)
+        write_file(path, text)
         click.echo(
             printable(row("report", str(path)) if path == page else row("trace", f"{path}, for Perfetto"))
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from fabriclab.core.tenancy import Tenancy
+from fabriclab.core.units import wire_time
 
 # For the frames that wait for one acknowledgement.
 SPARE_WINDOW_FRAMES = 10
@@ -36,6 +37,7 @@ class LinkSettings(msgspec.Struct, frozen=True):
     headroom: int | None = None
     credits: int | None = None
     storm: bool = False
+    efficiency: float = 1.0
     flit: int = 0
     flit_overhead: int = 0
     # At bring-up: the best rate that locks, 0 for none or None for any; and the chance that an attempt fails.
@@ -67,6 +69,23 @@ class HostSettings(msgspec.Struct, frozen=True):
     load_latency: int
 
 
+class SoftwareCosts(msgspec.Struct, frozen=True):
+    """What a collective library takes beyond the wires."""
+
+    call: int = 0
+    step: int = 0
+    offload: int = 0
+    # 0 if few bytes cost as much as many.
+    small_rate: int = 0
+
+    def of(self, cost: int, size: int) -> int:
+        """`step` or `offload`, for that many bytes: first as they take at `small_rate`, and levelling off."""
+        if not (cost and self.small_rate):
+            return cost
+        as_small = wire_time(size, self.small_rate)
+        return cost * as_small // (cost + as_small)
+
+
 class SwitchSettings(msgspec.Struct, frozen=True):
     latency: int
     buffer: int
@@ -77,6 +96,7 @@ class SwitchSettings(msgspec.Struct, frozen=True):
     trim: bool = False
     pause_above: int | None = None
     hash_seed: int | None = None
+    reduce_efficiency: float = 1.0
 
 
 class TrafficClass(msgspec.Struct, frozen=True):
@@ -234,3 +254,6 @@ class FabricPlan(msgspec.Struct, frozen=True):
     tenancy: Tenancy = Tenancy()
     # Of each NIC that the manager has heard to lack something.
     abilities: dict[int, Abilities] = {}
+    software: SoftwareCosts = SoftwareCosts()
+    # Of the slowest engine. None if using the engines has no price, in software or in rate.
+    engine_efficiency: float | None = None

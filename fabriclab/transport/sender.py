@@ -106,7 +106,9 @@ class Sender:
         """A burst is acknowledged only once it is whole, so the window and the timers must allow for that."""
         settings, self._burst = self._settings, burst
         if settings.window_rate:
-            growth = max(0, self._usual_window + 2 * burst - self._window, 4 * burst - self._window)
+            # Each port that it uses has bursts of its own under way.
+            under_way = 2 * burst * max(1, len(self._paths.usable))
+            growth = max(0, self._usual_window + under_way - self._window, 4 * burst - self._window)
             self._window, self._room = self._window + growth, self._room + growth
         self._timing.allow_for(_BURSTS_OF_PATIENCE * burst * settings.frame_time)
 

@@ -61,15 +61,27 @@ def spans_hosts(host_of: Sequence[int], members: Sequence[int]) -> bool:
 
 
 def choose_algorithm(
-    collective: str, wanted: object, size: int, ranks: int, has_engine: bool, has_tiers: bool = False
+    collective: str,
+    wanted: object,
+    size: int,
+    ranks: int,
+    has_engine: bool,
+    has_tiers: bool,
+    efficiency: float | None,
 ) -> str:
-    """`size` is the whole buffer in bytes, and must be the same on every rank."""
+    """`size` is the whole buffer in bytes, and must be the same on every rank.
+
+    `efficiency` is that of the engines, or None if using them has no price.
+    """
     offered = [name for name, module in ALGORITHMS.items() if hasattr(module, collective)]
     if wanted is None and has_tiers and "hierarchical" in offered:
         return "hierarchical"
     if wanted is None:
         # A barrier stays on the hosts, where it needs no particular switch to be reachable.
         in_switch = has_engine and "switch" in offered and collective != "barrier"
+        if efficiency is not None:
+            # They are then worth it only where they save bytes enough to make up for their rate.
+            in_switch &= collective == "allreduce" and 2 * (ranks - 1) / ranks * efficiency > 1
         return "switch" if in_switch else _on_hosts(collective, size, ranks)
     algo = str(wanted).lower().replace("_", "-")
     if algo not in ALGORITHMS:

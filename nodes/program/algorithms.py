@@ -13,6 +13,7 @@ import numpy as np
 
 from fabriclab.core.arithmetic import addend_type, finish
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import SECOND
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.collectives.choice import (
     ALGORITHMS,
@@ -37,6 +38,9 @@ class BuiltIn:
         self.name = name
 
     async def run(self, scope: Group, collective: str, size: int, *arguments: Any, **options: Any) -> Any:
+        software = scope._services.context.fabric.software
+        if self.name == "switch" and (cost := software.of(software.offload, size)):
+            await asyncio.sleep(cost / SECOND)
         work = getattr(ALGORITHMS[self.name], collective)(scope, *arguments, None, **options)
         return await (
             _with_agreement(scope, work) if collective in ROOTED and self.name != "switch" else work
@@ -100,7 +104,15 @@ def algorithm_for(group: Group, collective: str, algo: object, size: int) -> Alg
         fabric = group._services.context.fabric
         has_tiers = fabric.has_scale_up and spans_hosts(fabric.domain_of, group._members)
         algorithm = BuiltIn(
-            choose_algorithm(collective, algo, agreed_size, group.size, group._forest.planned, has_tiers)
+            choose_algorithm(
+                collective,
+                algo,
+                agreed_size,
+                group.size,
+                group._forest.planned,
+                has_tiers,
+                fabric.engine_efficiency,
+            )
         )
     if current_call.get() is None:
         group._services.algorithms.add((collective, algorithm.name))

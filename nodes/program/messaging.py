@@ -112,6 +112,8 @@ class Messaging:
             if is_inner:
                 return await body(scope)
             timed = stopwatch.start_call(signature.partition("(")[0])
+            if cost := self._services.context.fabric.software.call:
+                await asyncio.sleep(cost / SECOND)
             result = await body(scope)
             stopwatch.end_call(*timed)
             return result

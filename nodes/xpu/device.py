@@ -70,7 +70,11 @@ class XpuDevice:
     @property
     def is_busy(self) -> bool:
         """Whether it will do something even if nothing reaches it."""
-        return self._link.is_busy or (self._alarm.deadline != NEVER and not self._loop.is_closed())
+        return (
+            self._link.is_busy
+            or bool(self._services.outbox.preparing)
+            or (self._alarm.deadline != NEVER and not self._loop.is_closed())
+        )
 
     def obey(self, command: Command) -> None:
         services = self._services

@@ -6,6 +6,8 @@ import asyncio
 from collections import Counter
 from functools import partial
 
+from fabriclab.core.delay_line import DelayLine
+from fabriclab.core.device import Context
 from fabriclab.core.dtypes import Array, name_of, snapshot
 from fabriclab.core.offload import Tree
 from fabriclab.nodes.xpu.descriptors import Enclosure, Letter, Proceed, Refund
@@ -19,7 +21,10 @@ _BYTES_PER_LETTER = 64
 
 
 class Outbox:
-    def __init__(self, transfers: Transfers, waits: Waits) -> None:
+    def __init__(self, context: Context, transfers: Transfers, waits: Waits) -> None:
+        self._clock, self._software = context.queue, context.fabric.software
+        # The messages of collectives, while software prepares them.
+        self.preparing = DelayLine(context)
         self._transfers = transfers
         self._waits = waits
         self._sent: Counter[int] = Counter()
@@ -43,7 +48,13 @@ class Outbox:
             letter.charge = charge if letter.enclosed else 0
             self._charged[peer] += letter.charge
         if letter.enclosed:
-            self._transfers.send(peer, letter, data, partial(self._waits.settle, future, peer))
+            send = partial(
+                self._transfers.send, peer, letter, data, partial(self._waits.settle, future, peer)
+            )
+            if expected and self._software.step:
+                self.preparing.at(self._clock.now + self._software.of(self._software.step, len(data)), send)
+            else:
+                send()
         else:
             self._held[peer, number] = (data, future)
             self._transfers.send(peer, letter)

@@ -48,7 +48,7 @@ class Services:
         self.loop = loop
         self.waits = waits = Waits(loop, Stopwatch(context.queue))
         self.transfers = transfers = Transfers(context, link, progress)
-        self.outbox = Outbox(transfers, waits)
+        self.outbox = Outbox(context, transfers, waits)
         self.inbox = Inbox(transfers, waits, progress)
         self.memory = memory = Memory(context.address, waits)
         self.accesses = Accesses(transfers, waits, progress)

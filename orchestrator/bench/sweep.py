@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from fabriclab.core.units import parse_size
 from fabriclab.nodes.collectives.choice import COLLECTIVES, REDUCING, ROOTED, parse_collective
 from fabriclab.nodes.jobs.point_to_point import OPERATIONS, WORD_OPERATIONS
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
+from fabriclab.orchestrator.bench.nccl_log import Case
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.job import JobRequest, build_job, count_ranks, option
 from fabriclab.orchestrator.topology.load import Topology
@@ -42,37 +43,44 @@ class SweepRequest:
     """The flags as typed; None for one that was left out."""
 
     name: str
-    first: str | None
-    last: str | None
-    factor: str | None
-    increment: str | None
-    iters: str | None
-    warmup: str
-    dtype: str | None
-    op: str | None
-    root: str | None
-    checked: str
-    algo: str | None
-    ranks: str | None
-    params: Mapping[str, Any]
+    first: str | None = None
+    last: str | None = None
+    factor: str | None = None
+    increment: str | None = None
+    iters: str | None = None
+    warmup: str | None = None
+    dtype: str | None = None
+    op: str | None = None
+    root: str | None = None
+    checked: str = "1"
+    algo: str | None = None
+    ranks: str | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Sweep:
-    def __init__(self, request: SweepRequest, topology: Topology) -> None:
+    def __init__(self, request: SweepRequest, topology: Topology, cases: Sequence[Case] = ()) -> None:
+        """`cases` take the place of the request's sizes, types, ops and roots."""
         for key, flag in _FLAGS.items():
             if getattr(request, key) == "":
                 raise ConfigError(f"{flag}: is empty; give a value, or leave it out")
         self.is_pair = request.name.lower() in OPERATIONS
-        self.name = request.name.lower() if self.is_pair else _collective_named(request.name)
+        self.name = request.name.lower() if self.is_pair else collective_named(request.name)
         self.ranks = count_ranks(request.ranks, topology, _FLAGS.__getitem__)
         with option("-n"):
             self.iters = whole_number(request.iters or (100 if self.is_pair else 20), 1, 10**7)
         with option("-w"):
-            self.warmup = whole_number(request.warmup, 0, 10**7)
+            self.warmup = whole_number(1 if request.warmup is None else request.warmup, 0, 10**7)
         with option("-c"):
             self.checked = whole_number(request.checked, 0, 10**7) > 0
-        self.sizes, self.step = _sizes(request, "64K" if self.is_pair else "1M")
-        self.jobs = self._pair_jobs(request) if self.is_pair else self._collective_jobs(request, topology)
+        if cases:
+            self.sizes, self.step = sorted(case.size for case in cases), "log"
+        else:
+            self.sizes, self.step = _sizes(request, "64K" if self.is_pair else "1M")
+        if self.is_pair:
+            self.jobs = self._pair_jobs(request)
+        else:
+            self.jobs = self._collective_jobs(cases or self._cases(request), request, topology)
 
     def _pair_jobs(self, request: SweepRequest) -> list[Job]:
         for key in ("dtype", "op", "root", "algo", "params"):
@@ -84,7 +92,7 @@ class Sweep:
         programs = (PairProgram(self.name, size, self.iters, self.warmup) for size in sizes)
         return [Job(program, self.ranks, values.pack({})) for program in programs]
 
-    def _collective_jobs(self, request: SweepRequest, topology: Topology) -> list[Job]:
+    def _cases(self, request: SweepRequest) -> list[Case]:
         every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
         with option("-d"):
             dtypes = list(every_dtype) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
@@ -96,8 +104,14 @@ class Sweep:
         sizes = [0] if self.name == "barrier" else self.sizes
         if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
             raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
+        return [
+            Case(size, dtype, op, root)
+            for dtype, op, root, size in itertools.product(dtypes, ops, roots, sizes)
+        ]
+
+    def _collective_jobs(self, cases: Sequence[Case], request: SweepRequest, topology: Topology) -> list[Job]:
         jobs = []
-        for dtype, op, root, size in itertools.product(dtypes, ops, roots, sizes):
+        for size, dtype, op, root in cases:
             whole, iters = size - size % item_size(dtype), self.warmup + self.iters
             wanted = JobRequest(
                 None, None, self.name, whole, dtype, op, request.algo, iters, root, self.ranks, request.params
@@ -120,7 +134,7 @@ def _is_all(value: str | None) -> bool:
     return str(value).lower() == "all"
 
 
-def _collective_named(name: str) -> str:
+def collective_named(name: str) -> str:
     try:
         return parse_collective(name)
     except ConfigError:

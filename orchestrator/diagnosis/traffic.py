@@ -58,7 +58,7 @@ def spreading_pauses(view: View) -> Iterator[Finding]:
         worst = max(held, key=lambda each: each.held_back)
         evidence = (
             f"pauses spread to {len(held)} of the cables between switches; {view.direction(worst.channel)} "
-            f"stood still for {format_time(min(worst.held_back, view.time))}, and with it every flow that shares it"
+            f"stood still for {format_time(min(worst.held_back, view.time))}, with all its flows"
         )
         yield Finding("pfc-storm", view.receiver(worst.channel), evidence, advice)
 

@@ -37,6 +37,17 @@ def require_writable(path: Path, *, may_make_folders: bool = True) -> None:
         raise ConfigError(f"{parent} is no folder that can be written to; name another")
 
 
+def as_comment(*lines: str) -> str:
+    """For YAML or CSV. A user's text in it cannot end the line."""
+    return "".join(f"# {''.join(each if each.isprintable() else '?' for each in line)}\n" for line in lines)
+
+
+def require_new_file(path: Path) -> None:
+    require_writable(path)
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} exists, and is never overwritten; name a new file")
+
+
 def require_unused(folder: Path) -> None:
     if not os.path.lexists(folder):
         require_writable(folder)
@@ -88,7 +99,7 @@ def require_replaceable(path: Path, own_start: str) -> None:
     raise ConfigError(f"{path} is not one of fabriclab's, and is never overwritten; name another")
 
 
-def replace_file(path: Path, text: str) -> None:
+def write_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=path.parent) as scratch:

@@ -167,7 +167,9 @@ def _algorithm_file(request: JobRequest, collectives: Sequence[str]) -> FileProg
 def _algorithm(collective: str, wanted: object, size: int, xpus: Sequence[int], topology: Topology) -> str:
     has_engine, wiring = bool(trees_for(topology.engines, xpus)), topology.wiring
     has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, xpus)
-    return choose_algorithm(collective, wanted, size, len(xpus), has_engine, has_tiers)
+    return choose_algorithm(
+        collective, wanted, size, len(xpus), has_engine, has_tiers, topology.engine_efficiency
+    )
 
 
 def _collective(

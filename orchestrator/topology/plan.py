@@ -20,6 +20,7 @@ from fabriclab.core.settings import (
     ManagerSettings,
     NicPlan,
     PortPlan,
+    SoftwareCosts,
     SwitchPlan,
     SwitchSettings,
     TrafficClass,
@@ -91,6 +92,8 @@ class Blueprint:
             wiring.domain_of,
             wiring.has_scale_up,
             abilities=topology.survey.abilities,
+            software=SoftwareCosts(host.call_cost, host.step_cost, host.offload_cost, host.small_rate or 0),
+            engine_efficiency=topology.engine_efficiency,
         )
         kinds = {EVERY_ABILITY, *topology.survey.abilities.values()}
         pairs = itertools.product({Abilities(controllers=each.controllers) for each in kinds}, repeat=2)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.core.units import parse_rate, parse_size
+from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.orchestrator.files.model import (
     ABSENT,
     OR_EMPTY,
@@ -31,6 +32,7 @@ _KNOWN, _CONSTANT = versioned(VERSION)
 MAX_XPUS = 32_768
 MAX_SWITCHES = 4_096
 MAX_CABLES = 262_144
+LEAST_EFFICIENCY = 0.05
 
 
 def _thresholds(value: object) -> tuple[int, ...]:
@@ -67,11 +69,23 @@ def _training(value: object) -> int | None:
     return None if word == "ok" else 0 if word == "fail" else parse_rate(value)
 
 
+def _efficiency(value: object) -> float:
+    with contextlib.suppress(ConfigError):
+        if (share := parse_probability(value)) >= LEAST_EFFICIENCY:
+            return share
+    raise ConfigError(f"expected a share from {LEAST_EFFICIENCY:.0%} to 100%, such as 0.9, not {value!r:.60}")
+
+
+Efficiency = Annotated[float, BeforeValidator(_efficiency, json_schema_input_type=float | str)]
+
+
 class LinkKeys(Model):
     """Settings of a cable, for each direction."""
 
     rate: Rate = ABSENT
     """Such as 400Gbps or 50GB/s."""
+    efficiency: Efficiency = ABSENT
+    """The share of the rate that is left for frames, by what is not modelled otherwise. By default 1."""
     delay: Time = ABSENT
     """From the last bit leaving to the last bit arriving."""
     jitter: Time = ABSENT
@@ -123,6 +137,8 @@ class SwitchKeys(Model):
     """The bytes that each egress queue holds."""
     reduce_slots: Annotated[int, counted(0, 2**20)] = ABSENT
     """How many frames' worth its engine reduces at once; 0 for no engine."""
+    reduce_efficiency: Efficiency = ABSENT
+    """The share of its slowest port's rate at which the engine works through a reduction. By default 1."""
     ecn: Annotated[
         tuple[int, ...], BeforeValidator(_thresholds, json_schema_input_type=list[int | str] | bool)
     ] = ABSENT
@@ -138,7 +154,7 @@ class SwitchKeys(Model):
 
 
 class HostKeys(Model):
-    """The link between an xPU and its NIC."""
+    """The link between an xPU and its NIC, and the software that drives it."""
 
     rate: Rate = ABSENT
     """By default, the NIC's cables together."""
@@ -146,6 +162,14 @@ class HostKeys(Model):
     """One way, for a transfer by DMA."""
     load_latency: Time = ABSENT
     """One way, for a load or a store. By default, half of `latency`."""
+    call_cost: Time = 0
+    """Software's time at the start of each collective."""
+    step_cost: Time = 0
+    """Its time before each message of a collective. Messages overlap in it."""
+    offload_cost: Time = 0
+    """Its further time for a collective that runs in the switches."""
+    small_rate: Rate = ABSENT
+    """For few bytes, the last two are only what those take at this rate."""
 
 
 class TransportKeys(Model):

@@ -12,7 +12,8 @@ from fabriclab.transport.lane import Lanes
 
 
 class Engine:
-    def __init__(self, context: Context, lanes: list[Lanes], routes: Routes, slots: int) -> None:
+    def __init__(self, context: Context, lanes: list[Lanes], routes: Routes, slots: int, rate: int) -> None:
+        self._rate = rate
         self.glitches = Glitches(context)
         self._context = context
         self._lanes = lanes
@@ -33,6 +34,8 @@ class Engine:
         # Those that no job has reserved.
         self.slots = Slots(self._total_slots - sum(quotas.values()))
         for key, partition in self._partitions.items():
+            for reduction in partition.reductions.active.values():
+                reduction.halt()
             partition.start_afresh(self._reserved.get(key, self.slots))
 
     def receive(self, frame: Frame, port: int) -> None:
@@ -40,7 +43,7 @@ class Engine:
         if key not in self._partitions:
             slots = self._reserved.get(key, self.slots)
             self._partitions[key] = Partition(
-                self._context, key, self._lanes, self._routes, slots, self.glitches
+                self._context, key, self._lanes, self._routes, slots, self.glitches, self._rate
             )
         self._partitions[key].endpoint.receive(frame, port)
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
 from fabriclab.core.arithmetic import accumulate, finish, wide_type
+from fabriclab.core.delay_line import DelayLine
 from fabriclab.core.device import Context
 from fabriclab.core.dtypes import Array, dtype_named, snapshot
 from fabriclab.core.frames import NO_BYTES
 from fabriclab.core.offload import Contribution, Credit, Join, Message, Outcome, Withdraw, encode
 from fabriclab.core.recent import RecentKeys
+from fabriclab.core.units import wire_time
 from fabriclab.switchd.engine.glitches import Glitches
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
@@ -27,8 +31,17 @@ class _Member:
 
 class _Reduction:
     def __init__(
-        self, context: Context, endpoint: Endpoint, pool: Slots, glitches: Glitches, terms: Join
+        self,
+        context: Context,
+        endpoint: Endpoint,
+        pool: Slots,
+        glitches: Glitches,
+        terms: Join,
+        rate: int,
+        on_late_sum: Callable[[], None],
     ) -> None:
+        self._rate, self._on_late_sum = rate, on_late_sum
+        self._adder = DelayLine(context) if rate else None
         self._glitches = glitches
         self.terms = terms
         self.members: dict[int, _Member] = {}
@@ -88,8 +101,17 @@ class _Reduction:
         slot = self._slots[chunk]
         dtype = self._dtype if peer < self._context.fabric.xpus else self._wide
         slot[self.members[peer].position] = np.frombuffer(operand, dtype)
-        if len(slot) == len(self.members):
+        if len(slot) < len(self.members):
+            return
+        if self._adder is None:
             self._reduce(chunk)
+        else:
+            start = max(self._context.queue.now, self._adder.end)
+            self._adder.at(start + wire_time(len(operand), self._rate), partial(self._reduce_late, chunk))
+
+    def _reduce_late(self, chunk: int) -> None:
+        self._reduce(chunk)
+        self._on_late_sum()
 
     def _reduce(self, chunk: int) -> None:
         terms, slot = self.terms, self._slots.pop(chunk)
@@ -135,13 +157,22 @@ class _Reduction:
         above = [self.terms.above.engine] if self.terms.above else []
         return above + [peer for peer in self.members if peer >= self._context.fabric.xpus]
 
+    def halt(self) -> None:
+        if self._adder is not None:
+            self._adder.clear()
+
     def abandon(self) -> None:
+        self.halt()
         held, self._slots, self._allowed = len(self._slots), {}, self._granted
         self._pool.update(self, held)
 
 
 class Reductions:
-    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches) -> None:
+    def __init__(
+        self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches, rate: int
+    ) -> None:
+        """`rate` is that at which each reduction's operands are added, or 0 if that takes no time."""
+        self._rate = rate
         self._glitches = glitches
         self._withdrawn = RecentKeys()
         self._context = context
@@ -157,7 +188,13 @@ class Reductions:
             return
         if isinstance(message, Join) and message.key not in self._withdrawn:
             reduction = reduction or _Reduction(
-                self._context, self._endpoint, self._slots, self._glitches, message
+                self._context,
+                self._endpoint,
+                self._slots,
+                self._glitches,
+                message,
+                self._rate,
+                partial(self._retire, message.key),
             )
             self.active[message.key] = reduction
             reduction.join(peer, message)
@@ -167,8 +204,11 @@ class Reductions:
             reduction.contribute(peer, message.chunk, payload)
         elif isinstance(message, Credit):
             reduction.on_credit(message.limit, message.offset if isinstance(message, Outcome) else 0, payload)
-        if reduction.is_over:
-            self.active.pop(message.key, None)
+        self._retire(message.key)
+
+    def _retire(self, key: int) -> None:
+        if key in self.active and self.active[key].is_over:
+            del self.active[key]
 
     def _abandon(self, key: int, because_of: int) -> None:
         """Frees its slots, and releases no partial sum."""

@@ -1,0 +1,85 @@
+"""`fabriclab calibrate`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import click
+
+from fabriclab.cli.against import against_lines
+from fabriclab.cli.bench import IN_BURSTS, measured_rows
+from fabriclab.cli.flags import spell_flag, topology_from
+from fabriclab.cli.streams import printable, row
+from fabriclab.orchestrator.bench.against import Against, ranks_for
+from fabriclab.orchestrator.bench.calibration import Calibration, changed
+from fabriclab.orchestrator.bench.nccl_log import read_log
+from fabriclab.orchestrator.bench.sweep import SweepRequest
+from fabriclab.orchestrator.files.writing import (
+    as_comment,
+    as_yaml,
+    require_new_file,
+    unused_like,
+    write_file,
+)
+from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.result import as_json as plain
+from fabriclab.orchestrator.topology.load import Topology
+
+# Of the largest row. Beyond this, no figure that is fitted could have made up for the topology.
+_TOO_SLOW = 0.1
+
+
+def calibrate(
+    log: str,
+    topology: str,
+    changes: list[str],
+    collective: str | None,
+    out: str | None,
+    as_json: bool,
+    **flags: str | None,
+) -> bool:
+    measured, fabric = read_log(Path(log)), topology_from(topology, [IN_BURSTS, *changes], ())
+    path = unused_like(Path(f"{fabric.name}-calibrated.yaml"), keep_suffix=True) if out is None else Path(out)
+    with option("--out"):
+        require_new_file(path)
+    name = collective or measured.collective_on(ranks_for(measured, flags["ranks"], fabric))
+    request = SweepRequest(name, flags["first"], flags["last"], ranks=flags["ranks"], checked="0")
+    calibration = Calibration(measured, request, fabric)
+    _runs(Against(measured, request, fabric), fabric)
+    figures = calibration.figures()
+    against = Against(measured, request, fitted := changed(fabric, figures))
+    rows = [
+        against.compared(each, number)
+        for number, each in enumerate(measured_rows(against.sweep, _runs(against, fitted)))
+    ]
+    if len(rows) < len(against.times):
+        return False
+    summary, what = against.summary(rows), f"{against.sweep.name} on {against.sweep.ranks} ranks"
+    written = changed(fitted, {"transport.burst": 1}).written
+    heading = as_comment(
+        f"{fabric.name}, calibrated on {Path(log).name}: {what}.",
+        f"Its mean error there is {summary['mean_error']:.1%}. That is a fit, and no prediction.",
+        f"Fitted: {', '.join(figures)}.",
+    )
+    write_file(path, heading + as_yaml(plain(written)))
+    if (largest := max(rows, key=lambda each: each["size"]))["error"] > _TOO_SLOW:
+        problem = f"the largest row is {largest['error']:.0%} slower than the log"
+        click.echo(f"warning: {problem}; check the topology's rates and switch.reduce_slots", err=True)
+    if as_json:
+        about = {"version": 1, "profile": str(path), "name": against.sweep.name, "ranks": against.sweep.ranks}
+        click.echo(json.dumps({**about, "figures": figures, **summary, "rows": rows}, allow_nan=False))
+        return True
+    lines = [
+        row("fit", f"{what} of {fabric.name}, in bursts. These errors are of a fit, and no prediction"),
+        *against_lines(rows, summary),
+    ]
+    lines += [row("fitted", f"{key}: {value}") for key, value in figures.items()]
+    click.echo(printable("\n".join([*lines, row("wrote", f"{path}, to use as a topology or a profile")])))
+    return True
+
+
+def _runs(against: Against, topology: Topology) -> list[Run]:
+    """Making them checks that this machine can hold them."""
+    return [Run(topology, job, RunOptions(workers=0), spell_flag) for job in against.sweep.jobs]

@@ -1,0 +1,73 @@
+"""A sweep that repeats a log's rows, and how far its times are from the log's."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import parse_size
+from fabriclab.nodes.jobs.point_to_point import OPERATIONS
+from fabriclab.orchestrator.bench.nccl_log import Log
+from fabriclab.orchestrator.bench.rows import Row
+from fabriclab.orchestrator.bench.sweep import Sweep, SweepRequest, collective_named
+from fabriclab.orchestrator.run.job import count_ranks, option
+from fabriclab.orchestrator.topology.load import Topology
+
+# From here on the wires matter more than the software.
+LARGE = 2**20
+_LAST = "256M"
+
+
+def ranks_for(log: Log, wanted: str | None, topology: Topology) -> int:
+    ranks = count_ranks(wanted, topology, lambda _: "--ranks")
+    if log.ranks and wanted is not None and ranks != log.ranks:
+        raise ConfigError(f"--ranks: {log.path} is of {log.ranks} ranks; leave the flag out")
+    if (log.ranks or 0) > topology.wiring.xpus:
+        raise ConfigError(
+            f"{log.path}: is of {log.ranks} ranks, and {topology.name} has {topology.wiring.xpus} xPUs; "
+            f"add --set shape.xpus={log.ranks}"
+        )
+    return log.ranks or ranks
+
+
+class Against:
+    def __init__(self, log: Log, request: SweepRequest, topology: Topology) -> None:
+        if request.name.lower() in OPERATIONS:
+            raise ConfigError(f"--against: nccl-tests times collectives, and not {request.name}; name one")
+        for key, flag in (
+            ("factor", "-f"),
+            ("increment", "-i"),
+            ("dtype", "-d"),
+            ("op", "-o"),
+            ("root", "-r"),
+        ):
+            if getattr(request, key) is not None:
+                raise ConfigError(f"{flag}: the log gives the rows; leave it out")
+        ranks = ranks_for(log, request.ranks, topology)
+        log.require(collective_named(request.name), ranks)
+        with option("-b"):
+            first = parse_size(request.first or 0)
+        with option("-e"):
+            last = parse_size(request.last or _LAST)
+        cases, self.skipped = log.usable(first, last)
+        self.log, self.times = log, list(cases.values())
+        # On a fabric with no faults every iteration takes the same time.
+        once = replace(request, ranks=str(ranks), iters=request.iters or "1", warmup=request.warmup or "0")
+        self.sweep = Sweep(once, topology, list(cases))
+
+    def compared(self, row: Row, number: int) -> Row:
+        return row | {"log_time_us": self.times[number], "error": row["time_us"] / self.times[number] - 1}
+
+    def summary(self, rows: Sequence[Row]) -> dict[str, Any]:
+        def mean(some: Sequence[Row]) -> float | None:
+            return statistics.fmean(abs(row["error"]) for row in some) if some else None
+
+        return {
+            "log": str(self.log.path),
+            "mean_error": mean(rows),
+            "mean_error_from_1MiB": mean([row for row in rows if row["size"] >= LARGE]),
+            "skipped": [each._asdict() for each in self.skipped],
+        }

@@ -1,0 +1,120 @@
+"""Finds the few figures that make a topology's collectives take as long as a log's."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.nodes.jobs.spec import CollectiveProgram, Job
+from fabriclab.orchestrator.bench.against import LARGE, Against, ranks_for
+from fabriclab.orchestrator.bench.fitting import Makeup, fit
+from fabriclab.orchestrator.bench.nccl_log import Log
+from fabriclab.orchestrator.bench.rows import row_of
+from fabriclab.orchestrator.bench.sweep import SweepRequest, collective_named
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.load import Topology, load_topology
+
+_LEAST_ROWS = 6
+# Larger rows are not run to be fitted, since their time and their steps' bytes grow in proportion.
+_LARGEST_RUN, _LARGEST_PROBE = 16 * 2**20, 2**20
+# Far above anything that a wire takes, so that a probe's time counts them: a step of 100 us, or 1 us a byte.
+_STEP_US, _SLOW = 100, "8Mbps"
+
+
+def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
+    settings = [(key, Document.of(value, key)) for key, value in changes.items()]
+    return replace(load_topology(copy.deepcopy(topology.written), settings), name=topology.name)
+
+
+class Calibration:
+    """A log of the switches' algorithm tells of the engines, and any other of the links and the steps."""
+
+    def __init__(self, log: Log, request: SweepRequest, topology: Topology) -> None:
+        if topology.faults:
+            raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
+        # Once the engines have a price, only an allreduce of three ranks or more can use them.
+        may_offload = (
+            collective_named(request.name) == "allreduce" and ranks_for(log, request.ranks, topology) > 2
+        )
+        self._given: dict[str, Any] = {}
+        if (
+            not may_offload
+            and topology.engine_efficiency is None
+            and any(each.reduce_slots for each in topology.switches.values())
+        ):
+            self._given = {"host.offload_cost": "1ns"}
+        free = {"host.offload_cost": 0, "switch.reduce_efficiency": 1} if may_offload else self._given
+        self._against = Against(log, request, changed(topology, free))
+        self._jobs, path = self._against.sweep.jobs, self._against.log.path
+        sizes = {_program(job).size for job in self._jobs}
+        if len(sizes) < _LEAST_ROWS or max(sizes) < 4 * LARGE or 4 * min(sizes) > max(sizes):
+            raise ConfigError(
+                f"{path}: has too little to fit; it takes {_LEAST_ROWS} sizes, one of them 4 MiB or more"
+            )
+        self.in_switch = _program(self._jobs[-1]).algo == "switch"
+        self._cost = "host.offload_cost" if self.in_switch else "host.step_cost"
+        self._efficiency = "switch.reduce_efficiency" if self.in_switch else "links.efficiency"
+        self._bare = changed(
+            topology, {**self._given, "host.call_cost": 0, self._cost: 0, self._efficiency: 1}
+        )
+
+    def figures(self) -> dict[str, Any]:
+        """By key."""
+        probes = {
+            "bare": self._bare,
+            "steps": changed(self._bare, {self._cost: f"{_STEP_US}us", "host.small_rate": "1kbps"}),
+            "bytes": changed(self._bare, {self._cost: "1h", "host.small_rate": _SLOW}),
+        }
+
+        @functools.cache
+        def time_of(probe: str, program: CollectiveProgram) -> float:
+            job = msgspec.structs.replace(self._jobs[0], program=program)
+            outcome = Run(probes[probe], job, RunOptions(workers=0, time_limit="200h"), str).execute()
+            if error := outcome.first_error():
+                raise error
+            return float(row_of(job, outcome.result, program.warmup, checked=False)["time_us"])
+
+        rows = [self._makeup(_program(job), time_of) for job in self._jobs]
+        found = fit(Makeup(*np.array(rows).T), np.array(self._against.times))
+        figures = {
+            **self._given,
+            "host.call_cost": f"{found.call:.3g}us",
+            self._cost: f"{found.step:.3g}us",
+            self._efficiency: round(float(found.efficiency), 3),
+        }
+        return figures | (
+            {"host.small_rate": f"{found.knee / found.step / 1000:.3g}GB/s"} if found.step > 1e-3 else {}
+        )
+
+    def _makeup(
+        self, program: CollectiveProgram, time_of: Callable[[str, CollectiveProgram], float]
+    ) -> tuple[float, ...]:
+        def sized(size: int) -> CollectiveProgram:
+            size = program.size if size >= program.size else size - size % (8 * self._jobs[0].ranks)
+            return msgspec.structs.replace(program, size=size, max_bytes=size, checked=False)
+
+        least, probe, run = sized(64 * self._jobs[0].ranks), sized(_LARGEST_PROBE), sized(_LARGEST_RUN)
+        latency, whole = time_of("bare", least), time_of("bare", run)
+        if run.size < program.size:
+            half = sized(_LARGEST_RUN // 2)
+            whole += (whole - time_of("bare", half)) * (program.size - run.size) / (run.size - half.size)
+        steps, size = (max(0, time_of(each, probe) - time_of("bare", probe)) for each in ("steps", "bytes"))
+        return (
+            min(latency, whole),
+            max(0, whole - latency),
+            steps / _STEP_US,
+            size * program.size / probe.size,
+        )
+
+
+def _program(job: Job) -> CollectiveProgram:
+    assert isinstance(job.program, CollectiveProgram)
+    return job.program

@@ -1,0 +1,147 @@
+"""Another tool's file as the text of one of ours."""
+
+from __future__ import annotations
+
+import copy
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import parse_probability, parse_rate
+from fabriclab.nodes.jobs.spec import Flow
+from fabriclab.orchestrator.files.flows import MAX_FLOWS
+from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.files.writing import as_comment
+from fabriclab.orchestrator.importing import formats
+from fabriclab.orchestrator.importing.distribution import Demand, draw_flows
+from fabriclab.orchestrator.importing.graph import document_of, time_text, with_routers
+from fabriclab.orchestrator.importing.source import Source
+from fabriclab.orchestrator.importing.traffic import START_UNITS, read_hpcc_flows, read_matrix
+from fabriclab.orchestrator.run.request import option
+from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.orchestrator.topology.schema import MAX_XPUS
+
+_FORMAT_OF_OPTION = {"topology": formats.HPCC_FLOWS, "start_unit": formats.MATRIX} | dict.fromkeys(
+    ("ranks", "count", "load", "rate", "seed"), formats.DISTRIBUTION
+)
+
+
+@dataclass
+class Imported:
+    format: str
+    counts: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
+    text: str
+
+
+def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Imported:
+    source = formats.open_source(path)
+    name = formats.recognise(source) if named is None else _format_named(named)
+    for key in options:
+        if _FORMAT_OF_OPTION[key] != name:
+            flag = "--" + key.replace("_", "-")
+            raise ConfigError(
+                f"{flag}: is only for {_FORMAT_OF_OPTION[key]}, and {path} is {name}; leave it out"
+            )
+    if (
+        name not in ("astra-network", "htsim-topo", formats.MATRIX)
+        and (first := source.body()[0]) is not source.lines[0]
+    ):
+        source.note(f"dropped: the titles above line {first[0].line}")
+    counts, text = _topology(source, name) if name in formats.TOPOLOGIES else _flows(source, name, options)
+    remarks = [*source.notes, *(f"warning: {each}" for each in source.warnings)]
+    wrapped = (line for each in remarks for line in textwrap.wrap(each, 108, subsequent_indent="  "))
+    heading = as_comment(f"Imported from {path.name} ({name}).", *wrapped)
+    return Imported(name, counts, source.notes, source.warnings, heading + text)
+
+
+def _format_named(given: str) -> str:
+    """One word of it will do, if only one format has that."""
+    word = given.strip().lower()
+    matching = [each for each in formats.FORMATS if each == word or word in each.split("-")]
+    if len(matching) != 1:
+        raise ConfigError(
+            f"--format: '{given:.40}' is not one format; choose from {', '.join(matching or formats.FORMATS)}"
+        )
+    return matching[0]
+
+
+def _topology(source: Source, name: str) -> tuple[dict[str, int], str]:
+    graph = with_routers(formats.TOPOLOGIES[name](source), source)
+    source.note(
+        "assumed: the buffers, hosts and transport of the profile plain, and switches that do not reduce"
+    )
+    document = document_of(graph)
+    with option(f"{source.path}:1: cannot be a fabric"):
+        load_topology(copy.deepcopy(document))
+    shape = document.pop("shape")
+    lines = [f"{key}: {_inline(value)}" for key, value in document.items()]
+    lines += ["shape:", "  kind: custom", f"  xpus: {shape['xpus']}"]
+    lines += textwrap.wrap(
+        f"switches: {_inline(shape['switches'])}", 110, initial_indent="  ", subsequent_indent="    "
+    )
+    lines += ["  cables:", *(f"    - {_inline(cable)}" for cable in shape["cables"])]
+    counts = {"xpus": graph.hosts, "switches": len(graph.switches), "cables": len(graph.links)}
+    return counts, "\n".join(lines) + "\n"
+
+
+def _inline(value: Any) -> str:
+    """Every name is our own, so none needs quotes. A YAML library would take many seconds."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_inline(each)}" for key, each in value.items()) + "}"
+    return f"[{', '.join(map(_inline, value))}]" if isinstance(value, list) else str(value)
+
+
+def _flows(source: Source, name: str, options: Mapping[str, str]) -> tuple[dict[str, int], str]:
+    flows: list[Flow]
+    if name == formats.HPCC_FLOWS:
+        flows = read_hpcc_flows(
+            source, _ranks_in(Path(options["topology"])) if "topology" in options else None
+        )
+    elif name == formats.MATRIX:
+        unit = options.get("start_unit")
+        if unit is not None and unit.lower() not in START_UNITS:
+            raise ConfigError(f"--start-unit: '{unit:.40}' is not one of htsim's; use ps or us")
+        flows = read_matrix(source, unit and unit.lower())
+    else:
+        flows = draw_flows(source, _demand(options))
+    if not flows:
+        source.warnings.append("it has no flows, so there is nothing to run")
+    rows = (f"{flow.src},{flow.dst},{flow.size},{flow.start and time_text(flow.start)}\n" for flow in flows)
+    ranks = max((max(flow.src, flow.dst) + 1 for flow in flows), default=0)
+    counts = {"flows": len(flows), "ranks": ranks, "bytes": sum(flow.size for flow in flows)}
+    return counts, "src,dst,size,start\n" + "".join(rows)
+
+
+def _ranks_in(path: Path) -> dict[int, int]:
+    source = formats.open_source(path)
+    if (name := formats.recognise(source)) not in ("hpcc-topology", "simai-topology"):
+        raise ConfigError(
+            f"--topology: {path} is {name}; name the ns-3 topology that the flows were written for"
+        )
+    return formats.TOPOLOGIES[name](source).rank_of
+
+
+def _load(text: str) -> float:
+    if (load := parse_probability(text)) < 1e-6:
+        raise ConfigError("must be above 0; try 30%")
+    return load
+
+
+def _demand(options: Mapping[str, str]) -> Demand:
+    parsers: dict[str, Any] = {
+        "ranks": lambda text: whole_number(text, 2, MAX_XPUS),
+        "count": lambda text: whole_number(text, 1, MAX_FLOWS),
+        "load": _load,
+        "rate": parse_rate,
+        "seed": lambda text: whole_number(text, 0, 2**64 - 1),
+    }
+    given = {}
+    for key, text in options.items():
+        with option(f"--{key}"):
+            given["flows" if key == "count" else key] = parsers[key](text)
+    return Demand(**given)

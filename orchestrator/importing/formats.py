@@ -1,0 +1,78 @@
+"""Tells the formats apart, and refuses those that are known but not read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.files.text import read_bytes, read_text
+from fabriclab.orchestrator.importing.astra import read_astra
+from fabriclab.orchestrator.importing.fat_tree import read_fat_tree
+from fabriclab.orchestrator.importing.graph import Graph
+from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
+from fabriclab.orchestrator.importing.source import Source, is_number
+
+MAX_FILE_BYTES = 16 * 2**20
+TOPOLOGIES: dict[str, Callable[[Source], Graph]] = {
+    "hpcc-topology": read_hpcc,
+    "simai-topology": read_simai,
+    "astra-network": read_astra,
+    "htsim-topo": read_fat_tree,
+}
+HPCC_FLOWS, MATRIX, DISTRIBUTION = "hpcc-flows", "htsim-cm", "flow-size-cdf"
+FORMATS = (*TOPOLOGIES, HPCC_FLOWS, MATRIX, DISTRIBUTION)
+
+_NOT_YET = "and workloads are not imported; use --workload, or write it as a program"
+_REFUSED = {
+    r"(?i)\A\s*(micro|data|model|hybrid_\w+)\b[^\n]*\n\s*\d+\s*\n": (
+        f"is a workload of SimAI or ASTRA-sim, {_NOT_YET}"
+    ),
+    r'"(scheduling-policy|[\w-]+-implementation[\w-]*)"': (
+        "is ASTRA-sim's system JSON, which has no network; import the network's YAML, and use --algo"
+    ),
+    r'"(topologies-per-dim|logical-dims)"': (
+        "is ASTRA-sim's network in JSON; write it as its YAML, or import its ns-3 topology"
+    ),
+    r"(?m)^#.*(nThread \d|\balgbw\b)": "is a log of nccl-tests; give it to calibrate, or to bench --against",
+    r"(?m)^(profile|shape):|^src,dst,size": "is a file of fabriclab's already; use it as it is",
+}
+_HEAD = 8192
+
+
+def open_source(path: Path) -> Source:
+    raw = read_bytes(path, MAX_FILE_BYTES)
+    if path.name.lower().endswith((".et", ".et.gz")):
+        raise ConfigError(f"{path}: is a Chakra trace, {_NOT_YET}")
+    if raw.startswith(b"\x1f\x8b"):
+        raise ConfigError(f"{path}: is compressed; unpack it with gunzip")
+    text = read_text(path, MAX_FILE_BYTES)
+    if re.search(r"[\x01-\x08\x0e-\x1f]", text):
+        raise ConfigError(f"{path}: is not a text file; of binary formats none is imported")
+    source = Source(path, text)
+    if not source.lines:
+        raise source.error(1, "the file is empty; name one that has a topology or flows")
+    return source
+
+
+def recognise(source: Source) -> str:
+    for pattern, problem in _REFUSED.items():
+        if re.search(pattern, source.text[:_HEAD]):
+            raise source.error(1, problem)
+    keys = {words[0].text.lower().partition(":")[0] for words in source.lines[:200]}
+    if keys & {"topology", "npus_count"} and ":" in source.text:
+        return "astra-network"
+    if keys & {"tiers", "podsize", "tier"}:
+        return "htsim-topo"
+    if "connections" in keys:
+        return MATRIX
+    head = source.body()[0]
+    by_width = {1: HPCC_FLOWS, 2: DISTRIBUTION, 3: "hpcc-topology"} | (
+        {} if is_number(head[-1]) else {6: "simai-topology"}
+    )
+    if is_number(head[0]) and len(head) in by_width:
+        return by_width[len(head)]
+    raise source.error(
+        head[0].line, f"is in no format that is known; name one with --format: {', '.join(FORMATS)}"
+    )

@@ -1,0 +1,131 @@
+"""Another tool's network as hosts, switches and links, and as a topology file."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.importing.source import Source
+from fabriclab.orchestrator.topology.reach import Reach
+from fabriclab.orchestrator.topology.schema import MAX_SWITCHES, MAX_XPUS, VERSION
+from fabriclab.orchestrator.topology.wiring import Wiring
+
+# More would not fit the 4 MiB of a topology file.
+MAX_LINKS = 40_000
+_MAX_RATE = 10**18
+
+
+class Link(NamedTuple):
+    ends: tuple[str, str]
+    rate: int
+    delay: int
+    loss: float = 0
+
+
+@dataclass
+class Graph:
+    """Host n is `nic<n>`."""
+
+    hosts: int
+    switches: list[str]
+    links: list[Link]
+    # In picoseconds, by a pattern of switches.
+    latencies: dict[str, int] = field(default_factory=dict)
+    # For a format that numbers its nodes: the rank of each host.
+    rank_of: dict[int, int] = field(default_factory=dict)
+
+    def stranded_pair(self) -> tuple[int, int] | None:
+        wiring = Wiring(self.hosts, self.switches)
+        for link in self.links:
+            wiring.add_cable(wiring.addresses[link.ends[0]], wiring.addresses[link.ends[1]])
+        return Reach(wiring).stranded_pair()
+
+
+def require_size(source: Source, line: int, hosts: int, switches: int, links: int) -> None:
+    for count, limit, what in (
+        (hosts, MAX_XPUS, "hosts"),
+        (switches, MAX_SWITCHES, "switches"),
+        (links, MAX_LINKS, "links"),
+    ):
+        if count > limit:
+            raise source.error(
+                line, f"it has {count:,} {what}, and the limit is {limit:,}; import a part of it"
+            )
+
+
+def with_routers(graph: Graph, source: Source) -> Graph:
+    """Those tools' hosts forward and our NICs do not, so where a path needs that, a router does it."""
+    if not graph.stranded_pair():
+        return graph
+    rates, cables = Counter[str](), Counter[str]()
+    for link in graph.links:
+        rates.update(dict.fromkeys(link.ends, link.rate))
+        cables.update(link.ends)
+    routers = {f"nic{host}": f"r{host}" for host in range(graph.hosts) if cables[f"nic{host}"] > 1}
+    require_size(source, 1, graph.hosts, len(graph.switches) + len(routers), len(graph.links) + len(routers))
+    links = [Link((nic, router), min(rates[nic], _MAX_RATE), 0) for nic, router in routers.items()]
+    for link in graph.links:
+        links.append(
+            link._replace(
+                ends=(routers.get(link.ends[0], link.ends[0]), routers.get(link.ends[1], link.ends[1]))
+            )
+        )
+    routed = Graph(
+        graph.hosts, graph.switches + list(routers.values()), links, graph.latencies, graph.rank_of
+    )
+    if pair := routed.stranded_pair():
+        node_of = {rank: node for node, rank in graph.rank_of.items()}
+        first, second = (node_of.get(rank, rank) for rank in pair)
+        mend = "raise the count of links" if source.warnings else "add the links that join them"
+        raise ConfigError(f"{source.path}:1: host {first} has no path to host {second}; {mend}")
+    source.note(
+        f"added: a router for each of {len(routers):,} hosts that pass traffic on, and a cable to it with no "
+        "delay and the rate of the host's links together"
+    )
+    return routed
+
+
+def exactly(amount: int, *units: tuple[str, int]) -> str:
+    """In the first unit that needs no more than three decimals."""
+    name, scale = next(
+        unit for unit in units if not amount * 1000 % unit[1] and (amount >= unit[1] or unit == units[-1])
+    )
+    return f"{Decimal(amount) / scale:f}{name}"
+
+
+def time_text(picoseconds: int) -> str:
+    return exactly(picoseconds, ("us", 10**6), ("ns", 1000))
+
+
+def _keys_of(link: Link) -> dict[str, Any]:
+    rate = exactly(link.rate, ("Gbps", 10**9), ("GiB/s", 2**33), ("Mbps", 10**6), ("bps", 1))
+    return {"rate": rate, "delay": time_text(link.delay), "loss": link.loss}
+
+
+def document_of(graph: Graph) -> dict[str, Any]:
+    """The most common link is the default, so each cable names only what differs."""
+    kinds = Counter(link._replace(ends=("", "")) for link in graph.links)
+    usual = _keys_of(kinds.most_common(1)[0][0]) if kinds else {}
+    cables = [
+        {
+            "endpoints": list(link.ends),
+            **{key: value for key, value in _keys_of(link).items() if value != usual[key]},
+        }
+        for link in graph.links
+    ]
+    overrides = [
+        {"match": match, "set": {"latency": time_text(time)}}
+        for match, time in graph.latencies.items()
+        if time
+    ]
+    return {
+        "version": VERSION,
+        "profile": "plain",
+        "links": {key: value for key, value in usual.items() if value},
+        "switch": {"latency": 0, "reduce_slots": 0},
+        **({"overrides": overrides} if overrides else {}),
+        "shape": {"kind": "custom", "xpus": graph.hosts, "switches": graph.switches, "cables": cables},
+    }

@@ -1,0 +1,82 @@
+"""The topologies of HPCC's ns-3 and of SimAI: a header, the switches' ids, and a record for each link."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from fabriclab.core.units import parse_probability, parse_rate, parse_time
+from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
+from fabriclab.orchestrator.importing.source import Source, Word
+
+_ANY_COUNT = 10**15
+
+
+def _header(source: Source, form: str) -> list[int]:
+    words, names = source.body()[0], form.split()
+    if len(words) != len(names):
+        raise source.error(words[0].line, f"the header has {len(words)} words; write it as '{form}'")
+    return [
+        source.whole(word, name, _ANY_COUNT)
+        for word, name in zip(words, names, strict=True)
+        if name != "gpu_type"
+    ]
+
+
+def read_hpcc(source: Source) -> Graph:
+    nodes, switches, links = _header(source, "nodes switches links")
+    return _graph(source, nodes, {"sw": switches}, links)
+
+
+def read_simai(source: Source) -> Graph:
+    nodes, _, inner, outer, links = _header(
+        source, "nodes gpus_per_server nvswitches switches links gpu_type"
+    )
+    graph = _graph(source, nodes, {"nvswitch": inner, "sw": outer}, links)
+    source.note("dropped: the GPU's type and the GPUs of a server. An NVSwitch is an ordinary switch here")
+    return graph
+
+
+def _graph(source: Source, nodes: int, kinds: dict[str, int], links: int) -> Graph:
+    (head, *lines), switches = source.body(), sum(kinds.values())
+    require_size(source, head[0].line, nodes - switches, switches, links)
+    if nodes <= switches:
+        raise source.error(
+            head[0].line, f"{nodes:,} nodes with {switches:,} switches leave no host; mend the header"
+        )
+    words = [word for line in lines for word in line]
+    if len(words) < switches:
+        raise source.error(
+            source.lines[-1][0].line,
+            f"it ends after {len(words):,} of {switches:,} switches' ids; mend the count, or the file",
+        )
+    names: dict[int, str] = {}
+    for word, kind in zip(words, (kind for kind, count in kinds.items() for _ in range(count)), strict=False):
+        if (node := source.whole(word, "a switch's id", nodes - 1)) in names:
+            raise source.error(
+                word.line, f"switch {node} is listed twice; mend the list, or the count of switches"
+            )
+        names[node] = f"{kind}{node}"
+    rank_of = {node: rank for rank, node in enumerate(node for node in range(nodes) if node not in names)}
+    graph = Graph(len(rank_of), list(names.values()), [], rank_of=rank_of)
+    names |= {node: f"nic{rank}" for node, rank in rank_of.items()}
+    graph.links = [
+        _link(source, record, names)
+        for record in source.counted_records([words[switches:]], links, 5, "link")
+    ]
+    if any(node != rank for node, rank in rank_of.items()):
+        source.note(
+            "renumbered: hosts are ranks from 0, in the order of their ids; import flows with --topology"
+        )
+    if repeats := sum(count > 1 for count in Counter(frozenset(link.ends) for link in graph.links).values()):
+        source.note(
+            f"assumed: pairs that are listed more than once ({repeats:,}) have parallel cables, as in ns-3"
+        )
+    return graph
+
+
+def _link(source: Source, record: list[Word], names: dict[int, str]) -> Link:
+    first, second = (names[source.whole(word, "a node's id", len(names) - 1)] for word in record[:2])
+    if first == second:
+        raise source.error(record[0].line, f"the link joins node {record[0].text} to itself; name two nodes")
+    rate, delay = source.parsed(record[2], "rate", parse_rate), source.parsed(record[3], "delay", parse_time)
+    return Link((first, second), rate, delay, source.parsed(record[4], "error rate", parse_probability))
