@@ -46,6 +46,12 @@ def test_auto_is_within_3_percent_in_far_fewer_events(topology, collective, algo
     assert len(arrivals) - exact_events < exact_events / 1.5
 
 
+def test_bursts_fill_every_plane():
+    job = {"size": "48MiB", "ranks": 2, "algo": "ring", "set": {"shape.planes": 6, "transport.burst": "auto"}}
+    at_full_rate = 48 * 2**20 * (4160 / 4096) * 8 / (6 * 400e3)
+    assert fabriclab.run("plain", **job).time_us == pytest.approx(at_full_rate, rel=0.08)
+
+
 def test_a_burst_is_pipelined_through_switches(tmp_path):
     (tmp_path / "one.csv").write_text("src,dst,size\n0,7,64KiB\n")
     fabric = {**LEAF_SPINE, "shape.spines": 1, "host.rate": "1000Tbps"}
