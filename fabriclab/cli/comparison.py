@@ -146,7 +146,7 @@ def _notes(cases: list[Case], rows: list[Row]) -> Iterator[str]:
         yield f"{name} hits " + "; ".join(f"{what} on {_listed(where)}" for what, where in places.items())
     with_software = [case.topology for case in cases if case.run.topology.keys.host.call_cost]
     if 0 < len(with_software) < len(cases):
-        yield f"{_listed(with_software)}: times include a collective library's software, and the others' do not"
+        yield f"{_listed(with_software)}: times include a library's software, and the others' do not"
     if unpriced := [row.topology for row in rows if row.unpriced_cables]:
         yield f"{_listed(unpriced)}: cables without optics have no price; set links.optics"
     if partly := [row.topology for row in rows if row.share < 1]:

@@ -76,7 +76,7 @@ class Run:
                 positive_time(usual if options.stall_limit is None else options.stall_limit) / SECOND
             )
         with option(spell("capture")):
-            self.captured = channels_to_capture(topology, options.capture)
+            self.captured = channels_to_capture(topology, options.capture or ())
         for tenant in job.tenants:
             is_shared = isinstance(job.program, SharedProgram)
             with option(f"job '{tenant.name}'") if is_shared else contextlib.nullcontext():

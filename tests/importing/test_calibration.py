@@ -24,9 +24,9 @@ box:7:7 [0] NCCL INFO Launch mode Parallel
 """
 NEW = """\
 [1,0]<stdout>:# Collective test starting: broadcast_perf
-[1,0]<stdout>:        4096          2048      half    none       1    32.00    0.13    0.13      0    31.0    0.13    0.13    N/A  2026-01-01
-[1,0]<stdout>:        8192          4096      half    none       1    32.00    0.26    0.26      7    31.0    0.26    0.26      0
-[1,0]<stdout>:        8192          8192    f8e4m3    none       1    32.00    0.26    0.26      0    31.0    0.26    0.26      0
+[1,0]<stdout>:   4096  2048  half  none  1  32.00  0.13  0.13  0  31.0  0.13  0.13  N/A  2026-01-01
+[1,0]<stdout>:   8192  4096  half  none  1  32.00  0.26  0.26  7  31.0  0.26  0.26  0
+[1,0]<stdout>:   8192  8192  f8e4m3  none  1  32.00  0.26  0.26  0  31.0  0.26  0.26  0
 """
 FOUR = {"shape.xpus": 4, "switch.reduce_slots": 0}
 
