@@ -26,7 +26,7 @@ def _adding_rate(plan: SwitchPlan, fabric: FabricPlan) -> int:
     )
     return max(
         1,
-        round(plan.settings.reduce_efficiency * slowest * transport.mtu / (transport.mtu + transport.header)),
+        round(plan.settings.reduce_efficiency * slowest * transport.mtu / transport.full_frame),
     )
 
 

@@ -155,6 +155,11 @@ class TransportSettings(msgspec.Struct, frozen=True):
         return 1 << max(1, min(most, size // (self.mtu * parts))).bit_length() - 1 if parts else most
 
     @property
+    def full_frame(self) -> int:
+        """Its bytes on the wire."""
+        return self.mtu + self.header
+
+    @property
     def keeps_to_one_port(self) -> bool:
         return self.paths == "ecmp" or (self.paths == "pinned" and self.go_back_n)
 

@@ -39,7 +39,7 @@ class Brake:
         self._channel, self._class = channel, traffic_class
         self._signal, self._kick, self._give_queue_up = signal, kick, give_queue_up
         # A frame may start while this much is unaccounted for, since the largest then still fits.
-        self._allowance = layer.credits - transport.mtu - transport.header if layer.credits else NEVER
+        self._allowance = layer.credits - transport.full_frame if layer.credits else NEVER
         # Totals, so that a lost report is made good by the next.
         self._consumed = self._freed = 0
         self._paused_until = self._ignored_until = self._since = self._time_on = 0
@@ -117,9 +117,7 @@ class Ingress:
         self._held = self.peak = self._seen = self._reported = 0
         # While it is jammed, from when a frame is answered with another pause.
         self._jammed_from = NEVER
-        self._resume_below = max(
-            0, layer.pause_above - _HYSTERESIS_FRAMES * (transport.mtu + transport.header)
-        )
+        self._resume_below = max(0, layer.pause_above - _HYSTERESIS_FRAMES * transport.full_frame)
         self._pause_time = wire_time(_PAUSE_BYTES, rate)
         self._refresh = context.timer(self._pause)
 

@@ -74,7 +74,7 @@ class Impairments:
 
     def _lateness(self, link: LinkSettings) -> int:
         transport = self._context.fabric.transport
-        frame_time = wire_time(transport.mtu + transport.header, link.rate)
+        frame_time = wire_time(transport.full_frame, link.rate)
         return frame_time + int(self._draw() * (_LATE_FRAMES - 1) * frame_time)
 
 

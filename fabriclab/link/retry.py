@@ -24,7 +24,7 @@ class Replayer:
         self._kick = kick
         self._timeout = self._least_timeout = 2 * layer.round_trip
         # It is full below 0, so that the largest frame still fits.
-        self.room = layer.replay_buffer - transport.mtu - transport.header
+        self.room = layer.replay_buffer - transport.full_frame
         self._kept: deque[Frame] = deque()
         self.to_replay: deque[Frame] = deque()
         self._numbered = self._timeouts = 0

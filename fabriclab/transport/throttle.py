@@ -21,7 +21,7 @@ class Throttle:
         self, context: Context, settings: TransportSettings, rate: int, wake: Callable[[], None]
     ) -> None:
         self._clock = context.queue
-        self._frame = settings.mtu + settings.header
+        self._frame = settings.full_frame
         self._controller = make_controller(
             settings.congestion, NetworkPath(rate, settings.round_trip / SECOND, self._frame, settings.trims)
         )

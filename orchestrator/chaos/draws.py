@@ -109,7 +109,7 @@ def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
     if dice.chance(0.4):
         settings["transport.congestion"] = dice.pick(list(BUILT_IN))
     if dice.chance(0.4):
-        frame = topology.keys.transport.mtu + topology.keys.transport.header
+        frame = topology.keys.transport.full_frame
         blend = dice.pick(_BLENDS)
         settings |= {key: value * frame if key in _SIZED else value for key, value in blend.items()}
     if topology.keys.links.length is not None:

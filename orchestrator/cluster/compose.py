@@ -21,6 +21,7 @@ from fabriclab.orchestrator.files.writing import as_yaml, whole_folder
 from fabriclab.orchestrator.run.placement import place, worker_names
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.runtime.joining import own_version
 
 _HEAD = """\
 # Written by 'fabriclab compose'. Bring it up, run a verified allreduce, and take it down:
@@ -173,7 +174,6 @@ def write_project(folder: Path, topology: Topology, processes: int) -> None:
         (source / "docker").mkdir()
         shutil.copy(PACKAGE / "docker/Dockerfile", source / "docker")
         needs = [each for each in importlib.metadata.requires("fabriclab") or () if "extra ==" not in each]
-        version = importlib.metadata.version("fabriclab")
         (source / "pyproject.toml").write_text(
-            _PYPROJECT.format(version=json.dumps(version), dependencies=json.dumps(needs))
+            _PYPROJECT.format(version=json.dumps(own_version()), dependencies=json.dumps(needs))
         )

@@ -103,4 +103,4 @@ def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
 
 
 def _is_unusable(topology: Topology, link: LinkSettings) -> bool:
-    return harm(link, topology.keys.transport.mtu + topology.keys.transport.header) > _WORST_USABLE
+    return harm(link, topology.keys.transport.full_frame) > _WORST_USABLE

@@ -13,8 +13,8 @@ from pydantic import BeforeValidator, Field
 from fabriclab.core.counters import Counters
 from fabriclab.core.errors import ConfigError, FabricError, suggest
 from fabriclab.orchestrator.diagnosis.finding import CAUSES
-from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Patterns, Time, versioned
-from fabriclab.orchestrator.jobs.schema import OR_NO_KEYS, JobKeys
+from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, OR_NO_KEYS, Model, Patterns, Time, versioned
+from fabriclab.orchestrator.jobs.schema import JobKeys
 
 VERSION = 1
 HEALTHY = "none"

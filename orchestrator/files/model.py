@@ -131,7 +131,9 @@ Rate = Annotated[int, BeforeValidator(units.parse_rate), WithJsonSchema(_WITH_UN
 Length = Annotated[int, BeforeValidator(units.parse_length), WithJsonSchema(_WITH_UNIT)]
 Chance = Annotated[float, BeforeValidator(units.parse_probability), WithJsonSchema(_CHANCE)]
 Patterns = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-# For a list whose entries may all be commented out.
+# For a list, and a mapping, whose entries may all be commented out.
 OR_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
+OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
+ONE_OR_MORE = BeforeValidator(_listed)
 # The default of a key that may be left out. Its type is not optional, so an empty value is an error.
 ABSENT: Any = pydantic.Field(default_factory=lambda: None)

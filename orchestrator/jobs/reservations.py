@@ -12,10 +12,8 @@ from fabriclab.core.trees import trees_for
 from fabriclab.core.units import format_rate
 from fabriclab.nodes.jobs.spec import Job, SharedProgram, Tenant
 from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.schema import ClassEntry
+from fabriclab.orchestrator.topology.schema import MAX_CLASSES, ClassEntry
 
-# Ethernet's eight, less the one for acknowledgements.
-_MAX_CLASSES = 7
 _WHOLE_CABLE = 10**6
 
 
@@ -62,9 +60,9 @@ def _classes(topology: Topology, tenants: Sequence[Tenant]) -> tuple[list[ClassE
                 raise Refused(number, "traffic_class", f"qos.classes has no '{name}'; {mend}")
             class_of |= dict.fromkeys(tenant.xpus, DATA_CLASS + names.index(name))
         elif wanted.priority is not None or wanted.bandwidth:
-            if len(classes) >= _MAX_CLASSES:
+            if len(classes) >= MAX_CLASSES:
                 key = "bandwidth" if wanted.priority is None else "priority"
-                problem = f"'{tenant.name}' needs a class of its own, and all {_MAX_CLASSES} are in use"
+                problem = f"'{tenant.name}' needs a class of its own, and all {MAX_CLASSES} are in use"
                 raise Refused(number, key, f"{problem}; reserve for fewer jobs")
             class_of |= dict.fromkeys(tenant.xpus, DATA_CLASS + len(classes))
             priority = classes[0].priority if wanted.priority is None else wanted.priority

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, Model, Rate, counted, versioned
+from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, OR_NO_KEYS, Model, Rate, counted, versioned
 
 VERSION = 1
 _KNOWN, _ = versioned(VERSION)
-OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
 
 
 def _name(value: object) -> str:

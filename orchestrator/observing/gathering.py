@@ -57,7 +57,7 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
             for number, each in enumerate(fabric.classes)
         ],
         round_trip=transport.round_trip,
-        frame=transport.mtu + transport.header,
+        frame=transport.full_frame,
         congestion=transport.congestion if isinstance(transport.congestion, str) else "own",
         firmware={wiring.names[address]: version for address, version in topology.survey.firmware.items()},
     )

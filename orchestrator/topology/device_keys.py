@@ -7,10 +7,9 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from fabriclab.core.abilities import FALLBACK_CONTROLLERS
-from fabriclab.orchestrator.files.model import ABSENT, Model, Patterns, Rate, one_of, sized
+from fabriclab.orchestrator.files.model import ABSENT, ONE_OR_MORE, Model, Patterns, Rate, one_of, sized
 from fabriclab.orchestrator.topology.firmware import parse_conditions, parse_version
 
-_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Versions = Annotated[str, BeforeValidator(parse_conditions, json_schema_input_type=str | int)]
 
 
@@ -21,7 +20,7 @@ class DeviceKeys(Model):
     """Such as nic0..3 or spine*, or a list of these."""
     firmware: Annotated[str, BeforeValidator(parse_version, json_schema_input_type=str | int)] = ABSENT
     """Numbers and dots, in quotes: '2.10'."""
-    rates: Annotated[list[Rate], _ONE_OR_MORE] = ABSENT
+    rates: Annotated[list[Rate], ONE_OR_MORE] = ABSENT
     """Those that its ports can train to. By default, any."""
     mtu: Annotated[int, sized(64, 65_536)] = ABSENT
     """NICs: the largest payload."""
@@ -29,7 +28,7 @@ class DeviceKeys(Model):
     """NICs: false if it has only go-back-N."""
     spray: bool = ABSENT
     """NICs: false if a connection must keep to one path."""
-    controllers: Annotated[list[Annotated[str, one_of(*FALLBACK_CONTROLLERS)]], _ONE_OR_MORE] = ABSENT
+    controllers: Annotated[list[Annotated[str, one_of(*FALLBACK_CONTROLLERS)]], ONE_OR_MORE] = ABSENT
     """NICs: its congestion controllers. By default, all."""
 
 
@@ -43,9 +42,9 @@ class CompatibilityRule(Model):
     neighbour: _Versions = ABSENT
     """The same for the device at the far end of a cable."""
     action: Annotated[str, one_of("admit", "degrade", "quarantine")]
-    without: Annotated[
-        list[Annotated[str, one_of("engine", "retry", "selective", "spray")]], _ONE_OR_MORE
-    ] = ABSENT
+    without: Annotated[list[Annotated[str, one_of("engine", "retry", "selective", "spray")]], ONE_OR_MORE] = (
+        ABSENT
+    )
     """degrade: what it may not use."""
     rate: Rate = ABSENT
     """degrade: the most that its cables may run at."""

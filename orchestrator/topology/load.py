@@ -31,15 +31,13 @@ from fabriclab.orchestrator.topology.layers import layered
 from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.patterns import match_channels, match_devices, match_switches
 from fabriclab.orchestrator.topology.reach import Reach
-from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys, SwitchKeys, TopologyFile
+from fabriclab.orchestrator.topology.schema import MAX_CLASSES, FaultEntry, LinkKeys, SwitchKeys, TopologyFile
 from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _Entry = tuple[FaultEntry, Document, KeyPath]
-
-_MAX_CLASSES = 7
 
 
 @dataclass
@@ -182,7 +180,7 @@ def _apply_overrides(topology: Topology, document: Document) -> None:
 def _check_sizes(topology: Topology, document: Document) -> None:
     """Refuses settings under which a frame could never get through."""
     keys = topology.keys
-    frame = keys.transport.mtu + keys.transport.header
+    frame = keys.transport.full_frame
     buffers: dict[KeyPath, int | None] = {("switch", "buffer"): keys.switch.buffer}
     buffers |= {
         ("overrides", index, "set", "buffer"): each.set.buffer for index, each in enumerate(keys.overrides)
@@ -207,8 +205,8 @@ def _check_sizes(topology: Topology, document: Document) -> None:
 
 def _classify(topology: Topology, document: Document) -> None:
     classes = topology.keys.qos.classes
-    if len(classes) > _MAX_CLASSES:
-        raise document.error(("qos", "classes"), f"has {len(classes)} classes; the limit is {_MAX_CLASSES}")
+    if len(classes) > MAX_CLASSES:
+        raise document.error(("qos", "classes"), f"has {len(classes)} classes; the limit is {MAX_CLASSES}")
     for index, entry in enumerate(classes):
         with document.at("qos", "classes", index, "match"):
             for device in match_devices(topology.wiring, entry.match) if entry.match else ():

@@ -15,7 +15,7 @@ class LinkLayers:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._wiring = topology.wiring
-        self._one_frame = topology.keys.transport.mtu + topology.keys.transport.header
+        self._one_frame = topology.keys.transport.full_frame
         # The most that moves as one.
         self._frame = self._one_frame * largest_burst(topology)
         self._ports = {address: len(self._wiring.channels_from(address)) for address in topology.switches}

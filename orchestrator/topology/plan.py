@@ -193,7 +193,7 @@ class Blueprint:
 
     def _transport(self) -> TransportSettings:
         keys, links = self._topology.keys.transport, set(self._topology.links) or {_IDLE_LINK}
-        frame, cables = keys.mtu + keys.header, self._paths.longest_path
+        frame, cables = keys.full_frame, self._paths.longest_path
         switches = self._topology.switches.values()
         pipeline = max((switch.latency for switch in switches), default=0)
 

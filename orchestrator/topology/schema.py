@@ -32,6 +32,8 @@ _KNOWN, _CONSTANT = versioned(VERSION)
 MAX_XPUS = 32_768
 MAX_SWITCHES = 4_096
 MAX_CABLES = 262_144
+# Ethernet's eight, less the one for acknowledgements.
+MAX_CLASSES = 7
 LEAST_EFFICIENCY = 0.05
 
 
@@ -198,6 +200,10 @@ class TransportKeys(Model):
     """By default 0, or 1ms under tcp."""
     kernel_latency: Time = ABSENT
     """Added to the host's latencies. By default 0, or 10us under tcp."""
+
+    @property
+    def full_frame(self) -> int:
+        return self.mtu + self.header
 
 
 class ClassEntry(Model):

@@ -25,7 +25,7 @@ class Grants:
     def __init__(self, context: Context, rate: int) -> None:
         settings = context.fabric.transport
         self._clock = context.queue
-        self._lot = _FRAMES_PER_GRANT * (settings.mtu + settings.header)
+        self._lot = _FRAMES_PER_GRANT * settings.full_frame
         self._rate = rate * _PERCENT_OF_THE_LINK // 100
         self._waiting: dict[Account, None] = {}
         self._free_at = 0
