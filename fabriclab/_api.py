@@ -14,9 +14,10 @@ from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.run.result import Result
 from fabriclab.orchestrator.topology.load import Source, load_topology
 

@@ -54,7 +54,7 @@ class Switch:
 
     def _receive(self, frame: Frame, ingress: int) -> None:
         if frame.dst == self._address:
-            self.engine.endpoint.receive(frame, ingress)
+            self.engine.receive(frame, ingress)
             return
         frame.switches += 1
         routes = self._routes
@@ -104,7 +104,7 @@ class Switch:
             self._routes = command.routes
             if command.generation is not None:
                 self.engine.start_afresh()
-            self.engine.endpoint.reroute(command.routes)
+            self.engine.reroute(command.routes)
         elif isinstance(command, Miscompute):
             self.engine.glitches.arm(command.fault)
         else:

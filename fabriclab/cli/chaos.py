@@ -25,9 +25,10 @@ from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
 from fabriclab.orchestrator.run.descriptions import count
-from fabriclab.orchestrator.run.job import JobRequest, build_job, option
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.placement import usable_cores
+from fabriclab.orchestrator.run.request import JobRequest, option
 from fabriclab.orchestrator.run.result import as_json as plain
 
 # Shrinking costs many runs, and further failures mostly show the same bugs.

@@ -22,9 +22,10 @@ from fabriclab.orchestrator.compare.trials import Case, Trials, label_of
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
-from fabriclab.orchestrator.run.job import JobRequest, build_job, option
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.placement import usable_cores
+from fabriclab.orchestrator.run.request import JobRequest, option
 from fabriclab.orchestrator.topology.advice import advice_on
 from fabriclab.orchestrator.topology.bursts import burst_note
 from fabriclab.orchestrator.topology.load import load_topology

@@ -22,7 +22,7 @@ from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.descriptions import count, describe_job
-from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.topology.bursts import burst_note
 
 

@@ -22,7 +22,7 @@ from fabriclab.orchestrator.cluster.journal import line_of
 from fabriclab.orchestrator.cluster.messages import ClearFaults, GetJob, GetLogs, Inject, JobView, LogEntry
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.writing import require_new_file, unused_like, whole_folder, write_file
-from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.run.result import as_json as plain
 
 

@@ -10,7 +10,7 @@ from fabriclab.cli.observed import from_cluster, require_no_cluster
 from fabriclab.cli.streams import printable, row
 from fabriclab.orchestrator.files.writing import require_replaceable, write_file
 from fabriclab.orchestrator.records.folder import BENCH, COMPARE
-from fabriclab.orchestrator.run.job import option
+from fabriclab.orchestrator.run.request import option
 from fabriclab.report.markup import PAGE_START
 from fabriclab.report.run_page import run_page
 from fabriclab.report.subject import Subject

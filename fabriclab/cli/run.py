@@ -15,9 +15,10 @@ from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
 from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
 from fabriclab.orchestrator.run import result
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.request import JobRequest
 
 
 def run_job(

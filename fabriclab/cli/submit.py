@@ -29,8 +29,9 @@ from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.records.folder import save_run, unused_folder
 from fabriclab.orchestrator.records.jobs import helpers_of
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.run.result import as_json as plain
 from fabriclab.orchestrator.topology.load import load_topology
 

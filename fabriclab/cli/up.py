@@ -28,8 +28,8 @@ from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.run.descriptions import count
-from fabriclab.orchestrator.run.job import option
 from fabriclab.orchestrator.run.limits import require_room
+from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.lifetime import command_for, environment
 

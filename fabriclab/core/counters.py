@@ -67,7 +67,6 @@ class Activity(msgspec.Struct, array_like=True):
     def take(self) -> Activity:
         """The counts so far, which then start again from 0."""
         taken = msgspec.structs.replace(self)
-        self.news = self.exchanges = self.wakeups = self.steps = self.events = self.calls = (
-            self.all_wakeups
-        ) = 0
+        self.news = self.exchanges = self.wakeups = self.steps = 0
+        self.events = self.calls = self.all_wakeups = 0
         return taken

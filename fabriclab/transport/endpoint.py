@@ -100,6 +100,7 @@ class Endpoint:
         return self._context.generation if peer >= self._first_engine_peer else self._context.incarnation
 
     def _is_stale(self, frame: Frame, peer: int) -> bool:
+        """`_epoch_with` is spelt out, which saves a call on every frame."""
         context = self._context
         return frame.epoch != (context.generation if peer >= self._first_engine_peer else context.incarnation)
 

@@ -28,7 +28,8 @@ from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file
 from fabriclab.orchestrator.records.jobs import options_of, place_of
-from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_on
+from fabriclab.orchestrator.run.job import build_on
+from fabriclab.orchestrator.run.request import JobRequest, Spelling
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.keys import CLIENT_ROLES
 

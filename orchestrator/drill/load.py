@@ -18,8 +18,9 @@ from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.options import beside, options_from
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
-from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
+from fabriclab.orchestrator.run.request import JobRequest, Spelling
 from fabriclab.orchestrator.topology.load import load_topology, without_faults
 
 

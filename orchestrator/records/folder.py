@@ -28,9 +28,10 @@ from fabriclab.orchestrator.observing.capture import Capture
 from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, is_path, save_job
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
-from fabriclab.orchestrator.run.job import JobRequest, Spelling, build_job, option
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.runtime.collector import collecting_rarely
@@ -148,7 +149,7 @@ class Recording:
 
 def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     """`options` say where to run it. The seed and the time limit are the recorded ones."""
-    manifest = _read_manifest(folder)
+    manifest = read_document(folder, _MANIFEST, _Manifest)
     keys: dict[str, Any] = msgspec.structs.asdict(manifest.job)
     for key in ("program", "flows", "algo", "script"):
         if keys[key] == PICKLE:
@@ -184,10 +185,6 @@ def _read_jobs(folder: Path, manifest: _Manifest) -> JobDocument:
         if entry.params:
             written["params"] = _read_params(home)
     return source
-
-
-def _read_manifest(folder: Path) -> _Manifest:
-    return read_document(folder, _MANIFEST, _Manifest)
 
 
 def read_observation(folder: Path) -> Observation:

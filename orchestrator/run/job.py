@@ -46,7 +46,7 @@ from fabriclab.orchestrator.topology.schema import MAX_XPUS
 _OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
-__all__ = ["JobRequest", "Spelling", "build_job", "build_on", "count_ranks", "option"]
+__all__ = ["JobRequest", "build_job", "build_on", "count_ranks", "option"]
 
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:

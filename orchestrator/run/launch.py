@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.nodes.jobs.spec import Job, SharedProgram, WorkloadProgram
+from fabriclab.nodes.jobs.spec import Job, SharedProgram
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.jobs.reservations import reserve
 from fabriclab.orchestrator.manager.admission import require_admitted
@@ -21,11 +21,11 @@ from fabriclab.orchestrator.observing.capture import Capture, channels_to_captur
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fabric import Fabric
-from fabriclab.orchestrator.run.job import Spelling, option
 from fabriclab.orchestrator.run.limits import require_room
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
 from fabriclab.orchestrator.run.placement import Layout, fastest_workers, place, worker_names
 from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
+from fabriclab.orchestrator.run.request import Spelling, option
 from fabriclab.orchestrator.run.scripts import on_this_machine
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
@@ -68,12 +68,12 @@ class Run:
                 wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
             self.processes = min(wanted, devices)
         with option(spell("time_limit")):
-            self._time_limit = None if options.time_limit is None else positive_time(options.time_limit)
+            self._time_limit = None if options.time_limit is None else _positive_time(options.time_limit)
         with option(spell("stall_limit")):
             # PyTorch's own patience with NCCL.
             usual = "10min" if job.runs_scripts else "30s"
             self.stall_seconds = (
-                positive_time(usual if options.stall_limit is None else options.stall_limit) / SECOND
+                _positive_time(usual if options.stall_limit is None else options.stall_limit) / SECOND
             )
         with option(spell("capture")):
             self.captured = channels_to_capture(topology, options.capture or ())
@@ -159,8 +159,7 @@ class Run:
         names = worker_names(self.topology.wiring, place(self.topology.wiring, self.processes))
         complain = partial(print, "warning:", file=sys.stderr)
         with contextlib.closing(LocalWorkers(names)) as workers:
-            jobs = [each.job for each in self.job.tenants]
-            slow = {name for job in jobs for name in worth_preloading(job) + ["ml_dtypes"] * _is_bf16(job)}
+            slow = {name for each in self.job.tenants for name in worth_preloading(each.job)}
             workers.open(sorted(slow), complain)
             pool = WorkerProcesses(workers, names, self.stall_seconds, complain)
             pool.on_idle = on_idle
@@ -168,11 +167,7 @@ class Run:
             yield pool
 
 
-def _is_bf16(job: Job) -> bool:
-    return isinstance(job.program, WorkloadProgram) and getattr(job.program.work, "dtype", None) == "bf16"
-
-
-def positive_time(value: object) -> int:
+def _positive_time(value: object) -> int:
     duration = parse_time(value)
     if not duration:
         raise ConfigError("must be longer than 0; leave it out for the default")

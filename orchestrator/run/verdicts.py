@@ -65,7 +65,7 @@ class Judge:
             return found
         present = self.reach(dead_channels)
 
-        def blame(rank: int, peers: Collection[int], _: WaitState) -> set[int]:
+        def blame(rank: int, peers: Collection[int]) -> set[int]:
             pathless = {peer for peer in self._pathless(rank, peers) if not present.joins(rank, peer)}
             closed = [pair for pair in self._given_up if all(each == rank or each in peers for each in pair)]
             return pathless or set().union(*([pair for pair in closed if rank in pair] or closed))
@@ -100,9 +100,7 @@ class Judge:
             peer for peer in peers if not all(reach.joins(rank, peer) for reach in self._reaches.values())
         }
 
-    def _unreachable_rule(
-        self, blame: Callable[[int, Collection[int], WaitState], set[int]], for_anyone: bool
-    ) -> _Rule:
+    def _unreachable_rule(self, blame: Callable[[int, Collection[int]], set[int]], for_anyone: bool) -> _Rule:
         def rule(rank: int, wait: WaitState) -> Verdict | None:
             if (wait.peers is None) != for_anyone:
                 return None
@@ -110,7 +108,7 @@ class Judge:
             peers = (
                 set(roster.in_job(roster.job_of[rank], roster.rank_of)) if wait.peers is None else wait.peers
             )
-            xpus = blame(rank, peers, wait) - {rank}
+            xpus = blame(rank, peers) - {rank}
             # A wait for anyone does not depend on those that the others have gone on without.
             xpus -= roster.excused if wait.peers is None else roster.excused.difference(wait.peers)
             if not xpus:
@@ -122,12 +120,12 @@ class Judge:
 
         return rule
 
-    def _cut_off(self, rank: int, peers: Collection[int], wait: WaitState) -> set[int]:
+    def _cut_off(self, rank: int, peers: Collection[int]) -> set[int]:
         return self._pathless(rank, peers) or {
             peer for peer in peers if frozenset((rank, peer)) in self._given_up
         }
 
-    def _cut_off_further_on(self, rank: int, peers: Collection[int], _: WaitState) -> set[int]:
+    def _cut_off_further_on(self, rank: int, peers: Collection[int]) -> set[int]:
         troubled = [peer for peer in peers if peer != rank and peer in self._blamed_by]
         return {blamed for peer in troubled for blamed in self._blamed_by[peer] - {rank} or {peer}}
 

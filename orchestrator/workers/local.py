@@ -15,7 +15,7 @@ import psutil
 import zmq
 
 from fabriclab.core.errors import PeerUnreachable, how_it_ended
-from fabriclab.nodes.jobs.spec import CollectiveProgram, FunctionProgram, Job
+from fabriclab.nodes.jobs.spec import FunctionProgram, Job, WorkloadProgram
 from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.workers.stalls import StallWatch
 from fabriclab.orchestrator.workers.supervisor import Died
@@ -147,6 +147,5 @@ def worth_preloading(job: Job) -> list[str]:
     if isinstance(program, FunctionProgram):
         return [name for name in ("cloudpickle", "ml_dtypes") if name.encode() in program.pickled]
     uses_ml_dtypes = job.file and ("ml_dtypes" in job.file.source or "fp8" in job.file.source)
-    if uses_ml_dtypes or (isinstance(program, CollectiveProgram) and program.dtype == "bf16"):
-        return ["ml_dtypes"]
-    return []
+    work = program.work if isinstance(program, WorkloadProgram) else program
+    return ["ml_dtypes"] if uses_ml_dtypes or getattr(work, "dtype", None) == "bf16" else []

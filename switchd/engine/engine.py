@@ -22,11 +22,6 @@ class Engine:
         self._partitions: dict[int, Partition] = {}
         self.start_afresh()
 
-    @property
-    def endpoint(self) -> Engine:
-        """To its switch it is one endpoint, however many jobs it serves."""
-        return self
-
     def start_afresh(self) -> None:
         """Forgets everything, and releases no partial sum. The hosts finish what was under way."""
         quotas = self._context.fabric.tenancy.reserved_slots.get(self._context.address, {})

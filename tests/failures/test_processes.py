@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from fabriclab.orchestrator.records.folder import execute_and_keep, load_run
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.topology.load import load_topology
 from tests.support import EVERY_DEVICE, ROOT, cli, counted, errors, returned, run, write
 

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 import fabriclab
 from fabriclab.nodes.jobs.spec import Job, Reservation, SharedProgram, Tenant
 from fabriclab.orchestrator.cluster.admission import checked_job
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import build_job
+from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.topology.load import load_topology
 from tests.cluster.driving import LocalCluster
 from tests.cluster.test_export import repeated

@@ -5,8 +5,9 @@ import pytest
 
 import fabriclab
 from fabriclab.nodes.jobs.moe import routes_for
-from fabriclab.orchestrator.run.job import JobRequest, build_job
+from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.payload import payload_per_rank
+from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.topology.load import load_topology
 from tests.support import HOSTILE, ROOT, run, write
 
