@@ -20,10 +20,10 @@ from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
-from fabriclab.orchestrator.chaos.cores import run_all
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
+from fabriclab.orchestrator.run.cores import run_all
 from fabriclab.orchestrator.run.descriptions import count
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
@@ -55,7 +55,7 @@ def run_chaos(runs: str, shard: str, cores: str | None, out: str, as_json: bool,
     with option("--out"):
         require_writable(Path(out, "run"))
     campaign, tally, started = _campaign(**flags), _Tally(), time.perf_counter()
-    with stdout_to_stderr(), contextlib.closing(run_all(campaign, numbers, processes)) as reports:
+    with stdout_to_stderr(), contextlib.closing(run_all(campaign.run, numbers, processes)) as reports:
         for report in reports:
             tally.runs += 1
             tally.typed_errors += not (report.succeeded or report.broken)

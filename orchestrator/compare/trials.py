@@ -6,10 +6,9 @@ import contextlib
 import itertools
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
 
 from fabriclab.core.errors import FabricError
-from fabriclab.orchestrator.chaos.cores import run_all
+from fabriclab.orchestrator.run.cores import run_all
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.topology.load import without_faults
 
@@ -59,16 +58,15 @@ class Trials:
     def by_case(self, cores: int) -> Generator[tuple[Case, list[Trial], list[Trial]]]:
         """Each case in turn, with its trials and those without faults."""
         count = len(self._wanted)
-        # The pool asks nothing of a campaign but `run`.
-        with contextlib.closing(run_all(cast(Any, self), range(count), min(cores, count))) as reports:
-            done = zip(self._wanted, cast(Generator[Trial], reports), strict=True)
+        with contextlib.closing(run_all(self._run, range(count), min(cores, count))) as reports:
+            done = zip(self._wanted, reports, strict=True)
             for number, group in itertools.groupby(done, lambda each: each[0][0]):
                 trials: tuple[list[Trial], list[Trial]] = [], []
                 for (_, _, is_clean), trial in group:
                     trials[is_clean].append(trial)
                 yield self._cases[number], *trials
 
-    def run(self, number: int) -> Trial:
+    def _run(self, number: int) -> Trial:
         case, seed, is_clean = self._wanted[number]
         checked = self._cases[case].run
         topology = without_faults(checked.topology) if is_clean else checked.topology

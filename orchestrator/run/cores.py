@@ -1,4 +1,4 @@
-"""Spreads a campaign's runs over long-lived processes."""
+"""Spreads the numbered runs of a campaign or a comparison over long-lived processes."""
 
 from __future__ import annotations
 
@@ -9,26 +9,29 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
 
 from fabriclab.core.errors import FabricError
-from fabriclab.orchestrator.chaos.campaign import Campaign, RunReport
+
+T = TypeVar("T")
 
 _QUEUED_PER_CORE = 32
 
-_campaign: Campaign
+# In each forked process, so that only numbers and answers are pickled.
+_adopted: Callable[[int], Any]
 
 
-def run_all(campaign: Campaign, numbers: Iterable[int], cores: int) -> Generator[RunReport]:
+def run_all(run: Callable[[int], T], numbers: Iterable[int], cores: int) -> Generator[T]:
     """In the order of `numbers`."""
     if cores == 1:
-        yield from map(campaign.run, numbers)
+        yield from map(run, numbers)
         return
     upcoming, others = iter(numbers), set(multiprocessing.active_children())
-    running: deque[tuple[int, Future[RunReport]]] = deque()
-    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _adopt, (campaign,))
+    running: deque[tuple[int, Future[T]]] = deque()
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _adopt, (run,))
     try:
         while True:
             for number in itertools.islice(upcoming, cores * _QUEUED_PER_CORE - len(running)):
@@ -47,20 +50,20 @@ def run_all(campaign: Campaign, numbers: Iterable[int], cores: int) -> Generator
         pool.shutdown(cancel_futures=True)
 
 
-def _adopt(campaign: Campaign) -> None:
-    global _campaign
-    _campaign = campaign
+def _adopt(run: Callable[[int], Any]) -> None:
+    global _adopted
+    _adopted = run
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
 
 
 def _end_with(parent: int) -> None:
-    """However the campaign's own process ends, nothing is left behind."""
+    """However the parent ends, nothing is left behind."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
-def _run(number: int) -> RunReport:
-    return _campaign.run(number)
+def _run(number: int) -> Any:
+    return _adopted(number)
