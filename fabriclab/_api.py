@@ -13,7 +13,8 @@ from typing import Any, TypedDict, Unpack
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
+from fabriclab.orchestrator.records.folder import unused_folder
+from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome

@@ -19,7 +19,8 @@ from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.writing import unused_like
-from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
+from fabriclab.orchestrator.records.folder import unused_folder
+from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.descriptions import count, describe_job
 from fabriclab.orchestrator.run.request import option

@@ -12,7 +12,8 @@ from fabriclab.cli.flags import spell_flag
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
-from fabriclab.orchestrator.records.folder import execute_and_keep, load_run
+from fabriclab.orchestrator.records.folder import load_run
+from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.launch import AUTO, RunOptions
 from fabriclab.runtime.joining import own_version

@@ -13,7 +13,8 @@ from fabriclab.cli.flags import parse_params, spell_flag, take_run_options, topo
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
-from fabriclab.orchestrator.records.folder import execute_and_keep, unused_folder
+from fabriclab.orchestrator.records.folder import unused_folder
+from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run

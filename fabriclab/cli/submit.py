@@ -27,8 +27,8 @@ from fabriclab.orchestrator.cluster.messages import Cancel, Fabric, GetJob, GetT
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.records.folder import save_run, unused_folder
-from fabriclab.orchestrator.records.jobs import helpers_of
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.request import JobRequest

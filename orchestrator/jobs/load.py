@@ -14,12 +14,12 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.jobs.spec import Job, Reservation, SharedProgram, Stepped, Tenant
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.allocation import allocate
 from fabriclab.orchestrator.jobs.options import options_from
 from fabriclab.orchestrator.jobs.reservations import Refused, reserve
 from fabriclab.orchestrator.jobs.schema import JobEntry, JobFile, JobKeys
-from fabriclab.orchestrator.records.jobs import helpers_of
 from fabriclab.orchestrator.run.request import JobRequest, Spelling
 from fabriclab.orchestrator.topology.load import Topology
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shutil
 import sys
-import tempfile
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -16,32 +13,30 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from fabriclab.core import values
-from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.text import read_bytes, read_text
-from fabriclab.orchestrator.files.writing import as_yaml, require_unused, unused_like, whole_folder
+from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
 from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
 from fabriclab.orchestrator.jobs.schema import JobFile
-from fabriclab.orchestrator.observing.capture import Capture
 from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, is_path, save_job
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import build_job
-from fabriclab.orchestrator.run.launch import Observer, Run, RunOptions
+from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import load_topology
-from fabriclab.runtime.collector import collecting_rarely
 from fabriclab.runtime.joining import own_version
 
 T = TypeVar("T")
 
 VERSION = 1
 _MANIFEST, _OBSERVED, RESULT, FAULTS = "run.json", "observed.json", "result.json", "faults.json"
-_CAPTURE = "capture.pcapng"
+CAPTURE = "capture.pcapng"
 # The only file of the folder that each of these commands leaves.
 BENCH, COMPARE = "bench.json", "compare.json"
 _MAX_BYTES = 2**30
@@ -128,11 +123,11 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
         if manifest.params:
             (draft / PARAMS).write_bytes(job.params)
         if capture:
-            _copy(capture, draft / _CAPTURE)
-            outcome.capture = folder / _CAPTURE
+            copy_capture(capture, draft / CAPTURE)
+            outcome.capture = folder / CAPTURE
 
 
-def _copy(source: BinaryIO, path: Path) -> None:
+def copy_capture(source: BinaryIO, path: Path) -> None:
     source.seek(0)
     with path.open("xb") as target:
         shutil.copyfileobj(source, target)
@@ -227,32 +222,6 @@ def _read_params(folder: Path) -> dict[str, Any]:
 
 def _python() -> str:
     return "{}.{}".format(*sys.version_info)
-
-
-def execute_and_keep(
-    run: Run, folder: Path | None, observe: Observer = lambda *_: None, deaths: Iterable[Death] = ()
-) -> Outcome:
-    """With no folder, a capture goes to a new file in the current one."""
-    try:
-        with (
-            collecting_rarely(),
-            tempfile.TemporaryFile() if run.captured else contextlib.nullcontext() as file,
-        ):
-            capture = Capture(file, run.topology, run.captured) if file else None
-            outcome = run.execute(observe, keep_logs=folder is not None, deaths=deaths, capture=capture)
-            if capture:
-                capture.write_before()
-                outcome.result.warnings.extend(capture.warnings)
-            if folder is not None:
-                save_run(folder, run, outcome, file)
-            elif file:
-                outcome.capture = unused_like(Path(_CAPTURE), keep_suffix=True)
-                _copy(file, outcome.capture)
-    except OSError as error:
-        if not run.captured:
-            raise
-        raise FabricError(f"the capture could not be written: {error.strerror}") from None
-    return outcome
 
 
 def unused_folder(out: str | os.PathLike[str] | None, spell: Spelling) -> Path | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import io
 import tokenize
 from pathlib import Path
@@ -26,7 +24,7 @@ from fabriclab.nodes.jobs.spec import (
     Tenant,
     WorkloadProgram,
 )
-from fabriclab.orchestrator.files.text import read_bytes
+from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.files.writing import as_yaml
 from fabriclab.orchestrator.jobs.schema import VERSION
 from fabriclab.orchestrator.run import scripts
@@ -34,7 +32,6 @@ from fabriclab.orchestrator.run.result import as_json
 from fabriclab.runtime.imports import write_helpers
 
 PICKLE, PARAMS, JOBS = "program.pickle", "params.bin", "jobs.yaml"
-_MAX_HELPER_BYTES = 16 * 2**20
 
 
 def save_job(job: Job, folder: Path) -> dict[str, Any]:
@@ -121,28 +118,3 @@ def save_source(file: FileProgram, folder: Path) -> str:
     helpers = helpers_of(file) if file.helpers is None else file.helpers
     write_helpers({**helpers, name: file.source.encode(encoding)}, home)
     return f"{home.name}/{name}"
-
-
-def helpers_of(file: FileProgram) -> dict[str, bytes]:
-    folder, helpers = Path(file.path).parent, dict[str, bytes]()
-    pending: list[str | bytes] = [file.source]
-    while pending:
-        for name in _imports(pending.pop()):
-            module = folder / f"{name}.py"
-            for path in [module] if module.is_file() else sorted((folder / name).glob("**/*.py")):
-                if (relative := str(path.relative_to(folder))) not in helpers:
-                    helpers[relative] = read_bytes(path, _MAX_HELPER_BYTES)
-                    pending.append(helpers[relative])
-    return helpers
-
-
-def _imports(source: str | bytes) -> list[str]:
-    names = []
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.append(node.module)
-    # Our own package is the installed one, even for a program that lies in a checkout.
-    return [top for name in names if (top := name.partition(".")[0]) != "fabriclab"]

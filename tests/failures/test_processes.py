@@ -7,7 +7,8 @@ import threading
 import psutil
 import pytest
 
-from fabriclab.orchestrator.records.folder import execute_and_keep, load_run
+from fabriclab.orchestrator.records.folder import load_run
+from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.request import JobRequest
