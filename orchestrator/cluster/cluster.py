@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import socket
 import time
 import traceback
 from collections import deque
@@ -32,6 +31,7 @@ from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.workers.bell import Bell
 
 T = TypeVar("T")
 
@@ -57,12 +57,11 @@ class Cluster:
         # Recent pairs of wall and virtual time.
         self.pace: deque[tuple[float, int]] = deque(maxlen=8)
         self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._bell, self._bell_pull = socket.socketpair()
+        self._bell = Bell()
 
     def ring(self) -> None:
         """From any thread: there is something to do."""
-        with contextlib.suppress(BlockingIOError):
-            self._bell_pull.send(b"!", socket.MSG_DONTWAIT)
+        self._bell.ring()
 
     def errand(self, action: Callable[[], T]) -> Future[T]:
         """From any thread: has `action` done when all workers next stand at the same time."""
@@ -92,9 +91,8 @@ class Cluster:
 
     def _rest(self, seconds: float | None) -> None:
         """The bell is silenced only here, and the caller then looks for work, so no ring goes unanswered."""
-        self.crew.rest(self._bell.fileno(), seconds)
-        with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096, socket.MSG_DONTWAIT)
+        self.crew.rest(self._bell.descriptor, seconds)
+        self._bell.silence()
 
     def _check_stop(self) -> None:
         if self.should_stop:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import secrets
-import socket
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import msgspec
 import zmq
 
 from fabriclab.core.errors import suggest
+from fabriclab.orchestrator.workers.bell import Bell
 from fabriclab.orchestrator.workers.supervisor import POLL_SECONDS, Died
 from fabriclab.runtime.courier import Courier, TcpCourier
 from fabriclab.runtime.gate import Gate
@@ -44,7 +43,8 @@ class Agents:
         self._complain = complain
         self._seats = [_Seat() for _ in names]
         self._deaths: list[Died] = []
-        self._bell, self._bell_pull = socket.socketpair()
+        # It is also rung after sending, which can swallow the socket's own signal.
+        self._bell = Bell()
         self._someone_hung_up = False
         self._socket = gate.context.socket(zmq.ROUTER)
         self._socket.router_mandatory = self._socket.router_handover = True
@@ -54,7 +54,7 @@ class Agents:
         self.courier = self._courier = TcpCourier(
             gate, secrets.randbits(30) << 32, address.rpartition(":")[0], complain
         )
-        self.descriptors = [self._socket.fileno(), self._bell.fileno()]
+        self.descriptors = [self._socket.fileno(), self._bell.descriptor]
 
     @property
     def needs_polling(self) -> bool:
@@ -69,16 +69,15 @@ class Agents:
             if self._seats[worker].agent is None:
                 self._lose(worker, "has no worker to run in")
             self._assign(worker)
-        self._ring()
+        self._bell.ring()
 
     def kill(self, worker: int) -> None:
         self._seats[worker].doomed = True
         self._assign(worker)
-        self._ring()
+        self._bell.ring()
 
     def news(self) -> list[Died]:
-        with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096, socket.MSG_DONTWAIT)
+        self._bell.silence()
         hung_up, self._someone_hung_up = self._someone_hung_up, False
         for worker, seat in enumerate(self._seats):
             # Nothing says who has hung up, but a message to that one cannot be sent.
@@ -108,7 +107,7 @@ class Agents:
             if waited >= 2 * limit:
                 self._lose(worker, "could not reach its neighbours")
             self._assign(worker)
-        self._ring()
+        self._bell.ring()
         return [worker for worker, silence in silences.items() if silence > 2 * POLL_SECONDS] or late
 
     def _hear(self, agent: bytes, raw: bytes) -> None:
@@ -197,12 +196,7 @@ class Agents:
         """On the gate's thread. The socket itself learns of it a moment later."""
         time.sleep(0.02)
         self._someone_hung_up = True
-        self._ring()
-
-    def _ring(self) -> None:
-        """Also after sending, which can swallow the socket's own signal."""
-        with contextlib.suppress(OSError):
-            self._bell_pull.send(b"!", socket.MSG_DONTWAIT)
+        self._bell.ring()
 
     def close(self) -> None:
         for seat in self._seats:
