@@ -6,7 +6,6 @@ import contextlib
 import json
 import re
 import shlex
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +15,15 @@ from typing import Any
 
 import click
 
-from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options, topology_from
+from fabriclab.cli.flags import (
+    assignments,
+    given_job_keys,
+    parse_cores,
+    spell_flag,
+    take_run_options,
+    topology_from,
+)
+from fabriclab.cli.progress import show_progress
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
@@ -48,10 +55,7 @@ def run_chaos(runs: str, shard: str, cores: str | None, out: str, as_json: bool,
         total = whole_number(runs, 1, 10**9)
     with option("--shard"):
         numbers = _shard(shard, total)
-    with option("--cores"):
-        processes = max(
-            1, min(len(numbers), usable_cores() if cores is None else whole_number(cores, 1, 1024))
-        )
+    processes = max(1, min(len(numbers), parse_cores(cores, usual=usable_cores())))
     with option("--out"):
         require_writable(Path(out, "run"))
     campaign, tally, started = _campaign(**flags), _Tally(), time.perf_counter()
@@ -64,9 +68,8 @@ def run_chaos(runs: str, shard: str, cores: str | None, out: str, as_json: bool,
                 tally.failures.append(
                     _failure(campaign, report, Path(out) if len(tally.failures) < _MAX_SHRUNK else None)
                 )
-            if sys.stderr.isatty():
-                progress = f"{tally.runs:,} of {len(numbers):,} runs, {len(tally.failures)} failed"
-                click.echo(f"\r\x1b[K{progress if tally.runs < len(numbers) else ''}\r", nl=False, err=True)
+            progress = f"{tally.runs:,} of {len(numbers):,} runs, {len(tally.failures)} failed"
+            show_progress(progress if tally.runs < len(numbers) else "")
     wall = time.perf_counter() - started
     if as_json:
         about = {"version": 1, "ok": not tally.failures, "seed": campaign.seed, "wall_s": round(wall, 3)}
@@ -90,11 +93,7 @@ def _campaign(
 ) -> Campaign:
     options, fabric = take_run_options(flags), topology_from(topology, changes, faults)
     options.workers = options.workers or 0
-    job = {
-        key: value
-        for key, value in (flags | {"params": parse_params(params) or None}).items()
-        if value is not None
-    }
+    job = given_job_keys(flags, params)
     settings = {key.lower(): value.data for key, value in assignments("--set", changes)}
     source: str | dict[str, Any] = {key: value for key, value in fabric.written.items() if key != "faults"}
     if catalog.find_topology(topology) in catalog.topologies().values():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 import click
 
 from fabriclab.cli.comparison import as_csv, as_text, title_of
-from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
+from fabriclab.cli.flags import assignments, parse_cores, parse_params, spell_flag, take_run_options
+from fabriclab.cli.progress import show_progress
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.compare.rows import Row, row_of
@@ -50,10 +50,8 @@ def run_compare(
     first, folder = cases[0].run, unused_folder(out, spell_flag)
     with option("--seeds"):
         count = whole_number(1 if seeds is None else seeds, 1, min(_MAX_SEEDS, 2**64 - first.seed))
-    with option("--cores"):
-        # Workers have processes of their own, which fill the cores.
-        usual = 1 if first.processes else usable_cores()
-        at_once = usual if cores is None else whole_number(cores, 1, 1024)
+    # Workers have processes of their own, which fill the cores.
+    at_once = parse_cores(cores, usual=1 if first.processes else usable_cores())
     _warn([(case.label, each) for case in cases for each in advice_on(case.run.topology)])
     _warn([(case.label, note) for case in cases if (note := burst_note(case.run.topology))])
     used = range(first.seed, first.seed + count)
@@ -124,19 +122,16 @@ def _require_equal_ranks(cases: list[Case]) -> None:
 
 
 def _rows(cases: list[Case], seeds: range, cores: int) -> list[Row]:
-    def show(progress: str) -> None:
-        if sys.stderr.isatty():
-            click.echo(f"\r\x1b[K{progress}\r", nl=False, err=True)
 
     rows: list[Row] = []
     with stdout_to_stderr(), contextlib.closing(Trials(cases, seeds).by_case(cores)) as done:
         try:
-            show(f"0 of {len(cases):,} rows")
+            show_progress(f"0 of {len(cases):,} rows")
             for each in done:
                 rows.append(row_of(*each))
-                show(f"{len(rows):,} of {len(cases):,} rows")
+                show_progress(f"{len(rows):,} of {len(cases):,} rows")
         finally:
-            show("")
+            show_progress("")
     return rows
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from fabriclab.cli.flags import assignments, parse_params, spell_flag, take_run_options
+from fabriclab.cli.flags import assignments, given_job_keys, spell_flag, take_run_options
 from fabriclab.cli.junit import require_room_for_junit, write_junit
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
@@ -54,11 +54,7 @@ def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bo
 
 def amendments_from(changes: list[str], faults: list[str], params: list[str], **flags: Any) -> Amendments:
     options = take_run_options(flags)
-    job = {
-        key: value
-        for key, value in (flags | {"params": parse_params(params) or None}).items()
-        if value is not None
-    }
+    job = given_job_keys(flags, params)
     return Amendments(
         options,
         spell_flag,

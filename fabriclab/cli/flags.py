@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Reads the values of the flags that several commands share."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import click
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.run.launch import RunOptions
+from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.topology.advice import advice_on
 from fabriclab.orchestrator.topology.load import Topology, load_topology
 
@@ -48,3 +50,13 @@ def parse_params(texts: Iterable[str]) -> dict[str, Any]:
 
 def take_run_options(flags: dict[str, Any]) -> RunOptions:
     return RunOptions(**{key: flags.pop(key) for key in RunOptions.__annotations__ if key in flags})
+
+
+def given_job_keys(flags: dict[str, Any], params: Iterable[str]) -> dict[str, Any]:
+    keys = flags | {"params": parse_params(params) or None}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def parse_cores(text: str | None, usual: int) -> int:
+    with option("--cores"):
+        return usual if text is None else whole_number(text, 1, 1024)

@@ -100,7 +100,7 @@ def check(**flags: Any) -> None:
     help="A row for each value of a topology key, size, algo or param.NAME.",
 )
 @click.option("--seeds", metavar="N", help="Run each row with N seeds, from --seed on.  [1]")
-@click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
+@options.cores
 @options.spares
 @options.out
 @options.launching("0")
@@ -136,7 +136,7 @@ def drill(**flags: Any) -> None:
 @options.topology
 @click.option("--runs", default="100", metavar="N", help="How many random runs.  [100]")
 @click.option("--shard", default="1/1", metavar="I/N", help="Do every Nth run, from the Ith on.")
-@click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
+@options.cores
 @click.option("--program", metavar="FILE.py", help="Run this in place of the random jobs.")
 @click.option("--same-results", is_flag=True, help="Faults must not change what the program returns.")
 @click.option("--collective", metavar="NAME", help="Run only this one.")

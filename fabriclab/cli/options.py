@@ -27,6 +27,7 @@ fault = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
 spares = click.option("--spares", metavar="N", help="Hold N more xPUs in reserve, for shrink(replace=True).")
 out = click.option("--out", metavar="DIR", help="Keep the run's record in this new or empty folder.")
+cores = click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
 capture = click.option(
     "--capture", multiple=True, metavar="LINK", help="Write what crosses it to capture.pcapng."
 )

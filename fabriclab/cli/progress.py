@@ -1,4 +1,4 @@
-"""One line of progress on a terminal, once a run has lasted a second."""
+"""One line of progress on a terminal."""
 
 from __future__ import annotations
 
@@ -16,8 +16,16 @@ _SECONDS_BETWEEN = 0.2
 _ERASE = "\r\x1b[K"
 
 
+def show_progress(text: str) -> None:
+    """The cursor goes back to the start, so whatever is printed next overwrites the line."""
+    if sys.stderr.isatty():
+        sys.stderr.write(f"{_ERASE}{text}\r")
+        sys.stderr.flush()
+
+
 @contextlib.contextmanager
 def progress_line(job: Job) -> Iterator[Observer]:
+    """Of one run, once it has lasted a second."""
     if not sys.stderr.isatty():
         yield lambda *_: None
         return
@@ -32,11 +40,7 @@ def progress_line(job: Job) -> Iterator[Observer]:
         if (wall := time.monotonic()) >= next_update:
             next_update = wall + _SECONDS_BETWEEN
             done = f", {steps // job.ranks}{total} steps done" if steps or total else ""
-            # The cursor goes back to the start, so what a program prints overwrites the line.
-            sys.stderr.write(
-                f"{_ERASE}running: {format_time(now)} virtual{done}, {wall - started:.0f} s wall\r"
-            )
-            sys.stderr.flush()
+            show_progress(f"running: {format_time(now)} virtual{done}, {wall - started:.0f} s wall")
 
     try:
         yield observe
