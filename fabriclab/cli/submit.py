@@ -19,7 +19,7 @@ from fabriclab.cli.progress import progress_line
 from fabriclab.cli.run import show_outcome
 from fabriclab.cli.streams import printable
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.nodes.jobs.spec import Job, SharedProgram, Stepped
+from fabriclab.nodes.jobs.spec import FileProgram, Job, SharedProgram
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
@@ -115,8 +115,9 @@ def _with_helpers(job: Job) -> Job:
         return msgspec.structs.replace(job, program=SharedProgram(tenants, program.isolated))
     if job.file is None:
         return job
-    change, file = msgspec.structs.replace, msgspec.structs.replace(job.file, helpers=helpers_of(job.file))
-    return change(job, program=change(job.program, file=file) if isinstance(job.program, Stepped) else file)
+    file = msgspec.structs.replace(job.file, helpers=helpers_of(job.file))
+    program = file if isinstance(program, FileProgram) else msgspec.structs.replace(program, file=file)
+    return msgspec.structs.replace(job, program=program)
 
 
 def _await(client: Client, number: int, job: Job) -> JobView:

@@ -4,7 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 import fabriclab
-from fabriclab.nodes.jobs.spec import Job, Reservation, SharedProgram, Tenant
+from fabriclab.cli.submit import _with_helpers
+from fabriclab.nodes.jobs.spec import FileProgram, Job, Reservation, ScriptProgram, SharedProgram, Tenant
 from fabriclab.orchestrator.cluster.admission import checked_job
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.request import JobRequest
@@ -47,3 +48,9 @@ def test_a_cluster_admits_jobs_itself_whatever_the_client_has_checked():
     ):
         with pytest.raises(fabriclab.ConfigError, match=words):
             admit(*tenants)
+
+
+def test_a_script_reaches_the_cluster_as_a_script_and_is_refused(tmp_path):
+    script = ScriptProgram(FileProgram(str(tmp_path / "train.py"), "print(1)"), "", [], 1, 0, 0, None)
+    with pytest.raises(fabriclab.ConfigError, match="cannot run a PyTorch script"):
+        checked_job(_with_helpers(Job(script, 2, b"")), load_topology("plain"))
