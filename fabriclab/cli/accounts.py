@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
+from fabriclab.cli.columns import Column, table
 from fabriclab.cli.streams import row
 from fabriclab.core.errors import name_ranks
 from fabriclab.core.units import US, format_size, format_time
@@ -23,19 +24,17 @@ def account_lines(program: ScriptProgram, job: JobRecord) -> Iterator[str]:
             "waiting",
             spread + "; computing takes no time without --compute-rate" * (not program.compute_rate),
         )
-    cells = [("collective", "group", "calls", "bytes", "time")] + [
-        (
-            each.collective,
-            name_ranks(each.group),
-            f"{each.calls:,}",
-            format_size(each.bytes),
-            format_time(each.time_us * US),
-        )
-        for each in job.collectives[:_SHOWN]
+    calls = job.collectives[:_SHOWN]
+    labels = [
+        Column(["collective", *(each.collective for each in calls)], is_text=True),
+        Column(["group", *(name_ranks(each.group) for each in calls)], is_text=True),
     ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for number, line in enumerate(cells if job.collectives else ()):
-        padded = (f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>>>", widths, strict=True))
-        yield row("" if number else "calls", "  ".join(padded))
+    figures = [
+        Column(["calls", *(f"{each.calls:,}" for each in calls)]),
+        Column(["bytes", *(format_size(each.bytes) for each in calls)]),
+        Column(["time", *(format_time(each.time_us * US) for each in calls)]),
+    ]
+    for number, line in enumerate(table(labels, figures) if calls else ()):
+        yield row("" if number else "calls", line)
     if more := job.collectives[_SHOWN:]:
         yield row("", f"{len(more)} more; --json has them all")

@@ -22,8 +22,8 @@ from fabriclab.orchestrator.files.writing import (
     unused_like,
     write_file,
 )
-from fabriclab.orchestrator.run.job import option
 from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.run.result import as_json as plain
 from fabriclab.orchestrator.topology.load import Topology
 
@@ -47,6 +47,7 @@ def calibrate(
     name = collective or measured.collective_on(ranks_for(measured, flags["ranks"], fabric))
     request = SweepRequest(name, flags["first"], flags["last"], ranks=flags["ranks"], checked="0")
     calibration = Calibration(measured, request, fabric)
+    # Only to refuse at once what this machine cannot hold.
     _runs(Against(measured, request, fabric), fabric)
     figures = calibration.figures()
     against = Against(measured, request, fitted := changed(fabric, figures))
@@ -81,5 +82,4 @@ def calibrate(
 
 
 def _runs(against: Against, topology: Topology) -> list[Run]:
-    """Making them checks that this machine can hold them."""
     return [Run(topology, job, RunOptions(workers=0), spell_flag) for job in against.sweep.jobs]

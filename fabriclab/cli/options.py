@@ -37,7 +37,7 @@ verbose = click.option(
 algo = click.option(
     "--algo",
     metavar="NAME",
-    help="switch, ring, tree, halving-doubling, direct or FILE.py.  [by size and fabric]",
+    help="switch, ring, tree, halving-doubling, direct, hierarchical or FILE.py.  [by size and fabric]",
 )
 
 

@@ -37,9 +37,9 @@ class Failure(msgspec.Struct, frozen=True):
             shown = shown.exceptions[0]
         return cls(
             type(shown).__name__,
-            _printable(_text_of(shown)),
+            encodable(_text_of(shown)),
             tuple(shown.ranks) if isinstance(shown, PeerUnreachable) else (),
-            _printable(_user_traceback(error)),
+            encodable(_user_traceback(error)),
             tuple(_full_name(kind) for kind in type(shown).__mro__),
         )
 
@@ -87,7 +87,7 @@ def _text_of(error: BaseException) -> str:
         return "(its text could not be made)"
 
 
-def _printable(text: str) -> str:
+def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+from decimal import Decimal
 from fractions import Fraction
 
 from fabriclab.core.errors import ConfigError
@@ -130,3 +131,20 @@ def format_rate(rate: float) -> str:
 def _scaled(amount: float, units: tuple[tuple[str, int], ...]) -> str:
     name, scale = next((unit for unit in units if amount >= unit[1]), units[-1])
     return f"{amount / scale:.3f}".rstrip("0").rstrip(".") + f" {name}"
+
+
+def exact_time(ps: int) -> str:
+    """For a file: parsing it gives the same again."""
+    return _exactly(ps, ("us", US), ("ns", NS))
+
+
+def exact_rate(rate: int) -> str:
+    return _exactly(rate, ("Gbps", 10**9), ("GiB/s", 2**33), ("Mbps", 10**6), ("bps", 1))
+
+
+def _exactly(amount: int, *units: tuple[str, int]) -> str:
+    """In the first unit that needs no more than three decimals."""
+    name, scale = next(
+        unit for unit in units if not amount * 1000 % unit[1] and (amount >= unit[1] or unit == units[-1])
+    )
+    return f"{Decimal(amount) / scale:f}{name}"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fabriclab.core.failure import is_user_code
+from fabriclab.core.failure import encodable, is_user_code
 from fabriclab.nodes.script.messages import Exit, Launch
 from fabriclab.pytorch.line import Line
 from fabriclab.runtime.lifetime import end_with_parent
@@ -83,5 +83,4 @@ def _exit_for(error: BaseException) -> Exit:
         )
     else:
         text = "".join(report.format())
-    message, text = (each.encode(errors="backslashreplace").decode() for each in (message, text))
-    return Exit(type(error).__name__, message, text, failed_call)
+    return Exit(type(error).__name__, encodable(message), encodable(text), failed_call)

@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element
 from fabriclab.core.counters import total
 from fabriclab.core.readings import LATENCY_BUCKETS
 from fabriclab.core.units import US, format_size, format_time
-from fabriclab.orchestrator.bench.rows import percentiles
 from fabriclab.orchestrator.diagnosis.rules import without_findings
+from fabriclab.orchestrator.run.result import percentiles
 from fabriclab.report.fabric_map import FabricMap
 from fabriclab.report.markup import note, page, section, table, tag
 from fabriclab.report.over_time import fabric_charts, rank_chart

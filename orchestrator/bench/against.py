@@ -13,7 +13,8 @@ from fabriclab.nodes.jobs.point_to_point import OPERATIONS
 from fabriclab.orchestrator.bench.nccl_log import Log
 from fabriclab.orchestrator.bench.rows import Row
 from fabriclab.orchestrator.bench.sweep import Sweep, SweepRequest, collective_named
-from fabriclab.orchestrator.run.job import count_ranks, option
+from fabriclab.orchestrator.run.job import count_ranks
+from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.topology.load import Topology
 
 # From here on the wires matter more than the software.

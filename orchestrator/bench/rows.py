@@ -12,7 +12,7 @@ from fabriclab.core.units import US
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
 from fabriclab.nodes.jobs.point_to_point import OUTSTANDING
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
-from fabriclab.orchestrator.run.result import Result
+from fabriclab.orchestrator.run.result import Result, percentiles
 
 Row = dict[str, Any]
 
@@ -91,11 +91,3 @@ def _peak_rate(size: int, ends: Any) -> float:
 
 def _gigabytes_per_second(size: int, microseconds: float) -> float:
     return float(size / microseconds / 1000) if microseconds else 0.0
-
-
-def percentiles(times: Any, *shares: float) -> Row:
-    """Each is a time that was measured, not one between two."""
-    figures = np.percentile(times, shares, method="inverted_cdf")
-    return {
-        f"p{share}_us".replace(".", ""): float(figure) for share, figure in zip(shares, figures, strict=True)
-    }

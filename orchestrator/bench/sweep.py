@@ -19,7 +19,8 @@ from fabriclab.nodes.jobs.point_to_point import OPERATIONS, WORD_OPERATIONS
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
 from fabriclab.orchestrator.bench.nccl_log import Case
 from fabriclab.orchestrator.files.model import whole_number
-from fabriclab.orchestrator.run.job import JobRequest, build_job, count_ranks, option
+from fabriclab.orchestrator.run.job import build_job, count_ranks
+from fabriclab.orchestrator.run.request import JobRequest, option
 from fabriclab.orchestrator.topology.load import Topology
 
 _MAX_ROWS = 10_000

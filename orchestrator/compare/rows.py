@@ -13,9 +13,10 @@ from fabriclab.nodes.jobs.spec import (
     Training,
     WorkloadProgram,
 )
-from fabriclab.orchestrator.bench.rows import bus_factor, percentiles
+from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.compare.trials import Case, Trial
 from fabriclab.orchestrator.run.payload import payload_per_rank
+from fabriclab.orchestrator.run.result import percentiles
 from fabriclab.orchestrator.survey.parts import bill_of, cabled_rate
 
 

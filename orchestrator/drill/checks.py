@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fabriclab.core.units import US, format_time
-from fabriclab.orchestrator.bench.rows import percentiles
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.drill.invariants import broken_invariant, changed_results
 from fabriclab.orchestrator.drill.load import Drill
 from fabriclab.orchestrator.drill.schema import HEALTHY, Bounds, TimeBounds
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.result import percentiles
 
 
 class Check(NamedTuple):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.core.units import parse_size, parse_time
+from fabriclab.core.units import exact_time, parse_size, parse_time
 from fabriclab.nodes.jobs.spec import Flow
 from fabriclab.orchestrator.files.text import read_text
 
@@ -58,6 +58,11 @@ def read_flows(path: Path, ranks: int) -> list[Flow]:
     if not flows:
         raise ConfigError(f"{path}:{first + 1}: no flows follow the header; add a row such as 0,1,1MiB")
     return flows
+
+
+def flows_as_text(flows: Iterable[Flow]) -> str:
+    rows = (f"{flow.src},{flow.dst},{flow.size},{flow.start and exact_time(flow.start)}\n" for flow in flows)
+    return ",".join(_COLUMNS) + "\n" + "".join(rows)
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -12,12 +12,12 @@ from typing import Any
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_probability, parse_rate
 from fabriclab.nodes.jobs.spec import Flow
-from fabriclab.orchestrator.files.flows import MAX_FLOWS
+from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import as_comment
 from fabriclab.orchestrator.importing import formats
 from fabriclab.orchestrator.importing.distribution import Demand, draw_flows
-from fabriclab.orchestrator.importing.graph import document_of, time_text, with_routers
+from fabriclab.orchestrator.importing.graph import document_of, with_routers
 from fabriclab.orchestrator.importing.source import Source
 from fabriclab.orchestrator.importing.traffic import START_UNITS, read_hpcc_flows, read_matrix
 from fabriclab.orchestrator.run.request import option
@@ -47,10 +47,7 @@ def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Import
             raise ConfigError(
                 f"{flag}: is only for {_FORMAT_OF_OPTION[key]}, and {path} is {name}; leave it out"
             )
-    if (
-        name not in ("astra-network", "htsim-topo", formats.MATRIX)
-        and (first := source.body()[0]) is not source.lines[0]
-    ):
+    if name in formats.OF_NUMBERS and (first := source.body()[0]) is not source.lines[0]:
         source.note(f"dropped: the titles above line {first[0].line}")
     counts, text = _topology(source, name) if name in formats.TOPOLOGIES else _flows(source, name, options)
     remarks = [*source.notes, *(f"warning: {each}" for each in source.warnings)]
@@ -111,15 +108,14 @@ def _flows(source: Source, name: str, options: Mapping[str, str]) -> tuple[dict[
         flows = draw_flows(source, _demand(options))
     if not flows:
         source.warnings.append("it has no flows, so there is nothing to run")
-    rows = (f"{flow.src},{flow.dst},{flow.size},{flow.start and time_text(flow.start)}\n" for flow in flows)
     ranks = max((max(flow.src, flow.dst) + 1 for flow in flows), default=0)
     counts = {"flows": len(flows), "ranks": ranks, "bytes": sum(flow.size for flow in flows)}
-    return counts, "src,dst,size,start\n" + "".join(rows)
+    return counts, flows_as_text(flows)
 
 
 def _ranks_in(path: Path) -> dict[int, int]:
     source = formats.open_source(path)
-    if (name := formats.recognise(source)) not in ("hpcc-topology", "simai-topology"):
+    if (name := formats.recognise(source)) not in (formats.HPCC, formats.SIMAI):
         raise ConfigError(
             f"--topology: {path} is {name}; name the ns-3 topology that the flows were written for"
         )

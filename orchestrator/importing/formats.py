@@ -15,14 +15,16 @@ from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
 from fabriclab.orchestrator.importing.source import Source, is_number
 
 MAX_FILE_BYTES = 16 * 2**20
+HPCC, SIMAI, ASTRA, FAT_TREE = "hpcc-topology", "simai-topology", "astra-network", "htsim-topo"
 TOPOLOGIES: dict[str, Callable[[Source], Graph]] = {
-    "hpcc-topology": read_hpcc,
-    "simai-topology": read_simai,
-    "astra-network": read_astra,
-    "htsim-topo": read_fat_tree,
+    HPCC: read_hpcc,
+    SIMAI: read_simai,
+    ASTRA: read_astra,
+    FAT_TREE: read_fat_tree,
 }
 HPCC_FLOWS, MATRIX, DISTRIBUTION = "hpcc-flows", "htsim-cm", "flow-size-cdf"
 FORMATS = (*TOPOLOGIES, HPCC_FLOWS, MATRIX, DISTRIBUTION)
+OF_NUMBERS = HPCC, SIMAI, HPCC_FLOWS, DISTRIBUTION
 
 _NOT_YET = "and workloads are not imported; use --workload, or write it as a program"
 _REFUSED = {
@@ -62,15 +64,13 @@ def recognise(source: Source) -> str:
             raise source.error(1, problem)
     keys = {words[0].text.lower().partition(":")[0] for words in source.lines[:200]}
     if keys & {"topology", "npus_count"} and ":" in source.text:
-        return "astra-network"
+        return ASTRA
     if keys & {"tiers", "podsize", "tier"}:
-        return "htsim-topo"
+        return FAT_TREE
     if "connections" in keys:
         return MATRIX
     head = source.body()[0]
-    by_width = {1: HPCC_FLOWS, 2: DISTRIBUTION, 3: "hpcc-topology"} | (
-        {} if is_number(head[-1]) else {6: "simai-topology"}
-    )
+    by_width = {1: HPCC_FLOWS, 2: DISTRIBUTION, 3: HPCC} | ({} if is_number(head[-1]) else {6: SIMAI})
     if is_number(head[0]) and len(head) in by_width:
         return by_width[len(head)]
     raise source.error(

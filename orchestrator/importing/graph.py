@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import exact_rate, exact_time
 from fabriclab.orchestrator.importing.source import Source
 from fabriclab.orchestrator.topology.reach import Reach
 from fabriclab.orchestrator.topology.schema import MAX_SWITCHES, MAX_XPUS, VERSION
@@ -88,21 +88,8 @@ def with_routers(graph: Graph, source: Source) -> Graph:
     return routed
 
 
-def exactly(amount: int, *units: tuple[str, int]) -> str:
-    """In the first unit that needs no more than three decimals."""
-    name, scale = next(
-        unit for unit in units if not amount * 1000 % unit[1] and (amount >= unit[1] or unit == units[-1])
-    )
-    return f"{Decimal(amount) / scale:f}{name}"
-
-
-def time_text(picoseconds: int) -> str:
-    return exactly(picoseconds, ("us", 10**6), ("ns", 1000))
-
-
 def _keys_of(link: Link) -> dict[str, Any]:
-    rate = exactly(link.rate, ("Gbps", 10**9), ("GiB/s", 2**33), ("Mbps", 10**6), ("bps", 1))
-    return {"rate": rate, "delay": time_text(link.delay), "loss": link.loss}
+    return {"rate": exact_rate(link.rate), "delay": exact_time(link.delay), "loss": link.loss}
 
 
 def document_of(graph: Graph) -> dict[str, Any]:
@@ -117,7 +104,7 @@ def document_of(graph: Graph) -> dict[str, Any]:
         for link in graph.links
     ]
     overrides = [
-        {"match": match, "set": {"latency": time_text(time)}}
+        {"match": match, "set": {"latency": exact_time(time)}}
         for match, time in graph.latencies.items()
         if time
     ]

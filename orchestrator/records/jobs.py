@@ -24,6 +24,7 @@ from fabriclab.nodes.jobs.spec import (
     Tenant,
     WorkloadProgram,
 )
+from fabriclab.orchestrator.files.flows import flows_as_text
 from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.files.writing import as_yaml
 from fabriclab.orchestrator.jobs.schema import VERSION
@@ -42,8 +43,7 @@ def save_job(job: Job, folder: Path) -> dict[str, Any]:
     if isinstance(program, Stepped):
         keys = options_of(job)
     elif isinstance(program, FlowsProgram):
-        rows = (f"{flow.src},{flow.dst},{flow.size},{flow.start}ps\n" for flow in program.flows)
-        (folder / "flows.csv").write_text("src,dst,size,start\n" + "".join(rows))
+        (folder / "flows.csv").write_text(flows_as_text(program.flows))
         keys["flows"] = "flows.csv"
     elif isinstance(program, FunctionProgram):
         (folder / PICKLE).write_bytes(program.pickled)

@@ -46,8 +46,6 @@ from fabriclab.orchestrator.topology.schema import MAX_XPUS
 _OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
-__all__ = ["JobRequest", "build_job", "build_on", "count_ranks", "option"]
-
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
     with option(spell("ranks")):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from fabriclab.core.management import DeviceSummary
 from fabriclab.core.units import US
@@ -16,10 +18,8 @@ from fabriclab.nodes.jobs.spec import (
     Tenant,
     WorkloadProgram,
 )
-from fabriclab.orchestrator.bench.rows import percentiles
 from fabriclab.orchestrator.run.descriptions import work_and_proof
-from fabriclab.orchestrator.run.result import FlowRecord, JobRecord, RankRecord
-from fabriclab.orchestrator.run.scripts import take_accounts
+from fabriclab.orchestrator.run.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
 
 
 def steps_of(tenants: Sequence[Tenant], summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
@@ -51,7 +51,7 @@ def job_record(
     if isinstance(program, WorkloadProgram) and isinstance(work := program.work, Inference):
         record |= {"target_us": work.target / US, "late": sum(step > work.target for step in steps)}
     if tenant.job.runs_scripts:
-        record |= take_accounts(ranks)
+        record |= _take_accounts(ranks)
     return record
 
 
@@ -77,3 +77,21 @@ def take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRec
         )
         for number, flow in enumerate(program.flows)
     ]
+
+
+def _take_accounts(ranks: Sequence[RankRecord]) -> dict[str, Any]:
+    """The fields of a script's job. Its ranks return their accounts, which are no result of the script's."""
+    accounts = [rank.result for rank in ranks if rank.result]
+    most: dict[tuple[tuple[int, ...], str], list[int]] = {}
+    for rank in ranks:
+        for group, name, *figures in rank.result["calls"] if rank.result else ():
+            most[tuple(group), name] = list(map(max, figures, most.get((tuple(group), name), figures)))
+        rank["result"] = None
+    calls = [
+        CallRecord(collective=name, group=list(group), calls=calls, bytes=size, time_us=time / US)
+        for (group, name), (calls, size, time) in sorted(
+            most.items(), key=lambda each: (-each[1][2], each[0])
+        )
+    ]
+    by_step = zip(*(account["waiting"] for account in accounts), strict=False)
+    return {"collectives": calls, "waiting": [statistics.fmean(shares) for shares in by_step]}

@@ -126,3 +126,11 @@ def as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def percentiles(times: Any, *shares: float) -> dict[str, Any]:
+    """Each is a time that was measured, not one between two."""
+    figures = np.percentile(times, shares, method="inverted_cdf")
+    return {
+        f"p{share}_us".replace(".", ""): float(figure) for share, figure in zip(shares, figures, strict=True)
+    }

@@ -1,4 +1,4 @@
-"""Jobs that are PyTorch scripts: checking one, what it needs while it runs, and its ranks' accounts."""
+"""Jobs that are PyTorch scripts: checking one, and what it needs while it runs."""
 
 from __future__ import annotations
 
@@ -8,22 +8,20 @@ import importlib.util
 import os
 import re
 import shlex
-import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.units import US, parse_operation_rate
+from fabriclab.core.units import parse_operation_rate
 from fabriclab.nodes.jobs.spec import FileProgram, Job, ScriptProgram, SharedProgram
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.python_source import read_python
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
-from fabriclab.orchestrator.run.result import CallRecord, RankRecord
 
 OPTIONS = "args", "nnodes", "max_restarts", "compute_rate"
 _MAX_RESTARTS = 1000
@@ -112,21 +110,3 @@ def _with(job: Job, **changes: Any) -> Job:
         tenants = [replace(each, job=_with(each.job, **changes)) for each in program.tenants]
         return replace(job, program=replace(program, tenants=tenants))
     return replace(job, program=replace(program, **changes)) if isinstance(program, ScriptProgram) else job
-
-
-def take_accounts(ranks: Sequence[RankRecord]) -> dict[str, Any]:
-    """The fields of a script's job. Its ranks return their accounts, which are no result of the script's."""
-    accounts = [rank.result for rank in ranks if rank.result]
-    most: dict[tuple[tuple[int, ...], str], list[int]] = {}
-    for rank in ranks:
-        for group, name, *figures in rank.result["calls"] if rank.result else ():
-            most[tuple(group), name] = list(map(max, figures, most.get((tuple(group), name), figures)))
-        rank["result"] = None
-    calls = [
-        CallRecord(collective=name, group=list(group), calls=calls, bytes=size, time_us=time / US)
-        for (group, name), (calls, size, time) in sorted(
-            most.items(), key=lambda each: (-each[1][2], each[0])
-        )
-    ]
-    by_step = zip(*(account["waiting"] for account in accounts), strict=False)
-    return {"collectives": calls, "waiting": [statistics.fmean(shares) for shares in by_step]}
