@@ -29,6 +29,24 @@ def blocks(language):
     ]
 
 
+def sessions():
+    """Each block of commands, with the output that is shown in it or right below it."""
+    return [
+        pytest.param(*found, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, found in enumerate(
+            re.findall(r"```console\n([^`]*)```(?:\n\n```text\n([^`]*)```)?", page.read_text())
+        )
+    ]
+
+
+def unprinted(shown, printed):
+    def lines(text):
+        return set(re.sub(r"[\d.]+ s wall", "", text).splitlines())
+
+    return lines(shown) - lines(printed) - {"...", ""}
+
+
 def missing(words):
     code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))
     return {word for word in words if not re.search(rf"(?<!\w){word}\b", code)}
@@ -41,17 +59,39 @@ def typed(line, **options):
     return subprocess.run(["sh", "-ec", line], capture_output=True, text=True, **options)
 
 
-@pytest.mark.parametrize("block", blocks("console"))
-def test_commands(block, tmp_path):
+@pytest.mark.parametrize(("block", "output"), sessions())
+def test_commands(block, output, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     lines = [line[2:] for line in block.splitlines() if line.startswith("$ ")]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     environment["FABRICLAB_HOME"] = str(tmp_path / "clusters")
+    printed = ""
     for line in ["\n".join(lines)] if any(line.endswith("&") for line in lines) else lines:
         done = typed(line, cwd=tmp_path, env=environment)
         if done.returncode:
             cli("down", env=environment)
         assert (done.returncode, done.stderr) == (0, ""), line
+        printed += done.stdout
+    assert unprinted(re.sub(r"(?m)^\$ .*", "", block) + output, printed) == set()
+
+
+def test_no_block_of_commands_is_passed_over():
+    assert len(sessions()) == MANUAL.count("```console")
+
+
+def test_the_demo_prints_what_the_readme_shows():
+    command = re.search(r"(?m)^demo:.*\n\t\S+fabriclab (.*)", (ROOT / "Makefile").read_text())[1]
+    shown = re.search(r"(?s)```text\n(.*?)```", MANUAL)[1]
+    assert unprinted(shown, cli(*command.split()).stdout) == set()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ["published", "htsim", "hardware"])
+def test_the_tables_of_validation_are_what_their_scripts_print(name):
+    printed = subprocess.check_output([sys.executable, ROOT / f"benchmarks/{name}.py"], text=True)
+    rows = re.findall(r"(?m)^\|.*", printed)
+    assert rows and unprinted("\n".join(rows), (ROOT / "docs/validation.md").read_text()) == set()
 
 
 @pytest.mark.parametrize("block", blocks("python"))
