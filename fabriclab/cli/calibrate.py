@@ -12,7 +12,7 @@ from fabriclab.cli.bench import IN_BURSTS, measured_rows
 from fabriclab.cli.flags import spell_flag, topology_from
 from fabriclab.cli.streams import printable, row
 from fabriclab.orchestrator.bench.against import Against, ranks_for
-from fabriclab.orchestrator.bench.calibration import Calibration, changed
+from fabriclab.orchestrator.bench.calibration import changed, fitted_figures
 from fabriclab.orchestrator.bench.nccl_log import read_log
 from fabriclab.orchestrator.bench.sweep import SweepRequest
 from fabriclab.orchestrator.files.writing import (
@@ -27,8 +27,8 @@ from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.run.result import as_json as plain
 from fabriclab.orchestrator.topology.load import Topology
 
-# Of the largest row. Beyond this, no figure that is fitted could have made up for the topology.
-_TOO_SLOW = 0.1
+# A mean error beyond this means that the topology is not the log's machine.
+_POOR_FIT = 0.12
 
 
 def calibrate(
@@ -46,10 +46,9 @@ def calibrate(
         require_new_file(path)
     name = collective or measured.collective_on(ranks_for(measured, flags["ranks"], fabric))
     request = SweepRequest(name, flags["first"], flags["last"], ranks=flags["ranks"], checked="0")
-    calibration = Calibration(measured, request, fabric)
     # Only to refuse at once what this machine cannot hold.
     _runs(Against(measured, request, fabric), fabric)
-    figures = calibration.figures()
+    figures = fitted_figures(measured, request, fabric)
     against = Against(measured, request, fitted := changed(fabric, figures))
     rows = [
         against.compared(each, number)
@@ -65,9 +64,9 @@ def calibrate(
         f"Fitted: {', '.join(figures)}.",
     )
     write_file(path, heading + as_yaml(plain(written)))
-    if (largest := max(rows, key=lambda each: each["size"]))["error"] > _TOO_SLOW:
-        problem = f"the largest row is {largest['error']:.0%} slower than the log"
-        click.echo(f"warning: {problem}; check the topology's rates and switch.reduce_slots", err=True)
+    if (error := summary["mean_error_from_1MiB"]) > _POOR_FIT:
+        problem = f"from 1 MiB on the fit is still {error:.0%} off"
+        click.echo(f"warning: {problem}; check the topology's shape, rates and switch.reduce_slots", err=True)
     if as_json:
         about = {"version": 1, "profile": str(path), "name": against.sweep.name, "ranks": against.sweep.ranks}
         click.echo(json.dumps({**about, "figures": figures, **summary, "rows": rows}, allow_nan=False))

@@ -41,6 +41,8 @@ ALGORITHMS: dict[str, ModuleType] = {
 # From this many bytes a rank on, a step's bytes outweigh its latency.
 _LARGE_PIECE = 32 * 2**10
 _FEW_RANKS = 16
+# How much faster than a ring priced engines must stream, to pay for their longer start.
+_WORTH_AN_OFFLOAD = 1.1
 
 
 def parse_collective(spelling: str) -> str:
@@ -81,7 +83,9 @@ def choose_algorithm(
         in_switch = has_engine and "switch" in offered and collective != "barrier"
         if efficiency is not None:
             # They are then worth it only where they save bytes enough to make up for their rate.
-            in_switch &= collective == "allreduce" and 2 * (ranks - 1) / ranks * efficiency > 1
+            in_switch &= (
+                collective == "allreduce" and 2 * (ranks - 1) / ranks * efficiency > _WORTH_AN_OFFLOAD
+            )
         return "switch" if in_switch else _on_hosts(collective, size, ranks)
     algo = str(wanted).lower().replace("_", "-")
     if algo not in ALGORITHMS:

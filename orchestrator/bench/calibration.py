@@ -23,6 +23,7 @@ from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.load import Topology, load_topology
 
 _LEAST_ROWS = 6
+_NO_BETTER_THAN_A_RING = 0.5
 # Larger rows are not run to be fitted, since their time and their steps' bytes grow in proportion.
 _LARGEST_RUN, _LARGEST_PROBE = 16 * 2**20, 2**20
 # Far above anything that a wire takes, so that a probe's time counts them: a step of 100 us, or 1 us a byte.
@@ -34,25 +35,30 @@ def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
     return replace(load_topology(copy.deepcopy(topology.written), settings), name=topology.name)
 
 
-class Calibration:
-    """A log of the switches' algorithm tells of the engines, and any other of the links and the steps."""
+def fitted_figures(log: Log, request: SweepRequest, topology: Topology) -> dict[str, Any]:
+    """By key. A log of the switches' algorithm tells of the engines, and any other of links and steps."""
+    if topology.faults:
+        raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
+    if ranks_for(log, request.ranks, topology) < 2:
+        raise ConfigError(f"{log.path}: one rank uses no link; give a log of two ranks or more")
+    given: dict[str, Any] = {}
+    if any(each.reduce_slots for each in topology.switches.values()):
+        free = changed(topology, {"host.offload_cost": 0, "switch.reduce_efficiency": 1})
+        if collective_named(request.name) == "allreduce" and (first := _Trial(log, request, free)).in_switch:
+            figures = first.figures()
+            if _Trial(log, request, changed(topology, figures)).in_switch:
+                return figures
+        # The hosts ran it. Engines that have a price stay out of it here too.
+        if _Trial(log, request, topology).in_switch:
+            given = {"switch.reduce_efficiency": _NO_BETTER_THAN_A_RING}
+    return given | _Trial(log, request, changed(topology, given)).figures()
+
+
+class _Trial:
+    """A fit with the algorithms that this topology chooses."""
 
     def __init__(self, log: Log, request: SweepRequest, topology: Topology) -> None:
-        if topology.faults:
-            raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
-        # Once the engines have a price, only an allreduce of three ranks or more can use them.
-        may_offload = (
-            collective_named(request.name) == "allreduce" and ranks_for(log, request.ranks, topology) > 2
-        )
-        self._given: dict[str, Any] = {}
-        if (
-            not may_offload
-            and topology.engine_efficiency is None
-            and any(each.reduce_slots for each in topology.switches.values())
-        ):
-            self._given = {"host.offload_cost": "1ns"}
-        free = {"host.offload_cost": 0, "switch.reduce_efficiency": 1} if may_offload else self._given
-        self._against = Against(log, request, changed(topology, free))
+        self._against = Against(log, request, topology)
         self._jobs, path = self._against.sweep.jobs, self._against.log.path
         sizes = {_program(job).size for job in self._jobs}
         if len(sizes) < _LEAST_ROWS or max(sizes) < 4 * LARGE or 4 * min(sizes) > max(sizes):
@@ -62,12 +68,9 @@ class Calibration:
         self.in_switch = _program(self._jobs[-1]).algo == "switch"
         self._cost = "host.offload_cost" if self.in_switch else "host.step_cost"
         self._efficiency = "switch.reduce_efficiency" if self.in_switch else "links.efficiency"
-        self._bare = changed(
-            topology, {**self._given, "host.call_cost": 0, self._cost: 0, self._efficiency: 1}
-        )
+        self._bare = changed(topology, {"host.call_cost": 0, self._cost: 0, self._efficiency: 1})
 
     def figures(self) -> dict[str, Any]:
-        """By key."""
         probes = {
             "bare": self._bare,
             "steps": changed(self._bare, {self._cost: f"{_STEP_US}us", "host.small_rate": "1kbps"}),
@@ -85,7 +88,6 @@ class Calibration:
         rows = [self._makeup(_program(job), time_of) for job in self._jobs]
         found = fit(Makeup(*np.array(rows).T), np.array(self._against.times))
         figures = {
-            **self._given,
             "host.call_cost": f"{found.call:.3g}us",
             self._cost: f"{found.step:.3g}us",
             self._efficiency: round(float(found.efficiency), 3),

@@ -42,7 +42,9 @@ class Fit(NamedTuple):
 def fit(makeup: Makeup, times: Vector) -> Fit:
     """With the least mean relative error."""
     rest, fits = (times - makeup.latency - makeup.streaming) / times, []
-    for knee in _KNEES:
+    # Beyond the largest step that was measured, software would stand in for the wires.
+    largest = max(_KNEES[0], (makeup.step_bytes / np.maximum(makeup.steps, 1)).max() / 2)
+    for knee in _KNEES[largest >= _KNEES]:
         full_steps = makeup.steps * makeup.step_bytes / (makeup.step_bytes + knee * makeup.steps + 1e-9)
         terms = np.ones_like(times), full_steps, makeup.streaming
         columns = np.column_stack(terms) / times[:, None]

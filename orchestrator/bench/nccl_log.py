@@ -16,14 +16,18 @@ from fabriclab.core.units import format_size
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED, parse_collective
 from fabriclab.orchestrator.bench.rows import bus_factor
 from fabriclab.orchestrator.files.text import read_text
+from fabriclab.orchestrator.run.request import option
 
 _MAX_FILE_BYTES, _MAX_ROWS = 16 * 2**20, 10_000
-# What mpirun, srun and pdsh put in front of a line.
-_PREFIX = re.compile(r"\[\d+,\d+\]<std\w+>:|\s*[\w.-]+: (?=[ #\d])")
+# What srun and pdsh put in front of a line, and mpirun in front of each part of one.
+_TAGS = re.compile(r"^\s*[\w.-]+: (?=[ #\d])|\[[\w.@-]+,\d+\]<std\w+>:|\[\d+\] ")
+_RANK = re.compile(r"# ?rank (\d+) (?:group (\d+) )?")
 # Size, count and type, a redop if there is one, and the rest.
 _ROW = re.compile(r"(\d{1,16}) \d+ ([a-z]\w*)(?: ([a-z]\w*))? (.*)")
 # Bandwidths are printed with two decimals, so only those above this tell their ratio.
 _TELLING_GBPS = 1
+# The last column is a count of wrong elements, or in old versions the largest difference.
+_WRONG = 0.5
 
 
 class Case(NamedTuple):
@@ -38,6 +42,7 @@ class Measured(NamedTuple):
     size: int
     dtype: str
     op: str | None
+    # -1 where the log says that there is none.
     root: int | None
     time_us: float
     algbw: float
@@ -67,12 +72,12 @@ class Log:
     def _fits(self, collective: str, ranks: int) -> bool:
         ratio, reduces = self._bus_ratio(), any(row.op for row in self.rows)
         is_like = ratio is None or math.isclose(ratio, bus_factor(collective, ranks), abs_tol=0.02)
-        return is_like and (collective in REDUCING or not reduces or collective in ROOTED)
+        lacks_root = collective in ROOTED and any(row.root == -1 for row in self.rows)
+        return is_like and reduces == (collective in REDUCING) and not lacks_root
 
     def collective_on(self, ranks: int) -> str:
         """For a user who has not named it."""
-        reduces = any(row.op for row in self.rows)
-        fitting = [each for each in REDUCING if reduces and self._fits(each, ranks)]
+        fitting = [each for each in REDUCING if self._fits(each, ranks)]
         if self.collective or len(fitting) == 1:
             return self.collective or fitting[0]
         raise ConfigError(f"{self.path}: does not say which collective it timed; name it with --collective")
@@ -97,7 +102,10 @@ class Log:
                 skipped.append(Skipped(row.line, row.size, reason or "a repeat"))
         if not times:
             line, _, reason = skipped[-1]
-            raise ConfigError(f"{self.path}:{line}: no row can be used; this is {reason}; check -b and -e")
+            mend = (
+                "check -b and -e" if reason.startswith(("above", "below")) else "give a log of float and sum"
+            )
+            raise ConfigError(f"{self.path}:{line}: no row can be used; this is {reason}; {mend}")
         return times, sorted(skipped, key=lambda each: each.line)
 
 
@@ -115,21 +123,24 @@ def _case_of(row: Measured, first: int, last: int) -> tuple[Case | None, str]:
         f"of the op {row.op!s:.20}": row.op not in (None, *OPS),
     }
     reason = next((text for text, holds in reasons.items() if holds), "")
-    return None if reason else Case(row.size, dtype, row.op, row.root), reason
+    return None if reason else Case(row.size, dtype, row.op, None if row.root == -1 else row.root), reason
 
 
 def read_log(path: Path) -> Log:
     text = read_text(path, _MAX_FILE_BYTES)
     if text.lstrip().startswith("{"):
         raise ConfigError(f"{path}:1: is JSON; give the text that nccl-tests prints")
-    log, ranks, names = Log(path, [], [], None, None), set[str](), dict[str, int]()
+    log, ranks = Log(path, [], [], None, None), set[str]()
     for number, written in enumerate(text.split("\n"), 1):
-        prefix = _PREFIX.match(written)
-        line = " ".join(written[prefix.end() if prefix else 0 :][:1000].lower().split())
-        if found := re.match(r"# ?rank (\d+) ", line):
-            ranks.add(found[1])
+        line = " ".join(_TAGS.sub(" ", written[:1000]).lower().split())
+        if log.rows and re.match(r"# ?(rank \d|collective test starting|nthread|size count)", line):
+            raise ConfigError(f"{path}:{number}: a second test starts here; keep one to a file")
+        if found := _RANK.match(line):
+            # Where the ranks are split into groups, each group runs the collective by itself.
+            ranks.update([found[1]] * (found[2] in (None, "0")))
         elif found := re.match(r"# ?collective test starting: (\w+)", line):
-            names.setdefault(found[1], number)
+            with option(f"{path}:{number}"):
+                log.collective = parse_collective(found[1])
         elif re.match(r"\d+ \d+( |$)", line):
             if row := _row(number, line):
                 log.rows.append(row)
@@ -142,13 +153,6 @@ def read_log(path: Path) -> Log:
         raise ConfigError(
             f"{path}:{place}: has no whole row of nccl-tests; give what all_reduce_perf or its like prints"
         )
-    for name, number in names.items():
-        try:
-            if log.collective:
-                raise ConfigError("a second test starts here; keep one to a file")
-            log.collective = parse_collective(name)
-        except ConfigError as error:
-            raise ConfigError(f"{path}:{number}: {error}") from None
     log.ranks = len(ranks) or None
     return log
 
@@ -167,8 +171,8 @@ def _row(number: int, line: str) -> Measured | None:
                 and 0 <= busbw < 1e9
                 and math.isclose(size / time / 1000, algbw, rel_tol=0.03, abs_tol=0.011)
             ):
-                root = int(cells[0]) if has_root and cells[0] != "-1" else None
-                is_wrong = wrong.isdecimal() and bool(wrong.strip("0"))
+                root = int(cells[0]) if has_root else None
+                is_wrong = wrong != "n/a" and float(wrong) >= _WRONG
                 return Measured(
                     number, size, dtype, None if op == "none" else op, root, time, algbw, busbw, is_wrong
                 )

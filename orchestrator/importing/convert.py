@@ -50,6 +50,10 @@ def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Import
     if name in formats.OF_NUMBERS and (first := source.body()[0]) is not source.lines[0]:
         source.note(f"dropped: the titles above line {first[0].line}")
     counts, text = _topology(source, name) if name in formats.TOPOLOGIES else _flows(source, name, options)
+    if source.text[-1].isdecimal():
+        source.note(
+            f"assumed: it is whole, though it stops at {source.lines[-1][-1].text:.40} with no end of line"
+        )
     remarks = [*source.notes, *(f"warning: {each}" for each in source.warnings)]
     wrapped = (line for each in remarks for line in textwrap.wrap(each, 108, subsequent_indent="  "))
     heading = as_comment(f"Imported from {path.name} ({name}).", *wrapped)

@@ -42,6 +42,7 @@ def _points(source: Source) -> list[tuple[float, float]]:
         raise source.error(
             line, f"the last share is {last:g}, and must be 1 or 100; the file may be cut short"
         )
+    source.note(f"read: shares as out of {last:.0f}, which is the last")
     return [(points[0][0], 0), *((size, share / last) for size, share in points)]
 
 

@@ -62,6 +62,13 @@ def recognise(source: Source) -> str:
     for pattern, problem in _REFUSED.items():
         if re.search(pattern, source.text[:_HEAD]):
             raise source.error(1, problem)
+    head, *rest = source.body()
+    # Six numbers twice over are flows that have lost their count.
+    by_width = {1: HPCC_FLOWS, 2: DISTRIBUTION, 3: HPCC} | (
+        {} if rest and len(rest[0]) == 6 and is_number(head[-1]) else {6: SIMAI}
+    )
+    if is_number(head[0]) and len(head) in by_width:
+        return by_width[len(head)]
     keys = {words[0].text.lower().partition(":")[0] for words in source.lines[:200]}
     if keys & {"topology", "npus_count"} and ":" in source.text:
         return ASTRA
@@ -69,10 +76,8 @@ def recognise(source: Source) -> str:
         return FAT_TREE
     if "connections" in keys:
         return MATRIX
-    head = source.body()[0]
-    by_width = {1: HPCC_FLOWS, 2: DISTRIBUTION, 3: HPCC} | ({} if is_number(head[-1]) else {6: SIMAI})
-    if is_number(head[0]) and len(head) in by_width:
-        return by_width[len(head)]
+    if len(head) == 2 and rest and all(map(is_number, rest[-1])):
+        return DISTRIBUTION
     raise source.error(
         head[0].line, f"is in no format that is known; name one with --format: {', '.join(FORMATS)}"
     )

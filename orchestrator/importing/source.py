@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -46,9 +47,11 @@ class Source:
         self.warnings: list[str] = []
 
     def body(self) -> list[list[Word]]:
-        """For a format of numbers: its lines after any titles."""
+        """For a format of numbers: its lines after any titles, which neither start nor end with one."""
         starts = (
-            place for place, words in enumerate(self.lines[: _MOST_TITLE_LINES + 1]) if is_number(words[0])
+            place
+            for place, words in enumerate(self.lines[: _MOST_TITLE_LINES + 1])
+            if is_number(words[0]) or is_number(words[-1])
         )
         return self.lines[next(starts, 0) :]
 
@@ -81,21 +84,14 @@ class Source:
     def counted_records(self, lines: list[list[Word]], count: int, width: int, what: str) -> list[list[Word]]:
         """ns-3 reads words whatever their lines, and stops at the declared count. So do we, but say so."""
         words = [word for line in lines for word in line]
-        if len(words) < count * width:
-            last, held = self.lines[-1][0].line, len(words) // width
-            raise self.error(
-                last,
-                f"it declares {count:,} {what}s and ends after {held:,}; mend the count, or the file",
+        whole = (words[start : start + width] for start in range(0, len(words) - width + 1, width))
+        records = list(itertools.takewhile(lambda each: is_number(each[0]) or is_number(each[1]), whole))
+        rest, surplus = words[len(records) * width :], records[count:]
+        if len(records) < count:
+            problem = (
+                f"it declares {count:,} {what}s and has only {len(records):,}; mend the count, or the file"
             )
-        rest = words[count * width :]
-        by_line: dict[int, list[Word]] = {}
-        for word in rest:
-            by_line.setdefault(word.line, []).append(word)
-        surplus = [
-            each
-            for each in by_line.values()
-            if len(each) == width and is_number(each[0]) and is_number(each[1])
-        ]
+            raise self.error((rest or self.lines[-1])[0].line, problem)
         if surplus:
             pairs = [f"{each[0].text}-{each[1].text}" for each in surplus]
             named = ", ".join(pairs if len(pairs) <= 8 else [*pairs[:4], "...", *pairs[-2:]])
@@ -103,6 +99,6 @@ class Source:
                 f"it declares {count:,} {what}s, so the {len(surplus):,} more on lines {surplus[0][0].line} "
                 f"to {surplus[-1][0].line} are left out ({named}); raise the count to keep them"
             )
-        if others := sorted(by_line.keys() - {each[0].line for each in surplus}):
-            self.note(f"dropped: the text after the {what}s, from line {others[0]} on")
-        return [words[start : start + width] for start in range(0, count * width, width)]
+        if rest:
+            self.note(f"dropped: the text after the {what}s, from line {rest[0].line} on")
+        return records[:count]

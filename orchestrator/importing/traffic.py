@@ -9,7 +9,7 @@ from fabriclab.core.errors import suggest
 from fabriclab.core.units import MAX_TIME, SECOND, US, format_time
 from fabriclab.nodes.jobs.spec import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
-from fabriclab.orchestrator.importing.source import Source, Word
+from fabriclab.orchestrator.importing.source import Source, Word, is_number
 from fabriclab.orchestrator.topology.schema import MAX_XPUS
 
 MAX_SIZE = 2**50
@@ -48,10 +48,13 @@ def read_hpcc_flows(source: Source, rank_of: Mapping[int, int] | None) -> list[F
             )
         return node if rank_of is None else rank_of[node]
 
-    # ConWeave's have no port.
-    records = source.counted_records(
-        lines, _count(source, head[0]), 5 if lines and len(lines[0]) == 5 else 6, "flow"
-    )
+    count, width = _count(source, head[0]), len(lines[0]) if lines else 6
+    for words in lines[:count]:
+        # ConWeave's have no port.
+        if is_number(words[0]) and (len(words) != width or width not in (5, 6)):
+            problem = f"has {len(words)} columns; write every flow as 'src dst priority port size start'"
+            raise source.error(words[0].line, problem)
+    records = source.counted_records(lines, count, width if width == 5 else 6, "flow")
     for record in records:
         for word in record[2:-2]:
             source.whole(word, "a priority or a port", 2**32)
@@ -105,6 +108,10 @@ def read_matrix(source: Source, start_unit: str | None) -> list[Flow]:
         raise source.error(
             counts["connections"].line,
             f"it declares {declared:,} connections and holds {len(flows):,}; mend the count, or the file",
+        )
+    if "failures" in counts and source.whole(counts["failures"], "Failures", 10**15) != failures:
+        raise source.error(
+            counts["failures"].line, f"Failures: it holds {failures:,}; mend the count, or the file"
         )
     if failures:
         source.warnings.append(

@@ -42,6 +42,7 @@ def test_logs_of_old_and_new_versions_are_read(tmp_path):
     for text, op in ((OLD, "sum"), (OLD.replace("sum", "   ").replace("\n", "\r\n"), None)):
         times = {Case(4096, "fp32", op, None): 32, Case(262_144, "fp32", op, None): 40}
         assert usable(tmp_path, text) == (2, None, times, skipped)
+    assert usable(tmp_path, OLD.replace("  32.00", "[0]  32.00")) == usable(tmp_path, OLD)
     skipped = [(3, "wrong in the log"), (4, "of the type f8e4m3")]
     assert usable(tmp_path, NEW) == (None, "broadcast", {Case(4096, "fp16", None, 1): 32}, skipped)
 
@@ -91,11 +92,15 @@ def test_a_benchmark_runs_the_logs_rows_in_bursts_and_lists_the_rest(tmp_path):
         (["calibrate", "old", "plain"], "--collective"),
         (["calibrate", "old", "plain", "--collective=allreduce"], "too little to fit"),
         (["calibrate", "old", "plain", "--out=new"], "never overwritten"),
+        (["bench", "allreduce", "plain", "--against", "both"], ":12: a second test"),
         (["calibrate", "empty", "plain"], "no whole row"),
     ],
 )
 def test_a_log_that_does_not_fit_is_refused(tmp_path, words, told):
-    files = {write(tmp_path, name, text) for name, text in (("old", OLD), ("new", NEW), ("empty", ""))}
+    files = {
+        write(tmp_path, name, text)
+        for name, text in (("old", OLD), ("new", NEW), ("empty", ""), ("both", 2 * OLD))
+    }
     done = cli(*words, cwd=tmp_path)
     assert done.returncode == 2 and told in done.stderr and set(tmp_path.iterdir()) == files
 
@@ -128,7 +133,7 @@ def test_the_engines_price_and_when_it_is_worth_paying():
     assert added_by({"switch.reduce_efficiency": 0.5}, {}, **job) == pytest.approx(bare, rel=0.02)
     chosen = [
         fabriclab.run(
-            "plain", size="256KiB", collective=name, ranks=ranks, set={"switch.reduce_efficiency": 0.6}
+            "plain", size="256KiB", collective=name, ranks=ranks, set={"switch.reduce_efficiency": 0.7}
         ).algorithms[name]
         for name, ranks in (("allreduce", 8), ("allreduce", 4), ("allgather", 8))
     ]
@@ -171,7 +176,7 @@ def test_a_slow_engine_and_late_messages_are_right_or_loud_in_any_placement(faul
 
 
 def test_calibration_finds_the_figures_of_a_closed_form(tmp_path):
-    """A ring of three, whose four steps each move a third of the bytes."""
+    """A ring of three, whose four steps each move a third of the bytes, on a fabric that has engines."""
     call, step, knee, efficiency, lines = 12, 4, 100_000, 0.8, ["# Rank 0 a", "# Rank 1 a", "# Rank 2 a"]
     for size in (3 * 2**power for power in range(15, 22)):
         piece = size / 3
@@ -180,7 +185,7 @@ def test_calibration_finds_the_figures_of_a_closed_form(tmp_path):
             f"{size} {size // 4} float sum {time:.2f} {size / time / 1e3:.2f} {size / time / 750:.2f} N/A"
         )
     log, profile = write(tmp_path, "log", "\n".join(lines)), tmp_path / "fitted.yaml"
-    told = cli_json("calibrate", log, "plain", "--set=switch.reduce_slots=0", "--out", profile)
+    told = cli_json("calibrate", log, "plain", "--out", profile)
     found = told["figures"]
     assert told["mean_error"] < 0.01 and found["links.efficiency"] == pytest.approx(efficiency, rel=0.02)
     assert [parse_time(found[f"host.{key}_cost"]) / 1e6 for key in ("call", "step")] == pytest.approx(

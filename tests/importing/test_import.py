@@ -99,6 +99,10 @@ def test_links_past_the_count_are_left_out_by_name(tmp_path):
     assert "the 2 more on lines 9 to 10 are left out (1-0, 2-1)" in done.stderr
 
 
+def test_a_last_number_that_may_be_cut_is_pointed_out(tmp_path):
+    assert "stops at 40 with no end of line" in imported(tmp_path, FILES["htsim-cm"][:-2])[0].notes[-1]
+
+
 def test_hpccs_flows_start_at_the_first_and_follow_their_topologys_ids(tmp_path):
     rest = (5000, 0), (70_000, 1_500_000), (1, 250 * 10**9)
     topology = str(write(tmp_path, "t", FILES["hpcc-topology"]))
@@ -156,7 +160,15 @@ def test_a_file_as_people_save_it_gives_the_same(tmp_path, name):
         ("Dear all,\nhere it is", "--format"),
         ("MICRO\n1\nconv1 -1 5 NONE 0 5 NONE 0 5 ALLREDUCE 1024 5", "is a workload"),
         ('{"scheduling-policy": "LIFO"}', "system JSON"),
-        (FILES["hpcc-topology"][:-30], r":8: it declares 7 links and ends after 5"),
+        (FILES["hpcc-topology"][:-30], r":8: it declares 7 links and has only 5"),
+        (
+            FILES["hpcc-topology"].replace("6 2 7", "6 2 8") + "Topology: as in the paper, or so",
+            r":10: it declares 8 links",
+        ),
+        (FILES["hpcc-flows"].replace("5000 2", "5000 2 10"), ":2: has 7 columns"),
+        (FILES["hpcc-flows"].replace("3 100 70000", "3 70000"), ":3: has 5 columns"),
+        (FILES["flow-size-cdf"].replace("1000 0", "1k 0"), ":1: size: '1k' is no number"),
+        (FILES["htsim-cm"].replace("Triggers 0", "Failures 2"), ":3: Failures"),
         (FILES["hpcc-topology"].replace("2 0 100", "2 6 100"), r":3: a node's id"),
         (FILES["hpcc-topology"].replace("2 0 100", "2 2 100"), "to itself"),
         (FILES["hpcc-topology"].replace("12.5GB/s", "12.5"), r":6: rate: .*no unit"),
