@@ -35,7 +35,7 @@ def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) ->
     if matches:
         click.echo(row("replay", "the digest matches the recorded one"))
         return True
-    hint = "a program may depend on more than its seed, or a file was changed"
+    hint = "a program may depend on more than its seed, or a file was changed, or left by the first run"
     if recording.digest is None:
         hint = "that run lost its workers"
     elif recording.made_by != own_version():

@@ -12,7 +12,7 @@ from fabriclab.nodes.script.messages import POINT_TO_POINT
 from fabriclab.pytorch import tensors
 from fabriclab.pytorch.line import Line
 from fabriclab.pytorch.tensors import bytes_of, fill
-from fabriclab.pytorch.work import AllOf, Work
+from fabriclab.pytorch.work import AllOf, Work, untraced
 
 BACKEND = "fabriclab"
 
@@ -20,7 +20,14 @@ Tensors = Sequence[Any]
 Deliver = Callable[[list[bytes]], None]
 
 
+def _root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options or 0))
+
+
 def _only(given: Tensors) -> Any:
+    """A group's methods also take a tensor, a root or an op bare."""
+    if isinstance(given, torch.Tensor):
+        return given
     if len(given) != 1:
         raise NotImplementedError(f"fabriclab takes one tensor for each rank and call, not {len(given)}")
     return given[0]
@@ -31,14 +38,17 @@ def _into(outputs: Tensors, name: str, dtype: Any = None) -> Deliver:
     return lambda parts: fill(outputs, parts[0], name, dtype) if parts else None
 
 
+@untraced
 class FabricGroup(dist.ProcessGroup):
     supports_coalescing = supports_splitting = False
+    _device_types = (torch.device("cpu"),)
 
     def __init__(self, line: Line, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
         self._line, self._store, self._name, self._description = line, options.store, options.group_id, ""
         self._ranks = tuple(options.global_ranks_in_group or range(options.group_size))
         self._unended: list[Work] = []
+        self._collectives = 0
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -58,6 +68,9 @@ class FabricGroup(dist.ProcessGroup):
     def get_group_store(self) -> Any:
         return self._store
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
     def _get_backend(self, device: Any) -> FabricGroup:
         return self
 
@@ -72,6 +85,8 @@ class FabricGroup(dist.ProcessGroup):
     ) -> Work:
         """Each of `parts` is sent as one. They are read now, so whatever still writes them ends first."""
         inputs = [tensor for part in parts for tensor in part]
+        if inputs and (strange := {each.dtype for each in outputs} - {each.dtype for each in inputs}):
+            raise TypeError(f"{name} has an output of {strange.pop()} for an input of {inputs[0].dtype}")
         self._unended = [work for work in self._unended if not work.has_ended]
         for work in self._unended[:]:
             if any(tensors.overlap(output, each) for output in work.outputs for each in inputs):
@@ -80,7 +95,9 @@ class FabricGroup(dist.ProcessGroup):
         call |= {"dtype": tensors.name_of(types.pop() if len(types) == 1 else None), "ranks": self._ranks}
         data = [bytes_of(part, dtype) for part in parts]
         work = Work(self._line, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
-        self._unended += [work] * (name not in POINT_TO_POINT)
+        if name not in POINT_TO_POINT:
+            self._unended.append(work)
+            self._collectives += 1
         return work
 
     def _reduce(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, **call: Any) -> Work:
@@ -93,7 +110,7 @@ class FabricGroup(dist.ProcessGroup):
             return self._bitwise(tensor, op, "allgather")
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, op)
-        return self._reduce("allreduce", given, given, opts)
+        return self._reduce("allreduce", [tensor], [tensor], opts)
 
     def _bitwise(self, tensor: Any, op: str, name: str, **call: Any) -> Work:
         """The fabric has no such ops, so the ranks apply them."""
@@ -151,8 +168,8 @@ class FabricGroup(dist.ProcessGroup):
         return AllOf([self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)])
 
     def broadcast(self, given: Tensors, opts: Any = None) -> Work:
-        root = opts.rootRank if opts else 0
-        return self._start("broadcast", [[_only(given)]], given, _into(given, "broadcast"), peer=root)
+        given = [_only(given)]
+        return self._start("broadcast", [given], given, _into(given, "broadcast"), peer=_root(opts))
 
     def allgather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
         parts = self._one_each(_only(outputs), "all_gather")

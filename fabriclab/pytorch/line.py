@@ -7,16 +7,21 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+import time
+import weakref
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import msgspec
 
+from fabriclab.core.units import MS, US
 from fabriclab.nodes.script.messages import LENGTH, Call, Done, Exit, Launch, Turn, framed
 
 T = TypeVar("T")
 # Takes a call's result, and gives what tells the script.
 Listener = Callable[[Done], Callable[[], None]]
+
+_SECONDS_FOR_OTHERS, _TURNS_FOR_CALLERS, _TURNS_FOR_STRANGERS = 0.005, 6000, 400
 
 
 class Line:
@@ -30,6 +35,8 @@ class Line:
         # By number, oldest first: who hears of each call's end.
         self.pending: dict[int, Listener] = {}
         self.operations = 0
+        self.has_heard_of_a_failure = False
+        self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.launch = self._read(Launch)
 
     @property
@@ -43,16 +50,27 @@ class Line:
         with self._lock:
             self._unsent.append(Call(number := next(self._numbers), self.operations, **fields))
             self.pending[number] = on_done
+            self._callers.add(threading.current_thread())
         return number
 
-    def wait(self, number: int, patience: int | None = None) -> None:
-        with self._lock:
-            if number in self.pending:
-                self._stand_still(awaited=[number], patience=patience)
+    def wait(self, numbers: Collection[int], patience: int | None = None) -> None:
+        """For the first of these calls. Other threads get turns meanwhile, since it may need theirs."""
+        for turn in itertools.count():
+            with self._lock:
+                if not self.pending.keys() >= set(numbers):
+                    return
+                self._stand_still(awaited=list(numbers), patience=patience or self._share_of_time(turn))
+                if patience or not self.pending.keys() >= set(numbers):
+                    return
+            time.sleep(_SECONDS_FOR_OTHERS)
 
-    def wait_for_any(self) -> None:
-        with self._lock:
-            self._stand_still(awaited=list(self.pending))
+    def _share_of_time(self, turn: int) -> int | None:
+        """In the end there is no limit, so that the fabric can say why nothing happens."""
+        others = [each for each in threading.enumerate() if each is not threading.current_thread()]
+        if self._callers.intersection(others):
+            return min(10 * US << min(turn, 10), MS) if turn < _TURNS_FOR_CALLERS else None
+        # One that has never called seldom will, so its presence must not show in the times.
+        return 100 * MS if turn < _TURNS_FOR_STRANGERS and not all(each.daemon for each in others) else None
 
     def end_step(self) -> None:
         if self.is_ours:
@@ -60,6 +78,7 @@ class Line:
                 self._stand_still(ends_step=True)
 
     def exit(self, how: Exit) -> None:
+        how.has_heard_of_a_failure = self.has_heard_of_a_failure
         self._send(exit=how)
         self._reader.close()
         self._socket.close()

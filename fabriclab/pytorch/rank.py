@@ -8,8 +8,10 @@ import os
 import random
 import re
 import runpy
+import subprocess
 import sys
 import traceback
+import types
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +19,10 @@ import numpy as np
 from fabriclab.core.failure import encodable, is_user_code
 from fabriclab.nodes.script.messages import Exit, Launch
 from fabriclab.pytorch.line import Line
-from fabriclab.runtime.lifetime import end_with_parent
 
 
-def main(descriptor: int, parent: int) -> None:
-    end_with_parent()
-    if os.getppid() != parent:
-        return
+def main(descriptor: int, lifeline: int) -> None:
+    _end_with(lifeline)
     line, ending = Line(descriptor), [Exit()]
     # The first to be registered runs last, after any of the script's that still use the fabric.
     atexit.register(lambda: line.exit(ending[0]) if line.is_ours else None)
@@ -33,8 +32,20 @@ def main(descriptor: int, parent: int) -> None:
     except BaseException as error:
         if not line.is_ours or (isinstance(error, SystemExit) and not error.code):
             raise
-        ending[0] = _exit_for(error)
+        ending[0] = end = _exit_for(error)
+        if end.failed_call is None:
+            # The result says more, but only once every other rank stands still.
+            sys.stderr.write(f"rank {os.environ['RANK']} ends with {end.kind}\n")
         sys.exit(1)
+
+
+def _end_with(lifeline: int) -> None:
+    """Leaves a shell in our process group, which kills all of that once the xPU's process has gone."""
+    watch = "exec 3<&0; (read _ <&3; kill -s KILL 0) &"
+    subprocess.run(
+        ["/bin/sh", "-c", watch], stdin=lifeline, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    os.close(lifeline)
 
 
 def _prepared(line: Line) -> contextlib.AbstractContextManager[object]:
@@ -56,10 +67,15 @@ def _prepared(line: Line) -> contextlib.AbstractContextManager[object]:
 def _run(launch: Launch) -> None:
     sys.argv = [launch.target, *launch.arguments]
     sys.path.insert(0, str(Path.cwd() if launch.is_module else Path(launch.target).resolve().parent))
+    # runpy's public calls take it away again, before `atexit` and other threads are done with it.
+    sys.modules["__main__"] = script = types.ModuleType("__main__")
     if launch.is_module:
-        runpy.run_module(launch.target, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(launch.target)  # type: ignore[attr-defined]
     else:
-        runpy.run_path(launch.target, run_name="__main__")
+        script.__file__ = launch.target
+        exec(
+            compile(Path(launch.target).read_bytes(), launch.target, "exec", dont_inherit=True), vars(script)
+        )
 
 
 def _exit_for(error: BaseException) -> Exit:
@@ -71,7 +87,9 @@ def _exit_for(error: BaseException) -> Exit:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         message = f"the script exited with status {error.code}"
     last_line = report.stack[-1].line if report.stack else ""
-    if "torch" in sys.modules and re.search(r"(?i)cuda|\bgpus?\b|nvidia", f"{message} {last_line}"):
+    if "torch" in sys.modules and (
+        re.search(r"(?i:cuda|nvidia)|\bGPUs?\b", message) or ".cuda" in (last_line or "")
+    ):
         from fabriclab.pytorch.redirect import NO_CUDA
 
         message = f"{message}: {NO_CUDA}".removeprefix(": ")

@@ -48,6 +48,7 @@ def redirect(line: Line) -> None:
     dist.init_process_group = c10d.init_process_group = initialise_ours
     dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
     dist.split_group = c10d.split_group = _split_group
+    torch.nn.parallel.DistributedDataParallel._register_builtin_comm_hook = _builtin_hook
     torch.cuda.set_device = _set_device
     make_futures_wait_on(line)
     _mark_steps(line)
@@ -60,6 +61,10 @@ def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: b
 
 def _split_group(*_: Any, **__: Any) -> None:
     raise NotImplementedError("fabriclab has no split_group; use new_group")
+
+
+def _builtin_hook(*_: Any) -> None:
+    raise NotImplementedError("fabriclab cannot serve DDP's hooks in C++; use register_comm_hook")
 
 
 def _set_device(device: Any) -> None:
@@ -81,5 +86,5 @@ def _mark_steps(line: Line) -> None:
             stepping.clear()
             line.end_step()
 
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
+    register_optimizer_step_pre_hook(torch._disable_dynamo(before))
+    register_optimizer_step_post_hook(torch._disable_dynamo(after))

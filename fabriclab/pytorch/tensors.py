@@ -32,7 +32,8 @@ def name_of(dtype: Any) -> str:
 
 
 def op_name(options: Any) -> str:
-    return "SUM" if options is None else str(options.reduceOp.op.name)
+    op = getattr(options, "reduceOp", options)
+    return "SUM" if op is None else str(getattr(op, "op", op).name)
 
 
 def reducible(dtype: Any, op: str) -> tuple[Any, str]:
@@ -53,15 +54,13 @@ def bytes_of(tensors: Sequence[Any], dtype: Any = None) -> bytes:
             raise NotImplementedError(
                 f"fabriclab moves dense CPU tensors, not {tensor.layout} on {tensor.device}"
             )
-    plain = (
-        each.detach().to(dtype or each.dtype).resolve_conj().resolve_neg() for each in tensors if each.numel()
-    )
-    return b"".join(_flat(each).view(torch.uint8).numpy() for each in plain)
-
-
-def _flat(tensor: Any) -> Any:
-    # A contiguous tensor may have any stride where its length is 1, and viewing its bytes takes 1.
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    sizes = [each.numel() * (dtype or each.dtype).itemsize for each in tensors]
+    parts = [bytearray(size) for size in sizes]
+    # Into memory of our own, since a tensor that numpy has seen can never be resized.
+    for tensor, part in zip(tensors, parts, strict=True):
+        if part:
+            torch.frombuffer(part, dtype=dtype or tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return b"".join(parts)
 
 
 def from_bytes(data: bytes, dtype: Any) -> Any:

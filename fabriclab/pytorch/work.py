@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from fabriclab.core.units import MAX_TIME, MS, US
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Done
 from fabriclab.pytorch.line import Line
 
+T = TypeVar("T")
+
 
 class CallFailed(dist.DistBackendError):
     """A RuntimeError, as gloo's and NCCL's are. `failed_call` is None unless the fabric itself failed it."""
@@ -20,6 +23,15 @@ class CallFailed(dist.DistBackendError):
     failed_call: int | None = None
 
 
+def untraced(kind: type[T]) -> type[T]:
+    """torch.compile would follow a call into these methods, as it cannot into a backend in C++."""
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method) and not name.startswith("__"):
+            setattr(kind, name, torch._disable_dynamo(method))
+    return kind
+
+
+@untraced
 class Work(dist.Work):
     def __init__(
         self, line: Line, outputs: list[Any], deliver: Callable[[list[bytes]], None], **call: Any
@@ -53,23 +65,25 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """The timeout is in virtual time."""
         patience = min(round(timeout / timedelta(microseconds=1)) * US, MAX_TIME) if timeout else None
-        self._line.wait(self._number, patience)
+        self._line.wait([self._number], patience)
         if not self.has_ended:
+            self._line.has_heard_of_a_failure = True
             raise CallFailed(f"{self.name} timed out after {timeout} of virtual time")
-        if self._error:
-            raise self._error
+        if error := self.exception():
+            raise error
         return True
 
     def is_completed(self) -> bool:
         """Each look takes longer than the last, so that a loop which polls gets somewhere."""
-        self._line.wait(self._number, self._poll)
+        self._line.wait([self._number], self._poll)
         self._poll = min(2 * self._poll, MS)
         return self.has_ended
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.exception() is None
 
     def exception(self) -> Exception | None:
+        self._line.has_heard_of_a_failure |= self._error is not None
         return self._error
 
     def result(self) -> list[Any]:
@@ -92,10 +106,11 @@ class Work(dist.Work):
             # After the backward pass, which so overlaps it, and before DDP's own callback.
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         elif self.name not in POINT_TO_POINT:
-            self._line.wait(self._number)
+            self._line.wait([self._number])
         return future
 
 
+@untraced
 class AllOf(dist.Work):
     """Several calls of one group, which end in order."""
 
@@ -122,8 +137,8 @@ def make_futures_wait_on(line: Line) -> None:
     block = torch._C.Future.wait
 
     def wait(future: Any) -> Any:
-        while line.pending and not future.done():
-            line.wait_for_any()
+        while (numbers := list(line.pending)) and not future.done():
+            line.wait(numbers)
         return block(future)
 
     torch._C.Future.wait = wait

@@ -132,5 +132,7 @@ class Attempt:
             raise Relayed(Failure.of(self._calls.errors[end.failed_call]), end.traceback)
         if end.kind:
             raise Relayed(Failure(end.kind, end.message), end.traceback)
+        if self._calls.errors and not end.has_heard_of_a_failure:
+            raise next(iter(self._calls.errors.values()))
         if status:
             raise ProgramError(f"the process of rank {self._xpu.rank} {how_it_ended(status)}")

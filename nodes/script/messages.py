@@ -48,6 +48,7 @@ class Exit(msgspec.Struct):
     traceback: str = ""
     # The call whose failure that exception came from.
     failed_call: int | None = None
+    has_heard_of_a_failure: bool = False
 
 
 class Turn(msgspec.Struct):

@@ -38,13 +38,15 @@ class RankProcess:
         self._rank, self._seconds, self._on_poll = rank, seconds, on_poll
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_POLL_SECONDS)
-        words = str(PACKAGE.parent), str(theirs.fileno()), str(os.getpid()), f"fabriclab rank {rank}"
-        with theirs:
+        self._lifeline, watched = socket.socketpair()
+        descriptors = theirs.fileno(), watched.fileno()
+        words = str(PACKAGE.parent), *map(str, descriptors), f"fabriclab rank {rank}"
+        with theirs, watched:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT, *words],
                 cwd=folder,
                 env=environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 # So that its data loaders end with it.
                 start_new_session=True,
             )
@@ -118,3 +120,4 @@ class RankProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._socket.close()
+        self._lifeline.close()

@@ -49,7 +49,7 @@ def test_logs_of_old_and_new_versions_are_read(tmp_path):
 
 @counted(200, 20_000)
 def test_the_reader_survives_damage(tmp_path, count):
-    @settings(max_examples=count, deadline=5000)
+    @settings(max_examples=count)
     @given(
         st.sampled_from([OLD, NEW]),
         st.integers(0, len(OLD)),

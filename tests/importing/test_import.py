@@ -221,7 +221,7 @@ def test_no_reader_crashes_on_damage_and_what_it_writes_can_be_read(tmp_path, co
         st.tuples(st.floats(0, 1), st.sampled_from([0, 1, 1, 4, 30, 999]), DAMAGE), min_size=1, max_size=3
     )
 
-    @settings(max_examples=count, deadline=5000)
+    @settings(max_examples=count)
     @given(st.sampled_from(FORMATS), edits, st.sampled_from([None, None, None, *FORMATS]))
     def survives(name, edits, named):
         text = FILES[name]

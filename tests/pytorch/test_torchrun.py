@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -53,7 +54,7 @@ def test_five_kinds_of_parallelism_train_as_under_gloo(tmp_path, ranks):
     assert done.returncode == 0, done.stderr
     for rank in range(ranks):
         expected, got = (load(folder / f"{rank}.pt") for folder in folders)
-        assert len(got) == 8
+        assert len(got) == 9
         assert_close(got, expected)
     assert all(name in done.stdout for name in ("allreduce", "reduce_scatter", "alltoall", "send"))
 
@@ -122,6 +123,7 @@ def test_a_script_that_checkpoints_survives_a_killed_xpu(clean, tmp_path):
         ("fails", r"rank 1: SystemExit: the script exited with status 3"),
         ("crashes", r"the process of rank 1 was killed by SIGKILL"),
         ("differs", r"CollectiveMismatch: .*rank 0 called allreduce.*rank 1 called broadcast"),
+        ("forgets", r"CollectiveMismatch: .*rank 1 called allreduce\(4 x fp32"),
         ("cuda", r"rank 1: .*an xPU is not a CUDA device"),
     ],
 )
@@ -147,7 +149,7 @@ def test_a_killed_xpu_kills_its_rank_and_the_other_gets_a_runtime_error():
 def test_a_rank_that_raised_is_started_again_with_the_others():
     done = cli(*MISBEHAVE[:3], "--max-restarts=2", MISBEHAVE[-1], "raises")
     assert done.returncode == 0 and "after ZeroDivisionError on rank 1" in done.stdout
-    assert len(set(re.findall(r"pid \d+", done.stdout))) == 4
+    assert len(set(re.findall(r"child, pid \d+", done.stdout))) == 4
 
 
 def test_no_rank_outlives_the_command():
@@ -190,6 +192,26 @@ def test_computing_is_charged_by_its_operations_and_overlaps_the_gradients(tmp_p
     # It takes 1 us to react to the step, and to each of the one or two buckets that it has to wait for.
     assert step * (1 - waiting) == pytest.approx(computing + 2.5, abs=0.51)
     assert exchanging / 8 < step * waiting < exchanging / 4
+
+
+def test_the_cpus_fused_kernels_count_as_their_parts_do():
+    import torch
+
+    from fabriclab.pytorch.counting import Counting
+
+    def operations(layer, *inputs):
+        with Counting(line := SimpleNamespace(operations=0)):
+            layer(*inputs)
+        return line.operations
+
+    x, layer = torch.ones(2, 5, 16), torch.nn.TransformerEncoderLayer(16, 4, 32, dropout=0, batch_first=True)
+    attention = 2 * 10 * 4 * 16 * 16 + 2 * 2 * 10 * 5 * 16
+    assert operations(layer, x) == attention + 2 * 2 * 10 * 16 * 32
+    with torch.no_grad():
+        assert operations(layer.eval(), x) == attention + 2 * 2 * 10 * 16 * 32
+        assert operations(layer.self_attn, x, x, x) == attention
+    assert operations(torch.nn.LSTM(16, 8), x) == 2 * 10 * 4 * 8 * (16 + 8)
+    assert operations(torch.nn.LazyLinear(3), x) == 2 * 10 * 16 * 3
 
 
 @pytest.mark.parametrize(

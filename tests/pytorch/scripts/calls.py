@@ -3,6 +3,8 @@
 import functools
 import os
 import sys
+import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -123,6 +125,22 @@ with pytest.raises(NotImplementedError, match="float8"):
     dist.all_reduce(of(RANK, torch.float8_e4m3fn))
 with pytest.raises(NotImplementedError, match="new_group"):
     dist.split_group(split_ranks=[[0, 1]])
+
+with pytest.raises(TypeError, match="int32"):
+    dist.all_gather_into_tensor(torch.empty(SIZE, 6, dtype=torch.int32), of(RANK))
+after(dist.all_reduce, of(RANK)).untyped_storage().resize_(0)
+dist.group.WORLD.allreduce(x := of(RANK), ReduceOp.MAX).wait()
+dist.group.WORLD.broadcast(y := of(RANK), 1).wait()
+same([x, y], [torch.stack(EACH).amax(0), of(1)])
+
+# Two threads, whose calls come in one order on rank 0 and in the other elsewhere.
+side = dist.new_group()
+thread = threading.Thread(target=lambda: (time.sleep(0.2 * (RANK == 0)), dist.all_reduce(y, group=side)))
+thread.start()
+time.sleep(0.2 * (RANK != 0))
+dist.barrier()
+thread.join()
+same(y, 3 * of(1))
 
 # Rank 0 leaves without waiting, and the others still get its part.
 work = dist.all_reduce(x := torch.randn(10), async_op=True)

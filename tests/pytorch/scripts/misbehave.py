@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 deed = sys.argv[1] if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0") else ""
-print("pid", os.getpid())
+print("pid", os.getpid(), "child, pid", subprocess.Popen(["sleep", "1000"]).pid)
 if deed == "never-joins":
     sys.exit()
 dist.init_process_group()
@@ -35,3 +36,5 @@ for step in range(5):
         print("caught", type(error).__mro__[1].__name__, error)
         raise
     optimiser.step()
+if sys.argv[1] == "forgets":
+    dist.all_reduce(torch.ones(3 + dist.get_rank()), async_op=True)

@@ -49,6 +49,12 @@ def ddp(hook=None, **options):
     return trained(model)
 
 
+def compiled():
+    model = layers()
+    model.register_buffer("shared", torch.zeros(1))
+    return trained(torch.compile(DistributedDataParallel(model), backend="eager"))
+
+
 def fsdp():
     model, mesh = layers(), init_device_mesh("cpu", (SIZE,))
     for part in (model[0], model[2], model):
@@ -95,6 +101,7 @@ results = {
     "ddp, static graph": ddp(static_graph=True),
     "ddp, unused parameters": ddp(find_unused_parameters=True),
     "ddp, hook": ddp(default_hooks.allreduce_hook),
+    "ddp, compiled": compiled(),
     "fsdp": fsdp(),
     "tensor parallel": tensor_parallel(),
     "pipeline": pipeline(),
