@@ -47,6 +47,8 @@ class ManagedPort(Port):
         # Links change even while a device is paused, but it reacts only when it runs.
         self._link_change = context.timer(self._let_go)
         self._listener: Callable[[int, int, Frame | LinkSignal], None] | None = None
+        # What the far end sent before it restarted bears the counts of its former life.
+        self._far_end_started = -1
         self._jam()
 
     def read(self) -> PortReading:
@@ -89,7 +91,9 @@ class ManagedPort(Port):
         return self._scheduler.pending() or bool(self._replayer and self._replayer.to_replay)
 
     def _arrive(self, item: Frame | LinkSignal) -> None:
-        if item.sent < self._disturbed_until and self._met_outage(item):
+        if item.sent <= self._far_end_started or (
+            item.sent < self._disturbed_until and self._met_outage(item)
+        ):
             self._counters.lost += item.count if isinstance(item, Frame) else 0
         elif isinstance(item, LinkSignal):
             self._on_signal(item)
@@ -137,6 +141,8 @@ class ManagedPort(Port):
         super().obey(command)
         self._jam()
         if isinstance(command, SetFarEnd):
+            if command.present:
+                self._far_end_started = self._queue.now
             if self._sequence:
                 self._sequence.start_over()
             for ingress in self.ingresses:

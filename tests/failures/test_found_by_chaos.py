@@ -28,3 +28,11 @@ FOUND = {
 def test_it_is_mended(bug):
     trial = try_out({"topology": "plain", **FOUND[bug]}, RunOptions(seed=None, workers=0))
     assert trial.broken is None and not trial.outcome.result.warnings
+
+
+def test_frames_from_before_a_restart_do_not_set_the_count_of_a_cable_that_retries():
+    job = {"program": "programs/groups.py", "ranks": 8}
+    drill = {"topology": "ualink-racks", "set": {"transport.paths": "pinned", "switch.reduce_slots": 5}}
+    drill |= {"job": job, "faults": ["restart=spine0,at=217053ns"], "seed": 448551102}
+    trial = try_out(drill, RunOptions(seed=None, workers=0))
+    assert trial.broken is None and not trial.outcome.result.warnings
