@@ -21,9 +21,7 @@ def _adding_rate(plan: SwitchPlan, fabric: FabricPlan) -> int:
     if plan.settings.reduce_efficiency == 1 or not plan.ports:
         return 0
     links, transport = (port.settings for port in plan.ports), fabric.transport
-    slowest = min(
-        each.rate * each.efficiency * (1 - (each.flit and each.flit_overhead / each.flit)) for each in links
-    )
+    slowest = min(each.usable_rate * (1 - (each.flit and each.flit_overhead / each.flit)) for each in links)
     return max(
         1,
         round(plan.settings.reduce_efficiency * slowest * transport.mtu / transport.full_frame),

@@ -45,6 +45,10 @@ class LinkSettings(msgspec.Struct, frozen=True):
     training_failure: float = 0.0
 
     @property
+    def usable_rate(self) -> int:
+        return self.rate if self.efficiency == 1 else round(self.rate * self.efficiency)
+
+    @property
     def flight(self) -> int:
         return self.delay + self.latency
 
@@ -84,6 +88,15 @@ class SoftwareCosts(msgspec.Struct, frozen=True):
             return cost
         as_small = wire_time(size, self.small_rate)
         return cost * as_small // (cost + as_small)
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    """What the choice of an algorithm knows of the fabric."""
+
+    # Of the slowest engine. None if using the engines has no price, in software or in rate.
+    engine_efficiency: float | None = None
+    # What a NIC can send in the time that a step of a ring takes when empty.
+    bytes_in_a_step: int = 0
 
 
 class SwitchSettings(msgspec.Struct, frozen=True):
@@ -260,5 +273,4 @@ class FabricPlan(msgspec.Struct, frozen=True):
     # Of each NIC that the manager has heard to lack something.
     abilities: dict[int, Abilities] = {}
     software: SoftwareCosts = SoftwareCosts()
-    # Of the slowest engine. None if using the engines has no price, in software or in rate.
-    engine_efficiency: float | None = None
+    tuning: Tuning = Tuning()

@@ -191,9 +191,7 @@ class Port:
         self._note_speed()
         self._bytes_when_configured = self.reading.sent_bytes
         self.reading.rate, self.reading.delay = link.rate, link.flight + link.jitter // 2
-        self._settings = (
-            link if link.efficiency == 1 else replace(link, rate=round(link.rate * link.efficiency))
-        )
+        self._settings = link if link.efficiency == 1 else replace(link, rate=link.usable_rate)
         self._flight = link.flight + self._plan.far_latency
         self._last_size = self._last_duration = 0
         if self._packing is None and (link.flit or self._context.fabric.transport.burst > 1):

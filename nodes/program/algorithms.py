@@ -105,13 +105,7 @@ def algorithm_for(group: Group, collective: str, algo: object, size: int) -> Alg
         has_tiers = fabric.has_scale_up and spans_hosts(fabric.domain_of, group._members)
         algorithm = BuiltIn(
             choose_algorithm(
-                collective,
-                algo,
-                agreed_size,
-                group.size,
-                group._forest.planned,
-                has_tiers,
-                fabric.engine_efficiency,
+                collective, algo, agreed_size, group.size, group._forest.planned, has_tiers, fabric.tuning
             )
         )
     if current_call.get() is None:

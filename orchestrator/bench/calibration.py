@@ -24,6 +24,8 @@ from fabriclab.orchestrator.topology.load import Topology, load_topology
 
 _LEAST_ROWS = 6
 _NO_BETTER_THAN_A_RING = 0.5
+# That a step has a cost at all changes the choice of algorithm, so it has one throughout.
+_ANY_COST = "1ns"
 # Larger rows are not run to be fitted, since their time and their steps' bytes grow in proportion.
 _LARGEST_RUN, _LARGEST_PROBE = 16 * 2**20, 2**20
 # Far above anything that a wire takes, so that a probe's time counts them: a step of 100 us, or 1 us a byte.
@@ -51,7 +53,7 @@ def fitted_figures(log: Log, request: SweepRequest, topology: Topology) -> dict[
         # The hosts ran it. Engines that have a price stay out of it here too.
         if _Trial(log, request, topology).in_switch:
             given = {"switch.reduce_efficiency": _NO_BETTER_THAN_A_RING}
-    return given | _Trial(log, request, changed(topology, given)).figures()
+    return given | _Trial(log, request, changed(topology, given | {"host.step_cost": _ANY_COST})).figures()
 
 
 class _Trial:
@@ -89,7 +91,7 @@ class _Trial:
         found = fit(Makeup(*np.array(rows).T), np.array(self._against.times))
         figures = {
             "host.call_cost": f"{found.call:.3g}us",
-            self._cost: f"{found.step:.3g}us",
+            self._cost: f"{found.step:.3g}us" if found.step > 1e-3 else _ANY_COST,
             self._efficiency: round(float(found.efficiency), 3),
         }
         return figures | (

@@ -81,7 +81,9 @@ def _weighted(topology: Topology, classes: list[ClassEntry], tenants: Sequence[T
     """A job has its NICs' cables to itself, so only those between switches need sharing out."""
     wiring = topology.wiring
     trunks = (c for switch in wiring.switches for c in wiring.channels_from(switch))
-    rate = min((topology.links[c].rate for c in trunks if wiring.receiver(c) >= wiring.xpus), default=0)
+    rate = min(
+        (topology.links[c].usable_rate for c in trunks if wiring.receiver(c) >= wiring.xpus), default=0
+    )
     crossing = [each for each in tenants if rate and not _share_a_switch(topology, each)]
     unreserved = next((each for each in crossing if not each.reservation.bandwidth), None)
     free, shares = rate, dict[int, int]()
@@ -90,7 +92,7 @@ def _weighted(topology: Topology, classes: list[ClassEntry], tenants: Sequence[T
             continue
         asks = f"'{tenant.name}' asks for {format_rate(wanted)}"
         for xpu in tenant.xpus:
-            if wanted > (own := sum(topology.links[c].rate for c in wiring.channels_from(xpu))):
+            if wanted > (own := sum(topology.links[c].usable_rate for c in wiring.channels_from(xpu))):
                 raise Refused(
                     number, "bandwidth", f"{asks}, and nic{xpu} has {format_rate(own)}; ask for less"
                 )

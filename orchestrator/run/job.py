@@ -42,6 +42,7 @@ from fabriclab.orchestrator.run.request import JobRequest, Spelling, option, who
 from fabriclab.orchestrator.run.workloads import read_workload
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.tuning import tuning_of
 
 _OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
@@ -165,9 +166,7 @@ def _algorithm_file(request: JobRequest, collectives: Sequence[str]) -> FileProg
 def _algorithm(collective: str, wanted: object, size: int, xpus: Sequence[int], topology: Topology) -> str:
     has_engine, wiring = bool(trees_for(topology.engines, xpus)), topology.wiring
     has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, xpus)
-    return choose_algorithm(
-        collective, wanted, size, len(xpus), has_engine, has_tiers, topology.engine_efficiency
-    )
+    return choose_algorithm(collective, wanted, size, len(xpus), has_engine, has_tiers, tuning_of(topology))
 
 
 def _collective(

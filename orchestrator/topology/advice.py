@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fabriclab.core.fec import frame_loss
 from fabriclab.core.units import format_size
+from fabriclab.orchestrator.topology.bursts import fitting_burst
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.lossless import LinkLayers
 from fabriclab.orchestrator.topology.routes import Routing
@@ -25,6 +26,8 @@ def advice_on(topology: Topology) -> Iterator[str]:
         and Routing(topology.wiring).has_choices(range(len(topology.wiring.names)))
     ):
         yield "transport.paths: spraying reorders frames, which go-back-n takes for losses; use ecmp"
+    if transport.burst not in (1, "auto") and int(transport.burst) > (most := fitting_burst(topology)):
+        yield f"transport.burst: few fit a queue or window, so times may be far off; use {most}, or auto"
     if transport.congestion in ("dcqcn", "nscc") and any(switch.ecn == () for switch in switches):
         yield f"switch.ecn: {transport.congestion} steers by marks, and there are none; leave ecn out"
     if transport.congestion == "hpcc" and transport.telemetry is False:

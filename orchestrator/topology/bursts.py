@@ -16,9 +16,17 @@ def largest_burst(topology: Topology, window: int | None = None) -> int:
     keys = topology.keys.transport
     if keys.burst != "auto":
         return int(keys.burst)
-    queue = min((switch.buffer for switch in topology.switches.values()), default=2**40)
-    limits = [_AUTO_BYTES // keys.mtu, queue // _BURSTS_PER_QUEUE // keys.mtu]
+    limits = [_AUTO_BYTES // keys.mtu, fitting_burst(topology)]
     return max(1, min(limits + ([] if window is None else [window // _BURSTS_PER_WINDOW])))
+
+
+def fitting_burst(topology: Topology) -> int:
+    """The most that leaves room for several in every queue, and in every buffer whose size was given."""
+    keys, links = topology.keys.transport, set(topology.links)
+    sizes: list[int | None] = [keys.window, *(switch.buffer for switch in topology.switches.values())]
+    sizes += [link.replay_buffer for link in links if link.retry]
+    sizes += [link.credits for link in links if link.flow_control == "credits"]
+    return max(1, min(filter(None, sizes), default=2**40) // _BURSTS_PER_QUEUE // keys.mtu)
 
 
 def least_bursts(topology: Topology) -> int:

@@ -58,13 +58,6 @@ class Topology:
     class_of: dict[int, int] = field(default_factory=dict)
     survey: Survey = field(default_factory=Survey)
 
-    @property
-    def engine_efficiency(self) -> float | None:
-        least = min(
-            (each.reduce_efficiency for each in self.switches.values() if each.reduce_slots), default=1
-        )
-        return least if least < 1 or self.keys.host.offload_cost else None
-
     @cached_property
     def engines(self) -> EngineMap:
         # An unheard cable is an outage, and no outage may change the order of additions.

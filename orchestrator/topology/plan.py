@@ -35,10 +35,11 @@ from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.lossless import LinkLayers
 from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.routes import Routing
+from fabriclab.orchestrator.topology.tuning import kernel_latency, tuning_of
 from fabriclab.runtime.protocol import Plan
 
 _LEAST_GIVE_UP = 10 * MS
-_TCP_KERNEL_LATENCY, _TCP_LEAST_TIMEOUT = 10 * US, MS
+_TCP_LEAST_TIMEOUT = MS
 # Where marking starts, and where it is certain, in bandwidth-delay products.
 _ECN_SHARES = (0.2, 0.8)
 _DETECT, _CONVERGE = 10 * US, 20 * US
@@ -72,7 +73,7 @@ class Blueprint:
         self._layers = LinkLayers(topology)
         host, kernel = (
             topology.keys.host,
-            self._for_tcp(topology.keys.transport.kernel_latency, _TCP_KERNEL_LATENCY),
+            kernel_latency(topology),
         )
         load_latency = host.latency // 2 if host.load_latency is None else host.load_latency
         self._hosts = [
@@ -93,7 +94,7 @@ class Blueprint:
             wiring.has_scale_up,
             abilities=topology.survey.abilities,
             software=SoftwareCosts(host.call_cost, host.step_cost, host.offload_cost, host.small_rate or 0),
-            engine_efficiency=topology.engine_efficiency,
+            tuning=tuning_of(topology),
         )
         kinds = {EVERY_ABILITY, *topology.survey.abilities.values()}
         pairs = itertools.product({Abilities(controllers=each.controllers) for each in kinds}, repeat=2)
@@ -106,9 +107,6 @@ class Blueprint:
         has_cycles = self._topology.keys.shape.kind in ("torus", "mesh")
         is_lossless = any(link.flow_control != "none" for link in self._topology.links)
         return self._paths.longest_path // 2 + 1 if has_cycles and is_lossless else 1
-
-    def _for_tcp(self, given: int | None, usual: int) -> int:
-        return usual * (self._topology.keys.transport.congestion == "tcp") if given is None else given
 
     def _switch(self, address: int) -> SwitchSettings:
         settings, transport = self._topology.switches[address], self.fabric.transport
@@ -209,7 +207,8 @@ class Blueprint:
         ever = links.union(*self._variants)
         backlog = max((switch.buffer for switch in switches), default=frame)
         patience = 16 * round_trip(ever, backlog, min(link.rate for link in ever))
-        least_timeout = self._for_tcp(keys.least_timeout, _TCP_LEAST_TIMEOUT)
+        usual_timeout = _TCP_LEAST_TIMEOUT * (keys.congestion == "tcp")
+        least_timeout = usual_timeout if keys.least_timeout is None else keys.least_timeout
         give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience, 64 * least_timeout), MAX_TIME)
         slowest = min(link.rate for link in links)
         *shorter, idle = (round_trip(links, frame, slowest, count + 1) for count in range(cables))

@@ -52,9 +52,15 @@ def test_the_choice_on_the_hosts_is_near_the_fastest(fabric, size):
     assert took(None) <= 1.5 * min(map(took, ["ring", "tree", "halving-doubling", "direct"]))
 
 
+@pytest.mark.parametrize("topology", ["uec", "tcp"])
+def test_a_ring_is_not_chosen_while_its_steps_are_mostly_latency(fabric, topology):
+    chosen, ring = (fabric.run(topology, size="256KiB", algo=algo).time_us for algo in (None, "ring"))
+    assert chosen < ring / 2
+
+
 def test_a_program_is_told_every_choice_but_not_the_inner_calls(fabric):
     async def main(xpu):
-        for count in (1, 2**14):
+        for count in (1, 2**16):
             await xpu.allreduce(np.ones(count))
         await xpu.window(np.ones(1))
 

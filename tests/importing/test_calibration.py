@@ -133,7 +133,7 @@ def test_the_engines_price_and_when_it_is_worth_paying():
     assert added_by({"switch.reduce_efficiency": 0.5}, {}, **job) == pytest.approx(bare, rel=0.02)
     chosen = [
         fabriclab.run(
-            "plain", size="256KiB", collective=name, ranks=ranks, set={"switch.reduce_efficiency": 0.7}
+            "plain", size="2MiB", collective=name, ranks=ranks, set={"switch.reduce_efficiency": 0.7}
         ).algorithms[name]
         for name, ranks in (("allreduce", 8), ("allreduce", 4), ("allgather", 8))
     ]

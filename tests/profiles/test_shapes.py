@@ -62,7 +62,7 @@ def test_a_shape_has_the_parts_and_the_longest_path_of_its_definition(shape, swi
         ({"kind": "mesh", "xpus": 9, "dims": [2, 4]}, "make 8 xPUs"),
         ({"kind": "mesh", "xpus": 4096, "dimensions": 1}, "the limit is"),
         ({"kind": "rail", "xpus": 20}, "use 16 or 24"),
-        ({"kind": "rail", "xpus": 16, "planes": 2}, "as many as tors"),
+        ({"kind": "rail", "xpus": 16, "planes": 2}, "shape.tors is 1"),
         (
             {"kind": "rail", "xpus": 16, "scale_up": {"optics": "copper", "length": "9m"}},
             "shape.scale_up: copper",

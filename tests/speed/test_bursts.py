@@ -90,3 +90,15 @@ def test_the_output_says_when_it_is_on(command):
     small = [*command.split(), "--ranks=2", "--workers=0"]
     on, off = cli(*small, "--set=transport.burst=4"), cli(*small)
     assert "not exact" in on.stdout + on.stderr and "not exact" not in off.stdout + off.stderr
+
+
+def test_bursts_keep_within_a_buffer_that_was_given():
+    keys = {"links.replay_buffer": "9KiB", "shape.xpus": 2}
+    exact, auto = (
+        fabriclab.run("upn512", size="2MiB", set=keys | {"transport.burst": n}) for n in (1, "auto")
+    )
+    assert auto.time_us == pytest.approx(exact.time_us, rel=0.03)
+    assert (
+        "use 2, or auto"
+        in cli("check", "uec", "--set=transport.window=32KiB", "--set=transport.burst=64").stderr
+    )

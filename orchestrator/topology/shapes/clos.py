@@ -71,7 +71,8 @@ def rail(shape: Shape, document: Document) -> Wiring:
     if shape.xpus % rails:
         raise refuse_count(shape, f"hosts of {rails}", lambda xpus: not xpus % rails, document)
     if shape.planes not in (1, tors):
-        raise document.error(("shape", "planes"), "each of a NIC's ToRs has one; use 1, or as many as tors")
+        problem = f"{shape.planes} planes need as many ToRs for each NIC, and shape.tors is {tors}"
+        raise document.error(("shape", "planes"), f"{problem}; set shape.planes to 1, or make the two agree")
     hosts = shape.xpus // rails
     per_segment = min(shape.hosts_per_segment or hosts, hosts)
     tor_count, per_plane = -(-hosts // per_segment) * rails * tors, shape.spines or per_segment
