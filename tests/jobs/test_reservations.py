@@ -89,6 +89,13 @@ def test_what_is_not_free_is_refused(first, second, words):
         share(**jobs, options={"set": TWO_RACKS | CLASSES})
 
 
+def test_only_the_rate_that_a_link_achieves_can_be_reserved():
+    job = {"size": 64, "xpus": [0, 1], "reserve": {"bandwidth": "300Gbps"}}
+    assert share(a=job, options={"set": TWO_RACKS}).ok
+    with pytest.raises(fabriclab.ConfigError, match="has 200 Gb/s"):
+        share(a=job, options={"set": TWO_RACKS | {"links.efficiency": "50%"}})
+
+
 def test_classes_and_engines_can_be_lacking():
     with pytest.raises(fabriclab.ConfigError, match=r"jobs\[6\].*all 7 are in use"):
         share(**{name: {"reserve": {"priority": 1}} for name in "abcdefg"})
