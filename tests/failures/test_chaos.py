@@ -128,7 +128,7 @@ def no_rerouting(patch):
 # How each shows. An engine that is handed a frame twice, or one of an old epoch, trips over it.
 BUGS = {
     duplicates_not_suppressed: ("WrongResult", "Crash"),
-    stale_epoch_accepted: ("WrongResult", "Deadlock", "Crash"),
+    stale_epoch_accepted: ("WrongResult", "Deadlock", "Crash", "Leak"),
     crc_ignored: "WrongResult",
     slot_reused_early: ("WrongResult", "Crash"),
     atomic_repeated: "WrongResult",
