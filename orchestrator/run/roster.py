@@ -25,6 +25,8 @@ class Roster:
         edges = itertools.accumulate((each.job.ranks for each in tenants), initial=0)
         self.places = list(itertools.starmap(range, itertools.pairwise(edges)))
         self.ended: dict[int, RankEnded] = {}
+        # All that have died, though they may be up again.
+        self.died: set[int] = set()
         # Those that were killed before they ended, and those of them that the others went on without.
         self.killed: set[int] = set()
         self.excused: set[int] = set()
@@ -55,6 +57,7 @@ class Roster:
         self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)
 
     def note_death(self, xpu: int, time: int, how: str) -> None:
+        self.died.add(xpu)
         if xpu in self.spares:
             self.spares.remove(xpu)
         if xpu in self.rank_of and xpu not in self.ended:

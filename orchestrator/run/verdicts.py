@@ -121,9 +121,9 @@ class Judge:
         return rule
 
     def _cut_off(self, rank: int, peers: Collection[int]) -> set[int]:
-        return self._pathless(rank, peers) or {
-            peer for peer in peers if frozenset((rank, peer)) in self._given_up
-        }
+        # A restarted xPU has a path again, but its rank is gone.
+        lost = self._pathless(rank, peers) | self._roster.died.intersection(peers)
+        return lost or {peer for peer in peers if frozenset((rank, peer)) in self._given_up}
 
     def _cut_off_further_on(self, rank: int, peers: Collection[int]) -> set[int]:
         troubled = [peer for peer in peers if peer != rank and peer in self._blamed_by]

@@ -1,7 +1,11 @@
 """Each is a shrunk run on which a campaign found a bug of ours."""
 
+import asyncio
+
+import numpy as np
 import pytest
 
+import fabriclab
 from fabriclab.orchestrator.chaos.trial import try_out
 from fabriclab.orchestrator.run.launch import RunOptions
 
@@ -36,3 +40,19 @@ def test_frames_from_before_a_restart_do_not_set_the_count_of_a_cable_that_retri
     drill |= {"job": job, "faults": ["restart=spine0,at=217053ns"], "seed": 448551102}
     trial = try_out(drill, RunOptions(seed=None, workers=0))
     assert trial.broken is None and not trial.outcome.result.warnings
+
+
+@pytest.mark.parametrize("fault", ["kill=xpu1", "kill=xpu1,duration=5us", "restart=nic1"])
+@pytest.mark.parametrize("wait", ["wait_until", "recv_any"])
+def test_a_wait_for_anyone_names_a_dead_rank_also_if_its_xpu_has_come_back(wait, fault):
+    async def main(xpu):
+        flags = await xpu.window(np.zeros(1, np.int64))
+        if xpu.rank:
+            await asyncio.sleep(1)
+        try:
+            await (xpu.recv_any() if wait == "recv_any" else flags.wait_until(0, "==", 1))
+        except fabriclab.PeerUnreachable as error:
+            return list(error.ranks)
+
+    result = fabriclab.run("plain", main, ranks=2, faults=[f"{fault},at=50us"], check=False)
+    assert result.ranks[0].result == [1]
