@@ -329,7 +329,13 @@ class Sender:
         return self._launch(piece, ACK_FRAME, self._paths.entropy())
 
     def _restart_timer(self) -> None:
-        self._timer.set(min(self._clock.now + self._timing.timeout(), self._heard_at + self._patience))
+        now, half_way = self._clock.now, self._heard_at + self._patience // 2
+        due = now + self._timing.timeout()
+        if due > half_way:
+            # One round trip measured across a pause can make the timeout as long as the patience.
+            soon = max(half_way, now + self._timing.last_chance_interval())
+            due = min(due, soon, self._heard_at + self._patience)
+        self._timer.set(due)
 
     def _on_timeout(self) -> None:
         context, now = self._context, self._clock.now

@@ -35,6 +35,10 @@ class Timing:
         cap = self._settings.give_up // _PROBES_BEFORE_GIVING_UP
         return max(timeout, min(timeout << self.backoffs, cap))
 
+    def last_chance_interval(self) -> int:
+        """Between probes once giving up is near, whatever the round trips have been."""
+        return max(self._settings.give_up // _PROBES_BEFORE_GIVING_UP, self._least, 1)
+
     def allow_for(self, delay: int) -> None:
         self._least, self.reorder_allowance = max(self._least, delay), max(self.reorder_allowance, delay)
 

@@ -56,3 +56,13 @@ def test_a_wait_for_anyone_names_a_dead_rank_also_if_its_xpu_has_come_back(wait,
 
     result = fabriclab.run("plain", main, ranks=2, faults=[f"{fault},at=50us"], check=False)
     assert result.ranks[0].result == [1]
+
+
+def test_a_round_trip_measured_across_a_pause_leaves_time_to_ask_again_before_giving_up():
+    keys = {"links.corrupt": 0.03, "links.reorder": 0.2, "transport.recovery": "go-back-n"}
+    keys |= {"qos.classes": [{}, {"match": "nic0", "priority": 1}], "manager.detect": "200ns"}
+    keys |= {"shape.kind": "leaf-spine", "shape.spines": 2, "shape.xpus_per_leaf": 2}
+    faults = ["down=leaf0->spine1,at=147849ns", "pause=spine0,duration=4ms,at=58981ns"]
+    drill = {"topology": "plain", "set": keys, "job": {"program": "programs/groups.py", "ranks": 3}}
+    trial = try_out(drill | {"faults": faults, "seed": 833187846}, RunOptions(seed=None, workers=0))
+    assert trial.broken is None and not trial.outcome.result.warnings
