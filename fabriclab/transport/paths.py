@@ -21,6 +21,8 @@ _ARRIVALS_PER_MARK = 8
 # Among congested paths, every so many frames tries a new one.
 _FRAMES_PER_TRY = 8
 _TIMEOUTS_TO_MOVE = 2
+# A pinned path and its way back move in step, so one of the two may always cross the same silent switch.
+_TIMEOUTS_TO_UNPIN = 16
 
 
 @dataclass(slots=True)
@@ -71,10 +73,10 @@ class Paths:
         port = (self._context.address + abs(self._flow_label)) % len(usable)
         self.usable = [usable[port]] if self._settings.keeps_to_one_port else usable
 
-    def _label(self) -> int:
+    def _label(self, unpinned: bool = False) -> int:
         """Under `ecmp`, like a UDP source port. Under `pinned`, how far each switch moves it on."""
         context = self._context
-        if self._settings.paths == "pinned":
+        if self._settings.paths == "pinned" and not unpinned:
             return -1 - self._moves
         return 0xC000 + (stable_hash(context.fabric.seed, context.address, self._peer) + self._moves) % 0x4000
 
@@ -86,7 +88,7 @@ class Paths:
         if timeouts % len(self.usable):
             return False
         self._moves += 1
-        self._flow_label = self._label()
+        self._flow_label = self._label(unpinned=timeouts >= _TIMEOUTS_TO_UNPIN)
         self._context.counters.path_failovers += 1
         return True
 

@@ -66,3 +66,12 @@ def test_a_round_trip_measured_across_a_pause_leaves_time_to_ask_again_before_gi
     drill = {"topology": "plain", "set": keys, "job": {"program": "programs/groups.py", "ranks": 3}}
     trial = try_out(drill | {"faults": faults, "seed": 833187846}, RunOptions(seed=None, workers=0))
     assert trial.broken is None and not trial.outcome.result.warnings
+
+
+@pytest.mark.parametrize("spine", ["spine0", "spine1"])
+def test_pinned_paths_find_a_way_there_and_back_around_a_spine_that_stands_still(spine):
+    keys = {"transport.paths": "pinned", "shape.kind": "leaf-spine", "shape.spines": 2}
+    keys |= {"shape.xpus_per_leaf": 3, "shape.parallel": 2}
+    faults = [f"pause={spine},duration=30ms,at=0us"]
+    job = {"collective": "alltoall", "algo": "direct", "size": "1KiB"}
+    assert fabriclab.run("plain", set=keys, faults=faults, **job).time_us < 5000
