@@ -14,7 +14,7 @@ links:
   length: 50cm           # assumed
   fec: rs272             # assumed
   ber: 0                 # assumed: FEC leaves none of its errors. Naming links.optics draws them again
-  flit: 154              # assumed, so that 370 of 450 GB/s remain, as in NVIDIA/nccl-tests issue 212
+  flit: 154              # assumed, so that 370 of 450 GB/s remain, as a maintainer of NVIDIA/nccl-tests reports
   flit_overhead: 26      # assumed, with it
   retry: true            # assumed
   flow_control: credits  # assumed
