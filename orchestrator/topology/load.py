@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from fabriclab.core.discovery import End
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.frames import DATA_CLASS
-from fabriclab.core.settings import EngineMap, LinkSettings, SwitchSettings
+from fabriclab.core.settings import EngineMap, LinkSettings, SwitchSettings, UserController
 from fabriclab.orchestrator.faults.entries import Fault, resolve_fault
 from fabriclab.orchestrator.faults.miswiring import miswire, require_whole
 from fabriclab.orchestrator.files import catalog
@@ -57,6 +57,14 @@ class Topology:
     # For each NIC that is not in the first class.
     class_of: dict[int, int] = field(default_factory=dict)
     survey: Survey = field(default_factory=Survey)
+
+    @property
+    def controller(self) -> UserController | None:
+        """The user's own congestion controller, if the topology names one."""
+        transport = self.keys.transport
+        if not transport.congestion.endswith(".py"):
+            return None
+        return UserController(transport.congestion, transport.congestion_source)
 
     @cached_property
     def engines(self) -> EngineMap:

@@ -25,7 +25,6 @@ from fabriclab.core.settings import (
     SwitchSettings,
     TrafficClass,
     TransportSettings,
-    UserController,
     XpuPlan,
 )
 from fabriclab.core.units import MAX_TIME, MS, SECOND, US, wire_time
@@ -216,7 +215,6 @@ class Blueprint:
         several_paths = switches_choose or self._paths.has_choices(range(self._wiring.xpus))
         go_back_n = keys.recovery == "go-back-n"
         paths = keys.paths or ("ecmp" if go_back_n or keys.congestion == "tcp" else "spray")
-        is_own = keys.congestion.endswith(".py")
         is_fixed = keys.window or keys.congestion != "none"
         burst = largest_burst(self._topology, window if is_fixed else None)
         return TransportSettings(
@@ -232,7 +230,7 @@ class Blueprint:
             switches_choose=switches_choose,
             go_back_n=go_back_n,
             paths=paths,
-            congestion=UserController(keys.congestion, keys.congestion_source) if is_own else keys.congestion,
+            congestion=self._topology.controller or keys.congestion,
             telemetry=keys.congestion == "hpcc" if keys.telemetry is None else keys.telemetry,
             least_timeout=least_timeout,
             watchdog=self._topology.keys.qos.watchdog or max(1, give_up // 8),
