@@ -199,6 +199,8 @@ def _check_sizes(topology: Topology, document: Document) -> None:
         raise document.error(
             ("qos", "watchdog"), "must be longer than 0; make it long to keep it from acting"
         )
+    if keys.qos.watchdog_restore == 0:
+        raise document.error(("qos", "watchdog_restore"), "must be longer than 0; try 200us, or leave it out")
     for key in ("credits", "replay_buffer"):
         if any(getattr(link, key) is not None and getattr(link, key) < 2 * frame for link in topology.links):
             raise document.error(("links", key), f"cannot hold two frames; use {2 * frame} or more")

@@ -226,6 +226,9 @@ class QosKeys(Model):
     """Virtual lanes for each class, against cycles of pauses. By default, enough on a torus or mesh."""
     watchdog: Time = ABSENT
     """How long flow control may hold a queue back before that is dropped. By default give_up / 8."""
+    watchdog_restore: Time = ABSENT
+    """After the watchdog has tripped, how long the port must go without being told to wait before it obeys
+    flow control again. By default, `watchdog`."""
 
 
 class ManagerKeys(Model):
