@@ -43,41 +43,6 @@ def run(**flags: Any) -> None:
 
 
 @fabriclab.command()
-@click.argument("name")
-@options.topology
-@click.option("-b", "--minbytes", "first", metavar="SIZE", help="The first size.  [8]")
-@click.option("-e", "--maxbytes", "last", metavar="SIZE", help="The last size.  [1M; 64K between two ranks]")
-@click.option(
-    "-f", "--stepfactor", "factor", metavar="N", help="Multiply the size by this.  [2, without -b and -e]"
-)
-@click.option("-i", "--stepbytes", "increment", metavar="SIZE", help="Or add this to it.  [1M]")
-@click.option("-g", "--ngpus", "xpus", metavar="N", help="Sets shape.xpus.")
-@click.option("-n", "--iters", metavar="N", help="Timed iterations.  [20; 100 between two ranks]")
-@click.option("-w", "--warmup_iters", "warmup", metavar="N", help="Iterations before those.  [1]")
-@click.option("-d", "--datatype", "--dtype", "dtype", metavar="TYPE", help="As for run, or all.  [float]")
-@click.option("-o", "--op", metavar="OP", help="sum, prod, min, max, avg or all.  [sum]")
-@click.option("-r", "--root", metavar="RANK", help="A rank, or all.  [0]")
-@click.option(
-    "-c", "--check", "checked", default="1", metavar="N", help="0 skips the check of the results.  [1]"
-)
-@click.option(
-    "--against", metavar="LOG", help="Run the rows of this nccl-tests log, up to 256M, and compare."
-)
-@options.algo
-@options.out
-@options.launching("auto")
-def bench(**flags: Any) -> None:
-    """Time NAME over a range of sizes.
-
-    A collective gets the columns of nccl-tests. put, get, load, atomic, send and push get those of perftest.
-    """
-    from fabriclab.cli.bench import run_bench
-
-    if not run_bench(**flags):
-        sys.exit(options.FAILED)
-
-
-@fabriclab.command()
 @options.topology
 @options.set_key
 @options.fault
