@@ -1,0 +1,10 @@
+version: 1
+shape: {kind: single-tier, xpus: 2}
+host: {latency: 200ns}
+links: {rate: 400Gbps, optics: lpo, length: 20m, fec: rs544, ber: 0, retry: false, loss: 10%}
+switch: {latency: 250ns, buffer: 1MiB, reduce_slots: 256}
+manager: {damping: 1ms}
+transport: {mtu: 4096, header: 64}
+profile: upn512
+faults:
+- {flap: nic1-sw0, at: 1us, duration: 2us}
