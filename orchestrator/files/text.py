@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import re
 from pathlib import Path
+
+import charset_normalizer
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
 
 # What web pages and word processors put where a space was meant, or where nothing was.
-_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+PASTED_SPACES = {"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""}
+_DOS_END_OF_FILE = "\x1a"
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -25,15 +28,26 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return raw
 
 
+def read_verbatim(path: Path, limit: int) -> str:
+    """The text with every character that the file holds, and `\\n` at the end of each line."""
+    # The arguments after the list switch off the guess at what looks like prose, so the first encoding that
+    # fits every byte wins. Settings and tables are no prose: the guess misreads a lone `€` in UTF-8.
+    decoded = charset_normalizer.from_bytes(
+        read_bytes(path, limit),
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        preemptive_behaviour=False,
+        threshold=math.inf,
+        steps=1,
+        chunk_size=1,
+    ).best()
+    if decoded is None or "\0" in str(decoded):
+        raise ConfigError(
+            f"{path}: is not a text file in UTF-8, Windows-1252, or UTF-16 with a byte order mark; "
+            "save it as UTF-8"
+        )
+    return re.sub(r"(?<!\r)\r+\n|\r", "\n", str(decoded).rstrip(_DOS_END_OF_FILE))
+
+
 def read_text(path: Path, limit: int) -> str:
-    raw = read_bytes(path, limit)
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode()
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ConfigError(f"{path}: is not a text file; save it as UTF-8 text")
-    return re.sub(r"\r+\n|\r", "\n", text.translate(_SPACES).rstrip("\x1a"))
+    """For tables and logs, where a special space can only stand for an ordinary one."""
+    return read_verbatim(path, limit).translate(str.maketrans(PASTED_SPACES))
