@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.core.units import US
+from fabriclab.core.units import NS, US
 from fabriclab.report.subject import Span, Subject
 
 # It also tells our own file from someone's.
@@ -31,13 +31,26 @@ def _named(kind: str, pid: int, tid: int, name: str) -> Event:
     return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}
 
 
+def _to_nanosecond(time: int) -> int:
+    return (time + NS // 2) // NS * NS
+
+
+def _slice(tid: int, name: str, start: int, end: int) -> Event:
+    """Perfetto rounds a start and a duration to nanoseconds separately, and drops a slice that then overlaps
+    the one before. With both ends rounded here, calls that follow each other still only touch.
+    """
+    start = _to_nanosecond(start)
+    duration = _to_nanosecond(end) - start
+    return {"ph": "X", "pid": _RANKS, "tid": tid, "ts": start / US, "dur": duration / US, "name": name}
+
+
 def _instant(pid: int, tid: int, time: int, name: str, what: str) -> Event:
     return {
         "ph": "i",
         "s": "t",
         "pid": pid,
         "tid": tid,
-        "ts": time / US,
+        "ts": _to_nanosecond(time) / US,
         "name": name,
         "args": {"what": what},
     }
@@ -73,15 +86,7 @@ def _ranks(subject: Subject) -> Iterator[Event]:
         tracks = [(title, first), *((f"{title}, overlapping", each) for each in more)]
         for number, (track, slices) in enumerate(tracks + [(f"{title}, steps", steps)] * bool(steps)):
             yield _named("thread_name", _RANKS, tid := next(tids), track)
-            for call, start, end in slices:
-                yield {
-                    "ph": "X",
-                    "pid": _RANKS,
-                    "tid": tid,
-                    "ts": start / US,
-                    "dur": (end - start) / US,
-                    "name": call,
-                }
+            yield from (_slice(tid, *each) for each in slices)
             if rank and rank.error and not number:
                 yield _instant(_RANKS, tid, last, rank.error.type, rank.error.message)
 

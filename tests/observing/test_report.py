@@ -67,6 +67,12 @@ def test_the_page_has_the_verdict_the_finding_the_faults_and_the_percentiles(fai
     assert f"<td>{max(result.steps_us):.3f}".rstrip("0") in page
 
 
+def as_perfetto_rounds(event):
+    """A slice's start and end in nanoseconds."""
+    start = round(event["ts"] * 1000)
+    return start, start + round(event["dur"] * 1000)
+
+
 def test_the_trace_parses_back_with_a_track_for_each_rank_and_link(failed):
     result, page = failed
     events = json.loads(page.with_name("report.trace.json").read_text())["traceEvents"]
@@ -76,12 +82,12 @@ def test_the_trace_parses_back_with_a_track_for_each_rank_and_link(failed):
     slices, rates = defaultdict(list), defaultdict(list)
     for each in events:
         if each["ph"] == "X":
-            slices[tracks[each["pid"], each["tid"]]].append((each["ts"], each["ts"] + each["dur"]))
+            slices[tracks[each["pid"], each["tid"]]].append(as_perfetto_rounds(each))
         elif each["ph"] == "C" and "Gb/s" in each["args"]:
             rates[each["name"]].append((each["ts"], each["args"]["Gb/s"]))
     assert {f"rank {n} on xpu{n}" for n in range(8)} <= set(slices) and len(rates) == 16
-    assert all(a[1] <= b[0] + 1e-9 for each in slices.values() for a, b in itertools.pairwise(each))
-    assert slices["rank 5 on xpu5"][-1][1] == pytest.approx(20)
+    assert all(a[1] <= b[0] for each in slices.values() for a, b in itertools.pairwise(each))
+    assert slices["rank 5 on xpu5"][-1][1] == 20_000
     sent = sum(
         rate * (end - start) * 125
         for each in rates.values()
