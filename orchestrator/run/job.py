@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fabriclab.core import values
-from fabriclab.core.arithmetic import addend_type, parse_op
-from fabriclab.core.dtypes import FLOATS, dtype_named, item_size, parse_dtype
+from fabriclab.core.arithmetic import addend_type
+from fabriclab.core.dtypes import dtype_named, item_size
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.trees import trees_for
-from fabriclab.core.units import parse_size
 from fabriclab.nodes.collectives.choice import (
     ARGUMENTS,
     choose_algorithm,
     is_file,
-    parse_collective,
     spans_hosts,
 )
-from fabriclab.nodes.jobs.cases import MOE_HIDDEN
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
     FileProgram,
@@ -38,14 +34,14 @@ from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file, require_distinct_imports
 from fabriclab.orchestrator.run import programs, scripts
-from fabriclab.orchestrator.run.request import JobRequest, Spelling, option, whole_elements
+from fabriclab.orchestrator.run.collectives import read_collective
+from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.run.workloads import read_workload
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.schema import MAX_XPUS
 from fabriclab.orchestrator.topology.tuning import tuning_of
 
 _OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
-_A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
@@ -55,11 +51,20 @@ def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -
 
 
 def build_job(
-    request: JobRequest, topology: Topology, spell: Spelling, *, may_be_endless: bool = False
+    request: JobRequest,
+    topology: Topology,
+    spell: Spelling,
+    *,
+    may_be_endless: bool = False,
+    is_recorded: bool = False,
 ) -> Job:
+    """`is_recorded` says that fabriclab wrote the options, as in a run folder or an exported drill.
+
+    Version 0.1 wrote down options that had no effect. A record loses them, where a user's are refused.
+    """
     ranks = count_ranks(request.ranks, topology, spell)
     if request.job is not None:
-        return _several(request, ranks, topology, spell)
+        return _several(request, ranks, topology, spell, is_recorded=is_recorded)
     with option(spell("spares")):
         xpus = topology.wiring.xpus
         may_restart = str(request.max_restarts or 0).strip() != "0"
@@ -68,15 +73,20 @@ def build_job(
         ranks = max(1, min(ranks, xpus - spares)) if request.ranks is None else ranks
         if ranks + spares > xpus:
             raise ConfigError(f"{ranks} ranks and {spares} spares do not fit {xpus} xPUs; raise shape.xpus")
-    return build_on(topology, request, range(ranks), spares, spell, may_be_endless=may_be_endless)
+    return build_on(
+        topology, request, range(ranks), spares, spell, may_be_endless=may_be_endless, is_recorded=is_recorded
+    )
 
 
-def _several(request: JobRequest, usable: int, topology: Topology, spell: Spelling) -> Job:
+def _several(
+    request: JobRequest, usable: int, topology: Topology, spell: Spelling, *, is_recorded: bool
+) -> Job:
     for key, value in vars(request).items():
         if key not in ("job", "ranks") and (bool(value) if key == "params" else value is not None):
             raise ConfigError(f"{spell(key)}: each job of a job file has its own; write it there")
     source = read_job_file(request.job, spell("job"))
-    job = load_jobs(source, topology, usable, partial(build_on, topology, may_be_endless=True))
+    build = partial(build_on, topology, may_be_endless=True, is_recorded=is_recorded)
+    job = load_jobs(source, topology, usable, build)
     if request.ranks is not None and (last := max(max(each.xpus) for each in job.tenants)) >= usable:
         raise ConfigError(f"{spell('ranks')}: the job file names xpu{last}; use {last + 1} or more")
     require_distinct_imports(job, source.document)
@@ -91,6 +101,7 @@ def build_on(
     spell: Spelling,
     *,
     may_be_endless: bool,
+    is_recorded: bool = False,
 ) -> Job:
     """One job, with its ranks on `xpus`."""
     ranks, kinds = len(xpus), ("script", "module", "program", "flows", "workload", "collective")
@@ -116,7 +127,7 @@ def build_on(
     elif request.workload is not None:
         program = _workload(request, xpus, topology, spell)
     else:
-        program = _collective(request, xpus, topology, spell)
+        program = _collective(request, xpus, topology, spell, is_recorded=is_recorded)
     if Job(program, ranks, b"").is_endless and not may_be_endless:
         raise ConfigError(
             f"{spell('iters')}: 0 runs until it is cancelled, so it is only for submit; use 1 or more"
@@ -170,39 +181,23 @@ def _algorithm(collective: str, wanted: object, size: int, xpus: Sequence[int], 
 
 
 def _collective(
-    request: JobRequest, xpus: Sequence[int], topology: Topology, spell: Spelling
+    request: JobRequest, xpus: Sequence[int], topology: Topology, spell: Spelling, *, is_recorded: bool
 ) -> CollectiveProgram:
-    ranks = len(xpus)
-
-    def given(key: str, default: object) -> Any:
-        return default if getattr(request, key) is None else getattr(request, key)
-
-    with option(spell("collective")):
-        name = parse_collective(str(given("collective", "allreduce")))
-    with option(spell("dtype")):
-        dtype = parse_dtype(str(given("dtype", "fp32")))
-        if name == "combine" and dtype not in FLOATS:
-            raise ConfigError(f"combine adds weighted floats; use {', '.join(FLOATS)}")
-    with option(spell("size")):
-        size = _usable_size(name, parse_size(given("size", "1MiB")), dtype, ranks)
-    with option(spell("op")):
-        op = parse_op(given("op", "sum"))
-    with option(spell("iters")):
-        iters = whole_number(given("iters", 1), 0, 10**9)
-    with option(spell("root")):
-        root = whole_number(given("root", 0), 0, ranks - 1)
-    file = _algorithm_file(request, ("dispatch", name) if name == "combine" else (name,))
+    call = read_collective(request, len(xpus), spell, is_recorded=is_recorded)
+    file = _algorithm_file(request, ("dispatch", "combine") if call.name == "combine" else (call.name,))
     with option(spell("algo")):
-        algo = file.path if file else _algorithm(name, request.algo, size, xpus, topology)
-    widening = addend_type(dtype_named(dtype)).itemsize // item_size(dtype) if op == "avg" else 1
-    return CollectiveProgram(name, size, dtype, op, algo, iters, root, file, size * widening)
-
-
-def _usable_size(collective: str, size: int, dtype: str, ranks: int) -> int:
-    """Rounded down to equal pieces, as nccl-tests does, or to whole tokens."""
-    item = item_size(dtype)
-    whole_elements(size, dtype)
-    unit = item * (ranks if collective in _A_PIECE_PER_RANK else 1)
-    if collective in ("dispatch", "combine") and size > MOE_HIDDEN * item:
-        unit = MOE_HIDDEN * item
-    return 0 if collective == "barrier" else size - size % unit
+        algo = file.path if file else _algorithm(call.name, request.algo, call.size, xpus, topology)
+    widening = 1
+    if call.op == "avg":
+        widening = addend_type(dtype_named(call.dtype)).itemsize // item_size(call.dtype)
+    return CollectiveProgram(
+        collective=call.name,
+        size=call.size,
+        dtype=call.dtype,
+        op=call.op,
+        algo=algo,
+        iters=call.iters,
+        root=call.root,
+        file=file,
+        max_bytes=call.size * widening,
+    )

@@ -1,0 +1,66 @@
+"""A built-in collective's figures from its options, checked before anything is launched."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fabriclab.core.arithmetic import parse_op
+from fabriclab.core.dtypes import FLOATS, item_size, parse_dtype
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import parse_size
+from fabriclab.nodes.collectives.choice import REDUCING, ROOTED, parse_collective
+from fabriclab.nodes.jobs.cases import MOE_HIDDEN
+from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.run.request import JobRequest, Spelling, option, whole_elements
+
+_A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
+
+
+class Collective(NamedTuple):
+    name: str
+    size: int
+    dtype: str
+    op: str
+    root: int
+    iters: int
+
+
+def read_collective(request: JobRequest, ranks: int, spell: Spelling, *, is_recorded: bool) -> Collective:
+    """`is_recorded` is as for `build_job`."""
+
+    def given(key: str, default: object) -> Any:
+        return default if getattr(request, key) is None else getattr(request, key)
+
+    with option(spell("collective")):
+        name = parse_collective(str(given("collective", "allreduce")))
+    with option(spell("dtype")):
+        dtype = parse_dtype(str(given("dtype", "fp32")))
+        if name == "combine" and dtype not in FLOATS:
+            raise ConfigError(f"combine adds weighted floats; use {', '.join(FLOATS)}")
+    with option(spell("size")):
+        size = whole_elements(parse_size(given("size", 0 if name == "barrier" else "1MiB")), dtype)
+    with option(spell("op")):
+        op = parse_op(given("op", "sum"))
+    with option(spell("iters")):
+        iters = whole_number(given("iters", 1), 0, 10**9)
+    with option(spell("root")):
+        root = whole_number(given("root", 0), 0, ranks - 1)
+    asked = Collective(name=name, size=size, dtype=dtype, op=op, root=root, iters=iters)
+    return asked._replace(
+        size=usable_size(name, size, dtype, ranks),
+        dtype="fp32" if name == "barrier" else dtype,
+        op=op if name in REDUCING else "sum",
+        root=root if name in ROOTED else 0,
+    )
+
+
+def usable_size(collective: str, size: int, dtype: str, ranks: int) -> int:
+    """Rounded down to equal pieces, as nccl-tests does, or to whole tokens. It may be 0."""
+    if collective == "barrier":
+        return 0
+    unit = item_size(dtype)
+    if collective in _A_PIECE_PER_RANK:
+        unit *= ranks
+    elif collective in ("dispatch", "combine") and size > MOE_HIDDEN * unit:
+        unit *= MOE_HIDDEN
+    return size - size % unit
