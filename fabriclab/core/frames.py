@@ -59,6 +59,8 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     consumed: int = 0
     number: int = 0
     oldest_kept: int = 0
+    # Of an acknowledgement: the messages that its sender has got whole. A capture shows it as RoCE's MSN.
+    messages_completed: int = 0
 
 
 PAUSE, CREDIT, CONSUMED, LINK_ACK, LINK_NACK = range(5)

@@ -167,6 +167,8 @@ class Endpoint:
         if self._on_payload:
             self._on_payload(len(frame.payload))
         whole = receiver.reassembly.add(message, index, frames, frame.header[HEADER.size :], frame.payload)
+        if whole:
+            receiver.messages_completed += 1
         receiver.acknowledge_data(frame, stamp, bool(flags & ACK_FRAME or (whole and flags & ACK_MESSAGE)))
         if whole:
             self._on_message(peer, *whole)

@@ -34,6 +34,7 @@ class Receiver:
         self._is_full, self._stamp_offset = False, 0
         self._timer = context.timer(self._acknowledge_late)
         self.reassembly = Reassembly()
+        self.messages_completed = 0
         self.account = Account(self.acknowledge)
 
     @property
@@ -115,6 +116,7 @@ class Receiver:
         )
         if hops:
             frame.hops, frame.size = hops, size + TELEMETRY_BYTES_PER_HOP * len(hops)
+        frame.messages_completed = self.messages_completed
         port.acks.append(frame)
         port.kick()
 

@@ -12,6 +12,7 @@ from fabriclab.core.trees import trees_for
 from fabriclab.core.units import NS, US
 from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, REDUCING, ROOTED
 from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.run.collectives import usable_size
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.transport.congestion.choice import BUILT_IN
 
@@ -92,13 +93,16 @@ def draw_job(
     algos = [algo for algo, module in ALGORITHMS.items() if hasattr(module, name)]
     if "switch" in algos:
         algos = algos + ["switch"] * len(algos) if trees_for(topology.engines, range(ranks)) else algos[1:]
-    job = {
+    job: dict[str, Any] = {
         "collective": name,
         "algo": dice.pick(algos),
         "size": dice.pick(_SIZES),
         "iters": 1 + dice.below(6),
     }
     job["dtype"] = dice.pick(FLOATS if name == "combine" else list(REDUCIBLE))
+    job["size"] = usable_size(name, job["size"], job["dtype"], ranks)
+    if name == "barrier":
+        del job["dtype"]
     job |= {"op": dice.pick(["sum", *OPS])} if name in REDUCING else {}
     job |= {"root": dice.below(ranks)} if name in ROOTED else {}
     return {**job, "ranks": ranks, **asked}
