@@ -45,9 +45,7 @@ job = _together(
     click.option("--collective", metavar="NAME", help="A built-in job, every element checked.  [allreduce]"),
     click.option("--workload", metavar="NAME", help="moe, training, inference, incast or permutation."),
     click.option("--size", metavar="SIZE", help="The whole buffer.  [1MiB]"),
-    click.option(
-        "--dtype", metavar="TYPE", help="int8 uint8 int32 int64 uint64 fp16 bf16 fp32 fp64.  [fp32]"
-    ),
+    click.option("--dtype", metavar="TYPE", help="[u]int8/32/64 fp16 bf16 fp32 fp64 f8e4m3 f8e5m2.  [fp32]"),
     click.option("--op", metavar="OP", help="sum, prod, min, max or avg.  [sum]"),
     algo,
     click.option("--root", metavar="RANK", help="Of a reduce, broadcast, gather or scatter.  [0]"),

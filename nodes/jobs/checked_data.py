@@ -3,8 +3,8 @@
 In a reduction each element draws one of 256 rows from a table, and the ranks take the row's entries in
 turn, so the result is the row's own sum, least or greatest, whatever the number of ranks. The entries of a
 sum are never 0, and small enough that every partial sum is exact in the dtype, so any order of additions
-gives the same bits. A row has at most 128 entries. Further ranks hold a filler that changes nothing,
-and the turns shift from one element to the next, so every rank counts in every few elements.
+gives the same bits. A row has at most 128 entries, or fewer in FP8. Further ranks hold a filler that changes
+nothing, and the turns shift from one element to the next, so every rank counts in every few elements.
 """
 
 from __future__ import annotations
@@ -25,14 +25,21 @@ _PART = 2**14
 # A prime, so that pieces a whole number of ranks apart do not share one.
 _MAX_STRETCHES = 65_521
 # Every integer up to these is exact in the type.
-_EXACT_UP_TO = {"bf16": 2**8, "fp16": 2**11, "fp32": 2**24, "fp64": 2**53}
+_EXACT_UP_TO = {
+    "float8_e5m2": 8,
+    "float8_e4m3fn": 16,
+    "bf16": 2**8,
+    "fp16": 2**11,
+    "fp32": 2**24,
+    "fp64": 2**53,
+}
 
 
 class ReductionData:
     def __init__(self, seed: int, step: int, ranks: int, count: int, dtype: str, op: str) -> None:
         rng = generator(seed, "reduction data", step)
         self._ranks = ranks
-        self._entries = entries = min(ranks, _MAX_ENTRIES)
+        self._entries = entries = min(ranks, _MAX_ENTRIES, _EXACT_UP_TO.get(dtype, _MAX_ENTRIES))
         if op == "sum":
             table, results = _sum_table(rng, entries, dtype)
         elif op == "avg":
@@ -100,11 +107,12 @@ def _mean_table(rng: np.random.Generator, entries: int, dtype: str, ranks: int) 
 
 
 def _product_table(rng: np.random.Generator, entries: int, dtype: str) -> tuple[Array, Array]:
-    """Odd integers, which wrap but never reach 0; or signs, and so few 2s and halves that fp16 is exact."""
+    """Odd integers, which wrap but never reach 0; or signs, and so few 2s and halves that it is exact."""
     table: Array
     if dtype in _EXACT_UP_TO:
         sizes = np.ones((_ROWS, entries))
-        sizes[:, :12] = rng.choice([0.5, 2], size=sizes[:, :12].shape)
+        factors = 6 if dtype.startswith("float8") else 12
+        sizes[:, :factors] = rng.choice([0.5, 2], size=sizes[:, :factors].shape)
         table = rng.permuted(sizes, axis=1) * rng.choice([-1, 1], size=sizes.shape)
     else:
         table = 2 * rng.integers(1, 64, size=(_ROWS, entries)) + 1
@@ -135,9 +143,11 @@ class MovedData:
         return self._row[number % self._starts :][: self._count]
 
     def pieces(self, numbers: range | Array) -> Array:
-        stretches = np.lib.stride_tricks.sliding_window_view(self._row, self._count)
+        # numpy cannot make windows on float8_e5m2, so they are made on the bits.
+        bits = self._row.view(f"u{self._row.itemsize}")
+        stretches = np.lib.stride_tricks.sliding_window_view(bits, self._count)
         chosen: Array = stretches[np.asarray(numbers, np.int64) % self._starts]
-        return chosen
+        return chosen.view(self._row.dtype)
 
 
 def differences(got: object, expected: Array | None) -> tuple[int, str]:

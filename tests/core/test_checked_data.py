@@ -32,7 +32,8 @@ def test_any_order_of_additions_in_the_dtype_gives_the_expected_bits(ranks, dtyp
 def test_extremes_match_numpy_and_vary(ranks, op, dtype):
     data, xs = inputs(ranks, dtype, op)
     assert getattr(xs, op)(axis=0).tobytes() == data.result().tobytes()
-    assert len(np.unique(data.result())) > 32
+    # FP8 has few values in that range.
+    assert len(np.unique(data.result())) > (4 if dtype.startswith("float8") else 32)
 
 
 @pytest.mark.parametrize(
