@@ -25,7 +25,8 @@ A100 = {
 def write_log(path, collective, times):
     """In the layout of nccl-tests."""
     op, factor = ("sum", 2) if collective == "allreduce" else ("none", 1)
-    lines = [f"#  Rank {rank} Pid 1 on server device {rank}" for rank in range(RANKS)]
+    lines = [f"# Collective test starting: {collective}_perf"]
+    lines += [f"#  Rank {rank} Pid 1 on server device {rank}" for rank in range(RANKS)]
     for back, time in reversed(list(enumerate(map(float, reversed(times.split()))))):
         size = LARGEST >> back
         rate = size / time / 1000

@@ -15,6 +15,7 @@ from fabriclab.cli.flags import parse_params, spell_flag, take_run_options, topo
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.cli.summary import error_lines
+from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.bench.against import Against
 from fabriclab.orchestrator.bench.nccl_log import read_log
 from fabriclab.orchestrator.bench.rows import Row, row_of
@@ -39,7 +40,12 @@ def run_bench(
 ) -> bool:
     options = take_run_options(flags)
     options.workers = options.workers or AUTO
-    fabric = topology_from(topology, [*[IN_BURSTS] * (against is not None), *changes], faults, xpus)
+    if xpus is not None and xpus.strip() == "1":
+        raise ConfigError(
+            "-g 1: one rank uses no link. Under mpirun it means one GPU for each process, but here -g is the "
+            "number of all ranks; give two ranks or more, such as -g 8, or leave it out to use every xPU"
+        )
+    fabric = topology_from(topology, changes if against is None else [IN_BURSTS, *changes], faults, xpus)
     request = SweepRequest(**flags, params=parse_params(params))
     beside = None if against is None else Against(read_log(Path(against)), request, fabric)
     sweep = beside.sweep if beside else Sweep(request, fabric)
@@ -52,33 +58,41 @@ def run_bench(
             click.echo(printable(line))
 
     rows: list[Row] = []
+
+    def document(*, cut_short: bool) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "ok": len(rows) == len(runs) and not any(row["wrong"] for row in rows),
+            "cut_short": cut_short,
+            "name": sweep.name,
+            "topology": fabric.name,
+            "ranks": sweep.ranks,
+            "seed": runs[0].seed,
+            "burst": fabric.keys.transport.burst,
+            **(beside.summary(rows) if beside else {}),
+            "rows": rows,
+        }
+
     show(table.head())
-    for row in measured_rows(sweep, runs):
-        rows.append(beside.compared(row, len(rows)) if beside else row)
-        show(table.row(row))
-    complete, summary = len(rows) == len(runs), beside.summary(rows) if beside else {}
-    show(table.foot(rows, complete))
-    if beside:
-        head = (
-            "",
-            "Against the log's out-of-place times. If the topology was calibrated on it, this is a fit.",
-        )
-        show(f"# {line}".rstrip() for line in (*head, *against_lines(rows, summary)))
-    ok = complete and not any(row["wrong"] for row in rows)
-    about = {"name": sweep.name, "topology": fabric.name, "ranks": sweep.ranks, "seed": runs[0].seed}
-    document = {
-        "version": 1,
-        "ok": ok,
-        **about,
-        "burst": fabric.keys.transport.burst,
-        **summary,
-        "rows": rows,
-    }
+    try:
+        for row in measured_rows(sweep, runs):
+            rows.append(beside.compared(row, len(rows)) if beside else row)
+            show(table.row(row))
+    except KeyboardInterrupt:
+        if folder and rows:
+            save_document(folder, BENCH, document(cut_short=True))
+            click.echo(printable(f"{folder} has the first {len(rows)} of {len(runs)} rows"), err=True)
+        raise
+    finished = document(cut_short=False)
     if folder:
-        save_document(folder, BENCH, document)
+        save_document(folder, BENCH, finished)
+    show(table.foot(rows, complete=len(rows) == len(runs)))
+    if beside:
+        head = "Against the log's out-of-place times. If the topology was calibrated on it, this is a fit."
+        show(f"# {line}".rstrip() for line in ("", head, *against_lines(rows, finished)))
     if as_json:
-        click.echo(json.dumps(document, allow_nan=False))
-    return ok
+        click.echo(json.dumps(finished, allow_nan=False))
+    return bool(finished["ok"])
 
 
 def measured_rows(sweep: Sweep, runs: Sequence[Run]) -> Iterator[Row]:

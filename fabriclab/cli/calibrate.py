@@ -11,9 +11,11 @@ from fabriclab.cli.against import against_lines
 from fabriclab.cli.bench import IN_BURSTS, measured_rows
 from fabriclab.cli.flags import spell_flag, topology_from
 from fabriclab.cli.streams import printable, row
-from fabriclab.orchestrator.bench.against import Against, ranks_for
-from fabriclab.orchestrator.bench.calibration import changed, fitted_figures
+from fabriclab.core.units import format_size
+from fabriclab.orchestrator.bench.against import Against
+from fabriclab.orchestrator.bench.calibration import changed, fitted_figures, with_enough_sizes
 from fabriclab.orchestrator.bench.nccl_log import read_log
+from fabriclab.orchestrator.bench.nccl_table import collective_in
 from fabriclab.orchestrator.bench.sweep import SweepRequest
 from fabriclab.orchestrator.files.writing import (
     as_comment,
@@ -22,6 +24,7 @@ from fabriclab.orchestrator.files.writing import (
     unused_like,
     write_file,
 )
+from fabriclab.orchestrator.run.job import count_ranks
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.run.result import as_json as plain
@@ -44,11 +47,12 @@ def calibrate(
     path = unused_like(Path(f"{fabric.name}-calibrated.yaml"), keep_suffix=True) if out is None else Path(out)
     with option("--out"):
         require_new_file(path)
-    name = collective or measured.collective_on(ranks_for(measured, flags["ranks"], fabric))
+    name = collective or collective_in(measured, count_ranks(flags["ranks"], fabric, spell_flag))
     request = SweepRequest(name, flags["first"], flags["last"], ranks=flags["ranks"], checked="0")
     # Only to refuse at once what this machine cannot hold.
     _runs(Against(measured, request, fabric), fabric)
-    figures = fitted_figures(measured, request, fabric)
+    to_fit = with_enough_sizes(measured, request, fabric)
+    figures = fitted_figures(measured, to_fit, fabric)
     against = Against(measured, request, fitted := changed(fabric, figures))
     rows = [
         against.compared(each, number)
@@ -75,6 +79,9 @@ def calibrate(
         row("fit", f"{what} of {fabric.name}, in bursts. These errors are of a fit, and no prediction"),
         *against_lines(rows, summary),
     ]
+    if to_fit.last and not request.last:
+        largest = format_size(int(to_fit.last))
+        lines.append(row("sizes", f"the fit also took in the rows up to {largest}; give -e to run them"))
     lines += [row("fitted", f"{key}: {value}") for key, value in figures.items()]
     click.echo(printable("\n".join([*lines, row("wrote", f"{path}, to use as a topology or a profile")])))
     return True

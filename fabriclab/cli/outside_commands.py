@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from fabriclab.cli import options
+from fabriclab.cli.nccl_flags import at_their_defaults
 
 
 @click.command("import")
@@ -63,7 +64,7 @@ def calibrate(**flags: Any) -> None:
     "-f", "--stepfactor", "factor", metavar="N", help="Multiply the size by this.  [2, without -b and -e]"
 )
 @click.option("-i", "--stepbytes", "increment", metavar="SIZE", help="Or add this to it.  [1M]")
-@click.option("-g", "--ngpus", "xpus", metavar="N", help="Sets shape.xpus.")
+@click.option("-g", "--ngpus", "xpus", metavar="N", help="The number of all ranks; sets shape.xpus.")
 @click.option("-n", "--iters", metavar="N", help="Timed iterations.  [20; 100 between two ranks]")
 @click.option("-w", "--warmup_iters", "warmup", metavar="N", help="Iterations before those.  [1]")
 @click.option("-d", "--datatype", "--dtype", "dtype", metavar="TYPE", help="As for run, or all.  [float]")
@@ -75,6 +76,7 @@ def calibrate(**flags: Any) -> None:
 @click.option(
     "--against", metavar="LOG", help="Run the rows of this nccl-tests log, up to 256M, and compare."
 )
+@at_their_defaults
 @options.algo
 @options.out
 @options.launching("auto")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Iterator
 
+from fabriclab.core.dtypes import NCCL_NAMES
 from fabriclab.orchestrator.bench.rows import Row
 from fabriclab.orchestrator.bench.sweep import Sweep
 from fabriclab.orchestrator.topology.bursts import burst_note
 from fabriclab.orchestrator.topology.load import Topology
 
-_NCCL_TYPES = {"fp16": "half", "bf16": "bfloat16", "fp32": "float", "fp64": "double"}
 _WIDTHS = (12, 12, 8, 6, 6, *(7, 6, 6, 6) * 2)
 _PERCENTILES = ("p50_us", "p95_us", "p99_us")
 _RULE = "-" * 87
@@ -27,7 +27,7 @@ def _comment(cells: Iterable[object]) -> str:
 
 def _case(row: Row) -> tuple[object, ...]:
     """The columns that say what a row measured."""
-    dtype, root = _NCCL_TYPES.get(row["dtype"], row["dtype"]), -1 if row["root"] is None else row["root"]
+    dtype, root = NCCL_NAMES.get(row["dtype"], row["dtype"]), -1 if row["root"] is None else row["root"]
     return row["size"], row["count"], dtype, row["op"] or "none", root
 
 

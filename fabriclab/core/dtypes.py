@@ -19,6 +19,7 @@ REDUCIBLE = {
     "int8": "int8",
     "uint8": "uint8",
     "int32": "int32",
+    "uint32": "uint32",
     "int64": "int64",
     "uint64": "uint64",
     "fp16": "float16",
@@ -28,7 +29,14 @@ REDUCIBLE = {
 }
 FLOATS = ("fp16", "bf16", "fp32", "fp64")
 _SHORT_NAMES = {full: short for short, full in REDUCIBLE.items()}
-_SPELLINGS = _SHORT_NAMES | {"half": "fp16", "float": "fp32", "double": "fp64", "int": "int32"}
+# What nccl-tests calls a type, where that differs from our name.
+NCCL_NAMES = {
+    "fp16": "half",
+    "bf16": "bfloat16",
+    "fp32": "float",
+    "fp64": "double",
+}
+_SPELLINGS = _SHORT_NAMES | {theirs: ours for ours, theirs in NCCL_NAMES.items()} | {"int": "int32"}
 
 
 def parse_dtype(spelling: str) -> str:

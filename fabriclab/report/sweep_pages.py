@@ -40,6 +40,7 @@ class _Bench(msgspec.Struct):
     seed: int
     burst: int | str
     rows: list[_Size]
+    cut_short: bool = False
 
 
 class _Fabric(msgspec.Struct):
@@ -60,6 +61,13 @@ class _Comparison(msgspec.Struct):
     ok: bool
     title: str
     rows: list[_Fabric]
+    cut_short: bool = False
+
+
+def _verdict(sweep: _Bench | _Comparison) -> str:
+    if sweep.cut_short:
+        return "cut short"
+    return "ok" if sweep.ok else "FAILED"
 
 
 def bench_page(folder: Path) -> str:
@@ -86,7 +94,7 @@ def bench_page(folder: Path) -> str:
         for row in bench.rows
     )
     return page(
-        "ok" if bench.ok else "FAILED",
+        _verdict(bench),
         f"{bench.name} on {bench.ranks:,} ranks of {bench.topology}",
         note(
             f"Seed {bench.seed}; times are virtual"
@@ -136,7 +144,7 @@ def comparison_page(folder: Path) -> str:
         if row.error
     )
     charts = (chart for key, heading in headings.items() for chart in _bars(comparison.rows, key, heading))
-    return page("ok" if comparison.ok else "FAILED", comparison.title, errors, charts)
+    return page(_verdict(comparison), comparison.title, errors, charts)
 
 
 def _bars(rows: list[_Fabric], key: str, heading: str) -> Iterator[Element]:

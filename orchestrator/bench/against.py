@@ -11,6 +11,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_size
 from fabriclab.nodes.jobs.point_to_point import OPERATIONS
 from fabriclab.orchestrator.bench.nccl_log import Log
+from fabriclab.orchestrator.bench.nccl_table import Table, table_of
 from fabriclab.orchestrator.bench.rows import Row
 from fabriclab.orchestrator.bench.sweep import Sweep, SweepRequest, collective_named
 from fabriclab.orchestrator.run.job import count_ranks
@@ -22,16 +23,25 @@ LARGE = 2**20
 _LAST = "256M"
 
 
-def ranks_for(log: Log, wanted: str | None, topology: Topology) -> int:
-    ranks = count_ranks(wanted, topology, lambda _: "--ranks")
-    if log.ranks and wanted is not None and ranks != log.ranks:
-        raise ConfigError(f"--ranks: {log.path} is of {log.ranks} ranks; leave the flag out")
-    if (log.ranks or 0) > topology.wiring.xpus:
+def table_for(log: Log, request: SweepRequest, topology: Topology) -> Table:
+    ranks = count_ranks(request.ranks, topology, lambda _: "--ranks")
+    wanted_ranks = None if request.ranks is None else ranks
+    table = table_of(log, collective_named(request.name), wanted_ranks, usual_ranks=ranks)
+    if table.ranks < 2:
+        raise ConfigError(f"{log.path}: one rank uses no link; give a log of two ranks or more")
+    if table.ranks > topology.wiring.xpus:
         raise ConfigError(
-            f"{log.path}: is of {log.ranks} ranks, and {topology.name} has {topology.wiring.xpus} xPUs; "
-            f"add --set shape.xpus={log.ranks}"
+            f"{log.path}: is of {table.ranks} ranks, and {topology.name} has {topology.wiring.xpus} xPUs; "
+            f"add --set shape.xpus={table.ranks}"
         )
-    return log.ranks or ranks
+    return table
+
+
+def size_range(request: SweepRequest) -> tuple[int, int]:
+    with option("-b"):
+        first = parse_size(request.first or 0)
+    with option("-e"):
+        return first, parse_size(request.last or _LAST)
 
 
 class Against:
@@ -47,16 +57,14 @@ class Against:
         ):
             if getattr(request, key) is not None:
                 raise ConfigError(f"{flag}: the log gives the rows; leave it out")
-        ranks = ranks_for(log, request.ranks, topology)
-        log.require(collective_named(request.name), ranks)
-        with option("-b"):
-            first = parse_size(request.first or 0)
-        with option("-e"):
-            last = parse_size(request.last or _LAST)
-        cases, self.skipped = log.usable(first, last)
-        self.log, self.times = log, list(cases.values())
+        table = table_for(log, request, topology)
+        cases, self.skipped = table.usable(*size_range(request))
+        self.log = log
+        self.times = list(cases.values())
         # On a fabric with no faults every iteration takes the same time.
-        once = replace(request, ranks=str(ranks), iters=request.iters or "1", warmup=request.warmup or "0")
+        once = replace(
+            request, ranks=str(table.ranks), iters=request.iters or "1", warmup=request.warmup or "0"
+        )
         self.sweep = Sweep(once, topology, list(cases))
 
     def compared(self, row: Row, number: int) -> Row:

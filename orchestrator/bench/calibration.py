@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,9 @@ import msgspec
 import numpy as np
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import format_size
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job
-from fabriclab.orchestrator.bench.against import LARGE, Against, ranks_for
+from fabriclab.orchestrator.bench.against import LARGE, Against, size_range, table_for
 from fabriclab.orchestrator.bench.fitting import Makeup, fit
 from fabriclab.orchestrator.bench.nccl_log import Log
 from fabriclab.orchestrator.bench.rows import row_of
@@ -37,12 +39,22 @@ def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
     return replace(load_topology(copy.deepcopy(topology.written), settings), name=topology.name)
 
 
+def with_enough_sizes(log: Log, request: SweepRequest, topology: Topology) -> SweepRequest:
+    """A sweep may start at so large a size that too few lie below the usual -e. The fit then takes in
+    larger ones, which costs nothing, since it works their times out from smaller runs.
+    """
+    first, last = size_range(request)
+    cases, _ = table_for(log, request, topology).usable(first, last=sys.maxsize)
+    sizes = sorted({case.size for case in cases})
+    if request.last or len(sizes) < _LEAST_ROWS or sizes[_LEAST_ROWS - 1] <= last:
+        return request
+    return replace(request, last=str(sizes[_LEAST_ROWS - 1]))
+
+
 def fitted_figures(log: Log, request: SweepRequest, topology: Topology) -> dict[str, Any]:
     """By key. A log of the switches' algorithm tells of the engines, and any other of links and steps."""
     if topology.faults:
         raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
-    if ranks_for(log, request.ranks, topology) < 2:
-        raise ConfigError(f"{log.path}: one rank uses no link; give a log of two ranks or more")
     given: dict[str, Any] = {}
     if any(each.reduce_slots for each in topology.switches.values()):
         free = changed(topology, {"host.offload_cost": 0, "switch.reduce_efficiency": 1})
@@ -64,8 +76,12 @@ class _Trial:
         self._jobs, path = self._against.sweep.jobs, self._against.log.path
         sizes = {_program(job).size for job in self._jobs}
         if len(sizes) < _LEAST_ROWS or max(sizes) < 4 * LARGE or 4 * min(sizes) > max(sizes):
+            reasons = sorted({each.reason for each in self._against.skipped})
+            skipped = f"; rows were skipped as {', '.join(reasons):.200}" if reasons else ""
             raise ConfigError(
-                f"{path}: has too little to fit; it takes {_LEAST_ROWS} sizes, one of them 4 MiB or more"
+                f"{path}: has too little to fit; it takes {_LEAST_ROWS} sizes, one of them 4 MiB or more, "
+                f"and has {len(sizes)} up to {format_size(max(sizes))}{skipped}; "
+                "widen the sweep, or -b and -e"
             )
         self.in_switch = _program(self._jobs[-1]).algo == "switch"
         self._cost = "host.offload_cost" if self.in_switch else "host.step_cost"

@@ -1,53 +1,42 @@
-"""The output of nccl-tests, of any version that has its table."""
+"""The output of nccl-tests, of any version that has its table, as the tests that it holds."""
 
 from __future__ import annotations
 
-import contextlib
-import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fabriclab.core.arithmetic import OPS
-from fabriclab.core.dtypes import item_size, parse_dtype
+import click
+
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.units import format_size
-from fabriclab.nodes.collectives.choice import REDUCING, ROOTED, parse_collective
-from fabriclab.orchestrator.bench.rows import bus_factor
+from fabriclab.nodes.collectives.choice import parse_collective
+from fabriclab.orchestrator.bench.nccl_rows import Measured, RowStart, figures_in, measured, row_start
 from fabriclab.orchestrator.files.text import read_text
-from fabriclab.orchestrator.run.request import option
 
-_MAX_FILE_BYTES, _MAX_ROWS = 16 * 2**20, 10_000
-# What srun and pdsh put in front of a line, and mpirun in front of each part of one.
-_TAGS = re.compile(r"^\s*[\w.-]+: (?=[ #\d])|\[[\w.@-]+,\d+\]<std\w+>:|\[\d+\] ")
-_RANK = re.compile(r"# ?rank (\d+) (?:group (\d+) )?")
-# Size, count and type, a redop if there is one, and the rest.
-_ROW = re.compile(r"(\d{1,16}) \d+ ([a-z]\w*)(?: ([a-z]\w*))? (.*)")
-# Bandwidths are printed with two decimals, so only those above this tell their ratio.
-_TELLING_GBPS = 1
-# The last column is a count of wrong elements, or in old versions the largest difference.
-_WRONG = 0.5
+_MAX_FILE_BYTES = 16 * 2**20
+_MAX_ROWS = 10_000
+_MAX_TESTS = 1000
+_LONGEST_LINE = 1000
 
+# mpirun marks each part of a row that is flushed, so its tags and timestamps also stand inside lines.
+_MPIRUN_TAG = re.compile(
+    r"((mon|tue|wed|thu|fri|sat|sun) \w{3} +\d+ [\d:]{8} \d{4})?(\[[\w.@-]+,\d+\])?<std\w+>:|\[\d+\] "
+)
+# NCCL's debug lines begin `host:pid:tid [device]`, wherever the output happens to stand.
+_DEBUG = re.compile(r":\d+:\d+ \[\d+\] ")
+_CELL_BEFORE_A_HOST = re.compile(r"-1|n/a|\de[+-]\d\d|\d+|sum|prod|min|max|avg|none|float|half|double")
+_RANK = re.compile(r"# ?rank (\d{1,6}) (?:group (\d{1,6}) )?(?:pid (\d+) on (\S+))?")
+_NAME = re.compile(r"# ?(?:collective test starting:|fabriclab bench) (\S+)")
+_COMMAND = re.compile(r"\b(\w+_perf\w*) --?[a-z]")
+_SETTINGS = re.compile(r"# ?nthread (\d{1,6}) ngpus (\d{1,6})")
+_HEADINGS = re.compile(r"# ?size count ")
+_VERDICT = re.compile(r"# ?out of bounds values ?:")
+_REMNANT = re.compile(r"\d+ \d+( [a-z]+)?")
+_ABORTED = re.compile(r"\btest (nccl |cuda |hip )?(failure \S+:\d|timeout \()")
 
-class Case(NamedTuple):
-    size: int
-    dtype: str
-    op: str | None
-    root: int | None
-
-
-class Measured(NamedTuple):
-    line: int
-    size: int
-    dtype: str
-    op: str | None
-    # -1 where the log says that there is none.
-    root: int | None
-    time_us: float
-    algbw: float
-    busbw: float
-    is_wrong: bool
+_CUT_SHORT = "cut short or damaged"
+_WRAPPED = "wrapped onto the next line"
 
 
 class Skipped(NamedTuple):
@@ -56,124 +45,217 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Member(NamedTuple):
+    """What a `Rank` line says. With NCCL_TESTS_SPLIT each group runs the collective by itself."""
+
+    line: int
+    group: int
+    pid: str | None
+    host: str | None
+
+
 @dataclass
-class Log:
+class LoggedTest:
+    """One run of one program of nccl-tests."""
+
+    # As the log names it, or the command line above it does.
+    name: str | None = None
+    command: str | None = None
+    members: dict[int, Member] = field(default_factory=dict)
+    ranks_per_process: int = 1
+    # None without a line of headings.
+    has_redop_heading: bool | None = None
+    rows: list[Measured] = field(default_factory=list)
+    unreadable: list[Skipped] = field(default_factory=list)
+    has_verdict: bool = False
+    is_aborted: bool = False
+    # The first reason why its times cannot be used, as `line: what; remedy`.
+    problem: str | None = None
+
+    def refuse(self, line: int, problem: str) -> None:
+        self.problem = self.problem or f"{line}: {problem}"
+
+    @property
+    def ranks(self) -> int | None:
+        """None if it lists none. Ranks count from 0, so a line that was lost before the last does no harm."""
+        groups = [member.group for member in self.members.values()]
+        if len(set(groups)) > 1:
+            return groups.count(min(groups))
+        return max(self.members) + 1 if self.members else None
+
+    @property
+    def hosts(self) -> set[str]:
+        return {member.host for member in self.members.values() if member.host}
+
+
+class Log(NamedTuple):
     path: Path
-    rows: list[Measured]
-    unreadable: list[Skipped]
-    # Each is None if the log does not say.
-    ranks: int | None
-    collective: str | None
+    tests: list[LoggedTest]
 
-    def _bus_ratio(self) -> float | None:
-        best = max(self.rows, key=lambda row: row.algbw)
-        return best.busbw / best.algbw if best.algbw >= _TELLING_GBPS else None
-
-    def _fits(self, collective: str, ranks: int) -> bool:
-        ratio, reduces = self._bus_ratio(), any(row.op for row in self.rows)
-        is_like = ratio is None or math.isclose(ratio, bus_factor(collective, ranks), abs_tol=0.02)
-        lacks_root = collective in ROOTED and any(row.root == -1 for row in self.rows)
-        return is_like and reduces == (collective in REDUCING) and not lacks_root
-
-    def collective_on(self, ranks: int) -> str:
-        """For a user who has not named it."""
-        fitting = [each for each in REDUCING if self._fits(each, ranks)]
-        if self.collective or len(fitting) == 1:
-            return self.collective or fitting[0]
-        raise ConfigError(f"{self.path}: does not say which collective it timed; name it with --collective")
-
-    def require(self, collective: str, ranks: int) -> None:
-        if self.collective not in (None, collective):
-            raise ConfigError(f"{self.path}: is a log of {self.collective}, not of {collective}; name that")
-        if not self._fits(collective, ranks):
-            raise ConfigError(
-                f"{self.path}: its columns are not those of {collective} on {ranks} ranks; "
-                "check the collective's name and the number of ranks"
-            )
-
-    def usable(self, first: int, last: int) -> tuple[dict[Case, float], list[Skipped]]:
-        """The out-of-place time of each case with a size in this range, and the other rows."""
-        times, skipped = dict[Case, float](), list(self.unreadable)
-        for row in self.rows:
-            case, reason = _case_of(row, first, last)
-            if case and case not in times:
-                times[case] = row.time_us
-            else:
-                skipped.append(Skipped(row.line, row.size, reason or "a repeat"))
-        if not times:
-            line, _, reason = skipped[-1]
-            mend = (
-                "check -b and -e" if reason.startswith(("above", "below")) else "give a log of float and sum"
-            )
-            raise ConfigError(f"{self.path}:{line}: no row can be used; this is {reason}; {mend}")
-        return times, sorted(skipped, key=lambda each: each.line)
+    def without_rows(self, test: LoggedTest) -> ConfigError:
+        if test.problem:
+            return ConfigError(f"{self.path}:{test.problem}")
+        problem = "has no whole row of nccl-tests"
+        if not test.unreadable:
+            return ConfigError(f"{self.path}:1: {problem}; give what all_reduce_perf or its like prints")
+        line, _, reason = test.unreadable[0]
+        return ConfigError(
+            f"{self.path}:{line}: {problem}, and this one is {reason}; give it as it was printed"
+        )
 
 
-def _case_of(row: Measured, first: int, last: int) -> tuple[Case | None, str]:
+def without_suffix(program: str) -> str:
+    """`all_reduce` for `all_reduce_perf`, and for builds such as `all_reduce_perf_mpi`."""
+    return program.partition("_perf")[0]
+
+
+def _collective_of(program: str) -> str:
+    """Our name for it, or else its own, such as sendrecv."""
+    name = without_suffix(program.rpartition("/")[2])
     try:
-        dtype = parse_dtype(row.dtype)
+        return parse_collective(name)
     except ConfigError:
-        return None, f"of the type {row.dtype:.20}"
-    reasons = {
-        "empty": not row.size,
-        f"below {format_size(first)}": row.size < first,
-        f"above {format_size(last)}": row.size > last,
-        "not whole elements": row.size % item_size(dtype),
-        "wrong in the log": row.is_wrong,
-        f"of the op {row.op!s:.20}": row.op not in (None, *OPS),
-    }
-    reason = next((text for text, holds in reasons.items() if holds), "")
-    return None if reason else Case(row.size, dtype, row.op, None if row.root == -1 else row.root), reason
+        return name[:40]
 
 
 def read_log(path: Path) -> Log:
-    text = read_text(path, _MAX_FILE_BYTES)
+    text = click.unstyle(read_text(path, _MAX_FILE_BYTES))
     if text.lstrip().startswith("{"):
         raise ConfigError(f"{path}:1: is JSON; give the text that nccl-tests prints")
-    log, ranks = Log(path, [], [], None, None), set[str]()
-    for number, written in enumerate(text.split("\n"), 1):
-        line = " ".join(_TAGS.sub(" ", written[:1000]).lower().split())
-        if log.rows and re.match(r"# ?(rank \d|collective test starting|nthread|size count)", line):
-            raise ConfigError(f"{path}:{number}: a second test starts here; keep one to a file")
-        if found := _RANK.match(line):
-            # Where the ranks are split into groups, each group runs the collective by itself.
-            ranks.update([found[1]] * (found[2] in (None, "0")))
-        elif found := re.match(r"# ?collective test starting: (\w+)", line):
-            with option(f"{path}:{number}"):
-                log.collective = parse_collective(found[1])
-        elif re.match(r"\d+ \d+( |$)", line):
-            if row := _row(number, line):
-                log.rows.append(row)
-            else:
-                log.unreadable.append(Skipped(number, None, "cut short or damaged"))
-        if len(log.rows) + len(log.unreadable) > _MAX_ROWS:
-            raise ConfigError(f"{path}:{number}: more than {_MAX_ROWS:,} rows; keep one sweep")
-    if not log.rows:
-        place = log.unreadable[0].line if log.unreadable else 1
-        raise ConfigError(
-            f"{path}:{place}: has no whole row of nccl-tests; give what all_reduce_perf or its like prints"
-        )
-    log.ranks = len(ranks) or None
+    reader = _Reader()
+    for number, line in enumerate(text.split("\n"), 1):
+        reader.read(number, line[:_LONGEST_LINE].lower())
+        if reader.rows_seen > _MAX_ROWS or len(reader.tests) > _MAX_TESTS:
+            raise ConfigError(
+                f"{path}:{number}: more than {_MAX_ROWS:,} rows or {_MAX_TESTS:,} tests; keep one sweep"
+            )
+    reader.give_up_on_row()
+    log = Log(path, reader.tests)
+    if not any(test.rows for test in log.tests):
+        raise log.without_rows(max(log.tests, key=lambda test: bool(test.problem or test.unreadable)))
     return log
 
 
-def _row(number: int, line: str) -> Measured | None:
-    """A root may come before the time. Only one reading makes the size, time and bandwidth agree."""
-    if not (found := _ROW.match(line)):
-        return None
-    size, dtype, op, cells = int(found[1]), found[2], found[3], found[4].split()
-    for has_root in (True, False) if re.fullmatch(r"-1|\d{1,6}", cells[0], re.ASCII) else (False,):
-        with contextlib.suppress(ValueError):
-            *figures, wrong = cells[has_root : has_root + 4]
-            time, algbw, busbw = map(float, figures)
-            if (
-                1e-3 < time < 1e12
-                and 0 <= busbw < 1e9
-                and math.isclose(size / time / 1000, algbw, rel_tol=0.03, abs_tol=0.011)
-            ):
-                root = int(cells[0]) if has_root else None
-                is_wrong = wrong != "n/a" and float(wrong) >= _WRONG
-                return Measured(
-                    number, size, dtype, None if op == "none" else op, root, time, algbw, busbw, is_wrong
+class _Reader:
+    def __init__(self) -> None:
+        self.tests = [LoggedTest()]
+        self.rows_seen = 0
+        self._hosts: set[str] = set()
+        # A row whose measurements may follow, after NCCL's debug lines.
+        self._interrupted: RowStart | None = None
+
+    def read(self, number: int, written: str) -> None:
+        line = " ".join(_MPIRUN_TAG.sub(" ", self._without_debug(written)).split())
+        # Columns are parted by blanks, so a comma before a figure's last digits is a decimal mark.
+        line = re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", line)
+        if not self._read_heading(number, line) and not self._read_ending(number, line):
+            self._read_row(number, line)
+
+    def _without_debug(self, line: str) -> str:
+        if not (found := _DEBUG.search(line)):
+            return line
+        before, _, last_word = line[: found.start()].rpartition(" ")
+        # No blank parts the last cell from the host's name, which may itself begin with a digit.
+        for place in range(len(last_word)):
+            if last_word[place:] in self._hosts:
+                return f"{before} {last_word[:place]}"
+        cell = _CELL_BEFORE_A_HOST.match(last_word)
+        return f"{before} {cell[0]}" if cell else before
+
+    def _test_for_heading(self) -> LoggedTest:
+        """A heading after the end of a test, or after its rows, begins another."""
+        self.give_up_on_row()
+        test = self.tests[-1]
+        if test.rows or test.unreadable or test.has_verdict or test.is_aborted:
+            self.tests.append(LoggedTest())
+        return self.tests[-1]
+
+    def _read_heading(self, number: int, line: str) -> bool:
+        if found := _RANK.search(line):
+            member = Member(line=number, group=int(found[2] or 0), pid=found[3], host=found[4])
+            self._add_member(int(found[1]), member)
+        elif found := _NAME.search(line):
+            name = _collective_of(found[1])
+            if self._test_for_heading().name not in (None, name):
+                self.tests.append(LoggedTest())
+            self.tests[-1].name = name
+        elif found := _SETTINGS.search(line):
+            self._test_for_heading().ranks_per_process = max(1, int(found[1]) * int(found[2]))
+        elif _HEADINGS.search(line):
+            test = self._test_for_heading()
+            test.has_redop_heading = " redop " in line
+            if " cputime " in line:
+                problem = "cputime is the time that the CPU took to launch, and not the collective's"
+                test.refuse(number, f"{problem}; run the test without -C 1")
+        elif (found := _COMMAND.search(line)) and (self.tests[-1].has_verdict or not self.tests[-1].rows):
+            self._test_for_heading().command = _collective_of(found[1])
+        else:
+            return False
+        return True
+
+    def _add_member(self, rank: int, member: Member) -> None:
+        test = self._test_for_heading()
+        first = test.members.setdefault(rank, member)
+        if (first.pid, first.host) != (member.pid, member.host):
+            test.refuse(
+                member.line,
+                f"rank {rank} is also on line {first.line}, in another process, so these are separate jobs "
+                "and nothing crossed the network between them; build nccl-tests with MPI=1 and run it again",
+            )
+        if member.host:
+            self._hosts.add(member.host)
+
+    def _read_ending(self, number: int, line: str) -> bool:
+        test = self.tests[-1]
+        if _VERDICT.search(line):
+            self.give_up_on_row()
+            if test.has_verdict:
+                test.refuse(
+                    number, "a second verdict, so rows of separate jobs are mixed; give the log of one"
                 )
-    return None
+            if "failed" in line:
+                test.refuse(number, "the test FAILED its check of the results; give the log of a sound run")
+            test.has_verdict = True
+        elif _ABORTED.search(line) and not test.has_verdict:
+            self.give_up_on_row()
+            test.refuse(number, "the test failed here; give the log of a sound run, or only the lines above")
+            test.is_aborted = True
+        else:
+            return False
+        return True
+
+    def _read_row(self, number: int, line: str) -> None:
+        test = self.tests[-1]
+        if start := row_start(number, line):
+            self.give_up_on_row()
+            self.rows_seen += 1
+            # Debug lines come while the collective runs: after the root, and before any measurement.
+            if len(start.cells) <= 1:
+                self._interrupted = start
+            else:
+                self._add_row(start)
+        elif figures := figures_in(line):
+            if start := self._interrupted:
+                self._interrupted = None
+                self._add_row(start._replace(cells=start.cells + figures))
+            elif test.unreadable and test.unreadable[-1].line == number - 1:
+                test.unreadable[-1] = test.unreadable[-1]._replace(reason=_WRAPPED)
+        elif test.rows and _REMNANT.fullmatch(line):
+            self.rows_seen += 1
+            test.unreadable.append(Skipped(number, None, _CUT_SHORT))
+
+    def _add_row(self, start: RowStart) -> None:
+        test = self.tests[-1]
+        row = measured(start)
+        if row is None:
+            test.unreadable.append(Skipped(start.line, None, _CUT_SHORT))
+            return
+        test.rows.append(row)
+        if row.is_wrong:
+            problem = "this row counts wrong elements, so the test failed"
+            test.refuse(row.line, f"{problem}; give the log of a sound run")
+
+    def give_up_on_row(self) -> None:
+        if self._interrupted:
+            self.tests[-1].unreadable.append(Skipped(self._interrupted.line, None, _CUT_SHORT))
+        self._interrupted = None

@@ -15,6 +15,8 @@ from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
 from fabriclab.orchestrator.run.result import Result, percentiles
 
 Row = dict[str, Any]
+# The collectives whose buffer is a piece for each rank.
+IN_PIECES = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
 
 def bus_factor(collective: str, ranks: int) -> float:
@@ -42,10 +44,10 @@ def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int
     starts, ends = (np.max([each[edge] for each in measured], axis=0) for edge in ("starts", "ends"))
     times, ranks = (ends - starts)[warmup:] / US, len(measured)
     rate = _gigabytes_per_second(program.size, times.mean())
-    in_pieces = bus_factor(program.collective, 2) < 1
+    pieces = ranks if program.collective in IN_PIECES else 1
     return {
         "size": program.size,
-        "count": program.size // item_size(program.dtype) // (ranks if in_pieces else 1),
+        "count": program.size // item_size(program.dtype) // pieces,
         "dtype": program.dtype,
         "op": program.op if program.collective in REDUCING else None,
         "root": program.root if program.collective in ROOTED else None,

@@ -17,13 +17,17 @@ from fabriclab.core.units import parse_size
 from fabriclab.nodes.collectives.choice import COLLECTIVES, REDUCING, ROOTED, parse_collective
 from fabriclab.nodes.jobs.point_to_point import OPERATIONS, WORD_OPERATIONS
 from fabriclab.nodes.jobs.spec import CollectiveProgram, Job, PairProgram
-from fabriclab.orchestrator.bench.nccl_log import Case
+from fabriclab.orchestrator.bench.nccl_log import without_suffix
+from fabriclab.orchestrator.bench.nccl_table import Case
+from fabriclab.orchestrator.bench.rows import IN_PIECES
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.run.job import build_job, count_ranks
 from fabriclab.orchestrator.run.request import JobRequest, option
 from fabriclab.orchestrator.topology.load import Topology
 
 _MAX_ROWS = 10_000
+# nccl-tests cuts each rank's piece to a multiple of this many bytes.
+_PIECE_ALIGNMENT = 16
 _FLAGS = {
     "first": "-b",
     "last": "-e",
@@ -68,6 +72,10 @@ class Sweep:
         self.is_pair = request.name.lower() in OPERATIONS
         self.name = request.name.lower() if self.is_pair else collective_named(request.name)
         self.ranks = count_ranks(request.ranks, topology, _FLAGS.__getitem__)
+        if self.ranks < 2:
+            raise ConfigError(
+                f"one rank uses no link; give {self.name} two ranks or more, with -g or --ranks"
+            )
         with option("-n"):
             self.iters = whole_number(request.iters or (100 if self.is_pair else 20), 1, 10**7)
         with option("-w"):
@@ -87,8 +95,6 @@ class Sweep:
         for key in ("dtype", "op", "root", "algo", "params"):
             if getattr(request, key):
                 raise ConfigError(f"{_FLAGS[key]} is for collectives, not for {self.name}; leave it out")
-        if self.ranks < 2:
-            raise ConfigError(f"{self.name} runs between two ranks, and there is only one; use -g 2")
         sizes = [8] if self.name in WORD_OPERATIONS else self.sizes
         programs = (PairProgram(self.name, size, self.iters, self.warmup) for size in sizes)
         return [Job(program, self.ranks, values.pack({})) for program in programs]
@@ -97,25 +103,37 @@ class Sweep:
         every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
         with option("-d"):
             dtypes = list(every_dtype) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
-        ops: list[Any] = (
-            [*OPS][: None if self.name in REDUCING else 1] if _is_all(request.op) else [request.op]
-        )
+        every_op = OPS if self.name in REDUCING else ["sum"]
+        ops: list[Any] = list(every_op) if _is_all(request.op) else [request.op]
         every_root = range(self.ranks if self.name in ROOTED else 1)
         roots: list[Any] = list(every_root) if _is_all(request.root) else [request.root]
         sizes = [0] if self.name == "barrier" else self.sizes
         if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
             raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
         return [
-            Case(size, dtype, op, root)
+            Case(self._rounded(size, dtype), dtype, op, root)
             for dtype, op, root, size in itertools.product(dtypes, ops, roots, sizes)
         ]
 
+    def _rounded(self, size: int, dtype: str) -> int:
+        """As nccl-tests rounds it, so that the two tables join by size. That may leave 0."""
+        unit = _PIECE_ALIGNMENT * self.ranks if self.name in IN_PIECES else item_size(dtype)
+        return size - size % unit
+
     def _collective_jobs(self, cases: Sequence[Case], request: SweepRequest, topology: Topology) -> list[Job]:
         jobs = []
-        for size, dtype, op, root in cases:
-            whole, iters = size - size % item_size(dtype), self.warmup + self.iters
+        has_data = self.name != "barrier"
+        for case in cases:
             wanted = JobRequest(
-                None, None, self.name, whole, dtype, op, request.algo, iters, root, self.ranks, request.params
+                collective=self.name,
+                size=case.size if has_data else None,
+                dtype=case.dtype if has_data else None,
+                op=case.op,
+                algo=request.algo,
+                iters=self.warmup + self.iters,
+                root=case.root,
+                ranks=self.ranks,
+                params=request.params,
             )
             jobs.append(build_job(wanted, topology, lambda key: _FLAGS.get(key, key)))
         programs = [job.program for job in jobs if isinstance(job.program, CollectiveProgram)]
@@ -137,7 +155,7 @@ def _is_all(value: str | None) -> bool:
 
 def collective_named(name: str) -> str:
     try:
-        return parse_collective(name)
+        return parse_collective(without_suffix(name))
     except ConfigError:
         raise ConfigError(
             f"'{name}' is not a benchmark; {suggest(name, (*OPERATIONS, *COLLECTIVES))}"

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import pytest
 
 from fabriclab.cli.main import main
+from fabriclab.core.dtypes import REDUCIBLE
+from fabriclab.orchestrator.run.launch import Run
+from fabriclab.report.sweep_pages import bench_page
 from tests.support import cli, cli_json, write
 
 LINE_RATE_GBPS = 50
@@ -110,9 +113,36 @@ def test_sizes(bench, flags, sizes):
     assert [row["size"] for row in bench(f"allreduce -g 2 -n 1 -w 0 --json {flags}").rows] == sizes
 
 
+@pytest.mark.parametrize("name", [name for name, (_, pieces) in NCCL_TESTS.items() if pieces > 1])
+def test_each_ranks_piece_is_a_multiple_of_16_bytes_as_in_nccl_tests(bench, name):
+    rows = bench(f"{name}_perf_mpi -g 6 -b 64 -e 1K -f 4 -n 1 -w 0 --json").rows
+    assert [(row["size"], row["count"]) for row in rows] == [(0, 0), (192, 8), (960, 40)]
+
+
+def test_a_pasted_command_with_the_defaults_of_nccl_tests_runs(bench):
+    line = "all_gather_perf -g 2 -b 64 -e 64 -n 1 --json"
+    pasted = bench(f"{line} -t 1 -m 1 -a 1 -G 0 -z 0 -p 0 -o sum -r 0 --run_cycles 1")
+    assert pasted.status == 0 and pasted.rows == bench(line).rows
+
+
+def test_ctrl_c_keeps_the_finished_rows(bench, monkeypatch, tmp_path):
+    def interrupt_the_third(run, *arguments, execute=Run.execute):
+        if run.job.program.size == 32:
+            raise KeyboardInterrupt
+        return execute(run, *arguments)
+
+    monkeypatch.setattr(Run, "execute", interrupt_the_third)
+    assert bench("allreduce -g 2 -e 64 -n 1 --out", tmp_path / "kept").status == 130
+    kept = json.loads((tmp_path / "kept/bench.json").read_text())
+    assert (kept["ok"], kept["cut_short"], [row["size"] for row in kept["rows"]]) == (False, True, [8, 16])
+    assert "<title>cut short: allreduce" in bench_page(tmp_path / "kept")
+
+
 def test_all_means_every_type_op_or_root(bench):
     rows = bench("reduce -g 2 -e 8 -n 1 -w 0 -d all -o ALL -r all --json").rows
-    assert len({(row["dtype"], row["op"], row["root"]) for row in rows}) == len(rows) == 9 * 5 * 2
+    assert (
+        len({(row["dtype"], row["op"], row["root"]) for row in rows}) == len(rows) == len(REDUCIBLE) * 5 * 2
+    )
     assert {row["wrong"] for row in rows} == {0}
 
 
@@ -238,6 +268,9 @@ def test_one_transfer_of_nothing(bench, name):
         ("allreduce -i 0", "-i"),
         ("allreduce -i 1", "-i"),
         ("allreduce -g 0", "-g"),
+        ("allreduce -g 1", "-g 1: one rank uses no link"),
+        ("allreduce --ranks 1", "one rank uses no link"),
+        ("allreduce -G 10", "-G: only 0"),
         ("allreduce -n 0", "-n"),
         ("allreduce --iters=", "-n"),
         ("allreduce -w -1", "-w"),
@@ -251,7 +284,7 @@ def test_one_transfer_of_nothing(bench, name):
         ("alltoall --algo switch", "--algo"),
         ("broadcast -r 8", "-r"),
         ("combine -d int8", "-d"),
-        ("put -g 1", "two ranks"),
+        ("put --ranks 1", "two ranks"),
         ("put -d half", "-d"),
     ],
 )

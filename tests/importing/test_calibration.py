@@ -1,70 +1,18 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fabriclab
 from benchmarks import hardware
 from fabriclab.core.units import parse_rate, parse_time
-from fabriclab.orchestrator.bench.nccl_log import Case, read_log
-from tests.support import cli, cli_json, counted, write
+from fabriclab.orchestrator.bench.calibration import with_enough_sizes
+from fabriclab.orchestrator.bench.nccl_log import read_log
+from fabriclab.orchestrator.bench.nccl_table import collective_in
+from fabriclab.orchestrator.bench.sweep import SweepRequest
+from fabriclab.orchestrator.topology.load import load_topology
+from tests.importing.logs import NEW, OLD, printed
+from tests.support import cli, cli_json, write
 
-OLD = """\
-# nThread 1 nGpus 2 minBytes 1 maxBytes 8589934592 step: 2(factor) warmup iters: 5 iters: 20 validation: 0
-#   Rank  0 Pid 7 on box device  0 [0x00] GPU
-#   Rank  1 Pid 7 on box device  1 [0x00] GPU
-#       size         count    type   redop     time   algbw   busbw  error     time   algbw   busbw  error
-box:7:7 [0] NCCL INFO Launch mode Parallel
-           0             0   float     sum    30.10    0.00    0.00    N/A    30.05    0.00    0.00    N/A
-        4096          1024   float     sum    32.00    0.13    0.13  0e+00    31.00    0.13    0.13  0e+00
-      262144         65536   float     sum    40.00    6.55    6.55  0e+00    41.00    6.39    6.39  0e+00
-      262144         65536   float     sum    50.00    5.24    5.24  0e+00    41.00    6.39    6.39  0e+00
-  2147483648     536870912   float     sum    16000  134.22  134.22    N/A    16000  134.22  134.22    N/A
-  4294967296    1073741824   float     sum    320
-"""
-NEW = """\
-[1,0]<stdout>:# Collective test starting: broadcast_perf
-[1,0]<stdout>:   4096  2048  half  none  1  32.00  0.13  0.13  0  31.0  0.13  0.13  N/A  2026-01-01
-[1,0]<stdout>:   8192  4096  half  none  1  32.00  0.26  0.26  7  31.0  0.26  0.26  0
-[1,0]<stdout>:   8192  8192  f8e4m3  none  1  32.00  0.26  0.26  0  31.0  0.26  0.26  0
-"""
 FOUR = {"shape.xpus": 4, "switch.reduce_slots": 0}
-
-
-def usable(folder, text):
-    log = read_log(write(folder, "log", text))
-    times, skipped = log.usable(0, 2**28)
-    return log.ranks, log.collective, times, [(each.line, each.reason) for each in skipped]
-
-
-def test_logs_of_old_and_new_versions_are_read(tmp_path):
-    skipped = [(6, "empty"), (9, "a repeat"), (10, "above 256 MiB"), (11, "cut short or damaged")]
-    for text, op in ((OLD, "sum"), (OLD.replace("sum", "   ").replace("\n", "\r\n"), None)):
-        times = {Case(4096, "fp32", op, None): 32, Case(262_144, "fp32", op, None): 40}
-        assert usable(tmp_path, text) == (2, None, times, skipped)
-    assert usable(tmp_path, OLD.replace("  32.00", "[0]  32.00")) == usable(tmp_path, OLD)
-    skipped = [(3, "wrong in the log"), (4, "of the type f8e4m3")]
-    assert usable(tmp_path, NEW) == (None, "broadcast", {Case(4096, "fp16", None, 1): 32}, skipped)
-
-
-@counted(200, 20_000)
-def test_the_reader_survives_damage(tmp_path, count):
-    @settings(max_examples=count)
-    @given(
-        st.sampled_from([OLD, NEW]),
-        st.integers(0, len(OLD)),
-        st.integers(0, 40),
-        st.text("0123456789 .e-+n#\n²", max_size=6),
-    )
-    def survives(text, at, length, insertion):
-        try:
-            times = usable(tmp_path, text[:at] + insertion + text[at + length :])[2]
-        except fabriclab.ConfigError as error:
-            assert str(error).startswith(str(tmp_path / "log"))
-        else:
-            assert all(0 < time < 1e12 for time in times.values())
-
-    survives()
 
 
 def test_a_benchmark_runs_the_logs_rows_in_bursts_and_lists_the_rest(tmp_path):
@@ -83,24 +31,21 @@ def test_a_benchmark_runs_the_logs_rows_in_bursts_and_lists_the_rest(tmp_path):
 @pytest.mark.parametrize(
     ("words", "told"),
     [
-        (["bench", "allgather", "plain", "--against", "old"], "not those of allgather"),
+        (["bench", "allgather", "plain", "--against", "old"], "a log of allreduce, not of allgather"),
         (["bench", "reduce", "plain", "--against", "new"], "is a log of broadcast"),
         (["bench", "put", "plain", "--against", "old"], "times collectives"),
-        (["bench", "allreduce", "plain", "--against", "old", "-g1"], "shape.xpus=2"),
+        (["bench", "allreduce", "plain", "--against", "old", "--set=shape.xpus=1"], "shape.xpus=2"),
         (["bench", "allreduce", "plain", "--against", "old", "-f4"], "the log gives the rows"),
         (["bench", "allreduce", "plain", "--against", "old", "-b1M"], "no row can be used"),
-        (["calibrate", "old", "plain"], "--collective"),
+        (["calibrate", "unchecked", "plain"], "(allreduce or sendrecv); name it with --collective"),
         (["calibrate", "old", "plain", "--collective=allreduce"], "too little to fit"),
         (["calibrate", "old", "plain", "--out=new"], "never overwritten"),
-        (["bench", "allreduce", "plain", "--against", "both"], ":12: a second test"),
         (["calibrate", "empty", "plain"], "no whole row"),
     ],
 )
 def test_a_log_that_does_not_fit_is_refused(tmp_path, words, told):
-    files = {
-        write(tmp_path, name, text)
-        for name, text in (("old", OLD), ("new", NEW), ("empty", ""), ("both", 2 * OLD))
-    }
+    texts = {"old": OLD, "new": NEW, "empty": "", "unchecked": OLD.replace("0e+00", "  N/A")}
+    files = {write(tmp_path, name, text) for name, text in texts.items()}
     done = cli(*words, cwd=tmp_path)
     assert done.returncode == 2 and told in done.stderr and set(tmp_path.iterdir()) == files
 
@@ -196,6 +141,25 @@ def test_calibration_finds_the_figures_of_a_closed_form(tmp_path):
         "a fit" in profile.read_text()
         and fabriclab.run({"profile": str(profile)}, size=64).time_us > 0.75 * call
     )
+
+
+def test_a_sweep_that_starts_late_is_fitted_on_rows_that_are_too_large_to_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("fabriclab.orchestrator.bench.against._LAST", "1M")
+    sizes = [2**power for power in range(19, 27)]
+    log = read_log(write(tmp_path, "log", printed("broadcast", 2, sizes) + printed("allreduce", 2, sizes)))
+    fabric = load_topology("plain")
+    request = with_enough_sizes(log, SweepRequest(collective_in(log, 8)), fabric)
+    assert (request.name, request.last) == ("allreduce", str(sizes[5]))
+    assert with_enough_sizes(log, SweepRequest("allreduce", last="2M"), fabric).last == "2M"
+
+
+@pytest.mark.soak
+def test_a_sweep_from_32_mib_calibrates_with_no_flag(tmp_path):
+    log = write(tmp_path, "log", printed("allreduce", 2, [2**power for power in range(25, 35)]))
+    told = cli_json("calibrate", log, "plain", "--out", tmp_path / "fitted.yaml")
+    assert len(told["rows"]) == 4 and told["mean_error"] < 0.01
+    # The log streams at 20 GB/s, and the wires carry 50 less their headers.
+    assert told["figures"]["links.efficiency"] == pytest.approx(20 / 50 * 4160 / 4096, rel=0.01)
 
 
 def test_the_nvlink_profile_is_within_a_tenth_of_the_h100s_up_to_16_mib(tmp_path):
