@@ -24,13 +24,13 @@ test-all: test test-install test-tools test-torch test-docker
 test-install: .venv/.dev
 	$(PYTEST) -m install
 
-# Needs Debian's chromium, prometheus and tshark.
+# Needs Debian's chromium, nodejs, prometheus and tshark.
 test-tools: .venv/.dev
 	$(PYTEST) -m tools
 
 # Needs micromamba, to fetch PyTorch's CPU build.
 test-torch: $(TORCH)/.ready
-	PYTHONPATH=$(CURDIR) $(TORCH)/bin/python -m pytest -q -n 2 -m torch tests/pytorch
+	PYTHONPATH=$(CURDIR) $(TORCH)/bin/python -m pytest -q -n 2 -m torch tests/pytorch tests/compatibility
 
 # Needs a Docker Engine, debootstrap, micromamba and root.
 test-docker: .venv/.dev
