@@ -1,0 +1,84 @@
+"""A flow file's numbers, as spreadsheets and people write them."""
+
+from __future__ import annotations
+
+import re
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import parse_size, parse_time
+from fabriclab.orchestrator.files.flow_columns import PLAIN_NUMBERS, Column, Kind, is_unit
+
+_NUMBER_AND_UNIT = re.compile(r"([\d.,' \u2019]*\d(?:[eE][-+]?\d+)?)\s*([^\d.,]*)")
+# One comma or point before three digits is a thousands separator in some countries and a fraction in others.
+_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_DECIMAL_COMMA = re.compile(r"\d+,\d+(?:[eE][-+]?\d+)?")
+_DIGITS_AND_UNIT = re.compile(r"(?P<digits>\d+)(?:\.\d+)? ?(?P<unit>[^\W\d]{0,5})")
+_LONGEST_NUMBER = 80
+
+
+def parse_rank(cell: str, ranks: int) -> int:
+    number = -1.0
+    if re.fullmatch(r"\d{1,9}([.,]\d{1,2})?|\d([.,]\d+)?[eE]\+?\d\d?", cell):
+        number = float(cell.replace(",", "."))
+    if number.is_integer() and 0 <= number < ranks:
+        return int(number)
+    if named := re.fullmatch(r"(?i)(?:xpu|nic|gpu|rank|node|host)[ _-]?(\d{1,9})", cell):
+        raise ConfigError(
+            f"'{cell}' is a name, and flows join ranks; write the rank's number, as in {named[1]}"
+        )
+    raise ConfigError(f"'{cell:.40}' is not a rank; use 0 to {ranks - 1}")
+
+
+def parse_quantity(cell: str, column: Column, separator: str) -> int:
+    """A size or a start. A unit in the cell wins over the column's."""
+    if column.kind is Kind.START and not cell:
+        return 0
+    parts = _NUMBER_AND_UNIT.fullmatch(cell) if len(cell) <= _LONGEST_NUMBER else None
+    if parts:
+        number, own_unit = parts.groups()
+        if _EITHER.fullmatch(number):
+            number = _settle(number, own_unit, column, separator)
+        elif grouped := _GROUPED.fullmatch(number):
+            number = number.replace(grouped[1], "").replace(",", ".")
+        elif _DECIMAL_COMMA.fullmatch(number):
+            number = number.replace(",", ".")
+        cell = number + (own_unit or column.unit)
+    return parse_size(cell) if column.kind is Kind.SIZE else parse_time(cell)
+
+
+def _settle(number: str, own_unit: str, column: Column, separator: str) -> str:
+    """Reads the like of 4,096 and 1.500 where the rest of the file leaves no doubt."""
+    unit = (own_unit or column.unit).lower()
+    counts_bytes = column.kind is Kind.SIZE and unit in ("", "b", "byte", "bytes")
+    if "," in number and counts_bytes and separator != ";":
+        return number.replace(",", "")
+    # Spreadsheets separate with semicolons where the point groups thousands.
+    if "." in number and not counts_bytes and (own_unit or separator != ";"):
+        return number
+    raise ConfigError(f"{number} could be a fraction or have a thousands separator; write plain digits")
+
+
+def refuse_a_split_number(cells: list[str], columns: list[Column]) -> None:
+    """For a row with commas between its cells, where 4,096 is two cells and may still fill the row.
+
+    A size of 4 beside an id of 100 is ordinary, so it takes a leading zero, or a number among the notes.
+    """
+    for place, (column, cell, following) in enumerate(zip(columns[:-1], cells, cells[1:], strict=False)):
+        if column.kind not in (Kind.SIZE, Kind.START) or not re.fullmatch(r"\d{1,3}", cell):
+            continue
+        rest = _DIGITS_AND_UNIT.fullmatch(following)
+        if not rest or (rest["unit"] and not is_unit(rest["unit"]) and rest["unit"] not in ("K", "M", "G")):
+            continue
+        if len(rest["digits"]) == 3 and cell != "0":
+            later = zip(columns[place + 1 :], cells[place + 1 :], strict=False)
+            notes = [text for each, text in later if each.kind is Kind.NOTE]
+            is_split = following.startswith("0") or any(map(_DIGITS_AND_UNIT.fullmatch, notes))
+        else:
+            # Only a number with a unit can have decimals.
+            is_split = columns[place + 1].kind is Kind.NOTE and bool(rest["unit"] or column.unit)
+        if is_split:
+            raise ConfigError(
+                f"{column.heading}: {cell},{following:.20} could be one number that the comma has split; "
+                f"{PLAIN_NUMBERS}, or if it is not, put a unit after {cell}"
+            )
