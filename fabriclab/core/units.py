@@ -23,6 +23,8 @@ _TIME_UNITS = {"ps": 1, "ns": NS, "us": US, "μs": US, "ms": MS, "s": SECOND, "m
 _TIME_UNITS |= {"nsec": NS, "usec": US, "msec": MS, "sec": SECOND, "h": 3600 * SECOND}
 _SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
 _RATE_UNIT = re.compile(r"([kKmMgGtT]?)(i?)(b|B|[bB]its?|[bB]ytes?)(?:ps|/s|/sec)")
+# As ports are named: 100G, 100Gb, 100GE, 100GbE, 1.6T. These count bits.
+_PORT_SPEED = re.compile(r"([kKmMgGtT])(?:b|bit|b?[eE]|BE|igE?)?")
 _PREFIXES = " kmgt"
 
 
@@ -58,6 +60,12 @@ def parse_rate(value: object) -> int:
     amount, unit = _split(value, "a rate", "400Gbps or 50GB/s")
     if not unit and amount:
         raise ConfigError(f"{value} has no unit; write a rate such as 400Gbps or 50GB/s")
+    if port_speed := _PORT_SPEED.fullmatch(unit):
+        unit = f"{port_speed[1]}bps"
+    if re.fullmatch(r"[KMGT]?B(PS|/S)", unit):
+        raise ConfigError(
+            f"in capitals, '{unit}' could be bits or bytes; use Gbps for bits or GB/s for bytes"
+        )
     match = _RATE_UNIT.fullmatch(unit or "bps")
     if not match:
         raise ConfigError(f"'{unit}' is not a unit of rate; use Gbps for bits or GB/s for bytes")
@@ -98,13 +106,25 @@ def parse_probability(value: object) -> float:
     return float(amount)
 
 
+def shown(value: object) -> str:
+    """A short form for a message."""
+    try:
+        return f"{value!r:.60}"
+    except ValueError:
+        # Python refuses to print an integer of thousands of digits.
+        return "a number of thousands of digits"
+
+
 def _split(value: object, kind: str, example: str) -> tuple[Fraction, str]:
-    match = None
+    text = ""
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        match = _QUANTITY.fullmatch(str(value).strip())
+        text = shown(value) if isinstance(value, int) else str(value).strip()
+    match = _QUANTITY.fullmatch(text)
     if not match:
-        shown = "an empty value" if value in (None, "") else f"{value!r:.60}"
-        raise ConfigError(f"{shown} is not {kind}; write it like {example}")
+        what = "an empty value" if value in (None, "") else shown(value)
+        if re.search(r"\d,\d", text):
+            example += ", with a decimal point and no thousands separator"
+        raise ConfigError(f"{what} is not {kind}; write it like {example}")
     amount = Fraction(match[1].replace("_", ""))
     if amount < 0:
         raise ConfigError(f"{value} is negative; {kind} is 0 or more")

@@ -14,7 +14,7 @@ from fabriclab.core.counters import Counters
 from fabriclab.core.errors import ConfigError, FabricError, suggest
 from fabriclab.orchestrator.diagnosis.finding import CAUSES
 from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, OR_NO_KEYS, Model, Patterns, Time, versioned
-from fabriclab.orchestrator.jobs.schema import JobKeys
+from fabriclab.orchestrator.jobs.schema import JobKeys, normal_name
 
 VERSION = 1
 HEALTHY = "none"
@@ -22,6 +22,7 @@ _KNOWN, _ = versioned(VERSION)
 
 T = TypeVar("T", int, float)
 Number = Annotated[float, Field(allow_inf_nan=False)]
+JobName = Annotated[str, BeforeValidator(normal_name)]
 
 
 class _Bounds(Model, Generic[T]):
@@ -50,6 +51,17 @@ class TimeBounds(_Bounds[int]):
 class Bounds(_Bounds[float]):
     min: Number = ABSENT
     max: Number = ABSENT
+
+
+def _without_times_sign(value: object) -> object:
+    return re.sub(r"\s*[xX\u00d7]$", "", value) if isinstance(value, str) and len(value) < 60 else value
+
+
+class FactorBounds(Bounds):
+    """Such as 2, or 2x."""
+
+    min: Annotated[Number, BeforeValidator(_without_times_sign)] = ABSENT
+    max: Annotated[Number, BeforeValidator(_without_times_sign)] = ABSENT
 
 
 def _error_name(value: object) -> str:
@@ -108,10 +120,10 @@ class Expect(Model):
     p95: TimeBounds = ABSENT
     p99: TimeBounds = ABSENT
     recovery: TimeBounds = ABSENT
-    slowdown: Bounds = ABSENT
+    slowdown: FactorBounds = ABSENT
     counters: CounterBounds = ABSENT  # type: ignore[valid-type]
     diagnosis: DiagnosisKeys = ABSENT
-    jobs: Annotated[dict[str, JobExpect], OR_NO_KEYS] = Field(default_factory=dict)
+    jobs: Annotated[dict[JobName, JobExpect], OR_NO_KEYS] = Field(default_factory=dict)
 
 
 class DrillJob(JobKeys):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.settings import SwitchSettings
-from fabriclab.core.units import NEVER, US
+from fabriclab.core.units import NEVER, NS, US, exact_time
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.topology.patterns import match_channels, match_devices
@@ -44,6 +44,11 @@ _FIXED_LINK_KEYS = (
     "training_failure",
 )
 _FOR_DEVICES = ("partition", "kill", "restart", "pause", "miscompute")
+_FOR_LINKS_OR_DEVICES = ("blackhole", "fail")
+_CUT_AROUND_DEVICES = ("blackhole", "partition")
+# Each flap is an event, and they go on until the transport gives up, which takes milliseconds.
+_LEAST_PERIOD = 200 * NS
+_FEW_FLAPS = 1_000
 _EXAMPLE = "flap=nic3-sw0,at=2us,duration=5us"
 
 
@@ -134,15 +139,34 @@ def resolve_fault(
     return Fault(kind, patterns[0] if len(patterns) == 1 else patterns, channels, devices, entry, changes)
 
 
+def matches_of(entry: FaultEntry, wiring: Wiring) -> Iterator[int]:
+    """For each of its patterns, how many channels and devices it hits."""
+    for kind in _KINDS:
+        for pattern in getattr(entry, kind) or ():
+            if _names_links(kind, pattern):
+                yield len(match_channels(wiring, [pattern]))
+                continue
+            devices = match_devices(wiring, [pattern])
+            yield len(devices)
+            if kind in _CUT_AROUND_DEVICES:
+                yield sum(len(wiring.channels_from(wiring.address_of(device))) for device in devices)
+
+
+def _names_links(kind: str, pattern: str) -> bool:
+    if kind in _FOR_LINKS_OR_DEVICES:
+        return "-" in pattern
+    return kind not in _FOR_DEVICES
+
+
 def _targets(kind: str, patterns: list[str], wiring: Wiring) -> tuple[list[int], list[int]]:
     """The channels and the devices."""
-    if kind not in (*_FOR_DEVICES, "blackhole", "fail") or not patterns:
+    if kind not in (*_FOR_DEVICES, *_FOR_LINKS_OR_DEVICES) or not patterns:
         return match_channels(wiring, patterns), []
-    links = [pattern for pattern in patterns if "-" in pattern and kind not in _FOR_DEVICES]
-    names = [pattern for pattern in patterns if pattern not in links]
+    links = [pattern for pattern in patterns if _names_links(kind, pattern)]
+    names = [pattern for pattern in patterns if not _names_links(kind, pattern)]
     channels = match_channels(wiring, links) if links else []
     devices = match_devices(wiring, names) if names else []
-    if kind not in ("blackhole", "partition"):
+    if kind not in _CUT_AROUND_DEVICES:
         return channels, devices
     inside = set(map(wiring.address_of, devices))
     for channel in (channel for address in inside for channel in wiring.channels_from(address)):
@@ -170,6 +194,9 @@ def _check_figures(entry: FaultEntry, document: Document, path: KeyPath) -> None
             raise document.error((*path, key), "must be 1us or more; try 50us")
     if entry.every is not None and entry.every <= entry.duration:
         raise document.error((*path, "every"), "must be longer than duration, or the link never comes up")
+    if entry.every is not None and entry.every < _LEAST_PERIOD and (entry.times or NEVER) > _FEW_FLAPS:
+        problem = f"must be {exact_time(_LEAST_PERIOD)} or more, unless 'times' is at most {_FEW_FLAPS:,}"
+        raise document.error((*path, "every"), f"{problem}; try 50us")
     if entry.every is None and (entry.times or 1) > 1:
         raise document.error((*path, "times"), "needs 'every', the time from one flap to the next")
     for key in _FIXED_LINK_KEYS:

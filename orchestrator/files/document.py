@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,17 @@ KeyPath = tuple[str | int, ...]
 MAX_DEPTH = 20
 # Below these keys, names are the user's own, and keep their letter case.
 USERS_OWN = ("params", "param")
+# As in Compose files, a top-level key that starts so only holds anchors for the rest of the file.
+EXTENSION_PREFIX = "x-"
 
 
 @dataclass
 class Document:
     data: Any
-    # 'file:line' or the flag, by key path. The empty path is always present.
+    # 'file:line' or the flag, by key path. The empty path is always present, and so are the parents of each.
     origins: dict[KeyPath, str]
+    # The top-level keys under which a YAML anchor is defined.
+    anchored_keys: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, value: object, origin: str) -> Document:
@@ -53,8 +58,16 @@ class Document:
         value = self.data
         for step in path:
             value = value[step]
-        inner = {at[len(path) :]: origin for at, origin in self.origins.items() if at[: len(path)] == path}
+        inner = {at[len(path) :]: self.origins[at] for at in self._paths_below(path, value)}
         return Document(copy.deepcopy(value), {(): self.origin(path)} | inner)
+
+    def _paths_below(self, path: KeyPath, value: object) -> Iterator[KeyPath]:
+        """Those with an origin. It follows `value`, since searching all origins each time is slow."""
+        if isinstance(value, dict | list):
+            for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+                if (inner := (*path, step)) in self.origins:
+                    yield inner
+                    yield from self._paths_below(inner, child)
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
@@ -75,7 +88,7 @@ class Document:
         parts = key.strip().lower().replace("[", ".").replace("]", "").split(".")
         for depth, part in enumerate(parts, 1):
             step: str | int = part
-            if isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
+            if isinstance(holder, list) and re.fullmatch(r"\d{1,9}", part) and int(part) < len(holder):
                 step = int(part)
             elif not isinstance(holder, dict) or not part:
                 raise value.error((), f"{'.'.join(parts[: depth - 1]) or 'the file'} has no key '{part}'")
@@ -83,6 +96,7 @@ class Document:
                 holder[part] = {}
                 self.origins[(*path, part)] = value.origin(())
             path = (*path, step)
+            self.origins.setdefault(path, self.origin(path))
             if depth < len(parts):
                 holder = holder[step]
         self._overlay(holder, path, value, ())
@@ -90,6 +104,7 @@ class Document:
     def overlay(self, other: Document) -> None:
         """Lays another mapping over this one, key by key."""
         self.origins[()] = other.origin(())
+        self.anchored_keys |= other.anchored_keys
         for key in other.data:
             self._overlay(self.data, (key,), other, (key,))
 
@@ -106,8 +121,8 @@ class Document:
                 self._overlay(old, (*path, key), other, (*source, key))
             return
         holder[path[-1]] = new
-        self.origins = {at: origin for at, origin in self.origins.items() if at[: len(path)] != path}
+        for at in list(self._paths_below(path, old)):
+            del self.origins[at]
         self.origins[path] = other.origin(source)
-        for at, origin in other.origins.items():
-            if at[: len(source)] == source:
-                self.origins[path + at[len(source) :]] = origin
+        for at in other._paths_below(source, new):
+            self.origins[path + at[len(source) :]] = other.origins[at]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 import typing
 from typing import Annotated, Any, TypeVar
 
@@ -12,7 +13,7 @@ from pydantic_core import PydanticCustomError
 
 from fabriclab.core import units
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.document import EXTENSION_PREFIX, Document
 
 
 class Model(pydantic.BaseModel):
@@ -37,6 +38,11 @@ class Model(pydantic.BaseModel):
                     return f"it belongs under '{name}'"
         if ":" in key:
             return "put a space after the colon"
+        outer, _, inner = key.partition(".")
+        if inner and outer in cls.model_fields:
+            return f"a key with a dot is for --set, so in a file write {outer}: {{{inner}: ...}}"
+        if "=" in key:
+            return "KEY=VALUE is the form of a flag, so in a file write KEY: VALUE"
         return suggest(key, cls.model_fields)
 
     def given(self) -> dict[str, Any]:
@@ -64,9 +70,17 @@ def validate(model: type[M], document: Document) -> M:
         return model.model_validate(document.data)
     except pydantic.ValidationError as errors:
         error = errors.errors()[0]
-    path, context = error["loc"], error.get("ctx", {})
+    path = error["loc"]
+    context = error.get("ctx", {})
     if error["type"] == "unknown_key":
-        raise document.error((*path, context["key"]), f"unknown key; {context['mend']}")
+        key = context["key"]
+        mend = context["mend"]
+        if not path and key in document.anchored_keys:
+            mend = f"if it only holds an anchor, call it '{EXTENSION_PREFIX}{key}'; otherwise {mend}"
+        raise document.error((*path, key), f"unknown key; {mend}")
+    if error["type"] == "model_type" and isinstance(error["input"], str) and "=" in error["input"]:
+        example = re.sub(r"\s*=\s*", ": ", re.sub(r",\s*", ", ", error["input"][:200]))
+        raise document.error(path, f"KEY=VALUE is the form of a flag, so in a file write {{{example}}}")
     raise document.error(path, str(context.get("error") or _PROBLEMS.get(error["type"], error["msg"])))
 
 
@@ -76,7 +90,7 @@ def whole_number(value: object, least: int, most: int) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ConfigError(f"expected a whole number from {least} to {most:,}, not {value!r:.60}")
+        raise ConfigError(f"expected a whole number from {least} to {most:,}, not {units.shown(value)}")
     return int(value)
 
 
@@ -110,9 +124,10 @@ def one_of(*choices: str) -> Any:
 
 def versioned(current: int) -> tuple[Any, Any]:
     def parse(value: object) -> int:
-        if str(value) not in (f"{current}", f"{current}.0"):
+        written = value if isinstance(value, str) else units.shown(value)
+        if written not in (f"{current}", f"{current}.0"):
             raise ConfigError(
-                f"this fabriclab reads version {current}, not {value}; upgrade it, or write {current}"
+                f"this fabriclab reads version {current}, not {written}; upgrade it, or write {current}"
             )
         return current
 

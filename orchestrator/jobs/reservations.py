@@ -11,6 +11,7 @@ from fabriclab.core.tenancy import FIRST_KEY, Tenancy
 from fabriclab.core.trees import trees_for
 from fabriclab.core.units import format_rate
 from fabriclab.nodes.jobs.spec import Job, SharedProgram, Tenant
+from fabriclab.orchestrator.jobs.schema import normal_name
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.schema import MAX_CLASSES, ClassEntry
 
@@ -22,7 +23,8 @@ class Refused(ConfigError):
 
     def __init__(self, job: int, key: str, reason: str) -> None:
         super().__init__(reason)
-        self.job, self.key = job, key
+        self.job = job
+        self.key = key
 
 
 def reserve(topology: Topology, job: Job) -> tuple[Topology, Tenancy]:
@@ -49,7 +51,7 @@ def _class_of(topology: Topology, tenant: Tenant) -> int:
 
 def _classes(topology: Topology, tenants: Sequence[Tenant]) -> tuple[list[ClassEntry], dict[int, int]]:
     classes, class_of = list(topology.keys.qos.classes) or [ClassEntry()], dict(topology.class_of)
-    names = [(entry.name or "").lower() for entry in classes]
+    names = [normal_name(entry.name or "").lower() for entry in classes]
     for number, tenant in enumerate(tenants):
         wanted = tenant.reservation
         if wanted.traffic_class is not None:

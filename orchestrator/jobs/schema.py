@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, OR_NO_KEYS, Model, Rate, counted, versioned
+from fabriclab.orchestrator.files.text import PASTED_SPACES
 
 VERSION = 1
 _KNOWN, _ = versioned(VERSION)
 
 
+def normal_name(name: object) -> str:
+    """Names that look alike are one name, however an editor stored their accents and spaces."""
+    return unicodedata.normalize("NFC", str(name).translate(str.maketrans(PASTED_SPACES)))
+
+
 def _name(value: object) -> str:
-    if not isinstance(value, str | int) or not (
-        re.fullmatch(r"\S.{0,39}", str(value)) and str(value).isprintable()
-    ):
+    name = normal_name(value) if isinstance(value, str | int) else ""
+    if not (re.fullmatch(r"\S.{0,39}", name) and name.isprintable()):
         raise ConfigError("expected a line of up to 40 characters, such as train-1")
-    return str(value)
+    return name
 
 
 class JobKeys(Model):
@@ -48,7 +54,7 @@ class JobKeys(Model):
 
 
 class ReserveKeys(Model):
-    traffic_class: Annotated[str, BeforeValidator(str)] = ABSENT
+    traffic_class: Annotated[str, BeforeValidator(normal_name)] = ABSENT
     priority: Annotated[int, counted(0, 7)] = ABSENT
     bandwidth: Rate = ABSENT
     reduce_slots: Annotated[int, counted(1, 2**20)] = ABSENT

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Collection, Iterator
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.orchestrator.topology.names import Names
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 _LINK = re.compile(r"([^-:]+)(->|-)([^-:]+)(?::([^-:]+))?")
-_WILDCARD = re.compile(r"(\*+)|(\d+)\.\.[a-z_]*(\d+)")
+# The dashes, minus sign and arrow that word processors put in place of - and ->.
+_TYPOGRAPHIC_DASH = re.compile("[\u2010-\u2015\u2212\u2192]")
 _MAX_LENGTH = 160
-_MAX_WILDCARDS = 4
 
 
 def match_channels(wiring: Wiring, patterns: list[str]) -> list[int]:
@@ -23,7 +25,7 @@ def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
     _require_some(patterns)
     matched: set[int] = set()
     for pattern in patterns:
-        found = [address for address in _devices(wiring, _tidy(pattern)) if address in wiring.switches]
+        found = [address for address in wiring.by_address.find(_tidy(pattern)) if address >= wiring.xpus]
         if not found:
             mend = suggest(pattern, wiring.names[wiring.xpus :]) if wiring.switches else "there are none"
             raise ConfigError(f"'{pattern}' matches no switch, and the keys are a switch's; {mend}")
@@ -34,13 +36,14 @@ def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
 def match_devices(wiring: Wiring, patterns: list[str]) -> list[int]:
     """Device numbers."""
     _require_some(patterns)
-    names = [wiring.device_name(number).lower() for number in range(wiring.devices)]
     matched: set[int] = set()
     for pattern in patterns:
-        matches = _matcher(_tidy(pattern))
-        found = [number for number, name in enumerate(names) if matches(name)]
+        found = wiring.by_device_number.find(_tidy(pattern))
         if not found:
+            names = [wiring.device_name(number).lower() for number in range(wiring.devices)]
             mend = "a link takes down or flap" if "-" in pattern else suggest(pattern, names)
+            if dashed_range := re.fullmatch(r"(\D+\d+)-(\d+)", pattern):
+                mend = f"write a range as {dashed_range[1]}..{dashed_range[2]}"
             raise ConfigError(f"'{pattern}' matches no device; {mend}")
         matched.update(found)
     return sorted(matched)
@@ -54,6 +57,11 @@ def _require_some(patterns: list[str]) -> None:
 def _tidy(pattern: str) -> str:
     if len(pattern) > _MAX_LENGTH:
         raise ConfigError(f"a pattern has at most {_MAX_LENGTH} characters; use a list of patterns")
+    if dash := _TYPOGRAPHIC_DASH.search(pattern):
+        name = unicodedata.name(dash[0]).lower()
+        raise ConfigError(
+            f"'{pattern}' has a typographic {name}; type - or -> for a link, and .. for a range"
+        )
     return "".join(pattern.lower().split())
 
 
@@ -61,20 +69,18 @@ def _channels(wiring: Wiring, pattern: str) -> list[int]:
     text = _tidy(pattern)
     parts = _LINK.fullmatch("*-*" if text == "*" else text)
     if not parts:
-        example = f"{text}-*" if _devices(wiring, text) else _examples(wiring, set())[0]
+        example = f"{text}-*" if wiring.by_address.find(text) else _examples(wiring, ())[0]
         raise ConfigError(f"'{pattern}' is not a link; name both ends, as in {example}")
-    senders, receivers = _devices(wiring, parts[1]), _devices(wiring, parts[3])
-    is_chosen = _matcher(parts[4] or "*")
-    channels = [
-        channel
-        for sender in senders
-        for receiver, parallel in wiring.neighbours[sender].items()
-        if receiver in receivers
-        for index, channel in enumerate(parallel)
-        if is_chosen(str(index))
-    ]
+    senders = wiring.by_address.find(parts[1])
+    receivers = wiring.by_address.find(parts[3])
+    bundles = list(_bundles_between(wiring, senders, receivers))
+    if parts[4]:
+        most_parallel = max(map(len, bundles), default=0)
+        chosen = Names(f":{index}" for index in range(most_parallel)).find(f":{parts[4]}")
+        bundles = [[bundle[index] for index in chosen if index < len(bundle)] for bundle in bundles]
+    channels = [channel for bundle in bundles for channel in bundle]
     if not channels:
-        examples = _examples(wiring, min(filter(None, (senders, receivers)), key=len, default=set()))
+        examples = _examples(wiring, min(filter(None, (senders, receivers)), key=len, default=()))
         mend = "parallel cables count from :0" if parts[4] else suggest(text, examples)
         if "xpu" in text:
             mend = "an xPU's host link has only the keys under 'host', so name its NIC's cable"
@@ -82,34 +88,20 @@ def _channels(wiring: Wiring, pattern: str) -> list[int]:
     return channels if parts[2] == "->" else channels + [channel ^ 1 for channel in channels]
 
 
-def _examples(wiring: Wiring, near: set[int]) -> list[str]:
+def _bundles_between(
+    wiring: Wiring, senders: frozenset[int], receivers: frozenset[int]
+) -> Iterator[list[int]]:
+    """The parallel channels of each pair. Starting from the smaller side finds one link at once."""
+    is_forward = len(senders) <= len(receivers)
+    few, many = (senders, receivers) if is_forward else (receivers, senders)
+    for near in few:
+        neighbours = wiring.neighbours[near]
+        for far in many if len(many) < len(neighbours) else neighbours:
+            if far in many and far in neighbours:
+                yield neighbours[far] if is_forward else wiring.neighbours[far][near]
+
+
+def _examples(wiring: Wiring, near: Collection[int]) -> list[str]:
     channels = [channel for address in sorted(near)[:64] for channel in wiring.channels_from(address)]
     names = [wiring.channel_name(channel & ~1) for channel in channels[:1024] or range(wiring.channels)[:64]]
     return list(dict.fromkeys(name.replace("->", "-") for name in names)) or ["nic0-sw0"]
-
-
-def _devices(wiring: Wiring, pattern: str) -> set[int]:
-    if pattern in wiring.addresses:
-        return {wiring.addresses[pattern]}
-    matches = _matcher(pattern)
-    return {address for name, address in wiring.addresses.items() if matches(name)}
-
-
-def _matcher(pattern: str) -> Callable[[str], bool]:
-    wildcards = list(_WILDCARD.finditer(pattern))
-    if len(wildcards) > _MAX_WILDCARDS:
-        raise ConfigError(f"'{pattern}' has more than {_MAX_WILDCARDS} wildcards; use a list of patterns")
-    expression, ranges, done = "", [], 0
-    for wildcard in wildcards:
-        expression += re.escape(pattern[done : wildcard.start()])
-        expression += ".*" if wildcard[1] else r"(?<!\d)(\d+)(?!\d)"
-        if not wildcard[1]:
-            ranges.append(range(int(wildcard[2]), int(wildcard[3]) + 1))
-        done = wildcard.end()
-    compiled = re.compile(expression + re.escape(pattern[done:]))
-
-    def matches(name: str) -> bool:
-        found = compiled.fullmatch(name)
-        return bool(found and all(int(n) in span for n, span in zip(found.groups(), ranges, strict=True)))
-
-    return matches

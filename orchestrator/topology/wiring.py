@@ -7,9 +7,11 @@ NICs and switches have addresses: NIC i has i, and the switches follow. Cable c 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Literal
 
 from fabriclab.core.discovery import End
+from fabriclab.orchestrator.topology.names import Names
 
 # An inner one joins a NIC to the router on its own chip, and so is no cable.
 Role = Literal["uplinks", "scale_up", "inner"]
@@ -46,7 +48,8 @@ class Wiring:
         if not senders and not without:
             return self
         other = Wiring(self.xpus, self.names[self.xpus :])
-        other.spares, other.domains = self.spares, self.domains
+        other.spares = self.spares
+        other.domains = self.domains
         for cable in range(self.cables):
             if cable not in without:
                 first, second = (
@@ -54,6 +57,14 @@ class Wiring:
                 )
                 other.add_cable(first, second, self.roles.get(cable))
         return other
+
+    @cached_property
+    def by_address(self) -> Names:
+        return Names(self.names)
+
+    @cached_property
+    def by_device_number(self) -> Names:
+        return Names(map(self.device_name, range(self.devices)))
 
     @property
     def switches(self) -> range:

@@ -16,6 +16,9 @@ def custom(shape: Shape, document: Document) -> Wiring:
     taken: set[str] = set()
     for index, name in enumerate(shape.switches):
         where = ("shape", "switches", index)
+        if "-" in name:
+            problem = f"'{name}' cannot be a name, since - joins the two ends of a link"
+            raise document.error(where, f"{problem}; write {name.replace('-', '_')}")
         if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
             raise document.error(where, f"'{name}' cannot be a name; use letters, digits and _, as in tor_a")
         if name.lower() in taken or re.fullmatch(r"(nic|xpu)\d+", name.lower()):
