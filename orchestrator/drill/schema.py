@@ -115,6 +115,7 @@ class Expect(Model):
     invariants: bool = False
     same_results: bool = False
     all_faults_fire: bool = True
+    succeeds_without_faults: bool = True
     time: TimeBounds = ABSENT
     p50: TimeBounds = ABSENT
     p95: TimeBounds = ABSENT
