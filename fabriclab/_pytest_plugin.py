@@ -13,8 +13,6 @@ import pytest
 if TYPE_CHECKING:
     from fabriclab.orchestrator.run.result import Result
 
-_FABRIC = pytest.StashKey["Fabric"]()
-
 
 class Fabric:
     """`fabriclab.run` with this test's seed. A fault that never fires fails the test."""
@@ -97,28 +95,34 @@ def _seeds_of(marker: pytest.Mark) -> list[int]:
 def fabric(request: pytest.FixtureRequest) -> Fabric:
     """Runs jobs on an emulated fabric: `fabric.run("upn512", main)`, or `await fabric.run_async(...)`."""
     seed = getattr(request, "param", request.config.getoption("fabric_seed") or 0)
-    request.node.stash[_FABRIC] = made = Fabric(seed, request.config.getoption("fabric_workers"))
+    made = Fabric(seed, request.config.getoption("fabric_workers"))
+    # Not in the stash, which would keep pytest 6 from loading this plugin, and so from starting.
+    request.node._fabriclab_fabric = made
     return made
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    made = item.stash.get(_FABRIC, None)
+# The older kind of wrapper, since pytest 7 accepts pluggy 1.0, which has no other.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    outcome = yield
+    made = getattr(item, "_fabriclab_fabric", None)
+    if made is None or outcome.excinfo:
+        return
+    report = outcome.get_result()
     add_section = getattr(report.longrepr, "addsection", None)
-    if made and report.failed and add_section:
+    if report.failed and add_section:
         if call.excinfo and call.excinfo.typename == "BdbQuit":
             add_section("breakpoint() in a worker", "A worker has no terminal; run the test with 0 workers.")
         add_section("repeat this run with", shlex.join(_repeat_command(item, made)))
-    return report
 
 
 def _repeat_command(item: pytest.Item, made: Fabric) -> list[str]:
     invocation = item.config.invocation_params
-    file = os.path.relpath(item.path, invocation.dir)
+    file = os.path.relpath(getattr(item, "path", None) or item.fspath, invocation.dir)
     command = ["pytest", f"{file}::{item.nodeid.partition('::')[2]}", f"--fabric-seed={made.seed}"]
+    # In pytest's own process, the order of a program's sets follows pytest's hash seed.
+    if hash_seed := os.environ.get("PYTHONHASHSEED"):
+        command.insert(0, f"PYTHONHASHSEED={hash_seed}")
     if made._workers:
         command.append(f"--fabric-workers={made._workers}")
     # Without it, a -m in the project's settings could deselect the test.

@@ -44,7 +44,7 @@ def project(tmp_path):
     # Only the two plugins that matter, since loading the others takes most of the time.
     command = [sys.executable, "-m", "pytest", "-q", "-p", "fabriclab", "-p", "asyncio"]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
-    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONBREAKPOINT": ""}
+    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONBREAKPOINT": "", "PYTHONHASHSEED": "7"}
 
     def run(*arguments, typed=""):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -103,8 +103,9 @@ def test_the_command_after_a_failure_repeats_it(project):
         """)
     first = run("my project", "-m", "slow", "--fabric-workers=2")
     (command,) = repeat_commands(first)
-    again = run(*command[1:])
-    assert command[0] == "pytest" and "1 failed, 1 passed in" in first and "1 failed in" in again
+    again = run(*command[2:])
+    assert command[:2] == ["PYTHONHASHSEED=7", "pytest"]
+    assert "1 failed, 1 passed in" in first and "1 failed in" in again
     assert re.search(r"digest \w+ in 2 workers", first)[0] in again
     assert repeat_commands(again) == [command]
 
