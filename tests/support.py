@@ -36,8 +36,9 @@ def fingerprint(result):
 
 
 def cli(*arguments, **options):
-    """With a hash seed, or any option but `cwd` and `env`, it runs in a new interpreter."""
-    if set(options) <= {"cwd", "env"} and "PYTHONHASHSEED" not in options.get("env", ()):
+    """Python starts anew for a variable that it reads at its start, or any option but `cwd` and `env`."""
+    read_at_start = {"PYTHONHASHSEED", "PYTHONOPTIMIZE"}
+    if set(options) <= {"cwd", "env"} and read_at_start.isdisjoint(options.get("env", ())):
         return run_command([*map(str, arguments)], **options)
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
 

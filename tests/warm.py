@@ -1,11 +1,13 @@
 """Runs the command in a fork that has done its imports, which take most of a short command's time."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.warm", "tests.warm_imports"])
@@ -26,6 +28,9 @@ def _become_the_command(arguments, cwd, environment, folder):
 
 
 def run_command(arguments, cwd=None, env=None):
+    # The command starts Python again to get this hash seed, which a fork cannot do.
+    with mock.patch.dict(os.environ, PYTHONHASHSEED="0"):
+        multiprocessing.forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in "12"]
         for output in outputs:

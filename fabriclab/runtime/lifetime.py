@@ -13,6 +13,8 @@ _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 # Forking needs a single thread, and BLAS would start one per core in each of a thousand workers.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "SPT_NOENV": "1"}
+# As in the command itself, so that a program's sets have one order in every placement.
+_ENVIRONMENT["PYTHONHASHSEED"] = "0"
 
 
 def command_for(module: str) -> list[str]:

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.fabric.test_allreduce import check_random_job, jobs
-from tests.support import EVERY_DEVICE, HOSTILE, ROOT, cli_json, fingerprint, run
+from tests.support import EVERY_DEVICE, HOSTILE, ROOT, cli_json, fingerprint, returned, run, write
 
 IMPAIRED = [part for key, value in HOSTILE.items() for part in ("--set", f"{key}={value}")]
 FAULTS = ["--fault=flap=nic3-sw0,at=2us,duration=3us", "--fault=degrade=nic1-*,at=1us,delay=1ns,rate=2Tbps"]
@@ -33,20 +34,34 @@ def busy_cores():
     ids=["allreduce", "program"],
 )
 def test_placement_hash_seed_and_load_change_nothing(job, busy_cores):
+    # Past the entry point, which would fix the hash seed: our own code must not depend on it.
+    command = [sys.executable, "-c", "from fabriclab.cli.main import main; main()", "run", "plain", "--json"]
     results = [
-        cli_json(
-            "run",
-            "plain",
-            *job,
-            *IMPAIRED,
-            *FAULTS,
-            *placement,
-            env=os.environ | {"PYTHONHASHSEED": hashing},
+        json.loads(
+            subprocess.check_output(
+                [*command, *job, *IMPAIRED, *FAULTS, *placement], env=os.environ | {"PYTHONHASHSEED": hashing}
+            )
         )
         for placement, hashing in (([], "1"), (["--workers", "0"], "2"), (["--workers", "3"], "random"))
     ]
     assert [(result["ok"], result["processes"]) for result in results] == [(True, 17), (True, 0), (True, 3)]
     assert fingerprint(results[0]) == fingerprint(results[1]) == fingerprint(results[2])
+
+
+def test_a_set_of_strings_has_one_order_wherever_we_start_python(tmp_path, monkeypatch):
+    letters = "list(set('abcdefghijklmnop'))"
+    program = write(tmp_path, "p.py", f"async def main(xpu):\n    return {letters}")
+    printed = subprocess.check_output(
+        [sys.executable, "-c", f"import json; print(json.dumps({letters}))"],
+        env=os.environ | {"PYTHONHASHSEED": "0"},
+    )
+    words = "run", "plain", "--ranks=1", "--workers=0", "--program", program
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    assert cli_json(*words, env=os.environ)["ranks"][0]["result"] == json.loads(printed)
+    # pipx starts a command with -E, under which Python would ignore the seed.
+    as_pipx = subprocess.check_output([sys.executable, "-E", "-m", "fabriclab", *words, "--json"])
+    assert json.loads(as_pipx)["ranks"][0]["result"] == json.loads(printed)
+    assert returned(run(program, ranks=1, workers=1)) == [json.loads(printed)]
 
 
 def test_another_seed_loses_other_frames():
