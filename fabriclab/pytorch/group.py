@@ -11,10 +11,12 @@ import torch.distributed as dist
 from fabriclab.nodes.script.messages import POINT_TO_POINT
 from fabriclab.pytorch import tensors
 from fabriclab.pytorch.line import Line
-from fabriclab.pytorch.tensors import bytes_of, fill
-from fabriclab.pytorch.work import AllOf, Work, untraced
+from fabriclab.pytorch.tensors import bytes_of, fill, layout_of, require_sizes
+from fabriclab.pytorch.work import AllOf, CallFailed, Work, untraced
 
 BACKEND = "fabriclab"
+# In these calls the ranks' inputs may differ, or be missing, so each receiver checks what arrives.
+_CHECKED_ON_ARRIVAL = "send", "recv", "scatter", "alltoall"
 
 Tensors = Sequence[Any]
 Deliver = Callable[[list[bytes]], None]
@@ -33,9 +35,17 @@ def _only(given: Tensors) -> Any:
     return given[0]
 
 
-def _into(outputs: Tensors, name: str, dtype: Any = None) -> Deliver:
+def _into(outputs: Tensors, dtype: Any = None) -> Deliver:
     """Off the root, nothing arrives."""
-    return lambda parts: fill(outputs, parts[0], name, dtype) if parts else None
+    return lambda parts: fill(outputs, parts[0], dtype) if parts else None
+
+
+def _common_type(name: str, inputs: Tensors, outputs: Tensors) -> Any:
+    given = [*inputs, *outputs]
+    for tensor in given:
+        if tensor.dtype != given[0].dtype:
+            raise TypeError(f"{name} takes tensors of one type, not {given[0].dtype} and {tensor.dtype}")
+    return given[0].dtype if given else torch.uint8
 
 
 @untraced
@@ -81,18 +91,26 @@ class FabricGroup(dist.ProcessGroup):
         outputs: Tensors,
         deliver: Deliver,
         dtype: Any = None,
+        *,
+        detail: str = "",
+        is_mixed: bool = False,
         **call: Any,
     ) -> Work:
-        """Each of `parts` is sent as one. They are read now, so whatever still writes them ends first."""
+        """Each of `parts` is sent as one. They are read now, so whatever still writes them ends first.
+
+        They travel as `dtype` if that is given. `is_mixed` lets their types differ, and they go as bytes.
+        """
         inputs = [tensor for part in parts for tensor in part]
-        if inputs and (strange := {each.dtype for each in outputs} - {each.dtype for each in inputs}):
-            raise TypeError(f"{name} has an output of {strange.pop()} for an input of {inputs[0].dtype}")
+        own_type = torch.uint8 if is_mixed else _common_type(name, inputs, outputs)
+        wire_type = dtype or own_type
+        if name not in _CHECKED_ON_ARRIVAL and not tensors.is_native(own_type):
+            wire_type = dtype or torch.uint8
+            detail = f"{detail} of {tensors.name_of(own_type)}".strip()
         self._unended = [work for work in self._unended if not work.has_ended]
         for work in self._unended[:]:
             if any(tensors.overlap(output, each) for output in work.outputs for each in inputs):
                 work.wait()
-        types = {dtype or each.dtype for each in inputs}
-        call |= {"dtype": tensors.name_of(types.pop() if len(types) == 1 else None), "ranks": self._ranks}
+        call |= {"dtype": tensors.name_of(wire_type), "detail": detail, "ranks": self._ranks}
         data = [bytes_of(part, dtype) for part in parts]
         work = Work(self._line, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
         if name not in POINT_TO_POINT:
@@ -102,7 +120,7 @@ class FabricGroup(dist.ProcessGroup):
 
     def _reduce(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, **call: Any) -> Work:
         dtype, op = tensors.reducible(inputs[0].dtype, tensors.op_name(opts))
-        return self._start(name, [inputs], outputs, _into(outputs, name, dtype), dtype, op=op, **call)
+        return self._start(name, [inputs], outputs, _into(outputs, dtype), dtype, op=op, **call)
 
     def allreduce(self, given: Tensors, opts: Any = None) -> Work:
         tensor, op = _only(given), tensors.op_name(opts)
@@ -121,22 +139,22 @@ class FabricGroup(dist.ProcessGroup):
             for data in parts:
                 tensors.write(tensor, tensors.folded(data, tensor, op, self.size()))
 
-        return self._start(name, [[tensor]], [tensor], deliver, **call)
+        return self._start(name, [[tensor]], [tensor], deliver, detail=f"for {op}", **call)
 
     def _allreduce_sparse(self, tensor: Any, op: str) -> Work:
         dense = tensor.to_dense()
         dtype, op = tensors.reducible(dense.dtype, op)
 
         def deliver(parts: list[bytes]) -> None:
-            fill([dense], parts[0], "allreduce", dtype)
+            fill([dense], parts[0], dtype)
             with torch.no_grad():
                 tensor.copy_(dense.to_sparse(tensor.sparse_dim()))
 
-        return self._start("allreduce", [[dense]], [tensor], deliver, dtype, op=op)
+        return self._start("allreduce", [[dense]], [tensor], deliver, dtype, op=op, detail="made sparse")
 
     def allreduce_coalesced(self, given: Tensors, opts: Any = None) -> Work | AllOf:
         if len({each.dtype for each in given}) == 1 and tensors.op_name(opts) not in tensors.BITWISE:
-            return self._reduce("allreduce", given, given, opts)
+            return self._reduce("allreduce", given, given, opts, detail=f"in parts of {layout_of(given)}")
         return AllOf([self.allreduce([each], opts) for each in given])
 
     def reduce(self, given: Tensors, opts: Any) -> Work:
@@ -146,16 +164,19 @@ class FabricGroup(dist.ProcessGroup):
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         parts, output = self._one_each(_only(inputs), "reduce_scatter"), _only(outputs)
+        require_sizes([output], parts[self.rank()].numel(), "reduce_scatter")
         if len({each.numel() for each in parts}) == 1:
             return self._reduce("reduce_scatter", parts, outputs, opts)
         dtype, op = tensors.reducible(output.dtype, tensors.op_name(opts))
         start, end = (
             sum(each.numel() for each in parts[: self.rank() + more]) * dtype.itemsize for more in (0, 1)
         )
-        deliver = _into(outputs, "reduce_scatter", dtype)
-        return self._start(
-            "allreduce", [parts], outputs, lambda whole: deliver([whole[0][start:end]]), dtype, op=op
-        )
+
+        def deliver(whole: list[bytes]) -> None:
+            fill([output], whole[0][start:end], dtype)
+
+        detail = f"scattered as {layout_of(parts)}"
+        return self._start("allreduce", [parts], outputs, deliver, dtype, op=op, detail=detail)
 
     def reduce_scatter_single(self, output: Any, given: Any, opts: Any = None) -> Work:
         if given.numel() != output.numel() * self.size():
@@ -169,47 +190,62 @@ class FabricGroup(dist.ProcessGroup):
 
     def broadcast(self, given: Tensors, opts: Any = None) -> Work:
         given = [_only(given)]
-        return self._start("broadcast", [given], given, _into(given, "broadcast"), peer=_root(opts))
+        return self._start("broadcast", [given], given, _into(given), peer=_root(opts))
 
     def allgather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
         parts = self._one_each(_only(outputs), "all_gather")
         if len({each.numel() for each in parts}) > 1:
             return self.alltoall(parts, [_only(given)] * self.size())
-        return self._start("allgather", [[_only(given)]], parts, _into(parts, "all_gather"))
+        require_sizes(parts, _only(given).numel(), "all_gather")
+        return self._start("allgather", [[_only(given)]], parts, _into(parts))
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
-        flat = [tensor for of_rank in self._one_each(outputs, "all_gather_coalesced") for tensor in of_rank]
-        return self._start("allgather", [given], flat, _into(flat, "all_gather_coalesced"))
+        layout = layout_of(given)
+        for of_rank in self._one_each(outputs, "all_gather_coalesced"):
+            if layout_of(of_rank) != layout:
+                raise CallFailed(
+                    f"CollectiveMismatch: all_gather_coalesced gives {layout}, "
+                    f"and its output takes {layout_of(of_rank)}"
+                )
+        flat = [tensor for of_rank in outputs for tensor in of_rank]
+        is_mixed = len({each.dtype for each in given}) > 1
+        detail = f"in parts of {layout}"
+        return self._start("allgather", [given], flat, _into(flat), detail=detail, is_mixed=is_mixed)
 
     def all_gather_single(self, output: Any, given: Any, opts: Any = None) -> Work:
-        return self._start("allgather", [[given]], [output], _into([output], "all_gather"))
+        require_sizes([output], given.numel() * self.size(), "all_gather")
+        return self._start("allgather", [[given]], [output], _into([output]))
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> AllOf:
         return AllOf([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)])
 
     def gather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any) -> Work:
         parts = self._one_each(_only(outputs), "gather") if self.rank() == opts.rootRank else []
-        return self._start("gather", [[_only(given)]], parts, _into(parts, "gather"), peer=opts.rootRank)
+        require_sizes(parts, _only(given).numel(), "gather")
+        return self._start("gather", [[_only(given)]], parts, _into(parts), peer=opts.rootRank)
 
     def gather_single(self, output: Any, given: Any, opts: Any) -> Work:
-        parts = [output] * (self.rank() == opts.rootRank)
-        return self._start("gather", [[given]], parts, _into(parts, "gather"), peer=opts.rootRank)
+        parts = [output] if self.rank() == opts.rootRank else []
+        require_sizes(parts, given.numel() * self.size(), "gather")
+        return self._start("gather", [[given]], parts, _into(parts), peer=opts.rootRank)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         parts = [self._one_each(_only(inputs), "scatter")] if self.rank() == opts.rootRank else []
         if parts and len({each.numel() for each in parts[0]}) > 1:
             raise ValueError("scatter takes tensors of one size")
-        return self._start("scatter", parts, outputs, _into(outputs, "scatter"), peer=opts.rootRank)
+        output = _only(outputs)
+        return self._start(
+            "scatter", parts, [output], _into([output]), peer=opts.rootRank, expected=[output.nbytes]
+        )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         def deliver(parts: list[bytes]) -> None:
-            for rank, output, data in zip(self._ranks, outputs, parts, strict=True):
-                fill([output], data, f"rank {rank}'s part of an all_to_all")
+            for output, data in zip(outputs, parts, strict=True):
+                fill([output], data)
 
-        self._one_each(outputs, "all_to_all")
-        return self._start(
-            "alltoall", [[each] for each in self._one_each(inputs, "all_to_all")], outputs, deliver
-        )
+        expected = [each.nbytes for each in self._one_each(outputs, "all_to_all")]
+        parts = [[each] for each in self._one_each(inputs, "all_to_all")]
+        return self._start("alltoall", parts, outputs, deliver, expected=expected)
 
     def all_to_all_single(
         self, output: Any, given: Any, output_splits: list[int], input_splits: list[int], opts: Any = None
@@ -232,14 +268,16 @@ class FabricGroup(dist.ProcessGroup):
         return parts
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._start("barrier", [], [], _into([], "barrier"))
+        return self._start("barrier", [], [], _into([]))
 
     def send(self, given: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._start("send", [[_only(given)]], given, _into([], "send"), peer=peer, tag=tag)
+        return self._start("send", [[_only(given)]], given, _into([]), peer=peer, tag=tag)
 
     def recv(self, given: Tensors, peer: int | None, tag: int = 0) -> Work:
-        what = "the message" if peer is None else f"the message from rank {self._ranks[peer]}"
-        return self._start("recv", [], given, _into([_only(given)], what), peer=peer, tag=tag)
+        output = _only(given)
+        return self._start(
+            "recv", [], [output], _into([output]), peer=peer, tag=tag, expected=[output.nbytes]
+        )
 
     def recv_anysource(self, given: Tensors, tag: int = 0) -> Work:
         return self.recv(given, None, tag)

@@ -35,7 +35,7 @@ def main(descriptor: int, lifeline: int) -> None:
         ending[0] = end = _exit_for(error)
         if end.failed_call is None:
             # The result says more, but only once every other rank stands still.
-            sys.stderr.write(f"rank {os.environ['RANK']} ends with {end.kind}\n")
+            sys.stderr.write(f"rank {line.launch.rank} ends with {end.kind}\n")
         sys.exit(1)
 
 
@@ -51,9 +51,14 @@ def _end_with(lifeline: int) -> None:
 def _prepared(line: Line) -> contextlib.AbstractContextManager[object]:
     import torch
 
+    from fabriclab.pytorch.bypasses import refuse_bypasses
+    from fabriclab.pytorch.files import guard_files
     from fabriclab.pytorch.redirect import redirect
 
     redirect(line)
+    refuse_bypasses(line.launch)
+    if line.launch.repeat:
+        guard_files(line.launch.repeat)
     # So that a script which seeds nothing still repeats.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(line.launch.seed)

@@ -6,12 +6,14 @@ import functools
 import os
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import parse_qsl, urlparse
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from fabriclab.pytorch.children.sitecustomize import IN_A_CHILD, refuse
 from fabriclab.pytorch.group import BACKEND, FabricGroup
 from fabriclab.pytorch.line import Line
 from fabriclab.pytorch.work import make_futures_wait_on
@@ -23,9 +25,27 @@ NO_CUDA = (
 
 
 def redirect(line: Line) -> None:
-    dist.Backend.register_backend(
-        BACKEND, lambda options, _: FabricGroup(line, options), extended_api=True, devices=["cpu"]
-    )
+    launch = line.launch
+
+    def require_own_place(rank: int, size: int) -> None:
+        """A rank's number is its xPU's place in the job, so under another it would get others' data."""
+        if not line.is_ours:
+            refuse(IN_A_CHILD)
+        if (rank, size) != (launch.rank, launch.size):
+            raise ValueError(
+                f"this is rank {launch.rank} of {launch.size}, not {rank} of {size}: fabriclab cannot "
+                "renumber ranks; take both from RANK and WORLD_SIZE as it set them, "
+                "and make other groups with new_group"
+            )
+
+    def create(options: Any, _: Any) -> FabricGroup:
+        if members := options.global_ranks_in_group:
+            require_own_place(members[options.group_rank], launch.size)
+        else:
+            require_own_place(options.group_rank, options.group_size)
+        return FabricGroup(line, options)
+
+    dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu"])
     make_group, initialise = c10d._new_process_group_helper, c10d.init_process_group
 
     def make_ours(size: int, rank: int, ranks: list[int], _: str, *rest: Any, **options: Any) -> Any:
@@ -37,12 +57,14 @@ def redirect(line: Line) -> None:
 
     def meet(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
         """It opens no port and waits for nobody, so a rank that never comes is missed on the fabric."""
-        own = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        if rank not in (-1, own[0]) or size not in (-1, own[1]):
-            raise ValueError(
-                f"this is rank {own[0]} of {own[1]}, not {rank} of {size}; take them from RANK and WORLD_SIZE"
-            )
-        yield dist.PrefixStore(line.launch.store_prefix, dist.FileStore(line.launch.store, -1)), *own
+        # As in PyTorch, what the arguments leave out comes from the URL, or else from the environment.
+        query = dict(parse_qsl(urlparse(url).query))
+        if rank == -1:
+            rank = int(query.get("rank", os.environ.get("RANK", launch.rank)))
+        if size == -1:
+            size = int(query.get("world_size", os.environ.get("WORLD_SIZE", launch.size)))
+        require_own_place(rank, size)
+        yield dist.PrefixStore(launch.store_prefix, dist.FileStore(launch.store, -1)), rank, size
 
     c10d._new_process_group_helper, c10d.rendezvous = make_ours, meet
     dist.init_process_group = c10d.init_process_group = initialise_ours

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fabriclab.core.streams import stable_hash
 from fabriclab.pytorch.work import CallFailed
 
 _NAMES = {
@@ -24,11 +25,33 @@ _NAMES = {
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _AS_LOGIC = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
 BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_MOST_LISTED = 4
 
 
 def name_of(dtype: Any) -> str:
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def is_native(dtype: Any) -> bool:
     """Any other type is moved as its bytes."""
-    return _NAMES.get(dtype, "uint8")
+    return dtype in _NAMES
+
+
+def layout_of(tensors: Sequence[Any]) -> str:
+    """Their lengths and types in words, which are short however many there are."""
+    words = [f"{each.numel()} x {name_of(each.dtype)}" for each in tensors]
+    if len(words) > _MOST_LISTED:
+        words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more (hash {stable_hash(*words):x})"]
+    return ", ".join(words)
+
+
+def require_sizes(outputs: Sequence[Any], elements: int, name: str) -> None:
+    for output in outputs:
+        if output.numel() != elements:
+            raise CallFailed(
+                f"CollectiveMismatch: {name} gives {elements:,} elements, "
+                f"and its output takes {output.numel():,}"
+            )
 
 
 def op_name(options: Any) -> str:
@@ -67,15 +90,11 @@ def from_bytes(data: bytes, dtype: Any) -> Any:
     return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
 
 
-def fill(tensors: Sequence[Any], data: bytes, what: str, dtype: Any = None) -> None:
+def fill(tensors: Sequence[Any], data: bytes, dtype: Any = None) -> None:
     """The reverse of `bytes_of`."""
-    sizes = [each.numel() * (dtype or each.dtype).itemsize for each in tensors]
-    if sum(sizes) != len(data):
-        raise CallFailed(
-            f"CollectiveMismatch: {what} has {len(data):,} bytes, and its output takes {sum(sizes):,}"
-        )
     start = 0
-    for tensor, size in zip(tensors, sizes, strict=True):
+    for tensor in tensors:
+        size = tensor.numel() * (dtype or tensor.dtype).itemsize
         write(tensor, from_bytes(data[start : start + size], dtype or tensor.dtype))
         start += size
 

@@ -52,10 +52,7 @@ class Work(dist.Work):
             self._error = CallFailed(done.error)
             self._error.failed_call = done.number
         else:
-            try:
-                self._deliver(done.parts)
-            except CallFailed as error:
-                self._error = error
+            self._deliver(done.parts)
         return self._announce
 
     def _announce(self) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from fabriclab.core.errors import Aborted, FabricError, ProgramError, how_it_ended
 from fabriclab.core.failure import Failure, Relayed
@@ -14,12 +17,13 @@ from fabriclab.core.units import SECOND, US
 from fabriclab.nodes.jobs.spec import ScriptProgram
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
-from fabriclab.nodes.script.messages import Exit, Launch, Turn
+from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn
 from fabriclab.nodes.script.process import RankProcess
 
 # What a host takes to react to a completion. Ranks that are woken within this compute side by side.
 _REACTION = US
 _STEPS_KEPT = 100_000
+_POLLS_TO_END_BY_ITSELF = 25
 
 
 def _environment(program: ScriptProgram, rank: int, size: int, number: int) -> dict[str, str]:
@@ -41,14 +45,16 @@ def _environment(program: ScriptProgram, rank: int, size: int, number: int) -> d
         "TORCHELASTIC_RUN_ID": "none",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    unless_set = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
-    return unless_set | program.environment | {key: str(value) for key, value in torchruns.items()}
+    environment = {"OMP_NUM_THREADS": "1"} | program.environment | {"PYTHONHASHSEED": "0"}
+    # A script's asserts are its checks, so they stay in.
+    environment.pop("PYTHONOPTIMIZE", None)
+    return environment | {key: str(value) for key, value in torchruns.items()}
 
 
 class Attempt:
     def __init__(self, program: ScriptProgram, xpu: Xpu, number: int) -> None:
         self._program, self._xpu, self._services = program, xpu, xpu._services
-        self._clock, runtime = self._services.context.queue, self._services.context.runtime
+        self._clock = self._services.context.queue
         self._calls = Calls(xpu, program.algo)
         self._operations = self._waited = 0
         self._step_start = self._clock.now
@@ -56,17 +62,25 @@ class Attempt:
         self._shares: list[float] = []
         self._unawaited: set[int] = set()
         environment = _environment(program, xpu.rank, xpu.size, number)
+        repeat = environment.pop(REPEAT, None)
+        self._refusals = Path(f"{program.store}.refusals.{xpu.rank}.{number}")
+        self._refusals.touch()
+        self._polls_since_refusal = 0
         self._process = RankProcess(
-            xpu.rank, program.folder, environment, program.stall_seconds, lambda: runtime.running(xpu.rank)
+            xpu.rank, program.folder, environment, program.stall_seconds, self._on_poll
         )
         self._launch = Launch(
-            program.file.path if program.file else program.module,
-            program.file is None,
-            program.arguments,
-            stable_hash(xpu._seed, "script", xpu.rank) % 2**32,
-            program.store,
-            str(xpu._key),
-            bool(program.compute_rate),
+            target=program.file.path if program.file else program.module,
+            is_module=program.file is None,
+            arguments=program.arguments,
+            seed=stable_hash(xpu._seed, "script", xpu.rank) % 2**32,
+            store=program.store,
+            store_prefix=str(xpu._key),
+            counts_operations=bool(program.compute_rate),
+            rank=xpu.rank,
+            size=xpu.size,
+            refusals=str(self._refusals),
+            repeat=msgspec.json.decode(repeat, type=Repeat) if repeat else None,
         )
 
     async def run(self, recall: asyncio.Future[Any]) -> dict[str, Any]:
@@ -77,13 +91,32 @@ class Attempt:
             while True:
                 await asyncio.sleep(_REACTION / SECOND)
                 turn = process.turn()
+                self._fail_if_refused(turn.exit.traceback if turn.exit else "")
                 await self._play(turn)
                 if turn.exit:
                     await self._end(turn.exit, recall)
-                    account = [[*key, *figures] for key, figures in self._calls.account.items()]
-                    return {"calls": account, "waiting": self._shares}
+                    return self._account()
                 await self._wait(turn.awaited, turn.patience, recall)
                 process.wake(self._calls.take_done())
+
+    def _on_poll(self) -> None:
+        self._services.context.runtime.running(self._xpu.rank)
+        if self._refusals.stat().st_size:
+            self._polls_since_refusal += 1
+        # The script may be waiting for ever for a child that was refused.
+        if self._polls_since_refusal > _POLLS_TO_END_BY_ITSELF:
+            self._fail_if_refused("")
+
+    def _fail_if_refused(self, traceback: str) -> None:
+        if refusals := self._refusals.read_text().splitlines():
+            raise Relayed(Failure.of(ProgramError(min(refusals))), traceback)
+
+    def _account(self) -> dict[str, Any]:
+        calls = [[*key, *figures] for key, figures in self._calls.account.items()]
+        account: dict[str, Any] = {"calls": calls, "waiting": self._shares}
+        if not self._calls.has_called_others:
+            account["alone"] = True
+        return account
 
     def _let_it_stand_still(self) -> None:
         """Or which files it had written when it was killed would depend on the host's speed."""
@@ -128,6 +161,7 @@ class Attempt:
         for number in () if end.kind else sorted(self._unawaited):
             await self._wait([number], None, recall)
         status = self._process.wait()
+        self._fail_if_refused(end.traceback)
         if end.failed_call is not None:
             raise Relayed(Failure.of(self._calls.errors[end.failed_call]), end.traceback)
         if end.kind:

@@ -4,17 +4,46 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fabriclab.core.dtypes import dtype_named
-from fabriclab.core.errors import FabricError
+from fabriclab.core.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
+from fabriclab.core.errors import CollectiveMismatch, FabricError
 from fabriclab.core.streams import stable_hash
 from fabriclab.nodes.collectives.choice import ALGORITHMS
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Call, Done
+
+T = TypeVar("T")
+
+
+class _DetailedGroup(Group):
+    """Adds to a collective's signature what only PyTorch knows, so ranks that differ in it never meet."""
+
+    detail = ""
+
+    async def _collective(self, signature: str, body: Callable[[Self], Awaitable[T]]) -> T:
+        if self.detail and not self._in_collective:
+            signature = f"{signature} {self.detail}"
+        return await super()._collective(signature, body)
+
+
+def _wire_type(name: str) -> DType:
+    """A type that the fabric does not know travels as bytes, under its own name."""
+    return dtype_named(name) if name in REDUCIBLE else np.dtype([(name, np.uint8)])
+
+
+def _require_as_expected(call: Call, arrived: Sequence[Array], senders: Sequence[int]) -> None:
+    for part, size, sender in zip(arrived, call.expected, senders, strict=True):
+        dtype = part.dtype.names[0] if part.dtype.names else name_of(part.dtype)
+        what = f"the {call.name} from rank {call.ranks[sender]}"
+        if part.size and dtype != call.dtype:
+            raise CollectiveMismatch(f"{what} has {dtype}, and its output takes {call.dtype}")
+        if part.nbytes != size:
+            raise CollectiveMismatch(f"{what} has {part.nbytes:,} bytes, and its output takes {size:,}")
 
 
 class Calls:
@@ -26,23 +55,25 @@ class Calls:
         # By group and name: the calls, their bytes and their picoseconds.
         self.account: dict[tuple[tuple[int, ...], str], list[int]] = defaultdict(lambda: [0, 0, 0])
         self._xpu, self._algo, self._clock = xpu, algo, xpu._services.context.queue
-        self._groups: dict[tuple[str, tuple[int, ...]], tuple[Group, asyncio.Lock]] = {}
+        self._groups: dict[tuple[str, tuple[int, ...]], tuple[_DetailedGroup, asyncio.Lock]] = {}
+        self.has_called_others = False
         self._done: list[Done] = []
 
     def start(self, call: Call) -> None:
+        self.has_called_others |= len(call.ranks) > 1
         self.running[call.number] = asyncio.ensure_future(self._serve(call))
 
     def take_done(self) -> list[Done]:
         done, self._done = self._done, []
         return done
 
-    def _group_of(self, call: Call) -> tuple[Group, asyncio.Lock]:
+    def _group_of(self, call: Call) -> tuple[_DetailedGroup, asyncio.Lock]:
         """PyTorch gives a group the same name on every rank, so making one takes no message."""
         xpu, name = self._xpu, (call.group, call.ranks)
         if name not in self._groups:
             members = tuple(xpu._members[rank] for rank in call.ranks)
             key = stable_hash(xpu._key, call.group, *call.ranks)
-            self._groups[name] = Group(xpu._services, xpu._modules, key, members), asyncio.Lock()
+            self._groups[name] = _DetailedGroup(xpu._services, xpu._modules, key, members), asyncio.Lock()
         return self._groups[name]
 
     async def _serve(self, call: Call) -> None:
@@ -61,12 +92,12 @@ class Calls:
         self._done.append(done)
         del self.running[call.number]
 
-    async def _make(self, group: Group, call: Call) -> Done:
-        xs, name, source = (
-            [np.frombuffer(part, dtype_named(call.dtype)) for part in call.parts],
-            call.name,
-            None,
-        )
+    async def _make(self, group: _DetailedGroup, call: Call) -> Done:
+        xs = [np.frombuffer(part, _wire_type(call.dtype)) for part in call.parts]
+        name = call.name
+        source = None
+        if name not in POINT_TO_POINT:
+            group.detail = call.detail
         options: dict[str, Any] = {} if call.peer is None else {"root": call.peer}
         if self._algo and hasattr(ALGORITHMS[self._algo], name):
             options["algo"] = self._algo
@@ -78,7 +109,9 @@ class Calls:
         elif name == "recv":
             source, result = call.peer, await group.recv(call.peer or 0, call.tag)
         elif name == "alltoall":
-            return Done(call.number, [each.tobytes() for each in await group.alltoall(xs, **options)])
+            parts = await group.alltoall(xs, **options)
+            _require_as_expected(call, parts, range(group.size))
+            return Done(call.number, [each.tobytes() for each in parts])
         elif name == "barrier":
             await group.barrier(**options)
         elif name == "scatter":
@@ -89,4 +122,6 @@ class Calls:
             result = await getattr(group, name)(xs[0], op=call.op, **options)
         else:
             result = await getattr(group, name)(xs[0], **options)
+        if call.expected:
+            _require_as_expected(call, [result], [source or call.peer or 0])
         return Done(call.number, [] if result is None else [result.tobytes()], source)

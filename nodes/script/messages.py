@@ -9,6 +9,20 @@ import msgspec
 LENGTH = struct.Struct("<Q")
 POINT_TO_POINT = "send", "recv"
 
+# Variables of a script's environment: the run's fresh folder, and for the xPU alone a `Repeat` in JSON.
+CHECKPOINTS = "FABRICLAB_CHECKPOINTS"
+REPEAT = "_FABRICLAB_REPEAT"
+
+
+class Repeat(msgspec.Struct):
+    """The run is a replay, or a drill's second. Times are the wall clock's, in ns."""
+
+    # None in a replay.
+    first_run_started: int | None
+    started: int = 0
+    # A folder for what a replay writes in place of the user's files.
+    copies: str = ""
+
 
 class Launch(msgspec.Struct):
     """The xPU's first word."""
@@ -22,6 +36,11 @@ class Launch(msgspec.Struct):
     store: str
     store_prefix: str
     counts_operations: bool
+    rank: int
+    size: int
+    # A file in which the rank and its children note each attempt to bypass the fabric.
+    refusals: str
+    repeat: Repeat | None
 
 
 class Call(msgspec.Struct, tag=True):
@@ -32,12 +51,17 @@ class Call(msgspec.Struct, tag=True):
     group: str
     # The job's ranks that are in the group.
     ranks: tuple[int, ...]
+    # Our name for the type of `parts`, or else PyTorch's.
     dtype: str = "uint8"
     parts: list[bytes] = []
     op: str = "sum"
     # A root or a peer, as a rank of the group. None in a `recv` from anyone.
     peer: int | None = None
     tag: int = 0
+    # What all ranks must agree on, beyond what the fabric sees in the call.
+    detail: str = ""
+    # The bytes that each arriving part must have, in a call where only the receiver can check that.
+    expected: list[int] = []
 
 
 class Exit(msgspec.Struct):

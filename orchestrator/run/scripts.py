@@ -8,22 +8,30 @@ import importlib.util
 import os
 import re
 import shlex
-import sys
+import subprocess
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from fabriclab.core.errors import ConfigError
+from fabriclab.core import values
+from fabriclab.core.errors import ConfigError, ProgramError
+from fabriclab.core.failure import Failure
+from fabriclab.core.management import RankEnded
 from fabriclab.core.units import parse_operation_rate
 from fabriclab.nodes.jobs.spec import FileProgram, Job, ScriptProgram, SharedProgram
+from fabriclab.nodes.script.messages import CHECKPOINTS, REPEAT, Repeat
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.python_source import read_python
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
 
 OPTIONS = "args", "nnodes", "max_restarts", "compute_rate"
+# The kind of failure that `as_second_run` brings about.
+STALE_CHECKPOINT = "StaleCheckpoint"
 _MAX_RESTARTS = 1000
 
 
@@ -87,26 +95,93 @@ def options_of(program: ScriptProgram) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value}
 
 
+def as_replay(job: Job) -> Job:
+    """The same job, whose scripts leave the user's files as they are."""
+    return _as_repeat(job, Repeat(first_run_started=None))
+
+
+def as_second_run(job: Job, first_run_started: int) -> Job:
+    """The same job, whose scripts fail with `STALE_CHECKPOINT` if they read what its first run wrote.
+
+    `first_run_started` is from `time.time_ns`.
+    """
+    return _as_repeat(job, Repeat(first_run_started))
+
+
+def _as_repeat(job: Job, repeat: Repeat) -> Job:
+    environment = {REPEAT: msgspec.json.encode(repeat).decode()}
+    return _with_scripts(job, lambda program: replace(program, environment=environment))
+
+
 @contextlib.contextmanager
 def on_this_machine(job: Job, stall_seconds: float) -> Iterator[Job]:
-    """The same job, whose scripts have our folder and environment, and a file for PyTorch's store."""
+    """The same job, whose scripts have our folder and environment, and files that last for this run."""
     if not job.runs_scripts:
         yield job
         return
-    # Linux can open a file that has no name, which no kill then leaves behind.
-    with tempfile.TemporaryFile() if sys.platform == "linux" else tempfile.NamedTemporaryFile() as file:
-        store = file.name if isinstance(file.name, str) else f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        environment = {
-            key: value for key, value in os.environ.items() if not re.search(r"[\ud800-\udfff]", key + value)
-        }
-        yield _with(
-            job, folder=str(Path.cwd()), environment=environment, store=store, stall_seconds=stall_seconds
-        )
+    with _folder_for_one_run() as scratch:
+        yield _with_scripts(job, lambda program: _placed(program, scratch, stall_seconds))
 
 
-def _with(job: Job, **changes: Any) -> Job:
+def _placed(program: ScriptProgram, scratch: Path, stall_seconds: float) -> ScriptProgram:
+    home = Path(tempfile.mkdtemp(dir=scratch))
+    checkpoints = home / "checkpoints"
+    checkpoints.mkdir()
+    environment = {
+        key: value for key, value in os.environ.items() if not re.search(r"[\ud800-\udfff]", key + value)
+    }
+    environment[CHECKPOINTS] = str(checkpoints)
+    if REPEAT in program.environment:
+        repeat = msgspec.json.decode(program.environment[REPEAT], type=Repeat)
+        environment[REPEAT] = msgspec.json.encode(
+            replace(repeat, started=time.time_ns(), copies=str(scratch))
+        ).decode()
+    return replace(
+        program,
+        arguments=[word.replace("{checkpoints}", str(checkpoints)) for word in program.arguments],
+        folder=str(Path.cwd()),
+        environment=environment,
+        store=str(home / "store"),
+        stall_seconds=stall_seconds,
+    )
+
+
+@contextlib.contextmanager
+def _folder_for_one_run() -> Iterator[Path]:
+    """A shell removes it when its stdin closes, so not even SIGKILL leaves checkpoints behind."""
+    folder = tempfile.mkdtemp(prefix="fabriclab-")
+    # After a kill, a rank may still be writing during the first try.
+    remove = 'read _; rm -rf "$0" || { sleep 1; rm -rf "$0"; }'
+    with subprocess.Popen(
+        ["/bin/sh", "-c", remove, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as remover:
+        try:
+            yield Path(folder)
+        finally:
+            # A line, since a fork of this process would keep the pipe open.
+            remover.communicate(b"\n")
+
+
+def _with_scripts(job: Job, change: Callable[[ScriptProgram], ScriptProgram]) -> Job:
     program = job.program
     if isinstance(program, SharedProgram):
-        tenants = [replace(each, job=_with(each.job, **changes)) for each in program.tenants]
+        tenants = [replace(each, job=_with_scripts(each.job, change)) for each in program.tenants]
         return replace(job, program=replace(program, tenants=tenants))
-    return replace(job, program=replace(program, **changes)) if isinstance(program, ScriptProgram) else job
+    return replace(job, program=change(program)) if isinstance(program, ScriptProgram) else job
+
+
+def failed_if_nothing_crossed(job: Job, ends: Sequence[RankEnded]) -> list[RankEnded]:
+    """The ends of one job's ranks. Ranks that never called each other tested no fabric, so they fail."""
+    if not isinstance(job.program, ScriptProgram) or len(ends) < 2:
+        return list(ends)
+    if any(end.failure or "alone" not in (values.unpack(end.value) or ()) for end in ends):
+        return list(ends)
+    problem = ProgramError(
+        f"nothing crossed the fabric: none of the {len(ends)} ranks made a call to another; "
+        "have them communicate through torch.distributed, or run one rank"
+    )
+    return [replace(end, failure=Failure.of(problem)) for end in ends]
