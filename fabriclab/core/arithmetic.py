@@ -26,15 +26,16 @@ def parse_op(op: object) -> str:
 
 
 def wide_type(dtype: DType, op: str) -> DType:
-    """The type of partial results: fp32 for 16-bit floats, and room for the sum behind an integer mean."""
+    """The type of partial results: fp32 for narrower floats, and room for the sum behind an integer mean."""
     if dtype.kind in "iu":
         return np.dtype(f"{dtype.kind}{4 if dtype.itemsize == 1 else 8}") if op == "avg" else dtype
-    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
 
 
 def addend_type(dtype: DType) -> DType:
     """The type in which hosts add up a mean: wider where the sum would soon overflow."""
-    return wide_type(dtype, "avg") if dtype.kind in "iu" or dtype == np.float16 else dtype
+    has_small_range = dtype.kind in "iu" or dtype == np.float16 or dtype.itemsize == 1
+    return wide_type(dtype, "avg") if has_small_range else dtype
 
 
 def accumulate(op: str, operands: Sequence[Array], wide: DType) -> Array:
@@ -57,7 +58,7 @@ def finish(op: str, total: Array, dtype: DType, ranks: int) -> Array:
 
 
 def fold(op: str, operands: Sequence[Array]) -> Array:
-    """A new array: the operands combined from left to right. 16-bit floats are combined in fp32."""
+    """A new array: the operands combined from left to right. Narrow floats are combined in fp32."""
     op, dtype = parse_op(op), operands[0].dtype
     return finish(op, accumulate(op, operands, wide_type(dtype, op)), dtype, len(operands))
 

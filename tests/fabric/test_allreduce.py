@@ -58,6 +58,9 @@ def test_four_mebibytes(ranks, algo):
 @pytest.mark.parametrize("dtype", REDUCIBLE)
 def test_every_dtype_and_op(dtype, op, algo):
     xs = integers(3, 2500, dtype)
+    if dtype.startswith("float8"):
+        # Sums of larger integers would be rounded, and so depend on the order.
+        xs = xs.astype(np.float32).clip(-2, 2).astype(xs.dtype)
     assert allreduce(xs, op, algo)[0].tobytes() == functools.reduce(NUMPY[op], xs).tobytes()
     assert run(xpus=5, size="10KiB", dtype=dtype, op=op, algo=algo).ok
 
