@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from fabriclab.cli.flags import spell_flag
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
 from fabriclab.cli.summary import error_lines, summary_lines
-from fabriclab.orchestrator.records.folder import load_run
+from fabriclab.orchestrator.records.folder import Recording, load_run
 from fabriclab.orchestrator.records.keeping import execute_and_keep
+from fabriclab.orchestrator.records.matching import differences
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.launch import AUTO, RunOptions
-from fabriclab.runtime.joining import own_version
 
 
 def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) -> bool:
@@ -24,21 +25,42 @@ def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) ->
     run = recording.run
     with stdout_to_stderr(), progress_line(run.job) as observe:
         outcome = execute_and_keep(run, None, observe, recording.deaths)
-    matches = recording.digest is not None and outcome.result.digest == recording.digest
+    changes = _changes(recording, outcome.result)
     for line in error_lines(outcome.failures, outcome.result.ranks):
         click.echo(printable(line), err=True)
     if as_json:
-        verdict = {"matches": matches, "recorded_digest": recording.digest}
+        verdict = {
+            "matches": not changes,
+            "differences": changes,
+            "recorded_digest": recording.digest,
+            "recorded_by": recording.made_by,
+            "times_compared": recording.ending is None,
+        }
         click.echo(json.dumps(result.as_json(outcome.result) | verdict, allow_nan=False))
-        return matches
-    click.echo(printable("\n".join(summary_lines(outcome, run.topology, run.job))))
-    if matches:
-        click.echo(row("replay", "the digest matches the recorded one"))
-        return True
-    hint = "a program may depend on more than its seed, or a file was changed, or left by the first run"
+    else:
+        lines = [*summary_lines(outcome, run.topology, run.job), *_verdict_lines(recording, changes)]
+        click.echo(printable("\n".join(lines)))
+    return not changes
+
+
+def _changes(recording: Recording, replayed: result.Result) -> list[str]:
+    if recording.ending:
+        return list(differences(recording.ending, replayed))
     if recording.digest is None:
-        hint = "that run lost its workers"
-    elif recording.made_by != own_version():
-        hint = f"digests compare only within a version, and this run is from {recording.made_by}"
-    click.echo(printable(row("DIFFERENT", f"the recorded digest is {recording.digest or 'unknown'}; {hint}")))
-    return False
+        return ["the recorded digest is unknown; that run lost its workers"]
+    if recording.digest != replayed.digest:
+        hint = "a program may depend on more than its seed, or a file was changed, or left by the first run"
+        return [f"the recorded digest is {recording.digest}; {hint}"]
+    return []
+
+
+def _verdict_lines(recording: Recording, changes: list[str]) -> Iterator[str]:
+    if recording.ending:
+        recorder = f"another version of fabriclab ({recording.made_by}) recorded this run"
+        yield row("version", f"{recorder}, so times were not compared")
+    for change in changes:
+        yield row("DIFFERENT", change)
+    if not changes and recording.ending:
+        yield row("replay", "the verdict, the errors' types and the returned results match")
+    elif not changes:
+        yield row("replay", "the digest matches the recorded one")

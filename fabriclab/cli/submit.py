@@ -23,7 +23,15 @@ from fabriclab.nodes.jobs.spec import FileProgram, Job, SharedProgram
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
-from fabriclab.orchestrator.cluster.messages import Cancel, Fabric, GetJob, GetTopology, JobView, Submit
+from fabriclab.orchestrator.cluster.messages import (
+    Cancel,
+    Fabric,
+    GetJob,
+    GetStatus,
+    GetTopology,
+    JobView,
+    Submit,
+)
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.files.document import Document
@@ -33,6 +41,7 @@ from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.run.result import as_json as plain
+from fabriclab.orchestrator.topology.layers import Recorded
 from fabriclab.orchestrator.topology.load import load_topology
 
 _LONGEST_NAP = 0.2
@@ -54,15 +63,29 @@ def submit_job(
     )
     with connect(cluster, key, address) as client:
         fabric = client.ask(GetTopology(), Fabric)
-        amendments.topology = Document.of(fabric.written, "the cluster")
+        amendments.topology = Recorded(Document.of(fabric.written, "the cluster"), fabric.controller)
+        amendments.has_live_faults = bool(drill and client.ask(GetStatus(), dict)["faults"])
         planned = _one_drill(drill, amendments) if drill else None
         run = planned.run if planned else _plain_run(amendments)
+        for note in run.topology.notes:
+            click.echo(printable(f"warning: {note}"), err=True)
         if folder and (detach or run.job.is_endless):
             raise ConfigError(
                 "--out: needs a job that is waited for and ends by itself; use export afterwards"
             )
+        controller = run.topology.controller
+        # The cluster's own controller comes without its text to a key that may not see code.
+        is_withheld = controller is not None and not controller.source
+        if folder and is_withheld:
+            raise ConfigError(
+                "--out: a run folder would hold the cluster's controller; that takes the admin key"
+            )
         request = Submit(
-            plain(run.topology.written), _with_helpers(run.job), run.seed, run.options.time_limit
+            topology=plain(run.topology.written),
+            job=_with_helpers(run.job),
+            seed=run.seed,
+            time_limit=run.options.time_limit,
+            controller=None if is_withheld else controller,
         )
         if planned:
             request.drill, request.deaths = (
@@ -76,10 +99,9 @@ def submit_job(
         view = _await(client, number, run.job)
     if view.outcome is None or view.ran is None:
         raise FabricError(f"job {number} ({view.state}) has no result" + f": {view.error}" * bool(view.error))
-    outcome, run.topology = (
-        packing.unpack(view.outcome),
-        replace(load_topology(view.ran.topology), name=fabric.name),
-    )
+    outcome = packing.unpack(view.outcome)
+    as_it_ran = Recorded(Document.of(view.ran.topology, "the cluster"), view.ran.controller)
+    run.topology = replace(load_topology(as_it_ran), name=fabric.name)
     for _, _, event, fields in outcome.logs:
         if event == "printed":
             click.echo(printable(fields["text"]), err=as_json or fields["stream"] == "stderr")

@@ -1,4 +1,8 @@
-"""Who may ask what, and whether a submitted job is what it claims to be."""
+"""Who may ask what, and whether a submitted job is what it claims to be.
+
+A job is first resolved into what would really run, and no file is opened for that. `admit` then judges the
+resolved job, so it does not matter by which key or detour a request came to have code.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
@@ -13,7 +18,8 @@ from fabriclab.core.units import MAX_TIME
 from fabriclab.nodes.collectives.choice import is_file
 from fabriclab.nodes.jobs.spec import FlowsProgram, Job, SharedProgram, Stepped, WorkloadProgram
 from fabriclab.orchestrator.cluster.messages import (
-    Down,
+    Cancel,
+    ClearFaults,
     GetJob,
     GetLogs,
     GetObservation,
@@ -23,51 +29,84 @@ from fabriclab.orchestrator.cluster.messages import (
     Question,
     Submit,
 )
+from fabriclab.orchestrator.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
-from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.files.model import validate, whole_number
 from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file
 from fabriclab.orchestrator.records.jobs import options_of, place_of
 from fabriclab.orchestrator.run.job import build_on
+from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.request import JobRequest, Spelling
-from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.layers import Recorded
+from fabriclab.orchestrator.topology.load import Topology, load_topology
 from fabriclab.runtime.keys import CLIENT_ROLES
 
 
-def require_role(role: str, question: Question, cluster: Topology) -> None:
-    needed, deed = (
-        "operator",
-        "inject faults" if isinstance(question, Inject) else "run or cancel jobs, or mend faults",
-    )
+class NotAllowed(ConfigError):
+    """The key's role is too low for what it asked."""
+
+
+def require_role(role: str, question: Question) -> None:
+    """For the kind of question. What a submitted job takes beyond that is up to `admit`."""
     if isinstance(question, GetObservation | GetStatus | GetTopology | GetLogs | GetJob):
-        needed = "viewer"
-    elif isinstance(question, Down):
-        needed, deed = "admin", "stop the cluster"
-    elif isinstance(question, Submit) and (
-        _runs_code(question.job) or _brings_code(question.topology, cluster)
-    ):
-        needed, deed = "admin", "run code"
+        return
+    if isinstance(question, Inject):
+        _require(role, "operator", "inject faults")
+    elif isinstance(question, Submit | Cancel | ClearFaults):
+        _require(role, "operator", "run or cancel jobs, or mend faults")
+    else:
+        _require(role, "admin", "stop the cluster")
+
+
+def _require(role: str, needed: str, deed: str) -> None:
     if CLIENT_ROLES.index(role) < CLIENT_ROLES.index(needed):
-        raise ConfigError(f"the {role} key may not {deed}; that takes the {needed} key")
+        raise NotAllowed(f"the {role} key may not {deed}; that takes the {needed} key")
 
 
-def _runs_code(job: Job) -> bool:
-    programs = (each.job.program for each in job.tenants)
-    return job.runs_user_code or any(isinstance(each, Stepped) and is_file(each.algo) for each in programs)
-
-
-def _brings_code(topology: dict[str, Any], cluster: Topology) -> bool:
-    """A controller that the cluster was brought up with is the admin's own."""
-    transport, own = Document.of(topology, "topology").data.get("transport"), cluster.written["transport"]
-    if not isinstance(transport, dict) or not is_file(str(transport.get("congestion")).strip()):
-        return False
-    return any(transport.get(key) != own.get(key) for key in ("congestion", "congestion_source"))
-
-
-def checked_job(job: Job, topology: Topology) -> Job:
-    """A built-in job is made again from its figures, since the client that checked them may not be ours."""
+def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topology]:
+    """Gives the request that is to be run in place of `submitted`, and its topology."""
+    topology = _resolved_topology(submitted, cluster)
+    job = _resolved_job(submitted.job, topology)
+    absent = [each.algo for each in _stepped(job) if is_file(each.algo) and each.file is None]
+    if topology.controller and not topology.controller.source:
+        absent.append(topology.controller.path)
+    # A controller that the cluster was brought up with is the admin's own.
+    if job.runs_user_code or absent or topology.controller not in (None, cluster.controller):
+        _require(role, "admin", "run code")
+    if absent:
+        raise ConfigError(
+            f"{absent[0]:.200}: its text did not come with the job, and a cluster opens no file"
+        )
     if job.runs_scripts:
         raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
+    if not topology.wiring.is_same_as(cluster.wiring):
+        raise ConfigError(
+            "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
+        )
+    Run(topology, job, RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit), str)
+    if submitted.drill:
+        validate(Expect, Document.of(submitted.drill[1], "expect"))
+    return replace(submitted, topology=topology.written, job=job, controller=topology.controller), topology
+
+
+def _resolved_topology(submitted: Submit, cluster: Topology) -> Topology:
+    topology = load_topology(Recorded(Document.of(submitted.topology, "topology"), submitted.controller))
+    if (
+        submitted.controller is None
+        and topology.keys.transport.congestion == cluster.keys.transport.congestion
+    ):
+        topology.controller = cluster.controller
+    topology.name = cluster.name
+    return topology
+
+
+def _stepped(job: Job) -> list[Stepped]:
+    return [each.job.program for each in job.tenants if isinstance(each.job.program, Stepped)]
+
+
+def _resolved_job(job: Job, topology: Topology) -> Job:
+    """A built-in job is made again from its figures, since the client that checked them may not be ours."""
     if isinstance(job.program, SharedProgram):
         return _checked_jobs(job.program, topology)
     whole_number(job.ranks, 1, topology.wiring.xpus - whole_number(job.spares, 0, topology.wiring.xpus - 1))
@@ -91,7 +130,7 @@ def _checked_jobs(program: SharedProgram, topology: Topology) -> Job:
 
 def _checked_on(xpus: Sequence[int], job: Job, topology: Topology) -> Job:
     program = job.program
-    if job.runs_user_code:
+    if job.runs_user_code or (isinstance(program, Stepped) and is_file(program.algo)):
         return job
     if isinstance(program, Stepped):
         params = _params_of(job) if isinstance(program, WorkloadProgram) else {}
@@ -115,10 +154,3 @@ def _params_of(job: Job) -> dict[str, Any]:
         return {str(key): value for key, value in values.unpack(job.params).items()}
     except (msgspec.DecodeError, TypeError, ValueError, AttributeError):
         raise ConfigError("the job's parameters are damaged; submit it again") from None
-
-
-def require_same_wiring(topology: Topology, cluster: Topology) -> None:
-    if not topology.wiring.is_same_as(cluster.wiring):
-        raise ConfigError(
-            "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
-        )

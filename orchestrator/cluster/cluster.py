@@ -16,6 +16,7 @@ from fabriclab.core.errors import Aborted, ConfigError, FabricError
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.crew import Crew
+from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, JobBook, JobRecord
 from fabriclab.orchestrator.cluster.journal import Journal
@@ -211,7 +212,11 @@ class Cluster:
             view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
             self.crew.start_over()
         state = CANCELLED if record.should_stop else DONE if ok else FAILED
-        journal.write(state, f"{view.error_type}: {view.error}" if view.error else f"digest {view.digest}")
+        if view.error:
+            public = f"{view.error_type}: {WITHHELD}" if is_private(view) else None
+            journal.write(state, f"{view.error_type}: {view.error}", public=public)
+        else:
+            journal.write(state, f"digest {view.digest}")
         for live in self.live.armed:
             journal.write("warning", f"the fault '{live.fault}' never fired")
         self.live.armed = []
@@ -229,7 +234,9 @@ class Cluster:
         self.running, self.journal.now = None, (record.start or 0) + round(outcome.result.time_us * US)
         view.digest, view.outcome = outcome.result.digest, packing.pack(outcome)
         view.ran_to_its_end = not job.was_cut_short
-        view.all_faults_fired = view.ran_to_its_end and not outcome.result.warnings
+        view.all_faults_fired = view.ran_to_its_end and all(
+            fault.fired_us is not None for fault in outcome.result.faults
+        )
         if failure := outcome.first_failure():
             view.raised, view.error_type, view.error = failure.kind, failure.kind, failure.message
         if record.submitted.drill is None or record.should_stop:
@@ -285,7 +292,9 @@ class Cluster:
             self.journal.write(event.kind, event.what, start + event.time)
         for at, who, event_, fields in fabric.clock.logs[job.lines_told :]:
             if event_ == "printed":
-                self.journal.write(event_, f"{who}: {fields['text']}", start + at)
+                self.journal.write(
+                    event_, f"{who}: {fields['text']}", start + at, public=f"{who}: {WITHHELD}"
+                )
         job.events_told, job.lines_told = len(fabric.agenda.timeline), len(fabric.clock.logs)
         for live in list(filter(job.has_fired, self.live.armed)):
             self.live.armed.remove(live)

@@ -18,8 +18,8 @@ from fabriclab.orchestrator.cluster.containers import (
     WORKERS_PORT,
 )
 from fabriclab.orchestrator.files.writing import as_yaml, whole_folder
+from fabriclab.orchestrator.records.jobs import save_topology
 from fabriclab.orchestrator.run.placement import place, worker_names
-from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.joining import own_version
 
@@ -129,12 +129,15 @@ def compose_file(topology: Topology, processes: int) -> str:
         f"--metrics=0.0.0.0:{METRICS_PORT}",
     ]
     up += [f"--worker-key={key}", "--ready-file=/tmp/ready"]
+    mounts = [f"./topology.yaml:{inside}:ro"]
+    if topology.controller:
+        mounts.append("./code:/etc/fabriclab/code:ro")
     text = _HEAD.format(
         label=OWN_LABEL,
         service=SERVICE,
         command="".join(f"\n      - {word}" for word in ["fabriclab", *up]),
         control=CONTROL_PORT,
-        topology=f"./topology.yaml:{inside}:ro",
+        topology="\n      - ".join(mounts),
         state=STATE_FOLDER,
         keys=WORKER_KEY_FOLDER,
     ).replace(" \n", "\n")
@@ -161,10 +164,12 @@ def write_project(folder: Path, topology: Topology, processes: int) -> None:
     """With a copy of the fabriclab that is running, so it needs no checkout and no package index for that."""
     with whole_folder(folder, last="compose.yaml") as draft:
         (draft / "compose.yaml").write_text(compose_file(topology, processes))
-        (draft / "topology.yaml").write_text(as_yaml(as_json(topology.written)), encoding="utf-8")
+        (draft / "topology.yaml").write_text(
+            as_yaml(save_topology(topology.recorded(), draft)), encoding="utf-8"
+        )
         shutil.copytree(PACKAGE / "docker/monitoring", draft / "monitoring")
         # The containers' users are not the owner.
-        for path in (draft / "topology.yaml", draft / "monitoring", *draft.glob("monitoring/**/*")):
+        for path in draft.rglob("*"):
             path.chmod(0o755 if path.is_dir() else 0o644)
         (draft / ".env").write_text("FABRICLAB_SOURCE=./source\n")
         source = draft / "source"

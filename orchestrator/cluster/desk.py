@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import threading
 import traceback
@@ -15,8 +14,9 @@ import zmq
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.cluster import messages
-from fabriclab.orchestrator.cluster.admission import checked_job, require_role, require_same_wiring
+from fabriclab.orchestrator.cluster.admission import NotAllowed, admit, require_role
 from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.disclosure import job_for, may_see_code, observed_for
 from fabriclab.orchestrator.cluster.live import read_live
 from fabriclab.orchestrator.cluster.messages import (
     MAX_REQUEST_BYTES,
@@ -28,12 +28,9 @@ from fabriclab.orchestrator.cluster.messages import (
 )
 from fabriclab.orchestrator.cluster.observing import observed
 from fabriclab.orchestrator.cluster.status import status_of
-from fabriclab.orchestrator.drill.schema import Expect
+from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.run.descriptions import describe_job
-from fabriclab.orchestrator.run.launch import Run, RunOptions
-from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.runtime.gate import Gate
 from fabriclab.runtime.joining import Versioned, own_version
 from fabriclab.runtime.keys import CLIENT_ROLES
@@ -71,12 +68,18 @@ class Desk:
             journal.complain(f"dropped a request from the {role}: {error}")
             return Reply(str(error), refused=True)
         try:
-            self._require_role(role, question)
-            return Reply(body=msgspec.Raw(msgspec.msgpack.encode(self._answer(role, question))))
+            require_role(role, question)
+            with only_bundled_files():
+                answer = self._answer(role, question)
+            return Reply(body=msgspec.Raw(msgspec.msgpack.encode(answer)))
         except ConfigError as error:
+            if isinstance(error, NotAllowed):
+                journal.complain(f"refused: {error}")
             return Reply(str(error), refused=True)
         except Exception as error:
-            journal.complain(f"could not answer the {role}: {traceback.format_exc(-2)}")
+            # The traceback could quote the request.
+            problem = f"could not answer the {role}"
+            journal.complain(f"{problem}: {traceback.format_exc(-2)}", f"{problem}: {type(error).__name__}")
             return Reply(f"the cluster could not answer: {type(error).__name__}; its log has more")
 
     def _read(self, raw: memoryview | bytes) -> Question:
@@ -88,30 +91,27 @@ class Desk:
             )
         return msgspec.msgpack.decode(raw, type=Request).question
 
-    def _require_role(self, role: str, question: Question) -> None:
-        try:
-            require_role(role, question, self._cluster.topology)
-        except ConfigError as error:
-            self._cluster.journal.complain(f"refused: {error}")
-            raise
-
     def _answer(self, role: str, question: Question) -> object:
         cluster = self._cluster
         match question:
             case messages.GetStatus():
-                return status_of(cluster, self._name)
+                return status_of(cluster, self._name, role)
             case messages.GetObservation():
                 try:
-                    return cluster.errand(partial(observed, cluster)).result(_SECONDS_TO_OBSERVE)
+                    seen = cluster.errand(partial(observed, cluster)).result(_SECONDS_TO_OBSERVE)
                 except TimeoutError:
                     raise ConfigError("the cluster's clock is standing; status says for whom") from None
+                return observed_for(role, seen)
             case messages.GetTopology():
-                return messages.Fabric(cluster.topology.name, cluster.topology.written)
+                controller = cluster.topology.controller if may_see_code(role) else None
+                return messages.Fabric(cluster.topology.name, cluster.topology.written, controller)
             case messages.GetLogs(after):
-                return cluster.journal.after(after)
+                return cluster.journal.after(after, role)
             case messages.GetJob(number, whole):
                 view = cluster.jobs.find(number).view
-                return view if whole else JobView(view.number, view.state, steps=view.steps, time=view.time)
+                if whole:
+                    return job_for(role, view)
+                return JobView(view.number, view.state, steps=view.steps, time=view.time)
             case Submit():
                 return self._admit(role, question)
             case messages.Cancel(number):
@@ -140,13 +140,9 @@ class Desk:
 
     def _admit(self, role: str, submitted: Submit) -> int:
         cluster = self._cluster
-        topology = load_topology(copy.deepcopy(submitted.topology))
-        require_same_wiring(topology, cluster.topology)
-        topology.name, submitted.job = cluster.topology.name, checked_job(submitted.job, topology)
-        Run(topology, submitted.job, RunOptions(submitted.seed, 0, submitted.time_limit), str)
+        submitted, topology = admit(role, submitted, cluster.topology)
         what = describe_job(submitted.job, topology)
         if submitted.drill:
-            validate(Expect, Document.of(submitted.drill[1], "expect"))
             what = f"{submitted.drill[0]:.80}: {what}"
         number = cluster.jobs.add(submitted, what).view.number
         cluster.journal.write("submitted", f"by the {role}", job=number)

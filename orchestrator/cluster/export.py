@@ -11,9 +11,11 @@ from fabriclab.core.errors import Aborted, ConfigError, TimeLimit
 from fabriclab.orchestrator.cluster.jobs import CANCELLED
 from fabriclab.orchestrator.cluster.messages import JobView
 from fabriclab.orchestrator.drill.schema import VERSION
+from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.writing import as_yaml
-from fabriclab.orchestrator.records.jobs import save_job, within
+from fabriclab.orchestrator.records.jobs import save_job, save_topology, within
 from fabriclab.orchestrator.run.result import as_json
+from fabriclab.orchestrator.topology.layers import Recorded
 
 # An endless job is given this many more steps than it had done, so that it lasts until its time limit.
 _EXTRA_STEPS = 2
@@ -21,14 +23,23 @@ _EXTRA_STEPS = 2
 
 def as_drill(view: JobView, files: Path, shown_as: str) -> str:
     """The job's own files go into the folder `files`, which the drill calls `shown_as`."""
+    if view.is_withheld:
+        raise ConfigError(f"job {view.number} has a user's code, so exporting it takes the admin key")
     if view.ran is None:
         raise ConfigError(f"job {view.number} has not run; name one that has")
-    ran, topology = view.ran, dict(view.ran.topology)
-    faults = topology.pop("faults", None) or []
+    ran = view.ran
     job = within(shown_as, save_job(ran.job, files))
+    topology = save_topology(Recorded(Document.of(ran.topology, "topology"), ran.controller), files, shown_as)
+    faults = topology.pop("faults", None) or []
     job |= {"params": params} if (params := values.unpack(ran.job.params)) else {}
     job |= {"iters": view.steps + _EXTRA_STEPS} if ran.job.is_endless else {}
     time_limit = ran.time_limit if view.ran_to_its_end else f"{max(view.time, 1)}ps"
+    expect = _verdict(view)
+    if faults and not view.all_faults_fired:
+        expect["all_faults_fire"] = False
+    # The drill only repeats the job, whose failure may be its own.
+    if (faults or ran.deaths) and not expect.get("ok"):
+        expect["succeeds_without_faults"] = False
     drill = {
         "version": VERSION,
         "topology": topology,
@@ -38,13 +49,13 @@ def as_drill(view: JobView, files: Path, shown_as: str) -> str:
         # Even one that never fired counts, since rates and timeouts are derived from all of them.
         "faults": faults,
         **({"deaths": msgspec.to_builtins(ran.deaths, str_keys=True)} if ran.deaths else {}),
-        "expect": _verdict(view)
-        | ({"all_faults_fire": False} if faults and not view.all_faults_fired else {}),
+        "expect": expect,
     }
     ending = f" Its digest was {view.digest}." if view.digest and view.state != CANCELLED else ""
     if not view.ran_to_its_end:
         ending = " It had not ended by itself, so time_limit stops this run where that one stood."
-    return f"# Job {view.number} of a standing cluster.{ending}\n" + as_yaml(as_json(drill))
+    heading = f"# Job {view.number} of a standing cluster, by fabriclab {view.made_by}.{ending}\n"
+    return heading + as_yaml(as_json(drill))
 
 
 def _verdict(view: JobView) -> dict[str, object]:

@@ -71,7 +71,7 @@ class Exporter(Collector):
             if cluster.running and not self._is_asked:
                 self._is_asked = True
                 cluster.errand(self._read).result(_SECONDS_TO_READ)
-        (ended, running), status = self._figures, status_of(cluster, "")
+        (ended, running), status = self._figures, status_of(cluster, "", "viewer")
         dead = {each["name"] for each in status["devices"] if each["state"] == "dead"}
         states = {each["name"]: each["state"] for each in status["links"]}
         yield from self._exposition.counters(ended + running)

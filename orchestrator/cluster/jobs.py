@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.cluster.messages import JobView, Submit
+from fabriclab.runtime.joining import own_version
 
 _MAX_WAITING = 1000
 _REMEMBERED = 100
@@ -44,7 +45,10 @@ class JobBook:
             if len(self._waiting) >= _MAX_WAITING:
                 raise ConfigError(f"{_MAX_WAITING:,} jobs are waiting already; wait, or cancel some")
             self._latest += 1
-            self._records[self._latest] = record = JobRecord(submitted, what, JobView(self._latest, QUEUED))
+            view = JobView(
+                self._latest, QUEUED, runs_user_code=submitted.job.runs_user_code, made_by=own_version()
+            )
+            self._records[self._latest] = record = JobRecord(submitted, what, view)
             self._waiting.append(record)
             return record
 

@@ -12,7 +12,8 @@ import time
 from collections import deque
 
 from fabriclab.core.units import US, format_time
-from fabriclab.orchestrator.cluster.messages import LogEntry
+from fabriclab.orchestrator.cluster.disclosure import entry_for
+from fabriclab.orchestrator.cluster.messages import JournalLine, LogEntry
 
 _KEPT = 5000
 _LONGEST = 2000
@@ -26,14 +27,17 @@ class Journal:
         # The cluster's virtual time, and the job that is running.
         self.now = 0
         self.job: int | None = None
-        self._entries: deque[LogEntry] = deque(maxlen=_KEPT)
+        self._entries: deque[JournalLine] = deque(maxlen=_KEPT)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         # A job in this process replaces `sys.stderr` while it runs.
         self._stderr = sys.stderr
         self._complaints: deque[float] = deque([-1], maxlen=_COMPLAINTS_PER_SECOND)
 
-    def write(self, event: str, what: str, at: int | None = None, job: int | None = None) -> None:
+    def write(
+        self, event: str, what: str, at: int | None = None, job: int | None = None, public: str | None = None
+    ) -> None:
+        """`public` takes the place of `what` for the roles that may not see code."""
         wall = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         with self._lock:
             entry = LogEntry(
@@ -44,19 +48,19 @@ class Journal:
                 event,
                 what[:_LONGEST],
             )
-            self._entries.append(entry)
+            self._entries.append(JournalLine(entry, public))
             with contextlib.suppress(OSError):
                 print(line_of(entry), file=self._stderr, flush=True)
 
-    def complain(self, what: str) -> None:
+    def complain(self, what: str, public: str | None = None) -> None:
         """A flood of bad messages must not push everything else out."""
         if len(self._complaints) < _COMPLAINTS_PER_SECOND or time.monotonic() - self._complaints[0] > 1:
             self._complaints.append(time.monotonic())
-            self.write("warning", what)
+            self.write("warning", what, public=public)
 
-    def after(self, number: int) -> list[LogEntry]:
+    def after(self, number: int, role: str) -> list[LogEntry]:
         with self._lock:
-            return [entry for entry in self._entries if entry.number > number]
+            return [entry_for(role, line) for line in self._entries if line.entry.number > number]
 
 
 def line_of(entry: LogEntry) -> str:

@@ -8,6 +8,7 @@ import msgspec
 
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary
+from fabriclab.core.settings import UserController
 from fabriclab.nodes.jobs.spec import Job
 from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.run.deaths import Death
@@ -54,6 +55,8 @@ class Submit(_Question):
     # A drill's name and `expect`, as written.
     drill: tuple[str, dict[str, Any]] | None = None
     deaths: list[Death] = []
+    # The text of the controller that `topology` names. Without it, that has to be the cluster's own.
+    controller: UserController | None = None
 
 
 class Cancel(_Question):
@@ -103,6 +106,8 @@ class Reply(msgspec.Struct):
 class Fabric(msgspec.Struct):
     name: str
     written: dict[str, Any]
+    # None if `written` names none, or if the key that asked may not see code.
+    controller: UserController | None = None
 
 
 class LogEntry(msgspec.Struct):
@@ -113,6 +118,12 @@ class LogEntry(msgspec.Struct):
     job: int | None
     event: str
     what: str
+
+
+class JournalLine(msgspec.Struct):
+    entry: LogEntry
+    # What a role that may not see code gets in place of the entry's `what`, if that could quote some.
+    public: str | None = None
 
 
 class PackedOutcome(msgspec.Struct):
@@ -135,6 +146,8 @@ class Observed(msgspec.Struct):
     # When each fault began or was over, and which.
     faults: list[tuple[int, str, str]]
     struck: list[str]
+    # Whether `result` has what a user's code returned or raised.
+    is_private: bool = False
 
 
 class JobView(msgspec.Struct):
@@ -155,3 +168,8 @@ class JobView(msgspec.Struct):
     all_faults_fired: bool = False
     outcome: PackedOutcome | None = None
     without_faults: PackedOutcome | None = None
+    runs_user_code: bool = False
+    # The version of fabriclab that ran it.
+    made_by: str = ""
+    # True if code was left out of this view, since the key that asked may not see it.
+    is_withheld: bool = False

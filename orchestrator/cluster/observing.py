@@ -6,6 +6,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.disclosure import is_private
 from fabriclab.orchestrator.cluster.messages import Observed
 from fabriclab.orchestrator.cluster.running import RunningJob
 from fabriclab.orchestrator.observing.gathering import INJECTED, observe
@@ -31,4 +32,7 @@ def observed(cluster: Cluster) -> Observed:
     faults = [
         (round(each.time_us * US), each.event, each.what) for each in timeline if each.event in INJECTED
     ]
-    return Observed(view.number, view.outcome.observation, view.outcome.result, faults, view.outcome.struck)
+    outcome = view.outcome
+    return Observed(
+        view.number, outcome.observation, outcome.result, faults, outcome.struck, is_private(view)
+    )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
@@ -12,10 +10,12 @@ from fabriclab.core.units import MAX_TIME, format_time
 from fabriclab.orchestrator.cluster.jobs import JobRecord
 from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.faults.entries import LASTING, resolve_fault
+from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.layers import Recorded
 from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.orchestrator.topology.schema import FaultEntry
 
@@ -27,9 +27,9 @@ class RunningJob:
 
     def __init__(self, record: JobRecord, live: LiveFaults, name: str, processes: int) -> None:
         submitted, carried = record.submitted, list(live.for_next_job())
-        topology = load_topology(
-            copy.deepcopy(submitted.topology), (), [Document.of(written, "fault") for _, written in carried]
-        )
+        recorded = Recorded(Document.of(submitted.topology, "topology"), submitted.controller)
+        with only_bundled_files():
+            topology = load_topology(recorded, (), [Document.of(written, "fault") for _, written in carried])
         topology.name = name
         for number, (fault, _) in enumerate(carried, len(topology.faults) - len(carried)):
             fault.number = number

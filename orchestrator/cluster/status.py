@@ -11,12 +11,13 @@ import msgspec
 from fabriclab.core.counters import total
 from fabriclab.core.units import US
 from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.disclosure import error_for
 from fabriclab.orchestrator.cluster.jobs import JobRecord
 
 VERSION = 1
 
 
-def status_of(cluster: Cluster, name: str) -> dict[str, Any]:
+def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
     crew, fabric, wiring = cluster.crew, cluster.fabric, cluster.topology.wiring
     dead, cables = set[int](), dict[int, str]()
     if not cluster.is_without_faults:
@@ -45,7 +46,7 @@ def status_of(cluster: Cluster, name: str) -> dict[str, Any]:
         "faults": [live.written for live in cluster.live.in_force + cluster.live.armed],
         "faults_of_every_job": cluster.topology.written.get("faults") or [],
         "without_faults": cluster.is_without_faults,
-        "jobs": list(map(_job, cluster.jobs.all())),
+        "jobs": [_job(record, role) for record in cluster.jobs.all()],
         "jobs_ended": cluster.jobs.ended,
         "counters": msgspec.structs.asdict(counters),
     }
@@ -72,7 +73,7 @@ def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
     return devices
 
 
-def _job(record: JobRecord) -> dict[str, Any]:
+def _job(record: JobRecord, role: str) -> dict[str, Any]:
     view = record.view
     return {
         "id": view.number,
@@ -82,5 +83,5 @@ def _job(record: JobRecord) -> dict[str, Any]:
         "start_us": None if record.start is None else record.start / US,
         "end_us": None if record.end is None else record.end / US,
         "digest": view.digest,
-        "error": view.error and {"type": view.error_type, "message": view.error},
+        "error": view.error and {"type": view.error_type, "message": error_for(role, view)},
     }

@@ -11,6 +11,7 @@ from fabriclab.nodes.collectives.choice import is_file
 from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.files.paths import find_file
 
 
 def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
@@ -30,9 +31,7 @@ def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder:
 
 def beside(folder: Path, name: str) -> Path:
     """A copy of a bundled drill still finds the bundled programs."""
-    for home in (folder, Path(), catalog.DRILLS):
-        if os.path.isfile(home / name):  # noqa: PTH113
-            return home / name
-    raise ConfigError(
-        f"there is no file {folder / name}; paths lead from the folder of the file that has them"
-    )
+    if found := find_file(name, (folder, Path(), catalog.DRILLS)):
+        return found
+    wanted = folder / name.replace("\\", "/")
+    raise ConfigError(f"there is no file {wanted}; paths lead from the folder of the file that has them")

@@ -14,22 +14,36 @@ import msgspec
 
 from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.settings import UserController
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.files.python_source import read_python
 from fabriclab.orchestrator.files.text import read_bytes, read_text
 from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
 from fabriclab.orchestrator.jobs.schema import JobFile
 from fabriclab.orchestrator.observing.observation import Observation
-from fabriclab.orchestrator.records.jobs import JOBS, PARAMS, PICKLE, folder_of, is_path, save_job
+from fabriclab.orchestrator.records import earlier
+from fabriclab.orchestrator.records.jobs import (
+    JOBS,
+    PARAMS,
+    PICKLE,
+    folder_of,
+    is_path,
+    save_job,
+    save_topology,
+)
+from fabriclab.orchestrator.records.matching import Ending
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import build_job
-from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.run.result import as_json
-from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.orchestrator.topology.layers import Recorded, copied_controller
+from fabriclab.orchestrator.topology.load import Topology, changed_topology, load_topology
 from fabriclab.runtime.joining import own_version
 
 T = TypeVar("T")
@@ -37,6 +51,7 @@ T = TypeVar("T")
 VERSION = 1
 _MANIFEST, _OBSERVED, RESULT, FAULTS = "run.json", "observed.json", "result.json", "faults.json"
 CAPTURE = "capture.pcapng"
+_TOPOLOGY = "topology.yaml"
 # The only file of the folder that each of these commands leaves.
 BENCH, COMPARE = "bench.json", "compare.json"
 _MAX_BYTES = 2**30
@@ -79,11 +94,15 @@ class _Manifest(_Versioned):
     # For people. What is replayed is `params.bin`, which also holds arrays and tuples exactly.
     params: dict[str, Any]
     deaths: list[Death]
+    # The copy of the user's congestion controller, which `topology.yaml` names too.
+    controller: str | None = None
 
 
 def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None = None) -> None:
     result, job = outcome.result, run.job
     with whole_folder(folder, last=_MANIFEST) as draft:
+        job_keys = save_job(job, draft)
+        topology = save_topology(run.topology.recorded(), draft)
         manifest = _Manifest(
             version=VERSION,
             fabriclab=own_version(),
@@ -92,9 +111,10 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             seed=run.seed,
             digest=result.digest,
             time_limit=run.options.time_limit,
-            job=_JobKeys(**save_job(job, draft)),
+            job=_JobKeys(**job_keys),
             params=as_json(values.unpack(job.params)),
             deaths=outcome.deaths,
+            controller=topology["transport"]["congestion"] if run.topology.controller else None,
         )
         devices = [{"name": each.name, **msgspec.structs.asdict(each.counters)} for each in outcome.devices]
         documents = {
@@ -119,7 +139,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
         )
         (draft / _OBSERVED).write_bytes(msgspec.json.encode(outcome.observation))
         (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        (draft / "topology.yaml").write_text(as_yaml(as_json(run.topology.written)), encoding="utf-8")
+        (draft / _TOPOLOGY).write_text(as_yaml(topology), encoding="utf-8")
         if manifest.params:
             (draft / PARAMS).write_bytes(job.params)
         if capture:
@@ -140,26 +160,47 @@ class Recording:
     digest: str | None
     # The version of fabriclab that made it.
     made_by: str
+    # How it ended, if that version is another, whose times and digests mean nothing to this one.
+    ending: Ending | None
 
 
 def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     """`options` say where to run it. The seed and the time limit are the recorded ones."""
     manifest = read_document(folder, _MANIFEST, _Manifest)
-    keys: dict[str, Any] = msgspec.structs.asdict(manifest.job)
-    for key in ("program", "flows", "algo", "script"):
+    keys: dict[str, Any] = msgspec.to_builtins(manifest.job)
+    for key in keys.keys() & {"program", "flows", "algo", "script"}:
         if keys[key] == PICKLE:
             keys[key] = _read_function(folder, manifest)
         elif is_path(key, keys[key]):
             keys[key] = folder / keys[key]
-    keys["job"] = keys["job"] and _read_jobs(folder, manifest)
-    topology = load_topology(folder / "topology.yaml")
-    topology.name = manifest.topology
+    if "job" in keys:
+        keys["job"] = _read_jobs(folder, manifest)
+    topology = _read_topology(folder, manifest)
     with option(f"{folder / _MANIFEST}: deaths"):
         deaths = read_deaths(msgspec.to_builtins(manifest.deaths, str_keys=True), topology.wiring.devices)
+    ending = None if manifest.fabriclab == own_version() else read_document(folder, RESULT, Ending)
+    if ending and deaths:
+        topology = changed_topology(topology, faults=earlier.as_kills(deaths, topology.wiring))
+        deaths = []
+        # A program that ended its own process may now get that far before it is killed.
+        if options.workers == AUTO:
+            options = replace(options, workers=ending.processes)
     request = JobRequest(**keys, params=_read_params(folder) if manifest.params else {})
-    job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}")
+    job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True)
     run = Run(topology, job, replace(options, seed=manifest.seed, time_limit=manifest.time_limit), spell)
-    return Recording(run, deaths, manifest.digest, manifest.fabriclab)
+    return Recording(run, deaths, manifest.digest, manifest.fabriclab, ending)
+
+
+def _read_topology(folder: Path, manifest: _Manifest) -> Topology:
+    document = read_yaml(folder / _TOPOLOGY)
+    controller = copied_controller(document.data) if manifest.fabriclab == earlier.FIRST_VERSION else None
+    if manifest.controller:
+        path = folder / manifest.controller
+        controller = UserController(str(path), read_python(path)[0])
+    topology = load_topology(Recorded(document, controller))
+    if topology.controller and not controller:
+        raise document.error(("transport", "congestion"), f"{_MANIFEST} lists no controller; restore the two")
+    return replace(topology, name=manifest.topology)
 
 
 def _read_function(folder: Path, manifest: _Manifest) -> FunctionProgram:

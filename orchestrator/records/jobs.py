@@ -11,6 +11,7 @@ import msgspec
 
 from fabriclab.core import values
 from fabriclab.core.dtypes import item_size
+from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
     FileProgram,
@@ -24,15 +25,18 @@ from fabriclab.nodes.jobs.spec import (
     Tenant,
     WorkloadProgram,
 )
+from fabriclab.orchestrator.files.controllers import write_controller
 from fabriclab.orchestrator.files.flows import flows_as_text
 from fabriclab.orchestrator.files.python_source import helpers_of
-from fabriclab.orchestrator.files.writing import as_yaml
+from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder, write_file
 from fabriclab.orchestrator.jobs.schema import VERSION
 from fabriclab.orchestrator.run import scripts
 from fabriclab.orchestrator.run.result import as_json
+from fabriclab.orchestrator.topology.layers import Recorded
 from fabriclab.runtime.imports import write_helpers
 
 PICKLE, PARAMS, JOBS = "program.pickle", "params.bin", "jobs.yaml"
+_CODE = "code"
 
 
 def save_job(job: Job, folder: Path) -> dict[str, Any]:
@@ -98,10 +102,14 @@ def options_of(job: Job) -> dict[str, Any]:
     """Those that, with its parameters, make this collective or workload again."""
     program = job.program
     if isinstance(program, CollectiveProgram):
-        return {
-            key: getattr(program, key)
-            for key in ("collective", "size", "dtype", "op", "algo", "iters", "root")
-        }
+        keys: dict[str, Any] = {"collective": program.collective}
+        if program.collective != "barrier":
+            keys |= {"size": program.size, "dtype": program.dtype}
+        if program.collective in REDUCING:
+            keys["op"] = program.op
+        if program.collective in ROOTED:
+            keys["root"] = program.root
+        return keys | {"algo": program.algo, "iters": program.iters}
     assert isinstance(program, WorkloadProgram)
     work = program.work
     keys = {key: getattr(work, key, None) for key in ("size", "dtype", "root")}
@@ -111,9 +119,31 @@ def options_of(job: Job) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
+def save_topology(topology: Recorded, folder: Path, shown_as: str = "") -> dict[str, Any]:
+    """Its keys. Its controller is copied into `folder`'s `code`, after the job's files, and they name that.
+
+    `shown_as` is what the file that will hold the keys calls `folder`, if it lies elsewhere.
+    """
+    keys: dict[str, Any] = as_json(topology.document.data)
+    if topology.controller:
+        copy = write_controller(topology.controller, folder / _CODE)
+        keys["transport"]["congestion"] = str(shown_as / copy.relative_to(folder))
+    return keys
+
+
+def write_topology(path: Path, heading: str, topology: Recorded) -> None:
+    """As a file that works from any folder. A controller goes into a new folder beside it."""
+    keys = as_json(topology.document.data)
+    if topology.controller:
+        files = unused_like(path.with_suffix(".files"))
+        with whole_folder(files, last="") as draft:
+            keys = save_topology(topology, draft, files.name)
+    write_file(path, heading + as_yaml(keys))
+
+
 def save_source(file: FileProgram, folder: Path) -> str:
     """The text that was run, and the files beside it that it imports."""
-    name, home = Path(file.path).name, folder / "code"
+    name, home = Path(file.path).name, folder / _CODE
     encoding, _ = tokenize.detect_encoding(io.BytesIO(file.source.encode()).readline)
     helpers = helpers_of(file) if file.helpers is None else file.helpers
     write_helpers({**helpers, name: file.source.encode(encoding)}, home)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -22,12 +21,14 @@ from fabriclab.orchestrator.faults.miswiring import miswire, require_whole
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.files.paths import shown
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.manager.bring_up import bring_up
 from fabriclab.orchestrator.manager.survey import Survey, Surveyor
 from fabriclab.orchestrator.topology.cables import cable_settings
+from fabriclab.orchestrator.topology.contradictions import settle_contradictions
 from fabriclab.orchestrator.topology.equipment import identities, matrix
-from fabriclab.orchestrator.topology.layers import layered
+from fabriclab.orchestrator.topology.layers import Change, Layered, Placed, Recorded, layered
 from fabriclab.orchestrator.topology.optics import amended
 from fabriclab.orchestrator.topology.patterns import match_channels, match_devices, match_switches
 from fabriclab.orchestrator.topology.reach import Reach
@@ -51,20 +52,38 @@ class Topology:
     links: list[LinkSettings]
     switches: dict[int, SwitchSettings]
     faults: list[Fault]
-    # The file that would give this very topology, with every figure and fault.
+    # The file that would give this very topology, with every figure and fault. It names the controller's
+    # file from the current folder.
     written: dict[str, Any]
 
     # For each NIC that is not in the first class.
     class_of: dict[int, int] = field(default_factory=dict)
     survey: Survey = field(default_factory=Survey)
+    # The user's own congestion controller, if the topology names one.
+    controller: UserController | None = None
+    # Warnings about how its files were read, for whoever named them.
+    notes: list[str] = field(default_factory=list)
+    _layers: Layered | None = field(default=None, repr=False, compare=False)
 
-    @property
-    def controller(self) -> UserController | None:
-        """The user's own congestion controller, if the topology names one."""
-        transport = self.keys.transport
-        if not transport.congestion.endswith(".py"):
+    def given_at(self, *path: str | int) -> str | None:
+        """Where the user gave this key, as 'file:line' or the flag.
+
+        It is None if nobody did, or if the value is that of a bundled file, a run folder or a cluster.
+        """
+        value: Any = self.written
+        try:
+            for step in path:
+                value = value[step]
+        except (LookupError, TypeError):
             return None
-        return UserController(transport.congestion, transport.congestion_source)
+        if self._layers is None:
+            return None
+        origin = self._layers.document.origin(path)
+        return None if origin in self._layers.inherited else origin
+
+    def recorded(self) -> Recorded:
+        """To load it again, with other changes or faults, and without reading any file again."""
+        return Recorded(Document.of(self.written, self.name), self.controller)
 
     @cached_property
     def engines(self) -> EngineMap:
@@ -78,23 +97,22 @@ class Topology:
 
 
 def load_topology(
-    source: Source | Document, changes: Iterable[tuple[str, Document]] = (), faults: Iterable[Document] = ()
+    source: Source | Document | Placed | Recorded,
+    changes: Iterable[Change] = (),
+    faults: Iterable[Document] = (),
 ) -> Topology:
-    folder = Path()
-    if isinstance(source, Document):
-        name, written = "topology", source
-    elif isinstance(source, Mapping):
-        name, written = "topology", Document.of(source, "topology")
-    else:
-        path = catalog.find_topology(source)
-        name, written, folder = path.stem, read_yaml(path), path.parent
-    document = layered(written, changes, folder)
+    name, top = _open(source)
+    layers = layered(top, changes)
+    document = layers.document
     keys = validate(TopologyFile, document)
     wiring = build_wiring(keys.shape, document)
     if stranded := Reach(wiring).stranded_pair():
         problem = "xpu{0} has no path to xpu{1}; cable nic{0} to a switch that nic{1} can reach"
         raise document.error(("shape", "cables"), problem.format(*stranded))
     topology = Topology(name, keys, wiring, cable_settings(keys, wiring, document), {}, [], document.data)
+    topology.controller = layers.controller
+    topology.notes = layers.notes + settle_contradictions(keys, layers)
+    topology._layers = layers
     topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
     _apply_overrides(topology, document)
     _check_sizes(topology, document)
@@ -103,6 +121,7 @@ def load_topology(
     for extra in faults:
         entries.append((validate(FaultEntry, extra), extra, ()))
         document.data["faults"] = [*(document.data.get("faults") or ()), extra.data]
+        document.origins["faults", len(document.data["faults"]) - 1] = extra.origin(())
     laid, ends = _lay_cables(topology, entries)
     for fault in topology.faults:
         with document.at("faults"):
@@ -114,12 +133,31 @@ def load_topology(
     return topology
 
 
+def _open(source: Source | Document | Placed | Recorded) -> tuple[str, Placed | Recorded]:
+    """Gives the topology's name and its own keys."""
+    if isinstance(source, Placed | Recorded):
+        return "topology", source
+    if isinstance(source, Document):
+        return "topology", Placed(source, Path())
+    if isinstance(source, Mapping):
+        return "topology", Placed(Document.of(source, "topology"), Path())
+    path = catalog.find_topology(source)
+    # A file that took the place of a bundled topology goes by its path, so that every output shows it.
+    name = shown(path) if path.name.lower() in catalog.topologies() else path.stem
+    return name, Placed(read_yaml(path), path.parent, path)
+
+
+def changed_topology(
+    topology: Topology, changes: Iterable[Change] = (), faults: Iterable[Document] = ()
+) -> Topology:
+    """A new one, with the same name and the very same controller."""
+    return dataclasses.replace(load_topology(topology.recorded(), changes, faults), name=topology.name)
+
+
 def without_faults(topology: Topology) -> Topology:
     """Swapped cables are back in their ports."""
     if any(fault.kind == "miswire" for fault in topology.faults):
-        return dataclasses.replace(
-            load_topology(copy.deepcopy(topology.written) | {"faults": []}), name=topology.name
-        )
+        return changed_topology(topology, [("faults", Document.of([], "faults"))])
     return dataclasses.replace(topology, faults=[])
 
 

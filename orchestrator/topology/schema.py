@@ -191,7 +191,7 @@ class TransportKeys(Model):
     congestion: Annotated[str, BeforeValidator(_controller)] = "none"
     """none, dcqcn, hpcc, nscc, rccc, tcp, or a .py file."""
     congestion_source: str = ABSENT
-    """That file's text, which fabriclab puts here when it records a topology."""
+    """Where fabriclab 0.1.0 kept a copy of that file's text. It is not run; leave it out."""
     paths: Annotated[str, one_of("spray", "ecmp", "pinned")] = ABSENT
     """By default spray, or ecmp under go-back-n and tcp."""
     telemetry: bool = ABSENT

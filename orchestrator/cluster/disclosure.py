@@ -1,0 +1,63 @@
+"""What a role that may not submit code is shown of a job that has some.
+
+Code and its parameters show through in more than the job itself: a traceback quotes the code, and what a
+program prints, raises or returns can quote a parameter. Lesser roles get the fabric's side of such a job:
+its times, counters and faults, and the types of its errors.
+"""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from fabriclab.core import values
+from fabriclab.core.errors import ProgramError
+from fabriclab.orchestrator.cluster.messages import JobView, JournalLine, LogEntry, Observed
+
+WITHHELD = "(only the admin key is shown this, since it comes from a user's code)"
+
+
+def may_see_code(role: str) -> bool:
+    return role == "admin"
+
+
+def is_private(view: JobView) -> bool:
+    """A built-in job's errors are ours, unless the cluster's own controller has raised them."""
+    kinds = {failure.kind for failure in view.outcome.failures.values()} if view.outcome else set()
+    return view.runs_user_code or ProgramError.__name__ in {view.raised, *kinds}
+
+
+def error_for(role: str, view: JobView) -> str | None:
+    return view.error if may_see_code(role) or not is_private(view) else view.error and WITHHELD
+
+
+def entry_for(role: str, line: JournalLine) -> LogEntry:
+    return line.entry if may_see_code(role) or line.public is None else replace(line.entry, what=line.public)
+
+
+def job_for(role: str, view: JobView) -> JobView:
+    if may_see_code(role):
+        return view
+    if is_private(view):
+        error = error_for(role, view)
+        return replace(view, error=error, ran=None, outcome=None, without_faults=None, is_withheld=True)
+    if view.ran is None or view.ran.controller is None:
+        return view
+    # The devices' log has what the controller printed.
+    return replace(
+        view,
+        ran=replace(view.ran, controller=None),
+        outcome=view.outcome and replace(view.outcome, logs=[]),
+        without_faults=view.without_faults and replace(view.without_faults, logs=[]),
+        is_withheld=True,
+    )
+
+
+def observed_for(role: str, seen: Observed) -> Observed:
+    if may_see_code(role) or not seen.is_private or seen.result is None:
+        return seen
+    result = values.unpack(seen.result)
+    result["warnings"] = []
+    for rank in result["ranks"]:
+        rank["result"] = None
+        rank["error"] = rank["error"] and {"type": rank["error"]["type"], "message": WITHHELD}
+    return replace(seen, result=values.pack(result))
