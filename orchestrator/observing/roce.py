@@ -21,7 +21,8 @@ _ECN_CAPABLE, _CONGESTION_MET, _BECN = 2, 3, 0x40
 # Queue pairs 0 and 1 are for management.
 _FIRST_QUEUE_PAIR = 0x100
 _CONTROL_PRIORITY, _LAST_PRIORITY = 6, 7
-_PSN_MASK, _WORD_MASK = 2**24 - 1, 2**32 - 1
+_PSN_MASK = _MSN_MASK = 2**24 - 1
+_WORD_MASK = 2**32 - 1
 _PAUSE_ADDRESS, _PAUSE_BY_PRIORITY, _QUANTUM_BYTES, _LEAST_BYTES = (
     bytes.fromhex("0180c2000001"),
     0x0101,
@@ -86,7 +87,8 @@ def _transport(frame: Frame, mtu: int) -> bytes:
     if kind in (header.ACK, header.TRIMMED):
         is_nak = kind == header.TRIMMED or flags & header.GAP
         opcode, psn = _ACKNOWLEDGE, psn if is_nak else psn - 1
-        body = bytes([_NAK_OF_SEQUENCE if is_nak else _ACK_WITHOUT_CREDITS, 0, 0, 0])
+        syndrome = _NAK_OF_SEQUENCE if is_nak else _ACK_WITHOUT_CREDITS
+        body = bytes([syndrome]) + (frame.messages_completed & _MSN_MASK).to_bytes(3)
         congestion = _BECN if flags & header.MARKED else 0
     elif kind == header.PROBE:
         opcode, body, wants_answer = _UNRELIABLE | _WRITE_ONLY, bytes(16), True

@@ -78,6 +78,21 @@ def test_scapy_finds_the_tensor_the_wires_pace_and_right_checksums(tmp_path):
         assert bytes(again) == bytes(packet)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_acknowledgements_msn_counts_the_messages_up_to_its_psn(tmp_path):
+    result, path = captured(tmp_path, size="256KiB", ranks=2, algo="ring", set={"links.loss": 0.03})
+    packets = [each for each in packets_in(path) if "BTH" in each]
+    ends_of_messages = {
+        each["BTH"].psn for each in packets if each["IP"].src == "10.0.0.1" and each["BTH"].opcode in (8, 10)
+    }
+    answers = [each for each in packets if each["IP"].dst == "10.0.0.1" and "AETH" in each]
+    for each in answers:
+        # A NAK names the first frame that is missing, and an ACK the last that arrived.
+        first_missing = each["BTH"].psn if each["AETH"].syndrome == 0x60 else each["BTH"].psn + 1
+        assert each["AETH"].msn == sum(psn < first_missing for psn in ends_of_messages)
+    assert result.counters.retransmitted and answers[-1]["AETH"].msn >= 4
+
+
 @pytest.mark.tools
 def test_tshark_finds_the_tensor(tmp_path):
     path = captured(tmp_path, put, ranks=2)[1]
