@@ -18,9 +18,11 @@ from fabriclab.cli.nccl_flags import at_their_defaults
     "--format",
     "named",
     metavar="NAME",
-    help="hpcc-topology, simai-topology, astra-network, htsim-topo, hpcc-flows, htsim-cm or flow-size-cdf.",
+    help="hpcc-topology, simai-topology, astra-network, htsim-topo, hpcc-flows, dcqcn-flows, htsim-cm or "
+    "flow-size-cdf.",
 )
-@click.option("--topology", metavar="FILE", help="hpcc-flows: the ns-3 topology whose node ids they use.")
+@click.option("--topology", metavar="FILE", help="For ns-3's flows: the topology whose node ids they use.")
+@click.option("--packet-size", metavar="SIZE", help="For sizes that count packets.  [dcqcn-flows: 1000]")
 @click.option("--start-unit", metavar="UNIT", help="htsim-cm: ps or us.")
 @click.option("--ranks", metavar="N", help="flow-size-cdf: draw flows between this many ranks.  [8]")
 @click.option("--count", metavar="N", help="flow-size-cdf: how many flows.  [100]")

@@ -10,23 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.units import parse_probability, parse_rate
+from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.nodes.jobs.spec import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import as_comment
 from fabriclab.orchestrator.importing import formats
 from fabriclab.orchestrator.importing.distribution import Demand, draw_flows
-from fabriclab.orchestrator.importing.graph import document_of, with_routers
+from fabriclab.orchestrator.importing.graph import Graph, document_of, with_routers
+from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
 from fabriclab.orchestrator.importing.source import Source
-from fabriclab.orchestrator.importing.traffic import START_UNITS, read_hpcc_flows, read_matrix
+from fabriclab.orchestrator.importing.traffic import START_UNITS, read_matrix
 from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.orchestrator.topology.schema import MAX_XPUS
 
-_FORMAT_OF_OPTION = {"topology": formats.HPCC_FLOWS, "start_unit": formats.MATRIX} | dict.fromkeys(
-    ("ranks", "count", "load", "rate", "seed"), formats.DISTRIBUTION
-)
+_FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {
+    "topology": (formats.HPCC_FLOWS, formats.DCQCN_FLOWS),
+    "packet_size": (formats.DCQCN_FLOWS, formats.DISTRIBUTION),
+    "start_unit": (formats.MATRIX,),
+    **dict.fromkeys(("ranks", "count", "load", "rate", "seed"), (formats.DISTRIBUTION,)),
+}
 
 
 @dataclass
@@ -42,11 +46,9 @@ def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Import
     source = formats.open_source(path)
     name = formats.recognise(source) if named is None else _format_named(named)
     for key in options:
-        if _FORMAT_OF_OPTION[key] != name:
-            flag = "--" + key.replace("_", "-")
-            raise ConfigError(
-                f"{flag}: is only for {_FORMAT_OF_OPTION[key]}, and {path} is {name}; leave it out"
-            )
+        if name not in _FORMATS_OF_OPTION[key]:
+            others = " and ".join(_FORMATS_OF_OPTION[key])
+            raise ConfigError(f"{_flag(key)}: is only for {others}, and {path} is {name}; leave it out")
     if name in formats.OF_NUMBERS and (first := source.body()[0]) is not source.lines[0]:
         source.note(f"dropped: the titles above line {first[0].line}")
     counts, text = _topology(source, name) if name in formats.TOPOLOGIES else _flows(source, name, options)
@@ -58,6 +60,10 @@ def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Import
     wrapped = (line for each in remarks for line in textwrap.wrap(each, 108, subsequent_indent="  "))
     heading = as_comment(f"Imported from {path.name} ({name}).", *wrapped)
     return Imported(name, counts, source.notes, source.warnings, heading + text)
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
 
 
 def _format_named(given: str) -> str:
@@ -99,10 +105,13 @@ def _inline(value: Any) -> str:
 
 def _flows(source: Source, name: str, options: Mapping[str, str]) -> tuple[dict[str, int], str]:
     flows: list[Flow]
+    graph = _graph_in(Path(options["topology"])) if "topology" in options else None
     if name == formats.HPCC_FLOWS:
-        flows = read_hpcc_flows(
-            source, _ranks_in(Path(options["topology"])) if "topology" in options else None
-        )
+        flows = read_hpcc_flows(source, graph)
+    elif name == formats.DCQCN_FLOWS:
+        with option("--packet-size"):
+            packet_size = _packet_size(options["packet_size"]) if "packet_size" in options else None
+        flows = read_dcqcn_flows(source, graph, packet_size)
     elif name == formats.MATRIX:
         unit = options.get("start_unit")
         if unit is not None and unit.lower() not in START_UNITS:
@@ -117,13 +126,17 @@ def _flows(source: Source, name: str, options: Mapping[str, str]) -> tuple[dict[
     return counts, flows_as_text(flows)
 
 
-def _ranks_in(path: Path) -> dict[int, int]:
+def _graph_in(path: Path) -> Graph:
     source = formats.open_source(path)
     if (name := formats.recognise(source)) not in (formats.HPCC, formats.SIMAI):
         raise ConfigError(
             f"--topology: {path} is {name}; name the ns-3 topology that the flows were written for"
         )
-    return formats.TOPOLOGIES[name](source).rank_of
+    return formats.TOPOLOGIES[name](source)
+
+
+def _packet_size(text: str) -> int:
+    return whole_number(parse_size(text), 1, 2**20)
 
 
 def _load(text: str) -> float:
@@ -138,10 +151,11 @@ def _demand(options: Mapping[str, str]) -> Demand:
         "count": lambda text: whole_number(text, 1, MAX_FLOWS),
         "load": _load,
         "rate": parse_rate,
+        "packet_size": _packet_size,
         "seed": lambda text: whole_number(text, 0, 2**64 - 1),
     }
     given = {}
     for key, text in options.items():
-        with option(f"--{key}"):
+        with option(_flag(key)):
             given["flows" if key == "count" else key] = parsers[key](text)
     return Demand(**given)

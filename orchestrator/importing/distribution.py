@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.streams import generator
-from fabriclab.core.units import MAX_TIME, NS, SECOND, format_rate
+from fabriclab.core.units import MAX_TIME, NS, SECOND, format_rate, parse_size
 from fabriclab.nodes.jobs.spec import Flow
-from fabriclab.orchestrator.importing.source import Source
+from fabriclab.orchestrator.importing.source import (
+    Source,
+    Word,
+    is_number,
+    is_unit_of_time,
+    may_have_thousands,
+)
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE
 
 
@@ -21,23 +28,79 @@ class Demand(NamedTuple):
     load: float = 0.3
     rate: int = 400 * 10**9
     seed: int = 0
+    # For a file whose sizes are packets.
+    packet_size: int | None = None
 
 
-def _points(source: Source) -> list[tuple[float, float]]:
+def has_three_columns(rows: list[list[Word]]) -> bool:
+    """ns-2's form: a size, a cell that is not used, and a share."""
+    return len(rows) > 1 and all(len(row) == 3 and is_number(row[0]) and is_number(row[2]) for row in rows)
+
+
+def _bytes_in(source: Source, unit: Word, packet_size: int | None) -> float:
+    name = unit.text.lower()
+    if name.startswith(("packet", "pkt")):
+        if packet_size is None:
+            raise source.error(
+                unit.line, "the sizes are in packets; give a packet's bytes with --packet-size"
+            )
+        return packet_size
+    short = re.sub(r"(?<=^[kmg])(ilo|ega|iga)", "", name)
+    if found := re.fullmatch(r"(\w*)bits?", short):
+        return parse_size(f"1{found[1]}B") / 8
+    # As typed, since Mb could be meant as bits and is refused.
+    spelt = unit.text if short == name else short
+    return source.parsed(unit, "the heading", lambda _: parse_size(f"1{spelt}"))
+
+
+def _size_unit(source: Source, packet_size: int | None) -> float:
+    """In bytes."""
+    units = [unit for unit in source.units_in_titles() if not is_unit_of_time(unit)]
+    scales = {_bytes_in(source, unit, packet_size) for unit in units}
+    if packet_size is not None:
+        scales.add(packet_size)
+    elif not units and has_three_columns(source.body()):
+        problem = "is a distribution in ns-2's three columns, whose sizes may be packets or bytes"
+        mend = "give a packet's bytes with --packet-size, or --packet-size 1"
+        raise source.error(source.body()[0][0].line, f"{problem}; {mend}")
+    if len(scales) > 1:
+        named = [unit.text for unit in units] + (["--packet-size"] if packet_size else [])
+        raise source.error(units[-1].line, f"sizes have several units ({', '.join(named):.100}); keep one")
+    scale = scales.pop() if scales else 1
+    if scale != 1:
+        source.note(f"read: sizes in units of {scale:,} bytes")
+    return scale
+
+
+def _rows(source: Source) -> list[list[Word]]:
+    rows = source.body()
+    if not has_three_columns(rows):
+        return rows
+    for row in rows:
+        # A unit there would change the size.
+        source.number(row[1], "the middle column")
+    return [[size, share] for size, _, share in rows]
+
+
+def _points(source: Source, packet_size: int | None) -> list[tuple[float, float]]:
+    rows = _rows(source)
+    unit = _size_unit(source, packet_size)
     points: list[tuple[float, float]] = []
-    for words in source.body():
+    for words in rows:
         line = words[0].line
         if len(words) != 2:
             raise source.error(
                 line, "expected a size in bytes and a cumulative share; write it like '9000 0.15'"
             )
-        size = float(source.number(words[0], "size"))
+        size = float(source.number(words[0], "size")) * unit
         share = float(source.number(words[1]._replace(text=words[1].text.removesuffix("%")), "share"))
         if size > MAX_SIZE or (points and (size < points[-1][0] or share < points[-1][1])):
             raise source.error(
                 line, "sizes and shares must never fall, and a size is at most 1,024 TiB; mend the row"
             )
         points.append((size, share))
+    if unit == 1 and may_have_thousands(rows[-1][0]):
+        raise source.thousands_error(rows[-1][0], "size")
     if not (last := points[-1][1]) or min(abs(last / whole - 1) for whole in (1, 100)) > 1e-4:
         raise source.error(
             line, f"the last share is {last:g}, and must be 1 or 100; the file may be cut short"
@@ -47,7 +110,7 @@ def _points(source: Source) -> list[tuple[float, float]]:
 
 
 def draw_flows(source: Source, demand: Demand) -> list[Flow]:
-    sizes, shares = np.array(_points(source)).T
+    sizes, shares = np.array(_points(source, demand.packet_size)).T
     mean = max(1.0, float((np.diff(shares) * (sizes[1:] + sizes[:-1]) / 2).sum()))
     dice = generator(demand.seed, "flows")
     gaps = dice.exponential(8 * mean * SECOND / (demand.load * demand.rate * demand.ranks), demand.flows)

@@ -6,12 +6,16 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+import click
+
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.text import read_bytes, read_text
 from fabriclab.orchestrator.importing.astra import read_astra
+from fabriclab.orchestrator.importing.distribution import has_three_columns
 from fabriclab.orchestrator.importing.fat_tree import read_fat_tree
 from fabriclab.orchestrator.importing.graph import Graph
 from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
+from fabriclab.orchestrator.importing.ns3_flows import is_surely_dcqcns, require_one_reading
 from fabriclab.orchestrator.importing.source import Source, is_number
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -22,9 +26,12 @@ TOPOLOGIES: dict[str, Callable[[Source], Graph]] = {
     ASTRA: read_astra,
     FAT_TREE: read_fat_tree,
 }
-HPCC_FLOWS, MATRIX, DISTRIBUTION = "hpcc-flows", "htsim-cm", "flow-size-cdf"
-FORMATS = (*TOPOLOGIES, HPCC_FLOWS, MATRIX, DISTRIBUTION)
-OF_NUMBERS = HPCC, SIMAI, HPCC_FLOWS, DISTRIBUTION
+HPCC_FLOWS = "hpcc-flows"
+DCQCN_FLOWS = "dcqcn-flows"
+MATRIX = "htsim-cm"
+DISTRIBUTION = "flow-size-cdf"
+FORMATS = (*TOPOLOGIES, HPCC_FLOWS, DCQCN_FLOWS, MATRIX, DISTRIBUTION)
+OF_NUMBERS = HPCC, SIMAI, HPCC_FLOWS, DCQCN_FLOWS, DISTRIBUTION
 
 _NOT_YET = "and workloads are not imported; use --workload, or write it as a program"
 _REFUSED = {
@@ -49,7 +56,8 @@ def open_source(path: Path) -> Source:
         raise ConfigError(f"{path}: is a Chakra trace, {_NOT_YET}")
     if raw.startswith(b"\x1f\x8b"):
         raise ConfigError(f"{path}: is compressed; unpack it with gunzip")
-    text = read_text(path, MAX_FILE_BYTES)
+    # Text that was copied from a terminal may have its colour codes.
+    text = click.unstyle(read_text(path, MAX_FILE_BYTES))
     if re.search(r"[\x01-\x08\x0e-\x1f]", text):
         raise ConfigError(f"{path}: is not a text file; of binary formats none is imported")
     source = Source(path, text)
@@ -63,8 +71,15 @@ def recognise(source: Source) -> str:
         if re.search(pattern, source.text[:_HEAD]):
             raise source.error(1, problem)
     head, *rest = source.body()
+    if len(head) == 1 and is_number(head[0]):
+        if is_surely_dcqcns(source):
+            return DCQCN_FLOWS
+        require_one_reading(source)
+        return HPCC_FLOWS
+    if has_three_columns(source.body()):
+        return DISTRIBUTION
     # Six numbers twice over are flows that have lost their count.
-    by_width = {1: HPCC_FLOWS, 2: DISTRIBUTION, 3: HPCC} | (
+    by_width = {2: DISTRIBUTION, 3: HPCC} | (
         {} if rest and len(rest[0]) == 6 and is_number(head[-1]) else {6: SIMAI}
     )
     if is_number(head[0]) and len(head) in by_width:

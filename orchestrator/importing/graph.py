@@ -37,6 +37,13 @@ class Graph:
     # For a format that numbers its nodes: the rank of each host.
     rank_of: dict[int, int] = field(default_factory=dict)
 
+    def rates_of_hosts(self) -> dict[int, int]:
+        """By rank, its links' together."""
+        rates = Counter[str]()
+        for link in self.links:
+            rates.update(dict.fromkeys(link.ends, link.rate))
+        return {host: rates[f"nic{host}"] for host in range(self.hosts)}
+
     def stranded_pair(self) -> tuple[int, int] | None:
         wiring = Wiring(self.hosts, self.switches)
         for link in self.links:
@@ -60,10 +67,8 @@ def with_routers(graph: Graph, source: Source) -> Graph:
     """Those tools' hosts forward and our NICs do not, so where a path needs that, a router does it."""
     if not graph.stranded_pair():
         return graph
-    rates, cables = Counter[str](), Counter[str]()
-    for link in graph.links:
-        rates.update(dict.fromkeys(link.ends, link.rate))
-        cables.update(link.ends)
+    rates = {f"nic{host}": rate for host, rate in graph.rates_of_hosts().items()}
+    cables = Counter(end for link in graph.links for end in link.ends)
     routers = {f"nic{host}": f"r{host}" for host in range(graph.hosts) if cables[f"nic{host}"] > 1}
     require_size(source, 1, graph.hosts, len(graph.switches) + len(routers), len(graph.links) + len(routers))
     links = [Link((nic, router), min(rates[nic], _MAX_RATE), 0) for nic, router in routers.items()]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from fabriclab.core.units import parse_probability, parse_rate, parse_time
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
 from fabriclab.orchestrator.importing.source import Source, Word
@@ -59,19 +57,34 @@ def _graph(source: Source, nodes: int, kinds: dict[str, int], links: int) -> Gra
     rank_of = {node: rank for rank, node in enumerate(node for node in range(nodes) if node not in names)}
     graph = Graph(len(rank_of), list(names.values()), [], rank_of=rank_of)
     names |= {node: f"nic{rank}" for node, rank in rank_of.items()}
-    graph.links = [
-        _link(source, record, names)
-        for record in source.counted_records([words[switches:]], links, 5, "link")
-    ]
+    records = source.counted_records([words[switches:]], links, 5, "link")
+    graph.links = _last_of_each_pair(source, records, names)
     if any(node != rank for node, rank in rank_of.items()):
         source.note(
             "renumbered: hosts are ranks from 0, in the order of their ids; import flows with --topology"
         )
-    if repeats := sum(count > 1 for count in Counter(frozenset(link.ends) for link in graph.links).values()):
-        source.note(
-            f"assumed: pairs that are listed more than once ({repeats:,}) have parallel cables, as in ns-3"
-        )
     return graph
+
+
+def _last_of_each_pair(source: Source, records: list[list[Word]], names: dict[int, str]) -> list[Link]:
+    """These simulators route by a table with one entry for each neighbour, which a later link overwrites."""
+    links: dict[frozenset[str], Link] = {}
+    line_of: dict[frozenset[str], int] = {}
+    unused: list[int] = []
+    for record in records:
+        link = _link(source, record, names)
+        pair = frozenset(link.ends)
+        if pair in links:
+            unused.append(line_of[pair])
+        links[pair] = link
+        line_of[pair] = record[0].line
+    if unused:
+        lines = ", ".join(map(str, sorted(unused)[:8])) + (", ..." if len(unused) > 8 else "")
+        source.note(
+            f"dropped: {len(unused):,} of the links (on lines {lines}), whose pair is listed again further "
+            "down; ns-3 uses only the last"
+        )
+    return list(links.values())
 
 
 def _link(source: Source, record: list[Word], names: dict[int, str]) -> Link:

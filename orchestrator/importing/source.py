@@ -16,6 +16,14 @@ T = TypeVar("T")
 
 _NUMBER = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _MOST_TITLE_LINES = 5
+# A unit after a number, as in "mean 1.7 MB", or in a rate, says nothing of a column.
+_UNIT = re.compile(
+    r"(?<![a-z\d])(?<!\d[ -])"
+    r"((?:[kmg]i?|kilo|mega|giga)?(?:bytes?|bits)|[kmg]bit|[kmg]i?b|(?<=[(\[_])[kmg](?![-_])|packets|pkts?"
+    r"|[mnpuµμ]s(?:ecs?)?|(?:milli|micro|nano|pico)seconds?)"
+    r"(?![a-z\d]|/s)",
+    re.IGNORECASE,
+)
 
 
 class Word(NamedTuple):
@@ -29,11 +37,27 @@ def is_number(word: Word) -> bool:
 
 def _words_of(line: str, number: int) -> list[Word]:
     line = line.partition("#")[0]
-    # Beside semicolons or tabs a comma is a decimal mark, which is refused rather than taken for a gap.
-    has_decimal_commas = re.search(r"[;\t]|\d \d+,\d+\s*$", line.strip())
-    return [
-        Word(text, number) for text in re.findall(r'[^\s;"]+' if has_decimal_commas else r'[^\s,"]+', line)
-    ]
+    # Where something else parts the words, a comma inside a number marks its decimals or its thousands.
+    # It stays in the word and is refused, since taken for a gap it would shift the columns.
+    if re.search(r"[;\t]", line.strip()) or (re.search(r"\d,\d", line) and re.search(r"\d +\d", line)):
+        texts = re.findall(r'[^\s;"]+', line)
+    else:
+        texts = re.findall(r'(?<=")\d+(?:,\d+)+(?=")|[^\s,"]+', line)
+    return [Word(text, number) for text in texts]
+
+
+def _is_title(words: list[Word]) -> bool:
+    is_row_with_units = len(words) == 2 and all(word.text[0].isdigit() for word in words)
+    return not (is_number(words[0]) or is_number(words[-1]) or is_row_with_units)
+
+
+def is_unit_of_time(unit: Word) -> bool:
+    return bool(re.fullmatch(r".s|.*sec.*", unit.text.lower()))
+
+
+def may_have_thousands(word: Word) -> bool:
+    """As 5.000 does in much of Europe."""
+    return bool(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", word.text))
 
 
 class Source:
@@ -48,12 +72,17 @@ class Source:
 
     def body(self) -> list[list[Word]]:
         """For a format of numbers: its lines after any titles, which neither start nor end with one."""
-        starts = (
-            place
-            for place, words in enumerate(self.lines[: _MOST_TITLE_LINES + 1])
-            if is_number(words[0]) or is_number(words[-1])
-        )
-        return self.lines[next(starts, 0) :]
+        first_lines = enumerate(self.lines[: _MOST_TITLE_LINES + 1])
+        return self.lines[next((place for place, words in first_lines if not _is_title(words)), 0) :]
+
+    def units_in_titles(self) -> list[Word]:
+        """The units that the titles and comments above the numbers name, as `size_kb` or `start (us)` do."""
+        titles = self.text.split("\n")[: self.body()[0][0].line - 1]
+        return [
+            Word(found[1], number)
+            for number, title in enumerate(titles, 1)
+            for found in _UNIT.finditer(re.sub(r"(?<=[a-z]{3})(?=[A-Z])", " ", title[:1000]))
+        ]
 
     def error(self, line: int, problem: str) -> ConfigError:
         return ConfigError(f"{self.path}:{line}: {problem}")
@@ -66,16 +95,21 @@ class Source:
 
     def number(self, word: Word, what: str) -> Fraction:
         if not is_number(word):
-            raise self.error(
-                word.line, f"{what}: '{word.text:.40}' is no number; write digits, with a decimal point"
-            )
+            mend = "write digits, with a decimal point and no separator of thousands"
+            raise self.error(word.line, f"{what}: '{word.text:.40}' is no number; {mend}")
         return Fraction(word.text)
 
     def whole(self, word: Word, what: str, most: int, least: int = 0) -> int:
         value = self.number(word, what)
+        if may_have_thousands(word):
+            raise self.thousands_error(word, what)
         return self.parsed(
             word, what, lambda text: whole_number(int(value) if value.denominator == 1 else text, least, most)
         )
+
+    def thousands_error(self, word: Word, what: str) -> ConfigError:
+        problem = f"{word.text} could be a fraction or have a separator of thousands"
+        return self.error(word.line, f"{what}: {problem}; write plain digits")
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -1,7 +1,7 @@
 """Small files of our own, with the quirks of the real ones."""
 
 FILES = {
-    # The switches come first, host 3 has two homes, and one pair has two links.
+    # The switches come first, host 3 has two homes, and one pair is listed twice.
     "hpcc-topology": """6 2 7
 0 1
 2 0 100Gbps 0.001ms 0
@@ -9,7 +9,7 @@ FILES = {
 3 1 100Gbps 1us 0.000000
 1 4 12.5GB/s 1us 0
 5 1 100Gbps 0.000025ms 0.01
-0 1 400Gbps 1us 0
+0 1 200Gbps 2us 0
 1 0 400Gbps 1us 0
 """,
     "simai-topology": """7 2 2 1 8 H20
@@ -55,6 +55,12 @@ Bundle 2""",
 2 3 3 100 5000 2
 4 3 3 100 70000 2.000001500
 5 2 3 100 1 2.25
+""",
+    "dcqcn-flows": """2
+2 3 3 5000 2.0 9.5
+4 3 3 1 2.000001500 10
+
+First line: flow #
 """,
     "htsim-cm": """Nodes 4
 Connections 3

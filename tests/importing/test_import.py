@@ -35,7 +35,7 @@ def body(done):
 @pytest.mark.parametrize(
     ("name", "counts"),
     [
-        ("hpcc-topology", (4, 2, 7)),
+        ("hpcc-topology", (4, 2, 6)),
         ("simai-topology", (4, 3, 8)),
         # A router and a cable to it for each NPU; 6 rings, 6 triangles, and 9 switches of two.
         ("astra-network", (18, 18 + 9, 18 + 6 * 3 + 6 * 3 + 9 * 2)),
@@ -52,7 +52,7 @@ def test_a_topology_is_recognised_checks_and_runs(tmp_path, name, counts):
     assert fabriclab.run(tmp_path / "ours.yaml", size="16KiB").ok
 
 
-def test_ns3s_units_ids_and_parallel_links(tmp_path):
+def test_ns3s_units_ids_and_the_last_of_a_repeated_link(tmp_path):
     usual = 100e9, 1e6, 0
     assert cables_of(imported(tmp_path, FILES["hpcc-topology"])[1]) == {
         "nic0-sw0": usual,
@@ -60,9 +60,9 @@ def test_ns3s_units_ids_and_parallel_links(tmp_path):
         "nic1-sw1": usual,
         "sw1-nic2": usual,
         "nic3-sw1": (100e9, 25_000, 0.01),
-        "sw0-sw1": (400e9, 1e6, 0),
-        "sw1-sw0:1": (400e9, 1e6, 0),
+        "sw1-sw0": (400e9, 1e6, 0),
     }
+    assert "dropped: 1 of the links (on lines 8)" in imported(tmp_path, FILES["hpcc-topology"])[0].text
 
 
 def test_astras_gigabytes_are_binary_and_its_first_dimension_is_innermost(tmp_path):
@@ -116,6 +116,44 @@ def test_hpccs_flows_start_at_the_first_and_follow_their_topologys_ids(tmp_path)
     assert imported(tmp_path, "0\n")[0].counts["flows"] == 0
 
 
+def test_the_dcqcn_simulators_flows_count_packets(tmp_path):
+    whole_seconds = "1\n2 3 3 5000 2 10\n"
+    topology = str(write(tmp_path, "t", FILES["hpcc-topology"]))
+    for text, options, expected in (
+        (FILES["dcqcn-flows"], {}, [Flow(2, 3, 5_000_000, 0), Flow(4, 3, 1000, 1_500_000)]),
+        (whole_seconds, {"named": "dcqcn", "packet_size": "4KiB"}, [Flow(2, 3, 5000 * 4096, 0)]),
+        (whole_seconds, {"named": "hpcc-flows"}, [Flow(2, 3, 2, 0)]),
+        # Only the topology's 100 Gb/s leave it time to finish.
+        ("1\n2 3 3 10000 2.0 2.001\n", {"topology": topology}, [Flow(0, 1, 10**7, 0)]),
+    ):
+        assert read_flows(imported(tmp_path, text, **options)[1], 8) == expected
+    with pytest.raises(fabriclab.ConfigError, match="use --format dcqcn-flows"):
+        imported(tmp_path, FILES["dcqcn-flows"], named="hpcc-flows")
+
+
+@pytest.mark.parametrize(
+    ("heading", "options", "size"),
+    [
+        ("size_kb,cdf", {}, 16_000),
+        ("Flow size (MiB);CDF", {}, 16 * 2**20),
+        ("size/kB cdf", {}, 16_000),
+        ("sizeKB cdf", {}, 16_000),
+        ("# Sizes in kilobytes, measured for 5 ms at 10 Gb/s", {}, 16_000),
+        ("size cdf\n[kbit] [%]", {}, 2000),
+        ("# Web search, with a mean of 1.7 MB\nbytes,cdf", {}, 16),
+        ("size_pkts cdf", {"packet_size": "1460"}, 16 * 1460),
+    ],
+)
+def test_a_distribution_has_the_unit_of_its_heading(tmp_path, heading, options, size):
+    path = imported(tmp_path, f"{heading}\n16 0\n16 1\n", **options)[1]
+    assert {flow.size for flow in read_flows(path, 8)} == {size}
+
+
+def test_a_distribution_in_three_columns_is_read_once_its_unit_is_given(tmp_path):
+    path = imported(tmp_path, "6 1 0\n6 1 1\n", packet_size="1460")[1]
+    assert {flow.size for flow in read_flows(path, 8)} == {6 * 1460}
+
+
 def test_a_matrix_asks_for_its_unit_only_where_that_matters(tmp_path):
     assert [
         each.size for each in fabriclab.run("plain", flows=imported(tmp_path, FILES["htsim-cm"])[1]).flows
@@ -147,6 +185,7 @@ def test_a_file_as_people_save_it_gives_the_same(tmp_path, name):
     ]
     if name != "astra-network":
         saved += [text.replace(" ", each) for each in ("\t", "   ", ",", ";")]
+        saved.append("".join(f"\x1b[32m{line}\x1b[0m\n" for line in text.splitlines()))
     expected = body(imported(tmp_path, text)[0])
     assert [body(imported(tmp_path, each)[0]) for each in saved] == [expected] * len(saved)
 
@@ -168,6 +207,26 @@ def test_a_file_as_people_save_it_gives_the_same(tmp_path, name):
         (FILES["hpcc-flows"].replace("5000 2", "5000 2 10"), ":2: has 7 columns"),
         (FILES["hpcc-flows"].replace("3 100 70000", "3 70000"), ":3: has 5 columns"),
         (FILES["flow-size-cdf"].replace("1000 0", "1k 0"), ":1: size: '1k' is no number"),
+        ("1\n2 1 3 5000 2 10\n", ":2: could end in .* --format dcqcn-flows"),
+        ("1\n2 1 3 10000 2.0 2.001\n", ":2: .* before the stop at 2.001 s"),
+        ("1\n2 1 3 5,000 2\n", ":2: size: '5,000' is no number"),
+        ('1\n2,1,3,"5,000",2\n', ":2: size: '5,000' is no number"),
+        ("1\n2 1 3 100 5.000 2\n", ":2: size: 5.000 could be a fraction"),
+        ("# src dst pg port size_kb start\n" + FILES["hpcc-flows"], ":1: a title speaks of kb"),
+        ("src dst pg port size start(us)\n" + FILES["hpcc-flows"], ":1: a title speaks of us"),
+        ("6 1 0\n9 1 1\n", ":1: is a distribution in ns-2's three columns.*--packet-size"),
+        ("6 KB 0\n9 MB 1\n", ":1: the middle column"),
+        ("packets cdf\n6 0\n9 1\n", ":1: the sizes are in packets"),
+        ("# In KB\nbytes cdf\n6 0\n9 1\n", ":2: sizes have several units"),
+        ("size_Mb cdf\n6 0\n9 1\n", ":1: the heading: 'Mb'"),
+        ("1.000;0\n30.000;1\n", ":2: size: 30.000 could be a fraction"),
+        ("1k 5%\n3000 100\n", ":1: size: '1k' is no number"),
+        (FILES["htsim-cm"].replace("size 20000", "size 0"), ":4: size: 0 .* until the simulation ends"),
+        (
+            FILES["htsim-cm"].replace("Triggers 0", "Failures 1")
+            + "\nfailure switch_type AGG switch_id 0 link_id 1",
+            ":7: failure: .*--fault down=",
+        ),
         (FILES["htsim-cm"].replace("Triggers 0", "Failures 2"), ":3: Failures"),
         (FILES["hpcc-topology"].replace("2 0 100", "2 6 100"), r":3: a node's id"),
         (FILES["hpcc-topology"].replace("2 0 100", "2 2 100"), "to itself"),
