@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
 from fabriclab.cli.flags import topology_from
+from fabriclab.cli.long_work import saying_if_long
 from fabriclab.cli.streams import printable, row
 from fabriclab.cli.survey import Survey
 from fabriclab.core.settings import LinkSettings
@@ -24,20 +26,37 @@ _SHOWN = 6
 
 def check_topology(topology: str, changes: list[str], faults: list[str], as_json: bool) -> None:
     loaded = topology_from(topology, changes, faults)
-    survey = Survey(loaded)
-    if not as_json:
-        click.echo(printable("\n".join(_description(loaded, survey))))
-        return
-    wiring = loaded.wiring
-    counts = {"xpus": wiring.xpus, "switches": len(wiring.switches), "cables": wiring.cables}
-    document = {"version": 1, "name": loaded.name, "shape": loaded.keys.shape.kind, **counts}
-    document |= {"devices": wiring.devices, "faults": len(loaded.faults), "warnings": list(advice_on(loaded))}
-    click.echo(json.dumps(document | survey.as_json(), allow_nan=False))
+    with saying_if_long(f"surveying {count(loaded.wiring.cables, 'cable')}"):
+        survey = Survey(loaded)
+        if as_json:
+            output = json.dumps(_summary(loaded) | survey.as_json(), allow_nan=False)
+        else:
+            output = printable("\n".join(_description(loaded, survey)))
+    click.echo(output)
+
+
+def _summary(topology: Topology) -> dict[str, Any]:
+    wiring = topology.wiring
+    return {
+        "version": 1,
+        "name": topology.name,
+        "shape": topology.keys.shape.kind,
+        "xpus": wiring.xpus,
+        "switches": len(wiring.switches),
+        "cables": wiring.cables,
+        "devices": wiring.devices,
+        "faults": len(topology.faults),
+        "controller": topology.controller.path if topology.controller else None,
+        "warnings": list(advice_on(topology)),
+    }
 
 
 def _description(topology: Topology, survey: Survey) -> Iterator[str]:
-    wiring, keys = topology.wiring, topology.keys
+    wiring = topology.wiring
+    keys = topology.keys
     yield row("ok", f"{topology.name}: {keys.shape.kind}, profile {keys.profile}: {survey.headline()}")
+    if topology.controller:
+        yield row("controller", f"{topology.controller.path}: a user's code, which a run executes")
     cables = Counter((topology.links[2 * each], topology.links[2 * each + 1]) for each in cables_of(wiring))
     for (there, back), number in cables.most_common(_SHOWN):
         yield row("cables", f"{number} x {_link(there)}" + ("" if there == back else f"; back {_link(back)}"))
@@ -46,8 +65,10 @@ def _description(topology: Topology, survey: Survey) -> Iterator[str]:
         figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
         yield row(label, f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")
     trees = trees_for(topology.engines, range(wiring.xpus))
-    roots = ", ".join(wiring.names[tree.root] for tree in trees[:_SHOWN]) + " ..." * (len(trees) > _SHOWN)
-    tiers = "the leaves, then " * bool(trees and trees[0].nearest_engine(0) != trees[0].root)
+    roots = ", ".join(wiring.names[tree.root] for tree in trees[:_SHOWN])
+    if len(trees) > _SHOWN:
+        roots += " ..."
+    tiers = "the leaves, then " if trees and trees[0].nearest_engine(0) != trees[0].root else ""
     yield row("reductions", f"in {tiers}{roots}" if trees else "on the hosts: no engine serves every xPU")
     yield from survey.lines()
     for fault in topology.faults[:_SHOWN]:
@@ -62,9 +83,16 @@ def _description(topology: Topology, survey: Survey) -> Iterator[str]:
 def _link(link: LinkSettings) -> str:
     chances = {key: getattr(link, key) for key in ("loss", "corrupt", "duplicate", "reorder")}
     words = [format_rate(link.rate), format_time(link.flight)]
-    words += (
-        [f"{link.optics}"] * bool(link.optics) + [link.fec] * (link.fec != "none") + ["retry"] * link.retry
-    )
-    words += [link.flow_control] * (link.flow_control != "none") + [f"ber {link.ber:g}"] * bool(link.ber)
-    words += [f"jitter {format_time(link.jitter)}"] * bool(link.jitter)
+    if link.optics:
+        words.append(link.optics)
+    if link.fec != "none":
+        words.append(link.fec)
+    if link.retry:
+        words.append("retry")
+    if link.flow_control != "none":
+        words.append(link.flow_control)
+    if link.ber:
+        words.append(f"ber {link.ber:g}")
+    if link.jitter:
+        words.append(f"jitter {format_time(link.jitter)}")
     return ", ".join([*words, *(f"{key} {chance * 100:g}%" for key, chance in chances.items() if chance)])

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from fabriclab.cli.long_work import saying_if_long
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
@@ -38,7 +39,8 @@ def topology_from(
     settings = assignments("--set", changes)
     if xpus is not None:
         settings.append(("shape.xpus", parse_value(xpus, f"-g {xpus}")))
-    topology = load_topology(name, settings, [parse_fault(text, "--fault") for text in faults])
+    with saying_if_long("reading the topology"):
+        topology = load_topology(name, settings, [parse_fault(text, "--fault") for text in faults])
     for warning in advice_on(topology):
         click.echo(f"warning: {warning}", err=True)
     return topology

@@ -10,6 +10,7 @@ import charset_normalizer
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
+from fabriclab.orchestrator.files.access import require_access
 
 # What web pages and word processors put where a space was meant, or where nothing was.
 PASTED_SPACES = {"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""}
@@ -17,6 +18,7 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    require_access(path)
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
