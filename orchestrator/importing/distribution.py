@@ -20,6 +20,10 @@ from fabriclab.orchestrator.importing.source import (
 )
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE
 
+_SIZE_HEADING = re.compile(r"size|bytes|packets|pkts|[kmg]i?b\b")
+_SHARE_HEADING = re.compile(r"cdf|cum|share|prob|percent")
+_UNIT_OF_SIZE = re.compile(r"([kmg]i?)?(b|bytes?)|[kmg]|packets?|pkts?", re.IGNORECASE)
+
 
 class Demand(NamedTuple):
     ranks: int = 8
@@ -32,9 +36,30 @@ class Demand(NamedTuple):
     packet_size: int | None = None
 
 
-def has_three_columns(rows: list[list[Word]]) -> bool:
-    """ns-2's form: a size, a cell that is not used, and a share."""
+def _named_columns(source: Source) -> tuple[int, int, int] | None:
+    """If a heading names them: the places of the size and of the share, and the number of columns."""
+    for title in source.titles():
+        heading = title.lower().lstrip("# ").rstrip(",;\t ")
+        cells = re.split(r"[,;\t]", heading) if re.search(r"[,;\t]", heading) else heading.split()
+        shares = [place for place, cell in enumerate(cells) if _SHARE_HEADING.search(cell)]
+        sizes = [
+            place for place, cell in enumerate(cells) if _SIZE_HEADING.search(cell) and place not in shares
+        ]
+        if len(sizes) == len(shares) == 1 and len(cells) == len(source.body()[-1]):
+            return sizes[0], shares[0], len(cells)
+    return None
+
+
+def _is_in_ns2s_form(source: Source) -> bool:
+    """That has three columns: a size, a cell that is not used, and a share."""
+    rows = source.body()
     return len(rows) > 1 and all(len(row) == 3 and is_number(row[0]) and is_number(row[2]) for row in rows)
+
+
+def is_distribution(source: Source) -> bool:
+    rows = source.body()
+    pairs = sum(len(row) == 2 and is_number(row[0]) for row in rows)
+    return 2 * pairs > len(rows) or _is_in_ns2s_form(source) or _named_columns(source) is not None
 
 
 def _bytes_in(source: Source, unit: Word, packet_size: int | None) -> float:
@@ -59,10 +84,6 @@ def _size_unit(source: Source, packet_size: int | None) -> float:
     scales = {_bytes_in(source, unit, packet_size) for unit in units}
     if packet_size is not None:
         scales.add(packet_size)
-    elif not units and has_three_columns(source.body()):
-        problem = "is a distribution in ns-2's three columns, whose sizes may be packets or bytes"
-        mend = "give a packet's bytes with --packet-size, or --packet-size 1"
-        raise source.error(source.body()[0][0].line, f"{problem}; {mend}")
     if len(scales) > 1:
         named = [unit.text for unit in units] + (["--packet-size"] if packet_size else [])
         raise source.error(units[-1].line, f"sizes have several units ({', '.join(named):.100}); keep one")
@@ -72,28 +93,38 @@ def _size_unit(source: Source, packet_size: int | None) -> float:
     return scale
 
 
-def _rows(source: Source) -> list[list[Word]]:
+def _sizes_and_shares(source: Source, packet_size: int | None) -> list[tuple[Word, Word]]:
     rows = source.body()
-    if not has_three_columns(rows):
-        return rows
+    columns = _named_columns(source)
+    if columns is None and _is_in_ns2s_form(source):
+        columns = 0, 2, 3
+        for row in rows:
+            source.number(row[1], "the middle column")
+        if packet_size is None:
+            problem = "is a distribution in ns-2's three columns, whose sizes may be packets or bytes"
+            mend = "give a packet's bytes with --packet-size, or --packet-size 1"
+            raise source.error(rows[0][0].line, f"{problem}; {mend}")
+    size, share, width = columns or (0, 1, 2)
     for row in rows:
-        # A unit there would change the size.
-        source.number(row[1], "the middle column")
-    return [[size, share] for size, _, share in rows]
+        if len(row) != width:
+            problem = f"expected {width} columns, with a size and a cumulative share, and found {len(row)}"
+            raise source.error(row[0].line, f"{problem}; write rows like '9000 0.15'")
+        for word in row:
+            if word is not row[size] and _UNIT_OF_SIZE.fullmatch(word.text):
+                raise source.error(
+                    word.line, f"{word.text}: a unit has its own column; name it in the heading"
+                )
+    return [(row[size], row[share]) for row in rows]
 
 
 def _points(source: Source, packet_size: int | None) -> list[tuple[float, float]]:
-    rows = _rows(source)
+    rows = _sizes_and_shares(source, packet_size)
     unit = _size_unit(source, packet_size)
     points: list[tuple[float, float]] = []
-    for words in rows:
-        line = words[0].line
-        if len(words) != 2:
-            raise source.error(
-                line, "expected a size in bytes and a cumulative share; write it like '9000 0.15'"
-            )
-        size = float(source.number(words[0], "size")) * unit
-        share = float(source.number(words[1]._replace(text=words[1].text.removesuffix("%")), "share"))
+    for size_word, share_word in rows:
+        line = size_word.line
+        size = float(source.number(size_word, "size")) * unit
+        share = float(source.number(Word(share_word.text.removesuffix("%"), line), "share"))
         if size > MAX_SIZE or (points and (size < points[-1][0] or share < points[-1][1])):
             raise source.error(
                 line, "sizes and shares must never fall, and a size is at most 1,024 TiB; mend the row"

@@ -11,7 +11,7 @@ import click
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.text import read_bytes, read_text
 from fabriclab.orchestrator.importing.astra import read_astra
-from fabriclab.orchestrator.importing.distribution import has_three_columns
+from fabriclab.orchestrator.importing.distribution import is_distribution
 from fabriclab.orchestrator.importing.fat_tree import read_fat_tree
 from fabriclab.orchestrator.importing.graph import Graph
 from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
@@ -71,13 +71,13 @@ def recognise(source: Source) -> str:
         if re.search(pattern, source.text[:_HEAD]):
             raise source.error(1, problem)
     head, *rest = source.body()
+    if is_distribution(source):
+        return DISTRIBUTION
     if len(head) == 1 and is_number(head[0]):
         if is_surely_dcqcns(source):
             return DCQCN_FLOWS
         require_one_reading(source)
         return HPCC_FLOWS
-    if has_three_columns(source.body()):
-        return DISTRIBUTION
     # Six numbers twice over are flows that have lost their count.
     by_width = {2: DISTRIBUTION, 3: HPCC} | (
         {} if rest and len(rest[0]) == 6 and is_number(head[-1]) else {6: SIMAI}

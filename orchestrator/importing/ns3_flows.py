@@ -22,20 +22,20 @@ _DCQCN_PACKET_SIZE = 1000
 _DCQCN_RATE = 40 * 10**9
 
 
-def _rows_like_dcqcns(source: Source) -> list[list[Word]]:
-    """Its rows, if most end in two rising numbers: a start and a stop, and hardly bytes and seconds."""
-    rows = [row for row in source.body()[1:] if len(row) == 6 and all(map(is_number, row))]
-    rising = sum(Fraction(row[4].text) <= Fraction(row[5].text) for row in rows)
+def _rising_rows(source: Source, width: int) -> list[list[Word]]:
+    """The rows of that width, if most end in two rising numbers, which are hardly bytes and seconds."""
+    rows = [row for row in source.body()[1:] if len(row) == width and all(map(is_number, row))]
+    rising = sum(Fraction(row[-2].text) <= Fraction(row[-1].text) for row in rows)
     return rows if 2 * rising > len(rows) else []
 
 
 def is_surely_dcqcns(source: Source) -> bool:
     """HPCC reads its fifth column as an integer, so a decimal point there decides."""
-    return any("." in row[4].text for row in _rows_like_dcqcns(source))
+    return any("." in row[4].text for row in _rising_rows(source, width=6))
 
 
 def require_one_reading(source: Source) -> None:
-    if rows := _rows_like_dcqcns(source):
+    if rows := _rising_rows(source, width=6):
         raise source.error(
             rows[0][0].line,
             "could end in HPCC's 'port size start' or in the DCQCN simulator's 'packets start stop'; "
@@ -47,6 +47,10 @@ def read_hpcc_flows(source: Source, graph: Graph | None) -> list[Flow]:
     if is_surely_dcqcns(source):
         problem = "ends in a start and a stop, as the DCQCN simulator's flows do; use --format dcqcn-flows"
         raise source.error(source.body()[1][0].line, problem)
+    short_rows = _rising_rows(source, width=5)
+    if short_rows and not any("." in row[-1].text for row in short_rows):
+        problem = "seems to end in a port and a size, with no start; add the start, in seconds such as 2.0"
+        raise source.error(short_rows[0][0].line, problem)
     flows = []
     for record in _records(source, "src dst priority port size start", widths=(5, 6), unit="byte"):
         for word in record[2:-2]:
@@ -86,15 +90,17 @@ def _records(source: Source, form: str, *, widths: tuple[int, ...], unit: str) -
     head, *lines = source.body()
     if len(head) != 1:
         raise source.error(head[0].line, "expected the count of flows alone on this line")
-    for named in source.units_in_titles():
-        if not named.text.lower().startswith(unit):
-            problem = f"a title speaks of {named.text}, but this format has {unit}s and seconds"
-            raise source.error(named.line, f"{problem}; convert the columns, or delete the title")
     count = flow_count(source, head[0])
     width = len(lines[0]) if lines and len(lines[0]) in widths else widths[-1]
     for words in lines[:count]:
         if is_number(words[0]) and len(words) != width:
-            raise source.error(words[0].line, f"has {len(words)} columns; write every flow as '{form}'")
+            others = "" if words is lines[0] else f", and the first flow {width}"
+            problem = f"has {len(words)} columns{others}; write every flow as '{form}'"
+            raise source.error(words[0].line, problem)
+    for named in source.units_in_titles():
+        if not named.text.lower().startswith(unit):
+            problem = f"a title speaks of {named.text}, but this format has {unit}s and seconds"
+            raise source.error(named.line, f"{problem}; convert the columns, or delete the title")
     return source.counted_records(lines, count, width, "flow")
 
 

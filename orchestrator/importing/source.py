@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _NUMBER = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _MOST_TITLE_LINES = 5
+# A spreadsheet's error, such as #DIV/0! or #N/A, stands for a lost number and starts no comment.
+_COMMENT = re.compile(r"#(?!(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!))")
 # A unit after a number, as in "mean 1.7 MB", or in a rate, says nothing of a column.
 _UNIT = re.compile(
     r"(?<![a-z\d])(?<!\d[ -])"
@@ -36,7 +38,7 @@ def is_number(word: Word) -> bool:
 
 
 def _words_of(line: str, number: int) -> list[Word]:
-    line = line.partition("#")[0]
+    line = _COMMENT.split(line, maxsplit=1)[0]
     # Where something else parts the words, a comma inside a number marks its decimals or its thousands.
     # It stays in the word and is refused, since taken for a gap it would shift the columns.
     if re.search(r"[;\t]", line.strip()) or (re.search(r"\d,\d", line) and re.search(r"\d +\d", line)):
@@ -75,13 +77,16 @@ class Source:
         first_lines = enumerate(self.lines[: _MOST_TITLE_LINES + 1])
         return self.lines[next((place for place, words in first_lines if not _is_title(words)), 0) :]
 
+    def titles(self) -> list[str]:
+        """Every line above the numbers, comments too."""
+        return [line[:1000] for line in self.text.split("\n")[: self.body()[0][0].line - 1]]
+
     def units_in_titles(self) -> list[Word]:
-        """The units that the titles and comments above the numbers name, as `size_kb` or `start (us)` do."""
-        titles = self.text.split("\n")[: self.body()[0][0].line - 1]
+        """The units that the titles name, as `size_kb` or `start (us)` do."""
         return [
             Word(found[1], number)
-            for number, title in enumerate(titles, 1)
-            for found in _UNIT.finditer(re.sub(r"(?<=[a-z]{3})(?=[A-Z])", " ", title[:1000]))
+            for number, title in enumerate(self.titles(), 1)
+            for found in _UNIT.finditer(re.sub(r"(?<=[a-z]{3})(?=[A-Z])", " ", title))
         ]
 
     def error(self, line: int, problem: str) -> ConfigError:

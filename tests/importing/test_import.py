@@ -149,6 +149,18 @@ def test_a_distribution_has_the_unit_of_its_heading(tmp_path, heading, options, 
     assert {flow.size for flow in read_flows(path, 8)} == {size}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cdf,size_kb\n0,100\n1,100\n",
+        ",size_kb,cdf\n0,100,0\n1,100,1\n",
+        "Flow size (KB);CDF;note\n100;0;low\n100;1;high\n",
+    ],
+)
+def test_a_distributions_columns_are_found_by_their_names(tmp_path, text):
+    assert {flow.size for flow in read_flows(imported(tmp_path, text)[1], 8)} == {100_000}
+
+
 def test_a_distribution_in_three_columns_is_read_once_its_unit_is_given(tmp_path):
     path = imported(tmp_path, "6 1 0\n6 1 1\n", packet_size="1460")[1]
     assert {flow.size for flow in read_flows(path, 8)} == {6 * 1460}
@@ -216,6 +228,10 @@ def test_a_file_as_people_save_it_gives_the_same(tmp_path, name):
         ("src dst pg port size start(us)\n" + FILES["hpcc-flows"], ":1: a title speaks of us"),
         ("6 1 0\n9 1 1\n", ":1: is a distribution in ns-2's three columns.*--packet-size"),
         ("6 KB 0\n9 MB 1\n", ":1: the middle column"),
+        ("size,unit,cdf\n6,KB,0\n9,MB,1\n", ":2: KB: a unit has its own column"),
+        ("size,cdf\n#DIV/0!,0\n6,0.5\n9,1\n", ":2: size: '#DIV/0!' is no number"),
+        ("size,cdf\n3,\n6,0.5\n9,1\n", ":2: expected 2 columns"),
+        ("1\n2,1,3,100,5000,\n", ":2: seems to end in a port and a size"),
         ("packets cdf\n6 0\n9 1\n", ":1: the sizes are in packets"),
         ("# In KB\nbytes cdf\n6 0\n9 1\n", ":2: sizes have several units"),
         ("size_Mb cdf\n6 0\n9 1\n", ":1: the heading: 'Mb'"),
