@@ -26,6 +26,8 @@ REDUCIBLE = {
     "bf16": "bfloat16",
     "fp32": "float32",
     "fp64": "float64",
+    "float8_e4m3fn": "float8_e4m3fn",
+    "float8_e5m2": "float8_e5m2",
 }
 FLOATS = ("fp16", "bf16", "fp32", "fp64")
 _SHORT_NAMES = {full: short for short, full in REDUCIBLE.items()}
@@ -35,6 +37,8 @@ NCCL_NAMES = {
     "bf16": "bfloat16",
     "fp32": "float",
     "fp64": "double",
+    "float8_e4m3fn": "f8e4m3",
+    "float8_e5m2": "f8e5m2",
 }
 _SPELLINGS = _SHORT_NAMES | {theirs: ours for ours, theirs in NCCL_NAMES.items()} | {"int": "int32"}
 
@@ -49,6 +53,8 @@ def parse_dtype(spelling: str) -> str:
 
 def item_size(name: str) -> int:
     """Bytes per element of a reducible type, without paying for the import of ml_dtypes."""
+    if name.startswith("float8"):
+        return 1
     return 2 if name == "bf16" else dtype_named(name).itemsize
 
 

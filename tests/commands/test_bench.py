@@ -146,6 +146,12 @@ def test_all_means_every_type_op_or_root(bench):
     assert {row["wrong"] for row in rows} == {0}
 
 
+@pytest.mark.parametrize(("dtype", "count"), [("uint32", 16), ("f8e4m3", 64), ("f8e5m2", 64)])
+def test_types_keep_the_names_of_nccl_tests(bench, dtype, count):
+    (cells,) = bench(f"allgather -g 3 -b 192 -e 192 -n 1 -d {dtype}").table
+    assert (cells[1], cells[2], cells[8]) == (str(count), dtype, "0")
+
+
 def test_a_row_is_the_time_that_run_gives(bench, fabric):
     (row,) = bench("allreduce -b 64K -e 64K -n 3 --ranks 3 --algo ring --json").rows
     result = fabric.run("plain", size="64KiB", ranks=3, algo="ring")
