@@ -17,17 +17,11 @@ from fabriclab.orchestrator.bench.calibration import changed, fitted_figures, wi
 from fabriclab.orchestrator.bench.nccl_log import read_log
 from fabriclab.orchestrator.bench.nccl_table import collective_in
 from fabriclab.orchestrator.bench.sweep import SweepRequest
-from fabriclab.orchestrator.files.writing import (
-    as_comment,
-    as_yaml,
-    require_new_file,
-    unused_like,
-    write_file,
-)
+from fabriclab.orchestrator.files.writing import as_comment, require_new_file, unused_like
+from fabriclab.orchestrator.records.jobs import write_topology
 from fabriclab.orchestrator.run.job import count_ranks
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.request import option
-from fabriclab.orchestrator.run.result import as_json as plain
 from fabriclab.orchestrator.topology.load import Topology
 
 # A mean error beyond this means that the topology is not the log's machine.
@@ -44,7 +38,8 @@ def calibrate(
     **flags: str | None,
 ) -> bool:
     measured, fabric = read_log(Path(log)), topology_from(topology, [IN_BURSTS, *changes], ())
-    path = unused_like(Path(f"{fabric.name}-calibrated.yaml"), keep_suffix=True) if out is None else Path(out)
+    usual_path = Path(f"{Path(fabric.name).name.removesuffix('.yaml')}-calibrated.yaml")
+    path = unused_like(usual_path, keep_suffix=True) if out is None else Path(out)
     with option("--out"):
         require_new_file(path)
     name = collective or collective_in(measured, count_ranks(flags["ranks"], fabric, spell_flag))
@@ -61,13 +56,12 @@ def calibrate(
     if len(rows) < len(against.times):
         return False
     summary, what = against.summary(rows), f"{against.sweep.name} on {against.sweep.ranks} ranks"
-    written = changed(fitted, {"transport.burst": 1}).written
     heading = as_comment(
         f"{fabric.name}, calibrated on {Path(log).name}: {what}.",
         f"Its mean error there is {summary['mean_error']:.1%}. That is a fit, and no prediction.",
         f"Fitted: {', '.join(figures)}.",
     )
-    write_file(path, heading + as_yaml(plain(written)))
+    write_topology(path, heading, changed(fitted, {"transport.burst": 1}).recorded())
     if (error := summary["mean_error_from_1MiB"]) > _POOR_FIT:
         problem = f"from 1 MiB on the fit is still {error:.0%} off"
         click.echo(f"warning: {problem}; check the topology's shape, rates and switch.reduce_slots", err=True)

@@ -49,6 +49,11 @@ def _verdict(subject: Subject) -> Iterator[Element]:
     if ending:
         facts.append(f"seed {ending.seed}, digest {ending.digest or 'unknown'}")
     yield tag("p", "; ".join(facts))
+    # Folders of version 0.1.0 say "own" in place of the file's name.
+    congestion = subject.observation.plan.congestion
+    if congestion == "own" or congestion.endswith(".py"):
+        file = "" if congestion == "own" else f", {congestion}"
+        yield note(f"The topology brings a congestion controller of its own{file}.")
     if ending is None:
         return
     errors: dict[tuple[str, str], list[str]] = defaultdict(list)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ from fabriclab.orchestrator.bench.rows import row_of
 from fabriclab.orchestrator.bench.sweep import SweepRequest, collective_named
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.launch import Run, RunOptions
-from fabriclab.orchestrator.topology.load import Topology, load_topology
+from fabriclab.orchestrator.topology.load import Topology, changed_topology
 
 _LEAST_ROWS = 6
 _NO_BETTER_THAN_A_RING = 0.5
@@ -36,7 +35,7 @@ _STEP_US, _SLOW = 100, "8Mbps"
 
 def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
     settings = [(key, Document.of(value, key)) for key, value in changes.items()]
-    return replace(load_topology(copy.deepcopy(topology.written), settings), name=topology.name)
+    return changed_topology(topology, settings)
 
 
 def with_enough_sizes(log: Log, request: SweepRequest, topology: Topology) -> SweepRequest:

@@ -34,6 +34,7 @@ class Case(NamedTuple):
 @dataclass
 class Table:
     path: Path
+    collective: str
     ranks: int
     rows: list[Measured]
     # The rows that could not be read, and those of the file's other tests.
@@ -43,8 +44,9 @@ class Table:
         """The out-of-place time of each case with a size in this range, and the other rows."""
         times: dict[Case, float] = {}
         skipped = list(self.skipped)
+        pieces = self.ranks if self.collective in IN_PIECES else 1
         for row in self.rows:
-            if reason := _reason_to_skip(row, first, last):
+            if reason := _reason_to_skip(row, pieces, first, last):
                 skipped.append(Skipped(row.line, row.size, reason))
             elif (case := Case(row.size, parse_dtype(row.dtype), row.op, row.root)) in times:
                 skipped.append(Skipped(row.line, row.size, "a repeat"))
@@ -65,11 +67,11 @@ def _item_size(row: Measured) -> int | None:
         return None
 
 
-def _reason_to_skip(row: Measured, first: int, last: int) -> str | None:
+def _reason_to_skip(row: Measured, pieces: int, first: int, last: int) -> str | None:
     if (item := _item_size(row)) is None:
         return f"of the type {row.dtype:.20}"
     reasons = {
-        "empty": not row.size,
+        "empty": row.size < item * pieces,
         f"below {format_size(first)}": row.size < first,
         f"above {format_size(last)}": row.size > last,
         "not whole elements": row.size % item,
@@ -147,7 +149,7 @@ def table_of(log: Log, collective: str, wanted_ranks: int | None, usual_ranks: i
     for test in tests:
         _require_sound(log, test, collective, ranks)
     _require_one_set_of_hosts(log, tests)
-    table = Table(log.path, ranks, rows=[], skipped=[])
+    table = Table(log.path, collective, ranks, rows=[], skipped=[])
     for test in log.tests:
         if any(test is each for each in tests):
             table.rows += test.rows

@@ -107,7 +107,11 @@ class Sweep:
         ops: list[Any] = list(every_op) if _is_all(request.op) else [request.op]
         every_root = range(self.ranks if self.name in ROOTED else 1)
         roots: list[Any] = list(every_root) if _is_all(request.root) else [request.root]
-        sizes = [0] if self.name == "barrier" else self.sizes
+        sizes = self.sizes
+        if self.name == "barrier":
+            # It has no data, so one row tells all.
+            sizes = [0]
+            dtypes = ["fp32"]
         if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
             raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
         return [
@@ -122,12 +126,11 @@ class Sweep:
 
     def _collective_jobs(self, cases: Sequence[Case], request: SweepRequest, topology: Topology) -> list[Job]:
         jobs = []
-        has_data = self.name != "barrier"
         for case in cases:
             wanted = JobRequest(
                 collective=self.name,
-                size=case.size if has_data else None,
-                dtype=case.dtype if has_data else None,
+                size=case.size,
+                dtype=case.dtype,
                 op=case.op,
                 algo=request.algo,
                 iters=self.warmup + self.iters,

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 import fabriclab
-from tests.support import cli, write
+from tests.support import ROOT, cli, write
 
 TRAP = "<script>alert(1)</script>"
 FAULTS = ["flap=nic3-sw0,at=4us,duration=3us", "kill=xpu5,at=20us"]
@@ -95,6 +95,13 @@ def test_the_trace_parses_back_with_a_track_for_each_rank_and_link(failed):
     )
     assert sent == pytest.approx(result.counters.wire_bytes, rel=1e-4)
     assert "fault: kill xpu5" in [each["name"] for each in events if each["ph"] == "i"]
+
+
+def test_the_page_says_when_the_topology_brings_a_controller(failed, tmp_path):
+    changes = {"transport.congestion": str(ROOT / "examples/delay_controller.py")}
+    fabriclab.run("plain", size=64, ranks=2, algo="ring", set=changes, out=tmp_path)
+    told = "a congestion controller of its own"
+    assert told in reported(tmp_path).read_text() and told not in failed[1].read_text()
 
 
 def test_names_stay_text(trapped):
