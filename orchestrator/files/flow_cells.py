@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_size, parse_time
@@ -15,6 +17,19 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]
 _DECIMAL_COMMA = re.compile(r"\d+,\d+(?:[eE][-+]?\d+)?")
 _DIGITS_AND_UNIT = re.compile(r"(?P<digits>\d+)(?:\.\d+)? ?(?P<unit>[^\W\d]{0,5})")
 _LONGEST_NUMBER = 80
+
+
+class Notation(NamedTuple):
+    separator: str
+    # A point or a comma, if the file's numbers show which it uses.
+    decimal_mark: str | None
+
+
+def decimal_mark_of(cells: Iterable[str]) -> str | None:
+    """From the numbers that leave no doubt, such as 4,5 or 0.125, provided that they agree."""
+    fractions = (re.fullmatch(r"(\d+([.,])\d+) ?[^\W\d]*", cell[:_LONGEST_NUMBER]) for cell in cells)
+    marks = {fraction[2] for fraction in fractions if fraction and not _EITHER.fullmatch(fraction[1])}
+    return marks.pop() if len(marks) == 1 else None
 
 
 def parse_rank(cell: str, ranks: int) -> int:
@@ -30,7 +45,7 @@ def parse_rank(cell: str, ranks: int) -> int:
     raise ConfigError(f"'{cell:.40}' is not a rank; use 0 to {ranks - 1}")
 
 
-def parse_quantity(cell: str, column: Column, separator: str) -> int:
+def parse_quantity(cell: str, column: Column, notation: Notation) -> int:
     """A size or a start. A unit in the cell wins over the column's."""
     if column.kind is Kind.START and not cell:
         return 0
@@ -38,7 +53,7 @@ def parse_quantity(cell: str, column: Column, separator: str) -> int:
     if parts:
         number, own_unit = parts.groups()
         if _EITHER.fullmatch(number):
-            number = _settle(number, own_unit, column, separator)
+            number = _settle(number, own_unit, column, notation)
         elif grouped := _GROUPED.fullmatch(number):
             number = number.replace(grouped[1], "").replace(",", ".")
         elif _DECIMAL_COMMA.fullmatch(number):
@@ -47,15 +62,20 @@ def parse_quantity(cell: str, column: Column, separator: str) -> int:
     return parse_size(cell) if column.kind is Kind.SIZE else parse_time(cell)
 
 
-def _settle(number: str, own_unit: str, column: Column, separator: str) -> str:
+def _settle(number: str, own_unit: str, column: Column, notation: Notation) -> str:
     """Reads the like of 4,096 and 1.500 where the rest of the file leaves no doubt."""
     unit = (own_unit or column.unit).lower()
     counts_bytes = column.kind is Kind.SIZE and unit in ("", "b", "byte", "bytes")
-    if "," in number and counts_bytes and separator != ";":
-        return number.replace(",", "")
-    # Spreadsheets separate with semicolons where the point groups thousands.
-    if "." in number and not counts_bytes and (own_unit or separator != ";"):
-        return number
+    mark = number[-4]
+    decimal_mark = notation.decimal_mark
+    # Spreadsheets separate with semicolons where the comma is decimal. A unit in the cell was typed by hand.
+    presumes_a_point = notation.separator != ";" or bool(own_unit)
+    if decimal_mark is None and presumes_a_point and (mark == "." or counts_bytes):
+        decimal_mark = "."
+    if decimal_mark is not None and mark != decimal_mark:
+        return number.replace(mark, "")
+    if mark == decimal_mark and not counts_bytes:
+        return number.replace(",", ".")
     raise ConfigError(f"{number} could be a fraction or have a thousands separator; write plain digits")
 
 

@@ -13,7 +13,13 @@ from pathlib import Path
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import exact_time
 from fabriclab.nodes.jobs.spec import Flow
-from fabriclab.orchestrator.files.flow_cells import parse_quantity, parse_rank, refuse_a_split_number
+from fabriclab.orchestrator.files.flow_cells import (
+    Notation,
+    decimal_mark_of,
+    parse_quantity,
+    parse_rank,
+    refuse_a_split_number,
+)
 from fabriclab.orchestrator.files.flow_columns import (
     PLAIN_NUMBERS,
     READ,
@@ -39,19 +45,19 @@ _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")
 _COMMENT_BUT_NOT_LABEL = re.compile(r"\s*#(?!\S*[,;\t|])")
 # After a row. It needs a space, so that the #### of a narrow cell, or any error value, is none.
 _COMMENT_IN_A_CELL = re.compile(r" #|^# |^#$")
-# The line under the header of a Markdown table.
-_RULE = re.compile(r":?-{2,}:?|:-:?|-:")
+# Markdown's line under a table's header, and its fence around a block.
+_RULE = re.compile(r":?-{2,}:?|:-:?|-:|```")
 _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum):?")
+_TOO_MANY = f"more than {MAX_FLOWS:,} flows; split the file"
 _ROW_OF_UNITS = "is a row of units; put them in the header, as in 'size (KiB),start (us)'"
 
 
 def read_flows(path: Path, ranks: int) -> list[Flow]:
     lines = read_text(path, _MAX_FILE_BYTES).split("\n")
     first, separator = _find_header(path, lines)
-    rows = _rows(path, lines, first, separator)
-    _, headings = next(rows)
+    (_, headings), *rows = _rows(path, lines, first, separator)
     with _at(path, first + 1):
-        table = _Table(headings, separator, ranks)
+        table = _Table(headings, [cells for _, cells in rows], separator, ranks)
     for line, title in enumerate(lines[:first], 1):
         if title and not _COMMENT.match(title):
             with _at(path, line):
@@ -63,7 +69,7 @@ def read_flows(path: Path, ranks: int) -> list[Flow]:
         if flow is not None:
             flows.append(flow)
         if len(flows) > MAX_FLOWS:
-            raise ConfigError(f"{path}:{line}: more than {MAX_FLOWS:,} flows; split the file")
+            raise ConfigError(f"{path}:{line}: {_TOO_MANY}")
     if not flows:
         raise ConfigError(f"{path}:{first + 1}: no flows follow the header; add a row such as 0,1,1MiB")
     return flows
@@ -127,9 +133,11 @@ def _rows(path: Path, lines: list[str], first: int, separator: str) -> Iterator[
     text = io.StringIO("\n".join(re.sub(r'" +(?=[,;\t|]|$)', '"', line) for line in body))
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        for cells in reader:
-            if cells:
-                yield first + reader.line_num, [cell.strip() for cell in cells]
+        for count, cells in enumerate(row for row in reader if any(row)):
+            # The exact count comes later, since some rows are no flows.
+            if count > 2 * MAX_FLOWS:
+                raise ConfigError(f"{path}:{first + reader.line_num}: {_TOO_MANY}")
+            yield first + reader.line_num, [cell.strip() for cell in cells]
     except csv.Error as error:
         raise ConfigError(f"{path}:{first + reader.line_num}: {error}; check its quotes") from None
 
@@ -139,14 +147,15 @@ def _bare(cells: list[str]) -> list[str]:
 
 
 class _Table:
-    def __init__(self, headings: list[str], separator: str, ranks: int) -> None:
+    def __init__(self, headings: list[str], rows: list[list[str]], separator: str, ranks: int) -> None:
         if len(headings) > _MAX_COLUMNS:
             raise ConfigError(f"has more than {_MAX_COLUMNS:,} columns; keep src, dst, size and start")
         self._headings = _bare(headings)
         self._columns = columns_of(headings)
-        self._separator = separator
         self._ranks = ranks
         self._place_of = {each.kind: place for place, each in enumerate(self._columns) if each.kind in READ}
+        numbers = (self._cell(cells, kind) for cells in rows for kind in (Kind.SIZE, Kind.START))
+        self._notation = Notation(separator, decimal_mark_of(numbers))
         for column in self._columns if separator == " " else ():
             if column.heading and column.kind not in READ:
                 problem = "the unit of '4 MiB' could end up here; separate with commas"
@@ -170,7 +179,7 @@ class _Table:
             raise ConfigError(
                 f"has {len(cells)} values but the header has {len(self._columns)}; {PLAIN_NUMBERS}"
             )
-        if self._separator == ",":
+        if self._notation.separator == ",":
             refuse_a_split_number(cells, self._columns)
         for column, cell in zip(self._columns, cells, strict=False):
             check_skipped(column, cell, has_start=Kind.START in self._place_of)
@@ -191,11 +200,11 @@ class _Table:
 
     def _refuse_other_rows(self, cells: list[str]) -> None:
         src, dst, size, start = (self._cell(cells, kind) for kind in READ)
-        if src[:1].isdecimal() and dst[:1].isdecimal():
-            return
-        if any(_TOTAL.fullmatch(cell) for cell in cells):
+        has_ranks = src[:1].isdecimal() and dst[:1].isdecimal()
+        # A spreadsheet adds up the ranks too, and puts its label first.
+        if any(_TOTAL.fullmatch(cell) for cell in (cells[:1] if has_ranks else cells)):
             raise ConfigError("is a total, not a flow; remove the row")
-        if is_unit(size.strip("()[]")) or is_unit(start.strip("()[]")):
+        if not has_ranks and any(is_unit(cell.strip("()[]")) for cell in (size, start)):
             raise ConfigError(_ROW_OF_UNITS)
 
     def _value(self, cells: list[str], place: int) -> int:
@@ -205,7 +214,7 @@ class _Table:
                 raise ConfigError(_lacking(column))
             if column.kind in (Kind.SRC, Kind.DST):
                 return parse_rank(cells[place], self._ranks)
-            return parse_quantity(cells[place], column, self._separator)
+            return parse_quantity(cells[place], column, self._notation)
         except ConfigError as error:
             raise ConfigError(f"{column.heading}: {error}") from None
 

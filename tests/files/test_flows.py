@@ -69,6 +69,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
         ("src,dst,bytes,length\n0,1,5,6", ":1: length: duplicate column"),
         ("src,dst,size\nxpu0,1,5", ":2: src: 'xpu0' is a name"),
         ("src,dst,size\n0,1,5\nTotal,,5", ":3: is a total"),
+        ("id,src,dst,size\n1,0,1,5\nTotal,0,1,5", ":3: is a total"),
         ("src,dst,size\n,,KiB\n0,1,5", ":2: is a row of units"),
         (",,KiB\nsrc,dst,size\n0,1,5", ":1: is a row of units"),
         ("src,dst,size,start\n0,1,5,####", ":2: start: '####' is not a time"),
@@ -82,6 +83,12 @@ def test_a_mistake_is_named(tmp_path, text, message):
     with pytest.raises(ConfigError) as caught:
         read_flows(write(tmp_path, "flows.csv", text), 4)
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(("half", "expected"), [("0,5", 1_125_000), ("0.5", 1_125_000_000)])
+def test_other_numbers_show_what_a_comma_before_three_digits_means(tmp_path, half, expected):
+    path = write(tmp_path, "flows.csv", f"src;dst;size;start (us)\n0;1;8;1,125\n0;1;8;{half}\n")
+    assert [flow.start for flow in read_flows(path, 4)] == [expected, 500_000]
 
 
 def test_small_sizes_beside_other_numbers_are_not_taken_for_split_ones(tmp_path):
