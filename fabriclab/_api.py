@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import threading
 import warnings
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.records.folder import unused_folder
@@ -21,6 +23,7 @@ from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.request import JobRequest
 from fabriclab.orchestrator.run.result import Result
 from fabriclab.orchestrator.topology.load import Source, load_topology
+from fabriclab.runtime.bystanders import importing_between_turns
 
 Program = Callable[..., Any] | str | os.PathLike[str] | None
 
@@ -97,13 +100,17 @@ async def run_quietly_async(
         if cancelled.is_set():
             raise asyncio.CancelledError
 
-    running = asyncio.get_running_loop().run_in_executor(None, execute_and_keep, *prepared, stop_if_cancelled)
-    try:
-        return _deliver(await asyncio.shield(running), check)
-    except asyncio.CancelledError:
-        cancelled.set()
-        await asyncio.gather(running, return_exceptions=True)
-        raise
+    run = prepared[0]
+    has_ranks_here = run.job.runs_user_code and not run.processes
+    with importing_between_turns() if has_ranks_here else contextlib.nullcontext():
+        loop = asyncio.get_running_loop()
+        running = loop.run_in_executor(None, execute_and_keep, *prepared, stop_if_cancelled)
+        try:
+            return _deliver(await asyncio.shield(running), check)
+        except asyncio.CancelledError:
+            cancelled.set()
+            await asyncio.gather(running, return_exceptions=True)
+            raise
 
 
 def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run, Path | None]:
@@ -131,12 +138,17 @@ def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run,
     if not isinstance(topology, str | os.PathLike | Mapping):
         raise ConfigError(f"topology: expected a name, a path or a dict, not {topology!r:.60}")
     loaded, out = load_topology(topology, changes, faults), unused_folder(given.pop("out", None), str)
+    for note in loaded.notes:
+        warnings.warn(note, stacklevel=4)
     return Run(loaded, build_job(JobRequest(program, **given), loaded, str), run_options, str), out
 
 
 def _deliver(outcome: Outcome, check: bool) -> Result:
     __tracebackhide__ = True
-    if check and (error := outcome.first_error()):
+    # The error's class is looked up among the caller's modules, so no rank of another run may be in place.
+    with TURN:
+        error = outcome.first_error() if check else None
+    if error:
         raise error
     return outcome.result
 

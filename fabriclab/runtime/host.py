@@ -29,7 +29,6 @@ from fabriclab.core.settings import NicPlan, XpuPlan
 from fabriclab.core.tenancy import Hold
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
-from fabriclab.runtime.imports import beside
 from fabriclab.runtime.logs import Log
 from fabriclab.runtime.printing import Printing
 from fabriclab.runtime.protocol import (
@@ -103,8 +102,6 @@ class Host:
         self._tapped: list[Tapped] = []
         self._add(setup.devices)
         self._for_programs = contextlib.ExitStack()
-        for tenant in (each for each in setup.job.tenants if not each.job.runs_scripts):
-            self._for_programs.enter_context(beside(tenant.job.file))
         if setup.standing and setup.job.runs_user_code:
             self._for_programs.enter_context(self._printing.captured())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from fabriclab.nodes.jobs.spec import (
     SharedProgram,
     WorkloadProgram,
 )
+from fabriclab.nodes.program.functions import load_function
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script import elastic
@@ -38,6 +38,8 @@ def load_main(program: Program, modules: Modules) -> Main:
         return partial(elastic.main, program)
     assert not isinstance(program, SharedProgram)
     main: Main = (
-        modules.load(program).main if isinstance(program, FileProgram) else pickle.loads(program.pickled)
+        modules.load(program).main
+        if isinstance(program, FileProgram)
+        else load_function(program.pickled, modules)
     )
     return main

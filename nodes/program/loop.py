@@ -23,18 +23,30 @@ _Args = TypeVarTuple("_Args")
 class _Future(asyncio.Future[Any]):
     """asyncio keeps futures in sets. Hashing them by age, not address, gives those sets one order."""
 
-    def __init__(self, serial: int, loop: asyncio.AbstractEventLoop) -> None:
+    _loop: VirtualLoop
+
+    def __init__(self, serial: int, loop: VirtualLoop) -> None:
         self._serial = serial
         super().__init__(loop=loop)
+
+    def set_exception(self, exception: type | BaseException) -> None:
+        self._loop.was_interrupted = True
+        super().set_exception(exception)
 
     def __hash__(self) -> int:
         return self._serial
 
 
 class _Task(asyncio.Task[Any]):
+    _loop: VirtualLoop
+
     def __init__(self, serial: int, coroutine: Any, **options: Any) -> None:
         self._serial = serial
         super().__init__(coroutine, **options)
+
+    def cancel(self, msg: Any = None) -> bool:
+        self._loop.was_interrupted = True
+        return super().cancel(msg)
 
     def __hash__(self) -> int:
         return self._serial
@@ -46,6 +58,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self.tasks: dict[asyncio.Task[Any], None] = {}
         # What a plain callback raised; nobody can await that.
         self.callback_error: BaseException | None = None
+        # Whether any task has been cancelled, or any wait has failed.
+        self.was_interrupted = False
         self._failed_tasks: list[asyncio.Task[Any]] = []
         self._clock = clock
         self._alarm = alarm

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 from fabriclab.core import values
@@ -15,6 +16,7 @@ from fabriclab.nodes.jobs.loading import load_main
 from fabriclab.nodes.jobs.spec import Tenant
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.program.sources import Modules
+from fabriclab.nodes.program.unawaited import Unawaited
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.xpu.services import Services
 
@@ -24,6 +26,10 @@ _CALLBACKS_PER_MICROSECOND = 2_000_000
 _ROUNDS_TO_UNWIND = 100
 
 
+def _is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and not error.code
+
+
 class Rank:
     def __init__(self, services: Services, loop: VirtualLoop, tenant: Tenant) -> None:
         self._services = services
@@ -31,7 +37,10 @@ class Rank:
         self._number = services.waits.rank_of(services.context.address)
         self._loop = loop
         self._tenant, self._job = tenant, tenant.job
-        self._modules = Modules()
+        # A script has a process of its own, and a built-in job needs none of these guards.
+        self._hosts_user_code = self._job.runs_user_code and not self._job.runs_scripts
+        self._modules = Modules(self._job.file if self._hosts_user_code else None)
+        self._unawaited = Unawaited(loop)
         self._coroutine: Any = None
         self._value: bytes | None = None
         self.error: BaseException | None = None
@@ -47,6 +56,8 @@ class Rank:
             main = load_main(self._job.program, self._modules)
             self._coroutine = main(Xpu(self._services, self._modules, self._tenant, joining))
             self._value = values.pack(await self._coroutine)
+            if self._hosts_user_code:
+                self._unawaited.look_for_kept_calls(main, self._modules.own())
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -60,7 +71,7 @@ class Rank:
         self._services.activity.wakeups += 1
         runtime.activity.all_wakeups += 1
         runtime.running(self._number)
-        with self._loop.as_running_loop():
+        with self._turn():
             self._run_round()
             while not self._has_ended() and self._can_run():
                 self._run_round()
@@ -68,6 +79,14 @@ class Rank:
             self._report_end()
             self.stop()
         runtime.running(None)
+
+    def _turn(self) -> contextlib.AbstractContextManager[None]:
+        return self._guarded_turn() if self._hosts_user_code else self._loop.as_running_loop()
+
+    @contextlib.contextmanager
+    def _guarded_turn(self) -> Iterator[None]:
+        with self._modules.in_place(), self._unawaited.watching(), self._loop.as_running_loop():
+            yield
 
     def _can_run(self) -> bool:
         self._services.memory.check_watches()
@@ -85,7 +104,9 @@ class Rank:
             self._callbacks += self._loop.run_round()
         except SystemExit as error:
             self.error = error
-        if self._loop.callback_error is not None:
+        if self._unawaited.error and (self.error is None or _is_clean_exit(self.error)):
+            self.error = self._unawaited.error
+        elif self._loop.callback_error is not None:
             self.error = self._loop.callback_error
         elif self._rounds > _ROUNDS_PER_MICROSECOND or self._callbacks > _CALLBACKS_PER_MICROSECOND:
             self.error = TimeLimit(
@@ -94,9 +115,7 @@ class Rank:
             )
 
     def _report_end(self) -> None:
-        error = self.error
-        if isinstance(error, SystemExit) and not error.code:
-            error = None
+        error = None if _is_clean_exit(self.error) else self.error
         failure = self._unnoticed() if error is None else Failure.of(error)
         self._context.info("rank ended", rank=self._number, error=failure and failure.kind)
         self._services.activity.news += 1
@@ -129,7 +148,8 @@ class Rank:
         if loop.is_closed():
             return
         self._context.runtime.running(self._number)
-        with loop.as_running_loop():
+        loop.was_interrupted = True
+        with self._turn():
             loop.cancel_tasks()
             self._unwind()
             loop.close_generators()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import importlib.util
 from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.jobs.spec import FileProgram
+from fabriclab.orchestrator.files.python_imports import imports_of_source
 from fabriclab.orchestrator.files.text import read_bytes
 
 _MAX_PROGRAM_BYTES = 16 * 2**20
@@ -34,22 +34,19 @@ def helpers_of(file: FileProgram) -> dict[str, bytes]:
     folder, helpers = Path(file.path).parent, dict[str, bytes]()
     pending: list[str | bytes] = [file.source]
     while pending:
-        for name in _imports(pending.pop()):
-            module = folder / f"{name}.py"
-            for path in [module] if module.is_file() else sorted((folder / name).glob("**/*.py")):
+        tops = {name.partition(".")[0] for name in imports_of_source(pending.pop(), None)}
+        # Our own package is the installed one, even for a program that lies in a checkout.
+        for name in sorted(tops - {"fabriclab", ""}):
+            for path in _files_of(folder, name):
                 if (relative := str(path.relative_to(folder))) not in helpers:
                     helpers[relative] = read_bytes(path, _MAX_PROGRAM_BYTES)
                     pending.append(helpers[relative])
     return helpers
 
 
-def _imports(source: str | bytes) -> list[str]:
-    names = []
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.append(node.module)
-    # Our own package is the installed one, even for a program that lies in a checkout.
-    return [top for name in names if (top := name.partition(".")[0]) != "fabriclab"]
+def _files_of(folder: Path, name: str) -> list[Path]:
+    """As in Python, a package wins over a module of its name, and that over a plain folder."""
+    module = folder / f"{name}.py"
+    if module.is_file() and not (folder / name / "__init__.py").is_file():
+        return [module]
+    return sorted((folder / name).glob("**/*.py"))

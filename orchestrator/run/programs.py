@@ -4,27 +4,17 @@ from __future__ import annotations
 
 import ast
 import inspect
-import io
-import marshal
 import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.jobs.spec import FileProgram, FunctionProgram
+from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.files.python_source import read_python
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        # cloudpickle drops the file's name, which tracebacks and debuggers need.
-        if isinstance(value, types.CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+from fabriclab.orchestrator.run.functions import pack_function, recompiled
 
 
 def from_file(path: Path, *headings: str) -> FileProgram:
@@ -61,26 +51,26 @@ def _fits(function: ast.FunctionDef | ast.AsyncFunctionDef, heading: str) -> boo
 def from_function(main: Callable[..., Any]) -> FunctionProgram:
     name = getattr(main, "__name__", "main")
     inner = getattr(main, "func", main)
-    if (
-        inspect.isfunction(inner)
-        and name != "<lambda>"
-        and not inspect.iscoroutinefunction(inspect.unwrap(inner))
-    ):
-        raise ConfigError(f"{name}: a program is a coroutine function; write it as 'async def {name}(xpu):'")
-    # By value, so that each rank has its own globals and no worker has to import a test or a notebook.
-    module = sys.modules.get(getattr(inner, "__module__", ""))
-    borrow = module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-    if borrow:
-        cloudpickle.register_pickle_by_value(module)
+    if inspect.isfunction(inner):
+        _require_a_program(inner, name)
     try:
-        pickled = io.BytesIO()
-        _Pickler(pickled).dump(main)
-        return FunctionProgram(name, pickled.getvalue())
+        with TURN:
+            home = sys.modules.get(getattr(inner, "__module__", ""))
+            return FunctionProgram(name, pack_function(main, home))
     except Exception as error:
         raise ConfigError(
             f"{name}: every rank gets its own copy of the function, but it uses something that cannot "
             f"be copied ({error}); create that inside the function"
         ) from None
-    finally:
-        if borrow:
-            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _require_a_program(function: types.FunctionType, name: str) -> None:
+    if name == "<lambda>":
+        return
+    if not inspect.iscoroutinefunction(inspect.unwrap(function)):
+        raise ConfigError(f"{name}: a program is a coroutine function; write it as 'async def {name}(xpu):'")
+    if sys.flags.optimize and recompiled(function) is None:
+        raise ConfigError(
+            f"{name}: Python has left out its asserts, and its source is not at hand; "
+            "put it in a file, or start Python without -O and PYTHONOPTIMIZE"
+        )
