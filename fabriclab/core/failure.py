@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,7 +49,9 @@ class Failure(msgspec.Struct, frozen=True):
 
     def exception(self) -> FabricError:
         """The error again, of its own class where this process has that class."""
-        known = {_full_name(kind): kind for kind in _subclasses(Exception)}
+        # Ranks that ran in this process made copies of the user's classes. The one that can be imported wins.
+        kinds = sorted(_subclasses(Exception), key=_can_be_imported)
+        known = {_full_name(kind): kind for kind in kinds}
         kind = next((known[name] for name in self.lineage if name in known), ProgramError)
         if kind.__module__ == errors.__name__ and issubclass(kind, FabricError):
             error = kind(self.message)
@@ -107,3 +110,10 @@ def _user_traceback(error: BaseException) -> str:
         frames += len(part.stack)
         pending += [link for link in (part.__cause__, part.__context__, *(part.exceptions or ())) if link]
     return "".join(report.format()) if frames else ""
+
+
+def _can_be_imported(kind: type) -> bool:
+    found: object = sys.modules.get(kind.__module__)
+    for name in kind.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is kind

@@ -62,6 +62,9 @@ def trees_for(engines: EngineMap, members: Sequence[int]) -> list[GroupTree]:
     trees = []
     for spine, leaves in engines.below_spine.items():
         below = set(leaves)
+        # Most spines of a fat-tree miss the first or the last member, which is quick to see.
+        if any(below.isdisjoint(engines.of_nic[member]) for member in (members[0], members[-1])):
+            continue
         leaf_of = {member: leaf for member in members for leaf in engines.of_nic[member] if leaf in below}
         if len(leaf_of) == len(members):
             trees.append(GroupTree(spine, members, leaf_of))

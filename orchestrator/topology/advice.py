@@ -17,6 +17,7 @@ _FINDINGS_SHOWN = 8
 
 
 def advice_on(topology: Topology) -> Iterator[str]:
+    yield from topology.notes
     yield from _on_bring_up(topology)
     yield from _on_links(topology)
     transport, switches = topology.keys.transport, set(topology.switches.values())

@@ -33,7 +33,7 @@ def make_controller(setting: str | UserController, path: NetworkPath) -> Congest
 
 @functools.lru_cache(maxsize=8)
 def _compiled(file: UserController) -> types.CodeType:
-    return compile(file.source, file.path, "exec", dont_inherit=True)
+    return compile(file.source, file.path, "exec", dont_inherit=True, optimize=0)
 
 
 class _Guarded(CongestionController):
