@@ -3,11 +3,12 @@ BIN := .venv/bin
 # One more than the cores, since many tests wait for a timeout.
 PYTEST := $(BIN)/pytest -q -n 3
 TORCH ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fabriclab-tests/torch
+LOWEST := .venv/lowest
 
 # Hundreds of processes start in the tests, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install test-tools test-torch test-docker test-slurm soak lint bench
+.PHONY: demo test test-all test-lowest test-install test-tools test-torch test-docker test-slurm soak lint bench
 
 demo: .venv/.core
 	$(BIN)/fabriclab run upn512 --set links.retry=false --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
@@ -18,7 +19,11 @@ demo: .venv/.core
 test: .venv/.dev
 	$(PYTEST)
 
-test-all: test test-install test-tools test-torch test-docker
+test-all: test test-lowest test-install test-tools test-torch test-docker
+
+# Needs micromamba, to fetch the oldest Python.
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/python -m pytest -q -n 3
 
 # Needs micromamba, to fetch the newest Python.
 test-install: .venv/.dev
@@ -63,6 +68,14 @@ bench: .venv/.core $(TORCH)/.ready
 
 .venv/.dev: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# Every dependency is pinned to its lower bound, so the install fails if one has none or it does not exist.
+$(LOWEST)/.ready: pyproject.toml tests/lower_bounds.py | .venv/.core
+	rm -rf $(LOWEST)
+	micromamba create --quiet -y -p $(CURDIR)/$(LOWEST) -c conda-forge python=3.11 pip
+	$(LOWEST)/bin/python tests/lower_bounds.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/pins.txt --editable '.[test]'
 	@touch $@
 
 $(TORCH)/.ready: pyproject.toml
