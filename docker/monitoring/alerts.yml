@@ -41,7 +41,8 @@ groups:
         annotations:
           summary: "{{ $labels.link }} has no light"
       - alert: LinkFlapping
-        expr: increase(fabriclab_link_outages_total[1m]) > 2
+        # Not increase(), which extrapolates two outages to more than two.
+        expr: fabriclab_link_outages_total - min_over_time(fabriclab_link_outages_total[1m]) > 2
         annotations:
           summary: "{{ $labels.link }} keeps losing its light"
       - alert: LinkLossy

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 
 import click
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.files.controllers import encoded
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.layers import copied_controller
 
 
 def list_all(as_json: bool) -> None:
@@ -25,8 +29,22 @@ def list_all(as_json: bool) -> None:
             click.echo(f"  {entry['name']:{width}}  {entry['description']}")
 
 
-def show_one(name: str, profile: bool) -> None:
+def show_one(name: str, profile: bool, controller: bool = False) -> None:
+    if controller:
+        if profile:
+            raise ConfigError("--controller and --profile show different things; leave one out")
+        _show_copied_controller(Path(name))
+        return
     bundled = catalog.profiles() if profile else catalog.topologies() | catalog.drills()
     if name.lower() not in bundled:
         raise ConfigError(f"'{name}' is not bundled; {suggest(name, bundled)}")
     click.echo(bundled[name.lower()].read_text(encoding="utf-8"), nl=False)
+
+
+def _show_copied_controller(path: Path) -> None:
+    """Version 0.1.0 copied a controller's text into the topologies and drills that it wrote."""
+    keys = read_yaml(path).data
+    controller = copied_controller(keys.get("topology", keys))
+    if controller is None:
+        raise ConfigError(f"{path}: has no transport.congestion_source, so there is no controller in it")
+    click.echo(encoded(controller), nl=False)

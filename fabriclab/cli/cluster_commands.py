@@ -47,10 +47,11 @@ def up(**flags: Any) -> None:
 
 
 @click.command()
+@click.option("--purge", is_flag=True, help="Also remove its log and the record of its jobs.")
 @options.client
 def down(**flags: Any) -> None:
-    """Stop a cluster, and remove its keys. Of a compose project, remove the containers and volumes."""
-    from fabriclab.cli.up import take_down
+    """Stop a cluster, and remove its keys, or a compose project's containers. Its log and jobs are kept."""
+    from fabriclab.cli.down import take_down
 
     take_down(**flags)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fabriclab.cli.connecting import connect
+from fabriclab.cli.recalling import latest_seen
 from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.cluster.messages import GetObservation, Observed
+from fabriclab.orchestrator.cluster.messages import Observed
 
 
 def require_no_cluster(folder: str, **where: str | None) -> None:
@@ -13,5 +13,4 @@ def require_no_cluster(folder: str, **where: str | None) -> None:
 
 
 def from_cluster(cluster: str | None, key: str | None, address: str | None) -> Observed:
-    with connect(cluster, key, address) as client:
-        return client.ask(GetObservation(), Observed)
+    return latest_seen(cluster=cluster, key=key, address=address)

@@ -14,12 +14,13 @@ import click
 import msgspec
 
 from fabriclab.cli.connecting import connect
+from fabriclab.cli.recalling import job_of, log_of
 from fabriclab.cli.streams import printable
 from fabriclab.cli.wall import seconds_of
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.cluster.export import as_drill
 from fabriclab.orchestrator.cluster.journal import line_of
-from fabriclab.orchestrator.cluster.messages import ClearFaults, GetJob, GetLogs, Inject, JobView, LogEntry
+from fabriclab.orchestrator.cluster.messages import ClearFaults, GetLogs, Inject, LogEntry
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.writing import require_new_file, unused_like, whole_folder, write_file
 from fabriclab.orchestrator.run.request import option
@@ -39,27 +40,32 @@ def inject_fault(text: str | None, wall: str | None, clear: bool, **where: Any) 
 
 
 def show_logs(follow: bool, as_json: bool, **where: Any) -> None:
+    entries = log_of(**where)
+    if as_json and not follow:
+        click.echo(json.dumps({"version": 1, "entries": msgspec.to_builtins(entries)}))
+        return
+    _print_entries(entries, as_json)
+    if not follow:
+        return
+    last = entries[-1].number if entries else 0
     with connect(**where) as client:
-        entries, last = client.ask(GetLogs(0), list[LogEntry]), 0
-        if as_json and not follow:
-            click.echo(json.dumps({"version": 1, "entries": msgspec.to_builtins(entries)}))
-            return
         while True:
-            for entry in entries:
-                click.echo(json.dumps(msgspec.to_builtins(entry)) if as_json else printable(line_of(entry)))
-                last = entry.number
-            if not follow:
-                return
             time.sleep(0.5)
-            entries = client.ask(GetLogs(last), list[LogEntry])
+            if entries := client.ask(GetLogs(last), list[LogEntry]):
+                _print_entries(entries, as_json)
+                last = entries[-1].number
+
+
+def _print_entries(entries: list[LogEntry], as_json: bool) -> None:
+    for entry in entries:
+        click.echo(json.dumps(msgspec.to_builtins(entry)) if as_json else printable(line_of(entry)))
 
 
 def export_job(job: int | None, out: str | None, **where: Any) -> None:
     with option("--out"):
         if out is not None:
             require_new_file(Path(out))
-    with connect(**where) as client:
-        view = client.ask(GetJob(job, whole=True), JobView)
+    view = job_of(job, **where)
     files = unused_like(Path(out or "drill").with_suffix(".files"))
     with tempfile.TemporaryDirectory(prefix="fabriclab-") as scratch:
         text = as_drill(view, Path(scratch), files.name)

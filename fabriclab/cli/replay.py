@@ -50,6 +50,8 @@ def _changes(recording: Recording, replayed: result.Result) -> list[str]:
         return ["the recorded digest is unknown; that run lost its workers"]
     if recording.digest != replayed.digest:
         hint = "a program may depend on more than its seed, or a file was changed, or left by the first run"
+        if recording.run.job.runs_scripts:
+            hint += "; keep checkpoints in {checkpoints}"
         return [f"the recorded digest is {recording.digest}; {hint}"]
     return []
 

@@ -64,7 +64,8 @@ def submit_job(
     with connect(cluster, key, address) as client:
         fabric = client.ask(GetTopology(), Fabric)
         amendments.topology = Recorded(Document.of(fabric.written, "the cluster"), fabric.controller)
-        amendments.has_live_faults = bool(drill and client.ask(GetStatus(), dict)["faults"])
+        # Whoever does not wait for a drill may mean to inject its faults while it runs.
+        amendments.has_live_faults = detach or bool(drill and client.ask(GetStatus(), dict)["faults"])
         planned = _one_drill(drill, amendments) if drill else None
         run = planned.run if planned else _plain_run(amendments)
         for note in run.topology.notes:

@@ -1,10 +1,11 @@
-"""`fabriclab up`, `down` and `compose`."""
+"""`fabriclab up` and `compose`."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import shlex
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -14,15 +15,15 @@ import click
 
 from fabriclab.cli.connecting import connect
 from fabriclab.cli.flags import spell_flag, topology_from
+from fabriclab.cli.hangup import stopping_on_hangup
 from fabriclab.cli.ready_file import ready_file_of
 from fabriclab.cli.streams import printable
 from fabriclab.cli.wall import address_of, seconds_of
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.orchestrator.cluster import containers
 from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.compose import write_project
-from fabriclab.orchestrator.cluster.home import LOG_HEADING, Home
-from fabriclab.orchestrator.cluster.messages import Down, GetStatus
+from fabriclab.orchestrator.cluster.home import Home
+from fabriclab.orchestrator.cluster.messages import GetStatus
 from fabriclab.orchestrator.cluster.serving import ClusterOptions, serve_cluster
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
@@ -33,7 +34,6 @@ from fabriclab.orchestrator.run.request import option
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.lifetime import command_for, environment
 
-_SECONDS_TO_STOP = 60
 _MAX_CONTAINERS = 1000
 
 
@@ -62,6 +62,8 @@ def bring_up(
         with option("--worker-key"):
             require_writable(options.worker_key, may_make_folders=False)
             home.require_room_for_worker_key(options.worker_key)
+    if remote:
+        _warn_if_out_of_reach(remote)
     ready = ready_file_of(flags["ready_file"])
     home.require_free()
     if detach:
@@ -77,10 +79,26 @@ def bring_up(
             ready.touch()
 
     try:
-        serve_cluster(home, fabric, options, on_up)
+        with stopping_on_hangup():
+            serve_cluster(home, fabric, options, on_up)
     finally:
         if ready:
             ready.unlink(missing_ok=True)
+
+
+def _warn_if_out_of_reach(remote: str) -> None:
+    """Debian and Ubuntu resolve a machine's own name to 127.0.1.1."""
+    host = remote.rpartition(":")[0]
+    with contextlib.suppress(OSError, UnicodeError):
+        if (
+            host != "localhost"
+            and host != (number := socket.gethostbyname(host))
+            and number.startswith("127.")
+        ):
+            problem = (
+                f"{host} is {number} here, which no other machine can reach; give its address as a number"
+            )
+            click.echo(printable(f"warning: --remote: {problem}"), err=True)
 
 
 def _announce(
@@ -99,14 +117,16 @@ def _announce(
     workers, flag = count(options.processes, "worker"), f" --cluster {shlex.quote(named)}" if named else ""
     workers += f", which join at {card.workers_address}" if card.workers_address else ""
     click.echo(printable(f"the cluster '{home.name}' is up at {card.address}: {fabric.name} in {workers}"))
+    if fabric.controller:
+        click.echo(printable(f"its jobs run the congestion controller in {fabric.controller.path}"))
     if card.metrics:
         click.echo(f"its metrics are at {card.metrics}")
     click.echo(printable(f"next: fabriclab submit{flag}; fabriclab status{flag}; fabriclab down{flag}"))
 
 
 def _detach(home: Home, words: list[str], until_up: bool) -> None:
-    with home.log.open("wb", buffering=0) as log:
-        log.write(LOG_HEADING.encode())
+    with home.open_log() as log:
+        earlier = log.tell()
         command = [*command_for("fabriclab"), "up", *words]
         child = subprocess.Popen(
             command,
@@ -128,36 +148,10 @@ def _detach(home: Home, words: list[str], until_up: bool) -> None:
     except BaseException:
         child.terminate()
         raise
-    said = home.log.read_text(errors="replace").removeprefix(LOG_HEADING)
+    said = home.log.read_bytes()[earlier:].decode(errors="replace")
     last = said.strip().rpartition("\n")[2].removeprefix("error: ")
-    raise (ConfigError if child.returncode == 2 else FabricError)(last or "the orchestrator ended at once")
-
-
-def take_down(cluster: str | None, key: str | None, address: str | None) -> None:
-    home = Home(cluster)
-    if home.is_compose_project and not (key or address):
-        was_up = containers.remove_project(home.folder)
-    else:
-        try:
-            with connect(cluster, key, address) as client:
-                client.ask(Down(), type(None))
-            was_up = True
-        except NotUp:
-            if address:
-                raise
-            was_up = False
-    if not address and not home.is_compose_project:
-        _clear_once_ended(home)
-    click.echo(printable(f"the cluster '{address or home.name}' {'is down' if was_up else 'was not up'}"))
-
-
-def _clear_once_ended(home: Home) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_STOP
-    while (card := home.card()) and not home.is_abandoned():
-        if time.monotonic() > deadline:
-            raise FabricError(f"the orchestrator (pid {card.pid}) has not stopped; a program may spin in it")
-        time.sleep(0.02)
-    home.clear()
+    silent = f"the orchestrator ended at once, and left no word in {home.log}; check that the disk has room"
+    raise (ConfigError if child.returncode == 2 else FabricError)(last or silent)
 
 
 def write_compose(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from fabriclab.cli.hangup import stopping_on_hangup
 from fabriclab.cli.ready_file import ready_file_of
 from fabriclab.cli.wall import address_of, seconds_of
 from fabriclab.core.errors import ConfigError, FabricError
@@ -48,7 +49,8 @@ def join_cluster(
         raise ConfigError(f"the cluster '{home.name}' has its own workers; bring one up with --remote")
     if (secret := read_key(key_file)).role != "worker":
         raise ConfigError(f"{key_file}: is the {secret.role} key; use worker.key")
-    Agent(address, secret, name, host, say).serve(patience, ready)
+    with stopping_on_hangup():
+        Agent(address, secret, name, host, say).serve(patience, ready)
 
 
 def _own_address(host: str) -> str:

@@ -67,7 +67,7 @@ def _require(role: str, needed: str, deed: str) -> None:
 def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topology]:
     """Gives the request that is to be run in place of `submitted`, and its topology."""
     topology = _resolved_topology(submitted, cluster)
-    job = _resolved_job(submitted.job, topology)
+    job = checked_job(submitted.job, topology)
     absent = [each.algo for each in _stepped(job) if is_file(each.algo) and each.file is None]
     if topology.controller and not topology.controller.source:
         absent.append(topology.controller.path)
@@ -78,8 +78,6 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
         raise ConfigError(
             f"{absent[0]:.200}: its text did not come with the job, and a cluster opens no file"
         )
-    if job.runs_scripts:
-        raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
     if not topology.wiring.is_same_as(cluster.wiring):
         raise ConfigError(
             "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
@@ -105,8 +103,10 @@ def _stepped(job: Job) -> list[Stepped]:
     return [each.job.program for each in job.tenants if isinstance(each.job.program, Stepped)]
 
 
-def _resolved_job(job: Job, topology: Topology) -> Job:
+def checked_job(job: Job, topology: Topology) -> Job:
     """A built-in job is made again from its figures, since the client that checked them may not be ours."""
+    if job.runs_scripts:
+        raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
     if isinstance(job.program, SharedProgram):
         return _checked_jobs(job.program, topology)
     whole_number(job.ranks, 1, topology.wiring.xpus - whole_number(job.spares, 0, topology.wiring.xpus - 1))

@@ -99,9 +99,16 @@ class Client:
             return
         if not self._monitor.poll(_SECONDS_TO_CONNECT * 1000):
             raise NotUp(f"nothing answers at {self._address}", "down")
-        if recv_monitor_message(self._monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        event = recv_monitor_message(self._monitor)["event"]
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise ConfigError(
                 f"{self._address} refused this {self._key.role} key; use a client key of that cluster"
+            )
+        # A cluster cannot even read a greeting that was sealed for another, so it too just hangs up.
+        if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            raise ConfigError(
+                f"{self._address} hung up before any key was accepted; either no cluster is behind that "
+                "address, as with a tunnel that leads nowhere, or the key is another cluster's"
             )
         self._is_connected = True
 

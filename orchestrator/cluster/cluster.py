@@ -11,16 +11,21 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from fabriclab.core.counters import Counters, total
 from fabriclab.core.errors import Aborted, ConfigError, FabricError
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.cluster import packing
+from fabriclab.orchestrator.cluster.archive import Archive
 from fabriclab.orchestrator.cluster.crew import Crew
 from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, JobBook, JobRecord
 from fabriclab.orchestrator.cluster.journal import Journal
 from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults, read_live
+from fabriclab.orchestrator.cluster.messages import Observed
+from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
 from fabriclab.orchestrator.cluster.running import RunningJob
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Drill
@@ -31,6 +36,7 @@ from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.pool import WorkerFailed
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.workers.bell import Bell
 
@@ -42,9 +48,13 @@ class Stopped(BaseException):
 
 
 class Cluster:
-    def __init__(self, topology: Topology, crew: Crew, journal: Journal) -> None:
+    def __init__(self, topology: Topology, crew: Crew, journal: Journal, archive: Archive) -> None:
         self.topology, self.crew, self.journal = topology, crew, journal
-        self.jobs, self.live = JobBook(), LiveFaults(topology)
+        self.jobs = JobBook(archive)
+        self.live = LiveFaults(topology)
+        self._archive = archive
+        # What was seen of the running job when `down` cut it short.
+        self._last_seen: Observed | None = None
         self.is_up = self.should_stop = False
         self.running: RunningJob | None = None
         # What the workers are running: a job, or its drill's second run, which is without faults.
@@ -86,6 +96,13 @@ class Cluster:
                 else:
                     wait = self.live.next_end - time.monotonic()
                     self._rest(None if wait == math.inf else max(wait, 0.001))
+
+    def observed(self) -> Observed:
+        """The running job, or else the latest. As an errand, since it asks the workers."""
+        if self.running:
+            return seen_of_running(self.running)
+        ended = (seen_of_ended(record.view) for record in reversed(self.jobs.all()))
+        return next(filter(None, ended), None) or self._archive.latest_seen()
 
     def _note_interrupt(self) -> None:
         self._was_interrupted = True
@@ -204,6 +221,9 @@ class Cluster:
             ok = self._run_and_judge(record)
         except BaseException as error:
             if isinstance(error, Stopped) or self._was_interrupted:
+                journal.write(CANCELLED, "the cluster is stopping")
+                self._keep(record, CANCELLED)
+                journal.job = None
                 raise
             # One job's trouble, even a bug of ours, does not take the cluster with it.
             view.error_type, ok = type(error).__name__, False
@@ -226,7 +246,17 @@ class Cluster:
         self.fabric, self.is_without_faults = None, False
         self.pace.clear()
         self.on_job_end(state, view.outcome.observation if view.outcome else None)
+        self._keep(record, state)
         self.jobs.close(record, state)
+
+    def _keep(self, record: JobRecord, state: str) -> None:
+        view = replace(record.view, state=state)
+        try:
+            self._archive.add_job(view, seen_of_ended(view) or self._last_seen)
+        except OSError as error:
+            self.journal.complain(
+                f"job {view.number} will be lost once the cluster is down: {error.strerror}"
+            )
 
     def _run_and_judge(self, record: JobRecord) -> bool:
         job, view = RunningJob(record, self.live, self.topology.name, self.crew.processes), record.view
@@ -300,8 +330,14 @@ class Cluster:
             self.live.armed.remove(live)
             self.live.take_effect(live)
         job.note_progress()
-        self._obey(job.record, conductor)
-        self._attend()
+        try:
+            self._obey(job.record, conductor)
+            self._attend()
+        except Stopped:
+            # A worker that is lost just now must not keep the cluster from stopping.
+            with contextlib.suppress(WorkerFailed):
+                self._last_seen = seen_of_running(job)
+            raise
 
 
 def _unmet(report: DrillReport) -> str:

@@ -17,6 +17,7 @@ from fabriclab.orchestrator.cluster.containers import (
     WORKER_KEY_FOLDER,
     WORKERS_PORT,
 )
+from fabriclab.orchestrator.cluster.home import RECORD
 from fabriclab.orchestrator.files.writing import as_yaml, whole_folder
 from fabriclab.orchestrator.records.jobs import save_topology
 from fabriclab.orchestrator.run.placement import place, worker_names
@@ -109,7 +110,7 @@ build-backend = "hatchling.build"
 name = "fabriclab"
 version = {version}
 dependencies = {dependencies}
-scripts = {{ fabriclab = "fabriclab.cli.main:main" }}
+scripts = {{ fabriclab = "fabriclab.__main__:main" }}
 """
 
 
@@ -174,7 +175,9 @@ def write_project(folder: Path, topology: Topology, processes: int) -> None:
         (draft / ".env").write_text("FABRICLAB_SOURCE=./source\n")
         source = draft / "source"
         shutil.copytree(
-            PACKAGE, source / "fabriclab", ignore=shutil.ignore_patterns("__pycache__", "wheels", "*.key")
+            PACKAGE,
+            source / "fabriclab",
+            ignore=shutil.ignore_patterns("__pycache__", "wheels", "*.key", f"{RECORD}*"),
         )
         (source / "docker").mkdir()
         shutil.copy(PACKAGE / "docker/Dockerfile", source / "docker")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from fabriclab.core.errors import FabricError
 from fabriclab.runtime.keys import Key, parse_key
@@ -52,13 +53,42 @@ def admin_key(container: str) -> Key:
     return parse_key(_docker("exec", container, "cat", path).encode(), path)
 
 
-def remove_project(project: Path) -> bool:
-    """As `docker compose down --volumes` does. False if there was nothing of it."""
+class Project(NamedTuple):
+    # Compose's names for it. There are several if it was brought up under several.
+    names: set[str]
+    # The container, whether it runs or not.
+    orchestrator: str | None
+
+
+def project_in(folder: Path) -> Project:
+    columns = [f'{{{{.Label "{_LABEL}.{label}"}}}}' for label in ("project", "service")]
     found = _docker(
-        "ps", "-a", *_ours(f"project.working_dir={project}"), "--format", f'{{{{.Label "{_LABEL}.project"}}}}'
+        "ps", "-a", *_ours(f"project.working_dir={folder}"), "--format", " ".join([*columns, "{{.ID}}"])
     )
-    for name in set(found.split()):
-        for kind, flags in (("container", ["-a"]), ("network", []), ("volume", [])):
-            if parts := _docker(kind, "ls", "-q", *flags, *_ours(f"project={name}")).split():
-                _docker(kind, "rm", *["-f"] * bool(flags), *parts)
-    return bool(found.split())
+    rows = [line.split() for line in found.splitlines()]
+    orchestrator = next((row[-1] for row in rows if SERVICE in row[1:2]), None)
+    return Project({row[0] for row in rows}, orchestrator)
+
+
+def copy_out(container: str, name: str, target: Path) -> bool:
+    """Copies a part of the cluster's folder. False if there is no such part."""
+    try:
+        _docker("cp", f"{container}:{STATE_FOLDER}/default/{name}", str(target))
+    except FabricError as error:
+        # Docker's two wordings, of which the second is the older.
+        if "Could not find the file" in str(error) or "No such container:path" in str(error):
+            return False
+        raise
+    return True
+
+
+def remove(project: Project) -> None:
+    """As `docker compose down --volumes` does."""
+    for name in project.names:
+        for kind, listing, removing in (
+            ("container", ["-a"], ["-f"]),
+            ("network", [], []),
+            ("volume", [], []),
+        ):
+            if parts := _docker(kind, "ls", "-q", *listing, *_ours(f"project={name}")).split():
+                _docker(kind, "rm", *removing, *parts)

@@ -26,7 +26,6 @@ from fabriclab.orchestrator.cluster.messages import (
     Request,
     Submit,
 )
-from fabriclab.orchestrator.cluster.observing import observed
 from fabriclab.orchestrator.cluster.status import status_of
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
@@ -98,7 +97,7 @@ class Desk:
                 return status_of(cluster, self._name, role)
             case messages.GetObservation():
                 try:
-                    seen = cluster.errand(partial(observed, cluster)).result(_SECONDS_TO_OBSERVE)
+                    seen = cluster.errand(cluster.observed).result(_SECONDS_TO_OBSERVE)
                 except TimeoutError:
                     raise ConfigError("the cluster's clock is standing; status says for whom") from None
                 return observed_for(role, seen)
@@ -108,7 +107,7 @@ class Desk:
             case messages.GetLogs(after):
                 return cluster.journal.after(after, role)
             case messages.GetJob(number, whole):
-                view = cluster.jobs.find(number).view
+                view = cluster.jobs.view_of(number)
                 if whole:
                     return job_for(role, view)
                 return JobView(view.number, view.state, steps=view.steps, time=view.time)

@@ -42,14 +42,7 @@ def job_for(role: str, view: JobView) -> JobView:
         return replace(view, error=error, ran=None, outcome=None, without_faults=None, is_withheld=True)
     if view.ran is None or view.ran.controller is None:
         return view
-    # The devices' log has what the controller printed.
-    return replace(
-        view,
-        ran=replace(view.ran, controller=None),
-        outcome=view.outcome and replace(view.outcome, logs=[]),
-        without_faults=view.without_faults and replace(view.without_faults, logs=[]),
-        is_withheld=True,
-    )
+    return replace(view, ran=replace(view.ran, controller=None), is_withheld=True)
 
 
 def observed_for(role: str, seen: Observed) -> Observed:

@@ -7,13 +7,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.cluster.archive import JOBS_KEPT, RESULTS_KEPT, Archive
 from fabriclab.orchestrator.cluster.messages import JobView, Submit
 from fabriclab.runtime.joining import own_version
 
 _MAX_WAITING = 1000
-_REMEMBERED = 100
-# A result can hold whole tensors.
-_RESULTS_KEPT = 20
 
 QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
 
@@ -32,13 +30,15 @@ class JobRecord:
 class JobBook:
     """Both threads use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, archive: Archive) -> None:
         self.ended = 0
         self._lock = threading.Lock()
         self._records: dict[int, JobRecord] = {}
         self._waiting: deque[JobRecord] = deque()
         self._past: deque[JobRecord] = deque()
-        self._latest = 0
+        self._archive = archive
+        # Numbers go on from those of earlier clusters in the same folder, whose jobs are still there.
+        self._latest = archive.last_job()
 
     def add(self, submitted: Submit, what: str) -> JobRecord:
         with self._lock:
@@ -67,10 +67,10 @@ class JobBook:
         record.view.state = state
         self.ended += 1
         self._past.append(record)
-        if len(self._past) > _RESULTS_KEPT:
-            old = self._past[-_RESULTS_KEPT - 1].view
+        if len(self._past) > RESULTS_KEPT:
+            old = self._past[-RESULTS_KEPT - 1].view
             old.outcome = old.without_faults = None
-        if len(self._past) > _REMEMBERED:
+        if len(self._past) > JOBS_KEPT:
             del self._records[self._past.popleft().view.number]
 
     def cancel(self, number: int | None) -> JobRecord:
@@ -87,18 +87,17 @@ class JobBook:
                 self._close(record, CANCELLED)
             return record
 
-    def find(self, number: int | None) -> JobRecord:
-        """None for the latest that has started."""
+    def view_of(self, number: int | None) -> JobView:
+        """None for the latest that has started. It may be an earlier cluster's."""
         with self._lock:
             started = [each.view.number for each in self._records.values() if each.start is not None]
-            if number is None and not started:
-                raise ConfigError("no job has run yet; start one with submit")
-            return self._find(started[-1] if number is None else number)
+            record = self._records.get(started[-1] if number is None and started else number or 0)
+        return record.view if record else self._archive.job(number)
 
     def _find(self, number: int) -> JobRecord:
         if number not in self._records:
             raise ConfigError(
-                f"there is no job {number}; status lists the latest {_REMEMBERED}, which are all that is kept"
+                f"there is no job {number}; status lists the latest {JOBS_KEPT}, which are all that is kept"
             )
         return self._records[number]
 

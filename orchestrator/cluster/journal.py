@@ -1,4 +1,4 @@
-"""The cluster's log: its latest lines for clients, and all of them on stderr."""
+"""The cluster's log: its latest lines for clients and on disk, and all of them on stderr."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ import threading
 import time
 from collections import deque
 
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US, format_time
+from fabriclab.orchestrator.cluster.archive import LINES_KEPT, Archive
 from fabriclab.orchestrator.cluster.disclosure import entry_for
 from fabriclab.orchestrator.cluster.messages import JournalLine, LogEntry
 
-_KEPT = 5000
 _LONGEST = 2000
 _COMPLAINTS_PER_SECOND = 20
 
@@ -27,12 +28,20 @@ class Journal:
         # The cluster's virtual time, and the job that is running.
         self.now = 0
         self.job: int | None = None
-        self._entries: deque[JournalLine] = deque(maxlen=_KEPT)
+        self._entries: deque[JournalLine] = deque(maxlen=LINES_KEPT)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
+        self._archive: Archive | None = None
         # A job in this process replaces `sys.stderr` while it runs.
         self._stderr = sys.stderr
         self._complaints: deque[float] = deque([-1], maxlen=_COMPLAINTS_PER_SECOND)
+
+    def continue_in(self, archive: Archive) -> None:
+        """Goes on from the lines that earlier clusters in the same folder have left."""
+        with self._lock:
+            self._entries.extend(archive.lines())
+            self._numbers = itertools.count(self._entries[-1].entry.number + 1 if self._entries else 1)
+            self._archive = archive
 
     def write(
         self, event: str, what: str, at: int | None = None, job: int | None = None, public: str | None = None
@@ -48,7 +57,11 @@ class Journal:
                 event,
                 what[:_LONGEST],
             )
-            self._entries.append(JournalLine(entry, public))
+            self._entries.append(line := JournalLine(entry, public))
+            # A full disk costs lines, but does not stop the cluster.
+            with contextlib.suppress(OSError, ConfigError):
+                if self._archive:
+                    self._archive.add_line(line)
             with contextlib.suppress(OSError):
                 print(line_of(entry), file=self._stderr, flush=True)
 

@@ -1,13 +1,11 @@
-"""What a standing cluster shows of its running or latest job."""
+"""What a standing cluster shows of a job that is running or has ended."""
 
 from __future__ import annotations
 
-from fabriclab.core.errors import ConfigError
+from fabriclab.core import values
 from fabriclab.core.units import US
-from fabriclab.orchestrator.cluster import packing
-from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.disclosure import is_private
-from fabriclab.orchestrator.cluster.messages import Observed
+from fabriclab.orchestrator.cluster.messages import JobView, Observed
 from fabriclab.orchestrator.cluster.running import RunningJob
 from fabriclab.orchestrator.observing.gathering import INJECTED, observe
 from fabriclab.orchestrator.observing.observation import Observation
@@ -19,20 +17,28 @@ def observe_running(job: RunningJob) -> Observation:
     return observe(fabric, fabric.clock.read(fabric.agenda.now), fabric.agenda.now)
 
 
-def observed(cluster: Cluster) -> Observed:
-    """As an errand, since it asks the workers."""
-    if job := cluster.running:
-        fabric = job.conductor.fabric
-        faults = [each[:3] for each in fabric.agenda.timeline if each.kind in INJECTED]
-        return Observed(job.record.view.number, observe_running(job), None, faults, struck_in(fabric))
-    view = next((each.view for each in reversed(cluster.jobs.all()) if each.view.outcome), None)
-    if view is None or view.outcome is None:
-        raise ConfigError("no job has run yet, so there is nothing to see; start one with submit")
-    timeline = packing.unpack(view.outcome).result.timeline
-    faults = [
-        (round(each.time_us * US), each.event, each.what) for each in timeline if each.event in INJECTED
-    ]
+def seen_of_running(job: RunningJob) -> Observed:
+    """Only while all workers stand at the same time, since it asks them."""
+    fabric = job.conductor.fabric
+    faults = [each[:3] for each in fabric.agenda.timeline if each.kind in INJECTED]
+    return Observed(job.record.view.number, observe_running(job), None, faults, struck_in(fabric))
+
+
+def seen_of_ended(view: JobView) -> Observed | None:
+    """None if the job has no result."""
     outcome = view.outcome
+    if outcome is None:
+        return None
+    faults = [
+        (round(each["time_us"] * US), each["event"], each["what"])
+        for each in values.unpack(outcome.result)["timeline"]
+        if each["event"] in INJECTED
+    ]
     return Observed(
-        view.number, outcome.observation, outcome.result, faults, outcome.struck, is_private(view)
+        job=view.number,
+        observation=outcome.observation,
+        result=outcome.result,
+        faults=faults,
+        struck=outcome.struck,
+        is_private=is_private(view),
     )

@@ -52,10 +52,26 @@ def _as_seen_by_others(address: str, port: int, anywhere: str) -> str:
     return f"{anywhere if host == '0.0.0.0' else host}:{port}"
 
 
+def _copy_worker_key(home: Home, path: Path) -> None:
+    try:
+        write_key(read_key(home.key_file("worker")), path)
+    except OSError as error:
+        raise ConfigError(
+            f"--worker-key: {path}: cannot be written: {error.strerror}; name another"
+        ) from None
+
+
 def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]) -> None:
     journal, crew = Journal(), Crew(topology.wiring, options.processes)
-    cluster, workers_address, metrics = Cluster(topology, crew, journal), None, None
-    with home.occupied() as key, contextlib.ExitStack() as stack:
+    workers_address = None
+    metrics = None
+    # Workers that joined come back to an orchestrator that is started again, and need the same keys for that.
+    with (
+        home.occupied(keep_keys=bool(options.remote or options.worker_key)) as key,
+        contextlib.ExitStack() as stack,
+    ):
+        journal.continue_in(home.archive)
+        cluster = Cluster(topology, crew, journal, home.archive)
         gate = Gate(key, journal.complain)
         desk = Desk(gate, _resolved(options.listen), cluster, home.name)
         if options.remote:
@@ -68,7 +84,7 @@ def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up
             port = Exporter(cluster).listen(_resolved(options.metrics))
             metrics = f"http://{_as_seen_by_others(options.metrics, port, '127.0.0.1')}/metrics"
         if options.worker_key:
-            write_key(read_key(home.key_file("worker")), options.worker_key)
+            _copy_worker_key(home, options.worker_key)
         gate.open()
         desk.open()
         home.announce(_as_seen_by_others(options.listen, desk.port, "127.0.0.1"), workers_address, metrics)
@@ -80,5 +96,7 @@ def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up
             cluster.serve(options.join_seconds, on_up)
         except WorkerFailed as lost:
             raise FabricError(lost.failure.message) from None
-        journal.write("down", topology.name)
+        finally:
+            if cluster.is_up:
+                journal.write("down", topology.name)
         time.sleep(_SECONDS_FOR_THE_LAST_REPLY)

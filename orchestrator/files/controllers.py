@@ -74,10 +74,15 @@ def _mend_for(name: str) -> str | None:
     return f"the hooks are {', '.join(_HOOKS)}" if re.match(r"on[_A-Z]", name) else None
 
 
+def encoded(controller: UserController) -> bytes:
+    """In the encoding that its first lines declare."""
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(controller.source.encode()).readline)
+    return controller.source.encode(encoding)
+
+
 def write_controller(controller: UserController, folder: Path) -> Path:
     """Copies the text that was read into `folder`, under the file's own name unless another has that."""
-    encoding, _ = tokenize.detect_encoding(io.BytesIO(controller.source.encode()).readline)
-    text = controller.source.encode(encoding)
+    text = encoded(controller)
     path = folder / Path(controller.path).name
     if not (path.is_file() and path.read_bytes() == text):
         path = unused_like(path, keep_suffix=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from fabriclab.core.management import DeviceSummary
 from fabriclab.core.settings import FabricPlan
 from fabriclab.orchestrator.observing.observation import (
@@ -58,7 +60,7 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
         ],
         round_trip=transport.round_trip,
         frame=transport.full_frame,
-        congestion=transport.congestion if isinstance(transport.congestion, str) else "own",
+        congestion=Path(topology.keys.transport.congestion).name,
         firmware={wiring.names[address]: version for address, version in topology.survey.firmware.items()},
     )
 

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from fabriclab.core.readings import LATENCY_BUCKETS
 from fabriclab.core.units import SECOND, US
+from fabriclab.nodes.collectives.choice import COLLECTIVES
 from fabriclab.orchestrator.observing.observation import Observation, Plan
 
 # Past this many links or devices, those whose names differ only in a number share a series.
@@ -49,6 +50,8 @@ _LINK_GAUGES = {
     "peak_queue": ("link_queue_peak_bytes", "The most that this queue has held in the latest job."),
 }
 _LATENCY, _LATENCY_SUM = "collective_latency_seconds", "sum"
+# What a program can call on a whole group.
+_CALLS = (*COLLECTIVES, "split", "window", "group_window", "free")
 
 
 def _labels_for(names: Sequence[str]) -> list[str]:
@@ -93,7 +96,8 @@ class Exposition:
 
     def counters(self, figures: Figures) -> Iterator[Metric]:
         """Every series starts at 0, or a rate would miss its first rise."""
-        classes = {labels for metric, labels in figures if metric == "round_trips"} | {("1",)}
+        classes = {labels for metric, labels in figures if metric == "round_trips"}
+        classes |= {(str(number + 1),) for number in range(len(self._plan.classes))}
         for table, keys, series in (
             (_OF_LINKS, ("link", "sender", "firmware"), set(self._links)),
             (_OF_DEVICES, ("device", "firmware"), set(self._devices.values())),
@@ -110,7 +114,7 @@ class Exposition:
             f"fabriclab_{_LATENCY}", "Virtual time of each rank's calls.", labels=["topology", "collective"]
         )
         edges = [*(str(2**bucket * US / SECOND) for bucket in range(LATENCY_BUCKETS - 1)), "+Inf"]
-        for call in sorted({labels[0] for metric, labels in figures if metric == _LATENCY}):
+        for call in sorted({*_CALLS, *(labels[0] for metric, labels in figures if metric == _LATENCY)}):
             calls = itertools.accumulate(figures[_LATENCY, (call, str(n))] for n in range(LATENCY_BUCKETS))
             total = figures[_LATENCY, (call, _LATENCY_SUM)] / SECOND
             family.add_metric([self._plan.name, call], list(zip(edges, calls, strict=True)), total)

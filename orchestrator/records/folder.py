@@ -19,7 +19,7 @@ from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files.model import validate
 from fabriclab.orchestrator.files.python_source import read_python
-from fabriclab.orchestrator.files.text import read_bytes, read_text
+from fabriclab.orchestrator.files.text import read_bytes, read_verbatim
 from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
@@ -36,6 +36,7 @@ from fabriclab.orchestrator.records.jobs import (
     save_topology,
 )
 from fabriclab.orchestrator.records.matching import Ending
+from fabriclab.orchestrator.run import scripts
 from fabriclab.orchestrator.run.deaths import Death, read_deaths
 from fabriclab.orchestrator.run.job import build_job
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
@@ -187,7 +188,12 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
             options = replace(options, workers=ending.processes)
     request = JobRequest(**keys, params=_read_params(folder) if manifest.params else {})
     job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True)
-    run = Run(topology, job, replace(options, seed=manifest.seed, time_limit=manifest.time_limit), spell)
+    run = Run(
+        topology,
+        scripts.as_replay(job),
+        replace(options, seed=manifest.seed, time_limit=manifest.time_limit),
+        spell,
+    )
     return Recording(run, deaths, manifest.digest, manifest.fabriclab, ending)
 
 
@@ -244,7 +250,7 @@ def read_document(folder: Path, name: str, kind: type[T]) -> T:
     path = folder / name
     if not path.is_file():
         raise ConfigError(f"{folder}: is not a run folder, since it has no {name}; make one with --out")
-    text = read_text(path, _MAX_BYTES)
+    text = read_verbatim(path, _MAX_BYTES)
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
             raise ConfigError(f"{path}:1: version: this fabriclab reads {VERSION}, not {version}; upgrade it")

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from fabriclab.core import values
-from fabriclab.core.dtypes import item_size
+from fabriclab.core.dtypes import item_size, parse_dtype
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
@@ -114,7 +114,7 @@ def options_of(job: Job) -> dict[str, Any]:
     work = program.work
     keys = {key: getattr(work, key, None) for key in ("size", "dtype", "root")}
     if isinstance(work, Moe) and "tokens" not in map(str.lower, values.unpack(job.params)):
-        keys["size"] = work.tokens * work.hidden * item_size(work.dtype)
+        keys["size"] = work.tokens * work.hidden * item_size(parse_dtype(work.dtype))
     keys = {"workload": program.name, **keys, "algo": program.algo, "iters": program.iters}
     return {key: value for key, value in keys.items() if value is not None}
 

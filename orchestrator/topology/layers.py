@@ -5,6 +5,8 @@ Two keys name files: `profile` and `transport.congestion`. This is the only plac
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,7 +110,7 @@ def _over_its_profile(
     if depth > _MAX_PROFILES:
         raise written.error(_PROFILE, "profiles name each other in a circle; leave one out")
     path = _find_profile(written, file, folders[_PROFILE], layers)
-    below = read_yaml(path)
+    below = copy.deepcopy(_bundled_profile(path)) if catalog.is_bundled(path.parent) else read_yaml(path)
     _note_if_inherited(Placed(below, path.parent), layers)
     looked_in = _folders_of(Placed(below, path.parent))
     if path != catalog.profiles()[_BASE]:
@@ -121,6 +123,12 @@ def _over_its_profile(
     _drop_outdated(below.data, given)
     below.overlay(written)
     return below, folders[_CONTROLLER] if _CONTROLLER in given else looked_in
+
+
+@functools.cache
+def _bundled_profile(path: Path) -> Document:
+    """Parsing it is most of what a small topology costs to load, and a cluster loads one for each job."""
+    return read_yaml(path)
 
 
 def _find_profile(written: Document, file: Path | None, folders: tuple[Path, ...], layers: Layered) -> Path:

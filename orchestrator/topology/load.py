@@ -25,14 +25,16 @@ from fabriclab.orchestrator.files.paths import shown
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.manager.bring_up import bring_up
 from fabriclab.orchestrator.manager.survey import Survey, Surveyor
+from fabriclab.orchestrator.topology.breadth import require_bounded_matches
 from fabriclab.orchestrator.topology.cables import cable_settings
 from fabriclab.orchestrator.topology.contradictions import settle_contradictions
 from fabriclab.orchestrator.topology.equipment import identities, matrix
 from fabriclab.orchestrator.topology.layers import Change, Layered, Placed, Recorded, layered
 from fabriclab.orchestrator.topology.optics import amended
-from fabriclab.orchestrator.topology.patterns import match_channels, match_devices, match_switches
+from fabriclab.orchestrator.topology.overrides import apply_overrides
+from fabriclab.orchestrator.topology.patterns import match_devices
 from fabriclab.orchestrator.topology.reach import Reach
-from fabriclab.orchestrator.topology.schema import MAX_CLASSES, FaultEntry, LinkKeys, SwitchKeys, TopologyFile
+from fabriclab.orchestrator.topology.schema import MAX_CLASSES, FaultEntry, TopologyFile
 from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
 from fabriclab.orchestrator.topology.wiring import Wiring
 
@@ -114,14 +116,12 @@ def load_topology(
     topology.notes = layers.notes + settle_contradictions(keys, layers)
     topology._layers = layers
     topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
-    _apply_overrides(topology, document)
+    entries: list[_Entry] = [(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
+    entries += _add_faults(document, list(faults))
+    require_bounded_matches(keys, wiring, document, entries)
+    apply_overrides(keys.overrides, wiring, topology.links, topology.switches, document)
     _check_sizes(topology, document)
     _classify(topology, document)
-    entries: list[_Entry] = [(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
-    for extra in faults:
-        entries.append((validate(FaultEntry, extra), extra, ()))
-        document.data["faults"] = [*(document.data.get("faults") or ()), extra.data]
-        document.origins["faults", len(document.data["faults"]) - 1] = extra.origin(())
     laid, ends = _lay_cables(topology, entries)
     for fault in topology.faults:
         with document.at("faults"):
@@ -145,6 +145,16 @@ def _open(source: Source | Document | Placed | Recorded) -> tuple[str, Placed | 
     # A file that took the place of a bundled topology goes by its path, so that every output shows it.
     name = shown(path) if path.name.lower() in catalog.topologies() else path.stem
     return name, Placed(read_yaml(path), path.parent, path)
+
+
+def _add_faults(document: Document, faults: list[Document]) -> list[_Entry]:
+    """Writes faults that were given beside the topology into it."""
+    if faults:
+        own = document.data.get("faults") or []
+        document.data["faults"] = [*own, *(fault.data for fault in faults)]
+        for index, fault in enumerate(faults, len(own)):
+            document.origins["faults", index] = fault.origin(())
+    return [(validate(FaultEntry, fault), fault, ()) for fault in faults]
 
 
 def changed_topology(
@@ -195,25 +205,6 @@ def _bring_up(topology: Topology, laid: Wiring, ends: list[End], document: Docum
             links[channel] = replace(links[channel], retry=False)
     for switch in survey.without_engine:
         topology.switches[switch] = replace(topology.switches[switch], reduce_slots=0)
-
-
-def _only(section: type[LinkKeys | SwitchKeys], given: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in given.items() if key in section.model_fields}
-
-
-def _apply_overrides(topology: Topology, document: Document) -> None:
-    for index, override in enumerate(topology.keys.overrides):
-        for_links, for_switches = (_only(section, override.set.given()) for section in (LinkKeys, SwitchKeys))
-        if bool(for_links) == bool(for_switches):
-            problem = "give either link keys, such as rate, or switch keys, such as buffer"
-            raise document.error(("overrides", index, "set"), problem)
-        with document.at("overrides", index, "match"):
-            if for_links:
-                for channel in match_channels(topology.wiring, override.match):
-                    topology.links[channel] = amended(topology.links[channel], for_links)
-            else:
-                for switch in match_switches(topology.wiring, override.match):
-                    topology.switches[switch] = replace(topology.switches[switch], **for_switches)
 
 
 def _check_sizes(topology: Topology, document: Document) -> None:

@@ -19,6 +19,10 @@ from tests.support import ROOT, write
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(900)]
 
 
+CONTROLLER = ROOT / "examples/delay_controller.py"
+STEERED = SHAPE | {"transport.congestion": str(CONTROLLER)}
+
+
 class Project(Driver):
     def __init__(self, folder, config):
         super().__init__(folder)
@@ -147,6 +151,7 @@ def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, t
         "compose",
         "upn512",
         *SHAPE_FLAGS,
+        f"--set=transport.congestion={CONTROLLER}",
         "--workers=5",
         "--out=planes",
     )
@@ -157,7 +162,7 @@ def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, t
         project.compose("up", "--detach", "sw0", "xpu1-nic1")
         project.compose("up", "--detach", "--wait")
         healthy = project.json("submit")["digest"]
-        assert healthy == fabriclab.run("upn512", set=SHAPE).digest
+        assert healthy == fabriclab.run("upn512", set=STEERED).digest
 
         project.endless_job()
         call("docker", "kill", project.container("sw0"))
@@ -186,11 +191,20 @@ def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, t
         assert project.json("status")["time_us"] == stalled["time_us"]
         call("docker", "unpause", project.container("xpu1-nic1"))
         ended = eventually(lambda: project.json("status")["jobs"][-1]["digest"], 300)
-        assert ended == fabriclab.run("upn512", set=SHAPE, faults=faults, **job).digest
+        assert ended == fabriclab.run("upn512", set=STEERED, faults=faults, **job).digest
 
         program = write(
             tmp_path, "p.py", "import socket\nasync def main(xpu):\n    return socket.gethostname()"
         )
         assert len({rank["result"] for rank in project.json("submit", "--program", program)["ranks"]}) == 3
+        last = project.endless_job()
         project.do("down")
         assert project.leftovers() == []
+        assert project.logged("detected sw0 is dead") and f"# Job {last} " in project.do("export")
+        assert f"job {last}" in project.do("diagnose")
+        project.compose("up", "--detach", "--wait")
+        project.do("down")
+        earlier = Driver(project.folder / "cluster.record.earlier/1")
+        assert earlier.logged("detected sw0 is dead") and not project.logged("detected sw0 is dead")
+        project.do("down", "--purge")
+        assert not list(project.folder.glob("cluster.record*"))

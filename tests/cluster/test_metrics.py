@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
+from fabriclab.nodes.collectives.choice import COLLECTIVES
 from fabriclab.orchestrator.observing.gathering import plan_of
 from fabriclab.orchestrator.observing.metrics import MOST_NAMES, Exposition
 from fabriclab.orchestrator.topology.load import load_topology
@@ -50,7 +51,10 @@ def scrape(cluster):
 
 def test_the_counters_run_on_over_jobs_and_equal_their_results(bring_up):
     cluster = bring_up("--workers=0", "--metrics=0", '--set=devices=[{match: nic1, firmware: "2.1"}]')
-    assert scrape(cluster)("link_sent_bytes_total") == 0
+    before = scrape(cluster)
+    assert before("link_sent_bytes_total") == 0
+    # A rate cannot see a series' first value, so each must be there before its first job.
+    assert all(before("collective_latency_seconds_bucket", collective=name) == 0 for name in COLLECTIVES)
     results = [
         cluster.json("submit", "--size=64KiB", "--iters=3", "--set=links.loss=3%", f"--seed={n}")
         for n in (1, 2)
@@ -223,6 +227,28 @@ def test_each_alert_fires_on_its_failure_and_not_without(tmp_path):
         for fires, values in enumerate(both)
     ]
     document = {"rule_files": [str(MONITORING / "alerts.yml")], "evaluation_interval": "5s", "tests": tests}
+    promtool("test", "rules", write(tmp_path, "tests.json", json.dumps(document)))
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("interval", [5, 15])
+def test_flapping_takes_three_outages_whenever_the_rule_is_evaluated(tmp_path, interval):
+    def case(values, most):
+        flapping = 'count(ALERTS{alertname="LinkFlapping"}) or vector(0)'
+        return {
+            "interval": f"{interval}s",
+            "input_series": [{"series": "fabriclab_link_outages_total", "values": values}],
+            "promql_expr_test": [
+                {
+                    "expr": f"max_over_time(({flapping})[8m:1s])",
+                    "eval_time": "8m",
+                    "exp_samples": [{"labels": "{}", "value": most}],
+                }
+            ],
+        }
+
+    tests = [case("0x20 1 1 2x20", 0), case("0 2x20", 0), case("0x20 1 2 3x20", 1)]
+    document = {"rule_files": [str(MONITORING / "alerts.yml")], "evaluation_interval": "1s", "tests": tests}
     promtool("test", "rules", write(tmp_path, "tests.json", json.dumps(document)))
 
 

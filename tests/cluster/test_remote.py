@@ -6,8 +6,11 @@ import time
 import psutil
 
 import fabriclab
+from fabriclab.runtime.joining import own_version
 from tests.cluster.driving import SHAPE, eventually
 from tests.support import write
+
+MAIN = "from fabriclab.cli.main import main; main()"
 
 BREAKER = """
 import contextlib
@@ -111,9 +114,7 @@ def test_a_worker_that_is_away_or_cannot_start_stays_dead_and_the_orchestrator_r
     drill = write(cluster.folder.parent, "d.yaml", "topology: plain\njob: {program: p.py}")
     assert "passed" in cluster.do("submit", drill) and orchestrator.cwd() == "/"
 
-    broken = (
-        "import fabriclab.runtime.agent as a; a.command_for = lambda _: ['false']; import fabriclab.__main__"
-    )
+    broken = f"import fabriclab.runtime.agent as a; a.command_for = lambda _: ['false']; {MAIN}"
     cluster.start("worker", python=[sys.executable, "-c", broken])
     eventually(lambda: cluster.logged("the worker sw0 did not start"))
     assert_dead_and_resting()
@@ -122,9 +123,9 @@ def test_a_worker_that_is_away_or_cannot_start_stays_dead_and_the_orchestrator_r
 
 def test_a_worker_that_never_comes_is_named_and_others_are_refused_with_the_reason(bring_up):
     cluster = bring_up("--workers=5", "--join-timeout=12s", agents=0, wait=False)
-    older = "import importlib.metadata as m; m.version = lambda _: '0.0.1'; import fabriclab.__main__"
+    older = f"import importlib.metadata as m; m.version = lambda _: '0.0.1'; {MAIN}"
     refused = {
-        "it has fabriclab 0.0.1, and the orchestrator 0.1": cluster.start(
+        f"it has fabriclab 0.0.1, and the orchestrator {own_version()}": cluster.start(
             "worker", python=[sys.executable, "-c", older]
         ),
         "no worker 'sw7'; did you mean": cluster.start("worker", "--name=sw7"),

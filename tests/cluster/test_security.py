@@ -5,6 +5,7 @@ import json
 import random
 import socket
 import stat
+import threading
 
 import msgspec
 import psutil
@@ -72,6 +73,16 @@ def test_no_key_a_strangers_key_and_a_workers_key_get_nothing(cluster, tmp_path)
     write_key(stranger, tmp_path / "stranger.key")
     done = cluster.call("status", "--key", tmp_path / "stranger.key")
     assert (done.status, done.out) == (2, "") and "refused this admin key" in done.error
+
+
+def test_a_peer_that_hangs_up_is_not_said_to_refuse_the_key(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as tunnel:
+        hanging_up = threading.Thread(target=lambda: tunnel.accept()[0].close())
+        hanging_up.start()
+        done = cluster.call("status", "--key", key_of(cluster, "admin"), "--address", tunnel.getsockname()[1])
+        hanging_up.join()
+    assert done.status == 2 and "refused" not in done.error
+    assert all(words in done.error for words in ("hung up", "tunnel", "another cluster's"))
 
 
 def test_a_key_that_others_can_read_is_not_used(cluster, tmp_path):

@@ -82,4 +82,5 @@ def test_the_batch_script_runs_a_verified_job(slurm, tmp_path):
     )
     digest = fabriclab.run("upn512", set={"links.loss": 0.01}).digest
     assert f"digest {digest}" in output.read_text() and output.read_text().count("joined") == 3
-    assert list((tmp_path / "clusters").iterdir()) == []
+    (kept,) = (tmp_path / "clusters").iterdir()
+    assert sorted(path.name for path in kept.iterdir()) == ["cluster.log", "cluster.record"]

@@ -256,7 +256,7 @@ def test_a_killed_orchestrator_is_reported_and_up_works_again(tmp_path, workers)
     try:
         assert call("submit", "--size=8").returncode == 0
     finally:
-        assert call("down").returncode == 0
+        assert call("down", "--purge").returncode == 0
     eventually(lambda: all(map(is_gone, processes)))
     assert list(tmp_path.iterdir()) == []
 

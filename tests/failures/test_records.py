@@ -111,3 +111,59 @@ def test_a_damaged_folder_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text) if text else (tmp_path / name).unlink()
     done = cli("replay", tmp_path)
     assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+@pytest.fixture
+def of_another_version(tmp_path):
+    """Rank 1 fails. Another model is stood in for by a longer cable, which changes every time."""
+    program = "async def main(xpu):\n    await xpu.barrier()\n    return 6 // (1 - xpu.rank)"
+    folder = tmp_path / "run"
+    run(write(tmp_path, "p.py", program), xpus=3, out=folder, check=False)
+    edit_json(folder / "run.json", lambda manifest: manifest.update(fabriclab="0.0.9"))
+    topology = folder / "topology.yaml"
+    topology.write_text(topology.read_text().replace("100ns", "130ns"))
+    return folder
+
+
+def test_a_folder_of_another_version_is_compared_without_its_times(of_another_version):
+    done = cli("replay", of_another_version)
+    assert done.returncode == 0
+    assert "another version of fabriclab (0.0.9) recorded this run, so times were not compared" in done.stdout
+    again = cli_json("replay", of_another_version)
+    assert (again["matches"], again["recorded_by"], again["times_compared"]) == (True, "0.0.9", False)
+    assert again["digest"] != again["recorded_digest"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda result: result.update(ok=True), "the job fails, and it succeeded then"),
+        (lambda result: result["ranks"][0].update(result=7), "rank 0: another result"),
+        (lambda result: result["ranks"][1]["error"].update(type="KeyError"), "ZeroDivisionError in place of"),
+        (lambda result: result["ranks"][1]["error"].update(type="TimeLimit"), "and were TimeLimit"),
+    ],
+)
+def test_its_verdict_errors_and_results_must_still_match(of_another_version, change, message):
+    edit_json(of_another_version / "result.json", change)
+    done = cli("replay", of_another_version)
+    assert done.returncode == 1 and message in done.stdout
+
+
+def test_an_export_of_another_version_keeps_its_deaths_and_lasts_until_its_time_limit(tmp_path):
+    death = {"round": 10**6, "time": 2_000_000, "how": "killed", "devices": [4], "silent_since": 1_500_000}
+    drill = {
+        "topology": {"shape": {"xpus": 2, "planes": 2}},
+        "time_limit": "80us",
+        "job": {"collective": "allgather", "size": 64, "op": "max", "root": 1, "iters": 2},
+        "deaths": [death | {"cuts": {}}],
+        "expect": {"error": "TimeLimit"},
+    }
+    path = write(tmp_path, "old.yaml", "# Job 1 of a standing cluster.\n" + json.dumps(drill))
+    (report,) = cli_json("drill", path, "--workers=0")["drills"]
+    assert report["ok"] and report["result"]["faults"][0]["fired_us"] == 1.5
