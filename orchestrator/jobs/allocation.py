@@ -42,10 +42,10 @@ def allocate(
         with document.at("jobs", number, _key_of(entries[number])):
             if wanted > len(free):
                 others = ", ".join(dict.fromkeys(f"'{name}'" for name in holders.values()))
+                beside = f" beside those of {others}" if others else ""
                 raise ConfigError(
                     f"'{entries[number].name}' needs {wanted} of the {usable} xPUs, and has {len(free)} free"
-                    + f" beside those of {others}" * bool(others)
-                    + "; ask for fewer, or raise shape.xpus"
+                    f"{beside}; ask for fewer, or raise shape.xpus"
                 )
             chosen[number] = free[:wanted]
             _take(chosen[number], spares[number], entries[number].name, holders)
@@ -60,6 +60,8 @@ def _named(written: str | list[object], wiring: Wiring) -> list[int]:
     """In the order written, which is that of the ranks."""
     xpus: list[int] = []
     for each in written.split(",") if isinstance(written, str) else written:
+        if len(xpus) > wiring.xpus:
+            raise ConfigError(f"names more than the {wiring.xpus:,} xPUs that there are; name each once")
         if not isinstance(each, str) or each.isdecimal():
             xpus.append(whole_number(each, 0, wiring.xpus - 1))
             continue

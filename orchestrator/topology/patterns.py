@@ -18,13 +18,13 @@ _MAX_LENGTH = 160
 
 def match_channels(wiring: Wiring, patterns: list[str]) -> list[int]:
     _require_some(patterns)
-    return sorted({channel for pattern in patterns for channel in _channels(wiring, pattern)})
+    return sorted({channel for pattern in dict.fromkeys(patterns) for channel in _channels(wiring, pattern)})
 
 
 def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
     _require_some(patterns)
     matched: set[int] = set()
-    for pattern in patterns:
+    for pattern in dict.fromkeys(patterns):
         found = [address for address in wiring.by_address.find(_tidy(pattern)) if address >= wiring.xpus]
         if not found:
             mend = suggest(pattern, wiring.names[wiring.xpus :]) if wiring.switches else "there are none"
@@ -37,7 +37,7 @@ def match_devices(wiring: Wiring, patterns: list[str]) -> list[int]:
     """Device numbers."""
     _require_some(patterns)
     matched: set[int] = set()
-    for pattern in patterns:
+    for pattern in dict.fromkeys(patterns):
         found = wiring.by_device_number.find(_tidy(pattern))
         if not found:
             names = [wiring.device_name(number).lower() for number in range(wiring.devices)]

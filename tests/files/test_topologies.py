@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 
 import fabriclab
 from fabriclab import ConfigError
+from fabriclab.orchestrator.topology import breadth
 from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.orchestrator.topology.patterns import match_channels
 from fabriclab.orchestrator.topology.schema import json_schema
@@ -205,6 +206,22 @@ def test_a_mistake_gets_one_line_with_its_place_and_mend(tmp_path, text, message
     assert message in str(caught.value)
     assert str(caught.value).startswith(f"{path}:")
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("section", "entry", "matches"),
+    [
+        ("overrides", {"match": "*", "set": {"loss": 0}}, 16),
+        ("faults", {"degrade": "*", "set": {"loss": 0.1}}, 16),
+        ("faults", {"blackhole": "sw0"}, 1 + 8),
+        ("devices", {"match": "nic*", "firmware": "1"}, 8),
+    ],
+)
+def test_entries_times_their_matches_are_bounded(monkeypatch, section, entry, matches):
+    monkeypatch.setattr(breadth, "MAX_MATCHES", 1000)
+    assert load_topology({section: [entry] * (950 // matches)}).links
+    with pytest.raises(ConfigError, match=rf"{section}\[\d+\]: the patterns up to here match over 1,000"):
+        load_topology({section: [entry] * (1050 // matches)})
 
 
 @settings(max_examples=400)

@@ -83,3 +83,8 @@ def test_a_job_cannot_name_xpus_past_the_last(tmp_path):
     path = write(tmp_path, "jobs.yaml", "jobs:\n  - {name: a, xpus: xpu6..9, size: 64}")
     with pytest.raises(ConfigError, match=r":2: jobs\[0\]\.xpus: 'xpu6\.\.9' goes past the last, xpu7"):
         fabriclab.run("plain", job=path)
+
+
+def test_a_job_that_repeats_a_pattern_is_refused_before_all_are_expanded():
+    with pytest.raises(ConfigError, match="names more than the 8 xPUs"):
+        fabriclab.run("plain", job={"jobs": [{"name": "a", "xpus": ["xpu*"] * 1000}]})
