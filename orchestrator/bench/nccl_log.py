@@ -15,6 +15,7 @@ from fabriclab.orchestrator.bench.nccl_rows import Measured, RowStart, figures_i
 from fabriclab.orchestrator.files.text import read_text
 
 _MAX_FILE_BYTES = 16 * 2**20
+_MAX_LINES = 500_000
 _MAX_ROWS = 10_000
 _MAX_TESTS = 1000
 _LONGEST_LINE = 1000
@@ -122,6 +123,8 @@ def read_log(path: Path) -> Log:
     text = click.unstyle(read_text(path, _MAX_FILE_BYTES))
     if text.lstrip().startswith("{"):
         raise ConfigError(f"{path}:1: is JSON; give the text that nccl-tests prints")
+    if text.count("\n") > _MAX_LINES:
+        raise ConfigError(f"{path}: has more than {_MAX_LINES:,} lines; keep only what nccl-tests printed")
     reader = _Reader()
     for number, line in enumerate(text.split("\n"), 1):
         reader.read(number, line[:_LONGEST_LINE].lower())

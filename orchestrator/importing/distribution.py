@@ -38,6 +38,7 @@ class Demand(NamedTuple):
 
 def _named_columns(source: Source) -> tuple[int, int, int] | None:
     """If a heading names them: the places of the size and of the share, and the number of columns."""
+    last_row = source.body()[-1]
     for title in source.titles():
         heading = title.lower().lstrip("# ").rstrip(",;\t ")
         cells = re.split(r"[,;\t]", heading) if re.search(r"[,;\t]", heading) else heading.split()
@@ -45,7 +46,8 @@ def _named_columns(source: Source) -> tuple[int, int, int] | None:
         sizes = [
             place for place, cell in enumerate(cells) if _SIZE_HEADING.search(cell) and place not in shares
         ]
-        if len(sizes) == len(shares) == 1 and len(cells) == len(source.body()[-1]):
+        fits_the_rows = len(sizes) == len(shares) == 1 and len(cells) == len(last_row)
+        if fits_the_rows and all(last_row[place].text[0].isdigit() for place in sizes + shares):
             return sizes[0], shares[0], len(cells)
     return None
 
