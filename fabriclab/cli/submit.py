@@ -63,7 +63,11 @@ def submit_job(
     )
     with connect(cluster, key, address) as client:
         fabric = client.ask(GetTopology(), Fabric)
-        amendments.topology = Recorded(Document.of(fabric.written, "the cluster"), fabric.controller)
+        amendments.topology = Recorded(
+            document=Document.of(fabric.written, "the cluster"),
+            controller=fabric.controller,
+            above_profile=Document.of(fabric.above_profile, "the cluster"),
+        )
         # Whoever does not wait for a drill may mean to inject its faults while it runs.
         amendments.has_live_faults = detach or bool(drill and client.ask(GetStatus(), dict)["faults"])
         planned = _one_drill(drill, amendments) if drill else None

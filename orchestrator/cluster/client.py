@@ -65,6 +65,7 @@ class Client:
     def __init__(self, address: str, key: Key) -> None:
         self._address = address
         self._key = key
+        self._version = own_version()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         dial_as(self._socket, key, "orchestrator")
@@ -78,7 +79,7 @@ class Client:
 
     def ask(self, question: Question, kind: type[T]) -> T:
         try:
-            request = msgspec.msgpack.encode(Request(own_version(), question))
+            request = msgspec.msgpack.encode(Request(self._version, question))
         except OverflowError:
             raise ConfigError("a number is too large to send to a cluster; keep it under 2**63") from None
         except UnicodeError:

@@ -110,7 +110,7 @@ build-backend = "hatchling.build"
 name = "fabriclab"
 version = {version}
 dependencies = {dependencies}
-scripts = {{ fabriclab = "fabriclab.__main__:main" }}
+scripts = {{ fabriclab = "fabriclab.cli.start:main" }}
 """
 
 

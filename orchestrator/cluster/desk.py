@@ -43,6 +43,8 @@ class Desk:
     def __init__(self, gate: Gate, address: str, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
         self._name = name
+        # Looking it up takes longer than most answers do.
+        self._version = own_version()
         self._socket = gate.context.socket(zmq.ROUTER)
         self._socket.sndhwm = self._socket.rcvhwm = 8
         self.port = gate.listen(self._socket, address, CLIENT_ROLES, _MAX_READ_BYTES)
@@ -84,9 +86,9 @@ class Desk:
     def _read(self, raw: memoryview | bytes) -> Question:
         if len(raw) > MAX_REQUEST_BYTES:
             raise ConfigError(f"it has {len(raw):,} bytes, and the limit is {MAX_REQUEST_BYTES // 2**20} MiB")
-        if (version := msgspec.msgpack.decode(raw, type=Versioned).fabriclab) != own_version():
+        if (version := msgspec.msgpack.decode(raw, type=Versioned).fabriclab) != self._version:
             raise ConfigError(
-                f"the client is fabriclab {version:.40}, and the cluster {own_version()}; use one version"
+                f"the client is fabriclab {version:.40}, and the cluster {self._version}; use one version"
             )
         return msgspec.msgpack.decode(raw, type=Request).question
 
@@ -102,8 +104,9 @@ class Desk:
                     raise ConfigError("the cluster's clock is standing; status says for whom") from None
                 return observed_for(role, seen)
             case messages.GetTopology():
-                controller = cluster.topology.controller if may_see_code(role) else None
-                return messages.Fabric(cluster.topology.name, cluster.topology.written, controller)
+                topology = cluster.topology
+                controller = topology.controller if may_see_code(role) else None
+                return messages.Fabric(topology.name, topology.written, topology.above_profile(), controller)
             case messages.GetLogs(after):
                 return cluster.journal.after(after, role)
             case messages.GetJob(number, whole):

@@ -106,6 +106,8 @@ class Reply(msgspec.Struct):
 class Fabric(msgspec.Struct):
     name: str
     written: dict[str, Any]
+    # The part of that which no profile supplied.
+    above_profile: dict[str, Any]
     # None if `written` names none, or if the key that asked may not see code.
     controller: UserController | None = None
 

@@ -12,9 +12,9 @@ from fabriclab.orchestrator.drill.places import places_matching
 from fabriclab.orchestrator.drill.schema import HEALTHY, DrillFile, Expect
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files import catalog, kinds
-from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.model import validate
-from fabriclab.orchestrator.files.paths import find_file
+from fabriclab.orchestrator.files.paths import find_file, shown
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.options import beside, options_from
 from fabriclab.orchestrator.records import earlier
@@ -134,6 +134,11 @@ def load_drill(
         return str(document.error((key,) if key in document.data else ("job", key), ""))
 
     request = JobRequest(**_job_keys(keys, document, folder, amendments.job))
+    if not amendments.topology and isinstance(source, Path):
+        topology.notes += _found_in_current_folder(document, ("topology",), source, folder)
+    for key, value in vars(request).items():
+        if isinstance(value, Path) and key not in amendments.job:
+            topology.notes += _found_in_current_folder(document, ("job", key), value, folder)
     job = build_job(request, topology, spell, is_recorded=writer is not None)
     names = [each.name.lower() for each in job.tenants]
     for wanted in keys.expect.jobs:
@@ -163,6 +168,13 @@ def _topology_source(document: Document, folder: Path, writer: str | None) -> Pl
             raise ConfigError("expected a bundled name such as upn512, a path, or the keys of a topology")
         found = catalog.look_up(written, catalog.topologies(), [folder], kinds.is_topology)
         return found or beside(folder, str(catalog.find_topology(written)))
+
+
+def _found_in_current_folder(document: Document, key: KeyPath, path: Path, folder: Path) -> list[str]:
+    """A warning, if the drill's own folder lacks a file, and the drill so depends on where it is run."""
+    if path.is_absolute() or path.is_relative_to(folder):
+        return []
+    return [str(document.error(key, f"there is no {folder / path}, so {shown(path)} is used"))]
 
 
 def _job_keys(

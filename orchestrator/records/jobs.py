@@ -25,6 +25,7 @@ from fabriclab.nodes.jobs.spec import (
     Tenant,
     WorkloadProgram,
 )
+from fabriclab.nodes.program.helper_files import write_helpers
 from fabriclab.orchestrator.files.controllers import write_controller
 from fabriclab.orchestrator.files.flows import flows_as_text
 from fabriclab.orchestrator.files.python_source import helpers_of
@@ -33,7 +34,6 @@ from fabriclab.orchestrator.jobs.schema import VERSION
 from fabriclab.orchestrator.run import scripts
 from fabriclab.orchestrator.run.result import as_json
 from fabriclab.orchestrator.topology.layers import Recorded
-from fabriclab.runtime.imports import write_helpers
 
 PICKLE, PARAMS, JOBS = "program.pickle", "params.bin", "jobs.yaml"
 _CODE = "code"

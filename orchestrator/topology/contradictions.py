@@ -10,7 +10,7 @@ from fabriclab.core.units import format_time
 from fabriclab.orchestrator.files.document import KeyPath
 from fabriclab.orchestrator.topology.layers import Layered
 from fabriclab.orchestrator.topology.optics import amended
-from fabriclab.orchestrator.topology.schema import LinkKeys, TopologyFile
+from fabriclab.orchestrator.topology.schema import FaultEntry, LinkKeys, TopologyFile
 
 # People round a cable's delay, and fibre and copper differ by less than this.
 _TOLERANCE = 0.1
@@ -18,10 +18,10 @@ _TOLERANCE = 0.1
 _MOST_WARNINGS = 3
 
 
-def settle_contradictions(keys: TopologyFile, layers: Layered) -> list[str]:
+def settle_contradictions(keys: TopologyFile, faults: list[FaultEntry], layers: Layered) -> list[str]:
     """Refuses those that one command sets. In a file the more exact key wins, and these are the warnings."""
     warnings = []
-    for loser, winner, problem in _contradictions(keys):
+    for loser, winner, problem in _contradictions(keys, faults):
         error = layers.document.error(loser, f"{problem} ({layers.document.origin(winner)}); leave one out")
         if _is_commanded(loser, layers) and _is_commanded(winner, layers):
             raise error
@@ -42,9 +42,9 @@ def _source_of(path: KeyPath, layers: Layered) -> str | None:
     return None if origin in layers.inherited else origin.rpartition(":")[0] or origin
 
 
-def _contradictions(keys: TopologyFile) -> Iterator[tuple[KeyPath, KeyPath, str]]:
+def _contradictions(keys: TopologyFile, faults: list[FaultEntry]) -> Iterator[tuple[KeyPath, KeyPath, str]]:
     """Each is the key that would be overruled, the key that overrules it, and what is wrong."""
-    for path, link in _link_keys(keys):
+    for path, link in _link_keys(keys, faults):
         if link is None or link.delay is None or link.length is None:
             continue
         implied = amended(LinkSettings(1, 0), {"length": link.length}).delay
@@ -57,7 +57,7 @@ def _contradictions(keys: TopologyFile) -> Iterator[tuple[KeyPath, KeyPath, str]
         yield ("shape", "dimensions"), ("shape", "dims"), problem
 
 
-def _link_keys(keys: TopologyFile) -> Iterator[tuple[KeyPath, LinkKeys | None]]:
+def _link_keys(keys: TopologyFile, faults: list[FaultEntry]) -> Iterator[tuple[KeyPath, LinkKeys | None]]:
     yield ("links",), keys.links
     yield ("shape", "uplinks"), keys.shape.uplinks
     yield ("shape", "scale_up"), keys.shape.scale_up
@@ -65,5 +65,5 @@ def _link_keys(keys: TopologyFile) -> Iterator[tuple[KeyPath, LinkKeys | None]]:
         yield ("shape", "cables", index), cable
     for index, override in enumerate(keys.overrides):
         yield ("overrides", index, "set"), override.set
-    for index, fault in enumerate(keys.faults):
+    for index, fault in enumerate(faults):
         yield ("faults", index, "set"), fault.set

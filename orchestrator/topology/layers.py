@@ -46,6 +46,8 @@ class Recorded(NamedTuple):
     # Stands for the file that `transport.congestion` names. Without it, the topology has a controller with
     # no text, and can be checked but not run.
     controller: UserController | None = None
+    # The part of `document` that no profile supplied. It is all that stays if a change names another profile.
+    above_profile: Document | None = None
 
 
 Change = tuple[str, Document | Placed]
@@ -59,17 +61,25 @@ class Layered:
     notes: list[str] = field(default_factory=list)
     # The origins of the values that were bundled or recorded, and so are not the user's.
     inherited: set[str] = field(default_factory=set)
+    # The keys that the topology and its changes have, without those of its profile.
+    own: dict[str, Any] = field(default_factory=dict)
     # The keys that the command itself has set.
     commanded: set[KeyPath] = field(default_factory=set)
 
 
 def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
     """Uses up `top`'s document."""
-    layers = Layered(top.document)
+    changes = list(changes)
+    if (
+        isinstance(top, Recorded)
+        and top.above_profile
+        and any(_path_of(key) == _PROFILE for key, _ in changes)
+    ):
+        top = Recorded(top.above_profile, top.controller)
+    layers = Layered(top.document, own=top.document.data)
     _note_if_inherited(top, layers)
     own_folders = _folders_of(top)
     folders = {_PROFILE: own_folders, _CONTROLLER: own_folders}
-    changes = list(changes)
     of_a_drill = [(key, value) for key, value in changes if isinstance(value, Placed)]
     of_the_command = [(key, Placed(value, Path())) for key, value in changes if isinstance(value, Document)]
     for group in (of_a_drill, of_the_command):

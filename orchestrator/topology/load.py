@@ -83,6 +83,11 @@ class Topology:
         origin = self._layers.document.origin(path)
         return None if origin in self._layers.inherited else origin
 
+    def above_profile(self) -> dict[str, Any]:
+        """The part of `written` that no profile supplied."""
+        own = self._layers.own if self._layers else self.written
+        return _restricted(self.written, own | {"faults": None})
+
     def recorded(self) -> Recorded:
         """To load it again, with other changes or faults, and without reading any file again."""
         return Recorded(Document.of(self.written, self.name), self.controller)
@@ -96,6 +101,17 @@ class Topology:
         around = [tuple(filter(has_engine, near)) for near in wiring.neighbours]
         spines = [engine for engine in engines if min(wiring.neighbours[engine], default=0) >= wiring.xpus]
         return EngineMap(around[: wiring.xpus], {spine: around[spine] for spine in spines})
+
+
+def _restricted(keys: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    """Those of `keys`, at any depth, that `like` has too."""
+    kept = {}
+    for key, value in keys.items():
+        if key in like and not isinstance(value, dict):
+            kept[key] = value
+        elif isinstance(like.get(key), dict):
+            kept[key] = _restricted(value, like[key])
+    return kept
 
 
 def load_topology(
@@ -113,11 +129,11 @@ def load_topology(
         raise document.error(("shape", "cables"), problem.format(*stranded))
     topology = Topology(name, keys, wiring, cable_settings(keys, wiring, document), {}, [], document.data)
     topology.controller = layers.controller
-    topology.notes = layers.notes + settle_contradictions(keys, layers)
     topology._layers = layers
     topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
     entries: list[_Entry] = [(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
     entries += _add_faults(document, list(faults))
+    topology.notes = layers.notes + settle_contradictions(keys, [entry for entry, _, _ in entries], layers)
     require_bounded_matches(keys, wiring, document, entries)
     apply_overrides(keys.overrides, wiring, topology.links, topology.switches, document)
     _check_sizes(topology, document)

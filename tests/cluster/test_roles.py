@@ -128,6 +128,18 @@ def merged(lower, upper):
     return lower | {key: merged(lower.get(key), value) for key, value in upper.items()}
 
 
+def baits_for(kind, field, bait):
+    """Those that the field's type can hold. The cluster drops any other message unread."""
+    baits = [bait.code, bait.profile, "bait", bait.source, [bait.code], {"bait": bait.code}]
+    baits += [pickle.dumps(bait), values.pack({"algo": bait.code}), {"bait.py": bait.source.encode()}]
+    baits += [bait.file, UserController(bait.code, bait.source)]
+    decoder = msgspec.msgpack.Decoder(typing.get_type_hints(kind)[field])
+    for each in baits:
+        with contextlib.suppress(msgspec.ValidationError):
+            decoder.decode(msgspec.msgpack.encode(each))
+            yield each
+
+
 def with_each_field_set(message, bait, seen):
     """Copies of a message, each with a bait in one of its fields, however deep."""
     if isinstance(message, list) and message:
@@ -136,12 +148,8 @@ def with_each_field_set(message, bait, seen):
         return
     is_new = type(message) not in seen
     seen.add(type(message))
-    names = [bait.code, bait.profile, "bait", bait.source]
-    blobs = [pickle.dumps(bait), values.pack({"algo": bait.code})]
     for field in message.__struct_fields__:
-        baits = (
-            [*names, *blobs, [bait.code], bait.file, UserController(bait.code, bait.source)] if is_new else []
-        )
+        baits = baits_for(type(message), field, bait) if is_new else []
         for value in (*baits, *with_each_field_set(getattr(message, field), bait, seen)):
             yield replace(message, **{field: value})
 

@@ -184,6 +184,13 @@ def test_a_queued_fault_that_is_refused_later_is_logged(cluster):
     eventually(lambda: cluster.logged("refused kill sw1, which was queued: step: the job is already"), 20)
 
 
+def test_a_job_with_another_profile_is_the_one_that_runs_alone(cluster, tmp_path):
+    slow = write(tmp_path, "slow.yaml", "links: {rate: 10Gbps}")
+    submitted = cluster.json("submit", "--size=8KiB", f"--set=profile={slow}")
+    assert submitted["digest"] == fabriclab.run("plain", size="8KiB", set=SHAPE | {"profile": slow}).digest
+    assert submitted["digest"] != cluster.json("submit", "--size=8KiB")["digest"]
+
+
 def test_status_follows_a_drills_run_without_faults_and_a_death_in_it_is_the_jobs_error(cluster, tmp_path):
     write(tmp_path, "p.py", ENDLESS_THE_SECOND_TIME)
     drill = write(tmp_path, "d.yaml", "topology: plain\njob: {program: p.py}\nexpect: {slowdown: {max: 99}}")

@@ -123,6 +123,15 @@ def test_a_flags_path_leads_from_the_current_folder_and_any_other_is_announced(f
     assert far.links[0].rate == 7 * GBPS and "so suite/p.yaml is used" in far.notes[0]
 
 
+def test_a_drill_says_what_it_took_from_the_current_folder(files):
+    files({"s/d.yaml": "topology: t.yaml\njob: {program: p.py}\n", "t.yaml": at_rate(7)})
+    files({"p.py": "async def main(xpu): ..."})
+    assert drills("s")[0].run.topology.notes == [
+        "s/d.yaml:1: topology: there is no s/t.yaml, so ./t.yaml is used",
+        "s/d.yaml:2: job.program: there is no s/p.py, so ./p.py is used",
+    ]
+
+
 def test_a_folder_is_searched_to_the_bottom_for_drills_alone(files):
     others = {
         "s/._a.yaml": "\0\5\26\7",
