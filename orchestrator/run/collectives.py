@@ -46,12 +46,33 @@ def read_collective(request: JobRequest, ranks: int, spell: Spelling, *, is_reco
     with option(spell("root")):
         root = whole_number(given("root", 0), 0, ranks - 1)
     asked = Collective(name=name, size=size, dtype=dtype, op=op, root=root, iters=iters)
-    return asked._replace(
+    usable = asked._replace(
         size=usable_size(name, size, dtype, ranks),
         dtype="fp32" if name == "barrier" else dtype,
         op=op if name in REDUCING else "sum",
         root=root if name in ROOTED else 0,
     )
+    if not is_recorded:
+        _refuse_what_is_lost(asked, usable, ranks, spell)
+    return usable
+
+
+def _refuse_what_is_lost(asked: Collective, usable: Collective, ranks: int, spell: Spelling) -> None:
+    """An option that has its default value is let through, since giving it changes nothing."""
+    reasons = {
+        "op": f"{asked.name} does not reduce; leave it out, or use one of {', '.join(REDUCING)}",
+        "root": f"{asked.name} has no root; leave it out, or use one of {', '.join(ROOTED)}",
+    }
+    if asked.name == "barrier":
+        reasons |= dict.fromkeys(("size", "dtype"), "a barrier moves no data; leave it out")
+    for key, reason in reasons.items():
+        if getattr(asked, key) != getattr(usable, key):
+            raise ConfigError(f"{spell(key)}: {reason}")
+    if asked.size and not usable.size:
+        raise ConfigError(
+            f"{spell('size')}: {asked.size} bytes round to nothing, since {asked.name} needs an element of "
+            f"{asked.dtype} for each of {ranks} ranks; use {ranks * item_size(asked.dtype)} or more"
+        )
 
 
 def usable_size(collective: str, size: int, dtype: str, ranks: int) -> int:

@@ -49,17 +49,22 @@ def _describe_work(work: Work) -> str:
 def work_and_proof(job: Job) -> tuple[str, str]:
     program = job.program
     if isinstance(program, SharedProgram):
-        return count(
-            len(program.tenants), "job"
-        ), "every rank returned" if job.runs_user_code else "every result right"
+        proof = "every result right"
+        if job.runs_user_code:
+            is_stopped = any(each.background for each in program.tenants)
+            proof = "no rank failed" if is_stopped else "every rank returned"
+        return count(len(program.tenants), "job"), proof
     if isinstance(program, CollectiveProgram):
         op = f" ({program.op})" if program.collective in REDUCING else ""
         work = f"{Path(program.algo).name} {program.collective}{op}"
         if program.collective == "barrier":
             return work, "every rank passed"
-        return f"{work} of {format_size(program.size)} {program.dtype}", "every element right"
+        proof = "every element right" if program.size else "every rank passed, with no element to check"
+        return f"{work} of {format_size(program.size)} {program.dtype}", proof
     if isinstance(program, FlowsProgram):
-        return count(len(program.flows), "flow"), "every byte right"
+        has_bytes = any(flow.size for flow in program.flows)
+        proof = "every byte right" if has_bytes else "every flow ended, with no byte to check"
+        return count(len(program.flows), "flow"), proof
     if isinstance(program, WorkloadProgram):
         has_elements = not isinstance(program.work, Incast | Permutation)
         return _describe_work(program.work), f"every {'element' if has_elements else 'byte'} right"

@@ -150,3 +150,11 @@ def check_calls(run, calls, fabric=(), **options):
     for call, got in zip(calls, zip(*returned(result), strict=True), strict=True):
         assert_same(list(got), expected(call), str(call), bits=call.collective not in REDUCING)
     return result
+
+
+def job_of(collective, **options):
+    """The built-in job, with those of the options that this collective takes."""
+    unused = {"size", "dtype"} if collective == "barrier" else set()
+    if collective not in ("reduce", "broadcast", "gather", "scatter"):
+        unused.add("root")
+    return {"collective": collective} | {key: value for key, value in options.items() if key not in unused}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fabriclab import ConfigError
-from tests.collectives.reference import ALGORITHMS, EVERY_PAIR, OPS, REDUCING
+from tests.collectives.reference import ALGORITHMS, EVERY_PAIR, OPS, REDUCING, job_of
 from tests.support import HOSTILE, LEAF_SPINE, returned
 
 NO_ENGINE = {"switch.reduce_slots": 0}
@@ -12,7 +12,7 @@ NO_ENGINE = {"switch.reduce_slots": 0}
 
 @pytest.mark.parametrize(("collective", "algo"), EVERY_PAIR)
 def test_the_built_in_job(fabric, collective, algo):
-    job = {"collective": collective, "algo": algo, "size": 5000, "dtype": "bf16", "root": 3, "iters": 2}
+    job = job_of(collective, algo=algo, size=5000, dtype="bf16", root=3, iters=2)
     result = fabric.run("plain", ranks=5, set=HOSTILE | LEAF_SPINE, **job)
     assert result.ok and len(result.steps_us) == 2 and min(result.steps_us) > 0
     assert result.algorithms == {collective: [algo]}
@@ -21,9 +21,14 @@ def test_the_built_in_job(fabric, collective, algo):
 
 
 @pytest.mark.parametrize("collective", ALGORITHMS)
-@pytest.mark.parametrize(("ranks", "size"), [(1, 64), (3, 0), (3, 4)])
+@pytest.mark.parametrize(("ranks", "size"), [(1, 64), (3, 0), (3, 12)])
 def test_the_built_in_job_with_next_to_nothing(fabric, collective, ranks, size):
-    assert fabric.run("plain", collective=collective, size=size, set={"shape.xpus": ranks}).ok
+    assert fabric.run("plain", set={"shape.xpus": ranks}, **job_of(collective, size=size)).ok
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "reduce", "broadcast", "dispatch", "combine"])
+def test_the_built_in_job_with_fewer_elements_than_ranks(fabric, collective):
+    assert fabric.run("plain", collective=collective, size=4, set={"shape.xpus": 3}).ok
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -36,7 +41,7 @@ def test_the_built_in_job_with_every_op(fabric, op, dtype):
 
 @pytest.mark.parametrize("collective", ALGORITHMS)
 def test_the_switch_is_chosen_where_there_is_one_and_the_hosts_elsewhere(fabric, collective):
-    job = {"collective": collective, "size": 96, "ranks": 3}
+    job = job_of(collective, size=96, ranks=3)
     (with_engine,), (without,) = (
         fabric.run("plain", set=keys, **job).algorithms[collective] for keys in ({}, NO_ENGINE)
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fabriclab import CollectiveMismatch, ConfigError, WrongResult
-from tests.collectives.reference import EVERY_PAIR, REDUCIBLE, check_calls, make_call
+from tests.collectives.reference import EVERY_PAIR, REDUCIBLE, check_calls, job_of, make_call
 from tests.support import HOSTILE, ROOT, cli, cli_json, returned, write
 
 BY_MESSAGES = """
@@ -82,7 +82,7 @@ def test_a_file_that_computes_serves_any_group(fabric, tmp_path):
 @pytest.mark.parametrize(("collective", "algo"), [pair for pair in EVERY_PAIR if pair[1] != "switch"])
 def test_a_host_algorithm_also_runs_as_a_users_file(fabric, collective, algo):
     path = ROOT / "nodes" / "collectives" / f"{algo.replace('-', '_')}.py"
-    result = fabric.run("plain", collective=collective, algo=path, size=96, set={"shape.xpus": 3})
+    result = fabric.run("plain", set={"shape.xpus": 3}, **job_of(collective, algo=path, size=96))
     assert result.ok and result.algorithms == {collective: [path.name]}
 
 
@@ -114,7 +114,7 @@ def test_a_wrong_one_is_caught(fabric, tmp_path, collective, arguments, body):
     source += f"async def {collective}({', '.join(filter(None, ['group', arguments, 'state']))}):\n    {body}"
     algo = write(tmp_path, "wrong.py", source)
     with pytest.raises(WrongResult, match=r"rank \d"):
-        fabric.run("plain", collective=collective, algo=algo, size="12KiB", root=1, ranks=3)
+        fabric.run("plain", **job_of(collective, algo=algo, size="12KiB", root=1, ranks=3))
 
 
 def test_run_and_bench_take_the_file_and_report_a_wrong_one(tmp_path):

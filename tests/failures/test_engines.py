@@ -8,6 +8,7 @@ import pytest
 from fabriclab import Deadlock, WrongResult
 from fabriclab.nodes.xpu import serving, standby
 from fabriclab.nodes.xpu.device import XpuDevice
+from tests.collectives.reference import job_of
 from tests.support import LEAF_SPINE, PLANES, cli, counted, events, returned, run
 
 QUICK = {"manager.detect": "300ns", "manager.converge": "300ns"}
@@ -116,14 +117,7 @@ def test_a_straggler_that_starts_after_the_trees_have_moved_is_told(fabric):
 )
 @pytest.mark.parametrize(("shape", "victim"), VICTIMS[::2])
 def test_every_switch_collective_survives(shape, victim, name, count):
-    job = {
-        "collective": name,
-        "algo": "switch",
-        "size": "70KiB",
-        "dtype": "bf16",
-        "iters": 2,
-        "set": shape | QUICK,
-    }
+    job = job_of(name, algo="switch", size="70KiB", dtype="bf16", iters=2, set=shape | QUICK)
     fallbacks = 0
     for at in instants(run(xpus=5, **job), count):
         fallbacks += run(xpus=5, **job, faults=[{"kill": victim, "at": at}]).counters.host_fallbacks

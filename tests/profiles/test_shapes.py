@@ -10,7 +10,7 @@ import fabriclab
 from fabriclab import ConfigError
 from fabriclab.orchestrator.topology.load import load_topology
 from fabriclab.orchestrator.topology.routes import Routing
-from tests.collectives.reference import check_calls, make_call
+from tests.collectives.reference import check_calls, job_of, make_call
 from tests.mechanisms.traffic import FRAME, FRAME_US, MIB, PLAIN, send
 from tests.support import HOSTILE
 
@@ -114,7 +114,7 @@ def test_hierarchical_gives_what_numpy_does_also_where_hosts_are_part_full(colle
 
 @pytest.mark.parametrize("collective", ["barrier", "dispatch", "combine"])
 def test_the_other_collectives_are_hierarchical_by_default_on_rails(collective):
-    result = fabriclab.run("plain", collective=collective, size="16KiB", ranks=11, set=RAILS | HOSTILE)
+    result = fabriclab.run("plain", ranks=11, set=RAILS | HOSTILE, **job_of(collective, size="16KiB"))
     assert result.algorithms[collective] == ["hierarchical"]
 
 
