@@ -16,8 +16,8 @@ from fabriclab.nodes.jobs.spec import CollectiveProgram
 from fabriclab.nodes.program.xpu import Xpu
 
 MOE_HIDDEN = 1024
+MOE_CHOICES = 4
 _EXPERTS_PER_RANK = 2
-_CHOICES = 4
 
 
 class Case(NamedTuple):
@@ -80,7 +80,7 @@ def _moving(job: CollectiveProgram, xpu: Xpu, data: MovedData) -> Case:
 async def _routing(job: CollectiveProgram, xpu: Xpu, step: int, count: int) -> Case:
     """Each token has up to four of two experts a rank."""
     hidden, experts = max(1, min(count, MOE_HIDDEN)), _EXPERTS_PER_RANK * xpu.size
-    routes = routes_for(xpu._seed, step, xpu.size * (count // hidden), experts, min(_CHOICES, experts), 0)
+    routes = routes_for(xpu._seed, step, xpu.size * (count // hidden), experts, min(MOE_CHOICES, experts), 0)
     layer = Layer(xpu, step, routes, experts, hidden, job.dtype, job.algo)
     if job.collective == "dispatch":
         return Case(layer.dispatch, layer.dispatched, layer.tidy_dispatched)

@@ -28,11 +28,15 @@ def random_bytes(size: int, seed: int, *name: int | str) -> Array:
 
 async def main(job: FlowsProgram, xpu: Xpu) -> dict[int, int]:
     """Returns when each flow from this rank ended, in picoseconds, by its place in the job."""
-    offsets, filled, arriving = [], [0] * xpu.size, [0] * xpu.size
-    slots = []
-    for flow in job.flows:
-        offsets.append(filled[flow.dst])
-        slots.append(arriving[flow.dst])
+    filled = [0] * xpu.size
+    arriving = [0] * xpu.size
+    # By the flow's number. Only this rank's own are kept, or memory would grow as ranks times flows.
+    offsets: dict[int, int] = {}
+    slots: dict[int, int] = {}
+    for number, flow in enumerate(job.flows):
+        if xpu.rank in (flow.src, flow.dst):
+            offsets[number] = filled[flow.dst]
+            slots[number] = arriving[flow.dst]
         filled[flow.dst] += flow.size
         arriving[flow.dst] += 1
     # All ranks start in the same instant, so these need no handshake, and a flow can start at 0.

@@ -32,7 +32,7 @@ from fabriclab.nodes.jobs.spec import (
 )
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.files.model import whole_number
-from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file, require_distinct_imports
+from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file
 from fabriclab.orchestrator.run import programs, scripts
 from fabriclab.orchestrator.run.collectives import read_collective
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
@@ -89,7 +89,6 @@ def _several(
     job = load_jobs(source, topology, usable, build)
     if request.ranks is not None and (last := max(max(each.xpus) for each in job.tenants)) >= usable:
         raise ConfigError(f"{spell('ranks')}: the job file names xpu{last}; use {last + 1} or more")
-    require_distinct_imports(job, source.document)
     return job
 
 
@@ -148,7 +147,7 @@ def _script(request: JobRequest, xpus: Sequence[int], topology: Topology, spell:
     with option(spell("algo")):
         if is_file(request.algo):
             raise ConfigError("a script takes only the built-in algorithms; name one, such as ring")
-        algo = None if request.algo is None else _algorithm("allreduce", request.algo, 0, xpus, topology)
+        algo = None if request.algo is None else algorithm_for("allreduce", request.algo, 0, xpus, topology)
     return scripts.read_script(request, len(xpus), algo, spell)
 
 
@@ -164,7 +163,8 @@ def _workload(
     file = _algorithm_file(request, collectives)
     with option(spell("algo")):
         names = [
-            file.path if file else _algorithm(each, request.algo, 0, xpus, topology) for each in collectives
+            file.path if file else algorithm_for(each, request.algo, 0, xpus, topology)
+            for each in collectives
         ]
     return WorkloadProgram(work, iters, names[0], file)
 
@@ -174,7 +174,7 @@ def _algorithm_file(request: JobRequest, collectives: Sequence[str]) -> FileProg
     return programs.from_file(Path(str(request.algo)), *headings) if is_file(request.algo) else None
 
 
-def _algorithm(collective: str, wanted: object, size: int, xpus: Sequence[int], topology: Topology) -> str:
+def algorithm_for(collective: str, wanted: object, size: int, xpus: Sequence[int], topology: Topology) -> str:
     has_engine, wiring = bool(trees_for(topology.engines, xpus)), topology.wiring
     has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, xpus)
     return choose_algorithm(collective, wanted, size, len(xpus), has_engine, has_tiers, tuning_of(topology))
@@ -186,7 +186,7 @@ def _collective(
     call = read_collective(request, len(xpus), spell, is_recorded=is_recorded)
     file = _algorithm_file(request, ("dispatch", "combine") if call.name == "combine" else (call.name,))
     with option(spell("algo")):
-        algo = file.path if file else _algorithm(call.name, request.algo, call.size, xpus, topology)
+        algo = file.path if file else algorithm_for(call.name, request.algo, call.size, xpus, topology)
     widening = 1
     if call.op == "avg":
         widening = addend_type(dtype_named(call.dtype)).itemsize // item_size(call.dtype)

@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fabriclab.core.errors import ConfigError
+from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.core.units import SECOND, parse_time
 from fabriclab.nodes.jobs.spec import Job, SharedProgram
 from fabriclab.orchestrator.files.model import whole_number
@@ -20,8 +20,15 @@ from fabriclab.orchestrator.manager.admission import require_admitted
 from fabriclab.orchestrator.observing.capture import Capture, channels_to_capture
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.run.exhaustion import (
+    is_exhaustion,
+    out_of_memory,
+    require_no_exhaustion,
+    reserving_memory,
+)
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.limits import require_room
+from fabriclab.orchestrator.run.memory import demand_of
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
 from fabriclab.orchestrator.run.placement import Layout, fastest_workers, place, worker_names
 from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
@@ -56,6 +63,7 @@ class Run:
         self.topology = topology
         self.job = job
         self.options = options
+        self.spell = spell
         with option(spell("verbose")):
             self._verbosity = whole_number(int(options.verbosity is True) or options.verbosity or 0, 0, 100)
         with option(spell("seed")):
@@ -81,7 +89,7 @@ class Run:
             is_shared = isinstance(job.program, SharedProgram)
             with option(f"job '{tenant.name}'") if is_shared else contextlib.nullcontext():
                 require_admitted(topology, tenant.members)
-        require_room(topology.wiring, self.job, self.processes, spell("workers"))
+        require_room(topology.wiring, demand_of(job, topology), self.processes, spell("workers"))
 
     def execute(
         self,
@@ -106,12 +114,18 @@ class Run:
                 collecting_rarely(),
                 on_this_machine(self.job, self.stall_seconds) as job,
                 self._pool(lambda: observe(*progress)) as pool,
+                reserving_memory(),
             ):
                 outcome = self.conduct(
                     pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture, job=job
                 )
         except WorkerFailed as lost:
             raise lost.failure.exception() from None
+        except (MemoryError, SystemError, FabricError) as error:
+            if not is_exhaustion(error):
+                raise
+            raise out_of_memory() from None
+        require_no_exhaustion(outcome, self.job, replays_deaths=bool(deaths))
         outcome.result["wall_s"] = round(time.perf_counter() - started, 3)
         return outcome
 

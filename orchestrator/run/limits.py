@@ -10,43 +10,70 @@ import psutil
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
-from fabriclab.nodes.jobs.point_to_point import OUTSTANDING
-from fabriclab.nodes.jobs.spec import CollectiveProgram, Inference, Job, PairProgram, WorkloadProgram
-from fabriclab.orchestrator.run.payload import payload_per_rank
+from fabriclab.orchestrator.run.exhaustion import RESERVE_BYTES
+from fabriclab.orchestrator.run.memory import Demand
+from fabriclab.orchestrator.run.placement import place
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 # Measured by benchmarks/scale.py, and rounded up.
 _BYTES_PER_WORKER = 7 * 2**20
-_BYTES_PER_SCRIPT = 200 * 2**20
 _BYTES_PER_XPU = 64 * 2**10
 _BYTES_PER_CABLE = 16 * 2**10
-_COPIES_OF_TENSORS = 4
 _THREADS_PER_WORKER = 3
+# What a worker's sockets and threads add to the address space that it starts with.
+_ADDRESS_SPACE_PER_WORKER = 48 * 2**20
 _SPARE_FILES = 64
 _MAX_ROUTES = 10_000_000
 
 
-def require_room(wiring: Wiring, job: Job | None, processes: int, workers_option: str) -> None:
+def require_room(wiring: Wiring, demand: Demand | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
-    _require_small_tables(wiring)
     pack = f"pack the devices into fewer processes with {workers_option} 2"
-    needs = {
-        pack: processes * _BYTES_PER_WORKER,
-        "each rank of a script loads PyTorch, so use fewer with --ranks": _BYTES_PER_SCRIPT
-        * sum(each.job.ranks for each in (job.tenants if job else ()) if each.job.runs_scripts),
-        "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
-        "use a smaller size or fewer ranks": _COPIES_OF_TENSORS
-        * sum(_tensor_bytes(each.job) for each in (job.tenants if job else ())),
-    }
-    needed, available = sum(needs.values()), _available_memory(max(processes, 1))
-    if needed > available:
-        raise ConfigError(
-            f"this run needs about {format_size(needed)} of memory, and {format_size(available)} is "
-            f"available; {max(needs, key=needs.__getitem__)}"
-        )
+    _require_small_tables(wiring)
+    _require_memory(wiring, demand or Demand(0, 0, 0, frozenset()), processes, pack)
     if processes:
         _require_files(processes, pack)
         _require_threads(processes, pack)
+
+
+def _require_memory(wiring: Wiring, demand: Demand, processes: int, pack: str) -> None:
+    of_devices = {
+        "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
+        "use a smaller size or fewer ranks": demand.tensors,
+        "most is for connections and their messages, so use fewer ranks or flows": demand.traffic,
+    }
+    needs = of_devices | {
+        pack: processes * _BYTES_PER_WORKER,
+        "each rank of a script loads PyTorch, so use fewer with --ranks": demand.scripts,
+    }
+    # A container has its limit under cgroup v2 or v1.
+    limits = _cgroup_limits("memory.max", "memory/memory.limit_in_bytes")
+    _require_bytes(needs, min([psutil.virtual_memory().available, *limits]), "")
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY:
+        share = _largest_share(wiring, demand.xpus, processes)
+        set_aside = _ADDRESS_SPACE_PER_WORKER if processes else RESERVE_BYTES
+        left = address_space - psutil.Process().memory_info().vms - set_aside
+        in_one_process = {remedy: round(share * size) for remedy, size in of_devices.items()}
+        _require_bytes(in_one_process, max(0, left), " in one process")
+
+
+def _require_bytes(needs: dict[str, int], available: int, where: str) -> None:
+    """`needs` are by their remedies."""
+    if (needed := sum(needs.values())) > available:
+        raise ConfigError(
+            f"this run needs about {format_size(needed)} of memory{where}, and {format_size(available)} is "
+            f"available; {max(needs, key=needs.__getitem__)}"
+        )
+
+
+def _largest_share(wiring: Wiring, xpus: frozenset[int], processes: int) -> float:
+    """Of the ranks, in any one process. Workers are balanced by their ports, so it may be most of them."""
+    if not processes:
+        return 1
+    if not xpus:
+        return 1 / processes
+    return max(len(xpus.intersection(devices)) for devices in place(wiring, processes)) / len(xpus)
 
 
 def _require_small_tables(wiring: Wiring) -> None:
@@ -56,28 +83,6 @@ def _require_small_tables(wiring: Wiring) -> None:
             f"this fabric needs {entries:,} routes, and a run can have {_MAX_ROUTES:,}; "
             "run a slice of it, as with --set shape.xpus=256"
         )
-
-
-def _tensor_bytes(job: Job) -> int:
-    program = job.program
-    if isinstance(program, CollectiveProgram):
-        # Each token goes to four experts.
-        return program.size * job.ranks * (4 if program.collective in ("dispatch", "combine") else 1)
-    if isinstance(program, PairProgram):
-        return program.size * min(program.iters, OUTSTANDING)
-    if isinstance(program, WorkloadProgram) and isinstance(program.work, Inference):
-        return program.work.size * job.ranks
-    return int((payload_per_rank(job) or 0) * job.ranks)
-
-
-def _available_memory(processes: int) -> int:
-    available = [psutil.virtual_memory().available]
-    # A container's limit, under cgroup v2 or v1.
-    available += _cgroup_limits("memory.max", "memory/memory.limit_in_bytes")
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if address_space != resource.RLIM_INFINITY:
-        available.append(max(0, address_space - psutil.Process().memory_info().vms) * processes)
-    return min(available)
 
 
 def _require_files(processes: int, mend: str) -> None:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _MAX_TOP_K = 64
 _MAX_SKEW = 10
+# Tokens times their experts, over all ranks. A step with this many takes about ten minutes.
+_MAX_ROUTES = 2**22
 
 
 class _Given:
@@ -98,6 +100,12 @@ def _moe(given: _Given, ranks: int) -> Moe:
     experts = given.count("experts", ranks * max(2, -(-top_k // ranks)), 2**20)
     if top_k > experts and given.has_param("top_k"):
         raise given.refuse("params", f"top_k: {top_k} is more than the {experts} experts; lower it")
+    if (routes := ranks * tokens * min(top_k, experts)) > _MAX_ROUTES:
+        raise given.refuse(
+            "size" if given.has_option("size") else "params",
+            f"ranks x tokens x top_k is {routes:,}, and may be {_MAX_ROUTES:,}, since each takes its own "
+            "message and 1 KiB of memory; use fewer tokens",
+        )
     skew, compute = given.param("skew", _skew, 0), given.param("compute", parse_time, 0)
     return Moe(dtype, tokens, hidden, experts, min(top_k, experts), skew, compute)
 

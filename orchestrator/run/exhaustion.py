@@ -1,0 +1,67 @@
+"""Ends a run that has used up its memory in one typed error, wherever the allocation happened to fail."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import resource
+from collections.abc import Iterator
+
+from fabriclab.core.errors import FabricError
+from fabriclab.core.units import format_size
+from fabriclab.nodes.jobs.spec import Job
+from fabriclab.orchestrator.run.outcome import Outcome
+
+# Address space that is held back, and never touched, so that there is room to clean up and to say why.
+RESERVE_BYTES = 16 * 2**20
+
+
+def out_of_memory(what: str = "the run ran out of memory") -> FabricError:
+    if (limit := _address_space_limit()) is not None:
+        what += f" under its limit of {format_size(limit)} a process ('ulimit -v')"
+    return FabricError(f"{what}; use fewer ranks or a smaller size, or give it more")
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    if isinstance(error, FabricError):
+        # A worker that crashes sends its traceback, whose last line names the exception.
+        kind = str(error).rstrip().rpartition("\n")[2].partition(":")[0]
+        return kind.endswith(tuple(each.__name__ for each in _signs()))
+    return isinstance(error, _signs())
+
+
+@contextlib.contextmanager
+def reserving_memory() -> Iterator[None]:
+    with mmap.mmap(-1, RESERVE_BYTES):
+        yield
+
+
+def require_no_exhaustion(outcome: Outcome, job: Job, *, replays_deaths: bool) -> None:
+    """A rank that met the end of the memory says nothing about the fabric, so its run has no result."""
+    has_limit = _address_space_limit() is not None
+    # With no limit, only a request that no machine could grant fails, and that is the program's own mistake.
+    if outcome.result.ok or (job.runs_user_code and not has_limit):
+        return
+    if any(failure.is_a(*_signs()) for failure in outcome.failures.values()):
+        raise out_of_memory()
+    # A worker that finds no memory for its last words dies without them, and compiled libraries just crash.
+    crashes = [death.how for death in outcome.deaths if not death.how.endswith("SIGKILL")]
+    if crashes and not replays_deaths and _has_a_worker_neared_the_limit():
+        raise out_of_memory(f"{crashes[0]}, most likely since it ran out of memory")
+
+
+def _has_a_worker_neared_the_limit() -> bool:
+    limit = _address_space_limit()
+    # Linux counts this in KiB. Half the limit is near, since much of an address space is never resident.
+    largest_resident = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return limit is not None and largest_resident > limit / 2
+
+
+def _signs() -> tuple[type[Exception], ...]:
+    """Under a limit, Python turns some failed allocations into a SystemError."""
+    return (MemoryError,) if _address_space_limit() is None else (MemoryError, SystemError)
+
+
+def _address_space_limit() -> int | None:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
