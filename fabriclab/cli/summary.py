@@ -38,10 +38,16 @@ _WIDEST_VALUE = 90
 def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
     result = outcome.result
     work, proof = describe_job(job, topology), work_and_proof(job)[1]
+    if unchecked := [record.name for record in result.jobs if record.ok is None]:
+        proof = "nothing was checked"
+        if isinstance(job.program, SharedProgram):
+            proof = f"no job failed, but nothing of {', '.join(unchecked)} was checked"
+    elif any(flow.end_us is None for flow in result.flows):
+        proof += ", as far as the flows in the background got"
     if lost := [place for place, rank in enumerate(result.ranks) if not rank.ok]:
         proof += f" but for the killed {_name(lost, result.ranks)}"
     if result.ok:
-        yield row("ok", f"{work}: {proof}")
+        yield row("ok" if any(record.ok for record in result.jobs) else "stopped", f"{work}: {proof}")
     else:
         causes = {
             rank: failure.kind for rank, failure in outcome.failures.items() if not failure.is_a(Aborted)
@@ -58,8 +64,7 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
             yield from _job_lines(tenant, record)
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
-    if note := burst_note(topology):
-        yield row("bursts", note)
+    yield from setup_lines(topology)
     if len(steps := result.steps_us) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
@@ -84,6 +89,14 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
 
 
+def setup_lines(topology: Topology) -> Iterator[str]:
+    """What nobody should have run unawares: a user's code in the NICs, and bursts, which are not exact."""
+    if topology.controller:
+        yield row("controller", topology.controller.path)
+    if note := burst_note(topology):
+        yield row("bursts", note)
+
+
 def finding_lines(finding: Finding) -> Iterator[str]:
     yield row("finding", f"{finding.cause} at {finding.where}")
     yield row("evidence", finding.evidence)
@@ -92,9 +105,8 @@ def finding_lines(finding: Finding) -> Iterator[str]:
 
 def _job_lines(tenant: Tenant, record: JobRecord) -> Iterator[str]:
     where = f"{record.work} on {count(len(record.xpus), 'xPU')}" + ", in the background" * record.background
-    yield row(
-        "job", f"{record.name}: {'ok' if record.ok else 'FAILED'} after {_time(record.time_us)}; {where}"
-    )
+    verdict = {True: "ok", False: "FAILED", None: "nothing checked"}[record.ok]
+    yield row("job", f"{record.name}: {verdict} after {_time(record.time_us)}; {where}")
     if record.steps_us:
         yield row("  requests" if "late" in record else "  steps", _describe_steps(record))
     held = tenant.reservation

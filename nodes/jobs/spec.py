@@ -230,5 +230,10 @@ class Job(msgspec.Struct, frozen=True):
         return self.file is not None or isinstance(self.program, FunctionProgram | ScriptProgram)
 
     @property
+    def marks_own_steps(self) -> bool:
+        """Whether a user's code decides which ranks call `step`, and when."""
+        return isinstance(self.program, FileProgram | FunctionProgram | ScriptProgram)
+
+    @property
     def runs_scripts(self) -> bool:
         return any(isinstance(each.job.program, ScriptProgram) for each in self.tenants)

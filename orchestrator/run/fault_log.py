@@ -6,21 +6,34 @@ from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.faults.entries import Fault
 from fabriclab.orchestrator.run.agenda import Event
 from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.recovery import Effect, Firing, Recovery
 from fabriclab.orchestrator.run.result import EventRecord, FaultRecord
 from fabriclab.orchestrator.topology.load import Topology
+
+# Every other kind of fault is an outage.
+_EFFECTS = {
+    "degrade": Effect.SLOWDOWN,
+    "miswire": Effect.SLOWDOWN,
+    "drop": Effect.MOMENT,
+    "miscompute": Effect.MOMENT,
+    "restart": Effect.MOMENT,
+    "up": Effect.MOMENT,
+}
 
 
 def fault_records(
     fabric: Fabric, topology: Topology, end: int
-) -> tuple[list[FaultRecord], list[str], list[int]]:
+) -> tuple[list[FaultRecord], list[str], list[Firing]]:
     """The records, a warning for each fault that never fired, and when each of the others did."""
-    records, warnings, times = [], [], []
+    records = []
+    warnings = []
+    firings = []
     for number, fault in enumerate(topology.faults):
         fired = fabric.faults.fired.get(number)
         # A drop may hit one of the acknowledgements that follow the end.
         if fired is not None and (fired <= end or fault.kind == "drop"):
             records.append(FaultRecord({fault.kind: fault.target, "fired_us": fired / US}))
-            times.append(fired)
+            firings.append(Firing(fired, _EFFECTS.get(fault.kind, Effect.OUTAGE)))
         else:
             records.append(FaultRecord({fault.kind: fault.target, "fired_us": None}))
             reason = _why_not(fault, fabric.faults.armed.get(number, end + 1) <= end, end)
@@ -32,8 +45,8 @@ def fault_records(
                 kill=names[0] if len(names) == 1 else names, fired_us=death.time / US, cause=death.how
             )
         )
-        times.append(death.time)
-    return records, warnings, times
+        firings.append(Firing(death.time, Effect.OUTAGE))
+    return records, warnings, firings
 
 
 def struck_in(fabric: Fabric) -> list[str]:
@@ -57,10 +70,15 @@ def _why_not(fault: Fault, was_armed: bool, end: int) -> str:
     )
 
 
-def timeline_records(events: list[Event], recovered: list[int | None], end: int) -> list[EventRecord]:
-    steps = [Event(time, "recovered", "a step has ended") for time in set(recovered) if time is not None]
+def timeline_records(
+    events: list[Event], recoveries: list[Recovery], step_ends: set[int]
+) -> list[EventRecord]:
+    recovered = [
+        Event(time, "recovered", "a step has ended" if time in step_ends else "the job has ended")
+        for time in {each.ended for each in recoveries}
+        if time is not None
+    ]
     return [
         EventRecord(time_us=event.time / US, event=event.kind, what=event.what)
-        for event in sorted(events + steps, key=lambda each: each.time)
-        if event.time <= end
+        for event in sorted(events + recovered, key=lambda each: each.time)
     ]

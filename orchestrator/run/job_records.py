@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from fabriclab.core.management import DeviceSummary
@@ -19,6 +19,7 @@ from fabriclab.nodes.jobs.spec import (
     WorkloadProgram,
 )
 from fabriclab.orchestrator.run.descriptions import work_and_proof
+from fabriclab.orchestrator.run.recovery import Pace
 from fabriclab.orchestrator.run.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
 
 
@@ -26,16 +27,43 @@ def steps_of(tenants: Sequence[Tenant], summaries: list[DeviceSummary]) -> list[
     """How long each step took its slowest rank, and when the last rank ended it."""
     names = {f"xpu{xpu}" for tenant in tenants for xpu in tenant.xpus}
     spans = [each.steps for each in summaries if each.name in names and each.steps]
+    if all(tenant.background and not tenant.job.marks_own_steps for tenant in tenants):
+        # Every rank of a built-in job marks each step, so a rank that has marked none is still in the first.
+        members = {f"xpu{xpu}" for tenant in tenants for xpu in tenant.members}
+        if any(each.name in members and not each.steps for each in summaries):
+            return []
     # A background job is stopped part way through a step, which only its quickest ranks have ended.
     join = zip if all(tenant.background for tenant in tenants) else itertools.zip_longest
     steps = ([span for span in step if span] for step in join(*spans))
     return [(max(end - start for start, end in step), max(end for _, end in step)) for step in steps if step]
 
 
+def pace_of(tenant: Tenant, record: JobRecord, summaries: list[DeviceSummary]) -> Pace:
+    program = tenant.job.program
+    waits_for_requests = isinstance(program, WorkloadProgram) and isinstance(program.work, Inference)
+    spans: list[tuple[int, int]] = []
+    previous_end = 0
+    for duration, end in steps_of([tenant], summaries):
+        # A step is taken to start with the end of the one before, since a job can stall between the two.
+        start = max(previous_end, end - duration) if waits_for_requests else previous_end
+        previous_end = max(previous_end, end)
+        spans.append((start, previous_end))
+    return Pace(spans, end=round(record.time_us * US), has_failed=record.ok is False)
+
+
+def was_checked(tenant: Tenant, returned: Collection[int], summaries: list[DeviceSummary]) -> bool:
+    """Whether a job got as far as any result. `returned` are the ranks whose program ran to its end."""
+    program = tenant.job.program
+    if isinstance(program, FlowsProgram):
+        return any(flow.dst in returned for flow in program.flows)
+    return len(returned) == tenant.job.ranks or bool(steps_of([tenant], summaries))
+
+
 def job_record(
-    tenant: Tenant, key: int, ranks: list[RankRecord], ok: bool, summaries: list[DeviceSummary]
+    tenant: Tenant, key: int, ranks: list[RankRecord], ok: bool | None, summaries: list[DeviceSummary]
 ) -> JobRecord:
-    program, steps = tenant.job.program, [duration for duration, _ in steps_of([tenant], summaries)]
+    program = tenant.job.program
+    steps = [duration for duration, _ in steps_of([tenant], summaries)]
     steps_us = [duration / US for duration in steps]
     record = JobRecord(
         name=tenant.name,

@@ -13,17 +13,25 @@ from fabriclab.core.counters import total
 from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.management import DeviceSummary, RankEnded
-from fabriclab.core.units import US
+from fabriclab.core.units import US, format_time
 from fabriclab.nodes.jobs.spec import (
     Job,
     SharedProgram,
+    Tenant,
 )
 from fabriclab.orchestrator.observing.gathering import observe
 from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.run.conductor import Conductor
 from fabriclab.orchestrator.run.deaths import Death
 from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
-from fabriclab.orchestrator.run.job_records import job_record, steps_of, take_flow_records
+from fabriclab.orchestrator.run.job_records import (
+    job_record,
+    pace_of,
+    steps_of,
+    take_flow_records,
+    was_checked,
+)
+from fabriclab.orchestrator.run.recovery import recoveries_from
 from fabriclab.orchestrator.run.result import (
     VERSION,
     Counts,
@@ -32,6 +40,7 @@ from fabriclab.orchestrator.run.result import (
     Result,
     of_job,
 )
+from fabriclab.orchestrator.run.scripts import failed_if_nothing_crossed
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.runtime.protocol import LogLine
 
@@ -41,7 +50,7 @@ class Outcome:
     result: Result
     # By place in the result's ranks, leaving aside those that the others went on without.
     failures: dict[int, Failure]
-    # For each fault that fired, how long until a step next ended; None if none did.
+    # For each fault that fired, how long the job took to recover; None if it did not.
     recoveries: list[int | None]
     # Those of killed devices included.
     devices: list[DeviceSummary]
@@ -98,6 +107,9 @@ def _is_for_the_caller(error: BaseException) -> bool:
 def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes: int, wall: float) -> Outcome:
     fabric, roster = run.fabric, run.fabric.roster
     ends = [roster.ended[xpu] for xpu in roster.last_holders()]
+    for tenant, places in zip(roster.tenants, roster.places, strict=True):
+        own_places = slice(places.start, places.stop)
+        ends[own_places] = failed_if_nothing_crossed(tenant.job, ends[own_places])
     living = sorted(run.summaries or [], key=lambda summary: summary.name)
     # Stable, so a device's incarnations stay in order.
     summaries = (
@@ -113,15 +125,28 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         for place, end in enumerate(ends)
         if end.failure and end.address not in roster.excused
     }
-    jobs, flows = [], []
+    faults, warnings, firings = fault_records(fabric, topology, time)
+    jobs = []
+    flows = []
     for tenant, places in zip(roster.tenants, roster.places, strict=True):
-        own, key = ranks[places.start : places.stop], fabric.tenancy.key(tenant.xpus[0])
-        jobs.append(job_record(tenant, key, own, failures.keys().isdisjoint(places), summaries))
+        own = ranks[places.start : places.stop]
+        returned = {place - places.start for place in places if ends[place].address not in roster.stopped}
+        ok: bool | None = failures.keys().isdisjoint(places)
+        if ok and (tenant.background or run.cancelled) and not was_checked(tenant, returned, summaries):
+            ok = None
+            warnings.append(_unchecked_warning(tenant, time))
+        jobs.append(job_record(tenant, fabric.tenancy.key(tenant.xpus[0]), own, ok, summaries))
         flows += (own_flows := take_flow_records(tenant.job.program, own))
         for record in (*own, *own_flows) if isinstance(job.program, SharedProgram) else ():
             record["job"] = tenant.name
-    faults, warnings, fired = fault_records(fabric, topology, time)
-    recovered = [next((end for _, end in steps if end > each), None) for each in fired]
+    paces = [
+        pace_of(tenant, record, summaries)
+        for tenant, record in zip(roster.tenants, jobs, strict=True)
+        if firings and not tenant.background
+    ]
+    events = [event for event in fabric.agenda.timeline if event.time <= time]
+    recovered = recoveries_from(firings, events, paces, [end for _, end in steps])
+    step_ends = {end for pace in paces for _, end in pace.steps}
     result = Result(
         version=VERSION,
         ok=not failures,
@@ -137,11 +162,11 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         faults=faults,
         counters=_totals(summaries),
         algorithms=_algorithms(summaries),
-        timeline=timeline_records(fabric.agenda.timeline, recovered, time),
+        timeline=timeline_records(events, recovered, step_ends),
         warnings=warnings,
         burst=topology.keys.transport.burst,
     )
-    recoveries = [end and end - start for start, end in zip(fired, recovered, strict=True)]
+    recoveries = [None if each.ended is None else each.ended - each.fired for each in recovered]
     leaks = [
         f"{each.name} holds {n} {what}"
         for each in living
@@ -160,6 +185,15 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         logs,
         observation,
         struck_in(fabric),
+    )
+
+
+def _unchecked_warning(tenant: Tenant, time: int) -> str:
+    if not tenant.background:
+        return f"nothing of '{tenant.name}' was checked: it was cancelled before it had ended a step"
+    return (
+        f"nothing of the background job '{tenant.name}' was checked: it was stopped at {format_time(time)}, "
+        "before it had ended a step or a flow; make it smaller, or the other jobs longer"
     )
 
 

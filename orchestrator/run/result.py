@@ -54,7 +54,8 @@ class CallRecord(_Record):
 class JobRecord(_Record):
     name: str
     work: str
-    ok: bool
+    # None if it was stopped before anything of it was checked.
+    ok: bool | None
     background: bool
     xpus: list[str]
     partition_key: int | None

@@ -25,6 +25,8 @@ class Roster:
         edges = itertools.accumulate((each.job.ranks for each in tenants), initial=0)
         self.places = list(itertools.starmap(range, itertools.pairwise(edges)))
         self.ended: dict[int, RankEnded] = {}
+        # Those that did not end by themselves.
+        self.stopped: set[int] = set()
         # All that have died, though they may be up again.
         self.died: set[int] = set()
         # Those that were killed before they ended, and those of them that the others went on without.
@@ -54,6 +56,7 @@ class Roster:
         return list({self.place_of(xpu): xpu for xpu in self.rank_of}.values())
 
     def end(self, xpu: int, time: int, failure: Failure | None) -> None:
+        self.stopped.add(xpu)
         self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)
 
     def note_death(self, xpu: int, time: int, how: str) -> None:

@@ -31,7 +31,9 @@ def across(reserve, fabric=(), **keys):
     keys = {"size": "1MiB"} | (keys or {"workload": "incast"})
     rival = keys | {"size": "4MiB", "xpus": [1, 5], "background": True}
     options = {"set": TWO_RACKS | {"transport.window": "256KiB"} | dict(fabric)}
-    result = share(rival=rival, job=keys | {"xpus": [0, 4], "reserve": reserve}, options=options)
+    # The rival is so large that it fills the uplink from start to end, without ever ending a step.
+    with pytest.warns(UserWarning, match="nothing of the background job 'rival' was checked"):
+        result = share(rival=rival, job=keys | {"xpus": [0, 4], "reserve": reserve}, options=options)
     return 2**20 / result.time_us / UPLINK
 
 

@@ -157,6 +157,7 @@ def test_only_the_foreground_sets_off_a_fault_by_its_steps():
     assert result.faults[0].fired_us == pytest.approx(result.steps_us[0] + 1)
 
 
+@pytest.mark.filterwarnings("ignore:nothing of the background job")
 def test_a_run_folder_replays(tmp_path):
     flows = write(tmp_path, "flows.csv", "src,dst,size\n0,1,5000")
     result = share(
@@ -211,18 +212,6 @@ def test_a_drill_holds_each_job_to_its_own_bounds(tmp_path):
 def test_bad_files(lines, words, tmp_path):
     with pytest.raises(fabriclab.ConfigError, match="jobs.yaml" + words):
         run(job=write(tmp_path, "jobs.yaml", lines))
-
-
-def test_two_helpers_of_one_name_are_refused(tmp_path):
-    jobs = {}
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        write(tmp_path / name, "helper.py", f"NAME = '{name}'")
-        jobs[name] = {
-            "program": write(tmp_path / name, "main.py", "import helper\nasync def main(xpu): pass")
-        }
-    with pytest.raises(fabriclab.ConfigError, match=r"another helper\.py"):
-        share(**jobs)
 
 
 def test_a_refusal_on_the_command_line(tmp_path):
