@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,43 +14,67 @@ from fabriclab.cli.flags import assignments, given_job_keys, spell_flag, take_ru
 from fabriclab.cli.junit import require_room_for_junit, write_junit
 from fabriclab.cli.progress import progress_line
 from fabriclab.cli.streams import printable, row, stdout_to_stderr
-from fabriclab.cli.summary import finding_lines, timeline_lines
+from fabriclab.cli.summary import finding_lines, setup_lines, timeline_lines
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.faults.entries import parse_fault
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.records.folder import unused_folder
-from fabriclab.orchestrator.records.keeping import execute_and_keep
+from fabriclab.orchestrator.records.keeping import execute_and_keep, require_room_for_capture
 from fabriclab.orchestrator.run import result
 from fabriclab.orchestrator.run.descriptions import count, describe_job
 from fabriclab.orchestrator.run.request import option
-from fabriclab.orchestrator.topology.bursts import burst_note
+from fabriclab.orchestrator.run.scripts import as_second_run
 
 
 def run_drills(names: list[str], junit: str | None, out: str | None, as_json: bool, **flags: Any) -> bool:
     amendments = amendments_from(**flags)
     drills = [drill for name in names for drill in read_drills(name, amendments)]
     folder = unused_folder(out, spell_flag)
+    for drill in drills:
+        require_room_for_capture(drill.run, folder)
     with option("--junit"):
         if junit is not None:
             require_room_for_junit(Path(junit), folder)
-    reports = []
-    for drill in drills:
-        reports.append(
-            _run(drill, unused_like(folder / drill.name) if folder and len(drills) > 1 else folder)
-        )
-        if not as_json:
-            click.echo(printable("\n" * (len(reports) > 1) + "\n".join(report_lines(reports[-1]))))
+    reports: list[DrillReport] = []
+    try:
+        for drill in drills:
+            own_folder = unused_like(folder / drill.name) if folder and len(drills) > 1 else folder
+            reports.append(_run(drill, own_folder))
+            if not as_json:
+                _show(reports[-1], is_first=len(reports) == 1)
+    finally:
+        # Whatever stopped the suite, the verdicts so far are kept, and no earlier report passes for this one.
+        unfinished = [drill.name for drill in drills[len(reports) :]]
+        try:
+            if junit is not None:
+                write_junit(Path(junit), reports, unfinished, report_lines)
+        finally:
+            _show_totals(reports, unfinished, as_json)
+    return all(report.ok for report in reports)
+
+
+def _show(report: DrillReport, *, is_first: bool) -> None:
+    if not is_first:
+        click.echo()
+    click.echo(printable("\n".join(report_lines(report))))
+
+
+def _show_totals(reports: list[DrillReport], unfinished: list[str], as_json: bool) -> None:
     passed = sum(report.ok for report in reports)
-    if junit is not None:
-        write_junit(Path(junit), reports, report_lines)
+    total = len(reports) + len(unfinished)
     if as_json:
-        document = {"version": 1, "ok": passed == len(reports), "drills": list(map(report_document, reports))}
+        document = {
+            "version": 1,
+            "ok": passed == total,
+            "cut_short": bool(unfinished),
+            "drills": list(map(report_document, reports)),
+        }
         click.echo(json.dumps(document, allow_nan=False))
-    elif len(reports) > 1:
-        click.echo(f"\n{passed} of {count(len(reports), 'drill')} passed")
-    return passed == len(reports)
+    elif reports and total > 1:
+        rest = f"; cut short, with {len(unfinished):,} not finished" if unfinished else ""
+        click.echo(f"\n{passed} of {count(total, 'drill')} passed{rest}")
 
 
 def amendments_from(changes: list[str], faults: list[str], params: list[str], **flags: Any) -> Amendments:
@@ -65,11 +90,15 @@ def amendments_from(changes: list[str], faults: list[str], params: list[str], **
 
 
 def _run(drill: Drill, folder: Path | None) -> DrillReport:
+    for note in drill.run.topology.notes:
+        click.echo(printable(f"warning: {note}"), err=True)
     with stdout_to_stderr(), progress_line(drill.run.job) as observe:
-        outcome = execute_and_keep(drill.run, folder, observe, drill.deaths)
-        clean = (
-            drill.without_faults().execute(observe) if drill.run.topology.faults or drill.deaths else outcome
-        )
+        started = time.time_ns()
+        outcome = clean = execute_and_keep(drill.run, folder, observe, drill.deaths)
+        if drill.run.topology.faults or drill.deaths:
+            second = drill.without_faults()
+            second.job = as_second_run(second.job, started)
+            clean = second.execute(observe)
     return DrillReport(drill, outcome, clean)
 
 
@@ -78,12 +107,13 @@ def report_lines(report: DrillReport) -> Iterator[str]:
     yield row(
         "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_job(run.job, run.topology)}"
     )
-    if note := burst_note(run.topology):
-        yield row("bursts", note)
+    yield from setup_lines(run.topology)
     yield from timeline_lines(faulty)
     took = format_time(faulty.time_us * US)
     if report.slowdown is None or report.clean is report.outcome:
-        yield row("time", took + ("" if clean.ok else "; the job fails without faults too"))
+        if report.has_two_runs and not clean.ok:
+            took += "; the job fails without faults" + ("" if faulty.ok else " too")
+        yield row("time", took)
     else:
         yield row(
             "slowdown",
@@ -91,6 +121,8 @@ def report_lines(report: DrillReport) -> Iterator[str]:
         )
     if report.first_finding and (report.drill.expect.diagnosis or not faulty.ok):
         yield from finding_lines(report.first_finding)
+    for warning in report.warnings:
+        yield row("warning", warning)
     for check in report.checks():
         yield row("met" if check.ok else "NOT MET", f"{check.name}: {check.got}; wanted {check.wanted}")
     if report.outcome.capture:

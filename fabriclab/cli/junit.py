@@ -8,10 +8,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fabriclab.cli.streams import printable
-from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.drill.checks import DrillReport
 from fabriclab.orchestrator.files.text import read_bytes
-from fabriclab.orchestrator.files.writing import require_writable
+from fabriclab.orchestrator.files.writing import require_writable, write_file
 
 
 def require_room_for_junit(path: Path, run_folder: Path | None) -> None:
@@ -27,17 +27,21 @@ def require_room_for_junit(path: Path, run_folder: Path | None) -> None:
 
 
 def write_junit(
-    path: Path, reports: list[DrillReport], lines_of: Callable[[DrillReport], Iterable[str]]
+    path: Path,
+    reports: list[DrillReport],
+    unfinished: list[str],
+    lines_of: Callable[[DrillReport], Iterable[str]],
 ) -> None:
+    """Of the `unfinished` drills the first was cut short, which is an error, and the others never started."""
     totals = {
         "name": "fabriclab drills",
-        "tests": str(len(reports)),
+        "tests": str(len(reports) + len(unfinished)),
         "failures": str(sum(not report.ok for report in reports)),
-        "errors": "0",
+        "errors": str(len(unfinished[:1])),
         "time": f"{sum(report.outcome.result.wall_s for report in reports):.3f}",
     }
     root = ElementTree.Element("testsuites", totals)
-    suite = ElementTree.SubElement(root, "testsuite", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, skipped=str(len(unfinished[1:])))
     for report in reports:
         about = {
             "classname": "drills",
@@ -48,12 +52,14 @@ def write_junit(
         if misses := [_legal(f"{c.name}: {c.got}; wanted {c.wanted}") for c in report.checks() if not c.ok]:
             ElementTree.SubElement(case, "failure", message=misses[0]).text = "\n".join(misses)
         ElementTree.SubElement(case, "system-out").text = _legal("\n".join(lines_of(report)))
+    for number, name in enumerate(unfinished):
+        case = ElementTree.SubElement(suite, "testcase", classname="drills", name=_legal(name), time="0")
+        if number == 0:
+            ElementTree.SubElement(case, "error", message="cut short before it had ended")
+        else:
+            ElementTree.SubElement(case, "skipped", message="not run, since the suite was cut short")
     ElementTree.indent(root)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
-    except OSError as error:
-        raise FabricError(f"{path}: could not be written: {error.strerror}") from None
+    write_file(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode())
 
 
 def _legal(text: str) -> str:

@@ -100,10 +100,16 @@ def require_replaceable(path: Path, own_start: str) -> None:
 
 
 def write_file(path: Path, text: str) -> None:
+    """The file appears whole or not at all. A link is followed, and a device or a pipe is written to."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=path.parent) as scratch:
-            Path(scratch, "draft").write_text(text, encoding="utf-8")
-            Path(scratch, "draft").replace(path)
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8")
+            return
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=target.parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
     except OSError as error:
         raise FabricError(f"{path}: could not be written: {error.strerror}") from None

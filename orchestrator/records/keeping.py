@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
-from fabriclab.core.errors import FabricError
+from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.observing.capture import Capture
 from fabriclab.orchestrator.records.folder import CAPTURE, copy_capture, save_run
@@ -21,6 +23,7 @@ def execute_and_keep(
     run: Run, folder: Path | None, observe: Observer = lambda *_: None, deaths: Iterable[Death] = ()
 ) -> Outcome:
     """With no folder, a capture goes to a new file in the current one."""
+    require_room_for_capture(run, folder)
     try:
         with (
             collecting_rarely(),
@@ -34,10 +37,30 @@ def execute_and_keep(
             if folder is not None:
                 save_run(folder, run, outcome, file)
             elif file:
-                outcome.capture = unused_like(Path(CAPTURE), keep_suffix=True)
-                copy_capture(file, outcome.capture)
+                outcome.capture = _keep_capture(file)
     except OSError as error:
         if not run.captured:
             raise
         raise FabricError(f"the capture could not be written: {error.strerror}") from None
     return outcome
+
+
+def require_room_for_capture(run: Run, folder: Path | None) -> None:
+    if run.captured and folder is None and not os.access(os.curdir, os.W_OK | os.X_OK):
+        raise ConfigError(
+            f"{run.spell('capture')}: {CAPTURE} goes into the current folder, which cannot be written to; "
+            f"name another with {run.spell('out')}"
+        )
+
+
+def _keep_capture(file: BinaryIO) -> Path:
+    path = unused_like(Path(CAPTURE), keep_suffix=True)
+    try:
+        copy_capture(file, path)
+    except FileExistsError:
+        # Another process has taken the name since, so the file is not ours to remove.
+        raise
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return path
