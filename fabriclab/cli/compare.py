@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -17,9 +17,11 @@ from fabriclab.cli.progress import show_progress
 from fabriclab.cli.streams import printable, stdout_to_stderr
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.compare.rows import Row, row_of
+from fabriclab.orchestrator.compare.software import own_software, without_software
 from fabriclab.orchestrator.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.compare.trials import Case, Trials, label_of
 from fabriclab.orchestrator.faults.entries import parse_fault
+from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.model import whole_number
 from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
 from fabriclab.orchestrator.run.job import build_job
@@ -28,7 +30,7 @@ from fabriclab.orchestrator.run.placement import usable_cores
 from fabriclab.orchestrator.run.request import JobRequest, option
 from fabriclab.orchestrator.topology.advice import advice_on
 from fabriclab.orchestrator.topology.bursts import burst_note
-from fabriclab.orchestrator.topology.load import load_topology
+from fabriclab.orchestrator.topology.load import Topology, load_topology
 
 _MAX_SEEDS = 1_000
 
@@ -55,20 +57,51 @@ def run_compare(
     _warn([(case.label, each) for case in cases for each in advice_on(case.run.topology)])
     _warn([(case.label, note) for case in cases if (note := burst_note(case.run.topology))])
     used = range(first.seed, first.seed + count)
-    rows = _rows(cases, used, at_once)
+    rows: list[Row] = []
+    try:
+        _run_rows(cases, used, at_once, rows)
+    finally:
+        # Whatever stopped the comparison, the rows that were finished are kept.
+        if rows:
+            _show(cases, rows, used, folder, as_json=as_json, is_csv=is_csv)
+    return all(row.ok for row in rows)
+
+
+def _show(
+    cases: list[Case], rows: list[Row], seeds: range, folder: Path | None, *, as_json: bool, is_csv: bool
+) -> None:
     _warn([(label_of(row.topology, row.sweep), each) for row in rows for each in row.warnings])
-    ok = all(row.ok for row in rows)
-    about = {"title": title_of(cases, used), "seeds": list(used)}
-    document = {"version": 1, "ok": ok, **about, "rows": [asdict(row) for row in rows]}
-    if folder:
-        save_document(folder, COMPARE, document)
-    if as_json:
-        click.echo(json.dumps(document, allow_nan=False))
-    elif is_csv:
-        click.echo(as_csv(rows), nl=False)
-    else:
-        click.echo("\n".join(as_text(cases, rows, used)))
-    return ok
+    is_cut_short = len(rows) < len(cases)
+    document = {
+        "version": 1,
+        "ok": all(row.ok for row in rows) and not is_cut_short,
+        "cut_short": is_cut_short,
+        "title": title_of(cases, seeds),
+        "seeds": list(seeds),
+        "rows": [asdict(row) for row in rows],
+    }
+    try:
+        if folder:
+            save_document(folder, COMPARE, document)
+    finally:
+        if as_json:
+            click.echo(json.dumps(document, allow_nan=False))
+        elif is_csv:
+            click.echo(as_csv(rows), nl=False)
+        else:
+            click.echo("\n".join(as_text(cases, rows, seeds)))
+    if is_cut_short:
+        click.echo(f"warning: cut short after {len(rows):,} of {len(cases):,} rows", err=True)
+
+
+class _Fabric(NamedTuple):
+    """A row's topology, before it has been given its software and its job."""
+
+    name: str
+    sweep: dict[str, str]
+    topology: Topology
+    software: dict[str, int]
+    is_bundled: bool
 
 
 def _cases(
@@ -77,24 +110,44 @@ def _cases(
     changes: Sequence[str],
     faults: Sequence[str],
     params: Sequence[str],
+    keeps_software: bool,
     **flags: Any,
 ) -> Iterator[Case]:
     options = take_run_options(flags)
     options = replace(options, workers=options.workers or 0)
     request, swept = JobRequest(**flags, params=parse_params(params)), combinations(sweeps)
     _refuse_overruled(list(swept[0]), request, changes)
+    fabrics = list(_fabrics(topologies, swept, changes, faults))
+    # Files of the user's that all have the same costs are one way of giving them for every row.
+    is_given_for_all = all(not each.is_bundled and each.software == fabrics[0].software for each in fabrics)
+    for name, sweep, loaded, software, _ in fabrics:
+        topology = loaded
+        note = ""
+        if software and keeps_software:
+            note = "each with its own software costs"
+        elif software and not is_given_for_all:
+            topology = without_software(loaded, software)
+            note = "without the topologies' software costs"
+        own = [f"{key.removeprefix(PARAM)}={value}" for key, value in sweep.items() if key.startswith(PARAM)]
+        of_job: dict[str, Any] = {key: sweep[key] for key in JOB_KEYS if key in sweep}
+        with option(label_of(name, sweep)):
+            wanted = replace(request, **of_job, params=parse_params([*params, *own]))
+            run = Run(topology, build_job(wanted, topology, spell_flag), options, spell_flag)
+        yield Case(name, sweep, run, note)
+
+
+def _fabrics(
+    topologies: Sequence[str], swept: list[dict[str, str]], changes: Sequence[str], faults: Sequence[str]
+) -> Iterator[_Fabric]:
     for source, name in zip(topologies, _names(topologies), strict=True):
         for sweep in swept:
-            texts = {key: f"{key}={value}" for key, value in sweep.items() if key not in JOB_KEYS}
-            own = [text.removeprefix(PARAM) for key, text in texts.items() if key.startswith(PARAM)]
-            keys = [text for key, text in texts.items() if not key.startswith(PARAM)]
-            of_job: dict[str, Any] = {key: sweep[key] for key in JOB_KEYS if key in sweep}
+            keys = [key for key in sweep if key not in JOB_KEYS and not key.startswith(PARAM)]
             with option(label_of(name, sweep)):
-                settings = assignments("--set", changes) + assignments("--sweep", keys)
-                fabric = load_topology(source, settings, [parse_fault(text, "--fault") for text in faults])
-                wanted = replace(request, **of_job, params=parse_params([*params, *own]))
-                run = Run(fabric, build_job(wanted, fabric, spell_flag), options, spell_flag)
-            yield Case(name, sweep, run)
+                settings = assignments("--set", changes)
+                settings += assignments("--sweep", [f"{key}={sweep[key]}" for key in keys])
+                topology = load_topology(source, settings, [parse_fault(text, "--fault") for text in faults])
+            is_bundled = catalog.find_topology(source) in catalog.topologies().values()
+            yield _Fabric(name, sweep, topology, own_software(topology, settings), is_bundled)
 
 
 def _names(topologies: Sequence[str]) -> list[str]:
@@ -121,9 +174,8 @@ def _require_equal_ranks(cases: list[Case]) -> None:
         )
 
 
-def _rows(cases: list[Case], seeds: range, cores: int) -> list[Row]:
-
-    rows: list[Row] = []
+def _run_rows(cases: list[Case], seeds: range, cores: int, rows: list[Row]) -> None:
+    """Adds each to `rows` as it is finished."""
     with stdout_to_stderr(), contextlib.closing(Trials(cases, seeds).by_case(cores)) as done:
         try:
             show_progress(f"0 of {len(cases):,} rows")
@@ -132,7 +184,6 @@ def _rows(cases: list[Case], seeds: range, cores: int) -> list[Row]:
                 show_progress(f"{len(rows):,} of {len(cases):,} rows")
         finally:
             show_progress("")
-    return rows
 
 
 def _warn(warnings: list[tuple[str, str]]) -> None:

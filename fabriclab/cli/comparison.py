@@ -80,7 +80,8 @@ def title_of(cases: list[Case], seeds: range) -> str:
     ranks = {case.run.job.ranks for case in cases}
     where = f", timed on {count(min(ranks), 'xPU')}" if len(ranks) == 1 else ""
     drawn = f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
-    return f"{work}{where}; {drawn}; times are virtual"
+    software = next((f", {case.software_note}" for case in cases if case.software_note), "")
+    return f"{work}{where}{software}; {drawn}; times are virtual"
 
 
 def _work(job: Job) -> str:
@@ -144,9 +145,6 @@ def _notes(cases: list[Case], rows: list[Row]) -> Iterator[str]:
                 hits.setdefault(str(fault), {}).setdefault(what, []).append(case.topology)
     for name, places in hits.items():
         yield f"{name} hits " + "; ".join(f"{what} on {_listed(where)}" for what, where in places.items())
-    with_software = [case.topology for case in cases if case.run.topology.keys.host.call_cost]
-    if 0 < len(with_software) < len(cases):
-        yield f"{_listed(with_software)}: times include a library's software, and the others' do not"
     if unpriced := [row.topology for row in rows if row.unpriced_cables]:
         yield f"{_listed(unpriced)}: cables without optics have no price; set links.optics"
     if partly := [row.topology for row in rows if row.share < 1]:

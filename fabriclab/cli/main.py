@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from fabriclab.cli import cluster_commands, options, outside_commands
-from fabriclab.cli.streams import printable
+from fabriclab.cli.streams import describe_os_error, drop_unwritable_output, printable
 from fabriclab.cli.torchrun import torchrun
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.runtime.collector import collecting_rarely
@@ -65,6 +66,9 @@ def check(**flags: Any) -> None:
     help="A row for each value of a topology key, size, algo or param.NAME.",
 )
 @click.option("--seeds", metavar="N", help="Run each row with N seeds, from --seed on.  [1]")
+@click.option(
+    "--own-software", "keeps_software", is_flag=True, help="Let each topology keep its own software costs."
+)
 @options.cores
 @options.spares
 @options.out
@@ -166,11 +170,14 @@ def list_bundled(as_json: bool) -> None:
 @fabriclab.command()
 @click.argument("name")
 @click.option("--profile", is_flag=True, help="Show the profile of that name, with every figure.")
-def show(name: str, profile: bool) -> None:
+@click.option(
+    "--controller", is_flag=True, help="NAME is a file of 0.1.0; print the controller whose text it holds."
+)
+def show(name: str, profile: bool, controller: bool) -> None:
     """Print a bundled topology or drill, as a file to copy."""
     from fabriclab.cli.bundled import show_one
 
-    show_one(name, profile)
+    show_one(name, profile, controller)
 
 
 @fabriclab.command()
@@ -197,6 +204,10 @@ def main() -> None:
         _exit(options.BAD_INPUT, f"error: {printable(str(error))}")
     except FabricError as error:
         _exit(options.FAILED, f"error: {error}")
+    except MemoryError:
+        _exit(options.FAILED, "error: out of memory; use a smaller fabric, job or file, or give it more")
+    except OSError as error:
+        _exit(options.FAILED, f"error: {printable(describe_os_error(error))}")
     except (click.Abort, KeyboardInterrupt):
         _exit(options.INTERRUPTED, "interrupted")
     finally:
@@ -205,5 +216,7 @@ def main() -> None:
 
 
 def _exit(status: int, message: str) -> NoReturn:
-    click.echo(message, err=True)
+    with contextlib.suppress(OSError):
+        click.echo(message, err=True)
+    drop_unwritable_output()
     sys.exit(status)

@@ -20,6 +20,8 @@ class Case:
     topology: str
     sweep: dict[str, str]
     run: Run
+    # What became of the software costs that its topology had, in words for the title.
+    software_note: str = ""
 
     @property
     def label(self) -> str:
@@ -48,6 +50,7 @@ class Trial:
 class Trials:
     def __init__(self, cases: list[Case], seeds: range) -> None:
         self._cases = cases
+        self._seeds = len(seeds)
         self._wanted = [
             (number, seed, is_clean)
             for number, case in enumerate(cases)
@@ -59,12 +62,11 @@ class Trials:
         """Each case in turn, with its trials and those without faults."""
         count = len(self._wanted)
         with contextlib.closing(run_all(self._run, range(count), min(cores, count))) as reports:
-            done = zip(self._wanted, reports, strict=True)
-            for number, group in itertools.groupby(done, lambda each: each[0][0]):
-                trials: tuple[list[Trial], list[Trial]] = [], []
-                for (_, _, is_clean), trial in group:
-                    trials[is_clean].append(trial)
-                yield self._cases[number], *trials
+            # A case is given as soon as its own runs are in, so that stopping the next one does not lose it.
+            for case in self._cases:
+                trials = list(itertools.islice(reports, self._seeds))
+                clean = list(itertools.islice(reports, self._seeds if case.run.topology.faults else 0))
+                yield case, trials, clean
 
     def _run(self, number: int) -> Trial:
         case, seed, is_clean = self._wanted[number]

@@ -186,3 +186,38 @@ def test_a_job_file_is_rated_by_the_cables_of_its_own_xpus(compare, tmp_path):
     jobs = write(tmp_path, "jobs.yaml", "jobs: [{name: a, xpus: [xpu3..4], size: 1KiB}]")
     (row,) = json.loads(compare(fabric, "--job", jobs, "--json"))["rows"]
     assert row["cabled_Gbps_per_xpu"] == (100 + 400) / 2
+
+
+NO_SOFTWARE = {"host.call_cost": 0, "host.step_cost": 0, "host.offload_cost": 0}
+
+
+def times_of(compare, *arguments):
+    return [row["time_us"] for row in json.loads(compare(*arguments, "--size=1KiB", "--json"))["rows"]]
+
+
+def test_no_row_has_software_unless_it_is_asked_for(compare):
+    bare = fabriclab.run("nvlink", size="1KiB", set=NO_SOFTWARE).time_us
+    nvlink, rocev2 = times_of(compare, "nvlink", "rocev2")
+    assert nvlink == bare < rocev2
+    own = fabriclab.run("nvlink", size="1KiB").time_us
+    assert times_of(compare, "nvlink", "rocev2", "--own-software") == [own, rocev2]
+
+
+@pytest.mark.parametrize("flag", ["--set=host.step_cost=5us", "--set=host={step_cost: 5us}"])
+def test_software_that_is_given_costs_every_row_alike(compare, flag):
+    flags = "nvlink", "rocev2", "--algo=direct"
+    expected = [time + 5 for time in times_of(compare, *flags)]
+    assert times_of(compare, *flags, flag) == pytest.approx(expected, abs=0.1)
+
+
+def test_files_keep_their_software_only_where_all_agree(compare, tmp_path):
+    a, b = (write(tmp_path, f"{name}.yaml", "host: {call_cost: 9us}") for name in "ab")
+    bare = fabriclab.run("plain", size="1KiB").time_us
+    assert times_of(compare, a, b) == pytest.approx([bare + 9] * 2)
+    assert times_of(compare, a, "plain") == [bare] * 2
+
+
+def test_the_run_without_faults_has_no_software_either(compare):
+    flags = "nvlink", "--size=1KiB", "--json"
+    (swapped,) = json.loads(compare(*flags, "--fault={miswire: [nic0-sw0, nic1-sw1]}"))["rows"]
+    assert swapped["clean_time_us"] == json.loads(compare(*flags))["rows"][0]["time_us"]
