@@ -192,6 +192,8 @@ def main() -> None:
     # As in the workers, so that a program's matrix products have the same bits in every placement.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.stdout is None:
+        _exit(options.FAILED, "error: stdout is closed; send it to /dev/null instead")
     try:
         with collecting_rarely():
             fabriclab(prog_name="fabriclab", standalone_mode=False)

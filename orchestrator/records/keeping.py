@@ -49,7 +49,7 @@ def require_room_for_capture(run: Run, folder: Path | None) -> None:
     if run.captured and folder is None and not os.access(os.curdir, os.W_OK | os.X_OK):
         raise ConfigError(
             f"{run.spell('capture')}: {CAPTURE} goes into the current folder, which cannot be written to; "
-            f"name another with {run.spell('out')}"
+            "work in another, or name a run folder with --out"
         )
 
 
