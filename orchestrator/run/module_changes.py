@@ -13,7 +13,7 @@ import pickle
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -128,8 +128,8 @@ class _Fingerprinter(pickle.Pickler):
             return list(value)
         if isinstance(value, type):
             return f"class {value.__module__}.{value.__qualname__}".encode()
-        if isinstance(value, types.ModuleType):
-            return f"module {value.__name__}".encode()
+        if isinstance(value, types.ModuleType | TypeVar):
+            return repr(value.__name__).encode()
         return None
 
     def reducer_override(self, value: Any) -> Any:

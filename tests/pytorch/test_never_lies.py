@@ -43,3 +43,8 @@ def test_children_that_make_no_group_still_work(tmp_path):
     done = cli("torchrun", "plain", "--nproc-per-node=1", SCRIPTS / "bypass.py", "loader", env=environment)
     assert done.returncode == 0, done.stderr
     assert "loaded [[0, 1, 2, 3]]" in done.stdout and "their own sitecustomize" in done.stdout
+
+
+def test_ranks_that_never_call_each_other_fail():
+    done = cli("torchrun", "plain", "--nproc-per-node=2", SCRIPTS / "bypass.py", "alone")
+    assert done.returncode == 1 and "ProgramError: nothing crossed the fabric" in done.stderr, done.stderr

@@ -1,0 +1,58 @@
+"""One run of a script neither resumes from another's checkpoint nor spoils it. Run by `make test-torch`."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import cli, write
+
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]
+
+SCRIPT = Path(__file__).parent / "scripts/resumes.py"
+
+
+def drill(folder, checkpoint, fault, *flags, **options):
+    text = f"""
+        topology: plain
+        job: {{script: {SCRIPT}, args: ["{checkpoint}"], ranks: 2, max_restarts: 1}}
+        faults: ["{fault}"]
+    """
+    return cli("drill", write(folder, "d.yaml", text), "--workers=0", *flags, cwd=folder, **options)
+
+
+def test_each_run_has_a_fresh_folder_that_lasts_through_a_restart(tmp_path):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    done = drill(
+        tmp_path, "{checkpoints}/state.pt", "kill=xpu1,step=2,after=2us", "--out=run", env=environment
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    starts = [line for line in done.stderr.splitlines() if line.startswith("starts at")]
+    assert starts == ["starts at 0 in []", "starts at 2 in ['state.pt']", "starts at 0 in []"]
+    assert "digest matches" in cli("replay", "run", cwd=tmp_path, env=environment).stdout
+    assert not list(temporary.glob("fabriclab-*"))
+
+
+def test_a_drill_fails_if_its_second_run_would_resume_from_the_first(tmp_path):
+    done = drill(tmp_path, "state.pt", "flap=nic0-sw0,step=2,duration=5us")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "state.pt, which its first run wrote" in done.stdout and "{checkpoints}" in done.stdout
+
+
+def test_a_replay_leaves_the_users_files_as_they_are(tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+
+    words = "torchrun", "plain", "--nproc-per-node=2", "--out=run", SCRIPT, "{checkpoints}/state.pt", "saves"
+    assert cli(*words, cwd=tmp_path).returncode == 0
+    before = files()
+    assert sorted(before) == ["appended.txt", "renamed.txt", "saved.pt", "written.txt"]
+    done = cli("replay", "run", cwd=tmp_path)
+    assert done.returncode == 0 and files() == before, done.stderr
+
+    write(tmp_path, "old.pt", "the user's")
+    done = cli("replay", "run", cwd=tmp_path)
+    assert done.returncode == 1 and "a replay may not change or remove old.pt" in done.stderr
+    assert files() == before | {"old.pt": b"the user's"}
