@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.machinery
-import importlib.util
 import linecache
 import sys
 import threading
@@ -106,6 +105,9 @@ class Modules:
         """An empty module of this rank's own. The rank must be in place."""
         module = types.ModuleType(name)
         module.__file__ = path
+        if path and name != "__main__":
+            # Tracebacks ask it for the source.
+            module.__spec__ = importlib.machinery.ModuleSpec(name, _Loader(name, path), origin=path)
         if name in sys.modules and name not in self._names:
             self._hidden.setdefault(name, sys.modules[name])
         self._names.add(name)

@@ -92,11 +92,13 @@ def _values_in(module: Any) -> Iterator[tuple[Place, object]]:
 
 def _attributes(owner: object) -> list[tuple[str, Any]]:
     """Less what Python and pytest keep there for themselves."""
-    return [
-        (name, value)
-        for name, value in vars(owner).items()
-        if name.isidentifier() and (not name.startswith("__") or isinstance(value, types.FunctionType))
-    ]
+    return [(name, value) for name, value in vars(owner).items() if _is_the_users(name, value)]
+
+
+def _is_the_users(name: str, value: object) -> bool:
+    if name.startswith("__"):
+        return isinstance(value, types.FunctionType) and not name.startswith("__annotate")
+    return name.isidentifier()
 
 
 def _can_pickle(value: object) -> bool:

@@ -14,7 +14,9 @@ optimiser = torch.optim.SGD(model.parameters(), 0.1)
 first = torch.load(checkpoint) if checkpoint.exists() else 0
 is_saver = dist.get_rank() == 0
 if is_saver:
-    print("starts at", first, "in", sorted(os.listdir(os.environ["FABRICLAB_CHECKPOINTS"])))
+    print(
+        "starts at", first, "in", [each.name for each in Path(os.environ["FABRICLAB_CHECKPOINTS"]).iterdir()]
+    )
 for step in range(first, 4):
     model(torch.ones(4, 64)).sum().backward()
     optimiser.step()
