@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import importlib.util
 import io
 import os
 import re
@@ -81,7 +82,23 @@ class _ReplayFiles:
         # torch.save opens its file in C++.
         writer = torch.serialization._open_zipfile_writer
         torch.serialization._open_zipfile_writer = lambda file: writer(self._path_for(file, "w"))
+        if importlib.util.find_spec("safetensors"):
+            self._redirect_safetensors(importlib.import_module("safetensors"))
         sys.addaudithook(self._refuse_other_changes)
+
+    def _redirect_safetensors(self, safetensors: Any) -> None:
+        """It opens its files in Rust."""
+        save = safetensors.serialize_file
+        load = safetensors.safe_open
+
+        def save_a_copy(tensors: Any, filename: Any, *rest: Any, **options: Any) -> Any:
+            return save(tensors, self._path_for(filename, "w"), *rest, **options)
+
+        def load_a_copy(filename: Any, *rest: Any, **options: Any) -> Any:
+            return load(self._path_for(filename, "r"), *rest, **options)
+
+        safetensors.serialize_file = save_a_copy
+        safetensors.safe_open = load_a_copy
 
     def _is_kept(self, path: Any, folder: int | None = None) -> bool:
         changed = _changed_at(path, folder)
@@ -92,12 +109,12 @@ class _ReplayFiles:
             return path
         copy = self._copies / f"{stable_hash(repr(_whole(path))):x}"
         if "w" in mode or copy.exists():
-            return copy
+            return str(copy)
         if "a" not in mode and "+" not in mode:
             return path
         with self._open(path, "rb") as source, self._open(copy, "wb") as target:
             shutil.copyfileobj(source, target)
-        return copy
+        return str(copy)
 
     def _open_a_copy(self, file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
         return self._open(self._path_for(file, mode), mode, *rest, **options)
