@@ -60,7 +60,7 @@ def test_a_file_has_its_own_helpers_however_it_imports_them_and_wherever_it_runs
             submitted = cluster.json("submit", "--program", program)
             assert [rank["result"] for rank in submitted["ranks"]] == OWN_RANK_ONLY
     shutil.rmtree(program.parent)
-    assert "digest matches" in cli("replay", tmp_path / "run", "--workers=2").stdout
+    assert "digest matches" in cli("replay", tmp_path / "run", "--workers=0").stdout
 
 
 def test_a_module_that_a_program_puts_in_place_itself(tmp_path):
@@ -138,3 +138,13 @@ def test_a_file_gets_the_helper_beside_it_and_not_the_callers(project, tmp_path)
     program = write(tmp_path, "main.py", "import helper\nasync def main(xpu):\n    return helper.NAME")
     assert returned(run(program, 2)) == ["beside"] * 2
     assert sys.modules["helper"] is callers
+
+
+def test_jobs_that_share_a_fabric_each_get_the_helper_beside_them(tmp_path):
+    jobs = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write(tmp_path / name, "helper.py", f"NAME = '{name}'")
+        source = "async def main(xpu):\n    await xpu.barrier()\n    import helper\n    return helper.NAME"
+        jobs.append({"name": name, "program": write(tmp_path / name, "main.py", source), "xpus": 2})
+    assert returned(run(job={"jobs": jobs})) == ["a", "a", "b", "b"]

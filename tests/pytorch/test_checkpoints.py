@@ -56,3 +56,20 @@ def test_a_replay_leaves_the_users_files_as_they_are(tmp_path):
     done = cli("replay", "run", cwd=tmp_path)
     assert done.returncode == 1 and "a replay may not change or remove old.pt" in done.stderr
     assert files() == before | {"old.pt": b"the user's"}
+
+
+def test_a_drill_fails_if_its_runs_take_different_steps(tmp_path):
+    """This script's state is an empty file, which no run reads."""
+    source = """
+        import pathlib, torch
+        torch.distributed.init_process_group()
+        optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+        for _ in range(1 if pathlib.Path("done").exists() else 3):
+            torch.distributed.barrier()
+            optimiser.step()
+        pathlib.Path("done").touch()
+    """
+    write(tmp_path, "train.py", source)
+    text = "topology: plain\njob: {script: train.py, ranks: 2}\nfaults: ['flap=nic0-sw0,step=1,duration=5us']"
+    done = cli("drill", write(tmp_path, "d.yaml", text), "--workers=0", cwd=tmp_path)
+    assert done.returncode == 1 and "NOT MET    steps" in done.stdout, done.stdout + done.stderr
