@@ -174,6 +174,8 @@ class DrillReport:
             if values.pack(got.result) != values.pack(expected.result):
                 returned = f"{got.result!r:.80}, but {expected.result!r:.80} without faults"
                 return check(False, f"rank {got.rank}{of_job(got)} returned {returned}")
+        if self.drill.run.job.marks_own_steps and all(got.result is None for got, _ in pairs):
+            return check(True, "no rank returns a value, with the faults or without")
         if len(pairs) < len(faulty.ranks):
             return check(True, f"the same on the {len(pairs)} of {len(faulty.ranks)} ranks that have results")
         return check(True, "the same")
