@@ -14,7 +14,6 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.jobs.spec import Job, Reservation, SharedProgram, Stepped, Tenant
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.model import validate
-from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.allocation import allocate
 from fabriclab.orchestrator.jobs.options import options_from
@@ -89,12 +88,3 @@ def _check_list(entries: list[JobEntry], document: Document) -> None:
     for number, name in enumerate(names):
         if names.index(name) < number:
             raise document.error(("jobs", number, "name"), f"an earlier job is called '{name}'; rename one")
-
-
-def require_distinct_imports(job: Job, document: Document) -> None:
-    """Jobs in one process share its modules, so the placement would decide which file they got."""
-    seen: dict[str, bytes] = {}
-    for number, tenant in enumerate(job.tenants):
-        for name, source in helpers_of(tenant.job.file).items() if tenant.job.file else ():
-            if seen.setdefault(name, source) != source:
-                raise document.error(("jobs", number), f"an earlier job imports another {name}; rename one")

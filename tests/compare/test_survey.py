@@ -103,7 +103,7 @@ def test_random_wirings_against_trying_every_loss_and_every_pair(count):
         found = {each.name: each.parts for each in weak_points_of(wiring)}
         assert set(found) == {name for name, reach in after.items() if reach.stranded_pair()}
         assert not any(after[name].joins(*pair) for name, pair in found.items())
-        graph = nx.Graph(map(wiring.ends, range(wiring.cables)))
+        graph = nx.from_edgelist(map(wiring.ends, range(wiring.cables)))
         distances = {
             pair: nx.shortest_path_length(graph.subgraph([*pair, *wiring.switches]), *pair)
             for pair in itertools.permutations(range(wiring.xpus), 2)
