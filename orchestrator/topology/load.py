@@ -177,7 +177,8 @@ def changed_topology(
     topology: Topology, changes: Iterable[Change] = (), faults: Iterable[Document] = ()
 ) -> Topology:
     """A new one, with the same name and the very same controller."""
-    return dataclasses.replace(load_topology(topology.recorded(), changes, faults), name=topology.name)
+    changed = load_topology(topology.recorded(), changes, faults)
+    return dataclasses.replace(changed, name=topology.name, notes=list(topology.notes))
 
 
 def without_faults(topology: Topology) -> Topology:
