@@ -29,7 +29,7 @@ def list_all(as_json: bool) -> None:
             click.echo(f"  {entry['name']:{width}}  {entry['description']}")
 
 
-def show_one(name: str, profile: bool, controller: bool = False) -> None:
+def show_one(name: str, profile: bool, controller: bool) -> None:
     if controller:
         if profile:
             raise ConfigError("--controller and --profile show different things; leave one out")

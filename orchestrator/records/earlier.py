@@ -1,7 +1,7 @@
 """Makes what another version of fabriclab recorded fit to run today.
 
-What depends on exact times, as a death's cuts do, holds only under the model that recorded it. The drills of the
-first version also need their `expect` brought up to today's stricter rules.
+What depends on exact times, as a death's cuts do, holds only under the model that recorded it. The
+drills of the first version also need their `expect` brought up to today's stricter rules.
 """
 
 from __future__ import annotations

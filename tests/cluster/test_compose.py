@@ -7,7 +7,7 @@ from tests.support import ROOT, cli, write
 
 
 def services(folder):
-    every = YAML(typ="safe").load(folder / "compose.yaml")["services"]
+    every = YAML(typ="safe", pure=True).load(folder / "compose.yaml")["services"]
     return {name: each for name, each in every.items() if "profiles" not in each}
 
 

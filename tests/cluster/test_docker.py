@@ -200,7 +200,8 @@ def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, t
         last = project.endless_job()
         project.do("down")
         assert project.leftovers() == []
-        assert project.logged("detected sw0 is dead") and f"# Job {last} " in project.do("export")
+        assert project.logged("detected sw0 is dead")
+        assert f"repeat job {last} " in project.do("export", f"--out={tmp_path}/last.yaml")
         assert f"job {last}" in project.do("diagnose")
         project.compose("up", "--detach", "--wait")
         project.do("down")

@@ -6,12 +6,11 @@ import shutil
 import pytest
 
 import fabriclab
-from fabriclab.cli.bundled import show_one
 from fabriclab.orchestrator.cluster.compose import write_project
 from fabriclab.orchestrator.files.controllers import read_controller
 from fabriclab.orchestrator.records.jobs import write_topology
 from fabriclab.orchestrator.topology.load import load_topology
-from tests.support import cli_json, run, write
+from tests.support import cli, cli_json, run, write
 
 HEAD = "import fabriclab\nclass Mine(fabriclab.CongestionController):\n"
 SLOW = f"{HEAD}    def on_ack(self, ack):\n        self.window = 1\n"
@@ -33,10 +32,9 @@ def test_text_in_a_topology_is_never_run(tmp_path):
     assert "congestion_source" not in loaded.written["transport"]
 
 
-def test_the_text_of_an_old_topology_can_be_made_into_its_file(tmp_path, capfd):
+def test_the_text_of_an_old_topology_can_be_made_into_its_file(tmp_path):
     topology = write(tmp_path, "t.yaml", json.dumps(holding_text(SLOW)))
-    show_one(str(topology), profile=False, controller=True)
-    write(tmp_path, "x.py", capfd.readouterr().out)
+    write(tmp_path, "x.py", cli("show", topology, "--controller").stdout)
     loaded = load_topology(topology)
     assert (loaded.controller.source, loaded.notes) == (SLOW, [])
 
