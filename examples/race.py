@@ -1,8 +1,8 @@
 """A program with a race that a healthy fabric hides, and that a chaos campaign finds.
 
-fabriclab run upn512 --program examples/race.py                              passes
-fabriclab chaos upn512 --program examples/race.py --runs 20                  finds it
-fabriclab chaos upn512 --program examples/race.py --param mended=true        passes
+fabriclab run plain --program examples/race.py                               passes
+fabriclab chaos plain --program examples/race.py --runs 20                   finds it
+fabriclab chaos plain --program examples/race.py --param mended=true         passes
 """
 
 import numpy as np

@@ -31,14 +31,19 @@ class Egress(Lanes):
     """A queue for each class. In each, forwarded frames take turns with the engine's."""
 
     def __init__(
-        self, context: Context, settings: SwitchSettings, port: Port, draw: Callable[[], float]
+        self,
+        context: Context,
+        settings: SwitchSettings,
+        port: Port,
+        ecn: tuple[int, ...],
+        draw: Callable[[], float],
     ) -> None:
         classes = context.fabric.classes * context.fabric.lanes
         super().__init__(classes, port.kick)
         self.queued_bytes = [0] * (1 + len(classes))
         self._clock, self._counters = context.queue, context.counters
         self._header = context.fabric.transport.header
-        self._settings, self._buffer, self._ecn = settings, settings.buffer, settings.ecn
+        self._settings, self._buffer, self._ecn = settings, settings.buffer, ecn
         self._port, self._reading = port, port.reading
         self._draw = draw
         self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
@@ -153,9 +158,5 @@ class Egress(Lanes):
             ingress.release(frame.size)
         return entry
 
-    def drop_queue(self, traffic_class: int) -> None:
-        super().drop_queue(traffic_class)
-        while self._queues[traffic_class]:
-            count = self._take(traffic_class)[0].count
-            self._counters.congestion_drops += count
-            self._reading.dropped += count
+    def _has_waiting(self, number: int) -> bool:
+        return bool(self._queues[number]) or super()._has_waiting(number)

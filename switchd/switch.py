@@ -36,7 +36,10 @@ class Switch:
         self._routes = plan.routes
         self.ports = [make_port(context, index, port, self._receive) for index, port in enumerate(plan.ports)]
         draw = stream(fabric.seed, "switch", plan.name).random
-        self.egresses = [Egress(context, plan.settings, port, draw) for port in self.ports]
+        self.egresses = [
+            Egress(context, plan.settings, port, planned.ecn, draw)
+            for port, planned in zip(self.ports, plan.ports, strict=True)
+        ]
         for port, egress in zip(self.ports, self.egresses, strict=True):
             port.feed_from(egress)
         self.engine = Engine(
@@ -51,6 +54,8 @@ class Switch:
         self._to_higher = higher if fabric.lanes > 1 else set()
 
     def _receive(self, frame: Frame, ingress: int) -> None:
+        if frame.checked_class and self._starves(frame.checked_class):
+            frame.marked = True
         if frame.dst == self._address:
             self.engine.receive(frame, ingress)
             return
@@ -67,6 +72,12 @@ class Switch:
         else:
             self._context.counters.congestion_drops += frame.count
             self._context.debug("queue full", port=out, size=frame.size)
+
+    def _starves(self, traffic_class: int) -> bool:
+        """At any port, since flow control makes flows that share an ingress with a starved one wait too."""
+        fabric = self._context.fabric
+        numbers = [traffic_class + lane * len(fabric.classes) for lane in range(fabric.lanes)]
+        return any(egress.starves(number) for egress in self.egresses for number in numbers)
 
     def _change_lane(self, frame: Frame) -> None:
         """So in any one lane a path's addresses rise and then fall, and pauses cannot come full circle."""

@@ -85,6 +85,10 @@ def _shard(text: str, runs: int) -> range:
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
     if not match or not int(match[2]) or int(match[1]) > int(match[2]):
         raise ConfigError(f"'{text}' is not I/N with I at most N; write it like 2/8")
+    if int(match[2]) > runs:
+        raise ConfigError(
+            f"{match[2]} shards are more than the {count(runs, 'run')}; use fewer, or more --runs"
+        )
     return range(int(match[1]) % int(match[2]), runs, int(match[2]))
 
 

@@ -31,7 +31,7 @@ def agreed(wanted: TransportSettings, one: Abilities, other: Abilities) -> Trans
     # Go-back-N and TCP take reordering for loss, so falling back on either ends spraying too.
     needs_order = go_back_n != wanted.go_back_n or (fell_back and congestion == "tcp")
     if wanted.paths == "spray" and (needs_order or not all(end.spray for end in ends)):
-        wanted = replace(wanted, paths="ecmp", reorder_allowance=wanted.round_trip // 4)
+        wanted = replace(wanted, paths="ecmp")
     return replace(
         wanted,
         mtu=mtu,

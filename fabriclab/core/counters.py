@@ -54,6 +54,9 @@ class Activity(msgspec.Struct, array_like=True):
     calls: int = 0
     # Wake-ups of any program. Those above, like news, exchanges and steps, leave out background jobs.
     all_wakeups: int = 0
+    # Times that a foreground connection got its oldest frame through or gave up, or tried again.
+    deliveries: int = 0
+    retries: int = 0
 
     def add(self, other: Activity) -> None:
         self.news += other.news
@@ -63,10 +66,13 @@ class Activity(msgspec.Struct, array_like=True):
         self.events += other.events
         self.calls += other.calls
         self.all_wakeups += other.all_wakeups
+        self.deliveries += other.deliveries
+        self.retries += other.retries
 
     def take(self) -> Activity:
         """The counts so far, which then start again from 0."""
         taken = msgspec.structs.replace(self)
         self.news = self.exchanges = self.wakeups = self.steps = 0
         self.events = self.calls = self.all_wakeups = 0
+        self.deliveries = self.retries = 0
         return taken

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from fabriclab.core.abilities import EVERY_ABILITY, agreed
 from fabriclab.core.counters import Activity, Counters
 from fabriclab.core.events import TIMER, Channel, EventQueue, Handler, Timer, first_order
 from fabriclab.core.frames import DATA_CLASS
 from fabriclab.core.management import Command, DeviceSummary, Notice, Report
+from fabriclab.core.path_map import PathFigures
 from fabriclab.core.settings import DevicePlan, FabricPlan, TransportSettings
 
 # That of a restarted device, until the manager starts a new one.
@@ -55,7 +59,8 @@ class Context:
         self.address = plan.address
         self.incarnation = runtime.incarnation(plan.number)
         self.counters = Counters()
-        # These three are as the manager last told them.
+        # These four are as the manager last told them.
+        self.give_up = fabric.transport.give_up
         self.site_of = fabric.site_of
         self.engines = fabric.engines
         # Numbers the engines' set-ups. What belongs to one generation means nothing in another.
@@ -64,6 +69,7 @@ class Context:
 
     def learn(self, notice: Notice) -> None:
         self.site_of = notice.site_of
+        self.give_up = max(self.give_up, notice.least_give_up)
         if notice.generation is not None:
             self.generation, self.engines = notice.generation, notice.engines
 
@@ -73,11 +79,15 @@ class Context:
         return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))
 
     def transport_towards(self, peer: int) -> TransportSettings:
-        """A connection's settings: what both of its ends have."""
-        wanted, known = self.fabric.transport, self.fabric.abilities
-        if self.address not in known and peer not in known:
-            return wanted
-        return agreed(wanted, known.get(self.address, EVERY_ABILITY), known.get(peer, EVERY_ABILITY))
+        """A connection's settings: what both of its ends have, on the path between them."""
+        settings = self.fabric.transport
+        known = self.fabric.abilities
+        if self.address in known or peer in known:
+            settings = agreed(
+                settings, known.get(self.address, EVERY_ABILITY), known.get(peer, EVERY_ABILITY)
+            )
+        path = self.fabric.path_map.between(self.address, peer)
+        return _on_path(settings, path) if path.cables else settings
 
     def timer_order(self) -> int:
         """A place among this device's timers: those that are due together fire in order of creation."""
@@ -92,3 +102,9 @@ class Context:
 
     def debug(self, event: str, **fields: object) -> None:
         self.runtime.log(self.name, "debug", event, **fields)
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_path(settings: TransportSettings, path: PathFigures) -> TransportSettings:
+    """Cached so that the many connections with like paths share one object."""
+    return replace(settings, path=path)

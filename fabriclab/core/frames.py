@@ -61,9 +61,11 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     oldest_kept: int = 0
     # Of an acknowledgement: the messages that its sender has got whole. A capture shows it as RoCE's MSN.
     messages_completed: int = 0
+    # Of a path check: the class of the data that it asks about.
+    checked_class: int = 0
 
 
-PAUSE, CREDIT, CONSUMED, LINK_ACK, LINK_NACK = range(5)
+PAUSE, CREDIT, CONSUMED, LINK_ACK, LINK_NACK, STORM_OVER = range(6)
 
 
 class LinkSignal(msgspec.Struct, array_like=True, gc=False, tag=99):

@@ -78,6 +78,10 @@ class Notice(_Message, frozen=True):
     engines: EngineMap
     # Each with how it died.
     dead_nodes: dict[int, str]
+    # What is wrong with each link that loses frames though its ports have light, for error messages.
+    bad_links: tuple[str, ...] = ()
+    # Above the planned `transport.give_up` if a detour needs that.
+    least_give_up: int = 0
 
 
 class WatchStep(_Message, frozen=True):
@@ -121,13 +125,13 @@ class RankEnded(_Report, frozen=True):
 
 
 class Silent(_Report, frozen=True):
-    """Several probes in a row have gone unanswered."""
+    """Several probes in a row have gone unanswered, or one frame has been lost several times."""
 
     peer: int
 
 
 class GaveUp(_Report, frozen=True):
-    """Nothing was heard from `peer` for `transport.give_up`."""
+    """No data has reached `peer` for `transport.give_up`."""
 
     peer: int
 

@@ -45,6 +45,8 @@ class ClassReading(msgspec.Struct, omit_defaults=True):
 
     traffic_class: int
     payload_bytes: int = 0
+    # The part of it that a congestion controller steered.
+    controlled_bytes: int = 0
     round_trips: int = 0
     round_trip_total: int = 0
     round_trip_most: int = 0

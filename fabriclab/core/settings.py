@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Hashable
+from typing import Any
+
 import msgspec
 
+from fabriclab.core.path_map import PathFigures, PathMap
 from fabriclab.core.tenancy import Tenancy
 from fabriclab.core.units import wire_time
 
@@ -95,8 +100,9 @@ class Tuning(msgspec.Struct, frozen=True):
 
     # Of the slowest engine. None if using the engines has no price, in software or in rate.
     engine_efficiency: float | None = None
-    # What a NIC can send in the time that a step of a ring takes when empty.
-    bytes_in_a_step: int = 0
+    # What the host links of its two ends add to a message.
+    host_latency: int = 0
+    has_step_cost: bool = False
 
 
 class SwitchSettings(msgspec.Struct, frozen=True):
@@ -122,38 +128,47 @@ class UserController(msgspec.Struct, frozen=True):
     source: str
 
 
-class TransportSettings(msgspec.Struct, frozen=True):
+class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
+    """Those of one connection, or of the worst path between a job's xPUs."""
+
     mtu: int
     header: int
+    path: PathFigures
     # Frames that a connection may have unacknowledged.
     window: int
-    # The rate that `window` is meant for; a slower connection has less. 0 if the user has set it.
+    # The rate that `window` is meant for. 0 if the user has set it, and it is the same on every path.
     window_rate: int
     give_up: int
-    # The longest round trip on an idle fabric.
-    round_trip: int
-    # The same for paths through 0, 1, ... switches.
-    round_trips: tuple[int, ...]
-    trims: bool
-    # How much later a frame must have been sent for its arrival to show that an earlier one was lost.
-    reorder_allowance: int
-    # Whether a frame's entropy can change its path.
-    switches_choose: bool
     go_back_n: bool
     paths: str
     congestion: str | UserController
     telemetry: bool
     least_timeout: int
-    # How long a port may be held back by flow control before it gives its queue up.
+    # How long flow control may hold a port back before the watchdog trips, and how long that then lasts.
     watchdog: int
+    watchdog_restore: int
     # The most frames that move as one event.
     burst: int = 1
     # 0 if bursts always have that many. Otherwise a message is cut into at least this many.
     least_bursts: int = 0
     # The most frames in a chunk of a switch reduction.
     reduce_burst: int = 1
-    # A full frame on the slowest link.
-    frame_time: int = 0
+
+    @property
+    def round_trip(self) -> int:
+        """On the idle fabric."""
+        return self.path.rtt
+
+    @property
+    def reorder_allowance(self) -> int:
+        """How much later a frame must have been sent for its arrival to show that an earlier one was lost."""
+        may_reorder = self.path.is_multipath and self.paths != "ecmp"
+        return 2 * self.round_trip if may_reorder else self.round_trip // 4
+
+    @property
+    def frame_time(self) -> int:
+        """Of a full frame on the slowest cable."""
+        return wire_time(self.full_frame, self.path.slowest_rate)
 
     def burst_for(self, size: int) -> int:
         """For a transfer of that many bytes."""
@@ -177,9 +192,17 @@ class TransportSettings(msgspec.Struct, frozen=True):
         return self.paths == "ecmp" or (self.paths == "pinned" and self.go_back_n)
 
     def window_at(self, rate: int) -> int:
-        if not 0 < rate < self.window_rate:
+        """For a connection whose ports have this rate together. 0 stands for the fastest NIC's."""
+        if not self.window_rate:
             return self.window
-        return (self.window - SPARE_WINDOW_FRAMES) * rate // self.window_rate + SPARE_WINDOW_FRAMES
+        return default_window(self.path, rate or self.window_rate, self.mtu, self.header)
+
+
+def default_window(path: PathFigures, rate: int, mtu: int, header: int) -> int:
+    """In frames: one and a half times what the path holds."""
+    # The time that a frame takes on a slow cable is no room for more frames, which would only queue there.
+    rtt = path.latency + path.cables * wire_time(mtu + 2 * header, path.fastest_rate)
+    return min(3 * rtt // (2 * wire_time(mtu + header, rate)) + SPARE_WINDOW_FRAMES, MAX_WINDOW_FRAMES)
 
 
 class Abilities(msgspec.Struct, frozen=True):
@@ -202,6 +225,7 @@ class ManagerSettings(msgspec.Struct, frozen=True):
     detect: int
     converge: int
     damping: int
+    xpus_in_use: tuple[int, ...]
 
 
 class PortPlan(msgspec.Struct, frozen=True):
@@ -216,6 +240,8 @@ class PortPlan(msgspec.Struct, frozen=True):
     far_latency: int
     outgoing: LinkLayer | None
     incoming: LinkLayer | None
+    # Of a switch's port: the bytes of queue at which marking starts and at which it is certain, if it marks.
+    ecn: tuple[int, ...] = ()
 
 
 class DevicePlan(msgspec.Struct, frozen=True):
@@ -251,11 +277,12 @@ class EngineMap(msgspec.Struct, frozen=True):
     below_spine: dict[int, tuple[int, ...]]
 
 
-class FabricPlan(msgspec.Struct, frozen=True):
+class FabricPlan(msgspec.Struct, frozen=True, dict=True):
     """What all devices are told alike."""
 
     seed: int
     transport: TransportSettings
+    path_map: PathMap
     # Addresses below this are NICs', and the rest are switches'.
     xpus: int
     # By address.
@@ -274,3 +301,10 @@ class FabricPlan(msgspec.Struct, frozen=True):
     abilities: dict[int, Abilities] = {}
     software: SoftwareCosts = SoftwareCosts()
     tuning: Tuning = Tuning()
+    # The xPUs of background jobs.
+    background: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def worked_out(self) -> dict[Hashable, Any]:
+        """A cache for what follows from this plan alone, which the devices of one process share."""
+        return {}

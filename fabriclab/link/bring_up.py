@@ -57,9 +57,6 @@ class Greeter:
     def pending(self) -> bool:
         return bool(self._outbox)
 
-    def drop_queue(self, traffic_class: int) -> None:
-        self._outbox.clear()
-
     def _send(self, message: Greeting) -> None:
         context, body = self._context, msgspec.msgpack.encode(message)
         size, crc = context.fabric.transport.header + len(body), checksum(body, NO_BYTES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import CONSUMED, CREDIT, PAUSE, Frame
+from fabriclab.core.frames import CONSUMED, CREDIT, PAUSE, STORM_OVER, Frame, LinkSignal
 from fabriclab.core.management import HeldBack
 from fabriclab.core.settings import LinkLayer
 from fabriclab.core.units import NEVER, wire_time
@@ -20,7 +20,12 @@ _CREDIT_REPORTS_PER_BUFFER = 8
 
 
 class Brake:
-    """The sending end, for one class."""
+    """The sending end, for one class, with its watchdog.
+
+    The watchdog trips when the class has been held back for the whole of the detection time. From then on the
+    port drops the class's frames whenever it is told to wait, which frees the ports behind it. It is restored
+    once it has not been told to wait for the restoration time, so it holds for as long as a storm lasts.
+    """
 
     def __init__(
         self,
@@ -30,19 +35,21 @@ class Brake:
         traffic_class: int,
         signal: Signal,
         kick: Callable[[], None],
-        give_queue_up: Callable[[], None],
     ) -> None:
         transport = context.fabric.transport
         # Its class's bit while it is on, and otherwise 0.
         self.bit = 0
+        self.is_tripped = False
         self._context, self._clock, self._layer = context, context.queue, layer
         self._channel, self._class = channel, traffic_class
-        self._signal, self._kick, self._give_queue_up = signal, kick, give_queue_up
+        self._signal, self._kick = signal, kick
         # A frame may start while this much is unaccounted for, since the largest then still fits.
         self._allowance = layer.credits - transport.full_frame if layer.credits else NEVER
         # Totals, so that a lost report is made good by the next.
         self._consumed = self._freed = 0
-        self._paused_until = self._ignored_until = self._since = self._time_on = 0
+        self._paused_until = self._since = self._time_on = 0
+        self._latest_pause_sent = 0
+        self._held_until = self._next_question_at = 0
         self._has_reported = False
         self._timer = context.timer(self._review)
 
@@ -52,33 +59,54 @@ class Brake:
             if self._consumed - self._freed > self._allowance:
                 self._update()
 
-    def on_signal(self, kind: int, value: int) -> None:
-        if kind == CREDIT:
-            self._freed = max(self._freed, value)
-        else:
-            self._paused_until = self._clock.now + value
+    def on_signal(self, signal: LinkSignal) -> None:
+        if signal.kind == CREDIT:
+            self._freed = max(self._freed, signal.value)
+        elif signal.sent >= self._latest_pause_sent:
+            # A change of the cable's delay can let a later signal overtake an earlier one.
+            self._latest_pause_sent = signal.sent
+            self._paused_until = min(self._clock.now + signal.value, NEVER)
         self._update()
         self._kick()
 
     def release(self) -> None:
         """Forgets whatever the far end has said."""
-        self._freed, self._paused_until = self._consumed, 0
+        self._freed = self._consumed
+        self._paused_until = 0
         self._update()
+
+    def on_dropped(self) -> None:
+        """Once tripped, it asks for credit only while frames keep coming, so that it can come to rest."""
+        if self._layer.credits and self._clock.now >= self._next_question_at:
+            self._next_question_at = self._clock.now + self._layer.round_trip
+            self._signal(CONSUMED, self._class, self._consumed)
 
     def time_on(self) -> int:
         return self._time_on + (self._clock.now - self._since if self.bit else 0)
 
     def _update(self) -> None:
         now, was_on = self._clock.now, self.bit
-        is_told_to = now < self._paused_until or self._consumed - self._freed > self._allowance
-        self.bit = (is_told_to and now >= self._ignored_until) << self._class
+        settings = self._context.fabric.transport
+        if now >= self._held_until + settings.watchdog_restore:
+            self.is_tripped = False
+        if self._consumed - self._freed > self._allowance:
+            self._held_until = NEVER
+        elif now < self._paused_until:
+            self._held_until = self._paused_until
+        else:
+            self._held_until = min(self._held_until, now)
+        self.bit = 1 << self._class if now < self._held_until else 0
         if not self.bit:
             self._time_on += now - self._since if was_on else 0
             self._timer.clear()
             return
         if not was_on:
             self._since, self._has_reported = now, False
-        settings = self._context.fabric.transport
+        if self.is_tripped:
+            self._timer.clear()
+            if self._held_until != NEVER:
+                self._timer.set(self._held_until)
+            return
         # Short of credit, it asks ever more rarely, in case frames or reports were lost.
         again = (
             now + max(2 * self._layer.round_trip, (now - self._since) // 4)
@@ -89,20 +117,21 @@ class Brake:
         self._timer.set(max(now, min(again, report_at, self._since + settings.watchdog)))
 
     def _review(self) -> None:
-        context, now, settings = self._context, self._clock.now, self._context.fabric.transport
-        has_tripped = now >= self._since + settings.watchdog
-        if has_tripped or (now >= self._since + settings.give_up // 4 and not self._has_reported):
-            self._has_reported = True
-            context.runtime.report(HeldBack(now, context.address, self._channel, has_tripped))
-        if has_tripped:
-            context.counters.watchdog_trips += 1
-            self._ignored_until = now + settings.watchdog // 4
-            self.release()
-            self._give_queue_up()
-        elif self._layer.credits:
-            self._signal(CONSUMED, self._class, self._consumed)
+        if not self.is_tripped:
+            self._watch()
         self._update()
         self._kick()
+
+    def _watch(self) -> None:
+        context, now, settings = self._context, self._clock.now, self._context.fabric.transport
+        self.is_tripped = now >= self._since + settings.watchdog
+        if self.is_tripped or (now >= self._since + settings.give_up // 4 and not self._has_reported):
+            self._has_reported = True
+            context.runtime.report(HeldBack(now, context.address, self._channel, self.is_tripped))
+        if self.is_tripped:
+            context.counters.watchdog_trips += 1
+        elif self._layer.credits:
+            self._signal(CONSUMED, self._class, self._consumed)
 
 
 class Ingress:
@@ -127,14 +156,19 @@ class Ingress:
         if (now := self._context.queue.now) >= self._jammed_from:
             self._jammed_from = now + self._layer.round_trip
             self._context.counters.pauses += 1
-            self._signal(PAUSE, self._class, self._pause_time)
+            self._signal(PAUSE, self._class, NEVER)
 
     def jam(self, is_jammed: bool) -> None:
-        """A port in a storm pauses whatever reaches it, though it has room."""
+        """A port in a storm pauses whatever reaches it, though it has room.
+
+        It sends XOFF after XOFF with no gap. One pause with no end stands for them all, so that nothing
+        ticks while the fabric stands still.
+        """
         if self._layer.pause_above and is_jammed != (self._jammed_from != NEVER):
             self._jammed_from = 0 if is_jammed else NEVER
-            if not is_jammed and self._refresh.deadline == NEVER:
-                self._signal(PAUSE, self._class, 0)
+            if not is_jammed:
+                is_full = self._refresh.deadline != NEVER
+                self._signal(STORM_OVER, self._class, self._pause_time if is_full else 0)
 
     def start_over(self) -> None:
         self._seen = self._reported = 0
@@ -158,7 +192,8 @@ class Ingress:
                 self.report()
         elif self._held <= self._resume_below and self._refresh.deadline != NEVER:
             self._refresh.clear()
-            self._signal(PAUSE, self._class, 0)
+            if self._jammed_from == NEVER:
+                self._signal(PAUSE, self._class, 0)
 
     def report(self) -> None:
         self._reported = max(0, self._seen - self._held)
@@ -166,5 +201,5 @@ class Ingress:
 
     def _pause(self) -> None:
         self._context.counters.pauses += 1
-        self._signal(PAUSE, self._class, self._pause_time)
+        self._signal(PAUSE, self._class, self._pause_time if self._jammed_from == NEVER else NEVER)
         self._refresh.set(self._context.queue.now + self._pause_time // 2)

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 from fabriclab.core.device import Context
-from fabriclab.core.frames import CONSUMED, DATA_CLASS, LINK_ACK, LINK_NACK, PAUSE, Frame, LinkSignal
+from fabriclab.core.frames import (
+    CONSUMED,
+    DATA_CLASS,
+    LINK_ACK,
+    LINK_NACK,
+    PAUSE,
+    STORM_OVER,
+    Frame,
+    LinkSignal,
+)
 from fabriclab.core.management import LinkCommand, SetFarEnd
 from fabriclab.core.readings import PortReading
 from fabriclab.core.settings import PortPlan
@@ -33,9 +41,7 @@ class ManagedPort(Port):
         self._replayer = Replayer(context, out, self.kick) if out and out.replay_buffer else None
         self._sequence = Sequence(context, into, self._signal) if into and into.replay_buffer else None
         self._brakes = [
-            Brake(
-                context, out, plan.channel, each, self._signal, self.kick, partial(self._give_queue_up, each)
-            )
+            Brake(context, out, plan.channel, each, self._signal, self.kick)
             for each in classes
             if out and (out.credits or out.pause_above)
         ]
@@ -74,18 +80,26 @@ class ManagedPort(Port):
         replayer = self._replayer
         if self._disturbed_until == NEVER:
             self._release_all()
+        held_back = 0
+        for brake in self._brakes:
+            if brake.is_tripped and brake.bit:
+                self._drop_all_of(brake)
+            held_back |= brake.bit
         if replayer and replayer.to_replay:
             self.reading.replays += 1
             return replayer.next_replay()
         if replayer and replayer.room < 0:
             return None
-        held_back = 0
-        for brake in self._brakes:
-            held_back |= brake.bit
         frame = self._scheduler.pull(held_back)
         if frame and self._brakes:
             self._brakes[frame.traffic_class].charge(frame)
         return replayer.keep(frame) if frame and replayer else frame
+
+    def _drop_all_of(self, brake: Brake) -> None:
+        while frame := self._scheduler.pull(~brake.bit):
+            self._counters.congestion_drops += frame.count
+            self.reading.dropped += frame.count
+            brake.on_dropped()
 
     def _has_more_or_replays(self) -> bool:
         return self._scheduler.pending() or bool(self._replayer and self._replayer.to_replay)
@@ -94,7 +108,11 @@ class ManagedPort(Port):
         if item.sent <= self._far_end_started or (
             item.sent < self._disturbed_until and self._met_outage(item)
         ):
-            self._counters.lost += item.count if isinstance(item, Frame) else 0
+            if isinstance(item, Frame):
+                self._counters.lost += item.count
+            elif item.kind == STORM_OVER:
+                # It stands for pauses that no longer come, so nothing can lose it.
+                self._on_signal(item)
         elif isinstance(item, LinkSignal):
             self._on_signal(item)
         elif self._sequence is None or self._sequence.accepts(item):
@@ -114,7 +132,7 @@ class ManagedPort(Port):
             self.ingresses[signal.traffic_class].saw(signal.value)
             self.ingresses[signal.traffic_class].report()
         else:
-            self._brakes[signal.traffic_class].on_signal(signal.kind, signal.value)
+            self._brakes[signal.traffic_class].on_signal(signal)
 
     def _signal(self, kind: int, traffic_class: int, value: int) -> None:
         link, now = self._settings, self._queue.now
@@ -128,14 +146,11 @@ class ManagedPort(Port):
             self.reading.pauses_sent += value > 0
             if self._listener:
                 self._listener(start, self.channel, LinkSignal(kind, traffic_class, value, now))
-        spoilt = self._impairments and self._impairments.spoils(size, link)
+        spoilt = kind != STORM_OVER and self._impairments and self._impairments.spoils(size, link)
         if self._outlet is self._cable and not spoilt:
             # No sooner than the smallest frame, which is what the clock counts on.
             duration = wire_time(max(size, self._context.fabric.transport.header), link.rate)
             self._cable.post(start + duration + self._flight, LinkSignal(kind, traffic_class, value, now))
-
-    def _give_queue_up(self, traffic_class: int) -> None:
-        self._scheduler.drop_queue(traffic_class)
 
     def obey(self, command: LinkCommand) -> None:
         super().obey(command)

@@ -33,8 +33,6 @@ class Scheduler(Protocol):
     def pull(self, held_back: int = 0) -> Frame | None:
         """`held_back` has a bit for each class that may not send."""
 
-    def drop_queue(self, traffic_class: int) -> None: ...
-
     def pending(self) -> bool: ...
 
 

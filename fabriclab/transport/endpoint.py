@@ -11,7 +11,7 @@ from fabriclab.core.frames import NO_BYTES, Frame, checksum
 from fabriclab.core.readings import ClassReading
 from fabriclab.core.settings import Routes
 from fabriclab.transport.congestion.grants import Grants
-from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PROBE, TRIMMED
+from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PATH_CHECK, PROBE, TRIMMED
 from fabriclab.transport.lane import Lane, Lanes
 from fabriclab.transport.receiver import Receiver
 from fabriclab.transport.sender import Sender
@@ -154,11 +154,14 @@ class Endpoint:
             receiver.heard(0, self._lanes[port], frame.entropy)
             receiver.report_trimmed(psn, stamp, self._lanes[port])
             return
+        if flags & PATH_CHECK:
+            receiver.answer_check(frame, self._lanes[port])
+            return
         receiver.heard(stamp, self._lanes[port], frame.entropy)
         if kind == PROBE:
             receiver.acknowledge()
             return
-        if receiver.in_order_only and receiver.refuses(psn):
+        if receiver.in_order_only and receiver.refuses(frame, psn, stamp):
             return
         if not receiver.is_new(psn):
             self._context.counters.duplicate_drops += frame.count

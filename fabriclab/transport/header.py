@@ -18,3 +18,5 @@ DATA, ACK, PROBE, TRIMMED = range(4)
 ACK_FRAME, ACK_MESSAGE = 1, 2
 # Flags of an acknowledgement: the frame was marked; it came after a gap, and was thrown away; it was full.
 MARKED, GAP, FULL = 1, 2, 4
+# The flag of a probe that checks the path, and of its answer. That answer is MARKED if the data is starved.
+PATH_CHECK = 8

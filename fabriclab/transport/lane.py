@@ -26,10 +26,11 @@ class Lane:
     next frame. That is how it sprays over planes, in proportion to their rates.
     """
 
-    __slots__ = ("is_lit", "kick", "ready", "repairs")
+    __slots__ = ("is_lit", "kick", "port", "ready", "repairs")
 
-    def __init__(self, kick: Callable[[], None]) -> None:
-        self.kick = kick
+    def __init__(self, port: Lanes) -> None:
+        self.port = port
+        self.kick = port.kick
         self.is_lit = True
         # A repair is framed only when the wire is free; by then it may be needless, and gives None.
         self.repairs: deque[Callable[[], Frame | None]] = deque()
@@ -59,12 +60,15 @@ class Lanes:
     def __init__(self, classes: Sequence[TrafficClass], kick: Callable[[], None]) -> None:
         self.kick = kick
         self.acks: deque[Frame] = deque()
-        self.by_class = {number: Lane(kick) for number in range(DATA_CLASS, DATA_CLASS + len(classes))}
+        self.by_class = {number: Lane(self) for number in range(DATA_CLASS, DATA_CLASS + len(classes))}
         self._classes = dict(enumerate(classes, DATA_CLASS))
         self._only = self.by_class[DATA_CLASS] if len(classes) == 1 else None
         # Start-time fair queueing: when each class is next due, and the time so far at each priority.
         self._due = dict.fromkeys(self._classes, 0.0)
         self._times = {each.priority: 0.0 for each in classes}
+        # The priority of the latest data frame, and the classes that flow control held back as it left.
+        self._served_priority = 0
+        self._held_back = 0
 
     def pending(self) -> bool:
         if lane := self._only:
@@ -84,6 +88,8 @@ class Lanes:
         ):
             if not held_back >> number & 1 and (frame := self._pull_class(number)):
                 kind = self._classes[number]
+                self._served_priority = kind.priority
+                self._held_back = held_back
                 self._times[kind.priority] = start = max(self._due[number], self._times[kind.priority])
                 self._due[number] = start + frame.size / kind.weight
                 return frame
@@ -92,7 +98,10 @@ class Lanes:
     def _pull_class(self, number: int) -> Frame | None:
         return self.by_class[number].pull()
 
-    def drop_queue(self, traffic_class: int) -> None:
-        """Data is framed only as it leaves, so only acknowledgements can be waiting."""
-        if traffic_class == CONTROL_CLASS:
-            self.acks.clear()
+    def starves(self, number: int) -> bool:
+        """Whether this class has frames waiting only because a higher priority has the wire."""
+        is_outranked = self._classes[number].priority < self._served_priority
+        return is_outranked and not self._held_back >> number & 1 and self._has_waiting(number)
+
+    def _has_waiting(self, number: int) -> bool:
+        return bool(self.by_class[number].repairs)

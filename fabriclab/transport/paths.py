@@ -126,7 +126,7 @@ class Paths:
         self._score += amount
         if (
             self.spraying
-            and self._settings.switches_choose
+            and self._settings.path.switches_choose
             and self._score >= _SPRAYED_MISSES * _ARRIVALS_PER_MISS
         ):
             self.spraying = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fabriclab.core.device import Context
 from fabriclab.core.frames import CONTROL_CLASS, NO_BYTES, TELEMETRY_BYTES_PER_HOP, Frame, HopRecord, checksum
 from fabriclab.transport.congestion.grants import Account
-from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, TRIMMED
+from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, PATH_CHECK, TRIMMED
 from fabriclab.transport.lane import Lanes
 from fabriclab.transport.reassembly import Reassembly
 
@@ -29,7 +29,7 @@ class Receiver:
         self._unreported = 0
         self._gap_told = -1
         most = _FRAMES_PER_ACK if settings.congestion == "none" else _FRAMES_PER_ACK_UNDER_CONTROL
-        self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window // 4))
+        self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window_at(0) // 4))
         # Of the last frame: whether it was full, and its stamp less the time of its arrival.
         self._is_full, self._stamp_offset = False, 0
         self._timer = context.timer(self._acknowledge_late)
@@ -47,13 +47,18 @@ class Receiver:
         if stamp > self._newest_stamp:
             self._newest_stamp = stamp
 
-    def refuses(self, psn: int) -> bool:
+    def refuses(self, frame: Frame, psn: int, stamp: int) -> bool:
         """Under go-back-N, whether this frame follows a gap. The sender is told of each gap once."""
         if psn <= self._first_missing:
             return False
+        flags = MARKED if frame.marked else 0
         if self._gap_told != self._first_missing:
             self._gap_told = self._first_missing
-            self.acknowledge(flags=GAP)
+            flags |= GAP
+        # What a refused frame met on its way counts all the same, or a controller would hear nothing
+        # of the very congestion that made the gap.
+        if flags:
+            self.acknowledge(flags, stamp, frame.hops)
         return True
 
     def is_new(self, psn: int) -> bool:
@@ -92,6 +97,12 @@ class Receiver:
         fields = self._first_missing, self._newest_stamp, answering, 0, 0, self.account.granted
         bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
         self._reply(self._port, HEADER.pack(ACK, flags, self._context.address, *fields), bitmap, hops)
+
+    def answer_check(self, frame: Frame, port: Lanes) -> None:
+        """The answer says nothing of the data, which a path check has overtaken."""
+        flags = PATH_CHECK | MARKED if frame.marked else PATH_CHECK
+        self._entropy = frame.entropy
+        self._reply(port, HEADER.pack(ACK, flags, self._context.address, 0, 0, 0, 0, 0, 0), NO_BYTES, None)
 
     def report_trimmed(self, psn: int, stamp: int, port: Lanes) -> None:
         self._reply(

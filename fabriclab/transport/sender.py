@@ -11,13 +11,15 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from fabriclab.core.counters import Activity
 from fabriclab.core.device import Context
-from fabriclab.core.frames import NO_BYTES, Frame, checksum, joined
+from fabriclab.core.frames import CONTROL_CLASS, NO_BYTES, Frame, checksum, joined
 from fabriclab.core.management import GaveUp, Silent
 from fabriclab.core.readings import ClassReading
 from fabriclab.core.units import NEVER
-from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PROBE
+from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK, PROBE
 from fabriclab.transport.lane import Lane
+from fabriclab.transport.liveness import Liveness
 from fabriclab.transport.paths import Paths
 from fabriclab.transport.pieces import Message, Piece
 from fabriclab.transport.throttle import Throttle
@@ -28,6 +30,9 @@ _SPAN_WINDOWS = 4
 _BURSTS_OF_PATIENCE = 4
 # The manager hears of a silence at this timeout, and again every so many.
 _FIRST_COMPLAINT, _COMPLAINT_EVERY = 5, 16
+# A connection with one path takes another each time that its oldest frame has been lost this often.
+_LOSSES_TO_MOVE = 4
+_LOSSES_TO_SLOW = 3
 
 
 class Sender:
@@ -50,10 +55,11 @@ class Sender:
         self._settings = context.transport_towards(peer)
         self._address, self._peer, self._mtu = context.address, peer, self._settings.mtu
         self._epoch = epoch
-        # An engine is left sooner, since the hosts that stand in for it may wait as long again.
         with_engine = max(peer, context.address) >= context.fabric.xpus
-        self._patience = self._settings.give_up // (2 if with_engine else 1)
+        self._liveness = Liveness(context, reading.traffic_class, with_engine=with_engine)
         self._on_give_up = on_give_up
+        is_background = not context.fabric.background.isdisjoint((context.address, peer))
+        self._activity = Activity() if is_background else context.runtime.activity
         self._reading, self._class = reading, reading.traffic_class
         # An engine has a credit of its own.
         is_controlled = self._settings.congestion != "none" and not with_engine
@@ -77,7 +83,10 @@ class Sender:
         self._room = self._window = self._usual_window = self._settings.window_at(rate)
         self._burst = 1
         self._span = _SPAN_WINDOWS * self._room
-        self._heard_at = 0
+        # How often the oldest frame has been found lost.
+        self._oldest_losses = 0
+        # The pieces that may be in flight since a loss. 0 while there is no such limit.
+        self._restart_window = 0
         self._newest_echo = -1
 
     def enqueue(
@@ -98,6 +107,7 @@ class Sender:
         message = Message(self._messages, descriptor, payload, pieces, step, flags, on_delivered, pieces)
         (self._express if express else self._queued).append(message)
         if self._throttle:
+            self._reading.controlled_bytes += len(payload)
             self._throttle.expect(len(payload) + frames * self._settings.header)
             self._watch_for_credit()
         self._offer()
@@ -148,6 +158,8 @@ class Sender:
     def can_send(self) -> bool:
         while self._resends and self._resends[0].psn not in self._lost:
             self._resends.popleft()
+        if self._restart_window and len(self._in_flight) >= self._restart_window:
+            return False
         if self._resends or (
             self._room > 0 and (self._queued or self._express) and self._next_psn - self._base < self._span
         ):
@@ -173,12 +185,13 @@ class Sender:
         if message.cut == message.pieces:
             queue.popleft()
         if psn == self._base:
-            self._heard_at = self._clock.now
+            self._liveness.start(self._clock.now)
             self._restart_timer()
         self._next_psn = psn + 1
         self._room -= frames
         entropy = 0 if self._paths.spraying else self._paths.entropy()
-        return self._launch(piece, message.flags if self._room > 0 else ACK_FRAME, entropy)
+        may_go_on = self._room > 0 and not self._restart_window
+        return self._launch(piece, message.flags if may_go_on else ACK_FRAME, entropy)
 
     def _launch(self, piece: Piece, flags: int, entropy: int) -> Frame:
         message, index, payload, source, wanted = piece.message, piece.index, piece.payload, self._address, 0
@@ -215,11 +228,18 @@ class Sender:
     ) -> None:
         if self.dead:
             return
+        if flags & PATH_CHECK:
+            is_starved = bool(flags & MARKED) or any(
+                lane.port.starves(self._class) for lane in self._paths.usable
+            )
+            self._liveness.on_check_answered(self._clock.now, is_starved=is_starved)
+            return
         if flags & MARKED:
             self._paths.congested(frame.entropy)
         elif frame.entropy:
             self._paths.answered(frame.entropy)
-        self._heard_at = now = self._clock.now
+        liveness = self._liveness
+        liveness.heard_at = now = self._clock.now
         self._timing.backoffs = 0
         if echo > self._newest_echo:
             self._newest_echo = echo
@@ -234,6 +254,9 @@ class Sender:
                 self._retire(psn, echo)
             self._acked_bits >>= first_missing - self._base
             self._base = first_missing
+            liveness.moved_at = now
+            self._activity.deliveries += 1
+            self._oldest_losses = 0
         fresh = int.from_bytes(frame.payload) >> self._base - first_missing & ~self._acked_bits
         self._acked_bits |= fresh
         while fresh:
@@ -254,7 +277,8 @@ class Sender:
     def on_trimmed(self, psn: int, stamp: int) -> None:
         piece = self._in_flight.get(psn)
         if piece and piece.sent == stamp:
-            self._heard_at, self._timing.backoffs = self._clock.now, 0
+            self._liveness.heard_at = self._clock.now
+            self._timing.backoffs = 0
             self._paths.congested(piece.entropy or 0)
             self._lose([piece], "trimmed")
             self._offer()
@@ -262,7 +286,7 @@ class Sender:
     def _watch_for_credit(self) -> None:
         """With nothing in flight, only a probe can ask for credit, or find that a grant was lost."""
         if self._throttle and self._throttle.lacks_credit and self._timer.deadline == NEVER:
-            self._heard_at = self._clock.now
+            self._liveness.start(self._clock.now)
             self._restart_timer()
 
     def _retire(self, psn: int, echo: int) -> None:
@@ -277,6 +301,8 @@ class Sender:
         if self._paths.troubled and piece.entropy is not None:
             self._paths.arrived(piece.lane)
         self._room += piece.frames
+        if self._restart_window:
+            self._restart_window = self._restart_window + 1 if self._restart_window < self._window else 0
         message = piece.message
         message.unacked -= 1
         if not message.unacked and message.on_delivered:
@@ -291,10 +317,28 @@ class Sender:
         # After a gap, go-back-N loses the rest by itself, which says nothing of their path.
         for piece in lost[: 1 if self._settings.go_back_n else None]:
             self._note_miss(piece)
+        if any(piece.psn == self._base for piece in lost):
+            self._on_oldest_lost()
         if lost:
             self._lose(lost, "lost")
 
+    def _on_oldest_lost(self) -> None:
+        """Probes may well be answered on a path that loses every full frame, so timeouts would not tell."""
+        self._oldest_losses += 1
+        self._activity.retries += 1
+        losses = self._oldest_losses
+        self._timing.backoffs = max(0, losses - _LOSSES_TO_MOVE)
+        self._restart_timer()
+        self._complain_at(losses)
+        self._check_path_if_due()
+        if not losses % _LOSSES_TO_MOVE and self._paths.moves_on(losses):
+            self.reroute()
+
     def _lose(self, pieces: list[Piece], how: str) -> None:
+        # Sending again at full rate would fill the queues with frames that are of no use: under go-back-N
+        # after any loss, and otherwise where resent frames are lost too. So it starts again slowly.
+        if self._settings.go_back_n or self._oldest_losses >= _LOSSES_TO_SLOW:
+            self._restart_window = max(1, len(self._in_flight) // 2)
         if self._settings.go_back_n:
             # The receiver throws away whatever follows a gap.
             first = min(piece.psn for piece in pieces)
@@ -305,7 +349,7 @@ class Sender:
                 self._throttle.lost(piece.size, piece.sent, how)
         if self._settings.go_back_n:
             self._resends = deque(self._lost[psn] for psn in sorted(self._lost))
-        elif self._throttle:
+        elif self._throttle or self._restart_window:
             self._resends.extend(pieces)
         else:
             for piece in pieces:
@@ -329,26 +373,30 @@ class Sender:
         return self._launch(piece, ACK_FRAME, self._paths.entropy())
 
     def _restart_timer(self) -> None:
-        now, half_way = self._clock.now, self._heard_at + self._patience // 2
+        now = self._clock.now
+        stalled_since = self._liveness.stalled_since
+        give_up = self._liveness.give_up
+        half_way = stalled_since + give_up // 2
         due = now + self._timing.timeout()
         if due > half_way:
-            # One round trip measured across a pause can make the timeout as long as the patience.
+            # One round trip measured across a pause can make the timeout as long as `give_up`.
             soon = max(half_way, now + self._timing.last_chance_interval())
-            due = min(due, soon, self._heard_at + self._patience)
+            due = max(now, min(due, soon, stalled_since + give_up))
         self._timer.set(due)
 
     def _on_timeout(self) -> None:
         context, now = self._context, self._clock.now
-        if now >= self._heard_at + self._patience:
+        if now >= self._liveness.stalled_since + self._liveness.give_up:
             context.info("gave up on a silent peer", peer=self._peer)
             context.runtime.report(GaveUp(now, context.address, self._peer))
+            self._activity.deliveries += 1
             self.close()
             self._on_give_up(self._peer)
             return
         context.counters.timeouts += 1
+        self._activity.retries += 1
         self._timing.backoffs += 1
-        if self._timing.backoffs % _COMPLAINT_EVERY == _FIRST_COMPLAINT:
-            context.runtime.report(Silent(now, context.address, self._peer))
+        self._complain_at(self._timing.backoffs)
         self._restart_timer()
         if self._in_flight:
             self._note_miss(next(iter(self._in_flight.values())))
@@ -357,6 +405,38 @@ class Sender:
         if self._paths.moves_on(self._timing.backoffs):
             self.reroute()
         self._send_probe()
+        self._check_path_if_due()
+
+    def _complain_at(self, failures: int) -> None:
+        if failures % _COMPLAINT_EVERY == _FIRST_COMPLAINT:
+            self._context.runtime.report(Silent(self._clock.now, self._address, self._peer))
+
+    def _check_path_if_due(self) -> None:
+        if not self._liveness.takes_check(self._clock.now):
+            return
+        lane, entropy = self._paths.for_probe()
+        header = HEADER.pack(PROBE, PATH_CHECK, self._address, 0, 0, 0, 0, 0, 0)
+        check = Frame(
+            src=self._address,
+            dst=self._peer,
+            traffic_class=CONTROL_CLASS,
+            is_data=False,
+            size=max(
+                (piece.size // piece.frames for piece in self._unacknowledged()),
+                default=self._settings.header,
+            ),
+            entropy=entropy,
+            epoch=self._epoch,
+            header=header,
+            payload=NO_BYTES,
+            crc=checksum(header, NO_BYTES),
+            checked_class=self._class,
+        )
+        lane.port.acks.append(check)
+        lane.kick()
+
+    def _unacknowledged(self) -> list[Piece]:
+        return [*self._in_flight.values(), *self._lost.values()]
 
     def _send_probe(self) -> None:
         lane, entropy = self._paths.for_probe()

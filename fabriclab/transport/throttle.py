@@ -23,9 +23,10 @@ class Throttle:
         self._clock = context.queue
         self._frame = settings.full_frame
         self._controller = make_controller(
-            settings.congestion, NetworkPath(rate, settings.round_trip / SECOND, self._frame, settings.trims)
+            settings.congestion,
+            NetworkPath(rate, settings.round_trip / SECOND, self._frame, settings.path.trims),
         )
-        self._idle_round_trips = settings.round_trips
+        self._path = settings.path
         self._quickest = NEVER
         self._pacer = context.timer(wake)
         self._next_at = self._in_flight = self._newly_arrived = 0
@@ -92,16 +93,20 @@ class Throttle:
             self._granted = granted
         if not answered:
             return
-        now, idle = self._clock.now, self._idle_round_trips
+        now = self._clock.now
         if flags & FULL:
             self._quickest = min(self._quickest, now - answered)
         # Samples alone would mislead a connection that starts behind a queue, and it would take the most.
-        least = min(self._quickest, idle[min(frame.switches, len(idle) - 1)])
+        least = min(self._quickest, self._idle_rtt(frame.switches + 1))
         size, self._newly_arrived = self._newly_arrived, 0
         times = (now - answered) / SECOND, max(0, now - answered - least) / SECOND
         self._controller.on_ack(
             Ack(now / SECOND, size, *times, bool(flags & MARKED), frame.hops or (), self._in_flight)
         )
+
+    def _idle_rtt(self, cables: int) -> int:
+        """A detour has more cables than the planned path."""
+        return self._path.rtt * max(cables, self._path.cables) // self._path.cables
 
     def _end_trust(self) -> None:
         """Once the receiver has spoken, only its credit counts."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _Exchange = Callable[["Group", list[Array], None], Awaitable[list[Array]]]
 
 # Up to this many bytes from each rank in all, sending the whole tensor to everyone beats a second step.
-_ONE_STEP_BYTES = 64 * 2**10
+ONE_STEP_BYTES = 64 * 2**10
 
 
 async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
@@ -40,7 +40,7 @@ async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
 
 
 async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
-    if x.nbytes * (group.size - 1) <= _ONE_STEP_BYTES:
+    if x.nbytes * (group.size - 1) <= ONE_STEP_BYTES:
         return fold(op, await alltoall(group, [x.reshape(-1)] * group.size, state)).reshape(x.shape)
     piece = fold(op, await alltoall(group, np.array_split(x.reshape(-1), group.size), state))
     return np.concatenate(await alltoall(group, [piece] * group.size, state)).reshape(x.shape)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
 
 
-def _distances(size: int) -> list[tuple[int, int]]:
+def distances(size: int) -> list[tuple[int, int]]:
     """Each distance, and the one before it."""
     steps = []
     while size > 1:
@@ -35,7 +35,7 @@ def _own_first(group: Group, flat: Array) -> tuple[Array, list[int]]:
 
 
 async def _halve(group: Group, pieces: Array, starts: list[int], op: str) -> None:
-    for distance, held in _distances(group.size):
+    for distance, held in distances(group.size):
         group.start_send((group.rank + distance) % group.size, pieces[starts[distance] : starts[held]])
         arrived = await group.recv((group.rank - distance) % group.size)
         pieces[: len(arrived)] = fold(op, [pieces[: len(arrived)], arrived])
@@ -43,7 +43,7 @@ async def _halve(group: Group, pieces: Array, starts: list[int], op: str) -> Non
 
 async def _double(group: Group, pieces: Array, starts: list[int]) -> Array:
     """Spreads the first piece of every rank, and returns them all in rank order."""
-    for distance, held in reversed(_distances(group.size)):
+    for distance, held in reversed(distances(group.size)):
         group.start_send((group.rank - distance) % group.size, pieces[: starts[held - distance]])
         pieces[starts[distance] : starts[held]] = await group.recv((group.rank + distance) % group.size)
     return np.roll(pieces, group.rank * len(pieces) // group.size)

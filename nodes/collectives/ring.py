@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
 
 # A chain passes a tensor on in parts of this size, so that all its links work at once.
-_SEGMENT_BYTES = 32 * 2**10
+SEGMENT_BYTES = 32 * 2**10
 
 
 async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
@@ -56,7 +56,7 @@ async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Arr
 
 async def _pass_along(group: Group, x: Array, head: int, op: str | None) -> None:
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
-    for segment in np.array_split(x.reshape(-1), x.nbytes // _SEGMENT_BYTES or 1):
+    for segment in np.array_split(x.reshape(-1), x.nbytes // SEGMENT_BYTES or 1):
         if group.rank != head:
             arrived = await group.recv(before)
             segment[:] = fold(op, [arrived, segment]) if op else arrived

@@ -15,13 +15,13 @@ from fabriclab.core.arithmetic import addend_type, finish
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND
 from fabriclab.nodes.collectives import halving_doubling
+from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import (
     ALGORITHMS,
     ARGUMENTS,
     ROOTED,
-    choose_algorithm,
     is_file,
-    spans_hosts,
+    named_algorithm,
 )
 from fabriclab.nodes.jobs.spec import FileProgram
 from fabriclab.nodes.xpu.waits import current_call
@@ -99,15 +99,11 @@ def algorithm_for(group: Group, collective: str, algo: object, size: int) -> Alg
         if path not in group._files:
             group._files[path] = UserFile(group, _read(path))
         algorithm = group._files[path]
+    elif algo is not None:
+        algorithm = BuiltIn(named_algorithm(collective, algo, has_engine=group._forest.planned))
     else:
-        agreed_size = 0 if collective in _UNEVEN else size
-        fabric = group._services.context.fabric
-        has_tiers = fabric.has_scale_up and spans_hosts(fabric.domain_of, group._members)
-        algorithm = BuiltIn(
-            choose_algorithm(
-                collective, algo, agreed_size, group.size, group._forest.planned, has_tiers, fabric.tuning
-            )
-        )
+        chooser = chooser_for(group._services.context.fabric, group._members)
+        algorithm = BuiltIn(chooser.choose(collective, 0 if collective in _UNEVEN else size))
     if current_call.get() is None:
         group._services.algorithms.add((collective, algorithm.name))
     return algorithm

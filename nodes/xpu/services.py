@@ -85,6 +85,7 @@ class Services:
 
     def learn(self, notice: Notice) -> None:
         self.context.learn(notice)
+        self.waits.bad_links = notice.bad_links
         if notice.dead_nodes != self.waits.dead:
             self.waits.learn_of_deaths(notice.dead_nodes)
             self.standby.on_deaths(notice.dead_nodes)

@@ -37,6 +37,7 @@ class Waits:
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
         self.dead: Mapping[int, str] = {}
+        self.bad_links: Sequence[str] = ()
         # Every xPU that is not here runs the rank of its own number.
         self.ranks: dict[int, int] = {}
         # The xPUs that this one has found unreachable.
@@ -90,10 +91,10 @@ class Waits:
             reject(wait.future, self._unreachable(f"{wait.what} depends on ", lost, f", but {causes}"))
 
     def silent_peer(self, peer: int) -> PeerUnreachable:
-        reason = (
-            f"is gone: {self.dead[peer]}" if peer in self.dead else "did not answer within transport.give_up"
-        )
-        return self._unreachable("", [peer], f" {reason}")
+        if peer in self.dead:
+            return self._unreachable("", [peer], f" is gone: {self.dead[peer]}")
+        reasons = ["did not answer within transport.give_up", *self.bad_links[:_CAUSES_SHOWN]]
+        return self._unreachable("", [peer], f" {'; '.join(reasons)}")
 
     def _unreachable(self, before: str, xpus: Collection[int], after: str) -> PeerUnreachable:
         self.blames.update(xpus)

@@ -16,12 +16,13 @@ from fabriclab.orchestrator.chaos.trial import Scenario, load, try_out
 from fabriclab.orchestrator.drill.invariants import Broken
 from fabriclab.orchestrator.drill.schema import VERSION
 from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder
-from fabriclab.orchestrator.records.jobs import save_source
+from fabriclab.orchestrator.records.jobs import save_source, save_topology
 from fabriclab.orchestrator.run import programs
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.result import Result, as_json
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.plan import Blueprint
+from fabriclab.runtime.joining import own_version
 
 
 def _counter(name: str) -> Callable[[Result], bool]:
@@ -50,6 +51,7 @@ RECOVERY_PATHS = {
     "finished on the hosts": _counter("host_fallbacks"),
     "black hole found": _event("detected", "every frame"),
     "link damped": _event("damped"),
+    "loss of full frames found": _event("detected", "full frames"),
     "part taken back": _event("mended"),
     "peer given up": _event("gave up"),
     "group shrunk": _event("shrunk"),
@@ -106,7 +108,7 @@ class Campaign:
         return RunReport(number, scenario, trial.broken, bool(result and result.ok), paths)
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
-        give_up = Blueprint(run.topology, 0).fabric.transport.give_up
+        give_up = Blueprint(run.topology, 0, run.job).fabric.transport.give_up
         draws = FaultDraws(dice, run.topology, run.job.ranks, ticks, give_up)
         loses_ranks = run.job.file is not None and "shrink(" in run.job.file.source
         faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
@@ -121,18 +123,27 @@ class Campaign:
 
     def save(self, report: RunReport, out: Path) -> Path:
         """As a drill that fails for as long as the bug lives, in a folder with the code that it runs."""
-        folder, file = (
-            unused_like(out / f"run{report.number}"),
-            load(report.scenario, self.options).run.job.file,
-        )
-        job = dict(report.scenario["job"])
+        folder = unused_like(out / f"run{report.number}")
+        run = load(report.scenario, self.options).run
+        drill = {**report.scenario, "job": dict(report.scenario["job"])}
+        if not drill["faults"]:
+            # There is then no second run to compare with.
+            drill["expect"] = {"invariants": True}
         with whole_folder(folder, last="") as draft:
-            if file:
-                job["program" if "program" in job else "algo"] = save_source(file, draft)
-            heading = f"# Run {report.number} of the chaos campaign with seed {self.seed}, shrunk.\n"
-            (draft / "drill.yaml").write_text(
-                heading + as_yaml(as_json({**report.scenario, "job": job})), encoding="utf-8"
+            if run.job.file:
+                drill["job"]["program" if "program" in drill["job"] else "algo"] = save_source(
+                    run.job.file, draft
+                )
+            if run.topology.controller or "profile" in drill["set"]:
+                # The drill must need none of the user's files.
+                drill["topology"] = save_topology(run.topology.recorded(), draft)
+                drill["topology"].pop("faults", None)
+                drill["set"] = {}
+            heading = (
+                f"# Run {report.number} of the chaos campaign with seed {self.seed}, shrunk, "
+                f"by fabriclab {own_version()}.\n"
             )
+            (draft / "drill.yaml").write_text(heading + as_yaml(as_json(drill)), encoding="utf-8")
         return folder / "drill.yaml"
 
 

@@ -30,12 +30,17 @@ _WIRES: dict[str, tuple[object, ...]] = {
     "switch.buffer": ("128KiB", "32KiB"),
     "links.optics": ("copper", "fro", "lpo", "npo", "cpo"),
     "links.retry": (True, False),
-    "links.flow_control": ("pfc", "credits"),
+    "links.flow_control": ("pfc", "credits", "none"),
     "transport.recovery": ("go-back-n",),
     "transport.paths": ("ecmp", "pinned"),
     "transport.telemetry": (True,),
     "transport.burst": (2, 4),
-    "qos.classes": ([{"weight": 1}, {"match": "nic0", "weight": 3}], [{}, {"match": "nic0", "priority": 1}]),
+    "qos.classes": (
+        [{"weight": 1}, {"match": "nic0", "weight": 3}],
+        [{}, {"match": "nic0", "priority": 1}],
+        [{}, {"match": "nic1", "priority": 7}],
+        [{"priority": 2}, {"match": "nic0", "priority": 1}, {"match": "nic1"}],
+    ),
 }
 # Settings that only bite together, since the jobs are small.
 _BLENDS: tuple[dict[str, Any], ...] = (
@@ -47,7 +52,24 @@ _BLENDS: tuple[dict[str, Any], ...] = (
     {"links.flow_control": "pfc", "switch.pause_above": 1, "qos.watchdog": "300ns"},
     {"links.flow_control": "credits", "links.credits": 2, "qos.watchdog": "20us"},
     {"links.retry": True, "links.replay_buffer": 2},
+    # A fabric that was built to be lossless, with its flow control switched off.
+    {"links.flow_control": "none", "switch.buffer": 2, "transport.recovery": "go-back-n"},
+    {
+        "links.flow_control": "none",
+        "switch.buffer": 4,
+        "transport.recovery": "go-back-n",
+        "transport.congestion": "dcqcn",
+    },
 )
+# One cable that is very unlike the rest. Each is within the reach of any optics.
+_ODD_CABLES = (
+    {"rate": "1Gbps"},
+    {"rate": "10Gbps", "delay": "20us"},
+    {"delay": "250us"},
+    {"rate": "6.4Tbps"},
+)
+# Without FEC these lose a full frame of 4 KiB with a chance of 28%, 96% and 100%, and a short one seldom.
+_BIT_ERROR_RATES = (1e-5, 1e-4, 5e-4)
 # Their sizes are in frames.
 _SIZED = ("switch.buffer", "switch.pause_above", "links.credits", "links.replay_buffer")
 # Each as often as it is listed.
@@ -56,6 +78,7 @@ _KINDS = (
     + ("switch",) * 4
     + ("down", "flapping", "degrade", "drop", "partition", "pause", "node")
     + ("blackhole",) * 2
+    + ("long frames lost", "storm", "storm")
 )
 
 
@@ -120,6 +143,10 @@ def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
         settings.pop("links.optics", None)
     if topology.keys.switch.reduce_slots and dice.chance(0.4):
         settings["switch.reduce_slots"] = dice.pick((1, 2, 5))
+    if topology.wiring.cables and not topology.keys.overrides and dice.chance(0.2):
+        channel = 2 * dice.below(topology.wiring.cables)
+        cable = topology.wiring.channel_name(channel, exactly=True).replace("->", "-")
+        settings["overrides"] = [{"match": cable, "set": dice.pick(_ODD_CABLES)}]
     # A quick manager acts while the traffic that a fault hit is still under way.
     if dice.chance(0.7):
         settings |= {f"manager.{key}": dice.pick(("200ns", "1us", "4us")) for key in ("detect", "converge")}
@@ -135,6 +162,7 @@ class FaultDraws:
         self._ranks = ranks
         self._ticks = [tick for tick in ticks if tick] or ticks
         self._give_up = give_up
+        self._has_pfc = all(link.flow_control == "pfc" for link in topology.links)
         idle = range(ranks, wiring.xpus)
         self._cables = [
             cable for cable in range(wiring.cables) if not any(end in idle for end in wiring.ends(cable))
@@ -172,7 +200,12 @@ class FaultDraws:
                 "blackhole": self._switch() if dice.chance(0.3) else self._link(),
                 **self._perhaps_duration(0.6),
             }
-        if kind == "degrade":
+        if kind == "storm" and self._has_pfc:
+            return {"degrade": self._link(one_way=1), "set": {"storm": True}, **self._perhaps_duration(0.6)}
+        if kind == "long frames lost":
+            wire = {"fec": "none", "ber": dice.pick(_BIT_ERROR_RATES)}
+            return {"degrade": self._link(), "set": wire, **self._perhaps_duration(0.4)}
+        if kind in ("degrade", "storm"):
             key, value = dice.pick(
                 (("loss", "30%"), ("corrupt", "20%"), ("rate", "10Gbps"), ("delay", "3us"))
             )

@@ -8,9 +8,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from fabriclab.core.errors import TimeLimit
+from fabriclab.nodes.program import loop as program_loop
 from fabriclab.orchestrator.drill.invariants import Broken, broken_invariant, changed_results
 from fabriclab.orchestrator.drill.load import Amendments, Drill, load_drill
 from fabriclab.orchestrator.files.document import Document
@@ -57,9 +59,10 @@ def _stall_alarm(seconds: float, progress: Callable[[], int]) -> Iterator[None]:
     """In this process, only a signal can stop a program that never awaits. It counts processor time."""
     seen = -1
 
-    def check(*_: object) -> None:
+    def check(_: int, frame: FrameType | None) -> None:
         nonlocal seen
-        if progress() == seen:
+        files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+        if progress() == seen and any(file == program_loop.__file__ for file in files):
             raise TimeLimit(
                 f"it ran for {seconds:g} s without awaiting; if it is only slow, raise --stall-limit"
             )

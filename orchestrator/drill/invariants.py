@@ -14,12 +14,12 @@ from fabriclab.orchestrator.faults.entries import Fault
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.optics import amended, harm
+from fabriclab.orchestrator.topology.optics import WORST_USABLE_LOSS, amended, harm
 from fabriclab.orchestrator.topology.plan import Blueprint
 from fabriclab.orchestrator.topology.reach import Reach
 
-# Above this chance of harm, a link may well stay silent for `transport.give_up`.
-_WORST_USABLE = 0.5
+# A connection that gets nothing through gives up after one, so several in a row are a livelock.
+_LONGEST_STANDSTILL = 3
 
 
 class Broken(NamedTuple):
@@ -37,6 +37,10 @@ class _Outage(NamedTuple):
 
 
 def broken_invariant(run: Run, outcome: Outcome) -> Broken | None:
+    has_background = any(tenant.background for tenant in run.job.tenants)
+    if outcome.standstill > _LONGEST_STANDSTILL and not has_background:
+        length = f"{outcome.standstill:.1f} times transport.give_up"
+        return Broken("Livelock", f"for {length}, connections neither moved data nor gave up")
     for rank, failure in sorted(outcome.failures.items()):
         if not failure.is_a(PeerUnreachable, Aborted):
             return Broken(failure.kind, f"rank {rank}: {failure.message}")
@@ -83,7 +87,7 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
         )
         pairs = (pair for xpus in groups for pair in itertools.combinations(xpus, 2))
         apart += (end - start) * (not all(reach.joins(*pair) for pair in pairs))
-    return 2 * apart < Blueprint(topology, 0).fabric.transport.give_up
+    return 2 * apart < Blueprint(topology, 0, run.job).fabric.transport.give_up
 
 
 def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
@@ -103,4 +107,4 @@ def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
 
 
 def _is_unusable(topology: Topology, link: LinkSettings) -> bool:
-    return harm(link, topology.keys.transport.full_frame) > _WORST_USABLE
+    return link.storm or harm(link, topology.keys.transport.full_frame) > WORST_USABLE_LOSS

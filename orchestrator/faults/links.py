@@ -13,7 +13,7 @@ from fabriclab.core.units import NEVER
 from fabriclab.orchestrator.run.agenda import FAULT_ENDS, Agenda
 from fabriclab.orchestrator.run.devices import Devices
 from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.optics import amended
+from fabriclab.orchestrator.topology.optics import WORST_USABLE_LOSS, amended
 
 
 class Links:
@@ -35,6 +35,9 @@ class Links:
         self._trained_at: dict[int, int] = {}
         self._died_at = dict.fromkeys(self._shut, -NEVER)
         self._hopeless = {channel for channel, link in enumerate(topology.links) if _is_hopeless(link)}
+        self._losing_full_frames = {
+            channel for channel, link in enumerate(topology.links) if self._loses_full_frames(link)
+        }
 
     def start(self) -> None:
         for channel in sorted(self._shut):
@@ -57,9 +60,10 @@ class Links:
     def is_dark(self, cable: int) -> bool:
         return 2 * cable in self._dark or 2 * cable + 1 in self._dark
 
-    def silent_cables(self) -> set[int]:
-        """Those that lose every frame in some direction, though no port shows it."""
-        return {channel >> 1 for channel in self._hopeless}
+    def silent_cables(self) -> dict[int, str]:
+        """Those that data cannot cross in some direction, though no port shows it, each with what it does."""
+        silent = {channel >> 1: "loses most full frames" for channel in self._losing_full_frames}
+        return silent | {channel >> 1: "loses every frame" for channel in self._hopeless}
 
     def hold_down(self, channel: int, holder: Hashable) -> None:
         self._holders.setdefault(channel, set()).add(holder)
@@ -83,6 +87,9 @@ class Links:
         if _is_hopeless(link) != (channel in self._hopeless):
             self._note_change(channel)
             self._hopeless ^= {channel}
+            self.on_change(channel >> 1, False)
+        if self._loses_full_frames(link) != (channel in self._losing_full_frames):
+            self._losing_full_frames ^= {channel}
             self.on_change(channel >> 1, False)
 
     def on_death(self, address: int) -> None:
@@ -131,6 +138,10 @@ class Links:
     def _note_change(self, channel: int) -> None:
         if channel not in self._dark and channel not in self._hopeless:
             self._died_at[channel] = self._agenda.now
+
+    def _loses_full_frames(self, link: LinkSettings) -> bool:
+        size = self._topology.keys.transport.full_frame
+        return link.ber > 0 and frame_loss(link.fec, link.ber, size) > WORST_USABLE_LOSS
 
     def _settings(self, channel: int) -> LinkSettings:
         link = self._topology.links[channel]

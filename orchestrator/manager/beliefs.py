@@ -35,7 +35,8 @@ class Beliefs:
         self._links = links
         self._on_news = on_news
         self._dark = set(shut)
-        self._silent: set[int] = set()
+        # Each with what it does to frames.
+        self._silent: dict[int, str] = {}
         self._damped: set[int] = set()
         self._changes: Counter[int] = Counter()
         self._flaps: dict[int, deque[int]] = {}
@@ -43,8 +44,11 @@ class Beliefs:
     def costs(self) -> dict[int, int]:
         dead = {channel >> 1 for address in self.dead for channel in self._wiring.channels_from(address)}
         return dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(
-            self._dark | self._silent | dead, DOWN_COST
+            self._dark | self._silent.keys() | dead, DOWN_COST
         )
+
+    def bad_links(self) -> tuple[str, ...]:
+        return tuple(f"{self._wiring.cable_name(cable)} {harm}" for cable, harm in self._silent.items())
 
     def is_troubled(self, address: int) -> bool:
         return any(
@@ -69,14 +73,15 @@ class Beliefs:
             kind, state = ("detected", "is down") if cable in self._dark else ("mended", "is up")
             self._announce("" if explained else kind, cable, state)
         if cable in self._silent and cable not in self._links.silent_cables():
-            self._silent.remove(cable)
+            del self._silent[cable]
             self._announce("mended", cable, "carries frames again")
 
     def test_cables(self) -> None:
         """For when an endpoint has complained of silence."""
-        for cable in sorted(self._links.silent_cables() - self._silent):
-            self._silent.add(cable)
-            self._announce("detected", cable, "loses every frame")
+        for cable, harm in sorted(self._links.silent_cables().items()):
+            if cable not in self._silent:
+                self._silent[cable] = harm
+                self._announce("detected", cable, harm)
 
     def _count_flap(self, cable: int) -> None:
         flaps, now = self._flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP)), self._agenda.now

@@ -12,6 +12,7 @@ from fabriclab.core.device import Context
 from fabriclab.core.discovery import End, Identity, PortReport
 from fabriclab.core.events import ARRIVAL, Channel, DirectChannel, EventQueue, Handler, first_order
 from fabriclab.core.management import Report, SetLinkUp
+from fabriclab.core.path_map import PathFigures, PathMap
 from fabriclab.core.settings import (
     DevicePlan,
     EngineMap,
@@ -132,16 +133,25 @@ def _before_any_job(keys: TopologyFile, laid: Wiring) -> FabricPlan:
         window=0,
         window_rate=0,
         give_up=0,
-        round_trip=0,
-        round_trips=(),
-        trims=False,
-        reorder_allowance=0,
-        switches_choose=False,
+        path=PathFigures(),
         go_back_n=False,
         paths="ecmp",
         congestion="none",
         telemetry=False,
         least_timeout=0,
         watchdog=0,
+        watchdog_restore=0,
     )
-    return FabricPlan(keys.manager.seed, transport, laid.xpus, [], EngineMap([], {}), [], {}, 1, [], False)
+    return FabricPlan(
+        seed=keys.manager.seed,
+        transport=transport,
+        path_map=PathMap(place_of=[], access=[], trunks={}, switches={}),
+        xpus=laid.xpus,
+        site_of=[],
+        engines=EngineMap([], {}),
+        classes=[],
+        class_of={},
+        lanes=1,
+        domain_of=[],
+        has_scale_up=False,
+    )

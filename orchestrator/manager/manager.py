@@ -15,7 +15,9 @@ from fabriclab.orchestrator.manager.beliefs import Beliefs
 from fabriclab.orchestrator.run.agenda import HEARING, PLANNING, Agenda
 from fabriclab.orchestrator.run.devices import Devices
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.path_maps import path_map_of
 from fabriclab.orchestrator.topology.routes import Routing
+from fabriclab.orchestrator.topology.transport_defaults import usual_give_up
 
 
 class Manager:
@@ -29,6 +31,8 @@ class Manager:
             topology.wiring, settings, agenda, links, self._plan_soon, topology.survey.shut
         )
         self.settings = settings
+        # What the detours so far need of `transport.give_up`.
+        self.least_give_up = 0
         # Whether a program has run since the engines last started afresh, and so may be waiting on one.
         self.programs_ran = False
         self._topology = topology
@@ -121,11 +125,27 @@ class Manager:
         afresh = self._engines_lost_state or engines != self._engines
         if afresh or self._must_notify or costs != self._costs:
             self._generation += afresh
-            notice = Notice(None, [], self._generation if afresh else None, engines, self._dead_nodes)
+            self.least_give_up = max(self.least_give_up, self._give_up_around(costs))
+            notice = Notice(
+                routes=None,
+                site_of=[],
+                generation=self._generation if afresh else None,
+                engines=engines,
+                dead_nodes=self._dead_nodes,
+                bad_links=self.beliefs.bad_links(),
+                least_give_up=self.least_give_up,
+            )
             delay = 0 if self._starts_informed and not self._agenda.now else self.settings.converge
             self._agenda.at(self._agenda.now + delay, PLANNING, partial(self._notify, notice, costs))
         self._costs, self._engines = costs, engines
         self._engines_lost_state = self._must_notify = self._will_plan = False
+
+    def _give_up_around(self, costs: dict[int, int]) -> int:
+        """A detour may be far longer than any planned path. A time that the user has set stays as it is."""
+        if self._topology.keys.transport.give_up or not costs:
+            return 0
+        detours = path_map_of(self._topology, avoided=costs)
+        return usual_give_up(detours.worst_among(self.settings.xpus_in_use))
 
     def _engines_over(self, costs: dict[int, int]) -> EngineMap:
         neighbours, planned = self._wiring.neighbours, self._topology.engines

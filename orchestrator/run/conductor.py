@@ -41,6 +41,7 @@ from fabriclab.orchestrator.run.background import Background
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.pause_cycles import PauseCycles
 from fabriclab.orchestrator.run.pool import WorkerFailed
+from fabriclab.orchestrator.run.standstill import Standstill
 from fabriclab.orchestrator.run.verdicts import Judge, Verdicts, describe_waits
 from fabriclab.orchestrator.run.watchdog import Watchdog
 from fabriclab.runtime.protocol import Finish, Inspect, RankStates, Summaries
@@ -61,9 +62,10 @@ class Conductor:
         self.drained = False
         self.cancelled = False
         self._clock, self._agenda, self._roster = fabric.clock, fabric.agenda, fabric.roster
-        self._judge = Judge(fabric.wiring, fabric.roster, fabric.dead_switches)
+        self._judge = Judge(fabric.wiring, fabric.roster, fabric.broken_parts)
         self._cycles = PauseCycles(fabric.wiring, fabric.agenda, fabric.give_up)
         self._watchdog = Watchdog() if time_limit is None else None
+        self.standstill = Standstill()
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
         self._background = Background(fabric)
         # By job: when it is to be stopped, since one of its ranks has failed.
@@ -136,7 +138,11 @@ class Conductor:
             self.fabric.faults.wake()
         if lately.calls:
             self._plan_audit()
-        complaint = self._watchdog and self._watchdog.complaint(lately)
+        give_up = max(self.fabric.give_up, self.fabric.manager.least_give_up)
+        self.standstill.note(end, lately, give_up)
+        if self._watchdog is None:
+            return None
+        complaint = self._watchdog.complaint(lately) or self.standstill.complaint(give_up)
         return TimeLimit(complaint) if complaint else None
 
     def _stop_failed_jobs(self) -> bool:

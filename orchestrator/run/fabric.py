@@ -67,6 +67,10 @@ class Fabric:
         """Faults are no work, or an endless one would keep a stuck job going."""
         return self.clock.has_work or self.manager.has_work or self.regrouping.answers_due > 0
 
+    def broken_parts(self) -> list[str]:
+        """What is known to be wrong with switches, and with links whose ports show nothing."""
+        return [*self.dead_switches.values(), *self.manager.beliefs.bad_links()]
+
     def _lasting_reach(self) -> Reach:
         """An outage that the transport can still ride out is no reason to leave anyone out of a group."""
         return Reach(self.wiring, self.links.dead_since(self.agenda.now - self.give_up // 2))

@@ -11,11 +11,11 @@ from fabriclab.core.arithmetic import addend_type
 from fabriclab.core.dtypes import dtype_named, item_size
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.trees import trees_for
+from fabriclab.nodes.collectives.automatic import Chooser
 from fabriclab.nodes.collectives.choice import (
     ARGUMENTS,
-    choose_algorithm,
     is_file,
-    spans_hosts,
+    named_algorithm,
 )
 from fabriclab.nodes.jobs.spec import (
     CollectiveProgram,
@@ -38,8 +38,9 @@ from fabriclab.orchestrator.run.collectives import read_collective
 from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.run.workloads import read_workload
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.routes import require_small_tables
 from fabriclab.orchestrator.topology.schema import MAX_XPUS
-from fabriclab.orchestrator.topology.tuning import tuning_of
+from fabriclab.orchestrator.topology.tuning import facts_of
 
 _OPTIONS = ("size", "dtype", "op", "algo", "iters", "root")
 
@@ -175,9 +176,11 @@ def _algorithm_file(request: JobRequest, collectives: Sequence[str]) -> FileProg
 
 
 def algorithm_for(collective: str, wanted: object, size: int, xpus: Sequence[int], topology: Topology) -> str:
-    has_engine, wiring = bool(trees_for(topology.engines, xpus)), topology.wiring
-    has_tiers = wiring.has_scale_up and spans_hosts(wiring.domain_of, xpus)
-    return choose_algorithm(collective, wanted, size, len(xpus), has_engine, has_tiers, tuning_of(topology))
+    if wanted is None:
+        # An estimate would take minutes on a fabric that is too large to run anyway.
+        require_small_tables(topology.wiring)
+        return Chooser(facts_of(topology), tuple(xpus)).choose(collective, size)
+    return named_algorithm(collective, wanted, has_engine=bool(trees_for(topology.engines, xpus)))
 
 
 def _collective(

@@ -142,7 +142,7 @@ class Run:
     ) -> Outcome:
         """On workers that are up. `on_round` is called whenever they all stand at the same time."""
         started, (reserved, tenancy) = time.perf_counter(), reserve(self.topology, self.job)
-        blueprint = Blueprint(reserved, self.seed)
+        blueprint = Blueprint(reserved, self.seed, self.job)
         blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
         layout = Layout(groups, blueprint, job or self.job, self._verbosity, keep_logs, standing)

@@ -13,6 +13,7 @@ from fabriclab.core.units import format_size
 from fabriclab.orchestrator.run.exhaustion import RESERVE_BYTES
 from fabriclab.orchestrator.run.memory import Demand
 from fabriclab.orchestrator.run.placement import place
+from fabriclab.orchestrator.topology.routes import require_small_tables
 from fabriclab.orchestrator.topology.wiring import Wiring
 
 # Measured by benchmarks/scale.py, and rounded up.
@@ -23,13 +24,12 @@ _THREADS_PER_WORKER = 3
 # What a worker's sockets and threads add to the address space that it starts with.
 _ADDRESS_SPACE_PER_WORKER = 48 * 2**20
 _SPARE_FILES = 64
-_MAX_ROUTES = 10_000_000
 
 
 def require_room(wiring: Wiring, demand: Demand | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
     pack = f"pack the devices into fewer processes with {workers_option} 2"
-    _require_small_tables(wiring)
+    require_small_tables(wiring)
     _require_memory(wiring, demand or Demand(0, 0, 0, frozenset()), processes, pack)
     if processes:
         _require_files(processes, pack)
@@ -74,15 +74,6 @@ def _largest_share(wiring: Wiring, xpus: frozenset[int], processes: int) -> floa
     if not xpus:
         return 1 / processes
     return max(len(xpus.intersection(devices)) for devices in place(wiring, processes)) / len(xpus)
-
-
-def _require_small_tables(wiring: Wiring) -> None:
-    sites = len({tuple(near) for near in wiring.neighbours[: wiring.xpus]}) + len(wiring.switches)
-    if (entries := sites * len(wiring.names)) > _MAX_ROUTES:
-        raise ConfigError(
-            f"this fabric needs {entries:,} routes, and a run can have {_MAX_ROUTES:,}; "
-            "run a slice of it, as with --set shape.xpus=256"
-        )
 
 
 def _require_files(processes: int, mend: str) -> None:

@@ -40,8 +40,9 @@ from fabriclab.orchestrator.run.result import (
     Result,
     of_job,
 )
-from fabriclab.orchestrator.run.scripts import failed_if_nothing_crossed
+from fabriclab.orchestrator.run.scripts import crossed_nothing
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.unused import unused_controller
 from fabriclab.runtime.protocol import LogLine
 
 
@@ -61,6 +62,8 @@ class Outcome:
     observation: Observation
     # The cables and devices that faults struck, by name.
     struck: list[str]
+    # The longest that connections tried without getting data through, in multiples of `transport.give_up`.
+    standstill: float = 0
     capture: Path | None = None
     # What the programs raised, where they ran in this process.
     originals: dict[int, BaseException] = field(default_factory=dict)
@@ -107,9 +110,6 @@ def _is_for_the_caller(error: BaseException) -> bool:
 def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes: int, wall: float) -> Outcome:
     fabric, roster = run.fabric, run.fabric.roster
     ends = [roster.ended[xpu] for xpu in roster.last_holders()]
-    for tenant, places in zip(roster.tenants, roster.places, strict=True):
-        own_places = slice(places.start, places.stop)
-        ends[own_places] = failed_if_nothing_crossed(tenant.job, ends[own_places])
     living = sorted(run.summaries or [], key=lambda summary: summary.name)
     # Stable, so a device's incarnations stay in order.
     summaries = (
@@ -126,6 +126,8 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         if end.failure and end.address not in roster.excused
     }
     faults, warnings, firings = fault_records(fabric, topology, time)
+    if not failures:
+        warnings += unused_controller(topology, summaries)
     jobs = []
     flows = []
     for tenant, places in zip(roster.tenants, roster.places, strict=True):
@@ -135,6 +137,11 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         if ok and (tenant.background or run.cancelled) and not was_checked(tenant, returned, summaries):
             ok = None
             warnings.append(_unchecked_warning(tenant, time))
+        if ok and crossed_nothing(tenant.job, ends[places.start : places.stop]):
+            ok = None
+            warnings.append(
+                f"nothing of '{tenant.name}' crossed the fabric: none of its ranks called another"
+            )
         jobs.append(job_record(tenant, fabric.tenancy.key(tenant.xpus[0]), own, ok, summaries))
         flows += (own_flows := take_flow_records(tenant.job.program, own))
         for record in (*own, *own_flows) if isinstance(job.program, SharedProgram) else ():
@@ -185,6 +192,7 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         logs,
         observation,
         struck_in(fabric),
+        run.standstill.longest,
     )
 
 

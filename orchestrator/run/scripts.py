@@ -19,8 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fabriclab.core import values
-from fabriclab.core.errors import ConfigError, ProgramError
-from fabriclab.core.failure import Failure
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.management import RankEnded
 from fabriclab.core.units import parse_operation_rate
 from fabriclab.nodes.jobs.spec import FileProgram, Job, ScriptProgram, SharedProgram
@@ -174,14 +173,8 @@ def _with_scripts(job: Job, change: Callable[[ScriptProgram], ScriptProgram]) ->
     return replace(job, program=change(program)) if isinstance(program, ScriptProgram) else job
 
 
-def failed_if_nothing_crossed(job: Job, ends: Sequence[RankEnded]) -> list[RankEnded]:
-    """The ends of one job's ranks. Ranks that never called each other tested no fabric, so they fail."""
+def crossed_nothing(job: Job, ends: Sequence[RankEnded]) -> bool:
+    """Whether a script's ranks, which ended so, never called each other."""
     if not isinstance(job.program, ScriptProgram) or len(ends) < 2:
-        return list(ends)
-    if any(end.failure or "alone" not in (values.unpack(end.value) or ()) for end in ends):
-        return list(ends)
-    problem = ProgramError(
-        f"nothing crossed the fabric: none of the {len(ends)} ranks made a call to another; "
-        "have them communicate through torch.distributed, or run one rank"
-    )
-    return [replace(end, failure=Failure.of(problem)) for end in ends]
+        return False
+    return not any(end.failure or "alone" not in (values.unpack(end.value) or ()) for end in ends)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from fabriclab.core.errors import CollectiveMismatch, PeerUnreachable, name_ranks
 from fabriclab.core.failure import Failure
@@ -23,8 +23,8 @@ _CALLS_REMEMBERED = 16_384
 class Judge:
     """A rank goes by its xPU's number here, until a message is written."""
 
-    def __init__(self, wiring: Wiring, roster: Roster, dead_switches: Mapping[int, str]) -> None:
-        self._dead_switches = dead_switches
+    def __init__(self, wiring: Wiring, roster: Roster, broken_parts: Callable[[], list[str]]) -> None:
+        self._broken_parts = broken_parts
         self._wiring = wiring
         self._roster = roster
         # Who could reach whom, at each moment when somebody gave up or was stuck.
@@ -115,7 +115,7 @@ class Judge:
                 return None
             ranks = roster.ranks(xpus)
             message = f"{wait.what} depends on {name_ranks(ranks)}, which cannot be reached"
-            message = "; ".join([message, *itertools.islice(self._dead_switches.values(), _SHOWN)])
+            message = "; ".join([message, *self._broken_parts()[:_SHOWN]])
             return Verdict(Failure.of(PeerUnreachable(message, ranks)), tuple(sorted(xpus)))
 
         return rule

@@ -11,6 +11,7 @@ from fabriclab.orchestrator.topology.bursts import fitting_burst
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.lossless import LinkLayers
 from fabriclab.orchestrator.topology.routes import Routing
+from fabriclab.orchestrator.topology.unused import unused_settings
 
 _NOTABLE_LOSS = 0.01
 _FINDINGS_SHOWN = 8
@@ -20,6 +21,8 @@ def advice_on(topology: Topology) -> Iterator[str]:
     yield from topology.notes
     yield from _on_bring_up(topology)
     yield from _on_links(topology)
+    yield from _on_marking(topology)
+    yield from unused_settings(topology)
     transport, switches = topology.keys.transport, set(topology.switches.values())
     if (
         transport.recovery == "go-back-n"
@@ -48,6 +51,20 @@ def _on_bring_up(topology: Topology) -> Iterator[str]:
         yield from lines[:shown]
         if len(lines) > shown:
             yield f"{kind}: {len(lines) - shown:,} more; a run's timeline has them"
+
+
+def _on_marking(topology: Topology) -> Iterator[str]:
+    """Two senders make the least congestion, so marks should start within what those can queue."""
+    layers = LinkLayers(topology)
+    for address, switch in topology.switches.items():
+        held = layers.least_held_for_a_port(address) if switch.ecn else None
+        if switch.ecn and held and switch.ecn[0] >= 2 * held:
+            yield (
+                f"switch.ecn: {topology.wiring.names[address]} stops each sender at {format_size(held)}, so "
+                f"it takes {switch.ecn[0] // held + 1} at once to queue the {format_size(switch.ecn[0])} at "
+                "which marking starts, and fewer are paused but never marked; lower it, or leave it out"
+            )
+            return
 
 
 def _on_links(topology: Topology) -> Iterator[str]:

@@ -19,6 +19,7 @@ class LinkLayers:
         # The most that moves as one.
         self._frame = self._one_frame * largest_burst(topology)
         self._ports = {address: len(self._wiring.channels_from(address)) for address in topology.switches}
+        self._least_held: dict[int, int | None] = {}
 
     def of(self, channel: int) -> LinkLayer | None:
         link = self._topology.links[channel]
@@ -32,6 +33,18 @@ class LinkLayers:
             pause_above=share if link.flow_control == "pfc" else 0,
             headroom=needed if link.headroom is None else link.headroom,
         )
+
+    def least_held_for_a_port(self, switch: int) -> int | None:
+        """What the switch takes in by one port before flow control stops the sender. None if none does."""
+        if switch not in self._least_held:
+            incoming = {self._topology.links[each ^ 1] for each in self._wiring.channels_from(switch)}
+            limits = [
+                link.credits if link.credits and link.flow_control == "credits" else self._share(switch)
+                for link in incoming
+                if link.flow_control != "none"
+            ]
+            self._least_held[switch] = min(limits, default=None)
+        return self._least_held[switch]
 
     def headroom_needed(self, channel: int) -> int:
         """What is in the cable's round trip, the frame that set the pause off, and one that is under way."""

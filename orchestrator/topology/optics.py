@@ -17,6 +17,8 @@ from fabriclab.orchestrator.files.yaml_reader import read_yaml
 # For a length with no optics.
 _FIBRE = "fro"
 _USUAL_FEC = "rs544"
+# A link that harms a greater share of its frames may well stay silent for `transport.give_up`.
+WORST_USABLE_LOSS = 0.5
 
 
 class Optics(Model):

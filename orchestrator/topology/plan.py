@@ -2,48 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from fabriclab.core.abilities import EVERY_ABILITY, agreed
+from fabriclab.core.path_map import PathMap
 from fabriclab.core.settings import (
-    MAX_WINDOW_FRAMES,
-    SPARE_WINDOW_FRAMES,
     Abilities,
     FabricPlan,
     HostSettings,
-    LinkSettings,
     ManagerSettings,
     NicPlan,
     PortPlan,
     SoftwareCosts,
     SwitchPlan,
-    SwitchSettings,
     TrafficClass,
-    TransportSettings,
     XpuPlan,
 )
-from fabriclab.core.units import MAX_TIME, MS, SECOND, US, wire_time
+from fabriclab.core.units import US, wire_time
+from fabriclab.nodes.jobs.spec import FlowsProgram, Job
 from fabriclab.orchestrator.manager.costs import DOWN_COST
-from fabriclab.orchestrator.topology.bursts import largest_burst, largest_chunk, least_bursts
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.lossless import LinkLayers
+from fabriclab.orchestrator.topology.marking import DEAF_TO_MARKS, DefaultMarking
 from fabriclab.orchestrator.topology.optics import amended
+from fabriclab.orchestrator.topology.path_maps import path_map_of
 from fabriclab.orchestrator.topology.routes import Routing
+from fabriclab.orchestrator.topology.transport_defaults import transport_settings
 from fabriclab.orchestrator.topology.tuning import kernel_latency, tuning_of
 from fabriclab.runtime.protocol import Plan
 
-_LEAST_GIVE_UP = 10 * MS
-_TCP_LEAST_TIMEOUT = MS
-# Where marking starts, and where it is certain, in bandwidth-delay products.
-_ECN_SHARES = (0.2, 0.8)
 _DETECT, _CONVERGE = 10 * US, 20 * US
 # For the NIC of a lone xPU, which has no cable to go by.
-_IDLE_LINK = LinkSettings(rate=400 * 10**9, delay=0)
+_LONE_NIC_RATE = 400 * 10**9
 
 
 class Hop(NamedTuple):
@@ -56,13 +49,12 @@ class Hop(NamedTuple):
 
 
 class Blueprint:
-    def __init__(self, topology: Topology, seed: int) -> None:
+    def __init__(self, topology: Topology, seed: int, job: Job | None = None) -> None:
+        """The figures that hold fabric-wide follow from the paths that the job uses, or else from all."""
         self._topology = topology
         self._wiring = wiring = topology.wiring
         shut = topology.survey.shut
         self._routing = Routing(wiring, dict.fromkeys(shut, DOWN_COST))
-        # Timeouts and lanes go by the paths that are left, detours included.
-        self._paths = Routing(wiring.recabled({}, without=shut)) if shut else self._routing
         # Every setting that a channel has at some time in the run. Overlapping faults mix them.
         self._variants = [[link] for link in topology.links]
         for fault in topology.faults:
@@ -80,53 +72,61 @@ class Blueprint:
             for rate in self._nic_rates
         ]
         classes = [TrafficClass(each.priority, each.weight) for each in topology.keys.qos.classes]
+        path_map = path_map_of(topology)
+        in_use = tuple(range(wiring.xpus)) if job is None else _xpus_in_use(job)
+        tenants = job.tenants if job else []
+        fastest_nic = max(self._nic_rates[xpu] for xpu in in_use)
         self.fabric = FabricPlan(
             seed,
-            self._transport(),
+            transport_settings(topology, path_map, self._variants, in_use, fastest_nic),
+            path_map,
             wiring.xpus,
             self._routing.site_of,
             topology.engines,
             classes or [TrafficClass(0, 1)],
             topology.class_of,
-            topology.keys.qos.lanes or self._lanes_needed(),
+            topology.keys.qos.lanes or self._lanes_needed(path_map),
             wiring.domain_of,
             wiring.has_scale_up,
             abilities=topology.survey.abilities,
             software=SoftwareCosts(host.call_cost, host.step_cost, host.offload_cost, host.small_rate or 0),
             tuning=tuning_of(topology),
+            background=frozenset(xpu for each in tenants if each.background for xpu in each.xpus),
         )
         kinds = {EVERY_ABILITY, *topology.survey.abilities.values()}
         pairs = itertools.product({Abilities(controllers=each.controllers) for each in kinds}, repeat=2)
         self._controllers = {agreed(self.fabric.transport, *pair).congestion for pair in pairs}
         self.devices = list(self._devices())
-        self.manager = self._manager()
+        self.manager = self._manager(in_use)
 
-    def _lanes_needed(self) -> int:
+    def _lanes_needed(self, path_map: PathMap) -> int:
         """A frame can change lane at every other switch. One more is for detours."""
         has_cycles = self._topology.keys.shape.kind in ("torus", "mesh")
         is_lossless = any(link.flow_control != "none" for link in self._topology.links)
-        return self._paths.longest_path // 2 + 1 if has_cycles and is_lossless else 1
+        if not (has_cycles and is_lossless):
+            return 1
+        return path_map.worst_among(range(self._wiring.xpus)).cables // 2 + 1
 
-    def _switch(self, address: int) -> SwitchSettings:
-        settings, transport = self._topology.switches[address], self.fabric.transport
-        if settings.ecn is not None or self._controllers <= {"none", "hpcc", "rccc", "tcp"}:
-            return settings
-        rates = [self._topology.links[channel].rate for channel in self._wiring.channels_from(address)]
-        product = statistics.median_low(rates or [0]) * transport.round_trip // (8 * SECOND)
-        if transport.congestion == "nscc" and not transport.trims:
-            # Its target is then a third higher. With every frame marked there, shares even out only slowly.
-            product += product // 3
-        return replace(
-            settings, ecn=tuple(int(share * min(product, settings.buffer)) for share in _ECN_SHARES)
-        )
+    def _marking(self, channel: int) -> tuple[int, ...]:
+        switch = self._topology.switches.get(self._wiring.sender(channel))
+        if switch is not None and switch.ecn is not None:
+            return switch.ecn
+        if switch is None or self._controllers <= DEAF_TO_MARKS:
+            return ()
+        return self._default_marking.thresholds(channel)
 
-    def _manager(self) -> ManagerSettings:
+    @functools.cached_property
+    def _default_marking(self) -> DefaultMarking:
+        return DefaultMarking(self._topology, self.fabric.path_map, self._layers, self._controllers)
+
+    def _manager(self, xpus_in_use: tuple[int, ...]) -> ManagerSettings:
         # By default it is quick enough that its own delays never decide whether a peer is given up on.
         keys, share = self._topology.keys.manager, self.fabric.transport.give_up // 32
         return ManagerSettings(
             min(_DETECT, share) if keys.detect is None else keys.detect,
             min(_CONVERGE, share) if keys.converge is None else keys.converge,
             keys.damping,
+            xpus_in_use,
         )
 
     def hops(self, with_loads: bool) -> Iterator[Hop]:
@@ -157,7 +157,7 @@ class Blueprint:
                 channel = self._host_channel(address) ^ 1
                 yield NicPlan(*identity, channel, self._hosts[address], ports, tables[address])
             else:
-                yield SwitchPlan(*identity, self._switch(address), ports, tables[address])
+                yield SwitchPlan(*identity, self._topology.switches[address], ports, tables[address])
 
     def _ports(self, address: int) -> list[PortPlan]:
         wiring, near = self._wiring, self._pipeline(address)
@@ -171,6 +171,7 @@ class Blueprint:
                 self._pipeline(wiring.receiver(c)),
                 self._layers.of(c),
                 self._layers.of(c ^ 1),
+                self._marking(c),
             )
             for c in wiring.channels_from(address)
         ]
@@ -186,56 +187,15 @@ class Blueprint:
             max(link.rate for link in self._variants[channel] + self._variants[channel ^ 1])
             for channel in self._wiring.channels_from(nic)
         )
-        return min(sum(fastest) or _IDLE_LINK.rate, 2**62)
+        return min(sum(fastest) or _LONE_NIC_RATE, 2**62)
 
-    def _transport(self) -> TransportSettings:
-        keys, links = self._topology.keys.transport, set(self._topology.links) or {_IDLE_LINK}
-        frame, cables = keys.full_frame, self._paths.longest_path
-        switches = self._topology.switches.values()
-        pipeline = max((switch.latency for switch in switches), default=0)
 
-        def round_trip(settings: set[LinkSettings], size: int, rate: int, cables: int = cables) -> int:
-            one_way = cables * max(link.flight + link.jitter for link in settings) + (cables - 1) * pipeline
-            return min(2 * one_way + cables * wire_time(size + keys.header, rate), MAX_TIME)
-
-        # One and a half times what the path holds.
-        frame_time = wire_time(frame, max(self._nic_rates))
-        window = 3 * round_trip(links, frame, max(link.rate for link in links)) // (2 * frame_time)
-        window = keys.window // keys.mtu if keys.window else window + SPARE_WINDOW_FRAMES
-        # By default, never give up on a peer that is only behind full queues on the slowest link.
-        ever = links.union(*self._variants)
-        backlog = max((switch.buffer for switch in switches), default=frame)
-        patience = 16 * round_trip(ever, backlog, min(link.rate for link in ever))
-        usual_timeout = _TCP_LEAST_TIMEOUT * (keys.congestion == "tcp")
-        least_timeout = usual_timeout if keys.least_timeout is None else keys.least_timeout
-        give_up = keys.give_up or min(max(_LEAST_GIVE_UP, patience, 64 * least_timeout), MAX_TIME)
-        slowest = min(link.rate for link in links)
-        *shorter, idle = (round_trip(links, frame, slowest, count + 1) for count in range(cables))
-        switches_choose = self._paths.has_choices(self._wiring.switches)
-        several_paths = switches_choose or self._paths.has_choices(range(self._wiring.xpus))
-        go_back_n = keys.recovery == "go-back-n"
-        paths = keys.paths or ("ecmp" if go_back_n or keys.congestion == "tcp" else "spray")
-        is_fixed = keys.window or keys.congestion != "none"
-        burst = largest_burst(self._topology, window if is_fixed else None)
-        return TransportSettings(
-            mtu=keys.mtu,
-            header=keys.header,
-            window=min(window, MAX_WINDOW_FRAMES),
-            window_rate=0 if keys.window else max(self._nic_rates),
-            give_up=give_up,
-            round_trip=idle,
-            round_trips=(*shorter, idle),
-            trims=any(switch.trim for switch in switches),
-            reorder_allowance=2 * idle if several_paths and paths != "ecmp" else idle // 4,
-            switches_choose=switches_choose,
-            go_back_n=go_back_n,
-            paths=paths,
-            congestion=self._topology.controller or keys.congestion,
-            telemetry=keys.congestion == "hpcc" if keys.telemetry is None else keys.telemetry,
-            least_timeout=least_timeout,
-            watchdog=self._topology.keys.qos.watchdog or max(1, give_up // 8),
-            burst=burst,
-            least_bursts=least_bursts(self._topology),
-            reduce_burst=largest_chunk(self._topology, burst),
-            frame_time=wire_time(frame, slowest),
-        )
+def _xpus_in_use(job: Job) -> tuple[int, ...]:
+    xpus: set[int] = set()
+    for tenant in job.tenants:
+        program = tenant.job.program
+        if isinstance(program, FlowsProgram) and program.flows:
+            xpus.update(tenant.xpus[rank] for flow in program.flows for rank in (flow.src, flow.dst))
+        else:
+            xpus.update(tenant.xpus)
+    return tuple(sorted(xpus))

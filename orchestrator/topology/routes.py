@@ -6,9 +6,11 @@ import heapq
 import math
 from collections.abc import Mapping
 
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.settings import Routes
 from fabriclab.orchestrator.topology.wiring import Wiring
 
+_MAX_ROUTES = 10_000_000
 # The switches that an address hangs off, each with the cost of the last cable.
 _Site = frozenset[tuple[int, int]]
 
@@ -27,8 +29,6 @@ class Routing:
         self.site_of = [sites.setdefault(frozenset(each.items()), len(sites)) for each in around]
         self._nic_sites = max(self.site_of[: wiring.xpus]) + 1
         self._distances = [self._distances_to(site) for site in sites]
-        # The most cables on a path that is used, if all are sound.
-        self.longest_path = 1
         self.tables = [self._table(address) for address in range(len(wiring.names))]
 
     def has_choices(self, addresses: range) -> bool:
@@ -68,7 +68,7 @@ class Routing:
             )
             first += len(channels)
         by_site, prices = [], []
-        for site, distances in enumerate(self._distances):
+        for distances in self._distances:
             ways = {
                 far: cost + distances[far]
                 for far, cost in self._switches_around[address].items()
@@ -78,7 +78,14 @@ class Routing:
             by_site.append(
                 tuple(port for far, way in ways.items() if way == prices[-1] for port in ports[far])
             )
-            if ways and address < self._wiring.xpus and site < self._nic_sites:
-                self.longest_path = max(self.longest_path, min(ways.values()))
         direct = {far: ports[far] for far in neighbours if costs[far] <= prices[self.site_of[far]]}
         return Routes(direct, by_site)
+
+
+def require_small_tables(wiring: Wiring) -> None:
+    sites = len({tuple(near) for near in wiring.neighbours[: wiring.xpus]}) + len(wiring.switches)
+    if (entries := sites * len(wiring.names)) > _MAX_ROUTES:
+        raise ConfigError(
+            f"this fabric needs {entries:,} routes, and a run can have {_MAX_ROUTES:,}; "
+            "run a slice of it, as with --set shape.xpus=256"
+        )

@@ -1,10 +1,12 @@
-"""The figures by which algorithms are chosen. They are rough, and need no routes."""
+"""The figures by which algorithms are chosen."""
 
 from __future__ import annotations
 
 from fabriclab.core.settings import Tuning
-from fabriclab.core.units import SECOND, US
+from fabriclab.core.units import US
+from fabriclab.nodes.collectives.automatic import FabricFacts
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.path_maps import path_map_of
 
 _TCP_KERNEL_LATENCY = 10 * US
 
@@ -21,22 +23,19 @@ def kernel_latency(topology: Topology) -> int:
 def tuning_of(topology: Topology) -> Tuning:
     host, switches = topology.keys.host, topology.switches.values()
     least = min((each.reduce_efficiency for each in switches if each.reduce_slots), default=1)
-    # A step's cost is fitted to a library's own choices, which take to the ring early.
     return Tuning(
-        least if least < 1 or host.offload_cost else None, 0 if host.step_cost else _bytes_in_a_step(topology)
+        engine_efficiency=least if least < 1 or host.offload_cost else None,
+        host_latency=2 * (host.latency + kernel_latency(topology)),
+        has_step_cost=host.step_cost > 0,
     )
 
 
-def _bytes_in_a_step(topology: Topology) -> int:
+def facts_of(topology: Topology) -> FabricFacts:
     wiring = topology.wiring
-    cables = 2 if topology.keys.shape.kind == "single-tier" else 4
-    flight = max((link.flight for link in topology.links), default=0)
-    pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
-    step = (
-        2 * (topology.keys.host.latency + kernel_latency(topology))
-        + cables * flight
-        + (cables - 1) * pipeline
-    )
-    return min(
-        2**50, step * sum(topology.links[each].rate for each in wiring.channels_from(0)) // (8 * SECOND)
+    return FabricFacts(
+        paths=path_map_of(topology),
+        engines=topology.engines,
+        domain_of=wiring.domain_of,
+        has_scale_up=wiring.has_scale_up,
+        tuning=tuning_of(topology),
     )

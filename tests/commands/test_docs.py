@@ -128,7 +128,7 @@ def test_every_key_flag_and_counter_is_in_the_manual():
         for command in commands.commands.values()
         for option in command.params
         for flag in option.opts
-        if flag.startswith("-")
+        if flag.startswith("-") and not (option.hidden and flag.startswith("--"))
     }
     assert missing({*keys, *flags, *commands.commands, *Counters.__struct_fields__}) == set()
 

@@ -45,16 +45,21 @@ def test_equal_hash_seeds_polarise_two_tiers_and_different_ones_do_not():
         assert send(flows, settings, TIERS, seed=seed).time_us < 0.45 * on_one_cable
 
 
-def test_spraying_steers_away_from_a_congested_path():
+def test_spraying_steers_away_from_a_congested_path(monkeypatch):
     slow = {
         **LEAVES,
         "overrides": [{"match": "leaf0-spine0", "set": {"rate": "5Gbps"}}],
         "switch.buffer": "8MiB",
     }
-    blind, steered = (send([(0, 4, 8 * MIB)], {**slow, "switch.ecn": ecn}) for ecn in (False, [0, "16KiB"]))
+    job = [(0, 4, 8 * MIB)], {**slow, "switch.ecn": [0, "16KiB"]}
+    steered = send(*job)
+    monkeypatch.setattr("fabriclab.transport.paths._SPRAYED_MISSES", 10**9)
+    blind = send(*job)
     # Blindly, a quarter of the frames take the path that is twenty times slower.
     assert blind.time_us > 0.95 * 2048 / 4 * 20 * FRAME_US
     assert steered.time_us < blind.time_us / 2 and steered.counters.path_failovers > 0
+    # It was the marks that told it, and no frame that was taken for lost.
+    assert steered.counters.retransmitted < 20
 
 
 @pytest.mark.parametrize("paths", ["ecmp", "pinned"])

@@ -9,7 +9,7 @@ import pytest
 import fabriclab
 from fabriclab import ConfigError
 from fabriclab.orchestrator.topology.load import load_topology
-from fabriclab.orchestrator.topology.routes import Routing
+from fabriclab.orchestrator.topology.path_maps import path_map_of
 from tests.collectives.reference import check_calls, job_of, make_call
 from tests.mechanisms.traffic import FRAME, FRAME_US, MIB, PLAIN, send
 from tests.support import HOSTILE
@@ -47,8 +47,9 @@ def ports(wiring):
     ],
 )
 def test_a_shape_has_the_parts_and_the_longest_path_of_its_definition(shape, switches, longest):
-    wiring = wiring_of(**shape)
-    assert (ports(wiring), Routing(wiring).longest_path) == (switches, longest)
+    topology = load_topology({"shape": shape})
+    path = path_map_of(topology).worst_among(range(topology.wiring.xpus))
+    assert (ports(topology.wiring), path.cables) == (switches, longest)
 
 
 @pytest.mark.parametrize(

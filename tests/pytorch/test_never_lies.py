@@ -45,6 +45,7 @@ def test_children_that_make_no_group_still_work(tmp_path):
     assert "loaded [[0, 1, 2, 3]]" in done.stdout and "their own sitecustomize" in done.stdout
 
 
-def test_ranks_that_never_call_each_other_fail():
+def test_ranks_that_never_call_each_other_get_no_plain_ok():
     done = cli("torchrun", "plain", "--nproc-per-node=2", SCRIPTS / "bypass.py", "alone")
-    assert done.returncode == 1 and "ProgramError: nothing crossed the fabric" in done.stderr, done.stderr
+    assert "warning: nothing of 'job' crossed the fabric" in done.stderr, done.stderr
+    assert "nothing was checked" in done.stdout

@@ -28,6 +28,8 @@ class Dcqcn(CongestionController):
         self._alpha = 1.0
         self._stage = 0
         self._was_marked = False
+        # A mark inside the decrease interval is kept, and acted on when that ends.
+        self._is_cut_due = False
         self._cut_at = self._alpha_at = self._raised_at = -math.inf
 
     def on_ack(self, ack: Ack) -> None:
@@ -37,11 +39,17 @@ class Dcqcn(CongestionController):
 
     def on_loss(self, loss: Loss) -> None:
         if loss.trimmed:
+            self._catch_up(loss.now)
             self._cut(loss.now)
+
+    @property
+    def _next_cut_at(self) -> float:
+        return self._cut_at + _DECREASE_INTERVAL * self.path.round_trip
 
     def _cut(self, now: float) -> None:
         self._was_marked = True
-        if now - self._cut_at < _DECREASE_INTERVAL * self.path.round_trip:
+        self._is_cut_due = now < self._next_cut_at
+        if self._is_cut_due:
             return
         if self._cut_at == -math.inf:
             self._alpha_at = now
@@ -55,6 +63,8 @@ class Dcqcn(CongestionController):
         """Its timers are worked out when they matter, so nothing ticks while the connection is idle."""
         if self._cut_at == -math.inf:
             return
+        if self._is_cut_due and now >= self._next_cut_at:
+            self._cut(self._next_cut_at)
         path = self.path
         if ticks := int((now - self._alpha_at) / (_ALPHA_INTERVAL * path.round_trip)):
             self._alpha = ((1 - _GAIN) * self._alpha + _GAIN * self._was_marked) * (1 - _GAIN) ** (ticks - 1)

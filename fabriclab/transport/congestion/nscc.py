@@ -7,13 +7,14 @@ from fabriclab.transport.congestion.controller import Ack, CongestionController,
 # The gains are given for this path, and scale with the real one.
 _REFERENCE_BDP, _REFERENCE_ROUND_TRIP = 150_000, 12e-6
 _DELAY_GAIN = 0.0125
+_LARGEST_WINDOW_BDPS = 1.5
 _FRAMES_PER_ADJUSTMENT = 8
 
 
 class Nscc(CongestionController):
     def __init__(self, path: NetworkPath) -> None:
         super().__init__(path)
-        self._largest = self.window = max(1.5 * path.bdp, 4 * path.frame)
+        self._largest = self.window = max(_LARGEST_WINDOW_BDPS * path.bdp, 4 * path.frame)
         self._scale = path.bdp / _REFERENCE_BDP
         self._target = (0.75 if path.trims else 1) * path.round_trip
         # Where the rule says 1 us of a 12 us round trip.
@@ -28,6 +29,9 @@ class Nscc(CongestionController):
 
     def on_ack(self, ack: Ack) -> None:
         delay, self._base = ack.delay, ack.round_trip - ack.delay
+        # The largest window follows the least round trip that this connection has seen.
+        least_bdp = self.path.rate / 8 * self._base
+        self._largest = min(self._largest, max(_LARGEST_WINDOW_BDPS * least_bdp, 4 * self.path.frame))
         sample = self._base / 4 if delay > self._target and not ack.marked else delay
         self._mean_delay += _DELAY_GAIN * (sample - self._mean_delay)
         self._achieved += ack.size
@@ -81,10 +85,9 @@ class Nscc(CongestionController):
         is_heavy |= self._has_lost
         adapts = self._period_end is not None and is_heavy and self._achieved < self._largest / 8
         if adapts:
-            self.window, self._to_ignore, self._has_lost = (
-                max(self._achieved, self.path.frame),
-                in_flight,
-                False,
-            )
+            self.window = max(self._achieved, self.path.frame)
+            self._to_ignore = in_flight
+            self._has_lost = False
+            self._increase = self._since_adjustment = 0
         self._achieved, self._period_end = 0, now + self._base + self._target
         return adapts

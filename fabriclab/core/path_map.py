@@ -1,0 +1,197 @@
+"""The paths of a healthy fabric, and the figures from which a connection's defaults are derived.
+
+Frames take every path with the fewest cables, and only switches forward. Where there are several such paths,
+each figure is the worst of them. A search runs over the switches alone, once from each switch that is asked
+about, so a device pays only for the connections that it makes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from fabriclab.core.units import NEVER
+
+
+class PathFigures(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
+    """Of a path, or of a part of one. The defaults are those of a part with nothing in it."""
+
+    cables: int = 0
+    # On the idle fabric: a full frame there, and an acknowledgement back.
+    rtt: int = 0
+    # The part of that which does not depend on the cables' rates.
+    latency: int = 0
+    slowest_rate: int = NEVER
+    fastest_rate: int = 0
+    largest_buffer: int = 0
+    trims: bool = False
+    # Whether a switch on the way has several ports to choose from, and whether anything has.
+    switches_choose: bool = False
+    is_multipath: bool = False
+
+
+class Hop(msgspec.Struct, frozen=True, array_like=True):
+    """All the cables between two neighbours."""
+
+    # Together, and in the slower direction.
+    rate: int
+    figures: PathFigures
+
+
+class Crossing(NamedTuple):
+    """One way through the switches: where it enters them and where it leaves them."""
+
+    first_switch: int
+    last_switch: int
+
+
+@functools.lru_cache(maxsize=2**14)
+def in_series(first: PathFigures, second: PathFigures) -> PathFigures:
+    worse = worst_of(first, second)
+    return msgspec.structs.replace(
+        worse,
+        cables=first.cables + second.cables,
+        rtt=first.rtt + second.rtt,
+        latency=first.latency + second.latency,
+    )
+
+
+@functools.lru_cache(maxsize=2**14)
+def worst_of(one: PathFigures, other: PathFigures) -> PathFigures:
+    return PathFigures(
+        cables=max(one.cables, other.cables),
+        rtt=max(one.rtt, other.rtt),
+        latency=max(one.latency, other.latency),
+        slowest_rate=min(one.slowest_rate, other.slowest_rate),
+        fastest_rate=max(one.fastest_rate, other.fastest_rate),
+        largest_buffer=max(one.largest_buffer, other.largest_buffer),
+        trims=one.trims or other.trims,
+        switches_choose=one.switches_choose or other.switches_choose,
+        is_multipath=one.is_multipath or other.is_multipath,
+    )
+
+
+_NOTHING = PathFigures()
+# Worked into a path's figures, these say that a switch, or only a NIC, has a choice of ports.
+SWITCH_CHOICE = PathFigures(switches_choose=True, is_multipath=True)
+_NIC_CHOICE = PathFigures(is_multipath=True)
+
+
+class PathMap(msgspec.Struct, frozen=True, dict=True):
+    # By xPU: its place. NICs that have like cables to the same neighbours share one.
+    place_of: list[int]
+    # By place, and then by the neighbour's address.
+    access: list[dict[int, Hop]]
+    # Between switches, by their addresses.
+    trunks: dict[int, dict[int, Hop]]
+    # What crossing each switch adds to a path.
+    switches: dict[int, PathFigures]
+
+    def between(self, one: int, other: int) -> PathFigures:
+        """The same in both directions. It has no cables if there is no path."""
+        one, other = sorted((one, other))
+        if hop := self.hops_from(one).get(other):
+            return self._over_one_hop(hop, switch=other)
+        ends = (self._place_or_switch(one), self._place_or_switch(other))
+        if ends not in self._known_paths:
+            self._known_paths[ends] = self._through_switches(one, other)
+        return self._known_paths[ends]
+
+    def worst_among(self, xpus: Iterable[int]) -> PathFigures:
+        """No better than the path between any two of them."""
+        last_hops: dict[int, PathFigures] = {}
+        worst = _NOTHING
+        for place in {self.place_of[xpu] for xpu in xpus}:
+            if len(self.access[place]) > 1:
+                worst = worst_of(worst, _NIC_CHOICE)
+            for neighbour, hop in self.access[place].items():
+                if neighbour in self.switches:
+                    last_hops[neighbour] = worst_of(last_hops.get(neighbour, _NOTHING), hop.figures)
+                else:
+                    worst = worst_of(worst, hop.figures)
+        for first, first_hop in last_hops.items():
+            reached = self.reached_from(first)
+            for middle, last_hop in {
+                (reached[last], last_hops[last]) for last in last_hops if last in reached
+            }:
+                worst = worst_of(worst, in_series(in_series(first_hop, middle), last_hop))
+        return worst
+
+    def hops_from(self, address: int) -> dict[int, Hop]:
+        """A switch's lead only to other switches."""
+        return self.trunks[address] if address in self.switches else self.access[self.place_of[address]]
+
+    def crossings(self, one: int, other: int) -> list[Crossing]:
+        """Those of the paths with the fewest cables."""
+        cables = {
+            Crossing(first, last): reached[last].cables
+            for first in self._switches_at(one)
+            for reached in [self.reached_from(first)]
+            for last in self._switches_at(other)
+            if last in reached
+        }
+        fewest = min(cables.values(), default=0)
+        return [crossing for crossing, count in cables.items() if count == fewest]
+
+    def reached_from(self, start: int) -> dict[int, PathFigures]:
+        """Every switch that this one can reach, nearest first. The figures include both of the two."""
+        if start not in self._searches:
+            self._searches[start] = self._search(start)
+        return self._searches[start]
+
+    @functools.cached_property
+    def _searches(self) -> dict[int, dict[int, PathFigures]]:
+        return {}
+
+    @functools.cached_property
+    def _known_paths(self) -> dict[tuple[int, int], PathFigures]:
+        return {}
+
+    def _search(self, start: int) -> dict[int, PathFigures]:
+        reached = {start: self.switches[start]}
+        frontier = [start]
+        while frontier:
+            further: dict[int, PathFigures] = {}
+            for near in frontier:
+                for far, hop in self.trunks[near].items():
+                    if far in reached:
+                        continue
+                    path = in_series(reached[near], hop.figures)
+                    if far in further:
+                        path = worst_of(worst_of(path, further[far]), SWITCH_CHOICE)
+                    further[far] = path
+            reached.update({far: in_series(path, self.switches[far]) for far, path in further.items()})
+            frontier = list(further)
+        return reached
+
+    def _over_one_hop(self, hop: Hop, switch: int) -> PathFigures:
+        """An engine answers once it has heard from others, so its path counts as one through its switch."""
+        if switch not in self.switches:
+            return hop.figures
+        return in_series(in_series(hop.figures, self.switches[switch]), hop.figures)
+
+    def _through_switches(self, one: int, other: int) -> PathFigures:
+        crossings = self.crossings(one, other)
+        worst = _NOTHING
+        for first, last in crossings:
+            path = in_series(self._switches_at(one)[first], self.reached_from(first)[last])
+            worst = worst_of(worst, in_series(path, self._switches_at(other)[last]))
+        if len(crossings) > 1:
+            are_separate_planes = all(
+                len(set(ends)) == len(crossings) for ends in zip(*crossings, strict=True)
+            )
+            worst = worst_of(worst, _NIC_CHOICE if are_separate_planes else SWITCH_CHOICE)
+        return worst
+
+    def _switches_at(self, address: int) -> dict[int, PathFigures]:
+        """Where its frames enter the switches, and the way there."""
+        if address in self.switches:
+            return {address: _NOTHING}
+        return {far: hop.figures for far, hop in self.hops_from(address).items() if far in self.switches}
+
+    def _place_or_switch(self, address: int) -> int:
+        """There are no more places than xPUs, so a place's number is never a switch's address."""
+        return address if address in self.switches else self.place_of[address]

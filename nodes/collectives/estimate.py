@@ -1,0 +1,112 @@
+"""Estimates an algorithm's time from its phases and the paths that their messages take.
+
+A phase lasts for the latency of its longest path, and for as long as its busiest hop needs for all the bytes
+that cross it. Traffic spreads evenly over equal paths, and nothing is lost or paused.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fabriclab.core.dtypes import Array
+from fabriclab.core.offload import Tree
+from fabriclab.core.path_map import PathMap
+from fabriclab.core.trees import GroupTree
+from fabriclab.core.units import SECOND
+from fabriclab.nodes.collectives.phases import Phase
+
+_PICOSECONDS_A_BYTE_AT_1_BPS = 8.0 * SECOND
+
+
+class _Way(NamedTuple):
+    """From one place to another: picoseconds one way, and for a byte on the cables of each end."""
+
+    latency: float
+    byte_out: float
+    byte_in: float
+
+
+def time_of(phases: Iterable[Phase], paths: PathMap, host_latency: int) -> float:
+    """In picoseconds. `host_latency` is what the two ends add to each message."""
+    return sum(_time_of_phase(phase, paths, host_latency) for phase in phases if len(phase.sizes))
+
+
+def time_in_engines(trees: Sequence[GroupTree], size: int, paths: PathMap, host_latency: int) -> float:
+    """Each tree takes an equal share, which crosses each of its hops once each way."""
+    loads: dict[tuple[int, int], float] = defaultdict(float)
+    latency = max(_load_tree(tree.whole, size / len(trees), loads, paths) for tree in trees)
+    busiest = max(load / paths.hops_from(child)[engine].rate for (child, engine), load in loads.items())
+    return host_latency + latency + _PICOSECONDS_A_BYTE_AT_1_BPS * busiest
+
+
+def _load_tree(tree: Tree, size: float, loads: dict[tuple[int, int], float], paths: PathMap) -> int:
+    """Gives the round trip from its farthest member to its root."""
+    rtts = []
+    for child in tree.children:
+        address = child.engine if isinstance(child, Tree) else child
+        loads[address, tree.engine] += size
+        below = _load_tree(child, size, loads, paths) if isinstance(child, Tree) else 0
+        rtts.append(below + paths.hops_from(address)[tree.engine].figures.rtt)
+    return max(rtts) + paths.switches[tree.engine].rtt
+
+
+def _time_of_phase(phase: Phase, paths: PathMap, host_latency: int) -> float:
+    # Messages between the same two places take the same way, so each way is looked at once.
+    place_of = np.array(paths.place_of)
+    pairs = place_of[phase.senders] * len(place_of) + place_of[phase.receivers]
+    _, samples, way_of = np.unique(pairs, return_index=True, return_inverse=True)
+    ends = list(zip(phase.senders[samples].tolist(), phase.receivers[samples].tolist(), strict=True))
+    latency, byte_out, byte_in = np.array([_way(paths, *each) for each in ends])[way_of].T
+    busiest = max(
+        _busiest_nic(phase.senders, phase.sizes * byte_out),
+        _busiest_nic(phase.receivers, phase.sizes * byte_in),
+        _busiest_trunk(paths, ends, np.bincount(way_of, phase.sizes).tolist()),
+    )
+    latency = latency + host_latency
+    messages = latency + phase.sizes * np.maximum(byte_out, byte_in)
+    if phase.is_chain:
+        return float(messages.sum() + phase.repeats * busiest)
+    # A ring's steps overlap, so a piece that goes round meets the slowest path only once in each lap.
+    return float(max(phase.repeats * messages.mean(), latency.max() + phase.repeats * busiest))
+
+
+def _way(paths: PathMap, sender: int, receiver: int) -> _Way:
+    latency = paths.between(sender, receiver).rtt / 2
+    return _Way(latency, _byte_time(paths, sender, receiver), _byte_time(paths, receiver, sender))
+
+
+def _byte_time(paths: PathMap, own: int, peer: int) -> float:
+    """On those of a NIC's cables that lead to the peer."""
+    hops = paths.hops_from(own)
+    neighbours = {peer} if peer in hops else {each.first_switch for each in paths.crossings(own, peer)}
+    return _PICOSECONDS_A_BYTE_AT_1_BPS / max(1, sum(hops[each].rate for each in neighbours))
+
+
+def _busiest_nic(addresses: Array, times: Array) -> float:
+    return float(np.bincount(addresses, times).max())
+
+
+def _busiest_trunk(paths: PathMap, ends: list[tuple[int, int]], sizes: list[float]) -> float:
+    # By the switch at which they enter: the bytes that each other switch is to get.
+    demands: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for (sender, receiver), size in zip(ends, sizes, strict=True):
+        crossings = [] if receiver in paths.hops_from(sender) else paths.crossings(sender, receiver)
+        for first, last in crossings:
+            demands[first][last] += size / len(crossings)
+    loads: dict[tuple[int, int], float] = defaultdict(float)
+    for first, demand in demands.items():
+        reached = paths.reached_from(first)
+        # From the farthest switches inwards, each passes its bytes to those that are one cable nearer.
+        for far in reversed(reached):
+            if far == first or far not in demand:
+                continue
+            nearer = [each for each in paths.trunks[far] if reached[each].cables < reached[far].cables]
+            for near in nearer:
+                demand[near] += demand[far] / len(nearer)
+                loads[near, far] += demand[far] / len(nearer)
+    times = (size / paths.trunks[near][far].rate for (near, far), size in loads.items())
+    return _PICOSECONDS_A_BYTE_AT_1_BPS * max(times, default=0)
