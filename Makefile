@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# One more than the cores, since many tests wait for a timeout.
-PYTEST := $(BIN)/pytest -q -n 3
+# Twice the cores, since many tests wait for a timeout.
+PARALLEL := -q -n 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
 TORCH ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fabriclab-tests/torch
 LOWEST := .venv/lowest
 
 # Hundreds of processes start in the tests, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-lowest test-install test-tools test-torch test-docker test-slurm soak lint bench
+.PHONY: demo test test-all test-manual test-lowest test-install test-tools test-torch test-docker test-slurm soak lint bench
 
 demo: .venv/.core
 	$(BIN)/fabriclab run upn512 --set links.retry=false --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
@@ -19,11 +20,15 @@ demo: .venv/.core
 test: .venv/.dev
 	$(PYTEST)
 
-test-all: test test-lowest test-install test-tools test-torch test-docker
+test-all: test test-manual test-lowest test-install test-tools test-torch test-docker
+
+# Every command that the manual shows. `make test` has only the README's.
+test-manual: .venv/.dev
+	$(PYTEST) -m manual
 
 # Needs micromamba, to fetch the oldest Python.
 test-lowest: $(LOWEST)/.ready
-	$(LOWEST)/bin/python -m pytest -q -n 3
+	$(LOWEST)/bin/python -m pytest $(PARALLEL)
 
 # Needs micromamba, to fetch the newest Python.
 test-install: .venv/.dev
@@ -46,7 +51,7 @@ test-slurm: .venv/.dev
 	$(BIN)/pytest -q -m slurm
 
 soak: .venv/.dev
-	$(PYTEST) -m soak
+	$(BIN)/pytest -q -n 2 -m soak
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

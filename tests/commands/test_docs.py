@@ -21,9 +21,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
+def marks_of(page):
+    return [] if page.name == "README.md" else [pytest.mark.manual]
+
+
 def blocks(language):
     return [
-        pytest.param(block, id=f"{page.stem}-{number}")
+        pytest.param(block, id=f"{page.stem}-{number}", marks=marks_of(page))
         for page in PAGES
         for number, block in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
     ]
@@ -32,7 +36,7 @@ def blocks(language):
 def sessions():
     """Each block of commands, with the output that is shown in it or right below it."""
     return [
-        pytest.param(*found, id=f"{page.stem}-{number}")
+        pytest.param(*found, id=f"{page.stem}-{number}", marks=marks_of(page))
         for page in PAGES
         for number, found in enumerate(
             re.findall(r"```console\n([^`]*)```(?:\n\n```text\n([^`]*)```)?", page.read_text())

@@ -207,7 +207,7 @@ def test_a_file_as_people_save_it_gives_the_same(tmp_path, name):
     [
         ("", "is empty"),
         (b"\x89PNG\0\0", "not a text file"),
-        (gzip.compress(b"3 1 2"), "gunzip"),
+        (gzip.compress(b"3 1 2", mtime=0), "gunzip"),
         ("Dear all,\nhere it is", "--format"),
         ("MICRO\n1\nconv1 -1 5 NONE 0 5 NONE 0 5 ALLREDUCE 1024 5", "is a workload"),
         ('{"scheduling-policy": "LIFO"}', "system JSON"),
