@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Twice the cores, since many tests wait for a timeout.
-PARALLEL := -q -n 4 --dist worksteal
+# One more than the cores, since many tests wait for a timeout.
+PARALLEL := -q -n 3 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 TORCH ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fabriclab-tests/torch
 LOWEST := .venv/lowest
@@ -9,7 +9,7 @@ LOWEST := .venv/lowest
 # Hundreds of processes start in the tests, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-manual test-lowest test-install test-tools test-torch test-docker test-slurm soak lint bench
+.PHONY: demo test test-all test-slow test-lowest test-install test-tools test-torch test-docker test-slurm soak lint bench
 
 demo: .venv/.core
 	$(BIN)/fabriclab run upn512 --set links.retry=false --set links.loss=0.5% --fault flap=nic3-sw0,at=2us,duration=5us
@@ -20,11 +20,11 @@ demo: .venv/.core
 test: .venv/.dev
 	$(PYTEST)
 
-test-all: test test-manual test-lowest test-install test-tools test-torch test-docker
+test-all: test test-slow test-lowest test-install test-tools test-torch test-docker
 
-# Every command that the manual shows. `make test` has only the README's.
-test-manual: .venv/.dev
-	$(PYTEST) -m manual
+# The manual's commands, and the tests that start many processes or wait for them.
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 # Needs micromamba, to fetch the oldest Python.
 test-lowest: $(LOWEST)/.ready

@@ -21,6 +21,7 @@ def repeated(cluster, tmp_path):
     return json.loads(out.getvalue())["drills"][0]["result"]
 
 
+@pytest.mark.slow
 def test_export_gives_a_drill_with_the_same_digest(cluster, tmp_path):
     write(tmp_path, "helper.py", "STEPS = 400")
     source = "import helper\nasync def main(xpu):\n    for _ in range(helper.STEPS):\n"

@@ -89,6 +89,7 @@ def test_the_counters_run_on_over_jobs_and_equal_their_results(bring_up):
     assert all(re.sub("^fabriclab_|_(bucket|count|sum)$", "", name) in manual for name in served)
 
 
+@pytest.mark.slow
 def test_a_running_job_can_be_scraped_diagnosed_and_drawn_with_no_change_to_it(bring_up, tmp_path):
     cluster, job = bring_up("--workers=2", "--metrics=127.0.0.1:0"), ["--size=32KiB", "--iters=300"]
     assert cluster.call("diagnose").status == 2

@@ -4,6 +4,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 import fabriclab
 from fabriclab.runtime.joining import own_version
@@ -38,6 +39,7 @@ async def main(xpu):
 """
 
 
+@pytest.mark.slow
 def test_workers_that_came_first_run_a_program_that_they_cannot_see_through_broken_connections(
     bring_up, tmp_path
 ):
@@ -58,6 +60,7 @@ def test_workers_that_came_first_run_a_program_that_they_cannot_see_through_brok
     assert [process.wait(30) for process in cluster.started] == [0] * 5
 
 
+@pytest.mark.slow
 def test_a_lost_agent_is_a_switch_failure_and_a_new_one_brings_the_switch_back(bring_up):
     cluster = bring_up("--workers=5", "--stall-limit=5s", agents=5)
     healthy = cluster.json("submit")["digest"]
@@ -92,6 +95,7 @@ def test_a_lost_agent_is_a_switch_failure_and_a_new_one_brings_the_switch_back(b
     assert cluster.devices()["sw0"]["pid"] not in (before, None)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_away_or_cannot_start_stays_dead_and_the_orchestrator_rests(bring_up):
     cluster = bring_up("--set=shape.xpus=1", "--workers=3", agents=3)
     orchestrator = psutil.Process(cluster.orchestrator.pid)
@@ -121,6 +125,7 @@ def test_a_worker_that_is_away_or_cannot_start_stays_dead_and_the_orchestrator_r
     assert len(cluster.logged("did not start")) == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_comes_is_named_and_others_are_refused_with_the_reason(bring_up):
     cluster = bring_up("--workers=5", "--join-timeout=12s", agents=0, wait=False)
     older = f"import importlib.metadata as m; m.version = lambda _: '0.0.1'; {MAIN}"

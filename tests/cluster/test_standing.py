@@ -73,6 +73,7 @@ def test_jobs_wait_their_turn_and_can_be_cancelled(cluster):
     assert cluster.call("cancel", third).status == 2
 
 
+@pytest.mark.slow
 def test_a_live_kill_is_real_holds_through_later_jobs_and_is_undone_by_restart(cluster):
     switch, healthy = psutil.Process(cluster.devices()["sw0"]["pid"]), cluster.json("submit")["time_us"]
     cluster.do("fault", "kill=sw0")
@@ -108,6 +109,7 @@ def test_a_fault_can_last_a_wall_time(cluster):
     assert time.monotonic() - began > 1 and cluster.logged("detected nic0-sw1 is down")
 
 
+@pytest.mark.slow
 def test_a_drill_runs_on_the_clusters_fabric_and_out_keeps_the_run(cluster, tmp_path):
     assert "passed" in cluster.do("submit", "dead-plane", "--out", tmp_path / "run")
     assert cli("replay", tmp_path / "run").returncode == 0
@@ -173,6 +175,7 @@ def test_a_fault_that_comes_while_a_worker_is_starting_is_not_forgotten(cluster)
     eventually(lambda: cluster.json("status")["faults"] == [{"down": "nic0-sw1"}], 5)
 
 
+@pytest.mark.slow
 def test_a_queued_fault_that_is_refused_later_is_logged(cluster):
     cluster.endless_job()
     (worker := psutil.Process(cluster.devices()["sw0"]["pid"])).suspend()
@@ -226,6 +229,7 @@ def test_bad_input_is_refused_and_changes_nothing(cluster, words, message):
     assert done.status == 2 and message in done.error and cluster.json("status") == before
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_stalls_the_clock_is_named_and_in_the_end_counts_as_dead(bring_up):
     cluster = bring_up("--stall-limit=3s")
     cluster.endless_job()
@@ -236,6 +240,7 @@ def test_a_stopped_worker_stalls_the_clock_is_named_and_in_the_end_counts_as_dea
     cluster.wait_for_steps()
 
 
+@pytest.mark.slow
 def test_a_program_that_spins_fails_alone(bring_up, tmp_path):
     cluster = bring_up("--stall-limit=1s", "--workers=2")
     result = cluster.json(
@@ -245,6 +250,7 @@ def test_a_program_that_spins_fails_alone(bring_up, tmp_path):
 
 
 @pytest.mark.parametrize("workers", ["0", "99"])
+@pytest.mark.slow
 def test_a_killed_orchestrator_is_reported_and_up_works_again(tmp_path, workers):
     def call(*words):
         return cli(*words, "--cluster=mine", env=os.environ | {"FABRICLAB_HOME": str(tmp_path)})

@@ -90,6 +90,7 @@ def test_ps_shows_which_device_is_which_and_only_the_user_can_open_the_sockets(s
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
+@pytest.mark.slow
 def test_a_signal_to_the_orchestrators_group(start, number, status, flags):
     cluster = start(*flags)
     os.killpg(cluster.command.pid, number)
@@ -97,6 +98,7 @@ def test_a_signal_to_the_orchestrators_group(start, number, status, flags):
 
 
 @pytest.mark.parametrize("name", ["xpu1", "nic0", "sw0", "launcher"])
+@pytest.mark.slow
 def test_the_death_of_any_process_is_named(start, name):
     cluster = start()
     cluster.processes[f"fabriclab {name}"].kill()
@@ -106,6 +108,7 @@ def test_the_death_of_any_process_is_named(start, name):
     assert name in error["message"]
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_is_named(start):
     cluster = start("--stall-limit=2s")
     cluster.processes["fabriclab nic1"].suspend()
@@ -113,6 +116,7 @@ def test_a_stopped_worker_is_named(start):
     assert "nic1 has done nothing" in cluster.stderr
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_do_not_disturb_each_other(start):
     cluster = start()
     beside = cli_json("run", "plain", "--size=64KiB", env=os.environ | {"TMPDIR": str(cluster.temporary)})

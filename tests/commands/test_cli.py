@@ -171,6 +171,7 @@ def test_a_long_run_shows_progress_on_a_terminal(tmp_path):
     assert b"running: 1 us virtual, 1 steps done" in shown
 
 
+@pytest.mark.slow
 def test_64_xpus_with_a_process_each():
     result = cli_json("run", "plain", "--set", "shape.xpus=64", "--size", "64KiB")
     assert (result["ok"], result["processes"]) == (True, 129)

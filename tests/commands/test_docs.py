@@ -22,7 +22,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
 def marks_of(page):
-    return [] if page.name == "README.md" else [pytest.mark.manual]
+    return [] if page.name == "README.md" else [pytest.mark.slow]
 
 
 def blocks(language):

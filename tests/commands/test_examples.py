@@ -17,20 +17,24 @@ def run(fabric, name, **options):
     return fabric.run("upn512", EXAMPLES / name, set=HOSTILE, **options)
 
 
+@pytest.mark.slow
 def test_allreduce(fabric):
     np.testing.assert_array_equal(returned(run(fabric, "allreduce.py")), [8 * np.arange(4) + 28] * 8)
 
 
+@pytest.mark.slow
 def test_counter(fabric):
     assert returned(run(fabric, "counter.py"))[0] == {"counter": 160, "each ticket drawn once": True}
 
 
 @pytest.mark.fabric(seeds=3)
+@pytest.mark.slow
 def test_lock(fabric):
     assert returned(run(fabric, "lock.py", ranks=4, params={"rounds": 4})) == [4 * (1 + 2 + 3 + 4)] * 4
 
 
 @pytest.mark.parametrize(("compress", "tolerance"), [(None, 1e-5), ("fp8", 0.15)])
+@pytest.mark.slow
 def test_moe(fabric, compress, tolerance):
     model = runpy.run_path(EXAMPLES / "moe.py")
     for rank in returned(run(fabric, "moe.py", params={"compress": compress})):
@@ -41,6 +45,7 @@ def test_moe(fabric, compress, tolerance):
             np.testing.assert_allclose(output, expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_training_finds_the_least_squares_fit_of_all_the_data(fabric):
     shards = map(runpy.run_path(EXAMPLES / "training.py")["shard"], range(8))
     x, y = map(np.concatenate, zip(*shards, strict=True))
@@ -54,12 +59,14 @@ def test_training_finds_the_least_squares_fit_of_all_the_data(fabric):
 
 @pytest.mark.parametrize(("dtype", "op"), [("fp32", "sum"), ("bf16", "max"), ("int8", "avg")])
 @pytest.mark.fabric(seeds=2)
+@pytest.mark.slow
 def test_one_shot_as_the_built_in_job(fabric, dtype, op):
     assert fabric.run(
         "upn512", algo=ONE_SHOT, size=6000, dtype=dtype, op=op, iters=6, ranks=5, set=HOSTILE
     ).ok
 
 
+@pytest.mark.slow
 def test_one_shot_in_a_program_whose_tensors_grow(fabric):
     shapes, path = [(), (3, 2), (0,), (2000,), (5,)], str(ONE_SHOT)
 
@@ -71,6 +78,7 @@ def test_one_shot_in_a_program_whose_tensors_grow(fabric):
             np.testing.assert_array_equal(total, np.full(shape, 3), strict=True)
 
 
+@pytest.mark.slow
 def test_the_pytest_file_passes_wherever_it_is_copied(tmp_path):
     (tmp_path / "test_my_code.py").write_text((EXAMPLES / "test_my_code.py").read_text())
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)

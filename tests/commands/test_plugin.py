@@ -63,6 +63,7 @@ def repeat_commands(output):
     return [shlex.split(line) for line in re.findall(r"- repeat this run with -+\n(.*)", output)]
 
 
+@pytest.mark.slow
 def test_seeds_reach_sync_and_async_tests(project):
     run = project("""
         import fabriclab
@@ -91,6 +92,7 @@ def test_seeds_reach_sync_and_async_tests(project):
     assert passed == ["plain", "count[seed5]", "list[seed5]"]
 
 
+@pytest.mark.slow
 def test_the_command_after_a_failure_repeats_it(project):
     run = project("""
         class TestLoss:

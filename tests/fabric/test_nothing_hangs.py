@@ -209,6 +209,7 @@ def test_a_poller_is_left_alone_while_another_rank_makes_progress(monkeypatch):
         lambda: time.sleep(1e6),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_never_awaits_is_named(spin):
     async def main(xpu):
         await xpu.barrier()

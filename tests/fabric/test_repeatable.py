@@ -33,6 +33,7 @@ def busy_cores():
     ],
     ids=["allreduce", "program"],
 )
+@pytest.mark.slow
 def test_placement_hash_seed_and_load_change_nothing(job, busy_cores):
     # Past the entry point, which would fix the hash seed: our own code must not depend on it.
     command = [sys.executable, "-c", "from fabriclab.cli.main import main; main()", "run", "plain", "--json"]

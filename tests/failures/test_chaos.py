@@ -204,6 +204,7 @@ def test_the_race_in_the_example_is_found_and_its_mend_passes(tmp_path):
     assert cli("drill", failure["drill"], "--workers=0", "--param=mended=true", cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_shards_and_cores_share_out_the_same_runs(tmp_path):
     def paths(*flags):
         return Counter(cli_json("chaos", "plain", "--runs=9", "--ranks=3", *flags, cwd=tmp_path)["paths"])
@@ -218,6 +219,7 @@ def test_shards_and_cores_share_out_the_same_runs(tmp_path):
         ("while xpu.rank: pass", ["--stall-limit=20ms", "--runs=1"], "TimeLimit"),
     ],
 )
+@pytest.mark.slow
 def test_a_users_program_can_be_held_to_its_results_and_cannot_hang_the_campaign(
     tmp_path, source, flags, kind
 ):
@@ -226,6 +228,7 @@ def test_a_users_program_can_be_held_to_its_results_and_cannot_hang_the_campaign
     assert {failure["type"] for failure in report["failures"]} == {kind}
 
 
+@pytest.mark.slow
 def test_a_users_algorithm_is_tried_on_the_collectives_that_it_defines(tmp_path):
     assert (
         cli("chaos", "plain", "--runs=6", "--algo", ROOT / "examples/one_shot.py", cwd=tmp_path).returncode

@@ -34,6 +34,7 @@ def misses(report):
 
 
 @pytest.mark.parametrize("name", catalog.drills())
+@pytest.mark.slow
 def test_a_bundled_drill_passes_also_as_a_copy(name, tmp_path):
     assert misses(report_of(write(tmp_path, "copy.yaml", catalog.drills()[name].read_text()))) == []
 

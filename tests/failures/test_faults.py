@@ -170,6 +170,7 @@ def test_every_call_that_depends_on_a_dead_rank_hears_of_it_without_waiting_to_g
         ["kill=nic2,at=3us", "kill=sw0,at=3us,duration=2us"],
     ],
 )
+@pytest.mark.slow
 def test_kills_give_one_digest_with_real_processes_and_packed(faults):
     job = {
         "size": "64KiB",

@@ -162,6 +162,7 @@ def test_a_sweep_from_32_mib_calibrates_with_no_flag(tmp_path):
     assert told["figures"]["links.efficiency"] == pytest.approx(20 / 50 * 4160 / 4096, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_nvlink_profile_is_within_a_tenth_of_the_h100s_up_to_16_mib(tmp_path):
     log = hardware.write_log(tmp_path / "log", "allreduce", hardware.H100_ALLREDUCE)
     assert cli_json("bench", "allreduce", "nvlink", "--against", log, "-b1M", "-e16M")["mean_error"] < 0.1
