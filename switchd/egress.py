@@ -23,6 +23,8 @@ from fabriclab.link.port import Port
 from fabriclab.transport.lane import Lanes
 
 _CONTROL_BIT = 1 << CONTROL_CLASS
+# In full frames' worth of bytes.
+_CONTROL_FRAMES_IN_A_ROW = 4
 # A frame, when it was queued, and what it is charged to if it came over a lossless link.
 _Entry = tuple[Frame, int, Ingress | None]
 
@@ -49,6 +51,10 @@ class Egress(Lanes):
         self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
         self._frames = self._sent_bytes = self._recent_peak = 0
         self._engines_turn = False
+        # The bytes of the control class that have left in a row, and `_sent_bytes` after the last of them.
+        self._control_run = 0
+        self._control_run_end = 0
+        self._longest_control_run = _CONTROL_FRAMES_IN_A_ROW * context.fabric.transport.full_frame
 
     def admit(self, frame: Frame, ingress: Ingress | None) -> bool:
         """False if it was dropped. A lossless port is limited by its own frames, not by the queue."""
@@ -108,7 +114,7 @@ class Egress(Lanes):
     def pull(self, held_back: int = 0) -> Frame | None:
         frame: Frame | None
         if self._queues[CONTROL_CLASS] and not held_back & _CONTROL_BIT:
-            frame = self._take(CONTROL_CLASS)[0]
+            frame = self._take_control(held_back)
         elif self.acks and not held_back & _CONTROL_BIT:
             frame = self.acks.popleft()
         elif self._only and not held_back:
@@ -117,6 +123,18 @@ class Egress(Lanes):
             frame = self._pull_in_turn(held_back)
         if frame:
             self._sent_bytes += frame.size
+        return frame
+
+    def _take_control(self, held_back: int) -> Frame:
+        """As in NDP, data keeps a share of the wire, or trimmed headers alone could fill it for ever."""
+        if self._sent_bytes != self._control_run_end:
+            self._control_run = 0
+        is_datas_turn = self._control_run >= self._longest_control_run
+        if is_datas_turn and (data := self._pull_in_turn(held_back)):
+            return data
+        frame = self._take(CONTROL_CLASS)[0]
+        self._control_run += frame.size
+        self._control_run_end = self._sent_bytes + frame.size
         return frame
 
     def _pull_class(self, number: int) -> Frame | None:

@@ -28,6 +28,8 @@ class Replayer:
         self._kept: deque[Frame] = deque()
         self.to_replay: deque[Frame] = deque()
         self._numbered = self._timeouts = 0
+        # When the far end last asked for a replay.
+        self._asked_at = 0
         self._timer = context.timer(self._on_timeout)
 
     def keep(self, frame: Frame) -> Frame:
@@ -47,14 +49,15 @@ class Replayer:
     def on_signal(self, kind: int, expected: int) -> None:
         if self._kept and self._kept[0].number < expected:
             # A fault may have made the cable slower than planned.
-            now, least = self._context.queue.now, self._least_timeout
-            self._timeouts, self._timeout = (
-                0,
-                max(least, min(2 * (now - self._kept[0].sent), _MAX_GROWTH * least)),
-            )
+            # The time that a frame waited for its replay is no part of the cable's round trip.
+            now = self._context.queue.now
+            rtt = now - max(self._kept[0].sent, self._asked_at)
+            self._timeouts = 0
+            self._timeout = max(self._least_timeout, min(2 * rtt, _MAX_GROWTH * self._least_timeout))
             self._timer.set(now + self._timeout)
             self._release(expected)
         if kind == LINK_NACK and self._kept:
+            self._asked_at = self._context.queue.now
             self.to_replay = self._kept.copy()
             self._timer.set(self._context.queue.now + self._timeout)
         self._kick()

@@ -35,6 +35,7 @@ class Links:
         self._trained_at: dict[int, int] = {}
         self._died_at = dict.fromkeys(self._shut, -NEVER)
         self._hopeless = {channel for channel, link in enumerate(topology.links) if _is_hopeless(link)}
+        self._known_storms: set[int] = set()
         self._losing_full_frames = {
             channel for channel, link in enumerate(topology.links) if self._loses_full_frames(link)
         }
@@ -63,7 +64,15 @@ class Links:
     def silent_cables(self) -> dict[int, str]:
         """Those that data cannot cross in some direction, though no port shows it, each with what it does."""
         silent = {channel >> 1: "loses most full frames" for channel in self._losing_full_frames}
+        silent |= {channel >> 1: "is stuck in a storm of pauses" for channel in self._known_storms}
         return silent | {channel >> 1: "loses every frame" for channel in self._hopeless}
+
+    def on_watchdog_trip(self, channel: int) -> bool:
+        """Whether a storm is what holds this channel back. It shows nowhere until the watchdog trips."""
+        is_storm = self._settings(channel ^ 1).storm
+        if is_storm:
+            self._known_storms.add(channel ^ 1)
+        return is_storm
 
     def hold_down(self, channel: int, holder: Hashable) -> None:
         self._holders.setdefault(channel, set()).add(holder)
@@ -87,6 +96,9 @@ class Links:
         if _is_hopeless(link) != (channel in self._hopeless):
             self._note_change(channel)
             self._hopeless ^= {channel}
+            self.on_change(channel >> 1, False)
+        if channel in self._known_storms and not link.storm:
+            self._known_storms.remove(channel)
             self.on_change(channel >> 1, False)
         if self._loses_full_frames(link) != (channel in self._losing_full_frames):
             self._losing_full_frames ^= {channel}

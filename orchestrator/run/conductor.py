@@ -177,6 +177,8 @@ class Conductor:
             self._hear_give_up(report)
         elif isinstance(report, HeldBack):
             self._cycles.hear(report)
+            if report.gave_queue_up and fabric.links.on_watchdog_trip(report.channel):
+                fabric.manager.on_silence(report.time)
         elif isinstance(report, FaultFired):
             fabric.faults.note_fired(report.fault, report.time)
         elif isinstance(report, Stepped):

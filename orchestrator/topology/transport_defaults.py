@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from fabriclab.core.path_map import PathFigures, PathMap
 from fabriclab.core.settings import MAX_WINDOW_FRAMES, LinkSettings, TransportSettings, default_window
-from fabriclab.core.units import MAX_TIME, MS, wire_time
+from fabriclab.core.units import MAX_TIME, MS, SECOND, wire_time
 from fabriclab.orchestrator.topology.bursts import largest_burst, largest_chunk, least_bursts
 from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.optics import WORST_USABLE_LOSS, harm
 from fabriclab.orchestrator.topology.path_maps import path_map_of
 
 _LEAST_GIVE_UP = 10 * MS
@@ -47,8 +48,10 @@ def transport_settings(
     if least_timeout is None:
         least_timeout = _TCP_LEAST_TIMEOUT if keys.congestion == "tcp" else 0
     slowest_path = path
-    if any(len(each) > 1 for each in variants):
-        slowest_path = path_map_of(topology, [_slowest(each) for each in variants]).worst_among(xpus)
+    at_their_slowest = {each: _slowest(each, keys.full_frame) for each in set(map(tuple, variants))}
+    if any(link != each[0] for each, link in at_their_slowest.items()):
+        links = [at_their_slowest[tuple(each)] for each in variants]
+        slowest_path = path_map_of(topology, links).worst_among(xpus)
     give_up = keys.give_up or min(
         max(usual_give_up(slowest_path), _TIMEOUTS_TO_GIVE_UP * least_timeout), MAX_TIME
     )
@@ -83,7 +86,12 @@ def usual_give_up(path: PathFigures) -> int:
     return min(max(_LEAST_GIVE_UP, _ROUND_TRIPS_TO_GIVE_UP * (path.rtt + queueing)), MAX_TIME)
 
 
-def _slowest(variants: Sequence[LinkSettings]) -> LinkSettings:
+def _slowest(variants: Sequence[LinkSettings], frame: int) -> LinkSettings:
     """Overlapping faults can mix one's rate with another's delay."""
     longest = max(variants, key=lambda link: link.flight + link.jitter)
-    return replace(longest, rate=min(link.rate for link in variants))
+    rate = min(link.rate for link in variants)
+    chance = max((each for link in variants if (each := harm(link, frame)) <= WORST_USABLE_LOSS), default=0)
+    if longest.retry and (stall := int(chance * 2 * longest.flight)):
+        # Under link retry each error stops the cable for a round trip, which leaves little of a long one.
+        rate = max(1, min(rate, frame * 8 * SECOND // stall))
+    return replace(longest, rate=rate)

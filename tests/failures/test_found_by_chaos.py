@@ -75,3 +75,66 @@ def test_pinned_paths_find_a_way_there_and_back_around_a_spine_that_stands_still
     faults = [f"pause={spine},duration=30ms,at=0us"]
     job = {"collective": "alltoall", "algo": "direct", "size": "1KiB"}
     assert fabriclab.run("plain", set=keys, faults=faults, **job).time_us < 5000
+
+
+TWO_TIERS = {"shape.kind": "leaf-spine", "shape.spines": 2, "shape.xpus_per_leaf": 2}
+CABLES = ["nic0-a", "nic1-b", "a-b", "a-top", "b-top"]
+TRIANGLE = {
+    "kind": "custom",
+    "xpus": 2,
+    "switches": ["a", "b", "top"],
+    "cables": [{"endpoints": each.split("-")} for each in CABLES],
+}
+STALLS = {
+    "trimmed headers filled a thin link, and no data ever crossed it": {
+        "set": TWO_TIERS
+        | {
+            "transport.paths": "ecmp",
+            "switch.trim": True,
+            "switch.buffer": 8320,
+            "overrides": [{"match": "leaf3-spine1", "set": {"rate": "1Gbps"}}],
+        },
+        "job": {"collective": "combine", "algo": "direct", "size": 24576},
+        "seed": 809640324,
+    },
+    "link retry left so little of a long cable that its peer was given up": {
+        "set": {
+            "links.loss": 0.1,
+            "links.retry": True,
+            "overrides": [{"match": "nic4-sw0", "set": {"delay": "250us"}}],
+        },
+        "job": {"collective": "alltoall", "ranks": 5, "size": "2000KiB"},
+    },
+    "the replay timer grew with each replay, until probes alone filled the cable": {
+        "set": {"links.reorder": 0.02, "switch.buffer": "32KiB", "links.retry": True, "transport.burst": 2},
+        "job": {
+            "collective": "combine",
+            "algo": "switch",
+            "size": 98304,
+            "iters": 2,
+            "dtype": "fp64",
+            "ranks": 7,
+        },
+        "faults": [
+            "degrade=nic3-sw0,loss=30%,at=53084ns",
+            "degrade=nic2-sw0,corrupt=20%,duration=5952ns,at=60916ns",
+            "flap=sw0-nic1,duration=2530ns,every=5061ns,times=7,at=51940ns",
+        ],
+        "seed": 146975875,
+    },
+    "nobody routed round a storm on the shortest path": {
+        "set": {"shape": TRIANGLE, "links.flow_control": "pfc"},
+        "job": {"size": "64KiB", "algo": "ring"},
+        "faults": ["degrade=a->b,storm=true"],
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=[] if "storm" in bug else pytest.mark.slow) for bug in STALLS]
+)
+def test_a_job_that_stalled_now_ends(bug):
+    trial = try_out(
+        {"topology": "plain", "time_limit": "1s", **STALLS[bug]}, RunOptions(seed=None, workers=0)
+    )
+    assert trial.broken is None and trial.outcome.result.ok
