@@ -16,16 +16,20 @@ from fabriclab.switchd.engine.engine import Engine
 _FLOWS_REMEMBERED = 2**16
 
 
-def _adding_rate(plan: SwitchPlan, fabric: FabricPlan) -> int:
-    """A share of the payload that its slowest port can bring, or 0 if it keeps up with any."""
-    if plan.settings.reduce_efficiency == 1 or not plan.ports:
-        return 0
-    links, transport = (port.settings for port in plan.ports), fabric.transport
-    slowest = min(each.usable_rate * (1 - (each.flit and each.flit_overhead / each.flit)) for each in links)
-    return max(
-        1,
-        round(plan.settings.reduce_efficiency * slowest * transport.mtu / transport.full_frame),
-    )
+def _adding_rates(plan: SwitchPlan, fabric: FabricPlan) -> dict[int, int]:
+    """By neighbour: a share of the payload that its slowest port brings. Empty if adding takes no time."""
+    if plan.settings.reduce_efficiency == 1:
+        return {}
+    rates: dict[int, int] = {}
+    for port in plan.ports:
+        link = port.settings
+        usable = link.usable_rate * (1 - (link.flit and link.flit_overhead / link.flit))
+        payload = (
+            plan.settings.reduce_efficiency * usable * fabric.transport.mtu / fabric.transport.full_frame
+        )
+        rate = max(1, round(payload))
+        rates[port.far_address] = min(rate, rates.get(port.far_address, rate))
+    return rates
 
 
 class Switch:
@@ -43,7 +47,7 @@ class Switch:
         for port, egress in zip(self.ports, self.egresses, strict=True):
             port.feed_from(egress)
         self.engine = Engine(
-            context, list(self.egresses), plan.routes, plan.settings.reduce_slots, _adding_rate(plan, fabric)
+            context, list(self.egresses), plan.routes, plan.settings.reduce_slots, _adding_rates(plan, fabric)
         )
         seed = plan.settings.hash_seed
         self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed

@@ -36,6 +36,7 @@ class Line:
         self.pending: dict[int, Listener] = {}
         self.operations = 0
         self.has_heard_of_a_failure = False
+        self.has_optimiser = False
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.launch = self._read(Launch)
 
@@ -85,7 +86,7 @@ class Line:
 
     def _send(self, **why: Any) -> None:
         calls, self._unsent = self._unsent, []
-        self._socket.sendall(framed(Turn(self.operations, calls, **why)))
+        self._socket.sendall(framed(Turn(self.operations, calls, has_optimiser=self.has_optimiser, **why)))
 
     def _stand_still(self, **why: Any) -> None:
         self._send(**why)

@@ -108,5 +108,13 @@ def _mark_steps(line: Line) -> None:
             stepping.clear()
             line.end_step()
 
+    make = torch.optim.Optimizer.__init__
+
+    @functools.wraps(make)
+    def make_and_note(*arguments: Any, **options: Any) -> None:
+        line.has_optimiser = True
+        make(*arguments, **options)
+
+    torch.optim.Optimizer.__init__ = make_and_note
     register_optimizer_step_pre_hook(torch._disable_dynamo(before))
     register_optimizer_step_post_hook(torch._disable_dynamo(after))

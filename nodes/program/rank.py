@@ -57,6 +57,7 @@ class Rank:
             self._coroutine = main(Xpu(self._services, self._modules, self._tenant, joining))
             self._value = values.pack(await self._coroutine)
             if self._hosts_user_code:
+                self._unawaited.look_for_unstarted_tasks()
                 self._unawaited.look_for_kept_calls(main, self._modules.own())
         except (KeyboardInterrupt, GeneratorExit):
             raise

@@ -62,6 +62,16 @@ class Unawaited:
         if was_never_kept or not self._loop.was_interrupted:
             self._blame(call)
 
+    def look_for_unstarted_tasks(self) -> None:
+        """As `main` returns, which cancels them. One that the program has cancelled was not forgotten."""
+        for task in self._loop.tasks:
+            call = task.get_coro()
+            is_unstarted = (
+                inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED
+            )
+            if is_unstarted and not task.cancelling() and call.cr_origin:  # type: ignore[union-attr]
+                self._blame(call)
+
     def look_for_kept_calls(self, main: object, own_modules: Mapping[str, types.ModuleType]) -> None:
         """As a program ends. Calls that it has left in globals would be freed too late to be noticed."""
         if self._loop.was_interrupted:

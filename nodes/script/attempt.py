@@ -95,7 +95,7 @@ class Attempt:
                 await self._play(turn)
                 if turn.exit:
                     await self._end(turn.exit, recall)
-                    return self._account()
+                    return self._account(turn.has_optimiser)
                 await self._wait(turn.awaited, turn.patience, recall)
                 process.wake(self._calls.take_done())
 
@@ -111,11 +111,13 @@ class Attempt:
         if refusals := self._refusals.read_text().splitlines():
             raise Relayed(Failure.of(ProgramError(min(refusals))), traceback)
 
-    def _account(self) -> dict[str, Any]:
+    def _account(self, has_optimiser: bool) -> dict[str, Any]:
         calls = [[*key, *figures] for key, figures in self._calls.account.items()]
         account: dict[str, Any] = {"calls": calls, "waiting": self._shares}
         if not self._calls.has_called_others:
             account["alone"] = True
+        if has_optimiser and not self._shares:
+            account["untrained"] = True
         return account
 
     def _let_it_stand_still(self) -> None:

@@ -84,6 +84,7 @@ class Turn(msgspec.Struct):
     awaited: list[int] = []
     patience: int | None = None
     ends_step: bool = False
+    has_optimiser: bool = False
     exit: Exit | None = None
 
 

@@ -34,7 +34,11 @@ _SETTINGS = re.compile(r"# ?nthread (\d{1,6}) ngpus (\d{1,6})")
 _HEADINGS = re.compile(r"# ?size count ")
 _VERDICT = re.compile(r"# ?out of bounds values ?:")
 _REMNANT = re.compile(r"\d+ \d+( [a-z]+)?")
-_ABORTED = re.compile(r"\btest (nccl |cuda |hip )?(failure \S+:\d|timeout \()")
+_ABORTED = re.compile(
+    r"\btest (nccl |cuda |hip )?(failure \S+:\d|timeout \()"
+    # What a launcher or the shell says of a process that crashed.
+    r"|exited on signal|exited with (a )?non-zero|segmentation fault|core dumped|srun: error:.* task"
+)
 
 _CUT_SHORT = "cut short or damaged"
 _WRAPPED = "wrapped onto the next line"

@@ -184,6 +184,11 @@ class DrillReport:
         stale = [each for each in self.clean.failures.values() if each.kind == STALE_CHECKPOINT]
         if stale:
             yield Check("steps", False, stale[0].message, "two runs that both start afresh")
+        elif self.outcome.untrained and not self.outcome.result.steps_us:
+            got = (
+                "the script never stepped its optimiser, as when it resumes from an earlier run's checkpoint"
+            )
+            yield Check("steps", False, got, "training from the start: keep checkpoints in {checkpoints}")
         expect = self.drill.expect
         compares_runs = bool(expect.slowdown) or expect.same_results
         if unequal := self._unequal_steps(may_end_early=not compares_runs):

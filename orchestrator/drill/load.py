@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.leniency import lenient
 from fabriclab.orchestrator.drill.places import places_matching
 from fabriclab.orchestrator.drill.schema import HEALTHY, DrillFile, Expect
 from fabriclab.orchestrator.faults.entries import parse_fault
@@ -84,7 +85,8 @@ def _read_drill(path: Path, name: str, amendments: Amendments) -> Drill:
         writer = None
     if writer:
         earlier.mend_drill(document, writer)
-    drill = load_drill(name, document, path.parent, amendments, writer)
+    with lenient(writer == earlier.FIRST_VERSION):
+        drill = load_drill(name, document, path.parent, amendments, writer)
     if not (drill.run.topology.faults or drill.deaths or amendments.has_live_faults):
         for key in _NEED_A_FAULT:
             if getattr(drill.expect, key):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.leniency import is_lenient
 from fabriclab.core.settings import SwitchSettings
 from fabriclab.core.units import NEVER, NS, US, exact_time
 from fabriclab.orchestrator.files.document import Document, KeyPath
@@ -194,7 +195,8 @@ def _check_figures(entry: FaultEntry, document: Document, path: KeyPath) -> None
             raise document.error((*path, key), "must be 1us or more; try 50us")
     if entry.every is not None and entry.every <= entry.duration:
         raise document.error((*path, "every"), "must be longer than duration, or the link never comes up")
-    if entry.every is not None and entry.every < _LEAST_PERIOD and (entry.times or NEVER) > _FEW_FLAPS:
+    is_too_busy = (entry.every or NEVER) < _LEAST_PERIOD and (entry.times or NEVER) > _FEW_FLAPS
+    if is_too_busy and not is_lenient():
         problem = f"must be {exact_time(_LEAST_PERIOD)} or more, unless 'times' is at most {_FEW_FLAPS:,}"
         raise document.error((*path, "every"), f"{problem}; try 50us")
     if entry.every is None and (entry.times or 1) > 1:

@@ -52,7 +52,7 @@ _HEADINGS = (
 _IN_BRACKETS = re.compile(r"(.*?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
 _WORD = re.compile(r"[^\W_]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z]{3})(?=[A-Z])")
-_SIZE_UNIT = re.compile(r"(?i)[kmgt]?i?(b|bytes?)")
+_SIZE_UNIT = re.compile(r"(?i)[kmgt]?i?(b|bytes?)|((ki|me|gi|te)bi|kilo|mega|giga|tera)bytes?")
 _TIME_UNIT = re.compile(r"(?i)[pnuμµm]?s(ec)?|(pico|nano|micro|milli)?seconds")
 _SPELT_OUT = {
     "picoseconds": "ps",
@@ -60,6 +60,8 @@ _SPELT_OUT = {
     "microseconds": "us",
     "milliseconds": "ms",
     "seconds": "s",
+    **{f"{prefix}bytes": f"{prefix[0].upper()}B" for prefix in ("kilo", "mega", "giga", "tera")},
+    **{f"{prefix}bytes": f"{prefix[0].upper()}iB" for prefix in ("kibi", "mebi", "gibi", "tebi")},
 }
 _LONGEST_HEADING = 100
 
@@ -74,6 +76,14 @@ class Column:
 
 def is_unit(text: str) -> bool:
     return bool(_SIZE_UNIT.fullmatch(text) or _TIME_UNIT.fullmatch(text))
+
+
+def size_unit_in(title: str) -> str | None:
+    """The unit that a line such as 'Flow sizes in MB' or 'unit: KiB' gives, unless that is bytes."""
+    found = re.search(r"(?i)(\bin|\bunits?\s*[:=]?|\bsizes?\s*[:=(\[])\s*(\w+)", title[:1000])
+    if found and _SIZE_UNIT.fullmatch(found[2]) and not found[2].lower().startswith("b"):
+        return found[2]
+    return None
 
 
 def column_headed(cell: str) -> Column:

@@ -30,6 +30,7 @@ from fabriclab.orchestrator.files.flow_columns import (
     column_headed,
     columns_of,
     is_unit,
+    size_unit_in,
 )
 from fabriclab.orchestrator.files.text import read_text
 
@@ -59,8 +60,9 @@ def read_flows(path: Path, ranks: int) -> list[Flow]:
     with _at(path, first + 1):
         table = _Table(headings, [cells for _, cells in rows], separator, ranks)
     for line, title in enumerate(lines[:first], 1):
-        if title and not _COMMENT.match(title):
-            with _at(path, line):
+        with _at(path, line):
+            table.check_stated_unit(title)
+            if title and not _COMMENT.match(title):
                 table.check_title(_split(title, separator))
     flows = []
     for line, cells in rows:
@@ -156,10 +158,18 @@ class _Table:
         self._place_of = {each.kind: place for place, each in enumerate(self._columns) if each.kind in READ}
         numbers = (self._cell(cells, kind) for cells in rows for kind in (Kind.SIZE, Kind.START))
         self._notation = Notation(separator, decimal_mark_of(numbers))
+        self._has_bare_sizes = not self._columns[self._place_of[Kind.SIZE]].unit and any(
+            self._cell(cells, Kind.SIZE)[-1:].isdecimal() for cells in rows
+        )
         for column in self._columns if separator == " " else ():
             if column.heading and column.kind not in READ:
                 problem = "the unit of '4 MiB' could end up here; separate with commas"
                 raise ConfigError(f"{column.heading}: {problem}")
+
+    def check_stated_unit(self, title: str) -> None:
+        """Refuses a title or comment that gives sizes a unit, which they would otherwise be read without."""
+        if self._has_bare_sizes and (unit := size_unit_in(title)):
+            raise ConfigError(f"says that sizes are in {unit}; put that in the header, as 'size ({unit})'")
 
     def check_title(self, cells: list[str]) -> None:
         """Refuses a line above the header, if skipping it would change the traffic."""

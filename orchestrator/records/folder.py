@@ -14,6 +14,7 @@ import msgspec
 
 from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.leniency import lenient
 from fabriclab.core.settings import UserController
 from fabriclab.core.units import US
 from fabriclab.nodes.jobs.spec import FunctionProgram
@@ -176,12 +177,15 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
             keys[key] = folder / keys[key]
     if "job" in keys:
         keys["job"] = _read_jobs(folder, manifest)
-    topology = _read_topology(folder, manifest)
+    is_lenient = manifest.fabriclab == earlier.FIRST_VERSION
+    with lenient(is_lenient):
+        topology = _read_topology(folder, manifest)
     with option(f"{folder / _MANIFEST}: deaths"):
         deaths = read_deaths(msgspec.to_builtins(manifest.deaths, str_keys=True), topology.wiring.devices)
     ending = None if manifest.fabriclab == own_version() else read_document(folder, RESULT, Ending)
     if ending and deaths:
-        topology = changed_topology(topology, faults=earlier.as_kills(deaths, topology.wiring))
+        with lenient(is_lenient):
+            topology = changed_topology(topology, faults=earlier.as_kills(deaths, topology.wiring))
         deaths = []
         # A program that ended its own process may now get that far before it is killed.
         if options.workers == AUTO:

@@ -40,7 +40,7 @@ from fabriclab.orchestrator.run.result import (
     Result,
     of_job,
 )
-from fabriclab.orchestrator.run.scripts import crossed_nothing
+from fabriclab.orchestrator.run.scripts import crossed_nothing, trained_nothing
 from fabriclab.orchestrator.topology.load import Topology
 from fabriclab.orchestrator.topology.unused import unused_controller
 from fabriclab.runtime.protocol import LogLine
@@ -64,6 +64,8 @@ class Outcome:
     struck: list[str]
     # The longest that connections tried without getting data through, in multiples of `transport.give_up`.
     standstill: float = 0
+    # The jobs whose script made an optimiser and never stepped it.
+    untrained: list[str] = field(default_factory=list)
     capture: Path | None = None
     # What the programs raised, where they ran in this process.
     originals: dict[int, BaseException] = field(default_factory=dict)
@@ -130,6 +132,7 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         warnings += unused_controller(topology, summaries)
     jobs = []
     flows = []
+    untrained = []
     for tenant, places in zip(roster.tenants, roster.places, strict=True):
         own = ranks[places.start : places.stop]
         returned = {place - places.start for place in places if ends[place].address not in roster.stopped}
@@ -142,6 +145,8 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
             warnings.append(
                 f"nothing of '{tenant.name}' crossed the fabric: none of its ranks called another"
             )
+        if trained_nothing(tenant.job, ends[places.start : places.stop]):
+            untrained.append(tenant.name)
         jobs.append(job_record(tenant, fabric.tenancy.key(tenant.xpus[0]), own, ok, summaries))
         flows += (own_flows := take_flow_records(tenant.job.program, own))
         for record in (*own, *own_flows) if isinstance(job.program, SharedProgram) else ():
@@ -193,6 +198,7 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
         observation,
         struck_in(fabric),
         run.standstill.longest,
+        untrained,
     )
 
 

@@ -178,3 +178,9 @@ def crossed_nothing(job: Job, ends: Sequence[RankEnded]) -> bool:
     if not isinstance(job.program, ScriptProgram) or len(ends) < 2:
         return False
     return not any(end.failure or "alone" not in (values.unpack(end.value) or ()) for end in ends)
+
+
+def trained_nothing(job: Job, ends: Sequence[RankEnded]) -> bool:
+    """Whether a script's ranks, which ended so, made optimisers and never stepped one."""
+    is_script = isinstance(job.program, ScriptProgram)
+    return is_script and all("untrained" in (values.unpack(end.value) or ()) for end in ends)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.leniency import is_lenient
 
 # A range may repeat its name, as in nic0..nic15.
 _WILDCARD = re.compile(r"(\*+)|(\d+)\.\.([a-z_]*)(\d+)")
@@ -45,7 +46,8 @@ class Names:
         expression, spans = _compile(pattern)
         candidates = self._candidates_for(expression)
         if candidates and spans:
-            self._require_within(pattern, spans, candidates)
+            if not is_lenient():
+                self._require_within(pattern, spans, candidates)
             first = bisect.bisect_left(candidates, spans[0].start, key=lambda each: each.numbers[0])
             end = bisect.bisect_left(candidates, spans[0].stop, key=lambda each: each.numbers[0])
             candidates = candidates[first:end]

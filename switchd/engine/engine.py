@@ -12,8 +12,10 @@ from fabriclab.transport.lane import Lanes
 
 
 class Engine:
-    def __init__(self, context: Context, lanes: list[Lanes], routes: Routes, slots: int, rate: int) -> None:
-        self._rate = rate
+    def __init__(
+        self, context: Context, lanes: list[Lanes], routes: Routes, slots: int, rates: dict[int, int]
+    ) -> None:
+        self._rates = rates
         self.glitches = Glitches(context)
         self._context = context
         self._lanes = lanes
@@ -38,7 +40,7 @@ class Engine:
         if key not in self._partitions:
             slots = self._reserved.get(key, self.slots)
             self._partitions[key] = Partition(
-                self._context, key, self._lanes, self._routes, slots, self.glitches, self._rate
+                self._context, key, self._lanes, self._routes, slots, self.glitches, self._rates
             )
         self._partitions[key].endpoint.receive(frame, port)
 

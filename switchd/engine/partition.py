@@ -68,21 +68,21 @@ class Partition:
         routes: Routes,
         slots: Slots,
         glitches: Glitches,
-        rate: int,
+        rates: dict[int, int],
     ) -> None:
         own = context if key == NO_KEY else _JobsContext(context, key)
         # A peer that is given up on needs nothing here: the manager hears of it, and starts a generation.
         self.endpoint = _JobsEndpoint(own, lanes, [], routes, self._on_message, lambda _: None)
         self.endpoint.key = self._key = key
         self._context = context
-        self._glitches, self._rate = glitches, rate
+        self._glitches, self._rates = glitches, rates
         self.start_afresh(slots)
 
     def start_afresh(self, slots: Slots) -> None:
         context, endpoint = self._context, self.endpoint
         endpoint.drop_engine_connections()
         self.groups: dict[int, Tree] = {}
-        self.reductions = Reductions(context, endpoint, slots, self._glitches, self._rate)
+        self.reductions = Reductions(context, endpoint, slots, self._glitches, self._rates)
         self._pulls = Pulls(context, endpoint, slots, self._glitches)
         self._multicast = Multicast(context, endpoint)
 

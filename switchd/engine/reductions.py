@@ -37,11 +37,11 @@ class _Reduction:
         pool: Slots,
         glitches: Glitches,
         terms: Join,
-        rate: int,
+        rates: dict[int, int],
         on_late_sum: Callable[[], None],
     ) -> None:
-        self._rate, self._on_late_sum = rate, on_late_sum
-        self._adder = DelayLine(context) if rate else None
+        self._rates, self._on_late_sum = rates, on_late_sum
+        self._adder = DelayLine(context) if rates else None
         self._glitches = glitches
         self.terms = terms
         self.members: dict[int, _Member] = {}
@@ -107,7 +107,8 @@ class _Reduction:
             self._reduce(chunk)
         else:
             start = max(self._context.queue.now, self._adder.end)
-            self._adder.at(start + wire_time(len(operand), self._rate), partial(self._reduce_late, chunk))
+            rate = min(self._rates[member] for member in self.members)
+            self._adder.at(start + wire_time(len(operand), rate), partial(self._reduce_late, chunk))
 
     def _reduce_late(self, chunk: int) -> None:
         self._reduce(chunk)
@@ -169,10 +170,10 @@ class _Reduction:
 
 class Reductions:
     def __init__(
-        self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches, rate: int
+        self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches, rates: dict[int, int]
     ) -> None:
-        """`rate` is that at which each reduction's operands are added, or 0 if that takes no time."""
-        self._rate = rate
+        """A reduction adds at the least of its members' `rates`. With none, adding takes no time."""
+        self._rates = rates
         self._glitches = glitches
         self._withdrawn = RecentKeys()
         self._context = context
@@ -193,7 +194,7 @@ class Reductions:
                 self._slots,
                 self._glitches,
                 message,
-                self._rate,
+                self._rates,
                 partial(self._retire, message.key),
             )
             self.active[message.key] = reduction

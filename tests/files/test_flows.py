@@ -106,3 +106,21 @@ def test_flows_start_when_asked_and_are_reported_in_the_files_order(tmp_path):
         (0, 70_000, 0),
     ]
     assert all(0 < flow.end_us - flow.start_us < 500 for flow in flows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "src,dst,size,size_in\n0,1,4,megabytes\n",
+        "Flow sizes in MB\nsrc,dst,size\n0,1,4\n",
+        "# unit: KiB\nsrc,dst,size\n0,1,4\n",
+    ],
+)
+def test_a_unit_that_stands_apart_from_its_sizes_is_not_dropped(tmp_path, text):
+    with pytest.raises(ConfigError, match=r"in the header"):
+        read_flows(write(tmp_path, "f.csv", text), 2)
+
+
+def test_a_title_may_repeat_the_unit_of_the_header(tmp_path):
+    (flow,) = read_flows(write(tmp_path, "f.csv", "Sizes in MB\nsrc,dst,size (megabytes)\n0,1,4\n"), 2)
+    assert flow.size == 4_000_000

@@ -167,6 +167,10 @@ def rows_of(text):
         (FOUR.replace("       0\n", "      12\n", 1), ":8: this row counts wrong elements"),
         (FOUR.replace("       0 ", "   3e+06 ", 1), ":8: this row counts wrong elements"),
         (FOUR.partition("# Out")[0] + "node: Test NCCL failure common.cu:9 'x'\n", ":11: the test failed"),
+        (
+            FOUR.partition("# Out")[0] + "mpirun noticed that rank 1 exited on signal 11\n",
+            ":11: the test failed",
+        ),
         (FOUR.replace(" time", " cputime"), ":7: cputime .* without -C 1"),
         ("\n".join(textwrap.fill(line, 80) for line in FOUR.split("\n")), "wrapped onto the next line"),
         (printed("sendrecv", 2, named=False), "is a log of sendrecv"),

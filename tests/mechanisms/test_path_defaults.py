@@ -155,3 +155,9 @@ def test_dcqcn_keeps_a_mark_that_comes_inside_its_decrease_interval():
     for each in (ack(0, marked=True), ack(20e-6, marked=True), ack(37e-6)):
         controller.on_ack(each)
     assert controller.rate == pytest.approx(10**11 / 4)
+
+
+def test_a_slow_idle_host_does_not_slow_an_engine_that_has_a_rate():
+    slow = {"overrides": [{"match": "nic7-sw*", "set": {"rate": "25Gbps"}}]}
+    times = [fabriclab.run("nvlink", ranks=6, size="96KiB", set=keys).time_us for keys in ({}, slow)]
+    assert times[0] == times[1]

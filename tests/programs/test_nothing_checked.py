@@ -126,10 +126,10 @@ def test_calls_that_a_correct_program_does_not_reach_are_no_fault():
             with contextlib.suppress(fabriclab.PeerUnreachable):
                 await in_turn(xpu.recv(4), xpu.recv(4))
         elif xpu.rank == 3:
-            return bool(asyncio.ensure_future(in_turn(xpu.barrier())))
+            asyncio.ensure_future(in_turn(xpu.recv(3), xpu.barrier()))  # noqa: RUF006
+            await xpu.compute("1us")
         else:
             await in_turn(xpu.compute("1ms"), xpu.barrier())
-        return None
 
     async def stopped(xpu):
         later = xpu.barrier()
@@ -141,3 +141,13 @@ def test_calls_that_a_correct_program_does_not_reach_are_no_fault():
     assert errors(run(main, 5, faults=["kill=xpu4,at=1us"], check=False))[:4] == [None] * 4
     assert errors(run(stopped, 2, check=False)) == ["KeyError", "Aborted"]
     gc.collect()
+
+
+@pytest.mark.parametrize("how", ["gather", "task", "cancelled"])
+def test_a_task_that_main_returns_without_starting_fails_unless_it_was_cancelled(how):
+    async def main(xpu):
+        forgotten = (asyncio.gather if how == "gather" else asyncio.create_task)(xpu.barrier())
+        if how == "cancelled":
+            forgotten.cancel()
+
+    assert errors(run(main, 2, check=False)) == [None if how == "cancelled" else "ProgramError"] * 2

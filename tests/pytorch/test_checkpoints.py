@@ -39,6 +39,9 @@ def test_a_drill_fails_if_its_second_run_would_resume_from_the_first(tmp_path):
     done = drill(tmp_path, "state.pt", "flap=nic0-sw0,step=2,duration=5us")
     assert done.returncode == 1, done.stdout + done.stderr
     assert "state.pt, which its first run wrote" in done.stdout and "{checkpoints}" in done.stdout
+    # The checkpoint is still there, so now neither run has anything left to train.
+    again = drill(tmp_path, "state.pt", "flap=nic0-sw0,duration=1us")
+    assert again.returncode == 1 and "never stepped its optimiser" in again.stdout
 
 
 def test_a_replay_leaves_the_users_files_as_they_are(tmp_path):
