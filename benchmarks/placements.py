@@ -6,7 +6,7 @@ import statistics
 from whole_command import cost_of
 
 import fabriclab
-from fabriclab.orchestrator.run.clock import Clock
+from fabriclab.orchestrator.control.clock import Clock
 
 JOBS = [
     ("upn512 --size 4MiB", (2, 17), 5),

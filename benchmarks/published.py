@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import fabriclab
-from fabriclab.orchestrator.topology.load import load_topology
-from fabriclab.orchestrator.topology.optics import optics_named
+from fabriclab.orchestrator.topology.keys.optics import optics_named
+from fabriclab.orchestrator.topology.loading.load import load_topology
 
 MIB = 2**20
 SUE_BUDGET = {

@@ -22,15 +22,15 @@ from fabriclab.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from fabriclab._api import run, run_async
-    from fabriclab.core.arithmetic import fold
+    from fabriclab.api.running import run, run_async
     from fabriclab.nodes.collectives.moe import Dispatched
     from fabriclab.nodes.program.group import Group
     from fabriclab.nodes.program.group_window import GroupWindow
     from fabriclab.nodes.program.handle import Handle
     from fabriclab.nodes.program.window import Window
     from fabriclab.nodes.program.xpu import Xpu
-    from fabriclab.orchestrator.run.result import Result
+    from fabriclab.numerics.arithmetic import fold
+    from fabriclab.orchestrator.results.result import Result
     from fabriclab.transport.congestion.controller import CongestionController
 
 __all__ = [
@@ -59,9 +59,9 @@ __all__ = [
 
 # Loaded on first use, so that a worker, or `fabriclab --help`, does not import the orchestrator.
 _HOMES = {
-    "run": "_api",
-    "run_async": "_api",
-    "fold": "core.arithmetic",
+    "run": "api.running",
+    "run_async": "api.running",
+    "fold": "numerics.arithmetic",
     "Dispatched": "nodes.collectives.moe",
     "GroupWindow": "nodes.program.group_window",
     "Handle": "nodes.program.handle",
@@ -69,7 +69,7 @@ _HOMES = {
     "Window": "nodes.program.window",
     "Xpu": "nodes.program.xpu",
     "CongestionController": "transport.congestion.controller",
-    "Result": "orchestrator.run.result",
+    "Result": "orchestrator.results.result",
 }
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from fabriclab.orchestrator.run.result import Result
+    from fabriclab.orchestrator.results.result import Result
 
 
 class Fabric:
@@ -23,13 +23,13 @@ class Fabric:
 
     def run(self, topology: Any, program: Any = None, **options: Any) -> Result:
         __tracebackhide__ = True
-        from fabriclab._api import run_quietly
+        from fabriclab.api.running import run_quietly
 
         return _require_faults_fired(run_quietly(topology, program, **self._with_defaults(options)))
 
     async def run_async(self, topology: Any, program: Any = None, **options: Any) -> Result:
         __tracebackhide__ = True
-        from fabriclab._api import run_quietly_async
+        from fabriclab.api.running import run_quietly_async
 
         return _require_faults_fired(
             await run_quietly_async(topology, program, **self._with_defaults(options))

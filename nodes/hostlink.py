@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
-from fabriclab.core.offload import Fetch, Fetched, Join, Route
-from fabriclab.core.settings import HostSettings
 from fabriclab.core.units import wire_time
+from fabriclab.model.device import Context
+from fabriclab.model.offload import Fetch, Fetched, Join, Route
+from fabriclab.model.settings import HostSettings
 
 DESCRIPTOR_BYTES = 32
 # A transfer up to this size slips in between the bytes of long ones, on this link and in the NIC.

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import (
+from fabriclab.core.units import SECOND
+from fabriclab.link.flow_control import Ingress
+from fabriclab.link.port import Port
+from fabriclab.model.device import Context
+from fabriclab.model.frames import (
     CONTROL_CLASS,
     DATA_CLASS,
     NO_BYTES,
@@ -15,12 +18,9 @@ from fabriclab.core.frames import (
     HopRecord,
     checksum,
 )
-from fabriclab.core.readings import PortReading
-from fabriclab.core.settings import SwitchSettings
-from fabriclab.core.units import SECOND
-from fabriclab.link.flow_control import Ingress
-from fabriclab.link.port import Port
-from fabriclab.transport.lane import Lanes
+from fabriclab.model.readings import PortReading
+from fabriclab.model.settings import SwitchSettings
+from fabriclab.transport.scheduler import Lanes
 
 _CONTROL_BIT = 1 << CONTROL_CLASS
 # In full frames' worth of bytes.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fabriclab.core.device import Context, Runtime
-from fabriclab.core.frames import Frame
-from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
-from fabriclab.core.readings import Reading, Spread
-from fabriclab.core.settings import FabricPlan, SwitchPlan
-from fabriclab.core.streams import stable_hash, stream
-from fabriclab.link.managed_port import make_port
+from fabriclab.core.rng import stable_hash, stream
+from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
+from fabriclab.model.device import Context, Runtime
+from fabriclab.model.frames import Frame
+from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
+from fabriclab.model.readings import Reading, Spread
+from fabriclab.model.settings import FabricPlan, SwitchPlan
 from fabriclab.switchd.egress import Egress
 from fabriclab.switchd.engine.engine import Engine
 

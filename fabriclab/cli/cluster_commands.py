@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fabriclab.cli import options
+from fabriclab.cli.shared import options
 
 _join_timeout = click.option(
     "--join-timeout", default="5min", metavar="TIME", help="Wall time to wait for the other side.  [5min]"
@@ -41,7 +41,7 @@ _ready_file = click.option(
 @options.as_json
 def up(**flags: Any) -> None:
     """Bring up a cluster on TOPOLOGY that stays up, for submit, fault and status."""
-    from fabriclab.cli.up import bring_up
+    from fabriclab.cli.commands.up import bring_up
 
     bring_up(**flags)
 
@@ -51,7 +51,7 @@ def up(**flags: Any) -> None:
 @options.client
 def down(**flags: Any) -> None:
     """Stop a cluster, and remove its keys, or a compose project's containers. Its log and jobs are kept."""
-    from fabriclab.cli.down import take_down
+    from fabriclab.cli.commands.down import take_down
 
     take_down(**flags)
 
@@ -62,7 +62,7 @@ def down(**flags: Any) -> None:
 @options.as_json
 def status(**flags: Any) -> None:
     """Show a cluster's devices, links, jobs and counters."""
-    from fabriclab.cli.status import show_status
+    from fabriclab.cli.commands.status import show_status
 
     if not show_status(**flags):
         sys.exit(options.FAILED)
@@ -79,7 +79,7 @@ def status(**flags: Any) -> None:
 @options.as_json
 def submit(**flags: Any) -> None:
     """Run a job or a DRILL on a cluster, after those that are waiting. --iters 0 runs until cancel."""
-    from fabriclab.cli.submit import submit_job
+    from fabriclab.cli.commands.submit import submit_job
 
     if not submit_job(**flags):
         sys.exit(options.FAILED)
@@ -90,7 +90,7 @@ def submit(**flags: Any) -> None:
 @options.client
 def cancel(**flags: Any) -> None:
     """Cancel JOB, by default the one that is running."""
-    from fabriclab.cli.submit import cancel_job
+    from fabriclab.cli.commands.submit import cancel_job
 
     cancel_job(**flags)
 
@@ -102,7 +102,7 @@ def cancel(**flags: Any) -> None:
 @options.client
 def fault(**flags: Any) -> None:
     """Inject FAULT into a cluster: now, unless it has 'at' or 'step'. Such as kill=sw0."""
-    from fabriclab.cli.operating import inject_fault
+    from fabriclab.cli.commands.operating import inject_fault
 
     inject_fault(**flags)
 
@@ -113,7 +113,7 @@ def fault(**flags: Any) -> None:
 @options.as_json
 def logs(**flags: Any) -> None:
     """Print a cluster's jobs, faults and warnings, with their virtual times."""
-    from fabriclab.cli.operating import show_logs
+    from fabriclab.cli.commands.operating import show_logs
 
     show_logs(**flags)
 
@@ -124,7 +124,7 @@ def logs(**flags: Any) -> None:
 @options.client
 def export(**flags: Any) -> None:
     """Turn JOB, by default the latest, and its faults into a drill that repeats it."""
-    from fabriclab.cli.operating import export_job
+    from fabriclab.cli.commands.operating import export_job
 
     export_job(**flags)
 
@@ -137,7 +137,7 @@ def export(**flags: Any) -> None:
 @click.option("--out", required=True, metavar="DIR", help="A new or empty folder.")
 def compose(**flags: Any) -> None:
     """Write a docker compose project for TOPOLOGY."""
-    from fabriclab.cli.up import write_compose
+    from fabriclab.cli.commands.up import write_compose
 
     write_compose(**flags)
 
@@ -154,7 +154,7 @@ def compose(**flags: Any) -> None:
 @_ready_file
 def worker(**flags: Any) -> None:
     """Join a cluster that was brought up with --remote, and host the devices that it is given."""
-    from fabriclab.cli.worker import join_cluster
+    from fabriclab.cli.commands.worker import join_cluster
 
     join_cluster(**flags)
 

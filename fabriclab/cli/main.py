@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 
 import click
 
-from fabriclab.cli import cluster_commands, options, outside_commands
-from fabriclab.cli.streams import describe_os_error, drop_unwritable_output, printable
-from fabriclab.cli.torchrun import torchrun
+from fabriclab.cli import cluster_commands, outside_commands
+from fabriclab.cli.commands.torchrun import torchrun
+from fabriclab.cli.render.streams import describe_os_error, drop_unwritable_output, printable
+from fabriclab.cli.shared import options
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.runtime.collector import collecting_rarely
+from fabriclab.runtime.gc_tuning import collecting_rarely
 
 
 @click.group(
@@ -37,7 +38,7 @@ def fabriclab() -> None:
 @options.launching("one each")
 def run(**flags: Any) -> None:
     """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
-    from fabriclab.cli.run import run_job
+    from fabriclab.cli.commands.run import run_job
 
     if not run_job(**flags):
         sys.exit(options.FAILED)
@@ -50,7 +51,7 @@ def run(**flags: Any) -> None:
 @options.as_json
 def check(**flags: Any) -> None:
     """Validate TOPOLOGY and give its parts and weak points, launching nothing."""
-    from fabriclab.cli.check import check_topology
+    from fabriclab.cli.commands.check import check_topology
 
     check_topology(**flags)
 
@@ -80,7 +81,7 @@ def compare(**flags: Any) -> None:
     With --fault, each row also has its slowdown against the same job with no faults.
     Fabrics of unequal size need --ranks N, or --ranks all to fill each.
     """
-    from fabriclab.cli.compare import run_compare
+    from fabriclab.cli.commands.compare import run_compare
 
     if not run_compare(**flags):
         sys.exit(options.FAILED)
@@ -95,7 +96,7 @@ def compare(**flags: Any) -> None:
 @options.launching("one each")
 def drill(**flags: Any) -> None:
     """Run faults with expectations. A DRILL is a file, a folder of them, or a bundled name."""
-    from fabriclab.cli.drill import run_drills
+    from fabriclab.cli.commands.drill import run_drills
 
     if not run_drills(**flags):
         sys.exit(options.FAILED)
@@ -115,7 +116,7 @@ def drill(**flags: Any) -> None:
 @options.launching("0")
 def chaos(**flags: Any) -> None:
     """Run random jobs under random faults, judge each, and shrink a failure to a drill."""
-    from fabriclab.cli.chaos import run_chaos
+    from fabriclab.cli.commands.chaos import run_chaos
 
     if not run_chaos(**flags):
         sys.exit(options.FAILED)
@@ -130,7 +131,7 @@ def chaos(**flags: Any) -> None:
 @options.as_json
 def replay(**flags: Any) -> None:
     """Run again what --out recorded, and say whether the digest matches."""
-    from fabriclab.cli.replay import replay_run
+    from fabriclab.cli.commands.replay import replay_run
 
     if not replay_run(**flags):
         sys.exit(options.FAILED)
@@ -142,7 +143,7 @@ def replay(**flags: Any) -> None:
 @options.as_json
 def diagnose(**flags: Any) -> None:
     """Say what went wrong in RUN_FOLDER, or else in a cluster's running or latest job."""
-    from fabriclab.cli.diagnose import show_diagnosis
+    from fabriclab.cli.commands.diagnose import show_diagnosis
 
     show_diagnosis(**flags)
 
@@ -153,7 +154,7 @@ def diagnose(**flags: Any) -> None:
 @options.client
 def report(**flags: Any) -> None:
     """Draw RUN_FOLDER, or else a cluster's running or latest job, as a page and a trace."""
-    from fabriclab.cli.report import write_report
+    from fabriclab.cli.commands.report import write_report
 
     write_report(**flags)
 
@@ -162,7 +163,7 @@ def report(**flags: Any) -> None:
 @options.as_json
 def list_bundled(as_json: bool) -> None:
     """List the bundled topologies and drills."""
-    from fabriclab.cli.bundled import list_all
+    from fabriclab.cli.commands.bundled import list_all
 
     list_all(as_json)
 
@@ -175,7 +176,7 @@ def list_bundled(as_json: bool) -> None:
 )
 def show(name: str, profile: bool, controller: bool) -> None:
     """Print a bundled topology or drill, as a file to copy."""
-    from fabriclab.cli.bundled import show_one
+    from fabriclab.cli.commands.bundled import show_one
 
     show_one(name, profile, controller)
 
@@ -183,7 +184,7 @@ def show(name: str, profile: bool, controller: bool) -> None:
 @fabriclab.command()
 def schema() -> None:
     """Print the JSON Schema of topology files, for editors."""
-    from fabriclab.orchestrator.topology.schema import json_schema
+    from fabriclab.orchestrator.topology.keys.schema import json_schema
 
     click.echo(json.dumps(json_schema(), indent=2))
 

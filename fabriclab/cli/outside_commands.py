@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from fabriclab.cli import options
-from fabriclab.cli.nccl_flags import at_their_defaults
+from fabriclab.cli.shared import options
+from fabriclab.cli.shared.nccl_flags import at_their_defaults
 
 
 @click.command("import")
@@ -34,7 +34,7 @@ from fabriclab.cli.nccl_flags import at_their_defaults
 @options.as_json
 def import_(**flags: Any) -> None:
     """Turn a topology or traffic FILE of SimAI, HPCC, ASTRA-sim or htsim into one of ours."""
-    from fabriclab.cli.importing import import_file
+    from fabriclab.cli.commands.importing import import_file
 
     import_file(**flags)
 
@@ -51,7 +51,7 @@ def import_(**flags: Any) -> None:
 @options.as_json
 def calibrate(**flags: Any) -> None:
     """Fit software costs and efficiency to an nccl-tests LOG, and write TOPOLOGY with them as a profile."""
-    from fabriclab.cli.calibrate import calibrate
+    from fabriclab.cli.commands.calibrate import calibrate
 
     if not calibrate(**flags):
         sys.exit(options.FAILED)
@@ -87,7 +87,7 @@ def bench(**flags: Any) -> None:
 
     A collective gets the columns of nccl-tests. put, get, load, atomic, send and push get those of perftest.
     """
-    from fabriclab.cli.bench import run_bench
+    from fabriclab.cli.commands.bench import run_bench
 
     if not run_bench(**flags):
         sys.exit(options.FAILED)

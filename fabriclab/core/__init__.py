@@ -1,4 +1,4 @@
-"""What every device shares: time, events, random streams, frames, arithmetic, settings, errors. Private."""
+"""What everything else builds on: units, the event queue, random streams and errors."""
 
 from pathlib import Path
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import CONSUMED, CREDIT, PAUSE, STORM_OVER, Frame, LinkSignal
-from fabriclab.core.management import HeldBack
-from fabriclab.core.settings import LinkLayer
 from fabriclab.core.units import NEVER, wire_time
+from fabriclab.model.device import Context
+from fabriclab.model.frames import CONSUMED, CREDIT, PAUSE, STORM_OVER, Frame, LinkSignal
+from fabriclab.model.management import HeldBack
+from fabriclab.model.settings import LinkLayer
 
 Signal = Callable[[int, int, int], None]
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
-from fabriclab.core.fec import frame_loss
-from fabriclab.core.frames import Frame
-from fabriclab.core.management import FaultFired
-from fabriclab.core.readings import PortReading
-from fabriclab.core.settings import LinkSettings
-from fabriclab.core.streams import stream
+from fabriclab.core.rng import stream
 from fabriclab.core.units import wire_time
+from fabriclab.link.fec import frame_loss
+from fabriclab.model.device import Context
+from fabriclab.model.frames import Frame
+from fabriclab.model.management import FaultFired
+from fabriclab.model.readings import PortReading
+from fabriclab.model.settings import LinkSettings
 
 # A reordered frame, or a duplicate, is late by up to the time of this many full frames.
 _LATE_FRAMES = 8

@@ -8,18 +8,18 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from fabriclab.core.counters import Counters
-from fabriclab.core.device import Context
 from fabriclab.core.events import Channel
-from fabriclab.core.fec import frame_loss
-from fabriclab.core.frames import Frame, LinkSignal
-from fabriclab.core.management import DropFrame, LinkCommand, SetFarEnd, SetLink
-from fabriclab.core.readings import PortReading
-from fabriclab.core.settings import LinkSettings, PortPlan
 from fabriclab.core.units import NEVER, wire_time
+from fabriclab.link.fec import frame_loss
+from fabriclab.link.flits import Packing
 from fabriclab.link.flow_control import Ingress
 from fabriclab.link.impairments import Impairments
-from fabriclab.link.packing import Packing
+from fabriclab.model.counters import Counters
+from fabriclab.model.device import Context
+from fabriclab.model.frames import Frame, LinkSignal
+from fabriclab.model.management import DropFrame, LinkCommand, SetFarEnd, SetLink
+from fabriclab.model.readings import PortReading
+from fabriclab.model.settings import LinkSettings, PortPlan
 
 # Below what a random draw can tell from 0.
 _NEGLIGIBLE = 1e-20

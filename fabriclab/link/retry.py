@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import LINK_ACK, LINK_NACK, Frame, checksum
-from fabriclab.core.settings import LinkLayer
+from fabriclab.model.device import Context
+from fabriclab.model.frames import LINK_ACK, LINK_NACK, Frame, checksum
+from fabriclab.model.settings import LinkLayer
 
 # Timeouts in a row, after which the buffer is given up and the transport has to see to its frames.
 _MAX_REPLAYS = 8

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
 from fabriclab.nodes.script.messages import Repeat
 
 # What Python, PyTorch, the hubs and the kernel keep for themselves.

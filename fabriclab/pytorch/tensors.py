@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
 from fabriclab.pytorch.work import CallFailed
 
 _NAMES = {

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.core.counters import Activity, Counters
-from fabriclab.core.frames import Frame, LinkSignal
-from fabriclab.core.management import Command, DeviceSummary, RankState, Report
-from fabriclab.core.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
-from fabriclab.core.tenancy import Hold
+from fabriclab.model.counters import Activity, Counters
+from fabriclab.model.frames import Frame, LinkSignal
+from fabriclab.model.job import Job
+from fabriclab.model.management import Command, DeviceSummary, RankState, Report
+from fabriclab.model.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
+from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.hostlink import ToNic, ToXpu
-from fabriclab.nodes.jobs.spec import Job
 
 Plan = XpuPlan | NicPlan | SwitchPlan
 

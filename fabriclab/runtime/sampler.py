@@ -5,9 +5,9 @@ Slots end at fixed virtual times, and sampling is no event, so it changes nothin
 
 from __future__ import annotations
 
-from fabriclab.core.device import Device
-from fabriclab.core.readings import Series
-from fabriclab.core.series import interval_at, widened
+from fabriclab.model.device import Device
+from fabriclab.model.readings import Series
+from fabriclab.model.series import interval_at, widened
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.switchd.switch import Switch
 

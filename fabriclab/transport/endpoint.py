@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import NO_BYTES, Frame, checksum
-from fabriclab.core.readings import ClassReading
-from fabriclab.core.settings import Routes
+from fabriclab.model.device import Context
+from fabriclab.model.frames import NO_BYTES, Frame, checksum
+from fabriclab.model.readings import ClassReading
+from fabriclab.model.settings import Routes
 from fabriclab.transport.congestion.grants import Grants
 from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PATH_CHECK, PROBE, TRIMMED
-from fabriclab.transport.lane import Lane, Lanes
 from fabriclab.transport.receiver import Receiver
+from fabriclab.transport.scheduler import Lane, Lanes
 from fabriclab.transport.sender import Sender
 
 

@@ -16,8 +16,8 @@ A switch marks a check while it serves a higher priority in place of the connect
 
 from __future__ import annotations
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import DATA_CLASS
+from fabriclab.model.device import Context
+from fabriclab.model.frames import DATA_CLASS
 
 # In parts of the time after which it gives up: when checks start, and how far apart they are.
 _FIRST_CHECK_SHARE = 4

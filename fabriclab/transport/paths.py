@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
-from fabriclab.core.device import Context
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import NEVER
-from fabriclab.transport.lane import Lane
+from fabriclab.model.device import Context
+from fabriclab.transport.scheduler import Lane
 
 # A port is silent once it has lost this many frames in a row, sent over this many round trips.
 _MISSES, _MISSED_ROUND_TRIPS = 4, 2

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import CONTROL_CLASS, NO_BYTES, TELEMETRY_BYTES_PER_HOP, Frame, HopRecord, checksum
+from fabriclab.model.device import Context
+from fabriclab.model.frames import (
+    CONTROL_CLASS,
+    NO_BYTES,
+    TELEMETRY_BYTES_PER_HOP,
+    Frame,
+    HopRecord,
+    checksum,
+)
 from fabriclab.transport.congestion.grants import Account
 from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, PATH_CHECK, TRIMMED
-from fabriclab.transport.lane import Lanes
 from fabriclab.transport.reassembly import Reassembly
+from fabriclab.transport.scheduler import Lanes
 
 _FRAMES_PER_ACK, _FRAMES_PER_ACK_UNDER_CONTROL = 8, 4
 

@@ -11,19 +11,19 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from fabriclab.core.counters import Activity
-from fabriclab.core.device import Context
-from fabriclab.core.frames import CONTROL_CLASS, NO_BYTES, Frame, checksum, joined
-from fabriclab.core.management import GaveUp, Silent
-from fabriclab.core.readings import ClassReading
 from fabriclab.core.units import NEVER
+from fabriclab.model.counters import Activity
+from fabriclab.model.device import Context
+from fabriclab.model.frames import CONTROL_CLASS, NO_BYTES, Frame, checksum, joined
+from fabriclab.model.management import GaveUp, Silent
+from fabriclab.model.readings import ClassReading
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK, PROBE
-from fabriclab.transport.lane import Lane
 from fabriclab.transport.liveness import Liveness
 from fabriclab.transport.paths import Paths
-from fabriclab.transport.pieces import Message, Piece
+from fabriclab.transport.rto import Timing
+from fabriclab.transport.scheduler import Lane
+from fabriclab.transport.segments import Message, Piece
 from fabriclab.transport.throttle import Throttle
-from fabriclab.transport.timing import Timing
 
 # New frames may run this many windows ahead of the oldest gap, which bounds the receiver's bitmap.
 _SPAN_WINDOWS = 4

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import Frame
-from fabriclab.core.settings import TransportSettings
 from fabriclab.core.units import NEVER, SECOND
+from fabriclab.model.device import Context
+from fabriclab.model.frames import Frame
+from fabriclab.model.settings import TransportSettings
 from fabriclab.transport.congestion.choice import make_controller
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
 from fabriclab.transport.header import FULL, MARKED

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabriclab.core.path_map import PathMap
-from fabriclab.core.settings import EngineMap, FabricPlan, Tuning
-from fabriclab.core.trees import trees_for
 from fabriclab.core.units import SECOND
+from fabriclab.model.path_map import PathMap
+from fabriclab.model.settings import EngineMap, FabricPlan, Tuning
+from fabriclab.model.trees import trees_for
 from fabriclab.nodes.collectives.choice import ALGORITHMS, ROOTED
 from fabriclab.nodes.collectives.estimate import time_in_engines, time_of
 from fabriclab.nodes.collectives.phases import PHASES

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold, weighted_sum
-from fabriclab.core.dtypes import Array
 from fabriclab.nodes.collectives.moe import Dispatched, Routing
+from fabriclab.numerics.arithmetic import fold, weighted_sum
+from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabriclab.core.dtypes import Array
-from fabriclab.core.offload import Tree
-from fabriclab.core.path_map import PathMap
-from fabriclab.core.trees import GroupTree
 from fabriclab.core.units import SECOND
+from fabriclab.model.offload import Tree
+from fabriclab.model.path_map import PathMap
+from fabriclab.model.trees import GroupTree
 from fabriclab.nodes.collectives.phases import Phase
+from fabriclab.numerics.dtypes import Array
 
 _PICOSECONDS_A_BYTE_AT_1_BPS = 8.0 * SECOND
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold_branches
-from fabriclab.core.dtypes import Array, bytes_of
-from fabriclab.core.frames import NO_BYTES
-from fabriclab.nodes.xpu.standby import Kept
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.nodes.services.offload.host_fallback import Kept
+from fabriclab.numerics.arithmetic import fold_branches
+from fabriclab.numerics.dtypes import Array, bytes_of
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

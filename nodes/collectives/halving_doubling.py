@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold
-from fabriclab.core.dtypes import Array
 from fabriclab.nodes.collectives import tree
+from fabriclab.numerics.arithmetic import fold
+from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold
-from fabriclab.core.dtypes import Array
 from fabriclab.nodes.collectives import direct, halving_doubling, tree
 from fabriclab.nodes.collectives.moe import Dispatched
+from fabriclab.numerics.arithmetic import fold
+from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fabriclab.core import fp8
-from fabriclab.core.dtypes import Array
+from fabriclab.numerics import fp8
+from fabriclab.numerics.dtypes import Array
 
 _INDEX = np.dtype(np.int32)
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabriclab.core.dtypes import Array
 from fabriclab.nodes.collectives.direct import ONE_STEP_BYTES
 from fabriclab.nodes.collectives.halving_doubling import distances
 from fabriclab.nodes.collectives.ring import SEGMENT_BYTES
+from fabriclab.numerics.dtypes import Array
 
 
 class Phase(NamedTuple):

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fabriclab.core.arithmetic import weighted_sum
-from fabriclab.core.dtypes import Array, name_of
-from fabriclab.core.offload import Combine, Weighted
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
+from fabriclab.model.offload import Combine, Weighted
 from fabriclab.nodes.collectives import fallback
 from fabriclab.nodes.collectives.fallback import Offload
 from fabriclab.nodes.collectives.moe import Dispatched, Routing
-from fabriclab.nodes.xpu.pulls import Question, frame_sized
+from fabriclab.nodes.services.offload.pulls import Question, frame_sized
+from fabriclab.numerics.arithmetic import weighted_sum
+from fabriclab.numerics.dtypes import Array, name_of
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

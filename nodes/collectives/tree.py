@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold
-from fabriclab.core.dtypes import Array
+from fabriclab.numerics.arithmetic import fold
+from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 
-from fabriclab.core.device import Context
-from fabriclab.core.offload import CREDIT_LOT, Copy, Spread, encode
+from fabriclab.model.device import Context
+from fabriclab.model.offload import CREDIT_LOT, Copy, Spread, encode
 from fabriclab.nodes.hostlink import Copied, Inbound, LinkToXpu, OutboundToMany
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.reassembly import Reassembly

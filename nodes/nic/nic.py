@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from fabriclab.core import offload
-from fabriclab.core.device import Context, Runtime
-from fabriclab.core.frames import joined
-from fabriclab.core.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
-from fabriclab.core.readings import Reading
-from fabriclab.core.settings import FabricPlan, NicPlan
-from fabriclab.link.managed_port import make_port
+from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
+from fabriclab.model import offload
+from fabriclab.model.device import Context, Runtime
+from fabriclab.model.frames import joined
+from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
+from fabriclab.model.readings import Reading
+from fabriclab.model.settings import FabricPlan, NicPlan
 from fabriclab.nodes.hostlink import (
     Commands,
     Delivered,
@@ -28,7 +28,7 @@ from fabriclab.nodes.hostlink import (
 from fabriclab.nodes.nic.multicast import Multicast
 from fabriclab.nodes.nic.reductions import Reductions
 from fabriclab.transport.endpoint import Endpoint
-from fabriclab.transport.lane import Lanes
+from fabriclab.transport.scheduler import Lanes
 
 
 class Nic:

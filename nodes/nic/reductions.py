@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from fabriclab.core.offload import Contribution, Credit, Join, Outcome, Withdraw, encode
+from fabriclab.model.offload import Contribution, Credit, Join, Outcome, Withdraw, encode
 from fabriclab.nodes.hostlink import (
     CancelReduction,
     LinkToXpu,

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabriclab.core.arithmetic import addend_type, finish
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND
+from fabriclab.model.job import FileProgram
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import (
@@ -23,8 +23,8 @@ from fabriclab.nodes.collectives.choice import (
     is_file,
     named_algorithm,
 )
-from fabriclab.nodes.jobs.spec import FileProgram
-from fabriclab.nodes.xpu.waits import current_call
+from fabriclab.nodes.services.base.waits import current_call
+from fabriclab.numerics.arithmetic import addend_type, finish
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

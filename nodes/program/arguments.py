@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fabriclab.core.dtypes import Array, DType, name_of
 from fabriclab.core.errors import AccessError, ConfigError, FabricError
 from fabriclab.nodes.collectives.moe import Dispatched
+from fabriclab.numerics.dtypes import Array, DType, name_of
 
 
 def whole_number(value: Any, what: str, error: type[FabricError] = ConfigError) -> int:

@@ -1,10 +1,11 @@
-"""Makes a rank's copy of a function from Python. `orchestrator/run/functions.py` packs it."""
+"""Makes a rank's copy of a function from Python. `orchestrator/jobs/functions.py` packs it."""
 
 from __future__ import annotations
 
 import importlib
 import io
 import pickle
+from types import ModuleType
 from typing import Any, NoReturn
 
 from fabriclab.core.errors import ConfigError
@@ -31,6 +32,20 @@ class Uncopied:
 
 
 class _Unpickler(pickle.Unpickler):
+    """A stored function names the modules in which fabriclab's classes lay when it was recorded.
+
+    Those may have moved since. This is the one place that allows for that: a public name is looked up in the
+    package itself, where it always is.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        package = importlib.import_module("fabriclab")
+        if module.startswith("fabriclab.") and name.partition(".")[0] in package.__all__:
+            return super().find_class("fabriclab", name)
+        if module.startswith("cloudpickle") and name == "subimport":
+            return _import_unless_moved
+        return super().find_class(module, name)
+
     def persistent_load(self, place: Place) -> Any:
         return _value_at(place)
 
@@ -42,7 +57,7 @@ def load_function(pickled: bytes, modules: Modules) -> Any:
     function's own module if that is not among them. The second has the function and the changed values.
     """
     stream = io.BytesIO(pickled)
-    first = pickle.load(stream)
+    first = _Unpickler(stream).load()
     if callable(first):
         # A run folder of version 0.1.0 holds the function alone.
         return first
@@ -56,6 +71,16 @@ def load_function(pickled: bytes, modules: Modules) -> Any:
     for place, value in changes.items():
         setattr(_value_at(place[:-1]), place[-1], value)
     return main
+
+
+def _import_unless_moved(name: str) -> ModuleType:
+    """cloudpickle also stores each of our modules whose name a function happens to use as an attribute."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        if not name.startswith("fabriclab."):
+            raise
+        return importlib.import_module("fabriclab")
 
 
 def _value_at(place: Place) -> Any:

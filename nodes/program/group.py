@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fabriclab.core import fp8
-from fabriclab.core.arithmetic import parse_op
-from fabriclab.core.dtypes import FLOATS, Array, name_of, parse_dtype
 from fabriclab.core.errors import CollectiveMismatch, ConfigError
-from fabriclab.core.management import Regrouped
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
+from fabriclab.model.management import Regrouped
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.collectives.moe import Dispatched
 from fabriclab.nodes.program import arguments
@@ -24,6 +21,9 @@ from fabriclab.nodes.program.arguments import own_copy, rank_in
 from fabriclab.nodes.program.group_window import GroupWindow
 from fabriclab.nodes.program.messaging import Messaging
 from fabriclab.nodes.program.window import Window
+from fabriclab.numerics import fp8
+from fabriclab.numerics.arithmetic import parse_op
+from fabriclab.numerics.dtypes import FLOATS, Array, name_of, parse_dtype
 
 # The name of a built-in algorithm, a .py file, or None to choose by size and fabric.
 Algo = str | os.PathLike[str] | None

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabriclab.core.arithmetic import fold_branches, parse_op
-from fabriclab.core.dtypes import Array, bytes_of, name_of, parse_dtype
 from fabriclab.core.errors import AccessError
-from fabriclab.core.frames import NO_BYTES
-from fabriclab.core.offload import Fetch, Pull, Register, encode
-from fabriclab.core.trees import GroupTree
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.model.offload import Fetch, Pull, Register, encode
+from fabriclab.model.trees import GroupTree
 from fabriclab.nodes.program.arguments import as_elements, whole_number
 from fabriclab.nodes.program.window import SignalSpec, Window, checked_index, checked_signal
-from fabriclab.nodes.xpu.descriptors import Get, Put
-from fabriclab.nodes.xpu.pulls import Question, frame_sized
-from fabriclab.nodes.xpu.waits import resolve
+from fabriclab.nodes.services.base.descriptors import Get, Put
+from fabriclab.nodes.services.base.waits import resolve
+from fabriclab.nodes.services.offload.pulls import Question, frame_sized
+from fabriclab.numerics.arithmetic import fold_branches, parse_op
+from fabriclab.numerics.dtypes import Array, bytes_of, name_of, parse_dtype
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
-from fabriclab.nodes.xpu.waits import Waits
+from fabriclab.nodes.services.base.waits import Waits
 
 T = TypeVar("T")
 

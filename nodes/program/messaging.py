@@ -6,17 +6,17 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
 
-from fabriclab.core.dtypes import Array
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.management import Call
-from fabriclab.core.streams import stable_hash
-from fabriclab.core.trees import GroupTree, GroupTrees
+from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, parse_time
+from fabriclab.model.management import Call
+from fabriclab.model.trees import GroupTree, GroupTrees
 from fabriclab.nodes.program.arguments import movable, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
 from fabriclab.nodes.program.sources import Modules
-from fabriclab.nodes.xpu.services import Services
-from fabriclab.nodes.xpu.waits import current_call
+from fabriclab.nodes.services.base.waits import current_call
+from fabriclab.nodes.services.services import Services
+from fabriclab.numerics.dtypes import Array
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fabriclab.nodes.jobs.spec import FileProgram
+from fabriclab.model.job import FileProgram
 from fabriclab.nodes.program.helper_files import folder_with
 from fabriclab.nodes.program.own_modules import is_own, loaded_own_modules
 

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabriclab.core import fp8
-from fabriclab.core.dtypes import Array
 from fabriclab.core.errors import AccessError, ConfigError, PeerUnreachable, suggest
-from fabriclab.core.frames import NO_BYTES
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
+from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.program.arguments import addend, as_elements, one_element, pairs, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
-from fabriclab.nodes.xpu import tensors
-from fabriclab.nodes.xpu.descriptors import CompareSwap, FetchAdd, Get, Put, Signal, Span
-from fabriclab.nodes.xpu.loadstore import MAX_ELEMENT_BYTES
-from fabriclab.nodes.xpu.memory import check_access
+from fabriclab.nodes.services.base.descriptors import CompareSwap, FetchAdd, Get, Put, Signal, Span
+from fabriclab.nodes.services.base.memory import check_access
+from fabriclab.nodes.services.rma import tensors
+from fabriclab.nodes.services.rma.loadstore import MAX_ELEMENT_BYTES
+from fabriclab.numerics import fp8
+from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fabriclab.core import values
-from fabriclab.core.management import Regrouped
-from fabriclab.core.streams import generator, stable_hash
-from fabriclab.core.tenancy import NO_KEY
-from fabriclab.nodes.jobs.spec import Tenant
+from fabriclab.core.rng import generator, stable_hash
+from fabriclab.model.job import Tenant
+from fabriclab.model.management import Regrouped
+from fabriclab.model.tenancy import NO_KEY
 from fabriclab.nodes.program.group import Group, key_after
 from fabriclab.nodes.program.sources import Modules
-from fabriclab.nodes.xpu.services import Services
+from fabriclab.nodes.services.services import Services
+from fabriclab.numerics import values
 
 
 class Xpu(Group):

@@ -12,9 +12,9 @@ import msgspec
 
 from fabriclab.core.errors import Aborted, FabricError, ProgramError, how_it_ended
 from fabriclab.core.failure import Failure, Relayed
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, US
-from fabriclab.nodes.jobs.spec import ScriptProgram
+from fabriclab.model.job import ScriptProgram
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
 from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn

@@ -9,13 +9,13 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fabriclab.core.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
 from fabriclab.core.errors import CollectiveMismatch, FabricError
-from fabriclab.core.streams import stable_hash
+from fabriclab.core.rng import stable_hash
 from fabriclab.nodes.collectives.choice import ALGORITHMS
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Call, Done
+from fabriclab.numerics.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
 
 T = TypeVar("T")
 

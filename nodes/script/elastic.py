@@ -8,7 +8,7 @@ from typing import Any
 
 from fabriclab.core.errors import Aborted, FabricError
 from fabriclab.core.failure import Failure
-from fabriclab.nodes.jobs.spec import ScriptProgram
+from fabriclab.model.job import ScriptProgram
 from fabriclab.nodes.program.group import key_after
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.attempt import Attempt

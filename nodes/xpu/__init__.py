@@ -1,1 +1,1 @@
-"""The xPU: memory, messages, and the requests that its program makes of them."""
+"""The xPU as a device, and the rank that it runs."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from fabriclab.core.counters import Activity
-from fabriclab.core.device import Context, Runtime
 from fabriclab.core.events import MANAGEMENT, first_order
-from fabriclab.core.management import (
+from fabriclab.core.units import NEVER
+from fabriclab.model.counters import Activity
+from fabriclab.model.device import Context, Runtime
+from fabriclab.model.job import Job
+from fabriclab.model.management import (
     Command,
     DeviceSummary,
     FailWaits,
@@ -15,16 +17,14 @@ from fabriclab.core.management import (
     Regrouped,
     WatchStep,
 )
-from fabriclab.core.readings import Reading
-from fabriclab.core.settings import FabricPlan, XpuPlan
-from fabriclab.core.tenancy import Hold
-from fabriclab.core.units import NEVER
+from fabriclab.model.readings import Reading
+from fabriclab.model.settings import FabricPlan, XpuPlan
+from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.hostlink import LinkToNic, ToXpu
-from fabriclab.nodes.jobs.spec import Job
 from fabriclab.nodes.program.loop import VirtualLoop
-from fabriclab.nodes.program.rank import Rank
-from fabriclab.nodes.xpu.services import Services
-from fabriclab.nodes.xpu.waits import resolve
+from fabriclab.nodes.services.base.waits import resolve
+from fabriclab.nodes.services.services import Services
+from fabriclab.nodes.xpu.rank import Rank
 
 
 class XpuDevice:

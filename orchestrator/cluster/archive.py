@@ -15,8 +15,8 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
+from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.messages import JobView, JournalLine, Observed
 
 T = TypeVar("T")

@@ -12,11 +12,11 @@ from zmq.utils.monitor import recv_monitor_message
 
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster import containers
-from fabriclab.orchestrator.cluster.home import Home
 from fabriclab.orchestrator.cluster.messages import MAX_REQUEST_BYTES, Question, Reply, Request
-from fabriclab.runtime.gate import dial_as
-from fabriclab.runtime.joining import own_version
-from fabriclab.runtime.keys import Key, read_key
+from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.runtime.ipc.auth import dial_as
+from fabriclab.runtime.ipc.handshake import own_version
+from fabriclab.runtime.ipc.keys import Key, read_key
 
 T = TypeVar("T")
 

@@ -13,32 +13,32 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from fabriclab.core.counters import Counters, total
 from fabriclab.core.errors import Aborted, ConfigError, FabricError
 from fabriclab.core.units import US, format_time
+from fabriclab.model.counters import Counters, total
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.archive import Archive
-from fabriclab.orchestrator.cluster.crew import Crew
 from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
+from fabriclab.orchestrator.cluster.event_log import Journal
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, JobBook, JobRecord
-from fabriclab.orchestrator.cluster.journal import Journal
-from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults, read_live
+from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.cluster.messages import Observed
 from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
 from fabriclab.orchestrator.cluster.running import RunningJob
-from fabriclab.orchestrator.drill.checks import DrillReport
-from fabriclab.orchestrator.drill.load import Drill
-from fabriclab.orchestrator.drill.schema import Expect
+from fabriclab.orchestrator.cluster.workers import Crew
+from fabriclab.orchestrator.experiments.drill.checks import DrillReport
+from fabriclab.orchestrator.experiments.drill.load import Drill
+from fabriclab.orchestrator.experiments.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.observing.observation import Observation
-from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.orchestrator.run.coordinator import Conductor
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.run.pool import WorkerFailed
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.workers.bell import Bell
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.workers.pool import WorkerFailed
+from fabriclab.orchestrator.workers.wakeup import Bell
 
 T = TypeVar("T")
 

@@ -17,12 +17,12 @@ from fabriclab.orchestrator.cluster.containers import (
     WORKER_KEY_FOLDER,
     WORKERS_PORT,
 )
-from fabriclab.orchestrator.cluster.home import RECORD
+from fabriclab.orchestrator.cluster.state_dir import RECORD
 from fabriclab.orchestrator.files.writing import as_yaml, whole_folder
 from fabriclab.orchestrator.records.jobs import save_topology
-from fabriclab.orchestrator.run.placement import place, worker_names
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.runtime.joining import own_version
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.workers.placement import place, worker_names
+from fabriclab.runtime.ipc.handshake import own_version
 
 _HEAD = """\
 # Written by 'fabriclab compose'. Bring it up, run a verified allreduce, and take it down:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabriclab.core.errors import FabricError
-from fabriclab.runtime.keys import Key, parse_key
+from fabriclab.runtime.ipc.keys import Key, parse_key
 
 SERVICE = "orchestrator"
 CONTROL_PORT, WORKERS_PORT, METRICS_PORT = 7400, 7401, 7402

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from fabriclab.core import values
 from fabriclab.core.errors import ProgramError
+from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.messages import JobView, JournalLine, LogEntry, Observed
 
 WITHHELD = "(only the admin key is shown this, since it comes from a user's code)"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.cluster.archive import JOBS_KEPT, RESULTS_KEPT, Archive
 from fabriclab.orchestrator.cluster.messages import JobView, Submit
-from fabriclab.runtime.joining import own_version
+from fabriclab.runtime.ipc.handshake import own_version
 
 _MAX_WAITING = 1000
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 
 from fabriclab.core.failure import Failure
-from fabriclab.core.management import DeviceSummary
-from fabriclab.core.settings import UserController
-from fabriclab.nodes.jobs.spec import Job
-from fabriclab.orchestrator.observing.observation import Observation
-from fabriclab.orchestrator.run.deaths import Death
-from fabriclab.runtime.joining import Versioned
+from fabriclab.model.job import Job
+from fabriclab.model.management import DeviceSummary
+from fabriclab.model.settings import UserController
+from fabriclab.orchestrator.control.crashes import Death
+from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.runtime.ipc.handshake import Versioned
 from fabriclab.runtime.protocol import LogLine
 
 MAX_REQUEST_BYTES = 32 * 2**20

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fabriclab.core import values
 from fabriclab.core.units import US
+from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.disclosure import is_private
 from fabriclab.orchestrator.cluster.messages import JobView, Observed
 from fabriclab.orchestrator.cluster.running import RunningJob
-from fabriclab.orchestrator.observing.gathering import INJECTED, observe
-from fabriclab.orchestrator.observing.observation import Observation
+from fabriclab.orchestrator.results.observation import Observation
 from fabriclab.orchestrator.run.fault_log import struck_in
+from fabriclab.orchestrator.run.observe import INJECTED, observe
 
 
 def observe_running(job: RunningJob) -> Observation:

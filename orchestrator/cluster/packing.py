@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from fabriclab.core import values
+from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.messages import PackedOutcome
-from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.run.result import (
+from fabriclab.orchestrator.results.result import (
     Counts,
     ErrorRecord,
     EventRecord,
@@ -15,6 +14,7 @@ from fabriclab.orchestrator.run.result import (
     RankRecord,
     Result,
 )
+from fabriclab.orchestrator.run.outcome import Outcome
 
 _PLAIN = ("failures", "recoveries", "devices", "leaks", "deaths", "logs", "observation", "struck")
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.management import MANAGEMENT_LATENCY
 from fabriclab.core.units import MAX_TIME, format_time
+from fabriclab.model.management import MANAGEMENT_LATENCY
 from fabriclab.orchestrator.cluster.jobs import JobRecord
-from fabriclab.orchestrator.cluster.live import LiveFault, LiveFaults, read_live
-from fabriclab.orchestrator.faults.entries import LASTING, resolve_fault
+from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.model import validate
-from fabriclab.orchestrator.run.conductor import Conductor
+from fabriclab.orchestrator.files.validation import validate
+from fabriclab.orchestrator.run.coordinator import Conductor
 from fabriclab.orchestrator.run.launch import Run, RunOptions
-from fabriclab.orchestrator.topology.layers import Recorded
-from fabriclab.orchestrator.topology.load import load_topology
-from fabriclab.orchestrator.topology.schema import FaultEntry
+from fabriclab.orchestrator.topology.faults.entries import LASTING, resolve_fault
+from fabriclab.orchestrator.topology.keys.schema import FaultEntry
+from fabriclab.orchestrator.topology.loading.layers import Recorded
+from fabriclab.orchestrator.topology.loading.load import load_topology
 
 
 class RunningJob:

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.core.counters import total
 from fabriclab.core.units import US
+from fabriclab.model.counters import total
 from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.disclosure import error_for
 from fabriclab.orchestrator.cluster.jobs import JobRecord

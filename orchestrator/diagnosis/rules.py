@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from fabriclab.core.counters import Counters, total
+from fabriclab.model.counters import Counters, total
 from fabriclab.orchestrator.diagnosis import devices, links, traffic
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
-from fabriclab.orchestrator.observing.observation import Observation
+from fabriclab.orchestrator.results.observation import Observation
 
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
 # Each rule gives its own findings worst first.

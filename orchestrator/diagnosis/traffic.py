@@ -7,8 +7,8 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from fabriclab.core.readings import PortReading
 from fabriclab.core.units import SECOND, format_size, format_time
+from fabriclab.model.readings import PortReading
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
 

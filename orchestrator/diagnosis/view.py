@@ -7,8 +7,8 @@ from collections import defaultdict
 
 from msgspec.structs import asdict, replace
 
-from fabriclab.core.readings import PortReading
-from fabriclab.orchestrator.observing.observation import Life, News, Observation
+from fabriclab.model.readings import PortReading
+from fabriclab.orchestrator.results.observation import Life, News, Observation
 
 _GAUGES = ("channel", "rate", "delay", "queue_bytes", "is_dark", "pause_above")
 _PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress")

@@ -1,1 +1,1 @@
-"""Faults: as written, and as they act on links over time."""
+"""Injects a topology's faults into a run, and keeps the true state of links."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.settings import UserController
+from fabriclab.model.settings import UserController
 from fabriclab.orchestrator.files.python_source import read_python
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.transport.congestion.controller import CongestionController

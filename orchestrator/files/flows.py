@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import exact_time
-from fabriclab.nodes.jobs.spec import Flow
+from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flow_cells import (
     Notation,
     decimal_mark_of,

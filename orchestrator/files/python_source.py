@@ -7,7 +7,7 @@ import importlib.util
 from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.nodes.jobs.spec import FileProgram
+from fabriclab.model.job import FileProgram
 from fabriclab.orchestrator.files.python_imports import imports_of_source
 from fabriclab.orchestrator.files.text import read_bytes
 

@@ -9,11 +9,11 @@ from typing import Any
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.units import parse_rate, parse_time
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
 from fabriclab.orchestrator.importing.source import Source
-from fabriclab.orchestrator.topology.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 _RING, _SWITCH, _MESH = _KINDS = "ring", "switch", "fullyconnected"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_probability, parse_rate, parse_size
-from fabriclab.nodes.jobs.spec import Flow
+from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
-from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.writing import as_comment
 from fabriclab.orchestrator.importing import formats
 from fabriclab.orchestrator.importing.distribution import Demand, draw_flows
@@ -21,9 +21,9 @@ from fabriclab.orchestrator.importing.graph import Graph, document_of, with_rout
 from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
 from fabriclab.orchestrator.importing.source import Source
 from fabriclab.orchestrator.importing.traffic import START_UNITS, read_matrix
-from fabriclab.orchestrator.run.request import option
-from fabriclab.orchestrator.topology.load import load_topology
-from fabriclab.orchestrator.topology.schema import MAX_XPUS
+from fabriclab.orchestrator.jobs.request import option
+from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.loading.load import load_topology
 
 _FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {
     "topology": (formats.HPCC_FLOWS, formats.DCQCN_FLOWS),

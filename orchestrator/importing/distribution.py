@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.streams import generator
+from fabriclab.core.rng import generator
 from fabriclab.core.units import MAX_TIME, NS, SECOND, format_rate, parse_size
-from fabriclab.nodes.jobs.spec import Flow
+from fabriclab.model.job import Flow
 from fabriclab.orchestrator.importing.source import (
     Source,
     Word,

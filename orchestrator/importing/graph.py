@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import exact_rate, exact_time
+from fabriclab.model.reach import Reach
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.importing.source import Source
-from fabriclab.orchestrator.topology.reach import Reach
-from fabriclab.orchestrator.topology.schema import MAX_SWITCHES, MAX_XPUS, VERSION
-from fabriclab.orchestrator.topology.wiring import Wiring
+from fabriclab.orchestrator.topology.keys.schema import MAX_SWITCHES, MAX_XPUS, VERSION
 
 # More would not fit the 4 MiB of a topology file.
 MAX_LINKS = 40_000

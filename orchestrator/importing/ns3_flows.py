@@ -10,11 +10,11 @@ from __future__ import annotations
 from fractions import Fraction
 
 from fabriclab.core.units import SECOND, format_rate, format_size, format_time
-from fabriclab.nodes.jobs.spec import Flow
+from fabriclab.model.job import Flow
 from fabriclab.orchestrator.importing.graph import Graph
 from fabriclab.orchestrator.importing.source import Source, Word, is_number
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE, flow_count, start_time
-from fabriclab.orchestrator.topology.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 # The DCQCN simulator's PACKET_PAYLOAD_SIZE, unless its configuration gives another.
 _DCQCN_PACKET_SIZE = 1000

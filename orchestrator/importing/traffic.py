@@ -6,10 +6,10 @@ import re
 
 from fabriclab.core.errors import suggest
 from fabriclab.core.units import MAX_TIME, US
-from fabriclab.nodes.jobs.spec import Flow
+from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.importing.source import Source, Word
-from fabriclab.orchestrator.topology.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 MAX_SIZE = 2**50
 START_UNITS = {"ps": 1, "us": US}

@@ -1,1 +1,1 @@
-"""Several jobs on one fabric: the job file, and what its jobs reserve."""
+"""A checked job from its options; job files, and what their jobs reserve."""

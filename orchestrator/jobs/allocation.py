@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.schema import JobEntry
-from fabriclab.orchestrator.topology.patterns import match_devices
-from fabriclab.orchestrator.topology.schema import MAX_XPUS
-from fabriclab.orchestrator.topology.wiring import Wiring
+from fabriclab.orchestrator.topology.keys.patterns import match_devices
+from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 
 def allocate(

@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
-from fabriclab.nodes.jobs.spec import Job, Reservation, SharedProgram, Stepped, Tenant
+from fabriclab.model.job import Job, Reservation, SharedProgram, Stepped, Tenant
+from fabriclab.numerics import values
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.model import validate
+from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.allocation import allocate
 from fabriclab.orchestrator.jobs.options import options_from
+from fabriclab.orchestrator.jobs.request import JobRequest, Spelling
 from fabriclab.orchestrator.jobs.reservations import Refused, reserve
 from fabriclab.orchestrator.jobs.schema import JobEntry, JobFile, JobKeys
-from fabriclab.orchestrator.run.request import JobRequest, Spelling
-from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.loading.load import Topology
 
 # Makes one job from its request, the xPUs of its ranks, and its number of spares.
 Builder = Callable[[JobRequest, Sequence[int], int, Spelling], Job]

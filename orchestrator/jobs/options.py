@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.job import FunctionProgram
 from fabriclab.nodes.collectives.choice import is_file
-from fabriclab.nodes.jobs.spec import FunctionProgram
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.paths import find_file

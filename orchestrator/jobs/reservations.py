@@ -6,14 +6,14 @@ import copy
 from collections.abc import Sequence
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.core.frames import DATA_CLASS
-from fabriclab.core.tenancy import FIRST_KEY, Tenancy
-from fabriclab.core.trees import trees_for
 from fabriclab.core.units import format_rate
-from fabriclab.nodes.jobs.spec import Job, SharedProgram, Tenant
+from fabriclab.model.frames import DATA_CLASS
+from fabriclab.model.job import Job, SharedProgram, Tenant
+from fabriclab.model.tenancy import FIRST_KEY, Tenancy
+from fabriclab.model.trees import trees_for
 from fabriclab.orchestrator.jobs.schema import normal_name
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.schema import MAX_CLASSES, ClassEntry
+from fabriclab.orchestrator.topology.keys.schema import MAX_CLASSES, ClassEntry
+from fabriclab.orchestrator.topology.loading.load import Topology
 
 _WHOLE_CABLE = 10**6
 

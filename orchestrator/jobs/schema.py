@@ -9,8 +9,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.files.model import ABSENT, OR_EMPTY, OR_NO_KEYS, Model, Rate, counted, versioned
 from fabriclab.orchestrator.files.text import PASTED_SPACES
+from fabriclab.orchestrator.files.validation import (
+    ABSENT,
+    OR_EMPTY,
+    OR_NO_KEYS,
+    Model,
+    Rate,
+    counted,
+    versioned,
+)
 
 VERSION = 1
 _KNOWN, _ = versioned(VERSION)

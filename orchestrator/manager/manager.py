@@ -8,16 +8,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fabriclab.core.management import MANAGEMENT_LATENCY, Notice
-from fabriclab.core.settings import EngineMap, ManagerSettings
-from fabriclab.orchestrator.faults.links import Links
-from fabriclab.orchestrator.manager.beliefs import Beliefs
-from fabriclab.orchestrator.run.agenda import HEARING, PLANNING, Agenda
-from fabriclab.orchestrator.run.devices import Devices
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.path_maps import path_map_of
-from fabriclab.orchestrator.topology.routes import Routing
-from fabriclab.orchestrator.topology.transport_defaults import usual_give_up
+from fabriclab.model.management import MANAGEMENT_LATENCY, Notice
+from fabriclab.model.routes import Routing
+from fabriclab.model.settings import EngineMap, ManagerSettings
+from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.control.scheduler import HEARING, PLANNING, Agenda
+from fabriclab.orchestrator.faults.link_state import Links
+from fabriclab.orchestrator.manager.link_view import Beliefs
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
+from fabriclab.orchestrator.topology.planning.transport_defaults import usual_give_up
 
 
 class Manager:

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.control.crashes import Death
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.run.deaths import Death
-from fabriclab.orchestrator.topology.wiring import Wiring
 
 FIRST_VERSION = "0.1.0"
 

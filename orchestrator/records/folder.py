@@ -12,20 +12,23 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from fabriclab.core import values
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.leniency import lenient
-from fabriclab.core.settings import UserController
 from fabriclab.core.units import US
-from fabriclab.nodes.jobs.spec import FunctionProgram
-from fabriclab.orchestrator.files.model import validate
+from fabriclab.model.job import FunctionProgram
+from fabriclab.model.settings import UserController
+from fabriclab.numerics import values
+from fabriclab.orchestrator.control.crashes import Death, read_deaths
 from fabriclab.orchestrator.files.python_source import read_python
 from fabriclab.orchestrator.files.text import read_bytes, read_verbatim
+from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.jobs import scripts
+from fabriclab.orchestrator.jobs.build import build_job
 from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
+from fabriclab.orchestrator.jobs.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.jobs.schema import JobFile
-from fabriclab.orchestrator.observing.observation import Observation
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.records.jobs import (
     JOBS,
@@ -37,16 +40,13 @@ from fabriclab.orchestrator.records.jobs import (
     save_topology,
 )
 from fabriclab.orchestrator.records.matching import Ending
-from fabriclab.orchestrator.run import scripts
-from fabriclab.orchestrator.run.deaths import Death, read_deaths
-from fabriclab.orchestrator.run.job import build_job
+from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.run.request import JobRequest, Spelling, option
-from fabriclab.orchestrator.run.result import as_json
-from fabriclab.orchestrator.topology.layers import Recorded, copied_controller
-from fabriclab.orchestrator.topology.load import Topology, changed_topology, load_topology
-from fabriclab.runtime.joining import own_version
+from fabriclab.orchestrator.topology.loading.layers import Recorded, copied_controller
+from fabriclab.orchestrator.topology.loading.load import Topology, changed_topology, load_topology
+from fabriclab.runtime.ipc.handshake import own_version
 
 T = TypeVar("T")
 

@@ -9,10 +9,7 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.core import values
-from fabriclab.core.dtypes import item_size, parse_dtype
-from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
-from fabriclab.nodes.jobs.spec import (
+from fabriclab.model.job import (
     CollectiveProgram,
     FileProgram,
     FlowsProgram,
@@ -25,15 +22,18 @@ from fabriclab.nodes.jobs.spec import (
     Tenant,
     WorkloadProgram,
 )
+from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
 from fabriclab.nodes.program.helper_files import write_helpers
+from fabriclab.numerics import values
+from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.files.controllers import write_controller
 from fabriclab.orchestrator.files.flows import flows_as_text
 from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder, write_file
+from fabriclab.orchestrator.jobs import scripts
 from fabriclab.orchestrator.jobs.schema import VERSION
-from fabriclab.orchestrator.run import scripts
-from fabriclab.orchestrator.run.result import as_json
-from fabriclab.orchestrator.topology.layers import Recorded
+from fabriclab.orchestrator.results.result import as_json
+from fabriclab.orchestrator.topology.loading.layers import Recorded
 
 PICKLE, PARAMS, JOBS = "program.pickle", "params.bin", "jobs.yaml"
 _CODE = "code"

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.orchestrator.control.crashes import Death
 from fabriclab.orchestrator.files.writing import unused_like
-from fabriclab.orchestrator.observing.capture import Capture
 from fabriclab.orchestrator.records.folder import CAPTURE, copy_capture, save_run
-from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.results.capture import Capture
 from fabriclab.orchestrator.run.launch import Observer, Run
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.runtime.collector import collecting_rarely
+from fabriclab.runtime.gc_tuning import collecting_rarely
 
 
 def execute_and_keep(

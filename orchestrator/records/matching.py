@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from fabriclab.core.errors import Aborted, TimeLimit, name_ranks
-from fabriclab.orchestrator.run.result import Result, as_json
+from fabriclab.orchestrator.results.result import Result, as_json
 
 # Whether a rank ends by itself before it is stopped with one of these is a matter of time.
 _STOPPED = (Aborted.__name__, TimeLimit.__name__)

@@ -7,9 +7,9 @@ drains as it would without them, and they go on if a foreground program runs aga
 
 from __future__ import annotations
 
-from fabriclab.core.tenancy import Hold
 from fabriclab.core.units import US
-from fabriclab.orchestrator.run.agenda import AUDIT
+from fabriclab.model.tenancy import Hold
+from fabriclab.orchestrator.control.scheduler import AUDIT
 from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.runtime.protocol import Pulse, TakePulse
 

@@ -9,11 +9,9 @@ from collections.abc import Iterator
 
 from fabriclab.core.errors import FabricError
 from fabriclab.core.units import format_size
-from fabriclab.nodes.jobs.spec import Job
+from fabriclab.model.job import Job
 from fabriclab.orchestrator.run.outcome import Outcome
-
-# Address space that is held back, and never touched, so that there is room to clean up and to say why.
-RESERVE_BYTES = 16 * 2**20
+from fabriclab.orchestrator.workers.limits import RESERVE_BYTES
 
 
 def out_of_memory(what: str = "the run ran out of memory") -> FabricError:

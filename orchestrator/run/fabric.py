@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fabriclab.core.units import NEVER
-from fabriclab.nodes.jobs.spec import Job
-from fabriclab.orchestrator.faults.links import Links
-from fabriclab.orchestrator.faults.schedule import FaultSchedule
+from fabriclab.model.job import Job
+from fabriclab.model.reach import Reach
+from fabriclab.orchestrator.control.clock import Clock
+from fabriclab.orchestrator.control.crashes import Death, Deaths
+from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.control.ranks import Roster
+from fabriclab.orchestrator.control.scheduler import Agenda
+from fabriclab.orchestrator.faults.injector import FaultSchedule
+from fabriclab.orchestrator.faults.link_state import Links
 from fabriclab.orchestrator.manager.manager import Manager
-from fabriclab.orchestrator.manager.regrouping import Regrouping
-from fabriclab.orchestrator.run.agenda import Agenda
-from fabriclab.orchestrator.run.clock import Clock
-from fabriclab.orchestrator.run.deaths import Death, Deaths
-from fabriclab.orchestrator.run.devices import Devices
-from fabriclab.orchestrator.run.placement import Layout
-from fabriclab.orchestrator.run.pool import Pool
-from fabriclab.orchestrator.run.roster import Roster
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.plan import Blueprint
-from fabriclab.orchestrator.topology.reach import Reach
+from fabriclab.orchestrator.manager.shrink import Regrouping
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.plan import Blueprint
+from fabriclab.orchestrator.workers.placement import Layout
+from fabriclab.orchestrator.workers.pool import Pool
 
 
 class Fabric:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from fabriclab.core.units import US, format_time
-from fabriclab.orchestrator.faults.entries import Fault
-from fabriclab.orchestrator.run.agenda import Event
+from fabriclab.orchestrator.control.scheduler import Event
+from fabriclab.orchestrator.results.recovery import Effect, Firing, Recovery
+from fabriclab.orchestrator.results.result import EventRecord, FaultRecord
 from fabriclab.orchestrator.run.fabric import Fabric
-from fabriclab.orchestrator.run.recovery import Effect, Firing, Recovery
-from fabriclab.orchestrator.run.result import EventRecord, FaultRecord
-from fabriclab.orchestrator.topology.load import Topology
+from fabriclab.orchestrator.topology.faults.entries import Fault
+from fabriclab.orchestrator.topology.loading.load import Topology
 
 # Every other kind of fault is an outage.
 _EFFECTS = {

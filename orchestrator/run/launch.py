@@ -13,13 +13,15 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.nodes.jobs.spec import Job, SharedProgram
-from fabriclab.orchestrator.files.model import whole_number
+from fabriclab.model.job import Job, SharedProgram
+from fabriclab.orchestrator.control.crashes import Death
+from fabriclab.orchestrator.files.validation import whole_number
+from fabriclab.orchestrator.jobs.memory import demand_of
+from fabriclab.orchestrator.jobs.request import Spelling, option
 from fabriclab.orchestrator.jobs.reservations import reserve
-from fabriclab.orchestrator.manager.admission import require_admitted
-from fabriclab.orchestrator.observing.capture import Capture, channels_to_capture
-from fabriclab.orchestrator.run.conductor import Conductor
-from fabriclab.orchestrator.run.deaths import Death
+from fabriclab.orchestrator.jobs.scripts import on_this_machine
+from fabriclab.orchestrator.results.capture import Capture, channels_to_capture
+from fabriclab.orchestrator.run.coordinator import Conductor
 from fabriclab.orchestrator.run.exhaustion import (
     is_exhaustion,
     out_of_memory,
@@ -27,16 +29,14 @@ from fabriclab.orchestrator.run.exhaustion import (
     reserving_memory,
 )
 from fabriclab.orchestrator.run.fabric import Fabric
-from fabriclab.orchestrator.run.limits import require_room
-from fabriclab.orchestrator.run.memory import demand_of
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
-from fabriclab.orchestrator.run.placement import Layout, fastest_workers, place, worker_names
-from fabriclab.orchestrator.run.pool import InProcess, Pool, WorkerFailed
-from fabriclab.orchestrator.run.request import Spelling, option
-from fabriclab.orchestrator.run.scripts import on_this_machine
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.plan import Blueprint
-from fabriclab.runtime.collector import collecting_rarely
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.admission import require_admitted
+from fabriclab.orchestrator.topology.planning.plan import Blueprint
+from fabriclab.orchestrator.workers.limits import require_room
+from fabriclab.orchestrator.workers.placement import Layout, fastest_workers, place, worker_names
+from fabriclab.orchestrator.workers.pool import InProcess, Pool, WorkerFailed
+from fabriclab.runtime.gc_tuning import collecting_rarely
 
 AUTO = "auto"
 

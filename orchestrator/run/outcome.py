@@ -8,31 +8,29 @@ from pathlib import Path
 
 import msgspec
 
-from fabriclab.core import values
-from fabriclab.core.counters import total
 from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
-from fabriclab.core.management import DeviceSummary, RankEnded
 from fabriclab.core.units import US, format_time
-from fabriclab.nodes.jobs.spec import (
+from fabriclab.model.counters import total
+from fabriclab.model.job import (
     Job,
     SharedProgram,
     Tenant,
 )
-from fabriclab.orchestrator.observing.gathering import observe
-from fabriclab.orchestrator.observing.observation import Observation
-from fabriclab.orchestrator.run.conductor import Conductor
-from fabriclab.orchestrator.run.deaths import Death
-from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
-from fabriclab.orchestrator.run.job_records import (
+from fabriclab.model.management import DeviceSummary, RankEnded
+from fabriclab.numerics import values
+from fabriclab.orchestrator.control.crashes import Death
+from fabriclab.orchestrator.jobs.scripts import crossed_nothing, trained_nothing
+from fabriclab.orchestrator.results.job_records import (
     job_record,
     pace_of,
     steps_of,
     take_flow_records,
     was_checked,
 )
-from fabriclab.orchestrator.run.recovery import recoveries_from
-from fabriclab.orchestrator.run.result import (
+from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.orchestrator.results.recovery import recoveries_from
+from fabriclab.orchestrator.results.result import (
     VERSION,
     Counts,
     ErrorRecord,
@@ -40,9 +38,11 @@ from fabriclab.orchestrator.run.result import (
     Result,
     of_job,
 )
-from fabriclab.orchestrator.run.scripts import crossed_nothing, trained_nothing
-from fabriclab.orchestrator.topology.load import Topology
-from fabriclab.orchestrator.topology.unused import unused_controller
+from fabriclab.orchestrator.run.coordinator import Conductor
+from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
+from fabriclab.orchestrator.run.observe import observe
+from fabriclab.orchestrator.topology.analysis.unused import unused_controller
+from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.runtime.protocol import LogLine
 
 

@@ -7,8 +7,8 @@ higher priority that never lets up, and it lets the judge of a campaign see a li
 
 from __future__ import annotations
 
-from fabriclab.core.counters import Activity
 from fabriclab.core.units import MS, format_time
+from fabriclab.model.counters import Activity
 
 # A run without a time limit fails after this many times `transport.give_up`, and no sooner than this.
 _GIVE_UPS_TO_FAIL = 8

@@ -12,11 +12,11 @@ import msgspec
 import zmq
 
 from fabriclab.core.errors import suggest
-from fabriclab.orchestrator.workers.bell import Bell
 from fabriclab.orchestrator.workers.supervisor import POLL_SECONDS, Died
-from fabriclab.runtime.courier import Courier, TcpCourier
-from fabriclab.runtime.gate import Gate
-from fabriclab.runtime.joining import Assignment, Dismissal, Hello, Versioned, own_version
+from fabriclab.orchestrator.workers.wakeup import Bell
+from fabriclab.runtime.ipc.auth import Gate
+from fabriclab.runtime.ipc.handshake import Assignment, Dismissal, Hello, Versioned, own_version
+from fabriclab.runtime.ipc.sockets import Courier, TcpCourier
 
 # How long an agent's connection may be broken before its worker counts as dead.
 _SECONDS_TO_COME_BACK = 3

@@ -15,13 +15,13 @@ import psutil
 import zmq
 
 from fabriclab.core.errors import PeerUnreachable, how_it_ended
-from fabriclab.nodes.jobs.spec import FunctionProgram, Job, WorkloadProgram
-from fabriclab.orchestrator.run.pool import WorkerFailed
+from fabriclab.model.job import FunctionProgram, Job, WorkloadProgram
+from fabriclab.orchestrator.workers.pool import WorkerFailed
 from fabriclab.orchestrator.workers.stalls import StallWatch
 from fabriclab.orchestrator.workers.supervisor import Died
-from fabriclab.runtime.courier import Courier
-from fabriclab.runtime.folder import LOCAL_ORCHESTRATOR, Board, RunFolder
-from fabriclab.runtime.lifetime import command_for, environment
+from fabriclab.runtime.ipc.run_dir import LOCAL_ORCHESTRATOR, Board, RunFolder
+from fabriclab.runtime.ipc.sockets import Courier
+from fabriclab.runtime.process.lifetime import command_for, environment
 
 _SECONDS_TO_CLEAN_UP = 20
 
@@ -49,7 +49,7 @@ class LocalWorkers:
     def open(self, preload: list[str], complain: Callable[[str], None]) -> None:
         descriptor = self._launchers_end.fileno()
         self._launcher = subprocess.Popen(
-            [*command_for("fabriclab.runtime.launcher"), str(descriptor)],
+            [*command_for("fabriclab.runtime.process.launcher"), str(descriptor)],
             stdin=subprocess.DEVNULL,
             pass_fds=[descriptor],
             env=environment(),

@@ -8,9 +8,9 @@ from collections.abc import Collection
 import psutil
 
 from fabriclab.core.errors import TimeLimit
-from fabriclab.orchestrator.run.pool import WorkerFailed
+from fabriclab.orchestrator.workers.pool import WorkerFailed
 from fabriclab.orchestrator.workers.supervisor import POLL_SECONDS
-from fabriclab.runtime.folder import Board
+from fabriclab.runtime.ipc.run_dir import Board
 
 
 class StallWatch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
 
-from fabriclab.runtime.courier import Courier
+from fabriclab.runtime.ipc.sockets import Courier
 
 POLL_SECONDS = 0.25
 

@@ -1,1 +1,1 @@
-"""What a switch computes. `fabriclab.core.offload` describes its exchanges with the nodes."""
+"""What a switch computes. `fabriclab.model.offload` describes its exchanges with the nodes."""

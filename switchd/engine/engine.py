@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from fabriclab.core.device import Context
-from fabriclab.core.frames import Frame
-from fabriclab.core.settings import Routes
-from fabriclab.switchd.engine.glitches import Glitches
+from fabriclab.model.device import Context
+from fabriclab.model.frames import Frame
+from fabriclab.model.settings import Routes
+from fabriclab.switchd.engine.miscompute import Glitches
 from fabriclab.switchd.engine.partition import Partition, key_of
 from fabriclab.switchd.engine.slots import Slots
-from fabriclab.transport.lane import Lanes
+from fabriclab.transport.scheduler import Lanes
 
 
 class Engine:

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from fabriclab.core.device import Context
-from fabriclab.core.offload import CREDIT_LOT, Copy, Spent, Spread, Tree, encode
+from fabriclab.model.device import Context
+from fabriclab.model.offload import CREDIT_LOT, Copy, Spent, Spread, Tree, encode
 from fabriclab.transport.endpoint import Endpoint
 
 

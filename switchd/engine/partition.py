@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fabriclab.core import offload
-from fabriclab.core.device import Context
-from fabriclab.core.frames import Frame, joined
-from fabriclab.core.offload import Combine, Fetched, Pull, Register, Route, Spread, Tree
-from fabriclab.core.settings import Routes
-from fabriclab.core.tenancy import NO_KEY
-from fabriclab.switchd.engine.glitches import Glitches
+from fabriclab.model import offload
+from fabriclab.model.device import Context
+from fabriclab.model.frames import Frame, joined
+from fabriclab.model.offload import Combine, Fetched, Pull, Register, Route, Spread, Tree
+from fabriclab.model.settings import Routes
+from fabriclab.model.tenancy import NO_KEY
+from fabriclab.switchd.engine.miscompute import Glitches
 from fabriclab.switchd.engine.multicast import Multicast
 from fabriclab.switchd.engine.pulls import Pulls
 from fabriclab.switchd.engine.reductions import Reductions
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
-from fabriclab.transport.lane import Lanes
+from fabriclab.transport.scheduler import Lanes
 
 # Between engines, a frame carries its partition key above the generation in its epoch.
 _KEY_SHIFT = 32

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from fabriclab.core.arithmetic import accumulate, finish, weighted_sum, wide_type
-from fabriclab.core.device import Context
-from fabriclab.core.dtypes import Array, dtype_named, snapshot
-from fabriclab.core.frames import NO_BYTES
-from fabriclab.core.offload import Combine, Fetch, Fetched, Pull, Tree, encode
-from fabriclab.core.trees import count_members
-from fabriclab.switchd.engine.glitches import Glitches
+from fabriclab.model.device import Context
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.model.offload import Combine, Fetch, Fetched, Pull, Tree, encode
+from fabriclab.model.trees import count_members
+from fabriclab.numerics.arithmetic import accumulate, finish, weighted_sum, wide_type
+from fabriclab.numerics.dtypes import Array, dtype_named, snapshot
+from fabriclab.switchd.engine.miscompute import Glitches
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
 

@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from fabriclab.core.arithmetic import accumulate, finish, wide_type
-from fabriclab.core.delay_line import DelayLine
-from fabriclab.core.device import Context
-from fabriclab.core.dtypes import Array, dtype_named, snapshot
-from fabriclab.core.frames import NO_BYTES
-from fabriclab.core.offload import Contribution, Credit, Join, Message, Outcome, Withdraw, encode
 from fabriclab.core.recent import RecentKeys
 from fabriclab.core.units import wire_time
-from fabriclab.switchd.engine.glitches import Glitches
+from fabriclab.model.delay_line import DelayLine
+from fabriclab.model.device import Context
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.model.offload import Contribution, Credit, Join, Message, Outcome, Withdraw, encode
+from fabriclab.numerics.arithmetic import accumulate, finish, wide_type
+from fabriclab.numerics.dtypes import Array, dtype_named, snapshot
+from fabriclab.switchd.engine.miscompute import Glitches
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
 

@@ -18,11 +18,11 @@ import pytest
 from ruamel.yaml import YAML
 
 import fabriclab
-from fabriclab._api import Options
-from fabriclab.orchestrator.drill.schema import DrillFile
+from fabriclab.api.running import Options
+from fabriclab.orchestrator.experiments.drill.schema import DrillFile
 from fabriclab.orchestrator.jobs.schema import JobFile
-from fabriclab.orchestrator.run import result
-from fabriclab.orchestrator.topology.schema import LinkKeys, TopologyFile
+from fabriclab.orchestrator.results import result
+from fabriclab.orchestrator.topology.keys.schema import LinkKeys, TopologyFile
 from tests.compatibility.commands import answer_to, command_line, fields_of, typed
 
 RELEASE = Path(__file__).with_name("0.1.0")
@@ -165,5 +165,5 @@ def test_a_field_that_is_taken_away_is_missed(monkeypatch, copy):
         return {key: each for key, each in as_json(value).items() if key != "steps_us"}
 
     command, as_json = SURFACE["commands"][0], result.as_json
-    monkeypatch.setattr("fabriclab.cli.run.result", type("Changed", (), {"as_json": without_steps}))
+    monkeypatch.setattr("fabriclab.cli.commands.run.result", type("Changed", (), {"as_json": without_steps}))
     assert lost_fields(command, answer_to(command["line"])[1]) == {"steps_us"}

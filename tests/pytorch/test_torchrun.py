@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import fabriclab
-from tests.cluster.driving import eventually, is_gone
+from tests.orchestrator.cluster.driving import eventually, is_gone
 from tests.support import COMMAND, ROOT, cli, cli_json, write
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]

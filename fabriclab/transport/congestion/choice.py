@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fabriclab.core.errors import ProgramError
-from fabriclab.core.settings import UserController
+from fabriclab.model.settings import UserController
 from fabriclab.transport.congestion.controller import Ack, CongestionController, Loss, NetworkPath
 from fabriclab.transport.congestion.dcqcn import Dcqcn
 from fabriclab.transport.congestion.hpcc import Hpcc

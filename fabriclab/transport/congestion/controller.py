@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fabriclab.core.frames import HopRecord
+from fabriclab.model.frames import HopRecord
 
 
 class NetworkPath(NamedTuple):

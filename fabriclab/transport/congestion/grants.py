@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fabriclab.core.device import Context
 from fabriclab.core.units import wire_time
+from fabriclab.model.device import Context
 
 _FRAMES_PER_GRANT = 4
 _PERCENT_OF_THE_LINK = 99

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabriclab.core.frames import HopRecord
+from fabriclab.model.frames import HopRecord
 from fabriclab.transport.congestion.controller import Ack, CongestionController, NetworkPath
 
 _TARGET_USE = 0.95

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.topology.schema import Shape
+from fabriclab.orchestrator.topology.keys.schema import Shape
 from fabriclab.orchestrator.topology.shapes.sizes import refuse_count, refuse_oversize
-from fabriclab.orchestrator.topology.wiring import Wiring
 
 
 def single_tier(shape: Shape, document: Document) -> Wiring:

@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Callable
 
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.topology.schema import Shape
+from fabriclab.orchestrator.topology.keys.schema import Shape
 from fabriclab.orchestrator.topology.shapes.sizes import refuse_count, refuse_oversize
-from fabriclab.orchestrator.topology.wiring import Wiring
 
 
 def torus(shape: Shape, document: Document) -> Wiring:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.topology.schema import Shape
+from fabriclab.orchestrator.topology.keys.schema import Shape
 from fabriclab.orchestrator.topology.shapes import clos, custom, grids
-from fabriclab.orchestrator.topology.wiring import Wiring
 
 _GRID = ("dimensions", "dims", "parallel", "spares")
 _RAIL = ("xpus_per_host", "hosts_per_segment", "tors", "planes", "spines", "scale_up", "uplinks")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.topology.schema import MAX_CABLES, MAX_SWITCHES, MAX_XPUS, Shape
+from fabriclab.orchestrator.topology.keys.schema import MAX_CABLES, MAX_SWITCHES, MAX_XPUS, Shape
 
 
 def refuse_oversize(switches: int, cables: int, document: Document) -> None:

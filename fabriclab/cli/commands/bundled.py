@@ -1,0 +1,50 @@
+"""`fabriclab list` and `fabriclab show`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import click
+
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.files.controllers import encoded
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.loading.layers import copied_controller
+
+
+def list_all(as_json: bool) -> None:
+    kinds = {
+        kind: [{"name": name, "description": catalog.headline(path)} for name, path in files.items()]
+        for kind, files in (("topologies", catalog.topologies()), ("drills", catalog.drills()))
+    }
+    if as_json:
+        click.echo(json.dumps({"version": 1, **kinds}))
+        return
+    width = max(len(entry["name"]) for entries in kinds.values() for entry in entries)
+    for kind, entries in kinds.items():
+        click.echo(f"{kind}:")
+        for entry in entries:
+            click.echo(f"  {entry['name']:{width}}  {entry['description']}")
+
+
+def show_one(name: str, profile: bool, controller: bool) -> None:
+    if controller:
+        if profile:
+            raise ConfigError("--controller and --profile show different things; leave one out")
+        _show_copied_controller(Path(name))
+        return
+    bundled = catalog.profiles() if profile else catalog.topologies() | catalog.drills()
+    if name.lower() not in bundled:
+        raise ConfigError(f"'{name}' is not bundled; {suggest(name, bundled)}")
+    click.echo(bundled[name.lower()].read_text(encoding="utf-8"), nl=False)
+
+
+def _show_copied_controller(path: Path) -> None:
+    """Version 0.1.0 copied a controller's text into the topologies and drills that it wrote."""
+    keys = read_yaml(path).data
+    controller = copied_controller(keys.get("topology", keys))
+    if controller is None:
+        raise ConfigError(f"{path}: has no transport.congestion_source, so there is no controller in it")
+    click.echo(encoded(controller), nl=False)

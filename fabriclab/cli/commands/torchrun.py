@@ -1,0 +1,77 @@
+"""`fabriclab torchrun` and its flags. It imports its machinery only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from fabriclab.cli.shared import options
+from fabriclab.core.errors import ConfigError
+
+
+class _UpToTheScript(click.Command):
+    """Our flags may stand on both sides of TOPOLOGY, and whatever follows SCRIPT is the script's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = (
+            each
+            for each in self.params
+            if isinstance(each, click.Option) and not (each.is_flag or each.count)
+        )
+        takes_value, place, positionals = {flag for each in valued for flag in each.opts}, 0, 0
+        while place < len(args) and args[place] != "--":
+            positionals += not args[place].startswith("-")
+            if positionals == 2:
+                return super().parse_args(ctx, [*args[:place], "--", *args[place:]])
+            place += 1 + (args[place] in takes_value)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_UpToTheScript)
+@options.topology
+@click.argument("script")
+@click.argument("args", nargs=-1, metavar="[ARG...]")
+@click.option(
+    "--nproc-per-node",
+    "--nproc_per_node",
+    "per_node",
+    metavar="N",
+    help="Ranks on each node.  [one for each xPU]",
+)
+@click.option("--nnodes", metavar="N", help="Nodes, which only LOCAL_RANK and its like show.  [1]")
+@click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.option(
+    "--max-restarts",
+    "--max_restarts",
+    metavar="N",
+    help="After a failure, start again, with spares for dead xPUs.  [0]",
+)
+@click.option(
+    "--compute-rate",
+    metavar="RATE",
+    help="Charge counted operations at this rate, such as 100TFLOPS.  [free]",
+)
+@click.option("--algo", metavar="NAME", help="For each collective that has it.  [by size and fabric]")
+@click.option("--standalone", is_flag=True, expose_value=False, hidden=True)
+@options.spares
+@options.out
+@options.capture
+@options.launching("0", default_stall="10min")
+def torchrun(script: str, is_module: bool, per_node: str | None, **flags: Any) -> None:
+    """Run a PyTorch SCRIPT unedited, a process for each rank, with its collectives on TOPOLOGY."""
+    from fabriclab.cli.commands.run import run_job
+    from fabriclab.orchestrator.files.validation import whole_number
+    from fabriclab.orchestrator.jobs.request import option
+
+    if per_node not in (None, "auto", "cpu", "gpu"):
+        if flags["ranks"] is not None:
+            raise ConfigError("--nproc-per-node and --ranks set the same thing; leave one out")
+        with option("--nnodes"):
+            nodes = whole_number(flags["nnodes"] or 1, 1, 10**6)
+        with option("--nproc-per-node"):
+            flags["ranks"] = nodes * whole_number(per_node, 1, 10**6)
+    flags |= {"module" if is_module else "script": script, "workers": flags["workers"] or 0}
+    if not run_job(**flags, spellings={"module": "-m"} | ({"ranks": "--nproc-per-node"} if per_node else {})):
+        sys.exit(options.FAILED)

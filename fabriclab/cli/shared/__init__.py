@@ -1,0 +1,1 @@
+"""Flags and habits that several commands have in common."""

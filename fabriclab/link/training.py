@@ -1,0 +1,125 @@
+"""One port at bring-up: it greets whatever is at the far end, and the two train the cable.
+
+Both ends ask with a `Hello` until they have heard one. The end with the lower address then leads: it tries
+the rates that both have, from the best down. Every question is repeated a bounded number of times.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+import msgspec
+
+from fabriclab.core.rng import stream
+from fabriclab.core.units import US
+from fabriclab.link.port import Port
+from fabriclab.model.device import Context
+from fabriclab.model.discovery import End, Greeting, Hello, Identity, PortReport, Train, Trained
+from fabriclab.model.frames import CONTROL_CLASS, NO_BYTES, Frame, checksum
+from fabriclab.model.settings import PortPlan
+
+TRIES, RETRY_AFTER = 32, 10 * US
+ATTEMPTS_PER_RATE = 2
+
+_decode = msgspec.msgpack.Decoder(Greeting).decode
+
+
+class Medium(msgspec.Struct, frozen=True):
+    """A cable as a receiver finds it."""
+
+    name: str
+    # What a port tries if neither end lists its rates, best first. No port goes above the first.
+    rates: tuple[int, ...]
+    # No rate above this locks, and an attempt at any other fails with this chance.
+    holds: int
+    failure: float
+
+
+class Greeter:
+    def __init__(
+        self, context: Context, index: int, plan: PortPlan, identity: Identity, medium: Medium
+    ) -> None:
+        self.report = PortReport(End(context.address, index))
+        self.port = Port(context, index, plan, self._receive)
+        self.port.feed_from(self)
+        self._context = context
+        self._identity = identity
+        self._medium = medium
+        self._outbox: deque[Frame] = deque()
+        self._timer = context.timer(self._repeat)
+        self._question: Greeting = Hello(self.report.end, identity, False)
+        self._tries_left = TRIES
+        self._timer.set(0)
+
+    def pull(self, held_back: int = 0) -> Frame | None:
+        return self._outbox.popleft() if self._outbox else None
+
+    def pending(self) -> bool:
+        return bool(self._outbox)
+
+    def _send(self, message: Greeting) -> None:
+        context, body = self._context, msgspec.msgpack.encode(message)
+        size, crc = context.fabric.transport.header + len(body), checksum(body, NO_BYTES)
+        # It goes no further than the cable, so it names no destination.
+        self._outbox.append(Frame(context.address, -1, CONTROL_CLASS, False, size, 0, 0, body, NO_BYTES, crc))
+        self.port.kick()
+
+    def _repeat(self) -> None:
+        if self._tries_left:
+            self._tries_left -= 1
+            self._send(self._question)
+            self._timer.set(self._context.queue.now + RETRY_AFTER)
+
+    def _receive(self, frame: Frame, _: int) -> None:
+        if checksum(frame.header, frame.payload) != frame.crc:
+            return
+        message = _decode(frame.header)
+        if isinstance(message, Hello):
+            self._on_hello(message)
+        elif isinstance(message, Train):
+            self._send(Trained(message.attempt, self._locks(message)))
+        else:
+            self._on_trained(message)
+
+    def _on_hello(self, hello: Hello) -> None:
+        report = self.report
+        if not hello.is_answer:
+            self._send(Hello(report.end, self._identity, True))
+        if report.heard:
+            return
+        report.heard, report.time = hello, self._context.queue.now
+        self._timer.clear()
+        if report.end < hello.sender:
+            listed = [set(each.rates) for each in (self._identity, hello.identity) if each.rates is not None]
+            shared = set.intersection(*listed) if listed else self._medium.rates
+            usable = (rate for rate in shared if rate <= self._medium.rates[0])
+            report.shared_rates = tuple(sorted(usable, reverse=True))
+            self._train(0)
+
+    def _train(self, attempt: int) -> None:
+        rates, step = self.report.shared_rates, attempt // ATTEMPTS_PER_RATE
+        if step < len(rates):
+            self._question, self._tries_left = Train(attempt, rates[step]), TRIES
+            self._repeat()
+        else:
+            self._settle(0)
+
+    def _locks(self, train: Train) -> bool:
+        """Each attempt has a stream of its own, so a repeated question gets the same answer."""
+        medium, seed = self._medium, self._context.fabric.seed
+        if medium.failure and stream(seed, "training", medium.name, train.attempt).random() < medium.failure:
+            return False
+        return train.rate <= medium.holds
+
+    def _on_trained(self, answer: Trained) -> None:
+        asked = self._question
+        if self.report.rate is not None or not isinstance(asked, Train) or asked.attempt != answer.attempt:
+            return
+        if answer.locked:
+            self._settle(asked.rate)
+        else:
+            self._train(asked.attempt + 1)
+
+    def _settle(self, rate: int) -> None:
+        self.report.rate, self.report.time = rate, self._context.queue.now
+        self._timer.clear()

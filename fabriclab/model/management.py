@@ -1,0 +1,213 @@
+"""What passes between the orchestrator and a device: commands down, reports up."""
+
+from __future__ import annotations
+
+import msgspec
+
+from fabriclab.core.failure import Failure
+from fabriclab.core.units import US
+from fabriclab.model.counters import Counters
+from fabriclab.model.readings import Reading
+from fabriclab.model.settings import EngineMap, LinkSettings, Routes
+
+# How long a report takes to come back as a command.
+MANAGEMENT_LATENCY = US
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class SetLink(_Message, frozen=True):
+    """For the sending end of a channel."""
+
+    channel: int
+    settings: LinkSettings
+
+
+class SetLinkUp(_Message, frozen=True):
+    """For the receiving end of a channel."""
+
+    channel: int
+    up: bool
+
+
+class DropFrame(_Message, frozen=True):
+    """For the sending end of a channel."""
+
+    channel: int
+    nth: int
+    fault: int
+
+
+class SetFarEnd(_Message, frozen=True):
+    """For the sending end of a channel: whether a device is there to receive."""
+
+    channel: int
+    present: bool
+
+
+class Pause(_Message, frozen=True):
+    duration: int
+
+
+class Miscompute(_Message, frozen=True):
+    fault: int
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    failure: Failure
+    # The xPUs that it names as unreachable.
+    blames: tuple[int, ...] = ()
+
+
+class FailWaits(_Message, frozen=True):
+    """Raises errors in a program's waiting calls, by the numbers of their waits."""
+
+    verdicts: dict[int, Verdict]
+
+
+class Notice(_Message, frozen=True):
+    """What the manager now knows. It lands on all devices in the same instant."""
+
+    # None for an xPU.
+    routes: Routes | None
+    site_of: list[int]
+    # None while the engines carry on as they were.
+    generation: int | None
+    engines: EngineMap
+    # Each with how it died.
+    dead_nodes: dict[int, str]
+    # What is wrong with each link that loses frames though its ports have light, for error messages.
+    bad_links: tuple[str, ...] = ()
+    # Above the planned `transport.give_up` if a detour needs that.
+    least_give_up: int = 0
+
+
+class WatchStep(_Message, frozen=True):
+    """Asks for a `Stepped` once the rank has ended this many steps."""
+
+    steps: int
+
+
+class Regrouped(_Message, frozen=True):
+    """The answer to the `number`th shrink of a group. On a spare, it starts the program."""
+
+    lineage: int
+    number: int
+    members: tuple[int, ...]
+    # The rank of each spare that has been taken in.
+    spares: dict[int, int]
+    steps: int
+    failure: Failure | None = None
+    # Among scripts: whether they start again, or have all ended well.
+    restarts: bool = False
+
+
+class Recall(_Message, frozen=True):
+    """Another rank's script has failed, so this one is to stop and ask for a shrink."""
+
+
+LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
+# These act on a device from outside, even while it is paused.
+FaultCommand = LinkCommand | Pause | Miscompute
+Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall
+
+
+class _Report(_Message, frozen=True):
+    time: int
+    address: int
+
+
+class RankEnded(_Report, frozen=True):
+    value: bytes
+    failure: Failure | None
+
+
+class Silent(_Report, frozen=True):
+    """Several probes in a row have gone unanswered, or one frame has been lost several times."""
+
+    peer: int
+
+
+class GaveUp(_Report, frozen=True):
+    """No data has reached `peer` for `transport.give_up`."""
+
+    peer: int
+
+
+class HeldBack(_Report, frozen=True):
+    """Flow control has kept frames from this channel for long."""
+
+    channel: int
+    gave_queue_up: bool
+
+
+class FaultFired(_Report, frozen=True):
+    """For the faults that wait for a frame or a result."""
+
+    fault: int
+
+
+class Stepped(_Report, frozen=True):
+    steps: int
+
+
+class WantsShrink(_Report, frozen=True):
+    lineage: int
+    number: int
+    members: tuple[int, ...]
+    replace: bool
+    steps: int
+    # The xPUs that its errors have named.
+    blames: tuple[int, ...]
+    # From a rank whose script has ended: how it failed, or '' if it did not.
+    trouble: str | None = None
+
+
+Report = RankEnded | Silent | GaveUp | HeldBack | FaultFired | Stepped | WantsShrink
+
+
+class Call(msgspec.Struct, frozen=True, array_like=True):
+    """A collective call: the `number`th on its group. Members must agree on the signature."""
+
+    group: int
+    number: int
+    signature: str
+
+
+class WaitState(msgspec.Struct, frozen=True):
+    number: int
+    what: str
+    # The xPUs that could end the wait; None for any.
+    peers: tuple[int, ...] | None
+    call: Call | None
+
+
+class RankState(msgspec.Struct, frozen=True):
+    """What a rank is doing, for when nothing else is due."""
+
+    address: int
+    waits: list[WaitState]
+    blames: tuple[int, ...]
+    # The collectives that it has started since it was last asked.
+    new_calls: list[Call]
+    # The line that `main` is stopped at.
+    where: str
+    # What one of its tasks died of, if nobody looked.
+    unnoticed: Failure | None
+
+
+class DeviceSummary(msgspec.Struct, frozen=True):
+    """A device's last word."""
+
+    name: str
+    counters: Counters
+    digests: list[int] = []
+    # When each step started and ended. A spare has None for those before its time.
+    steps: list[tuple[int, int] | None] = []
+    # The collectives that its rank called, each with the algorithm that ran it.
+    algorithms: list[tuple[str, str]] = []
+    # What it still holds, by kind. Once a fabric is quiet, that is a leak.
+    held: dict[str, int] = {}
+    reading: Reading = msgspec.field(default_factory=Reading)

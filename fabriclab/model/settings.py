@@ -1,0 +1,316 @@
+"""What a device is told about itself: checked figures, in picoseconds, bytes and bits per second."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+
+from fabriclab.core.units import wire_time
+from fabriclab.model.path_map import PathFigures, PathMap
+from fabriclab.model.tenancy import Tenancy
+
+# For the frames that wait for one acknowledgement.
+SPARE_WINDOW_FRAMES = 10
+MAX_WINDOW_FRAMES = 16_384
+_LEAST_CHUNKS = 128
+
+
+class LinkSettings(msgspec.Struct, frozen=True):
+    """One direction of a cable."""
+
+    rate: int
+    delay: int
+    jitter: int = 0
+    loss: float = 0.0
+    corrupt: float = 0.0
+    duplicate: float = 0.0
+    reorder: float = 0.0
+    retrain: int = 0
+    # In millimetres. It, the optics and the FEC are already counted in `delay` and `latency`.
+    length: int | None = None
+    optics: str | None = None
+    fec: str = "none"
+    ber: float = 0.0
+    latency: int = 0
+    retry: bool = False
+    flow_control: str = "none"
+    # In bytes. None is for as much as the cable needs.
+    replay_buffer: int | None = None
+    headroom: int | None = None
+    credits: int | None = None
+    storm: bool = False
+    efficiency: float = 1.0
+    flit: int = 0
+    flit_overhead: int = 0
+    # At bring-up: the best rate that locks, 0 for none or None for any; and the chance that an attempt fails.
+    training: int | None = None
+    training_failure: float = 0.0
+
+    @property
+    def usable_rate(self) -> int:
+        return self.rate if self.efficiency == 1 else round(self.rate * self.efficiency)
+
+    @property
+    def flight(self) -> int:
+        return self.delay + self.latency
+
+
+class LinkLayer(msgspec.Struct, frozen=True):
+    """The sizes in force on one direction of a cable that retries or controls its flow."""
+
+    round_trip: int
+    # Each is 0 if its mechanism is off.
+    replay_buffer: int
+    credits: int
+    pause_above: int
+    headroom: int
+
+
+class HostSettings(msgspec.Struct, frozen=True):
+    """The link between an xPU and its NIC."""
+
+    rate: int
+    latency: int
+    # For loads and stores, which skip the DMA engine.
+    load_latency: int
+
+
+class SoftwareCosts(msgspec.Struct, frozen=True):
+    """What a collective library takes beyond the wires."""
+
+    call: int = 0
+    step: int = 0
+    offload: int = 0
+    # 0 if few bytes cost as much as many.
+    small_rate: int = 0
+
+    def of(self, cost: int, size: int) -> int:
+        """`step` or `offload`, for that many bytes: first as they take at `small_rate`, and levelling off."""
+        if not (cost and self.small_rate):
+            return cost
+        as_small = wire_time(size, self.small_rate)
+        return cost * as_small // (cost + as_small)
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    """What the choice of an algorithm knows of the fabric."""
+
+    # Of the slowest engine. None if using the engines has no price, in software or in rate.
+    engine_efficiency: float | None = None
+    # What the host links of its two ends add to a message.
+    host_latency: int = 0
+    has_step_cost: bool = False
+
+
+class SwitchSettings(msgspec.Struct, frozen=True):
+    latency: int
+    buffer: int
+    reduce_slots: int
+    # Left out, these follow from the transport, the ports and the seed. () is for no marking.
+    ecn: tuple[int, ...] | None = None
+    ecn_probability: float = 1.0
+    trim: bool = False
+    pause_above: int | None = None
+    hash_seed: int | None = None
+    reduce_efficiency: float = 1.0
+
+
+class TrafficClass(msgspec.Struct, frozen=True):
+    priority: int
+    weight: int
+
+
+class UserController(msgspec.Struct, frozen=True):
+    path: str
+    source: str
+
+
+class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
+    """Those of one connection, or of the worst path between a job's xPUs."""
+
+    mtu: int
+    header: int
+    path: PathFigures
+    # Frames that a connection may have unacknowledged.
+    window: int
+    # The rate that `window` is meant for. 0 if the user has set it, and it is the same on every path.
+    window_rate: int
+    give_up: int
+    go_back_n: bool
+    paths: str
+    congestion: str | UserController
+    telemetry: bool
+    least_timeout: int
+    # How long flow control may hold a port back before the watchdog trips, and how long that then lasts.
+    watchdog: int
+    watchdog_restore: int
+    # The most frames that move as one event.
+    burst: int = 1
+    # 0 if bursts always have that many. Otherwise a message is cut into at least this many.
+    least_bursts: int = 0
+    # The most frames in a chunk of a switch reduction.
+    reduce_burst: int = 1
+
+    @property
+    def round_trip(self) -> int:
+        """On the idle fabric."""
+        return self.path.rtt
+
+    @property
+    def reorder_allowance(self) -> int:
+        """How much later a frame must have been sent for its arrival to show that an earlier one was lost."""
+        may_reorder = self.path.is_multipath and self.paths != "ecmp"
+        return 2 * self.round_trip if may_reorder else self.round_trip // 4
+
+    @property
+    def frame_time(self) -> int:
+        """Of a full frame on the slowest cable."""
+        return wire_time(self.full_frame, self.path.slowest_rate)
+
+    def burst_for(self, size: int) -> int:
+        """For a transfer of that many bytes."""
+        return self._share_of(size, self.least_bursts, self.burst)
+
+    def chunk_for(self, size: int) -> int:
+        """For a switch reduction. Each engine waits for a whole chunk, so these are finer."""
+        return self._share_of(size, self.least_bursts and _LEAST_CHUNKS, self.reduce_burst)
+
+    def _share_of(self, size: int, parts: int, most: int) -> int:
+        """A power of two, so that the host link's bursts hold whole ones."""
+        return 1 << max(1, min(most, size // (self.mtu * parts))).bit_length() - 1 if parts else most
+
+    @property
+    def full_frame(self) -> int:
+        """Its bytes on the wire."""
+        return self.mtu + self.header
+
+    @property
+    def keeps_to_one_port(self) -> bool:
+        return self.paths == "ecmp" or (self.paths == "pinned" and self.go_back_n)
+
+    def window_at(self, rate: int) -> int:
+        """For a connection whose ports have this rate together. 0 stands for the fastest NIC's."""
+        if not self.window_rate:
+            return self.window
+        return default_window(self.path, rate or self.window_rate, self.mtu, self.header)
+
+
+def default_window(path: PathFigures, rate: int, mtu: int, header: int) -> int:
+    """In frames: one and a half times what the path holds."""
+    # The time that a frame takes on a slow cable is no room for more frames, which would only queue there.
+    rtt = path.latency + path.cables * wire_time(mtu + 2 * header, path.fastest_rate)
+    return min(3 * rtt // (2 * wire_time(mtu + header, rate)) + SPARE_WINDOW_FRAMES, MAX_WINDOW_FRAMES)
+
+
+class Abilities(msgspec.Struct, frozen=True):
+    """What a NIC's transport can do. None is for no limit."""
+
+    mtu: int | None = None
+    selective: bool = True
+    spray: bool = True
+    controllers: tuple[str, ...] | None = None
+
+
+class Routes(msgspec.Struct, frozen=True):
+    """A forwarding table. Addresses that hang off the same switches share a site, and so an entry."""
+
+    direct: dict[int, tuple[int, ...]]
+    by_site: list[tuple[int, ...]]
+
+
+class ManagerSettings(msgspec.Struct, frozen=True):
+    detect: int
+    converge: int
+    damping: int
+    xpus_in_use: tuple[int, ...]
+
+
+class PortPlan(msgspec.Struct, frozen=True):
+    """One end of a cable. Channels come in pairs: a port that sends on `c` receives on `c ^ 1`."""
+
+    name: str
+    channel: int
+    far_address: int
+    settings: LinkSettings
+    # The pipeline of the device at each end. It is added to a frame's flight, which saves an event per hop.
+    near_latency: int
+    far_latency: int
+    outgoing: LinkLayer | None
+    incoming: LinkLayer | None
+    # Of a switch's port: the bytes of queue at which marking starts and at which it is certain, if it marks.
+    ecn: tuple[int, ...] = ()
+
+
+class DevicePlan(msgspec.Struct, frozen=True):
+    name: str
+    # Its place among all devices.
+    number: int
+    # Where frames for it are sent. An xPU shares its NIC's, which is the xPU's index.
+    address: int
+
+
+class XpuPlan(DevicePlan, frozen=True, tag="xpu"):
+    host_channel: int
+    host: HostSettings
+
+
+class NicPlan(DevicePlan, frozen=True, tag="nic"):
+    host_channel: int
+    host: HostSettings
+    ports: list[PortPlan]
+    routes: Routes
+
+
+class SwitchPlan(DevicePlan, frozen=True, tag="switch"):
+    settings: SwitchSettings
+    ports: list[PortPlan]
+    routes: Routes
+
+
+class EngineMap(msgspec.Struct, frozen=True):
+    """The switches that have an engine. A spine is one that no NIC is cabled to."""
+
+    of_nic: list[tuple[int, ...]]
+    below_spine: dict[int, tuple[int, ...]]
+
+
+class FabricPlan(msgspec.Struct, frozen=True, dict=True):
+    """What all devices are told alike."""
+
+    seed: int
+    transport: TransportSettings
+    path_map: PathMap
+    # Addresses below this are NICs', and the rest are switches'.
+    xpus: int
+    # By address.
+    site_of: list[int]
+    engines: EngineMap
+    # Those of data, and for each NIC that is not in the first its class.
+    classes: list[TrafficClass]
+    class_of: dict[int, int]
+    # Between switches each class has this many virtual lanes, which are numbered on as further classes.
+    lanes: int
+    # By xPU: its host, leaf or row; and whether that is a faster fabric than the rest.
+    domain_of: list[int]
+    has_scale_up: bool
+    tenancy: Tenancy = Tenancy()
+    # Of each NIC that the manager has heard to lack something.
+    abilities: dict[int, Abilities] = {}
+    software: SoftwareCosts = SoftwareCosts()
+    tuning: Tuning = Tuning()
+    # The xPUs of background jobs.
+    background: frozenset[int] = frozenset()
+
+    def is_nic(self, address: int) -> bool:
+        return address < self.xpus
+
+    def is_switch(self, address: int) -> bool:
+        return address >= self.xpus
+
+    @functools.cached_property
+    def worked_out(self) -> dict[Hashable, Any]:
+        """A cache for what follows from this plan alone, which the devices of one process share."""
+        return {}

@@ -1,0 +1,110 @@
+"""Axes, and the frame that every chart is drawn in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element
+
+from fabriclab.reporting.markup import COLOURS, Child, legend, tag
+
+WIDTH, LEFT, RIGHT, TOP, BELOW = 1000, 92, 970, 24, 24
+Point = tuple[float, float]
+
+
+@dataclass
+class Axis:
+    low: float
+    high: float
+    ticks: list[float]
+    words: Callable[[float], str]
+    is_log: bool = False
+
+    def share(self, value: float) -> float:
+        """How far along the axis it is, from 0 to 1."""
+        value = min(max(value, self.low), self.high)
+        if self.is_log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+def linear(
+    most: float, words: Callable[[float], str], *, ticks: int = 3, base: int = 10, exact: bool = False
+) -> Axis:
+    """From 0 to `most` if `exact`, and otherwise to the next tick."""
+    most = most or 1
+    unit = base ** math.floor(math.log(most / ticks, base))
+    step = next(
+        unit * factor
+        for factor in ((1, 2, 5, 10) if base == 10 else (1, 2))
+        if unit * factor * ticks >= most * 0.999
+    )
+    high = most if exact else math.ceil(most / step) * step
+    return Axis(0, high, [step * number for number in range(int(high / step + 1e-9) + 1)], words)
+
+
+def logarithmic(values: Sequence[float], words: Callable[[float], str], base: int) -> Axis:
+    powers = [math.log(each, base) for each in values if each > 0] or [0]
+    first = math.floor(min(powers) + 1e-9)
+    last = max(math.ceil(max(powers) - 1e-9), first + 1)
+    ticks = [float(base) ** power for power in range(first, last + 1, math.ceil((last - first) / 10))]
+    if base == 10 and last - first <= 2:
+        ticks = [tick * factor for tick in ticks[:-1] for factor in (1, 2, 5)] + ticks[-1:]
+    return Axis(float(base) ** first, float(base) ** last, ticks, words, is_log=True)
+
+
+def plain(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def path_of(points: Iterable[Point]) -> str:
+    return "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
+
+
+@dataclass
+class Chart:
+    heading: str
+    across: Axis
+    up: Axis | None
+    height: float
+    left: float = LEFT
+
+    def x(self, value: float) -> float:
+        return self.left + (RIGHT - self.left) * self.across.share(value)
+
+    def y(self, value: float) -> float:
+        assert self.up
+        return TOP + self.height * (1 - self.up.share(value))
+
+    def drawn(self, *content: Child | Iterable[Child]) -> Element:
+        box = f"0 0 {WIDTH} {TOP + self.height + BELOW:.0f}"
+        heading = tag("text", self.heading, x=self.left, y=TOP - 9, class_="heading")
+        return tag("svg", self._grid(), heading, *content, viewBox=box, role="img", aria_label=self.heading)
+
+    def _grid(self) -> Iterator[Element]:
+        bottom = TOP + self.height
+        for tick in self.across.ticks:
+            yield tag("path", d=f"M{self.x(tick):.1f} {TOP}V{bottom + 4}", stroke="#e4e7eb")
+            yield tag("text", self.across.words(tick), x=self.x(tick), y=bottom + 16, text_anchor="middle")
+        if self.up:
+            for tick in self.up.ticks:
+                yield tag("path", d=f"M{self.left - 4} {self.y(tick):.1f}H{RIGHT}", stroke="#e4e7eb")
+                yield self.label(self.up.words(tick), self.y(tick))
+
+    def label(self, text: str, y: float) -> Element:
+        return tag("text", text, x=self.left - 8, y=y + 4, text_anchor="end")
+
+
+def lines(chart: Chart, series: dict[str, list[Point]]) -> Iterator[Element]:
+    marks = []
+    for number, (name, points) in enumerate(series.items()):
+        colour, placed = COLOURS[number % len(COLOURS)], [(chart.x(x), chart.y(y)) for x, y in points]
+        marks.append(
+            tag("path", d=path_of(placed), stroke=colour, stroke_width=2, fill="none") if placed else None
+        )
+        for (x, y), point in zip(placed, points, strict=True):
+            tip = f"{name}: {plain(point[1])} at {chart.across.words(point[0])}"
+            marks.append(tag("circle", tag("title", tip), cx=x, cy=y, r=3, fill=colour))
+    yield chart.drawn(marks)
+    yield legend((COLOURS[number % len(COLOURS)], name) for number, name in enumerate(series))

@@ -1,0 +1,165 @@
+"""The plots of `bench` and `compare`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import msgspec
+
+from fabriclab.core.units import format_size
+from fabriclab.orchestrator.experiments.compare.trials import label_of
+from fabriclab.orchestrator.records.folder import BENCH, COMPARE, read_document
+from fabriclab.reporting.charts import TOP, Chart, Point, linear, lines, logarithmic, plain
+from fabriclab.reporting.markup import COLOURS, FAULT_COLOUR, note, page, section, table, tag
+from fabriclab.reporting.subject import Figure
+
+_BAR, _LONGEST_LABEL, _LETTER_WIDTH = 22, 48, 6.6
+
+
+class _Size(msgspec.Struct):
+    size: Figure
+    time_us: Figure
+    p99_us: Figure
+    algbw_GBps: Figure
+    busbw_GBps: Figure
+    wrong: int | None
+    dtype: str | None = None
+    op: str | None = None
+    root: int | None = None
+    algo: str | None = None
+
+
+class _Bench(msgspec.Struct):
+    ok: bool
+    name: str
+    topology: str
+    ranks: int
+    seed: int
+    burst: int | str
+    rows: list[_Size]
+    cut_short: bool = False
+
+
+class _Fabric(msgspec.Struct):
+    topology: str
+    sweep: dict[str, str]
+    time_us: Figure | None
+    p99_us: Figure | None
+    busbw_GBps: Figure | None
+    slowdown: Figure | None
+    watts: Figure | None
+    cost: Figure | None
+    watts_per_GBps: Figure | None
+    cost_per_GBps: Figure | None
+    error: dict[str, str | int] | None
+
+
+class _Comparison(msgspec.Struct):
+    ok: bool
+    title: str
+    rows: list[_Fabric]
+    cut_short: bool = False
+
+
+def _verdict(sweep: _Bench | _Comparison) -> str:
+    if sweep.cut_short:
+        return "cut short"
+    return "ok" if sweep.ok else "FAILED"
+
+
+def bench_page(folder: Path) -> str:
+    bench = read_document(folder, BENCH, _Bench)
+    across = logarithmic([row.size for row in bench.rows], format_size, 2)
+    times: dict[str, list[Point]] = defaultdict(list)
+    rates: dict[str, list[Point]] = defaultdict(list)
+    for row in bench.rows:
+        root = None if row.root is None else f"root {row.root}"
+        name = " ".join(filter(None, (row.dtype, row.op, root))) or bench.name
+        times[name].append((row.size, row.time_us))
+        rates[name].append((row.size, row.busbw_GBps))
+    slowest = logarithmic([row.time_us for row in bench.rows], plain, 10)
+    fastest = linear(max((row.busbw_GBps for row in bench.rows), default=0), plain, ticks=5)
+    cells = (
+        [
+            format_size(row.size),
+            row.dtype or "",
+            row.op or "",
+            row.algo or "",
+            *map(plain, (row.time_us, row.p99_us, row.algbw_GBps, row.busbw_GBps)),
+            "not checked" if row.wrong is None else str(row.wrong),
+        ]
+        for row in bench.rows
+    )
+    return page(
+        _verdict(bench),
+        f"{bench.name} on {bench.ranks:,} ranks of {bench.topology}",
+        note(
+            f"Seed {bench.seed}; times are virtual"
+            + ", and not exact, since frames moved in bursts" * (bench.burst != 1)
+        ),
+        lines(Chart("Bus bandwidth, GB/s", across, fastest, 240), rates),
+        lines(Chart("Time, us", across, slowest, 240), times),
+        section(
+            "Figures",
+            table(
+                [
+                    "size",
+                    "type",
+                    "op",
+                    "algorithm",
+                    "time, us",
+                    "p99, us",
+                    "algbw, GB/s",
+                    "busbw, GB/s",
+                    "wrong",
+                ],
+                cells,
+            ),
+        ),
+    )
+
+
+def comparison_page(folder: Path) -> str:
+    comparison = read_document(folder, COMPARE, _Comparison)
+    headings = {
+        "time_us": "Time, us",
+        "p99_us": "p99 of a step, us",
+        "busbw_GBps": "Bus bandwidth, GB/s",
+        "slowdown": "Slowdown under the faults",
+        "watts": "Power, W",
+        "cost": "Cost, in FRO links",
+        "watts_per_GBps": "W for each GB/s",
+        "cost_per_GBps": "Cost of each GB/s",
+    }
+    errors = (
+        tag(
+            "p",
+            tag("b", label_of(row.topology, row.sweep)),
+            f": {row.error.get('type')}: {row.error.get('message')}",
+        )
+        for row in comparison.rows
+        if row.error
+    )
+    charts = (chart for key, heading in headings.items() for chart in _bars(comparison.rows, key, heading))
+    return page(_verdict(comparison), comparison.title, errors, charts)
+
+
+def _bars(rows: list[_Fabric], key: str, heading: str) -> Iterator[Element]:
+    figures = [getattr(row, key) for row in rows]
+    if not any(figures):
+        return
+    labels = [label_of(row.topology, row.sweep)[-_LONGEST_LABEL:] for row in rows]
+    fabrics, marks = list(dict.fromkeys(row.topology for row in rows)), []
+    across = linear(1.1 * max(filter(None, figures)), plain, ticks=8)
+    chart = Chart(heading, across, None, _BAR * len(rows), 24 + _LETTER_WIDTH * max(map(len, labels)))
+    for number, (row, figure) in enumerate(zip(rows, figures, strict=True)):
+        y, end = TOP + (number + 0.5) * _BAR, chart.x(figure or 0)
+        colour = FAULT_COLOUR if row.error else COLOURS[fabrics.index(row.topology) % len(COLOURS)]
+        words = plain(figure) if figure is not None else "FAILED" if row.error else "not known"
+        marks.append(chart.label(labels[number], y))
+        marks.append(tag("path", d=f"M{chart.left:.1f} {y}H{end:.1f}", stroke=colour, stroke_width=_BAR - 6))
+        marks.append(tag("text", words, x=end + 5, y=y + 4))
+    yield chart.drawn(marks)

@@ -1,0 +1,99 @@
+"""Everything on TCP goes through here: CURVE on every connection, and only known keys let in."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Collection
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.runtime.ipc.keys import Key
+
+Context = zmq.Context[zmq.Socket[bytes]]
+
+_FAILURES = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+# So that a peer whose host has vanished is noticed, in seconds: idle time, then between tries, then tries.
+_KEEPALIVE = (20, 5, 4)
+
+
+def dial_as(socket: zmq.Socket[bytes], key: Key, server_role: str) -> None:
+    """For the connections that `socket` makes from now on."""
+    socket.curve_secretkey, socket.curve_publickey = key.secret.encode(), key.publics[key.role].encode()
+    socket.curve_serverkey = key.publics[server_role].encode()
+    _keep_alive(socket)
+
+
+def _keep_alive(socket: zmq.Socket[bytes]) -> None:
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = _KEEPALIVE
+
+
+class Gate:
+    """Guards the listening sockets of one ZeroMQ context, on a thread that lasts as long as the process.
+
+    Without an authenticator, CURVE would encrypt, and let any key in.
+    """
+
+    def __init__(self, key: Key, complain: Callable[[str], None]) -> None:
+        self.context: Context = zmq.Context()
+        self.key = key
+        self._complain = complain
+        self._roles = {public.encode(): role for role, public in key.publics.items()}
+        self._zap = self.context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._domains = itertools.count()
+        self._admitted: dict[bytes, Collection[str]] = {}
+        self._monitors: dict[zmq.Socket[bytes], Callable[[], None]] = {}
+
+    def listen(
+        self,
+        socket: zmq.Socket[bytes],
+        address: str,
+        roles: Collection[str],
+        max_bytes: int,
+        on_hang_up: Callable[[], None] = lambda: None,
+    ) -> int:
+        """Binds HOST:PORT, where port 0 is any, and gives the port. All calls come before `open`."""
+        socket.curve_server, socket.curve_secretkey = True, self.key.secret.encode()
+        socket.zap_domain = domain = b"%d" % next(self._domains)
+        socket.maxmsgsize = max_bytes
+        _keep_alive(socket)
+        self._admitted[domain] = roles
+        self._monitors[socket.get_monitor_socket(_FAILURES | zmq.EVENT_DISCONNECTED)] = on_hang_up
+        try:
+            socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            raise ConfigError(
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; name another"
+            ) from None
+        return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def open(self) -> None:
+        threading.Thread(target=self._guard, name="gate", daemon=True).start()
+
+    def _guard(self) -> None:
+        poller = zmq.Poller()
+        for socket in (self._zap, *self._monitors):
+            poller.register(socket, zmq.POLLIN)
+        while True:
+            for socket, _ in poller.poll():
+                if socket is self._zap:
+                    self._judge()
+                elif recv_monitor_message(socket)["event"] == zmq.EVENT_DISCONNECTED:
+                    self._monitors[socket]()
+                else:
+                    self._complain("dropped a connection that did not speak CURVE with this cluster's key")
+
+    def _judge(self) -> None:
+        version, ticket, domain, address, _, mechanism, *credentials = self._zap.recv_multipart()
+        role = self._roles.get(z85.encode(credentials[0]), "") if mechanism == b"CURVE" else ""
+        is_admitted = role in self._admitted.get(domain, ())
+        if not is_admitted:
+            self._complain(f"refused {f'the {role}' if role else 'an unknown'} key from {address.decode()}")
+        self._zap.send_multipart(
+            [version, ticket, b"200" if is_admitted else b"400", b"", role.encode(), b""]
+        )

@@ -1,0 +1,277 @@
+"""Runs some devices on one event queue. Whether others run elsewhere makes no difference to them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from fabriclab.core.events import (
+    ARRIVAL,
+    FAULT,
+    MANAGEMENT,
+    Channel,
+    DirectChannel,
+    EventQueue,
+    Handler,
+    first_order,
+    sender_of,
+)
+from fabriclab.model.counters import Activity, Counters, total
+from fabriclab.model.device import Device
+from fabriclab.model.frames import Frame, LinkSignal
+from fabriclab.model.management import FaultCommand, Pause, RankEnded, Report
+from fabriclab.model.settings import NicPlan, XpuPlan
+from fabriclab.model.tenancy import Hold
+from fabriclab.nodes.nic.nic import Nic
+from fabriclab.nodes.xpu.device import XpuDevice
+from fabriclab.runtime.event_filter import Screen
+from fabriclab.runtime.logs import Log
+from fabriclab.runtime.protocol import (
+    Answer,
+    Arrival,
+    Finish,
+    Grant,
+    Inspect,
+    LogLine,
+    Plan,
+    Pulse,
+    RankStates,
+    Read,
+    Remove,
+    Request,
+    Revive,
+    Setup,
+    Silence,
+    Status,
+    Summaries,
+    TakePulse,
+    Tapped,
+)
+from fabriclab.runtime.sampler import Sampler
+from fabriclab.runtime.stdout_capture import Printing
+from fabriclab.switchd.switch import Switch
+
+_MAX_LOG_LINES = 20_000
+_SECONDS_BETWEEN_COUNTS = 0.25
+
+
+class _RemoteChannel:
+    __slots__ = ("_order", "_outboxes", "_worker")
+
+    def __init__(self, outboxes: dict[int, list[Arrival]], worker: int, order: int) -> None:
+        self._outboxes = outboxes
+        self._worker = worker
+        self._order = order
+
+    def post(self, time: int, item: Any) -> None:
+        self._order += 1
+        self._outboxes.setdefault(self._worker, []).append((time, self._order, item))
+
+
+class Host:
+    def __init__(self, setup: Setup, running: Callable[[int | None], None] = lambda _: None) -> None:
+        self.queue = EventQueue()
+        self.activity = Activity()
+        # What the last window sent to other workers; the caller empties it.
+        self.outboxes: dict[int, list[Arrival]] = {}
+        self._running = running
+        self._setup = setup
+        self._log = Log(setup.verbosity)
+        self._reports: list[Report] = []
+        self._receivers: dict[int, Handler] = {}
+        self._direct: dict[int, DirectChannel] = {}
+        self._orders = 0
+        self._reached = 0
+        self._screen = Screen(self.queue)
+        self._incarnations: dict[int, int] = {}
+        self._building = 0
+        self._logs: list[LogLine] = []
+        self._log_room = _MAX_LOG_LINES if setup.keep_logs else 0
+        # By incoming channel: the order of the last item from another worker.
+        self._accepted: dict[int, int] = {}
+        self._cuts: dict[int, dict[int, int]] = {}
+        self.devices: dict[int, Device] = {}
+        self._counters_due = 0.0 if setup.standing else math.inf
+        self._printing = Printing(self._keep_printed)
+        self._sampler = Sampler() if setup.keep_logs else None
+        self._tapped: list[Tapped] = []
+        self._add(setup.devices)
+        self._for_programs = contextlib.ExitStack()
+        if setup.standing and setup.job.runs_user_code:
+            self._for_programs.enter_context(self._printing.captured())
+
+    def _add(self, plans: list[Plan]) -> None:
+        for plan in plans:
+            self._building = plan.number
+            self.devices[plan.number] = device = self._build(plan)
+            if self._sampler:
+                self._sampler.watch(plan.number, device)
+            for port in device.ports if self._setup.tapped and isinstance(device, Nic | Switch) else ():
+                if port.channel in self._setup.tapped:
+                    port.tap(self._tap)
+        for number, channel in self._direct.items():
+            if number in self._receivers:
+                channel.receive = self._receivers[number]
+
+    def _build(self, plan: Plan) -> Device:
+        if isinstance(plan, XpuPlan):
+            return XpuDevice(self, plan, self._setup.fabric, self._setup.job)
+        if isinstance(plan, NicPlan):
+            return Nic(self, plan, self._setup.fabric)
+        return Switch(self, plan, self._setup.fabric)
+
+    def _tap(self, time: int, channel: int, item: Frame | LinkSignal) -> None:
+        # A copy, since those further on write to a frame.
+        self._tapped.append((time, channel, replace(item)))
+
+    def connect(self, channel: int, receive: Handler) -> Channel:
+        self._receivers[channel ^ 1] = receive
+        self._screen.receivers[channel ^ 1] = self._building
+        order = first_order(ARRIVAL, channel, self.incarnation(self._building))
+        if channel in self._setup.remote:
+            return _RemoteChannel(self.outboxes, self._setup.remote[channel], order)
+        self._direct[channel] = DirectChannel(self.queue, order)
+        return self._direct[channel]
+
+    def incarnation(self, device: int) -> int:
+        return self._incarnations.get(device, 0)
+
+    def report(self, report: Report) -> None:
+        self._reports.append(report)
+        if isinstance(report, RankEnded):
+            self._printing.end_lines()
+
+    def log(self, device: str, level: str, event: str, **fields: object) -> None:
+        self._log.write(level, event, device, self.queue.now, fields)
+        if level == "info":
+            self._keep(device, event, fields)
+
+    def _keep_printed(self, rank: int | None, stream: str, line: str) -> None:
+        self._keep(
+            "a program" if rank is None else f"rank {rank}", "printed", {"text": line, "stream": stream}
+        )
+
+    def _keep(self, device: str, event: str, fields: dict[str, object]) -> None:
+        if self._log_room:
+            self._log_room -= 1
+            self._logs.append((self.queue.now, device, event, fields))
+
+    def running(self, rank: int | None) -> None:
+        self._printing.rank = rank
+        self._running(rank)
+
+    def accept(self, arrivals: list[Arrival]) -> None:
+        for time, order, item in arrivals:
+            channel = sender_of(order)
+            self._accepted[channel] = order
+            self._schedule(time, order, self._receivers[channel], item)
+
+    def forsake(self, worker: int) -> None:
+        """Notes how much of a dead worker's sending got here, so that a replay can stop it there too."""
+        channels = (channel ^ 1 for channel, far in self._setup.remote.items() if far == worker)
+        self._cuts[worker] = {channel: self._accepted.get(channel, 0) for channel in channels}
+
+    def _schedule(self, time: int, order: int, handler: Handler, item: object) -> None:
+        if time < self._reached:
+            raise RuntimeError(f"{type(item).__name__} arrived for {time} ps, but {self._reached} has passed")
+        self.queue.push(time, order, handler, item)
+
+    def answer(self, request: Request) -> Answer:
+        if isinstance(request, Grant):
+            self._advance(request)
+        elif isinstance(request, Inspect):
+            xpus = [device for device in self._heard(self.devices) if isinstance(device, XpuDevice)]
+            return RankStates([state for xpu in xpus if (state := xpu.rank_state())])
+        elif isinstance(request, TakePulse):
+            devices = self._heard(number for number in request.devices if number in self.devices)
+            is_busy = any(each.is_busy for each in devices if isinstance(each, XpuDevice | Nic))
+            return Pulse(is_busy, sum(each.counters.wire_bytes for each in devices))
+        elif isinstance(request, Finish):
+            return self._finish(request.now)
+        elif isinstance(request, Read):
+            return self._summaries(self.devices, request.now)
+        elif isinstance(request, Remove):
+            return self._remove([number for number in request.devices if number in self.devices])
+        elif isinstance(request, Revive):
+            self._incarnations[request.plan.number] = request.incarnation
+            self._add([request.plan])
+        elif isinstance(request, Silence):
+            self._screen.silenced |= dict.fromkeys(request.devices, request.since)
+            self._screen.cuts |= request.cuts
+        return self._status()
+
+    def _heard(self, numbers: Iterable[int]) -> list[Device]:
+        return [self.devices[number] for number in numbers if number not in self._screen.silenced]
+
+    def _summaries(self, numbers: Iterable[int], now: int) -> Summaries:
+        """As of `now`, since a host's own clock stands at its last event, which depends on the placement."""
+        summaries, last_event = [], self.queue.now
+        self.queue.now = max(now, last_event)
+        for number in (each for each in numbers if each not in self._screen.silenced):
+            summaries.append(summary := self.devices[number].summary())
+            summary.reading.stall = self._screen.stall_of(number, self.queue.now)
+            summary.reading.series = self._sampler.series_of(number) if self._sampler else None
+        self.queue.now = last_event
+        return Summaries(summaries)
+
+    def _finish(self, now: int) -> Summaries:
+        summaries = self._summaries(self.devices, now)
+        with self._for_programs:
+            for device in self.devices.values():
+                if isinstance(device, XpuDevice):
+                    device.stop()
+        self.outboxes.clear()
+        return summaries
+
+    def _remove(self, numbers: list[int]) -> Summaries:
+        summaries = self._summaries(numbers, self._reached)
+        if self._sampler:
+            self._sampler.forget(numbers)
+        for device in map(self.devices.pop, numbers):
+            if isinstance(device, XpuDevice):
+                device.kill()
+        self._screen.purge(set(numbers))
+        # What a program sends as it is stopped has nobody to go to.
+        self.outboxes.clear()
+        return summaries
+
+    def _advance(self, grant: Grant) -> None:
+        for order in grant.orders:
+            self._orders += 1
+            command = order.command
+            place = first_order(FAULT if isinstance(command, FaultCommand) else MANAGEMENT, order.device)
+            if isinstance(command, Pause):
+                self._screen.pause(order.device, order.time + command.duration, place + self._orders)
+            elif isinstance(command, Hold):
+                xpu = self.devices[order.device]
+                assert isinstance(xpu, XpuDevice)
+                self._schedule(order.time, place + self._orders, xpu.hold, command)
+            else:
+                self._schedule(order.time, place + self._orders, self.devices[order.device].obey, command)
+        run_before, sampler = (
+            (self._screen if self._screen.is_needed else self.queue).run_before,
+            self._sampler,
+        )
+        while sampler and sampler.edge <= grant.end:
+            self.activity.events += run_before(sampler.edge)
+            sampler.close_slot(min(self.queue.next_due, grant.end))
+        self.activity.events += run_before(grant.end)
+        self._reached = max(self._reached, grant.end)
+
+    def _status(self) -> Status:
+        news = self._reports, self.activity.take(), self._logs, self._cuts
+        self._reports, self._logs, self._cuts = [], [], {}
+        sent = {worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()}
+        tapped, self._tapped = self._tapped, []
+        return Status(self.queue.next_due, self.queue.has_work, sent, *news, self._counters_if_due(), tapped)
+
+    def _counters_if_due(self) -> Counters | None:
+        if monotonic() < self._counters_due:
+            return None
+        self._counters_due = monotonic() + _SECONDS_BETWEEN_COUNTS
+        return total(device.counters for device in self.devices.values())

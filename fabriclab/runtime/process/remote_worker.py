@@ -1,0 +1,41 @@
+"""The worker process that an agent starts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import os
+import sys
+
+import msgspec
+from setproctitle import setproctitle
+
+from fabriclab.runtime.ipc.auth import Gate
+from fabriclab.runtime.ipc.sockets import TcpCourier
+from fabriclab.runtime.process.agent import Briefing
+from fabriclab.runtime.process.lifetime import end_with_parent
+from fabriclab.runtime.process.worker import Worker
+
+
+def main() -> None:
+    end_with_parent()
+    briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
+    order = briefing.assignment
+    assert order.life is not None
+    setproctitle(f"fabriclab {order.name}")
+    # Programs get the empty stdin that they have under a launcher.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    worker = Worker(order.orchestrator)
+    gate = Gate(briefing.key, worker.complain)
+    courier = TcpCourier(gate, order.life, briefing.host, worker.complain)
+    gate.open()
+    gc.freeze()
+    with contextlib.suppress(asyncio.CancelledError):
+        worker.serve(courier, f"tcp://{briefing.orchestrator_host}:{order.port}", lifeline)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

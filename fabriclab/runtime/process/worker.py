@@ -1,0 +1,165 @@
+"""A worker process: a host for one job after another, with ZeroMQ around it and uvloop to drive that."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import os
+import traceback
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+import uvloop
+
+from fabriclab.core.errors import ProgramError
+from fabriclab.runtime.ipc.sockets import Courier
+from fabriclab.runtime.logical_process import Host
+from fabriclab.runtime.protocol import (
+    Answer,
+    Batch,
+    Complaint,
+    Crashed,
+    Finish,
+    Forsake,
+    Grant,
+    Listening,
+    Neighbour,
+    Request,
+    Setup,
+    decode_for_worker,
+    encode,
+)
+
+_POLL_SECONDS = 0.25
+
+
+class Worker:
+    _courier: Courier
+
+    def __init__(self, orchestrator: int, running: Callable[[int | None], None] = lambda _: None) -> None:
+        """`orchestrator` is its life, and `running` hears whose program has the processor."""
+        self._orchestrator = orchestrator
+        self._running = running
+        self._loop = uvloop.new_event_loop()
+        self._changed = asyncio.Event()
+        self._will_poll = False
+        self._host: Host | None = None
+        self._wired: set[int] = set()
+        self._requests: deque[Request] = deque()
+        # The life of each neighbour, and by life the batches that have come but that no grant has named yet.
+        self._lives: dict[int, int] = {}
+        self._batches: dict[int, deque[Batch]] = {}
+
+    def complain(self, text: str) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(self._tell, Complaint(text))
+
+    def serve(self, courier: Courier, orchestrator_address: str, lifeline: int) -> None:
+        """Runs until killed, or until the pipe `lifeline` closes."""
+        self._courier = courier
+        courier.connect(self._orchestrator, orchestrator_address, "orchestrator")
+        self._tell(Listening(courier.address, os.getpid()))
+        # Not `uvloop.run`, which would take over SIGINT.
+        work = self._loop.create_task(self._work())
+        self._loop.add_reader(lifeline, work.cancel)
+        self._loop.add_reader(courier.descriptor, self._changed.set)
+        self._loop.run_until_complete(work)
+
+    async def _work(self) -> None:
+        try:
+            while True:
+                await self._do_job()
+                # A job's tensors hang in cycles. Not at once, since a worker of one job is about to end.
+                self._loop.call_later(_POLL_SECONDS, self._collect)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            is_users = isinstance(error, ProgramError)
+            self._tell(Crashed(str(error) if is_users else traceback.format_exc(), is_users))
+            # Exiting could lose that message.
+            await asyncio.Event().wait()
+
+    async def _do_job(self) -> None:
+        while not isinstance(request := await self._next_request(), Setup):
+            self.complain(f"dropped a {type(request).__name__} that came between jobs")
+        self._wired = set(request.remote.values())
+        for neighbour in request.neighbours:
+            self._meet(neighbour)
+        self._host = host = Host(request, self._running)
+        await self._obey(host, request)
+        while not isinstance(request, Finish):
+            await self._obey(host, request := await self._next_request())
+        self._host = None
+
+    async def _obey(self, host: Host, request: Request) -> None:
+        if isinstance(request, Grant):
+            for worker, count in request.batches.items():
+                await self._take_batches(host, worker, count)
+        answer = host.answer(request)
+        for worker, arrivals in host.outboxes.items():
+            if worker in self._lives:
+                self._courier.send(self._lives[worker], encode(Batch(arrivals)))
+        host.outboxes.clear()
+        self._tell(answer)
+
+    async def _next_request(self) -> Request:
+        while not self._requests:
+            await self._receive()
+        return self._requests.popleft()
+
+    async def _take_batches(self, host: Host, worker: int, count: int) -> None:
+        while count and worker in self._lives:
+            if waiting := self._batches.get(self._lives[worker]):
+                host.accept(waiting.popleft().arrivals)
+                count -= 1
+            else:
+                await self._receive()
+
+    async def _receive(self) -> None:
+        while (letter := self._courier.take()) is None:
+            await self._changed.wait()
+            self._changed.clear()
+        try:
+            message = decode_for_worker(letter[1])
+        except msgspec.DecodeError as error:
+            self.complain(f"dropped a malformed message: {error}")
+            return
+        if isinstance(message, Batch):
+            self._batches.setdefault(letter[0], deque()).append(message)
+        elif isinstance(message, Forsake):
+            self._forsake(message.worker)
+        elif isinstance(message, Neighbour):
+            self._meet(message)
+        else:
+            self._requests.append(message)
+
+    def _meet(self, neighbour: Neighbour) -> None:
+        if neighbour.worker in self._wired:
+            self._lives[neighbour.worker] = neighbour.life
+            self._courier.connect(neighbour.life, neighbour.address, "worker")
+
+    def _forsake(self, worker: int) -> None:
+        if (life := self._lives.pop(worker, None)) is not None:
+            self._courier.forget(life)
+            self._batches.pop(life, None)
+            if self._host:
+                self._host.forsake(worker)
+
+    def _tell(self, news: Answer | Complaint) -> None:
+        self._courier.send(self._orchestrator, encode(news))
+        self._plan_poll()
+
+    def _plan_poll(self) -> None:
+        if not self._will_poll and self._courier.needs_polling:
+            self._will_poll = True
+            self._loop.call_later(_POLL_SECONDS, self._poll)
+
+    def _poll(self) -> None:
+        self._will_poll = False
+        self._courier.poll()
+        self._plan_poll()
+
+    def _collect(self) -> None:
+        if self._host is None:
+            gc.collect()

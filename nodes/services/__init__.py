@@ -1,0 +1,1 @@
+"""What an xPU does for its program: one-sided access, messages, and work for the switches' engines."""

@@ -1,0 +1,1 @@
+"""What every service builds on: transfers over the host link, windows' memory, and waits."""

@@ -1,0 +1,52 @@
+"""Times a rank's collectives."""
+
+from __future__ import annotations
+
+from fabriclab.core.events import EventQueue
+from fabriclab.core.units import US
+from fabriclab.model.readings import LATENCY_BUCKETS, Latencies, RankReading
+
+_CALLS_KEPT = 200
+
+
+class Stopwatch:
+    def __init__(self, clock: EventQueue) -> None:
+        self._clock = clock
+        self._calls: list[tuple[str, int, int | None]] = []
+        self._latencies: dict[str, Latencies] = {}
+        self._waits = self._computing = 0
+        self._free_since: int | None = None
+
+    def start_call(self, name: str) -> tuple[str, int, int]:
+        """Gives what `end_call` takes."""
+        place, now = len(self._calls), self._clock.now
+        if place < _CALLS_KEPT:
+            self._calls.append((name, now, None))
+        return name, now, place
+
+    def end_call(self, name: str, start: int, place: int) -> None:
+        now = self._clock.now
+        if place < _CALLS_KEPT:
+            self._calls[place] = name, start, now
+        if name not in self._latencies:
+            self._latencies[name] = Latencies(0, [0] * LATENCY_BUCKETS)
+        self._latencies[name].total += now - start
+        self._latencies[name].buckets[
+            min((max(0, now - start - 1) // US).bit_length(), LATENCY_BUCKETS - 1)
+        ] += 1
+
+    def start_program(self) -> None:
+        self._free_since = self._clock.now
+
+    def start_wait(self) -> None:
+        if not self._waits and self._free_since is not None:
+            self._computing += self._clock.now - self._free_since
+        self._waits += 1
+
+    def end_wait(self) -> None:
+        self._waits -= 1
+        self._free_since = self._clock.now
+
+    def read(self) -> RankReading:
+        latencies = {name: Latencies(each.total, each.buckets[:]) for name, each in self._latencies.items()}
+        return RankReading(self._calls[:], latencies, self._computing)

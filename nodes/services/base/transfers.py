@@ -1,0 +1,194 @@
+"""Transfers of any length between xPUs: cut into bursts here, and written in place as they land."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from fabriclab.model.device import Context
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.model.offload import Tree
+from fabriclab.model.trees import engines_in
+from fabriclab.nodes.hostlink import (
+    SHORT_BYTES,
+    Burst,
+    Inbound,
+    LinkToNic,
+    Outbound,
+    OutboundToMany,
+    ToEngine,
+    frames_per_burst,
+)
+from fabriclab.nodes.services.base.descriptors import Descriptor, Envelope, Put, Reply, Request
+from fabriclab.nodes.services.base.memory import foreign_key
+from fabriclab.nodes.services.base.progress import Progress
+
+# Enough of a burst to tell whether it is news.
+_SAMPLE_BYTES = 4096
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Envelope).decode
+
+
+@dataclass(slots=True)
+class Landing:
+    """Where an incoming transfer goes (None for nowhere), and what to do once all of it has."""
+
+    memory: memoryview | None
+    on_landed: Callable[[], None]
+    landed: int = 0
+
+
+@dataclass(slots=True)
+class _Receipt:
+    peer: int
+    bursts_left: int
+    on_settled: Callable[[bool], None]
+
+
+# Called with the peer, the descriptor and the size when the first burst of a transfer arrives.
+Opener = Callable[[int, Any, int], Landing]
+
+
+def _is_refusal(envelope: Envelope) -> bool:
+    return isinstance(envelope.descriptor, Reply) and bool(envelope.descriptor.refusal) and not envelope.size
+
+
+class Transfers:
+    def __init__(self, context: Context, link: LinkToNic, progress: Progress) -> None:
+        mtu = context.fabric.transport.mtu
+        self._context = context
+        self._link = link
+        self._progress = progress
+        self._burst_bytes = frames_per_burst(mtu) * mtu
+        self._numbers = itertools.count(1)
+        self._openers: dict[type, Opener] = {}
+        self._landings: dict[tuple[int, int], Landing] = {}
+        self._copy_landings: dict[tuple[int, int], Landing] = {}
+        self._receipts: dict[int, _Receipt] = {}
+
+    def accept(self, kind: type, opener: Opener) -> None:
+        self._openers[kind] = opener
+
+    def accept_note(self, kind: type, act: Callable[[int, Any], None]) -> None:
+        """For a descriptor that comes with no payload."""
+        self._openers[kind] = lambda peer, note, _: Landing(None, partial(act, peer, note))
+
+    def send(
+        self,
+        peer: int,
+        descriptor: Descriptor,
+        payload: memoryview = NO_BYTES,
+        on_settled: Callable[[bool], None] | None = None,
+    ) -> None:
+        """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
+        number, size = next(self._numbers), len(payload)
+        transport = self._context.fabric.transport
+        frames = transport.burst_for(size)
+        step = frames_per_burst(transport.mtu, frames) * transport.mtu
+        receipt = self._receipt(number, peer, -(-size // step) or 1, on_settled)
+
+        def burst_at(offset: int) -> Burst:
+            envelope, part = self._cut(number, descriptor, payload, offset, step)
+            return Outbound(peer, envelope, part, size <= SHORT_BYTES, receipt, frames), len(part)
+
+        self._send(peer, size, map(burst_at, range(0, size or 1, step)))
+
+    def multicast(
+        self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
+    ) -> None:
+        """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
+        number, size, generation = next(self._numbers), len(payload), self._context.generation
+
+        def burst_at(tree: Tree, offset: int) -> Burst:
+            envelope, part = self._cut(number, descriptor, payload, offset, self._burst_bytes)
+            route = tree if address is None else address
+            return OutboundToMany(generation, route, engines_in(tree), envelope, part), len(part)
+
+        offsets = range(0, size or 1, self._burst_bytes)
+        for turn in range(min(len(trees), len(offsets))):
+            tree = trees[(number + turn) % len(trees)]
+            self._send(tree.engine, size, map(partial(burst_at, tree), offsets[turn :: len(trees)]))
+
+    def tell_engine(
+        self,
+        engine: int,
+        message: bytes,
+        payload: memoryview = NO_BYTES,
+        on_settled: Callable[[bool], None] | None = None,
+    ) -> None:
+        receipt = self._receipt(next(self._numbers), engine, 1, on_settled)
+        item = Outbound(engine, message, payload, len(payload) <= SHORT_BYTES, receipt)
+        self._send(engine, len(payload), iter([(ToEngine(self._context.generation, item), len(payload))]))
+
+    def _receipt(self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None) -> int:
+        if on_settled is None:
+            return 0
+        self._receipts[number] = _Receipt(peer, bursts, on_settled)
+        return number
+
+    def _cut(
+        self, number: int, descriptor: Descriptor, payload: memoryview, at: int, step: int
+    ) -> tuple[bytes, memoryview]:
+        return _encode(Envelope(number, at, len(payload), descriptor)), payload[at : at + step]
+
+    def _send(self, peer: int, size: int, bursts: Iterator[Burst]) -> None:
+        if size <= SHORT_BYTES:
+            self._link.send_short(*next(bursts))
+        else:
+            self._link.send_bursts(peer, bursts)
+
+    def on_inbound(self, item: Inbound, *, copied: bool = False) -> None:
+        envelope, landings = _decode(item.descriptor), self._copy_landings if copied else self._landings
+        if not self._context.fabric.tenancy.admits(item.peer, self._context.address) and not _is_refusal(
+            envelope
+        ):
+            self._refuse(item.peer, envelope)
+            return
+        key = (item.peer, envelope.transfer)
+        landing = landings.pop(key, None)
+        if landing is None:
+            landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, envelope.size)
+        at = envelope.offset
+        for part in item.parts:
+            if landing.memory is not None and part:
+                landing.memory[at : at + len(part)] = part
+            at += len(part)
+        landing.landed += at - envelope.offset
+        if landing.landed == envelope.size:
+            landing.on_landed()
+        else:
+            landings[key] = landing
+            self._progress.was_read(item.parts[0][:_SAMPLE_BYTES], item.peer, envelope.offset)
+
+    def _refuse(self, peer: int, envelope: Envelope) -> None:
+        if envelope.offset:
+            return
+        self._context.counters.partition_refusals += 1
+        request = envelope.descriptor
+        if isinstance(request, Request) and not (isinstance(request, Put) and request.posted):
+            self.send(peer, Reply(request.number, foreign_key(self._context, peer)))
+
+    def on_delivered(self, number: int) -> None:
+        receipt = self._receipts.get(number)
+        if receipt:
+            receipt.bursts_left -= 1
+            if not receipt.bursts_left:
+                self._receipts.pop(number).on_settled(True)
+
+    def on_unreachable(self, peer: int) -> None:
+        self._fail_receipts(peer.__eq__)
+
+    def on_new_generation(self) -> None:
+        is_engine = self._context.fabric.xpus.__le__
+        self._link.drop_bursts(to=is_engine)
+        self._copy_landings.clear()
+        self._fail_receipts(is_engine)
+
+    def _fail_receipts(self, of: Callable[[int], bool]) -> None:
+        for number in [number for number, receipt in self._receipts.items() if of(receipt.peer)]:
+            self._receipts.pop(number).on_settled(False)

@@ -1,0 +1,87 @@
+"""The xPU's part in pulls: it asks engines for reductions, and lets them fetch from its windows."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fabriclab.core.errors import AccessError
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.model.offload import Combine, Fetch, Fetched, Pull, encode
+from fabriclab.nodes.hostlink import FromEngine
+from fabriclab.nodes.services.base.memory import Memory
+from fabriclab.nodes.services.base.progress import Progress
+from fabriclab.nodes.services.base.transfers import Transfers
+from fabriclab.nodes.services.base.waits import Waits, resolve
+from fabriclab.numerics.dtypes import Array, bytes_of, snapshot
+
+# The engine, the question for a given ticket, and the elements that the answer fills.
+Question = tuple[int, Callable[[int], Pull | Combine], Array]
+
+
+@dataclass(slots=True)
+class _Series:
+    questions: Iterator[Question]
+    future: asyncio.Future[bool]
+    unanswered: int = 0
+
+
+class Pulls:
+    def __init__(
+        self, memory: Memory, transfers: Transfers, depth: int, waits: Waits, progress: Progress
+    ) -> None:
+        """A call keeps up to `depth` questions open."""
+        self._memory = memory
+        self._transfers = transfers
+        self._depth = depth
+        self._waits = waits
+        self._progress = progress
+        self._tickets = itertools.count()
+        self._open: dict[int, tuple[_Series, Array]] = {}
+
+    async def ask(self, questions: Iterator[Question], what: str, members: Sequence[int]) -> bool:
+        """False if the engines started afresh meanwhile, and so will not answer."""
+        series = _Series(questions, self._waits.new_future())
+        self._ask_more(series)
+        return await self._waits.on(series.future, what, members)
+
+    def _ask_more(self, series: _Series) -> None:
+        for engine, question, target in itertools.islice(series.questions, self._depth - series.unanswered):
+            ticket = next(self._tickets)
+            self._open[ticket] = (series, target)
+            series.unanswered += 1
+            self._transfers.tell_engine(engine, encode(question(ticket)))
+        if not series.unanswered:
+            resolve(series.future, True)
+
+    def on_new_generation(self) -> None:
+        for series, _ in self._open.values():
+            resolve(series.future, False)
+        self._open.clear()
+
+    def from_engine(self, item: FromEngine) -> None:
+        if isinstance(item.message, Fetch):
+            self._serve(item.engine, item.message)
+            return
+        series, target = self._open.pop(item.message.ticket)
+        # An empty answer means that a member has left the collective, which is then finished elsewhere.
+        if item.payload and not series.future.done():
+            bytes_of(target)[:] = item.payload
+            self._progress.was_read(item.payload)
+            series.unanswered -= 1
+            self._ask_more(series)
+
+    def _serve(self, engine: int, fetch: Fetch) -> None:
+        try:
+            data = snapshot(self._memory.span(fetch.window, fetch.index, fetch.count, write=False))
+        except AccessError:
+            data = NO_BYTES
+        self._transfers.tell_engine(engine, encode(Fetched(fetch.ticket, fetch.position)), data)
+
+
+def frame_sized(flat: Array, mtu: int) -> Iterator[tuple[int, Array]]:
+    """Views of `flat` that fit one frame each, with their offsets."""
+    step = mtu // flat.itemsize
+    return ((offset, flat[offset : offset + step]) for offset in range(0, len(flat), step))

@@ -1,0 +1,104 @@
+"""The xPU's part in a switch reduction: a stripe of the tensor for each tree."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fabriclab.core.rng import stable_hash
+from fabriclab.model.device import Context
+from fabriclab.model.offload import Join
+from fabriclab.model.trees import GroupTree
+from fabriclab.nodes.hostlink import (
+    Burst,
+    CancelReduction,
+    LinkToNic,
+    Operand,
+    Reduced,
+    StartReduction,
+    frames_per_burst,
+)
+from fabriclab.nodes.services.base.progress import Progress
+from fabriclab.nodes.services.base.waits import Waits, resolve
+from fabriclab.numerics.dtypes import Array, bytes_of, name_of
+
+
+@dataclass(slots=True)
+class _Reduction:
+    result: memoryview
+    stripes_left: int
+    future: asyncio.Future[None]
+
+
+@dataclass(slots=True)
+class _Stripe:
+    reduction: _Reduction
+    # Where its first byte would lie in the result.
+    shift: int
+
+
+class Reductions:
+    def __init__(self, context: Context, link: LinkToNic, waits: Waits, progress: Progress) -> None:
+        self._context = context
+        self._link = link
+        self._mtu = context.fabric.transport.mtu
+        self._waits = waits
+        self._progress = progress
+        self._stripes: dict[int, _Stripe] = {}
+
+    async def reduce(
+        self, key: int, members: Sequence[int], trees: list[GroupTree], x: Array, op: str, wanted: range
+    ) -> Array:
+        """The `wanted` elements of the flat result. `x` must be contiguous, and never written again."""
+        result = np.empty(len(wanted), x.dtype)
+        first_wanted, end_wanted = wanted.start * x.itemsize, wanted.stop * x.itemsize
+        burst = self._context.fabric.transport.chunk_for(x.nbytes // max(1, len(trees)))
+        chunk_bytes = burst * (self._mtu - self._mtu % x.itemsize)
+        chunks = -(-x.nbytes // chunk_bytes)
+        # Small reductions start at different trees, so that many of them share the load.
+        trees = [trees[(key + turn) % len(trees)] for turn in range(min(len(trees), chunks or 1))]
+        reduction = _Reduction(bytes_of(result), len(trees), self._waits.new_future())
+        generation = self._context.generation
+        keys = [stable_hash(key, generation, tree.root) for tree in trees]
+        for number, tree in enumerate(trees):
+            start, end = (chunks * edge // len(trees) * chunk_bytes for edge in (number, number + 1))
+            data, seats = bytes_of(x)[start:end], tree.seats(self._context.address)
+            wants = (min(max(first_wanted - start, 0), len(data)), min(max(end_wanted - start, 0), len(data)))
+            terms = Join(
+                keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants, burst
+            )
+            self._stripes[terms.key] = _Stripe(reduction, start - first_wanted)
+            self._link.send_short(StartReduction(generation, terms))
+            self._link.send_bursts(tree.root, self._operands(terms, data))
+        try:
+            await self._waits.on(reduction.future, "a switch reduction", members)
+        finally:
+            for unfinished in keys:
+                if self._stripes.pop(unfinished, None):
+                    self._link.send_short(CancelReduction(unfinished))
+        self._progress.was_sent_here(bytes_of(result))
+        return result
+
+    def _operands(self, terms: Join, data: memoryview) -> Iterator[Burst]:
+        step = terms.chunk_bytes * max(1, frames_per_burst(self._mtu) // terms.burst)
+        for at in range(0, len(data), step):
+            part = data[at : at + step]
+            yield Operand(terms.key, part), len(part)
+
+    def on_reduced(self, item: Reduced) -> None:
+        stripe = self._stripes.get(item.key)
+        if stripe is None:
+            return
+        reduction = stripe.reduction
+        for offset, data in item.parts.items():
+            reduction.result[stripe.shift + offset : stripe.shift + offset + len(data)] = data
+        if not item.last:
+            self._progress.was_read(data, stripe.shift + offset)
+        else:
+            del self._stripes[item.key]
+            reduction.stripes_left -= 1
+            if not reduction.stripes_left:
+                resolve(reduction.future, None)

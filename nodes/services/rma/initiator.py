@@ -1,0 +1,105 @@
+"""The accesses that a rank has started on windows, from request to reply."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from fabriclab.core.errors import AccessError
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.nodes.services.base.descriptors import Reply
+from fabriclab.nodes.services.base.progress import Progress
+from fabriclab.nodes.services.base.transfers import Landing, Transfers
+from fabriclab.nodes.services.base.waits import Waits, reject, resolve
+
+
+@dataclass(slots=True)
+class _Pending:
+    unanswered: set[int]
+    window: int
+    index: int
+    # The caller's, then those of anyone who waits in a flush.
+    futures: list[asyncio.Future[memoryview]]
+    # For an access that went through the engines: sends it straight to one peer.
+    detour: Callable[[int], None] | None = None
+
+
+class Accesses:
+    def __init__(self, transfers: Transfers, waits: Waits, progress: Progress) -> None:
+        self._waits = waits
+        self._progress = progress
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        # By peer: accesses that were lost with it. A flush owns up to those whose error nobody has seen.
+        self._lost: dict[int, list[asyncio.Future[memoryview]]] = {}
+        transfers.accept(Reply, self._open_reply)
+
+    def expect(
+        self, peers: Collection[int], window: int, index: int
+    ) -> tuple[int, asyncio.Future[memoryview]]:
+        """A number for a request, and the future that its answers end. Cancelling that recalls nothing."""
+        number, future = next(self._numbers), self._waits.new_future()
+        self._pending[number] = _Pending(set(peers), window, index, [future])
+        return number, future
+
+    @property
+    def oldest(self) -> int:
+        """Every request with a lower number is over."""
+        return next(iter(self._pending))
+
+    def plan_detour(self, number: int, detour: Callable[[int], None]) -> None:
+        self._pending[number].detour = detour
+
+    def on_new_generation(self) -> None:
+        for pending in self._pending.values():
+            detour, pending.detour = pending.detour, None
+            for peer in sorted(pending.unanswered):
+                if detour:
+                    detour(peer)
+
+    def forget(self, number: int) -> None:
+        for future in self._pending.pop(number).futures if number in self._pending else ():
+            resolve(future, NO_BYTES)
+
+    def answer(self, peer: int, number: int, data: memoryview = NO_BYTES, refusal: str | None = None) -> None:
+        pending = self._pending.get(number)
+        if pending is None or peer not in pending.unanswered:
+            return
+        if refusal:
+            reject(pending.futures[0], AccessError(refusal))
+        elif data:
+            self._progress.was_read(data, peer, pending.window, pending.index)
+        pending.unanswered.discard(peer)
+        if not pending.unanswered:
+            for future in self._pending.pop(number).futures:
+                resolve(future, data)
+
+    async def settle(self, peers: set[int], what: str) -> None:
+        """Waits until every access started on `peers` so far has been answered."""
+        for peer in sorted(peers & self._lost.keys()):
+            if any(future._log_traceback for future in self._lost.pop(peer)):
+                raise self._waits.silent_peer(peer)
+        under_way = [
+            (each, self._waits.new_future()) for each in self._pending.values() if each.unanswered & peers
+        ]
+        for pending, future in under_way:
+            pending.futures.append(future)
+        for pending, future in under_way:
+            await self._waits.on(future, what, sorted(pending.unanswered))
+
+    def on_unreachable(self, peer: int) -> None:
+        for number in [number for number, each in self._pending.items() if peer in each.unanswered]:
+            futures = self._pending.pop(number).futures
+            if len(futures) == 1:
+                self._lost[peer] = [
+                    *(each for each in self._lost.get(peer, ())[:16] if each._log_traceback),
+                    *futures,
+                ]
+            for future in futures:
+                reject(future, self._waits.silent_peer(peer))
+
+    def _open_reply(self, peer: int, reply: Reply, size: int) -> Landing:
+        data = memoryview(bytearray(size))
+        return Landing(data, lambda: self.answer(peer, reply.request, data, reply.refusal))

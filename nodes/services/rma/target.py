@@ -1,0 +1,120 @@
+"""Serves puts, gets and atomics on this xPU's windows, without its program taking part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from fabriclab.core.errors import AccessError, ConfigError
+from fabriclab.model.frames import NO_BYTES
+from fabriclab.nodes.services.base.descriptors import CompareSwap, FetchAdd, Get, Put, Reply, Request
+from fabriclab.nodes.services.base.memory import Memory
+from fabriclab.nodes.services.base.progress import Progress
+from fabriclab.nodes.services.base.transfers import Landing, Transfers
+from fabriclab.nodes.services.rma import tensors
+from fabriclab.nodes.services.rma.sequencer import Sequencer
+from fabriclab.numerics.dtypes import Array, bytes_of, snapshot
+
+
+class Server:
+    def __init__(
+        self, memory: Memory, transfers: Transfers, sequencer: Sequencer, progress: Progress
+    ) -> None:
+        self._memory = memory
+        self._transfers = transfers
+        self._sequencer = sequencer
+        self._progress = progress
+        # Why a peer's posted access was refused. Its next flush hears of it.
+        self.refusals: dict[int, str] = {}
+        # Per peer: its puts to a group's address that have acted, and the number below which all have.
+        self._copies: dict[int, tuple[set[int], int]] = {}
+        transfers.accept(Put, self._open_put)
+        transfers.accept(Get, partial(self._stage, self._get))
+        transfers.accept(FetchAdd, partial(self._stage, self._atomic))
+        transfers.accept(CompareSwap, partial(self._stage, self._atomic))
+
+    def _open_put(self, peer: int, put: Put, size: int) -> Landing:
+        if put.oldest is not None and self._has_acted(peer, put.number, put.oldest):
+            return Landing(None, lambda: None)
+        plain = len(put.spans) == 1 and not put.fp8 and not put.posted
+        if not plain or not self._sequencer.has_done(peer, put.after):
+            return self._stage(self._put, peer, put, size)
+        try:
+            (target,), flag = self._targets(put)
+        except AccessError as refusal:
+            return Landing(None, partial(self._transfers.send, peer, Reply(put.number, str(refusal))))
+
+        def landed() -> None:
+            self._signal(put, flag, bytes_of(target))
+            if put.oldest is not None:
+                self._copies[peer][0].add(put.number)
+            self._transfers.send(peer, Reply(put.number))
+
+        return Landing(bytes_of(target), landed)
+
+    def _has_acted(self, peer: int, number: int, oldest: int) -> bool:
+        acted, floor = self._copies.get(peer, (set(), 0))
+        if oldest > floor or peer not in self._copies:
+            acted, floor = self._copies[peer] = {each for each in acted if each >= oldest}, oldest
+        return number < floor or number in acted
+
+    def _stage(self, act: Callable[..., memoryview], peer: int, request: Request, size: int) -> Landing:
+        """Holds the payload until it is whole and its turn has come."""
+        payload = memoryview(bytearray(size))
+        posted = isinstance(request, Put) and request.posted
+
+        def serve() -> None:
+            reply, data = Reply(request.number), NO_BYTES
+            try:
+                data = act(request, payload)
+            except (AccessError, ConfigError) as refusal:
+                reply.refusal = str(refusal)
+            if not posted:
+                self._transfers.send(peer, reply, data)
+            elif reply.refusal:
+                self.refusals[peer] = reply.refusal
+
+        schedule = self._sequencer.in_turn if posted else self._sequencer.after
+        return Landing(payload, partial(schedule, peer, request.after, serve))
+
+    def _targets(self, put: Put) -> tuple[list[Array], Array | None]:
+        """Every range is checked before the first byte is written."""
+        targets = [self._memory.span(put.window, *span, write=True) for span in put.spans]
+        return targets, self._memory.span(
+            put.signal.window, put.signal.index, 1, write=True
+        ) if put.signal else None
+
+    def _put(self, put: Put, payload: memoryview) -> memoryview:
+        targets, flag = self._targets(put)
+        if targets:
+            arrived = tensors.unpack(payload, (count for _, count in put.spans), targets[0].dtype, put.fp8)
+            for target, tensor in zip(targets, arrived, strict=True):
+                target[:] = tensor
+        self._signal(put, flag, payload)
+        return NO_BYTES
+
+    def _signal(self, put: Put, flag: Array | None, data: memoryview) -> None:
+        if put.signal and flag is not None:
+            _add(flag, put.signal.addend)
+        self._progress.was_sent_here(data, put.window, *(index for index, _ in put.spans[:1]))
+
+    def _get(self, get: Get, _: memoryview) -> memoryview:
+        return tensors.pack(
+            [self._memory.span(get.window, *span, write=False) for span in get.spans], get.fp8
+        )
+
+    def _atomic(self, atomic: FetchAdd | CompareSwap, operands: memoryview) -> memoryview:
+        cell = self._memory.span(atomic.window, *atomic.spans[0], write=True)
+        old = snapshot(cell)
+        if isinstance(atomic, FetchAdd):
+            _add(cell, operands)
+        elif old == operands[: len(old)]:
+            bytes_of(cell)[:] = operands[len(old) :]
+        return old
+
+
+def _add(cell: Array, addend: bytes | memoryview) -> None:
+    with np.errstate(all="ignore"):
+        cell += np.frombuffer(addend, cell.dtype)

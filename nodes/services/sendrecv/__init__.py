@@ -1,0 +1,1 @@
+"""Two-sided messages, eager and by rendezvous."""

@@ -1,0 +1,98 @@
+"""Everything that a program can ask of its xPU."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from fabriclab.model.counters import Activity
+from fabriclab.model.device import Context
+from fabriclab.model.management import Call, Notice
+from fabriclab.nodes.hostlink import (
+    Commands,
+    Copied,
+    Delivered,
+    Inbound,
+    LinkToNic,
+    Reduced,
+    ToXpu,
+    Unreachable,
+)
+from fabriclab.nodes.services.base.memory import Memory
+from fabriclab.nodes.services.base.progress import Progress
+from fabriclab.nodes.services.base.steps import Steps
+from fabriclab.nodes.services.base.stopwatch import Stopwatch
+from fabriclab.nodes.services.base.transfers import Transfers
+from fabriclab.nodes.services.base.waits import Waits
+from fabriclab.nodes.services.offload.host_fallback import Standby
+from fabriclab.nodes.services.offload.pulls import Pulls
+from fabriclab.nodes.services.offload.reductions import Reductions
+from fabriclab.nodes.services.rma.initiator import Accesses
+from fabriclab.nodes.services.rma.loadstore import LoadStore
+from fabriclab.nodes.services.rma.sequencer import Sequencer
+from fabriclab.nodes.services.rma.target import Server
+from fabriclab.nodes.services.sendrecv.receive import Inbox
+from fabriclab.nodes.services.sendrecv.send import Outbox
+from fabriclab.nodes.services.shrink import Regrouping
+
+
+class Services:
+    def __init__(
+        self, context: Context, link: LinkToNic, loop: asyncio.AbstractEventLoop, activity: Activity
+    ) -> None:
+        transport = context.fabric.transport
+        progress, sequencer = Progress(activity), Sequencer()
+        self.context = context
+        self.activity = activity
+        self.partition_key = context.fabric.tenancy.key(context.address)
+        self.loop = loop
+        self.waits = waits = Waits(loop, Stopwatch(context.queue))
+        self.transfers = transfers = Transfers(context, link, progress)
+        self.outbox = Outbox(context, transfers, waits)
+        self.inbox = Inbox(transfers, waits, progress)
+        self.memory = memory = Memory(context.address, waits)
+        self.accesses = Accesses(transfers, waits, progress)
+        server = Server(memory, transfers, sequencer, progress)
+        self.loadstore = LoadStore(context, link, memory, self.accesses, sequencer, server.refusals, progress)
+        self.reductions = Reductions(context, link, waits, progress)
+        self.pulls = Pulls(memory, transfers, 2 * transport.window, waits, progress)
+        self.standby = Standby(context, transfers, waits, progress)
+        self.regrouping = Regrouping(context, waits)
+        self.steps = Steps(context, activity)
+        # The collectives that the program called, each with the algorithm that ran it.
+        self.algorithms: set[tuple[str, str]] = set()
+        # Set by a program that has a process of its own.
+        self.before_death: Callable[[], None] | None = None
+
+    def from_nic(self, item: ToXpu) -> None:
+        if isinstance(item, Inbound):
+            self.transfers.on_inbound(item)
+        elif isinstance(item, Delivered):
+            self.transfers.on_delivered(item.receipt)
+        elif isinstance(item, Reduced):
+            self.reductions.on_reduced(item)
+        elif isinstance(item, Commands):
+            self.loadstore.on_commands(item)
+        elif isinstance(item, Unreachable):
+            for service in (self.transfers, self.outbox, self.accesses):
+                service.on_unreachable(item.peer)
+        elif item.generation != self.context.generation:
+            return
+        elif isinstance(item, Copied):
+            self.transfers.on_inbound(item.burst, copied=True)
+        else:
+            self.pulls.from_engine(item)
+
+    def learn(self, notice: Notice) -> None:
+        self.context.learn(notice)
+        self.waits.bad_links = notice.bad_links
+        if notice.dead_nodes != self.waits.dead:
+            self.waits.learn_of_deaths(notice.dead_nodes)
+            self.standby.on_deaths(notice.dead_nodes)
+        if notice.generation is not None:
+            for service in (self.standby, self.transfers, self.accesses, self.pulls):
+                service.on_new_generation()
+
+    def note_call(self, call: Call) -> None:
+        self.waits.new_calls.append(call)
+        self.context.runtime.activity.calls += 1

@@ -1,0 +1,64 @@
+"""The xPU's part in `shrink`: it asks the manager, which knows who is left."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+from fabriclab.model.device import Context
+from fabriclab.model.management import Regrouped, WantsShrink
+from fabriclab.nodes.services.base.waits import Waits, resolve
+
+
+class Regrouping:
+    """A group and all that were shrunk from it are one lineage, and a shrink acts on its latest."""
+
+    def __init__(self, context: Context, waits: Waits) -> None:
+        self._context = context
+        self._waits = waits
+        self._latest: dict[int, Regrouped] = {}
+        self._asking: dict[int, asyncio.Future[Regrouped]] = {}
+        # Done from a `Recall` until the next answer.
+        self.recall: asyncio.Future[None] = waits.new_future()
+
+    def count(self, lineage: int) -> int:
+        """The shrinks so far."""
+        return self._latest[lineage].number + 1 if lineage in self._latest else 0
+
+    def is_latest(self, lineage: int, members: Sequence[int]) -> bool:
+        return lineage in self._latest and self._latest[lineage].members is members
+
+    async def shrink(
+        self, lineage: int, members: Sequence[int], replace: bool, steps: int, trouble: str | None = None
+    ) -> Regrouped:
+        context, latest = self._context, self._latest.get(lineage)
+        if lineage not in self._asking:
+            self._asking[lineage] = self._waits.new_future()
+            number, current = (latest.number + 1, latest.members) if latest else (0, tuple(members))
+            blames = tuple(sorted(self._waits.blames))
+            context.runtime.report(
+                WantsShrink(
+                    context.queue.now,
+                    context.address,
+                    lineage,
+                    number,
+                    current,
+                    replace,
+                    steps,
+                    blames,
+                    trouble,
+                )
+            )
+        answer = await self._waits.on(asyncio.shield(self._asking[lineage]), "shrink()", ())
+        if answer.failure:
+            raise answer.failure.exception()
+        return answer
+
+    def on_regrouped(self, answer: Regrouped) -> None:
+        self._latest[answer.lineage] = answer
+        self.recall = self._waits.new_future()
+        self._waits.ranks = answer.spares
+        if not answer.failure:
+            self._waits.blames.clear()
+        if asking := self._asking.pop(answer.lineage, None):
+            resolve(asking, answer)

@@ -1,0 +1,1 @@
+"""The built-in jobs. Each checks every byte that it gets."""

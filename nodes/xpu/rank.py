@@ -1,0 +1,181 @@
+"""The life of one rank's program: start, steps, and the report of how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from fabriclab.core.errors import PeerUnreachable, TimeLimit
+from fabriclab.core.failure import Failure, is_user_code
+from fabriclab.core.units import US
+from fabriclab.model.job import Tenant
+from fabriclab.model.management import RankEnded, RankState, Regrouped
+from fabriclab.nodes.program.loop import VirtualLoop
+from fabriclab.nodes.program.sources import Modules
+from fabriclab.nodes.program.unawaited import Unawaited
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.services.services import Services
+from fabriclab.nodes.xpu.entry_points import load_main
+from fabriclab.numerics import values
+
+# A program that polls with `sleep(0)` never lets the clock move, so only its own loop can catch it.
+_ROUNDS_PER_MICROSECOND = 100_000
+_CALLBACKS_PER_MICROSECOND = 2_000_000
+_ROUNDS_TO_UNWIND = 100
+
+
+def _is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and not error.code
+
+
+class Rank:
+    def __init__(self, services: Services, loop: VirtualLoop, tenant: Tenant) -> None:
+        self._services = services
+        self._context = services.context
+        self._number = services.waits.rank_of(services.context.address)
+        self._loop = loop
+        self._tenant, self._job = tenant, tenant.job
+        # A script has a process of its own, and a built-in job needs none of these guards.
+        self._hosts_user_code = self._job.runs_user_code and not self._job.runs_scripts
+        self._modules = Modules(self._job.file if self._hosts_user_code else None)
+        self._unawaited = Unawaited(loop)
+        self._coroutine: Any = None
+        self._value: bytes | None = None
+        self.error: BaseException | None = None
+        self._microsecond = self._rounds = self._callbacks = 0
+
+    def start(self, joining: Regrouped | None) -> None:
+        self._context.debug("rank started", rank=self._number)
+        self._loop.create_task(self._run(joining))
+        self.step()
+
+    async def _run(self, joining: Regrouped | None) -> None:
+        try:
+            main = load_main(self._job.program, self._modules)
+            self._coroutine = main(Xpu(self._services, self._modules, self._tenant, joining))
+            self._value = values.pack(await self._coroutine)
+            if self._hosts_user_code:
+                self._unawaited.look_for_unstarted_tasks()
+                self._unawaited.look_for_kept_calls(main, self._modules.own())
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            self.error = error
+
+    def step(self) -> None:
+        """Runs the program until it waits for something that takes time."""
+        if self._loop.is_closed() or not self._can_run():
+            return
+        runtime = self._context.runtime
+        self._services.activity.wakeups += 1
+        runtime.activity.all_wakeups += 1
+        runtime.running(self._number)
+        with self._turn():
+            self._run_round()
+            while not self._has_ended() and self._can_run():
+                self._run_round()
+        if self._has_ended():
+            self._report_end()
+            self.stop()
+        runtime.running(None)
+
+    def _turn(self) -> contextlib.AbstractContextManager[None]:
+        return self._guarded_turn() if self._hosts_user_code else self._loop.as_running_loop()
+
+    @contextlib.contextmanager
+    def _guarded_turn(self) -> Iterator[None]:
+        with self._modules.in_place(), self._unawaited.watching(), self._loop.as_running_loop():
+            yield
+
+    def _can_run(self) -> bool:
+        self._services.memory.check_watches()
+        return self._loop.has_ready()
+
+    def _has_ended(self) -> bool:
+        return self._value is not None or self.error is not None
+
+    def _run_round(self) -> None:
+        microsecond = self._context.queue.now // US
+        if microsecond != self._microsecond:
+            self._microsecond, self._rounds, self._callbacks = microsecond, 0, 0
+        self._rounds += 1
+        try:
+            self._callbacks += self._loop.run_round()
+        except SystemExit as error:
+            self.error = error
+        if self._unawaited.error and (self.error is None or _is_clean_exit(self.error)):
+            self.error = self._unawaited.error
+        elif self._loop.callback_error is not None:
+            self.error = self._loop.callback_error
+        elif self._rounds > _ROUNDS_PER_MICROSECOND or self._callbacks > _CALLBACKS_PER_MICROSECOND:
+            self.error = TimeLimit(
+                f"rank {self._number} polls without letting virtual time pass{self._where()}; "
+                "wait with wait_until or recv, or sleep for longer than 0"
+            )
+
+    def _report_end(self) -> None:
+        error = None if _is_clean_exit(self.error) else self.error
+        failure = self._unnoticed() if error is None else Failure.of(error)
+        self._context.info("rank ended", rank=self._number, error=failure and failure.kind)
+        self._services.activity.news += 1
+        value = self._value if self._value and not failure else values.pack(None)
+        self._context.runtime.report(
+            RankEnded(self._context.queue.now, self._context.address, value, failure)
+        )
+
+    def _unnoticed(self) -> Failure | None:
+        # One lost peer fails many tasks at once; a program that handles it once has noticed.
+        errors = [error for error in self._loop.unnoticed_errors() if not isinstance(error, PeerUnreachable)]
+        return Failure.of(errors[0]) if errors else None
+
+    def state(self) -> RankState:
+        waits = self._services.waits
+        states, blames, calls = waits.states(), tuple(sorted(waits.blames)), waits.take_new_calls()
+        return RankState(self._context.address, states, blames, calls, self._where(), self._unnoticed())
+
+    def _where(self) -> str:
+        where, coroutine = "", self._coroutine
+        while frame := getattr(coroutine, "cr_frame", None):
+            if is_user_code(frame.f_code.co_filename):
+                where = f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+            coroutine = coroutine.cr_await
+        return where
+
+    def stop(self) -> None:
+        """Cancels what still runs, as `asyncio.run` does, but gives it no more virtual time."""
+        loop = self._loop
+        if loop.is_closed():
+            return
+        self._context.runtime.running(self._number)
+        loop.was_interrupted = True
+        with self._turn():
+            loop.cancel_tasks()
+            self._unwind()
+            loop.close_generators()
+            self._unwind()
+            for task in list(loop.tasks):
+                with contextlib.suppress(Exception):
+                    task.get_coro().close()
+        loop.close()
+        self._modules.forget()
+        self._context.runtime.running(None)
+
+    def kill(self) -> None:
+        """As with SIGKILL, no `finally` of the user's runs. Python would run it on freeing the coroutine."""
+        if self._services.before_death and not self._loop.is_closed():
+            self._services.before_death()
+        if self._services.before_death or not self._job.runs_user_code:
+            self.stop()
+            return
+        for task in self._loop.tasks:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(task.get_coro()))
+        self._loop.close()
+        self._modules.forget()
+
+    def _unwind(self) -> None:
+        for _ in range(_ROUNDS_TO_UNWIND):
+            with contextlib.suppress(SystemExit):
+                if not self._loop.run_round():
+                    return

@@ -1,0 +1,65 @@
+"""A job that ran on a cluster, with everything that befell it, as a drill."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from fabriclab.core.errors import Aborted, ConfigError, TimeLimit
+from fabriclab.numerics import values
+from fabriclab.orchestrator.cluster.jobs import CANCELLED
+from fabriclab.orchestrator.cluster.messages import JobView
+from fabriclab.orchestrator.experiments.drill.schema import VERSION
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.writing import as_yaml
+from fabriclab.orchestrator.records.jobs import save_job, save_topology, within
+from fabriclab.orchestrator.results.result import as_json
+from fabriclab.orchestrator.topology.loading.layers import Recorded
+
+# An endless job is given this many more steps than it had done, so that it lasts until its time limit.
+_EXTRA_STEPS = 2
+
+
+def as_drill(view: JobView, files: Path, shown_as: str) -> str:
+    """The job's own files go into the folder `files`, which the drill calls `shown_as`."""
+    if view.is_withheld:
+        raise ConfigError(f"job {view.number} has a user's code, so exporting it takes the admin key")
+    if view.ran is None:
+        raise ConfigError(f"job {view.number} has not run; name one that has")
+    ran = view.ran
+    job = within(shown_as, save_job(ran.job, files))
+    topology = save_topology(Recorded(Document.of(ran.topology, "topology"), ran.controller), files, shown_as)
+    faults = topology.pop("faults", None) or []
+    job |= {"params": params} if (params := values.unpack(ran.job.params)) else {}
+    job |= {"iters": view.steps + _EXTRA_STEPS} if ran.job.is_endless else {}
+    time_limit = ran.time_limit if view.ran_to_its_end else f"{max(view.time, 1)}ps"
+    expect = _verdict(view)
+    if faults and not view.all_faults_fired:
+        expect["all_faults_fire"] = False
+    # The drill only repeats the job, whose failure may be its own.
+    if (faults or ran.deaths) and not expect.get("ok"):
+        expect["succeeds_without_faults"] = False
+    drill = {
+        "version": VERSION,
+        "topology": topology,
+        "seed": ran.seed,
+        **({"time_limit": time_limit} if time_limit else {}),
+        "job": job,
+        # Even one that never fired counts, since rates and timeouts are derived from all of them.
+        "faults": faults,
+        **({"deaths": msgspec.to_builtins(ran.deaths, str_keys=True)} if ran.deaths else {}),
+        "expect": expect,
+    }
+    ending = f" Its digest was {view.digest}." if view.digest and view.state != CANCELLED else ""
+    if not view.ran_to_its_end:
+        ending = " It had not ended by itself, so time_limit stops this run where that one stood."
+    heading = f"# Job {view.number} of a standing cluster, by fabriclab {view.made_by}.{ending}\n"
+    return heading + as_yaml(as_json(drill))
+
+
+def _verdict(view: JobView) -> dict[str, object]:
+    if view.ran_to_its_end:
+        return {"error": view.raised} if view.raised else {"ok": True}
+    # Where a rank had failed already, either its error or the time limit may be the one that is named.
+    return {"error": TimeLimit.__name__} if view.raised in (None, Aborted.__name__) else {"ok": False}

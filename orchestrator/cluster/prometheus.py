@@ -1,0 +1,86 @@
+"""Serves a cluster's `/metrics`. Its counters run on from job to job."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import SECOND
+from fabriclab.orchestrator.cluster.cluster import Cluster
+from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED
+from fabriclab.orchestrator.cluster.observing import observe_running
+from fabriclab.orchestrator.cluster.status import status_of
+from fabriclab.orchestrator.results.metrics import Exposition, Figures
+from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.orchestrator.run.observe import plan_of
+from fabriclab.orchestrator.topology.planning.plan import Blueprint
+
+# While the clock stands, a scrape gets the last readings after this long.
+_SECONDS_TO_READ = 2
+
+
+class Exporter(Collector):
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._exposition = Exposition(plan_of(cluster.topology, Blueprint(cluster.topology, 0).fabric))
+        self._endings = dict.fromkeys((DONE, FAILED, CANCELLED), 0)
+        # Of the jobs that have ended and of the one that runs. The main thread replaces them as a pair.
+        self._figures: tuple[Figures, Figures] = Counter(), Counter()
+        self._latest: Observation | None = None
+        self._one_scrape = threading.Lock()
+        self._is_asked = False
+        cluster.on_job_end = self._close_job
+
+    def listen(self, address: str) -> int:
+        host, _, port = address.rpartition(":")
+        registry = CollectorRegistry()
+        registry.register(self)
+        try:
+            return start_http_server(int(port), host, registry)[0].server_port
+        except OSError as error:
+            raise ConfigError(
+                f"--metrics: cannot listen on {address}: {error.strerror}; name another"
+            ) from None
+
+    def _note(self, observation: Observation) -> None:
+        # The greater of each, since a worker that is killed from outside takes its counts with it.
+        self._figures = self._figures[0], self._figures[1] | self._exposition.counted_in(observation)
+        self._latest = observation
+
+    def _read(self) -> None:
+        self._is_asked = False
+        if self._cluster.running:
+            self._note(observe_running(self._cluster.running))
+
+    def _close_job(self, state: str, observation: Observation | None) -> None:
+        if observation:
+            self._note(observation)
+        self._figures = self._figures[0] + self._figures[1], Counter()
+        self._endings[state] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        cluster, family = self._cluster, self._exposition.family
+        with self._one_scrape, contextlib.suppress(TimeoutError):
+            if cluster.running and not self._is_asked:
+                self._is_asked = True
+                cluster.errand(self._read).result(_SECONDS_TO_READ)
+        (ended, running), status = self._figures, status_of(cluster, "", "viewer")
+        dead = {each["name"] for each in status["devices"] if each["state"] == "dead"}
+        states = {each["name"]: each["state"] for each in status["links"]}
+        yield from self._exposition.counters(ended + running)
+        yield from self._exposition.gauges(self._latest, dead, states, is_idle=cluster.running is None)
+        endings = {(state,): jobs for state, jobs in self._endings.items()}
+        yield family(CounterMetricFamily, "jobs", "Jobs that have ended.", ["state"], endings)
+        now = {(): cluster.journal.now / SECOND}
+        yield family(CounterMetricFamily, "virtual_seconds", "The cluster's virtual time.", [], now)
+        waited_for = {(): len(status["waiting_for"])}
+        yield family(
+            GaugeMetricFamily, "silent_workers", "Workers that the clock is waiting for.", [], waited_for
+        )

@@ -1,0 +1,139 @@
+"""A standing cluster's workers: which hosts what, and which of them should be running."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.model.job import Job
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.workers.placement import place, worker_names
+from fabriclab.orchestrator.workers.pool import InProcess, Pool
+from fabriclab.orchestrator.workers.processes import WorkerProcesses
+from fabriclab.orchestrator.workers.supervisor import Died, Supervisor
+
+_SHOWN = 12
+
+
+class Crew:
+    """With no processes, the devices run in the orchestrator's own, and there is nobody to look after."""
+
+    def __init__(self, wiring: Wiring, processes: int) -> None:
+        self.processes = processes
+        self.groups = place(wiring, processes) if processes else []
+        self.names = worker_names(wiring, self.groups)
+        self.pool: WorkerProcesses | None = None
+        self.supervisor: Supervisor | None = None
+        self._wiring = wiring
+        self._lost: list[Died] = []
+
+    def hire(self, supervisor: Supervisor, stall_seconds: float, complain: Callable[[str], None]) -> None:
+        self.supervisor, self.pool = (
+            supervisor,
+            WorkerProcesses(supervisor, self.names, stall_seconds, complain),
+        )
+        # A process that its own job brought down is simply started again for the next.
+        self.pool.on_death = lambda death: self._lost.append(death) if death.from_outside else None
+
+    def absent(self) -> list[int]:
+        return [
+            worker
+            for worker in range(self.processes)
+            if self.supervisor and not self.supervisor.host_of(worker)
+        ]
+
+    def assemble(self, rest: Callable[[float], None], seconds: float, check_stop: Callable[[], None]) -> None:
+        deadline = time.monotonic() + seconds
+        while absent := self.absent():
+            if time.monotonic() > deadline:
+                raise FabricError(
+                    f"{self.name(absent)} did not join in {seconds:g} s; start it or raise --join-timeout"
+                )
+            rest(max(0.001, deadline - time.monotonic()))
+            check_stop()
+        if self.pool and self.supervisor:
+            self.supervisor.rejoined.clear()
+            self.pool.on_idle = check_stop
+            self.pool.start(range(self.processes))
+
+    def name(self, workers: Collection[int]) -> str:
+        names = [self.names[worker] for worker in sorted(workers)]
+        return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+
+    def rest(self, bell: int, seconds: float | None) -> None:
+        if self.pool:
+            self.pool.rest(bell, seconds)
+        else:
+            select.select([bell], [], [], seconds)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._lost or (self.supervisor and self.supervisor.rejoined))
+
+    def take_lost(self) -> list[tuple[list[str], str]]:
+        """The devices of each worker that was lost, with how."""
+        lost, self._lost = self._lost, []
+        return [
+            (self._devices_of(each.worker), f"the process of {self.names[each.worker]} {each.how}")
+            for each in lost
+        ]
+
+    def take_rejoined(self) -> list[list[str]]:
+        """The devices of each worker that has come back."""
+        assert self.supervisor
+        back, self.supervisor.rejoined = self.supervisor.rejoined.difference(self.absent()), set()
+        return list(map(self._devices_of, sorted(back)))
+
+    def _devices_of(self, worker: int) -> list[str]:
+        return list(map(self._wiring.device_name, self.groups[worker]))
+
+    def _absent_among(self, devices: Iterable[int]) -> list[int]:
+        wanted = self._wiring.with_partners(devices)
+        return [worker for worker in self.absent() if not wanted.isdisjoint(self.groups[worker])]
+
+    def has_workers_for(self, devices: Iterable[int]) -> bool:
+        return not self._absent_among(devices)
+
+    def require_workers_for(self, devices: Iterable[int]) -> None:
+        if absent := self._absent_among(devices):
+            raise ConfigError(f"restart: the worker {self.name(absent)} is away; start its container or task")
+
+    def leave_dead(self, killed: set[int]) -> None:
+        """Between jobs: kills each process that hosts only killed devices, and starts every other."""
+        if self.pool:
+            doomed = {worker for worker, group in enumerate(self.groups) if killed.issuperset(group)}
+            self.pool.kill(doomed)
+            self.pool.start(sorted(set(range(self.processes)).difference(doomed, self.absent())))
+
+    def missing(self, killed: set[int]) -> list[tuple[list[str], str]]:
+        """The devices of each worker that is not listening though it should be, with why."""
+        why = dict.fromkeys(self.absent(), "is away")
+        return [
+            (self._devices_of(worker), f"the worker {self.names[worker]} {why.get(worker, 'did not start')}")
+            for worker, group in enumerate(self.groups)
+            if self.pool and not self.pool.is_alive(worker) and not killed.issuperset(group)
+        ]
+
+    def start_over(self) -> None:
+        """For when a job has left the workers in an unknown state."""
+        if self.pool:
+            self.pool.kill(range(self.processes))
+
+    def retire_hosts_of(self, job: Job) -> None:
+        """Ends the processes that ran a user's code, which may have changed anything in them."""
+        if self.pool and job.runs_user_code:
+            xpus = {xpu for each in job.tenants for xpu in each.xpus}
+            self.pool.kill([worker for worker, group in enumerate(self.groups) if xpus.intersection(group)])
+
+    @contextlib.contextmanager
+    def pool_for(self, processes: int) -> Iterator[Pool]:
+        if self.pool and processes:
+            # Those between jobs have been mended, or have become live faults.
+            self.pool.take_deaths()
+            yield self.pool
+        else:
+            with contextlib.closing(InProcess()) as pool:
+                yield pool

@@ -1,1 +1,0 @@
-"""One job on several fabrics or settings: the cases, their runs, and the figures of each."""

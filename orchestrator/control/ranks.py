@@ -1,0 +1,69 @@
+"""Which xPU runs which rank, and how each has ended."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from fabriclab.core.errors import PeerUnreachable
+from fabriclab.core.failure import Failure
+from fabriclab.model.job import Job
+from fabriclab.model.management import RankEnded
+from fabriclab.numerics import values
+
+
+class Roster:
+    """Everything here is by xPU."""
+
+    def __init__(self, job: Job) -> None:
+        self.tenants = tenants = job.tenants
+        self.job_of = {xpu: number for number, each in enumerate(tenants) for xpu in each.xpus}
+        self.rank_of = {xpu: rank for each in tenants for rank, xpu in enumerate(each.members)}
+        self.spares = [xpu for xpu in self.job_of if xpu not in self.rank_of]
+        self.background = {xpu for each in tenants if each.background for xpu in each.xpus}
+        # By job: where its ranks are among those of all jobs.
+        edges = itertools.accumulate((each.job.ranks for each in tenants), initial=0)
+        self.places = list(itertools.starmap(range, itertools.pairwise(edges)))
+        self.ended: dict[int, RankEnded] = {}
+        # Those that did not end by themselves.
+        self.stopped: set[int] = set()
+        # All that have died, though they may be up again.
+        self.died: set[int] = set()
+        # Those that were killed before they ended, and those of them that the others went on without.
+        self.killed: set[int] = set()
+        self.excused: set[int] = set()
+        # Those whose script has ended, and that wait to hear whether it starts again.
+        self.between_attempts: set[int] = set()
+
+    @property
+    def all_ended(self) -> bool:
+        return len(self.ended) == len(self.rank_of)
+
+    def running(self) -> list[int]:
+        return [xpu for xpu in self.rank_of if xpu not in self.ended]
+
+    def ranks(self, xpus: Iterable[int]) -> list[int]:
+        return [self.rank_of[xpu] for xpu in xpus]
+
+    def in_job(self, number: int, xpus: Iterable[int]) -> list[int]:
+        return [xpu for xpu in xpus if self.job_of[xpu] == number]
+
+    def place_of(self, xpu: int) -> int:
+        return self.places[self.job_of[xpu]][self.rank_of[xpu]]
+
+    def last_holders(self) -> list[int]:
+        """The xPU that ran each rank in the end."""
+        return list({self.place_of(xpu): xpu for xpu in self.rank_of}.values())
+
+    def end(self, xpu: int, time: int, failure: Failure | None) -> None:
+        self.stopped.add(xpu)
+        self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)
+
+    def note_death(self, xpu: int, time: int, how: str) -> None:
+        self.died.add(xpu)
+        if xpu in self.spares:
+            self.spares.remove(xpu)
+        if xpu in self.rank_of and xpu not in self.ended:
+            rank = self.rank_of[xpu]
+            self.killed.add(xpu)
+            self.end(xpu, time, Failure.of(PeerUnreachable(f"{how}, and with it rank {rank}", [rank])))

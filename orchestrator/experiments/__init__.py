@@ -1,0 +1,1 @@
+"""What is made of several runs: benchmarks, comparisons, drills and chaos campaigns."""

@@ -1,0 +1,1 @@
+"""Sweeps over sizes, logs of nccl-tests, and calibration on those."""

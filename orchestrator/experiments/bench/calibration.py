@@ -1,0 +1,139 @@
+"""Finds the few figures that make a topology's collectives take as long as a log's."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import format_size
+from fabriclab.model.job import CollectiveProgram, Job
+from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, size_range, table_for
+from fabriclab.orchestrator.experiments.bench.fitting import Makeup, fit
+from fabriclab.orchestrator.experiments.bench.nccl_log import Log
+from fabriclab.orchestrator.experiments.bench.rows import row_of
+from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest, collective_named
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.loading.load import Topology, changed_topology
+
+_LEAST_ROWS = 6
+_NO_BETTER_THAN_A_RING = 0.5
+# That a step has a cost at all changes the choice of algorithm, so it has one throughout.
+_ANY_COST = "1ns"
+# Larger rows are not run to be fitted, since their time and their steps' bytes grow in proportion.
+_LARGEST_RUN, _LARGEST_PROBE = 16 * 2**20, 2**20
+# Far above anything that a wire takes, so that a probe's time counts them: a step of 100 us, or 1 us a byte.
+_STEP_US, _SLOW = 100, "8Mbps"
+
+
+def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
+    settings = [(key, Document.of(value, key)) for key, value in changes.items()]
+    return changed_topology(topology, settings)
+
+
+def with_enough_sizes(log: Log, request: SweepRequest, topology: Topology) -> SweepRequest:
+    """A sweep may start at so large a size that too few lie below the usual -e. The fit then takes in
+    larger ones, which costs nothing, since it works their times out from smaller runs.
+    """
+    first, last = size_range(request)
+    cases, _ = table_for(log, request, topology).usable(first, last=sys.maxsize)
+    sizes = sorted({case.size for case in cases})
+    if request.last or len(sizes) < _LEAST_ROWS or sizes[_LEAST_ROWS - 1] <= last:
+        return request
+    return replace(request, last=str(sizes[_LEAST_ROWS - 1]))
+
+
+def fitted_figures(log: Log, request: SweepRequest, topology: Topology) -> dict[str, Any]:
+    """By key. A log of the switches' algorithm tells of the engines, and any other of links and steps."""
+    if topology.faults:
+        raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
+    given: dict[str, Any] = {}
+    if any(each.reduce_slots for each in topology.switches.values()):
+        free = changed(topology, {"host.offload_cost": 0, "switch.reduce_efficiency": 1})
+        if collective_named(request.name) == "allreduce" and (first := _Trial(log, request, free)).in_switch:
+            figures = first.figures()
+            if _Trial(log, request, changed(topology, figures)).in_switch:
+                return figures
+        # The hosts ran it. Engines that have a price stay out of it here too.
+        if _Trial(log, request, topology).in_switch:
+            given = {"switch.reduce_efficiency": _NO_BETTER_THAN_A_RING}
+    return given | _Trial(log, request, changed(topology, given | {"host.step_cost": _ANY_COST})).figures()
+
+
+class _Trial:
+    """A fit with the algorithms that this topology chooses."""
+
+    def __init__(self, log: Log, request: SweepRequest, topology: Topology) -> None:
+        self._against = Against(log, request, topology)
+        self._jobs, path = self._against.sweep.jobs, self._against.log.path
+        sizes = {_program(job).size for job in self._jobs}
+        if len(sizes) < _LEAST_ROWS or max(sizes) < 4 * LARGE or 4 * min(sizes) > max(sizes):
+            reasons = sorted({each.reason for each in self._against.skipped})
+            skipped = f"; rows were skipped as {', '.join(reasons):.200}" if reasons else ""
+            raise ConfigError(
+                f"{path}: has too little to fit; it takes {_LEAST_ROWS} sizes, one of them 4 MiB or more, "
+                f"and has {len(sizes)} up to {format_size(max(sizes))}{skipped}; "
+                "widen the sweep, or -b and -e"
+            )
+        self.in_switch = _program(self._jobs[-1]).algo == "switch"
+        self._cost = "host.offload_cost" if self.in_switch else "host.step_cost"
+        self._efficiency = "switch.reduce_efficiency" if self.in_switch else "links.efficiency"
+        self._bare = changed(topology, {"host.call_cost": 0, self._cost: 0, self._efficiency: 1})
+
+    def figures(self) -> dict[str, Any]:
+        probes = {
+            "bare": self._bare,
+            "steps": changed(self._bare, {self._cost: f"{_STEP_US}us", "host.small_rate": "1kbps"}),
+            "bytes": changed(self._bare, {self._cost: "1h", "host.small_rate": _SLOW}),
+        }
+
+        @functools.cache
+        def time_of(probe: str, program: CollectiveProgram) -> float:
+            job = msgspec.structs.replace(self._jobs[0], program=program)
+            outcome = Run(probes[probe], job, RunOptions(workers=0, time_limit="200h"), str).execute()
+            if error := outcome.first_error():
+                raise error
+            return float(row_of(job, outcome.result, program.warmup, checked=False)["time_us"])
+
+        rows = [self._makeup(_program(job), time_of) for job in self._jobs]
+        found = fit(Makeup(*np.array(rows).T), np.array(self._against.times))
+        figures = {
+            "host.call_cost": f"{found.call:.3g}us",
+            self._cost: f"{found.step:.3g}us" if found.step > 1e-3 else _ANY_COST,
+            self._efficiency: round(float(found.efficiency), 3),
+        }
+        return figures | (
+            {"host.small_rate": f"{found.knee / found.step / 1000:.3g}GB/s"} if found.step > 1e-3 else {}
+        )
+
+    def _makeup(
+        self, program: CollectiveProgram, time_of: Callable[[str, CollectiveProgram], float]
+    ) -> tuple[float, ...]:
+        def sized(size: int) -> CollectiveProgram:
+            size = program.size if size >= program.size else size - size % (8 * self._jobs[0].ranks)
+            return msgspec.structs.replace(program, size=size, max_bytes=size, checked=False)
+
+        least, probe, run = sized(64 * self._jobs[0].ranks), sized(_LARGEST_PROBE), sized(_LARGEST_RUN)
+        latency, whole = time_of("bare", least), time_of("bare", run)
+        if run.size < program.size:
+            half = sized(_LARGEST_RUN // 2)
+            whole += (whole - time_of("bare", half)) * (program.size - run.size) / (run.size - half.size)
+        steps, size = (max(0, time_of(each, probe) - time_of("bare", probe)) for each in ("steps", "bytes"))
+        return (
+            min(latency, whole),
+            max(0, whole - latency),
+            steps / _STEP_US,
+            size * program.size / probe.size,
+        )
+
+
+def _program(job: Job) -> CollectiveProgram:
+    assert isinstance(job.program, CollectiveProgram)
+    return job.program

@@ -1,0 +1,68 @@
+"""Fits the figures of software and of efficiency to measured times.
+
+Small runs show how each row's time is made up. The fit is on that sum, which costs nothing to evaluate.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fabriclab.orchestrator.topology.keys.schema import LEAST_EFFICIENCY
+
+_KNEES = np.geomspace(2**8, 2**27, 115)
+_ROUNDS = 25
+# Below this relative error a row gains no more weight.
+_CLOSE_ENOUGH = 0.005
+
+Vector = NDArray[np.float64]
+
+
+class Makeup(NamedTuple):
+    """Of each row, with free software and full efficiency. Times are in microseconds."""
+
+    latency: Vector
+    streaming: Vector
+    # The steps or offloads on its critical path, and their bytes in all.
+    steps: Vector
+    step_bytes: Vector
+
+
+class Fit(NamedTuple):
+    call: float
+    step: float
+    # A step of this many bytes has half its full cost.
+    knee: float
+    efficiency: float
+
+
+def fit(makeup: Makeup, times: Vector) -> Fit:
+    """With the least mean relative error."""
+    rest, fits = (times - makeup.latency - makeup.streaming) / times, []
+    # Beyond the largest step that was measured, software would stand in for the wires.
+    largest = max(_KNEES[0], (makeup.step_bytes / np.maximum(makeup.steps, 1)).max() / 2)
+    for knee in _KNEES[largest >= _KNEES]:
+        full_steps = makeup.steps * makeup.step_bytes / (makeup.step_bytes + knee * makeup.steps + 1e-9)
+        terms = np.ones_like(times), full_steps, makeup.streaming
+        columns = np.column_stack(terms) / times[:, None]
+        call, step, slowing = figures = _least_deviation(columns, rest)
+        efficiency = max(LEAST_EFFICIENCY, 1 / (1 + slowing))
+        fits.append((float(np.abs(columns @ figures - rest).mean()), Fit(call, step, knee, efficiency)))
+    return min(fits)[1]
+
+
+def _least_deviation(columns: Vector, target: Vector) -> Vector:
+    """Factors of 0 or more: each set of columns is tried alone, by reweighted least squares."""
+    candidates = []
+    for used in map(np.array, itertools.product((0.0, 1.0), repeat=columns.shape[1])):
+        weights = np.ones_like(target)
+        for _ in range(_ROUNDS):
+            factors = used * np.linalg.lstsq(columns * used * weights[:, None], target * weights)[0]
+            weights = np.maximum(np.abs(columns @ factors - target), _CLOSE_ENOUGH) ** -0.5
+        if factors.min() >= 0:
+            candidates.append(factors)
+    best: Vector = min(candidates, key=lambda each: float(np.abs(columns @ each - target).sum()))
+    return best

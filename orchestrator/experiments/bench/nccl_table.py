@@ -1,0 +1,213 @@
+"""The rows of a log that time one collective on one set of ranks.
+
+Only new versions of nccl-tests name the collective. For the others it is told from the columns.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import format_size
+from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
+from fabriclab.numerics.arithmetic import OPS
+from fabriclab.numerics.dtypes import item_size, parse_dtype
+from fabriclab.orchestrator.experiments.bench.nccl_log import Log, LoggedTest, Skipped
+from fabriclab.orchestrator.experiments.bench.nccl_rows import Measured
+from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES, bus_factor
+from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+
+_SENDRECV = "sendrecv"
+_RUN_HERE = ("allreduce", "reduce", "broadcast", *IN_PIECES)
+_NEVER_IN_PLACE = ("alltoall", _SENDRECV)
+
+
+class Case(NamedTuple):
+    size: int
+    dtype: str
+    op: str | None
+    root: int | None
+
+
+@dataclass
+class Table:
+    path: Path
+    collective: str
+    ranks: int
+    rows: list[Measured]
+    # The rows that could not be read, and those of the file's other tests.
+    skipped: list[Skipped]
+
+    def usable(self, first: int, last: int) -> tuple[dict[Case, float], list[Skipped]]:
+        """The out-of-place time of each case with a size in this range, and the other rows."""
+        times: dict[Case, float] = {}
+        skipped = list(self.skipped)
+        pieces = self.ranks if self.collective in IN_PIECES else 1
+        for row in self.rows:
+            if reason := _reason_to_skip(row, pieces, first, last):
+                skipped.append(Skipped(row.line, row.size, reason))
+            elif (case := Case(row.size, parse_dtype(row.dtype), row.op, row.root)) in times:
+                skipped.append(Skipped(row.line, row.size, "a repeat"))
+            else:
+                times[case] = row.time_us
+        if not times:
+            line, _, reason = skipped[-1]
+            is_out_of_range = reason.startswith(("above", "below"))
+            mend = "check -b and -e" if is_out_of_range else "give a log of float and sum"
+            raise ConfigError(f"{self.path}:{line}: no row can be used; this is {reason}; {mend}")
+        return times, sorted(skipped, key=lambda each: each.line)
+
+
+def _item_size(row: Measured) -> int | None:
+    try:
+        return item_size(parse_dtype(row.dtype))
+    except ConfigError:
+        return None
+
+
+def _reason_to_skip(row: Measured, pieces: int, first: int, last: int) -> str | None:
+    if (item := _item_size(row)) is None:
+        return f"of the type {row.dtype:.20}"
+    reasons = {
+        "empty": row.size < item * pieces,
+        f"below {format_size(first)}": row.size < first,
+        f"above {format_size(last)}": row.size > last,
+        "not whole elements": row.size % item,
+        f"of the op {row.op!s:.20}": row.op not in (None, *OPS),
+    }
+    return next((text for text, holds in reasons.items() if holds), None)
+
+
+def _has_figures_of(row: Measured, program: str, ranks: int) -> bool:
+    """Whether busbw and the count are what that program prints on that many ranks."""
+    counted = row.elements * (_item_size(row) or 0)
+    if 0 < counted < row.size and (program not in IN_PIECES or counted * ranks != row.size):
+        return False
+    factor = 1 if program == _SENDRECV else bus_factor(program, ranks)
+    rounding = row.busbw.rounding + factor * row.algbw.rounding
+    return abs(row.busbw.value - factor * row.algbw.value) <= rounding + 1e-9
+
+
+def _has_columns_of(test: LoggedTest, row: Measured, program: str) -> bool:
+    if (row.root is not None) != (program in ROOTED):
+        return False
+    checked_in_place = {each.is_checked_in_place for each in test.rows} - {None}
+    if checked_in_place and checked_in_place != {program not in _NEVER_IN_PLACE}:
+        return False
+    if program == _SENDRECV:
+        # It reduces nothing, but some versions print `sum` for it.
+        return row.op in (None, "sum")
+    if row.redop is None and test.has_redop_heading is not None and program in ("allgather", "alltoall"):
+        # While each program had its own headings, only alltoall had one over the empty cell.
+        return test.has_redop_heading == (program == "alltoall")
+    return (row.op is not None) == (program in REDUCING)
+
+
+def _telling_row(test: LoggedTest) -> Measured:
+    """Bandwidths have two decimals, so the fastest row tells their ratio best."""
+    return max(test.rows, key=lambda row: (row.algbw.value, row.size))
+
+
+def _programs_like(test: LoggedTest, ranks: int) -> list[str]:
+    """The programs that could have printed it."""
+    if test.name:
+        return [test.name]
+    row = _telling_row(test)
+    like = [each for each in (*_RUN_HERE, _SENDRECV) if _has_columns_of(test, row, each)]
+    # Where the figures fit none, the number of ranks is wrong, which is refused by itself.
+    like = [each for each in like if _has_figures_of(row, each, test.ranks or ranks)] or like
+    return [test.command] if test.command in like else like
+
+
+def collective_in(log: Log, ranks: int) -> str:
+    """For a user who has not named it. Of several tests, allreduce is the one that tells most."""
+    found = [_programs_like(test, ranks) for test in log.tests if test.rows]
+    if ["allreduce"] in found:
+        return "allreduce"
+    names = sorted({name for programs in found for name in programs})
+    if names and set(names).isdisjoint(_RUN_HERE):
+        raise ConfigError(f"{log.path}: is a log of {names[0]}, which is not run here; give one of allreduce")
+    if len(names) != 1:
+        choices = f" ({' or '.join(names)})" if names else ""
+        raise ConfigError(f"{log.path}: does not tell one collective{choices}; name it with --collective")
+    return names[0]
+
+
+def table_of(log: Log, collective: str, wanted_ranks: int | None, usual_ranks: int) -> Table:
+    """The rows of every test of `collective` in the log. `usual_ranks` is for a log that lists none."""
+    tests = _tests_of(log, collective, wanted_ranks or usual_ranks)
+    listed = sorted({test.ranks for test in tests if test.ranks})
+    counts = " and ".join(map(str, listed))
+    if wanted_ranks and listed and wanted_ranks not in listed:
+        raise ConfigError(f"--ranks: {log.path} is of {counts} ranks; leave the flag out")
+    if not wanted_ranks and len(listed) > 1:
+        raise ConfigError(f"{log.path}: has tests of {collective} on {counts} ranks; pick one with --ranks")
+    ranks = wanted_ranks or (listed[0] if listed else usual_ranks)
+    tests = [test for test in tests if test.ranks in (None, ranks)]
+    for test in tests:
+        _require_sound(log, test, collective, ranks)
+    _require_one_set_of_hosts(log, tests)
+    table = Table(log.path, collective, ranks, rows=[], skipped=[])
+    for test in log.tests:
+        if any(test is each for each in tests):
+            table.rows += test.rows
+            table.skipped += test.unreadable
+        else:
+            table.skipped += [Skipped(row.line, None, "of another test") for row in test.rows]
+    return table
+
+
+def _tests_of(log: Log, collective: str, ranks: int) -> list[LoggedTest]:
+    with_rows = [test for test in log.tests if test.rows]
+    if tests := [test for test in with_rows if collective in _programs_like(test, ranks)]:
+        return tests
+    for test in log.tests:
+        if test.name == collective:
+            raise log.without_rows(test)
+    others = sorted({" or ".join(_programs_like(test, ranks)) or "another program" for test in with_rows})
+    raise ConfigError(
+        f"{log.path}: is a log of {', and of '.join(others):.200}, not of {collective}; "
+        "name the collective that it timed, or give another log"
+    )
+
+
+def _require_sound(log: Log, test: LoggedTest, collective: str, ranks: int) -> None:
+    if test.problem:
+        raise ConfigError(f"{log.path}:{test.problem}")
+    row = _telling_row(test)
+    listed = max(test.members, default=-1) + 1
+    is_split = len({member.group for member in test.members.values()}) > 1
+    if listed % test.ranks_per_process or (is_split and len(test.members) < listed):
+        line = test.members[listed - 1].line
+        raise ConfigError(f"{log.path}:{line}: a Rank line is lost from this list; give the whole log")
+    if not _has_figures_of(row, collective, ranks):
+        problem = f"its columns are not those of {collective} on {ranks} ranks"
+        raise ConfigError(f"{log.path}:{row.line}: {problem}{_why_other_ranks(test, collective, ranks)}")
+    for other in test.rows:
+        has_like_cells = (other.op is None, other.root is None) == (row.op is None, row.root is None)
+        if not has_like_cells or not _has_figures_of(other, collective, ranks):
+            problem = f"this row is not of the same test as line {row.line}"
+            raise ConfigError(f"{log.path}:{other.line}: {problem}; give the log with its headings")
+
+
+def _why_other_ranks(test: LoggedTest, collective: str, ranks: int) -> str:
+    row = _telling_row(test)
+    fitting = next((n for n in range(2, MAX_XPUS + 1) if _has_figures_of(row, collective, n)), None)
+    if fitting and not test.members:
+        return f", but fit {fitting}; give the test's number with --ranks"
+    if fitting and fitting > ranks:
+        return f", but fit {fitting}, so a Rank line is lost; give the whole log"
+    return "; check the collective's name and the Rank lines"
+
+
+def _require_one_set_of_hosts(log: Log, tests: list[LoggedTest]) -> None:
+    placed = [test for test in tests if test.hosts]
+    for test in placed[1:]:
+        if test.hosts != placed[0].hosts:
+            line = min(member.line for member in test.members.values())
+            raise ConfigError(
+                f"{log.path}:{line}: the same test runs again on other hosts, so these are separate jobs; "
+                "keep one. If they were meant to be one, build nccl-tests with MPI=1"
+            )

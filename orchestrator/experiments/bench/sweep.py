@@ -1,0 +1,189 @@
+"""The jobs of a sweep. Each row is a job of its own, on a fresh fabric."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.units import parse_size
+from fabriclab.model.job import CollectiveProgram, Job, PairProgram
+from fabriclab.nodes.collectives.choice import COLLECTIVES, REDUCING, ROOTED, parse_collective
+from fabriclab.nodes.workloads.point_to_point import OPERATIONS, WORD_OPERATIONS
+from fabriclab.numerics import values
+from fabriclab.numerics.arithmetic import OPS
+from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE, item_size, parse_dtype
+from fabriclab.orchestrator.experiments.bench.nccl_log import without_suffix
+from fabriclab.orchestrator.experiments.bench.nccl_table import Case
+from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES
+from fabriclab.orchestrator.files.validation import whole_number
+from fabriclab.orchestrator.jobs.build import build_job, count_ranks
+from fabriclab.orchestrator.jobs.request import JobRequest, option
+from fabriclab.orchestrator.topology.loading.load import Topology
+
+_MAX_ROWS = 10_000
+# nccl-tests cuts each rank's piece to a multiple of this many bytes.
+_PIECE_ALIGNMENT = 16
+_FLAGS = {
+    "first": "-b",
+    "last": "-e",
+    "factor": "-f",
+    "increment": "-i",
+    "iters": "-n",
+    "dtype": "-d",
+    "op": "-o",
+    "root": "-r",
+    "algo": "--algo",
+    "ranks": "--ranks",
+    "params": "--param",
+}
+
+
+@dataclass
+class SweepRequest:
+    """The flags as typed; None for one that was left out."""
+
+    name: str
+    first: str | None = None
+    last: str | None = None
+    factor: str | None = None
+    increment: str | None = None
+    iters: str | None = None
+    warmup: str | None = None
+    dtype: str | None = None
+    op: str | None = None
+    root: str | None = None
+    checked: str = "1"
+    algo: str | None = None
+    ranks: str | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Sweep:
+    def __init__(self, request: SweepRequest, topology: Topology, cases: Sequence[Case] = ()) -> None:
+        """`cases` take the place of the request's sizes, types, ops and roots."""
+        for key, flag in _FLAGS.items():
+            if getattr(request, key) == "":
+                raise ConfigError(f"{flag}: is empty; give a value, or leave it out")
+        self.is_pair = request.name.lower() in OPERATIONS
+        self.name = request.name.lower() if self.is_pair else collective_named(request.name)
+        self.ranks = count_ranks(request.ranks, topology, _FLAGS.__getitem__)
+        if self.ranks < 2:
+            raise ConfigError(
+                f"one rank uses no link; give {self.name} two ranks or more, with -g or --ranks"
+            )
+        with option("-n"):
+            self.iters = whole_number(request.iters or (100 if self.is_pair else 20), 1, 10**7)
+        with option("-w"):
+            self.warmup = whole_number(1 if request.warmup is None else request.warmup, 0, 10**7)
+        with option("-c"):
+            self.checked = whole_number(request.checked, 0, 10**7) > 0
+        if cases:
+            self.sizes, self.step = sorted(case.size for case in cases), "log"
+        else:
+            self.sizes, self.step = _sizes(request, "64K" if self.is_pair else "1M")
+        if self.is_pair:
+            self.jobs = self._pair_jobs(request)
+        else:
+            self.jobs = self._collective_jobs(cases or self._cases(request), request, topology)
+
+    def _pair_jobs(self, request: SweepRequest) -> list[Job]:
+        for key in ("dtype", "op", "root", "algo", "params"):
+            if getattr(request, key):
+                raise ConfigError(f"{_FLAGS[key]} is for collectives, not for {self.name}; leave it out")
+        sizes = [8] if self.name in WORD_OPERATIONS else self.sizes
+        programs = (PairProgram(self.name, size, self.iters, self.warmup) for size in sizes)
+        return [Job(program, self.ranks, values.pack({})) for program in programs]
+
+    def _cases(self, request: SweepRequest) -> list[Case]:
+        every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
+        with option("-d"):
+            dtypes = list(every_dtype) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
+        every_op = OPS if self.name in REDUCING else ["sum"]
+        ops: list[Any] = list(every_op) if _is_all(request.op) else [request.op]
+        every_root = range(self.ranks if self.name in ROOTED else 1)
+        roots: list[Any] = list(every_root) if _is_all(request.root) else [request.root]
+        sizes = self.sizes
+        if self.name == "barrier":
+            # It has no data, so one row tells all.
+            sizes = [0]
+            dtypes = ["fp32"]
+        if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
+            raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
+        return [
+            Case(self._rounded(size, dtype), dtype, op, root)
+            for dtype, op, root, size in itertools.product(dtypes, ops, roots, sizes)
+        ]
+
+    def _rounded(self, size: int, dtype: str) -> int:
+        """As nccl-tests rounds it, so that the two tables join by size. That may leave 0."""
+        unit = _PIECE_ALIGNMENT * self.ranks if self.name in IN_PIECES else item_size(dtype)
+        return size - size % unit
+
+    def _collective_jobs(self, cases: Sequence[Case], request: SweepRequest, topology: Topology) -> list[Job]:
+        jobs = []
+        for case in cases:
+            wanted = JobRequest(
+                collective=self.name,
+                size=case.size,
+                dtype=case.dtype,
+                op=case.op,
+                algo=request.algo,
+                iters=self.warmup + self.iters,
+                root=case.root,
+                ranks=self.ranks,
+                params=request.params,
+            )
+            jobs.append(build_job(wanted, topology, lambda key: _FLAGS.get(key, key)))
+        programs = [job.program for job in jobs if isinstance(job.program, CollectiveProgram)]
+        settings = {
+            "measured": True,
+            "checked": self.checked,
+            "warmup": self.warmup,
+            "max_bytes": max(each.max_bytes for each in programs),
+        }
+        return [
+            replace(job, program=replace(program, **settings))
+            for job, program in zip(jobs, programs, strict=True)
+        ]
+
+
+def _is_all(value: str | None) -> bool:
+    return str(value).lower() == "all"
+
+
+def collective_named(name: str) -> str:
+    try:
+        return parse_collective(without_suffix(name))
+    except ConfigError:
+        raise ConfigError(
+            f"'{name}' is not a benchmark; {suggest(name, (*OPERATIONS, *COLLECTIVES))}"
+        ) from None
+
+
+def _sizes(request: SweepRequest, default_last: str) -> tuple[list[int], str]:
+    """The sizes, and the step in nccl-tests' words. As there, a range with no -f steps by -i."""
+    with option("-e"):
+        last = parse_size(request.last or default_last)
+    with option("-b"):
+        first = parse_size(request.first) if request.first else min(8, last)
+        last = last if request.last else max(first, last)
+        if first > last:
+            raise ConfigError(f"{request.first} is more than -e {request.last}; swap them")
+    with option("-f"):
+        stepped = request.increment or (request.first and request.last)
+        factor = whole_number(request.factor or (1 if stepped else 2), 1, 2**40)
+    with option("-i"):
+        increment = parse_size(request.increment or "1M")
+        if factor == 1 and (not increment or (last - first) // increment >= _MAX_ROWS):
+            raise ConfigError(f"gives more than {_MAX_ROWS:,} sizes; use a larger step, or -f 2")
+    if factor == 1:
+        return list(range(first, last + 1, increment)), f"{increment}(bytes)"
+    sizes = [first]
+    while (size := sizes[-1] * factor or 1) <= last:
+        sizes.append(size)
+    return sizes, f"{factor}(factor)"

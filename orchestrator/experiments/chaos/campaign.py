@@ -1,0 +1,163 @@
+"""A campaign: run number i follows from the seed and i alone, so shards and cores change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import MAX_TIME, NS, US
+from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, is_file, parse_collective
+from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, draw_job, draw_settings
+from fabriclab.orchestrator.experiments.chaos.shrink import shrink
+from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
+from fabriclab.orchestrator.experiments.drill.invariants import Broken
+from fabriclab.orchestrator.experiments.drill.schema import VERSION
+from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder
+from fabriclab.orchestrator.jobs import programs
+from fabriclab.orchestrator.records.jobs import save_source, save_topology
+from fabriclab.orchestrator.results.result import Result, as_json
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.plan import Blueprint
+from fabriclab.runtime.ipc.handshake import own_version
+
+
+def _counter(name: str) -> Callable[[Result], bool]:
+    return lambda result: result.counters.get(name, 0) > 0
+
+
+def _event(kind: str, words: str = "") -> Callable[[Result], bool]:
+    return lambda result: any(each.event == kind and words in each.what for each in result.timeline)
+
+
+# Whether a run took each.
+RECOVERY_PATHS = {
+    "frame resent": _counter("retransmitted"),
+    "probe after a timeout": _counter("timeouts"),
+    "damaged frame dropped": _counter("crc_drops"),
+    "duplicate dropped": _counter("duplicate_drops"),
+    "stale epoch refused": _counter("stale_drops"),
+    "link replayed": _counter("link_replays"),
+    "frame trimmed": _counter("trimmed"),
+    "port paused": _counter("pauses"),
+    "watchdog tripped": _counter("watchdog_trips"),
+    "NIC left a port": _counter("port_failovers"),
+    "NIC left a path": _counter("path_failovers"),
+    "rerouted": _event("rerouted"),
+    "trees moved": _event("rerouted", "trees"),
+    "finished on the hosts": _counter("host_fallbacks"),
+    "black hole found": _event("detected", "every frame"),
+    "link damped": _event("damped"),
+    "loss of full frames found": _event("detected", "full frames"),
+    "part taken back": _event("mended"),
+    "peer given up": _event("gave up"),
+    "group shrunk": _event("shrunk"),
+    "spare taken in": _event("replaced"),
+}
+
+
+@dataclass
+class RunReport:
+    number: int
+    scenario: Scenario
+    broken: Broken | None
+    # False for a job that ended with a typed error, as it may.
+    succeeded: bool
+    paths: list[str]
+
+
+@dataclass
+class Campaign:
+    topology: Topology
+    # How a drill names that topology, and the user's changes to it.
+    source: str | dict[str, Any]
+    settings: dict[str, Any]
+    seed: int
+    options: RunOptions
+    job: dict[str, Any] = field(default_factory=dict)
+    same_results: bool = False
+
+    def __post_init__(self) -> None:
+        self.collectives = collectives_for(self.job)
+
+    def run(self, number: int) -> RunReport:
+        """First without faults, which shows when traffic flows, and then with them."""
+        dice, topology = Dice(self.seed, number), self.topology
+        scenario: Scenario = {
+            "version": VERSION,
+            "topology": self.source,
+            "set": draw_settings(dice, topology) | self.settings,
+            "seed": dice.below(2**31),
+            "job": draw_job(dice, topology, self.job, self.collectives),
+            # Faults are drawn on the cables as they lie.
+            "faults": [each for each in topology.written.get("faults") or () if "miswire" in each],
+            "expect": {"invariants": True, **({"same_results": True} if self.same_results else {})},
+        }
+        trial = try_out(scenario, self.options)
+        if trial.outcome and not trial.broken:
+            end = round(trial.outcome.result.time_us * US)
+            scenario = self._with_faults(
+                scenario, dice, trial.drill.run, sorted({min(tick, end) for tick in trial.ticks})
+            )
+            trial = try_out(scenario, self.options)
+        result = trial.outcome and trial.outcome.result
+        paths = [name for name, taken in RECOVERY_PATHS.items() if result and taken(result)]
+        return RunReport(number, scenario, trial.broken, bool(result and result.ok), paths)
+
+    def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
+        give_up = Blueprint(run.topology, 0, run.job).fabric.transport.give_up
+        draws = FaultDraws(dice, run.topology, run.job.ranks, ticks, give_up)
+        loses_ranks = run.job.file is not None and "shrink(" in run.job.file.source
+        faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
+        # Each fault can cost an outage of three give_ups, and a slow link forty times the job's time.
+        limit = 8 * give_up * (len(faults) + 1) + 500 * ticks[-1]
+        return {**scenario, "faults": faults, "time_limit": f"{min(limit, MAX_TIME) // NS}ns"}
+
+    def shrunk(self, report: RunReport) -> RunReport:
+        assert report.broken
+        scenario, broken = shrink(report.scenario, report.broken, {*self.settings, *self.job}, self.options)
+        return replace(report, scenario=scenario, broken=broken)
+
+    def save(self, report: RunReport, out: Path) -> Path:
+        """As a drill that fails for as long as the bug lives, in a folder with the code that it runs."""
+        folder = unused_like(out / f"run{report.number}")
+        run = load(report.scenario, self.options).run
+        drill = {**report.scenario, "job": dict(report.scenario["job"])}
+        if not drill["faults"]:
+            # There is then no second run to compare with.
+            drill["expect"] = {"invariants": True}
+        with whole_folder(folder, last="") as draft:
+            if run.job.file:
+                drill["job"]["program" if "program" in drill["job"] else "algo"] = save_source(
+                    run.job.file, draft
+                )
+            if run.topology.controller or "profile" in drill["set"]:
+                # The drill must need none of the user's files.
+                drill["topology"] = save_topology(run.topology.recorded(), draft)
+                drill["topology"].pop("faults", None)
+                drill["set"] = {}
+            heading = (
+                f"# Run {report.number} of the chaos campaign with seed {self.seed}, shrunk, "
+                f"by fabriclab {own_version()}.\n"
+            )
+            (draft / "drill.yaml").write_text(heading + as_yaml(as_json(drill)), encoding="utf-8")
+        return folder / "drill.yaml"
+
+
+def collectives_for(job: dict[str, Any]) -> list[str]:
+    """Those that the job's algorithm has."""
+    algo = job.get("algo")
+    if "collective" in job:
+        return [parse_collective(job["collective"])]
+    if algo is None:
+        return list(COLLECTIVES)
+    if is_file(algo):
+        names = compile(programs.from_file(Path(algo)).source, algo, "exec", dont_inherit=True).co_names
+    else:
+        names = tuple(dir(ALGORITHMS.get(algo.lower().replace("_", "-"), ALGORITHMS["direct"])))
+    if found := [name for name in COLLECTIVES if name in names]:
+        return found
+    raise ConfigError(f"{algo}:1: defines no collective; add 'async def allreduce(group, x, op, state):'")

@@ -1,0 +1,77 @@
+"""Runs one scenario, which is a drill as plain data, and judges it."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from fabriclab.core.errors import TimeLimit
+from fabriclab.nodes.program import loop as program_loop
+from fabriclab.orchestrator.experiments.drill.invariants import Broken, broken_invariant, changed_results
+from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, load_drill
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.outcome import Outcome
+
+Scenario = dict[str, Any]
+
+
+@dataclass
+class Trial:
+    drill: Drill
+    # None if a device crashed.
+    outcome: Outcome | None
+    broken: Broken | None
+    # The ends of the ticks in which anything happened.
+    ticks: list[int] = field(default_factory=list)
+
+
+def load(scenario: Scenario, options: RunOptions) -> Drill:
+    return load_drill("chaos", Document.of(scenario, "chaos"), Path(), Amendments(options))
+
+
+def try_out(scenario: Scenario, options: RunOptions) -> Trial:
+    drill, ticks = load(scenario, options), list[int]()
+    try:
+        outcome = _execute(drill.run, ticks)
+        broken = broken_invariant(drill.run, outcome)
+        if not broken and drill.expect.same_results and drill.run.topology.faults:
+            broken = changed_results(outcome, _execute(drill.without_faults(), []))
+    except Exception as error:
+        return Trial(drill, None, Broken(f"Crash ({type(error).__name__})", traceback.format_exc(-2).strip()))
+    return Trial(drill, outcome, broken, ticks)
+
+
+def _execute(run: Run, ticks: list[int]) -> Outcome:
+    is_unguarded = run.job.runs_user_code and not run.processes
+    with _stall_alarm(run.stall_seconds, ticks.__len__) if is_unguarded else contextlib.nullcontext():
+        return run.execute(lambda now, _: ticks.append(now))
+
+
+@contextlib.contextmanager
+def _stall_alarm(seconds: float, progress: Callable[[], int]) -> Iterator[None]:
+    """In this process, only a signal can stop a program that never awaits. It counts processor time."""
+    seen = -1
+
+    def check(_: int, frame: FrameType | None) -> None:
+        nonlocal seen
+        files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+        if progress() == seen and any(file == program_loop.__file__ for file in files):
+            raise TimeLimit(
+                f"it ran for {seconds:g} s without awaiting; if it is only slow, raise --stall-limit"
+            )
+        seen = progress()
+
+    before = signal.signal(signal.SIGPROF, check)
+    signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)

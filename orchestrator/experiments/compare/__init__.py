@@ -1,0 +1,1 @@
+"""One job on several fabrics or settings, beside their power and cost."""

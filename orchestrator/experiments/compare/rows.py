@@ -1,0 +1,146 @@
+"""The figures of one row. One that is not known is None, never 0."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+from fabriclab.model.job import (
+    CollectiveProgram,
+    FlowsProgram,
+    Inference,
+    Job,
+    Training,
+    WorkloadProgram,
+)
+from fabriclab.orchestrator.experiments.bench.rows import bus_factor
+from fabriclab.orchestrator.experiments.compare.trials import Case, Trial
+from fabriclab.orchestrator.jobs.payload import payload_per_rank
+from fabriclab.orchestrator.results.result import percentiles
+from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of, cabled_rate
+
+
+@dataclass(kw_only=True)
+class Row:
+    topology: str
+    sweep: dict[str, str]
+    ok: bool
+    ranks: int
+    # Of the fabric's xPUs, leaving its spares aside.
+    share: float
+    algorithms: list[str]
+    cabled_Gbps_per_xpu: float
+    Gbps_per_xpu: float | None = None
+    time_us: float | None = None
+    time_min_us: float | None = None
+    time_max_us: float | None = None
+    spread: float | None = None
+    step_us: float | None = None
+    p99_us: float | None = None
+    busbw_GBps: float | None = None
+    clean_time_us: float | None = None
+    slowdown: float | None = None
+    watts: float | None
+    cost: float | None
+    optics_watts: float | None
+    optics_cost: float | None
+    watts_per_GBps: float | None = None
+    cost_per_GBps: float | None = None
+    joules_per_step: float | None = None
+    cost_us_per_step: float | None = None
+    failures_per_year: float | None
+    unpriced_cables: int
+    digests: list[str | None]
+    warnings: list[str]
+    error: dict[str, str | int] | None
+
+
+def row_of(case: Case, trials: list[Trial], clean: list[Trial]) -> Row:
+    topology, job = case.run.topology, case.run.job
+    bill, error = bill_of(topology), _error(trials, "") or _error(clean, "without the faults: ")
+    working = [xpu for tenant in job.tenants if not tenant.background for xpu in tenant.members]
+    row = Row(
+        topology=case.topology,
+        sweep=case.sweep,
+        ok=error is None,
+        ranks=job.ranks,
+        share=min(1, job.ranks / (topology.wiring.xpus - topology.wiring.spares)),
+        algorithms=sorted({each for trial in trials for each in trial.algorithms}),
+        cabled_Gbps_per_xpu=cabled_rate(topology, working) / 1e9,
+        watts=bill.total.watts,
+        cost=bill.total.cost,
+        optics_watts=bill.optics.watts if bill.optics else None,
+        optics_cost=bill.optics.cost if bill.optics else None,
+        failures_per_year=bill.total.failures_per_year,
+        unpriced_cables=bill.unpriced_cables,
+        digests=[trial.digest for trial in trials],
+        warnings=_warnings(trials),
+        error=error,
+    )
+    if clean and not any(trial.error for trial in clean):
+        row.clean_time_us = statistics.fmean(trial.time_us for trial in clean)
+    # A mean over just the seeds that succeeded would flatter the fabric.
+    if row.ok:
+        _add_times(row, job, trials)
+        _add_rates(row, job)
+    return row
+
+
+def _error(trials: list[Trial], prefix: str) -> dict[str, str | int] | None:
+    failed = [(trial.seed, *trial.error) for trial in trials if trial.error]
+    if not failed:
+        return None
+    seed, kind, message = failed[0]
+    return {"type": kind, "message": prefix + message, "seed": seed, "failed_seeds": len(failed)}
+
+
+def _warnings(trials: list[Trial]) -> list[str]:
+    """Those of the first seed that has any, since the others' differ only in their times."""
+    warned = [trial for trial in trials if trial.warnings]
+    if not warned or len(trials) == 1:
+        return trials[0].warnings
+    which = f"seed {warned[0].seed}; {len(warned)} of {len(trials)} seeds had warnings"
+    return [f"{each} ({which})" for each in warned[0].warnings]
+
+
+def _add_times(row: Row, job: Job, trials: list[Trial]) -> None:
+    times = [trial.time_us for trial in trials]
+    row.time_us, row.time_min_us, row.time_max_us = statistics.fmean(times), min(times), max(times)
+    row.spread = _ratio(max(times) - min(times), row.time_us) if len(times) > 1 else None
+    # A job that ended before any fault says nothing of what one does.
+    if any(trial.met_a_fault for trial in trials):
+        row.slowdown = _ratio(row.time_us, row.clean_time_us)
+    steps = [step for trial in trials for step in _steps(job, trial)]
+    row.step_us, row.p99_us = statistics.fmean(steps), percentiles(steps, 99)["p99_us"]
+
+
+def _steps(job: Job, trial: Trial) -> list[float]:
+    """A job that marks no steps is one step."""
+    if isinstance(job.program, FlowsProgram):
+        return [trial.time_us - min(flow.start for flow in job.program.flows) / 1e6]
+    return trial.steps_us or [trial.time_us]
+
+
+def _add_rates(row: Row, job: Job) -> None:
+    watts, cost, step_us = _product(row.watts, row.share), _product(row.cost, row.share), row.step_us
+    row.joules_per_step, row.cost_us_per_step = _product(watts, _ratio(step_us, 1e6)), _product(cost, step_us)
+    if rate := _ratio(payload_per_rank(job), _product(step_us, 1000)):
+        row.Gbps_per_xpu, row.busbw_GBps = 8 * rate, rate * _bus_factor(job)
+        together = row.busbw_GBps * job.ranks
+        row.watts_per_GBps, row.cost_per_GBps = _ratio(watts, together), _ratio(cost, together)
+
+
+def _bus_factor(job: Job) -> float:
+    program = job.program
+    if isinstance(program, CollectiveProgram):
+        return bus_factor(program.collective, job.ranks)
+    reduces = isinstance(program, WorkloadProgram) and isinstance(program.work, Training | Inference)
+    return bus_factor("allreduce", job.ranks) if reduces else 1
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
+
+
+def _product(one: float | None, other: float | None) -> float | None:
+    return None if one is None or other is None else one * other

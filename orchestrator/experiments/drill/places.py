@@ -1,0 +1,32 @@
+"""The names by which a diagnosis may call the places that a drill expects."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
+
+
+def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
+    """An xPU stands for its NIC too, and the reverse. A miswired cable goes by its planned name."""
+    wiring, places = topology.wiring, set[str]()
+    devices = [pattern for pattern in patterns if "-" not in pattern]
+    if devices or not patterns:
+        places.update(map(wiring.device_name, wiring.with_partners(match_devices(wiring, devices))))
+    for pattern in (each for each in patterns if "-" in each):
+        planned: set[str] = set()
+        if topology.survey.moved:
+            with contextlib.suppress(ConfigError):
+                planned.update(_cables(build_wiring(topology.keys.shape, Document.of({}, "shape")), pattern))
+        places.update(planned or _cables(wiring, pattern))
+    return places
+
+
+def _cables(wiring: Wiring, pattern: str) -> Iterator[str]:
+    return (wiring.cable_name(channel >> 1) for channel in match_channels(wiring, [pattern]))

@@ -1,0 +1,1 @@
+"""What a run gives: its result, what an operator could observe, captures and metrics."""

@@ -1,0 +1,78 @@
+"""Puts an observation together, and leaves out what only the emulation knows."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fabriclab.model.management import DeviceSummary
+from fabriclab.model.settings import FabricPlan
+from fabriclab.orchestrator.jobs.descriptions import describe_job
+from fabriclab.orchestrator.results.observation import (
+    VERSION,
+    Cable,
+    Life,
+    News,
+    Observation,
+    Plan,
+    QosClass,
+)
+from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.topology.loading.load import Topology
+
+INJECTED = ("fault", "over")
+_STEPS_KEPT = 200
+
+
+def observe(fabric: Fabric, living: list[DeviceSummary], time: int) -> Observation:
+    lives = [_life(each, has_died=True) for each in fabric.devices.last_words] + [
+        _life(each) for each in living
+    ]
+    wiring, events = fabric.wiring, sorted(fabric.agenda.timeline, key=lambda each: each.time)
+    return Observation(
+        version=VERSION,
+        plan=plan_of(fabric.topology, fabric.plan),
+        job=describe_job(fabric.job, fabric.topology),
+        time=time,
+        lives=sorted(lives, key=lambda each: each.name),
+        absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],
+        news=[News(*each) for each in events if each.kind not in INJECTED],
+        members=list(map(wiring.device_name, fabric.roster.rank_of)),
+    )
+
+
+def _life(summary: DeviceSummary, has_died: bool = False) -> Life:
+    steps = [span for span in summary.steps[:_STEPS_KEPT] if span]
+    return Life(summary.name, summary.counters, summary.reading, has_died, steps)
+
+
+def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
+    wiring, transport = topology.wiring, fabric.transport
+    names = [each.name for each in topology.keys.qos.classes]
+    return Plan(
+        name=topology.name,
+        shape=topology.keys.shape.kind,
+        xpus=wiring.xpus,
+        switches={wiring.names[address]: each.buffer for address, each in topology.switches.items()},
+        cables=[_cable(topology, cable) for cable in range(wiring.cables)],
+        classes=[
+            QosClass((names[number:] and names[number]) or f"class {number}", each.priority)
+            for number, each in enumerate(fabric.classes)
+        ],
+        round_trip=transport.round_trip,
+        frame=transport.full_frame,
+        congestion=Path(topology.keys.transport.congestion).name,
+        firmware={wiring.names[address]: version for address, version in topology.survey.firmware.items()},
+    )
+
+
+def _cable(topology: Topology, cable: int) -> Cable:
+    wiring, (there, back) = topology.wiring, topology.links[2 * cable : 2 * cable + 2]
+    first, second = wiring.ends(cable)
+    return Cable(
+        wiring.cable_name(cable),
+        (wiring.names[first], wiring.names[second]),
+        (there.rate, back.rate),
+        (there.flight, back.flight),
+        wiring.roles.get(cable),
+        cable not in topology.survey.shut,
+    )

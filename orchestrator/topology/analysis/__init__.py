@@ -1,0 +1,1 @@
+"""What follows from a topology without running it: parts, bisection, weak points and advice."""

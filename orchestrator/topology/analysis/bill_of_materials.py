@@ -1,0 +1,141 @@
+"""The bill of parts, and what it comes to in power, cost and failures."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fabriclab.core import PACKAGE
+from fabriclab.orchestrator.files.validation import Model, validate
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.analysis.cabling import cables_of, homes_of
+from fabriclab.orchestrator.topology.keys.optics import optics_named
+from fabriclab.orchestrator.topology.loading.load import Topology
+
+_RATE_OF_THE_FIGURES = 800e9
+
+
+class _Port(Model):
+    watts: float
+    cost: float
+
+
+@functools.cache
+def _port(owner: str) -> _Port:
+    return validate(_Port, read_yaml(PACKAGE / "orchestrator/topology/analysis/ports.yaml").part(owner))
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Devices that are alike. `ports` and `Gbps` are those of one; `watts` and `cost` are of all."""
+
+    count: int
+    ports: int
+    Gbps: float
+    watts: float
+    cost: float
+
+
+@dataclass(frozen=True)
+class Cables:
+    """Cables that are alike. Without optics they have no figures."""
+
+    count: int
+    optics: str | None
+    Gbps: float
+    watts: float | None = None
+    cost: float | None = None
+    failures_per_year: float | None = None
+
+
+@dataclass(frozen=True)
+class Totals:
+    """None where a part has no figure, since a sum without it would pass for the whole."""
+
+    watts: float | None
+    cost: float | None
+    failures_per_year: float | None
+
+
+@dataclass(frozen=True)
+class Bill:
+    nics: list[Devices]
+    routers: list[Devices]
+    switches: list[Devices]
+    cables: list[Cables]
+
+    @property
+    def unpriced_cables(self) -> int:
+        return sum(each.count for each in self.cables if not each.optics)
+
+    @property
+    def optics(self) -> Totals | None:
+        """Of the cables that name their optics."""
+        fitted = [each for each in self.cables if each.optics]
+        return _totals([], fitted) if fitted else None
+
+    @property
+    def total(self) -> Totals:
+        return _totals([*self.nics, *self.routers, *self.switches], self.cables)
+
+
+def bill_of(topology: Topology) -> Bill:
+    wiring = topology.wiring
+    ports, rates = [0] * len(wiring.names), [0] * len(wiring.names)
+    kinds: Counter[tuple[str | None, int]] = Counter()
+    for cable in cables_of(wiring):
+        there, back = topology.links[2 * cable : 2 * cable + 2]
+        # Parts are bought for the faster direction.
+        rate = max(there.rate, back.rate)
+        kinds[there.optics or back.optics or None, rate] += 1
+        for end in wiring.ends(cable):
+            ports[end] += 1
+            rates[end] += rate
+
+    def devices(addresses: Iterable[int], port: _Port) -> list[Devices]:
+        lines = []
+        for (cabled, rate), count in Counter((ports[each], rates[each]) for each in addresses).most_common():
+            share = count * rate / _RATE_OF_THE_FIGURES
+            lines.append(Devices(count, cabled, rate / 1e9, port.watts * share, port.cost * share))
+        return lines
+
+    homes = set(homes_of(wiring))
+    return Bill(
+        nics=devices((nic for nic in range(wiring.xpus) if nic in homes), _port("xpu")),
+        routers=devices((each for each in wiring.switches if each in homes), _port("xpu")),
+        switches=devices((each for each in wiring.switches if each not in homes), _port("switch")),
+        cables=[_cables(count, *kind) for kind, count in kinds.most_common()],
+    )
+
+
+def cabled_rate(topology: Topology, xpus: Sequence[int]) -> float:
+    """What one of these xPUs can send on all its cables, on average, in bits a second."""
+    wiring, homes = topology.wiring, homes_of(topology.wiring)
+    channels = (channel for xpu in xpus for channel in wiring.channels_from(homes[xpu]))
+    return sum(
+        topology.links[each].rate for each in channels if wiring.roles.get(each >> 1) != "inner"
+    ) / len(xpus)
+
+
+def _cables(count: int, name: str | None, rate: int) -> Cables:
+    if not name:
+        return Cables(count, None, rate / 1e9)
+    optics, share = optics_named(name), count * rate / _RATE_OF_THE_FIGURES
+    figures = optics.watts * share, optics.cost * share, optics.failures_per_year * count
+    return Cables(count, name, rate / 1e9, *figures)
+
+
+def _totals(devices: list[Devices], cables: list[Cables]) -> Totals:
+    parts: list[Devices | Cables] = [*devices, *cables]
+    return Totals(
+        _sum([each.watts for each in parts]),
+        _sum([each.cost for each in parts]),
+        _sum([each.failures_per_year for each in cables]),
+    )
+
+
+def _sum(figures: list[float | None]) -> float | None:
+    return None if None in figures else round(math.fsum(filter(None, figures)), 12)

@@ -1,0 +1,385 @@
+"""The keys of a topology file. The docstrings become the JSON Schema's descriptions."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.units import parse_probability, parse_rate, parse_size
+from fabriclab.orchestrator.files.validation import (
+    ABSENT,
+    OR_EMPTY,
+    Chance,
+    Length,
+    Model,
+    Patterns,
+    Rate,
+    Time,
+    counted,
+    one_of,
+    sized,
+    versioned,
+    whole_number,
+)
+from fabriclab.orchestrator.topology.keys.device_keys import CompatibilityRule, DeviceKeys
+from fabriclab.transport.congestion.choice import BUILT_IN
+
+VERSION = 1
+_KNOWN, _CONSTANT = versioned(VERSION)
+MAX_XPUS = 32_768
+MAX_SWITCHES = 4_096
+MAX_CABLES = 262_144
+# Ethernet's eight, less the one for acknowledgements.
+MAX_CLASSES = 7
+LEAST_EFFICIENCY = 0.05
+
+
+def _thresholds(value: object) -> tuple[int, ...]:
+    if str(value).lower() in ("false", "off", "no", "none") and value is not None:
+        return ()
+    sizes = tuple(map(parse_size, value)) if isinstance(value, list) else ()
+    if len(sizes) != 2 or sizes[0] > sizes[1]:
+        raise ConfigError("expected [min, max] in bytes of queue, such as [32KiB, 128KiB], or false")
+    return sizes
+
+
+def _ratio(value: object) -> int:
+    return whole_number(value.replace(" ", "").removesuffix(":1") if isinstance(value, str) else value, 1, 64)
+
+
+def _burst(value: object) -> int | str:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else whole_number(value, 1, 1024)
+    except ConfigError as error:
+        raise ConfigError(f"{error}, or auto") from None
+
+
+def _controller(value: object) -> str:
+    name, choices = str(value).strip(), ("none", *BUILT_IN)
+    if not name.endswith(".py") and name.lower() not in choices:
+        raise ConfigError(f"'{value}' is neither a controller nor a .py file; {suggest(name, choices)}")
+    return name if name.endswith(".py") else name.lower()
+
+
+def _training(value: object) -> int | None:
+    word = str(value).strip().lower()
+    if word not in ("ok", "fail") and not word[:1].isdecimal():
+        raise ConfigError(f"{value!r:.60} is no outcome; use ok, fail, or a rate such as 200Gbps")
+    return None if word == "ok" else 0 if word == "fail" else parse_rate(value)
+
+
+def _efficiency(value: object) -> float:
+    with contextlib.suppress(ConfigError):
+        if (share := parse_probability(value)) >= LEAST_EFFICIENCY:
+            return share
+    raise ConfigError(f"expected a share from {LEAST_EFFICIENCY:.0%} to 100%, such as 0.9, not {value!r:.60}")
+
+
+Efficiency = Annotated[float, BeforeValidator(_efficiency, json_schema_input_type=float | str)]
+
+
+class LinkKeys(Model):
+    """Settings of a cable, for each direction."""
+
+    rate: Rate = ABSENT
+    """Such as 400Gbps or 50GB/s."""
+    efficiency: Efficiency = ABSENT
+    """The share of the rate that is left for frames, by what is not modelled otherwise. By default 1."""
+    delay: Time = ABSENT
+    """From the last bit leaving to the last bit arriving."""
+    jitter: Time = ABSENT
+    """Adds from 0 to this much to each frame's delay, and keeps frames in order."""
+    loss: Chance = ABSENT
+    """The chance that a frame vanishes."""
+    corrupt: Chance = ABSENT
+    """The chance that one bit of a frame flips."""
+    duplicate: Chance = ABSENT
+    """The chance that a frame arrives twice."""
+    reorder: Chance = ABSENT
+    """The chance that a frame is held back while others pass it."""
+    retrain: Time = ABSENT
+    """How much longer the link stays down after the cause of an outage has gone."""
+    length: Length = ABSENT
+    """Gives the delay, unless that is given beside it."""
+    optics: Annotated[str, one_of("copper", "fro", "lpo", "npo", "cpo")] = ABSENT
+    """Adds its latency, limits the length, and supplies `ber` and `fec`."""
+    fec: Annotated[str, one_of("none", "rs272", "rs544")] = ABSENT
+    ber: Chance = ABSENT
+    """The bit error rate before FEC."""
+    retry: bool = ABSENT
+    """Link-level retry, which hides the wire's losses from the transport."""
+    replay_buffer: Annotated[int, sized(1, 2**40)] = ABSENT
+    """For retry. By default, two round trips of the cable."""
+    flow_control: Annotated[str, one_of("none", "pfc", "credits")] = ABSENT
+    headroom: Annotated[int, sized(0, 2**40)] = ABSENT
+    """pfc: room for what arrives after a pause was sent. By default, what the cable needs."""
+    credits: Annotated[int, sized(1, 2**40)] = ABSENT
+    """credits: the bytes that the far end holds for each class. By default, enough for the full rate."""
+    storm: bool = ABSENT
+    """pfc: the sending end is stuck, and answers every frame with a pause."""
+    flit: Annotated[int, sized(0, 65_536)] = ABSENT
+    """Frames are packed into flits of this many bytes. 0 for none."""
+    flit_overhead: Annotated[int, sized(0, 65_536)] = ABSENT
+    """The bytes of each flit that carry no frame."""
+    training: Annotated[int | None, BeforeValidator(_training, json_schema_input_type=str)] = ABSENT
+    """How bring-up ends: ok, fail, or the best rate that locks."""
+    training_failure: Chance = ABSENT
+    """The chance that one attempt to train fails. After two, the next lower rate is tried."""
+
+
+class SwitchKeys(Model):
+    """Settings of a switch."""
+
+    latency: Time = ABSENT
+    """From a frame's last bit arriving until it joins a queue."""
+    buffer: Annotated[int, sized(1, 2**40)] = ABSENT
+    """The bytes that each egress queue holds."""
+    reduce_slots: Annotated[int, counted(0, 2**20)] = ABSENT
+    """How many frames' worth its engine reduces at once; 0 for no engine."""
+    reduce_efficiency: Efficiency = ABSENT
+    """The share of its slowest port's rate at which the engine works through a reduction. By default 1."""
+    ecn: Annotated[
+        tuple[int, ...], BeforeValidator(_thresholds, json_schema_input_type=list[int | str] | bool)
+    ] = ABSENT
+    """[min, max] bytes of queue, or false. By default, on for the controllers that need it."""
+    ecn_probability: Chance = ABSENT
+    """The chance of a mark just below the maximum. By default 1."""
+    trim: bool = ABSENT
+    """Cuts a frame that meets a full queue down to its header, and sends that on."""
+    pause_above: Annotated[int, sized(1, 2**40)] = ABSENT
+    """What one ingress port and class may hold before PFC pauses it. By default, its share of `buffer`."""
+    hash_seed: Annotated[int, counted(0, 2**63)] = ABSENT
+    """For ECMP. By default each switch has its own."""
+
+
+class HostKeys(Model):
+    """The link between an xPU and its NIC, and the software that drives it."""
+
+    rate: Rate = ABSENT
+    """By default, the NIC's cables together."""
+    latency: Time = ABSENT
+    """One way, for a transfer by DMA."""
+    load_latency: Time = ABSENT
+    """One way, for a load or a store. By default, half of `latency`."""
+    call_cost: Time = 0
+    """Software's time at the start of each collective."""
+    step_cost: Time = 0
+    """Its time before each message of a collective. Messages overlap in it."""
+    offload_cost: Time = 0
+    """Its further time for a collective that runs in the switches."""
+    small_rate: Rate = ABSENT
+    """For few bytes, the last two are only what those take at this rate."""
+
+
+class TransportKeys(Model):
+    """The reliable transport between NICs."""
+
+    mtu: Annotated[int, sized(16, 65_536)] = ABSENT
+    """Payload bytes per frame."""
+    header: Annotated[int, sized(1, 1024)] = ABSENT
+    """The bytes that each frame costs beyond its payload: headers, CRC, preamble and gap."""
+    window: Annotated[int, sized(1, 2**30)] = ABSENT
+    """The payload that a connection may have unacknowledged. By default, enough to fill the longest path."""
+    give_up: Time = ABSENT
+    """How long a peer may be silent before it is an error. By default 10ms, or more on a slow fabric."""
+    burst: Annotated[int | str, BeforeValidator(_burst)] = 1
+    """Frames that move as one event, or auto. It is faster, and less exact."""
+    recovery: Annotated[str, one_of("selective", "go-back-n")] = "selective"
+    congestion: Annotated[str, BeforeValidator(_controller)] = "none"
+    """none, dcqcn, hpcc, nscc, rccc, tcp, or a .py file."""
+    congestion_source: str = ABSENT
+    """Where fabriclab 0.1.0 kept a copy of that file's text. It is not run; leave it out."""
+    paths: Annotated[str, one_of("spray", "ecmp", "pinned")] = ABSENT
+    """By default spray, or ecmp under go-back-n and tcp."""
+    telemetry: bool = ABSENT
+    """Has switches write their queue into each frame. By default, on for hpcc."""
+    least_timeout: Time = ABSENT
+    """By default 0, or 1ms under tcp."""
+    kernel_latency: Time = ABSENT
+    """Added to the host's latencies. By default 0, or 10us under tcp."""
+
+    @property
+    def full_frame(self) -> int:
+        return self.mtu + self.header
+
+
+class ClassEntry(Model):
+    """A class of traffic: every connection of these NICs."""
+
+    name: str = ABSENT
+    match: Patterns = ABSENT
+    """Such as nic0..3. The first class has all the rest."""
+    priority: Annotated[int, counted(0, 7)] = 0
+    """A higher one always goes first."""
+    weight: Annotated[int, counted(1, 10**6)] = 1
+    """Its share of the bytes among classes of one priority."""
+
+
+class QosKeys(Model):
+    """Classes of traffic, and the guard on lossless ones."""
+
+    classes: Annotated[list[ClassEntry], OR_EMPTY] = Field(default_factory=list)
+    lanes: Annotated[int, counted(1, 32)] = ABSENT
+    """Virtual lanes for each class, against cycles of pauses. By default, enough on a torus or mesh."""
+    watchdog: Time = ABSENT
+    """How long flow control may hold a queue back before that is dropped. By default give_up / 8."""
+    watchdog_restore: Time = ABSENT
+    """After the watchdog has tripped, how long the port must go without being told to wait before it obeys
+    flow control again. By default, `watchdog`."""
+
+
+class ManagerKeys(Model):
+    """The fabric manager."""
+
+    detect: Time = ABSENT
+    """From a failure or a repair until it hears of it. By default 10us, or give_up / 32 if that is less."""
+    converge: Time = ABSENT
+    """From then until new routes and trees are in use. By default 20us, or give_up / 32 if that is less."""
+    damping: Time = ABSENT
+    """A link that fails three times within this is avoided until it is steady for as long. 0 for never."""
+    seed: Annotated[int, counted(0, 2**63)] = 0
+    """For the chances at bring-up, so that every job finds the same fabric."""
+
+
+class CableEntry(LinkKeys):
+    """One cable of a custom shape."""
+
+    endpoints: list[str]
+    """Two NICs or switches, such as [nic0, tor_a]."""
+
+
+class Shape(Model):
+    """The devices, and how they are cabled."""
+
+    kind: Annotated[
+        str, one_of("single-tier", "leaf-spine", "fat-tree", "torus", "mesh", "rail", "custom")
+    ] = ABSENT
+    xpus: Annotated[int, counted(1, MAX_XPUS)] = ABSENT
+    planes: Annotated[int, counted(1, MAX_SWITCHES)] = 1
+    """single-tier: the switches, each cabled to every NIC. rail: the separate sets of spines."""
+    parallel: Annotated[int, counted(1, 256)] = 1
+    """Cables from a NIC to each plane, or from a leaf to each spine."""
+    xpus_per_leaf: Annotated[int, counted(1, MAX_XPUS)] = ABSENT
+    """leaf-spine: the last leaf may be part full."""
+    spines: Annotated[int, counted(1, MAX_SWITCHES)] = ABSENT
+    """leaf-spine: each is cabled to every leaf. rail: in each plane; by default, a segment's hosts."""
+    uplinks: LinkKeys = ABSENT
+    """leaf-spine, fat-tree, rail: other link keys for the cables between switches."""
+    radix: Annotated[int, counted(2, 256)] = ABSENT
+    """fat-tree: the ports of a spine. By default, the least that fits."""
+    oversubscription: Annotated[int, BeforeValidator(_ratio, json_schema_input_type=int | str)] = 1
+    """fat-tree: a leaf's xPUs for each of its uplinks."""
+    dimensions: Annotated[int, counted(1, 6)] = 2
+    """torus, mesh: the xPUs are laid out as evenly as they can be in this many."""
+    dims: list[Annotated[int, counted(2, MAX_SWITCHES)]] = ABSENT
+    """torus, mesh: or give each size, as in [4, 4, 2]."""
+    spares: Annotated[int, counted(0, 64)] = 0
+    """torus, mesh: more xPUs, which jobs hold in reserve."""
+    xpus_per_host: Annotated[int, counted(1, 256)] = 8
+    """rail: also the number of rails."""
+    hosts_per_segment: Annotated[int, counted(1, MAX_SWITCHES)] = ABSENT
+    """rail: the hosts that share ToRs. By default, all."""
+    tors: Annotated[int, counted(1, 8)] = 1
+    """rail: how many ToRs each NIC is cabled to."""
+    scale_up: LinkKeys = ABSENT
+    """rail: other link keys for the cables inside a host. By default, eight times the rate."""
+    switches: Annotated[list[str], OR_EMPTY] = Field(default_factory=list)
+    """custom: their names."""
+    cables: Annotated[list[CableEntry], OR_EMPTY] = Field(default_factory=list)
+    """custom: list a pair twice for parallel cables."""
+
+
+class OverrideKeys(SwitchKeys, LinkKeys):
+    """Link keys for a pattern of links, or switch keys for a pattern of switches."""
+
+
+class Override(Model):
+    """Other settings for some links or switches."""
+
+    match: Patterns
+    """Such as nic5-sw0, nic0..3->sw* or spine*, or a list of these."""
+    set: OverrideKeys
+
+
+class FaultEntry(Model):
+    """One fault: a kind with the links or devices that it hits, and when."""
+
+    down: Patterns = ABSENT
+    """Cuts these links."""
+    up: Patterns = ABSENT
+    """Mends these links."""
+    flap: Patterns = ABSENT
+    """Takes these links down for `duration`."""
+    degrade: Patterns = ABSENT
+    """Changes these links' keys to `set`, for `duration` or for good."""
+    drop: Patterns = ABSENT
+    """Loses the `nth` frame in one direction, such as nic0->sw0."""
+    blackhole: Patterns = ABSENT
+    """Makes these links, or all links of these switches, lose every frame while their ports stay up."""
+    partition: Patterns = ABSENT
+    """Cuts every cable between these devices and the rest."""
+    kill: Patterns = ABSENT
+    """Kills these devices. With `duration`, they are restarted after it."""
+    restart: Patterns = ABSENT
+    """Starts these devices afresh, killing any that is alive first."""
+    pause: Patterns = ABSENT
+    """Makes these devices' events wait for `duration`."""
+    miscompute: Patterns = ABSENT
+    """Makes the engine of each of these switches get its next result wrong."""
+    miswire: Patterns = ABSENT
+    """Swaps the far ends of these two cables, before the job."""
+    fail: Patterns = ABSENT
+    """Makes each of these links or devices fail at random, by `mtbf` and `mttr`."""
+    at: Time = 0
+    """Counted from the job's start."""
+    step: Annotated[int, counted(0, 10**12)] = ABSENT
+    """In place of `at`: when the first rank has ended this many steps."""
+    after: Time = 0
+    """How long after `step`."""
+    standing: bool = False
+    """In place of `at`: in force since before the job, so the manager already knows."""
+    duration: Time = ABSENT
+    until: Time = ABSENT
+    """Ends the fault and its repeats, counted from the job's start."""
+    mtbf: Time = ABSENT
+    """fail: the mean time from a repair to the next failure."""
+    mttr: Time = ABSENT
+    """fail: the mean time to repair. Without it nothing is repaired."""
+    every: Time = ABSENT
+    """flap: from one start to the next."""
+    times: Annotated[int, counted(1, 10**9)] = ABSENT
+    """flap: how often in all. Without it, `every` repeats until the job ends."""
+    set: LinkKeys = ABSENT
+    nth: Annotated[int, counted(1, 10**12)] = 1
+    """drop: counting every frame from `at` on, from 1."""
+
+
+class TopologyFile(Model):
+    """A fabric for fabriclab to emulate."""
+
+    model_config = ConfigDict(title="fabriclab topology")
+
+    version: Annotated[int, _KNOWN, _CONSTANT] = VERSION
+    profile: str = ABSENT
+    """A bundled one or a file, which supplies every setting that this leaves out. By default, plain."""
+    shape: Shape = ABSENT
+    host: HostKeys = ABSENT
+    links: LinkKeys = ABSENT
+    switch: SwitchKeys = ABSENT
+    transport: TransportKeys = ABSENT
+    qos: QosKeys = Field(default_factory=QosKeys)
+    manager: ManagerKeys = ABSENT
+    overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
+    """In order; the last one wins."""
+    devices: Annotated[list[DeviceKeys], OR_EMPTY] = Field(default_factory=list)
+    """In order; the last one to give a key wins."""
+    compatibility: Annotated[list[CompatibilityRule], OR_EMPTY] = Field(default_factory=list)
+    """In order; the last one that fits wins. A device that none fits is admitted."""
+    faults: Annotated[list[FaultEntry], OR_EMPTY] = Field(default_factory=list)
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **TopologyFile.model_json_schema()}

@@ -1,0 +1,1 @@
+"""Lays a file over its profile, and checks the whole."""

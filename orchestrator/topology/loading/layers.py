@@ -1,0 +1,245 @@
+"""Lays settings over each other: the plain profile, the topology's own, its file, a drill's, a command's.
+
+Two keys name files: `profile` and `transport.congestion`. This is the only place where they are followed.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fabriclab.core.errors import suggest
+from fabriclab.model.settings import UserController
+from fabriclab.orchestrator.files import catalog, kinds
+from fabriclab.orchestrator.files.controllers import read_controller
+from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.files.paths import find_file, shown
+from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.shapes.kinds import keys_of
+
+_BASE = "plain"
+_MAX_PROFILES = 8
+_PROFILE: KeyPath = ("profile",)
+_CONTROLLER: KeyPath = ("transport", "congestion")
+_COPIED_TEXT = "congestion_source"
+# A key that is given wins over the one beside it, from a lower layer, that would otherwise overrule it.
+_OUTDATES = {"length": "delay", "optics": "ber", "dimensions": "dims", "congestion": _COPIED_TEXT}
+
+
+class Placed(NamedTuple):
+    """Settings from a file. Their paths lead from `folder`, where a flag's lead from the current one."""
+
+    document: Document
+    folder: Path
+    # The file itself, if it holds nothing else.
+    file: Path | None = None
+
+
+class Recorded(NamedTuple):
+    """A topology as fabriclab wrote it down, with every figure. No file that it names is opened."""
+
+    document: Document
+    # Stands for the file that `transport.congestion` names. Without it, the topology has a controller with
+    # no text, and can be checked but not run.
+    controller: UserController | None = None
+    # The part of `document` that no profile supplied. It is all that stays if a change names another profile.
+    above_profile: Document | None = None
+
+
+Change = tuple[str, Document | Placed]
+
+
+@dataclass
+class Layered:
+    document: Document
+    controller: UserController | None = None
+    # What the user should hear about the files that were used.
+    notes: list[str] = field(default_factory=list)
+    # The origins of the values that were bundled or recorded, and so are not the user's.
+    inherited: set[str] = field(default_factory=set)
+    # The keys that the topology and its changes have, without those of its profile.
+    own: dict[str, Any] = field(default_factory=dict)
+    # The keys that the command itself has set.
+    commanded: set[KeyPath] = field(default_factory=set)
+
+
+def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
+    """Uses up `top`'s document."""
+    changes = list(changes)
+    if (
+        isinstance(top, Recorded)
+        and top.above_profile
+        and any(_path_of(key) == _PROFILE for key, _ in changes)
+    ):
+        top = Recorded(top.above_profile, top.controller)
+    layers = Layered(top.document, own=top.document.data)
+    _note_if_inherited(top, layers)
+    own_folders = _folders_of(top)
+    folders = {_PROFILE: own_folders, _CONTROLLER: own_folders}
+    of_a_drill = [(key, value) for key, value in changes if isinstance(value, Placed)]
+    of_the_command = [(key, Placed(value, Path())) for key, value in changes if isinstance(value, Document)]
+    for group in (of_a_drill, of_the_command):
+        # Values of one group do not outdate each other, whatever their order.
+        for key, value in group:
+            _drop_outdated(top.document.data, _leaves(value.document.data, _path_of(key)))
+        for key, value in group:
+            _note_if_inherited(value, layers)
+            top.document.assign(key, value.document)
+            for path in folders.keys() & _leaves(value.document.data, _path_of(key)).keys():
+                folders[path] = (value.folder, *own_folders, Path())
+    for key, value in of_the_command:
+        layers.commanded.update(_leaves(value.document.data, _path_of(key)))
+    file = top.file if isinstance(top, Placed) else None
+    layers.document, looked_in = _over_its_profile(top.document, file, folders, layers, depth=0)
+    _find_controller(layers, looked_in, top.controller if isinstance(top, Recorded) else None)
+    return layers
+
+
+def _folders_of(source: Placed | Recorded) -> tuple[Path, ...]:
+    """Where the files that it names are looked for, in order."""
+    return () if isinstance(source, Recorded) else (source.folder, Path())
+
+
+def _note_if_inherited(source: Placed | Recorded, layers: Layered) -> None:
+    if isinstance(source, Recorded) or catalog.is_bundled(source.folder):
+        layers.inherited.update(source.document.origins.values())
+
+
+def _over_its_profile(
+    written: Document,
+    file: Path | None,
+    folders: dict[KeyPath, tuple[Path, ...]],
+    layers: Layered,
+    depth: int,
+) -> tuple[Document, tuple[Path, ...]]:
+    """Also gives the folders of the layer that chose the controller."""
+    if depth > _MAX_PROFILES:
+        raise written.error(_PROFILE, "profiles name each other in a circle; leave one out")
+    path = _find_profile(written, file, folders[_PROFILE], layers)
+    below = copy.deepcopy(_bundled_profile(path)) if catalog.is_bundled(path.parent) else read_yaml(path)
+    _note_if_inherited(Placed(below, path.parent), layers)
+    looked_in = _folders_of(Placed(below, path.parent))
+    if path != catalog.profiles()[_BASE]:
+        below, looked_in = _over_its_profile(
+            below, path, dict.fromkeys(folders, looked_in), layers, depth + 1
+        )
+    # All figures end up in this document, so a record of it needs no user's profile.
+    written.data["profile"] = path.stem if catalog.is_bundled(path.parent) else below.data["profile"]
+    given = _leaves(written.data, ())
+    _drop_outdated(below.data, given)
+    below.overlay(written)
+    return below, folders[_CONTROLLER] if _CONTROLLER in given else looked_in
+
+
+@functools.cache
+def _bundled_profile(path: Path) -> Document:
+    """Parsing it is most of what a small topology costs to load, and a cluster loads one for each job."""
+    return read_yaml(path)
+
+
+def _find_profile(written: Document, file: Path | None, folders: tuple[Path, ...], layers: Layered) -> Path:
+    bundled = catalog.profiles()
+    if not written.data.get("profile"):
+        return bundled[_BASE]
+    name = str(written.data["profile"]).strip()
+
+    def is_another_topology(path: Path) -> bool:
+        # `fabriclab show upn512 > upn512` makes a file whose profile has the file's own name.
+        return kinds.is_topology(path) and not (file and path.samefile(file))
+
+    path = catalog.look_up(name, bundled, folders, is_another_topology)
+    if path is None and not folders:
+        raise written.error(_PROFILE, f"only a bundled profile can be named here; {suggest(name, bundled)}")
+    if path is None:
+        raise written.error(_PROFILE, f"'{name}' is not a profile or a file; {suggest(name, bundled)}")
+    if name.lower() not in bundled:
+        layers.notes += _found_elsewhere(written, _PROFILE, name, path, folders)
+    elif path != bundled[name.lower()]:
+        layers.notes.append(str(written.error(_PROFILE, f"using {shown(path)}, and not the bundled {name}")))
+    return path
+
+
+def _found_elsewhere(
+    document: Document, key: KeyPath, name: str, path: Path, folders: tuple[Path, ...]
+) -> Iterator[str]:
+    if not find_file(name, folders[:1]):
+        yield str(document.error(key, f"there is no {shown(folders[0] / name)}, so {shown(path)} is used"))
+
+
+def _find_controller(layers: Layered, folders: tuple[Path, ...], recorded: UserController | None) -> None:
+    document = layers.document
+    transport = _at(document.data, _CONTROLLER[:1])
+    copied = transport.pop(_COPIED_TEXT, None)
+    name = str(transport.get("congestion")).strip()
+    if not name.endswith(".py"):
+        if copied is not None:
+            problem = "is never run, and no controller's file is named; remove it"
+            layers.notes.append(str(document.error(("transport", _COPIED_TEXT), problem)))
+        return
+    if not folders:
+        layers.controller = recorded or UserController(name, "")
+        return
+    path = find_file(name, folders)
+    if path is None and copied is not None:
+        raise document.error(
+            _CONTROLLER,
+            f"there is no file {shown(folders[0] / name)}, and the text in {_COPIED_TEXT} is never run; "
+            "make the file from it with 'fabriclab show THIS.yaml --controller', and read it first",
+        )
+    with document.at(*_CONTROLLER):
+        layers.controller = read_controller(path or folders[0] / name)
+    transport["congestion"] = layers.controller.path
+    if path:
+        layers.notes += _found_elsewhere(document, _CONTROLLER, name, path, folders)
+    if copied not in (None, layers.controller.source):
+        problem = f"is never run, and differs from {layers.controller.path}, which is; remove it"
+        layers.notes.append(str(document.error(("transport", _COPIED_TEXT), problem)))
+
+
+def copied_controller(topology: object) -> UserController | None:
+    """The controller whose text fabriclab 0.1.0 copied into the keys of this topology, if it did."""
+    transport = _at(topology, _CONTROLLER[:1])
+    name = str(transport.get("congestion")).strip()
+    text = transport.get(_COPIED_TEXT)
+    return UserController(name, text) if name.endswith(".py") and isinstance(text, str) else None
+
+
+def _path_of(key: str) -> KeyPath:
+    parts = key.strip().lower().replace("[", ".").replace("]", "").split(".")
+    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
+
+
+def _leaves(value: object, path: KeyPath) -> dict[KeyPath, object]:
+    """Each value that is no mapping, by its path. A list replaces the one below it whole, so it is one."""
+    if not isinstance(value, dict):
+        return {path: value}
+    return {at: leaf for key, inner in value.items() for at, leaf in _leaves(inner, (*path, key)).items()}
+
+
+def _at(data: Any, path: KeyPath) -> dict[str, Any]:
+    """The mapping at that path, or else an empty one."""
+    try:
+        for step in path:
+            data = data[step]
+    except (LookupError, TypeError):
+        return {}
+    return data if isinstance(data, dict) else {}
+
+
+def _drop_outdated(lower: dict[str, Any], upper: dict[KeyPath, object]) -> None:
+    for path in upper:
+        if path and (older := _OUTDATES.get(str(path[-1]))):
+            _at(lower, path[:-1]).pop(older, None)
+    shape = _at(lower, ("shape",))
+    kind = upper.get(("shape", "kind"))
+    if kind and _tidy(kind) != _tidy(shape.get("kind", kind)):
+        for key in set(shape) - set(keys_of(_tidy(kind))):
+            del shape[key]
+
+
+def _tidy(kind: object) -> str:
+    return str(kind).strip().lower().replace("_", "-")

@@ -1,0 +1,1 @@
+"""Derives from a topology what each device is told, defaults included."""

@@ -1,0 +1,110 @@
+"""Which devices share a process."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from functools import partial
+
+from fabriclab.model.job import Job, PairProgram, Stepped
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.jobs.payload import payload_per_rank
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.plan import Blueprint
+from fabriclab.runtime.protocol import Setup
+
+# What a port costs, against the rest of an xPU and its NIC.
+_PORT_WEIGHT, _NODE_WEIGHT = 4, 1
+# Below these, starting workers and granting them time cost more than a second core saves.
+_LEAST_XPUS, _LEAST_FRAMES = 512, 60_000
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fastest_workers(topology: Topology, job: Job) -> int:
+    """0 for the caller's own process, which is also the only safe guess for a user's code."""
+    transport = topology.keys.transport
+    if job.runs_user_code or job.ranks < _LEAST_XPUS or transport.burst != 1 or usable_cores() < 2:
+        return 0
+    steps = job.program.iters if isinstance(job.program, Stepped) else 1
+    frames = (payload_per_rank(job) or 0) * job.ranks * steps / transport.mtu
+    return 2 if frames >= _LEAST_FRAMES else 0
+
+
+def place(wiring: Wiring, workers: int) -> list[list[int]]:
+    """The device numbers of each worker. An xPU stays with its NIC while there are few enough workers."""
+    addresses = list(range(len(wiring.names)))
+    if workers < len(addresses):
+        addresses.sort(key=partial(_place_in_line, wiring))
+    units = [[each] * (each < wiring.xpus) + [wiring.device_number(each)] for each in addresses]
+    weights = [
+        _PORT_WEIGHT * sum(map(len, wiring.neighbours[each].values())) + _NODE_WEIGHT for each in addresses
+    ]
+    if workers > len(units):
+        units = [[device] for unit in units for device in unit]
+        weights = [1] * len(units)
+    edges = _even_cuts(weights, max(1, min(workers, len(units))))
+    return [[device for unit in units[a:b] for device in unit] for a, b in itertools.pairwise(edges)]
+
+
+def _place_in_line(wiring: Wiring, address: int) -> tuple[int, int]:
+    """A switch follows the last of its NICs, so that a cut in the line cuts few cables."""
+    if address < wiring.xpus:
+        return address, address
+    return max((far for far in wiring.neighbours[address] if far < wiring.xpus), default=wiring.xpus), address
+
+
+def _even_cuts(weights: list[int], parts: int) -> list[int]:
+    """The edges of that many stretches of about equal weight, none of them empty."""
+    sums, edges = [0, *itertools.accumulate(weights)], [0]
+    for left in range(parts, 1, -1):
+        start = edges[-1]
+        aim = sums[start] + (sums[-1] - sums[start]) / left
+        edge = bisect.bisect_left(sums, aim)
+        edge -= aim - sums[edge - 1] < sums[edge] - aim
+        edges.append(min(max(edge, start + 1), len(weights) - left + 1))
+    return [*edges, len(weights)]
+
+
+def worker_names(wiring: Wiring, groups: list[list[int]]) -> list[str]:
+    names = [[wiring.device_name(device) for device in group] for group in groups]
+    return ["+".join(each) if len(each) <= 3 else f"{each[0]}..{each[-1]}" for each in names]
+
+
+class Layout:
+    """A placement's consequences: what each worker is told, and how soon it can affect another."""
+
+    def __init__(
+        self,
+        groups: list[list[int]],
+        blueprint: Blueprint,
+        job: Job,
+        verbosity: int,
+        keep_logs: bool,
+        standing: bool,
+    ) -> None:
+        self.plans = blueprint.devices
+        self.worker_of = {device: worker for worker, group in enumerate(groups) for device in group}
+        self.setups = [
+            Setup(
+                blueprint.fabric,
+                job,
+                [blueprint.devices[device] for device in group],
+                {},
+                verbosity,
+                keep_logs,
+                standing,
+            )
+            for group in groups
+        ]
+        self.latencies: list[dict[int, int]] = [{} for _ in groups]
+        for hop in blueprint.hops(with_loads=job.runs_user_code or isinstance(job.program, PairProgram)):
+            near, far = self.worker_of[hop.sender], self.worker_of[hop.receiver]
+            if near != far:
+                self.setups[near].remote[hop.channel] = far
+                self.latencies[near][far] = min(
+                    hop.least_latency, self.latencies[near].get(far, hop.least_latency)
+                )
