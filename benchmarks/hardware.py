@@ -11,7 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-RANKS, LARGEST, LARGE = 8, 2**28, 2**20
+RANKS = 8
+LARGEST = 2**28
+LARGE = 2**20
 H100_ALLREDUCE = """13.03 13.07 13.52 14.72 15.79 15.77 16.01 16.17 16.43 16.46 16.83 17.24 18.68 18.85
     19.19 19.50 19.70 26.93 42.09 53.82 82.03 123.0 198.9 324.7 586.0 1113.4"""
 A100 = {

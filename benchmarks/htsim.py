@@ -13,7 +13,8 @@ from typing import NamedTuple
 import fabriclab
 
 MIB = 2**20
-RCCC, ECMP = {"transport.congestion": "rccc"}, {"transport.paths": "ecmp"}
+RCCC = {"transport.congestion": "rccc"}
+ECMP = {"transport.paths": "ecmp"}
 HOSTS_32 = {"shape.xpus": 32, "shape.xpus_per_leaf": 8, "shape.spines": 8}
 HOSTS_128 = {"shape.xpus": 128, "shape.xpus_per_leaf": 16, "shape.spines": 16}
 SHIFT = [(host, (host + 8) % 32, 2 * MIB) for host in range(32)]

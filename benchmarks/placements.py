@@ -19,7 +19,8 @@ JOBS = [
 
 def cost_of_a_grant():
     """The CPU time that a process per device adds to further iterations, by the grants that they take."""
-    grants, real = [], Clock._grant
+    grants = []
+    real = Clock._grant
 
     def counted(self, worker, end):
         grants.append(worker)

@@ -50,7 +50,8 @@ def efficiency(name, changes=None):
 def against_fro(optics):
     """The nanoseconds that it adds to a link, and its share of the power and of the cost."""
     theirs, ours = (one_way_ns("upn512", {"links.optics": each}) for each in ("fro", optics))
-    fro, other = optics_named("fro"), optics_named(optics)
+    fro = optics_named("fro")
+    other = optics_named(optics)
     return (ours - theirs) / 2, other.watts / fro.watts, other.cost / fro.cost
 
 

@@ -25,7 +25,8 @@ def cpu_time(topology, **options):
 
 def measure(topology, job):
     """The least of each, since a shared machine only ever adds time, and more than we are looking for."""
-    plain, recorded = [], []
+    plain = []
+    recorded = []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
             plain.append(cpu_time(topology, **job))

@@ -19,7 +19,8 @@ from zlib_ng.zlib_ng import crc32
 import fabriclab
 
 ROUNDS = 3
-HOSTS, SIZE = 8, 32 * 2**20
+HOSTS = 8
+SIZE = 32 * 2**20
 HOPS = 2 * HOSTS * SIZE // 4096
 PEERS = Path(__file__).parent / "peers"
 LIBRARIES = [f"-lns3-{name}" for name in ("applications", "internet", "point-to-point", "network", "core")]
@@ -30,7 +31,9 @@ def data_of(rank):
 
 
 async def send_to_the_next(xpu):
-    sent, expected, memory = data_of(xpu.rank), data_of((xpu.rank - 1) % HOSTS), np.full(SIZE // 8, -1)
+    sent = data_of(xpu.rank)
+    expected = data_of((xpu.rank - 1) % HOSTS)
+    memory = np.full(SIZE // 8, -1)
     if xpu.params["immutable"]:
         sent = np.frombuffer(sent.tobytes(), sent.dtype)
     window = await xpu.window(memory)

@@ -13,7 +13,8 @@ JOB = "--nproc-per-node=4", Path(__file__).parents[1] / "examples/transformer.py
 
 
 def timed(*words):
-    start, environment = time.perf_counter(), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    start = time.perf_counter()
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, "-m", *words, *JOB], capture_output=True, check=True, env=environment
     )

@@ -21,7 +21,8 @@ class Cost(NamedTuple):
 
 def cost_of(words):
     command = [sys.executable, "-m", "fabriclab", "run", *words.split(), "--json"]
-    start, free = time.perf_counter(), [psutil.virtual_memory().available]
+    start = time.perf_counter()
+    free = [psutil.virtual_memory().available]
     with psutil.Popen(command, stdout=subprocess.PIPE) as process:
         os.set_blocking(process.stdout.fileno(), False)
         output = b""
@@ -29,7 +30,8 @@ def cost_of(words):
             output += process.stdout.read() or b""
             free.append(psutil.virtual_memory().available)
             time.sleep(0.02)
-        wall, usage = time.perf_counter() - start, ended[2]
+        wall = time.perf_counter() - start
+        usage = ended[2]
         result = json.loads(output + process.stdout.read())
     assert result["ok"], words
     return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, free[0] - min(free), result)

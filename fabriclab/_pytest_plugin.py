@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fabriclab.orchestrator.results.result import Result
 
 
-class Fabric:
+class FabricFixture:
     """`fabriclab.run` with this test's seed. A fault that never fires fails the test."""
 
     def __init__(self, seed: int, workers: int | None) -> None:
@@ -92,10 +92,10 @@ def _seeds_of(marker: pytest.Mark) -> list[int]:
 
 
 @pytest.fixture
-def fabric(request: pytest.FixtureRequest) -> Fabric:
+def fabric(request: pytest.FixtureRequest) -> FabricFixture:
     """Runs jobs on an emulated fabric: `fabric.run("upn512", main)`, or `await fabric.run_async(...)`."""
     seed = getattr(request, "param", request.config.getoption("fabric_seed") or 0)
-    made = Fabric(seed, request.config.getoption("fabric_workers"))
+    made = FabricFixture(seed, request.config.getoption("fabric_workers"))
     # Not in the stash, which would keep pytest 6 from loading this plugin, and so from starting.
     request.node._fabriclab_fabric = made
     return made
@@ -116,7 +116,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         add_section("repeat this run with", shlex.join(_repeat_command(item, made)))
 
 
-def _repeat_command(item: pytest.Item, made: Fabric) -> list[str]:
+def _repeat_command(item: pytest.Item, made: FabricFixture) -> list[str]:
     invocation = item.config.invocation_params
     file = os.path.relpath(getattr(item, "path", None) or item.fspath, invocation.dir)
     command = ["pytest", f"{file}::{item.nodeid.partition('::')[2]}", f"--fabric-seed={made.seed}"]

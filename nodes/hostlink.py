@@ -157,7 +157,8 @@ class LinkToNic:
         self._transfers = {peer: queue for peer, queue in self._transfers.items() if not to(peer)}
 
     def _send_next_burst(self) -> None:
-        now, settings = self._clock.now, self._settings
+        now = self._clock.now
+        settings = self._settings
         while self._transfers and self._free_at <= now:
             burst = self._take_burst()
             if burst is None:
@@ -195,7 +196,8 @@ class LinkToXpu:
 
     def land(self, size: int) -> None:
         """A frame's payload, or a burst's, which has been streaming in so that only its last is left."""
-        now, rate = self._clock.now, self._settings.rate
+        now = self._clock.now
+        rate = self._settings.rate
         if size == self._mtu:
             self._free_at = (now if now > self._free_at else self._free_at) + self._frame_time
         else:

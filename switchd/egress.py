@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from fabriclab.core.units import SECOND
-from fabriclab.link.flow_control import Ingress
+from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.port import Port
 from fabriclab.model.device import Context
 from fabriclab.model.frames import (
@@ -20,16 +20,16 @@ from fabriclab.model.frames import (
 )
 from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import SwitchSettings
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.transport.scheduler import PortScheduler
 
 _CONTROL_BIT = 1 << CONTROL_CLASS
 # In full frames' worth of bytes.
 _CONTROL_FRAMES_IN_A_ROW = 4
 # A frame, when it was queued, and what it is charged to if it came over a lossless link.
-_Entry = tuple[Frame, int, Ingress | None]
+_Entry = tuple[Frame, int, RxFlowControl | None]
 
 
-class Egress(Lanes):
+class Egress(PortScheduler):
     """A queue for each class. In each, forwarded frames take turns with the engine's."""
 
     def __init__(
@@ -43,10 +43,14 @@ class Egress(Lanes):
         classes = context.fabric.classes * context.fabric.lanes
         super().__init__(classes, port.kick)
         self.queued_bytes = [0] * (1 + len(classes))
-        self._clock, self._counters = context.queue, context.counters
+        self._clock = context.queue
+        self._counters = context.counters
         self._header = context.fabric.transport.header
-        self._settings, self._buffer, self._ecn = settings, settings.buffer, ecn
-        self._port, self._reading = port, port.reading
+        self._settings = settings
+        self._buffer = settings.buffer
+        self._ecn = ecn
+        self._port = port
+        self._reading = port.reading
         self._draw = draw
         self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
         self._frames = self._sent_bytes = self._recent_peak = 0
@@ -56,7 +60,7 @@ class Egress(Lanes):
         self._control_run_end = 0
         self._longest_control_run = _CONTROL_FRAMES_IN_A_ROW * context.fabric.transport.full_frame
 
-    def admit(self, frame: Frame, ingress: Ingress | None) -> bool:
+    def admit(self, frame: Frame, ingress: RxFlowControl | None) -> bool:
         """False if it was dropped. A lossless port is limited by its own frames, not by the queue."""
         number = frame.traffic_class
         queued = self.queued_bytes[number]
@@ -90,26 +94,30 @@ class Egress(Lanes):
         # The CRC is made anew only for a frame that was whole, so that damage is not signed off.
         if checksum(frame.header, frame.payload) == frame.crc:
             frame.crc = checksum(frame.header, NO_BYTES)
-        frame.payload, frame.size, frame.count, frame.hops = NO_BYTES, self._header, 1, None
-        frame.traffic_class, frame.is_data, frame.trimmed = CONTROL_CLASS, False, True
+        frame.payload = NO_BYTES
+        frame.size = self._header
+        frame.count = 1
+        frame.hops = None
+        frame.traffic_class = CONTROL_CLASS
+        frame.is_data = False
+        frame.trimmed = True
         return frame
 
     def take_peak(self) -> int:
         """The fullest that a queue has been since the last call."""
-        peak, self._recent_peak = self._recent_peak, max(self.queued_bytes)
+        peak = self._recent_peak
+        self._recent_peak = max(self.queued_bytes)
         self._reading.peak_queue = max(self._reading.peak_queue, peak)
         return peak
 
     def read(self) -> PortReading:
         reading = self._port.read()
-        reading.queue_bytes, reading.peak_queue = (
-            max(self.queued_bytes),
-            max(reading.peak_queue, self._recent_peak),
-        )
+        reading.queue_bytes = max(self.queued_bytes)
+        reading.peak_queue = max(reading.peak_queue, self._recent_peak)
         return reading
 
     def pending(self) -> bool:
-        return self._frames > 0 or Lanes.pending(self)
+        return self._frames > 0 or PortScheduler.pending(self)
 
     def pull(self, held_back: int = 0) -> Frame | None:
         frame: Frame | None
@@ -149,7 +157,8 @@ class Egress(Lanes):
         if self._ecn and frame.is_data and self.queued_bytes[number] > self._ecn[0]:
             self._mark(frame, self.queued_bytes[number], *self._ecn)
         if frame.hops is not None:
-            port, now = self._port, self._clock.now
+            port = self._port
+            now = self._clock.now
             record = HopRecord(
                 port.channel,
                 now / SECOND,

@@ -8,7 +8,7 @@ from fabriclab.link.port import route_command
 from fabriclab.model.device import Context, Runtime
 from fabriclab.model.frames import Frame
 from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
-from fabriclab.model.readings import Reading, Spread
+from fabriclab.model.readings import EcmpSpread, Reading
 from fabriclab.model.settings import FabricPlan, SwitchPlan
 from fabriclab.switchd.egress import Egress
 from fabriclab.switchd.engine.engine import Engine
@@ -125,10 +125,11 @@ class Switch:
             route_command(self.ports, command)
 
     def summary(self) -> DeviceSummary:
-        context, digests = self._context, [port.digest for port in self.ports]
+        context = self._context
+        digests = [port.digest for port in self.ports]
         held = {"queued bytes": sum(sum(each.queued_bytes) for each in self.egresses), **self.engine.held()}
         spreads = [
-            Spread(tuple(self.ports[port].channel for port in ports), flows[:])
+            EcmpSpread(tuple(self.ports[port].channel for port in ports), flows[:])
             for ports, flows in self._spreads.items()
         ]
         reading = Reading([egress.read() for egress in self.egresses], spreads=spreads)

@@ -11,18 +11,24 @@ from ns.port.port import Port
 from ns.port.wire import Wire
 from ns.switch.switch import SimplePacketSwitch
 
-HOSTS, PAYLOAD, FRAMES, RATE = 8, 4096, 8192, 100e9
+HOSTS = 8
+PAYLOAD = 4096
+FRAMES = 8192
+RATE = 100e9
 # What ns.py adds to a flow's number in its acknowledgements.
 ACKS = 10_000
 
 
 class Host:
     def __init__(self, env, number, switch):
-        port, flow = Port(env, RATE), Flow(number, "", "", size=PAYLOAD * FRAMES, finish_time=1)
+        port = Port(env, RATE)
+        flow = Flow(number, "", "", size=PAYLOAD * FRAMES, finish_time=1)
         port.out = cable(env, switch)
         self.sender = TCPPacketGenerator(env, flow, TCPReno(PAYLOAD, 10 * PAYLOAD))
         self.sink = TCPSink(env, rec_arrivals=False, rec_waits=False)
-        self.sender.mss, self.sender.out, self.sink.out = PAYLOAD, port, port
+        self.sender.mss = PAYLOAD
+        self.sender.out = port
+        self.sink.out = port
         switch.ports[number].out = cable(env, self)
 
     def put(self, packet):

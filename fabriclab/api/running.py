@@ -94,7 +94,8 @@ async def run_quietly_async(
     topology: Source, program: Program, *, check: bool = True, **options: Unpack[Options]
 ) -> Result:
     __tracebackhide__ = True
-    prepared, cancelled = _prepare(topology, program, options), threading.Event()
+    prepared = _prepare(topology, program, options)
+    cancelled = threading.Event()
 
     def stop_if_cancelled(*_: int) -> None:
         if cancelled.is_set():
@@ -137,7 +138,8 @@ def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run,
     )
     if not isinstance(topology, str | os.PathLike | Mapping):
         raise ConfigError(f"topology: expected a name, a path or a dict, not {topology!r:.60}")
-    loaded, out = load_topology(topology, changes, faults), unused_folder(given.pop("out", None), str)
+    loaded = load_topology(topology, changes, faults)
+    out = unused_folder(given.pop("out", None), str)
     for note in loaded.notes:
         warnings.warn(note, stacklevel=4)
     return Run(loaded, build_job(JobRequest(program, **given), loaded, str), run_options, str), out

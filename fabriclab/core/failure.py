@@ -103,7 +103,8 @@ def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
 def _user_traceback(error: BaseException) -> str:
     """The traceback without our own frames and asyncio's; empty if it never touched the user's code."""
     report = traceback.TracebackException.from_exception(error)
-    pending, frames = [report], 0
+    pending = [report]
+    frames = 0
     while pending:
         part = pending.pop()
         part.stack[:] = [frame for frame in part.stack if is_user_code(frame.filename)]

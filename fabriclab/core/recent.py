@@ -14,7 +14,8 @@ class RecentKeys:
 
     def add(self, key: int) -> None:
         if len(self._newer) == _REMEMBERED:
-            self._older, self._newer = self._newer, set()
+            self._older = self._newer
+            self._newer = set()
         self._newer.add(key)
 
     def __contains__(self, key: int) -> bool:

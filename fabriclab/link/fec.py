@@ -46,7 +46,8 @@ def frame_loss(fec: str, ber: float, size: int) -> float:
 @functools.lru_cache(maxsize=256)
 def _uncorrectable(code: _Code, ber: float) -> float:
     """The upper tail is summed itself, since 1 less the rest would round to 0."""
-    bad, n = _any_of(ber, _SYMBOL_BITS), code.symbols
+    bad = _any_of(ber, _SYMBOL_BITS)
+    n = code.symbols
     return min(
         1, sum(math.comb(n, i) * bad**i * (1 - bad) ** (n - i) for i in range(code.corrects + 1, n + 1))
     )

@@ -9,7 +9,7 @@ from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import LinkSettings
 
 
-class Packing:
+class FlitPacker:
     def __init__(self, context: Context, far_address: int, reading: PortReading) -> None:
         self._reading = reading
         self._counters = context.counters
@@ -19,10 +19,13 @@ class Packing:
 
     def place(self, frame: Frame, start: int, link: LinkSettings, flight: int) -> tuple[int, int]:
         """When the wire is free again, and when the far end hears of the frame."""
-        size, beat = frame.size, 1
+        size = frame.size
+        beat = 1
         if link.flit:
-            room, beat = link.flit - link.flit_overhead, wire_time(link.flit, link.rate)
-            duration, size = -(-size * beat // room), round(size * link.flit / room)
+            room = link.flit - link.flit_overhead
+            beat = wire_time(link.flit, link.rate)
+            duration = -(-size * beat // room)
+            size = round(size * link.flit / room)
         else:
             duration = wire_time(size, link.rate)
         self._counters.wire_bytes += size

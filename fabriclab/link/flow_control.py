@@ -19,7 +19,7 @@ _HYSTERESIS_FRAMES = 2
 _CREDIT_REPORTS_PER_BUFFER = 8
 
 
-class Brake:
+class TxFlowControl:
     """The sending end, for one class, with its watchdog.
 
     The watchdog trips when the class has been held back for the whole of the detection time. From then on the
@@ -40,9 +40,13 @@ class Brake:
         # Its class's bit while it is on, and otherwise 0.
         self.bit = 0
         self.is_tripped = False
-        self._context, self._clock, self._layer = context, context.queue, layer
-        self._channel, self._class = channel, traffic_class
-        self._signal, self._kick = signal, kick
+        self._context = context
+        self._clock = context.queue
+        self._layer = layer
+        self._channel = channel
+        self._class = traffic_class
+        self._signal = signal
+        self._kick = kick
         # A frame may start while this much is unaccounted for, since the largest then still fits.
         self._allowance = layer.credits - transport.full_frame if layer.credits else NEVER
         # Totals, so that a lost report is made good by the next.
@@ -85,7 +89,8 @@ class Brake:
         return self._time_on + (self._clock.now - self._since if self.bit else 0)
 
     def _update(self) -> None:
-        now, was_on = self._clock.now, self.bit
+        now = self._clock.now
+        was_on = self.bit
         settings = self._context.fabric.transport
         if now >= self._held_until + settings.watchdog_restore:
             self.is_tripped = False
@@ -101,7 +106,8 @@ class Brake:
             self._timer.clear()
             return
         if not was_on:
-            self._since, self._has_reported = now, False
+            self._since = now
+            self._has_reported = False
         if self.is_tripped:
             self._timer.clear()
             if self._held_until != NEVER:
@@ -123,7 +129,9 @@ class Brake:
         self._kick()
 
     def _watch(self) -> None:
-        context, now, settings = self._context, self._clock.now, self._context.fabric.transport
+        context = self._context
+        now = self._clock.now
+        settings = self._context.fabric.transport
         self.is_tripped = now >= self._since + settings.watchdog
         if self.is_tripped or (now >= self._since + settings.give_up // 4 and not self._has_reported):
             self._has_reported = True
@@ -134,15 +142,17 @@ class Brake:
             self._signal(CONSUMED, self._class, self._consumed)
 
 
-class Ingress:
+class RxFlowControl:
     """The receiving end, for one class: what it holds of the frames that came in by this port."""
 
     def __init__(
         self, context: Context, layer: LinkLayer, rate: int, traffic_class: int, signal: Signal
     ) -> None:
         transport = context.fabric.transport
-        self._context, self._layer = context, layer
-        self._class, self._signal = traffic_class, signal
+        self._context = context
+        self._layer = layer
+        self._class = traffic_class
+        self._signal = signal
         self._held = self.peak = self._seen = self._reported = 0
         # While it is jammed, from when a frame is answered with another pause.
         self._jammed_from = NEVER

@@ -44,7 +44,9 @@ class Impairments:
         return self.loses(size, link) or (bool(link.corrupt) and self._draw() < link.corrupt)
 
     def carry(self, frame: Frame, arrival: int, link: LinkSettings) -> None:
-        context, counters, draw = self._context, self._context.counters, self._draw
+        context = self._context
+        counters = self._context.counters
+        draw = self._draw
         self._carried += 1
         faults = self._doomed.pop(self._carried, ())
         for fault in faults:

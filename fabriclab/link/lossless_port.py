@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fabriclab.core.units import NEVER, wire_time
-from fabriclab.link.flow_control import Brake, Ingress
+from fabriclab.link.flow_control import RxFlowControl, TxFlowControl
 from fabriclab.link.port import Port, Scheduler
-from fabriclab.link.retry import Replayer, Sequence
+from fabriclab.link.retry import RetryReceiver, RetrySender
 from fabriclab.model.device import Context
 from fabriclab.model.frames import (
     CONSUMED,
@@ -24,29 +24,31 @@ from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import PortPlan
 
 # A pause is a frame, which waits for the one on the wire. The others are words that slip into it.
-_PAUSE_FRAME_BYTES, _WORD_BYTES = 84, 8
+_PAUSE_FRAME_BYTES = 84
+_WORD_BYTES = 8
 
 
 def make_port(context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]) -> Port:
-    return (ManagedPort if plan.outgoing or plan.incoming else Port)(context, index, plan, deliver)
+    return (LosslessPort if plan.outgoing or plan.incoming else Port)(context, index, plan, deliver)
 
 
-class ManagedPort(Port):
+class LosslessPort(Port):
     def __init__(
         self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
     ) -> None:
         super().__init__(context, index, plan, deliver)
-        out, into = plan.outgoing, plan.incoming
+        out = plan.outgoing
+        into = plan.incoming
         classes = range(1 + len(context.fabric.classes) * context.fabric.lanes)
-        self._replayer = Replayer(context, out, self.kick) if out and out.replay_buffer else None
-        self._sequence = Sequence(context, into, self._signal) if into and into.replay_buffer else None
+        self._replayer = RetrySender(context, out, self.kick) if out and out.replay_buffer else None
+        self._sequence = RetryReceiver(context, into, self._signal) if into and into.replay_buffer else None
         self._brakes = [
-            Brake(context, out, plan.channel, each, self._signal, self.kick)
+            TxFlowControl(context, out, plan.channel, each, self._signal, self.kick)
             for each in classes
             if out and (out.credits or out.pause_above)
         ]
         self.ingresses = [
-            Ingress(context, into, plan.settings.rate, each, self._signal)
+            RxFlowControl(context, into, plan.settings.rate, each, self._signal)
             for each in classes
             if into and (into.credits or into.pause_above)
         ]
@@ -58,7 +60,8 @@ class ManagedPort(Port):
         self._jam()
 
     def read(self) -> PortReading:
-        reading, into = super().read(), self._plan.incoming
+        reading = super().read()
+        into = self._plan.incoming
         reading.held_back = sum(brake.time_on() for brake in self._brakes)
         reading.peak_ingress = max((each.peak for each in self.ingresses), default=0)
         reading.pause_above = into.pause_above if into else 0
@@ -74,7 +77,8 @@ class ManagedPort(Port):
 
     def feed_from(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._next_frame, self._has_more = self._next_allowed, self._has_more_or_replays
+        self._next_frame = self._next_allowed
+        self._has_more = self._has_more_or_replays
 
     def _next_allowed(self) -> Frame | None:
         replayer = self._replayer
@@ -95,7 +99,7 @@ class ManagedPort(Port):
             self._brakes[frame.traffic_class].charge(frame)
         return replayer.keep(frame) if frame and replayer else frame
 
-    def _drop_all_of(self, brake: Brake) -> None:
+    def _drop_all_of(self, brake: TxFlowControl) -> None:
         while frame := self._scheduler.pull(~brake.bit):
             self._counters.congestion_drops += frame.count
             self.reading.dropped += frame.count
@@ -135,7 +139,8 @@ class ManagedPort(Port):
             self._brakes[signal.traffic_class].on_signal(signal)
 
     def _signal(self, kind: int, traffic_class: int, value: int) -> None:
-        link, now = self._settings, self._queue.now
+        link = self._settings
+        now = self._queue.now
         size, start = (_PAUSE_FRAME_BYTES, max(now, self._free_at)) if kind == PAUSE else (_WORD_BYTES, now)
         # A flit's overhead has room for the words.
         if kind == PAUSE or not link.flit:

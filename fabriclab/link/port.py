@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from fabriclab.core.events import Channel
 from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.fec import frame_loss
-from fabriclab.link.flits import Packing
-from fabriclab.link.flow_control import Ingress
+from fabriclab.link.flits import FlitPacker
+from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.impairments import Impairments
 from fabriclab.model.counters import Counters
 from fabriclab.model.device import Context
@@ -59,7 +59,7 @@ class Port:
     ) -> None:
         self.channel = plan.channel
         # By class, if the incoming direction is lossless.
-        self.ingresses: list[Ingress] = []
+        self.ingresses: list[RxFlowControl] = []
         # Folds the time and CRC of every arrival; the CRC stands for the header and payload.
         self.digest = 0
         self.reading = PortReading(plan.channel)
@@ -76,7 +76,7 @@ class Port:
         self._free_at = 0
         self._will_wake = False
         self._impairments: Impairments | None = None
-        self._packing: Packing | None = None
+        self._packing: FlitPacker | None = None
         # When the incoming direction was down, as [start, end], oldest first.
         self._outages: list[list[int]] = []
         self._disturbed_until = 0
@@ -102,7 +102,8 @@ class Port:
         return self._settings.rate
 
     def feed_from(self, scheduler: Scheduler) -> None:
-        self._next_frame, self._has_more = scheduler.pull, scheduler.pending
+        self._next_frame = scheduler.pull
+        self._has_more = scheduler.pending
 
     def tap(self, listener: Callable[[int, int, Frame | LinkSignal], None]) -> None:
         """After `feed_from`. It hears the time, the channel, and whatever starts on the wire."""
@@ -122,14 +123,16 @@ class Port:
         if frame is None:
             self._will_wake = False
             return
-        size, counters = frame.size, self._counters
+        size = frame.size
+        counters = self._counters
         frame.sent = now = self._queue.now
         start = now if now > self._free_at else self._free_at
         if self._packing:
             self._free_at, arrival = self._packing.place(frame, start, self._settings, self._flight)
         else:
             if size != self._last_size:
-                self._last_size, self._last_duration = size, wire_time(size, self._settings.rate)
+                self._last_size = size
+                self._last_duration = wire_time(size, self._settings.rate)
             self._free_at = done = start + self._last_duration
             counters.wire_bytes += size
             self.reading.sent_bytes += size
@@ -188,12 +191,13 @@ class Port:
     def _configure(self, link: LinkSettings) -> None:
         self._note_speed()
         self._bytes_when_configured = self.reading.sent_bytes
-        self.reading.rate, self.reading.delay = link.rate, link.flight + link.jitter // 2
+        self.reading.rate = link.rate
+        self.reading.delay = link.flight + link.jitter // 2
         self._settings = link if link.efficiency == 1 else replace(link, rate=link.usable_rate)
         self._flight = link.flight + self._plan.far_latency
         self._last_size = self._last_duration = 0
         if self._packing is None and (link.flit or self._context.fabric.transport.burst > 1):
-            self._packing = Packing(self._context, self._plan.far_address, self.reading)
+            self._packing = FlitPacker(self._context, self._plan.far_address, self.reading)
         errs = link.ber and frame_loss(link.fec, link.ber, self._context.fabric.transport.mtu) > _NEGLIGIBLE
         if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or errs:
             self._impaired()
@@ -204,7 +208,8 @@ class Port:
         return self._impairments
 
     def _set_up(self, up: bool) -> None:
-        now, outages = self._queue.now, self._outages
+        now = self._queue.now
+        outages = self._outages
         self._context.info("link up" if up else "link down", port=self._plan.name)
         if up:
             self.reading.dark_time += now - outages[-1][0]

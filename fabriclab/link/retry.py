@@ -17,7 +17,7 @@ _MAX_GROWTH = 64
 _ACKS_PER_BUFFER = 6
 
 
-class Replayer:
+class RetrySender:
     def __init__(self, context: Context, layer: LinkLayer, kick: Callable[[], None]) -> None:
         transport = context.fabric.transport
         self._context = context
@@ -84,26 +84,31 @@ class Replayer:
         self._kick()
 
 
-class Sequence:
+class RetryReceiver:
     """The receiving end: it takes frames only in order, and asks once for the first that is missing."""
 
     def __init__(self, context: Context, layer: LinkLayer, signal: Callable[[int, int, int], None]) -> None:
-        self._clock, self._counters = context.queue, context.counters
+        self._clock = context.queue
+        self._counters = context.counters
         self._layer = layer
         self._signal = signal
         self._timer = context.timer(self._acknowledge)
         self.start_over()
 
     def start_over(self) -> None:
-        self._expected, self._has_asked, self._unacknowledged = 1, False, 0
+        self._expected = 1
+        self._has_asked = False
+        self._unacknowledged = 0
         self._timer.clear()
 
     def accepts(self, frame: Frame) -> bool:
         if frame.oldest_kept > self._expected:
-            self._expected, self._has_asked = frame.oldest_kept, False
+            self._expected = frame.oldest_kept
+            self._has_asked = False
         is_whole = checksum(frame.header, frame.payload) == frame.crc
         if is_whole and frame.number == self._expected:
-            self._expected, self._has_asked = self._expected + 1, False
+            self._expected = self._expected + 1
+            self._has_asked = False
             if not self._unacknowledged:
                 self._timer.set(self._clock.now + self._layer.round_trip // 2)
             self._unacknowledged += frame.size

@@ -18,7 +18,8 @@ from fabriclab.model.discovery import End, Greeting, Hello, Identity, PortReport
 from fabriclab.model.frames import CONTROL_CLASS, NO_BYTES, Frame, checksum
 from fabriclab.model.settings import PortPlan
 
-TRIES, RETRY_AFTER = 32, 10 * US
+TRIES = 32
+RETRY_AFTER = 10 * US
 ATTEMPTS_PER_RATE = 2
 
 _decode = msgspec.msgpack.Decoder(Greeting).decode
@@ -35,7 +36,7 @@ class Medium(msgspec.Struct, frozen=True):
     failure: float
 
 
-class Greeter:
+class LinkTrainer:
     def __init__(
         self, context: Context, index: int, plan: PortPlan, identity: Identity, medium: Medium
     ) -> None:
@@ -58,8 +59,10 @@ class Greeter:
         return bool(self._outbox)
 
     def _send(self, message: Greeting) -> None:
-        context, body = self._context, msgspec.msgpack.encode(message)
-        size, crc = context.fabric.transport.header + len(body), checksum(body, NO_BYTES)
+        context = self._context
+        body = msgspec.msgpack.encode(message)
+        size = context.fabric.transport.header + len(body)
+        crc = checksum(body, NO_BYTES)
         # It goes no further than the cable, so it names no destination.
         self._outbox.append(Frame(context.address, -1, CONTROL_CLASS, False, size, 0, 0, body, NO_BYTES, crc))
         self.port.kick()
@@ -87,7 +90,8 @@ class Greeter:
             self._send(Hello(report.end, self._identity, True))
         if report.heard:
             return
-        report.heard, report.time = hello, self._context.queue.now
+        report.heard = hello
+        report.time = self._context.queue.now
         self._timer.clear()
         if report.end < hello.sender:
             listed = [set(each.rates) for each in (self._identity, hello.identity) if each.rates is not None]
@@ -97,16 +101,19 @@ class Greeter:
             self._train(0)
 
     def _train(self, attempt: int) -> None:
-        rates, step = self.report.shared_rates, attempt // ATTEMPTS_PER_RATE
+        rates = self.report.shared_rates
+        step = attempt // ATTEMPTS_PER_RATE
         if step < len(rates):
-            self._question, self._tries_left = Train(attempt, rates[step]), TRIES
+            self._question = Train(attempt, rates[step])
+            self._tries_left = TRIES
             self._repeat()
         else:
             self._settle(0)
 
     def _locks(self, train: Train) -> bool:
         """Each attempt has a stream of its own, so a repeated question gets the same answer."""
-        medium, seed = self._medium, self._context.fabric.seed
+        medium = self._medium
+        seed = self._context.fabric.seed
         if medium.failure and stream(seed, "training", medium.name, train.attempt).random() < medium.failure:
             return False
         return train.rate <= medium.holds
@@ -121,5 +128,6 @@ class Greeter:
             self._train(asked.attempt + 1)
 
     def _settle(self, rate: int) -> None:
-        self.report.rate, self.report.time = rate, self._context.queue.now
+        self.report.rate = rate
+        self.report.time = self._context.queue.now
         self._timer.clear()

@@ -71,7 +71,8 @@ class Context:
         self.site_of = notice.site_of
         self.give_up = max(self.give_up, notice.least_give_up)
         if notice.generation is not None:
-            self.generation, self.engines = notice.generation, notice.engines
+            self.generation = notice.generation
+            self.engines = notice.engines
 
     def class_towards(self, peer: int) -> int:
         """A connection's class: the later in the list, if its ends are in different ones."""

@@ -168,7 +168,7 @@ class WantsShrink(_Report, frozen=True):
 Report = RankEnded | Silent | GaveUp | HeldBack | FaultFired | Stepped | WantsShrink
 
 
-class Call(msgspec.Struct, frozen=True, array_like=True):
+class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):
     """A collective call: the `number`th on its group. Members must agree on the signature."""
 
     group: int
@@ -181,7 +181,7 @@ class WaitState(msgspec.Struct, frozen=True):
     what: str
     # The xPUs that could end the wait; None for any.
     peers: tuple[int, ...] | None
-    call: Call | None
+    call: CollectiveCall | None
 
 
 class RankState(msgspec.Struct, frozen=True):
@@ -191,7 +191,7 @@ class RankState(msgspec.Struct, frozen=True):
     waits: list[WaitState]
     blames: tuple[int, ...]
     # The collectives that it has started since it was last asked.
-    new_calls: list[Call]
+    new_calls: list[CollectiveCall]
     # The line that `main` is stopped at.
     where: str
     # What one of its tasks died of, if nobody looked.

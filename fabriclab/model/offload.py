@@ -33,7 +33,7 @@ class _Message(msgspec.Struct, array_like=True, gc=False):
     pass
 
 
-class Seat(_Message):
+class TreePosition(_Message):
     """A member's place in one engine's order of additions."""
 
     engine: int
@@ -43,9 +43,9 @@ class Seat(_Message):
 
 class Join(_Message, tag=0):
     key: int
-    seat: Seat
+    seat: TreePosition
     # Where that engine sits in turn.
-    above: Seat | None
+    above: TreePosition | None
     ranks: int
     size: int
     chunk_bytes: int
@@ -77,7 +77,7 @@ class Credit(_Message, tag=3):
     limit: int
 
 
-class Outcome(Credit, tag=4):
+class ReducedChunk(Credit, tag=4):
     offset: int
 
 
@@ -91,7 +91,7 @@ class Copy(_Message, tag=5):
     descriptor: bytes
 
 
-class Spread(_Message, tag=6):
+class MulticastFrame(_Message, tag=6):
     route: Route
     copy: Copy
 
@@ -154,9 +154,9 @@ Message = (
     | Contribution
     | Withdraw
     | Credit
-    | Outcome
+    | ReducedChunk
     | Copy
-    | Spread
+    | MulticastFrame
     | Spent
     | Register
     | Fetch

@@ -21,7 +21,7 @@ class PathFigures(msgspec.Struct, frozen=True, array_like=True, cache_hash=True)
 
     cables: int = 0
     # On the idle fabric: a full frame there, and an acknowledgement back.
-    rtt: int = 0
+    rtt_ps: int = 0
     # The part of that which does not depend on the cables' rates.
     latency: int = 0
     slowest_rate: int = NEVER
@@ -54,7 +54,7 @@ def in_series(first: PathFigures, second: PathFigures) -> PathFigures:
     return msgspec.structs.replace(
         worse,
         cables=first.cables + second.cables,
-        rtt=first.rtt + second.rtt,
+        rtt_ps=first.rtt_ps + second.rtt_ps,
         latency=first.latency + second.latency,
     )
 
@@ -63,7 +63,7 @@ def in_series(first: PathFigures, second: PathFigures) -> PathFigures:
 def worst_of(one: PathFigures, other: PathFigures) -> PathFigures:
     return PathFigures(
         cables=max(one.cables, other.cables),
-        rtt=max(one.rtt, other.rtt),
+        rtt_ps=max(one.rtt_ps, other.rtt_ps),
         latency=max(one.latency, other.latency),
         slowest_rate=min(one.slowest_rate, other.slowest_rate),
         fastest_rate=max(one.fastest_rate, other.fastest_rate),

@@ -52,7 +52,7 @@ class ClassReading(msgspec.Struct, omit_defaults=True):
     round_trip_most: int = 0
 
 
-class Spread(msgspec.Struct):
+class EcmpSpread(msgspec.Struct):
     """How many flows a switch's hash has put on each of several equally good ports."""
 
     channels: tuple[int, ...]
@@ -91,6 +91,6 @@ class Reading(msgspec.Struct, omit_defaults=True):
     classes: list[ClassReading] = []
     senders: int = 0
     # Of a switch.
-    spreads: list[Spread] = []
+    spreads: list[EcmpSpread] = []
     # Of an xPU that runs a rank.
     rank: RankReading | None = None

@@ -3,4 +3,5 @@
 A bad cable is dear rather than absent, so that a route with no alternative works as soon as it is mended.
 """
 
-DAMPED_COST, DOWN_COST = 2**12, 2**24
+DAMPED_COST = 2**12
+DOWN_COST = 2**24

@@ -58,7 +58,10 @@ class Routing:
         return distances
 
     def _table(self, address: int) -> Routes:
-        neighbours, ports, costs, first = self._wiring.neighbours[address], {}, {}, 0
+        neighbours = self._wiring.neighbours[address]
+        ports = {}
+        costs = {}
+        first = 0
         for far, channels in neighbours.items():
             costs[far] = self._cheapest(channels)
             ports[far] = tuple(
@@ -67,7 +70,8 @@ class Routing:
                 if self._cheapest([channel]) == costs[far]
             )
             first += len(channels)
-        by_site, prices = [], []
+        by_site = []
+        prices = []
         for distances in self._distances:
             ways = {
                 far: cost + distances[far]

@@ -17,7 +17,8 @@ def interval_at(time: int) -> int:
 def widened(series: Series, interval: int) -> Series:
     if interval <= series.interval:
         return series
-    wide, factor = Series(interval), interval // series.interval
+    wide = Series(interval)
+    factor = interval // series.interval
     for channel, slots in series.ports.items():
         merged = wide.ports[channel] = {}
         for slot, (sent, peak, harmed) in slots.items():

@@ -155,15 +155,15 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     reduce_burst: int = 1
 
     @property
-    def round_trip(self) -> int:
+    def rtt_ps(self) -> int:
         """On the idle fabric."""
-        return self.path.rtt
+        return self.path.rtt_ps
 
     @property
     def reorder_allowance(self) -> int:
         """How much later a frame must have been sent for its arrival to show that an earlier one was lost."""
         may_reorder = self.path.is_multipath and self.paths != "ecmp"
-        return 2 * self.round_trip if may_reorder else self.round_trip // 4
+        return 2 * self.rtt_ps if may_reorder else self.rtt_ps // 4
 
     @property
     def frame_time(self) -> int:

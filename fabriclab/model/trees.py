@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from fabriclab.model.offload import Seat, Tree
+from fabriclab.model.offload import Tree, TreePosition
 from fabriclab.model.settings import EngineMap
 
 
@@ -42,14 +42,14 @@ class GroupTree:
     def nearest_engine(self, member: int) -> int:
         return self.root if self._leaf_of is None else self._leaf_of[member]
 
-    def seats(self, member: int) -> tuple[Seat, Seat | None]:
+    def seats(self, member: int) -> tuple[TreePosition, TreePosition | None]:
         """The member's seat, and that of its engine at the root."""
         if self._leaf_of is None:
-            return Seat(self.root, self._members.index(member), len(self._members)), None
+            return TreePosition(self.root, self._members.index(member), len(self._members)), None
         leaves = [branch for branch in self.whole.children if isinstance(branch, Tree)]
         position = [leaf.engine for leaf in leaves].index(self._leaf_of[member])
         own = leaves[position]
-        return Seat(own.engine, own.children.index(member), len(own.children)), Seat(
+        return TreePosition(own.engine, own.children.index(member), len(own.children)), TreePosition(
             self.root, position, len(leaves)
         )
 

@@ -40,7 +40,8 @@ def addend_type(dtype: DType) -> DType:
 
 def accumulate(op: str, operands: Sequence[Array], wide: DType) -> Array:
     """((a op b) op c) ... as a new array of the type `wide`."""
-    combine, total = OPS[op], operands[0].astype(wide)
+    combine = OPS[op]
+    total = operands[0].astype(wide)
     with np.errstate(all="ignore"):
         for operand in operands[1:]:
             combine(total, operand, out=total)
@@ -59,7 +60,8 @@ def finish(op: str, total: Array, dtype: DType, ranks: int) -> Array:
 
 def fold(op: str, operands: Sequence[Array]) -> Array:
     """A new array: the operands combined from left to right. Narrow floats are combined in fp32."""
-    op, dtype = parse_op(op), operands[0].dtype
+    op = parse_op(op)
+    dtype = operands[0].dtype
     return finish(op, accumulate(op, operands, wide_type(dtype, op)), dtype, len(operands))
 
 

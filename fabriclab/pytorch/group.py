@@ -55,7 +55,10 @@ class FabricGroup(dist.ProcessGroup):
 
     def __init__(self, line: Line, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
-        self._line, self._store, self._name, self._description = line, options.store, options.group_id, ""
+        self._line = line
+        self._store = options.store
+        self._name = options.group_id
+        self._description = ""
         self._ranks = tuple(options.global_ranks_in_group or range(options.group_size))
         self._unended: list[Work] = []
         self._collectives = 0
@@ -123,7 +126,8 @@ class FabricGroup(dist.ProcessGroup):
         return self._start(name, [inputs], outputs, _into(outputs, dtype), dtype, op=op, **call)
 
     def allreduce(self, given: Tensors, opts: Any = None) -> Work:
-        tensor, op = _only(given), tensors.op_name(opts)
+        tensor = _only(given)
+        op = tensors.op_name(opts)
         if op in tensors.BITWISE:
             return self._bitwise(tensor, op, "allgather")
         if tensor.is_sparse:
@@ -163,7 +167,8 @@ class FabricGroup(dist.ProcessGroup):
         return self._reduce("reduce", [_only(given)], given, opts, peer=opts.rootRank)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        parts, output = self._one_each(_only(inputs), "reduce_scatter"), _only(outputs)
+        parts = self._one_each(_only(inputs), "reduce_scatter")
+        output = _only(outputs)
         require_sizes([output], parts[self.rank()].numel(), "reduce_scatter")
         if len({each.numel() for each in parts}) == 1:
             return self._reduce("reduce_scatter", parts, outputs, opts)

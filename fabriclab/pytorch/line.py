@@ -15,13 +15,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from fabriclab.core.units import MS, US
-from fabriclab.nodes.script.messages import LENGTH, Call, Done, Exit, Launch, Turn, framed
+from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, TorchCall, Turn, framed
 
 T = TypeVar("T")
 # Takes a call's result, and gives what tells the script.
 Listener = Callable[[Done], Callable[[], None]]
 
-_SECONDS_FOR_OTHERS, _TURNS_FOR_CALLERS, _TURNS_FOR_STRANGERS = 0.005, 6000, 400
+_SECONDS_FOR_OTHERS = 0.005
+_TURNS_FOR_CALLERS = 6000
+_TURNS_FOR_STRANGERS = 400
 
 
 class Line:
@@ -29,9 +31,10 @@ class Line:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
         self._reader = self._socket.makefile("rb")
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
         self._numbers = itertools.count()
-        self._unsent: list[Call] = []
+        self._unsent: list[TorchCall] = []
         # By number, oldest first: who hears of each call's end.
         self.pending: dict[int, Listener] = {}
         self.operations = 0
@@ -49,7 +52,7 @@ class Line:
         if not self.is_ours:
             raise RuntimeError("only a rank's own process can use the fabric, and this is one that it forked")
         with self._lock:
-            self._unsent.append(Call(number := next(self._numbers), self.operations, **fields))
+            self._unsent.append(TorchCall(number := next(self._numbers), self.operations, **fields))
             self.pending[number] = on_done
             self._callers.add(threading.current_thread())
         return number
@@ -85,7 +88,8 @@ class Line:
         self._socket.close()
 
     def _send(self, **why: Any) -> None:
-        calls, self._unsent = self._unsent, []
+        calls = self._unsent
+        self._unsent = []
         self._socket.sendall(framed(Turn(self.operations, calls, has_optimiser=self.has_optimiser, **why)))
 
     def _stand_still(self, **why: Any) -> None:

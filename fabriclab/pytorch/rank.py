@@ -23,7 +23,8 @@ from fabriclab.pytorch.line import Line
 
 def main(descriptor: int, lifeline: int) -> None:
     _end_with(lifeline)
-    line, ending = Line(descriptor), [Exit()]
+    line = Line(descriptor)
+    ending = [Exit()]
     # The first to be registered runs last, after any of the script's that still use the fabric.
     atexit.register(lambda: line.exit(ending[0]) if line.is_ours else None)
     try:
@@ -88,7 +89,8 @@ def _exit_for(error: BaseException) -> Exit:
     report.stack[:] = [
         frame for frame in report.stack if is_user_code(frame.filename) and "runpy" not in frame.filename
     ]
-    message, failed_call = str(error), getattr(error, "failed_call", None)
+    message = str(error)
+    failed_call = getattr(error, "failed_call", None)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         message = f"the script exited with status {error.code}"
     last_line = report.stack[-1].line if report.stack else ""

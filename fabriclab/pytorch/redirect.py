@@ -46,7 +46,8 @@ def redirect(line: Line) -> None:
         return FabricGroup(line, options)
 
     dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu"])
-    make_group, initialise = c10d._new_process_group_helper, c10d.init_process_group
+    make_group = c10d._new_process_group_helper
+    initialise = c10d.init_process_group
 
     def make_ours(size: int, rank: int, ranks: list[int], _: str, *rest: Any, **options: Any) -> Any:
         return make_group(size, rank, ranks, BACKEND, *rest, **options)
@@ -66,7 +67,8 @@ def redirect(line: Line) -> None:
         require_own_place(rank, size)
         yield dist.PrefixStore(launch.store_prefix, dist.FileStore(launch.store, -1)), rank, size
 
-    c10d._new_process_group_helper, c10d.rendezvous = make_ours, meet
+    c10d._new_process_group_helper = make_ours
+    c10d.rendezvous = meet
     dist.init_process_group = c10d.init_process_group = initialise_ours
     dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
     dist.split_group = c10d.split_group = _split_group

@@ -38,8 +38,11 @@ class Work(dist.Work):
     ) -> None:
         """`deliver` writes the parts that have arrived into `outputs`."""
         super().__init__()
-        self.outputs, self.name, self.has_ended = outputs, call["name"], False
-        self._line, self._deliver = line, deliver
+        self.outputs = outputs
+        self.name = call["name"]
+        self.has_ended = False
+        self._line = line
+        self._deliver = deliver
         self._error: CallFailed | None = None
         self._source: int | None = None
         self._future: Any = None
@@ -47,7 +50,8 @@ class Work(dist.Work):
         self._number = line.start(self._take, **call)
 
     def _take(self, done: Done) -> Callable[[], None]:
-        self.has_ended, self._source = True, done.source
+        self.has_ended = True
+        self._source = done.source
         if done.error:
             self._error = CallFailed(done.error)
             self._error.failed_call = done.number

@@ -9,7 +9,11 @@ from xml.etree.ElementTree import Element
 
 from fabriclab.reporting.markup import COLOURS, Child, legend, tag
 
-WIDTH, LEFT, RIGHT, TOP, BELOW = 1000, 92, 970, 24, 24
+WIDTH = 1000
+LEFT = 92
+RIGHT = 970
+TOP = 24
+BELOW = 24
 Point = tuple[float, float]
 
 
@@ -99,7 +103,8 @@ class Chart:
 def lines(chart: Chart, series: dict[str, list[Point]]) -> Iterator[Element]:
     marks = []
     for number, (name, points) in enumerate(series.items()):
-        colour, placed = COLOURS[number % len(COLOURS)], [(chart.x(x), chart.y(y)) for x, y in points]
+        colour = COLOURS[number % len(COLOURS)]
+        placed = [(chart.x(x), chart.y(y)) for x, y in points]
         marks.append(
             tag("path", d=path_of(placed), stroke=colour, stroke_width=2, fill="none") if placed else None
         )

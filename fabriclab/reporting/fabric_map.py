@@ -14,8 +14,12 @@ from fabriclab.reporting.subject import Subject
 
 # From idle to full, in fifths.
 _SHADES = FAINT, "#a6d8c0", "#5ec0c4", "#2f8fc0", "#2a55a4", "#1a1a5e"
-_MARGIN, _TIER_HEIGHT, _EDGE = 92, 104, 26
-_LETTER_WIDTH, _MOST_TOOLTIPS, _MOST_MARKS = 7, 5000, 64
+_MARGIN = 92
+_TIER_HEIGHT = 104
+_EDGE = 26
+_LETTER_WIDTH = 7
+_MOST_TOOLTIPS = 5000
+_MOST_MARKS = 64
 
 
 def tiers_of(plan: Plan) -> dict[int, list[str]]:
@@ -25,7 +29,8 @@ def tiers_of(plan: Plan) -> dict[int, list[str]]:
         near[cable.ends[0]].add(cable.ends[1])
         near[cable.ends[1]].add(cable.ends[0])
     inside = {end for cable in plan.cables if cable.role == "scale_up" for end in cable.ends}
-    tiers, place = {0: [f"nic{number}" for number in range(plan.xpus)]}, dict[str, float]()
+    tiers = {0: [f"nic{number}" for number in range(plan.xpus)]}
+    place = dict[str, float]()
     for level in range(len(plan.switches) + 1):
         place |= {name: number / len(tiers[level]) for number, name in enumerate(tiers[level])}
         reached = {far for name in tiers[level] for far in near[name] if far not in place}
@@ -44,7 +49,8 @@ def tiers_of(plan: Plan) -> dict[int, list[str]]:
 
 class FabricMap:
     def __init__(self, subject: Subject) -> None:
-        self._subject, self._plan = subject, subject.observation.plan
+        self._subject = subject
+        self._plan = subject.observation.plan
         self._tiers = tiers_of(self._plan)
         self._suspects = {each.where.replace("xpu", "nic") for each in subject.findings[:1]}
         self._struck = {name.replace("xpu", "nic") for name in subject.struck}
@@ -84,8 +90,10 @@ class FabricMap:
 
     def _course(self, ends: tuple[str, ...]) -> tuple[str, Point]:
         """The path, and its middle. Within a tier it is an arc."""
-        (x1, y1), (x2, y2) = self._at[ends[0]], self._at[ends[1]]
-        x, y = (x1 + x2) / 2, (y1 + y2) / 2
+        x1, y1 = self._at[ends[0]]
+        x2, y2 = self._at[ends[1]]
+        x = (x1 + x2) / 2
+        y = (y1 + y2) / 2
         if y1 != y2:
             return f"M{x1:.1f} {y1}L{x2:.1f} {y2}", (x, y)
         rise = _TIER_HEIGHT * (0.3 + 0.7 * (abs(x2 - x1) / WIDTH) ** 0.5)
@@ -100,7 +108,9 @@ class FabricMap:
         width = 2.0 if len(bundles) <= 100 else 1.0 if len(bundles) <= 400 else 0.6
         plain, marked, crosses = (list[Element]() for _ in range(3))
         for ends, cables in sorted(bundles.items(), key=lambda each: max(each[1])):
-            (course, middle), names, load = self._course(ends), {name for _, name in cables}, max(cables)[0]
+            course, middle = self._course(ends)
+            names = {name for _, name in cables}
+            load = max(cables)[0]
             tip = "; ".join(f"{name}: {each:.0%}" for each, name in cables[:8])
             title = tag("title", tip) if len(bundles) <= _MOST_TOOLTIPS else None
             shade = _SHADES[min(5, int(5 * load) + 1) if load else 0]
@@ -133,13 +143,16 @@ class FabricMap:
 
     def _devices(self) -> Iterator[Element]:
         for level, names in self._tiers.items():
-            room, y = (WIDTH - _MARGIN - 10) / len(names), self._at[names[0]][1]
+            room = (WIDTH - _MARGIN - 10) / len(names)
+            y = self._at[names[0]][1]
             kind = "xPUs" if not level else "scale-up" if level < 0 else f"tier {level}"
             yield tag("text", f"{kind} ({len(names):,})", x=0, y=y + 4)
             needed = _LETTER_WIDTH * max(map(len, names)) + 10
-            width, marked = needed if needed + 2 <= room else max(0.5, min(0.8 * room, 20)), list[Element]()
+            width = needed if needed + 2 <= room else max(0.5, min(0.8 * room, 20))
+            marked = list[Element]()
             for number, name in enumerate(names):
-                x, is_struck = self._at[name][0], name in self._struck
+                x = self._at[name][0]
+                is_struck = name in self._struck
                 box = {"x": x - width / 2, "y": y - 10, "width": width, "height": 20, "rx": 3}
                 yield tag(
                     "rect",

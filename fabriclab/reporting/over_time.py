@@ -12,8 +12,11 @@ from fabriclab.reporting.charts import RIGHT, TOP, Axis, Chart, linear, path_of,
 from fabriclab.reporting.markup import COLOURS, FAINT, FAULT_COLOUR, legend, note, tag
 from fabriclab.reporting.subject import Subject
 
-_MOST_LABELS, _LONGEST_LABEL, _LETTER_WIDTH = 3, 44, 6.5
-_ROW_HEIGHT, _MOST_HEIGHT = 16, 384
+_MOST_LABELS = 3
+_LONGEST_LABEL = 44
+_LETTER_WIDTH = 6.5
+_ROW_HEIGHT = 16
+_MOST_HEIGHT = 384
 
 
 def _time_axis(subject: Subject) -> Axis:
@@ -72,7 +75,9 @@ def fabric_charts(subject: Subject) -> Iterator[Element]:
     if not subject.series:
         yield note("The devices' counts were lost with their workers.")
         return
-    interval, across, by_slot = subject.series[0].interval, _time_axis(subject), totals(subject)
+    interval = subject.series[0].interval
+    across = _time_axis(subject)
+    by_slot = totals(subject)
     slots = range(math.ceil(across.high / interval))
 
     def drawn(
@@ -82,7 +87,8 @@ def fabric_charts(subject: Subject) -> Iterator[Element]:
         up = linear(
             max(most, 3 if base == 10 else 4096), lambda value: words(value) if value else "0", base=base
         )
-        chart, areas = Chart(heading, across, up, 96), []
+        chart = Chart(heading, across, up, 96)
+        areas = []
         for colour, each in zip(COLOURS, series, strict=False):
             edges = ((slot + end) * interval for slot in slots for end in (0, 1))
             heights = (each.get(slot, 0) for slot in slots for _ in (0, 1))
@@ -102,19 +108,23 @@ def fabric_charts(subject: Subject) -> Iterator[Element]:
 
 
 def rank_chart(subject: Subject) -> Iterator[Element]:
-    spans, end = subject.spans, subject.observation.time
+    spans = subject.spans
+    end = subject.observation.time
     row = min(_ROW_HEIGHT, _MOST_HEIGHT / max(1, len(spans)))
     chart = Chart("Each rank's calls", _time_axis(subject), None, row * len(spans))
-    thickness, every = row * 0.75 if row > 3 else row, math.ceil(_ROW_HEIGHT / row)
+    thickness = row * 0.75 if row > 3 else row
+    every = math.ceil(_ROW_HEIGHT / row)
     # By call and row: from which pixel to which. Thin ones that touch are one, to keep the page small.
     bars: dict[str, dict[float, list[list[int]]]] = {"between calls": {}}
     marks = []
     for number, (xpu, calls) in enumerate(spans.items()):
-        y, rank = TOP + (number + 0.5) * row, subject.ranks.get(xpu)
+        y = TOP + (number + 0.5) * row
+        rank = subject.ranks.get(xpu)
         last = round(rank.time_us * US) if rank else end
         for name, start, stop in [("between calls", 0, last), *sorted(calls, key=lambda each: each[1])]:
             own = bars.setdefault(name, defaultdict(list)).setdefault(y, [])
-            left, right = round(chart.x(start)), round(chart.x(last if stop is None else stop))
+            left = round(chart.x(start))
+            right = round(chart.x(last if stop is None else stop))
             if own and left <= own[-1][1] and right - left < 4:
                 own[-1][1] = max(own[-1][1], right)
             else:

@@ -18,7 +18,11 @@ from fabriclab.reporting.over_time import fabric_charts, rank_chart
 from fabriclab.reporting.subject import Subject
 
 _SHARES = 50, 95, 99, 100
-_MOST_ERRORS, _MOST_FINDINGS, _MOST_EVENTS, _MOST_LINKS, _LONGEST_MESSAGE = 4, 5, 30, 8, 600
+_MOST_ERRORS = 4
+_MOST_FINDINGS = 5
+_MOST_EVENTS = 30
+_MOST_LINKS = 8
+_LONGEST_MESSAGE = 600
 
 
 def run_page(subject: Subject) -> str:
@@ -37,7 +41,8 @@ def run_page(subject: Subject) -> str:
 
 
 def _verdict(subject: Subject) -> Iterator[Element]:
-    ending, lives = subject.ending, subject.observation.lives
+    ending = subject.ending
+    lives = subject.observation.lives
     facts = [f"{format_time(subject.observation.time)} of virtual time" + " so far" * (ending is None)]
     if lives:
         counters = total(life.counters for life in lives)
@@ -96,7 +101,8 @@ def _bracketed(name: str, buckets: Counter[int]) -> list[str]:
 
 
 def _latencies(subject: Subject) -> Iterator[Element]:
-    jobs, rows = subject.ending.jobs if subject.ending else [], []
+    jobs = subject.ending.jobs if subject.ending else []
+    rows = []
     for job in (each for each in jobs if each.steps_us):
         rows.append(
             _measured("steps" + f" of {job.name}" * (len(jobs) > 1), [step * US for step in job.steps_us])

@@ -30,7 +30,7 @@ class _Error(msgspec.Struct):
     message: str
 
 
-class Rank(msgspec.Struct):
+class RankTrack(msgspec.Struct):
     rank: int
     device: str
     time_us: Figure
@@ -63,7 +63,7 @@ class _Ending(msgspec.Struct):
     ok: bool
     seed: int
     digest: str | None
-    ranks: list[Rank]
+    ranks: list[RankTrack]
     jobs: list[_Job]
     flows: list[_Flow]
     warnings: list[str]
@@ -135,7 +135,7 @@ class Subject:
         return dict(sorted(spans.items(), key=lambda each: (len(each[0]), each[0])))
 
     @cached_property
-    def ranks(self) -> dict[str, Rank]:
+    def ranks(self) -> dict[str, RankTrack]:
         """By xPU."""
         return {rank.device: rank for rank in self.ending.ranks} if self.ending else {}
 

@@ -16,7 +16,9 @@ from fabriclab.reporting.charts import TOP, Chart, Point, linear, lines, logarit
 from fabriclab.reporting.markup import COLOURS, FAULT_COLOUR, note, page, section, table, tag
 from fabriclab.reporting.subject import Figure
 
-_BAR, _LONGEST_LABEL, _LETTER_WIDTH = 22, 48, 6.6
+_BAR = 22
+_LONGEST_LABEL = 48
+_LETTER_WIDTH = 6.6
 
 
 class _Size(msgspec.Struct):
@@ -152,11 +154,13 @@ def _bars(rows: list[_Fabric], key: str, heading: str) -> Iterator[Element]:
     if not any(figures):
         return
     labels = [label_of(row.topology, row.sweep)[-_LONGEST_LABEL:] for row in rows]
-    fabrics, marks = list(dict.fromkeys(row.topology for row in rows)), []
+    fabrics = list(dict.fromkeys(row.topology for row in rows))
+    marks = []
     across = linear(1.1 * max(filter(None, figures)), plain, ticks=8)
     chart = Chart(heading, across, None, _BAR * len(rows), 24 + _LETTER_WIDTH * max(map(len, labels)))
     for number, (row, figure) in enumerate(zip(rows, figures, strict=True)):
-        y, end = TOP + (number + 0.5) * _BAR, chart.x(figure or 0)
+        y = TOP + (number + 0.5) * _BAR
+        end = chart.x(figure or 0)
         colour = FAULT_COLOUR if row.error else COLOURS[fabrics.index(row.topology) % len(COLOURS)]
         words = plain(figure) if figure is not None else "FAILED" if row.error else "not known"
         marks.append(chart.label(labels[number], y))

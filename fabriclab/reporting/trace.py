@@ -14,7 +14,9 @@ from fabriclab.reporting.subject import Span, Subject
 
 # It also tells our own file from someone's.
 TRACE_START = '{"otherData":{"generator":"fabriclab","version":1},'
-_EVENTS, _RANKS, _LINKS = 1, 2, 3
+_EVENTS = 1
+_RANKS = 2
+_LINKS = 3
 
 Event = dict[str, Any]
 
@@ -77,7 +79,8 @@ def _in_lanes(spans: Iterable[Span], last: int) -> list[list[tuple[str, int, int
 def _ranks(subject: Subject) -> Iterator[Event]:
     tids = itertools.count(10)
     for xpu, calls in subject.spans.items():
-        rank, name = subject.ranks.get(xpu), subject.rank_name(xpu)
+        rank = subject.ranks.get(xpu)
+        name = subject.rank_name(xpu)
         last, title = (
             (round(rank.time_us * US), f"{name} on {xpu}") if rank else (subject.observation.time, name)
         )
@@ -93,7 +96,8 @@ def _ranks(subject: Subject) -> Iterator[Event]:
 
 def _links(subject: Subject) -> Iterator[Event]:
     """A counter for each direction's rate, and one for its queue and its losses if it had any."""
-    view, interval = subject.view, subject.series[0].interval if subject.series else 1
+    view = subject.view
+    interval = subject.series[0].interval if subject.series else 1
     tracks: dict[tuple[int, str], Counter[int]] = defaultdict(Counter)
     for series in subject.series:
         for channel, slots in series.ports.items():
@@ -102,7 +106,9 @@ def _links(subject: Subject) -> Iterator[Event]:
                     if figure:
                         tracks[channel, unit][slot] += figure
     for channel, unit in sorted({*tracks, *((channel, "Gb/s") for channel in range(len(view.ports)))}):
-        counts, scale, before = tracks[channel, unit], 8000 / interval if unit == "Gb/s" else 1, None
+        counts = tracks[channel, unit]
+        scale = 8000 / interval if unit == "Gb/s" else 1
+        before = None
         name = view.direction(channel) + "".join(view.cable_name(channel).partition(":")[1:])
         for slot in sorted({0, *counts, *(slot + 1 for slot in counts)}):
             if (value := round(counts[slot] * scale, 3)) != before:

@@ -9,7 +9,7 @@ from fabriclab.core.events import ARRIVAL, FAULT, Event, EventQueue, kind_of, se
 from fabriclab.core.units import NEVER
 
 
-class Screen:
+class EventFilter:
     def __init__(self, queue: EventQueue) -> None:
         # By channel: the device at its far end.
         self.receivers: dict[int, int] = {}
@@ -43,7 +43,8 @@ class Screen:
         return max(self._stalls.get(device, 0), now - next(waiting, now))
 
     def run_before(self, end: int) -> int:
-        queue, handled = self._queue, 0
+        queue = self._queue
+        handled = 0
         while queue.next_due < end:
             event = heappop(queue.heap)
             queue.now, order, handler, argument = event
@@ -61,7 +62,8 @@ class Screen:
 
     def purge(self, devices: Collection[int]) -> None:
         """Drops all that is due for these devices, and what lies beyond a cut."""
-        queue, kept = self._queue, []
+        queue = self._queue
+        kept = []
         for event in queue.heap:
             if self._owner(event[1]) in devices or self._is_cut(event[1]):
                 queue.set_aside(event)

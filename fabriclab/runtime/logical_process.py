@@ -29,8 +29,8 @@ from fabriclab.model.settings import NicPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
-from fabriclab.runtime.event_filter import Screen
-from fabriclab.runtime.logs import Log
+from fabriclab.runtime.event_filter import EventFilter
+from fabriclab.runtime.logs import DeviceLog
 from fabriclab.runtime.protocol import (
     Answer,
     Arrival,
@@ -53,7 +53,7 @@ from fabriclab.runtime.protocol import (
     Tapped,
 )
 from fabriclab.runtime.sampler import Sampler
-from fabriclab.runtime.stdout_capture import Printing
+from fabriclab.runtime.stdout_capture import StdoutCapture
 from fabriclab.switchd.switch import Switch
 
 _MAX_LOG_LINES = 20_000
@@ -73,7 +73,7 @@ class _RemoteChannel:
         self._outboxes.setdefault(self._worker, []).append((time, self._order, item))
 
 
-class Host:
+class LogicalProcess:
     def __init__(self, setup: Setup, running: Callable[[int | None], None] = lambda _: None) -> None:
         self.queue = EventQueue()
         self.activity = Activity()
@@ -81,13 +81,13 @@ class Host:
         self.outboxes: dict[int, list[Arrival]] = {}
         self._running = running
         self._setup = setup
-        self._log = Log(setup.verbosity)
+        self._log = DeviceLog(setup.verbosity)
         self._reports: list[Report] = []
         self._receivers: dict[int, Handler] = {}
         self._direct: dict[int, DirectChannel] = {}
         self._orders = 0
         self._reached = 0
-        self._screen = Screen(self.queue)
+        self._screen = EventFilter(self.queue)
         self._incarnations: dict[int, int] = {}
         self._building = 0
         self._logs: list[LogLine] = []
@@ -97,7 +97,7 @@ class Host:
         self._cuts: dict[int, dict[int, int]] = {}
         self.devices: dict[int, Device] = {}
         self._counters_due = 0.0 if setup.standing else math.inf
-        self._printing = Printing(self._keep_printed)
+        self._printing = StdoutCapture(self._keep_printed)
         self._sampler = Sampler() if setup.keep_logs else None
         self._tapped: list[Tapped] = []
         self._add(setup.devices)
@@ -210,7 +210,8 @@ class Host:
 
     def _summaries(self, numbers: Iterable[int], now: int) -> Summaries:
         """As of `now`, since a host's own clock stands at its last event, which depends on the placement."""
-        summaries, last_event = [], self.queue.now
+        summaries = []
+        last_event = self.queue.now
         self.queue.now = max(now, last_event)
         for number in (each for each in numbers if each not in self._screen.silenced):
             summaries.append(summary := self.devices[number].summary())
@@ -253,10 +254,8 @@ class Host:
                 self._schedule(order.time, place + self._orders, xpu.hold, command)
             else:
                 self._schedule(order.time, place + self._orders, self.devices[order.device].obey, command)
-        run_before, sampler = (
-            (self._screen if self._screen.is_needed else self.queue).run_before,
-            self._sampler,
-        )
+        run_before = (self._screen if self._screen.is_needed else self.queue).run_before
+        sampler = self._sampler
         while sampler and sampler.edge <= grant.end:
             self.activity.events += run_before(sampler.edge)
             sampler.close_slot(min(self.queue.next_due, grant.end))
@@ -265,9 +264,12 @@ class Host:
 
     def _status(self) -> Status:
         news = self._reports, self.activity.take(), self._logs, self._cuts
-        self._reports, self._logs, self._cuts = [], [], {}
+        self._reports = []
+        self._logs = []
+        self._cuts = {}
         sent = {worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()}
-        tapped, self._tapped = self._tapped, []
+        tapped = self._tapped
+        self._tapped = []
         return Status(self.queue.next_due, self.queue.has_work, sent, *news, self._counters_if_due(), tapped)
 
     def _counters_if_due(self) -> Counters | None:

@@ -9,7 +9,7 @@ from fabriclab.core.units import US
 _LEVELS = ("info", "debug")
 
 
-class Log:
+class DeviceLog:
     def __init__(self, verbosity: int) -> None:
         self._levels = _LEVELS[:verbosity]
         if verbosity:

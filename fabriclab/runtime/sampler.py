@@ -26,7 +26,8 @@ class _Past:
         if interval > self.series.interval:
             self.series = widened(self.series, interval)
         series = self.series
-        slot, before = time // series.interval, self._before
+        slot = time // series.interval
+        before = self._before
         for index, reading in enumerate(self._readings):
             peak = self._egresses[index].take_peak() if self._egresses else 0
             now = reading.sent_bytes, reading.lost + reading.damaged + reading.dropped + reading.trimmed
@@ -55,7 +56,8 @@ class Sampler:
 
     def close_slot(self, next_due: int) -> None:
         """Nothing happens between the edge and `next_due`."""
-        time, interval = self.edge - 1, interval_at(self.edge - 1)
+        time = self.edge - 1
+        interval = interval_at(self.edge - 1)
         for past in self._pasts.values():
             past.sample(time, interval)
         interval = interval_at(next_due)

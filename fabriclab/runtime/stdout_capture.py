@@ -11,7 +11,7 @@ _LONGEST_LINE = 2000
 _STREAMS = {1: "stdout", 2: "stderr"}
 
 
-class Printing:
+class StdoutCapture:
     def __init__(self, on_line: Callable[[int | None, str, str], None]) -> None:
         """`on_line` hears the rank, the stream's name and the text."""
         # Whose program has the processor.

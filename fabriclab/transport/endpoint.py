@@ -13,7 +13,7 @@ from fabriclab.model.settings import Routes
 from fabriclab.transport.congestion.grants import Grants
 from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PATH_CHECK, PROBE, TRIMMED
 from fabriclab.transport.receiver import Receiver
-from fabriclab.transport.scheduler import Lane, Lanes
+from fabriclab.transport.scheduler import PortScheduler, TxQueue
 from fabriclab.transport.sender import Sender
 
 
@@ -28,7 +28,7 @@ class Endpoint:
     def __init__(
         self,
         context: Context,
-        lanes: list[Lanes],
+        lanes: list[PortScheduler],
         rates: list[int],
         routes: Routes,
         on_message: Callable[[int, bytes, list[memoryview]], None],
@@ -75,8 +75,10 @@ class Endpoint:
             self.send(peer, b"", data, express=True)
 
     def _connect(self, peer: int) -> Sender:
-        lanes, epoch = self._lanes_to(peer), self._epoch_with(peer)
-        rate, number = self._rate_to(peer), self._context.class_towards(peer)
+        lanes = self._lanes_to(peer)
+        epoch = self._epoch_with(peer)
+        rate = self._rate_to(peer)
+        number = self._context.class_towards(peer)
         reading = self._readings.setdefault(number, ClassReading(number))
         self._senders[peer] = Sender(self._context, peer, epoch, lanes, rate, self._on_unreachable, reading)
         return self._senders[peer]
@@ -85,14 +87,15 @@ class Endpoint:
         """In the healthy fabric. 0 where an engine takes part."""
         if peer >= self._first_engine_peer:
             return 0
-        routes, fabric = self._planned_routes, self._context.fabric
+        routes = self._planned_routes
+        fabric = self._context.fabric
         ports = routes.direct.get(peer) or routes.by_site[fabric.site_of[peer]]
         rates = [self._rates[port] for port in ports] or self._rates
         return (
             max(rates, default=0) if self._context.transport_towards(peer).keeps_to_one_port else sum(rates)
         )
 
-    def _lanes_to(self, peer: int) -> list[Lane]:
+    def _lanes_to(self, peer: int) -> list[TxQueue]:
         ports = self._routes.direct.get(peer) or self._routes.by_site[self._context.site_of[peer]]
         return [self._lanes[port].by_class[self._context.class_towards(peer)] for port in ports]
 

@@ -15,8 +15,11 @@ HEADER = struct.Struct("<BBIQQQHHQ")
 DATA, ACK, PROBE, TRIMMED = range(4)
 
 # Flags of data: acknowledge this frame at once; acknowledge at once when its message is whole.
-ACK_FRAME, ACK_MESSAGE = 1, 2
+ACK_FRAME = 1
+ACK_MESSAGE = 2
 # Flags of an acknowledgement: the frame was marked; it came after a gap, and was thrown away; it was full.
-MARKED, GAP, FULL = 1, 2, 4
+MARKED = 1
+GAP = 2
+FULL = 4
 # The flag of a probe that checks the path, and of its answer. That answer is MARKED if the data is starved.
 PATH_CHECK = 8

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import NEVER
 from fabriclab.model.device import Context
-from fabriclab.transport.scheduler import Lane
+from fabriclab.transport.scheduler import TxQueue
 
 # A port is silent once it has lost this many frames in a row, sent over this many round trips.
-_MISSES, _MISSED_ROUND_TRIPS = 4, 2
+_MISSES = 4
+_MISSED_ROUND_TRIPS = 2
 # Spraying stops once this many frames are missing, at more than one in `_ARRIVALS_PER_MISS`.
-_SPRAYED_MISSES, _ARRIVALS_PER_MISS = 8, 32
+_SPRAYED_MISSES = 8
+_ARRIVALS_PER_MISS = 32
 # A bad port or spraying gets another try after this many round trips, and twice that the next time.
 _FIRST_HOLD = 256
 _PROVEN_PATHS = 8
@@ -32,7 +34,7 @@ class _Streak:
 
 
 class Paths:
-    def __init__(self, context: Context, peer: int, routed: list[Lane]) -> None:
+    def __init__(self, context: Context, peer: int, routed: list[TxQueue]) -> None:
         self.usable = routed
         # Until a frame is missed, arrivals teach nothing.
         self.troubled = False
@@ -48,15 +50,15 @@ class Paths:
         self._flow_label = self._label()
         self._frames = 0
         self._explores = False
-        self._hold = _FIRST_HOLD * self._settings.round_trip
-        self._streaks: dict[Lane, _Streak] = {}
-        self._shunned: set[Lane] = set()
+        self._hold = _FIRST_HOLD * self._settings.rtt_ps
+        self._streaks: dict[TxQueue, _Streak] = {}
+        self._shunned: set[TxQueue] = set()
         self._score = 0
         # The entropies that acknowledgements have come back with: those paths work both ways.
         self._proven: deque[int] = deque(maxlen=_PROVEN_PATHS)
         self.choose()
 
-    def choose(self, routed: list[Lane] | None = None) -> None:
+    def choose(self, routed: list[TxQueue] | None = None) -> None:
         """Works out `usable` again. The last port is kept, however bad."""
         if routed is not None:
             self._routed = routed
@@ -64,7 +66,8 @@ class Paths:
             if not self.spraying:
                 # On probation: one more miss soon, and spraying stops again.
                 self._score = _SPRAYED_MISSES * _ARRIVALS_PER_MISS
-            self.review_at, self.spraying = NEVER, self._sprays
+            self.review_at = NEVER
+            self.spraying = self._sprays
             self._shunned.clear()
         lit = [lane for lane in self._routed if lane.is_lit] or self._routed
         usable = [lane for lane in lit if lane not in self._shunned] or lit
@@ -99,7 +102,7 @@ class Paths:
         self._explores = self.troubled = True
         self._blame(_ARRIVALS_PER_MARK)
 
-    def arrived(self, lane: Lane) -> None:
+    def arrived(self, lane: TxQueue) -> None:
         self._streaks.pop(lane, None)
         self._score = max(0, self._score - 1)
 
@@ -107,14 +110,14 @@ class Paths:
         if entropy not in self._proven:
             self._proven.append(entropy)
 
-    def missed(self, lane: Lane, entropy: int, sent: int) -> None:
+    def missed(self, lane: TxQueue, entropy: int, sent: int) -> None:
         """May set `review_at`; the caller then calls `choose`."""
         self.troubled = True
         if entropy in self._proven:
             self._proven.remove(entropy)
         streak = self._streaks.setdefault(lane, _Streak(sent))
         streak.misses += 1
-        lasting = sent - streak.since >= _MISSED_ROUND_TRIPS * self._settings.round_trip
+        lasting = sent - streak.since >= _MISSED_ROUND_TRIPS * self._settings.rtt_ps
         if streak.misses >= _MISSES and lasting and lane in self.usable and len(self.usable) > 1:
             del self._streaks[lane]
             self._shunned.add(lane)
@@ -137,12 +140,12 @@ class Paths:
         self.review_at = self._context.queue.now + self._hold
         self._hold = min(2 * self._hold, self._settings.give_up)
 
-    def lane_after(self, lane: Lane) -> Lane:
+    def lane_after(self, lane: TxQueue) -> TxQueue:
         """Second tries move on by a port, in case the first is dead."""
         usable = self.usable
         return usable[(usable.index(lane) + 1) % len(usable)] if lane in usable else usable[0]
 
-    def for_probe(self) -> tuple[Lane, int]:
+    def for_probe(self) -> tuple[TxQueue, int]:
         """Every port gets its turn, and every other round a path that is not known to work."""
         self._probes += 1
         if not self._sprays:

@@ -14,13 +14,14 @@ from fabriclab.model.frames import (
 from fabriclab.transport.congestion.grants import Account
 from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, PATH_CHECK, TRIMMED
 from fabriclab.transport.reassembly import Reassembly
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.transport.scheduler import PortScheduler
 
-_FRAMES_PER_ACK, _FRAMES_PER_ACK_UNDER_CONTROL = 8, 4
+_FRAMES_PER_ACK = 8
+_FRAMES_PER_ACK_UNDER_CONTROL = 4
 
 
 class Receiver:
-    def __init__(self, context: Context, peer: int, epoch: int, port: Lanes) -> None:
+    def __init__(self, context: Context, peer: int, epoch: int, port: PortScheduler) -> None:
         self._context = context
         self._epoch = epoch
         self._settings = settings = context.transport_towards(peer)
@@ -38,7 +39,8 @@ class Receiver:
         most = _FRAMES_PER_ACK if settings.congestion == "none" else _FRAMES_PER_ACK_UNDER_CONTROL
         self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window_at(0) // 4))
         # Of the last frame: whether it was full, and its stamp less the time of its arrival.
-        self._is_full, self._stamp_offset = False, 0
+        self._is_full = False
+        self._stamp_offset = 0
         self._timer = context.timer(self._acknowledge_late)
         self.reassembly = Reassembly()
         self.messages_completed = 0
@@ -48,7 +50,7 @@ class Receiver:
     def frames(self) -> int:
         return self._first_missing + self._bitmap.bit_count()
 
-    def heard(self, stamp: int, port: Lanes, entropy: int) -> None:
+    def heard(self, stamp: int, port: PortScheduler, entropy: int) -> None:
         self._port = port
         self._entropy = entropy
         if stamp > self._newest_stamp:
@@ -90,7 +92,7 @@ class Receiver:
         if at_once or frame.marked or self._unreported >= self._frames_per_ack:
             self.acknowledge(FULL * self._is_full | MARKED * frame.marked, stamp or 1, frame.hops)
         elif self._unreported == frame.count:
-            self._timer.set(now + self._settings.round_trip)
+            self._timer.set(now + self._settings.rtt_ps)
 
     def _acknowledge_late(self) -> None:
         """The stamp moves on by the time that it was held, which is no part of the round trip."""
@@ -105,21 +107,22 @@ class Receiver:
         bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
         self._reply(self._port, HEADER.pack(ACK, flags, self._context.address, *fields), bitmap, hops)
 
-    def answer_check(self, frame: Frame, port: Lanes) -> None:
+    def answer_check(self, frame: Frame, port: PortScheduler) -> None:
         """The answer says nothing of the data, which a path check has overtaken."""
         flags = PATH_CHECK | MARKED if frame.marked else PATH_CHECK
         self._entropy = frame.entropy
         self._reply(port, HEADER.pack(ACK, flags, self._context.address, 0, 0, 0, 0, 0, 0), NO_BYTES, None)
 
-    def report_trimmed(self, psn: int, stamp: int, port: Lanes) -> None:
+    def report_trimmed(self, psn: int, stamp: int, port: PortScheduler) -> None:
         self._reply(
             port, HEADER.pack(TRIMMED, 0, self._context.address, psn, stamp, 0, 0, 0, 0), NO_BYTES, None
         )
 
     def _reply(
-        self, port: Lanes, header: bytes, payload: memoryview, hops: tuple[HopRecord, ...] | None
+        self, port: PortScheduler, header: bytes, payload: memoryview, hops: tuple[HopRecord, ...] | None
     ) -> None:
-        size, crc = self._settings.header + len(payload), checksum(header, payload)
+        size = self._settings.header + len(payload)
+        crc = checksum(header, payload)
         frame = Frame(
             self._context.address,
             self._peer,
@@ -133,7 +136,8 @@ class Receiver:
             crc,
         )
         if hops:
-            frame.hops, frame.size = hops, size + TELEMETRY_BYTES_PER_HOP * len(hops)
+            frame.hops = hops
+            frame.size = size + TELEMETRY_BYTES_PER_HOP * len(hops)
         frame.messages_completed = self.messages_completed
         port.acks.append(frame)
         port.kick()

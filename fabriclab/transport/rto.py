@@ -9,14 +9,14 @@ _PROBES_BEFORE_GIVING_UP = 256
 _MAX_REORDER_GROWTH = 32
 
 
-class Timing:
+class RtoEstimator:
     __slots__ = ("_least", "_settings", "_smoothed", "_variation", "backoffs", "reorder_allowance")
 
     def __init__(self, settings: TransportSettings, least_timeout: int) -> None:
         self._least = least_timeout
         self._settings = settings
-        self._smoothed = settings.round_trip
-        self._variation = settings.round_trip // 4
+        self._smoothed = settings.rtt_ps
+        self._variation = settings.rtt_ps // 4
         self.backoffs = 0
         self.reorder_allowance = settings.reorder_allowance
 
@@ -28,7 +28,7 @@ class Timing:
 
     def timeout(self) -> int:
         # A receiver may hold its acknowledgement for one idle round trip.
-        idle = self._settings.round_trip
+        idle = self._settings.rtt_ps
         timeout = max(max(self._smoothed + 4 * self._variation, idle) + idle, self._least)
         if not self.backoffs:
             return timeout
@@ -40,9 +40,10 @@ class Timing:
         return max(self._settings.give_up // _PROBES_BEFORE_GIVING_UP, self._least, 1)
 
     def allow_for(self, delay: int) -> None:
-        self._least, self.reorder_allowance = max(self._least, delay), max(self.reorder_allowance, delay)
+        self._least = max(self._least, delay)
+        self.reorder_allowance = max(self.reorder_allowance, delay)
 
     def resent_needlessly(self) -> None:
         """A frame taken for lost had only been overtaken: allow for more reordering."""
-        limit = _MAX_REORDER_GROWTH * self._settings.round_trip
+        limit = _MAX_REORDER_GROWTH * self._settings.rtt_ps
         self.reorder_allowance = max(self.reorder_allowance, min(2 * self.reorder_allowance, limit))

@@ -10,16 +10,16 @@ from fabriclab.model.frames import CONTROL_CLASS, DATA_CLASS, Frame
 from fabriclab.model.settings import TrafficClass
 
 
-class Source(Protocol):
+class FrameSource(Protocol):
     # The lanes that it may use but is not queued on.
-    parked: deque[Lane]
+    parked: deque[TxQueue]
 
     def can_send(self) -> bool: ...
 
-    def next_frame(self, lane: Lane) -> Frame: ...
+    def next_frame(self, lane: TxQueue) -> Frame: ...
 
 
-class Lane:
+class TxQueue:
     """Repairs go first, then new frames from each connection in turn.
 
     A connection queues on every lane that leads to its peer, and whichever port is free takes its
@@ -28,13 +28,13 @@ class Lane:
 
     __slots__ = ("is_lit", "kick", "port", "ready", "repairs")
 
-    def __init__(self, port: Lanes) -> None:
+    def __init__(self, port: PortScheduler) -> None:
         self.port = port
         self.kick = port.kick
         self.is_lit = True
         # A repair is framed only when the wire is free; by then it may be needless, and gives None.
         self.repairs: deque[Callable[[], Frame | None]] = deque()
-        self.ready: deque[Source] = deque()
+        self.ready: deque[FrameSource] = deque()
 
     def pull(self) -> Frame | None:
         while self.repairs:
@@ -54,13 +54,13 @@ class Lane:
         return None
 
 
-class Lanes:
+class PortScheduler:
     """Acknowledgements go first, then the classes by priority. Equal ones share the bytes by weight."""
 
     def __init__(self, classes: Sequence[TrafficClass], kick: Callable[[], None]) -> None:
         self.kick = kick
         self.acks: deque[Frame] = deque()
-        self.by_class = {number: Lane(self) for number in range(DATA_CLASS, DATA_CLASS + len(classes))}
+        self.by_class = {number: TxQueue(self) for number in range(DATA_CLASS, DATA_CLASS + len(classes))}
         self._classes = dict(enumerate(classes, DATA_CLASS))
         self._only = self.by_class[DATA_CLASS] if len(classes) == 1 else None
         # Start-time fair queueing: when each class is next due, and the time so far at each priority.

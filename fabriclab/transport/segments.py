@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from fabriclab.transport.scheduler import Lane
+from fabriclab.transport.scheduler import TxQueue
 
 
 class Message(msgspec.Struct, gc=False):
@@ -22,13 +22,13 @@ class Message(msgspec.Struct, gc=False):
     cut: int = 0
 
 
-class Piece(msgspec.Struct, gc=False):
+class Segment(msgspec.Struct, gc=False):
     """A frame's or a burst's share of a message, from its first transmission until it is acknowledged."""
 
     psn: int
     message: Message
     index: int
-    lane: Lane
+    lane: TxQueue
     payload: memoryview
     frames: int
     # On the wire.

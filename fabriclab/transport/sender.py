@@ -20,16 +20,17 @@ from fabriclab.model.readings import ClassReading
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK, PROBE
 from fabriclab.transport.liveness import Liveness
 from fabriclab.transport.paths import Paths
-from fabriclab.transport.rto import Timing
-from fabriclab.transport.scheduler import Lane
-from fabriclab.transport.segments import Message, Piece
+from fabriclab.transport.rto import RtoEstimator
+from fabriclab.transport.scheduler import TxQueue
+from fabriclab.transport.segments import Message, Segment
 from fabriclab.transport.throttle import Throttle
 
 # New frames may run this many windows ahead of the oldest gap, which bounds the receiver's bitmap.
 _SPAN_WINDOWS = 4
 _BURSTS_OF_PATIENCE = 4
 # The manager hears of a silence at this timeout, and again every so many.
-_FIRST_COMPLAINT, _COMPLAINT_EVERY = 5, 16
+_FIRST_COMPLAINT = 5
+_COMPLAINT_EVERY = 16
 # A connection with one path takes another each time that its oldest frame has been lost this often.
 _LOSSES_TO_MOVE = 4
 _LOSSES_TO_SLOW = 3
@@ -41,7 +42,7 @@ class Sender:
         context: Context,
         peer: int,
         epoch: int,
-        lanes: list[Lane],
+        lanes: list[TxQueue],
         rate: int,
         on_give_up: Callable[[int], None],
         reading: ClassReading,
@@ -53,19 +54,22 @@ class Sender:
         self._context = context
         self._clock = context.queue
         self._settings = context.transport_towards(peer)
-        self._address, self._peer, self._mtu = context.address, peer, self._settings.mtu
+        self._address = context.address
+        self._peer = peer
+        self._mtu = self._settings.mtu
         self._epoch = epoch
         with_engine = max(peer, context.address) >= context.fabric.xpus
         self._liveness = Liveness(context, reading.traffic_class, with_engine=with_engine)
         self._on_give_up = on_give_up
         is_background = not context.fabric.background.isdisjoint((context.address, peer))
         self._activity = Activity() if is_background else context.runtime.activity
-        self._reading, self._class = reading, reading.traffic_class
+        self._reading = reading
+        self._class = reading.traffic_class
         # An engine has a credit of its own.
         is_controlled = self._settings.congestion != "none" and not with_engine
         self._throttle = Throttle(context, self._settings, rate, self._offer) if is_controlled else None
         self._hops: tuple[()] | None = () if self._settings.telemetry else None
-        self._timing = Timing(self._settings, 0 if with_engine else self._settings.least_timeout)
+        self._timing = RtoEstimator(self._settings, 0 if with_engine else self._settings.least_timeout)
         self._timer = context.timer(self._on_timeout)
         self._queued: deque[Message] = deque()
         self._express: deque[Message] = deque()
@@ -75,10 +79,10 @@ class Sender:
         self._base = 0
         self._acked_bits = 0
         # In order of last transmission.
-        self._in_flight: dict[int, Piece] = {}
-        self._lost: dict[int, Piece] = {}
+        self._in_flight: dict[int, Segment] = {}
+        self._lost: dict[int, Segment] = {}
         # Those of the lost that wait their turn, in order and under congestion control.
-        self._resends: deque[Piece] = deque()
+        self._resends: deque[Segment] = deque()
         # Frames that may still be sent before the window is full.
         self._room = self._window = self._usual_window = self._settings.window_at(rate)
         self._burst = 1
@@ -100,8 +104,10 @@ class Sender:
     ) -> None:
         self._messages += 1
         self._reading.payload_bytes += len(payload)
-        step, frames = burst * self._mtu, -(-len(payload) // self._mtu) or 1
-        pieces, flags = -(-frames // burst), ACK_MESSAGE if ack_at_once else 0
+        step = burst * self._mtu
+        frames = -(-len(payload) // self._mtu) or 1
+        pieces = -(-frames // burst)
+        flags = ACK_MESSAGE if ack_at_once else 0
         if burst > self._burst and frames > self._burst:
             self._make_room_for(min(burst, frames))
         message = Message(self._messages, descriptor, payload, pieces, step, flags, on_delivered, pieces)
@@ -114,12 +120,14 @@ class Sender:
 
     def _make_room_for(self, burst: int) -> None:
         """A burst is acknowledged only once it is whole, so the window and the timers must allow for that."""
-        settings, self._burst = self._settings, burst
+        settings = self._settings
+        self._burst = burst
         if settings.window_rate:
             # Each port that it uses has bursts of its own under way.
             under_way = 2 * burst * max(1, len(self._paths.usable))
             growth = max(0, self._usual_window + under_way - self._window, 4 * burst - self._window)
-            self._window, self._room = self._window + growth, self._room + growth
+            self._window = self._window + growth
+            self._room = self._room + growth
         self._timing.allow_for(_BURSTS_OF_PATIENCE * burst * settings.frame_time)
 
     def pack(self, data: memoryview) -> bool:
@@ -132,7 +140,7 @@ class Sender:
             self._throttle.expect(len(data))
         return True
 
-    def reroute(self, routed: list[Lane] | None = None) -> None:
+    def reroute(self, routed: list[TxQueue] | None = None) -> None:
         before = self._paths.usable
         self._paths.choose(routed)
         if self._paths.usable != before:
@@ -140,7 +148,7 @@ class Sender:
             self.parked.extend(self._paths.usable)
             self._offer()
 
-    def _leave(self, lanes: list[Lane]) -> None:
+    def _leave(self, lanes: list[TxQueue]) -> None:
         for lane in lanes:
             if lane not in self.parked:
                 lane.ready.remove(self)
@@ -166,21 +174,23 @@ class Sender:
             return self._throttle is None or self._throttle.allows()
         return False
 
-    def next_frame(self, lane: Lane) -> Frame:
+    def next_frame(self, lane: TxQueue) -> Frame:
         if self._resends:
             self._resends[0].lane = lane
             frame = self._resend(self._resends.popleft())
             assert frame
             return frame
-        queue, psn = self._express or self._queued, self._next_psn
+        queue = self._express or self._queued
+        psn = self._next_psn
         message = queue[0]
-        index, step = message.cut, message.step
+        index = message.cut
+        step = message.step
         payload = (
             message.payload[index * step : (index + 1) * step] if message.pieces > 1 else message.payload
         )
         length = len(payload)
         frames = 1 if length <= self._mtu else -(-length // self._mtu)
-        piece = Piece(psn, message, index, lane, payload, frames, length + frames * self._settings.header)
+        piece = Segment(psn, message, index, lane, payload, frames, length + frames * self._settings.header)
         message.cut = index + 1
         if message.cut == message.pieces:
             queue.popleft()
@@ -193,8 +203,12 @@ class Sender:
         may_go_on = self._room > 0 and not self._restart_window
         return self._launch(piece, message.flags if may_go_on else ACK_FRAME, entropy)
 
-    def _launch(self, piece: Piece, flags: int, entropy: int) -> Frame:
-        message, index, payload, source, wanted = piece.message, piece.index, piece.payload, self._address, 0
+    def _launch(self, piece: Segment, flags: int, entropy: int) -> Frame:
+        message = piece.message
+        index = piece.index
+        payload = piece.payload
+        source = self._address
+        wanted = 0
         piece.sent = now = self._clock.now
         piece.entropy = entropy
         self._in_flight[piece.psn] = piece
@@ -334,7 +348,7 @@ class Sender:
         if not losses % _LOSSES_TO_MOVE and self._paths.moves_on(losses):
             self.reroute()
 
-    def _lose(self, pieces: list[Piece], how: str) -> None:
+    def _lose(self, pieces: list[Segment], how: str) -> None:
         # Sending again at full rate would fill the queues with frames that are of no use: under go-back-N
         # after any loss, and otherwise where resent frames are lost too. So it starts again slowly.
         if self._settings.go_back_n or self._oldest_losses >= _LOSSES_TO_SLOW:
@@ -357,14 +371,14 @@ class Sender:
                 piece.lane.repairs.append(partial(self._resend, piece))
                 piece.lane.kick()
 
-    def _note_miss(self, piece: Piece) -> None:
+    def _note_miss(self, piece: Segment) -> None:
         if piece.entropy is not None:
             self._paths.missed(piece.lane, piece.entropy, piece.sent)
             piece.entropy = None
             if self._paths.review_at != NEVER:
                 self.reroute()
 
-    def _resend(self, piece: Piece) -> Frame | None:
+    def _resend(self, piece: Segment) -> Frame | None:
         if self._lost.pop(piece.psn, None) is None:
             return None
         piece.resent = True
@@ -385,7 +399,8 @@ class Sender:
         self._timer.set(due)
 
     def _on_timeout(self) -> None:
-        context, now = self._context, self._clock.now
+        context = self._context
+        now = self._clock.now
         if now >= self._liveness.stalled_since + self._liveness.give_up:
             context.info("gave up on a silent peer", peer=self._peer)
             context.runtime.report(GaveUp(now, context.address, self._peer))
@@ -435,7 +450,7 @@ class Sender:
         lane.port.acks.append(check)
         lane.kick()
 
-    def _unacknowledged(self) -> list[Piece]:
+    def _unacknowledged(self) -> list[Segment]:
         return [*self._in_flight.values(), *self._lost.values()]
 
     def _send_probe(self) -> None:
@@ -446,9 +461,11 @@ class Sender:
     def _probe(self, entropy: int) -> Frame | None:
         if self._timer.deadline == NEVER:
             return None
-        source, wanted = self._context.address, self._throttle.ask() if self._throttle else 0
+        source = self._context.address
+        wanted = self._throttle.ask() if self._throttle else 0
         header = HEADER.pack(PROBE, 0, source, 0, self._clock.now, 0, 0, 0, wanted)
-        size, crc = self._settings.header, checksum(header, NO_BYTES)
+        size = self._settings.header
+        crc = checksum(header, NO_BYTES)
         # It rides the class of the data, so that it cannot overtake the frames it asks about.
         return Frame(
             source, self._peer, self._class, False, size, entropy, self._epoch, header, NO_BYTES, crc

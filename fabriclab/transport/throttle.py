@@ -24,7 +24,7 @@ class Throttle:
         self._frame = settings.full_frame
         self._controller = make_controller(
             settings.congestion,
-            NetworkPath(rate, settings.round_trip / SECOND, self._frame, settings.path.trims),
+            NetworkPath(rate, settings.rtt_ps / SECOND, self._frame, settings.path.trims),
         )
         self._path = settings.path
         self._quickest = NEVER
@@ -98,7 +98,8 @@ class Throttle:
             self._quickest = min(self._quickest, now - answered)
         # Samples alone would mislead a connection that starts behind a queue, and it would take the most.
         least = min(self._quickest, self._idle_rtt(frame.switches + 1))
-        size, self._newly_arrived = self._newly_arrived, 0
+        size = self._newly_arrived
+        self._newly_arrived = 0
         times = (now - answered) / SECOND, max(0, now - answered - least) / SECOND
         self._controller.on_ack(
             Ack(now / SECOND, size, *times, bool(flags & MARKED), frame.hops or (), self._in_flight)
@@ -106,12 +107,13 @@ class Throttle:
 
     def _idle_rtt(self, cables: int) -> int:
         """A detour has more cables than the planned path."""
-        return self._path.rtt * max(cables, self._path.cables) // self._path.cables
+        return self._path.rtt_ps * max(cables, self._path.cables) // self._path.cables
 
     def _end_trust(self) -> None:
         """Once the receiver has spoken, only its credit counts."""
         if self._is_trusted:
-            self._is_trusted, self._on_trust = False, min(self._on_trust, self._spent - self._granted)
+            self._is_trusted = False
+            self._on_trust = min(self._on_trust, self._spent - self._granted)
 
     def lost(self, size: int, sent: int, how: str) -> None:
         self._end_trust()

@@ -127,7 +127,7 @@ class Chooser:
             # That cost is fitted to a library's own choices, which take to the ring early.
             return 0
         neighbours = zip(self._members, self._members[1:] + self._members[:1], strict=True)
-        latency = max(self._paths.between(*pair).rtt for pair in neighbours) // 2
+        latency = max(self._paths.between(*pair).rtt_ps for pair in neighbours) // 2
         rate = sum(hop.rate for hop in self._paths.hops_from(self._members[0]).values())
         return (self._tuning.host_latency + latency) * rate // (8 * SECOND)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fabriclab.nodes.collectives.moe import Dispatched, Routing
+from fabriclab.nodes.collectives.moe import Dispatched, TokenRouting
 from fabriclab.numerics.arithmetic import fold, weighted_sum
 from fabriclab.numerics.dtypes import Array
 
@@ -86,7 +86,7 @@ async def dispatch(
     compress: str | None = None,
     exchange: _Exchange = alltoall,
 ) -> Dispatched:
-    routing = Routing(tokens, experts, num_experts, group.size, compress)
+    routing = TokenRouting(tokens, experts, num_experts, group.size, compress)
     records = [routing.records[routing.bound_for(peer)] for peer in range(group.size)]
     return routing.unpack(group.rank, await exchange(group, records, state))
 

@@ -50,8 +50,8 @@ def _load_tree(tree: Tree, size: float, loads: dict[tuple[int, int], float], pat
         address = child.engine if isinstance(child, Tree) else child
         loads[address, tree.engine] += size
         below = _load_tree(child, size, loads, paths) if isinstance(child, Tree) else 0
-        rtts.append(below + paths.hops_from(address)[tree.engine].figures.rtt)
-    return max(rtts) + paths.switches[tree.engine].rtt
+        rtts.append(below + paths.hops_from(address)[tree.engine].figures.rtt_ps)
+    return max(rtts) + paths.switches[tree.engine].rtt_ps
 
 
 def _time_of_phase(phase: Phase, paths: PathMap, host_latency: int) -> float:
@@ -75,7 +75,7 @@ def _time_of_phase(phase: Phase, paths: PathMap, host_latency: int) -> float:
 
 
 def _way(paths: PathMap, sender: int, receiver: int) -> _Way:
-    latency = paths.between(sender, receiver).rtt / 2
+    latency = paths.between(sender, receiver).rtt_ps / 2
     return _Way(latency, _byte_time(paths, sender, receiver), _byte_time(paths, receiver, sender))
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from fabriclab.model.frames import NO_BYTES
-from fabriclab.nodes.services.offload.host_fallback import Kept
+from fabriclab.nodes.services.offload.host_fallback import RetainedInput
 from fabriclab.numerics.arithmetic import fold_branches
 from fabriclab.numerics.dtypes import Array, bytes_of
 
@@ -38,7 +38,7 @@ class Offload:
 
         self._group = group
         self._standby = group._services.standby
-        self._kept = Kept(group._key, group._members, size, as_bytes, reduce)
+        self._kept = RetainedInput(group._key, group._members, size, as_bytes, reduce)
 
     async def run(
         self, in_switch: Callable[[], Coroutine[Any, Any, T]], on_hosts: Callable[[], Awaitable[T]]
@@ -56,10 +56,13 @@ class Offload:
     async def _either(
         self, in_switch: Callable[[], Coroutine[Any, Any, T]], on_hosts: Callable[[], Awaitable[T]]
     ) -> T:
-        kept, services, task = self._kept, self._group._services, asyncio.current_task()
+        kept = self._kept
+        services = self._group._services
+        task = asyncio.current_task()
         assert task
         if self._group._trees() and not kept.moved:
-            kept.offloaded, kept.interrupt = True, task.cancel
+            kept.offloaded = True
+            kept.interrupt = task.cancel
             try:
                 return await in_switch()
             except asyncio.CancelledError:
@@ -77,7 +80,8 @@ class Offload:
 
     async def reductions(self, parts: range) -> list[memoryview]:
         """Each part is reduced once, by its owner, for all who ask."""
-        members, key = self._kept.members, self._kept.key
+        members = self._kept.members
+        key = self._kept.key
         asks = [(members[(key + part) % len(members)], part) for part in parts]
         return await self._standby.fetch(self._kept, asks, reduced=True)
 
@@ -89,7 +93,9 @@ async def reduction(
     group: Group, x: Array, op: str, wanted: range, in_switch: Callable[[], Coroutine[Any, Any, Array]]
 ) -> Array:
     """The `wanted` elements of the flat result."""
-    flat, dtype, branches = x.reshape(-1), x.dtype, group._forest.branches
+    flat = x.reshape(-1)
+    dtype = x.dtype
+    branches = group._forest.branches
     length = max(-(-x.size // group.size), _LEAST_PART_BYTES // x.itemsize)
 
     def reduce(operands: list[memoryview]) -> memoryview:

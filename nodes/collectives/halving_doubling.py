@@ -89,4 +89,5 @@ def _in_equal_pieces(group: Group, x: Array) -> Array:
 
 
 # A binomial tree already halves what it scatters, and doubles what it gathers.
-gather, scatter = tree.gather, tree.scatter
+gather = tree.gather
+scatter = tree.scatter

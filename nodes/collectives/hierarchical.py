@@ -22,7 +22,8 @@ class _Domains:
     def __init__(self, group: Group) -> None:
         domain_of = group._services.context.fabric.domain_of
         by_number: dict[int, list[int]] = {}
-        self._rail_of, self._group = [], group
+        self._rail_of = []
+        self._group = group
         for rank, member in enumerate(group._members):
             ranks = by_number.setdefault(domain_of[member], [])
             self._rail_of.append(len(ranks))
@@ -43,7 +44,8 @@ class _Domains:
 
     def groups_of(self, rail: int) -> tuple[Group, int, Group | None]:
         """This domain, the place in it of the rail's rank, and, for that rank, the rail."""
-        group, on_rail = self._group, [domain[rail % len(domain)] for domain in self.all]
+        group = self._group
+        on_rail = [domain[rail % len(domain)] for domain in self.all]
         across = group._part(on_rail, "rail", rail) if group.rank in on_rail else None
         return group._part(self.own, "domain", rail), rail % len(self.own), across
 
@@ -98,11 +100,13 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
 
 
 # The tags of the two legs of a way through a relay.
-_INSIDE, _ACROSS = 0, 1
+_INSIDE = 0
+_ACROSS = 1
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
-    domains, result = _Domains(group), np.empty((group.size, x.size), x.dtype)
+    domains = _Domains(group)
+    result = np.empty((group.size, x.size), x.dtype)
     for domain in domains.all:
         group.start_send(domains.relay(domain, group.rank), x.reshape(-1), _ACROSS)
     mine = domains.relayed_by(group.rank)
@@ -117,7 +121,8 @@ async def allgather(group: Group, x: Array, state: None) -> Array:
 
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
-    domains, rows = _Domains(group), x.reshape(group.size, -1)
+    domains = _Domains(group)
+    rows = x.reshape(group.size, -1)
     for peer in domains.own:
         group.start_send(peer, rows[domains.relayed_by(peer)].reshape(-1), _INSIDE)
     mine = domains.relayed_by(group.rank)
@@ -130,7 +135,9 @@ async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
 
 async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
     """A part goes to its receiver's rail inside the sender's domain. Its tag names the far end."""
-    domains, size, ys = _Domains(group), group.size, list(xs)
+    domains = _Domains(group)
+    size = group.size
+    ys = list(xs)
     for step in range(1, size):
         rank = (group.rank + step) % size
         relay = domains.relay(domains.own, rank)

@@ -51,7 +51,7 @@ class Dispatched:
                 yield token, terms
 
 
-class Routing:
+class TokenRouting:
     """One rank's tokens as records of bytes: the token's number, its experts, and its values."""
 
     def __init__(
@@ -59,7 +59,8 @@ class Routing:
     ) -> None:
         self._ranks = ranks
         self._num_experts = num_experts
-        self._dtype, self._hidden = tokens.dtype, tokens.shape[1]
+        self._dtype = tokens.dtype
+        self._hidden = tokens.shape[1]
         self._fp8 = fp8.wants_fp8(compress, tokens.dtype)
         self._choices = experts.shape[1]
         self._expert_type = np.dtype(np.int16 if num_experts < 2**15 else np.int32)
@@ -84,7 +85,8 @@ class Routing:
         record, slot = np.nonzero(self._homes_of(experts) == rank)
         choices = numbers.view(_INDEX)[record, 0].astype(np.int64) * self._choices + slot
         order = np.lexsort((choices, sources[record], experts[record, slot]))
-        record, slot = record[order], slot[order]
+        record = record[order]
+        slot = slot[order]
         return Dispatched(
             tokens[record], experts[record, slot], sources[record], choices[order], self.homes, self._ranks
         )

@@ -40,7 +40,8 @@ async def _go_round(group: Group, pieces: list[Array], first: int, op: str | Non
     size = group.size
     for step in range(size - 1):
         group.start_send((group.rank + 1) % size, pieces[(first - step) % size])
-        arrived, own = await group.recv((group.rank - 1) % size), pieces[(first - step - 1) % size]
+        arrived = await group.recv((group.rank - 1) % size)
+        own = pieces[(first - step - 1) % size]
         own[:] = fold(op, [arrived, own]) if op else arrived
 
 
@@ -55,7 +56,8 @@ async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Arr
 
 
 async def _pass_along(group: Group, x: Array, head: int, op: str | None) -> None:
-    after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    after = (group.rank + 1) % group.size
+    before = (group.rank - 1) % group.size
     for segment in np.array_split(x.reshape(-1), x.nbytes // SEGMENT_BYTES or 1):
         if group.rank != head:
             arrived = await group.recv(before)
@@ -65,7 +67,8 @@ async def _pass_along(group: Group, x: Array, head: int, op: str | None) -> None
 
 
 async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:
-    after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    after = (group.rank + 1) % group.size
+    before = (group.rank - 1) % group.size
     if group.rank == root:
         nearest_first = [x, *[await group.recv(before) for _ in range(group.size - 1)]]
         parts = [nearest_first[(root - rank) % group.size].reshape(-1) for rank in range(group.size)]
@@ -77,7 +80,8 @@ async def gather(group: Group, x: Array, root: int, state: None) -> Array | None
 
 
 async def scatter(group: Group, x: Array | None, root: int, state: None) -> Array:
-    after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    after = (group.rank + 1) % group.size
+    before = (group.rank - 1) % group.size
     # The farthest rank's part goes first.
     for step in range(1, group.size - (group.rank - root) % group.size):
         group.start_send(after, await group.recv(before) if x is None else x[(root - step) % group.size, ...])
@@ -88,7 +92,8 @@ async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
     """Pairwise: in step s every rank sends to the one s ahead, so no link has two senders."""
     ys = list(xs)
     for step in range(1, group.size):
-        after, before = (group.rank + step) % group.size, (group.rank - step) % group.size
+        after = (group.rank + step) % group.size
+        before = (group.rank - step) % group.size
         group.start_send(after, xs[after])
         ys[before] = await group.recv(before)
     return ys

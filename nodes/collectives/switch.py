@@ -13,7 +13,7 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.model.offload import Combine, Weighted
 from fabriclab.nodes.collectives import fallback
 from fabriclab.nodes.collectives.fallback import Offload
-from fabriclab.nodes.collectives.moe import Dispatched, Routing
+from fabriclab.nodes.collectives.moe import Dispatched, TokenRouting
 from fabriclab.nodes.services.offload.pulls import Question, frame_sized
 from fabriclab.numerics.arithmetic import weighted_sum
 from fabriclab.numerics.dtypes import Array, name_of
@@ -81,7 +81,8 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
-    flat, ranks = x.reshape(-1), range(group.size)
+    flat = x.reshape(-1)
+    ranks = range(group.size)
 
     async def in_switch() -> list[Array]:
         _multicast(group, flat, ranks)
@@ -98,7 +99,7 @@ async def dispatch(
     group: Group, tokens: Array, experts: Array, num_experts: int, state: None, compress: str | None = None
 ) -> Dispatched:
     """Each token goes up once. A reduce_scatter of counts tells every rank how many to wait for."""
-    routing = Routing(tokens, experts, num_experts, group.size, compress)
+    routing = TokenRouting(tokens, experts, num_experts, group.size, compress)
     width = routing.records.shape[1]
 
     def bound_for(rank: int) -> Array:
@@ -131,13 +132,15 @@ async def dispatch(
 
 async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array, state: None) -> Array:
     """Each rank opens its outputs, and for each of its own tokens has an engine fetch, weigh and add."""
-    services, hidden = group._services, outputs.shape[1]
+    services = group._services
+    hidden = outputs.shape[1]
     result = np.zeros((len(weights), hidden), outputs.dtype)
     by_source = [outputs[rows] for rows in got._rows_by_source()]
     windows = [stable_hash(group._key, "outputs for", source) for source in range(group.size)]
 
     def questions() -> Iterator[Question]:
-        trees, mine = group._trees(), windows[group.rank]
+        trees = group._trees()
+        mine = windows[group.rank]
         for token, terms in got._terms(weights):
             engine = trees[token % len(trees)].nearest_engine(group._members[group.rank])
             for offset, part in frame_sized(result[token], services.context.fabric.transport.mtu):

@@ -6,13 +6,13 @@ import itertools
 from collections import Counter, deque
 
 from fabriclab.model.device import Context
-from fabriclab.model.offload import CREDIT_LOT, Copy, Spread, encode
+from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, encode
 from fabriclab.nodes.hostlink import Copied, Inbound, LinkToXpu, OutboundToMany
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.reassembly import Reassembly
 
 
-class Multicast:
+class NicMulticast:
     def __init__(self, context: Context, endpoint: Endpoint, host: LinkToXpu) -> None:
         transport = context.fabric.transport
         self._address = context.address
@@ -29,11 +29,14 @@ class Multicast:
         self._reassembly = Reassembly()
 
     def from_xpu(self, item: OutboundToMany) -> None:
-        burst, offsets = next(self._bursts), range(0, len(item.payload) or 1, self._mtu)
+        burst = next(self._bursts)
+        offsets = range(0, len(item.payload) or 1, self._mtu)
         queue = self._waiting.setdefault(item.engines[0], deque())
         for index, at in enumerate(offsets):
             copy = Copy(self._address, burst, index, len(offsets), b"" if index else item.descriptor)
-            queue.append((item.engines, encode(Spread(item.route, copy)), item.payload[at : at + self._mtu]))
+            queue.append(
+                (item.engines, encode(MulticastFrame(item.route, copy)), item.payload[at : at + self._mtu])
+            )
         self._send_from(queue)
 
     def on_spent(self, engine: int) -> None:

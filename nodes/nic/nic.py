@@ -25,10 +25,10 @@ from fabriclab.nodes.hostlink import (
     ToNic,
     Unreachable,
 )
-from fabriclab.nodes.nic.multicast import Multicast
-from fabriclab.nodes.nic.reductions import Reductions
+from fabriclab.nodes.nic.multicast import NicMulticast
+from fabriclab.nodes.nic.reductions import NicReductions
 from fabriclab.transport.endpoint import Endpoint
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.transport.scheduler import PortScheduler
 
 
 class Nic:
@@ -36,7 +36,7 @@ class Nic:
         self._context = context = Context(runtime, plan, fabric)
         self.counters = context.counters
         self._host = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
-        lanes: list[Lanes] = []
+        lanes: list[PortScheduler] = []
         self._lanes = lanes
         self._endpoint = Endpoint(
             context,
@@ -51,7 +51,7 @@ class Nic:
             make_port(context, i, port, self._endpoint.receive) for i, port in enumerate(plan.ports)
         ]
         for port in self.ports:
-            lanes.append(Lanes(fabric.classes, port.kick))
+            lanes.append(PortScheduler(fabric.classes, port.kick))
             port.feed_from(lanes[-1])
         self._dead_nodes: set[int] = set()
         # Links change even while a NIC is paused, but it reacts only when it runs.
@@ -60,8 +60,8 @@ class Nic:
 
     def _start_generation(self) -> None:
         self._endpoint.drop_engine_connections()
-        self._reductions = Reductions(self._endpoint, self._host, self._context.fabric.transport.mtu)
-        self._multicast = Multicast(self._context, self._endpoint, self._host)
+        self._reductions = NicReductions(self._endpoint, self._host, self._context.fabric.transport.mtu)
+        self._multicast = NicMulticast(self._context, self._endpoint, self._host)
 
     def _from_xpu(self, item: ToNic) -> None:
         if isinstance(item, ToEngine | StartReduction | OutboundToMany):
@@ -153,7 +153,8 @@ class Nic:
         return self._endpoint.frames_held() > 0
 
     def summary(self) -> DeviceSummary:
-        context, digests = self._context, [port.digest for port in self.ports]
+        context = self._context
+        digests = [port.digest for port in self.ports]
         frames = self._endpoint.frames_held() + self._multicast.frames_held()
         held = {"frames": frames, "reductions": len(self._reductions.active)}
         classes, senders = self._endpoint.read()

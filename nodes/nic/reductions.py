@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from fabriclab.model.offload import Contribution, Credit, Join, Outcome, Withdraw, encode
+from fabriclab.model.offload import Contribution, Credit, Join, ReducedChunk, Withdraw, encode
 from fabriclab.nodes.hostlink import (
     CancelReduction,
     LinkToXpu,
@@ -31,7 +31,7 @@ class _Membership:
         self.results: dict[int, memoryview] = {}
 
 
-class Reductions:
+class NicReductions:
     def __init__(self, endpoint: Endpoint, host: LinkToXpu, mtu: int) -> None:
         self._endpoint = endpoint
         self._host = host
@@ -50,7 +50,8 @@ class Reductions:
             del self.active[item.key]
             self._endpoint.send(membership.engine, encode(Withdraw(item.key)))
             return
-        payload, step = item.payload, membership.chunk_bytes
+        payload = item.payload
+        step = membership.chunk_bytes
         membership.unsent.extend(payload[at : at + step] for at in range(0, len(payload), step))
         self._move_on(membership)
 
@@ -58,7 +59,7 @@ class Reductions:
         membership = self.active.get(message.key)
         if membership is None:
             return
-        if isinstance(message, Outcome):
+        if isinstance(message, ReducedChunk):
             membership.results[message.offset] = payload
             membership.bytes_wanted -= len(payload)
         if message.limit > membership.credit:

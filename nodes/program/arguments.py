@@ -66,7 +66,9 @@ def pairs(batch: Any, form: str) -> list[tuple[Any, Any]]:
 
 
 def routed_tokens(tokens: Any, experts: Any, num_experts: Any) -> tuple[Array, Array, int]:
-    tokens, experts, count = own_copy(tokens), own_copy(experts), whole_number(num_experts, "num_experts")
+    tokens = own_copy(tokens)
+    experts = own_copy(experts)
+    count = whole_number(num_experts, "num_experts")
     if tokens.ndim != 2 or experts.ndim != 2 or len(tokens) != len(experts):
         raise ConfigError(
             f"dispatch takes tokens (n, hidden) and experts (n, k), not {tokens.shape} and {experts.shape}"
@@ -79,7 +81,8 @@ def routed_tokens(tokens: Any, experts: Any, num_experts: Any) -> tuple[Array, A
 
 
 def weighted_outputs(outputs: Any, got: Any, weights: Any, members: Sequence[int]) -> tuple[Array, Array]:
-    outputs, weights = own_copy(outputs), own_copy(weights)
+    outputs = own_copy(outputs)
+    weights = own_copy(weights)
     if not hasattr(got, "tokens") or (isinstance(got, Dispatched) and list(got._members) != list(members)):
         raise ConfigError("combine takes what this group's dispatch returned")
     if outputs.ndim != 2 or len(outputs) != len(got.tokens) or not _is_real(outputs.dtype):

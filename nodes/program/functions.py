@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.nodes.program.sources import Modules, Source
+from fabriclab.nodes.program.sources import Modules, ModuleSource
 
 # A module's name, and the attributes that lead from it to a value.
 Place = tuple[str, ...]
@@ -62,7 +62,7 @@ def load_function(pickled: bytes, modules: Modules) -> Any:
         # A run folder of version 0.1.0 holds the function alone.
         return first
     sources, home = first
-    modules.sources = {name: Source(*source) for name, source in sources.items()}
+    modules.sources = {name: ModuleSource(*source) for name, source in sources.items()}
     if home:
         # It stands in for that module, with only the globals that the function uses.
         name, path, package = home

@@ -59,13 +59,15 @@ class Group(Messaging):
 
     async def broadcast(self, x: Any, root: int = 0, algo: Algo = None) -> Array:
         """The root's `x`. Every rank passes an array of the same shape and dtype."""
-        x, root = own_copy(x), rank_in(self.size, root)
+        x = own_copy(x)
+        root = rank_in(self.size, root)
         result: Array = await self._run("broadcast", f"{_count(x)}, root={root}", algo, x.nbytes, x, root)
         return result
 
     async def gather(self, x: Any, root: int = 0, algo: Algo = None) -> Array | None:
         """On `root`, every rank's `x` in the shape (size, *x.shape); None elsewhere."""
-        x, root = own_copy(x), rank_in(self.size, root)
+        x = own_copy(x)
+        root = rank_in(self.size, root)
         result: Array | None = await self._run(
             "gather", f"{_count(x)}, root={root}", algo, x.nbytes * self.size, x, root
         )
@@ -172,7 +174,8 @@ class Group(Messaging):
 
         With `replace`, a spare takes each dead rank's place, and starts `main` with that group as its `xpu`.
         """
-        services, regrouping = self._services, self._services.regrouping
+        services = self._services
+        regrouping = self._services.regrouping
         if self._in_collective or (replace and self._lineage != services.partition_key):
             raise ConfigError("shrink is for programs, and only the group of all ranks can take in spares")
         # So that a spare may start with the call that the survivors are just coming back from.

@@ -30,8 +30,11 @@ class GroupWindow(Window):
 
     async def push_all(self, index: int, x: Any, signal: SignalSpec | None = None) -> None:
         """A `put` to every member, this one included, that crosses this rank's cable once."""
-        services, peers = self._services, range(len(self._members))
-        index, x, flag = checked_index(index), np.array(as_elements(x, self._dtype)), checked_signal(signal)
+        services = self._services
+        peers = range(len(self._members))
+        index = checked_index(index)
+        x = np.array(as_elements(x, self._dtype))
+        flag = checked_signal(signal)
         # Checked for all before any is written.
         for member in map(self._member, peers):
             self._check(member, index, x.size, write=True)
@@ -57,8 +60,11 @@ class GroupWindow(Window):
 
     async def pull_reduced(self, index: int, count: int, op: str = "sum") -> Array:
         """The reduction of every member's `count` elements from `index` on, which arrives as one reply."""
-        services, op, own = self._services, parse_op(op), self._services.context.address
-        index, count = checked_index(index), whole_number(count, "a count", AccessError)
+        services = self._services
+        op = parse_op(op)
+        own = self._services.context.address
+        index = checked_index(index)
+        count = whole_number(count, "a count", AccessError)
         parse_dtype(name_of(self._dtype))
         self._open_key()
         self._check(own, index, count, write=False)
@@ -82,7 +88,9 @@ class GroupWindow(Window):
             services.accesses.forget(number)
 
     def _questions(self, index: int, op: str, result: Array) -> Iterator[Question]:
-        context, trees, address = self._services.context, self._trees(), self._address()
+        context = self._services.context
+        trees = self._trees()
+        address = self._address()
 
         def question(tree: GroupTree, offset: int, length: int, ticket: int) -> Pull:
             route = tree.whole if address is None else address

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.model.management import Call
+from fabriclab.model.management import CollectiveCall
 from fabriclab.model.trees import GroupTree, GroupTrees
 from fabriclab.nodes.program.arguments import movable, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
@@ -58,7 +58,8 @@ class Messaging:
 
     def start_send(self, peer: int, x: Any, tag: int = 0) -> Handle[None]:
         """Copies `x` and starts to send it. The send goes on whether or not the handle is awaited."""
-        member, tag = self._members[rank_in(self.size, peer)], whole_number(tag, "a tag")
+        member = self._members[rank_in(self.size, peer)]
+        tag = whole_number(tag, "a tag")
         sent = self._services.outbox.post(self._key, member, tag, movable(x), expected=self._in_collective)
         waits = self._services.waits
         return Handle(waits, sent, f"send to rank {waits.rank_of(member)} with tag {tag}", (member,))
@@ -101,13 +102,14 @@ class Messaging:
 
     async def _collective(self, signature: str, body: Callable[[Self], Awaitable[T]]) -> T:
         """Runs `body` in a scope that only equal calls share, so that calls which differ exchange nothing."""
-        call = Call(self._key, self._calls, signature)
+        call = CollectiveCall(self._key, self._calls, signature)
         self._calls += 1
         self._services.note_call(call)
         scope = self._scope(call.number, signature)
 
         async def serve() -> T:
-            stopwatch, is_inner = self._services.waits.stopwatch, current_call.get() is not None
+            stopwatch = self._services.waits.stopwatch
+            is_inner = current_call.get() is not None
             current_call.set((call, self._members))
             if is_inner:
                 return await body(scope)

@@ -25,7 +25,7 @@ from fabriclab.nodes.program.own_modules import is_own, loaded_own_modules
 TURN = threading.RLock()
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     """A module that travels with a function."""
 
     # None for a namespace package.
@@ -41,7 +41,7 @@ class Modules:
     def __init__(self, file: FileProgram | None = None) -> None:
         """The rank can import the files beside `file`, as a script can."""
         # By name. They are imported in place of any file.
-        self.sources: Mapping[str, Source] = {}
+        self.sources: Mapping[str, ModuleSource] = {}
         self._own: dict[str, types.ModuleType] = {}
         self._files: dict[str, types.ModuleType] = {}
         # Of every module that is its own, also while that is still being imported.
@@ -170,7 +170,7 @@ def _usual_spec(name: str, path: Sequence[str] | None) -> importlib.machinery.Mo
     return None
 
 
-def _spec_for(name: str, source: Source) -> importlib.machinery.ModuleSpec:
+def _spec_for(name: str, source: ModuleSource) -> importlib.machinery.ModuleSpec:
     loader = _Loader(name, source.path, source.text) if source.path else None
     spec = importlib.machinery.ModuleSpec(name, loader, origin=source.path)
     spec.has_location = source.path is not None

@@ -47,7 +47,8 @@ class Window:
     def __init__(self, group: Group, name: str, array: Array) -> None:
         self._group = group
         # Its own copies, since a shrink can give the group other members.
-        self._members, self._forest = group._members, group._forest
+        self._members = group._members
+        self._forest = group._forest
         self._services = group._services
         self._name = name
         self._key = stable_hash(group._key, name)
@@ -100,7 +101,8 @@ class Window:
 
     async def store(self, peer: int, index: int, value: Any) -> None:
         """Writes one element, and returns at once. No later access to that peer passes it."""
-        (member, index), loadstore = self._word(peer, index, write=True), self._services.loadstore
+        member, index = self._word(peer, index, write=True)
+        loadstore = self._services.loadstore
         loadstore.store(member, self._key, index, one_element(value, self._dtype))
         if loadstore.posted[member] - loadstore.fenced[member] >= _MAX_POSTED:
             await self._services.waits.on(
@@ -122,13 +124,16 @@ class Window:
         """
         if ack not in ("explicit", "implicit"):
             raise ConfigError(f"'{ack}' is not an acknowledgement; use 'explicit' or 'implicit'")
-        member, services = self._member(peer), self._services
+        member = self._member(peer)
+        services = self._services
         parts = [
             (checked_index(index), as_elements(x, self._dtype))
             for index, x in pairs(batch, "(index, tensor)")
         ]
-        spans, compressed = [(index, x.size) for index, x in parts], fp8.wants_fp8(compress, self._dtype)
-        flag, data = checked_signal(signal), tensors.pack((x for _, x in parts), compressed)
+        spans = [(index, x.size) for index, x in parts]
+        compressed = fp8.wants_fp8(compress, self._dtype)
+        flag = checked_signal(signal)
+        data = tensors.pack((x for _, x in parts), compressed)
         # Checked here too, since nobody may ever look at the handle.
         for span in spans:
             self._check(member, *span, write=True)
@@ -180,7 +185,8 @@ class Window:
         """Returns once this rank's own element compares so with `value`; at once if it already does."""
         if comparison not in _COMPARISONS:
             raise ConfigError(f"'{comparison}' is not a comparison; {suggest(str(comparison), _COMPARISONS)}")
-        memory, compare = self._services.memory, _COMPARISONS[comparison]
+        memory = self._services.memory
+        compare = _COMPARISONS[comparison]
         cell = memory.span(self._open_key(), checked_index(index), 1, write=False)
         what = f"wait_until({index}, '{comparison}', {value})"
         await memory.wait_for(self._key, lambda: bool(compare(cell[0], value)), what)
@@ -215,7 +221,8 @@ class Window:
         return [loadstore.fence(peer) for peer in loadstore.unconfirmed() if peer in self._members]
 
     def _pull(self, peer: int, batch: Any, compress: str | None, choose: Any) -> Handle[Any]:
-        member, compressed = self._member(peer), fp8.wants_fp8(compress, self._dtype)
+        member = self._member(peer)
+        compressed = fp8.wants_fp8(compress, self._dtype)
         spans = [
             (checked_index(at), whole_number(n, "a count", AccessError))
             for at, n in pairs(batch, "(index, count)")
@@ -264,7 +271,8 @@ class Window:
     def _word(self, peer: int, index: int, *, write: bool) -> tuple[int, int]:
         if self._dtype.itemsize > MAX_ELEMENT_BYTES:
             raise AccessError(f"load and store move up to {MAX_ELEMENT_BYTES} bytes; use get and put")
-        member, index = self._member(peer), checked_index(index)
+        member = self._member(peer)
+        index = checked_index(index)
         self._check(member, index, 1, write=write)
         return member, index
 

@@ -28,7 +28,8 @@ class Xpu(Group):
         self, services: Services, modules: Modules, tenant: Tenant, joining: Regrouped | None
     ) -> None:
         # The group of all a job's ranks goes by its partition key.
-        key, seed = services.partition_key, services.context.fabric.seed
+        key = services.partition_key
+        seed = services.context.fabric.seed
         if joining:
             super().__init__(services, modules, key_after(joining), joining.members, key)
         else:

@@ -53,7 +53,9 @@ def _environment(program: ScriptProgram, rank: int, size: int, number: int) -> d
 
 class Attempt:
     def __init__(self, program: ScriptProgram, xpu: Xpu, number: int) -> None:
-        self._program, self._xpu, self._services = program, xpu, xpu._services
+        self._program = program
+        self._xpu = xpu
+        self._services = xpu._services
         self._clock = self._services.context.queue
         self._calls = Calls(xpu, program.algo)
         self._operations = self._waited = 0
@@ -136,7 +138,8 @@ class Attempt:
         if turn.ends_step:
             if len(self._shares) < _STEPS_KEPT:
                 self._shares.append(self._waited / (self._clock.now - self._step_start))
-            self._step_start, self._waited = self._clock.now, 0
+            self._step_start = self._clock.now
+            self._waited = 0
             self._xpu.step()
 
     async def _compute_until(self, operations: int) -> None:
@@ -148,7 +151,8 @@ class Attempt:
         self, numbers: Collection[int], patience: int | None, recall: asyncio.Future[Any]
     ) -> None:
         """For the first of these calls."""
-        start, tasks = self._clock.now, [self._calls.running.get(number) for number in numbers]
+        start = self._clock.now
+        tasks = [self._calls.running.get(number) for number in numbers]
         if tasks and all(tasks):
             either = [*filter(None, tasks), recall]
             timeout = None if patience is None else patience / SECOND

@@ -14,7 +14,7 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.nodes.collectives.choice import ALGORITHMS
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.script.messages import POINT_TO_POINT, Call, Done
+from fabriclab.nodes.script.messages import POINT_TO_POINT, Done, TorchCall
 from fabriclab.numerics.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def _wire_type(name: str) -> DType:
     return dtype_named(name) if name in REDUCIBLE else np.dtype([(name, np.uint8)])
 
 
-def _require_as_expected(call: Call, arrived: Sequence[Array], senders: Sequence[int]) -> None:
+def _require_as_expected(call: TorchCall, arrived: Sequence[Array], senders: Sequence[int]) -> None:
     for part, size, sender in zip(arrived, call.expected, senders, strict=True):
         dtype = part.dtype.names[0] if part.dtype.names else name_of(part.dtype)
         what = f"the {call.name} from rank {call.ranks[sender]}"
@@ -54,33 +54,38 @@ class Calls:
         self.errors: dict[int, FabricError] = {}
         # By group and name: the calls, their bytes and their picoseconds.
         self.account: dict[tuple[tuple[int, ...], str], list[int]] = defaultdict(lambda: [0, 0, 0])
-        self._xpu, self._algo, self._clock = xpu, algo, xpu._services.context.queue
+        self._xpu = xpu
+        self._algo = algo
+        self._clock = xpu._services.context.queue
         self._groups: dict[tuple[str, tuple[int, ...]], tuple[_DetailedGroup, asyncio.Lock]] = {}
         self.has_called_others = False
         self._done: list[Done] = []
 
-    def start(self, call: Call) -> None:
+    def start(self, call: TorchCall) -> None:
         self.has_called_others |= len(call.ranks) > 1
         self.running[call.number] = asyncio.ensure_future(self._serve(call))
 
     def take_done(self) -> list[Done]:
-        done, self._done = self._done, []
+        done = self._done
+        self._done = []
         return done
 
-    def _group_of(self, call: Call) -> tuple[_DetailedGroup, asyncio.Lock]:
+    def _group_of(self, call: TorchCall) -> tuple[_DetailedGroup, asyncio.Lock]:
         """PyTorch gives a group the same name on every rank, so making one takes no message."""
-        xpu, name = self._xpu, (call.group, call.ranks)
+        xpu = self._xpu
+        name = (call.group, call.ranks)
         if name not in self._groups:
             members = tuple(xpu._members[rank] for rank in call.ranks)
             key = stable_hash(xpu._key, call.group, *call.ranks)
             self._groups[name] = _DetailedGroup(xpu._services, xpu._modules, key, members), asyncio.Lock()
         return self._groups[name]
 
-    async def _serve(self, call: Call) -> None:
+    async def _serve(self, call: TorchCall) -> None:
         group, turn = self._group_of(call)
         try:
             async with asyncio.Lock() if call.name in POINT_TO_POINT else turn:
-                start, done = self._clock.now, await self._make(group, call)
+                start = self._clock.now
+                done = await self._make(group, call)
         except FabricError as error:
             self.errors[call.number] = error
             done = Done(call.number, error=f"{type(error).__name__}: {error}")
@@ -92,7 +97,7 @@ class Calls:
         self._done.append(done)
         del self.running[call.number]
 
-    async def _make(self, group: _DetailedGroup, call: Call) -> Done:
+    async def _make(self, group: _DetailedGroup, call: TorchCall) -> Done:
         xs = [np.frombuffer(part, _wire_type(call.dtype)) for part in call.parts]
         name = call.name
         source = None
@@ -107,7 +112,8 @@ class Calls:
         elif name == "recv" and call.peer is None:
             source, result = await group.recv_any(call.tag)
         elif name == "recv":
-            source, result = call.peer, await group.recv(call.peer or 0, call.tag)
+            source = call.peer
+            result = await group.recv(call.peer or 0, call.tag)
         elif name == "alltoall":
             parts = await group.alltoall(xs, **options)
             _require_as_expected(call, parts, range(group.size))

@@ -15,9 +15,11 @@ from fabriclab.nodes.script.attempt import Attempt
 
 
 async def main(program: ScriptProgram, xpu: Xpu) -> dict[str, Any] | None:
-    services, regrouping = xpu._services, xpu._services.regrouping
+    services = xpu._services
+    regrouping = xpu._services.regrouping
     while (number := regrouping.count(xpu._lineage)) < program.max_restarts:
-        account, trouble = None, ""
+        account = None
+        trouble = ""
         try:
             account = await Attempt(program, xpu, number).run(regrouping.recall)
         except Aborted:

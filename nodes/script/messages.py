@@ -43,7 +43,7 @@ class Launch(msgspec.Struct):
     repeat: Repeat | None
 
 
-class Call(msgspec.Struct, tag=True):
+class TorchCall(msgspec.Struct, tag=True):
     number: int
     # Floating-point operations since the process started.
     operations: int
@@ -79,7 +79,7 @@ class Turn(msgspec.Struct):
     """All that the process has started since it was woken, and why it now stands still."""
 
     operations: int
-    calls: list[Call]
+    calls: list[TorchCall]
     # It is woken when one of these calls has ended, or else after `patience` picoseconds.
     awaited: list[int] = []
     patience: int | None = None

@@ -35,7 +35,9 @@ class RankProcess:
         self, rank: int, folder: str, environment: dict[str, str], seconds: float, on_poll: Callable[[], None]
     ) -> None:
         """It may take `seconds` for a turn. `on_poll` is called now and then meanwhile."""
-        self._rank, self._seconds, self._on_poll = rank, seconds, on_poll
+        self._rank = rank
+        self._seconds = seconds
+        self._on_poll = on_poll
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_POLL_SECONDS)
         self._lifeline, watched = socket.socketpair()
@@ -55,7 +57,9 @@ class RankProcess:
         self._turn: Turn | None = None
 
     def wake(self, message: Launch | list[Done]) -> None:
-        self._turn, self._polls, unsent = None, 0, memoryview(framed(message))
+        self._turn = None
+        self._polls = 0
+        unsent = memoryview(framed(message))
         # If it has died, the next turn says how.
         with contextlib.suppress(ConnectionError):
             while unsent:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
-from fabriclab.model.management import Call, Notice
+from fabriclab.model.management import CollectiveCall, Notice
 from fabriclab.nodes.hostlink import (
     Commands,
     Copied,
@@ -24,16 +24,16 @@ from fabriclab.nodes.services.base.steps import Steps
 from fabriclab.nodes.services.base.stopwatch import Stopwatch
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.nodes.services.base.waits import Waits
-from fabriclab.nodes.services.offload.host_fallback import Standby
-from fabriclab.nodes.services.offload.pulls import Pulls
-from fabriclab.nodes.services.offload.reductions import Reductions
+from fabriclab.nodes.services.offload.host_fallback import HostFallback
+from fabriclab.nodes.services.offload.pulls import XpuPulls
+from fabriclab.nodes.services.offload.reductions import XpuReductions
 from fabriclab.nodes.services.rma.initiator import Accesses
 from fabriclab.nodes.services.rma.loadstore import LoadStore
 from fabriclab.nodes.services.rma.sequencer import Sequencer
 from fabriclab.nodes.services.rma.target import Server
 from fabriclab.nodes.services.sendrecv.receive import Inbox
 from fabriclab.nodes.services.sendrecv.send import Outbox
-from fabriclab.nodes.services.shrink import Regrouping
+from fabriclab.nodes.services.shrink import ShrinkClient
 
 
 class Services:
@@ -41,7 +41,8 @@ class Services:
         self, context: Context, link: LinkToNic, loop: asyncio.AbstractEventLoop, activity: Activity
     ) -> None:
         transport = context.fabric.transport
-        progress, sequencer = Progress(activity), Sequencer()
+        progress = Progress(activity)
+        sequencer = Sequencer()
         self.context = context
         self.activity = activity
         self.partition_key = context.fabric.tenancy.key(context.address)
@@ -54,10 +55,10 @@ class Services:
         self.accesses = Accesses(transfers, waits, progress)
         server = Server(memory, transfers, sequencer, progress)
         self.loadstore = LoadStore(context, link, memory, self.accesses, sequencer, server.refusals, progress)
-        self.reductions = Reductions(context, link, waits, progress)
-        self.pulls = Pulls(memory, transfers, 2 * transport.window, waits, progress)
-        self.standby = Standby(context, transfers, waits, progress)
-        self.regrouping = Regrouping(context, waits)
+        self.reductions = XpuReductions(context, link, waits, progress)
+        self.pulls = XpuPulls(memory, transfers, 2 * transport.window, waits, progress)
+        self.standby = HostFallback(context, transfers, waits, progress)
+        self.regrouping = ShrinkClient(context, waits)
         self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
@@ -93,6 +94,6 @@ class Services:
             for service in (self.standby, self.transfers, self.accesses, self.pulls):
                 service.on_new_generation()
 
-    def note_call(self, call: Call) -> None:
+    def note_call(self, call: CollectiveCall) -> None:
         self.waits.new_calls.append(call)
         self.context.runtime.activity.calls += 1

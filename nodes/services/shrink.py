@@ -10,7 +10,7 @@ from fabriclab.model.management import Regrouped, WantsShrink
 from fabriclab.nodes.services.base.waits import Waits, resolve
 
 
-class Regrouping:
+class ShrinkClient:
     """A group and all that were shrunk from it are one lineage, and a shrink acts on its latest."""
 
     def __init__(self, context: Context, waits: Waits) -> None:
@@ -31,7 +31,8 @@ class Regrouping:
     async def shrink(
         self, lineage: int, members: Sequence[int], replace: bool, steps: int, trouble: str | None = None
     ) -> Regrouped:
-        context, latest = self._context, self._latest.get(lineage)
+        context = self._context
+        latest = self._latest.get(lineage)
         if lineage not in self._asking:
             self._asking[lineage] = self._waits.new_future()
             number, current = (latest.number + 1, latest.members) if latest else (0, tuple(members))

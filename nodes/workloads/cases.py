@@ -55,7 +55,10 @@ def _reducing(job: CollectiveProgram, xpu: Xpu, data: ReductionData) -> Case:
 
 
 def _moving(job: CollectiveProgram, xpu: Xpu, data: MovedData) -> Case:
-    rank, size, root, algo = xpu.rank, xpu.size, job.root, job.algo
+    rank = xpu.rank
+    size = xpu.size
+    root = job.root
+    algo = job.algo
 
     def everyones() -> Array:
         return data.pieces(range(size))
@@ -79,7 +82,8 @@ def _moving(job: CollectiveProgram, xpu: Xpu, data: MovedData) -> Case:
 
 async def _routing(job: CollectiveProgram, xpu: Xpu, step: int, count: int) -> Case:
     """Each token has up to four of two experts a rank."""
-    hidden, experts = max(1, min(count, MOE_HIDDEN)), _EXPERTS_PER_RANK * xpu.size
+    hidden = max(1, min(count, MOE_HIDDEN))
+    experts = _EXPERTS_PER_RANK * xpu.size
     routes = routes_for(xpu._seed, step, xpu.size * (count // hidden), experts, min(MOE_CHOICES, experts), 0)
     layer = Layer(xpu, step, routes, experts, hidden, job.dtype, job.algo)
     if job.collective == "dispatch":

@@ -75,7 +75,8 @@ def reduction_data(*terms: Any) -> ReductionData:
 
 def _look_up(table: Array, places: Array, shifts: Array | None = None) -> Array:
     """`shifts` repeat along the places. In parts, since numpy first widens those to eight bytes each."""
-    found, step = np.empty(len(places), table.dtype), _PART
+    found = np.empty(len(places), table.dtype)
+    step = _PART
     if shifts is not None:
         shifts = np.tile(shifts, -(-min(_PART, len(places) + 1) // len(shifts)))
         step = len(shifts)
@@ -133,7 +134,8 @@ class MovedData:
     """Numbered pieces for the collectives that only move data: each a different stretch of one random row."""
 
     def __init__(self, seed: int, step: int, count: int, dtype: str, pieces: int, largest: int = 127) -> None:
-        self._count, self._starts = count, min(pieces + 1, _MAX_STRETCHES)
+        self._count = count
+        self._starts = min(pieces + 1, _MAX_STRETCHES)
         row = generator(seed, "moved data", step).integers(
             1, largest, count + self._starts, np.int8, endpoint=True
         )
@@ -157,7 +159,8 @@ def differences(got: object, expected: Array | None) -> tuple[int, str]:
     if not isinstance(got, np.ndarray) or (got.shape, got.dtype) != (expected.shape, expected.dtype):
         kind = f"{got.dtype}{got.shape}" if isinstance(got, np.ndarray) else type(got).__name__
         return expected.size or 1, f"is {kind}, but should be {expected.dtype}{expected.shape}"
-    got, expected = got.reshape(-1), expected.reshape(-1)
+    got = got.reshape(-1)
+    expected = expected.reshape(-1)
     bits = f"u{got.itemsize}"
     wrong = np.flatnonzero(got.view(bits) != expected.view(bits))
     if not wrong.size:

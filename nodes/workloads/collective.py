@@ -17,7 +17,8 @@ from fabriclab.nodes.workloads.checked_data import differences, tidied
 
 async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
     """A job that is measured counts wrong elements, where any other stops at the first."""
-    services, clock = xpu._services, xpu._services.context.queue
+    services = xpu._services
+    clock = xpu._services.context.queue
     measured = Measurement([], [], 0)
     if job.file:
         await prepare_algorithm(xpu, job.file, job.max_bytes)
@@ -26,7 +27,8 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
         if job.collective == "combine" or (0 < step == job.warmup and job.collective in ROOTED):
             await line_up(xpu)
         services.steps.start()
-        start, got = clock.now, await case.call()
+        start = clock.now
+        got = await case.call()
         if job.measured:
             measured.starts.append(start)
             measured.ends.append(clock.now)
@@ -45,7 +47,7 @@ async def main(job: CollectiveProgram, xpu: Xpu) -> Measurement | None:
 
 async def _check_barrier(job: CollectiveProgram, xpu: Xpu, measured: Measurement) -> None:
     """A barrier returns no data. In one more round, nobody may leave before the last has come."""
-    late = xpu._services.context.fabric.transport.round_trip * 4 * xpu.size
+    late = xpu._services.context.fabric.transport.rtt_ps * 4 * xpu.size
     await asyncio.sleep(late / SECOND * (xpu.rank == xpu._seed % xpu.size))
     came = xpu.now
     await xpu.barrier(job.algo)

@@ -19,7 +19,8 @@ _ROW_WORDS = 1021
 
 def random_bytes(size: int, seed: int, *name: int | str) -> Array:
     """Each row is the same random words plus one of its own, which is quicker to make."""
-    draw, words = generator(seed, *name).bit_generator.random_raw, -(-size // 8)
+    draw = generator(seed, *name).bit_generator.random_raw
+    words = -(-size // 8)
     row = draw(min(words, _ROW_WORDS))
     rows = Sealed((-(-words // _ROW_WORDS), len(row)), np.uint64)
     np.add(row, draw(len(rows))[:, None], out=rows)

@@ -44,8 +44,12 @@ class Layer:
         self, xpu: Xpu, step: int, routes: Array, experts: int, hidden: int, dtype: str, algo: str | None
     ) -> None:
         """`routes` has a row for each token of every rank."""
-        tokens, top_k = len(routes) // xpu.size, routes.shape[1]
-        self._xpu, self._routes, self._experts, self._algo = xpu, routes, experts, algo
+        tokens = len(routes) // xpu.size
+        top_k = routes.shape[1]
+        self._xpu = xpu
+        self._routes = routes
+        self._experts = experts
+        self._algo = algo
         self._dtype = dtype_named(dtype)
         largest = max(2, min(_LARGEST, _EXACT // top_k - 3))
         self._data = MovedData(xpu._seed, step, hidden, dtype, len(routes), largest)

@@ -40,8 +40,11 @@ class _Test:
 
     def __init__(self, job: PairProgram, xpu: Xpu, pair: Group) -> None:
         self.wrong = 0
-        self._job, self._xpu, self._pair = job, xpu, pair
-        self._peer, self._leads = 1 - pair.rank, pair.rank == 0
+        self._job = job
+        self._xpu = xpu
+        self._pair = pair
+        self._peer = 1 - pair.rank
+        self._leads = pair.rank == 0
         self._clock = xpu._services.context.queue
         dtype, self._count = ("int64", 1) if job.operation in WORD_OPERATIONS else ("int8", job.size)
         self._data = MovedData(xpu._seed, 0, self._count, dtype, job.warmup + job.iters)
@@ -59,7 +62,8 @@ class _Test:
 
     async def latencies(self) -> list[int]:
         """A read or an atomic takes its round trip, and a write or a send half of a ping-pong."""
-        times, is_read = [], self._job.operation in ("get", *WORD_OPERATIONS)
+        times = []
+        is_read = self._job.operation in ("get", *WORD_OPERATIONS)
         for number in range(self._job.warmup + self._job.iters if self._leads or not is_read else 0):
             start = self._clock.now
             await (self._read(number) if is_read else self._ping_pong(number))
@@ -68,7 +72,8 @@ class _Test:
         return times
 
     async def _read(self, number: int) -> None:
-        slot, operation = number % self._slots, self._job.operation
+        slot = number % self._slots
+        operation = self._job.operation
         if operation == "atomic":
             self._compare(await self._window.fetch_add(self._peer, 0, 1), number)
         elif operation == "load":
@@ -79,7 +84,8 @@ class _Test:
             )
 
     async def _ping_pong(self, number: int) -> None:
-        piece, operation = self._data.piece(number), self._job.operation
+        piece = self._data.piece(number)
+        operation = self._job.operation
         for is_my_turn in (self._leads, not self._leads):
             if is_my_turn and operation == "send":
                 self._pair.start_send(self._peer, piece)
@@ -94,7 +100,9 @@ class _Test:
 
     async def stream(self) -> list[int]:
         """When each operation of a stream ended, counted from its start."""
-        job, start, ends = self._job, self._clock.now, []
+        job = self._job
+        start = self._clock.now
+        ends = []
         olds: list[int] = []
 
         async def add(_: int) -> None:

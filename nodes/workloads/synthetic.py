@@ -27,7 +27,8 @@ _MAX_FLOWS_KEPT = 100_000
 
 
 async def main(job: WorkloadProgram, xpu: Xpu) -> list[SentFlow] | None:
-    work, steps = job.work, range(job.iters) if job.iters else itertools.count()
+    work = job.work
+    steps = range(job.iters) if job.iters else itertools.count()
     if isinstance(work, Incast | Permutation):
         return await _puts(work, xpu, steps)
     if job.file:
@@ -79,8 +80,10 @@ async def _training(work: Training, algo: str | None, xpu: Xpu, steps: Iterable[
 
 async def _inference(work: Inference, algo: str | None, xpu: Xpu, steps: Iterable[int]) -> None:
     """Requests are served in turn by all ranks together. A step starts when its request arrives."""
-    clock, count = xpu._services.context.queue, work.size // item_size(work.dtype)
-    gaps, arrival = generator(xpu._seed, "arrivals"), clock.now
+    clock = xpu._services.context.queue
+    count = work.size // item_size(work.dtype)
+    gaps = generator(xpu._seed, "arrivals")
+    arrival = clock.now
     for step in steps:
         arrival += round(gaps.exponential(work.interval))
         await _pass(arrival - clock.now)
@@ -94,18 +97,21 @@ async def _inference(work: Inference, algo: str | None, xpu: Xpu, steps: Iterabl
 
 
 async def _puts(work: Incast | Permutation, xpu: Xpu, steps: Iterable[int]) -> list[SentFlow]:
-    clock, size = xpu._services.context.queue, work.size
+    clock = xpu._services.context.queue
+    size = work.size
     room = sum(dst == xpu.rank for dst in _destinations(work, xpu, 0).values())
     # All ranks start in the same instant, so these need no handshake.
     memory = np.zeros((room, size), np.uint8)
-    window, landed = Window(xpu, "puts", memory), Window(xpu, "puts landed", np.zeros(1, np.int64))
+    window = Window(xpu, "puts", memory)
+    landed = Window(xpu, "puts landed", np.zeros(1, np.int64))
     sent: list[SentFlow] = []
     for step in steps:
         if step:
             # Nobody writes again until all have checked.
             await line_up(xpu)
         xpu._services.steps.start()
-        destinations, start = _destinations(work, xpu, step), clock.now
+        destinations = _destinations(work, xpu, step)
+        start = clock.now
         if (dst := destinations.get(xpu.rank)) is not None:
             slot = [src for src, each in destinations.items() if each == dst].index(xpu.rank)
             data = random_bytes(size, xpu._seed, "put", step, xpu.rank)

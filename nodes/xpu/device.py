@@ -103,8 +103,10 @@ class XpuDevice:
         return self._rank.error if self._rank else None
 
     def summary(self) -> DeviceSummary:
-        context, services = self._context, self._services
-        steps, algorithms = services.steps.spans[:], sorted(services.algorithms)
+        context = self._context
+        services = self._services
+        steps = services.steps.spans[:]
+        algorithms = sorted(services.algorithms)
         reading = Reading(rank=services.waits.stopwatch.read() if self._rank else None)
         return DeviceSummary(context.name, context.counters, [], steps, algorithms, reading=reading)
 

@@ -36,7 +36,8 @@ class Rank:
         self._context = services.context
         self._number = services.waits.rank_of(services.context.address)
         self._loop = loop
-        self._tenant, self._job = tenant, tenant.job
+        self._tenant = tenant
+        self._job = tenant.job
         # A script has a process of its own, and a built-in job needs none of these guards.
         self._hosts_user_code = self._job.runs_user_code and not self._job.runs_scripts
         self._modules = Modules(self._job.file if self._hosts_user_code else None)
@@ -99,7 +100,9 @@ class Rank:
     def _run_round(self) -> None:
         microsecond = self._context.queue.now // US
         if microsecond != self._microsecond:
-            self._microsecond, self._rounds, self._callbacks = microsecond, 0, 0
+            self._microsecond = microsecond
+            self._rounds = 0
+            self._callbacks = 0
         self._rounds += 1
         try:
             self._callbacks += self._loop.run_round()
@@ -132,11 +135,14 @@ class Rank:
 
     def state(self) -> RankState:
         waits = self._services.waits
-        states, blames, calls = waits.states(), tuple(sorted(waits.blames)), waits.take_new_calls()
+        states = waits.states()
+        blames = tuple(sorted(waits.blames))
+        calls = waits.take_new_calls()
         return RankState(self._context.address, states, blames, calls, self._where(), self._unnoticed())
 
     def _where(self) -> str:
-        where, coroutine = "", self._coroutine
+        where = ""
+        coroutine = self._coroutine
         while frame := getattr(coroutine, "cr_frame", None):
             if is_user_code(frame.f_code.co_filename):
                 where = f" at {frame.f_code.co_filename}:{frame.f_lineno}"

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.numerics import values
-from fabriclab.orchestrator.cluster.messages import JobView, JournalLine, Observed
+from fabriclab.orchestrator.cluster.messages import EventLine, JobView, Observed
 
 T = TypeVar("T")
 
@@ -39,17 +39,17 @@ class Archive:
     def exists(self) -> bool:
         return os.path.isfile(self._log) or bool(self._numbers(_JOB))  # noqa: PTH113
 
-    def lines(self) -> list[JournalLine]:
+    def lines(self) -> list[EventLine]:
         if not os.path.lexists(self._log):
             return []
         lines = []
         for text in self._bytes_of(self._log).splitlines()[-LINES_KEPT:]:
             # A full disk or a SIGKILL may have cut a line short.
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                lines.append(msgspec.json.decode(text, type=JournalLine))
+                lines.append(msgspec.json.decode(text, type=EventLine))
         return lines
 
-    def add_line(self, line: JournalLine) -> None:
+    def add_line(self, line: EventLine) -> None:
         # Cutting the file down only now and then keeps a line's cost constant.
         if self._lines_written % LINES_KEPT == 0:
             self._write(self._log, msgspec.json.Encoder().encode_lines(self.lines()))

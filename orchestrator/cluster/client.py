@@ -12,15 +12,16 @@ from zmq.utils.monitor import recv_monitor_message
 
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster import containers
-from fabriclab.orchestrator.cluster.messages import MAX_REQUEST_BYTES, Question, Reply, Request
-from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.orchestrator.cluster.messages import MAX_REQUEST_BYTES, ControlReply, ControlRequest, Question
+from fabriclab.orchestrator.cluster.state_dir import StateDir
 from fabriclab.runtime.ipc.auth import dial_as
 from fabriclab.runtime.ipc.handshake import own_version
 from fabriclab.runtime.ipc.keys import Key, read_key
 
 T = TypeVar("T")
 
-_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 5, 60
+_SECONDS_TO_CONNECT = 5
+_SECONDS_TO_ANSWER = 60
 _EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -38,7 +39,7 @@ class NotUp(FabricError):
         self.state = state
 
 
-def locate(home: Home, key_file: str | None) -> tuple[str, Key]:
+def locate(home: StateDir, key_file: str | None) -> tuple[str, Key]:
     key = read_key(Path(key_file)) if key_file else None
     if home.is_compose_project:
         found = containers.orchestrator_of(home.folder)
@@ -79,7 +80,7 @@ class Client:
 
     def ask(self, question: Question, kind: type[T]) -> T:
         try:
-            request = msgspec.msgpack.encode(Request(self._version, question))
+            request = msgspec.msgpack.encode(ControlRequest(self._version, question))
         except OverflowError:
             raise ConfigError("a number is too large to send to a cluster; keep it under 2**63") from None
         except UnicodeError:
@@ -90,7 +91,7 @@ class Client:
             )
         self._require_connection()
         self._socket.send(request)
-        reply = msgspec.msgpack.decode(self._receive(), type=Reply)
+        reply = msgspec.msgpack.decode(self._receive(), type=ControlReply)
         if reply.error:
             raise (ConfigError if reply.refused else FabricError)(reply.error)
         return msgspec.msgpack.decode(reply.body, type=kind)

@@ -19,26 +19,26 @@ from fabriclab.model.counters import Counters, total
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.archive import Archive
 from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
-from fabriclab.orchestrator.cluster.event_log import Journal
+from fabriclab.orchestrator.cluster.event_log import EventLog
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
-from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, JobBook, JobRecord
+from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, ClusterJob, JobBook
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.cluster.messages import Observed
 from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
 from fabriclab.orchestrator.cluster.running import RunningJob
-from fabriclab.orchestrator.cluster.workers import Crew
+from fabriclab.orchestrator.cluster.workers import ClusterWorkers
 from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Drill
 from fabriclab.orchestrator.experiments.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.results.observation import Observation
-from fabriclab.orchestrator.run.coordinator import Conductor
-from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.control_plane import ControlPlane
+from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.workers.pool import WorkerFailed
-from fabriclab.orchestrator.workers.wakeup import Bell
+from fabriclab.orchestrator.workers.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -48,8 +48,12 @@ class Stopped(BaseException):
 
 
 class Cluster:
-    def __init__(self, topology: Topology, crew: Crew, journal: Journal, archive: Archive) -> None:
-        self.topology, self.crew, self.journal = topology, crew, journal
+    def __init__(
+        self, topology: Topology, cluster_workers: ClusterWorkers, journal: EventLog, archive: Archive
+    ) -> None:
+        self.topology = topology
+        self.cluster_workers = cluster_workers
+        self.journal = journal
         self.jobs = JobBook(archive)
         self.live = LiveFaults(topology)
         self._archive = archive
@@ -58,7 +62,7 @@ class Cluster:
         self.is_up = self.should_stop = False
         self.running: RunningJob | None = None
         # What the workers are running: a job, or its drill's second run, which is without faults.
-        self.fabric: Fabric | None = None
+        self.fabric: ControlPlane | None = None
         self.is_without_faults = False
         self._was_interrupted = False
         # Of the jobs that have ended.
@@ -68,11 +72,11 @@ class Cluster:
         # Recent pairs of wall and virtual time.
         self.pace: deque[tuple[float, int]] = deque(maxlen=8)
         self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._bell = Bell()
+        self._wakeup = Wakeup()
 
     def ring(self) -> None:
         """From any thread: there is something to do."""
-        self._bell.ring()
+        self._wakeup.ring()
 
     def errand(self, action: Callable[[], T]) -> Future[T]:
         """From any thread: has `action` done when all workers next stand at the same time."""
@@ -82,14 +86,14 @@ class Cluster:
 
     def serve(self, join_seconds: float, on_up: Callable[[], None]) -> None:
         with contextlib.suppress(Stopped), noting_interrupts(self._note_interrupt):
-            self.crew.assemble(self._rest, join_seconds, self._check_stop)
+            self.cluster_workers.assemble(self._rest, join_seconds, self._check_stop)
             self.is_up = True
-            self.journal.write("up", f"{self.topology.name}, with {len(self.crew.names)} workers")
+            self.journal.write("up", f"{self.topology.name}, with {len(self.cluster_workers.names)} workers")
             on_up()
             while True:
                 self._attend()
                 self._tend_workers()
-                if self.crew.has_news:
+                if self.cluster_workers.has_news:
                     continue
                 if record := self.jobs.start_next():
                     self._run(record)
@@ -109,8 +113,8 @@ class Cluster:
 
     def _rest(self, seconds: float | None) -> None:
         """The bell is silenced only here, and the caller then looks for work, so no ring goes unanswered."""
-        self.crew.rest(self._bell.descriptor, seconds)
-        self._bell.silence()
+        self.cluster_workers.rest(self._wakeup.descriptor, seconds)
+        self._wakeup.silence()
 
     def _check_stop(self) -> None:
         if self.should_stop:
@@ -118,9 +122,9 @@ class Cluster:
 
     def _tend_workers(self) -> None:
         """Between jobs. Afterwards each worker either listens, or has all its devices under a live kill."""
-        self.crew.leave_dead(self.live.killed())
-        self._count_as_killed(self.crew.take_lost())
-        self._count_as_killed(self.crew.missing(self.live.killed()))
+        self.cluster_workers.leave_dead(self.live.killed())
+        self._count_as_killed(self.cluster_workers.take_lost())
+        self._count_as_killed(self.cluster_workers.missing(self.live.killed()))
 
     def _count_as_killed(self, deaths: list[tuple[list[str], str]]) -> None:
         for devices, how in deaths:
@@ -131,7 +135,7 @@ class Cluster:
 
     def _attend(self) -> None:
         self._check_stop()
-        if self.crew.has_news:
+        if self.cluster_workers.has_news:
             self._hear_of_workers()
         while self._errands:
             action, done = self._errands.popleft()
@@ -144,11 +148,11 @@ class Cluster:
                 self._end(live)
 
     def _hear_of_workers(self) -> None:
-        self._count_as_killed(self.crew.take_lost())
-        for devices in self.crew.take_rejoined():
+        self._count_as_killed(self.cluster_workers.take_lost())
+        for devices in self.cluster_workers.take_rejoined():
             restart = self._live({"restart": devices})
             # An xPU waits for its NIC's container, and a NIC for its xPU's.
-            if self.crew.has_workers_for(restart.fault.devices):
+            if self.cluster_workers.has_workers_for(restart.fault.devices):
                 self._inject(restart)
 
     def _live(self, written: dict[str, object]) -> LiveFault:
@@ -165,7 +169,7 @@ class Cluster:
 
     def _inject(self, live: LiveFault) -> str:
         if live.fault.kind == "restart":
-            self.crew.require_workers_for(live.fault.devices)
+            self.cluster_workers.require_workers_for(live.fault.devices)
         elif live.fault.kind != "up":
             self.live.require_room()
         if self.running:
@@ -187,7 +191,7 @@ class Cluster:
             + ("" if live.lasts or not live.fault.entry.duration else "; over at once, with no job"),
         )
         revived = set(live.fault.devices if live.fault.kind in ("kill", "restart") and not live.lasts else ())
-        self.crew.leave_dead(self.live.killed() | revived)
+        self.cluster_workers.leave_dead(self.live.killed() | revived)
         if not live.lasts:
             entry = live.fault.entry
             self.journal.now += (entry.duration or 0) + (entry.every or 0) * ((entry.times or 1) - 1)
@@ -198,7 +202,7 @@ class Cluster:
 
     def clear_faults(self) -> str:
         faults = self.live.in_force + self.live.armed
-        ended = [live for live in faults if self.crew.has_workers_for(live.fault.devices)]
+        ended = [live for live in faults if self.cluster_workers.has_workers_for(live.fault.devices)]
         for live in ended:
             self._end(live)
         return f"ended {len(ended)} of {len(faults)} live faults"
@@ -213,9 +217,11 @@ class Cluster:
         self.journal.write(event, what, at)
         return f"{event} {what}"
 
-    def _run(self, record: JobRecord) -> None:
-        journal, view = self.journal, record.view
-        record.start, journal.job = journal.now, view.number
+    def _run(self, record: ClusterJob) -> None:
+        journal = self.journal
+        view = record.view
+        record.start = journal.now
+        journal.job = view.number
         journal.write("started", record.what)
         try:
             ok = self._run_and_judge(record)
@@ -226,11 +232,13 @@ class Cluster:
                 journal.job = None
                 raise
             # One job's trouble, even a bug of ours, does not take the cluster with it.
-            view.error_type, ok = type(error).__name__, False
+            view.error_type = type(error).__name__
+            ok = False
             if view.outcome is None:
-                view.raised, view.ran_to_its_end = view.error_type, True
+                view.raised = view.error_type
+                view.ran_to_its_end = True
             view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
-            self.crew.start_over()
+            self.cluster_workers.start_over()
         state = CANCELLED if record.should_stop else DONE if ok else FAILED
         if view.error:
             public = f"{view.error_type}: {WITHHELD}" if is_private(view) else None
@@ -242,14 +250,17 @@ class Cluster:
         self.live.armed = []
         for live in self.live.in_force:
             live.number = None
-        self.running, record.end, journal.job = None, journal.now, None
-        self.fabric, self.is_without_faults = None, False
+        self.running = None
+        record.end = journal.now
+        journal.job = None
+        self.fabric = None
+        self.is_without_faults = False
         self.pace.clear()
         self.on_job_end(state, view.outcome.observation if view.outcome else None)
         self._keep(record, state)
         self.jobs.close(record, state)
 
-    def _keep(self, record: JobRecord, state: str) -> None:
+    def _keep(self, record: ClusterJob, state: str) -> None:
         view = replace(record.view, state=state)
         try:
             self._archive.add_job(view, seen_of_ended(view) or self._last_seen)
@@ -258,35 +269,41 @@ class Cluster:
                 f"job {view.number} will be lost once the cluster is down: {error.strerror}"
             )
 
-    def _run_and_judge(self, record: JobRecord) -> bool:
-        job, view = RunningJob(record, self.live, self.topology.name, self.crew.processes), record.view
-        outcome = self._conduct(job.run, lambda conductor: self._on_round(job, conductor), record)
-        self.running, self.journal.now = None, (record.start or 0) + round(outcome.result.time_us * US)
-        view.digest, view.outcome = outcome.result.digest, packing.pack(outcome)
+    def _run_and_judge(self, record: ClusterJob) -> bool:
+        job = RunningJob(record, self.live, self.topology.name, self.cluster_workers.processes)
+        view = record.view
+        outcome = self._conduct(job.run, lambda coordinator: self._on_round(job, coordinator), record)
+        self.running = None
+        self.journal.now = (record.start or 0) + round(outcome.result.time_us * US)
+        view.digest = outcome.result.digest
+        view.outcome = packing.pack(outcome)
         view.ran_to_its_end = not job.was_cut_short
         view.all_faults_fired = view.ran_to_its_end and all(
             fault.fired_us is not None for fault in outcome.result.faults
         )
         if failure := outcome.first_failure():
-            view.raised, view.error_type, view.error = failure.kind, failure.kind, failure.message
+            view.raised = failure.kind
+            view.error_type = failure.kind
+            view.error = failure.message
         if record.submitted.drill is None or record.should_stop:
             return outcome.result.ok
         drill = Drill(record.submitted.drill[0], job.run, Expect.model_validate(record.submitted.drill[1]))
         report = DrillReport(drill, outcome, self._run_without_faults(drill.without_faults(), record))
         view.without_faults = packing.pack(report.clean)
         if not report.ok and not record.should_stop:
-            view.error_type, view.error = "ExpectationFailed", _unmet(report)
+            view.error_type = "ExpectationFailed"
+            view.error = _unmet(report)
         return report.ok
 
-    def _run_without_faults(self, run: Run, record: JobRecord) -> Outcome:
-        if not self.crew.absent():
+    def _run_without_faults(self, run: Run, record: ClusterJob) -> Outcome:
+        if not self.cluster_workers.absent():
             self.is_without_faults = True
-            self.crew.leave_dead(set())
-            if not self.crew.missing(set()):
-                run.processes = self.crew.processes
-                return self._conduct(run, lambda conductor: self._obey(record, conductor), None)
+            self.cluster_workers.leave_dead(set())
+            if not self.cluster_workers.missing(set()):
+                run.processes = self.cluster_workers.processes
+                return self._conduct(run, lambda coordinator: self._obey(record, coordinator), None)
             self.is_without_faults = False
-            self.crew.leave_dead(self.live.killed())
+            self.cluster_workers.leave_dead(self.live.killed())
 
         def obey(*_: int) -> None:
             self._check_stop()
@@ -297,41 +314,47 @@ class Cluster:
         run.processes = int(run.job.runs_user_code)
         return run.execute(obey)
 
-    def _conduct(self, run: Run, on_round: Callable[[Conductor], None], record: JobRecord | None) -> Outcome:
+    def _conduct(
+        self, run: Run, on_round: Callable[[Coordinator], None], record: ClusterJob | None
+    ) -> Outcome:
         deaths = record.submitted.deaths if record else ()
-        with self.crew.pool_for(run.processes) as pool:
+        with self.cluster_workers.pool_for(run.processes) as pool:
             outcome = run.conduct(pool, on_round, keep_logs=record is not None, deaths=deaths, standing=True)
         self.fabric = None
         self.counters = total([self.counters, *(each.counters for each in outcome.devices)])
         if outcome.result.digest is None:
-            self.crew.start_over()
-        self.crew.retire_hosts_of(run.job)
+            self.cluster_workers.start_over()
+        self.cluster_workers.retire_hosts_of(run.job)
         return outcome
 
-    def _obey(self, record: JobRecord, conductor: Conductor) -> None:
-        self.fabric, conductor.cancelled = conductor.fabric, record.should_stop
+    def _obey(self, record: ClusterJob, coordinator: Coordinator) -> None:
+        self.fabric = coordinator.fabric
+        coordinator.cancelled = record.should_stop
         self._check_stop()
 
-    def _on_round(self, job: RunningJob, conductor: Conductor) -> None:
-        job.conductor, self.running = conductor, job
-        fabric, start = conductor.fabric, job.record.start or 0
-        self.journal.now = start + fabric.agenda.now
+    def _on_round(self, job: RunningJob, coordinator: Coordinator) -> None:
+        job.coordinator = coordinator
+        self.running = job
+        fabric = coordinator.fabric
+        start = job.record.start or 0
+        self.journal.now = start + fabric.control_queue.now
         if not self.pace or time.monotonic() - self.pace[-1][0] > 0.25:
             self.pace.append((time.monotonic(), self.journal.now))
-        for event in fabric.agenda.timeline[job.events_told :]:
+        for event in fabric.control_queue.timeline[job.events_told :]:
             self.journal.write(event.kind, event.what, start + event.time)
         for at, who, event_, fields in fabric.clock.logs[job.lines_told :]:
             if event_ == "printed":
                 self.journal.write(
                     event_, f"{who}: {fields['text']}", start + at, public=f"{who}: {WITHHELD}"
                 )
-        job.events_told, job.lines_told = len(fabric.agenda.timeline), len(fabric.clock.logs)
+        job.events_told = len(fabric.control_queue.timeline)
+        job.lines_told = len(fabric.clock.logs)
         for live in list(filter(job.has_fired, self.live.armed)):
             self.live.armed.remove(live)
             self.live.take_effect(live)
         job.note_progress()
         try:
-            self._obey(job.record, conductor)
+            self._obey(job.record, coordinator)
             self._attend()
         except Stopped:
             # A worker that is lost just now must not keep the cluster from stopping.

@@ -115,7 +115,8 @@ scripts = {{ fabriclab = "fabriclab.cli.start:main" }}
 
 
 def compose_file(topology: Topology, processes: int) -> str:
-    wiring, key = topology.wiring, f"{WORKER_KEY_FOLDER}/worker.key"
+    wiring = topology.wiring
+    key = f"{WORKER_KEY_FOLDER}/worker.key"
     # It goes into a path and a command, where compose would read more than text into some characters.
     name = "".join(
         each if each.isascii() and (each.isalnum() or each in "._-") else "_" for each in topology.name

@@ -10,9 +10,12 @@ from fabriclab.core.errors import FabricError
 from fabriclab.runtime.ipc.keys import Key, parse_key
 
 SERVICE = "orchestrator"
-CONTROL_PORT, WORKERS_PORT, METRICS_PORT = 7400, 7401, 7402
+CONTROL_PORT = 7400
+WORKERS_PORT = 7401
+METRICS_PORT = 7402
 # In the image.
-STATE_FOLDER, WORKER_KEY_FOLDER = "/var/lib/fabriclab", "/run/fabriclab"
+STATE_FOLDER = "/var/lib/fabriclab"
+WORKER_KEY_FOLDER = "/run/fabriclab"
 
 # On every container, network and volume. A project's name is only its folder's, so others can share that.
 OWN_LABEL = "fabriclab.cluster"

@@ -20,27 +20,28 @@ from fabriclab.orchestrator.cluster.disclosure import job_for, may_see_code, obs
 from fabriclab.orchestrator.cluster.live_faults import read_live
 from fabriclab.orchestrator.cluster.messages import (
     MAX_REQUEST_BYTES,
+    ControlReply,
+    ControlRequest,
     JobView,
     Question,
-    Reply,
-    Request,
     Submit,
 )
 from fabriclab.orchestrator.cluster.status import status_of
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.descriptions import describe_job
-from fabriclab.runtime.ipc.auth import Gate
+from fabriclab.runtime.ipc.auth import CurveAuthenticator
 from fabriclab.runtime.ipc.handshake import Versioned, own_version
 from fabriclab.runtime.ipc.keys import CLIENT_ROLES
 
 # Past this, ZeroMQ hangs up without reading the message, and without a word to us.
 _MAX_READ_BYTES = 16 * MAX_REQUEST_BYTES
-_SECONDS_FOR_AN_ERRAND, _SECONDS_TO_OBSERVE = 3, 20
+_SECONDS_FOR_AN_ERRAND = 3
+_SECONDS_TO_OBSERVE = 20
 
 
-class Desk:
-    def __init__(self, gate: Gate, address: str, cluster: Cluster, name: str) -> None:
+class ControlServer:
+    def __init__(self, gate: CurveAuthenticator, address: str, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
         self._name = name
         # Looking it up takes longer than most answers do.
@@ -61,27 +62,27 @@ class Desk:
             if self._cluster.should_stop:
                 self._cluster.ring()
 
-    def _reply_to(self, role: str, raw: memoryview | bytes) -> Reply:
+    def _reply_to(self, role: str, raw: memoryview | bytes) -> ControlReply:
         journal = self._cluster.journal
         try:
             question = self._read(raw)
         except (msgspec.DecodeError, ConfigError, RecursionError, UnicodeError) as error:
             journal.complain(f"dropped a request from the {role}: {error}")
-            return Reply(str(error), refused=True)
+            return ControlReply(str(error), refused=True)
         try:
             require_role(role, question)
             with only_bundled_files():
                 answer = self._answer(role, question)
-            return Reply(body=msgspec.Raw(msgspec.msgpack.encode(answer)))
+            return ControlReply(body=msgspec.Raw(msgspec.msgpack.encode(answer)))
         except ConfigError as error:
             if isinstance(error, NotAllowed):
                 journal.complain(f"refused: {error}")
-            return Reply(str(error), refused=True)
+            return ControlReply(str(error), refused=True)
         except Exception as error:
             # The traceback could quote the request.
             problem = f"could not answer the {role}"
             journal.complain(f"{problem}: {traceback.format_exc(-2)}", f"{problem}: {type(error).__name__}")
-            return Reply(f"the cluster could not answer: {type(error).__name__}; its log has more")
+            return ControlReply(f"the cluster could not answer: {type(error).__name__}; its log has more")
 
     def _read(self, raw: memoryview | bytes) -> Question:
         if len(raw) > MAX_REQUEST_BYTES:
@@ -90,7 +91,7 @@ class Desk:
             raise ConfigError(
                 f"the client is fabriclab {version:.40}, and the cluster {self._version}; use one version"
             )
-        return msgspec.msgpack.decode(raw, type=Request).question
+        return msgspec.msgpack.decode(raw, type=ControlRequest).question
 
     def _answer(self, role: str, question: Question) -> object:
         cluster = self._cluster
@@ -106,7 +107,9 @@ class Desk:
             case messages.GetTopology():
                 topology = cluster.topology
                 controller = topology.controller if may_see_code(role) else None
-                return messages.Fabric(topology.name, topology.written, topology.above_profile(), controller)
+                return messages.ClusterTopology(
+                    topology.name, topology.written, topology.above_profile(), controller
+                )
             case messages.GetLogs(after):
                 return cluster.journal.after(after, role)
             case messages.GetJob(number, whole):

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster.cluster import Cluster
-from fabriclab.orchestrator.cluster.control_server import Desk
-from fabriclab.orchestrator.cluster.event_log import Journal
+from fabriclab.orchestrator.cluster.control_server import ControlServer
+from fabriclab.orchestrator.cluster.event_log import EventLog
 from fabriclab.orchestrator.cluster.prometheus import Exporter
-from fabriclab.orchestrator.cluster.state_dir import Home
-from fabriclab.orchestrator.cluster.workers import Crew
+from fabriclab.orchestrator.cluster.state_dir import StateDir
+from fabriclab.orchestrator.cluster.workers import ClusterWorkers
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.workers.agents import Agents
 from fabriclab.orchestrator.workers.local import LocalWorkers
 from fabriclab.orchestrator.workers.pool import WorkerFailed
-from fabriclab.runtime.ipc.auth import Gate
+from fabriclab.runtime.ipc.auth import CurveAuthenticator
 from fabriclab.runtime.ipc.keys import read_key, write_key
 
 _SECONDS_FOR_THE_LAST_REPLY = 0.05
@@ -52,7 +52,7 @@ def _as_seen_by_others(address: str, port: int, anywhere: str) -> str:
     return f"{anywhere if host == '0.0.0.0' else host}:{port}"
 
 
-def _copy_worker_key(home: Home, path: Path) -> None:
+def _copy_worker_key(home: StateDir, path: Path) -> None:
     try:
         write_key(read_key(home.key_file("worker")), path)
     except OSError as error:
@@ -61,8 +61,11 @@ def _copy_worker_key(home: Home, path: Path) -> None:
         ) from None
 
 
-def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]) -> None:
-    journal, crew = Journal(), Crew(topology.wiring, options.processes)
+def serve_cluster(
+    home: StateDir, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]
+) -> None:
+    journal = EventLog()
+    cluster_workers = ClusterWorkers(topology.wiring, options.processes)
     workers_address = None
     metrics = None
     # Workers that joined come back to an orchestrator that is started again, and need the same keys for that.
@@ -71,12 +74,12 @@ def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up
         contextlib.ExitStack() as stack,
     ):
         journal.continue_in(home.archive)
-        cluster = Cluster(topology, crew, journal, home.archive)
-        gate = Gate(key, journal.complain)
-        desk = Desk(gate, _resolved(options.listen), cluster, home.name)
+        cluster = Cluster(topology, cluster_workers, journal, home.archive)
+        gate = CurveAuthenticator(key, journal.complain)
+        control_server = ControlServer(gate, _resolved(options.listen), cluster, home.name)
         if options.remote:
-            agents = Agents(gate, _resolved(options.remote), crew.names, journal.complain)
-            crew.hire(
+            agents = Agents(gate, _resolved(options.remote), cluster_workers.names, journal.complain)
+            cluster_workers.hire(
                 stack.enter_context(contextlib.closing(agents)), options.stall_seconds, journal.complain
             )
             workers_address = _as_seen_by_others(options.remote, agents.port, socket.gethostname())
@@ -86,13 +89,15 @@ def serve_cluster(home: Home, topology: Topology, options: ClusterOptions, on_up
         if options.worker_key:
             _copy_worker_key(home, options.worker_key)
         gate.open()
-        desk.open()
-        home.announce(_as_seen_by_others(options.listen, desk.port, "127.0.0.1"), workers_address, metrics)
+        control_server.open()
+        home.announce(
+            _as_seen_by_others(options.listen, control_server.port, "127.0.0.1"), workers_address, metrics
+        )
         try:
             if options.processes and not options.remote:
-                workers = stack.enter_context(contextlib.closing(LocalWorkers(crew.names)))
+                workers = stack.enter_context(contextlib.closing(LocalWorkers(cluster_workers.names)))
                 workers.open(["ml_dtypes"], journal.complain)
-                crew.hire(workers, options.stall_seconds, journal.complain)
+                cluster_workers.hire(workers, options.stall_seconds, journal.complain)
             cluster.serve(options.join_seconds, on_up)
         except WorkerFailed as lost:
             raise FabricError(lost.failure.message) from None

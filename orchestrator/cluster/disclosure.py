@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ProgramError
 from fabriclab.numerics import values
-from fabriclab.orchestrator.cluster.messages import JobView, JournalLine, LogEntry, Observed
+from fabriclab.orchestrator.cluster.messages import EventLine, JobView, LogEntry, Observed
 
 WITHHELD = "(only the admin key is shown this, since it comes from a user's code)"
 
@@ -30,7 +30,7 @@ def error_for(role: str, view: JobView) -> str | None:
     return view.error if may_see_code(role) or not is_private(view) else view.error and WITHHELD
 
 
-def entry_for(role: str, line: JournalLine) -> LogEntry:
+def entry_for(role: str, line: EventLine) -> LogEntry:
     return line.entry if may_see_code(role) or line.public is None else replace(line.entry, what=line.public)
 
 

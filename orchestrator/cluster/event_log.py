@@ -15,20 +15,20 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.cluster.archive import LINES_KEPT, Archive
 from fabriclab.orchestrator.cluster.disclosure import entry_for
-from fabriclab.orchestrator.cluster.messages import JournalLine, LogEntry
+from fabriclab.orchestrator.cluster.messages import EventLine, LogEntry
 
 _LONGEST = 2000
 _COMPLAINTS_PER_SECOND = 20
 
 
-class Journal:
+class EventLog:
     """Any thread may write."""
 
     def __init__(self) -> None:
         # The cluster's virtual time, and the job that is running.
         self.now = 0
         self.job: int | None = None
-        self._entries: deque[JournalLine] = deque(maxlen=LINES_KEPT)
+        self._entries: deque[EventLine] = deque(maxlen=LINES_KEPT)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._archive: Archive | None = None
@@ -57,7 +57,7 @@ class Journal:
                 event,
                 what[:_LONGEST],
             )
-            self._entries.append(line := JournalLine(entry, public))
+            self._entries.append(line := EventLine(entry, public))
             # A full disk costs lines, but does not stop the cluster.
             with contextlib.suppress(OSError, ConfigError):
                 if self._archive:
@@ -77,5 +77,6 @@ class Journal:
 
 
 def line_of(entry: LogEntry) -> str:
-    job, what = f"job {entry.job}" if entry.job else "", re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", entry.what)
+    job = f"job {entry.job}" if entry.job else ""
+    what = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", entry.what)
     return f"{entry.wall[11:23]} {format_time(entry.time_us * US):>12}  {job:<8} {entry.event:<10} {what}"

@@ -13,11 +13,15 @@ from fabriclab.runtime.ipc.handshake import own_version
 
 _MAX_WAITING = 1000
 
-QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
+QUEUED = "queued"
+RUNNING = "running"
+DONE = "done"
+FAILED = "failed"
+CANCELLED = "cancelled"
 
 
 @dataclass
-class JobRecord:
+class ClusterJob:
     submitted: Submit
     what: str
     view: JobView
@@ -33,14 +37,14 @@ class JobBook:
     def __init__(self, archive: Archive) -> None:
         self.ended = 0
         self._lock = threading.Lock()
-        self._records: dict[int, JobRecord] = {}
-        self._waiting: deque[JobRecord] = deque()
-        self._past: deque[JobRecord] = deque()
+        self._records: dict[int, ClusterJob] = {}
+        self._waiting: deque[ClusterJob] = deque()
+        self._past: deque[ClusterJob] = deque()
         self._archive = archive
         # Numbers go on from those of earlier clusters in the same folder, whose jobs are still there.
         self._latest = archive.last_job()
 
-    def add(self, submitted: Submit, what: str) -> JobRecord:
+    def add(self, submitted: Submit, what: str) -> ClusterJob:
         with self._lock:
             if len(self._waiting) >= _MAX_WAITING:
                 raise ConfigError(f"{_MAX_WAITING:,} jobs are waiting already; wait, or cancel some")
@@ -48,22 +52,22 @@ class JobBook:
             view = JobView(
                 self._latest, QUEUED, runs_user_code=submitted.job.runs_user_code, made_by=own_version()
             )
-            self._records[self._latest] = record = JobRecord(submitted, what, view)
+            self._records[self._latest] = record = ClusterJob(submitted, what, view)
             self._waiting.append(record)
             return record
 
-    def start_next(self) -> JobRecord | None:
+    def start_next(self) -> ClusterJob | None:
         with self._lock:
             if not self._waiting:
                 return None
             self._waiting[0].view.state = RUNNING
             return self._waiting.popleft()
 
-    def close(self, record: JobRecord, state: str) -> None:
+    def close(self, record: ClusterJob, state: str) -> None:
         with self._lock:
             self._close(record, state)
 
-    def _close(self, record: JobRecord, state: str) -> None:
+    def _close(self, record: ClusterJob, state: str) -> None:
         record.view.state = state
         self.ended += 1
         self._past.append(record)
@@ -73,7 +77,7 @@ class JobBook:
         if len(self._past) > JOBS_KEPT:
             del self._records[self._past.popleft().view.number]
 
-    def cancel(self, number: int | None) -> JobRecord:
+    def cancel(self, number: int | None) -> ClusterJob:
         with self._lock:
             unended = (each for each in self._records.values() if each.view.state in (QUEUED, RUNNING))
             record = next(unended, None) if number is None else self._find(number)
@@ -94,13 +98,13 @@ class JobBook:
             record = self._records.get(started[-1] if number is None and started else number or 0)
         return record.view if record else self._archive.job(number)
 
-    def _find(self, number: int) -> JobRecord:
+    def _find(self, number: int) -> ClusterJob:
         if number not in self._records:
             raise ConfigError(
                 f"there is no job {number}; status lists the latest {JOBS_KEPT}, which are all that is kept"
             )
         return self._records[number]
 
-    def all(self) -> list[JobRecord]:
+    def all(self) -> list[ClusterJob]:
         with self._lock:
             return list(self._records.values())

@@ -91,7 +91,8 @@ class LiveFaults:
     def built_in_against(self, mend: Fault) -> Fault | None:
         """The one that would undo this `up` or `restart` as the next job starts."""
         kinds = {"up": _MENDED_BY_UP, "restart": ("kill",)}.get(mend.kind, ())
-        devices, channels = self._wiring.with_partners(mend.devices), set(mend.channels)
+        devices = self._wiring.with_partners(mend.devices)
+        channels = set(mend.channels)
         for fault in self.built_in:
             if fault.kind in kinds and (devices & set(fault.devices) or channels & set(fault.channels)):
                 return fault
@@ -108,7 +109,8 @@ class LiveFaults:
 
     def _mend(self, kinds: tuple[str, ...], channels: Collection[int], devices: Collection[int]) -> None:
         for live in [each for each in self.in_force if each.fault.kind in kinds]:
-            fault, wiring = live.fault, self._wiring
+            fault = live.fault
+            wiring = self._wiring
             left = [
                 wiring.channel_name(each, exactly=True) for each in fault.channels if each not in channels
             ]
@@ -121,7 +123,8 @@ class LiveFaults:
                     self._topology,
                     None,
                 )
-                live.written, live.fault = rest.written, rest.fault
+                live.written = rest.written
+                live.fault = rest.fault
 
     def for_next_job(self) -> Iterator[tuple[LiveFault, dict[str, Any]]]:
         for live in self.in_force:

@@ -92,18 +92,18 @@ Question = (
 )
 
 
-class Request(Versioned):
+class ControlRequest(Versioned):
     question: Question
 
 
-class Reply(msgspec.Struct):
+class ControlReply(msgspec.Struct):
     # With `refused`, it is the request that was at fault, and nothing was done.
     error: str | None = None
     refused: bool = False
     body: msgspec.Raw = msgspec.Raw(b"\xc0")
 
 
-class Fabric(msgspec.Struct):
+class ClusterTopology(msgspec.Struct):
     name: str
     written: dict[str, Any]
     # The part of that which no profile supplied.
@@ -122,7 +122,7 @@ class LogEntry(msgspec.Struct):
     what: str
 
 
-class JournalLine(msgspec.Struct):
+class EventLine(msgspec.Struct):
     entry: LogEntry
     # What a role that may not see code gets in place of the entry's `what`, if that could quote some.
     public: str | None = None

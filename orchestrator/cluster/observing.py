@@ -13,14 +13,14 @@ from fabriclab.orchestrator.run.observe import INJECTED, observe
 
 
 def observe_running(job: RunningJob) -> Observation:
-    fabric = job.conductor.fabric
-    return observe(fabric, fabric.clock.read(fabric.agenda.now), fabric.agenda.now)
+    fabric = job.coordinator.fabric
+    return observe(fabric, fabric.clock.read(fabric.control_queue.now), fabric.control_queue.now)
 
 
 def seen_of_running(job: RunningJob) -> Observed:
     """Only while all workers stand at the same time, since it asks them."""
-    fabric = job.conductor.fabric
-    faults = [each[:3] for each in fabric.agenda.timeline if each.kind in INJECTED]
+    fabric = job.coordinator.fabric
+    faults = [each[:3] for each in fabric.control_queue.timeline if each.kind in INJECTED]
     return Observed(job.record.view.number, observe_running(job), None, faults, struck_in(fabric))
 
 

@@ -66,12 +66,14 @@ class Exporter(Collector):
         self._endings[state] += 1
 
     def collect(self) -> Iterator[Metric]:
-        cluster, family = self._cluster, self._exposition.family
+        cluster = self._cluster
+        family = self._exposition.family
         with self._one_scrape, contextlib.suppress(TimeoutError):
             if cluster.running and not self._is_asked:
                 self._is_asked = True
                 cluster.errand(self._read).result(_SECONDS_TO_READ)
-        (ended, running), status = self._figures, status_of(cluster, "", "viewer")
+        ended, running = self._figures
+        status = status_of(cluster, "", "viewer")
         dead = {each["name"] for each in status["devices"] if each["state"] == "dead"}
         states = {each["name"]: each["state"] for each in status["links"]}
         yield from self._exposition.counters(ended + running)

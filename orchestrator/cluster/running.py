@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME, format_time
 from fabriclab.model.management import MANAGEMENT_LATENCY
-from fabriclab.orchestrator.cluster.jobs import JobRecord
+from fabriclab.orchestrator.cluster.jobs import ClusterJob
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.validation import validate
-from fabriclab.orchestrator.run.coordinator import Conductor
+from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.faults.entries import LASTING, resolve_fault
 from fabriclab.orchestrator.topology.keys.schema import FaultEntry
@@ -23,10 +23,11 @@ from fabriclab.orchestrator.topology.loading.load import load_topology
 class RunningJob:
     """Whatever is done to the job is also written into its topology, which so says how to repeat it."""
 
-    conductor: Conductor
+    coordinator: Coordinator
 
-    def __init__(self, record: JobRecord, live: LiveFaults, name: str, processes: int) -> None:
-        submitted, carried = record.submitted, list(live.for_next_job())
+    def __init__(self, record: ClusterJob, live: LiveFaults, name: str, processes: int) -> None:
+        submitted = record.submitted
+        carried = list(live.for_next_job())
         recorded = Recorded(Document.of(submitted.topology, "topology"), submitted.controller)
         with only_bundled_files():
             topology = load_topology(recorded, (), [Document.of(written, "fault") for _, written in carried])
@@ -43,17 +44,19 @@ class RunningJob:
     @property
     def next_tick(self) -> int:
         """Later than anything that has happened, so a drill with a fault at this time is the same run."""
-        now = self.conductor.fabric.agenda.now
+        now = self.coordinator.fabric.control_queue.now
         return now - now % MANAGEMENT_LATENCY + MANAGEMENT_LATENCY
 
     def inject(self, live: LiveFault) -> None:
-        topology, fabric, written = self.run.topology, self.conductor.fabric, dict(live.written)
+        topology = self.run.topology
+        fabric = self.coordinator.fabric
+        written = dict(live.written)
         entry = live.fault.entry
         if "at" in written and entry.at < self.next_tick:
             raise ConfigError(
                 f"at: the job is already at {format_time(self.next_tick)}; leave it out for now"
             )
-        if entry.step is not None and entry.step <= self.conductor.steps // fabric.job.ranks + 1:
+        if entry.step is not None and entry.step <= self.coordinator.steps // fabric.job.ranks + 1:
             raise ConfigError(f"step: the job is already in step {self.record.view.steps}; name a later one")
         if entry.step is None:
             written.setdefault("at", f"{self.next_tick}ps")
@@ -69,7 +72,8 @@ class RunningJob:
         fabric.faults.plan(live.number)
 
     def end(self, live: LiveFault) -> None:
-        topology, fabric = self.run.topology, self.conductor.fabric
+        topology = self.run.topology
+        fabric = self.coordinator.fabric
         if live.number is None:
             # A death from outside is none of the job's faults, so there is none to end.
             if dead := [
@@ -79,7 +83,7 @@ class RunningJob:
             return
         written = topology.written["faults"][live.number]
         if live.waits_for_a_job and live.number not in fabric.faults.armed:
-            fabric.faults.stop(live.number, fabric.agenda.now)
+            fabric.faults.stop(live.number, fabric.control_queue.now)
             # It keeps its place, at a time that never comes, since settings may have been derived from it.
             for key in ("step", "after"):
                 written.pop(key, None)
@@ -90,11 +94,13 @@ class RunningJob:
             fabric.faults.stop(live.number, until)
 
     def has_fired(self, live: LiveFault) -> bool:
-        return live.number in self.conductor.fabric.faults.fired
+        return live.number in self.coordinator.fabric.faults.fired
 
     def note_progress(self) -> None:
-        view, fabric = self.record.view, self.conductor.fabric
+        view = self.record.view
+        fabric = self.coordinator.fabric
         assert view.ran
-        view.steps, view.ran.deaths = self.conductor.steps // fabric.job.ranks, fabric.deaths.log
-        view.time = fabric.agenda.now
-        self.was_cut_short = self.conductor.cancelled and not fabric.roster.all_ended
+        view.steps = self.coordinator.steps // fabric.job.ranks
+        view.ran.deaths = fabric.deaths.log
+        view.time = fabric.control_queue.now
+        self.was_cut_short = self.coordinator.cancelled and not fabric.rank_table.all_ended

@@ -27,7 +27,7 @@ _LOG_BYTES_KEPT = 2**20
 _EARLIER_RECORDS_KEPT = 10
 
 
-class Card(msgspec.Struct):
+class ClusterInfo(msgspec.Struct):
     version: int
     pid: int
     address: str
@@ -36,7 +36,7 @@ class Card(msgspec.Struct):
     metrics: str | None = None
 
 
-class Home:
+class StateDir:
     def __init__(self, cluster: str | None) -> None:
         """A name, or a folder: a path with a slash, or one that holds a compose project."""
         cluster = cluster or os.environ.get("FABRICLAB_CLUSTER") or DEFAULT_NAME
@@ -75,9 +75,9 @@ class Home:
         files = [self.key_file(role) for role in reversed(CLIENT_ROLES)]
         return read_key(next((file for file in files if os.access(file, os.R_OK)), files[0]))
 
-    def card(self) -> Card | None:
+    def card(self) -> ClusterInfo | None:
         try:
-            return msgspec.json.decode(_start_of(self._card) or b"", type=Card)
+            return msgspec.json.decode(_start_of(self._card) or b"", type=ClusterInfo)
         except (msgspec.DecodeError, UnicodeError):
             return None
 
@@ -176,7 +176,8 @@ class Home:
         draft = self._card.with_name(f".{self._card.name}.new")
         with self.writing():
             draft.write_bytes(
-                msgspec.json.encode(Card(VERSION, os.getpid(), address, workers_address, metrics)) + b"\n"
+                msgspec.json.encode(ClusterInfo(VERSION, os.getpid(), address, workers_address, metrics))
+                + b"\n"
             )
             draft.replace(self._card)
 

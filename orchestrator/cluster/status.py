@@ -12,23 +12,34 @@ from fabriclab.core.units import US
 from fabriclab.model.counters import total
 from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.disclosure import error_for
-from fabriclab.orchestrator.cluster.jobs import JobRecord
+from fabriclab.orchestrator.cluster.jobs import ClusterJob
 
 VERSION = 1
 
 
 def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
-    crew, fabric, wiring = cluster.crew, cluster.fabric, cluster.topology.wiring
-    dead, cables = set[int](), dict[int, str]()
+    cluster_workers = cluster.cluster_workers
+    fabric = cluster.fabric
+    wiring = cluster.topology.wiring
+    dead = set[int]()
+    cables = dict[int, str]()
     if not cluster.is_without_faults:
-        dead, cables = cluster.live.dead(), cluster.live.cable_states(with_built_in=fabric is None)
+        dead = cluster.live.dead()
+        cables = cluster.live.cable_states(with_built_in=fabric is None)
     if fabric:
-        dead, cables = set(fabric.devices.dead), cables | fabric.links.cable_states()
+        dead = set(fabric.devices.dead)
+        cables = cables | fabric.links.cable_states()
     if cluster.is_up:
-        dead |= wiring.with_partners(device for worker in crew.absent() for device in crew.groups[worker])
+        dead |= wiring.with_partners(
+            device for worker in cluster_workers.absent() for device in cluster_workers.groups[worker]
+        )
     cables |= {c >> 1: "down" for device in dead for c in wiring.channels_from(wiring.address_of(device))}
     counters = total([cluster.counters, *(list(fabric.clock.counters.values()) if fabric else ())])
-    waiting_for = crew.pool.waiting_for if crew.pool and cluster.is_up else crew.absent()
+    waiting_for = (
+        cluster_workers.pool.waiting_for
+        if cluster_workers.pool and cluster.is_up
+        else cluster_workers.absent()
+    )
     return {
         "version": VERSION,
         "cluster": name,
@@ -37,7 +48,7 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         "pid": os.getpid(),
         "time_us": cluster.journal.now / US,
         "virtual_us_per_s": _pace(cluster),
-        "waiting_for": [crew.names[worker] for worker in sorted(waiting_for)],
+        "waiting_for": [cluster_workers.names[worker] for worker in sorted(waiting_for)],
         "devices": _devices(cluster, dead),
         "links": [
             {"name": wiring.cable_name(cable), "state": cables.get(cable, "up")}
@@ -54,26 +65,30 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
 
 def _pace(cluster: Cluster) -> float:
     """Over the last two seconds or so."""
-    now, recent = time.monotonic(), [each for each in list(cluster.pace) if time.monotonic() - each[0] < 3]
+    now = time.monotonic()
+    recent = [each for each in list(cluster.pace) if time.monotonic() - each[0] < 3]
     return (
         round((cluster.journal.now - recent[0][1]) / US / max(now - recent[0][0], 1e-3), 3) if recent else 0
     )
 
 
 def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
-    crew, wiring = cluster.crew, cluster.topology.wiring
-    worker_of = {device: worker for worker, group in enumerate(crew.groups) for device in group}
+    cluster_workers = cluster.cluster_workers
+    wiring = cluster.topology.wiring
+    worker_of = {device: worker for worker, group in enumerate(cluster_workers.groups) for device in group}
     devices = []
     for device in range(wiring.devices):
-        pid, host = os.getpid(), None
-        if crew.pool and crew.supervisor:
-            pid, host = crew.pool.pids.get(worker_of[device], 0), crew.supervisor.host_of(worker_of[device])
+        pid = os.getpid()
+        host = None
+        if cluster_workers.pool and cluster_workers.supervisor:
+            pid = cluster_workers.pool.pids.get(worker_of[device], 0)
+            host = cluster_workers.supervisor.host_of(worker_of[device])
         state = "dead" if device in dead else "up" if pid else "starting"
         devices.append({"name": wiring.device_name(device), "state": state, "pid": pid or None, "host": host})
     return devices
 
 
-def _job(record: JobRecord, role: str) -> dict[str, Any]:
+def _job(record: ClusterJob, role: str) -> dict[str, Any]:
     view = record.view
     return {
         "id": view.number,

@@ -18,7 +18,7 @@ from fabriclab.orchestrator.workers.supervisor import Died, Supervisor
 _SHOWN = 12
 
 
-class Crew:
+class ClusterWorkers:
     """With no processes, the devices run in the orchestrator's own, and there is nobody to look after."""
 
     def __init__(self, wiring: Wiring, processes: int) -> None:
@@ -31,10 +31,8 @@ class Crew:
         self._lost: list[Died] = []
 
     def hire(self, supervisor: Supervisor, stall_seconds: float, complain: Callable[[str], None]) -> None:
-        self.supervisor, self.pool = (
-            supervisor,
-            WorkerProcesses(supervisor, self.names, stall_seconds, complain),
-        )
+        self.supervisor = supervisor
+        self.pool = WorkerProcesses(supervisor, self.names, stall_seconds, complain)
         # A process that its own job brought down is simply started again for the next.
         self.pool.on_death = lambda death: self._lost.append(death) if death.from_outside else None
 
@@ -63,11 +61,11 @@ class Crew:
         names = [self.names[worker] for worker in sorted(workers)]
         return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
-    def rest(self, bell: int, seconds: float | None) -> None:
+    def rest(self, wakeup: int, seconds: float | None) -> None:
         if self.pool:
-            self.pool.rest(bell, seconds)
+            self.pool.rest(wakeup, seconds)
         else:
-            select.select([bell], [], [], seconds)
+            select.select([wakeup], [], [], seconds)
 
     @property
     def has_news(self) -> bool:
@@ -75,7 +73,8 @@ class Crew:
 
     def take_lost(self) -> list[tuple[list[str], str]]:
         """The devices of each worker that was lost, with how."""
-        lost, self._lost = self._lost, []
+        lost = self._lost
+        self._lost = []
         return [
             (self._devices_of(each.worker), f"the process of {self.names[each.worker]} {each.how}")
             for each in lost
@@ -84,7 +83,8 @@ class Crew:
     def take_rejoined(self) -> list[list[str]]:
         """The devices of each worker that has come back."""
         assert self.supervisor
-        back, self.supervisor.rejoined = self.supervisor.rejoined.difference(self.absent()), set()
+        back = self.supervisor.rejoined.difference(self.absent())
+        self.supervisor.rejoined = set()
         return list(map(self._devices_of, sorted(back)))
 
     def _devices_of(self, worker: int) -> list[str]:

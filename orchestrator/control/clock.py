@@ -161,9 +161,9 @@ class Clock:
         """The earliest that anything could reach each worker, by any chain of others, if before `end`."""
         horizons: dict[int, int] = {}
         earliest = dict(waiting)
-        agenda = sorted((due, worker) for worker, due in waiting.items())
-        while agenda:
-            time, worker = heapq.heappop(agenda)
+        control_queue = sorted((due, worker) for worker, due in waiting.items())
+        while control_queue:
+            time, worker = heapq.heappop(control_queue)
             if time > earliest[worker]:
                 continue
             for far, latency in self._layout.latencies[worker].items():
@@ -172,7 +172,7 @@ class Clock:
                     horizons[far] = arrival
                     if arrival < earliest.get(far, end):
                         earliest[far] = arrival
-                        heapq.heappush(agenda, (arrival, far))
+                        heapq.heappush(control_queue, (arrival, far))
         return horizons
 
     def _absorb(self, answers: dict[int, Answer]) -> None:

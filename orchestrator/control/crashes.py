@@ -15,7 +15,7 @@ import msgspec
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.control.clock import Clock
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import Agenda
+from fabriclab.orchestrator.control.scheduler import ControlQueue
 from fabriclab.runtime.protocol import Silence
 
 T = TypeVar("T")
@@ -40,12 +40,14 @@ def read_deaths(written: object, devices: int) -> list[Death]:
     return deaths
 
 
-class Deaths:
-    def __init__(self, clock: Clock, devices: Devices, agenda: Agenda, to_replay: Iterable[Death]) -> None:
+class CrashLog:
+    def __init__(
+        self, clock: Clock, devices: Devices, control_queue: ControlQueue, to_replay: Iterable[Death]
+    ) -> None:
         self.log: list[Death] = []
         self._clock = clock
         self._devices = devices
-        self._agenda = agenda
+        self._control_queue = control_queue
         self._round = -1
         self._to_replay: dict[int, list[Death]] = {}
         for death in to_replay:
@@ -60,7 +62,7 @@ class Deaths:
         self._begin_round()
         value = action()
         while self._clock.lost or self._round in self._to_replay:
-            self._bury()
+            self._handle_crashes()
         return value
 
     def _begin_round(self) -> None:
@@ -68,9 +70,12 @@ class Deaths:
         for death in self._to_replay.get(self._round, ()):
             self._clock.silence(Silence(death.devices, death.silent_since, death.cuts))
 
-    def _bury(self) -> None:
-        clock, devices, now = self._clock, self._devices, self._agenda.now
-        lost, clock.lost = clock.lost, []
+    def _handle_crashes(self) -> None:
+        clock = self._clock
+        devices = self._devices
+        now = self._control_queue.now
+        lost = clock.lost
+        clock.lost = []
         fresh = {
             each.worker: Death(self._round, now, each.how, devices.hosted_by(each.worker), each.reached, {})
             for each in lost
@@ -80,7 +85,7 @@ class Deaths:
         ]
         causes = {number: death.how for death in deaths for number in death.devices}
         for death in deaths:
-            self._agenda.note("fault", death.how)
+            self._control_queue.note("fault", death.how)
         self._begin_round()
         devices.kill(causes, causes.__getitem__)
         for worker, death in fresh.items():

@@ -9,7 +9,7 @@ from fabriclab.model.management import Command, DeviceSummary
 from fabriclab.model.tenancy import Hold
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.clock import Clock
-from fabriclab.orchestrator.control.scheduler import Agenda
+from fabriclab.orchestrator.control.scheduler import ControlQueue
 from fabriclab.orchestrator.workers.placement import Layout
 from fabriclab.runtime.protocol import Order, Remove, Revive, Summaries
 
@@ -21,18 +21,18 @@ class Devices:
     on_death: Callable[[int, str], None]
     on_restart: Callable[[int], None]
 
-    def __init__(self, clock: Clock, layout: Layout, wiring: Wiring, agenda: Agenda) -> None:
+    def __init__(self, clock: Clock, layout: Layout, wiring: Wiring, control_queue: ControlQueue) -> None:
         self.dead: set[int] = set()
-        self.last_words: list[DeviceSummary] = []
+        self.final_summaries: list[DeviceSummary] = []
         self._clock = clock
         self._layout = layout
         self._wiring = wiring
-        self._agenda = agenda
+        self._control_queue = control_queue
         self._incarnations: Counter[int] = Counter()
 
     def order(self, device: int, command: Command | Hold, delay: int = 0) -> None:
         if device not in self.dead:
-            self._clock.order(Order(self._agenda.now + delay, device, command))
+            self._clock.order(Order(self._control_queue.now + delay, device, command))
 
     def hosted_by(self, worker: int) -> list[int]:
         plans = self._layout.setups[worker].devices
@@ -40,18 +40,19 @@ class Devices:
 
     def kill(self, named: Collection[int], how: Callable[[int], str]) -> None:
         """A process that hosts only named devices gets a SIGKILL. Any other drops the victims."""
-        clock, causes = self._clock, self._addresses(number for number in named if number not in self.dead)
+        clock = self._clock
+        causes = self._addresses(number for number in named if number not in self.dead)
         victims = [number for address in causes for number in self._wiring.devices_at(address)]
         # A batch that a victim has announced may still be inside its process.
-        clock.settle(self._agenda.now)
-        self.last_words += [
+        clock.settle(self._control_queue.now)
+        self.final_summaries += [
             each for answer in clock.ask_all(Remove(victims), Summaries) for each in answer.devices
         ]
         self.dead.update(victims)
         for worker in sorted({self._layout.worker_of[number] for number in named}):
             if not self.hosted_by(worker):
                 clock.kill(worker)
-        clock.settle(self._agenda.now)
+        clock.settle(self._control_queue.now)
         for address, number in causes.items():
             self.on_death(address, how(number))
 

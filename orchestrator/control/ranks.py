@@ -12,7 +12,7 @@ from fabriclab.model.management import RankEnded
 from fabriclab.numerics import values
 
 
-class Roster:
+class RankTable:
     """Everything here is by xPU."""
 
     def __init__(self, job: Job) -> None:

@@ -23,7 +23,7 @@ class Event(NamedTuple):
     where: str = ""
 
 
-class Agenda:
+class ControlQueue:
     def __init__(self) -> None:
         self.now = 0
         # What a person would want to read of it, up to a limit.

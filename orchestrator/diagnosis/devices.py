@@ -11,7 +11,8 @@ from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
 # A rank lags if it computes for this many times the median, and for this share of the run beyond it.
-_LAG_FACTOR, _LAG_SHARE = 2, 0.25
+_LAG_FACTOR = 2
+_LAG_SHARE = 0.25
 _FIRMWARE = "firmware-mismatch", "bring it to a version that the compatibility matrix admits"
 _AT_BRING_UP = {
     "miswired": ("miswired", "move the cable back to its planned port"),
@@ -82,7 +83,8 @@ def odd_firmware(view: View) -> Iterator[Finding]:
     """With no rule of the matrix to say so, a version is suspect if it is rare and can do less."""
     versions = Counter(version for name, version in view.plan.firmware.items() if view.is_nic(name))
     for news in view.told("limited") if versions else ():
-        usual, own = versions.most_common(1)[0][0], view.plan.firmware.get(news.where)
+        usual = versions.most_common(1)[0][0]
+        own = view.plan.firmware.get(news.where)
         if own not in (None, usual):
             evidence = f"{news.what}; it runs {own}, and {versions[usual]} other NICs run {usual}"
             yield Finding("firmware-mismatch", news.where, evidence, f"bring it to {usual}")

@@ -11,7 +11,8 @@ from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
 # Even a cable that loses a third of its frames seldom loses this many in a row.
-_SURE_GAP, _SHORT_GAP = 12, 3
+_SURE_GAP = 12
+_SHORT_GAP = 3
 # One error is forgiven, as long as it is rarer than this among full frames.
 _FORGIVEN_RATE = 1e-3
 # Errors on more cables than this, and on most, are the fabric's rather than one cable's.
@@ -46,7 +47,8 @@ def _holes(view: View) -> dict[int, str]:
     tested = {each.where for each in view.told("detected") if each.what.endswith("loses every frame")}
     holes = {}
     for port in sorted(view.ports, key=lambda each: -each.longest_gap):
-        gap, is_tested = port.longest_gap, view.cable_name(port.channel) in tested
+        gap = port.longest_gap
+        is_tested = view.cable_name(port.channel) in tested
         is_all = gap == port.lost and gap >= _SHORT_GAP and not port.damaged
         if port.channel >> 1 not in holes and (is_tested or is_all or gap >= max(_SURE_GAP, port.lost / 2)):
             signs = [f"{gap:,} frames in a row vanished on {view.direction(port.channel)}"] * (gap > 1)
@@ -86,7 +88,8 @@ def losses(view: View) -> Iterator[Finding]:
     erring = {port.channel >> 1 for port in view.ports if port.lost or port.damaged}
     used = {port.channel >> 1 for port in view.ports if port.sent_bytes}
     for port in sorted(view.ports, key=lambda each: -each.lost - each.damaged):
-        errors, cable = port.lost + port.damaged, view.plan.cables[port.channel >> 1]
+        errors = port.lost + port.damaged
+        cable = view.plan.cables[port.channel >> 1]
         is_forgiven = errors == 1 and view.plan.frame < _FORGIVEN_RATE * port.sent_bytes
         if errors and not is_forgiven and port.channel >> 1 not in holes and in_a_hole.isdisjoint(cable.ends):
             evidence = (
@@ -125,11 +128,9 @@ def slow(view: View) -> Iterator[Finding]:
     }
     found = []
     for port in (each for each in view.ports if each.least_rate):
-        name, way, planned = (
-            view.cable_name(port.channel),
-            view.direction(port.channel),
-            view.planned_rate(port.channel),
-        )
+        name = view.cable_name(port.channel)
+        way = view.direction(port.channel)
+        planned = view.planned_rate(port.channel)
         own = planned, view.plan.cables[port.channel >> 1].delays[port.channel & 1]
         for whose, (rate, delay) in (
             ("the plan has", own),

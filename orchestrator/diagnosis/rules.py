@@ -47,7 +47,8 @@ def without_findings(observation: Observation) -> str:
 
 
 def diagnose(observation: Observation) -> list[Finding]:
-    view, found = View(observation), dict[tuple[str, str], Finding]()
+    view = View(observation)
+    found = dict[tuple[str, str], Finding]()
     for rule in _RULES:
         for finding in list(rule(view))[:_MOST_OF_A_RULE]:
             found.setdefault((finding.cause, finding.where), finding)

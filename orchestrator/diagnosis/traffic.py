@@ -14,11 +14,13 @@ from fabriclab.orchestrator.diagnosis.view import View
 
 _LEAST_SENDERS = 3
 # An incast's target gets this many times what it sends, and its queue holds this many round trips.
-_FAN_IN, _QUEUED_ROUND_TRIPS = 2.5, 1.25
+_FAN_IN = 2.5
+_QUEUED_ROUND_TRIPS = 1.25
 # Pauses have spread once a cable between switches is held back for this share of the run.
 _HELD_SHARE = 0.25
 # A light sender has at most this share of the heaviest's bytes, and suffers at this many idle round trips.
-_LIGHT_SHARE, _SLOW_ROUND_TRIPS = 0.15, 1.2
+_LIGHT_SHARE = 0.15
+_SLOW_ROUND_TRIPS = 1.2
 # How unlikely, for an even hash, the unused ports of a whole fabric must be.
 _CHANCE = 0.002
 
@@ -72,10 +74,12 @@ def incasts(view: View) -> Iterator[Finding]:
     }
     usual = statistics.median_low(list(filter(None, received.values())) or [0])
     for name, got in received.items():
-        senders, ways = sum(life.reading.senders for life in view.lives[name][-1:]), view.channels_from[name]
+        senders = sum(life.reading.senders for life in view.lives[name][-1:])
+        ways = view.channels_from[name]
         if senders < _LEAST_SENDERS or not ways:
             continue
-        inward, sent = _ports_towards(view, name), sum(view.ports[each].sent_bytes for each in ways)
+        inward = _ports_towards(view, name)
+        sent = sum(view.ports[each].sent_bytes for each in ways)
         worst = max(inward, key=lambda each: each.peak_queue)
         wait = worst.peak_queue * 8 * SECOND // view.planned_rate(worst.channel)
         shed = sum(port.dropped + port.trimmed for port in inward)
@@ -112,7 +116,8 @@ def _gathers(view: View, nic: str) -> bool:
 
 def misclassified(view: View) -> Iterator[Finding]:
     """Light traffic that waits behind heavy traffic, on a fabric whose classes are there to prevent that."""
-    classes, idle = view.plan.classes, view.plan.round_trip
+    classes = view.plan.classes
+    idle = view.plan.round_trip
     top = max(classes, key=lambda each: each.priority)
     if all(each.priority == top.priority for each in classes) or not any(_peak_waits(view)):
         return
@@ -161,7 +166,9 @@ def polarised(view: View) -> Iterator[Finding]:
     groups = []
     for name, lives in view.lives.items():
         for spread in lives[-1].reading.spreads:
-            ports, used, flows = len(spread.flows), sum(map(bool, spread.flows)), sum(spread.flows)
+            ports = len(spread.flows)
+            used = sum(map(bool, spread.flows))
+            flows = sum(spread.flows)
             if flows > 1 and used:
                 surprise = max(0.0, -math.log(math.comb(ports, used)) - flows * math.log(used / ports))
                 groups.append((surprise, name, flows, used, ports))

@@ -16,8 +16,11 @@ _PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress")
 
 class View:
     def __init__(self, observation: Observation) -> None:
-        self.plan, self.time, self.news = observation.plan, observation.time, observation.news
-        self.absent, self.members = set(observation.absent), set(observation.members)
+        self.plan = observation.plan
+        self.time = observation.time
+        self.news = observation.news
+        self.absent = set(observation.absent)
+        self.members = set(observation.members)
         self.lives: dict[str, list[Life]] = defaultdict(list)
         # By channel, over all lives of the device that sends on it.
         self.ports = [PortReading(channel) for channel in range(2 * len(self.plan.cables))]
@@ -60,7 +63,8 @@ class View:
 def _merged(earlier: PortReading, later: PortReading) -> PortReading:
     if not earlier.rate:
         return later
-    before, after = asdict(earlier), asdict(later)
+    before = asdict(earlier)
+    after = asdict(later)
     sums = {key: before[key] + after[key] for key in after if key not in _GAUGES}
     sums |= {key: max(before[key], after[key]) for key in _PEAKS}
     sums["least_rate"] = min(filter(None, (earlier.least_rate, later.least_rate)), default=0)

@@ -29,7 +29,8 @@ def run_all(run: Callable[[int], T], numbers: Iterable[int], cores: int) -> Gene
     if cores == 1:
         yield from map(run, numbers)
         return
-    upcoming, others = iter(numbers), set(multiprocessing.active_children())
+    upcoming = iter(numbers)
+    others = set(multiprocessing.active_children())
     running: deque[tuple[int, Future[T]]] = deque()
     pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _adopt, (run,))
     try:

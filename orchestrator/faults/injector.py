@@ -11,8 +11,8 @@ from fabriclab.core.rng import stream
 from fabriclab.core.units import NEVER
 from fabriclab.model.management import MANAGEMENT_LATENCY, DropFrame, Miscompute, Pause, WatchStep
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import FAULT_BEGINS, FAULT_ENDS, Agenda
-from fabriclab.orchestrator.faults.link_state import Links
+from fabriclab.orchestrator.control.scheduler import FAULT_BEGINS, FAULT_ENDS, ControlQueue
+from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.topology.faults.entries import Fault
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -20,13 +20,13 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 _CYCLES_TO_FORGET = 20
 
 
-class FaultSchedule:
+class FaultInjector:
     def __init__(
         self,
         topology: Topology,
         seed: int,
-        agenda: Agenda,
-        links: Links,
+        control_queue: ControlQueue,
+        links: LinkStates,
         devices: Devices,
         knowing_already: Callable[[], AbstractContextManager[None]],
         quiet_until: Callable[[], int],
@@ -40,7 +40,7 @@ class FaultSchedule:
         self._faults = topology.faults
         self._wiring = topology.wiring
         self._seed = seed
-        self._agenda = agenda
+        self._control_queue = control_queue
         self._links = links
         self._devices = devices
         self._knowing_already = knowing_already
@@ -71,7 +71,7 @@ class FaultSchedule:
             self._plan(entry.at + entry.after, number, 0)
 
     def stop(self, number: int, time: int) -> None:
-        self._agenda.at(time, FAULT_ENDS, partial(self._stop, number))
+        self._control_queue.at(time, FAULT_ENDS, partial(self._stop, number))
 
     def _stop(self, number: int) -> None:
         self._stopped.add(number)
@@ -84,15 +84,16 @@ class FaultSchedule:
 
     def note_fired(self, number: int, time: int) -> None:
         self.fired.setdefault(number, time)
-        self._agenda.note("fault", str(self._faults[number]), time)
+        self._control_queue.note("fault", str(self._faults[number]), time)
 
     def _plan(self, time: int, number: int, repeat: int) -> None:
-        self._agenda.at(time, FAULT_BEGINS, partial(self._begin, number, repeat))
+        self._control_queue.at(time, FAULT_BEGINS, partial(self._begin, number, repeat))
 
     def _begin(self, number: int, repeat: int) -> None:
         if self.is_over or number in self._stopped:
             return
-        fault, now = self._faults[number], self._agenda.now
+        fault = self._faults[number]
+        now = self._control_queue.now
         self.armed.setdefault(number, now)
         if fault.kind == "fail":
             self._start_failing(number, fault)
@@ -103,13 +104,14 @@ class FaultSchedule:
             self.note_fired(number, now)
         self._act(number, fault)
         if fault.entry.duration:
-            self._agenda.at(now + fault.entry.duration, FAULT_ENDS, partial(self._end, number, fault))
+            self._control_queue.at(now + fault.entry.duration, FAULT_ENDS, partial(self._end, number, fault))
 
     def wake(self) -> None:
         """A program has run, perhaps sooner than it seemed when repeats were skipped."""
-        skips, self._skips = self._skips, {}
+        skips = self._skips
+        self._skips = {}
         for action, plan_again in skips.items():
-            self._agenda.cancel(action)
+            self._control_queue.cancel(action)
             plan_again()
 
     def _plan_repeat(
@@ -119,17 +121,15 @@ class FaultSchedule:
             self._skips.pop(action, None)
             begin()
 
-        self._agenda.at(time, FAULT_BEGINS, action)
+        self._control_queue.at(time, FAULT_BEGINS, action)
         if plan_again:
             self._skips[action] = plan_again
 
     def _plan_next_flap(self, number: int, repeat: int) -> None:
-        entry, first, last = (
-            self._faults[number].entry,
-            self.armed[number],
-            (self._faults[number].entry.times or NEVER) - 1,
-        )
-        soonest = max(repeat + 1, -((first - self._agenda.now) // entry.every))
+        entry = self._faults[number].entry
+        first = self.armed[number]
+        last = (self._faults[number].entry.times or NEVER) - 1
+        soonest = max(repeat + 1, -((first - self._control_queue.now) // entry.every))
         # Of the flaps that pass while nothing happens, only the last few can matter.
         chosen = max(soonest, min((self._quiet_until() - first) // entry.every - 1, last))
         if chosen <= last:
@@ -137,7 +137,8 @@ class FaultSchedule:
             self._plan_repeat(first + chosen * entry.every, partial(self._begin, number, chosen), plan_again)
 
     def _act(self, number: int, fault: Fault) -> None:
-        links, devices = self._links, self._devices
+        links = self._links
+        devices = self._devices
         for channel in fault.channels:
             if fault.kind == "drop":
                 links.order(self._wiring.sender(channel), DropFrame(channel, fault.entry.nth, number))
@@ -151,7 +152,9 @@ class FaultSchedule:
             self._kill(fault.devices)
         if fault.kind == "restart":
             # In a round of its own, so that a death which the kill brought to light is dealt with first.
-            self._agenda.at(self._agenda.now, FAULT_ENDS, partial(devices.restart, fault.devices))
+            self._control_queue.at(
+                self._control_queue.now, FAULT_ENDS, partial(devices.restart, fault.devices)
+            )
         for device in fault.devices if fault.kind in ("pause", "miscompute") else ():
             devices.order(
                 device, Pause(fault.entry.duration) if fault.kind == "pause" else Miscompute(number)
@@ -167,7 +170,7 @@ class FaultSchedule:
         self._devices.kill(devices, lambda device: f"{self._wiring.device_name(device)} was killed")
 
     def _end(self, number: int, fault: Fault) -> None:
-        self._agenda.note("over", str(fault))
+        self._control_queue.note("over", str(fault))
         for channel in fault.channels:
             if fault.changes:
                 self._links.change(channel, number, None)
@@ -190,12 +193,14 @@ class FaultSchedule:
         ]
         for part in parts:
             self._plan_failure(
-                number, part, stream(self._seed, "failures", str(part)).random, self._agenda.now
+                number, part, stream(self._seed, "failures", str(part)).random, self._control_queue.now
             )
 
     def _plan_failure(self, number: int, part: Fault, draw: Callable[[], float], sound_from: int) -> None:
-        entry, start = part.entry, max(sound_from, self._agenda.now)
-        end, skipped = self.armed[number] + (entry.duration or NEVER), start
+        entry = part.entry
+        start = max(sound_from, self._control_queue.now)
+        end = self.armed[number] + (entry.duration or NEVER)
+        skipped = start
         if entry.mttr and not part.devices:
             skipped = max(
                 start, min(self._quiet_until(), end) - _CYCLES_TO_FORGET * (entry.mtbf + entry.mttr)
@@ -210,12 +215,12 @@ class FaultSchedule:
     def _fail(self, number: int, part: Fault, draw: Callable[[], float]) -> None:
         if self.is_over or number in self._stopped:
             return
-        now = self._agenda.now
+        now = self._control_queue.now
         self.fired.setdefault(number, now)
-        self._agenda.note("fault", str(part))
+        self._control_queue.note("fault", str(part))
         if part.entry.mttr:
             repaired = now + _exponential(part.entry.mttr, draw)
-            self._agenda.at(repaired, FAULT_ENDS, partial(self._end, number, part))
+            self._control_queue.at(repaired, FAULT_ENDS, partial(self._end, number, part))
             self._plan_failure(number, part, draw, repaired)
         self._act(number, part)
 

@@ -11,19 +11,19 @@ from fabriclab.link.fec import frame_loss
 from fabriclab.model.management import LinkCommand, SetFarEnd, SetLink, SetLinkUp
 from fabriclab.model.settings import LinkSettings
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import FAULT_ENDS, Agenda
+from fabriclab.orchestrator.control.scheduler import FAULT_ENDS, ControlQueue
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 
-class Links:
+class LinkStates:
     # Told a cable, and whether a port has just lost its light, whenever one of its directions changes.
     on_change: Callable[[int, bool], None]
 
-    def __init__(self, topology: Topology, agenda: Agenda, devices: Devices) -> None:
+    def __init__(self, topology: Topology, control_queue: ControlQueue, devices: Devices) -> None:
         self._topology = topology
         self._wiring = topology.wiring
-        self._agenda = agenda
+        self._control_queue = control_queue
         self._devices = devices
         # Per channel: the faults that hold it down, and the changes to it by fault, oldest first.
         self._holders: dict[int, set[Hashable]] = {}
@@ -127,17 +127,17 @@ class Links:
         self._devices.order(self._wiring.device_number(address), command)
 
     def _update(self, channel: int) -> None:
-        agenda = self._agenda
+        control_queue = self._control_queue
         is_held = channel in self._shut or self._holders.get(channel)
         if is_held or not self._dead.isdisjoint(self._wiring.ends(channel >> 1)):
             self._trained_at.pop(channel, None)
             self._set_dark(channel, True)
         elif channel in self._dark:
             if channel not in self._trained_at:
-                self._trained_at[channel] = agenda.now + self._settings(channel).retrain
-                if self._trained_at[channel] > agenda.now:
-                    agenda.at(self._trained_at[channel], FAULT_ENDS, partial(self._update, channel))
-            self._set_dark(channel, agenda.now < self._trained_at[channel])
+                self._trained_at[channel] = control_queue.now + self._settings(channel).retrain
+                if self._trained_at[channel] > control_queue.now:
+                    control_queue.at(self._trained_at[channel], FAULT_ENDS, partial(self._update, channel))
+            self._set_dark(channel, control_queue.now < self._trained_at[channel])
 
     def _set_dark(self, channel: int, dark: bool) -> None:
         if dark != (channel in self._dark):
@@ -149,7 +149,7 @@ class Links:
 
     def _note_change(self, channel: int) -> None:
         if channel not in self._dark and channel not in self._hopeless:
-            self._died_at[channel] = self._agenda.now
+            self._died_at[channel] = self._control_queue.now
 
     def _loses_full_frames(self, link: LinkSettings) -> bool:
         size = self._topology.keys.transport.full_frame

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_size, parse_time
-from fabriclab.orchestrator.files.flow_columns import PLAIN_NUMBERS, Column, Kind, is_unit
+from fabriclab.orchestrator.files.flow_columns import PLAIN_NUMBERS, FlowColumn, Kind, is_unit
 
 _NUMBER_AND_UNIT = re.compile(r"([\d.,' \u2019]*\d(?:[eE][-+]?\d+)?)\s*([^\d.,]*)")
 # One comma or point before three digits is a thousands separator in some countries and a fraction in others.
@@ -45,7 +45,7 @@ def parse_rank(cell: str, ranks: int) -> int:
     raise ConfigError(f"'{cell:.40}' is not a rank; use 0 to {ranks - 1}")
 
 
-def parse_quantity(cell: str, column: Column, notation: Notation) -> int:
+def parse_quantity(cell: str, column: FlowColumn, notation: Notation) -> int:
     """A size or a start. A unit in the cell wins over the column's."""
     if column.kind is Kind.START and not cell:
         return 0
@@ -62,7 +62,7 @@ def parse_quantity(cell: str, column: Column, notation: Notation) -> int:
     return parse_size(cell) if column.kind is Kind.SIZE else parse_time(cell)
 
 
-def _settle(number: str, own_unit: str, column: Column, notation: Notation) -> str:
+def _settle(number: str, own_unit: str, column: FlowColumn, notation: Notation) -> str:
     """Reads the like of 4,096 and 1.500 where the rest of the file leaves no doubt."""
     unit = (own_unit or column.unit).lower()
     counts_bytes = column.kind is Kind.SIZE and unit in ("", "b", "byte", "bytes")
@@ -79,7 +79,7 @@ def _settle(number: str, own_unit: str, column: Column, notation: Notation) -> s
     raise ConfigError(f"{number} could be a fraction or have a thousands separator; write plain digits")
 
 
-def refuse_a_split_number(cells: list[str], columns: list[Column]) -> None:
+def refuse_a_split_number(cells: list[str], columns: list[FlowColumn]) -> None:
     """For a row with commas between its cells, where 4,096 is two cells and may still fill the row.
 
     A size of 4 beside an id of 100 is ordinary, so it takes a leading zero, or a number among the notes.

@@ -67,7 +67,7 @@ _LONGEST_HEADING = 100
 
 
 @dataclass(frozen=True)
-class Column:
+class FlowColumn:
     heading: str
     kind: Kind
     # For the numbers below it that have none of their own.
@@ -86,11 +86,11 @@ def size_unit_in(title: str) -> str | None:
     return None
 
 
-def column_headed(cell: str) -> Column:
+def column_headed(cell: str) -> FlowColumn:
     """Such as `src`, `Source`, `size (KiB)`, `start_us` or `Bytes`."""
     heading = cell.strip("#\"' \t")[:_LONGEST_HEADING]
     if not heading:
-        return Column(heading, Kind.RECORD if "#" in cell else Kind.UNKNOWN)
+        return FlowColumn(heading, Kind.RECORD if "#" in cell else Kind.UNKNOWN)
     bracketed = _IN_BRACKETS.fullmatch(heading)
     words = _WORD.findall(_CAMEL_HUMP.sub(" ", bracketed[1] if bracketed else heading))
     unit = bracketed[2] if bracketed else ""
@@ -102,10 +102,10 @@ def column_headed(cell: str) -> Column:
     if _SIZE_UNIT.fullmatch(unit) and name in ("", "n", "num", "flow", "message", "msg"):
         name = "size"
     kind = next((kind for kind, names in _HEADINGS if re.fullmatch(names, name)), Kind.UNKNOWN)
-    return Column(heading, kind, _SPELT_OUT.get(unit.lower(), unit))
+    return FlowColumn(heading, kind, _SPELT_OUT.get(unit.lower(), unit))
 
 
-def columns_of(cells: list[str]) -> list[Column]:
+def columns_of(cells: list[str]) -> list[FlowColumn]:
     """Checks that the header has each column that is read, and has it once."""
     columns = [column_headed(cell) for cell in cells]
     if not columns[0].heading:
@@ -127,7 +127,7 @@ def columns_of(cells: list[str]) -> list[Column]:
     return columns
 
 
-def _check_unit(column: Column) -> None:
+def _check_unit(column: FlowColumn) -> None:
     try:
         if column.unit and column.kind is Kind.SIZE:
             parse_size(f"1 {column.unit}")
@@ -139,14 +139,14 @@ def _check_unit(column: Column) -> None:
         raise ConfigError(f"{column.heading}: {error}") from None
 
 
-def _missing(kind: Kind, columns: list[Column]) -> str:
+def _missing(kind: Kind, columns: list[FlowColumn]) -> str:
     for column in columns:
         if column.kind is Kind.UNKNOWN and column.heading:
             return f"{kind.value}: the column is missing; add it, or rename '{column.heading}' if that is it"
     return f"{kind.value}: the column is missing; add it"
 
 
-def check_skipped(column: Column, cell: str, *, has_start: bool) -> None:
+def check_skipped(column: FlowColumn, cell: str, *, has_start: bool) -> None:
     """Refuses a value that could change the traffic, in a column that is not read."""
     if not cell or column.kind not in (Kind.TRAFFIC, Kind.UNKNOWN):
         return
@@ -169,7 +169,7 @@ def _is_a_setting(cell: str) -> bool:
     return bool(is_quantity) or is_unit(cell) or cell.lower() in ("yes", "no", "true", "false")
 
 
-def _mend(column: Column, cell: str) -> str:
+def _mend(column: FlowColumn, cell: str) -> str:
     if is_unit(cell) or "unit" in column.heading.lower():
         return "write the unit after each number or in the header, as in 4KiB or 'size (KiB)'"
     if difflib.get_close_matches(column.heading.lower(), ["start"], cutoff=0.8):

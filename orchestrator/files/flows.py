@@ -24,7 +24,7 @@ from fabriclab.orchestrator.files.flow_columns import (
     PLAIN_NUMBERS,
     READ,
     REQUIRED,
-    Column,
+    FlowColumn,
     Kind,
     check_skipped,
     column_headed,
@@ -229,6 +229,6 @@ class _Table:
             raise ConfigError(f"{column.heading}: {error}") from None
 
 
-def _lacking(column: Column) -> str:
+def _lacking(column: FlowColumn) -> str:
     example = ", which may be 0" if column.kind is Kind.START else ""
     return f"the row ends before this column, as if it was cut short; give it a value{example}"

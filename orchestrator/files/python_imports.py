@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fabriclab.nodes.program.own_modules import is_own, place_of
-from fabriclab.nodes.program.sources import Source, place_in
+from fabriclab.nodes.program.sources import ModuleSource, place_in
 
 # In code that mentions one of these, any string may be a module's name, or the start of one.
 _IMPORTERS = frozenset(("import_module", "__import__", "find_spec", "spec_from_file_location"))
@@ -75,9 +75,9 @@ def _absolute(names: Iterable[str], package: str | None) -> list[str]:
     return absolute
 
 
-def sources_of(names: Iterable[str]) -> dict[str, Source]:
+def sources_of(names: Iterable[str]) -> dict[str, ModuleSource]:
     """Those of these modules that are the user's own, with all such that they import, directly or not."""
-    sources: dict[str, Source] = {}
+    sources: dict[str, ModuleSource] = {}
     pending = deque(names)
     seen = set()
     while pending:
@@ -96,19 +96,19 @@ def _with_packages(name: str) -> Iterator[str]:
     return itertools.accumulate(filter(None, name.split(".")), "{}.{}".format)
 
 
-def _source_of(name: str, package: Source | None) -> Source | None:
+def _source_of(name: str, package: ModuleSource | None) -> ModuleSource | None:
     place, folders = _locate(name, package)
     if place is None or not is_own(name, place):
         return None
     if folders is not None and place in folders:
-        return Source(None, b"", folders)
+        return ModuleSource(None, b"", folders)
     # A rank looks for any other on its path, such as a compiled one.
     if place.endswith(".py") and Path(place).is_file():
-        return Source(place, Path(place).read_bytes(), folders)
+        return ModuleSource(place, Path(place).read_bytes(), folders)
     return None
 
 
-def _locate(name: str, package: Source | None) -> tuple[str | None, list[str] | None]:
+def _locate(name: str, package: ModuleSource | None) -> tuple[str | None, list[str] | None]:
     """Its file or first folder, and its folders if it is a package. Nothing is imported to find out."""
     if name in sys.modules:
         place = place_of(sys.modules[name])

@@ -31,7 +31,8 @@ def read_python(path: Path) -> tuple[str, ast.Module, tuple[str, ...]]:
 
 def helpers_of(file: FileProgram) -> dict[str, bytes]:
     """The files beside it that it imports, directly or not, by their paths from its folder."""
-    folder, helpers = Path(file.path).parent, dict[str, bytes]()
+    folder = Path(file.path).parent
+    helpers = dict[str, bytes]()
     pending: list[str | bytes] = [file.source]
     while pending:
         tops = {name.partition(".")[0] for name in imports_of_source(pending.pop(), None)}

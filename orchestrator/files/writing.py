@@ -18,7 +18,8 @@ from fabriclab.core.errors import ConfigError, FabricError
 
 
 def as_yaml(data: Any) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml = YAML(typ="safe", pure=True)
+    text = io.StringIO()
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.width = 4096
     yaml.dump(data, text)

@@ -12,7 +12,7 @@ from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import Source
+from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 _RING, _SWITCH, _MESH = _KINDS = "ring", "switch", "fullyconnected"
@@ -35,14 +35,15 @@ _PARSERS: dict[str, Any] = {
 
 
 def _column(document: Document, key: str) -> list[Any]:
-    given, first = document.data.get(key), document.data.get("topology")
+    given = document.data.get(key)
+    first = document.data.get("topology")
     if not given or not isinstance(given, list) or len(given) != len(first):
         raise document.error((key,), "expected a list with an entry for each dimension, such as [8]")
     with document.at(key):
         return list(map(_PARSERS[key], given))
 
 
-def read_astra(source: Source) -> Graph:
+def read_astra(source: ImportFile) -> Graph:
     document = read_yaml(source.path)
     kinds, sizes, rates, delays = (_column(document, key) for key in _PARSERS)
     # More dimensions than this are too many hosts anyway.

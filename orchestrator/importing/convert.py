@@ -16,10 +16,10 @@ from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
 from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.writing import as_comment
 from fabriclab.orchestrator.importing import formats
-from fabriclab.orchestrator.importing.distribution import Demand, draw_flows
+from fabriclab.orchestrator.importing.distribution import OfferedLoad, draw_flows
 from fabriclab.orchestrator.importing.graph import Graph, document_of, with_routers
 from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
-from fabriclab.orchestrator.importing.source import Source
+from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.importing.traffic import START_UNITS, read_matrix
 from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
@@ -77,7 +77,7 @@ def _format_named(given: str) -> str:
     return matching[0]
 
 
-def _topology(source: Source, name: str) -> tuple[dict[str, int], str]:
+def _topology(source: ImportFile, name: str) -> tuple[dict[str, int], str]:
     graph = with_routers(formats.TOPOLOGIES[name](source), source)
     source.note(
         "assumed: the buffers, hosts and transport of the profile plain, and switches that do not reduce"
@@ -103,7 +103,7 @@ def _inline(value: Any) -> str:
     return f"[{', '.join(map(_inline, value))}]" if isinstance(value, list) else str(value)
 
 
-def _flows(source: Source, name: str, options: Mapping[str, str]) -> tuple[dict[str, int], str]:
+def _flows(source: ImportFile, name: str, options: Mapping[str, str]) -> tuple[dict[str, int], str]:
     flows: list[Flow]
     graph = _graph_in(Path(options["topology"])) if "topology" in options else None
     if name == formats.HPCC_FLOWS:
@@ -145,7 +145,7 @@ def _load(text: str) -> float:
     return load
 
 
-def _demand(options: Mapping[str, str]) -> Demand:
+def _demand(options: Mapping[str, str]) -> OfferedLoad:
     parsers: dict[str, Any] = {
         "ranks": lambda text: whole_number(text, 2, MAX_XPUS),
         "count": lambda text: whole_number(text, 1, MAX_FLOWS),
@@ -158,4 +158,4 @@ def _demand(options: Mapping[str, str]) -> Demand:
     for key, text in options.items():
         with option(_flag(key)):
             given["flows" if key == "count" else key] = parsers[key](text)
-    return Demand(**given)
+    return OfferedLoad(**given)

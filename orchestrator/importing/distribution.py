@@ -12,7 +12,7 @@ from fabriclab.core.rng import generator
 from fabriclab.core.units import MAX_TIME, NS, SECOND, format_rate, parse_size
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.importing.source import (
-    Source,
+    ImportFile,
     Word,
     is_number,
     is_unit_of_time,
@@ -25,7 +25,7 @@ _SHARE_HEADING = re.compile(r"cdf|cum|share|prob|percent")
 _UNIT_OF_SIZE = re.compile(r"([kmg]i?)?(b|bytes?)|[kmg]|packets?|pkts?", re.IGNORECASE)
 
 
-class Demand(NamedTuple):
+class OfferedLoad(NamedTuple):
     ranks: int = 8
     flows: int = 100
     # The share of its `rate` that each rank sends at, on average.
@@ -36,7 +36,7 @@ class Demand(NamedTuple):
     packet_size: int | None = None
 
 
-def _named_columns(source: Source) -> tuple[int, int, int] | None:
+def _named_columns(source: ImportFile) -> tuple[int, int, int] | None:
     """If a heading names them: the places of the size and of the share, and the number of columns."""
     last_row = source.body()[-1]
     for title in source.titles():
@@ -52,19 +52,19 @@ def _named_columns(source: Source) -> tuple[int, int, int] | None:
     return None
 
 
-def _is_in_ns2s_form(source: Source) -> bool:
+def _is_in_ns2s_form(source: ImportFile) -> bool:
     """That has three columns: a size, a cell that is not used, and a share."""
     rows = source.body()
     return len(rows) > 1 and all(len(row) == 3 and is_number(row[0]) and is_number(row[2]) for row in rows)
 
 
-def is_distribution(source: Source) -> bool:
+def is_distribution(source: ImportFile) -> bool:
     rows = source.body()
     pairs = sum(len(row) == 2 and is_number(row[0]) for row in rows)
     return 2 * pairs > len(rows) or _is_in_ns2s_form(source) or _named_columns(source) is not None
 
 
-def _bytes_in(source: Source, unit: Word, packet_size: int | None) -> float:
+def _bytes_in(source: ImportFile, unit: Word, packet_size: int | None) -> float:
     name = unit.text.lower()
     if name.startswith(("packet", "pkt")):
         if packet_size is None:
@@ -80,7 +80,7 @@ def _bytes_in(source: Source, unit: Word, packet_size: int | None) -> float:
     return source.parsed(unit, "the heading", lambda _: parse_size(f"1{spelt}"))
 
 
-def _size_unit(source: Source, packet_size: int | None) -> float:
+def _size_unit(source: ImportFile, packet_size: int | None) -> float:
     """In bytes."""
     units = [unit for unit in source.units_in_titles() if not is_unit_of_time(unit)]
     scales = {_bytes_in(source, unit, packet_size) for unit in units}
@@ -95,7 +95,7 @@ def _size_unit(source: Source, packet_size: int | None) -> float:
     return scale
 
 
-def _sizes_and_shares(source: Source, packet_size: int | None) -> list[tuple[Word, Word]]:
+def _sizes_and_shares(source: ImportFile, packet_size: int | None) -> list[tuple[Word, Word]]:
     rows = source.body()
     columns = _named_columns(source)
     if columns is None and _is_in_ns2s_form(source):
@@ -119,7 +119,7 @@ def _sizes_and_shares(source: Source, packet_size: int | None) -> list[tuple[Wor
     return [(row[size], row[share]) for row in rows]
 
 
-def _points(source: Source, packet_size: int | None) -> list[tuple[float, float]]:
+def _points(source: ImportFile, packet_size: int | None) -> list[tuple[float, float]]:
     rows = _sizes_and_shares(source, packet_size)
     unit = _size_unit(source, packet_size)
     points: list[tuple[float, float]] = []
@@ -142,7 +142,7 @@ def _points(source: Source, packet_size: int | None) -> list[tuple[float, float]
     return [(points[0][0], 0), *((size, share / last) for size, share in points)]
 
 
-def draw_flows(source: Source, demand: Demand) -> list[Flow]:
+def draw_flows(source: ImportFile, demand: OfferedLoad) -> list[Flow]:
     sizes, shares = np.array(_points(source, demand.packet_size)).T
     mean = max(1.0, float((np.diff(shares) * (sizes[1:] + sizes[:-1]) / 2).sum()))
     dice = generator(demand.seed, "flows")

@@ -8,7 +8,7 @@ from fractions import Fraction
 from fabriclab.core.errors import suggest
 from fabriclab.core.units import parse_rate, parse_time
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import Source, Word
+from fabriclab.orchestrator.importing.source import ImportFile, Word
 
 _HEADER = "nodes", "tiers", "podsize"
 _DROPPED = "queue_up", "queue_down"
@@ -27,8 +27,10 @@ _NAMES = "leaf", "spine", "core"
 
 
 class _Block:
-    def __init__(self, source: Source, name: str, line: int) -> None:
-        self.line, self._source, self._name = line, source, name
+    def __init__(self, source: ImportFile, name: str, line: int) -> None:
+        self.line = line
+        self._source = source
+        self._name = name
         self.words: dict[str, Word] = {}
 
     def word(self, key: str) -> Word:
@@ -63,11 +65,12 @@ class _Block:
             )
 
 
-def _blocks(source: Source) -> tuple[_Block, list[_Block]]:
+def _blocks(source: ImportFile) -> tuple[_Block, list[_Block]]:
     header = block = _Block(source, "the header", source.lines[0][0].line)
     tiers: dict[int, _Block] = {}
     for word, *values in source.lines:
-        key, known = word.text.lower(), _HEADER if block is header else _OF_A_TIER
+        key = word.text.lower()
+        known = _HEADER if block is header else _OF_A_TIER
         if key not in (*known, "tier"):
             raise source.error(
                 word.line, f"{word.text:.40}: unknown key here; {suggest(key[:40], (*known, 'tier'))}"
@@ -89,12 +92,13 @@ def _blocks(source: Source) -> tuple[_Block, list[_Block]]:
     return header, [tiers[number] for number in sorted(tiers)]
 
 
-def read_fat_tree(source: Source) -> Graph:
+def read_fat_tree(source: ImportFile) -> Graph:
     header, tiers = _blocks(source)
     hosts = header.count("nodes")
     pods = header.share(hosts, "podsize", "the nodes") if len(tiers) == 3 else 1
     # By tier: the cables that come up to it, and its switches.
-    cables, switches = [hosts * tiers[0].count("bundle")], []
+    cables = [hosts * tiers[0].count("bundle")]
+    switches = []
     for tier, above in itertools.zip_longest(tiers, tiers[1:]):
         switches.append(tier.share(cables[-1], "radix_down", "the tier's downlinks"))
         if above:
@@ -112,7 +116,8 @@ def read_fat_tree(source: Source) -> Graph:
             header.line,
             f"{switches[0]} leaves and {switches[1]} spines do not make {pods} equal pods; mend the radixes",
         )
-    leaves, spines = switches[0] // pods, switches[1] // pods
+    leaves = switches[0] // pods
+    spines = switches[1] // pods
     tiers[0].require("radix_up", spines * tiers[1].count("bundle"))
     pairs = [
         [(f"nic{host}", f"leaf{host // (hosts // switches[0])}") for host in range(hosts)],

@@ -16,11 +16,14 @@ from fabriclab.orchestrator.importing.fat_tree import read_fat_tree
 from fabriclab.orchestrator.importing.graph import Graph
 from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
 from fabriclab.orchestrator.importing.ns3_flows import is_surely_dcqcns, require_one_reading
-from fabriclab.orchestrator.importing.source import Source, is_number
+from fabriclab.orchestrator.importing.source import ImportFile, is_number
 
 MAX_FILE_BYTES = 16 * 2**20
-HPCC, SIMAI, ASTRA, FAT_TREE = "hpcc-topology", "simai-topology", "astra-network", "htsim-topo"
-TOPOLOGIES: dict[str, Callable[[Source], Graph]] = {
+HPCC = "hpcc-topology"
+SIMAI = "simai-topology"
+ASTRA = "astra-network"
+FAT_TREE = "htsim-topo"
+TOPOLOGIES: dict[str, Callable[[ImportFile], Graph]] = {
     HPCC: read_hpcc,
     SIMAI: read_simai,
     ASTRA: read_astra,
@@ -50,7 +53,7 @@ _REFUSED = {
 _HEAD = 8192
 
 
-def open_source(path: Path) -> Source:
+def open_source(path: Path) -> ImportFile:
     raw = read_bytes(path, MAX_FILE_BYTES)
     if path.name.lower().endswith((".et", ".et.gz")):
         raise ConfigError(f"{path}: is a Chakra trace, {_NOT_YET}")
@@ -60,13 +63,13 @@ def open_source(path: Path) -> Source:
     text = click.unstyle(read_text(path, MAX_FILE_BYTES))
     if re.search(r"[\x01-\x08\x0e-\x1f]", text):
         raise ConfigError(f"{path}: is not a text file; of binary formats none is imported")
-    source = Source(path, text)
+    source = ImportFile(path, text)
     if not source.lines:
         raise source.error(1, "the file is empty; name one that has a topology or flows")
     return source
 
 
-def recognise(source: Source) -> str:
+def recognise(source: ImportFile) -> str:
     for pattern, problem in _REFUSED.items():
         if re.search(pattern, source.text[:_HEAD]):
             raise source.error(1, problem)

@@ -10,7 +10,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import exact_rate, exact_time
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.importing.source import Source
+from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.topology.keys.schema import MAX_SWITCHES, MAX_XPUS, VERSION
 
 # More would not fit the 4 MiB of a topology file.
@@ -51,7 +51,7 @@ class Graph:
         return Reach(wiring).stranded_pair()
 
 
-def require_size(source: Source, line: int, hosts: int, switches: int, links: int) -> None:
+def require_size(source: ImportFile, line: int, hosts: int, switches: int, links: int) -> None:
     for count, limit, what in (
         (hosts, MAX_XPUS, "hosts"),
         (switches, MAX_SWITCHES, "switches"),
@@ -63,7 +63,7 @@ def require_size(source: Source, line: int, hosts: int, switches: int, links: in
             )
 
 
-def with_routers(graph: Graph, source: Source) -> Graph:
+def with_routers(graph: Graph, source: ImportFile) -> Graph:
     """Those tools' hosts forward and our NICs do not, so where a path needs that, a router does it."""
     if not graph.stranded_pair():
         return graph

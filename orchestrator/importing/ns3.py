@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from fabriclab.core.units import parse_probability, parse_rate, parse_time
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import Source, Word
+from fabriclab.orchestrator.importing.source import ImportFile, Word
 
 _ANY_COUNT = 10**15
 
 
-def _header(source: Source, form: str) -> list[int]:
-    words, names = source.body()[0], form.split()
+def _header(source: ImportFile, form: str) -> list[int]:
+    words = source.body()[0]
+    names = form.split()
     if len(words) != len(names):
         raise source.error(words[0].line, f"the header has {len(words)} words; write it as '{form}'")
     return [
@@ -20,12 +21,12 @@ def _header(source: Source, form: str) -> list[int]:
     ]
 
 
-def read_hpcc(source: Source) -> Graph:
+def read_hpcc(source: ImportFile) -> Graph:
     nodes, switches, links = _header(source, "nodes switches links")
     return _graph(source, nodes, {"sw": switches}, links)
 
 
-def read_simai(source: Source) -> Graph:
+def read_simai(source: ImportFile) -> Graph:
     nodes, _, inner, outer, links = _header(
         source, "nodes gpus_per_server nvswitches switches links gpu_type"
     )
@@ -34,8 +35,9 @@ def read_simai(source: Source) -> Graph:
     return graph
 
 
-def _graph(source: Source, nodes: int, kinds: dict[str, int], links: int) -> Graph:
-    (head, *lines), switches = source.body(), sum(kinds.values())
+def _graph(source: ImportFile, nodes: int, kinds: dict[str, int], links: int) -> Graph:
+    head, *lines = source.body()
+    switches = sum(kinds.values())
     require_size(source, head[0].line, nodes - switches, switches, links)
     if nodes <= switches:
         raise source.error(
@@ -66,7 +68,7 @@ def _graph(source: Source, nodes: int, kinds: dict[str, int], links: int) -> Gra
     return graph
 
 
-def _last_of_each_pair(source: Source, records: list[list[Word]], names: dict[int, str]) -> list[Link]:
+def _last_of_each_pair(source: ImportFile, records: list[list[Word]], names: dict[int, str]) -> list[Link]:
     """These simulators route by a table with one entry for each neighbour, which a later link overwrites."""
     links: dict[frozenset[str], Link] = {}
     line_of: dict[frozenset[str], int] = {}
@@ -87,9 +89,10 @@ def _last_of_each_pair(source: Source, records: list[list[Word]], names: dict[in
     return list(links.values())
 
 
-def _link(source: Source, record: list[Word], names: dict[int, str]) -> Link:
+def _link(source: ImportFile, record: list[Word], names: dict[int, str]) -> Link:
     first, second = (names[source.whole(word, "a node's id", len(names) - 1)] for word in record[:2])
     if first == second:
         raise source.error(record[0].line, f"the link joins node {record[0].text} to itself; name two nodes")
-    rate, delay = source.parsed(record[2], "rate", parse_rate), source.parsed(record[3], "delay", parse_time)
+    rate = source.parsed(record[2], "rate", parse_rate)
+    delay = source.parsed(record[3], "delay", parse_time)
     return Link((first, second), rate, delay, source.parsed(record[4], "error rate", parse_probability))

@@ -12,7 +12,7 @@ from fractions import Fraction
 from fabriclab.core.units import SECOND, format_rate, format_size, format_time
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.importing.graph import Graph
-from fabriclab.orchestrator.importing.source import Source, Word, is_number
+from fabriclab.orchestrator.importing.source import ImportFile, Word, is_number
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE, flow_count, start_time
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
@@ -22,19 +22,19 @@ _DCQCN_PACKET_SIZE = 1000
 _DCQCN_RATE = 40 * 10**9
 
 
-def _rising_rows(source: Source, width: int) -> list[list[Word]]:
+def _rising_rows(source: ImportFile, width: int) -> list[list[Word]]:
     """The rows of that width, if most end in two rising numbers, which are hardly bytes and seconds."""
     rows = [row for row in source.body()[1:] if len(row) == width and all(map(is_number, row))]
     rising = sum(Fraction(row[-2].text) <= Fraction(row[-1].text) for row in rows)
     return rows if 2 * rising > len(rows) else []
 
 
-def is_surely_dcqcns(source: Source) -> bool:
+def is_surely_dcqcns(source: ImportFile) -> bool:
     """HPCC reads its fifth column as an integer, so a decimal point there decides."""
     return any("." in row[4].text for row in _rising_rows(source, width=6))
 
 
-def require_one_reading(source: Source) -> None:
+def require_one_reading(source: ImportFile) -> None:
     if rows := _rising_rows(source, width=6):
         raise source.error(
             rows[0][0].line,
@@ -43,7 +43,7 @@ def require_one_reading(source: Source) -> None:
         )
 
 
-def read_hpcc_flows(source: Source, graph: Graph | None) -> list[Flow]:
+def read_hpcc_flows(source: ImportFile, graph: Graph | None) -> list[Flow]:
     if is_surely_dcqcns(source):
         problem = "ends in a start and a stop, as the DCQCN simulator's flows do; use --format dcqcn-flows"
         raise source.error(source.body()[1][0].line, problem)
@@ -62,7 +62,7 @@ def read_hpcc_flows(source: Source, graph: Graph | None) -> list[Flow]:
     return _from_the_first(source, flows)
 
 
-def read_dcqcn_flows(source: Source, graph: Graph | None, packet_size: int | None) -> list[Flow]:
+def read_dcqcn_flows(source: ImportFile, graph: Graph | None, packet_size: int | None) -> list[Flow]:
     if packet_size is None:
         packet_size = _DCQCN_PACKET_SIZE
         source.note(f"assumed: packets of {packet_size:,} bytes; give PACKET_PAYLOAD_SIZE as --packet-size")
@@ -86,7 +86,7 @@ def read_dcqcn_flows(source: Source, graph: Graph | None, packet_size: int | Non
     return _from_the_first(source, flows)
 
 
-def _records(source: Source, form: str, *, widths: tuple[int, ...], unit: str) -> list[list[Word]]:
+def _records(source: ImportFile, form: str, *, widths: tuple[int, ...], unit: str) -> list[list[Word]]:
     head, *lines = source.body()
     if len(head) != 1:
         raise source.error(head[0].line, "expected the count of flows alone on this line")
@@ -104,13 +104,13 @@ def _records(source: Source, form: str, *, widths: tuple[int, ...], unit: str) -
     return source.counted_records(lines, count, width, "flow")
 
 
-def _flow(source: Source, record: list[Word], graph: Graph | None, *, size: int, start: Word) -> Flow:
+def _flow(source: ImportFile, record: list[Word], graph: Graph | None, *, size: int, start: Word) -> Flow:
     src = _rank(source, record[0], "src", graph)
     dst = _rank(source, record[1], "dst", graph)
     return Flow(src, dst, size, start_time(source, start, SECOND))
 
 
-def _rank(source: Source, word: Word, what: str, graph: Graph | None) -> int:
+def _rank(source: ImportFile, word: Word, what: str, graph: Graph | None) -> int:
     if graph is None:
         source.note(
             "assumed: node ids are ranks, which holds if the switches' ids come last; else give --topology"
@@ -121,7 +121,7 @@ def _rank(source: Source, word: Word, what: str, graph: Graph | None) -> int:
     return graph.rank_of[node]
 
 
-def _from_the_first(source: Source, flows: list[Flow]) -> list[Flow]:
+def _from_the_first(source: ImportFile, flows: list[Flow]) -> list[Flow]:
     first = min((flow.start for flow in flows), default=0)
     if first:
         source.note(f"shifted: starts count from the first, which was at {format_time(first)}")

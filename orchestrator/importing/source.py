@@ -62,9 +62,10 @@ def may_have_thousands(word: Word) -> bool:
     return bool(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", word.text))
 
 
-class Source:
+class ImportFile:
     def __init__(self, path: Path, text: str) -> None:
-        self.path, self.text = path, text
+        self.path = path
+        self.text = text
         self.lines = [
             words for number, line in enumerate(text.split("\n"), 1) if (words := _words_of(line, number))
         ]
@@ -125,7 +126,8 @@ class Source:
         words = [word for line in lines for word in line]
         whole = (words[start : start + width] for start in range(0, len(words) - width + 1, width))
         records = list(itertools.takewhile(lambda each: is_number(each[0]) or is_number(each[1]), whole))
-        rest, surplus = words[len(records) * width :], records[count:]
+        rest = words[len(records) * width :]
+        surplus = records[count:]
         if len(records) < count:
             problem = (
                 f"it declares {count:,} {what}s and has only {len(records):,}; mend the count, or the file"

@@ -8,13 +8,14 @@ from fabriclab.core.errors import suggest
 from fabriclab.core.units import MAX_TIME, US
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
-from fabriclab.orchestrator.importing.source import Source, Word
+from fabriclab.orchestrator.importing.source import ImportFile, Word
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 MAX_SIZE = 2**50
 START_UNITS = {"ps": 1, "us": US}
 _COUNTS = "nodes", "connections", "triggers", "failures"
-_VALUED, _BARE = ("size", "start", "id", "prio"), ("addon", "msg")
+_VALUED = ("size", "start", "id", "prio")
+_BARE = ("addon", "msg")
 _NO_TRIGGERS = (
     "triggers make one flow wait for another, which a flow file cannot say; write that as a program"
 )
@@ -24,7 +25,7 @@ _NO_FAILURES = (
 )
 
 
-def flow_count(source: Source, word: Word) -> int:
+def flow_count(source: ImportFile, word: Word) -> int:
     if (count := source.whole(word, "the count of flows", 10**15)) > MAX_FLOWS:
         raise source.error(
             word.line, f"it has {count:,} flows, and the limit is {MAX_FLOWS:,}; import a part of it"
@@ -32,17 +33,18 @@ def flow_count(source: Source, word: Word) -> int:
     return count
 
 
-def start_time(source: Source, word: Word, unit: int) -> int:
+def start_time(source: ImportFile, word: Word, unit: int) -> int:
     if (time := round(source.number(word, "start") * unit)) > MAX_TIME:
         raise source.error(word.line, f"start: {word.text} is past the limit of 10 days; check its unit")
     return time
 
 
-def read_matrix(source: Source, start_unit: str | None) -> list[Flow]:
+def read_matrix(source: ImportFile, start_unit: str | None) -> list[Flow]:
     counts: dict[str, Word] = {}
     flows: list[Flow] = []
     for words in source.lines:
-        key, line = words[0].text.lower(), words[0].line
+        key = words[0].text.lower()
+        line = words[0].line
         if any("trigger" in word.text.lower() for word in words) and (
             key != "triggers" or words[-1].text != "0"
         ):
@@ -73,11 +75,12 @@ def read_matrix(source: Source, start_unit: str | None) -> list[Flow]:
     return flows
 
 
-def _connection(source: Source, words: list[Word], nodes: int, start_unit: str | None) -> Flow:
+def _connection(source: ImportFile, words: list[Word], nodes: int, start_unit: str | None) -> Flow:
     line = words[0].line
     if not (found := re.fullmatch(r"(\S+) ?-> ?(\S+)(.*)", " ".join(word.text for word in words[:100]))):
         raise source.error(line, "expected a flow; write it like '0->1 start 0 size 2000000'")
-    given, rest = dict[str, Word](), iter(found[3].lower().split())
+    given = dict[str, Word]()
+    rest = iter(found[3].lower().split())
     for key in rest:
         if key not in _VALUED + _BARE or key in given:
             mend = "keep one" if key in given else suggest(key[:40], _VALUED + _BARE)

@@ -104,7 +104,8 @@ def build_on(
     is_recorded: bool = False,
 ) -> Job:
     """One job, with its ranks on `xpus`."""
-    ranks, kinds = len(xpus), ("script", "module", "program", "flows", "workload", "collective")
+    ranks = len(xpus)
+    kinds = ("script", "module", "program", "flows", "workload", "collective")
     is_script = request.script is not None or request.module is not None
     foreign = [key for key in _OPTIONS if key != "algo"] if is_script else _OPTIONS
     given = [key for key in (*kinds, *foreign) if getattr(request, key) is not None]

@@ -22,7 +22,7 @@ import cloudpickle
 
 from fabriclab.nodes.program.functions import Place, Uncopied
 from fabriclab.nodes.program.own_modules import is_own, place_of
-from fabriclab.nodes.program.sources import Source, compiled
+from fabriclab.nodes.program.sources import ModuleSource, compiled
 from fabriclab.orchestrator.files.python_imports import imports_of_code, sources_of
 from fabriclab.orchestrator.jobs.module_changes import ModuleChanges
 
@@ -31,7 +31,7 @@ _CACHED_FUNCTION = type(functools.cache(len))
 
 def pack_function(main: Callable[..., Any], home: types.ModuleType | None) -> bytes:
     """Pickling shows which modules are needed, and their changed values can need further ones."""
-    sources: dict[str, Source] = {}
+    sources: dict[str, ModuleSource] = {}
     while True:
         # A module that a helper imports must be whole, and then the function is found in it by name.
         partial_home = None if home is None or home.__name__ in sources else home

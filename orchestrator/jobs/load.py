@@ -54,7 +54,8 @@ def load_jobs(source: JobDocument, topology: Topology, usable: int, build: Build
     document, folder = source
     keys = validate(JobFile, document)
     _check_list(keys.jobs, document)
-    tenants, places = [], allocate(keys.jobs, document, topology.wiring, usable)
+    tenants = []
+    places = allocate(keys.jobs, document, topology.wiring, usable)
     for number, (entry, (xpus, spares)) in enumerate(zip(keys.jobs, places, strict=True)):
         given = {key: value for key, value in entry.given().items() if key in JobKeys.model_fields}
         request = JobRequest(**options_from(given, document, ("jobs", number), folder))

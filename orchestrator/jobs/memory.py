@@ -52,7 +52,7 @@ class _Needs(NamedTuple):
     traffic: int = 0
 
 
-class Demand(NamedTuple):
+class MemoryDemand(NamedTuple):
     """In bytes."""
 
     # In processes of their own.
@@ -64,9 +64,9 @@ class Demand(NamedTuple):
     xpus: frozenset[int]
 
 
-def demand_of(job: Job, topology: Topology) -> Demand:
+def demand_of(job: Job, topology: Topology) -> MemoryDemand:
     needs = [_needs_of(tenant, topology) for tenant in job.tenants]
-    return Demand(
+    return MemoryDemand(
         scripts=_BYTES_PER_SCRIPT * sum(each.job.ranks for each in job.tenants if each.job.runs_scripts),
         tensors=sum(each.tensors for each in needs),
         traffic=sum(each.traffic for each in needs),

@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from fabriclab.nodes.program.functions import Place
-from fabriclab.nodes.program.sources import Modules, Source
+from fabriclab.nodes.program.sources import Modules, ModuleSource
 
 # Equal ones are interchangeable, so it does not matter which module they are in.
 _ATOMS = type(None), bool, int, float, complex, str, bytes, types.ModuleType
 
 
 class ModuleChanges:
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(self, sources: Mapping[str, ModuleSource]) -> None:
         self.modules = [sys.modules[name] for name in sources if _is_module(sys.modules.get(name))]
         self.changed: dict[Place, object] = {}
         # By the id of each value that a rank's import makes anew. Other names for it must lead to that one.
@@ -33,7 +33,7 @@ class ModuleChanges:
         if self.modules:
             self._compare(sources)
 
-    def _compare(self, sources: Mapping[str, Source]) -> None:
+    def _compare(self, sources: Mapping[str, ModuleSource]) -> None:
         fresh = _freshly_imported(sources, self.modules)
         differing = {}
         for module in self.modules:
@@ -64,7 +64,9 @@ def _is_module(value: object) -> bool:
     return isinstance(value, types.ModuleType)
 
 
-def _freshly_imported(sources: Mapping[str, Source], modules: list[types.ModuleType]) -> dict[Place, object]:
+def _freshly_imported(
+    sources: Mapping[str, ModuleSource], modules: list[types.ModuleType]
+) -> dict[Place, object]:
     scratch = Modules()
     scratch.sources = sources
     values: dict[Place, object] = {}

@@ -41,7 +41,8 @@ def from_file(path: Path, *headings: str) -> FileProgram:
 
 
 def _fits(function: ast.FunctionDef | ast.AsyncFunctionDef, heading: str) -> bool:
-    given, taken = heading.count(",") + 1, len(function.args.posonlyargs + function.args.args)
+    given = heading.count(",") + 1
+    taken = len(function.args.posonlyargs + function.args.args)
     takes_them = taken - len(function.args.defaults) <= given and (
         given <= taken or bool(function.args.vararg)
     )

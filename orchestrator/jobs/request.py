@@ -55,6 +55,7 @@ def option(name: str) -> Iterator[None]:
 
 def whole_elements(size: int, dtype: str) -> int:
     if extra := size % item_size(dtype):
-        below, above = size - extra, size - extra + item_size(dtype)
+        below = size - extra
+        above = size - extra + item_size(dtype)
         raise ConfigError(f"{size} bytes is not a whole number of {dtype}; use {below} or {above}")
     return size

@@ -31,7 +31,8 @@ def reserve(topology: Topology, job: Job) -> tuple[Topology, Tenancy]:
     """The topology with the classes that the jobs need, and what every device is to be told of them."""
     if not isinstance(job.program, SharedProgram):
         return topology, Tenancy()
-    tenants, amended = job.program.tenants, copy.copy(topology)
+    tenants = job.program.tenants
+    amended = copy.copy(topology)
     classes, amended.class_of = _classes(topology, tenants)
     classes = _weighted(amended, classes, tenants)
     qos = topology.keys.qos.model_copy(update={"classes": classes})
@@ -50,7 +51,8 @@ def _class_of(topology: Topology, tenant: Tenant) -> int:
 
 
 def _classes(topology: Topology, tenants: Sequence[Tenant]) -> tuple[list[ClassEntry], dict[int, int]]:
-    classes, class_of = list(topology.keys.qos.classes) or [ClassEntry()], dict(topology.class_of)
+    classes = list(topology.keys.qos.classes) or [ClassEntry()]
+    class_of = dict(topology.class_of)
     names = [normal_name(entry.name or "").lower() for entry in classes]
     for number, tenant in enumerate(tenants):
         wanted = tenant.reservation
@@ -88,7 +90,8 @@ def _weighted(topology: Topology, classes: list[ClassEntry], tenants: Sequence[T
     )
     crossing = [each for each in tenants if rate and not _share_a_switch(topology, each)]
     unreserved = next((each for each in crossing if not each.reservation.bandwidth), None)
-    free, shares = rate, dict[int, int]()
+    free = rate
+    shares = dict[int, int]()
     for number, tenant in enumerate(tenants):
         if not (wanted := tenant.reservation.bandwidth):
             continue
@@ -137,7 +140,8 @@ def _slots(topology: Topology, tenants: Sequence[Tenant]) -> dict[int, dict[int,
             problem = f"no switch can reduce for the xPUs of '{tenant.name}'"
             raise Refused(number, "reduce_slots", f"{problem}; set switch.reduce_slots, or leave it out")
         for engine in _engines_of(topology, tenant):
-            total, taken = topology.switches[engine].reduce_slots, quotas.setdefault(engine, {})
+            total = topology.switches[engine].reduce_slots
+            taken = quotas.setdefault(engine, {})
             if wanted > (free := total - sum(taken.values()) - (engine in sharers)):
                 problem = f"'{tenant.name}' asks for {wanted}, and {topology.wiring.names[engine]} has {free}"
                 why = f", since '{sharers[engine]}' needs one" if engine in sharers else ""

@@ -40,7 +40,8 @@ def read_script(request: JobRequest, ranks: int, algo: str | None, spell: Spelli
             "PyTorch is not installed; add it with pip install 'fabriclab[torch]', "
             "or take conda-forge's pytorch-cpu, which is far smaller"
         )
-    file, module = None, str(request.module or "")
+    file = None
+    module = str(request.module or "")
     if request.script is None:
         with option(spell("module")):
             _require_module(module)

@@ -26,7 +26,8 @@ class _Given:
     """Remembers what the workload asked for, so that everything else can be refused."""
 
     def __init__(self, request: JobRequest, spell: Spelling) -> None:
-        self._request, self._spell = request, spell
+        self._request = request
+        self._spell = spell
         self._params: Mapping[str, Any] = {str(key).lower(): value for key, value in request.params.items()}
         self._options_read: list[str] = []
         self._params_read: list[str] = []
@@ -89,7 +90,8 @@ def _moe(given: _Given, ranks: int) -> Moe:
     dtype = given.dtype("bf16")
     if dtype not in FLOATS:
         raise given.refuse("dtype", f"combine adds weighted floats; use {', '.join(FLOATS)}")
-    tokens, hidden = given.count("tokens", 16, 2**24), given.count("hidden", 1024, 2**24)
+    tokens = given.count("tokens", 16, 2**24)
+    hidden = given.count("hidden", 1024, 2**24)
     if given.has_option("size"):
         if given.has_param("tokens"):
             raise given.refuse("size", "says how many tokens a rank has, as tokens does; leave one out")
@@ -106,7 +108,8 @@ def _moe(given: _Given, ranks: int) -> Moe:
             f"ranks x tokens x top_k is {routes:,}, and may be {_MAX_ROUTES:,}, since each takes its own "
             "message and 1 KiB of memory; use fewer tokens",
         )
-    skew, compute = given.param("skew", _skew, 0), given.param("compute", parse_time, 0)
+    skew = given.param("skew", _skew, 0)
+    compute = given.param("compute", parse_time, 0)
     return Moe(dtype, tokens, hidden, experts, min(top_k, experts), skew, compute)
 
 
@@ -131,7 +134,8 @@ def _inference(given: _Given, ranks: int) -> Inference:
 
 
 def _incast(given: _Given, ranks: int) -> Incast:
-    root, others = given.option("root", lambda value: whole_number(value, 0, ranks - 1), 0), max(1, ranks - 1)
+    root = given.option("root", lambda value: whole_number(value, 0, ranks - 1), 0)
+    others = max(1, ranks - 1)
     return Incast(given.size("256KiB"), root, given.count("senders", others, others))
 
 
@@ -151,7 +155,8 @@ _WORKLOADS: dict[str, tuple[Callable[[_Given, int], Work], int]] = {
 
 def read_workload(request: JobRequest, ranks: int, spell: Spelling) -> tuple[Work, int]:
     """What a step does, and how many there are."""
-    name, given = str(request.workload).strip().lower(), _Given(request, spell)
+    name = str(request.workload).strip().lower()
+    given = _Given(request, spell)
     if name not in _WORKLOADS:
         raise given.refuse("workload", f"'{request.workload}' is not a workload; {suggest(name, _WORKLOADS)}")
     read, usual_iters = _WORKLOADS[name]

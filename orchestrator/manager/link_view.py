@@ -9,19 +9,19 @@ from functools import partial
 from fabriclab.model.route_costs import DAMPED_COST, DOWN_COST
 from fabriclab.model.settings import ManagerSettings
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.control.scheduler import HEARING, Agenda
-from fabriclab.orchestrator.faults.link_state import Links
+from fabriclab.orchestrator.control.scheduler import HEARING, ControlQueue
+from fabriclab.orchestrator.faults.link_state import LinkStates
 
 _FLAPS_TO_DAMP = 3
 
 
-class Beliefs:
+class LinkView:
     def __init__(
         self,
         wiring: Wiring,
         settings: ManagerSettings,
-        agenda: Agenda,
-        links: Links,
+        control_queue: ControlQueue,
+        links: LinkStates,
         on_news: Callable[[], None],
         shut: Iterable[int],
     ) -> None:
@@ -31,7 +31,7 @@ class Beliefs:
         self._wiring = wiring
         self.detect = settings.detect
         self._settings = settings
-        self._agenda = agenda
+        self._control_queue = control_queue
         self._links = links
         self._on_news = on_news
         self._dark = set(shut)
@@ -59,7 +59,7 @@ class Beliefs:
     def on_link_change(self, cable: int, went_dark: bool) -> None:
         self._changes[cable] += 1
         hear = partial(self._hear_of_link, cable, self._changes[cable], went_dark)
-        self._agenda.at(self._agenda.now + self.detect, HEARING, hear)
+        self._control_queue.at(self._control_queue.now + self.detect, HEARING, hear)
 
     def _hear_of_link(self, cable: int, change: int, went_dark: bool) -> None:
         explained = not self.dead.isdisjoint(self._wiring.ends(cable))
@@ -84,7 +84,8 @@ class Beliefs:
                 self._announce("detected", cable, harm)
 
     def _count_flap(self, cable: int) -> None:
-        flaps, now = self._flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP)), self._agenda.now
+        flaps = self._flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP))
+        now = self._control_queue.now
         flaps.append(now)
         if (
             len(flaps) == _FLAPS_TO_DAMP
@@ -97,8 +98,8 @@ class Beliefs:
 
     def _review(self, cable: int) -> None:
         steady_at = self._flaps[cable][-1] + self._settings.damping
-        if steady_at > self._agenda.now:
-            self._agenda.at(steady_at, HEARING, partial(self._review, cable))
+        if steady_at > self._control_queue.now:
+            self._control_queue.at(steady_at, HEARING, partial(self._review, cable))
         else:
             self._damped.remove(cable)
             self._announce("mended", cable, "has stopped flapping")
@@ -106,5 +107,5 @@ class Beliefs:
     def _announce(self, kind: str, cable: int, state: str) -> None:
         if kind:
             name = self._wiring.cable_name(cable)
-            self._agenda.note(kind, f"{name} {state}", where=name)
+            self._control_queue.note(kind, f"{name} {state}", where=name)
         self._on_news()

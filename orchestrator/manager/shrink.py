@@ -12,19 +12,24 @@ from fabriclab.core.failure import Failure
 from fabriclab.model.management import MANAGEMENT_LATENCY, Recall, Regrouped, WantsShrink
 from fabriclab.model.reach import Reach
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.ranks import Roster
-from fabriclab.orchestrator.control.scheduler import PLANNING, Agenda
+from fabriclab.orchestrator.control.ranks import RankTable
+from fabriclab.orchestrator.control.scheduler import PLANNING, ControlQueue
 from fabriclab.orchestrator.manager.manager import Manager
 
 
-class Regrouping:
+class ShrinkArbiter:
     def __init__(
-        self, manager: Manager, roster: Roster, agenda: Agenda, devices: Devices, reach: Callable[[], Reach]
+        self,
+        manager: Manager,
+        rank_table: RankTable,
+        control_queue: ControlQueue,
+        devices: Devices,
+        reach: Callable[[], Reach],
     ) -> None:
         self.answers_due = 0
         self._manager = manager
-        self._roster = roster
-        self._agenda = agenda
+        self._rank_table = rank_table
+        self._control_queue = control_queue
         self._devices = devices
         self._reach = reach
         self._asks: dict[tuple[int, int], dict[int, WantsShrink]] = {}
@@ -40,19 +45,17 @@ class Regrouping:
                 self._devices.order(xpu, Recall(), MANAGEMENT_LATENCY)
         asks[ask.address] = ask
         if ask.trouble is not None:
-            self._roster.between_attempts.add(ask.address)
+            self._rank_table.between_attempts.add(ask.address)
 
     def review(self) -> None:
         """Called whenever someone has asked, ended or died."""
         for key, asks in list(self._asks.items()):
-            members, dead, roster = (
-                next(iter(asks.values())).members,
-                self._manager.beliefs.dead,
-                self._roster,
-            )
+            members = next(iter(asks.values())).members
+            dead = self._manager.link_view.dead
+            rank_table = self._rank_table
             # A death counts only once the manager has heard of it.
-            unheard = any(xpu in roster.killed and xpu not in dead for xpu in members)
-            alive = [xpu for xpu in members if xpu not in roster.ended]
+            unheard = any(xpu in rank_table.killed and xpu not in dead for xpu in members)
+            alive = [xpu for xpu in members if xpu not in rank_table.ended]
             cut_off = self._cut_off(alive, {xpu for ask in asks.values() for xpu in ask.blames})
             staying = [xpu for xpu in alive if xpu not in cut_off]
             if unheard or any(xpu not in asks for xpu in staying):
@@ -60,8 +63,10 @@ class Regrouping:
             del self._asks[key]
             if staying:
                 self.answers_due += 1
-                due = self._agenda.now + max(self._manager.settings.converge, MANAGEMENT_LATENCY)
-                self._agenda.at(due, PLANNING, partial(self._answer, [asks[xpu] for xpu in staying], cut_off))
+                due = self._control_queue.now + max(self._manager.settings.converge, MANAGEMENT_LATENCY)
+                self._control_queue.at(
+                    due, PLANNING, partial(self._answer, [asks[xpu] for xpu in staying], cut_off)
+                )
 
     def _cut_off(self, alive: list[int], blamed: set[int]) -> list[int]:
         """Whom to leave out so that the rest can all talk: each time the one with the most broken pairs."""
@@ -78,27 +83,31 @@ class Regrouping:
 
     def _answer(self, asks: list[WantsShrink], cut_off: list[int]) -> None:
         self.answers_due -= 1
-        roster, first, staying = self._roster, asks[0], {ask.address for ask in asks}
+        rank_table = self._rank_table
+        first = asks[0]
+        staying = {ask.address for ask in asks}
         if cut_off:
             self._devices.kill(cut_off, lambda xpu: f"xpu{xpu} was cut off, so shrink stopped it")
-        lost = [xpu for xpu in first.members if xpu in roster.killed and xpu not in staying]
+        lost = [xpu for xpu in first.members if xpu in rank_table.killed and xpu not in staying]
         failure: Failure | None
         try:
             stand_ins = self._stand_ins(asks, lost)
         except FabricError as error:
-            members, failure = first.members, Failure.of(error)
+            members = first.members
+            failure = Failure.of(error)
         else:
             kept = (xpu for xpu in first.members if xpu in staying or xpu in stand_ins)
-            members, failure = tuple(stand_ins.get(xpu, xpu) for xpu in kept), None
+            members = tuple(stand_ins.get(xpu, xpu) for xpu in kept)
+            failure = None
             staying.update(stand_ins.values())
             self._take_in(stand_ins, lost, len(members))
-        spares = {xpu: rank for xpu, rank in roster.rank_of.items() if xpu != rank}
+        spares = {xpu: rank for xpu, rank in rank_table.rank_of.items() if xpu != rank}
         troubles = [ask.trouble for ask in asks if ask.trouble]
         restarts = first.trouble is not None and not failure and bool(lost or troubles)
         if restarts:
-            why = f"the loss of {name_ranks(roster.ranks(lost))}" if lost else troubles[0]
-            self._agenda.note("restarted", f"every rank's script, after {why}")
-        roster.between_attempts -= staying
+            why = f"the loss of {name_ranks(rank_table.ranks(lost))}" if lost else troubles[0]
+            self._control_queue.note("restarted", f"every rank's script, after {why}")
+        rank_table.between_attempts -= staying
         answer = Regrouped(
             first.lineage, first.number, members, spares, max(ask.steps for ask in asks), failure, restarts
         )
@@ -107,33 +116,37 @@ class Regrouping:
 
     def _stand_ins(self, asks: list[WantsShrink], lost: list[int]) -> dict[int, int]:
         """The spare for each lost xPU."""
-        replacing = self._roster.ranks(ask.address for ask in asks if ask.replace)
+        replacing = self._rank_table.ranks(ask.address for ask in asks if ask.replace)
         if not replacing:
             return {}
         if len(replacing) < len(asks):
             raise CollectiveMismatch(f"only {name_ranks(replacing)} called shrink with replace=True")
-        ended = [xpu for xpu in asks[0].members if xpu in self._roster.ended and xpu not in lost]
+        ended = [xpu for xpu in asks[0].members if xpu in self._rank_table.ended and xpu not in lost]
         if lost and ended:
             # The ranks after it would get other numbers, and a spare could not tell whose work to do.
-            problem = f"{name_ranks(self._roster.ranks(ended))} has ended, so the group cannot be made whole"
-            raise PeerUnreachable(f"{problem}; shrink without replace", self._roster.ranks(lost))
+            problem = (
+                f"{name_ranks(self._rank_table.ranks(ended))} has ended, so the group cannot be made whole"
+            )
+            raise PeerUnreachable(f"{problem}; shrink without replace", self._rank_table.ranks(lost))
         reach = self._reach()
-        own = self._roster.in_job(self._roster.job_of[asks[0].address], self._roster.spares)
+        own = self._rank_table.in_job(self._rank_table.job_of[asks[0].address], self._rank_table.spares)
         spares = [xpu for xpu in own if reach.joins(xpu, asks[0].address)]
-        spares.sort(key=lambda xpu: self._manager.beliefs.is_troubled(xpu))
+        spares.sort(key=lambda xpu: self._manager.link_view.is_troubled(xpu))
         if len(spares) < len(lost):
-            ranks = self._roster.ranks(lost)
+            ranks = self._rank_table.ranks(lost)
             problem = f"{name_ranks(ranks)} cannot be replaced, with {len(spares)} spares in reach"
             mend = "hold more with --spares" + ", or shrink without replace" * (asks[0].trouble is None)
             raise PeerUnreachable(f"{problem}; {mend}", ranks)
         return dict(zip(lost, spares, strict=False))
 
     def _take_in(self, stand_ins: dict[int, int], lost: list[int], size: int) -> None:
-        roster = self._roster
-        roster.excused.update(lost)
+        rank_table = self._rank_table
+        rank_table.excused.update(lost)
         for xpu, spare in stand_ins.items():
-            roster.spares.remove(spare)
-            roster.rank_of[spare] = roster.rank_of[xpu]
-            self._agenda.note("replaced", f"xpu{spare} takes over rank {roster.rank_of[xpu]}")
+            rank_table.spares.remove(spare)
+            rank_table.rank_of[spare] = rank_table.rank_of[xpu]
+            self._control_queue.note("replaced", f"xpu{spare} takes over rank {rank_table.rank_of[xpu]}")
         if lost and not stand_ins:
-            self._agenda.note("shrunk", f"to {size} ranks, without {name_ranks(roster.ranks(lost))}")
+            self._control_queue.note(
+                "shrunk", f"to {size} ranks, without {name_ranks(rank_table.ranks(lost))}"
+            )

@@ -51,11 +51,15 @@ from fabriclab.runtime.ipc.handshake import own_version
 T = TypeVar("T")
 
 VERSION = 1
-_MANIFEST, _OBSERVED, RESULT, FAULTS = "run.json", "observed.json", "result.json", "faults.json"
+_MANIFEST = "run.json"
+_OBSERVED = "observed.json"
+RESULT = "result.json"
+FAULTS = "faults.json"
 CAPTURE = "capture.pcapng"
 _TOPOLOGY = "topology.yaml"
 # The only file of the folder that each of these commands leaves.
-BENCH, COMPARE = "bench.json", "compare.json"
+BENCH = "bench.json"
+COMPARE = "compare.json"
 _MAX_BYTES = 2**30
 
 
@@ -101,7 +105,8 @@ class _Manifest(_Versioned):
 
 
 def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None = None) -> None:
-    result, job = outcome.result, run.job
+    result = outcome.result
+    job = run.job
     with whole_folder(folder, last=_MANIFEST) as draft:
         job_keys = save_job(job, draft)
         topology = save_topology(run.topology.recorded(), draft)
@@ -225,7 +230,8 @@ def _read_jobs(folder: Path, manifest: _Manifest) -> JobDocument:
     """With what YAML cannot hold put back."""
     source = read_job_file(folder / JOBS, "job")
     for number, entry in enumerate(validate(JobFile, source.document).jobs):
-        home, written = folder / folder_of(number), source.document.data["jobs"][number]
+        home = folder / folder_of(number)
+        written = source.document.data["jobs"][number]
         if str(entry.program).endswith(PICKLE):
             written["program"] = _read_function(home, manifest)
         if entry.params:

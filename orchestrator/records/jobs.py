@@ -35,13 +35,16 @@ from fabriclab.orchestrator.jobs.schema import VERSION
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.topology.loading.layers import Recorded
 
-PICKLE, PARAMS, JOBS = "program.pickle", "params.bin", "jobs.yaml"
+PICKLE = "program.pickle"
+PARAMS = "params.bin"
+JOBS = "jobs.yaml"
 _CODE = "code"
 
 
 def save_job(job: Job, folder: Path) -> dict[str, Any]:
     """The keys, less the parameters. Paths in them lead from `folder`."""
-    program, keys = job.program, dict[str, Any]()
+    program = job.program
+    keys = dict[str, Any]()
     if isinstance(program, SharedProgram):
         return _save_several(program, folder)
     if isinstance(program, Stepped):
@@ -143,7 +146,8 @@ def write_topology(path: Path, heading: str, topology: Recorded) -> None:
 
 def save_source(file: FileProgram, folder: Path) -> str:
     """The text that was run, and the files beside it that it imports."""
-    name, home = Path(file.path).name, folder / _CODE
+    name = Path(file.path).name
+    home = folder / _CODE
     encoding, _ = tokenize.detect_encoding(io.BytesIO(file.source.encode()).readline)
     helpers = helpers_of(file) if file.helpers is None else file.helpers
     write_helpers({**helpers, name: file.source.encode(encoding)}, home)

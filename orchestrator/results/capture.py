@@ -9,14 +9,21 @@ from typing import BinaryIO
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import NEVER, NS, format_size, format_time
 from fabriclab.model.frames import Frame
-from fabriclab.orchestrator.results.roce import Hop, ip_of, packet, pause_packet
+from fabriclab.orchestrator.results.roce import TappedChannel, ip_of, packet, pause_packet
 from fabriclab.orchestrator.topology.keys.patterns import match_channels
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.runtime.protocol import Tapped
 
 MAX_BYTES = 2**30
-_SECTION, _INTERFACE, _NAMES, _PACKET = 0x0A0D0D0A, 1, 4, 6
-_ETHERNET, _NAME, _SPEED, _RESOLUTION, _IPV4_NAME = 1, 2, 8, 9, 1
+_SECTION = 0x0A0D0D0A
+_INTERFACE = 1
+_NAMES = 4
+_PACKET = 6
+_ETHERNET = 1
+_NAME = 2
+_SPEED = 8
+_RESOLUTION = 9
+_IPV4_NAME = 1
 _NO_MORE_OPTIONS = bytes(4)
 
 
@@ -42,12 +49,16 @@ class Capture:
 
     def __init__(self, file: BinaryIO, topology: Topology, channels: list[int]) -> None:
         self.warnings: list[str] = []
-        self._file, self._mtu, wiring = file, topology.keys.transport.mtu, topology.wiring
+        self._file = file
+        self._mtu = topology.keys.transport.mtu
+        wiring = topology.wiring
         self._waiting: list[Tapped] = []
-        self._interfaces: dict[int, tuple[int, Hop]] = {}
+        self._interfaces: dict[int, tuple[int, TappedChannel]] = {}
         self._block(_SECTION, struct.pack("<IHHq", 0x1A2B3C4D, 1, 0, -1))
         for number, channel in enumerate(channels):
-            hop = Hop(wiring.sender(channel), wiring.receiver(channel), topology.links[channel].rate)
+            hop = TappedChannel(
+                wiring.sender(channel), wiring.receiver(channel), topology.links[channel].rate
+            )
             self._interfaces[channel] = number, hop
             options = _option(_NAME, wiring.channel_name(channel).encode())
             options += _option(_SPEED, struct.pack("<Q", hop.rate)) + _option(_RESOLUTION, bytes([9]))

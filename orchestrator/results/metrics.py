@@ -49,7 +49,8 @@ _LINK_GAUGES = {
     "queue_bytes": ("link_queue_bytes", "Bytes now in the fullest queue in front of the link."),
     "peak_queue": ("link_queue_peak_bytes", "The most that this queue has held in the latest job."),
 }
-_LATENCY, _LATENCY_SUM = "collective_latency_seconds", "sum"
+_LATENCY = "collective_latency_seconds"
+_LATENCY_SUM = "sum"
 # What a program can call on a whole group.
 _CALLS = (*COLLECTIVES, "split", "window", "group_window", "free")
 
@@ -124,7 +125,8 @@ class Exposition:
         self, latest: Observation | None, dead: set[str], states: Mapping[str, str], *, is_idle: bool
     ) -> Iterator[Metric]:
         """`dead` are devices, and `states` those of the cables, as `status` has them."""
-        plan, keys = self._plan, ("link", "sender", "firmware")
+        plan = self._plan
+        keys = ("link", "sender", "firmware")
         ports = (
             [port for life in latest.lives if not life.has_died for port in life.reading.ports]
             if latest
@@ -137,7 +139,8 @@ class Exposition:
                     fullest[self._links[port.channel]], getattr(port, field)
                 )
             yield self.family(GaugeMetricFamily, metric, meaning, keys, fullest)
-        planned, now = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+        planned = Counter[tuple[str, ...]]()
+        now = Counter[tuple[str, ...]]()
         lit: dict[tuple[str, ...], list[bool]] = defaultdict(list)
         alive: dict[tuple[str, ...], list[bool]] = defaultdict(list)
         rates = {

@@ -83,7 +83,8 @@ class Observation(msgspec.Struct):
 
     def inconsistency(self) -> str | None:
         """For a file that has the right types, but was cut or edited."""
-        plan, readings = self.plan, [life.reading for life in self.lives]
+        plan = self.plan
+        readings = [life.reading for life in self.lives]
         devices = {
             *plan.switches,
             *(f"nic{index}" for index in range(min(plan.xpus, len(plan.cables) * 2 + 1))),

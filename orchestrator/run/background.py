@@ -10,30 +10,31 @@ from __future__ import annotations
 from fabriclab.core.units import US
 from fabriclab.model.tenancy import Hold
 from fabriclab.orchestrator.control.scheduler import AUDIT
-from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.runtime.protocol import Pulse, TakePulse
 
 _PATIENCE = 50 * US
 
 
 class Background:
-    def __init__(self, fabric: Fabric) -> None:
+    def __init__(self, fabric: ControlPlane) -> None:
         self.held: set[int] = set()
-        self._fabric, self._roster = fabric, fabric.roster
+        self._fabric = fabric
+        self._rank_table = fabric.rank_table
         self._last_pulse: int | None = None
         if self._running():
             self._look_later()
 
     def _running(self) -> list[int]:
-        return [xpu for xpu in self._roster.running() if xpu in self._roster.background]
+        return [xpu for xpu in self._rank_table.running() if xpu in self._rank_table.background]
 
     @property
     def is_all_that_runs(self) -> bool:
-        roster = self._roster
+        rank_table = self._rank_table
         return (
-            bool(roster.background)
-            and not roster.all_ended
-            and roster.background.issuperset(roster.running())
+            bool(rank_table.background)
+            and not rank_table.all_ended
+            and rank_table.background.issuperset(rank_table.running())
         )
 
     def on_foreground_ran(self) -> None:
@@ -44,11 +45,12 @@ class Background:
             self._look_later()
 
     def _look_later(self) -> None:
-        self._fabric.agenda.at(self._fabric.agenda.now + _PATIENCE, AUDIT, self._look)
+        self._fabric.control_queue.at(self._fabric.control_queue.now + _PATIENCE, AUDIT, self._look)
 
     def _look(self) -> None:
-        fabric, roster = self._fabric, self._roster
-        xpus = [xpu for xpu in roster.rank_of if xpu not in roster.background]
+        fabric = self._fabric
+        rank_table = self._rank_table
+        xpus = [xpu for xpu in rank_table.rank_of if xpu not in rank_table.background]
         devices = [device for xpu in xpus for device in fabric.wiring.devices_at(xpu)]
         answers = fabric.clock.ask_all(TakePulse(devices), Pulse)
         pulse = None if any(each.is_busy for each in answers) else sum(each.wire_bytes for each in answers)
@@ -60,5 +62,5 @@ class Background:
         self._last_pulse = pulse
 
     def _order(self, held: bool) -> None:
-        for xpu in sorted(self.held.difference(self._roster.ended)):
+        for xpu in sorted(self.held.difference(self._rank_table.ended)):
             self._fabric.devices.order(xpu, Hold(held))

@@ -1,4 +1,4 @@
-"""Sees a run's jobs through: moves the clock, works off the agenda, and decides how every rank ends.
+"""Sees a run's jobs through: moves the clock, works off the control queue, and decides how every rank ends.
 
 Decisions are made only between ticks of up to `MANAGEMENT_LATENCY`, when every worker stands at the same
 time. What has happened by then does not depend on the placement, so neither does any decision.
@@ -38,10 +38,10 @@ from fabriclab.model.management import (
 from fabriclab.model.tenancy import Hold
 from fabriclab.orchestrator.control.scheduler import AUDIT
 from fabriclab.orchestrator.run.background import Background
-from fabriclab.orchestrator.run.fabric import Fabric
-from fabriclab.orchestrator.run.hang_analysis import Judge, Verdicts, describe_waits
-from fabriclab.orchestrator.run.livelock import Watchdog
-from fabriclab.orchestrator.run.pfc_deadlock import PauseCycles
+from fabriclab.orchestrator.run.control_plane import ControlPlane
+from fabriclab.orchestrator.run.hang_analysis import HangAnalyzer, Verdicts, describe_waits
+from fabriclab.orchestrator.run.livelock import LivelockDetector
+from fabriclab.orchestrator.run.pfc_deadlock import PfcDeadlockDetector
 from fabriclab.orchestrator.run.standstill import Standstill
 from fabriclab.orchestrator.workers.pool import WorkerFailed
 from fabriclab.runtime.protocol import Finish, Inspect, RankStates, Summaries
@@ -52,8 +52,8 @@ _DEFAULT_TIME_LIMIT = DAY
 _AUDIT_DELAY = 100 * _TICK
 
 
-class Conductor:
-    def __init__(self, fabric: Fabric, time_limit: int | None) -> None:
+class Coordinator:
+    def __init__(self, fabric: ControlPlane, time_limit: int | None) -> None:
         self.fabric = fabric
         self.steps = 0
         # None if the workers were lost, and their counts with them.
@@ -61,10 +61,12 @@ class Conductor:
         # Whether the run went on until nothing was due.
         self.drained = False
         self.cancelled = False
-        self._clock, self._agenda, self._roster = fabric.clock, fabric.agenda, fabric.roster
-        self._judge = Judge(fabric.wiring, fabric.roster, fabric.broken_parts)
-        self._cycles = PauseCycles(fabric.wiring, fabric.agenda, fabric.give_up)
-        self._watchdog = Watchdog() if time_limit is None else None
+        self._clock = fabric.clock
+        self._control_queue = fabric.control_queue
+        self._rank_table = fabric.rank_table
+        self._judge = HangAnalyzer(fabric.wiring, fabric.rank_table, fabric.broken_parts)
+        self._cycles = PfcDeadlockDetector(fabric.wiring, fabric.control_queue, fabric.give_up)
+        self._watchdog = LivelockDetector() if time_limit is None else None
         self.standstill = Standstill()
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
         self._background = Background(fabric)
@@ -80,31 +82,31 @@ class Conductor:
         try:
             deaths.start()
             deaths.round(self.fabric.faults.start)
-            cause, buried = None, 0
+            cause = None
+            buried = 0
             # A death gives the others something to do, even if it comes with the end.
             while cause is None or buried != len(deaths.log):
                 buried = len(deaths.log)
                 cause = deaths.round(self._move_on)
                 on_tick()
-            states, tenants = (
-                [] if self._roster.all_ended else deaths.round(self._states),
-                self._roster.tenants,
-            )
+            states = [] if self._rank_table.all_ended else deaths.round(self._states)
+            tenants = self._rank_table.tenants
             for job in sorted(range(len(tenants)), key=lambda each: tenants[each].background):
                 self._end_the_rest(job, cause, states)
             # A program that was held part way through a collective leaves things behind, which are no leak.
             self.drained &= not (self._stopped or self._background.held)
             # Whatever is still on its way would otherwise turn up in a standing cluster's next job.
             deaths.round(partial(self._clock.settle, 0))
-            answers = deaths.round(partial(self._clock.ask_all, Finish(self._agenda.now), Summaries))
+            answers = deaths.round(partial(self._clock.ask_all, Finish(self._control_queue.now), Summaries))
             self.summaries = [device for answer in answers for device in answer.devices]
         except WorkerFailed as lost:
             self._lose_worker(lost)
 
     def _move_on(self) -> FabricError | None:
-        """One tick, or one item of the agenda. At the end, the error for any rank that is still running."""
-        clock, agenda = self._clock, self._agenda
-        self.fabric.faults.is_over = self._roster.all_ended
+        """One tick, or one item of the control queue. At the end, the error for ranks that still run."""
+        clock = self._clock
+        control_queue = self._control_queue
+        self.fabric.faults.is_over = self._rank_table.all_ended
         if self.cancelled:
             return Aborted("the job was cancelled")
         if self._background.is_all_that_runs:
@@ -116,18 +118,19 @@ class Conductor:
         abort_at = min(
             (time for job, time in self._abort_at.items() if job not in self._stopped), default=NEVER
         )
-        due, stop = clock.next_due, min(abort_at, self._time_limit + 1)
-        if min(due, agenda.next_due) >= stop:
-            agenda.now = max(agenda.now, min(abort_at, self._time_limit))
+        due = clock.next_due
+        stop = min(abort_at, self._time_limit + 1)
+        if min(due, control_queue.next_due) >= stop:
+            control_queue.now = max(control_queue.now, min(abort_at, self._time_limit))
             if abort_at <= self._time_limit and self._stop_failed_jobs():
                 return None
             return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
-        if agenda.next_due <= due:
-            agenda.run_next()
+        if control_queue.next_due <= due:
+            control_queue.run_next()
             return None
-        end = min(due - due % _TICK + _TICK, stop, agenda.next_due)
+        end = min(due - due % _TICK + _TICK, stop, control_queue.next_due)
         clock.advance_to(end)
-        agenda.now = end
+        control_queue.now = end
         self._hear_reports()
         lately = clock.activity.take()
         self.steps += lately.steps
@@ -147,13 +150,17 @@ class Conductor:
 
     def _stop_failed_jobs(self) -> bool:
         """False if no other is left, so that the run itself can end."""
-        roster = self._roster
-        failed = {job for job, time in self._abort_at.items() if time <= self._agenda.now} - self._stopped
-        if all(roster.job_of[xpu] in failed or xpu in roster.background for xpu in roster.running()):
+        rank_table = self._rank_table
+        failed = {
+            job for job, time in self._abort_at.items() if time <= self._control_queue.now
+        } - self._stopped
+        if all(
+            rank_table.job_of[xpu] in failed or xpu in rank_table.background for xpu in rank_table.running()
+        ):
             return False
         states = self._states()
         for job in sorted(failed):
-            for xpu in roster.in_job(job, roster.running()):
+            for xpu in rank_table.in_job(job, rank_table.running()):
                 self.fabric.devices.order(xpu, Hold(True))
             self._end_the_rest(job, Aborted("the job has failed"), states)
         self._stopped |= failed
@@ -162,7 +169,8 @@ class Conductor:
     def _hear_reports(self) -> None:
         if not self._clock.reports:
             return
-        reports, self._clock.reports = self._clock.reports, []
+        reports = self._clock.reports
+        self._clock.reports = []
         for report in sorted(reports, key=lambda each: (each.time, type(each).__name__, each.address)):
             self._hear(report)
         self.fabric.regrouping.review()
@@ -192,20 +200,20 @@ class Conductor:
             fabric.manager.on_silence(report.time)
             fabric.manager.on_engine_given_up(report.time)
             return
-        self._agenda.note("gave up", f"nic{report.address} on nic{report.peer}", report.time)
+        self._control_queue.note("gave up", f"nic{report.address} on nic{report.peer}", report.time)
         self._judge.note_give_up(report.address, report.peer)
         self._judge.note_dead_links(fabric.links.dead_channels())
         fabric.regrouping.note_give_up(report.address, report.peer)
         self._plan_audit()
 
     def _hear_end(self, report: RankEnded) -> None:
-        job = self._roster.job_of[report.address]
+        job = self._rank_table.job_of[report.address]
         if job in self._stopped:
             return  # A paused xPU hears late that it is to stop.
         if report.failure and report.failure.is_a(PeerUnreachable) and self._cycles.found:
             message = "; ".join([report.failure.message, *self._cycles.found])
             report = replace(report, failure=replace(report.failure, message=message))
-        self._roster.ended[report.address] = report
+        self._rank_table.ended[report.address] = report
         if report.failure is None:
             return
         # These two are seldom one rank's alone: give the others time to meet the error themselves.
@@ -217,11 +225,12 @@ class Conductor:
 
     @property
     def _may_be_judged(self) -> bool:
-        return len(self._unjudged) < len(self._roster.tenants)
+        return len(self._unjudged) < len(self._rank_table.tenants)
 
     def _states_to_judge(self) -> list[RankState]:
         """A program that is held could not hear its verdict."""
-        deaf, job_of = self._unjudged | self._stopped, self._roster.job_of
+        deaf = self._unjudged | self._stopped
+        job_of = self._rank_table.job_of
         return [
             state
             for state in self._states()
@@ -239,19 +248,19 @@ class Conductor:
     def _plan_audit(self) -> None:
         if not self._will_audit:
             self._will_audit = True
-            self._agenda.at(self._agenda.now + _AUDIT_DELAY, AUDIT, self._audit)
+            self._control_queue.at(self._control_queue.now + _AUDIT_DELAY, AUDIT, self._audit)
 
     def _audit(self) -> None:
         """Without this a timer, such as that of `wait_for`, would keep a doomed call from hearing why."""
         self._will_audit = False
-        if self._may_be_judged and not self._roster.all_ended:
+        if self._may_be_judged and not self._rank_table.all_ended:
             self._deal(
                 self._judge.certain_verdicts(self._states_to_judge(), self.fabric.links.dead_channels())
             )
 
     def _deal_errors(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
-        if self._roster.all_ended or not self._may_be_judged:
+        if self._rank_table.all_ended or not self._may_be_judged:
             return False
         self._judge.note_dead_links(self.fabric.links.dead_channels())
         return self._deal(self._judge.verdicts(self._states_to_judge()))
@@ -262,43 +271,51 @@ class Conductor:
         return bool(verdicts)
 
     def _end_the_rest(self, job: int, cause: FabricError, states: list[RankState]) -> None:
-        roster, ended = self._roster, set(self._roster.ended)
+        rank_table = self._rank_table
+        ended = set(self._rank_table.ended)
         running = {state.address: state for state in states if state.address not in ended}
         mismatched = self._judge.mismatches(states)
         failed = [xpu for xpu, state in running.items() if state.unnoticed]
-        failed += [xpu for xpu, end in roster.ended.items() if end.failure and xpu not in roster.excused]
-        failed, time = roster.in_job(job, failed), self._agenda.now
-        foreground = [xpu for xpu in roster.rank_of if xpu not in roster.background]
-        if roster.tenants[job].background and ended.issuperset(foreground):
-            time = max(roster.ended[xpu].time for xpu in foreground)
-        for xpu in roster.in_job(job, roster.running()):
+        failed += [
+            xpu for xpu, end in rank_table.ended.items() if end.failure and xpu not in rank_table.excused
+        ]
+        failed = rank_table.in_job(job, failed)
+        time = self._control_queue.now
+        foreground = [xpu for xpu in rank_table.rank_of if xpu not in rank_table.background]
+        if rank_table.tenants[job].background and ended.issuperset(foreground):
+            time = max(rank_table.ended[xpu].time for xpu in foreground)
+        for xpu in rank_table.in_job(job, rank_table.running()):
             state = running.get(xpu)
             failure: Failure | None
             if state and state.unnoticed:
                 failure = state.unnoticed
             elif xpu in mismatched:
                 failure = next(iter(mismatched[xpu].values())).failure
-            elif failed and (job in self._abort_at or not roster.killed.issuperset(failed)):
-                failure = _stopped_by(roster.ranks(failed))
-            elif xpu in roster.background:
+            elif failed and (job in self._abort_at or not rank_table.killed.issuperset(failed)):
+                failure = _stopped_by(rank_table.ranks(failed))
+            elif xpu in rank_table.background:
                 failure = None
             elif self.cancelled:
                 # That is how an endless job is meant to end.
                 failure = None if self.fabric.job.is_endless else Failure.of(cause)
             else:
-                doing = f": {describe_waits(state, roster, ended)}" if state else ""
+                doing = f": {describe_waits(state, rank_table, ended)}" if state else ""
                 failure = Failure.of(type(cause)(f"{cause}{doing}"))
-            roster.end(xpu, time, failure)
+            rank_table.end(xpu, time, failure)
 
     def _lose_worker(self, lost: WorkerFailed) -> None:
-        roster = self._roster
+        rank_table = self._rank_table
         for report in self._clock.reports:
             if isinstance(report, RankEnded):
                 self._hear_end(report)
-        for xpu in roster.running() or roster.last_holders():
-            is_suspect = len(roster.tenants) == 1 or roster.tenants[roster.job_of[xpu]].job.runs_user_code
-            is_cause = lost.rank is None or (lost.rank == roster.rank_of[xpu] and is_suspect)
-            roster.end(xpu, self._agenda.now, lost.failure if is_cause else _stopped_by([lost.rank or 0]))
+        for xpu in rank_table.running() or rank_table.last_holders():
+            is_suspect = (
+                len(rank_table.tenants) == 1 or rank_table.tenants[rank_table.job_of[xpu]].job.runs_user_code
+            )
+            is_cause = lost.rank is None or (lost.rank == rank_table.rank_of[xpu] and is_suspect)
+            rank_table.end(
+                xpu, self._control_queue.now, lost.failure if is_cause else _stopped_by([lost.rank or 0])
+            )
 
 
 def _stopped_by(ranks: list[int]) -> Failure:

@@ -6,7 +6,7 @@ from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.control.scheduler import Event
 from fabriclab.orchestrator.results.recovery import Effect, Firing, Recovery
 from fabriclab.orchestrator.results.result import EventRecord, FaultRecord
-from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.faults.entries import Fault
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -22,7 +22,7 @@ _EFFECTS = {
 
 
 def fault_records(
-    fabric: Fabric, topology: Topology, end: int
+    fabric: ControlPlane, topology: Topology, end: int
 ) -> tuple[list[FaultRecord], list[str], list[Firing]]:
     """The records, a warning for each fault that never fired, and when each of the others did."""
     records = []
@@ -49,8 +49,9 @@ def fault_records(
     return records, warnings, firings
 
 
-def struck_in(fabric: Fabric) -> list[str]:
-    wiring, faults = fabric.wiring, [fabric.topology.faults[number] for number in fabric.faults.fired]
+def struck_in(fabric: ControlPlane) -> list[str]:
+    wiring = fabric.wiring
+    faults = [fabric.topology.faults[number] for number in fabric.faults.fired]
     devices = set[int]().union(
         *(each.devices for each in faults), *(each.devices for each in fabric.deaths.log)
     )

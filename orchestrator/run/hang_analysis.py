@@ -10,7 +10,7 @@ from fabriclab.core.failure import Failure
 from fabriclab.model.management import RankState, Verdict, WaitState
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.control.ranks import Roster
+from fabriclab.orchestrator.control.ranks import RankTable
 
 # Per rank, the error for each of its waits.
 Verdicts = dict[int, dict[int, Verdict]]
@@ -20,13 +20,13 @@ _SHOWN = 4
 _CALLS_REMEMBERED = 16_384
 
 
-class Judge:
+class HangAnalyzer:
     """A rank goes by its xPU's number here, until a message is written."""
 
-    def __init__(self, wiring: Wiring, roster: Roster, broken_parts: Callable[[], list[str]]) -> None:
+    def __init__(self, wiring: Wiring, rank_table: RankTable, broken_parts: Callable[[], list[str]]) -> None:
         self._broken_parts = broken_parts
         self._wiring = wiring
-        self._roster = roster
+        self._rank_table = rank_table
         # Who could reach whom, at each moment when somebody gave up or was stuck.
         self._reaches: dict[frozenset[int], Reach] = {}
         # By group and call number: the ranks that gave each signature.
@@ -46,7 +46,7 @@ class Judge:
         for state in states:
             for call in (*state.new_calls, *(wait.call for wait in state.waits if wait.call)):
                 signatures = self._callers.setdefault((call.group, call.number), {})
-                signatures.setdefault(call.signature, set()).add(self._roster.rank_of[state.address])
+                signatures.setdefault(call.signature, set()).add(self._rank_table.rank_of[state.address])
             if state.blames:
                 self._blamed_by.setdefault(state.address, set()).update(state.blames)
         for place in list(itertools.islice(self._callers, max(0, len(self._callers) - _CALLS_REMEMBERED))):
@@ -88,12 +88,16 @@ class Judge:
 
     def _left_behind(self, xpu: int, wait: WaitState) -> Verdict | None:
         """A script expects an exception when a peer's process has gone, as its sockets would give."""
-        roster = self._roster
-        gone = [peer for peer in wait.peers or () if peer in roster.ended or peer in roster.between_attempts]
-        if not gone or not roster.tenants[roster.job_of[xpu]].job.runs_scripts:
+        rank_table = self._rank_table
+        gone = [
+            peer
+            for peer in wait.peers or ()
+            if peer in rank_table.ended or peer in rank_table.between_attempts
+        ]
+        if not gone or not rank_table.tenants[rank_table.job_of[xpu]].job.runs_scripts:
             return None
-        message = f"{wait.what} depends on {name_ranks(roster.ranks(gone))}, whose script has ended"
-        return Verdict(Failure.of(PeerUnreachable(message, roster.ranks(gone))))
+        message = f"{wait.what} depends on {name_ranks(rank_table.ranks(gone))}, whose script has ended"
+        return Verdict(Failure.of(PeerUnreachable(message, rank_table.ranks(gone))))
 
     def _pathless(self, rank: int, peers: Collection[int]) -> set[int]:
         return {
@@ -104,16 +108,18 @@ class Judge:
         def rule(rank: int, wait: WaitState) -> Verdict | None:
             if (wait.peers is None) != for_anyone:
                 return None
-            roster = self._roster
+            rank_table = self._rank_table
             peers = (
-                set(roster.in_job(roster.job_of[rank], roster.rank_of)) if wait.peers is None else wait.peers
+                set(rank_table.in_job(rank_table.job_of[rank], rank_table.rank_of))
+                if wait.peers is None
+                else wait.peers
             )
             xpus = blame(rank, peers) - {rank}
             # A wait for anyone does not depend on those that the others have gone on without.
-            xpus -= roster.excused if wait.peers is None else roster.excused.difference(wait.peers)
+            xpus -= rank_table.excused if wait.peers is None else rank_table.excused.difference(wait.peers)
             if not xpus:
                 return None
-            ranks = roster.ranks(xpus)
+            ranks = rank_table.ranks(xpus)
             message = f"{wait.what} depends on {name_ranks(ranks)}, which cannot be reached"
             message = "; ".join([message, *self._broken_parts()[:_SHOWN]])
             return Verdict(Failure.of(PeerUnreachable(message, ranks)), tuple(sorted(xpus)))
@@ -122,7 +128,7 @@ class Judge:
 
     def _cut_off(self, rank: int, peers: Collection[int]) -> set[int]:
         # A restarted xPU has a path again, but its rank is gone.
-        lost = self._pathless(rank, peers) | self._roster.died.intersection(peers)
+        lost = self._pathless(rank, peers) | self._rank_table.died.intersection(peers)
         return lost or {peer for peer in peers if frozenset((rank, peer)) in self._given_up}
 
     def _cut_off_further_on(self, rank: int, peers: Collection[int]) -> set[int]:
@@ -149,10 +155,10 @@ def _apply(states: list[RankState], rule: _Rule) -> Verdicts:
     return {rank: failures for rank, failures in verdicts.items() if failures}
 
 
-def describe_waits(state: RankState, roster: Roster, ended: Collection[int]) -> str:
+def describe_waits(state: RankState, rank_table: RankTable, ended: Collection[int]) -> str:
     """'rank 0 waits in recv from rank 1 with tag 0 at job.py:4; rank 1 has ended'."""
     waits = list(dict.fromkeys(wait.what for wait in state.waits))
     doing = f"in {' and '.join(waits[:_SHOWN])}" if waits else "on its own tasks or timers"
-    gone = {roster.rank_of[peer] for wait in state.waits for peer in wait.peers or () if peer in ended}
+    gone = {rank_table.rank_of[peer] for wait in state.waits for peer in wait.peers or () if peer in ended}
     tail = f"; {name_ranks(gone)} {'has' if len(gone) == 1 else 'have'} ended" if gone else ""
-    return f"rank {roster.rank_of[state.address]} waits {doing}{state.where}{tail}"
+    return f"rank {rank_table.rank_of[state.address]} waits {doing}{state.where}{tail}"

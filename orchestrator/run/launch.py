@@ -21,14 +21,14 @@ from fabriclab.orchestrator.jobs.request import Spelling, option
 from fabriclab.orchestrator.jobs.reservations import reserve
 from fabriclab.orchestrator.jobs.scripts import on_this_machine
 from fabriclab.orchestrator.results.capture import Capture, channels_to_capture
-from fabriclab.orchestrator.run.coordinator import Conductor
+from fabriclab.orchestrator.run.control_plane import ControlPlane
+from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.exhaustion import (
     is_exhaustion,
     out_of_memory,
     require_no_exhaustion,
     reserving_memory,
 )
-from fabriclab.orchestrator.run.fabric import Fabric
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.admission import require_admitted
@@ -100,11 +100,12 @@ class Run:
         capture: Capture | None = None,
     ) -> Outcome:
         """Launches workers for this run alone. `deaths` are those of an earlier run, to be replayed."""
-        started, progress = time.perf_counter(), (0, 0)
+        started = time.perf_counter()
+        progress = (0, 0)
 
-        def on_round(conductor: Conductor) -> None:
+        def on_round(coordinator: Coordinator) -> None:
             nonlocal progress
-            progress = conductor.fabric.agenda.now, conductor.steps
+            progress = coordinator.fabric.control_queue.now, coordinator.steps
             observe(*progress)
             if capture:
                 capture.write_before(progress[0])
@@ -132,7 +133,7 @@ class Run:
     def conduct(
         self,
         pool: Pool,
-        on_round: Callable[[Conductor], None],
+        on_round: Callable[[Coordinator], None],
         *,
         keep_logs: bool,
         deaths: Iterable[Death],
@@ -141,23 +142,24 @@ class Run:
         job: Job | None = None,
     ) -> Outcome:
         """On workers that are up. `on_round` is called whenever they all stand at the same time."""
-        started, (reserved, tenancy) = time.perf_counter(), reserve(self.topology, self.job)
+        started = time.perf_counter()
+        reserved, tenancy = reserve(self.topology, self.job)
         blueprint = Blueprint(reserved, self.seed, self.job)
         blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
         layout = Layout(groups, blueprint, job or self.job, self._verbosity, keep_logs, standing)
-        fabric = Fabric(pool, layout, self.topology, blueprint, self.job, deaths)
+        fabric = ControlPlane(pool, layout, self.topology, blueprint, self.job, deaths)
         if capture:
             fabric.clock.on_tapped = capture.add
             for setup in layout.setups:
                 setup.tapped = self.captured
-        conductor = Conductor(fabric, self._time_limit)
-        conductor.run(partial(on_round, conductor))
+        coordinator = Coordinator(fabric, self._time_limit)
+        coordinator.run(partial(on_round, coordinator))
         outcome = conclude(
-            conductor, self.topology, self.job, self.seed, self.processes, time.perf_counter() - started
+            coordinator, self.topology, self.job, self.seed, self.processes, time.perf_counter() - started
         )
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
-        outcome.originals = {fabric.roster.place_of(xpu): error for xpu, error in raised.items()}
+        outcome.originals = {fabric.rank_table.place_of(xpu): error for xpu, error in raised.items()}
         return outcome
 
     @contextlib.contextmanager

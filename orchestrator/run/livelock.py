@@ -12,7 +12,7 @@ REPEATING_BUDGET = 400_000
 _LEAST_WAKEUPS = 2_000
 
 
-class Watchdog:
+class LivelockDetector:
     def __init__(self) -> None:
         self._since_news = Activity()
         self._since_exchange = Activity()

@@ -16,18 +16,19 @@ from fabriclab.orchestrator.results.observation import (
     Plan,
     QosClass,
 )
-from fabriclab.orchestrator.run.fabric import Fabric
+from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 INJECTED = ("fault", "over")
 _STEPS_KEPT = 200
 
 
-def observe(fabric: Fabric, living: list[DeviceSummary], time: int) -> Observation:
-    lives = [_life(each, has_died=True) for each in fabric.devices.last_words] + [
+def observe(fabric: ControlPlane, living: list[DeviceSummary], time: int) -> Observation:
+    lives = [_life(each, has_died=True) for each in fabric.devices.final_summaries] + [
         _life(each) for each in living
     ]
-    wiring, events = fabric.wiring, sorted(fabric.agenda.timeline, key=lambda each: each.time)
+    wiring = fabric.wiring
+    events = sorted(fabric.control_queue.timeline, key=lambda each: each.time)
     return Observation(
         version=VERSION,
         plan=plan_of(fabric.topology, fabric.plan),
@@ -36,7 +37,7 @@ def observe(fabric: Fabric, living: list[DeviceSummary], time: int) -> Observati
         lives=sorted(lives, key=lambda each: each.name),
         absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],
         news=[News(*each) for each in events if each.kind not in INJECTED],
-        members=list(map(wiring.device_name, fabric.roster.rank_of)),
+        members=list(map(wiring.device_name, fabric.rank_table.rank_of)),
     )
 
 
@@ -46,7 +47,8 @@ def _life(summary: DeviceSummary, has_died: bool = False) -> Life:
 
 
 def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
-    wiring, transport = topology.wiring, fabric.transport
+    wiring = topology.wiring
+    transport = fabric.transport
     names = [each.name for each in topology.keys.qos.classes]
     return Plan(
         name=topology.name,
@@ -58,7 +60,7 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
             QosClass((names[number:] and names[number]) or f"class {number}", each.priority)
             for number, each in enumerate(fabric.classes)
         ],
-        round_trip=transport.round_trip,
+        round_trip=transport.rtt_ps,
         frame=transport.full_frame,
         congestion=Path(topology.keys.transport.congestion).name,
         firmware={wiring.names[address]: version for address, version in topology.survey.firmware.items()},
@@ -66,7 +68,8 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
 
 
 def _cable(topology: Topology, cable: int) -> Cable:
-    wiring, (there, back) = topology.wiring, topology.links[2 * cable : 2 * cable + 2]
+    wiring = topology.wiring
+    there, back = topology.links[2 * cable : 2 * cable + 2]
     first, second = wiring.ends(cable)
     return Cable(
         wiring.cable_name(cable),

@@ -38,7 +38,7 @@ from fabriclab.orchestrator.results.result import (
     Result,
     of_job,
 )
-from fabriclab.orchestrator.run.coordinator import Conductor
+from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
 from fabriclab.orchestrator.run.observe import observe
 from fabriclab.orchestrator.topology.analysis.unused import unused_controller
@@ -85,10 +85,12 @@ class Outcome:
         if not self.failures:
             return None
         rank = self._first_failed_rank()
-        failure, original = self.failures[rank], self.originals.get(rank)
+        failure = self.failures[rank]
+        original = self.originals.get(rank)
         if original is not None and _is_for_the_caller(original):
             return original
-        error, record = failure.exception(), self.result.ranks[rank]
+        error = failure.exception()
+        record = self.result.ranks[rank]
         where = f"on rank {record.rank}{of_job(record)}, with seed {self.result.seed}"
         if original is not None:
             # With the program's own frames, a post-mortem debugger opens inside it.
@@ -109,23 +111,28 @@ def _is_for_the_caller(error: BaseException) -> bool:
     )
 
 
-def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes: int, wall: float) -> Outcome:
-    fabric, roster = run.fabric, run.fabric.roster
-    ends = [roster.ended[xpu] for xpu in roster.last_holders()]
+def conclude(
+    run: Coordinator, topology: Topology, job: Job, seed: int, processes: int, wall: float
+) -> Outcome:
+    fabric = run.fabric
+    rank_table = run.fabric.rank_table
+    ends = [rank_table.ended[xpu] for xpu in rank_table.last_holders()]
     living = sorted(run.summaries or [], key=lambda summary: summary.name)
     # Stable, so a device's incarnations stay in order.
     summaries = (
-        sorted(fabric.devices.last_words + living, key=lambda each: each.name)
+        sorted(fabric.devices.final_summaries + living, key=lambda each: each.name)
         if run.summaries is not None
         else []
     )
-    time = max(end.time for end in ends if end.address not in roster.background)
-    steps = steps_of([each for each in roster.tenants if not each.background], summaries)
-    ranks = [_rank_record(roster.rank_of[end.address], end, end.address in roster.killed) for end in ends]
+    time = max(end.time for end in ends if end.address not in rank_table.background)
+    steps = steps_of([each for each in rank_table.tenants if not each.background], summaries)
+    ranks = [
+        _rank_record(rank_table.rank_of[end.address], end, end.address in rank_table.killed) for end in ends
+    ]
     failures = {
         place: end.failure
         for place, end in enumerate(ends)
-        if end.failure and end.address not in roster.excused
+        if end.failure and end.address not in rank_table.excused
     }
     faults, warnings, firings = fault_records(fabric, topology, time)
     if not failures:
@@ -133,9 +140,9 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
     jobs = []
     flows = []
     untrained = []
-    for tenant, places in zip(roster.tenants, roster.places, strict=True):
+    for tenant, places in zip(rank_table.tenants, rank_table.places, strict=True):
         own = ranks[places.start : places.stop]
-        returned = {place - places.start for place in places if ends[place].address not in roster.stopped}
+        returned = {place - places.start for place in places if ends[place].address not in rank_table.stopped}
         ok: bool | None = failures.keys().isdisjoint(places)
         if ok and (tenant.background or run.cancelled) and not was_checked(tenant, returned, summaries):
             ok = None
@@ -153,10 +160,10 @@ def conclude(run: Conductor, topology: Topology, job: Job, seed: int, processes:
             record["job"] = tenant.name
     paces = [
         pace_of(tenant, record, summaries)
-        for tenant, record in zip(roster.tenants, jobs, strict=True)
+        for tenant, record in zip(rank_table.tenants, jobs, strict=True)
         if firings and not tenant.background
     ]
-    events = [event for event in fabric.agenda.timeline if event.time <= time]
+    events = [event for event in fabric.control_queue.timeline if event.time <= time]
     recovered = recoveries_from(firings, events, paces, [end for _, end in steps])
     step_ends = {end for pace in paces for _, end in pace.steps}
     result = Result(

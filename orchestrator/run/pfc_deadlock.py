@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from fabriclab.model.management import HeldBack
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.control.scheduler import Agenda
+from fabriclab.orchestrator.control.scheduler import ControlQueue
 
 
-class PauseCycles:
-    def __init__(self, wiring: Wiring, agenda: Agenda, memory: int) -> None:
+class PfcDeadlockDetector:
+    def __init__(self, wiring: Wiring, control_queue: ControlQueue, memory: int) -> None:
         """A report counts for `memory` picoseconds."""
         # For the errors that follow.
         self.found: list[str] = []
         self._wiring = wiring
-        self._agenda = agenda
+        self._control_queue = control_queue
         self._memory = memory
         self._waits: dict[int, dict[int, int]] = {}
 
     def hear(self, report: HeldBack) -> None:
-        wiring, start = self._wiring, report.address
+        wiring = self._wiring
+        start = report.address
         if report.gave_queue_up:
-            self._agenda.note(
+            self._control_queue.note(
                 "watchdog",
                 f"{wiring.channel_name(report.channel)} was held back, and drops its queue",
                 report.time,
@@ -28,7 +29,8 @@ class PauseCycles:
             )
             return
         self._waits.setdefault(start, {})[wiring.receiver(report.channel)] = report.time
-        paths, seen = [[start]], set()
+        paths = [[start]]
+        seen = set()
         for path in paths:
             for far in [
                 far
@@ -38,7 +40,7 @@ class PauseCycles:
                 if far == start:
                     circle = " -> ".join(wiring.names[each] for each in [*path, far])
                     self.found[:] = [f"flow control pauses {circle} in a cycle"]
-                    self._agenda.note("deadlock", self.found[0], report.time, wiring.names[start])
+                    self._control_queue.note("deadlock", self.found[0], report.time, wiring.names[start])
                     return
                 if far not in seen:
                     seen.add(far)

@@ -13,10 +13,10 @@ import zmq
 
 from fabriclab.core.errors import suggest
 from fabriclab.orchestrator.workers.supervisor import POLL_SECONDS, Died
-from fabriclab.orchestrator.workers.wakeup import Bell
-from fabriclab.runtime.ipc.auth import Gate
-from fabriclab.runtime.ipc.handshake import Assignment, Dismissal, Hello, Versioned, own_version
-from fabriclab.runtime.ipc.sockets import Courier, TcpCourier
+from fabriclab.orchestrator.workers.wakeup import Wakeup
+from fabriclab.runtime.ipc.auth import CurveAuthenticator
+from fabriclab.runtime.ipc.handshake import AgentHello, Assignment, Dismissal, Versioned, own_version
+from fabriclab.runtime.ipc.sockets import MessageSocket, TcpMessageSocket
 
 # How long an agent's connection may be broken before its worker counts as dead.
 _SECONDS_TO_COME_BACK = 3
@@ -35,26 +35,28 @@ class _Seat:
 
 
 class Agents:
-    courier: Courier
+    message_socket: MessageSocket
 
-    def __init__(self, gate: Gate, address: str, names: list[str], complain: Callable[[str], None]) -> None:
+    def __init__(
+        self, gate: CurveAuthenticator, address: str, names: list[str], complain: Callable[[str], None]
+    ) -> None:
         self.rejoined: set[int] = set()
         self._names = names
         self._complain = complain
         self._seats = [_Seat() for _ in names]
         self._deaths: list[Died] = []
         # It is also rung after sending, which can swallow the socket's own signal.
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._someone_hung_up = False
         self._socket = gate.context.socket(zmq.ROUTER)
         self._socket.router_mandatory = self._socket.router_handover = True
         self._socket.backlog = 4096
         self.port = gate.listen(self._socket, address, ("worker",), _MAX_MESSAGE_BYTES, self._on_hang_up)
         # Far apart, so that a worker of an earlier orchestrator is never taken for one of ours.
-        self.courier = self._courier = TcpCourier(
+        self.message_socket = self._message_socket = TcpMessageSocket(
             gate, secrets.randbits(30) << 32, address.rpartition(":")[0], complain
         )
-        self.descriptors = [self._socket.fileno(), self._bell.descriptor]
+        self.descriptors = [self._socket.fileno(), self._wakeup.descriptor]
 
     @property
     def needs_polling(self) -> bool:
@@ -65,20 +67,22 @@ class Agents:
 
     def start(self, lives: Mapping[int, int]) -> None:
         for worker, life in lives.items():
-            self._seats[worker].life, self._seats[worker].doomed = life, False
+            self._seats[worker].life = life
+            self._seats[worker].doomed = False
             if self._seats[worker].agent is None:
                 self._lose(worker, "has no worker to run in")
             self._assign(worker)
-        self._bell.ring()
+        self._wakeup.ring()
 
     def kill(self, worker: int) -> None:
         self._seats[worker].doomed = True
         self._assign(worker)
-        self._bell.ring()
+        self._wakeup.ring()
 
     def news(self) -> list[Died]:
-        self._bell.silence()
-        hung_up, self._someone_hung_up = self._someone_hung_up, False
+        self._wakeup.silence()
+        hung_up = self._someone_hung_up
+        self._someone_hung_up = False
         for worker, seat in enumerate(self._seats):
             # Nothing says who has hung up, but a message to that one cannot be sent.
             if hung_up or seat.away_since < math.inf:
@@ -88,15 +92,17 @@ class Agents:
         while self._socket.poll(0):
             agent, raw, *_ = self._socket.recv_multipart()
             self._hear(agent, raw)
-        deaths, self._deaths = self._deaths, []
+        deaths = self._deaths
+        self._deaths = []
         return deaths
 
     def watch(self, late: Collection[int], polls: int, limit: float) -> Collection[int]:
         """All are asked, since one that has answered can still hold up others with a batch."""
-        self._courier.poll(everyone=True)
-        waited, now = polls * POLL_SECONDS, time.monotonic()
+        self._message_socket.poll(everyone=True)
+        waited = polls * POLL_SECONDS
+        now = time.monotonic()
         silences = {
-            worker: min(waited, now - self._courier.heard_at(seat.life))
+            worker: min(waited, now - self._message_socket.heard_at(seat.life))
             for worker, seat in enumerate(self._seats)
             if seat.life is not None
         }
@@ -107,13 +113,13 @@ class Agents:
             if waited >= 2 * limit:
                 self._lose(worker, "could not reach its neighbours")
             self._assign(worker)
-        self._bell.ring()
+        self._wakeup.ring()
         return [worker for worker, silence in silences.items() if silence > 2 * POLL_SECONDS] or late
 
     def _hear(self, agent: bytes, raw: bytes) -> None:
         try:
             version = msgspec.msgpack.decode(raw, type=Versioned).fabriclab
-            hello = msgspec.msgpack.decode(raw, type=Hello) if version == own_version() else None
+            hello = msgspec.msgpack.decode(raw, type=AgentHello) if version == own_version() else None
         except msgspec.DecodeError as error:
             self._complain(f"dropped a malformed message from a worker: {error}")
             return
@@ -125,7 +131,7 @@ class Agents:
         elif (worker := self._seat_for(agent, hello)) is not None:
             self._hear_from(worker, agent, hello)
 
-    def _seat_for(self, agent: bytes, hello: Hello) -> int | None:
+    def _seat_for(self, agent: bytes, hello: AgentHello) -> int | None:
         for worker, seat in enumerate(self._seats):
             if seat.agent == agent:
                 return worker
@@ -146,7 +152,7 @@ class Agents:
             )
         return None
 
-    def _hear_from(self, worker: int, agent: bytes, hello: Hello) -> None:
+    def _hear_from(self, worker: int, agent: bytes, hello: AgentHello) -> None:
         seat = self._seats[worker]
         if seat.agent != agent:
             self._lose(worker, "went with its container or host")
@@ -160,12 +166,14 @@ class Agents:
 
     def _lose(self, worker: int, how: str) -> None:
         """If its agent is only slow, it will end the process and join again."""
-        seat, self._seats[worker] = self._seats[worker], _Seat()
+        seat = self._seats[worker]
+        self._seats[worker] = _Seat()
         if seat.life is not None:
             self._deaths.append(Died(worker, how, from_outside=True))
         if seat.agent is not None:
             self._send(
-                seat.agent, Assignment(self._names[worker], None, self._courier.life, self._courier.port)
+                seat.agent,
+                Assignment(self._names[worker], None, self._message_socket.life, self._message_socket.port),
             )
 
     def _assign(self, worker: int) -> None:
@@ -174,8 +182,8 @@ class Agents:
             order = Assignment(
                 self._names[worker],
                 None if seat.doomed else seat.life,
-                self._courier.life,
-                self._courier.port,
+                self._message_socket.life,
+                self._message_socket.port,
             )
             seat.away_since = (
                 math.inf if self._send(seat.agent, order) else min(seat.away_since, time.monotonic())
@@ -196,11 +204,11 @@ class Agents:
         """On the gate's thread. The socket itself learns of it a moment later."""
         time.sleep(0.02)
         self._someone_hung_up = True
-        self._bell.ring()
+        self._wakeup.ring()
 
     def close(self) -> None:
         for seat in self._seats:
             if seat.agent is not None:
                 self._send(seat.agent, Dismissal(None))
         time.sleep(_SECONDS_FOR_GOODBYES)
-        self.courier.close()
+        self.message_socket.close()

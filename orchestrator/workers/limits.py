@@ -12,7 +12,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
 from fabriclab.model.routes import require_small_tables
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.jobs.memory import Demand
+from fabriclab.orchestrator.jobs.memory import MemoryDemand
 from fabriclab.orchestrator.workers.placement import place
 
 # Measured by benchmarks/scale.py, and rounded up.
@@ -27,17 +27,17 @@ _ADDRESS_SPACE_PER_WORKER = 48 * 2**20
 _SPARE_FILES = 64
 
 
-def require_room(wiring: Wiring, demand: Demand | None, processes: int, workers_option: str) -> None:
+def require_room(wiring: Wiring, demand: MemoryDemand | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
     pack = f"pack the devices into fewer processes with {workers_option} 2"
     require_small_tables(wiring)
-    _require_memory(wiring, demand or Demand(0, 0, 0, frozenset()), processes, pack)
+    _require_memory(wiring, demand or MemoryDemand(0, 0, 0, frozenset()), processes, pack)
     if processes:
         _require_files(processes, pack)
         _require_threads(processes, pack)
 
 
-def _require_memory(wiring: Wiring, demand: Demand, processes: int, pack: str) -> None:
+def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, pack: str) -> None:
     of_devices = {
         "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
         "use a smaller size or fewer ranks": demand.tensors,

@@ -19,8 +19,8 @@ from fabriclab.model.job import FunctionProgram, Job, WorkloadProgram
 from fabriclab.orchestrator.workers.pool import WorkerFailed
 from fabriclab.orchestrator.workers.stalls import StallWatch
 from fabriclab.orchestrator.workers.supervisor import Died
-from fabriclab.runtime.ipc.run_dir import LOCAL_ORCHESTRATOR, Board, RunFolder
-from fabriclab.runtime.ipc.sockets import Courier
+from fabriclab.runtime.ipc.run_dir import LOCAL_ORCHESTRATOR, Board, RunDir
+from fabriclab.runtime.ipc.sockets import MessageSocket
 from fabriclab.runtime.process.lifetime import command_for, environment
 
 _SECONDS_TO_CLEAN_UP = 20
@@ -29,7 +29,7 @@ _SECONDS_TO_CLEAN_UP = 20
 class LocalWorkers:
     """It launches nothing until `open`, so that `close` can follow at any point."""
 
-    courier: Courier
+    message_socket: MessageSocket
     needs_polling = False
 
     def __init__(self, names: list[str]) -> None:
@@ -39,7 +39,7 @@ class LocalWorkers:
         self._channel, self._launchers_end = socket.socketpair()
         self.descriptors = [self._channel.fileno()]
         self._unread = b""
-        self._folder: RunFolder | None = None
+        self._folder: RunDir | None = None
         self._board: Board | None = None
         self._workers: dict[int, psutil.Process] = {}
         self._lives: dict[int, int] = {}
@@ -60,8 +60,10 @@ class LocalWorkers:
         self._tell(workers=len(self._names), preload=preload, sys_path=list(map(str, sys.path)))
         while self._folder is None:
             for news in self._hear(0):
-                self._folder = RunFolder(news["folder"])
-        self.courier = Courier.local(self._zmq, LOCAL_ORCHESTRATOR, self._folder.control_address, complain)
+                self._folder = RunDir(news["folder"])
+        self.message_socket = MessageSocket.local(
+            self._zmq, LOCAL_ORCHESTRATOR, self._folder.control_address, complain
+        )
         self._board = self._folder.board(len(self._names))
 
     def start(self, lives: Mapping[int, int]) -> None:
@@ -80,7 +82,8 @@ class LocalWorkers:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     self._workers[news["started"]] = psutil.Process(news["pid"])
                 continue
-            worker, status = news["died"], news["status"]
+            worker = news["died"]
+            status = news["status"]
             self._workers.pop(worker, None)
             if self._folder and worker in self._lives:
                 self._folder.remove_socket(self._lives.pop(worker))

@@ -15,9 +15,11 @@ from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.runtime.protocol import Setup
 
 # What a port costs, against the rest of an xPU and its NIC.
-_PORT_WEIGHT, _NODE_WEIGHT = 4, 1
+_PORT_WEIGHT = 4
+_NODE_WEIGHT = 1
 # Below these, starting workers and granting them time cost more than a second core saves.
-_LEAST_XPUS, _LEAST_FRAMES = 512, 60_000
+_LEAST_XPUS = 512
+_LEAST_FRAMES = 60_000
 
 
 def usable_cores() -> int:
@@ -59,7 +61,8 @@ def _place_in_line(wiring: Wiring, address: int) -> tuple[int, int]:
 
 def _even_cuts(weights: list[int], parts: int) -> list[int]:
     """The edges of that many stretches of about equal weight, none of them empty."""
-    sums, edges = [0, *itertools.accumulate(weights)], [0]
+    sums = [0, *itertools.accumulate(weights)]
+    edges = [0]
     for left in range(parts, 1, -1):
         start = edges[-1]
         aim = sums[start] + (sums[-1] - sums[start]) / left
@@ -102,7 +105,8 @@ class Layout:
         ]
         self.latencies: list[dict[int, int]] = [{} for _ in groups]
         for hop in blueprint.hops(with_loads=job.runs_user_code or isinstance(job.program, PairProgram)):
-            near, far = self.worker_of[hop.sender], self.worker_of[hop.receiver]
+            near = self.worker_of[hop.sender]
+            far = self.worker_of[hop.receiver]
             if near != far:
                 self.setups[near].remote[hop.channel] = far
                 self.latencies[near][far] = min(

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from fabriclab.core.failure import Failure
 from fabriclab.nodes.xpu.device import XpuDevice
-from fabriclab.runtime.logical_process import Host
+from fabriclab.runtime.logical_process import LogicalProcess
 from fabriclab.runtime.protocol import Answer, Finish, Request, Setup
 
 
@@ -37,12 +37,12 @@ class InProcess:
     """Every device in the caller's own process."""
 
     def __init__(self) -> None:
-        self._host: Host | None = None
+        self._host: LogicalProcess | None = None
 
     def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
         request = requests[0]
         if isinstance(request, Setup):
-            self._host = Host(request)
+            self._host = LogicalProcess(request)
         assert self._host
         return {0: self._host.answer(request)}
 

@@ -39,9 +39,9 @@ class WorkerProcesses:
         self.pids: dict[int, int] = {}
         self.waiting_for: Collection[int] = ()
         self._supervisor = supervisor
-        self._courier = supervisor.courier
+        self._message_socket = supervisor.message_socket
         self._complain = complain
-        self._new_lives = itertools.count(self._courier.life + 1)
+        self._new_lives = itertools.count(self._message_socket.life + 1)
         # Those that were started and have not died, and of them those that listen.
         self._worker_of: dict[int, int] = {}
         self._listening: dict[int, Neighbour] = {}
@@ -49,7 +49,7 @@ class WorkerProcesses:
         self._doomed: set[int] = set()
         self._deaths: dict[int, str] = {}
         self._poller = select.poll()
-        for descriptor in (self._courier.descriptor, *supervisor.descriptors):
+        for descriptor in (self._message_socket.descriptor, *supervisor.descriptors):
             self._poller.register(descriptor, select.POLLIN)
 
     def is_alive(self, worker: int) -> bool:
@@ -63,12 +63,13 @@ class WorkerProcesses:
                 around = (self._listening.get(far) for far in sorted(set(request.remote.values())))
                 request = replace(request, neighbours=list(filter(None, around)))
             if worker in self._listening:
-                self._courier.send(self._listening[worker].life, encode(request))
+                self._message_socket.send(self._listening[worker].life, encode(request))
         self._wait_for(requests, lambda worker: worker in answers or worker not in self._listening)
         return {worker: answers[worker] for worker in requests if worker in self._listening}
 
     def take_deaths(self) -> dict[int, str]:
-        deaths, self._deaths = self._deaths, {}
+        deaths = self._deaths
+        self._deaths = {}
         return deaths
 
     def kill(self, workers: Collection[int]) -> bool:
@@ -94,18 +95,20 @@ class WorkerProcesses:
     def rest(self, descriptor: int, seconds: float | None) -> None:
         """Between jobs: sees to the workers until there is news, `descriptor` is readable or time is up."""
         self._take_answers()
-        if self._courier.needs_polling or self._supervisor.needs_polling:
+        if self._message_socket.needs_polling or self._supervisor.needs_polling:
             seconds = min(seconds or POLL_SECONDS, POLL_SECONDS)
         self._poller.register(descriptor, select.POLLIN)
         try:
             if not self._poller.poll(None if seconds is None else seconds * 1000):
-                self._courier.poll()
+                self._message_socket.poll()
         finally:
             self._poller.unregister(descriptor)
         self._hear_news()
 
     def _wait_for(self, workers: Iterable[int], is_done: Callable[[int], bool]) -> None:
-        late, polls, next_poll = list(workers), 0, time.monotonic() + POLL_SECONDS
+        late = list(workers)
+        polls = 0
+        next_poll = time.monotonic() + POLL_SECONDS
         while True:
             self._take_answers()
             while late and is_done(late[-1]):
@@ -114,17 +117,19 @@ class WorkerProcesses:
                 self.waiting_for = ()
                 return
             ready = self._poller.poll(max(0, next_poll - time.monotonic()) * 1000)
-            if len(ready) != 1 or ready[0][0] != self._courier.descriptor:
+            if len(ready) != 1 or ready[0][0] != self._message_socket.descriptor:
                 self._hear_news()
             if time.monotonic() >= next_poll:
-                late, polls = [worker for worker in late if not is_done(worker)], polls + 1
+                late = [worker for worker in late if not is_done(worker)]
+                polls = polls + 1
                 self.waiting_for = self._supervisor.watch(late, polls, self.stall_seconds)
                 self.on_idle()
                 next_poll = time.monotonic() + POLL_SECONDS
 
     def _take_answers(self) -> None:
-        while letter := self._courier.take():
-            life, worker = letter[0], self._worker_of.get(letter[0])
+        while letter := self._message_socket.take():
+            life = letter[0]
+            worker = self._worker_of.get(letter[0])
             try:
                 answer = decode_answer(letter[1])
             except msgspec.DecodeError as error:
@@ -139,11 +144,9 @@ class WorkerProcesses:
             elif isinstance(answer, Complaint):
                 self._complain(f"{self.names[worker]}: {answer.text}")
             elif isinstance(answer, Listening):
-                self._courier.connect(life, answer.address, "worker")
-                self._listening[worker], self.pids[worker] = (
-                    Neighbour(worker, life, answer.address),
-                    answer.pid,
-                )
+                self._message_socket.connect(life, answer.address, "worker")
+                self._listening[worker] = Neighbour(worker, life, answer.address)
+                self.pids[worker] = answer.pid
             else:
                 self._answers[worker] = answer
 
@@ -152,7 +155,7 @@ class WorkerProcesses:
             worker = death.worker
             for life in [life for life, each in self._worker_of.items() if each == worker]:
                 del self._worker_of[life]
-                self._courier.forget(life)
+                self._message_socket.forget(life)
                 self._listening.pop(worker, None)
                 self.pids.pop(worker, None)
                 self._tell(self._listening, Forsake(worker))
@@ -165,4 +168,4 @@ class WorkerProcesses:
     def _tell(self, workers: Iterable[int], news: Forsake | Neighbour) -> None:
         message = encode(news)
         for worker in filter(self.is_alive, workers):
-            self._courier.send(self._listening[worker].life, message)
+            self._message_socket.send(self._listening[worker].life, message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
 
-from fabriclab.runtime.ipc.sockets import Courier
+from fabriclab.runtime.ipc.sockets import MessageSocket
 
 POLL_SECONDS = 0.25
 
@@ -19,7 +19,7 @@ class Died(NamedTuple):
 
 
 class Supervisor(Protocol):
-    courier: Courier
+    message_socket: MessageSocket
     # Readable when there may be news.
     descriptors: list[int]
     # The workers that have a new place to run since the caller last emptied this.

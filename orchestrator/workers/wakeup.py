@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 
-class Bell:
+class Wakeup:
     def __init__(self) -> None:
         self._ear, self._pull = socket.socketpair()
         # Readable from a `ring` until the next `silence`.

@@ -5,18 +5,18 @@ from __future__ import annotations
 from fabriclab.model.device import Context
 from fabriclab.model.frames import Frame
 from fabriclab.model.settings import Routes
-from fabriclab.switchd.engine.miscompute import Glitches
+from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.partition import Partition, key_of
 from fabriclab.switchd.engine.slots import Slots
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.transport.scheduler import PortScheduler
 
 
 class Engine:
     def __init__(
-        self, context: Context, lanes: list[Lanes], routes: Routes, slots: int, rates: dict[int, int]
+        self, context: Context, lanes: list[PortScheduler], routes: Routes, slots: int, rates: dict[int, int]
     ) -> None:
         self._rates = rates
-        self.glitches = Glitches(context)
+        self.glitches = MiscomputeFault(context)
         self._context = context
         self._lanes = lanes
         self._routes = routes

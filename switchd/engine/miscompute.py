@@ -9,7 +9,7 @@ from fabriclab.model.management import FaultFired
 _BIT = 0x10
 
 
-class Glitches:
+class MiscomputeFault:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._armed: list[int] = []
@@ -20,7 +20,8 @@ class Glitches:
     def spoil(self, result: memoryview, item_size: int) -> memoryview:
         if not (self._armed and result):
             return result
-        context, wrong = self._context, bytearray(result)
+        context = self._context
+        wrong = bytearray(result)
         context.runtime.report(FaultFired(context.queue.now, context.address, self._armed.pop(0)))
         wrong[item_size - 1] ^= _BIT
         return memoryview(bytes(wrong))

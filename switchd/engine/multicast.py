@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fabriclab.model.device import Context
-from fabriclab.model.offload import CREDIT_LOT, Copy, Spent, Spread, Tree, encode
+from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, Spent, Tree, encode
 from fabriclab.transport.endpoint import Endpoint
 
 
@@ -17,7 +17,7 @@ class _Held:
     unacknowledged: int
 
 
-class Multicast:
+class EngineMulticast:
     def __init__(self, context: Context, endpoint: Endpoint) -> None:
         self._counters = context.counters
         self._endpoint = endpoint
@@ -28,7 +28,7 @@ class Multicast:
         for_members = encode(copy)
         branches = {
             child.engine if isinstance(child, Tree) else child: (
-                encode(Spread(child, copy)) if isinstance(child, Tree) else for_members
+                encode(MulticastFrame(child, copy)) if isinstance(child, Tree) else for_members
             )
             for child in tree.children
         }

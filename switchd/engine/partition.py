@@ -8,16 +8,16 @@ from typing import Any
 from fabriclab.model import offload
 from fabriclab.model.device import Context
 from fabriclab.model.frames import Frame, joined
-from fabriclab.model.offload import Combine, Fetched, Pull, Register, Route, Spread, Tree
+from fabriclab.model.offload import Combine, Fetched, MulticastFrame, Pull, Register, Route, Tree
 from fabriclab.model.settings import Routes
 from fabriclab.model.tenancy import NO_KEY
-from fabriclab.switchd.engine.miscompute import Glitches
-from fabriclab.switchd.engine.multicast import Multicast
-from fabriclab.switchd.engine.pulls import Pulls
-from fabriclab.switchd.engine.reductions import Reductions
+from fabriclab.switchd.engine.miscompute import MiscomputeFault
+from fabriclab.switchd.engine.multicast import EngineMulticast
+from fabriclab.switchd.engine.pulls import EnginePulls
+from fabriclab.switchd.engine.reductions import EngineReductions
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.transport.scheduler import PortScheduler
 
 # Between engines, a frame carries its partition key above the generation in its epoch.
 _KEY_SHIFT = 32
@@ -64,10 +64,10 @@ class Partition:
         self,
         context: Context,
         key: int,
-        lanes: list[Lanes],
+        lanes: list[PortScheduler],
         routes: Routes,
         slots: Slots,
-        glitches: Glitches,
+        glitches: MiscomputeFault,
         rates: dict[int, int],
     ) -> None:
         own = context if key == NO_KEY else _JobsContext(context, key)
@@ -75,25 +75,28 @@ class Partition:
         self.endpoint = _JobsEndpoint(own, lanes, [], routes, self._on_message, lambda _: None)
         self.endpoint.key = self._key = key
         self._context = context
-        self._glitches, self._rates = glitches, rates
+        self._glitches = glitches
+        self._rates = rates
         self.start_afresh(slots)
 
     def start_afresh(self, slots: Slots) -> None:
-        context, endpoint = self._context, self.endpoint
+        context = self._context
+        endpoint = self.endpoint
         endpoint.drop_engine_connections()
         self.groups: dict[int, Tree] = {}
-        self.reductions = Reductions(context, endpoint, slots, self._glitches, self._rates)
-        self._pulls = Pulls(context, endpoint, slots, self._glitches)
-        self._multicast = Multicast(context, endpoint)
+        self.reductions = EngineReductions(context, endpoint, slots, self._glitches, self._rates)
+        self._pulls = EnginePulls(context, endpoint, slots, self._glitches)
+        self._multicast = EngineMulticast(context, endpoint)
 
     def frames_held(self) -> int:
         return self._multicast.held + self.endpoint.frames_held()
 
     def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
-        message, payload = offload.decode(descriptor), joined(parts)
+        message = offload.decode(descriptor)
+        payload = joined(parts)
         if self._key != NO_KEY and self._names_strangers(message):
             self._context.counters.partition_refusals += 1
-        elif isinstance(message, Spread):
+        elif isinstance(message, MulticastFrame):
             self._multicast.spread(self._tree(message.route), message.copy, payload)
         elif isinstance(message, Fetched):
             self._pulls.on_fetched(message, payload)
@@ -113,7 +116,7 @@ class Partition:
         named: list[int] = []
         if isinstance(message, Combine):
             named = [term.member for term in message.terms]
-        elif isinstance(message, Spread | Pull):
+        elif isinstance(message, MulticastFrame | Pull):
             if not isinstance(message.route, Tree) and message.route not in self.groups:
                 return True
             named = list(_members(self._tree(message.route)))

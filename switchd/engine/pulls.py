@@ -16,7 +16,7 @@ from fabriclab.model.offload import Combine, Fetch, Fetched, Pull, Tree, encode
 from fabriclab.model.trees import count_members
 from fabriclab.numerics.arithmetic import accumulate, finish, weighted_sum, wide_type
 from fabriclab.numerics.dtypes import Array, dtype_named, snapshot
-from fabriclab.switchd.engine.miscompute import Glitches
+from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
 
@@ -32,10 +32,10 @@ class _Job:
     operands: dict[int, memoryview] = field(default_factory=dict)
 
 
-class Pulls:
+class EnginePulls:
     """All pulls queue in order, and count as one user of the slots."""
 
-    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches) -> None:
+    def __init__(self, context: Context, endpoint: Endpoint, slots: Slots, glitches: MiscomputeFault) -> None:
         self._glitches = glitches
         self._context = context
         self._endpoint = endpoint
@@ -45,8 +45,10 @@ class Pulls:
         self._running: dict[int, _Job] = {}
 
     def pull(self, asker: int, pull: Pull, tree: Tree) -> None:
-        ticket, dtype = next(self._tickets), dtype_named(pull.dtype)
-        wide, xpus = wide_type(dtype, pull.op), self._context.fabric.xpus
+        ticket = next(self._tickets)
+        dtype = dtype_named(pull.dtype)
+        wide = wide_type(dtype, pull.op)
+        xpus = self._context.fabric.xpus
         questions: list[tuple[int, Fetch | Pull]] = []
         for position, child in enumerate(tree.children):
             fetch = replace(pull.fetch, ticket=ticket, position=position)
@@ -64,7 +66,8 @@ class Pulls:
         self._queue(_Job(ticket, asker, Fetched(pull.fetch.ticket, pull.fetch.position), questions, reduce))
 
     def combine(self, asker: int, combine: Combine) -> None:
-        ticket, dtype = next(self._tickets), dtype_named(combine.dtype)
+        ticket = next(self._tickets)
+        dtype = dtype_named(combine.dtype)
         questions: list[tuple[int, Fetch | Pull]] = [
             (term.member, Fetch(ticket, position, term.window, term.index, combine.count))
             for position, term in enumerate(combine.terms)

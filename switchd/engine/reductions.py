@@ -14,10 +14,10 @@ from fabriclab.core.units import wire_time
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.frames import NO_BYTES
-from fabriclab.model.offload import Contribution, Credit, Join, Message, Outcome, Withdraw, encode
+from fabriclab.model.offload import Contribution, Credit, Join, Message, ReducedChunk, Withdraw, encode
 from fabriclab.numerics.arithmetic import accumulate, finish, wide_type
 from fabriclab.numerics.dtypes import Array, dtype_named, snapshot
-from fabriclab.switchd.engine.miscompute import Glitches
+from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
 
@@ -35,12 +35,13 @@ class _Reduction:
         context: Context,
         endpoint: Endpoint,
         pool: Slots,
-        glitches: Glitches,
+        glitches: MiscomputeFault,
         terms: Join,
         rates: dict[int, int],
         on_late_sum: Callable[[], None],
     ) -> None:
-        self._rates, self._on_late_sum = rates, on_late_sum
+        self._rates = rates
+        self._on_late_sum = on_late_sum
         self._adder = DelayLine(context) if rates else None
         self._glitches = glitches
         self.terms = terms
@@ -68,7 +69,8 @@ class _Reduction:
 
     def slots_wanted(self) -> int:
         """A chunk of several frames takes one slot, but it asks for no more than would hold its frames."""
-        wanted, burst = self._allowed - self._granted, self.terms.burst
+        wanted = self._allowed - self._granted
+        burst = self.terms.burst
         return wanted if burst == 1 else min(wanted, max(1, self._pool.total // burst) - len(self._slots))
 
     def take_slots(self, count: int) -> None:
@@ -86,7 +88,8 @@ class _Reduction:
             self.on_credit(self._chunks)
             return
         wants = [each.wants for each in self.members.values() if each.wants[0] < each.wants[1]]
-        first, end = min((w[0] for w in wants), default=0), max((w[1] for w in wants), default=0)
+        first = min((w[0] for w in wants), default=0)
+        end = max((w[1] for w in wants), default=0)
         self._bytes_from_above = end - first
         joining = replace(terms, seat=terms.above, above=None, wants=(first, end))
         self._endpoint.send(terms.above.engine, encode(joining))
@@ -115,7 +118,8 @@ class _Reduction:
         self._on_late_sum()
 
     def _reduce(self, chunk: int) -> None:
-        terms, slot = self.terms, self._slots.pop(chunk)
+        terms = self.terms
+        slot = self._slots.pop(chunk)
         total = accumulate(terms.op, [slot[position] for position in range(len(slot))], self._wide)
         self._context.counters.switch_reductions += -(
             -len(total) * self._dtype.itemsize * terms.burst // terms.chunk_bytes
@@ -125,7 +129,8 @@ class _Reduction:
         if terms.above is None:
             result = snapshot(finish(terms.op, total, self._dtype, terms.ranks))
         else:
-            descriptor, last = encode(Contribution(terms.key, chunk)), self._summed == self._chunks
+            descriptor = encode(Contribution(terms.key, chunk))
+            last = self._summed == self._chunks
             self._endpoint.send(
                 terms.above.engine, descriptor, snapshot(total), ack_at_once=last, burst=terms.burst
             )
@@ -139,15 +144,20 @@ class _Reduction:
 
     def _tell_members(self, offset: int, result: memoryview) -> None:
         """Credit rides on results. Without one it goes when half of what a member was told is used."""
-        key, limit, end = self.terms.key, self._granted, offset + len(result)
-        whole, last = encode(Outcome(key, limit, offset)), self.is_over
+        key = self.terms.key
+        limit = self._granted
+        end = offset + len(result)
+        whole = encode(ReducedChunk(key, limit, offset))
+        last = self.is_over
         for peer, member in self.members.items():
             first, stop = member.wants
             if first <= offset < end <= stop:
                 self._endpoint.send(peer, whole, result, ack_at_once=last, burst=self.terms.burst)
             elif (first := max(first, offset)) < (stop := min(stop, end)):
                 part = result[first - offset : stop - offset]
-                self._endpoint.send(peer, encode(Outcome(key, limit, first)), part, burst=self.terms.burst)
+                self._endpoint.send(
+                    peer, encode(ReducedChunk(key, limit, first)), part, burst=self.terms.burst
+                )
             elif limit - member.told >= max(1, member.told - self._summed):
                 self._endpoint.send(peer, encode(Credit(key, limit)))
             else:
@@ -164,13 +174,20 @@ class _Reduction:
 
     def abandon(self) -> None:
         self.halt()
-        held, self._slots, self._allowed = len(self._slots), {}, self._granted
+        held = len(self._slots)
+        self._slots = {}
+        self._allowed = self._granted
         self._pool.update(self, held)
 
 
-class Reductions:
+class EngineReductions:
     def __init__(
-        self, context: Context, endpoint: Endpoint, slots: Slots, glitches: Glitches, rates: dict[int, int]
+        self,
+        context: Context,
+        endpoint: Endpoint,
+        slots: Slots,
+        glitches: MiscomputeFault,
+        rates: dict[int, int],
     ) -> None:
         """A reduction adds at the least of its members' `rates`. With none, adding takes no time."""
         self._rates = rates
@@ -204,7 +221,9 @@ class Reductions:
         elif isinstance(message, Contribution):
             reduction.contribute(peer, message.chunk, payload)
         elif isinstance(message, Credit):
-            reduction.on_credit(message.limit, message.offset if isinstance(message, Outcome) else 0, payload)
+            reduction.on_credit(
+                message.limit, message.offset if isinstance(message, ReducedChunk) else 0, payload
+            )
         self._retire(message.key)
 
     def _retire(self, key: int) -> None:

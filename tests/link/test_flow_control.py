@@ -3,8 +3,8 @@
 import pytest
 
 from fabriclab import PeerUnreachable
-from fabriclab.link.flow_control import Ingress
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.link.flow_control import RxFlowControl
+from fabriclab.transport.scheduler import PortScheduler
 from tests.support import events
 from tests.traffic import FRAME, FRAME_US, MIB, custom, incast, send
 
@@ -42,12 +42,12 @@ def test_credits_outlive_lost_frames_and_lost_reports(monkeypatch):
     counters = send(incast(3, MIB), settings).counters
     assert counters.lost > 100 and counters.congestion_drops == counters.watchdog_trips == 0
 
-    def only_what_arrived(self, size, hold=Ingress.hold):
+    def only_what_arrived(self, size, hold=RxFlowControl.hold):
         self._seen += size
         return hold(self, size)
 
-    monkeypatch.setattr(Ingress, "saw", lambda *_: None)
-    monkeypatch.setattr(Ingress, "hold", only_what_arrived)
+    monkeypatch.setattr(RxFlowControl, "saw", lambda *_: None)
+    monkeypatch.setattr(RxFlowControl, "hold", only_what_arrived)
     assert send(incast(3, MIB), settings, check=False).counters.watchdog_trips > 0
 
 
@@ -97,6 +97,6 @@ def test_acknowledgements_pass_a_link_whose_data_is_paused(monkeypatch):
     # Rank 1's link is paused by the incast, and carries the acknowledgements of what rank 15 sends it.
     job = [(15, 1, 2 * MIB), *incast(14, MIB // 2)], {**SMALL, "links.flow_control": "pfc"}
     assert send(*job).flows[0].end_us < 1.25 * 512 * FRAME_US
-    real = Lanes.pull
-    monkeypatch.setattr(Lanes, "pull", lambda self, held_back=0: real(self, -bool(held_back)))
+    real = PortScheduler.pull
+    monkeypatch.setattr(PortScheduler, "pull", lambda self, held_back=0: real(self, -bool(held_back)))
     assert send(*job).flows[0].end_us > 2 * 512 * FRAME_US

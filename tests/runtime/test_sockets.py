@@ -6,9 +6,9 @@ import socket
 import threading
 import time
 
-from fabriclab.runtime.ipc.auth import Gate
+from fabriclab.runtime.ipc.auth import CurveAuthenticator
 from fabriclab.runtime.ipc.keys import make_keys
-from fabriclab.runtime.ipc.sockets import TcpCourier
+from fabriclab.runtime.ipc.sockets import TcpMessageSocket
 
 MESSAGES = [b"%d" % number * 500 for number in range(300)]
 
@@ -36,8 +36,8 @@ def faulty_relay(port, bytes_per_connection):
 
 def delivered(seconds, *, polling):
     key, complaints = make_keys()[3], []
-    gate = Gate(key, complaints.append)
-    sender, receiver = (TcpCourier(gate, life, "127.0.0.1", complaints.append) for life in (1, 2))
+    gate = CurveAuthenticator(key, complaints.append)
+    sender, receiver = (TcpMessageSocket(gate, life, "127.0.0.1", complaints.append) for life in (1, 2))
     gate.open()
     arrived, deadline = [], time.monotonic() + seconds
     with faulty_relay(receiver.port, 200_000) as port:

@@ -96,7 +96,7 @@ def test_ranks_that_have_returned_serve_one_that_missed_the_result(monkeypatch):
     assert {y.tobytes() for y, _ in results} == {in_tree_order(0, 3, 3)[:100].tobytes()}
     assert [now < 2e-6 for _, now in results] == [True, False, True]
 
-    monkeypatch.setattr(standby.Standby, "finish", lambda self, kept: self.drop(kept.key))
+    monkeypatch.setattr(standby.HostFallback, "finish", lambda self, kept: self.drop(kept.key))
     with pytest.raises(Deadlock):
         run(rank_1_misses_the_result, **MISSED)
 

@@ -11,7 +11,7 @@ from fabriclab.orchestrator.run.launch import RunOptions
 from fabriclab.transport import sender
 from fabriclab.transport.liveness import Liveness
 from fabriclab.transport.receiver import Receiver
-from fabriclab.transport.scheduler import Lanes
+from fabriclab.transport.scheduler import PortScheduler
 from tests.support import events, write
 from tests.traffic import FRAME, FRAME_US, MIB, PLAIN, custom, incast, send
 
@@ -106,7 +106,7 @@ def test_a_starved_class_waits_for_its_turn(tmp_path, control):
 
 
 def test_without_the_switchs_word_it_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(Lanes, "starves", lambda *_: False)
+    monkeypatch.setattr(PortScheduler, "starves", lambda *_: False)
     with pytest.raises(PeerUnreachable):
         starved(tmp_path)
 

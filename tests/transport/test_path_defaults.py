@@ -65,7 +65,7 @@ def test_a_paths_round_trip_is_the_sum_of_its_own_cables_and_switches():
 
     for ends, rates in {(0, 1): (100, 25), (0, 2): (100, 50, 100, 100), (0, 3): (100,)}.items():
         assert paths.between(*ends) == paths.between(*reversed(ends))
-        assert paths.between(*ends).rtt == pytest.approx(closed_form(*rates))
+        assert paths.between(*ends).rtt_ps == pytest.approx(closed_form(*rates))
     assert paths.between(0, 2).switches_choose and not paths.between(0, 1).is_multipath
 
 

@@ -37,7 +37,8 @@ def calibrate(
     as_json: bool,
     **flags: str | None,
 ) -> bool:
-    measured, fabric = read_log(Path(log)), topology_from(topology, [IN_BURSTS, *changes], ())
+    measured = read_log(Path(log))
+    fabric = topology_from(topology, [IN_BURSTS, *changes], ())
     usual_path = Path(f"{Path(fabric.name).name.removesuffix('.yaml')}-calibrated.yaml")
     path = unused_like(usual_path, keep_suffix=True) if out is None else Path(out)
     with option("--out"):
@@ -55,7 +56,8 @@ def calibrate(
     ]
     if len(rows) < len(against.times):
         return False
-    summary, what = against.summary(rows), f"{against.sweep.name} on {against.sweep.ranks} ranks"
+    summary = against.summary(rows)
+    what = f"{against.sweep.name} on {against.sweep.ranks} ranks"
     heading = as_comment(
         f"{fabric.name}, calibrated on {Path(log).name}: {what}.",
         f"Its mean error there is {summary['mean_error']:.1%}. That is a fit, and no prediction.",

@@ -58,7 +58,9 @@ def run_chaos(runs: str, shard: str, cores: str | None, out: str, as_json: bool,
     processes = max(1, min(len(numbers), parse_cores(cores, usual=usable_cores())))
     with option("--out"):
         require_writable(Path(out, "run"))
-    campaign, tally, started = _campaign(**flags), _Tally(), time.perf_counter()
+    campaign = _campaign(**flags)
+    tally = _Tally()
+    started = time.perf_counter()
     with stdout_to_stderr(), contextlib.closing(run_all(campaign.run, numbers, processes)) as reports:
         for report in reports:
             tally.runs += 1
@@ -95,16 +97,15 @@ def _shard(text: str, runs: int) -> range:
 def _campaign(
     topology: str, changes: list[str], faults: list[str], params: list[str], same_results: bool, **flags: Any
 ) -> Campaign:
-    options, fabric = take_run_options(flags), topology_from(topology, changes, faults)
+    options = take_run_options(flags)
+    fabric = topology_from(topology, changes, faults)
     options.workers = options.workers or 0
     job = given_job_keys(flags, params)
     settings = {key.lower(): value.data for key, value in assignments("--set", changes)}
     source: str | dict[str, Any] = {key: value for key, value in fabric.written.items() if key != "faults"}
     if catalog.find_topology(topology) in catalog.topologies().values():
-        source, settings = (
-            fabric.name,
-            {key: value for key, value in settings.items() if not key.startswith("faults")},
-        )
+        source = fabric.name
+        settings = {key: value for key, value in settings.items() if not key.startswith("faults")}
     campaign = Campaign(fabric, source, settings, 0, replace(options, seed=None), job, same_results)
     # One run made ready shows any bad flag before the first is launched.
     sample = job if "program" in job else {**job, "collective": campaign.collectives[0], "size": 0}

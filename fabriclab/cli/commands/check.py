@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from fabriclab.cli.render.streams import printable, row
-from fabriclab.cli.render.topology import Survey
+from fabriclab.cli.render.topology import TopologyReport
 from fabriclab.cli.shared.flags import topology_from
 from fabriclab.cli.shared.long_work import saying_if_long
 from fabriclab.core.units import format_rate, format_size, format_time
@@ -27,7 +27,7 @@ _SHOWN = 6
 def check_topology(topology: str, changes: list[str], faults: list[str], as_json: bool) -> None:
     loaded = topology_from(topology, changes, faults)
     with saying_if_long(f"surveying {count(loaded.wiring.cables, 'cable')}"):
-        survey = Survey(loaded)
+        survey = TopologyReport(loaded)
         if as_json:
             output = json.dumps(_summary(loaded) | survey.as_json(), allow_nan=False)
         else:
@@ -51,7 +51,7 @@ def _summary(topology: Topology) -> dict[str, Any]:
     }
 
 
-def _description(topology: Topology, survey: Survey) -> Iterator[str]:
+def _description(topology: Topology, survey: TopologyReport) -> Iterator[str]:
     wiring = topology.wiring
     keys = topology.keys
     yield row("ok", f"{topology.name}: {keys.shape.kind}, profile {keys.profile}: {survey.headline()}")

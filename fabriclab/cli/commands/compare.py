@@ -19,7 +19,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import own_software, without_software
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
-from fabriclab.orchestrator.experiments.compare.trials import Case, Trials, label_of
+from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.build import build_job
@@ -49,7 +49,8 @@ def run_compare(
     cases = list(_cases(ranks=None if str(ranks).strip().lower() == "all" else ranks, **flags))
     if ranks is None:
         _require_equal_ranks(cases)
-    first, folder = cases[0].run, unused_folder(out, spell_flag)
+    first = cases[0].run
+    folder = unused_folder(out, spell_flag)
     with option("--seeds"):
         count = whole_number(1 if seeds is None else seeds, 1, min(_MAX_SEEDS, 2**64 - first.seed))
     # Workers have processes of their own, which fill the cores.
@@ -68,7 +69,7 @@ def run_compare(
 
 
 def _show(
-    cases: list[Case], rows: list[Row], seeds: range, folder: Path | None, *, as_json: bool, is_csv: bool
+    cases: list[RowPlan], rows: list[Row], seeds: range, folder: Path | None, *, as_json: bool, is_csv: bool
 ) -> None:
     _warn([(label_of(row.topology, row.sweep), each) for row in rows for each in row.warnings])
     is_cut_short = len(rows) < len(cases)
@@ -112,10 +113,11 @@ def _cases(
     params: Sequence[str],
     keeps_software: bool,
     **flags: Any,
-) -> Iterator[Case]:
+) -> Iterator[RowPlan]:
     options = take_run_options(flags)
     options = replace(options, workers=options.workers or 0)
-    request, swept = JobRequest(**flags, params=parse_params(params)), combinations(sweeps)
+    request = JobRequest(**flags, params=parse_params(params))
+    swept = combinations(sweeps)
     _refuse_overruled(list(swept[0]), request, changes)
     fabrics = list(_fabrics(topologies, swept, changes, faults))
     # Files of the user's that all have the same costs are one way of giving them for every row.
@@ -133,7 +135,7 @@ def _cases(
         with option(label_of(name, sweep)):
             wanted = replace(request, **of_job, params=parse_params([*params, *own]))
             run = Run(topology, build_job(wanted, topology, spell_flag), options, spell_flag)
-        yield Case(name, sweep, run, note)
+        yield RowPlan(name, sweep, run, note)
 
 
 def _fabrics(
@@ -165,7 +167,7 @@ def _refuse_overruled(keys: list[str], request: JobRequest, changes: Sequence[st
             raise ConfigError(f"--sweep {key} and {given[key]} set the same thing; leave one out")
 
 
-def _require_equal_ranks(cases: list[Case]) -> None:
+def _require_equal_ranks(cases: list[RowPlan]) -> None:
     fewest, most = (pick(cases, key=lambda case: case.run.job.ranks) for pick in (min, max))
     if (ranks := fewest.run.job.ranks) != most.run.job.ranks:
         raise ConfigError(
@@ -174,9 +176,9 @@ def _require_equal_ranks(cases: list[Case]) -> None:
         )
 
 
-def _run_rows(cases: list[Case], seeds: range, cores: int, rows: list[Row]) -> None:
+def _run_rows(cases: list[RowPlan], seeds: range, cores: int, rows: list[Row]) -> None:
     """Adds each to `rows` as it is finished."""
-    with stdout_to_stderr(), contextlib.closing(Trials(cases, seeds).by_case(cores)) as done:
+    with stdout_to_stderr(), contextlib.closing(RowRunner(cases, seeds).by_case(cores)) as done:
         try:
             show_progress(f"0 of {len(cases):,} rows")
             for each in done:

@@ -16,7 +16,7 @@ from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster import containers
 from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.messages import Down
-from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.orchestrator.cluster.state_dir import StateDir
 
 _SECONDS_TO_STOP = 60
 _SECONDS_FOR_A_CONTAINER = 10
@@ -27,7 +27,7 @@ def take_down(cluster: str | None, key: str | None, address: str | None, purge: 
         raise ConfigError(
             "--purge: the record is on the cluster's own machine; run it there, without --address"
         )
-    home = Home(cluster)
+    home = StateDir(cluster)
     if home.is_compose_project and not (key or address):
         was_up = _remove_project(home, keep_record=not purge)
     else:
@@ -55,7 +55,7 @@ def _ask_to_stop(cluster: str | None, key: str | None, address: str | None) -> b
     return True
 
 
-def _clear_once_ended(home: Home) -> None:
+def _clear_once_ended(home: StateDir) -> None:
     deadline = time.monotonic() + _SECONDS_TO_STOP
     while (card := home.card()) and not home.is_abandoned():
         if time.monotonic() > deadline:
@@ -64,7 +64,7 @@ def _clear_once_ended(home: Home) -> None:
     home.clear()
 
 
-def _remove_project(home: Home, keep_record: bool) -> bool:
+def _remove_project(home: StateDir, keep_record: bool) -> bool:
     """False if there was nothing of it."""
     project = containers.project_in(home.folder)
     if keep_record and project.orchestrator:
@@ -84,7 +84,7 @@ def _remove_project(home: Home, keep_record: bool) -> bool:
     return bool(project.names)
 
 
-def _let_it_stop(home: Home) -> None:
+def _let_it_stop(home: StateDir) -> None:
     """An orchestrator that stops in order adds the job that is running to its record."""
     with contextlib.suppress(FabricError):
         if _ask_to_stop(str(home.folder), None, None):

@@ -103,7 +103,9 @@ def _run(drill: Drill, folder: Path | None) -> DrillReport:
 
 
 def report_lines(report: DrillReport) -> Iterator[str]:
-    run, faulty, clean = report.drill.run, report.outcome.result, report.clean.result
+    run = report.drill.run
+    faulty = report.outcome.result
+    clean = report.clean.result
     yield row(
         "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_job(run.job, run.topology)}"
     )

@@ -21,7 +21,8 @@ from fabriclab.reporting.trace import TRACE_START, trace_of
 def write_report(folder: str | None, out: str | None, **where: str | None) -> None:
     page = Path(folder or ".", "report.html") if out is None else Path(out)
     page = page / "report.html" if page.is_dir() or (out or "").endswith("/") else page
-    trace, texts = page.with_name(f"{page.stem}.trace.json"), {}
+    trace = page.with_name(f"{page.stem}.trace.json")
+    texts = {}
     if folder is not None:
         require_no_cluster(folder, **where)
     if folder is not None and Path(folder, BENCH).exists():

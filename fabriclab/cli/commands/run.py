@@ -37,9 +37,11 @@ def run_job(
     def spell(key: str) -> str:
         return (spellings or {}).get(key) or spell_flag(key)
 
-    options, fabric = take_run_options(flags), topology_from(topology, changes, faults)
+    options = take_run_options(flags)
+    fabric = topology_from(topology, changes, faults)
     job = build_job(JobRequest(**flags, params=parse_params(params)), fabric, spell)
-    run, folder = Run(fabric, job, options, spell_flag), unused_folder(out, spell_flag)
+    run = Run(fabric, job, options, spell_flag)
+    folder = unused_folder(out, spell_flag)
     with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:
         outcome = execute_and_keep(run, folder, observe)
     return show_outcome(outcome, run, as_json)

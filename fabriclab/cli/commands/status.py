@@ -17,7 +17,9 @@ from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.messages import GetStatus
 
-_SHOWN, _DEVICES_SHOWN, _PER_LINE = 5, 36, 6
+_SHOWN = 5
+_DEVICES_SHOWN = 36
+_PER_LINE = 6
 
 
 def show_status(watch: bool, as_json: bool, **where: Any) -> bool:

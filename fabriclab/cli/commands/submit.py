@@ -25,7 +25,7 @@ from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
 from fabriclab.orchestrator.cluster.messages import (
     Cancel,
-    Fabric,
+    ClusterTopology,
     GetJob,
     GetStatus,
     GetTopology,
@@ -57,12 +57,10 @@ def submit_job(
     address: str | None,
     **flags: Any,
 ) -> bool:
-    amendments, folder = (
-        amendments_from(**flags, workers=0, stall_limit=None, verbosity=0),
-        unused_folder(out, spell_flag),
-    )
+    amendments = amendments_from(**flags, workers=0, stall_limit=None, verbosity=0)
+    folder = unused_folder(out, spell_flag)
     with connect(cluster, key, address) as client:
-        fabric = client.ask(GetTopology(), Fabric)
+        fabric = client.ask(GetTopology(), ClusterTopology)
         amendments.topology = Recorded(
             document=Document.of(fabric.written, "the cluster"),
             controller=fabric.controller,
@@ -93,10 +91,8 @@ def submit_job(
             controller=None if is_withheld else controller,
         )
         if planned:
-            request.drill, request.deaths = (
-                (planned.name, plain(dict(planned.expect_as_written))),
-                list(planned.deaths),
-            )
+            request.drill = (planned.name, plain(dict(planned.expect_as_written)))
+            request.deaths = list(planned.deaths)
         number = client.ask(request, int)
         if detach:
             click.echo(json.dumps({"version": 1, "job": number}) if as_json else number)

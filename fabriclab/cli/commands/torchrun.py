@@ -20,7 +20,9 @@ class _UpToTheScript(click.Command):
             for each in self.params
             if isinstance(each, click.Option) and not (each.is_flag or each.count)
         )
-        takes_value, place, positionals = {flag for each in valued for flag in each.opts}, 0, 0
+        takes_value = {flag for each in valued for flag in each.opts}
+        place = 0
+        positionals = 0
         while place < len(args) and args[place] != "--":
             positionals += not args[place].startswith("-")
             if positionals == 2:

@@ -24,7 +24,7 @@ from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.compose import write_project
 from fabriclab.orchestrator.cluster.daemon import ClusterOptions, serve_cluster
 from fabriclab.orchestrator.cluster.messages import GetStatus
-from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.orchestrator.cluster.state_dir import StateDir
 from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
 from fabriclab.orchestrator.jobs.descriptions import count
@@ -46,7 +46,8 @@ def _processes(topology: Topology, workers: str | None, least: int) -> int:
 def bring_up(
     topology: str, changes: list[str], faults: list[str], detach: bool, as_json: bool, **flags: Any
 ) -> None:
-    fabric, home = topology_from(topology, changes, faults), Home(flags["cluster"])
+    fabric = topology_from(topology, changes, faults)
+    home = StateDir(flags["cluster"])
     remote = None if flags["remote"] is None else address_of("--remote", flags["remote"])
     options = ClusterOptions(
         _processes(fabric, flags["workers"], least=int(bool(remote))),
@@ -102,7 +103,7 @@ def _warn_if_out_of_reach(remote: str) -> None:
 
 
 def _announce(
-    home: Home, fabric: Topology, options: ClusterOptions, named: str | None, as_json: bool
+    home: StateDir, fabric: Topology, options: ClusterOptions, named: str | None, as_json: bool
 ) -> None:
     card = home.card()
     assert card
@@ -114,7 +115,8 @@ def _announce(
             )
         )
         return
-    workers, flag = count(options.processes, "worker"), f" --cluster {shlex.quote(named)}" if named else ""
+    workers = count(options.processes, "worker")
+    flag = f" --cluster {shlex.quote(named)}" if named else ""
     workers += f", which join at {card.workers_address}" if card.workers_address else ""
     click.echo(printable(f"the cluster '{home.name}' is up at {card.address}: {fabric.name} in {workers}"))
     if fabric.controller:
@@ -124,7 +126,7 @@ def _announce(
     click.echo(printable(f"next: fabriclab submit{flag}; fabriclab status{flag}; fabriclab down{flag}"))
 
 
-def _detach(home: Home, words: list[str], until_up: bool) -> None:
+def _detach(home: StateDir, words: list[str], until_up: bool) -> None:
     with home.open_log() as log:
         earlier = log.tell()
         command = [*command_for("fabriclab"), "up", *words]
@@ -157,7 +159,8 @@ def _detach(home: Home, words: list[str], until_up: bool) -> None:
 def write_compose(
     topology: str, changes: list[str], faults: list[str], workers: str | None, out: str
 ) -> None:
-    fabric, folder = topology_from(topology, changes, faults), unused_folder(out, spell_flag)
+    fabric = topology_from(topology, changes, faults)
+    folder = unused_folder(out, spell_flag)
     processes = _processes(fabric, workers, least=1)
     if processes > _MAX_CONTAINERS:
         raise ConfigError(

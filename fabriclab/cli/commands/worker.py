@@ -15,7 +15,7 @@ from fabriclab.cli.shared.hangup import stopping_on_hangup
 from fabriclab.cli.shared.ready_file import ready_file_of
 from fabriclab.cli.shared.wall import address_of, seconds_of
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.orchestrator.cluster.state_dir import StateDir
 from fabriclab.runtime.ipc.keys import read_key
 from fabriclab.runtime.process.agent import Agent
 
@@ -29,13 +29,17 @@ def join_cluster(
     join_timeout: str,
     ready_file: str | None,
 ) -> None:
-    home, patience = Home(cluster), seconds_of("--join-timeout", join_timeout)
-    address, key_file = join and address_of("--join", join), Path(key) if key else home.key_file("worker")
-    ready, host = ready_file_of(ready_file), host and _own_address(host)
+    home = StateDir(cluster)
+    patience = seconds_of("--join-timeout", join_timeout)
+    address = join and address_of("--join", join)
+    key_file = Path(key) if key else home.key_file("worker")
+    ready = ready_file_of(ready_file)
+    host = host and _own_address(host)
     if name and not name.isprintable():
         raise ConfigError(f"--name: {name!a:.80} is no worker's name; status lists those that are missing")
     # The scheduler may start workers before the orchestrator has made its keys.
-    deadline, say = time.monotonic() + patience, partial(click.echo, err=True)
+    deadline = time.monotonic() + patience
+    say = partial(click.echo, err=True)
     if not os.path.lexists(key_file):
         say(f"waiting for {key_file}")
     while not (os.path.lexists(key_file) and (address or home.card())):

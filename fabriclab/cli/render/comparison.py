@@ -14,7 +14,7 @@ from fabriclab.cli.render.table import WIDTH, Column, figure, table
 from fabriclab.model.job import CollectiveProgram, Job
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.experiments.compare.rows import Row
-from fabriclab.orchestrator.experiments.compare.trials import Case, label_of
+from fabriclab.orchestrator.experiments.compare.trials import RowPlan, label_of
 from fabriclab.orchestrator.jobs.descriptions import count, work_and_proof
 from fabriclab.orchestrator.topology.faults.entries import Fault
 
@@ -25,7 +25,8 @@ _FORMULA = ("=", "+", "-", "@")
 
 def as_csv(rows: list[Row]) -> str:
     text = io.StringIO()
-    writer, records = csv.writer(text, lineterminator="\n"), [_flat(row) for row in rows]
+    writer = csv.writer(text, lineterminator="\n")
+    records = [_flat(row) for row in rows]
     writer.writerow(map(_cell, records[0]))
     writer.writerows(map(_cell, record.values()) for record in records)
     return text.getvalue()
@@ -54,7 +55,7 @@ def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def as_text(cases: list[Case], rows: list[Row], seeds: range) -> Iterator[str]:
+def as_text(cases: list[RowPlan], rows: list[Row], seeds: range) -> Iterator[str]:
     has_faults = any(case.run.topology.faults for case in cases)
     yield from _wrapped(title_of(cases, seeds))
     yield ""
@@ -73,7 +74,7 @@ def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(_one_line(text), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def title_of(cases: list[Case], seeds: range) -> str:
+def title_of(cases: list[RowPlan], seeds: range) -> str:
     works = list(dict.fromkeys(_work(case.run.job) for case in cases))
     # Where a sweep makes the jobs differ, its column says how.
     work = works[0] if len(works) == 1 else works[0].split()[0]
@@ -136,7 +137,7 @@ def _price(rows: list[Row]) -> Iterator[Column]:
     yield column("link failures", "a year", "failures_per_year")
 
 
-def _notes(cases: list[Case], rows: list[Row]) -> Iterator[str]:
+def _notes(cases: list[RowPlan], rows: list[Row]) -> Iterator[str]:
     hits: dict[str, dict[str, list[str]]] = {}
     for case in cases:
         for fault in case.run.topology.faults:

@@ -27,7 +27,8 @@ def _comment(cells: Iterable[object]) -> str:
 
 def _case(row: Row) -> tuple[object, ...]:
     """The columns that say what a row measured."""
-    dtype, root = NCCL_NAMES.get(row["dtype"], row["dtype"]), -1 if row["root"] is None else row["root"]
+    dtype = NCCL_NAMES.get(row["dtype"], row["dtype"])
+    root = -1 if row["root"] is None else row["root"]
     return row["size"], row["count"], dtype, row["op"] or "none", root
 
 
@@ -46,7 +47,8 @@ class NcclTests(_Table):
     """Rows have nccl-tests' 13 columns and no more. What we add stands in `#` lines."""
 
     def head(self) -> Iterator[str]:
-        sweep, name = self._sweep, " ".join(self._topology.name.split())
+        sweep = self._sweep
+        name = " ".join(self._topology.name.split())
         yield f"# fabriclab bench {sweep.name} on {name}; times are virtual"
         yield (
             f"# nThread 1 nGpus {sweep.ranks} minBytes {sweep.sizes[0]} maxBytes {sweep.sizes[-1]} "
@@ -111,7 +113,8 @@ class Perftest(_Table):
         yield _RULE
         yield " #bytes     #iterations    BW peak[MiB/sec]    BW average[MiB/sec]   MsgRate[Mpps]"
         for row in rows:
-            peak, mean = row["peak_GBps"] * _MIB_PER_GB, row["algbw_GBps"] * _MIB_PER_GB
+            peak = row["peak_GBps"] * _MIB_PER_GB
+            mean = row["algbw_GBps"] * _MIB_PER_GB
             rates = f"{peak:<20.2f}{mean:<22.2f}{row['messages_per_us']:.6f}"
             yield f" {row['size']:<11}{row['iterations']:<15}{rates}"
         yield _RULE

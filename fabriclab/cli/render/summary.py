@@ -37,7 +37,8 @@ _WIDEST_VALUE = 90
 
 def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
     result = outcome.result
-    work, proof = describe_job(job, topology), work_and_proof(job)[1]
+    work = describe_job(job, topology)
+    proof = work_and_proof(job)[1]
     if unchecked := [record.name for record in result.jobs if record.ok is None]:
         proof = "nothing was checked"
         if isinstance(job.program, SharedProgram):

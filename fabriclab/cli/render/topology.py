@@ -11,7 +11,7 @@ from fabriclab.cli.render.streams import row
 from fabriclab.cli.render.table import figure
 from fabriclab.core.units import format_rate
 from fabriclab.orchestrator.jobs.descriptions import count
-from fabriclab.orchestrator.topology.analysis.bill_of_materials import Cables, Devices, bill_of
+from fabriclab.orchestrator.topology.analysis.bill_of_materials import CableGroup, DeviceGroup, bill_of
 from fabriclab.orchestrator.topology.analysis.bisection import bisection_of
 from fabriclab.orchestrator.topology.analysis.diameter import longest_path_of
 from fabriclab.orchestrator.topology.analysis.weak_points import WeakPoint, weak_points_of
@@ -21,7 +21,7 @@ _SHOWN = 8
 _NAMED = 4
 
 
-class Survey:
+class TopologyReport:
     def __init__(self, topology: Topology) -> None:
         self._wiring = topology.wiring
         self._bill = bill_of(topology)
@@ -30,7 +30,9 @@ class Survey:
         self._weak_points = list(weak_points_of(topology.wiring))
 
     def as_json(self) -> dict[str, Any]:
-        bill, cut, longest = self._bill, self._bisection, self._longest
+        bill = self._bill
+        cut = self._bisection
+        longest = self._longest
         return {
             "optics": bill.optics and asdict(bill.optics),
             "parts": asdict(bill),
@@ -109,12 +111,12 @@ def _some(lines: list[str]) -> Iterator[str]:
         yield f"{count(len(lines) - _SHOWN, 'more kind')}; --json has them all"
 
 
-def _devices(each: Devices, *nouns: str) -> str:
+def _devices(each: DeviceGroup, *nouns: str) -> str:
     ports = f"{count(each.ports, 'port')}, {format_rate(each.Gbps * 1e9)}" + " in all" * (each.ports > 1)
     return f"{count(each.count, *nouns)} of {ports}: {figure(each.watts)} W, cost {figure(each.cost)}"
 
 
-def _cables(each: Cables) -> str:
+def _cables(each: CableGroup) -> str:
     rate = format_rate(each.Gbps * 1e9)
     if not each.optics:
         return f"{count(each.count, 'cable')} of {rate} without optics: no price"
@@ -125,7 +127,8 @@ def _cables(each: Cables) -> str:
 
 
 def _weak_points(group: list[WeakPoint]) -> str:
-    first, names = group[0], [each.name for each in group]
+    first = group[0]
+    names = [each.name for each in group]
     shown = names if len(names) <= _NAMED else [*names[:2], "...", names[-1]]
     what = count(len(group), first.kind, "switches" if first.kind == "switch" else "")
     return "{}: {} (losing {} parts xpu{} from xpu{})".format(

@@ -8,7 +8,9 @@ from collections.abc import Callable
 import click
 
 # The exit statuses beside 0.
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 

@@ -20,7 +20,7 @@ from fabriclab.orchestrator.cluster.messages import (
     Observed,
     Question,
 )
-from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.orchestrator.cluster.state_dir import StateDir
 from fabriclab.runtime.ipc.keys import CLIENT_ROLES, read_key
 
 T = TypeVar("T")
@@ -59,10 +59,10 @@ def _ask(
         with connect(cluster, key, address) as client:
             return client.ask(question, kind)
     except NotUp:
-        if address or not Home(cluster).archive.exists():
+        if address or not StateDir(cluster).archive.exists():
             raise
     # Only the cluster's owner can read the record. With a key, they see what its role would.
     role = read_key(Path(key)).role if key else "admin"
     if role not in CLIENT_ROLES:
         raise ConfigError(f"{key}: is the {role} key; use a client's, or leave --key out")
-    return recall(Home(cluster).archive, role)
+    return recall(StateDir(cluster).archive, role)

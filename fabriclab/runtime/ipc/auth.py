@@ -22,7 +22,8 @@ _KEEPALIVE = (20, 5, 4)
 
 def dial_as(socket: zmq.Socket[bytes], key: Key, server_role: str) -> None:
     """For the connections that `socket` makes from now on."""
-    socket.curve_secretkey, socket.curve_publickey = key.secret.encode(), key.publics[key.role].encode()
+    socket.curve_secretkey = key.secret.encode()
+    socket.curve_publickey = key.publics[key.role].encode()
     socket.curve_serverkey = key.publics[server_role].encode()
     _keep_alive(socket)
 
@@ -32,7 +33,7 @@ def _keep_alive(socket: zmq.Socket[bytes]) -> None:
     socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = _KEEPALIVE
 
 
-class Gate:
+class CurveAuthenticator:
     """Guards the listening sockets of one ZeroMQ context, on a thread that lasts as long as the process.
 
     Without an authenticator, CURVE would encrypt, and let any key in.
@@ -58,7 +59,8 @@ class Gate:
         on_hang_up: Callable[[], None] = lambda: None,
     ) -> int:
         """Binds HOST:PORT, where port 0 is any, and gives the port. All calls come before `open`."""
-        socket.curve_server, socket.curve_secretkey = True, self.key.secret.encode()
+        socket.curve_server = True
+        socket.curve_secretkey = self.key.secret.encode()
         socket.zap_domain = domain = b"%d" % next(self._domains)
         socket.maxmsgsize = max_bytes
         _keep_alive(socket)

@@ -17,7 +17,7 @@ class Versioned(msgspec.Struct):
     fabriclab: str
 
 
-class Hello(Versioned):
+class AgentHello(Versioned):
     """Sent on every connection, change and assignment."""
 
     # The worker that it wants to be, if it cares.

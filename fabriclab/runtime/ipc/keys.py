@@ -52,7 +52,8 @@ def write_key(key: Key, path: Path) -> None:
 def read_key(path: Path) -> Key:
     try:
         with path.open("rb") as file:
-            text, mode = file.read(_MAX_BYTES), os.fstat(file.fileno()).st_mode
+            text = file.read(_MAX_BYTES)
+            mode = os.fstat(file.fileno()).st_mode
     except OSError as error:
         raise ConfigError(
             f"{path}: cannot be read: {error.strerror}; ask the cluster's owner for a key"

@@ -16,13 +16,13 @@ _LONGEST_PARENT = 64
 LOCAL_ORCHESTRATOR = 0
 
 
-class RunFolder:
+class RunDir:
     def __init__(self, path: str) -> None:
         self.path = path
         self.control_address = f"ipc://{path}/control"
 
     @classmethod
-    def create(cls) -> RunFolder:
+    def create(cls) -> RunDir:
         parent = tempfile.gettempdir()
         fits = len(parent.encode()) <= _LONGEST_PARENT
         return cls(tempfile.mkdtemp(prefix="fabriclab-", dir=parent if fits else "/tmp"))

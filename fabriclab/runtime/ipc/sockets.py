@@ -17,11 +17,14 @@ import zmq
 
 from fabriclab.core.errors import FabricError
 from fabriclab.core.recent import RecentKeys
-from fabriclab.runtime.ipc.auth import Context, Gate, dial_as
+from fabriclab.runtime.ipc.auth import Context, CurveAuthenticator, dial_as
 
 MAX_TCP_BYTES = 2**30
 
-_DONT_WAIT, _MORE, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
+_DONT_WAIT = int(zmq.DONTWAIT)
+_MORE = int(zmq.SNDMORE)
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
 # kind, sender, receiver, the message's number, and how many the sender has had from the receiver.
 _HEADER = struct.Struct("<BQQQQ")
 _DATA, _POLL, _HAVE_ALL, _MISSING = range(4)
@@ -35,7 +38,7 @@ def _open(context: Context, kind: int) -> zmq.Socket[bytes]:
     return socket
 
 
-class Courier:
+class MessageSocket:
     """One socket for all senders and one for all receivers: one each would cost a big switch dearly."""
 
     # Where it listens.
@@ -53,12 +56,14 @@ class Courier:
         self.descriptor = self._inbox.fileno()
 
     @classmethod
-    def local(cls, context: Context, life: int, address: str, complain: Callable[[str], None]) -> Courier:
-        courier = cls(context, life, complain)
-        courier._inbox.bind(address)
-        courier._outbox.reconnect_ivl = 10
-        courier.address = address
-        return courier
+    def local(
+        cls, context: Context, life: int, address: str, complain: Callable[[str], None]
+    ) -> MessageSocket:
+        message_socket = cls(context, life, complain)
+        message_socket._inbox.bind(address)
+        message_socket._outbox.reconnect_ivl = 10
+        message_socket.address = address
+        return message_socket
 
     @property
     def needs_polling(self) -> bool:
@@ -114,8 +119,10 @@ class _Ledger:
     heard_at: float = 0
 
 
-class TcpCourier(Courier):
-    def __init__(self, gate: Gate, life: int, host: str, complain: Callable[[str], None]) -> None:
+class TcpMessageSocket(MessageSocket):
+    def __init__(
+        self, gate: CurveAuthenticator, life: int, host: str, complain: Callable[[str], None]
+    ) -> None:
         super().__init__(gate.context, life, complain)
         self.port = gate.listen(self._inbox, f"{host}:0", ("worker", "orchestrator"), MAX_TCP_BYTES + 2**10)
         self.address = f"tcp://{host}:{self.port}"

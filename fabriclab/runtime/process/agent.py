@@ -21,7 +21,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from fabriclab.core.errors import FabricError, how_it_ended
 from fabriclab.runtime.ipc.auth import dial_as
-from fabriclab.runtime.ipc.handshake import Assignment, Dismissal, Hello, own_version
+from fabriclab.runtime.ipc.handshake import AgentHello, Assignment, Dismissal, own_version
 from fabriclab.runtime.ipc.keys import Key
 from fabriclab.runtime.process.lifetime import command_for, environment
 
@@ -42,9 +42,14 @@ class Agent:
         self, address: str, key: Key, name: str | None, host: str | None, say: Callable[[str], None]
     ) -> None:
         """`host` is the address at which other workers reach this one."""
-        self._address, self._key, self._name, self._host, self._say = address, key, name, host, say
+        self._address = address
+        self._key = key
+        self._name = name
+        self._host = host
+        self._say = say
         self._socket: zmq.Socket[bytes] = zmq.Context().socket(zmq.DEALER)
-        self._socket.routing_id, self._socket.linger = secrets.token_hex(8).encode(), 0
+        self._socket.routing_id = secrets.token_hex(8).encode()
+        self._socket.linger = 0
         self._socket.reconnect_ivl_max = 1000
         self._process: subprocess.Popen[bytes] | None = None
         self._life: int | None = None
@@ -58,7 +63,8 @@ class Agent:
         signal.set_wakeup_fd(signals_in, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         dial_as(self._socket, self._key, "orchestrator")
-        monitor, poller = self._socket.get_monitor_socket(_EVENTS), zmq.Poller()
+        monitor = self._socket.get_monitor_socket(_EVENTS)
+        poller = zmq.Poller()
         self._socket.connect(f"tcp://{self._address}")
         for source in (self._socket, monitor, signals):
             poller.register(source, zmq.POLLIN)
@@ -96,7 +102,7 @@ class Agent:
             self._say("lost the orchestrator, and keeps trying")
 
     def _greet(self) -> None:
-        hello = Hello(own_version(), self._name, socket.gethostname(), self._life, self._ended)
+        hello = AgentHello(own_version(), self._name, socket.gethostname(), self._life, self._ended)
         with contextlib.suppress(zmq.Again):
             self._socket.send(msgspec.msgpack.encode(hello), zmq.DONTWAIT)
 
@@ -122,7 +128,8 @@ class Agent:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, env=environment(), start_new_session=True
         )
-        self._life, self._ended = order.life, None
+        self._life = order.life
+        self._ended = None
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(msgspec.json.encode(briefing) + b"\n")
@@ -137,7 +144,8 @@ class Agent:
     def _check_process(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
             with contextlib.suppress(BrokenPipeError), self._process:
-                self._process, self._ended = None, how_it_ended(status)
+                self._process = None
+                self._ended = how_it_ended(status)
             self._greet()
 
 

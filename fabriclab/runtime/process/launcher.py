@@ -25,8 +25,8 @@ import numpy.random  # noqa: F401  Loaded lazily otherwise, by each worker for i
 import zmq
 from setproctitle import setproctitle
 
-from fabriclab.runtime.ipc.run_dir import LOCAL_ORCHESTRATOR, Board, RunFolder
-from fabriclab.runtime.ipc.sockets import Courier
+from fabriclab.runtime.ipc.run_dir import LOCAL_ORCHESTRATOR, Board, RunDir
+from fabriclab.runtime.ipc.sockets import MessageSocket
 from fabriclab.runtime.process.lifetime import end_with_parent
 from fabriclab.runtime.process.worker import Worker
 
@@ -55,7 +55,7 @@ class _Launcher:
         sys.path[:] = order["sys_path"]
         for module in order["preload"]:
             importlib.import_module(module)
-        folder = RunFolder.create()
+        folder = RunDir.create()
         try:
             self._tell(folder=folder.path)
             board = folder.board(order["workers"])
@@ -73,7 +73,7 @@ class _Launcher:
         self._orders.extend(map(json.loads, lines))
         return bool(data)
 
-    def _obey(self, order: dict[str, Any], folder: RunFolder, board: Board) -> None:
+    def _obey(self, order: dict[str, Any], folder: RunDir, board: Board) -> None:
         for pid, number in self._workers.items():
             if number in order.get("kill", ()):
                 os.kill(pid, signal.SIGKILL)
@@ -84,7 +84,7 @@ class _Launcher:
             self._workers[pid] = number
             self._tell(started=number, pid=pid)
 
-    def _become_worker(self, number: int, life: int, title: str, folder: RunFolder, board: Board) -> NoReturn:
+    def _become_worker(self, number: int, life: int, title: str, folder: RunDir, board: Board) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
             for signal_number in (signal.SIGCHLD, *_STOP_SIGNALS):
@@ -96,14 +96,16 @@ class _Launcher:
             if os.getppid() == self._pid:
                 setproctitle(title)
                 worker = Worker(LOCAL_ORCHESTRATOR, partial(board.show, number))
-                courier = Courier.local(zmq.Context(), life, folder.worker_address(life), worker.complain)
-                worker.serve(courier, folder.control_address, self._lifeline)
+                message_socket = MessageSocket.local(
+                    zmq.Context(), life, folder.worker_address(life), worker.complain
+                )
+                worker.serve(message_socket, folder.control_address, self._lifeline)
         except Exception:
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def _supervise(self, folder: RunFolder, board: Board) -> None:
+    def _supervise(self, folder: RunDir, board: Board) -> None:
         poller = select.poll()
         for source in (self._channel.fileno(), self._signals):
             poller.register(source, select.POLLIN)

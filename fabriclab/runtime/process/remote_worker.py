@@ -11,8 +11,8 @@ import sys
 import msgspec
 from setproctitle import setproctitle
 
-from fabriclab.runtime.ipc.auth import Gate
-from fabriclab.runtime.ipc.sockets import TcpCourier
+from fabriclab.runtime.ipc.auth import CurveAuthenticator
+from fabriclab.runtime.ipc.sockets import TcpMessageSocket
 from fabriclab.runtime.process.agent import Briefing
 from fabriclab.runtime.process.lifetime import end_with_parent
 from fabriclab.runtime.process.worker import Worker
@@ -28,12 +28,12 @@ def main() -> None:
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     worker = Worker(order.orchestrator)
-    gate = Gate(briefing.key, worker.complain)
-    courier = TcpCourier(gate, order.life, briefing.host, worker.complain)
+    gate = CurveAuthenticator(briefing.key, worker.complain)
+    message_socket = TcpMessageSocket(gate, order.life, briefing.host, worker.complain)
     gate.open()
     gc.freeze()
     with contextlib.suppress(asyncio.CancelledError):
-        worker.serve(courier, f"tcp://{briefing.orchestrator_host}:{order.port}", lifeline)
+        worker.serve(message_socket, f"tcp://{briefing.orchestrator_host}:{order.port}", lifeline)
     os._exit(1)
 
 

@@ -13,8 +13,8 @@ import msgspec
 import uvloop
 
 from fabriclab.core.errors import ProgramError
-from fabriclab.runtime.ipc.sockets import Courier
-from fabriclab.runtime.logical_process import Host
+from fabriclab.runtime.ipc.sockets import MessageSocket
+from fabriclab.runtime.logical_process import LogicalProcess
 from fabriclab.runtime.protocol import (
     Answer,
     Batch,
@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.25
 
 
 class Worker:
-    _courier: Courier
+    _message_socket: MessageSocket
 
     def __init__(self, orchestrator: int, running: Callable[[int | None], None] = lambda _: None) -> None:
         """`orchestrator` is its life, and `running` hears whose program has the processor."""
@@ -44,7 +44,7 @@ class Worker:
         self._loop = uvloop.new_event_loop()
         self._changed = asyncio.Event()
         self._will_poll = False
-        self._host: Host | None = None
+        self._host: LogicalProcess | None = None
         self._wired: set[int] = set()
         self._requests: deque[Request] = deque()
         # The life of each neighbour, and by life the batches that have come but that no grant has named yet.
@@ -55,15 +55,15 @@ class Worker:
         """From any thread."""
         self._loop.call_soon_threadsafe(self._tell, Complaint(text))
 
-    def serve(self, courier: Courier, orchestrator_address: str, lifeline: int) -> None:
+    def serve(self, message_socket: MessageSocket, orchestrator_address: str, lifeline: int) -> None:
         """Runs until killed, or until the pipe `lifeline` closes."""
-        self._courier = courier
-        courier.connect(self._orchestrator, orchestrator_address, "orchestrator")
-        self._tell(Listening(courier.address, os.getpid()))
+        self._message_socket = message_socket
+        message_socket.connect(self._orchestrator, orchestrator_address, "orchestrator")
+        self._tell(Listening(message_socket.address, os.getpid()))
         # Not `uvloop.run`, which would take over SIGINT.
         work = self._loop.create_task(self._work())
         self._loop.add_reader(lifeline, work.cancel)
-        self._loop.add_reader(courier.descriptor, self._changed.set)
+        self._loop.add_reader(message_socket.descriptor, self._changed.set)
         self._loop.run_until_complete(work)
 
     async def _work(self) -> None:
@@ -86,20 +86,20 @@ class Worker:
         self._wired = set(request.remote.values())
         for neighbour in request.neighbours:
             self._meet(neighbour)
-        self._host = host = Host(request, self._running)
+        self._host = host = LogicalProcess(request, self._running)
         await self._obey(host, request)
         while not isinstance(request, Finish):
             await self._obey(host, request := await self._next_request())
         self._host = None
 
-    async def _obey(self, host: Host, request: Request) -> None:
+    async def _obey(self, host: LogicalProcess, request: Request) -> None:
         if isinstance(request, Grant):
             for worker, count in request.batches.items():
                 await self._take_batches(host, worker, count)
         answer = host.answer(request)
         for worker, arrivals in host.outboxes.items():
             if worker in self._lives:
-                self._courier.send(self._lives[worker], encode(Batch(arrivals)))
+                self._message_socket.send(self._lives[worker], encode(Batch(arrivals)))
         host.outboxes.clear()
         self._tell(answer)
 
@@ -108,7 +108,7 @@ class Worker:
             await self._receive()
         return self._requests.popleft()
 
-    async def _take_batches(self, host: Host, worker: int, count: int) -> None:
+    async def _take_batches(self, host: LogicalProcess, worker: int, count: int) -> None:
         while count and worker in self._lives:
             if waiting := self._batches.get(self._lives[worker]):
                 host.accept(waiting.popleft().arrivals)
@@ -117,7 +117,7 @@ class Worker:
                 await self._receive()
 
     async def _receive(self) -> None:
-        while (letter := self._courier.take()) is None:
+        while (letter := self._message_socket.take()) is None:
             await self._changed.wait()
             self._changed.clear()
         try:
@@ -137,27 +137,27 @@ class Worker:
     def _meet(self, neighbour: Neighbour) -> None:
         if neighbour.worker in self._wired:
             self._lives[neighbour.worker] = neighbour.life
-            self._courier.connect(neighbour.life, neighbour.address, "worker")
+            self._message_socket.connect(neighbour.life, neighbour.address, "worker")
 
     def _forsake(self, worker: int) -> None:
         if (life := self._lives.pop(worker, None)) is not None:
-            self._courier.forget(life)
+            self._message_socket.forget(life)
             self._batches.pop(life, None)
             if self._host:
                 self._host.forsake(worker)
 
     def _tell(self, news: Answer | Complaint) -> None:
-        self._courier.send(self._orchestrator, encode(news))
+        self._message_socket.send(self._orchestrator, encode(news))
         self._plan_poll()
 
     def _plan_poll(self) -> None:
-        if not self._will_poll and self._courier.needs_polling:
+        if not self._will_poll and self._message_socket.needs_polling:
             self._will_poll = True
             self._loop.call_later(_POLL_SECONDS, self._poll)
 
     def _poll(self) -> None:
         self._will_poll = False
-        self._courier.poll()
+        self._message_socket.poll()
         self._plan_poll()
 
     def _collect(self) -> None:

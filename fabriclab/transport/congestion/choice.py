@@ -68,7 +68,8 @@ class _Guarded(CongestionController):
         file = self._file
         try:
             action()
-            self.window, self.rate = self._theirs.window, self._theirs.rate
+            self.window = self._theirs.window
+            self.rate = self._theirs.rate
             if not all(
                 isinstance(each, numbers.Real) and each == each for each in (self.window, self.rate or 0)
             ):

@@ -12,10 +12,14 @@ from fabriclab.transport.congestion.controller import Ack, CongestionController,
 
 _GAIN = 1 / 16
 # In round trips.
-_DECREASE_INTERVAL, _ALPHA_INTERVAL, _INCREASE_INTERVAL = 3, 3, 3
+_DECREASE_INTERVAL = 3
+_ALPHA_INTERVAL = 3
+_INCREASE_INTERVAL = 3
 _FAST_RECOVERY_STEPS = 5
 # Shares of the line rate.
-_ADDITIVE_STEP, _HYPER_STEP, _LEAST_RATE = 0.01, 0.05, 0.0025
+_ADDITIVE_STEP = 0.01
+_HYPER_STEP = 0.05
+_LEAST_RATE = 0.0025
 
 
 class Dcqcn(CongestionController):
@@ -57,7 +61,9 @@ class Dcqcn(CongestionController):
         if self._stage:
             self._target = self.rate
         self.rate = max(_LEAST_RATE * self.path.rate, self.rate * (1 - self._alpha / 2))
-        self._cut_at, self._raised_at, self._stage = now, now, 0
+        self._cut_at = now
+        self._raised_at = now
+        self._stage = 0
 
     def _catch_up(self, now: float) -> None:
         """Its timers are worked out when they matter, so nothing ticks while the connection is idle."""
@@ -68,10 +74,8 @@ class Dcqcn(CongestionController):
         path = self.path
         if ticks := int((now - self._alpha_at) / (_ALPHA_INTERVAL * path.round_trip)):
             self._alpha = ((1 - _GAIN) * self._alpha + _GAIN * self._was_marked) * (1 - _GAIN) ** (ticks - 1)
-            self._alpha_at, self._was_marked = (
-                self._alpha_at + ticks * _ALPHA_INTERVAL * path.round_trip,
-                False,
-            )
+            self._alpha_at = self._alpha_at + ticks * _ALPHA_INTERVAL * path.round_trip
+            self._was_marked = False
         while now - self._raised_at > _INCREASE_INTERVAL * path.round_trip and self.rate < 0.999 * path.rate:
             self._raised_at += _INCREASE_INTERVAL * path.round_trip
             self._stage += 1

@@ -8,7 +8,8 @@ from fabriclab.transport.congestion.controller import Ack, CongestionController,
 _TARGET_USE = 0.95
 _ADDITIVE_STAGES = 5
 # Shares of the line rate.
-_ADDITIVE_STEP, _LEAST_RATE = 0.004, 0.0025
+_ADDITIVE_STEP = 0.004
+_LEAST_RATE = 0.0025
 
 
 class Hpcc(CongestionController):
@@ -41,14 +42,13 @@ class Hpcc(CongestionController):
         rate = self._set_rate(rate)
         # Only once the frames sent under the last reference have been heard of, or it would overreact.
         if ack.now - ack.round_trip >= self._committed_at:
-            self._reference, self._stage, self._committed_at = (
-                rate,
-                0 if is_scaled else self._stage + 1,
-                ack.now,
-            )
+            self._reference = rate
+            self._stage = 0 if is_scaled else self._stage + 1
+            self._committed_at = ack.now
 
     def _reading(self, hop: HopRecord, last: HopRecord) -> tuple[float, float]:
-        spacing, line = hop.time - last.time, hop.rate / 8
+        spacing = hop.time - last.time
+        line = hop.rate / 8
         queued = min(hop.queue_bytes, last.queue_bytes) / (line * self.path.round_trip)
         return queued + (hop.sent_bytes - last.sent_bytes) / spacing / line, spacing
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from fabriclab.transport.congestion.controller import Ack, CongestionController, Loss, NetworkPath
 
 # The gains are given for this path, and scale with the real one.
-_REFERENCE_BDP, _REFERENCE_ROUND_TRIP = 150_000, 12e-6
+_REFERENCE_BDP = 150_000
+_REFERENCE_ROUND_TRIP = 12e-6
 _DELAY_GAIN = 0.0125
 _LARGEST_WINDOW_BDPS = 1.5
 _FRAMES_PER_ADJUSTMENT = 8
@@ -28,7 +29,8 @@ class Nscc(CongestionController):
         self._has_lost = False
 
     def on_ack(self, ack: Ack) -> None:
-        delay, self._base = ack.delay, ack.round_trip - ack.delay
+        delay = ack.delay
+        self._base = ack.round_trip - ack.delay
         # The largest window follows the least round trip that this connection has seen.
         least_bdp = self.path.rate / 8 * self._base
         self._largest = min(self._largest, max(_LARGEST_WINDOW_BDPS * least_bdp, 4 * self.path.frame))
@@ -50,7 +52,8 @@ class Nscc(CongestionController):
         self._adjust(ack.now)
 
     def _grow(self, size: int, delay: float) -> None:
-        frame, scale = self.path.frame, self._scale
+        frame = self.path.frame
+        scale = self._scale
         self._undelayed = self._undelayed + size if delay < self._next_to_no_delay else 0
         if delay >= self._target:
             self._increase += 5 * frame * scale * size
@@ -60,7 +63,8 @@ class Nscc(CongestionController):
             self._increase += 4 * frame * scale / _REFERENCE_ROUND_TRIP * size * (self._target - delay)
 
     def _adjust(self, now: float) -> None:
-        frame, is_due = self.path.frame, now - self._adjusted_at > self.path.round_trip
+        frame = self.path.frame
+        is_due = now - self._adjusted_at > self.path.round_trip
         if is_due or self._since_adjustment > _FRAMES_PER_ADJUSTMENT * frame:
             self.window += self._increase / max(self.window, frame)
             self._increase = self._since_adjustment = 0
@@ -89,5 +93,6 @@ class Nscc(CongestionController):
             self._to_ignore = in_flight
             self._has_lost = False
             self._increase = self._since_adjustment = 0
-        self._achieved, self._period_end = 0, now + self._base + self._target
+        self._achieved = 0
+        self._period_end = now + self._base + self._target
         return adapts

@@ -31,5 +31,6 @@ class Tcp(CongestionController):
             self._halved_at = loss.now
 
     def on_timeout(self, now: float) -> None:
-        self._threshold, self._halved_at = max(self.window / 2, 2 * self.path.frame), now
+        self._threshold = max(self.window / 2, 2 * self.path.frame)
+        self._halved_at = now
         self.window = self.path.frame

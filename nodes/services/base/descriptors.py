@@ -9,7 +9,7 @@ class _Descriptor(msgspec.Struct, array_like=True, gc=False):
     pass
 
 
-class Letter(_Descriptor, tag=0):
+class SendHeader(_Descriptor, tag=0):
     """A `send`. `number` counts the letters from one xPU to another; a multicast has none, and no order."""
 
     number: int | None
@@ -23,17 +23,17 @@ class Letter(_Descriptor, tag=0):
     charge: int = 0
 
 
-class Proceed(_Descriptor, tag=1):
+class ClearToSend(_Descriptor, tag=1):
     """Asks for a letter's data."""
 
     letter: int
 
 
-class Enclosure(_Descriptor, tag=2):
+class RendezvousData(_Descriptor, tag=2):
     letter: int
 
 
-class Refund(_Descriptor, tag=3):
+class CreditReturn(_Descriptor, tag=3):
     """Gives back allowance for letters that have been received."""
 
     amount: int
@@ -109,7 +109,7 @@ class Release(_Descriptor, tag=12):
 
 
 Descriptor = (
-    Letter | Proceed | Enclosure | Refund | Put | Get | FetchAdd | CompareSwap | Reply
+    SendHeader | ClearToSend | RendezvousData | CreditReturn | Put | Get | FetchAdd | CompareSwap | Reply
     | Ask | Answer | Finished | Release
 )  # fmt: skip
 

@@ -44,7 +44,8 @@ class Memory:
 
     def span(self, window: int, index: int, count: int, *, write: bool) -> Array:
         """A view of `count` elements from `index`, if the window allows the access."""
-        array, rank = self._windows.get(window), self._waits.rank_of(self._xpu)
+        array = self._windows.get(window)
+        rank = self._waits.rank_of(self._xpu)
         if array is None:
             raise AccessError(f"the window is not open on rank {rank}")
         check_access(rank, array.size, array.flags.writeable, index, count, write)

@@ -34,7 +34,8 @@ class Steps:
             self._report(self.count)
 
     def join_at(self, steps: int) -> None:
-        self.count, self.spans = steps, [None] * min(steps, _MAX_TIMED)
+        self.count = steps
+        self.spans = [None] * min(steps, _MAX_TIMED)
         self.start()
 
     def watch(self, steps: int) -> None:

@@ -19,7 +19,8 @@ class Stopwatch:
 
     def start_call(self, name: str) -> tuple[str, int, int]:
         """Gives what `end_call` takes."""
-        place, now = len(self._calls), self._clock.now
+        place = len(self._calls)
+        now = self._clock.now
         if place < _CALLS_KEPT:
             self._calls.append((name, now, None))
         return name, now, place

@@ -86,7 +86,8 @@ class Transfers:
         on_settled: Callable[[bool], None] | None = None,
     ) -> None:
         """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
-        number, size = next(self._numbers), len(payload)
+        number = next(self._numbers)
+        size = len(payload)
         transport = self._context.fabric.transport
         frames = transport.burst_for(size)
         step = frames_per_burst(transport.mtu, frames) * transport.mtu
@@ -102,7 +103,9 @@ class Transfers:
         self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
     ) -> None:
         """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
-        number, size, generation = next(self._numbers), len(payload), self._context.generation
+        number = next(self._numbers)
+        size = len(payload)
+        generation = self._context.generation
 
         def burst_at(tree: Tree, offset: int) -> Burst:
             envelope, part = self._cut(number, descriptor, payload, offset, self._burst_bytes)
@@ -143,7 +146,8 @@ class Transfers:
             self._link.send_bursts(peer, bursts)
 
     def on_inbound(self, item: Inbound, *, copied: bool = False) -> None:
-        envelope, landings = _decode(item.descriptor), self._copy_landings if copied else self._landings
+        envelope = _decode(item.descriptor)
+        landings = self._copy_landings if copied else self._landings
         if not self._context.fabric.tenancy.admits(item.peer, self._context.address) and not _is_refusal(
             envelope
         ):

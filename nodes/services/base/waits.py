@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from fabriclab.core.errors import PeerUnreachable, name_ranks
-from fabriclab.model.management import Call, Verdict, WaitState
+from fabriclab.model.management import CollectiveCall, Verdict, WaitState
 from fabriclab.nodes.services.base.stopwatch import Stopwatch
 
 T = TypeVar("T")
@@ -19,21 +19,23 @@ _CALLS_REMEMBERED = 256
 _CAUSES_SHOWN = 3
 
 # The collective that the running task serves, and its group's members.
-current_call: ContextVar[tuple[Call, Sequence[int]] | None] = ContextVar("current_call", default=None)
+current_call: ContextVar[tuple[CollectiveCall, Sequence[int]] | None] = ContextVar(
+    "current_call", default=None
+)
 
 
 class _Wait(NamedTuple):
     future: asyncio.Future[Any]
     what: str
     peers: Sequence[int] | None
-    call: Call | None
+    call: CollectiveCall | None
 
 
 class Waits:
     def __init__(self, loop: asyncio.AbstractEventLoop, stopwatch: Stopwatch) -> None:
         self.stopwatch = stopwatch
         self.new_future = loop.create_future
-        self.new_calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
+        self.new_calls: deque[CollectiveCall] = deque(maxlen=_CALLS_REMEMBERED)
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
         self.dead: Mapping[int, str] = {}
@@ -48,7 +50,8 @@ class Waits:
 
     async def on(self, future: asyncio.Future[T], what: str, peers: Sequence[int] | None) -> T:
         """Awaits a future that only the xPUs `peers` (None for any) can complete."""
-        number, serving = next(self._numbers), current_call.get()
+        number = next(self._numbers)
+        serving = current_call.get()
         if serving:
             call, members = serving
             self._waits[number] = _Wait(future, call.signature, members, call)
@@ -63,7 +66,7 @@ class Waits:
             self.stopwatch.end_wait()
             del self._waits[number]
 
-    def take_new_calls(self) -> list[Call]:
+    def take_new_calls(self) -> list[CollectiveCall]:
         calls = list(self.new_calls)
         self.new_calls.clear()
         return calls

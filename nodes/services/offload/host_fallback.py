@@ -36,7 +36,7 @@ class _Part:
 
 
 @dataclass(slots=True, eq=False)
-class Kept:
+class RetainedInput:
     """One member's share of one collective."""
 
     key: int
@@ -57,9 +57,9 @@ class Kept:
         self.moved = True
 
 
-class Standby:
+class HostFallback:
     def __init__(self, context: Context, transfers: Transfers, waits: Waits, progress: Progress) -> None:
-        self.kept: dict[int, Kept] = {}
+        self.kept: dict[int, RetainedInput] = {}
         self._context = context
         self._transfers = transfers
         self._waits = waits
@@ -69,7 +69,7 @@ class Standby:
         # Questions about collectives that the program has not called yet.
         self._early: dict[int, list[tuple[int, Ask]]] = {}
         self._released = RecentKeys()
-        self._unreported: list[Kept] = []
+        self._unreported: list[RetainedInput] = []
         self._unreported_bytes = 0
         # On a group's first member: how many have finished each collective.
         self._finishers: Counter[int] = Counter()
@@ -78,12 +78,12 @@ class Standby:
         transfers.accept_note(Release, self._on_release)
         transfers.accept(Answer, self._open_answer)
 
-    def keep(self, kept: Kept) -> None:
+    def keep(self, kept: RetainedInput) -> None:
         self.kept[kept.key] = kept
         for peer, ask in self._early.pop(kept.key, ()):
             self._on_ask(peer, ask)
 
-    def finish(self, kept: Kept) -> None:
+    def finish(self, kept: RetainedInput) -> None:
         self._unreported.append(kept)
         self._unreported_bytes += kept.size + _BYTES_PER_COLLECTIVE
         if self._unreported_bytes < _REPORT_BYTES:
@@ -93,7 +93,8 @@ class Standby:
             by_first_member.setdefault(each.members[0], []).append(each.key)
         for member, keys in by_first_member.items():
             self._transfers.send(member, Finished(keys))
-        self._unreported, self._unreported_bytes = [], 0
+        self._unreported = []
+        self._unreported_bytes = 0
 
     def drop(self, key: int) -> None:
         self.kept.pop(key, None)
@@ -108,7 +109,9 @@ class Standby:
         for key in [key for key, kept in self.kept.items() if any(xpu in kept.members for xpu in dead)]:
             self.drop(key)
 
-    async def fetch(self, kept: Kept, asks: list[tuple[int, int]], *, reduced: bool) -> list[memoryview]:
+    async def fetch(
+        self, kept: RetainedInput, asks: list[tuple[int, int]], *, reduced: bool
+    ) -> list[memoryview]:
         """For each (member, part), that part of the member's input, or of the reduction."""
         futures = [self._waits.new_future() for _ in asks]
         for (member, part), future in zip(asks, futures, strict=True):
@@ -141,12 +144,13 @@ class Standby:
         if ask.reduced:
             self._reduce_for(peer, ask, kept)
             return
-        data, context = kept.part_of_input(ask.part), self._context
+        data = kept.part_of_input(ask.part)
+        context = self._context
         if kept.offloaded and peer != context.address:
             context.counters.retransmitted += -(-len(data) // context.fabric.transport.mtu)
         self._transfers.send(peer, Answer(ask.ticket), data)
 
-    def _reduce_for(self, peer: int, ask: Ask, kept: Kept) -> None:
+    def _reduce_for(self, peer: int, ask: Ask, kept: RetainedInput) -> None:
         if ask.part not in kept.parts:
             kept.parts[ask.part] = _Part()
             for place, member in enumerate(kept.members):
@@ -154,7 +158,7 @@ class Standby:
         kept.parts[ask.part].askers.append((peer, ask.ticket))
         self._answer_askers(kept.parts[ask.part])
 
-    def _on_operand(self, kept: Kept, number: int, place: int, operand: memoryview) -> None:
+    def _on_operand(self, kept: RetainedInput, number: int, place: int, operand: memoryview) -> None:
         part = kept.parts[number]
         part.operands[place] = operand
         if len(part.operands) == len(kept.members):

@@ -28,7 +28,7 @@ class _Series:
     unanswered: int = 0
 
 
-class Pulls:
+class XpuPulls:
     def __init__(
         self, memory: Memory, transfers: Transfers, depth: int, waits: Waits, progress: Progress
     ) -> None:

@@ -40,7 +40,7 @@ class _Stripe:
     shift: int
 
 
-class Reductions:
+class XpuReductions:
     def __init__(self, context: Context, link: LinkToNic, waits: Waits, progress: Progress) -> None:
         self._context = context
         self._link = link
@@ -54,7 +54,8 @@ class Reductions:
     ) -> Array:
         """The `wanted` elements of the flat result. `x` must be contiguous, and never written again."""
         result = np.empty(len(wanted), x.dtype)
-        first_wanted, end_wanted = wanted.start * x.itemsize, wanted.stop * x.itemsize
+        first_wanted = wanted.start * x.itemsize
+        end_wanted = wanted.stop * x.itemsize
         burst = self._context.fabric.transport.chunk_for(x.nbytes // max(1, len(trees)))
         chunk_bytes = burst * (self._mtu - self._mtu % x.itemsize)
         chunks = -(-x.nbytes // chunk_bytes)
@@ -65,7 +66,8 @@ class Reductions:
         keys = [stable_hash(key, generation, tree.root) for tree in trees]
         for number, tree in enumerate(trees):
             start, end = (chunks * edge // len(trees) * chunk_bytes for edge in (number, number + 1))
-            data, seats = bytes_of(x)[start:end], tree.seats(self._context.address)
+            data = bytes_of(x)[start:end]
+            seats = tree.seats(self._context.address)
             wants = (min(max(first_wanted - start, 0), len(data)), min(max(end_wanted - start, 0), len(data)))
             terms = Join(
                 keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants, burst

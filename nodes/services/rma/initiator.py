@@ -40,7 +40,8 @@ class Accesses:
         self, peers: Collection[int], window: int, index: int
     ) -> tuple[int, asyncio.Future[memoryview]]:
         """A number for a request, and the future that its answers end. Cancelling that recalls nothing."""
-        number, future = next(self._numbers), self._waits.new_future()
+        number = next(self._numbers)
+        future = self._waits.new_future()
         self._pending[number] = _Pending(set(peers), window, index, [future])
         return number, future
 
@@ -54,7 +55,8 @@ class Accesses:
 
     def on_new_generation(self) -> None:
         for pending in self._pending.values():
-            detour, pending.detour = pending.detour, None
+            detour = pending.detour
+            pending.detour = None
             for peer in sorted(pending.unanswered):
                 if detour:
                     detour(peer)

@@ -77,7 +77,8 @@ class LoadStore:
         self._link.send_commands(Commands(peer, memoryview(command)))
 
     def on_commands(self, item: Commands) -> None:
-        peer, at = item.peer, 0
+        peer = item.peer
+        at = 0
         is_admitted = self._context.fabric.tenancy.admits(peer, self._context.address)
         while at < len(item.commands):
             kind, size, turn, request, window, index = _COMMAND.unpack_from(item.commands, at)

@@ -66,7 +66,8 @@ class Server:
         posted = isinstance(request, Put) and request.posted
 
         def serve() -> None:
-            reply, data = Reply(request.number), NO_BYTES
+            reply = Reply(request.number)
+            data = NO_BYTES
             try:
                 data = act(request, payload)
             except (AccessError, ConfigError) as refusal:

@@ -17,7 +17,8 @@ def pack(tensors: Iterable[Array], compressed: bool) -> memoryview:
 
 
 def unpack(payload: memoryview, counts: Iterable[int], dtype: DType, compressed: bool) -> list[Array]:
-    tensors, at = [], 0
+    tensors = []
+    at = 0
     for count in counts:
         size = fp8.packed_size(count) if compressed else count * dtype.itemsize
         raw = np.frombuffer(payload[at : at + size], np.uint8 if compressed else dtype)

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from fabriclab.core.recent import RecentKeys
-from fabriclab.nodes.services.base.descriptors import Enclosure, Letter, Proceed, Refund
+from fabriclab.nodes.services.base.descriptors import ClearToSend, CreditReturn, RendezvousData, SendHeader
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.transfers import Landing, Transfers
 from fabriclab.nodes.services.base.waits import Waits, resolve
@@ -27,7 +27,7 @@ _Box = tuple[int, int, int | None]
 @dataclass(slots=True, eq=False)
 class _Incoming:
     peer: int
-    letter: Letter
+    letter: SendHeader
     # Its place in the order of matching, which it keeps if a reader gives it back.
     serial: int = 0
     # None until its data is asked for.
@@ -87,12 +87,13 @@ class Inbox:
         self._letters: _Queues[_Incoming] = _Queues()
         self._readers: _Queues[_Reader] = _Queues()
         self._closed = RecentKeys()
-        transfers.accept(Letter, self._open_letter)
-        transfers.accept(Enclosure, self._open_enclosure)
+        transfers.accept(SendHeader, self._open_letter)
+        transfers.accept(RendezvousData, self._open_enclosure)
 
     async def receive(self, group: int, peer: int | None, tag: int) -> tuple[int, Array]:
         """The sender and its array. A wait that is cancelled or fails takes nothing."""
-        box, reader = (group, tag, peer), _Reader(next(self._serials), self._waits.new_future())
+        box = (group, tag, peer)
+        reader = _Reader(next(self._serials), self._waits.new_future())
         if incoming := self._letters.first(box):
             for each in incoming.boxes:
                 self._letters.discard(each, incoming)
@@ -118,7 +119,7 @@ class Inbox:
         self._closed.add(group)
         self._letters.drop_group(group)
 
-    def _open_letter(self, peer: int, letter: Letter, _size: int) -> Landing:
+    def _open_letter(self, peer: int, letter: SendHeader, _size: int) -> Landing:
         if letter.number is None and letter.group in self._closed:
             return Landing(None, lambda: None)
         incoming = _Incoming(peer, letter)
@@ -132,7 +133,7 @@ class Inbox:
             self._offer(in_turn)
         return landing
 
-    def _open_enclosure(self, peer: int, enclosure: Enclosure, _size: int) -> Landing:
+    def _open_enclosure(self, peer: int, enclosure: RendezvousData, _size: int) -> Landing:
         return self._landing(self._asked_for.pop((peer, enclosure.letter)))
 
     def _landing(self, incoming: _Incoming) -> Landing:
@@ -149,7 +150,8 @@ class Inbox:
 
     def _offer(self, incoming: _Incoming) -> None:
         """Gives a letter to the reader that has waited longest, or keeps it."""
-        incoming.reader, incoming.serial = None, incoming.serial or next(self._serials)
+        incoming.reader = None
+        incoming.serial = incoming.serial or next(self._serials)
         waiting = [(reader, box) for box in incoming.boxes if (reader := self._first_reader(box))]
         if waiting:
             reader, box = min(waiting, key=lambda pair: pair[0].serial)
@@ -165,7 +167,8 @@ class Inbox:
         return reader
 
     def _pair(self, reader: _Reader, incoming: _Incoming) -> None:
-        reader.claim, incoming.reader = incoming, reader
+        reader.claim = incoming
+        incoming.reader = reader
         letter = incoming.letter
         if incoming.whole:
             resolve(reader.future, None)
@@ -173,11 +176,11 @@ class Inbox:
             assert letter.number is not None
             incoming.array = np.empty(letter.shape, dtype_named(letter.dtype))
             self._asked_for[incoming.peer, letter.number] = incoming
-            self._transfers.send(incoming.peer, Proceed(letter.number))
+            self._transfers.send(incoming.peer, ClearToSend(letter.number))
 
     def _refund(self, incoming: _Incoming) -> None:
         # The pair point at each other, which would keep the array alive until the collector runs.
         incoming.reader = None
         self._refunds[incoming.peer] += incoming.letter.charge
         if self._refunds[incoming.peer] >= ALLOWANCE // 4:
-            self._transfers.send(incoming.peer, Refund(self._refunds.pop(incoming.peer)))
+            self._transfers.send(incoming.peer, CreditReturn(self._refunds.pop(incoming.peer)))

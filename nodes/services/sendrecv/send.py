@@ -9,7 +9,7 @@ from functools import partial
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.offload import Tree
-from fabriclab.nodes.services.base.descriptors import Enclosure, Letter, Proceed, Refund
+from fabriclab.nodes.services.base.descriptors import ClearToSend, CreditReturn, RendezvousData, SendHeader
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.nodes.services.base.waits import Waits
 from fabriclab.numerics.dtypes import Array, name_of, snapshot
@@ -22,7 +22,8 @@ _BYTES_PER_LETTER = 64
 
 class Outbox:
     def __init__(self, context: Context, transfers: Transfers, waits: Waits) -> None:
-        self._clock, self._software = context.queue, context.fabric.software
+        self._clock = context.queue
+        self._software = context.fabric.software
         # The messages of collectives, while software prepares them.
         self.preparing = DelayLine(context)
         self._transfers = transfers
@@ -31,16 +32,18 @@ class Outbox:
         self._charged: Counter[int] = Counter()
         # By peer and letter number.
         self._held: dict[tuple[int, int], tuple[memoryview, asyncio.Future[None]]] = {}
-        transfers.accept_note(Proceed, self._proceed)
-        transfers.accept_note(Refund, self._refund)
+        transfers.accept_note(ClearToSend, self._proceed)
+        transfers.accept_note(CreditReturn, self._refund)
 
     def post(self, group: int, peer: int, tag: int, array: Array, *, expected: bool) -> asyncio.Future[None]:
         """Sends a copy of `array`. The future ends when the peer's NIC has all of it.
 
         An `expected` message is part of a collective, whose size the peer has agreed to hold.
         """
-        number, data, future = self._sent[peer], snapshot(array), self._waits.new_future()
-        letter = Letter(number, group, tag, name_of(array.dtype), array.shape)
+        number = self._sent[peer]
+        data = snapshot(array)
+        future = self._waits.new_future()
+        letter = SendHeader(number, group, tag, name_of(array.dtype), array.shape)
         self._sent[peer] += 1
         if not expected:
             charge = len(data) + _BYTES_PER_LETTER
@@ -62,18 +65,18 @@ class Outbox:
 
     def multicast(self, group: int, trees: list[Tree], tag: int, array: Array) -> None:
         """Sends one copy up, which the engines bring to every member of the trees."""
-        letter = Letter(None, group, tag, name_of(array.dtype), array.shape)
+        letter = SendHeader(None, group, tag, name_of(array.dtype), array.shape)
         self._transfers.multicast(trees, letter, snapshot(array))
 
     def on_unreachable(self, peer: int) -> None:
         for key in [key for key in self._held if key[0] == peer]:
             self._waits.settle(self._held.pop(key)[1], peer, False)
 
-    def _proceed(self, peer: int, proceed: Proceed) -> None:
+    def _proceed(self, peer: int, proceed: ClearToSend) -> None:
         if held := self._held.pop((peer, proceed.letter), None):
             self._transfers.send(
-                peer, Enclosure(proceed.letter), held[0], partial(self._waits.settle, held[1], peer)
+                peer, RendezvousData(proceed.letter), held[0], partial(self._waits.settle, held[1], peer)
             )
 
-    def _refund(self, peer: int, refund: Refund) -> None:
+    def _refund(self, peer: int, refund: CreditReturn) -> None:
         self._charged[peer] -= refund.amount

@@ -10,7 +10,7 @@ from typing import Any
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_size
 from fabriclab.nodes.workloads.point_to_point import OPERATIONS
-from fabriclab.orchestrator.experiments.bench.nccl_log import Log
+from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
 from fabriclab.orchestrator.experiments.bench.nccl_table import Table, table_of
 from fabriclab.orchestrator.experiments.bench.rows import Row
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest, collective_named
@@ -23,7 +23,7 @@ LARGE = 2**20
 _LAST = "256M"
 
 
-def table_for(log: Log, request: SweepRequest, topology: Topology) -> Table:
+def table_for(log: NcclLog, request: SweepRequest, topology: Topology) -> Table:
     ranks = count_ranks(request.ranks, topology, lambda _: "--ranks")
     wanted_ranks = None if request.ranks is None else ranks
     table = table_of(log, collective_named(request.name), wanted_ranks, usual_ranks=ranks)
@@ -45,7 +45,7 @@ def size_range(request: SweepRequest) -> tuple[int, int]:
 
 
 class Against:
-    def __init__(self, log: Log, request: SweepRequest, topology: Topology) -> None:
+    def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
         if request.name.lower() in OPERATIONS:
             raise ConfigError(f"--against: nccl-tests times collectives, and not {request.name}; name one")
         for key, flag in (

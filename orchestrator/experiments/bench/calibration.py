@@ -16,7 +16,7 @@ from fabriclab.core.units import format_size
 from fabriclab.model.job import CollectiveProgram, Job
 from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, size_range, table_for
 from fabriclab.orchestrator.experiments.bench.fitting import Makeup, fit
-from fabriclab.orchestrator.experiments.bench.nccl_log import Log
+from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
 from fabriclab.orchestrator.experiments.bench.rows import row_of
 from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest, collective_named
 from fabriclab.orchestrator.files.document import Document
@@ -28,9 +28,11 @@ _NO_BETTER_THAN_A_RING = 0.5
 # That a step has a cost at all changes the choice of algorithm, so it has one throughout.
 _ANY_COST = "1ns"
 # Larger rows are not run to be fitted, since their time and their steps' bytes grow in proportion.
-_LARGEST_RUN, _LARGEST_PROBE = 16 * 2**20, 2**20
+_LARGEST_RUN = 16 * 2**20
+_LARGEST_PROBE = 2**20
 # Far above anything that a wire takes, so that a probe's time counts them: a step of 100 us, or 1 us a byte.
-_STEP_US, _SLOW = 100, "8Mbps"
+_STEP_US = 100
+_SLOW = "8Mbps"
 
 
 def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
@@ -38,7 +40,7 @@ def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
     return changed_topology(topology, settings)
 
 
-def with_enough_sizes(log: Log, request: SweepRequest, topology: Topology) -> SweepRequest:
+def with_enough_sizes(log: NcclLog, request: SweepRequest, topology: Topology) -> SweepRequest:
     """A sweep may start at so large a size that too few lie below the usual -e. The fit then takes in
     larger ones, which costs nothing, since it works their times out from smaller runs.
     """
@@ -50,7 +52,7 @@ def with_enough_sizes(log: Log, request: SweepRequest, topology: Topology) -> Sw
     return replace(request, last=str(sizes[_LEAST_ROWS - 1]))
 
 
-def fitted_figures(log: Log, request: SweepRequest, topology: Topology) -> dict[str, Any]:
+def fitted_figures(log: NcclLog, request: SweepRequest, topology: Topology) -> dict[str, Any]:
     """By key. A log of the switches' algorithm tells of the engines, and any other of links and steps."""
     if topology.faults:
         raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
@@ -70,9 +72,10 @@ def fitted_figures(log: Log, request: SweepRequest, topology: Topology) -> dict[
 class _Trial:
     """A fit with the algorithms that this topology chooses."""
 
-    def __init__(self, log: Log, request: SweepRequest, topology: Topology) -> None:
+    def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
         self._against = Against(log, request, topology)
-        self._jobs, path = self._against.sweep.jobs, self._against.log.path
+        self._jobs = self._against.sweep.jobs
+        path = self._against.log.path
         sizes = {_program(job).size for job in self._jobs}
         if len(sizes) < _LEAST_ROWS or max(sizes) < 4 * LARGE or 4 * min(sizes) > max(sizes):
             reasons = sorted({each.reason for each in self._against.skipped})
@@ -120,8 +123,11 @@ class _Trial:
             size = program.size if size >= program.size else size - size % (8 * self._jobs[0].ranks)
             return msgspec.structs.replace(program, size=size, max_bytes=size, checked=False)
 
-        least, probe, run = sized(64 * self._jobs[0].ranks), sized(_LARGEST_PROBE), sized(_LARGEST_RUN)
-        latency, whole = time_of("bare", least), time_of("bare", run)
+        least = sized(64 * self._jobs[0].ranks)
+        probe = sized(_LARGEST_PROBE)
+        run = sized(_LARGEST_RUN)
+        latency = time_of("bare", least)
+        whole = time_of("bare", run)
         if run.size < program.size:
             half = sized(_LARGEST_RUN // 2)
             whole += (whole - time_of("bare", half)) * (program.size - run.size) / (run.size - half.size)

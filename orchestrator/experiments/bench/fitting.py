@@ -41,7 +41,8 @@ class Fit(NamedTuple):
 
 def fit(makeup: Makeup, times: Vector) -> Fit:
     """With the least mean relative error."""
-    rest, fits = (times - makeup.latency - makeup.streaming) / times, []
+    rest = (times - makeup.latency - makeup.streaming) / times
+    fits = []
     # Beyond the largest step that was measured, software would stand in for the wires.
     largest = max(_KNEES[0], (makeup.step_bytes / np.maximum(makeup.steps, 1)).max() / 2)
     for knee in _KNEES[largest >= _KNEES]:

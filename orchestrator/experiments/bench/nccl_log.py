@@ -99,7 +99,7 @@ class LoggedTest:
         return {member.host for member in self.members.values() if member.host}
 
 
-class Log(NamedTuple):
+class NcclLog(NamedTuple):
     path: Path
     tests: list[LoggedTest]
 
@@ -129,7 +129,7 @@ def _collective_of(program: str) -> str:
         return name[:40]
 
 
-def read_log(path: Path) -> Log:
+def read_log(path: Path) -> NcclLog:
     text = click.unstyle(read_text(path, _MAX_FILE_BYTES))
     if text.lstrip().startswith("{"):
         raise ConfigError(f"{path}:1: is JSON; give the text that nccl-tests prints")
@@ -143,7 +143,7 @@ def read_log(path: Path) -> Log:
                 f"{path}:{number}: more than {_MAX_ROWS:,} rows or {_MAX_TESTS:,} tests; keep one sweep"
             )
     reader.give_up_on_row()
-    log = Log(path, reader.tests)
+    log = NcclLog(path, reader.tests)
     if not any(test.rows for test in log.tests):
         raise log.without_rows(max(log.tests, key=lambda test: bool(test.problem or test.unreadable)))
     return log

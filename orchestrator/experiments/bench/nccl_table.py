@@ -14,7 +14,7 @@ from fabriclab.core.units import format_size
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
 from fabriclab.numerics.arithmetic import OPS
 from fabriclab.numerics.dtypes import item_size, parse_dtype
-from fabriclab.orchestrator.experiments.bench.nccl_log import Log, LoggedTest, Skipped
+from fabriclab.orchestrator.experiments.bench.nccl_log import LoggedTest, NcclLog, Skipped
 from fabriclab.orchestrator.experiments.bench.nccl_rows import Measured
 from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES, bus_factor
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
@@ -24,7 +24,7 @@ _RUN_HERE = ("allreduce", "reduce", "broadcast", *IN_PIECES)
 _NEVER_IN_PLACE = ("alltoall", _SENDRECV)
 
 
-class Case(NamedTuple):
+class LoggedCase(NamedTuple):
     size: int
     dtype: str
     op: str | None
@@ -40,15 +40,15 @@ class Table:
     # The rows that could not be read, and those of the file's other tests.
     skipped: list[Skipped]
 
-    def usable(self, first: int, last: int) -> tuple[dict[Case, float], list[Skipped]]:
+    def usable(self, first: int, last: int) -> tuple[dict[LoggedCase, float], list[Skipped]]:
         """The out-of-place time of each case with a size in this range, and the other rows."""
-        times: dict[Case, float] = {}
+        times: dict[LoggedCase, float] = {}
         skipped = list(self.skipped)
         pieces = self.ranks if self.collective in IN_PIECES else 1
         for row in self.rows:
             if reason := _reason_to_skip(row, pieces, first, last):
                 skipped.append(Skipped(row.line, row.size, reason))
-            elif (case := Case(row.size, parse_dtype(row.dtype), row.op, row.root)) in times:
+            elif (case := LoggedCase(row.size, parse_dtype(row.dtype), row.op, row.root)) in times:
                 skipped.append(Skipped(row.line, row.size, "a repeat"))
             else:
                 times[case] = row.time_us
@@ -121,7 +121,7 @@ def _programs_like(test: LoggedTest, ranks: int) -> list[str]:
     return [test.command] if test.command in like else like
 
 
-def collective_in(log: Log, ranks: int) -> str:
+def collective_in(log: NcclLog, ranks: int) -> str:
     """For a user who has not named it. Of several tests, allreduce is the one that tells most."""
     found = [_programs_like(test, ranks) for test in log.tests if test.rows]
     if ["allreduce"] in found:
@@ -135,7 +135,7 @@ def collective_in(log: Log, ranks: int) -> str:
     return names[0]
 
 
-def table_of(log: Log, collective: str, wanted_ranks: int | None, usual_ranks: int) -> Table:
+def table_of(log: NcclLog, collective: str, wanted_ranks: int | None, usual_ranks: int) -> Table:
     """The rows of every test of `collective` in the log. `usual_ranks` is for a log that lists none."""
     tests = _tests_of(log, collective, wanted_ranks or usual_ranks)
     listed = sorted({test.ranks for test in tests if test.ranks})
@@ -159,7 +159,7 @@ def table_of(log: Log, collective: str, wanted_ranks: int | None, usual_ranks: i
     return table
 
 
-def _tests_of(log: Log, collective: str, ranks: int) -> list[LoggedTest]:
+def _tests_of(log: NcclLog, collective: str, ranks: int) -> list[LoggedTest]:
     with_rows = [test for test in log.tests if test.rows]
     if tests := [test for test in with_rows if collective in _programs_like(test, ranks)]:
         return tests
@@ -173,7 +173,7 @@ def _tests_of(log: Log, collective: str, ranks: int) -> list[LoggedTest]:
     )
 
 
-def _require_sound(log: Log, test: LoggedTest, collective: str, ranks: int) -> None:
+def _require_sound(log: NcclLog, test: LoggedTest, collective: str, ranks: int) -> None:
     if test.problem:
         raise ConfigError(f"{log.path}:{test.problem}")
     row = _telling_row(test)
@@ -202,7 +202,7 @@ def _why_other_ranks(test: LoggedTest, collective: str, ranks: int) -> str:
     return "; check the collective's name and the Rank lines"
 
 
-def _require_one_set_of_hosts(log: Log, tests: list[LoggedTest]) -> None:
+def _require_one_set_of_hosts(log: NcclLog, tests: list[LoggedTest]) -> None:
     placed = [test for test in tests if test.hosts]
     for test in placed[1:]:
         if test.hosts != placed[0].hosts:

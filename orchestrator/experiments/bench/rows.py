@@ -42,7 +42,8 @@ def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int
     # From when the last rank starts an iteration to when the last ends it. Back to back, these add up
     # to the whole time, however far some ranks run ahead.
     starts, ends = (np.max([each[edge] for each in measured], axis=0) for edge in ("starts", "ends"))
-    times, ranks = (ends - starts)[warmup:] / US, len(measured)
+    times = (ends - starts)[warmup:] / US
+    ranks = len(measured)
     rate = _gigabytes_per_second(program.size, times.mean())
     pieces = ranks if program.collective in IN_PIECES else 1
     return {
@@ -60,7 +61,8 @@ def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int
 
 
 def _pair_row(program: PairProgram, measured: Row) -> Row:
-    times, ends = np.array(measured["latencies"]) / US, np.array(measured["stream_ends"]) / US
+    times = np.array(measured["latencies"]) / US
+    ends = np.array(measured["stream_ends"]) / US
     rate = _gigabytes_per_second(program.size * len(ends), ends[-1])
     return {
         "size": program.size,

@@ -18,7 +18,7 @@ from fabriclab.numerics import values
 from fabriclab.numerics.arithmetic import OPS
 from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE, item_size, parse_dtype
 from fabriclab.orchestrator.experiments.bench.nccl_log import without_suffix
-from fabriclab.orchestrator.experiments.bench.nccl_table import Case
+from fabriclab.orchestrator.experiments.bench.nccl_table import LoggedCase
 from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES
 from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.build import build_job, count_ranks
@@ -64,7 +64,7 @@ class SweepRequest:
 
 
 class Sweep:
-    def __init__(self, request: SweepRequest, topology: Topology, cases: Sequence[Case] = ()) -> None:
+    def __init__(self, request: SweepRequest, topology: Topology, cases: Sequence[LoggedCase] = ()) -> None:
         """`cases` take the place of the request's sizes, types, ops and roots."""
         for key, flag in _FLAGS.items():
             if getattr(request, key) == "":
@@ -83,7 +83,8 @@ class Sweep:
         with option("-c"):
             self.checked = whole_number(request.checked, 0, 10**7) > 0
         if cases:
-            self.sizes, self.step = sorted(case.size for case in cases), "log"
+            self.sizes = sorted(case.size for case in cases)
+            self.step = "log"
         else:
             self.sizes, self.step = _sizes(request, "64K" if self.is_pair else "1M")
         if self.is_pair:
@@ -99,7 +100,7 @@ class Sweep:
         programs = (PairProgram(self.name, size, self.iters, self.warmup) for size in sizes)
         return [Job(program, self.ranks, values.pack({})) for program in programs]
 
-    def _cases(self, request: SweepRequest) -> list[Case]:
+    def _cases(self, request: SweepRequest) -> list[LoggedCase]:
         every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
         with option("-d"):
             dtypes = list(every_dtype) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
@@ -115,7 +116,7 @@ class Sweep:
         if len(dtypes) * len(ops) * len(roots) * len(sizes) > _MAX_ROWS:
             raise ConfigError(f"the sweep has more than {_MAX_ROWS:,} rows; narrow it")
         return [
-            Case(self._rounded(size, dtype), dtype, op, root)
+            LoggedCase(self._rounded(size, dtype), dtype, op, root)
             for dtype, op, root, size in itertools.product(dtypes, ops, roots, sizes)
         ]
 
@@ -124,7 +125,9 @@ class Sweep:
         unit = _PIECE_ALIGNMENT * self.ranks if self.name in IN_PIECES else item_size(dtype)
         return size - size % unit
 
-    def _collective_jobs(self, cases: Sequence[Case], request: SweepRequest, topology: Topology) -> list[Job]:
+    def _collective_jobs(
+        self, cases: Sequence[LoggedCase], request: SweepRequest, topology: Topology
+    ) -> list[Job]:
         jobs = []
         for case in cases:
             wanted = JobRequest(

@@ -85,7 +85,8 @@ class Campaign:
 
     def run(self, number: int) -> RunReport:
         """First without faults, which shows when traffic flows, and then with them."""
-        dice, topology = Dice(self.seed, number), self.topology
+        dice = Dice(self.seed, number)
+        topology = self.topology
         scenario: Scenario = {
             "version": VERSION,
             "topology": self.source,

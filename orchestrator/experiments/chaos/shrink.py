@@ -16,7 +16,8 @@ def shrink(
     scenario: Scenario, broken: Broken, fixed: set[str], options: RunOptions
 ) -> tuple[Scenario, Broken]:
     """`fixed` has the settings and job keys that the user gave."""
-    tries, smaller = 0, _smaller(scenario, fixed)
+    tries = 0
+    smaller = _smaller(scenario, fixed)
     while tries < _MAX_TRIES and (candidate := next(smaller, None)):
         tries += 1
         try:
@@ -24,12 +25,16 @@ def shrink(
         except ConfigError:
             continue
         if found and found.kind == broken.kind:
-            scenario, broken, smaller = candidate, found, _smaller(candidate, fixed)
+            scenario = candidate
+            broken = found
+            smaller = _smaller(candidate, fixed)
     return scenario, broken
 
 
 def _smaller(scenario: Scenario, fixed: set[str]) -> Iterator[Scenario]:
-    faults, settings, job = scenario["faults"], scenario["set"], scenario["job"]
+    faults = scenario["faults"]
+    settings = scenario["set"]
+    job = scenario["job"]
     for index in range(len(faults)):
         yield {**scenario, "faults": faults[:index] + faults[index + 1 :]}
     for key in settings:

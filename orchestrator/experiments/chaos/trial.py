@@ -37,7 +37,8 @@ def load(scenario: Scenario, options: RunOptions) -> Drill:
 
 
 def try_out(scenario: Scenario, options: RunOptions) -> Trial:
-    drill, ticks = load(scenario, options), list[int]()
+    drill = load(scenario, options)
+    ticks = list[int]()
     try:
         outcome = _execute(drill.run, ticks)
         broken = broken_invariant(drill.run, outcome)

@@ -14,7 +14,7 @@ from fabriclab.model.job import (
     WorkloadProgram,
 )
 from fabriclab.orchestrator.experiments.bench.rows import bus_factor
-from fabriclab.orchestrator.experiments.compare.trials import Case, Trial
+from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRun
 from fabriclab.orchestrator.jobs.payload import payload_per_rank
 from fabriclab.orchestrator.results.result import percentiles
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of, cabled_rate
@@ -55,9 +55,11 @@ class Row:
     error: dict[str, str | int] | None
 
 
-def row_of(case: Case, trials: list[Trial], clean: list[Trial]) -> Row:
-    topology, job = case.run.topology, case.run.job
-    bill, error = bill_of(topology), _error(trials, "") or _error(clean, "without the faults: ")
+def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
+    topology = case.run.topology
+    job = case.run.job
+    bill = bill_of(topology)
+    error = _error(trials, "") or _error(clean, "without the faults: ")
     working = [xpu for tenant in job.tenants if not tenant.background for xpu in tenant.members]
     row = Row(
         topology=case.topology,
@@ -86,7 +88,7 @@ def row_of(case: Case, trials: list[Trial], clean: list[Trial]) -> Row:
     return row
 
 
-def _error(trials: list[Trial], prefix: str) -> dict[str, str | int] | None:
+def _error(trials: list[RowRun], prefix: str) -> dict[str, str | int] | None:
     failed = [(trial.seed, *trial.error) for trial in trials if trial.error]
     if not failed:
         return None
@@ -94,7 +96,7 @@ def _error(trials: list[Trial], prefix: str) -> dict[str, str | int] | None:
     return {"type": kind, "message": prefix + message, "seed": seed, "failed_seeds": len(failed)}
 
 
-def _warnings(trials: list[Trial]) -> list[str]:
+def _warnings(trials: list[RowRun]) -> list[str]:
     """Those of the first seed that has any, since the others' differ only in their times."""
     warned = [trial for trial in trials if trial.warnings]
     if not warned or len(trials) == 1:
@@ -103,18 +105,21 @@ def _warnings(trials: list[Trial]) -> list[str]:
     return [f"{each} ({which})" for each in warned[0].warnings]
 
 
-def _add_times(row: Row, job: Job, trials: list[Trial]) -> None:
+def _add_times(row: Row, job: Job, trials: list[RowRun]) -> None:
     times = [trial.time_us for trial in trials]
-    row.time_us, row.time_min_us, row.time_max_us = statistics.fmean(times), min(times), max(times)
+    row.time_us = statistics.fmean(times)
+    row.time_min_us = min(times)
+    row.time_max_us = max(times)
     row.spread = _ratio(max(times) - min(times), row.time_us) if len(times) > 1 else None
     # A job that ended before any fault says nothing of what one does.
     if any(trial.met_a_fault for trial in trials):
         row.slowdown = _ratio(row.time_us, row.clean_time_us)
     steps = [step for trial in trials for step in _steps(job, trial)]
-    row.step_us, row.p99_us = statistics.fmean(steps), percentiles(steps, 99)["p99_us"]
+    row.step_us = statistics.fmean(steps)
+    row.p99_us = percentiles(steps, 99)["p99_us"]
 
 
-def _steps(job: Job, trial: Trial) -> list[float]:
+def _steps(job: Job, trial: RowRun) -> list[float]:
     """A job that marks no steps is one step."""
     if isinstance(job.program, FlowsProgram):
         return [trial.time_us - min(flow.start for flow in job.program.flows) / 1e6]
@@ -122,12 +127,17 @@ def _steps(job: Job, trial: Trial) -> list[float]:
 
 
 def _add_rates(row: Row, job: Job) -> None:
-    watts, cost, step_us = _product(row.watts, row.share), _product(row.cost, row.share), row.step_us
-    row.joules_per_step, row.cost_us_per_step = _product(watts, _ratio(step_us, 1e6)), _product(cost, step_us)
+    watts = _product(row.watts, row.share)
+    cost = _product(row.cost, row.share)
+    step_us = row.step_us
+    row.joules_per_step = _product(watts, _ratio(step_us, 1e6))
+    row.cost_us_per_step = _product(cost, step_us)
     if rate := _ratio(payload_per_rank(job), _product(step_us, 1000)):
-        row.Gbps_per_xpu, row.busbw_GBps = 8 * rate, rate * _bus_factor(job)
+        row.Gbps_per_xpu = 8 * rate
+        row.busbw_GBps = rate * _bus_factor(job)
         together = row.busbw_GBps * job.ranks
-        row.watts_per_GBps, row.cost_per_GBps = _ratio(watts, together), _ratio(cost, together)
+        row.watts_per_GBps = _ratio(watts, together)
+        row.cost_per_GBps = _ratio(cost, together)
 
 
 def _bus_factor(job: Job) -> float:

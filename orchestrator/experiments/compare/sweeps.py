@@ -35,7 +35,9 @@ def combinations(texts: Iterable[str]) -> list[dict[str, str]]:
 
 def _split(text: str) -> list[str]:
     """Commas inside brackets belong to a value."""
-    values, start, depth = [], 0, 0
+    values = []
+    start = 0
+    depth = 0
     for place, letter in enumerate(text):
         depth += (letter in "[{") - (letter in "]}")
         if letter == "," and depth <= 0:

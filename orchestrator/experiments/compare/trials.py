@@ -14,7 +14,7 @@ from fabriclab.orchestrator.topology.loading.load import without_faults
 
 
 @dataclass(frozen=True)
-class Case:
+class RowPlan:
     """One row, with all its input checked."""
 
     topology: str
@@ -33,7 +33,7 @@ def label_of(topology: str, sweep: dict[str, str]) -> str:
 
 
 @dataclass
-class Trial:
+class RowRun:
     """What a row needs of one run. Tensors and tracebacks stay in the process that made them."""
 
     seed: int
@@ -47,8 +47,8 @@ class Trial:
     met_a_fault: bool = False
 
 
-class Trials:
-    def __init__(self, cases: list[Case], seeds: range) -> None:
+class RowRunner:
+    def __init__(self, cases: list[RowPlan], seeds: range) -> None:
         self._cases = cases
         self._seeds = len(seeds)
         self._wanted = [
@@ -58,7 +58,7 @@ class Trials:
             for seed in seeds
         ]
 
-    def by_case(self, cores: int) -> Generator[tuple[Case, list[Trial], list[Trial]]]:
+    def by_case(self, cores: int) -> Generator[tuple[RowPlan, list[RowRun], list[RowRun]]]:
         """Each case in turn, with its trials and those without faults."""
         count = len(self._wanted)
         with contextlib.closing(run_all(self._run, range(count), min(cores, count))) as reports:
@@ -68,16 +68,17 @@ class Trials:
                 clean = list(itertools.islice(reports, self._seeds if case.run.topology.faults else 0))
                 yield case, trials, clean
 
-    def _run(self, number: int) -> Trial:
+    def _run(self, number: int) -> RowRun:
         case, seed, is_clean = self._wanted[number]
         checked = self._cases[case].run
         topology = without_faults(checked.topology) if is_clean else checked.topology
         try:
             outcome = Run(topology, checked.job, replace(checked.options, seed=seed), str).execute()
         except FabricError as error:
-            return Trial(seed, (type(error).__name__, str(error)))
-        result, failure = outcome.result, outcome.first_failure()
-        return Trial(
+            return RowRun(seed, (type(error).__name__, str(error)))
+        result = outcome.result
+        failure = outcome.first_failure()
+        return RowRun(
             seed,
             (failure.kind, failure.message) if failure else None,
             result.digest,

@@ -36,7 +36,8 @@ class DrillReport:
 
     @property
     def slowdown(self) -> float | None:
-        faulty, clean = self.outcome.result, self.clean.result
+        faulty = self.outcome.result
+        clean = self.clean.result
         if not (faulty.ok and clean.ok and clean.time_us) or self._unequal_steps(may_end_early=False):
             return None
         return faulty.time_us / clean.time_us
@@ -71,7 +72,8 @@ class DrillReport:
         return sum(fault.fired_us is None for fault in self.outcome.result.faults)
 
     def checks(self) -> Iterator[Check]:
-        expect, result = self.drill.expect, self.outcome.result
+        expect = self.drill.expect
+        result = self.outcome.result
         if expect.all_faults_fire:
             for warning in result.warnings[: self._unfired_faults]:
                 yield Check("fault", False, warning, "every fault fires")
@@ -96,7 +98,8 @@ class DrillReport:
             yield _within(key, result.counters.get(key), bounds, "{:,.0f}".format, "the workers were lost")
 
     def _diagnosis_check(self) -> Check:
-        wanted, first = self.drill.expect.diagnosis, self.first_finding
+        wanted = self.drill.expect.diagnosis
+        first = self.first_finding
         if wanted.cause == HEALTHY or first is None:
             ok = wanted.cause == HEALTHY and first is None
         else:
@@ -225,7 +228,8 @@ class DrillReport:
 def _within(
     name: str, got: float | None, bounds: Bounds | TimeBounds, show: Callable[[float], str], why_none: str
 ) -> Check:
-    least, most = bounds.min, bounds.max
+    least = bounds.min
+    most = bounds.max
     wanted = [
         f"at {word} {show(bound)}" for word, bound in (("least", least), ("most", most)) if bound is not None
     ]

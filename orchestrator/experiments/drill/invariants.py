@@ -63,7 +63,8 @@ def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
 
 def must_succeed(run: Run, outcome: Outcome) -> bool:
     """True if no rank was killed, and the ranks were apart for under half of `transport.give_up` in all."""
-    topology, groups = run.topology, [each.members for each in run.job.tenants]
+    topology = run.topology
+    groups = [each.members for each in run.job.tenants]
     nodes = {device for xpus in groups for xpu in xpus for device in topology.wiring.devices_at(xpu)}
     fired = [
         (fault, round(record.fired_us * US))
@@ -92,7 +93,8 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
 
 def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
     """Never shorter than the truth."""
-    entry, wiring = fault.entry, topology.wiring
+    entry = fault.entry
+    wiring = topology.wiring
     is_bad = any(
         _is_unusable(topology, amended(topology.links[each], fault.changes)) for each in fault.channels
     )

@@ -15,7 +15,8 @@ from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
 
 def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
     """An xPU stands for its NIC too, and the reverse. A miswired cable goes by its planned name."""
-    wiring, places = topology.wiring, set[str]()
+    wiring = topology.wiring
+    places = set[str]()
     devices = [pattern for pattern in patterns if "-" not in pattern]
     if devices or not patterns:
         places.update(map(wiring.device_name, wiring.with_partners(match_devices(wiring, devices))))

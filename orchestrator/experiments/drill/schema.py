@@ -74,10 +74,8 @@ class FactorBounds(Bounds):
 
 def _error_name(value: object) -> str:
     """One of ours in any letter case, or the class of a program's own exception."""
-    name, ours = (
-        str(value).strip(),
-        {kind.__name__.lower(): kind.__name__ for kind in FabricError.__subclasses__()},
-    )
+    name = str(value).strip()
+    ours = {kind.__name__.lower(): kind.__name__ for kind in FabricError.__subclasses__()}
     nearest = difflib.get_close_matches(name.lower(), ours, n=1, cutoff=0.8)
     if name.lower() not in ours and ((nearest and not hasattr(builtins, name)) or not name.isidentifier()):
         raise ConfigError(

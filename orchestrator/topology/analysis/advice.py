@@ -23,7 +23,8 @@ def advice_on(topology: Topology) -> Iterator[str]:
     yield from _on_links(topology)
     yield from _on_marking(topology)
     yield from unused_settings(topology)
-    transport, switches = topology.keys.transport, set(topology.switches.values())
+    transport = topology.keys.transport
+    switches = set(topology.switches.values())
     if (
         transport.recovery == "go-back-n"
         and transport.paths == "spray"
@@ -68,7 +69,9 @@ def _on_marking(topology: Topology) -> Iterator[str]:
 
 
 def _on_links(topology: Topology) -> Iterator[str]:
-    layers, keys, wiring = LinkLayers(topology), topology.keys.transport, topology.wiring
+    layers = LinkLayers(topology)
+    keys = topology.keys.transport
+    wiring = topology.wiring
     found: dict[str, str] = {}
     for channel, link in enumerate(topology.links):
         if (

@@ -29,7 +29,7 @@ def _port(owner: str) -> _Port:
 
 
 @dataclass(frozen=True)
-class Devices:
+class DeviceGroup:
     """Devices that are alike. `ports` and `Gbps` are those of one; `watts` and `cost` are of all."""
 
     count: int
@@ -40,7 +40,7 @@ class Devices:
 
 
 @dataclass(frozen=True)
-class Cables:
+class CableGroup:
     """Cables that are alike. Without optics they have no figures."""
 
     count: int
@@ -62,10 +62,10 @@ class Totals:
 
 @dataclass(frozen=True)
 class Bill:
-    nics: list[Devices]
-    routers: list[Devices]
-    switches: list[Devices]
-    cables: list[Cables]
+    nics: list[DeviceGroup]
+    routers: list[DeviceGroup]
+    switches: list[DeviceGroup]
+    cables: list[CableGroup]
 
     @property
     def unpriced_cables(self) -> int:
@@ -84,7 +84,8 @@ class Bill:
 
 def bill_of(topology: Topology) -> Bill:
     wiring = topology.wiring
-    ports, rates = [0] * len(wiring.names), [0] * len(wiring.names)
+    ports = [0] * len(wiring.names)
+    rates = [0] * len(wiring.names)
     kinds: Counter[tuple[str | None, int]] = Counter()
     for cable in cables_of(wiring):
         there, back = topology.links[2 * cable : 2 * cable + 2]
@@ -95,11 +96,11 @@ def bill_of(topology: Topology) -> Bill:
             ports[end] += 1
             rates[end] += rate
 
-    def devices(addresses: Iterable[int], port: _Port) -> list[Devices]:
+    def devices(addresses: Iterable[int], port: _Port) -> list[DeviceGroup]:
         lines = []
         for (cabled, rate), count in Counter((ports[each], rates[each]) for each in addresses).most_common():
             share = count * rate / _RATE_OF_THE_FIGURES
-            lines.append(Devices(count, cabled, rate / 1e9, port.watts * share, port.cost * share))
+            lines.append(DeviceGroup(count, cabled, rate / 1e9, port.watts * share, port.cost * share))
         return lines
 
     homes = set(homes_of(wiring))
@@ -113,23 +114,25 @@ def bill_of(topology: Topology) -> Bill:
 
 def cabled_rate(topology: Topology, xpus: Sequence[int]) -> float:
     """What one of these xPUs can send on all its cables, on average, in bits a second."""
-    wiring, homes = topology.wiring, homes_of(topology.wiring)
+    wiring = topology.wiring
+    homes = homes_of(topology.wiring)
     channels = (channel for xpu in xpus for channel in wiring.channels_from(homes[xpu]))
     return sum(
         topology.links[each].rate for each in channels if wiring.roles.get(each >> 1) != "inner"
     ) / len(xpus)
 
 
-def _cables(count: int, name: str | None, rate: int) -> Cables:
+def _cables(count: int, name: str | None, rate: int) -> CableGroup:
     if not name:
-        return Cables(count, None, rate / 1e9)
-    optics, share = optics_named(name), count * rate / _RATE_OF_THE_FIGURES
+        return CableGroup(count, None, rate / 1e9)
+    optics = optics_named(name)
+    share = count * rate / _RATE_OF_THE_FIGURES
     figures = optics.watts * share, optics.cost * share, optics.failures_per_year * count
-    return Cables(count, name, rate / 1e9, *figures)
+    return CableGroup(count, name, rate / 1e9, *figures)
 
 
-def _totals(devices: list[Devices], cables: list[Cables]) -> Totals:
-    parts: list[Devices | Cables] = [*devices, *cables]
+def _totals(devices: list[DeviceGroup], cables: list[CableGroup]) -> Totals:
+    parts: list[DeviceGroup | CableGroup] = [*devices, *cables]
     return Totals(
         _sum([each.watts for each in parts]),
         _sum([each.cost for each in parts]),

@@ -19,7 +19,8 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.shapes.grids import most_even
 
 _MOST_FOR_EVERY_HALF = 12
-_ONE, _OTHER = -1, -2
+_ONE = -1
+_OTHER = -2
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def bisection_of(topology: Topology) -> Bisection | None:
 
 def _orders(topology: Topology, rates: list[int]) -> Iterator[list[int]]:
     """Ways to line the xPUs up, each to be cut in the middle."""
-    xpus, shape = range(len(rates)), topology.keys.shape
+    xpus = range(len(rates))
+    shape = topology.keys.shape
     yield list(xpus)
     yield sorted(xpus, key=rates.__getitem__)
     yield sorted(xpus, key=topology.wiring.domain_of.__getitem__)

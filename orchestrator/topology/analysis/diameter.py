@@ -19,7 +19,8 @@ def longest_path_of(wiring: Wiring) -> LongestPath | None:
 
     One search from each, as networkx would do it, takes minutes on a large pod.
     """
-    homes, everyone = homes_of(wiring), (1 << wiring.xpus) - 1
+    homes = homes_of(wiring)
+    everyone = (1 << wiring.xpus) - 1
     # By address, the xPUs that it leads to within `cables`. A NIC does not forward, so leads only to its own.
     leads_to = [0] * len(wiring.names)
     for xpu, home in enumerate(homes):
@@ -31,7 +32,8 @@ def longest_path_of(wiring: Wiring) -> LongestPath | None:
             xpus |= leads_to[far]
         return xpus
 
-    longest, cables = None, 0
+    longest = None
+    cables = 0
     short_of = {xpu: lowest(everyone ^ 1 << xpu) for xpu in range(wiring.xpus) if wiring.xpus > 1}
     while short_of:
         cables += 1

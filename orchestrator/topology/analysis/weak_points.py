@@ -28,7 +28,8 @@ class WeakPoint:
 
 def weak_points_of(wiring: Wiring) -> Iterator[WeakPoint]:
     """A router, like a NIC, is part of its xPU, and so is not listed."""
-    islands, homes = _Islands(wiring), set(homes_of(wiring))
+    islands = _Islands(wiring)
+    homes = set(homes_of(wiring))
     for switch in wiring.switches:
         if switch not in homes and (pair := islands.without_switch(switch)):
             yield WeakPoint("switch", wiring.names[switch], pair)
@@ -40,7 +41,8 @@ def weak_points_of(wiring: Wiring) -> Iterator[WeakPoint]:
 
 class _Islands:
     def __init__(self, wiring: Wiring) -> None:
-        self._xpus, self._near = wiring.xpus, wiring.neighbours
+        self._xpus = wiring.xpus
+        self._near = wiring.neighbours
         self._everyone = (1 << wiring.xpus) - 1
         self._graph: nx.Graph[int] = nx.Graph()
         self._graph.add_nodes_from(wiring.switches)

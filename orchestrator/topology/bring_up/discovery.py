@@ -19,7 +19,7 @@ from fabriclab.orchestrator.topology.bring_up.compatibility import Rule, rule_fo
 KINDS = ("discovered", "miswired", "unheard", "untrained", "slowed", "quarantined", "degraded", "limited")
 
 
-class Finding(NamedTuple):
+class BringUpEvent(NamedTuple):
     kind: str
     what: str
     where: str
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 class Survey:
     """It is empty for a fabric that had nothing to learn."""
 
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[BringUpEvent] = field(default_factory=list)
     # By channel, for the cables that lead elsewhere than planned: the address that sends on it.
     moved: dict[int, int] = field(default_factory=dict)
     # By cable: why it is out of service; the most that it runs at; whether it may not retry.
@@ -63,10 +63,13 @@ class Surveyor:
         self._found: dict[int, tuple[int, int]] = {}
 
     def read(self, reports: Iterable[PortReport]) -> Survey:
-        survey, cables, by_end = self._survey, self._plan.cables, {each.end: each for each in reports}
+        survey = self._survey
+        cables = self._plan.cables
+        by_end = {each.end: each for each in reports}
         for end, report in by_end.items():
             if hello := report.heard:
-                self._far_of[end], self._far_of[hello.sender] = hello.sender, end
+                self._far_of[end] = hello.sender
+                self._far_of[hello.sender] = end
                 self._heard_of[hello.sender.address] = hello.identity
         for cable in range(cables):
             self._trace(cable)
@@ -87,12 +90,13 @@ class Surveyor:
         return survey
 
     def _note(self, kind: str, what: str, where: str = "") -> None:
-        self._survey.findings.append(Finding(kind, what, where))
+        self._survey.findings.append(BringUpEvent(kind, what, where))
 
     def _trace(self, cable: int) -> None:
         """A cable is known by its near end, and the reports say where that leads."""
         channel = self._plan.near_channel(cable)
-        near, planned = self._planned_ends[channel], self._planned_ends[channel ^ 1]
+        near = self._planned_ends[channel]
+        planned = self._planned_ends[channel ^ 1]
         far = self._far_of.get(near)
         if far is None:
             return
@@ -140,7 +144,8 @@ class Surveyor:
         self._note(kind, f"{why}, so it is out of service", name)
 
     def _apply_matrix(self) -> None:
-        survey, names = self._survey, self._plan.names
+        survey = self._survey
+        names = self._plan.names
         told: set[tuple[int, int]] = set()
         sides = ((cable, *each) for cable, ends in self._found.items() for each in (ends, ends[::-1]))
         for cable, address, other in sorted(sides, key=lambda side: side[1]):
@@ -170,7 +175,9 @@ class Surveyor:
                 survey.shut[cable] = survey.quarantined[address]
 
     def _degrade(self, rule: Rule, cable: int, address: int) -> None:
-        survey, without, is_nic = self._survey, rule.entry.without or (), address < self._plan.xpus
+        survey = self._survey
+        without = rule.entry.without or ()
+        is_nic = address < self._plan.xpus
         if rule.entry.rate and self._plan.roles.get(cable) != "inner":
             survey.rates[cable] = min(rule.entry.rate, survey.rates.get(cable, self._rates[cable]))
         if "retry" in without:

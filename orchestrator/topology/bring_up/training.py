@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fabriclab.core.events import ARRIVAL, Channel, DirectChannel, EventQueue, Handler, first_order
 from fabriclab.core.units import NEVER
-from fabriclab.link.training import Greeter, Medium
+from fabriclab.link.training import LinkTrainer, Medium
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
 from fabriclab.model.discovery import End, Identity, PortReport
@@ -66,19 +66,21 @@ def bring_up(
     faults: Iterable[Fault],
 ) -> list[PortReport]:
     """`ends` and `links` are by channel, and `identities` by address."""
-    bench, fabric = _Bench(laid.channels), _before_any_job(keys, laid)
+    bench = _Bench(laid.channels)
+    fabric = _before_any_job(keys, laid)
     contexts = [
         Context(bench, DevicePlan(name, address, address), fabric) for address, name in enumerate(laid.names)
     ]
     wires, dark = _under_standing_faults(laid, links, faults)
     greeters = []
     for channel, (address, port) in enumerate(ends):
-        identity, medium = identities[address], _medium(laid, links, channel >> 1)
+        identity = identities[address]
+        medium = _medium(laid, links, channel >> 1)
         if laid.roles.get(channel >> 1) == "inner":
             identity = Identity(identity.firmware, None, identity.abilities)
         name = f"{laid.channel_name(channel)} at bring-up"
         plan = PortPlan(name, channel, laid.receiver(channel), wires[channel], 0, 0, None, None)
-        greeters.append(Greeter(contexts[address], port, plan, identity, medium))
+        greeters.append(LinkTrainer(contexts[address], port, plan, identity, medium))
     for channel in dark:
         greeters[channel ^ 1].port.obey(SetLinkUp(channel, False))
     bench.queue.run_before(NEVER)
@@ -87,7 +89,8 @@ def bring_up(
 
 def _medium(laid: Wiring, links: Sequence[LinkSettings], cable: int) -> Medium:
     both = links[2 * cable : 2 * cable + 2]
-    name, best = laid.cable_name(cable), max(link.rate for link in both)
+    name = laid.cable_name(cable)
+    best = max(link.rate for link in both)
     if laid.roles.get(cable) == "inner":
         return Medium(name, (best,), best, 0)
     holds = min(best, *(best if link.training is None else link.training for link in both))

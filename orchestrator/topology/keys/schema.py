@@ -58,7 +58,8 @@ def _burst(value: object) -> int | str:
 
 
 def _controller(value: object) -> str:
-    name, choices = str(value).strip(), ("none", *BUILT_IN)
+    name = str(value).strip()
+    choices = ("none", *BUILT_IN)
     if not name.endswith(".py") and name.lower() not in choices:
         raise ConfigError(f"'{value}' is neither a controller nor a .py file; {suggest(name, choices)}")
     return name if name.endswith(".py") else name.lower()

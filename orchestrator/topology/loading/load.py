@@ -207,8 +207,11 @@ def _lay_cables(topology: Topology, entries: list[_Entry]) -> tuple[Wiring, list
 
 
 def _bring_up(topology: Topology, laid: Wiring, ends: list[End], document: Document) -> None:
-    keys, plan, links = topology.keys, topology.wiring, topology.links
-    devices, rules = identities(keys, plan, document), matrix(keys, plan, document)
+    keys = topology.keys
+    plan = topology.wiring
+    links = topology.links
+    devices = identities(keys, plan, document)
+    rules = matrix(keys, plan, document)
     rates = [max(links[2 * cable].rate, links[2 * cable + 1].rate) for cable in range(plan.cables)]
     reports = bring_up(keys, laid, ends, links, devices, topology.faults)
     topology.survey = survey = Surveyor(plan, rates, rules).read(reports)

@@ -15,7 +15,8 @@ _MEND = "mend that, or run on other xPUs"
 
 def require_admitted(topology: Topology, xpus: Iterable[int]) -> None:
     """Refuses xPUs that are quarantined, or that bring-up has left with no path to each other."""
-    survey, wanted = topology.survey, sorted(xpus)
+    survey = topology.survey
+    wanted = sorted(xpus)
     if not survey.shut:
         return
     for xpu in wanted:
@@ -34,7 +35,9 @@ def require_admitted(topology: Topology, xpus: Iterable[int]) -> None:
 
 def _region(topology: Topology, xpu: int) -> list[int]:
     """Its NIC and the switches that it can reach, nearest first."""
-    wiring, region, seen = topology.wiring, [xpu], {xpu}
+    wiring = topology.wiring
+    region = [xpu]
+    seen = {xpu}
     for address in region:
         for channel in wiring.channels_from(address):
             far = wiring.receiver(channel)
@@ -45,7 +48,8 @@ def _region(topology: Topology, xpu: int) -> list[int]:
 
 
 def _why(topology: Topology, region: list[int]) -> str:
-    wiring, shut = topology.wiring, topology.survey.shut
+    wiring = topology.wiring
+    shut = topology.survey.shut
     channels = (channel for address in region for channel in wiring.channels_from(address))
     # Another NIC's cable is on no path but that NIC's own.
     cables = (c >> 1 for c in channels if wiring.receiver(c) >= wiring.xpus or wiring.sender(c) < wiring.xpus)

@@ -22,7 +22,8 @@ def largest_burst(topology: Topology, window: int | None = None) -> int:
 
 def fitting_burst(topology: Topology) -> int:
     """The most that leaves room for several in every queue, and in every buffer whose size was given."""
-    keys, links = topology.keys.transport, set(topology.links)
+    keys = topology.keys.transport
+    links = set(topology.links)
     sizes: list[int | None] = [keys.window, *(switch.buffer for switch in topology.switches.values())]
     sizes += [link.replay_buffer for link in links if link.retry]
     sizes += [link.credits for link in links if link.flow_control == "credits"]

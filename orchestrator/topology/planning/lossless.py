@@ -25,7 +25,8 @@ class LinkLayers:
         link = self._topology.links[channel]
         if not link.retry and link.flow_control == "none":
             return None
-        share, needed = self._share(self._wiring.receiver(channel)), self.headroom_needed(channel)
+        share = self._share(self._wiring.receiver(channel))
+        needed = self.headroom_needed(channel)
         return LinkLayer(
             round_trip=self._round_trip(channel),
             replay_buffer=self._replay_buffer(channel),
@@ -59,17 +60,16 @@ class LinkLayers:
 
     def _round_trip(self, channel: int) -> int:
         """From a frame's start until the answer acts, with a frame in the way of that."""
-        links, switches = (
-            (self._topology.links[each] for each in (channel, channel ^ 1)),
-            self._topology.switches,
-        )
+        links = (self._topology.links[each] for each in (channel, channel ^ 1))
+        switches = self._topology.switches
         pipelines = sum(switches[end].latency for end in self._wiring.ends(channel >> 1) if end in switches)
         return pipelines + sum(
             link.flight + link.jitter + wire_time(self._frame, link.rate) for link in links
         )
 
     def _share(self, address: int) -> int:
-        least, switch = _LEAST_FRAMES_BEFORE_A_PAUSE * self._one_frame, self._topology.switches.get(address)
+        least = _LEAST_FRAMES_BEFORE_A_PAUSE * self._one_frame
+        switch = self._topology.switches.get(address)
         if switch is None:
             return least
         return switch.pause_above or max(least, switch.buffer // max(1, self._ports[address] - 1))

@@ -59,7 +59,7 @@ class DefaultMarking:
             return 0
         beyond = self._nearest.get(far, {far: 0})
         rtts = (
-            before + hop.figures.rtt + after
+            before + hop.figures.rtt_ps + after
             for source, before in self._nearest[near].items()
             for target, after in beyond.items()
             if source != target
@@ -71,7 +71,7 @@ def _two_nearest_nics(paths: PathMap) -> dict[int, dict[int, int]]:
     """By switch: the round trips from them, through that switch. The nearest may be a path's other end."""
     nearest: dict[int, dict[int, int]] = {switch: {} for switch in paths.switches}
     frontier = sorted(
-        (hop.figures.rtt + paths.switches[switch].rtt, nic, switch)
+        (hop.figures.rtt_ps + paths.switches[switch].rtt_ps, nic, switch)
         for nic in range(len(paths.place_of))
         for switch, hop in paths.hops_from(nic).items()
         if switch in paths.switches
@@ -82,5 +82,5 @@ def _two_nearest_nics(paths: PathMap) -> dict[int, dict[int, int]]:
             continue
         nearest[switch][nic] = rtt
         for far, hop in paths.trunks[switch].items():
-            heapq.heappush(frontier, (rtt + hop.figures.rtt + paths.switches[far].rtt, nic, far))
+            heapq.heappush(frontier, (rtt + hop.figures.rtt_ps + paths.switches[far].rtt_ps, nic, far))
     return nearest

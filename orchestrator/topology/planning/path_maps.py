@@ -40,7 +40,7 @@ def path_map_of(
         trunks={switch: hops_from(switch, wiring.xpus) for switch in wiring.switches},
         switches={
             address: PathFigures(
-                rtt=2 * switch.latency,
+                rtt_ps=2 * switch.latency,
                 latency=2 * switch.latency,
                 largest_buffer=switch.buffer,
                 trims=switch.trim,
@@ -59,6 +59,6 @@ def _hop(cables: tuple[tuple[LinkSettings, LinkSettings], ...], frame_and_ack: i
         delay = sum(link.flight + link.jitter for link in directions)
         rtt = delay + wire_time(frame_and_ack, rate)
         worst = worst_of(
-            worst, PathFigures(cables=1, rtt=rtt, latency=delay, slowest_rate=rate, fastest_rate=rate)
+            worst, PathFigures(cables=1, rtt_ps=rtt, latency=delay, slowest_rate=rate, fastest_rate=rate)
         )
     return Hop(sum(min(link.usable_rate for link in directions) for directions in cables), worst)

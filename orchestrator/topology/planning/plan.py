@@ -34,12 +34,13 @@ from fabriclab.orchestrator.topology.planning.transport_defaults import transpor
 from fabriclab.orchestrator.topology.planning.tuning import kernel_latency, tuning_of
 from fabriclab.runtime.protocol import Plan
 
-_DETECT, _CONVERGE = 10 * US, 20 * US
+_DETECT = 10 * US
+_CONVERGE = 20 * US
 # For the NIC of a lone xPU, which has no cable to go by.
 _LONE_NIC_RATE = 400 * 10**9
 
 
-class Hop(NamedTuple):
+class ChannelLatency(NamedTuple):
     """A channel between two devices, by their numbers."""
 
     channel: int
@@ -62,10 +63,8 @@ class Blueprint:
                 self._variants[channel].append(amended(topology.links[channel], fault.changes))
         self._nic_rates = [self._nic_rate(nic) for nic in range(wiring.xpus)]
         self._layers = LinkLayers(topology)
-        host, kernel = (
-            topology.keys.host,
-            kernel_latency(topology),
-        )
+        host = topology.keys.host
+        kernel = kernel_latency(topology)
         load_latency = host.latency // 2 if host.load_latency is None else host.load_latency
         self._hosts = [
             HostSettings(host.rate or rate, host.latency + kernel, load_latency + kernel)
@@ -121,7 +120,8 @@ class Blueprint:
 
     def _manager(self, xpus_in_use: tuple[int, ...]) -> ManagerSettings:
         # By default it is quick enough that its own delays never decide whether a peer is given up on.
-        keys, share = self._topology.keys.manager, self.fabric.transport.give_up // 32
+        keys = self._topology.keys.manager
+        share = self.fabric.transport.give_up // 32
         return ManagerSettings(
             min(_DETECT, share) if keys.detect is None else keys.detect,
             min(_CONVERGE, share) if keys.converge is None else keys.converge,
@@ -129,10 +129,12 @@ class Blueprint:
             xpus_in_use,
         )
 
-    def hops(self, with_loads: bool) -> Iterator[Hop]:
-        wiring, header = self._wiring, self.fabric.transport.header
+    def hops(self, with_loads: bool) -> Iterator[ChannelLatency]:
+        wiring = self._wiring
+        header = self.fabric.transport.header
         for channel, variants in enumerate(self._variants):
-            sender, receiver = wiring.sender(channel), wiring.receiver(channel)
+            sender = wiring.sender(channel)
+            receiver = wiring.receiver(channel)
             # Overlapping faults can mix one's delay with another's optics.
             least = (
                 min(link.delay for link in variants)
@@ -140,19 +142,22 @@ class Blueprint:
                 + wire_time(header, max(link.rate for link in variants))
             )
             numbers = wiring.device_number(sender), wiring.device_number(receiver)
-            yield Hop(channel, *numbers, least + self._pipeline(receiver))
+            yield ChannelLatency(channel, *numbers, least + self._pipeline(receiver))
         for xpu, host in enumerate(self._hosts):
-            channel, nic = self._host_channel(xpu), wiring.device_number(xpu)
+            channel = self._host_channel(xpu)
+            nic = wiring.device_number(xpu)
             least = min(host.latency, host.load_latency if with_loads else host.latency) + 1
-            yield Hop(channel, xpu, nic, least)
-            yield Hop(channel ^ 1, nic, xpu, least)
+            yield ChannelLatency(channel, xpu, nic, least)
+            yield ChannelLatency(channel ^ 1, nic, xpu, least)
 
     def _devices(self) -> Iterator[Plan]:
-        wiring, tables = self._wiring, self._routing.tables
+        wiring = self._wiring
+        tables = self._routing.tables
         for xpu, host in enumerate(self._hosts):
             yield XpuPlan(f"xpu{xpu}", xpu, xpu, self._host_channel(xpu), host)
         for address, name in enumerate(wiring.names):
-            identity, ports = (name, wiring.device_number(address), address), self._ports(address)
+            identity = (name, wiring.device_number(address), address)
+            ports = self._ports(address)
             if address < wiring.xpus:
                 channel = self._host_channel(address) ^ 1
                 yield NicPlan(*identity, channel, self._hosts[address], ports, tables[address])
@@ -160,7 +165,8 @@ class Blueprint:
                 yield SwitchPlan(*identity, self._topology.switches[address], ports, tables[address])
 
     def _ports(self, address: int) -> list[PortPlan]:
-        wiring, near = self._wiring, self._pipeline(address)
+        wiring = self._wiring
+        near = self._pipeline(address)
         return [
             PortPlan(
                 wiring.channel_name(c),

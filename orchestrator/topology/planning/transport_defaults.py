@@ -38,7 +38,10 @@ def transport_settings(
     if not path.cables:
         # A lone xPU has no cable to go by.
         path = PathFigures(
-            cables=1, rtt=wire_time(keys.full_frame, nic_rate), slowest_rate=nic_rate, fastest_rate=nic_rate
+            cables=1,
+            rtt_ps=wire_time(keys.full_frame, nic_rate),
+            slowest_rate=nic_rate,
+            fastest_rate=nic_rate,
         )
     if keys.window:
         window = min(keys.window // keys.mtu, MAX_WINDOW_FRAMES)
@@ -83,7 +86,7 @@ def transport_settings(
 def usual_give_up(path: PathFigures) -> int:
     """Long enough that a peer which is only behind full queues is never given up on."""
     queueing = path.cables * wire_time(path.largest_buffer, path.slowest_rate)
-    return min(max(_LEAST_GIVE_UP, _ROUND_TRIPS_TO_GIVE_UP * (path.rtt + queueing)), MAX_TIME)
+    return min(max(_LEAST_GIVE_UP, _ROUND_TRIPS_TO_GIVE_UP * (path.rtt_ps + queueing)), MAX_TIME)
 
 
 def _slowest(variants: Sequence[LinkSettings], frame: int) -> LinkSettings:

@@ -21,7 +21,8 @@ def kernel_latency(topology: Topology) -> int:
 
 
 def tuning_of(topology: Topology) -> Tuning:
-    host, switches = topology.keys.host, topology.switches.values()
+    host = topology.keys.host
+    switches = topology.switches.values()
     least = min((each.reduce_efficiency for each in switches if each.reduce_slots), default=1)
     return Tuning(
         engine_efficiency=least if least < 1 or host.offload_cost else None,

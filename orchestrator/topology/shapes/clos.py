@@ -26,7 +26,8 @@ def leaf_spine(shape: Shape, document: Document) -> Wiring:
     refuse_oversize(count + shape.spines, shape.xpus + count * shape.spines * shape.parallel, document)
     names = [*(f"leaf{i}" for i in range(count)), *(f"spine{i}" for i in range(shape.spines))]
     wiring = Wiring(shape.xpus, names)
-    leaves, spines = wiring.switches[:count], wiring.switches[count:]
+    leaves = wiring.switches[:count]
+    spines = wiring.switches[count:]
     for nic in range(shape.xpus):
         wiring.add_cable(nic, leaves[nic // shape.xpus_per_leaf])
     for leaf in leaves:
@@ -67,7 +68,8 @@ def fat_tree(shape: Shape, document: Document) -> Wiring:
 
 def rail(shape: Shape, document: Document) -> Wiring:
     """The nth xPUs of a segment's hosts share their ToRs, and a host's xPUs a switch of their own."""
-    rails, tors = shape.xpus_per_host, shape.tors
+    rails = shape.xpus_per_host
+    tors = shape.tors
     if shape.xpus % rails:
         raise refuse_count(shape, f"hosts of {rails}", lambda xpus: not xpus % rails, document)
     if shape.planes not in (1, tors):
@@ -75,12 +77,14 @@ def rail(shape: Shape, document: Document) -> Wiring:
         raise document.error(("shape", "planes"), f"{problem}; set shape.planes to 1, or make the two agree")
     hosts = shape.xpus // rails
     per_segment = min(shape.hosts_per_segment or hosts, hosts)
-    tor_count, per_plane = -(-hosts // per_segment) * rails * tors, shape.spines or per_segment
+    tor_count = -(-hosts // per_segment) * rails * tors
+    per_plane = shape.spines or per_segment
     tiers = (("sw", hosts), ("tor", tor_count), ("spine", shape.planes * per_plane))
     cables = shape.xpus * (1 + tors) + tor_count * per_plane
     refuse_oversize(sum(size for _, size in tiers), cables, document)
     wiring = Wiring(shape.xpus, (f"{tier}{i}" for tier, size in tiers for i in range(size)))
-    all_tors, spines = wiring.switches[hosts : hosts + tor_count], wiring.switches[hosts + tor_count :]
+    all_tors = wiring.switches[hosts : hosts + tor_count]
+    spines = wiring.switches[hosts + tor_count :]
     for nic in range(shape.xpus):
         host, place = divmod(nic, rails)
         wiring.add_cable(nic, wiring.switches[host], "scale_up")

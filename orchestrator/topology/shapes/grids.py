@@ -27,7 +27,8 @@ def _grid(shape: Shape, document: Document, cabled_to: Callable[[int, int], list
     links = sum(shape.xpus // size * len(cabled_to(place, size)) for size in dims for place in range(size))
     refuse_oversize(0, shape.xpus + links * shape.parallel, document)
     wiring = Wiring(shape.xpus + shape.spares, (f"r{i}" for i in range(shape.xpus)))
-    routers, strides = wiring.switches, [math.prod(dims[:axis]) for axis in range(len(dims))]
+    routers = wiring.switches
+    strides = [math.prod(dims[:axis]) for axis in range(len(dims))]
     for nic, router in enumerate(routers):
         wiring.add_cable(nic, router, "inner")
     for index, (size, stride) in itertools.product(range(shape.xpus), zip(dims, strides, strict=True)):
@@ -39,7 +40,8 @@ def _grid(shape: Shape, document: Document, cabled_to: Callable[[int, int], list
         wiring.add_cable(
             spare, routers[sum(step % size * by for size, by in zip(dims, strides, strict=True))]
         )
-    wiring.spares, wiring.domains = shape.spares, [xpu // dims[0] for xpu in range(wiring.xpus)]
+    wiring.spares = shape.spares
+    wiring.domains = [xpu // dims[0] for xpu in range(wiring.xpus)]
     return wiring
 
 

@@ -27,7 +27,8 @@ def keys_of(kind: str) -> tuple[str, ...]:
 
 
 def build_wiring(shape: Shape, document: Document) -> Wiring:
-    (build, required, _), keys = _KINDS[shape.kind], keys_of(shape.kind)
+    build, required, _ = _KINDS[shape.kind]
+    keys = keys_of(shape.kind)
     for key in shape.given():
         if key not in ("kind", *keys):
             problem = f"is not a key of a {shape.kind} shape, which takes {', '.join(keys)}"

@@ -14,8 +14,8 @@ from fabriclab.nodes.services.sendrecv import receive as inbox
 from fabriclab.nodes.services.sendrecv import send as outbox
 from fabriclab.switchd.engine import multicast, slots
 from fabriclab.transport import sender
-from tests.semantics import test_load_store as stores
-from tests.semantics import test_send_recv as messages
+from tests.nodes.services import test_load_store as stores
+from tests.nodes.services import test_send_recv as messages
 from tests.support import errors, returned
 
 
@@ -86,7 +86,7 @@ def test_without_the_copy_a_change_reaches_the_receiver(fabric, monkeypatch):
 
 
 def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeypatch):
-    held, real_spread, real_init = [], multicast.Multicast.spread, nic_multicast.Multicast.__init__
+    held, real_spread, real_init = [], multicast.EngineMulticast.spread, nic_multicast.NicMulticast.__init__
 
     def watched(self, *arguments):
         real_spread(self, *arguments)
@@ -102,9 +102,9 @@ def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeyp
         fabric.run("plain", collective="broadcast", size=frames * 4096, ranks=2, set=keys, workers=0)
         return max(held)
 
-    monkeypatch.setattr(multicast.Multicast, "spread", watched)
+    monkeypatch.setattr(multicast.EngineMulticast, "spread", watched)
     assert most_frames_held(512) == most_frames_held(1024) < 400
-    monkeypatch.setattr(nic_multicast.Multicast, "__init__", without_limit)
+    monkeypatch.setattr(nic_multicast.NicMulticast, "__init__", without_limit)
     assert most_frames_held(1024) > 800
 
 
@@ -155,11 +155,11 @@ def test_without_its_barriers_a_combine_fetches_from_a_rank_that_is_not_ready(fa
 
 @pytest.mark.parametrize("collective", ["broadcast", "allgather", "dispatch"])
 def test_a_multicast_that_damages_a_frame_is_caught_by_the_built_in_job(fabric, monkeypatch, collective):
-    real = multicast.Multicast.spread
+    real = multicast.EngineMulticast.spread
 
     def damaging(self, tree, copy, payload):
         real(self, tree, copy, memoryview(bytes(payload[:-1]) + bytes([payload[-1] ^ 1])))
 
-    monkeypatch.setattr(multicast.Multicast, "spread", damaging)
+    monkeypatch.setattr(multicast.EngineMulticast, "spread", damaging)
     with pytest.raises(WrongResult):
         fabric.run("plain", collective=collective, size=96, ranks=3, workers=0)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from fabriclab.orchestrator.cluster import archive
-from fabriclab.orchestrator.cluster.messages import JobView, JournalLine, LogEntry
-from fabriclab.orchestrator.cluster.state_dir import LOG_HEADING, Home
+from fabriclab.orchestrator.cluster.messages import EventLine, JobView, LogEntry
+from fabriclab.orchestrator.cluster.state_dir import LOG_HEADING, StateDir
 from tests.orchestrator.cluster.driving import Driver, eventually
 from tests.support import ROOT, cli_json, write
 
@@ -50,9 +50,9 @@ def test_a_live_drill_outlasts_down_and_the_next_up_until_it_is_purged(bring_up,
 def test_the_record_and_the_log_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "LINES_KEPT", 10)
     monkeypatch.setattr(archive, "JOBS_KEPT", 3)
-    home = Home(str(tmp_path))
+    home = StateDir(str(tmp_path))
     for number in range(1, 46):
-        home.archive.add_line(JournalLine(LogEntry(number, "", 0, number, "done", "")))
+        home.archive.add_line(EventLine(LogEntry(number, "", 0, number, "done", "")))
         home.archive.add_job(JobView(number, "done"), None)
     assert sorted(path.name for path in home.archive.folder.glob("*.job")) == ["43.job", "44.job", "45.job"]
     assert [line.entry.number for line in home.archive.lines()] == list(range(36, 46))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import fabriclab
-from tests.cluster import stand_in
+from tests.orchestrator.cluster import stand_in
 from tests.orchestrator.cluster.driving import SHAPE, SHAPE_FLAGS, Driver, eventually
 from tests.orchestrator.cluster.stand_in import call
 from tests.support import ROOT, write

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fabriclab.orchestrator.cluster import containers
-from fabriclab.orchestrator.cluster.state_dir import Home
+from fabriclab.orchestrator.cluster.state_dir import StateDir
 from tests.orchestrator.cluster.driving import Driver
 from tests.support import ROOT, write
 
@@ -64,7 +64,7 @@ def test_a_bad_path_or_name_is_refused_at_once(tmp_path, monkeypatch, words, mes
 
 
 def test_the_clusters_own_copy_of_the_worker_key_may_be_there_already(tmp_path):
-    home = Home(str(tmp_path / "cluster"))
+    home = StateDir(str(tmp_path / "cluster"))
     with home.occupied():
         copy = write(tmp_path, "copy.key", home.key_file("worker").read_text())
     home.require_room_for_worker_key(copy)

@@ -216,7 +216,7 @@ def sound_requests(written, bait, folder):
 
 def test_no_field_lets_a_lesser_key_open_a_file_or_run_code(cluster, bait, tmp_path):
     with client_of(cluster, "operator") as operator, client_of(cluster, "viewer") as viewer:
-        written = operator.ask(messages.GetTopology(), messages.Fabric).written
+        written = operator.ask(messages.GetTopology(), messages.ClusterTopology).written
         allowed, with_code, others = sound_requests(written, bait, tmp_path)
         assert [refusal(operator, each) for each in allowed] == [None] * len(allowed)
         assert all("may not run code" in refusal(operator, each) for each in with_code)
@@ -263,7 +263,7 @@ def test_no_key_of_a_drill_does_either(cluster, bait, tmp_path):
 @pytest.mark.parametrize("role", ["operator", "admin"])
 def test_a_profiles_path_is_refused_alike_whether_it_exists_or_not(cluster, bait, role):
     with client_of(cluster, role) as client:
-        written = client.ask(messages.GetTopology(), messages.Fabric).written
+        written = client.ask(messages.GetTopology(), messages.ClusterTopology).written
         job = build_job(JobRequest(size=8), load_topology(written), str)
         text = {"transport": {"congestion_source": bait.source}}
         answers = {

@@ -16,7 +16,13 @@ from fabriclab import ConfigError
 from fabriclab.model.job import CollectiveProgram, FunctionProgram, Job
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.client import Client
-from fabriclab.orchestrator.cluster.messages import Fabric, GetStatus, GetTopology, Request, Submit
+from fabriclab.orchestrator.cluster.messages import (
+    ClusterTopology,
+    ControlRequest,
+    GetStatus,
+    GetTopology,
+    Submit,
+)
 from fabriclab.runtime.ipc.auth import dial_as
 from fabriclab.runtime.ipc.handshake import own_version
 from fabriclab.runtime.ipc.keys import make_keys, read_key, write_key
@@ -64,7 +70,7 @@ def test_no_key_a_strangers_key_and_a_workers_key_get_nothing(cluster, tmp_path)
     stranger = msgspec.structs.replace(
         foreign, publics=foreign.publics | {"orchestrator": ours.publics["orchestrator"]}
     )
-    question = msgspec.msgpack.encode(Request(own_version(), GetStatus()))
+    question = msgspec.msgpack.encode(ControlRequest(own_version(), GetStatus()))
     for key in (None, foreign, stranger, read_key(key_of(cluster, "worker")), ours):
         with dialled(cluster.address, key) as dealer:
             dealer.send(question, zmq.DONTWAIT)
@@ -125,7 +131,7 @@ def test_an_operator_with_a_client_of_their_own_still_runs_no_code(cluster, tmp_
     )
     plain = CollectiveProgram("allreduce", 8, "fp32", "sum", "ring", 1, 0, None, 8)
     with contextlib.closing(Client(cluster.address, read_key(key_of(cluster, "operator")))) as client:
-        fabric = client.ask(GetTopology(), Fabric).written
+        fabric = client.ask(GetTopology(), ClusterTopology).written
         attempts = [
             (fabric, msgspec.structs.replace(plain, algo=str(code))),
             (fabric, FunctionProgram("main", b"")),

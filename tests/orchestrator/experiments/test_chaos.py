@@ -107,7 +107,7 @@ def atomic_repeated(patch):
 
 
 def input_dropped_with_the_result(patch):
-    patch(standby.Standby, "finish", lambda self, kept: self.drop(kept.key))
+    patch(standby.HostFallback, "finish", lambda self, kept: self.drop(kept.key))
 
 
 def slots_not_freed_with_their_reductions(patch):

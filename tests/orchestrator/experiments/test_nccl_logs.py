@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fabriclab
 from fabriclab.orchestrator.experiments.bench.nccl_log import read_log
-from fabriclab.orchestrator.experiments.bench.nccl_table import Case, collective_in, table_of
+from fabriclab.orchestrator.experiments.bench.nccl_table import LoggedCase, collective_in, table_of
 from tests.orchestrator.experiments.logs import LAYOUTS, NEW, OLD, SIZES, printed, time_of
 from tests.support import cli, counted
 
@@ -37,11 +37,11 @@ def without_rank(text, rank):
 
 def test_logs_of_old_and_new_versions_are_read(table):
     times, skipped = table(OLD).usable(0, 2**28)
-    assert times == {Case(4096, "fp32", "sum", None): 32, Case(262_144, "fp32", "sum", None): 40}
+    assert times == {LoggedCase(4096, "fp32", "sum", None): 32, LoggedCase(262_144, "fp32", "sum", None): 40}
     reasons = [(6, "empty"), (9, "a repeat"), (10, "above 256 MiB"), (11, "cut short or damaged")]
     assert [(each.line, each.reason) for each in skipped] == reasons
     times, (skipped,) = table(NEW).usable(0, 2**28)
-    assert (times, skipped.reason) == ({Case(4096, "fp16", None, 1): 32}, "of the type f4e2m1")
+    assert (times, skipped.reason) == ({LoggedCase(4096, "fp16", None, 1): 32}, "of the type f4e2m1")
 
 
 @pytest.mark.parametrize(

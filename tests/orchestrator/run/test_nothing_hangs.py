@@ -226,5 +226,5 @@ def test_a_bug_in_a_device_stops_the_run_with_its_traceback():
         xpu._services.inbox._early = None
         await xpu.barrier()
 
-    with pytest.raises(fabriclab.FabricError, match=r"(?s)a bug in fabriclab stopped .*inbox\.py"):
+    with pytest.raises(fabriclab.FabricError, match=r"(?s)a bug in fabriclab stopped .*receive\.py"):
         run(main, 2, workers=2)
