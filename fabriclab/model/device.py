@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Protocol
-
-from msgspec.structs import replace
 
 from fabriclab.core.events import TIMER, Channel, EventQueue, Handler, Timer, first_order
 from fabriclab.model.counters import Activity, Counters
 from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.management import Command, DeviceSummary, Notice, Report
-from fabriclab.model.negotiation import EVERY_ABILITY, agreed
-from fabriclab.model.path_map import PathFigures
-from fabriclab.model.settings import DevicePlan, FabricPlan, TransportSettings
+from fabriclab.model.settings import DevicePlan, FabricPlan
 
 # That of a restarted device, until the manager starts a new one.
 NO_GENERATION = -1
@@ -79,17 +74,6 @@ class Context:
         class_of = self.fabric.class_of
         return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))
 
-    def transport_towards(self, peer: int) -> TransportSettings:
-        """A connection's settings: what both of its ends have, on the path between them."""
-        settings = self.fabric.transport
-        known = self.fabric.abilities
-        if self.address in known or peer in known:
-            settings = agreed(
-                settings, known.get(self.address, EVERY_ABILITY), known.get(peer, EVERY_ABILITY)
-            )
-        path = self.fabric.path_map.between(self.address, peer)
-        return _on_path(settings, path) if path.cables else settings
-
     def timer_order(self) -> int:
         """A place among this device's timers: those that are due together fire in order of creation."""
         self._timer_order += 1
@@ -103,9 +87,3 @@ class Context:
 
     def debug(self, event: str, **fields: object) -> None:
         self.runtime.log(self.name, "debug", event, **fields)
-
-
-@functools.lru_cache(maxsize=1024)
-def _on_path(settings: TransportSettings, path: PathFigures) -> TransportSettings:
-    """Cached so that the many connections with like paths share one object."""
-    return replace(settings, path=path)

@@ -6,7 +6,7 @@ import functools
 
 from msgspec.structs import replace
 
-from fabriclab.model.settings import MAX_WINDOW_FRAMES, Abilities, TransportSettings
+from fabriclab.model.settings import MAX_WINDOW_FRAMES, Abilities, PathChoice, TransportSettings
 
 # For ends that do not both have the fabric's controller, in order of preference.
 FALLBACK_CONTROLLERS = ("nscc", "hpcc", "dcqcn", "rccc", "tcp")
@@ -31,7 +31,7 @@ def agreed(wanted: TransportSettings, one: Abilities, other: Abilities) -> Trans
     # Go-back-N and TCP take reordering for loss, so falling back on either ends spraying too.
     needs_order = go_back_n != wanted.go_back_n or (fell_back and congestion == "tcp")
     if wanted.paths == "spray" and (needs_order or not all(end.spray for end in ends)):
-        wanted = replace(wanted, paths="ecmp")
+        wanted = replace(wanted, paths=PathChoice.ECMP)
     return replace(
         wanted,
         mtu=mtu,

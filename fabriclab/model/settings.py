@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from enum import StrEnum
 from typing import Any
 
 import msgspec
@@ -16,6 +17,30 @@ from fabriclab.model.tenancy import Tenancy
 SPARE_WINDOW_FRAMES = 10
 MAX_WINDOW_FRAMES = 16_384
 _LEAST_CHUNKS = 128
+# The value of `transport.congestion` that turns congestion control off.
+NO_CONTROLLER = "none"
+
+
+class Fec(StrEnum):
+    """Forward error correction: a Reed-Solomon code, by its symbols in a codeword."""
+
+    NONE = "none"
+    RS272 = "rs272"
+    RS544 = "rs544"
+
+
+class FlowControl(StrEnum):
+    NONE = "none"
+    PFC = "pfc"
+    CREDITS = "credits"
+
+
+class PathChoice(StrEnum):
+    """How a connection's frames choose among equally good paths."""
+
+    SPRAY = "spray"
+    ECMP = "ecmp"
+    PINNED = "pinned"
 
 
 class LinkSettings(msgspec.Struct, frozen=True):
@@ -32,11 +57,11 @@ class LinkSettings(msgspec.Struct, frozen=True):
     # In millimetres. It, the optics and the FEC are already counted in `delay` and `latency`.
     length: int | None = None
     optics: str | None = None
-    fec: str = "none"
+    fec: Fec = Fec.NONE
     ber: float = 0.0
     latency: int = 0
     retry: bool = False
-    flow_control: str = "none"
+    flow_control: FlowControl = FlowControl.NONE
     # In bytes. None is for as much as the cable needs.
     replay_buffer: int | None = None
     headroom: int | None = None
@@ -140,7 +165,7 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     window_rate: int
     give_up: int
     go_back_n: bool
-    paths: str
+    paths: PathChoice
     congestion: str | UserController
     telemetry: bool
     least_timeout: int
@@ -155,6 +180,10 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     reduce_burst: int = 1
 
     @property
+    def has_controller(self) -> bool:
+        return self.congestion != NO_CONTROLLER
+
+    @property
     def rtt_ps(self) -> int:
         """On the idle fabric."""
         return self.path.rtt_ps
@@ -162,7 +191,7 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     @property
     def reorder_allowance(self) -> int:
         """How much later a frame must have been sent for its arrival to show that an earlier one was lost."""
-        may_reorder = self.path.is_multipath and self.paths != "ecmp"
+        may_reorder = self.path.is_multipath and self.paths != PathChoice.ECMP
         return 2 * self.rtt_ps if may_reorder else self.rtt_ps // 4
 
     @property
@@ -189,7 +218,7 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
 
     @property
     def keeps_to_one_port(self) -> bool:
-        return self.paths == "ecmp" or (self.paths == "pinned" and self.go_back_n)
+        return self.paths == PathChoice.ECMP or (self.paths == PathChoice.PINNED and self.go_back_n)
 
     def window_at(self, rate: int) -> int:
         """For a connection whose ports have this rate together. 0 stands for the fastest NIC's."""
@@ -212,6 +241,9 @@ class Abilities(msgspec.Struct, frozen=True):
     selective: bool = True
     spray: bool = True
     controllers: tuple[str, ...] | None = None
+
+
+EVERY_ABILITY = Abilities()
 
 
 class Routes(msgspec.Struct, frozen=True):

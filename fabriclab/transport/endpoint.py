@@ -10,8 +10,9 @@ from fabriclab.model.device import Context
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
 from fabriclab.model.readings import ClassReading
 from fabriclab.model.settings import Routes
-from fabriclab.transport.congestion.grants import Grants
+from fabriclab.transport.congestion.rccc import CreditGranter
 from fabriclab.transport.header import ACK, ACK_FRAME, ACK_MESSAGE, HEADER, PATH_CHECK, PROBE, TRIMMED
+from fabriclab.transport.negotiation import connection_settings
 from fabriclab.transport.receiver import Receiver
 from fabriclab.transport.scheduler import PortScheduler, TxQueue
 from fabriclab.transport.sender import Sender
@@ -41,7 +42,7 @@ class Endpoint:
         self._first_engine_peer = context.fabric.xpus if context.address < context.fabric.xpus else 0
         self._lanes = lanes
         self._rates = rates
-        self._grants = Grants(context, sum(rates))
+        self._grants = CreditGranter(context, sum(rates))
         self._routes = self._planned_routes = routes
         self._on_message = on_message
         self._on_unreachable = on_unreachable
@@ -92,7 +93,9 @@ class Endpoint:
         ports = routes.direct.get(peer) or routes.by_site[fabric.site_of[peer]]
         rates = [self._rates[port] for port in ports] or self._rates
         return (
-            max(rates, default=0) if self._context.transport_towards(peer).keeps_to_one_port else sum(rates)
+            max(rates, default=0)
+            if connection_settings(self._context, peer).keeps_to_one_port
+            else sum(rates)
         )
 
     def _lanes_to(self, peer: int) -> list[TxQueue]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from enum import IntEnum
 
 # kind, flags, source, sequence number, time stamp, message number, frame index, frames in the message, and
 # the credit that the sender wants in all. The first frame of a message has its descriptor behind these.
@@ -12,7 +13,15 @@ import struct
 # payload is a bitmap of the rest. A TRIMMED names the sequence number and stamp of a frame that was cut.
 HEADER = struct.Struct("<BBIQQQHHQ")
 
-DATA, ACK, PROBE, TRIMMED = range(4)
+
+class FrameKind(IntEnum):
+    DATA = 0
+    ACK = 1
+    PROBE = 2
+    TRIMMED = 3
+
+
+DATA, ACK, PROBE, TRIMMED = FrameKind
 
 # Flags of data: acknowledge this frame at once; acknowledge at once when its message is whole.
 ACK_FRAME = 1

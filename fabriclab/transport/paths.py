@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import NEVER
 from fabriclab.model.device import Context
+from fabriclab.model.settings import PathChoice
+from fabriclab.transport.negotiation import connection_settings
 from fabriclab.transport.scheduler import TxQueue
 
 # A port is silent once it has lost this many frames in a row, sent over this many round trips.
@@ -38,8 +40,8 @@ class Paths:
         self.usable = routed
         # Until a frame is missed, arrivals teach nothing.
         self.troubled = False
-        self._settings = context.transport_towards(peer)
-        self._sprays = self.spraying = self._settings.paths == "spray"
+        self._settings = connection_settings(context, peer)
+        self._sprays = self.spraying = self._settings.paths == PathChoice.SPRAY
         self.review_at = NEVER
         self._context = context
         self._peer = peer
@@ -79,7 +81,7 @@ class Paths:
     def _label(self, unpinned: bool = False) -> int:
         """Under `ecmp`, like a UDP source port. Under `pinned`, how far each switch moves it on."""
         context = self._context
-        if self._settings.paths == "pinned" and not unpinned:
+        if self._settings.paths == PathChoice.PINNED and not unpinned:
             return -1 - self._moves
         return 0xC000 + (stable_hash(context.fabric.seed, context.address, self._peer) + self._moves) % 0x4000
 

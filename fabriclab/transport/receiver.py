@@ -11,8 +11,9 @@ from fabriclab.model.frames import (
     HopRecord,
     checksum,
 )
-from fabriclab.transport.congestion.grants import Account
+from fabriclab.transport.congestion.rccc import CreditAccount
 from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, PATH_CHECK, TRIMMED
+from fabriclab.transport.negotiation import connection_settings
 from fabriclab.transport.reassembly import Reassembly
 from fabriclab.transport.scheduler import PortScheduler
 
@@ -24,7 +25,7 @@ class Receiver:
     def __init__(self, context: Context, peer: int, epoch: int, port: PortScheduler) -> None:
         self._context = context
         self._epoch = epoch
-        self._settings = settings = context.transport_towards(peer)
+        self._settings = settings = connection_settings(context, peer)
         self.in_order_only = settings.go_back_n
         self._peer = peer
         # Acknowledgements leave by the port, and with the entropy, that last brought something.
@@ -36,7 +37,7 @@ class Receiver:
         self._newest_stamp = 0
         self._unreported = 0
         self._gap_told = -1
-        most = _FRAMES_PER_ACK if settings.congestion == "none" else _FRAMES_PER_ACK_UNDER_CONTROL
+        most = _FRAMES_PER_ACK_UNDER_CONTROL if settings.has_controller else _FRAMES_PER_ACK
         self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window_at(0) // 4))
         # Of the last frame: whether it was full, and its stamp less the time of its arrival.
         self._is_full = False
@@ -44,7 +45,7 @@ class Receiver:
         self._timer = context.timer(self._acknowledge_late)
         self.reassembly = Reassembly()
         self.messages_completed = 0
-        self.account = Account(self.acknowledge)
+        self.account = CreditAccount(self.acknowledge)
 
     @property
     def frames(self) -> int:

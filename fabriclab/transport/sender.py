@@ -19,6 +19,7 @@ from fabriclab.model.management import GaveUp, Silent
 from fabriclab.model.readings import ClassReading
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK, PROBE
 from fabriclab.transport.liveness import Liveness
+from fabriclab.transport.negotiation import connection_settings
 from fabriclab.transport.paths import Paths
 from fabriclab.transport.rto import RtoEstimator
 from fabriclab.transport.scheduler import TxQueue
@@ -53,7 +54,7 @@ class Sender:
         self.dead = False
         self._context = context
         self._clock = context.queue
-        self._settings = context.transport_towards(peer)
+        self._settings = connection_settings(context, peer)
         self._address = context.address
         self._peer = peer
         self._mtu = self._settings.mtu
@@ -66,7 +67,7 @@ class Sender:
         self._reading = reading
         self._class = reading.traffic_class
         # An engine has a credit of its own.
-        is_controlled = self._settings.congestion != "none" and not with_engine
+        is_controlled = self._settings.has_controller and not with_engine
         self._throttle = Throttle(context, self._settings, rate, self._offer) if is_controlled else None
         self._hops: tuple[()] | None = () if self._settings.telemetry else None
         self._timing = RtoEstimator(self._settings, 0 if with_engine else self._settings.least_timeout)

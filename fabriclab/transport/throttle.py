@@ -8,7 +8,7 @@ from fabriclab.core.units import NEVER, SECOND
 from fabriclab.model.device import Context
 from fabriclab.model.frames import Frame
 from fabriclab.model.settings import TransportSettings
-from fabriclab.transport.congestion.choice import make_controller
+from fabriclab.transport.congestion.choice import make_controller, traits_of
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
 from fabriclab.transport.header import FULL, MARKED
 
@@ -33,7 +33,7 @@ class Throttle:
         # Totals for credit: what waits, was sent, was asked for, was granted, and may be sent on trust.
         self._backlog = self._spent = self._asked = self._granted = self._on_trust = 0
         self._is_trusted = False
-        self._needs_credit = settings.congestion == "rccc"
+        self._needs_credit = traits_of(settings.congestion).needs_credit
 
     @property
     def lacks_credit(self) -> bool:

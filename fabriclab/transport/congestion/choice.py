@@ -1,85 +1,64 @@
-"""The controller that a setting names: one of ours, or the class in a user's file."""
+"""The controller that a setting names, and what follows from that choice for the rest of the fabric.
+
+A setting is a built-in controller's name, `NO_CONTROLLER`, or a user's file (its path or its text).
+"""
 
 from __future__ import annotations
 
-import functools
-import numbers
-import traceback
-import types
-from collections.abc import Callable
-from typing import Any
+import importlib
+import pkgutil
+from collections.abc import Iterable
+from fractions import Fraction
 
-from fabriclab.core.errors import ProgramError
-from fabriclab.model.settings import UserController
-from fabriclab.transport.congestion.controller import Ack, CongestionController, Loss, NetworkPath
-from fabriclab.transport.congestion.dcqcn import Dcqcn
-from fabriclab.transport.congestion.hpcc import Hpcc
-from fabriclab.transport.congestion.nscc import Nscc
-from fabriclab.transport.congestion.tcp import Tcp
+from fabriclab.model.settings import NO_CONTROLLER, UserController
+from fabriclab.transport import congestion
+from fabriclab.transport.congestion.built_in import REGISTERED, Traits
+from fabriclab.transport.congestion.controller import CongestionController, NetworkPath
+from fabriclab.transport.congestion.user_file import GuardedController
 
-# Under RCCC the sender only keeps to its first window; the receiver does the steering.
-BUILT_IN: dict[str, type[CongestionController]] = {
-    "dcqcn": Dcqcn,
-    "hpcc": Hpcc,
-    "nscc": Nscc,
-    "rccc": CongestionController,
-    "tcp": Tcp,
-}
+# Each controller registers itself as its module is imported.
+for _module in pkgutil.iter_modules(congestion.__path__):
+    importlib.import_module(f"{congestion.__name__}.{_module.name}")
+
+_NO_TRAITS = Traits()
+BUILT_IN = dict(sorted(REGISTERED.items()))
+
+
+def controller_names() -> list[str]:
+    """The built-in controllers, in alphabetical order."""
+    return sorted(REGISTERED)
+
+
+def fallback_order() -> list[str]:
+    """The built-in controllers, in the order in which two NICs look for one that they share."""
+    return sorted(controller_names(), key=lambda name: REGISTERED[name].fallback_rank)
+
+
+def traits_of(setting: str | UserController) -> Traits:
+    """A user's file is not run until a connection is made, so it declares no traits."""
+    if isinstance(setting, str) and setting in REGISTERED:
+        return REGISTERED[setting].traits
+    return _NO_TRAITS
+
+
+def wants_marks(setting: str | UserController) -> bool:
+    """Whether switches mark by default. They do for a user's controller, in case it steers by marks."""
+    if setting in REGISTERED:
+        return traits_of(setting).steers_by_marks
+    return setting != NO_CONTROLLER
+
+
+def marking_bdps(settings: Iterable[str | UserController], *, trims: bool) -> Fraction:
+    """How deep a switch's default thresholds are: the shallowest that any of these controllers asks for."""
+    depths = [
+        traits.marking_bdps_trimmed if trims else traits.marking_bdps_untrimmed
+        for traits in map(traits_of, settings)
+        if traits.steers_by_marks
+    ]
+    return min(depths, default=Fraction(1))
 
 
 def make_controller(setting: str | UserController, path: NetworkPath) -> CongestionController:
-    return BUILT_IN[setting](path) if isinstance(setting, str) else _Guarded(setting, path)
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(file: UserController) -> types.CodeType:
-    return compile(file.source, file.path, "exec", dont_inherit=True, optimize=0)
-
-
-class _Guarded(CongestionController):
-    """Runs a user's class, and turns its mistakes into an error that points into their file."""
-
-    def __init__(self, file: UserController, path: NetworkPath) -> None:
-        super().__init__(path)
-        self._file = file
-        self._call(self._load)
-
-    def _load(self) -> None:
-        # Globals of its own for each connection, or devices that share a process would share state.
-        names: dict[str, Any] = {"__name__": __name__}
-        exec(_compiled(self._file), names)
-        kinds = [
-            each
-            for each in names.values()
-            if isinstance(each, type) and issubclass(each, CongestionController)
-        ]
-        self._theirs = kinds[-1](self.path)
-
-    def on_ack(self, ack: Ack) -> None:
-        self._call(lambda: self._theirs.on_ack(ack))
-
-    def on_loss(self, loss: Loss) -> None:
-        self._call(lambda: self._theirs.on_loss(loss))
-
-    def on_timeout(self, now: float) -> None:
-        self._call(lambda: self._theirs.on_timeout(now))
-
-    def _call(self, action: Callable[[], None]) -> None:
-        file = self._file
-        try:
-            action()
-            self.window = self._theirs.window
-            self.rate = self._theirs.rate
-            if not all(
-                isinstance(each, numbers.Real) and each == each for each in (self.window, self.rate or 0)
-            ):
-                raise TypeError(f"window and rate must be numbers, not {self.window!r} and {self.rate!r}")
-        except (Exception, SystemExit) as error:
-            lines = [
-                each.lineno
-                for each in traceback.extract_tb(error.__traceback__)
-                if each.filename == file.path
-            ]
-            raise ProgramError(
-                f"{file.path}:{lines[-1] if lines else 1}: {type(error).__name__}: {error}"
-            ) from None
+    if isinstance(setting, UserController):
+        return GuardedController(setting, path)
+    return REGISTERED[setting](path)

@@ -1,54 +1,78 @@
 """DCQCN: a rate that is cut on ECN marks, and climbs back towards where it was.
 
-Published settings are for 25 to 40 Gb/s, and take milliseconds to settle. Here the intervals are in round
-trips and the steps in shares of the line rate, so that one set of figures serves every fabric.
+The sender keeps a current rate Rc (`rate`), a target rate Rt, and alpha, a moving share of the intervals that
+brought a mark. A mark cuts Rc by alpha / 2. Each increase interval then moves Rc half way to Rt: for F steps
+with Rt unchanged (fast recovery), for F more with Rt raised by Rai (additive increase), and from then on with
+Rt raised by Rhai (hyper increase).
+
+Published settings are for 25 to 40 Gb/s, and take milliseconds to settle. Here the intervals are in RTTs and
+the steps in shares of the line rate, so that one set of figures serves every fabric. Marks come back on
+acknowledgements, and not in congestion notification packets (CNPs) of their own.
 """
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
-from fabriclab.transport.congestion.controller import Ack, CongestionController, Loss, NetworkPath
+from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
+from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
 
-_GAIN = 1 / 16
-# In round trips.
-_DECREASE_INTERVAL = 3
-_ALPHA_INTERVAL = 3
-_INCREASE_INTERVAL = 3
-_FAST_RECOVERY_STEPS = 5
-# Shares of the line rate.
-_ADDITIVE_STEP = 0.01
-_HYPER_STEP = 0.05
-_LEAST_RATE = 0.0025
+# The gain of alpha's moving average.
+_G = 1 / 16
+# The steps of fast recovery.
+_F = 5
+# In shares of the line rate: the additive step, the hyper step, and the least rate.
+_R_AI = 0.01
+_R_HAI = 0.05
+_R_MIN = 0.0025
+# Halving the distance never quite reaches the line rate, so increases stop at this share of it.
+_RECOVERED = 0.999
+_DECREASE_INTERVAL_RTTS = 3
+_ALPHA_INTERVAL_RTTS = 3
+_INCREASE_INTERVAL_RTTS = 3
 
 
-class Dcqcn(CongestionController):
+@register
+class Dcqcn(BuiltInController):
+    name = "dcqcn"
+    fallback_rank = 3
+    # One mark can halve the rate, so DCQCN is run with far deeper thresholds than a window's controller.
+    traits = Traits(
+        steers_by_marks=True, marking_bdps_trimmed=Fraction(5), marking_bdps_untrimmed=Fraction(5)
+    )
+
     rate: float
 
     def __init__(self, path: NetworkPath) -> None:
         super().__init__(path)
         self.window = math.inf
-        self.rate = self._target = float(path.rate)
+        self.rate = float(path.rate)
+        self._target_rate = float(path.rate)
         self._alpha = 1.0
+        # The increases since the last cut.
         self._stage = 0
+        # Whether the current alpha interval has brought a mark.
         self._was_marked = False
-        # A mark inside the decrease interval is kept, and acted on when that ends.
+        # A mark inside the decrease interval is kept, and acted on when that interval ends.
         self._is_cut_due = False
-        self._cut_at = self._alpha_at = self._raised_at = -math.inf
+        self._cut_at = -math.inf
+        self._alpha_updated_at = -math.inf
+        self._increased_at = -math.inf
 
     def on_ack(self, ack: Ack) -> None:
-        self._catch_up(ack.now)
+        self._run_timers(ack.now)
         if ack.marked:
             self._cut(ack.now)
 
     def on_loss(self, loss: Loss) -> None:
         if loss.trimmed:
-            self._catch_up(loss.now)
+            self._run_timers(loss.now)
             self._cut(loss.now)
 
     @property
     def _next_cut_at(self) -> float:
-        return self._cut_at + _DECREASE_INTERVAL * self.path.round_trip
+        return self._cut_at + _DECREASE_INTERVAL_RTTS * self.path.round_trip
 
     def _cut(self, now: float) -> None:
         self._was_marked = True
@@ -56,30 +80,44 @@ class Dcqcn(CongestionController):
         if self._is_cut_due:
             return
         if self._cut_at == -math.inf:
-            self._alpha_at = now
-        # As in NICs: cuts in a row leave the target where the first found it.
+            self._alpha_updated_at = now
+        # As in NICs, cuts with no increase between them leave Rt where the first of them set it.
         if self._stage:
-            self._target = self.rate
-        self.rate = max(_LEAST_RATE * self.path.rate, self.rate * (1 - self._alpha / 2))
+            self._target_rate = self.rate
+        self.rate = max(_R_MIN * self.path.rate, self.rate * (1 - self._alpha / 2))
         self._cut_at = now
-        self._raised_at = now
+        self._increased_at = now
         self._stage = 0
 
-    def _catch_up(self, now: float) -> None:
-        """Its timers are worked out when they matter, so nothing ticks while the connection is idle."""
+    def _run_timers(self, now: float) -> None:
+        """DCQCN's timers are worked out when they matter, so nothing ticks while the connection is idle."""
         if self._cut_at == -math.inf:
             return
         if self._is_cut_due and now >= self._next_cut_at:
             self._cut(self._next_cut_at)
-        path = self.path
-        if ticks := int((now - self._alpha_at) / (_ALPHA_INTERVAL * path.round_trip)):
-            self._alpha = ((1 - _GAIN) * self._alpha + _GAIN * self._was_marked) * (1 - _GAIN) ** (ticks - 1)
-            self._alpha_at = self._alpha_at + ticks * _ALPHA_INTERVAL * path.round_trip
-            self._was_marked = False
-        while now - self._raised_at > _INCREASE_INTERVAL * path.round_trip and self.rate < 0.999 * path.rate:
-            self._raised_at += _INCREASE_INTERVAL * path.round_trip
+        self._update_alpha(now)
+        self._increase_rate(now)
+
+    def _update_alpha(self, now: float) -> None:
+        rtt = self.path.round_trip
+        intervals = int((now - self._alpha_updated_at) / (_ALPHA_INTERVAL_RTTS * rtt))
+        if not intervals:
+            return
+        self._alpha *= 1 - _G
+        # Only the first of the intervals that have passed can have brought a mark.
+        if self._was_marked:
+            self._alpha += _G
+        self._alpha *= (1 - _G) ** (intervals - 1)
+        self._alpha_updated_at += intervals * _ALPHA_INTERVAL_RTTS * rtt
+        self._was_marked = False
+
+    def _increase_rate(self, now: float) -> None:
+        line_rate = self.path.rate
+        interval = _INCREASE_INTERVAL_RTTS * self.path.round_trip
+        while now - self._increased_at > interval and self.rate < _RECOVERED * line_rate:
+            self._increased_at += interval
             self._stage += 1
-            if self._stage > _FAST_RECOVERY_STEPS:
-                step = _HYPER_STEP if self._stage > 2 * _FAST_RECOVERY_STEPS else _ADDITIVE_STEP
-                self._target = min(path.rate, self._target + step * path.rate)
-            self.rate = (self.rate + self._target) / 2
+            if self._stage > _F:
+                step = _R_HAI if self._stage > 2 * _F else _R_AI
+                self._target_rate = min(line_rate, self._target_rate + step * line_rate)
+            self.rate = (self.rate + self._target_rate) / 2

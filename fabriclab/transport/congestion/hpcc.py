@@ -1,60 +1,83 @@
-"""HPCC: each switch port says how busy it is, and the sender aims just below full at the busiest."""
+"""HPCC: each switch port says how busy it is, and the sender aims just below full at the busiest.
+
+Two successive records of in-band telemetry (INT) from one port give its utilisation: its queue as a share of
+what the path holds, plus the share of its rate at which it sends. U is a moving average of the highest.
+Each acknowledgement sets the rate to a reference rate times eta / U, plus an additive step. While U is below
+eta, only the step is added, for up to maxStage RTTs in a row.
+"""
 
 from __future__ import annotations
 
 from fabriclab.model.frames import HopRecord
-from fabriclab.transport.congestion.controller import Ack, CongestionController, NetworkPath
+from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
+from fabriclab.transport.congestion.controller import Ack, NetworkPath
 
-_TARGET_USE = 0.95
-_ADDITIVE_STAGES = 5
-# Shares of the line rate.
-_ADDITIVE_STEP = 0.004
-_LEAST_RATE = 0.0025
+# The target utilisation.
+_ETA = 0.95
+_MAX_STAGE = 5
+# In shares of the line rate: the additive step, and the least rate.
+_R_AI = 0.004
+_R_MIN = 0.0025
+# Keeps eta / U finite on an idle path.
+_LEAST_UTILISATION = 1e-3
+# The cwnd also covers the frames that wait for one acknowledgement.
+_SPARE_FRAMES = 2
 
 
-class Hpcc(CongestionController):
+@register
+class Hpcc(BuiltInController):
+    name = "hpcc"
+    fallback_rank = 2
+    traits = Traits(needs_telemetry=True)
+
     def __init__(self, path: NetworkPath) -> None:
         super().__init__(path)
-        self._reference = float(path.rate)
-        self._use = _TARGET_USE
+        self._reference_rate = float(path.rate)
+        self._reference_set_at = 0.0
+        self._utilisation = _ETA
+        # The RTTs in a row in which the rate has only had the additive step.
         self._stage = 0
-        self._committed_at = 0.0
-        self._last: dict[int, HopRecord] = {}
+        self._last_records: dict[int, HopRecord] = {}
         self._set_rate(path.rate)
 
     def on_ack(self, ack: Ack) -> None:
-        period = self.path.round_trip
-        readings = [
-            self._reading(hop, last)
-            for hop in ack.hops
-            if (last := self._last.get(hop.port)) and hop.time > last.time
-        ]
-        self._last |= {hop.port: hop for hop in ack.hops}
-        if not readings:
+        samples = self._sample_hops(ack.hops)
+        if not samples:
             return
-        use, spacing = max(readings)
-        self._use += min(spacing, period) / period * (use - self._use)
-        is_scaled = self._use >= _TARGET_USE or self._stage >= _ADDITIVE_STAGES
-        rate = (
-            self._reference * (_TARGET_USE / max(self._use, 1e-3) if is_scaled else 1)
-            + _ADDITIVE_STEP * self.path.rate
-        )
-        rate = self._set_rate(rate)
-        # Only once the frames sent under the last reference have been heard of, or it would overreact.
-        if ack.now - ack.round_trip >= self._committed_at:
-            self._reference = rate
-            self._stage = 0 if is_scaled else self._stage + 1
-            self._committed_at = ack.now
+        utilisation, interval = max(samples)
+        base_rtt = self.path.round_trip
+        self._utilisation += min(interval, base_rtt) / base_rtt * (utilisation - self._utilisation)
+        is_multiplicative = self._utilisation >= _ETA or self._stage >= _MAX_STAGE
+        rate = self._reference_rate
+        if is_multiplicative:
+            rate *= _ETA / max(self._utilisation, _LEAST_UTILISATION)
+        rate = self._set_rate(rate + _R_AI * self.path.rate)
+        # The reference moves only once a frame that was sent under it has been acknowledged. Otherwise
+        # the sender would react to the same queue several times.
+        if ack.now - ack.round_trip >= self._reference_set_at:
+            self._reference_rate = rate
+            self._reference_set_at = ack.now
+            self._stage = 0 if is_multiplicative else self._stage + 1
 
-    def _reading(self, hop: HopRecord, last: HopRecord) -> tuple[float, float]:
-        spacing = hop.time - last.time
-        line = hop.rate / 8
-        queued = min(hop.queue_bytes, last.queue_bytes) / (line * self.path.round_trip)
-        return queued + (hop.sent_bytes - last.sent_bytes) / spacing / line, spacing
+    def _sample_hops(self, records: tuple[HopRecord, ...]) -> list[tuple[float, float]]:
+        """For each port with an earlier record: its utilisation, and the time between the two records."""
+        samples = []
+        for record in records:
+            last = self._last_records.get(record.port)
+            if last and record.time > last.time:
+                interval = record.time - last.time
+                byte_rate = record.rate / 8
+                queued = min(record.queue_bytes, last.queue_bytes) / (byte_rate * self.path.round_trip)
+                sending = (record.sent_bytes - last.sent_bytes) / interval / byte_rate
+                samples.append((queued + sending, interval))
+        for record in records:
+            self._last_records[record.port] = record
+        return samples
 
-    def _set_rate(self, rate: float) -> float:
+    def _set_rate(self, wanted: float) -> float:
+        """Returns the rate that it has set, which is `wanted` within its limits."""
         path = self.path
-        self.rate = rate = min(max(rate, _LEAST_RATE * path.rate), path.rate)
-        # The frames that wait for one acknowledgement come on top.
-        self.window = rate / 8 * path.round_trip + 2 * path.frame
+        rate = min(max(wanted, _R_MIN * path.rate), path.rate)
+        self.rate = rate
+        self.window = rate / 8 * path.round_trip + _SPARE_FRAMES * path.frame
         return rate

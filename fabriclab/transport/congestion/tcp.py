@@ -1,36 +1,48 @@
-"""A TCP-like baseline: slow start, one more frame each round trip, and half as much after a loss."""
+"""A TCP-like baseline: slow start, one more frame each RTT, and half the cwnd after a loss."""
 
 from __future__ import annotations
 
 import math
 
-from fabriclab.transport.congestion.controller import Ack, CongestionController, Loss, NetworkPath
+from fabriclab.core.units import MS, US
+from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
+from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
 
-_FIRST_FRAMES = 10
+_INITIAL_CWND_FRAMES = 10
+_LEAST_SSTHRESH_FRAMES = 2
 
 
-class Tcp(CongestionController):
+@register
+class Tcp(BuiltInController):
+    name = "tcp"
+    fallback_rank = 5
+    traits = Traits(needs_order=True, least_timeout=MS, kernel_latency=10 * US)
+
     def __init__(self, path: NetworkPath) -> None:
         super().__init__(path)
-        self.window = _FIRST_FRAMES * path.frame
-        self._threshold = math.inf
+        self.window = _INITIAL_CWND_FRAMES * path.frame
+        self._ssthresh = math.inf
         self._halved_at = -1.0
 
     def on_ack(self, ack: Ack) -> None:
-        # A window that is not being used proves nothing.
-        if 2 * (ack.in_flight + ack.size) >= self.window:
-            self.window += (
-                ack.size if self.window < self._threshold else ack.size * self.path.frame / self.window
-            )
+        # A cwnd that is less than half used does not grow, since nothing shows that the path has the room.
+        if 2 * (ack.in_flight + ack.size) < self.window:
+            return
+        if self.window < self._ssthresh:
+            self.window += ack.size
+        else:
+            self.window += ack.size * self.path.frame / self.window
 
     def on_loss(self, loss: Loss) -> None:
+        # All the losses of one flight of frames halve the cwnd once.
         if loss.sent > self._halved_at:
-            self.window = self._threshold = max(
-                min(self.window, loss.in_flight + loss.size) / 2, 2 * self.path.frame
-            )
-            self._halved_at = loss.now
+            self._halve_ssthresh(min(self.window, loss.in_flight + loss.size), loss.now)
+            self.window = self._ssthresh
 
     def on_timeout(self, now: float) -> None:
-        self._threshold = max(self.window / 2, 2 * self.path.frame)
-        self._halved_at = now
+        self._halve_ssthresh(self.window, now)
         self.window = self.path.frame
+
+    def _halve_ssthresh(self, flight_size: float, now: float) -> None:
+        self._ssthresh = max(flight_size / 2, _LEAST_SSTHRESH_FRAMES * self.path.frame)
+        self._halved_at = now
