@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.model.job_options import JobKeywords, as_job_options
 from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.request import JobRequest
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results.result import Result
@@ -28,37 +28,20 @@ from fabriclab.runtime.bystanders import importing_between_turns
 Program = Callable[..., Any] | str | os.PathLike[str] | None
 
 
-class Options(TypedDict, total=False):
-    """Each means what the flag of the same name does."""
-
+class _RunKeywords(TypedDict, total=False):
     seed: int
     set: Mapping[str, Any] | None
     faults: Iterable[str | Mapping[str, Any]] | None
     workers: int | str | None
-    ranks: int | None
-    spares: int | None
     time_limit: str | None
     stall_limit: str | None
-    params: Mapping[str, Any] | None
-    flows: str | os.PathLike[str] | None
-    collective: str | None
-    workload: str | None
-    job: str | os.PathLike[str] | Mapping[str, Any] | None
-    size: int | str | None
-    dtype: str | None
-    op: str | None
-    algo: str | os.PathLike[str] | None
-    root: int | None
-    iters: int | None
-    script: str | os.PathLike[str] | None
-    module: str | None
-    args: str | Sequence[object] | None
-    nnodes: int | None
-    max_restarts: int | None
-    compute_rate: str | None
     verbose: int
     out: str | os.PathLike[str] | None
     capture: str | Sequence[str] | None
+
+
+class Options(_RunKeywords, JobKeywords, total=False):
+    """Each means what the flag of the same name does."""
 
 
 def run(
@@ -142,7 +125,8 @@ def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run,
     out = unused_folder(given.pop("out", None), str)
     for note in loaded.notes:
         warnings.warn(note, stacklevel=4)
-    return Run(loaded, build_job(JobRequest(program, **given), loaded, str), run_options, str), out
+    job = build_job(as_job_options({**given, "program": program}), loaded, str)
+    return Run(loaded, job, run_options, str), out
 
 
 def _deliver(outcome: Outcome, check: bool) -> Result:

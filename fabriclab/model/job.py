@@ -19,6 +19,9 @@ class FileProgram(msgspec.Struct, frozen=True, tag=True):
     helpers: dict[str, bytes] | None = None
 
 
+SourceFile = FileProgram
+
+
 class CollectiveProgram(msgspec.Struct, frozen=True, tag=True):
     collective: str
     size: int
@@ -185,6 +188,10 @@ class Tenant(msgspec.Struct, frozen=True):
     def members(self) -> Sequence[int]:
         return self.xpus[: self.job.ranks]
 
+    @property
+    def ranks(self) -> int:
+        return self.job.ranks
+
 
 class SharedProgram(msgspec.Struct, frozen=True, tag=True):
     """Several jobs at once. The job that holds it counts the ranks of those in the foreground."""
@@ -211,6 +218,22 @@ class Job(msgspec.Struct, frozen=True):
         if isinstance(self.program, SharedProgram):
             return self.program.tenants
         return [Tenant("job", self, range(self.ranks + self.spares))]
+
+    @property
+    def jobs(self) -> list[Tenant]:
+        return self.tenants
+
+    @property
+    def xpus_in_use(self) -> tuple[int, ...]:
+        """The xPUs that may send or receive anything, in ascending order."""
+        xpus: set[int] = set()
+        for tenant in self.tenants:
+            program = tenant.job.program
+            if isinstance(program, FlowsProgram) and program.flows:
+                xpus.update(tenant.xpus[rank] for flow in program.flows for rank in (flow.src, flow.dst))
+            else:
+                xpus.update(tenant.xpus)
+        return tuple(sorted(xpus))
 
     @property
     def file(self) -> FileProgram | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from types import ModuleType
 
 from fabriclab.core.errors import ConfigError, suggest
@@ -44,10 +43,6 @@ def parse_collective(spelling: str) -> str:
     if name is None:
         raise ConfigError(f"'{spelling}' is not a collective; {suggest(spelling, COLLECTIVES)}")
     return name
-
-
-def is_file(algo: object) -> bool:
-    return isinstance(algo, str | os.PathLike) and str(algo).endswith(".py")
 
 
 def named_algorithm(collective: str, wanted: object, *, has_engine: bool) -> str:

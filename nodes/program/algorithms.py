@@ -14,13 +14,13 @@ import numpy as np
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND
 from fabriclab.model.job import FileProgram
+from fabriclab.model.job_options import is_python_file
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import (
     ALGORITHMS,
     ARGUMENTS,
     ROOTED,
-    is_file,
     named_algorithm,
 )
 from fabriclab.nodes.services.base.waits import current_call
@@ -94,7 +94,7 @@ Algorithm = BuiltIn | UserFile
 
 def algorithm_for(group: Group, collective: str, algo: object, size: int) -> Algorithm:
     algorithm: Algorithm
-    if is_file(algo):
+    if is_python_file(algo):
         path = str(Path(str(algo)).absolute())
         if path not in group._files:
             group._files[path] = UserFile(group, _read(path))

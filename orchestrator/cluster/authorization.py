@@ -13,9 +13,10 @@ import msgspec
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling, whole_number
 from fabriclab.core.units import MAX_TIME
 from fabriclab.model.job import FlowsProgram, Job, SharedProgram, Stepped, WorkloadProgram
-from fabriclab.nodes.collectives.choice import is_file
+from fabriclab.model.job_options import JobOptions, as_job_options, is_python_file
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.messages import (
     Cancel,
@@ -32,10 +33,9 @@ from fabriclab.orchestrator.cluster.messages import (
 from fabriclab.orchestrator.experiments.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
-from fabriclab.orchestrator.files.validation import validate, whole_number
+from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.jobs.build import build_on
 from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling
 from fabriclab.orchestrator.records.jobs import options_of, place_of
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.layers import Recorded
@@ -68,7 +68,7 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
     """Gives the request that is to be run in place of `submitted`, and its topology."""
     topology = _resolved_topology(submitted, cluster)
     job = checked_job(submitted.job, topology)
-    absent = [each.algo for each in _stepped(job) if is_file(each.algo) and each.file is None]
+    absent = [each.algo for each in _stepped(job) if is_python_file(each.algo) and each.file is None]
     if topology.controller and not topology.controller.source:
         absent.append(topology.controller.path)
     # A controller that the cluster was brought up with is the admin's own.
@@ -118,7 +118,7 @@ def _checked_jobs(program: SharedProgram, topology: Topology) -> Job:
     entries = [{"name": each.name, "spares": each.job.spares, **place_of(each)} for each in program.tenants]
     jobs = (each.job for each in program.tenants)
 
-    def build(_: JobRequest, xpus: Sequence[int], spares: int, spell: Spelling) -> Job:
+    def build(_: JobOptions, xpus: Sequence[int], spares: int, spell: Spelling) -> Job:
         job = next(jobs)
         if job.ranks != len(xpus) or isinstance(job.program, SharedProgram):
             raise ConfigError(f"{spell('xpus')}: expected one job, with an xPU for each of its ranks")
@@ -130,11 +130,11 @@ def _checked_jobs(program: SharedProgram, topology: Topology) -> Job:
 
 def _checked_on(xpus: Sequence[int], job: Job, topology: Topology) -> Job:
     program = job.program
-    if job.runs_user_code or (isinstance(program, Stepped) and is_file(program.algo)):
+    if job.runs_user_code or (isinstance(program, Stepped) and is_python_file(program.algo)):
         return job
     if isinstance(program, Stepped):
         params = _params_of(job) if isinstance(program, WorkloadProgram) else {}
-        request = JobRequest(**options_of(job), params=params)
+        request = as_job_options({**options_of(job), "params": params})
         return build_on(topology, request, xpus, job.spares, str, may_be_endless=True)
     if not isinstance(program, FlowsProgram) or not 0 < len(program.flows) <= MAX_FLOWS:
         raise ConfigError(f"a job is a collective, a workload, a program, or 1 to {MAX_FLOWS:,} flows")

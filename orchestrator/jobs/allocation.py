@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import whole_number
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.schema import JobEntry
 from fabriclab.orchestrator.topology.keys.patterns import match_devices
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_size
+from fabriclab.model.job_options import JobOptions
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED, parse_collective
 from fabriclab.nodes.workloads.cases import MOE_HIDDEN
 from fabriclab.numerics.arithmetic import parse_op
 from fabriclab.numerics.dtypes import FLOATS, item_size, parse_dtype
-from fabriclab.orchestrator.files.validation import whole_number
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling, option, whole_elements
+from fabriclab.orchestrator.jobs.request import whole_elements
 
 _A_PIECE_PER_RANK = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
@@ -25,11 +26,11 @@ class Collective(NamedTuple):
     iters: int
 
 
-def read_collective(request: JobRequest, ranks: int, spell: Spelling, *, is_recorded: bool) -> Collective:
+def read_collective(request: JobOptions, ranks: int, spell: Spelling, *, is_recorded: bool) -> Collective:
     """`is_recorded` is as for `build_job`."""
 
     def given(key: str, default: object) -> Any:
-        return default if getattr(request, key) is None else getattr(request, key)
+        return default if request.get(key) is None else request.get(key)
 
     with option(spell("collective")):
         name = parse_collective(str(given("collective", "allreduce")))

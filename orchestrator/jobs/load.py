@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling
 from fabriclab.model.job import Job, Reservation, SharedProgram, Stepped, Tenant
+from fabriclab.model.job_options import JobOptions, as_job_options
 from fabriclab.numerics import values
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.allocation import allocate
 from fabriclab.orchestrator.jobs.options import options_from
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling
 from fabriclab.orchestrator.jobs.reservations import Refused, reserve
 from fabriclab.orchestrator.jobs.schema import JobEntry, JobFile, JobKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 # Makes one job from its request, the xPUs of its ranks, and its number of spares.
-Builder = Callable[[JobRequest, Sequence[int], int, Spelling], Job]
+Builder = Callable[[JobOptions, Sequence[int], int, Spelling], Job]
 
 _MAX_JOBS = 1024
 _LEAST_FILE = "'jobs: [{name: a, workload: moe}]'"
@@ -58,9 +59,13 @@ def load_jobs(source: JobDocument, topology: Topology, usable: int, build: Build
     places = allocate(keys.jobs, document, topology.wiring, usable)
     for number, (entry, (xpus, spares)) in enumerate(zip(keys.jobs, places, strict=True)):
         given = {key: value for key, value in entry.given().items() if key in JobKeys.model_fields}
-        request = JobRequest(**options_from(given, document, ("jobs", number), folder))
-        if entry.background and request.iters is None and not (request.program or request.flows):
-            request.iters = 0
+        request = as_job_options(options_from(given, document, ("jobs", number), folder))
+        if (
+            entry.background
+            and request.get("iters") is None
+            and not (request.get("program") or request.get("flows"))
+        ):
+            request["iters"] = 0
         job = build(request, xpus[: len(xpus) - spares], spares, partial(_spell, document, number))
         if isinstance(job.program, Stepped) and job.is_endless and not entry.background:
             raise document.error(("jobs", number, "iters"), "0 never ends; use more, or background: true")

@@ -8,7 +8,7 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job import FunctionProgram
-from fabriclab.nodes.collectives.choice import is_file
+from fabriclab.model.job_options import JOB_OPTIONS
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.paths import find_file
@@ -17,10 +17,9 @@ from fabriclab.orchestrator.files.paths import find_file
 def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
     """Paths lead from `folder`."""
     options = dict(given)
-    for key in ("program", "flows", "job", "algo", "script"):
-        value = options.get(key)
+    for key, value in given.items():
         is_function = key == "program" and (callable(value) or isinstance(value, FunctionProgram))
-        if key in options and not is_function and (key != "algo" or is_file(value)):
+        if key in JOB_OPTIONS and JOB_OPTIONS[key].is_path(value) and not is_function:
             with document.at(*at, key):
                 if not isinstance(value, str | os.PathLike):
                     raise ConfigError("expected the name of a file")

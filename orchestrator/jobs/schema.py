@@ -6,9 +6,10 @@ import re
 import unicodedata
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.job_options import JOB_OPTIONS
 from fabriclab.orchestrator.files.text import PASTED_SPACES
 from fabriclab.orchestrator.files.validation import (
     ABSENT,
@@ -36,29 +37,20 @@ def _name(value: object) -> str:
     return name
 
 
-class JobKeys(Model):
-    """They are checked as the flags of the same names are."""
+def _job_fields() -> dict[str, Any]:
+    """Any value passes here, since the kind of job parses it as it parses the flag of the same name."""
+    mapping = Annotated[dict[str, Any], OR_NO_KEYS]
+    fields: dict[str, Any] = {}
+    for name, declared in JOB_OPTIONS.items():
+        fields[name] = (mapping if declared.is_mapping else Any, ABSENT)
+    # A file may also spell the parameters as their flag does.
+    fields["param"] = fields["params"]
+    # Only a drill can name a job file, since job files do not nest.
+    del fields["job"]
+    return fields
 
-    collective: Any = ABSENT
-    workload: Any = ABSENT
-    size: Any = ABSENT
-    dtype: Any = ABSENT
-    op: Any = ABSENT
-    algo: Any = ABSENT
-    iters: Any = ABSENT
-    root: Any = ABSENT
-    program: Any = ABSENT
-    flows: Any = ABSENT
-    script: Any = ABSENT
-    module: Any = ABSENT
-    args: Any = ABSENT
-    nnodes: Any = ABSENT
-    max_restarts: Any = ABSENT
-    compute_rate: Any = ABSENT
-    params: Annotated[dict[str, Any], OR_NO_KEYS] = ABSENT
-    param: Annotated[dict[str, Any], OR_NO_KEYS] = ABSENT
-    ranks: Any = ABSENT
-    spares: Any = ABSENT
+
+JobKeys: Any = create_model("JobKeys", __base__=Model, **_job_fields())
 
 
 class ReserveKeys(Model):
@@ -68,7 +60,7 @@ class ReserveKeys(Model):
     reduce_slots: Annotated[int, counted(1, 2**20)] = ABSENT
 
 
-class JobEntry(JobKeys):
+class JobEntry(JobKeys):  # type: ignore[misc]
     name: Annotated[str, BeforeValidator(_name)]
     xpus: Any = ABSENT
     background: bool = False

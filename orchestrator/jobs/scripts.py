@@ -19,46 +19,46 @@ import msgspec
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_operation_rate
 from fabriclab.model.job import FileProgram, Job, ScriptProgram, SharedProgram
+from fabriclab.model.job_options import JobOptions, ScriptOptions, options_in
 from fabriclab.model.management import RankEnded
 from fabriclab.nodes.script.messages import CHECKPOINTS, REPEAT, Repeat
 from fabriclab.numerics import values
 from fabriclab.orchestrator.files.python_source import read_python
-from fabriclab.orchestrator.files.validation import whole_number
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling, option
 
-OPTIONS = "args", "nnodes", "max_restarts", "compute_rate"
+OPTIONS = tuple(options_in(ScriptOptions))
 # The kind of failure that `as_second_run` brings about.
 STALE_CHECKPOINT = "StaleCheckpoint"
 _MAX_RESTARTS = 1000
 
 
-def read_script(request: JobRequest, ranks: int, algo: str | None, spell: Spelling) -> ScriptProgram:
+def read_script(request: JobOptions, ranks: int, algo: str | None, spell: Spelling) -> ScriptProgram:
     if importlib.util.find_spec("torch") is None:
         raise ConfigError(
             "PyTorch is not installed; add it with pip install 'fabriclab[torch]', "
             "or take conda-forge's pytorch-cpu, which is far smaller"
         )
     file = None
-    module = str(request.module or "")
-    if request.script is None:
+    module = str(request.get("module") or "")
+    if request.get("script") is None:
         with option(spell("module")):
             _require_module(module)
     else:
         file = FileProgram(
-            str(Path(str(request.script)).absolute()), read_python(Path(str(request.script)))[0]
+            str(Path(str(request.get("script"))).absolute()), read_python(Path(str(request.get("script"))))[0]
         )
     with option(spell("args")):
-        arguments = _words(request.args)
+        arguments = _words(request.get("args"))
     with option(spell("nnodes")):
-        nodes = whole_number(1 if request.nnodes is None else request.nnodes, 1, ranks)
+        nodes = whole_number(1 if request.get("nnodes") is None else request.get("nnodes"), 1, ranks)
         if ranks % nodes:
             raise ConfigError(f"{ranks} ranks do not make {nodes} equal nodes; change one of the two")
     with option(spell("max_restarts")):
-        restarts = whole_number(request.max_restarts or 0, 0, _MAX_RESTARTS)
+        restarts = whole_number(request.get("max_restarts") or 0, 0, _MAX_RESTARTS)
     with option(spell("compute_rate")):
-        rate = 0 if request.compute_rate is None else parse_operation_rate(request.compute_rate)
+        rate = 0 if request.get("compute_rate") is None else parse_operation_rate(request.get("compute_rate"))
     return ScriptProgram(file, module, arguments, nodes, restarts, rate, algo)
 
 

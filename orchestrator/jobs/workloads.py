@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_size, parse_time
 from fabriclab.model.job import Incast, Inference, Moe, Permutation, Training, Work
+from fabriclab.model.job_options import JobOptions
 from fabriclab.numerics.dtypes import FLOATS, item_size, parse_dtype
-from fabriclab.orchestrator.files.validation import whole_number
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling, option, whole_elements
+from fabriclab.orchestrator.jobs.request import whole_elements
 
 T = TypeVar("T")
 
@@ -25,17 +26,19 @@ _MAX_ROUTES = 2**22
 class _Given:
     """Remembers what the workload asked for, so that everything else can be refused."""
 
-    def __init__(self, request: JobRequest, spell: Spelling) -> None:
+    def __init__(self, request: JobOptions, spell: Spelling) -> None:
         self._request = request
         self._spell = spell
-        self._params: Mapping[str, Any] = {str(key).lower(): value for key, value in request.params.items()}
+        self._params: Mapping[str, Any] = {
+            str(key).lower(): value for key, value in (request.get("params") or {}).items()
+        }
         self._options_read: list[str] = []
         self._params_read: list[str] = []
 
     def option(self, key: str, parse: Callable[[Any], T], default: object) -> T:
         self._options_read.append(key)
         with option(self._spell(key)):
-            value = getattr(self._request, key)
+            value = self._request.get(key)
             return parse(default if value is None else value)
 
     def param(self, key: str, parse: Callable[[Any], T], default: object) -> T:
@@ -56,7 +59,7 @@ class _Given:
         return key in self._params
 
     def has_option(self, key: str) -> bool:
-        return getattr(self._request, key) is not None
+        return self._request.get(key) is not None
 
     def refuse(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self._spell(key)}: {problem}")
@@ -153,12 +156,14 @@ _WORKLOADS: dict[str, tuple[Callable[[_Given, int], Work], int]] = {
 }
 
 
-def read_workload(request: JobRequest, ranks: int, spell: Spelling) -> tuple[Work, int]:
+def read_workload(request: JobOptions, ranks: int, spell: Spelling) -> tuple[Work, int]:
     """What a step does, and how many there are."""
-    name = str(request.workload).strip().lower()
+    name = str(request.get("workload")).strip().lower()
     given = _Given(request, spell)
     if name not in _WORKLOADS:
-        raise given.refuse("workload", f"'{request.workload}' is not a workload; {suggest(name, _WORKLOADS)}")
+        raise given.refuse(
+            "workload", f"'{request.get('workload')}' is not a workload; {suggest(name, _WORKLOADS)}"
+        )
     read, usual_iters = _WORKLOADS[name]
     work = read(given, ranks)
     given.refuse_the_rest(name)

@@ -14,8 +14,10 @@ import msgspec
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.leniency import lenient
+from fabriclab.core.parsing import Spelling, option
 from fabriclab.core.units import US
 from fabriclab.model.job import FunctionProgram
+from fabriclab.model.job_options import JOB_OPTIONS, as_job_options
 from fabriclab.model.settings import UserController
 from fabriclab.numerics import values
 from fabriclab.orchestrator.control.crashes import Death, read_deaths
@@ -27,7 +29,6 @@ from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs import scripts
 from fabriclab.orchestrator.jobs.build import build_job
 from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling, option
 from fabriclab.orchestrator.jobs.schema import JobFile
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.records.jobs import (
@@ -63,26 +64,13 @@ COMPARE = "compare.json"
 _MAX_BYTES = 2**30
 
 
-class _JobKeys(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    ranks: int | None = None
-    spares: int | None = None
-    job: str | None = None
-    program: str | None = None
-    flows: str | None = None
-    collective: str | None = None
-    workload: str | None = None
-    size: int | None = None
-    dtype: str | None = None
-    op: str | None = None
-    algo: str | None = None
-    iters: int | None = None
-    root: int | None = None
-    script: str | None = None
-    module: str | None = None
-    args: list[str] | None = None
-    nnodes: int | None = None
-    max_restarts: int | None = None
-    compute_rate: str | None = None
+# The parameters have a field of their own in the manifest.
+_RecordedOptions: Any = msgspec.defstruct(
+    "_RecordedOptions",
+    [(name, each.recorded_as | None, None) for name, each in JOB_OPTIONS.items() if name != "params"],
+    omit_defaults=True,
+    forbid_unknown_fields=True,
+)
 
 
 class _Versioned(msgspec.Struct):
@@ -96,7 +84,7 @@ class _Manifest(_Versioned):
     seed: int
     digest: str | None
     time_limit: str | None
-    job: _JobKeys
+    job: _RecordedOptions
     # For people. What is replayed is `params.bin`, which also holds arrays and tuples exactly.
     params: dict[str, Any]
     deaths: list[Death]
@@ -118,7 +106,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             seed=run.seed,
             digest=result.digest,
             time_limit=run.options.time_limit,
-            job=_JobKeys(**job_keys),
+            job=_RecordedOptions(**job_keys),
             params=as_json(values.unpack(job.params)),
             deaths=outcome.deaths,
             controller=topology["transport"]["congestion"] if run.topology.controller else None,
@@ -175,11 +163,11 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     """`options` say where to run it. The seed and the time limit are the recorded ones."""
     manifest = read_document(folder, _MANIFEST, _Manifest)
     keys: dict[str, Any] = msgspec.to_builtins(manifest.job)
-    for key in keys.keys() & {"program", "flows", "algo", "script"}:
-        if keys[key] == PICKLE:
+    for key, value in keys.items():
+        if key == "program" and value == PICKLE:
             keys[key] = _read_function(folder, manifest)
-        elif is_path(key, keys[key]):
-            keys[key] = folder / keys[key]
+        elif is_path(key, value):
+            keys[key] = folder / value
     if "job" in keys:
         keys["job"] = _read_jobs(folder, manifest)
     is_lenient = manifest.fabriclab == earlier.FIRST_VERSION
@@ -195,7 +183,9 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
         # A program that ended its own process may now get that far before it is killed.
         if options.workers == AUTO:
             options = replace(options, workers=ending.processes)
-    request = JobRequest(**keys, params=_read_params(folder) if manifest.params else {})
+    request = as_job_options(keys)
+    if manifest.params:
+        request["params"] = _read_params(folder)
     job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True)
     run = Run(
         topology,

@@ -22,6 +22,7 @@ from fabriclab.model.job import (
     Tenant,
     WorkloadProgram,
 )
+from fabriclab.model.job_options import JOB_OPTIONS
 from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
 from fabriclab.nodes.program.helper_files import write_helpers
 from fabriclab.numerics import values
@@ -93,7 +94,7 @@ def place_of(tenant: Tenant) -> dict[str, Any]:
 
 
 def is_path(key: str, value: Any) -> bool:
-    return bool(value) and (key == "script" or (key in ("program", "flows", "algo", "job") and "." in value))
+    return bool(value) and JOB_OPTIONS[key].is_path(value)
 
 
 def within(folder: str, keys: dict[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import SECOND, parse_time
 from fabriclab.model.job import Job, SharedProgram
 from fabriclab.orchestrator.control.crashes import Death
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.memory import demand_of
-from fabriclab.orchestrator.jobs.request import Spelling, option
 from fabriclab.orchestrator.jobs.reservations import reserve
 from fabriclab.orchestrator.jobs.scripts import on_this_machine
 from fabriclab.orchestrator.results.capture import Capture, channels_to_capture
@@ -61,7 +60,7 @@ class Run:
 
     def __init__(self, topology: Topology, job: Job, options: RunOptions, spell: Spelling) -> None:
         self.topology = topology
-        self.job = job
+        self.job = self.job_set = job
         self.options = options
         self.spell = spell
         with option(spell("verbose")):

@@ -11,6 +11,7 @@ from fabriclab.cli.commands.bench import IN_BURSTS, measured_rows
 from fabriclab.cli.render.against import against_lines
 from fabriclab.cli.render.streams import printable, row
 from fabriclab.cli.shared.flags import spell_flag, topology_from
+from fabriclab.core.parsing import option
 from fabriclab.core.units import format_size
 from fabriclab.orchestrator.experiments.bench.against import Against
 from fabriclab.orchestrator.experiments.bench.calibration import changed, fitted_figures, with_enough_sizes
@@ -19,7 +20,6 @@ from fabriclab.orchestrator.experiments.bench.nccl_table import collective_in
 from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest
 from fabriclab.orchestrator.files.writing import as_comment, require_new_file, unused_like
 from fabriclab.orchestrator.jobs.build import count_ranks
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.records.jobs import write_topology
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.load import Topology

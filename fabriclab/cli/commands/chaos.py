@@ -26,14 +26,14 @@ from fabriclab.cli.shared.flags import (
     topology_from,
 )
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option, whole_number
+from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.writing import require_writable
 from fabriclab.orchestrator.jobs.build import build_job
 from fabriclab.orchestrator.jobs.descriptions import count
-from fabriclab.orchestrator.jobs.request import JobRequest, option
 from fabriclab.orchestrator.results.result import as_json as plain
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.workers.placement import usable_cores
@@ -109,7 +109,9 @@ def _campaign(
     campaign = Campaign(fabric, source, settings, 0, replace(options, seed=None), job, same_results)
     # One run made ready shows any bad flag before the first is launched.
     sample = job if "program" in job else {**job, "collective": campaign.collectives[0], "size": 0}
-    campaign.seed = Run(fabric, build_job(JobRequest(**sample), fabric, spell_flag), options, spell_flag).seed
+    campaign.seed = Run(
+        fabric, build_job(as_job_options(sample), fabric, spell_flag), options, spell_flag
+    ).seed
     return campaign
 
 

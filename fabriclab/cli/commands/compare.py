@@ -16,14 +16,14 @@ from fabriclab.cli.render.progress import show_progress
 from fabriclab.cli.render.streams import printable, stdout_to_stderr
 from fabriclab.cli.shared.flags import assignments, parse_cores, parse_params, spell_flag, take_run_options
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option, whole_number
+from fabriclab.model.job_options import JobOptions, as_job_options
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import own_software, without_software
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
 from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.request import JobRequest, option
 from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
@@ -116,7 +116,7 @@ def _cases(
 ) -> Iterator[RowPlan]:
     options = take_run_options(flags)
     options = replace(options, workers=options.workers or 0)
-    request = JobRequest(**flags, params=parse_params(params))
+    request = as_job_options({**flags, "params": parse_params(params)})
     swept = combinations(sweeps)
     _refuse_overruled(list(swept[0]), request, changes)
     fabrics = list(_fabrics(topologies, swept, changes, faults))
@@ -133,7 +133,7 @@ def _cases(
         own = [f"{key.removeprefix(PARAM)}={value}" for key, value in sweep.items() if key.startswith(PARAM)]
         of_job: dict[str, Any] = {key: sweep[key] for key in JOB_KEYS if key in sweep}
         with option(label_of(name, sweep)):
-            wanted = replace(request, **of_job, params=parse_params([*params, *own]))
+            wanted = as_job_options({**request, **of_job, "params": parse_params([*params, *own])})
             run = Run(topology, build_job(wanted, topology, spell_flag), options, spell_flag)
         yield RowPlan(name, sweep, run, note)
 
@@ -158,10 +158,10 @@ def _names(topologies: Sequence[str]) -> list[str]:
     return [stem if stems.count(stem) == 1 else each for stem, each in zip(stems, topologies, strict=True)]
 
 
-def _refuse_overruled(keys: list[str], request: JobRequest, changes: Sequence[str]) -> None:
+def _refuse_overruled(keys: list[str], request: JobOptions, changes: Sequence[str]) -> None:
     given = {key.lower(): f"--set {key}" for key, _ in assignments("--set", changes)}
-    given |= {key: spell_flag(key) for key in JOB_KEYS if getattr(request, key) is not None}
-    given |= {PARAM + key: f"--param {key}" for key in request.params}
+    given |= {key: spell_flag(key) for key in JOB_KEYS if request.get(key) is not None}
+    given |= {PARAM + key: f"--param {key}" for key in request["params"] or {}}
     for key in keys:
         if key in given:
             raise ConfigError(f"--sweep {key} and {given[key]} set the same thing; leave one out")

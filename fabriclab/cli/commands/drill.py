@@ -15,12 +15,12 @@ from fabriclab.cli.render.progress import progress_line
 from fabriclab.cli.render.streams import printable, row, stdout_to_stderr
 from fabriclab.cli.render.summary import finding_lines, setup_lines, timeline_lines
 from fabriclab.cli.shared.flags import assignments, given_job_keys, spell_flag, take_run_options
+from fabriclab.core.parsing import option
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.jobs.descriptions import count, describe_job
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.jobs.scripts import as_second_run
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep, require_room_for_capture

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from fabriclab.cli.render.streams import printable, row
+from fabriclab.core.parsing import option
 from fabriclab.orchestrator.files.writing import require_new_file, write_file
 from fabriclab.orchestrator.importing.convert import convert
-from fabriclab.orchestrator.jobs.request import option
 
 
 def import_file(file: str, out: str, named: str | None, as_json: bool, **options: str | None) -> None:

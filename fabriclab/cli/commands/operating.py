@@ -18,11 +18,11 @@ from fabriclab.cli.shared.connecting import connect
 from fabriclab.cli.shared.recalling import job_of, log_of
 from fabriclab.cli.shared.wall import seconds_of
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option
 from fabriclab.orchestrator.cluster.drill_export import as_drill
 from fabriclab.orchestrator.cluster.event_log import line_of
 from fabriclab.orchestrator.cluster.messages import ClearFaults, GetLogs, Inject, LogEntry
 from fabriclab.orchestrator.files.writing import require_new_file, unused_like, whole_folder, write_file
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.results.result import as_json as plain
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
 

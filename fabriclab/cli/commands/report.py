@@ -8,8 +8,8 @@ import click
 
 from fabriclab.cli.render.streams import printable, row
 from fabriclab.cli.shared.observed import from_cluster, require_no_cluster
+from fabriclab.core.parsing import option
 from fabriclab.orchestrator.files.writing import require_replaceable, write_file
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.records.folder import BENCH, COMPARE
 from fabriclab.reporting.markup import PAGE_START
 from fabriclab.reporting.run_page import run_page

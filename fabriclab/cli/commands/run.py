@@ -13,8 +13,8 @@ from fabriclab.cli.render.progress import progress_line
 from fabriclab.cli.render.streams import printable, stdout_to_stderr
 from fabriclab.cli.render.summary import error_lines, summary_lines
 from fabriclab.cli.shared.flags import parse_params, spell_flag, take_run_options, topology_from
+from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.request import JobRequest
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results import result
@@ -39,7 +39,7 @@ def run_job(
 
     options = take_run_options(flags)
     fabric = topology_from(topology, changes, faults)
-    job = build_job(JobRequest(**flags, params=parse_params(params)), fabric, spell)
+    job = build_job(as_job_options({**flags, "params": parse_params(params)}), fabric, spell)
     run = Run(fabric, job, options, spell_flag)
     folder = unused_folder(out, spell_flag)
     with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:

@@ -20,6 +20,7 @@ from fabriclab.cli.shared.connecting import connect
 from fabriclab.cli.shared.flags import spell_flag
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.model.job import FileProgram, Job, SharedProgram
+from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
@@ -37,7 +38,6 @@ from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, rea
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.request import JobRequest
 from fabriclab.orchestrator.records.folder import save_run, unused_folder
 from fabriclab.orchestrator.results.result import as_json as plain
 from fabriclab.orchestrator.run.launch import Run
@@ -128,7 +128,7 @@ def _one_drill(name: str, amendments: Amendments) -> Drill:
 def _plain_run(amendments: Amendments) -> Run:
     assert amendments.topology
     topology = load_topology(amendments.topology, amendments.changes, amendments.faults)
-    job = build_job(JobRequest(**amendments.job), topology, spell_flag, may_be_endless=True)
+    job = build_job(as_job_options(amendments.job), topology, spell_flag, may_be_endless=True)
     return Run(topology, job, amendments.options, spell_flag)
 
 

@@ -9,6 +9,7 @@ import click
 
 from fabriclab.cli.shared import options
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.job_options import ScriptOptions
 
 
 class _UpToTheScript(click.Command):
@@ -42,19 +43,9 @@ class _UpToTheScript(click.Command):
     metavar="N",
     help="Ranks on each node.  [one for each xPU]",
 )
-@click.option("--nnodes", metavar="N", help="Nodes, which only LOCAL_RANK and its like show.  [1]")
+@options.job_flag("nnodes")
 @click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
-@click.option(
-    "--max-restarts",
-    "--max_restarts",
-    metavar="N",
-    help="After a failure, start again, with spares for dead xPUs.  [0]",
-)
-@click.option(
-    "--compute-rate",
-    metavar="RATE",
-    help="Charge counted operations at this rate, such as 100TFLOPS.  [free]",
-)
+@options.job_flags(ScriptOptions, besides=["nnodes"])
 @click.option("--algo", metavar="NAME", help="For each collective that has it.  [by size and fabric]")
 @click.option("--standalone", is_flag=True, expose_value=False, hidden=True)
 @options.spares
@@ -64,8 +55,7 @@ class _UpToTheScript(click.Command):
 def torchrun(script: str, is_module: bool, per_node: str | None, **flags: Any) -> None:
     """Run a PyTorch SCRIPT unedited, a process for each rank, with its collectives on TOPOLOGY."""
     from fabriclab.cli.commands.run import run_job
-    from fabriclab.orchestrator.files.validation import whole_number
-    from fabriclab.orchestrator.jobs.request import option
+    from fabriclab.core.parsing import option, whole_number
 
     if per_node not in (None, "auto", "cpu", "gpu"):
         if flags["ranks"] is not None:

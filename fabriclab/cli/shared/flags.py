@@ -9,10 +9,10 @@ import click
 
 from fabriclab.cli.shared.long_work import saying_if_long
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option, whole_number
+from fabriclab.model.job_options import flags_of
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.yaml_reader import parse_value
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.run.launch import RunOptions
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
@@ -20,7 +20,7 @@ from fabriclab.orchestrator.topology.loading.load import Topology, load_topology
 
 
 def spell_flag(key: str) -> str:
-    return "--param" if key == "params" else "--" + key.replace("_", "-")
+    return flags_of(key)[0]
 
 
 def assignments(flag: str, texts: Iterable[str], *, keep_case: bool = False) -> list[tuple[str, Document]]:

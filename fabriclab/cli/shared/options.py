@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import click
+
+from fabriclab.model.job_options import JOB_OPTIONS, JobOptions, ScriptOptions, flags_of, options_in
 
 # The exit statuses beside 0.
 FAILED = 1
@@ -19,6 +21,20 @@ def _together(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
+def job_flag(name: str) -> Decorator:
+    declared = JOB_OPTIONS[name]
+    text = (declared.help or "").replace("{workloads}", "moe, training, inference, incast or permutation")
+    return click.option(
+        *flags_of(name), name, metavar=declared.metavar, help=text, multiple=declared.is_mapping
+    )
+
+
+def job_flags(section: type, besides: Collection[str] = ()) -> Decorator:
+    """The flags of the options that one class of `job_options` declares."""
+    names = [name for name, declared in options_in(section).items() if declared.help and name not in besides]
+    return _together(*map(job_flag, names))
+
+
 topology = click.argument("topology")
 set_key = click.option(
     "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Override a topology key."
@@ -27,7 +43,6 @@ fault = click.option(
     "--fault", "faults", multiple=True, metavar="FAULT", help="Such as flap=nic3-sw0,at=2us,duration=5us."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, alone on stdout.")
-spares = click.option("--spares", metavar="N", help="Hold N more xPUs in reserve, for shrink(replace=True).")
 out = click.option("--out", metavar="DIR", help="Keep the run's record in this new or empty folder.")
 cores = click.option("--cores", metavar="N", help="Runs at a time.  [one for each core]")
 capture = click.option(
@@ -36,36 +51,16 @@ capture = click.option(
 verbose = click.option(
     "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
 )
-algo = click.option(
-    "--algo",
-    metavar="NAME",
-    help="switch, ring, tree, halving-doubling, direct, hierarchical or FILE.py.  [by size and fabric]",
-)
-
-
-job = _together(
-    click.option("--collective", metavar="NAME", help="A built-in job, every element checked.  [allreduce]"),
-    click.option("--workload", metavar="NAME", help="moe, training, inference, incast or permutation."),
-    click.option("--size", metavar="SIZE", help="The whole buffer.  [1MiB]"),
-    click.option("--dtype", metavar="TYPE", help="[u]int8/32/64 fp16 bf16 fp32 fp64 f8e4m3 f8e5m2.  [fp32]"),
-    click.option("--op", metavar="OP", help="sum, prod, min, max or avg.  [sum]"),
-    algo,
-    click.option("--root", metavar="RANK", help="Of a reduce, broadcast, gather or scatter.  [0]"),
-    click.option("--iters", metavar="N", help="Repeat the collective or workload; each time is a step."),
-    click.option("--program", metavar="FILE.py", help="Run its 'async def main(xpu)' on every rank."),
-    click.option(
-        "--flows", metavar="FILE.csv", help="Puts between ranks: src,dst,size and optionally start."
-    ),
-    click.option("--job", metavar="FILE.yaml", help="Several jobs at once, each on its own xPUs."),
-)
+spares = job_flag("spares")
+algo = job_flag("algo")
+# The parameters and the ranks are in `any_job`, since commands that choose their own jobs take them too.
+job = job_flags(JobOptions, besides=[*options_in(ScriptOptions), "params", "ranks", "spares"])
 any_job = _together(
-    click.option(
-        "--param", "params", multiple=True, metavar="KEY=VALUE", help="For a workload, or xpu.params."
-    ),
+    job_flag("params"),
     set_key,
     fault,
     click.option("--seed", metavar="N", help="The same seed gives the same run.  [0]"),
-    click.option("--ranks", metavar="N", help="Use the first N xPUs.  [all]"),
+    job_flag("ranks"),
     click.option("--time-limit", metavar="TIME", help="Virtual time after which the job fails."),
 )
 cluster = click.option("--cluster", metavar="NAME|DIR", help="A cluster, or a compose project.  [default]")

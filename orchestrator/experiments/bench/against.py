@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option
 from fabriclab.core.units import parse_size
 from fabriclab.nodes.workloads.point_to_point import OPERATIONS
 from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
@@ -15,7 +16,6 @@ from fabriclab.orchestrator.experiments.bench.nccl_table import Table, table_of
 from fabriclab.orchestrator.experiments.bench.rows import Row
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest, collective_named
 from fabriclab.orchestrator.jobs.build import count_ranks
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 # From here on the wires matter more than the software.

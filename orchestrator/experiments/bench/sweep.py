@@ -10,8 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.units import parse_size
 from fabriclab.model.job import CollectiveProgram, Job, PairProgram
+from fabriclab.model.job_options import JobOptions
 from fabriclab.nodes.collectives.choice import COLLECTIVES, REDUCING, ROOTED, parse_collective
 from fabriclab.nodes.workloads.point_to_point import OPERATIONS, WORD_OPERATIONS
 from fabriclab.numerics import values
@@ -20,9 +22,7 @@ from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE, item_size, parse_dtype
 from fabriclab.orchestrator.experiments.bench.nccl_log import without_suffix
 from fabriclab.orchestrator.experiments.bench.nccl_table import LoggedCase
 from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.jobs.build import build_job, count_ranks
-from fabriclab.orchestrator.jobs.request import JobRequest, option
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _MAX_ROWS = 10_000
@@ -130,7 +130,7 @@ class Sweep:
     ) -> list[Job]:
         jobs = []
         for case in cases:
-            wanted = JobRequest(
+            wanted = JobOptions(
                 collective=self.name,
                 size=case.size,
                 dtype=case.dtype,

@@ -9,8 +9,10 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME, NS, US
-from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, is_file, parse_collective
-from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, draw_job, draw_settings
+from fabriclab.model.job_options import is_python_file
+from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, parse_collective
+from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, draw_settings
+from fabriclab.orchestrator.experiments.chaos.job_draws import draw_job
 from fabriclab.orchestrator.experiments.chaos.shrink import shrink
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
 from fabriclab.orchestrator.experiments.drill.invariants import Broken
@@ -155,7 +157,7 @@ def collectives_for(job: dict[str, Any]) -> list[str]:
         return [parse_collective(job["collective"])]
     if algo is None:
         return list(COLLECTIVES)
-    if is_file(algo):
+    if is_python_file(algo):
         names = compile(programs.from_file(Path(algo)).source, algo, "exec", dont_inherit=True).co_names
     else:
         names = tuple(dir(ALGORITHMS.get(algo.lower().replace("_", "-"), ALGORITHMS["direct"])))

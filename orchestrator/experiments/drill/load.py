@@ -9,6 +9,8 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.leniency import lenient
+from fabriclab.core.parsing import Spelling
+from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.control.crashes import Death, read_deaths
 from fabriclab.orchestrator.experiments.drill.places import places_matching
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, DrillFile, Expect
@@ -19,7 +21,6 @@ from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.build import build_job
 from fabriclab.orchestrator.jobs.options import beside, options_from
-from fabriclab.orchestrator.jobs.request import JobRequest, Spelling
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
@@ -135,10 +136,10 @@ def load_drill(
             return amendments.spell(key)
         return str(document.error((key,) if key in document.data else ("job", key), ""))
 
-    request = JobRequest(**_job_keys(keys, document, folder, amendments.job))
+    request = as_job_options(_job_keys(keys, document, folder, amendments.job))
     if not amendments.topology and isinstance(source, Path):
         topology.notes += _found_in_current_folder(document, ("topology",), source, folder)
-    for key, value in vars(request).items():
+    for key, value in request.items():
         if isinstance(value, Path) and key not in amendments.job:
             topology.notes += _found_in_current_folder(document, ("job", key), value, folder)
     job = build_job(request, topology, spell, is_recorded=writer is not None)

@@ -133,7 +133,7 @@ class Expect(Model):
     jobs: Annotated[dict[JobName, JobExpect], OR_NO_KEYS] = Field(default_factory=dict)
 
 
-class DrillJob(JobKeys):
+class DrillJob(JobKeys):  # type: ignore[misc]
     job: Any = ABSENT
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from fabriclab import ConfigError, FabricError
 from fabriclab.model import job as spec
+from fabriclab.model.job_options import JobOptions
 from fabriclab.model.settings import UserController
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster import messages
@@ -27,7 +28,6 @@ from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.catalog import DRILLS
 from fabriclab.orchestrator.files.text import read_bytes
 from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.request import JobRequest
 from fabriclab.orchestrator.topology.keys.schema import FaultEntry, TopologyFile
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from fabriclab.runtime.ipc.keys import read_key
@@ -176,9 +176,9 @@ def sound_requests(written, bait, folder):
     topology = load_topology(written)
     flows = write(folder, "flows.csv", "src,dst,size\n0,1,8\n")
     tenant = {"name": "a", "size": 8, "xpus": 2}
-    requests = [JobRequest(size=8), JobRequest(flows=flows), JobRequest(job={"jobs": [tenant]})]
+    requests = [JobOptions(size=8), JobOptions(flows=flows), JobOptions(job={"jobs": [tenant]})]
     requests += [
-        JobRequest(workload=kind.__struct_config__.tag, size="2KiB", iters=1)
+        JobOptions(workload=kind.__struct_config__.tag, size="2KiB", iters=1)
         for kind in typing.get_args(spec.Work)
     ]
     jobs = [build_job(request, topology, str) for request in requests]
@@ -264,7 +264,7 @@ def test_no_key_of_a_drill_does_either(cluster, bait, tmp_path):
 def test_a_profiles_path_is_refused_alike_whether_it_exists_or_not(cluster, bait, role):
     with client_of(cluster, role) as client:
         written = client.ask(messages.GetTopology(), messages.ClusterTopology).written
-        job = build_job(JobRequest(size=8), load_topology(written), str)
+        job = build_job(JobOptions(size=8), load_topology(written), str)
         text = {"transport": {"congestion_source": bait.source}}
         answers = {
             refusal(client, messages.Submit(merged(written, text | {"profile": path}), job, 0, None))

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 import fabriclab
 from fabriclab.cli.commands.submit import _with_helpers
 from fabriclab.model.job import FileProgram, Job, Reservation, ScriptProgram, SharedProgram, Tenant
+from fabriclab.model.job_options import JobOptions
 from fabriclab.orchestrator.cluster.authorization import checked_job
 from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.request import JobRequest
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.orchestrator.cluster.driving import LocalCluster
 from tests.orchestrator.cluster.test_export import repeated
@@ -33,7 +33,7 @@ def test_a_submitted_job_file_is_exported_with_the_same_digest(tmp_path):
 
 def test_a_cluster_admits_jobs_itself_whatever_the_client_has_checked():
     topology = load_topology("plain")
-    one = Tenant("a", build_job(JobRequest(workload="moe", ranks=2), topology, str), [0, 1])
+    one = Tenant("a", build_job(JobOptions(workload="moe", ranks=2), topology, str), [0, 1])
 
     def admit(*tenants):
         return checked_job(Job(SharedProgram(list(tenants), True), 99, b""), topology)

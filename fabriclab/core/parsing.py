@@ -1,0 +1,32 @@
+"""Parses a value that a user gave, and names the option at fault in the error."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterator
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import shown
+
+# Gives an option's name as the user wrote it: a flag, a keyword, or a key with its file and line.
+Spelling = Callable[[str], str]
+
+
+@contextlib.contextmanager
+def option(name: str) -> Iterator[None]:
+    """Names the option in an error raised inside."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def whole_number(value: object, least: int, most: int) -> int:
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 30:
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ConfigError(f"expected a whole number from {least} to {most:,}, not {shown(value)}")
+    return int(value)

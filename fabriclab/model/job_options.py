@@ -1,0 +1,167 @@
+"""The options of a job, each declared once.
+
+From a line here follow the command's flag, the keyword of `fabriclab.run`, the key in drills and job files,
+and the key in a run folder's `run.json`. To add an option, declare it in its section, and read it where the
+kind of job is made from its options.
+
+A value stays as the user wrote it until that kind parses it, and None means that it was left out. Every
+`--help` imports this module, so it imports only the standard library.
+"""
+
+import enum
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict, assert_never, cast, get_type_hints
+
+PathName = str | os.PathLike[str]
+
+
+class Names(enum.Enum):
+    """What an option's value names. A file's path leads from the folder of the file that gives it."""
+
+    NO_FILE = enum.auto()
+    FILE = enum.auto()
+    BUILT_IN_OR_PYTHON_FILE = enum.auto()
+
+
+def is_python_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and str(value).endswith(".py")
+
+
+@dataclass(frozen=True)
+class Option:
+    # These two are for `--help`. An option without them has no flag of its own.
+    metavar: str | None = None
+    help: str | None = None
+    # The spellings of its flag, where they do not follow from its name.
+    flags: tuple[str, ...] = ()
+    names: Names = Names.NO_FILE
+    # The type of its parsed value in `run.json`.
+    recorded_as: Any = str
+    # Whether it holds keys and values. Its flag is then given once for each key.
+    is_mapping: bool = False
+
+    def is_path(self, value: object) -> bool:
+        match self.names:
+            case Names.NO_FILE:
+                return False
+            case Names.FILE:
+                return True
+            case Names.BUILT_IN_OR_PYTHON_FILE:
+                return is_python_file(value)
+            case _:
+                assert_never(self.names)
+
+
+class BuiltInOptions(TypedDict, total=False):
+    """The options of a collective or a workload. Other kinds of job refuse them."""
+
+    collective: Annotated[str | None, Option("NAME", "A built-in job, every element checked.  [allreduce]")]
+    workload: Annotated[str | None, Option("NAME", "{workloads}.")]
+    size: Annotated[int | str | None, Option("SIZE", "The whole buffer.  [1MiB]", recorded_as=int)]
+    dtype: Annotated[str | None, Option("TYPE", "[u]int8/32/64 fp16 bf16 fp32 fp64 f8e4m3 f8e5m2.  [fp32]")]
+    op: Annotated[str | None, Option("OP", "sum, prod, min, max or avg.  [sum]")]
+    algo: Annotated[
+        PathName | None,
+        Option(
+            "NAME",
+            "switch, ring, tree, halving-doubling, direct, hierarchical or FILE.py.  [by size and fabric]",
+            names=Names.BUILT_IN_OR_PYTHON_FILE,
+        ),
+    ]
+    root: Annotated[
+        int | str | None, Option("RANK", "Of a reduce, broadcast, gather or scatter.  [0]", recorded_as=int)
+    ]
+    iters: Annotated[
+        int | str | None,
+        Option("N", "Repeat the collective or workload; each time is a step.", recorded_as=int),
+    ]
+
+
+class ProgramOption(TypedDict, total=False):
+    """This one stands apart because `fabriclab.run` takes it by position. Python may give a function."""
+
+    program: Annotated[
+        object, Option("FILE.py", "Run its 'async def main(xpu)' on every rank.", names=Names.FILE)
+    ]
+
+
+class FileOptions(TypedDict, total=False):
+    """The jobs that a file of data describes."""
+
+    flows: Annotated[
+        PathName | None,
+        Option("FILE.csv", "Puts between ranks: src,dst,size and optionally start.", names=Names.FILE),
+    ]
+    job: Annotated[
+        PathName | Mapping[str, Any] | None,
+        Option("FILE.yaml", "Several jobs at once, each on its own xPUs.", names=Names.FILE),
+    ]
+
+
+class ScriptOptions(TypedDict, total=False):
+    """The options of a PyTorch script, whose flags belong to `fabriclab torchrun`."""
+
+    script: Annotated[PathName | None, Option(names=Names.FILE)]
+    module: Annotated[str | None, Option()]
+    args: Annotated[str | Sequence[object] | None, Option(recorded_as=list[str])]
+    nnodes: Annotated[
+        int | str | None, Option("N", "Nodes, which only LOCAL_RANK and its like show.  [1]", recorded_as=int)
+    ]
+    max_restarts: Annotated[
+        int | str | None,
+        Option(
+            "N",
+            "After a failure, start again, with spares for dead xPUs.  [0]",
+            flags=("--max-restarts", "--max_restarts"),
+            recorded_as=int,
+        ),
+    ]
+    compute_rate: Annotated[
+        str | None, Option("RATE", "Charge counted operations at this rate, such as 100TFLOPS.  [free]")
+    ]
+
+
+class CommonOptions(TypedDict, total=False):
+    """The options that are not tied to one kind of job."""
+
+    params: Annotated[
+        Mapping[str, Any] | None,
+        Option("KEY=VALUE", "For a workload, or xpu.params.", flags=("--param",), is_mapping=True),
+    ]
+    ranks: Annotated[int | str | None, Option("N", "Use the first N xPUs.  [all]", recorded_as=int)]
+    spares: Annotated[
+        int | str | None,
+        Option("N", "Hold N more xPUs in reserve, for shrink(replace=True).", recorded_as=int),
+    ]
+
+
+class JobKeywords(BuiltInOptions, FileOptions, ScriptOptions, CommonOptions, total=False):
+    """The options that Python passes by keyword."""
+
+
+class JobOptions(BuiltInOptions, ProgramOption, FileOptions, ScriptOptions, CommonOptions, total=False):
+    """All that a user asks of one job."""
+
+
+def options_in(section: type) -> dict[str, Option]:
+    """The declarations of one of the classes above, by name and in their order."""
+    hints = get_type_hints(section, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
+
+
+JOB_OPTIONS = options_in(JobOptions)
+
+
+def flags_of(name: str) -> tuple[str, ...]:
+    """The spellings of an option's flag, with the usual one first. It need not be a job's option."""
+    declared = JOB_OPTIONS[name].flags if name in JOB_OPTIONS else ()
+    return declared or ("--" + name.replace("_", "-"),)
+
+
+def as_job_options(given: Mapping[str, Any]) -> JobOptions:
+    """Types the keys of a command or a file, whose names have been checked against `JOB_OPTIONS`."""
+    unknown = given.keys() - JOB_OPTIONS.keys()
+    assert not unknown, unknown
+    return cast(JobOptions, dict(given))

@@ -1,0 +1,5 @@
+"""The jobs of a run."""
+
+from fabriclab.model.job import Job
+
+JobSet = Job
