@@ -2,6 +2,8 @@
 
 It loses nothing and moves bursts rather than frames, to save events. Both directions are timed as if
 the bytes streamed through, so the size of a burst does not show in a transfer's time.
+
+The structs here are what crosses it: `ToNic` lists those from the xPU, and `ToXpu` those from the NIC.
 """
 
 from __future__ import annotations
@@ -20,11 +22,16 @@ from fabriclab.model.settings import HostSettings
 DESCRIPTOR_BYTES = 32
 # A transfer up to this size slips in between the bytes of long ones, on this link and in the NIC.
 SHORT_BYTES = 256
+_BURST_BYTES = 64 * 2**10
+# A burst's frames are a multiple of this, so that it never ends inside an element, whatever the MTU.
+_ALIGNMENT = 16
 
 
 def frames_per_burst(mtu: int, on_cables: int = 1) -> int:
-    """About 64 KiB, or what cables move as one. A multiple of 16, so that it never ends inside an element."""
-    return 16 * max(4096 // mtu, -(-on_cables // 16))
+    """The frames in a burst on this link, which holds at least the `on_cables` that cables move as one."""
+    usual = _BURST_BYTES // (_ALIGNMENT * mtu)
+    least = -(-on_cables // _ALIGNMENT)
+    return _ALIGNMENT * max(usual, least)
 
 
 class _Item(msgspec.Struct, array_like=True, gc=False):
@@ -32,6 +39,8 @@ class _Item(msgspec.Struct, array_like=True, gc=False):
 
 
 class Outbound(_Item, tag=1):
+    """A message for the transport to send."""
+
     peer: int
     descriptor: bytes
     payload: memoryview
@@ -42,21 +51,23 @@ class Outbound(_Item, tag=1):
     burst: int = 1
 
 
-class _ForEngines(_Item):
-    """The receiver drops it if the generation has changed on the way."""
+class OfOneGeneration(_Item):
+    """An item to or from an engine. Its receiver drops it if the generation has changed on the way."""
 
     generation: int
 
 
-class ToEngine(_ForEngines, tag=12):
+class ToEngine(OfOneGeneration, tag=12):
     message: Outbound
 
 
-class StartReduction(_ForEngines, tag=2):
+class StartReduction(OfOneGeneration, tag=2):
     terms: Join
 
 
 class Operand(_Item, tag=3):
+    """The next part of this xPU's input to a switch reduction."""
+
     key: int
     payload: memoryview
 
@@ -66,16 +77,22 @@ class CancelReduction(_Item, tag=4):
 
 
 class Inbound(_Item, tag=5):
+    """A message that the transport has received whole."""
+
     peer: int
     descriptor: bytes
     parts: list[memoryview]
 
 
 class Delivered(_Item, tag=6):
+    """The peer has acknowledged all of an `Outbound`."""
+
     receipt: int
 
 
 class Reduced(_Item, tag=7):
+    """Parts of a switch reduction's result."""
+
     key: int
     # By offset.
     parts: dict[int, memoryview]
@@ -86,7 +103,9 @@ class Unreachable(_Item, tag=8):
     peer: int
 
 
-class OutboundToMany(_ForEngines, tag=9):
+class OutboundToMany(OfOneGeneration, tag=9):
+    """A burst to multicast."""
+
     route: Route
     # Every engine on the route, the root first.
     engines: list[int]
@@ -94,13 +113,13 @@ class OutboundToMany(_ForEngines, tag=9):
     payload: memoryview
 
 
-class Copied(_ForEngines, tag=13):
+class Copied(OfOneGeneration, tag=13):
     """A burst that came by multicast."""
 
     burst: Inbound
 
 
-class FromEngine(_ForEngines, tag=10):
+class FromEngine(OfOneGeneration, tag=10):
     engine: int
     message: Fetch | Fetched
     payload: memoryview
@@ -143,6 +162,7 @@ class LinkToNic:
         self._channel.post(self._slip_in(len(item.commands)) + self._settings.load_latency, item)
 
     def _slip_in(self, size: int) -> int:
+        """Puts a short item ahead of the bursts, which it delays by its length. Returns when it has left."""
         duration = wire_time(size, self._settings.rate)
         start = max(self._short_free_at, self._clock.now)
         self._short_free_at = start + duration
@@ -173,14 +193,17 @@ class LinkToNic:
             self._timer.set(self._free_at)
 
     def _take_burst(self) -> Burst | None:
+        """None if the peer whose turn it is has nothing left."""
         peer = next(iter(self._transfers))
         queue = self._transfers.pop(peer)
-        burst = None
-        while queue and (burst := next(queue[0], None)) is None:
+        while queue:
+            burst = next(queue[0], None)
+            if burst is not None:
+                # The peer goes to the back of the line.
+                self._transfers[peer] = queue
+                return burst
             queue.popleft()
-        if queue:
-            self._transfers[peer] = queue
-        return burst
+        return None
 
 
 class LinkToXpu:
@@ -195,15 +218,17 @@ class LinkToXpu:
         self._frame_time = wire_time(self._mtu, settings.rate)
 
     def land(self, size: int) -> None:
-        """A frame's payload, or a burst's, which has been streaming in so that only its last is left."""
+        """Takes the link for a payload that has just arrived from the fabric."""
         now = self._clock.now
-        rate = self._settings.rate
         if size == self._mtu:
-            self._free_at = (now if now > self._free_at else self._free_at) + self._frame_time
-        else:
-            self._free_at = max(
-                self._free_at + wire_time(size, rate), now + wire_time(min(size, self._mtu), rate)
-            )
+            # Nearly every frame comes this way, so it makes no call, not even to `max`.
+            start = now if now > self._free_at else self._free_at
+            self._free_at = start + self._frame_time
+            return
+        # A burst has been streaming in, so on an idle link only its last frame is left to cross.
+        rate = self._settings.rate
+        last_frame_time = wire_time(min(size, self._mtu), rate)
+        self._free_at = max(self._free_at + wire_time(size, rate), now + last_frame_time)
 
     def occupy(self, size: int) -> None:
         self._free_at = max(self._free_at, self._clock.now) + wire_time(size, self._settings.rate)
@@ -213,4 +238,6 @@ class LinkToXpu:
         self._channel.post(self._free_at + self._settings.latency, item)
 
     def send_commands(self, item: Commands) -> None:
-        self._channel.post(max(self._free_at, self._clock.now + 1) + self._settings.load_latency, item)
+        # Their bytes were counted as they landed. The 1 ps keeps the latency above 0, as the clock needs.
+        start = max(self._free_at, self._clock.now + 1)
+        self._channel.post(start + self._settings.load_latency, item)

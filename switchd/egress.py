@@ -1,4 +1,4 @@
-"""The queues in front of one switch port: dropping, trimming, marking and telemetry."""
+"""The queues in front of one switch port: tail drop, trimming, ECN marking and telemetry."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.port import Port
 from fabriclab.model.device import Context
 from fabriclab.model.frames import (
+    CONTROL_BIT,
     CONTROL_CLASS,
     DATA_CLASS,
     NO_BYTES,
@@ -22,80 +23,97 @@ from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import SwitchSettings
 from fabriclab.transport.scheduler import PortScheduler
 
-_CONTROL_BIT = 1 << CONTROL_CLASS
-# In full frames' worth of bytes.
+# The control class may send this many full frames' worth of bytes before data gets a turn.
 _CONTROL_FRAMES_IN_A_ROW = 4
-# A frame, when it was queued, and what it is charged to if it came over a lossless link.
+_CHANCE_TO_TRIM_THE_ARRIVAL = 0.5
+
+# A frame, when it was queued, and the ingress that it is charged to if it came over a lossless link. One is
+# made for every frame, so it is a plain tuple.
 _Entry = tuple[Frame, int, RxFlowControl | None]
 
 
 class Egress(PortScheduler):
-    """A queue for each class. In each, forwarded frames take turns with the engine's."""
+    """A queue for each class. In each, forwarded frames take turns with those of the switch's own engine."""
 
     def __init__(
         self,
         context: Context,
         settings: SwitchSettings,
         port: Port,
+        *,
         ecn: tuple[int, ...],
         draw: Callable[[], float],
     ) -> None:
+        """`ecn` is Kmin and Kmax, or empty for no marking."""
         classes = context.fabric.classes * context.fabric.lanes
         super().__init__(classes, port.kick)
-        self.queued_bytes = [0] * (1 + len(classes))
+        self.queued_bytes = [0] * (DATA_CLASS + len(classes))
+        self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
+        self._queued_frames = 0
         self._clock = context.queue
         self._counters = context.counters
-        self._header = context.fabric.transport.header
+        self._header_bytes = context.fabric.transport.header
         self._settings = settings
-        self._buffer = settings.buffer
         self._ecn = ecn
         self._port = port
         self._reading = port.reading
         self._draw = draw
-        self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
-        self._frames = self._sent_bytes = self._recent_peak = 0
-        self._engines_turn = False
+        self._sent_bytes = 0
+        self._recent_peak = 0
+        self._is_engines_turn = False
         # The bytes of the control class that have left in a row, and `_sent_bytes` after the last of them.
         self._control_run = 0
         self._control_run_end = 0
         self._longest_control_run = _CONTROL_FRAMES_IN_A_ROW * context.fabric.transport.full_frame
 
     def admit(self, frame: Frame, ingress: RxFlowControl | None) -> bool:
-        """False if it was dropped. A lossless port is limited by its own frames, not by the queue."""
+        """False if the frame was dropped."""
         number = frame.traffic_class
         queued = self.queued_bytes[number]
         total = queued + frame.size
-        # An empty queue takes any frame, also one that telemetry has made larger than the buffer.
-        if ingress.hold(frame.size) if ingress else total <= self._buffer or not queued:
-            self._counters.queue_bytes_met += queued
-            self.queued_bytes[number] = total
-            if total > self._recent_peak:
-                self._recent_peak = total
-            self._queues[number].append((frame, self._clock.now, ingress))
-            self._frames += 1
-            return True
-        if not (self._settings.trim and frame.is_data) or ingress:
-            self._reading.dropped += frame.count
-            return False
-        return self.admit(self._trimmed(self._victim(frame)), None)
+        if ingress:
+            # A frame from a lossless link is limited by what its ingress holds, and not by this queue.
+            if not ingress.hold(frame.size):
+                return self._drop(frame)
+        elif total > self._settings.buffer and queued:
+            # An empty queue takes any frame, also one that telemetry has made larger than the buffer.
+            if self._settings.trim and frame.is_data:
+                return self.admit(self._trim(self._choose_victim(frame)), None)
+            return self._drop(frame)
+        self._counters.queue_bytes_met += queued
+        self.queued_bytes[number] = total
+        if total > self._recent_peak:
+            self._recent_peak = total
+        self._queues[number].append((frame, self._clock.now, ingress))
+        self._queued_frames += 1
+        return True
 
-    def _victim(self, frame: Frame) -> Frame:
-        """Half the time the last in the queue, or senders in step would always be spared, or always hit."""
-        queue = self._queues[frame.traffic_class]
-        last, _, charged = queue[-1] if queue else (frame, 0, None)
-        if last is frame or charged or last.size != frame.size or not last.is_data or self._draw() < 0.5:
-            return frame
-        queue[-1] = (frame, self._clock.now, None)
-        return last
+    def _drop(self, frame: Frame) -> bool:
+        self._reading.dropped += frame.count
+        return False
 
-    def _trimmed(self, frame: Frame) -> Frame:
+    def _choose_victim(self, arrival: Frame) -> Frame:
+        """The arriving frame or the queue's tail, at random. If it is the tail, the arrival takes its place.
+
+        Always to trim the arrival would spare the senders that are in phase with the port.
+        """
+        queue = self._queues[arrival.traffic_class]
+        tail, _, tails_ingress = queue[-1]
+        can_swap = tail.is_data and tail.size == arrival.size and not tails_ingress
+        if not can_swap or self._draw() < _CHANCE_TO_TRIM_THE_ARRIVAL:
+            return arrival
+        queue[-1] = (arrival, self._clock.now, None)
+        return tail
+
+    def _trim(self, frame: Frame) -> Frame:
+        """Cuts a frame down to its header, which goes on in the control class."""
         self._counters.trimmed += frame.count
         self._reading.trimmed += frame.count
         # The CRC is made anew only for a frame that was whole, so that damage is not signed off.
         if checksum(frame.header, frame.payload) == frame.crc:
             frame.crc = checksum(frame.header, NO_BYTES)
         frame.payload = NO_BYTES
-        frame.size = self._header
+        frame.size = self._header_bytes
         frame.count = 1
         frame.hops = None
         frame.traffic_class = CONTROL_CLASS
@@ -117,15 +135,16 @@ class Egress(PortScheduler):
         return reading
 
     def pending(self) -> bool:
-        return self._frames > 0 or PortScheduler.pending(self)
+        # The base class is named, since `super()` would cost more on every frame.
+        return self._queued_frames > 0 or PortScheduler.pending(self)
 
     def pull(self, held_back: int = 0) -> Frame | None:
         frame: Frame | None
-        if self._queues[CONTROL_CLASS] and not held_back & _CONTROL_BIT:
-            frame = self._take_control(held_back)
-        elif self.acks and not held_back & _CONTROL_BIT:
-            frame = self.acks.popleft()
-        elif self._only and not held_back:
+        if self._queues[CONTROL_CLASS] and not held_back & CONTROL_BIT:
+            frame = self._pull_forwarded_control(held_back)
+        elif self._control and not held_back & CONTROL_BIT:
+            frame = self._control.popleft()
+        elif self._only_queue and not held_back:
             frame = self._pull_class(DATA_CLASS)
         else:
             frame = self._pull_in_turn(held_back)
@@ -133,53 +152,61 @@ class Egress(PortScheduler):
             self._sent_bytes += frame.size
         return frame
 
-    def _take_control(self, held_back: int) -> Frame:
+    def _pull_forwarded_control(self, held_back: int) -> Frame:
         """As in NDP, data keeps a share of the wire, or trimmed headers alone could fill it for ever."""
         if self._sent_bytes != self._control_run_end:
             self._control_run = 0
-        is_datas_turn = self._control_run >= self._longest_control_run
-        if is_datas_turn and (data := self._pull_in_turn(held_back)):
-            return data
-        frame = self._take(CONTROL_CLASS)[0]
+        if self._control_run >= self._longest_control_run:
+            data = self._pull_in_turn(held_back)
+            if data:
+                return data
+        frame, _, _ = self._dequeue(CONTROL_CLASS)
         self._control_run += frame.size
         self._control_run_end = self._sent_bytes + frame.size
         return frame
 
     def _pull_class(self, number: int) -> Frame | None:
-        lane = self.by_class[number]
-        if lane.ready or lane.repairs:
-            self._engines_turn = not (self._engines_turn and self._queues[number])
-            if self._engines_turn and (own := lane.pull()):
+        engines_queue = self.by_class[number]
+        if engines_queue.ready or engines_queue.urgent:
+            self._is_engines_turn = not self._is_engines_turn or not self._queues[number]
+            if self._is_engines_turn and (own := engines_queue.pull()):
                 return own
         if not self._queues[number]:
             return None
-        frame, since, _ = self._take(number)
+        frame, queued_at, _ = self._dequeue(number)
         if self._ecn and frame.is_data and self.queued_bytes[number] > self._ecn[0]:
-            self._mark(frame, self.queued_bytes[number], *self._ecn)
+            self._mark(frame, self.queued_bytes[number])
         if frame.hops is not None:
-            port = self._port
-            now = self._clock.now
-            record = HopRecord(
-                port.channel,
-                now / SECOND,
-                port.rate,
-                self._sent_bytes,
-                self.queued_bytes[number],
-                (now - since) / SECOND,
-            )
-            frame.hops += (record,)
+            frame.hops += (self._hop_record(number, queued_at),)
             frame.size += TELEMETRY_BYTES_PER_HOP
         return frame
 
-    def _mark(self, frame: Frame, queued: int, least: int, most: int) -> None:
-        if queued > most or self._draw() * (most - least) < self._settings.ecn_probability * (queued - least):
-            self._counters.marked += not frame.marked
+    def _mark(self, frame: Frame, queued: int) -> None:
+        """RED, by the queue behind the frame: the chance rises to Pmax from Kmin to Kmax, and is 1 above."""
+        kmin, kmax = self._ecn
+        pmax = self._settings.ecn_probability
+        if queued > kmax or self._draw() * (kmax - kmin) < pmax * (queued - kmin):
+            # The fabric counts a frame once, and each port counts its own marks.
+            if not frame.marked:
+                self._counters.marked += 1
             self._reading.marked += 1
             frame.marked = True
 
-    def _take(self, number: int) -> _Entry:
-        frame, _, ingress = entry = self._queues[number].popleft()
-        self._frames -= 1
+    def _hop_record(self, number: int, queued_at: int) -> HopRecord:
+        now = self._clock.now
+        return HopRecord(
+            port=self._port.channel,
+            time=now / SECOND,
+            rate=self._port.rate,
+            sent_bytes=self._sent_bytes,
+            queue_bytes=self.queued_bytes[number],
+            delay=(now - queued_at) / SECOND,
+        )
+
+    def _dequeue(self, number: int) -> _Entry:
+        entry = self._queues[number].popleft()
+        frame, _, ingress = entry
+        self._queued_frames -= 1
         self.queued_bytes[number] -= frame.size
         if ingress:
             ingress.release(frame.size)

@@ -14,30 +14,31 @@ class FlitPacker:
         self._reading = reading
         self._counters = context.counters
         self._far_address = far_address
-        self._far_forwards = far_address >= context.fabric.xpus
+        self._far_is_switch = context.fabric.is_switch(far_address)
         self._last_arrival = 0
 
     def place(self, frame: Frame, start: int, link: LinkSettings, flight: int) -> tuple[int, int]:
         """When the wire is free again, and when the far end hears of the frame."""
-        size = frame.size
-        beat = 1
         if link.flit:
-            room = link.flit - link.flit_overhead
-            beat = wire_time(link.flit, link.rate)
-            duration = -(-size * beat // room)
-            size = round(size * link.flit / room)
+            flit_payload = link.flit - link.flit_overhead
+            flit_time = wire_time(link.flit, link.rate)
+            duration = -(-frame.size * flit_time // flit_payload)
+            wire_bytes = round(frame.size * link.flit / flit_payload)
         else:
-            duration = wire_time(size, link.rate)
-        self._counters.wire_bytes += size
-        self._reading.sent_bytes += size
+            flit_time = 1
+            duration = wire_time(frame.size, link.rate)
+            wire_bytes = frame.size
+        self._counters.wire_bytes += wire_bytes
+        self._reading.sent_bytes += wire_bytes
         end = start + duration
         if frame.count > 1:
             # A switch starts on a burst after its first frame, but cannot end it before its last has come.
-            one = duration // frame.count
-            end = max(end, frame.tail + one)
+            frame_time = duration // frame.count
+            end = max(end, frame.tail + frame_time)
             frame.tail = end + flight
-            if self._far_forwards and frame.dst != self._far_address:
-                end = start + one
-        # Flits leave on a steady beat, and a frame arrives with its last. A cable keeps them in order.
-        self._last_arrival = max(self._last_arrival, end + -end % beat + flight)
+            if self._far_is_switch and frame.dst != self._far_address:
+                end = start + frame_time
+        # Flits leave on a steady beat, and a frame arrives with its last flit. A cable keeps frames in order.
+        end_of_flit = end + (-end % flit_time)
+        self._last_arrival = max(self._last_arrival, end_of_flit + flight)
         return start + duration, self._last_arrival

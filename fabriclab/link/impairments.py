@@ -16,56 +16,55 @@ from fabriclab.model.settings import LinkSettings
 
 # A reordered frame, or a duplicate, is late by up to the time of this many full frames.
 _LATE_FRAMES = 8
+_CRC_BYTES = 4
 
 
 class Impairments:
     def __init__(self, context: Context, name: str, channel: Channel, reading: PortReading) -> None:
+        self.channel = channel
         self._reading = reading
-        self._gap = 0
+        self._lost_in_a_row = 0
         self._context = context
         self._name = name
-        self.channel = channel
         self._draw = stream(context.fabric.seed, "link", name).random
         self._carried = 0
-        # The faults that wait for a frame, by its place in `_carried`.
-        self._doomed: dict[int, list[int]] = {}
+        # The faults that wait for a frame, by the value that `_carried` will have for it.
+        self._drop_faults: dict[int, list[int]] = {}
         self._last_arrival = 0
 
     def drop(self, nth: int, fault: int) -> None:
-        self._doomed.setdefault(self._carried + nth, []).append(fault)
+        """Has the `nth` frame from now lost, on behalf of this fault."""
+        self._drop_faults.setdefault(self._carried + nth, []).append(fault)
 
-    def loses(self, size: int, link: LinkSettings) -> bool:
+    def _loses(self, size: int, link: LinkSettings) -> bool:
         if link.loss and self._draw() < link.loss:
             return True
         return bool(link.ber) and self._draw() < frame_loss(link.fec, link.ber, size)
 
-    def spoils(self, size: int, link: LinkSettings) -> bool:
-        """For a signal between the cable's ends, which is dropped if it is damaged."""
-        return self.loses(size, link) or (bool(link.corrupt) and self._draw() < link.corrupt)
+    def loses_signal(self, size: int, link: LinkSettings) -> bool:
+        """A signal between the cable's ends is also dropped if it is damaged."""
+        return self._loses(size, link) or (bool(link.corrupt) and self._draw() < link.corrupt)
 
     def carry(self, frame: Frame, arrival: int, link: LinkSettings) -> None:
         context = self._context
         counters = self._context.counters
         draw = self._draw
         self._carried += 1
-        faults = self._doomed.pop(self._carried, ())
+        faults = self._drop_faults.pop(self._carried, ())
         for fault in faults:
             context.runtime.report(FaultFired(context.queue.now, context.address, fault))
-        if self.loses(frame.size // frame.count, link) or faults:
-            counters.lost += frame.count
-            self._gap += 1
-            self._reading.lost += frame.count
-            self._reading.longest_gap = max(self._reading.longest_gap, self._gap)
-            context.debug("frame lost", link=self._name, size=frame.size)
+        if self._loses(frame.size // frame.count, link) or faults:
+            self._count_loss(frame)
             return
-        self._gap = 0
+        self._lost_in_a_row = 0
         if link.corrupt and draw() < link.corrupt:
             counters.corrupted += frame.count
             self._reading.damaged += frame.count
             _flip_one_bit(frame, draw())
         if link.jitter:
             # Jitter alone keeps frames in order, as a cable does.
-            arrival = self._last_arrival = max(arrival + int(draw() * link.jitter), self._last_arrival)
+            arrival = max(arrival + int(draw() * link.jitter), self._last_arrival)
+            self._last_arrival = arrival
         if link.duplicate and draw() < link.duplicate:
             counters.duplicated += frame.count
             self.channel.post(arrival + self._lateness(link), replace(frame))
@@ -74,6 +73,13 @@ class Impairments:
             arrival += self._lateness(link)
         self.channel.post(arrival, frame)
 
+    def _count_loss(self, frame: Frame) -> None:
+        self._context.counters.lost += frame.count
+        self._lost_in_a_row += 1
+        self._reading.lost += frame.count
+        self._reading.longest_gap = max(self._reading.longest_gap, self._lost_in_a_row)
+        self._context.debug("frame lost", link=self._name, size=frame.size)
+
     def _lateness(self, link: LinkSettings) -> int:
         transport = self._context.fabric.transport
         frame_time = wire_time(transport.full_frame, link.rate)
@@ -81,11 +87,11 @@ class Impairments:
 
 
 def _flip_one_bit(frame: Frame, place: float) -> None:
-    """Flips a bit of the header, payload or CRC, in a copy: the sender still holds the original."""
-    raw = bytearray(frame.header + frame.payload + frame.crc.to_bytes(4))
+    """Flips a bit of the header, payload or CRC. That is done in a copy, since the sender keeps the bytes."""
+    raw = bytearray(frame.header + frame.payload + frame.crc.to_bytes(_CRC_BYTES))
     byte, bit = divmod(int(place * len(raw) * 8), 8)
     raw[byte] ^= 1 << bit
-    split = len(frame.header)
-    frame.header = bytes(raw[:split])
-    frame.payload = memoryview(bytes(raw[split:-4]))
-    frame.crc = int.from_bytes(raw[-4:])
+    payload_start = len(frame.header)
+    frame.header = bytes(raw[:payload_start])
+    frame.payload = memoryview(bytes(raw[payload_start:-_CRC_BYTES]))
+    frame.crc = int.from_bytes(raw[-_CRC_BYTES:])

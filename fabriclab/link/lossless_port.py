@@ -1,35 +1,31 @@
-"""A port on a cable that retries or controls its flow. Other ports pay nothing for these."""
+"""A port on a cable that has link-level retry or flow control. Other ports pay nothing for these."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import assert_never
 
-from fabriclab.core.units import NEVER, wire_time
-from fabriclab.link.flow_control import RxFlowControl, TxFlowControl
-from fabriclab.link.port import Port, Scheduler
+from fabriclab.core.units import wire_time
+from fabriclab.link.credits import CreditReceiver
+from fabriclab.link.flow_control import TxFlowControl
+from fabriclab.link.pfc import PfcReceiver
+from fabriclab.link.port import Listener, Port, Scheduler
 from fabriclab.link.retry import RetryReceiver, RetrySender
 from fabriclab.model.device import Context
-from fabriclab.model.frames import (
-    CONSUMED,
-    DATA_CLASS,
-    LINK_ACK,
-    LINK_NACK,
-    PAUSE,
-    STORM_OVER,
-    Frame,
-    LinkSignal,
-)
+from fabriclab.model.frames import DATA_CLASS, Frame, LinkSignal, SignalKind
 from fabriclab.model.management import LinkCommand, SetFarEnd
 from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import PortPlan
 
-# A pause is a frame, which waits for the one on the wire. The others are words that slip into it.
+# A pause is a frame, which waits for the one on the wire: 64 bytes, with its preamble and gap.
 _PAUSE_FRAME_BYTES = 84
+# The other signals are control words, which slip into the frame on the wire.
 _WORD_BYTES = 8
 
 
 def make_port(context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]) -> Port:
-    return (LosslessPort if plan.outgoing or plan.incoming else Port)(context, index, plan, deliver)
+    kind = LosslessPort if plan.outgoing or plan.incoming else Port
+    return kind(context, index, plan, deliver)
 
 
 class LosslessPort(Port):
@@ -37,146 +33,199 @@ class LosslessPort(Port):
         self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
     ) -> None:
         super().__init__(context, index, plan, deliver)
-        out = plan.outgoing
-        into = plan.incoming
-        classes = range(1 + len(context.fabric.classes) * context.fabric.lanes)
-        self._replayer = RetrySender(context, out, self.kick) if out and out.replay_buffer else None
-        self._sequence = RetryReceiver(context, into, self._signal) if into and into.replay_buffer else None
-        self._brakes = [
-            TxFlowControl(context, out, plan.channel, each, self._signal, self.kick)
-            for each in classes
-            if out and (out.credits or out.pause_above)
-        ]
-        self.ingresses = [
-            RxFlowControl(context, into, plan.settings.rate, each, self._signal)
-            for each in classes
-            if into and (into.credits or into.pause_above)
-        ]
-        # Links change even while a device is paused, but it reacts only when it runs.
-        self._link_change = context.timer(self._let_go)
-        self._listener: Callable[[int, int, Frame | LinkSignal], None] | None = None
-        # What the far end sent before it restarted bears the counts of its former life.
+        outgoing = plan.outgoing
+        incoming = plan.incoming
+        classes = range(DATA_CLASS + len(context.fabric.classes) * context.fabric.lanes)
+        self._retry_sender: RetrySender | None = None
+        self._retry_receiver: RetryReceiver | None = None
+        # These are by class, and empty if their mechanism is off.
+        self._tx_flow_controls: list[TxFlowControl] = []
+        self._pfc_receivers: list[PfcReceiver] = []
+        self._credit_receivers: list[CreditReceiver] = []
+        if outgoing and outgoing.replay_buffer:
+            self._retry_sender = RetrySender(context, outgoing, self.kick)
+        if incoming and incoming.replay_buffer:
+            self._retry_receiver = RetryReceiver(context, incoming, self._send_signal)
+        if outgoing and (outgoing.credits or outgoing.pause_above):
+            self._tx_flow_controls = [
+                TxFlowControl(
+                    context,
+                    outgoing,
+                    channel=plan.channel,
+                    traffic_class=number,
+                    send_signal=self._send_signal,
+                    kick=self.kick,
+                )
+                for number in classes
+            ]
+        if incoming and incoming.pause_above:
+            self._pfc_receivers = [
+                PfcReceiver(
+                    context,
+                    incoming,
+                    rate=plan.settings.rate,
+                    traffic_class=number,
+                    send_signal=self._send_signal,
+                )
+                for number in classes
+            ]
+        if incoming and incoming.credits:
+            self._credit_receivers = [
+                CreditReceiver(incoming, traffic_class=number, send_signal=self._send_signal)
+                for number in classes
+            ]
+        self.rx_flow_controls = self._pfc_receivers or self._credit_receivers
+        self._spends_credit = bool(outgoing and outgoing.credits)
+        # Links change even while a device is paused, but the device reacts only when it runs.
+        self._link_down_timer = context.timer(self._on_link_down)
+        self._listener: Listener | None = None
+        # What the far end sent before it restarted is refused, since its counts have started again.
         self._far_end_started = -1
-        self._jam()
+        self._apply_storm()
 
     def read(self) -> PortReading:
         reading = super().read()
-        into = self._plan.incoming
-        reading.held_back = sum(brake.time_on() for brake in self._brakes)
-        reading.peak_ingress = max((each.peak for each in self.ingresses), default=0)
-        reading.pause_above = into.pause_above if into else 0
+        incoming = self._plan.incoming
+        reading.held_back = sum(control.time_held() for control in self._tx_flow_controls)
+        reading.peak_ingress = max((control.peak for control in self.rx_flow_controls), default=0)
+        reading.pause_above = incoming.pause_above if incoming else 0
         return reading
 
-    def tap(self, listener: Callable[[int, int, Frame | LinkSignal], None]) -> None:
+    def tap(self, listener: Listener) -> None:
         super().tap(listener)
         self._listener = listener
 
-    def _jam(self) -> None:
-        for ingress in self.ingresses[DATA_CLASS:]:
-            ingress.jam(self._settings.storm)
-
     def feed_from(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._next_frame = self._next_allowed
-        self._has_more = self._has_more_or_replays
+        self._next_frame = self._next_allowed_frame
+        self._has_more = self._has_more_or_replays if self._retry_sender else scheduler.pending
 
-    def _next_allowed(self) -> Frame | None:
-        replayer = self._replayer
-        if self._disturbed_until == NEVER:
-            self._release_all()
+    def _next_allowed_frame(self) -> Frame | None:
+        if not self.is_up:
+            self._stop_waiting()
         held_back = 0
-        for brake in self._brakes:
-            if brake.is_tripped and brake.bit:
-                self._drop_all_of(brake)
-            held_back |= brake.bit
-        if replayer and replayer.to_replay:
+        for control in self._tx_flow_controls:
+            if control.is_tripped and control.held_bit:
+                self._drop_all_of(control)
+            held_back |= control.held_bit
+        retry = self._retry_sender
+        if retry and retry.to_replay:
+            # A replay has been paid for in credit already, and goes out even during a pause.
             self.reading.replays += 1
-            return replayer.next_replay()
-        if replayer and replayer.room < 0:
+            return retry.next_replay()
+        if retry and retry.room < 0:
             return None
         frame = self._scheduler.pull(held_back)
-        if frame and self._brakes:
-            self._brakes[frame.traffic_class].charge(frame)
-        return replayer.keep(frame) if frame and replayer else frame
+        if frame is None:
+            return None
+        if self._spends_credit:
+            self._tx_flow_controls[frame.traffic_class].charge(frame)
+        return retry.keep(frame) if retry else frame
 
-    def _drop_all_of(self, brake: TxFlowControl) -> None:
-        while frame := self._scheduler.pull(~brake.bit):
+    def _drop_all_of(self, control: TxFlowControl) -> None:
+        """What a port does with a class whose watchdog has tripped."""
+        while frame := self._scheduler.pull(held_back=~control.held_bit):
             self._counters.congestion_drops += frame.count
             self.reading.dropped += frame.count
-            brake.on_dropped()
+            control.on_dropped()
 
     def _has_more_or_replays(self) -> bool:
-        return self._scheduler.pending() or bool(self._replayer and self._replayer.to_replay)
+        return self._scheduler.pending() or bool(self._retry_sender and self._retry_sender.to_replay)
 
     def _arrive(self, item: Frame | LinkSignal) -> None:
-        if item.sent <= self._far_end_started or (
-            item.sent < self._disturbed_until and self._met_outage(item)
-        ):
-            if isinstance(item, Frame):
-                self._counters.lost += item.count
-            elif item.kind == STORM_OVER:
-                # It stands for pauses that no longer come, so nothing can lose it.
+        is_lost = item.sent <= self._far_end_started or (
+            item.sent < self._last_outage_end and self._met_outage(item)
+        )
+        if isinstance(item, LinkSignal):
+            if not is_lost or item.kind == SignalKind.STORM_OVER:
                 self._on_signal(item)
-        elif isinstance(item, LinkSignal):
-            self._on_signal(item)
-        elif self._sequence is None or self._sequence.accepts(item):
-            ingress = self.ingresses[item.traffic_class] if self.ingresses else None
-            if ingress:
-                ingress.saw(item.consumed)
-            super()._arrive(item)
-            if ingress:
-                # A frame that was not queued is free at once.
-                ingress.release(0)
+            return
+        if is_lost:
+            self._counters.lost += item.count
+            return
+        if self._retry_receiver and not self._retry_receiver.accepts(item):
+            return
+        # A switch may change the frame's class as it forwards it.
+        traffic_class = item.traffic_class
+        if self.rx_flow_controls:
+            self.rx_flow_controls[traffic_class].on_frame(item)
+        super()._arrive(item)
+        if self._credit_receivers:
+            # The credit of a frame that was not queued is free at once.
+            self._credit_receivers[traffic_class].report_if_due()
 
     def _on_signal(self, signal: LinkSignal) -> None:
-        if signal.kind in (LINK_ACK, LINK_NACK):
-            assert self._replayer
-            self._replayer.on_signal(signal.kind, signal.value)
-        elif signal.kind == CONSUMED:
-            self.ingresses[signal.traffic_class].saw(signal.value)
-            self.ingresses[signal.traffic_class].report()
-        else:
-            self._brakes[signal.traffic_class].on_signal(signal)
+        match signal.kind:
+            case SignalKind.CREDIT:
+                self._tx_flow_controls[signal.traffic_class].on_credit(signal.value)
+            case SignalKind.LLR_ACK:
+                assert self._retry_sender
+                self._retry_sender.on_ack(signal.value)
+            case SignalKind.LLR_NACK:
+                assert self._retry_sender
+                self._retry_sender.on_nack(signal.value)
+            case SignalKind.PAUSE | SignalKind.STORM_OVER:
+                self._tx_flow_controls[signal.traffic_class].on_pause(signal.value, signal.sent)
+            case SignalKind.CONSUMED:
+                self._credit_receivers[signal.traffic_class].on_query(signal.value)
+            case _:
+                assert_never(signal.kind)
 
-    def _signal(self, kind: int, traffic_class: int, value: int) -> None:
+    def _send_signal(self, kind: SignalKind, traffic_class: int, value: int) -> None:
         link = self._settings
         now = self._queue.now
-        size, start = (_PAUSE_FRAME_BYTES, max(now, self._free_at)) if kind == PAUSE else (_WORD_BYTES, now)
-        # A flit's overhead has room for the words.
-        if kind == PAUSE or not link.flit:
-            self._free_at = max(self._free_at, now) + wire_time(size, link.rate)
-            self._counters.wire_bytes += size
-            self.reading.sent_bytes += size
-        if kind == PAUSE:
-            self.reading.pauses_sent += value > 0
+        signal = LinkSignal(kind, traffic_class, value, now)
+        if kind == SignalKind.PAUSE:
+            size = _PAUSE_FRAME_BYTES
+            start = max(now, self._free_at)
+            self._occupy_wire(size)
+            if value:
+                self.reading.pauses_sent += 1
             if self._listener:
-                self._listener(start, self.channel, LinkSignal(kind, traffic_class, value, now))
-        spoilt = kind != STORM_OVER and self._impairments and self._impairments.spoils(size, link)
-        if self._outlet is self._cable and not spoilt:
-            # No sooner than the smallest frame, which is what the clock counts on.
+                self._listener(start, self.channel, signal)
+        else:
+            size = _WORD_BYTES
+            start = now
+            # A flit's overhead has room for the control words.
+            if not link.flit:
+                self._occupy_wire(size)
+        if self._impairments and kind != SignalKind.STORM_OVER and self._impairments.loses_signal(size, link):
+            return
+        if self._outlet is self._cable:
+            # The clock's lookahead counts on nothing arriving sooner than the smallest frame would.
             duration = wire_time(max(size, self._context.fabric.transport.header), link.rate)
-            self._cable.post(start + duration + self._flight, LinkSignal(kind, traffic_class, value, now))
+            self._cable.post(start + duration + self._flight, signal)
+
+    def _occupy_wire(self, size: int) -> None:
+        self._free_at = max(self._free_at, self._queue.now) + wire_time(size, self._settings.rate)
+        self._counters.wire_bytes += size
+        self.reading.sent_bytes += size
 
     def obey(self, command: LinkCommand) -> None:
         super().obey(command)
-        self._jam()
+        self._apply_storm()
         if isinstance(command, SetFarEnd):
             if command.present:
                 self._far_end_started = self._queue.now
-            if self._sequence:
-                self._sequence.start_over()
-            for ingress in self.ingresses:
-                ingress.start_over()
-        if not self.is_lit:
-            self._link_change.set(self._queue.now)
+            if self._retry_receiver:
+                self._retry_receiver.start_over()
+            for receiver in self._credit_receivers:
+                receiver.start_over()
+        if not self.is_up:
+            self._link_down_timer.set(self._queue.now)
 
-    def _let_go(self) -> None:
-        self._release_all()
+    def _apply_storm(self) -> None:
+        """A storm pauses the classes of data, and lets acknowledgements pass."""
+        for receiver in self._pfc_receivers[DATA_CLASS:]:
+            receiver.set_storm(self._settings.storm)
+
+    def _on_link_down(self) -> None:
+        self._stop_waiting()
         self.kick()
 
-    def _release_all(self) -> None:
-        """A port that is dark can hear nothing, so it waits for nothing."""
-        for brake in self._brakes:
-            brake.release()
-        if self._replayer:
-            self._replayer.flush()
+    def _stop_waiting(self) -> None:
+        """A port whose link is down can hear no credit, XON or ACK, so it waits for none."""
+        for control in self._tx_flow_controls:
+            control.reset()
+        if self._retry_sender:
+            self._retry_sender.flush()

@@ -1,4 +1,18 @@
-"""Link-level retry: a cable resends its own losses, from a bounded buffer, by going back."""
+"""Link-level retry (LLR): a cable makes good its own losses, so that the transport never sees them.
+
+The sender numbers each frame and keeps it in a replay buffer. The receiver takes frames only in order, and
+acknowledges cumulatively, so a lost ACK is covered by the next. On a gap or a bad CRC it sends one NACK, and
+discards everything until the frame that it expects has come. The sender then replays the whole buffer
+(go-back-N). An error thus costs one RTT of the cable, and not one of the whole path. A replay timer covers a
+lost last frame or a lost NACK.
+
+The buffer is finite, and a sender whose buffer is full stops. So one that holds less than an RTT of the cable
+slows the link.
+
+Retry must not hold frames for ever on a dead cable. After several timeouts in a row, or when the link goes
+down, the sender flushes its buffer and leaves those frames to the transport. Each frame names the oldest one
+that its sender still keeps, by which the receiver knows to stop waiting for those that were flushed.
+"""
 
 from __future__ import annotations
 
@@ -8,122 +22,142 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from fabriclab.model.device import Context
-from fabriclab.model.frames import LINK_ACK, LINK_NACK, Frame, checksum
+from fabriclab.model.frames import CONTROL_CLASS, Frame, SendSignal, SignalKind, checksum
 from fabriclab.model.settings import LinkLayer
 
-# Timeouts in a row, after which the buffer is given up and the transport has to see to its frames.
+# The timeouts in a row after which the buffer is flushed.
 _MAX_REPLAYS = 8
-_MAX_GROWTH = 64
+_TIMEOUT_RTTS = 2
+# A fault may make the cable slower than planned. The timeout follows that, up to this factor.
+_MAX_TIMEOUT_GROWTH = 64
 _ACKS_PER_BUFFER = 6
 
 
 class RetrySender:
     def __init__(self, context: Context, layer: LinkLayer, kick: Callable[[], None]) -> None:
-        transport = context.fabric.transport
-        self._context = context
-        self._kick = kick
-        self._timeout = self._least_timeout = 2 * layer.round_trip
-        # It is full below 0, so that the largest frame still fits.
-        self.room = layer.replay_buffer - transport.full_frame
-        self._kept: deque[Frame] = deque()
+        # The buffer counts as full while this is below 0, so that the largest frame still fits.
+        self.room = layer.replay_buffer - context.fabric.transport.full_frame
         self.to_replay: deque[Frame] = deque()
-        self._numbered = self._timeouts = 0
-        # When the far end last asked for a replay.
-        self._asked_at = 0
-        self._timer = context.timer(self._on_timeout)
+        self._clock = context.queue
+        self._counters = context.counters
+        self._kick = kick
+        self._buffer: deque[Frame] = deque()
+        self._last_sequence = 0
+        self._least_timeout = _TIMEOUT_RTTS * layer.round_trip
+        self._timeout = self._least_timeout
+        self._timeouts_in_a_row = 0
+        self._last_nack_at = 0
+        self._replay_timer = context.timer(self._on_timeout)
 
     def keep(self, frame: Frame) -> Frame:
-        """Gives a copy to send, since the far end writes to a frame."""
-        self._numbered = frame.number = self._numbered + 1
+        """Puts a new frame in the buffer, and gives a copy to send, since the far end writes to a frame."""
+        self._last_sequence += 1
+        frame.llr_sequence = self._last_sequence
+        frame.sent = self._clock.now
         self.room -= frame.size
-        frame.sent = self._context.queue.now
-        self._kept.append(frame)
-        if len(self._kept) == 1:
-            self._timer.set(self._context.queue.now + self._timeout)
-        return replace(frame, oldest_kept=self._kept[0].number)
+        if not self._buffer:
+            self._replay_timer.set(self._clock.now + self._timeout)
+        self._buffer.append(frame)
+        return replace(frame, llr_oldest=self._buffer[0].llr_sequence)
 
     def next_replay(self) -> Frame:
-        self._context.counters.link_replays += 1
-        return replace(self.to_replay.popleft(), oldest_kept=self._kept[0].number)
+        self._counters.link_replays += 1
+        return replace(self.to_replay.popleft(), llr_oldest=self._buffer[0].llr_sequence)
 
-    def on_signal(self, kind: int, expected: int) -> None:
-        if self._kept and self._kept[0].number < expected:
-            # A fault may have made the cable slower than planned.
-            # The time that a frame waited for its replay is no part of the cable's round trip.
-            now = self._context.queue.now
-            rtt = now - max(self._kept[0].sent, self._asked_at)
-            self._timeouts = 0
-            self._timeout = max(self._least_timeout, min(2 * rtt, _MAX_GROWTH * self._least_timeout))
-            self._timer.set(now + self._timeout)
-            self._release(expected)
-        if kind == LINK_NACK and self._kept:
-            self._asked_at = self._context.queue.now
-            self.to_replay = self._kept.copy()
-            self._timer.set(self._context.queue.now + self._timeout)
+    def on_ack(self, expected: int) -> None:
+        self._take_acknowledged(expected)
+        self._kick()
+
+    def on_nack(self, expected: int) -> None:
+        self._take_acknowledged(expected)
+        if self._buffer:
+            self._last_nack_at = self._clock.now
+            self._start_replay(self._timeout)
         self._kick()
 
     def flush(self) -> None:
-        self._timeouts = 0
-        self._release(self._numbered + 1)
+        self._timeouts_in_a_row = 0
+        self._release(below=self._last_sequence + 1)
+
+    def _take_acknowledged(self, expected: int) -> None:
+        if not self._buffer or self._buffer[0].llr_sequence >= expected:
+            return
+        now = self._clock.now
+        # The time for which a frame waited for its replay is no part of the cable's RTT.
+        rtt_ps = now - max(self._buffer[0].sent, self._last_nack_at)
+        longest = _MAX_TIMEOUT_GROWTH * self._least_timeout
+        self._timeout = max(self._least_timeout, min(_TIMEOUT_RTTS * rtt_ps, longest))
+        self._timeouts_in_a_row = 0
+        self._replay_timer.set(now + self._timeout)
+        self._release(below=expected)
 
     def _release(self, below: int) -> None:
-        while self._kept and self._kept[0].number < below:
-            self.room += self._kept.popleft().size
-        while self.to_replay and self.to_replay[0].number < below:
+        while self._buffer and self._buffer[0].llr_sequence < below:
+            self.room += self._buffer.popleft().size
+        while self.to_replay and self.to_replay[0].llr_sequence < below:
             self.to_replay.popleft()
-        if not self._kept:
-            self._timer.clear()
+        if not self._buffer:
+            self._replay_timer.clear()
+
+    def _start_replay(self, timeout: int) -> None:
+        self.to_replay = self._buffer.copy()
+        self._replay_timer.set(self._clock.now + timeout)
 
     def _on_timeout(self) -> None:
-        self._timeouts += 1
-        if self._timeouts > _MAX_REPLAYS:
+        self._timeouts_in_a_row += 1
+        if self._timeouts_in_a_row > _MAX_REPLAYS:
             self.flush()
         else:
-            self.to_replay = self._kept.copy()
-            self._timer.set(self._context.queue.now + self._timeout * self._timeouts)
+            self._start_replay(self._timeout * self._timeouts_in_a_row)
         self._kick()
 
 
 class RetryReceiver:
-    """The receiving end: it takes frames only in order, and asks once for the first that is missing."""
-
-    def __init__(self, context: Context, layer: LinkLayer, signal: Callable[[int, int, int], None]) -> None:
+    def __init__(self, context: Context, layer: LinkLayer, send_signal: SendSignal) -> None:
         self._clock = context.queue
         self._counters = context.counters
         self._layer = layer
-        self._signal = signal
-        self._timer = context.timer(self._acknowledge)
+        self._send_signal = send_signal
+        self._ack_timer = context.timer(self._acknowledge)
         self.start_over()
 
     def start_over(self) -> None:
+        """Called when the sender has died or restarted, and so numbers its frames from 1 again."""
         self._expected = 1
-        self._has_asked = False
-        self._unacknowledged = 0
-        self._timer.clear()
+        self._has_nacked = False
+        self._unacknowledged_bytes = 0
+        self._ack_timer.clear()
 
     def accepts(self, frame: Frame) -> bool:
-        if frame.oldest_kept > self._expected:
-            self._expected = frame.oldest_kept
-            self._has_asked = False
-        is_whole = checksum(frame.header, frame.payload) == frame.crc
-        if is_whole and frame.number == self._expected:
-            self._expected = self._expected + 1
-            self._has_asked = False
-            if not self._unacknowledged:
-                self._timer.set(self._clock.now + self._layer.round_trip // 2)
-            self._unacknowledged += frame.size
-            if self._unacknowledged * _ACKS_PER_BUFFER >= self._layer.replay_buffer:
-                self._acknowledge()
-            return True
-        self._counters.crc_drops += not is_whole
-        if is_whole and frame.number < self._expected:
+        if frame.llr_oldest > self._expected:
+            self._expected = frame.llr_oldest
+            self._has_nacked = False
+        if checksum(frame.header, frame.payload) != frame.crc:
+            self._counters.crc_drops += 1
+            self._nack_once()
+            return False
+        if frame.llr_sequence > self._expected:
+            self._nack_once()
+            return False
+        if frame.llr_sequence < self._expected:
+            # The sender is replaying what has arrived, so it has missed an ACK.
             self._acknowledge()
-        elif not self._has_asked:
-            self._has_asked = True
-            self._signal(LINK_NACK, 0, self._expected)
-        return False
+            return False
+        self._expected += 1
+        self._has_nacked = False
+        if not self._unacknowledged_bytes:
+            self._ack_timer.set(self._clock.now + self._layer.round_trip // 2)
+        self._unacknowledged_bytes += frame.size
+        if self._unacknowledged_bytes * _ACKS_PER_BUFFER >= self._layer.replay_buffer:
+            self._acknowledge()
+        return True
+
+    def _nack_once(self) -> None:
+        if not self._has_nacked:
+            self._has_nacked = True
+            self._send_signal(SignalKind.LLR_NACK, CONTROL_CLASS, self._expected)
 
     def _acknowledge(self) -> None:
-        self._unacknowledged = 0
-        self._timer.clear()
-        self._signal(LINK_ACK, 0, self._expected)
+        self._unacknowledged_bytes = 0
+        self._ack_timer.clear()
+        self._send_signal(SignalKind.LLR_ACK, CONTROL_CLASS, self._expected)

@@ -1,16 +1,19 @@
 """What nodes and switch engines say to each other, over the reliable transport.
 
-A reduction: every member joins, and only then does the engine hand out slots as credit, so no slot
-waits for a rank that has not arrived. Its `key` covers the group, call number and signature, so calls
+A reduction (as in SHARP): every member joins, and only then does the engine hand out slots as credit, so no
+slot waits for a rank that has not arrived. Its `key` covers the group, call number and signature, so calls
 that differ never meet. An engine with a parent is itself one member of that parent.
 
 A multicast: a frame goes up once with the tree that it is to follow, and each engine on the tree returns
 credit to the sender as its copies are acknowledged.
 
-A pull: the engine takes a slot, fetches from the members' memory, and answers with the reduction.
+A pull (as in NVLS): the engine takes a slot, fetches from the members' memory, and answers with the
+reduction.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import msgspec
 
@@ -19,7 +22,7 @@ CREDIT_LOT = 16
 
 
 class Tree(msgspec.Struct, array_like=True, frozen=True):
-    """An engine and what hangs below it: NICs' addresses, or further engines. In order of addition."""
+    """An engine and what hangs below it: NICs' addresses or further engines, in order of addition."""
 
     engine: int
     children: tuple[int | Tree, ...]
@@ -42,11 +45,15 @@ class TreePosition(_Message):
 
 
 class Join(_Message, tag=0):
+    """A member's terms for a reduction."""
+
     key: int
-    seat: TreePosition
-    # Where that engine sits in turn.
+    place: TreePosition
+    # The place of that engine under its own parent, unless it is the root.
     above: TreePosition | None
+    # The ranks under the whole tree, by which an average is divided.
     ranks: int
+    # The bytes of each member's input.
     size: int
     chunk_bytes: int
     dtype: str
@@ -62,11 +69,15 @@ class Join(_Message, tag=0):
 
 
 class Contribution(_Message, tag=1):
+    """Its payload is a member's operand for this chunk."""
+
     key: int
     chunk: int
 
 
 class Withdraw(_Message, tag=2):
+    """A member has left, so the reduction is abandoned."""
+
     key: int
 
 
@@ -78,6 +89,8 @@ class Credit(_Message, tag=3):
 
 
 class ReducedChunk(Credit, tag=4):
+    """Its payload is the result from this byte on. It carries credit too."""
+
     offset: int
 
 
@@ -92,11 +105,13 @@ class Copy(_Message, tag=5):
 
 
 class MulticastFrame(_Message, tag=6):
+    """Asks an engine to send a copy down each branch of the route."""
+
     route: Route
     copy: Copy
 
 
-class Spent(_Message, tag=7):
+class MulticastCredit(_Message, tag=7):
     """Returns `CREDIT_LOT` frames of multicast credit."""
 
 
@@ -127,6 +142,8 @@ class Pull(_Message, tag=10):
 
 
 class Weighted(_Message):
+    """One term of a `Combine`."""
+
     member: int
     window: int
     index: int
@@ -143,27 +160,16 @@ class Combine(_Message, tag=11):
 
 
 class Fetched(_Message, tag=12):
-    """With no payload, it says that there will be no answer."""
+    """Answers a `Fetch`, `Pull` or `Combine`. With no payload, it says that there will be no data."""
 
     ticket: int
     position: int
 
 
-Message = (
-    Join
-    | Contribution
-    | Withdraw
-    | Credit
-    | ReducedChunk
-    | Copy
-    | MulticastFrame
-    | Spent
-    | Register
-    | Fetch
-    | Pull
-    | Combine
-    | Fetched
-)
+ReductionMessage = Contribution | ReducedChunk | Credit | Join | Withdraw
+ForEngine = ReductionMessage | MulticastFrame | Register | Pull | Combine | Fetched
+ForNic = ReducedChunk | Credit | Copy | MulticastCredit | Fetch | Fetched
 
 encode = msgspec.msgpack.Encoder().encode
-decode = msgspec.msgpack.Decoder(Message).decode
+decode_for_engine: Callable[[bytes], ForEngine] = msgspec.msgpack.Decoder(ForEngine).decode
+decode_for_nic: Callable[[bytes], ForNic] = msgspec.msgpack.Decoder(ForNic).decode

@@ -252,6 +252,9 @@ class Routes(msgspec.Struct, frozen=True):
     direct: dict[int, tuple[int, ...]]
     by_site: list[tuple[int, ...]]
 
+    def ports_towards(self, address: int, site_of: list[int]) -> tuple[int, ...]:
+        return self.direct.get(address) or self.by_site[site_of[address]]
+
 
 class ManagerSettings(msgspec.Struct, frozen=True):
     detect: int

@@ -1,4 +1,4 @@
-"""The trees of engines that a group can use. They follow from the wiring and the group's order alone."""
+"""A group's aggregation trees, as SHARP calls them. They follow from the wiring and its order alone."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class GroupTree:
         return list(leaves.values())
 
     def spanning(self, members: Iterable[int]) -> Tree:
+        """The part of the tree that reaches these members."""
         if self._leaf_of is None:
             return Tree(self.root, tuple(members))
         leaves: dict[int, list[int]] = {}
@@ -42,21 +43,22 @@ class GroupTree:
     def nearest_engine(self, member: int) -> int:
         return self.root if self._leaf_of is None else self._leaf_of[member]
 
-    def seats(self, member: int) -> tuple[TreePosition, TreePosition | None]:
-        """The member's seat, and that of its engine at the root."""
+    def places_of(self, member: int) -> tuple[TreePosition, TreePosition | None]:
+        """The member's place at its nearest engine, and that engine's at the root unless it is the root."""
         if self._leaf_of is None:
             return TreePosition(self.root, self._members.index(member), len(self._members)), None
         leaves = [branch for branch in self.whole.children if isinstance(branch, Tree)]
         position = [leaf.engine for leaf in leaves].index(self._leaf_of[member])
-        own = leaves[position]
-        return TreePosition(own.engine, own.children.index(member), len(own.children)), TreePosition(
-            self.root, position, len(leaves)
-        )
+        leaf = leaves[position]
+        at_leaf = TreePosition(leaf.engine, leaf.children.index(member), len(leaf.children))
+        at_root = TreePosition(self.root, position, len(leaves))
+        return at_leaf, at_root
 
 
 def trees_for(engines: EngineMap, members: Sequence[int]) -> list[GroupTree]:
     """One for each plane, or else for each spine; none if no engine can serve the group."""
-    shared = set.intersection(*map(set, set(map(engines.of_nic.__getitem__, members))))
+    cablings = {engines.of_nic[member] for member in members}
+    shared = set.intersection(*map(set, cablings))
     if shared:
         return [GroupTree(engine, members) for engine in sorted(shared)]
     trees = []
@@ -85,6 +87,7 @@ class GroupTrees:
 
     @property
     def planned(self) -> bool:
+        """Whether the healthy fabric has a tree for the group."""
         return self._first is not None
 
     @property
@@ -92,6 +95,7 @@ class GroupTrees:
         return (self._first or GroupTree(0, self._members)).branches
 
     def usable(self, engines: EngineMap) -> list[GroupTree]:
+        """The trees of these engines that add in the planned order, and so give the same bits."""
         if self._latest is None or self._latest[0] is not engines:
             trees = trees_for(engines, self._members) if self.planned else []
             self._latest = (engines, [tree for tree in trees if tree.branches == self.branches])
@@ -103,5 +107,8 @@ def engines_in(tree: Tree) -> list[int]:
     return [tree.engine, *below]
 
 
-def count_members(tree: Tree) -> int:
-    return sum(count_members(child) if isinstance(child, Tree) else 1 for child in tree.children)
+def members_of(tree: Tree) -> list[int]:
+    members = []
+    for child in tree.children:
+        members += members_of(child) if isinstance(child, Tree) else [child]
+    return members

@@ -102,7 +102,7 @@ class LogicalProcess:
         self._tapped: list[Tapped] = []
         self._add(setup.devices)
         self._for_programs = contextlib.ExitStack()
-        if setup.standing and setup.job.runs_user_code:
+        if setup.standing and setup.job_set.runs_user_code:
             self._for_programs.enter_context(self._printing.captured())
 
     def _add(self, plans: list[Plan]) -> None:
@@ -120,7 +120,7 @@ class LogicalProcess:
 
     def _build(self, plan: Plan) -> Device:
         if isinstance(plan, XpuPlan):
-            return XpuDevice(self, plan, self._setup.fabric, self._setup.job)
+            return XpuDevice(self, plan, self._setup.fabric, self._setup.job_set)
         if isinstance(plan, NicPlan):
             return Nic(self, plan, self._setup.fabric)
         return Switch(self, plan, self._setup.fabric)

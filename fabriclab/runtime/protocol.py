@@ -8,11 +8,11 @@ import msgspec
 
 from fabriclab.model.counters import Activity, Counters
 from fabriclab.model.frames import Frame, LinkSignal
-from fabriclab.model.job import Job
 from fabriclab.model.management import Command, DeviceSummary, RankState, Report
 from fabriclab.model.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.hostlink import ToNic, ToXpu
+from fabriclab.nodes.job import JobSet
 
 Plan = XpuPlan | NicPlan | SwitchPlan
 
@@ -27,7 +27,7 @@ class Neighbour(msgspec.Struct, tag=9, array_like=True):
 
 class Setup(msgspec.Struct, tag=0, array_like=True):
     fabric: FabricPlan
-    job: Job
+    job_set: JobSet
     devices: list[Plan]
     # The worker at the far end of each outgoing channel that leaves this worker.
     remote: dict[int, int]

@@ -1,6 +1,12 @@
 """Exactly-once delivery of messages, in any order, over paths that lose and damage frames. Private.
 
-`endpoint` is the way in. Each direction of a connection has a `sender` and a `receiver`, and each
-port a `lane` that decides whose frame goes next. A sender's `paths` says which lanes it may use, and
-its `throttle` how fast, by a controller from `congestion`.
+`endpoint` is the way in. It makes a `connection` to each peer, with the settings that `negotiation` gives.
+
+    sender       cuts messages into segments, and sends them as its window allows
+    scoreboard   which segments are in flight, acknowledged or lost
+    recovery     finds losses, by SACK and by timeout, and retransmits; `liveness` says when to give up
+    throttle     holds a sender to the cwnd and rate of a controller from `congestion`
+    paths        which ports and paths a sender uses: spraying, ECMP or pinned
+    scheduler    whose frame a port sends next
+    receiver     drops duplicates and acknowledges; `reassembly` puts messages together
 """

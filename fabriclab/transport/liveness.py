@@ -18,49 +18,52 @@ from __future__ import annotations
 
 from fabriclab.model.device import Context
 from fabriclab.model.frames import DATA_CLASS
+from fabriclab.transport.connection import Connection
 
-# In parts of the time after which it gives up: when checks start, and how far apart they are.
-_FIRST_CHECK_SHARE = 4
-_CHECK_INTERVAL_SHARE = 32
+# `give_up` is divided by these: for when checks start, and for how far apart they are.
+_FIRST_CHECK_DIVISOR = 4
+_CHECK_INTERVAL_DIVISOR = 32
 
 
 class Liveness:
     __slots__ = ("_context", "_may_starve", "_next_check_at", "_with_engine", "heard_at", "moved_at")
 
-    def __init__(self, context: Context, traffic_class: int, *, with_engine: bool) -> None:
+    def __init__(self, context: Context, connection: Connection) -> None:
         # When the data's class last brought an answer, or was found to be starved.
         self.heard_at = 0
         # When the oldest frame was last acknowledged, or a path check got through.
         self.moved_at = 0
         self._context = context
-        self._with_engine = with_engine
+        self._with_engine = connection.with_engine
         self._next_check_at = 0
         classes = context.fabric.classes
-        own = classes[traffic_class - DATA_CLASS]
+        own = classes[connection.traffic_class - DATA_CLASS]
         self._may_starve = any(other.priority > own.priority for other in classes)
 
     @property
-    def give_up(self) -> int:
-        """An engine is left sooner, since the hosts that stand in for it may wait as long again."""
+    def give_up_ps(self) -> int:
+        """An engine is given up on sooner, since the hosts that stand in for it may wait as long again."""
         return self._context.give_up // 2 if self._with_engine else self._context.give_up
 
     @property
     def stalled_since(self) -> int:
+        """The connection must both hear from its peer and move, so the earlier of the two counts."""
         return min(self.heard_at, self.moved_at)
 
     def start(self, now: int) -> None:
-        """For when an idle connection starts to wait for its peer."""
+        """Called when an idle connection starts to wait for its peer."""
         self.heard_at = now
         self.moved_at = now
 
     def takes_check(self, now: int) -> bool:
         """Whether a path check is due. If so, the caller sends one."""
-        if now < max(self._next_check_at, self.stalled_since + self.give_up // _FIRST_CHECK_SHARE):
+        first_check_at = self.stalled_since + self.give_up_ps // _FIRST_CHECK_DIVISOR
+        if now < max(first_check_at, self._next_check_at):
             return False
         # No answer to a check could save a connection that is silent in the highest class.
         if not self._may_starve and self.heard_at <= self.moved_at:
             return False
-        self._next_check_at = now + self.give_up // _CHECK_INTERVAL_SHARE
+        self._next_check_at = now + self.give_up_ps // _CHECK_INTERVAL_DIVISOR
         return True
 
     def on_check_answered(self, now: int, *, is_starved: bool) -> None:

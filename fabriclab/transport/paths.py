@@ -1,4 +1,14 @@
-"""Which ports and paths a connection uses. It leaves bad ones by itself, long before the manager acts."""
+"""Which ports and paths a connection uses. It leaves bad ones by itself, long before the manager acts.
+
+A frame's entropy decides its path: with 0 the switches spray it, a positive value is hashed as in ECMP, and a
+negative one pins it by the port at which it enters each switch.
+
+A connection that sprays does so blindly until too many frames are missed, marked or trimmed. Then it recycles
+the entropies with which clean acknowledgements have come back, much as REPS does. A port that loses all its
+frames is avoided. After a hold-down, which doubles each time, it tries spraying and every port again.
+
+A connection with one path has one entropy, its flow label, and changes that when the path falls silent.
+"""
 
 from __future__ import annotations
 
@@ -9,162 +19,177 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import NEVER
 from fabriclab.model.device import Context
 from fabriclab.model.settings import PathChoice
-from fabriclab.transport.negotiation import connection_settings
+from fabriclab.transport.connection import Connection
 from fabriclab.transport.scheduler import TxQueue
 
-# A port is silent once it has lost this many frames in a row, sent over this many round trips.
-_MISSES = 4
-_MISSED_ROUND_TRIPS = 2
-# Spraying stops once this many frames are missing, at more than one in `_ARRIVALS_PER_MISS`.
+# A port is avoided once it has lost this many frames in a row, sent over at least this many RTTs.
+_PORT_MISSES = 4
+_PORT_MISS_RTTS = 2
+# Each miss and each mark adds to a penalty, from which each arrival takes 1.
+_MISS_PENALTY = 32
+_MARK_PENALTY = 8
+# Spraying stops when the penalty reaches that of this many misses.
 _SPRAYED_MISSES = 8
-_ARRIVALS_PER_MISS = 32
-# A bad port or spraying gets another try after this many round trips, and twice that the next time.
-_FIRST_HOLD = 256
+_FIRST_HOLD_DOWN_RTTS = 256
 _PROVEN_PATHS = 8
-_ARRIVALS_PER_MARK = 8
-# Among congested paths, every so many frames tries a new one.
+# Among congested paths, every so many frames one tries a new path.
 _FRAMES_PER_TRY = 8
 _TIMEOUTS_TO_MOVE = 2
 # A pinned path and its way back move in step, so one of the two may always cross the same silent switch.
+# After this many timeouts it therefore tries hashed paths.
 _TIMEOUTS_TO_UNPIN = 16
+# RoCEv2 takes a flow's UDP source port from this range.
+_FIRST_SOURCE_PORT = 0xC000
+_SOURCE_PORTS = 0x4000
 
 
 @dataclass(slots=True)
-class _Streak:
-    since: int
-    misses: int = 0
+class _MissesInARow:
+    first_sent: int
+    count: int = 0
 
 
 class Paths:
-    def __init__(self, context: Context, peer: int, routed: list[TxQueue]) -> None:
-        self.usable = routed
-        # Until a frame is missed, arrivals teach nothing.
-        self.troubled = False
-        self._settings = connection_settings(context, peer)
-        self._sprays = self.spraying = self._settings.paths == PathChoice.SPRAY
-        self.review_at = NEVER
+    def __init__(self, context: Context, connection: Connection, routed: list[TxQueue]) -> None:
+        """`routed` has the queue of each port that the routes give for the peer."""
         self._context = context
-        self._peer = peer
+        self._peer = connection.peer
+        self._settings = connection.settings
         self._routed = routed
-        self._probes = -1
+        self.usable = routed
+        self._may_spray = self._settings.paths == PathChoice.SPRAY
+        self.spraying = self._may_spray
+        # Until a frame has been missed or marked, the sender need not report arrivals.
+        self.has_seen_trouble = False
+        # When the hold-down ends. The sender then calls `choose`.
+        self.review_at = NEVER
+        self._hold_down = _FIRST_HOLD_DOWN_RTTS * self._settings.rtt_ps
+        self._misses: dict[TxQueue, _MissesInARow] = {}
+        self._avoided: set[TxQueue] = set()
+        self._penalty = 0
+        # The entropies that acknowledgements have come back with, whose paths therefore work both ways.
+        self._proven: deque[int] = deque(maxlen=_PROVEN_PATHS)
+        # Whether the latest trouble was congestion and not loss, so that new paths are worth a try.
+        self._explores = False
+        self._unsprayed_frames = 0
+        self._probes = 0
         # For a connection with one path: how often it has moved to another.
         self._moves = 0
-        self._flow_label = self._label()
-        self._frames = 0
-        self._explores = False
-        self._hold = _FIRST_HOLD * self._settings.rtt_ps
-        self._streaks: dict[TxQueue, _Streak] = {}
-        self._shunned: set[TxQueue] = set()
-        self._score = 0
-        # The entropies that acknowledgements have come back with: those paths work both ways.
-        self._proven: deque[int] = deque(maxlen=_PROVEN_PATHS)
+        self._flow_label = self._label(may_pin=True)
         self.choose()
 
     def choose(self, routed: list[TxQueue] | None = None) -> None:
-        """Works out `usable` again. The last port is kept, however bad."""
+        """Works out `usable` again. The last port is kept, however bad it is."""
         if routed is not None:
             self._routed = routed
         if self._context.queue.now >= self.review_at:
-            if not self.spraying:
-                # On probation: one more miss soon, and spraying stops again.
-                self._score = _SPRAYED_MISSES * _ARRIVALS_PER_MISS
-            self.review_at = NEVER
-            self.spraying = self._sprays
-            self._shunned.clear()
-        lit = [lane for lane in self._routed if lane.is_lit] or self._routed
-        usable = [lane for lane in lit if lane not in self._shunned] or lit
-        left = (lane in self._routed and lane not in usable for lane in self.usable)
-        self._context.counters.port_failovers += sum(left)
-        port = (self._context.address + abs(self._flow_label)) % len(usable)
-        self.usable = [usable[port]] if self._settings.keeps_to_one_port else usable
+            self._end_hold_down()
+        up = [tx_queue for tx_queue in self._routed if tx_queue.is_link_up] or self._routed
+        usable = [tx_queue for tx_queue in up if tx_queue not in self._avoided] or up
+        for tx_queue in self.usable:
+            if tx_queue in self._routed and tx_queue not in usable:
+                self._context.counters.port_failovers += 1
+        if self._settings.keeps_to_one_port:
+            place = (self._context.address + abs(self._flow_label)) % len(usable)
+            usable = [usable[place]]
+        self.usable = usable
 
-    def _label(self, unpinned: bool = False) -> int:
-        """Under `ecmp`, like a UDP source port. Under `pinned`, how far each switch moves it on."""
-        context = self._context
-        if self._settings.paths == PathChoice.PINNED and not unpinned:
+    def _label(self, *, may_pin: bool) -> int:
+        """For ECMP, like a UDP source port. For a pinned path, how far each switch moves it on."""
+        if may_pin and self._settings.paths == PathChoice.PINNED:
             return -1 - self._moves
-        return 0xC000 + (stable_hash(context.fabric.seed, context.address, self._peer) + self._moves) % 0x4000
+        flow = stable_hash(self._context.fabric.seed, self._context.address, self._peer)
+        return _FIRST_SOURCE_PORT + (flow + self._moves) % _SOURCE_PORTS
 
     def moves_on(self, timeouts: int) -> bool:
-        """A connection with one path takes another if that is silent. The caller then calls `choose`."""
-        if self._sprays or timeouts < _TIMEOUTS_TO_MOVE:
+        """Whether a connection with one path has taken another. If so, the caller calls `choose`."""
+        if self._may_spray or timeouts < _TIMEOUTS_TO_MOVE:
             return False
         # With several ports, each gets a try on the same path first.
         if timeouts % len(self.usable):
             return False
         self._moves += 1
-        self._flow_label = self._label(unpinned=timeouts >= _TIMEOUTS_TO_UNPIN)
+        self._flow_label = self._label(may_pin=timeouts < _TIMEOUTS_TO_UNPIN)
         self._context.counters.path_failovers += 1
         return True
 
-    def congested(self, entropy: int) -> None:
-        """Marks and trims also end blind spraying, so that frames keep to the paths that bring none."""
-        if entropy in self._proven:
-            self._proven.remove(entropy)
-        self._explores = self.troubled = True
-        self._blame(_ARRIVALS_PER_MARK)
-
-    def arrived(self, lane: TxQueue) -> None:
-        self._streaks.pop(lane, None)
-        self._score = max(0, self._score - 1)
+    def arrived(self, tx_queue: TxQueue) -> None:
+        self._misses.pop(tx_queue, None)
+        self._penalty = max(0, self._penalty - 1)
 
     def answered(self, entropy: int) -> None:
         if entropy not in self._proven:
             self._proven.append(entropy)
 
-    def missed(self, lane: TxQueue, entropy: int, sent: int) -> None:
-        """May set `review_at`; the caller then calls `choose`."""
-        self.troubled = True
+    def congested(self, entropy: int) -> None:
+        """Called for a frame that was marked or trimmed."""
+        self._explores = True
+        self._penalise(entropy, _MARK_PENALTY)
+
+    def missed(self, tx_queue: TxQueue, entropy: int, sent: int) -> None:
+        """Called for a frame that seems lost. If `review_at` is then set, the caller calls `choose`."""
+        misses = self._misses.setdefault(tx_queue, _MissesInARow(first_sent=sent))
+        misses.count += 1
+        has_lasted = sent - misses.first_sent >= _PORT_MISS_RTTS * self._settings.rtt_ps
+        if misses.count >= _PORT_MISSES and has_lasted and tx_queue in self.usable and len(self.usable) > 1:
+            del self._misses[tx_queue]
+            self._avoided.add(tx_queue)
+            self._start_hold_down()
+        self._explores = False
+        self._penalise(entropy, _MISS_PENALTY)
+
+    def _penalise(self, entropy: int, penalty: int) -> None:
+        self.has_seen_trouble = True
         if entropy in self._proven:
             self._proven.remove(entropy)
-        streak = self._streaks.setdefault(lane, _Streak(sent))
-        streak.misses += 1
-        lasting = sent - streak.since >= _MISSED_ROUND_TRIPS * self._settings.rtt_ps
-        if streak.misses >= _MISSES and lasting and lane in self.usable and len(self.usable) > 1:
-            del self._streaks[lane]
-            self._shunned.add(lane)
-            self._hold_off()
-        self._explores = False
-        self._blame(_ARRIVALS_PER_MISS)
-
-    def _blame(self, amount: int) -> None:
-        self._score += amount
-        if (
-            self.spraying
-            and self._settings.path.switches_choose
-            and self._score >= _SPRAYED_MISSES * _ARRIVALS_PER_MISS
-        ):
+        self._penalty += penalty
+        # Where no switch has a choice of ports, an entropy could steer round nothing.
+        can_steer = self.spraying and self._settings.path.switches_choose
+        if can_steer and self._penalty >= _SPRAYED_MISSES * _MISS_PENALTY:
             self.spraying = False
             self._context.counters.path_failovers += 1
-            self._hold_off()
+            self._start_hold_down()
 
-    def _hold_off(self) -> None:
-        self.review_at = self._context.queue.now + self._hold
-        self._hold = min(2 * self._hold, self._settings.give_up)
+    def _start_hold_down(self) -> None:
+        self.review_at = self._context.queue.now + self._hold_down
+        self._hold_down = min(2 * self._hold_down, self._settings.give_up)
 
-    def lane_after(self, lane: TxQueue) -> TxQueue:
-        """Second tries move on by a port, in case the first is dead."""
+    def _end_hold_down(self) -> None:
+        if not self.spraying:
+            # Spraying starts again at the limit, so that one more miss soon stops it.
+            self._penalty = _SPRAYED_MISSES * _MISS_PENALTY
+        self.review_at = NEVER
+        self.spraying = self._may_spray
+        self._avoided.clear()
+
+    def queue_after(self, tx_queue: TxQueue) -> TxQueue:
+        """A retransmission leaves by the next port, in case the first is dead."""
         usable = self.usable
-        return usable[(usable.index(lane) + 1) % len(usable)] if lane in usable else usable[0]
+        if tx_queue not in usable:
+            return usable[0]
+        return usable[(usable.index(tx_queue) + 1) % len(usable)]
 
     def for_probe(self) -> tuple[TxQueue, int]:
-        """Every port gets its turn, and every other round a path that is not known to work."""
+        """A probe's queue and entropy. Ports take turns, and every other round tries unproven paths."""
+        turn = self._probes
         self._probes += 1
-        if not self._sprays:
-            return self.usable[self._probes % len(self.usable)], self._flow_label
-        round_, port = divmod(self._probes, len(self._routed))
-        return self._routed[port], self._fresh_entropy() if round_ % 2 else self.entropy()
+        if not self._may_spray:
+            return self.usable[turn % len(self.usable)], self._flow_label
+        rounds, place = divmod(turn, len(self._routed))
+        entropy = self._fresh_entropy() if rounds % 2 else self.entropy()
+        return self._routed[place], entropy
 
     def entropy(self) -> int:
-        """For a frame that is not sprayed: the proven paths in turn, or else a random one."""
-        if not self._sprays:
+        """For a frame that is not sprayed: the flow label, or the proven paths in turn, or a random one."""
+        if not self._may_spray:
             return self._flow_label
-        self._frames += 1
-        if not self._proven or (self._explores and not self._frames % _FRAMES_PER_TRY):
+        self._unsprayed_frames += 1
+        if not self._proven or (self._explores and self._unsprayed_frames % _FRAMES_PER_TRY == 0):
             return self._fresh_entropy()
         self._proven.rotate()
         return self._proven[0]
 
     def _fresh_entropy(self) -> int:
+        """A positive number of 32 bits."""
         context = self._context
-        return stable_hash(context.fabric.seed, context.address, self._peer, context.queue.now) >> 32 or 1
+        return (stable_hash(context.fabric.seed, context.address, self._peer, context.queue.now) >> 32) or 1

@@ -1,7 +1,8 @@
-"""Puts messages together from frames that come in any order, each once."""
+"""Puts messages together from parts that come in any order, each once."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 
@@ -10,22 +11,23 @@ class Reassembly:
 
     def __init__(self) -> None:
         self._descriptors: dict[Hashable, bytes] = {}
-        self._parts: dict[Hashable, dict[int, memoryview]] = {}
+        self._parts: defaultdict[Hashable, dict[int, memoryview]] = defaultdict(dict)
 
     def add(
-        self, message: Hashable, index: int, frames: int, descriptor: bytes, part: memoryview
+        self, message: Hashable, index: int, count: int, descriptor: bytes, part: memoryview
     ) -> tuple[bytes, list[memoryview]] | None:
-        """The first frame's descriptor and all the parts, once this frame makes the message whole."""
-        if frames == 1:
+        """The first part's descriptor and all `count` parts, once this one makes the message whole."""
+        if count == 1:
             return descriptor, [part]
-        parts = self._parts.setdefault(message, {})
+        parts = self._parts[message]
         parts[index] = part
-        if not index:
+        if index == 0:
             self._descriptors[message] = descriptor
-        if len(parts) < frames:
+        if len(parts) < count:
             return None
         del self._parts[message]
-        return self._descriptors.pop(message), [parts[i] for i in range(frames)]
+        return self._descriptors.pop(message), [parts[place] for place in range(count)]
 
     def __len__(self) -> int:
+        """How many messages are incomplete."""
         return len(self._parts)

@@ -1,4 +1,4 @@
-"""The receiving half of a connection: duplicate suppression, reassembly, acknowledgements."""
+"""The receiving half of a connection: it drops duplicates, and acknowledges with a SACK bitmap."""
 
 from __future__ import annotations
 
@@ -9,139 +9,178 @@ from fabriclab.model.frames import (
     TELEMETRY_BYTES_PER_HOP,
     Frame,
     HopRecord,
-    checksum,
+    control_frame,
 )
 from fabriclab.transport.congestion.rccc import CreditAccount
-from fabriclab.transport.header import ACK, FULL, GAP, HEADER, MARKED, PATH_CHECK, TRIMMED
+from fabriclab.transport.header import FULL, GAP, MARKED, PATH_CHECK, FrameKind, control_header
 from fabriclab.transport.negotiation import connection_settings
 from fabriclab.transport.reassembly import Reassembly
 from fabriclab.transport.scheduler import PortScheduler
 
 _FRAMES_PER_ACK = 8
 _FRAMES_PER_ACK_UNDER_CONTROL = 4
+_LEAST_ACKS_PER_WINDOW = 4
 
 
 class Receiver:
-    def __init__(self, context: Context, peer: int, epoch: int, port: PortScheduler) -> None:
-        self._context = context
-        self._epoch = epoch
-        self._settings = settings = connection_settings(context, peer)
-        self.in_order_only = settings.go_back_n
-        self._peer = peer
-        # Acknowledgements leave by the port, and with the entropy, that last brought something.
-        self._entropy = 0
-        self._port = port
-        self._first_missing = 0
-        # Bit i is set when `_first_missing + i` has arrived.
-        self._bitmap = 0
-        self._newest_stamp = 0
-        self._unreported = 0
-        self._gap_told = -1
-        most = _FRAMES_PER_ACK_UNDER_CONTROL if settings.has_controller else _FRAMES_PER_ACK
-        self._frames_per_ack = 1 if settings.telemetry else max(1, min(most, settings.window_at(0) // 4))
-        # Of the last frame: whether it was full, and its stamp less the time of its arrival.
-        self._is_full = False
-        self._stamp_offset = 0
-        self._timer = context.timer(self._acknowledge_late)
+    def __init__(self, context: Context, peer: int, epoch: int, scheduler: PortScheduler) -> None:
+        settings = connection_settings(context, peer)
         self.reassembly = Reassembly()
         self.messages_completed = 0
         self.account = CreditAccount(self.acknowledge)
+        self._context = context
+        self._clock = context.queue
+        self._peer = peer
+        self._epoch = epoch
+        self._settings = settings
+        # Acknowledgements leave by the port, and with the entropy, that last brought something.
+        self._scheduler = scheduler
+        self._entropy = 0
+        self._first_missing = 0
+        # Bit i is set when the PSN `_first_missing + i` has arrived.
+        self._sack = 0
+        self._newest_stamp = 0
+        # Under go-back-N: the missing PSN for which the latest NAK was sent.
+        self._nak_psn = -1
+        self._frames_per_ack = self._coalescing()
+        self._unacknowledged_frames = 0
+        # For a delayed acknowledgement: FULL if the last frame was, and its stamp less its time of arrival.
+        self._full_flag = 0
+        self._stamp_offset = 0
+        self._ack_delay = settings.rtt_ps
+        self._ack_timer = context.timer(self._send_delayed_ack)
+
+    def _coalescing(self) -> int:
+        """How many frames one acknowledgement may answer. Each frame's telemetry needs its own."""
+        settings = self._settings
+        if settings.telemetry:
+            return 1
+        most = _FRAMES_PER_ACK_UNDER_CONTROL if settings.has_controller else _FRAMES_PER_ACK
+        return max(1, min(most, settings.window_at(0) // _LEAST_ACKS_PER_WINDOW))
 
     @property
-    def frames(self) -> int:
-        return self._first_missing + self._bitmap.bit_count()
+    def segments_received(self) -> int:
+        return self._first_missing + self._sack.bit_count()
 
-    def heard(self, stamp: int, port: PortScheduler, entropy: int) -> None:
-        self._port = port
-        self._entropy = entropy
+    def accepts(self, frame: Frame, psn: int, stamp: int, scheduler: PortScheduler) -> bool:
+        """Whether this frame of data is to be delivered. If so, the caller calls `acknowledge_data`."""
+        self._scheduler = scheduler
+        self._entropy = frame.entropy
         if stamp > self._newest_stamp:
             self._newest_stamp = stamp
+        if self._settings.go_back_n and self.refuses(frame, psn, stamp):
+            return False
+        if self.is_new(psn):
+            return True
+        self._context.counters.duplicate_drops += frame.count
+        self.acknowledge()
+        return False
 
     def refuses(self, frame: Frame, psn: int, stamp: int) -> bool:
-        """Under go-back-N, whether this frame follows a gap. The sender is told of each gap once."""
+        """Under go-back-N, whether this frame follows a gap. The sender gets one NAK for each gap."""
         if psn <= self._first_missing:
             return False
+        # A refused frame's mark is echoed all the same. Otherwise the controller would hear nothing of the
+        # very congestion that made the gap.
         flags = MARKED if frame.marked else 0
-        if self._gap_told != self._first_missing:
-            self._gap_told = self._first_missing
+        if self._nak_psn != self._first_missing:
+            self._nak_psn = self._first_missing
             flags |= GAP
-        # What a refused frame met on its way counts all the same, or a controller would hear nothing
-        # of the very congestion that made the gap.
         if flags:
             self.acknowledge(flags, stamp, frame.hops)
         return True
 
     def is_new(self, psn: int) -> bool:
-        """Notes a sequence number's arrival, and says whether it is the first."""
+        """Notes a PSN's arrival, and says whether it is the first."""
         offset = psn - self._first_missing
-        if not offset and not self._bitmap:
+        if offset == 0 and not self._sack:
             self._first_missing += 1
             return True
-        if offset < 0 or self._bitmap >> offset & 1:
+        if offset < 0 or self._sack & (1 << offset):
             return False
-        bitmap = self._bitmap | 1 << offset
-        whole = (~bitmap & bitmap + 1).bit_length() - 1
-        self._first_missing += whole
-        self._bitmap = bitmap >> whole
+        sack = self._sack | (1 << offset)
+        lowest_clear_bit = ~sack & (sack + 1)
+        in_order = lowest_clear_bit.bit_length() - 1
+        self._first_missing += in_order
+        self._sack = sack >> in_order
         return True
 
     def acknowledge_data(self, frame: Frame, stamp: int, at_once: bool) -> None:
-        now = self._context.queue.now
-        self._unreported += frame.count
-        self._is_full = len(frame.payload) == self._settings.mtu
+        """Acknowledges a new frame now, or within one base RTT together with those that follow it."""
+        now = self._clock.now
+        self._unacknowledged_frames += frame.count
+        self._full_flag = FULL if len(frame.payload) == self._settings.mtu else 0
         self._stamp_offset = stamp - now
-        if at_once or frame.marked or self._unreported >= self._frames_per_ack:
-            self.acknowledge(FULL * self._is_full | MARKED * frame.marked, stamp or 1, frame.hops)
-        elif self._unreported == frame.count:
-            self._timer.set(now + self._settings.rtt_ps)
+        if at_once or frame.marked or self._unacknowledged_frames >= self._frames_per_ack:
+            echo = MARKED if frame.marked else 0
+            # A stamp of 0 would say that no frame is answered.
+            self.acknowledge(self._full_flag | echo, stamp or 1, frame.hops)
+        elif self._unacknowledged_frames == frame.count:
+            self._ack_timer.set(now + self._ack_delay)
 
-    def _acknowledge_late(self) -> None:
-        """The stamp moves on by the time that it was held, which is no part of the round trip."""
-        self.acknowledge(FULL * self._is_full, self._context.queue.now + self._stamp_offset)
+    def _send_delayed_ack(self) -> None:
+        """The stamp is moved on by the time for which it was held, since that is no part of the RTT."""
+        self.acknowledge(self._full_flag, self._clock.now + self._stamp_offset)
 
     def acknowledge(
-        self, flags: int = 0, answering: int = 0, hops: tuple[HopRecord, ...] | None = None
+        self, flags: int = 0, answered: int = 0, hops: tuple[HopRecord, ...] | None = None
     ) -> None:
-        self._unreported = 0
-        self._timer.clear()
-        fields = self._first_missing, self._newest_stamp, answering, 0, 0, self.account.granted
-        bitmap = memoryview(self._bitmap.to_bytes((self._bitmap.bit_length() + 7) // 8))
-        self._reply(self._port, HEADER.pack(ACK, flags, self._context.address, *fields), bitmap, hops)
-
-    def answer_check(self, frame: Frame, port: PortScheduler) -> None:
-        """The answer says nothing of the data, which a path check has overtaken."""
-        flags = PATH_CHECK | MARKED if frame.marked else PATH_CHECK
-        self._entropy = frame.entropy
-        self._reply(port, HEADER.pack(ACK, flags, self._context.address, 0, 0, 0, 0, 0, 0), NO_BYTES, None)
-
-    def report_trimmed(self, psn: int, stamp: int, port: PortScheduler) -> None:
-        self._reply(
-            port, HEADER.pack(TRIMMED, 0, self._context.address, psn, stamp, 0, 0, 0, 0), NO_BYTES, None
+        self._unacknowledged_frames = 0
+        self._ack_timer.clear()
+        header = control_header(
+            FrameKind.ACK,
+            self._context.address,
+            flags=flags,
+            psn=self._first_missing,
+            stamp=self._newest_stamp,
+            answered=answered,
+            credit=self.account.granted,
         )
+        sack = NO_BYTES
+        if self._sack:
+            sack = memoryview(self._sack.to_bytes((self._sack.bit_length() + 7) // 8))
+        self._reply(self._scheduler, header, sack, hops)
+
+    def on_probe(self, frame: Frame, stamp: int, scheduler: PortScheduler) -> None:
+        self._scheduler = scheduler
+        self._entropy = frame.entropy
+        self._newest_stamp = max(self._newest_stamp, stamp)
+        self.acknowledge()
+
+    def on_path_check(self, frame: Frame, scheduler: PortScheduler) -> None:
+        """The answer says nothing of the data, which a path check has overtaken."""
+        self._entropy = frame.entropy
+        echo = MARKED if frame.marked else 0
+        self._reply(scheduler, control_header(FrameKind.ACK, self._context.address, flags=PATH_CHECK | echo))
+
+    def on_trimmed(self, frame: Frame, psn: int, stamp: int, scheduler: PortScheduler) -> None:
+        """A trimmed frame has jumped the queues, so its stamp must not become the echo."""
+        self._scheduler = scheduler
+        self._entropy = frame.entropy
+        self._reply(scheduler, control_header(FrameKind.TRIMMED, self._context.address, psn=psn, stamp=stamp))
 
     def _reply(
-        self, port: PortScheduler, header: bytes, payload: memoryview, hops: tuple[HopRecord, ...] | None
+        self,
+        scheduler: PortScheduler,
+        header: bytes,
+        payload: memoryview = NO_BYTES,
+        hops: tuple[HopRecord, ...] | None = None,
     ) -> None:
-        size = self._settings.header + len(payload)
-        crc = checksum(header, payload)
-        frame = Frame(
-            self._context.address,
-            self._peer,
-            CONTROL_CLASS,
-            False,
-            size,
-            self._entropy,
-            self._epoch,
-            header,
-            payload,
-            crc,
+        frame = control_frame(
+            src=self._context.address,
+            dst=self._peer,
+            traffic_class=CONTROL_CLASS,
+            size=self._settings.header + len(payload),
+            entropy=self._entropy,
+            epoch=self._epoch,
+            header=header,
+            payload=payload,
         )
         if hops:
             frame.hops = hops
-            frame.size = size + TELEMETRY_BYTES_PER_HOP * len(hops)
+            frame.size += TELEMETRY_BYTES_PER_HOP * len(hops)
         frame.messages_completed = self.messages_completed
-        port.acks.append(frame)
-        port.kick()
+        scheduler.send_control(frame)
 
     def close(self) -> None:
-        self._timer.clear()
+        self._ack_timer.clear()

@@ -1,4 +1,4 @@
-"""What a sender keeps of a message, and of each of its frames."""
+"""What a sender keeps of a message, and of each segment that it cuts from one."""
 
 from __future__ import annotations
 
@@ -13,27 +13,30 @@ class Message(msgspec.Struct, gc=False):
     number: int
     descriptor: bytes
     payload: memoryview
-    # It is cut into this many pieces of `step` bytes: a frame each, or a burst.
-    pieces: int
-    step: int
+    # It is cut into this many segments, with `segment_bytes` of payload in each but the last.
+    segments: int
+    segment_bytes: int
     flags: int
     on_delivered: Callable[[], None] | None
+    # How many of its segments have not been acknowledged.
     unacked: int
-    cut: int = 0
+    next_index: int = 0
 
 
 class Segment(msgspec.Struct, gc=False):
-    """A frame's or a burst's share of a message, from its first transmission until it is acknowledged."""
+    """One frame or one burst of a message, from its first transmission until it is acknowledged."""
 
     psn: int
     message: Message
     index: int
-    lane: TxQueue
+    # The queue by which it last left.
+    tx_queue: TxQueue
     payload: memoryview
     frames: int
-    # On the wire.
+    # Its bytes on the wire.
     size: int
+    # When it was last sent.
     sent: int = 0
-    # None once it has timed out: its arrival then says nothing good about its path.
+    # None once it has been counted against its path, since its late arrival says nothing good of that.
     entropy: int | None = 0
     resent: bool = False

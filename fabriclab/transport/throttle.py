@@ -1,4 +1,4 @@
-"""Holds one connection to what its congestion controller allows: a window, a rate, a receiver's credit."""
+"""Holds one connection to what its congestion controller allows: a cwnd, a rate, or a receiver's credit."""
 
 from __future__ import annotations
 
@@ -7,121 +7,115 @@ from collections.abc import Callable
 from fabriclab.core.units import NEVER, SECOND
 from fabriclab.model.device import Context
 from fabriclab.model.frames import Frame
-from fabriclab.model.settings import TransportSettings
 from fabriclab.transport.congestion.choice import make_controller, traits_of
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
+from fabriclab.transport.congestion.rccc import SenderCredit
+from fabriclab.transport.connection import Connection
 from fabriclab.transport.header import FULL, MARKED
 
-# Whatever a controller says, so that a connection always ends.
+# Frames are never paced more slowly than this, whatever a controller says, so that a connection always ends.
 _LEAST_RATE = 10**6
 
 
 class Throttle:
-    def __init__(
-        self, context: Context, settings: TransportSettings, rate: int, wake: Callable[[], None]
-    ) -> None:
+    """All sizes here are bytes on the wire."""
+
+    def __init__(self, context: Context, connection: Connection, wake: Callable[[], None]) -> None:
+        """`wake` is called when a frame that pacing has held back may leave."""
+        settings = connection.settings
+        self.credit = SenderCredit() if traits_of(settings.congestion).needs_credit else None
         self._clock = context.queue
-        self._frame = settings.full_frame
-        self._controller = make_controller(
-            settings.congestion,
-            NetworkPath(rate, settings.rtt_ps / SECOND, self._frame, settings.path.trims),
-        )
+        self._full_frame = settings.full_frame
         self._path = settings.path
-        self._quickest = NEVER
+        path = NetworkPath(
+            rate=connection.rate,
+            round_trip=settings.rtt_ps / SECOND,
+            frame=settings.full_frame,
+            trims=settings.path.trims,
+        )
+        self._controller = make_controller(settings.congestion, path)
         self._pacer = context.timer(wake)
-        self._next_at = self._in_flight = self._newly_arrived = 0
-        # Totals for credit: what waits, was sent, was asked for, was granted, and may be sent on trust.
-        self._backlog = self._spent = self._asked = self._granted = self._on_trust = 0
-        self._is_trusted = False
-        self._needs_credit = traits_of(settings.congestion).needs_credit
+        self._next_send_at = 0
+        self._in_flight = 0
+        # What has been acknowledged since the controller was last told.
+        self._newly_acknowledged = 0
+        self._least_rtt = NEVER
 
-    @property
-    def lacks_credit(self) -> bool:
-        return self._needs_credit and self._wanted > self._granted
-
-    @property
-    def _wanted(self) -> int:
-        return max(0, self._spent + self._backlog - self._on_trust)
-
-    def ask(self) -> int:
-        """The credit to ask for in a frame that is about to leave."""
-        if self._needs_credit:
-            self._asked = self._wanted
-        return self._asked
-
-    def must_ask(self) -> bool:
-        """Whether it is out of credit, with none on its way."""
-        return self.lacks_credit and self._asked <= self._granted <= self._spent - self._on_trust
-
-    def expect(self, size: int) -> None:
-        if not (self._backlog or self._in_flight):
-            # A connection that was idle may again send one window before any credit has come.
-            self._on_trust = self._spent - self._granted + int(min(self._controller.window, 2**40))
-            self._is_trusted = True
-        self._backlog += size
+    def on_queued(self, size: int) -> None:
+        if self.credit:
+            self.credit.on_queued(size, in_flight=self._in_flight, cwnd=self._controller.window)
 
     def allows(self) -> bool:
-        if self._in_flight and not self._in_flight + self._frame <= self._controller.window:
+        """Whether a frame may leave now. If only pacing forbids it, the sender will be woken."""
+        if self._in_flight and self._in_flight + self._full_frame > self._controller.window:
             return False
-        if self._needs_credit and self._spent >= self._granted + self._on_trust:
+        if self.credit and self.credit.is_spent:
             return False
-        if self._clock.now < self._next_at:
-            self._pacer.set(self._next_at)
+        if self._clock.now < self._next_send_at:
+            self._pacer.set(self._next_send_at)
             return False
         return True
 
-    def spend(self, size: int) -> bool:
-        """True if nothing more can be sent until this frame is acknowledged."""
+    def on_sent(self, size: int) -> bool:
+        """True if the cwnd has no room for another frame."""
         self._in_flight += size
-        self._backlog -= size
-        self._spent += size
-        if self._controller.rate is not None:
-            self._next_at = self._clock.now + int(size * 8 * SECOND / max(_LEAST_RATE, self._controller.rate))
-        return self._in_flight + self._frame > self._controller.window
+        if self.credit:
+            self.credit.on_sent(size)
+        rate = self._controller.rate
+        if rate is not None:
+            self._next_send_at = self._clock.now + int(size * 8 * SECOND / max(_LEAST_RATE, rate))
+        return self._in_flight + self._full_frame > self._controller.window
 
-    def arrived(self, size: int, was_taken_for_lost: bool) -> None:
-        if was_taken_for_lost:
-            self._backlog -= size
-        else:
+    def on_acknowledged(self, size: int, was_taken_for_lost: bool) -> None:
+        """Called for each segment of an acknowledgement, before `on_ack`."""
+        if not was_taken_for_lost:
             self._in_flight -= size
-            self._newly_arrived += size
+            self._newly_acknowledged += size
+        elif self.credit:
+            self.credit.on_resend_cancelled(size)
 
     def on_ack(self, frame: Frame, flags: int, answered: int, granted: int) -> None:
         """`answered` is when the frame that it answers was sent, or 0 if it answers none."""
-        if granted > self._granted:
-            self._end_trust()
-            self._granted = granted
+        if self.credit:
+            self.credit.on_granted(granted)
         if not answered:
             return
         now = self._clock.now
-        if flags & FULL:
-            self._quickest = min(self._quickest, now - answered)
-        # Samples alone would mislead a connection that starts behind a queue, and it would take the most.
-        least = min(self._quickest, self._idle_rtt(frame.switches + 1))
-        size = self._newly_arrived
-        self._newly_arrived = 0
-        times = (now - answered) / SECOND, max(0, now - answered - least) / SECOND
-        self._controller.on_ack(
-            Ack(now / SECOND, size, *times, bool(flags & MARKED), frame.hops or (), self._in_flight)
+        rtt_ps = now - answered
+        if flags & FULL and rtt_ps < self._least_rtt:
+            self._least_rtt = rtt_ps
+        # By its samples alone, a connection that starts behind a queue would take that queue for part of
+        # its base RTT, and so take more than its share.
+        base_rtt = min(self._least_rtt, self._idle_rtt(cables=frame.switches + 1))
+        ack = Ack(
+            now=now / SECOND,
+            size=self._newly_acknowledged,
+            round_trip=rtt_ps / SECOND,
+            delay=max(0, rtt_ps - base_rtt) / SECOND,
+            marked=bool(flags & MARKED),
+            hops=frame.hops or (),
+            in_flight=self._in_flight,
         )
+        self._newly_acknowledged = 0
+        self._controller.on_ack(ack)
 
     def _idle_rtt(self, cables: int) -> int:
-        """A detour has more cables than the planned path."""
-        return self._path.rtt_ps * max(cables, self._path.cables) // self._path.cables
+        """The planned path's RTT, scaled up for a detour that has more cables."""
+        path = self._path
+        return path.rtt_ps if cables <= path.cables else path.rtt_ps * cables // path.cables
 
-    def _end_trust(self) -> None:
-        """Once the receiver has spoken, only its credit counts."""
-        if self._is_trusted:
-            self._is_trusted = False
-            self._on_trust = min(self._on_trust, self._spent - self._granted)
-
-    def lost(self, size: int, sent: int, how: str) -> None:
-        self._end_trust()
+    def on_loss(self, size: int, sent: int, *, trimmed: bool) -> None:
         self._in_flight -= size
-        self._backlog += size
-        self._controller.on_loss(
-            Loss(self._clock.now / SECOND, size, sent / SECOND, how == "trimmed", self._in_flight)
+        if self.credit:
+            self.credit.on_loss(size)
+        loss = Loss(
+            now=self._clock.now / SECOND,
+            size=size,
+            sent=sent / SECOND,
+            trimmed=trimmed,
+            in_flight=self._in_flight,
         )
+        self._controller.on_loss(loss)
 
-    def timed_out(self) -> None:
+    def on_timeout(self) -> None:
         self._controller.on_timeout(self._clock.now / SECOND)

@@ -1,1 +1,1 @@
-"""The NIC: between the host link and the transport."""
+"""The NIC, which stands between its xPU's host link and the transport."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
+from typing import NamedTuple
 
 from fabriclab.model.device import Context
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, encode
@@ -11,21 +12,33 @@ from fabriclab.nodes.hostlink import Copied, Inbound, LinkToXpu, OutboundToMany
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.reassembly import Reassembly
 
+# An engine holds up to this many windows and lots of frames for a NIC. One of each would not keep the link
+# busy, since credit comes back later than an acknowledgement does.
+_CREDIT_WINDOWS = 2
+_CREDIT_LOTS = 2
+
+
+class _WaitingFrame(NamedTuple):
+    # Every engine on its route, the root first.
+    engines: list[int]
+    descriptor: bytes
+    payload: memoryview
+
 
 class NicMulticast:
-    def __init__(self, context: Context, endpoint: Endpoint, host: LinkToXpu) -> None:
+    def __init__(self, context: Context, endpoint: Endpoint, to_xpu: LinkToXpu) -> None:
         transport = context.fabric.transport
         self._address = context.address
         self._generation = context.generation
         self._mtu = transport.mtu
         self._endpoint = endpoint
-        self._host = host
+        self._to_xpu = to_xpu
         self._bursts = itertools.count()
-        # The most frames that one engine holds for this NIC: credit comes back later than an acknowledgement.
-        self._credit = 2 * transport.window + 2 * CREDIT_LOT
+        self._credit = _CREDIT_WINDOWS * transport.window + _CREDIT_LOTS * CREDIT_LOT
+        # By engine: the frames for which it has not returned credit.
         self._charged: Counter[int] = Counter()
-        # Per root engine: each waiting frame's engines, descriptor and payload.
-        self._waiting: dict[int, deque[tuple[list[int], bytes, memoryview]]] = {}
+        # By root engine.
+        self._waiting: dict[int, deque[_WaitingFrame]] = {}
         self._reassembly = Reassembly()
 
     def from_xpu(self, item: OutboundToMany) -> None:
@@ -33,19 +46,24 @@ class NicMulticast:
         offsets = range(0, len(item.payload) or 1, self._mtu)
         queue = self._waiting.setdefault(item.engines[0], deque())
         for index, at in enumerate(offsets):
-            copy = Copy(self._address, burst, index, len(offsets), b"" if index else item.descriptor)
-            queue.append(
-                (item.engines, encode(MulticastFrame(item.route, copy)), item.payload[at : at + self._mtu])
+            copy = Copy(
+                origin=self._address,
+                burst=burst,
+                index=index,
+                frames=len(offsets),
+                descriptor=item.descriptor if index == 0 else b"",
             )
+            descriptor = encode(MulticastFrame(item.route, copy))
+            queue.append(_WaitingFrame(item.engines, descriptor, item.payload[at : at + self._mtu]))
         self._send_from(queue)
 
-    def on_spent(self, engine: int) -> None:
+    def on_credit(self, engine: int) -> None:
         self._charged[engine] -= CREDIT_LOT
         for queue in self._waiting.values():
             self._send_from(queue)
 
-    def _send_from(self, queue: deque[tuple[list[int], bytes, memoryview]]) -> None:
-        while queue and all(self._charged[engine] < self._credit for engine in queue[0][0]):
+    def _send_from(self, queue: deque[_WaitingFrame]) -> None:
+        while queue and all(self._charged[engine] < self._credit for engine in queue[0].engines):
             engines, descriptor, payload = queue.popleft()
             self._charged.update(engines)
             self._endpoint.send(engines[0], descriptor, payload, ack_at_once=False)
@@ -55,7 +73,7 @@ class NicMulticast:
             (copy.origin, copy.burst), copy.index, copy.frames, copy.descriptor, payload
         )
         if whole:
-            self._host.send(Copied(self._generation, Inbound(copy.origin, *whole)))
+            self._to_xpu.send(Copied(self._generation, Inbound(copy.origin, *whole)))
 
     def frames_held(self) -> int:
         return len(self._reassembly) + sum(map(len, self._waiting.values()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import assert_never
 
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
@@ -13,11 +14,14 @@ from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Noti
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, NicPlan
 from fabriclab.nodes.hostlink import (
+    CancelReduction,
     Commands,
     Delivered,
     FromEngine,
     Inbound,
     LinkToXpu,
+    OfOneGeneration,
+    Operand,
     Outbound,
     OutboundToMany,
     StartReduction,
@@ -33,95 +37,107 @@ from fabriclab.transport.scheduler import PortScheduler
 
 class Nic:
     def __init__(self, runtime: Runtime, plan: NicPlan, fabric: FabricPlan) -> None:
-        self._context = context = Context(runtime, plan, fabric)
+        context = Context(runtime, plan, fabric)
         self.counters = context.counters
-        self._host = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
-        lanes: list[PortScheduler] = []
-        self._lanes = lanes
+        self._context = context
+        self._to_xpu = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
+        # The ports need the endpoint, so its list of their schedulers is filled afterwards.
+        self._schedulers: list[PortScheduler] = []
         self._endpoint = Endpoint(
             context,
-            lanes,
-            [port.settings.rate for port in plan.ports],
-            plan.routes,
-            self._on_message,
-            self._on_unreachable,
-            self._host.land,
+            schedulers=self._schedulers,
+            port_rates=[port.settings.rate for port in plan.ports],
+            routes=plan.routes,
+            on_message=self._on_message,
+            on_unreachable=self._on_unreachable,
+            on_payload=self._to_xpu.land,
         )
         self.ports = [
-            make_port(context, i, port, self._endpoint.receive) for i, port in enumerate(plan.ports)
+            make_port(context, index, port, self._endpoint.receive) for index, port in enumerate(plan.ports)
         ]
         for port in self.ports:
-            lanes.append(PortScheduler(fabric.classes, port.kick))
-            port.feed_from(lanes[-1])
+            scheduler = PortScheduler(fabric.classes, port.kick)
+            port.feed_from(scheduler)
+            self._schedulers.append(scheduler)
         self._dead_nodes: set[int] = set()
-        # Links change even while a NIC is paused, but it reacts only when it runs.
-        self._link_change = context.timer(self._check_ports)
+        # Links change even while a NIC is paused, but the NIC reacts only when it runs.
+        self._link_change_timer = context.timer(self._on_link_change)
         self._start_generation()
 
     def _start_generation(self) -> None:
-        self._endpoint.drop_engine_connections()
-        self._reductions = NicReductions(self._endpoint, self._host, self._context.fabric.transport.mtu)
-        self._multicast = NicMulticast(self._context, self._endpoint, self._host)
+        self._endpoint.start_generation()
+        self._reductions = NicReductions(self._endpoint, self._to_xpu, self._context.fabric.transport.mtu)
+        self._multicast = NicMulticast(self._context, self._endpoint, self._to_xpu)
 
     def _from_xpu(self, item: ToNic) -> None:
-        if isinstance(item, ToEngine | StartReduction | OutboundToMany):
-            if item.generation != self._context.generation:
-                return
-            item = item.message if isinstance(item, ToEngine) else item
-        if isinstance(item, Outbound | Commands) and item.peer == self._context.address:
-            self._turn_round(item)
-        elif isinstance(item, Outbound):
-            confirm = partial(self._host.send, Delivered(item.receipt)) if item.receipt else None
-            self._endpoint.send(
-                item.peer,
-                item.descriptor,
-                item.payload,
-                express=item.express,
-                ack_at_once=bool(confirm) or item.peer < self._context.fabric.xpus,
-                on_delivered=confirm,
-                burst=item.burst,
-            )
+        if isinstance(item, OfOneGeneration) and item.generation != self._context.generation:
+            return
+        if isinstance(item, Outbound):
+            self._send(item)
+        elif isinstance(item, ToEngine):
+            self._send(item.message)
         elif isinstance(item, Commands):
-            self._endpoint.send_packed(item.peer, item.commands)
+            self._send_commands(item)
         elif isinstance(item, OutboundToMany):
             self._multicast.from_xpu(item)
-        else:
+        elif isinstance(item, StartReduction | Operand | CancelReduction):
             self._reductions.from_xpu(item)
+        else:
+            assert_never(item)
 
-    def _turn_round(self, item: Outbound | Commands) -> None:
-        """A message to oneself comes this far, as in RDMA, so it takes time like any other."""
-        if isinstance(item, Commands):
-            self._host.occupy(len(item.commands))
-            self._host.send_commands(item)
+    def _send(self, item: Outbound) -> None:
+        if item.peer == self._context.address:
+            self._loop_back(item)
             return
-        self._host.occupy(len(item.payload))
-        self._host.send(Inbound(item.peer, item.descriptor, [item.payload]))
+        on_delivered = partial(self._to_xpu.send, Delivered(item.receipt)) if item.receipt else None
+        self._endpoint.send(
+            item.peer,
+            item.descriptor,
+            item.payload,
+            express=item.express,
+            ack_at_once=on_delivered is not None or self._context.fabric.is_nic(item.peer),
+            on_delivered=on_delivered,
+            burst=item.burst,
+        )
+
+    def _loop_back(self, item: Outbound) -> None:
+        """A message to oneself comes as far as the NIC, as in RDMA, so it takes time like any other."""
+        self._to_xpu.occupy(len(item.payload))
+        self._to_xpu.send(Inbound(item.peer, item.descriptor, [item.payload]))
         if item.receipt:
-            self._host.send(Delivered(item.receipt))
+            self._to_xpu.send(Delivered(item.receipt))
+
+    def _send_commands(self, item: Commands) -> None:
+        if item.peer == self._context.address:
+            self._to_xpu.occupy(len(item.commands))
+            self._to_xpu.send_commands(item)
+        else:
+            self._endpoint.send_packed(item.peer, item.commands)
 
     def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
-        if peer >= self._context.fabric.xpus:
-            self._from_engine(peer, offload.decode(descriptor), joined(parts))
+        if self._context.fabric.is_switch(peer):
+            self._from_engine(peer, offload.decode_for_nic(descriptor), joined(parts))
         elif descriptor:
-            self._host.send(Inbound(peer, descriptor, parts))
+            self._to_xpu.send(Inbound(peer, descriptor, parts))
         else:
-            self._host.send_commands(Commands(peer, joined(parts)))
+            self._to_xpu.send_commands(Commands(peer, joined(parts)))
 
-    def _from_engine(self, engine: int, message: offload.Message, payload: memoryview) -> None:
+    def _from_engine(self, engine: int, message: offload.ForNic, payload: memoryview) -> None:
         if isinstance(message, offload.Credit):
             self._reductions.from_engine(message, payload)
         elif isinstance(message, offload.Copy):
             self._multicast.on_copy(message, payload)
-        elif isinstance(message, offload.Spent):
-            self._multicast.on_spent(engine)
+        elif isinstance(message, offload.MulticastCredit):
+            self._multicast.on_credit(engine)
+        elif isinstance(message, offload.Fetch | offload.Fetched):
+            self._to_xpu.send(FromEngine(self._context.generation, engine, message, payload))
         else:
-            assert isinstance(message, offload.Fetch | offload.Fetched), message
-            self._host.send(FromEngine(self._context.generation, engine, message, payload))
+            assert_never(message)
 
     def _on_unreachable(self, peer: int) -> None:
-        # A silent engine is the manager's business.
-        if peer < self._context.fabric.xpus:
-            self._host.send(Unreachable(peer))
+        # The xPU need not hear of a silent engine, since the manager answers that with a new generation.
+        if self._context.fabric.is_nic(peer):
+            self._to_xpu.send(Unreachable(peer))
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Notice):
@@ -130,12 +146,12 @@ class Nic:
         assert isinstance(command, LinkCommand), command
         route_command(self.ports, command)
         if isinstance(command, SetLinkUp) and len(self.ports) > 1:
-            self._link_change.set(self._context.queue.now)
+            self._link_change_timer.set(self._context.queue.now)
 
-    def _check_ports(self) -> None:
-        for port, lanes in zip(self.ports, self._lanes, strict=True):
-            for lane in lanes.by_class.values():
-                lane.is_lit = port.is_lit
+    def _on_link_change(self) -> None:
+        for port, scheduler in zip(self.ports, self._schedulers, strict=True):
+            for tx_queue in scheduler.by_class.values():
+                tx_queue.is_link_up = port.is_up
         self._endpoint.reroute()
 
     def _learn(self, notice: Notice) -> None:
@@ -153,10 +169,15 @@ class Nic:
         return self._endpoint.frames_held() > 0
 
     def summary(self) -> DeviceSummary:
-        context = self._context
-        digests = [port.digest for port in self.ports]
         frames = self._endpoint.frames_held() + self._multicast.frames_held()
-        held = {"frames": frames, "reductions": len(self._reductions.active)}
-        classes, senders = self._endpoint.read()
-        reading = Reading([port.read() for port in self.ports], classes=classes, senders=senders)
-        return DeviceSummary(context.name, context.counters, digests, held=held, reading=reading)
+        return DeviceSummary(
+            name=self._context.name,
+            counters=self.counters,
+            digests=[port.digest for port in self.ports],
+            held={"frames": frames, "reductions": len(self._reductions.active)},
+            reading=Reading(
+                ports=[port.read() for port in self.ports],
+                classes=self._endpoint.class_readings(),
+                senders=self._endpoint.count_notable_senders(),
+            ),
+        )

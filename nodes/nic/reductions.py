@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import assert_never
 
 from fabriclab.model.offload import Contribution, Credit, Join, ReducedChunk, Withdraw, encode
 from fabriclab.nodes.hostlink import (
@@ -17,9 +18,11 @@ from fabriclab.transport.endpoint import Endpoint
 
 
 class _Membership:
+    """This NIC's part in one reduction. `chunks`, `sent` and `credit` all count chunks."""
+
     def __init__(self, terms: Join) -> None:
         self.key = terms.key
-        self.engine = terms.seat.engine
+        self.engine = terms.place.engine
         self.chunk_bytes = terms.chunk_bytes
         self.chunks = terms.chunks
         self.burst = terms.burst
@@ -27,21 +30,23 @@ class _Membership:
         self.sent = 0
         # -1 until the engine says that every member has joined.
         self.credit = -1
-        self.bytes_wanted = terms.wants[1] - terms.wants[0]
+        start, end = terms.wants
+        self.bytes_wanted = end - start
+        # By offset: the results that have not been passed to the xPU yet.
         self.results: dict[int, memoryview] = {}
 
 
 class NicReductions:
-    def __init__(self, endpoint: Endpoint, host: LinkToXpu, mtu: int) -> None:
+    def __init__(self, endpoint: Endpoint, to_xpu: LinkToXpu, mtu: int) -> None:
         self._endpoint = endpoint
-        self._host = host
+        self._to_xpu = to_xpu
         self._frames_per_burst = frames_per_burst(mtu)
         self.active: dict[int, _Membership] = {}
 
     def from_xpu(self, item: StartReduction | Operand | CancelReduction) -> None:
         if isinstance(item, StartReduction):
             self.active[item.terms.key] = _Membership(item.terms)
-            self._endpoint.send(item.terms.seat.engine, encode(item.terms))
+            self._endpoint.send(item.terms.place.engine, encode(item.terms))
             return
         membership = self.active.get(item.key)
         if membership is None:
@@ -49,11 +54,13 @@ class NicReductions:
         if isinstance(item, CancelReduction):
             del self.active[item.key]
             self._endpoint.send(membership.engine, encode(Withdraw(item.key)))
-            return
-        payload = item.payload
-        step = membership.chunk_bytes
-        membership.unsent.extend(payload[at : at + step] for at in range(0, len(payload), step))
-        self._move_on(membership)
+        elif isinstance(item, Operand):
+            payload = item.payload
+            step = membership.chunk_bytes
+            membership.unsent.extend(payload[at : at + step] for at in range(0, len(payload), step))
+            self._advance(membership)
+        else:
+            assert_never(item)
 
     def from_engine(self, message: Credit, payload: memoryview) -> None:
         membership = self.active.get(message.key)
@@ -64,23 +71,24 @@ class NicReductions:
             membership.bytes_wanted -= len(payload)
         if message.limit > membership.credit:
             membership.credit = message.limit
-        self._move_on(membership)
+        self._advance(membership)
 
-    def _move_on(self, membership: _Membership) -> None:
+    def _advance(self, membership: _Membership) -> None:
+        """Sends the chunks that have credit, and passes results to the xPU once they fill a burst."""
         while membership.unsent and membership.sent < membership.credit:
             descriptor = encode(Contribution(membership.key, membership.sent))
             membership.sent += 1
-            last = membership.sent == membership.chunks
+            is_last = membership.sent == membership.chunks
             self._endpoint.send(
                 membership.engine,
                 descriptor,
                 membership.unsent.popleft(),
-                ack_at_once=last,
+                ack_at_once=is_last,
                 burst=membership.burst,
             )
-        done = not membership.bytes_wanted and membership.sent == membership.chunks == membership.credit
-        if done:
+        is_done = not membership.bytes_wanted and membership.sent == membership.chunks == membership.credit
+        if is_done:
             self.active.pop(membership.key, None)
-        if done or len(membership.results) * membership.burst >= self._frames_per_burst:
-            self._host.send(Reduced(membership.key, membership.results, done))
+        if is_done or len(membership.results) * membership.burst >= self._frames_per_burst:
+            self._to_xpu.send(Reduced(membership.key, membership.results, is_done))
             membership.results = {}

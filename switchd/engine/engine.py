@@ -1,46 +1,68 @@
-"""A switch's engine: a partition for each job that uses it, and the slots that they share or reserve."""
+"""A switch's engine: a partition for each job that uses it, and the slots that they share or reserve.
+
+A slot holds one chunk of a reduction until every member's operand has come. Slots are few, so the engine
+hands them out as credit, and a member sends a chunk only once that has a slot. No operand is ever dropped or
+queued for want of one. The engine is an endpoint of the reliable transport, so each operand arrives exactly
+once, and needs no bitmap against duplicates. A slot keeps the operands apart and adds them in the tree's
+order, so the order of their arrival cannot change a result's bits.
+
+An engine holds nothing that cannot be lost, and never recovers state. When a switch restarts or the trees
+must change, the manager starts a new generation, which every device learns of in the same instant. Each
+engine then forgets all its work and releases no partial sum, and the hosts finish what was under way (see
+`nodes.services.offload.host_fallback`).
+
+The generation is the epoch of every connection with an engine, so a frame of an older one is refused, however
+long it was delayed. A restarted switch has no generation until the manager gives it one. So the operands of
+two different tries can never meet in one slot.
+"""
 
 from __future__ import annotations
 
 from fabriclab.model.device import Context
 from fabriclab.model.frames import Frame
-from fabriclab.model.settings import Routes
+from fabriclab.model.settings import Routes, SwitchPlan, TransportSettings
 from fabriclab.switchd.engine.miscompute import MiscomputeFault
-from fabriclab.switchd.engine.partition import Partition, key_of
+from fabriclab.switchd.engine.partition import Partition, partition_key_of
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.scheduler import PortScheduler
 
 
 class Engine:
-    def __init__(
-        self, context: Context, lanes: list[PortScheduler], routes: Routes, slots: int, rates: dict[int, int]
-    ) -> None:
-        self._rates = rates
-        self.glitches = MiscomputeFault(context)
+    def __init__(self, context: Context, plan: SwitchPlan, schedulers: list[PortScheduler]) -> None:
+        self.miscompute = MiscomputeFault(context)
         self._context = context
-        self._lanes = lanes
-        self._routes = routes
-        self._total_slots = slots
+        self._schedulers = schedulers
+        self._routes = plan.routes
+        self._total_slots = plan.settings.reduce_slots
+        self._adding_rates = _adding_rates(plan, context.fabric.transport)
+        # By partition key.
         self._partitions: dict[int, Partition] = {}
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """Forgets everything, and releases no partial sum. The hosts finish what was under way."""
+        """Forgets everything, for a new generation."""
         quotas = self._context.fabric.tenancy.reserved_slots.get(self._context.address, {})
         self._reserved = {key: Slots(count) for key, count in quotas.items()}
-        # Those that no job has reserved.
+        # The slots that no job has reserved.
         self.slots = Slots(self._total_slots - sum(quotas.values()))
         for key, partition in self._partitions.items():
-            for reduction in partition.reductions.active.values():
-                reduction.halt()
-            partition.start_afresh(self._reserved.get(key, self.slots))
+            partition.reductions.halt()
+            partition.start_afresh(self._slots_for(key))
+
+    def _slots_for(self, key: int) -> Slots:
+        return self._reserved.get(key, self.slots)
 
     def receive(self, frame: Frame, port: int) -> None:
-        key = key_of(frame, self._context)
+        key = partition_key_of(frame, self._context.fabric)
         if key not in self._partitions:
-            slots = self._reserved.get(key, self.slots)
             self._partitions[key] = Partition(
-                self._context, key, self._lanes, self._routes, slots, self.glitches, self._rates
+                self._context,
+                key,
+                schedulers=self._schedulers,
+                routes=self._routes,
+                slots=self._slots_for(key),
+                miscompute=self.miscompute,
+                adding_rates=self._adding_rates,
             )
         self._partitions[key].endpoint.receive(frame, port)
 
@@ -50,8 +72,27 @@ class Engine:
             partition.endpoint.reroute(routes)
 
     def held(self) -> dict[str, int]:
+        partitions = self._partitions.values()
         return {
             "slots": sum(pool.total - pool.free for pool in (self.slots, *self._reserved.values())),
-            "reductions": sum(len(each.reductions.active) for each in self._partitions.values()),
-            "frames": sum(each.frames_held() for each in self._partitions.values()),
+            "reductions": sum(len(partition.reductions.active) for partition in partitions),
+            "frames": sum(partition.frames_held() for partition in partitions),
         }
+
+
+def _adding_rates(plan: SwitchPlan, transport: TransportSettings) -> dict[int, int]:
+    """By neighbour: the rate at which the engine adds its operands. Empty if adding takes no time.
+
+    That rate is a share of the payload that the neighbour's slowest port brings.
+    """
+    efficiency = plan.settings.reduce_efficiency
+    if efficiency == 1:
+        return {}
+    rates: dict[int, int] = {}
+    for port in plan.ports:
+        link = port.settings
+        flit_overhead = link.flit_overhead / link.flit if link.flit else 0
+        frame_rate = link.usable_rate * (1 - flit_overhead)
+        rate = max(1, round(efficiency * frame_rate * transport.mtu / transport.full_frame))
+        rates[port.far_address] = min(rate, rates.get(port.far_address, rate))
+    return rates

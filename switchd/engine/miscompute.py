@@ -6,22 +6,25 @@ from fabriclab.model.device import Context
 from fabriclab.model.management import FaultFired
 
 # In an element's highest byte, this bit is part of the exponent of every float.
-_BIT = 0x10
+_EXPONENT_BIT = 0x10
 
 
 class MiscomputeFault:
     def __init__(self, context: Context) -> None:
         self._context = context
+        # The numbers of the faults that wait for a result.
         self._armed: list[int] = []
 
     def arm(self, fault: int) -> None:
         self._armed.append(fault)
 
     def spoil(self, result: memoryview, item_size: int) -> memoryview:
+        """The result, with one bit of its first element flipped if a fault is waiting."""
         if not (self._armed and result):
             return result
         context = self._context
         wrong = bytearray(result)
-        context.runtime.report(FaultFired(context.queue.now, context.address, self._armed.pop(0)))
-        wrong[item_size - 1] ^= _BIT
+        wrong[item_size - 1] ^= _EXPONENT_BIT
+        fault = self._armed.pop(0)
+        context.runtime.report(FaultFired(context.queue.now, context.address, fault))
         return memoryview(bytes(wrong))

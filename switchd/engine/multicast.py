@@ -1,4 +1,4 @@
-"""Copies a frame to every branch of its tree."""
+"""Copies a frame to every branch of its tree, and returns its sender's credit once all have it."""
 
 from __future__ import annotations
 
@@ -7,43 +7,44 @@ from dataclasses import dataclass
 from functools import partial
 
 from fabriclab.model.device import Context
-from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, Spent, Tree, encode
+from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastCredit, MulticastFrame, Tree, encode
 from fabriclab.transport.endpoint import Endpoint
 
 
 @dataclass(slots=True)
-class _Held:
+class _HeldFrame:
     origin: int
-    unacknowledged: int
+    unacknowledged_copies: int
 
 
 class EngineMulticast:
     def __init__(self, context: Context, endpoint: Endpoint) -> None:
+        self.frames_held = 0
         self._counters = context.counters
         self._endpoint = endpoint
-        self.held = 0
+        # In frames, by the NIC that sent them.
         self._credit_owed: Counter[int] = Counter()
 
     def spread(self, tree: Tree, copy: Copy, payload: memoryview) -> None:
         for_members = encode(copy)
-        branches = {
-            child.engine if isinstance(child, Tree) else child: (
-                encode(MulticastFrame(child, copy)) if isinstance(child, Tree) else for_members
-            )
-            for child in tree.children
-        }
-        settle = partial(self._settle, _Held(copy.origin, len(branches)))
-        self.held += 1
-        self._counters.switch_copies += len(branches)
-        for peer, descriptor in branches.items():
-            self._endpoint.send(peer, descriptor, payload, ack_at_once=False, on_delivered=settle)
+        descriptors: dict[int, bytes] = {}
+        for child in tree.children:
+            if isinstance(child, Tree):
+                descriptors[child.engine] = encode(MulticastFrame(child, copy))
+            else:
+                descriptors[child] = for_members
+        on_delivered = partial(self._on_copy_delivered, _HeldFrame(copy.origin, len(descriptors)))
+        self.frames_held += 1
+        self._counters.switch_copies += len(descriptors)
+        for peer, descriptor in descriptors.items():
+            self._endpoint.send(peer, descriptor, payload, ack_at_once=False, on_delivered=on_delivered)
 
-    def _settle(self, frame: _Held) -> None:
-        frame.unacknowledged -= 1
-        if frame.unacknowledged:
+    def _on_copy_delivered(self, frame: _HeldFrame) -> None:
+        frame.unacknowledged_copies -= 1
+        if frame.unacknowledged_copies:
             return
-        self.held -= 1
+        self.frames_held -= 1
         self._credit_owed[frame.origin] += 1
         if self._credit_owed[frame.origin] == CREDIT_LOT:
             del self._credit_owed[frame.origin]
-            self._endpoint.send(frame.origin, encode(Spent()), express=True, ack_at_once=False)
+            self._endpoint.send(frame.origin, encode(MulticastCredit()), express=True, ack_at_once=False)

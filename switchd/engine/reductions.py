@@ -1,10 +1,19 @@
-"""Reductions that members push: allreduce, reduce and reduce_scatter, alone or as a tier of a tree."""
+"""Reductions that members push, as in SHARP: allreduce, reduce and reduce_scatter.
+
+Every member joins first. The engine then takes slots for the first chunks, and tells the members by credit.
+Each slot that fills is added up and freed for the next chunk, and the new credit rides on the result.
+
+In a tree of two tiers, each leaf joins the spine as one member, once all of its own have joined. It takes a
+slot only for a chunk that has one in the spine, sends partial sums up in a wider type, and passes results
+down. Only the root rounds to the final type.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import assert_never
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,9 +23,17 @@ from fabriclab.core.units import wire_time
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.frames import NO_BYTES
-from fabriclab.model.offload import Contribution, Credit, Join, Message, ReducedChunk, Withdraw, encode
+from fabriclab.model.offload import (
+    Contribution,
+    Credit,
+    Join,
+    ReducedChunk,
+    ReductionMessage,
+    Withdraw,
+    encode,
+)
 from fabriclab.numerics.arithmetic import accumulate, finish, wide_type
-from fabriclab.numerics.dtypes import Array, dtype_named, snapshot
+from fabriclab.numerics.dtypes import Array, DType, dtype_named, snapshot
 from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
@@ -24,54 +41,67 @@ from fabriclab.transport.endpoint import Endpoint
 
 @dataclass(slots=True)
 class _Member:
+    # Its place in the order of additions.
     position: int
+    # The type of its operands. Those of an engine are partial sums, and so are wide.
+    dtype: DType
+    # The bytes of the result that it wants, from and to.
     wants: tuple[int, int]
-    told: int = -1
+    # The latest credit that it was sent.
+    credit: int = -1
 
 
 class _Reduction:
     def __init__(
         self,
         context: Context,
+        terms: Join,
+        *,
         endpoint: Endpoint,
         pool: Slots,
-        glitches: MiscomputeFault,
-        terms: Join,
-        rates: dict[int, int],
-        on_late_sum: Callable[[], None],
+        miscompute: MiscomputeFault,
+        adding_rates: dict[int, int],
+        on_delayed_sum: Callable[[], None],
     ) -> None:
-        self._rates = rates
-        self._on_late_sum = on_late_sum
-        self._adder = DelayLine(context) if rates else None
-        self._glitches = glitches
         self.terms = terms
+        # By address.
         self.members: dict[int, _Member] = {}
         self._context = context
         self._endpoint = endpoint
         self._pool = pool
+        self._miscompute = miscompute
+        self._adding_rates = adding_rates
+        self._adder = DelayLine(context) if adding_rates else None
+        self._on_delayed_sum = on_delayed_sum
         self._chunks = terms.chunks
         self._dtype = dtype_named(terms.dtype)
         self._wide = wide_type(self._dtype, terms.op)
-        # A slot holds every member's operand, so that arrival order cannot change the bits.
+        # The operands so far, by chunk and then by position.
         self._slots: dict[int, dict[int, Array]] = {}
-        self._agreed = False
-        # Chunks that the tier above has a slot for, that have one here, and that are summed here.
-        self._allowed = self._granted = self._summed = 0
+        self._all_have_joined = False
+        # How many chunks the tier above has a slot for, how many have had one here, and how many are summed.
+        self._allowed = 0
+        self._granted = 0
+        self._summed = 0
+        # The bytes of the result that the tier above has yet to send.
         self._bytes_from_above = 0
+        # While this is set, new credit waits for the result that is about to be sent.
         self._result_follows = False
 
     @property
     def is_over(self) -> bool:
-        return self._agreed and self._summed == self._chunks and not self._bytes_from_above
+        return self._all_have_joined and self._summed == self._chunks and not self._bytes_from_above
 
     def slots_held(self) -> int:
         return len(self._slots)
 
     def slots_wanted(self) -> int:
-        """A chunk of several frames takes one slot, but it asks for no more than would hold its frames."""
         wanted = self._allowed - self._granted
-        burst = self.terms.burst
-        return wanted if burst == 1 else min(wanted, max(1, self._pool.total // burst) - len(self._slots))
+        if self.terms.burst == 1:
+            return wanted
+        # A chunk of several frames takes one slot, so it holds only as many as its frames would have fitted.
+        most = max(1, self._pool.total // self.terms.burst)
+        return min(wanted, most - len(self._slots))
 
     def take_slots(self, count: int) -> None:
         for chunk in range(self._granted, self._granted + count):
@@ -81,94 +111,106 @@ class _Reduction:
             self._tell_members(0, NO_BYTES)
 
     def join(self, peer: int, terms: Join) -> None:
-        self.members[peer] = _Member(terms.seat.position, terms.wants)
-        if len(self.members) < terms.seat.members:
+        dtype = self._wide if self._context.fabric.is_switch(peer) else self._dtype
+        self.members[peer] = _Member(terms.place.position, dtype, terms.wants)
+        if len(self.members) < terms.place.members:
             return
         if terms.above is None:
             self.on_credit(self._chunks)
             return
-        wants = [each.wants for each in self.members.values() if each.wants[0] < each.wants[1]]
-        first = min((w[0] for w in wants), default=0)
-        end = max((w[1] for w in wants), default=0)
-        self._bytes_from_above = end - first
-        joining = replace(terms, seat=terms.above, above=None, wants=(first, end))
-        self._endpoint.send(terms.above.engine, encode(joining))
+        wants = [member.wants for member in self.members.values()]
+        start = min((start for start, end in wants if start < end), default=0)
+        end = max((end for start, end in wants if start < end), default=0)
+        self._bytes_from_above = end - start
+        own_join = replace(terms, place=terms.above, above=None, wants=(start, end))
+        self._endpoint.send(terms.above.engine, encode(own_join))
 
     def on_credit(self, limit: int, offset: int = 0, result: memoryview = NO_BYTES) -> None:
-        self._agreed = True
+        """Takes credit from the tier above, and passes on the result that may have come with it."""
+        self._all_have_joined = True
         self._allowed = max(self._allowed, limit)
         self._bytes_from_above -= len(result)
-        self._move_on(0, offset, result)
+        self._advance(0, offset, result)
 
     def contribute(self, peer: int, chunk: int, operand: memoryview) -> None:
         slot = self._slots[chunk]
-        dtype = self._dtype if peer < self._context.fabric.xpus else self._wide
-        slot[self.members[peer].position] = np.frombuffer(operand, dtype)
+        member = self.members[peer]
+        slot[member.position] = np.frombuffer(operand, member.dtype)
         if len(slot) < len(self.members):
             return
         if self._adder is None:
             self._reduce(chunk)
         else:
             start = max(self._context.queue.now, self._adder.end)
-            rate = min(self._rates[member] for member in self.members)
-            self._adder.at(start + wire_time(len(operand), rate), partial(self._reduce_late, chunk))
+            rate = min(self._adding_rates[address] for address in self.members)
+            self._adder.at(start + wire_time(len(operand), rate), partial(self._reduce_after_delay, chunk))
 
-    def _reduce_late(self, chunk: int) -> None:
+    def _reduce_after_delay(self, chunk: int) -> None:
         self._reduce(chunk)
-        self._on_late_sum()
+        self._on_delayed_sum()
 
     def _reduce(self, chunk: int) -> None:
         terms = self.terms
         slot = self._slots.pop(chunk)
         total = accumulate(terms.op, [slot[position] for position in range(len(slot))], self._wide)
-        self._context.counters.switch_reductions += -(
-            -len(total) * self._dtype.itemsize * terms.burst // terms.chunk_bytes
-        )
+        size = len(total) * self._dtype.itemsize
+        frames = -(-size * terms.burst // terms.chunk_bytes)
+        self._context.counters.switch_reductions += frames
         self._summed += 1
-        result = NO_BYTES
         if terms.above is None:
             result = snapshot(finish(terms.op, total, self._dtype, terms.ranks))
         else:
-            descriptor = encode(Contribution(terms.key, chunk))
-            last = self._summed == self._chunks
+            result = NO_BYTES
             self._endpoint.send(
-                terms.above.engine, descriptor, snapshot(total), ack_at_once=last, burst=terms.burst
+                terms.above.engine,
+                encode(Contribution(terms.key, chunk)),
+                snapshot(total),
+                ack_at_once=self._summed == self._chunks,
+                burst=terms.burst,
             )
-        self._move_on(1, chunk * terms.chunk_bytes, result)
+        self._advance(1, chunk * terms.chunk_bytes, result)
 
-    def _move_on(self, released: int, offset: int, result: memoryview) -> None:
+    def _advance(self, slots_released: int, offset: int, result: memoryview) -> None:
+        """Takes what slots it can, and sends the members their new credit together with this result."""
         self._result_follows = True
-        self._pool.update(self, released)
+        self._pool.update(self, slots_released)
         self._result_follows = False
-        self._tell_members(offset, self._glitches.spoil(result, self._dtype.itemsize))
+        self._tell_members(offset, self._miscompute.spoil(result, self._dtype.itemsize))
 
     def _tell_members(self, offset: int, result: memoryview) -> None:
-        """Credit rides on results. Without one it goes when half of what a member was told is used."""
+        """Sends each member the part of a result that it wants, or else credit alone if that is due."""
         key = self.terms.key
+        burst = self.terms.burst
         limit = self._granted
-        end = offset + len(result)
+        result_end = offset + len(result)
         whole = encode(ReducedChunk(key, limit, offset))
-        last = self.is_over
+        is_last = self.is_over
         for peer, member in self.members.items():
-            first, stop = member.wants
-            if first <= offset < end <= stop:
-                self._endpoint.send(peer, whole, result, ack_at_once=last, burst=self.terms.burst)
-            elif (first := max(first, offset)) < (stop := min(stop, end)):
-                part = result[first - offset : stop - offset]
-                self._endpoint.send(
-                    peer, encode(ReducedChunk(key, limit, first)), part, burst=self.terms.burst
-                )
-            elif limit - member.told >= max(1, member.told - self._summed):
-                self._endpoint.send(peer, encode(Credit(key, limit)))
-            else:
+            start, end = member.wants
+            if start <= offset < result_end <= end:
+                self._endpoint.send(peer, whole, result, ack_at_once=is_last, burst=burst)
+                member.credit = limit
                 continue
-            member.told = limit
+            start = max(start, offset)
+            end = min(end, result_end)
+            if start < end:
+                part = result[start - offset : end - offset]
+                self._endpoint.send(peer, encode(ReducedChunk(key, limit, start)), part, burst=burst)
+                member.credit = limit
+            elif self._is_credit_due(member, limit):
+                self._endpoint.send(peer, encode(Credit(key, limit)))
+                member.credit = limit
 
-    def engines_around(self) -> list[int]:
+    def _is_credit_due(self, member: _Member, limit: int) -> bool:
+        """Credit takes a frame of its own only once it would double what the member has left."""
+        return limit - member.credit >= max(1, member.credit - self._summed)
+
+    def neighbouring_engines(self) -> list[int]:
         above = [self.terms.above.engine] if self.terms.above else []
-        return above + [peer for peer in self.members if peer >= self._context.fabric.xpus]
+        return above + [peer for peer in self.members if self._context.fabric.is_switch(peer)]
 
     def halt(self) -> None:
+        """Cancels the additions that are under way."""
         if self._adder is not None:
             self._adder.clear()
 
@@ -186,55 +228,68 @@ class EngineReductions:
         context: Context,
         endpoint: Endpoint,
         slots: Slots,
-        glitches: MiscomputeFault,
-        rates: dict[int, int],
+        miscompute: MiscomputeFault,
+        adding_rates: dict[int, int],
     ) -> None:
-        """A reduction adds at the least of its members' `rates`. With none, adding takes no time."""
-        self._rates = rates
-        self._glitches = glitches
-        self._withdrawn = RecentKeys()
+        """A reduction adds at the least of its members' `adding_rates`. With none, adding takes no time."""
+        # By key.
+        self.active: dict[int, _Reduction] = {}
         self._context = context
         self._endpoint = endpoint
         self._slots = slots
-        self.active: dict[int, _Reduction] = {}
+        self._miscompute = miscompute
+        self._adding_rates = adding_rates
+        # A late `Join` must not start one of these again.
+        self._withdrawn = RecentKeys()
 
-    def on_message(self, peer: int, message: Message, payload: memoryview) -> None:
-        assert isinstance(message, Contribution | Credit | Join | Withdraw), message
+    def on_message(self, peer: int, message: ReductionMessage, payload: memoryview) -> None:
+        # There is none if the reduction ended while this message was on its way.
         reduction = self.active.get(message.key)
-        if isinstance(message, Withdraw):
-            self._abandon(message.key, peer)
-            return
-        if isinstance(message, Join) and message.key not in self._withdrawn:
-            reduction = reduction or _Reduction(
-                self._context,
-                self._endpoint,
-                self._slots,
-                self._glitches,
-                message,
-                self._rates,
-                partial(self._retire, message.key),
-            )
-            self.active[message.key] = reduction
-            reduction.join(peer, message)
-        elif reduction is None:
-            return  # It ended while this was on its way.
-        elif isinstance(message, Contribution):
-            reduction.contribute(peer, message.chunk, payload)
+        if isinstance(message, Contribution):
+            if reduction:
+                reduction.contribute(peer, message.chunk, payload)
+        elif isinstance(message, ReducedChunk):
+            if reduction:
+                reduction.on_credit(message.limit, message.offset, payload)
         elif isinstance(message, Credit):
-            reduction.on_credit(
-                message.limit, message.offset if isinstance(message, ReducedChunk) else 0, payload
-            )
-        self._retire(message.key)
+            if reduction:
+                reduction.on_credit(message.limit)
+        elif isinstance(message, Join):
+            self._join(peer, message)
+        elif isinstance(message, Withdraw):
+            self._abandon(message.key, told_by=peer)
+        else:
+            assert_never(message)
+        self._retire_if_over(message.key)
 
-    def _retire(self, key: int) -> None:
+    def halt(self) -> None:
+        for reduction in self.active.values():
+            reduction.halt()
+
+    def _join(self, peer: int, terms: Join) -> None:
+        if terms.key in self._withdrawn:
+            return
+        if terms.key not in self.active:
+            self.active[terms.key] = _Reduction(
+                self._context,
+                terms,
+                endpoint=self._endpoint,
+                pool=self._slots,
+                miscompute=self._miscompute,
+                adding_rates=self._adding_rates,
+                on_delayed_sum=partial(self._retire_if_over, terms.key),
+            )
+        self.active[terms.key].join(peer, terms)
+
+    def _retire_if_over(self, key: int) -> None:
         if key in self.active and self.active[key].is_over:
             del self.active[key]
 
-    def _abandon(self, key: int, because_of: int) -> None:
-        """Frees its slots, and releases no partial sum."""
+    def _abandon(self, key: int, told_by: int) -> None:
+        """Frees a reduction's slots throughout its tree, and releases no partial sum."""
         self._withdrawn.add(key)
         if reduction := self.active.pop(key, None):
             reduction.abandon()
-            for engine in reduction.engines_around():
-                if engine != because_of:
+            for engine in reduction.neighbouring_engines():
+                if engine != told_by:
                     self._endpoint.send(engine, encode(Withdraw(key)))

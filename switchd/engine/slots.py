@@ -19,25 +19,26 @@ class SlotUser(Protocol):
 
 class Slots:
     def __init__(self, total: int) -> None:
-        self.total = self.free = total
-        # In order of their turns.
-        self._hungry: dict[SlotUser, None] = {}
+        self.total = total
+        self.free = total
+        # An ordered set of the users that want slots. Of those that hold the fewest, the first is served.
+        self._waiting: dict[SlotUser, None] = {}
 
     def update(self, user: SlotUser, released: int = 0) -> None:
         """Called whenever a user's wants have changed, or it gives slots back."""
         self.free += released
-        self._note(user)
-        while self.free and self._hungry:
-            share = -(-self.total // len(self._hungry))
-            poorest = min(self._hungry, key=lambda each: each.slots_held())
-            del self._hungry[poorest]
-            count = min(self.free, poorest.slots_wanted(), max(1, share - poorest.slots_held()))
+        self._note_wants(user)
+        while self.free and self._waiting:
+            fair_share = -(-self.total // len(self._waiting))
+            poorest = min(self._waiting, key=lambda waiting: waiting.slots_held())
+            del self._waiting[poorest]
+            count = min(self.free, poorest.slots_wanted(), max(1, fair_share - poorest.slots_held()))
             self.free -= count
             poorest.take_slots(count)
-            self._note(poorest)
+            self._note_wants(poorest)
 
-    def _note(self, user: SlotUser) -> None:
+    def _note_wants(self, user: SlotUser) -> None:
         if user.slots_wanted():
-            self._hungry[user] = None
+            self._waiting[user] = None
         else:
-            self._hungry.pop(user, None)
+            self._waiting.pop(user, None)

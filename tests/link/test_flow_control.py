@@ -3,7 +3,7 @@
 import pytest
 
 from fabriclab import PeerUnreachable
-from fabriclab.link.flow_control import RxFlowControl
+from fabriclab.link.credits import CreditReceiver
 from fabriclab.transport.scheduler import PortScheduler
 from tests.support import events
 from tests.traffic import FRAME, FRAME_US, MIB, custom, incast, send
@@ -42,12 +42,13 @@ def test_credits_outlive_lost_frames_and_lost_reports(monkeypatch):
     counters = send(incast(3, MIB), settings).counters
     assert counters.lost > 100 and counters.congestion_drops == counters.watchdog_trips == 0
 
-    def only_what_arrived(self, size, hold=RxFlowControl.hold):
-        self._seen += size
+    def only_what_arrived(self, size, hold=CreditReceiver.hold):
+        self._consumed += size
         return hold(self, size)
 
-    monkeypatch.setattr(RxFlowControl, "saw", lambda *_: None)
-    monkeypatch.setattr(RxFlowControl, "hold", only_what_arrived)
+    monkeypatch.setattr(CreditReceiver, "on_frame", lambda *_: None)
+    monkeypatch.setattr(CreditReceiver, "on_query", lambda self, consumed: self._report())
+    monkeypatch.setattr(CreditReceiver, "hold", only_what_arrived)
     assert send(incast(3, MIB), settings, check=False).counters.watchdog_trips > 0
 
 

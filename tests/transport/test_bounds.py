@@ -40,7 +40,7 @@ async def incast(xpu):
 
 
 def test_a_sender_never_has_more_than_its_window_unacknowledged(peak):
-    unacked = peak(Sender, "next_frame", lambda sender: len(sender._in_flight) + len(sender._lost))
+    unacked = peak(Sender, "next_frame", lambda sender: len(sender._scoreboard.unacknowledged()))
     run(incast, set={**HOSTILE, "transport.window": "20KiB"})
     assert max(unacked) == 5
 

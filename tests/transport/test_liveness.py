@@ -8,7 +8,7 @@ from fabriclab import PeerUnreachable, TimeLimit
 from fabriclab.orchestrator.experiments.chaos.trial import try_out
 from fabriclab.orchestrator.run import standstill
 from fabriclab.orchestrator.run.launch import RunOptions
-from fabriclab.transport import sender
+from fabriclab.transport import recovery
 from fabriclab.transport.liveness import Liveness
 from fabriclab.transport.receiver import Receiver
 from fabriclab.transport.scheduler import PortScheduler
@@ -74,7 +74,7 @@ def test_a_connection_takes_another_path_by_itself(link, paths):
 
 
 def test_without_moving_on_it_is_stuck_on_one_of_two_paths_until_the_manager_routes_round(monkeypatch):
-    monkeypatch.setattr(sender, "_LOSSES_TO_MOVE", 10**9)
+    monkeypatch.setattr(recovery, "_LOSSES_TO_MOVE", 10**9)
     monkeypatch.setattr("fabriclab.transport.paths._TIMEOUTS_TO_MOVE", 10**9)
 
     def results(**keys):
@@ -163,7 +163,7 @@ def test_go_back_n_without_flow_control_backs_off_and_ends(controller):
 def test_without_its_slow_restart_it_resends_twice_as_much(monkeypatch):
     slow = send(CROWD, LOSSY_ROCE).counters.retransmitted
     monkeypatch.setattr(
-        sender.Sender, "_restart_window", property(lambda _: 0, lambda *_: None), raising=False
+        recovery.LossRecovery, "restart_window", property(lambda _: 0, lambda *_: None), raising=False
     )
     assert send(CROWD, LOSSY_ROCE, time_limit="500us", check=False).counters.retransmitted > 2 * slow
 

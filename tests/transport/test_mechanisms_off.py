@@ -6,8 +6,7 @@ import pytest
 from fabriclab import PeerUnreachable, WrongResult
 from fabriclab.link import impairments
 from fabriclab.switchd.engine import reductions
-from fabriclab.transport import endpoint, receiver, sender
-from fabriclab.transport import rto as timing
+from fabriclab.transport import endpoint, receiver, recovery, rto
 from tests.support import returned, run
 
 
@@ -52,21 +51,21 @@ def test_without_duplicate_suppression_an_atomic_is_applied_twice(monkeypatch):
 def test_without_retransmission_one_lost_frame_stops_the_job(monkeypatch):
     job = {"size": "64KiB", "faults": ["drop=nic0->sw0,nth=5"], "time_limit": "1ms"}
     assert run(**job).counters.retransmitted == 1
-    monkeypatch.setattr(sender.Sender, "_repair", lambda *_, **__: None)
+    monkeypatch.setattr(recovery.LossRecovery, "_on_losses", lambda *_, **__: None)
     assert not run(**job, check=False).ok
 
 
 def test_without_timeouts_a_lost_last_frame_is_never_noticed(monkeypatch):
     job = {"size": 4, "faults": ["drop=nic0->sw0,nth=1"]}
     assert run(**job).counters.timeouts > 0
-    monkeypatch.setattr(sender.Sender, "_on_timeout", lambda _: None)
+    monkeypatch.setattr(recovery.LossRecovery, "_on_rto", lambda _: None)
     assert not run(**job, check=False).ok
 
 
 def test_without_back_off_an_outage_is_flooded_with_probes(monkeypatch):
     job = {"xpus": 2, "size": 4, "faults": ["flap=nic0-sw0,duration=2ms"]}
     calm = run(**job).counters.timeouts
-    monkeypatch.setattr(timing, "_PROBES_BEFORE_GIVING_UP", 10**9)
+    monkeypatch.setattr(rto, "_PROBES_BEFORE_GIVING_UP", 10**9)
     assert run(**job).counters.timeouts > 5 * calm > 0
 
 

@@ -67,7 +67,7 @@ class XpuReductions:
         for number, tree in enumerate(trees):
             start, end = (chunks * edge // len(trees) * chunk_bytes for edge in (number, number + 1))
             data = bytes_of(x)[start:end]
-            seats = tree.seats(self._context.address)
+            seats = tree.places_of(self._context.address)
             wants = (min(max(first_wanted - start, 0), len(data)), min(max(end_wanted - start, 0), len(data)))
             terms = Join(
                 keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants, burst

@@ -90,7 +90,7 @@ def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeyp
 
     def watched(self, *arguments):
         real_spread(self, *arguments)
-        held.append(self.held)
+        held.append(self.frames_held)
 
     def without_limit(self, *arguments):
         real_init(self, *arguments)
@@ -117,12 +117,12 @@ def test_without_slot_sharing_a_small_reduction_waits_for_a_large_one(fabric, mo
 
     def first_come_first_served(self, user, released=0):
         self.free += released
-        self._note(user)
-        while self.free and self._hungry:
-            oldest = next(iter(self._hungry))
+        self._note_wants(user)
+        while self.free and self._waiting:
+            oldest = next(iter(self._waiting))
             self.free -= 1
             oldest.take_slots(1)
-            self._note(oldest)
+            self._note_wants(oldest)
 
     def small_over_large():
         ends = returned(fabric.run("plain", main, ranks=4, set={"switch.reduce_slots": 4}))

@@ -1,0 +1,97 @@
+"""The receiving end of priority flow control (PFC): it pauses the sender when its buffer fills.
+
+When the bytes that it holds of one class pass a threshold, the receiver sends a pause frame with the longest
+pause that the frame can express, and repeats it before that has run out. When they have drained to a little
+below the threshold it sends a pause of 0 (XON). A lost XON therefore costs only the rest of one pause.
+
+A pause takes time to arrive, and the cable is full meanwhile. Headroom above the threshold takes those
+frames. With less headroom than one RTT of the cable holds, a "lossless" class drops.
+"""
+
+from __future__ import annotations
+
+from fabriclab.core.units import NEVER, wire_time
+from fabriclab.model.device import Context
+from fabriclab.model.frames import Frame, SendSignal, SignalKind
+from fabriclab.model.settings import LinkLayer
+
+# A pause is counted in quanta of 512 bit times, in a field of 16 bits.
+_QUANTUM_BYTES = 64
+_MAX_PAUSE_QUANTA = 65_535
+# The XON threshold is this many frames below the one at which a pause starts.
+_XON_MARGIN_FRAMES = 2
+
+
+class PfcReceiver:
+    """For one class."""
+
+    def __init__(
+        self, context: Context, layer: LinkLayer, *, rate: int, traffic_class: int, send_signal: SendSignal
+    ) -> None:
+        self.peak = 0
+        self._clock = context.queue
+        self._counters = context.counters
+        self._class = traffic_class
+        self._send_signal = send_signal
+        self._rtt_ps = layer.round_trip
+        self._xoff_threshold = layer.pause_above
+        self._xon_threshold = max(
+            0, layer.pause_above - _XON_MARGIN_FRAMES * context.fabric.transport.full_frame
+        )
+        self._capacity = layer.pause_above + layer.headroom
+        self._pause_time = wire_time(_MAX_PAUSE_QUANTA * _QUANTUM_BYTES, rate)
+        self._held = 0
+        # It runs for as long as the buffer keeps the sender paused.
+        self._refresh = context.timer(self._pause)
+        self._is_storming = False
+        self._next_storm_pause_at = 0
+
+    def on_frame(self, frame: Frame) -> None:
+        if self._is_storming and self._clock.now >= self._next_storm_pause_at:
+            self._next_storm_pause_at = self._clock.now + self._rtt_ps
+            self._send_xoff()
+
+    def hold(self, size: int) -> bool:
+        """False if the headroom has run out. One frame always fits."""
+        held = self._held + size
+        if held > self._capacity and self._held:
+            return False
+        self._held = held
+        if held > self.peak:
+            self.peak = held
+        if held > self._xoff_threshold and self._refresh.deadline == NEVER:
+            self._pause()
+        return True
+
+    def release(self, size: int) -> None:
+        self._held -= size
+        if self._held <= self._xon_threshold and self._refresh.deadline != NEVER:
+            self._refresh.clear()
+            if not self._is_storming:
+                self._send_xon()
+
+    def set_storm(self, is_storming: bool) -> None:
+        """A port in a storm pauses whatever reaches it, though it has room.
+
+        A real one sends pause after pause with no gap. Here one pause with no end stands for them all, so
+        that nothing ticks while the fabric stands still.
+        """
+        if is_storming == self._is_storming:
+            return
+        self._is_storming = is_storming
+        self._next_storm_pause_at = 0
+        if not is_storming:
+            is_full = self._refresh.deadline != NEVER
+            self._send_signal(SignalKind.STORM_OVER, self._class, self._pause_time if is_full else 0)
+
+    def _pause(self) -> None:
+        self._send_xoff()
+        self._refresh.set(self._clock.now + self._pause_time // 2)
+
+    def _send_xoff(self) -> None:
+        """XOFF is sent here: a pause frame that stops this class at the far end."""
+        self._counters.pauses += 1
+        self._send_signal(SignalKind.PAUSE, self._class, NEVER if self._is_storming else self._pause_time)
+
+    def _send_xon(self) -> None:
+        self._send_signal(SignalKind.PAUSE, self._class, 0)
