@@ -1,7 +1,7 @@
 """How cables and their two directions are numbered. No other module does arithmetic on those numbers.
 
-Cable c has two channels: 2c from its first end, and 2c + 1 from its second. Host links follow the cables,
-and are numbered in the same way.
+A channel is one direction of a cable. Cable c has two: 2c from its first end, and 2c + 1 from its second.
+Host links follow the cables, and are numbered in the same way.
 """
 
 from __future__ import annotations
@@ -17,5 +17,14 @@ def cable_of(channel: int) -> int:
 
 
 def channels_of(cable: int) -> tuple[int, int]:
-    """The one from its first end, and the one from its second."""
+    """The channel from the cable's first end, and the one from its second."""
     return 2 * cable, 2 * cable + 1
+
+
+def sending_end_of(channel: int) -> int:
+    """0 if the first end of its cable sends on this channel, and 1 if the second does."""
+    return channel & 1
+
+
+def channel_count(cables: int) -> int:
+    return 2 * cables

@@ -13,29 +13,31 @@ from fabriclab.core.leniency import is_lenient
 # A range may repeat its name, as in nic0..nic15.
 _WILDCARD = re.compile(r"(\*+)|(\d+)\.\.([a-z_]*)(\d+)")
 _MAX_WILDCARDS = 4
-# A standing cluster is asked for patterns without end.
+# The caches are bounded, since a standing cluster is asked about new patterns for as long as it is up.
 _MAX_REMEMBERED = 64
 
 
 class _Candidate(NamedTuple):
-    # The number that its name has in the place of each range.
+    """A name that matches a pattern if the pattern's ranges are ignored."""
+
+    # The number that the name has where the pattern has each of its ranges.
     numbers: tuple[int, ...]
-    place: int
+    index_of_name: int
 
 
 class Names:
     def __init__(self, names: Iterable[str]) -> None:
         self._names = [name.lower() for name in names]
-        self._places = {name: place for place, name in enumerate(self._names)}
+        self._indices = {name: index for index, name in enumerate(self._names)}
         self._candidates: dict[str, list[_Candidate]] = {}
         self._found: dict[str, frozenset[int]] = {}
-        # How many names all searches have looked at.
+        # How many names all searches so far have looked at, so that a caller can bound a file's cost.
         self.effort = 0
 
     def find(self, pattern: str) -> frozenset[int]:
-        """The places of those that match. A range that reaches beyond the names is an error."""
-        if pattern in self._places:
-            return frozenset([self._places[pattern]])
+        """The indices of the names that match. A range that reaches beyond the names is an error."""
+        if pattern in self._indices:
+            return frozenset([self._indices[pattern]])
         if pattern not in self._found:
             if len(self._found) >= _MAX_REMEMBERED:
                 self._found.clear()
@@ -53,20 +55,20 @@ class Names:
             candidates = candidates[first:end]
         self.effort += len(candidates)
         return frozenset(
-            each.place
+            each.index_of_name
             for each in candidates
             if all(number in span for number, span in zip(each.numbers, spans, strict=True))
         )
 
     def _candidates_for(self, expression: str) -> list[_Candidate]:
-        """In the order of their numbers. All ranges over the same names share one such list."""
+        """The candidates in the order of their numbers. Patterns that differ only in ranges share them."""
         if expression not in self._candidates:
             if len(self._candidates) >= _MAX_REMEMBERED:
                 self._candidates.clear()
             self.effort += len(self._names)
             matches = enumerate(map(re.compile(expression).fullmatch, self._names))
             self._candidates[expression] = sorted(
-                _Candidate(tuple(map(int, match.groups())), place) for place, match in matches if match
+                _Candidate(tuple(map(int, match.groups())), index) for index, match in matches if match
             )
         return self._candidates[expression]
 
@@ -80,10 +82,10 @@ class Names:
             highest = ordered[-1].numbers[position]
             mend = f"keep the range within {lowest}..{highest}"
             if span[-1] > highest:
-                last = self._names[ordered[-1].place]
+                last = self._names[ordered[-1].index_of_name]
                 raise ConfigError(f"'{pattern}' goes past the last, {last}; {mend}")
             if span[0] < lowest:
-                first = self._names[ordered[0].place]
+                first = self._names[ordered[0].index_of_name]
                 raise ConfigError(f"'{pattern}' starts before the first, {first}; {mend}")
 
 
@@ -94,12 +96,12 @@ def _compile(pattern: str) -> tuple[str, list[range]]:
         raise ConfigError(f"'{pattern}' has more than {_MAX_WILDCARDS} wildcards; use a list of patterns")
     expression = ""
     spans = []
-    done = 0
+    position = 0
     for wildcard in wildcards:
         star, first, repeated_name, last = wildcard.groups()
-        literal = pattern[done : wildcard.start()]
+        literal = pattern[position : wildcard.start()]
         expression += re.escape(literal)
-        done = wildcard.end()
+        position = wildcard.end()
         if star:
             expression += ".*"
             continue
@@ -109,4 +111,4 @@ def _compile(pattern: str) -> tuple[str, list[range]]:
             raise ConfigError(f"'{pattern}' has a range that runs backwards; write {last}..{first}")
         expression += r"(?<!\d)(\d+)(?!\d)"
         spans.append(range(int(first), int(last) + 1))
-    return expression + re.escape(pattern[done:]), spans
+    return expression + re.escape(pattern[position:]), spans

@@ -17,26 +17,27 @@ from fabriclab.core.units import NEVER
 
 
 class PathFigures(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
-    """Of a path, or of a part of one. The defaults are those of a part with nothing in it."""
+    """The figures of a path, or of a part of one. The defaults are those of an empty part."""
 
     cables: int = 0
-    # On the idle fabric: a full frame there, and an acknowledgement back.
+    # The base RTT: the time of a full frame there and an acknowledgement back, with every queue empty.
     rtt_ps: int = 0
-    # The part of that which does not depend on the cables' rates.
+    # The part of the RTT that does not depend on the cables' rates.
     latency: int = 0
     slowest_rate: int = NEVER
     fastest_rate: int = 0
     largest_buffer: int = 0
     trims: bool = False
-    # Whether a switch on the way has several ports to choose from, and whether anything has.
+    # Whether a switch on the way has several ports to choose from.
     switches_choose: bool = False
+    # Whether a switch or a NIC has, so that frames may overtake each other.
     is_multipath: bool = False
 
 
 class Hop(msgspec.Struct, frozen=True, array_like=True):
     """All the cables between two neighbours."""
 
-    # Together, and in the slower direction.
+    # The sum of the cables' usable rates, each in its slower direction.
     rate: int
     figures: PathFigures
 
@@ -75,23 +76,24 @@ def worst_of(one: PathFigures, other: PathFigures) -> PathFigures:
 
 
 _NOTHING = PathFigures()
-# Worked into a path's figures, these say that a switch, or only a NIC, has a choice of ports.
+# Combined with a path's figures by `worst_of`, these record that a switch, or only a NIC, has several ports.
 SWITCH_CHOICE = PathFigures(switches_choose=True, is_multipath=True)
 _NIC_CHOICE = PathFigures(is_multipath=True)
 
 
 class PathMap(msgspec.Struct, frozen=True, dict=True):
-    # By xPU: its place. NICs that have like cables to the same neighbours share one.
+    # By xPU, the number of its *place*. NICs with equal cables to the same neighbours share a place, and so
+    # share all their paths.
     place_of: list[int]
-    # By place, and then by the neighbour's address.
+    # The hops from the NICs of each place, by the neighbour's address.
     access: list[dict[int, Hop]]
-    # Between switches, by their addresses.
+    # The hops between switches, by the addresses of the two.
     trunks: dict[int, dict[int, Hop]]
     # What crossing each switch adds to a path.
     switches: dict[int, PathFigures]
 
     def between(self, one: int, other: int) -> PathFigures:
-        """The same in both directions. It has no cables if there is no path."""
+        """The figures of the path between two addresses, in either order. With no path, `cables` is 0."""
         one, other = sorted((one, other))
         if hop := self.hops_from(one).get(other):
             return self._over_one_hop(hop, switch=other)
@@ -101,7 +103,7 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
         return self._known_paths[ends]
 
     def worst_among(self, xpus: Iterable[int]) -> PathFigures:
-        """No better than the path between any two of them."""
+        """Figures that are no better than those of the path between any two of these xPUs."""
         last_hops: dict[int, PathFigures] = {}
         worst = _NOTHING
         for place in {self.place_of[xpu] for xpu in xpus}:
@@ -114,30 +116,29 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
                     worst = worst_of(worst, hop.figures)
         for first, first_hop in last_hops.items():
             reached = self.reached_from(first)
-            for middle, last_hop in {
-                (reached[last], last_hops[last]) for last in last_hops if last in reached
-            }:
+            # Most switches look alike from here, so the set leaves few paths to add up.
+            onward = {(reached[last], last_hops[last]) for last in last_hops if last in reached}
+            for middle, last_hop in onward:
                 worst = worst_of(worst, in_series(in_series(first_hop, middle), last_hop))
         return worst
 
     def hops_from(self, address: int) -> dict[int, Hop]:
-        """A switch's lead only to other switches."""
+        """The hops by neighbour. Those of a switch lead only to other switches."""
         return self.trunks[address] if address in self.switches else self.access[self.place_of[address]]
 
     def crossings(self, one: int, other: int) -> list[Crossing]:
-        """Those of the paths with the fewest cables."""
-        cables = {
-            Crossing(first, last): reached[last].cables
-            for first in self._switches_at(one)
-            for reached in [self.reached_from(first)]
-            for last in self._switches_at(other)
-            if last in reached
-        }
+        """Where the paths with the fewest cables between two addresses enter and leave the switches."""
+        cables = {}
+        for first in self._switches_at(one):
+            reached = self.reached_from(first)
+            for last in self._switches_at(other):
+                if last in reached:
+                    cables[Crossing(first, last)] = reached[last].cables
         fewest = min(cables.values(), default=0)
         return [crossing for crossing, count in cables.items() if count == fewest]
 
     def reached_from(self, start: int) -> dict[int, PathFigures]:
-        """Every switch that this one can reach, nearest first. The figures include both of the two."""
+        """Every switch that this one can reach, nearest first. The figures include both switches."""
         if start not in self._searches:
             self._searches[start] = self._search(start)
         return self._searches[start]
@@ -151,6 +152,7 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
         return {}
 
     def _search(self, start: int) -> dict[int, PathFigures]:
+        """A breadth-first search, which merges the figures of paths that are equally short."""
         reached = {start: self.switches[start]}
         frontier = [start]
         while frontier:
@@ -180,14 +182,15 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
             path = in_series(self._switches_at(one)[first], self.reached_from(first)[last])
             worst = worst_of(worst, in_series(path, self._switches_at(other)[last]))
         if len(crossings) > 1:
-            are_separate_planes = all(
-                len(set(ends)) == len(crossings) for ends in zip(*crossings, strict=True)
-            )
+            # If no two crossings share an end, the NIC's choice of a port settles the rest of the path.
+            firsts = {crossing.first_switch for crossing in crossings}
+            lasts = {crossing.last_switch for crossing in crossings}
+            are_separate_planes = len(firsts) == len(lasts) == len(crossings)
             worst = worst_of(worst, _NIC_CHOICE if are_separate_planes else SWITCH_CHOICE)
         return worst
 
     def _switches_at(self, address: int) -> dict[int, PathFigures]:
-        """Where its frames enter the switches, and the way there."""
+        """The switches at which this address's frames enter the fabric, each with the way there."""
         if address in self.switches:
             return {address: _NOTHING}
         return {far: hop.figures for far, hop in self.hops_from(address).items() if far in self.switches}

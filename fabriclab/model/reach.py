@@ -1,33 +1,31 @@
-"""Which xPUs have a path between them. Only switches forward, so a path never passes through a NIC."""
+"""Which xPUs have a path between them.
+
+Only switches forward, so a path never passes through a NIC. The switches fall into *islands*, their connected
+components. Two xPUs have a path if their NICs are cabled to each other or to a common island.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
 
+from fabriclab.model.channels import cable_of
 from fabriclab.model.wiring import Wiring
 
 
 class Reach:
     def __init__(self, wiring: Wiring, dead_channels: Collection[int] = ()) -> None:
         """A cable that is dead in one direction is no path, since acknowledgements need the other."""
-        dead_cables = {channel >> 1 for channel in dead_channels}
+        dead_cables = {cable_of(channel) for channel in dead_channels}
         self._neighbours = [
-            {far for far, channels in near.items() if any(c >> 1 not in dead_cables for c in channels)}
-            for near in wiring.neighbours
+            {far for far, channels in each.items() if not dead_cables.issuperset(map(cable_of, channels))}
+            for each in wiring.neighbours
         ]
-        island_of: dict[int, int] = {}
-        for start in wiring.switches:
-            frontier = [] if start in island_of else [start]
-            island_of.setdefault(start, start)
-            while frontier:
-                for far in self._neighbours[frontier.pop()]:
-                    if far in wiring.switches and far not in island_of:
-                        island_of[far] = start
-                        frontier.append(far)
+        island_of = self._number_islands(wiring)
+        # By xPU, the islands that its NIC is cabled to.
         self._islands = [
-            frozenset(island_of[far] for far in self._neighbours[nic] if far in island_of)
-            for nic in range(wiring.xpus)
+            frozenset(island_of[far] for far in self._neighbours[nic] if wiring.is_switch(far))
+            for nic in wiring.nics
         ]
 
     def joins(self, first: int, second: int) -> bool:
@@ -36,17 +34,33 @@ class Reach:
         return not self._islands[first].isdisjoint(self._islands[second])
 
     def stranded_pair(self) -> tuple[int, int] | None:
-        """Two xPUs with no path between them, the more isolated one first."""
-        alike: dict[frozenset[int], list[int]] = {}
+        """Two xPUs with no path between them, the more isolated one first. None if all have one."""
+        xpus_on: dict[frozenset[int], list[int]] = {}
         for xpu, islands in enumerate(self._islands):
-            alike.setdefault(islands, []).append(xpu)
-        for one, other in itertools.combinations_with_replacement(alike, 2):
-            if one.isdisjoint(other):
-                for pair in itertools.product(alike[other], alike[one]):
-                    if not self.joins(*pair):
-                        first, second = sorted(pair, key=self._reachable)
-                        return first, second
+            xpus_on.setdefault(islands, []).append(xpu)
+        for one, other in itertools.combinations_with_replacement(xpus_on, 2):
+            if not one.isdisjoint(other):
+                continue
+            for pair in itertools.product(xpus_on[other], xpus_on[one]):
+                if not self.joins(*pair):
+                    first, second = sorted(pair, key=self._count_reachable)
+                    return first, second
         return None
 
-    def _reachable(self, xpu: int) -> int:
-        return sum(self.joins(xpu, other) for other in range(len(self._islands)))
+    def _number_islands(self, wiring: Wiring) -> dict[int, int]:
+        """By switch, the address of the first switch of its island."""
+        island_of: dict[int, int] = {}
+        for start in wiring.switches:
+            if start in island_of:
+                continue
+            island_of[start] = start
+            frontier = [start]
+            while frontier:
+                for far in self._neighbours[frontier.pop()]:
+                    if wiring.is_switch(far) and far not in island_of:
+                        island_of[far] = start
+                        frontier.append(far)
+        return island_of
+
+    def _count_reachable(self, xpu: int) -> int:
+        return sum(1 for other in range(len(self._islands)) if self.joins(xpu, other))

@@ -1,7 +1,10 @@
-"""What a cable that is not sound costs a route.
+"""What a cable adds to the cost of a route, by its health.
 
-A bad cable is dear rather than absent, so that a route with no alternative works as soon as it is mended.
+A bad cable is made expensive and is not removed, so a route with no alternative works as soon as the cable is
+repaired. Each cost is more than any path of healthier cables adds up to.
 """
 
+HEALTHY_COST = 1
+# The cable is up, but the manager avoids it because it has been flapping.
 DAMPED_COST = 2**12
 DOWN_COST = 2**24

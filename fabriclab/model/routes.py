@@ -1,4 +1,9 @@
-"""Forwarding tables: every port that lies on a cheapest path. A sound cable costs 1."""
+"""Computes the forwarding tables: for each destination, the ECMP group of all ports on a cheapest path.
+
+Only switches forward. A table with an entry for each address would grow with the square of the fabric, so
+addresses are grouped into *sites*: those that hang off the same switches, at the same costs, are reached by
+the same ports from everywhere else. Dijkstra's search then runs once for each site, over the switches alone.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,8 @@ import math
 from collections.abc import Mapping
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.channels import cable_of
+from fabriclab.model.route_costs import HEALTHY_COST
 from fabriclab.model.settings import Routes
 from fabriclab.model.wiring import Wiring
 
@@ -17,33 +24,44 @@ _Site = frozenset[tuple[int, int]]
 
 class Routing:
     def __init__(self, wiring: Wiring, costs: Mapping[int, int] | None = None) -> None:
-        """`costs` are those of the cables that are not sound."""
+        """`costs` has an entry for each cable that is not healthy."""
         self._wiring = wiring
         self._costs = costs or {}
-        self._switches_around = [
-            {far: self._cheapest(channels) for far, channels in near.items() if far >= wiring.xpus}
-            for near in wiring.neighbours
+        # For each address, the cost of reaching each switch that it is cabled to.
+        self._adjacent_switches = [
+            {far: self._least_cost(channels) for far, channels in neighbours.items() if wiring.is_switch(far)}
+            for neighbours in wiring.neighbours
         ]
-        sites: dict[_Site, int] = {}
-        around = [*self._switches_around[: wiring.xpus], *({switch: 0} for switch in wiring.switches)]
-        self.site_of = [sites.setdefault(frozenset(each.items()), len(sites)) for each in around]
-        self._nic_sites = max(self.site_of[: wiring.xpus]) + 1
-        self._distances = [self._distances_to(site) for site in sites]
-        self.tables = [self._table(address) for address in range(len(wiring.names))]
+        numbers: dict[_Site, int] = {}
+        addresses = range(len(wiring.names))
+        self.site_of = [numbers.setdefault(self._site(address), len(numbers)) for address in addresses]
+        # NICs come first among addresses, so their sites have the first numbers.
+        self._nic_sites = max(self.site_of[nic] for nic in wiring.nics) + 1
+        self._distances = [self._distances_to(site) for site in numbers]
+        self.tables = [self._table(address) for address in addresses]
 
-    def has_choices(self, addresses: range) -> bool:
-        """Whether any of these has several ports towards a NIC."""
-        tables = (self.tables[address] for address in addresses)
+    @property
+    def is_multipath(self) -> bool:
+        """Whether any NIC or switch has several ports towards a neighbour or a NIC."""
         return any(
             len(ports) > 1
-            for each in tables
-            for ports in (*each.direct.values(), *each.by_site[: self._nic_sites])
+            for table in self.tables
+            for ports in (*table.direct.values(), *table.by_site[: self._nic_sites])
         )
 
-    def _cheapest(self, channels: list[int]) -> int:
-        return min(self._costs.get(channel >> 1, 1) for channel in channels)
+    def _site(self, address: int) -> _Site:
+        if self._wiring.is_switch(address):
+            return frozenset([(address, 0)])
+        return frozenset(self._adjacent_switches[address].items())
+
+    def _cost(self, channel: int) -> int:
+        return self._costs.get(cable_of(channel), HEALTHY_COST)
+
+    def _least_cost(self, channels: list[int]) -> int:
+        return min(map(self._cost, channels))
 
     def _distances_to(self, site: _Site) -> dict[int, int]:
+        """The cost of the cheapest path to this site, from each switch that has one."""
         distances: dict[int, int] = {}
         frontier = sorted((cost, switch) for switch, cost in site)
         best = dict(site)
@@ -51,7 +69,7 @@ class Routing:
             distance, switch = heapq.heappop(frontier)
             if distances.setdefault(switch, distance) < distance:
                 continue
-            for far, cost in self._switches_around[switch].items():
+            for far, cost in self._adjacent_switches[switch].items():
                 if distance + cost < best.get(far, math.inf):
                     best[far] = distance + cost
                     heapq.heappush(frontier, (distance + cost, far))
@@ -59,36 +77,44 @@ class Routing:
 
     def _table(self, address: int) -> Routes:
         neighbours = self._wiring.neighbours[address]
-        ports = {}
-        costs = {}
-        first = 0
-        for far, channels in neighbours.items():
-            costs[far] = self._cheapest(channels)
-            ports[far] = tuple(
-                port
-                for port, channel in enumerate(channels, first)
-                if self._cheapest([channel]) == costs[far]
-            )
-            first += len(channels)
+        ports_to = self._cheapest_ports(address)
         by_site = []
-        prices = []
+        site_costs = []
         for distances in self._distances:
-            ways = {
-                far: cost + distances[far]
-                for far, cost in self._switches_around[address].items()
-                if far in distances
+            cost_via = {
+                switch: cost + distances[switch]
+                for switch, cost in self._adjacent_switches[address].items()
+                if switch in distances
             }
-            prices.append(min(ways.values(), default=math.inf))
+            least = min(cost_via.values(), default=math.inf)
+            site_costs.append(least)
             by_site.append(
-                tuple(port for far, way in ways.items() if way == prices[-1] for port in ports[far])
+                tuple(port for switch, cost in cost_via.items() if cost == least for port in ports_to[switch])
             )
-        direct = {far: ports[far] for far in neighbours if costs[far] <= prices[self.site_of[far]]}
+        # A neighbour is reached over its own cables, unless they are so bad that a detour is cheaper.
+        direct = {
+            far: ports_to[far]
+            for far, channels in neighbours.items()
+            if self._least_cost(channels) <= site_costs[self.site_of[far]]
+        }
         return Routes(direct, by_site)
+
+    def _cheapest_ports(self, address: int) -> dict[int, tuple[int, ...]]:
+        """By neighbour, the ports of the healthiest among the parallel cables to it."""
+        ports_to = {}
+        first_port = 0
+        for far, channels in self._wiring.neighbours[address].items():
+            least = self._least_cost(channels)
+            numbered = enumerate(channels, first_port)
+            ports_to[far] = tuple(port for port, channel in numbered if self._cost(channel) == least)
+            first_port += len(channels)
+        return ports_to
 
 
 def require_small_tables(wiring: Wiring) -> None:
-    sites = len({tuple(near) for near in wiring.neighbours[: wiring.xpus]}) + len(wiring.switches)
-    if (entries := sites * len(wiring.names)) > _MAX_ROUTES:
+    nic_sites = len({tuple(wiring.neighbours[nic]) for nic in wiring.nics})
+    entries = (nic_sites + len(wiring.switches)) * len(wiring.names)
+    if entries > _MAX_ROUTES:
         raise ConfigError(
             f"this fabric needs {entries:,} routes, and a run can have {_MAX_ROUTES:,}; "
             "run a slice of it, as with --set shape.xpus=256"

@@ -1,8 +1,18 @@
-"""Deaths that nobody scheduled: each is logged so exactly that a replay comes to the same digest.
+"""Crashes: deaths of workers that no fault scheduled, logged so exactly that a replay has the same digest.
 
-A run is a series of rounds, the same in every placement. A dead worker counts as having run up to the last
-time that it answered for, and each of its channels as cut after the last item that got through. Its devices
-are removed, as by a `kill`, in a round of their own right after.
+A scheduled kill is repeatable, since it comes at a virtual time. A crash comes at a wall time, part way
+through a grant, when some of the worker's batches have arrived and others never will. To repeat it, the log
+has to say what the rest of the fabric saw of that worker, in terms that do not depend on the placement.
+
+For that, a run is a series of *rounds*, each one tick of the clock or one action of the control queue. Rounds
+are the same in every placement, so their numbers say when a crash came to light. The dead worker counts as
+having run up to the last time that it answered for. Each of its neighbours says which item was the last that
+it got on each channel from it, and these are the *cuts*. The worker's devices are then removed, as by a
+`kill`, in a round of their own right after.
+
+A replay kills nothing at a wall time. As the logged round begins, it tells the workers to *silence* those
+devices: to run none of their events from the logged time on, and to cut their channels after the logged
+items. The others then see exactly what they saw before, even if all the devices share one process.
 """
 
 from __future__ import annotations
@@ -16,17 +26,23 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.control.clock import Clock
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import ControlQueue
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.runtime.protocol import Silence
 
 T = TypeVar("T")
 
 
 class Death(msgspec.Struct, forbid_unknown_fields=True):
+    """One crash, as run folders and drills store it."""
+
+    # The round in which it came to light, and the time at the end of that round.
     round: int
     time: int
     how: str
     devices: list[int]
+    # The devices ran every event before this time.
     silent_since: int
+    # For each channel from those devices, the order of the last item that got through.
     cuts: dict[int, int]
 
 
@@ -54,11 +70,12 @@ class CrashLog:
             self._to_replay.setdefault(death.round, []).append(death)
 
     def start(self) -> None:
-        """Round 0. Nothing can be silenced before it exists, but no time passes in it."""
+        """Sets the workers up, as round 0. No time passes in it, so a replay can silence devices after it."""
         self._clock.start()
         self.round(lambda: None)
 
     def round(self, action: Callable[[], T]) -> T:
+        """Runs the action as one round, and then deals with any crash that it has brought to light."""
         self._begin_round()
         value = action()
         while self._clock.lost or self._round in self._to_replay:
@@ -71,23 +88,32 @@ class CrashLog:
             self._clock.silence(Silence(death.devices, death.silent_since, death.cuts))
 
     def _handle_crashes(self) -> None:
-        clock = self._clock
-        devices = self._devices
-        now = self._control_queue.now
-        lost = clock.lost
-        clock.lost = []
-        fresh = {
-            each.worker: Death(self._round, now, each.how, devices.hosted_by(each.worker), each.reached, {})
-            for each in lost
-        }
-        deaths = [
-            death for death in (*self._to_replay.pop(self._round, ()), *fresh.values()) if death.devices
-        ]
-        causes = {number: death.how for death in deaths for number in death.devices}
+        """Kills the devices of the workers that crashed in this round, whether just now or in the log."""
+        fresh = self._take_fresh_crashes()
+        replayed = self._to_replay.pop(self._round, [])
+        deaths = [death for death in (*replayed, *fresh.values()) if death.devices]
+        cause_of = {device: death.how for death in deaths for device in death.devices}
         for death in deaths:
-            self._control_queue.note("fault", death.how)
+            self._control_queue.note(EventKind.FAULT, death.how)
         self._begin_round()
-        devices.kill(causes, causes.__getitem__)
+        self._devices.kill(cause_of, cause_of.__getitem__)
+        # The kill has made every neighbour take in what it could, so only now are the cuts complete.
         for worker, death in fresh.items():
-            death.cuts = clock.cuts.pop(worker, {})
+            death.cuts = self._clock.cuts.pop(worker, {})
         self.log += deaths
+
+    def _take_fresh_crashes(self) -> dict[int, Death]:
+        """By worker. Their cuts are still to be filled in."""
+        lost_workers = self._clock.lost
+        self._clock.lost = []
+        return {
+            lost.worker: Death(
+                round=self._round,
+                time=self._control_queue.now,
+                how=lost.how,
+                devices=self._devices.hosted_by(lost.worker),
+                silent_since=lost.reached,
+                cuts={},
+            )
+            for lost in lost_workers
+        }

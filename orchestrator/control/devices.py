@@ -15,14 +15,15 @@ from fabriclab.runtime.protocol import Order, Remove, Revive, Summaries
 
 
 class Devices:
-    """By device number. An xPU and its NIC are one node, and live and die together."""
+    """Devices are known by their numbers. An xPU and its NIC are one *node*, and live and die together."""
 
-    # Told the address of a switch or node, and how it died.
+    # These are called with the address of a switch or node, and the first also with how it died.
     on_death: Callable[[int, str], None]
     on_restart: Callable[[int], None]
 
     def __init__(self, clock: Clock, layout: Layout, wiring: Wiring, control_queue: ControlQueue) -> None:
         self.dead: set[int] = set()
+        # What each device that has died had counted and measured by then.
         self.final_summaries: list[DeviceSummary] = []
         self._clock = clock
         self._layout = layout
@@ -35,29 +36,33 @@ class Devices:
             self._clock.order(Order(self._control_queue.now + delay, device, command))
 
     def hosted_by(self, worker: int) -> list[int]:
+        """The living devices of this worker."""
         plans = self._layout.setups[worker].devices
         return [plan.number for plan in plans if plan.number not in self.dead]
 
     def kill(self, named: Collection[int], how: Callable[[int], str]) -> None:
-        """A process that hosts only named devices gets a SIGKILL. Any other drops the victims."""
+        """Kills these devices and their partners. `how` words the cause of death of a named device.
+
+        A named device's process gets a SIGKILL if no living device is left in it. Any other process only
+        drops the victims, with the same effect on the run.
+        """
         clock = self._clock
-        causes = self._addresses(number for number in named if number not in self.dead)
-        victims = [number for address in causes for number in self._wiring.devices_at(address)]
-        # A batch that a victim has announced may still be inside its process.
+        named_at = self._by_address(number for number in named if number not in self.dead)
+        victims = [number for address in named_at for number in self._wiring.devices_at(address)]
+        # A batch that a victim has announced may still be inside its process, and SIGKILL must not lose it.
         clock.settle(self._control_queue.now)
-        self.final_summaries += [
-            each for answer in clock.ask_all(Remove(victims), Summaries) for each in answer.devices
-        ]
+        for answer in clock.ask_all(Remove(victims), Summaries):
+            self.final_summaries += answer.devices
         self.dead.update(victims)
         for worker in sorted({self._layout.worker_of[number] for number in named}):
             if not self.hosted_by(worker):
                 clock.kill(worker)
         clock.settle(self._control_queue.now)
-        for address, number in causes.items():
+        for address, number in named_at.items():
             self.on_death(address, how(number))
 
     def restart(self, named: Collection[int]) -> None:
-        for address in self._addresses(number for number in named if number in self.dead):
+        for address in self._by_address(number for number in named if number in self.dead):
             for number in self._wiring.devices_at(address):
                 worker = self._layout.worker_of[number]
                 self._incarnations[number] += 1
@@ -66,6 +71,6 @@ class Devices:
                 self.dead.remove(number)
             self.on_restart(address)
 
-    def _addresses(self, numbers: Iterable[int]) -> dict[int, int]:
-        """Each with one of the devices that stood for it."""
+    def _by_address(self, numbers: Iterable[int]) -> dict[int, int]:
+        """The addresses of these devices in order, each with one of the devices that is there."""
         return dict(sorted((self._layout.plans[number].address, number) for number in numbers))

@@ -13,24 +13,26 @@ from fabriclab.numerics import values
 
 
 class RankTable:
-    """Everything here is by xPU."""
+    """Every dictionary here is keyed by xPU, and every set holds xPUs, since ranks repeat from job to job."""
 
     def __init__(self, job: Job) -> None:
-        self.tenants = tenants = job.tenants
+        tenants = job.tenants
+        self.tenants = tenants
         self.job_of = {xpu: number for number, each in enumerate(tenants) for xpu in each.xpus}
         self.rank_of = {xpu: rank for each in tenants for rank, xpu in enumerate(each.members)}
         self.spares = [xpu for xpu in self.job_of if xpu not in self.rank_of]
         self.background = {xpu for each in tenants if each.background for xpu in each.xpus}
-        # By job: where its ranks are among those of all jobs.
+        # For each job, the indices of its ranks in a list of the ranks of all jobs.
         edges = itertools.accumulate((each.job.ranks for each in tenants), initial=0)
         self.places = list(itertools.starmap(range, itertools.pairwise(edges)))
         self.ended: dict[int, RankEnded] = {}
-        # Those that did not end by themselves.
+        # Those whose ranks did not end by themselves.
         self.stopped: set[int] = set()
-        # All that have died, though they may be up again.
+        # Those that have died, even if they have been restarted since.
         self.died: set[int] = set()
-        # Those that were killed before they ended, and those of them that the others went on without.
+        # Those that died before their ranks had ended.
         self.killed: set[int] = set()
+        # Those of the killed that the others have gone on without, after a `shrink`.
         self.excused: set[int] = set()
         # Those whose script has ended, and that wait to hear whether it starts again.
         self.between_attempts: set[int] = set()
@@ -49,6 +51,7 @@ class RankTable:
         return [xpu for xpu in xpus if self.job_of[xpu] == number]
 
     def place_of(self, xpu: int) -> int:
+        """The index of this xPU's rank in a list of the ranks of all jobs."""
         return self.places[self.job_of[xpu]][self.rank_of[xpu]]
 
     def last_holders(self) -> list[int]:
@@ -56,8 +59,9 @@ class RankTable:
         return list({self.place_of(xpu): xpu for xpu in self.rank_of}.values())
 
     def end(self, xpu: int, time: int, failure: Failure | None) -> None:
+        """Ends a rank from outside."""
         self.stopped.add(xpu)
-        self.ended[xpu] = RankEnded(time, xpu, values.pack(None), failure)
+        self.ended[xpu] = RankEnded(time=time, address=xpu, value=values.pack(None), failure=failure)
 
     def note_death(self, xpu: int, time: int, how: str) -> None:
         self.died.add(xpu)

@@ -1,1 +1,4 @@
-"""Injects a topology's faults into a run, and keeps the true state of links."""
+"""Makes a topology's faults act on a run at their times, and keeps the true state of its links.
+
+What each kind of fault does is in `fabriclab.orchestrator.topology.faults.kinds`. Nothing here knows a kind.
+"""

@@ -1,54 +1,56 @@
-"""Makes each fault act when its time or its step comes."""
+"""Makes each fault act when its time or its step comes, repeats it, and ends it."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from fabriclab.core.rng import stream
 from fabriclab.core.units import NEVER
-from fabriclab.model.management import MANAGEMENT_LATENCY, DropFrame, Miscompute, Pause, WatchStep
+from fabriclab.model.management import MANAGEMENT_LATENCY, WatchStep
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import FAULT_BEGINS, FAULT_ENDS, ControlQueue
+from fabriclab.orchestrator.control.scheduler import Phase
+from fabriclab.orchestrator.faults.handle import FabricHandle
 from fabriclab.orchestrator.faults.link_state import LinkStates
-from fabriclab.orchestrator.topology.faults.entries import Fault
+from fabriclab.orchestrator.faults.schedule import FaultSchedule, Timetable
+from fabriclab.orchestrator.topology.faults.fault import Trigger
 from fabriclab.orchestrator.topology.loading.load import Topology
-
-# After this many mean cycles, a part that fails at random has forgotten how it started.
-_CYCLES_TO_FORGET = 20
 
 
 class FaultInjector:
+    """A fault is known by its number, which is its index in the topology."""
+
     def __init__(
         self,
         topology: Topology,
-        seed: int,
-        control_queue: ControlQueue,
+        *,
+        timetable: Timetable,
         links: LinkStates,
         devices: Devices,
-        knowing_already: Callable[[], AbstractContextManager[None]],
-        quiet_until: Callable[[], int],
+        already_known: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`quiet_until` gives a time, before which no fault can matter to any frame."""
-        # When each fault first acted, and when it was first due to.
-        self.fired: dict[int, int] = {}
-        self.armed: dict[int, int] = {}
-        # Once the job is over no fault begins. Those that are under way still end.
-        self.is_over = False
+        """The manager hears with no delay of whatever happens inside `already_known`."""
+        # By fault: when its time or step first came, and when it first had an effect.
+        self.armed = timetable.armed
+        self.fired = timetable.fired
         self._faults = topology.faults
         self._wiring = topology.wiring
-        self._seed = seed
-        self._control_queue = control_queue
+        self._timetable = timetable
+        self._control_queue = timetable.control_queue
         self._links = links
         self._devices = devices
-        self._knowing_already = knowing_already
-        self._quiet_until = quiet_until
-        self._stopped: set[int] = set()
-        # What was put off because nothing was due, each with the way to plan it again.
-        self._skips: dict[Callable[[], None], Callable[[], None]] = {}
+        self._already_known = already_known
+        # By a count of steps, the faults that wait for the first rank to have ended that many.
         self._awaiting_step: dict[int, list[int]] = {}
+
+    @property
+    def is_over(self) -> bool:
+        """Once the job is over no fault begins. Those that are under way still end."""
+        return self._timetable.is_job_over
+
+    @is_over.setter
+    def is_over(self, is_over: bool) -> None:
+        self._timetable.is_job_over = is_over
 
     def start(self) -> None:
         self._links.start()
@@ -56,174 +58,86 @@ class FaultInjector:
             self.plan(number)
 
     def plan(self, number: int) -> None:
-        """Also for a fault that is added to the topology while the job runs."""
+        """Plans a fault's start and its `until`. A cluster also calls this for a fault that it has added."""
         entry = self._faults[number].entry
         if entry.until is not None:
             self.stop(number, entry.until)
         if entry.standing:
-            with self._knowing_already():
-                self._begin(number, 0)
+            with self._already_known():
+                self._begin(number, repeat=0)
         elif entry.step:
             self._awaiting_step.setdefault(entry.step, []).append(number)
             for xpu in range(self._wiring.xpus):
                 self._devices.order(xpu, WatchStep(entry.step))
         else:
-            self._plan(entry.at + entry.after, number, 0)
+            self._plan_first(number, entry.at + entry.after)
 
     def stop(self, number: int, time: int) -> None:
-        self._control_queue.at(time, FAULT_ENDS, partial(self._stop, number))
-
-    def _stop(self, number: int) -> None:
-        self._stopped.add(number)
-        if number in self.fired:
-            self._end(number, self._faults[number])
+        """At that time the fault is undone if it has fired, and it never begins again."""
+        self._control_queue.at(time, Phase.FAULT_ENDS, partial(self._stop, number))
 
     def on_step(self, steps: int, time: int) -> None:
         for number in self._awaiting_step.pop(steps, ()):
-            self._plan(time + max(self._faults[number].entry.after, MANAGEMENT_LATENCY), number, 0)
+            delay = max(self._faults[number].entry.after, MANAGEMENT_LATENCY)
+            self._plan_first(number, time + delay)
 
     def note_fired(self, number: int, time: int) -> None:
-        self.fired.setdefault(number, time)
-        self._control_queue.note("fault", str(self._faults[number]), time)
-
-    def _plan(self, time: int, number: int, repeat: int) -> None:
-        self._control_queue.at(time, FAULT_BEGINS, partial(self._begin, number, repeat))
-
-    def _begin(self, number: int, repeat: int) -> None:
-        if self.is_over or number in self._stopped:
-            return
-        fault = self._faults[number]
-        now = self._control_queue.now
-        self.armed.setdefault(number, now)
-        if fault.kind == "fail":
-            self._start_failing(number, fault)
-            return
-        if fault.entry.every:
-            self._plan_next_flap(number, repeat)
-        if fault.kind not in ("drop", "miscompute"):
-            self.note_fired(number, now)
-        self._act(number, fault)
-        if fault.entry.duration:
-            self._control_queue.at(now + fault.entry.duration, FAULT_ENDS, partial(self._end, number, fault))
+        """For a fault that traffic triggers, when a device reports that it has."""
+        FaultSchedule(self._timetable, number).note_fired(str(self._faults[number]), time)
 
     def wake(self) -> None:
-        """A program has run, perhaps sooner than it seemed when repeats were skipped."""
-        skips = self._skips
-        self._skips = {}
-        for action, plan_again in skips.items():
-            self._control_queue.cancel(action)
-            plan_again()
+        """Call this when a program has run, perhaps sooner than was forecast when repeats were skipped."""
+        self._timetable.wake()
 
-    def _plan_repeat(
-        self, time: int, begin: Callable[[], None], plan_again: Callable[[], None] | None
-    ) -> None:
-        def action() -> None:
-            self._skips.pop(action, None)
-            begin()
+    def _handle(self, number: int) -> FabricHandle:
+        return FabricHandle(
+            wiring=self._wiring,
+            fault_number=number,
+            schedule=FaultSchedule(self._timetable, number),
+            links=self._links,
+            devices=self._devices,
+            all_faults=self._faults,
+        )
 
-        self._control_queue.at(time, FAULT_BEGINS, action)
-        if plan_again:
-            self._skips[action] = plan_again
+    def _plan_first(self, number: int, time: int) -> None:
+        self._control_queue.at(time, Phase.FAULT_BEGINS, partial(self._begin, number, repeat=0))
 
-    def _plan_next_flap(self, number: int, repeat: int) -> None:
-        entry = self._faults[number].entry
-        first = self.armed[number]
-        last = (self._faults[number].entry.times or NEVER) - 1
-        soonest = max(repeat + 1, -((first - self._control_queue.now) // entry.every))
-        # Of the flaps that pass while nothing happens, only the last few can matter.
-        chosen = max(soonest, min((self._quiet_until() - first) // entry.every - 1, last))
-        if chosen <= last:
-            plan_again = partial(self._plan_next_flap, number, repeat) if chosen > soonest else None
-            self._plan_repeat(first + chosen * entry.every, partial(self._begin, number, chosen), plan_again)
-
-    def _act(self, number: int, fault: Fault) -> None:
-        links = self._links
-        devices = self._devices
-        for channel in fault.channels:
-            if fault.kind == "drop":
-                links.order(self._wiring.sender(channel), DropFrame(channel, fault.entry.nth, number))
-            elif fault.changes:
-                links.change(channel, number, fault.changes)
-            elif fault.kind == "up":
-                self._mend(channel)
-            else:
-                links.hold_down(channel, number)
-        if fault.kind in ("kill", "restart"):
-            self._kill(fault.devices)
-        if fault.kind == "restart":
-            # In a round of its own, so that a death which the kill brought to light is dealt with first.
-            self._control_queue.at(
-                self._control_queue.now, FAULT_ENDS, partial(devices.restart, fault.devices)
-            )
-        for device in fault.devices if fault.kind in ("pause", "miscompute") else ():
-            devices.order(
-                device, Pause(fault.entry.duration) if fault.kind == "pause" else Miscompute(number)
-            )
-
-    def _mend(self, channel: int) -> None:
-        self._links.release(channel, None)
-        for number, fault in enumerate(self._faults):
-            if fault.kind == "blackhole":
-                self._links.change(channel, number, None)
-
-    def _kill(self, devices: list[int]) -> None:
-        self._devices.kill(devices, lambda device: f"{self._wiring.device_name(device)} was killed")
-
-    def _end(self, number: int, fault: Fault) -> None:
-        self._control_queue.note("over", str(fault))
-        for channel in fault.channels:
-            if fault.changes:
-                self._links.change(channel, number, None)
-            else:
-                self._links.release(channel, number)
-        if fault.kind in ("kill", "fail") and not self.is_over:
-            self._devices.restart(fault.devices)
-
-    def _start_failing(self, number: int, fault: Fault) -> None:
-        cables: dict[int, list[int]] = {}
-        for channel in fault.channels:
-            cables.setdefault(channel >> 1, []).append(channel)
-        parts = [
-            Fault("flap", self._wiring.cable_name(cable), each, [], fault.entry, {})
-            for cable, each in cables.items()
-        ]
-        parts += [
-            Fault("kill", self._wiring.device_name(each), [], [each], fault.entry, {})
-            for each in fault.devices
-        ]
-        for part in parts:
-            self._plan_failure(
-                number, part, stream(self._seed, "failures", str(part)).random, self._control_queue.now
-            )
-
-    def _plan_failure(self, number: int, part: Fault, draw: Callable[[], float], sound_from: int) -> None:
-        entry = part.entry
-        start = max(sound_from, self._control_queue.now)
-        end = self.armed[number] + (entry.duration or NEVER)
-        skipped = start
-        if entry.mttr and not part.devices:
-            skipped = max(
-                start, min(self._quiet_until(), end) - _CYCLES_TO_FORGET * (entry.mtbf + entry.mttr)
-            )
-        time = skipped + _exponential(entry.mtbf, draw)
-        if time < end:
-            plan_again = (
-                partial(self._plan_failure, number, part, draw, sound_from) if skipped > start else None
-            )
-            self._plan_repeat(time, partial(self._fail, number, part, draw), plan_again)
-
-    def _fail(self, number: int, part: Fault, draw: Callable[[], float]) -> None:
-        if self.is_over or number in self._stopped:
+    def _begin(self, number: int, repeat: int) -> None:
+        fault = self._faults[number]
+        fabric = self._handle(number)
+        schedule = fabric.schedule
+        if schedule.is_cancelled:
             return
-        now = self._control_queue.now
-        self.fired.setdefault(number, now)
-        self._control_queue.note("fault", str(part))
-        if part.entry.mttr:
-            repaired = now + _exponential(part.entry.mttr, draw)
-            self._control_queue.at(repaired, FAULT_ENDS, partial(self._end, number, part))
-            self._plan_failure(number, part, draw, repaired)
-        self._act(number, part)
+        self.armed.setdefault(number, schedule.now)
+        if fault.entry.every:
+            self._plan_repeat(number, after=repeat)
+        if fault.trigger is Trigger.TIME:
+            schedule.note_fired(str(fault))
+        fault.act(fabric)
+        if fault.undo_after:
+            schedule.end_at(schedule.now + fault.undo_after, str(fault), partial(fault.undo, fabric))
 
+    def _plan_repeat(self, number: int, after: int) -> None:
+        """Repeats count from 0, and repeat n begins n periods after the fault was armed."""
+        entry = self._faults[number].entry
+        first_time = self.armed[number]
+        last = (entry.times or NEVER) - 1
+        periods_passed, rest = divmod(self._control_queue.now - first_time, entry.every)
+        first_still_to_come = periods_passed + 1 if rest else periods_passed
+        soonest = max(after + 1, first_still_to_come)
+        # Of the repeats that fall while the fabric is quiet, only the last two can matter.
+        last_but_one_in_the_quiet = (self._timetable.quiet_until() - first_time) // entry.every - 1
+        chosen = max(soonest, min(last_but_one_in_the_quiet, last))
+        if chosen > last:
+            return
+        plan_again = partial(self._plan_repeat, number, after) if chosen > soonest else None
+        self._timetable.begin_at(
+            first_time + chosen * entry.every, partial(self._begin, number, chosen), plan_again
+        )
 
-def _exponential(mean: int, draw: Callable[[], float]) -> int:
-    return 1 + int(-mean * math.log(1 - draw()))
+    def _stop(self, number: int) -> None:
+        self._timetable.stopped.add(number)
+        if number in self.fired:
+            fault = self._faults[number]
+            fabric = self._handle(number)
+            fabric.schedule.end_now(str(fault), partial(fault.undo, fabric))

@@ -1,23 +1,36 @@
-"""The true state of every link, and the commands that make its ends act accordingly."""
+"""The true state of every link, and the commands that make its ends act accordingly.
+
+A channel is *dark* when its receiver has no light: a fault holds it down, an end of it is dead, bring-up has
+shut it, or it is still retraining. Ports see that at once. A channel is *silent* when it has light but data
+cannot cross, which no port sees. The manager learns of either only later, in `manager.link_view`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from fabriclab.core.units import NEVER
 from fabriclab.link.fec import frame_loss
+from fabriclab.model.channels import cable_of, channels_of, reverse_of
 from fabriclab.model.management import LinkCommand, SetFarEnd, SetLink, SetLinkUp
 from fabriclab.model.settings import LinkSettings
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import FAULT_ENDS, ControlQueue
+from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.topology.faults.fault import CableState
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 
+# A link is a black hole if bit errors lose even the smallest Ethernet frame almost every time.
+_SMALLEST_FRAME_BYTES = 64
+_BLACK_HOLE_LOSS = 0.999
+
 
 class LinkStates:
-    # Told a cable, and whether a port has just lost its light, whenever one of its directions changes.
+    """Faults are known here by their numbers."""
+
+    # Called whenever a direction of a cable changes, with the cable and whether that has just made it dark.
     on_change: Callable[[int, bool], None]
 
     def __init__(self, topology: Topology, control_queue: ControlQueue, devices: Devices) -> None:
@@ -25,16 +38,19 @@ class LinkStates:
         self._wiring = topology.wiring
         self._control_queue = control_queue
         self._devices = devices
-        # Per channel: the faults that hold it down, and the changes to it by fault, oldest first.
-        self._holders: dict[int, set[Hashable]] = {}
+        self._dead_addresses: set[int] = set()
+        # For each channel, the faults that hold it down, and each fault's changes to it, oldest first.
+        self._held_down_by: dict[int, set[int]] = {}
         self._changes: dict[int, dict[int, Mapping[str, Any]]] = {}
-        self._dead: set[int] = set()
-        # Bring-up has left these out of service, and no fault or mend changes that.
+        # Bring-up has left these channels out of service, and no fault or repair changes that.
         self._shut = frozenset(topology.survey.shut_channels)
         self._dark = set(self._shut)
-        self._trained_at: dict[int, int] = {}
+        # When each channel that is retraining will have its light back.
+        self._retrained_at: dict[int, int] = {}
+        # When each channel last went from passing frames to being dark or a black hole.
         self._died_at = dict.fromkeys(self._shut, -NEVER)
-        self._hopeless = {channel for channel, link in enumerate(topology.links) if _is_hopeless(link)}
+        # These are the three ways in which a channel can be silent.
+        self._black_holes = {channel for channel, link in enumerate(topology.links) if _is_black_hole(link)}
         self._known_storms: set[int] = set()
         self._losing_full_frames = {
             channel for channel, link in enumerate(topology.links) if self._loses_full_frames(link)
@@ -42,113 +58,145 @@ class LinkStates:
 
     def start(self) -> None:
         for channel in sorted(self._shut):
-            self.order(self._wiring.receiver(channel), SetLinkUp(channel, False))
+            self._order(self._wiring.receiver(channel), SetLinkUp(channel, up=False))
+
+    # What is true of the links.
 
     def dead_channels(self) -> frozenset[int]:
-        """Those that let nothing through just now."""
-        return frozenset(self._dark | self._hopeless)
+        """The channels that let nothing through at present."""
+        return frozenset(self._dark | self._black_holes)
 
     def dead_since(self, time: int) -> list[int]:
-        """Those that have let nothing through since then."""
+        """The channels that have let nothing through since that time."""
         return [channel for channel in self.dead_channels() if self._died_at.get(channel, 0) <= time]
 
-    def cable_states(self) -> dict[int, str]:
-        """Those that are not simply up. Another thread may ask."""
-        changed = [channel for channel, changes in list(self._changes.items()) if changes]
-        states = (("degraded", changed), ("black hole", set(self._hopeless)), ("down", set(self._dark)))
-        return {channel >> 1: state for state, channels in states for channel in channels}
-
     def is_dark(self, cable: int) -> bool:
-        return 2 * cable in self._dark or 2 * cable + 1 in self._dark
+        return not self._dark.isdisjoint(channels_of(cable))
 
     def silent_cables(self) -> dict[int, str]:
-        """Those that data cannot cross in some direction, though no port shows it, each with what it does."""
-        silent = {channel >> 1: "loses most full frames" for channel in self._losing_full_frames}
-        silent |= {channel >> 1: "is stuck in a storm of pauses" for channel in self._known_storms}
-        return silent | {channel >> 1: "loses every frame" for channel in self._hopeless}
+        """The cables that are silent in some direction, each with the worst that it does, in words."""
+        harms = (
+            (self._losing_full_frames, "loses most full frames"),
+            (self._known_storms, "is stuck in a storm of pauses"),
+            (self._black_holes, "loses every frame"),
+        )
+        return {cable_of(channel): harm for channels, harm in harms for channel in channels}
+
+    def cable_states(self) -> dict[int, str]:
+        """The worst `CableState` of each cable that is not simply up."""
+        # A cluster asks from another thread, so each collection is copied in one step before it is read.
+        changed = [channel for channel, changes in list(self._changes.items()) if changes]
+        states = (
+            (changed, CableState.DEGRADED),
+            (set(self._black_holes), CableState.BLACK_HOLE),
+            (set(self._dark), CableState.DOWN),
+        )
+        return {cable_of(channel): state.value for channels, state in states for channel in channels}
+
+    # What faults do to them.
+
+    def hold_down(self, channel: int, fault: int) -> None:
+        self._held_down_by.setdefault(channel, set()).add(fault)
+        self._update_light(channel)
+
+    def release(self, channel: int, fault: int) -> None:
+        self._held_down_by.get(channel, set()).discard(fault)
+        self._update_light(channel)
+
+    def release_for_all(self, channel: int) -> None:
+        self._held_down_by.pop(channel, None)
+        self._update_light(channel)
+
+    def change(self, channel: int, fault: int, changes: Mapping[str, Any]) -> None:
+        self._changes.setdefault(channel, {})[fault] = changes
+        self._update_settings(channel)
+
+    def undo_changes(self, channel: int, fault: int) -> None:
+        if self._changes.get(channel, {}).pop(fault, None):
+            self._update_settings(channel)
+
+    # What follows from the devices at their ends.
 
     def on_watchdog_trip(self, channel: int) -> bool:
-        """Whether a storm is what holds this channel back. It shows nowhere until the watchdog trips."""
-        is_storm = self._settings(channel ^ 1).storm
+        """Says whether a pause storm holds this channel back. A storm is unknown until the watchdog trips."""
+        pausing = reverse_of(channel)
+        is_storm = self._settings(pausing).storm
         if is_storm:
-            self._known_storms.add(channel ^ 1)
+            self._known_storms.add(pausing)
         return is_storm
 
-    def hold_down(self, channel: int, holder: Hashable) -> None:
-        self._holders.setdefault(channel, set()).add(holder)
-        self._update(channel)
-
-    def release(self, channel: int, holder: Hashable | None) -> None:
-        """None stands for every holder."""
-        holders = self._holders.get(channel, set())
-        holders -= holders if holder is None else {holder}
-        self._update(channel)
-
-    def change(self, channel: int, fault: int, changes: Mapping[str, Any] | None) -> None:
-        """None undoes that fault's changes."""
-        active = self._changes.setdefault(channel, {})
-        if changes:
-            active[fault] = changes
-        elif not active.pop(fault, None):
-            return
-        link = self._settings(channel)
-        self.order(self._wiring.sender(channel), SetLink(channel, link))
-        if _is_hopeless(link) != (channel in self._hopeless):
-            self._note_change(channel)
-            self._hopeless ^= {channel}
-            self.on_change(channel >> 1, False)
-        if channel in self._known_storms and not link.storm:
-            self._known_storms.remove(channel)
-            self.on_change(channel >> 1, False)
-        if self._loses_full_frames(link) != (channel in self._losing_full_frames):
-            self._losing_full_frames ^= {channel}
-            self.on_change(channel >> 1, False)
-
     def on_death(self, address: int) -> None:
-        self._dead.add(address)
-        self._tell_far_ends(address)
+        self._dead_addresses.add(address)
+        self._tell_neighbours(address)
 
     def on_restart(self, address: int) -> None:
-        self._dead.remove(address)
+        """The device starts from its plan, so it is told how its links differ from that."""
+        self._dead_addresses.remove(address)
         for channel in self._wiring.channels_from(address):
-            self.order(address, SetFarEnd(channel, self._wiring.receiver(channel) not in self._dead))
-            self.order(address, SetLinkUp(channel ^ 1, False))
+            is_far_end_alive = self._wiring.receiver(channel) not in self._dead_addresses
+            self._order(address, SetFarEnd(channel, present=is_far_end_alive))
+            self._order(address, SetLinkUp(reverse_of(channel), up=False))
             if self._changes.get(channel):
-                self.order(address, SetLink(channel, self._settings(channel)))
-        self._tell_far_ends(address)
+                self._order(address, SetLink(channel, self._settings(channel)))
+        self._tell_neighbours(address)
 
-    def _tell_far_ends(self, address: int) -> None:
+    def _tell_neighbours(self, address: int) -> None:
+        is_alive = address not in self._dead_addresses
         for channel in self._wiring.channels_from(address):
-            self.order(self._wiring.receiver(channel), SetFarEnd(channel ^ 1, address not in self._dead))
-            self._update(channel)
-            self._update(channel ^ 1)
+            self._order(self._wiring.receiver(channel), SetFarEnd(reverse_of(channel), present=is_alive))
+            self._update_light(channel)
+            self._update_light(reverse_of(channel))
 
-    def order(self, address: int, command: LinkCommand) -> None:
+    def _order(self, address: int, command: LinkCommand) -> None:
         self._devices.order(self._wiring.device_number(address), command)
 
-    def _update(self, channel: int) -> None:
-        control_queue = self._control_queue
-        is_held = channel in self._shut or self._holders.get(channel)
-        if is_held or not self._dead.isdisjoint(self._wiring.ends(channel >> 1)):
-            self._trained_at.pop(channel, None)
+    def _update_light(self, channel: int) -> None:
+        now = self._control_queue.now
+        has_dead_end = not self._dead_addresses.isdisjoint(self._wiring.ends(cable_of(channel)))
+        if channel in self._shut or self._held_down_by.get(channel) or has_dead_end:
+            self._retrained_at.pop(channel, None)
             self._set_dark(channel, True)
         elif channel in self._dark:
-            if channel not in self._trained_at:
-                self._trained_at[channel] = control_queue.now + self._settings(channel).retrain
-                if self._trained_at[channel] > control_queue.now:
-                    control_queue.at(self._trained_at[channel], FAULT_ENDS, partial(self._update, channel))
-            self._set_dark(channel, control_queue.now < self._trained_at[channel])
+            if channel not in self._retrained_at:
+                self._start_retraining(channel)
+            self._set_dark(channel, now < self._retrained_at[channel])
 
-    def _set_dark(self, channel: int, dark: bool) -> None:
-        if dark != (channel in self._dark):
-            cable_goes_dark = not self.is_dark(channel >> 1)
-            self._note_change(channel)
-            self._dark ^= {channel}
-            self.order(self._wiring.receiver(channel), SetLinkUp(channel, not dark))
-            self.on_change(channel >> 1, cable_goes_dark)
+    def _start_retraining(self, channel: int) -> None:
+        retrain = self._settings(channel).retrain
+        done_at = self._control_queue.now + retrain
+        self._retrained_at[channel] = done_at
+        if retrain:
+            self._control_queue.at(done_at, Phase.FAULT_ENDS, partial(self._update_light, channel))
 
-    def _note_change(self, channel: int) -> None:
-        if channel not in self._dark and channel not in self._hopeless:
+    def _set_dark(self, channel: int, is_dark: bool) -> None:
+        if is_dark == (channel in self._dark):
+            return
+        cable_had_light = not self.is_dark(cable_of(channel))
+        self._note_time_of_death(channel)
+        _set_membership(self._dark, channel, is_dark)
+        self._order(self._wiring.receiver(channel), SetLinkUp(channel, up=not is_dark))
+        self.on_change(cable_of(channel), cable_had_light)
+
+    def _update_settings(self, channel: int) -> None:
+        link = self._settings(channel)
+        cable = cable_of(channel)
+        self._order(self._wiring.sender(channel), SetLink(channel, link))
+        is_black_hole = _is_black_hole(link)
+        if is_black_hole != (channel in self._black_holes):
+            self._note_time_of_death(channel)
+            _set_membership(self._black_holes, channel, is_black_hole)
+            self.on_change(cable, False)
+        if channel in self._known_storms and not link.storm:
+            self._known_storms.remove(channel)
+            self.on_change(cable, False)
+        loses_full_frames = self._loses_full_frames(link)
+        if loses_full_frames != (channel in self._losing_full_frames):
+            _set_membership(self._losing_full_frames, channel, loses_full_frames)
+            self.on_change(cable, False)
+
+    def _note_time_of_death(self, channel: int) -> None:
+        """Called just before a channel's state changes. If it was passing frames, this is when it died."""
+        if channel not in self._dark and channel not in self._black_holes:
             self._died_at[channel] = self._control_queue.now
 
     def _loses_full_frames(self, link: LinkSettings) -> bool:
@@ -162,5 +210,14 @@ class LinkStates:
         return link
 
 
-def _is_hopeless(link: LinkSettings) -> bool:
-    return 1 in (link.loss, link.corrupt) or (bool(link.ber) and frame_loss(link.fec, link.ber, 64) > 0.999)
+def _is_black_hole(link: LinkSettings) -> bool:
+    if link.loss == 1 or link.corrupt == 1:
+        return True
+    return link.ber > 0 and frame_loss(link.fec, link.ber, _SMALLEST_FRAME_BYTES) > _BLACK_HOLE_LOSS
+
+
+def _set_membership(channels: set[int], channel: int, is_member: bool) -> None:
+    if is_member:
+        channels.add(channel)
+    else:
+        channels.discard(channel)

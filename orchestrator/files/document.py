@@ -22,6 +22,11 @@ USERS_OWN = ("params", "param")
 EXTENSION_PREFIX = "x-"
 
 
+def split_key(key: str) -> list[str]:
+    """The parts of a dotted key, such as `overrides.0.set` or `overrides[0].set`."""
+    return key.strip().lower().replace("[", ".").replace("]", "").split(".")
+
+
 @dataclass
 class Document:
     data: Any
@@ -85,7 +90,7 @@ class Document:
         """Sets a dotted key, such as `links.loss` or `overrides.0.set.rate`. Mappings are merged."""
         holder = self.data
         path: KeyPath = ()
-        parts = key.strip().lower().replace("[", ".").replace("]", "").split(".")
+        parts = split_key(key)
         for depth, part in enumerate(parts, 1):
             step: str | int = part
             if isinstance(holder, list) and re.fullmatch(r"\d{1,9}", part) and int(part) < len(holder):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import numbers
 import re
 import typing
 from typing import Annotated, Any, TypeVar
 
 import pydantic
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
 from fabriclab.core import units
@@ -113,13 +114,26 @@ def sized(least: int, most: int) -> Any:
 
 
 def one_of(*choices: str) -> Any:
-    def parse(value: object) -> str:
-        word = str(value).strip().lower()
-        if word not in choices:
-            raise ConfigError(f"'{value}' is not known; {suggest(word, choices)}")
-        return word
+    """Metadata for a field that takes one of these words."""
+    words = tuple(map(str, choices))
+    return BeforeValidator(
+        lambda value: _word_among(words, value), json_schema_input_type=typing.Literal[words]
+    )
 
-    return BeforeValidator(parse, json_schema_input_type=typing.Literal[choices])
+
+def member_of(kind: type[enum.StrEnum]) -> Any:
+    """Metadata for a field of this enum. The JSON Schema shows it as it would a plain choice of words."""
+    words = tuple(member.value for member in kind)
+    return PlainValidator(
+        lambda value: kind(_word_among(words, value)), json_schema_input_type=typing.Literal[words]
+    )
+
+
+def _word_among(words: tuple[str, ...], value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in words:
+        raise ConfigError(f"'{value}' is not known; {suggest(word, words)}")
+    return word
 
 
 def versioned(current: int) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
 from fabriclab.orchestrator.importing.source import ImportFile
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 _RING, _SWITCH, _MESH = _KINDS = "ring", "switch", "fullyconnected"
 

@@ -22,7 +22,7 @@ from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hp
 from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.importing.traffic import START_UNITS, read_matrix
 from fabriclab.orchestrator.jobs.request import option
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
 _FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {

@@ -11,7 +11,8 @@ from fabriclab.core.units import exact_rate, exact_time
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.importing.source import ImportFile
-from fabriclab.orchestrator.topology.keys.schema import MAX_SWITCHES, MAX_XPUS, VERSION
+from fabriclab.orchestrator.topology.keys.sections import MAX_SWITCHES, MAX_XPUS
+from fabriclab.orchestrator.topology.schema import VERSION
 
 # More would not fit the 4 MiB of a topology file.
 MAX_LINKS = 40_000

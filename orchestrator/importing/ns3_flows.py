@@ -14,7 +14,7 @@ from fabriclab.model.job import Flow
 from fabriclab.orchestrator.importing.graph import Graph
 from fabriclab.orchestrator.importing.source import ImportFile, Word, is_number
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE, flow_count, start_time
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 # The DCQCN simulator's PACKET_PAYLOAD_SIZE, unless its configuration gives another.
 _DCQCN_PACKET_SIZE = 1000

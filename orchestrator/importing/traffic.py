@@ -9,7 +9,7 @@ from fabriclab.core.units import MAX_TIME, US
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.importing.source import ImportFile, Word
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 MAX_SIZE = 2**50
 START_UNITS = {"ps": 1, "us": US}

@@ -1,16 +1,20 @@
-"""What the manager believes of the fabric. It lags the truth by the detection delay."""
+"""What the manager believes of the links. It lags the truth by the detection delay.
+
+`manager` explains detection and damping.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from fabriclab.model.route_costs import DAMPED_COST, DOWN_COST
 from fabriclab.model.settings import ManagerSettings
-from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.control.scheduler import HEARING, ControlQueue
+from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.faults.link_state import LinkStates
+from fabriclab.orchestrator.topology.loading.load import Topology
 
 _FLAPS_TO_DAMP = 3
 
@@ -18,94 +22,92 @@ _FLAPS_TO_DAMP = 3
 class LinkView:
     def __init__(
         self,
-        wiring: Wiring,
+        topology: Topology,
         settings: ManagerSettings,
+        *,
         control_queue: ControlQueue,
         links: LinkStates,
         on_news: Callable[[], None],
-        shut: Iterable[int],
     ) -> None:
-        """`shut` are the cables that bring-up has left out of service."""
-        # By address. A node stays here once it has died, since its rank does not come back.
+        # The addresses that are known to be dead. An xPU stays here for good, since its rank does not return.
         self.dead: set[int] = set()
-        self._wiring = wiring
-        self.detect = settings.detect
-        self._settings = settings
+        self.detection_delay = settings.detect
+        self._wiring = topology.wiring
+        self._damping = settings.damping
         self._control_queue = control_queue
         self._links = links
         self._on_news = on_news
-        self._dark = set(shut)
-        # Each with what it does to frames.
+        # The rest are by cable. Each silent cable comes with what it does to frames, in words.
+        self._dark = set(topology.survey.shut)
         self._silent: dict[int, str] = {}
         self._damped: set[int] = set()
-        self._changes: Counter[int] = Counter()
-        self._flaps: dict[int, deque[int]] = {}
+        self._change_counts: Counter[int] = Counter()
+        self._latest_flaps: dict[int, deque[int]] = {}
 
     def costs(self) -> dict[int, int]:
-        dead = {channel >> 1 for address in self.dead for channel in self._wiring.channels_from(address)}
-        return dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(
-            self._dark | self._silent.keys() | dead, DOWN_COST
-        )
+        """What each cable that is not healthy costs a route."""
+        of_the_dead = {cable for address in self.dead for cable in self._wiring.cables_at(address)}
+        down = self._dark | self._silent.keys() | of_the_dead
+        return dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(down, DOWN_COST)
 
     def bad_links(self) -> tuple[str, ...]:
+        """The silent cables in words, for error messages."""
         return tuple(f"{self._wiring.cable_name(cable)} {harm}" for cable, harm in self._silent.items())
 
-    def is_troubled(self, address: int) -> bool:
-        return any(
-            channel >> 1 in self._dark or channel >> 1 in self._silent
-            for channel in self._wiring.channels_from(address)
-        )
+    def has_bad_cable(self, address: int) -> bool:
+        return any(cable in self._dark or cable in self._silent for cable in self._wiring.cables_at(address))
 
     def on_link_change(self, cable: int, went_dark: bool) -> None:
-        self._changes[cable] += 1
-        hear = partial(self._hear_of_link, cable, self._changes[cable], went_dark)
-        self._control_queue.at(self._control_queue.now + self.detect, HEARING, hear)
-
-    def _hear_of_link(self, cable: int, change: int, went_dark: bool) -> None:
-        explained = not self.dead.isdisjoint(self._wiring.ends(cable))
-        if went_dark and not explained and self._settings.damping:
-            self._count_flap(cable)
-        # A state that did not last for the detection delay is not acted on.
-        if change != self._changes[cable]:
-            return
-        if self._links.is_dark(cable) != (cable in self._dark):
-            self._dark ^= {cable}
-            kind, state = ("detected", "is down") if cable in self._dark else ("mended", "is up")
-            self._announce("" if explained else kind, cable, state)
-        if cable in self._silent and cable not in self._links.silent_cables():
-            del self._silent[cable]
-            self._announce("mended", cable, "carries frames again")
+        self._change_counts[cable] += 1
+        hear = partial(self._hear_of_link, cable, self._change_counts[cable], went_dark)
+        self._control_queue.at(self._control_queue.now + self.detection_delay, Phase.HEARING, hear)
 
     def test_cables(self) -> None:
-        """For when an endpoint has complained of silence."""
+        """Finds the silent cables, as test frames would. It is done only when an endpoint has complained."""
         for cable, harm in sorted(self._links.silent_cables().items()):
             if cable not in self._silent:
                 self._silent[cable] = harm
-                self._announce("detected", cable, harm)
+                self._announce(EventKind.DETECTED, cable, harm)
+
+    def _hear_of_link(self, cable: int, change_count: int, went_dark: bool) -> None:
+        # A cable that is dark because a device has died is no flap, and needs no line in the timeline.
+        has_dead_end = not self.dead.isdisjoint(self._wiring.ends(cable))
+        if went_dark and not has_dead_end and self._damping:
+            self._count_flap(cable)
+        if change_count != self._change_counts[cable]:
+            return  # The state did not last for the detection delay, so it is not acted on.
+        is_dark = self._links.is_dark(cable)
+        if is_dark != (cable in self._dark):
+            self._dark.symmetric_difference_update([cable])
+            if has_dead_end:
+                self._on_news()
+            elif is_dark:
+                self._announce(EventKind.DETECTED, cable, "is down")
+            else:
+                self._announce(EventKind.MENDED, cable, "is up")
+        if cable in self._silent and cable not in self._links.silent_cables():
+            del self._silent[cable]
+            self._announce(EventKind.MENDED, cable, "carries frames again")
 
     def _count_flap(self, cable: int) -> None:
-        flaps = self._flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP))
         now = self._control_queue.now
+        flaps = self._latest_flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP))
         flaps.append(now)
-        if (
-            len(flaps) == _FLAPS_TO_DAMP
-            and now - flaps[0] <= self._settings.damping
-            and cable not in self._damped
-        ):
+        keeps_flapping = len(flaps) == _FLAPS_TO_DAMP and now - flaps[0] <= self._damping
+        if keeps_flapping and cable not in self._damped:
             self._damped.add(cable)
-            self._announce("damped", cable, "keeps flapping")
-            self._review(cable)
+            self._announce(EventKind.DAMPED, cable, "keeps flapping")
+            self._undamp_once_steady(cable)
 
-    def _review(self, cable: int) -> None:
-        steady_at = self._flaps[cable][-1] + self._settings.damping
+    def _undamp_once_steady(self, cable: int) -> None:
+        steady_at = self._latest_flaps[cable][-1] + self._damping
         if steady_at > self._control_queue.now:
-            self._control_queue.at(steady_at, HEARING, partial(self._review, cable))
+            self._control_queue.at(steady_at, Phase.HEARING, partial(self._undamp_once_steady, cable))
         else:
             self._damped.remove(cable)
-            self._announce("mended", cable, "has stopped flapping")
+            self._announce(EventKind.MENDED, cable, "has stopped flapping")
 
-    def _announce(self, kind: str, cable: int, state: str) -> None:
-        if kind:
-            name = self._wiring.cable_name(cable)
-            self._control_queue.note(kind, f"{name} {state}", where=name)
+    def _announce(self, kind: EventKind, cable: int, state: str) -> None:
+        name = self._wiring.cable_name(cable)
+        self._control_queue.note(kind, f"{name} {state}", where=name)
         self._on_news()

@@ -1,4 +1,26 @@
-"""Turns what the manager hears into routes, trees and notices of deaths for every device."""
+"""The manager's recovery: it turns news of failures and repairs into routes and trees for every device.
+
+Recovery has three steps, all in virtual time. The manager *hears* of a change `manager.detect` after it
+happens. It *plans* in that same instant, once for all the news that came together. And `manager.converge`
+later, one `Notice` reaches every device at once, so no two ever route by different tables. Until then frames
+go on being sent into the failure, and the transport has to resend them or leave that path by itself.
+
+**Detection.** Ports report the loss of light, and deaths are known too. A link's state that does not last for
+the detection delay is not acted on, so a short flap causes no rerouting. A *silent* link, which has light but
+passes no data, is reported by no port. The manager finds it only by testing the cables, and does that when an
+endpoint complains that its peer does not answer, or when a PFC watchdog trips.
+
+**Damping.** A link that keeps flapping would have routes chase it, and lose frames each time. So one that
+goes dark three times within `manager.damping` is avoided until it has been steady for that long. A bad cable
+is only made expensive, and is never removed (see `route_costs`), so it is still used where there is no other
+way.
+
+**Generations of engines.** The engines in the switches, which reduce and multicast as SHARP does, hold
+partial results. When one restarts, or a tree has to move, that state no longer fits what the others hold.
+Nothing repairs it. The manager starts a new *generation*, which empties every engine and is the epoch of
+every connection with one, so that frames of an older generation are refused. Hosts then finish the
+collectives that were under way from the inputs that they have kept, and later collectives use the new trees.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +30,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from fabriclab.model.channels import cable_of
 from fabriclab.model.management import MANAGEMENT_LATENCY, Notice
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import EngineMap, ManagerSettings
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import HEARING, PLANNING, ControlQueue
+from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.manager.link_view import LinkView
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -21,134 +45,177 @@ from fabriclab.orchestrator.topology.planning.transport_defaults import usual_gi
 
 
 class Manager:
-    # Told when the manager has heard of a node's death.
+    # Called when the manager has heard that a node, an xPU with its NIC, has died.
     on_node_lost: Callable[[], None]
 
     def __init__(
         self,
         topology: Topology,
         settings: ManagerSettings,
+        *,
         control_queue: ControlQueue,
         links: LinkStates,
         devices: Devices,
     ) -> None:
         self.link_view = LinkView(
-            topology.wiring, settings, control_queue, links, self._plan_soon, topology.survey.shut
+            topology, settings, control_queue=control_queue, links=links, on_news=self._plan_soon
         )
         self.settings = settings
         # What the detours so far need of `transport.give_up`.
         self.least_give_up = 0
-        # Whether a program has run since the engines last started afresh, and so may be waiting on one.
+        # Whether a program has run since the latest generation began, and so may be waiting on an engine.
         self.programs_ran = False
         self._topology = topology
         self._wiring = topology.wiring
         self._control_queue = control_queue
         self._devices = devices
+        # What the latest plan went by.
+        self._costs = self.link_view.costs()
         self._engines = topology.engines
         self._generation = 0
+        # The dead nodes by address, each with how it died.
         self._dead_nodes: dict[int, str] = {}
-        self._costs = self.link_view.costs()
-        self._engines_lost_state = self._must_notify = self._will_plan = self._starts_informed = False
-        # When the news that a rank may be waiting for has landed: of nodes, and of engines.
-        self._nodes_told_at = self._engines_told_at = -1
+        # What has happened since the latest plan.
+        self._needs_new_generation = False
+        self._has_news_of_a_device = False
+        self._is_plan_queued = False
+        # Whether the manager knew of some failure before the job, so that its first notice takes no time.
+        self._starts_informed = False
+        # When the last notice that a rank may be waiting for will have arrived, of nodes and of engines.
+        self._node_news_arrives_at = -1
+        self._engine_news_arrives_at = -1
         for finding in topology.survey.findings:
             control_queue.note(finding.kind, finding.what, where=finding.where)
         if topology.survey.unheard:
-            # The trees that lead over such cables are withdrawn before the job starts.
+            # The planned trees lead over such cables, and are withdrawn before the job starts.
             self._starts_informed = True
             self._plan_soon()
 
     @property
     def has_work(self) -> bool:
-        """News of links is no work: whatever waits on a link has a timer."""
+        """Whether a notice that could end a rank's wait is on its way, so that an idle run is no deadlock.
+
+        News of links does not count, since whatever waits on a link has a retransmission timer running.
+        """
         now = self._control_queue.now
-        return now <= self._nodes_told_at or (self.programs_ran and now <= self._engines_told_at)
+        if now <= self._node_news_arrives_at:
+            return True
+        return self.programs_ran and now <= self._engine_news_arrives_at
 
     @contextlib.contextmanager
-    def knowing_already(self) -> Iterator[None]:
-        """For faults from before the job: their news has landed by its start."""
-        self.link_view.detect = 0
+    def already_known(self) -> Iterator[None]:
+        """For standing faults. The news of what happens inside has reached every device as the job starts."""
+        self.link_view.detection_delay = 0
         self._starts_informed = True
         yield
-        self.link_view.detect = self.settings.detect
+        self.link_view.detection_delay = self.settings.detect
+
+    # Hearing.
 
     def on_silence(self, time: int) -> None:
-        self._control_queue.at(self._heard_at(time), HEARING, self.link_view.test_cables)
+        """An endpoint has complained, at that time, that its frames go unanswered."""
+        self._control_queue.at(self._report_heard_at(time), Phase.HEARING, self.link_view.test_cables)
 
     def on_engine_given_up(self, time: int) -> None:
-        self._await_engine_news(self._heard_at(time))
-        self._control_queue.at(self._heard_at(time), HEARING, self._restart_engines)
+        """A connection with an engine has given up, and only a new generation can replace it."""
+        heard_at = self._report_heard_at(time)
+        self._await_engine_news(heard_at)
+        self._control_queue.at(heard_at, Phase.HEARING, self._call_for_new_generation)
 
-    def on_life_change(self, address: int, cause_of_death: str | None) -> None:
-        heard = self._control_queue.now + self.link_view.detect
-        if address >= self._wiring.xpus:
-            self._await_engine_news(heard)
-        elif cause_of_death is None:
-            return
+    def on_death(self, address: int, how: str) -> None:
+        heard_at = self._control_queue.now + self.link_view.detection_delay
+        if self._wiring.is_switch(address):
+            self._await_engine_news(heard_at)
+            hear = partial(self._hear_of_switch, address, is_alive=False)
         else:
-            self._nodes_told_at = self._keep_going_until(heard + self.settings.converge)
-        self._control_queue.at(heard, HEARING, partial(self._hear_of_life, address, cause_of_death))
+            self._node_news_arrives_at = self._await_notice(heard_at)
+            hear = partial(self._hear_of_dead_node, address, how)
+        self._control_queue.at(heard_at, Phase.HEARING, hear)
 
-    def _await_engine_news(self, heard: int) -> None:
-        self._engines_told_at = max(
-            self._engines_told_at, self._keep_going_until(heard + self.settings.converge)
-        )
+    def on_restart(self, address: int) -> None:
+        """A restarted node stays idle for the rest of the job, so only a switch's return is news."""
+        if self._wiring.is_switch(address):
+            heard_at = self._control_queue.now + self.link_view.detection_delay
+            self._await_engine_news(heard_at)
+            self._control_queue.at(
+                heard_at, Phase.HEARING, partial(self._hear_of_switch, address, is_alive=True)
+            )
 
-    def _keep_going_until(self, time: int) -> int:
-        self._control_queue.at(time + 1, PLANNING, lambda: None)
-        return time
-
-    def _heard_at(self, time: int) -> int:
+    def _report_heard_at(self, time: int) -> int:
         return time + max(self.settings.detect, MANAGEMENT_LATENCY)
 
-    def _hear_of_life(self, address: int, cause_of_death: str | None) -> None:
-        is_node = address < self._wiring.xpus
-        alive = cause_of_death is None
-        name = f"xpu{address}" if is_node else self._wiring.names[address]
-        self._control_queue.note(
-            "mended" if alive else "detected", f"{name} is {'back' if alive else 'dead'}", where=name
-        )
-        (self.link_view.dead.discard if alive else self.link_view.dead.add)(address)
-        self._must_notify = True
-        self._plan_soon()
-        if is_node and cause_of_death:
-            self._dead_nodes = {**self._dead_nodes, address: cause_of_death}
-            self.on_node_lost()
-        elif self._topology.switches[address].reduce_slots:
-            self._restart_engines()
+    def _await_engine_news(self, heard_at: int) -> None:
+        self._engine_news_arrives_at = max(self._engine_news_arrives_at, self._await_notice(heard_at))
 
-    def _restart_engines(self) -> None:
-        self._engines_lost_state = True
+    def _await_notice(self, heard_at: int) -> int:
+        """Returns when the notice of this news will arrive."""
+        arrives_at = heard_at + self.settings.converge
+        # An empty action moves the clock past that time even in an idle run, so that `has_work` ends.
+        self._control_queue.at(arrives_at + 1, Phase.PLANNING, lambda: None)
+        return arrives_at
+
+    def _hear_of_dead_node(self, address: int, how: str) -> None:
+        self._hear_of_device(address, self._wiring.device_name(address), is_alive=False)
+        # Notices that are still on their way share the old dictionary, and must not change.
+        self._dead_nodes = {**self._dead_nodes, address: how}
+        self.on_node_lost()
+
+    def _hear_of_switch(self, address: int, *, is_alive: bool) -> None:
+        self._hear_of_device(address, self._wiring.names[address], is_alive=is_alive)
+        if self._topology.switches[address].reduce_slots:
+            self._call_for_new_generation()
+
+    def _hear_of_device(self, address: int, name: str, *, is_alive: bool) -> None:
+        if is_alive:
+            self._control_queue.note(EventKind.MENDED, f"{name} is back", where=name)
+            self.link_view.dead.discard(address)
+        else:
+            self._control_queue.note(EventKind.DETECTED, f"{name} is dead", where=name)
+            self.link_view.dead.add(address)
+        self._has_news_of_a_device = True
         self._plan_soon()
+
+    def _call_for_new_generation(self) -> None:
+        self._needs_new_generation = True
+        self._plan_soon()
+
+    # Planning.
 
     def _plan_soon(self) -> None:
-        if not self._will_plan:
-            self._will_plan = True
-            self._control_queue.at(self._control_queue.now, PLANNING, self._plan)
+        """Plans once, after all the news of this instant has been heard."""
+        if not self._is_plan_queued:
+            self._is_plan_queued = True
+            self._control_queue.at(self._control_queue.now, Phase.PLANNING, self._plan)
 
     def _plan(self) -> None:
         costs = self.link_view.costs()
-        engines = self._engines_over(costs)
-        afresh = self._engines_lost_state or engines != self._engines
-        if afresh or self._must_notify or costs != self._costs:
-            self._generation += afresh
-            self.least_give_up = max(self.least_give_up, self._give_up_around(costs))
-            notice = Notice(
-                routes=None,
-                site_of=[],
-                generation=self._generation if afresh else None,
-                engines=engines,
-                dead_nodes=self._dead_nodes,
-                bad_links=self.link_view.bad_links(),
-                least_give_up=self.least_give_up,
-            )
-            delay = 0 if self._starts_informed and not self._control_queue.now else self.settings.converge
-            self._control_queue.at(
-                self._control_queue.now + delay, PLANNING, partial(self._notify, notice, costs)
-            )
+        engines = self._engines_in_reach(costs)
+        is_new_generation = self._needs_new_generation or engines != self._engines
+        if is_new_generation:
+            self._generation += 1
+        if is_new_generation or self._has_news_of_a_device or costs != self._costs:
+            self._queue_notice(costs, engines, generation=self._generation if is_new_generation else None)
         self._costs = costs
         self._engines = engines
-        self._engines_lost_state = self._must_notify = self._will_plan = False
+        self._needs_new_generation = False
+        self._has_news_of_a_device = False
+        self._is_plan_queued = False
+
+    def _queue_notice(self, costs: dict[int, int], engines: EngineMap, generation: int | None) -> None:
+        now = self._control_queue.now
+        self.least_give_up = max(self.least_give_up, self._give_up_around(costs))
+        notice = Notice(
+            routes=None,
+            site_of=[],
+            generation=generation,
+            engines=engines,
+            dead_nodes=self._dead_nodes,
+            bad_links=self.link_view.bad_links(),
+            least_give_up=self.least_give_up,
+        )
+        is_before_the_job = self._starts_informed and now == 0
+        arrives_at = now if is_before_the_job else now + self.settings.converge
+        self._control_queue.at(arrives_at, Phase.PLANNING, partial(self._notify, notice, costs))
 
     def _give_up_around(self, costs: dict[int, int]) -> int:
         """A detour may be far longer than any planned path. A time that the user has set stays as it is."""
@@ -157,32 +224,34 @@ class Manager:
         detours = path_map_of(self._topology, avoided=costs)
         return usual_give_up(detours.worst_among(self.settings.xpus_in_use))
 
-    def _engines_over(self, costs: dict[int, int]) -> EngineMap:
-        neighbours = self._wiring.neighbours
+    def _engines_in_reach(self, costs: dict[int, int]) -> EngineMap:
+        """The planned map of engines, with only the branches that have a healthy cable."""
         planned = self._topology.engines
 
-        def sound(address: int, engines: tuple[int, ...]) -> tuple[int, ...]:
+        def in_reach(address: int, engines: tuple[int, ...]) -> tuple[int, ...]:
+            channels_to = self._wiring.neighbours[address]
             return tuple(
-                each for each in engines if any(c >> 1 not in costs for c in neighbours[address][each])
+                engine
+                for engine in engines
+                if any(cable_of(channel) not in costs for channel in channels_to[engine])
             )
 
         return EngineMap(
-            [sound(nic, engines) for nic, engines in enumerate(planned.of_nic)],
-            {spine: sound(spine, leaves) for spine, leaves in planned.below_spine.items()},
+            of_nic=[in_reach(nic, engines) for nic, engines in enumerate(planned.of_nic)],
+            below_spine={spine: in_reach(spine, leaves) for spine, leaves in planned.below_spine.items()},
         )
 
     def _notify(self, notice: Notice, costs: dict[int, int]) -> None:
+        """Gives every xPU the notice, and every NIC and switch a copy with its own new forwarding table."""
         wiring = self._wiring
-        routing = Routing(self._wiring, costs)
+        routing = Routing(wiring, costs)
         for xpu in range(wiring.xpus):
             self._devices.order(xpu, notice)
         for address, table in enumerate(routing.tables):
-            self._devices.order(
-                wiring.device_number(address), replace(notice, routes=table, site_of=routing.site_of)
-            )
-        avoided = f"around {len(costs)} of {wiring.cables} cables" if costs else "over all cables"
-        self._control_queue.note(
-            "rerouted", avoided + ("" if notice.generation is None else ", with new reduction trees")
-        )
+            with_routes = replace(notice, routes=table, site_of=routing.site_of)
+            self._devices.order(wiring.device_number(address), with_routes)
+        what = f"around {len(costs)} of {wiring.cables} cables" if costs else "over all cables"
         if notice.generation is not None:
+            what += ", with new reduction trees"
             self.programs_ran = False
+        self._control_queue.note(EventKind.REROUTED, what)

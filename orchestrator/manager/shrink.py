@@ -1,4 +1,22 @@
-"""The manager's part in `shrink`: once every survivor has asked, it tells them all the same new group."""
+"""The manager's part in `shrink`, by which the survivors of a failure go on as a new group.
+
+Survivors cannot settle the new group among themselves. They learn of a death at different times, and some may
+be unable to reach each other, so each could come to another answer. As with `MPI_Comm_shrink` and
+`ncclCommShrink`, all must get the same one. So each sends a `WantsShrink` to the manager over the management
+network, which no fault affects, and the manager decides alone and sends them all one `Regrouped`.
+
+The manager decides once every member has asked, has ended, or is known to be dead. A death counts only after
+the manager has heard of it, so a shrink takes the detection delay like any other recovery.
+
+Members that are alive but cannot all reach each other would only fail again. So the manager leaves out the
+one with the most broken pairs, again and again until none is left, and kills those that it has left out. That
+fences them: after a partition only one side goes on. Only a lasting outage breaks a pair, or a connection
+that has given up. One that the transport can still ride out does not.
+
+With `replace=True` each lost rank is given to a spare, so the group keeps its size and its ranks their
+numbers. PyTorch scripts use the same exchange to restart together. Each asks when its script ends, and the
+first to report a failure has the others recalled, as torchrun does.
+"""
 
 from __future__ import annotations
 
@@ -13,140 +31,178 @@ from fabriclab.model.management import MANAGEMENT_LATENCY, Recall, Regrouped, Wa
 from fabriclab.model.reach import Reach
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.ranks import RankTable
-from fabriclab.orchestrator.control.scheduler import PLANNING, ControlQueue
+from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.manager.manager import Manager
 
 
 class ShrinkArbiter:
+    """Members are known here by their xPUs."""
+
     def __init__(
         self,
         manager: Manager,
+        *,
         rank_table: RankTable,
         control_queue: ControlQueue,
         devices: Devices,
-        reach: Callable[[], Reach],
+        lasting_reach: Callable[[], Reach],
     ) -> None:
+        """`lasting_reach` says which xPUs have a path, if only outages that have lasted long are counted."""
+        # How many answers have been decided on, but not yet sent.
         self.answers_due = 0
         self._manager = manager
         self._rank_table = rank_table
         self._control_queue = control_queue
         self._devices = devices
-        self._reach = reach
-        self._asks: dict[tuple[int, int], dict[int, WantsShrink]] = {}
+        self._lasting_reach = lasting_reach
+        # The requests so far for each open shrink, by the xPU that asked. The key is its lineage and number.
+        self._requests: dict[tuple[int, int], dict[int, WantsShrink]] = {}
+        # The pairs of xPUs between which a connection has given up.
         self._given_up: set[frozenset[int]] = set()
 
     def note_give_up(self, address: int, peer: int) -> None:
         self._given_up.add(frozenset((address, peer)))
 
-    def note_ask(self, ask: WantsShrink) -> None:
-        asks = self._asks.setdefault((ask.lineage, ask.number), {})
-        if ask.trouble and not any(each.trouble for each in asks.values()):
-            for xpu in ask.members:
-                self._devices.order(xpu, Recall(), MANAGEMENT_LATENCY)
-        asks[ask.address] = ask
-        if ask.trouble is not None:
-            self._rank_table.between_attempts.add(ask.address)
+    def note_ask(self, request: WantsShrink) -> None:
+        requests = self._requests.setdefault((request.lineage, request.number), {})
+        is_first_failed_script = request.trouble and not any(each.trouble for each in requests.values())
+        if is_first_failed_script:
+            for xpu in request.members:
+                self._devices.order(xpu, Recall(), delay=MANAGEMENT_LATENCY)
+        requests[request.address] = request
+        if _is_from_a_script(request):
+            self._rank_table.between_attempts.add(request.address)
 
     def review(self) -> None:
-        """Called whenever someone has asked, ended or died."""
-        for key, asks in list(self._asks.items()):
-            members = next(iter(asks.values())).members
-            dead = self._manager.link_view.dead
-            rank_table = self._rank_table
-            # A death counts only once the manager has heard of it.
-            unheard = any(xpu in rank_table.killed and xpu not in dead for xpu in members)
-            alive = [xpu for xpu in members if xpu not in rank_table.ended]
-            cut_off = self._cut_off(alive, {xpu for ask in asks.values() for xpu in ask.blames})
-            staying = [xpu for xpu in alive if xpu not in cut_off]
-            if unheard or any(xpu not in asks for xpu in staying):
+        """Decides each shrink that waits for nobody any more. Call it when a rank asks, ends or dies."""
+        for key, requests in list(self._requests.items()):
+            members = next(iter(requests.values())).members
+            if any(map(self._is_death_unheard, members)):
                 continue
-            del self._asks[key]
+            alive = [xpu for xpu in members if xpu not in self._rank_table.ended]
+            blamed = {xpu for request in requests.values() for xpu in request.blames}
+            cut_off = self._choose_cut_off(alive, blamed)
+            staying = [xpu for xpu in alive if xpu not in cut_off]
+            if any(xpu not in requests for xpu in staying):
+                continue
+            del self._requests[key]
             if staying:
-                self.answers_due += 1
-                due = self._control_queue.now + max(self._manager.settings.converge, MANAGEMENT_LATENCY)
-                self._control_queue.at(
-                    due, PLANNING, partial(self._answer, [asks[xpu] for xpu in staying], cut_off)
-                )
+                self._queue_answer([requests[xpu] for xpu in staying], cut_off)
 
-    def _cut_off(self, alive: list[int], blamed: set[int]) -> list[int]:
-        """Whom to leave out so that the rest can all talk: each time the one with the most broken pairs."""
-        broken = {pair for pair in self._given_up if pair.issubset(alive)}
-        if broken or not blamed.isdisjoint(alive):
-            reach = self._reach()
-            broken |= {frozenset(pair) for pair in itertools.combinations(alive, 2) if not reach.joins(*pair)}
-        left_out = []
-        while broken:
-            counts = Counter(xpu for pair in broken for xpu in pair)
-            left_out.append(max(counts, key=lambda xpu: (counts[xpu], xpu)))
-            broken = {pair for pair in broken if left_out[-1] not in pair}
-        return left_out
+    def _is_death_unheard(self, xpu: int) -> bool:
+        return xpu in self._rank_table.killed and xpu not in self._manager.link_view.dead
 
-    def _answer(self, asks: list[WantsShrink], cut_off: list[int]) -> None:
+    def _choose_cut_off(self, alive: list[int], blamed: set[int]) -> list[int]:
+        """Whom to leave out, so that the rest can all reach each other."""
+        broken_pairs = {pair for pair in self._given_up if pair.issubset(alive)}
+        # The paths are examined only if some member has had trouble with another that is alive.
+        if broken_pairs or not blamed.isdisjoint(alive):
+            reach = self._lasting_reach()
+            pairs = itertools.combinations(alive, 2)
+            broken_pairs |= {frozenset(pair) for pair in pairs if not reach.joins(*pair)}
+        cut_off = []
+        while broken_pairs:
+            counts = Counter(xpu for pair in broken_pairs for xpu in pair)
+            _, worst = max((count, xpu) for xpu, count in counts.items())
+            cut_off.append(worst)
+            broken_pairs = {pair for pair in broken_pairs if worst not in pair}
+        return cut_off
+
+    def _queue_answer(self, requests: list[WantsShrink], cut_off: list[int]) -> None:
+        self.answers_due += 1
+        due = self._control_queue.now + max(self._manager.settings.converge, MANAGEMENT_LATENCY)
+        self._control_queue.at(due, Phase.PLANNING, partial(self._answer, requests, cut_off))
+
+    def _answer(self, requests: list[WantsShrink], cut_off: list[int]) -> None:
+        """`requests` are those of the members that stay."""
         self.answers_due -= 1
         rank_table = self._rank_table
-        first = asks[0]
-        staying = {ask.address for ask in asks}
+        first = requests[0]
+        staying = {request.address for request in requests}
         if cut_off:
             self._devices.kill(cut_off, lambda xpu: f"xpu{xpu} was cut off, so shrink stopped it")
         lost = [xpu for xpu in first.members if xpu in rank_table.killed and xpu not in staying]
-        failure: Failure | None
+        failure: Failure | None = None
+        restarts = False
         try:
-            stand_ins = self._stand_ins(asks, lost)
+            spare_for = self._choose_spares(requests, lost)
         except FabricError as error:
             members = first.members
             failure = Failure.of(error)
         else:
-            kept = (xpu for xpu in first.members if xpu in staying or xpu in stand_ins)
-            members = tuple(stand_ins.get(xpu, xpu) for xpu in kept)
-            failure = None
-            staying.update(stand_ins.values())
-            self._take_in(stand_ins, lost, len(members))
-        spares = {xpu: rank for xpu, rank in rank_table.rank_of.items() if xpu != rank}
-        troubles = [ask.trouble for ask in asks if ask.trouble]
-        restarts = first.trouble is not None and not failure and bool(lost or troubles)
-        if restarts:
-            why = f"the loss of {name_ranks(rank_table.ranks(lost))}" if lost else troubles[0]
-            self._control_queue.note("restarted", f"every rank's script, after {why}")
+            kept = [xpu for xpu in first.members if xpu in staying or xpu in spare_for]
+            members = tuple(spare_for.get(xpu, xpu) for xpu in kept)
+            staying.update(spare_for.values())
+            self._record_new_group(spare_for, lost, size=len(members))
+            restarts = self._decide_restart(requests, lost)
         rank_table.between_attempts -= staying
         answer = Regrouped(
-            first.lineage, first.number, members, spares, max(ask.steps for ask in asks), failure, restarts
+            lineage=first.lineage,
+            number=first.number,
+            members=members,
+            spares={xpu: rank for xpu, rank in rank_table.rank_of.items() if xpu != rank},
+            steps=max(request.steps for request in requests),
+            failure=failure,
+            restarts=restarts,
         )
         for xpu in sorted(staying):
             self._devices.order(xpu, answer)
 
-    def _stand_ins(self, asks: list[WantsShrink], lost: list[int]) -> dict[int, int]:
-        """The spare for each lost xPU."""
-        replacing = self._rank_table.ranks(ask.address for ask in asks if ask.replace)
+    def _choose_spares(self, requests: list[WantsShrink], lost: list[int]) -> dict[int, int]:
+        """The spare for each lost xPU, if spares were asked for. An error from here goes to all members."""
+        rank_table = self._rank_table
+        first = requests[0]
+        replacing = rank_table.ranks(request.address for request in requests if request.replace)
         if not replacing:
             return {}
-        if len(replacing) < len(asks):
+        if len(replacing) < len(requests):
             raise CollectiveMismatch(f"only {name_ranks(replacing)} called shrink with replace=True")
-        ended = [xpu for xpu in asks[0].members if xpu in self._rank_table.ended and xpu not in lost]
+        lost_ranks = rank_table.ranks(lost)
+        ended = [xpu for xpu in first.members if xpu in rank_table.ended and xpu not in lost]
         if lost and ended:
-            # The ranks after it would get other numbers, and a spare could not tell whose work to do.
-            problem = (
-                f"{name_ranks(self._rank_table.ranks(ended))} has ended, so the group cannot be made whole"
-            )
-            raise PeerUnreachable(f"{problem}; shrink without replace", self._rank_table.ranks(lost))
-        reach = self._reach()
-        own = self._rank_table.in_job(self._rank_table.job_of[asks[0].address], self._rank_table.spares)
-        spares = [xpu for xpu in own if reach.joins(xpu, asks[0].address)]
-        spares.sort(key=lambda xpu: self._manager.link_view.is_troubled(xpu))
+            # The ranks after an ended one would get other numbers, and a spare could not tell whose work to
+            # do.
+            problem = f"{name_ranks(rank_table.ranks(ended))} has ended, so the group cannot be made whole"
+            raise PeerUnreachable(f"{problem}; shrink without replace", lost_ranks)
+        spares = self._spares_in_reach_of(first.address)
         if len(spares) < len(lost):
-            ranks = self._rank_table.ranks(lost)
-            problem = f"{name_ranks(ranks)} cannot be replaced, with {len(spares)} spares in reach"
-            mend = "hold more with --spares" + ", or shrink without replace" * (asks[0].trouble is None)
-            raise PeerUnreachable(f"{problem}; {mend}", ranks)
+            problem = f"{name_ranks(lost_ranks)} cannot be replaced, with {len(spares)} spares in reach"
+            remedy = "hold more with --spares"
+            if not _is_from_a_script(first):
+                remedy += ", or shrink without replace"
+            raise PeerUnreachable(f"{problem}; {remedy}", lost_ranks)
         return dict(zip(lost, spares, strict=False))
 
-    def _take_in(self, stand_ins: dict[int, int], lost: list[int], size: int) -> None:
+    def _spares_in_reach_of(self, member: int) -> list[int]:
+        """The spares of this member's job that have a path to it. Those with a bad cable come last."""
+        rank_table = self._rank_table
+        reach = self._lasting_reach()
+        own = rank_table.in_job(rank_table.job_of[member], rank_table.spares)
+        in_reach = [spare for spare in own if reach.joins(spare, member)]
+        return sorted(in_reach, key=self._manager.link_view.has_bad_cable)
+
+    def _record_new_group(self, spare_for: dict[int, int], lost: list[int], size: int) -> None:
         rank_table = self._rank_table
         rank_table.excused.update(lost)
-        for xpu, spare in stand_ins.items():
+        for xpu, spare in spare_for.items():
+            rank = rank_table.rank_of[xpu]
             rank_table.spares.remove(spare)
-            rank_table.rank_of[spare] = rank_table.rank_of[xpu]
-            self._control_queue.note("replaced", f"xpu{spare} takes over rank {rank_table.rank_of[xpu]}")
-        if lost and not stand_ins:
-            self._control_queue.note(
-                "shrunk", f"to {size} ranks, without {name_ranks(rank_table.ranks(lost))}"
-            )
+            rank_table.rank_of[spare] = rank
+            self._control_queue.note(EventKind.REPLACED, f"xpu{spare} takes over rank {rank}")
+        if lost and not spare_for:
+            what = f"to {size} ranks, without {name_ranks(rank_table.ranks(lost))}"
+            self._control_queue.note(EventKind.SHRUNK, what)
+
+    def _decide_restart(self, requests: list[WantsShrink], lost: list[int]) -> bool:
+        """Scripts start again if a rank was lost or one of them failed. Otherwise all have ended well."""
+        troubles = [request.trouble for request in requests if request.trouble]
+        if not _is_from_a_script(requests[0]) or not (lost or troubles):
+            return False
+        why = f"the loss of {name_ranks(self._rank_table.ranks(lost))}" if lost else troubles[0]
+        self._control_queue.note(EventKind.RESTARTED, f"every rank's script, after {why}")
+        return True
+
+
+def _is_from_a_script(request: WantsShrink) -> bool:
+    return request.trouble is not None

@@ -14,6 +14,7 @@ from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue
 from fabriclab.orchestrator.faults.injector import FaultInjector
 from fabriclab.orchestrator.faults.link_state import LinkStates
+from fabriclab.orchestrator.faults.schedule import Timetable
 from fabriclab.orchestrator.manager.manager import Manager
 from fabriclab.orchestrator.manager.shrink import ShrinkArbiter
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -32,44 +33,59 @@ class ControlPlane:
         job: Job,
         deaths: Iterable[Death],
     ) -> None:
-        self.wiring = wiring = topology.wiring
+        """`deaths` are the crashes of an earlier run, which this one is to replay."""
         self.topology = topology
-        self.plan = blueprint.fabric
+        self.wiring = topology.wiring
         self.job = job
+        self.plan = blueprint.fabric
         self.tenancy = blueprint.fabric.tenancy
         self.give_up = blueprint.fabric.transport.give_up
-        # Each with how it died.
+        # The dead switches by address, each with how it died.
         self.dead_switches: dict[int, str] = {}
-        self.clock = clock = Clock(pool, layout)
-        self.control_queue = control_queue = ControlQueue()
-        self.rank_table = rank_table = RankTable(job)
-        self.devices = devices = Devices(clock, layout, wiring, control_queue)
-        self.links = links = LinkStates(topology, control_queue, devices)
-        self.manager = manager = Manager(topology, blueprint.manager, control_queue, links, devices)
-        self.regrouping = ShrinkArbiter(manager, rank_table, control_queue, devices, self._lasting_reach)
+
+        self.clock = Clock(pool, layout)
+        self.control_queue = ControlQueue()
+        self.rank_table = RankTable(job)
+        self.devices = Devices(self.clock, layout, self.wiring, self.control_queue)
+        self.crash_log = CrashLog(self.clock, self.devices, self.control_queue, to_replay=deaths)
+        self.links = LinkStates(topology, self.control_queue, self.devices)
+        self.manager = Manager(
+            topology,
+            blueprint.manager,
+            control_queue=self.control_queue,
+            links=self.links,
+            devices=self.devices,
+        )
+        self.shrink_arbiter = ShrinkArbiter(
+            self.manager,
+            rank_table=self.rank_table,
+            control_queue=self.control_queue,
+            devices=self.devices,
+            lasting_reach=self._lasting_reach,
+        )
         self.faults = FaultInjector(
             topology,
-            blueprint.fabric.seed,
-            control_queue,
-            links,
-            devices,
-            manager.knowing_already,
-            self._quiet_until,
+            timetable=Timetable(self.control_queue, self.plan.seed, self._quiet_until),
+            links=self.links,
+            devices=self.devices,
+            already_known=self.manager.already_known,
         )
-        self.deaths = CrashLog(clock, devices, control_queue, deaths)
-        devices.on_death = self._on_death
-        devices.on_restart = self._on_restart
-        links.on_change = manager.link_view.on_link_change
-        manager.on_node_lost = self.regrouping.review
+        self.deaths = self.crash_log  # TRANSITION
+        self.regrouping = self.shrink_arbiter  # TRANSITION
+
+        self.devices.on_death = self._on_death
+        self.devices.on_restart = self._on_restart
+        self.links.on_change = self.manager.link_view.on_link_change
+        self.manager.on_node_lost = self.shrink_arbiter.review
         # How long a change to a link can still matter: in a switch's pipeline, and to the manager.
         pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
         settings = blueprint.manager
-        self._memory = pipeline + settings.detect + settings.converge + settings.damping
+        self._aftermath = pipeline + settings.detect + settings.converge + settings.damping
 
     @property
     def has_work(self) -> bool:
-        """Faults are no work, or an endless one would keep a stuck job going."""
-        return self.clock.has_work or self.manager.has_work or self.regrouping.answers_due > 0
+        """Faults do not count, or an endless one would keep a stuck job going."""
+        return self.clock.has_work or self.manager.has_work or self.shrink_arbiter.answers_due > 0
 
     def broken_parts(self) -> list[str]:
         """What is known to be wrong with switches, and with links whose ports show nothing."""
@@ -80,18 +96,19 @@ class ControlPlane:
         return Reach(self.wiring, self.links.dead_since(self.control_queue.now - self.give_up // 2))
 
     def _quiet_until(self) -> int:
+        """A time before which no change to a link can matter to any frame, by the next event that is due."""
         due = self.clock.next_due
-        return self.control_queue.now if due == NEVER else due - self._memory
+        return self.control_queue.now if due == NEVER else due - self._aftermath
 
     def _on_death(self, address: int, how: str) -> None:
-        if address < self.wiring.xpus:
+        if self.wiring.is_nic(address):
             self.rank_table.note_death(address, self.control_queue.now, how)
         else:
             self.dead_switches[address] = how
-        self.manager.on_life_change(address, how)
+        self.manager.on_death(address, how)
         self.links.on_death(address)
 
     def _on_restart(self, address: int) -> None:
         self.dead_switches.pop(address, None)
         self.links.on_restart(address)
-        self.manager.on_life_change(address, None)
+        self.manager.on_restart(address)

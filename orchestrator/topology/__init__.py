@@ -1,6 +1,8 @@
-"""From a topology file to the plan of each device, in one direction.
+"""From a topology file to the plan of each device, in one direction: file, model, plan.
 
-`keys` has the file's schema. `shapes` and `faults` read their parts of it, and `bring_up` finds out what is
-really cabled. `loading` puts those together as a `Topology`. `planning` derives what each device is told, and
-`analysis` what `check` reports.
+- File. `schema` is the whole of a topology file. `keys` has its plain sections, and `shapes` and `faults` the
+  two sections whose keys depend on a kind.
+- Model. `loading` checks a file and builds a `Topology` from it, once. On the way, `bring_up` trains the
+  links and finds out what is really cabled.
+- Plan. `planning` derives from a `Topology` what each device is told, and `analysis` what `check` reports.
 """

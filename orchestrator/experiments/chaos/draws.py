@@ -14,7 +14,7 @@ from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.jobs.collectives import usable_size
 from fabriclab.orchestrator.topology.loading.load import Topology
-from fabriclab.transport.congestion.choice import BUILT_IN
+from fabriclab.transport.congestion.choice import controller_names
 
 T = TypeVar("T")
 
@@ -134,7 +134,7 @@ def draw_job(
 def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
     settings = {key: dice.pick(choices) for key, choices in _WIRES.items() if dice.chance(0.25)}
     if dice.chance(0.4):
-        settings["transport.congestion"] = dice.pick(list(BUILT_IN))
+        settings["transport.congestion"] = dice.pick(controller_names())
     if dice.chance(0.4):
         frame = topology.keys.transport.full_frame
         blend = dice.pick(_BLENDS)

@@ -1,24 +1,30 @@
-"""What must hold of any run under any faults. It goes by the faults as written, not by any device."""
+"""What must hold of any run under any faults.
+
+The judge goes by the faults as they were written, and never by what a device or the manager made of them,
+since those are what it is there to check.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fabriclab.core.errors import Aborted, PeerUnreachable
 from fabriclab.core.units import NEVER, US
 from fabriclab.model.reach import Reach
 from fabriclab.model.settings import LinkSettings
+from fabriclab.model.wiring import Wiring
 from fabriclab.numerics import values
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.topology.faults.entries import Fault
+from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, amended, harm
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 
-# A connection that gets nothing through gives up after one, so several in a row are a livelock.
+# In multiples of `transport.give_up`. A connection that gets nothing through gives up after one, so a
+# standstill of several is a livelock.
 _LONGEST_STANDSTILL = 3
 
 
@@ -44,15 +50,17 @@ def broken_invariant(run: Run, outcome: Outcome) -> Broken | None:
     for rank, failure in sorted(outcome.failures.items()):
         if not failure.is_a(PeerUnreachable, Aborted):
             return Broken(failure.kind, f"rank {rank}: {failure.message}")
-    if (first := outcome.first_failure()) and must_succeed(run, outcome):
+    first = outcome.first_failure()
+    if first and must_succeed(run, outcome):
         return Broken(first.kind, f"{first.message}, though a path was left or healed in time")
     return Broken("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
 
 
 def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
     """Compares what the ranks returned, where all of them did."""
-    records = zip(faulty.result.ranks, clean.result.ranks, strict=True)
-    for got, expected in records if all(rank.ok for rank in faulty.result.ranks + clean.result.ranks) else ():
+    if not all(rank.ok for rank in faulty.result.ranks + clean.result.ranks):
+        return None
+    for got, expected in zip(faulty.result.ranks, clean.result.ranks, strict=True):
         if values.pack(got.result) != values.pack(expected.result):
             return Broken(
                 "WrongResult",
@@ -64,48 +72,56 @@ def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
 def must_succeed(run: Run, outcome: Outcome) -> bool:
     """True if no rank was killed, and the ranks were apart for under half of `transport.give_up` in all."""
     topology = run.topology
-    groups = [each.members for each in run.job.tenants]
-    nodes = {device for xpus in groups for xpu in xpus for device in topology.wiring.devices_at(xpu)}
+    groups = [tenant.members for tenant in run.job.tenants]
     fired = [
         (fault, round(record.fired_us * US))
         for fault, record in zip(topology.faults, outcome.result.faults, strict=False)
         if record.fired_us is not None
     ]
-    if outcome.deaths or any(
-        fault.kind in ("kill", "restart", "fail") and not nodes.isdisjoint(fault.devices)
-        for fault, _ in fired
-    ):
-        return False
-    outages = [
-        _Outage(0, NEVER, [c for c, link in enumerate(topology.links) if _is_unusable(topology, link)])
-    ]
-    outages.append(_Outage(0, NEVER, topology.survey.shut_channels))
-    outages += [outage for fault, start in fired for outage in _outages(topology, fault, start)]
-    apart = 0
-    for start, end in itertools.pairwise(sorted({time for outage in outages for time in outage[:2]})):
-        reach = Reach(
-            topology.wiring, [c for each in outages if each.start <= start < each.end for c in each.channels]
-        )
-        pairs = (pair for xpus in groups for pair in itertools.combinations(xpus, 2))
-        apart += (end - start) * (not all(reach.joins(*pair) for pair in pairs))
-    return 2 * apart < Blueprint(topology, 0, run.job).fabric.transport.give_up
-
-
-def _outages(topology: Topology, fault: Fault, start: int) -> Iterator[_Outage]:
-    """Never shorter than the truth."""
-    entry = fault.entry
-    wiring = topology.wiring
-    is_bad = any(
-        _is_unusable(topology, amended(topology.links[each], fault.changes)) for each in fault.channels
+    nodes = topology.wiring.with_partners(xpu for members in groups for xpu in members)
+    may_have_killed_a_rank = any(
+        fault.kills_devices and nodes.intersection(fault.devices) for fault, _ in fired
     )
-    if fault.kind in ("up", "drop", "miscompute") or (fault.kind == "degrade" and not is_bad):
-        return
-    stopped = [device - wiring.xpus for device in fault.devices if device >= wiring.xpus]
-    channels = fault.channels + [channel for address in stopped for channel in wiring.channels_from(address)]
-    length = 0 if fault.kind == "restart" else NEVER if fault.kind == "fail" else entry.duration or NEVER
-    length += (entry.every or 0) * ((entry.times or NEVER) - 1)
+    if outcome.deaths or may_have_killed_a_rank:
+        return False
+    unusable = [channel for channel, link in enumerate(topology.links) if _is_unusable(topology, link)]
+    outages = [_Outage(start=0, end=NEVER, channels=unusable + topology.survey.shut_channels)]
+    for fault, fired_at in fired:
+        if outage := _outage_of(fault, fired_at, topology):
+            outages.append(outage)
+    give_up = Blueprint(topology, seed=0, job=run.job).fabric.transport.give_up
+    return 2 * _time_apart(groups, outages, topology.wiring) < give_up
+
+
+def _outage_of(fault: Fault, fired_at: int, topology: Topology) -> _Outage | None:
+    """The channels that the fault may have put out of use, for no shorter a time than it really did."""
+    wiring = topology.wiring
+    length = fault.longest_outage()
+    if length is None:
+        return None
+    if fault.changes:
+        changed_links = (amended(topology.links[channel], fault.changes) for channel in fault.channels)
+        if not any(_is_unusable(topology, link) for link in changed_links):
+            return None
+    channels = list(fault.channels)
+    for device in fault.devices:
+        if not wiring.is_xpu(device):
+            channels += wiring.channels_from(wiring.address_of(device))
     retrain = max((topology.links[channel].retrain for channel in channels), default=0)
-    yield _Outage(start, min(start + length + retrain, NEVER), channels)
+    return _Outage(start=fired_at, end=min(fired_at + length + retrain, NEVER), channels=channels)
+
+
+def _time_apart(groups: Sequence[Sequence[int]], outages: list[_Outage], wiring: Wiring) -> int:
+    """For how long in all some two xPUs of one group had no path."""
+    pairs = [pair for members in groups for pair in itertools.combinations(members, 2)]
+    changes = sorted({time for outage in outages for time in (outage.start, outage.end)})
+    total = 0
+    for start, end in itertools.pairwise(changes):
+        ongoing = [outage for outage in outages if outage.start <= start < outage.end]
+        reach = Reach(wiring, [channel for outage in ongoing for channel in outage.channels])
+        if not all(reach.joins(*pair) for pair in pairs):
+            total += end - start
+    return total
 
 
 def _is_unusable(topology: Topology, link: LinkSettings) -> bool:

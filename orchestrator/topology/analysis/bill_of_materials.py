@@ -1,4 +1,4 @@
-"""The bill of parts, and what it comes to in power, cost and failures."""
+"""The bill of materials, and what it comes to in power, cost and failures."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fabriclab.core import PACKAGE
+from fabriclab.model.channels import cable_of
 from fabriclab.orchestrator.files.validation import Model, validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
-from fabriclab.orchestrator.topology.analysis.cabling import cables_of, homes_of
+from fabriclab.orchestrator.topology.analysis.cabling import attachments_of, cables_of
 from fabriclab.orchestrator.topology.keys.optics import optics_named
 from fabriclab.orchestrator.topology.loading.load import Topology
 
-_RATE_OF_THE_FIGURES = 800e9
+# The figures in ports.yaml and optics.yaml are for a port or cable of this rate, and scale with the rate.
+_REFERENCE_RATE = 800e9
 
 
 class _Port(Model):
@@ -53,7 +55,7 @@ class CableGroup:
 
 @dataclass(frozen=True)
 class Totals:
-    """None where a part has no figure, since a sum without it would pass for the whole."""
+    """A total is None if a part has no figure, since a sum without it would pass for the whole."""
 
     watts: float | None
     cost: float | None
@@ -73,7 +75,7 @@ class Bill:
 
     @property
     def optics(self) -> Totals | None:
-        """Of the cables that name their optics."""
+        """The totals of the cables that name their optics."""
         fitted = [each for each in self.cables if each.optics]
         return _totals([], fitted) if fitted else None
 
@@ -88,7 +90,7 @@ def bill_of(topology: Topology) -> Bill:
     rates = [0] * len(wiring.names)
     kinds: Counter[tuple[str | None, int]] = Counter()
     for cable in cables_of(wiring):
-        there, back = topology.links[2 * cable : 2 * cable + 2]
+        there, back = topology.links_of(cable)
         # Parts are bought for the faster direction.
         rate = max(there.rate, back.rate)
         kinds[there.optics or back.optics or None, rate] += 1
@@ -97,46 +99,54 @@ def bill_of(topology: Topology) -> Bill:
             rates[end] += rate
 
     def devices(addresses: Iterable[int], port: _Port) -> list[DeviceGroup]:
-        lines = []
-        for (cabled, rate), count in Counter((ports[each], rates[each]) for each in addresses).most_common():
-            share = count * rate / _RATE_OF_THE_FIGURES
-            lines.append(DeviceGroup(count, cabled, rate / 1e9, port.watts * share, port.cost * share))
-        return lines
+        groups = []
+        alike = Counter((ports[address], rates[address]) for address in addresses)
+        for (port_count, rate), count in alike.most_common():
+            scale = count * rate / _REFERENCE_RATE
+            watts = port.watts * scale
+            cost = port.cost * scale
+            groups.append(DeviceGroup(count=count, ports=port_count, Gbps=rate / 1e9, watts=watts, cost=cost))
+        return groups
 
-    homes = set(homes_of(wiring))
+    on_an_xpu = set(attachments_of(wiring))
     return Bill(
-        nics=devices((nic for nic in range(wiring.xpus) if nic in homes), _port("xpu")),
-        routers=devices((each for each in wiring.switches if each in homes), _port("xpu")),
-        switches=devices((each for each in wiring.switches if each not in homes), _port("switch")),
-        cables=[_cables(count, *kind) for kind, count in kinds.most_common()],
+        nics=devices((nic for nic in wiring.nics if nic in on_an_xpu), _port("xpu")),
+        routers=devices((each for each in wiring.switches if each in on_an_xpu), _port("xpu")),
+        switches=devices((each for each in wiring.switches if each not in on_an_xpu), _port("switch")),
+        cables=[_cable_group(count, optics, rate) for (optics, rate), count in kinds.most_common()],
     )
 
 
 def cabled_rate(topology: Topology, xpus: Sequence[int]) -> float:
     """What one of these xPUs can send on all its cables, on average, in bits a second."""
     wiring = topology.wiring
-    homes = homes_of(topology.wiring)
-    channels = (channel for xpu in xpus for channel in wiring.channels_from(homes[xpu]))
-    return sum(
-        topology.links[each].rate for each in channels if wiring.roles.get(each >> 1) != "inner"
-    ) / len(xpus)
+    attachments = attachments_of(wiring)
+    channels = [channel for xpu in xpus for channel in wiring.channels_from(attachments[xpu])]
+    total = sum(topology.links[each].rate for each in channels if not wiring.is_inner(cable_of(each)))
+    return total / len(xpus)
 
 
-def _cables(count: int, name: str | None, rate: int) -> CableGroup:
-    if not name:
-        return CableGroup(count, None, rate / 1e9)
-    optics = optics_named(name)
-    share = count * rate / _RATE_OF_THE_FIGURES
-    figures = optics.watts * share, optics.cost * share, optics.failures_per_year * count
-    return CableGroup(count, name, rate / 1e9, *figures)
+def _cable_group(count: int, optics_name: str | None, rate: int) -> CableGroup:
+    if not optics_name:
+        return CableGroup(count=count, optics=None, Gbps=rate / 1e9)
+    optics = optics_named(optics_name)
+    scale = count * rate / _REFERENCE_RATE
+    return CableGroup(
+        count=count,
+        optics=optics_name,
+        Gbps=rate / 1e9,
+        watts=optics.watts * scale,
+        cost=optics.cost * scale,
+        failures_per_year=optics.failures_per_year * count,
+    )
 
 
 def _totals(devices: list[DeviceGroup], cables: list[CableGroup]) -> Totals:
     parts: list[DeviceGroup | CableGroup] = [*devices, *cables]
     return Totals(
-        _sum([each.watts for each in parts]),
-        _sum([each.cost for each in parts]),
-        _sum([each.failures_per_year for each in cables]),
+        watts=_sum([each.watts for each in parts]),
+        cost=_sum([each.cost for each in parts]),
+        failures_per_year=_sum([each.failures_per_year for each in cables]),
     )
 
 

@@ -7,20 +7,18 @@ only those that the shape suggests are tried.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import networkx as nx
 
-from fabriclab.orchestrator.topology.analysis.cabling import cables_of, homes_of
+from fabriclab.orchestrator.topology.analysis.cabling import attachments_of, cables_of
 from fabriclab.orchestrator.topology.loading.load import Topology
-from fabriclab.orchestrator.topology.shapes.grids import most_even
 
-_MOST_FOR_EVERY_HALF = 12
-_ONE = -1
-_OTHER = -2
+_MOST_XPUS_TO_TRY_EVERY_HALF = 12
+# The nodes that stand for the two halves in the graph of a cut. No address is negative.
+_ONE_HALF = -1
+_OTHER_HALF = -2
 
 
 @dataclass(frozen=True)
@@ -38,54 +36,56 @@ def bisection_of(topology: Topology) -> Bisection | None:
     xpus = wiring.xpus - wiring.spares
     if xpus < 2:
         return None
-    homes = homes_of(wiring)[:xpus]
-    rates: Counter[tuple[int, int]] = Counter()
-    at: Counter[int] = Counter()
+    attachments = attachments_of(wiring)[:xpus]
+    rate_between: Counter[tuple[int, int]] = Counter()
+    rate_at: Counter[int] = Counter()
     for cable in cables_of(wiring):
         ends = wiring.ends(cable)
-        if not any(xpus <= end < wiring.xpus for end in ends):
-            rate = min(link.rate for link in topology.links[2 * cable : 2 * cable + 2])
-            rates[ends] += rate
-            at.update(dict.fromkeys(ends, rate))
-    halves: list[tuple[int, ...]]
-    if is_small := xpus <= _MOST_FOR_EVERY_HALF:
-        # Of two equal halves, the one with xpu0 stands for both.
-        halves = [half for half in itertools.combinations(range(xpus), xpus // 2) if xpus % 2 or 0 in half]
+        if not any(map(wiring.is_spare, ends)):
+            rate = min(link.rate for link in topology.links_of(cable))
+            rate_between[ends] += rate
+            for end in ends:
+                rate_at[end] += rate
+    tries_every_half = xpus <= _MOST_XPUS_TO_TRY_EVERY_HALF
+    if tries_every_half:
+        halves = _every_half(xpus)
     else:
-        orders = _orders(topology, [at[home] for home in homes])
-        halves = list(dict.fromkeys(tuple(sorted(order[: xpus // 2])) for order in orders))
-    rate, half = min((_cut(rates, homes, half), half) for half in halves)
-    return Bisection(rate, list(half), is_small)
+        halves = _likely_halves(topology, xpu_rates=[rate_at[address] for address in attachments])
+    rate, half = min((_cut_rate(rate_between, attachments, half), half) for half in halves)
+    return Bisection(rate=rate, half=list(half), tried_every_half=tries_every_half)
 
 
-def _orders(topology: Topology, rates: list[int]) -> Iterator[list[int]]:
-    """Ways to line the xPUs up, each to be cut in the middle."""
-    xpus = range(len(rates))
-    shape = topology.keys.shape
-    yield list(xpus)
-    yield sorted(xpus, key=rates.__getitem__)
-    yield sorted(xpus, key=topology.wiring.domain_of.__getitem__)
-    if shape.kind == "rail":
-        yield sorted(xpus, key=lambda xpu: xpu % shape.xpus_per_host)
-    if shape.kind in ("torus", "mesh"):
-        dims = shape.dims or most_even(shape.xpus, shape.dimensions) or []
-        places = [[xpu // math.prod(dims[:axis]) % size for xpu in xpus] for axis, size in enumerate(dims)]
-        # An odd dimension leaves a layer to split, best across a torus's longest side or a mesh's shortest.
-        rest = sorted(range(len(dims)), key=dims.__getitem__, reverse=shape.kind == "torus")
-        for first in range(len(dims)):
-            yield [
-                xpu for *_, xpu in sorted(zip(*(places[axis] for axis in (first, *rest)), xpus, strict=True))
-            ]
+def _every_half(xpus: int) -> set[tuple[int, ...]]:
+    halves = itertools.combinations(range(xpus), xpus // 2)
+    if xpus % 2:
+        return set(halves)
+    # Of two equal halves, the one with xpu0 stands for both.
+    return {half for half in halves if 0 in half}
 
 
-def _cut(rates: Counter[tuple[int, int]], homes: list[int], half: tuple[int, ...]) -> int:
-    """Each half becomes one node, so no flow passes through a NIC, and a switch falls on either side."""
-    side = dict.fromkeys(homes, _OTHER) | {homes[xpu]: _ONE for xpu in half}
+def _likely_halves(topology: Topology, xpu_rates: list[int]) -> set[tuple[int, ...]]:
+    """Lines the xPUs up in several ways, and cuts each line in the middle."""
+    xpus = range(len(xpu_rates))
+    orders = [
+        list(xpus),
+        sorted(xpus, key=xpu_rates.__getitem__),
+        sorted(xpus, key=topology.wiring.domain_of.__getitem__),
+        *topology.shape.bisection_orders(),
+    ]
+    return {tuple(sorted(order[: len(xpus) // 2])) for order in orders}
+
+
+def _cut_rate(rate_between: Counter[tuple[int, int]], attachments: list[int], half: tuple[int, ...]) -> int:
+    """The maximum flow between this half and the other, which equals their minimum cut.
+
+    Each half is merged into one node, so no flow passes through a NIC, and a switch can fall on either side.
+    """
+    node_of = dict.fromkeys(attachments, _OTHER_HALF) | {attachments[xpu]: _ONE_HALF for xpu in half}
     merged: Counter[tuple[int, int]] = Counter()
-    for (first, second), rate in rates.items():
-        one, other = sorted((side.get(first, first), side.get(second, second)))
+    for ends, rate in rate_between.items():
+        one, other = sorted(node_of.get(end, end) for end in ends)
         if one != other:
             merged[one, other] += rate
     graph: nx.Graph[int] = nx.Graph()
     graph.add_weighted_edges_from(((*ends, rate) for ends, rate in merged.items()), weight="capacity")
-    return int(nx.maximum_flow_value(graph, _ONE, _OTHER))
+    return int(nx.maximum_flow_value(graph, _ONE_HALF, _OTHER_HALF))

@@ -6,15 +6,10 @@ from fabriclab.model.wiring import Wiring
 
 
 def cables_of(wiring: Wiring) -> list[int]:
-    return [cable for cable in range(wiring.cables) if wiring.roles.get(cable) != "inner"]
+    return [cable for cable in range(wiring.cables) if not wiring.is_inner(cable)]
 
 
-def homes_of(wiring: Wiring) -> list[int]:
+def attachments_of(wiring: Wiring) -> list[int]:
     """By xPU, the address where its cables end: its router if it has one, or else its NIC."""
-    routers = dict(wiring.ends(cable) for cable, role in wiring.roles.items() if role == "inner")
-    return [routers.get(nic, nic) for nic in range(wiring.xpus)]
-
-
-def lowest(xpus: int) -> int:
-    """Of a set of xPUs that is held as one bit for each."""
-    return (xpus & -xpus).bit_length() - 1
+    router_of = dict(wiring.ends(cable) for cable in wiring.roles if wiring.is_inner(cable))
+    return [router_of.get(nic, nic) for nic in wiring.nics]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.topology.analysis.cabling import homes_of, lowest
+from fabriclab.orchestrator.topology.analysis.bitsets import bitset_of, full_bitset, lowest_in
+from fabriclab.orchestrator.topology.analysis.cabling import attachments_of
 
 
 @dataclass(frozen=True)
@@ -15,29 +16,34 @@ class LongestPath:
 
 
 def longest_path_of(wiring: Wiring) -> LongestPath | None:
-    """None for a lone xPU. The search goes out from all xPUs at once, with a bit for each.
+    """None for a lone xPU. A breadth-first search goes out from all xPUs at once, with a bit for each.
 
     One search from each, as networkx would do it, takes minutes on a large pod.
     """
-    homes = homes_of(wiring)
-    everyone = (1 << wiring.xpus) - 1
+    if wiring.xpus < 2:
+        return None
+    attachments = attachments_of(wiring)
+    everyone = full_bitset(wiring.xpus)
     # By address, the xPUs that it leads to within `cables`. A NIC does not forward, so leads only to its own.
     leads_to = [0] * len(wiring.names)
-    for xpu, home in enumerate(homes):
-        leads_to[home] = 1 << xpu
+    for xpu, address in enumerate(attachments):
+        leads_to[address] = bitset_of([xpu])
 
-    def one_further(address: int) -> int:
+    def one_cable_further(address: int) -> int:
         xpus = leads_to[address]
         for far in wiring.neighbours[address]:
             xpus |= leads_to[far]
         return xpus
 
-    longest = None
     cables = 0
-    short_of = {xpu: lowest(everyone ^ 1 << xpu) for xpu in range(wiring.xpus) if wiring.xpus > 1}
-    while short_of:
+    # Each xPU that does not yet reach all the others, paired with the first of those that it lacks.
+    apart = [(xpu, lowest_in(everyone & ~bitset_of([xpu]))) for xpu in wiring.nics]
+    while apart:
         cables += 1
-        longest = LongestPath(cables, next(iter(short_of.items())))
-        short_of = {xpu: lowest(left) for xpu in short_of if (left := everyone ^ one_further(homes[xpu]))}
-        leads_to[wiring.xpus :] = [one_further(switch) for switch in wiring.switches]
+        longest = LongestPath(cables, between=apart[0])
+        lacking = ((xpu, everyone & ~one_cable_further(attachments[xpu])) for xpu, _ in apart)
+        apart = [(xpu, lowest_in(others)) for xpu, others in lacking if others]
+        further = {switch: one_cable_further(switch) for switch in wiring.switches}
+        for switch, xpus in further.items():
+            leads_to[switch] = xpus
     return longest

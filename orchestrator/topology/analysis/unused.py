@@ -8,28 +8,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fabriclab.model.management import DeviceSummary
+from fabriclab.model.settings import NO_CONTROLLER, FlowControl
 from fabriclab.orchestrator.files.document import KeyPath
 from fabriclab.orchestrator.topology.loading.load import Topology
-from fabriclab.orchestrator.topology.planning.marking import DEAF_TO_MARKS
+from fabriclab.transport.congestion.choice import wants_marks
 
 
 def unused_settings(topology: Topology) -> Iterator[str]:
-    for (section, key), needs in _idle_keys(topology).items():
-        for path in _places_of(topology, section, key):
+    for key, needs in _idle_keys(topology):
+        for path in _paths_of(topology, key):
             if origin := topology.given_at(*path):
-                yield f"{origin}: {section}.{key} does nothing without {needs}; turn that on, or leave it out"
+                yield f"{origin}: {key} does nothing without {needs}; turn that on, or leave it out"
                 break
 
 
 def unused_controller(topology: Topology, devices: Sequence[DeviceSummary]) -> list[str]:
-    """For a run that has ended. A switch's engine paces its own traffic, by credit."""
+    """Warns after a run if the controller saw no data, since a switch's engine paces its own traffic."""
     origin = topology.given_at("transport", "congestion")
     classes = [each for device in devices for each in device.reading.classes]
     is_steered = any(each.controlled_bytes for each in classes)
     used_engines = any(
         device.counters.switch_reductions or device.counters.switch_copies for device in devices
     )
-    if not origin or topology.keys.transport.congestion == "none" or is_steered or not used_engines:
+    if not origin or topology.keys.transport.congestion == NO_CONTROLLER or is_steered or not used_engines:
         return []
     return [
         f"{origin}: transport.congestion steered nothing, since all data went through the switches' engines; "
@@ -37,44 +38,41 @@ def unused_controller(topology: Topology, devices: Sequence[DeviceSummary]) -> l
     ]
 
 
-def _idle_keys(topology: Topology) -> dict[tuple[str, str], str]:
-    """Each key whose mechanism is off everywhere, with what would turn it on."""
+def _idle_keys(topology: Topology) -> Iterator[tuple[str, str]]:
+    """Each key whose mechanism is off everywhere, with the setting that would turn it on."""
     links = set(topology.links)
     switches = set(topology.switches.values())
     keys = topology.keys
     flow_controls = {link.flow_control for link in links}
-    marks_by_default = keys.transport.congestion not in DEAF_TO_MARKS or bool(topology.survey.abilities)
-    marks = any(marks_by_default if switch.ecn is None else switch.ecn for switch in switches)
-    mechanisms = [
-        ("credits" in flow_controls, "links.flow_control: credits", ["links.credits"]),
-        ("pfc" in flow_controls, "links.flow_control: pfc", ["links.headroom"]),
-        (
-            bool(flow_controls - {"none"}),
-            "links.flow_control",
-            ["switch.pause_above", "qos.watchdog", "qos.watchdog_restore"],
-        ),
-        (any(link.retry for link in links), "links.retry", ["links.replay_buffer"]),
-        (any(link.flit for link in links), "links.flit", ["links.flit_overhead"]),
-        (marks, "switch.ecn", ["switch.ecn_probability"]),
-        (
-            any(switch.reduce_slots for switch in switches),
-            "switch.reduce_slots",
-            ["switch.reduce_efficiency", "host.offload_cost"],
-        ),
-        (bool(keys.host.step_cost or keys.host.offload_cost), "host.step_cost", ["host.small_rate"]),
-    ]
-    return {
-        (section, key): needs
-        for is_on, needs, names in mechanisms
-        if not is_on
-        for section, key in (name.split(".") for name in names)
-    }
+    if FlowControl.CREDITS not in flow_controls:
+        yield "links.credits", "links.flow_control: credits"
+    if FlowControl.PFC not in flow_controls:
+        yield "links.headroom", "links.flow_control: pfc"
+    if flow_controls <= {FlowControl.NONE}:
+        for key in ("switch.pause_above", "qos.watchdog", "qos.watchdog_restore"):
+            yield key, "links.flow_control"
+    if not any(link.retry for link in links):
+        yield "links.replay_buffer", "links.retry"
+    if not any(link.flit for link in links):
+        yield "links.flit_overhead", "links.flit"
+    # NICs that lack the fabric's controller may fall back on one that wants marks.
+    marks_by_default = wants_marks(keys.transport.congestion) or bool(topology.survey.abilities)
+    if not any(marks_by_default if switch.ecn is None else switch.ecn for switch in switches):
+        yield "switch.ecn_probability", "switch.ecn"
+    if not any(switch.reduce_slots for switch in switches):
+        for key in ("switch.reduce_efficiency", "host.offload_cost"):
+            yield key, "switch.reduce_slots"
+    if not (keys.host.step_cost or keys.host.offload_cost):
+        yield "host.small_rate", "host.step_cost"
 
 
-def _places_of(topology: Topology, section: str, key: str) -> Iterator[KeyPath]:
+def _paths_of(topology: Topology, dotted_key: str) -> Iterator[KeyPath]:
+    """Everywhere in a topology that a key such as `links.credits` can be given."""
+    section, key = dotted_key.split(".")
     yield section, key
     if section == "links":
-        yield from (("shape", role, key) for role in ("uplinks", "scale_up"))
-        yield from (("shape", "cables", index, key) for index in range(len(topology.keys.shape.cables)))
+        for path, _ in topology.shape.link_keys():
+            yield *path, key
     if section in ("links", "switch"):
-        yield from (("overrides", index, "set", key) for index in range(len(topology.keys.overrides)))
+        for index in range(len(topology.keys.overrides)):
+            yield "overrides", index, "set", key

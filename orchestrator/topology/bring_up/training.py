@@ -1,39 +1,45 @@
-"""Runs every port's agent over the cables as they really are, before the job and on a clock of its own.
+"""Runs every port's `LinkTrainer` over the real cables, before the job and on a clock of its own.
 
-This side knows the truth, as the cables do. All that leaves it is what the ports report.
+This module knows where the cables lead and how they will train. The manager learns only what the ports
+report.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from fabriclab.core.events import ARRIVAL, Channel, DirectChannel, EventQueue, Handler, first_order
 from fabriclab.core.units import NEVER
 from fabriclab.link.training import LinkTrainer, Medium
+from fabriclab.model.channels import cable_of, channels_of, reverse_of
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
 from fabriclab.model.discovery import End, Identity, PortReport
 from fabriclab.model.management import Report, SetLinkUp
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.settings import (
+    NO_CONTROLLER,
     DevicePlan,
     EngineMap,
     FabricPlan,
     LinkSettings,
+    PathChoice,
     PortPlan,
     TransportSettings,
 )
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.topology.faults.entries import Fault
+from fabriclab.orchestrator.topology.faults.fault import Fault, StandingState
 from fabriclab.orchestrator.topology.keys.optics import amended
-from fabriclab.orchestrator.topology.keys.schema import TopologyFile
+from fabriclab.orchestrator.topology.schema import TopologyFile
 
-# A port that lists no rates falls back to a half and a quarter of its lanes.
-_LANE_SHARES = (1, 2, 4)
+# A port that lists no rates can fall back on a half or a quarter of its SerDes lanes.
+_RATE_DIVISORS = (1, 2, 4)
 
 
-class _Bench:
-    """The runtime of the agents. They log nothing, and their reports are collected at the end."""
+class _TrainingRuntime:
+    """Stands in for the process around the trainers. They log nothing, and report only at the end."""
 
     def __init__(self, channels: int) -> None:
         self.queue = EventQueue()
@@ -41,7 +47,7 @@ class _Bench:
         self._channels = [DirectChannel(self.queue, first_order(ARRIVAL, each)) for each in range(channels)]
 
     def connect(self, channel: int, receive: Handler) -> Channel:
-        self._channels[channel ^ 1].receive = receive
+        self._channels[reverse_of(channel)].receive = receive
         return self._channels[channel]
 
     def incarnation(self, device: int) -> int:
@@ -57,79 +63,80 @@ class _Bench:
         pass
 
 
-def bring_up(
+def train_links(
     keys: TopologyFile,
+    *,
     laid: Wiring,
-    ends: Sequence[End],
+    ports: Sequence[End],
     links: Sequence[LinkSettings],
     identities: Sequence[Identity],
     faults: Iterable[Fault],
 ) -> list[PortReport]:
-    """`ends` and `links` are by channel, and `identities` by address."""
-    bench = _Bench(laid.channels)
+    """`ports` and `links` are by channel, and `identities` by address."""
+    runtime = _TrainingRuntime(laid.channels)
     fabric = _before_any_job(keys, laid)
     contexts = [
-        Context(bench, DevicePlan(name, address, address), fabric) for address, name in enumerate(laid.names)
+        Context(runtime, DevicePlan(name=name, number=address, address=address), fabric)
+        for address, name in enumerate(laid.names)
     ]
-    wires, dark = _under_standing_faults(laid, links, faults)
-    greeters = []
-    for channel, (address, port) in enumerate(ends):
+    faulty_links, dark_channels = _under_standing_faults(laid, links, faults)
+    trainers = []
+    for channel, (address, port) in enumerate(ports):
         identity = identities[address]
-        medium = _medium(laid, links, channel >> 1)
-        if laid.roles.get(channel >> 1) == "inner":
-            identity = Identity(identity.firmware, None, identity.abilities)
-        name = f"{laid.channel_name(channel)} at bring-up"
-        plan = PortPlan(name, channel, laid.receiver(channel), wires[channel], 0, 0, None, None)
-        greeters.append(LinkTrainer(contexts[address], port, plan, identity, medium))
-    for channel in dark:
-        greeters[channel ^ 1].port.obey(SetLinkUp(channel, False))
-    bench.queue.run_before(NEVER)
-    return [greeter.report for greeter in greeters]
+        if laid.is_inner(cable_of(channel)):
+            # A device's list of rates is for its cables, and does not bind a link inside its chip.
+            identity = replace(identity, rates=None)
+        plan = PortPlan(
+            name=f"{laid.channel_name(channel)} at bring-up",
+            channel=channel,
+            far_address=laid.receiver(channel),
+            settings=faulty_links[channel],
+            near_latency=0,
+            far_latency=0,
+            outgoing=None,
+            incoming=None,
+        )
+        medium = _medium(laid, links, cable_of(channel))
+        trainers.append(LinkTrainer(contexts[address], port, plan, identity, medium))
+    for channel in dark_channels:
+        trainers[reverse_of(channel)].port.obey(SetLinkUp(channel, up=False))
+    runtime.queue.run_before(NEVER)
+    return [trainer.report for trainer in trainers]
 
 
 def _medium(laid: Wiring, links: Sequence[LinkSettings], cable: int) -> Medium:
-    both = links[2 * cable : 2 * cable + 2]
+    directions = [links[channel] for channel in channels_of(cable)]
     name = laid.cable_name(cable)
-    best = max(link.rate for link in both)
-    if laid.roles.get(cable) == "inner":
-        return Medium(name, (best,), best, 0)
-    holds = min(best, *(best if link.training is None else link.training for link in both))
-    rates = {best // share for share in _LANE_SHARES} | {holds or best}
-    return Medium(
-        name, tuple(sorted(rates, reverse=True)), holds, max(link.training_failure for link in both)
-    )
+    planned = max(link.rate for link in directions)
+    if laid.is_inner(cable):
+        return Medium(name, (planned,), planned, 0)
+    best_that_locks = min([planned, *(link.training for link in directions if link.training is not None)])
+    rates = {planned // divisor for divisor in _RATE_DIVISORS} | {best_that_locks or planned}
+    chance_of_failure = max(link.training_failure for link in directions)
+    return Medium(name, tuple(sorted(rates, reverse=True)), best_that_locks, chance_of_failure)
 
 
 def _under_standing_faults(
     laid: Wiring, links: Sequence[LinkSettings], faults: Iterable[Fault]
 ) -> tuple[list[LinkSettings], set[int]]:
     """Each channel's settings, and the channels that are dark."""
-    changes: dict[int, list[Fault]] = {}
-    cut: set[int] = set()
-    dead: set[int] = set()
-    for fault in (each for each in faults if each.entry.standing):
-        addresses = set(map(laid.address_of, fault.devices))
-        for channel in fault.channels:
-            if fault.changes:
-                changes.setdefault(channel, []).append(fault)
-            elif fault.kind in ("down", "partition"):
-                cut.add(channel)
-            elif fault.kind == "up":
-                cut.discard(channel)
-                changes[channel] = [each for each in changes.get(channel, ()) if each.kind != "blackhole"]
-        if fault.kind == "kill":
-            dead |= addresses
-        elif fault.kind == "restart":
-            dead -= addresses
-    wires = list(links)
-    for channel, active in changes.items():
-        for fault in active:
-            wires[channel] = amended(wires[channel], fault.changes)
-    return wires, cut | {each for at in dead for c in laid.channels_from(at) for each in (c, c ^ 1)}
+    state = StandingState()
+    for fault in faults:
+        if fault.entry.standing:
+            fault.stand(state, laid)
+    faulty_links = list(links)
+    for channel, changers in state.changed_by.items():
+        for fault in changers:
+            faulty_links[channel] = amended(faulty_links[channel], fault.changes)
+    dark_channels = set(state.cut_channels)
+    for address in state.dead_addresses:
+        for cable in laid.cables_at(address):
+            dark_channels.update(channels_of(cable))
+    return faulty_links, dark_channels
 
 
 def _before_any_job(keys: TopologyFile, laid: Wiring) -> FabricPlan:
-    """A port reads only the seed and the sizes of frames. The rest follows from what bring-up finds."""
+    """A plan with only what a trainer reads, the seed and the sizes of frames. The rest is not yet known."""
     transport = TransportSettings(
         mtu=keys.transport.mtu,
         header=keys.transport.header,
@@ -138,8 +145,8 @@ def _before_any_job(keys: TopologyFile, laid: Wiring) -> FabricPlan:
         give_up=0,
         path=PathFigures(),
         go_back_n=False,
-        paths="ecmp",
-        congestion="none",
+        paths=PathChoice.ECMP,
+        congestion=NO_CONTROLLER,
         telemetry=False,
         least_timeout=0,
         watchdog=0,
@@ -151,7 +158,7 @@ def _before_any_job(keys: TopologyFile, laid: Wiring) -> FabricPlan:
         path_map=PathMap(place_of=[], access=[], trunks={}, switches={}),
         xpus=laid.xpus,
         site_of=[],
-        engines=EngineMap([], {}),
+        engines=EngineMap(of_nic=[], below_spine={}),
         classes=[],
         class_of={},
         lanes=1,

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from fabriclab.model.negotiation import FALLBACK_CONTROLLERS
-from fabriclab.orchestrator.files.validation import ABSENT, ONE_OR_MORE, Model, Patterns, Rate, one_of, sized
+from fabriclab.orchestrator.files.validation import (
+    ABSENT,
+    ONE_OR_MORE,
+    Model,
+    Patterns,
+    Rate,
+    member_of,
+    one_of,
+    sized,
+)
 from fabriclab.orchestrator.topology.keys.firmware import parse_conditions, parse_version
+from fabriclab.transport.congestion.choice import fallback_order
 
 _Versions = Annotated[str, BeforeValidator(parse_conditions, json_schema_input_type=str | int)]
+
+
+class Admission(enum.StrEnum):
+    ADMIT = "admit"
+    DEGRADE = "degrade"
+    QUARANTINE = "quarantine"
+
+
+class Feature(enum.StrEnum):
+    """What a degraded device can be made to do without."""
+
+    ENGINE = "engine"
+    RETRY = "retry"
+    SELECTIVE = "selective"
+    SPRAY = "spray"
 
 
 class DeviceKeys(Model):
@@ -28,7 +53,7 @@ class DeviceKeys(Model):
     """NICs: false if it has only go-back-N."""
     spray: bool = ABSENT
     """NICs: false if a connection must keep to one path."""
-    controllers: Annotated[list[Annotated[str, one_of(*FALLBACK_CONTROLLERS)]], ONE_OR_MORE] = ABSENT
+    controllers: Annotated[list[Annotated[str, one_of(*fallback_order())]], ONE_OR_MORE] = ABSENT
     """NICs: its congestion controllers. By default, all."""
 
 
@@ -41,10 +66,8 @@ class CompatibilityRule(Model):
     """Such as '2.10', '2.*' or '>=2.1, <3'. By default any, or none."""
     neighbour: _Versions = ABSENT
     """The same for the device at the far end of a cable."""
-    action: Annotated[str, one_of("admit", "degrade", "quarantine")]
-    without: Annotated[list[Annotated[str, one_of("engine", "retry", "selective", "spray")]], ONE_OR_MORE] = (
-        ABSENT
-    )
+    action: Annotated[Admission, member_of(Admission)]
+    without: Annotated[list[Annotated[Feature, member_of(Feature)]], ONE_OR_MORE] = ABSENT
     """degrade: what it may not use."""
     rate: Rate = ABSENT
     """degrade: the most that its cables may run at."""

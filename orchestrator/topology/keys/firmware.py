@@ -8,9 +8,19 @@ import re
 
 from fabriclab.core.errors import ConfigError
 
-_VERSION = r"\d{1,9}(?:\.\d{1,9}){0,5}"
-_CONDITION = re.compile(rf"(<=|>=|<|>|!=|==|)({_VERSION})|({_VERSION})\.\*")
-_COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "!=": operator.ne}
+_MAX_PARTS = 6
+_VERSION = rf"\d{{1,9}}(?:\.\d{{1,9}}){{0,{_MAX_PARTS - 1}}}"
+# Such as `>=2.1` or `2.10`, or a family such as `2.*`.
+_CONDITION = re.compile(rf"(?P<operator><=|>=|<|>|!=|==|)(?P<version>{_VERSION})|(?P<family>{_VERSION})\.\*")
+_OPERATORS = {
+    "": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 def parse_version(value: object) -> str:
@@ -38,15 +48,16 @@ def satisfies(version: str | None, conditions: str | None) -> bool:
 def _meets(version: tuple[int, ...], condition: str) -> bool:
     parts = _CONDITION.fullmatch(condition)
     assert parts
-    if family := parts[3]:
+    if family := parts["family"]:
         length = family.count(".") + 1
         return version[:length] == _numbers(family)[:length]
-    return bool(_COMPARE.get(parts[1], operator.eq)(version, _numbers(parts[2])))
+    return bool(_OPERATORS[parts["operator"]](version, _numbers(parts["version"])))
 
 
 def _numbers(version: str) -> tuple[int, ...]:
-    """Padded, so that 2 and 2.0 are one version."""
-    return (*map(int, version.split(".")), 0, 0, 0, 0, 0)[:6]
+    """They are padded with zeros, so that 2 and 2.0 are one version."""
+    numbers = tuple(map(int, version.split(".")))
+    return numbers + (0,) * (_MAX_PARTS - len(numbers))
 
 
 def _text(value: object) -> str:

@@ -11,18 +11,21 @@ from msgspec.structs import replace
 from fabriclab.core import PACKAGE
 from fabriclab.core.errors import ConfigError
 from fabriclab.link import fec
-from fabriclab.model.settings import LinkSettings
+from fabriclab.model.settings import Fec, FlowControl, LinkSettings
 from fabriclab.orchestrator.files.validation import Chance, Length, Model, Time, validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 
-# For a length with no optics.
+# A cable with a length but no optics has the propagation delay of these optics' fibre.
 _FIBRE = "fro"
-_USUAL_FEC = "rs544"
-# A link that harms a greater share of its frames may well stay silent for `transport.give_up`.
+_USUAL_FEC = Fec.RS544
+_MM_PER_METRE = 1000
+# A link that loses a greater share of its frames may well stay silent for `transport.give_up`.
 WORST_USABLE_LOSS = 0.5
 
 
 class Optics(Model):
+    """One entry of optics.yaml, which gives the units and the sources."""
+
     per_metre: Time
     latency: Time
     reach: Length
@@ -38,29 +41,41 @@ def optics_named(name: str) -> Optics:
 
 
 def amended(link: LinkSettings, changes: Mapping[str, Any]) -> LinkSettings:
-    """New optics bring their error rate, and a FEC if there was none; a new length brings its delay."""
+    """The link with these keys changed, and with what they imply unless that is given too.
+
+    New optics bring their bit error rate, and a FEC if there was none. A new length brings its delay.
+    """
     implied: dict[str, Any] = {}
     if "optics" in changes:
-        implied = {
-            "ber": optics_named(changes["optics"]).ber,
-            "fec": _USUAL_FEC if link.fec == "none" else link.fec,
-        }
+        implied["ber"] = optics_named(changes["optics"]).ber
+        implied["fec"] = _USUAL_FEC if link.fec == Fec.NONE else link.fec
     link = replace(link, **{**implied, **changes})
-    optics = optics_named(link.optics) if link.optics else None
     if link.length is not None and "delay" not in changes and ("length" in changes or "optics" in changes):
-        link = replace(link, delay=link.length * optics_named(link.optics or _FIBRE).per_metre // 1000)
-    if optics and (link.length or 0) > optics.reach:
-        raise ConfigError(
-            f"{link.optics} reaches {optics.reach / 1000:g} m, not {(link.length or 0) / 1000:g}; "
-            "shorten the cable, or use other optics"
-        )
-    if link.storm and link.flow_control != "pfc":
+        link = replace(link, delay=propagation_delay(link.length, link.optics))
+    _check(link)
+    optics_latency = optics_named(link.optics).latency if link.optics else 0
+    return replace(link, latency=optics_latency + fec.latency(link.fec, link.rate))
+
+
+def propagation_delay(length_mm: int, optics: str | None = None) -> int:
+    return length_mm * optics_named(optics or _FIBRE).per_metre // _MM_PER_METRE
+
+
+def _check(link: LinkSettings) -> None:
+    if link.optics and link.length:
+        reach = optics_named(link.optics).reach
+        if link.length > reach:
+            raise ConfigError(
+                f"{link.optics} reaches {reach / _MM_PER_METRE:g} m, not {link.length / _MM_PER_METRE:g}; "
+                "shorten the cable, or use other optics"
+            )
+    if link.storm and link.flow_control != FlowControl.PFC:
         raise ConfigError("a storm is of pause frames; set links.flow_control to pfc")
     if link.flit and link.flit_overhead >= link.flit:
         raise ConfigError(f"a flit of {link.flit} bytes has no room beside its overhead; lower flit_overhead")
-    return replace(link, latency=(optics.latency if optics else 0) + fec.latency(link.fec, link.rate))
 
 
 def harm(link: LinkSettings, frame: int) -> float:
-    """No less than the chance that a frame of that size does not get across whole."""
-    return link.loss + link.corrupt + (fec.frame_loss(link.fec, link.ber, frame) if link.ber else 0)
+    """An upper bound on the chance that a frame of that size is lost or damaged on this link."""
+    lost_to_bit_errors = fec.frame_loss(link.fec, link.ber, frame) if link.ber else 0
+    return link.loss + link.corrupt + lost_to_bit_errors

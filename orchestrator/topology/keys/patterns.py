@@ -1,4 +1,4 @@
-"""Finds the links or switches that a pattern names: `nic3-sw0`, `nic3->sw0:1`, `nic0..15-sw*`."""
+"""Finds the links or devices that a pattern names: `nic3-sw0`, `nic3->sw0:1`, `nic0..15-sw*`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,18 @@ import unicodedata
 from collections.abc import Collection, Iterator
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.model.channels import reverse_of
 from fabriclab.model.names import Names
 from fabriclab.model.wiring import Wiring
 
-_LINK = re.compile(r"([^-:]+)(->|-)([^-:]+)(?::([^-:]+))?")
+_LINK = re.compile(r"(?P<sender>[^-:]+)(?P<joint>->|-)(?P<receiver>[^-:]+)(?::(?P<parallel>[^-:]+))?")
 # The dashes, minus sign and arrow that word processors put in place of - and ->.
 _TYPOGRAPHIC_DASH = re.compile("[\u2010-\u2015\u2212\u2192]")
 _MAX_LENGTH = 160
+# These bound the work of finding a link to suggest for a pattern that matches none.
+_MAX_EXAMPLE_DEVICES = 64
+_MAX_EXAMPLES = 1024
+_MAX_UNRELATED_EXAMPLES = 32
 
 
 def match_channels(wiring: Wiring, patterns: list[str]) -> list[int]:
@@ -22,31 +27,36 @@ def match_channels(wiring: Wiring, patterns: list[str]) -> list[int]:
 
 
 def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
+    """The addresses of the switches that match."""
     _require_some(patterns)
     matched: set[int] = set()
     for pattern in dict.fromkeys(patterns):
-        found = [address for address in wiring.by_address.find(_tidy(pattern)) if address >= wiring.xpus]
+        found = list(filter(wiring.is_switch, wiring.by_address.find(_tidy(pattern))))
         if not found:
-            mend = suggest(pattern, wiring.names[wiring.xpus :]) if wiring.switches else "there are none"
+            mend = suggest(pattern, wiring.switch_names) if wiring.switches else "there are none"
             raise ConfigError(f"'{pattern}' matches no switch, and the keys are a switch's; {mend}")
         matched.update(found)
     return sorted(matched)
 
 
 def match_devices(wiring: Wiring, patterns: list[str]) -> list[int]:
-    """Device numbers."""
+    """The device numbers of the xPUs, NICs and switches that match."""
     _require_some(patterns)
     matched: set[int] = set()
     for pattern in dict.fromkeys(patterns):
         found = wiring.by_device_number.find(_tidy(pattern))
         if not found:
-            names = [wiring.device_name(number).lower() for number in range(wiring.devices)]
-            mend = "a link takes down or flap" if "-" in pattern else suggest(pattern, names)
-            if dashed_range := re.fullmatch(r"(\D+\d+)-(\d+)", pattern):
-                mend = f"write a range as {dashed_range[1]}..{dashed_range[2]}"
-            raise ConfigError(f"'{pattern}' matches no device; {mend}")
+            raise ConfigError(f"'{pattern}' matches no device; {_remedy_for_device(wiring, pattern)}")
         matched.update(found)
     return sorted(matched)
+
+
+def _remedy_for_device(wiring: Wiring, pattern: str) -> str:
+    if dashed_range := re.fullmatch(r"(\D+\d+)-(\d+)", pattern):
+        return f"write a range as {dashed_range[1]}..{dashed_range[2]}"
+    if "-" in pattern:
+        return "a link takes down or flap"
+    return suggest(pattern, (wiring.device_name(device).lower() for device in range(wiring.devices)))
 
 
 def _require_some(patterns: list[str]) -> None:
@@ -71,37 +81,52 @@ def _channels(wiring: Wiring, pattern: str) -> list[int]:
     if not parts:
         example = f"{text}-*" if wiring.by_address.find(text) else _examples(wiring, ())[0]
         raise ConfigError(f"'{pattern}' is not a link; name both ends, as in {example}")
-    senders = wiring.by_address.find(parts[1])
-    receivers = wiring.by_address.find(parts[3])
+    senders = wiring.by_address.find(parts["sender"])
+    receivers = wiring.by_address.find(parts["receiver"])
     bundles = list(_bundles_between(wiring, senders, receivers))
-    if parts[4]:
-        most_parallel = max(map(len, bundles), default=0)
-        chosen = Names(f":{index}" for index in range(most_parallel)).find(f":{parts[4]}")
-        bundles = [[bundle[index] for index in chosen if index < len(bundle)] for bundle in bundles]
+    if parts["parallel"]:
+        bundles = _chosen_of_parallel(bundles, parts["parallel"])
     channels = [channel for bundle in bundles for channel in bundle]
     if not channels:
-        examples = _examples(wiring, min(filter(None, (senders, receivers)), key=len, default=()))
-        mend = "parallel cables count from :0" if parts[4] else suggest(text, examples)
         if "xpu" in text:
-            mend = "an xPU's host link has only the keys under 'host', so name its NIC's cable"
-        raise ConfigError(f"'{pattern}' matches no link; {mend}")
-    return channels if parts[2] == "->" else channels + [channel ^ 1 for channel in channels]
+            remedy = "an xPU's host link has only the keys under 'host', so name its NIC's cable"
+        elif parts["parallel"]:
+            remedy = "parallel cables count from :0"
+        else:
+            narrower_end = min(filter(None, (senders, receivers)), key=len, default=())
+            remedy = suggest(text, _examples(wiring, narrower_end))
+        raise ConfigError(f"'{pattern}' matches no link; {remedy}")
+    if parts["joint"] == "->":
+        return channels
+    return channels + [reverse_of(channel) for channel in channels]
 
 
 def _bundles_between(
     wiring: Wiring, senders: frozenset[int], receivers: frozenset[int]
 ) -> Iterator[list[int]]:
-    """The parallel channels of each pair. Starting from the smaller side finds one link at once."""
+    """The parallel channels of each pair. Going through the smaller sets keeps a narrow pattern cheap."""
     is_forward = len(senders) <= len(receivers)
-    few, many = (senders, receivers) if is_forward else (receivers, senders)
+    few = senders if is_forward else receivers
+    many = receivers if is_forward else senders
     for near in few:
         neighbours = wiring.neighbours[near]
-        for far in many if len(many) < len(neighbours) else neighbours:
+        candidates = many if len(many) < len(neighbours) else neighbours
+        for far in candidates:
             if far in many and far in neighbours:
                 yield neighbours[far] if is_forward else wiring.neighbours[far][near]
 
 
-def _examples(wiring: Wiring, near: Collection[int]) -> list[str]:
-    channels = [channel for address in sorted(near)[:64] for channel in wiring.channels_from(address)]
-    names = [wiring.channel_name(channel & ~1) for channel in channels[:1024] or range(wiring.channels)[:64]]
-    return list(dict.fromkeys(name.replace("->", "-") for name in names)) or ["nic0-sw0"]
+def _chosen_of_parallel(bundles: list[list[int]], pattern: str) -> list[list[int]]:
+    """Keeps of each bundle the channels whose indices match the part of a pattern after its colon."""
+    most_parallel = max(map(len, bundles), default=0)
+    chosen = Names(f":{index}" for index in range(most_parallel)).find(f":{pattern}")
+    return [[bundle[index] for index in chosen if index < len(bundle)] for bundle in bundles]
+
+
+def _examples(wiring: Wiring, addresses: Collection[int]) -> list[str]:
+    """The names of some cables of these devices, or of any cables if they have none."""
+    nearest = sorted(addresses)[:_MAX_EXAMPLE_DEVICES]
+    cables = [cable for address in nearest for cable in wiring.cables_at(address)][:_MAX_EXAMPLES]
+    if not cables:
+        cables = list(range(wiring.cables)[:_MAX_UNRELATED_EXAMPLES])
+    return list(dict.fromkeys(map(wiring.cable_name, cables))) or ["nic0-sw0"]

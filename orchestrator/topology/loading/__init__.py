@@ -1,1 +1,1 @@
-"""Lays a file over its profile, and checks the whole."""
+"""Lays a file over its profile, checks the whole, and builds the `Topology`. `load` is the way in."""

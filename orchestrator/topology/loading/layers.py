@@ -1,6 +1,10 @@
-"""Lays settings over each other: the plain profile, the topology's own, its file, a drill's, a command's.
+"""Lays a topology's settings over each other, into one document in which each value knows its origin.
 
-Two keys name files: `profile` and `transport.congestion`. This is the only place where they are followed.
+From the bottom up, the layers are: the profile `plain`, the profile that the topology names (which may name
+another), the topology's file, a drill's `set`, and a command's `--set`.
+
+Two keys name files: `profile` and `transport.congestion`. This is the only place where they are followed. A
+path leads from the folder of the layer that gave it, so those folders are carried along with the two keys.
 """
 
 from __future__ import annotations
@@ -16,22 +20,23 @@ from fabriclab.core.errors import suggest
 from fabriclab.model.settings import UserController
 from fabriclab.orchestrator.files import catalog, kinds
 from fabriclab.orchestrator.files.controllers import read_controller
-from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.files.document import Document, KeyPath, split_key
 from fabriclab.orchestrator.files.paths import find_file, shown
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
-from fabriclab.orchestrator.topology.shapes.kinds import keys_of
+from fabriclab.orchestrator.topology.shapes.entries import keys_of_shape
 
-_BASE = "plain"
+_BASE_PROFILE = "plain"
 _MAX_PROFILES = 8
 _PROFILE: KeyPath = ("profile",)
 _CONTROLLER: KeyPath = ("transport", "congestion")
 _COPIED_TEXT = "congestion_source"
-# A key that is given wins over the one beside it, from a lower layer, that would otherwise overrule it.
+# Giving one of these keys removes its partner from the layers below, where that would overrule it. For
+# example, a profile's `delay` must not hide the delay that follows from a file's `length`.
 _OUTDATES = {"length": "delay", "optics": "ber", "dimensions": "dims", "congestion": _COPIED_TEXT}
 
 
 class Placed(NamedTuple):
-    """Settings from a file. Their paths lead from `folder`, where a flag's lead from the current one."""
+    """Settings from a file. Paths in them lead from `folder`, whereas a flag's lead from the current one."""
 
     document: Document
     folder: Path
@@ -50,7 +55,10 @@ class Recorded(NamedTuple):
     above_profile: Document | None = None
 
 
+# A dotted key and its new value: a `Placed` from a drill, or a `Document` from a command.
 Change = tuple[str, Document | Placed]
+# For each of the two keys that name a file, the folders in which to look for it, in order.
+_SearchPaths = dict[KeyPath, tuple[Path, ...]]
 
 
 @dataclass
@@ -68,39 +76,41 @@ class Layered:
 
 
 def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
-    """Uses up `top`'s document."""
+    """The document of `top` is changed in place, so it cannot be used again."""
     changes = list(changes)
-    if (
-        isinstance(top, Recorded)
-        and top.above_profile
-        and any(_path_of(key) == _PROFILE for key, _ in changes)
-    ):
+    names_a_profile = any(_path_of(key) == _PROFILE for key, _ in changes)
+    if isinstance(top, Recorded) and top.above_profile and names_a_profile:
         top = Recorded(top.above_profile, top.controller)
     layers = Layered(top.document, own=top.document.data)
     _note_if_inherited(top, layers)
-    own_folders = _folders_of(top)
+    folders = _apply_changes(changes, layers, own_folders=_folders_of(top))
+    file = top.file if isinstance(top, Placed) else None
+    layers.document, controller_folders = _over_its_profile(top.document, file, folders, layers, depth=0)
+    _find_controller(layers, controller_folders, top.controller if isinstance(top, Recorded) else None)
+    return layers
+
+
+def _apply_changes(changes: list[Change], layers: Layered, own_folders: tuple[Path, ...]) -> _SearchPaths:
+    document = layers.document
     folders = {_PROFILE: own_folders, _CONTROLLER: own_folders}
     of_a_drill = [(key, value) for key, value in changes if isinstance(value, Placed)]
     of_the_command = [(key, Placed(value, Path())) for key, value in changes if isinstance(value, Document)]
     for group in (of_a_drill, of_the_command):
         # Values of one group do not outdate each other, whatever their order.
         for key, value in group:
-            _drop_outdated(top.document.data, _leaves(value.document.data, _path_of(key)))
+            _drop_outdated(document.data, _leaves(value.document.data, _path_of(key)))
         for key, value in group:
             _note_if_inherited(value, layers)
-            top.document.assign(key, value.document)
+            document.assign(key, value.document)
             for path in folders.keys() & _leaves(value.document.data, _path_of(key)).keys():
                 folders[path] = (value.folder, *own_folders, Path())
     for key, value in of_the_command:
         layers.commanded.update(_leaves(value.document.data, _path_of(key)))
-    file = top.file if isinstance(top, Placed) else None
-    layers.document, looked_in = _over_its_profile(top.document, file, folders, layers, depth=0)
-    _find_controller(layers, looked_in, top.controller if isinstance(top, Recorded) else None)
-    return layers
+    return folders
 
 
 def _folders_of(source: Placed | Recorded) -> tuple[Path, ...]:
-    """Where the files that it names are looked for, in order."""
+    """Where the files that this layer names are looked for, in order."""
     return () if isinstance(source, Recorded) else (source.folder, Path())
 
 
@@ -112,39 +122,39 @@ def _note_if_inherited(source: Placed | Recorded, layers: Layered) -> None:
 def _over_its_profile(
     written: Document,
     file: Path | None,
-    folders: dict[KeyPath, tuple[Path, ...]],
+    folders: _SearchPaths,
     layers: Layered,
     depth: int,
 ) -> tuple[Document, tuple[Path, ...]]:
-    """Also gives the folders of the layer that chose the controller."""
+    """Lays `written` over its profile. Also gives the folders of the layer that chose the controller."""
     if depth > _MAX_PROFILES:
         raise written.error(_PROFILE, "profiles name each other in a circle; leave one out")
     path = _find_profile(written, file, folders[_PROFILE], layers)
     below = copy.deepcopy(_bundled_profile(path)) if catalog.is_bundled(path.parent) else read_yaml(path)
     _note_if_inherited(Placed(below, path.parent), layers)
-    looked_in = _folders_of(Placed(below, path.parent))
-    if path != catalog.profiles()[_BASE]:
-        below, looked_in = _over_its_profile(
-            below, path, dict.fromkeys(folders, looked_in), layers, depth + 1
-        )
+    folders_below = _folders_of(Placed(below, path.parent))
+    if path != catalog.profiles()[_BASE_PROFILE]:
+        search_paths = dict.fromkeys(folders, folders_below)
+        below, folders_below = _over_its_profile(below, path, search_paths, layers, depth + 1)
     # All figures end up in this document, so a record of it needs no user's profile.
     written.data["profile"] = path.stem if catalog.is_bundled(path.parent) else below.data["profile"]
     given = _leaves(written.data, ())
     _drop_outdated(below.data, given)
     below.overlay(written)
-    return below, folders[_CONTROLLER] if _CONTROLLER in given else looked_in
+    controller_folders = folders[_CONTROLLER] if _CONTROLLER in given else folders_below
+    return below, controller_folders
 
 
 @functools.cache
 def _bundled_profile(path: Path) -> Document:
-    """Parsing it is most of what a small topology costs to load, and a cluster loads one for each job."""
+    """Cached, since parsing is most of the cost of a small topology, and a cluster loads one for each job."""
     return read_yaml(path)
 
 
 def _find_profile(written: Document, file: Path | None, folders: tuple[Path, ...], layers: Layered) -> Path:
     bundled = catalog.profiles()
     if not written.data.get("profile"):
-        return bundled[_BASE]
+        return bundled[_BASE_PROFILE]
     name = str(written.data["profile"]).strip()
 
     def is_another_topology(path: Path) -> bool:
@@ -166,11 +176,13 @@ def _find_profile(written: Document, file: Path | None, folders: tuple[Path, ...
 def _found_elsewhere(
     document: Document, key: KeyPath, name: str, path: Path, folders: tuple[Path, ...]
 ) -> Iterator[str]:
+    """Yields a warning if the file is not beside the one that names it, and was found in another folder."""
     if not find_file(name, folders[:1]):
         yield str(document.error(key, f"there is no {shown(folders[0] / name)}, so {shown(path)} is used"))
 
 
 def _find_controller(layers: Layered, folders: tuple[Path, ...], recorded: UserController | None) -> None:
+    """Reads a user's controller into `layers`. A recorded topology has no folders, and brings its own."""
     document = layers.document
     transport = _at(document.data, _CONTROLLER[:1])
     copied = transport.pop(_COPIED_TEXT, None)
@@ -209,12 +221,11 @@ def copied_controller(topology: object) -> UserController | None:
 
 
 def _path_of(key: str) -> KeyPath:
-    parts = key.strip().lower().replace("[", ".").replace("]", "").split(".")
-    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
+    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in split_key(key))
 
 
 def _leaves(value: object, path: KeyPath) -> dict[KeyPath, object]:
-    """Each value that is no mapping, by its path. A list replaces the one below it whole, so it is one."""
+    """Each value that is no mapping, by its path. A list counts as one, since it replaces another whole."""
     if not isinstance(value, dict):
         return {path: value}
     return {at: leaf for key, inner in value.items() for at, leaf in _leaves(inner, (*path, key)).items()}
@@ -231,13 +242,15 @@ def _at(data: Any, path: KeyPath) -> dict[str, Any]:
 
 
 def _drop_outdated(lower: dict[str, Any], upper: dict[KeyPath, object]) -> None:
+    """Removes from a lower layer the keys that those of an upper layer make obsolete."""
     for path in upper:
         if path and (older := _OUTDATES.get(str(path[-1]))):
             _at(lower, path[:-1]).pop(older, None)
+    # A change of the kind of shape keeps only the keys that the new kind takes.
     shape = _at(lower, ("shape",))
     kind = upper.get(("shape", "kind"))
     if kind and _tidy(kind) != _tidy(shape.get("kind", kind)):
-        for key in set(shape) - set(keys_of(_tidy(kind))):
+        for key in set(shape) - set(keys_of_shape(_tidy(kind))):
             del shape[key]
 
 

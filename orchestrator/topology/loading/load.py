@@ -1,4 +1,4 @@
-"""A checked topology, from a file over its profile, with the changes that a command asks for."""
+"""`Topology`, the model of a fabric, and the steps that build one from a file."""
 
 from __future__ import annotations
 
@@ -10,62 +10,84 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from fabriclab.core.errors import ConfigError
-from fabriclab.model.discovery import End
-from fabriclab.model.frames import DATA_CLASS
+from fabriclab.model.channels import channels_of
 from fabriclab.model.reach import Reach
 from fabriclab.model.settings import EngineMap, LinkSettings, SwitchSettings, UserController
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.paths import shown
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
-from fabriclab.orchestrator.topology.bring_up.discovery import Survey, Surveyor
-from fabriclab.orchestrator.topology.bring_up.equipment import identities, matrix
-from fabriclab.orchestrator.topology.bring_up.training import bring_up
-from fabriclab.orchestrator.topology.faults.entries import Fault, resolve_fault
-from fabriclab.orchestrator.topology.faults.miswiring import miswire, require_whole
+from fabriclab.orchestrator.topology.bring_up.sequence import bring_up
+from fabriclab.orchestrator.topology.bring_up.survey import Survey
+from fabriclab.orchestrator.topology.faults.entries import FaultEntry, read_live_fault
+from fabriclab.orchestrator.topology.faults.fault import Fault
+from fabriclab.orchestrator.topology.faults.keys import WrittenFault
+from fabriclab.orchestrator.topology.faults.resolving import resolve_faults
+from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.optics import amended
-from fabriclab.orchestrator.topology.keys.patterns import match_devices
-from fabriclab.orchestrator.topology.keys.schema import MAX_CLASSES, FaultEntry, TopologyFile
 from fabriclab.orchestrator.topology.loading.breadth import require_bounded_matches
-from fabriclab.orchestrator.topology.loading.cables import cable_settings
+from fabriclab.orchestrator.topology.loading.checks import check_changed_links, check_sizes
+from fabriclab.orchestrator.topology.loading.classes import class_of_each_nic
 from fabriclab.orchestrator.topology.loading.contradictions import settle_contradictions
 from fabriclab.orchestrator.topology.loading.layers import Change, Layered, Placed, Recorded, layered
-from fabriclab.orchestrator.topology.loading.overrides import apply_overrides
-from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
+from fabriclab.orchestrator.topology.loading.overrides import with_overrides
+from fabriclab.orchestrator.topology.schema import TopologyFile
+from fabriclab.orchestrator.topology.shapes.entries import read_shape
+from fabriclab.orchestrator.topology.shapes.shape import FabricShape
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_Entry = tuple[FaultEntry, Document, KeyPath]
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Topology:
-    """Its wiring, links and switches are as the manager found them at bring-up."""
+    """A checked fabric. It is built once. Only a cluster's running job adds to it, by `add_live_fault`."""
 
     name: str
     keys: TopologyFile
+    shape: FabricShape
+    # The cables as the file plans them. Under a `miswire` they differ from `wiring`.
+    planned_wiring: Wiring
+    # These three are as the manager found them at bring-up. Links are by channel, and switches by address.
     wiring: Wiring
-    # By channel, and by address.
     links: list[LinkSettings]
     switches: dict[int, SwitchSettings]
+    survey: Survey
     faults: list[Fault]
+    # The traffic class of each NIC that `qos.classes` matches.
+    class_of: dict[int, int]
+    # The user's own congestion controller, if the topology names one.
+    controller: UserController | None
     # The file that would give this very topology, with every figure and fault. It names the controller's
     # file from the current folder.
     written: dict[str, Any]
-
-    # For each NIC that is not in the first class.
-    class_of: dict[int, int] = field(default_factory=dict)
-    survey: Survey = field(default_factory=Survey)
-    # The user's own congestion controller, if the topology names one.
-    controller: UserController | None = None
     # Warnings about how its files were read, for whoever named them.
-    notes: list[str] = field(default_factory=list)
-    _layers: Layered | None = field(default=None, repr=False, compare=False)
+    notes: list[str]
+    layers: Layered = field(repr=False, compare=False)
+
+    def links_of(self, cable: int) -> tuple[LinkSettings, LinkSettings]:
+        """The settings of the cable's two directions."""
+        there, back = channels_of(cable)
+        return self.links[there], self.links[back]
+
+    @cached_property
+    def engines(self) -> EngineMap:
+        # A cable that went unheard counts as an outage, and no outage may change the order of additions.
+        wiring = self.wiring.recabled({}, without=self.survey.shut.keys() - self.survey.unheard)
+        engines = {switch for switch, settings in self.switches.items() if settings.reduce_slots}
+
+        def engines_next_to(address: int) -> tuple[int, ...]:
+            return tuple(far for far in wiring.neighbours[address] if far in engines)
+
+        def is_spine(switch: int) -> bool:
+            neighbours = wiring.neighbours[switch]
+            return bool(neighbours) and all(map(wiring.is_switch, neighbours))
+
+        return EngineMap(
+            of_nic=[engines_next_to(nic) for nic in wiring.nics],
+            below_spine={switch: engines_next_to(switch) for switch in sorted(engines) if is_spine(switch)},
+        )
 
     def given_at(self, *path: str | int) -> str | None:
         """Where the user gave this key, as 'file:line' or the flag.
@@ -78,29 +100,22 @@ class Topology:
                 value = value[step]
         except (LookupError, TypeError):
             return None
-        if self._layers is None:
-            return None
-        origin = self._layers.document.origin(path)
-        return None if origin in self._layers.inherited else origin
+        origin = self.layers.document.origin(path)
+        return None if origin in self.layers.inherited else origin
 
     def above_profile(self) -> dict[str, Any]:
         """The part of `written` that no profile supplied."""
-        own = self._layers.own if self._layers else self.written
-        return _restricted(self.written, own | {"faults": None})
+        return _restricted(self.written, self.layers.own | {"faults": None})
 
     def recorded(self) -> Recorded:
-        """To load it again, with other changes or faults, and without reading any file again."""
+        """A source from which to load it again, with other changes or faults, without reading any file."""
         return Recorded(Document.of(self.written, self.name), self.controller)
 
-    @cached_property
-    def engines(self) -> EngineMap:
-        # An unheard cable is an outage, and no outage may change the order of additions.
-        wiring = self.wiring.recabled({}, without=self.survey.shut.keys() - self.survey.unheard)
-        engines = [switch for switch, settings in self.switches.items() if settings.reduce_slots]
-        has_engine = set(engines).__contains__
-        around = [tuple(filter(has_engine, near)) for near in wiring.neighbours]
-        spines = [engine for engine in engines if min(wiring.neighbours[engine], default=0) >= wiring.xpus]
-        return EngineMap(around[: wiring.xpus], {spine: around[spine] for spine in spines})
+    def add_live_fault(self, written: dict[str, Any]) -> int:
+        """Adds a fault while a job runs, so that the job's record has it too. Returns its number."""
+        self.faults.append(read_live_fault(Document.of(written, "fault"), self.wiring, self.switches))
+        self.written["faults"] = [*(self.written.get("faults") or ()), written]
+        return len(self.faults) - 1
 
 
 def _restricted(keys: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
@@ -118,35 +133,58 @@ def load_topology(
     source: Source | Document | Placed | Recorded,
     changes: Iterable[Change] = (),
     faults: Iterable[Document] = (),
+    *,
+    name: str | None = None,
 ) -> Topology:
-    name, top = _open(source)
+    """`changes` and `faults` are those of a drill or a command. `name` replaces the one that a file gives."""
+    own_name, top = _open(source)
     layers = layered(top, changes)
     document = layers.document
     keys = validate(TopologyFile, document)
-    wiring = build_wiring(keys.shape, document)
-    if stranded := Reach(wiring).stranded_pair():
-        problem = "xpu{0} has no path to xpu{1}; cable nic{0} to a switch that nic{1} can reach"
-        raise document.error(("shape", "cables"), problem.format(*stranded))
-    topology = Topology(name, keys, wiring, cable_settings(keys, wiring, document), {}, [], document.data)
-    topology.controller = layers.controller
-    topology._layers = layers
-    topology.switches = dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given()))
-    entries: list[_Entry] = [(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
-    entries += _add_faults(document, list(faults))
-    topology.notes = layers.notes + settle_contradictions(keys, [entry for entry, _, _ in entries], layers)
-    require_bounded_matches(keys, wiring, document, entries)
-    apply_overrides(keys.overrides, wiring, topology.links, topology.switches, document)
-    _check_sizes(topology, document)
-    _classify(topology, document)
-    laid, ends = _lay_cables(topology, entries)
-    for fault in topology.faults:
-        with document.at("faults"):
-            for link in {topology.links[channel] for channel in fault.channels if fault.changes}:
-                amended(link, fault.changes)
-    trains = any(link.training is not None or link.training_failure for link in topology.links)
-    if ends or trains or keys.devices or keys.compatibility:
-        _bring_up(topology, laid, ends or wiring.sockets(), document)
-    return topology
+    shape = read_shape(keys.shape, document)
+    planned = _planned_hardware(keys, shape, document)
+
+    written_faults = _written_faults(keys, document, extra=list(faults))
+    warnings = settle_contradictions(keys, shape, [each.entry for each in written_faults], layers)
+    require_bounded_matches(keys, planned.wiring, document, written_faults)
+    planned = with_overrides(planned, keys.overrides, document)
+    check_sizes(keys, planned.links, document)
+    class_of = class_of_each_nic(keys.qos, planned.wiring, document)
+    resolved = resolve_faults(written_faults, planned)
+    check_changed_links(resolved.faults, planned.links, document)
+
+    found, survey = bring_up(keys, planned, resolved, document)
+    return Topology(
+        name=own_name if name is None else name,
+        keys=keys,
+        shape=shape,
+        planned_wiring=planned.wiring,
+        wiring=found.wiring,
+        links=found.links,
+        switches=found.switches,
+        survey=survey,
+        faults=resolved.faults,
+        class_of=class_of,
+        controller=layers.controller,
+        written=document.data,
+        notes=layers.notes + warnings,
+        layers=layers,
+    )
+
+
+def changed_topology(
+    topology: Topology, changes: Iterable[Change] = (), faults: Iterable[Document] = ()
+) -> Topology:
+    """A new topology, with the same name and the very same controller."""
+    changed = load_topology(topology.recorded(), changes, faults, name=topology.name)
+    return dataclasses.replace(changed, notes=list(topology.notes))
+
+
+def without_faults(topology: Topology) -> Topology:
+    """The same fabric with no faults. Cables that were swapped are back in their ports."""
+    if any(fault.changes_cabling for fault in topology.faults):
+        return changed_topology(topology, [("faults", Document.of([], "faults"))])
+    return dataclasses.replace(topology, faults=[])
 
 
 def _open(source: Source | Document | Placed | Recorded) -> tuple[str, Placed | Recorded]:
@@ -163,105 +201,28 @@ def _open(source: Source | Document | Placed | Recorded) -> tuple[str, Placed | 
     return name, Placed(read_yaml(path), path.parent, path)
 
 
-def _add_faults(document: Document, faults: list[Document]) -> list[_Entry]:
-    """Writes faults that were given beside the topology into it."""
-    if faults:
-        own = document.data.get("faults") or []
-        document.data["faults"] = [*own, *(fault.data for fault in faults)]
-        for index, fault in enumerate(faults, len(own)):
+def _planned_hardware(keys: TopologyFile, shape: FabricShape, document: Document) -> Hardware:
+    """What the shape and the sections `links` and `switch` give, before overrides."""
+    wiring = shape.build_wiring(document)
+    if stranded := Reach(wiring).stranded_pair():
+        one, other = stranded
+        problem = f"xpu{one} has no path to xpu{other}; cable nic{one} to a switch that nic{other} can reach"
+        raise document.error(("shape", "cables"), problem)
+    with document.at("links"):
+        usual = amended(LinkSettings(rate=keys.links.rate, delay=0), keys.links.given())
+    by_cable = shape.cable_settings(wiring, usual, document)
+    return Hardware(
+        wiring,
+        links=[settings for cable, settings in enumerate(by_cable) for _ in channels_of(cable)],
+        switches=dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given())),
+    )
+
+
+def _written_faults(keys: TopologyFile, document: Document, extra: list[Document]) -> list[WrittenFault]:
+    """The file's faults and then the extra ones, which are also written into the document for its record."""
+    own = [WrittenFault(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
+    if extra:
+        document.data["faults"] = [*(document.data.get("faults") or ()), *(fault.data for fault in extra)]
+        for index, fault in enumerate(extra, len(own)):
             document.origins["faults", index] = fault.origin(())
-    return [(validate(FaultEntry, fault), fault, ()) for fault in faults]
-
-
-def changed_topology(
-    topology: Topology, changes: Iterable[Change] = (), faults: Iterable[Document] = ()
-) -> Topology:
-    """A new one, with the same name and the very same controller."""
-    changed = load_topology(topology.recorded(), changes, faults)
-    return dataclasses.replace(changed, name=topology.name, notes=list(topology.notes))
-
-
-def without_faults(topology: Topology) -> Topology:
-    """Swapped cables are back in their ports."""
-    if any(fault.kind == "miswire" for fault in topology.faults):
-        return changed_topology(topology, [("faults", Document.of([], "faults"))])
-    return dataclasses.replace(topology, faults=[])
-
-
-def _lay_cables(topology: Topology, entries: list[_Entry]) -> tuple[Wiring, list[End]]:
-    """Resolves the faults. Gives the true wiring and, if any cables are swapped, each channel's port."""
-    plan = topology.wiring
-    swaps = {number: each for number, each in enumerate(entries) if each[0].miswire is not None}
-    ends = plan.sockets() if swaps else []
-    swapped = {
-        number: miswire(entry, plan, ends, source, path) for number, (entry, source, path) in swaps.items()
-    }
-    laid = plan.recabled({channel: end.address for channel, end in enumerate(ends)})
-    if swaps:
-        require_whole(laid, *swaps[max(swaps)][1:])
-    topology.faults = [
-        swapped.get(number) or resolve_fault(entry, laid, topology.switches, document, path)
-        for number, (entry, document, path) in enumerate(entries)
-    ]
-    return laid, ends
-
-
-def _bring_up(topology: Topology, laid: Wiring, ends: list[End], document: Document) -> None:
-    keys = topology.keys
-    plan = topology.wiring
-    links = topology.links
-    devices = identities(keys, plan, document)
-    rules = matrix(keys, plan, document)
-    rates = [max(links[2 * cable].rate, links[2 * cable + 1].rate) for cable in range(plan.cables)]
-    reports = bring_up(keys, laid, ends, links, devices, topology.faults)
-    topology.survey = survey = Surveyor(plan, rates, rules).read(reports)
-    # A cable that is out of service carries nothing, but faults still find it by where it lies.
-    dark = {channel: laid.sender(channel) for channel in survey.shut_channels}
-    topology.wiring = plan.recabled(dark | survey.moved)
-    for channel, link in enumerate(links):
-        if survey.rates.get(channel >> 1, link.rate) < link.rate:
-            links[channel] = amended(link, {"rate": survey.rates[channel >> 1]})
-        if channel >> 1 in survey.without_retry:
-            links[channel] = replace(links[channel], retry=False)
-    for switch in survey.without_engine:
-        topology.switches[switch] = replace(topology.switches[switch], reduce_slots=0)
-
-
-def _check_sizes(topology: Topology, document: Document) -> None:
-    """Refuses settings under which a frame could never get through."""
-    keys = topology.keys
-    frame = keys.transport.full_frame
-    buffers: dict[KeyPath, int | None] = {("switch", "buffer"): keys.switch.buffer}
-    buffers |= {
-        ("overrides", index, "set", "buffer"): each.set.buffer for index, each in enumerate(keys.overrides)
-    }
-    for path, buffer in buffers.items():
-        if buffer is not None and buffer < frame:
-            raise document.error(path, f"{buffer} bytes cannot hold one frame; use {frame} or more")
-    if keys.transport.window is not None and keys.transport.window < keys.transport.mtu:
-        raise document.error(
-            ("transport", "window"), f"cannot hold one frame; use {keys.transport.mtu} or more"
-        )
-    if keys.transport.give_up == 0:
-        raise document.error(("transport", "give_up"), "must be longer than a round trip; try 10ms")
-    if keys.qos.watchdog == 0:
-        raise document.error(
-            ("qos", "watchdog"), "must be longer than 0; make it long to keep it from acting"
-        )
-    if keys.qos.watchdog_restore == 0:
-        raise document.error(("qos", "watchdog_restore"), "must be longer than 0; try 200us, or leave it out")
-    for key in ("credits", "replay_buffer"):
-        if any(getattr(link, key) is not None and getattr(link, key) < 2 * frame for link in topology.links):
-            raise document.error(("links", key), f"cannot hold two frames; use {2 * frame} or more")
-
-
-def _classify(topology: Topology, document: Document) -> None:
-    classes = topology.keys.qos.classes
-    if len(classes) > MAX_CLASSES:
-        raise document.error(("qos", "classes"), f"has {len(classes)} classes; the limit is {MAX_CLASSES}")
-    for index, entry in enumerate(classes):
-        with document.at("qos", "classes", index, "match"):
-            for device in match_devices(topology.wiring, entry.match) if entry.match else ():
-                if (nic := topology.wiring.address_of(device)) >= topology.wiring.xpus:
-                    raise ConfigError(f"{topology.wiring.names[nic]} is a switch; name NICs, as in nic0..3")
-                topology.class_of[nic] = DATA_CLASS + index
+    return own + [WrittenFault(validate(FaultEntry, fault), fault) for fault in extra]

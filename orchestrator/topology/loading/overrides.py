@@ -9,11 +9,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from fabriclab.model.settings import LinkSettings, SwitchSettings
-from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_switches
-from fabriclab.orchestrator.topology.keys.schema import LinkKeys, Override, SwitchKeys
+from fabriclab.orchestrator.topology.keys.sections import LinkKeys, Override, SwitchKeys
 
 _Settings = TypeVar("_Settings", LinkSettings, SwitchSettings)
 _LINK_KEYS = frozenset(LinkKeys.model_fields)
@@ -24,17 +24,14 @@ def is_for_links(override: Override) -> bool:
     return not _LINK_KEYS.isdisjoint(override.set.model_fields_set)
 
 
-def apply_overrides(
-    overrides: list[Override],
-    wiring: Wiring,
-    links: list[LinkSettings],
-    switches: dict[int, SwitchSettings],
-    document: Document,
-) -> None:
-    """Changes `links`, which is by channel, and `switches`, which is by address."""
+def with_overrides(hardware: Hardware, overrides: list[Override], document: Document) -> Hardware:
+    wiring = hardware.wiring
+    links = list(hardware.links)
+    switches = dict(hardware.switches)
     for index, override in enumerate(overrides):
         changes = override.set.given()
-        if is_for_links(override) != _SWITCH_KEYS.isdisjoint(changes):
+        is_for_switches = not _SWITCH_KEYS.isdisjoint(changes)
+        if is_for_links(override) == is_for_switches:
             problem = "give either link keys, such as rate, or switch keys, such as buffer"
             raise document.error(("overrides", index, "set"), problem)
         with document.at("overrides", index, "match"):
@@ -42,18 +39,20 @@ def apply_overrides(
                 _change(links, match_channels(wiring, override.match), partial(amended, changes=changes))
             else:
                 _change(switches, match_switches(wiring, override.match), partial(replace, **changes))
+    return Hardware(wiring, links, switches)
 
 
 def _change(
     settings: list[_Settings] | dict[int, _Settings],
-    places: Iterable[int],
+    indices: Iterable[int],
     changed: Callable[[_Settings], _Settings],
 ) -> None:
-    """Most places have the same settings, so each distinct set is changed once, and stays shared."""
+    """Most links or switches share their settings, so each distinct set is changed once and stays shared."""
     done: dict[_Settings, _Settings] = {}
-    for place in places:
-        old = settings[place]
+    for index in indices:
+        old = settings[index]
         new = done.get(old)
         if new is None:
-            new = done[old] = changed(old)
-        settings[place] = new
+            new = changed(old)
+            done[old] = new
+        settings[index] = new

@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterable
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.channels import cable_of
 from fabriclab.model.reach import Reach
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _REASONS_SHOWN = 3
-_MEND = "mend that, or run on other xPUs"
+_REMEDY = "mend that, or run on other xPUs"
 
 
 def require_admitted(topology: Topology, xpus: Iterable[int]) -> None:
@@ -21,39 +22,46 @@ def require_admitted(topology: Topology, xpus: Iterable[int]) -> None:
         return
     for xpu in wanted:
         if xpu in survey.quarantined:
-            raise ConfigError(f"xpu{xpu} is not admitted: {survey.quarantined[xpu]}; {_MEND}")
+            raise ConfigError(f"xpu{xpu} is not admitted: {survey.quarantined[xpu]}; {_REMEDY}")
     reach = Reach(topology.wiring, survey.shut_channels)
-    for pair in itertools.combinations(wanted, 2) if reach.stranded_pair() else ():
+    if not reach.stranded_pair():
+        return
+    for pair in itertools.combinations(wanted, 2):
         if not reach.joins(*pair):
-            # The fault lies with the one that has less of the fabric left.
+            # The one that has less of the fabric left is the one that is cut off.
             regions = {xpu: _region(topology, xpu) for xpu in pair}
             lost, other = sorted(pair, key=lambda xpu: len(regions[xpu]))
-            raise ConfigError(
-                f"xpu{lost} is cut off from xpu{other}: {_why(topology, regions[lost])}; {_MEND}"
-            )
+            why = _why_cut_off(topology, regions[lost])
+            raise ConfigError(f"xpu{lost} is cut off from xpu{other}: {why}; {_REMEDY}")
 
 
 def _region(topology: Topology, xpu: int) -> list[int]:
-    """Its NIC and the switches that it can reach, nearest first."""
+    """The addresses of this xPU's NIC and of the switches that it can reach, nearest first."""
     wiring = topology.wiring
     region = [xpu]
     seen = {xpu}
     for address in region:
         for channel in wiring.channels_from(address):
             far = wiring.receiver(channel)
-            if far >= wiring.xpus and far not in seen and channel >> 1 not in topology.survey.shut:
+            if wiring.is_switch(far) and far not in seen and cable_of(channel) not in topology.survey.shut:
                 seen.add(far)
                 region.append(far)
     return region
 
 
-def _why(topology: Topology, region: list[int]) -> str:
+def _why_cut_off(topology: Topology, region: list[int]) -> str:
+    """The reasons for which the cables that lead out of a region are shut."""
     wiring = topology.wiring
     shut = topology.survey.shut
-    channels = (channel for address in region for channel in wiring.channels_from(address))
-    # Another NIC's cable is on no path but that NIC's own.
-    cables = (c >> 1 for c in channels if wiring.receiver(c) >= wiring.xpus or wiring.sender(c) < wiring.xpus)
-    reasons = list(dict.fromkeys(shut[cable] for cable in cables if cable in shut) or set(shut.values()))
-    reasons.sort()
-    more = len(reasons) - _REASONS_SHOWN
-    return ", and ".join(reasons[:_REASONS_SHOWN] + [f"{more:,} more"] * (more > 0))
+    found = set()
+    for address in region:
+        for channel in wiring.channels_from(address):
+            # A cable from a switch to another NIC is on no path but that NIC's own.
+            leads_onward = wiring.is_nic(address) or wiring.is_switch(wiring.receiver(channel))
+            if leads_onward and cable_of(channel) in shut:
+                found.add(shut[cable_of(channel)])
+    reasons = sorted(found or set(shut.values()))
+    shown = reasons[:_REASONS_SHOWN]
+    if len(reasons) > len(shown):
+        shown.append(f"{len(reasons) - len(shown):,} more")
+    return ", and ".join(shown)

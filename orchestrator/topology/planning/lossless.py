@@ -1,75 +1,98 @@
-"""The buffers that link-level retry and flow control need on each cable."""
+"""Sizes the buffers that link-level retry (LLR), PFC and credits need on each cable.
+
+Each follows from the cable's RTT, since that is how long a sender goes on before a NACK, an XOFF or a credit
+can act. The ingress buffer of a switch is split evenly among its ports, and PFC's headroom comes on top of a
+share.
+"""
 
 from __future__ import annotations
 
 from fabriclab.core.units import SECOND, wire_time
-from fabriclab.model.settings import LinkLayer
+from fabriclab.model.channels import cable_of, reverse_of
+from fabriclab.model.settings import FlowControl, LinkLayer
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import largest_burst
 
-# Below this a pause would have no room to end in.
-_LEAST_FRAMES_BEFORE_A_PAUSE = 4
+# With a lower XOFF threshold there would be no room below it for the pause to end in.
+_LEAST_FRAMES_BEFORE_XOFF = 4
 
 
 class LinkLayers:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._wiring = topology.wiring
-        self._one_frame = topology.keys.transport.full_frame
-        # The most that moves as one.
-        self._frame = self._one_frame * largest_burst(topology)
-        self._ports = {address: len(self._wiring.channels_from(address)) for address in topology.switches}
+        self._frame_bytes = topology.keys.transport.full_frame
+        # A burst cannot be stopped part way, so it counts here as one large frame.
+        self._burst_bytes = self._frame_bytes * largest_burst(topology)
+        self._ports = {switch: len(self._wiring.channels_from(switch)) for switch in topology.switches}
         self._least_held: dict[int, int | None] = {}
 
     def of(self, channel: int) -> LinkLayer | None:
+        """None for a channel with neither retry nor flow control."""
         link = self._topology.links[channel]
-        if not link.retry and link.flow_control == "none":
+        if not link.retry and link.flow_control == FlowControl.NONE:
             return None
-        share = self._share(self._wiring.receiver(channel))
+        share = self._ingress_share(self._wiring.receiver(channel))
         needed = self.headroom_needed(channel)
+        credits = link.credits or share + needed
         return LinkLayer(
-            round_trip=self._round_trip(channel),
+            self._rtt_ps(channel),
             replay_buffer=self._replay_buffer(channel),
-            credits=(link.credits or share + needed) if link.flow_control == "credits" else 0,
-            pause_above=share if link.flow_control == "pfc" else 0,
+            credits=credits if link.flow_control == FlowControl.CREDITS else 0,
+            pause_above=share if link.flow_control == FlowControl.PFC else 0,
             headroom=needed if link.headroom is None else link.headroom,
         )
 
     def least_held_for_a_port(self, switch: int) -> int | None:
-        """What the switch takes in by one port before flow control stops the sender. None if none does."""
+        """The fewest bytes that a port of this switch takes in before flow control stops its sender.
+
+        It is None if no port has flow control.
+        """
         if switch not in self._least_held:
-            incoming = {self._topology.links[each ^ 1] for each in self._wiring.channels_from(switch)}
-            limits = [
-                link.credits if link.credits and link.flow_control == "credits" else self._share(switch)
-                for link in incoming
-                if link.flow_control != "none"
-            ]
+            links = self._topology.links
+            limits = []
+            for link in {links[reverse_of(channel)] for channel in self._wiring.channels_from(switch)}:
+                if link.flow_control == FlowControl.CREDITS and link.credits:
+                    limits.append(link.credits)
+                elif link.flow_control != FlowControl.NONE:
+                    limits.append(self._ingress_share(switch))
             self._least_held[switch] = min(limits, default=None)
         return self._least_held[switch]
 
     def headroom_needed(self, channel: int) -> int:
-        """What is in the cable's round trip, the frame that set the pause off, and one that is under way."""
-        return self._in_round_trip(channel) + 2 * self._frame + self._replay_buffer(channel)
+        """The bytes that can still arrive after an XOFF is sent.
+
+        They are an RTT's worth, the frame that set off the XOFF, one that is under way, and a whole replay.
+        """
+        return self._bdp(channel) + 2 * self._burst_bytes + self._replay_buffer(channel)
 
     def _replay_buffer(self, channel: int) -> int:
         link = self._topology.links[channel]
-        return (link.replay_buffer or 2 * self._in_round_trip(channel) + 2 * self._frame) if link.retry else 0
+        if not link.retry:
+            return 0
+        return link.replay_buffer or 2 * self._bdp(channel) + 2 * self._burst_bytes
 
-    def _in_round_trip(self, channel: int) -> int:
-        return self._round_trip(channel) * self._topology.links[channel].rate // (8 * SECOND)
+    def _bdp(self, channel: int) -> int:
+        """The bandwidth-delay product of the cable, in bytes."""
+        return self._rtt_ps(channel) * self._topology.links[channel].rate // (8 * SECOND)
 
-    def _round_trip(self, channel: int) -> int:
-        """From a frame's start until the answer acts, with a frame in the way of that."""
-        links = (self._topology.links[each] for each in (channel, channel ^ 1))
+    def _rtt_ps(self, channel: int) -> int:
+        """From the start of a frame until the answer to it acts, if that has to wait behind another frame."""
+        cable = cable_of(channel)
         switches = self._topology.switches
-        pipelines = sum(switches[end].latency for end in self._wiring.ends(channel >> 1) if end in switches)
-        return pipelines + sum(
-            link.flight + link.jitter + wire_time(self._frame, link.rate) for link in links
+        pipelines = sum(switches[end].latency for end in self._wiring.ends(cable) if end in switches)
+        wires = sum(
+            link.flight + link.jitter + wire_time(self._burst_bytes, link.rate)
+            for link in self._topology.links_of(cable)
         )
+        return pipelines + wires
 
-    def _share(self, address: int) -> int:
-        least = _LEAST_FRAMES_BEFORE_A_PAUSE * self._one_frame
+    def _ingress_share(self, address: int) -> int:
+        """The bytes that one port of this NIC or switch may hold, which is PFC's XOFF threshold."""
+        least = _LEAST_FRAMES_BEFORE_XOFF * self._frame_bytes
         switch = self._topology.switches.get(address)
         if switch is None:
             return least
-        return switch.pause_above or max(least, switch.buffer // max(1, self._ports[address] - 1))
+        # All the other ports may feed one egress queue, and together they must not overflow it.
+        feeding_ports = max(1, self._ports[address] - 1)
+        return switch.pause_above or max(least, switch.buffer // feeding_ports)

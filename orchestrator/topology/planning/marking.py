@@ -11,21 +11,23 @@ from collections.abc import Collection
 
 from fabriclab.core.units import SECOND
 from fabriclab.model.path_map import PathMap
+from fabriclab.model.settings import UserController
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.lossless import LinkLayers
+from fabriclab.transport.congestion.choice import marking_bdps
 
-# With no other controller than these, switches mark nothing unless they are told to.
-DEAF_TO_MARKS = {"none", "hpcc", "rccc", "tcp"}
-# Ultra Ethernet's Kmin and Kmax, in bandwidth-delay products.
+# Ultra Ethernet's Kmin and Kmax, as shares of the bandwidth-delay product (BDP).
 _KMIN_SHARE = 0.2
 _KMAX_SHARE = 0.8
-# One mark can halve DCQCN's rate, so it is run with far deeper thresholds than a window's controller.
-_DCQCN_SCALE = 5
 
 
 class DefaultMarking:
     def __init__(
-        self, topology: Topology, paths: PathMap, layers: LinkLayers, controllers: Collection[object]
+        self,
+        topology: Topology,
+        paths: PathMap,
+        layers: LinkLayers,
+        controllers: Collection[str | UserController],
     ) -> None:
         """`controllers` are those that some pair of NICs agrees on."""
         self._controllers = controllers
@@ -40,17 +42,13 @@ class DefaultMarking:
         switch = topology.wiring.sender(channel)
         settings = topology.switches[switch]
         bdp = topology.links[channel].rate * self._shortest_rtt(channel) // (8 * SECOND)
-        if "dcqcn" in self._controllers and "nscc" not in self._controllers:
-            bdp *= _DCQCN_SCALE
-        elif "nscc" in self._controllers and not settings.trim:
-            # Its target is then a third higher. With every frame marked there, shares even out only slowly.
-            bdp += bdp // 3
+        bdp = int(bdp * marking_bdps(self._controllers, trims=settings.trim))
         # Marks must come before flow control stops a sender, or the controller never gets its signal.
-        reach = min(bdp, settings.buffer, self._layers.least_held_for_a_port(switch) or bdp)
-        return int(_KMIN_SHARE * reach), int(_KMAX_SHARE * reach)
+        depth = min(bdp, settings.buffer, self._layers.least_held_for_a_port(switch) or bdp)
+        return int(_KMIN_SHARE * depth), int(_KMAX_SHARE * depth)
 
     def _shortest_rtt(self, channel: int) -> int:
-        """0 for a port that no path crosses."""
+        """The least base RTT of the paths between two NICs that cross this channel, or 0 if none does."""
         paths = self._paths
         near = self._topology.wiring.sender(channel)
         far = self._topology.wiring.receiver(channel)
@@ -68,7 +66,10 @@ class DefaultMarking:
 
 
 def _two_nearest_nics(paths: PathMap) -> dict[int, dict[int, int]]:
-    """By switch: the round trips from them, through that switch. The nearest may be a path's other end."""
+    """For each switch, its two nearest NICs, each with the RTT from there up to and through the switch.
+
+    One would not do, since the NIC that is nearest to one end of a cable may be nearest to the other too.
+    """
     nearest: dict[int, dict[int, int]] = {switch: {} for switch in paths.switches}
     frontier = sorted(
         (hop.figures.rtt_ps + paths.switches[switch].rtt_ps, nic, switch)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from fabriclab.core.units import wire_time
+from fabriclab.model.channels import cable_of, reverse_of
 from fabriclab.model.path_map import SWITCH_CHOICE, Hop, PathFigures, PathMap, worst_of
 from fabriclab.model.settings import LinkSettings
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -14,30 +15,28 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 def path_map_of(
     topology: Topology, links: Sequence[LinkSettings] | None = None, avoided: Collection[int] = ()
 ) -> PathMap:
-    """`links` stand in for the topology's own. `avoided` are cables, as are those that bring-up has shut."""
+    """`links` replace the topology's own. Paths use no cable that is `avoided`, or that bring-up has shut."""
     wiring = topology.wiring
     settings = topology.links if links is None else links
     unused = {*avoided, *topology.survey.shut}
-    transport = topology.keys.transport
+    frame_and_ack = topology.keys.transport.full_frame + topology.keys.transport.header
 
-    def hops_from(address: int, least_address: int) -> dict[int, Hop]:
-        cables = {
-            far: tuple((settings[each], settings[each ^ 1]) for each in channels if each >> 1 not in unused)
-            for far, channels in wiring.neighbours[address].items()
-            if far >= least_address
-        }
-        return {
-            far: _hop(each, transport.full_frame + transport.header) for far, each in cables.items() if each
-        }
+    def hops_from(address: int, leads_to: Callable[[int], bool] = lambda _: True) -> dict[int, Hop]:
+        hops = {}
+        for far, channels in wiring.neighbours[address].items():
+            usable = [channel for channel in channels if cable_of(channel) not in unused]
+            if usable and leads_to(far):
+                cables = tuple((settings[channel], settings[reverse_of(channel)]) for channel in usable)
+                hops[far] = _hop(cables, frame_and_ack)
+        return hops
 
+    # NICs whose hops are equal share a place.
     places: dict[tuple[tuple[int, Hop], ...], int] = {}
-    place_of = [
-        places.setdefault(tuple(hops_from(nic, 0).items()), len(places)) for nic in range(wiring.xpus)
-    ]
+    place_of = [places.setdefault(tuple(hops_from(nic).items()), len(places)) for nic in wiring.nics]
     return PathMap(
         place_of=place_of,
         access=[dict(place) for place in places],
-        trunks={switch: hops_from(switch, wiring.xpus) for switch in wiring.switches},
+        trunks={switch: hops_from(switch, leads_to=wiring.is_switch) for switch in wiring.switches},
         switches={
             address: PathFigures(
                 rtt_ps=2 * switch.latency,
@@ -58,7 +57,7 @@ def _hop(cables: tuple[tuple[LinkSettings, LinkSettings], ...], frame_and_ack: i
         rate = min(link.rate for link in directions)
         delay = sum(link.flight + link.jitter for link in directions)
         rtt = delay + wire_time(frame_and_ack, rate)
-        worst = worst_of(
-            worst, PathFigures(cables=1, rtt_ps=rtt, latency=delay, slowest_rate=rate, fastest_rate=rate)
-        )
-    return Hop(sum(min(link.usable_rate for link in directions) for directions in cables), worst)
+        figures = PathFigures(cables=1, rtt_ps=rtt, latency=delay, slowest_rate=rate, fastest_rate=rate)
+        worst = worst_of(worst, figures)
+    total_rate = sum(min(link.usable_rate for link in directions) for directions in cables)
+    return Hop(total_rate, worst)

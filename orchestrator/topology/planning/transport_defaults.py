@@ -1,6 +1,6 @@
 """The transport's settings for a job: the topology's keys, and defaults from the worst of the job's paths.
 
-Each connection then derives its own window and timeouts from its own path, in `Context.transport_towards`.
+Each connection then derives its own window and timeouts from its own path, in `transport.negotiation`.
 """
 
 from __future__ import annotations
@@ -11,16 +11,25 @@ from msgspec.structs import replace
 
 from fabriclab.core.units import MAX_TIME, MS, SECOND, wire_time
 from fabriclab.model.path_map import PathFigures, PathMap
-from fabriclab.model.settings import MAX_WINDOW_FRAMES, LinkSettings, TransportSettings, default_window
+from fabriclab.model.settings import (
+    MAX_WINDOW_FRAMES,
+    NO_CONTROLLER,
+    LinkSettings,
+    PathChoice,
+    TransportSettings,
+    default_window,
+)
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, harm
+from fabriclab.orchestrator.topology.keys.sections import LossRecovery, TransportKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import largest_burst, largest_chunk, least_bursts
 from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
+from fabriclab.transport.congestion.choice import traits_of
 
+# The default of `transport.give_up` is the longest of these three.
 _LEAST_GIVE_UP = 10 * MS
-_ROUND_TRIPS_TO_GIVE_UP = 16
-_TIMEOUTS_TO_GIVE_UP = 64
-_TCP_LEAST_TIMEOUT = MS
+_RTTS_TO_GIVE_UP = 16
+_RTOS_TO_GIVE_UP = 64
 # A watchdog must trip and restore its port well before anyone gives up.
 _WATCHDOGS_TO_GIVE_UP = 8
 
@@ -28,41 +37,36 @@ _WATCHDOGS_TO_GIVE_UP = 8
 def transport_settings(
     topology: Topology,
     path_map: PathMap,
+    *,
     variants: Sequence[Sequence[LinkSettings]],
     xpus: Collection[int],
     nic_rate: int,
 ) -> TransportSettings:
-    """`variants` are, by channel, all the settings that faults give it. `nic_rate` is the fastest NIC's."""
+    """`variants` has each channel's settings, alone and under each fault. `nic_rate` is the highest."""
     keys = topology.keys.transport
+    qos = topology.keys.qos
+    traits = traits_of(keys.congestion)
     path = path_map.worst_among(xpus)
     if not path.cables:
-        # A lone xPU has no cable to go by.
-        path = PathFigures(
-            cables=1,
-            rtt_ps=wire_time(keys.full_frame, nic_rate),
-            slowest_rate=nic_rate,
-            fastest_rate=nic_rate,
-        )
+        path = _path_of_a_lone_xpu(keys, nic_rate)
     if keys.window:
         window = min(keys.window // keys.mtu, MAX_WINDOW_FRAMES)
     else:
         window = default_window(path, nic_rate, keys.mtu, keys.header)
-    least_timeout = keys.least_timeout
-    if least_timeout is None:
-        least_timeout = _TCP_LEAST_TIMEOUT if keys.congestion == "tcp" else 0
-    slowest_path = path
-    at_their_slowest = {each: _slowest(each, keys.full_frame) for each in set(map(tuple, variants))}
-    if any(link != each[0] for each, link in at_their_slowest.items()):
-        links = [at_their_slowest[tuple(each)] for each in variants]
-        slowest_path = path_map_of(topology, links).worst_among(xpus)
-    give_up = keys.give_up or min(
-        max(usual_give_up(slowest_path), _TIMEOUTS_TO_GIVE_UP * least_timeout), MAX_TIME
-    )
+
+    least_timeout = traits.least_timeout if keys.least_timeout is None else keys.least_timeout
+    give_up = keys.give_up
+    if not give_up:
+        slowest_path = _slowest_path_under_faults(topology, variants, xpus) or path
+        give_up = min(max(usual_give_up(slowest_path), _RTOS_TO_GIVE_UP * least_timeout), MAX_TIME)
     usual_watchdog = max(1, give_up // _WATCHDOGS_TO_GIVE_UP)
-    watchdog = topology.keys.qos.watchdog or usual_watchdog
-    go_back_n = keys.recovery == "go-back-n"
-    can_grow = not keys.window and keys.congestion == "none"
-    burst = largest_burst(topology, None if can_grow else window)
+    watchdog = qos.watchdog or usual_watchdog
+
+    go_back_n = keys.recovery is LossRecovery.GO_BACK_N
+    # Go-back-N and some controllers take reordering for loss, so they keep each connection to one path.
+    usual_paths = PathChoice.ECMP if go_back_n or traits.needs_order else PathChoice.SPRAY
+    window_can_grow = not keys.window and keys.congestion == NO_CONTROLLER
+    burst = largest_burst(topology, None if window_can_grow else window)
     return TransportSettings(
         mtu=keys.mtu,
         header=keys.header,
@@ -71,12 +75,12 @@ def transport_settings(
         window_rate=0 if keys.window else nic_rate,
         give_up=give_up,
         go_back_n=go_back_n,
-        paths=keys.paths or ("ecmp" if go_back_n or keys.congestion == "tcp" else "spray"),
+        paths=keys.paths or usual_paths,
         congestion=topology.controller or keys.congestion,
-        telemetry=keys.congestion == "hpcc" if keys.telemetry is None else keys.telemetry,
+        telemetry=traits.needs_telemetry if keys.telemetry is None else keys.telemetry,
         least_timeout=least_timeout,
         watchdog=watchdog,
-        watchdog_restore=topology.keys.qos.watchdog_restore or min(watchdog, usual_watchdog),
+        watchdog_restore=qos.watchdog_restore or min(watchdog, usual_watchdog),
         burst=burst,
         least_bursts=least_bursts(topology),
         reduce_burst=largest_chunk(topology, burst),
@@ -84,17 +88,38 @@ def transport_settings(
 
 
 def usual_give_up(path: PathFigures) -> int:
-    """Long enough that a peer which is only behind full queues is never given up on."""
+    """A time long enough that a peer which is only behind full queues is never given up on."""
     queueing = path.cables * wire_time(path.largest_buffer, path.slowest_rate)
-    return min(max(_LEAST_GIVE_UP, _ROUND_TRIPS_TO_GIVE_UP * (path.rtt_ps + queueing)), MAX_TIME)
+    return min(max(_LEAST_GIVE_UP, _RTTS_TO_GIVE_UP * (path.rtt_ps + queueing)), MAX_TIME)
 
 
-def _slowest(variants: Sequence[LinkSettings], frame: int) -> LinkSettings:
-    """Overlapping faults can mix one's rate with another's delay."""
+def _path_of_a_lone_xpu(keys: TransportKeys, nic_rate: int) -> PathFigures:
+    """A job of one xPU has no path to go by, so it gets that of one cable with no delay."""
+    rtt_ps = wire_time(keys.full_frame, nic_rate)
+    return PathFigures(cables=1, rtt_ps=rtt_ps, slowest_rate=nic_rate, fastest_rate=nic_rate)
+
+
+def _slowest_path_under_faults(
+    topology: Topology, variants: Sequence[Sequence[LinkSettings]], xpus: Collection[int]
+) -> PathFigures | None:
+    """The worst path with every link at its slowest, or None if no link is ever slower than planned."""
+    frame = topology.keys.transport.full_frame
+    slowest_of = {each: _at_its_slowest(each, frame) for each in set(map(tuple, variants))}
+    if all(slowest == each[0] for each, slowest in slowest_of.items()):
+        return None
+    links = [slowest_of[tuple(each)] for each in variants]
+    return path_map_of(topology, links).worst_among(xpus)
+
+
+def _at_its_slowest(variants: Sequence[LinkSettings], frame: int) -> LinkSettings:
+    """The longest delay with the lowest rate, since overlapping faults can mix one's with another's."""
     longest = max(variants, key=lambda link: link.flight + link.jitter)
     rate = min(link.rate for link in variants)
-    chance = max((each for link in variants if (each := harm(link, frame)) <= WORST_USABLE_LOSS), default=0)
-    if longest.retry and (stall := int(chance * 2 * longest.flight)):
-        # Under link retry each error stops the cable for a round trip, which leaves little of a long one.
-        rate = max(1, min(rate, frame * 8 * SECOND // stall))
+    if longest.retry:
+        # Under link retry each error stops the cable for an RTT, which leaves little of a long cable's rate.
+        chances = [harm(link, frame) for link in variants]
+        worst_usable = max((chance for chance in chances if chance <= WORST_USABLE_LOSS), default=0)
+        stall_per_frame = int(worst_usable * 2 * longest.flight)
+        if stall_per_frame:
+            rate = max(1, min(rate, frame * 8 * SECOND // stall_per_frame))
     return replace(longest, rate=rate)

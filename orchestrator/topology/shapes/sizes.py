@@ -1,23 +1,24 @@
-"""Refusals of shapes that are too large, or of a count that they cannot have."""
+"""Refuses a shape that is too large, or that cannot have its number of xPUs."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.topology.keys.schema import MAX_CABLES, MAX_SWITCHES, MAX_XPUS, Shape
+from fabriclab.orchestrator.topology.keys.sections import MAX_CABLES, MAX_SWITCHES, MAX_XPUS
 
 
-def refuse_oversize(switches: int, cables: int, document: Document) -> None:
+def require_within_limits(document: Document, *, switches: int = 0, cables: int = 0) -> None:
     for count, limit, what in ((switches, MAX_SWITCHES, "switches"), (cables, MAX_CABLES, "cables")):
         if count > limit:
             raise document.error(("shape",), f"has {count:,} {what}; the limit is {limit:,}")
 
 
-def refuse_count(shape: Shape, what: str, fits: Callable[[int], object], document: Document) -> ConfigError:
-    sides = range(shape.xpus - 1, 0, -1), range(shape.xpus + 1, MAX_XPUS + 1)
-    nearest = [f"{count}" for side in sides for count in itertools.islice(filter(fits, side), 1)]
-    mend = f"use {' or '.join(nearest)}" if nearest else "no count fits its other keys"
-    return document.error(("shape", "xpus"), f"{what} cannot have {shape.xpus} xPUs; {mend}")
+def wrong_count_error(document: Document, what: str, xpus: int, fits: Callable[[int], object]) -> ConfigError:
+    """The error names the nearest counts below and above `xpus` for which `fits` is true."""
+    below = next(filter(fits, range(xpus - 1, 0, -1)), None)
+    above = next(filter(fits, range(xpus + 1, MAX_XPUS + 1)), None)
+    nearest = [str(count) for count in (below, above) if count is not None]
+    remedy = f"use {' or '.join(nearest)}" if nearest else "no count fits its other keys"
+    return document.error(("shape", "xpus"), f"{what} cannot have {xpus} xPUs; {remedy}")

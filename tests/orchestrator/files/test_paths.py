@@ -11,8 +11,8 @@ from fabriclab.orchestrator.experiments.drill.load import Amendments, read_drill
 from fabriclab.orchestrator.files import kinds
 from fabriclab.orchestrator.run.launch import RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
-from fabriclab.orchestrator.topology.keys.schema import TopologyFile
 from fabriclab.orchestrator.topology.loading.load import changed_topology, load_topology
+from fabriclab.orchestrator.topology.schema import TopologyFile
 
 DRILL = "topology: plain\njob: {size: 8}\n"
 GBPS = 10**9

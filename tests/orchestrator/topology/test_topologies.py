@@ -10,9 +10,9 @@ from ruamel.yaml import YAML
 import fabriclab
 from fabriclab import ConfigError
 from fabriclab.orchestrator.topology.keys.patterns import match_channels
-from fabriclab.orchestrator.topology.keys.schema import json_schema
 from fabriclab.orchestrator.topology.loading import breadth
 from fabriclab.orchestrator.topology.loading.load import load_topology
+from fabriclab.orchestrator.topology.schema import json_schema
 from tests.support import ROOT, write
 
 FULL = """\

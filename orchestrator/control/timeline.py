@@ -1,0 +1,41 @@
+"""The events of a run that a person would want to read of: its faults, and what was done about them."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
+
+
+class EventKind(enum.StrEnum):
+    """The values are what results and run folders show. A timeline also has the events of bring-up."""
+
+    # A fault has begun, or has ended.
+    FAULT = "fault"
+    OVER = "over"
+    # The manager has heard that a part is broken or works again, or has begun to avoid a flapping link.
+    DETECTED = "detected"
+    MENDED = "mended"
+    DAMPED = "damped"
+    # New routes are in use.
+    REROUTED = "rerouted"
+    # A connection has given up on its peer.
+    GAVE_UP = "gave up"
+    # A port's PFC watchdog has tripped, or ports were found to hold each other back in a cycle.
+    WATCHDOG = "watchdog"
+    DEADLOCK = "deadlock"
+    # The outcomes of `shrink`: a smaller group, a spare in a lost rank's place, or scripts started again.
+    SHRUNK = "shrunk"
+    REPLACED = "replaced"
+    RESTARTED = "restarted"
+    # The job is moving again after a fault.
+    RECOVERED = "recovered"
+
+
+class Event(NamedTuple):
+    time: int
+    kind: EventKind | BringUpKind | str  # TRANSITION
+    what: str
+    # The name of the link or device, if the event is the manager's news of one.
+    where: str = ""

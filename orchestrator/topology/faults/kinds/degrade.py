@@ -1,0 +1,66 @@
+"""`degrade`: a link stays up, but with other settings, such as a loss rate or a lower speed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from fabriclab.orchestrator.files.validation import ABSENT
+from fabriclab.orchestrator.topology.faults.fault import CableState, Effect, Fault, Target
+from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault
+from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+from fabriclab.orchestrator.topology.keys.sections import LinkKeys
+
+# Buffers are sized from these before the job, and training is over by then.
+_FIXED_LINK_KEYS = (
+    "retry",
+    "replay_buffer",
+    "flow_control",
+    "headroom",
+    "credits",
+    "training",
+    "training_failure",
+)
+
+
+class DegradeKeys(FaultKeys):
+    set: LinkKeys = ABSENT
+
+
+class Degrade(Fault):
+    key = "degrade"
+    order = 4
+    help = "Changes these links' keys to `set`, for `duration` or for good."
+    needs = ("set",)
+    takes = ("duration",)
+    names = Target.LINKS
+    can_last = True
+    effect = Effect.SLOWDOWN
+    cable_state = CableState.DEGRADED
+
+    entry: DegradeKeys
+
+    @classmethod
+    def check_keys(cls, written: WrittenFault) -> None:
+        super().check_keys(written)
+        assert isinstance(written.entry, DegradeKeys)
+        changes = written.entry.set.given()
+        for key in _FIXED_LINK_KEYS:
+            if key in changes:
+                raise written.error("set", key, problem="cannot change during a job; put it under overrides")
+        if not changes:
+            raise written.error("set", problem="is empty; give link keys, such as {loss: 0.05}")
+
+    @cached_property
+    def changes(self) -> Mapping[str, Any]:
+        return self.entry.set.given()
+
+    def act(self, fabric: RunningFabric) -> None:
+        fabric.change(self.channels, self.changes)
+
+    def undo(self, fabric: RunningFabric) -> None:
+        fabric.undo_changes(self.channels)
+
+    def longest_outage(self) -> int:
+        return self.span

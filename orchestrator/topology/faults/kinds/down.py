@@ -1,0 +1,29 @@
+"""`down`: a link loses its light, as when its cable is pulled."""
+
+from __future__ import annotations
+
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, StandingState, Target
+from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+
+
+class Down(Fault):
+    key = "down"
+    order = 1
+    help = "Cuts these links."
+    names = Target.LINKS
+    can_last = True
+    effect = Effect.OUTAGE
+    is_ended_by_up = True
+
+    def act(self, fabric: RunningFabric) -> None:
+        fabric.hold_down(self.channels)
+
+    def undo(self, fabric: RunningFabric) -> None:
+        fabric.release(self.channels)
+
+    def stand(self, state: StandingState, wiring: Wiring) -> None:
+        state.cut_channels.update(self.channels)
+
+    def longest_outage(self) -> int:
+        return self.span

@@ -1,0 +1,36 @@
+"""`flap`: a link goes down and comes back, once or again and again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fabriclab.orchestrator.topology.faults.fault import CableState, Effect, Fault, Target
+from fabriclab.orchestrator.topology.faults.kinds.down import Down
+from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+
+
+class Flap(Fault):
+    key = "flap"
+    order = 3
+    help = "Takes these links down for `duration`."
+    needs = ("duration",)
+    takes = ("every", "times")
+    names = Target.LINKS
+    can_last = True
+    effect = Effect.OUTAGE
+    cable_state = CableState.FLAPPING
+
+    def act(self, fabric: RunningFabric) -> None:
+        fabric.hold_down(self.channels)
+
+    def undo(self, fabric: RunningFabric) -> None:
+        fabric.release(self.channels)
+
+    def longest_outage(self) -> int:
+        return self.span
+
+    @classmethod
+    def for_wall_time(cls, written: dict[str, Any]) -> None:
+        """With no duration of its own, the link is simply down until the wall time is over."""
+        if "duration" not in written:
+            written[Down.key] = written.pop(cls.key)

@@ -1,0 +1,39 @@
+"""`kill`: a device dies and loses its state, as under SIGKILL. An xPU and its NIC die together."""
+
+from __future__ import annotations
+
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, StandingState, Target
+from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+
+
+class Kill(Fault):
+    key = "kill"
+    order = 8
+    help = "Kills these devices. With `duration`, they are restarted after it."
+    takes = ("duration",)
+    names = Target.DEVICES
+    can_last = True
+    effect = Effect.OUTAGE
+    kills_devices = True
+
+    def act(self, fabric: RunningFabric) -> None:
+        fabric.kill(self.devices)
+
+    def undo(self, fabric: RunningFabric) -> None:
+        if not fabric.schedule.is_job_over:
+            fabric.restart(self.devices)
+
+    @property
+    def dead_devices(self) -> list[int]:
+        return self.devices
+
+    @property
+    def restarted_devices(self) -> list[int]:
+        return self.devices if self.entry.duration else []
+
+    def stand(self, state: StandingState, wiring: Wiring) -> None:
+        state.dead_addresses.update(map(wiring.address_of, self.devices))
+
+    def longest_outage(self) -> int:
+        return self.span

@@ -1,0 +1,57 @@
+"""Resolves the patterns of a topology's faults, on the cables as they really lie.
+
+Faults that change the cabling come first, and name cables as they were planned. All the others then name
+cables by where they really lead.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fabriclab.model.discovery import End
+from fabriclab.model.reach import Reach
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.topology.faults.entries import changes_cabling, kind_of
+from fabriclab.orchestrator.topology.faults.fault import Fault
+from fabriclab.orchestrator.topology.faults.keys import WrittenFault
+from fabriclab.orchestrator.topology.hardware import Hardware
+
+
+class ResolvedFaults(NamedTuple):
+    # In the order in which they were written.
+    faults: list[Fault]
+    # The wiring as it really is, which the manager has yet to discover.
+    laid: Wiring
+    # By channel, the port that really sends on it. None if no fault changes the cabling.
+    ports: list[End] | None
+
+
+def resolve_faults(written: list[WrittenFault], planned: Hardware) -> ResolvedFaults:
+    recabling = [number for number, each in enumerate(written) if changes_cabling(each.entry.given())]
+    faults: dict[int, Fault] = {}
+    laid = planned.wiring
+    ports = None
+    if recabling:
+        ports = planned.wiring.sending_ports()
+        for number in recabling:
+            faults[number] = _recable(written[number], planned, ports)
+        laid = planned.wiring.recabled({channel: port.address for channel, port in enumerate(ports)})
+        _require_connected(laid, blamed=written[recabling[-1]])
+    for number, each in enumerate(written):
+        if number not in faults:
+            faults[number] = kind_of(each).read(each, laid, planned.switches)
+    return ResolvedFaults([faults[number] for number in sorted(faults)], laid, ports)
+
+
+def _recable(written: WrittenFault, planned: Hardware, ports: list[End]) -> Fault:
+    fault = kind_of(written).read(written, planned.wiring, planned.switches)
+    with written.at(fault.key):
+        fault.recable(planned.wiring, ports)
+    return fault
+
+
+def _require_connected(laid: Wiring, blamed: WrittenFault) -> None:
+    if stranded := Reach(laid).stranded_pair():
+        first, second = stranded
+        problem = f"leaves xpu{first} no path to xpu{second}, so no job could run; name other cables"
+        raise blamed.error(kind_of(blamed).key, problem=problem)

@@ -1,0 +1,45 @@
+"""Refuses settings that are each valid, but under which the fabric could not work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fabriclab.model.settings import LinkSettings
+from fabriclab.orchestrator.files.document import Document, KeyPath
+from fabriclab.orchestrator.topology.faults.fault import Fault
+from fabriclab.orchestrator.topology.keys.optics import amended
+from fabriclab.orchestrator.topology.schema import TopologyFile
+
+
+def check_sizes(keys: TopologyFile, links: Sequence[LinkSettings], document: Document) -> None:
+    """Refuses buffers, windows and timeouts with which a frame could never get through."""
+    transport = keys.transport
+    frame = transport.full_frame
+    buffers: dict[KeyPath, int | None] = {("switch", "buffer"): keys.switch.buffer}
+    for index, override in enumerate(keys.overrides):
+        buffers["overrides", index, "set", "buffer"] = override.set.buffer
+    for path, buffer in buffers.items():
+        if buffer is not None and buffer < frame:
+            raise document.error(path, f"{buffer} bytes cannot hold one frame; use {frame} or more")
+    if transport.window is not None and transport.window < transport.mtu:
+        raise document.error(("transport", "window"), f"cannot hold one frame; use {transport.mtu} or more")
+    if transport.give_up == 0:
+        raise document.error(("transport", "give_up"), "must be longer than a round trip; try 10ms")
+    if keys.qos.watchdog == 0:
+        problem = "must be longer than 0; make it long to keep it from acting"
+        raise document.error(("qos", "watchdog"), problem)
+    if keys.qos.watchdog_restore == 0:
+        raise document.error(("qos", "watchdog_restore"), "must be longer than 0; try 200us, or leave it out")
+    for key in ("credits", "replay_buffer"):
+        sizes = {getattr(link, key) for link in links} - {None}
+        if any(size < 2 * frame for size in sizes):
+            raise document.error(("links", key), f"cannot hold two frames; use {2 * frame} or more")
+
+
+def check_changed_links(faults: Iterable[Fault], links: Sequence[LinkSettings], document: Document) -> None:
+    """Tries out each fault's changes now, so that none is refused in the middle of a run."""
+    with document.at("faults"):
+        for fault in faults:
+            if fault.changes:
+                for link in {links[channel] for channel in fault.channels}:
+                    amended(link, fault.changes)
