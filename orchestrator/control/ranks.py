@@ -7,23 +7,24 @@ from collections.abc import Iterable
 
 from fabriclab.core.errors import PeerUnreachable
 from fabriclab.core.failure import Failure
-from fabriclab.model.job import Job
 from fabriclab.model.management import RankEnded
+from fabriclab.nodes.job import JobSet
 from fabriclab.numerics import values
 
 
 class RankTable:
     """Every dictionary here is keyed by xPU, and every set holds xPUs, since ranks repeat from job to job."""
 
-    def __init__(self, job: Job) -> None:
-        tenants = job.tenants
-        self.tenants = tenants
-        self.job_of = {xpu: number for number, each in enumerate(tenants) for xpu in each.xpus}
-        self.rank_of = {xpu: rank for each in tenants for rank, xpu in enumerate(each.members)}
+    def __init__(self, job_set: JobSet) -> None:
+        jobs = job_set.jobs
+        self.job_set = job_set
+        self.tenants = jobs  # TRANSITION
+        self.job_of = {xpu: number for number, job in enumerate(jobs) for xpu in job.xpus}
+        self.rank_of = {xpu: rank for job in jobs for rank, xpu in enumerate(job.members)}
         self.spares = [xpu for xpu in self.job_of if xpu not in self.rank_of]
-        self.background = {xpu for each in tenants if each.background for xpu in each.xpus}
+        self.background = {xpu for job in jobs if job.background for xpu in job.xpus}
         # For each job, the indices of its ranks in a list of the ranks of all jobs.
-        edges = itertools.accumulate((each.job.ranks for each in tenants), initial=0)
+        edges = itertools.accumulate((job.ranks for job in jobs), initial=0)
         self.places = list(itertools.starmap(range, itertools.pairwise(edges)))
         self.ended: dict[int, RankEnded] = {}
         # Those whose ranks did not end by themselves.

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
-CAUSES = (
-    "link-down",
-    "flapping-link",
-    "lossy-link",
-    "slow-link",
-    "black-hole",
-    "dead-device",
-    "straggler",
-    "incast",
-    "pfc-storm",
-    "qos-misclassified",
-    "hash-polarisation",
-    "firmware-mismatch",
-    "miswired",
-)
+
+class Cause(enum.StrEnum):
+    """The values are what the output shows, and what a drill's `expect.diagnosis` names."""
+
+    LINK_DOWN = "link-down"
+    FLAPPING_LINK = "flapping-link"
+    LOSSY_LINK = "lossy-link"
+    SLOW_LINK = "slow-link"
+    BLACK_HOLE = "black-hole"
+    DEAD_DEVICE = "dead-device"
+    STRAGGLER = "straggler"
+    INCAST = "incast"
+    PFC_STORM = "pfc-storm"
+    QOS_MISCLASSIFIED = "qos-misclassified"
+    HASH_POLARISATION = "hash-polarisation"
+    FIRMWARE_MISMATCH = "firmware-mismatch"
+    MISWIRED = "miswired"
+
+
+CAUSES = tuple(cause.value for cause in Cause)  # TRANSITION
 
 
 class Finding(NamedTuple):

@@ -7,7 +7,7 @@ import importlib.util
 from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.model.job import FileProgram
+from fabriclab.model.job import SourceFile
 from fabriclab.orchestrator.files.python_imports import imports_of_source
 from fabriclab.orchestrator.files.text import read_bytes
 
@@ -29,7 +29,7 @@ def read_python(path: Path) -> tuple[str, ast.Module, tuple[str, ...]]:
     return source, tree, names
 
 
-def helpers_of(file: FileProgram) -> dict[str, bytes]:
+def helpers_of(file: SourceFile) -> dict[str, bytes]:
     """The files beside it that it imports, directly or not, by their paths from its folder."""
     folder = Path(file.path).parent
     helpers = dict[str, bytes]()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import numbers
 import re
 import typing
 from typing import Annotated, Any, TypeVar
@@ -14,6 +13,7 @@ from pydantic_core import PydanticCustomError
 
 from fabriclab.core import units
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.parsing import whole_number
 from fabriclab.orchestrator.files.document import EXTENSION_PREFIX, Document
 
 
@@ -83,16 +83,6 @@ def validate(model: type[M], document: Document) -> M:
         example = re.sub(r"\s*=\s*", ": ", re.sub(r",\s*", ", ", error["input"][:200]))
         raise document.error(path, f"KEY=VALUE is the form of a flag, so in a file write {{{example}}}")
     raise document.error(path, str(context.get("error") or _PROBLEMS.get(error["type"], error["msg"])))
-
-
-def whole_number(value: object, least: int, most: int) -> int:
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 30:
-        value = int(value)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ConfigError(f"expected a whole number from {least} to {most:,}, not {units.shown(value)}")
-    return int(value)
 
 
 def counted(least: int, most: int) -> Any:

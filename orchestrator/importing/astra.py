@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.parsing import whole_number
 from fabriclab.core.units import parse_rate, parse_time
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
 from fabriclab.orchestrator.importing.source import ImportFile

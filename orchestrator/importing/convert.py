@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
-from fabriclab.orchestrator.files.validation import whole_number
 from fabriclab.orchestrator.files.writing import as_comment
 from fabriclab.orchestrator.importing import formats
 from fabriclab.orchestrator.importing.distribution import OfferedLoad, draw_flows
@@ -21,7 +21,6 @@ from fabriclab.orchestrator.importing.graph import Graph, document_of, with_rout
 from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
 from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.importing.traffic import START_UNITS, read_matrix
-from fabriclab.orchestrator.jobs.request import option
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import load_topology
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.orchestrator.files.validation import whole_number
+from fabriclab.core.parsing import whole_number
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fabriclab.core.units import NEVER
-from fabriclab.model.job import Job
 from fabriclab.model.reach import Reach
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.clock import Clock
 from fabriclab.orchestrator.control.crashes import CrashLog, Death
 from fabriclab.orchestrator.control.devices import Devices
@@ -30,13 +30,13 @@ class ControlPlane:
         layout: Layout,
         topology: Topology,
         blueprint: Blueprint,
-        job: Job,
+        job_set: JobSet,
         deaths: Iterable[Death],
     ) -> None:
         """`deaths` are the crashes of an earlier run, which this one is to replay."""
         self.topology = topology
         self.wiring = topology.wiring
-        self.job = job
+        self.job = job_set  # TRANSITION
         self.plan = blueprint.fabric
         self.tenancy = blueprint.fabric.tenancy
         self.give_up = blueprint.fabric.transport.give_up
@@ -45,7 +45,7 @@ class ControlPlane:
 
         self.clock = Clock(pool, layout)
         self.control_queue = ControlQueue()
-        self.rank_table = RankTable(job)
+        self.rank_table = RankTable(job_set)
         self.devices = Devices(self.clock, layout, self.wiring, self.control_queue)
         self.crash_log = CrashLog(self.clock, self.devices, self.control_queue, to_replay=deaths)
         self.links = LinkStates(topology, self.control_queue, self.devices)

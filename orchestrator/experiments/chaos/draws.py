@@ -1,26 +1,26 @@
-"""Random jobs, wires and faults, as the keys of a drill."""
+"""Random settings and faults, as the keys of a drill.
+
+A campaign's seed and a run's number must always give the same run. So the order of the draws, and the order
+and length of every list here, are part of the behaviour.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from fabriclab.core.rng import stream
 from fabriclab.core.units import NS, US
-from fabriclab.model.trees import trees_for
-from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, REDUCING, ROOTED
-from fabriclab.numerics.arithmetic import OPS
-from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE
-from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.jobs.collectives import usable_size
+from fabriclab.model.channels import channels_of
+from fabriclab.model.settings import FlowControl
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.transport.congestion.choice import controller_names
 
 T = TypeVar("T")
+_FaultKeys = dict[str, Any]
 
-_PROGRAMS = ("memory", "groups", "elastic")
-_SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
-_WIRES: dict[str, tuple[object, ...]] = {
+# Each of these keys is set in a quarter of the runs, to one of its values.
+_SETTINGS: dict[str, tuple[object, ...]] = {
     "links.loss": (0.002, 0.02, 0.1),
     "links.corrupt": (0.002, 0.03),
     "links.duplicate": (0.01, 0.1),
@@ -42,8 +42,8 @@ _WIRES: dict[str, tuple[object, ...]] = {
         [{"priority": 2}, {"match": "nic0", "priority": 1}, {"match": "nic1"}],
     ),
 }
-# Settings that only bite together, since the jobs are small.
-_BLENDS: tuple[dict[str, Any], ...] = (
+# Settings that have an effect only together, since the jobs are small.
+_COMBINATIONS: tuple[dict[str, Any], ...] = (
     {"links.fec": "rs544", "links.ber": 1.2e-3},
     {"links.fec": "rs272", "links.ber": 7e-4},
     {"switch.trim": True, "switch.buffer": 1, "links.flow_control": "none"},
@@ -70,16 +70,9 @@ _ODD_CABLES = (
 )
 # Without FEC these lose a full frame of 4 KiB with a chance of 28%, 96% and 100%, and a short one seldom.
 _BIT_ERROR_RATES = (1e-5, 1e-4, 5e-4)
-# Their sizes are in frames.
-_SIZED = ("switch.buffer", "switch.pause_above", "links.credits", "links.replay_buffer")
-# Each as often as it is listed.
-_KINDS = (
-    ("flap",) * 3
-    + ("switch",) * 4
-    + ("down", "flapping", "degrade", "drop", "partition", "pause", "node")
-    + ("blackhole",) * 2
-    + ("long frames lost", "storm", "storm")
-)
+# In the combinations above, these keys are given in frames.
+_SIZED_IN_FRAMES = ("switch.buffer", "switch.pause_above", "links.credits", "links.replay_buffer")
+_DEGRADATIONS = (("loss", "30%"), ("corrupt", "20%"), ("rate", "10Gbps"), ("delay", "3us"))
 
 
 class Dice:
@@ -96,56 +89,25 @@ class Dice:
         return self._draw() < probability
 
     def spread(self, least: int, most: int) -> int:
-        """Each order of magnitude is as likely as the next."""
+        """A log-uniform draw: each order of magnitude is as likely as the next."""
         return int(least * (max(least, most) / least) ** self._draw())
 
 
-def draw_job(
-    dice: Dice, topology: Topology, asked: dict[str, Any], collectives: Sequence[str]
-) -> dict[str, Any]:
-    """`asked` has the keys that the user has fixed."""
-    if "program" in asked:
-        return dict(asked)
-    room = topology.wiring.xpus - int(asked.get("spares", 0))
-    ranks = int(asked.get("ranks") or min(room, 2 + dice.below(dice.pick((3, 5, 7, 7, 15)))))
-    if len(collectives) == len(COLLECTIVES) and "algo" not in asked and dice.chance(0.3):
-        name = dice.pick(_PROGRAMS)
-        spares = {"spares": min(room - ranks, dice.below(3))} if name == "elastic" else {}
-        return {"program": str(catalog.DRILLS / "programs" / f"{name}.py"), "ranks": ranks, **spares, **asked}
-    name = "allreduce" if "allreduce" in collectives and dice.chance(0.25) else dice.pick(collectives)
-    algos = [algo for algo, module in ALGORITHMS.items() if hasattr(module, name)]
-    if "switch" in algos:
-        algos = algos + ["switch"] * len(algos) if trees_for(topology.engines, range(ranks)) else algos[1:]
-    job: dict[str, Any] = {
-        "collective": name,
-        "algo": dice.pick(algos),
-        "size": dice.pick(_SIZES),
-        "iters": 1 + dice.below(6),
-    }
-    job["dtype"] = dice.pick(FLOATS if name == "combine" else list(REDUCIBLE))
-    job["size"] = usable_size(name, job["size"], job["dtype"], ranks)
-    if name == "barrier":
-        del job["dtype"]
-    job |= {"op": dice.pick(["sum", *OPS])} if name in REDUCING else {}
-    job |= {"root": dice.below(ranks)} if name in ROOTED else {}
-    return {**job, "ranks": ranks, **asked}
-
-
 def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
-    settings = {key: dice.pick(choices) for key, choices in _WIRES.items() if dice.chance(0.25)}
+    settings = {key: dice.pick(choices) for key, choices in _SETTINGS.items() if dice.chance(0.25)}
     if dice.chance(0.4):
         settings["transport.congestion"] = dice.pick(controller_names())
     if dice.chance(0.4):
         frame = topology.keys.transport.full_frame
-        blend = dice.pick(_BLENDS)
-        settings |= {key: value * frame if key in _SIZED else value for key, value in blend.items()}
+        for key, value in dice.pick(_COMBINATIONS).items():
+            settings[key] = value * frame if key in _SIZED_IN_FRAMES else value
     if topology.keys.links.length is not None:
+        # Other optics might not reach that far.
         settings.pop("links.optics", None)
     if topology.keys.switch.reduce_slots and dice.chance(0.4):
         settings["switch.reduce_slots"] = dice.pick((1, 2, 5))
     if topology.wiring.cables and not topology.keys.overrides and dice.chance(0.2):
-        channel = 2 * dice.below(topology.wiring.cables)
-        cable = topology.wiring.channel_name(channel, exactly=True).replace("->", "-")
+        cable = topology.wiring.cable_name(dice.below(topology.wiring.cables), exactly=True)
         settings["overrides"] = [{"match": cable, "set": dice.pick(_ODD_CABLES)}]
     # A quick manager acts while the traffic that a fault hit is still under way.
     if dice.chance(0.7):
@@ -157,93 +119,117 @@ class FaultDraws:
     """Faults on the parts that a job uses, in the microseconds in which it is busy without them."""
 
     def __init__(self, dice: Dice, topology: Topology, ranks: int, ticks: list[int], give_up: int) -> None:
+        """`ticks` are the ends of those microseconds."""
+        wiring = topology.wiring
         self._dice = dice
-        self._wiring = wiring = topology.wiring
+        self._wiring = wiring
         self._ranks = ranks
         self._ticks = [tick for tick in ticks if tick] or ticks
         self._give_up = give_up
-        self._has_pfc = all(link.flow_control == "pfc" for link in topology.links)
-        idle = range(ranks, wiring.xpus)
-        self._cables = [
-            cable for cable in range(wiring.cables) if not any(end in idle for end in wiring.ends(cable))
-        ]
+        self._has_pfc = all(link.flow_control == FlowControl.PFC for link in topology.links)
+        idle_nics = set(wiring.nics[ranks:])
+        self._cables = [cable for cable in range(wiring.cables) if idle_nics.isdisjoint(wiring.ends(cable))]
+        ends = {end for cable in self._cables for end in wiring.ends(cable)}
+        self._switches = sorted(filter(wiring.is_switch, ends))
 
-    def draw(self, loses_ranks: bool) -> list[dict[str, Any]]:
+    def draw(self, loses_ranks: bool) -> list[_FaultKeys]:
+        """One to four faults, and up to two more deaths of nodes for a job that is made to survive those."""
         dice = self._dice
-        kinds = [dice.pick(_KINDS) for _ in range(1 + dice.below(4))] + ["node"] * (
-            loses_ranks * dice.below(3)
-        )
-        faults = [self._fault(kind) for kind in kinds if self._cables or kind in ("node", "pause")]
+        weighted = [scenario for scenario, weight in self._scenarios() for _ in range(weight)]
+        chosen = [dice.pick(weighted) for _ in range(1 + dice.below(4))]
+        more_deaths = dice.below(3)
+        if loses_ranks:
+            chosen += [self._dead_node] * more_deaths
+        if not self._cables:
+            chosen = [scenario for scenario in chosen if scenario in (self._dead_node, self._pause)]
+        faults = [scenario() for scenario in chosen]
+        return [{**fault, "at": self._start()} for fault in faults]
+
+    def _scenarios(self) -> list[tuple[Callable[[], _FaultKeys], int]]:
+        """Each way to draw a fault, with its weight."""
         return [
-            {**fault, "at": _time(max(0, dice.pick(self._ticks) - 1 - dice.below(US)))} for fault in faults
+            (self._flap, 3),
+            (self._dead_switch, 4),
+            (self._down, 1),
+            (self._repeated_flaps, 1),
+            (self._degraded_link, 1),
+            (self._drop, 1),
+            (self._partition, 1),
+            (self._pause, 1),
+            (self._dead_node, 1),
+            (self._blackhole, 2),
+            (self._long_frames_lost, 1),
+            (self._pause_storm if self._has_pfc else self._degraded_link, 2),
         ]
 
-    def _fault(self, kind: str) -> dict[str, Any]:
-        dice = self._dice
-        if kind == "node":
-            return {"kill": self._node(), **self._perhaps_duration(0.3)}
-        if kind == "pause":
-            return {"pause": self._switch() if dice.chance(0.4) else self._node(), "duration": self._outage()}
-        if kind == "switch":
-            return (
-                {"restart": self._switch()}
-                if dice.chance(0.2)
-                else {"kill": self._switch(), **self._perhaps_duration(0.6)}
-            )
-        if kind == "partition":
-            return {
-                "partition": self._switch() if dice.chance(0.6) else self._node(),
-                **self._perhaps_duration(0.8),
-            }
-        if kind == "blackhole":
-            return {
-                "blackhole": self._switch() if dice.chance(0.3) else self._link(),
-                **self._perhaps_duration(0.6),
-            }
-        if kind == "storm" and self._has_pfc:
-            return {"degrade": self._link(one_way=1), "set": {"storm": True}, **self._perhaps_duration(0.6)}
-        if kind == "long frames lost":
-            wire = {"fec": "none", "ber": dice.pick(_BIT_ERROR_RATES)}
-            return {"degrade": self._link(), "set": wire, **self._perhaps_duration(0.4)}
-        if kind in ("degrade", "storm"):
-            key, value = dice.pick(
-                (("loss", "30%"), ("corrupt", "20%"), ("rate", "10Gbps"), ("delay", "3us"))
-            )
-            return {"degrade": self._link(), "set": {key: value}, **self._perhaps_duration(0.7)}
-        if kind == "drop":
-            return {"drop": self._link(one_way=1), "nth": 1 + dice.below(4)}
-        if kind == "flapping":
-            down = dice.spread(100 * NS, 10 * US)
-            return {
-                "flap": self._link(),
-                "duration": _time(down),
-                "every": _time(2 * down),
-                "times": 3 + dice.below(6),
-            }
-        return (
-            {"down": self._link()} if kind == "down" else {"flap": self._link(), "duration": self._outage()}
-        )
+    def _flap(self) -> _FaultKeys:
+        return {"flap": self._link(), "duration": self._outage()}
+
+    def _dead_switch(self) -> _FaultKeys:
+        if self._dice.chance(0.2):
+            return {"restart": self._switch()}
+        return {"kill": self._switch(), **self._perhaps_duration(0.6)}
+
+    def _down(self) -> _FaultKeys:
+        return {"down": self._link()}
+
+    def _repeated_flaps(self) -> _FaultKeys:
+        duration = self._dice.spread(100 * NS, 10 * US)
+        return {
+            "flap": self._link(),
+            "duration": _time(duration),
+            "every": _time(2 * duration),
+            "times": 3 + self._dice.below(6),
+        }
+
+    def _degraded_link(self) -> _FaultKeys:
+        key, value = self._dice.pick(_DEGRADATIONS)
+        return {"degrade": self._link(), "set": {key: value}, **self._perhaps_duration(0.7)}
+
+    def _drop(self) -> _FaultKeys:
+        return {"drop": self._link(one_way=1), "nth": 1 + self._dice.below(4)}
+
+    def _partition(self) -> _FaultKeys:
+        device = self._switch() if self._dice.chance(0.6) else self._node()
+        return {"partition": device, **self._perhaps_duration(0.8)}
+
+    def _pause(self) -> _FaultKeys:
+        device = self._switch() if self._dice.chance(0.4) else self._node()
+        return {"pause": device, "duration": self._outage()}
+
+    def _dead_node(self) -> _FaultKeys:
+        return {"kill": self._node(), **self._perhaps_duration(0.3)}
+
+    def _blackhole(self) -> _FaultKeys:
+        target = self._switch() if self._dice.chance(0.3) else self._link()
+        return {"blackhole": target, **self._perhaps_duration(0.6)}
+
+    def _long_frames_lost(self) -> _FaultKeys:
+        changes = {"fec": "none", "ber": self._dice.pick(_BIT_ERROR_RATES)}
+        return {"degrade": self._link(), "set": changes, **self._perhaps_duration(0.4)}
+
+    def _pause_storm(self) -> _FaultKeys:
+        return {"degrade": self._link(one_way=1), "set": {"storm": True}, **self._perhaps_duration(0.6)}
 
     def _link(self, one_way: float = 0.3) -> str:
-        channel = 2 * self._dice.pick(self._cables) + self._dice.below(2)
-        name = self._wiring.channel_name(channel, exactly=True)
+        """The name of a cable or, with the chance `one_way`, of one of its directions."""
+        cable = self._dice.pick(self._cables)
+        name = self._wiring.channel_name(self._dice.pick(channels_of(cable)), exactly=True)
         return name if self._dice.chance(one_way) else name.replace("->", "-")
 
     def _node(self) -> str:
         return f"{self._dice.pick(('xpu', 'nic'))}{self._dice.below(self._ranks)}"
 
     def _switch(self) -> str:
-        used = sorted(
-            {
-                end
-                for cable in self._cables
-                for end in self._wiring.ends(cable)
-                if end in self._wiring.switches
-            }
-        )
-        return self._wiring.names[self._dice.pick(used)] if used else self._node()
+        """The name of a switch, or of a node if the job uses no switch."""
+        return self._wiring.names[self._dice.pick(self._switches)] if self._switches else self._node()
+
+    def _start(self) -> str:
+        tick = self._dice.pick(self._ticks)
+        return _time(max(0, tick - 1 - self._dice.below(US)))
 
     def _outage(self) -> str:
+        """Mostly short. One in ten is near the longest that the transport must ride out, or far beyond it."""
         dice = self._dice
         if dice.chance(0.1):
             return _time(dice.pick((self._give_up * 2 // 5, self._give_up * 3)))

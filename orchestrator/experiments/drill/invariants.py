@@ -43,7 +43,7 @@ class _Outage(NamedTuple):
 
 
 def broken_invariant(run: Run, outcome: Outcome) -> Broken | None:
-    has_background = any(tenant.background for tenant in run.job.tenants)
+    has_background = any(job.background for job in run.job_set.jobs)
     if outcome.standstill > _LONGEST_STANDSTILL and not has_background:
         length = f"{outcome.standstill:.1f} times transport.give_up"
         return Broken("Livelock", f"for {length}, connections neither moved data nor gave up")
@@ -72,7 +72,7 @@ def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
 def must_succeed(run: Run, outcome: Outcome) -> bool:
     """True if no rank was killed, and the ranks were apart for under half of `transport.give_up` in all."""
     topology = run.topology
-    groups = [tenant.members for tenant in run.job.tenants]
+    groups = [job.members for job in run.job_set.jobs]
     fired = [
         (fault, round(record.fired_us * US))
         for fault, record in zip(topology.faults, outcome.result.faults, strict=False)
@@ -89,7 +89,7 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
     for fault, fired_at in fired:
         if outage := _outage_of(fault, fired_at, topology):
             outages.append(outage)
-    give_up = Blueprint(topology, seed=0, job=run.job).fabric.transport.give_up
+    give_up = Blueprint(topology, seed=0, job_set=run.job_set).fabric.transport.give_up
     return 2 * _time_apart(groups, outages, topology.wiring) < give_up
 
 

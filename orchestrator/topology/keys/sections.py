@@ -12,6 +12,7 @@ from typing import Annotated, Final
 from pydantic import BeforeValidator, Field
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.parsing import whole_number
 from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.model.settings import NO_CONTROLLER, Fec, FlowControl, PathChoice
 from fabriclab.orchestrator.files.validation import (
@@ -27,7 +28,6 @@ from fabriclab.orchestrator.files.validation import (
     member_of,
     one_of,
     sized,
-    whole_number,
 )
 from fabriclab.transport.congestion.choice import controller_names
 

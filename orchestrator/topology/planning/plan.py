@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from fabriclab.core.units import US, wire_time
 from fabriclab.model.channels import channels_of, reverse_of
-from fabriclab.model.job import FlowsProgram, Job
 from fabriclab.model.path_map import PathMap
 from fabriclab.model.route_costs import DOWN_COST
 from fabriclab.model.routes import Routing
@@ -25,6 +24,7 @@ from fabriclab.model.settings import (
     TrafficClass,
     XpuPlan,
 )
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.lossless import LinkLayers
@@ -63,8 +63,8 @@ class ChannelLookahead(NamedTuple):
 class Blueprint:
     """`fabric` is what all devices are told alike, and `devices` what each is told of itself."""
 
-    def __init__(self, topology: Topology, seed: int, job: Job | None = None) -> None:
-        """The figures that hold fabric-wide follow from the paths that the job uses, or else from all."""
+    def __init__(self, topology: Topology, seed: int, job_set: JobSet | None = None) -> None:
+        """The figures that hold fabric-wide follow from the paths that the jobs use, or else from all."""
         self._topology = topology
         self._wiring = topology.wiring
         self._routing = Routing(topology.wiring, dict.fromkeys(topology.survey.shut, DOWN_COST))
@@ -72,8 +72,8 @@ class Blueprint:
         self._link_layers = LinkLayers(topology)
         self._nic_rates = [self._nic_rate(nic) for nic in topology.wiring.nics]
         self._host_links = [self._host_link(rate) for rate in self._nic_rates]
-        xpus_in_use = tuple(topology.wiring.nics) if job is None else _xpus_in_use(job)
-        self.fabric = self._fabric_plan(seed, job, xpus_in_use)
+        xpus_in_use = tuple(topology.wiring.nics) if job_set is None else job_set.xpus_in_use
+        self.fabric = self._fabric_plan(seed, job_set, xpus_in_use)
         self._controllers = controllers_in_use(self.fabric.transport, topology.survey.abilities.values())
         self._marks_by_default = any(map(wants_marks, self._controllers))
         self.devices = list(self._device_plans())
@@ -114,7 +114,7 @@ class Blueprint:
         latency = min(link.latency for link in variants) if faults <= 1 else 0
         return delay + serialisation + latency
 
-    def _fabric_plan(self, seed: int, job: Job | None, xpus_in_use: tuple[int, ...]) -> FabricPlan:
+    def _fabric_plan(self, seed: int, job_set: JobSet | None, xpus_in_use: tuple[int, ...]) -> FabricPlan:
         topology = self._topology
         host = topology.keys.host
         qos = topology.keys.qos
@@ -133,7 +133,7 @@ class Blueprint:
             offload=host.offload_cost,
             small_rate=host.small_rate or 0,
         )
-        tenants = job.tenants if job else []
+        jobs = job_set.jobs if job_set else []
         return FabricPlan(
             seed=seed,
             transport=transport,
@@ -149,7 +149,7 @@ class Blueprint:
             abilities=topology.survey.abilities,
             software=software,
             tuning=tuning_of(topology),
-            background=frozenset(xpu for each in tenants if each.background for xpu in each.xpus),
+            background=frozenset(xpu for job in jobs if job.background for xpu in job.xpus),
         )
 
     def _virtual_lanes_needed(self, path_map: PathMap) -> int:
@@ -259,14 +259,3 @@ def _link_variants(topology: Topology) -> list[list[LinkSettings]]:
             for channel in fault.channels:
                 variants[channel].append(amended(topology.links[channel], fault.changes))
     return variants
-
-
-def _xpus_in_use(job: Job) -> tuple[int, ...]:
-    xpus: set[int] = set()
-    for tenant in job.tenants:
-        program = tenant.job.program
-        if isinstance(program, FlowsProgram) and program.flows:
-            xpus.update(tenant.xpus[rank] for flow in program.flows for rank in (flow.src, flow.dst))
-        else:
-            xpus.update(tenant.xpus)
-    return tuple(sorted(xpus))

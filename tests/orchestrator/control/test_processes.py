@@ -63,7 +63,7 @@ def test_a_program_that_ends_its_own_process_is_a_death_that_replays(tmp_path):
 JOBS = [
     JobOptions(size="48KiB", iters=12, ranks=3),
     JobOptions(size="48KiB", iters=6, algo="ring", ranks=3),
-    JobOptions(ROOT / "drills/programs/elastic.py", ranks=3, spares=1),
+    JobOptions(program=ROOT / "drills/programs/elastic.py", ranks=3, spares=1),
 ]
 
 
@@ -122,7 +122,7 @@ def test_a_death_that_comes_to_light_in_a_restart_replays(tmp_path, workers):
         "p.py",
         "async def main(xpu):\n    await xpu.compute('49.5us')\n    await xpu.compute('1ms')",
     )
-    made = Run(topology, build_job(JobOptions(program), topology, str), RunOptions(0, workers), str)
+    made = Run(topology, build_job(JobOptions(program=program), topology, str), RunOptions(0, workers), str)
 
     def observe(now, _):
         for name, process in workers_by_name().items() if now == 50_000_000 and not struck else ():

@@ -8,9 +8,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from fabriclab.core.parsing import whole_number
 from fabriclab.model.wiring import CableRole, Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import ABSENT, counted, whole_number
+from fabriclab.orchestrator.files.validation import ABSENT, counted
 from fabriclab.orchestrator.topology.shapes.clos import Clos, ClosKeys, wiring_in_tiers
 from fabriclab.orchestrator.topology.shapes.sizes import require_within_limits, wrong_count_error
 
