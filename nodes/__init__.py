@@ -1,10 +1,13 @@
 """The xPU and its NIC. Each of these imports only from those below it.
 
 xpu/           the device, and the rank that it runs
-workloads/     the built-in jobs
+job.py         the jobs of a run, each on its xPUs
+workloads/     the built-in workloads, one to a file
 script/        a PyTorch script's process as a rank
+job_kinds/     what every kind of job provides, and the other kinds: collective, flows, program
 program/       what a user's `main` sees, and the loop that runs it
-collectives/   algorithms, written against the calls of a group
+collectives/   the collectives, and their algorithms, written against the calls of a group
+checking/      seeded inputs, and the results that are right for them
 services/      memory, messages, and the other requests that programs make of an xPU
 nic/           the device that turns bursts from the host link into frames
 hostlink.py    the link between the two

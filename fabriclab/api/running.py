@@ -15,7 +15,7 @@ from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.model.job_options import JobKeywords, as_job_options
 from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results.result import Result
@@ -85,7 +85,7 @@ async def run_quietly_async(
             raise asyncio.CancelledError
 
     run = prepared[0]
-    has_ranks_here = run.job.runs_user_code and not run.processes
+    has_ranks_here = run.job_set.runs_user_code and not run.processes
     with importing_between_turns() if has_ranks_here else contextlib.nullcontext():
         loop = asyncio.get_running_loop()
         running = loop.run_in_executor(None, execute_and_keep, *prepared, stop_if_cancelled)
@@ -125,8 +125,8 @@ def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run,
     out = unused_folder(given.pop("out", None), str)
     for note in loaded.notes:
         warnings.warn(note, stacklevel=4)
-    job = build_job(as_job_options({**given, "program": program}), loaded, str)
-    return Run(loaded, job, run_options, str), out
+    job_set = build_job_set(as_job_options({**given, "program": program}), loaded, str)
+    return Run(loaded, job_set, run_options, str), out
 
 
 def _deliver(outcome: Outcome, check: bool) -> Result:

@@ -1,6 +1,8 @@
-"""The algorithms of collectives.
+"""The collectives, and the algorithms that run them.
 
-Each host algorithm is a file of the kind that a user can write: its functions have the names and arguments
-that docs/algorithms.md gives, and use only a group's public calls. An `x` is the function's own contiguous
-copy, which it may overwrite and return.
+`kinds.py` declares the collectives, `choice.py` names the algorithms, and `automatic.py` picks one.
+
+Each algorithm that runs on the xPUs is a file of the kind that a user can write: its functions have the names
+and arguments that docs/algorithms.md gives, and use only a group's public calls. An `x` is the function's own
+contiguous copy, which it may overwrite and return.
 """

@@ -16,15 +16,18 @@ from fabriclab.core.units import SECOND
 from fabriclab.model.path_map import PathMap
 from fabriclab.model.settings import EngineMap, FabricPlan, Tuning
 from fabriclab.model.trees import trees_for
-from fabriclab.nodes.collectives.choice import ALGORITHMS, ROOTED
+from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of
+from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.estimate import time_in_engines, time_of
+from fabriclab.nodes.collectives.kinds import ALLREDUCE
 from fabriclab.nodes.collectives.phases import PHASES
 
-# A step's bytes outweigh its latency from this many on, and if they last this many times as long.
-_LARGE_PIECE = 32 * 2**10
-_STEPS_IN_A_PIECE = 3
+# A ring pays off once each rank's chunk has this many bytes, and lasts this many times a step's latency.
+_LARGE_CHUNK = 32 * 2**10
+_LATENCIES_IN_A_CHUNK = 3
+# Above this, a connection between every pair of ranks costs more than any estimate shows.
 _FEW_RANKS = 16
-# How much faster than a ring priced engines must stream, to pay for their longer start.
+# Engines with a calibrated efficiency must stream this much faster than a ring, to pay for their start.
 _WORTH_AN_OFFLOAD = 1.1
 # An estimate knows nothing of collisions or congestion control, so a small gain on paper is none.
 _CLEARLY_FASTER = 1.3
@@ -33,6 +36,8 @@ _SIZE_BITS = 4
 
 
 class FabricFacts(NamedTuple):
+    """All that the choice depends on. Ranks and the orchestrator both have it, and so choose alike."""
+
     paths: PathMap
     engines: EngineMap
     domain_of: Sequence[int]
@@ -41,7 +46,7 @@ class FabricFacts(NamedTuple):
 
 
 class Chooser:
-    """For one group."""
+    """Chooses for the calls of one group."""
 
     def __init__(self, fabric: FabricFacts, members: tuple[int, ...]) -> None:
         self._tuning = fabric.tuning
@@ -52,15 +57,15 @@ class Chooser:
         self._has_tiers = fabric.has_scale_up and 1 < len(set(self._domains)) < len(members)
         self._are_paths_alike = len({fabric.paths.place_of[member] for member in members}) == 1
         self._estimates: dict[tuple[str, int], dict[str, float]] = {}
-        self._bytes_in_a_step = self._bytes_sent_in_a_step()
+        self._bdp_bytes = self._bdp_of_a_ring_step()
 
-    def choose(self, collective: str, size: int) -> str:
+    def choose(self, collective: Collective, size: int) -> str:
         """`size` is the whole buffer in bytes, and must be the same on every rank."""
         usual = self._by_rule(collective, size)
-        if self._are_paths_alike or collective not in PHASES:
+        if self._are_paths_alike or collective.name not in PHASES:
             return usual
         # An engine takes a small message whole, so shares of a slow plane say little about its time.
-        if usual == "switch" and size < _LARGE_PIECE * len(self._members):
+        if usual == IN_SWITCH and size < _LARGE_CHUNK * len(self._members):
             return usual
         times = self.estimates(collective, size)
         # A thin link costs a message nothing while its time is mostly latency.
@@ -69,60 +74,65 @@ class Chooser:
         fastest = min(times, key=times.__getitem__)
         return fastest if times[usual] > _CLEARLY_FASTER * times[fastest] else usual
 
-    def estimates(self, collective: str, size: int) -> dict[str, float]:
-        """In picoseconds, for each algorithm that is worth considering."""
+    def estimates(self, collective: Collective, size: int) -> dict[str, float]:
+        """The time in picoseconds of each algorithm that is worth considering."""
         dropped_bits = max(0, size.bit_length() - _SIZE_BITS)
-        key = (collective, size >> dropped_bits << dropped_bits)
+        rounded = size >> dropped_bits << dropped_bits
+        key = (collective.name, rounded)
         if key not in self._estimates:
-            self._estimates[key] = self._estimate(*key)
+            self._estimates[key] = self._estimate(collective, rounded)
         return self._estimates[key]
 
-    def _estimate(self, collective: str, size: int) -> dict[str, float]:
+    def _estimate(self, collective: Collective, size: int) -> dict[str, float]:
         xpus = np.array(self._members)
         domains = np.array(self._domains)
         host_latency = self._tuning.host_latency
         times = {
             algo: time_of(describe(xpus, domains, size), self._paths, host_latency)
-            for algo, describe in PHASES[collective].items()
-            # Among many ranks, a connection between every pair costs more than any estimate shows.
+            for algo, describe in PHASES[collective.name].items()
             if algo != "direct" or len(xpus) <= _FEW_RANKS
         }
         if self._are_engines_worth_it(collective):
-            times["switch"] = time_in_engines(self._trees, size, self._paths, host_latency)
+            times[IN_SWITCH] = time_in_engines(self._trees, size, self._paths, host_latency)
         return times
 
-    def _by_rule(self, collective: str, size: int) -> str:
-        ranks = len(self._members)
-        if self._has_tiers and hasattr(ALGORITHMS["hierarchical"], collective):
+    def _by_rule(self, collective: Collective, size: int) -> str:
+        if self._has_tiers and "hierarchical" in algorithms_of(collective):
             return "hierarchical"
         if self._are_engines_worth_it(collective):
-            return "switch"
-        if collective in ("alltoall", "gather", "scatter", "dispatch", "combine"):
+            return IN_SWITCH
+        if collective.is_personalised:
             return "direct"
-        is_chain = collective in ROOTED
-        # A chain streams through its steps, and a ring waits for each.
-        large_piece = (
-            _LARGE_PIECE if is_chain else max(_LARGE_PIECE, _STEPS_IN_A_PIECE * self._bytes_in_a_step)
-        )
-        if size >= large_piece * ranks:
+        ranks = len(self._members)
+        has_few_ranks = ranks <= _FEW_RANKS
+        if collective.is_rooted:
+            # The ring of a rooted collective is a pipelined chain, which does not wait for each step.
+            if size >= _LARGE_CHUNK * ranks:
+                return "ring"
+            if size >= _LARGE_CHUNK:
+                return "halving-doubling"
+            return "direct" if has_few_ranks else "tree"
+        if size >= max(_LARGE_CHUNK, _LATENCIES_IN_A_CHUNK * self._bdp_bytes) * ranks:
             return "ring"
-        if ranks <= _FEW_RANKS and collective != "barrier" and (size < _LARGE_PIECE or not is_chain):
-            return "direct"
-        return "tree" if is_chain and size < _LARGE_PIECE else "halving-doubling"
+        return "direct" if has_few_ranks and collective.moves_data else "halving-doubling"
 
-    def _are_engines_worth_it(self, collective: str) -> bool:
-        # A barrier stays on the hosts, where it needs no particular switch to be reachable.
-        if not self._trees or not hasattr(ALGORITHMS["switch"], collective) or collective == "barrier":
+    def _are_engines_worth_it(self, collective: Collective) -> bool:
+        if not self._trees or IN_SWITCH not in algorithms_of(collective):
+            return False
+        # A barrier stays on the xPUs, where it needs no particular switch to be reachable.
+        if not collective.moves_data:
             return False
         efficiency = self._tuning.engine_efficiency
         if efficiency is None:
             return True
-        # Priced engines are worth it only where they save bytes enough to make up for their rate.
-        ranks = len(self._members)
-        return collective == "allreduce" and 2 * (ranks - 1) / ranks * efficiency > _WORTH_AN_OFFLOAD
+        # Engines that are slower than the links pay off only where they save bytes: against a ring's
+        # allreduce, which sends the tensor almost twice.
+        if collective is not ALLREDUCE:
+            return False
+        return ALLREDUCE.bus_factor(len(self._members)) * efficiency > _WORTH_AN_OFFLOAD
 
-    def _bytes_sent_in_a_step(self) -> int:
-        """What the first rank's NIC can send while an empty message takes the longest path of a ring."""
+    def _bdp_of_a_ring_step(self) -> int:
+        """The bytes that the first rank's NIC can send while an empty message takes a ring's longest hop."""
         if self._tuning.has_step_cost:
             # That cost is fitted to a library's own choices, which take to the ring early.
             return 0
@@ -133,11 +143,15 @@ class Chooser:
 
 
 def chooser_for(fabric: FabricPlan, members: Sequence[int]) -> Chooser:
-    """The ranks of a group that are in one process share it."""
+    """The ranks of a group that are in one process share one chooser, and so its estimates."""
     key = (Chooser, tuple(members))
     if key not in fabric.worked_out:
         facts = FabricFacts(
-            fabric.path_map, fabric.engines, fabric.domain_of, fabric.has_scale_up, fabric.tuning
+            paths=fabric.path_map,
+            engines=fabric.engines,
+            domain_of=fabric.domain_of,
+            has_scale_up=fabric.has_scale_up,
+            tuning=fabric.tuning,
         )
         fabric.worked_out[key] = Chooser(facts, tuple(members))
     chooser: Chooser = fabric.worked_out[key]

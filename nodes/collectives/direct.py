@@ -14,6 +14,7 @@ from fabriclab.numerics.dtypes import Array
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
 
+# An alltoall. `hierarchical` passes its own to dispatch and combine.
 _Exchange = Callable[["Group", list[Array], None], Awaitable[list[Array]]]
 
 # Up to this many bytes from each rank in all, sending the whole tensor to everyone beats a second step.
@@ -21,13 +22,14 @@ ONE_STEP_BYTES = 64 * 2**10
 
 
 async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
-    # Each starts with its own neighbour, so that they do not all hit rank 0 first.
+    # Each rank starts with the next one. All starting with rank 0 would make an incast there.
     for step in range(1, group.size):
         peer = (group.rank + step) % group.size
         group.start_send(peer, xs[peer])
-    return [
-        np.array(xs[peer]) if peer == group.rank else await group.recv(peer) for peer in range(group.size)
-    ]
+    ys = []
+    for peer in range(group.size):
+        ys.append(np.array(xs[peer]) if peer == group.rank else await group.recv(peer))
+    return ys
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
@@ -36,14 +38,19 @@ async def allgather(group: Group, x: Array, state: None) -> Array:
 
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
-    return fold(op, await alltoall(group, list(x.reshape(group.size, -1)), state)).reshape(x.shape[1:])
+    operands = await alltoall(group, list(x.reshape(group.size, -1)), state)
+    return fold(op, operands).reshape(x.shape[1:])
 
 
 async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
+    flat = x.reshape(-1)
     if x.nbytes * (group.size - 1) <= ONE_STEP_BYTES:
-        return fold(op, await alltoall(group, [x.reshape(-1)] * group.size, state)).reshape(x.shape)
-    piece = fold(op, await alltoall(group, np.array_split(x.reshape(-1), group.size), state))
-    return np.concatenate(await alltoall(group, [piece] * group.size, state)).reshape(x.shape)
+        operands = await alltoall(group, [flat] * group.size, state)
+        return fold(op, operands).reshape(x.shape)
+    # A reduce_scatter and an allgather, on chunks that may differ in length by one element.
+    own_chunk = fold(op, await alltoall(group, np.array_split(flat, group.size), state))
+    chunks = await alltoall(group, [own_chunk] * group.size, state)
+    return np.concatenate(chunks).reshape(x.shape)
 
 
 async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:
@@ -87,7 +94,7 @@ async def dispatch(
     exchange: _Exchange = alltoall,
 ) -> Dispatched:
     routing = TokenRouting(tokens, experts, num_experts, group.size, compress)
-    records = [routing.records[routing.bound_for(peer)] for peer in range(group.size)]
+    records = [routing.records_for(peer) for peer in range(group.size)]
     return routing.unpack(group.rank, await exchange(group, records, state))
 
 
@@ -97,6 +104,6 @@ async def combine(
     returned = await exchange(group, [outputs[rows] for rows in got._rows_by_source()], state)
     result = np.zeros((len(weights), outputs.shape[1]), outputs.dtype)
     for token, terms in got._terms(weights):
-        rows = [returned[rank][row] for rank, row, _ in terms]
-        result[token] = weighted_sum(rows, [weight for *_, weight in terms])
+        rows = [returned[term.rank][term.row] for term in terms]
+        result[token] = weighted_sum(rows, [term.weight for term in terms])
     return result

@@ -19,19 +19,20 @@ from fabriclab.model.trees import GroupTree
 from fabriclab.nodes.collectives.phases import Phase
 from fabriclab.numerics.dtypes import Array
 
-_PICOSECONDS_A_BYTE_AT_1_BPS = 8.0 * SECOND
+_PS_PER_BYTE_AT_1_BPS = 8.0 * SECOND
 
 
-class _Way(NamedTuple):
-    """From one place to another: picoseconds one way, and for a byte on the cables of each end."""
+class _PathCost(NamedTuple):
+    """What a message between two NICs costs, in picoseconds."""
 
     latency: float
+    # The time of one byte on the sender's cables, and on the receiver's.
     byte_out: float
     byte_in: float
 
 
 def time_of(phases: Iterable[Phase], paths: PathMap, host_latency: int) -> float:
-    """In picoseconds. `host_latency` is what the two ends add to each message."""
+    """The time in picoseconds. `host_latency` is what the two host links add to each message."""
     return sum(_time_of_phase(phase, paths, host_latency) for phase in phases if len(phase.sizes))
 
 
@@ -40,11 +41,11 @@ def time_in_engines(trees: Sequence[GroupTree], size: int, paths: PathMap, host_
     loads: dict[tuple[int, int], float] = defaultdict(float)
     latency = max(_load_tree(tree.whole, size / len(trees), loads, paths) for tree in trees)
     busiest = max(load / paths.hops_from(child)[engine].rate for (child, engine), load in loads.items())
-    return host_latency + latency + _PICOSECONDS_A_BYTE_AT_1_BPS * busiest
+    return host_latency + latency + _PS_PER_BYTE_AT_1_BPS * busiest
 
 
 def _load_tree(tree: Tree, size: float, loads: dict[tuple[int, int], float], paths: PathMap) -> int:
-    """Gives the round trip from its farthest member to its root."""
+    """Adds `size` to the load of each of its hops, and gives the RTT from its farthest member to its root."""
     rtts = []
     for child in tree.children:
         address = child.engine if isinstance(child, Tree) else child
@@ -55,35 +56,36 @@ def _load_tree(tree: Tree, size: float, loads: dict[tuple[int, int], float], pat
 
 
 def _time_of_phase(phase: Phase, paths: PathMap, host_latency: int) -> float:
-    # Messages between the same two places take the same way, so each way is looked at once.
+    # Messages between the same two places take the same paths, so one of them stands for all.
     place_of = np.array(paths.place_of)
     pairs = place_of[phase.senders] * len(place_of) + place_of[phase.receivers]
-    _, samples, way_of = np.unique(pairs, return_index=True, return_inverse=True)
+    _, samples, path_of = np.unique(pairs, return_index=True, return_inverse=True)
     ends = list(zip(phase.senders[samples].tolist(), phase.receivers[samples].tolist(), strict=True))
-    latency, byte_out, byte_in = np.array([_way(paths, *each) for each in ends])[way_of].T
+    costs = np.array([_path_cost(paths, sender, receiver) for sender, receiver in ends])
+    latency, byte_out, byte_in = costs[path_of].T
     busiest = max(
         _busiest_nic(phase.senders, phase.sizes * byte_out),
         _busiest_nic(phase.receivers, phase.sizes * byte_in),
-        _busiest_trunk(paths, ends, np.bincount(way_of, phase.sizes).tolist()),
+        _busiest_trunk(paths, ends, np.bincount(path_of, phase.sizes).tolist()),
     )
     latency = latency + host_latency
-    messages = latency + phase.sizes * np.maximum(byte_out, byte_in)
+    message_times = latency + phase.sizes * np.maximum(byte_out, byte_in)
     if phase.is_chain:
-        return float(messages.sum() + phase.repeats * busiest)
-    # A ring's steps overlap, so a piece that goes round meets the slowest path only once in each lap.
-    return float(max(phase.repeats * messages.mean(), latency.max() + phase.repeats * busiest))
+        return float(message_times.sum() + phase.repeats * busiest)
+    # A ring's steps overlap, so a chunk that goes round meets the slowest path only once in each lap.
+    return float(max(phase.repeats * message_times.mean(), latency.max() + phase.repeats * busiest))
 
 
-def _way(paths: PathMap, sender: int, receiver: int) -> _Way:
+def _path_cost(paths: PathMap, sender: int, receiver: int) -> _PathCost:
     latency = paths.between(sender, receiver).rtt_ps / 2
-    return _Way(latency, _byte_time(paths, sender, receiver), _byte_time(paths, receiver, sender))
+    return _PathCost(latency, _byte_time(paths, sender, receiver), _byte_time(paths, receiver, sender))
 
 
 def _byte_time(paths: PathMap, own: int, peer: int) -> float:
-    """On those of a NIC's cables that lead to the peer."""
+    """The time of one byte on those of a NIC's cables that lead to the peer."""
     hops = paths.hops_from(own)
     neighbours = {peer} if peer in hops else {each.first_switch for each in paths.crossings(own, peer)}
-    return _PICOSECONDS_A_BYTE_AT_1_BPS / max(1, sum(hops[each].rate for each in neighbours))
+    return _PS_PER_BYTE_AT_1_BPS / max(1, sum(hops[each].rate for each in neighbours))
 
 
 def _busiest_nic(addresses: Array, times: Array) -> float:
@@ -91,7 +93,8 @@ def _busiest_nic(addresses: Array, times: Array) -> float:
 
 
 def _busiest_trunk(paths: PathMap, ends: list[tuple[int, int]], sizes: list[float]) -> float:
-    # By the switch at which they enter: the bytes that each other switch is to get.
+    """The time that the most loaded cable between two switches needs for its bytes."""
+    # The bytes that enter the fabric at one switch and leave it at another, by those two switches.
     demands: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for (sender, receiver), size in zip(ends, sizes, strict=True):
         crossings = [] if receiver in paths.hops_from(sender) else paths.crossings(sender, receiver)
@@ -109,4 +112,4 @@ def _busiest_trunk(paths: PathMap, ends: list[tuple[int, int]], sizes: list[floa
                 demand[near] += demand[far] / len(nearer)
                 loads[near, far] += demand[far] / len(nearer)
     times = (size / paths.trunks[near][far].rate for (near, far), size in loads.items())
-    return _PICOSECONDS_A_BYTE_AT_1_BPS * max(times, default=0)
+    return _PS_PER_BYTE_AT_1_BPS * max(times, default=0)

@@ -1,8 +1,28 @@
-"""Runs a collective in the engines, and finishes it on the hosts, with the same bits, if they fail it."""
+"""Runs a collective in the switches' engines, and finishes it on the xPUs if the engines fail it.
+
+An engine holds partial sums that exist nowhere else. When a switch dies or a tree is cut, the fabric
+manager starts a new generation, which empties every engine. The members of a collective that was under way
+are then in different states: some have the result and have gone on to later calls, some wait for it, and
+some have not made the call yet. Agreeing to redo the collective would need all of them at one point, and
+would add a round trip to every collective that meets no fault.
+
+So the members do not agree. Each retains its input until all have reported that they have the result, and
+its xPU serves that input to whoever asks, whatever its program is doing by then
+(`services/offload/host_fallback.py`). A member gives up on the engines when it hears of a new generation, or
+when another member asks for its input. The second rule reaches a member that made the call after the new
+generation began, and would otherwise wait in the engines for members that have left them. It is why a
+fallback must ask every member for something, even if it needs the data of only one.
+
+A member that has given up fetches what it lacks. For a reduction that would be every input, so the tensor
+is cut into parts, and each part has an owner that fetches and reduces it once for all who ask. The owner
+adds in the order of the engines' tree. A member that falls back therefore gets the same bits as one that the
+engines served, and nobody has to keep a result.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,13 +38,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The part of every input that is empty. Its reduction shows only that all members have made the call.
-_NOTHING = -1
-_LEAST_PART_BYTES = 16 * 2**10
+# This part of every input has no bytes. Its reduction shows only that all members have made the call.
+_EMPTY_PART = -1
+# A part costs a request to every member, so a small tensor is not cut into one part for each.
+_MIN_PART_BYTES = 16 * 2**10
 
 
 class Offload:
-    """One collective on one member. `part_of_input` must give the same bytes for as long as it is kept."""
+    """One member's share of one collective in the engines."""
 
     def __init__(
         self,
@@ -33,83 +54,96 @@ class Offload:
         part_of_input: Callable[[int], Array],
         reduce: Callable[[list[memoryview]], memoryview] = lambda _: NO_BYTES,
     ) -> None:
+        """`part_of_input` is called for other members, also after `run`, and must not change its answers.
+
+        `reduce` takes one part from every member, in the group's order.
+        """
+
         def as_bytes(part: int) -> memoryview:
-            return NO_BYTES if part == _NOTHING else bytes_of(np.ascontiguousarray(part_of_input(part)))
+            if part == _EMPTY_PART:
+                return NO_BYTES
+            return bytes_of(np.ascontiguousarray(part_of_input(part)))
 
         self._group = group
-        self._standby = group._services.standby
-        self._kept = RetainedInput(group._key, group._members, size, as_bytes, reduce)
+        self._fallback = group._services.standby
+        self._input = RetainedInput(group._key, group._members, size, as_bytes, reduce)
 
     async def run(
         self, in_switch: Callable[[], Coroutine[Any, Any, T]], on_hosts: Callable[[], Awaitable[T]]
     ) -> T:
-        """Neither may end before every member has made the call, and `on_hosts` must ask them all."""
-        self._standby.keep(self._kept)
+        """Neither way may end before every member has made the call, and `on_hosts` must ask them all."""
+        self._fallback.keep(self._input)
         try:
-            result = await self._either(in_switch, on_hosts)
+            result = await self._run_either(in_switch, on_hosts)
         except BaseException:
-            self._standby.drop(self._kept.key)
+            self._fallback.drop(self._input.key)
             raise
-        self._standby.finish(self._kept)
+        self._fallback.finish(self._input)
         return result
 
-    async def _either(
+    async def _run_either(
         self, in_switch: Callable[[], Coroutine[Any, Any, T]], on_hosts: Callable[[], Awaitable[T]]
     ) -> T:
-        kept = self._kept
+        retained = self._input
         services = self._group._services
         task = asyncio.current_task()
         assert task
-        if self._group._trees() and not kept.moved:
-            kept.offloaded = True
-            kept.interrupt = task.cancel
+        if self._group._trees() and not retained.moved:
+            retained.offloaded = True
+            retained.interrupt = task.cancel
             try:
                 return await in_switch()
             except asyncio.CancelledError:
-                if not kept.moved or task.uncancel():
+                # Only the fallback's own cancellation is caught. Any other means that the rank is stopping.
+                if not retained.moved or task.uncancel():
                     raise
             finally:
-                kept.interrupt = None
-        services.inbox.close(kept.key)
+                retained.interrupt = None
+        # Multicasts of the abandoned attempt may still arrive, and nothing would ever receive them.
+        services.inbox.close(retained.key)
         services.context.counters.host_fallbacks += 1
         return await on_hosts()
 
-    async def inputs(self, part: int, ranks: range) -> list[memoryview]:
-        asks = [(self._group._members[rank], part) for rank in ranks]
-        return await self._standby.fetch(self._kept, asks, reduced=False)
+    async def fetch_inputs(self, part: int, ranks: range) -> list[memoryview]:
+        """That part of the input of each of these ranks."""
+        requests = [(self._group._members[rank], part) for rank in ranks]
+        return await self._fallback.fetch(self._input, requests, reduced=False)
 
-    async def reductions(self, parts: range) -> list[memoryview]:
-        """Each part is reduced once, by its owner, for all who ask."""
-        members = self._kept.members
-        key = self._kept.key
-        asks = [(members[(key + part) % len(members)], part) for part in parts]
-        return await self._standby.fetch(self._kept, asks, reduced=True)
+    async def fetch_reduced(self, parts: range) -> list[memoryview]:
+        """These parts of the reduction. The owners rotate with the collective's key, to share the work."""
+        members = self._input.members
+        requests = [(members[(self._input.key + part) % len(members)], part) for part in parts]
+        return await self._fallback.fetch(self._input, requests, reduced=True)
 
-    async def meet(self) -> None:
-        await self.reductions(range(_NOTHING, _NOTHING + 1))
+    async def barrier(self) -> None:
+        """Returns once every member has made the call, and takes them all off the engines."""
+        await self.fetch_reduced(range(_EMPTY_PART, _EMPTY_PART + 1))
 
 
 async def reduction(
     group: Group, x: Array, op: str, wanted: range, in_switch: Callable[[], Coroutine[Any, Any, Array]]
 ) -> Array:
-    """The `wanted` elements of the flat result."""
+    """The `wanted` elements of the flat result, from the engines or else from the parts' owners."""
     flat = x.reshape(-1)
     dtype = x.dtype
-    branches = group._forest.branches
-    length = max(-(-x.size // group.size), _LEAST_PART_BYTES // x.itemsize)
+    branches = group._group_trees.branches
+    part_length = max(math.ceil(x.size / group.size), _MIN_PART_BYTES // x.itemsize)
+
+    def part_of_input(part: int) -> Array:
+        return flat[part * part_length : (part + 1) * part_length]
 
     def reduce(operands: list[memoryview]) -> memoryview:
-        arrays = [[np.frombuffer(operands[place], dtype) for place in branch] for branch in branches]
+        arrays = [[np.frombuffer(operands[rank], dtype) for rank in branch] for branch in branches]
         return bytes_of(fold_branches(op, arrays))
 
     async def on_hosts() -> Array:
         if not wanted:
-            await offload.meet()
+            await offload.barrier()
             return np.empty(0, dtype)
-        first = wanted.start // length
-        parts = await offload.reductions(range(first, -(-wanted.stop // length)))
-        whole = np.frombuffer(bytearray().join(parts), dtype)
-        return whole[wanted.start - first * length :][: len(wanted)]
+        parts = range(wanted.start // part_length, math.ceil(wanted.stop / part_length))
+        fetched = np.frombuffer(bytearray().join(await offload.fetch_reduced(parts)), dtype)
+        start = wanted.start - parts.start * part_length
+        return fetched[start : start + len(wanted)]
 
-    offload = Offload(group, x.nbytes, lambda part: flat[part * length :][:length], reduce)
+    offload = Offload(group, x.nbytes, part_of_input, reduce)
     return await offload.run(in_switch, on_hosts)

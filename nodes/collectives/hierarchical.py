@@ -1,8 +1,13 @@
-"""Uses the fast fabric first. Between hosts, leaves or rows, data crosses once, and keeps to its rail."""
+"""Algorithms for two tiers: a fast network inside each domain, and rails between the domains.
+
+A domain is a host, a leaf or a row. A rail joins the ranks that have the same position in their domains. Data
+crosses between domains once, on its rail, and all other moves stay inside a domain.
+"""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class _Domains:
-    """The group's ranks by domain. A rank's rail is its place in its own, and a short domain doubles up."""
+    """The group's ranks by domain. In a domain with fewer ranks than rails, a rank serves several."""
 
     def __init__(self, group: Group) -> None:
         domain_of = group._services.context.fabric.domain_of
@@ -36,70 +41,82 @@ class _Domains:
         return next(domain for domain in self.all if rank in domain)
 
     def relay(self, domain: list[int], rank: int) -> int:
-        """The one in `domain` that is on the rail of `rank`."""
+        """The rank in `domain` that is on the rail of `rank`."""
         return domain[self._rail_of[rank] % len(domain)]
 
     def relayed_by(self, relay: int) -> list[int]:
+        """The ranks of the whole group whose rail this rank of the own domain serves."""
         return [rank for rank in range(self._group.size) if self.relay(self.own, rank) == relay]
 
     def groups_of(self, rail: int) -> tuple[Group, int, Group | None]:
-        """This domain, the place in it of the rail's rank, and, for that rank, the rail."""
+        """The own domain as a group, the rank in it that serves the rail, and the rail as a group.
+
+        The last is None on the ranks that do not serve the rail.
+        """
         group = self._group
         on_rail = [domain[rail % len(domain)] for domain in self.all]
-        across = group._part(on_rail, "rail", rail) if group.rank in on_rail else None
-        return group._part(self.own, "domain", rail), rail % len(self.own), across
+        across = group._subscope(on_rail, "rail", rail) if group.rank in on_rail else None
+        return group._subscope(self.own, "domain", rail), rail % len(self.own), across
+
+
+async def _on_every_rail(
+    domains: _Domains, x: Array, on_rail: Callable[[int, Array], Awaitable[None]]
+) -> None:
+    """Gives each rail its own chunk of `x` to overwrite. The rails work side by side."""
+    chunks = np.array_split(x.reshape(-1), domains.rails)
+    await asyncio.gather(*(on_rail(rail, chunk) for rail, chunk in enumerate(chunks)))
 
 
 async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
     domains = _Domains(group)
 
-    async def on_rail(rail: int, piece: Array) -> None:
+    async def on_rail(rail: int, chunk: Array) -> None:
         local, owner, across = domains.groups_of(rail)
-        total = await direct.reduce(local, piece, owner, op, state)
+        total = await direct.reduce(local, chunk, owner, op, state)
         if across and total is not None:
             total = await halving_doubling.allreduce(across, total, op, state)
-        piece[:] = await direct.broadcast(local, piece if total is None else total, owner, state)
+        chunk[:] = await direct.broadcast(local, chunk if total is None else total, owner, state)
 
-    await asyncio.gather(*map(on_rail, range(domains.rails), np.array_split(x.reshape(-1), domains.rails)))
+    await _on_every_rail(domains, x, on_rail)
     return x
 
 
 async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
     domains = _Domains(group)
-    home = domains.of(root)
+    root_domain = domains.of(root)
 
-    async def on_rail(rail: int, piece: Array) -> None:
+    async def on_rail(rail: int, chunk: Array) -> None:
         local, owner, across = domains.groups_of(rail)
-        total = await direct.reduce(local, piece, owner, op, state)
+        total = await direct.reduce(local, chunk, owner, op, state)
         if across and total is not None:
-            total = await tree.reduce(across, total, domains.all.index(home), op, state)
+            total = await tree.reduce(across, total, domains.all.index(root_domain), op, state)
         if total is not None:
             group.start_send(root, total, rail)
         if group.rank == root:
-            piece[:] = await group.recv(home[rail % len(home)], rail)
+            chunk[:] = await group.recv(root_domain[rail % len(root_domain)], rail)
 
-    await asyncio.gather(*map(on_rail, range(domains.rails), np.array_split(x.reshape(-1), domains.rails)))
+    await _on_every_rail(domains, x, on_rail)
     return x if group.rank == root else None
 
 
 async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
     domains = _Domains(group)
-    home = domains.of(root)
+    root_domain = domains.of(root)
 
-    async def on_rail(rail: int, piece: Array) -> None:
+    async def on_rail(rail: int, chunk: Array) -> None:
         local, owner, across = domains.groups_of(rail)
         if group.rank == root:
-            group.start_send(home[rail % len(home)], piece, rail)
+            group.start_send(root_domain[rail % len(root_domain)], chunk, rail)
         if across:
-            arrived = await group.recv(root, rail) if domains.own is home else piece
-            piece[:] = await tree.broadcast(across, arrived, domains.all.index(home), state)
-        piece[:] = await direct.broadcast(local, piece, owner, state)
+            arrived = await group.recv(root, rail) if domains.own is root_domain else chunk
+            chunk[:] = await tree.broadcast(across, arrived, domains.all.index(root_domain), state)
+        chunk[:] = await direct.broadcast(local, chunk, owner, state)
 
-    await asyncio.gather(*map(on_rail, range(domains.rails), np.array_split(x.reshape(-1), domains.rails)))
+    await _on_every_rail(domains, x, on_rail)
     return x
 
 
-# The tags of the two legs of a way through a relay.
+# The tags of the two hops of a path through a relay.
 _INSIDE = 0
 _ACROSS = 1
 
@@ -109,12 +126,12 @@ async def allgather(group: Group, x: Array, state: None) -> Array:
     result = np.empty((group.size, x.size), x.dtype)
     for domain in domains.all:
         group.start_send(domains.relay(domain, group.rank), x.reshape(-1), _ACROSS)
-    mine = domains.relayed_by(group.rank)
-    for rank in mine:
+    relayed = domains.relayed_by(group.rank)
+    for rank in relayed:
         result[rank] = await group.recv(rank, _ACROSS)
     others = [peer for peer in domains.own if peer != group.rank]
     for peer in others:
-        group.start_send(peer, result[mine], _INSIDE)
+        group.start_send(peer, result[relayed], _INSIDE)
     for peer in others:
         result[domains.relayed_by(peer)] = await group.recv(peer, _INSIDE)
     return result.reshape(group.size, *x.shape)
@@ -125,16 +142,19 @@ async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
     rows = x.reshape(group.size, -1)
     for peer in domains.own:
         group.start_send(peer, rows[domains.relayed_by(peer)].reshape(-1), _INSIDE)
-    mine = domains.relayed_by(group.rank)
+    relayed = domains.relayed_by(group.rank)
     sums = fold(op, [await group.recv(peer, _INSIDE) for peer in domains.own])
-    for rank, row in zip(mine, np.split(sums, len(mine)), strict=True):
+    for rank, row in zip(relayed, np.split(sums, len(relayed)), strict=True):
         group.start_send(rank, row, _ACROSS)
     parts = [await group.recv(domains.relay(domain, group.rank), _ACROSS) for domain in domains.all]
     return fold(op, parts).reshape(x.shape[1:])
 
 
 async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
-    """A part goes to its receiver's rail inside the sender's domain. Its tag names the far end."""
+    """A part moves to its receiver's rail inside the sender's domain, as with NCCL's PXN, and then crosses.
+
+    On the way to a relay its tag is the receiver's rank. On the last hop it is `size` plus the sender's.
+    """
     domains = _Domains(group)
     size = group.size
     ys = list(xs)
@@ -150,12 +170,15 @@ async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
         group.start_send(rank, await group.recv(source, rank), size + source)
 
     async def receive(domain: list[int], source: int) -> None:
-        last = source if domain is domains.own else domains.relay(domain, group.rank)
-        ys[source] = np.array(xs[source]) if source == group.rank else await group.recv(last, size + source)
+        if source == group.rank:
+            ys[source] = np.array(xs[source])
+            return
+        last_hop = source if domain is domains.own else domains.relay(domain, group.rank)
+        ys[source] = await group.recv(last_hop, size + source)
 
-    far = [rank for rank in domains.relayed_by(group.rank) if rank != group.rank]
+    relayed = [rank for rank in domains.relayed_by(group.rank) if rank != group.rank]
     await asyncio.gather(
-        *(pass_on(source, rank) for source in domains.own if source != group.rank for rank in far),
+        *(pass_on(source, rank) for source in domains.own if source != group.rank for rank in relayed),
         *(receive(domain, source) for domain in domains.all for source in domain),
     )
     return ys
@@ -172,8 +195,10 @@ async def barrier(group: Group, state: None) -> None:
 async def dispatch(
     group: Group, tokens: Array, experts: Array, num_experts: int, state: None, compress: str | None = None
 ) -> Dispatched:
-    return await direct.dispatch(group, tokens, experts, num_experts, state, compress, alltoall)
+    return await direct.dispatch(
+        group, tokens, experts, num_experts, state, compress=compress, exchange=alltoall
+    )
 
 
 async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array, state: None) -> Array:
-    return await direct.combine(group, outputs, got, weights, state, alltoall)
+    return await direct.combine(group, outputs, got, weights, state, exchange=alltoall)

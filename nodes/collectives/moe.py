@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fabriclab.numerics import fp8
 from fabriclab.numerics.dtypes import Array
 
-_INDEX = np.dtype(np.int32)
+NO_EXPERT = -1
+_TOKEN_NUMBER = np.dtype(np.int32)
+
+
+class Term(NamedTuple):
+    """One addend of a token's weighted sum: a row of the outputs that a rank holds for the token's rank."""
+
+    rank: int
+    row: int
+    weight: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,29 +34,31 @@ class Dispatched:
     tokens: Array
     experts: Array
     sources: Array
-    # Each row's place among its source's choices, flat.
+    # Each row's index in the flattened `experts` that its source passed to dispatch.
     _choices: Array
-    # For this rank's own tokens: the rank of each choice, or -1.
-    _homes: Array
+    # The rank of each expert that this rank's own tokens chose, or -1 for no expert.
+    _expert_ranks: Array
     _ranks: int
     # The call that made it and that group's members, so that combining another's outputs is noticed.
     _call: int = 0
     _members: Sequence[int] = ()
 
     def _rows_by_source(self) -> list[Array]:
-        """In the order that each source made its choices, which it can work out too."""
+        """The rows of each source, in the order of its choices, so that combine needs no headers."""
         order = np.lexsort((self._choices, self.sources))
-        return np.split(order, np.searchsorted(self.sources[order], np.arange(1, self._ranks)))
+        edges = np.searchsorted(self.sources[order], np.arange(1, self._ranks))
+        return np.split(order, edges)
 
-    def _terms(self, weights: Array) -> Iterator[tuple[int, list[tuple[int, int, float]]]]:
-        """For each own token that went anywhere: the rank, the row there and the weight of each choice."""
-        rows: Counter[int] = Counter()
-        for token, (homes, factors) in enumerate(zip(self._homes.tolist(), weights.tolist(), strict=True)):
+    def _terms(self, weights: Array) -> Iterator[tuple[int, list[Term]]]:
+        """Each of this rank's own tokens that chose any expert, with the terms of its sum."""
+        next_row: Counter[int] = Counter()
+        by_token = zip(self._expert_ranks.tolist(), weights.tolist(), strict=True)
+        for token, (ranks, token_weights) in enumerate(by_token):
             terms = []
-            for home, weight in zip(homes, factors, strict=True):
-                if home >= 0:
-                    terms.append((home, rows[home], weight))
-                    rows[home] += 1
+            for rank, weight in zip(ranks, token_weights, strict=True):
+                if rank != NO_EXPERT:
+                    terms.append(Term(rank, next_row[rank], weight))
+                    next_row[rank] += 1
             if terms:
                 yield token, terms
 
@@ -61,32 +73,45 @@ class TokenRouting:
         self._num_experts = num_experts
         self._dtype = tokens.dtype
         self._hidden = tokens.shape[1]
-        self._fp8 = fp8.wants_fp8(compress, tokens.dtype)
-        self._choices = experts.shape[1]
+        self._is_compressed = fp8.wants_fp8(compress, tokens.dtype)
+        self._top_k = experts.shape[1]
         self._expert_type = np.dtype(np.int16 if num_experts < 2**15 else np.int32)
-        self.homes = self._homes_of(experts)
-        numbers = np.arange(len(tokens), dtype=_INDEX)[:, None]
-        columns = numbers, experts.astype(self._expert_type), fp8.compress(tokens) if self._fp8 else tokens
+        self.expert_ranks = self._ranks_of(experts)
+        numbers = np.arange(len(tokens), dtype=_TOKEN_NUMBER)[:, None]
+        values = fp8.compress(tokens) if self._is_compressed else tokens
+        columns = (numbers, experts.astype(self._expert_type), values)
         self.records = np.concatenate([np.ascontiguousarray(each).view(np.uint8) for each in columns], axis=1)
 
-    def _homes_of(self, experts: Array) -> Array:
-        return np.where(experts < 0, -1, experts.astype(np.int64) * self._ranks // self._num_experts)
+    def _ranks_of(self, experts: Array) -> Array:
+        ranks = experts.astype(np.int64) * self._ranks // self._num_experts
+        return np.where(experts == NO_EXPERT, NO_EXPERT, ranks)
 
-    def bound_for(self, rank: int) -> Array:
-        return np.flatnonzero((self.homes == rank).any(axis=1))
+    def records_for(self, rank: int) -> Array:
+        """A token goes to a rank once, however many of its experts live there."""
+        records: Array = self.records[np.flatnonzero((self.expert_ranks == rank).any(axis=1))]
+        return records
 
     def unpack(self, rank: int, records_by_source: list[Array]) -> Dispatched:
+        """Makes a row of each arrived token for each of its experts that lives on `rank`."""
         records = np.concatenate(records_by_source)
         sources = np.repeat(np.arange(self._ranks), [len(each) for each in records_by_source])
-        edges = np.cumsum([_INDEX.itemsize, self._choices * self._expert_type.itemsize])
+        edges = np.cumsum([_TOKEN_NUMBER.itemsize, self._top_k * self._expert_type.itemsize])
         numbers, experts, values = (part.copy() for part in np.split(records, edges, axis=1))
         experts = experts.view(self._expert_type).astype(np.int64)
-        tokens = fp8.expand(values, self._hidden, self._dtype) if self._fp8 else values.view(self._dtype)
-        record, slot = np.nonzero(self._homes_of(experts) == rank)
-        choices = numbers.view(_INDEX)[record, 0].astype(np.int64) * self._choices + slot
-        order = np.lexsort((choices, sources[record], experts[record, slot]))
+        if self._is_compressed:
+            tokens = fp8.expand(values, self._hidden, self._dtype)
+        else:
+            tokens = values.view(self._dtype)
+        record, column = np.nonzero(self._ranks_of(experts) == rank)
+        choices = numbers.view(_TOKEN_NUMBER)[record, 0].astype(np.int64) * self._top_k + column
+        order = np.lexsort((choices, sources[record], experts[record, column]))
         record = record[order]
-        slot = slot[order]
+        column = column[order]
         return Dispatched(
-            tokens[record], experts[record, slot], sources[record], choices[order], self.homes, self._ranks
+            tokens=tokens[record],
+            experts=experts[record, column],
+            sources=sources[record],
+            _choices=choices[order],
+            _expert_ranks=self.expert_ranks,
+            _ranks=self._ranks,
         )

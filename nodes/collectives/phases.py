@@ -1,4 +1,4 @@
-"""Who sends how much to whom in each host algorithm, for estimating its time without running it.
+"""Who sends how much to whom in each algorithm of the xPUs, for estimating its time without running it.
 
 A phase is a set of messages that are in flight together. A reduce has the messages of a broadcast, backwards,
 and a reduce_scatter those of an allgather. A map of paths is the same both ways, so each pair is described
@@ -30,7 +30,7 @@ class Phase(NamedTuple):
     is_chain: bool = False
 
 
-# Of the xPUs of a group in the order of their ranks, the host or leaf of each, and the whole buffer's size.
+# Takes a group's xPUs in the order of their ranks, the domain of each, and the whole buffer's size.
 Description = Callable[[Array, Array, float], Iterator[Phase]]
 
 
@@ -98,8 +98,9 @@ def _doubling_broadcast(xpus: Array, domains: Array, size: float) -> Iterator[Ph
 def _tree_levels(ranks: int) -> Iterator[tuple[Array, Array]]:
     """The parents and the children at each distance in a binomial tree, by rank."""
     for bit in range((ranks - 1).bit_length()):
-        children = np.arange(1 << bit, ranks, 2 << bit)
-        yield children - (1 << bit), children
+        distance = 2**bit
+        children = np.arange(distance, ranks, 2 * distance)
+        yield children - distance, children
 
 
 def _tree_broadcast(xpus: Array, domains: Array, size: float) -> Iterator[Phase]:
@@ -114,20 +115,20 @@ def _tree_scatter(xpus: Array, size: float) -> Iterator[Phase]:
 
 
 class _Rails:
-    """As `hierarchical` has them: a rank's rail is its place in its domain, and a short domain doubles up."""
+    """The rails of `hierarchical`, as arrays."""
 
     def __init__(self, xpus: Array, domains: Array) -> None:
         numbers = {domain: number for number, domain in enumerate(dict.fromkeys(domains.tolist()))}
         members = [xpus[domains == domain] for domain in numbers]
         self.count = max(map(len, members))
-        # By domain and rail.
+        # The xPU that serves each rail, by domain and rail.
         self.owners = np.array([np.resize(each, self.count) for each in members])
-        # By rank, the owner of each rail in its own domain.
+        # The xPU that serves each rail in a rank's own domain, by rank and rail.
         self.nearest = self.owners[[numbers[domain] for domain in domains.tolist()]]
         self.rail_of = np.argmax(self.nearest == xpus[:, None], axis=1)
 
     def along_each(self, describe: Description, size: float) -> Iterator[Phase]:
-        """The rails work side by side."""
+        """Runs an algorithm on every rail at once, each with its share of the bytes."""
         domains = np.arange(len(self.owners))
         for phase in describe(domains, domains, size / self.count):
             yield _phase(self.owners[phase.senders], self.owners[phase.receivers], phase.sizes[:, None])
@@ -149,9 +150,9 @@ def _hierarchical_broadcast(xpus: Array, domains: Array, size: float) -> Iterato
 
 def _hierarchical_allgather(xpus: Array, domains: Array, size: float) -> Iterator[Phase]:
     rails = _Rails(xpus, domains)
-    piece = size / len(xpus)
-    yield _phase(xpus, rails.owners[:, rails.rail_of], piece)
-    yield _phase(rails.nearest, xpus[:, None], piece * np.bincount(rails.rail_of))
+    chunk = size / len(xpus)
+    yield _phase(xpus, rails.owners[:, rails.rail_of], chunk)
+    yield _phase(rails.nearest, xpus[:, None], chunk * np.bincount(rails.rail_of))
 
 
 _ALLGATHERS: dict[str, Description] = {
@@ -167,7 +168,8 @@ _BROADCASTS: dict[str, Description] = {
     "halving-doubling": _doubling_broadcast,
     "hierarchical": _hierarchical_broadcast,
 }
-# By collective and algorithm. In the other collectives every algorithm sends as much across a thin link.
+# The descriptions by collective and algorithm. A collective that is not here is chosen for by rule alone,
+# which suits those whose algorithms all send the same bytes across a thin link.
 PHASES: dict[str, dict[str, Description]] = {
     "allreduce": {
         "ring": _ring_allreduce,

@@ -16,49 +16,56 @@ if TYPE_CHECKING:
 SEGMENT_BYTES = 32 * 2**10
 
 
+def _neighbours(group: Group) -> tuple[int, int]:
+    """The rank that this one receives from, and the rank that it sends to."""
+    return (group.rank - 1) % group.size, (group.rank + 1) % group.size
+
+
 async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
-    pieces = np.array_split(x.reshape(-1), group.size)
-    await _go_round(group, pieces, group.rank - 1, op)
-    await _go_round(group, pieces, group.rank, None)
+    chunks = np.array_split(x.reshape(-1), group.size)
+    # A reduce_scatter, and then an allgather.
+    await _go_round(group, chunks, first=group.rank - 1, op=op)
+    await _go_round(group, chunks, first=group.rank, op=None)
     return x
 
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
-    await _go_round(group, list(x.reshape(group.size, -1)), group.rank - 1, op)
+    await _go_round(group, list(x.reshape(group.size, -1)), first=group.rank - 1, op=op)
     return np.array(x[group.rank])
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
     result = np.empty((group.size, *x.shape), x.dtype)
     result[group.rank] = x
-    await _go_round(group, list(result.reshape(group.size, -1)), group.rank, None)
+    await _go_round(group, list(result.reshape(group.size, -1)), first=group.rank, op=None)
     return result
 
 
-async def _go_round(group: Group, pieces: list[Array], first: int, op: str | None) -> None:
-    """Sends the piece `first`, then each one that arrives, with its own share folded in by `op`."""
+async def _go_round(group: Group, chunks: list[Array], first: int, op: str | None) -> None:
+    """Sends the chunk `first`, then each one that arrives, with its own share folded in by `op`."""
     size = group.size
+    before, after = _neighbours(group)
     for step in range(size - 1):
-        group.start_send((group.rank + 1) % size, pieces[(first - step) % size])
-        arrived = await group.recv((group.rank - 1) % size)
-        own = pieces[(first - step - 1) % size]
+        group.start_send(after, chunks[(first - step) % size])
+        arrived = await group.recv(before)
+        own = chunks[(first - step - 1) % size]
         own[:] = fold(op, [arrived, own]) if op else arrived
 
 
 async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
-    await _pass_along(group, x, root, None)
+    await _pass_along(group, x, head=root, op=None)
     return x
 
 
 async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
-    await _pass_along(group, x, (root + 1) % group.size, op)
+    await _pass_along(group, x, head=(root + 1) % group.size, op=op)
     return x if group.rank == root else None
 
 
 async def _pass_along(group: Group, x: Array, head: int, op: str | None) -> None:
-    after = (group.rank + 1) % group.size
-    before = (group.rank - 1) % group.size
-    for segment in np.array_split(x.reshape(-1), x.nbytes // SEGMENT_BYTES or 1):
+    """A pipelined chain from the rank `head` round to the one before it."""
+    before, after = _neighbours(group)
+    for segment in np.array_split(x.reshape(-1), max(1, x.nbytes // SEGMENT_BYTES)):
         if group.rank != head:
             arrived = await group.recv(before)
             segment[:] = fold(op, [arrived, segment]) if op else arrived
@@ -67,8 +74,7 @@ async def _pass_along(group: Group, x: Array, head: int, op: str | None) -> None
 
 
 async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:
-    after = (group.rank + 1) % group.size
-    before = (group.rank - 1) % group.size
+    before, after = _neighbours(group)
     if group.rank == root:
         nearest_first = [x, *[await group.recv(before) for _ in range(group.size - 1)]]
         parts = [nearest_first[(root - rank) % group.size].reshape(-1) for rank in range(group.size)]
@@ -80,12 +86,15 @@ async def gather(group: Group, x: Array, root: int, state: None) -> Array | None
 
 
 async def scatter(group: Group, x: Array | None, root: int, state: None) -> Array:
-    after = (group.rank + 1) % group.size
-    before = (group.rank - 1) % group.size
-    # The farthest rank's part goes first.
-    for step in range(1, group.size - (group.rank - root) % group.size):
-        group.start_send(after, await group.recv(before) if x is None else x[(root - step) % group.size, ...])
-    return await group.recv(before) if x is None else x[root, ...].copy()
+    before, after = _neighbours(group)
+    # The farthest rank's part goes first, so a rank passes on all that arrives but the last.
+    if x is not None:
+        for step in range(1, group.size):
+            group.start_send(after, x[(root - step) % group.size, ...])
+        return x[root, ...].copy()
+    for _ in range((root - group.rank - 1) % group.size):
+        group.start_send(after, await group.recv(before))
+    return await group.recv(before)
 
 
 async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:

@@ -17,21 +17,26 @@ if TYPE_CHECKING:
 _WORTH_WAITING_BYTES = 128 * 2**10
 
 
-def _family(group: Group, root: int) -> tuple[int | None, list[tuple[int, int]]]:
-    """The parent, and each child with its distance in places. A child at distance d heads d places."""
+def _parent_and_children(group: Group, root: int) -> tuple[int | None, list[tuple[int, int]]]:
+    """The parent's rank, and each child's rank with its distance d. That child heads up to d places."""
     place = (group.rank - root) % group.size
-    reach = min(place & -place or group.size, group.size - place)
-    distances = [1 << bit for bit in range((reach - 1).bit_length())]
-    parent = (group.rank - (place & -place)) % group.size if place else None
+    if place == 0:
+        parent = None
+        subtree_size = group.size
+    else:
+        lowest_set_bit = place & -place
+        parent = (group.rank - lowest_set_bit) % group.size
+        subtree_size = min(lowest_set_bit, group.size - place)
+    distances = [2**bit for bit in range((subtree_size - 1).bit_length())]
     return parent, [((group.rank + distance) % group.size, distance) for distance in distances]
 
 
 async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
-    parent, children = _family(group, root)
+    parent, children = _parent_and_children(group, root)
     if parent is not None:
         x = (await group.recv(parent)).reshape(x.shape)
     for child, _ in reversed(children):
-        # One at a time, since sharing the link would make the biggest subtree wait for the others.
+        # Large sends go one at a time, since sharing the link would hold up the biggest subtree.
         sent = group.start_send(child, x)
         if x.nbytes > _WORTH_WAITING_BYTES:
             await sent
@@ -39,8 +44,9 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
 
 
 async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
-    parent, children = _family(group, root)
-    total = fold(op, [x, *[(await group.recv(child)).reshape(x.shape) for child, _ in children]])
+    parent, children = _parent_and_children(group, root)
+    subtotals = [(await group.recv(child)).reshape(x.shape) for child, _ in children]
+    total = fold(op, [x, *subtotals])
     if parent is None:
         return total
     group.start_send(parent, total)
@@ -48,10 +54,9 @@ async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Arr
 
 
 async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:
-    parent, children = _family(group, root)
-    subtree = np.concatenate(
-        [x.reshape(1, -1), *[await group.recv(child) for child, _ in children]], dtype=x.dtype
-    )
+    parent, children = _parent_and_children(group, root)
+    below = [await group.recv(child) for child, _ in children]
+    subtree = np.concatenate([x.reshape(1, -1), *below], dtype=x.dtype)
     if parent is None:
         return np.roll(subtree, root, axis=0).reshape(group.size, *x.shape)
     group.start_send(parent, subtree)
@@ -59,8 +64,12 @@ async def gather(group: Group, x: Array, root: int, state: None) -> Array | None
 
 
 async def scatter(group: Group, x: Array | None, root: int, state: None) -> Array:
-    parent, children = _family(group, root)
-    subtree = await group.recv(parent or 0) if x is None else np.roll(x, -root, axis=0)
+    parent, children = _parent_and_children(group, root)
+    if x is None:
+        assert parent is not None
+        subtree = await group.recv(parent)
+    else:
+        subtree = np.roll(x, -root, axis=0)
     for child, distance in reversed(children):
         group.start_send(child, subtree[distance : 2 * distance])
     return subtree[0, ...].copy()
@@ -73,13 +82,15 @@ async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
     whole = await gather(group, x, 0, state)
-    return await broadcast(
-        group, np.empty((group.size, *x.shape), x.dtype) if whole is None else whole, 0, state
-    )
+    if whole is None:
+        whole = np.empty((group.size, *x.shape), x.dtype)
+    return await broadcast(group, whole, 0, state)
 
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
-    return (await scatter(group, await reduce(group, x, 0, op, state), 0, state)).reshape(x.shape[1:])
+    total = await reduce(group, x, 0, op, state)
+    chunk = await scatter(group, total, 0, state)
+    return chunk.reshape(x.shape[1:])
 
 
 async def barrier(group: Group, state: None) -> None:

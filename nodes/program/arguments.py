@@ -1,4 +1,4 @@
-"""Checks on what a program passes to the fabric."""
+"""Checks what a program passes to the fabric, and brings it into the form that the services take."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fabriclab.core.errors import AccessError, ConfigError, FabricError
-from fabriclab.nodes.collectives.moe import Dispatched
+from fabriclab.nodes.collectives.moe import NO_EXPERT, Dispatched
 from fabriclab.numerics.dtypes import Array, DType, name_of
 
 
@@ -31,10 +31,12 @@ def rank_in(size: int, value: Any, error: type[FabricError] = ConfigError) -> in
 
 
 def movable(value: Any) -> Array:
+    """`value` as an array that can be sent. It is copied only if it is no array yet."""
     try:
         array = np.asarray(value)
     except ValueError:
         raise ConfigError(f"expected an array, or lists of equal length, not {value!r:.80}") from None
+    # This refuses a type that cannot cross the fabric, such as Python objects.
     name_of(array.dtype)
     return array
 
@@ -75,7 +77,9 @@ def routed_tokens(tokens: Any, experts: Any, num_experts: Any) -> tuple[Array, A
         )
     if not 0 < count < 2**31:
         raise ConfigError(f"num_experts must be from 1 to 2**31 - 1, not {count}")
-    if experts.size and (experts.dtype.kind not in "iu" or experts.min() < -1 or experts.max() >= count):
+    if experts.size and (
+        experts.dtype.kind not in "iu" or experts.min() < NO_EXPERT or experts.max() >= count
+    ):
         raise ConfigError(f"experts are integers from 0 to {count - 1}, or -1 for none")
     return tokens, experts.astype(np.int64), count
 
@@ -83,15 +87,17 @@ def routed_tokens(tokens: Any, experts: Any, num_experts: Any) -> tuple[Array, A
 def weighted_outputs(outputs: Any, got: Any, weights: Any, members: Sequence[int]) -> tuple[Array, Array]:
     outputs = own_copy(outputs)
     weights = own_copy(weights)
-    if not hasattr(got, "tokens") or (isinstance(got, Dispatched) and list(got._members) != list(members)):
+    # A user's dispatch may return a class of its own, of which only `tokens` is known.
+    is_of_another_group = isinstance(got, Dispatched) and list(got._members) != list(members)
+    if is_of_another_group or not hasattr(got, "tokens"):
         raise ConfigError("combine takes what this group's dispatch returned")
     if outputs.ndim != 2 or len(outputs) != len(got.tokens) or not _is_real(outputs.dtype):
         raise ConfigError(
             f"combine takes real outputs of the shape ({len(got.tokens)}, hidden), not {outputs.shape}"
         )
-    if isinstance(got, Dispatched) and weights.shape != got._homes.shape:
+    if isinstance(got, Dispatched) and weights.shape != got._expert_ranks.shape:
         raise ConfigError(
-            f"combine takes weights of the experts' shape, {got._homes.shape}, not {weights.shape}"
+            f"combine takes weights of the experts' shape, {got._expert_ranks.shape}, not {weights.shape}"
         )
     if not _is_real(weights.dtype):
         raise ConfigError(f"combine takes real weights, not {name_of(weights.dtype)}")
@@ -108,19 +114,26 @@ def as_elements(value: Any, dtype: DType) -> Array:
     if isinstance(value, np.ndarray) and value.dtype == dtype:
         return value
     try:
-        given = np.asarray(value)
-        rounds = dtype.kind == "c" or "float" in dtype.name
-        if (given.dtype.kind == "c" and dtype.kind != "c") or (rounds and given.dtype.kind in "OSU"):
-            raise ValueError
-        with np.errstate(all="ignore"):
-            elements = np.asarray(value, dtype)
-            # Compared both ways, since either conversion alone can hide a change.
-            if not (
-                rounds or dtype.names or ((elements.astype(given.dtype) == given) & (elements == given)).all()
-            ):
-                raise ValueError
+        return _converted(value, dtype)
     except (ValueError, TypeError, OverflowError):
         raise AccessError(f"a window of {name_of(dtype)} cannot hold {value!r:.80}") from None
+
+
+def _converted(value: Any, dtype: DType) -> Array:
+    given = np.asarray(value)
+    may_round = dtype.kind == "c" or "float" in dtype.name
+    if given.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError("the imaginary part would be lost")
+    if may_round and given.dtype.kind in "OSU":
+        raise ValueError("numpy would parse text as a number")
+    with np.errstate(all="ignore"):
+        elements = np.asarray(value, dtype)
+        if may_round or dtype.names:
+            return elements
+        # The two are compared in both types, since either conversion alone can hide a change.
+        is_unchanged = (elements.astype(given.dtype) == given) & (elements == given)
+    if not is_unchanged.all():
+        raise ValueError("a value would change")
     return elements
 
 
@@ -132,6 +145,7 @@ def one_element(value: Any, dtype: DType) -> bytes:
 
 
 def addend(value: Any, dtype: DType) -> bytes:
+    """What an atomic adds. On an unsigned type, a negative value wraps, and so subtracts."""
     if dtype.kind in "SUMm" or dtype.names is not None:
         raise AccessError(f"elements of {name_of(dtype)} cannot be added")
     if dtype.kind == "u" and isinstance(value, int) and value < 0:

@@ -12,7 +12,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.nodes.program.sources import Modules, ModuleSource
 
 # A module's name, and the attributes that lead from it to a value.
-Place = tuple[str, ...]
+AttributePath = tuple[str, ...]
 
 
 class Uncopied:
@@ -46,12 +46,12 @@ class _Unpickler(pickle.Unpickler):
             return _import_unless_moved
         return super().find_class(module, name)
 
-    def persistent_load(self, place: Place) -> Any:
-        return _value_at(place)
+    def persistent_load(self, path: AttributePath) -> Any:
+        return _value_at(path)
 
 
 def load_function(pickled: bytes, modules: Modules) -> Any:
-    """`modules` must be in place.
+    """It must be the turn of `modules`.
 
     There are two pickles. The first has the modules' sources, and the name, file and package of the
     function's own module if that is not among them. The second has the function and the changed values.
@@ -61,15 +61,15 @@ def load_function(pickled: bytes, modules: Modules) -> Any:
     if callable(first):
         # A run folder of version 0.1.0 holds the function alone.
         return first
-    sources, home = first
+    sources, defining_module = first
     modules.sources = {name: ModuleSource(*source) for name, source in sources.items()}
-    if home:
-        # It stands in for that module, with only the globals that the function uses.
-        name, path, package = home
+    if defining_module:
+        # An empty module stands in for it, and gets only the globals that the function uses.
+        name, path, package = defining_module
         modules.add(name, path).__package__ = package
     main, changes = _Unpickler(stream).load()
-    for place, value in changes.items():
-        setattr(_value_at(place[:-1]), place[-1], value)
+    for changed, value in changes.items():
+        setattr(_value_at(changed[:-1]), changed[-1], value)
     return main
 
 
@@ -83,8 +83,8 @@ def _import_unless_moved(name: str) -> ModuleType:
         return importlib.import_module("fabriclab")
 
 
-def _value_at(place: Place) -> Any:
-    value = importlib.import_module(place[0])
-    for name in place[1:]:
+def _value_at(path: AttributePath) -> Any:
+    value = importlib.import_module(path[0])
+    for name in path[1:]:
         value = getattr(value, name)
     return value

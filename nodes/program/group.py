@@ -14,9 +14,23 @@ from fabriclab.core.errors import CollectiveMismatch, ConfigError
 from fabriclab.core.rng import stable_hash
 from fabriclab.model.management import Regrouped
 from fabriclab.nodes.collectives import halving_doubling
+from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.kinds import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    COMBINE,
+    DISPATCH,
+    GATHER,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+)
 from fabriclab.nodes.collectives.moe import Dispatched
 from fabriclab.nodes.program import arguments
-from fabriclab.nodes.program.algorithms import UserFile, algorithm_for, run_reducing
+from fabriclab.nodes.program.algorithms import UserAlgorithm, algorithm_for, run_reducing
 from fabriclab.nodes.program.arguments import own_copy, rank_in
 from fabriclab.nodes.program.group_window import GroupWindow
 from fabriclab.nodes.program.messaging import Messaging
@@ -30,6 +44,7 @@ Algo = str | os.PathLike[str] | None
 
 
 def key_after(shrink: Regrouped) -> int:
+    """The key of the group that a shrink makes. It is new, so no message from before can match."""
     return stable_hash(shrink.lineage, "shrink", shrink.number)
 
 
@@ -38,39 +53,41 @@ class Group(Messaging):
 
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         super()._start_afresh(key, in_collective=in_collective)
-        self._files: dict[str, UserFile] = {}
+        self._user_algorithms: dict[str, UserAlgorithm] = {}
 
     async def allreduce(self, x: Any, op: str = "sum", algo: Algo = None) -> Array:
         """Every rank's `x` combined element by element. All ranks get the same bits."""
-        result: Array = await self._reducing("allreduce", own_copy(x), algo, op=parse_op(op))
+        result: Array = await self._reducing(ALLREDUCE, own_copy(x), algo, op=parse_op(op))
         return result
 
     async def reduce(self, x: Any, root: int = 0, op: str = "sum", algo: Algo = None) -> Array | None:
         """The same on `root` alone, and None elsewhere."""
-        options = {"root": rank_in(self.size, root), "op": parse_op(op)}
-        result: Array | None = await self._reducing("reduce", own_copy(x), algo, **options)
+        root = rank_in(self.size, root)
+        op = parse_op(op)
+        result: Array | None = await self._reducing(REDUCE, own_copy(x), algo, root=root, op=op)
         return result
 
     async def reduce_scatter(self, x: Any, op: str = "sum", algo: Algo = None) -> Array:
         """`x` has the shape (size, ...), and rank r gets the reduction of `x[r]`."""
         x = arguments.one_part_each(x, self.size, "reduce_scatter")
-        result: Array = await self._reducing("reduce_scatter", x, algo, op=parse_op(op))
+        result: Array = await self._reducing(REDUCE_SCATTER, x, algo, op=parse_op(op))
         return result
 
     async def broadcast(self, x: Any, root: int = 0, algo: Algo = None) -> Array:
         """The root's `x`. Every rank passes an array of the same shape and dtype."""
         x = own_copy(x)
         root = rank_in(self.size, root)
-        result: Array = await self._run("broadcast", f"{_count(x)}, root={root}", algo, x.nbytes, x, root)
+        details = f"{_count(x)}, root={root}"
+        result: Array = await self._run(BROADCAST, (x, root), details=details, algo=algo, size=x.nbytes)
         return result
 
     async def gather(self, x: Any, root: int = 0, algo: Algo = None) -> Array | None:
         """On `root`, every rank's `x` in the shape (size, *x.shape); None elsewhere."""
         x = own_copy(x)
         root = rank_in(self.size, root)
-        result: Array | None = await self._run(
-            "gather", f"{_count(x)}, root={root}", algo, x.nbytes * self.size, x, root
-        )
+        details = f"{_count(x)}, root={root}"
+        size = x.nbytes * self.size
+        result: Array | None = await self._run(GATHER, (x, root), details=details, algo=algo, size=size)
         return result
 
     async def scatter(self, x: Any = None, root: int = 0, algo: Algo = None) -> Array:
@@ -78,13 +95,14 @@ class Group(Messaging):
         root = rank_in(self.size, root)
         parts = arguments.one_part_each(x, self.size, "scatter") if self.rank == root else None
         size = 0 if parts is None else parts.nbytes
-        result: Array = await self._run("scatter", f"root={root}", algo, size, parts, root)
+        result: Array = await self._run(SCATTER, (parts, root), details=f"root={root}", algo=algo, size=size)
         return result
 
     async def allgather(self, x: Any, algo: Algo = None) -> Array:
         """Every rank's `x`, in the shape (size, *x.shape)."""
         x = own_copy(x)
-        result: Array = await self._run("allgather", _count(x), algo, x.nbytes * self.size, x)
+        size = x.nbytes * self.size
+        result: Array = await self._run(ALLGATHER, (x,), details=_count(x), algo=algo, size=size)
         return result
 
     async def alltoall(self, xs: Sequence[Any] | Array, algo: Algo = None) -> list[Array]:
@@ -92,17 +110,20 @@ class Group(Messaging):
         if not hasattr(xs, "__len__") or len(xs) != self.size:
             raise ConfigError(f"alltoall takes a list of {self.size} arrays, one for each rank")
         parts = [own_copy(x) for x in xs]
-        sent_types = {name_of(part.dtype) for part in parts if part.size}
-        ys: list[Array] = await self._run("alltoall", "", algo, sum(part.nbytes for part in parts), parts)
-        arrived = ys if isinstance(ys, list | tuple) else ()
-        # An empty part has no say, since `[]` makes one of fp64.
-        if len(types := sent_types | {name_of(y.dtype) for y in map(np.asarray, arrived) if y.size}) > 1:
-            raise CollectiveMismatch(f"the parts of an alltoall differ in dtype: {', '.join(sorted(types))}")
+        # Taken before the call, since an algorithm may overwrite its parts.
+        dtypes = _dtypes_of(parts)
+        size = sum(part.nbytes for part in parts)
+        ys: list[Array] = await self._run(ALLTOALL, (parts,), details="", algo=algo, size=size)
+        # A user's algorithm may return anything.
+        if isinstance(ys, list | tuple):
+            dtypes |= _dtypes_of(ys)
+        if len(dtypes) > 1:
+            raise CollectiveMismatch(f"the parts of an alltoall differ in dtype: {', '.join(sorted(dtypes))}")
         return ys
 
     async def barrier(self, algo: Algo = None) -> None:
         """Returns once every rank has called it."""
-        await self._run("barrier", "", algo, 0)
+        await self._run(BARRIER, (), details="", algo=algo, size=0)
 
     async def dispatch(
         self, tokens: Any, experts: Any, num_experts: int, algo: Algo = None, compress: str | None = None
@@ -112,35 +133,45 @@ class Group(Messaging):
         Expert e lives on rank `e * size // num_experts`. `compress="fp8"` shrinks the tokens on the wire.
         """
         tokens, experts, num_experts = arguments.routed_tokens(tokens, experts, num_experts)
-        options = {"compress": "fp8"} if fp8.wants_fp8(compress, tokens.dtype) else {}
-        details = (
-            f"hidden {tokens.shape[1]} x {name_of(tokens.dtype)}, top {experts.shape[1]} of {num_experts}"
-        )
-        details += ", fp8" * len(options)
-        call = self._calls
+        hidden = tokens.shape[1]
+        top_k = experts.shape[1]
+        details = f"hidden {hidden} x {name_of(tokens.dtype)}, top {top_k} of {num_experts}"
+        # Only a call that compresses passes the keyword, so a user's algorithm need not take it.
+        options = {}
+        if fp8.wants_fp8(compress, tokens.dtype):
+            options["compress"] = "fp8"
+            details += ", fp8"
+        call_number = self._calls
         got: Dispatched = await self._run(
-            "dispatch", details, algo, tokens.nbytes, tokens, experts, num_experts, **options
+            DISPATCH,
+            (tokens, experts, num_experts),
+            details=details,
+            algo=algo,
+            size=tokens.nbytes,
+            **options,
         )
-        return (
-            dataclasses.replace(got, _call=call, _members=self._members)
-            if isinstance(got, Dispatched)
-            else got
-        )
+        # A user's algorithm may return a class of its own.
+        if isinstance(got, Dispatched):
+            got = dataclasses.replace(got, _call=call_number, _members=self._members)
+        return got
 
     async def combine(self, outputs: Any, got: Dispatched, weights: Any, algo: Algo = None) -> Array:
-        """Brings `outputs`, a row for each of `got.tokens`, home: each token's sum with `weights` (n, k)."""
+        """Returns `outputs`, a row for each of `got.tokens`, as each token's sum with `weights` (n, k)."""
         outputs, weights = arguments.weighted_outputs(outputs, got, weights, self._members)
         dtype = outputs.dtype
-        if name_of(dtype) not in FLOATS:
-            is_integer = dtype.kind in "biu"
-            dtype = np.result_type(dtype, weights.dtype) if is_integer else np.dtype(np.float32)
-            outputs = outputs.astype(np.float64 if is_integer else dtype)
+        # The engines add only the usual floats, so other types travel as one of those.
+        if dtype.kind in "biu":
+            dtype = np.result_type(dtype, weights.dtype)
+            outputs = outputs.astype(np.float64)
+        elif name_of(dtype) not in FLOATS:
+            dtype = np.dtype(np.float32)
+            outputs = outputs.astype(dtype)
         details = f"hidden {outputs.shape[1]} x {name_of(outputs.dtype)}"
-        details += f", after call {got._call}" if isinstance(got, Dispatched) else ""
-        y = await self._run(
-            "combine", details, algo, outputs.nbytes, outputs, got, weights.astype(np.float64)
-        )
-        return np.asarray(y).astype(dtype, copy=False) if dtype != outputs.dtype else y
+        if isinstance(got, Dispatched):
+            details += f", after call {got._call}"
+        given = (outputs, got, weights.astype(np.float64))
+        y: Array = await self._run(COMBINE, given, details=details, algo=algo, size=outputs.nbytes)
+        return y if dtype == outputs.dtype else np.asarray(y).astype(dtype, copy=False)
 
     async def split(self, color: int | str | None, key: int = 0) -> Group | None:
         """Collective. A group of the ranks that gave the same `color`, ordered by `key` and then by rank.
@@ -148,10 +179,10 @@ class Group(Messaging):
         A rank that gives None is in none of them, and gets None.
         """
         try:
-            label = None if color is None else str(color) if isinstance(color, str) else operator.index(color)
-            choice = np.array(
-                [label is not None, stable_hash(repr(label)) >> 1, operator.index(key)], np.int64
-            )
+            label = _label_of(color)
+            # The hash loses a bit so that it fits a signed integer.
+            own_color = [label is not None, stable_hash(repr(label)) >> 1]
+            choice = np.array([*own_color, operator.index(key)], np.int64)
         except (TypeError, OverflowError):
             raise ConfigError(
                 "split takes an integer, a string or None as color, and an integer as key"
@@ -159,12 +190,14 @@ class Group(Messaging):
 
         async def body(scope: Group) -> Group | None:
             choices = (await halving_doubling.allgather(scope, choice, None)).tolist()
-            alike = sorted(
-                (each[2], rank) for rank, each in enumerate(choices) if each[:2] == choices[self.rank][:2]
-            )
-            members = tuple(self._members[rank] for _, rank in alike)
             if color is None:
                 return None
+            alike = [
+                (its_key, rank)
+                for rank, (*its_color, its_key) in enumerate(choices)
+                if its_color == own_color
+            ]
+            members = tuple(self._members[rank] for _, rank in sorted(alike))
             return Group(self._services, self._modules, stable_hash(scope._key, repr(label)), members)
 
         return await self._collective("split()", body)
@@ -175,14 +208,17 @@ class Group(Messaging):
         With `replace`, a spare takes each dead rank's place, and starts `main` with that group as its `xpu`.
         """
         services = self._services
-        regrouping = self._services.regrouping
+        regrouping = services.regrouping
         if self._in_collective or (replace and self._lineage != services.partition_key):
             raise ConfigError("shrink is for programs, and only the group of all ranks can take in spares")
-        # So that a spare may start with the call that the survivors are just coming back from.
+        # A spare's `main` may begin with the `shrink` that the survivors are just returning from. On a group
+        # that a shrink has only just made, and that has lost nobody, the call therefore does nothing.
         is_new = not self._calls and regrouping.is_latest(self._lineage, self._members)
         if is_new and services.waits.blames.union(services.waits.dead).isdisjoint(self._members):
             return self
-        answer = await regrouping.shrink(self._lineage, self._members, bool(replace), services.steps.count)
+        answer = await regrouping.shrink(
+            self._lineage, self._members, replace=bool(replace), steps=services.steps.count
+        )
         if len(answer.members) != self.size:
             return Group(services, self._modules, key_after(answer), answer.members, self._lineage)
         self._become(key_after(answer), answer.members)
@@ -203,27 +239,50 @@ class Group(Messaging):
         return window
 
     async def _run(
-        self, collective: str, details: str, algo: Algo, size: int, *given: Any, **options: Any
+        self,
+        collective: Collective,
+        given: tuple[Any, ...],
+        *,
+        details: str,
+        algo: Algo,
+        size: int,
+        **options: Any,
     ) -> Any:
+        """`details` are what all ranks must agree on, and `size` is the whole buffer in bytes."""
         algorithm = algorithm_for(self, collective, algo, size)
         signature = _signature(collective, details, f"algo={algorithm.name}")
         return await self._collective(
             signature, lambda scope: algorithm.run(scope, collective, size, *given, **options)
         )
 
-    async def _reducing(self, collective: str, x: Array, algo: Algo, **options: Any) -> Any:
+    async def _reducing(self, collective: Collective, x: Array, algo: Algo, **settings: Any) -> Any:
+        """`settings` are the algorithm's arguments after `x`, in their order."""
+        # This refuses a type that cannot be reduced.
         parse_dtype(name_of(x.dtype))
         algorithm = algorithm_for(self, collective, algo, x.nbytes)
-        settings = [f"{key}={value}" for key, value in (options | {"algo": algorithm.name}).items()]
+        details = [f"{key}={value}" for key, value in settings.items()]
+        signature = _signature(collective, _count(x), *details, f"algo={algorithm.name}")
         return await self._collective(
-            _signature(collective, _count(x), *settings),
-            lambda scope: run_reducing(algorithm, scope, collective, x, *options.values()),
+            signature, lambda scope: run_reducing(algorithm, scope, collective, x, *settings.values())
         )
+
+
+def _label_of(color: int | str | None) -> int | str | None:
+    """The color as a plain type, so that numpy's and Python's have one `repr`."""
+    if color is None:
+        return None
+    return str(color) if isinstance(color, str) else operator.index(color)
+
+
+def _dtypes_of(parts: Sequence[Any]) -> set[str]:
+    """An empty part has no say, since `[]` makes one of fp64."""
+    return {name_of(part.dtype) for part in map(np.asarray, parts) if part.size}
 
 
 def _count(x: Array) -> str:
     return f"{x.size} x {name_of(x.dtype)}"
 
 
-def _signature(collective: str, *details: str) -> str:
-    return f"{collective}({', '.join(filter(None, details))})"
+def _signature(collective: Collective, *details: str) -> str:
+    """The call as errors show it. Its hash also keys the call's messages, so the text is part of a run."""
+    return f"{collective.name}({', '.join(filter(None, details))})"

@@ -35,7 +35,7 @@ class GroupWindow(Window):
         index = checked_index(index)
         x = np.array(as_elements(x, self._dtype))
         flag = checked_signal(signal)
-        # Checked for all before any is written.
+        # Every member's bounds are checked before any member is written to.
         for member in map(self._member, peers):
             self._check(member, index, x.size, write=True)
             if signal and flag:
@@ -43,89 +43,101 @@ class GroupWindow(Window):
         number, done = services.accesses.expect(self._members, self._key, index)
         put = Put(number, self._key, [(index, x.size)], 0, flag, oldest=services.accesses.oldest)
 
-        def send_straight(member: int) -> None:
+        def send_unicast(member: int) -> None:
             services.transfers.send(member, put, bytes_of(x))
 
         try:
-            await self._let_posted_land()
+            await self._fence_stores()
         except BaseException:
             services.accesses.forget(number)
             raise
         if trees := self._trees():
-            services.accesses.plan_detour(number, send_straight)
+            # If the engines fail, the members that have not replied get the put by unicast.
+            services.accesses.plan_detour(number, send_unicast)
             services.transfers.multicast([tree.whole for tree in trees], put, bytes_of(x), self._address())
-        for member in () if trees else self._members:
-            send_straight(member)
+        else:
+            for member in self._members:
+                send_unicast(member)
         await services.waits.on(done, "push_all", self._members)
 
     async def pull_reduced(self, index: int, count: int, op: str = "sum") -> Array:
         """The reduction of every member's `count` elements from `index` on, which arrives as one reply."""
         services = self._services
         op = parse_op(op)
-        own = self._services.context.address
+        own = services.context.address
         index = checked_index(index)
         count = whole_number(count, "a count", AccessError)
         parse_dtype(name_of(self._dtype))
-        self._open_key()
+        self._live_key()
         self._check(own, index, count, write=False)
-        # Counted as an access, so that `flush` and `free` wait for it.
+        # The call counts as an access, so that `flush` and `free` wait for it.
         number, _ = services.accesses.expect([own], self._key, index)
         try:
-            await self._let_posted_land()
+            await self._fence_stores()
             result = np.empty(count, self._dtype)
-            if self._trees() and await services.pulls.ask(
-                self._questions(index, op, result), "pull_reduced", self._members
-            ):
-                return result
-            services.context.counters.host_fallbacks += self._forest.planned
-            gets = [self._request(Get, member, [(index, count)], NO_BYTES) for member in self._members]
-            parts = [
-                np.frombuffer(await services.waits.on(get, "pull_reduced", self._members), self._dtype)
-                for get in gets
-            ]
-            return fold_branches(op, [[parts[place] for place in branch] for branch in self._forest.branches])
+            if self._trees():
+                requests = self._pull_requests(index, op, result)
+                was_served = await services.pulls.ask(requests, "pull_reduced", self._members)
+                if was_served:
+                    return result
+            return await self._reduce_here(index, count, op)
         finally:
             services.accesses.forget(number)
 
-    def _questions(self, index: int, op: str, result: Array) -> Iterator[Question]:
+    async def _reduce_here(self, index: int, count: int, op: str) -> Array:
+        """Gets every member's elements, and adds them in the engines' order, which gives the same bits."""
+        services = self._services
+        if self._group_trees.planned:
+            services.context.counters.host_fallbacks += 1
+        gets = [self._request(Get, member, [(index, count)], NO_BYTES) for member in self._members]
+        operands = []
+        for get in gets:
+            data = await services.waits.on(get, "pull_reduced", self._members)
+            operands.append(np.frombuffer(data, self._dtype))
+        return fold_branches(
+            op, [[operands[rank] for rank in branch] for branch in self._group_trees.branches]
+        )
+
+    def _pull_requests(self, index: int, op: str, result: Array) -> Iterator[Question]:
+        """One for each frame of the result. They go to the trees in turn, to spread the load."""
         context = self._services.context
         trees = self._trees()
         address = self._address()
 
-        def question(tree: GroupTree, offset: int, length: int, ticket: int) -> Pull:
+        def request(tree: GroupTree, offset: int, length: int, ticket: int) -> Pull:
             route = tree.whole if address is None else address
             return Pull(Fetch(ticket, 0, self._key, index + offset, length), route, name_of(self._dtype), op)
 
         for turn, (offset, part) in enumerate(frame_sized(result, context.fabric.transport.mtu)):
             tree = trees[(context.address + turn) % len(trees)]
-            yield tree.root, partial(question, tree, offset, len(part)), part
+            yield tree.root, partial(request, tree, offset, len(part)), part
 
     def _trees(self) -> list[GroupTree]:
-        return self._forest.usable(self._services.context.engines)
+        return self._group_trees.usable(self._services.context.engines)
 
     def _address(self) -> int | None:
-        """None once the engines have started afresh. Each access then spells its tree out."""
-        registered_in = self._extents[0][2]
+        """The group's address in the engines. None once they have lost it, and accesses carry their tree."""
+        registered_in = self._extents[0].generation
         return self._key if registered_in == self._services.context.generation else None
 
-    async def _let_posted_land(self) -> None:
+    async def _fence_stores(self) -> None:
         """What goes through an engine could otherwise pass this rank's earlier stores."""
         for fence in self._fences():
             await self._services.waits.on(fence, "an access to a group's address", self._members)
 
     async def _open(self, scope: Group) -> None:
         if scope.rank == 0:
-            await asyncio.gather(
-                *(self._register(Register(self._key, t.whole), t.root) for t in self._trees())
-            )
+            await asyncio.gather(*map(self._register, self._trees()))
         await super()._open(scope)
 
     async def _close(self, scope: Group) -> None:
         await super()._close(scope)
-        for tree in self._trees() if scope.rank == 0 and self._address() is not None else ():
-            self._services.transfers.tell_engine(tree.root, encode(Register(self._key, None)))
+        if scope.rank == 0 and self._address() is not None:
+            for tree in self._trees():
+                self._services.transfers.tell_engine(tree.root, encode(Register(self._key, None)))
 
-    async def _register(self, message: Register, engine: int) -> None:
+    async def _register(self, tree: GroupTree) -> None:
+        message = encode(Register(self._key, tree.whole))
         registered = self._services.waits.new_future()
-        self._services.transfers.tell_engine(engine, encode(message), on_settled=partial(resolve, registered))
+        self._services.transfers.tell_engine(tree.root, message, on_settled=partial(resolve, registered))
         await self._services.waits.on(registered, "group_window", self._members)

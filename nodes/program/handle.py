@@ -22,6 +22,7 @@ class Handle(Generic[T]):
         peers: Sequence[int],
         finish: Callable[[Any], T] | None = None,
     ) -> None:
+        """`what` and `peers` describe the wait if it hangs. `finish` makes the result from the reply."""
         self._waits = waits
         self._future = future
         self._what = what
@@ -33,5 +34,7 @@ class Handle(Generic[T]):
         return self._future.done()
 
     def __await__(self) -> Generator[Any, None, T]:
-        value = yield from self._waits.on(asyncio.shield(self._future), self._what, self._peers).__await__()
+        # Cancelling one waiter must not cancel the transfer, which others may await too.
+        wait = self._waits.on(asyncio.shield(self._future), self._what, self._peers)
+        value = yield from wait.__await__()
         return self._finish(value) if self._finish else None  # type: ignore[return-value]

@@ -10,13 +10,14 @@ from pathlib import Path
 def write_helpers(helpers: dict[str, bytes], folder: Path) -> None:
     for name, source in helpers.items():
         path = folder / name
+        # The names may come from a cluster's client, so none may lead out of the folder.
         if path.resolve().is_relative_to(folder.resolve()):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(source)
 
 
 class HelperFolder:
-    """It is removed once no rank of this process holds it."""
+    """A temporary folder of helpers, which is removed once no rank of this process holds it."""
 
     def __init__(self, helpers: dict[str, bytes]) -> None:
         temporary = tempfile.TemporaryDirectory(prefix="fabriclab-")

@@ -19,6 +19,13 @@ from fabriclab.core.units import NEVER, SECOND
 
 _Args = TypeVarTuple("_Args")
 
+# A longer delay is cut to this, so that it fits the clock.
+_MAX_DELAY_SECONDS = 1e9
+# Cancelled timers are swept out once there are this many more than half of all.
+_CANCELLED_TIMERS_SPARED = 100
+# The first unnoticed error is the one that is reported, so a few tasks that died of one are enough.
+_FAILED_TASKS_KEPT = 64
+
 
 class _Future(asyncio.Future[Any]):
     """asyncio keeps futures in sets. Hashing them by age, not address, gives those sets one order."""
@@ -38,6 +45,8 @@ class _Future(asyncio.Future[Any]):
 
 
 class _Task(asyncio.Task[Any]):
+    """A task that is hashed by age, like `_Future`."""
+
     _loop: VirtualLoop
 
     def __init__(self, serial: int, coroutine: Any, **options: Any) -> None:
@@ -56,7 +65,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def __init__(self, clock: EventQueue, alarm: Timer) -> None:
         """`alarm` is set for when the loop next needs a step."""
         self.tasks: dict[asyncio.Task[Any], None] = {}
-        # What a plain callback raised; nobody can await that.
+        # The first error that a plain callback raised. Nobody can await one, so the rank fails with it.
         self.callback_error: BaseException | None = None
         # Whether any task has been cancelled, or any wait has failed.
         self.was_interrupted = False
@@ -65,23 +74,26 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._alarm = alarm
         self._serials = itertools.count()
         self._ready: deque[asyncio.Handle] = deque()
+        # A heap of the deadline in picoseconds, a serial number that breaks ties, and the handle.
         self._timers: list[tuple[int, int, asyncio.TimerHandle]] = []
         self._cancelled_timers = 0
         self._generators: weakref.WeakKeyDictionary[AsyncGenerator[Any], None] = weakref.WeakKeyDictionary()
+        # The tasks that close asynchronous generators. They are spared when all others are cancelled.
         self._closers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._closed = False
 
     def has_ready(self) -> bool:
         """Whether anything can run now. Also keeps the alarm set for the first timer that cannot."""
         timers = self._timers
-        while timers and (timers[0][0] <= self._clock.now or timers[0][2].cancelled()):
-            handle = heapq.heappop(timers)[2]
+        while timers:
+            deadline, _, handle = timers[0]
             if not handle.cancelled():
+                if deadline > self._clock.now:
+                    self._alarm.set(deadline)
+                    return bool(self._ready)
                 self._ready.append(handle)
-        if timers:
-            self._alarm.set(timers[0][0])
-        else:
-            self._alarm.clear()
+            heapq.heappop(timers)
+        self._alarm.clear()
         return bool(self._ready)
 
     def run_round(self) -> int:
@@ -112,7 +124,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
                 asyncio.tasks._enter_task(outer, outer_task)
 
     def unnoticed_errors(self) -> list[BaseException]:
-        """What tasks died of, where nobody has asked."""
+        """The errors of the tasks that failed and were never awaited."""
         unasked = [task for task in self._failed_tasks if task._log_traceback]
         return [task._exception for task in unasked if task._exception]
 
@@ -167,14 +179,15 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         if math.isnan(seconds):
             raise ValueError("a delay cannot be NaN")
         if seconds != math.inf and not self._closed:
-            deadline = min(origin + round(min(max(float(seconds), 0), 1e9) * SECOND), NEVER - 1)
+            seconds = min(max(float(seconds), 0), _MAX_DELAY_SECONDS)
+            deadline = min(origin + round(seconds * SECOND), NEVER - 1)
             heapq.heappush(self._timers, (max(deadline, self._clock.now), next(self._serials), handle))
         return handle
 
     def _timer_handle_cancelled(self, _: asyncio.TimerHandle) -> None:
         # Timeouts that never fire would otherwise pile up behind an earlier timer.
         self._cancelled_timers += 1
-        if self._cancelled_timers > 100 + len(self._timers) // 2:
+        if self._cancelled_timers > _CANCELLED_TIMERS_SPARED + len(self._timers) // 2:
             self._timers[:] = sorted(timer for timer in self._timers if not timer[2].cancelled())
             self._cancelled_timers = 0
 
@@ -191,13 +204,15 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         del self.tasks[task]
+        # asyncio keeps this flag set for as long as nobody has looked at the task's error.
         if task._log_traceback:
-            self._failed_tasks = [*(each for each in self._failed_tasks[:64] if each._log_traceback), task]
+            earlier = [each for each in self._failed_tasks[:_FAILED_TASKS_KEPT] if each._log_traceback]
+            self._failed_tasks = [*earlier, task]
 
     def run_in_executor(
         self, executor: Any, func: Callable[[*_Args], Any], *args: *_Args
     ) -> asyncio.Future[Any]:
-        """Runs it at once: computing takes no virtual time, and a thread would not repeat."""
+        """Runs the function at once: computing takes no virtual time, and a thread would not repeat."""
         future = self.create_future()
         try:
             future.set_result(func(*args))

@@ -1,4 +1,10 @@
-"""A group of ranks as far as messages go, and the frame in which each collective call runs."""
+"""A group's sends and receives, and the scope in which each of its collective calls runs.
+
+A message matches a receive only under the same key, which plays the part of an MPI communicator's context.
+A collective call runs on a scope: a copy of the group whose key is a hash of the group's key, the call's
+number and its signature. Ranks whose calls differ therefore exchange nothing. They wait, and the
+orchestrator's hang analysis then names the mismatch.
+"""
 
 from __future__ import annotations
 
@@ -36,20 +42,21 @@ class Messaging:
         """`members` are the ranks' xPUs, in the group's order. Messages match only under the same `key`."""
         self._services = services
         self._modules = modules
-        # The key of the group that this one was shrunk from in the end.
+        # The key of the first group in the line of shrinks that led to this one.
         self._lineage = key if lineage is None else lineage
         self._become(key, members)
 
     def _become(self, key: int, members: Sequence[int]) -> None:
+        """Makes this object another group in place, as `shrink` does when spares fill every gap."""
         self.rank = members.index(self._services.context.address)
         self.size = len(members)
         self._members = members
-        self._forest = GroupTrees(self._services.context.fabric.engines, members)
+        self._group_trees = GroupTrees(self._services.context.fabric.engines, members)
         self._start_afresh(key, in_collective=False)
 
     def _trees(self) -> list[GroupTree]:
-        """Those that work, as far as this xPU has been told."""
-        return self._forest.usable(self._services.context.engines)
+        """The group's reduction trees that work, as far as this xPU has been told."""
+        return self._group_trees.usable(self._services.context.engines)
 
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         self._key = key
@@ -71,7 +78,8 @@ class Messaging:
     async def recv(self, peer: int, tag: int = 0) -> Array:
         """The oldest array that `peer` has sent here with this tag."""
         member = self._members[rank_in(self.size, peer)]
-        return (await self._services.inbox.receive(self._key, member, whole_number(tag, "a tag")))[1]
+        _, array = await self._services.inbox.receive(self._key, member, whole_number(tag, "a tag"))
+        return array
 
     async def recv_any(self, tag: int = 0) -> tuple[int, Array]:
         """The first array to arrive with this tag from any rank, and that rank: `peer, x = ...`."""
@@ -93,12 +101,12 @@ class Messaging:
         scope._start_afresh(stable_hash(self._key, *name), in_collective=True)
         return scope
 
-    def _part(self, ranks: Sequence[int], *name: int | str) -> Self:
+    def _subscope(self, ranks: Sequence[int], *name: int | str) -> Self:
         """A scope of only these ranks, of which this is one."""
-        part = self._scope(*name)
-        part._become(part._key, [self._members[rank] for rank in ranks])
-        part._in_collective = True
-        return part
+        scope = self._scope(*name)
+        scope._become(scope._key, [self._members[rank] for rank in ranks])
+        scope._in_collective = True
+        return scope
 
     async def _collective(self, signature: str, body: Callable[[Self], Awaitable[T]]) -> T:
         """Runs `body` in a scope that only equal calls share, so that calls which differ exchange nothing."""
@@ -111,6 +119,7 @@ class Messaging:
             stopwatch = self._services.waits.stopwatch
             is_inner = current_call.get() is not None
             current_call.set((call, self._members))
+            # A call that an algorithm makes is timed and charged as part of the outer one.
             if is_inner:
                 return await body(scope)
             timed = stopwatch.start_call(signature.partition("(")[0])

@@ -19,7 +19,7 @@ shared_names: set[str] = set()
 
 
 def loaded_own_modules(besides: Collection[str] = ()) -> set[str]:
-    """The names of those in `sys.modules`."""
+    """The names of the user's own modules that are in `sys.modules`."""
     loaded = set(sys.modules)
     shared_names.intersection_update(loaded)
     unknown = loaded.difference(shared_names, besides)
@@ -29,23 +29,23 @@ def loaded_own_modules(besides: Collection[str] = ()) -> set[str]:
 
 
 def place_of(module: object) -> str | None:
-    """Its file, or a namespace package's first folder."""
+    """The module's file, or a namespace package's first folder."""
     try:
-        # Not with `getattr`, which would make a lazy module load.
+        # `getattr` would make a lazy module load.
         names = object.__getattribute__(module, "__dict__")
-        place = names.get("__file__") or next(iter(names.get("__path__", ())), None)
+        location = names.get("__file__") or next(iter(names.get("__path__", ())), None)
     except (AttributeError, KeyError, TypeError):
         return None
-    return place if isinstance(place, str) else None
+    return location if isinstance(location, str) else None
 
 
 @functools.lru_cache(maxsize=4096)
-def is_own(name: str, place: str | None) -> bool:
+def is_own(name: str, location: str | None) -> bool:
     """An editable install is the user's own, since its files lie outside the library folders."""
     top = name.partition(".")[0]
-    if place is None or top in _NEVER_OWN or top.startswith(_DEBUGGER_PREFIXES):
+    if location is None or top in _NEVER_OWN or top.startswith(_DEBUGGER_PREFIXES):
         return False
-    path = Path(place)
+    path = Path(location)
     if not path.is_absolute() or _LIBRARY_FOLDERS.intersection(path.parts):
         return False
     if path.is_relative_to(_STANDARD_LIBRARY):

@@ -17,11 +17,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fabriclab.model.job import FileProgram
-from fabriclab.nodes.program.helper_files import folder_with
+from fabriclab.model.job import SourceFile
+from fabriclab.nodes.program.helper_files import HelperFolder, folder_with
 from fabriclab.nodes.program.own_modules import is_own, loaded_own_modules
 
-# Held by whoever relies on what is in `sys.modules`. Runs on several threads take turns by it.
+# Whoever relies on what is in `sys.modules` holds this lock, so runs on several threads take turns too.
 TURN = threading.RLock()
 
 
@@ -36,26 +36,30 @@ class ModuleSource(NamedTuple):
 
 
 class Modules:
-    """Those of one rank."""
+    """One rank's copies of the user's modules."""
 
-    def __init__(self, file: FileProgram | None = None) -> None:
+    def __init__(self, file: SourceFile | None = None) -> None:
         """The rank can import the files beside `file`, as a script can."""
-        # By name. They are imported in place of any file.
+        # The modules that came with a function, by name. They are imported in place of any file.
         self.sources: Mapping[str, ModuleSource] = {}
         self._own: dict[str, types.ModuleType] = {}
+        # The programs and algorithms that it has loaded, by path.
         self._files: dict[str, types.ModuleType] = {}
-        # Of every module that is its own, also while that is still being imported.
+        # The names of its own modules, including one that is still being imported.
         self._names: set[str] = set()
-        # The caller's own modules, as of when `sys.modules` last had this many entries.
+        # The caller's own modules, which are looked for again only when `sys.modules` has changed its length.
         self._callers_names: set[str] = set()
         self._callers_count = -1
         # What is out of `sys.modules` during this rank's turn.
         self._hidden: dict[str, types.ModuleType] = {}
-        self._helpers = None if file is None or file.helpers is None else folder_with(file.helpers)
+        self._helpers: HelperFolder | None = None
+        if file and file.helpers is not None:
+            self._helpers = folder_with(file.helpers)
         with TURN:
             self._path = list(sys.path)
         if file:
-            self._path.insert(0, str(self._helpers.path if self._helpers else Path(file.path).parent))
+            folder = self._helpers.path if self._helpers else Path(file.path).parent
+            self._path.insert(0, str(folder))
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -77,6 +81,7 @@ class Modules:
                 self._swap_out(has_grown=len(sys.modules) != count)
 
     def _swap_in(self) -> int:
+        """Gives the length of `sys.modules` afterwards."""
         modules = sys.modules
         if len(modules) != self._callers_count:
             self._callers_names = loaded_own_modules()
@@ -98,11 +103,11 @@ class Modules:
         modules.update(self._hidden)
 
     def own(self) -> dict[str, types.ModuleType]:
-        """By name. The rank must be in place."""
+        """This rank's modules by name. It must be the rank's turn."""
         return {name: sys.modules[name] for name in self._names if name in sys.modules}
 
     def add(self, name: str, path: str | None) -> types.ModuleType:
-        """An empty module of this rank's own. The rank must be in place."""
+        """An empty module of this rank's own. It must be the rank's turn."""
         module = types.ModuleType(name)
         module.__file__ = path
         if path and name != "__main__":
@@ -117,22 +122,23 @@ class Modules:
     def get(self, path: str) -> types.ModuleType | None:
         return self._files.get(path)
 
-    def load(self, file: FileProgram) -> types.ModuleType:
+    def load(self, file: SourceFile) -> types.ModuleType:
         """Runs a program's or an algorithm's file."""
         # The name is the same on every rank, so an instance of its classes can be pickled and sent.
-        module = self._files[file.path] = self.add(f"_fabriclab_program_{len(self._files)}", file.path)
+        module = self.add(f"_fabriclab_program_{len(self._files)}", file.path)
+        self._files[file.path] = module
         folder = str(Path(file.path).parent)
         if file.helpers is None and folder not in sys.path:
             sys.path.append(folder)
-        # For tracebacks, on a worker that cannot see the file.
+        # Tracebacks quote the source from this cache on a worker that cannot see the file.
         linecache.cache[file.path] = (len(file.source), None, file.source.splitlines(True), file.path)
         exec(compiled(file.source, file.path), module.__dict__)
         return module
 
     def forget(self) -> None:
+        """Drops what the rank has left in Python's caches, since a cluster's worker goes on to other jobs."""
         for path in self._files:
             linecache.cache.pop(path, None)
-        # The next job may find other files there.
         for folder in set(self._path).difference(sys.path):
             sys.path_importer_cache.pop(folder, None)
         self._own = {}
@@ -153,7 +159,7 @@ class Modules:
 
 @functools.lru_cache(maxsize=1024)
 def compiled(source: str | bytes, path: str) -> types.CodeType:
-    """With its asserts, whatever PYTHONOPTIMIZE says: they are how a program checks its results."""
+    """Keeps the asserts, whatever PYTHONOPTIMIZE says: they are how a program checks its results."""
     return compile(source, path, "exec", dont_inherit=True, optimize=0)
 
 
@@ -163,7 +169,7 @@ def place_in(spec: importlib.machinery.ModuleSpec) -> str | None:
 
 
 def _usual_spec(name: str, path: Sequence[str] | None) -> importlib.machinery.ModuleSpec | None:
-    # Only the finders after ours. One before it may be asking us in its turn.
+    # Only the finders after ours are asked. One before it may be the one that is asking us.
     for finder in sys.meta_path[sys.meta_path.index(_FINDER) + 1 :]:
         if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, None)):
             return spec

@@ -21,9 +21,16 @@ from fabriclab.nodes.program.loop import VirtualLoop
 _CONTAINERS = dict, list, tuple, set, frozenset, deque, types.CellType, types.SimpleNamespace
 
 
+def _is_unstarted(call: Any) -> bool:
+    """Only calls that were made while a rank was watching have an origin, and can be blamed on a line."""
+    return bool(call.cr_origin) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED
+
+
 class Unawaited:
+    """Watches the calls of one rank."""
+
     def __init__(self, loop: VirtualLoop) -> None:
-        # Names the first such call.
+        # This names the first call that was never awaited.
         self.error: ProgramError | None = None
         self._loop = loop
         self._thread = 0
@@ -57,23 +64,21 @@ class Unawaited:
             self._warn(call)
             return
         frame = sys._getframe(1)
+        # A call that is freed on the line that made it was never stored anywhere.
         was_never_kept = (frame.f_code.co_filename, frame.f_lineno) == call.cr_origin[0][:2]
         # A cancellation or a failed call can keep a correct program from reaching calls that it has kept.
         if was_never_kept or not self._loop.was_interrupted:
             self._blame(call)
 
     def look_for_unstarted_tasks(self) -> None:
-        """As `main` returns, which cancels them. One that the program has cancelled was not forgotten."""
+        """Called as `main` returns. A task that the program has cancelled itself was not forgotten."""
         for task in self._loop.tasks:
             call = task.get_coro()
-            is_unstarted = (
-                inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED
-            )
-            if is_unstarted and not task.cancelling() and call.cr_origin:  # type: ignore[union-attr]
+            if inspect.iscoroutine(call) and _is_unstarted(call) and not task.cancelling():
                 self._blame(call)
 
     def look_for_kept_calls(self, main: object, own_modules: Mapping[str, types.ModuleType]) -> None:
-        """As a program ends. Calls that it has left in globals would be freed too late to be noticed."""
+        """Called as `main` returns. Calls that are left in globals would be freed too late to be noticed."""
         if self._loop.was_interrupted:
             return
         pending: deque[object] = deque([getattr(main, "__closure__", None)])
@@ -92,7 +97,7 @@ class Unawaited:
                 pending.extend(filter(gc.is_tracked, gc.get_referents(value)))
 
     def _blame_if_unstarted(self, call: Any) -> None:
-        if call.cr_origin and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+        if _is_unstarted(call):
             self._blame(call)
             call.close()
 

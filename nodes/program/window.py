@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import operator
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,17 @@ _COMPARISONS = {
     ">": operator.gt,
     "<": operator.lt,
 }
-# Past this many to one peer, a store waits for the earlier ones.
+# Once this many stores to one peer are unconfirmed, the next waits for them.
 _MAX_POSTED = 4096
+
+
+class _Extent(NamedTuple):
+    """What each rank tells the others of its array, as the window is opened."""
+
+    size: int
+    is_writable: int
+    # The engines' generation at that moment.
+    generation: int
 
 
 class Window:
@@ -46,30 +55,30 @@ class Window:
 
     def __init__(self, group: Group, name: str, array: Array) -> None:
         self._group = group
-        # Its own copies, since a shrink can give the group other members.
+        # The window keeps these itself, since a shrink can give the group other members.
         self._members = group._members
-        self._forest = group._forest
+        self._group_trees = group._group_trees
         self._services = group._services
         self._name = name
         self._key = stable_hash(group._key, name)
         self._dtype = array.dtype
-        self._extent = np.array(
-            [array.size, array.flags.writeable, group._services.context.generation], np.int64
-        )
-        # Every rank's length, whether it may be written, and the engines' generation when it was opened.
-        self._extents: list[list[int]] = []
+        self._extent = _Extent(array.size, array.flags.writeable, group._services.context.generation)
+        # By rank. A built-in job opens its windows with no handshake, and has none.
+        self._extents: list[_Extent] = []
         self._freed = False
         self._services.memory.expose(self._key, array)
 
     async def _open(self, scope: Group) -> None:
         try:
-            self._extents = (await halving_doubling.allgather(scope, self._extent, None)).tolist()
+            extents = await halving_doubling.allgather(scope, np.array(self._extent, np.int64), None)
         except PeerUnreachable:
-            # Others may have got theirs. Their accesses must not fail for a reason that hides the loss.
+            # Other ranks may have opened the window. If this one withdrew its array, their accesses would
+            # fail with an AccessError that hides the loss of the peer.
             raise
         except BaseException:
             self._services.memory.withdraw(self._key)
             raise
+        self._extents = [_Extent(*each) for each in extents.tolist()]
 
     async def put(self, peer: int, index: int, x: Any, signal: SignalSpec | None = None) -> None:
         """Writes `x` from `index` on, and returns once it is in the peer's memory.
@@ -93,21 +102,17 @@ class Window:
 
     async def load(self, peer: int, index: int) -> Any:
         """One element, by the short path that skips the DMA engine."""
-        member, index = self._word(peer, index, write=False)
+        member, index = self._checked_element(peer, index, write=False)
         loaded = self._services.loadstore.load(member, self._key, index)
-        return self._scalar(
-            await self._services.waits.on(loaded, f"load on {self._name_of(member)}", (member,))
-        )
+        return self._scalar(await self._wait_on(member, "load", loaded))
 
     async def store(self, peer: int, index: int, value: Any) -> None:
         """Writes one element, and returns at once. No later access to that peer passes it."""
-        member, index = self._word(peer, index, write=True)
+        member, index = self._checked_element(peer, index, write=True)
         loadstore = self._services.loadstore
         loadstore.store(member, self._key, index, one_element(value, self._dtype))
         if loadstore.posted[member] - loadstore.fenced[member] >= _MAX_POSTED:
-            await self._services.waits.on(
-                loadstore.fence(member), f"store on {self._name_of(member)}", (member,)
-            )
+            await self._wait_on(member, "store", loadstore.fence(member))
 
     def push(
         self,
@@ -134,7 +139,7 @@ class Window:
         compressed = fp8.wants_fp8(compress, self._dtype)
         flag = checked_signal(signal)
         data = tensors.pack((x for _, x in parts), compressed)
-        # Checked here too, since nobody may ever look at the handle.
+        # The target checks the bounds too, but its refusal goes to a handle that may never be awaited.
         for span in spans:
             self._check(member, *span, write=True)
         if signal and flag:
@@ -142,7 +147,9 @@ class Window:
         if ack == "explicit":
             done = self._request(Put, member, spans, data, signal=flag, fp8=compressed)
             return Handle(services.waits, done, f"put on {self._name_of(member)}", (member,))
-        put = Put(0, self._key, spans, services.loadstore.next_turn(member), flag, compressed, posted=True)
+        # With no reply to wait for, the put is posted like a store, and takes its turn among the stores.
+        turn = services.loadstore.next_turn(member)
+        put = Put(0, self._key, spans, turn, signal=flag, fp8=compressed, posted=True)
         done = services.waits.new_future()
         services.transfers.send(member, put, data, partial(services.waits.settle, done, member))
         return Handle(services.waits, done, f"push to {self._name_of(member)}", (member,))
@@ -158,16 +165,14 @@ class Window:
     ) -> list[Handle[None]]:
         """`push` with a handle for each tensor. Tensor j signals `flags[i + j]` as soon as it has landed."""
         checked_signal(signal)
-        return [
-            self.push(
-                peer,
-                [item],
-                signal=signal and (signal[0], signal[1] + j, signal[2]),
-                ack=ack,
-                compress=compress,
-            )
-            for j, item in enumerate(batch)
-        ]
+        handles = []
+        for position, item in enumerate(batch):
+            own_signal = None
+            if signal is not None:
+                flags, first_index, value = signal
+                own_signal = (flags, first_index + position, value)
+            handles.append(self.push(peer, [item], signal=own_signal, ack=ack, compress=compress))
+        return handles
 
     def pull(
         self, peer: int, batch: Iterable[tuple[int, int]], *, compress: str | None = None
@@ -187,19 +192,20 @@ class Window:
             raise ConfigError(f"'{comparison}' is not a comparison; {suggest(str(comparison), _COMPARISONS)}")
         memory = self._services.memory
         compare = _COMPARISONS[comparison]
-        cell = memory.span(self._open_key(), checked_index(index), 1, write=False)
+        cell = memory.span(self._live_key(), checked_index(index), 1, write=False)
         what = f"wait_until({index}, '{comparison}', {value})"
         await memory.wait_for(self._key, lambda: bool(compare(cell[0], value)), what)
 
     async def flush(self) -> None:
         """Returns once every access that this rank has started on the group's ranks has landed."""
-        self._open_key()
+        self._live_key()
         await self._flush("flush")
 
     async def free(self) -> None:
         """Collective. Returns once no rank can touch this rank's array any more."""
-        self._open_key()
+        self._live_key()
         self._freed = True
+        # After a shrink, the ranks that opened the window can no longer all be asked.
         if self._members is not self._group._members:
             self._services.memory.withdraw(self._key)
             return
@@ -211,21 +217,24 @@ class Window:
         self._services.memory.withdraw(self._key)
 
     async def _flush(self, what: str) -> None:
-        # Not this window's accesses alone: a put to another may carry a signal for this one.
+        # This waits for the accesses to every window, since a put to another may carry a signal for this one.
         fences = self._fences()
         await self._services.accesses.settle(set(self._members), what)
         await asyncio.gather(*fences)
 
     def _fences(self) -> list[asyncio.Future[memoryview]]:
+        """One for each member that has stores from this rank which are not known to have landed."""
         loadstore = self._services.loadstore
         return [loadstore.fence(peer) for peer in loadstore.unconfirmed() if peer in self._members]
 
-    def _pull(self, peer: int, batch: Any, compress: str | None, choose: Any) -> Handle[Any]:
+    def _pull(
+        self, peer: int, batch: Any, compress: str | None, choose: Callable[[list[Array]], Any]
+    ) -> Handle[Any]:
         member = self._member(peer)
         compressed = fp8.wants_fp8(compress, self._dtype)
         spans = [
-            (checked_index(at), whole_number(n, "a count", AccessError))
-            for at, n in pairs(batch, "(index, count)")
+            (checked_index(index), whole_number(count, "a count", AccessError))
+            for index, count in pairs(batch, "(index, count)")
         ]
         done = self._request(Get, member, spans, NO_BYTES, fp8=compressed)
 
@@ -239,18 +248,20 @@ class Window:
     ) -> Any:
         member = self._member(peer)
         done = self._request(kind, member, [(checked_index(index), 1)], memoryview(operands))
-        return self._scalar(
-            await self._services.waits.on(done, f"{what} on {self._name_of(member)}", (member,))
-        )
+        return self._scalar(await self._wait_on(member, what, done))
+
+    def _wait_on(self, member: int, what: str, done: asyncio.Future[memoryview]) -> Awaitable[memoryview]:
+        return self._services.waits.on(done, f"{what} on {self._name_of(member)}", (member,))
 
     def _request(
         self, kind: Any, member: int, spans: list[Span], data: memoryview, **fields: Any
     ) -> asyncio.Future[memoryview]:
         services = self._services
-        number, done = services.accesses.expect([member], self._key, spans[0][0] if spans else 0)
-        services.transfers.send(
-            member, kind(number, self._key, spans, services.loadstore.posted[member], **fields), data
-        )
+        first_index = spans[0][0] if spans else 0
+        number, done = services.accesses.expect([member], self._key, first_index)
+        # The target holds the request back until it has applied this many of our stores.
+        earlier_stores = services.loadstore.posted[member]
+        services.transfers.send(member, kind(number, self._key, spans, earlier_stores, **fields), data)
         return done
 
     def _name_of(self, member: int) -> str:
@@ -259,16 +270,17 @@ class Window:
     def _scalar(self, data: memoryview) -> Any:
         return np.frombuffer(data, self._dtype).item()
 
-    def _open_key(self) -> int:
+    def _live_key(self) -> int:
+        """The window's key, unless it has been freed."""
         if self._freed:
             raise AccessError("the window has been freed")
         return self._key
 
     def _member(self, peer: int) -> int:
-        self._open_key()
+        self._live_key()
         return self._members[rank_in(len(self._members), peer, AccessError)]
 
-    def _word(self, peer: int, index: int, *, write: bool) -> tuple[int, int]:
+    def _checked_element(self, peer: int, index: int, *, write: bool) -> tuple[int, int]:
         if self._dtype.itemsize > MAX_ELEMENT_BYTES:
             raise AccessError(f"load and store move up to {MAX_ELEMENT_BYTES} bytes; use get and put")
         member = self._member(peer)
@@ -280,9 +292,10 @@ class Window:
         if member not in self._members:
             raise AccessError(f"the window is not open on {self._name_of(member)}")
         if not self._extents:
-            return  # A built-in job's window, which is opened with no handshake.
-        size, writable, _ = self._extents[self._members.index(member)]
-        check_access(self._services.waits.rank_of(member), size, bool(writable), index, count, write)
+            return
+        extent = self._extents[self._members.index(member)]
+        rank = self._services.waits.rank_of(member)
+        check_access(rank, extent.size, bool(extent.is_writable), index=index, count=count, write=write)
 
 
 def checked_index(index: Any) -> int:
@@ -295,4 +308,4 @@ def checked_signal(signal: SignalSpec | None) -> Signal | None:
     if not isinstance(signal, tuple | list) or len(signal) != 3 or not isinstance(signal[0], Window):
         raise ConfigError("a signal is (window, index, value), with a window made by xpu.window")
     flags, index, value = signal
-    return Signal(flags._open_key(), checked_index(index), addend(value, flags._dtype))
+    return Signal(flags._live_key(), checked_index(index), addend(value, flags._dtype))

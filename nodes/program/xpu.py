@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fabriclab.core.rng import generator, stable_hash
-from fabriclab.model.job import Tenant
 from fabriclab.model.management import Regrouped
 from fabriclab.model.tenancy import NO_KEY
 from fabriclab.nodes.program.group import Group, key_after
@@ -25,19 +25,27 @@ class Xpu(Group):
     joined: bool
 
     def __init__(
-        self, services: Services, modules: Modules, tenant: Tenant, joining: Regrouped | None
+        self,
+        services: Services,
+        modules: Modules,
+        *,
+        job_name: str,
+        members: Sequence[int],
+        params: bytes,
+        joining: Regrouped | None,
     ) -> None:
-        # The group of all a job's ranks goes by its partition key.
+        """`joining` is the shrink that takes this xPU in, if it is a spare."""
+        # The key of the group of all a job's ranks is the job's partition key.
         key = services.partition_key
         seed = services.context.fabric.seed
         if joining:
-            super().__init__(services, modules, key_after(joining), joining.members, key)
+            super().__init__(services, modules, key_after(joining), joining.members, lineage=key)
         else:
-            super().__init__(services, modules, key, tenant.members)
+            super().__init__(services, modules, key, members)
         self.joined = joining is not None
-        self.params = values.unpack(tenant.job.params)
+        self.params = values.unpack(params)
         # Jobs that share a fabric differ in their data, so that a mix-up between them would show.
-        self._seed = seed if key == NO_KEY else stable_hash(seed, "job", tenant.name)
+        self._seed = seed if key == NO_KEY else stable_hash(seed, "job", job_name)
 
     @cached_property
     def rng(self) -> np.random.Generator:

@@ -1,4 +1,9 @@
-"""One life of a rank's process, from its launch to its exit."""
+"""One life of a rank's process, from its launch to its exit.
+
+The process and its xPU take turns. The process runs until it has to wait for a call, and then sends all the
+calls that it has started, each stamped with the operations it had computed by then. The xPU plays them out in
+virtual time, and wakes the process when a call that it waits for has ended. So wall time decides nothing.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ import asyncio
 import contextlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,33 +19,37 @@ from fabriclab.core.errors import Aborted, FabricError, ProgramError, how_it_end
 from fabriclab.core.failure import Failure, Relayed
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, US
-from fabriclab.model.job import ScriptProgram
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
 from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn
 from fabriclab.nodes.script.process import RankProcess
 
-# What a host takes to react to a completion. Ranks that are woken within this compute side by side.
-_REACTION = US
+if TYPE_CHECKING:
+    from fabriclab.nodes.script.program import ScriptProgram
+
+# A host takes this long to react to a completion. Ranks that are woken within it compute side by side.
+_REACTION_PS = US
 _STEPS_KEPT = 100_000
+# A script whose attempt to bypass the fabric was refused gets this many polls to end with its own traceback.
 _POLLS_TO_END_BY_ITSELF = 25
 
 
-def _environment(program: ScriptProgram, rank: int, size: int, number: int) -> dict[str, str]:
-    per_node = size // program.nodes
-    torchruns = {
+def _environment(program: ScriptProgram, rank: int, size: int, restarts: int) -> dict[str, str]:
+    """What torchrun would give this rank, on top of the caller's environment."""
+    per_node = size // program.nnodes
+    of_torchrun = {
         "RANK": rank,
         "LOCAL_RANK": rank % per_node,
         "GROUP_RANK": rank // per_node,
         "ROLE_RANK": rank,
         "WORLD_SIZE": size,
         "LOCAL_WORLD_SIZE": per_node,
-        "GROUP_WORLD_SIZE": program.nodes,
+        "GROUP_WORLD_SIZE": program.nnodes,
         "ROLE_WORLD_SIZE": size,
         "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": 29500,
-        "TORCHELASTIC_RESTART_COUNT": number,
+        "TORCHELASTIC_RESTART_COUNT": restarts,
         "TORCHELASTIC_MAX_RESTARTS": program.max_restarts,
         "TORCHELASTIC_RUN_ID": "none",
         "CUDA_VISIBLE_DEVICES": "",
@@ -48,33 +57,39 @@ def _environment(program: ScriptProgram, rank: int, size: int, number: int) -> d
     environment = {"OMP_NUM_THREADS": "1"} | program.environment | {"PYTHONHASHSEED": "0"}
     # A script's asserts are its checks, so they stay in.
     environment.pop("PYTHONOPTIMIZE", None)
-    return environment | {key: str(value) for key, value in torchruns.items()}
+    return environment | {key: str(value) for key, value in of_torchrun.items()}
 
 
 class Attempt:
-    def __init__(self, program: ScriptProgram, xpu: Xpu, number: int) -> None:
+    def __init__(self, program: ScriptProgram, xpu: Xpu, restarts: int) -> None:
         self._program = program
         self._xpu = xpu
         self._services = xpu._services
         self._clock = self._services.context.queue
         self._calls = Calls(xpu, program.algo)
-        self._operations = self._waited = 0
+        # The floating-point operations that have been charged, and the time that this step has waited.
+        self._operations = 0
+        self._waited_ps = 0
         self._step_start = self._clock.now
         # For each step, the share of it that was spent waiting on the fabric.
-        self._shares: list[float] = []
+        self._waiting_shares: list[float] = []
         self._unawaited: set[int] = set()
-        environment = _environment(program, xpu.rank, xpu.size, number)
+        environment = _environment(program, xpu.rank, xpu.size, restarts)
         repeat = environment.pop(REPEAT, None)
-        self._refusals = Path(f"{program.store}.refusals.{xpu.rank}.{number}")
+        self._refusals = Path(f"{program.store}.refusals.{xpu.rank}.{restarts}")
         self._refusals.touch()
         self._polls_since_refusal = 0
         self._process = RankProcess(
-            xpu.rank, program.folder, environment, program.stall_seconds, self._on_poll
+            xpu.rank,
+            folder=program.folder,
+            environment=environment,
+            stall_seconds=program.stall_seconds,
+            on_poll=self._on_poll,
         )
         self._launch = Launch(
-            target=program.file.path if program.file else program.module,
+            target=program.target,
             is_module=program.file is None,
-            arguments=program.arguments,
+            arguments=program.args,
             seed=stable_hash(xpu._seed, "script", xpu.rank) % 2**32,
             store=program.store,
             store_prefix=str(xpu._key),
@@ -86,12 +101,12 @@ class Attempt:
         )
 
     async def run(self, recall: asyncio.Future[Any]) -> dict[str, Any]:
-        """Its account, unless it fails or `recall` comes first."""
-        self._services.before_death = self._let_it_stand_still
+        """Returns the account of the script's calls. Raises if it fails, or if `recall` ends first."""
+        self._services.before_death = self._let_the_turn_end
         with contextlib.closing(self._process) as process:
             process.wake(self._launch)
             while True:
-                await asyncio.sleep(_REACTION / SECOND)
+                await asyncio.sleep(_REACTION_PS / SECOND)
                 turn = process.turn()
                 self._fail_if_refused(turn.exit.traceback if turn.exit else "")
                 await self._play(turn)
@@ -114,16 +129,17 @@ class Attempt:
             raise Relayed(Failure.of(ProgramError(min(refusals))), traceback)
 
     def _account(self, has_optimiser: bool) -> dict[str, Any]:
-        calls = [[*key, *figures] for key, figures in self._calls.account.items()]
-        account: dict[str, Any] = {"calls": calls, "waiting": self._shares}
+        """The rank's return value, which enters the digest. The result makes its own records from it."""
+        calls = [[*key, *totals] for key, totals in self._calls.totals.items()]
+        account: dict[str, Any] = {"calls": calls, "waiting": self._waiting_shares}
         if not self._calls.has_called_others:
             account["alone"] = True
-        if has_optimiser and not self._shares:
+        if has_optimiser and not self._waiting_shares:
             account["untrained"] = True
         return account
 
-    def _let_it_stand_still(self) -> None:
-        """Or which files it had written when it was killed would depend on the host's speed."""
+    def _let_the_turn_end(self) -> None:
+        """Called before a kill. Otherwise, which files the script had written would depend on wall time."""
         with contextlib.suppress(FabricError, ChildProcessError):
             self._process.turn()
 
@@ -136,10 +152,10 @@ class Attempt:
         self._unawaited.intersection_update(self._calls.running)
         await self._compute_until(turn.operations)
         if turn.ends_step:
-            if len(self._shares) < _STEPS_KEPT:
-                self._shares.append(self._waited / (self._clock.now - self._step_start))
+            if len(self._waiting_shares) < _STEPS_KEPT:
+                self._waiting_shares.append(self._waited_ps / (self._clock.now - self._step_start))
             self._step_start = self._clock.now
-            self._waited = 0
+            self._waited_ps = 0
             self._xpu.step()
 
     async def _compute_until(self, operations: int) -> None:
@@ -148,24 +164,26 @@ class Attempt:
             self._operations = operations
 
     async def _wait(
-        self, numbers: Collection[int], patience: int | None, recall: asyncio.Future[Any]
+        self, numbers: Collection[int], timeout_ps: int | None, recall: asyncio.Future[Any]
     ) -> None:
-        """For the first of these calls."""
+        """Waits until the first of these calls has ended. One that is not running has ended already."""
         start = self._clock.now
         tasks = [self._calls.running.get(number) for number in numbers]
         if tasks and all(tasks):
             either = [*filter(None, tasks), recall]
-            timeout = None if patience is None else patience / SECOND
-            for task in (await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
+            timeout = None if timeout_ps is None else timeout_ps / SECOND
+            ended, _ = await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
                 task.result()
-        self._waited += self._clock.now - start
+        self._waited_ps += self._clock.now - start
         if recall.done():
             raise Aborted("another rank has failed")
 
     async def _end(self, end: Exit, recall: asyncio.Future[Any]) -> None:
         # Others may depend on a call that the script never waited for.
-        for number in () if end.kind else sorted(self._unawaited):
-            await self._wait([number], None, recall)
+        if not end.kind:
+            for number in sorted(self._unawaited):
+                await self._wait([number], None, recall)
         status = self._process.wait()
         self._fail_if_refused(end.traceback)
         if end.failed_call is not None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from fabriclab.core.errors import CollectiveMismatch, FabricError
 from fabriclab.core.rng import stable_hash
-from fabriclab.nodes.collectives.choice import ALGORITHMS
+from fabriclab.nodes.collectives.choice import algorithms_of
+from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES, REDUCE_SCATTER, SCATTER
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Done, TorchCall
@@ -29,6 +31,12 @@ class _DetailedGroup(Group):
         if self.detail and not self._in_collective:
             signature = f"{signature} {self.detail}"
         return await super()._collective(signature, body)
+
+
+class CallTotals(NamedTuple):
+    calls: int = 0
+    size: int = 0
+    time_ps: int = 0
 
 
 def _wire_type(name: str) -> DType:
@@ -52,8 +60,8 @@ class Calls:
     def __init__(self, xpu: Xpu, algo: str | None) -> None:
         self.running: dict[int, asyncio.Task[None]] = {}
         self.errors: dict[int, FabricError] = {}
-        # By group and name: the calls, their bytes and their picoseconds.
-        self.account: dict[tuple[tuple[int, ...], str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        # By the group's ranks and the call's name.
+        self.totals: dict[tuple[tuple[int, ...], str], CallTotals] = defaultdict(CallTotals)
         self._xpu = xpu
         self._algo = algo
         self._clock = xpu._services.context.queue
@@ -62,7 +70,8 @@ class Calls:
         self._done: list[Done] = []
 
     def start(self, call: TorchCall) -> None:
-        self.has_called_others |= len(call.ranks) > 1
+        if len(call.ranks) > 1:
+            self.has_called_others = True
         self.running[call.number] = asyncio.ensure_future(self._serve(call))
 
     def take_done(self) -> list[Done]:
@@ -81,53 +90,62 @@ class Calls:
         return self._groups[name]
 
     async def _serve(self, call: TorchCall) -> None:
-        group, turn = self._group_of(call)
+        group, stream = self._group_of(call)
         try:
-            async with asyncio.Lock() if call.name in POINT_TO_POINT else turn:
+            async with contextlib.nullcontext() if call.name in POINT_TO_POINT else stream:
                 start = self._clock.now
                 done = await self._make(group, call)
         except FabricError as error:
             self.errors[call.number] = error
             done = Done(call.number, error=f"{type(error).__name__}: {error}")
         else:
-            # The whole buffer, as nccl-tests counts it.
+            # The size is that of the whole buffer, as nccl-tests counts it.
             size = max(sum(map(len, parts)) for parts in (call.parts, done.parts))
-            account = self.account[call.ranks, call.name]
-            account[:] = account[0] + 1, account[1] + size, account[2] + self._clock.now - start
+            before = self.totals[call.ranks, call.name]
+            self.totals[call.ranks, call.name] = CallTotals(
+                calls=before.calls + 1,
+                size=before.size + size,
+                time_ps=before.time_ps + self._clock.now - start,
+            )
         self._done.append(done)
         del self.running[call.number]
 
     async def _make(self, group: _DetailedGroup, call: TorchCall) -> Done:
         xs = [np.frombuffer(part, _wire_type(call.dtype)) for part in call.parts]
-        name = call.name
-        source = None
-        if name not in POINT_TO_POINT:
-            group.detail = call.detail
-        options: dict[str, Any] = {} if call.peer is None else {"root": call.peer}
-        if self._algo and hasattr(ALGORITHMS[self._algo], name):
-            options["algo"] = self._algo
-        result: Any = None
-        if name == "send":
+        if call.name == "send":
             await group.send(call.peer or 0, xs[0], call.tag)
-        elif name == "recv" and call.peer is None:
-            source, result = await group.recv_any(call.tag)
-        elif name == "recv":
-            source = call.peer
-            result = await group.recv(call.peer or 0, call.tag)
-        elif name == "alltoall":
+            return Done(call.number)
+        if call.name == "recv":
+            return await _receive(group, call)
+        group.detail = call.detail
+        collective = COLLECTIVES[call.name]
+        options: dict[str, Any] = {}
+        if call.peer is not None:
+            options["root"] = call.peer
+        if collective.reduces:
+            options["op"] = call.op
+        if self._algo in algorithms_of(collective):
+            options["algo"] = self._algo
+        if collective is ALLTOALL:
             parts = await group.alltoall(xs, **options)
             _require_as_expected(call, parts, range(group.size))
             return Done(call.number, [each.tobytes() for each in parts])
-        elif name == "barrier":
-            await group.barrier(**options)
-        elif name == "scatter":
-            result = await group.scatter(xs[0].reshape(group.size, -1) if xs else None, **options)
-        elif name == "reduce_scatter":
-            result = await group.reduce_scatter(xs[0].reshape(group.size, -1), call.op, **options)
-        elif name in ("allreduce", "reduce"):
-            result = await getattr(group, name)(xs[0], op=call.op, **options)
-        else:
-            result = await getattr(group, name)(xs[0], **options)
+        # A barrier passes no tensor, and neither do the ranks of a scatter other than its root.
+        tensors = xs[:1]
+        if collective in (SCATTER, REDUCE_SCATTER):
+            tensors = [x.reshape(group.size, -1) for x in tensors]
+        result = await getattr(group, collective.name)(*tensors, **options)
         if call.expected:
-            _require_as_expected(call, [result], [source or call.peer or 0])
-        return Done(call.number, [] if result is None else [result.tobytes()], source)
+            _require_as_expected(call, [result], [call.peer or 0])
+        return Done(call.number, [] if result is None else [result.tobytes()])
+
+
+async def _receive(group: Group, call: TorchCall) -> Done:
+    if call.peer is None:
+        source, arrived = await group.recv_any(call.tag)
+    else:
+        source = call.peer
+        arrived = await group.recv(source, call.tag)
+    if call.expected:
+        _require_as_expected(call, [arrived], [source])
+    return Done(call.number, [arrived.tobytes()], source)

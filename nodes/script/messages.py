@@ -6,11 +6,13 @@ import struct
 
 import msgspec
 
+# Each message on the socket starts with its length.
 LENGTH = struct.Struct("<Q")
 POINT_TO_POINT = "send", "recv"
 
-# Variables of a script's environment: the run's fresh folder, and for the xPU alone a `Repeat` in JSON.
+# This variable of a script's environment names a fresh folder that lasts for the run.
 CHECKPOINTS = "FABRICLAB_CHECKPOINTS"
+# This one carries a `Repeat` in JSON as far as the xPU, which takes it out.
 REPEAT = "_FABRICLAB_REPEAT"
 
 
@@ -25,7 +27,7 @@ class Repeat(msgspec.Struct):
 
 
 class Launch(msgspec.Struct):
-    """The xPU's first word."""
+    """The first message from the xPU, which tells the process what to run."""
 
     # A path, or with `is_module` a module's name.
     target: str
@@ -44,6 +46,8 @@ class Launch(msgspec.Struct):
 
 
 class TorchCall(msgspec.Struct, tag=True):
+    """One call of `torch.distributed`. Its `name` is that of a collective, or in `POINT_TO_POINT`."""
+
     number: int
     # Floating-point operations since the process started.
     operations: int
@@ -76,7 +80,7 @@ class Exit(msgspec.Struct):
 
 
 class Turn(msgspec.Struct):
-    """All that the process has started since it was woken, and why it now stands still."""
+    """All that the process has started since it was woken, and what it now waits for."""
 
     operations: int
     calls: list[TorchCall]
@@ -89,6 +93,8 @@ class Turn(msgspec.Struct):
 
 
 class Done(msgspec.Struct):
+    """The end of the call with this number."""
+
     number: int
     parts: list[bytes] = []
     # The rank of the group that a `recv` heard from.

@@ -18,7 +18,7 @@ from fabriclab.core.errors import ProgramError, TimeLimit, how_it_ended
 from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, Turn, framed
 
 _POLL_SECONDS = 0.2
-# It finds our copy of fabriclab, and leaves the script's own path as Python would make it.
+# This code finds our copy of fabriclab, and leaves the script's own path as Python would make it.
 _BOOT = """\
 import sys
 sys.path.insert(0, sys.argv[1])
@@ -32,14 +32,21 @@ _decode = msgspec.msgpack.Decoder(Turn).decode
 
 class RankProcess:
     def __init__(
-        self, rank: int, folder: str, environment: dict[str, str], seconds: float, on_poll: Callable[[], None]
+        self,
+        rank: int,
+        *,
+        folder: str,
+        environment: dict[str, str],
+        stall_seconds: float,
+        on_poll: Callable[[], None],
     ) -> None:
-        """It may take `seconds` for a turn. `on_poll` is called now and then meanwhile."""
+        """A turn may take `stall_seconds`. `on_poll` is called now and then meanwhile."""
         self._rank = rank
-        self._seconds = seconds
+        self._stall_seconds = stall_seconds
         self._on_poll = on_poll
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_POLL_SECONDS)
+        # The process watches its end of this pair, and exits when ours closes, even after a SIGKILL of ours.
         self._lifeline, watched = socket.socketpair()
         descriptors = theirs.fileno(), watched.fileno()
         words = str(PACKAGE.parent), *map(str, descriptors), f"fabriclab rank {rank}"
@@ -49,11 +56,11 @@ class RankProcess:
                 cwd=folder,
                 env=environment,
                 pass_fds=descriptors,
-                # So that its data loaders end with it.
+                # A session of its own lets `close` kill its data loaders too.
                 start_new_session=True,
             )
         self._polls = 0.0
-        # What it said, once that has been read and until it is asked for.
+        # Its latest turn, from when that was read until it is woken again.
         self._turn: Turn | None = None
 
     def wake(self, message: Launch | list[Done]) -> None:
@@ -63,13 +70,15 @@ class RankProcess:
         # If it has died, the next turn says how.
         with contextlib.suppress(ConnectionError):
             while unsent:
-                unsent = unsent[self._patiently(self._socket.send, unsent) :]
+                sent = self._polling(self._socket.send, unsent)
+                unsent = unsent[sent:]
 
     def turn(self) -> Turn:
-        """Waits until it stands still."""
+        """Waits until the process has ended its turn."""
         if self._turn is None:
             try:
-                self._turn = _decode(self._read(LENGTH.unpack(self._read(LENGTH.size))[0]))
+                (length,) = LENGTH.unpack(self._read(LENGTH.size))
+                self._turn = _decode(self._read(length))
             except ConnectionError:
                 self._turn = self._last_turn()
         return self._turn
@@ -80,27 +89,31 @@ class RankProcess:
         return Turn(0, [], exit=Exit())
 
     def wait(self) -> int:
-        """For its exit status."""
+        """Waits for the process to exit, and gives its status."""
         while (status := self._status()) is None:
             time.sleep(_POLL_SECONDS / 10)
             self._count_poll(0.1)
         return status
 
     def _status(self) -> int | None:
-        """It is left unreaped until `close`, so that its number stays its own."""
+        """None while it runs. It is left unreaped until `close`, so that no other process can get its pid."""
         ended = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        return None if ended is None else ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
+        if ended is None:
+            return None
+        # As in `subprocess`, a negative status is the signal that killed it.
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
         unread = memoryview(data)
         while unread:
-            if not (count := self._patiently(self._socket.recv_into, unread)):
+            if not (count := self._polling(self._socket.recv_into, unread)):
                 raise ConnectionError
             unread = unread[count:]
         return data
 
-    def _patiently(self, move: Callable[[memoryview], int], data: memoryview) -> int:
+    def _polling(self, move: Callable[[memoryview], int], data: memoryview) -> int:
+        """Repeats a send or a receive until it moves some bytes, or the process has died or stalled."""
         while True:
             # A child of the script may hold the socket open after the script has died.
             had_ended = self._status() is not None
@@ -111,11 +124,13 @@ class RankProcess:
             self._count_poll(1)
 
     def _count_poll(self, share: float) -> None:
-        """Polls rather than seconds, so a suspended run or a sleeping laptop is no stall."""
+        """Polls are counted, and not seconds, so that a suspended run or a sleeping laptop is no stall."""
         self._polls += share
         self._on_poll()
-        if self._polls * _POLL_SECONDS > self._seconds:
-            problem = f"rank {self._rank} has run for {self._seconds:g} s of wall time with no call or step"
+        if self._polls * _POLL_SECONDS > self._stall_seconds:
+            problem = (
+                f"rank {self._rank} has run for {self._stall_seconds:g} s of wall time with no call or step"
+            )
             raise TimeLimit(f"{problem}; if it is only slow, raise --stall-limit")
 
     def close(self) -> None:

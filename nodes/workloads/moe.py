@@ -1,90 +1,160 @@
-"""A checked mixture-of-experts layer: where tokens go, and what dispatch and combine must return."""
+"""A mixture-of-experts layer: tokens are dispatched to their experts, and the outputs combined."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
-from functools import lru_cache
-from typing import Any
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Self
 
-import numpy as np
-
-from fabriclab.core.rng import generator
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.units import parse_time
+from fabriclab.core.wording import count
+from fabriclab.nodes.checking.compare import require_equal
+from fabriclab.nodes.checking.moe import MoeLayer, routes_for
+from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.kinds import COMBINE, DISPATCH
+from fabriclab.nodes.job_kinds.memory import (
+    MemoryNeeds,
+    token_bytes,
+)
+from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
+from fabriclab.nodes.job_kinds.workload import CollectiveWorkload, pass_time, start_step
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.workloads.checked_data import MovedData
-from fabriclab.numerics.dtypes import Array, dtype_named
+from fabriclab.numerics.dtypes import item_size
 
-_LARGEST = 25
-# Every integer up to this is exact in bf16.
-_EXACT = 256
-
-
-# Every rank needs all the routes, so packed ranks share them.
-@lru_cache(maxsize=4)
-def routes_for(seed: int, step: int, tokens: int, experts: int, top_k: int, skew: float) -> Array:
-    """Different experts for each token. The nth most popular is drawn in proportion to n ** -skew."""
-    rng = generator(seed, "routing", step)
-    widths = np.maximum(2.0**40 * np.arange(1, experts + 1) ** -float(skew), 1).astype(np.int64)
-    starts = widths.cumsum() - widths
-    chosen = np.empty((tokens, 0), np.int64)
-    for _ in range(top_k):
-        # A point in what the earlier choices leave, which then steps over each of those.
-        points = rng.integers(widths.sum() - widths[chosen].sum(axis=1))
-        for taken in np.sort(chosen, axis=1).T:
-            points += widths[taken] * (points >= starts[taken])
-        chosen = np.column_stack([chosen, np.searchsorted(starts, points, side="right") - 1])
-    routes: Array = generator(seed, "popularity").permutation(experts)[chosen]
-    routes.flags.writeable = False
-    return routes
+_MAX_TOKENS = 2**24
+_MAX_HIDDEN = 2**24
+_MAX_EXPERTS = 2**20
+_MAX_TOP_K = 64
+_MAX_SKEW = 10
+# A route is a token's choice of one expert. A step with this many over all ranks takes about ten minutes.
+_MAX_ROUTES = 2**22
 
 
-class Layer:
-    """Expert e adds e mod 4 to a token, and weights are 1 or -1, so that every sum is exact."""
+class Moe(CollectiveWorkload, frozen=True):
+    # The bytes of a rank's tokens. None if the parameter `tokens` says how many there are.
+    size: int | None
+    dtype: str
+    # The tokens of each rank, and the elements of each token.
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+    skew: float
+    # The picoseconds that an expert computes for each token.
+    compute: int
 
-    def __init__(
-        self, xpu: Xpu, step: int, routes: Array, experts: int, hidden: int, dtype: str, algo: str | None
-    ) -> None:
-        """`routes` has a row for each token of every rank."""
-        tokens = len(routes) // xpu.size
-        top_k = routes.shape[1]
-        self._xpu = xpu
-        self._routes = routes
-        self._experts = experts
-        self._algo = algo
-        self._dtype = dtype_named(dtype)
-        largest = max(2, min(_LARGEST, _EXACT // top_k - 3))
-        self._data = MovedData(xpu._seed, step, hidden, dtype, len(routes), largest)
-        self._own = range(xpu.rank * tokens, (xpu.rank + 1) * tokens)
-        self._weights = generator(xpu._seed, "weights", step, xpu.rank).choice([-1.0, 1.0], (tokens, top_k))
+    @classmethod
+    def read_figures(cls, given: OptionReader) -> Self:
+        dtype = given.dtype("bf16")
+        if dtype not in COMBINE.dtypes:
+            raise given.error("dtype", f"combine adds weighted floats; use {', '.join(COMBINE.dtypes)}")
+        tokens = given.count("tokens", default=16, most=_MAX_TOKENS)
+        hidden = given.count("hidden", default=1024, most=_MAX_HIDDEN)
+        token_size = hidden * item_size(dtype)
+        if given.has_option("size"):
+            tokens = _tokens_in_size(given, dtype, token_size)
+        experts, top_k = _experts_and_top_k(given)
+        routes = given.ranks * tokens * top_k
+        if routes > _MAX_ROUTES:
+            raise given.error(
+                "size" if given.has_option("size") else "params",
+                f"ranks x tokens x top_k is {routes:,}, and may be {_MAX_ROUTES:,}, since each takes its own "
+                "message and 1 KiB of memory; use fewer tokens",
+            )
+        return cls(
+            size=None if given.has_param("tokens") else tokens * token_size,
+            dtype=dtype,
+            tokens=tokens,
+            hidden=hidden,
+            experts=experts,
+            top_k=top_k,
+            skew=given.param("skew", _parse_skew, 0),
+            compute=given.param("compute", parse_time, 0),
+        )
 
-    def dispatch(self) -> Awaitable[Any]:
-        tokens = self._data.pieces(self._own)
-        return self._xpu.dispatch(tokens, self._routes[self._own], self._experts, self._algo)
+    def collectives(self) -> Sequence[Collective]:
+        return [DISPATCH, COMBINE]
 
-    def dispatched(self) -> Array:
-        token, slot = np.nonzero(self._routes * self._xpu.size // self._experts == self._xpu.rank)
-        return _sorted_rows(self._data.pieces(token), self._routes[token, slot])
+    def describe(self) -> str:
+        tokens = f"{count(self.tokens, 'token')} of {self.hidden} {self.dtype}"
+        return f"moe ({tokens}, top {self.top_k} of {count(self.experts, 'expert')})"
 
-    @staticmethod
-    def tidy_dispatched(got: Any) -> Array:
-        return _sorted_rows(got.tokens, got.experts)
+    def payload_per_rank(self, ranks: int) -> float:
+        """Each token goes out to each of its experts, and comes back."""
+        return 2 * self._dispatched_bytes()
 
-    def combine(self, got: Any) -> Awaitable[Array]:
-        outputs = (got.tokens.astype(np.float32) + got.experts[:, None] % 4).astype(self._dtype)
-        return self._xpu.combine(outputs, got, self._weights, self._algo)
+    def max_bytes(self, ranks: int) -> int:
+        """At worst one rank gets every choice of every token."""
+        return ranks * self._dispatched_bytes()
 
-    def combined(self) -> Array:
-        tokens = self._data.pieces(self._own).astype(np.float32)
-        added = (self._weights * (self._routes[self._own] % 4)).sum(axis=1, keepdims=True)
-        total: Array = tokens * self._weights.sum(axis=1, keepdims=True) + added + 0.0
-        return total.astype(self._dtype)
+    def _dispatched_bytes(self) -> int:
+        return self.tokens * self.top_k * self.hidden * item_size(self.dtype)
 
-    def tidy_combined(self, y: Any) -> Any:
-        """Adding 0 turns -0 into 0, which is all that the order of these exact sums can change."""
-        return y + self._dtype.type(0)
+    def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
+        tokens = ranks * self.tokens
+        return MemoryNeeds(
+            tensors=token_bytes(tokens=tokens, hidden=self.hidden, top_k=self.top_k, dtype=self.dtype),
+            traffic=self.traffic_memory(ranks, algorithms),
+        )
+
+    async def run_steps(self, xpu: Xpu) -> None:
+        for step in self.steps():
+            layer = self._layer(xpu, step)
+            start_step(xpu)
+            got = await xpu.dispatch(*layer.dispatch_arguments(), self.algo)
+            subject = f"rank {xpu.rank}'s dispatch in step {step}"
+            require_equal(got, layer.dispatched(), subject, layer.normalise_dispatched)
+            await pass_time(self.compute * len(got.tokens))
+            y = await xpu.combine(*layer.combine_arguments(got), self.algo)
+            subject = f"rank {xpu.rank}'s combine in step {step}"
+            require_equal(y, layer.combined(), subject, layer.normalise_combined)
+            xpu.step()
+
+    def _layer(self, xpu: Xpu, step: int) -> MoeLayer:
+        routes = routes_for(
+            seed=xpu._seed,
+            step=step,
+            tokens=xpu.size * self.tokens,
+            experts=self.experts,
+            top_k=self.top_k,
+            skew=self.skew,
+        )
+        return MoeLayer(
+            seed=xpu._seed,
+            step=step,
+            rank=xpu.rank,
+            ranks=xpu.size,
+            routes=routes,
+            experts=self.experts,
+            hidden=self.hidden,
+            dtype=self.dtype,
+        )
 
 
-def _sorted_rows(tokens: Array, experts: Array) -> Array:
-    """Rows of the expert and the token's bytes, in an order that does not depend on the algorithm."""
-    columns = (np.asarray(experts, np.int64)[:, None], np.asarray(tokens))
-    rows = np.concatenate([np.ascontiguousarray(each).view(np.uint8) for each in columns], axis=1)
-    return rows[sorted(range(len(rows)), key=lambda row: rows[row].tobytes())]
+def _tokens_in_size(given: OptionReader, dtype: str, token_size: int) -> int:
+    if given.has_param("tokens"):
+        raise given.error("size", "says how many tokens a rank has, as tokens does; leave one out")
+    tokens = given.size(None, dtype) // token_size
+    if not tokens:
+        raise given.error("size", f"cannot hold one token; use {token_size} bytes or more, or lower hidden")
+    return tokens
+
+
+def _experts_and_top_k(given: OptionReader) -> tuple[int, int]:
+    """A rank has two experts, or as many as `top_k` needs. The default `top_k` yields to fewer experts."""
+    top_k = given.count("top_k", default=2, most=_MAX_TOP_K)
+    per_rank = max(2, math.ceil(top_k / given.ranks))
+    experts = given.count("experts", default=given.ranks * per_rank, most=_MAX_EXPERTS)
+    if top_k > experts and given.has_param("top_k"):
+        raise given.error("params", f"top_k: {top_k} is more than the {experts} experts; lower it")
+    return experts, min(top_k, experts)
+
+
+def _parse_skew(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        skew = float(str(value))
+        if 0 <= skew <= _MAX_SKEW:
+            return skew
+    raise ConfigError(f"expected a number from 0 (all experts alike) to {_MAX_SKEW}, not {value!r:.60}")

@@ -6,7 +6,6 @@ from fabriclab.core.events import MANAGEMENT, first_order
 from fabriclab.core.units import NEVER
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context, Runtime
-from fabriclab.model.job import Job
 from fabriclab.model.management import (
     Command,
     DeviceSummary,
@@ -21,6 +20,7 @@ from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.hostlink import LinkToNic, ToXpu
+from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.services.base.waits import resolve
 from fabriclab.nodes.services.services import Services
@@ -28,30 +28,34 @@ from fabriclab.nodes.xpu.rank import Rank
 
 
 class XpuDevice:
-    def __init__(self, runtime: Runtime, plan: XpuPlan, fabric: FabricPlan, job: Job) -> None:
-        self._context = context = Context(runtime, plan, fabric)
+    def __init__(self, runtime: Runtime, plan: XpuPlan, fabric: FabricPlan, job_set: JobSet) -> None:
+        context = Context(runtime, plan, fabric)
+        self._context = context
         self.counters = context.counters
         self._link = LinkToNic(context, plan.host, runtime.connect(plan.host_channel, self._from_nic))
         self._alarm = context.timer(self._step)
         self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
-        self._tenant = tenant = next((each for each in job.tenants if plan.address in each.xpus), None)
-        self._in_background = tenant is not None and tenant.background
+        job = job_set.job_on(plan.address)
+        self._job = job
+        self._in_background = job is not None and job.background
         # What a background job does is no sign that the others are getting anywhere.
         activity = Activity() if self._in_background else runtime.activity
         self._services = Services(context, self._link, self._loop, activity)
-        if tenant and fabric.tenancy.key_of:
-            self._services.waits.ranks = {xpu: rank for rank, xpu in enumerate(tenant.members)}
+        # A job that has the fabric to itself needs no table, since its ranks are its xPUs' addresses.
+        if job and fabric.tenancy.key_of:
+            self._services.waits.ranks = {xpu: rank for rank, xpu in enumerate(job.members)}
         self._rank: Rank | None = None
         self._is_held = False
         # A restarted xPU comes up idle: its rank died with it.
-        if tenant and plan.address in tenant.members and not context.incarnation:
-            # After whatever the manager says at the start.
-            context.queue.push(context.queue.now, first_order(MANAGEMENT, plan.number + 1) - 1, self._start)
+        if job and plan.address in job.members and not context.incarnation:
+            # The rank starts after whatever the manager tells this xPU in the same instant.
+            last_in_management = first_order(MANAGEMENT, plan.number + 1) - 1
+            context.queue.push(context.queue.now, last_in_management, self._start)
 
     def _start(self, joining: Regrouped | None) -> None:
-        assert self._tenant
+        assert self._job
         self._services.waits.stopwatch.start_program()
-        self._rank = Rank(self._services, self._loop, self._tenant)
+        self._rank = Rank(self._services, self._loop, self._job)
         self._rank.start(joining)
 
     def _from_nic(self, item: ToXpu) -> None:
@@ -78,21 +82,25 @@ class XpuDevice:
 
     def obey(self, command: Command) -> None:
         services = self._services
-        if isinstance(command, FailWaits):
-            services.waits.fail(command.verdicts)
-        elif isinstance(command, Notice):
-            services.learn(command)
-        elif isinstance(command, Recall):
-            resolve(services.regrouping.recall, None)
-        elif isinstance(command, WatchStep):
-            if not self._in_background:
-                services.steps.watch(command.steps)
-        else:
-            assert isinstance(command, Regrouped), command
-            services.regrouping.on_regrouped(command)
-            if self._rank is None:
-                services.steps.join_at(command.steps)
-                self._start(command)
+        match command:
+            case FailWaits():
+                services.waits.fail(command.verdicts)
+            case Notice():
+                services.learn(command)
+            case Recall():
+                resolve(services.regrouping.recall, None)
+            case WatchStep():
+                # Faults wait only for the steps of the foreground.
+                if not self._in_background:
+                    services.steps.watch(command.steps)
+            case Regrouped():
+                services.regrouping.on_regrouped(command)
+                # An xPU with no rank is a spare, which this shrink takes in.
+                if self._rank is None:
+                    services.steps.join_at(command.steps)
+                    self._start(command)
+            case _:
+                raise AssertionError(f"an xPU cannot obey {command}")
         self._step()
 
     def rank_state(self) -> RankState | None:
@@ -105,10 +113,14 @@ class XpuDevice:
     def summary(self) -> DeviceSummary:
         context = self._context
         services = self._services
-        steps = services.steps.spans[:]
-        algorithms = sorted(services.algorithms)
         reading = Reading(rank=services.waits.stopwatch.read() if self._rank else None)
-        return DeviceSummary(context.name, context.counters, [], steps, algorithms, reading=reading)
+        return DeviceSummary(
+            name=context.name,
+            counters=context.counters,
+            steps=list(services.steps.spans),
+            algorithms=sorted(services.algorithms),
+            reading=reading,
+        )
 
     def stop(self) -> None:
         if self._rank:
@@ -118,5 +130,5 @@ class XpuDevice:
         if self._rank:
             self._rank.kill()
         # What remains of the program must not keep the tensors and the rest of the fabric alive.
-        if self._tenant and self._tenant.job.runs_user_code:
+        if self._job and self._job.program.runs_user_code:
             vars(self._services).clear()

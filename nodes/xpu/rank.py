@@ -10,19 +10,19 @@ from typing import Any
 from fabriclab.core.errors import PeerUnreachable, TimeLimit
 from fabriclab.core.failure import Failure, is_user_code
 from fabriclab.core.units import US
-from fabriclab.model.job import Tenant
 from fabriclab.model.management import RankEnded, RankState, Regrouped
+from fabriclab.nodes.job import Job
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.unawaited import Unawaited
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.services.services import Services
-from fabriclab.nodes.xpu.entry_points import load_main
 from fabriclab.numerics import values
 
 # A program that polls with `sleep(0)` never lets the clock move, so only its own loop can catch it.
 _ROUNDS_PER_MICROSECOND = 100_000
 _CALLBACKS_PER_MICROSECOND = 2_000_000
+# A rank that is stopped gets this many rounds for its `finally` blocks.
 _ROUNDS_TO_UNWIND = 100
 
 
@@ -31,21 +31,25 @@ def _is_clean_exit(error: BaseException | None) -> bool:
 
 
 class Rank:
-    def __init__(self, services: Services, loop: VirtualLoop, tenant: Tenant) -> None:
+    def __init__(self, services: Services, loop: VirtualLoop, job: Job) -> None:
         self._services = services
         self._context = services.context
         self._number = services.waits.rank_of(services.context.address)
         self._loop = loop
-        self._tenant = tenant
-        self._job = tenant.job
-        # A script has a process of its own, and a built-in job needs none of these guards.
-        self._hosts_user_code = self._job.runs_user_code and not self._job.runs_scripts
-        self._modules = Modules(self._job.file if self._hosts_user_code else None)
+        self._job = job
+        # Only then does the rank need its own modules, and a watch for forgotten awaits. A script has a
+        # process of its own, and a built-in job can be trusted.
+        self._has_user_code_here = job.program.runs_user_code and not job.runs_script
+        self._modules = Modules(job.program.source_file if self._has_user_code_here else None)
         self._unawaited = Unawaited(loop)
         self._coroutine: Any = None
+        # What `main` returned, packed.
         self._value: bytes | None = None
         self.error: BaseException | None = None
-        self._microsecond = self._rounds = self._callbacks = 0
+        # The virtual microsecond that it is in, and how much its loop has run in that.
+        self._microsecond = 0
+        self._rounds = 0
+        self._callbacks = 0
 
     def start(self, joining: Regrouped | None) -> None:
         self._context.debug("rank started", rank=self._number)
@@ -54,10 +58,19 @@ class Rank:
 
     async def _run(self, joining: Regrouped | None) -> None:
         try:
-            main = load_main(self._job.program, self._modules)
-            self._coroutine = main(Xpu(self._services, self._modules, self._tenant, joining))
+            job = self._job
+            main = job.program.load_main(self._modules)
+            xpu = Xpu(
+                self._services,
+                self._modules,
+                job_name=job.name,
+                members=job.members,
+                params=job.params,
+                joining=joining,
+            )
+            self._coroutine = main(xpu)
             self._value = values.pack(await self._coroutine)
-            if self._hosts_user_code:
+            if self._has_user_code_here:
                 self._unawaited.look_for_unstarted_tasks()
                 self._unawaited.look_for_kept_calls(main, self._modules.own())
         except (KeyboardInterrupt, GeneratorExit):
@@ -83,7 +96,7 @@ class Rank:
         runtime.running(None)
 
     def _turn(self) -> contextlib.AbstractContextManager[None]:
-        return self._guarded_turn() if self._hosts_user_code else self._loop.as_running_loop()
+        return self._guarded_turn() if self._has_user_code_here else self._loop.as_running_loop()
 
     @contextlib.contextmanager
     def _guarded_turn(self) -> Iterator[None]:
@@ -119,8 +132,10 @@ class Rank:
             )
 
     def _report_end(self) -> None:
-        error = None if _is_clean_exit(self.error) else self.error
-        failure = self._unnoticed() if error is None else Failure.of(error)
+        if self.error is None or _is_clean_exit(self.error):
+            failure = self._unnoticed()
+        else:
+            failure = Failure.of(self.error)
         self._context.info("rank ended", rank=self._number, error=failure and failure.kind)
         self._services.activity.news += 1
         value = self._value if self._value and not failure else values.pack(None)
@@ -129,18 +144,24 @@ class Rank:
         )
 
     def _unnoticed(self) -> Failure | None:
+        """The error of a task that failed and was never awaited."""
         # One lost peer fails many tasks at once; a program that handles it once has noticed.
         errors = [error for error in self._loop.unnoticed_errors() if not isinstance(error, PeerUnreachable)]
         return Failure.of(errors[0]) if errors else None
 
     def state(self) -> RankState:
         waits = self._services.waits
-        states = waits.states()
-        blames = tuple(sorted(waits.blames))
-        calls = waits.take_new_calls()
-        return RankState(self._context.address, states, blames, calls, self._where(), self._unnoticed())
+        return RankState(
+            address=self._context.address,
+            waits=waits.states(),
+            blames=tuple(sorted(waits.blames)),
+            new_calls=waits.take_new_calls(),
+            where=self._where(),
+            unnoticed=self._unnoticed(),
+        )
 
     def _where(self) -> str:
+        """The innermost line of the user's at which `main` waits, as in " at job.py:4"."""
         where = ""
         coroutine = self._coroutine
         while frame := getattr(coroutine, "cr_frame", None):
@@ -169,12 +190,13 @@ class Rank:
         self._context.runtime.running(None)
 
     def kill(self) -> None:
-        """As with SIGKILL, no `finally` of the user's runs. Python would run it on freeing the coroutine."""
+        """As with SIGKILL, no `finally` of the user's runs."""
         if self._services.before_death and not self._loop.is_closed():
             self._services.before_death()
-        if self._services.before_death or not self._job.runs_user_code:
+        if self._services.before_death or not self._job.program.runs_user_code:
             self.stop()
             return
+        # Python would run those blocks on freeing a coroutine, so each is given a reference that never goes.
         for task in self._loop.tasks:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(task.get_coro()))
         self._loop.close()

@@ -6,17 +6,18 @@ resolved job, so it does not matter by which key or detour a request came to hav
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.parsing import Spelling, whole_number
-from fabriclab.core.units import MAX_TIME
-from fabriclab.model.job import FlowsProgram, Job, SharedProgram, Stepped, WorkloadProgram
-from fabriclab.model.job_options import JobOptions, as_job_options, is_python_file
+from fabriclab.core.parsing import whole_number
+from fabriclab.model.job_options import as_job_options, is_python_file
+from fabriclab.nodes.job import Job, JobSet
+from fabriclab.nodes.job_kinds.base import Program, SteppedProgram
+from fabriclab.nodes.job_kinds.flows import FlowsProgram
+from fabriclab.nodes.job_kinds.workload import Workload
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.messages import (
     Cancel,
@@ -34,9 +35,9 @@ from fabriclab.orchestrator.experiments.drill.schema import Expect
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.files.validation import validate
-from fabriclab.orchestrator.jobs.build import build_on
-from fabriclab.orchestrator.jobs.load import load_jobs, read_job_file
-from fabriclab.orchestrator.records.jobs import options_of, place_of
+from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
+from fabriclab.orchestrator.records.jobs import place_of
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.layers import Recorded
 from fabriclab.orchestrator.topology.loading.load import Topology, load_topology
@@ -67,12 +68,12 @@ def _require(role: str, needed: str, deed: str) -> None:
 def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topology]:
     """Gives the request that is to be run in place of `submitted`, and its topology."""
     topology = _resolved_topology(submitted, cluster)
-    job = checked_job(submitted.job, topology)
-    absent = [each.algo for each in _stepped(job) if is_python_file(each.algo) and each.file is None]
+    job_set = checked_jobs(submitted.job_set, topology)
+    absent = [path for job in job_set.jobs if (path := _absent_algorithm(job.program))]
     if topology.controller and not topology.controller.source:
         absent.append(topology.controller.path)
     # A controller that the cluster was brought up with is the admin's own.
-    if job.runs_user_code or absent or topology.controller not in (None, cluster.controller):
+    if job_set.runs_user_code or absent or topology.controller not in (None, cluster.controller):
         _require(role, "admin", "run code")
     if absent:
         raise ConfigError(
@@ -82,10 +83,11 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
         raise ConfigError(
             "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
         )
-    Run(topology, job, RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit), str)
+    Run(topology, job_set, RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit), str)
     if submitted.drill:
         validate(Expect, Document.of(submitted.drill[1], "expect"))
-    return replace(submitted, topology=topology.written, job=job, controller=topology.controller), topology
+    admitted = replace(submitted, topology=topology.written, job_set=job_set, controller=topology.controller)
+    return admitted, topology
 
 
 def _resolved_topology(submitted: Submit, cluster: Topology) -> Topology:
@@ -99,54 +101,52 @@ def _resolved_topology(submitted: Submit, cluster: Topology) -> Topology:
     return topology
 
 
-def _stepped(job: Job) -> list[Stepped]:
-    return [each.job.program for each in job.tenants if isinstance(each.job.program, Stepped)]
+def _absent_algorithm(program: Program) -> str | None:
+    """The path of an algorithm's file that the job names, but has not brought."""
+    if isinstance(program, SteppedProgram) and is_python_file(program.algo) and program.file is None:
+        return program.algo
+    return None
 
 
-def checked_job(job: Job, topology: Topology) -> Job:
-    """A built-in job is made again from its figures, since the client that checked them may not be ours."""
-    if job.runs_scripts:
+def checked_jobs(job_set: JobSet, topology: Topology) -> JobSet:
+    """A built-in job is made again from its options, since the client that checked them may not be ours."""
+    if job_set.runs_scripts:
         raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
-    if isinstance(job.program, SharedProgram):
-        return _checked_jobs(job.program, topology)
-    whole_number(job.ranks, 1, topology.wiring.xpus - whole_number(job.spares, 0, topology.wiring.xpus - 1))
-    return _checked_on(range(job.ranks), job, topology)
+    if job_set.is_job_file:
+        return _checked_job_file(job_set, topology)
+    if len(job_set.jobs) != 1:
+        raise ConfigError("expected one job, or the jobs of a job file")
+    (job,) = job_set.jobs
+    spares = whole_number(job.spares, 0, topology.wiring.xpus - 1)
+    ranks = whole_number(job.ranks, 1, topology.wiring.xpus - spares)
+    placed = JobSet.of_one(job.program, ranks=ranks, spares=spares, params=job.params)
+    if job_set != placed:
+        raise ConfigError("only the jobs of a job file have a name, a reservation or xPUs of their choice")
+    return JobSet([_checked(job, topology)])
 
 
-def _checked_jobs(program: SharedProgram, topology: Topology) -> Job:
-    """As a job file, so that the xPUs and the reservations are admitted here too."""
-    entries = [{"name": each.name, "spares": each.job.spares, **place_of(each)} for each in program.tenants]
-    jobs = (each.job for each in program.tenants)
-
-    def build(_: JobOptions, xpus: Sequence[int], spares: int, spell: Spelling) -> Job:
-        job = next(jobs)
-        if job.ranks != len(xpus) or isinstance(job.program, SharedProgram):
-            raise ConfigError(f"{spell('xpus')}: expected one job, with an xPU for each of its ranks")
-        return _checked_on(xpus, job, topology)
-
-    source = read_job_file({"isolation": program.isolated, "jobs": entries}, "job")
-    return load_jobs(source, topology, topology.wiring.xpus, build)
+def _checked_job_file(job_set: JobSet, topology: Topology) -> JobSet:
+    """It is loaded as a job file again, so that the xPUs and the reservations are admitted here too."""
+    entries = [{"name": job.name, "spares": job.spares, **place_of(job)} for job in job_set.jobs]
+    jobs = iter(job_set.jobs)
+    source = read_job_file({"isolation": job_set.isolated, "jobs": entries}, "job")
+    return load_jobs(source, topology, topology.wiring.xpus, lambda *_: _checked(next(jobs), topology))
 
 
-def _checked_on(xpus: Sequence[int], job: Job, topology: Topology) -> Job:
+def _checked(job: Job, topology: Topology) -> Job:
+    """The job's xPUs have been checked. One with code is left as it is, for `admit` to judge."""
     program = job.program
-    if job.runs_user_code or (isinstance(program, Stepped) and is_python_file(program.algo)):
+    if program.runs_user_code or _absent_algorithm(program):
         return job
-    if isinstance(program, Stepped):
-        params = _params_of(job) if isinstance(program, WorkloadProgram) else {}
-        request = as_job_options({**options_of(job), "params": params})
-        return build_on(topology, request, xpus, job.spares, str, may_be_endless=True)
+    if isinstance(program, SteppedProgram):
+        options = as_job_options(program.options())
+        if isinstance(program, Workload):
+            options["params"] = _params_of(job)
+        return build_job(topology, options, job.xpus, job.spares, str, may_be_endless=True)
     if not isinstance(program, FlowsProgram) or not 0 < len(program.flows) <= MAX_FLOWS:
         raise ConfigError(f"a job is a collective, a workload, a program, or 1 to {MAX_FLOWS:,} flows")
-    for flow in program.flows:
-        for figure, most in (
-            (flow.src, job.ranks - 1),
-            (flow.dst, job.ranks - 1),
-            (flow.size, 2**50),
-            (flow.start, MAX_TIME),
-        ):
-            whole_number(figure, 0, most)
-    return Job(program, job.ranks, values.pack({}), job.spares)
+    program.require_in_range(job.ranks)
+    return replace(job, params=values.pack({}))
 
 
 def _params_of(job: Job) -> dict[str, Any]:

@@ -256,7 +256,7 @@ class Cluster:
         self.fabric = None
         self.is_without_faults = False
         self.pace.clear()
-        self.on_job_end(state, view.outcome.observation if view.outcome else None)
+        self.on_job_end(state, packing.unpack(view.outcome).observation if view.outcome else None)
         self._keep(record, state)
         self.jobs.close(record, state)
 
@@ -277,6 +277,7 @@ class Cluster:
         self.journal.now = (record.start or 0) + round(outcome.result.time_us * US)
         view.digest = outcome.result.digest
         view.outcome = packing.pack(outcome)
+        view.failure_kinds = sorted({failure.kind for failure in outcome.failures.values()})
         view.ran_to_its_end = not job.was_cut_short
         view.all_faults_fired = view.ran_to_its_end and all(
             fault.fired_us is not None for fault in outcome.result.faults
@@ -311,7 +312,7 @@ class Cluster:
                 raise Aborted("the job was cancelled")
 
         # With a worker missing it runs on this machine, where a user's code gets a process of its own.
-        run.processes = int(run.job.runs_user_code)
+        run.processes = int(run.job_set.runs_user_code)
         return run.execute(obey)
 
     def _conduct(
@@ -324,7 +325,7 @@ class Cluster:
         self.counters = total([self.counters, *(each.counters for each in outcome.devices)])
         if outcome.result.digest is None:
             self.cluster_workers.start_over()
-        self.cluster_workers.retire_hosts_of(run.job)
+        self.cluster_workers.retire_hosts_of(run.job_set)
         return outcome
 
     def _obey(self, record: ClusterJob, coordinator: Coordinator) -> None:

@@ -29,7 +29,7 @@ from fabriclab.orchestrator.cluster.messages import (
 from fabriclab.orchestrator.cluster.status import status_of
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.jobs.descriptions import describe_job
+from fabriclab.orchestrator.jobs.descriptions import describe_run
 from fabriclab.runtime.ipc.auth import CurveAuthenticator
 from fabriclab.runtime.ipc.handshake import Versioned, own_version
 from fabriclab.runtime.ipc.keys import CLIENT_ROLES
@@ -146,7 +146,7 @@ class ControlServer:
     def _admit(self, role: str, submitted: Submit) -> int:
         cluster = self._cluster
         submitted, topology = admit(role, submitted, cluster.topology)
-        what = describe_job(submitted.job, topology)
+        what = describe_run(submitted.job_set, topology)
         if submitted.drill:
             what = f"{submitted.drill[0]:.80}: {what}"
         number = cluster.jobs.add(submitted, what).view.number

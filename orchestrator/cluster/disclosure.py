@@ -22,8 +22,7 @@ def may_see_code(role: str) -> bool:
 
 def is_private(view: JobView) -> bool:
     """A built-in job's errors are ours, unless the cluster's own controller has raised them."""
-    kinds = {failure.kind for failure in view.outcome.failures.values()} if view.outcome else set()
-    return view.runs_user_code or ProgramError.__name__ in {view.raised, *kinds}
+    return view.runs_user_code or ProgramError.__name__ in {view.raised, *view.failure_kinds}
 
 
 def error_for(role: str, view: JobView) -> str | None:

@@ -7,13 +7,12 @@ from pathlib import Path
 import msgspec
 
 from fabriclab.core.errors import Aborted, ConfigError, TimeLimit
-from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.jobs import CANCELLED
 from fabriclab.orchestrator.cluster.messages import JobView
 from fabriclab.orchestrator.experiments.drill.schema import VERSION
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.writing import as_yaml
-from fabriclab.orchestrator.records.jobs import save_job, save_topology, within
+from fabriclab.orchestrator.records.jobs import lone_params, save_jobs, save_topology, within
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.topology.loading.layers import Recorded
 
@@ -28,11 +27,13 @@ def as_drill(view: JobView, files: Path, shown_as: str) -> str:
     if view.ran is None:
         raise ConfigError(f"job {view.number} has not run; name one that has")
     ran = view.ran
-    job = within(shown_as, save_job(ran.job, files))
+    job = within(shown_as, save_jobs(ran.job_set, files))
     topology = save_topology(Recorded(Document.of(ran.topology, "topology"), ran.controller), files, shown_as)
     faults = topology.pop("faults", None) or []
-    job |= {"params": params} if (params := values.unpack(ran.job.params)) else {}
-    job |= {"iters": view.steps + _EXTRA_STEPS} if ran.job.is_endless else {}
+    if params := lone_params(ran.job_set):
+        job["params"] = params
+    if ran.job_set.is_endless:
+        job["iters"] = view.steps + _EXTRA_STEPS
     time_limit = ran.time_limit if view.ran_to_its_end else f"{max(view.time, 1)}ps"
     expect = _verdict(view)
     if faults and not view.all_faults_fired:

@@ -50,7 +50,7 @@ class JobBook:
                 raise ConfigError(f"{_MAX_WAITING:,} jobs are waiting already; wait, or cancel some")
             self._latest += 1
             view = JobView(
-                self._latest, QUEUED, runs_user_code=submitted.job.runs_user_code, made_by=own_version()
+                self._latest, QUEUED, runs_user_code=submitted.job_set.runs_user_code, made_by=own_version()
             )
             self._records[self._latest] = record = ClusterJob(submitted, what, view)
             self._waiting.append(record)

@@ -6,14 +6,11 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.core.failure import Failure
-from fabriclab.model.job import Job
-from fabriclab.model.management import DeviceSummary
 from fabriclab.model.settings import UserController
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.crashes import Death
 from fabriclab.orchestrator.results.observation import Observation
 from fabriclab.runtime.ipc.handshake import Versioned
-from fabriclab.runtime.protocol import LogLine
 
 MAX_REQUEST_BYTES = 32 * 2**20
 
@@ -49,7 +46,7 @@ class GetJob(_Question):
 class Submit(_Question):
     # The cluster's own, with this job's changes and faults.
     topology: dict[str, Any]
-    job: Job
+    job_set: JobSet
     seed: int
     time_limit: str | None
     # A drill's name and `expect`, as written.
@@ -128,18 +125,6 @@ class EventLine(msgspec.Struct):
     public: str | None = None
 
 
-class PackedOutcome(msgspec.Struct):
-    result: bytes
-    failures: dict[int, Failure]
-    recoveries: list[int | None]
-    devices: list[DeviceSummary]
-    leaks: list[str]
-    deaths: list[Death]
-    logs: list[LogLine]
-    observation: Observation
-    struck: list[str]
-
-
 class Observed(msgspec.Struct):
     job: int
     observation: Observation
@@ -168,8 +153,11 @@ class JobView(msgspec.Struct):
     # As it ran: with the live faults, and the deaths that nobody scheduled.
     ran: Submit | None = None
     all_faults_fired: bool = False
-    outcome: PackedOutcome | None = None
-    without_faults: PackedOutcome | None = None
+    # These two are each an `Outcome`, as `packing.pack` makes it.
+    outcome: bytes | None = None
+    without_faults: bytes | None = None
+    # The types of all the errors that its ranks had.
+    failure_kinds: list[str] = []
     runs_user_code: bool = False
     # The version of fabriclab that ran it.
     made_by: str = ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fabriclab.core.units import US
 from fabriclab.numerics import values
+from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.disclosure import is_private
 from fabriclab.orchestrator.cluster.messages import JobView, Observed
 from fabriclab.orchestrator.cluster.running import RunningJob
@@ -26,18 +27,18 @@ def seen_of_running(job: RunningJob) -> Observed:
 
 def seen_of_ended(view: JobView) -> Observed | None:
     """None if the job has no result."""
-    outcome = view.outcome
-    if outcome is None:
+    if view.outcome is None:
         return None
+    outcome = packing.unpack(view.outcome)
     faults = [
         (round(each["time_us"] * US), each["event"], each["what"])
-        for each in values.unpack(outcome.result)["timeline"]
+        for each in outcome.result.timeline
         if each["event"] in INJECTED
     ]
     return Observed(
         job=view.number,
         observation=outcome.observation,
-        result=outcome.result,
+        result=values.pack(outcome.result),
         faults=faults,
         struck=outcome.struck,
         is_private=is_private(view),

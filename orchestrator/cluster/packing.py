@@ -1,9 +1,13 @@
-"""A run's outcome on its way to a client."""
+"""A run's outcome as bytes, as a cluster keeps it and sends it to a client."""
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any, cast
+
+import msgspec
+
 from fabriclab.numerics import values
-from fabriclab.orchestrator.cluster.messages import PackedOutcome
 from fabriclab.orchestrator.results.result import (
     Counts,
     ErrorRecord,
@@ -16,15 +20,23 @@ from fabriclab.orchestrator.results.result import (
 )
 from fabriclab.orchestrator.run.outcome import Outcome
 
-_PLAIN = ("failures", "recoveries", "devices", "leaks", "deaths", "logs", "observation", "struck")
+
+def pack(outcome: Outcome) -> bytes:
+    """The exceptions and the capture's path are left out, since they mean nothing in another process."""
+    # Ranks return arrays and tuples, which only `values` keeps exactly.
+    result = cast(Result, values.pack(outcome.result))
+    return msgspec.msgpack.encode(dataclasses.replace(outcome, result=result, originals={}, capture=None))
 
 
-def pack(outcome: Outcome) -> PackedOutcome:
-    return PackedOutcome(values.pack(outcome.result), **{field: getattr(outcome, field) for field in _PLAIN})
+def unpack(packed: bytes) -> Outcome:
+    return msgspec.msgpack.decode(packed, type=Outcome, dec_hook=_unpack_result)
 
 
-def unpack(packed: PackedOutcome) -> Outcome:
-    result = Result(values.unpack(packed.result))
+def _unpack_result(kind: type, packed: Any) -> Result | None:
+    """msgspec asks this for each field whose type it does not know. Only the result has a value."""
+    if kind is not Result:
+        return None
+    result = Result(values.unpack(packed))
     result["counters"] = Counts(result.counters)
     for field, record in (
         ("ranks", RankRecord),
@@ -36,4 +48,4 @@ def unpack(packed: PackedOutcome) -> Outcome:
         result[field] = list(map(record, result[field]))
     for rank in result.ranks:
         rank["error"] = rank.error and ErrorRecord(rank.error)
-    return Outcome(result, **{field: getattr(packed, field) for field in _PLAIN})
+    return result

@@ -35,7 +35,7 @@ class RunningJob:
         for number, (fault, _) in enumerate(carried, len(topology.faults) - len(carried)):
             fault.number = number
         self.record = record
-        self.run = Run(topology, submitted.job, RunOptions(submitted.seed, 0, submitted.time_limit), str)
+        self.run = Run(topology, submitted.job_set, RunOptions(submitted.seed, 0, submitted.time_limit), str)
         self.run.processes = processes
         self.was_cut_short = False
         self.events_told = self.lines_told = 0
@@ -56,7 +56,7 @@ class RunningJob:
             raise ConfigError(
                 f"at: the job is already at {format_time(self.next_tick)}; leave it out for now"
             )
-        if entry.step is not None and entry.step <= self.coordinator.steps // fabric.job.ranks + 1:
+        if entry.step is not None and entry.step <= self.coordinator.steps // self.run.job_set.ranks + 1:
             raise ConfigError(f"step: the job is already in step {self.record.view.steps}; name a later one")
         if entry.step is None:
             written.setdefault("at", f"{self.next_tick}ps")
@@ -100,7 +100,7 @@ class RunningJob:
         view = self.record.view
         fabric = self.coordinator.fabric
         assert view.ran
-        view.steps = self.coordinator.steps // fabric.job.ranks
+        view.steps = self.coordinator.steps // self.run.job_set.ranks
         view.ran.deaths = fabric.deaths.log
         view.time = fabric.control_queue.now
         self.was_cut_short = self.coordinator.cancelled and not fabric.rank_table.all_ended

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.model.job import Job
 from fabriclab.model.wiring import Wiring
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.workers.placement import place, worker_names
 from fabriclab.orchestrator.workers.pool import InProcess, Pool
 from fabriclab.orchestrator.workers.processes import WorkerProcesses
@@ -122,10 +122,10 @@ class ClusterWorkers:
         if self.pool:
             self.pool.kill(range(self.processes))
 
-    def retire_hosts_of(self, job: Job) -> None:
+    def retire_hosts_of(self, job_set: JobSet) -> None:
         """Ends the processes that ran a user's code, which may have changed anything in them."""
-        if self.pool and job.runs_user_code:
-            xpus = {xpu for each in job.tenants for xpu in each.xpus}
+        if self.pool and job_set.runs_user_code:
+            xpus = {xpu for job in job_set.jobs for xpu in job.xpus}
             self.pool.kill([worker for worker, group in enumerate(self.groups) if xpus.intersection(group)])
 
     @contextlib.contextmanager

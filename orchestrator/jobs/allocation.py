@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import whole_number
@@ -13,61 +14,80 @@ from fabriclab.orchestrator.topology.keys.patterns import match_devices
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 
+class Allocation(NamedTuple):
+    # The xPUs of the job's ranks, and then those of its spares.
+    xpus: list[int]
+    spares: int
+
+
 def allocate(
-    entries: Sequence[JobEntry], document: Document, wiring: Wiring, usable: int
-) -> list[tuple[list[int], int]]:
-    """For each job, the xPUs of its ranks and then of its spares, and how many are spares."""
+    entries: Sequence[JobEntry], document: Document, wiring: Wiring, usable_xpus: int
+) -> list[Allocation]:
+    """A job that names no xPUs gets some of the first `usable_xpus`."""
+    # The name of the job that has each xPU.
     holders: dict[int, str] = {}
-    chosen: dict[int, list[int]] = {}
-    counts: dict[int, int | None] = {}
-    spares = []
+    # These three are by the job's number. A job that asks for no number of ranks has None.
+    xpus_of: dict[int, list[int]] = {}
+    wanted_ranks: dict[int, int | None] = {}
+    spares: list[int] = []
     for number, entry in enumerate(entries):
         with document.at("jobs", number, "spares"):
             spares.append(whole_number(entry.spares or 0, 0, MAX_XPUS))
         with document.at("jobs", number, _key_of(entry)):
-            if None not in (entry.xpus, entry.ranks):
+            if entry.xpus is not None and entry.ranks is not None:
                 raise ConfigError("says how many ranks there are, as ranks does; leave one out")
-            if isinstance(entry.xpus, list) or (isinstance(entry.xpus, str) and not entry.xpus.isdecimal()):
-                chosen[number] = _named(entry.xpus, wiring)
-                _take(chosen[number], spares[number], entry.name, holders)
+            if _names_xpus(entry.xpus):
+                xpus_of[number] = _named_xpus(entry.xpus, wiring)
+                _take(xpus_of[number], spares[number], entry.name, holders)
             else:
                 count = entry.ranks if entry.xpus is None else entry.xpus
-                counts[number] = None if count is None else whole_number(count, 1, MAX_XPUS)
-    # Jobs that ask for no number share what the others leave.
-    for number in sorted(counts, key=lambda each: counts[each] is None):
-        free = [xpu for xpu in range(usable) if xpu not in holders]
-        waiting = [each for each in counts if each not in chosen]
-        share = (len(free) - sum(spares[each] for each in waiting)) // len(waiting)
-        wanted = (counts[number] or max(1, share)) + spares[number]
-        with document.at("jobs", number, _key_of(entries[number])):
+                wanted_ranks[number] = None if count is None else whole_number(count, 1, MAX_XPUS)
+    # Jobs that ask for no number come last, and share evenly what the others leave.
+    waiting = sorted(wanted_ranks, key=lambda number: wanted_ranks[number] is None)
+    while waiting:
+        free = [xpu for xpu in range(usable_xpus) if xpu not in holders]
+        even_share = (len(free) - sum(spares[each] for each in waiting)) // len(waiting)
+        number = waiting.pop(0)
+        entry = entries[number]
+        wanted = (wanted_ranks[number] or max(1, even_share)) + spares[number]
+        with document.at("jobs", number, _key_of(entry)):
             if wanted > len(free):
                 others = ", ".join(dict.fromkeys(f"'{name}'" for name in holders.values()))
                 beside = f" beside those of {others}" if others else ""
                 raise ConfigError(
-                    f"'{entries[number].name}' needs {wanted} of the {usable} xPUs, and has {len(free)} free"
+                    f"'{entry.name}' needs {wanted} of the {usable_xpus} xPUs, and has {len(free)} free"
                     f"{beside}; ask for fewer, or raise shape.xpus"
                 )
-            chosen[number] = free[:wanted]
-            _take(chosen[number], spares[number], entries[number].name, holders)
-    return [(chosen[number], count) for number, count in enumerate(spares)]
+            xpus_of[number] = free[:wanted]
+            _take(xpus_of[number], spares[number], entry.name, holders)
+    return [Allocation(xpus_of[number], spares[number]) for number in range(len(entries))]
 
 
 def _key_of(entry: JobEntry) -> str:
+    """The key that an error about the job's xPUs points at."""
     return "ranks" if entry.xpus is None and entry.ranks is not None else "xpus"
 
 
-def _named(written: str | list[object], wiring: Wiring) -> list[int]:
-    """In the order written, which is that of the ranks."""
+def _names_xpus(written: object) -> bool:
+    """A bare number is a count of xPUs, and not the name of one."""
+    return isinstance(written, list) or (isinstance(written, str) and not written.isdecimal())
+
+
+def _named_xpus(written: str | list[object], wiring: Wiring) -> list[int]:
+    """They keep the order in which they are written, which is that of the ranks."""
+    names = written.split(",") if isinstance(written, str) else written
     xpus: list[int] = []
-    for each in written.split(",") if isinstance(written, str) else written:
+    for name in names:
         if len(xpus) > wiring.xpus:
             raise ConfigError(f"names more than the {wiring.xpus:,} xPUs that there are; name each once")
-        if not isinstance(each, str) or each.isdecimal():
-            xpus.append(whole_number(each, 0, wiring.xpus - 1))
+        if not isinstance(name, str) or name.isdecimal():
+            xpus.append(whole_number(name, 0, wiring.xpus - 1))
             continue
-        xpus += (devices := match_devices(wiring, [each]))
-        if devices[-1] >= wiring.xpus:
+        devices = match_devices(wiring, [name])
+        # Matches are in ascending order, and xPUs have the lowest numbers.
+        if not wiring.is_xpu(devices[-1]):
             raise ConfigError(f"{wiring.device_name(devices[-1])} is no xPU; name some, as in xpu0..3")
+        xpus += devices
     return xpus
 
 

@@ -17,47 +17,64 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from fabriclab.nodes.program.functions import Place
+from fabriclab.nodes.program.functions import AttributePath
 from fabriclab.nodes.program.sources import Modules, ModuleSource
 
-# Equal ones are interchangeable, so it does not matter which module they are in.
+# Equal values of these types are interchangeable, so it does not matter which module they are in.
 _ATOMS = type(None), bool, int, float, complex, str, bytes, types.ModuleType
 
 
 class ModuleChanges:
+    """Found by importing the modules afresh, and comparing their values with the caller's."""
+
     def __init__(self, sources: Mapping[str, ModuleSource]) -> None:
         self.modules = [sys.modules[name] for name in sources if _is_module(sys.modules.get(name))]
-        self.changed: dict[Place, object] = {}
-        # By the id of each value that a rank's import makes anew. Other names for it must lead to that one.
-        self.unchanged: dict[int, Place] = {}
+        self.changed: dict[AttributePath, object] = {}
+        # By id, the path of each value that a rank's import makes anew. Its other names must lead there.
+        self.unchanged: dict[int, AttributePath] = {}
         if self.modules:
             self._compare(sources)
 
     def _compare(self, sources: Mapping[str, ModuleSource]) -> None:
         fresh = _freshly_imported(sources, self.modules)
-        differing = {}
         for module in self.modules:
-            for place, value in _values_in(module) if (module.__name__,) in fresh else ():
-                if place in fresh and value is fresh[place]:
-                    continue
-                if place in fresh and _fingerprint(value) == _fingerprint(fresh[place]):
-                    self._note_unchanged(place, value)
-                elif place[:-1] in fresh and place[:-1] not in differing:
-                    differing[place] = value
-        # What differs at every import, such as a client with an id of its own, may well be unchanged.
-        # So if it cannot be copied, a rank's own is used.
-        doubtful = [place for place, value in differing.items() if place in fresh and not _can_pickle(value)]
-        again = _freshly_imported(sources, self.modules) if doubtful else {}
-        for place in doubtful:
-            is_alike = _fingerprint(type(differing[place])) == _fingerprint(type(fresh[place]))
-            if is_alike and _fingerprint(again.get(place)) != _fingerprint(fresh[place]):
-                self._note_unchanged(place, differing.pop(place))
-        self.changed = differing
+            # A module that fails to import has nothing to compare with.
+            if (module.__name__,) in fresh:
+                self._compare_module(module, fresh)
+        self._spare_what_always_differs(sources, fresh)
 
-    def _note_unchanged(self, place: Place, value: object) -> None:
+    def _compare_module(self, module: types.ModuleType, fresh: dict[AttributePath, object]) -> None:
+        for path, value in _values_in(module):
+            owner = path[:-1]
+            if path in fresh and value is fresh[path]:
+                continue
+            if path in fresh and _fingerprint(value) == _fingerprint(fresh[path]):
+                self._note_unchanged(path, value)
+            # A class that is new or changed is sent whole, with its attributes.
+            elif owner in fresh and owner not in self.changed:
+                self.changed[path] = value
+
+    def _spare_what_always_differs(
+        self, sources: Mapping[str, ModuleSource], fresh: dict[AttributePath, object]
+    ) -> None:
+        """What differs at every import, such as a client with an id of its own, may well be unchanged.
+
+        So if it cannot be copied, each rank uses the one that its own import makes.
+        """
+        doubtful = [path for path, value in self.changed.items() if path in fresh and not _can_pickle(value)]
+        if not doubtful:
+            return
+        again = _freshly_imported(sources, self.modules)
+        for path in doubtful:
+            has_its_type = _fingerprint(type(self.changed[path])) == _fingerprint(type(fresh[path]))
+            if has_its_type and _fingerprint(again.get(path)) != _fingerprint(fresh[path]):
+                self._note_unchanged(path, self.changed.pop(path))
+
+    def _note_unchanged(self, path: AttributePath, value: object) -> None:
         is_empty_tuple = type(value) is tuple and not value
-        if len(place) == 2 and not isinstance(value, _ATOMS) and not is_empty_tuple:
-            self.unchanged.setdefault(id(value), place)
+        is_global = len(path) == 2
+        if is_global and not isinstance(value, _ATOMS) and not is_empty_tuple:
+            self.unchanged.setdefault(id(value), path)
 
 
 def _is_module(value: object) -> bool:
@@ -66,10 +83,10 @@ def _is_module(value: object) -> bool:
 
 def _freshly_imported(
     sources: Mapping[str, ModuleSource], modules: list[types.ModuleType]
-) -> dict[Place, object]:
+) -> dict[AttributePath, object]:
     scratch = Modules()
     scratch.sources = sources
-    values: dict[Place, object] = {}
+    values: dict[AttributePath, object] = {}
     with scratch.in_place(), contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")):
         for module in modules:
             # A rank that needs this module will fail in the same way, and show where.
@@ -81,8 +98,8 @@ def _freshly_imported(
     return values
 
 
-def _values_in(module: Any) -> Iterator[tuple[Place, object]]:
-    """Its globals, and the attributes of the classes that it defines."""
+def _values_in(module: Any) -> Iterator[tuple[AttributePath, object]]:
+    """A module's globals, and the attributes of the classes that it defines."""
     for name, value in _attributes(module):
         # Importing a submodule binds it in its package.
         if _is_module(value) and value.__name__ == f"{module.__name__}.{name}":
@@ -93,7 +110,7 @@ def _values_in(module: Any) -> Iterator[tuple[Place, object]]:
 
 
 def _attributes(owner: object) -> list[tuple[str, Any]]:
-    """Less what Python and pytest keep there for themselves."""
+    """Those that Python and pytest keep there for themselves are left out."""
     return [(name, value) for name, value in vars(owner).items() if _is_the_users(name, value)]
 
 
@@ -112,7 +129,7 @@ def _can_pickle(value: object) -> bool:
 
 
 def _fingerprint(value: object) -> bytes:
-    """The same for a value and its twin from another import of the module."""
+    """A hash that is the same for a value and for its like from another import of the module."""
     digest = hashlib.blake2b()
     try:
         _Fingerprinter(types.SimpleNamespace(write=digest.update), protocol=5).dump(value)
@@ -125,7 +142,7 @@ class _Fingerprinter(pickle.Pickler):
     """What it writes is only compared. Classes count by their names, and so does what cannot be pickled."""
 
     def persistent_id(self, value: Any) -> Any:
-        # New objects, or the pickle would show which equal constants the compiler had merged.
+        # These are made anew, or the pickle would show which equal constants the compiler had merged.
         if type(value) in (str, bytes):
             return ascii(value).encode()
         if type(value) is tuple:
@@ -139,11 +156,8 @@ class _Fingerprinter(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType):
             code = value.__qualname__, value.__code__
-            return (
-                object,
-                (),
-                (code, value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)),
-            )
+            state = (code, value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value))
+            return object, (), state
         if isinstance(value, types.CodeType):
             return object, (value.co_code, value.co_consts, value.co_names)
         reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
@@ -151,6 +165,7 @@ class _Fingerprinter(pickle.Pickler):
             reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         except Exception:
             return object, (type(value),)
-        return (
-            (object, (reduced, getattr(value, "__wrapped__", None))) if isinstance(reduced, str) else reduced
-        )
+        # A string means that pickle would look the value up by name, which hides a change to what it wraps.
+        if isinstance(reduced, str):
+            return object, (reduced, getattr(value, "__wrapped__", None))
+        return reduced

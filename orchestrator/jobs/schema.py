@@ -22,7 +22,7 @@ from fabriclab.orchestrator.files.validation import (
 )
 
 VERSION = 1
-_KNOWN, _ = versioned(VERSION)
+_KNOWN_VERSION, _ = versioned(VERSION)
 
 
 def normal_name(name: object) -> str:
@@ -68,6 +68,6 @@ class JobEntry(JobKeys):  # type: ignore[misc]
 
 
 class JobFile(Model):
-    version: Annotated[int, _KNOWN] = VERSION
+    version: Annotated[int, _KNOWN_VERSION] = VERSION
     isolation: bool = True
     jobs: Annotated[list[JobEntry], OR_EMPTY]

@@ -16,9 +16,9 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.leniency import lenient
 from fabriclab.core.parsing import Spelling, option
 from fabriclab.core.units import US
-from fabriclab.model.job import FunctionProgram
 from fabriclab.model.job_options import JOB_OPTIONS, as_job_options
 from fabriclab.model.settings import UserController
+from fabriclab.nodes.job_kinds.user_code import FunctionProgram
 from fabriclab.numerics import values
 from fabriclab.orchestrator.control.crashes import Death, read_deaths
 from fabriclab.orchestrator.files.python_source import read_python
@@ -26,10 +26,10 @@ from fabriclab.orchestrator.files.text import read_bytes, read_verbatim
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.writing import as_yaml, require_unused, whole_folder
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
-from fabriclab.orchestrator.jobs import scripts
-from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.load import JobDocument, read_job_file
+from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.jobs.job_file import JobDocument, read_job_file
 from fabriclab.orchestrator.jobs.schema import JobFile
+from fabriclab.orchestrator.jobs.script_runs import as_replay
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.records.jobs import (
     JOBS,
@@ -37,7 +37,8 @@ from fabriclab.orchestrator.records.jobs import (
     PICKLE,
     folder_of,
     is_path,
-    save_job,
+    lone_params,
+    save_jobs,
     save_topology,
 )
 from fabriclab.orchestrator.records.matching import Ending
@@ -94,9 +95,8 @@ class _Manifest(_Versioned):
 
 def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None = None) -> None:
     result = outcome.result
-    job = run.job
     with whole_folder(folder, last=_MANIFEST) as draft:
-        job_keys = save_job(job, draft)
+        job_keys = save_jobs(run.job_set, draft)
         topology = save_topology(run.topology.recorded(), draft)
         manifest = _Manifest(
             version=VERSION,
@@ -107,7 +107,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             digest=result.digest,
             time_limit=run.options.time_limit,
             job=_RecordedOptions(**job_keys),
-            params=as_json(values.unpack(job.params)),
+            params=as_json(lone_params(run.job_set)),
             deaths=outcome.deaths,
             controller=topology["transport"]["congestion"] if run.topology.controller else None,
         )
@@ -136,7 +136,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
         (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (draft / _TOPOLOGY).write_text(as_yaml(topology), encoding="utf-8")
         if manifest.params:
-            (draft / PARAMS).write_bytes(job.params)
+            (draft / PARAMS).write_bytes(run.job_set.jobs[0].params)
         if capture:
             copy_capture(capture, draft / CAPTURE)
             outcome.capture = folder / CAPTURE
@@ -186,10 +186,12 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     request = as_job_options(keys)
     if manifest.params:
         request["params"] = _read_params(folder)
-    job = build_job(request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True)
+    job_set = build_job_set(
+        request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True
+    )
     run = Run(
         topology,
-        scripts.as_replay(job),
+        as_replay(job_set),
         replace(options, seed=manifest.seed, time_limit=manifest.time_limit),
         spell,
     )

@@ -9,29 +9,17 @@ from typing import Any
 
 import msgspec
 
-from fabriclab.model.job import (
-    CollectiveProgram,
-    FileProgram,
-    FlowsProgram,
-    FunctionProgram,
-    Job,
-    Moe,
-    ScriptProgram,
-    SharedProgram,
-    Stepped,
-    Tenant,
-    WorkloadProgram,
-)
+from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JOB_OPTIONS
-from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
+from fabriclab.nodes.job import Job, JobSet
+from fabriclab.nodes.job_kinds.flows import FlowsProgram
+from fabriclab.nodes.job_kinds.user_code import FunctionProgram
 from fabriclab.nodes.program.helper_files import write_helpers
 from fabriclab.numerics import values
-from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.files.controllers import write_controller
 from fabriclab.orchestrator.files.flows import flows_as_text
 from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder, write_file
-from fabriclab.orchestrator.jobs import scripts
 from fabriclab.orchestrator.jobs.schema import VERSION
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.topology.loading.layers import Recorded
@@ -39,58 +27,65 @@ from fabriclab.orchestrator.topology.loading.layers import Recorded
 PICKLE = "program.pickle"
 PARAMS = "params.bin"
 JOBS = "jobs.yaml"
+_FLOWS = "flows.csv"
 _CODE = "code"
 
 
-def save_job(job: Job, folder: Path) -> dict[str, Any]:
-    """The keys, less the parameters. Paths in them lead from `folder`."""
-    program = job.program
-    keys = dict[str, Any]()
-    if isinstance(program, SharedProgram):
-        return _save_several(program, folder)
-    if isinstance(program, Stepped):
-        keys = options_of(job)
-    elif isinstance(program, FlowsProgram):
-        (folder / "flows.csv").write_text(flows_as_text(program.flows))
-        keys["flows"] = "flows.csv"
-    elif isinstance(program, FunctionProgram):
-        (folder / PICKLE).write_bytes(program.pickled)
-        keys["program"] = PICKLE
-    elif isinstance(program, ScriptProgram):
-        keys = scripts.options_of(program)
-    if job.file:
-        key = "script" if job.runs_scripts else "algo" if keys else "program"
-        keys[key] = save_source(job.file, folder)
-    return keys | {"ranks": job.ranks, "spares": job.spares}
-
-
-def _save_several(program: SharedProgram, folder: Path) -> dict[str, Any]:
+def save_jobs(job_set: JobSet, folder: Path) -> dict[str, Any]:
+    """The options that make these jobs again, less a lone job's parameters. Paths lead from `folder`."""
+    if job := job_set.lone_job:
+        return _save_job(job, folder)
     entries = []
-    for number, tenant in enumerate(program.tenants):
-        home = folder / folder_of(number)
-        home.mkdir(parents=True, exist_ok=True)
-        keys = within(folder_of(number), save_job(tenant.job, home))
+    for number, job in enumerate(job_set.jobs):
+        own_folder = folder / folder_of(number)
+        own_folder.mkdir(parents=True, exist_ok=True)
+        keys = within(folder_of(number), _save_job(job, own_folder))
         del keys["ranks"]
-        if params := values.unpack(tenant.job.params):
+        if params := values.unpack(job.params):
             keys["params"] = as_json(params)
-            (home / PARAMS).write_bytes(tenant.job.params)
-        elif not any(home.iterdir()):
-            home.rmdir()
-        entries.append({"name": tenant.name, **keys, **place_of(tenant)})
-    document = {"version": VERSION, "isolation": program.isolated, "jobs": entries}
+            (own_folder / PARAMS).write_bytes(job.params)
+        elif not any(own_folder.iterdir()):
+            own_folder.rmdir()
+        entries.append({"name": job.name, **keys, **place_of(job)})
+    document = {"version": VERSION, "isolation": job_set.isolated, "jobs": entries}
     (folder / JOBS).write_text(as_yaml(document), encoding="utf-8")
     return {"job": JOBS}
+
+
+def _save_job(job: Job, folder: Path) -> dict[str, Any]:
+    options = {key: _saved(value, folder) for key, value in job.program.options().items()}
+    return options | {"ranks": job.ranks, "spares": job.spares}
+
+
+def _saved(value: object, folder: Path) -> object:
+    """An option's value as a key can hold it. A file's contents are written out, and give way to a path."""
+    match value:
+        case SourceFile():
+            return save_source(value, folder)
+        case FlowsProgram():
+            (folder / _FLOWS).write_text(flows_as_text(value.flows))
+            return _FLOWS
+        case FunctionProgram():
+            (folder / PICKLE).write_bytes(value.pickled)
+            return PICKLE
+        case _:
+            return value
+
+
+def lone_params(job_set: JobSet) -> dict[str, Any]:
+    """The parameters that `save_jobs` leaves out."""
+    return values.unpack(job_set.lone_job.params) if job_set.lone_job else {}
 
 
 def folder_of(job: int) -> str:
     return f"job{job}"
 
 
-def place_of(tenant: Tenant) -> dict[str, Any]:
+def place_of(job: Job) -> dict[str, Any]:
     """The keys of a job file that say where and how a job runs."""
-    reserve = msgspec.to_builtins(tenant.reservation)
+    reserve = msgspec.to_builtins(job.reservation)
     reserve |= {"bandwidth": f"{reserve['bandwidth']}bps"} if "bandwidth" in reserve else {}
-    return {"xpus": list(tenant.xpus), "background": tenant.background, "reserve": reserve}
+    return {"xpus": list(job.xpus), "background": job.background, "reserve": reserve}
 
 
 def is_path(key: str, value: Any) -> bool:
@@ -100,27 +95,6 @@ def is_path(key: str, value: Any) -> bool:
 def within(folder: str, keys: dict[str, Any]) -> dict[str, Any]:
     """The keys of a job that was saved in `folder`, as seen from above it."""
     return {key: f"{folder}/{value}" if is_path(key, value) else value for key, value in keys.items()}
-
-
-def options_of(job: Job) -> dict[str, Any]:
-    """Those that, with its parameters, make this collective or workload again."""
-    program = job.program
-    if isinstance(program, CollectiveProgram):
-        keys: dict[str, Any] = {"collective": program.collective}
-        if program.collective != "barrier":
-            keys |= {"size": program.size, "dtype": program.dtype}
-        if program.collective in REDUCING:
-            keys["op"] = program.op
-        if program.collective in ROOTED:
-            keys["root"] = program.root
-        return keys | {"algo": program.algo, "iters": program.iters}
-    assert isinstance(program, WorkloadProgram)
-    work = program.work
-    keys = {key: getattr(work, key, None) for key in ("size", "dtype", "root")}
-    if isinstance(work, Moe) and "tokens" not in map(str.lower, values.unpack(job.params)):
-        keys["size"] = work.tokens * work.hidden * item_size(parse_dtype(work.dtype))
-    keys = {"workload": program.name, **keys, "algo": program.algo, "iters": program.iters}
-    return {key: value for key, value in keys.items() if value is not None}
 
 
 def save_topology(topology: Recorded, folder: Path, shown_as: str = "") -> dict[str, Any]:
@@ -145,7 +119,7 @@ def write_topology(path: Path, heading: str, topology: Recorded) -> None:
     write_file(path, heading + as_yaml(keys))
 
 
-def save_source(file: FileProgram, folder: Path) -> str:
+def save_source(file: SourceFile, folder: Path) -> str:
     """The text that was run, and the files beside it that it imports."""
     name = Path(file.path).name
     home = folder / _CODE

@@ -8,42 +8,33 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from fabriclab.core.units import US
-from fabriclab.model.job import (
-    FlowsProgram,
-    Incast,
-    Inference,
-    Permutation,
-    Program,
-    Tenant,
-    WorkloadProgram,
-)
 from fabriclab.model.management import DeviceSummary
-from fabriclab.orchestrator.jobs.descriptions import work_and_proof
+from fabriclab.nodes.job import Job
+from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.orchestrator.results.recovery import Pace
 from fabriclab.orchestrator.results.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
 
 
-def steps_of(tenants: Sequence[Tenant], summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
+def steps_of(jobs: Sequence[Job], summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
     """How long each step took its slowest rank, and when the last rank ended it."""
-    names = {f"xpu{xpu}" for tenant in tenants for xpu in tenant.xpus}
+    names = {f"xpu{xpu}" for job in jobs for xpu in job.xpus}
     spans = [each.steps for each in summaries if each.name in names and each.steps]
-    if all(tenant.background and not tenant.job.marks_own_steps for tenant in tenants):
+    if all(job.background and not job.program.marks_own_steps for job in jobs):
         # Every rank of a built-in job marks each step, so a rank that has marked none is still in the first.
-        members = {f"xpu{xpu}" for tenant in tenants for xpu in tenant.members}
+        members = {f"xpu{xpu}" for job in jobs for xpu in job.members}
         if any(each.name in members and not each.steps for each in summaries):
             return []
     # A background job is stopped part way through a step, which only its quickest ranks have ended.
-    join = zip if all(tenant.background for tenant in tenants) else itertools.zip_longest
+    join = zip if all(job.background for job in jobs) else itertools.zip_longest
     steps = ([span for span in step if span] for step in join(*spans))
     return [(max(end - start for start, end in step), max(end for _, end in step)) for step in steps if step]
 
 
-def pace_of(tenant: Tenant, record: JobRecord, summaries: list[DeviceSummary]) -> Pace:
-    program = tenant.job.program
-    waits_for_requests = isinstance(program, WorkloadProgram) and isinstance(program.work, Inference)
+def pace_of(job: Job, record: JobRecord, summaries: list[DeviceSummary]) -> Pace:
+    waits_for_requests = job.program.latency_target is not None
     spans: list[tuple[int, int]] = []
     previous_end = 0
-    for duration, end in steps_of([tenant], summaries):
+    for duration, end in steps_of([job], summaries):
         # A step is taken to start with the end of the one before, since a job can stall between the two.
         start = max(previous_end, end - duration) if waits_for_requests else previous_end
         previous_end = max(previous_end, end)
@@ -51,59 +42,52 @@ def pace_of(tenant: Tenant, record: JobRecord, summaries: list[DeviceSummary]) -
     return Pace(spans, end=round(record.time_us * US), has_failed=record.ok is False)
 
 
-def was_checked(tenant: Tenant, returned: Collection[int], summaries: list[DeviceSummary]) -> bool:
+def was_checked(job: Job, returned: Collection[int], summaries: list[DeviceSummary]) -> bool:
     """Whether a job got as far as any result. `returned` are the ranks whose program ran to its end."""
-    program = tenant.job.program
-    if isinstance(program, FlowsProgram):
-        return any(flow.dst in returned for flow in program.flows)
-    return len(returned) == tenant.job.ranks or bool(steps_of([tenant], summaries))
+    has_ended_a_step = bool(steps_of([job], summaries))
+    return job.program.has_checked_anything(job.ranks, returned, has_ended_a_step)
 
 
 def job_record(
-    tenant: Tenant, key: int, ranks: list[RankRecord], ok: bool | None, summaries: list[DeviceSummary]
+    job: Job, key: int, ranks: list[RankRecord], ok: bool | None, summaries: list[DeviceSummary]
 ) -> JobRecord:
-    program = tenant.job.program
-    steps = [duration for duration, _ in steps_of([tenant], summaries)]
+    steps = [duration for duration, _ in steps_of([job], summaries)]
     steps_us = [duration / US for duration in steps]
     record = JobRecord(
-        name=tenant.name,
-        work=work_and_proof(tenant.job)[0],
+        name=job.name,
+        work=job.program.describe(),
         ok=ok,
-        background=tenant.background,
+        background=job.background,
         xpus=[rank.device for rank in ranks],
         partition_key=key or None,
         time_us=max(rank.time_us for rank in ranks),
         steps_us=steps_us,
         **(percentiles(steps_us, 50, 95, 99) if steps else dict.fromkeys(("p50_us", "p95_us", "p99_us"))),
     )
-    if isinstance(program, WorkloadProgram) and isinstance(work := program.work, Inference):
-        record |= {"target_us": work.target / US, "late": sum(step > work.target for step in steps)}
-    if tenant.job.runs_scripts:
+    target = job.program.latency_target
+    if target is not None:
+        record |= {"target_us": target / US, "late": len([step for step in steps if step > target])}
+    if job.runs_script:
         record |= _take_accounts(ranks)
     return record
 
 
 def take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRecord]:
-    """The ranks of these built-in jobs return their flows' times."""
-    if isinstance(program, WorkloadProgram) and isinstance(work := program.work, Incast | Permutation):
-        sent = [(step, rank.rank, *flow) for rank in ranks for step, flow in enumerate(rank.result or ())]
-        for rank in ranks:
-            rank["result"] = None
-        return [
-            FlowRecord(src=src, dst=dst, size=work.size, start_us=start / US, end_us=end / US)
-            for _, src, dst, start, end in sorted(sent)
-        ]
-    if not isinstance(program, FlowsProgram):
+    """The ranks of some built-in jobs return their flows' times, which are then no result of theirs."""
+    flows = program.flow_times([rank.result for rank in ranks])
+    if flows is None:
         return []
-    ends: dict[int, float] = {}
     for rank in ranks:
-        ends |= {number: time / US for number, time in (rank.result or {}).items()}
         rank["result"] = None
     return [
         FlowRecord(
-            src=flow.src, dst=flow.dst, size=flow.size, start_us=flow.start / US, end_us=ends.get(number)
+            src=flow.src,
+            dst=flow.dst,
+            size=flow.size,
+            start_us=flow.start / US,
+            end_us=None if flow.end is None else flow.end / US,
         )
-        for number, flow in enumerate(program.flows)
+        for flow in flows
     ]
 
 

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from fabriclab.core.units import SECOND, US
 from fabriclab.model.readings import LATENCY_BUCKETS
-from fabriclab.nodes.collectives.choice import COLLECTIVES
+from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.orchestrator.results.observation import Observation, Plan
 
 # Past this many links or devices, those whose names differ only in a number share a series.

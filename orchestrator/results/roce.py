@@ -97,14 +97,14 @@ def _transport(frame: Frame, mtu: int) -> bytes:
     body = b""
     congestion = 0
     wants_answer = False
-    if kind in (header.ACK, header.TRIMMED):
-        is_nak = kind == header.TRIMMED or flags & header.GAP
+    if kind in (header.FrameKind.ACK, header.FrameKind.TRIMMED):
+        is_nak = kind == header.FrameKind.TRIMMED or flags & header.GAP
         opcode = _ACKNOWLEDGE
         psn = psn if is_nak else psn - 1
         syndrome = _NAK_OF_SEQUENCE if is_nak else _ACK_WITHOUT_CREDITS
         body = bytes([syndrome]) + (frame.messages_completed & _MSN_MASK).to_bytes(3)
         congestion = _BECN if flags & header.MARKED else 0
-    elif kind == header.PROBE:
+    elif kind == header.FrameKind.PROBE:
         opcode = _UNRELIABLE | _WRITE_ONLY
         body = bytes(16)
         wants_answer = True

@@ -90,8 +90,8 @@ class Coordinator:
                 cause = deaths.round(self._move_on)
                 on_tick()
             states = [] if self._rank_table.all_ended else deaths.round(self._states)
-            tenants = self._rank_table.tenants
-            for job in sorted(range(len(tenants)), key=lambda each: tenants[each].background):
+            jobs = self._rank_table.job_set.jobs
+            for job in sorted(range(len(jobs)), key=lambda number: jobs[number].background):
                 self._end_the_rest(job, cause, states)
             # A program that was held part way through a collective leaves things behind, which are no leak.
             self.drained &= not (self._stopped or self._background.held)
@@ -225,7 +225,7 @@ class Coordinator:
 
     @property
     def _may_be_judged(self) -> bool:
-        return len(self._unjudged) < len(self._rank_table.tenants)
+        return len(self._unjudged) < len(self._rank_table.job_set.jobs)
 
     def _states_to_judge(self) -> list[RankState]:
         """A program that is held could not hear its verdict."""
@@ -282,7 +282,7 @@ class Coordinator:
         failed = rank_table.in_job(job, failed)
         time = self._control_queue.now
         foreground = [xpu for xpu in rank_table.rank_of if xpu not in rank_table.background]
-        if rank_table.tenants[job].background and ended.issuperset(foreground):
+        if rank_table.job_set.jobs[job].background and ended.issuperset(foreground):
             time = max(rank_table.ended[xpu].time for xpu in foreground)
         for xpu in rank_table.in_job(job, rank_table.running()):
             state = running.get(xpu)
@@ -297,7 +297,7 @@ class Coordinator:
                 failure = None
             elif self.cancelled:
                 # That is how an endless job is meant to end.
-                failure = None if self.fabric.job.is_endless else Failure.of(cause)
+                failure = None if rank_table.job_set.is_endless else Failure.of(cause)
             else:
                 doing = f": {describe_waits(state, rank_table, ended)}" if state else ""
                 failure = Failure.of(type(cause)(f"{cause}{doing}"))
@@ -309,9 +309,8 @@ class Coordinator:
             if isinstance(report, RankEnded):
                 self._hear_end(report)
         for xpu in rank_table.running() or rank_table.last_holders():
-            is_suspect = (
-                len(rank_table.tenants) == 1 or rank_table.tenants[rank_table.job_of[xpu]].job.runs_user_code
-            )
+            jobs = rank_table.job_set.jobs
+            is_suspect = len(jobs) == 1 or jobs[rank_table.job_of[xpu]].program.runs_user_code
             is_cause = lost.rank is None or (lost.rank == rank_table.rank_of[xpu] and is_suspect)
             rank_table.end(
                 xpu, self._control_queue.now, lost.failure if is_cause else _stopped_by([lost.rank or 0])

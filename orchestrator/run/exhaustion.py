@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from fabriclab.core.errors import FabricError
 from fabriclab.core.units import format_size
-from fabriclab.model.job import Job
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.workers.limits import RESERVE_BYTES
 
@@ -34,11 +34,11 @@ def reserving_memory() -> Iterator[None]:
         yield
 
 
-def require_no_exhaustion(outcome: Outcome, job: Job, *, replays_deaths: bool) -> None:
+def require_no_exhaustion(outcome: Outcome, job_set: JobSet, *, replays_deaths: bool) -> None:
     """A rank that met the end of the memory says nothing about the fabric, so its run has no result."""
     has_limit = _address_space_limit() is not None
     # With no limit, only a request that no machine could grant fails, and that is the program's own mistake.
-    if outcome.result.ok or (job.runs_user_code and not has_limit):
+    if outcome.result.ok or (job_set.runs_user_code and not has_limit):
         return
     if any(failure.is_a(*_signs()) for failure in outcome.failures.values()):
         raise out_of_memory()

@@ -94,7 +94,7 @@ class HangAnalyzer:
             for peer in wait.peers or ()
             if peer in rank_table.ended or peer in rank_table.between_attempts
         ]
-        if not gone or not rank_table.tenants[rank_table.job_of[xpu]].job.runs_scripts:
+        if not gone or not rank_table.job_set.jobs[rank_table.job_of[xpu]].runs_script:
             return None
         message = f"{wait.what} depends on {name_ranks(rank_table.ranks(gone))}, whose script has ended"
         return Verdict(Failure.of(PeerUnreachable(message, rank_table.ranks(gone))))

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import SECOND, parse_time
-from fabriclab.model.job import Job, SharedProgram
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.crashes import Death
 from fabriclab.orchestrator.jobs.memory import demand_of
 from fabriclab.orchestrator.jobs.reservations import reserve
-from fabriclab.orchestrator.jobs.scripts import on_this_machine
+from fabriclab.orchestrator.jobs.script_runs import on_this_machine
 from fabriclab.orchestrator.results.capture import Capture, channels_to_capture
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.coordinator import Coordinator
@@ -58,9 +58,9 @@ class RunOptions:
 class Run:
     """Making one checks all input, and launches nothing."""
 
-    def __init__(self, topology: Topology, job: Job, options: RunOptions, spell: Spelling) -> None:
+    def __init__(self, topology: Topology, job_set: JobSet, options: RunOptions, spell: Spelling) -> None:
         self.topology = topology
-        self.job = self.job_set = job
+        self.job_set = job_set
         self.options = options
         self.spell = spell
         with option(spell("verbose")):
@@ -70,7 +70,7 @@ class Run:
         with option(spell("workers")):
             devices = topology.wiring.devices
             if str(options.workers).lower() == AUTO:
-                wanted = fastest_workers(topology, job)
+                wanted = fastest_workers(topology, job_set)
             else:
                 wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
             self.processes = min(wanted, devices)
@@ -78,17 +78,16 @@ class Run:
             self._time_limit = None if options.time_limit is None else _positive_time(options.time_limit)
         with option(spell("stall_limit")):
             # PyTorch's own patience with NCCL.
-            usual = "10min" if job.runs_scripts else "30s"
+            usual = "10min" if job_set.runs_scripts else "30s"
             self.stall_seconds = (
                 _positive_time(usual if options.stall_limit is None else options.stall_limit) / SECOND
             )
         with option(spell("capture")):
             self.captured = channels_to_capture(topology, options.capture or ())
-        for tenant in job.tenants:
-            is_shared = isinstance(job.program, SharedProgram)
-            with option(f"job '{tenant.name}'") if is_shared else contextlib.nullcontext():
-                require_admitted(topology, tenant.members)
-        require_room(topology.wiring, demand_of(job, topology), self.processes, spell("workers"))
+        for job in job_set.jobs:
+            with option(f"job '{job.name}'") if job_set.is_job_file else contextlib.nullcontext():
+                require_admitted(topology, job.members)
+        require_room(topology.wiring, demand_of(job_set, topology), self.processes, spell("workers"))
 
     def execute(
         self,
@@ -112,12 +111,12 @@ class Run:
         try:
             with (
                 collecting_rarely(),
-                on_this_machine(self.job, self.stall_seconds) as job,
+                on_this_machine(self.job_set, self.stall_seconds) as job_set,
                 self._pool(lambda: observe(*progress)) as pool,
                 reserving_memory(),
             ):
                 outcome = self.conduct(
-                    pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture, job=job
+                    pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture, job_set=job_set
                 )
         except WorkerFailed as lost:
             raise lost.failure.exception() from None
@@ -125,7 +124,7 @@ class Run:
             if not is_exhaustion(error):
                 raise
             raise out_of_memory() from None
-        require_no_exhaustion(outcome, self.job, replays_deaths=bool(deaths))
+        require_no_exhaustion(outcome, self.job_set, replays_deaths=bool(deaths))
         outcome.result["wall_s"] = round(time.perf_counter() - started, 3)
         return outcome
 
@@ -138,16 +137,16 @@ class Run:
         deaths: Iterable[Death],
         standing: bool = False,
         capture: Capture | None = None,
-        job: Job | None = None,
+        job_set: JobSet | None = None,
     ) -> Outcome:
         """On workers that are up. `on_round` is called whenever they all stand at the same time."""
         started = time.perf_counter()
-        reserved, tenancy = reserve(self.topology, self.job)
-        blueprint = Blueprint(reserved, self.seed, self.job)
+        reserved, tenancy = reserve(self.topology, self.job_set)
+        blueprint = Blueprint(reserved, self.seed, self.job_set)
         blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
-        layout = Layout(groups, blueprint, job or self.job, self._verbosity, keep_logs, standing)
-        fabric = ControlPlane(pool, layout, self.topology, blueprint, self.job, deaths)
+        layout = Layout(groups, blueprint, job_set or self.job_set, self._verbosity, keep_logs, standing)
+        fabric = ControlPlane(pool, layout, self.topology, blueprint, self.job_set, deaths)
         if capture:
             fabric.clock.on_tapped = capture.add
             for setup in layout.setups:
@@ -155,7 +154,7 @@ class Run:
         coordinator = Coordinator(fabric, self._time_limit)
         coordinator.run(partial(on_round, coordinator))
         outcome = conclude(
-            coordinator, self.topology, self.job, self.seed, self.processes, time.perf_counter() - started
+            coordinator, self.topology, self.job_set, self.seed, self.processes, time.perf_counter() - started
         )
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
         outcome.originals = {fabric.rank_table.place_of(xpu): error for xpu, error in raised.items()}
@@ -168,13 +167,13 @@ class Run:
                 yield in_process
             return
         # Imported here so that a run in one process never loads ZeroMQ.
-        from fabriclab.orchestrator.workers.local import LocalWorkers, worth_preloading
+        from fabriclab.orchestrator.workers.local import LocalWorkers
         from fabriclab.orchestrator.workers.processes import WorkerProcesses
 
         names = worker_names(self.topology.wiring, place(self.topology.wiring, self.processes))
         complain = partial(print, "warning:", file=sys.stderr)
         with contextlib.closing(LocalWorkers(names)) as workers:
-            slow = {name for each in self.job.tenants for name in worth_preloading(each.job)}
+            slow = {name for job in self.job_set.jobs for name in job.program.slow_imports()}
             workers.open(sorted(slow), complain)
             pool = WorkerProcesses(workers, names, self.stall_seconds, complain)
             pool.on_idle = on_idle

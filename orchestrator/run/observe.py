@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fabriclab.model.management import DeviceSummary
 from fabriclab.model.settings import FabricPlan
-from fabriclab.orchestrator.jobs.descriptions import describe_job
+from fabriclab.orchestrator.jobs.descriptions import describe_run
 from fabriclab.orchestrator.results.observation import (
     VERSION,
     Cable,
@@ -32,7 +32,7 @@ def observe(fabric: ControlPlane, living: list[DeviceSummary], time: int) -> Obs
     return Observation(
         version=VERSION,
         plan=plan_of(fabric.topology, fabric.plan),
-        job=describe_job(fabric.job, fabric.topology),
+        job=describe_run(fabric.rank_table.job_set, fabric.topology),
         time=time,
         lives=sorted(lives, key=lambda each: each.name),
         absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],

@@ -12,15 +12,11 @@ from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_time
 from fabriclab.model.counters import total
-from fabriclab.model.job import (
-    Job,
-    SharedProgram,
-    Tenant,
-)
 from fabriclab.model.management import DeviceSummary, RankEnded
+from fabriclab.nodes.job import Job, JobSet
 from fabriclab.numerics import values
 from fabriclab.orchestrator.control.crashes import Death
-from fabriclab.orchestrator.jobs.scripts import crossed_nothing, trained_nothing
+from fabriclab.orchestrator.jobs.script_runs import crossed_nothing, trained_nothing
 from fabriclab.orchestrator.results.job_records import (
     job_record,
     pace_of,
@@ -112,7 +108,7 @@ def _is_for_the_caller(error: BaseException) -> bool:
 
 
 def conclude(
-    run: Coordinator, topology: Topology, job: Job, seed: int, processes: int, wall: float
+    run: Coordinator, topology: Topology, job_set: JobSet, seed: int, processes: int, wall: float
 ) -> Outcome:
     fabric = run.fabric
     rank_table = run.fabric.rank_table
@@ -125,7 +121,7 @@ def conclude(
         else []
     )
     time = max(end.time for end in ends if end.address not in rank_table.background)
-    steps = steps_of([each for each in rank_table.tenants if not each.background], summaries)
+    steps = steps_of([each for each in job_set.jobs if not each.background], summaries)
     ranks = [
         _rank_record(rank_table.rank_of[end.address], end, end.address in rank_table.killed) for end in ends
     ]
@@ -140,28 +136,28 @@ def conclude(
     jobs = []
     flows = []
     untrained = []
-    for tenant, places in zip(rank_table.tenants, rank_table.places, strict=True):
+    for job, places in zip(job_set.jobs, rank_table.places, strict=True):
         own = ranks[places.start : places.stop]
         returned = {place - places.start for place in places if ends[place].address not in rank_table.stopped}
         ok: bool | None = failures.keys().isdisjoint(places)
-        if ok and (tenant.background or run.cancelled) and not was_checked(tenant, returned, summaries):
+        if ok and (job.background or run.cancelled) and not was_checked(job, returned, summaries):
             ok = None
-            warnings.append(_unchecked_warning(tenant, time))
-        if ok and crossed_nothing(tenant.job, ends[places.start : places.stop]):
+            warnings.append(_unchecked_warning(job, time))
+        if ok and crossed_nothing(job, ends[places.start : places.stop]):
             ok = None
-            warnings.append(
-                f"nothing of '{tenant.name}' crossed the fabric: none of its ranks called another"
-            )
-        if trained_nothing(tenant.job, ends[places.start : places.stop]):
-            untrained.append(tenant.name)
-        jobs.append(job_record(tenant, fabric.tenancy.key(tenant.xpus[0]), own, ok, summaries))
-        flows += (own_flows := take_flow_records(tenant.job.program, own))
-        for record in (*own, *own_flows) if isinstance(job.program, SharedProgram) else ():
-            record["job"] = tenant.name
+            warnings.append(f"nothing of '{job.name}' crossed the fabric: none of its ranks called another")
+        if trained_nothing(job, ends[places.start : places.stop]):
+            untrained.append(job.name)
+        jobs.append(job_record(job, fabric.tenancy.key(job.xpus[0]), own, ok, summaries))
+        own_flows = take_flow_records(job.program, own)
+        flows += own_flows
+        if job_set.is_job_file:
+            for record in (*own, *own_flows):
+                record["job"] = job.name
     paces = [
-        pace_of(tenant, record, summaries)
-        for tenant, record in zip(rank_table.tenants, jobs, strict=True)
-        if firings and not tenant.background
+        pace_of(job, record, summaries)
+        for job, record in zip(job_set.jobs, jobs, strict=True)
+        if firings and not job.background
     ]
     events = [event for event in fabric.control_queue.timeline if event.time <= time]
     recovered = recoveries_from(firings, events, paces, [end for _, end in steps])
@@ -209,11 +205,11 @@ def conclude(
     )
 
 
-def _unchecked_warning(tenant: Tenant, time: int) -> str:
-    if not tenant.background:
-        return f"nothing of '{tenant.name}' was checked: it was cancelled before it had ended a step"
+def _unchecked_warning(job: Job, time: int) -> str:
+    if not job.background:
+        return f"nothing of '{job.name}' was checked: it was cancelled before it had ended a step"
     return (
-        f"nothing of the background job '{tenant.name}' was checked: it was stopped at {format_time(time)}, "
+        f"nothing of the background job '{job.name}' was checked: it was stopped at {format_time(time)}, "
         "before it had ended a step or a flow; make it smaller, or the other jobs longer"
     )
 

@@ -15,7 +15,6 @@ import psutil
 import zmq
 
 from fabriclab.core.errors import PeerUnreachable, how_it_ended
-from fabriclab.model.job import FunctionProgram, Job, WorkloadProgram
 from fabriclab.orchestrator.workers.pool import WorkerFailed
 from fabriclab.orchestrator.workers.stalls import StallWatch
 from fabriclab.orchestrator.workers.supervisor import Died
@@ -142,13 +141,3 @@ class LocalWorkers:
                     worker.kill()
         if self._folder:
             self._folder.remove()
-
-
-def worth_preloading(job: Job) -> list[str]:
-    """Slow imports that every rank would otherwise repeat."""
-    program = job.program
-    if isinstance(program, FunctionProgram):
-        return [name for name in ("cloudpickle", "ml_dtypes") if name.encode() in program.pickled]
-    uses_ml_dtypes = job.file and ("ml_dtypes" in job.file.source or "fp8" in job.file.source)
-    work = program.work if isinstance(program, WorkloadProgram) else program
-    return ["ml_dtypes"] if uses_ml_dtypes or getattr(work, "dtype", None) == "bf16" else []

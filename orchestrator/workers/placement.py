@@ -7,9 +7,8 @@ import itertools
 import os
 from functools import partial
 
-from fabriclab.model.job import Job, PairProgram, Stepped
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.jobs.payload import payload_per_rank
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.runtime.protocol import Setup
@@ -26,13 +25,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fastest_workers(topology: Topology, job: Job) -> int:
+def fastest_workers(topology: Topology, job_set: JobSet) -> int:
     """0 for the caller's own process, which is also the only safe guess for a user's code."""
     transport = topology.keys.transport
-    if job.runs_user_code or job.ranks < _LEAST_XPUS or transport.burst != 1 or usable_cores() < 2:
+    job = job_set.lone_job
+    if job is None or job_set.runs_user_code:
         return 0
-    steps = job.program.iters if isinstance(job.program, Stepped) else 1
-    frames = (payload_per_rank(job) or 0) * job.ranks * steps / transport.mtu
+    if job.ranks < _LEAST_XPUS or transport.burst != 1 or usable_cores() < 2:
+        return 0
+    payload = job.program.payload_per_rank(job.ranks) or 0
+    frames = payload * job.ranks * job.program.step_count / transport.mtu
     return 2 if frames >= _LEAST_FRAMES else 0
 
 
@@ -84,7 +86,7 @@ class Layout:
         self,
         groups: list[list[int]],
         blueprint: Blueprint,
-        job: Job,
+        job_set: JobSet,
         verbosity: int,
         keep_logs: bool,
         standing: bool,
@@ -94,7 +96,7 @@ class Layout:
         self.setups = [
             Setup(
                 blueprint.fabric,
-                job,
+                job_set,
                 [blueprint.devices[device] for device in group],
                 {},
                 verbosity,
@@ -104,7 +106,8 @@ class Layout:
             for group in groups
         ]
         self.latencies: list[dict[int, int]] = [{} for _ in groups]
-        for hop in blueprint.hops(with_loads=job.runs_user_code or isinstance(job.program, PairProgram)):
+        uses_load_store = any(job.program.uses_load_store for job in job_set.jobs)
+        for hop in blueprint.hops(with_loads=uses_load_store):
             near = self.worker_of[hop.sender]
             far = self.worker_of[hop.receiver]
             if near != far:

@@ -99,7 +99,7 @@ def measured_rows(sweep: Sweep, runs: Sequence[Run]) -> Iterator[Row]:
     """Up to the first that fails."""
     faults = dict(enumerate(runs[0].topology.faults))
     for run in runs:
-        with stdout_to_stderr(), progress_line(run.job) as observe:
+        with stdout_to_stderr(), progress_line(run.job_set) as observe:
             outcome = run.execute(observe)
         faults = {
             number: each for number, each in faults.items() if outcome.result.faults[number].fired_us is None
@@ -108,6 +108,6 @@ def measured_rows(sweep: Sweep, runs: Sequence[Run]) -> Iterator[Row]:
             click.echo(printable(line), err=True)
         if outcome.failures:
             break
-        yield row_of(run.job, outcome.result, sweep.warmup, sweep.checked)
+        yield row_of(run.job_set, outcome.result, sweep.warmup, sweep.checked)
     for fault in faults.values():
         click.echo(printable(f"warning: the fault '{fault.kind}: {fault.target}' fired at no size"), err=True)

@@ -27,13 +27,13 @@ from fabriclab.cli.shared.flags import (
 )
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
+from fabriclab.core.wording import count
 from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.writing import require_writable
-from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.descriptions import count
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.results.result import as_json as plain
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.workers.placement import usable_cores
@@ -108,9 +108,9 @@ def _campaign(
         settings = {key: value for key, value in settings.items() if not key.startswith("faults")}
     campaign = Campaign(fabric, source, settings, 0, replace(options, seed=None), job, same_results)
     # One run made ready shows any bad flag before the first is launched.
-    sample = job if "program" in job else {**job, "collective": campaign.collectives[0], "size": 0}
+    sample = job if "program" in job else {**job, "collective": campaign.collectives[0].name, "size": 0}
     campaign.seed = Run(
-        fabric, build_job(as_job_options(sample), fabric, spell_flag), options, spell_flag
+        fabric, build_job_set(as_job_options(sample), fabric, spell_flag), options, spell_flag
     ).seed
     return campaign
 

@@ -14,9 +14,9 @@ from fabriclab.cli.render.topology import TopologyReport
 from fabriclab.cli.shared.flags import topology_from
 from fabriclab.cli.shared.long_work import saying_if_long
 from fabriclab.core.units import format_rate, format_size, format_time
-from fabriclab.model.settings import LinkSettings
+from fabriclab.core.wording import count
+from fabriclab.model.settings import Fec, FlowControl, LinkSettings
 from fabriclab.model.trees import trees_for
-from fabriclab.orchestrator.jobs.descriptions import count
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
 from fabriclab.orchestrator.topology.analysis.cabling import cables_of
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -85,11 +85,11 @@ def _link(link: LinkSettings) -> str:
     words = [format_rate(link.rate), format_time(link.flight)]
     if link.optics:
         words.append(link.optics)
-    if link.fec != "none":
+    if link.fec != Fec.NONE:
         words.append(link.fec)
     if link.retry:
         words.append("retry")
-    if link.flow_control != "none":
+    if link.flow_control != FlowControl.NONE:
         words.append(link.flow_control)
     if link.ber:
         words.append(f"ber {link.ber:g}")

@@ -23,7 +23,7 @@ from fabriclab.orchestrator.experiments.compare.software import own_software, wi
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
 from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
@@ -134,7 +134,7 @@ def _cases(
         of_job: dict[str, Any] = {key: sweep[key] for key in JOB_KEYS if key in sweep}
         with option(label_of(name, sweep)):
             wanted = as_job_options({**request, **of_job, "params": parse_params([*params, *own])})
-            run = Run(topology, build_job(wanted, topology, spell_flag), options, spell_flag)
+            run = Run(topology, build_job_set(wanted, topology, spell_flag), options, spell_flag)
         yield RowPlan(name, sweep, run, note)
 
 
@@ -168,10 +168,10 @@ def _refuse_overruled(keys: list[str], request: JobOptions, changes: Sequence[st
 
 
 def _require_equal_ranks(cases: list[RowPlan]) -> None:
-    fewest, most = (pick(cases, key=lambda case: case.run.job.ranks) for pick in (min, max))
-    if (ranks := fewest.run.job.ranks) != most.run.job.ranks:
+    fewest, most = (pick(cases, key=lambda case: case.run.job_set.ranks) for pick in (min, max))
+    if (ranks := fewest.run.job_set.ranks) != most.run.job_set.ranks:
         raise ConfigError(
-            f"{fewest.label} has {ranks} ranks and {most.label} has {most.run.job.ranks}, so their jobs "
+            f"{fewest.label} has {ranks} ranks and {most.label} has {most.run.job_set.ranks}, so their jobs "
             f"differ; add --ranks {ranks}, or --ranks all to fill each fabric"
         )
 

@@ -17,11 +17,12 @@ from fabriclab.cli.render.summary import finding_lines, setup_lines, timeline_li
 from fabriclab.cli.shared.flags import assignments, given_job_keys, spell_flag, take_run_options
 from fabriclab.core.parsing import option
 from fabriclab.core.units import US, format_time
+from fabriclab.core.wording import count
 from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.files.writing import unused_like
-from fabriclab.orchestrator.jobs.descriptions import count, describe_job
-from fabriclab.orchestrator.jobs.scripts import as_second_run
+from fabriclab.orchestrator.jobs.descriptions import describe_run
+from fabriclab.orchestrator.jobs.script_runs import as_second_run
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep, require_room_for_capture
 from fabriclab.orchestrator.results import result
@@ -92,12 +93,12 @@ def amendments_from(changes: list[str], faults: list[str], params: list[str], **
 def _run(drill: Drill, folder: Path | None) -> DrillReport:
     for note in drill.run.topology.notes:
         click.echo(printable(f"warning: {note}"), err=True)
-    with stdout_to_stderr(), progress_line(drill.run.job) as observe:
+    with stdout_to_stderr(), progress_line(drill.run.job_set) as observe:
         started = time.time_ns()
         outcome = clean = execute_and_keep(drill.run, folder, observe, drill.deaths)
         if drill.run.topology.faults or drill.deaths:
             second = drill.without_faults()
-            second.job = as_second_run(second.job, started)
+            second.job_set = as_second_run(second.job_set, started)
             clean = second.execute(observe)
     return DrillReport(drill, outcome, clean)
 
@@ -107,7 +108,7 @@ def report_lines(report: DrillReport) -> Iterator[str]:
     faulty = report.outcome.result
     clean = report.clean.result
     yield row(
-        "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_job(run.job, run.topology)}"
+        "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_run(run.job_set, run.topology)}"
     )
     yield from setup_lines(run.topology)
     yield from timeline_lines(faulty)

@@ -23,7 +23,7 @@ from fabriclab.orchestrator.run.launch import AUTO, RunOptions
 def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) -> bool:
     recording = load_run(Path(folder), RunOptions(workers=workers or AUTO, **flags), spell_flag)
     run = recording.run
-    with stdout_to_stderr(), progress_line(run.job) as observe:
+    with stdout_to_stderr(), progress_line(run.job_set) as observe:
         outcome = execute_and_keep(run, None, observe, recording.deaths)
     changes = _changes(recording, outcome.result)
     for line in error_lines(outcome.failures, outcome.result.ranks):
@@ -38,7 +38,7 @@ def replay_run(folder: str, workers: str | None, as_json: bool, **flags: Any) ->
         }
         click.echo(json.dumps(result.as_json(outcome.result) | verdict, allow_nan=False))
     else:
-        lines = [*summary_lines(outcome, run.topology, run.job), *_verdict_lines(recording, changes)]
+        lines = [*summary_lines(outcome, run.topology, run.job_set), *_verdict_lines(recording, changes)]
         click.echo(printable("\n".join(lines)))
     return not changes
 
@@ -50,7 +50,7 @@ def _changes(recording: Recording, replayed: result.Result) -> list[str]:
         return ["the recorded digest is unknown; that run lost its workers"]
     if recording.digest != replayed.digest:
         hint = "a program may depend on more than its seed, or a file was changed, or left by the first run"
-        if recording.run.job.runs_scripts:
+        if recording.run.job_set.runs_scripts:
             hint += "; keep checkpoints in {checkpoints}"
         return [f"the recorded digest is {recording.digest}; {hint}"]
     return []

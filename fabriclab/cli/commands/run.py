@@ -14,7 +14,7 @@ from fabriclab.cli.render.streams import printable, stdout_to_stderr
 from fabriclab.cli.render.summary import error_lines, summary_lines
 from fabriclab.cli.shared.flags import parse_params, spell_flag, take_run_options, topology_from
 from fabriclab.model.job_options import as_job_options
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results import result
@@ -39,10 +39,10 @@ def run_job(
 
     options = take_run_options(flags)
     fabric = topology_from(topology, changes, faults)
-    job = build_job(as_job_options({**flags, "params": parse_params(params)}), fabric, spell)
-    run = Run(fabric, job, options, spell_flag)
+    job_set = build_job_set(as_job_options({**flags, "params": parse_params(params)}), fabric, spell)
+    run = Run(fabric, job_set, options, spell_flag)
     folder = unused_folder(out, spell_flag)
-    with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job) as observe:
+    with stdout_to_stderr() if as_json else contextlib.nullcontext(), progress_line(run.job_set) as observe:
         outcome = execute_and_keep(run, folder, observe)
     return show_outcome(outcome, run, as_json)
 
@@ -56,5 +56,5 @@ def show_outcome(outcome: Outcome, run: Run, as_json: bool) -> bool:
     if as_json:
         click.echo(json.dumps(result.as_json(outcome.result), allow_nan=False))
     else:
-        click.echo(printable("\n".join(summary_lines(outcome, run.topology, run.job))))
+        click.echo(printable("\n".join(summary_lines(outcome, run.topology, run.job_set))))
     return outcome.result.ok

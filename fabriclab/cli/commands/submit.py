@@ -19,8 +19,9 @@ from fabriclab.cli.render.streams import printable
 from fabriclab.cli.shared.connecting import connect
 from fabriclab.cli.shared.flags import spell_flag
 from fabriclab.core.errors import ConfigError, FabricError
-from fabriclab.model.job import FileProgram, Job, SharedProgram
 from fabriclab.model.job_options import as_job_options
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.orchestrator.cluster import packing
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.jobs import QUEUED, RUNNING
@@ -37,7 +38,7 @@ from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, read_drills
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.python_source import helpers_of
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import save_run, unused_folder
 from fabriclab.orchestrator.results.result import as_json as plain
 from fabriclab.orchestrator.run.launch import Run
@@ -72,7 +73,7 @@ def submit_job(
         run = planned.run if planned else _plain_run(amendments)
         for note in run.topology.notes:
             click.echo(printable(f"warning: {note}"), err=True)
-        if folder and (detach or run.job.is_endless):
+        if folder and (detach or run.job_set.is_endless):
             raise ConfigError(
                 "--out: needs a job that is waited for and ends by itself; use export afterwards"
             )
@@ -85,7 +86,7 @@ def submit_job(
             )
         request = Submit(
             topology=plain(run.topology.written),
-            job=_with_helpers(run.job),
+            job_set=run.job_set.with_programs(_with_helpers),
             seed=run.seed,
             time_limit=run.options.time_limit,
             controller=None if is_withheld else controller,
@@ -97,7 +98,7 @@ def submit_job(
         if detach:
             click.echo(json.dumps({"version": 1, "job": number}) if as_json else number)
             return True
-        view = _await(client, number, run.job)
+        view = _await(client, number, run.job_set)
     if view.outcome is None or view.ran is None:
         raise FabricError(f"job {number} ({view.state}) has no result" + f": {view.error}" * bool(view.error))
     outcome = packing.unpack(view.outcome)
@@ -128,26 +129,23 @@ def _one_drill(name: str, amendments: Amendments) -> Drill:
 def _plain_run(amendments: Amendments) -> Run:
     assert amendments.topology
     topology = load_topology(amendments.topology, amendments.changes, amendments.faults)
-    job = build_job(as_job_options(amendments.job), topology, spell_flag, may_be_endless=True)
-    return Run(topology, job, amendments.options, spell_flag)
+    job_set = build_job_set(as_job_options(amendments.job), topology, spell_flag, may_be_endless=True)
+    return Run(topology, job_set, amendments.options, spell_flag)
 
 
-def _with_helpers(job: Job) -> Job:
-    if isinstance(program := job.program, SharedProgram):
-        tenants = [msgspec.structs.replace(each, job=_with_helpers(each.job)) for each in program.tenants]
-        return msgspec.structs.replace(job, program=SharedProgram(tenants, program.isolated))
-    if job.file is None:
-        return job
-    file = msgspec.structs.replace(job.file, helpers=helpers_of(job.file))
-    program = file if isinstance(program, FileProgram) else msgspec.structs.replace(program, file=file)
-    return msgspec.structs.replace(job, program=program)
+def _with_helpers(program: Program) -> Program:
+    """The cluster's workers cannot see the files beside the user's, so those that it imports go with it."""
+    file = program.source_file
+    if file is None:
+        return program
+    return program.with_source_file(msgspec.structs.replace(file, helpers=helpers_of(file)))
 
 
-def _await(client: Client, number: int, job: Job) -> JobView:
+def _await(client: Client, number: int, job_set: JobSet) -> JobView:
     """Ctrl-C cancels the job, as it would end a `run`."""
     try:
-        with progress_line(job) as observe:
-            _until_ended(client, number, lambda view: observe(view.time, view.steps * job.ranks))
+        with progress_line(job_set) as observe:
+            _until_ended(client, number, lambda view: observe(view.time, view.steps * job_set.ranks))
     except KeyboardInterrupt:
         with contextlib.suppress(FabricError), contextlib.closing(client.another()) as fresh:
             fresh.ask(Cancel(number), int)

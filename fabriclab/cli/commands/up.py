@@ -21,13 +21,13 @@ from fabriclab.cli.shared.ready_file import ready_file_of
 from fabriclab.cli.shared.wall import address_of, seconds_of
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.core.parsing import option, whole_number
+from fabriclab.core.wording import count
 from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.compose import write_project
 from fabriclab.orchestrator.cluster.daemon import ClusterOptions, serve_cluster
 from fabriclab.orchestrator.cluster.messages import GetStatus
 from fabriclab.orchestrator.cluster.state_dir import StateDir
 from fabriclab.orchestrator.files.writing import require_writable
-from fabriclab.orchestrator.jobs.descriptions import count
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.workers.limits import require_room

@@ -11,11 +11,13 @@ from pathlib import Path
 
 from fabriclab.cli.render.streams import printable
 from fabriclab.cli.render.table import WIDTH, Column, figure, table
-from fabriclab.model.job import CollectiveProgram, Job
+from fabriclab.core.wording import count
 from fabriclab.model.wiring import Wiring
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.compare.rows import Row
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, label_of
-from fabriclab.orchestrator.jobs.descriptions import count, work_and_proof
+from fabriclab.orchestrator.jobs.descriptions import describe_work
 from fabriclab.orchestrator.topology.faults.entries import Fault
 
 _WIDEST_LABEL = 28
@@ -75,20 +77,21 @@ def _wrapped(text: str) -> list[str]:
 
 
 def title_of(cases: list[RowPlan], seeds: range) -> str:
-    works = list(dict.fromkeys(_work(case.run.job) for case in cases))
+    works = list(dict.fromkeys(_work(case.run.job_set) for case in cases))
     # Where a sweep makes the jobs differ, its column says how.
     work = works[0] if len(works) == 1 else works[0].split()[0]
-    ranks = {case.run.job.ranks for case in cases}
+    ranks = {case.run.job_set.ranks for case in cases}
     where = f", timed on {count(min(ranks), 'xPU')}" if len(ranks) == 1 else ""
     drawn = f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
     software = next((f", {case.software_note}" for case in cases if case.software_note), "")
     return f"{work}{where}{software}; {drawn}; times are virtual"
 
 
-def _work(job: Job) -> str:
+def _work(job_set: JobSet) -> str:
     """Without the algorithm, which may differ between fabrics."""
-    algo = Path(job.program.algo).name if isinstance(job.program, CollectiveProgram) else ""
-    return work_and_proof(job)[0].removeprefix(algo).strip()
+    program = job_set.lone_program
+    algo = program.algo_name if isinstance(program, CollectiveProgram) else ""
+    return describe_work(job_set).removeprefix(algo).strip()
 
 
 def _text(heading: str, cells: list[str]) -> Column:

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterator
 
 from fabriclab.core.units import format_time
-from fabriclab.model.job import CollectiveProgram, Job
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.run.launch import Observer
 
 _QUIET_SECONDS = 1.0
@@ -24,22 +25,21 @@ def show_progress(text: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_line(job: Job) -> Iterator[Observer]:
+def progress_line(job_set: JobSet) -> Iterator[Observer]:
     """Of one run, once it has lasted a second."""
     if not sys.stderr.isatty():
         yield lambda *_: None
         return
     started = time.monotonic()
     next_update = started + _QUIET_SECONDS
-    total = (
-        f" of {job.program.iters}" if isinstance(job.program, CollectiveProgram) and job.program.iters else ""
-    )
+    program = job_set.lone_program
+    total = f" of {program.iters}" if isinstance(program, CollectiveProgram) and program.iters else ""
 
     def observe(now: int, steps: int) -> None:
         nonlocal next_update
         if (wall := time.monotonic()) >= next_update:
             next_update = wall + _SECONDS_BETWEEN
-            done = f", {steps // job.ranks}{total} steps done" if steps or total else ""
+            done = f", {steps // job_set.ranks}{total} steps done" if steps or total else ""
             show_progress(f"running: {format_time(now)} virtual{done}, {wall - started:.0f} s wall")
 
     try:

@@ -12,19 +12,14 @@ from fabriclab.cli.render.torch_summary import account_lines
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
-from fabriclab.model.job import (
-    CollectiveProgram,
-    Job,
-    ScriptProgram,
-    SharedProgram,
-    Tenant,
-    WorkloadProgram,
-)
+from fabriclab.core.wording import count
+from fabriclab.nodes.job import Job, JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from fabriclab.nodes.job_kinds.workload import Workload
+from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
-from fabriclab.orchestrator.experiments.bench.rows import bus_factor
-from fabriclab.orchestrator.jobs.descriptions import count, describe_job, work_and_proof
-from fabriclab.orchestrator.jobs.payload import payload_per_rank
+from fabriclab.orchestrator.jobs.descriptions import describe_run, proof_of
 from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -35,13 +30,13 @@ _EVENTS_SHOWN = 16
 _WIDEST_VALUE = 90
 
 
-def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[str]:
+def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iterator[str]:
     result = outcome.result
-    work = describe_job(job, topology)
-    proof = work_and_proof(job)[1]
+    work = describe_run(job_set, topology)
+    proof = proof_of(job_set)
     if unchecked := [record.name for record in result.jobs if record.ok is None]:
         proof = "nothing was checked"
-        if isinstance(job.program, SharedProgram):
+        if job_set.is_job_file:
             proof = f"no job failed, but nothing of {', '.join(unchecked)} was checked"
     elif any(flow.end_us is None for flow in result.flows):
         proof += ", as far as the flows in the background got"
@@ -60,9 +55,9 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
         count(result.processes, "worker process", "worker processes") if result.processes else "this process"
     )
     yield row("time", f"{_time(result.time_us)} virtual; {result.wall_s:.1f} s wall, in {where}")
-    if isinstance(job.program, SharedProgram):
-        for tenant, record in zip(job.tenants, result.jobs, strict=True):
-            yield from _job_lines(tenant, record)
+    if job_set.is_job_file:
+        for job, record in zip(job_set.jobs, result.jobs, strict=True):
+            yield from _job_lines(job, record)
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
     yield from setup_lines(topology)
@@ -70,12 +65,12 @@ def summary_lines(outcome: Outcome, topology: Topology, job: Job) -> Iterator[st
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
         )
-    for tenant, record in zip(job.tenants, result.jobs, strict=True):
-        if isinstance(tenant.job.program, ScriptProgram):
-            yield from account_lines(tenant.job.program, record)
-    if result.ok and result.time_us and (bandwidth := _bandwidth(result, job)):
+    for job, record in zip(job_set.jobs, result.jobs, strict=True):
+        if isinstance(job.program, ScriptProgram):
+            yield from account_lines(job.program, record)
+    if result.ok and result.time_us and (bandwidth := _bandwidth(result, job_set)):
         yield row("bandwidth", bandwidth)
-    if result.algorithms and not isinstance(job.program, CollectiveProgram):
+    if result.algorithms and not isinstance(job_set.lone_program, CollectiveProgram):
         yield row(
             "algorithms", "; ".join(f"{name}: {', '.join(used)}" for name, used in result.algorithms.items())
         )
@@ -104,13 +99,13 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     yield row("advice", finding.advice)
 
 
-def _job_lines(tenant: Tenant, record: JobRecord) -> Iterator[str]:
+def _job_lines(job: Job, record: JobRecord) -> Iterator[str]:
     where = f"{record.work} on {count(len(record.xpus), 'xPU')}" + ", in the background" * record.background
     verdict = {True: "ok", False: "FAILED", None: "nothing checked"}[record.ok]
     yield row("job", f"{record.name}: {verdict} after {_time(record.time_us)}; {where}")
     if record.steps_us:
         yield row("  requests" if "late" in record else "  steps", _describe_steps(record))
-    held = tenant.reservation
+    held = job.reservation
     reserved = (
         held.traffic_class and f"class {held.traffic_class}",
         held.priority is not None and f"priority {held.priority}",
@@ -155,18 +150,21 @@ def _time(microseconds: float) -> str:
     return format_time(microseconds * US)
 
 
-def _bandwidth(result: Result, job: Job) -> str | None:
+def _bandwidth(result: Result, job_set: JobSet) -> str | None:
+    job = job_set.lone_job
+    if job is None:
+        return None
     program = job.program
     if isinstance(program, CollectiveProgram) and program.size and (busy := sum(result.steps_us)):
         rate = program.size * len(result.steps_us) / busy / 1000
-        return f"{rate:.2f} GB/s algorithm, {rate * bus_factor(program.collective, job.ranks):.2f} GB/s bus"
-    if result.flows and not isinstance(program, SharedProgram):
+        return f"{rate:.2f} GB/s algorithm, {rate * program.bus_factor(job.ranks):.2f} GB/s bus"
+    if result.flows:
         span = result.time_us - min(flow.start_us for flow in result.flows)
         slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)
         total = format_rate(sum(flow.size for flow in result.flows) * 8e6 / span)
         return f"{total} in all; the slowest flow took {_time(slowest)}"
-    if isinstance(program, WorkloadProgram) and (busy := sum(result.steps_us)):
-        bits = 8 * (payload_per_rank(job) or 0) * len(result.steps_us)
+    if isinstance(program, Workload) and (busy := sum(result.steps_us)):
+        bits = 8 * (program.payload_per_rank(job.ranks) or 0) * len(result.steps_us)
         return f"{format_rate(bits * 1e6 / busy)} of payload for each xPU"
     return None
 

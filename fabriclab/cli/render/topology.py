@@ -10,7 +10,7 @@ from typing import Any
 from fabriclab.cli.render.streams import row
 from fabriclab.cli.render.table import figure
 from fabriclab.core.units import format_rate
-from fabriclab.orchestrator.jobs.descriptions import count
+from fabriclab.core.wording import count
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import CableGroup, DeviceGroup, bill_of
 from fabriclab.orchestrator.topology.analysis.bisection import bisection_of
 from fabriclab.orchestrator.topology.analysis.diameter import longest_path_of

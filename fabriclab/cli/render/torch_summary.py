@@ -9,7 +9,7 @@ from fabriclab.cli.render.streams import row
 from fabriclab.cli.render.table import Column, table
 from fabriclab.core.errors import name_ranks
 from fabriclab.core.units import US, format_size, format_time
-from fabriclab.model.job import ScriptProgram
+from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.results.result import JobRecord
 
 _SHOWN = 16

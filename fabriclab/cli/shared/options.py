@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection
 
 import click
 
+from fabriclab.core.wording import one_of
 from fabriclab.model.job_options import JOB_OPTIONS, JobOptions, ScriptOptions, flags_of, options_in
+from fabriclab.nodes.workloads import workload_names
 
 # The exit statuses beside 0.
 FAILED = 1
@@ -23,7 +25,7 @@ def _together(*decorators: Decorator) -> Decorator:
 
 def job_flag(name: str) -> Decorator:
     declared = JOB_OPTIONS[name]
-    text = (declared.help or "").replace("{workloads}", "moe, training, inference, incast or permutation")
+    text = (declared.help or "").replace("{workloads}", one_of(workload_names()))
     return click.option(
         *flags_of(name), name, metavar=declared.metavar, help=text, multiple=declared.is_mapping
     )

@@ -10,7 +10,7 @@ from typing import Any
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.core.units import parse_size
-from fabriclab.nodes.workloads.point_to_point import OPERATIONS
+from fabriclab.nodes.job_kinds.point_to_point import OPERATIONS
 from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
 from fabriclab.orchestrator.experiments.bench.nccl_table import Table, table_of
 from fabriclab.orchestrator.experiments.bench.rows import Row

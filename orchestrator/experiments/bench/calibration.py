@@ -13,7 +13,8 @@ import numpy as np
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
-from fabriclab.model.job import CollectiveProgram, Job
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, size_range, table_for
 from fabriclab.orchestrator.experiments.bench.fitting import Makeup, fit
 from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
@@ -99,7 +100,7 @@ class _Trial:
 
         @functools.cache
         def time_of(probe: str, program: CollectiveProgram) -> float:
-            job = msgspec.structs.replace(self._jobs[0], program=program)
+            job = self._jobs[0].with_programs(lambda _: program)
             outcome = Run(probes[probe], job, RunOptions(workers=0, time_limit="200h"), str).execute()
             if error := outcome.first_error():
                 raise error
@@ -140,6 +141,6 @@ class _Trial:
         )
 
 
-def _program(job: Job) -> CollectiveProgram:
-    assert isinstance(job.program, CollectiveProgram)
-    return job.program
+def _program(job_set: JobSet) -> CollectiveProgram:
+    assert isinstance(job_set.lone_program, CollectiveProgram)
+    return job_set.lone_program

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.nodes.collectives.choice import parse_collective
+from fabriclab.nodes.collectives.kinds import parse_collective
 from fabriclab.orchestrator.experiments.bench.nccl_rows import (
     Measured,
     RowStart,
@@ -124,7 +124,7 @@ def _collective_of(program: str) -> str:
     """Our name for it, or else its own, such as sendrecv."""
     name = without_suffix(program.rpartition("/")[2])
     try:
-        return parse_collective(name)
+        return parse_collective(name).name
     except ConfigError:
         return name[:40]
 

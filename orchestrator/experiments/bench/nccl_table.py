@@ -11,16 +11,25 @@ from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
-from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
+from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.numerics.arithmetic import OPS
 from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.experiments.bench.nccl_log import LoggedTest, NcclLog, Skipped
 from fabriclab.orchestrator.experiments.bench.nccl_rows import Measured
-from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES, bus_factor
 from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
 
 _SENDRECV = "sendrecv"
-_RUN_HERE = ("allreduce", "reduce", "broadcast", *IN_PIECES)
+# The programs of nccl-tests that are also collectives of ours.
+_RUN_HERE = (
+    "allreduce",
+    "reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+    "allgather",
+    "reduce_scatter",
+    "alltoall",
+)
 _NEVER_IN_PLACE = ("alltoall", _SENDRECV)
 
 
@@ -44,9 +53,9 @@ class Table:
         """The out-of-place time of each case with a size in this range, and the other rows."""
         times: dict[LoggedCase, float] = {}
         skipped = list(self.skipped)
-        pieces = self.ranks if self.collective in IN_PIECES else 1
+        chunks = self.ranks if COLLECTIVES[self.collective].is_chunked else 1
         for row in self.rows:
-            if reason := _reason_to_skip(row, pieces, first, last):
+            if reason := _reason_to_skip(row, chunks, first, last):
                 skipped.append(Skipped(row.line, row.size, reason))
             elif (case := LoggedCase(row.size, parse_dtype(row.dtype), row.op, row.root)) in times:
                 skipped.append(Skipped(row.line, row.size, "a repeat"))
@@ -67,11 +76,11 @@ def _item_size(row: Measured) -> int | None:
         return None
 
 
-def _reason_to_skip(row: Measured, pieces: int, first: int, last: int) -> str | None:
+def _reason_to_skip(row: Measured, chunks: int, first: int, last: int) -> str | None:
     if (item := _item_size(row)) is None:
         return f"of the type {row.dtype:.20}"
     reasons = {
-        "empty": row.size < item * pieces,
+        "empty": row.size < item * chunks,
         f"below {format_size(first)}": row.size < first,
         f"above {format_size(last)}": row.size > last,
         "not whole elements": row.size % item,
@@ -82,27 +91,31 @@ def _reason_to_skip(row: Measured, pieces: int, first: int, last: int) -> str | 
 
 def _has_figures_of(row: Measured, program: str, ranks: int) -> bool:
     """Whether busbw and the count are what that program prints on that many ranks."""
+    collective = COLLECTIVES.get(program)
+    is_chunked = collective is not None and collective.is_chunked
     counted = row.elements * (_item_size(row) or 0)
-    if 0 < counted < row.size and (program not in IN_PIECES or counted * ranks != row.size):
+    if 0 < counted < row.size and (not is_chunked or counted * ranks != row.size):
         return False
-    factor = 1 if program == _SENDRECV else bus_factor(program, ranks)
+    factor = collective.bus_factor(ranks) if collective else 1
     rounding = row.busbw.rounding + factor * row.algbw.rounding
     return abs(row.busbw.value - factor * row.algbw.value) <= rounding + 1e-9
 
 
 def _has_columns_of(test: LoggedTest, row: Measured, program: str) -> bool:
-    if (row.root is not None) != (program in ROOTED):
+    collective = COLLECTIVES.get(program)
+    is_rooted = collective is not None and collective.is_rooted
+    if (row.root is not None) != is_rooted:
         return False
     checked_in_place = {each.is_checked_in_place for each in test.rows} - {None}
     if checked_in_place and checked_in_place != {program not in _NEVER_IN_PLACE}:
         return False
-    if program == _SENDRECV:
-        # It reduces nothing, but some versions print `sum` for it.
+    if collective is None:
+        # sendrecv reduces nothing, but some versions print `sum` for it.
         return row.op in (None, "sum")
     if row.redop is None and test.has_redop_heading is not None and program in ("allgather", "alltoall"):
         # While each program had its own headings, only alltoall had one over the empty cell.
         return test.has_redop_heading == (program == "alltoall")
-    return (row.op is not None) == (program in REDUCING)
+    return (row.op is not None) == collective.reduces
 
 
 def _telling_row(test: LoggedTest) -> Measured:

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fabriclab.core.units import US
-from fabriclab.model.job import CollectiveProgram, Job, PairProgram
-from fabriclab.nodes.collectives.choice import REDUCING, ROOTED
-from fabriclab.nodes.workloads.point_to_point import OUTSTANDING
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from fabriclab.nodes.job_kinds.point_to_point import TX_DEPTH, PairProgram
 from fabriclab.numerics.dtypes import item_size
 from fabriclab.orchestrator.results.result import Result, percentiles
 
 Row = dict[str, Any]
-# The collectives whose buffer is a piece for each rank.
-IN_PIECES = ("gather", "scatter", "allgather", "reduce_scatter", "alltoall")
 
 
-def bus_factor(collective: str, ranks: int) -> float:
-    """nccl-tests' ratio of bus bandwidth to algorithm bandwidth. It has none for MoE, where we use 1."""
-    if collective in ("broadcast", "reduce", "dispatch", "combine"):
-        return 1
-    return (2 if collective == "allreduce" else 1) * (ranks - 1) / ranks
-
-
-def row_of(job: Job, result: Result, warmup: int, checked: bool) -> Row:
+def row_of(job_set: JobSet, result: Result, warmup: int, checked: bool) -> Row:
     measured = [rank.result for rank in result.ranks if rank.result]
-    program = job.program
+    program = job_set.lone_program
     assert isinstance(program, CollectiveProgram | PairProgram)
     row = (
         _pair_row(program, measured[0])
@@ -45,17 +35,17 @@ def _collective_row(program: CollectiveProgram, measured: list[Row], warmup: int
     times = (ends - starts)[warmup:] / US
     ranks = len(measured)
     rate = _gigabytes_per_second(program.size, times.mean())
-    pieces = ranks if program.collective in IN_PIECES else 1
+    chunks = ranks if program.kind.is_chunked else 1
     return {
         "size": program.size,
-        "count": program.size // item_size(program.dtype) // pieces,
+        "count": program.size // item_size(program.dtype) // chunks,
         "dtype": program.dtype,
-        "op": program.op if program.collective in REDUCING else None,
-        "root": program.root if program.collective in ROOTED else None,
-        "algo": Path(program.algo).name,
+        "op": program.op if program.kind.reduces else None,
+        "root": program.root if program.kind.is_rooted else None,
+        "algo": program.algo_name,
         "time_us": float(times.mean()),
         "algbw_GBps": rate,
-        "busbw_GBps": rate * bus_factor(program.collective, ranks),
+        "busbw_GBps": rate * program.bus_factor(ranks),
         **percentiles(times, 50, 95, 99),
     }
 
@@ -86,7 +76,7 @@ def _peak_rate(size: int, ends: Any) -> float:
     """
     count = len(ends)
     # Past the first lot, each operation starts when an earlier one ends.
-    starts = np.concatenate([np.zeros(OUTSTANDING), ends])[:count]
+    starts = np.concatenate([np.zeros(TX_DEPTH), ends])[:count]
     lengths = (*(2**power for power in range(count.bit_length())), count)
     return max(
         _gigabytes_per_second(size * n, (ends[n - 1 :] - starts[: count - n + 1]).min()) for n in lengths

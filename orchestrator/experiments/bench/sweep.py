@@ -12,22 +12,22 @@ from msgspec.structs import replace
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.units import parse_size
-from fabriclab.model.job import CollectiveProgram, Job, PairProgram
 from fabriclab.model.job_options import JobOptions
-from fabriclab.nodes.collectives.choice import COLLECTIVES, REDUCING, ROOTED, parse_collective
-from fabriclab.nodes.workloads.point_to_point import OPERATIONS, WORD_OPERATIONS
+from fabriclab.nodes.collectives.kinds import COLLECTIVES, parse_collective
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from fabriclab.nodes.job_kinds.point_to_point import OPERATIONS, Operation, PairProgram
 from fabriclab.numerics import values
 from fabriclab.numerics.arithmetic import OPS
-from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE, item_size, parse_dtype
+from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.experiments.bench.nccl_log import without_suffix
 from fabriclab.orchestrator.experiments.bench.nccl_table import LoggedCase
-from fabriclab.orchestrator.experiments.bench.rows import IN_PIECES
-from fabriclab.orchestrator.jobs.build import build_job, count_ranks
+from fabriclab.orchestrator.jobs.build import build_job_set, count_ranks
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _MAX_ROWS = 10_000
-# nccl-tests cuts each rank's piece to a multiple of this many bytes.
-_PIECE_ALIGNMENT = 16
+# nccl-tests cuts each rank's chunk to a multiple of this many bytes.
+_CHUNK_ALIGNMENT = 16
 _FLAGS = {
     "first": "-b",
     "last": "-e",
@@ -92,24 +92,27 @@ class Sweep:
         else:
             self.jobs = self._collective_jobs(cases or self._cases(request), request, topology)
 
-    def _pair_jobs(self, request: SweepRequest) -> list[Job]:
+    def _pair_jobs(self, request: SweepRequest) -> list[JobSet]:
         for key in ("dtype", "op", "root", "algo", "params"):
             if getattr(request, key):
                 raise ConfigError(f"{_FLAGS[key]} is for collectives, not for {self.name}; leave it out")
-        sizes = [8] if self.name in WORD_OPERATIONS else self.sizes
-        programs = (PairProgram(self.name, size, self.iters, self.warmup) for size in sizes)
-        return [Job(program, self.ranks, values.pack({})) for program in programs]
+        operation = Operation(self.name)
+        sizes = [8] if operation.moves_one_word else self.sizes
+        programs = (PairProgram(operation, size, self.iters, self.warmup) for size in sizes)
+        return [JobSet.of_one(program, ranks=self.ranks, params=values.pack({})) for program in programs]
 
     def _cases(self, request: SweepRequest) -> list[LoggedCase]:
-        every_dtype = FLOATS if self.name == "combine" else REDUCIBLE
+        collective = COLLECTIVES[self.name]
         with option("-d"):
-            dtypes = list(every_dtype) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
-        every_op = OPS if self.name in REDUCING else ["sum"]
+            dtypes = (
+                list(collective.dtypes) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
+            )
+        every_op = OPS if collective.reduces else ["sum"]
         ops: list[Any] = list(every_op) if _is_all(request.op) else [request.op]
-        every_root = range(self.ranks if self.name in ROOTED else 1)
+        every_root = range(self.ranks if collective.is_rooted else 1)
         roots: list[Any] = list(every_root) if _is_all(request.root) else [request.root]
         sizes = self.sizes
-        if self.name == "barrier":
+        if not collective.moves_data:
             # It has no data, so one row tells all.
             sizes = [0]
             dtypes = ["fp32"]
@@ -122,12 +125,12 @@ class Sweep:
 
     def _rounded(self, size: int, dtype: str) -> int:
         """As nccl-tests rounds it, so that the two tables join by size. That may leave 0."""
-        unit = _PIECE_ALIGNMENT * self.ranks if self.name in IN_PIECES else item_size(dtype)
+        unit = _CHUNK_ALIGNMENT * self.ranks if COLLECTIVES[self.name].is_chunked else item_size(dtype)
         return size - size % unit
 
     def _collective_jobs(
         self, cases: Sequence[LoggedCase], request: SweepRequest, topology: Topology
-    ) -> list[Job]:
+    ) -> list[JobSet]:
         jobs = []
         for case in cases:
             wanted = JobOptions(
@@ -141,18 +144,15 @@ class Sweep:
                 ranks=self.ranks,
                 params=request.params,
             )
-            jobs.append(build_job(wanted, topology, lambda key: _FLAGS.get(key, key)))
-        programs = [job.program for job in jobs if isinstance(job.program, CollectiveProgram)]
+            jobs.append(build_job_set(wanted, topology, lambda key: _FLAGS.get(key, key)))
+        programs = [each.lone_program for each in jobs if isinstance(each.lone_program, CollectiveProgram)]
         settings = {
             "measured": True,
             "checked": self.checked,
             "warmup": self.warmup,
             "max_bytes": max(each.max_bytes for each in programs),
         }
-        return [
-            replace(job, program=replace(program, **settings))
-            for job, program in zip(jobs, programs, strict=True)
-        ]
+        return [each.with_programs(lambda program: replace(program, **settings)) for each in jobs]
 
 
 def _is_all(value: str | None) -> bool:
@@ -161,7 +161,7 @@ def _is_all(value: str | None) -> bool:
 
 def collective_named(name: str) -> str:
     try:
-        return parse_collective(without_suffix(name))
+        return parse_collective(without_suffix(name)).name
     except ConfigError:
         raise ConfigError(
             f"'{name}' is not a benchmark; {suggest(name, (*OPERATIONS, *COLLECTIVES))}"

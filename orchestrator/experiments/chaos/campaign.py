@@ -7,18 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME, NS, US
-from fabriclab.model.job_options import is_python_file
-from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, parse_collective
+from fabriclab.model.job import SourceFile
 from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, draw_settings
-from fabriclab.orchestrator.experiments.chaos.job_draws import draw_job
+from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job
 from fabriclab.orchestrator.experiments.chaos.shrink import shrink
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
 from fabriclab.orchestrator.experiments.drill.invariants import Broken
 from fabriclab.orchestrator.experiments.drill.schema import VERSION
 from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder
-from fabriclab.orchestrator.jobs import programs
 from fabriclab.orchestrator.records.jobs import save_source, save_topology
 from fabriclab.orchestrator.results.result import Result, as_json
 from fabriclab.orchestrator.run.launch import Run, RunOptions
@@ -111,9 +108,10 @@ class Campaign:
         return RunReport(number, scenario, trial.broken, bool(result and result.ok), paths)
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
-        give_up = Blueprint(run.topology, 0, run.job).fabric.transport.give_up
-        draws = FaultDraws(dice, run.topology, run.job.ranks, ticks, give_up)
-        loses_ranks = run.job.file is not None and "shrink(" in run.job.file.source
+        give_up = Blueprint(run.topology, 0, run.job_set).fabric.transport.give_up
+        draws = FaultDraws(dice, run.topology, run.job_set.ranks, ticks, give_up)
+        file = _source_file_of(run)
+        loses_ranks = file is not None and "shrink(" in file.source
         faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
         # Each fault can cost an outage of three give_ups, and a slow link forty times the job's time.
         limit = 8 * give_up * (len(faults) + 1) + 500 * ticks[-1]
@@ -133,10 +131,8 @@ class Campaign:
             # There is then no second run to compare with.
             drill["expect"] = {"invariants": True}
         with whole_folder(folder, last="") as draft:
-            if run.job.file:
-                drill["job"]["program" if "program" in drill["job"] else "algo"] = save_source(
-                    run.job.file, draft
-                )
+            if file := _source_file_of(run):
+                drill["job"]["program" if "program" in drill["job"] else "algo"] = save_source(file, draft)
             if run.topology.controller or "profile" in drill["set"]:
                 # The drill must need none of the user's files.
                 drill["topology"] = save_topology(run.topology.recorded(), draft)
@@ -150,17 +146,6 @@ class Campaign:
         return folder / "drill.yaml"
 
 
-def collectives_for(job: dict[str, Any]) -> list[str]:
-    """Those that the job's algorithm has."""
-    algo = job.get("algo")
-    if "collective" in job:
-        return [parse_collective(job["collective"])]
-    if algo is None:
-        return list(COLLECTIVES)
-    if is_python_file(algo):
-        names = compile(programs.from_file(Path(algo)).source, algo, "exec", dont_inherit=True).co_names
-    else:
-        names = tuple(dir(ALGORITHMS.get(algo.lower().replace("_", "-"), ALGORITHMS["direct"])))
-    if found := [name for name in COLLECTIVES if name in names]:
-        return found
-    raise ConfigError(f"{algo}:1: defines no collective; add 'async def allreduce(group, x, op, state):'")
+def _source_file_of(run: Run) -> SourceFile | None:
+    program = run.job_set.lone_program
+    return program.source_file if program else None

@@ -3,23 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from fabriclab.core.errors import ConfigError
+from fabriclab.model.job_options import is_python_file
 from fabriclab.model.trees import trees_for
-from fabriclab.nodes.collectives.choice import ALGORITHMS, COLLECTIVES, REDUCING, ROOTED
+from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of, normal_spelling
+from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.kinds import ALLREDUCE, COLLECTIVES, parse_collective
 from fabriclab.numerics.arithmetic import OPS
-from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
 from fabriclab.orchestrator.files import catalog
-from fabriclab.orchestrator.jobs.collectives import usable_size
+from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _PROGRAMS = ("memory", "groups", "elastic")
 _SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
 
 
+def collectives_for(asked: dict[str, Any]) -> list[Collective]:
+    """Those that a campaign may draw: the one that the user asked for, or those that their algorithm has."""
+    algo = asked.get("algo")
+    if "collective" in asked:
+        return [parse_collective(asked["collective"])]
+    if is_python_file(algo):
+        source = read_algorithm(Path(str(algo)), []).source
+        names = compile(source, str(algo), "exec", dont_inherit=True).co_names
+        if defined := [each for each in COLLECTIVES.values() if each.name in names]:
+            return defined
+        raise ConfigError(f"{algo}:1: defines no collective; add 'async def {ALLREDUCE.heading}:'")
+    offered = [each for each in COLLECTIVES.values() if normal_spelling(algo) in algorithms_of(each)]
+    # A name that is no algorithm's is refused when the first job is made.
+    return offered or list(COLLECTIVES.values())
+
+
 def draw_job(
-    dice: Dice, topology: Topology, asked: dict[str, Any], collectives: Sequence[str]
+    dice: Dice, topology: Topology, asked: dict[str, Any], collectives: Sequence[Collective]
 ) -> dict[str, Any]:
     """`asked` has the keys that the user has fixed."""
     if "program" in asked:
@@ -30,20 +50,33 @@ def draw_job(
         name = dice.pick(_PROGRAMS)
         spares = {"spares": min(room - ranks, dice.below(3))} if name == "elastic" else {}
         return {"program": str(catalog.DRILLS / "programs" / f"{name}.py"), "ranks": ranks, **spares, **asked}
-    name = "allreduce" if "allreduce" in collectives and dice.chance(0.25) else dice.pick(collectives)
-    algos = [algo for algo, module in ALGORITHMS.items() if hasattr(module, name)]
-    if "switch" in algos:
-        algos = algos + ["switch"] * len(algos) if trees_for(topology.engines, range(ranks)) else algos[1:]
+    is_allreduce = ALLREDUCE in collectives and dice.chance(0.25)
+    collective = ALLREDUCE if is_allreduce else dice.pick(collectives)
+    return {**_draw_call(dice, topology, collective, ranks), "ranks": ranks, **asked}
+
+
+def _draw_call(dice: Dice, topology: Topology, collective: Collective, ranks: int) -> dict[str, Any]:
+    algos = algorithms_of(collective)
+    if IN_SWITCH in algos:
+        if trees_for(topology.engines, range(ranks)):
+            # The engines have the most ways to fail, so they get more than half the draws.
+            algos += [IN_SWITCH] * len(algos)
+        else:
+            algos.remove(IN_SWITCH)
+    algo = dice.pick(algos)
+    size = dice.pick(_SIZES)
+    iters = 1 + dice.below(6)
+    dtype = dice.pick(collective.dtypes)
     job: dict[str, Any] = {
-        "collective": name,
-        "algo": dice.pick(algos),
-        "size": dice.pick(_SIZES),
-        "iters": 1 + dice.below(6),
+        "collective": collective.name,
+        "algo": algo,
+        "size": collective.usable_size(size, dtype, ranks),
+        "iters": iters,
     }
-    job["dtype"] = dice.pick(FLOATS if name == "combine" else list(REDUCIBLE))
-    job["size"] = usable_size(name, job["size"], job["dtype"], ranks)
-    if name == "barrier":
-        del job["dtype"]
-    job |= {"op": dice.pick(["sum", *OPS])} if name in REDUCING else {}
-    job |= {"root": dice.below(ranks)} if name in ROOTED else {}
-    return {**job, "ranks": ranks, **asked}
+    if collective.moves_data:
+        job["dtype"] = dtype
+    if collective.reduces:
+        job["op"] = dice.pick(["sum", *OPS])
+    if collective.is_rooted:
+        job["root"] = dice.below(ranks)
+    return job

@@ -50,7 +50,7 @@ def try_out(scenario: Scenario, options: RunOptions) -> Trial:
 
 
 def _execute(run: Run, ticks: list[int]) -> Outcome:
-    is_unguarded = run.job.runs_user_code and not run.processes
+    is_unguarded = run.job_set.runs_user_code and not run.processes
     with _stall_alarm(run.stall_seconds, ticks.__len__) if is_unguarded else contextlib.nullcontext():
         return run.execute(lambda now, _: ticks.append(now))
 

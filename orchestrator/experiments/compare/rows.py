@@ -5,17 +5,9 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 
-from fabriclab.model.job import (
-    CollectiveProgram,
-    FlowsProgram,
-    Inference,
-    Job,
-    Training,
-    WorkloadProgram,
-)
-from fabriclab.orchestrator.experiments.bench.rows import bus_factor
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRun
-from fabriclab.orchestrator.jobs.payload import payload_per_rank
 from fabriclab.orchestrator.results.result import percentiles
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of, cabled_rate
 
@@ -57,16 +49,16 @@ class Row:
 
 def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
     topology = case.run.topology
-    job = case.run.job
+    job_set = case.run.job_set
     bill = bill_of(topology)
     error = _error(trials, "") or _error(clean, "without the faults: ")
-    working = [xpu for tenant in job.tenants if not tenant.background for xpu in tenant.members]
+    working = [xpu for job in job_set.jobs if not job.background for xpu in job.members]
     row = Row(
         topology=case.topology,
         sweep=case.sweep,
         ok=error is None,
-        ranks=job.ranks,
-        share=min(1, job.ranks / (topology.wiring.xpus - topology.wiring.spares)),
+        ranks=job_set.ranks,
+        share=min(1, job_set.ranks / (topology.wiring.xpus - topology.wiring.spares)),
         algorithms=sorted({each for trial in trials for each in trial.algorithms}),
         cabled_Gbps_per_xpu=cabled_rate(topology, working) / 1e9,
         watts=bill.total.watts,
@@ -83,8 +75,8 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
         row.clean_time_us = statistics.fmean(trial.time_us for trial in clean)
     # A mean over just the seeds that succeeded would flatter the fabric.
     if row.ok:
-        _add_times(row, job, trials)
-        _add_rates(row, job)
+        _add_times(row, job_set, trials)
+        _add_rates(row, job_set)
     return row
 
 
@@ -105,7 +97,7 @@ def _warnings(trials: list[RowRun]) -> list[str]:
     return [f"{each} ({which})" for each in warned[0].warnings]
 
 
-def _add_times(row: Row, job: Job, trials: list[RowRun]) -> None:
+def _add_times(row: Row, job_set: JobSet, trials: list[RowRun]) -> None:
     times = [trial.time_us for trial in trials]
     row.time_us = statistics.fmean(times)
     row.time_min_us = min(times)
@@ -114,38 +106,34 @@ def _add_times(row: Row, job: Job, trials: list[RowRun]) -> None:
     # A job that ended before any fault says nothing of what one does.
     if any(trial.met_a_fault for trial in trials):
         row.slowdown = _ratio(row.time_us, row.clean_time_us)
-    steps = [step for trial in trials for step in _steps(job, trial)]
+    steps = [step for trial in trials for step in _steps(job_set, trial)]
     row.step_us = statistics.fmean(steps)
     row.p99_us = percentiles(steps, 99)["p99_us"]
 
 
-def _steps(job: Job, trial: RowRun) -> list[float]:
+def _steps(job_set: JobSet, trial: RowRun) -> list[float]:
     """A job that marks no steps is one step."""
-    if isinstance(job.program, FlowsProgram):
-        return [trial.time_us - min(flow.start for flow in job.program.flows) / 1e6]
+    program = job_set.lone_program
+    if isinstance(program, FlowsProgram):
+        return [trial.time_us - min(flow.start for flow in program.flows) / 1e6]
     return trial.steps_us or [trial.time_us]
 
 
-def _add_rates(row: Row, job: Job) -> None:
+def _add_rates(row: Row, job_set: JobSet) -> None:
     watts = _product(row.watts, row.share)
     cost = _product(row.cost, row.share)
     step_us = row.step_us
     row.joules_per_step = _product(watts, _ratio(step_us, 1e6))
     row.cost_us_per_step = _product(cost, step_us)
-    if rate := _ratio(payload_per_rank(job), _product(step_us, 1000)):
+    job = job_set.lone_job
+    if job is None:
+        return
+    if rate := _ratio(job.program.payload_per_rank(job.ranks), _product(step_us, 1000)):
         row.Gbps_per_xpu = 8 * rate
-        row.busbw_GBps = rate * _bus_factor(job)
+        row.busbw_GBps = rate * job.program.bus_factor(job.ranks)
         together = row.busbw_GBps * job.ranks
         row.watts_per_GBps = _ratio(watts, together)
         row.cost_per_GBps = _ratio(cost, together)
-
-
-def _bus_factor(job: Job) -> float:
-    program = job.program
-    if isinstance(program, CollectiveProgram):
-        return bus_factor(program.collective, job.ranks)
-    reduces = isinstance(program, WorkloadProgram) and isinstance(program.work, Training | Inference)
-    return bus_factor("allreduce", job.ranks) if reduces else 1
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:

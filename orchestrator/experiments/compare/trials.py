@@ -73,7 +73,7 @@ class RowRunner:
         checked = self._cases[case].run
         topology = without_faults(checked.topology) if is_clean else checked.topology
         try:
-            outcome = Run(topology, checked.job, replace(checked.options, seed=seed), str).execute()
+            outcome = Run(topology, checked.job_set, replace(checked.options, seed=seed), str).execute()
         except FabricError as error:
             return RowRun(seed, (type(error).__name__, str(error)))
         result = outcome.result

@@ -15,7 +15,7 @@ from fabriclab.orchestrator.experiments.drill.invariants import broken_invariant
 from fabriclab.orchestrator.experiments.drill.likeness import Unequal, unequal_steps
 from fabriclab.orchestrator.experiments.drill.load import Drill
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, Bounds, TimeBounds
-from fabriclab.orchestrator.jobs.scripts import STALE_CHECKPOINT
+from fabriclab.orchestrator.jobs.script_runs import STALE_CHECKPOINT
 from fabriclab.orchestrator.results.result import of_job, percentiles
 from fabriclab.orchestrator.run.outcome import Outcome
 
@@ -177,7 +177,8 @@ class DrillReport:
             if values.pack(got.result) != values.pack(expected.result):
                 returned = f"{got.result!r:.80}, but {expected.result!r:.80} without faults"
                 return check(False, f"rank {got.rank}{of_job(got)} returned {returned}")
-        if self.drill.run.job.marks_own_steps and all(got.result is None for got, _ in pairs):
+        program = self.drill.run.job_set.lone_program
+        if program and program.marks_own_steps and all(got.result is None for got, _ in pairs):
             return check(True, "no rank returns a value, with the faults or without")
         if len(pairs) < len(faulty.ranks):
             return check(True, f"the same on the {len(pairs)} of {len(faulty.ranks)} ranks that have results")
@@ -199,14 +200,14 @@ class DrillReport:
             got = f"{unequal.with_faults:,}{whose} with the faults and {unequal.without_faults:,} without"
             if unequal.without_faults < unequal.with_faults:
                 got += ", as when the second run resumes from a checkpoint or other file that the first left"
-                if self.drill.run.job.runs_scripts:
+                if self.drill.run.job_set.runs_scripts:
                     got += " (keep those in the run's own folder, {checkpoints} in args)"
             yield Check("steps", False, got, "the same number, restarts aside")
 
     def _unequal_steps(self, *, may_end_early: bool) -> Unequal | None:
         if not self.has_two_runs:
             return None
-        return unequal_steps(self.drill.run.job, self.outcome, self.clean, may_end_early=may_end_early)
+        return unequal_steps(self.drill.run.job_set, self.outcome, self.clean, may_end_early=may_end_early)
 
     def _why_not_comparable(self) -> str | None:
         if not self.outcome.result.faults:

@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 from fabriclab.core.units import US
-from fabriclab.model.job import Job, Tenant
+from fabriclab.nodes.job import Job, JobSet
 from fabriclab.orchestrator.results.job_records import steps_of
 from fabriclab.orchestrator.run.outcome import Outcome
 
@@ -21,30 +21,30 @@ class Unequal(NamedTuple):
     without_faults: int
 
 
-def unequal_steps(job: Job, faulty: Outcome, clean: Outcome, *, may_end_early: bool) -> Unequal | None:
+def unequal_steps(job_set: JobSet, faulty: Outcome, clean: Outcome, *, may_end_early: bool) -> Unequal | None:
     """The first job whose runs took numbers of steps that no restart explains.
 
     `may_end_early` allows fewer steps under the faults, as of a program that runs for a fixed time.
     """
-    for tenant, with_faults, without in zip(job.tenants, faulty.result.jobs, clean.result.jobs, strict=True):
-        if tenant.background or not (with_faults.ok and without.ok):
+    for job, with_faults, without in zip(job_set.jobs, faulty.result.jobs, clean.result.jobs, strict=True):
+        if job.background or not (with_faults.ok and without.ok):
             continue
-        least, most = _steps_expected(tenant, faulty)
+        least, most = _steps_expected(job, faulty)
         taken = len(without.steps_us)
         if taken < least or (most is not None and taken > most and not may_end_early):
-            return Unequal(tenant.name, len(with_faults.steps_us), taken)
+            return Unequal(job.name, len(with_faults.steps_us), taken)
     return None
 
 
-def _steps_expected(tenant: Tenant, faulty: Outcome) -> tuple[int, int | None]:
+def _steps_expected(job: Job, faulty: Outcome) -> tuple[int, int | None]:
     """The fewest and the most steps that the same work can take without faults."""
-    ends = sorted(end for _, end in steps_of([tenant], faulty.devices))
+    ends = sorted(end for _, end in steps_of([job], faulty.devices))
 
     def steps_before(*kinds: str) -> list[int]:
         events = (event for event in faulty.result.timeline if event.event in kinds)
         return [bisect.bisect_right(ends, round(event.time_us * US)) for event in events]
 
-    if tenant.job.runs_scripts:
+    if job.runs_script:
         # An attempt may redo steps of the one before, but none has more to do than the whole job.
         restarts = steps_before("restarted")
         attempts = [last - first for first, last in itertools.pairwise([0, *restarts, len(ends)])]

@@ -19,8 +19,8 @@ from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.paths import find_file, shown
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
-from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.options import beside, options_from
+from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.jobs.file_options import beside, options_from
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
@@ -61,8 +61,8 @@ class Drill:
     def without_faults(self) -> Run:
         run = self.run
         # Packed is faster, and gives the same times. A user's code keeps the guard of its own processes.
-        options = run.options if run.job.runs_user_code else replace(run.options, workers=AUTO)
-        return Run(without_faults(run.topology), run.job, replace(options, verbosity=0), str)
+        options = run.options if run.job_set.runs_user_code else replace(run.options, workers=AUTO)
+        return Run(without_faults(run.topology), run.job_set, replace(options, verbosity=0), str)
 
 
 def read_drills(name: str, amendments: Amendments) -> list[Drill]:
@@ -142,8 +142,8 @@ def load_drill(
     for key, value in request.items():
         if isinstance(value, Path) and key not in amendments.job:
             topology.notes += _found_in_current_folder(document, ("job", key), value, folder)
-    job = build_job(request, topology, spell, is_recorded=writer is not None)
-    names = [each.name.lower() for each in job.tenants]
+    job_set = build_job_set(request, topology, spell, is_recorded=writer is not None)
+    names = [each.name.lower() for each in job_set.jobs]
     for wanted in keys.expect.jobs:
         if wanted.lower() not in names:
             raise document.error(
@@ -154,7 +154,7 @@ def load_drill(
         places = () if where is None else places_matching(topology, where)
         if places and keys.expect.diagnosis.cause == HEALTHY:
             raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")
-    run = Run(topology, job, replace(amendments.options, **own), spell)
+    run = Run(topology, job_set, replace(amendments.options, **own), spell)
     return Drill(name, run, keys.expect, deaths, document.data.get("expect") or {}, places)
 
 

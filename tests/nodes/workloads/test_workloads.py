@@ -5,9 +5,8 @@ import pytest
 
 import fabriclab
 from fabriclab.model.job_options import JobOptions
-from fabriclab.nodes.workloads.moe import routes_for
-from fabriclab.orchestrator.jobs.build import build_job
-from fabriclab.orchestrator.jobs.payload import payload_per_rank
+from fabriclab.nodes.checking.moe import routes_for
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import HOSTILE, ROOT, run, write
 
@@ -108,7 +107,8 @@ def test_an_incast_shares_one_cable_and_a_permutation_none():
 def test_payloads():
     def payload(workload, **params):
         request = JobOptions(workload=workload, size="64KiB", params=params)
-        return payload_per_rank(build_job(request, load_topology("plain"), str)) / 2**16
+        job = build_job_set(request, load_topology("plain"), str).lone_job
+        return job.program.payload_per_rank(job.ranks) / 2**16
 
     assert (payload("moe", top_k=3), payload("inference", layers=5)) == (6, 5)
     assert (payload("training"), payload("incast"), payload("permutation")) == (1, 7 / 8, 1)

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
-from fabriclab.nodes.collectives.choice import COLLECTIVES
+from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.orchestrator.results.metrics import MOST_NAMES, Exposition
 from fabriclab.orchestrator.run.observe import plan_of
 from fabriclab.orchestrator.topology.loading.load import load_topology

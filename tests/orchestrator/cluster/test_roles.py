@@ -16,9 +16,13 @@ import pytest
 from msgspec.structs import replace
 
 from fabriclab import ConfigError, FabricError
-from fabriclab.model import job as spec
+from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JobOptions
 from fabriclab.model.settings import UserController
+from fabriclab.nodes.job import WORKLOADS
+from fabriclab.nodes.job_kinds.point_to_point import Operation, PairProgram
+from fabriclab.nodes.job_kinds.user_code import FileProgram, FunctionProgram
+from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster import messages
 from fabriclab.orchestrator.cluster.client import Client
@@ -27,7 +31,7 @@ from fabriclab.orchestrator.experiments.drill.schema import DrillFile, Expect
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.catalog import DRILLS
 from fabriclab.orchestrator.files.text import read_bytes
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.topology.keys.schema import FaultEntry, TopologyFile
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from fabriclab.runtime.ipc.keys import read_key
@@ -64,7 +68,7 @@ class Bait:
         self.source = CODE.format(ran=str(self.ran))
         self.code = str(write(folder, "bait.py", self.source))
         self.profile = str(write(folder, "bait.yaml", f"transport: {{congestion: {self.code}}}"))
-        self.file = spec.FileProgram(self.code, self.source, {})
+        self.file = SourceFile(self.code, self.source, {})
 
     def __reduce__(self):
         return open, (str(self.ran), "w")
@@ -177,15 +181,12 @@ def sound_requests(written, bait, folder):
     flows = write(folder, "flows.csv", "src,dst,size\n0,1,8\n")
     tenant = {"name": "a", "size": 8, "xpus": 2}
     requests = [JobOptions(size=8), JobOptions(flows=flows), JobOptions(job={"jobs": [tenant]})]
-    requests += [
-        JobOptions(workload=kind.__struct_config__.tag, size="2KiB", iters=1)
-        for kind in typing.get_args(spec.Work)
-    ]
-    jobs = [build_job(request, topology, str) for request in requests]
+    requests += [JobOptions(workload=name, size="2KiB", iters=1) for name in WORKLOADS]
+    jobs = [build_job_set(request, topology, str) for request in requests]
     plain = messages.Submit(written, jobs[0], 0, None)
     allowed = [
         replace(plain, drill=("drill", {"ok": True}), deaths=[Death(10**6, 0, "died", [0], 0, {})]),
-        *(replace(plain, job=job) for job in jobs[1:]),
+        *(replace(plain, job_set=job) for job in jobs[1:]),
         messages.Inject({"up": "nic0-sw0"}, None),
         messages.ClearFaults(),
         messages.GetStatus(),
@@ -194,19 +195,20 @@ def sound_requests(written, bait, folder):
         messages.GetJob(1, True),
     ]
     programs = [
-        bait.file,
-        replace(jobs[0].program, file=bait.file),
-        spec.FunctionProgram("main", pickle.dumps(bait)),
+        FileProgram(bait.file),
+        replace(jobs[0].lone_program, file=bait.file),
+        FunctionProgram("main", pickle.dumps(bait)),
     ]
-    tenants = [replace(jobs[2].tenants[0], job=spec.Job(bait.file, 2, values.pack({})))]
-    programs.append(spec.SharedProgram(tenants, True))
+
+    def running(program, job_set=jobs[0]):
+        return replace(plain, job_set=job_set.with_programs(lambda _: program))
+
     steered = merged(written, {"transport": {"congestion": bait.code}})
-    with_code = [replace(plain, job=replace(jobs[0], program=program)) for program in programs]
+    with_code = [*map(running, programs), running(FileProgram(bait.file), jobs[2])]
     with_code.append(replace(plain, topology=steered, controller=UserController(bait.code, bait.source)))
-    script = spec.ScriptProgram(bait.file, "bait", [], 1, 0, 0, None)
     others = [
-        replace(plain, job=replace(jobs[0], program=script)),
-        replace(plain, job=replace(jobs[0], program=spec.PairProgram("put", 8, 1, 0))),
+        running(ScriptProgram(file=bait.file, module="bait")),
+        running(PairProgram(Operation.PUT, 8, 1, 0)),
         messages.GetObservation(),
         messages.Cancel(10**6),
         messages.Down(),
@@ -264,7 +266,7 @@ def test_no_key_of_a_drill_does_either(cluster, bait, tmp_path):
 def test_a_profiles_path_is_refused_alike_whether_it_exists_or_not(cluster, bait, role):
     with client_of(cluster, role) as client:
         written = client.ask(messages.GetTopology(), messages.ClusterTopology).written
-        job = build_job(JobOptions(size=8), load_topology(written), str)
+        job = build_job_set(JobOptions(size=8), load_topology(written), str)
         text = {"transport": {"congestion_source": bait.source}}
         answers = {
             refusal(client, messages.Submit(merged(written, text | {"profile": path}), job, 0, None))

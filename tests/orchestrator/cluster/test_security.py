@@ -13,7 +13,9 @@ import pytest
 import zmq
 
 from fabriclab import ConfigError
-from fabriclab.model.job import CollectiveProgram, FunctionProgram, Job
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from fabriclab.nodes.job_kinds.user_code import FunctionProgram
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.client import Client
 from fabriclab.orchestrator.cluster.messages import (
@@ -129,7 +131,9 @@ def test_an_operator_with_a_client_of_their_own_still_runs_no_code(cluster, tmp_
     code = write(
         tmp_path, "code.py", f"open({str(proof)!r}, 'w')\nasync def allreduce(group, x, op, state): ..."
     )
-    plain = CollectiveProgram("allreduce", 8, "fp32", "sum", "ring", 1, 0, None, 8)
+    plain = CollectiveProgram(
+        collective="allreduce", size=8, dtype="fp32", op="sum", root=0, max_bytes=8, algo="ring"
+    )
     with contextlib.closing(Client(cluster.address, read_key(key_of(cluster, "operator")))) as client:
         fabric = client.ask(GetTopology(), ClusterTopology).written
         attempts = [
@@ -139,10 +143,16 @@ def test_an_operator_with_a_client_of_their_own_still_runs_no_code(cluster, tmp_
         ]
         for topology, program in attempts:
             with pytest.raises(ConfigError, match="may not run code"):
-                client.ask(Submit(topology, Job(program, 2, values.pack({})), 0, None), int)
-        for job in (Job(plain, 99, b""), Job(msgspec.structs.replace(plain, dtype="object"), 2, b"")):
+                client.ask(
+                    Submit(topology, JobSet.of_one(program, ranks=2, params=values.pack({})), 0, None), int
+                )
+        for program, ranks in (
+            (plain, 99),
+            (msgspec.structs.replace(plain, dtype="object"), 2),
+            (msgspec.structs.replace(plain, collective="scan"), 2),
+        ):
             with pytest.raises(ConfigError):
-                client.ask(Submit(fabric, job, 0, None), int)
+                client.ask(Submit(fabric, JobSet.of_one(program, ranks=ranks, params=b""), 0, None), int)
     assert not proof.exists()
 
 

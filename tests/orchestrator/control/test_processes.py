@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from fabriclab.model.job_options import JobOptions
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import load_run
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.run.launch import Run, RunOptions
@@ -70,7 +70,7 @@ JOBS = [
 def killed_at_a_random_moment(seed, folder):
     dice = random.Random(seed)
     topology = load_topology({"shape": {"xpus": 4, "planes": 2}, "links": {"loss": 0.01}})
-    job = build_job(dice.choice(JOBS), topology, str)
+    job = build_job_set(dice.choice(JOBS), topology, str)
     made = Run(topology, job, RunOptions(seed, dice.choice([None, None, 3])), str)
     strike_at = (
         dice.uniform(0, 0.9) * Run(topology, job, RunOptions(seed, 0), str).execute().result.time_us * 1e6
@@ -122,7 +122,9 @@ def test_a_death_that_comes_to_light_in_a_restart_replays(tmp_path, workers):
         "p.py",
         "async def main(xpu):\n    await xpu.compute('49.5us')\n    await xpu.compute('1ms')",
     )
-    made = Run(topology, build_job(JobOptions(program=program), topology, str), RunOptions(0, workers), str)
+    made = Run(
+        topology, build_job_set(JobOptions(program=program), topology, str), RunOptions(0, workers), str
+    )
 
     def observe(now, _):
         for name, process in workers_by_name().items() if now == 50_000_000 and not struck else ():

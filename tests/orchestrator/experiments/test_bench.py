@@ -127,7 +127,7 @@ def test_a_pasted_command_with_the_defaults_of_nccl_tests_runs(bench):
 
 def test_ctrl_c_keeps_the_finished_rows(bench, monkeypatch, tmp_path):
     def interrupt_the_third(run, *arguments, execute=Run.execute):
-        if run.job.program.size == 32:
+        if run.job_set.lone_program.size == 32:
             raise KeyboardInterrupt
         return execute(run, *arguments)
 

@@ -159,7 +159,7 @@ def test_a_programs_path_may_have_backslashes(files):
             "s/code/p.py": "async def main(xpu): ...",
         }
     )
-    assert drills("s")[0].run.job.file.path == str(Path("s/code/p.py").absolute())
+    assert drills("s")[0].run.job_set.lone_program.file.path == str(Path("s/code/p.py").absolute())
 
 
 @pytest.mark.parametrize("expect", ["slowdown: {max: 1.5}", "same_results: true", "recovery: {max: 1ms}"])
@@ -180,7 +180,7 @@ def test_a_drill_may_not_give_two_counts(files, key):
     ):
         drills("d.yaml")
     files({"d.yaml": f"topology: plain\n{key}: 2\njob: {{{key}: 2}}\n"})
-    assert getattr(drills("d.yaml")[0].run.job, key) == 2
+    assert getattr(drills("d.yaml")[0].run.job_set.lone_job, key) == 2
 
 
 @pytest.mark.parametrize(

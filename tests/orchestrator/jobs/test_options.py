@@ -10,7 +10,7 @@ import pytest
 
 from fabriclab import ConfigError
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.jobs.build import build_job
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import COMMAND, run, write
@@ -32,7 +32,7 @@ def test_an_option_that_would_do_nothing_is_refused_but_dropped_from_a_record(op
         run(**options)
     with pytest.raises(ConfigError, match=words):
         run(job={"jobs": [{"name": "a", **options}]})
-    program = build_job(options, load_topology("plain"), str, is_recorded=True).program
+    program = build_job_set(options, load_topology("plain"), str, is_recorded=True).lone_program
     assert (program.op, program.root) == ("sum", 0) and program.size in (0, 2**20)
 
 
@@ -42,7 +42,7 @@ def test_default_values_may_be_given_to_any_collective():
 
 def made_ready(xpus, workers=0, **options):
     topology = load_topology("plain", [("shape.xpus", Document.of(xpus, "xpus"))])
-    return Run(topology, build_job(options, topology, str), RunOptions(workers=workers), str)
+    return Run(topology, build_job_set(options, topology, str), RunOptions(workers=workers), str)
 
 
 @pytest.fixture

@@ -9,21 +9,21 @@ nothing, and the turns shift from one element to the next, so every rank counts 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import math
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fabriclab.core.errors import WrongResult
 from fabriclab.core.rng import generator
-from fabriclab.numerics.dtypes import Array, dtype_named
+from fabriclab.numerics.dtypes import Array, Sealed, dtype_named
 
 _ROWS = 256
 _MAX_ENTRIES = 128
-_PART = 2**14
-# A prime, so that pieces a whole number of ranks apart do not share one.
-_MAX_STRETCHES = 65_521
+_LOOK_UPS_AT_ONCE = 2**14
+# This is a prime, so that chunks whose numbers are a multiple of the ranks apart do not share an offset.
+_MAX_OFFSETS = 65_521
+# This is a prime too, so that rows do not line up with frames.
+_WORDS_PER_ROW = 1021
 # Every integer up to these is exact in the type.
 _EXACT_UP_TO = {
     "float8_e5m2": 8,
@@ -36,18 +36,23 @@ _EXACT_UP_TO = {
 
 
 class ReductionData:
-    def __init__(self, seed: int, step: int, ranks: int, count: int, dtype: str, op: str) -> None:
+    """Every rank's input to one reduction, and its result."""
+
+    def __init__(self, *, seed: int, step: int, ranks: int, count: int, dtype: str, op: str) -> None:
         rng = generator(seed, "reduction data", step)
         self._ranks = ranks
-        self._entries = entries = min(ranks, _MAX_ENTRIES, _EXACT_UP_TO.get(dtype, _MAX_ENTRIES))
-        if op == "sum":
-            table, results = _sum_table(rng, entries, dtype)
-        elif op == "avg":
-            table, results = _mean_table(rng, entries, dtype, ranks)
-        elif op == "prod":
-            table, results = _product_table(rng, entries, dtype)
-        else:
-            table, results = _extreme_table(rng, entries, op)
+        self._entries = min(ranks, _MAX_ENTRIES, _EXACT_UP_TO.get(dtype, _MAX_ENTRIES))
+        match op:
+            case "sum":
+                table, results = _sum_table(rng, self._entries, dtype)
+            case "avg":
+                table, results = _mean_table(rng, self._entries, dtype, ranks)
+            case "prod":
+                table, results = _product_table(rng, self._entries, dtype)
+            case "min" | "max":
+                table, results = _extreme_table(rng, self._entries, op)
+            case _:
+                raise ValueError(f"there is no checked data for the op '{op}'")
         self._table = table.astype(dtype_named(dtype))
         self._results = results.astype(dtype_named(dtype))
         self._result: Array | None = None
@@ -57,7 +62,9 @@ class ReductionData:
         if self._ranks == self._entries:
             return _look_up(self._table[:, rank].copy(), self._rows)
         turns = (rank + np.arange(self._ranks) * self._entries) % self._ranks
-        return _look_up(self._table.T.ravel(), self._rows, np.minimum(turns, self._entries) * _ROWS)
+        # A turn past the last entry takes the filler, which is the table's last column.
+        columns = np.minimum(turns, self._entries)
+        return _look_up(self._table.T.ravel(), self._rows, columns * _ROWS)
 
     def result(self) -> Array:
         if self._result is None:
@@ -68,23 +75,32 @@ class ReductionData:
 _in_use: WeakValueDictionary[tuple[object, ...], ReductionData] = WeakValueDictionary()
 
 
-def reduction_data(*terms: Any) -> ReductionData:
-    """It follows from its terms alone, so the ranks of one process can share it."""
-    return _in_use.get(terms) or _in_use.setdefault(terms, ReductionData(*terms))
+def reduction_data(*, seed: int, step: int, ranks: int, count: int, dtype: str, op: str) -> ReductionData:
+    """The data follows from these arguments alone, so the ranks of one process share it."""
+    key = (seed, step, ranks, count, dtype, op)
+    data = _in_use.get(key)
+    if data is None:
+        data = ReductionData(seed=seed, step=step, ranks=ranks, count=count, dtype=dtype, op=op)
+        _in_use[key] = data
+    return data
 
 
-def _look_up(table: Array, places: Array, shifts: Array | None = None) -> Array:
-    """`shifts` repeat along the places. In parts, since numpy first widens those to eight bytes each."""
-    found = np.empty(len(places), table.dtype)
-    step = _PART
+def _look_up(table: Array, indexes: Array, shifts: Array | None = None) -> Array:
+    """`table[indexes + shifts]`, where `shifts` repeat along the indexes.
+
+    It works in batches, since numpy first widens the indexes to eight bytes each.
+    """
+    found = np.empty(len(indexes), table.dtype)
+    batch_length = _LOOK_UPS_AT_ONCE
     if shifts is not None:
-        shifts = np.tile(shifts, -(-min(_PART, len(places) + 1) // len(shifts)))
-        step = len(shifts)
-    for at in range(0, len(places), step):
-        part = places[at : at + step]
-        table.take(
-            part if shifts is None else shifts[: len(part)] + part, out=found[at : at + step], mode="clip"
-        )
+        repeats = math.ceil(min(batch_length, len(indexes) + 1) / len(shifts))
+        shifts = np.tile(shifts, repeats)
+        batch_length = len(shifts)
+    for start in range(0, len(indexes), batch_length):
+        batch = indexes[start : start + batch_length]
+        if shifts is not None:
+            batch = shifts[: len(batch)] + batch
+        table.take(batch, out=found[start : start + batch_length], mode="clip")
     return found
 
 
@@ -101,7 +117,7 @@ def _mean_table(rng: np.random.Generator, entries: int, dtype: str, ranks: int) 
     if dtype in _EXACT_UP_TO:
         table, sums = _sum_table(rng, entries, dtype)
         return table, sums / ranks
-    # Positive, so that rounding down is rounding towards zero; small, so that no sum wraps.
+    # Entries are positive, so that rounding down is rounding towards zero, and small, so that no sum wraps.
     table = rng.integers(1, min(np.iinfo(dtype).max, 2**48), size=(_ROWS, entries + 1), endpoint=True)
     table[:, -1] = 0
     return table, table.sum(axis=1) // ranks
@@ -127,57 +143,41 @@ def _extreme_table(rng: np.random.Generator, entries: int, op: str) -> tuple[Arr
     table = centres + rng.integers(-16, 16, size=(_ROWS, entries + 1))
     rows = np.arange(_ROWS)
     table[rows, rows % entries] = centres[:, 0] + (-32 if op == "min" else 32)
-    return table, table.min(axis=1) if op == "min" else table.max(axis=1)
+    results = table.min(axis=1) if op == "min" else table.max(axis=1)
+    return table, results
 
 
 class MovedData:
-    """Numbered pieces for the collectives that only move data: each a different stretch of one random row."""
+    """Numbered chunks for calls that only move data. Each is a different slice of one random row."""
 
-    def __init__(self, seed: int, step: int, count: int, dtype: str, pieces: int, largest: int = 127) -> None:
+    def __init__(
+        self, *, seed: int, step: int, count: int, dtype: str, chunks: int, largest: int = 127
+    ) -> None:
+        """A chunk has `count` elements, each from 1 to `largest`."""
         self._count = count
-        self._starts = min(pieces + 1, _MAX_STRETCHES)
-        row = generator(seed, "moved data", step).integers(
-            1, largest, count + self._starts, np.int8, endpoint=True
-        )
+        self._offsets = min(chunks + 1, _MAX_OFFSETS)
+        rng = generator(seed, "moved data", step)
+        row = rng.integers(1, largest, count + self._offsets, np.int8, endpoint=True)
         self._row = row.astype(dtype_named(dtype))
 
-    def piece(self, number: int) -> Array:
-        return self._row[number % self._starts :][: self._count]
+    def chunk(self, number: int) -> Array:
+        offset = number % self._offsets
+        return self._row[offset : offset + self._count]
 
-    def pieces(self, numbers: range | Array) -> Array:
+    def chunks(self, numbers: range | Array) -> Array:
+        """A new array with a row for each."""
         # numpy cannot make windows on float8_e5m2, so they are made on the bits.
         bits = self._row.view(f"u{self._row.itemsize}")
-        stretches = np.lib.stride_tricks.sliding_window_view(bits, self._count)
-        chosen: Array = stretches[np.asarray(numbers, np.int64) % self._starts]
+        slices = np.lib.stride_tricks.sliding_window_view(bits, self._count)
+        chosen: Array = slices[np.asarray(numbers, np.int64) % self._offsets]
         return chosen.view(self._row.dtype)
 
 
-def differences(got: object, expected: Array | None) -> tuple[int, str]:
-    """How many elements are wrong, and how. Compares bits, so -0.0 does not pass for 0."""
-    if expected is None:
-        return (0, "") if got is None else (1, "is not None, though this rank gets nothing")
-    if not isinstance(got, np.ndarray) or (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        kind = f"{got.dtype}{got.shape}" if isinstance(got, np.ndarray) else type(got).__name__
-        return expected.size or 1, f"is {kind}, but should be {expected.dtype}{expected.shape}"
-    got = got.reshape(-1)
-    expected = expected.reshape(-1)
-    bits = f"u{got.itemsize}"
-    wrong = np.flatnonzero(got.view(bits) != expected.view(bits))
-    if not wrong.size:
-        return 0, ""
-    first = f"element {wrong[0]} is {got[wrong[0]]}, but should be {expected[wrong[0]]}"
-    return wrong.size, f"is wrong in {wrong.size} of {got.size} elements: {first}"
-
-
-def tidied(got: object, tidy: Callable[[Any], Any]) -> object:
-    """None if a user's algorithm returned something of another form altogether."""
-    try:
-        return tidy(got)
-    except (TypeError, ValueError, AttributeError):
-        return None
-
-
-def require_equal(got: object, expected: Array, whose: str, tidy: Callable[[Any], Any] | None = None) -> None:
-    wrong, problem = differences(tidied(got, tidy) if tidy else got, expected)
-    if wrong:
-        raise WrongResult(f"{whose} {problem}")
+def random_bytes(size: int, seed: int, *name: int | str) -> Array:
+    """Each row is the same random words plus one of its own, which is quicker to make than random bytes."""
+    draw = generator(seed, *name).bit_generator.random_raw
+    words = math.ceil(size / 8)
+    row = draw(min(words, _WORDS_PER_ROW))
+    rows = Sealed((math.ceil(words / _WORDS_PER_ROW), len(row)), np.uint64)
+    np.add(row, draw(len(rows))[:, None], out=rows)
+    return np.asarray(rows).reshape(-1).view(np.uint8)[:size]

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from fabriclab import WrongResult
-from fabriclab.nodes.workloads.checked_data import ReductionData, require_equal
+from fabriclab.nodes.checking.compare import require_equal
+from fabriclab.nodes.checking.data import ReductionData
 from fabriclab.numerics.dtypes import REDUCIBLE, item_size
 
 
 def inputs(ranks, dtype, op="sum", step=0):
-    data = ReductionData(3, step, ranks, 4096 // item_size(dtype), dtype, op)
+    data = ReductionData(seed=3, step=step, ranks=ranks, count=4096 // item_size(dtype), dtype=dtype, op=op)
     return data, np.stack([data.input_of(rank) for rank in range(ranks)])
 
 
@@ -59,7 +60,7 @@ def test_every_rank_counts_in_even_the_smallest_piece_of_a_ring():
 def test_a_ranks_cost_does_not_grow_with_the_number_of_ranks():
     def peak(ranks):
         tracemalloc.start()
-        data = ReductionData(0, 0, ranks, 2**16, "fp32", "sum")
+        data = ReductionData(seed=0, step=0, ranks=ranks, count=2**16, dtype="fp32", op="sum")
         data.input_of(1), data.result()
         allocated = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

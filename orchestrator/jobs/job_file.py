@@ -4,39 +4,42 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
-from fabriclab.model.job import Job, Reservation, SharedProgram, Stepped, Tenant
+from fabriclab.model.job import Reservation
 from fabriclab.model.job_options import JobOptions, as_job_options
-from fabriclab.numerics import values
+from fabriclab.nodes.job import Job, JobSet
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.allocation import allocate
-from fabriclab.orchestrator.jobs.options import options_from
+from fabriclab.orchestrator.jobs.file_options import options_from
 from fabriclab.orchestrator.jobs.reservations import Refused, reserve
 from fabriclab.orchestrator.jobs.schema import JobEntry, JobFile, JobKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
 
-# Makes one job from its request, the xPUs of its ranks, and its number of spares.
-Builder = Callable[[JobOptions, Sequence[int], int, Spelling], Job]
+# Makes one job from its options, its xPUs, and how many of those are spares.
+Builder = Callable[[JobOptions, list[int], int, Spelling], Job]
 
 _MAX_JOBS = 1024
-_LEAST_FILE = "'jobs: [{name: a, workload: moe}]'"
+_SMALLEST_FILE = "'jobs: [{name: a, workload: moe}]'"
 
 
 class JobDocument(NamedTuple):
     document: Document
-    # Its paths lead from here.
+    # The folder that its paths lead from.
     folder: Path
 
 
 def read_job_file(source: object, origin: str) -> JobDocument:
+    """From a path, or from the file's keys as a dict. `origin` names the option in errors."""
     if isinstance(source, JobDocument):
         return source
     if isinstance(source, Mapping):
@@ -46,42 +49,45 @@ def read_job_file(source: object, origin: str) -> JobDocument:
     try:
         return JobDocument(read_yaml(Path(source)), Path(source).parent)
     except ConfigError as error:
-        # No bundled file is a job file.
-        raise ConfigError(re.sub(r"the output of 'fabriclab show \w+'", _LEAST_FILE, str(error))) from None
+        # The reader suggests starting from a bundled file, but none of those is a job file.
+        raise ConfigError(re.sub(r"the output of 'fabriclab show \w+'", _SMALLEST_FILE, str(error))) from None
 
 
-def load_jobs(source: JobDocument, topology: Topology, usable: int, build: Builder) -> Job:
-    """A job that gives a count gets xPUs from the first `usable`."""
-    document, folder = source
+def load_jobs(source: JobDocument, topology: Topology, usable_xpus: int, build: Builder) -> JobSet:
+    """A job that names no xPUs gets some of the first `usable_xpus`."""
+    document = source.document
     keys = validate(JobFile, document)
     _check_list(keys.jobs, document)
-    tenants = []
-    places = allocate(keys.jobs, document, topology.wiring, usable)
-    for number, (entry, (xpus, spares)) in enumerate(zip(keys.jobs, places, strict=True)):
-        given = {key: value for key, value in entry.given().items() if key in JobKeys.model_fields}
-        request = as_job_options(options_from(given, document, ("jobs", number), folder))
-        if (
-            entry.background
-            and request.get("iters") is None
-            and not (request.get("program") or request.get("flows"))
-        ):
-            request["iters"] = 0
-        job = build(request, xpus[: len(xpus) - spares], spares, partial(_spell, document, number))
-        if isinstance(job.program, Stepped) and job.is_endless and not entry.background:
+    allocations = allocate(keys.jobs, document, topology.wiring, usable_xpus)
+    jobs = []
+    for number, (entry, allocation) in enumerate(zip(keys.jobs, allocations, strict=True)):
+        options = _options_of(entry, number, source)
+        job = build(options, allocation.xpus, allocation.spares, partial(_spell, document, number))
+        if job.program.is_endless and not entry.background:
             raise document.error(("jobs", number, "iters"), "0 never ends; use more, or background: true")
         reservation = Reservation(**entry.reserve.given())
-        tenants.append(Tenant(entry.name, job, xpus, entry.background, reservation))
-    ranks = sum(each.job.ranks for each in tenants if not each.background)
-    whole = Job(SharedProgram(tenants, keys.isolation), ranks, values.pack({}))
+        jobs.append(replace(job, name=entry.name, background=entry.background, reservation=reservation))
+    job_set = JobSet(jobs, is_job_file=True, isolated=keys.isolation)
     try:
-        reserve(topology, whole)
+        reserve(topology, job_set)
     except Refused as refusal:
         raise document.error(("jobs", refusal.job, "reserve", refusal.key), str(refusal)) from None
-    return whole
+    return job_set
+
+
+def _options_of(entry: JobEntry, number: int, source: JobDocument) -> JobOptions:
+    given = {key: value for key, value in entry.given().items() if key in JobKeys.model_fields}
+    options = as_job_options(options_from(given, source.document, ("jobs", number), source.folder))
+    # A collective or a workload in the background goes on for as long as the foreground does.
+    has_iters = not (options.get("program") or options.get("flows"))
+    if entry.background and has_iters and options.get("iters") is None:
+        options["iters"] = 0
+    return options
 
 
 def _spell(document: Document, number: int, key: str) -> str:
-    key = "param" if key == "params" and "param" in document.data["jobs"][number] else key
+    if key == "params" and "param" in document.data["jobs"][number]:
+        key = "param"
     return str(document.error(("jobs", number, key), ""))
 
 

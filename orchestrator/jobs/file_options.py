@@ -7,29 +7,30 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.model.job import FunctionProgram
 from fabriclab.model.job_options import JOB_OPTIONS
+from fabriclab.nodes.job_kinds.user_code import FunctionProgram
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.paths import find_file
 
 
 def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
-    """Paths lead from `folder`."""
+    """`given` are the keys at `at` in the document. Paths lead from `folder`."""
     options = dict(given)
     for key, value in given.items():
+        # A job file that is a dict in Python, or is read from a run folder, may hold a function.
         is_function = key == "program" and (callable(value) or isinstance(value, FunctionProgram))
         if key in JOB_OPTIONS and JOB_OPTIONS[key].is_path(value) and not is_function:
             with document.at(*at, key):
                 if not isinstance(value, str | os.PathLike):
                     raise ConfigError("expected the name of a file")
                 options[key] = beside(folder, str(value))
-    params = {**options.pop("param", {}), **options.pop("params", {})}
-    return {**options, "params": params}
+    options["params"] = {**options.pop("param", {}), **options.get("params", {})}
+    return options
 
 
 def beside(folder: Path, name: str) -> Path:
-    """A copy of a bundled drill still finds the bundled programs."""
+    """Also looks among the bundled drills, so that a copy of one still finds its program."""
     if found := find_file(name, (folder, Path(), catalog.DRILLS)):
         return found
     wanted = folder / name.replace("\\", "/")

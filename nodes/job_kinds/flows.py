@@ -1,0 +1,131 @@
+"""The job that makes the puts of a flow file. Every byte is checked where it lands."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fabriclab.core.parsing import whole_number
+from fabriclab.core.units import MAX_TIME, SECOND
+from fabriclab.core.wording import count
+from fabriclab.model.job import Flow
+from fabriclab.nodes.checking.compare import require_equal
+from fabriclab.nodes.checking.data import random_bytes
+from fabriclab.nodes.job_kinds.base import FlowTime, Main, Program
+from fabriclab.nodes.job_kinds.memory import (
+    BYTES_PER_CONNECTION,
+    BYTES_PER_MESSAGE,
+    COPIES_OF_TENSORS,
+    MemoryNeeds,
+)
+from fabriclab.nodes.job_kinds.reader import AlgorithmFinder
+from fabriclab.nodes.program.sources import Modules
+from fabriclab.nodes.program.window import Window
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.numerics.dtypes import Array
+
+# A flow takes this much for the task that waits for its start, and for its record in the result.
+_BYTES_PER_FLOW = 5 * 2**10
+_MAX_FLOW_BYTES = 2**50
+
+
+class FlowsProgram(Program, frozen=True):
+    flows: list[Flow]
+
+    def require_in_range(self, ranks: int) -> None:
+        """For flows that were sent to a cluster. Those of a file are checked as it is read."""
+        for flow in self.flows:
+            whole_number(flow.src, 0, ranks - 1)
+            whole_number(flow.dst, 0, ranks - 1)
+            whole_number(flow.size, 0, _MAX_FLOW_BYTES)
+            whole_number(flow.start, 0, MAX_TIME)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return False
+
+    def options(self) -> dict[str, Any]:
+        return {"flows": self}
+
+    def describe(self) -> str:
+        return count(len(self.flows), "flow")
+
+    def proof(self) -> str:
+        return "every byte right" if self._total_bytes() else "every flow ended, with no byte to check"
+
+    def payload_per_rank(self, ranks: int) -> float:
+        return self._total_bytes() / ranks
+
+    def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
+        pairs = {frozenset((flow.src, flow.dst)) for flow in self.flows}
+        most_at_once = max(Counter(flow.start for flow in self.flows).values(), default=0)
+        connections = 2 * len(pairs) * BYTES_PER_CONNECTION
+        messages = len(self.flows) * _BYTES_PER_FLOW + most_at_once * BYTES_PER_MESSAGE
+        return MemoryNeeds(tensors=COPIES_OF_TENSORS * self._total_bytes(), traffic=connections + messages)
+
+    def _total_bytes(self) -> int:
+        return sum(flow.size for flow in self.flows)
+
+    def xpus_in_use(self, xpus: Sequence[int]) -> Iterable[int]:
+        return [xpus[rank] for flow in self.flows for rank in (flow.src, flow.dst)] or xpus
+
+    def has_checked_anything(self, ranks: int, finished: Collection[int], has_ended_a_step: bool) -> bool:
+        return any(flow.dst in finished for flow in self.flows)
+
+    def flow_times(self, returned: Sequence[Any]) -> list[FlowTime]:
+        ends: dict[int, int] = {}
+        for own_ends in returned:
+            ends |= own_ends or {}
+        return [
+            FlowTime(src=flow.src, dst=flow.dst, size=flow.size, start=flow.start, end=ends.get(number))
+            for number, flow in enumerate(self.flows)
+        ]
+
+    def load_main(self, modules: Modules) -> Main:
+        return self.main
+
+    async def main(self, xpu: Xpu) -> dict[int, int]:
+        """Returns when each flow from this rank ended, in picoseconds, by the flow's number."""
+        bytes_to = [0] * xpu.size
+        flows_to = [0] * xpu.size
+        # Where each flow lands in its receiver's two windows, by the flow's number. Only this rank's own
+        # flows are kept, or memory would grow as ranks times flows.
+        offsets: dict[int, int] = {}
+        flag_indexes: dict[int, int] = {}
+        for number, flow in enumerate(self.flows):
+            if xpu.rank in (flow.src, flow.dst):
+                offsets[number] = bytes_to[flow.dst]
+                flag_indexes[number] = flows_to[flow.dst]
+            bytes_to[flow.dst] += flow.size
+            flows_to[flow.dst] += 1
+        # All ranks start in the same instant, so the windows need no handshake, and a flow can start at 0.
+        memory = np.zeros(bytes_to[xpu.rank], np.uint8)
+        window = Window(xpu, "flows", memory)
+        landed = Window(xpu, "flows landed", np.zeros(flows_to[xpu.rank], np.int8))
+        ends: dict[int, int] = {}
+
+        def payload(number: int, flow: Flow) -> Array:
+            return random_bytes(flow.size, xpu._seed, "flow", number)
+
+        async def send(number: int, flow: Flow) -> None:
+            await asyncio.sleep(flow.start / SECOND)
+            signal = (landed, flag_indexes[number], 1)
+            await window.put(flow.dst, offsets[number], payload(number, flow), signal=signal)
+            ends[number] = xpu._services.context.queue.now
+
+        async def check_arrivals() -> None:
+            for number, flow in enumerate(self.flows):
+                if flow.dst == xpu.rank:
+                    await landed.wait_until(flag_indexes[number], "==", 1)
+                    got = memory[offsets[number] : offsets[number] + flow.size]
+                    subject = f"flow {number} from rank {flow.src} to {flow.dst}"
+                    require_equal(got, payload(number, flow), subject)
+
+        sends = [send(number, flow) for number, flow in enumerate(self.flows) if flow.src == xpu.rank]
+        await asyncio.gather(*sends, check_arrivals())
+        xpu.step()
+        return ends

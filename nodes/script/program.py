@@ -1,0 +1,150 @@
+"""The job that is a PyTorch script: its options, and the restarts that torchrun would make."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from fabriclab.core.errors import Aborted, ConfigError, FabricError
+from fabriclab.core.failure import Failure
+from fabriclab.core.parsing import whole_number
+from fabriclab.core.units import parse_operation_rate
+from fabriclab.model.job import SourceFile
+from fabriclab.nodes.job_kinds.base import Main
+from fabriclab.nodes.job_kinds.memory import MemoryNeeds
+from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
+from fabriclab.nodes.job_kinds.user_code import UserProgram
+from fabriclab.nodes.program.group import key_after
+from fabriclab.nodes.program.sources import Modules
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.script.attempt import Attempt
+
+_MAX_RESTARTS = 1000
+# A Python process that has imported PyTorch takes about this much.
+_BYTES_PER_PROCESS = 200 * 2**20
+
+
+class ScriptProgram(UserProgram, frozen=True, kw_only=True):
+    """The script is `file`, or else `module`."""
+
+    file: SourceFile | None
+    module: str = ""
+    args: list[str] = []  # noqa: RUF012
+    nnodes: int = 1
+    max_restarts: int = 0
+    # Floating-point operations a second, or 0 if they take no time.
+    compute_rate: int = 0
+    algo: str | None = None
+    # The rest belong to the machine that it runs on, and are filled in as the run starts.
+    folder: str = ""
+    environment: dict[str, str] = {}  # noqa: RUF012
+    # The path of the file that backs the ranks' `torch.distributed.Store`.
+    store: str = ""
+    stall_seconds: float = 0
+
+    @classmethod
+    def from_options(cls, given: OptionReader, *, file: SourceFile | None, algo: str | None) -> Self:
+        """The orchestrator has found the script, and checked the algorithm."""
+        args = given.option("args", _parse_arguments, [])
+        nnodes = given.option("nnodes", lambda value: whole_number(value, 1, given.ranks), 1)
+        if given.ranks % nnodes:
+            problem = f"{given.ranks} ranks do not make {nnodes} equal nodes; change one of the two"
+            raise given.error("nnodes", problem)
+        max_restarts = given.option(
+            "max_restarts", lambda value: whole_number(value or 0, 0, _MAX_RESTARTS), 0
+        )
+        has_rate = given.has_option("compute_rate")
+        return cls(
+            file=file,
+            module=given.option("module", str, ""),
+            args=args,
+            nnodes=nnodes,
+            max_restarts=max_restarts,
+            compute_rate=given.option("compute_rate", parse_operation_rate, None) if has_rate else 0,
+            algo=algo,
+        )
+
+    @property
+    def target(self) -> str:
+        """The script's path, or the module's name."""
+        return self.file.path if self.file else self.module
+
+    @property
+    def source_file(self) -> SourceFile | None:
+        return self.file
+
+    def options(self) -> dict[str, Any]:
+        options = {name: value for name, value in self._fields_as_options().items() if value}
+        if self.compute_rate:
+            options["compute_rate"] = f"{self.compute_rate}FLOPS"
+        if self.file:
+            options["script"] = self.file
+        return options
+
+    def describe(self) -> str:
+        return Path(self.target).name
+
+    def proof(self) -> str:
+        return "every rank exited with 0"
+
+    def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
+        return MemoryNeeds(processes=ranks * _BYTES_PER_PROCESS)
+
+    def load_main(self, modules: Modules) -> Main:
+        return self.main
+
+    async def main(self, xpu: Xpu) -> dict[str, Any] | None:
+        """Runs the script, and runs it again with all the other ranks whenever any of them has failed."""
+        services = xpu._services
+        regrouping = services.regrouping
+        # The count is the group's, so a spare that joins late knows which attempt this is.
+        while (restarts := regrouping.count(xpu._lineage)) < self.max_restarts:
+            account, trouble = await self._try(xpu, restarts)
+            if account is None:
+                _cancel_calls()
+            # Even a rank that has succeeded waits to hear whether all have.
+            answer = await regrouping.shrink(
+                xpu._lineage, xpu._members, replace=True, steps=services.steps.count, trouble=trouble
+            )
+            if not answer.restarts:
+                return account
+            _cancel_calls()
+            xpu._become(key_after(answer), answer.members)
+        # No restart is left, so nothing recalls the last attempt, and its error is the rank's.
+        return await Attempt(self, xpu, restarts).run(services.waits.new_future())
+
+    async def _try(self, xpu: Xpu, restarts: int) -> tuple[dict[str, Any] | None, str]:
+        """The attempt's account, or None if it did not finish; and its own failure, if it had one."""
+        try:
+            return await Attempt(self, xpu, restarts).run(xpu._services.regrouping.recall), ""
+        except Aborted:
+            return None, ""
+        except FabricError as error:
+            failure = Failure.of(error)
+            # The result will not show this error if the next attempt succeeds.
+            sys.stderr.write(f"rank {xpu.rank}: {failure.kind}: {failure.message}\n")
+            return None, f"{failure.kind} on rank {xpu.rank}"
+
+
+def _cancel_calls() -> None:
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+
+
+def _parse_arguments(given: object) -> list[str]:
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise ConfigError(f"{error}; write the arguments as a list") from None
+    if not isinstance(words, list | tuple) or not all(
+        isinstance(each, str | int | float | os.PathLike) for each in words
+    ):
+        raise ConfigError("expected a list of words, such as [--steps, 20]")
+    if not all(re.fullmatch(r"[^\0\ud800-\udfff]*", str(each)) for each in words):
+        raise ConfigError("an argument is not text in UTF-8; pass it in a file")
+    return list(map(str, words))
