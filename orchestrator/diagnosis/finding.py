@@ -28,8 +28,8 @@ CAUSES = tuple(cause.value for cause in Cause)  # TRANSITION
 
 
 class Finding(NamedTuple):
-    cause: str
-    # A link's or a device's name.
+    cause: Cause
+    # The name of a cable or a device.
     where: str
     evidence: str
     advice: str

@@ -5,146 +5,174 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fabriclab.core.units import format_rate, format_size, format_time
-from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.model.channels import cable_of, channels_of
+from fabriclab.model.readings import PortReading
+from fabriclab.orchestrator.control.timeline import EventKind
+from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
-# Even a cable that loses a third of its frames seldom loses this many in a row.
+# A *gap* is a run of frames that were lost in a row. Even a cable that loses a third of its frames seldom has
+# a gap as long as the first figure. The second is enough where the cable has lost nothing else.
 _SURE_GAP = 12
 _SHORT_GAP = 3
-# One error is forgiven, as long as it is rarer than this among full frames.
-_FORGIVEN_RATE = 1e-3
-# Errors on more cables than this, and on most, are the fabric's rather than one cable's.
-_MANY = 4
+# A single error is forgiven, as long as it is rarer than this among full frames.
+_FORGIVEN_ERROR_RATE = 1e-3
+# Errors on more cables than this, and on most of those in use, are the fabric's and not one cable's.
+_MANY_CABLES = 4
 
 
 def outages(view: View, *, in_use: bool) -> Iterator[Finding]:
-    """Of the cables that carried something, or of the others."""
+    """Finds cables that lost their light, among those that carried something or else among the others."""
     found = []
     for number, cable in enumerate(view.plan.cables):
-        port = max(view.ports[2 * number : 2 * number + 2], key=lambda each: (each.outages, each.is_dark))
-        if in_use != any(each.sent_bytes for each in view.ports[2 * number : 2 * number + 2]):
+        ports = [view.ports[channel] for channel in channels_of(number)]
+        port = max(ports, key=lambda each: (each.outages, each.is_dark))
+        if in_use != any(each.sent_bytes for each in ports):
             continue
-        if not port.outages or not cable.in_service or view.has_died.intersection(cable.ends):
-            continue
-        seen = f"the port of {view.sender(port.channel)} "
-        if port.is_dark and port.outages == 1:
-            evidence = f"{seen}lost its light, and is still dark"
-            finding = Finding("link-down", cable.name, evidence, "replace the cable or its optics")
-        else:
-            dark = format_time(min(port.dark_time, view.time))
-            times = f"once, for {dark}" if port.outages == 1 else f"{port.outages:,} times, for {dark} in all"
-            evidence = f"{seen}lost its light {times}"
-            advice = "take it out of service, or let manager.damping do so; then clean or replace the optics"
-            finding = Finding("flapping-link", cable.name, evidence, advice)
-        found.append((-port.dark_time, finding))
+        if port.outages and cable.in_service and view.has_died.isdisjoint(cable.ends):
+            found.append((-port.dark_time, _outage(view, port)))
     return (finding for _, finding in sorted(found))
 
 
-def _holes(view: View) -> dict[int, str]:
-    """By cable, the evidence."""
-    tested = {each.where for each in view.told("detected") if each.what.endswith("loses every frame")}
-    holes = {}
-    for port in sorted(view.ports, key=lambda each: -each.longest_gap):
-        gap = port.longest_gap
-        is_tested = view.cable_name(port.channel) in tested
-        is_all = gap == port.lost and gap >= _SHORT_GAP and not port.damaged
-        if port.channel >> 1 not in holes and (is_tested or is_all or gap >= max(_SURE_GAP, port.lost / 2)):
-            signs = [f"{gap:,} frames in a row vanished on {view.direction(port.channel)}"] * (gap > 1)
-            signs += ["the manager's test frames did not cross it"] * is_tested
-            holes[port.channel >> 1] = ", and ".join(signs) + ", while both ports had light"
-    return holes
+def _outage(view: View, port: PortReading) -> Finding:
+    name = view.cable_name(port.channel)
+    lost_light = f"the port of {view.sender(port.channel)} lost its light"
+    if port.is_dark and port.outages == 1:
+        return Finding(
+            Cause.LINK_DOWN, name, f"{lost_light}, and is still dark", "replace the cable or its optics"
+        )
+    dark = format_time(min(port.dark_time, view.time))
+    times = f"once, for {dark}" if port.outages == 1 else f"{port.outages:,} times, for {dark} in all"
+    advice = "take it out of service, or let manager.damping do so; then clean or replace the optics"
+    return Finding(Cause.FLAPPING_LINK, name, f"{lost_light} {times}", advice)
 
 
 def black_holes(view: View) -> Iterator[Finding]:
-    holes = _holes(view)
-    losing = holes.keys() | {port.channel >> 1 for port in view.ports if port.lost}
+    """Names a device where several of its cables lose frames, and otherwise the cable."""
+    holes = _black_hole_cables(view)
+    losing = holes.keys() | {cable_of(port.channel) for port in view.ports if port.lost}
+    in_use = view.cables_in_use()
     for name in sorted(view.channels_from, key=lambda each: -len(view.channels_from[each])):
-        own = {channel >> 1 for channel in view.channels_from[name]}
-        used = {
-            c >> 1
-            for c in view.channels_from[name]
-            if view.ports[c].sent_bytes or view.ports[c ^ 1].sent_bytes
-        }
-        if (
-            own & holes.keys()
-            and len(own & losing) > 1
-            and (losing <= own or len(own & losing) > len(used) / 2)
-        ):
+        own = set(map(cable_of, view.channels_from[name]))
+        own_losing = own & losing
+        if own.isdisjoint(holes) or len(own_losing) <= 1:
+            continue
+        if losing <= own or len(own_losing) > len(own & in_use) / 2:
             first = next(holes[cable] for cable in holes if cable in own)
-            evidence = f"{len(own & losing)} of its {len(own)} cables lose frames: {first}"
-            yield Finding("black-hole", name, evidence, "drain and restart it")
+            evidence = f"{len(own_losing)} of its {len(own)} cables lose frames: {first}"
+            yield Finding(Cause.BLACK_HOLE, name, evidence, "drain and restart it")
             holes = {cable: text for cable, text in holes.items() if cable not in own}
     for cable, evidence in holes.items():
         yield Finding(
-            "black-hole", view.plan.cables[cable].name, evidence, "shut the port, so that routes leave it"
+            Cause.BLACK_HOLE, view.plan.cables[cable].name, evidence, "shut the port, so that routes leave it"
         )
+
+
+def _black_hole_cables(view: View) -> dict[int, str]:
+    """The cables that lose every frame, the worst first, each with the evidence."""
+    tested = {news.where for news in view.told(EventKind.DETECTED) if news.what.endswith("loses every frame")}
+    holes = {}
+    for port in sorted(view.ports, key=lambda each: -each.longest_gap):
+        cable = cable_of(port.channel)
+        gap = port.longest_gap
+        failed_the_test = view.cable_name(port.channel) in tested
+        has_only_that_gap = gap == port.lost and gap >= _SHORT_GAP and not port.damaged
+        has_long_gap = gap >= max(_SURE_GAP, port.lost / 2)
+        if cable in holes or not (failed_the_test or has_only_that_gap or has_long_gap):
+            continue
+        signs = []
+        if gap > 1:
+            signs.append(f"{gap:,} frames in a row vanished on {view.direction(port.channel)}")
+        if failed_the_test:
+            signs.append("the manager's test frames did not cross it")
+        holes[cable] = ", and ".join(signs) + ", while both ports had light"
+    return holes
 
 
 def losses(view: View) -> Iterator[Finding]:
-    holes = _holes(view)
-    in_a_hole = {each.where for each in black_holes(view)} if holes else set()
-    erring = {port.channel >> 1 for port in view.ports if port.lost or port.damaged}
-    used = {port.channel >> 1 for port in view.ports if port.sent_bytes}
+    """Finds cables that lose or damage some frames. If most do, only the worst is named."""
+    holes = _black_hole_cables(view)
+    named_as_holes = {finding.where for finding in black_holes(view)} if holes else set()
+    erring = {cable_of(port.channel) for port in view.ports if port.lost or port.damaged}
+    in_use = view.cables_in_use()
     for port in sorted(view.ports, key=lambda each: -each.lost - each.damaged):
         errors = port.lost + port.damaged
-        cable = view.plan.cables[port.channel >> 1]
-        is_forgiven = errors == 1 and view.plan.frame < _FORGIVEN_RATE * port.sent_bytes
-        if errors and not is_forgiven and port.channel >> 1 not in holes and in_a_hole.isdisjoint(cable.ends):
-            evidence = (
-                f"of {format_size(port.sent_bytes)} on {view.direction(port.channel)}, frames lost: "
-                f"{port.lost:,}; with a bad FCS: {port.damaged:,}; replayed by the link: {port.replays:,}"
-            )
-            advice = "clean or replace the optics" + (
-                "" if port.replays else "; links.retry hides it meanwhile"
-            )
-            if len(erring) > max(_MANY, len(used) / 2):
-                evidence += (
-                    f"; it is the worst, but {len(erring):,} of {len(used):,} cables in use have errors"
-                )
-                yield Finding(
-                    "lossy-link",
-                    cable.name,
-                    evidence,
-                    "look for a cause that they share: the kind of optics, FEC, heat",
-                )
-                return
-            yield Finding("lossy-link", cable.name, evidence, advice)
+        cable = view.cable(port.channel)
+        is_forgiven = errors == 1 and view.plan.frame < _FORGIVEN_ERROR_RATE * port.sent_bytes
+        is_in_a_hole = cable_of(port.channel) in holes or not named_as_holes.isdisjoint(cable.ends)
+        if not errors or is_forgiven or is_in_a_hole:
+            continue
+        evidence = (
+            f"of {format_size(port.sent_bytes)} on {view.direction(port.channel)}, frames lost: "
+            f"{port.lost:,}; with a bad FCS: {port.damaged:,}; replayed by the link: {port.replays:,}"
+        )
+        if len(erring) > max(_MANY_CABLES, len(in_use) / 2):
+            evidence += f"; it is the worst, but {len(erring):,} of {len(in_use):,} cables in use have errors"
+            advice = "look for a cause that they share: the kind of optics, FEC, heat"
+            yield Finding(Cause.LOSSY_LINK, cable.name, evidence, advice)
+            return
+        advice = "clean or replace the optics"
+        if not port.replays:
+            advice += "; links.retry hides it meanwhile"
+        yield Finding(Cause.LOSSY_LINK, cable.name, evidence, advice)
+
+
+class _Expected(NamedTuple):
+    rate: int
+    delay: int
+    # Whose figures these are, in words.
+    whose: str
+
+
+class _Shortfall(NamedTuple):
+    # The share of the expected speed that the link had.
+    share: float
+    cable: str
+    evidence: str
 
 
 def slow(view: View) -> Iterator[Finding]:
-    """Against the plan, and against the middle one of the cables of its kind."""
-    kinds: dict[tuple[str | None, ...], list[tuple[int, int]]] = defaultdict(list)
-    for channel in range(len(view.ports)):
-        figures = view.planned_rate(channel), view.plan.cables[channel >> 1].delays[channel & 1]
-        kinds[view.kind_of_cable(channel)].append(figures)
-    usual = {
-        kind: (
-            statistics.median_low(rate for rate, _ in each),
-            statistics.median_high(delay for _, delay in each),
-        )
-        for kind, each in kinds.items()
-    }
+    """Holds each link against its plan, and then against the median of the cables of its kind."""
+    usual = _usual_by_kind(view)
     found = []
-    for port in (each for each in view.ports if each.least_rate):
-        name = view.cable_name(port.channel)
-        way = view.direction(port.channel)
-        planned = view.planned_rate(port.channel)
-        own = planned, view.plan.cables[port.channel >> 1].delays[port.channel & 1]
-        for whose, (rate, delay) in (
-            ("the plan has", own),
-            ("most of its kind have", usual[view.kind_of_cable(port.channel)]),
-        ):
-            if port.least_rate < rate:
-                evidence = f"{way} ran at {format_rate(port.least_rate)}, where {whose} {format_rate(rate)}"
-                found.append((port.least_rate / rate, name, evidence))
-                break
-            if port.most_delay > 2 * delay + view.plan.round_trip // 8:
-                evidence = f"{way} took {format_time(port.most_delay)}, where {whose} {format_time(delay)}"
-                found.append((delay / port.most_delay, name, evidence))
-                break
+    for port in view.ports:
+        if not port.least_rate:
+            continue  # It has sent nothing.
+        planned = _Expected(view.planned_rate(port.channel), view.planned_delay(port.channel), "the plan has")
+        of_its_kind = usual[view.kind_of_cable(port.channel)]
+        if shortfall := _shortfall(view, port, planned) or _shortfall(view, port, of_its_kind):
+            found.append(shortfall)
     for _, name, evidence in sorted(found):
         yield Finding(
-            "slow-link", name, evidence, "reseat or replace it, or shut it if there is another path"
+            Cause.SLOW_LINK, name, evidence, "reseat or replace it, or shut it if there is another path"
         )
+
+
+def _usual_by_kind(view: View) -> dict[tuple[str | None, ...], _Expected]:
+    channels_by_kind = defaultdict(list)
+    for channel in range(len(view.ports)):
+        channels_by_kind[view.kind_of_cable(channel)].append(channel)
+    return {
+        kind: _Expected(
+            rate=statistics.median_low(map(view.planned_rate, channels)),
+            delay=statistics.median_high(map(view.planned_delay, channels)),
+            whose="most of its kind have",
+        )
+        for kind, channels in channels_by_kind.items()
+    }
+
+
+def _shortfall(view: View, port: PortReading, expected: _Expected) -> _Shortfall | None:
+    name = view.cable_name(port.channel)
+    direction = view.direction(port.channel)
+    if port.least_rate < expected.rate:
+        rates = f"{format_rate(port.least_rate)}, where {expected.whose} {format_rate(expected.rate)}"
+        return _Shortfall(port.least_rate / expected.rate, name, f"{direction} ran at {rates}")
+    # A longer delay counts only if it is more than double, and also adds noticeably to the fabric's RTT.
+    if port.most_delay > 2 * expected.delay + view.rtt_ps // 8:
+        delays = f"{format_time(port.most_delay)}, where {expected.whose} {format_time(expected.delay)}"
+        return _Shortfall(expected.delay / port.most_delay, name, f"{direction} took {delays}")
+    return None

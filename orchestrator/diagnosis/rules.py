@@ -7,7 +7,7 @@ from functools import partial
 
 from fabriclab.model.counters import Counters, total
 from fabriclab.orchestrator.diagnosis import devices, links, traffic
-from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
 
@@ -31,7 +31,7 @@ _RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
     traffic.incasts,
     traffic.spreading_pauses,
 )
-_MOST_OF_A_RULE = 16
+_MAX_FINDINGS_OF_A_RULE = 16
 
 
 def without_findings(observation: Observation) -> str:
@@ -43,13 +43,16 @@ def without_findings(observation: Observation) -> str:
         "retransmitted": counters.retransmitted,
     }
     seen = "; ".join(f"{what}: {frames:,}" for what, frames in harms.items() if frames)
-    return "no finding" + f", since no known cause matches. Frames {seen}" * bool(seen)
+    if not seen:
+        return "no finding"
+    return f"no finding, since no known cause matches. Frames {seen}"
 
 
 def diagnose(observation: Observation) -> list[Finding]:
+    """The findings, the likeliest cause first. Each cause is given once for each place."""
     view = View(observation)
-    found = dict[tuple[str, str], Finding]()
+    found = dict[tuple[Cause, str], Finding]()
     for rule in _RULES:
-        for finding in list(rule(view))[:_MOST_OF_A_RULE]:
+        for finding in list(rule(view))[:_MAX_FINDINGS_OF_A_RULE]:
             found.setdefault((finding.cause, finding.where), finding)
     return list(found.values())

@@ -10,22 +10,22 @@ from pathlib import Path
 from fabriclab.core import PACKAGE
 from fabriclab.core.errors import ConfigError
 
-_is_closed = ContextVar("is_closed", default=False)
+_is_restricted = ContextVar("is_restricted", default=False)
 
 
 @contextlib.contextmanager
 def only_bundled_files() -> Iterator[None]:
     """Inside, and on this thread alone, the readers of users' files refuse all but fabriclab's own data."""
-    token = _is_closed.set(True)
+    token = _is_restricted.set(True)
     try:
         yield
     finally:
-        _is_closed.reset(token)
+        _is_restricted.reset(token)
 
 
 def require_access(path: Path) -> None:
-    """It does not look at the disk, so the refusal does not tell whether the file exists."""
-    if not _is_closed.get():
+    """The check does not look at the disk, so a refusal does not reveal whether the file exists."""
+    if not _is_restricted.get():
         return
     if not (path.is_relative_to(PACKAGE) and path.suffix == ".yaml" and ".." not in path.parts):
         raise ConfigError(f"{path!s:.200}: a cluster opens no file that a request names; use submit")

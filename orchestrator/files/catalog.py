@@ -48,7 +48,7 @@ def look_up(
     if name.lower() not in bundled:
         return find_file(name, folders)
     on_disk = find_file(name, folders[:1])
-    # What cannot be read as text, such as a program of that name, is of no kind.
+    # A file that cannot be read as text, such as an executable of that name, does not hide the bundled one.
     with contextlib.suppress(ConfigError):
         if on_disk and is_of_kind(on_disk):
             return on_disk
@@ -74,7 +74,7 @@ def find_drills(name: str) -> list[Path]:
 def _find(name: str, bundled: dict[str, Path], kind: str, is_of_kind: Callable[[Path], bool]) -> Path:
     if found := look_up(name, bundled, [Path()], is_of_kind):
         return found
-    # A pipe is read as a file is, and whoever reads a path that leads nowhere says so.
+    # A pipe is read like a file. A path that leads nowhere is returned too, and its reader reports that.
     is_pipe = os.path.exists(name) and not os.path.isdir(name)  # noqa: PTH110, PTH112
     if is_pipe or os.sep in name or "." in name:
         return Path(name)

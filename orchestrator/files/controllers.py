@@ -1,4 +1,4 @@
-"""A user's congestion controller, checked without running it, and copies of its file."""
+"""Reads a user's congestion controller and checks it without running it, and writes copies of its file."""
 
 from __future__ import annotations
 
@@ -30,13 +30,14 @@ def read_controller(path: Path) -> UserController:
     for name, node in _members(classes):
         if name in _HOOKS and isinstance(node, ast.AsyncFunctionDef):
             raise ConfigError(f"{path}:{node.lineno}: {name}: is never awaited; write it as 'def {name}'")
-        if name not in (*_HOOKS, "__init__") and name not in used and (mend := _mend_for(name)):
+        is_called = name in (*_HOOKS, "__init__") or name in used
+        if not is_called and (mend := _mend_for(name)):
             raise ConfigError(f"{path}:{node.lineno}: {name}: is no hook, so nothing would call it; {mend}")
     return UserController(str(path), source)
 
 
 def _controller_classes(tree: ast.Module) -> list[ast.ClassDef]:
-    """Those that derive from CongestionController, and the file's own classes that they mix in."""
+    """The classes that derive from CongestionController, and the file's own classes that they mix in."""
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
     names = set[str]()
     for node in classes:
@@ -55,7 +56,7 @@ def _members(classes: list[ast.ClassDef]) -> Iterator[tuple[str, ast.stmt]]:
 
 
 def _names_used(tree: ast.Module) -> set[object]:
-    """A method that the file itself calls is a helper, whatever its name."""
+    """Every name that the file reads. A method that the file itself calls is a helper, whatever its name."""
     used = set[object]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
@@ -68,14 +69,14 @@ def _names_used(tree: ast.Module) -> set[object]:
 
 
 def _mend_for(name: str) -> str | None:
-    """None unless the name looks as if it was meant for a hook."""
+    """The remedy for a name that looks as if it was meant for a hook, or None for any other name."""
     if nearest := difflib.get_close_matches(name.lower(), [*_HOOKS, "__init__"], n=1, cutoff=0.8):
         return f"did you mean '{nearest[0]}'?"
     return f"the hooks are {', '.join(_HOOKS)}" if re.match(r"on[_A-Z]", name) else None
 
 
 def encoded(controller: UserController) -> bytes:
-    """In the encoding that its first lines declare."""
+    """The controller's text, in the encoding that its first lines declare."""
     encoding, _ = tokenize.detect_encoding(io.BytesIO(controller.source.encode()).readline)
     return controller.source.encode(encoding)
 

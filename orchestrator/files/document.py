@@ -18,7 +18,7 @@ KeyPath = tuple[str | int, ...]
 MAX_DEPTH = 20
 # Below these keys, names are the user's own, and keep their letter case.
 USERS_OWN = ("params", "param")
-# As in Compose files, a top-level key that starts so only holds anchors for the rest of the file.
+# As in Compose files, a top-level key with this prefix only holds anchors for the rest of the file.
 EXTENSION_PREFIX = "x-"
 
 
@@ -30,14 +30,15 @@ def split_key(key: str) -> list[str]:
 @dataclass
 class Document:
     data: Any
-    # 'file:line' or the flag, by key path. The empty path is always present, and so are the parents of each.
+    # Where each value was written, as 'file:line' or the flag. The empty path is always present, and so is
+    # the parent of every path.
     origins: dict[KeyPath, str]
     # The top-level keys under which a YAML anchor is defined.
     anchored_keys: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, value: object, origin: str) -> Document:
-        """Settings that came from Python."""
+        """A document of settings that came from Python, with keys in lower case and all of one origin."""
 
         def plain(item: object, depth: int) -> object:
             if depth > MAX_DEPTH:
@@ -54,6 +55,7 @@ class Document:
         return cls(plain(value, 0), {(): origin})
 
     def origin(self, path: KeyPath) -> str:
+        """Where this value was written, or else the nearest value that holds it."""
         while path not in self.origins:
             path = path[:-1]
         return self.origins[path]
@@ -67,12 +69,15 @@ class Document:
         return Document(copy.deepcopy(value), {(): self.origin(path)} | inner)
 
     def _paths_below(self, path: KeyPath, value: object) -> Iterator[KeyPath]:
-        """Those with an origin. It follows `value`, since searching all origins each time is slow."""
-        if isinstance(value, dict | list):
-            for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-                if (inner := (*path, step)) in self.origins:
-                    yield inner
-                    yield from self._paths_below(inner, child)
+        """The paths inside `value` that have an origin. Searching all the origins for them would be slow."""
+        if not isinstance(value, dict | list):
+            return
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for step, child in children:
+            inner = (*path, step)
+            if inner in self.origins:
+                yield inner
+                yield from self._paths_below(inner, child)
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
@@ -96,7 +101,8 @@ class Document:
             if isinstance(holder, list) and re.fullmatch(r"\d{1,9}", part) and int(part) < len(holder):
                 step = int(part)
             elif not isinstance(holder, dict) or not part:
-                raise value.error((), f"{'.'.join(parts[: depth - 1]) or 'the file'} has no key '{part}'")
+                parent = ".".join(parts[: depth - 1]) or "the file"
+                raise value.error((), f"{parent} has no key '{part}'")
             elif holder.get(part) is None:
                 holder[part] = {}
                 self.origins[(*path, part)] = value.origin(())
@@ -114,12 +120,13 @@ class Document:
             self._overlay(self.data, (key,), other, (key,))
 
     def _overlay(self, holder: Any, path: KeyPath, other: Document, source: KeyPath) -> None:
+        """Lays the value at `source` in `other` over the one at `path`, which `holder` holds."""
         new = other.data
         for part in source:
             new = new[part]
         old = holder.get(path[-1]) if isinstance(holder, dict) else holder[path[-1]]
         if isinstance(old, dict) and old and new is None:
-            return  # A section whose lines are all commented out.
+            return  # A section whose lines are all commented out changes nothing.
         if isinstance(old, dict) and isinstance(new, dict):
             self.origins[path] = other.origin(source)
             for key in new:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_size, parse_time
-from fabriclab.orchestrator.files.flow_columns import PLAIN_NUMBERS, FlowColumn, Kind, is_unit
+from fabriclab.orchestrator.files.flow_columns import PLAIN_NUMBERS, ColumnKind, FlowColumn, is_unit
 
 _NUMBER_AND_UNIT = re.compile(r"([\d.,' \u2019]*\d(?:[eE][-+]?\d+)?)\s*([^\d.,]*)")
 # One comma or point before three digits is a thousands separator in some countries and a fraction in others.
-_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+# Thousands in groups, with any decimals after another mark: 1,234,567.5 or 1 234,5.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _DECIMAL_COMMA = re.compile(r"\d+,\d+(?:[eE][-+]?\d+)?")
 _DIGITS_AND_UNIT = re.compile(r"(?P<digits>\d+)(?:\.\d+)? ?(?P<unit>[^\W\d]{0,5})")
@@ -26,14 +27,15 @@ class Notation(NamedTuple):
 
 
 def decimal_mark_of(cells: Iterable[str]) -> str | None:
-    """From the numbers that leave no doubt, such as 4,5 or 0.125, provided that they agree."""
+    """The mark that the numbers which leave no doubt use, such as 4,5 or 0.125, provided that they agree."""
     fractions = (re.fullmatch(r"(\d+([.,])\d+) ?[^\W\d]*", cell[:_LONGEST_NUMBER]) for cell in cells)
-    marks = {fraction[2] for fraction in fractions if fraction and not _EITHER.fullmatch(fraction[1])}
+    marks = {fraction[2] for fraction in fractions if fraction and not _AMBIGUOUS.fullmatch(fraction[1])}
     return marks.pop() if len(marks) == 1 else None
 
 
 def parse_rank(cell: str, ranks: int) -> int:
     number = -1.0
+    # A spreadsheet may write a whole number as 3.00 or 3E+00.
     if re.fullmatch(r"\d{1,9}([.,]\d{1,2})?|\d([.,]\d+)?[eE]\+?\d\d?", cell):
         number = float(cell.replace(",", "."))
     if number.is_integer() and 0 <= number < ranks:
@@ -46,26 +48,26 @@ def parse_rank(cell: str, ranks: int) -> int:
 
 
 def parse_quantity(cell: str, column: FlowColumn, notation: Notation) -> int:
-    """A size or a start. A unit in the cell wins over the column's."""
-    if column.kind is Kind.START and not cell:
+    """Parses a size or a start. A unit in the cell wins over the column's."""
+    if column.kind is ColumnKind.START and not cell:
         return 0
     parts = _NUMBER_AND_UNIT.fullmatch(cell) if len(cell) <= _LONGEST_NUMBER else None
     if parts:
         number, own_unit = parts.groups()
-        if _EITHER.fullmatch(number):
-            number = _settle(number, own_unit, column, notation)
+        if _AMBIGUOUS.fullmatch(number):
+            number = _disambiguate(number, own_unit, column, notation)
         elif grouped := _GROUPED.fullmatch(number):
             number = number.replace(grouped[1], "").replace(",", ".")
         elif _DECIMAL_COMMA.fullmatch(number):
             number = number.replace(",", ".")
         cell = number + (own_unit or column.unit)
-    return parse_size(cell) if column.kind is Kind.SIZE else parse_time(cell)
+    return parse_size(cell) if column.kind is ColumnKind.SIZE else parse_time(cell)
 
 
-def _settle(number: str, own_unit: str, column: FlowColumn, notation: Notation) -> str:
+def _disambiguate(number: str, own_unit: str, column: FlowColumn, notation: Notation) -> str:
     """Reads the like of 4,096 and 1.500 where the rest of the file leaves no doubt."""
     unit = (own_unit or column.unit).lower()
-    counts_bytes = column.kind is Kind.SIZE and unit in ("", "b", "byte", "bytes")
+    counts_bytes = column.kind is ColumnKind.SIZE and unit in ("", "b", "byte", "bytes")
     mark = number[-4]
     decimal_mark = notation.decimal_mark
     # Spreadsheets separate with semicolons where the comma is decimal. A unit in the cell was typed by hand.
@@ -80,23 +82,26 @@ def _settle(number: str, own_unit: str, column: FlowColumn, notation: Notation) 
 
 
 def refuse_a_split_number(cells: list[str], columns: list[FlowColumn]) -> None:
-    """For a row with commas between its cells, where 4,096 is two cells and may still fill the row.
+    """Refuses a row in which a comma may have split a number, as it makes two cells of 4,096.
 
-    A size of 4 beside an id of 100 is ordinary, so it takes a leading zero, or a number among the notes.
+    A size of 4 beside an id of 100 is ordinary, so more evidence is needed: a leading zero in the second
+    cell, or a number that has been pushed into a column of notes.
     """
-    for place, (column, cell, following) in enumerate(zip(columns[:-1], cells, cells[1:], strict=False)):
-        if column.kind not in (Kind.SIZE, Kind.START) or not re.fullmatch(r"\d{1,3}", cell):
+    for index, (column, cell, following) in enumerate(zip(columns[:-1], cells, cells[1:], strict=False)):
+        if column.kind not in (ColumnKind.SIZE, ColumnKind.START) or not re.fullmatch(r"\d{1,3}", cell):
             continue
         rest = _DIGITS_AND_UNIT.fullmatch(following)
-        if not rest or (rest["unit"] and not is_unit(rest["unit"]) and rest["unit"] not in ("K", "M", "G")):
+        if not rest:
+            continue
+        if rest["unit"] not in ("", "K", "M", "G") and not is_unit(rest["unit"]):
             continue
         if len(rest["digits"]) == 3 and cell != "0":
-            later = zip(columns[place + 1 :], cells[place + 1 :], strict=False)
-            notes = [text for each, text in later if each.kind is Kind.NOTE]
+            later = zip(columns[index + 1 :], cells[index + 1 :], strict=False)
+            notes = [text for each, text in later if each.kind is ColumnKind.NOTE]
             is_split = following.startswith("0") or any(map(_DIGITS_AND_UNIT.fullmatch, notes))
         else:
             # Only a number with a unit can have decimals.
-            is_split = columns[place + 1].kind is Kind.NOTE and bool(rest["unit"] or column.unit)
+            is_split = columns[index + 1].kind is ColumnKind.NOTE and bool(rest["unit"] or column.unit)
         if is_split:
             raise ConfigError(
                 f"{column.heading}: {cell},{following:.20} could be one number that the comma has split; "

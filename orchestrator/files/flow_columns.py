@@ -11,7 +11,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_size, parse_time
 
 
-class Kind(enum.Enum):
+class ColumnKind(enum.Enum):
     SRC = "src"
     DST = "dst"
     SIZE = "size"
@@ -25,8 +25,8 @@ class Kind(enum.Enum):
     UNKNOWN = "unknown"
 
 
-REQUIRED = (Kind.SRC, Kind.DST, Kind.SIZE)
-READ = (*REQUIRED, Kind.START)
+REQUIRED_KINDS = (ColumnKind.SRC, ColumnKind.DST, ColumnKind.SIZE)
+READ_KINDS = (*REQUIRED_KINDS, ColumnKind.START)
 PLAIN_NUMBERS = "write numbers with a decimal point and no thousands separator"
 
 _RANK = "( ?(rank|id|xpu|gpu|node|host|nic))?"
@@ -40,14 +40,14 @@ _RECORD_WORDS = (
 )
 # A heading's words are joined by spaces before it is looked up here. The first to fit wins.
 _HEADINGS = (
-    (Kind.SRC, f"(src|source|from|sender){_RANK}"),
-    (Kind.DST, f"(dst|dest|destination|to|receiver|target){_RANK}"),
-    (Kind.SIZE, "((flow|message|msg|transfer|payload|data) ?)?(size|length|len)|payload"),
-    (Kind.START, "(flow )?((start|begin|arrival)( ?time| at)?|time|timestamp|at)"),
-    (Kind.NOTE, "(note|comment)s?( .*)?"),
-    (Kind.TRAFFIC, f"(.* )?({_TRAFFIC_WORDS})( .*)?"),
-    (Kind.NOTE, "(.* )?(name|label|tag|description|remarks?)"),
-    (Kind.RECORD, f"(\\w+ )?({_RECORD_WORDS})( time)?|(flow|row) number|flow|unnamed 0"),
+    (ColumnKind.SRC, f"(src|source|from|sender){_RANK}"),
+    (ColumnKind.DST, f"(dst|dest|destination|to|receiver|target){_RANK}"),
+    (ColumnKind.SIZE, "((flow|message|msg|transfer|payload|data) ?)?(size|length|len)|payload"),
+    (ColumnKind.START, "(flow )?((start|begin|arrival)( ?time| at)?|time|timestamp|at)"),
+    (ColumnKind.NOTE, "(note|comment)s?( .*)?"),
+    (ColumnKind.TRAFFIC, f"(.* )?({_TRAFFIC_WORDS})( .*)?"),
+    (ColumnKind.NOTE, "(.* )?(name|label|tag|description|remarks?)"),
+    (ColumnKind.RECORD, f"(\\w+ )?({_RECORD_WORDS})( time)?|(flow|row) number|flow|unnamed 0"),
 )
 _IN_BRACKETS = re.compile(r"(.*?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
 _WORD = re.compile(r"[^\W_]+")
@@ -69,8 +69,8 @@ _LONGEST_HEADING = 100
 @dataclass(frozen=True)
 class FlowColumn:
     heading: str
-    kind: Kind
-    # For the numbers below it that have none of their own.
+    kind: ColumnKind
+    # The unit of those numbers in the column that have none of their own.
     unit: str = ""
 
 
@@ -87,10 +87,10 @@ def size_unit_in(title: str) -> str | None:
 
 
 def column_headed(cell: str) -> FlowColumn:
-    """Such as `src`, `Source`, `size (KiB)`, `start_us` or `Bytes`."""
+    """Takes a heading such as `src`, `Source`, `size (KiB)`, `start_us` or `Bytes`."""
     heading = cell.strip("#\"' \t")[:_LONGEST_HEADING]
     if not heading:
-        return FlowColumn(heading, Kind.RECORD if "#" in cell else Kind.UNKNOWN)
+        return FlowColumn(heading, ColumnKind.RECORD if "#" in cell else ColumnKind.UNKNOWN)
     bracketed = _IN_BRACKETS.fullmatch(heading)
     words = _WORD.findall(_CAMEL_HUMP.sub(" ", bracketed[1] if bracketed else heading))
     unit = bracketed[2] if bracketed else ""
@@ -101,37 +101,41 @@ def column_headed(cell: str) -> FlowColumn:
     name = " ".join(words).lower()
     if _SIZE_UNIT.fullmatch(unit) and name in ("", "n", "num", "flow", "message", "msg"):
         name = "size"
-    kind = next((kind for kind, names in _HEADINGS if re.fullmatch(names, name)), Kind.UNKNOWN)
+    kind = next((kind for kind, names in _HEADINGS if re.fullmatch(names, name)), ColumnKind.UNKNOWN)
     return FlowColumn(heading, kind, _SPELT_OUT.get(unit.lower(), unit))
 
 
 def columns_of(cells: list[str]) -> list[FlowColumn]:
-    """Checks that the header has each column that is read, and has it once."""
+    """The columns of a header, which must have each required column, and no column that is read twice."""
     columns = [column_headed(cell) for cell in cells]
     if not columns[0].heading:
         # This is how pandas writes its index.
-        columns[0] = replace(columns[0], kind=Kind.RECORD)
+        columns[0] = replace(columns[0], kind=ColumnKind.RECORD)
     by_own_name = {column.kind for column in columns if column.heading.lower() == column.kind.value}
-    for place, column in enumerate(columns):
+    for index, column in enumerate(columns):
         # Beside `src`, a column `source` is something else.
-        if column.kind in READ and column.kind in by_own_name and column.heading.lower() != column.kind.value:
-            columns[place] = replace(column, kind=Kind.UNKNOWN)
-    for kind in READ:
+        if (
+            column.kind in READ_KINDS
+            and column.kind in by_own_name
+            and column.heading.lower() != column.kind.value
+        ):
+            columns[index] = replace(column, kind=ColumnKind.UNKNOWN)
+    for kind in READ_KINDS:
         found = [column for column in columns if column.kind is kind]
         if len(found) > 1:
             raise ConfigError(f"{found[1].heading}: duplicate column, beside '{found[0].heading}'; keep one")
         if found:
             _check_unit(found[0])
-        elif kind in REQUIRED:
+        elif kind in REQUIRED_KINDS:
             raise ConfigError(_missing(kind, columns))
     return columns
 
 
 def _check_unit(column: FlowColumn) -> None:
     try:
-        if column.unit and column.kind is Kind.SIZE:
+        if column.unit and column.kind is ColumnKind.SIZE:
             parse_size(f"1 {column.unit}")
-        elif column.unit and column.kind is Kind.START:
+        elif column.unit and column.kind is ColumnKind.START:
             parse_time(f"1 {column.unit}")
         elif column.unit.lower() not in ("", "rank"):
             raise ConfigError(f"a rank has no unit and counts from 0; head the column {column.kind.value}")
@@ -139,16 +143,16 @@ def _check_unit(column: FlowColumn) -> None:
         raise ConfigError(f"{column.heading}: {error}") from None
 
 
-def _missing(kind: Kind, columns: list[FlowColumn]) -> str:
+def _missing(kind: ColumnKind, columns: list[FlowColumn]) -> str:
     for column in columns:
-        if column.kind is Kind.UNKNOWN and column.heading:
+        if column.kind is ColumnKind.UNKNOWN and column.heading:
             return f"{kind.value}: the column is missing; add it, or rename '{column.heading}' if that is it"
     return f"{kind.value}: the column is missing; add it"
 
 
 def check_skipped(column: FlowColumn, cell: str, *, has_start: bool) -> None:
     """Refuses a value that could change the traffic, in a column that is not read."""
-    if not cell or column.kind not in (Kind.TRAFFIC, Kind.UNKNOWN):
+    if not cell or column.kind not in (ColumnKind.TRAFFIC, ColumnKind.UNKNOWN):
         return
     if not column.heading:
         if _is_a_setting(cell):
@@ -157,7 +161,8 @@ def check_skipped(column: FlowColumn, cell: str, *, has_start: bool) -> None:
             )
         return
     # While there is no start, any column of times or dates could be it by another name.
-    if column.kind is Kind.TRAFFIC or _is_a_setting(cell) or (not has_start and cell[0].isdecimal()):
+    could_be_the_start = not has_start and cell[0].isdecimal()
+    if column.kind is ColumnKind.TRAFFIC or _is_a_setting(cell) or could_be_the_start:
         raise ConfigError(
             f"{column.heading}: unknown column, whose '{cell:.40}' could change the traffic; "
             + _mend(column, cell)
@@ -165,6 +170,7 @@ def check_skipped(column: FlowColumn, cell: str, *, has_start: bool) -> None:
 
 
 def _is_a_setting(cell: str) -> bool:
+    """Whether the cell is a quantity, a unit or a truth value, and so no mere remark."""
     is_quantity = re.fullmatch(r"(?i)[-+x]?\.?\d[\d.,]*(e[-+]?\d+)? ?[a-zμµ%/]{0,6}", cell[:60])
     return bool(is_quantity) or is_unit(cell) or cell.lower() in ("yes", "no", "true", "false")
 

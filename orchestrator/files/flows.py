@@ -1,4 +1,8 @@
-"""A flow file: a table with the columns src, dst, size and optionally start."""
+"""Reads a flow file: a table with the columns src, dst, size and optionally start.
+
+People make these in spreadsheets, so titles, other columns, comments and any usual separator are accepted.
+But whatever could change the traffic if it were skipped or misread is refused.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import exact_time
@@ -22,10 +27,10 @@ from fabriclab.orchestrator.files.flow_cells import (
 )
 from fabriclab.orchestrator.files.flow_columns import (
     PLAIN_NUMBERS,
-    READ,
-    REQUIRED,
+    READ_KINDS,
+    REQUIRED_KINDS,
+    ColumnKind,
     FlowColumn,
-    Kind,
     check_skipped,
     column_headed,
     columns_of,
@@ -40,11 +45,12 @@ _SEPARATORS = ",;\t| "
 _TITLE_LINES = 20
 # As many as a spreadsheet has.
 _MAX_COLUMNS = 16_384
-# Not a spreadsheet's error value, such as #N/A or #DIV/0!: skipping that row would lose a flow.
+# A line that starts with a spreadsheet's error value, such as #N/A, is no comment: skipping it would lose a
+# flow.
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")
-# Nor a row's own label, such as #1, where the first column is not one of ours.
+# Where the first column is not one that is read, a row's own label, such as #1, is no comment either.
 _COMMENT_BUT_NOT_LABEL = re.compile(r"\s*#(?!\S*[,;\t|])")
-# After a row. It needs a space, so that the #### of a narrow cell, or any error value, is none.
+# A comment at the end of a row needs a space, so that neither an error value nor a narrow cell's #### is one.
 _COMMENT_IN_A_CELL = re.compile(r" #|^# |^#$")
 # Markdown's line under a table's header, and its fence around a block.
 _RULE = re.compile(r":?-{2,}:?|:-:?|-:|```")
@@ -78,8 +84,11 @@ def read_flows(path: Path, ranks: int) -> list[Flow]:
 
 
 def flows_as_text(flows: Iterable[Flow]) -> str:
-    rows = (f"{flow.src},{flow.dst},{flow.size},{flow.start and exact_time(flow.start)}\n" for flow in flows)
-    return ",".join(kind.value for kind in READ) + "\n" + "".join(rows)
+    lines = [",".join(kind.value for kind in READ_KINDS)]
+    for flow in flows:
+        start = exact_time(flow.start) if flow.start else "0"
+        lines.append(f"{flow.src},{flow.dst},{flow.size},{start}")
+    return "\n".join(lines) + "\n"
 
 
 @contextlib.contextmanager
@@ -91,13 +100,23 @@ def _at(path: Path, line: int) -> Iterator[None]:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    """Without regard to quotes, for lines that need not be part of the table."""
+    """Splits without regard to quotes, for lines that need not be part of the table."""
     cells = line.split(None if separator == " " else separator, _MAX_COLUMNS)
     return [cell.strip("\"' \t") for cell in cells]
 
 
+class _Header(NamedTuple):
+    """A line that could be the header. Of several, the one that sorts first is taken."""
+
+    missing_columns: int
+    other_words: int
+    is_comment: bool
+    line_index: int
+    separator_index: int
+
+
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The line and separator that give the most of the required columns. Titles may stand above it."""
+    """The index of the header's line, and its separator. Titles may stand above it."""
     written = [number for number, line in enumerate(lines) if line.strip(_SEPARATORS)]
     plain = (number for number in written if not _COMMENT.match(lines[number]))
     candidates = []
@@ -105,13 +124,18 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
         for preference, separator in enumerate(_SEPARATORS):
             cells = [cell for cell in _split(lines[number], separator) if cell]
             kinds = [column_headed(cell).kind for cell in cells]
-            found = set(kinds).intersection(READ)
+            found = set(kinds).intersection(READ_KINDS)
             # Spaces also separate the words of a title, so they need more evidence.
-            if len(found) >= (3 if separator == " " else 2):
-                other_words = len(kinds) - len(found) if separator == " " else 0
-                is_comment = bool(_COMMENT.match(lines[number]))
-                missing = len(set(REQUIRED) - found)
-                candidates.append((missing, other_words, is_comment, number, preference))
+            needed = 3 if separator == " " else 2
+            if len(found) >= needed:
+                header = _Header(
+                    missing_columns=len(set(REQUIRED_KINDS) - found),
+                    other_words=len(kinds) - len(found) if separator == " " else 0,
+                    is_comment=bool(_COMMENT.match(lines[number])),
+                    line_index=number,
+                    separator_index=preference,
+                )
+                candidates.append(header)
     if not written:
         raise ConfigError(f"{path}:1: the file is empty; start it with the line src,dst,size")
     if not candidates:
@@ -119,19 +143,21 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
             f"{path}:1: no header that names src, dst and size in its first {_TITLE_LINES} lines; "
             "start it with the line src,dst,size"
         )
-    *_, number, preference = min(candidates)
-    return number, _SEPARATORS[preference]
+    best = min(candidates)
+    return best.line_index, _SEPARATORS[best.separator_index]
 
 
 def _rows(path: Path, lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The header and each row below it that is not blank, with the number of its line."""
     header = re.sub(r"^\s*#\s*(?=\w)", "", lines[first]).lstrip(" ")
     if separator == " ":
         # The unit of `size (KiB)` is no column of its own.
         header = re.sub(r"(?<=\w) +(?=[(\[])", "", header)
-    starts_with_ours = column_headed(_split(header, separator)[0]).kind in READ
+    starts_with_ours = column_headed(_split(header, separator)[0]).kind in READ_KINDS
     comment = _COMMENT if starts_with_ours else _COMMENT_BUT_NOT_LABEL
     # A comment may hold a lone quote, which would swallow the rows below it.
     body = [header, *("" if comment.match(line) else line for line in lines[first + 1 :])]
+    # The strict reader refuses spaces after a closing quote, so those are removed.
     text = io.StringIO("\n".join(re.sub(r'" +(?=[,;\t|]|$)', '"', line) for line in body))
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -155,14 +181,20 @@ class _Table:
         self._headings = _bare(headings)
         self._columns = columns_of(headings)
         self._ranks = ranks
-        self._place_of = {each.kind: place for place, each in enumerate(self._columns) if each.kind in READ}
-        numbers = (self._cell(cells, kind) for cells in rows for kind in (Kind.SIZE, Kind.START))
+        self._index_of = {
+            each.kind: index for index, each in enumerate(self._columns) if each.kind in READ_KINDS
+        }
+        numbers = (self._cell(cells, kind) for cells in rows for kind in (ColumnKind.SIZE, ColumnKind.START))
         self._notation = Notation(separator, decimal_mark_of(numbers))
-        self._has_bare_sizes = not self._columns[self._place_of[Kind.SIZE]].unit and any(
-            self._cell(cells, Kind.SIZE)[-1:].isdecimal() for cells in rows
+        self._has_bare_sizes = not self._columns[self._index_of[ColumnKind.SIZE]].unit and any(
+            self._cell(cells, ColumnKind.SIZE)[-1:].isdecimal() for cells in rows
         )
-        for column in self._columns if separator == " " else ():
-            if column.heading and column.kind not in READ:
+        if separator == " ":
+            self._refuse_other_columns()
+
+    def _refuse_other_columns(self) -> None:
+        for column in self._columns:
+            if column.heading and column.kind not in READ_KINDS:
                 problem = "the unit of '4 MiB' could end up here; separate with commas"
                 raise ConfigError(f"{column.heading}: {problem}")
 
@@ -173,7 +205,7 @@ class _Table:
 
     def check_title(self, cells: list[str]) -> None:
         """Refuses a line above the header, if skipping it would change the traffic."""
-        src, dst, size, start = (self._cell(cells, kind) for kind in READ)
+        src, dst, size, start = (self._cell(cells, kind) for kind in READ_KINDS)
         if all(re.fullmatch(r"\d+([.,]0+)?", rank) for rank in (src, dst)) and size[:1].isdecimal():
             raise ConfigError("is a flow, but stands above the header; move the header to the top")
         if not (src or dst) and (is_unit(size) or is_unit(start)):
@@ -192,43 +224,50 @@ class _Table:
         if self._notation.separator == ",":
             refuse_a_split_number(cells, self._columns)
         for column, cell in zip(self._columns, cells, strict=False):
-            check_skipped(column, cell, has_start=Kind.START in self._place_of)
-        values = {kind: self._value(cells, place) for kind, place in self._place_of.items()}
-        return Flow(values[Kind.SRC], values[Kind.DST], values[Kind.SIZE], values.get(Kind.START, 0))
+            check_skipped(column, cell, has_start=ColumnKind.START in self._index_of)
+        values = {kind: self._value(cells, index) for kind, index in self._index_of.items()}
+        return Flow(
+            values[ColumnKind.SRC],
+            values[ColumnKind.DST],
+            values[ColumnKind.SIZE],
+            values.get(ColumnKind.START, 0),
+        )
 
-    def _cell(self, cells: list[str], kind: Kind) -> str:
-        place = self._place_of.get(kind, len(cells))
-        return cells[place] if place < len(cells) else ""
+    def _cell(self, cells: list[str], kind: ColumnKind) -> str:
+        index = self._index_of.get(kind, len(cells))
+        return cells[index] if index < len(cells) else ""
 
     def _without_comment(self, cells: list[str]) -> list[str]:
-        """In a column of text, a # is part of the text."""
-        for place, cell in enumerate(cells):
-            may_have_one = place >= len(self._columns) or self._columns[place].kind in READ
+        """Cuts a comment off the end of a row. In a column of text, a # is part of the text."""
+        for index, cell in enumerate(cells):
+            may_have_one = index >= len(self._columns) or self._columns[index].kind in READ_KINDS
             if may_have_one and (comment := _COMMENT_IN_A_CELL.search(cell)):
-                return [*cells[:place], cell[: comment.start()].strip()]
+                return [*cells[:index], cell[: comment.start()].strip()]
         return cells
 
     def _refuse_other_rows(self, cells: list[str]) -> None:
-        src, dst, size, start = (self._cell(cells, kind) for kind in READ)
+        """Refuses a row of totals or of units."""
+        src, dst, size, start = (self._cell(cells, kind) for kind in READ_KINDS)
         has_ranks = src[:1].isdecimal() and dst[:1].isdecimal()
         # A spreadsheet adds up the ranks too, and puts its label first.
-        if any(_TOTAL.fullmatch(cell) for cell in (cells[:1] if has_ranks else cells)):
+        possible_labels = cells[:1] if has_ranks else cells
+        if any(map(_TOTAL.fullmatch, possible_labels)):
             raise ConfigError("is a total, not a flow; remove the row")
         if not has_ranks and any(is_unit(cell.strip("()[]")) for cell in (size, start)):
             raise ConfigError(_ROW_OF_UNITS)
 
-    def _value(self, cells: list[str], place: int) -> int:
-        column = self._columns[place]
+    def _value(self, cells: list[str], index: int) -> int:
+        column = self._columns[index]
         try:
-            if place >= len(cells):
+            if index >= len(cells):
                 raise ConfigError(_lacking(column))
-            if column.kind in (Kind.SRC, Kind.DST):
-                return parse_rank(cells[place], self._ranks)
-            return parse_quantity(cells[place], column, self._notation)
+            if column.kind in (ColumnKind.SRC, ColumnKind.DST):
+                return parse_rank(cells[index], self._ranks)
+            return parse_quantity(cells[index], column, self._notation)
         except ConfigError as error:
             raise ConfigError(f"{column.heading}: {error}") from None
 
 
 def _lacking(column: FlowColumn) -> str:
-    example = ", which may be 0" if column.kind is Kind.START else ""
+    example = ", which may be 0" if column.kind is ColumnKind.START else ""
     return f"the row ends before this column, as if it was cut short; give it a value{example}"

@@ -13,7 +13,8 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.text import read_text
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 
-# `version` and `faults` are not among these, since drills and saved results have them too.
+# The keys that mark a file as a topology. `version` and `faults` are not among them, since drills and saved
+# results have them too.
 TOPOLOGY_KEYS = frozenset(
     {"profile", "shape", "host", "links", "switch", "transport", "qos", "manager"}
     | {"overrides", "devices", "compatibility"}
@@ -44,7 +45,7 @@ def _is_drill(top: dict[str, Any]) -> bool:
 
 
 def _top_level(path: Path) -> dict[str, Any]:
-    """Of a file that is not valid YAML, these are the keys that start a line, without their values."""
+    """A file's top-level keys. In invalid YAML, they are the keys that start a line, with no values."""
     try:
         return dict(read_yaml(path).data)
     except ConfigError:

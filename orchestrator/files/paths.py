@@ -14,12 +14,12 @@ def find_file(name: str, folders: Sequence[Path]) -> Path | None:
     for folder in folders:
         require_access(folder / name)
         for spelling in (name, name.replace("\\", "/")):
-            # Unlike pathlib's, this says False for a name that is too long.
+            # `Path.is_file` would raise an error for a name that is too long.
             if os.path.isfile(folder / spelling):  # noqa: PTH113
                 return folder / spelling
     return None
 
 
 def shown(path: Path) -> str:
-    """As a user would type it to mean a file, and no bundled name."""
+    """The path as a user would type it to mean a file, and not a bundled name."""
     return str(path) if len(path.parts) > 1 else f"./{path}"

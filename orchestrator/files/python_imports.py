@@ -25,7 +25,7 @@ _MODULE_NAME = re.compile(r"\.*[^\W\d][\w.]{0,100}", re.ASCII)
 
 @functools.lru_cache(maxsize=1024)
 def imports_of_source(source: str | bytes, package: str | None) -> list[str]:
-    """Whole names. Some are of no module, such as `a.b` for `from a import b` where b is a function."""
+    """The absolute names that this source imports. Some name no module, as `a.b` for a function b of a."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
@@ -43,12 +43,14 @@ def imports_of_source(source: str | bytes, package: str | None) -> list[str]:
 
 
 def imports_of_code(code: types.CodeType, package: str | None) -> list[str]:
-    """The same for a function, whose source may be gone."""
+    """The absolute names that a function imports, from its bytecode, since its source may be gone."""
     names = []
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for place, instruction in enumerate(instructions):
+    for index, instruction in enumerate(instructions):
         if instruction.opname == "IMPORT_NAME":
-            level, members = (each.argval for each in instructions[place - 2 : place])
+            # The two instructions before it load the level of a relative import, and the names after
+            # `import`.
+            level, members = (each.argval for each in instructions[index - 2 : index])
             names += _from_import(instruction.argval, level, members or ())
     if not _IMPORTERS.isdisjoint(code.co_names):
         names += _module_names(code.co_consts)
@@ -88,11 +90,13 @@ def sources_of(names: Iterable[str]) -> dict[str, ModuleSource]:
             parent = name.rpartition(".")[0]
             if source := _source_of(name, sources.get(parent)):
                 sources[name] = source
-                pending += imports_of_source(source.text, parent if source.folders is None else name)
+                package = parent if source.folders is None else name
+                pending += imports_of_source(source.text, package)
     return sources
 
 
 def _with_packages(name: str) -> Iterator[str]:
+    """For `a.b.c`, these are `a`, `a.b` and `a.b.c`."""
     return itertools.accumulate(filter(None, name.split(".")), "{}.{}".format)
 
 
@@ -102,23 +106,27 @@ def _source_of(name: str, package: ModuleSource | None) -> ModuleSource | None:
         return None
     if folders is not None and place in folders:
         return ModuleSource(None, b"", folders)
-    # A rank looks for any other on its path, such as a compiled one.
+    # Any other module, such as a compiled one, is not copied. A rank looks for it on its path.
     if place.endswith(".py") and Path(place).is_file():
         return ModuleSource(place, Path(place).read_bytes(), folders)
     return None
 
 
 def _locate(name: str, package: ModuleSource | None) -> tuple[str | None, list[str] | None]:
-    """Its file or first folder, and its folders if it is a package. Nothing is imported to find out."""
+    """A module's file or first folder, and its folders if it is a package. Nothing is imported."""
     if name in sys.modules:
         place = place_of(sys.modules[name])
         folders = vars(sys.modules[name]).get("__path__") if is_own(name, place) else None
         return place, None if folders is None else list(folders)
     if "." not in name:
         spec = importlib.util.find_spec(name)
-        folders = spec.submodule_search_locations if spec else None
-        return place_in(spec) if spec else None, None if folders is None else list(folders)
-    for folder in (package.folders or ()) if package else ():
+        if spec is None:
+            return None, None
+        folders = spec.submodule_search_locations
+        return place_in(spec), None if folders is None else list(folders)
+    if package is None:
+        return None, None
+    for folder in package.folders or ():
         path = Path(folder, name.rpartition(".")[2])
         if (path / "__init__.py").is_file():
             return str(path / "__init__.py"), [str(path)]

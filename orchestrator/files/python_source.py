@@ -15,7 +15,7 @@ _MAX_PROGRAM_BYTES = 16 * 2**20
 
 
 def read_python(path: Path) -> tuple[str, ast.Module, tuple[str, ...]]:
-    """Its text, its tree, and the names that it uses at the top."""
+    """The file's text, its syntax tree, and the names that it uses at its top level."""
     try:
         source = importlib.util.decode_source(read_bytes(path, _MAX_PROGRAM_BYTES))
         tree = ast.parse(source, path)
@@ -30,7 +30,7 @@ def read_python(path: Path) -> tuple[str, ast.Module, tuple[str, ...]]:
 
 
 def helpers_of(file: SourceFile) -> dict[str, bytes]:
-    """The files beside it that it imports, directly or not, by their paths from its folder."""
+    """The files beside this one that it imports, directly or not, by their paths from its folder."""
     folder = Path(file.path).parent
     helpers = dict[str, bytes]()
     pending: list[str | bytes] = [file.source]
@@ -39,7 +39,8 @@ def helpers_of(file: SourceFile) -> dict[str, bytes]:
         # Our own package is the installed one, even for a program that lies in a checkout.
         for name in sorted(tops - {"fabriclab", ""}):
             for path in _files_of(folder, name):
-                if (relative := str(path.relative_to(folder))) not in helpers:
+                relative = str(path.relative_to(folder))
+                if relative not in helpers:
                     helpers[relative] = read_bytes(path, _MAX_PROGRAM_BYTES)
                     pending.append(helpers[relative])
     return helpers

@@ -32,8 +32,8 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def read_verbatim(path: Path, limit: int) -> str:
     """The text with every character that the file holds, and `\\n` at the end of each line."""
-    # The arguments after the list switch off the guess at what looks like prose, so the first encoding that
-    # fits every byte wins. Settings and tables are no prose: the guess misreads a lone `€` in UTF-8.
+    # The last four arguments switch off the library's guess at what looks like prose, so the first encoding
+    # that fits every byte wins. Settings and tables are no prose: the guess misreads a lone `€` in UTF-8.
     decoded = charset_normalizer.from_bytes(
         read_bytes(path, limit),
         cp_isolation=["utf_8", "utf_16", "cp1252"],
@@ -51,5 +51,5 @@ def read_verbatim(path: Path, limit: int) -> str:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """For tables and logs, where a special space can only stand for an ordinary one."""
+    """The text with pasted spaces made plain, for tables and logs, where they cannot be meant as they are."""
     return read_verbatim(path, limit).translate(str.maketrans(PASTED_SPACES))

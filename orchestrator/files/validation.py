@@ -23,20 +23,22 @@ class Model(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
+        if not isinstance(data, dict):
+            return data
+        for key in data:
             if key not in cls.model_fields:
                 raise PydanticCustomError("unknown_key", "{mend}", {"key": key, "mend": cls._mend(key)})
         return data
 
     @classmethod
     def _mend(cls, key: str) -> str:
+        """The remedy for an unknown key."""
         for name, field in cls.model_fields.items():
-            for section in (field.annotation, *typing.get_args(field.annotation)):
-                if (
-                    key in getattr(section, "model_fields", ())
-                    and typing.get_origin(field.annotation) is not list
-                ):
-                    return f"it belongs under '{name}'"
+            if typing.get_origin(field.annotation) is list:
+                continue
+            sections = (field.annotation, *typing.get_args(field.annotation))
+            if any(key in getattr(section, "model_fields", ()) for section in sections):
+                return f"it belongs under '{name}'"
         if ":" in key:
             return "put a space after the colon"
         outer, _, inner = key.partition(".")
@@ -53,6 +55,7 @@ class Model(pydantic.BaseModel):
 
 M = TypeVar("M", bound=Model)
 
+# Our words for pydantic's types of error.
 _PROBLEMS = {
     "missing": "is missing; add it",
     "model_type": "expected keys and values, such as {key: value}",
@@ -86,7 +89,7 @@ def validate(model: type[M], document: Document) -> M:
 
 
 def counted(least: int, most: int) -> Any:
-    """Metadata for an `Annotated[int, ...]` field."""
+    """Metadata for an `Annotated[int, ...]` field that takes a whole number in this range."""
     return BeforeValidator(
         lambda value: whole_number(value, least, most),
         json_schema_input_type=Annotated[int, pydantic.Field(ge=least, le=most)],
@@ -94,6 +97,8 @@ def counted(least: int, most: int) -> Any:
 
 
 def sized(least: int, most: int) -> Any:
+    """Metadata for a field that takes a size in this range, such as 4KiB."""
+
     def parse(value: object) -> int:
         size = units.parse_size(value)
         if not least <= size <= most:
@@ -127,6 +132,8 @@ def _word_among(words: tuple[str, ...], value: object) -> str:
 
 
 def versioned(current: int) -> tuple[Any, Any]:
+    """The two pieces of metadata for a `version` field: its check, and its entry in the JSON Schema."""
+
     def parse(value: object) -> int:
         written = value if isinstance(value, str) else units.shown(value)
         if written not in (f"{current}", f"{current}.0"):
@@ -150,9 +157,10 @@ Rate = Annotated[int, BeforeValidator(units.parse_rate), WithJsonSchema(_WITH_UN
 Length = Annotated[int, BeforeValidator(units.parse_length), WithJsonSchema(_WITH_UNIT)]
 Chance = Annotated[float, BeforeValidator(units.parse_probability), WithJsonSchema(_CHANCE)]
 Patterns = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-# For a list, and a mapping, whose entries may all be commented out.
+# Metadata for a list, and for a mapping, whose entries may all be commented out.
 OR_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
 OR_NO_KEYS = BeforeValidator(lambda value: {} if value is None else value)
+# Metadata for a list of which a single entry may be written without brackets.
 ONE_OR_MORE = BeforeValidator(_listed)
 # The default of a key that may be left out. Its type is not optional, so an empty value is an error.
 ABSENT: Any = pydantic.Field(default_factory=lambda: None)

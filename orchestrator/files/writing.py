@@ -31,16 +31,16 @@ def require_writable(path: Path, *, may_make_folders: bool = True) -> None:
     try:
         parent = next(each for each in path.absolute().parents if each.exists() or not may_make_folders)
     except (OSError, ValueError, StopIteration) as error:
-        raise ConfigError(
-            f"{path}: {getattr(error, 'strerror', None) or 'is no usable path'}; name another"
-        ) from None
+        reason = getattr(error, "strerror", None) or "is no usable path"
+        raise ConfigError(f"{path}: {reason}; name another") from None
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise ConfigError(f"{parent} is no folder that can be written to; name another")
 
 
 def as_comment(*lines: str) -> str:
-    """For YAML or CSV. A user's text in it cannot end the line."""
-    return "".join(f"# {''.join(each if each.isprintable() else '?' for each in line)}\n" for line in lines)
+    """The lines as a comment for YAML or CSV. Control characters are masked, so no text can break out."""
+    masked = ("".join(each if each.isprintable() else "?" for each in line) for line in lines)
+    return "".join(f"# {line}\n" for line in masked)
 
 
 def require_new_file(path: Path) -> None:
@@ -58,7 +58,8 @@ def require_unused(folder: Path) -> None:
 
 def unused_like(path: Path, *, keep_suffix: bool = False) -> Path:
     """`path`, or the first of `path-2`, `path-3` and so on that does not exist."""
-    stem, suffix = (path.stem, path.suffix) if keep_suffix else (path.name, "")
+    stem = path.stem if keep_suffix else path.name
+    suffix = path.suffix if keep_suffix else ""
     others = (path.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
@@ -68,13 +69,13 @@ def whole_folder(folder: Path, last: str) -> Iterator[Path]:
     """Gives a folder to fill, which then becomes `folder` in one step.
 
     An empty folder that is already there may be a mount or someone's current folder, so it is filled file by
-    file instead, and `last` is what says that it is whole.
+    file instead, and the file named `last`, which marks it as whole, is moved in last.
     """
     try:
         existed = folder.is_dir()
-        home = folder if existed else folder.absolute().parent
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=home) as scratch:
+        scratch_parent = folder if existed else folder.absolute().parent
+        scratch_parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".fabriclab-", dir=scratch_parent) as scratch:
             draft = Path(scratch, "draft")
             draft.mkdir()
             yield draft
@@ -90,13 +91,15 @@ def whole_folder(folder: Path, last: str) -> Iterator[Path]:
 
 
 def require_replaceable(path: Path, own_start: str) -> None:
-    """Only a file that starts as ours do may be written over."""
+    """Refuses to write over anything but a file that starts with `own_start`, as fabriclab's own do."""
     require_writable(path)
     if not os.path.lexists(path):
         return
-    with contextlib.suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
-        if file.read(len(own_start)) == own_start.encode():
-            return
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(own_start)) == own_start.encode():
+                    return
     raise ConfigError(f"{path} is not one of fabriclab's, and is never overwritten; name another")
 
 

@@ -1,4 +1,4 @@
-"""Tabs and pasted spaces between the parts of a YAML text, which the parser refuses or takes for letters.
+"""Makes plain the tabs and pasted spaces in a YAML text, which the parser refuses or takes for letters.
 
 Those inside a value belong to it, and stay. The library's own scanner says where the values are.
 """
@@ -18,12 +18,13 @@ _BLANK = re.compile(rf"(?m)(^ *\t[ \t]*+(?=[^#\n]))|[\t{''.join(PASTED_SPACES)}]
 
 
 def with_plain_blanks(text: str) -> str:
-    """Lines keep their numbers. Raises the scanner's errors."""
+    """Every line keeps its number. This may raise the scanner's errors."""
     plain = _BLANK.sub(_plain_form, text)
     if plain == text:
         return text
     values = [token for token in YAML(typ="safe", pure=True).scan(plain) if isinstance(token, ScalarToken)]
     starts = [token.start_mark.index for token in values]
+    # How many characters shorter the plain text is than the original, up to the present blank.
     removed = 0
 
     def outside_values(blank: re.Match[str]) -> str:
@@ -32,7 +33,8 @@ def with_plain_blanks(text: str) -> str:
         index = blank.start() - removed
         removed += len(blank[0]) - len(replacement)
         last = bisect.bisect_left(starts, index) - 1
-        if last >= 0 and index < values[last].end_mark.index and _keeps(values[last], replacement):
+        is_inside_a_value = last >= 0 and index < values[last].end_mark.index
+        if is_inside_a_value and _keeps(values[last], replacement):
             return blank[0]
         return replacement
 

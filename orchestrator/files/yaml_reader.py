@@ -47,9 +47,11 @@ def read_yaml(path: Path, example: str = "upn512") -> Document:
 
 
 def parse_value(text: str, origin: str, *, keep_case: bool = False) -> Document:
-    """The value of a flag. Only brackets and quotes make it YAML; `nic*` and `a: b` are plain text."""
+    """The value of a flag. Only brackets and quotes give it structure; `nic*` and `a: b` are plain text."""
     text = text.strip()
-    if text.startswith(("{", "[", "'", '"')) or re.fullmatch(r"[\w.+~][\w.+-]*|-[\d.][\w.+-]*", text):
+    # A single word is parsed too, so that a number, `true` or `null` gets its type.
+    is_one_word = re.fullmatch(r"[\w.+~][\w.+-]*|-[\d.][\w.+-]*", text)
+    if is_one_word or text.startswith(("{", "[", "'", '"')):
         return _parse(text, lambda _: origin, str if keep_case else str.lower)
     document = Document(text, {(): origin})
     if not keep_case:
@@ -58,11 +60,11 @@ def parse_value(text: str, origin: str, *, keep_case: bool = False) -> Document:
 
 
 def _parse(text: str, place: Callable[[int], str], spell_key: Callable[[str], str]) -> Document:
-    # Checked first because the scanner takes quadratic time over such a run.
+    """`place` gives the origin for the number of a line, and `spell_key` sets the case of a key."""
+    # A long run of opening brackets is refused first, since the scanner takes quadratic time over one.
     if match := re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}", text):
-        raise ConfigError(
-            f"{place(text.count(chr(10), 0, match.start()) + 1)}: is nested more than {MAX_DEPTH} deep"
-        )
+        line = text.count("\n", 0, match.start()) + 1
+        raise ConfigError(f"{place(line)}: is nested more than {MAX_DEPTH} deep")
     yaml = YAML(typ="safe", pure=True)
     builder = _Builder(yaml, place, spell_key)
     try:
@@ -75,7 +77,8 @@ def _parse(text: str, place: Callable[[int], str], spell_key: Callable[[str], st
     except MarkedYAMLError as error:
         raise ConfigError(_syntax_message(error, text, place)) from None
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
-        raise ConfigError(f"{place(1)}: is not YAML text: {str(error).partition(chr(10))[0]}") from None
+        first_line, _, _ = str(error).partition("\n")
+        raise ConfigError(f"{place(1)}: is not YAML text: {first_line}") from None
     except RecursionError:
         raise ConfigError(f"{place(1)}: is nested more than {MAX_DEPTH} deep") from None
     return builder.document
@@ -114,6 +117,8 @@ def _is_empty(node: Node) -> bool:
 
 
 class _Builder:
+    """Builds plain values from the library's nodes, and notes the line of each and what aliases repeat."""
+
     def __init__(self, yaml: YAML, place: Callable[[int], str], spell_key: Callable[[str], str]) -> None:
         self.document = Document(None, {(): place(1)})
         self._yaml = yaml
@@ -125,7 +130,7 @@ class _Builder:
         self._anchors = 0
 
     def take_document(self, root: Node) -> None:
-        """An empty one, such as a last line of `---` begins, says nothing."""
+        """An empty document, such as a last line of `---` begins, is passed over."""
         if _is_empty(root):
             return
         if self._seen:
@@ -159,7 +164,7 @@ class _Builder:
         raise self.document.error(path, f"the tag {node.tag} is not supported; remove it")
 
     def _is_alias(self, node: Node, path: KeyPath) -> bool:
-        """Also counts the text that it repeats."""
+        """Whether the node has been met before. If so, the text that it repeats counts against the limit."""
         if id(node) not in self._seen:
             self._seen.add(id(node))
             return False
@@ -213,7 +218,8 @@ class _Builder:
 
     def _merged(self, node: Node, path: KeyPath, depth: int, line: int) -> list[dict[str, object]]:
         mappings = []
-        for source in node.value if isinstance(node, SequenceNode) else [node]:
+        sources = node.value if isinstance(node, SequenceNode) else [node]
+        for source in sources:
             mapping = self._build(source, path, depth + 1)
             if not isinstance(mapping, dict):
                 raise ConfigError(f"{self._place(line)}: '<<' merges mappings only")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, assert_never
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import whole_number
@@ -15,19 +17,35 @@ from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
 from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
-_RING, _SWITCH, _MESH = _KINDS = "ring", "switch", "fullyconnected"
+# Each dimension has at least two hosts, so more dimensions than this are too many hosts anyway.
+_MAX_DIMENSIONS = 16
 
 
-def _kind(value: object) -> str:
-    if (kind := str(value).lower()) not in _KINDS:
-        raise ConfigError(
-            f"'{value!s:.40}' is not a topology; {suggest(kind, ('Ring', 'Switch', 'FullyConnected'))}"
-        )
-    return kind
+class _Block(enum.Enum):
+    """How the hosts of one group are joined, in ASTRA-sim's words."""
+
+    RING = "Ring"
+    SWITCH = "Switch"
+    FULLY_CONNECTED = "FullyConnected"
 
 
-_PARSERS: dict[str, Any] = {
-    "topology": _kind,
+class _Dimension(NamedTuple):
+    block: _Block
+    size: int
+    rate: int
+    delay: int
+
+
+def _parse_block(value: object) -> _Block:
+    word = str(value).lower()
+    for block in _Block:
+        if word == block.value.lower():
+            return block
+    raise ConfigError(f"'{value!s:.40}' is not a topology; {suggest(word, (each.value for each in _Block))}")
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "topology": _parse_block,
     "npus_count": lambda value: whole_number(value, 2, MAX_XPUS),
     "bandwidth": lambda value: parse_rate(f"{value!s:.40}GiB/s"),
     "latency": lambda value: parse_time(f"{value!s:.40}ns"),
@@ -35,6 +53,7 @@ _PARSERS: dict[str, Any] = {
 
 
 def _column(document: Document, key: str) -> list[Any]:
+    """The key's value for each dimension."""
     given = document.data.get(key)
     first = document.data.get("topology")
     if not given or not isinstance(given, list) or len(given) != len(first):
@@ -45,37 +64,52 @@ def _column(document: Document, key: str) -> list[Any]:
 
 def read_astra(source: ImportFile) -> Graph:
     document = read_yaml(source.path)
-    kinds, sizes, rates, delays = (_column(document, key) for key in _PARSERS)
-    # More dimensions than this are too many hosts anyway.
-    hosts = math.prod(sizes[:16])
-    per_group = [
-        {_RING: n if n > 2 else 1, _SWITCH: n, _MESH: n * (n - 1) // 2}[k]
-        for k, n in zip(kinds, sizes, strict=True)
-    ]
-    switches = sum(hosts // size for kind, size in zip(kinds, sizes, strict=True) if kind == _SWITCH)
-    require_size(
-        source,
-        1,
-        hosts,
-        switches,
-        sum(hosts // size * each for size, each in zip(sizes, per_group, strict=True)),
-    )
-    graph = Graph(hosts, [], [])
-    for axis, (kind, size, rate, delay) in enumerate(zip(kinds, sizes, rates, delays, strict=True)):
-        stride = math.prod(sizes[:axis])
-        for first in (host for host in range(hosts) if not host // stride % size):
-            group = [f"nic{first + place * stride}" for place in range(size)]
-            if kind == _SWITCH:
-                graph.switches.append(f"sw{len(graph.switches)}")
-                pairs = [(nic, graph.switches[-1]) for nic in group]
-            elif kind == _RING and size > 2:
-                pairs = list(itertools.pairwise([*group, group[0]]))
-            else:
-                pairs = list(itertools.combinations(group, 2))
-            graph.links += [Link(pair, rate, delay) for pair in pairs]
+    columns = [_column(document, key) for key in _PARSERS]
+    dimensions = [_Dimension(*values) for values in zip(*columns, strict=True)]
+    hosts = math.prod(each.size for each in dimensions[:_MAX_DIMENSIONS])
+    switches = sum(hosts // each.size for each in dimensions if each.block is _Block.SWITCH)
+    links = sum(hosts // each.size * _links_in_a_group(each) for each in dimensions)
+    require_size(source, 1, hosts=hosts, switches=switches, links=links)
+    graph = Graph(hosts=hosts, switches=[], links=[])
+    stride = 1
+    for dimension in dimensions:
+        for first in range(hosts):
+            if first // stride % dimension.size == 0:
+                _join(graph, [f"nic{first + index * stride}" for index in range(dimension.size)], dimension)
+        stride *= dimension.size
     source.note(
         "assumed: each link has its dimension's bandwidth both ways, and GB/s is 2^30 bytes, as in ASTRA-sim"
     )
     if others := [key for key in document.data if key not in _PARSERS]:
         source.note(f"dropped: the keys {', '.join(others):.200}")
     return graph
+
+
+def _links_in_a_group(dimension: _Dimension) -> int:
+    size = dimension.size
+    match dimension.block:
+        case _Block.RING:
+            return size if size > 2 else 1
+        case _Block.SWITCH:
+            return size
+        case _Block.FULLY_CONNECTED:
+            return math.comb(size, 2)
+        case _:
+            assert_never(dimension.block)
+
+
+def _join(graph: Graph, nics: list[str], dimension: _Dimension) -> None:
+    """Adds the links of one group, and its switch if it has one."""
+    match dimension.block:
+        case _Block.RING:
+            # A ring of two has a single link.
+            pairs = list(itertools.pairwise([*nics, nics[0]] if len(nics) > 2 else nics))
+        case _Block.SWITCH:
+            switch = f"sw{len(graph.switches)}"
+            graph.switches.append(switch)
+            pairs = [(nic, switch) for nic in nics]
+        case _Block.FULLY_CONNECTED:
+            pairs = list(itertools.combinations(nics, 2))
+        case _:
+            assert_never(dimension.block)
+    graph.links += [Link(pair, rate=dimension.rate, delay=dimension.delay) for pair in pairs]

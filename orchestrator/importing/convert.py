@@ -1,13 +1,13 @@
-"""Another tool's file as the text of one of ours."""
+"""Converts another tool's file into the text of a topology file or a flow file."""
 
 from __future__ import annotations
 
 import copy
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
@@ -15,21 +15,33 @@ from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
 from fabriclab.orchestrator.files.writing import as_comment
-from fabriclab.orchestrator.importing import formats
+from fabriclab.orchestrator.importing.astra import read_astra
+from fabriclab.orchestrator.importing.connection_matrix import START_UNITS, read_matrix
 from fabriclab.orchestrator.importing.distribution import OfferedLoad, draw_flows
+from fabriclab.orchestrator.importing.fat_tree import read_fat_tree
+from fabriclab.orchestrator.importing.formats import (
+    FORMATS_WITH_KEYWORDS,
+    Format,
+    TopologyFormat,
+    TrafficFormat,
+    format_named,
+    open_source,
+    recognise,
+)
 from fabriclab.orchestrator.importing.graph import Graph, document_of, with_routers
+from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
 from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
 from fabriclab.orchestrator.importing.source import ImportFile
-from fabriclab.orchestrator.importing.traffic import START_UNITS, read_matrix
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
-_FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {
-    "topology": (formats.HPCC_FLOWS, formats.DCQCN_FLOWS),
-    "packet_size": (formats.DCQCN_FLOWS, formats.DISTRIBUTION),
-    "start_unit": (formats.MATRIX,),
-    **dict.fromkeys(("ranks", "count", "load", "rate", "seed"), (formats.DISTRIBUTION,)),
+_FORMATS_OF_OPTION: dict[str, tuple[Format, ...]] = {
+    "topology": (TrafficFormat.HPCC, TrafficFormat.DCQCN),
+    "packet_size": (TrafficFormat.DCQCN, TrafficFormat.DISTRIBUTION),
+    "start_unit": (TrafficFormat.MATRIX,),
+    **dict.fromkeys(("ranks", "count", "load", "rate", "seed"), (TrafficFormat.DISTRIBUTION,)),
 }
+_LINE_WIDTH = 110
 
 
 @dataclass
@@ -42,42 +54,62 @@ class Imported:
 
 
 def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Imported:
-    source = formats.open_source(path)
-    name = formats.recognise(source) if named is None else _format_named(named)
+    """`named` is the format, or None to recognise it. `options` are the command's, as they were typed."""
+    source = open_source(path)
+    file_format = recognise(source) if named is None else format_named(named)
     for key in options:
-        if name not in _FORMATS_OF_OPTION[key]:
+        if file_format not in _FORMATS_OF_OPTION[key]:
             others = " and ".join(_FORMATS_OF_OPTION[key])
-            raise ConfigError(f"{_flag(key)}: is only for {others}, and {path} is {name}; leave it out")
-    if name in formats.OF_NUMBERS and (first := source.body()[0]) is not source.lines[0]:
-        source.note(f"dropped: the titles above line {first[0].line}")
-    counts, text = _topology(source, name) if name in formats.TOPOLOGIES else _flows(source, name, options)
+            raise ConfigError(
+                f"{_flag(key)}: is only for {others}, and {path} is {file_format}; leave it out"
+            )
+    first_row = source.body()[0]
+    if file_format not in FORMATS_WITH_KEYWORDS and first_row is not source.lines[0]:
+        source.note(f"dropped: the titles above line {first_row[0].line}")
+    if isinstance(file_format, TopologyFormat):
+        counts, text = _as_topology_file(_read_graph(source, file_format), source)
+    else:
+        counts, text = _as_flow_file(_read_flows(source, file_format, options), source)
     if source.text[-1].isdecimal():
-        source.note(
-            f"assumed: it is whole, though it stops at {source.lines[-1][-1].text:.40} with no end of line"
-        )
-    remarks = [*source.notes, *(f"warning: {each}" for each in source.warnings)]
-    wrapped = (line for each in remarks for line in textwrap.wrap(each, 108, subsequent_indent="  "))
-    heading = as_comment(f"Imported from {path.name} ({name}).", *wrapped)
-    return Imported(name, counts, source.notes, source.warnings, heading + text)
+        last_word = source.lines[-1][-1].text
+        source.note(f"assumed: it is whole, though it stops at {last_word:.40} with no end of line")
+    return Imported(
+        format=file_format.value,
+        counts=counts,
+        notes=source.notes,
+        warnings=source.warnings,
+        text=_heading(source, file_format) + text,
+    )
+
+
+def _heading(source: ImportFile, file_format: Format) -> str:
+    """A comment that says where the file came from, and repeats the notes and warnings."""
+    lines = [f"Imported from {source.path.name} ({file_format})."]
+    for remark in [*source.notes, *(f"warning: {each}" for each in source.warnings)]:
+        lines += textwrap.wrap(remark, _LINE_WIDTH - len("# "), subsequent_indent="  ")
+    return as_comment(*lines)
 
 
 def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def _format_named(given: str) -> str:
-    """One word of it will do, if only one format has that."""
-    word = given.strip().lower()
-    matching = [each for each in formats.FORMATS if each == word or word in each.split("-")]
-    if len(matching) != 1:
-        raise ConfigError(
-            f"--format: '{given:.40}' is not one format; choose from {', '.join(matching or formats.FORMATS)}"
-        )
-    return matching[0]
+def _read_graph(source: ImportFile, file_format: TopologyFormat) -> Graph:
+    match file_format:
+        case TopologyFormat.HPCC:
+            return read_hpcc(source)
+        case TopologyFormat.SIMAI:
+            return read_simai(source)
+        case TopologyFormat.ASTRA:
+            return read_astra(source)
+        case TopologyFormat.FAT_TREE:
+            return read_fat_tree(source)
+        case _:
+            assert_never(file_format)
 
 
-def _topology(source: ImportFile, name: str) -> tuple[dict[str, int], str]:
-    graph = with_routers(formats.TOPOLOGIES[name](source), source)
+def _as_topology_file(graph: Graph, source: ImportFile) -> tuple[dict[str, int], str]:
+    graph = with_routers(graph, source)
     source.note(
         "assumed: the buffers, hosts and transport of the profile plain, and switches that do not reduce"
     )
@@ -87,37 +119,43 @@ def _topology(source: ImportFile, name: str) -> tuple[dict[str, int], str]:
     shape = document.pop("shape")
     lines = [f"{key}: {_inline(value)}" for key, value in document.items()]
     lines += ["shape:", "  kind: custom", f"  xpus: {shape['xpus']}"]
-    lines += textwrap.wrap(
-        f"switches: {_inline(shape['switches'])}", 110, initial_indent="  ", subsequent_indent="    "
-    )
+    switches = f"switches: {_inline(shape['switches'])}"
+    lines += textwrap.wrap(switches, _LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
     lines += ["  cables:", *(f"    - {_inline(cable)}" for cable in shape["cables"])]
     counts = {"xpus": graph.hosts, "switches": len(graph.switches), "cables": len(graph.links)}
     return counts, "\n".join(lines) + "\n"
 
 
 def _inline(value: Any) -> str:
-    """Every name is our own, so none needs quotes. A YAML library would take many seconds."""
+    """The value in YAML's flow style. No name of ours needs quotes, and a library would take many seconds."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_inline(each)}" for key, each in value.items()) + "}"
-    return f"[{', '.join(map(_inline, value))}]" if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return str(value)
 
 
-def _flows(source: ImportFile, name: str, options: Mapping[str, str]) -> tuple[dict[str, int], str]:
-    flows: list[Flow]
+def _read_flows(source: ImportFile, file_format: TrafficFormat, options: Mapping[str, str]) -> list[Flow]:
     graph = _graph_in(Path(options["topology"])) if "topology" in options else None
-    if name == formats.HPCC_FLOWS:
-        flows = read_hpcc_flows(source, graph)
-    elif name == formats.DCQCN_FLOWS:
-        with option("--packet-size"):
-            packet_size = _packet_size(options["packet_size"]) if "packet_size" in options else None
-        flows = read_dcqcn_flows(source, graph, packet_size)
-    elif name == formats.MATRIX:
-        unit = options.get("start_unit")
-        if unit is not None and unit.lower() not in START_UNITS:
-            raise ConfigError(f"--start-unit: '{unit:.40}' is not one of htsim's; use ps or us")
-        flows = read_matrix(source, unit and unit.lower())
-    else:
-        flows = draw_flows(source, _demand(options))
+    match file_format:
+        case TrafficFormat.HPCC:
+            return read_hpcc_flows(source, graph)
+        case TrafficFormat.DCQCN:
+            with option("--packet-size"):
+                packet_size = _parse_packet_size(options["packet_size"]) if "packet_size" in options else None
+            return read_dcqcn_flows(source, graph, packet_size)
+        case TrafficFormat.MATRIX:
+            unit = options.get("start_unit")
+            if unit is not None and unit.lower() not in START_UNITS:
+                raise ConfigError(f"--start-unit: '{unit:.40}' is not one of htsim's; use ps or us")
+            return read_matrix(source, unit and unit.lower())
+        case TrafficFormat.DISTRIBUTION:
+            return draw_flows(source, _offered_load(options))
+        case _:
+            assert_never(file_format)
+
+
+def _as_flow_file(flows: list[Flow], source: ImportFile) -> tuple[dict[str, int], str]:
     if not flows:
         source.warnings.append("it has no flows, so there is nothing to run")
     ranks = max((max(flow.src, flow.dst) + 1 for flow in flows), default=0)
@@ -126,35 +164,37 @@ def _flows(source: ImportFile, name: str, options: Mapping[str, str]) -> tuple[d
 
 
 def _graph_in(path: Path) -> Graph:
-    source = formats.open_source(path)
-    if (name := formats.recognise(source)) not in (formats.HPCC, formats.SIMAI):
-        raise ConfigError(
-            f"--topology: {path} is {name}; name the ns-3 topology that the flows were written for"
-        )
-    return formats.TOPOLOGIES[name](source)
+    source = open_source(path)
+    file_format = recognise(source)
+    if file_format is not TopologyFormat.HPCC and file_format is not TopologyFormat.SIMAI:
+        remedy = "name the ns-3 topology that the flows were written for"
+        raise ConfigError(f"--topology: {path} is {file_format}; {remedy}")
+    return _read_graph(source, file_format)
 
 
-def _packet_size(text: str) -> int:
+def _parse_packet_size(text: str) -> int:
     return whole_number(parse_size(text), 1, 2**20)
 
 
-def _load(text: str) -> float:
-    if (load := parse_probability(text)) < 1e-6:
+def _parse_load(text: str) -> float:
+    load = parse_probability(text)
+    if load < 1e-6:
         raise ConfigError("must be above 0; try 30%")
     return load
 
 
-def _demand(options: Mapping[str, str]) -> OfferedLoad:
-    parsers: dict[str, Any] = {
+def _offered_load(options: Mapping[str, str]) -> OfferedLoad:
+    parsers: dict[str, Callable[[str], Any]] = {
         "ranks": lambda text: whole_number(text, 2, MAX_XPUS),
         "count": lambda text: whole_number(text, 1, MAX_FLOWS),
-        "load": _load,
+        "load": _parse_load,
         "rate": parse_rate,
-        "packet_size": _packet_size,
+        "packet_size": _parse_packet_size,
         "seed": lambda text: whole_number(text, 0, 2**64 - 1),
     }
     given = {}
     for key, text in options.items():
         with option(_flag(key)):
-            given["flows" if key == "count" else key] = parsers[key](text)
+            field = "flows" if key == "count" else key
+            given[field] = parsers[key](text)
     return OfferedLoad(**given)

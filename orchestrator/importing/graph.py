@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fabriclab.core.errors import ConfigError
@@ -33,13 +33,13 @@ class Graph:
     hosts: int
     switches: list[str]
     links: list[Link]
-    # In picoseconds, by a pattern of switches.
+    # The latency of switches in picoseconds, by a pattern of their names.
     latencies: dict[str, int] = field(default_factory=dict)
     # For a format that numbers its nodes: the rank of each host.
     rank_of: dict[int, int] = field(default_factory=dict)
 
     def rates_of_hosts(self) -> dict[int, int]:
-        """By rank, its links' together."""
+        """By rank, the sum of the rates of the host's links."""
         rates = Counter[str]()
         for link in self.links:
             rates.update(dict.fromkeys(link.ends, link.rate))
@@ -52,36 +52,31 @@ class Graph:
         return Reach(wiring).stranded_pair()
 
 
-def require_size(source: ImportFile, line: int, hosts: int, switches: int, links: int) -> None:
+def require_size(source: ImportFile, line: int, *, hosts: int, switches: int, links: int) -> None:
     for count, limit, what in (
         (hosts, MAX_XPUS, "hosts"),
         (switches, MAX_SWITCHES, "switches"),
         (links, MAX_LINKS, "links"),
     ):
         if count > limit:
-            raise source.error(
-                line, f"it has {count:,} {what}, and the limit is {limit:,}; import a part of it"
-            )
+            problem = f"it has {count:,} {what}, and the limit is {limit:,}"
+            raise source.error(line, f"{problem}; import a part of it")
 
 
 def with_routers(graph: Graph, source: ImportFile) -> Graph:
-    """Those tools' hosts forward and our NICs do not, so where a path needs that, a router does it."""
+    """Other tools' hosts forward frames and our NICs do not. If a path needs that, such hosts get routers."""
     if not graph.stranded_pair():
         return graph
     rates = {f"nic{host}": rate for host, rate in graph.rates_of_hosts().items()}
     cables = Counter(end for link in graph.links for end in link.ends)
     routers = {f"nic{host}": f"r{host}" for host in range(graph.hosts) if cables[f"nic{host}"] > 1}
-    require_size(source, 1, graph.hosts, len(graph.switches) + len(routers), len(graph.links) + len(routers))
-    links = [Link((nic, router), min(rates[nic], _MAX_RATE), 0) for nic, router in routers.items()]
+    switches = graph.switches + list(routers.values())
+    require_size(source, 1, hosts=graph.hosts, switches=len(switches), links=len(graph.links) + len(routers))
+    links = [Link((nic, router), rate=min(rates[nic], _MAX_RATE), delay=0) for nic, router in routers.items()]
     for link in graph.links:
-        links.append(
-            link._replace(
-                ends=(routers.get(link.ends[0], link.ends[0]), routers.get(link.ends[1], link.ends[1]))
-            )
-        )
-    routed = Graph(
-        graph.hosts, graph.switches + list(routers.values()), links, graph.latencies, graph.rank_of
-    )
+        one, other = (routers.get(end, end) for end in link.ends)
+        links.append(link._replace(ends=(one, other)))
+    routed = replace(graph, switches=switches, links=links)
     if pair := routed.stranded_pair():
         node_of = {rank: node for node, rank in graph.rank_of.items()}
         first, second = (node_of.get(rank, rank) for rank in pair)
@@ -99,7 +94,7 @@ def _keys_of(link: Link) -> dict[str, Any]:
 
 
 def document_of(graph: Graph) -> dict[str, Any]:
-    """The most common link is the default, so each cable names only what differs."""
+    """The keys of a topology file. The commonest link is the default, so a cable names only what differs."""
     kinds = Counter(link._replace(ends=("", "")) for link in graph.links)
     usual = _keys_of(kinds.most_common(1)[0][0]) if kinds else {}
     cables = [
@@ -114,11 +109,13 @@ def document_of(graph: Graph) -> dict[str, Any]:
         for match, time in graph.latencies.items()
         if time
     ]
-    return {
+    document: dict[str, Any] = {
         "version": VERSION,
         "profile": "plain",
         "links": {key: value for key, value in usual.items() if value},
         "switch": {"latency": 0, "reduce_slots": 0},
-        **({"overrides": overrides} if overrides else {}),
-        "shape": {"kind": "custom", "xpus": graph.hosts, "switches": graph.switches, "cables": cables},
     }
+    if overrides:
+        document["overrides"] = overrides
+    document["shape"] = {"kind": "custom", "xpus": graph.hosts, "switches": graph.switches, "cables": cables}
+    return document

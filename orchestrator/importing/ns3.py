@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from fabriclab.core.units import parse_probability, parse_rate, parse_time
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import ImportFile, Word
+from fabriclab.orchestrator.importing.source import ANY_COUNT, ImportFile, Word
 
-_ANY_COUNT = 10**15
+_LINES_SHOWN = 8
 
 
 def _header(source: ImportFile, form: str) -> list[int]:
+    """The numbers in the header, whose words `form` names."""
     words = source.body()[0]
     names = form.split()
     if len(words) != len(names):
         raise source.error(words[0].line, f"the header has {len(words)} words; write it as '{form}'")
     return [
-        source.whole(word, name, _ANY_COUNT)
+        source.whole(word, name, most=ANY_COUNT)
         for word, name in zip(words, names, strict=True)
         if name != "gpu_type"
     ]
@@ -27,18 +28,18 @@ def read_hpcc(source: ImportFile) -> Graph:
 
 
 def read_simai(source: ImportFile) -> Graph:
-    nodes, _, inner, outer, links = _header(
-        source, "nodes gpus_per_server nvswitches switches links gpu_type"
-    )
-    graph = _graph(source, nodes, {"nvswitch": inner, "sw": outer}, links)
+    form = "nodes gpus_per_server nvswitches switches links gpu_type"
+    nodes, _, nvswitches, switches, links = _header(source, form)
+    graph = _graph(source, nodes, {"nvswitch": nvswitches, "sw": switches}, links)
     source.note("dropped: the GPU's type and the GPUs of a server. An NVSwitch is an ordinary switch here")
     return graph
 
 
-def _graph(source: ImportFile, nodes: int, kinds: dict[str, int], links: int) -> Graph:
+def _graph(source: ImportFile, nodes: int, switch_counts: dict[str, int], links: int) -> Graph:
+    """`switch_counts` says how many switches get each prefix of a name, in the order of their list."""
     head, *lines = source.body()
-    switches = sum(kinds.values())
-    require_size(source, head[0].line, nodes - switches, switches, links)
+    switches = sum(switch_counts.values())
+    require_size(source, head[0].line, hosts=nodes - switches, switches=switches, links=links)
     if nodes <= switches:
         raise source.error(
             head[0].line, f"{nodes:,} nodes with {switches:,} switches leave no host; mend the header"
@@ -50,16 +51,18 @@ def _graph(source: ImportFile, nodes: int, kinds: dict[str, int], links: int) ->
             f"it ends after {len(words):,} of {switches:,} switches' ids; mend the count, or the file",
         )
     names: dict[int, str] = {}
-    for word, kind in zip(words, (kind for kind, count in kinds.items() for _ in range(count)), strict=False):
-        if (node := source.whole(word, "a switch's id", nodes - 1)) in names:
-            raise source.error(
-                word.line, f"switch {node} is listed twice; mend the list, or the count of switches"
-            )
-        names[node] = f"{kind}{node}"
-    rank_of = {node: rank for rank, node in enumerate(node for node in range(nodes) if node not in names)}
-    graph = Graph(len(rank_of), list(names.values()), [], rank_of=rank_of)
+    prefixes = (prefix for prefix, count in switch_counts.items() for _ in range(count))
+    for word, prefix in zip(words, prefixes, strict=False):
+        node = source.whole(word, "a switch's id", most=nodes - 1)
+        if node in names:
+            problem = f"switch {node} is listed twice; mend the list, or the count of switches"
+            raise source.error(word.line, problem)
+        names[node] = f"{prefix}{node}"
+    hosts = [node for node in range(nodes) if node not in names]
+    rank_of = {node: rank for rank, node in enumerate(hosts)}
+    graph = Graph(hosts=len(hosts), switches=list(names.values()), links=[], rank_of=rank_of)
     names |= {node: f"nic{rank}" for node, rank in rank_of.items()}
-    records = source.counted_records([words[switches:]], links, 5, "link")
+    records = source.counted_records([words[switches:]], count=links, width=5, what="link")
     graph.links = _last_of_each_pair(source, records, names)
     if any(node != rank for node, rank in rank_of.items()):
         source.note(
@@ -81,7 +84,9 @@ def _last_of_each_pair(source: ImportFile, records: list[list[Word]], names: dic
         links[pair] = link
         line_of[pair] = record[0].line
     if unused:
-        lines = ", ".join(map(str, sorted(unused)[:8])) + (", ..." if len(unused) > 8 else "")
+        lines = ", ".join(map(str, sorted(unused)[:_LINES_SHOWN]))
+        if len(unused) > _LINES_SHOWN:
+            lines += ", ..."
         source.note(
             f"dropped: {len(unused):,} of the links (on lines {lines}), whose pair is listed again further "
             "down; ns-3 uses only the last"
@@ -90,9 +95,10 @@ def _last_of_each_pair(source: ImportFile, records: list[list[Word]], names: dic
 
 
 def _link(source: ImportFile, record: list[Word], names: dict[int, str]) -> Link:
-    first, second = (names[source.whole(word, "a node's id", len(names) - 1)] for word in record[:2])
+    first, second = (names[source.whole(word, "a node's id", most=len(names) - 1)] for word in record[:2])
     if first == second:
         raise source.error(record[0].line, f"the link joins node {record[0].text} to itself; name two nodes")
     rate = source.parsed(record[2], "rate", parse_rate)
     delay = source.parsed(record[3], "delay", parse_time)
-    return Link((first, second), rate, delay, source.parsed(record[4], "error rate", parse_probability))
+    loss = source.parsed(record[4], "error rate", parse_probability)
+    return Link((first, second), rate=rate, delay=delay, loss=loss)

@@ -18,15 +18,15 @@ from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 # The DCQCN simulator's PACKET_PAYLOAD_SIZE, unless its configuration gives another.
 _DCQCN_PACKET_SIZE = 1000
-# The links of the DCQCN paper.
+# The rate of the links in the DCQCN paper, for flows that are imported without their topology.
 _DCQCN_RATE = 40 * 10**9
 
 
 def _rising_rows(source: ImportFile, width: int) -> list[list[Word]]:
-    """The rows of that width, if most end in two rising numbers, which are hardly bytes and seconds."""
+    """The rows of that width if most end in two rising numbers, as bytes and seconds hardly would."""
     rows = [row for row in source.body()[1:] if len(row) == width and all(map(is_number, row))]
-    rising = sum(Fraction(row[-2].text) <= Fraction(row[-1].text) for row in rows)
-    return rows if 2 * rising > len(rows) else []
+    rising = [row for row in rows if Fraction(row[-2].text) <= Fraction(row[-1].text)]
+    return rows if 2 * len(rising) > len(rows) else []
 
 
 def is_surely_dcqcns(source: ImportFile) -> bool:
@@ -35,6 +35,7 @@ def is_surely_dcqcns(source: ImportFile) -> bool:
 
 
 def require_one_reading(source: ImportFile) -> None:
+    """Refuses a file that could be either HPCC's or the DCQCN simulator's."""
     if rows := _rising_rows(source, width=6):
         raise source.error(
             rows[0][0].line,
@@ -54,8 +55,8 @@ def read_hpcc_flows(source: ImportFile, graph: Graph | None) -> list[Flow]:
     flows = []
     for record in _records(source, "src dst priority port size start", widths=(5, 6), unit="byte"):
         for word in record[2:-2]:
-            source.whole(word, "a priority or a port", 2**32)
-        size = source.whole(record[-2], "size", MAX_SIZE)
+            source.whole(word, "a priority or a port", most=2**32)
+        size = source.whole(record[-2], "size", most=MAX_SIZE)
         flows.append(_flow(source, record, graph, size=size, start=record[-1]))
     if flows:
         source.note("dropped: priority groups and ports")
@@ -70,11 +71,12 @@ def read_dcqcn_flows(source: ImportFile, graph: Graph | None, packet_size: int |
     flows = []
     for record in _records(source, "src dst priority packets start stop", widths=(6,), unit="packet"):
         priority, packets, start, stop = record[2:]
-        source.whole(priority, "a priority", 2**32)
-        size = packet_size * source.whole(packets, "packets", MAX_SIZE // packet_size)
+        source.whole(priority, "a priority", most=2**32)
+        size = packet_size * source.whole(packets, "packets", most=MAX_SIZE // packet_size)
         flow = _flow(source, record, graph, size=size, start=start)
         rate = rates.get(flow.src, _DCQCN_RATE)
-        if 8 * size > rate * (source.number(stop, "stop") - source.number(start, "start")):
+        seconds = source.number(stop, "stop") - source.number(start, "start")
+        if 8 * size > rate * seconds:
             mend = "lower its packets" if graph else "lower its packets, or give its links with --topology"
             raise source.error(
                 stop.line,
@@ -101,7 +103,7 @@ def _records(source: ImportFile, form: str, *, widths: tuple[int, ...], unit: st
         if not named.text.lower().startswith(unit):
             problem = f"a title speaks of {named.text}, but this format has {unit}s and seconds"
             raise source.error(named.line, f"{problem}; convert the columns, or delete the title")
-    return source.counted_records(lines, count, width, "flow")
+    return source.counted_records(lines, count=count, width=width, what="flow")
 
 
 def _flow(source: ImportFile, record: list[Word], graph: Graph | None, *, size: int, start: Word) -> Flow:
@@ -115,13 +117,15 @@ def _rank(source: ImportFile, word: Word, what: str, graph: Graph | None) -> int
         source.note(
             "assumed: node ids are ranks, which holds if the switches' ids come last; else give --topology"
         )
-        return source.whole(word, what, MAX_XPUS - 1)
-    if (node := source.whole(word, what, 10**9)) not in graph.rank_of:
+        return source.whole(word, what, most=MAX_XPUS - 1)
+    node = source.whole(word, what, most=10**9)
+    if node not in graph.rank_of:
         raise source.error(word.line, f"{what}: node {node} is no host of that topology; name the flows' own")
     return graph.rank_of[node]
 
 
 def _from_the_first(source: ImportFile, flows: list[Flow]) -> list[Flow]:
+    """Shifts the starts so that the first is at 0."""
     first = min((flow.start for flow in flows), default=0)
     if first:
         source.note(f"shifted: starts count from the first, which was at {format_time(first)}")

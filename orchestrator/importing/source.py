@@ -13,12 +13,15 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import whole_number
 
 T = TypeVar("T")
+# The bound on a count that is held against a limit of its own afterwards.
+ANY_COUNT = 10**15
 
 _NUMBER = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _MOST_TITLE_LINES = 5
 # A spreadsheet's error, such as #DIV/0! or #N/A, stands for a lost number and starts no comment.
 _COMMENT = re.compile(r"#(?!(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!))")
-# A unit after a number, as in "mean 1.7 MB", or in a rate, says nothing of a column.
+# A unit of size or time in a title. One after a number, as in "mean 1.7 MB", or in a rate, does not count,
+# since it says nothing of a column.
 _UNIT = re.compile(
     r"(?<![a-z\d])(?<!\d[ -])"
     r"((?:[kmg]i?|kilo|mega|giga)?(?:bytes?|bits)|[kmg]bit|[kmg]i?b|(?<=[(\[_])[kmg](?![-_])|packets|pkts?"
@@ -39,9 +42,11 @@ def is_number(word: Word) -> bool:
 
 def _words_of(line: str, number: int) -> list[Word]:
     line = _COMMENT.split(line, maxsplit=1)[0]
-    # Where something else parts the words, a comma inside a number marks its decimals or its thousands.
-    # It stays in the word and is refused, since taken for a gap it would shift the columns.
-    if re.search(r"[;\t]", line.strip()) or (re.search(r"\d,\d", line) and re.search(r"\d +\d", line)):
+    # Where something else separates the words, a comma inside a number marks its decimals or its thousands.
+    # It stays in the word and is refused, since as a separator it would shift the columns.
+    has_other_separator = re.search(r"[;\t]", line.strip())
+    has_commas_and_spaces = re.search(r"\d,\d", line) and re.search(r"\d +\d", line)
+    if has_other_separator or has_commas_and_spaces:
         texts = re.findall(r'[^\s;"]+', line)
     else:
         texts = re.findall(r'(?<=")\d+(?:,\d+)+(?=")|[^\s,"]+', line)
@@ -58,7 +63,7 @@ def is_unit_of_time(unit: Word) -> bool:
 
 
 def may_have_thousands(word: Word) -> bool:
-    """As 5.000 does in much of Europe."""
+    """Whether its point could separate thousands, as that of 5.000 does in much of Europe."""
     return bool(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", word.text))
 
 
@@ -66,21 +71,24 @@ class ImportFile:
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.text = text
-        self.lines = [
-            words for number, line in enumerate(text.split("\n"), 1) if (words := _words_of(line, number))
-        ]
+        all_lines = (_words_of(line, number) for number, line in enumerate(text.split("\n"), 1))
+        # The lines that have words, without their comments.
+        self.lines = [words for words in all_lines if words]
         # What was assumed, dropped or could not be expressed, and what the user should look into.
         self.notes: list[str] = []
         self.warnings: list[str] = []
 
     def body(self) -> list[list[Word]]:
-        """For a format of numbers: its lines after any titles, which neither start nor end with one."""
-        first_lines = enumerate(self.lines[: _MOST_TITLE_LINES + 1])
-        return self.lines[next((place for place, words in first_lines if not _is_title(words)), 0) :]
+        """The lines after any titles. In a format of numbers, a title neither starts nor ends with one."""
+        for index, words in enumerate(self.lines[: _MOST_TITLE_LINES + 1]):
+            if not _is_title(words):
+                return self.lines[index:]
+        return self.lines
 
     def titles(self) -> list[str]:
         """Every line above the numbers, comments too."""
-        return [line[:1000] for line in self.text.split("\n")[: self.body()[0][0].line - 1]]
+        first_line_of_body = self.body()[0][0].line
+        return [line[:1000] for line in self.text.split("\n")[: first_line_of_body - 1]]
 
     def units_in_titles(self) -> list[Word]:
         """The units that the titles name, as `size_kb` or `start (us)` do."""
@@ -105,13 +113,16 @@ class ImportFile:
             raise self.error(word.line, f"{what}: '{word.text:.40}' is no number; {mend}")
         return Fraction(word.text)
 
-    def whole(self, word: Word, what: str, most: int, least: int = 0) -> int:
+    def whole(self, word: Word, what: str, *, most: int, least: int = 0) -> int:
         value = self.number(word, what)
         if may_have_thousands(word):
             raise self.thousands_error(word, what)
-        return self.parsed(
-            word, what, lambda text: whole_number(int(value) if value.denominator == 1 else text, least, most)
-        )
+
+        def parse(text: str) -> int:
+            # A fraction is passed on as it was written, so that the error shows that.
+            return whole_number(int(value) if value.denominator == 1 else text, least, most)
+
+        return self.parsed(word, what, parse)
 
     def thousands_error(self, word: Word, what: str) -> ConfigError:
         problem = f"{word.text} could be a fraction or have a separator of thousands"
@@ -121,11 +132,17 @@ class ImportFile:
         if text not in self.notes:
             self.notes.append(text)
 
-    def counted_records(self, lines: list[list[Word]], count: int, width: int, what: str) -> list[list[Word]]:
-        """ns-3 reads words whatever their lines, and stops at the declared count. So do we, but say so."""
+    def counted_records(
+        self, lines: list[list[Word]], *, count: int, width: int, what: str
+    ) -> list[list[Word]]:
+        """The first `count` records of `width` words each.
+
+        ns-3 reads words whatever their lines, and stops at the declared count. This does the same, and warns
+        of what it leaves out.
+        """
         words = [word for line in lines for word in line]
-        whole = (words[start : start + width] for start in range(0, len(words) - width + 1, width))
-        records = list(itertools.takewhile(lambda each: is_number(each[0]) or is_number(each[1]), whole))
+        groups = (words[start : start + width] for start in range(0, len(words) - width + 1, width))
+        records = list(itertools.takewhile(lambda each: is_number(each[0]) or is_number(each[1]), groups))
         rest = words[len(records) * width :]
         surplus = records[count:]
         if len(records) < count:

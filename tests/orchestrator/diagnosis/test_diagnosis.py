@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import fabriclab
-from fabriclab.orchestrator.diagnosis.finding import CAUSES
+from fabriclab.orchestrator.diagnosis.finding import Cause
 from tests.orchestrator.diagnosis.score import FIRST_UNSEEN_SEED, score
 from tests.support import ROOT, cli, cli_json, write
 
@@ -28,7 +28,7 @@ def recorded(folder, topology="plain", **options):
     return folder / "run"
 
 
-@pytest.mark.parametrize("seed", range(len(CAUSES)))
+@pytest.mark.parametrize("seed", range(len(Cause)))
 def test_a_drawn_fault_of_each_cause_is_named_and_its_absence_is_not(seed):
     run = score(seed)
     assert run.is_right and not run.clean_findings, run
@@ -37,8 +37,8 @@ def test_a_drawn_fault_of_each_cause_is_named_and_its_absence_is_not(seed):
 @pytest.mark.soak
 @pytest.mark.timeout(3000)
 def test_the_score_on_seeds_and_fabrics_that_the_rules_never_saw():
-    runs = [score(FIRST_UNSEEN_SEED + number) for number in range(16 * len(CAUSES))]
-    assert {run.cause for run in runs} == set(CAUSES)
+    runs = [score(FIRST_UNSEEN_SEED + number) for number in range(16 * len(Cause))]
+    assert {run.cause for run in runs} == set(Cause)
     assert sum(run.is_right for run in runs) >= 0.9 * len(runs)
     assert sum(not run.clean_findings for run in runs) >= 0.95 * len(runs)
 

@@ -79,7 +79,7 @@ class Trial:
 
     def cables(self):
         wiring = self.wiring
-        return [wiring.cable_name(each) for each in range(wiring.cables) if wiring.roles.get(each) != "inner"]
+        return [wiring.cable_name(each) for each in range(wiring.cables) if not wiring.is_inner(each)]
 
     def cable(self):
         return self.rng.choice(self.cables())

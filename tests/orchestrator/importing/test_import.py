@@ -10,7 +10,7 @@ import fabriclab
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.importing.convert import convert
-from fabriclab.orchestrator.importing.formats import FORMATS, TOPOLOGIES
+from fabriclab.orchestrator.importing.formats import FORMATS, TopologyFormat
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.orchestrator.importing.files import FILES
 from tests.support import cli, cli_json, counted, write
@@ -187,7 +187,7 @@ def test_drawn_flows_have_the_distribution_and_the_load(tmp_path, text):
     assert 8 * done.counts["bytes"] / (flows[-1].start / 1e12) == pytest.approx(3 * 50e9, rel=0.06)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", list(FORMATS))
 def test_a_file_as_people_save_it_gives_the_same(tmp_path, name):
     text = FILES[name]
     saved = [
@@ -297,7 +297,7 @@ def test_no_reader_crashes_on_damage_and_what_it_writes_can_be_read(tmp_path, co
     )
 
     @settings(max_examples=count)
-    @given(st.sampled_from(FORMATS), edits, st.sampled_from([None, None, None, *FORMATS]))
+    @given(st.sampled_from(list(FORMATS)), edits, st.sampled_from([None, None, None, *FORMATS]))
     def survives(name, edits, named):
         text = FILES[name]
         for share, length, insertion in edits:
@@ -307,7 +307,7 @@ def test_no_reader_crashes_on_damage_and_what_it_writes_can_be_read(tmp_path, co
         except fabriclab.ConfigError as error:
             assert str(error).startswith(str(Path(tmp_path, "given"))) and "\n" not in str(error)
             return
-        if done.format in TOPOLOGIES:
+        if isinstance(FORMATS[done.format], TopologyFormat):
             assert load_topology(path).wiring.cables == done.counts["cables"]
         elif done.counts["flows"]:
             assert len(read_flows(path, 32_768)) == done.counts["flows"]
