@@ -1,7 +1,7 @@
 """Small files of our own, with the quirks of the real ones."""
 
 FILES = {
-    # The switches come first, host 3 has two homes, and one pair is listed twice.
+    # The switches come first, host 3 is dual-homed, and one pair is listed twice.
     "hpcc-topology": """6 2 7
 0 1
 2 0 100Gbps 0.001ms 0
