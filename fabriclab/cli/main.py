@@ -184,7 +184,7 @@ def show(name: str, profile: bool, controller: bool) -> None:
 @fabriclab.command()
 def schema() -> None:
     """Print the JSON Schema of topology files, for editors."""
-    from fabriclab.orchestrator.topology.keys.schema import json_schema
+    from fabriclab.orchestrator.topology.schema import json_schema
 
     click.echo(json.dumps(json_schema(), indent=2))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 from fabriclab.core.units import US, format_size, format_time
+from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import total
 from fabriclab.model.readings import LATENCY_BUCKETS
 from fabriclab.orchestrator.diagnosis.rules import without_findings
@@ -132,7 +133,7 @@ def _links(subject: Subject) -> Iterator[Element]:
     def trouble(channel: int) -> tuple[float, ...]:
         port = view.ports[channel]
         harm = port.lost + port.damaged + port.dropped + port.trimmed
-        return view.ports[channel ^ 1].outages, harm, subject.load(channel), port.peak_queue
+        return view.ports[reverse_of(channel)].outages, harm, subject.load(channel), port.peak_queue
 
     rows = []
     for channel in sorted(range(len(view.ports)), key=trouble, reverse=True)[:_MOST_LINKS]:
@@ -141,7 +142,7 @@ def _links(subject: Subject) -> Iterator[Element]:
             port.lost + port.damaged,
             port.dropped + port.trimmed,
             port.pauses_sent,
-            view.ports[channel ^ 1].outages,
+            view.ports[reverse_of(channel)].outages,
         )
         figures = f"{subject.load(channel):.0%}", format_size(port.sent_bytes), format_size(port.peak_queue)
         rows.append([view.direction(channel), *figures, *(f"{each:,}" for each in counts)])

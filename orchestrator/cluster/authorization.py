@@ -6,6 +6,7 @@ resolved job, so it does not matter by which key or detour a request came to hav
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import msgspec
@@ -91,13 +92,13 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
 
 
 def _resolved_topology(submitted: Submit, cluster: Topology) -> Topology:
-    topology = load_topology(Recorded(Document.of(submitted.topology, "topology"), submitted.controller))
+    recorded = Recorded(Document.of(submitted.topology, "topology"), submitted.controller)
+    topology = load_topology(recorded, name=cluster.name)
     if (
         submitted.controller is None
         and topology.keys.transport.congestion == cluster.keys.transport.congestion
     ):
-        topology.controller = cluster.controller
-    topology.name = cluster.name
+        return dataclasses.replace(topology, controller=cluster.controller)
     return topology
 
 

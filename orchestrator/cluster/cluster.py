@@ -162,15 +162,15 @@ class Cluster:
         built_in = None if live.waits_for_a_job else self.live.built_in_against(live.fault)
         if built_in and not self.running:
             raise ConfigError(
-                f"{live.fault.kind}: every job gets '{built_in}' from the cluster's topology; "
+                f"{live.fault.key}: every job gets '{built_in}' from the cluster's topology; "
                 "bring the cluster up without that, and inject it with fault"
             )
         return self._inject(live) + (f"; the next job gets '{built_in}' again" if built_in else "")
 
     def _inject(self, live: LiveFault) -> str:
-        if live.fault.kind == "restart":
+        if live.fault.is_repair:
             self.cluster_workers.require_workers_for(live.fault.devices)
-        elif live.fault.kind != "up":
+        else:
             self.live.require_room()
         if self.running:
             self.running.inject(live)
@@ -190,7 +190,7 @@ class Cluster:
             str(live.fault)
             + ("" if live.lasts or not live.fault.entry.duration else "; over at once, with no job"),
         )
-        revived = set(live.fault.devices if live.fault.kind in ("kill", "restart") and not live.lasts else ())
+        revived = set(live.fault.restarted_devices)
         self.cluster_workers.leave_dead(self.live.killed() | revived)
         if not live.lasts:
             entry = live.fault.entry

@@ -21,7 +21,11 @@ def observe_running(job: RunningJob) -> Observation:
 def seen_of_running(job: RunningJob) -> Observed:
     """Only while all workers stand at the same time, since it asks them."""
     fabric = job.coordinator.fabric
-    faults = [each[:3] for each in fabric.control_queue.timeline if each.kind in INJECTED]
+    faults = [
+        (each.time, str(each.kind), each.what)
+        for each in fabric.control_queue.timeline
+        if each.kind in INJECTED
+    ]
     return Observed(job.record.view.number, observe_running(job), None, faults, struck_in(fabric))
 
 

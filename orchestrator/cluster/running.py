@@ -11,11 +11,8 @@ from fabriclab.orchestrator.cluster.jobs import ClusterJob
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.launch import Run, RunOptions
-from fabriclab.orchestrator.topology.faults.entries import LASTING, resolve_fault
-from fabriclab.orchestrator.topology.keys.schema import FaultEntry
 from fabriclab.orchestrator.topology.loading.layers import Recorded
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
@@ -30,8 +27,8 @@ class RunningJob:
         carried = list(live.for_next_job())
         recorded = Recorded(Document.of(submitted.topology, "topology"), submitted.controller)
         with only_bundled_files():
-            topology = load_topology(recorded, (), [Document.of(written, "fault") for _, written in carried])
-        topology.name = name
+            faults = [Document.of(written, "fault") for _, written in carried]
+            topology = load_topology(recorded, faults=faults, name=name)
         for number, (fault, _) in enumerate(carried, len(topology.faults) - len(carried)):
             fault.number = number
         self.record = record
@@ -60,15 +57,10 @@ class RunningJob:
             raise ConfigError(f"step: the job is already in step {self.record.view.steps}; name a later one")
         if entry.step is None:
             written.setdefault("at", f"{self.next_tick}ps")
-        document = Document.of(written, "fault")
-        topology.faults.append(
-            resolve_fault(validate(FaultEntry, document), topology.wiring, topology.switches, document, ())
-        )
-        topology.written["faults"] = [*(topology.written.get("faults") or ()), written]
+        live.number = topology.add_live_fault(written)
         if live.fault.changes:
             # By default it would follow from the slowest link that any fault makes.
             topology.written["transport"]["give_up"] = f"{fabric.give_up}ps"
-        live.number = len(topology.faults) - 1
         fabric.faults.plan(live.number)
 
     def end(self, live: LiveFault) -> None:
@@ -88,7 +80,7 @@ class RunningJob:
             for key in ("step", "after"):
                 written.pop(key, None)
             written["at"] = f"{MAX_TIME}ps"
-        elif live.fault.kind in LASTING:
+        elif live.fault.can_last:
             until = max(self.next_tick, topology.faults[live.number].entry.at + 1)
             written["until"] = f"{until}ps"
             fabric.faults.stop(live.number, until)
@@ -101,6 +93,6 @@ class RunningJob:
         fabric = self.coordinator.fabric
         assert view.ran
         view.steps = self.coordinator.steps // self.run.job_set.ranks
-        view.ran.deaths = fabric.deaths.log
+        view.ran.deaths = fabric.crash_log.log
         view.time = fabric.control_queue.now
         self.was_cut_short = self.coordinator.cancelled and not fabric.rank_table.all_ended

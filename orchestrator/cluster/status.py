@@ -13,6 +13,7 @@ from fabriclab.model.counters import total
 from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.disclosure import error_for
 from fabriclab.orchestrator.cluster.jobs import ClusterJob
+from fabriclab.orchestrator.topology.faults.fault import CableState
 
 VERSION = 1
 
@@ -33,7 +34,8 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         dead |= wiring.with_partners(
             device for worker in cluster_workers.absent() for device in cluster_workers.groups[worker]
         )
-    cables |= {c >> 1: "down" for device in dead for c in wiring.channels_from(wiring.address_of(device))}
+    for device in dead:
+        cables |= dict.fromkeys(wiring.cables_at(wiring.address_of(device)), CableState.DOWN.value)
     counters = total([cluster.counters, *(list(fabric.clock.counters.values()) if fabric else ())])
     waiting_for = (
         cluster_workers.pool.waiting_for
@@ -51,7 +53,7 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         "waiting_for": [cluster_workers.names[worker] for worker in sorted(waiting_for)],
         "devices": _devices(cluster, dead),
         "links": [
-            {"name": wiring.cable_name(cable), "state": cables.get(cable, "up")}
+            {"name": wiring.cable_name(cable), "state": cables.get(cable, CableState.UP.value)}
             for cable in range(wiring.cables)
         ],
         "faults": [live.written for live in cluster.live.in_force + cluster.live.armed],

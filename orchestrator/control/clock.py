@@ -124,7 +124,7 @@ class Clock:
             time, worker = heapq.heappop(frontier)
             if time > earliest[worker]:
                 continue
-            for neighbour, lookahead in self._layout.latencies[worker].items():
+            for neighbour, lookahead in self._layout.lookaheads[worker].items():
                 arrival = time + lookahead
                 if arrival < horizons.get(neighbour, end):
                     horizons[neighbour] = arrival

@@ -11,7 +11,7 @@ from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.schema import JobEntry
 from fabriclab.orchestrator.topology.keys.patterns import match_devices
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 
 class Allocation(NamedTuple):

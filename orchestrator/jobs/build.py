@@ -20,7 +20,7 @@ from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 # The options that say what kind a job is. With none of them, it is an allreduce.

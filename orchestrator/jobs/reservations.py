@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 from collections.abc import Sequence
 
 from fabriclab.core.errors import ConfigError, suggest
@@ -12,7 +12,7 @@ from fabriclab.model.tenancy import FIRST_KEY, Tenancy
 from fabriclab.model.trees import trees_for
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.orchestrator.jobs.schema import normal_name
-from fabriclab.orchestrator.topology.keys.schema import MAX_CLASSES, ClassEntry
+from fabriclab.orchestrator.topology.keys.sections import MAX_CLASSES, ClassEntry
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 # The weights of the classes that share a priority with a reservation add up to this.
@@ -33,23 +33,24 @@ def reserve(topology: Topology, job_set: JobSet) -> tuple[Topology, Tenancy]:
     if not job_set.is_job_file:
         return topology, Tenancy()
     jobs = job_set.jobs
-    amended = copy.copy(topology)
-    classes, amended.class_of = _assign_classes(topology, jobs)
-    _require_classes_unshared(jobs, amended.class_of)
-    classes = _with_weights(classes, _reserved_weights(amended, jobs))
+    classes, class_of = _assign_classes(topology, jobs)
+    _require_classes_unshared(jobs, class_of)
+    classes = _with_weights(classes, _reserved_weights(topology, jobs, class_of))
     qos = topology.keys.qos.model_copy(update={"classes": classes})
-    amended.keys = topology.keys.model_copy(update={"qos": qos})
+    amended = dataclasses.replace(
+        topology, keys=topology.keys.model_copy(update={"qos": qos}), class_of=class_of
+    )
     by_key = dict(enumerate(jobs, FIRST_KEY))
     return amended, Tenancy(
         key_of={xpu: key for key, job in by_key.items() for xpu in job.xpus},
-        class_of={key: _class_of(amended, job) for key, job in by_key.items()},
+        class_of={key: _class_of(job, class_of) for key, job in by_key.items()},
         reserved_slots=_slot_quotas(topology, jobs),
         isolated=job_set.isolated,
     )
 
 
-def _class_of(topology: Topology, job: Job) -> int:
-    return min(topology.class_of.get(xpu, DATA_CLASS) for xpu in job.xpus)
+def _class_of(job: Job, class_of: dict[int, int]) -> int:
+    return min(class_of.get(xpu, DATA_CLASS) for xpu in job.xpus)
 
 
 def _assign_classes(topology: Topology, jobs: Sequence[Job]) -> tuple[list[ClassEntry], dict[int, int]]:
@@ -90,7 +91,7 @@ def _require_classes_unshared(jobs: Sequence[Job], class_of: dict[int, int]) -> 
                 raise Refused(number, "traffic_class", f"{problem}; name another, or reserve a priority")
 
 
-def _reserved_weights(topology: Topology, jobs: Sequence[Job]) -> dict[int, int]:
+def _reserved_weights(topology: Topology, jobs: Sequence[Job], class_of: dict[int, int]) -> dict[int, int]:
     """Each reservation's share of the slowest cable between switches, by the index of its class.
 
     A job has its NICs' cables to itself, so only the cables between switches need sharing out.
@@ -120,7 +121,7 @@ def _reserved_weights(topology: Topology, jobs: Sequence[Job]) -> dict[int, int]
             problem = f"{asks}, and of the {format_rate(trunk_rate)} of a cable between switches"
             raise Refused(number, "bandwidth", f"{problem} {format_rate(free)} is free{why}; ask for less")
         free -= wanted
-        weights[_class_of(topology, job) - DATA_CLASS] = wanted * _WHOLE_CABLE // trunk_rate
+        weights[_class_of(job, class_of) - DATA_CLASS] = wanted * _WHOLE_CABLE // trunk_rate
     return weights
 
 

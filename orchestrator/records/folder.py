@@ -204,10 +204,10 @@ def _read_topology(folder: Path, manifest: _Manifest) -> Topology:
     if manifest.controller:
         path = folder / manifest.controller
         controller = UserController(str(path), read_python(path)[0])
-    topology = load_topology(Recorded(document, controller))
+    topology = load_topology(Recorded(document, controller), name=manifest.topology)
     if topology.controller and not controller:
         raise document.error(("transport", "congestion"), f"{_MANIFEST} lists no controller; restore the two")
-    return replace(topology, name=manifest.topology)
+    return topology
 
 
 def _read_function(folder: Path, manifest: _Manifest) -> FunctionProgram:

@@ -11,9 +11,11 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from fabriclab.core.units import SECOND, US
+from fabriclab.model.channels import cable_of, sending_end_of
 from fabriclab.model.readings import LATENCY_BUCKETS
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.orchestrator.results.observation import Observation, Plan
+from fabriclab.orchestrator.topology.faults.fault import CableState
 
 # Past this many links or devices, those whose names differ only in a number share a series.
 MOST_NAMES = 1024
@@ -73,7 +75,10 @@ class Exposition:
         labels = dict(zip(names, _labels_for(names), strict=True))
         self._devices = {name: (label, plan.firmware.get(name, "")) for name, label in labels.items()}
         self._links = [
-            (cables[channel >> 1], *self._sender(name, cables[channel >> 1], channel & 1))
+            (
+                cables[cable_of(channel)],
+                *self._sender(name, cables[cable_of(channel)], sending_end_of(channel)),
+            )
             for channel, (name, _) in enumerate(ends)
         ]
 
@@ -146,13 +151,13 @@ class Exposition:
         rates = {
             port.channel: port.rate
             for port in ports
-            if not is_idle or states.get(plan.cables[port.channel >> 1].name) == "degraded"
+            if not is_idle or states.get(plan.cables[cable_of(port.channel)].name) == CableState.DEGRADED
         }
         for channel, labels in enumerate(self._links):
-            cable = plan.cables[channel >> 1]
-            planned[labels] += cable.rates[channel & 1] // 8
-            now[labels] += rates.get(channel, cable.rates[channel & 1]) // 8
-            lit[labels[:1]].append(cable.in_service and states.get(cable.name) != "down")
+            cable = plan.cables[cable_of(channel)]
+            planned[labels] += cable.rates[sending_end_of(channel)] // 8
+            now[labels] += rates.get(channel, cable.rates[sending_end_of(channel)]) // 8
+            lit[labels[:1]].append(cable.in_service and states.get(cable.name) != CableState.DOWN)
         for name, device in self._devices.items():
             alive[device].append(name not in dead)
         for metric, meaning, names, values in (

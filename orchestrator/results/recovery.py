@@ -8,16 +8,16 @@ time by which a step outlasts a usual one, and the job has recovered once the st
 from __future__ import annotations
 
 import bisect
-import enum
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fabriclab.core.units import NEVER
-from fabriclab.orchestrator.control.scheduler import Event
+from fabriclab.orchestrator.control.timeline import Event, EventKind
+from fabriclab.orchestrator.topology.faults.fault import Effect
 
 # The events after which a part that was out of use holds up no new step.
-_REMEDIES = ("over", "rerouted")
+_REMEDIES = (EventKind.OVER, EventKind.REROUTED)
 # Steps differ by this share of their time with no fault at all.
 _JITTER = 0.02
 
@@ -29,12 +29,6 @@ class Pace(NamedTuple):
     steps: list[tuple[int, int]]
     end: int
     has_failed: bool
-
-
-class Effect(enum.Enum):
-    OUTAGE = "takes a part out of use"
-    SLOWDOWN = "leaves a part in use, but slow or lossy"
-    MOMENT = "is over as soon as it has happened"
 
 
 class Firing(NamedTuple):
@@ -91,7 +85,9 @@ class _History:
         step_ends: Sequence[int],
     ) -> None:
         first_times = {firing.time for firing in firsts}
-        self.repeats = sorted({event.time for event in timeline if event.kind == "fault"} - first_times)
+        self.repeats = sorted(
+            {event.time for event in timeline if event.kind == EventKind.FAULT} - first_times
+        )
         self._firings = [*sorted([*first_times, *self.repeats]), NEVER]
         self._events = sorted(timeline)
         self._jobs = [_Steps(pace, first_fault=self._firings[0]) for pace in paces]

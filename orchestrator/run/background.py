@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from fabriclab.core.units import US
 from fabriclab.model.tenancy import Hold
-from fabriclab.orchestrator.control.scheduler import AUDIT
+from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.runtime.protocol import Pulse, TakePulse
 
@@ -45,7 +45,7 @@ class Background:
             self._look_later()
 
     def _look_later(self) -> None:
-        self._fabric.control_queue.at(self._fabric.control_queue.now + _PATIENCE, AUDIT, self._look)
+        self._fabric.control_queue.at(self._fabric.control_queue.now + _PATIENCE, Phase.AUDIT, self._look)
 
     def _look(self) -> None:
         fabric = self._fabric

@@ -36,7 +36,8 @@ from fabriclab.model.management import (
     Stepped,
 )
 from fabriclab.model.tenancy import Hold
-from fabriclab.orchestrator.control.scheduler import AUDIT
+from fabriclab.orchestrator.control.scheduler import Phase
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.run.background import Background
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.hang_analysis import HangAnalyzer, Verdicts, describe_waits
@@ -78,7 +79,7 @@ class Coordinator:
         self._will_audit = False
 
     def run(self, on_tick: Callable[[], None]) -> None:
-        deaths = self.fabric.deaths
+        deaths = self.fabric.crash_log
         try:
             deaths.start()
             deaths.round(self.fabric.faults.start)
@@ -173,7 +174,7 @@ class Coordinator:
         self._clock.reports = []
         for report in sorted(reports, key=lambda each: (each.time, type(each).__name__, each.address)):
             self._hear(report)
-        self.fabric.regrouping.review()
+        self.fabric.shrink_arbiter.review()
 
     def _hear(self, report: Report) -> None:
         fabric = self.fabric
@@ -192,7 +193,7 @@ class Coordinator:
         elif isinstance(report, Stepped):
             fabric.faults.on_step(report.steps, report.time)
         else:
-            fabric.regrouping.note_ask(report)
+            fabric.shrink_arbiter.note_ask(report)
 
     def _hear_give_up(self, report: GaveUp) -> None:
         fabric = self.fabric
@@ -200,10 +201,10 @@ class Coordinator:
             fabric.manager.on_silence(report.time)
             fabric.manager.on_engine_given_up(report.time)
             return
-        self._control_queue.note("gave up", f"nic{report.address} on nic{report.peer}", report.time)
+        self._control_queue.note(EventKind.GAVE_UP, f"nic{report.address} on nic{report.peer}", report.time)
         self._judge.note_give_up(report.address, report.peer)
         self._judge.note_dead_links(fabric.links.dead_channels())
-        fabric.regrouping.note_give_up(report.address, report.peer)
+        fabric.shrink_arbiter.note_give_up(report.address, report.peer)
         self._plan_audit()
 
     def _hear_end(self, report: RankEnded) -> None:
@@ -248,7 +249,7 @@ class Coordinator:
     def _plan_audit(self) -> None:
         if not self._will_audit:
             self._will_audit = True
-            self._control_queue.at(self._control_queue.now + _AUDIT_DELAY, AUDIT, self._audit)
+            self._control_queue.at(self._control_queue.now + _AUDIT_DELAY, Phase.AUDIT, self._audit)
 
     def _audit(self) -> None:
         """Without this a timer, such as that of `wait_for`, would keep a doomed call from hearing why."""

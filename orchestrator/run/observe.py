@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fabriclab.model.management import DeviceSummary
 from fabriclab.model.settings import FabricPlan
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.jobs.descriptions import describe_run
 from fabriclab.orchestrator.results.observation import (
     VERSION,
@@ -19,7 +20,7 @@ from fabriclab.orchestrator.results.observation import (
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.loading.load import Topology
 
-INJECTED = ("fault", "over")
+INJECTED = (EventKind.FAULT, EventKind.OVER)
 _STEPS_KEPT = 200
 
 
@@ -36,7 +37,11 @@ def observe(fabric: ControlPlane, living: list[DeviceSummary], time: int) -> Obs
         time=time,
         lives=sorted(lives, key=lambda each: each.name),
         absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],
-        news=[News(*each) for each in events if each.kind not in INJECTED],
+        news=[
+            News(each.time, str(each.kind), each.what, each.where)
+            for each in events
+            if each.kind not in INJECTED
+        ],
         members=list(map(wiring.device_name, fabric.rank_table.rank_of)),
     )
 
@@ -69,7 +74,7 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
 
 def _cable(topology: Topology, cable: int) -> Cable:
     wiring = topology.wiring
-    there, back = topology.links[2 * cable : 2 * cable + 2]
+    there, back = topology.links_of(cable)
     first, second = wiring.ends(cable)
     return Cable(
         wiring.cable_name(cable),

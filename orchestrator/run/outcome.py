@@ -196,7 +196,7 @@ def conclude(
         recoveries,
         summaries,
         leaks,
-        fabric.deaths.log,
+        fabric.crash_log.log,
         logs,
         observation,
         struck_in(fabric),

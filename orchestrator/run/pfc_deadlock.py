@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from fabriclab.model.channels import cable_of
 from fabriclab.model.management import HeldBack
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.scheduler import ControlQueue
+from fabriclab.orchestrator.control.timeline import EventKind
 
 
 class PfcDeadlockDetector:
@@ -22,10 +24,10 @@ class PfcDeadlockDetector:
         start = report.address
         if report.gave_queue_up:
             self._control_queue.note(
-                "watchdog",
+                EventKind.WATCHDOG,
                 f"{wiring.channel_name(report.channel)} was held back, and drops its queue",
                 report.time,
-                wiring.cable_name(report.channel >> 1),
+                wiring.cable_name(cable_of(report.channel)),
             )
             return
         self._waits.setdefault(start, {})[wiring.receiver(report.channel)] = report.time
@@ -40,7 +42,9 @@ class PfcDeadlockDetector:
                 if far == start:
                     circle = " -> ".join(wiring.names[each] for each in [*path, far])
                     self.found[:] = [f"flow control pauses {circle} in a cycle"]
-                    self._control_queue.note("deadlock", self.found[0], report.time, wiring.names[start])
+                    self._control_queue.note(
+                        EventKind.DEADLOCK, self.found[0], report.time, wiring.names[start]
+                    )
                     return
                 if far not in seen:
                     seen.add(far)

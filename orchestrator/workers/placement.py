@@ -43,7 +43,7 @@ def place(wiring: Wiring, workers: int) -> list[list[int]]:
     addresses = list(range(len(wiring.names)))
     if workers < len(addresses):
         addresses.sort(key=partial(_place_in_line, wiring))
-    units = [[each] * (each < wiring.xpus) + [wiring.device_number(each)] for each in addresses]
+    units = [list(wiring.devices_at(address)) for address in addresses]
     weights = [
         _PORT_WEIGHT * sum(map(len, wiring.neighbours[each].values())) + _NODE_WEIGHT for each in addresses
     ]
@@ -56,9 +56,11 @@ def place(wiring: Wiring, workers: int) -> list[list[int]]:
 
 def _place_in_line(wiring: Wiring, address: int) -> tuple[int, int]:
     """A switch follows the last of its NICs, so that a cut in the line cuts few cables."""
-    if address < wiring.xpus:
+    if wiring.is_nic(address):
         return address, address
-    return max((far for far in wiring.neighbours[address] if far < wiring.xpus), default=wiring.xpus), address
+    return max(
+        (far for far in wiring.neighbours[address] if wiring.is_nic(far)), default=wiring.xpus
+    ), address
 
 
 def _even_cuts(weights: list[int], parts: int) -> list[int]:
@@ -105,13 +107,14 @@ class Layout:
             )
             for group in groups
         ]
-        self.latencies: list[dict[int, int]] = [{} for _ in groups]
+        # For each worker, the least time in which it can affect each other worker that it sends to.
+        self.lookaheads: list[dict[int, int]] = [{} for _ in groups]
         uses_load_store = any(job.program.uses_load_store for job in job_set.jobs)
-        for hop in blueprint.hops(with_loads=uses_load_store):
-            near = self.worker_of[hop.sender]
-            far = self.worker_of[hop.receiver]
+        for channel in blueprint.channel_lookaheads(with_loads=uses_load_store):
+            near = self.worker_of[channel.sender]
+            far = self.worker_of[channel.receiver]
             if near != far:
-                self.setups[near].remote[hop.channel] = far
-                self.latencies[near][far] = min(
-                    hop.least_latency, self.latencies[near].get(far, hop.least_latency)
+                self.setups[near].remote[channel.channel] = far
+                self.lookaheads[near][far] = min(
+                    channel.lookahead, self.lookaheads[near].get(far, channel.lookahead)
                 )

@@ -22,7 +22,8 @@ from fabriclab.api.running import Options
 from fabriclab.orchestrator.experiments.drill.schema import DrillFile
 from fabriclab.orchestrator.jobs.schema import JobFile
 from fabriclab.orchestrator.results import result
-from fabriclab.orchestrator.topology.keys.schema import LinkKeys, TopologyFile
+from fabriclab.orchestrator.topology.keys.sections import LinkKeys
+from fabriclab.orchestrator.topology.schema import TopologyFile
 from tests.compatibility.commands import answer_to, command_line, fields_of, typed
 
 RELEASE = Path(__file__).with_name("0.1.0")

@@ -14,7 +14,7 @@ import fabriclab
 from fabriclab.cli.main import fabriclab as commands
 from fabriclab.model.counters import Counters
 from fabriclab.orchestrator.experiments.drill.schema import DrillFile
-from fabriclab.orchestrator.topology.keys.schema import json_schema
+from fabriclab.orchestrator.topology.schema import json_schema
 from tests.support import ROOT, cli, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -110,4 +110,4 @@ def measured_rows(sweep: Sweep, runs: Sequence[Run]) -> Iterator[Row]:
             break
         yield row_of(run.job_set, outcome.result, sweep.warmup, sweep.checked)
     for fault in faults.values():
-        click.echo(printable(f"warning: the fault '{fault.kind}: {fault.target}' fired at no size"), err=True)
+        click.echo(printable(f"warning: the fault '{fault.key}: {fault.target}' fired at no size"), err=True)

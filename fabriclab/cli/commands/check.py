@@ -60,7 +60,7 @@ def _description(topology: Topology, survey: TopologyReport) -> Iterator[str]:
     cables = Counter((topology.links[2 * each], topology.links[2 * each + 1]) for each in cables_of(wiring))
     for (there, back), number in cables.most_common(_SHOWN):
         yield row("cables", f"{number} x {_link(there)}" + ("" if there == back else f"; back {_link(back)}"))
-    label = "routers" if "inner" in wiring.roles.values() else "switches"
+    label = "routers" if any(map(wiring.is_inner, wiring.roles)) else "switches"
     for switch, number in Counter(topology.switches.values()).most_common(_SHOWN):
         figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
         yield row(label, f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")

@@ -6,7 +6,6 @@ import contextlib
 import json
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -103,7 +102,7 @@ def submit_job(
         raise FabricError(f"job {number} ({view.state}) has no result" + f": {view.error}" * bool(view.error))
     outcome = packing.unpack(view.outcome)
     as_it_ran = Recorded(Document.of(view.ran.topology, "the cluster"), view.ran.controller)
-    run.topology = replace(load_topology(as_it_ran), name=fabric.name)
+    run.topology = load_topology(as_it_ran, name=fabric.name)
     for _, _, event, fields in outcome.logs:
         if event == "printed":
             click.echo(printable(fields["text"]), err=as_json or fields["stream"] == "stderr")

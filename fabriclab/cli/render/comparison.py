@@ -12,13 +12,14 @@ from pathlib import Path
 from fabriclab.cli.render.streams import printable
 from fabriclab.cli.render.table import WIDTH, Column, figure, table
 from fabriclab.core.wording import count
+from fabriclab.model.channels import cable_of
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.compare.rows import Row
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, label_of
 from fabriclab.orchestrator.jobs.descriptions import describe_work
-from fabriclab.orchestrator.topology.faults.entries import Fault
+from fabriclab.orchestrator.topology.faults.fault import Fault
 
 _WIDEST_LABEL = 28
 # A spreadsheet takes a cell that starts with one of these for a formula.
@@ -160,8 +161,8 @@ def _notes(cases: list[RowPlan], rows: list[Row]) -> Iterator[str]:
 
 def _hit(fault: Fault, wiring: Wiring) -> str:
     """One pattern can mean different things on different shapes."""
-    links = {channel >> 1 for channel in fault.channels}
-    inner = sum(wiring.roles.get(link) == "inner" for link in links)
+    links = {cable_of(channel) for channel in fault.channels}
+    inner = len([link for link in links if wiring.is_inner(link)])
     counts = {"cable": len(links) - inner, "on-chip link": inner}
     return " and ".join(count(number, noun) for noun, number in counts.items() if number)
 

@@ -14,7 +14,7 @@ from fabriclab.core.wording import count
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import CableGroup, DeviceGroup, bill_of
 from fabriclab.orchestrator.topology.analysis.bisection import bisection_of
 from fabriclab.orchestrator.topology.analysis.diameter import longest_path_of
-from fabriclab.orchestrator.topology.analysis.weak_points import WeakPoint, weak_points_of
+from fabriclab.orchestrator.topology.analysis.weak_points import Part, WeakPoint, weak_points_of
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _SHOWN = 8
@@ -130,7 +130,7 @@ def _weak_points(group: list[WeakPoint]) -> str:
     first = group[0]
     names = [each.name for each in group]
     shown = names if len(names) <= _NAMED else [*names[:2], "...", names[-1]]
-    what = count(len(group), first.kind, "switches" if first.kind == "switch" else "")
+    what = count(len(group), first.kind, "switches" if first.kind == Part.SWITCH else "")
     return "{}: {} (losing {} parts xpu{} from xpu{})".format(
         what, ", ".join(shown), first.name, *first.parts
     )

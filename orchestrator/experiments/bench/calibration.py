@@ -13,6 +13,7 @@ import numpy as np
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
+from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, size_range, table_for
@@ -86,7 +87,7 @@ class _Trial:
                 f"and has {len(sizes)} up to {format_size(max(sizes))}{skipped}; "
                 "widen the sweep, or -b and -e"
             )
-        self.in_switch = _program(self._jobs[-1]).algo == "switch"
+        self.in_switch = _program(self._jobs[-1]).algo == IN_SWITCH
         self._cost = "host.offload_cost" if self.in_switch else "host.step_cost"
         self._efficiency = "switch.reduce_efficiency" if self.in_switch else "links.efficiency"
         self._bare = changed(topology, {"host.call_cost": 0, self._cost: 0, self._efficiency: 1})

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fabriclab.orchestrator.topology.keys.schema import LEAST_EFFICIENCY
+from fabriclab.orchestrator.topology.keys.sections import LEAST_EFFICIENCY
 
 _KNEES = np.geomspace(2**8, 2**27, 115)
 _ROUNDS = 25

@@ -16,7 +16,7 @@ from fabriclab.numerics.arithmetic import OPS
 from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.experiments.bench.nccl_log import LoggedTest, NcclLog, Skipped
 from fabriclab.orchestrator.experiments.bench.nccl_rows import Measured
-from fabriclab.orchestrator.topology.keys.schema import MAX_XPUS
+from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 _SENDRECV = "sendrecv"
 # The programs of nccl-tests that are also collectives of ours.

@@ -9,6 +9,7 @@ from typing import Any
 
 from fabriclab.core.units import MAX_TIME, NS, US
 from fabriclab.model.job import SourceFile
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, draw_settings
 from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job
 from fabriclab.orchestrator.experiments.chaos.shrink import shrink
@@ -19,6 +20,7 @@ from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_fol
 from fabriclab.orchestrator.records.jobs import save_source, save_topology
 from fabriclab.orchestrator.results.result import Result, as_json
 from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.topology.faults.entries import changes_cabling
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.runtime.ipc.handshake import own_version
@@ -28,7 +30,7 @@ def _counter(name: str) -> Callable[[Result], bool]:
     return lambda result: result.counters.get(name, 0) > 0
 
 
-def _event(kind: str, words: str = "") -> Callable[[Result], bool]:
+def _event(kind: EventKind, words: str = "") -> Callable[[Result], bool]:
     return lambda result: any(each.event == kind and words in each.what for each in result.timeline)
 
 
@@ -45,16 +47,16 @@ RECOVERY_PATHS = {
     "watchdog tripped": _counter("watchdog_trips"),
     "NIC left a port": _counter("port_failovers"),
     "NIC left a path": _counter("path_failovers"),
-    "rerouted": _event("rerouted"),
-    "trees moved": _event("rerouted", "trees"),
+    "rerouted": _event(EventKind.REROUTED),
+    "trees moved": _event(EventKind.REROUTED, "trees"),
     "finished on the hosts": _counter("host_fallbacks"),
-    "black hole found": _event("detected", "every frame"),
-    "link damped": _event("damped"),
-    "loss of full frames found": _event("detected", "full frames"),
-    "part taken back": _event("mended"),
-    "peer given up": _event("gave up"),
-    "group shrunk": _event("shrunk"),
-    "spare taken in": _event("replaced"),
+    "black hole found": _event(EventKind.DETECTED, "every frame"),
+    "link damped": _event(EventKind.DAMPED),
+    "loss of full frames found": _event(EventKind.DETECTED, "full frames"),
+    "part taken back": _event(EventKind.MENDED),
+    "peer given up": _event(EventKind.GAVE_UP),
+    "group shrunk": _event(EventKind.SHRUNK),
+    "spare taken in": _event(EventKind.REPLACED),
 }
 
 
@@ -93,7 +95,7 @@ class Campaign:
             "seed": dice.below(2**31),
             "job": draw_job(dice, topology, self.job, self.collectives),
             # Faults are drawn on the cables as they lie.
-            "faults": [each for each in topology.written.get("faults") or () if "miswire" in each],
+            "faults": [each for each in topology.written.get("faults") or () if changes_cabling(each)],
             "expect": {"invariants": True, **({"same_results": True} if self.same_results else {})},
         }
         trial = try_out(scenario, self.options)

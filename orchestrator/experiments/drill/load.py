@@ -112,14 +112,17 @@ def load_drill(
         for index, fault in enumerate(keys.faults)
     ]
     source = amendments.topology or _topology_source(document, folder, writer)
-    topology = load_topology(source, [*changes, *amendments.changes], [*faults, *amendments.faults])
-    if isinstance(source, Placed | Recorded) and not amendments.topology:
-        topology.name = name
+    is_written_in_the_drill = isinstance(source, Placed | Recorded) and not amendments.topology
+    topology = load_topology(
+        source,
+        [*changes, *amendments.changes],
+        [*faults, *amendments.faults],
+        name=name if is_written_in_the_drill else None,
+    )
     if isinstance(source, Recorded) and source.controller is topology.controller and not amendments.topology:
         copied = ("topology", "transport", "congestion_source")
-        topology.notes.append(
-            str(document.error(copied, f"this text is run, as fabriclab {writer} recorded it"))
-        )
+        note = str(document.error(copied, f"this text is run, as fabriclab {writer} recorded it"))
+        topology = replace(topology, notes=[*topology.notes, note])
     with document.at("deaths"):
         deaths = read_deaths(keys.deaths, topology.wiring.devices)
     if writer and deaths:
@@ -137,11 +140,13 @@ def load_drill(
         return str(document.error((key,) if key in document.data else ("job", key), ""))
 
     request = as_job_options(_job_keys(keys, document, folder, amendments.job))
+    notes = list(topology.notes)
     if not amendments.topology and isinstance(source, Path):
-        topology.notes += _found_in_current_folder(document, ("topology",), source, folder)
+        notes += _found_in_current_folder(document, ("topology",), source, folder)
     for key, value in request.items():
         if isinstance(value, Path) and key not in amendments.job:
-            topology.notes += _found_in_current_folder(document, ("job", key), value, folder)
+            notes += _found_in_current_folder(document, ("job", key), value, folder)
+    topology = replace(topology, notes=notes)
     job_set = build_job_set(request, topology, spell, is_recorded=writer is not None)
     names = [each.name.lower() for each in job_set.jobs]
     for wanted in keys.expect.jobs:

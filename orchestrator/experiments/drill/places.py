@@ -6,11 +6,10 @@ import contextlib
 from collections.abc import Iterator
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.channels import cable_of
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices
 from fabriclab.orchestrator.topology.loading.load import Topology
-from fabriclab.orchestrator.topology.shapes.kinds import build_wiring
 
 
 def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
@@ -24,10 +23,10 @@ def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
         planned: set[str] = set()
         if topology.survey.moved:
             with contextlib.suppress(ConfigError):
-                planned.update(_cables(build_wiring(topology.keys.shape, Document.of({}, "shape")), pattern))
+                planned.update(_cables(topology.planned_wiring, pattern))
         places.update(planned or _cables(wiring, pattern))
     return places
 
 
 def _cables(wiring: Wiring, pattern: str) -> Iterator[str]:
-    return (wiring.cable_name(channel >> 1) for channel in match_channels(wiring, [pattern]))
+    return (wiring.cable_name(cable_of(channel)) for channel in match_channels(wiring, [pattern]))

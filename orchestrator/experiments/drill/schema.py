@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from fabriclab.core.errors import ConfigError, FabricError, suggest
 from fabriclab.model.counters import Counters
-from fabriclab.orchestrator.diagnosis.finding import CAUSES
+from fabriclab.orchestrator.diagnosis.finding import Cause
 from fabriclab.orchestrator.files.validation import (
     ABSENT,
     OR_EMPTY,
@@ -26,6 +26,7 @@ from fabriclab.orchestrator.jobs.schema import JobKeys, normal_name
 
 VERSION = 1
 HEALTHY = "none"
+_CAUSES = (*(cause.value for cause in Cause), HEALTHY)
 _KNOWN, _ = versioned(VERSION)
 
 T = TypeVar("T", int, float)
@@ -98,8 +99,8 @@ class JobExpect(Model):
 
 def _cause(value: object) -> str:
     name = "-".join(re.split(r"[\s_-]+", str(value).strip().lower())).replace("polariz", "polaris")
-    if name not in (*CAUSES, HEALTHY):
-        raise ConfigError(f"'{value}' is not a cause; {suggest(name, (*CAUSES, HEALTHY))}")
+    if name not in _CAUSES:
+        raise ConfigError(f"'{value}' is not a cause; {suggest(name, _CAUSES)}")
     return name
 
 

@@ -32,8 +32,9 @@ from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.catalog import DRILLS
 from fabriclab.orchestrator.files.text import read_bytes
 from fabriclab.orchestrator.jobs.build import build_job_set
-from fabriclab.orchestrator.topology.keys.schema import FaultEntry, TopologyFile
+from fabriclab.orchestrator.topology.faults.entries import FaultEntry
 from fabriclab.orchestrator.topology.loading.load import load_topology
+from fabriclab.orchestrator.topology.schema import TopologyFile
 from fabriclab.runtime.ipc.keys import read_key
 from tests.orchestrator.cluster.driving import LocalCluster, eventually
 from tests.support import write

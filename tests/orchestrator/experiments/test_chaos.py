@@ -9,7 +9,7 @@ import pytest
 
 from fabriclab.cli.commands.chaos import _campaign
 from fabriclab.nodes.services.base import descriptors, transfers
-from fabriclab.nodes.services.offload import host_fallback as standby
+from fabriclab.nodes.services.offload import host_fallback
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS
 from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.invariants import must_succeed
@@ -107,7 +107,7 @@ def atomic_repeated(patch):
 
 
 def input_dropped_with_the_result(patch):
-    patch(standby.HostFallback, "finish", lambda self, kept: self.drop(kept.key))
+    patch(host_fallback.HostFallback, "finish", lambda self, kept: self.drop(kept.key))
 
 
 def slots_not_freed_with_their_reductions(patch):
