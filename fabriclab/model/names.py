@@ -80,13 +80,13 @@ class Names:
                 ordered = sorted(candidates, key=lambda each: each.numbers[position])
             lowest = ordered[0].numbers[position]
             highest = ordered[-1].numbers[position]
-            mend = f"keep the range within {lowest}..{highest}"
+            remedy = f"keep the range within {lowest}..{highest}"
             if span[-1] > highest:
                 last = self._names[ordered[-1].index_of_name]
-                raise ConfigError(f"'{pattern}' goes past the last, {last}; {mend}")
+                raise ConfigError(f"'{pattern}' goes past the last, {last}; {remedy}")
             if span[0] < lowest:
                 first = self._names[ordered[0].index_of_name]
-                raise ConfigError(f"'{pattern}' starts before the first, {first}; {mend}")
+                raise ConfigError(f"'{pattern}' starts before the first, {first}; {remedy}")
 
 
 def _compile(pattern: str) -> tuple[str, list[range]]:

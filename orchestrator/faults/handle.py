@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
@@ -33,7 +32,8 @@ class FabricHandle:
         for channel in channels:
             self.links.release(channel, self.fault_number)
 
-    def change(self, channels: Iterable[int], changes: Mapping[str, Any]) -> None:
+    def apply_changes(self, channels: Iterable[int]) -> None:
+        changes = self.all_faults[self.fault_number].changes
         for channel in channels:
             self.links.change(channel, self.fault_number, changes)
 

@@ -31,8 +31,8 @@ def read_controller(path: Path) -> UserController:
         if name in _HOOKS and isinstance(node, ast.AsyncFunctionDef):
             raise ConfigError(f"{path}:{node.lineno}: {name}: is never awaited; write it as 'def {name}'")
         is_called = name in (*_HOOKS, "__init__") or name in used
-        if not is_called and (mend := _mend_for(name)):
-            raise ConfigError(f"{path}:{node.lineno}: {name}: is no hook, so nothing would call it; {mend}")
+        if not is_called and (remedy := _remedy_for(name)):
+            raise ConfigError(f"{path}:{node.lineno}: {name}: is no hook, so nothing would call it; {remedy}")
     return UserController(str(path), source)
 
 
@@ -68,7 +68,7 @@ def _names_used(tree: ast.Module) -> set[object]:
     return used
 
 
-def _mend_for(name: str) -> str | None:
+def _remedy_for(name: str) -> str | None:
     """The remedy for a name that looks as if it was meant for a hook, or None for any other name."""
     if nearest := difflib.get_close_matches(name.lower(), [*_HOOKS, "__init__"], n=1, cutoff=0.8):
         return f"did you mean '{nearest[0]}'?"

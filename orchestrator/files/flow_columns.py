@@ -165,7 +165,7 @@ def check_skipped(column: FlowColumn, cell: str, *, has_start: bool) -> None:
     if column.kind is ColumnKind.TRAFFIC or _is_a_setting(cell) or could_be_the_start:
         raise ConfigError(
             f"{column.heading}: unknown column, whose '{cell:.40}' could change the traffic; "
-            + _mend(column, cell)
+            + _remedy(column, cell)
         )
 
 
@@ -175,7 +175,7 @@ def _is_a_setting(cell: str) -> bool:
     return bool(is_quantity) or is_unit(cell) or cell.lower() in ("yes", "no", "true", "false")
 
 
-def _mend(column: FlowColumn, cell: str) -> str:
+def _remedy(column: FlowColumn, cell: str) -> str:
     if is_unit(cell) or "unit" in column.heading.lower():
         return "write the unit after each number or in the header, as in 4KiB or 'size (KiB)'"
     if difflib.get_close_matches(column.heading.lower(), ["start"], cutoff=0.8):

@@ -27,11 +27,11 @@ class Model(pydantic.BaseModel):
             return data
         for key in data:
             if key not in cls.model_fields:
-                raise PydanticCustomError("unknown_key", "{mend}", {"key": key, "mend": cls._mend(key)})
+                raise PydanticCustomError("unknown_key", "{remedy}", {"key": key, "remedy": cls._remedy(key)})
         return data
 
     @classmethod
-    def _mend(cls, key: str) -> str:
+    def _remedy(cls, key: str) -> str:
         """The remedy for an unknown key."""
         for name, field in cls.model_fields.items():
             if typing.get_origin(field.annotation) is list:
@@ -78,10 +78,10 @@ def validate(model: type[M], document: Document) -> M:
     context = error.get("ctx", {})
     if error["type"] == "unknown_key":
         key = context["key"]
-        mend = context["mend"]
+        remedy = context["remedy"]
         if not path and key in document.anchored_keys:
-            mend = f"if it only holds an anchor, call it '{EXTENSION_PREFIX}{key}'; otherwise {mend}"
-        raise document.error((*path, key), f"unknown key; {mend}")
+            remedy = f"if it only holds an anchor, call it '{EXTENSION_PREFIX}{key}'; otherwise {remedy}"
+        raise document.error((*path, key), f"unknown key; {remedy}")
     if error["type"] == "model_type" and isinstance(error["input"], str) and "=" in error["input"]:
         example = re.sub(r"\s*=\s*", ": ", re.sub(r",\s*", ", ", error["input"][:200]))
         raise document.error(path, f"KEY=VALUE is the form of a flag, so in a file write {{{example}}}")

@@ -89,18 +89,18 @@ def _syntax_message(error: MarkedYAMLError, text: str, place: Callable[[int], st
     lines = text.split("\n")
     line = lines[min(mark.line, len(lines) - 1)]
     if re.match(r" *\t", line) or "\\t" in str(error.problem):
-        mend = "use spaces, not tabs"
+        remedy = "use spaces, not tabs"
     elif "alias" in f"{error.problem}{error.context}":
-        mend = "put quotes around a pattern that starts with *"
+        remedy = "put quotes around a pattern that starts with *"
     elif "escape" in str(error.problem):
-        mend = "write / in a path, or put text with a backslash in single quotes"
+        remedy = "write / in a path, or put text with a backslash in single quotes"
     elif any(quote in line for quote in _CURLY_QUOTES):
-        mend = "use straight quotes, not curly ones"
+        remedy = "use straight quotes, not curly ones"
     elif error.context_mark and error.context_mark.line < mark.line:
-        mend = f"check the brackets, colons and indentation from line {error.context_mark.line + 1} on"
+        remedy = f"check the brackets, colons and indentation from line {error.context_mark.line + 1} on"
     else:
-        mend = "check the brackets, colons and indentation"
-    return f"{place(mark.line + 1)}: is not valid YAML ({error.problem}); {mend}"
+        remedy = "check the brackets, colons and indentation"
+    return f"{place(mark.line + 1)}: is not valid YAML ({error.problem}); {remedy}"
 
 
 def _refuse_curly_quotes(text: str, document: Document, path: KeyPath) -> None:

@@ -120,8 +120,8 @@ def _sizes_and_shares(source: ImportFile, packet_size: int | None) -> list[tuple
             source.number(row[1], "the middle column")
         if packet_size is None:
             problem = "is a distribution in ns-2's three columns, whose sizes may be packets or bytes"
-            mend = "give a packet's bytes with --packet-size, or --packet-size 1"
-            raise source.error(rows[0][0].line, f"{problem}; {mend}")
+            remedy = "give a packet's bytes with --packet-size, or --packet-size 1"
+            raise source.error(rows[0][0].line, f"{problem}; {remedy}")
     size, share, width = columns or _USUAL_COLUMNS
     for row in rows:
         if len(row) != width:

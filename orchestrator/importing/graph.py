@@ -80,8 +80,8 @@ def with_routers(graph: Graph, source: ImportFile) -> Graph:
     if pair := routed.stranded_pair():
         node_of = {rank: node for node, rank in graph.rank_of.items()}
         first, second = (node_of.get(rank, rank) for rank in pair)
-        mend = "raise the count of links" if source.warnings else "add the links that join them"
-        raise ConfigError(f"{source.path}:1: host {first} has no path to host {second}; {mend}")
+        remedy = "raise the count of links" if source.warnings else "add the links that join them"
+        raise ConfigError(f"{source.path}:1: host {first} has no path to host {second}; {remedy}")
     source.note(
         f"added: a router for each of {len(routers):,} hosts that pass traffic on, and a cable to it with no "
         "delay and the rate of the host's links together"

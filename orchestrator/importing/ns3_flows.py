@@ -77,11 +77,11 @@ def read_dcqcn_flows(source: ImportFile, graph: Graph | None, packet_size: int |
         rate = rates.get(flow.src, _DCQCN_RATE)
         seconds = source.number(stop, "stop") - source.number(start, "start")
         if 8 * size > rate * seconds:
-            mend = "lower its packets" if graph else "lower its packets, or give its links with --topology"
+            remedy = "lower its packets" if graph else "lower its packets, or give its links with --topology"
             raise source.error(
                 stop.line,
                 f"{format_size(size)} cannot be sent at {format_rate(rate)} before the stop at "
-                f"{stop.text} s, and a flow file cannot cut a flow off; {mend}",
+                f"{stop.text} s, and a flow file cannot cut a flow off; {remedy}",
             )
         flows.append(flow)
     source.note("dropped: priority groups, and stops, each of which leaves its flow time to finish")

@@ -109,8 +109,8 @@ class ImportFile:
 
     def number(self, word: Word, what: str) -> Fraction:
         if not is_number(word):
-            mend = "write digits, with a decimal point and no separator of thousands"
-            raise self.error(word.line, f"{what}: '{word.text:.40}' is no number; {mend}")
+            remedy = "write digits, with a decimal point and no separator of thousands"
+            raise self.error(word.line, f"{what}: '{word.text:.40}' is no number; {remedy}")
         return Fraction(word.text)
 
     def whole(self, word: Word, what: str, *, most: int, least: int = 0) -> int:

@@ -5,10 +5,10 @@ happens. It *plans* in that same instant, once for all the news that came togeth
 later, one `Notice` reaches every device at once, so no two ever route by different tables. Until then frames
 go on being sent into the failure, and the transport has to resend them or leave that path by itself.
 
-**Detection.** Ports report the loss of light, and deaths are known too. A link's state that does not last for
-the detection delay is not acted on, so a short flap causes no rerouting. A *silent* link, which has light but
-passes no data, is reported by no port. The manager finds it only by testing the cables, and does that when an
-endpoint complains that its peer does not answer, or when a PFC watchdog trips.
+**Detection.** The manager hears of every loss of light and of every device's death. A link's state that does
+not last for the detection delay is not acted on, so a short flap causes no rerouting. A *silent* link, which
+has light but passes no data, is reported by no port. The manager finds it only by testing the cables, and
+does that when an endpoint complains that its peer does not answer, or when a PFC watchdog trips.
 
 **Damping.** A link that keeps flapping would have routes chase it, and lose frames each time. So one that
 goes dark three times within `manager.damping` is avoided until it has been steady for that long. A bad cable

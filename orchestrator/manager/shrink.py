@@ -3,7 +3,7 @@
 Survivors cannot settle the new group among themselves. They learn of a death at different times, and some may
 be unable to reach each other, so each could come to another answer. As with `MPI_Comm_shrink` and
 `ncclCommShrink`, all must get the same one. So each sends a `WantsShrink` to the manager over the management
-network, which no fault affects, and the manager decides alone and sends them all one `Regrouped`.
+network, which no broken link affects, and the manager decides alone and sends them all one `Regrouped`.
 
 The manager decides once every member has asked, has ended, or is known to be dead. A death counts only after
 the manager has heard of it, so a shrink takes the detection delay like any other recovery.

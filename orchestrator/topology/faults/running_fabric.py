@@ -6,8 +6,8 @@ did, and faults can overlap.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable
+from typing import Protocol
 
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
@@ -30,8 +30,8 @@ class RunningFabric(Protocol):
 
     def release(self, channels: Iterable[int]) -> None: ...
 
-    def change(self, channels: Iterable[int], changes: Mapping[str, Any]) -> None:
-        """Lays link keys over the channels' settings. They must be the fault's own `changes`."""
+    def apply_changes(self, channels: Iterable[int]) -> None:
+        """Lays the fault's `changes` over the channels' settings. Planning has allowed for no others."""
 
     def undo_changes(self, channels: Iterable[int]) -> None: ...
 

@@ -33,8 +33,8 @@ def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
     for pattern in dict.fromkeys(patterns):
         found = list(filter(wiring.is_switch, wiring.by_address.find(_tidy(pattern))))
         if not found:
-            mend = suggest(pattern, wiring.switch_names) if wiring.switches else "there are none"
-            raise ConfigError(f"'{pattern}' matches no switch, and the keys are a switch's; {mend}")
+            remedy = suggest(pattern, wiring.switch_names) if wiring.switches else "there are none"
+            raise ConfigError(f"'{pattern}' matches no switch, and the keys are a switch's; {remedy}")
         matched.update(found)
     return sorted(matched)
 

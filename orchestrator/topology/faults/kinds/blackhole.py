@@ -26,7 +26,7 @@ class Blackhole(Fault):
         return {"loss": 1.0}
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.change(self.channels, self.changes)
+        fabric.apply_changes(self.channels)
 
     def undo(self, fabric: RunningFabric) -> None:
         fabric.undo_changes(self.channels)

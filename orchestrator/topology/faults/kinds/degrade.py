@@ -57,7 +57,7 @@ class Degrade(Fault):
         return self.entry.set.given()
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.change(self.channels, self.changes)
+        fabric.apply_changes(self.channels)
 
     def undo(self, fabric: RunningFabric) -> None:
         fabric.undo_changes(self.channels)
