@@ -18,7 +18,6 @@ class RankTable:
     def __init__(self, job_set: JobSet) -> None:
         jobs = job_set.jobs
         self.job_set = job_set
-        self.tenants = jobs  # TRANSITION
         self.job_of = {xpu: number for number, job in enumerate(jobs) for xpu in job.xpus}
         self.rank_of = {xpu: rank for job in jobs for rank, xpu in enumerate(job.members)}
         self.spares = [xpu for xpu in self.job_of if xpu not in self.rank_of]

@@ -20,8 +20,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fabriclab.core.units import NEVER
-from fabriclab.orchestrator.control.timeline import Event as Event  # TRANSITION
-from fabriclab.orchestrator.control.timeline import EventKind
+from fabriclab.orchestrator.control.timeline import Event, EventKind
 from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 
 # An endless fault would otherwise fill the memory with its repeats.
@@ -38,9 +37,6 @@ class Phase(enum.IntEnum):
     PLANNING = enum.auto()
     # The coordinator looks for waits that can never end.
     AUDIT = enum.auto()
-
-
-AUDIT = Phase.AUDIT  # TRANSITION
 
 
 class _Item(NamedTuple):
@@ -75,10 +71,8 @@ class ControlQueue:
         item.action()
 
     def note(
-        self, kind: EventKind | BringUpKind | str, what: str, time: int | None = None, where: str = ""
+        self, kind: EventKind | BringUpKind, what: str, time: int | None = None, where: str = ""
     ) -> None:
         """Adds an event to the timeline, by default at the present time."""
-        if not isinstance(kind, BringUpKind):  # TRANSITION
-            kind = EventKind(kind)
         if len(self.timeline) < _MAX_TIMELINE_EVENTS:
             self.timeline.append(Event(self.now if time is None else time, kind, what, where))

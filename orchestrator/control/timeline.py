@@ -35,7 +35,7 @@ class EventKind(enum.StrEnum):
 
 class Event(NamedTuple):
     time: int
-    kind: EventKind | BringUpKind | str  # TRANSITION
+    kind: EventKind | BringUpKind
     what: str
     # The name of the link or device, if the event is the manager's news of one.
     where: str = ""

@@ -24,9 +24,6 @@ class Cause(enum.StrEnum):
     MISWIRED = "miswired"
 
 
-CAUSES = tuple(cause.value for cause in Cause)  # TRANSITION
-
-
 class Finding(NamedTuple):
     cause: Cause
     # The name of a cable or a device.

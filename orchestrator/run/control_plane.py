@@ -36,7 +36,6 @@ class ControlPlane:
         """`deaths` are the crashes of an earlier run, which this one is to replay."""
         self.topology = topology
         self.wiring = topology.wiring
-        self.job = job_set  # TRANSITION
         self.plan = blueprint.fabric
         self.tenancy = blueprint.fabric.tenancy
         self.give_up = blueprint.fabric.transport.give_up
@@ -70,8 +69,6 @@ class ControlPlane:
             devices=self.devices,
             already_known=self.manager.already_known,
         )
-        self.deaths = self.crash_log  # TRANSITION
-        self.regrouping = self.shrink_arbiter  # TRANSITION
 
         self.devices.on_death = self._on_death
         self.devices.on_restart = self._on_restart

@@ -5,16 +5,11 @@ from __future__ import annotations
 from fabriclab.core.units import US, format_time
 from fabriclab.model.channels import cable_of
 from fabriclab.orchestrator.control.timeline import Event, EventKind
-from fabriclab.orchestrator.results import recovery  # TRANSITION
 from fabriclab.orchestrator.results.recovery import Firing, Recovery
 from fabriclab.orchestrator.results.result import EventRecord, FaultRecord
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault
 from fabriclab.orchestrator.topology.loading.load import Topology
-
-
-def _firing(time: int, effect: Effect) -> Firing:  # TRANSITION
-    return Firing(time, vars(recovery)["Effect"][effect.name])
 
 
 def fault_records(
@@ -29,7 +24,7 @@ def fault_records(
         fired_at = injector.fired.get(number)
         if fired_at is not None and (fired_at <= end or fault.may_fire_after_the_job):
             records.append(FaultRecord({fault.key: fault.target, "fired_us": fired_at / US}))
-            firings.append(_firing(fired_at, fault.effect))
+            firings.append(Firing(fired_at, fault.effect))
         else:
             records.append(FaultRecord({fault.key: fault.target, "fired_us": None}))
             reason = _why_never_fired(fault, armed_at=injector.armed.get(number), end=end)
@@ -38,7 +33,7 @@ def fault_records(
         names = [topology.wiring.device_name(device) for device in death.devices]
         killed = names[0] if len(names) == 1 else names
         records.append(FaultRecord(kill=killed, fired_us=death.time / US, cause=death.how))
-        firings.append(_firing(death.time, Effect.OUTAGE))
+        firings.append(Firing(death.time, Effect.OUTAGE))
     return records, warnings, firings
 
 
@@ -74,6 +69,6 @@ def timeline_records(
         if time is not None
     ]
     return [
-        EventRecord(time_us=event.time / US, event=str(event.kind), what=event.what)
+        EventRecord(time_us=event.time / US, event=event.kind.value, what=event.what)
         for event in sorted(events + recovered, key=lambda each: each.time)
     ]

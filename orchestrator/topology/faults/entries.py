@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, create_model
+from pydantic import Field
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.settings import SwitchSettings
@@ -15,9 +15,9 @@ from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.validation import ABSENT, Model, Patterns, validate
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.topology.faults import kinds
-from fabriclab.orchestrator.topology.faults.fault import Fault as Fault  # TRANSITION
+from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import KEYS_OF_EVERY_KIND, FaultKeys, WrittenFault
-from fabriclab.orchestrator.topology.keys.kinds import find_kinds, merged_keys
+from fabriclab.orchestrator.topology.keys.kinds import KindKeys, find_kinds, generated_model, merged_keys
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys
 
 FAULT_KINDS = find_kinds(kinds, Fault)  # type: ignore[type-abstract]
@@ -29,7 +29,7 @@ def _keys_that_name_kinds() -> type[Model]:
     fields: dict[str, Any] = {
         key: (Annotated[Patterns, Field(description=kind.help)], ABSENT) for key, kind in FAULT_KINDS.items()
     }
-    return create_model("KindKeys", __base__=Model, **fields)
+    return generated_model((KindKeys,), fields)
 
 
 if TYPE_CHECKING:
@@ -117,17 +117,3 @@ def read_live_fault(document: Document, wiring: Wiring, switches: Mapping[int, S
         problem = "cannot be a live fault, since the cables are laid; give it to 'fabriclab up --fault'"
         raise written.error(kind.key, problem=problem)
     return kind.read(written, wiring, switches)
-
-
-# TRANSITION
-LASTING = tuple(key for key, kind in FAULT_KINDS.items() if kind.can_last)
-
-
-def resolve_fault(
-    entry: FaultEntry,
-    wiring: Wiring,
-    switches: Mapping[int, SwitchSettings],
-    document: Document,
-    path: object,
-) -> Fault:
-    return read_live_fault(document, wiring, switches)

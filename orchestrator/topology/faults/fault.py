@@ -268,7 +268,3 @@ class Fault(Kind):
     def why_never_fired(self, end: int) -> str:
         """For a fault that was armed, but whose trigger had not come when the job ended."""
         return f"nothing set it off in {format_time(end)}"
-
-    @property
-    def kind(self) -> str:  # TRANSITION
-        return self.key

@@ -9,7 +9,8 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.leniency import is_lenient
 from fabriclab.core.units import NEVER, NS, exact_time
 from fabriclab.orchestrator.files.document import Document, KeyPath
-from fabriclab.orchestrator.files.validation import ABSENT, Model, Time, counted
+from fabriclab.orchestrator.files.validation import ABSENT, Time, counted
+from fabriclab.orchestrator.topology.keys.kinds import KindKeys
 
 # The keys that set a fault's start to a time or a step.
 START_KEYS = ("at", "step", "after")
@@ -20,7 +21,7 @@ _LEAST_PERIOD = 200 * NS
 _FEW_REPEATS = 1_000
 
 
-class FaultKeys(Model):
+class FaultKeys(KindKeys):
     at: Time = 0
     """Counted from the job's start."""
     step: Annotated[int, counted(0, 10**12)] = ABSENT

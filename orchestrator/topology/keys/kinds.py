@@ -8,6 +8,7 @@ or a shape is then made from the keys that the kinds declare.
 from __future__ import annotations
 
 import abc
+import functools
 import importlib
 import inspect
 import math
@@ -17,9 +18,16 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import create_model
+from pydantic import ConfigDict, create_model
 
 from fabriclab.orchestrator.files.validation import Model
+
+_type_hints = functools.cache(typing.get_type_hints)
+
+
+class KindKeys(Model):
+    # These models are only parts of a merged one, and building a validator for each would slow every start.
+    model_config = ConfigDict(defer_build=True)
 
 
 class Kind(abc.ABC):
@@ -34,17 +42,17 @@ class Kind(abc.ABC):
     takes: ClassVar[tuple[str, ...]] = ()
     # What the user wrote. A kind that has keys of its own declares them in a subclass of the shared model,
     # and annotates `entry` with that subclass.
-    entry: Model
+    entry: KindKeys
 
     @classmethod
     def keys_model(cls) -> type[Model]:
-        model: type[Model] = typing.get_type_hints(cls)["entry"]
+        model: type[Model] = _type_hints(cls)["entry"]
         return model
 
     @classmethod
     def missing_parts(cls) -> Iterator[str]:
         yield from sorted(cls.__abstractmethods__)
-        for name, hint in typing.get_type_hints(cls).items():
+        for name, hint in _type_hints(cls).items():
             if typing.get_origin(hint) is ClassVar and not hasattr(cls, name):
                 yield name
         for key in (*cls.needs, *cls.takes):
@@ -72,13 +80,19 @@ def find_kinds(package: ModuleType, base: type[K]) -> dict[str, type[K]]:
     return dict(sorted(kinds.items(), key=lambda item: (item[1].order, item[0])))
 
 
-def merged_keys(kinds: Iterable[type[Kind]], first: Iterable[type[Model]] = ()) -> Any:
+def merged_keys(kinds: Iterable[type[Kind]], first: Iterable[type[Model]] = ()) -> type[Model]:
     """A model that has the keys of `first`, and then those of each kind in turn."""
     models = dict.fromkeys([*first, *(kind.keys_model() for kind in kinds)])
     _require_distinct_keys(models)
     # A base class must come after its subclasses, and pydantic lists the keys of the last base first.
     leaves = [each for each in models if not any(each in other.__mro__[1:] for other in models)]
-    return create_model("MergedKeys", __base__=tuple(reversed(leaves)))
+    return generated_model(tuple(reversed(leaves)), fields={})
+
+
+def generated_model(bases: tuple[type[Model], ...], fields: dict[str, Any]) -> type[Model]:
+    # It has no source, and pydantic would search every frame of the stack for its keys' docstrings.
+    config = {"use_attribute_docstrings": False}
+    return create_model("GeneratedKeys", __base__=bases, __cls_kwargs__=config, **fields)
 
 
 def _require_distinct_keys(models: Iterable[type[Model]]) -> None:

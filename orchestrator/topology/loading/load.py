@@ -40,7 +40,7 @@ from fabriclab.orchestrator.topology.shapes.shape import FabricShape
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Topology:
     """A checked fabric. It is built once. Only a cluster's running job adds to it, by `add_live_fault`."""
 

@@ -55,10 +55,6 @@ class ChannelLookahead(NamedTuple):
     # The least time, in picoseconds and above 0, from the sender's sending anything until it arrives.
     lookahead: int
 
-    @property
-    def least_latency(self) -> int:  # TRANSITION
-        return self.lookahead
-
 
 class Blueprint:
     """`fabric` is what all devices are told alike, and `devices` what each is told of itself."""
@@ -101,9 +97,6 @@ class Blueprint:
             to_nic, to_xpu = wiring.host_channels(xpu)
             yield ChannelLookahead(channel=to_nic, sender=xpu, receiver=nic, lookahead=lookahead)
             yield ChannelLookahead(channel=to_xpu, sender=nic, receiver=xpu, lookahead=lookahead)
-
-    def hops(self, with_loads: bool) -> Iterator[ChannelLookahead]:  # TRANSITION
-        return self.channel_lookaheads(with_loads=with_loads)
 
     def _least_time_on_the_wire(self, variants: list[LinkSettings]) -> int:
         """That of a bare header. Overlapping faults can mix one's delay with another's rate or optics."""

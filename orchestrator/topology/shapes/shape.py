@@ -10,12 +10,12 @@ from typing import Annotated, ClassVar, NamedTuple
 from fabriclab.model.settings import LinkSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document, KeyPath
-from fabriclab.orchestrator.files.validation import ABSENT, Model, counted
-from fabriclab.orchestrator.topology.keys.kinds import Kind
+from fabriclab.orchestrator.files.validation import ABSENT, counted
+from fabriclab.orchestrator.topology.keys.kinds import Kind, KindKeys
 from fabriclab.orchestrator.topology.keys.sections import MAX_SWITCHES, MAX_XPUS, LinkKeys
 
 
-class ShapeKeys(Model):
+class ShapeKeys(KindKeys):
     """The keys that kinds share. Every kind needs `xpus`, and lists the others if it takes them."""
 
     kind: str = ABSENT
