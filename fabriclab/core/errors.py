@@ -6,6 +6,8 @@ import difflib
 import signal
 from collections.abc import Iterable
 
+_CHOICES_SHOWN = 12
+
 
 class FabricError(Exception):
     """The base of every error that fabriclab raises."""
@@ -52,12 +54,14 @@ class ProgramError(FabricError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The mend for a word that is not among `choices`."""
+    """The advice for a word that is not among `choices`."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     if nearest:
         return f"did you mean '{nearest[0]}'?"
-    return "choose from " + ", ".join(choices[:12]) + (", ..." if len(choices) > 12 else "")
+    if len(choices) > _CHOICES_SHOWN:
+        choices[_CHOICES_SHOWN:] = ["..."]
+    return "choose from " + ", ".join(choices)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -69,10 +73,17 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1].append(rank)
         else:
             runs.append([rank])
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    words = []
+    for run in runs:
+        if len(run) > 2:
+            words.append(f"{run[0]}-{run[-1]}")
+        else:
+            words.extend(map(str, run))
+    text = ", ".join(words)
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
 
 
 def how_it_ended(status: int) -> str:
+    """A process's exit status in words. A negative one is a signal, as in `subprocess`."""
     names = {-number: number.name for number in signal.Signals}
     return f"was killed by {names[status]}" if status in names else f"exited with status {status}"

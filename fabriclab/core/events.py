@@ -1,7 +1,24 @@
 """The queue of events in virtual time, and the order of those that tie.
 
-An event is (time, order, handler, argument). `order` packs the event's kind, its sender and the
-sender's own count, so ties break the same way whichever process an event came from, and whenever.
+An event is (time, order, handler, argument), and a heap runs them by time and then by order. Time is a whole
+number of picoseconds, so ties are common: senders that start together stay in step for the whole run. Which
+of two frames enters a queue first then decides everything that follows.
+
+The usual tie-break, the order of insertion, would make a run depend on how devices are spread over processes,
+since an arrival from another process is inserted whenever its batch happens to come. So `order` is made only
+of things that are the same in every placement. From its highest bits down:
+
+    kind      faults, then management, then arrivals, then timers
+    sender    the channel for an arrival, and otherwise the device
+    count     the sender's own: the item's place on its channel, or the timer's place on its device
+
+So a fault acts before a frame that arrives in the same instant, and an acknowledgement that arrives at the
+very deadline beats the timeout. A device's timers tie in the order in which they were made. To make them in
+another order therefore changes runs, and their digests.
+
+A heap cannot move or remove an entry cheaply, and a retransmission timer is put off on every acknowledgement.
+So a `Timer` leaves its old entry where it is, and deals with it when it comes up. The queue counts such
+entries, so that it can still tell when no real work is left.
 """
 
 from __future__ import annotations
@@ -12,11 +29,16 @@ from typing import Any, Protocol
 
 from fabriclab.core.units import NEVER
 
-FAULT, MANAGEMENT, ARRIVAL, TIMER = range(4)
+# The kinds of event, in the order in which they run when they tie.
+FAULT = 0
+MANAGEMENT = 1
+ARRIVAL = 2
+TIMER = 3
 
 _COUNT_BITS = 42
 _SENDER_BITS = 20
-
+_SENDER_MASK = (1 << _SENDER_BITS) - 1
+# The highest bits of the count tell a restarted sender from its former self.
 _INCARNATION_BITS = 6
 
 Handler = Callable[[Any], None]
@@ -26,28 +48,28 @@ Event = tuple[int, int, Handler, Any]
 def first_order(kind: int, sender: int, incarnation: int = 0) -> int:
     """Where a sender's count starts: add 1 for each event that it sends."""
     # What an earlier incarnation sent may still be under way, but not through dozens of restarts.
-    head_start = incarnation % (1 << _INCARNATION_BITS) << _COUNT_BITS - _INCARNATION_BITS
-    return (kind << _SENDER_BITS | sender) << _COUNT_BITS | head_start
+    first_count = (incarnation % (1 << _INCARNATION_BITS)) << (_COUNT_BITS - _INCARNATION_BITS)
+    return (kind << (_SENDER_BITS + _COUNT_BITS)) | (sender << _COUNT_BITS) | first_count
 
 
 def kind_of(order: int) -> int:
-    return order >> _COUNT_BITS + _SENDER_BITS
+    return order >> (_SENDER_BITS + _COUNT_BITS)
 
 
 def sender_of(order: int) -> int:
-    return order >> _COUNT_BITS & (1 << _SENDER_BITS) - 1
+    return (order >> _COUNT_BITS) & _SENDER_MASK
 
 
 class EventQueue:
     """The events of all the devices in one process."""
 
-    __slots__ = ("heap", "now", "spare")
+    __slots__ = ("heap", "now", "stale")
 
     def __init__(self) -> None:
         self.now = 0
         self.heap: list[Event] = []
-        # Entries that timers left behind when they were cleared or moved. They are not work.
-        self.spare = 0
+        # The timers' entries in the heap, less the timers that are set. That many entries are not work.
+        self.stale = 0
 
     def push(self, time: int, order: int, handler: Handler, argument: Any = None) -> None:
         heappush(self.heap, (time, order, handler, argument))
@@ -63,12 +85,16 @@ class EventQueue:
         return handled
 
     def set_aside(self, event: Event) -> None:
-        """For an event that was taken off the heap and not handled. `handle_late` or `discard` follows."""
-        self.spare -= _timer_of(event) is not None
+        """Notes that an event was taken off the heap and not handled. `handle_late` or `discard` follows."""
+        if _timer_of(event):
+            self.stale -= 1
 
     def handle_late(self, event: Event) -> None:
-        self.spare += _timer_of(event) is not None
-        event[2](event[3])
+        if _timer_of(event):
+            # The timer will count its entry off, as if that had just come from the heap.
+            self.stale += 1
+        _, _, handler, argument = event
+        handler(argument)
 
     def discard(self, event: Event) -> None:
         if timer := _timer_of(event):
@@ -80,7 +106,7 @@ class EventQueue:
 
     @property
     def has_work(self) -> bool:
-        return len(self.heap) > self.spare
+        return len(self.heap) > self.stale
 
 
 class Channel(Protocol):
@@ -107,35 +133,37 @@ class DirectChannel:
 class Timer:
     """A deadline that is cheap to put off: it moves in the queue only when its old entry comes up."""
 
-    __slots__ = ("_action", "_order", "_queue", "_queued", "deadline")
+    __slots__ = ("_action", "_entry_at", "_order", "_queue", "deadline")
 
     def __init__(self, queue: EventQueue, order: int, action: Callable[[], None]) -> None:
         self._queue = queue
         self._order = order
         self._action = action
-        self._queued = NEVER
+        # The time of the heap's entry that stands for this timer. It is never after the deadline.
+        self._entry_at = NEVER
         self.deadline = NEVER
 
     def set(self, deadline: int) -> None:
         if self.deadline == NEVER:
-            self._queue.spare -= 1
+            self._queue.stale -= 1
         self.deadline = deadline
-        if deadline < self._queued:
-            self._queued = deadline
-            self._queue.spare += 1
-            self._queue.push(deadline, self._order, self._expire, deadline)
+        if deadline < self._entry_at:
+            self._entry_at = deadline
+            self._queue.stale += 1
+            heappush(self._queue.heap, (deadline, self._order, self._expire, deadline))
 
     def clear(self) -> None:
         if self.deadline != NEVER:
             self.deadline = NEVER
-            self._queue.spare += 1
+            self._queue.stale += 1
 
     def _expire(self, due: int) -> None:
         queue = self._queue
-        queue.spare -= 1
-        if due != self._queued:
+        queue.stale -= 1
+        if due != self._entry_at:
+            # The timer has since been set to an earlier time, which has an entry of its own.
             return
-        self._queued = NEVER
+        self._entry_at = NEVER
         if self.deadline <= queue.now:
             self.clear()
             self._action()
@@ -144,5 +172,6 @@ class Timer:
 
 
 def _timer_of(event: Event) -> Timer | None:
-    owner = getattr(event[2], "__self__", None)
+    _, _, handler, _ = event
+    owner = getattr(handler, "__self__", None)
     return owner if isinstance(owner, Timer) else None

@@ -37,11 +37,11 @@ class Failure(msgspec.Struct, frozen=True):
         while isinstance(shown, BaseExceptionGroup):
             shown = shown.exceptions[0]
         return cls(
-            type(shown).__name__,
-            encodable(_text_of(shown)),
-            tuple(shown.ranks) if isinstance(shown, PeerUnreachable) else (),
-            encodable(_user_traceback(error)),
-            tuple(_full_name(kind) for kind in type(shown).__mro__),
+            kind=type(shown).__name__,
+            message=encodable(_text_of(shown)),
+            ranks=tuple(shown.ranks) if isinstance(shown, PeerUnreachable) else (),
+            traceback=encodable(_user_traceback(error)),
+            lineage=tuple(_full_name(kind) for kind in type(shown).__mro__),
         )
 
     def is_a(self, *kinds: type[BaseException]) -> bool:
@@ -62,6 +62,7 @@ class Failure(msgspec.Struct, frozen=True):
         return error
 
     def _as_program_error(self, kind: type[Exception]) -> FabricError:
+        """An error that is both of the program's own class, if that allows it, and a `ProgramError`."""
         # The class's own constructor and text may need attributes that did not travel.
         members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__module__": "fabriclab"}
         try:
@@ -91,6 +92,7 @@ def _text_of(error: BaseException) -> str:
 
 
 def encodable(text: str) -> str:
+    """The text with its lone surrogates escaped, since UTF-8 cannot hold them."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -10,7 +10,7 @@ _is_lenient = ContextVar("is_lenient", default=False)
 
 
 def is_lenient() -> bool:
-    """If so, a range is cut down to the names that exist, and a flap may repeat at any rate."""
+    """While this is true, a range is cut down to the names that exist, and a flap may have any rate."""
     return _is_lenient.get()
 
 

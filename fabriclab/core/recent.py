@@ -6,7 +6,7 @@ _REMEMBERED = 4096
 
 
 class RecentKeys:
-    """For things that are over, but whose last messages may still be on their way."""
+    """Remembers things that are over, but whose last messages may still be on their way."""
 
     def __init__(self) -> None:
         self._newer: set[int] = set()

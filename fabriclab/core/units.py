@@ -25,7 +25,12 @@ _SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
 _RATE_UNIT = re.compile(r"([kKmMgGtT]?)(i?)(b|B|[bB]its?|[bB]ytes?)(?:ps|/s|/sec)")
 # As ports are named: 100G, 100Gb, 100GE, 100GbE, 1.6T. These count bits.
 _PORT_SPEED = re.compile(r"([kKmMgGtT])(?:b|bit|b?[eE]|BE|igE?)?")
-_PREFIXES = " kmgt"
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+# In millimetres.
+_LENGTH_UNITS = {"mm": 1, "cm": 10, "m": 1000, "km": 10**6}
+_MAX_LENGTH = 100_000 * _LENGTH_UNITS["km"]
+# How long one byte lasts at 1 bit/s.
+_BYTE_TIME = 8 * SECOND
 
 
 def parse_time(value: object) -> int:
@@ -46,9 +51,8 @@ def parse_size(value: object) -> int:
     if not match or unit in ("Kb", "Mb", "Gb", "Tb"):
         raise ConfigError(f"'{unit}' is not a unit of size; use B, KB, KiB, MB, MiB, GB or GiB")
     prefix, binary, suffix = match.groups()
-    size: Fraction = amount * (1024 if binary or not suffix else 1000) ** _PREFIXES.index(
-        (prefix or " ").lower()
-    )
+    # A bare prefix, as in 64K, is binary, as it is in nccl-tests.
+    size = amount * _multiplier(prefix, is_binary=bool(binary or not suffix))
     if size.denominator != 1 and not prefix:
         raise ConfigError(f"{value} is not a whole number of bytes; round it, or add a unit such as MiB")
     if size > 2**50:
@@ -71,7 +75,7 @@ def parse_rate(value: object) -> int:
         raise ConfigError(f"'{unit}' is not a unit of rate; use Gbps for bits or GB/s for bytes")
     prefix, binary, word = match.groups()
     bits = 8 if word == "B" or word.lower().startswith("byte") else 1
-    rate: int = round(amount * bits * (1024 if binary else 1000) ** _PREFIXES.index((prefix or " ").lower()))
+    rate = round(amount * bits * _multiplier(prefix, is_binary=bool(binary)))
     if not 10**3 <= rate <= 10**18:
         raise ConfigError(f"{value} is out of range; a rate lies between 1kbps and 1e6Tbps")
     return rate
@@ -82,7 +86,7 @@ def parse_operation_rate(value: object) -> int:
     match = re.fullmatch(r"([kmgt]?|p)flop(?:s|/s|s/s)?", unit.lower())
     if not match:
         raise ConfigError(f"{value} has no unit that is known; write it like 100TFLOPS or 500GFLOPS")
-    rate: int = round(amount * 1000 ** f"{_PREFIXES}p".index(match[1] or " "))
+    rate = round(amount * _multiplier(match[1], is_binary=False))
     if not 10**6 <= rate <= 10**18:
         raise ConfigError(f"{value} is out of range; it lies between 1MFLOPS and 1000PFLOPS")
     return rate
@@ -91,8 +95,10 @@ def parse_operation_rate(value: object) -> int:
 def parse_length(value: object) -> int:
     """In millimetres."""
     amount, unit = _split(value, "a length", "3m or 2km")
-    scale = {"mm": 1, "cm": 10, "m": 1000, "km": 10**6}.get(unit.lower() or "m" * (not amount))
-    if scale is None or amount * scale > 10**11:
+    if not unit and not amount:
+        return 0
+    scale = _LENGTH_UNITS.get(unit.lower())
+    if scale is None or amount * scale > _MAX_LENGTH:
         raise ConfigError(f"{value} is not a length of up to 100,000km; write it with mm, cm, m or km")
     return round(amount * scale)
 
@@ -115,7 +121,13 @@ def shown(value: object) -> str:
         return "a number of thousands of digits"
 
 
+def _multiplier(prefix: str | None, *, is_binary: bool) -> int:
+    base = 1024 if is_binary else 1000
+    return int(base ** _POWERS[(prefix or "").lower()])
+
+
 def _split(value: object, kind: str, example: str) -> tuple[Fraction, str]:
+    """The number and the unit. `kind` and `example` are for the error."""
     text = ""
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         text = shown(value) if isinstance(value, int) else str(value).strip()
@@ -133,7 +145,7 @@ def _split(value: object, kind: str, example: str) -> tuple[Fraction, str]:
 
 def wire_time(size: int, rate: int) -> int:
     """Picoseconds that `size` bytes last at `rate`, rounded up so that nothing takes no time."""
-    return -(-size * 8_000_000_000_000 // rate)
+    return -(-size * _BYTE_TIME // rate)
 
 
 def format_time(ps: float) -> str:
@@ -149,12 +161,14 @@ def format_rate(rate: float) -> str:
 
 
 def _scaled(amount: float, units: tuple[tuple[str, int], ...]) -> str:
-    name, scale = next((unit for unit in units if amount >= unit[1]), units[-1])
+    """In the first unit that it fills, or else in the last."""
+    filled = ((name, scale) for name, scale in units if amount >= scale)
+    name, scale = next(filled, units[-1])
     return f"{amount / scale:.3f}".rstrip("0").rstrip(".") + f" {name}"
 
 
 def exact_time(ps: int) -> str:
-    """For a file: parsing it gives the same again."""
+    """A form for a file, which parses to the same time again."""
     return _exactly(ps, ("us", US), ("ns", NS))
 
 
@@ -163,8 +177,9 @@ def exact_rate(rate: int) -> str:
 
 
 def _exactly(amount: int, *units: tuple[str, int]) -> str:
-    """In the first unit that needs no more than three decimals."""
-    name, scale = next(
-        unit for unit in units if not amount * 1000 % unit[1] and (amount >= unit[1] or unit == units[-1])
-    )
+    """In the first unit that it fills with no more than three decimals, or else in the last."""
+    for name, scale in units:
+        if amount >= scale and amount * 1000 % scale == 0:
+            return f"{Decimal(amount) / scale:f}{name}"
+    name, scale = units[-1]
     return f"{Decimal(amount) / scale:f}{name}"

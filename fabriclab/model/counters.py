@@ -37,11 +37,16 @@ class Counters(msgspec.Struct):
 
 
 def total(parts: Iterable[Counters]) -> Counters:
-    return Counters(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
+    rows = map(msgspec.structs.astuple, parts)
+    return Counters(*(sum(column) for column in zip(*rows, strict=True)))
 
 
 class Activity(msgspec.Struct, array_like=True):
-    """What has happened lately, for the orchestrator's watchdog."""
+    """What has happened lately, by which the orchestrator tells a job that works from one that hangs.
+
+    `news`, `exchanges`, `wakeups`, `steps`, `deliveries` and `retries` leave out background jobs. Every grant
+    of time adds and takes these counts, so each is spelt out there and not looped over.
+    """
 
     # Steps, ranks that ended, and data that told a rank something new.
     news: int = 0
@@ -52,10 +57,11 @@ class Activity(msgspec.Struct, array_like=True):
     events: int = 0
     # Collectives that were started.
     calls: int = 0
-    # Wake-ups of any program. Those above, like news, exchanges and steps, leave out background jobs.
+    # Wake-ups of any program, in the background too.
     all_wakeups: int = 0
-    # Times that a foreground connection got its oldest frame through or gave up, or tried again.
+    # Times that a connection got its oldest frame through, or gave up.
     deliveries: int = 0
+    # Times that a connection timed out, or found its oldest frame lost.
     retries: int = 0
 
     def add(self, other: Activity) -> None:
@@ -72,7 +78,13 @@ class Activity(msgspec.Struct, array_like=True):
     def take(self) -> Activity:
         """The counts so far, which then start again from 0."""
         taken = msgspec.structs.replace(self)
-        self.news = self.exchanges = self.wakeups = self.steps = 0
-        self.events = self.calls = self.all_wakeups = 0
-        self.deliveries = self.retries = 0
+        self.news = 0
+        self.exchanges = 0
+        self.wakeups = 0
+        self.steps = 0
+        self.events = 0
+        self.calls = 0
+        self.all_wakeups = 0
+        self.deliveries = 0
+        self.retries = 0
         return taken

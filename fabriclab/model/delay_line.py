@@ -20,17 +20,23 @@ class DelayLine:
         return len(self._actions)
 
     def at(self, time: int, action: Callable[[], None]) -> None:
-        """Or with the one before it, if that is later."""
+        """Runs `action` at `time`, or just after the previous action if that is due later."""
         self.end = max(self.end, time)
         self._actions.append((self.end, action))
-        self._timer.set(self._actions[0][0])
+        self._timer.set(self._next_due)
+
+    @property
+    def _next_due(self) -> int:
+        time, _ = self._actions[0]
+        return time
 
     def clear(self) -> None:
         self._actions.clear()
         self._timer.clear()
 
     def _run_due(self) -> None:
-        while self._actions and self._actions[0][0] <= self._clock.now:
-            self._actions.popleft()[1]()
+        while self._actions and self._next_due <= self._clock.now:
+            _, action = self._actions.popleft()
+            action()
         if self._actions:
-            self._timer.set(self._actions[0][0])
+            self._timer.set(self._next_due)

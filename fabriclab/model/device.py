@@ -11,7 +11,7 @@ from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.management import Command, DeviceSummary, Notice, Report
 from fabriclab.model.settings import DevicePlan, FabricPlan
 
-# That of a restarted device, until the manager starts a new one.
+# A restarted device has this generation until the manager starts a new one.
 NO_GENERATION = -1
 
 
@@ -70,7 +70,7 @@ class Context:
             self.engines = notice.engines
 
     def class_towards(self, peer: int) -> int:
-        """A connection's class: the later in the list, if its ends are in different ones."""
+        """A connection's class. If its ends are in different classes, it is the later in the list."""
         class_of = self.fabric.class_of
         return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))
 

@@ -19,21 +19,21 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class SetLink(_Message, frozen=True):
-    """For the sending end of a channel."""
+    """Changes a channel's settings. It goes to the sending end."""
 
     channel: int
     settings: LinkSettings
 
 
 class SetLinkUp(_Message, frozen=True):
-    """For the receiving end of a channel."""
+    """Takes a channel down or brings it up. It goes to the receiving end."""
 
     channel: int
     up: bool
 
 
 class DropFrame(_Message, frozen=True):
-    """For the sending end of a channel."""
+    """Has a channel lose its `nth` frame from now, for this fault. It goes to the sending end."""
 
     channel: int
     nth: int
@@ -41,21 +41,27 @@ class DropFrame(_Message, frozen=True):
 
 
 class SetFarEnd(_Message, frozen=True):
-    """For the sending end of a channel: whether a device is there to receive."""
+    """Tells the sending end of a channel whether a device is there to receive."""
 
     channel: int
     present: bool
 
 
 class Pause(_Message, frozen=True):
+    """Freezes a whole device for a while. It has nothing to do with PFC."""
+
     duration: int
 
 
 class Miscompute(_Message, frozen=True):
+    """Has a switch's engine spoil its next result, for the fault of this number."""
+
     fault: int
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """The error with which a wait that cannot end is to fail."""
+
     failure: Failure
     # The xPUs that it names as unreachable.
     blames: tuple[int, ...] = ()
@@ -76,11 +82,11 @@ class Notice(_Message, frozen=True):
     # None while the engines carry on as they were.
     generation: int | None
     engines: EngineMap
-    # Each with how it died.
+    # By address: how each dead node died.
     dead_nodes: dict[int, str]
-    # What is wrong with each link that loses frames though its ports have light, for error messages.
+    # What is wrong with each link that loses frames though it is up, for error messages.
     bad_links: tuple[str, ...] = ()
-    # Above the planned `transport.give_up` if a detour needs that.
+    # It is above the planned `transport.give_up` if a detour needs that.
     least_give_up: int = 0
 
 
@@ -115,6 +121,8 @@ Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall
 
 
 class _Report(_Message, frozen=True):
+    """Reports of one instant are sorted by their classes' names, so renaming one changes runs."""
+
     time: int
     address: int
 
@@ -140,11 +148,12 @@ class HeldBack(_Report, frozen=True):
     """Flow control has kept frames from this channel for long."""
 
     channel: int
+    # Whether the watchdog has tripped.
     gave_queue_up: bool
 
 
 class FaultFired(_Report, frozen=True):
-    """For the faults that wait for a frame or a result."""
+    """A fault that waited for a frame or a result has struck."""
 
     fault: int
 
@@ -154,6 +163,8 @@ class Stepped(_Report, frozen=True):
 
 
 class WantsShrink(_Report, frozen=True):
+    """A rank has called `shrink`, for the `number`th time in this lineage of groups."""
+
     lineage: int
     number: int
     members: tuple[int, ...]
@@ -199,7 +210,7 @@ class RankState(msgspec.Struct, frozen=True):
 
 
 class DeviceSummary(msgspec.Struct, frozen=True):
-    """A device's last word."""
+    """A device's counts and readings, at the end of a run or just before it dies."""
 
     name: str
     counters: Counters

@@ -9,7 +9,7 @@ LATENCY_BUCKETS = 20
 
 
 class PortReading(msgspec.Struct, omit_defaults=True):
-    """Of the direction in which the port sends, unless said otherwise."""
+    """One port's figures. They are of the direction in which it sends, unless a comment says otherwise."""
 
     channel: int
     sent_bytes: int = 0
@@ -31,7 +31,7 @@ class PortReading(msgspec.Struct, omit_defaults=True):
     marked: int = 0
     # How long flow control has held a class back, summed over the classes.
     held_back: int = 0
-    # Of the incoming direction.
+    # These are of the incoming direction. It is dark while its link is down.
     is_dark: bool = False
     outages: int = 0
     dark_time: int = 0
@@ -47,6 +47,7 @@ class ClassReading(msgspec.Struct, omit_defaults=True):
     payload_bytes: int = 0
     # The part of it that a congestion controller steered.
     controlled_bytes: int = 0
+    # The RTT samples: how many there are, their sum, and the largest.
     round_trips: int = 0
     round_trip_total: int = 0
     round_trip_most: int = 0
@@ -60,6 +61,8 @@ class EcmpSpread(msgspec.Struct):
 
 
 class Latencies(msgspec.Struct):
+    """A histogram with `LATENCY_BUCKETS`, and the sum of its samples."""
+
     total: int
     buckets: list[int]
 
@@ -67,7 +70,7 @@ class Latencies(msgspec.Struct):
 class RankReading(msgspec.Struct, omit_defaults=True):
     # The first collectives, each with its start, and its end unless it had none.
     calls: list[tuple[str, int, int | None]] = []
-    # Of all that ended, by collective.
+    # By collective: the latencies of all the calls that ended.
     latencies: dict[str, Latencies] = {}
     # The time for which it waited on nothing in the fabric, and so computed or slept.
     computing: int = 0
@@ -83,6 +86,8 @@ class Series(msgspec.Struct, omit_defaults=True):
 
 
 class Reading(msgspec.Struct, omit_defaults=True):
+    """All that is read off one device. These structs are stored in a run folder's observed.json."""
+
     ports: list[PortReading] = []
     # The longest that any of its work waited for the device to take it up.
     stall: int = 0

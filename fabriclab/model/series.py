@@ -1,4 +1,4 @@
-"""The slots of a series: never more than `MAX_SLOTS`, however long the run."""
+"""The time slots of a series. They widen, so there are never more than `MAX_SLOTS` however long the run."""
 
 from __future__ import annotations
 
@@ -10,8 +10,17 @@ _LEAST_INTERVAL = 250 * NS
 
 
 def interval_at(time: int) -> int:
-    """The narrowest that has a slot for this time."""
-    return _LEAST_INTERVAL << (time // (MAX_SLOTS * _LEAST_INTERVAL)).bit_length()
+    """The narrowest interval that has a slot for this time."""
+    doublings = (time // (MAX_SLOTS * _LEAST_INTERVAL)).bit_length()
+    return _LEAST_INTERVAL << doublings
+
+
+def add_sample(
+    slots: dict[int, tuple[int, int, int]], slot: int, *, sent: int, peak: int, harmed: int
+) -> None:
+    """Adds to one port's slot: the bytes sent, the peak queue, and the frames that came to harm."""
+    sent_before, peak_before, harmed_before = slots.get(slot, (0, 0, 0))
+    slots[slot] = (sent_before + sent, max(peak_before, peak), harmed_before + harmed)
 
 
 def widened(series: Series, interval: int) -> Series:
@@ -20,10 +29,9 @@ def widened(series: Series, interval: int) -> Series:
     wide = Series(interval)
     factor = interval // series.interval
     for channel, slots in series.ports.items():
-        merged = wide.ports[channel] = {}
+        merged = wide.ports.setdefault(channel, {})
         for slot, (sent, peak, harmed) in slots.items():
-            so_far = merged.get(slot // factor, (0, 0, 0))
-            merged[slot // factor] = so_far[0] + sent, max(so_far[1], peak), so_far[2] + harmed
+            add_sample(merged, slot // factor, sent=sent, peak=peak, harmed=harmed)
     for slot, count in series.retransmitted.items():
         wide.retransmitted[slot // factor] = wide.retransmitted.get(slot // factor, 0) + count
     return wide

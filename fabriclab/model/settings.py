@@ -13,10 +13,15 @@ from fabriclab.core.units import wire_time
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.tenancy import Tenancy
 
-# For the frames that wait for one acknowledgement.
+# A default window has this many more, for the frames that wait for one acknowledgement.
 SPARE_WINDOW_FRAMES = 10
 MAX_WINDOW_FRAMES = 16_384
+# Under `transport.burst=auto`, a switch reduction is cut into at least this many chunks.
 _LEAST_CHUNKS = 128
+# The reordering that a sender allows for at first: in RTTs where frames take several paths, and otherwise the
+# RTT divided by this.
+_MULTIPATH_REORDER_RTTS = 2
+_ONE_PATH_REORDER_DIVISOR = 4
 # The value of `transport.congestion` that turns congestion control off.
 NO_CONTROLLER = "none"
 
@@ -80,12 +85,14 @@ class LinkSettings(msgspec.Struct, frozen=True):
 
     @property
     def flight(self) -> int:
+        """From when a bit leaves until the far end has it."""
         return self.delay + self.latency
 
 
 class LinkLayer(msgspec.Struct, frozen=True):
     """The sizes in force on one direction of a cable that retries or controls its flow."""
 
+    # The cable's own RTT.
     round_trip: int
     # Each is 0 if its mechanism is off.
     replay_buffer: int
@@ -109,11 +116,14 @@ class SoftwareCosts(msgspec.Struct, frozen=True):
     call: int = 0
     step: int = 0
     offload: int = 0
-    # 0 if few bytes cost as much as many.
+    # It is 0 if few bytes cost as much as many.
     small_rate: int = 0
 
     def of(self, cost: int, size: int) -> int:
-        """`step` or `offload`, for that many bytes: first as they take at `small_rate`, and levelling off."""
+        """What `step` or `offload` comes to for `size` bytes.
+
+        For few bytes it is about the time that they take at `small_rate`, and for many it nears `cost`.
+        """
         if not (cost and self.small_rate):
             return cost
         as_small = wire_time(size, self.small_rate)
@@ -123,7 +133,7 @@ class SoftwareCosts(msgspec.Struct, frozen=True):
 class Tuning(msgspec.Struct, frozen=True):
     """What the choice of an algorithm knows of the fabric."""
 
-    # Of the slowest engine. None if using the engines has no price, in software or in rate.
+    # That of the slowest engine. None if using the engines has no price, in software or in rate.
     engine_efficiency: float | None = None
     # What the host links of its two ends add to a message.
     host_latency: int = 0
@@ -149,12 +159,14 @@ class TrafficClass(msgspec.Struct, frozen=True):
 
 
 class UserController(msgspec.Struct, frozen=True):
+    """A user's file with a congestion controller."""
+
     path: str
     source: str
 
 
 class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
-    """Those of one connection, or of the worst path between a job's xPUs."""
+    """The transport's settings for one connection, or for the worst path between a job's xPUs."""
 
     mtu: int
     header: int
@@ -185,35 +197,42 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
 
     @property
     def rtt_ps(self) -> int:
-        """On the idle fabric."""
+        """The base RTT: that of the idle fabric."""
         return self.path.rtt_ps
 
     @property
     def reorder_allowance(self) -> int:
         """How much later a frame must have been sent for its arrival to show that an earlier one was lost."""
         may_reorder = self.path.is_multipath and self.paths != PathChoice.ECMP
-        return 2 * self.rtt_ps if may_reorder else self.rtt_ps // 4
+        if may_reorder:
+            return _MULTIPATH_REORDER_RTTS * self.rtt_ps
+        return self.rtt_ps // _ONE_PATH_REORDER_DIVISOR
 
     @property
     def frame_time(self) -> int:
-        """Of a full frame on the slowest cable."""
+        """How long a full frame lasts on the slowest cable."""
         return wire_time(self.full_frame, self.path.slowest_rate)
 
     def burst_for(self, size: int) -> int:
-        """For a transfer of that many bytes."""
-        return self._share_of(size, self.least_bursts, self.burst)
+        """The frames in each burst of a transfer of `size` bytes."""
+        if not self.least_bursts:
+            return self.burst
+        return self._frames_per_part(size, self.least_bursts, self.burst)
 
     def chunk_for(self, size: int) -> int:
-        """For a switch reduction. Each engine waits for a whole chunk, so these are finer."""
-        return self._share_of(size, self.least_bursts and _LEAST_CHUNKS, self.reduce_burst)
+        """The frames in each chunk of a switch reduction. Engines wait for whole ones, so they are finer."""
+        if not self.least_bursts:
+            return self.reduce_burst
+        return self._frames_per_part(size, _LEAST_CHUNKS, self.reduce_burst)
 
-    def _share_of(self, size: int, parts: int, most: int) -> int:
-        """A power of two, so that the host link's bursts hold whole ones."""
-        return 1 << max(1, min(most, size // (self.mtu * parts))).bit_length() - 1 if parts else most
+    def _frames_per_part(self, size: int, parts: int, most: int) -> int:
+        """It is rounded down to a power of two, so that the host link's bursts hold whole parts."""
+        frames = max(1, min(most, size // (self.mtu * parts)))
+        return 1 << (frames.bit_length() - 1)
 
     @property
     def full_frame(self) -> int:
-        """Its bytes on the wire."""
+        """The bytes on the wire of a frame with a whole MTU."""
         return self.mtu + self.header
 
     @property
@@ -221,17 +240,18 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
         return self.paths == PathChoice.ECMP or (self.paths == PathChoice.PINNED and self.go_back_n)
 
     def window_at(self, rate: int) -> int:
-        """For a connection whose ports have this rate together. 0 stands for the fastest NIC's."""
+        """The window of a connection whose ports have this rate together. 0 stands for the fastest NIC's."""
         if not self.window_rate:
             return self.window
         return default_window(self.path, rate or self.window_rate, self.mtu, self.header)
 
 
 def default_window(path: PathFigures, rate: int, mtu: int, header: int) -> int:
-    """In frames: one and a half times what the path holds."""
+    """In frames: one and a half times the path's bandwidth-delay product."""
     # The time that a frame takes on a slow cable is no room for more frames, which would only queue there.
-    rtt = path.latency + path.cables * wire_time(mtu + 2 * header, path.fastest_rate)
-    return min(3 * rtt // (2 * wire_time(mtu + header, rate)) + SPARE_WINDOW_FRAMES, MAX_WINDOW_FRAMES)
+    rtt_ps = path.latency + path.cables * wire_time(mtu + 2 * header, path.fastest_rate)
+    frames = 3 * rtt_ps // (2 * wire_time(mtu + header, rate))
+    return min(frames + SPARE_WINDOW_FRAMES, MAX_WINDOW_FRAMES)
 
 
 class Abilities(msgspec.Struct, frozen=True):
@@ -264,7 +284,7 @@ class ManagerSettings(msgspec.Struct, frozen=True):
 
 
 class PortPlan(msgspec.Struct, frozen=True):
-    """One end of a cable. Channels come in pairs: a port that sends on `c` receives on `c ^ 1`."""
+    """One end of a cable. It sends on `channel`, and receives on the reverse of that."""
 
     name: str
     channel: int
@@ -275,7 +295,7 @@ class PortPlan(msgspec.Struct, frozen=True):
     far_latency: int
     outgoing: LinkLayer | None
     incoming: LinkLayer | None
-    # Of a switch's port: the bytes of queue at which marking starts and at which it is certain, if it marks.
+    # Kmin and Kmax of a switch's port that marks: the bytes of queue at which marking starts and is certain.
     ecn: tuple[int, ...] = ()
 
 
@@ -323,16 +343,16 @@ class FabricPlan(msgspec.Struct, frozen=True, dict=True):
     # By address.
     site_of: list[int]
     engines: EngineMap
-    # Those of data, and for each NIC that is not in the first its class.
+    # The classes of data, and the class of each NIC that is not in the first.
     classes: list[TrafficClass]
     class_of: dict[int, int]
-    # Between switches each class has this many virtual lanes, which are numbered on as further classes.
+    # Between switches each class has this many virtual lanes, numbered on as further classes.
     lanes: int
     # By xPU: its host, leaf or row; and whether that is a faster fabric than the rest.
     domain_of: list[int]
     has_scale_up: bool
     tenancy: Tenancy = Tenancy()
-    # Of each NIC that the manager has heard to lack something.
+    # By address, for each NIC that the manager has heard to lack something.
     abilities: dict[int, Abilities] = {}
     software: SoftwareCosts = SoftwareCosts()
     tuning: Tuning = Tuning()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import msgspec
 
-# That of a job which has the fabric to itself, and of an xPU in no job. As in InfiniBand, it matches none.
+# The partition key (InfiniBand's P_Key) of a job that has the fabric to itself, and of an xPU in no job. As
+# in InfiniBand, it matches no key.
 NO_KEY = 0
 # The top bit of InfiniBand's 16 marks a full member, which every xPU of a job is.
 FIRST_KEY = 0x8001
@@ -25,7 +26,10 @@ class Tenancy(msgspec.Struct, frozen=True):
         return self.key_of.get(xpu, NO_KEY)
 
     def admits(self, sender: int, receiver: int) -> bool:
-        return not self.isolated or self.key(sender) == self.key(receiver) != NO_KEY
+        if not self.isolated:
+            return True
+        key = self.key(sender)
+        return key != NO_KEY and key == self.key(receiver)
 
 
 class Hold(msgspec.Struct, frozen=True, tag=True):

@@ -27,9 +27,12 @@ def parse_op(op: object) -> str:
 
 def wide_type(dtype: DType, op: str) -> DType:
     """The type of partial results: fp32 for narrower floats, and room for the sum behind an integer mean."""
-    if dtype.kind in "iu":
-        return np.dtype(f"{dtype.kind}{4 if dtype.itemsize == 1 else 8}") if op == "avg" else dtype
-    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+    if dtype.kind not in "iu":
+        return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+    if op != "avg":
+        return dtype
+    item_size = 4 if dtype.itemsize == 1 else 8
+    return np.dtype(f"{dtype.kind}{item_size}")
 
 
 def addend_type(dtype: DType) -> DType:
@@ -62,7 +65,8 @@ def fold(op: str, operands: Sequence[Array]) -> Array:
     """A new array: the operands combined from left to right. Narrow floats are combined in fp32."""
     op = parse_op(op)
     dtype = operands[0].dtype
-    return finish(op, accumulate(op, operands, wide_type(dtype, op)), dtype, len(operands))
+    total = accumulate(op, operands, wide_type(dtype, op))
+    return finish(op, total, dtype, len(operands))
 
 
 def weighted_sum(operands: Sequence[Array], weights: Sequence[float]) -> Array:

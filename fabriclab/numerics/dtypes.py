@@ -41,6 +41,8 @@ NCCL_NAMES = {
     "float8_e5m2": "f8e5m2",
 }
 _SPELLINGS = _SHORT_NAMES | {theirs: ours for ours, theirs in NCCL_NAMES.items()} | {"int": "int32"}
+# From this size on numpy asks for huge pages, which makes a copy several times faster than one into bytes.
+_HUGE_PAGES_FROM = 4 * 2**20
 
 
 def parse_dtype(spelling: str) -> str:
@@ -85,15 +87,13 @@ def dtype_named(name: str) -> DType:
         return dtype
 
 
-# From this size on numpy asks for huge pages, which makes a copy several times faster than one into bytes.
-_HUGE_PAGES_FROM = 4 * 2**20
-
-
 def snapshot(array: Array) -> memoryview:
     """The one copy out of a user's memory; nothing writes to it afterwards."""
     if array.nbytes < _HUGE_PAGES_FROM:
         return memoryview(array.tobytes())
-    return bytes_of(array if _cannot_change(array) else np.array(array, order="C")).toreadonly()
+    if not _cannot_change(array):
+        array = np.array(array, order="C")
+    return bytes_of(array).toreadonly()
 
 
 class Sealed(np.ndarray[Any, Any]):

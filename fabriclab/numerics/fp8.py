@@ -13,7 +13,8 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.numerics.dtypes import FLOATS, Array, DType, dtype_named, name_of
 
 _BLOCK = 128
-_LARGEST = 448
+_SCALE_BYTES = 4
+_E4M3_MAX = 448
 
 
 def wants_fp8(compress: str | None, dtype: DType) -> bool:
@@ -27,7 +28,8 @@ def wants_fp8(compress: str | None, dtype: DType) -> bool:
 
 
 def packed_size(count: int) -> int:
-    return count + 4 * -(-count // _BLOCK)
+    blocks = -(-count // _BLOCK)
+    return count + _SCALE_BYTES * blocks
 
 
 def compress(rows: Array) -> Array:
@@ -40,12 +42,13 @@ def compress(rows: Array) -> Array:
     if not np.isfinite(padded).all():
         raise ConfigError("fp8 cannot hold NaN, an infinity or a value beyond fp32; send it uncompressed")
     values = padded.reshape(n, blocks, _BLOCK)
-    scales = np.maximum(np.abs(values).max(axis=2) / _LARGEST, np.finfo(np.float32).tiny)
+    scales = np.maximum(np.abs(values).max(axis=2) / _E4M3_MAX, np.finfo(np.float32).tiny)
     codes = (values / scales[..., None]).astype(dtype_named("float8_e4m3fn")).reshape(padded.shape)
     return np.concatenate([codes[:, :count].view(np.uint8), scales.view(np.uint8)], axis=1)
 
 
 def expand(packed: Array, count: int, dtype: DType) -> Array:
+    """The reverse of `compress`."""
     codes = packed[:, :count].view(dtype_named("float8_e4m3fn")).astype(np.float32)
     scales = packed[:, count:].copy().view(np.float32)
     with np.errstate(over="ignore"):

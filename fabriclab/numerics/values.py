@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from enum import IntEnum
+from typing import Any, assert_never
 
 import msgspec
 import numpy as np
@@ -12,7 +13,17 @@ from msgspec.msgpack import Ext
 
 from fabriclab.numerics.dtypes import dtype_named, name_of
 
-_ARRAY, _TUPLE, _BIG_INT, _COMPLEX = range(4)
+
+class _Extension(IntEnum):
+    """The types that msgpack lacks. Run folders hold these numbers."""
+
+    ARRAY = 0
+    TUPLE = 1
+    BIG_INT = 2
+    COMPLEX = 3
+
+    def of(self, data: bytes) -> Ext:
+        return Ext(self.value, data)
 
 
 def pack(value: object) -> bytes:
@@ -29,15 +40,15 @@ def _plain(value: object) -> object:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
-        return int(value) if -(2**63) <= value < 2**64 else Ext(_BIG_INT, hex(value).encode())
+        return int(value) if -(2**63) <= value < 2**64 else _Extension.BIG_INT.of(hex(value).encode())
     if isinstance(value, float | str | bytes):
         return value
     if isinstance(value, complex):
-        return Ext(_COMPLEX, pack([value.real, value.imag]))
+        return _Extension.COMPLEX.of(pack([value.real, value.imag]))
     if isinstance(value, np.ndarray):
-        return Ext(_ARRAY, pack([name_of(value.dtype), list(value.shape), value.tobytes()]))
+        return _Extension.ARRAY.of(pack([name_of(value.dtype), list(value.shape), value.tobytes()]))
     if isinstance(value, tuple):
-        return Ext(_TUPLE, pack(list(value)))
+        return _Extension.TUPLE.of(pack(list(value)))
     if isinstance(value, list | range):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
@@ -59,10 +70,16 @@ def _plain_key(key: object) -> object:
 
 
 def _restore(code: int, data: memoryview) -> object:
-    if code == _BIG_INT:
-        return int(bytes(data), 16)
-    parts = unpack(data)
-    if code == _ARRAY:
-        dtype, shape, raw = parts
-        return np.frombuffer(raw, dtype_named(dtype)).reshape(shape).copy()
-    return tuple(parts) if code == _TUPLE else complex(*parts)
+    extension = _Extension(code)
+    match extension:
+        case _Extension.ARRAY:
+            dtype, shape, raw = unpack(data)
+            return np.frombuffer(raw, dtype_named(dtype)).reshape(shape).copy()
+        case _Extension.TUPLE:
+            return tuple(unpack(data))
+        case _Extension.BIG_INT:
+            return int(bytes(data), 16)
+        case _Extension.COMPLEX:
+            return complex(*unpack(data))
+        case _:
+            assert_never(extension)

@@ -16,13 +16,14 @@ class ShrinkClient:
     def __init__(self, context: Context, waits: Waits) -> None:
         self._context = context
         self._waits = waits
+        # Both are by lineage: the manager's latest answer, and the one that is awaited.
         self._latest: dict[int, Regrouped] = {}
         self._asking: dict[int, asyncio.Future[Regrouped]] = {}
-        # Done from a `Recall` until the next answer.
+        # It is done from when a `Recall` arrives until the manager's next answer.
         self.recall: asyncio.Future[None] = waits.new_future()
 
     def count(self, lineage: int) -> int:
-        """The shrinks so far."""
+        """How often the lineage has been shrunk."""
         return self._latest[lineage].number + 1 if lineage in self._latest else 0
 
     def is_latest(self, lineage: int, members: Sequence[int]) -> bool:
@@ -35,21 +36,18 @@ class ShrinkClient:
         latest = self._latest.get(lineage)
         if lineage not in self._asking:
             self._asking[lineage] = self._waits.new_future()
-            number, current = (latest.number + 1, latest.members) if latest else (0, tuple(members))
-            blames = tuple(sorted(self._waits.blames))
-            context.runtime.report(
-                WantsShrink(
-                    context.queue.now,
-                    context.address,
-                    lineage,
-                    number,
-                    current,
-                    replace,
-                    steps,
-                    blames,
-                    trouble,
-                )
+            request = WantsShrink(
+                time=context.queue.now,
+                address=context.address,
+                lineage=lineage,
+                number=self.count(lineage),
+                members=latest.members if latest else tuple(members),
+                replace=replace,
+                steps=steps,
+                blames=tuple(sorted(self._waits.blames)),
+                trouble=trouble,
             )
+            context.runtime.report(request)
         answer = await self._waits.on(asyncio.shield(self._asking[lineage]), "shrink()", ())
         if answer.failure:
             raise answer.failure.exception()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fabriclab import Deadlock, WrongResult
-from fabriclab.nodes.services.offload import host_fallback as standby
-from fabriclab.nodes.services.rma import target as serving
+from fabriclab.nodes.services.offload import host_fallback
+from fabriclab.nodes.services.rma import target
 from fabriclab.nodes.xpu.device import XpuDevice
 from tests.nodes.collectives.reference import job_of
 from tests.support import LEAF_SPINE, PLANES, cli, counted, events, returned, run
@@ -96,7 +96,7 @@ def test_ranks_that_have_returned_serve_one_that_missed_the_result(monkeypatch):
     assert {y.tobytes() for y, _ in results} == {in_tree_order(0, 3, 3)[:100].tobytes()}
     assert [now < 2e-6 for _, now in results] == [True, False, True]
 
-    monkeypatch.setattr(standby.HostFallback, "finish", lambda self, kept: self.drop(kept.key))
+    monkeypatch.setattr(host_fallback.HostFallback, "finish", lambda self, retained: self.drop(retained.key))
     with pytest.raises(Deadlock):
         run(rank_1_misses_the_result, **MISSED)
 
@@ -144,9 +144,7 @@ def test_a_push_to_all_acts_once_though_it_is_sent_twice(monkeypatch):
     # Rank 1 has the push, but its answer is held up until the engines have started afresh.
     job = {"xpus": 2, "faults": ["flap=nic1->sw0,at=20us,duration=50us"]}
     assert returned(run(main, **job)) == [1, 1]
-    monkeypatch.setattr(
-        serving.Server, "_has_acted", lambda self, peer, *_: not self._copies.setdefault(peer, (set(), 0))
-    )
+    monkeypatch.setattr(target.RmaTarget, "_has_acted", lambda *_: False)
     assert returned(run(main, **job)) == [1, 2]
 
 
@@ -154,7 +152,9 @@ def test_a_push_to_all_acts_once_though_it_is_sent_twice(monkeypatch):
 def test_inputs_are_let_go_once_all_have_the_result(monkeypatch, size):
     kept, real = [], XpuDevice.summary
     monkeypatch.setattr(
-        XpuDevice, "summary", lambda self: kept.append(len(self._services.standby.kept)) or real(self)
+        XpuDevice,
+        "summary",
+        lambda self: kept.append(len(self._services.host_fallback.retained)) or real(self),
     )
     run(xpus=3, size=size, iters=200 if size == 8 else 5)
     assert max(kept) <= (32 if size == 8 else 0)

@@ -10,36 +10,39 @@ class _Descriptor(msgspec.Struct, array_like=True, gc=False):
 
 
 class SendHeader(_Descriptor, tag=0):
-    """A `send`. `number` counts the letters from one xPU to another; a multicast has none, and no order."""
+    """Starts a `send`."""
 
+    # Counts the messages from one xPU to another. A multicast has no number, and so no order.
     number: int | None
     group: int
     tag: int
     dtype: str
     shape: tuple[int, ...]
-    # False if the data stays with the sender until it is asked for.
-    enclosed: bool = True
+    # False for a rendezvous, in which this is the request to send and the data waits for a `ClearToSend`.
+    is_eager: bool = True
     # What it takes of the sender's allowance for unexpected messages.
     charge: int = 0
 
 
 class ClearToSend(_Descriptor, tag=1):
-    """Asks for a letter's data."""
+    """Asks for the data of the message with this number."""
 
-    letter: int
+    number: int
 
 
 class RendezvousData(_Descriptor, tag=2):
-    letter: int
+    number: int
 
 
 class CreditReturn(_Descriptor, tag=3):
-    """Gives back allowance for letters that have been received."""
+    """Gives back allowance for messages that have been received."""
 
     amount: int
 
 
 class Signal(_Descriptor):
+    """An element to which a put adds, once its data has landed."""
+
     window: int
     index: int
     addend: bytes
@@ -50,6 +53,8 @@ Span = tuple[int, int]
 
 
 class Request(_Descriptor):
+    """A one-sided access to a window."""
+
     number: int
     window: int
     spans: list[Span]
@@ -60,7 +65,7 @@ class Request(_Descriptor):
 class Put(Request, tag=4):
     signal: Signal | None = None
     fp8: bool = False
-    # It gets no reply, and itself counts as the posted access with the number `after`.
+    # A posted put gets no reply, and is itself the posted access whose turn is `after`.
     posted: bool = False
     # For a put to a group's address, which may come twice: the sender's oldest request that is not over.
     oldest: int | None = None
@@ -83,8 +88,8 @@ class Reply(_Descriptor, tag=8):
     refusal: str | None = None
 
 
-class Ask(_Descriptor, tag=9):
-    """Asks for part of what a member keeps of the collective `key`, or for that part's reduction."""
+class FallbackRequest(_Descriptor, tag=9):
+    """Asks for part of what a member retains of the collective `key`, or for that part's reduction."""
 
     key: int
     ticket: int
@@ -92,7 +97,7 @@ class Ask(_Descriptor, tag=9):
     reduced: bool
 
 
-class Answer(_Descriptor, tag=10):
+class FallbackReply(_Descriptor, tag=10):
     ticket: int
 
 
@@ -110,7 +115,7 @@ class Release(_Descriptor, tag=12):
 
 Descriptor = (
     SendHeader | ClearToSend | RendezvousData | CreditReturn | Put | Get | FetchAdd | CompareSwap | Reply
-    | Ask | Answer | Finished | Release
+    | FallbackRequest | FallbackReply | Finished | Release
 )  # fmt: skip
 
 

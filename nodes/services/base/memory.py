@@ -22,6 +22,7 @@ def check_access(rank: int, size: int, writable: bool, index: int, count: int, w
 
 
 def foreign_key(context: Context, peer: int) -> str:
+    """Why an access from another job's xPU is refused."""
     key = context.fabric.tenancy.key(peer)
     return f"xpu{context.address} is in another job, and refuses partition key {key:#06x}"
 
@@ -31,6 +32,7 @@ class Memory:
         self._xpu = xpu
         self._waits = waits
         self._windows: dict[int, Array] = {}
+        # For each `wait_until`: its window, and its condition.
         self._watches: dict[asyncio.Future[None], tuple[int, Callable[[], bool]]] = {}
 
     def expose(self, window: int, array: Array) -> None:
@@ -48,7 +50,7 @@ class Memory:
         rank = self._waits.rank_of(self._xpu)
         if array is None:
             raise AccessError(f"the window is not open on rank {rank}")
-        check_access(rank, array.size, array.flags.writeable, index, count, write)
+        check_access(rank, array.size, writable=array.flags.writeable, index=index, count=count, write=write)
         return array[index : index + count]
 
     async def wait_for(self, window: int, holds: Callable[[], bool], what: str) -> None:

@@ -17,6 +17,7 @@ class Progress:
         self._seen: set[tuple[int, ...]] = set()
 
     def was_read(self, data: memoryview, *place: int) -> None:
+        """`place` is any numbers that say where the data is from. The same bytes from there are no news."""
         fingerprint = (crc32(data), *place)
         if fingerprint not in self._seen:
             if len(self._seen) == _REMEMBERED:
@@ -25,6 +26,7 @@ class Progress:
             self._activity.news += 1
 
     def was_sent_here(self, data: memoryview, *place: int) -> None:
+        """Called for a message or a write that a peer has sent."""
         self._activity.exchanges += 1
         if len(data) > _BULK_BYTES:
             self._activity.news += 1

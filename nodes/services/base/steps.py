@@ -6,12 +6,13 @@ from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
 from fabriclab.model.management import Stepped
 
-# So that an endless job does not fill the memory.
+# Only this many steps keep their times, so that an endless job does not fill the memory.
 _MAX_TIMED = 100_000
 
 
 class Steps:
     def __init__(self, context: Context, activity: Activity) -> None:
+        # When each step started and ended.
         self.spans: list[tuple[int, int] | None] = []
         self.count = 0
         self._context = context
@@ -34,11 +35,13 @@ class Steps:
             self._report(self.count)
 
     def join_at(self, steps: int) -> None:
+        """Called on a spare that takes over a rank after this many steps."""
         self.count = steps
         self.spans = [None] * min(steps, _MAX_TIMED)
         self.start()
 
     def watch(self, steps: int) -> None:
+        """Tells the orchestrator once this many steps have ended."""
         self._watched.add(steps)
         if self.count >= steps:
             self._report(steps)

@@ -1,4 +1,4 @@
-"""Times a rank's collectives."""
+"""Times a rank's collectives, and the time for which it waits on nothing in the fabric."""
 
 from __future__ import annotations
 
@@ -9,12 +9,19 @@ from fabriclab.model.readings import LATENCY_BUCKETS, Latencies, RankReading
 _CALLS_KEPT = 200
 
 
+def _bucket_of(latency: int) -> int:
+    """The first that ends at or after this latency. Bucket i ends at 2**i us."""
+    whole_us = max(0, latency - 1) // US
+    return min(whole_us.bit_length(), LATENCY_BUCKETS - 1)
+
+
 class Stopwatch:
     def __init__(self, clock: EventQueue) -> None:
         self._clock = clock
         self._calls: list[tuple[str, int, int | None]] = []
         self._latencies: dict[str, Latencies] = {}
-        self._waits = self._computing = 0
+        self._open_waits = 0
+        self._computing = 0
         self._free_since: int | None = None
 
     def start_call(self, name: str) -> tuple[str, int, int]:
@@ -31,23 +38,24 @@ class Stopwatch:
             self._calls[place] = name, start, now
         if name not in self._latencies:
             self._latencies[name] = Latencies(0, [0] * LATENCY_BUCKETS)
-        self._latencies[name].total += now - start
-        self._latencies[name].buckets[
-            min((max(0, now - start - 1) // US).bit_length(), LATENCY_BUCKETS - 1)
-        ] += 1
+        latencies = self._latencies[name]
+        latencies.total += now - start
+        latencies.buckets[_bucket_of(now - start)] += 1
 
     def start_program(self) -> None:
         self._free_since = self._clock.now
 
     def start_wait(self) -> None:
-        if not self._waits and self._free_since is not None:
+        if not self._open_waits and self._free_since is not None:
             self._computing += self._clock.now - self._free_since
-        self._waits += 1
+        self._open_waits += 1
 
     def end_wait(self) -> None:
-        self._waits -= 1
+        self._open_waits -= 1
         self._free_since = self._clock.now
 
     def read(self) -> RankReading:
-        latencies = {name: Latencies(each.total, each.buckets[:]) for name, each in self._latencies.items()}
-        return RankReading(self._calls[:], latencies, self._computing)
+        latencies = {
+            name: Latencies(each.total, each.buckets.copy()) for name, each in self._latencies.items()
+        }
+        return RankReading(self._calls.copy(), latencies, self._computing)

@@ -28,7 +28,7 @@ from fabriclab.nodes.services.base.descriptors import Descriptor, Envelope, Put,
 from fabriclab.nodes.services.base.memory import foreign_key
 from fabriclab.nodes.services.base.progress import Progress
 
-# Enough of a burst to tell whether it is news.
+# This much of a burst is enough to tell whether its bytes are new to the rank.
 _SAMPLE_BYTES = 4096
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
@@ -45,6 +45,8 @@ class Landing:
 
 @dataclass(slots=True)
 class _Receipt:
+    """A transfer whose sender wants to hear when it has been delivered."""
+
     peer: int
     bursts_left: int
     on_settled: Callable[[bool], None]
@@ -67,15 +69,17 @@ class Transfers:
         self._burst_bytes = frames_per_burst(mtu) * mtu
         self._numbers = itertools.count(1)
         self._openers: dict[type, Opener] = {}
+        # By peer and transfer. Multicasts are kept apart, since a new generation ends them.
         self._landings: dict[tuple[int, int], Landing] = {}
-        self._copy_landings: dict[tuple[int, int], Landing] = {}
+        self._multicast_landings: dict[tuple[int, int], Landing] = {}
         self._receipts: dict[int, _Receipt] = {}
 
     def accept(self, kind: type, opener: Opener) -> None:
+        """Has `opener` say where each transfer with this kind of descriptor is to land."""
         self._openers[kind] = opener
 
     def accept_note(self, kind: type, act: Callable[[int, Any], None]) -> None:
-        """For a descriptor that comes with no payload."""
+        """Like `accept`, for a descriptor that comes with no payload."""
         self._openers[kind] = lambda peer, note, _: Landing(None, partial(act, peer, note))
 
     def send(
@@ -91,11 +95,13 @@ class Transfers:
         transport = self._context.fabric.transport
         frames = transport.burst_for(size)
         step = frames_per_burst(transport.mtu, frames) * transport.mtu
-        receipt = self._receipt(number, peer, -(-size // step) or 1, on_settled)
+        bursts = -(-size // step) or 1
+        receipt = self._open_receipt(number, peer, bursts, on_settled)
 
         def burst_at(offset: int) -> Burst:
             envelope, part = self._cut(number, descriptor, payload, offset, step)
-            return Outbound(peer, envelope, part, size <= SHORT_BYTES, receipt, frames), len(part)
+            item = Outbound(peer, envelope, part, express=size <= SHORT_BYTES, receipt=receipt, burst=frames)
+            return item, len(part)
 
         self._send(peer, size, map(burst_at, range(0, size or 1, step)))
 
@@ -124,11 +130,16 @@ class Transfers:
         payload: memoryview = NO_BYTES,
         on_settled: Callable[[bool], None] | None = None,
     ) -> None:
-        receipt = self._receipt(next(self._numbers), engine, 1, on_settled)
-        item = Outbound(engine, message, payload, len(payload) <= SHORT_BYTES, receipt)
-        self._send(engine, len(payload), iter([(ToEngine(self._context.generation, item), len(payload))]))
+        size = len(payload)
+        receipt = self._open_receipt(next(self._numbers), engine, bursts=1, on_settled=on_settled)
+        outbound = Outbound(engine, message, payload, express=size <= SHORT_BYTES, receipt=receipt)
+        burst = (ToEngine(self._context.generation, outbound), size)
+        self._send(engine, size, iter([burst]))
 
-    def _receipt(self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None) -> int:
+    def _open_receipt(
+        self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None
+    ) -> int:
+        """The number for the bursts' `receipt`, or 0 if nobody wants to hear."""
         if on_settled is None:
             return 0
         self._receipts[number] = _Receipt(peer, bursts, on_settled)
@@ -137,7 +148,8 @@ class Transfers:
     def _cut(
         self, number: int, descriptor: Descriptor, payload: memoryview, at: int, step: int
     ) -> tuple[bytes, memoryview]:
-        return _encode(Envelope(number, at, len(payload), descriptor)), payload[at : at + step]
+        envelope = Envelope(transfer=number, offset=at, size=len(payload), descriptor=descriptor)
+        return _encode(envelope), payload[at : at + step]
 
     def _send(self, peer: int, size: int, bursts: Iterator[Burst]) -> None:
         if size <= SHORT_BYTES:
@@ -147,10 +159,9 @@ class Transfers:
 
     def on_inbound(self, item: Inbound, *, copied: bool = False) -> None:
         envelope = _decode(item.descriptor)
-        landings = self._copy_landings if copied else self._landings
-        if not self._context.fabric.tenancy.admits(item.peer, self._context.address) and not _is_refusal(
-            envelope
-        ):
+        landings = self._multicast_landings if copied else self._landings
+        is_admitted = self._context.fabric.tenancy.admits(item.peer, self._context.address)
+        if not is_admitted and not _is_refusal(envelope):
             self._refuse(item.peer, envelope)
             return
         key = (item.peer, envelope.transfer)
@@ -159,9 +170,10 @@ class Transfers:
             landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, envelope.size)
         at = envelope.offset
         for part in item.parts:
-            if landing.memory is not None and part:
-                landing.memory[at : at + len(part)] = part
-            at += len(part)
+            end = at + len(part)
+            if landing.memory is not None and end > at:
+                landing.memory[at:end] = part
+            at = end
         landing.landed += at - envelope.offset
         if landing.landed == envelope.size:
             landing.on_landed()
@@ -170,6 +182,7 @@ class Transfers:
             self._progress.was_read(item.parts[0][:_SAMPLE_BYTES], item.peer, envelope.offset)
 
     def _refuse(self, peer: int, envelope: Envelope) -> None:
+        """Refuses a transfer from another job's xPU, once, at its first burst."""
         if envelope.offset:
             return
         self._context.counters.partition_refusals += 1
@@ -185,14 +198,15 @@ class Transfers:
                 self._receipts.pop(number).on_settled(True)
 
     def on_unreachable(self, peer: int) -> None:
-        self._fail_receipts(peer.__eq__)
+        self._fail_receipts(lambda address: address == peer)
 
     def on_new_generation(self) -> None:
-        is_engine = self._context.fabric.xpus.__le__
+        is_engine = self._context.fabric.is_switch
         self._link.drop_bursts(to=is_engine)
-        self._copy_landings.clear()
+        self._multicast_landings.clear()
         self._fail_receipts(is_engine)
 
-    def _fail_receipts(self, of: Callable[[int], bool]) -> None:
-        for number in [number for number, receipt in self._receipts.items() if of(receipt.peer)]:
+    def _fail_receipts(self, to: Callable[[int], bool]) -> None:
+        failed = [number for number, receipt in self._receipts.items() if to(receipt.peer)]
+        for number in failed:
             self._receipts.pop(number).on_settled(False)

@@ -38,9 +38,10 @@ class Waits:
         self.new_calls: deque[CollectiveCall] = deque(maxlen=_CALLS_REMEMBERED)
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
+        # What the manager has told: how each dead xPU died, and what is wrong with links that seem up.
         self.dead: Mapping[int, str] = {}
         self.bad_links: Sequence[str] = ()
-        # Every xPU that is not here runs the rank of its own number.
+        # The rank that each spare has taken over. Every other xPU runs the rank of its own number.
         self.ranks: dict[int, int] = {}
         # The xPUs that this one has found unreachable.
         self.blames: set[int] = set()
@@ -58,7 +59,7 @@ class Waits:
         else:
             self._waits[number] = _Wait(future, what, peers, None)
         if self.dead:
-            self._fail_if_doomed(self._waits[number])
+            self._fail_if_peer_is_dead(self._waits[number])
         self.stopwatch.start_wait()
         try:
             return await future
@@ -86,9 +87,9 @@ class Waits:
     def learn_of_deaths(self, dead: Mapping[int, str]) -> None:
         self.dead = dead
         for wait in self._waits.values():
-            self._fail_if_doomed(wait)
+            self._fail_if_peer_is_dead(wait)
 
-    def _fail_if_doomed(self, wait: _Wait) -> None:
+    def _fail_if_peer_is_dead(self, wait: _Wait) -> None:
         if lost := [xpu for xpu in self.dead if xpu in (wait.peers or ())]:
             causes = "; ".join(dict.fromkeys(self.dead[xpu] for xpu in lost[:_CAUSES_SHOWN]))
             reject(wait.future, self._unreachable(f"{wait.what} depends on ", lost, f", but {causes}"))
@@ -100,6 +101,7 @@ class Waits:
         return self._unreachable("", [peer], f" {'; '.join(reasons)}")
 
     def _unreachable(self, before: str, xpus: Collection[int], after: str) -> PeerUnreachable:
+        """An error that names the ranks of these xPUs between two texts. It notes them in `blames`."""
         self.blames.update(xpus)
         ranks = [self.rank_of(xpu) for xpu in xpus]
         return PeerUnreachable(before + name_ranks(ranks) + after, ranks)
@@ -113,7 +115,7 @@ class Waits:
 
 
 def resolve(future: asyncio.Future[T], value: T) -> None:
-    """The program may have cancelled the wait meanwhile."""
+    """Does nothing if the program has cancelled the wait meanwhile."""
     if not future.done():
         future.set_result(value)
 

@@ -22,7 +22,9 @@ Question = tuple[int, Callable[[int], Pull | Combine], Array]
 
 
 @dataclass(slots=True)
-class _Series:
+class _Call:
+    """The questions of one call, which are asked a few at a time."""
+
     questions: Iterator[Question]
     future: asyncio.Future[bool]
     unanswered: int = 0
@@ -30,7 +32,7 @@ class _Series:
 
 class XpuPulls:
     def __init__(
-        self, memory: Memory, transfers: Transfers, depth: int, waits: Waits, progress: Progress
+        self, memory: Memory, transfers: Transfers, waits: Waits, progress: Progress, *, depth: int
     ) -> None:
         """A call keeps up to `depth` questions open."""
         self._memory = memory
@@ -39,39 +41,40 @@ class XpuPulls:
         self._waits = waits
         self._progress = progress
         self._tickets = itertools.count()
-        self._open: dict[int, tuple[_Series, Array]] = {}
+        # By ticket: the call, and the elements that the answer fills.
+        self._open: dict[int, tuple[_Call, Array]] = {}
 
     async def ask(self, questions: Iterator[Question], what: str, members: Sequence[int]) -> bool:
         """False if the engines started afresh meanwhile, and so will not answer."""
-        series = _Series(questions, self._waits.new_future())
-        self._ask_more(series)
-        return await self._waits.on(series.future, what, members)
+        call = _Call(questions, self._waits.new_future())
+        self._ask_more(call)
+        return await self._waits.on(call.future, what, members)
 
-    def _ask_more(self, series: _Series) -> None:
-        for engine, question, target in itertools.islice(series.questions, self._depth - series.unanswered):
+    def _ask_more(self, call: _Call) -> None:
+        for engine, question, target in itertools.islice(call.questions, self._depth - call.unanswered):
             ticket = next(self._tickets)
-            self._open[ticket] = (series, target)
-            series.unanswered += 1
+            self._open[ticket] = (call, target)
+            call.unanswered += 1
             self._transfers.tell_engine(engine, encode(question(ticket)))
-        if not series.unanswered:
-            resolve(series.future, True)
+        if not call.unanswered:
+            resolve(call.future, True)
 
     def on_new_generation(self) -> None:
-        for series, _ in self._open.values():
-            resolve(series.future, False)
+        for call, _ in self._open.values():
+            resolve(call.future, False)
         self._open.clear()
 
     def from_engine(self, item: FromEngine) -> None:
         if isinstance(item.message, Fetch):
             self._serve(item.engine, item.message)
             return
-        series, target = self._open.pop(item.message.ticket)
+        call, target = self._open.pop(item.message.ticket)
         # An empty answer means that a member has left the collective, which is then finished elsewhere.
-        if item.payload and not series.future.done():
+        if item.payload and not call.future.done():
             bytes_of(target)[:] = item.payload
             self._progress.was_read(item.payload)
-            series.unanswered -= 1
-            self._ask_more(series)
+            call.unanswered -= 1
+            self._ask_more(call)
 
     def _serve(self, engine: int, fetch: Fetch) -> None:
         try:

@@ -40,6 +40,10 @@ class _Stripe:
     shift: int
 
 
+def _within(stripe: memoryview, offset: int) -> int:
+    return min(max(offset, 0), len(stripe))
+
+
 class XpuReductions:
     def __init__(self, context: Context, link: LinkToNic, waits: Waits, progress: Progress) -> None:
         self._context = context
@@ -47,6 +51,7 @@ class XpuReductions:
         self._mtu = context.fabric.transport.mtu
         self._waits = waits
         self._progress = progress
+        # By the key of its `Join`.
         self._stripes: dict[int, _Stripe] = {}
 
     async def reduce(
@@ -57,6 +62,7 @@ class XpuReductions:
         first_wanted = wanted.start * x.itemsize
         end_wanted = wanted.stop * x.itemsize
         burst = self._context.fabric.transport.chunk_for(x.nbytes // max(1, len(trees)))
+        # A frame holds whole elements.
         chunk_bytes = burst * (self._mtu - self._mtu % x.itemsize)
         chunks = -(-x.nbytes // chunk_bytes)
         # Small reductions start at different trees, so that many of them share the load.
@@ -65,12 +71,21 @@ class XpuReductions:
         generation = self._context.generation
         keys = [stable_hash(key, generation, tree.root) for tree in trees]
         for number, tree in enumerate(trees):
-            start, end = (chunks * edge // len(trees) * chunk_bytes for edge in (number, number + 1))
+            start = chunks * number // len(trees) * chunk_bytes
+            end = chunks * (number + 1) // len(trees) * chunk_bytes
             data = bytes_of(x)[start:end]
-            seats = tree.places_of(self._context.address)
-            wants = (min(max(first_wanted - start, 0), len(data)), min(max(end_wanted - start, 0), len(data)))
+            place, above = tree.places_of(self._context.address)
             terms = Join(
-                keys[number], *seats, len(members), len(data), chunk_bytes, name_of(x.dtype), op, wants, burst
+                key=keys[number],
+                place=place,
+                above=above,
+                ranks=len(members),
+                size=len(data),
+                chunk_bytes=chunk_bytes,
+                dtype=name_of(x.dtype),
+                op=op,
+                wants=(_within(data, first_wanted - start), _within(data, end_wanted - start)),
+                burst=burst,
             )
             self._stripes[terms.key] = _Stripe(reduction, start - first_wanted)
             self._link.send_short(StartReduction(generation, terms))
@@ -96,9 +111,11 @@ class XpuReductions:
             return
         reduction = stripe.reduction
         for offset, data in item.parts.items():
-            reduction.result[stripe.shift + offset : stripe.shift + offset + len(data)] = data
+            start = stripe.shift + offset
+            reduction.result[start : start + len(data)] = data
         if not item.last:
-            self._progress.was_read(data, stripe.shift + offset)
+            # The last of the parts is enough to show that the reduction is moving.
+            self._progress.was_read(data, start)
         else:
             del self._stripes[item.key]
             reduction.stripes_left -= 1

@@ -14,16 +14,25 @@ from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.transfers import Landing, Transfers
 from fabriclab.nodes.services.base.waits import Waits, reject, resolve
 
+# Of the accesses that were lost with one peer, this many are kept for the next flush.
+_LOST_REMEMBERED = 16
+
 
 @dataclass(slots=True)
 class _Pending:
+    # The peers whose reply is missing.
     unanswered: set[int]
     window: int
     index: int
-    # The caller's, then those of anyone who waits in a flush.
+    # The caller's future comes first, and then those of the flushes that wait for the access.
     futures: list[asyncio.Future[memoryview]]
     # For an access that went through the engines: sends it straight to one peer.
     detour: Callable[[int], None] | None = None
+
+
+def _has_unseen_error(future: asyncio.Future[memoryview]) -> bool:
+    """asyncio sets this flag with a future's exception, and clears it when that is retrieved."""
+    return future._log_traceback
 
 
 class Accesses:
@@ -32,7 +41,7 @@ class Accesses:
         self._progress = progress
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
-        # By peer: accesses that were lost with it. A flush owns up to those whose error nobody has seen.
+        # By peer: accesses that were lost with it. A flush raises the error of any that nobody has seen.
         self._lost: dict[int, list[asyncio.Future[memoryview]]] = {}
         transfers.accept(Reply, self._open_reply)
 
@@ -54,16 +63,18 @@ class Accesses:
         self._pending[number].detour = detour
 
     def on_new_generation(self) -> None:
+        """The engines have forgotten the accesses that went through them, so those are sent directly."""
         for pending in self._pending.values():
             detour = pending.detour
             pending.detour = None
-            for peer in sorted(pending.unanswered):
-                if detour:
+            if detour:
+                for peer in sorted(pending.unanswered):
                     detour(peer)
 
     def forget(self, number: int) -> None:
-        for future in self._pending.pop(number).futures if number in self._pending else ():
-            resolve(future, NO_BYTES)
+        if pending := self._pending.pop(number, None):
+            for future in pending.futures:
+                resolve(future, NO_BYTES)
 
     def answer(self, peer: int, number: int, data: memoryview = NO_BYTES, refusal: str | None = None) -> None:
         pending = self._pending.get(number)
@@ -81,7 +92,7 @@ class Accesses:
     async def settle(self, peers: set[int], what: str) -> None:
         """Waits until every access started on `peers` so far has been answered."""
         for peer in sorted(peers & self._lost.keys()):
-            if any(future._log_traceback for future in self._lost.pop(peer)):
+            if any(map(_has_unseen_error, self._lost.pop(peer))):
                 raise self._waits.silent_peer(peer)
         under_way = [
             (each, self._waits.new_future()) for each in self._pending.values() if each.unanswered & peers
@@ -92,13 +103,13 @@ class Accesses:
             await self._waits.on(future, what, sorted(pending.unanswered))
 
     def on_unreachable(self, peer: int) -> None:
-        for number in [number for number, each in self._pending.items() if peer in each.unanswered]:
+        failed = [number for number, pending in self._pending.items() if peer in pending.unanswered]
+        for number in failed:
             futures = self._pending.pop(number).futures
             if len(futures) == 1:
-                self._lost[peer] = [
-                    *(each for each in self._lost.get(peer, ())[:16] if each._log_traceback),
-                    *futures,
-                ]
+                # No flush is waiting for it, so the next one must hear of the loss.
+                earlier = self._lost.get(peer, [])[:_LOST_REMEMBERED]
+                self._lost[peer] = [*filter(_has_unseen_error, earlier), *futures]
             for future in futures:
                 reject(future, self._waits.silent_peer(peer))
 

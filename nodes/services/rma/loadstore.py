@@ -1,15 +1,20 @@
-"""Loads, stores and fences: small commands that skip the DMA engine, and that the NIC packs into frames."""
+"""Loads, stores and fences: small commands that skip the DMA engine, and that the NIC packs into frames.
+
+A store is posted, as on PCIe: it gets no answer. So each posted access to a peer has a turn, and the target's
+`Sequencer` applies them in that order. A load or a fence says how many must have acted before it does.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import struct
 from collections import Counter
+from enum import IntEnum
 from functools import partial
+from typing import assert_never
 
 from fabriclab.core.errors import AccessError
 from fabriclab.model.device import Context
-from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.hostlink import Commands, LinkToNic
 from fabriclab.nodes.services.base.memory import Memory, foreign_key
 from fabriclab.nodes.services.base.progress import Progress
@@ -17,11 +22,19 @@ from fabriclab.nodes.services.rma.initiator import Accesses
 from fabriclab.nodes.services.rma.sequencer import Sequencer
 from fabriclab.numerics.dtypes import bytes_of
 
-# kind, length of the data behind it, number in the sender's order, request to answer, window, index.
+# The kind, the length of the data behind it, the turn, the request's number, the window and the index.
 _COMMAND = struct.Struct("<BHIIQQ")
-_STORE, _LOAD, _FENCE, _ANSWER, _REFUSAL = range(5)
 
 MAX_ELEMENT_BYTES = 256
+
+
+class _Kind(IntEnum):
+    STORE = 0
+    LOAD = 1
+    FENCE = 2
+    ANSWER = 3
+    # Its data is the reason, as text.
+    REFUSAL = 4
 
 
 class LoadStore:
@@ -29,13 +42,15 @@ class LoadStore:
         self,
         context: Context,
         link: LinkToNic,
+        *,
         memory: Memory,
         accesses: Accesses,
         sequencer: Sequencer,
         refusals: dict[int, str],
         progress: Progress,
     ) -> None:
-        # Per peer: the posted accesses made, and how many of them the latest fence covers.
+        # By peer: the posted accesses made, those that the latest fence covers, and those known to have
+        # acted.
         self.posted: Counter[int] = Counter()
         self.fenced: Counter[int] = Counter()
         self._confirmed: Counter[int] = Counter()
@@ -48,22 +63,23 @@ class LoadStore:
         self._progress = progress
 
     def next_turn(self, peer: int) -> int:
-        self.posted[peer] += 1
-        return self.posted[peer] - 1
+        turn = self.posted[peer]
+        self.posted[peer] = turn + 1
+        return turn
 
     def store(self, peer: int, window: int, index: int, data: bytes) -> None:
-        self._send(peer, _STORE, self.next_turn(peer), 0, window, index, data)
+        self._send(peer, _Kind.STORE, turn=self.next_turn(peer), window=window, index=index, data=data)
 
     def load(self, peer: int, window: int, index: int) -> asyncio.Future[memoryview]:
         request, future = self._accesses.expect([peer], window, index)
-        self._send(peer, _LOAD, self.posted[peer], request, window, index)
+        self._send(peer, _Kind.LOAD, turn=self.posted[peer], request=request, window=window, index=index)
         return future
 
     def fence(self, peer: int) -> asyncio.Future[memoryview]:
-        """Ends once everything posted to `peer` so far has acted."""
-        request, future = self._accesses.expect([peer], 0, 0)
+        """The future ends once everything posted to `peer` so far has acted."""
+        request, future = self._accesses.expect([peer], window=0, index=0)
         self.fenced[peer] = self.posted[peer]
-        self._send(peer, _FENCE, self.posted[peer], request, 0, 0)
+        self._send(peer, _Kind.FENCE, turn=self.posted[peer], request=request)
         return future
 
     def unconfirmed(self) -> list[int]:
@@ -71,47 +87,74 @@ class LoadStore:
         return [peer for peer, count in self.posted.items() if count > self._confirmed[peer]]
 
     def _send(
-        self, peer: int, kind: int, turn: int, request: int, window: int, index: int, data: bytes = b""
+        self,
+        peer: int,
+        kind: _Kind,
+        *,
+        turn: int = 0,
+        request: int = 0,
+        window: int = 0,
+        index: int = 0,
+        data: bytes = b"",
     ) -> None:
         command = _COMMAND.pack(kind, len(data), turn, request, window, index) + data
         self._link.send_commands(Commands(peer, memoryview(command)))
 
     def on_commands(self, item: Commands) -> None:
         peer = item.peer
-        at = 0
         is_admitted = self._context.fabric.tenancy.admits(peer, self._context.address)
+        kind: _Kind
+        at = 0
         while at < len(item.commands):
             kind, size, turn, request, window, index = _COMMAND.unpack_from(item.commands, at)
-            at += _COMMAND.size + size
-            data = item.commands[at - size : at]
-            if not is_admitted and kind != _REFUSAL:
-                self._context.counters.partition_refusals += 1
-                if kind in (_LOAD, _FENCE):
-                    self._send(peer, _REFUSAL, 0, request, 0, 0, foreign_key(self._context, peer).encode())
-            elif kind == _STORE:
-                self._sequencer.in_turn(peer, turn, partial(self._apply_store, peer, window, index, data))
-            elif kind in (_LOAD, _FENCE):
-                self._sequencer.after(
-                    peer, turn, partial(self._answer, peer, kind, turn, request, window, index)
-                )
-            elif kind == _ANSWER:
-                self._confirmed[peer] = max(self._confirmed[peer], turn)
-                self._accesses.answer(peer, request, data)
-            else:
-                self._accesses.answer(peer, request, NO_BYTES, bytes(data).decode())
+            at += _COMMAND.size
+            data = item.commands[at : at + size]
+            at += size
+            if not is_admitted and kind != _Kind.REFUSAL:
+                self._refuse_another_job(peer, kind, request)
+                continue
+            match kind:
+                case _Kind.STORE:
+                    self._sequencer.in_turn(peer, turn, partial(self._serve_store, peer, window, index, data))
+                case _Kind.LOAD:
+                    serve = partial(self._serve_load, peer, turn, request, window=window, index=index)
+                    self._sequencer.after(peer, turn, serve)
+                case _Kind.FENCE:
+                    self._sequencer.after(peer, turn, partial(self._serve_fence, peer, turn, request))
+                case _Kind.ANSWER:
+                    self._confirmed[peer] = max(self._confirmed[peer], turn)
+                    self._accesses.answer(peer, request, data)
+                case _Kind.REFUSAL:
+                    self._accesses.answer(peer, request, refusal=bytes(data).decode())
+                case _:
+                    assert_never(kind)
 
-    def _apply_store(self, peer: int, window: int, index: int, data: memoryview) -> None:
+    def _refuse_another_job(self, peer: int, kind: _Kind, request: int) -> None:
+        self._context.counters.partition_refusals += 1
+        if kind in (_Kind.LOAD, _Kind.FENCE):
+            self._refuse(peer, request, foreign_key(self._context, peer))
+
+    def _refuse(self, peer: int, request: int, reason: str) -> None:
+        self._send(peer, _Kind.REFUSAL, request=request, data=reason.encode())
+
+    def _serve_store(self, peer: int, window: int, index: int, data: memoryview) -> None:
         try:
             bytes_of(self._memory.span(window, index, 1, write=True))[:] = data
             self._progress.was_sent_here(data, window, index)
         except AccessError as refusal:
             self._refusals[peer] = str(refusal)
 
-    def _answer(self, peer: int, kind: int, turn: int, request: int, window: int, index: int) -> None:
+    def _serve_load(self, peer: int, turn: int, request: int, *, window: int, index: int) -> None:
         try:
-            if kind == _FENCE and peer in self._refusals:
-                raise AccessError(self._refusals.pop(peer))
-            value = self._memory.span(window, index, 1, write=False).tobytes() if kind == _LOAD else b""
-            self._send(peer, _ANSWER, turn, request, 0, 0, value)
+            value = self._memory.span(window, index, 1, write=False).tobytes()
         except AccessError as refusal:
-            self._send(peer, _REFUSAL, 0, request, 0, 0, str(refusal).encode())
+            self._refuse(peer, request, str(refusal))
+        else:
+            self._send(peer, _Kind.ANSWER, turn=turn, request=request, data=value)
+
+    def _serve_fence(self, peer: int, turn: int, request: int) -> None:
+        """A fence is how the initiator learns that one of its posted accesses was refused."""
+        if peer in self._refusals:
+            self._refuse(peer, request, self._refusals.pop(peer))
+        else:
+            self._send(peer, _Kind.ANSWER, turn=turn, request=request)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -18,7 +20,16 @@ from fabriclab.nodes.services.rma.sequencer import Sequencer
 from fabriclab.numerics.dtypes import Array, bytes_of, snapshot
 
 
-class Server:
+@dataclass(slots=True)
+class _GroupPuts:
+    """One peer's puts to a group's address. Each may come twice: through the engines, and directly."""
+
+    # Every put with a lower number is over, and so is each of `acted`.
+    oldest: int = 0
+    acted: set[int] = field(default_factory=set)
+
+
+class RmaTarget:
     def __init__(
         self, memory: Memory, transfers: Transfers, sequencer: Sequencer, progress: Progress
     ) -> None:
@@ -26,20 +37,20 @@ class Server:
         self._transfers = transfers
         self._sequencer = sequencer
         self._progress = progress
-        # Why a peer's posted access was refused. Its next flush hears of it.
+        # By peer: why a posted access was refused. Its next flush hears of it.
         self.refusals: dict[int, str] = {}
-        # Per peer: its puts to a group's address that have acted, and the number below which all have.
-        self._copies: dict[int, tuple[set[int], int]] = {}
+        self._group_puts: defaultdict[int, _GroupPuts] = defaultdict(_GroupPuts)
         transfers.accept(Put, self._open_put)
         transfers.accept(Get, partial(self._stage, self._get))
         transfers.accept(FetchAdd, partial(self._stage, self._atomic))
         transfers.accept(CompareSwap, partial(self._stage, self._atomic))
 
     def _open_put(self, peer: int, put: Put, size: int) -> Landing:
+        """A plain put whose turn has come lands straight in the window. Any other is staged."""
         if put.oldest is not None and self._has_acted(peer, put.number, put.oldest):
             return Landing(None, lambda: None)
-        plain = len(put.spans) == 1 and not put.fp8 and not put.posted
-        if not plain or not self._sequencer.has_done(peer, put.after):
+        is_plain = len(put.spans) == 1 and not put.fp8 and not put.posted
+        if not is_plain or not self._sequencer.has_done(peer, put.after):
             return self._stage(self._put, peer, put, size)
         try:
             (target,), flag = self._targets(put)
@@ -47,18 +58,19 @@ class Server:
             return Landing(None, partial(self._transfers.send, peer, Reply(put.number, str(refusal))))
 
         def landed() -> None:
-            self._signal(put, flag, bytes_of(target))
+            self._complete(put, flag, bytes_of(target))
             if put.oldest is not None:
-                self._copies[peer][0].add(put.number)
+                self._group_puts[peer].acted.add(put.number)
             self._transfers.send(peer, Reply(put.number))
 
         return Landing(bytes_of(target), landed)
 
     def _has_acted(self, peer: int, number: int, oldest: int) -> bool:
-        acted, floor = self._copies.get(peer, (set(), 0))
-        if oldest > floor or peer not in self._copies:
-            acted, floor = self._copies[peer] = {each for each in acted if each >= oldest}, oldest
-        return number < floor or number in acted
+        puts = self._group_puts[peer]
+        if oldest > puts.oldest:
+            puts.oldest = oldest
+            puts.acted = {acted for acted in puts.acted if acted >= oldest}
+        return number < puts.oldest or number in puts.acted
 
     def _stage(self, act: Callable[..., memoryview], peer: int, request: Request, size: int) -> Landing:
         """Holds the payload until it is whole and its turn has come."""
@@ -81,38 +93,41 @@ class Server:
         return Landing(payload, partial(schedule, peer, request.after, serve))
 
     def _targets(self, put: Put) -> tuple[list[Array], Array | None]:
-        """Every range is checked before the first byte is written."""
+        """The put's ranges, and its signal's element. All are checked before the first byte is written."""
         targets = [self._memory.span(put.window, *span, write=True) for span in put.spans]
-        return targets, self._memory.span(
-            put.signal.window, put.signal.index, 1, write=True
-        ) if put.signal else None
+        if put.signal is None:
+            return targets, None
+        return targets, self._memory.span(put.signal.window, put.signal.index, 1, write=True)
 
     def _put(self, put: Put, payload: memoryview) -> memoryview:
         targets, flag = self._targets(put)
         if targets:
-            arrived = tensors.unpack(payload, (count for _, count in put.spans), targets[0].dtype, put.fp8)
+            counts = [count for _, count in put.spans]
+            arrived = tensors.unpack(payload, counts, targets[0].dtype, put.fp8)
             for target, tensor in zip(targets, arrived, strict=True):
                 target[:] = tensor
-        self._signal(put, flag, payload)
+        self._complete(put, flag, payload)
         return NO_BYTES
 
-    def _signal(self, put: Put, flag: Array | None, data: memoryview) -> None:
+    def _complete(self, put: Put, flag: Array | None, data: memoryview) -> None:
         if put.signal and flag is not None:
             _add(flag, put.signal.addend)
-        self._progress.was_sent_here(data, put.window, *(index for index, _ in put.spans[:1]))
+        first_index = [index for index, _ in put.spans[:1]]
+        self._progress.was_sent_here(data, put.window, *first_index)
 
     def _get(self, get: Get, _: memoryview) -> memoryview:
-        return tensors.pack(
-            [self._memory.span(get.window, *span, write=False) for span in get.spans], get.fp8
-        )
+        sources = [self._memory.span(get.window, *span, write=False) for span in get.spans]
+        return tensors.pack(sources, get.fp8)
 
     def _atomic(self, atomic: FetchAdd | CompareSwap, operands: memoryview) -> memoryview:
         cell = self._memory.span(atomic.window, *atomic.spans[0], write=True)
         old = snapshot(cell)
         if isinstance(atomic, FetchAdd):
             _add(cell, operands)
-        elif old == operands[: len(old)]:
-            bytes_of(cell)[:] = operands[len(old) :]
+        else:
+            expected = operands[: len(old)]
+            if old == expected:
+                bytes_of(cell)[:] = operands[len(old) :]
         return old
 
 

@@ -13,15 +13,21 @@ from fabriclab.numerics.dtypes import Array, DType, snapshot
 
 def pack(tensors: Iterable[Array], compressed: bool) -> memoryview:
     """A copy, which nothing writes to afterwards."""
-    return joined([snapshot(fp8.compress(each.reshape(1, -1)) if compressed else each) for each in tensors])
+    if compressed:
+        tensors = (fp8.compress(tensor.reshape(1, -1)) for tensor in tensors)
+    return joined([snapshot(tensor) for tensor in tensors])
 
 
 def unpack(payload: memoryview, counts: Iterable[int], dtype: DType, compressed: bool) -> list[Array]:
     tensors = []
     at = 0
     for count in counts:
-        size = fp8.packed_size(count) if compressed else count * dtype.itemsize
-        raw = np.frombuffer(payload[at : at + size], np.uint8 if compressed else dtype)
-        tensors.append(fp8.expand(raw[None], count, dtype)[0] if compressed else raw)
+        if compressed:
+            size = fp8.packed_size(count)
+            packed = np.frombuffer(payload[at : at + size], np.uint8)
+            tensors.append(fp8.expand(packed[None], count, dtype)[0])
+        else:
+            size = count * dtype.itemsize
+            tensors.append(np.frombuffer(payload[at : at + size], dtype))
         at += size
     return tensors

@@ -1,4 +1,8 @@
-"""The receiving side of messages: letters are matched by group, sender and tag, in the order sent."""
+"""The receiving side of messages, which are matched by group, sender and tag, in the order sent.
+
+As in MPI there are two queues: posted receives that wait for a message, and unexpected messages that wait for
+a receive. An eager message brings its data along. The data of a rendezvous is asked for once it is matched.
+"""
 
 from __future__ import annotations
 
@@ -19,58 +23,62 @@ from fabriclab.nodes.services.base.waits import Waits, resolve
 from fabriclab.nodes.services.sendrecv.send import ALLOWANCE
 from fabriclab.numerics.dtypes import Array, bytes_of, dtype_named
 
-T = TypeVar("T", "_Incoming", "_Reader")
-# Group, tag, and the sender or None for any.
-_Box = tuple[int, int, int | None]
+_CREDIT_RETURN_BYTES = ALLOWANCE // 4
+
+T = TypeVar("T", "_Incoming", "_PostedReceive")
+# What a receive matches: the group, the tag, and the sender or None for any.
+_Pattern = tuple[int, int, int | None]
 
 
 @dataclass(slots=True, eq=False)
 class _Incoming:
     peer: int
-    letter: SendHeader
-    # Its place in the order of matching, which it keeps if a reader gives it back.
+    header: SendHeader
+    # Its place in the order of matching, which it keeps if a cancelled receive gives it back.
     serial: int = 0
     # None until its data is asked for.
     array: Array | None = None
-    whole: bool = False
-    reader: _Reader | None = None
+    is_whole: bool = False
+    posted: _PostedReceive | None = None
 
     @property
-    def boxes(self) -> tuple[_Box, _Box]:
-        return (self.letter.group, self.letter.tag, self.peer), (self.letter.group, self.letter.tag, None)
+    def patterns(self) -> tuple[_Pattern, _Pattern]:
+        """The two that match it: the one with its sender, and the wildcard."""
+        header = self.header
+        return (header.group, header.tag, self.peer), (header.group, header.tag, None)
 
 
 @dataclass(slots=True, eq=False)
-class _Reader:
+class _PostedReceive:
     serial: int
     future: asyncio.Future[None]
-    claim: _Incoming | None = None
+    message: _Incoming | None = None
 
 
 class _Queues(Generic[T]):
-    """A queue per box, oldest first, from which any item can be taken out."""
+    """A queue for each pattern, oldest first, from which any item can be taken out."""
 
     def __init__(self) -> None:
-        self._queues: dict[_Box, dict[T, None]] = {}
+        self._queues: dict[_Pattern, dict[T, None]] = {}
 
-    def add(self, box: _Box, item: T) -> None:
-        queue = self._queues.setdefault(box, {})
-        overdue = queue and next(reversed(queue)).serial > item.serial
+    def add(self, pattern: _Pattern, item: T) -> None:
+        queue = self._queues.setdefault(pattern, {})
+        is_out_of_order = queue and next(reversed(queue)).serial > item.serial
         queue[item] = None
-        if overdue:
-            self._queues[box] = dict.fromkeys(sorted(queue, key=lambda each: each.serial))
+        if is_out_of_order:
+            self._queues[pattern] = dict.fromkeys(sorted(queue, key=lambda each: each.serial))
 
     def drop_group(self, group: int) -> None:
-        self._queues = {box: queue for box, queue in self._queues.items() if box[0] != group}
+        self._queues = {pattern: queue for pattern, queue in self._queues.items() if pattern[0] != group}
 
-    def first(self, box: _Box) -> T | None:
-        return next(iter(self._queues.get(box, ())), None)
+    def first(self, pattern: _Pattern) -> T | None:
+        return next(iter(self._queues.get(pattern, ())), None)
 
-    def discard(self, box: _Box, item: T) -> None:
-        queue = self._queues.get(box, {})
+    def discard(self, pattern: _Pattern, item: T) -> None:
+        queue = self._queues.get(pattern, {})
         queue.pop(item, None)
         if not queue:
-            self._queues.pop(box, None)
+            self._queues.pop(pattern, None)
 
 
 class Inbox:
@@ -79,108 +87,114 @@ class Inbox:
         self._waits = waits
         self._progress = progress
         self._serials = itertools.count(1)
+        # By sender: the messages that have been offered for matching, and the allowance that is owed.
         self._admitted: Counter[int] = Counter()
-        self._refunds: Counter[int] = Counter()
-        # By sender and number: letters that overtook an earlier one, and those whose data is on its way.
+        self._credit_owed: Counter[int] = Counter()
+        # By sender and number: messages that overtook an earlier one, and those whose data is on its way.
         self._early: dict[tuple[int, int], _Incoming] = {}
         self._asked_for: dict[tuple[int, int | None], _Incoming] = {}
-        self._letters: _Queues[_Incoming] = _Queues()
-        self._readers: _Queues[_Reader] = _Queues()
+        self._unexpected: _Queues[_Incoming] = _Queues()
+        self._posted: _Queues[_PostedReceive] = _Queues()
         self._closed = RecentKeys()
-        transfers.accept(SendHeader, self._open_letter)
-        transfers.accept(RendezvousData, self._open_enclosure)
+        transfers.accept(SendHeader, self._open_header)
+        transfers.accept(RendezvousData, self._open_rendezvous_data)
 
     async def receive(self, group: int, peer: int | None, tag: int) -> tuple[int, Array]:
         """The sender and its array. A wait that is cancelled or fails takes nothing."""
-        box = (group, tag, peer)
-        reader = _Reader(next(self._serials), self._waits.new_future())
-        if incoming := self._letters.first(box):
-            for each in incoming.boxes:
-                self._letters.discard(each, incoming)
-            self._pair(reader, incoming)
+        pattern = (group, tag, peer)
+        posted = _PostedReceive(next(self._serials), self._waits.new_future())
+        if incoming := self._unexpected.first(pattern):
+            for matching in incoming.patterns:
+                self._unexpected.discard(matching, incoming)
+            self._match(posted, incoming)
         else:
-            self._readers.add(box, reader)
+            self._posted.add(pattern, posted)
         try:
             sender = "any rank" if peer is None else f"rank {self._waits.rank_of(peer)}"
-            await self._waits.on(
-                reader.future, f"recv from {sender} with tag {tag}", None if peer is None else (peer,)
-            )
+            peers = None if peer is None else (peer,)
+            await self._waits.on(posted.future, f"recv from {sender} with tag {tag}", peers)
         except BaseException:
-            self._readers.discard(box, reader)
-            if reader.claim:
-                self._offer(reader.claim)
+            self._posted.discard(pattern, posted)
+            if posted.message:
+                self._offer(posted.message)
             raise
-        assert reader.claim and reader.claim.array is not None
-        self._refund(reader.claim)
-        return reader.claim.peer, reader.claim.array
+        assert posted.message and posted.message.array is not None
+        self._return_credit(posted.message)
+        return posted.message.peer, posted.message.array
 
     def close(self, group: int) -> None:
         """Drops the multicasts to a collective that has been finished some other way."""
         self._closed.add(group)
-        self._letters.drop_group(group)
+        self._unexpected.drop_group(group)
 
-    def _open_letter(self, peer: int, letter: SendHeader, _size: int) -> Landing:
-        if letter.number is None and letter.group in self._closed:
+    def _open_header(self, peer: int, header: SendHeader, _size: int) -> Landing:
+        if header.number is None and header.group in self._closed:
             return Landing(None, lambda: None)
-        incoming = _Incoming(peer, letter)
-        landing = self._landing(incoming) if letter.enclosed else Landing(None, lambda: None)
-        if letter.number is None:
+        incoming = _Incoming(peer, header)
+        landing = self._landing(incoming) if header.is_eager else Landing(None, lambda: None)
+        if header.number is None:
             self._offer(incoming)
             return landing
-        self._early[peer, letter.number] = incoming
+        self._early[peer, header.number] = incoming
         while in_turn := self._early.pop((peer, self._admitted[peer]), None):
             self._admitted[peer] += 1
             self._offer(in_turn)
         return landing
 
-    def _open_enclosure(self, peer: int, enclosure: RendezvousData, _size: int) -> Landing:
-        return self._landing(self._asked_for.pop((peer, enclosure.letter)))
+    def _open_rendezvous_data(self, peer: int, data: RendezvousData, _size: int) -> Landing:
+        return self._landing(self._asked_for.pop((peer, data.number)))
 
     def _landing(self, incoming: _Incoming) -> Landing:
         if incoming.array is None:
-            incoming.array = np.empty(incoming.letter.shape, dtype_named(incoming.letter.dtype))
+            incoming.array = np.empty(incoming.header.shape, dtype_named(incoming.header.dtype))
         memory = bytes_of(incoming.array)
         return Landing(memory, partial(self._landed, incoming, memory))
 
     def _landed(self, incoming: _Incoming, memory: memoryview) -> None:
-        incoming.whole = True
+        incoming.is_whole = True
         self._progress.was_sent_here(memory, incoming.peer)
-        if incoming.reader:
-            resolve(incoming.reader.future, None)
+        if incoming.posted:
+            resolve(incoming.posted.future, None)
 
     def _offer(self, incoming: _Incoming) -> None:
-        """Gives a letter to the reader that has waited longest, or keeps it."""
-        incoming.reader = None
+        """Gives a message to the posted receive that has waited longest, or keeps it."""
+        incoming.posted = None
         incoming.serial = incoming.serial or next(self._serials)
-        waiting = [(reader, box) for box in incoming.boxes if (reader := self._first_reader(box))]
+        waiting = []
+        for pattern in incoming.patterns:
+            if posted := self._first_posted(pattern):
+                waiting.append((posted, pattern))
         if waiting:
-            reader, box = min(waiting, key=lambda pair: pair[0].serial)
-            self._readers.discard(box, reader)
-            self._pair(reader, incoming)
+            posted, pattern = min(waiting, key=lambda pair: pair[0].serial)
+            self._posted.discard(pattern, posted)
+            self._match(posted, incoming)
         else:
-            for box in incoming.boxes:
-                self._letters.add(box, incoming)
+            for pattern in incoming.patterns:
+                self._unexpected.add(pattern, incoming)
 
-    def _first_reader(self, box: _Box) -> _Reader | None:
-        while (reader := self._readers.first(box)) and reader.future.done():
-            self._readers.discard(box, reader)
-        return reader
+    def _first_posted(self, pattern: _Pattern) -> _PostedReceive | None:
+        """Receives that were cancelled or have failed are dropped on the way."""
+        while posted := self._posted.first(pattern):
+            if not posted.future.done():
+                return posted
+            self._posted.discard(pattern, posted)
+        return None
 
-    def _pair(self, reader: _Reader, incoming: _Incoming) -> None:
-        reader.claim = incoming
-        incoming.reader = reader
-        letter = incoming.letter
-        if incoming.whole:
-            resolve(reader.future, None)
+    def _match(self, posted: _PostedReceive, incoming: _Incoming) -> None:
+        posted.message = incoming
+        incoming.posted = posted
+        header = incoming.header
+        if incoming.is_whole:
+            resolve(posted.future, None)
         elif incoming.array is None:
-            assert letter.number is not None
-            incoming.array = np.empty(letter.shape, dtype_named(letter.dtype))
-            self._asked_for[incoming.peer, letter.number] = incoming
-            self._transfers.send(incoming.peer, ClearToSend(letter.number))
+            assert header.number is not None
+            incoming.array = np.empty(header.shape, dtype_named(header.dtype))
+            self._asked_for[incoming.peer, header.number] = incoming
+            self._transfers.send(incoming.peer, ClearToSend(header.number))
 
-    def _refund(self, incoming: _Incoming) -> None:
+    def _return_credit(self, incoming: _Incoming) -> None:
         # The pair point at each other, which would keep the array alive until the collector runs.
-        incoming.reader = None
-        self._refunds[incoming.peer] += incoming.letter.charge
-        if self._refunds[incoming.peer] >= ALLOWANCE // 4:
-            self._transfers.send(incoming.peer, CreditReturn(self._refunds.pop(incoming.peer)))
+        incoming.posted = None
+        self._credit_owed[incoming.peer] += incoming.header.charge
+        if self._credit_owed[incoming.peer] >= _CREDIT_RETURN_BYTES:
+            self._transfers.send(incoming.peer, CreditReturn(self._credit_owed.pop(incoming.peer)))

@@ -17,7 +17,8 @@ from fabriclab.numerics.dtypes import Array, name_of, snapshot
 EAGER_BYTES = 64 * 2**10
 # The most that one sender's unreceived messages take of a receiver's memory.
 ALLOWANCE = 4 * 2**20
-_BYTES_PER_LETTER = 64
+# What a message takes of that beyond its data.
+_BYTES_PER_MESSAGE = 64
 
 
 class Outbox:
@@ -28,12 +29,13 @@ class Outbox:
         self.preparing = DelayLine(context)
         self._transfers = transfers
         self._waits = waits
+        # By peer: the messages sent, and the part of the allowance that is in use.
         self._sent: Counter[int] = Counter()
         self._charged: Counter[int] = Counter()
-        # By peer and letter number.
-        self._held: dict[tuple[int, int], tuple[memoryview, asyncio.Future[None]]] = {}
-        transfers.accept_note(ClearToSend, self._proceed)
-        transfers.accept_note(CreditReturn, self._refund)
+        # By peer and number: the messages that wait for a `ClearToSend`.
+        self._rendezvous: dict[tuple[int, int], tuple[memoryview, asyncio.Future[None]]] = {}
+        transfers.accept_note(ClearToSend, self._on_clear_to_send)
+        transfers.accept_note(CreditReturn, self._on_credit_return)
 
     def post(self, group: int, peer: int, tag: int, array: Array, *, expected: bool) -> asyncio.Future[None]:
         """Sends a copy of `array`. The future ends when the peer's NIC has all of it.
@@ -43,40 +45,46 @@ class Outbox:
         number = self._sent[peer]
         data = snapshot(array)
         future = self._waits.new_future()
-        letter = SendHeader(number, group, tag, name_of(array.dtype), array.shape)
+        header = SendHeader(number, group, tag, name_of(array.dtype), array.shape)
         self._sent[peer] += 1
         if not expected:
-            charge = len(data) + _BYTES_PER_LETTER
-            letter.enclosed = len(data) <= EAGER_BYTES and self._charged[peer] + charge <= ALLOWANCE
-            letter.charge = charge if letter.enclosed else 0
-            self._charged[peer] += letter.charge
-        if letter.enclosed:
-            send = partial(
-                self._transfers.send, peer, letter, data, partial(self._waits.settle, future, peer)
-            )
-            if expected and self._software.step:
-                self.preparing.at(self._clock.now + self._software.of(self._software.step, len(data)), send)
-            else:
-                send()
+            self._choose_protocol(peer, header, len(data))
+        if not header.is_eager:
+            self._rendezvous[peer, number] = (data, future)
+            self._transfers.send(peer, header)
+            return future
+        on_settled = partial(self._waits.settle, future, peer)
+        send = partial(self._transfers.send, peer, header, data, on_settled)
+        if expected and self._software.step:
+            self.preparing.at(self._clock.now + self._software.of(self._software.step, len(data)), send)
         else:
-            self._held[peer, number] = (data, future)
-            self._transfers.send(peer, letter)
+            send()
         return future
+
+    def _choose_protocol(self, peer: int, header: SendHeader, size: int) -> None:
+        """A message is eager if it is small and fits the allowance, from which it then takes its share."""
+        charge = size + _BYTES_PER_MESSAGE
+        header.is_eager = size <= EAGER_BYTES and self._charged[peer] + charge <= ALLOWANCE
+        if header.is_eager:
+            header.charge = charge
+            self._charged[peer] += charge
 
     def multicast(self, group: int, trees: list[Tree], tag: int, array: Array) -> None:
         """Sends one copy up, which the engines bring to every member of the trees."""
-        letter = SendHeader(None, group, tag, name_of(array.dtype), array.shape)
-        self._transfers.multicast(trees, letter, snapshot(array))
+        header = SendHeader(None, group, tag, name_of(array.dtype), array.shape)
+        self._transfers.multicast(trees, header, snapshot(array))
 
     def on_unreachable(self, peer: int) -> None:
-        for key in [key for key in self._held if key[0] == peer]:
-            self._waits.settle(self._held.pop(key)[1], peer, False)
+        numbers = [number for to, number in self._rendezvous if to == peer]
+        for number in numbers:
+            _, future = self._rendezvous.pop((peer, number))
+            self._waits.settle(future, peer, delivered=False)
 
-    def _proceed(self, peer: int, proceed: ClearToSend) -> None:
-        if held := self._held.pop((peer, proceed.letter), None):
-            self._transfers.send(
-                peer, RendezvousData(proceed.letter), held[0], partial(self._waits.settle, held[1], peer)
-            )
+    def _on_clear_to_send(self, peer: int, clear: ClearToSend) -> None:
+        if waiting := self._rendezvous.pop((peer, clear.number), None):
+            data, future = waiting
+            on_settled = partial(self._waits.settle, future, peer)
+            self._transfers.send(peer, RendezvousData(clear.number), data, on_settled)
 
-    def _refund(self, peer: int, refund: CreditReturn) -> None:
-        self._charged[peer] -= refund.amount
+    def _on_credit_return(self, peer: int, credit: CreditReturn) -> None:
+        self._charged[peer] -= credit.amount

@@ -10,8 +10,7 @@ from fabriclab.nodes.collectives import switch
 from fabriclab.nodes.nic import multicast as nic_multicast
 from fabriclab.nodes.program import algorithms
 from fabriclab.nodes.services.rma import sequencer
-from fabriclab.nodes.services.sendrecv import receive as inbox
-from fabriclab.nodes.services.sendrecv import send as outbox
+from fabriclab.nodes.services.sendrecv import receive, send
 from fabriclab.switchd.engine import multicast, slots
 from fabriclab.transport import sender
 from tests.nodes.services import test_load_store as stores
@@ -41,12 +40,12 @@ def test_without_packing_every_store_takes_a_frame(fabric, monkeypatch):
 
 
 def test_without_numbers_messages_pass_each_other(fabric, monkeypatch):
-    real = inbox.Inbox._open_letter
+    real = receive.Inbox._open_header
 
-    def by_arrival(self, peer, letter, size):
-        if letter.enclosed:
-            letter.number = None
-        return real(self, peer, letter, size)
+    def by_arrival(self, peer, header, size):
+        if header.is_eager:
+            header.number = None
+        return real(self, peer, header, size)
 
     async def main(xpu):
         for number in range(30):
@@ -57,19 +56,19 @@ def test_without_numbers_messages_pass_each_other(fabric, monkeypatch):
         return returned(fabric.run("plain", main, ranks=2, set=messages.SPRAYED))[0]
 
     assert order() == list(range(30))
-    monkeypatch.setattr(inbox.Inbox, "_open_letter", by_arrival)
+    monkeypatch.setattr(receive.Inbox, "_open_header", by_arrival)
     mixed = order()
     assert mixed != sorted(mixed) == list(range(30))
 
 
 def test_without_rendezvous_a_large_message_lands_unasked(fabric, monkeypatch):
     assert messages.bytes_pushed_at_a_deaf_rank(fabric, 2**20, 1) < 1000
-    monkeypatch.setattr(outbox, "EAGER_BYTES", 2**40)
+    monkeypatch.setattr(send, "EAGER_BYTES", 2**40)
     assert messages.bytes_pushed_at_a_deaf_rank(fabric, 2**20, 1) > 2**20
 
 
 def test_without_the_allowance_small_messages_fill_the_receiver(fabric, monkeypatch):
-    monkeypatch.setattr(outbox, "ALLOWANCE", 2**40)
+    monkeypatch.setattr(send, "ALLOWANCE", 2**40)
     assert messages.bytes_pushed_at_a_deaf_rank(fabric, 2**16, 128) > 2 * messages.ALLOWANCE
 
 
@@ -81,7 +80,7 @@ def test_without_the_copy_a_change_reaches_the_receiver(fabric, monkeypatch):
         return int((await xpu.recv(1 - xpu.rank))[0])
 
     assert returned(fabric.run("plain", main, ranks=2, workers=0)) == [1, 1]
-    monkeypatch.setattr(outbox, "snapshot", memoryview)
+    monkeypatch.setattr(send, "snapshot", memoryview)
     assert returned(fabric.run("plain", main, ranks=2, workers=0)) == [2, 2]
 
 
