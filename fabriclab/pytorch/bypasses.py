@@ -36,6 +36,6 @@ def _for_a_child(environment: Mapping[str, str], launch: Launch) -> dict[str, st
     return {
         "PYTHONPATH": os.pathsep.join([ours, *theirs]),
         sitecustomize.REFUSALS: launch.refusals,
-        # For a child that skips our file, as `python -I` does. Gloo knows no such transport, and fails.
+        # This stops a child that skips our file, as `python -I` does: Gloo knows no such transport.
         "GLOO_DEVICE_TRANSPORT": "fabriclab",
     }

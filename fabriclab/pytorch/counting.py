@@ -9,26 +9,29 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from fabriclab.pytorch.line import Line
+from fabriclab.pytorch.xpu_connection import XpuConnection
 
 _aten = torch.ops.aten
+# Among the arguments of a fused encoder layer that follow its input: the first feed-forward weight.
+_FEED_FORWARD_WEIGHT = 13
 
 
 def _attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
-    """Its four projections, and its two products."""
+    """Multi-head attention has four projections and two products."""
     width = query.shape[-1]
     return int(4 * width * (query.numel() + key.numel()) + 4 * query.numel() * key.size(-2))
 
 
 def _encoder_layer(x: Any, *rest: Any, **_: Any) -> int:
-    return _attention(x, x) + int(4 * x.numel() * len(rest[13]))
+    hidden_width = len(rest[_FEED_FORWARD_WEIGHT])
+    return _attention(x, x) + int(4 * x.numel() * hidden_width)
 
 
 def _recurrent(x: Any, from_input: Any, from_state: Any, *_: Any, **__: Any) -> int:
     return int(2 * (x.numel() // x.shape[-1]) * (from_input.numel() + from_state.numel()))
 
 
-# Its own table has few of the CPU's kernels.
+# PyTorch's own table has few of the CPU's kernels.
 _FORMULAS = flop_registry | {
     _aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
         _aten._scaled_dot_product_flash_attention
@@ -50,9 +53,9 @@ class Counting(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, xpu: XpuConnection) -> None:
         super().__init__()
-        self._line = line
+        self._xpu = xpu
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -65,11 +68,12 @@ class Counting(TorchDispatchMode):
             return NotImplemented
         formula = _FORMULAS.get(getattr(operator, "_overloadpacket", None))
         if formula is None and torch.is_inference_mode_enabled():
-            # There, linear and its like arrive whole, where otherwise their products would.
+            # In inference mode, linear and its like arrive whole, and not as the products that they make.
             with self:
-                if (parts := operator.decompose(*args, **kwargs)) is not NotImplemented:
-                    return parts
+                decomposed = operator.decompose(*args, **kwargs)
+            if decomposed is not NotImplemented:
+                return decomposed
         result = operator(*args, **kwargs)
         if formula and not (args[0].is_meta or args[0].is_nested):
-            self._line.operations += int(formula(*args, **kwargs, out_val=result))
+            self._xpu.operations += int(formula(*args, **kwargs, out_val=result))
         return result

@@ -27,16 +27,15 @@ _REMEDY = (
 
 
 class StaleCheckpoint(RuntimeError):
-    """No OSError, which a script would take for a missing file."""
+    """It is no OSError, which a script would take for a missing file."""
 
 
 def guard_files(repeat: Repeat) -> None:
     if repeat.first_run_started is None:
         _ReplayFiles(repeat).install()
     else:
-        sys.addaudithook(
-            functools.partial(_refuse_to_resume, range(repeat.first_run_started, repeat.started))
-        )
+        first_run = range(repeat.first_run_started, repeat.started)
+        sys.addaudithook(functools.partial(_refuse_to_resume, first_run))
 
 
 def _changed_at(path: Any, folder: int | None = None) -> int | None:
@@ -47,12 +46,12 @@ def _changed_at(path: Any, folder: int | None = None) -> int | None:
         status = os.stat(path, dir_fd=folder)
     except (OSError, ValueError):
         return None
-    if not stat.S_ISREG(status.st_mode) or not status.st_size or _NOT_THE_USERS.search(_whole(path)):
+    if not stat.S_ISREG(status.st_mode) or not status.st_size or _NOT_THE_USERS.search(_real_path(path)):
         return None
     return status.st_ctime_ns
 
 
-def _whole(path: Any) -> str:
+def _real_path(path: Any) -> str:
     return os.path.realpath(os.fsdecode(path))
 
 
@@ -62,7 +61,7 @@ def _refuse_to_resume(first_run: range, event: str, arguments: tuple[Any, ...]) 
     path, _, flags = arguments
     if not flags & (os.O_WRONLY | os.O_TRUNC) and (_changed_at(path) or 0) in first_run:
         raise StaleCheckpoint(
-            f"the drill's second run reads {_whole(path)}, which its first run wrote, "
+            f"the drill's second run reads {_real_path(path)}, which its first run wrote, "
             f"so the two would not take the same steps; {_REMEDY}"
         )
 
@@ -76,7 +75,8 @@ class _ReplayFiles:
         self._open = io.open
 
     def install(self) -> None:
-        builtins.open = io.open = self._open_a_copy
+        builtins.open = self._open_a_copy
+        io.open = self._open_a_copy
         os.replace = functools.partial(self._rename_to_a_copy, os.replace)
         os.rename = functools.partial(self._rename_to_a_copy, os.rename)
         # torch.save opens its file in C++.
@@ -87,7 +87,7 @@ class _ReplayFiles:
         sys.addaudithook(self._refuse_other_changes)
 
     def _redirect_safetensors(self, safetensors: Any) -> None:
-        """It opens its files in Rust."""
+        """safetensors opens its files in Rust."""
         save = safetensors.serialize_file
         load = safetensors.safe_open
 
@@ -101,13 +101,15 @@ class _ReplayFiles:
         safetensors.safe_open = load_a_copy
 
     def _is_kept(self, path: Any, folder: int | None = None) -> bool:
+        """Whether this is a file of the user's from before the replay."""
         changed = _changed_at(path, folder)
         return changed is not None and changed < self._started
 
     def _path_for(self, path: Any, mode: str) -> Any:
+        """What to open in place of `path`: the file itself, or its copy once it is to be written."""
         if "x" in mode or not self._is_kept(path):
             return path
-        copy = self._copies / f"{stable_hash(repr(_whole(path))):x}"
+        copy = self._copies / f"{stable_hash(repr(_real_path(path))):x}"
         if "w" in mode or copy.exists():
             return str(copy)
         if "a" not in mode and "+" not in mode:

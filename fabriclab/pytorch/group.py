@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from fabriclab.nodes.script.messages import POINT_TO_POINT
 from fabriclab.pytorch import tensors
-from fabriclab.pytorch.line import Line
 from fabriclab.pytorch.tensors import bytes_of, fill, layout_of, require_sizes
 from fabriclab.pytorch.work import AllOf, CallFailed, Work, untraced
+from fabriclab.pytorch.xpu_connection import XpuConnection
 
 BACKEND = "fabriclab"
 # In these calls the ranks' inputs may differ, or be missing, so each receiver checks what arrives.
@@ -23,11 +23,12 @@ Deliver = Callable[[list[bytes]], None]
 
 
 def _root(options: Any) -> int:
+    """The root in a call's options, which may also be the bare root, or None."""
     return int(getattr(options, "rootRank", options or 0))
 
 
 def _only(given: Tensors) -> Any:
-    """A group's methods also take a tensor, a root or an op bare."""
+    """The one tensor of a list. A group's methods may also be given that tensor bare."""
     if isinstance(given, torch.Tensor):
         return given
     if len(given) != 1:
@@ -36,7 +37,7 @@ def _only(given: Tensors) -> Any:
 
 
 def _into(outputs: Tensors, dtype: Any = None) -> Deliver:
-    """Off the root, nothing arrives."""
+    """Fills `outputs` with what has arrived. On a rank that is not the root, nothing may have."""
     return lambda parts: fill(outputs, parts[0], dtype) if parts else None
 
 
@@ -50,12 +51,13 @@ def _common_type(name: str, inputs: Tensors, outputs: Tensors) -> Any:
 
 @untraced
 class FabricGroup(dist.ProcessGroup):
-    supports_coalescing = supports_splitting = False
+    supports_coalescing = False
+    supports_splitting = False
     _device_types = (torch.device("cpu"),)
 
-    def __init__(self, line: Line, options: Any) -> None:
+    def __init__(self, xpu: XpuConnection, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
-        self._line = line
+        self._xpu = xpu
         self._store = options.store
         self._name = options.group_id
         self._description = ""
@@ -109,17 +111,20 @@ class FabricGroup(dist.ProcessGroup):
         if name not in _CHECKED_ON_ARRIVAL and not tensors.is_native(own_type):
             wire_type = dtype or torch.uint8
             detail = f"{detail} of {tensors.name_of(own_type)}".strip()
-        self._unended = [work for work in self._unended if not work.has_ended]
-        for work in self._unended[:]:
-            if any(tensors.overlap(output, each) for output in work.outputs for each in inputs):
-                work.wait()
+        self._wait_for_writers_of(inputs)
         call |= {"dtype": tensors.name_of(wire_type), "detail": detail, "ranks": self._ranks}
         data = [bytes_of(part, dtype) for part in parts]
-        work = Work(self._line, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
+        work = Work(self._xpu, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
         if name not in POINT_TO_POINT:
             self._unended.append(work)
             self._collectives += 1
         return work
+
+    def _wait_for_writers_of(self, inputs: Tensors) -> None:
+        self._unended = [work for work in self._unended if not work.has_ended]
+        for work in self._unended.copy():
+            if any(tensors.overlap(output, tensor) for output in work.outputs for tensor in inputs):
+                work.wait()
 
     def _reduce(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, **call: Any) -> Work:
         dtype, op = tensors.reducible(inputs[0].dtype, tensors.op_name(opts))
@@ -162,20 +167,21 @@ class FabricGroup(dist.ProcessGroup):
         return AllOf([self.allreduce([each], opts) for each in given])
 
     def reduce(self, given: Tensors, opts: Any) -> Work:
-        if (op := tensors.op_name(opts)) in tensors.BITWISE:
+        op = tensors.op_name(opts)
+        if op in tensors.BITWISE:
             return self._bitwise(_only(given), op, "gather", peer=opts.rootRank)
         return self._reduce("reduce", [_only(given)], given, opts, peer=opts.rootRank)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        parts = self._one_each(_only(inputs), "reduce_scatter")
+        parts = self._one_for_each_rank(_only(inputs), "reduce_scatter")
         output = _only(outputs)
         require_sizes([output], parts[self.rank()].numel(), "reduce_scatter")
         if len({each.numel() for each in parts}) == 1:
             return self._reduce("reduce_scatter", parts, outputs, opts)
         dtype, op = tensors.reducible(output.dtype, tensors.op_name(opts))
-        start, end = (
-            sum(each.numel() for each in parts[: self.rank() + more]) * dtype.itemsize for more in (0, 1)
-        )
+        # The fabric scatters only equal parts, so it reduces the whole, and each rank takes its own part.
+        start = sum(part.numel() for part in parts[: self.rank()]) * dtype.itemsize
+        end = start + output.numel() * dtype.itemsize
 
         def deliver(whole: list[bytes]) -> None:
             fill([output], whole[0][start:end], dtype)
@@ -198,7 +204,7 @@ class FabricGroup(dist.ProcessGroup):
         return self._start("broadcast", [given], given, _into(given), peer=_root(opts))
 
     def allgather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
-        parts = self._one_each(_only(outputs), "all_gather")
+        parts = self._one_for_each_rank(_only(outputs), "all_gather")
         if len({each.numel() for each in parts}) > 1:
             return self.alltoall(parts, [_only(given)] * self.size())
         require_sizes(parts, _only(given).numel(), "all_gather")
@@ -206,7 +212,7 @@ class FabricGroup(dist.ProcessGroup):
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
         layout = layout_of(given)
-        for of_rank in self._one_each(outputs, "all_gather_coalesced"):
+        for of_rank in self._one_for_each_rank(outputs, "all_gather_coalesced"):
             if layout_of(of_rank) != layout:
                 raise CallFailed(
                     f"CollectiveMismatch: all_gather_coalesced gives {layout}, "
@@ -225,7 +231,7 @@ class FabricGroup(dist.ProcessGroup):
         return AllOf([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)])
 
     def gather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any) -> Work:
-        parts = self._one_each(_only(outputs), "gather") if self.rank() == opts.rootRank else []
+        parts = self._one_for_each_rank(_only(outputs), "gather") if self.rank() == opts.rootRank else []
         require_sizes(parts, _only(given).numel(), "gather")
         return self._start("gather", [[_only(given)]], parts, _into(parts), peer=opts.rootRank)
 
@@ -235,7 +241,7 @@ class FabricGroup(dist.ProcessGroup):
         return self._start("gather", [[given]], parts, _into(parts), peer=opts.rootRank)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        parts = [self._one_each(_only(inputs), "scatter")] if self.rank() == opts.rootRank else []
+        parts = [self._one_for_each_rank(_only(inputs), "scatter")] if self.rank() == opts.rootRank else []
         if parts and len({each.numel() for each in parts[0]}) > 1:
             raise ValueError("scatter takes tensors of one size")
         output = _only(outputs)
@@ -248,8 +254,8 @@ class FabricGroup(dist.ProcessGroup):
             for output, data in zip(outputs, parts, strict=True):
                 fill([output], data)
 
-        expected = [each.nbytes for each in self._one_each(outputs, "all_to_all")]
-        parts = [[each] for each in self._one_each(inputs, "all_to_all")]
+        expected = [each.nbytes for each in self._one_for_each_rank(outputs, "all_to_all")]
+        parts = [[each] for each in self._one_for_each_rank(inputs, "all_to_all")]
         return self._start("alltoall", parts, outputs, deliver, expected=expected)
 
     def all_to_all_single(
@@ -267,7 +273,7 @@ class FabricGroup(dist.ProcessGroup):
         parts: Tensors = tensor.detach().split(list(rows) or [len(tensor) // self.size()] * self.size())
         return parts
 
-    def _one_each(self, parts: Tensors, name: str) -> Tensors:
+    def _one_for_each_rank(self, parts: Tensors, name: str) -> Tensors:
         if len(parts) != self.size():
             raise ValueError(f"{name} takes a list of {self.size()}, one for each rank, not of {len(parts)}")
         return parts

@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from fabriclab.pytorch.children.sitecustomize import IN_A_CHILD, refuse
 from fabriclab.pytorch.group import BACKEND, FabricGroup
-from fabriclab.pytorch.line import Line
 from fabriclab.pytorch.work import make_futures_wait_on
+from fabriclab.pytorch.xpu_connection import XpuConnection
 
 NO_CUDA = (
     "fabriclab runs ranks on the CPU, and an xPU is not a CUDA device; "
@@ -24,12 +24,23 @@ NO_CUDA = (
 )
 
 
-def redirect(line: Line) -> None:
-    launch = line.launch
+def redirect(xpu: XpuConnection) -> None:
+    _take_over_groups(xpu)
+    dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
+    dist.split_group = c10d.split_group = _split_group
+    torch.nn.parallel.DistributedDataParallel._register_builtin_comm_hook = _builtin_hook
+    torch.cuda.set_device = _set_device
+    make_futures_wait_on(xpu)
+    _mark_steps(xpu)
+
+
+def _take_over_groups(xpu: XpuConnection) -> None:
+    """Registers our backend, and has PyTorch use it for every group, with a rendezvous of our own."""
+    launch = xpu.launch
 
     def require_own_place(rank: int, size: int) -> None:
         """A rank's number is its xPU's place in the job, so under another it would get others' data."""
-        if not line.is_ours:
+        if not xpu.is_ours:
             refuse(IN_A_CHILD)
         if (rank, size) != (launch.rank, launch.size):
             raise ValueError(
@@ -43,7 +54,7 @@ def redirect(line: Line) -> None:
             require_own_place(members[options.group_rank], launch.size)
         else:
             require_own_place(options.group_rank, options.group_size)
-        return FabricGroup(line, options)
+        return FabricGroup(xpu, options)
 
     dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu"])
     make_group = c10d._new_process_group_helper
@@ -70,16 +81,10 @@ def redirect(line: Line) -> None:
     c10d._new_process_group_helper = make_ours
     c10d.rendezvous = meet
     dist.init_process_group = c10d.init_process_group = initialise_ours
-    dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
-    dist.split_group = c10d.split_group = _split_group
-    torch.nn.parallel.DistributedDataParallel._register_builtin_comm_hook = _builtin_hook
-    torch.cuda.set_device = _set_device
-    make_futures_wait_on(line)
-    _mark_steps(line)
 
 
 def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-    """Ours always names a rank that does not come."""
+    """A plain barrier will do, since ours always names a rank that does not come."""
     dist.barrier(group)
 
 
@@ -96,25 +101,26 @@ def _set_device(device: Any) -> None:
         raise RuntimeError(f"torch.cuda.set_device({device!r}) cannot work")
 
 
-def _mark_steps(line: Line) -> None:
+def _mark_steps(xpu: XpuConnection) -> None:
     """An optimiser that steps another inside its own step makes one step."""
     stepping: list[Any] = []
 
     def before(optimiser: Any, *_: Any) -> None:
-        # One that is there already was left by a step that raised.
-        del stepping[stepping.index(optimiser) if optimiser in stepping else len(stepping) :]
+        # An optimiser that is in the list already was left there by a step that raised.
+        if optimiser in stepping:
+            del stepping[stepping.index(optimiser) :]
         stepping.append(optimiser)
 
     def after(optimiser: Any, *_: Any) -> None:
         if stepping[:1] == [optimiser]:
             stepping.clear()
-            line.end_step()
+            xpu.end_step()
 
     make = torch.optim.Optimizer.__init__
 
     @functools.wraps(make)
     def make_and_note(*arguments: Any, **options: Any) -> None:
-        line.has_optimiser = True
+        xpu.has_optimiser = True
         make(*arguments, **options)
 
     torch.optim.Optimizer.__init__ = make_and_note

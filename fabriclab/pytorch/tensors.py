@@ -23,6 +23,7 @@ _NAMES = {
     torch.float64: "fp64",
 }
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+# On booleans held as 0 and 1, a sum is an OR and a product an AND.
 _AS_LOGIC = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
 BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 _MOST_LISTED = 4
@@ -33,7 +34,7 @@ def name_of(dtype: Any) -> str:
 
 
 def is_native(dtype: Any) -> bool:
-    """Any other type is moved as its bytes."""
+    """Whether the fabric knows this type. Any other is moved as its bytes."""
     return dtype in _NAMES
 
 
@@ -55,6 +56,7 @@ def require_sizes(outputs: Sequence[Any], elements: int, name: str) -> None:
 
 
 def op_name(options: Any) -> str:
+    """PyTorch's name for the op in a call's options, which may also be the bare op, or None."""
     op = getattr(options, "reduceOp", options)
     return "SUM" if op is None else str(getattr(op, "op", op).name)
 
@@ -67,11 +69,12 @@ def reducible(dtype: Any, op: str) -> tuple[Any, str]:
         return torch.uint8, _AS_LOGIC[_OPS[op]]
     if dtype not in (*_NAMES, torch.int16):
         raise NotImplementedError(f"fabriclab cannot reduce {dtype} by {op}; convert it to float32 first")
-    return torch.int32 if dtype == torch.int16 else dtype, _OPS[op]
+    wire_type = torch.int32 if dtype == torch.int16 else dtype
+    return wire_type, _OPS[op]
 
 
 def bytes_of(tensors: Sequence[Any], dtype: Any = None) -> bytes:
-    """One after another, in `dtype` if that is given."""
+    """The tensors one after another, in `dtype` if that is given."""
     for tensor in tensors:
         if tensor.device.type != "cpu" or tensor.layout != torch.strided:
             raise NotImplementedError(
@@ -79,7 +82,7 @@ def bytes_of(tensors: Sequence[Any], dtype: Any = None) -> bytes:
             )
     sizes = [each.numel() * (dtype or each.dtype).itemsize for each in tensors]
     parts = [bytearray(size) for size in sizes]
-    # Into memory of our own, since a tensor that numpy has seen can never be resized.
+    # They are copied into memory of our own, since a tensor that numpy has seen can never be resized.
     for tensor, part in zip(tensors, parts, strict=True):
         if part:
             torch.frombuffer(part, dtype=dtype or tensor.dtype).view(tensor.shape).copy_(tensor.detach())
@@ -100,7 +103,7 @@ def fill(tensors: Sequence[Any], data: bytes, dtype: Any = None) -> None:
 
 
 def write(tensor: Any, values: Any) -> None:
-    """As a backend in C++ does: autograd does not see it."""
+    """Writes as a backend in C++ does, unseen by autograd."""
     with torch.inference_mode(tensor.is_inference()):
         tensor.data.copy_(values.view(tensor.shape))
 
@@ -111,12 +114,12 @@ def folded(data: bytes, like: Any, op: str, ranks: int) -> Any:
 
 
 def overlap(one: Any, other: Any) -> bool:
-    def span(tensor: Any) -> tuple[int, int]:
-        reach = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
-
+    """Whether the two may share memory."""
     if one.is_sparse or other.is_sparse or not (one.numel() and other.numel()):
         return one is other
-    return span(one)[0] < span(other)[1] and span(other)[0] < span(one)[1]
+    return bool(one.data_ptr() < _end_address(other) and other.data_ptr() < _end_address(one))
+
+
+def _end_address(tensor: Any) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.data_ptr() + (last + 1) * tensor.element_size())

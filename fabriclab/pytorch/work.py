@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from fabriclab.core.units import MAX_TIME, MS, US
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Done
-from fabriclab.pytorch.line import Line
+from fabriclab.pytorch.xpu_connection import XpuConnection
 
 T = TypeVar("T")
 
@@ -34,20 +34,20 @@ def untraced(kind: type[T]) -> type[T]:
 @untraced
 class Work(dist.Work):
     def __init__(
-        self, line: Line, outputs: list[Any], deliver: Callable[[list[bytes]], None], **call: Any
+        self, xpu: XpuConnection, outputs: list[Any], deliver: Callable[[list[bytes]], None], **call: Any
     ) -> None:
         """`deliver` writes the parts that have arrived into `outputs`."""
         super().__init__()
         self.outputs = outputs
         self.name = call["name"]
         self.has_ended = False
-        self._line = line
+        self._xpu = xpu
         self._deliver = deliver
         self._error: CallFailed | None = None
         self._source: int | None = None
         self._future: Any = None
         self._poll = US
-        self._number = line.start(self._take, **call)
+        self._number = xpu.start(self._take, **call)
 
     def _take(self, done: Done) -> Callable[[], None]:
         self.has_ended = True
@@ -65,10 +65,12 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """The timeout is in virtual time."""
-        patience = min(round(timeout / timedelta(microseconds=1)) * US, MAX_TIME) if timeout else None
-        self._line.wait([self._number], patience)
+        timeout_ps = None
+        if timeout:
+            timeout_ps = min(round(timeout / timedelta(microseconds=1)) * US, MAX_TIME)
+        self._xpu.wait([self._number], timeout_ps)
         if not self.has_ended:
-            self._line.has_heard_of_a_failure = True
+            self._xpu.has_heard_of_a_failure = True
             raise CallFailed(f"{self.name} timed out after {timeout} of virtual time")
         if error := self.exception():
             raise error
@@ -76,7 +78,7 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         """Each look takes longer than the last, so that a loop which polls gets somewhere."""
-        self._line.wait([self._number], self._poll)
+        self._xpu.wait([self._number], self._poll)
         self._poll = min(2 * self._poll, MS)
         return self.has_ended
 
@@ -84,7 +86,8 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        self._line.has_heard_of_a_failure |= self._error is not None
+        if self._error is not None:
+            self._xpu.has_heard_of_a_failure = True
         return self._error
 
     def result(self) -> list[Any]:
@@ -104,10 +107,10 @@ class Work(dist.Work):
         if self.has_ended:
             self._announce()
         elif torch._C._current_autograd_node() is not None:
-            # After the backward pass, which so overlaps it, and before DDP's own callback.
+            # The wait comes after the backward pass, which so overlaps the call, and before DDP's callback.
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         elif self.name not in POINT_TO_POINT:
-            self._line.wait([self._number])
+            self._xpu.wait([self._number])
         return future
 
 
@@ -133,13 +136,14 @@ class AllOf(dist.Work):
         return torch.futures.collect_all(futures).then(lambda _: self.wait() and self.result())
 
 
-def make_futures_wait_on(line: Line) -> None:
+def make_futures_wait_on(xpu: XpuConnection) -> None:
     """A future that Python waits for may depend on calls that the xPU has yet to hear of."""
     block = torch._C.Future.wait
 
     def wait(future: Any) -> Any:
-        while (numbers := list(line.pending)) and not future.done():
-            line.wait(numbers)
+        # Other threads may end calls meanwhile, so the list that is tested is the one that is waited for.
+        while (numbers := list(xpu.pending)) and not future.done():
+            xpu.wait(numbers)
         return block(future)
 
     torch._C.Future.wait = wait

@@ -1,4 +1,4 @@
-"""Keeps events from devices that are paused or dead. While there are none, the host bypasses it."""
+"""Keeps events from devices that are paused or dead. While there are none, it is bypassed."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from fabriclab.core.units import NEVER
 
 class EventFilter:
     def __init__(self, queue: EventQueue) -> None:
-        # By channel: the device at its far end.
+        # By channel: the device that receives on it.
         self.receivers: dict[int, int] = {}
-        # From when each device does nothing, and the order of the last item that each channel carries.
+        # These two replay a crash. By device: from when it does nothing.
         self.silenced: dict[int, int] = {}
+        # By channel: the order of the last item that it carries.
         self.cuts: dict[int, int] = {}
         # By device: the longest that an event has waited for it.
         self._stalls: dict[int, int] = {}
         self._queue = queue
         self._paused_until: dict[int, int] = {}
+        # By paused device: the events that have come due for it, oldest first.
         self._held: dict[int, list[Event]] = {}
 
     @property
@@ -32,6 +34,7 @@ class EventFilter:
         self._queue.push(until, order, self._resume, device)
 
     def _resume(self, device: int) -> None:
+        """Does nothing if a longer pause has overlapped this one."""
         if self._paused_until.get(device) == self._queue.now:
             del self._paused_until[device]
             self._stalls[device] = self.stall_of(device, self._queue.now)
@@ -39,8 +42,9 @@ class EventFilter:
                 self._queue.handle_late(event)
 
     def stall_of(self, device: int, now: int) -> int:
-        waiting = (time for time, *_ in self._held.get(device, ()))
-        return max(self._stalls.get(device, 0), now - next(waiting, now))
+        due_times = (time for time, *_ in self._held.get(device, ()))
+        ongoing = now - next(due_times, now)
+        return max(self._stalls.get(device, 0), ongoing)
 
     def run_before(self, end: int) -> int:
         queue = self._queue
@@ -65,7 +69,8 @@ class EventFilter:
         queue = self._queue
         kept = []
         for event in queue.heap:
-            if self._owner(event[1]) in devices or self._is_cut(event[1]):
+            _, order, _, _ = event
+            if self._owner(order) in devices or self._is_cut(order):
                 queue.set_aside(event)
                 queue.discard(event)
             else:
@@ -81,6 +86,7 @@ class EventFilter:
         self.cuts = {}
 
     def _owner(self, order: int) -> int:
+        """The device that would handle the event."""
         return self.receivers[sender_of(order)] if kind_of(order) == ARRIVAL else sender_of(order)
 
     def _is_cut(self, order: int) -> bool:

@@ -1,4 +1,10 @@
-"""Runs some devices on one event queue. Whether others run elsewhere makes no difference to them."""
+"""Runs some devices on one event queue. Whether others run elsewhere makes no difference to them.
+
+This is the logical process of conservative parallel simulation. It runs only as far as the orchestrator's
+clock grants, which is never past the earliest time at which anything from another process could arrive. What
+its devices send to another process gathers in an outbox, with the order that it would have had here, so it
+ties in the same way wherever it lands (see `core.events`).
+"""
 
 from __future__ import annotations
 
@@ -6,7 +12,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import Any
+from typing import Any, assert_never
 
 from msgspec.structs import replace
 
@@ -21,11 +27,12 @@ from fabriclab.core.events import (
     first_order,
     sender_of,
 )
+from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import Activity, Counters, total
 from fabriclab.model.device import Device
 from fabriclab.model.frames import Frame, LinkSignal
 from fabriclab.model.management import FaultCommand, Pause, RankEnded, Report
-from fabriclab.model.settings import NicPlan, XpuPlan
+from fabriclab.model.settings import NicPlan, SwitchPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.nodes.xpu.device import XpuDevice
@@ -38,6 +45,7 @@ from fabriclab.runtime.protocol import (
     Grant,
     Inspect,
     LogLine,
+    Order,
     Plan,
     Pulse,
     RankStates,
@@ -61,6 +69,8 @@ _SECONDS_BETWEEN_COUNTS = 0.25
 
 
 class _RemoteChannel:
+    """A channel whose receiver is in another worker."""
+
     __slots__ = ("_order", "_outboxes", "_worker")
 
     def __init__(self, outboxes: dict[int, list[Arrival]], worker: int, order: int) -> None:
@@ -83,17 +93,21 @@ class LogicalProcess:
         self._setup = setup
         self._log = DeviceLog(setup.verbosity)
         self._reports: list[Report] = []
+        # By channel: the handler at its receiving end, and its sending end if both are in this process.
         self._receivers: dict[int, Handler] = {}
         self._direct: dict[int, DirectChannel] = {}
-        self._orders = 0
+        self._commands_scheduled = 0
+        # Everything before this time has been run.
         self._reached = 0
-        self._screen = EventFilter(self.queue)
+        self._filter = EventFilter(self.queue)
         self._incarnations: dict[int, int] = {}
+        # The number of the device that is being built, to which `connect` gives its channels.
         self._building = 0
         self._logs: list[LogLine] = []
         self._log_room = _MAX_LOG_LINES if setup.keep_logs else 0
         # By incoming channel: the order of the last item from another worker.
         self._accepted: dict[int, int] = {}
+        # By dead worker: what `_accepted` had for its channels, until that has been reported.
         self._cuts: dict[int, dict[int, int]] = {}
         self.devices: dict[int, Device] = {}
         self._counters_due = 0.0 if setup.standing else math.inf
@@ -108,30 +122,36 @@ class LogicalProcess:
     def _add(self, plans: list[Plan]) -> None:
         for plan in plans:
             self._building = plan.number
-            self.devices[plan.number] = device = self._build(plan)
+            device = self._build(plan)
+            self.devices[plan.number] = device
             if self._sampler:
                 self._sampler.watch(plan.number, device)
-            for port in device.ports if self._setup.tapped and isinstance(device, Nic | Switch) else ():
-                if port.channel in self._setup.tapped:
-                    port.tap(self._tap)
+            if self._setup.tapped and isinstance(device, Nic | Switch):
+                for port in device.ports:
+                    if port.channel in self._setup.tapped:
+                        port.tap(self._tap)
         for number, channel in self._direct.items():
             if number in self._receivers:
                 channel.receive = self._receivers[number]
 
     def _build(self, plan: Plan) -> Device:
-        if isinstance(plan, XpuPlan):
-            return XpuDevice(self, plan, self._setup.fabric, self._setup.job_set)
-        if isinstance(plan, NicPlan):
-            return Nic(self, plan, self._setup.fabric)
-        return Switch(self, plan, self._setup.fabric)
+        match plan:
+            case XpuPlan():
+                return XpuDevice(self, plan, self._setup.fabric, self._setup.job_set)
+            case NicPlan():
+                return Nic(self, plan, self._setup.fabric)
+            case SwitchPlan():
+                return Switch(self, plan, self._setup.fabric)
+            case _:
+                assert_never(plan)
 
     def _tap(self, time: int, channel: int, item: Frame | LinkSignal) -> None:
-        # A copy, since those further on write to a frame.
+        # It keeps a copy, since the devices further on write to a frame.
         self._tapped.append((time, channel, replace(item)))
 
     def connect(self, channel: int, receive: Handler) -> Channel:
-        self._receivers[channel ^ 1] = receive
-        self._screen.receivers[channel ^ 1] = self._building
+        self._receivers[reverse_of(channel)] = receive
+        self._filter.receivers[reverse_of(channel)] = self._building
         order = first_order(ARRIVAL, channel, self.incarnation(self._building))
         if channel in self._setup.remote:
             return _RemoteChannel(self.outboxes, self._setup.remote[channel], order)
@@ -152,9 +172,8 @@ class LogicalProcess:
             self._keep(device, event, fields)
 
     def _keep_printed(self, rank: int | None, stream: str, line: str) -> None:
-        self._keep(
-            "a program" if rank is None else f"rank {rank}", "printed", {"text": line, "stream": stream}
-        )
+        source = "a program" if rank is None else f"rank {rank}"
+        self._keep(source, "printed", {"text": line, "stream": stream})
 
     def _keep(self, device: str, event: str, fields: dict[str, object]) -> None:
         if self._log_room:
@@ -173,7 +192,7 @@ class LogicalProcess:
 
     def forsake(self, worker: int) -> None:
         """Notes how much of a dead worker's sending got here, so that a replay can stop it there too."""
-        channels = (channel ^ 1 for channel, far in self._setup.remote.items() if far == worker)
+        channels = (reverse_of(channel) for channel, far in self._setup.remote.items() if far == worker)
         self._cuts[worker] = {channel: self._accepted.get(channel, 0) for channel in channels}
 
     def _schedule(self, time: int, order: int, handler: Handler, item: object) -> None:
@@ -182,40 +201,61 @@ class LogicalProcess:
         self.queue.push(time, order, handler, item)
 
     def answer(self, request: Request) -> Answer:
-        if isinstance(request, Grant):
-            self._advance(request)
-        elif isinstance(request, Inspect):
-            xpus = [device for device in self._heard(self.devices) if isinstance(device, XpuDevice)]
-            return RankStates([state for xpu in xpus if (state := xpu.rank_state())])
-        elif isinstance(request, TakePulse):
-            devices = self._heard(number for number in request.devices if number in self.devices)
-            is_busy = any(each.is_busy for each in devices if isinstance(each, XpuDevice | Nic))
-            return Pulse(is_busy, sum(each.counters.wire_bytes for each in devices))
-        elif isinstance(request, Finish):
-            return self._finish(request.now)
-        elif isinstance(request, Read):
-            return self._summaries(self.devices, request.now)
-        elif isinstance(request, Remove):
-            return self._remove([number for number in request.devices if number in self.devices])
-        elif isinstance(request, Revive):
-            self._incarnations[request.plan.number] = request.incarnation
-            self._add([request.plan])
-        elif isinstance(request, Silence):
-            self._screen.silenced |= dict.fromkeys(request.devices, request.since)
-            self._screen.cuts |= request.cuts
+        match request:
+            case Grant():
+                self._advance(request)
+            case Setup():
+                # The constructor has done its work.
+                pass
+            case Revive():
+                self._incarnations[request.plan.number] = request.incarnation
+                self._add([request.plan])
+            case Silence():
+                self._filter.silenced |= dict.fromkeys(request.devices, request.since)
+                self._filter.cuts |= request.cuts
+            case Inspect():
+                return self._rank_states()
+            case TakePulse():
+                return self._pulse(self._own(request.devices))
+            case Read():
+                return self._summaries(self.devices, request.now)
+            case Remove():
+                return self._remove(self._own(request.devices))
+            case Finish():
+                return self._finish(request.now)
+            case _:
+                assert_never(request)
         return self._status()
 
-    def _heard(self, numbers: Iterable[int]) -> list[Device]:
-        return [self.devices[number] for number in numbers if number not in self._screen.silenced]
+    def _own(self, numbers: list[int]) -> list[int]:
+        return [number for number in numbers if number in self.devices]
+
+    def _rank_states(self) -> RankStates:
+        xpus = [device for device in self._unsilenced(self.devices) if isinstance(device, XpuDevice)]
+        states = [xpu.rank_state() for xpu in xpus]
+        return RankStates([state for state in states if state])
+
+    def _pulse(self, numbers: list[int]) -> Pulse:
+        devices = self._unsilenced(numbers)
+        return Pulse(
+            is_busy=any(device.is_busy for device in devices if isinstance(device, XpuDevice | Nic)),
+            wire_bytes=sum(device.counters.wire_bytes for device in devices),
+        )
+
+    def _unsilenced(self, numbers: Iterable[int]) -> list[Device]:
+        return [self.devices[number] for number in numbers if number not in self._filter.silenced]
 
     def _summaries(self, numbers: Iterable[int], now: int) -> Summaries:
-        """As of `now`, since a host's own clock stands at its last event, which depends on the placement."""
+        """As of `now`, since the queue's clock stands at its last event, which depends on the placement."""
         summaries = []
         last_event = self.queue.now
         self.queue.now = max(now, last_event)
-        for number in (each for each in numbers if each not in self._screen.silenced):
-            summaries.append(summary := self.devices[number].summary())
-            summary.reading.stall = self._screen.stall_of(number, self.queue.now)
+        for number in numbers:
+            if number in self._filter.silenced:
+                continue
+            summary = self.devices[number].summary()
+            summaries.append(summary)
+            summary.reading.stall = self._filter.stall_of(number, self.queue.now)
             summary.reading.series = self._sampler.series_of(number) if self._sampler else None
         self.queue.now = last_event
         return Summaries(summaries)
@@ -236,41 +276,54 @@ class LogicalProcess:
         for device in map(self.devices.pop, numbers):
             if isinstance(device, XpuDevice):
                 device.kill()
-        self._screen.purge(set(numbers))
+        self._filter.purge(set(numbers))
         # What a program sends as it is stopped has nobody to go to.
         self.outboxes.clear()
         return summaries
 
     def _advance(self, grant: Grant) -> None:
         for order in grant.orders:
-            self._orders += 1
-            command = order.command
-            place = first_order(FAULT if isinstance(command, FaultCommand) else MANAGEMENT, order.device)
-            if isinstance(command, Pause):
-                self._screen.pause(order.device, order.time + command.duration, place + self._orders)
-            elif isinstance(command, Hold):
-                xpu = self.devices[order.device]
-                assert isinstance(xpu, XpuDevice)
-                self._schedule(order.time, place + self._orders, xpu.hold, command)
-            else:
-                self._schedule(order.time, place + self._orders, self.devices[order.device].obey, command)
-        run_before = (self._screen if self._screen.is_needed else self.queue).run_before
+            self._schedule_command(order)
+        run_before = self._filter.run_before if self._filter.is_needed else self.queue.run_before
         sampler = self._sampler
-        while sampler and sampler.edge <= grant.end:
-            self.activity.events += run_before(sampler.edge)
+        while sampler and sampler.slot_end <= grant.end:
+            self.activity.events += run_before(sampler.slot_end)
             sampler.close_slot(min(self.queue.next_due, grant.end))
         self.activity.events += run_before(grant.end)
         self._reached = max(self._reached, grant.end)
 
+    def _schedule_command(self, order: Order) -> None:
+        command = order.command
+        kind = FAULT if isinstance(command, FaultCommand) else MANAGEMENT
+        self._commands_scheduled += 1
+        event_order = first_order(kind, order.device) + self._commands_scheduled
+        if isinstance(command, Pause):
+            self._filter.pause(order.device, order.time + command.duration, event_order)
+        elif isinstance(command, Hold):
+            xpu = self.devices[order.device]
+            assert isinstance(xpu, XpuDevice)
+            self._schedule(order.time, event_order, xpu.hold, command)
+        else:
+            self._schedule(order.time, event_order, self.devices[order.device].obey, command)
+
     def _status(self) -> Status:
-        news = self._reports, self.activity.take(), self._logs, self._cuts
+        """Hands over all that has gathered since the last one."""
+        status = Status(
+            next_due=self.queue.next_due,
+            has_work=self.queue.has_work,
+            sent={worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()},
+            reports=self._reports,
+            activity=self.activity.take(),
+            logs=self._logs,
+            cuts=self._cuts,
+            counters=self._counters_if_due(),
+            tapped=self._tapped,
+        )
         self._reports = []
         self._logs = []
         self._cuts = {}
-        sent = {worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()}
-        tapped = self._tapped
         self._tapped = []
-        return Status(self.queue.next_due, self.queue.has_work, sent, *news, self._counters_if_due(), tapped)
+        return status
 
     def _counters_if_due(self) -> Counters | None:
         if monotonic() < self._counters_due:

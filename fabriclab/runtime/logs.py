@@ -25,4 +25,5 @@ class DeviceLog:
 
     def write(self, level: str, event: str, device: str, now: int, fields: dict[str, object]) -> None:
         if level in self._levels:
-            getattr(self._logger.bind(device=device, time_us=now / US), level)(event, **fields)
+            logger = self._logger.bind(device=device, time_us=now / US)
+            getattr(logger, level)(event, **fields)

@@ -18,7 +18,7 @@ Plan = XpuPlan | NicPlan | SwitchPlan
 
 
 class Neighbour(msgspec.Struct, tag=9, array_like=True):
-    """The process that a worker is now. As a message of its own, it gets no answer."""
+    """A worker's current process, by its life (see `ipc.sockets`). As a message, it gets no answer."""
 
     worker: int
     life: int
@@ -26,6 +26,8 @@ class Neighbour(msgspec.Struct, tag=9, array_like=True):
 
 
 class Setup(msgspec.Struct, tag=0, array_like=True):
+    """Starts a run on a worker, with the devices that it is to build."""
+
     fabric: FabricPlan
     job_set: JobSet
     devices: list[Plan]
@@ -34,7 +36,7 @@ class Setup(msgspec.Struct, tag=0, array_like=True):
     verbosity: int
     # Whether log lines go to the orchestrator too.
     keep_logs: bool
-    # On a standing cluster, so do counters, and what programs print.
+    # On a standing cluster, counters and what programs print go to the orchestrator as well.
     standing: bool = False
     neighbours: list[Neighbour] = []
     # The channels whose frames go to the orchestrator too.
@@ -42,6 +44,8 @@ class Setup(msgspec.Struct, tag=0, array_like=True):
 
 
 class Order(msgspec.Struct, array_like=True):
+    """A command for a device, and when it is to act."""
+
     time: int
     device: int
     command: Command | Hold
@@ -56,20 +60,24 @@ class Grant(msgspec.Struct, tag=1, array_like=True):
 
 
 class Inspect(msgspec.Struct, tag=2, array_like=True):
-    pass
+    """Asks what each rank is waiting for."""
 
 
 class Finish(msgspec.Struct, tag=3, array_like=True):
+    """Ends the run, and asks for the devices' summaries."""
+
     now: int = 0
 
 
 class Remove(msgspec.Struct, tag=5, array_like=True):
-    """Takes these devices' last word, and drops them with all that is due for them."""
+    """Takes these devices' final summaries, and drops them with all that is due for them."""
 
     devices: list[int]
 
 
 class Revive(msgspec.Struct, tag=6, array_like=True):
+    """Builds a device again after a restart."""
+
     plan: Plan
     incarnation: int
 
@@ -124,7 +132,7 @@ class Status(msgspec.Struct, tag=0, array_like=True):
     logs: list[LogLine]
     # For each worker that was forsaken since the last answer, as in `Silence`.
     cuts: dict[int, dict[int, int]]
-    # The sum over its devices, now and then.
+    # On a standing cluster, a few times a second: the sum over its devices.
     counters: Counters | None
     tapped: list[Tapped]
 
@@ -138,19 +146,21 @@ class Summaries(msgspec.Struct, tag=2, array_like=True):
 
 
 class Listening(msgspec.Struct, tag=3, array_like=True):
+    """A worker's first message."""
+
     address: str
     pid: int
 
 
 class Complaint(msgspec.Struct, tag=5, array_like=True):
-    """For the cluster's log. It is no answer to anything."""
+    """A line for the cluster's log. It is no answer to anything."""
 
     text: str
 
 
 class Crashed(msgspec.Struct, tag=4, array_like=True):
     traceback: str
-    # A congestion controller of the user's is to blame.
+    # Whether a congestion controller of the user's is to blame.
     is_users: bool
 
 

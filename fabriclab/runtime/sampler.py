@@ -1,4 +1,4 @@
-"""Keeps the past of a host's ports in a bounded number of slots, which widen as the run goes on.
+"""Keeps the history of a process's ports in a bounded number of slots, which widen as the run goes on.
 
 Slots end at fixed virtual times, and sampling is no event, so it changes nothing and needs no message.
 """
@@ -7,18 +7,19 @@ from __future__ import annotations
 
 from fabriclab.model.device import Device
 from fabriclab.model.readings import Series
-from fabriclab.model.series import interval_at, widened
+from fabriclab.model.series import add_sample, interval_at, widened
 from fabriclab.nodes.nic.nic import Nic
 from fabriclab.switchd.switch import Switch
 
 
-class _Past:
+class _DeviceHistory:
     def __init__(self, device: Device, interval: int) -> None:
         self.series = Series(interval)
         self._device = device
         self._readings = [port.reading for port in device.ports] if isinstance(device, Nic | Switch) else []
         self._egresses = device.egresses if isinstance(device, Switch) else []
-        self._before = [(0, 0)] * len(self._readings)
+        # For each port at the last sample: the bytes sent, and the frames that had come to harm.
+        self._totals = [(0, 0)] * len(self._readings)
         self._retransmitted = 0
 
     def sample(self, time: int, interval: int) -> None:
@@ -27,19 +28,20 @@ class _Past:
             self.series = widened(self.series, interval)
         series = self.series
         slot = time // series.interval
-        before = self._before
         for index, reading in enumerate(self._readings):
             peak = self._egresses[index].take_peak() if self._egresses else 0
-            now = reading.sent_bytes, reading.lost + reading.damaged + reading.dropped + reading.trimmed
-            if peak or now != before[index]:
+            harmed = reading.lost + reading.damaged + reading.dropped + reading.trimmed
+            sent_before, harmed_before = self._totals[index]
+            if peak or reading.sent_bytes != sent_before or harmed != harmed_before:
                 slots = series.ports.setdefault(reading.channel, {})
-                sent, highest, harmed = slots.get(slot, (0, 0, 0))
-                slots[slot] = (
-                    sent + now[0] - before[index][0],
-                    max(highest, peak),
-                    harmed + now[1] - before[index][1],
+                add_sample(
+                    slots,
+                    slot,
+                    sent=reading.sent_bytes - sent_before,
+                    peak=peak,
+                    harmed=harmed - harmed_before,
                 )
-                before[index] = now
+                self._totals[index] = (reading.sent_bytes, harmed)
         if more := self._device.counters.retransmitted - self._retransmitted:
             series.retransmitted[slot] = series.retransmitted.get(slot, 0) + more
             self._retransmitted += more
@@ -48,26 +50,27 @@ class _Past:
 class Sampler:
     def __init__(self) -> None:
         # The end of the slot that events now fall in.
-        self.edge = interval_at(0)
-        self._pasts: dict[int, _Past] = {}
+        self.slot_end = interval_at(0)
+        self._histories: dict[int, _DeviceHistory] = {}
 
     def watch(self, number: int, device: Device) -> None:
-        self._pasts[number] = _Past(device, interval_at(0))
+        self._histories[number] = _DeviceHistory(device, interval_at(0))
 
     def close_slot(self, next_due: int) -> None:
-        """Nothing happens between the edge and `next_due`."""
-        time = self.edge - 1
-        interval = interval_at(self.edge - 1)
-        for past in self._pasts.values():
-            past.sample(time, interval)
+        """Nothing happens between the end of the slot and `next_due`."""
+        time = self.slot_end - 1
+        interval = interval_at(time)
+        for history in self._histories.values():
+            history.sample(time, interval)
         interval = interval_at(next_due)
-        self.edge = next_due - next_due % interval + interval
+        self.slot_end = next_due - next_due % interval + interval
 
     def series_of(self, number: int) -> Series | None:
-        if (past := self._pasts.get(number)) is None:
+        history = self._histories.get(number)
+        if history is None:
             return None
-        past.sample(self.edge - 1, interval_at(self.edge - 1))
-        series = past.series
+        history.sample(self.slot_end - 1, interval_at(self.slot_end - 1))
+        series = history.series
         return Series(
             series.interval,
             {channel: dict(slots) for channel, slots in series.ports.items()},
@@ -76,4 +79,4 @@ class Sampler:
 
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:
-            self._pasts.pop(number, None)
+            self._histories.pop(number, None)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _LONGEST_LINE = 2000
+# UTF-8 takes up to four bytes for a character.
+_LONGEST_LINE_BYTES = 4 * _LONGEST_LINE
 _STREAMS = {1: "stdout", 2: "stderr"}
 
 
@@ -17,6 +19,7 @@ class StdoutCapture:
         # Whose program has the processor.
         self.rank: int | None = None
         self._on_line = on_line
+        # By rank and file descriptor: the start of a line.
         self._unfinished: dict[tuple[int | None, int], bytes] = {}
 
     @contextlib.contextmanager
@@ -25,7 +28,7 @@ class StdoutCapture:
             yield
 
     def end_lines(self) -> None:
-        """The running rank has ended, perhaps without a last newline."""
+        """Called when the running rank has ended, perhaps without a last newline."""
         for descriptor in _STREAMS:
             if self._unfinished.get((self.rank, descriptor)):
                 self._take(descriptor, b"\n")
@@ -37,9 +40,9 @@ class StdoutCapture:
     def _take(self, descriptor: int, data: bytes) -> None:
         place = self.rank, descriptor
         *lines, rest = (self._unfinished.get(place, b"") + data).split(b"\n")
-        self._unfinished[place] = rest[: 4 * _LONGEST_LINE]
+        self._unfinished[place] = rest[:_LONGEST_LINE_BYTES]
         for line in lines:
-            text = line[: 4 * _LONGEST_LINE].decode(errors="backslashreplace")
+            text = line[:_LONGEST_LINE_BYTES].decode(errors="backslashreplace")
             self._on_line(self.rank, _STREAMS[descriptor], text[:_LONGEST_LINE])
 
 
@@ -56,5 +59,6 @@ class _Sink(io.BufferedIOBase):
         return self._descriptor
 
     def write(self, data: Any) -> int:
-        self._take(self._descriptor, whole := memoryview(data).tobytes())
+        whole = memoryview(data).tobytes()
+        self._take(self._descriptor, whole)
         return len(whole)

@@ -36,9 +36,11 @@ def faulty_relay(port, bytes_per_connection):
 
 def delivered(seconds, *, polling):
     key, complaints = make_keys()[3], []
-    gate = CurveAuthenticator(key, complaints.append)
-    sender, receiver = (TcpMessageSocket(gate, life, "127.0.0.1", complaints.append) for life in (1, 2))
-    gate.open()
+    authenticator = CurveAuthenticator(key, complaints.append)
+    sender, receiver = (
+        TcpMessageSocket(authenticator, life, "127.0.0.1", complaints.append) for life in (1, 2)
+    )
+    authenticator.open()
     arrived, deadline = [], time.monotonic() + seconds
     with faulty_relay(receiver.port, 200_000) as port:
         sender.connect(2, f"tcp://127.0.0.1:{port}", "worker")
@@ -46,8 +48,8 @@ def delivered(seconds, *, polling):
         for message in MESSAGES:
             sender.send(2, message)
         while time.monotonic() < deadline and sender.needs_polling:
-            while letter := receiver.take():
-                arrived.append(bytes(letter[1]))
+            while taken := receiver.take():
+                arrived.append(bytes(taken[1]))
             sender.take()
             if polling:
                 sender.poll()

@@ -75,7 +75,8 @@ def _run_the_one_that_we_hide() -> None:
     others = [folder for folder in sys.path if not Path(folder).match("fabriclab/pytorch/children")]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
-        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules["sitecustomize"] = module
         spec.loader.exec_module(module)
 
 

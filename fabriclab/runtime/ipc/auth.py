@@ -16,12 +16,17 @@ from fabriclab.runtime.ipc.keys import Key
 Context = zmq.Context[zmq.Socket[bytes]]
 
 _FAILURES = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-# So that a peer whose host has vanished is noticed, in seconds: idle time, then between tries, then tries.
-_KEEPALIVE = (20, 5, 4)
+# TCP's keepalive notices a peer whose host has vanished.
+_KEEPALIVE_IDLE_SECONDS = 20
+_KEEPALIVE_INTERVAL_SECONDS = 5
+_KEEPALIVE_TRIES = 4
+# The status codes of ZAP, ZeroMQ's authentication protocol.
+_ZAP_SUCCESS = b"200"
+_ZAP_FAILURE = b"400"
 
 
 def dial_as(socket: zmq.Socket[bytes], key: Key, server_role: str) -> None:
-    """For the connections that `socket` makes from now on."""
+    """Sets the keys for the connections that `socket` makes from now on."""
     socket.curve_secretkey = key.secret.encode()
     socket.curve_publickey = key.publics[key.role].encode()
     socket.curve_serverkey = key.publics[server_role].encode()
@@ -30,7 +35,9 @@ def dial_as(socket: zmq.Socket[bytes], key: Key, server_role: str) -> None:
 
 def _keep_alive(socket: zmq.Socket[bytes]) -> None:
     socket.tcp_keepalive = 1
-    socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = _KEEPALIVE
+    socket.tcp_keepalive_idle = _KEEPALIVE_IDLE_SECONDS
+    socket.tcp_keepalive_intvl = _KEEPALIVE_INTERVAL_SECONDS
+    socket.tcp_keepalive_cnt = _KEEPALIVE_TRIES
 
 
 class CurveAuthenticator:
@@ -47,6 +54,7 @@ class CurveAuthenticator:
         self._zap = self.context.socket(zmq.REP)
         self._zap.bind("inproc://zeromq.zap.01")
         self._domains = itertools.count()
+        # By a listening socket's ZAP domain: the roles that it lets in.
         self._admitted: dict[bytes, Collection[str]] = {}
         self._monitors: dict[zmq.Socket[bytes], Callable[[], None]] = {}
 
@@ -61,7 +69,8 @@ class CurveAuthenticator:
         """Binds HOST:PORT, where port 0 is any, and gives the port. All calls come before `open`."""
         socket.curve_server = True
         socket.curve_secretkey = self.key.secret.encode()
-        socket.zap_domain = domain = b"%d" % next(self._domains)
+        domain = b"%d" % next(self._domains)
+        socket.zap_domain = domain
         socket.maxmsgsize = max_bytes
         _keep_alive(socket)
         self._admitted[domain] = roles
@@ -75,7 +84,7 @@ class CurveAuthenticator:
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def open(self) -> None:
-        threading.Thread(target=self._guard, name="gate", daemon=True).start()
+        threading.Thread(target=self._guard, name="authenticator", daemon=True).start()
 
     def _guard(self) -> None:
         poller = zmq.Poller()
@@ -84,18 +93,18 @@ class CurveAuthenticator:
         while True:
             for socket, _ in poller.poll():
                 if socket is self._zap:
-                    self._judge()
+                    self._answer_zap_request()
                 elif recv_monitor_message(socket)["event"] == zmq.EVENT_DISCONNECTED:
                     self._monitors[socket]()
                 else:
                     self._complain("dropped a connection that did not speak CURVE with this cluster's key")
 
-    def _judge(self) -> None:
-        version, ticket, domain, address, _, mechanism, *credentials = self._zap.recv_multipart()
+    def _answer_zap_request(self) -> None:
+        version, request_id, domain, address, _, mechanism, *credentials = self._zap.recv_multipart()
         role = self._roles.get(z85.encode(credentials[0]), "") if mechanism == b"CURVE" else ""
         is_admitted = role in self._admitted.get(domain, ())
         if not is_admitted:
-            self._complain(f"refused {f'the {role}' if role else 'an unknown'} key from {address.decode()}")
-        self._zap.send_multipart(
-            [version, ticket, b"200" if is_admitted else b"400", b"", role.encode(), b""]
-        )
+            which = f"the {role}" if role else "an unknown"
+            self._complain(f"refused {which} key from {address.decode()}")
+        status = _ZAP_SUCCESS if is_admitted else _ZAP_FAILURE
+        self._zap.send_multipart([version, request_id, status, b"", role.encode(), b""])

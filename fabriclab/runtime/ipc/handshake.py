@@ -18,20 +18,21 @@ class Versioned(msgspec.Struct):
 
 
 class AgentHello(Versioned):
-    """Sent on every connection, change and assignment."""
+    """An agent sends this whenever it connects, and whenever its worker process ends."""
 
     # The worker that it wants to be, if it cares.
     name: str | None
     host: str
-    # That of the process which it last started, and how that has ended.
+    # The life of the process that it last started, and how that has ended if it has.
     life: int | None
     ended: str | None
 
 
 class Assignment(msgspec.Struct, tag=True):
     name: str
-    # The process that should be running, if any.
+    # The life of the process that should be running, if any.
     life: int | None
+    # The orchestrator's own life, and the port at which it takes workers' messages.
     orchestrator: int
     port: int
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from pathlib import Path
 
@@ -15,6 +16,8 @@ VERSION = 1
 CLIENT_ROLES = ("viewer", "operator", "admin")
 ROLES = (*CLIENT_ROLES, "worker", "orchestrator")
 _MAX_BYTES = 2**16
+# A CURVE key in Z85.
+_KEY_CHARACTERS = 40
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -29,22 +32,25 @@ class Key(msgspec.Struct, frozen=True):
 
 
 def make_keys() -> list[Key]:
-    pairs = {role: [half.decode() for half in zmq.curve_keypair()] for role in ROLES}
-    return [
-        Key(
-            VERSION,
-            role,
-            secret,
-            {each: pairs[each][0] for each in ROLES if "orchestrator" in (role, each) or each == role},
-        )
-        for role, (_, secret) in pairs.items()
-    ]
+    """The orchestrator knows every role's public key. The other roles know only its key and their own."""
+    publics = {}
+    secrets = {}
+    for role in ROLES:
+        public, secret = zmq.curve_keypair()
+        publics[role] = public.decode()
+        secrets[role] = secret.decode()
+    keys = []
+    for role in ROLES:
+        known = ROLES if role == "orchestrator" else (role, "orchestrator")
+        keys.append(Key(VERSION, role, secrets[role], {other: publics[other] for other in known}))
+    return keys
 
 
 def write_key(key: Key, path: Path) -> None:
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    with os.fdopen(descriptor, "wb") as file:
         file.write(msgspec.json.encode(key) + b"\n")
     draft.replace(path)
 
@@ -66,9 +72,11 @@ def read_key(path: Path) -> Key:
 
 def parse_key(text: bytes, origin: str) -> Key:
     try:
-        key = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=Key)
-        whole = {key.role, "orchestrator"} <= set(key.publics) and key.version == VERSION
-        if whole and all(len(each.encode()) == 40 for each in (key.secret, *key.publics.values())):
+        key = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=Key)
+        is_whole = {key.role, "orchestrator"} <= set(key.publics) and key.version == VERSION
+        if is_whole and all(
+            len(each.encode()) == _KEY_CHARACTERS for each in (key.secret, *key.publics.values())
+        ):
             return key
     except (msgspec.DecodeError, UnicodeError):
         pass

@@ -12,7 +12,8 @@ from pathlib import Path
 _TURN = struct.Struct("<II")
 # A socket's path may have 103 bytes on macOS, and our own part takes up to 39.
 _LONGEST_PARENT = 64
-# Its life. A private folder has no strangers to tell apart.
+# The orchestrator's life (see `sockets`). It can be fixed, since no other run's messages reach a private
+# folder.
 LOCAL_ORCHESTRATOR = 0
 
 
@@ -31,7 +32,7 @@ class RunDir:
         return f"ipc://{self.path}/{life}"
 
     def remove_socket(self, life: int) -> None:
-        """A process that is killed leaves it behind."""
+        """A process that is killed leaves its socket behind."""
         Path(self.path, str(life)).unlink(missing_ok=True)
 
     def board(self, workers: int) -> Board:
@@ -44,7 +45,7 @@ class RunDir:
 
 
 class Board:
-    """Shared memory, so it can be read while a worker is stuck, even in C."""
+    """It is in shared memory, so it can be read while a worker is stuck, even in C."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
@@ -52,11 +53,13 @@ class Board:
 
     def show(self, worker: int, rank: int | None) -> None:
         self._turns = (self._turns + 1) & 0xFFFFFFFF
-        _TURN.pack_into(self._memory, worker * _TURN.size, 0 if rank is None else rank + 1, self._turns)
+        shown = 0 if rank is None else rank + 1
+        _TURN.pack_into(self._memory, worker * _TURN.size, shown, self._turns)
 
     def read(self, worker: int) -> tuple[int | None, int]:
-        rank, turns = _TURN.unpack_from(self._memory, worker * _TURN.size)
-        return (rank - 1 if rank else None), turns
+        shown, turns = _TURN.unpack_from(self._memory, worker * _TURN.size)
+        rank = shown - 1 if shown else None
+        return rank, turns
 
     def close(self) -> None:
         self._memory.close()

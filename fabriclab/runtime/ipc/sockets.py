@@ -12,6 +12,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple, assert_never
 
 import zmq
 
@@ -25,15 +27,35 @@ _DONT_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.SNDMORE)
 _EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)
-# kind, sender, receiver, the message's number, and how many the sender has had from the receiver.
 _HEADER = struct.Struct("<BQQQQ")
-_DATA, _POLL, _HAVE_ALL, _MISSING = range(4)
+
+
+class _Kind(IntEnum):
+    DATA = 0
+    # Asks for an ACK, or for a NACK if messages are missing.
+    POLL = 1
+    ACK = 2
+    NACK = 3
+
+
+_KINDS = frozenset(_Kind)
+
+
+class _Header(NamedTuple):
+    kind: _Kind
+    sender: int
+    receiver: int
+    # How many messages the sender had sent to the receiver before this, and how many it has had from it.
+    sent: int
+    received: int
 
 
 def _open(context: Context, kind: int) -> zmq.Socket[bytes]:
     socket = context.socket(kind)
     # No high-water marks: the clock's windows already bound what can be under way.
-    socket.sndhwm = socket.rcvhwm = socket.linger = 0
+    socket.sndhwm = 0
+    socket.rcvhwm = 0
+    socket.linger = 0
     socket.backlog = 4096
     return socket
 
@@ -52,7 +74,7 @@ class MessageSocket:
         self._outbox.router_mandatory = True
         self._addresses: dict[int, str] = {}
         self._gone = RecentKeys()
-        # Signals only that something changed, so always `take` until None before waiting on it.
+        # It signals only that something has changed, so always `take` until None before waiting on it.
         self.descriptor = self._inbox.fileno()
 
     @classmethod
@@ -88,7 +110,7 @@ class MessageSocket:
         self._outbox.close()
 
     def send(self, life: int, message: bytes) -> None:
-        self._post(life, _HEADER.pack(_DATA, self.life, life, 0, 0) + message)
+        self._post(life, _HEADER.pack(_Kind.DATA, self.life, life, 0, 0) + message)
 
     def _post(self, life: int, frame: bytes) -> None:
         self._outbox.send(b"to%d" % life, _MORE)
@@ -98,19 +120,22 @@ class MessageSocket:
         """The sender and its message, if one is there."""
         while self._inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             frame = self._inbox.recv(_DONT_WAIT)
-            header = _HEADER.unpack_from(frame) if len(frame) >= _HEADER.size else None
-            if header is None or header[0] > _MISSING or header[2] != self.life:
+            header = _Header._make(_HEADER.unpack_from(frame)) if len(frame) >= _HEADER.size else None
+            if header is None or header.kind not in _KINDS or header.receiver != self.life:
                 self._complain(f"dropped {len(frame):,} bytes that are no message for this process")
-            elif header[1] not in self._gone and self._is_next(*header):
-                return header[1], memoryview(frame)[_HEADER.size :]
+            elif header.sender not in self._gone and self._accepts(header):
+                return header.sender, memoryview(frame)[_HEADER.size :]
         return None
 
-    def _is_next(self, kind: int, sender: int, receiver: int, number: int, had: int) -> bool:
+    def _accepts(self, header: _Header) -> bool:
+        """Whether this is its sender's next message."""
         return True
 
 
 @dataclass(slots=True)
-class _Ledger:
+class _Stream:
+    """The messages to and from one process."""
+
     sent: int = 0
     received: int = 0
     unacknowledged: deque[bytes] = field(default_factory=deque)
@@ -118,69 +143,91 @@ class _Ledger:
     overdue: int = 0
     heard_at: float = 0
 
+    @property
+    def acknowledged(self) -> int:
+        return self.sent - len(self.unacknowledged)
+
 
 class TcpMessageSocket(MessageSocket):
     def __init__(
-        self, gate: CurveAuthenticator, life: int, host: str, complain: Callable[[str], None]
+        self, authenticator: CurveAuthenticator, life: int, host: str, complain: Callable[[str], None]
     ) -> None:
-        super().__init__(gate.context, life, complain)
-        self.port = gate.listen(self._inbox, f"{host}:0", ("worker", "orchestrator"), MAX_TCP_BYTES + 2**10)
+        super().__init__(authenticator.context, life, complain)
+        self.port = authenticator.listen(
+            self._inbox, f"{host}:0", ("worker", "orchestrator"), MAX_TCP_BYTES + 2**10
+        )
         self.address = f"tcp://{host}:{self.port}"
-        self._key = gate.key
-        self._ledgers: dict[int, _Ledger] = {}
+        self._key = authenticator.key
+        self._streams: dict[int, _Stream] = {}
 
     @property
     def needs_polling(self) -> bool:
-        return any(ledger.unacknowledged for ledger in self._ledgers.values())
+        return any(stream.unacknowledged for stream in self._streams.values())
 
     def heard_at(self, life: int) -> float:
-        return self._ledgers[life].heard_at if life in self._ledgers else 0
+        return self._streams[life].heard_at if life in self._streams else 0
 
     def poll(self, *, everyone: bool = False) -> None:
         for life in self._addresses:
-            ledger = self._ledger(life)
-            if ledger.sent - len(ledger.unacknowledged) < ledger.overdue or everyone:
+            stream = self._stream(life)
+            if stream.acknowledged < stream.overdue or everyone:
                 # A worker's first message says where it listens, so without that no answer can come.
-                if ledger.sent == len(ledger.unacknowledged) == 1 and not ledger.heard_at:
-                    self._post(life, ledger.unacknowledged[0])
-                self._post(life, self._note(_POLL, life))
-            ledger.overdue = ledger.sent
+                if stream.sent == len(stream.unacknowledged) == 1 and not stream.heard_at:
+                    self._post(life, stream.unacknowledged[0])
+                self._post(life, self._header(_Kind.POLL, life))
+            stream.overdue = stream.sent
 
     def connect(self, life: int, address: str, role: str) -> None:
         dial_as(self._outbox, self._key, role)
         super().connect(life, address, role)
 
     def forget(self, life: int) -> None:
-        self._ledgers.pop(life, None)
+        self._streams.pop(life, None)
         super().forget(life)
 
     def send(self, life: int, message: bytes) -> None:
         if len(message) > MAX_TCP_BYTES:
             raise FabricError(f"a message of {len(message):,} bytes is over the limit of 1 GiB on TCP")
-        ledger = self._ledger(life)
-        ledger.unacknowledged.append(self._note(_DATA, life) + message)
-        ledger.sent += 1
-        self._post(life, ledger.unacknowledged[-1])
+        stream = self._stream(life)
+        stream.unacknowledged.append(self._header(_Kind.DATA, life) + message)
+        stream.sent += 1
+        self._post(life, stream.unacknowledged[-1])
 
-    def _ledger(self, life: int) -> _Ledger:
-        return self._ledgers.get(life) or self._ledgers.setdefault(life, _Ledger())
+    def _stream(self, life: int) -> _Stream:
+        if life not in self._streams:
+            self._streams[life] = _Stream()
+        return self._streams[life]
 
-    def _note(self, kind: int, life: int) -> bytes:
-        ledger = self._ledger(life)
-        return _HEADER.pack(kind, self.life, life, ledger.sent, ledger.received)
+    def _header(self, kind: _Kind, life: int) -> bytes:
+        stream = self._stream(life)
+        return _HEADER.pack(kind, self.life, life, stream.sent, stream.received)
 
-    def _is_next(self, kind: int, sender: int, receiver: int, number: int, had: int) -> bool:
-        ledger = self._ledger(sender)
-        ledger.heard_at = time.monotonic()
-        while ledger.unacknowledged and ledger.sent - len(ledger.unacknowledged) < had:
-            ledger.unacknowledged.popleft()
-        if kind == _DATA and number == ledger.received:
-            ledger.received += 1
-            return True
-        if kind == _POLL and sender in self._addresses:
-            self._post(sender, self._note(_MISSING if number > ledger.received else _HAVE_ALL, sender))
-        elif kind == _MISSING and ledger.unacknowledged and had == ledger.sent - len(ledger.unacknowledged):
-            self._complain(f"a connection broke, so {len(ledger.unacknowledged)} messages are sent again")
-            for frame in ledger.unacknowledged:
-                self._post(sender, frame)
+    def _accepts(self, header: _Header) -> bool:
+        sender = header.sender
+        stream = self._stream(sender)
+        stream.heard_at = time.monotonic()
+        while stream.unacknowledged and stream.acknowledged < header.received:
+            stream.unacknowledged.popleft()
+        match header.kind:
+            case _Kind.DATA:
+                if header.sent == stream.received:
+                    stream.received += 1
+                    return True
+            case _Kind.POLL:
+                if sender in self._addresses:
+                    answer = _Kind.NACK if header.sent > stream.received else _Kind.ACK
+                    self._post(sender, self._header(answer, sender))
+            case _Kind.NACK:
+                # An old NACK may ask for what has been acknowledged since.
+                if stream.unacknowledged and header.received == stream.acknowledged:
+                    self._resend(sender, stream)
+            case _Kind.ACK:
+                pass
+            case _:
+                assert_never(header.kind)
         return False
+
+    def _resend(self, life: int, stream: _Stream) -> None:
+        self._complain(f"a connection broke, so {len(stream.unacknowledged)} messages are sent again")
+        for frame in stream.unacknowledged:
+            self._post(life, frame)

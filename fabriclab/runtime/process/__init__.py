@@ -1,1 +1,1 @@
-"""The processes that host devices: the launcher that forks workers, and agents on other machines."""
+"""The processes that run devices: the launcher that forks workers, and agents on other machines."""

@@ -23,9 +23,10 @@ from fabriclab.core.errors import FabricError, how_it_ended
 from fabriclab.runtime.ipc.auth import dial_as
 from fabriclab.runtime.ipc.handshake import AgentHello, Assignment, Dismissal, own_version
 from fabriclab.runtime.ipc.keys import Key
-from fabriclab.runtime.process.lifetime import command_for, environment
+from fabriclab.runtime.process.lifetime import command_for, environment, signal_pipe
 
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_POLL_MS_WHILE_ALONE = 500
 
 
 class Briefing(msgspec.Struct):
@@ -56,12 +57,9 @@ class Agent:
         self._ended: str | None = None
         self._joined = False
 
-    def serve(self, patience: float, ready_file: Path | None) -> None:
-        """Until the cluster is stopped, or the orchestrator has been out of reach for `patience` seconds."""
-        signals, signals_in = os.pipe()
-        os.set_blocking(signals_in, False)
-        signal.set_wakeup_fd(signals_in, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+    def serve(self, give_up_seconds: float, ready_file: Path | None) -> None:
+        """Runs until the cluster is stopped, or the orchestrator has been out of reach for that long."""
+        signals, _ = signal_pipe([signal.SIGCHLD])
         dial_as(self._socket, self._key, "orchestrator")
         monitor = self._socket.get_monitor_socket(_EVENTS)
         poller = zmq.Poller()
@@ -71,12 +69,12 @@ class Agent:
         alone_since = time.monotonic()
         try:
             while True:
-                ready = dict(poller.poll(None if self._joined else 500))
+                ready = dict(poller.poll(None if self._joined else _POLL_MS_WHILE_ALONE))
                 if self._joined:
                     alone_since = time.monotonic()
-                elif time.monotonic() - alone_since > patience:
+                elif time.monotonic() - alone_since > give_up_seconds:
                     raise FabricError(
-                        f"no orchestrator with this key answered at {self._address} in {patience:g} s"
+                        f"no orchestrator with this key answered at {self._address} in {give_up_seconds:g} s"
                     )
                 if signals in ready:
                     os.read(signals, 4096)
@@ -85,8 +83,10 @@ class Agent:
                     self._on_event(recv_monitor_message(monitor)["event"])
                 if self._socket in ready and not self._obey(self._socket.recv()):
                     return
-                if ready_file:
-                    ready_file.touch() if self._joined else ready_file.unlink(missing_ok=True)
+                if ready_file and self._joined:
+                    ready_file.touch()
+                elif ready_file:
+                    ready_file.unlink(missing_ok=True)
         finally:
             self._stop_process()
             if ready_file:
@@ -107,6 +107,7 @@ class Agent:
             self._socket.send(msgspec.msgpack.encode(hello), zmq.DONTWAIT)
 
     def _obey(self, raw: bytes) -> bool:
+        """False once the cluster has been stopped."""
         order = msgspec.msgpack.decode(raw, type=Assignment | Dismissal)
         if isinstance(order, Dismissal):
             if order.refusal:
@@ -123,7 +124,9 @@ class Agent:
 
     def _start_process(self, order: Assignment) -> None:
         orchestrator_host = self._address.rpartition(":")[0]
-        briefing = Briefing(self._key, order, self._host or _facing(orchestrator_host), orchestrator_host)
+        briefing = Briefing(
+            self._key, order, self._host or _own_address_towards(orchestrator_host), orchestrator_host
+        )
         command = command_for("fabriclab.runtime.process.remote_worker")
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, env=environment(), start_new_session=True
@@ -142,14 +145,19 @@ class Agent:
             self._check_process()
 
     def _check_process(self) -> None:
-        if self._process and (status := self._process.poll()) is not None:
-            with contextlib.suppress(BrokenPipeError), self._process:
-                self._process = None
-                self._ended = how_it_ended(status)
-            self._greet()
+        """Tells the orchestrator if the worker process has ended."""
+        process = self._process
+        if process is None or process.poll() is None:
+            return
+        self._process = None
+        self._ended = how_it_ended(process.returncode)
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()
+        self._greet()
 
 
-def _facing(host: str) -> str:
+def _own_address_towards(host: str) -> str:
     """This machine's address on the way to `host`. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:

@@ -27,7 +27,7 @@ from setproctitle import setproctitle
 
 from fabriclab.runtime.ipc.run_dir import LOCAL_ORCHESTRATOR, Board, RunDir
 from fabriclab.runtime.ipc.sockets import MessageSocket
-from fabriclab.runtime.process.lifetime import end_with_parent
+from fabriclab.runtime.process.lifetime import end_with_parent, signal_pipe
 from fabriclab.runtime.process.worker import Worker
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -36,20 +36,18 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class _Launcher:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
+        # The workers' numbers, by their pids.
         self._workers: dict[int, int] = {}
         self._orders: deque[dict[str, Any]] = deque()
         self._unread = b""
+        # Nothing is written to this pipe. Workers watch it, and see it close when the launcher dies.
         self._lifeline, self._lifeline_held = os.pipe()
-        self._signals, self._signals_in = os.pipe()
+        self._signals, self._signals_in = signal_pipe([signal.SIGCHLD, *_STOP_SIGNALS])
         self._pid = os.getpid()
 
     def run(self) -> None:
-        os.set_blocking(self._signals_in, False)
-        signal.set_wakeup_fd(self._signals_in, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
-            signal.signal(number, lambda *_: None)
         while not self._orders:
-            if not self._hear():
+            if not self._read_orders():
                 return
         order = self._orders.popleft()
         sys.path[:] = order["sys_path"]
@@ -66,7 +64,7 @@ class _Launcher:
             self._kill_all()
             folder.remove()
 
-    def _hear(self) -> bool:
+    def _read_orders(self) -> bool:
         """False once the orchestrator has gone."""
         data = self._channel.recv(65536)
         *lines, self._unread = (self._unread + data).split(b"\n")
@@ -93,6 +91,7 @@ class _Launcher:
             for descriptor in (self._lifeline_held, self._signals, self._signals_in):
                 os.close(descriptor)
             end_with_parent()
+            # The launcher may have died before that took effect.
             if os.getppid() == self._pid:
                 setproctitle(title)
                 worker = Worker(LOCAL_ORCHESTRATOR, partial(board.show, number))
@@ -113,12 +112,18 @@ class _Launcher:
             while self._orders:
                 self._obey(self._orders.popleft(), folder, board)
             ready = dict(poller.poll())
-            if self._channel.fileno() in ready and not self._hear():
+            if self._channel.fileno() in ready and not self._read_orders():
                 return
             if self._signals in ready and set(os.read(self._signals, 4096)) & set(_STOP_SIGNALS):
                 return
-            while self._workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._tell(died=self._workers.pop(ended[0]), status=os.waitstatus_to_exitcode(ended[1]))
+            self._reap()
+
+    def _reap(self) -> None:
+        while self._workers:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            self._tell(died=self._workers.pop(pid), status=os.waitstatus_to_exitcode(status))
 
     def _kill_all(self) -> None:
         for pid in self._workers:
@@ -133,7 +138,7 @@ class _Launcher:
 if __name__ == "__main__":
     setproctitle("fabriclab launcher")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Whole lines, so that what ranks print does not interleave.
+        # Output leaves in whole lines, so that what ranks print does not interleave.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     with contextlib.suppress(ConnectionError):
         _Launcher(socket.socket(fileno=int(sys.argv[1]))).run()

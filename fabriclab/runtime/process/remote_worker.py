@@ -21,19 +21,19 @@ from fabriclab.runtime.process.worker import Worker
 def main() -> None:
     end_with_parent()
     briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
-    order = briefing.assignment
-    assert order.life is not None
-    setproctitle(f"fabriclab {order.name}")
+    assignment = briefing.assignment
+    assert assignment.life is not None
+    setproctitle(f"fabriclab {assignment.name}")
     # Programs get the empty stdin that they have under a launcher.
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    worker = Worker(order.orchestrator)
-    gate = CurveAuthenticator(briefing.key, worker.complain)
-    message_socket = TcpMessageSocket(gate, order.life, briefing.host, worker.complain)
-    gate.open()
+    worker = Worker(assignment.orchestrator)
+    authenticator = CurveAuthenticator(briefing.key, worker.complain)
+    message_socket = TcpMessageSocket(authenticator, assignment.life, briefing.host, worker.complain)
+    authenticator.open()
     gc.freeze()
     with contextlib.suppress(asyncio.CancelledError):
-        worker.serve(message_socket, f"tcp://{briefing.orchestrator_host}:{order.port}", lifeline)
+        worker.serve(message_socket, f"tcp://{briefing.orchestrator_host}:{assignment.port}", lifeline)
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""A worker process: a host for one job after another, with ZeroMQ around it and uvloop to drive that."""
+"""A worker process: one logical process after another, with ZeroMQ around it, driven by uvloop."""
 
 from __future__ import annotations
 
@@ -44,7 +44,8 @@ class Worker:
         self._loop = uvloop.new_event_loop()
         self._changed = asyncio.Event()
         self._will_poll = False
-        self._host: LogicalProcess | None = None
+        self._logical_process: LogicalProcess | None = None
+        # The workers that its devices have cables to.
         self._wired: set[int] = set()
         self._requests: deque[Request] = deque()
         # The life of each neighbour, and by life the batches that have come but that no grant has named yet.
@@ -52,7 +53,7 @@ class Worker:
         self._batches: dict[int, deque[Batch]] = {}
 
     def complain(self, text: str) -> None:
-        """From any thread."""
+        """Sends a line to the cluster's log. Any thread may call this."""
         self._loop.call_soon_threadsafe(self._tell, Complaint(text))
 
     def serve(self, message_socket: MessageSocket, orchestrator_address: str, lifeline: int) -> None:
@@ -70,7 +71,8 @@ class Worker:
         try:
             while True:
                 await self._do_job()
-                # A job's tensors hang in cycles. Not at once, since a worker of one job is about to end.
+                # A job's tensors hang in reference cycles. They are collected a little later, since a worker
+                # that was started for one job is about to be killed anyway.
                 self._loop.call_later(_POLL_SECONDS, self._collect)
         except asyncio.CancelledError:
             raise
@@ -81,26 +83,30 @@ class Worker:
             await asyncio.Event().wait()
 
     async def _do_job(self) -> None:
-        while not isinstance(request := await self._next_request(), Setup):
+        request = await self._next_request()
+        while not isinstance(request, Setup):
             self.complain(f"dropped a {type(request).__name__} that came between jobs")
+            request = await self._next_request()
         self._wired = set(request.remote.values())
         for neighbour in request.neighbours:
             self._meet(neighbour)
-        self._host = host = LogicalProcess(request, self._running)
-        await self._obey(host, request)
+        logical_process = LogicalProcess(request, self._running)
+        self._logical_process = logical_process
+        await self._obey(logical_process, request)
         while not isinstance(request, Finish):
-            await self._obey(host, request := await self._next_request())
-        self._host = None
+            request = await self._next_request()
+            await self._obey(logical_process, request)
+        self._logical_process = None
 
-    async def _obey(self, host: LogicalProcess, request: Request) -> None:
+    async def _obey(self, logical_process: LogicalProcess, request: Request) -> None:
         if isinstance(request, Grant):
             for worker, count in request.batches.items():
-                await self._take_batches(host, worker, count)
-        answer = host.answer(request)
-        for worker, arrivals in host.outboxes.items():
+                await self._take_batches(logical_process, worker, count)
+        answer = logical_process.answer(request)
+        for worker, arrivals in logical_process.outboxes.items():
             if worker in self._lives:
                 self._message_socket.send(self._lives[worker], encode(Batch(arrivals)))
-        host.outboxes.clear()
+        logical_process.outboxes.clear()
         self._tell(answer)
 
     async def _next_request(self) -> Request:
@@ -108,25 +114,26 @@ class Worker:
             await self._receive()
         return self._requests.popleft()
 
-    async def _take_batches(self, host: LogicalProcess, worker: int, count: int) -> None:
+    async def _take_batches(self, logical_process: LogicalProcess, worker: int, count: int) -> None:
         while count and worker in self._lives:
             if waiting := self._batches.get(self._lives[worker]):
-                host.accept(waiting.popleft().arrivals)
+                logical_process.accept(waiting.popleft().arrivals)
                 count -= 1
             else:
                 await self._receive()
 
     async def _receive(self) -> None:
-        while (letter := self._message_socket.take()) is None:
+        while (taken := self._message_socket.take()) is None:
             await self._changed.wait()
             self._changed.clear()
+        sender, raw = taken
         try:
-            message = decode_for_worker(letter[1])
+            message = decode_for_worker(raw)
         except msgspec.DecodeError as error:
             self.complain(f"dropped a malformed message: {error}")
             return
         if isinstance(message, Batch):
-            self._batches.setdefault(letter[0], deque()).append(message)
+            self._batches.setdefault(sender, deque()).append(message)
         elif isinstance(message, Forsake):
             self._forsake(message.worker)
         elif isinstance(message, Neighbour):
@@ -140,11 +147,12 @@ class Worker:
             self._message_socket.connect(neighbour.life, neighbour.address, "worker")
 
     def _forsake(self, worker: int) -> None:
-        if (life := self._lives.pop(worker, None)) is not None:
+        life = self._lives.pop(worker, None)
+        if life is not None:
             self._message_socket.forget(life)
             self._batches.pop(life, None)
-            if self._host:
-                self._host.forsake(worker)
+            if self._logical_process:
+                self._logical_process.forsake(worker)
 
     def _tell(self, news: Answer | Complaint) -> None:
         self._message_socket.send(self._orchestrator, encode(news))
@@ -161,5 +169,5 @@ class Worker:
         self._plan_poll()
 
     def _collect(self) -> None:
-        if self._host is None:
+        if self._logical_process is None:
             gc.collect()

@@ -1,4 +1,8 @@
-"""A rank's line to its xPU. Calls are sent only when the rank stands still, so their times repeat."""
+"""A rank's connection to its xPU.
+
+The two take turns. The script's calls gather here while it runs, each stamped with the operations so far, and
+are sent only when it stands still. The xPU then plays them out in virtual time, so their times repeat.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +22,22 @@ from fabriclab.core.units import MS, US
 from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, TorchCall, Turn, framed
 
 T = TypeVar("T")
-# Takes a call's result, and gives what tells the script.
+# Takes in a call's result, and gives a function that then tells the script.
 Listener = Callable[[Done], Callable[[], None]]
 
+# A thread that waits lets the others run for this long, in wall time, between its turns.
 _SECONDS_FOR_OTHERS = 0.005
-_TURNS_FOR_CALLERS = 6000
-_TURNS_FOR_STRANGERS = 400
+# While another thread has made calls, a turn starts at this much virtual time, and doubles up to a limit.
+_FIRST_TURN_AMONG_CALLERS = 10 * US
+_LONGEST_TURN_AMONG_CALLERS = MS
+_MOST_DOUBLINGS = 10
+_TURNS_AMONG_CALLERS = 6000
+# A thread that has never called seldom will, so its presence must not show in the times. Turns are then long.
+_TURN_AMONG_OTHERS = 100 * MS
+_TURNS_AMONG_OTHERS = 400
 
 
-class Line:
+class XpuConnection:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
@@ -52,29 +63,39 @@ class Line:
         if not self.is_ours:
             raise RuntimeError("only a rank's own process can use the fabric, and this is one that it forked")
         with self._lock:
-            self._unsent.append(TorchCall(number := next(self._numbers), self.operations, **fields))
+            number = next(self._numbers)
+            self._unsent.append(TorchCall(number, self.operations, **fields))
             self.pending[number] = on_done
             self._callers.add(threading.current_thread())
         return number
 
-    def wait(self, numbers: Collection[int], patience: int | None = None) -> None:
-        """For the first of these calls. Other threads get turns meanwhile, since it may need theirs."""
+    def wait(self, numbers: Collection[int], timeout_ps: int | None = None) -> None:
+        """Waits for the first of these calls to end. Other threads get turns, since it may need theirs."""
         for turn in itertools.count():
             with self._lock:
-                if not self.pending.keys() >= set(numbers):
+                if self._has_any_ended(numbers):
                     return
-                self._stand_still(awaited=list(numbers), patience=patience or self._share_of_time(turn))
-                if patience or not self.pending.keys() >= set(numbers):
+                self._stand_still(awaited=list(numbers), patience=timeout_ps or self._length_of(turn))
+                if timeout_ps or self._has_any_ended(numbers):
                     return
             time.sleep(_SECONDS_FOR_OTHERS)
 
-    def _share_of_time(self, turn: int) -> int | None:
-        """In the end there is no limit, so that the fabric can say why nothing happens."""
+    def _has_any_ended(self, numbers: Collection[int]) -> bool:
+        return any(number not in self.pending for number in numbers)
+
+    def _length_of(self, turn: int) -> int | None:
+        """The virtual time for which a waiting thread lets the fabric run, before the other threads do.
+
+        In the end there is no limit, so that the fabric can say why nothing happens.
+        """
         others = [each for each in threading.enumerate() if each is not threading.current_thread()]
         if self._callers.intersection(others):
-            return min(10 * US << min(turn, 10), MS) if turn < _TURNS_FOR_CALLERS else None
-        # One that has never called seldom will, so its presence must not show in the times.
-        return 100 * MS if turn < _TURNS_FOR_STRANGERS and not all(each.daemon for each in others) else None
+            if turn >= _TURNS_AMONG_CALLERS:
+                return None
+            return min(_FIRST_TURN_AMONG_CALLERS << min(turn, _MOST_DOUBLINGS), _LONGEST_TURN_AMONG_CALLERS)
+        if turn >= _TURNS_AMONG_OTHERS or all(thread.daemon for thread in others):
+            return None
+        return _TURN_AMONG_OTHERS
 
     def end_step(self) -> None:
         if self.is_ours:
@@ -90,13 +111,17 @@ class Line:
     def _send(self, **why: Any) -> None:
         calls = self._unsent
         self._unsent = []
-        self._socket.sendall(framed(Turn(self.operations, calls, has_optimiser=self.has_optimiser, **why)))
+        turn = Turn(self.operations, calls, has_optimiser=self.has_optimiser, **why)
+        self._socket.sendall(framed(turn))
 
     def _stand_still(self, **why: Any) -> None:
         self._send(**why)
         # All have their results before any callback runs, since one may wait for another.
-        ended = [self.pending.pop(done.number)(done) for done in self._read(list[Done])]
-        for announce in ended:
+        announcements = []
+        for done in self._read(list[Done]):
+            listener = self.pending.pop(done.number)
+            announcements.append(listener(done))
+        for announce in announcements:
             announce()
 
     def _read(self, kind: type[T]) -> T:
@@ -104,4 +129,5 @@ class Line:
         if len(head) < LENGTH.size:
             sys.stderr.write("fabriclab has gone, so this rank ends\n")
             os._exit(1)
-        return msgspec.msgpack.decode(self._reader.read(LENGTH.unpack(head)[0]), type=kind)
+        (length,) = LENGTH.unpack(head)
+        return msgspec.msgpack.decode(self._reader.read(length), type=kind)
