@@ -22,15 +22,17 @@ CASES = [
 
 def measure(topology, collective, algo, size):
     """The share by which the time is off, and the ratio of the CPU times."""
-    runs = []
-    for burst in (1, "auto"):
+
+    def times(burst):
         start = time.process_time()
         result = fabriclab.run(
             topology, collective=collective, algo=algo, size=size, set={"transport.burst": burst}, workers=0
         )
-        runs.append((result.time_us, time.process_time() - start))
-    (exact, slow), (coarse, quick) = runs
-    return coarse / exact - 1, slow / quick
+        return result.time_us, time.process_time() - start
+
+    exact_us, exact_cpu = times(1)
+    burst_us, burst_cpu = times("auto")
+    return burst_us / exact_us - 1, exact_cpu / burst_cpu
 
 
 if __name__ == "__main__":

@@ -25,12 +25,14 @@ A100 = {
 
 
 def write_log(path, collective, times):
-    """In the layout of nccl-tests."""
+    """Writes the times in the layout of nccl-tests."""
     op, factor = ("sum", 2) if collective == "allreduce" else ("none", 1)
     lines = [f"# Collective test starting: {collective}_perf"]
     lines += [f"#  Rank {rank} Pid 1 on server device {rank}" for rank in range(RANKS)]
-    for back, time in reversed(list(enumerate(map(float, reversed(times.split()))))):
-        size = LARGEST >> back
+    times = [float(word) for word in times.split()]
+    smallest = LARGEST >> (len(times) - 1)
+    for doublings, time in enumerate(times):
+        size = smallest << doublings
         rate = size / time / 1000
         measured = f"{time} {rate:.2f} {rate * factor * (RANKS - 1) / RANKS:.2f} 0"
         lines.append(f"{size} {size // 4} float {op} -1 {measured} {measured}")
@@ -66,11 +68,9 @@ if __name__ == "__main__":
         sweeps = h100(Path(scratch)) | a100(Path(scratch))
     print(*(f"{name}: {each['figures']}" for name, each in sweeps.items() if "figures" in each), sep="\n")
     print("| Size |", " | ".join(sweeps), "|\n|", " | ".join(["---"] * (1 + len(sweeps))), "|")
-    for rows in zip(
-        *([row for row in each["rows"] if row["size"] >= LARGE] for each in sweeps.values()), strict=True
-    ):
+    columns = [[row for row in sweep["rows"] if row["size"] >= LARGE] for sweep in sweeps.values()]
+    for rows in zip(*columns, strict=True):
         cells = (f"{row['time_us']:,.0f} for {row['log_time_us']:,.0f}: {row['error']:+.0%}" for row in rows)
         print(f"| {rows[0]['size'] // LARGE} MiB |", " | ".join(cells), "|")
-    print(
-        "| Mean error |", " | ".join(f"{each['mean_error_from_1MiB']:.1%}" for each in sweeps.values()), "|"
-    )
+    errors = [f"{sweep['mean_error_from_1MiB']:.1%}" for sweep in sweeps.values()]
+    print("| Mean error |", " | ".join(errors), "|")

@@ -18,6 +18,7 @@ ECMP = {"transport.paths": "ecmp"}
 HOSTS_32 = {"shape.xpus": 32, "shape.xpus_per_leaf": 8, "shape.spines": 8}
 HOSTS_128 = {"shape.xpus": 128, "shape.xpus_per_leaf": 16, "shape.spines": 16}
 SHIFT = [(host, (host + 8) % 32, 2 * MIB) for host in range(32)]
+ALL_TO_ALL = [(host, (host + shift) % 16, MIB // 4) for host in range(16) for shift in range(1, 16)]
 
 
 class Case(NamedTuple):
@@ -30,8 +31,10 @@ class Case(NamedTuple):
     seeds: int = 1
 
 
-def within(share, flows, changes, theirs, resent, seeds=1):
-    return Case(flows, changes, theirs, (theirs * (1 - share), theirs * (1 + share)), resent, seeds)
+def within(share, flows, changes, *, theirs, resent, seeds=1):
+    """A case in which our time may differ from theirs by this share."""
+    bounds = (theirs * (1 - share), theirs * (1 + share))
+    return Case(flows, changes, theirs=theirs, bounds=bounds, resent=resent, seeds=seeds)
 
 
 def incast(senders, size):
@@ -39,18 +42,22 @@ def incast(senders, size):
 
 
 CASES = {
-    "One flow, 4 KiB": within(0.03, [(0, 15, 4096)], {}, 9.352, 0),
-    "One flow, 2 MiB": within(0.03, [(0, 15, 2 * MIB)], {}, 179.412, 0),
-    "One flow, 2 MiB, RCCC": within(0.03, [(0, 15, 2 * MIB)], RCCC, 180.716, 0),
-    "Incast of 4": within(0.1, incast(range(12, 16), 2 * MIB), {}, 699.859, 115.2, 5),
-    "Incast of 15, RCCC": within(0.1, incast(range(1, 16), 2 * MIB), RCCC, 2584.723, 401.5, 3),
-    "Incast of 127": within(0.1, incast(range(1, 128), MIB), HOSTS_128, 11368.03, 104653.2),
-    "All-to-all of 16": within(
-        0.1, [(a, (a + k) % 16, MIB // 4) for a in range(16) for k in range(1, 16)], {}, 332.553, 0, 3
+    "One flow, 4 KiB": within(0.03, [(0, 15, 4096)], {}, theirs=9.352, resent=0),
+    "One flow, 2 MiB": within(0.03, [(0, 15, 2 * MIB)], {}, theirs=179.412, resent=0),
+    "One flow, 2 MiB, RCCC": within(0.03, [(0, 15, 2 * MIB)], RCCC, theirs=180.716, resent=0),
+    "Incast of 4": within(0.1, incast(range(12, 16), 2 * MIB), {}, theirs=699.859, resent=115.2, seeds=5),
+    "Incast of 15, RCCC": within(
+        0.1, incast(range(1, 16), 2 * MIB), RCCC, theirs=2584.723, resent=401.5, seeds=3
     ),
+    "Incast of 127": within(0.1, incast(range(1, 128), MIB), HOSTS_128, theirs=11368.03, resent=104653.2),
+    "All-to-all of 16": within(0.1, ALL_TO_ALL, {}, theirs=332.553, resent=0, seeds=3),
     # From their even spraying less 3%, to their slowest seed with hashed spraying.
-    "Permutation of 32, sprayed": Case(SHIFT, HOSTS_32, 180.244, (0.97 * 180.244, 224.128), 0, 3),
-    "Permutation of 32, ECMP": Case(SHIFT, HOSTS_32 | ECMP, 587.31, (356.106, 719.45), 358.9, 10),
+    "Permutation of 32, sprayed": Case(
+        SHIFT, HOSTS_32, theirs=180.244, bounds=(0.97 * 180.244, 224.128), resent=0, seeds=3
+    ),
+    "Permutation of 32, ECMP": Case(
+        SHIFT, HOSTS_32 | ECMP, theirs=587.31, bounds=(356.106, 719.45), resent=358.9, seeds=10
+    ),
 }
 
 
@@ -68,11 +75,8 @@ def measure(case):
 
 def main(words):
     cases = {name: case for name, case in CASES.items() if all(word in name for word in words)}
-    print(
-        "| Case | htsim (us) | Ours (us) | Difference | Allowed (us) | Resent: htsim | Ours |\n"
-        + "| --- " * 7
-        + "|"
-    )
+    print("| Case | htsim (us) | Ours (us) | Difference | Allowed (us) | Resent: htsim | Ours |")
+    print("| --- " * 7 + "|")
     with ProcessPoolExecutor() as pool:
         for (name, case), (end, resent) in zip(cases.items(), pool.map(measure, cases.values()), strict=True):
             allowed = "{:,.1f} to {:,.1f}".format(*case.bounds)

@@ -32,10 +32,16 @@ def cost_of_a_grant():
         fabriclab.run("upn512", size="1MiB", iters=iters, workers=workers)
         return sum(os.times()[:4]) - before, len(grants)
 
+    def further_iterations(workers):
+        short_cpu, short_grants = measure(workers, iters=1)
+        long_cpu, long_grants = measure(workers, iters=17)
+        return long_cpu - short_cpu, long_grants - short_grants
+
     Clock._grant = counted
-    (a, few), (b, many), (c, _), (d, _) = (measure(w, iters) for w in (17, 0) for iters in (1, 17))
+    spread_cpu, spread_grants = further_iterations(workers=17)
+    alone_cpu, _ = further_iterations(workers=0)
     Clock._grant = real
-    return ((b - a) - (d - c)) / (many - few)
+    return (spread_cpu - alone_cpu) / spread_grants
 
 
 def main():

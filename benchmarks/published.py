@@ -26,7 +26,7 @@ def flow_ends_us(name, flows, changes):
 
 
 def one_way_ns(name, changes=None, peer=1):
-    """Half of a load's round trip."""
+    """Half of a load's RTT."""
 
     async def main(xpu):
         window = await xpu.window(np.zeros(1))

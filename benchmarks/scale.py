@@ -31,7 +31,8 @@ def growth():
     for what, jobs in TENFOLD.items():
         # The quickest of three, since whatever else the machine does only adds time.
         rounds = [[allreduce(*job) for job in jobs] for _ in range(3)]
-        small, large = costs = [min(each, key=lambda cost: cost.wall) for each in zip(*rounds, strict=True)]
+        costs = [min(each, key=lambda cost: cost.wall) for each in zip(*rounds, strict=True)]
+        small, large = costs
         tensors = (xpus * size for xpus, size, _ in jobs)
         held = (
             f"{(cost.largest - idle.largest) / each:.1f}" for cost, each in zip(costs, tensors, strict=True)

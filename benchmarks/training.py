@@ -23,13 +23,17 @@ def timed(*words):
 
 def measure(topology):
     ours = "fabriclab", "torchrun", topology, "--json", "--compute-rate=20TFLOPS"
-    pairs = [
-        (timed(*ours), timed("torch.distributed.run", "--master-addr=127.0.0.1")[0]) for _ in range(ROUNDS)
-    ]
-    (job,) = json.loads(pairs[0][0][1])["jobs"]
-    wall = statistics.median(seconds for (seconds, _), _ in pairs)
-    ratio = statistics.median(seconds / gloo for (seconds, _), gloo in pairs)
-    return job["p50_us"], statistics.median(job["waiting"]), wall, ratio
+    walls = []
+    ratios = []
+    for _ in range(ROUNDS):
+        seconds, output = timed(*ours)
+        gloo_seconds, _ = timed("torch.distributed.run", "--master-addr=127.0.0.1")
+        walls.append(seconds)
+        ratios.append(seconds / gloo_seconds)
+    # Every round has the same virtual times.
+    (job,) = json.loads(output)["jobs"]
+    waiting = statistics.median(job["waiting"])
+    return job["p50_us"], waiting, statistics.median(walls), statistics.median(ratios)
 
 
 if __name__ == "__main__":

@@ -26,12 +26,20 @@ def cost_of(words):
     with psutil.Popen(command, stdout=subprocess.PIPE) as process:
         os.set_blocking(process.stdout.fileno(), False)
         output = b""
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        while True:
+            ended, _, usage = os.wait4(process.pid, os.WNOHANG)
+            if ended:
+                break
             output += process.stdout.read() or b""
             free.append(psutil.virtual_memory().available)
             time.sleep(0.02)
         wall = time.perf_counter() - start
-        usage = ended[2]
         result = json.loads(output + process.stdout.read())
     assert result["ok"], words
-    return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, free[0] - min(free), result)
+    return Cost(
+        wall=wall,
+        cpu=usage.ru_utime + usage.ru_stime,
+        largest=usage.ru_maxrss * 1024,
+        in_all=free[0] - min(free),
+        result=result,
+    )

@@ -120,7 +120,7 @@ class TxFlowControl:
     def on_dropped(self) -> None:
         """A tripped port asks for credit only while frames keep coming, so that it can come to rest."""
         if self._layer.credits and self._clock.now >= self._next_query_at:
-            self._next_query_at = self._clock.now + self._layer.round_trip
+            self._next_query_at = self._clock.now + self._layer.rtt_ps
             self._query_credit()
 
     def time_held(self) -> int:
@@ -161,7 +161,7 @@ class TxFlowControl:
             return
         if self._layer.credits:
             # Frames or reports may have been lost, so it asks for its credit, ever more rarely.
-            due = now + max(_QUERY_RTTS * self._layer.round_trip, (now - self._held_since) // _QUERY_DIVISOR)
+            due = now + max(_QUERY_RTTS * self._layer.rtt_ps, (now - self._held_since) // _QUERY_DIVISOR)
         else:
             due = self._paused_until
         self._timer.set(max(now, min(due, self._report_at(), self._trip_at())))

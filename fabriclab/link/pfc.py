@@ -33,7 +33,7 @@ class PfcReceiver:
         self._counters = context.counters
         self._class = traffic_class
         self._send_signal = send_signal
-        self._rtt_ps = layer.round_trip
+        self._rtt_ps = layer.rtt_ps
         self._xoff_threshold = layer.pause_above
         self._xon_threshold = max(
             0, layer.pause_above - _XON_MARGIN_FRAMES * context.fabric.transport.full_frame

@@ -43,7 +43,7 @@ class RetrySender:
         self._kick = kick
         self._buffer: deque[Frame] = deque()
         self._last_sequence = 0
-        self._least_timeout = _TIMEOUT_RTTS * layer.round_trip
+        self._least_timeout = _TIMEOUT_RTTS * layer.rtt_ps
         self._timeout = self._least_timeout
         self._timeouts_in_a_row = 0
         self._last_nack_at = 0
@@ -146,7 +146,7 @@ class RetryReceiver:
         self._expected += 1
         self._has_nacked = False
         if not self._unacknowledged_bytes:
-            self._ack_timer.set(self._clock.now + self._layer.round_trip // 2)
+            self._ack_timer.set(self._clock.now + self._layer.rtt_ps // 2)
         self._unacknowledged_bytes += frame.size
         if self._unacknowledged_bytes * _ACKS_PER_BUFFER >= self._layer.replay_buffer:
             self._acknowledge()

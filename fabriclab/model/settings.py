@@ -93,7 +93,7 @@ class LinkLayer(msgspec.Struct, frozen=True):
     """The sizes in force on one direction of a cable that retries or controls its flow."""
 
     # The cable's own RTT.
-    round_trip: int
+    rtt_ps: int
     # Each is 0 if its mechanism is off.
     replay_buffer: int
     credits: int

@@ -89,10 +89,10 @@ def test_overlapping_degrades_are_undone_one_by_one():
 
 
 def test_an_outage_costs_only_time_until_give_up():
-    patience = {"transport.give_up": "1ms"}
-    assert 900 < delays([0], ["flap=nic0-sw0,duration=900us"], set=patience)[0] < 920
+    give_up = {"transport.give_up": "1ms"}
+    assert 900 < delays([0], ["flap=nic0-sw0,duration=900us"], set=give_up)[0] < 920
     with pytest.raises(PeerUnreachable):
-        delays([0], ["flap=nic0-sw0,duration=1100us"], set=patience)
+        delays([0], ["flap=nic0-sw0,duration=1100us"], set=give_up)
 
 
 @pytest.mark.parametrize(

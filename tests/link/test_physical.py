@@ -57,11 +57,11 @@ def test_fec_corrects_errors_that_would_lose_a_quarter_of_the_frames():
 
 
 def one_way_ns(**links):
-    def round_trip(keys):
+    def rtt_us(keys):
         return send([(0, 1, 8)], PAIR, {**PLAIN, "links": {"rate": "100Gbps", **keys}}).flows[0].end_us
 
     bare = {"optics": "copper", "fec": "none", "ber": 0}
-    return (round_trip({**bare, **links}) - round_trip({**bare, "length": "0m"})) * 1000 / 4
+    return (rtt_us({**bare, **links}) - rtt_us({**bare, "length": "0m"})) * 1000 / 4
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,8 @@ def test_the_slowest_part_sets_the_pace(put):
 
 
 def test_a_small_window_carries_one_window_per_round_trip(put):
-    round_trip = 2 * (2 * 0.1 + 0.25) + 2 * microseconds(MTU + 2 * HEADER)
-    assert put(2**20, **{"transport.window": MTU}) == pytest.approx(256 * round_trip, rel=0.01)
+    rtt_us = 2 * (2 * 0.1 + 0.25) + 2 * microseconds(MTU + 2 * HEADER)
+    assert put(2**20, **{"transport.window": MTU}) == pytest.approx(256 * rtt_us, rel=0.01)
 
 
 def test_a_degrade_acts_for_its_duration(put):

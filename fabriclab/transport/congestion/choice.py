@@ -21,7 +21,6 @@ for _module in pkgutil.iter_modules(congestion.__path__):
     importlib.import_module(f"{congestion.__name__}.{_module.name}")
 
 _NO_TRAITS = Traits()
-BUILT_IN = dict(sorted(REGISTERED.items()))
 
 
 def controller_names() -> list[str]:

@@ -20,13 +20,13 @@ def test_order_holds_per_pair_and_tag_when_frames_are_sprayed_and_lost():
     assert returned(run(main, 2, set={**HOSTILE, "shape.planes": 3}))[1] == "all in order"
 
 
-@pytest.mark.parametrize("patience_ns", [100, *range(850, 860), 2000])
-def test_a_recv_that_times_out_loses_no_message(patience_ns):
+@pytest.mark.parametrize("timeout_ns", [100, *range(850, 860), 2000])
+def test_a_recv_that_times_out_loses_no_message(timeout_ns):
     async def main(xpu):
         if xpu.rank == 0:
             return await xpu.send(1, 7)
         try:
-            return await asyncio.wait_for(xpu.recv(0), patience_ns * 1e-9)
+            return await asyncio.wait_for(xpu.recv(0), timeout_ns * 1e-9)
         except TimeoutError:
             return await xpu.recv(0)
 
