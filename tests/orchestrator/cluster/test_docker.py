@@ -162,7 +162,8 @@ def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, t
         project.compose("up", "--detach", "sw0", "xpu1-nic1")
         project.compose("up", "--detach", "--wait")
         healthy = project.json("submit")["digest"]
-        assert healthy == fabriclab.run("upn512", set=SHAPE).digest
+        with pytest.warns(UserWarning, match="steered nothing"):
+            assert healthy == fabriclab.run("upn512", set=STEERED).digest
         # Only an algorithm on the hosts runs the controller.
         steered = project.json("submit", "--algo=ring")["digest"]
         assert steered == fabriclab.run("upn512", set=STEERED, algo="ring").digest
