@@ -39,27 +39,28 @@ class NotUp(FabricError):
         self.state = state
 
 
-def locate(home: StateDir, key_file: str | None) -> tuple[str, Key]:
+def locate(state_dir: StateDir, key_file: str | None) -> tuple[str, Key]:
     key = read_key(Path(key_file)) if key_file else None
-    if home.is_compose_project:
-        found = containers.orchestrator_of(home.folder)
+    if state_dir.is_compose_project:
+        found = containers.orchestrator_of(state_dir.folder)
         if found is None:
             raise NotUp(
-                f"the orchestrator of {home.folder} is not running; start it with docker compose up", "down"
+                f"the orchestrator of {state_dir.folder} is not running; start it with docker compose up",
+                "down",
             )
         return containers.control_address(found), key or containers.admin_key(found)
-    card = home.card()
-    if card is None:
+    info = state_dir.info()
+    if info is None:
         raise NotUp(
-            f"no cluster '{home.name}' is up; start one with fabriclab up, or name another with --cluster",
+            f"no cluster '{state_dir.name}' is up; start one with fabriclab up, or name another with --cluster",
             "down",
         )
-    if home.is_abandoned():
+    if state_dir.is_abandoned():
         raise NotUp(
-            f"the orchestrator of '{home.name}' (pid {card.pid}) is dead; start another with fabriclab up",
+            f"the orchestrator of '{state_dir.name}' (pid {info.pid}) is dead; start another with fabriclab up",
             "dead",
         )
-    return card.address, key or home.client_key()
+    return info.address, key or state_dir.client_key()
 
 
 class Client:

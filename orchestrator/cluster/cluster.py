@@ -21,7 +21,7 @@ from fabriclab.orchestrator.cluster.archive import Archive
 from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
 from fabriclab.orchestrator.cluster.event_log import EventLog
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
-from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, ClusterJob, JobBook
+from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, ClusterJob, JobQueue
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.cluster.messages import Observed
 from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
@@ -49,12 +49,12 @@ class Stopped(BaseException):
 
 class Cluster:
     def __init__(
-        self, topology: Topology, cluster_workers: ClusterWorkers, journal: EventLog, archive: Archive
+        self, topology: Topology, workers: ClusterWorkers, event_log: EventLog, archive: Archive
     ) -> None:
         self.topology = topology
-        self.cluster_workers = cluster_workers
-        self.journal = journal
-        self.jobs = JobBook(archive)
+        self.workers = workers
+        self.event_log = event_log
+        self.jobs = JobQueue(archive)
         self.live = LiveFaults(topology)
         self._archive = archive
         # What was seen of the running job when `down` cut it short.
@@ -71,29 +71,29 @@ class Cluster:
         self.on_job_end: Callable[[str, Observation | None], None] = lambda *_: None
         # Recent pairs of wall and virtual time.
         self.pace: deque[tuple[float, int]] = deque(maxlen=8)
-        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._pending_calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._wakeup = Wakeup()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         """From any thread: there is something to do."""
         self._wakeup.ring()
 
-    def errand(self, action: Callable[[], T]) -> Future[T]:
+    def call_soon(self, action: Callable[[], T]) -> Future[T]:
         """From any thread: has `action` done when all workers next stand at the same time."""
-        self._errands.append((action, done := Future[T]()))
-        self.ring()
+        self._pending_calls.append((action, done := Future[T]()))
+        self.wake()
         return done
 
     def serve(self, join_seconds: float, on_up: Callable[[], None]) -> None:
         with contextlib.suppress(Stopped), noting_interrupts(self._note_interrupt):
-            self.cluster_workers.assemble(self._rest, join_seconds, self._check_stop)
+            self.workers.assemble(self._rest, join_seconds, self._check_stop)
             self.is_up = True
-            self.journal.write("up", f"{self.topology.name}, with {len(self.cluster_workers.names)} workers")
+            self.event_log.write("up", f"{self.topology.name}, with {len(self.workers.names)} workers")
             on_up()
             while True:
                 self._attend()
                 self._tend_workers()
-                if self.cluster_workers.has_news:
+                if self.workers.has_news:
                     continue
                 if record := self.jobs.start_next():
                     self._run(record)
@@ -102,7 +102,7 @@ class Cluster:
                     self._rest(None if wait == math.inf else max(wait, 0.001))
 
     def observed(self) -> Observed:
-        """The running job, or else the latest. As an errand, since it asks the workers."""
+        """The running job, or else the latest. As an call, since it asks the workers."""
         if self.running:
             return seen_of_running(self.running)
         ended = (seen_of_ended(record.view) for record in reversed(self.jobs.all()))
@@ -113,7 +113,7 @@ class Cluster:
 
     def _rest(self, seconds: float | None) -> None:
         """The bell is silenced only here, and the caller then looks for work, so no ring goes unanswered."""
-        self.cluster_workers.rest(self._wakeup.descriptor, seconds)
+        self.workers.rest(self._wakeup.descriptor, seconds)
         self._wakeup.silence()
 
     def _check_stop(self) -> None:
@@ -122,23 +122,23 @@ class Cluster:
 
     def _tend_workers(self) -> None:
         """Between jobs. Afterwards each worker either listens, or has all its devices under a live kill."""
-        self.cluster_workers.leave_dead(self.live.killed())
-        self._count_as_killed(self.cluster_workers.take_lost())
-        self._count_as_killed(self.cluster_workers.missing(self.live.killed()))
+        self.workers.leave_dead(self.live.killed())
+        self._count_as_killed(self.workers.take_lost())
+        self._count_as_killed(self.workers.missing(self.live.killed()))
 
     def _count_as_killed(self, deaths: list[tuple[list[str], str]]) -> None:
         for devices, how in deaths:
             self.live.take_effect(self._live({"kill": devices}))
             # A running job has seen that death for itself.
             if not self.running:
-                self.journal.write("fault", how)
+                self.event_log.write("fault", how)
 
     def _attend(self) -> None:
         self._check_stop()
-        if self.cluster_workers.has_news:
+        if self.workers.has_news:
             self._hear_of_workers()
-        while self._errands:
-            action, done = self._errands.popleft()
+        while self._pending_calls:
+            action, done = self._pending_calls.popleft()
             try:
                 done.set_result(action())
             except ConfigError as error:
@@ -148,11 +148,11 @@ class Cluster:
                 self._end(live)
 
     def _hear_of_workers(self) -> None:
-        self._count_as_killed(self.cluster_workers.take_lost())
-        for devices in self.cluster_workers.take_rejoined():
+        self._count_as_killed(self.workers.take_lost())
+        for devices in self.workers.take_rejoined():
             restart = self._live({"restart": devices})
             # An xPU waits for its NIC's container, and a NIC for its xPU's.
-            if self.cluster_workers.has_workers_for(restart.fault.devices):
+            if self.workers.has_workers_for(restart.fault.devices):
                 self._inject(restart)
 
     def _live(self, written: dict[str, object]) -> LiveFault:
@@ -169,7 +169,7 @@ class Cluster:
 
     def _inject(self, live: LiveFault) -> str:
         if live.fault.is_repair:
-            self.cluster_workers.require_workers_for(live.fault.devices)
+            self.workers.require_workers_for(live.fault.devices)
         else:
             self.live.require_room()
         if self.running:
@@ -191,10 +191,10 @@ class Cluster:
             + ("" if live.lasts or not live.fault.entry.duration else "; over at once, with no job"),
         )
         revived = set(live.fault.restarted_devices)
-        self.cluster_workers.leave_dead(self.live.killed() | revived)
+        self.workers.leave_dead(self.live.killed() | revived)
         if not live.lasts:
             entry = live.fault.entry
-            self.journal.now += (entry.duration or 0) + (entry.every or 0) * ((entry.times or 1) - 1)
+            self.event_log.now += (entry.duration or 0) + (entry.every or 0) * ((entry.times or 1) - 1)
         self._tend_workers()
         if revived & self.live.killed():
             words += "; but a worker is away or did not start, so its devices stay dead"
@@ -202,7 +202,7 @@ class Cluster:
 
     def clear_faults(self) -> str:
         faults = self.live.in_force + self.live.armed
-        ended = [live for live in faults if self.cluster_workers.has_workers_for(live.fault.devices)]
+        ended = [live for live in faults if self.workers.has_workers_for(live.fault.devices)]
         for live in ended:
             self._end(live)
         return f"ended {len(ended)} of {len(faults)} live faults"
@@ -211,25 +211,25 @@ class Cluster:
         self.live.remove(live)
         if self.running:
             self.running.end(live)
-        self.journal.write("cleared", str(live.fault))
+        self.event_log.write("cleared", str(live.fault))
 
     def _say(self, event: str, what: str, at: int | None = None) -> str:
-        self.journal.write(event, what, at)
+        self.event_log.write(event, what, at)
         return f"{event} {what}"
 
     def _run(self, record: ClusterJob) -> None:
-        journal = self.journal
+        event_log = self.event_log
         view = record.view
-        record.start = journal.now
-        journal.job = view.number
-        journal.write("started", record.what)
+        record.start = event_log.now
+        event_log.job = view.number
+        event_log.write("started", record.what)
         try:
             ok = self._run_and_judge(record)
         except BaseException as error:
             if isinstance(error, Stopped) or self._was_interrupted:
-                journal.write(CANCELLED, "the cluster is stopping")
+                event_log.write(CANCELLED, "the cluster is stopping")
                 self._keep(record, CANCELLED)
-                journal.job = None
+                event_log.job = None
                 raise
             # One job's trouble, even a bug of ours, does not take the cluster with it.
             view.error_type = type(error).__name__
@@ -238,21 +238,21 @@ class Cluster:
                 view.raised = view.error_type
                 view.ran_to_its_end = True
             view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
-            self.cluster_workers.start_over()
+            self.workers.start_over()
         state = CANCELLED if record.should_stop else DONE if ok else FAILED
         if view.error:
             public = f"{view.error_type}: {WITHHELD}" if is_private(view) else None
-            journal.write(state, f"{view.error_type}: {view.error}", public=public)
+            event_log.write(state, f"{view.error_type}: {view.error}", public=public)
         else:
-            journal.write(state, f"digest {view.digest}")
+            event_log.write(state, f"digest {view.digest}")
         for live in self.live.armed:
-            journal.write("warning", f"the fault '{live.fault}' never fired")
+            event_log.write("warning", f"the fault '{live.fault}' never fired")
         self.live.armed = []
         for live in self.live.in_force:
             live.number = None
         self.running = None
-        record.end = journal.now
-        journal.job = None
+        record.end = event_log.now
+        event_log.job = None
         self.fabric = None
         self.is_without_faults = False
         self.pace.clear()
@@ -265,16 +265,16 @@ class Cluster:
         try:
             self._archive.add_job(view, seen_of_ended(view) or self._last_seen)
         except OSError as error:
-            self.journal.complain(
+            self.event_log.complain(
                 f"job {view.number} will be lost once the cluster is down: {error.strerror}"
             )
 
     def _run_and_judge(self, record: ClusterJob) -> bool:
-        job = RunningJob(record, self.live, self.topology.name, self.cluster_workers.processes)
+        job = RunningJob(record, self.live, self.topology.name, self.workers.processes)
         view = record.view
         outcome = self._conduct(job.run, lambda coordinator: self._on_round(job, coordinator), record)
         self.running = None
-        self.journal.now = (record.start or 0) + round(outcome.result.time_us * US)
+        self.event_log.now = (record.start or 0) + round(outcome.result.time_us * US)
         view.digest = outcome.result.digest
         view.outcome = packing.pack(outcome)
         view.failure_kinds = sorted({failure.kind for failure in outcome.failures.values()})
@@ -297,14 +297,14 @@ class Cluster:
         return report.ok
 
     def _run_without_faults(self, run: Run, record: ClusterJob) -> Outcome:
-        if not self.cluster_workers.absent():
+        if not self.workers.absent():
             self.is_without_faults = True
-            self.cluster_workers.leave_dead(set())
-            if not self.cluster_workers.missing(set()):
-                run.processes = self.cluster_workers.processes
+            self.workers.leave_dead(set())
+            if not self.workers.missing(set()):
+                run.processes = self.workers.processes
                 return self._conduct(run, lambda coordinator: self._obey(record, coordinator), None)
             self.is_without_faults = False
-            self.cluster_workers.leave_dead(self.live.killed())
+            self.workers.leave_dead(self.live.killed())
 
         def obey(*_: int) -> None:
             self._check_stop()
@@ -319,13 +319,13 @@ class Cluster:
         self, run: Run, on_round: Callable[[Coordinator], None], record: ClusterJob | None
     ) -> Outcome:
         deaths = record.submitted.deaths if record else ()
-        with self.cluster_workers.pool_for(run.processes) as pool:
+        with self.workers.pool_for(run.processes) as pool:
             outcome = run.conduct(pool, on_round, keep_logs=record is not None, deaths=deaths, standing=True)
         self.fabric = None
         self.counters = total([self.counters, *(each.counters for each in outcome.devices)])
         if outcome.result.digest is None:
-            self.cluster_workers.start_over()
-        self.cluster_workers.retire_hosts_of(run.job_set)
+            self.workers.start_over()
+        self.workers.retire_hosts_of(run.job_set)
         return outcome
 
     def _obey(self, record: ClusterJob, coordinator: Coordinator) -> None:
@@ -338,14 +338,14 @@ class Cluster:
         self.running = job
         fabric = coordinator.fabric
         start = job.record.start or 0
-        self.journal.now = start + fabric.control_queue.now
+        self.event_log.now = start + fabric.control_queue.now
         if not self.pace or time.monotonic() - self.pace[-1][0] > 0.25:
-            self.pace.append((time.monotonic(), self.journal.now))
+            self.pace.append((time.monotonic(), self.event_log.now))
         for event in fabric.control_queue.timeline[job.events_told :]:
-            self.journal.write(event.kind, event.what, start + event.time)
+            self.event_log.write(event.kind, event.what, start + event.time)
         for at, who, event_, fields in fabric.clock.logs[job.lines_told :]:
             if event_ == "printed":
-                self.journal.write(
+                self.event_log.write(
                     event_, f"{who}: {fields['text']}", start + at, public=f"{who}: {WITHHELD}"
                 )
         job.events_told = len(fabric.control_queue.timeline)

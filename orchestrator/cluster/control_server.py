@@ -36,22 +36,22 @@ from fabriclab.runtime.ipc.keys import CLIENT_ROLES
 
 # Past this, ZeroMQ hangs up without reading the message, and without a word to us.
 _MAX_READ_BYTES = 16 * MAX_REQUEST_BYTES
-_SECONDS_FOR_AN_ERRAND = 3
+_SECONDS_FOR_A_CALL = 3
 _SECONDS_TO_OBSERVE = 20
 
 
 class ControlServer:
-    def __init__(self, gate: CurveAuthenticator, address: str, cluster: Cluster, name: str) -> None:
+    def __init__(self, authenticator: CurveAuthenticator, address: str, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
         self._name = name
         # Looking it up takes longer than most answers do.
         self._version = own_version()
-        self._socket = gate.context.socket(zmq.ROUTER)
+        self._socket = authenticator.context.socket(zmq.ROUTER)
         self._socket.sndhwm = self._socket.rcvhwm = 8
-        self.port = gate.listen(self._socket, address, CLIENT_ROLES, _MAX_READ_BYTES)
+        self.port = authenticator.listen(self._socket, address, CLIENT_ROLES, _MAX_READ_BYTES)
 
     def open(self) -> None:
-        threading.Thread(target=self._serve, name="desk", daemon=True).start()
+        threading.Thread(target=self._serve, name="control", daemon=True).start()
 
     def _serve(self) -> None:
         while True:
@@ -60,14 +60,14 @@ class ControlServer:
             self._socket.send_multipart([client.bytes, msgspec.msgpack.encode(reply)])
             del parts, reply
             if self._cluster.should_stop:
-                self._cluster.ring()
+                self._cluster.wake()
 
     def _reply_to(self, role: str, raw: memoryview | bytes) -> ControlReply:
-        journal = self._cluster.journal
+        event_log = self._cluster.event_log
         try:
             question = self._read(raw)
         except (msgspec.DecodeError, ConfigError, RecursionError, UnicodeError) as error:
-            journal.complain(f"dropped a request from the {role}: {error}")
+            event_log.complain(f"dropped a request from the {role}: {error}")
             return ControlReply(str(error), refused=True)
         try:
             require_role(role, question)
@@ -76,12 +76,12 @@ class ControlServer:
             return ControlReply(body=msgspec.Raw(msgspec.msgpack.encode(answer)))
         except ConfigError as error:
             if isinstance(error, NotAllowed):
-                journal.complain(f"refused: {error}")
+                event_log.complain(f"refused: {error}")
             return ControlReply(str(error), refused=True)
         except Exception as error:
             # The traceback could quote the request.
             problem = f"could not answer the {role}"
-            journal.complain(f"{problem}: {traceback.format_exc(-2)}", f"{problem}: {type(error).__name__}")
+            event_log.complain(f"{problem}: {traceback.format_exc(-2)}", f"{problem}: {type(error).__name__}")
             return ControlReply(f"the cluster could not answer: {type(error).__name__}; its log has more")
 
     def _read(self, raw: memoryview | bytes) -> Question:
@@ -100,7 +100,7 @@ class ControlServer:
                 return status_of(cluster, self._name, role)
             case messages.GetObservation():
                 try:
-                    seen = cluster.errand(cluster.observed).result(_SECONDS_TO_OBSERVE)
+                    seen = cluster.call_soon(cluster.observed).result(_SECONDS_TO_OBSERVE)
                 except TimeoutError:
                     raise ConfigError("the cluster's clock is standing; status says for whom") from None
                 return observed_for(role, seen)
@@ -111,7 +111,7 @@ class ControlServer:
                     topology.name, topology.written, topology.above_profile(), controller
                 )
             case messages.GetLogs(after):
-                return cluster.journal.after(after, role)
+                return cluster.event_log.after(after, role)
             case messages.GetJob(number, whole):
                 view = cluster.jobs.view_of(number)
                 if whole:
@@ -125,22 +125,22 @@ class ControlServer:
                 if seconds is not None and not 0 < seconds < math.inf:
                     raise ConfigError("--wall: must be longer than 0")
                 live = read_live(Document.of(written, "fault"), cluster.topology, seconds)
-                return self._errand(partial(cluster.inject, live), str(live.fault))
+                return self._call_or_queue(partial(cluster.inject, live), str(live.fault))
             case messages.ClearFaults():
-                return self._errand(cluster.clear_faults, "--clear")
+                return self._call_or_queue(cluster.clear_faults, "--clear")
         cluster.should_stop = True
         return None
 
-    def _errand(self, action: Callable[[], str], what: str) -> str:
+    def _call_or_queue(self, action: Callable[[], str], what: str) -> str:
         def log_refusal(done: Future[str]) -> None:
             if error := done.exception():
-                self._cluster.journal.write("refused", f"{what}, which was queued: {error}")
+                self._cluster.event_log.write("refused", f"{what}, which was queued: {error}")
 
-        errand = self._cluster.errand(action)
+        call = self._cluster.call_soon(action)
         try:
-            return errand.result(_SECONDS_FOR_AN_ERRAND)
+            return call.result(_SECONDS_FOR_A_CALL)
         except TimeoutError:
-            errand.add_done_callback(log_refusal)
+            call.add_done_callback(log_refusal)
             return "queued, until the clock moves again; logs will say what came of it"
 
     def _admit(self, role: str, submitted: Submit) -> int:
@@ -150,6 +150,6 @@ class ControlServer:
         if submitted.drill:
             what = f"{submitted.drill[0]:.80}: {what}"
         number = cluster.jobs.add(submitted, what).view.number
-        cluster.journal.write("submitted", f"by the {role}", job=number)
-        cluster.ring()
+        cluster.event_log.write("submitted", f"by the {role}", job=number)
+        cluster.wake()
         return number

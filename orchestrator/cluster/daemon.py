@@ -52,9 +52,9 @@ def _as_seen_by_others(address: str, port: int, anywhere: str) -> str:
     return f"{anywhere if host == '0.0.0.0' else host}:{port}"
 
 
-def _copy_worker_key(home: StateDir, path: Path) -> None:
+def _copy_worker_key(state_dir: StateDir, path: Path) -> None:
     try:
-        write_key(read_key(home.key_file("worker")), path)
+        write_key(read_key(state_dir.key_file("worker")), path)
     except OSError as error:
         raise ConfigError(
             f"--worker-key: {path}: cannot be written: {error.strerror}; name another"
@@ -62,46 +62,48 @@ def _copy_worker_key(home: StateDir, path: Path) -> None:
 
 
 def serve_cluster(
-    home: StateDir, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]
+    state_dir: StateDir, topology: Topology, options: ClusterOptions, on_up: Callable[[], None]
 ) -> None:
-    journal = EventLog()
+    event_log = EventLog()
     cluster_workers = ClusterWorkers(topology.wiring, options.processes)
     workers_address = None
     metrics = None
     # Workers that joined come back to an orchestrator that is started again, and need the same keys for that.
     with (
-        home.occupied(keep_keys=bool(options.remote or options.worker_key)) as key,
+        state_dir.occupied(keep_keys=bool(options.remote or options.worker_key)) as key,
         contextlib.ExitStack() as stack,
     ):
-        journal.continue_in(home.archive)
-        cluster = Cluster(topology, cluster_workers, journal, home.archive)
-        gate = CurveAuthenticator(key, journal.complain)
-        control_server = ControlServer(gate, _resolved(options.listen), cluster, home.name)
+        event_log.continue_in(state_dir.archive)
+        cluster = Cluster(topology, cluster_workers, event_log, state_dir.archive)
+        authenticator = CurveAuthenticator(key, event_log.complain)
+        control_server = ControlServer(authenticator, _resolved(options.listen), cluster, state_dir.name)
         if options.remote:
-            agents = Agents(gate, _resolved(options.remote), cluster_workers.names, journal.complain)
-            cluster_workers.hire(
-                stack.enter_context(contextlib.closing(agents)), options.stall_seconds, journal.complain
+            agents = Agents(
+                authenticator, _resolved(options.remote), cluster_workers.names, event_log.complain
+            )
+            cluster_workers.attach(
+                stack.enter_context(contextlib.closing(agents)), options.stall_seconds, event_log.complain
             )
             workers_address = _as_seen_by_others(options.remote, agents.port, socket.gethostname())
         if options.metrics:
             port = Exporter(cluster).listen(_resolved(options.metrics))
             metrics = f"http://{_as_seen_by_others(options.metrics, port, '127.0.0.1')}/metrics"
         if options.worker_key:
-            _copy_worker_key(home, options.worker_key)
-        gate.open()
+            _copy_worker_key(state_dir, options.worker_key)
+        authenticator.open()
         control_server.open()
-        home.announce(
+        state_dir.announce(
             _as_seen_by_others(options.listen, control_server.port, "127.0.0.1"), workers_address, metrics
         )
         try:
             if options.processes and not options.remote:
                 workers = stack.enter_context(contextlib.closing(LocalWorkers(cluster_workers.names)))
-                workers.open(["ml_dtypes"], journal.complain)
-                cluster_workers.hire(workers, options.stall_seconds, journal.complain)
+                workers.open(["ml_dtypes"], event_log.complain)
+                cluster_workers.attach(workers, options.stall_seconds, event_log.complain)
             cluster.serve(options.join_seconds, on_up)
         except WorkerFailed as lost:
             raise FabricError(lost.failure.message) from None
         finally:
             if cluster.is_up:
-                journal.write("down", topology.name)
+                event_log.write("down", topology.name)
         time.sleep(_SECONDS_FOR_THE_LAST_REPLY)

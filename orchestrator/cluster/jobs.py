@@ -31,7 +31,7 @@ class ClusterJob:
     should_stop: bool = False
 
 
-class JobBook:
+class JobQueue:
     """Both threads use it."""
 
     def __init__(self, archive: Archive) -> None:

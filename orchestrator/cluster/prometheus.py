@@ -71,7 +71,7 @@ class Exporter(Collector):
         with self._one_scrape, contextlib.suppress(TimeoutError):
             if cluster.running and not self._is_asked:
                 self._is_asked = True
-                cluster.errand(self._read).result(_SECONDS_TO_READ)
+                cluster.call_soon(self._read).result(_SECONDS_TO_READ)
         ended, running = self._figures
         status = status_of(cluster, "", "viewer")
         dead = {each["name"] for each in status["devices"] if each["state"] == "dead"}
@@ -80,7 +80,7 @@ class Exporter(Collector):
         yield from self._exposition.gauges(self._latest, dead, states, is_idle=cluster.running is None)
         endings = {(state,): jobs for state, jobs in self._endings.items()}
         yield family(CounterMetricFamily, "jobs", "Jobs that have ended.", ["state"], endings)
-        now = {(): cluster.journal.now / SECOND}
+        now = {(): cluster.event_log.now / SECOND}
         yield family(CounterMetricFamily, "virtual_seconds", "The cluster's virtual time.", [], now)
         waited_for = {(): len(status["waiting_for"])}
         yield family(

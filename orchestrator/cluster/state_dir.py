@@ -56,13 +56,13 @@ class StateDir:
         self.archive = Archive(self.folder / RECORD)
         # Each start of a compose project numbers its jobs from 1, so its earlier records are kept apart.
         self._earlier = self.folder / f"{RECORD}.earlier"
-        self._card = self.folder / "cluster.json"
+        self._info_file = self.folder / "cluster.json"
         self._lock = self.folder / "cluster.lock"
         if os.path.lexists(self.folder) and not os.path.isdir(self.folder):  # noqa: PTH112
             raise ConfigError(f"--cluster: {self.folder} is no folder; give a cluster's name or folder")
         compose = _start_of(self.folder / "compose.yaml")
         self.is_compose_project = compose is not None and OWN_LABEL.encode() in compose
-        if compose is not None and not self.is_compose_project and not self.card():
+        if compose is not None and not self.is_compose_project and not self.info():
             raise ConfigError(
                 f"--cluster: fabriclab compose did not write {self.folder}/compose.yaml; name another cluster"
             )
@@ -75,15 +75,15 @@ class StateDir:
         files = [self.key_file(role) for role in reversed(CLIENT_ROLES)]
         return read_key(next((file for file in files if os.access(file, os.R_OK)), files[0]))
 
-    def card(self) -> ClusterInfo | None:
+    def info(self) -> ClusterInfo | None:
         try:
-            return msgspec.json.decode(_start_of(self._card) or b"", type=ClusterInfo)
+            return msgspec.json.decode(_start_of(self._info_file) or b"", type=ClusterInfo)
         except (msgspec.DecodeError, UnicodeError):
             return None
 
     def _own_files(self) -> list[Path]:
         """Those that are there. Their names are common ones, so each has to show that it is ours."""
-        files = (self._card, self._lock, self.log, *map(self.key_file, ROLES))
+        files = (self._info_file, self._lock, self.log, *map(self.key_file, ROLES))
         for file in files:
             # In this order, since an orchestrator that is ending removes some.
             if not self._is_ours(file) and os.path.lexists(file):
@@ -93,8 +93,8 @@ class StateDir:
         return list(filter(os.path.lexists, files))
 
     def _is_ours(self, file: Path) -> bool:
-        if file == self._card:
-            return self.card() is not None
+        if file == self._info_file:
+            return self.info() is not None
         if (start := _start_of(file)) is None:
             return False
         if file == self._lock:
@@ -145,7 +145,7 @@ class StateDir:
             lock = self._lock.open("ab")
         with lock:
             self._take(lock.fileno())
-            self._card.unlink(missing_ok=True)
+            self._info_file.unlink(missing_ok=True)
             try:
                 if not all(self.key_file(role).exists() for role in ROLES):
                     with self.writing():
@@ -156,11 +156,11 @@ class StateDir:
                 for role in () if keep_keys else ROLES:
                     self.key_file(role).unlink(missing_ok=True)
                 self._remove_drafts()
-                self._card.unlink(missing_ok=True)
+                self._info_file.unlink(missing_ok=True)
                 self._lock.unlink(missing_ok=True)
 
     def _remove_drafts(self) -> None:
-        for file in (self._card, *map(self.key_file, ROLES)):
+        for file in (self._info_file, *map(self.key_file, ROLES)):
             file.with_name(f".{file.name}.new").unlink(missing_ok=True)
 
     def _take(self, lock: int) -> None:
@@ -173,13 +173,13 @@ class StateDir:
         raise ConfigError(f"the cluster '{self.name}' is already up; stop it with down")
 
     def announce(self, address: str, workers_address: str | None, metrics: str | None = None) -> None:
-        draft = self._card.with_name(f".{self._card.name}.new")
+        draft = self._info_file.with_name(f".{self._info_file.name}.new")
         with self.writing():
             draft.write_bytes(
                 msgspec.json.encode(ClusterInfo(VERSION, os.getpid(), address, workers_address, metrics))
                 + b"\n"
             )
-            draft.replace(self._card)
+            draft.replace(self._info_file)
 
     def open_log(self) -> BinaryIO:
         """For a detached orchestrator's output, after that of earlier ones."""

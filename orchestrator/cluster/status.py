@@ -1,4 +1,4 @@
-"""The cluster's state as a document. It is read on the desk's thread, so it copies whatever it walks."""
+"""The cluster's state as a document. It is read on the control thread, so it copies whatever it walks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ VERSION = 1
 
 
 def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
-    cluster_workers = cluster.cluster_workers
+    workers = cluster.workers
     fabric = cluster.fabric
     wiring = cluster.topology.wiring
     dead = set[int]()
@@ -32,25 +32,21 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         cables = cables | fabric.links.cable_states()
     if cluster.is_up:
         dead |= wiring.with_partners(
-            device for worker in cluster_workers.absent() for device in cluster_workers.groups[worker]
+            device for worker in workers.absent() for device in workers.groups[worker]
         )
     for device in dead:
         cables |= dict.fromkeys(wiring.cables_at(wiring.address_of(device)), CableState.DOWN.value)
     counters = total([cluster.counters, *(list(fabric.clock.counters.values()) if fabric else ())])
-    waiting_for = (
-        cluster_workers.pool.waiting_for
-        if cluster_workers.pool and cluster.is_up
-        else cluster_workers.absent()
-    )
+    waiting_for = workers.pool.waiting_for if workers.pool and cluster.is_up else workers.absent()
     return {
         "version": VERSION,
         "cluster": name,
         "topology": cluster.topology.name,
-        "state": "starting" if not cluster.is_up else "running" if cluster.journal.job else "idle",
+        "state": "starting" if not cluster.is_up else "running" if cluster.event_log.job else "idle",
         "pid": os.getpid(),
-        "time_us": cluster.journal.now / US,
+        "time_us": cluster.event_log.now / US,
         "virtual_us_per_s": _pace(cluster),
-        "waiting_for": [cluster_workers.names[worker] for worker in sorted(waiting_for)],
+        "waiting_for": [workers.names[worker] for worker in sorted(waiting_for)],
         "devices": _devices(cluster, dead),
         "links": [
             {"name": wiring.cable_name(cable), "state": cables.get(cable, CableState.UP.value)}
@@ -70,21 +66,21 @@ def _pace(cluster: Cluster) -> float:
     now = time.monotonic()
     recent = [each for each in list(cluster.pace) if time.monotonic() - each[0] < 3]
     return (
-        round((cluster.journal.now - recent[0][1]) / US / max(now - recent[0][0], 1e-3), 3) if recent else 0
+        round((cluster.event_log.now - recent[0][1]) / US / max(now - recent[0][0], 1e-3), 3) if recent else 0
     )
 
 
 def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
-    cluster_workers = cluster.cluster_workers
+    workers = cluster.workers
     wiring = cluster.topology.wiring
-    worker_of = {device: worker for worker, group in enumerate(cluster_workers.groups) for device in group}
+    worker_of = {device: worker for worker, group in enumerate(workers.groups) for device in group}
     devices = []
     for device in range(wiring.devices):
         pid = os.getpid()
         host = None
-        if cluster_workers.pool and cluster_workers.supervisor:
-            pid = cluster_workers.pool.pids.get(worker_of[device], 0)
-            host = cluster_workers.supervisor.host_of(worker_of[device])
+        if workers.pool and workers.supervisor:
+            pid = workers.pool.pids.get(worker_of[device], 0)
+            host = workers.supervisor.host_of(worker_of[device])
         state = "dead" if device in dead else "up" if pid else "starting"
         devices.append({"name": wiring.device_name(device), "state": state, "pid": pid or None, "host": host})
     return devices

@@ -30,7 +30,7 @@ class ClusterWorkers:
         self._wiring = wiring
         self._lost: list[Died] = []
 
-    def hire(self, supervisor: Supervisor, stall_seconds: float, complain: Callable[[str], None]) -> None:
+    def attach(self, supervisor: Supervisor, stall_seconds: float, complain: Callable[[str], None]) -> None:
         self.supervisor = supervisor
         self.pool = WorkerProcesses(supervisor, self.names, stall_seconds, complain)
         # A process that its own job brought down is simply started again for the next.

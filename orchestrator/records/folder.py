@@ -222,12 +222,12 @@ def _read_jobs(folder: Path, manifest: _Manifest) -> JobDocument:
     """With what YAML cannot hold put back."""
     source = read_job_file(folder / JOBS, "job")
     for number, entry in enumerate(validate(JobFile, source.document).jobs):
-        home = folder / folder_of(number)
+        job_folder = folder / folder_of(number)
         written = source.document.data["jobs"][number]
         if str(entry.program).endswith(PICKLE):
-            written["program"] = _read_function(home, manifest)
+            written["program"] = _read_function(job_folder, manifest)
         if entry.params:
-            written["params"] = _read_params(home)
+            written["params"] = _read_params(job_folder)
     return source
 
 

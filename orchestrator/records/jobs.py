@@ -122,8 +122,8 @@ def write_topology(path: Path, heading: str, topology: Recorded) -> None:
 def save_source(file: SourceFile, folder: Path) -> str:
     """The text that was run, and the files beside it that it imports."""
     name = Path(file.path).name
-    home = folder / _CODE
+    code_folder = folder / _CODE
     encoding, _ = tokenize.detect_encoding(io.BytesIO(file.source.encode()).readline)
     helpers = helpers_of(file) if file.helpers is None else file.helpers
-    write_helpers({**helpers, name: file.source.encode(encoding)}, home)
-    return f"{home.name}/{name}"
+    write_helpers({**helpers, name: file.source.encode(encoding)}, code_folder)
+    return f"{code_folder.name}/{name}"

@@ -57,7 +57,7 @@ def _ask_to_stop(cluster: str | None, key: str | None, address: str | None) -> b
 
 def _clear_once_ended(home: StateDir) -> None:
     deadline = time.monotonic() + _SECONDS_TO_STOP
-    while (card := home.card()) and not home.is_abandoned():
+    while (card := home.info()) and not home.is_abandoned():
         if time.monotonic() > deadline:
             raise FabricError(f"the orchestrator (pid {card.pid}) has not stopped; a program may spin in it")
         time.sleep(0.02)

@@ -104,7 +104,7 @@ def _warn_if_out_of_reach(remote: str) -> None:
 def _announce(
     home: StateDir, fabric: Topology, options: ClusterOptions, named: str | None, as_json: bool
 ) -> None:
-    card = home.card()
+    card = home.info()
     assert card
     if as_json:
         about = {"cluster": home.name, "folder": str(home.folder), "pid": card.pid, "address": card.address}
@@ -139,7 +139,7 @@ def _detach(home: StateDir, words: list[str], until_up: bool) -> None:
         )
     try:
         while child.poll() is None:
-            if (card := home.card()) and card.pid == child.pid:
+            if (card := home.info()) and card.pid == child.pid:
                 with contextlib.suppress(NotUp), connect(str(home.folder), None, None) as client:
                     if not until_up or client.ask(GetStatus(), dict)["state"] != "starting":
                         # It is meant to outlive us, so there is nothing to warn of.

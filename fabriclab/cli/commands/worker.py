@@ -42,12 +42,12 @@ def join_cluster(
     say = partial(click.echo, err=True)
     if not os.path.lexists(key_file):
         say(f"waiting for {key_file}")
-    while not (os.path.lexists(key_file) and (address or home.card())):
+    while not (os.path.lexists(key_file) and (address or home.info())):
         if time.monotonic() > deadline:
             missing = f"the cluster '{home.name}'" if os.path.lexists(key_file) else key_file
             raise FabricError(f"{missing} did not appear in {patience:g} s; start one with up --remote")
         time.sleep(0.2)
-    if not address and (card := home.card()):
+    if not address and (card := home.info()):
         address = card.workers_address
     if not address:
         raise ConfigError(f"the cluster '{home.name}' has its own workers; bring one up with --remote")

@@ -50,16 +50,20 @@ def test_a_live_drill_outlasts_down_and_the_next_up_until_it_is_purged(bring_up,
 def test_the_record_and_the_log_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "LINES_KEPT", 10)
     monkeypatch.setattr(archive, "JOBS_KEPT", 3)
-    home = StateDir(str(tmp_path))
+    state_dir = StateDir(str(tmp_path))
     for number in range(1, 46):
-        home.archive.add_line(EventLine(LogEntry(number, "", 0, number, "done", "")))
-        home.archive.add_job(JobView(number, "done"), None)
-    assert sorted(path.name for path in home.archive.folder.glob("*.job")) == ["43.job", "44.job", "45.job"]
-    assert [line.entry.number for line in home.archive.lines()] == list(range(36, 46))
-    assert (home.archive.folder / "log.jsonl").read_text().count("\n") <= 20
-    home.log.write_text(LOG_HEADING + "an old line\n" * 200_000 + "the last line\n")
-    home.clear()
-    kept = home.log.read_text()
+        state_dir.archive.add_line(EventLine(LogEntry(number, "", 0, number, "done", "")))
+        state_dir.archive.add_job(JobView(number, "done"), None)
+    assert sorted(path.name for path in state_dir.archive.folder.glob("*.job")) == [
+        "43.job",
+        "44.job",
+        "45.job",
+    ]
+    assert [line.entry.number for line in state_dir.archive.lines()] == list(range(36, 46))
+    assert (state_dir.archive.folder / "log.jsonl").read_text().count("\n") <= 20
+    state_dir.log.write_text(LOG_HEADING + "an old line\n" * 200_000 + "the last line\n")
+    state_dir.clear()
+    kept = state_dir.log.read_text()
     assert (
         len(kept) <= 2**20 and kept.startswith(f"{LOG_HEADING}an old line\n") and kept.endswith("last line\n")
     )

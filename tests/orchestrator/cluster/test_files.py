@@ -64,7 +64,7 @@ def test_a_bad_path_or_name_is_refused_at_once(tmp_path, monkeypatch, words, mes
 
 
 def test_the_clusters_own_copy_of_the_worker_key_may_be_there_already(tmp_path):
-    home = StateDir(str(tmp_path / "cluster"))
-    with home.occupied():
-        copy = write(tmp_path, "copy.key", home.key_file("worker").read_text())
-    home.require_room_for_worker_key(copy)
+    state_dir = StateDir(str(tmp_path / "cluster"))
+    with state_dir.occupied():
+        copy = write(tmp_path, "copy.key", state_dir.key_file("worker").read_text())
+    state_dir.require_room_for_worker_key(copy)
