@@ -52,12 +52,14 @@ def locate(state_dir: StateDir, key_file: str | None) -> tuple[str, Key]:
     info = state_dir.info()
     if info is None:
         raise NotUp(
-            f"no cluster '{state_dir.name}' is up; start one with fabriclab up, or name another with --cluster",
+            f"no cluster '{state_dir.name}' is up; "
+            "start one with fabriclab up, or name another with --cluster",
             "down",
         )
     if state_dir.is_abandoned():
         raise NotUp(
-            f"the orchestrator of '{state_dir.name}' (pid {info.pid}) is dead; start another with fabriclab up",
+            f"the orchestrator of '{state_dir.name}' (pid {info.pid}) is dead; "
+            "start another with fabriclab up",
             "dead",
         )
     return info.address, key or state_dir.client_key()
