@@ -65,7 +65,7 @@ class Offload:
             return bytes_of(np.ascontiguousarray(part_of_input(part)))
 
         self._group = group
-        self._fallback = group._services.standby
+        self._fallback = group._services.host_fallback
         self._input = RetainedInput(group._key, group._members, size, as_bytes, reduce)
 
     async def run(

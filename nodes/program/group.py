@@ -208,15 +208,15 @@ class Group(Messaging):
         With `replace`, a spare takes each dead rank's place, and starts `main` with that group as its `xpu`.
         """
         services = self._services
-        regrouping = services.regrouping
+        shrinks = services.shrinks
         if self._in_collective or (replace and self._lineage != services.partition_key):
             raise ConfigError("shrink is for programs, and only the group of all ranks can take in spares")
         # A spare's `main` may begin with the `shrink` that the survivors are just returning from. On a group
         # that a shrink has only just made, and that has lost nobody, the call therefore does nothing.
-        is_new = not self._calls and regrouping.is_latest(self._lineage, self._members)
+        is_new = not self._calls and shrinks.is_latest(self._lineage, self._members)
         if is_new and services.waits.blames.union(services.waits.dead).isdisjoint(self._members):
             return self
-        answer = await regrouping.shrink(
+        answer = await shrinks.shrink(
             self._lineage, self._members, replace=bool(replace), steps=services.steps.count
         )
         if len(answer.members) != self.size:

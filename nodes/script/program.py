@@ -101,14 +101,14 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     async def main(self, xpu: Xpu) -> dict[str, Any] | None:
         """Runs the script, and runs it again with all the other ranks whenever any of them has failed."""
         services = xpu._services
-        regrouping = services.regrouping
+        shrinks = services.shrinks
         # The count is the group's, so a spare that joins late knows which attempt this is.
-        while (restarts := regrouping.count(xpu._lineage)) < self.max_restarts:
+        while (restarts := shrinks.count(xpu._lineage)) < self.max_restarts:
             account, trouble = await self._try(xpu, restarts)
             if account is None:
                 _cancel_calls()
             # Even a rank that has succeeded waits to hear whether all have.
-            answer = await regrouping.shrink(
+            answer = await shrinks.shrink(
                 xpu._lineage, xpu._members, replace=True, steps=services.steps.count, trouble=trouble
             )
             if not answer.restarts:
@@ -121,7 +121,7 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     async def _try(self, xpu: Xpu, restarts: int) -> tuple[dict[str, Any] | None, str]:
         """The attempt's account, or None if it did not finish; and its own failure, if it had one."""
         try:
-            return await Attempt(self, xpu, restarts).run(xpu._services.regrouping.recall), ""
+            return await Attempt(self, xpu, restarts).run(xpu._services.shrinks.recall), ""
         except Aborted:
             return None, ""
         except FabricError as error:

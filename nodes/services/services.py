@@ -76,8 +76,6 @@ class Services:
         self.pulls = XpuPulls(memory, transfers, waits, progress, depth=_PULL_WINDOWS * transport.window)
         self.host_fallback = HostFallback(context, transfers, waits, progress)
         self.shrinks = ShrinkClient(context, waits)
-        self.standby = self.host_fallback
-        self.regrouping = self.shrinks
         self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()

@@ -88,13 +88,13 @@ class XpuDevice:
             case Notice():
                 services.learn(command)
             case Recall():
-                resolve(services.regrouping.recall, None)
+                resolve(services.shrinks.recall, None)
             case WatchStep():
                 # Faults wait only for the steps of the foreground.
                 if not self._in_background:
                     services.steps.watch(command.steps)
             case Regrouped():
-                services.regrouping.on_regrouped(command)
+                services.shrinks.on_regrouped(command)
                 # An xPU with no rank is a spare, which this shrink takes in.
                 if self._rank is None:
                     services.steps.join_at(command.steps)

@@ -76,7 +76,7 @@ class Cluster:
 
     def wake(self) -> None:
         """From any thread: there is something to do."""
-        self._wakeup.ring()
+        self._wakeup.set()
 
     def call_soon(self, action: Callable[[], T]) -> Future[T]:
         """From any thread: has `action` done when all workers next stand at the same time."""
@@ -114,7 +114,7 @@ class Cluster:
     def _rest(self, seconds: float | None) -> None:
         """The bell is silenced only here, and the caller then looks for work, so no ring goes unanswered."""
         self.workers.rest(self._wakeup.descriptor, seconds)
-        self._wakeup.silence()
+        self._wakeup.clear()
 
     def _check_stop(self) -> None:
         if self.should_stop:
@@ -320,7 +320,9 @@ class Cluster:
     ) -> Outcome:
         deaths = record.submitted.deaths if record else ()
         with self.workers.pool_for(run.processes) as pool:
-            outcome = run.conduct(pool, on_round, keep_logs=record is not None, deaths=deaths, standing=True)
+            outcome = run.execute_on(
+                pool, on_round, keep_logs=record is not None, deaths=deaths, standing=True
+            )
         self.fabric = None
         self.counters = total([self.counters, *(each.counters for each in outcome.devices)])
         if outcome.result.digest is None:
@@ -329,14 +331,14 @@ class Cluster:
         return outcome
 
     def _obey(self, record: ClusterJob, coordinator: Coordinator) -> None:
-        self.fabric = coordinator.fabric
+        self.fabric = coordinator.control_plane
         coordinator.cancelled = record.should_stop
         self._check_stop()
 
     def _on_round(self, job: RunningJob, coordinator: Coordinator) -> None:
         job.coordinator = coordinator
         self.running = job
-        fabric = coordinator.fabric
+        fabric = coordinator.control_plane
         start = job.record.start or 0
         self.event_log.now = start + fabric.control_queue.now
         if not self.pace or time.monotonic() - self.pace[-1][0] > 0.25:

@@ -14,13 +14,13 @@ from fabriclab.orchestrator.run.observe import INJECTED, observe
 
 
 def observe_running(job: RunningJob) -> Observation:
-    fabric = job.coordinator.fabric
+    fabric = job.coordinator.control_plane
     return observe(fabric, fabric.clock.read(fabric.control_queue.now), fabric.control_queue.now)
 
 
 def seen_of_running(job: RunningJob) -> Observed:
     """Only while all workers stand at the same time, since it asks them."""
-    fabric = job.coordinator.fabric
+    fabric = job.coordinator.control_plane
     faults = [
         (each.time, str(each.kind), each.what)
         for each in fabric.control_queue.timeline

@@ -41,12 +41,12 @@ class RunningJob:
     @property
     def next_tick(self) -> int:
         """Later than anything that has happened, so a drill with a fault at this time is the same run."""
-        now = self.coordinator.fabric.control_queue.now
+        now = self.coordinator.control_plane.control_queue.now
         return now - now % MANAGEMENT_LATENCY + MANAGEMENT_LATENCY
 
     def inject(self, live: LiveFault) -> None:
         topology = self.run.topology
-        fabric = self.coordinator.fabric
+        fabric = self.coordinator.control_plane
         written = dict(live.written)
         entry = live.fault.entry
         if "at" in written and entry.at < self.next_tick:
@@ -65,7 +65,7 @@ class RunningJob:
 
     def end(self, live: LiveFault) -> None:
         topology = self.run.topology
-        fabric = self.coordinator.fabric
+        fabric = self.coordinator.control_plane
         if live.number is None:
             # A death from outside is none of the job's faults, so there is none to end.
             if dead := [
@@ -86,11 +86,11 @@ class RunningJob:
             fabric.faults.stop(live.number, until)
 
     def has_fired(self, live: LiveFault) -> bool:
-        return live.number in self.coordinator.fabric.faults.fired
+        return live.number in self.coordinator.control_plane.faults.fired
 
     def note_progress(self) -> None:
         view = self.record.view
-        fabric = self.coordinator.fabric
+        fabric = self.coordinator.control_plane
         assert view.ran
         view.steps = self.coordinator.steps // self.run.job_set.ranks
         view.ran.deaths = fabric.crash_log.log

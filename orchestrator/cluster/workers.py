@@ -63,7 +63,7 @@ class ClusterWorkers:
 
     def rest(self, wakeup: int, seconds: float | None) -> None:
         if self.pool:
-            self.pool.rest(wakeup, seconds)
+            self.pool.idle(wakeup, seconds)
         else:
             select.select([wakeup], [], [], seconds)
 

@@ -55,7 +55,7 @@ _AUDIT_DELAY = 100 * _TICK
 
 class Coordinator:
     def __init__(self, fabric: ControlPlane, time_limit: int | None) -> None:
-        self.fabric = fabric
+        self.control_plane = fabric
         self.steps = 0
         # None if the workers were lost, and their counts with them.
         self.summaries: list[DeviceSummary] | None = None
@@ -79,10 +79,10 @@ class Coordinator:
         self._will_audit = False
 
     def run(self, on_tick: Callable[[], None]) -> None:
-        deaths = self.fabric.crash_log
+        deaths = self.control_plane.crash_log
         try:
             deaths.start()
-            deaths.round(self.fabric.faults.start)
+            deaths.round(self.control_plane.faults.start)
             cause = None
             buried = 0
             # A death gives the others something to do, even if it comes with the end.
@@ -107,13 +107,13 @@ class Coordinator:
         """One tick, or one item of the control queue. At the end, the error for ranks that still run."""
         clock = self._clock
         control_queue = self._control_queue
-        self.fabric.faults.is_over = self._rank_table.all_ended
+        self.control_plane.faults.is_over = self._rank_table.all_ended
         if self.cancelled:
             return Aborted("the job was cancelled")
         if self._background.is_all_that_runs:
             self.drained = False
             return Aborted("the foreground jobs have ended")
-        self.drained = not self.fabric.has_work
+        self.drained = not self.control_plane.has_work
         if self.drained:
             return None if self._deal_errors() else Deadlock("nothing is left that could end the wait")
         abort_at = min(
@@ -138,11 +138,11 @@ class Coordinator:
         if lately.wakeups:
             self._background.on_foreground_ran()
         if lately.all_wakeups:
-            self.fabric.manager.programs_ran = True
-            self.fabric.faults.wake()
+            self.control_plane.manager.programs_ran = True
+            self.control_plane.faults.wake()
         if lately.calls:
             self._plan_audit()
-        give_up = max(self.fabric.give_up, self.fabric.manager.least_give_up)
+        give_up = max(self.control_plane.give_up, self.control_plane.manager.least_give_up)
         self.standstill.note(end, lately, give_up)
         if self._watchdog is None:
             return None
@@ -162,7 +162,7 @@ class Coordinator:
         states = self._states()
         for job in sorted(failed):
             for xpu in rank_table.in_job(job, rank_table.running()):
-                self.fabric.devices.order(xpu, Hold(True))
+                self.control_plane.devices.order(xpu, Hold(True))
             self._end_the_rest(job, Aborted("the job has failed"), states)
         self._stopped |= failed
         return True
@@ -174,10 +174,10 @@ class Coordinator:
         self._clock.reports = []
         for report in sorted(reports, key=lambda each: (each.time, type(each).__name__, each.address)):
             self._hear(report)
-        self.fabric.shrink_arbiter.review()
+        self.control_plane.shrink_arbiter.review()
 
     def _hear(self, report: Report) -> None:
-        fabric = self.fabric
+        fabric = self.control_plane
         if isinstance(report, RankEnded):
             self._hear_end(report)
         elif isinstance(report, Silent):
@@ -196,7 +196,7 @@ class Coordinator:
             fabric.shrink_arbiter.note_ask(report)
 
     def _hear_give_up(self, report: GaveUp) -> None:
-        fabric = self.fabric
+        fabric = self.control_plane
         if max(report.address, report.peer) >= fabric.wiring.xpus:
             fabric.manager.on_silence(report.time)
             fabric.manager.on_engine_given_up(report.time)
@@ -219,7 +219,7 @@ class Coordinator:
             return
         # These two are seldom one rank's alone: give the others time to meet the error themselves.
         shared = report.failure.is_a(PeerUnreachable, CollectiveMismatch)
-        time = report.time + _TICK + (2 * self.fabric.give_up if shared else 0)
+        time = report.time + _TICK + (2 * self.control_plane.give_up if shared else 0)
         self._abort_at[job] = min(self._abort_at.get(job, NEVER), time)
         if not shared:
             self._unjudged.add(job)
@@ -256,19 +256,21 @@ class Coordinator:
         self._will_audit = False
         if self._may_be_judged and not self._rank_table.all_ended:
             self._deal(
-                self._judge.certain_verdicts(self._states_to_judge(), self.fabric.links.dead_channels())
+                self._judge.certain_verdicts(
+                    self._states_to_judge(), self.control_plane.links.dead_channels()
+                )
             )
 
     def _deal_errors(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
         if self._rank_table.all_ended or not self._may_be_judged:
             return False
-        self._judge.note_dead_links(self.fabric.links.dead_channels())
+        self._judge.note_dead_links(self.control_plane.links.dead_channels())
         return self._deal(self._judge.verdicts(self._states_to_judge()))
 
     def _deal(self, verdicts: Verdicts) -> bool:
         for xpu, failures in verdicts.items():
-            self.fabric.devices.order(xpu, FailWaits(failures), _TICK)
+            self.control_plane.devices.order(xpu, FailWaits(failures), _TICK)
         return bool(verdicts)
 
     def _end_the_rest(self, job: int, cause: FabricError, states: list[RankState]) -> None:

@@ -103,7 +103,7 @@ class Run:
 
         def on_round(coordinator: Coordinator) -> None:
             nonlocal progress
-            progress = coordinator.fabric.control_queue.now, coordinator.steps
+            progress = coordinator.control_plane.control_queue.now, coordinator.steps
             observe(*progress)
             if capture:
                 capture.write_before(progress[0])
@@ -115,7 +115,7 @@ class Run:
                 self._pool(lambda: observe(*progress)) as pool,
                 reserving_memory(),
             ):
-                outcome = self.conduct(
+                outcome = self.execute_on(
                     pool, on_round, keep_logs=keep_logs, deaths=deaths, capture=capture, job_set=job_set
                 )
         except WorkerFailed as lost:
@@ -128,7 +128,7 @@ class Run:
         outcome.result["wall_s"] = round(time.perf_counter() - started, 3)
         return outcome
 
-    def conduct(
+    def execute_on(
         self,
         pool: Pool,
         on_round: Callable[[Coordinator], None],

@@ -110,8 +110,8 @@ def _is_for_the_caller(error: BaseException) -> bool:
 def conclude(
     run: Coordinator, topology: Topology, job_set: JobSet, seed: int, processes: int, wall: float
 ) -> Outcome:
-    fabric = run.fabric
-    rank_table = run.fabric.rank_table
+    fabric = run.control_plane
+    rank_table = run.control_plane.rank_table
     ends = [rank_table.ended[xpu] for xpu in rank_table.last_holders()]
     living = sorted(run.summaries or [], key=lambda summary: summary.name)
     # Stable, so a device's incarnations stay in order.

@@ -72,15 +72,15 @@ class Agents:
             if self._seats[worker].agent is None:
                 self._lose(worker, "has no worker to run in")
             self._assign(worker)
-        self._wakeup.ring()
+        self._wakeup.set()
 
     def kill(self, worker: int) -> None:
         self._seats[worker].doomed = True
         self._assign(worker)
-        self._wakeup.ring()
+        self._wakeup.set()
 
     def news(self) -> list[Died]:
-        self._wakeup.silence()
+        self._wakeup.clear()
         hung_up = self._someone_hung_up
         self._someone_hung_up = False
         for worker, seat in enumerate(self._seats):
@@ -113,7 +113,7 @@ class Agents:
             if waited >= 2 * limit:
                 self._lose(worker, "could not reach its neighbours")
             self._assign(worker)
-        self._wakeup.ring()
+        self._wakeup.set()
         return [worker for worker, silence in silences.items() if silence > 2 * POLL_SECONDS] or late
 
     def _hear(self, agent: bytes, raw: bytes) -> None:
@@ -204,7 +204,7 @@ class Agents:
         """On the gate's thread. The socket itself learns of it a moment later."""
         time.sleep(0.02)
         self._someone_hung_up = True
-        self._wakeup.ring()
+        self._wakeup.set()
 
     def close(self) -> None:
         for seat in self._seats:

@@ -92,7 +92,7 @@ class WorkerProcesses:
         for worker in filter(self.is_alive, lives):
             self._tell(others, self._listening[worker])
 
-    def rest(self, descriptor: int, seconds: float | None) -> None:
+    def idle(self, descriptor: int, seconds: float | None) -> None:
         """Between jobs: sees to the workers until there is news, `descriptor` is readable or time is up."""
         self._take_answers()
         if self._message_socket.needs_polling or self._supervisor.needs_polling:

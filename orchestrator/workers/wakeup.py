@@ -1,4 +1,4 @@
-"""Lets any thread wake one that polls."""
+"""An event that a thread can wait for in `poll`, together with its sockets. Any thread may set it."""
 
 import contextlib
 import socket
@@ -6,14 +6,14 @@ import socket
 
 class Wakeup:
     def __init__(self) -> None:
-        self._ear, self._pull = socket.socketpair()
-        # Readable from a `ring` until the next `silence`.
-        self.descriptor = self._ear.fileno()
+        self._reader, self._writer = socket.socketpair()
+        # It is readable from a `set` until the next `clear`.
+        self.descriptor = self._reader.fileno()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with contextlib.suppress(OSError):
-            self._pull.send(b"!", socket.MSG_DONTWAIT)
+            self._writer.send(b"!", socket.MSG_DONTWAIT)
 
-    def silence(self) -> None:
+    def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._ear.recv(4096, socket.MSG_DONTWAIT)
+            self._reader.recv(4096, socket.MSG_DONTWAIT)
