@@ -7,43 +7,57 @@ from collections import defaultdict
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
+from fabriclab.model.channels import channels_of
+from fabriclab.model.wiring import CableRole
 from fabriclab.orchestrator.results.observation import Plan
 from fabriclab.reporting.charts import WIDTH, Point
 from fabriclab.reporting.markup import FAINT, FAULT_COLOUR, FINDING_COLOUR, legend, tag
 from fabriclab.reporting.subject import Subject
 
-# From idle to full, in fifths.
+# The first is for an idle cable, and each of the others for a fifth of its rate.
 _SHADES = FAINT, "#a6d8c0", "#5ec0c4", "#2f8fc0", "#2a55a4", "#1a1a5e"
+_DEVICE_COLOUR = "#8793a1"
 _MARGIN = 92
+_TIER_WIDTH = WIDTH - _MARGIN - 10
 _TIER_HEIGHT = 104
 _EDGE = 26
 _LETTER_WIDTH = 7
 _MOST_TOOLTIPS = 5000
+_MOST_CABLES_IN_A_TOOLTIP = 8
 _MOST_MARKS = 64
+_SCALE_UP_TIER = -1
 
 
 def tiers_of(plan: Plan) -> dict[int, list[str]]:
-    """By hops from the NICs, which are tier 0. A host's own scale-up switches go below them."""
-    near: dict[str, set[str]] = defaultdict(set)
+    """The devices of each tier from left to right, with the top tier first.
+
+    A device's tier is its hops from the NICs, which are tier 0. A host's own scale-up switches go below
+    those, and switches that no NIC reaches go on top.
+    """
+    neighbours: dict[str, set[str]] = defaultdict(set)
     for cable in plan.cables:
-        near[cable.ends[0]].add(cable.ends[1])
-        near[cable.ends[1]].add(cable.ends[0])
-    inside = {end for cable in plan.cables if cable.role == "scale_up" for end in cable.ends}
+        first, second = cable.ends
+        neighbours[first].add(second)
+        neighbours[second].add(first)
     tiers = {0: [f"nic{number}" for number in range(plan.xpus)]}
-    place = dict[str, float]()
+    # How far along its tier each device is, from 0 to 1.
+    position: dict[str, float] = {}
     for level in range(len(plan.switches) + 1):
-        place |= {name: number / len(tiers[level]) for number, name in enumerate(tiers[level])}
-        reached = {far for name in tiers[level] for far in near[name] if far not in place}
+        position |= {name: number / len(tiers[level]) for number, name in enumerate(tiers[level])}
+        reached = {far for name in tiers[level] for far in neighbours[name] if far not in position}
         if not reached:
             break
-        # Above the middle of what it serves, so that few cables cross.
+        # Each switch goes above the middle of what it serves, so that few cables cross.
         middle = {
-            name: statistics.fmean(place[far] for far in near[name] if far in place) for name in reached
+            name: statistics.fmean(position[far] for far in neighbours[name] if far in position)
+            for name in reached
         }
         tiers[level + 1] = sorted(reached, key=lambda name: (round(middle[name], 6), len(name), name))
-    tiers[-1] = [name for name in tiers.get(1, ()) if name in inside]
-    tiers[1] = [name for name in tiers.get(1, ()) if name not in inside]
-    tiers[max(tiers) + 1] = [name for name in plan.switches if name not in place]
+    in_a_host = {end for cable in plan.cables if cable.role == CableRole.SCALE_UP for end in cable.ends}
+    first_switches = tiers.get(1, [])
+    tiers[_SCALE_UP_TIER] = [name for name in first_switches if name in in_a_host]
+    tiers[1] = [name for name in first_switches if name not in in_a_host]
+    tiers[max(tiers) + 1] = [name for name in plan.switches if name not in position]
     return {level: names for level, names in sorted(tiers.items(), reverse=True) if names}
 
 
@@ -52,19 +66,18 @@ class FabricMap:
         self._subject = subject
         self._plan = subject.observation.plan
         self._tiers = tiers_of(self._plan)
+        # An xPU and its NIC are drawn as one box, which has the NIC's name.
         self._suspects = {each.where.replace("xpu", "nic") for each in subject.findings[:1]}
         self._struck = {name.replace("xpu", "nic") for name in subject.struck}
-        top = next(iter(self._tiers.values()))
-        has_arcs = any(set(top).issuperset(cable.ends) for cable in self._plan.cables)
-        self._top = _EDGE + _TIER_HEIGHT * has_arcs
-        self._at: dict[str, Point] = {
-            name: (
-                _MARGIN + (WIDTH - _MARGIN - 10) * (number + 0.5) / len(names),
-                self._top + row * _TIER_HEIGHT,
-            )
-            for row, names in enumerate(self._tiers.values())
-            for number, name in enumerate(names)
-        }
+        # Cables within the top tier are arcs, which need room above it.
+        top_tier = set(next(iter(self._tiers.values())))
+        has_arcs = any(top_tier.issuperset(cable.ends) for cable in self._plan.cables)
+        self._top = _EDGE + _TIER_HEIGHT if has_arcs else _EDGE
+        self._at: dict[str, Point] = {}
+        for row, names in enumerate(self._tiers.values()):
+            for number, name in enumerate(names):
+                x = _MARGIN + _TIER_WIDTH * (number + 0.5) / len(names)
+                self._at[name] = (x, self._top + row * _TIER_HEIGHT)
 
     def drawn(self) -> Iterator[Element]:
         height = self._top + _TIER_HEIGHT * (len(self._tiers) - 1) + _EDGE + 8
@@ -89,7 +102,7 @@ class FabricMap:
         )
 
     def _course(self, ends: tuple[str, ...]) -> tuple[str, Point]:
-        """The path, and its middle. Within a tier it is an arc."""
+        """A cable's SVG path, and its middle. Within a tier it is an arc."""
         x1, y1 = self._at[ends[0]]
         x2, y2 = self._at[ends[1]]
         x = (x1 + x2) / 2
@@ -99,88 +112,112 @@ class FabricMap:
         rise = _TIER_HEIGHT * (0.3 + 0.7 * (abs(x2 - x1) / WIDTH) ** 0.5)
         return f"M{x1:.1f} {y1}Q{x:.1f} {y - 2 * rise:.0f} {x2:.1f} {y2}", (x, y - rise)
 
-    def _cables(self) -> tuple[list[Element], list[Element]]:
-        """Parallel cables are drawn as their busiest, and the busiest are drawn last."""
+    def _bundles(self) -> dict[tuple[str, ...], list[tuple[float, str]]]:
+        """For each pair of devices, the load and the name of each cable between them."""
         bundles: dict[tuple[str, ...], list[tuple[float, str]]] = defaultdict(list)
         for number, cable in enumerate(self._plan.cables):
-            load = max(self._subject.load(2 * number), self._subject.load(2 * number + 1))
+            load = max(self._subject.load(channel) for channel in channels_of(number))
             bundles[tuple(sorted(cable.ends))].append((load, cable.name))
-        width = 2.0 if len(bundles) <= 100 else 1.0 if len(bundles) <= 400 else 0.6
-        plain, marked, crosses = (list[Element]() for _ in range(3))
-        for ends, cables in sorted(bundles.items(), key=lambda each: max(each[1])):
+        return bundles
+
+    def _cables(self) -> tuple[list[Element], list[Element]]:
+        """The lines, and the crosses of faults. Parallel cables are drawn as their busiest."""
+        bundles = self._bundles()
+        width = _line_width(len(bundles))
+        lines: list[Element] = []
+        highlights: list[Element] = []
+        crosses: list[Element] = []
+        # The busiest are drawn last, and so lie on top.
+        for ends in sorted(bundles, key=lambda ends: max(bundles[ends])):
+            cables = bundles[ends]
             course, middle = self._course(ends)
             names = {name for _, name in cables}
-            load = max(cables)[0]
-            tip = "; ".join(f"{name}: {each:.0%}" for each, name in cables[:8])
+            busiest = max(load for load, _ in cables)
+            tip = "; ".join(f"{name}: {load:.0%}" for load, name in cables[:_MOST_CABLES_IN_A_TOOLTIP])
             title = tag("title", tip) if len(bundles) <= _MOST_TOOLTIPS else None
-            shade = _SHADES[min(5, int(5 * load) + 1) if load else 0]
-            plain.append(tag("path", title, d=course, stroke=shade, stroke_width=width))
+            lines.append(tag("path", title, d=course, stroke=_shade_of(busiest), stroke_width=width))
             if names & self._suspects:
-                marked.insert(
-                    0,
-                    tag(
-                        "path",
-                        tag("title", tip),
-                        d=course,
-                        stroke=FINDING_COLOUR,
-                        stroke_width=6,
-                        opacity="0.6",
-                    ),
-                )
+                highlights.insert(0, _finding_line(course, tip))
             if names & self._struck:
-                marked.append(
-                    tag(
-                        "path",
-                        tag("title", tip),
-                        d=course,
-                        stroke=FAULT_COLOUR,
-                        stroke_width=max(1.5, width),
-                        stroke_dasharray="6 4",
-                    )
-                )
+                highlights.append(_fault_line(course, tip, width))
                 crosses.append(_cross(middle))
-        return plain + marked, crosses if len(crosses) <= _MOST_MARKS else []
+        if len(crosses) > _MOST_MARKS:
+            crosses = []
+        return lines + highlights, crosses
 
     def _devices(self) -> Iterator[Element]:
         for level, names in self._tiers.items():
-            room = (WIDTH - _MARGIN - 10) / len(names)
-            y = self._at[names[0]][1]
-            kind = "xPUs" if not level else "scale-up" if level < 0 else f"tier {level}"
-            yield tag("text", f"{kind} ({len(names):,})", x=0, y=y + 4)
-            needed = _LETTER_WIDTH * max(map(len, names)) + 10
-            width = needed if needed + 2 <= room else max(0.5, min(0.8 * room, 20))
-            marked = list[Element]()
-            for number, name in enumerate(names):
-                x = self._at[name][0]
-                is_struck = name in self._struck
-                box = {"x": x - width / 2, "y": y - 10, "width": width, "height": 20, "rx": 3}
-                yield tag(
-                    "rect",
-                    tag("title", name),
-                    **box,
-                    fill="#eef1f5" if width == needed else "#8793a1",
-                    stroke="#8793a1" if width == needed else "none",
-                )
-                if width == needed:
-                    yield tag("text", name, x=x, y=y + 4, text_anchor="middle")
-                elif level <= 0 and number % (int(needed / room) + 1) == 0 and x + needed / 2 < WIDTH:
+            yield from self._tier(level, names)
+
+    def _tier(self, level: int, names: list[str]) -> Iterator[Element]:
+        """Each box holds its device's name if there is room. If not, some names go under the lowest boxes."""
+        _, y = self._at[names[0]]
+        yield tag("text", f"{_tier_name(level)} ({len(names):,})", x=0, y=y + 4)
+        room = _TIER_WIDTH / len(names)
+        name_width = _LETTER_WIDTH * max(map(len, names)) + 10
+        width = name_width if name_width + 2 <= room else max(0.5, min(0.8 * room, 20))
+        has_name_inside = width == name_width
+        label_every = int(name_width / room) + 1
+        highlights: list[Element] = []
+        for number, name in enumerate(names):
+            x, _ = self._at[name]
+            box = {"x": x - width / 2, "y": y - 10, "width": width, "height": 20, "rx": 3}
+            if has_name_inside:
+                yield tag("rect", tag("title", name), **box, fill="#eef1f5", stroke=_DEVICE_COLOUR)
+                yield tag("text", name, x=x, y=y + 4, text_anchor="middle")
+            else:
+                yield tag("rect", tag("title", name), **box, fill=_DEVICE_COLOUR, stroke="none")
+                if level <= 0 and number % label_every == 0 and x + name_width / 2 < WIDTH:
                     yield tag("text", name, x=x, y=y + 24, text_anchor="middle")
-                if name in self._suspects:
-                    marked.append(
-                        tag("rect", **box, fill="none", stroke=FINDING_COLOUR, stroke_width=7, opacity="0.6")
-                    )
-                if is_struck:
-                    marked += [
-                        tag("rect", **box, fill="none", stroke=FAULT_COLOUR, stroke_width=2),
-                        _cross((x + width / 2, y - 12)),
-                    ]
-            yield from marked
+            if name in self._suspects:
+                highlights.append(
+                    tag("rect", **box, fill="none", stroke=FINDING_COLOUR, stroke_width=7, opacity="0.6")
+                )
+            if name in self._struck:
+                highlights.append(tag("rect", **box, fill="none", stroke=FAULT_COLOUR, stroke_width=2))
+                highlights.append(_cross((x + width / 2, y - 12)))
+        yield from highlights
+
+
+def _tier_name(level: int) -> str:
+    if level == _SCALE_UP_TIER:
+        return "scale-up"
+    return "xPUs" if level == 0 else f"tier {level}"
+
+
+def _line_width(lines: int) -> float:
+    if lines <= 100:
+        return 2.0
+    return 1.0 if lines <= 400 else 0.6
+
+
+def _shade_of(load: float) -> str:
+    if not load:
+        return _SHADES[0]
+    fifth = min(5, int(5 * load) + 1)
+    return _SHADES[fifth]
+
+
+def _finding_line(course: str, tip: str) -> Element:
+    return tag("path", tag("title", tip), d=course, stroke=FINDING_COLOUR, stroke_width=6, opacity="0.6")
+
+
+def _fault_line(course: str, tip: str, width: float) -> Element:
+    return tag(
+        "path",
+        tag("title", tip),
+        d=course,
+        stroke=FAULT_COLOUR,
+        stroke_width=max(1.5, width),
+        stroke_dasharray="6 4",
+    )
 
 
 def _cross(at: Point) -> Element:
+    x, y = at
     return tag(
         "path",
-        d=f"M{at[0] - 5:.1f} {at[1] - 5:.1f}l10 10m0 -10l-10 10",
+        d=f"M{x - 5:.1f} {y - 5:.1f}l10 10m0 -10l-10 10",
         stroke=FAULT_COLOUR,
         stroke_width=3,
         class_="struck",

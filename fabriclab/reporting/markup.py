@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 Child = Element | str | None
 
-# It also tells our own file from someone's, which must not be overwritten.
+# A file that starts with this is one of ours, and so may be overwritten.
 PAGE_START = "<!DOCTYPE html>\n<!-- A report of fabriclab. -->\n"
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b5b00", "#555555"
-FAULT_COLOUR, FINDING_COLOUR, FAINT = "#d00020", "#e69f00", "#d5d9de"
+FAULT_COLOUR = "#d00020"
+FINDING_COLOUR = "#e69f00"
+FAINT = "#d5d9de"
 _STYLE = """
 body {font: 15px/1.45 system-ui, sans-serif; color: #1c2128}
 body {max-width: 1040px; margin: 24px auto; padding: 0 16px}
@@ -38,15 +40,23 @@ def tag(name: str, /, *children: Child | Iterable[Child], **attributes: object) 
         for key, value in attributes.items()
     }
     element = Element(name, written)
-    for given in children:
-        for child in [given] if given is None or isinstance(given, Element | str) else given:
-            if isinstance(child, Element):
-                element.append(child)
-            elif child and len(element):
-                element[-1].tail = (element[-1].tail or "") + child
-            elif child:
-                element.text = (element.text or "") + child
+    for child in _flattened(children):
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            # ElementTree keeps text that follows an element as that element's tail.
+            element[-1].tail = (element[-1].tail or "") + child
+        elif child:
+            element.text = (element.text or "") + child
     return element
+
+
+def _flattened(children: Iterable[Child | Iterable[Child]]) -> Iterator[Child]:
+    for child in children:
+        if child is None or isinstance(child, Element | str):
+            yield child
+        else:
+            yield from child
 
 
 def section(heading: str, *children: Child | Iterable[Child]) -> Element:
@@ -63,7 +73,7 @@ def table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Element:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Element:
-    """Of colours and their meanings."""
+    """Each entry is a colour and its meaning."""
     keys = (tag("span", tag("i", style=f"background: {colour}"), text) for colour, text in entries)
     return tag("div", keys, class_="legend")
 
@@ -78,11 +88,12 @@ def page(verdict: str, title: str, *children: Child | Iterable[Child]) -> str:
             http_equiv="Content-Security-Policy",
             content="default-src 'none'; style-src 'unsafe-inline'; img-src data:",
         ),
-        # Or the browser asks for an icon.
+        # Without this, the browser would ask for an icon.
         tag("link", rel="icon", href="data:,"),
         tag("title", f"{verdict}: {title}"),
         tag("style", _STYLE),
     )
     body = tag("body", tag("h1", tag("span", verdict, class_=f"verdict {verdict}"), title), *children)
     text = tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
+    # A program's error may hold control characters, or surrogates that UTF-8 cannot encode.
     return PAGE_START + re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff]", "\ufffd", text) + "\n"

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from fabriclab.core.units import SECOND, US, format_rate, format_size, format_time
-from fabriclab.reporting.charts import RIGHT, TOP, Axis, Chart, linear, path_of, plain
+from fabriclab.reporting.charts import RIGHT, TOP, Axis, Chart, Point, linear, path_of, plain
 from fabriclab.reporting.markup import COLOURS, FAINT, FAULT_COLOUR, legend, note, tag
-from fabriclab.reporting.subject import Subject
+from fabriclab.reporting.subject import Span, Subject
 
 _MOST_LABELS = 3
 _LONGEST_LABEL = 44
 _LETTER_WIDTH = 6.5
 _ROW_HEIGHT = 16
 _MOST_HEIGHT = 384
+_AREA_HEIGHT = 96
+# A bar of fewer pixels than this is merged with the one that it touches, to keep the page small.
+_THIN_BAR = 4
+_BETWEEN_CALLS = "between calls"
+
+
+@dataclass
+class _Bar:
+    left: int
+    right: int
 
 
 def _time_axis(subject: Subject) -> Axis:
@@ -29,7 +41,8 @@ def _time_axis(subject: Subject) -> Axis:
 
 
 def _fault_marks(subject: Subject, chart: Chart, *, labelled: bool = False) -> Iterator[Element]:
-    """A line where each began, and a band until it was over."""
+    """A line where each fault began, and a band until it was over."""
+    # The x at which each fault that is not over yet began, and the first fault to begin at each x.
     began: dict[str, int] = {}
     starts: dict[int, str] = {}
     bands = set()
@@ -52,20 +65,26 @@ def _fault_marks(subject: Subject, chart: Chart, *, labelled: bool = False) -> I
         if labelled and what not in named and len(named) < _MOST_LABELS:
             named.append(what)
             text = what[:_LONGEST_LABEL]
-            fits = x + _LETTER_WIDTH * len(text) < RIGHT
-            place = {"x": x + (4 if fits else -4), "y": TOP - 2 + 14 * len(named)}
-            yield tag("text", text, **place, text_anchor="start" if fits else "end", class_="fault")
+            y = TOP - 2 + 14 * len(named)
+            if x + _LETTER_WIDTH * len(text) < RIGHT:
+                yield tag("text", text, x=x + 4, y=y, text_anchor="start", class_="fault")
+            else:
+                yield tag("text", text, x=x - 4, y=y, text_anchor="end", class_="fault")
 
 
 def totals(subject: Subject) -> dict[str, Counter[int]]:
-    """By slot, for the whole fabric."""
-    sent, queued, harmed, resent = (Counter[int]() for _ in range(4))
+    """The whole fabric's figures in each slot of time."""
+    sent = Counter[int]()
+    queued = Counter[int]()
+    harmed = Counter[int]()
+    resent = Counter[int]()
     for series in subject.series:
         resent.update(series.retransmitted)
         for channel, slots in series.ports.items():
             is_from_nic = subject.view.is_nic(subject.view.sender(channel))
             for slot, (size, peak, frames) in slots.items():
-                sent[slot] += size * is_from_nic
+                if is_from_nic:
+                    sent[slot] += size
                 queued[slot] = max(queued[slot], peak)
                 harmed[slot] += frames
     return {"sent": sent, "queued": queued, "harmed": harmed, "resent": resent}
@@ -76,76 +95,94 @@ def fabric_charts(subject: Subject) -> Iterator[Element]:
         yield note("The devices' counts were lost with their workers.")
         return
     interval = subject.series[0].interval
-    across = _time_axis(subject)
     by_slot = totals(subject)
-    slots = range(math.ceil(across.high / interval))
-
-    def drawn(
-        heading: str, words: Callable[[float], str], *series: Mapping[int, float], base: int = 10
-    ) -> Element:
-        most = max(each.get(slot, 0) for each in series for slot in slots)
-        up = linear(
-            max(most, 3 if base == 10 else 4096), lambda value: words(value) if value else "0", base=base
-        )
-        chart = Chart(heading, across, up, 96)
-        areas = []
-        for colour, each in zip(COLOURS, series, strict=False):
-            edges = ((slot + end) * interval for slot in slots for end in (0, 1))
-            heights = (each.get(slot, 0) for slot in slots for _ in (0, 1))
-            points = [(0, 0), *zip(edges, heights, strict=True), (across.high, 0)]
-            shape = path_of((chart.x(x), chart.y(y)) for x, y in points)
-            areas.append(tag("path", d=shape, stroke=colour, fill=colour, fill_opacity="0.25"))
-        return chart.drawn(areas, _fault_marks(subject, chart, labelled=words is format_rate))
-
     rates = {slot: size * 8 * SECOND / interval for slot, size in by_slot["sent"].items()}
-    yield drawn("Throughput: what all NICs send", format_rate, rates)
-    yield drawn("Queue depth: the fullest in any switch", format_size, by_slot["queued"], base=2)
-    yield drawn(
-        f"Retransmits: frames in each {format_time(interval)}", plain, by_slot["resent"], by_slot["harmed"]
+    yield _area_chart(subject, "Throughput: what all NICs send", [rates], format_rate, names_faults=True)
+    yield _area_chart(
+        subject, "Queue depth: the fullest in any switch", [by_slot["queued"]], format_size, is_in_bytes=True
     )
+    heading = f"Retransmits: frames in each {format_time(interval)}"
+    yield _area_chart(subject, heading, [by_slot["resent"], by_slot["harmed"]], plain)
     meanings = "retransmitted", "lost or damaged on a lit cable, dropped or trimmed"
     yield legend([*zip(COLOURS, meanings, strict=False), (FAULT_COLOUR, "a fault begins")])
 
 
+def _area_chart(
+    subject: Subject,
+    heading: str,
+    series: list[Mapping[int, float]],
+    words: Callable[[float], str],
+    *,
+    is_in_bytes: bool = False,
+    names_faults: bool = False,
+) -> Element:
+    """Each series has a figure for each slot of time, and is drawn as steps."""
+    interval = subject.series[0].interval
+    x_axis = _time_axis(subject)
+    slots = range(math.ceil(x_axis.high / interval))
+    most = max(each.get(slot, 0) for each in series for slot in slots)
+
+    def label(value: float) -> str:
+        return words(value) if value else "0"
+
+    # The axis has a least height, so that its ticks are whole numbers.
+    y_axis = linear(max(most, 4096), label, base=2) if is_in_bytes else linear(max(most, 3), label)
+    chart = Chart(heading, x_axis, y_axis, _AREA_HEIGHT)
+    areas = []
+    for colour, each in zip(COLOURS, series, strict=False):
+        points: list[Point] = [(0, 0)]
+        for slot in slots:
+            figure = each.get(slot, 0)
+            points += [(slot * interval, figure), ((slot + 1) * interval, figure)]
+        points.append((x_axis.high, 0))
+        shape = path_of((chart.x(x), chart.y(y)) for x, y in points)
+        areas.append(tag("path", d=shape, stroke=colour, fill=colour, fill_opacity="0.25"))
+    return chart.drawn(areas, _fault_marks(subject, chart, labelled=names_faults))
+
+
 def rank_chart(subject: Subject) -> Iterator[Element]:
+    """A row for each rank, with a bar for each of its calls."""
     spans = subject.spans
-    end = subject.observation.time
-    row = min(_ROW_HEIGHT, _MOST_HEIGHT / max(1, len(spans)))
-    chart = Chart("Each rank's calls", _time_axis(subject), None, row * len(spans))
-    thickness = row * 0.75 if row > 3 else row
-    every = math.ceil(_ROW_HEIGHT / row)
-    # By call and row: from which pixel to which. Thin ones that touch are one, to keep the page small.
-    bars: dict[str, dict[float, list[list[int]]]] = {"between calls": {}}
+    row_height = min(_ROW_HEIGHT, _MOST_HEIGHT / max(1, len(spans)))
+    chart = Chart("Each rank's calls", _time_axis(subject), y_axis=None, height=row_height * len(spans))
+    label_every = math.ceil(_ROW_HEIGHT / row_height)
+    # By the call's name, and then by the y of the row.
+    bars: dict[str, dict[float, list[_Bar]]] = {_BETWEEN_CALLS: {}}
     marks = []
     for number, (xpu, calls) in enumerate(spans.items()):
-        y = TOP + (number + 0.5) * row
+        y = TOP + (number + 0.5) * row_height
         rank = subject.ranks.get(xpu)
-        last = round(rank.time_us * US) if rank else end
-        for name, start, stop in [("between calls", 0, last), *sorted(calls, key=lambda each: each[1])]:
-            own = bars.setdefault(name, defaultdict(list)).setdefault(y, [])
-            left = round(chart.x(start))
-            right = round(chart.x(last if stop is None else stop))
-            if own and left <= own[-1][1] and right - left < 4:
-                own[-1][1] = max(own[-1][1], right)
-            else:
-                own.append([left + (bool(own) and left == own[-1][1]), max(right, left + 1)])
-        if number % every == 0:
+        last = subject.end_of(xpu)
+        # The calls are drawn over one bar that covers the rank's whole life.
+        for call in [Span(_BETWEEN_CALLS, 0, last), *sorted(calls, key=lambda each: each.start)]:
+            end = last if call.end is None else call.end
+            row = bars.setdefault(call.name, {}).setdefault(y, [])
+            _add_bar(row, left=round(chart.x(call.start)), right=round(chart.x(end)))
+        if number % label_every == 0:
             marks.append(chart.label(xpu, y))
         if rank and rank.error:
             tip = tag("title", f"{subject.rank_name(xpu)}: {rank.error.type}")
-            marks.append(tag("circle", tip, cx=chart.x(last), cy=y, r=max(1.5, row / 3), fill=FAULT_COLOUR))
-    colours = dict(zip(bars, (FAINT, *COLOURS * len(bars)), strict=False))
-    paths = (
-        tag(
-            "path",
-            tag("title", name),
-            d="".join(f"M{a} {y:.2f}H{b}" for y, own in rows.items() for a, b in own),
-            stroke=colours[name],
-            stroke_width=f"{thickness:.2f}",
+            radius = max(1.5, row_height / 3)
+            marks.append(tag("circle", tip, cx=chart.x(last), cy=y, r=radius, fill=FAULT_COLOUR))
+    colours = dict(zip(bars, itertools.chain([FAINT], itertools.cycle(COLOURS)), strict=False))
+    thickness = row_height * 0.75 if row_height > 3 else row_height
+    paths = []
+    for name, rows in bars.items():
+        shape = "".join(f"M{bar.left} {y:.2f}H{bar.right}" for y, row in rows.items() for bar in row)
+        paths.append(
+            tag("path", tag("title", name), d=shape, stroke=colours[name], stroke_width=f"{thickness:.2f}")
         )
-        for name, rows in bars.items()
-    )
     yield chart.drawn(paths, marks, _fault_marks(subject, chart))
-    yield legend(
-        [*((colour, name) for name, colour in colours.items()), (FAULT_COLOUR, "ended with an error")]
-    )
+    meanings = [(colour, name) for name, colour in colours.items()]
+    yield legend([*meanings, (FAULT_COLOUR, "ended with an error")])
+
+
+def _add_bar(row: list[_Bar], left: int, right: int) -> None:
+    if row and left <= row[-1].right and right - left < _THIN_BAR:
+        row[-1].right = max(row[-1].right, right)
+        return
+    bar = _Bar(left, max(right, left + 1))
+    # A gap of one pixel shows where one call ends and the next begins.
+    if row and left == row[-1].right:
+        bar.left += 1
+    row.append(bar)

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
+from fabriclab.core.errors import Aborted
 from fabriclab.core.units import US, format_size, format_time
-from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import total
 from fabriclab.model.readings import LATENCY_BUCKETS
 from fabriclab.orchestrator.diagnosis.rules import without_findings
@@ -18,7 +18,7 @@ from fabriclab.reporting.markup import note, page, section, table, tag
 from fabriclab.reporting.over_time import fabric_charts, rank_chart
 from fabriclab.reporting.subject import Subject
 
-_SHARES = 50, 95, 99, 100
+_PERCENTILES = 50, 95, 99, 100
 _MOST_ERRORS = 4
 _MOST_FINDINGS = 5
 _MOST_EVENTS = 30
@@ -27,11 +27,10 @@ _LONGEST_MESSAGE = 600
 
 
 def run_page(subject: Subject) -> str:
-    ending = subject.ending
     return page(
-        "running" if ending is None else "ok" if ending.ok else "FAILED",
-        subject.observation.job,
         _verdict(subject),
+        subject.observation.job,
+        _summary(subject),
         section("Diagnosis", _diagnosis(subject)),
         section("Topology", FabricMap(subject).drawn()),
         section("Over virtual time", fabric_charts(subject), rank_chart(subject)),
@@ -41,10 +40,17 @@ def run_page(subject: Subject) -> str:
     )
 
 
-def _verdict(subject: Subject) -> Iterator[Element]:
+def _verdict(subject: Subject) -> str:
+    if subject.ending is None:
+        return "running"
+    return "ok" if subject.ending.ok else "FAILED"
+
+
+def _summary(subject: Subject) -> Iterator[Element]:
     ending = subject.ending
     lives = subject.observation.lives
-    facts = [f"{format_time(subject.observation.time)} of virtual time" + " so far" * (ending is None)]
+    so_far = " so far" if ending is None else ""
+    facts = [f"{format_time(subject.observation.time)} of virtual time{so_far}"]
     if lives:
         counters = total(life.counters for life in lives)
         harmed = counters.lost + counters.corrupted + counters.congestion_drops + counters.trimmed
@@ -62,21 +68,24 @@ def _verdict(subject: Subject) -> Iterator[Element]:
         yield note(f"The topology brings a congestion controller of its own{file}.")
     if ending is None:
         return
-    errors: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for rank in ending.ranks:
-        if rank.error:
-            errors[rank.error.type, rank.error.message].append(subject.rank_name(rank.device))
-    for (kind, message), (first, *more) in sorted(errors.items(), key=lambda each: each[0][0] == "Aborted")[
-        :_MOST_ERRORS
-    ]:
-        yield tag(
-            "p",
-            tag("b", kind),
-            f" on {first}" + f" and {len(more):,} more" * bool(more) + f": {message[:_LONGEST_MESSAGE]}",
-        )
+    yield from _errors(subject)
     yield from map(note, ending.warnings[:_MOST_ERRORS])
     if ending.burst != 1:
         yield note("Frames moved in bursts, so times are not exact.")
+
+
+def _errors(subject: Subject) -> Iterator[Element]:
+    """A paragraph for each different error, with the ranks that had it."""
+    ranks_by_error: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for rank in subject.ending.ranks if subject.ending else []:
+        if rank.error:
+            ranks_by_error[rank.error.type, rank.error.message].append(subject.rank_name(rank.device))
+    # Aborted comes last, since it only follows from another error.
+    errors = sorted(ranks_by_error, key=lambda error: error[0] == Aborted.__name__)
+    for kind, message in errors[:_MOST_ERRORS]:
+        first, *others = ranks_by_error[kind, message]
+        ranks = f"{first} and {len(others):,} more" if others else first
+        yield tag("p", tag("b", kind), f" on {ranks}: {message[:_LONGEST_MESSAGE]}")
 
 
 def _diagnosis(subject: Subject) -> Iterator[Element]:
@@ -89,42 +98,63 @@ def _diagnosis(subject: Subject) -> Iterator[Element]:
         yield tag("p", f"There is {without_findings(subject.observation)}.")
 
 
-def _measured(name: str, times: Sequence[float]) -> list[str]:
-    return [name, f"{len(times):,}", *map(format_time, percentiles(times, *_SHARES).values())]
+def _row_from_times(name: str, times: Sequence[float]) -> list[str]:
+    return [name, f"{len(times):,}", *map(format_time, percentiles(times, *_PERCENTILES).values())]
 
 
-def _bracketed(name: str, buckets: Counter[int]) -> list[str]:
-    sums = list(itertools.accumulate(buckets[number] for number in range(LATENCY_BUCKETS)))
-    places = [next(n for n, calls in enumerate(sums) if 100 * calls >= share * sums[-1]) for share in _SHARES]
-    last = LATENCY_BUCKETS - 1
-    edges = (f"{'over' if n == last else 'up to'} {format_time(2 ** min(n, last - 1) * US)}" for n in places)
-    return [name, f"{sums[-1]:,}", *edges]
+def _row_from_histogram(name: str, buckets: Counter[int]) -> list[str]:
+    """A histogram only tells in which bucket each percentile lies."""
+    cumulative = list(itertools.accumulate(buckets[number] for number in range(LATENCY_BUCKETS)))
+    calls = cumulative[-1]
+    row = [name, f"{calls:,}"]
+    for percent in _PERCENTILES:
+        bucket = next(number for number, so_far in enumerate(cumulative) if 100 * so_far >= percent * calls)
+        row.append(_bucket_name(bucket))
+    return row
+
+
+def _bucket_name(bucket: int) -> str:
+    if bucket == LATENCY_BUCKETS - 1:
+        return f"over {format_time(2 ** (bucket - 1) * US)}"
+    return f"up to {format_time(2**bucket * US)}"
 
 
 def _latencies(subject: Subject) -> Iterator[Element]:
     jobs = subject.ending.jobs if subject.ending else []
     rows = []
-    for job in (each for each in jobs if each.steps_us):
-        rows.append(
-            _measured("steps" + f" of {job.name}" * (len(jobs) > 1), [step * US for step in job.steps_us])
-        )
-    times: dict[str, list[float]] = defaultdict(list)
-    buckets: dict[str, Counter[int]] = defaultdict(Counter)
-    for name, start, end in itertools.chain(*subject.spans.values()):
-        times[name] += [] if end is None else [end - start]
-    for rank in filter(None, (life.reading.rank for life in subject.observation.lives)):
-        for name, latencies in rank.latencies.items():
-            buckets[name].update(dict(enumerate(latencies.buckets)))
-    cut = [name for name in buckets if buckets[name].total() > len(times[name])]
-    rows += [_measured(name, each) for name, each in times.items() if each and name not in cut]
-    rows += [_bracketed(name, buckets[name]) for name in cut]
-    yield (
-        table(["", "count", "p50", "p95", "p99", "slowest"], rows)
-        if rows
-        else tag("p", "No step or call ended.")
-    )
-    if cut:
+    for job in jobs:
+        if job.steps_us:
+            name = f"steps of {job.name}" if len(jobs) > 1 else "steps"
+            rows.append(_row_from_times(name, [step * US for step in job.steps_us]))
+    times: dict[str, list[float]] = {}
+    for span in itertools.chain(*subject.spans.values()):
+        of_its_kind = times.setdefault(span.name, [])
+        if span.end is not None:
+            of_its_kind.append(span.end - span.start)
+    # A rank keeps the times of only its first calls. Where there were more, the histograms have them all.
+    histograms = {
+        name: buckets
+        for name, buckets in _histograms(subject).items()
+        if buckets.total() > len(times.get(name, []))
+    }
+    rows += [_row_from_times(name, each) for name, each in times.items() if each and name not in histograms]
+    rows += [_row_from_histogram(name, buckets) for name, buckets in histograms.items()]
+    if rows:
+        yield table(["", "count", "p50", "p95", "p99", "slowest"], rows)
+    else:
+        yield tag("p", "No step or call ended.")
+    if histograms:
         yield note("Only each rank's first calls are drawn. All are counted, in buckets that double.")
+
+
+def _histograms(subject: Subject) -> dict[str, Counter[int]]:
+    """By collective, how many calls of all ranks fell in each bucket of latency."""
+    histograms: dict[str, Counter[int]] = defaultdict(Counter)
+    for life in subject.observation.lives:
+        if life.reading.rank:
+            for name, latencies in life.reading.rank.latencies.items():
+                histograms[name].update(dict(enumerate(latencies.buckets)))
+    return histograms
 
 
 def _links(subject: Subject) -> Iterator[Element]:
@@ -133,7 +163,7 @@ def _links(subject: Subject) -> Iterator[Element]:
     def trouble(channel: int) -> tuple[float, ...]:
         port = view.ports[channel]
         harm = port.lost + port.damaged + port.dropped + port.trimmed
-        return view.ports[reverse_of(channel)].outages, harm, subject.load(channel), port.peak_queue
+        return view.far_port(channel).outages, harm, subject.load(channel), port.peak_queue
 
     rows = []
     for channel in sorted(range(len(view.ports)), key=trouble, reverse=True)[:_MOST_LINKS]:
@@ -142,7 +172,7 @@ def _links(subject: Subject) -> Iterator[Element]:
             port.lost + port.damaged,
             port.dropped + port.trimmed,
             port.pauses_sent,
-            view.ports[reverse_of(channel)].outages,
+            view.far_port(channel).outages,
         )
         figures = f"{subject.load(channel):.0%}", format_size(port.sent_bytes), format_size(port.peak_queue)
         rows.append([view.direction(channel), *figures, *(f"{each:,}" for each in counts)])
@@ -155,14 +185,10 @@ def _links(subject: Subject) -> Iterator[Element]:
 def _events(subject: Subject) -> Element | None:
     news = [(each.time, each.event, each.what) for each in subject.observation.news]
     events = sorted(subject.faults + news, key=lambda each: each[0])
+    if not events:
+        return None
     rows = ([format_time(time), event, what] for time, event, what in events[:_MOST_EVENTS])
-    more = (
-        note(f"And {len(events) - _MOST_EVENTS:,} more; the trace has them all.")
-        if events[_MOST_EVENTS:]
-        else None
-    )
-    return (
-        section("Faults and the manager's news", table(["time", "event", "what"], rows), more)
-        if events
-        else None
-    )
+    more = None
+    if len(events) > _MOST_EVENTS:
+        more = note(f"And {len(events) - _MOST_EVENTS:,} more; the trace has them all.")
+    return section("Faults and the manager's news", table(["time", "event", "what"], rows), more)

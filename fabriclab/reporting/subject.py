@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
-from fabriclab.core.units import US
+from fabriclab.core.units import SECOND, US
 from fabriclab.model.readings import Series
 from fabriclab.model.series import widened
 from fabriclab.numerics import values
@@ -22,6 +22,7 @@ from fabriclab.orchestrator.results.observation import Observation
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.observe import INJECTED
 
+# A number from a file. The bounds refuse what a damaged file might hold and no chart could draw.
 Figure = Annotated[float, msgspec.Meta(ge=0, le=1e24)]
 
 
@@ -75,8 +76,13 @@ class _FaultLog(msgspec.Struct):
     struck: list[str] = []
 
 
-# A name, a start, and an end unless it had none.
-Span = tuple[str, int, int | None]
+class Span(NamedTuple):
+    """A call or a flow of one rank."""
+
+    name: str
+    start: int
+    # None if it never ended.
+    end: int | None
 
 
 @dataclass
@@ -84,8 +90,9 @@ class Subject:
     observation: Observation
     # None while the job runs.
     ending: _Ending | None
-    # When a fault began or was over, which of the two, and the fault.
+    # For each start or end of a fault: its time, which of the two it is, and the fault.
     faults: list[tuple[int, str, str]]
+    # The names of the cables and devices that faults have hit.
     struck: set[str]
 
     @classmethod
@@ -114,25 +121,25 @@ class Subject:
 
     @cached_property
     def series(self) -> list[Series]:
-        """Every life's, all in slots of one width."""
+        """The series of every device, and of each life of a restarted one, all in slots of one width."""
         own = [life.reading.series for life in self.observation.lives if life.reading.series]
         interval = max((each.interval for each in own), default=0)
         return [widened(each, interval) for each in own]
 
     @cached_property
     def spans(self) -> dict[str, list[Span]]:
-        """By xPU, in their order: its first collectives, and the flows that it sent."""
+        """Each xPU's first collectives, and the flows that it sent. The xPUs are in numerical order."""
         ranks = self.ending.ranks if self.ending else []
         spans: dict[str, list[Span]] = {rank.device: [] for rank in ranks}
         for life in self.observation.lives:
             if life.reading.rank:
-                spans.setdefault(life.name, []).extend(life.reading.rank.calls)
+                spans.setdefault(life.name, []).extend(Span(*call) for call in life.reading.rank.calls)
         device_of = {(rank.job, rank.rank): rank.device for rank in ranks}
         for flow in self.ending.flows if self.ending else ():
             if sender := device_of.get((flow.job, flow.src)):
                 end = None if flow.end_us is None else round(flow.end_us * US)
-                spans[sender].append(("put", round(flow.start_us * US), end))
-        return dict(sorted(spans.items(), key=lambda each: (len(each[0]), each[0])))
+                spans[sender].append(Span("put", round(flow.start_us * US), end))
+        return {xpu: spans[xpu] for xpu in sorted(spans, key=lambda name: (len(name), name))}
 
     @cached_property
     def ranks(self) -> dict[str, RankTrack]:
@@ -141,11 +148,18 @@ class Subject:
 
     def rank_name(self, xpu: str) -> str:
         rank = self.ranks.get(xpu)
-        return xpu if rank is None else f"rank {rank.rank}" + f" of {rank.job}" * bool(rank.job)
+        if rank is None:
+            return xpu
+        return f"rank {rank.rank} of {rank.job}" if rank.job else f"rank {rank.rank}"
+
+    def end_of(self, xpu: str) -> int:
+        """When its rank ended, or the time so far if the job is still running."""
+        rank = self.ranks.get(xpu)
+        return round(rank.time_us * US) if rank else self.observation.time
 
     def load(self, channel: int) -> float:
         """The share of the run for which that direction was busy, at its planned rate."""
         view = self.view
-        return min(
-            1.0, view.ports[channel].sent_bytes * 8e12 / view.planned_rate(channel) / max(1, view.time)
-        )
+        sent_bits = view.ports[channel].sent_bytes * 8
+        busy_ps = sent_bits * float(SECOND) / view.planned_rate(channel)
+        return min(1.0, busy_ps / max(1, view.time))

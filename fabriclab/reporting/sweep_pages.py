@@ -16,12 +16,24 @@ from fabriclab.reporting.charts import TOP, Chart, Point, linear, lines, logarit
 from fabriclab.reporting.markup import COLOURS, FAULT_COLOUR, note, page, section, table, tag
 from fabriclab.reporting.subject import Figure
 
-_BAR = 22
+_BAR_HEIGHT = 22
 _LONGEST_LABEL = 48
 _LETTER_WIDTH = 6.6
+_PLOT_HEIGHT = 240
+_BENCH_COLUMNS = (
+    "size",
+    "type",
+    "op",
+    "algorithm",
+    "time, us",
+    "p99, us",
+    "algbw, GB/s",
+    "busbw, GB/s",
+    "wrong",
+)
 
 
-class _Size(msgspec.Struct):
+class _BenchRow(msgspec.Struct):
     size: Figure
     time_us: Figure
     p99_us: Figure
@@ -41,11 +53,11 @@ class _Bench(msgspec.Struct):
     ranks: int
     seed: int
     burst: int | str
-    rows: list[_Size]
+    rows: list[_BenchRow]
     cut_short: bool = False
 
 
-class _Fabric(msgspec.Struct):
+class _ComparisonRow(msgspec.Struct):
     topology: str
     sweep: dict[str, str]
     time_us: Figure | None
@@ -62,7 +74,7 @@ class _Fabric(msgspec.Struct):
 class _Comparison(msgspec.Struct):
     ok: bool
     title: str
-    rows: list[_Fabric]
+    rows: list[_ComparisonRow]
     cut_short: bool = False
 
 
@@ -74,7 +86,7 @@ def _verdict(sweep: _Bench | _Comparison) -> str:
 
 def bench_page(folder: Path) -> str:
     bench = read_document(folder, BENCH, _Bench)
-    across = logarithmic([row.size for row in bench.rows], format_size, 2)
+    x_axis = logarithmic([row.size for row in bench.rows], format_size, 2)
     times: dict[str, list[Point]] = defaultdict(list)
     rates: dict[str, list[Point]] = defaultdict(list)
     for row in bench.rows:
@@ -82,8 +94,8 @@ def bench_page(folder: Path) -> str:
         name = " ".join(filter(None, (row.dtype, row.op, root))) or bench.name
         times[name].append((row.size, row.time_us))
         rates[name].append((row.size, row.busbw_GBps))
-    slowest = logarithmic([row.time_us for row in bench.rows], plain, 10)
-    fastest = linear(max((row.busbw_GBps for row in bench.rows), default=0), plain, ticks=5)
+    time_axis = logarithmic([row.time_us for row in bench.rows], plain, 10)
+    rate_axis = linear(max((row.busbw_GBps for row in bench.rows), default=0), plain, ticks=5)
     cells = (
         [
             format_size(row.size),
@@ -95,32 +107,16 @@ def bench_page(folder: Path) -> str:
         ]
         for row in bench.rows
     )
+    remark = f"Seed {bench.seed}; times are virtual"
+    if bench.burst != 1:
+        remark += ", and not exact, since frames moved in bursts"
     return page(
         _verdict(bench),
         f"{bench.name} on {bench.ranks:,} ranks of {bench.topology}",
-        note(
-            f"Seed {bench.seed}; times are virtual"
-            + ", and not exact, since frames moved in bursts" * (bench.burst != 1)
-        ),
-        lines(Chart("Bus bandwidth, GB/s", across, fastest, 240), rates),
-        lines(Chart("Time, us", across, slowest, 240), times),
-        section(
-            "Figures",
-            table(
-                [
-                    "size",
-                    "type",
-                    "op",
-                    "algorithm",
-                    "time, us",
-                    "p99, us",
-                    "algbw, GB/s",
-                    "busbw, GB/s",
-                    "wrong",
-                ],
-                cells,
-            ),
-        ),
+        note(remark),
+        lines(Chart("Bus bandwidth, GB/s", x_axis, rate_axis, _PLOT_HEIGHT), rates),
+        lines(Chart("Time, us", x_axis, time_axis, _PLOT_HEIGHT), times),
+        section("Figures", table(_BENCH_COLUMNS, cells)),
     )
 
 
@@ -149,21 +145,29 @@ def comparison_page(folder: Path) -> str:
     return page(_verdict(comparison), comparison.title, errors, charts)
 
 
-def _bars(rows: list[_Fabric], key: str, heading: str) -> Iterator[Element]:
+def _bars(rows: list[_ComparisonRow], key: str, heading: str) -> Iterator[Element]:
     figures = [getattr(row, key) for row in rows]
     if not any(figures):
         return
     labels = [label_of(row.topology, row.sweep)[-_LONGEST_LABEL:] for row in rows]
     fabrics = list(dict.fromkeys(row.topology for row in rows))
     marks = []
-    across = linear(1.1 * max(filter(None, figures)), plain, ticks=8)
-    chart = Chart(heading, across, None, _BAR * len(rows), 24 + _LETTER_WIDTH * max(map(len, labels)))
+    x_axis = linear(1.1 * max(filter(None, figures)), plain, ticks=8)
+    labels_width = 24 + _LETTER_WIDTH * max(map(len, labels))
+    chart = Chart(heading, x_axis, y_axis=None, height=_BAR_HEIGHT * len(rows), left=labels_width)
     for number, (row, figure) in enumerate(zip(rows, figures, strict=True)):
-        y = TOP + (number + 0.5) * _BAR
+        y = TOP + (number + 0.5) * _BAR_HEIGHT
         end = chart.x(figure or 0)
         colour = FAULT_COLOUR if row.error else COLOURS[fabrics.index(row.topology) % len(COLOURS)]
-        words = plain(figure) if figure is not None else "FAILED" if row.error else "not known"
+        if figure is not None:
+            words = plain(figure)
+        elif row.error:
+            words = "FAILED"
+        else:
+            words = "not known"
         marks.append(chart.label(labels[number], y))
-        marks.append(tag("path", d=f"M{chart.left:.1f} {y}H{end:.1f}", stroke=colour, stroke_width=_BAR - 6))
+        marks.append(
+            tag("path", d=f"M{chart.left:.1f} {y}H{end:.1f}", stroke=colour, stroke_width=_BAR_HEIGHT - 6)
+        )
         marks.append(tag("text", words, x=end + 5, y=y + 4))
     yield chart.drawn(marks)

@@ -5,26 +5,38 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from fabriclab.core.units import NS, US
 from fabriclab.reporting.subject import Span, Subject
 
-# It also tells our own file from someone's.
+# A file that starts with this is one of ours, and so may be overwritten.
 TRACE_START = '{"otherData":{"generator":"fabriclab","version":1},'
+# Perfetto groups tracks by process. These are the process ids of the three groups.
 _EVENTS = 1
 _RANKS = 2
 _LINKS = 3
+_FIRST_RANK_TID = 10
+
+_RATE = "Gb/s"
+# The counters that a port's series has for each slot, in its order.
+_UNITS = _RATE, "queue bytes", "frames harmed"
 
 Event = dict[str, Any]
+
+
+class _Slice(NamedTuple):
+    name: str
+    start: int
+    end: int
 
 
 def trace_of(subject: Subject) -> str:
     groups = ((_EVENTS, "faults and the manager"), (_RANKS, "ranks"), (_LINKS, "links"))
     names = [_named("process_name", pid, 0, name) for pid, name in groups]
-    events = itertools.chain(names, _happenings(subject), _ranks(subject), _links(subject))
+    events = itertools.chain(names, _faults_and_news(subject), _ranks(subject), _links(subject))
     lines = b",\n".join(map(msgspec.json.encode, events)).decode()
     return f'{TRACE_START}"displayTimeUnit":"ns","traceEvents":[\n{lines}\n]}}\n'
 
@@ -58,40 +70,48 @@ def _instant(pid: int, tid: int, time: int, name: str, what: str) -> Event:
     }
 
 
-def _happenings(subject: Subject) -> Iterator[Event]:
+def _faults_and_news(subject: Subject) -> Iterator[Event]:
     news = [(each.time, each.event, each.what) for each in subject.observation.news]
     for tid, (name, events) in enumerate((("faults", subject.faults), ("manager", news)), 1):
         yield _named("thread_name", _EVENTS, tid, name)
         yield from (_instant(_EVENTS, tid, time, f"{event}: {what}", what) for time, event, what in events)
 
 
-def _in_lanes(spans: Iterable[Span], last: int) -> list[list[tuple[str, int, int]]]:
+def _in_tracks(spans: Iterable[Span], last: int) -> list[list[_Slice]]:
     """Slices of one track must nest, so calls that overlap go to further tracks."""
-    lanes: list[list[tuple[str, int, int]]] = [[]]
-    for name, start, end in sorted(spans, key=lambda each: each[1]):
-        lane = next((each for each in lanes if not each or each[-1][2] <= start), None)
-        if lane is None:
-            lanes.append(lane := [])
-        lane.append((name, start, max(start, last) if end is None else end))
-    return lanes
+    tracks: list[list[_Slice]] = [[]]
+    for span in sorted(spans, key=lambda each: each.start):
+        track = next((each for each in tracks if not each or each[-1].end <= span.start), None)
+        if track is None:
+            track = []
+            tracks.append(track)
+        end = max(span.start, last) if span.end is None else span.end
+        track.append(_Slice(span.name, span.start, end))
+    return tracks
 
 
 def _ranks(subject: Subject) -> Iterator[Event]:
-    tids = itertools.count(10)
+    tids = itertools.count(_FIRST_RANK_TID)
     for xpu, calls in subject.spans.items():
         rank = subject.ranks.get(xpu)
-        name = subject.rank_name(xpu)
-        last, title = (
-            (round(rank.time_us * US), f"{name} on {xpu}") if rank else (subject.observation.time, name)
-        )
-        steps = [("step", *span) for life in subject.view.lives[xpu] for span in life.steps]
-        first, *more = _in_lanes(calls, last)
-        tracks = [(title, first), *((f"{title}, overlapping", each) for each in more)]
-        for number, (track, slices) in enumerate(tracks + [(f"{title}, steps", steps)] * bool(steps)):
-            yield _named("thread_name", _RANKS, tid := next(tids), track)
-            yield from (_slice(tid, *each) for each in slices)
-            if rank and rank.error and not number:
-                yield _instant(_RANKS, tid, last, rank.error.type, rank.error.message)
+        title = f"{subject.rank_name(xpu)} on {xpu}" if rank else xpu
+        last = subject.end_of(xpu)
+        first, *overlapping = _in_tracks(calls, last)
+        own_tid = next(tids)
+        yield from _track(own_tid, title, first)
+        if rank and rank.error:
+            yield _instant(_RANKS, own_tid, last, rank.error.type, rank.error.message)
+        for slices in overlapping:
+            yield from _track(next(tids), f"{title}, overlapping", slices)
+        steps = [_Slice("step", start, end) for life in subject.view.lives[xpu] for start, end in life.steps]
+        if steps:
+            yield from _track(next(tids), f"{title}, steps", steps)
+
+
+def _track(tid: int, title: str, slices: list[_Slice]) -> Iterator[Event]:
+    yield _named("thread_name", _RANKS, tid, title)
+    for each in slices:
+        yield _slice(tid, each.name, each.start, each.end)
 
 
 def _links(subject: Subject) -> Iterator[Event]:
@@ -102,21 +122,25 @@ def _links(subject: Subject) -> Iterator[Event]:
     for series in subject.series:
         for channel, slots in series.ports.items():
             for slot, figures in slots.items():
-                for unit, figure in zip(("Gb/s", "queue bytes", "frames harmed"), figures, strict=True):
+                for unit, figure in zip(_UNITS, figures, strict=True):
                     if figure:
                         tracks[channel, unit][slot] += figure
-    for channel, unit in sorted({*tracks, *((channel, "Gb/s") for channel in range(len(view.ports)))}):
-        counts = tracks[channel, unit]
-        scale = 8000 / interval if unit == "Gb/s" else 1
-        before = None
-        name = view.direction(channel) + "".join(view.cable_name(channel).partition(":")[1:])
-        for slot in sorted({0, *counts, *(slot + 1 for slot in counts)}):
-            if (value := round(counts[slot] * scale, 3)) != before:
-                yield {
-                    "ph": "C",
-                    "pid": _LINKS,
-                    "ts": slot * interval / US,
-                    "name": name,
-                    "args": {unit: value},
-                }
-            before = value
+    # Every direction shows its rate, even if it sent nothing.
+    rates = {(channel, _RATE) for channel in range(len(view.ports))}
+    for channel, unit in sorted(rates.union(tracks)):
+        # One of several parallel cables has its index after a colon.
+        _, colon, index = view.cable_name(channel).partition(":")
+        name = view.direction(channel) + colon + index
+        yield from _counter(name, unit, tracks[channel, unit], interval)
+
+
+def _counter(name: str, unit: str, by_slot: Counter[int], interval: int) -> Iterator[Event]:
+    """An event wherever the value changes, which can be in a slot that has a figure or in the next."""
+    # A bit in each nanosecond is a Gb/s.
+    scale = 8 * NS / interval if unit == _RATE else 1
+    before = None
+    for slot in sorted({0, *by_slot, *(slot + 1 for slot in by_slot)}):
+        value = round(by_slot[slot] * scale, 3)
+        if value != before:
+            yield {"ph": "C", "pid": _LINKS, "ts": slot * interval / US, "name": name, "args": {unit: value}}
+        before = value

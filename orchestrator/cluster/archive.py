@@ -59,7 +59,8 @@ class Archive:
 
     def last_job(self) -> int:
         """The highest number that a job has had, or 0."""
-        return max([0, *self._numbers(_JOB), *(line.entry.job or 0 for line in self.lines())])
+        logged = [line.entry.job for line in self.lines() if line.entry.job]
+        return max(self._numbers(_JOB) + logged, default=0)
 
     def add_job(self, view: JobView, seen: Observed | None) -> None:
         self._add(view.number, _JOB, replace(view, outcome=None, without_faults=None), JOBS_KEPT)
@@ -67,16 +68,17 @@ class Archive:
             self._add(view.number, _SEEN, _without_returned_values(seen), RESULTS_KEPT)
 
     def _add(self, number: int, suffix: str, content: object, most: int) -> None:
+        """Writes a job's file, and removes older ones past the limits. The newest stays, however large."""
         self._write(self.folder / f"{number}{suffix}", msgspec.msgpack.encode(content))
         total = 0
         for age, each in enumerate(reversed(self._numbers(suffix))):
             path = self.folder / f"{each}{suffix}"
             total += path.stat().st_size
-            if age >= most or (age and total > _MAX_BYTES_OF_A_KIND):
+            if age >= most or (age > 0 and total > _MAX_BYTES_OF_A_KIND):
                 path.unlink()
 
     def job(self, number: int | None) -> JobView:
-        """None for the latest."""
+        """The job with this number, or the latest if `number` is None."""
         numbers = self._numbers(_JOB)
         if number is None and not numbers:
             raise ConfigError("no job has run yet; start one with submit")
@@ -92,7 +94,7 @@ class Archive:
         return self._read(self.folder / f"{numbers[-1]}{_SEEN}", Observed)
 
     def remove(self) -> None:
-        """Our own files, and the folder if that empties it."""
+        """Removes the archive's own files, and the folder if that empties it."""
         for suffix in (_JOB, _SEEN):
             for number in self._numbers(suffix):
                 (self.folder / f"{number}{suffix}").unlink()
@@ -130,7 +132,7 @@ class Archive:
 
 
 def _without_returned_values(seen: Observed) -> Observed:
-    """They have no bound on their size, and no report shows them."""
+    """What ranks return has no bound on its size, and no report shows it."""
     if seen.result is None:
         return seen
     result = values.unpack(seen.result)

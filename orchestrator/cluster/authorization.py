@@ -50,7 +50,7 @@ class NotAllowed(ConfigError):
 
 
 def require_role(role: str, question: Question) -> None:
-    """For the kind of question. What a submitted job takes beyond that is up to `admit`."""
+    """Checks the role against the kind of question. `admit` checks what a submitted job takes beyond that."""
     if isinstance(question, GetObservation | GetStatus | GetTopology | GetLogs | GetJob):
         return
     if isinstance(question, Inject):
@@ -61,9 +61,9 @@ def require_role(role: str, question: Question) -> None:
         _require(role, "admin", "stop the cluster")
 
 
-def _require(role: str, needed: str, deed: str) -> None:
+def _require(role: str, needed: str, action: str) -> None:
     if CLIENT_ROLES.index(role) < CLIENT_ROLES.index(needed):
-        raise NotAllowed(f"the {role} key may not {deed}; that takes the {needed} key")
+        raise NotAllowed(f"the {role} key may not {action}; that takes the {needed} key")
 
 
 def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topology]:
@@ -84,9 +84,12 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
         raise ConfigError(
             "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
         )
-    Run(topology, job_set, RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit), str)
+    # Making a `Run` checks all its input, and launches nothing.
+    options = RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit)
+    Run(topology, job_set, options, spell=str)
     if submitted.drill:
-        validate(Expect, Document.of(submitted.drill[1], "expect"))
+        _, expect = submitted.drill
+        validate(Expect, Document.of(expect, "expect"))
     admitted = replace(submitted, topology=topology.written, job_set=job_set, controller=topology.controller)
     return admitted, topology
 
@@ -94,10 +97,9 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
 def _resolved_topology(submitted: Submit, cluster: Topology) -> Topology:
     recorded = Recorded(Document.of(submitted.topology, "topology"), submitted.controller)
     topology = load_topology(recorded, name=cluster.name)
-    if (
-        submitted.controller is None
-        and topology.keys.transport.congestion == cluster.keys.transport.congestion
-    ):
+    # A client need not send the text of the controller that the cluster was brought up with.
+    names_the_same = topology.keys.transport.congestion == cluster.keys.transport.congestion
+    if submitted.controller is None and names_the_same:
         return dataclasses.replace(topology, controller=cluster.controller)
     return topology
 

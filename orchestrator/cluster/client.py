@@ -1,4 +1,4 @@
-"""Finds a running cluster, and asks it things."""
+"""The client's end of the control socket: it finds a running cluster, and sends it questions."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_ANSWER = 60
+_POLL_MS = 100
 _EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -40,15 +41,16 @@ class NotUp(FabricError):
 
 
 def locate(state_dir: StateDir, key_file: str | None) -> tuple[str, Key]:
+    """The cluster's control address, and the key to use: that of `key_file`, or else the cluster's own."""
     key = read_key(Path(key_file)) if key_file else None
     if state_dir.is_compose_project:
-        found = containers.orchestrator_of(state_dir.folder)
-        if found is None:
+        container = containers.orchestrator_of(state_dir.folder)
+        if container is None:
             raise NotUp(
                 f"the orchestrator of {state_dir.folder} is not running; start it with docker compose up",
                 "down",
             )
-        return containers.control_address(found), key or containers.admin_key(found)
+        return containers.control_address(container), key or containers.admin_key(container)
     info = state_dir.info()
     if info is None:
         raise NotUp(
@@ -78,7 +80,7 @@ class Client:
         self._is_connected = False
 
     def another(self) -> Client:
-        """For when this one may still get the answer to an earlier question."""
+        """A new connection to the same cluster, for when this one may still get an earlier answer."""
         return Client(self._address, self._key)
 
     def ask(self, question: Question, kind: type[T]) -> T:
@@ -95,8 +97,10 @@ class Client:
         self._require_connection()
         self._socket.send(request)
         reply = msgspec.msgpack.decode(self._receive(), type=ControlReply)
+        if reply.error and reply.refused:
+            raise ConfigError(reply.error)
         if reply.error:
-            raise (ConfigError if reply.refused else FabricError)(reply.error)
+            raise FabricError(reply.error)
         return msgspec.msgpack.decode(reply.body, type=kind)
 
     def _require_connection(self) -> None:
@@ -109,7 +113,7 @@ class Client:
             raise ConfigError(
                 f"{self._address} refused this {self._key.role} key; use a client key of that cluster"
             )
-        # A cluster cannot even read a greeting that was sealed for another, so it too just hangs up.
+        # A cluster cannot decrypt a handshake that was meant for another, so it hangs up without a reason.
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             raise ConfigError(
                 f"{self._address} hung up before any key was accepted; either no cluster is behind that "
@@ -119,8 +123,9 @@ class Client:
 
     def _receive(self) -> bytes:
         deadline = time.monotonic() + _SECONDS_TO_ANSWER
-        while not self._socket.poll(100):
-            if self._monitor.poll(0) and not self._socket.poll(100):
+        while not self._socket.poll(_POLL_MS):
+            # The answer may arrive just after the news that the connection has closed.
+            if self._monitor.poll(0) and not self._socket.poll(_POLL_MS):
                 raise NotUp(f"the orchestrator at {self._address} has gone", "down")
             if time.monotonic() > deadline:
                 raise FabricError(

@@ -1,4 +1,12 @@
-"""The cluster's main thread: it runs jobs, lets live faults in, and keeps the workers as those leave them."""
+"""The cluster's main thread: it runs jobs, applies live faults, and kills and restarts workers to match.
+
+The same workers build new devices for each job. So a job leaves nothing behind, and has the digest of a run
+of its own. Only live faults carry over, as `live_faults` explains.
+
+No other thread may touch the workers. The control server and the metrics exporter hand their work to this one
+with `call_soon`. It is done between jobs, or between two rounds of a job's clock, when all workers stand at
+the same virtual time.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +17,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -23,7 +31,7 @@ from fabriclab.orchestrator.cluster.event_log import EventLog
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, ClusterJob, JobQueue
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
-from fabriclab.orchestrator.cluster.messages import Observed
+from fabriclab.orchestrator.cluster.messages import JobView, Observed
 from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
 from fabriclab.orchestrator.cluster.running import RunningJob
 from fabriclab.orchestrator.cluster.workers import ClusterWorkers
@@ -42,9 +50,18 @@ from fabriclab.orchestrator.workers.wakeup import Wakeup
 
 T = TypeVar("T")
 
+# The speed of virtual time is worked out from this many samples, taken this far apart in wall time.
+_PACE_SAMPLES = 8
+_PACE_SECONDS = 0.25
+
 
 class Stopped(BaseException):
     """Unwinds whatever the main thread is doing, once `down` has been asked for."""
+
+
+class PaceSample(NamedTuple):
+    wall_seconds: float
+    virtual_ps: int
 
 
 class Cluster:
@@ -59,84 +76,92 @@ class Cluster:
         self._archive = archive
         # What was seen of the running job when `down` cut it short.
         self._last_seen: Observed | None = None
-        self.is_up = self.should_stop = False
+        self.is_up = False
+        self.should_stop = False
         self.running: RunningJob | None = None
-        # What the workers are running: a job, or its drill's second run, which is without faults.
-        self.fabric: ControlPlane | None = None
+        # That of the run on the workers: a job, or its drill's second run, which is without faults.
+        self.control_plane: ControlPlane | None = None
         self.is_without_faults = False
         self._was_interrupted = False
-        # Of the jobs that have ended.
+        # The totals of the jobs that have ended.
         self.counters = Counters()
-        # Hears how a job ended, and what was seen of it.
+        # Called with each job's final state, and with its observation if it has one.
         self.on_job_end: Callable[[str, Observation | None], None] = lambda *_: None
-        # Recent pairs of wall and virtual time.
-        self.pace: deque[tuple[float, int]] = deque(maxlen=8)
+        self.pace: deque[PaceSample] = deque(maxlen=_PACE_SAMPLES)
         self._pending_calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._wakeup = Wakeup()
 
     def wake(self) -> None:
-        """From any thread: there is something to do."""
+        """Makes the main thread look for work. Any thread may call this."""
         self._wakeup.set()
 
     def call_soon(self, action: Callable[[], T]) -> Future[T]:
-        """From any thread: has `action` done when all workers next stand at the same time."""
-        self._pending_calls.append((action, done := Future[T]()))
+        """Has the main thread call `action` once all workers stand at one time. Any thread may call this."""
+        done = Future[T]()
+        self._pending_calls.append((action, done))
         self.wake()
         return done
 
     def serve(self, join_seconds: float, on_up: Callable[[], None]) -> None:
         with contextlib.suppress(Stopped), noting_interrupts(self._note_interrupt):
-            self.workers.assemble(self._rest, join_seconds, self._check_stop)
+            self.workers.wait_and_start(self._sleep, join_seconds, self._check_stop)
             self.is_up = True
             self.event_log.write("up", f"{self.topology.name}, with {len(self.workers.names)} workers")
             on_up()
             while True:
-                self._attend()
-                self._tend_workers()
-                if self.workers.has_news:
+                self._handle_pending()
+                self._reconcile_workers()
+                if self.workers.has_changes:
                     continue
                 if record := self.jobs.start_next():
                     self._run(record)
                 else:
-                    wait = self.live.next_end - time.monotonic()
-                    self._rest(None if wait == math.inf else max(wait, 0.001))
+                    self._sleep(self._seconds_until_a_fault_ends())
 
     def observed(self) -> Observed:
-        """The running job, or else the latest. As an call, since it asks the workers."""
+        """The running job, or else the latest. It reads the workers, so other threads use `call_soon`."""
         if self.running:
             return seen_of_running(self.running)
-        ended = (seen_of_ended(record.view) for record in reversed(self.jobs.all()))
-        return next(filter(None, ended), None) or self._archive.latest_seen()
+        for record in reversed(self.jobs.all()):
+            if seen := seen_of_ended(record.view):
+                return seen
+        return self._archive.latest_seen()
+
+    def _seconds_until_a_fault_ends(self) -> float | None:
+        if self.live.next_end == math.inf:
+            return None
+        return max(self.live.next_end - time.monotonic(), 0.001)
 
     def _note_interrupt(self) -> None:
         self._was_interrupted = True
 
-    def _rest(self, seconds: float | None) -> None:
-        """The bell is silenced only here, and the caller then looks for work, so no ring goes unanswered."""
-        self.workers.rest(self._wakeup.descriptor, seconds)
+    def _sleep(self, seconds: float | None) -> None:
+        """The wake-up is cleared only here, and the caller then looks for work, so no `wake` is missed."""
+        self.workers.idle(self._wakeup.descriptor, seconds)
         self._wakeup.clear()
 
     def _check_stop(self) -> None:
         if self.should_stop:
             raise Stopped
 
-    def _tend_workers(self) -> None:
-        """Between jobs. Afterwards each worker either listens, or has all its devices under a live kill."""
-        self.workers.leave_dead(self.live.killed())
+    def _reconcile_workers(self) -> None:
+        """Runs between jobs. Afterwards each worker is either ready, or has all its devices killed."""
+        self.workers.keep_dead_only(self.live.killed())
         self._count_as_killed(self.workers.take_lost())
         self._count_as_killed(self.workers.missing(self.live.killed()))
 
     def _count_as_killed(self, deaths: list[tuple[list[str], str]]) -> None:
+        """A worker that is lost becomes a live `kill` of its devices, so that later jobs find them dead."""
         for devices, how in deaths:
-            self.live.take_effect(self._live({"kill": devices}))
+            self.live.take_effect(self._read_fault({"kill": devices}))
             # A running job has seen that death for itself.
             if not self.running:
                 self.event_log.write("fault", how)
 
-    def _attend(self) -> None:
+    def _handle_pending(self) -> None:
         self._check_stop()
-        if self.workers.has_news:
-            self._hear_of_workers()
+        if self.workers.has_changes:
+            self._handle_worker_changes()
         while self._pending_calls:
             action, done = self._pending_calls.popleft()
             try:
@@ -147,25 +172,29 @@ class Cluster:
             if time.monotonic() >= live.ends_at:
                 self._end(live)
 
-    def _hear_of_workers(self) -> None:
+    def _handle_worker_changes(self) -> None:
         self._count_as_killed(self.workers.take_lost())
         for devices in self.workers.take_rejoined():
-            restart = self._live({"restart": devices})
+            restart = self._read_fault({"restart": devices})
             # An xPU waits for its NIC's container, and a NIC for its xPU's.
             if self.workers.has_workers_for(restart.fault.devices):
                 self._inject(restart)
 
-    def _live(self, written: dict[str, object]) -> LiveFault:
+    def _read_fault(self, written: dict[str, object]) -> LiveFault:
         return read_live(Document.of(written, "fault"), self.topology, None)
 
     def inject(self, live: LiveFault) -> str:
+        """Gives the answer for the client."""
         built_in = None if live.waits_for_a_job else self.live.built_in_against(live.fault)
         if built_in and not self.running:
             raise ConfigError(
                 f"{live.fault.key}: every job gets '{built_in}' from the cluster's topology; "
                 "bring the cluster up without that, and inject it with fault"
             )
-        return self._inject(live) + (f"; the next job gets '{built_in}' again" if built_in else "")
+        answer = self._inject(live)
+        if built_in:
+            answer += f"; the next job gets '{built_in}' again"
+        return answer
 
     def _inject(self, live: LiveFault) -> str:
         if live.fault.is_repair:
@@ -176,29 +205,33 @@ class Cluster:
             self.running.inject(live)
         if live.waits_for_a_job:
             self.live.armed.append(live)
-            return self._say("armed", f"{live.fault}, for {'this' if self.running else 'the next'} job")
+            which = "this" if self.running else "the next"
+            return self._log_and_tell("armed", f"{live.fault}, for {which} job")
         self.live.take_effect(live)
-        if self.running:
-            at = self.running.next_tick
-            return self._say(
-                "injected",
-                f"{live.fault}, {format_time(at)} into the job",
-                (self.running.record.start or 0) + at,
-            )
-        words = self._say(
-            "injected",
-            str(live.fault)
-            + ("" if live.lasts or not live.fault.entry.duration else "; over at once, with no job"),
-        )
-        revived = set(live.fault.restarted_devices)
-        self.workers.leave_dead(self.live.killed() | revived)
+        if not self.running:
+            return self._inject_between_jobs(live)
+        job_start = self.running.record.start or 0
+        at = self.running.next_tick
+        what = f"{live.fault}, {format_time(at)} into the job"
+        return self._log_and_tell("injected", what, at=job_start + at)
+
+    def _inject_between_jobs(self, live: LiveFault) -> str:
+        entry = live.fault.entry
+        what = str(live.fault)
+        if entry.duration and not live.lasts:
+            what += "; over at once, with no job"
+        answer = self._log_and_tell("injected", what)
+        # A restart needs a new process, so the old one is killed here and replaced below.
+        restarted = set(live.fault.restarted_devices)
+        self.workers.keep_dead_only(self.live.killed() | restarted)
         if not live.lasts:
-            entry = live.fault.entry
-            self.event_log.now += (entry.duration or 0) + (entry.every or 0) * ((entry.times or 1) - 1)
-        self._tend_workers()
-        if revived & self.live.killed():
-            words += "; but a worker is away or did not start, so its devices stay dead"
-        return words
+            # With no job, virtual time jumps to the end of the fault's last repeat.
+            repeats = (entry.times or 1) - 1
+            self.event_log.now += (entry.every or 0) * repeats + (entry.duration or 0)
+        self._reconcile_workers()
+        if restarted & self.live.killed():
+            answer += "; but a worker is away or did not start, so its devices stay dead"
+        return answer
 
     def clear_faults(self) -> str:
         faults = self.live.in_force + self.live.armed
@@ -213,7 +246,7 @@ class Cluster:
             self.running.end(live)
         self.event_log.write("cleared", str(live.fault))
 
-    def _say(self, event: str, what: str, at: int | None = None) -> str:
+    def _log_and_tell(self, event: str, what: str, at: int | None = None) -> str:
         self.event_log.write(event, what, at)
         return f"{event} {what}"
 
@@ -224,27 +257,34 @@ class Cluster:
         event_log.job = view.number
         event_log.write("started", record.what)
         try:
-            ok = self._run_and_judge(record)
+            ok = self._run_and_check(record)
         except BaseException as error:
             if isinstance(error, Stopped) or self._was_interrupted:
                 event_log.write(CANCELLED, "the cluster is stopping")
-                self._keep(record, CANCELLED)
+                self._archive_job(record, CANCELLED)
                 event_log.job = None
                 raise
             # One job's trouble, even a bug of ours, does not take the cluster with it.
-            view.error_type = type(error).__name__
             ok = False
-            if view.outcome is None:
-                view.raised = view.error_type
-                view.ran_to_its_end = True
-            view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
-            self.workers.start_over()
-        state = CANCELLED if record.should_stop else DONE if ok else FAILED
+            _note_exception(view, error)
+            self.workers.kill_all()
+        if record.should_stop:
+            state = CANCELLED
+        elif ok:
+            state = DONE
+        else:
+            state = FAILED
         if view.error:
             public = f"{view.error_type}: {WITHHELD}" if is_private(view) else None
             event_log.write(state, f"{view.error_type}: {view.error}", public=public)
         else:
             event_log.write(state, f"digest {view.digest}")
+        self._finish(record, state)
+
+    def _finish(self, record: ClusterJob, state: str) -> None:
+        """Clears what belonged to the job, and only then shows clients that it has ended."""
+        event_log = self.event_log
+        view = record.view
         for live in self.live.armed:
             event_log.write("warning", f"the fault '{live.fault}' never fired")
         self.live.armed = []
@@ -253,14 +293,14 @@ class Cluster:
         self.running = None
         record.end = event_log.now
         event_log.job = None
-        self.fabric = None
+        self.control_plane = None
         self.is_without_faults = False
         self.pace.clear()
         self.on_job_end(state, packing.unpack(view.outcome).observation if view.outcome else None)
-        self._keep(record, state)
+        self._archive_job(record, state)
         self.jobs.close(record, state)
 
-    def _keep(self, record: ClusterJob, state: str) -> None:
+    def _archive_job(self, record: ClusterJob, state: str) -> None:
         view = replace(record.view, state=state)
         try:
             self._archive.add_job(view, seen_of_ended(view) or self._last_seen)
@@ -269,10 +309,10 @@ class Cluster:
                 f"job {view.number} will be lost once the cluster is down: {error.strerror}"
             )
 
-    def _run_and_judge(self, record: ClusterJob) -> bool:
+    def _run_and_check(self, record: ClusterJob) -> bool:
         job = RunningJob(record, self.live, self.topology.name, self.workers.processes)
         view = record.view
-        outcome = self._conduct(job.run, lambda coordinator: self._on_round(job, coordinator), record)
+        outcome = self._run_on_workers(job.run, lambda coordinator: self._on_round(job, coordinator), record)
         self.running = None
         self.event_log.now = (record.start or 0) + round(outcome.result.time_us * US)
         view.digest = outcome.result.digest
@@ -288,8 +328,10 @@ class Cluster:
             view.error = failure.message
         if record.submitted.drill is None or record.should_stop:
             return outcome.result.ok
-        drill = Drill(record.submitted.drill[0], job.run, Expect.model_validate(record.submitted.drill[1]))
-        report = DrillReport(drill, outcome, self._run_without_faults(drill.without_faults(), record))
+        name, expect = record.submitted.drill
+        drill = Drill(name, job.run, Expect.model_validate(expect))
+        without_faults = self._run_without_faults(drill.without_faults(), record)
+        report = DrillReport(drill, outcome, without_faults)
         view.without_faults = packing.pack(report.clean)
         if not report.ok and not record.should_stop:
             view.error_type = "ExpectationFailed"
@@ -297,73 +339,92 @@ class Cluster:
         return report.ok
 
     def _run_without_faults(self, run: Run, record: ClusterJob) -> Outcome:
+        """A drill's second run. The workers that live faults keep dead are started for as long as it runs."""
         if not self.workers.absent():
             self.is_without_faults = True
-            self.workers.leave_dead(set())
+            self.workers.keep_dead_only(set())
             if not self.workers.missing(set()):
                 run.processes = self.workers.processes
-                return self._conduct(run, lambda coordinator: self._obey(record, coordinator), None)
+                return self._run_on_workers(
+                    run, lambda coordinator: self._check_cancelled(record, coordinator), None
+                )
             self.is_without_faults = False
-            self.workers.leave_dead(self.live.killed())
+            self.workers.keep_dead_only(self.live.killed())
 
-        def obey(*_: int) -> None:
+        def check_cancelled(*_: int) -> None:
             self._check_stop()
             if record.should_stop:
                 raise Aborted("the job was cancelled")
 
         # With a worker missing it runs on this machine, where a user's code gets a process of its own.
-        run.processes = int(run.job_set.runs_user_code)
-        return run.execute(obey)
+        run.processes = 1 if run.job_set.runs_user_code else 0
+        return run.execute(check_cancelled)
 
-    def _conduct(
+    def _run_on_workers(
         self, run: Run, on_round: Callable[[Coordinator], None], record: ClusterJob | None
     ) -> Outcome:
+        """Runs on the cluster's workers. `record` is None for a drill's second run."""
         deaths = record.submitted.deaths if record else ()
         with self.workers.pool_for(run.processes) as pool:
             outcome = run.execute_on(
                 pool, on_round, keep_logs=record is not None, deaths=deaths, standing=True
             )
-        self.fabric = None
+        self.control_plane = None
         self.counters = total([self.counters, *(each.counters for each in outcome.devices)])
+        # A run has no digest if its workers gave no final summaries, so their state is unknown.
         if outcome.result.digest is None:
-            self.workers.start_over()
-        self.workers.retire_hosts_of(run.job_set)
+            self.workers.kill_all()
+        self.workers.kill_after_user_code(run.job_set)
         return outcome
 
-    def _obey(self, record: ClusterJob, coordinator: Coordinator) -> None:
-        self.fabric = coordinator.control_plane
+    def _check_cancelled(self, record: ClusterJob, coordinator: Coordinator) -> None:
+        self.control_plane = coordinator.control_plane
         coordinator.cancelled = record.should_stop
         self._check_stop()
 
     def _on_round(self, job: RunningJob, coordinator: Coordinator) -> None:
         job.coordinator = coordinator
         self.running = job
-        fabric = coordinator.control_plane
-        start = job.record.start or 0
-        self.event_log.now = start + fabric.control_queue.now
-        if not self.pace or time.monotonic() - self.pace[-1][0] > 0.25:
-            self.pace.append((time.monotonic(), self.event_log.now))
-        for event in fabric.control_queue.timeline[job.events_told :]:
-            self.event_log.write(event.kind, event.what, start + event.time)
-        for at, who, event_, fields in fabric.clock.logs[job.lines_told :]:
-            if event_ == "printed":
-                self.event_log.write(
-                    event_, f"{who}: {fields['text']}", start + at, public=f"{who}: {WITHHELD}"
-                )
-        job.events_told = len(fabric.control_queue.timeline)
-        job.lines_told = len(fabric.clock.logs)
+        self._log_progress(job)
         for live in list(filter(job.has_fired, self.live.armed)):
             self.live.armed.remove(live)
             self.live.take_effect(live)
         job.note_progress()
         try:
-            self._obey(job.record, coordinator)
-            self._attend()
+            self._check_cancelled(job.record, coordinator)
+            self._handle_pending()
         except Stopped:
             # A worker that is lost just now must not keep the cluster from stopping.
             with contextlib.suppress(WorkerFailed):
                 self._last_seen = seen_of_running(job)
             raise
+
+    def _log_progress(self, job: RunningJob) -> None:
+        """Moves the cluster's virtual time on, and logs the job's events and prints since the last round."""
+        event_log = self.event_log
+        control_queue = job.control_plane.control_queue
+        logs = job.control_plane.clock.logs
+        start = job.record.start or 0
+        event_log.now = start + control_queue.now
+        if not self.pace or time.monotonic() - self.pace[-1].wall_seconds > _PACE_SECONDS:
+            self.pace.append(PaceSample(time.monotonic(), event_log.now))
+        for event in control_queue.timeline[job.events_logged :]:
+            event_log.write(event.kind, event.what, at=start + event.time)
+        for at, device, kind, fields in logs[job.lines_logged :]:
+            if kind == "printed":
+                text = f"{device}: {fields['text']}"
+                event_log.write(kind, text, at=start + at, public=f"{device}: {WITHHELD}")
+        job.events_logged = len(control_queue.timeline)
+        job.lines_logged = len(logs)
+
+
+def _note_exception(view: JobView, error: BaseException) -> None:
+    view.error_type = type(error).__name__
+    view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
+    # If there is an outcome, the exception came from a drill's second run or from its checks.
+    if view.outcome is None:
+        view.raised = view.error_type
+        view.ran_to_its_end = True
 
 
 def _unmet(report: DrillReport) -> str:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
+import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from fabriclab.core import PACKAGE
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.cluster.containers import (
     CONTROL_PORT,
     METRICS_PORT,
@@ -24,6 +27,7 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.workers.placement import place, worker_names
 from fabriclab.runtime.ipc.handshake import own_version
 
+_WORKER_KEY = f"{WORKER_KEY_FOLDER}/worker.key"
 _HEAD = """\
 # Written by 'fabriclab compose'. Bring it up, run a verified allreduce, and take it down:
 #
@@ -116,61 +120,73 @@ scripts = {{ fabriclab = "fabriclab.cli.start:main" }}
 
 def compose_file(topology: Topology, processes: int) -> str:
     wiring = topology.wiring
-    key = f"{WORKER_KEY_FOLDER}/worker.key"
-    # It goes into a path and a command, where compose would read more than text into some characters.
-    name = "".join(
-        each if each.isascii() and (each.isalnum() or each in "._-") else "_" for each in topology.name
-    )
-    inside = f"/etc/fabriclab/{name}.yaml"
-    up = [
+    text = _head(topology, processes)
+    groups = place(wiring, processes)
+    for group, worker in zip(groups, worker_names(wiring, groups), strict=True):
+        service = json.dumps(_service_name(wiring, group))
+        words = [
+            "fabriclab",
+            "worker",
+            f"--join={SERVICE}:{WORKERS_PORT}",
+            f"--key={_WORKER_KEY}",
+            f"--name={worker}",
+            "--ready-file=/tmp/ready",
+        ]
+        text += f"  {service}:\n    <<: *worker\n    command: [{', '.join(words)}]\n"
+    return text + _TAIL
+
+
+def _head(topology: Topology, processes: int) -> str:
+    """What all services share, and the orchestrator's service."""
+    # The name goes into a path and a command, where compose gives a meaning to characters such as $ and :.
+    name = re.sub(r"[^A-Za-z0-9._-]", "_", topology.name)
+    topology_path = f"/etc/fabriclab/{name}.yaml"
+    command = [
+        "fabriclab",
         "up",
-        inside,
+        topology_path,
         f"--workers={processes}",
         f"--listen=0.0.0.0:{CONTROL_PORT}",
         f"--remote=0.0.0.0:{WORKERS_PORT}",
         f"--metrics=0.0.0.0:{METRICS_PORT}",
+        f"--worker-key={_WORKER_KEY}",
+        "--ready-file=/tmp/ready",
     ]
-    up += [f"--worker-key={key}", "--ready-file=/tmp/ready"]
-    mounts = [f"./topology.yaml:{inside}:ro"]
+    mounts = [f"./topology.yaml:{topology_path}:ro"]
     if topology.controller:
         mounts.append("./code:/etc/fabriclab/code:ro")
     text = _HEAD.format(
         label=OWN_LABEL,
         service=SERVICE,
-        command="".join(f"\n      - {word}" for word in ["fabriclab", *up]),
+        command="".join(f"\n      - {word}" for word in command),
         control=CONTROL_PORT,
         topology="\n      - ".join(mounts),
         state=STATE_FOLDER,
         keys=WORKER_KEY_FOLDER,
-    ).replace(" \n", "\n")
-    groups = place(wiring, processes)
-    for group, worker in zip(groups, worker_names(wiring, groups), strict=True):
-        service = wiring.device_name(group[0]).lower() + (
-            f"-{wiring.device_name(group[-1]).lower()}" if group[1:] else ""
-        )
-        # Docker's names start with a letter or digit, and some are taken.
-        service = f"switch.{service}" if service[0] == "_" or service in (SERVICE, *_MONITORS) else service
-        words = [
-            "fabriclab",
-            "worker",
-            f"--join={SERVICE}:{WORKERS_PORT}",
-            f"--key={key}",
-            f"--name={worker}",
-            "--ready-file=/tmp/ready",
-        ]
-        text += f"  {json.dumps(service)}:\n    <<: *worker\n    command: [{', '.join(words)}]\n"
-    return text + _TAIL
+    )
+    return text.replace(" \n", "\n")
+
+
+def _service_name(wiring: Wiring, devices: Sequence[int]) -> str:
+    """A worker's service is named for its device, or for its first and last."""
+    name = wiring.device_name(devices[0]).lower()
+    if len(devices) > 1:
+        name += f"-{wiring.device_name(devices[-1]).lower()}"
+    # Docker's names start with a letter or digit, and some are taken. Only a switch can have such a name.
+    if name.startswith("_") or name in (SERVICE, *_MONITORS):
+        return f"switch.{name}"
+    return name
 
 
 def write_project(folder: Path, topology: Topology, processes: int) -> None:
-    """With a copy of the fabriclab that is running, so it needs no checkout and no package index for that."""
+    """The project gets a copy of the running fabriclab, so its image is built without a checkout."""
     with whole_folder(folder, last="compose.yaml") as draft:
         (draft / "compose.yaml").write_text(compose_file(topology, processes))
         (draft / "topology.yaml").write_text(
             as_yaml(save_topology(topology.recorded(), draft)), encoding="utf-8"
         )
         shutil.copytree(PACKAGE / "docker/monitoring", draft / "monitoring")
-        # The containers' users are not the owner.
+        # The containers run as other users, who must be able to read these files.
         for path in draft.rglob("*"):
             path.chmod(0o755 if path.is_dir() else 0o644)
         (draft / ".env").write_text("FABRICLAB_SOURCE=./source\n")

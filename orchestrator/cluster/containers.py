@@ -13,11 +13,12 @@ SERVICE = "orchestrator"
 CONTROL_PORT = 7400
 WORKERS_PORT = 7401
 METRICS_PORT = 7402
-# In the image.
+# These two paths are inside the image.
 STATE_FOLDER = "/var/lib/fabriclab"
 WORKER_KEY_FOLDER = "/run/fabriclab"
 
-# On every container, network and volume. A project's name is only its folder's, so others can share that.
+# Every container, network and volume of ours has this label. A project's name cannot tell ours from others,
+# since it is only the name of its folder.
 OWN_LABEL = "fabriclab.cluster"
 
 _LABEL = "com.docker.compose"
@@ -37,12 +38,15 @@ def _docker(*arguments: str) -> str:
     return done.stdout
 
 
-def _ours(*labels: str) -> list[str]:
-    return [f"--filter=label={each}" for each in (OWN_LABEL, *(f"{_LABEL}.{label}" for label in labels))]
+def _filters(*compose_labels: str) -> list[str]:
+    """Docker's flags that select what has our label and these labels of compose."""
+    labels = [OWN_LABEL, *(f"{_LABEL}.{label}" for label in compose_labels)]
+    return [f"--filter=label={label}" for label in labels]
 
 
 def orchestrator_of(project: Path) -> str | None:
-    found = _docker("ps", "-q", *_ours(f"project.working_dir={project}", f"service={SERVICE}"))
+    """The id of the orchestrator's container, if it is running."""
+    found = _docker("ps", "-q", *_filters(f"project.working_dir={project}", f"service={SERVICE}"))
     return next(iter(found.split()), None)
 
 
@@ -51,7 +55,7 @@ def control_address(container: str) -> str:
 
 
 def admin_key(container: str) -> Key:
-    """Whoever may use Docker may read it anyway. It stays in memory."""
+    """Reads the key out of the container, as anyone who may use Docker can. It is never written to disk."""
     path = f"{STATE_FOLDER}/default/keys/admin.key"
     return parse_key(_docker("exec", container, "cat", path).encode(), path)
 
@@ -66,8 +70,9 @@ class Project(NamedTuple):
 def project_in(folder: Path) -> Project:
     columns = [f'{{{{.Label "{_LABEL}.{label}"}}}}' for label in ("project", "service")]
     found = _docker(
-        "ps", "-a", *_ours(f"project.working_dir={folder}"), "--format", " ".join([*columns, "{{.ID}}"])
+        "ps", "-a", *_filters(f"project.working_dir={folder}"), "--format", " ".join([*columns, "{{.ID}}"])
     )
+    # Each row has a container's project, its service and its id.
     rows = [line.split() for line in found.splitlines()]
     orchestrator = next((row[-1] for row in rows if SERVICE in row[1:2]), None)
     return Project({row[0] for row in rows}, orchestrator)
@@ -93,5 +98,5 @@ def remove(project: Project) -> None:
             ("network", [], []),
             ("volume", [], []),
         ):
-            if parts := _docker(kind, "ls", "-q", *listing, *_ours(f"project={name}")).split():
+            if parts := _docker(kind, "ls", "-q", *listing, *_filters(f"project={name}")).split():
                 _docker(kind, "rm", *removing, *parts)

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import assert_never
 
 import msgspec
 import zmq
@@ -36,6 +37,7 @@ from fabriclab.runtime.ipc.keys import CLIENT_ROLES
 
 # Past this, ZeroMQ hangs up without reading the message, and without a word to us.
 _MAX_READ_BYTES = 16 * MAX_REQUEST_BYTES
+_MAX_QUEUED_MESSAGES = 8
 _SECONDS_FOR_A_CALL = 3
 _SECONDS_TO_OBSERVE = 20
 
@@ -44,10 +46,11 @@ class ControlServer:
     def __init__(self, authenticator: CurveAuthenticator, address: str, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
         self._name = name
-        # Looking it up takes longer than most answers do.
+        # The version is kept, since looking it up takes longer than most answers do.
         self._version = own_version()
         self._socket = authenticator.context.socket(zmq.ROUTER)
-        self._socket.sndhwm = self._socket.rcvhwm = 8
+        self._socket.sndhwm = _MAX_QUEUED_MESSAGES
+        self._socket.rcvhwm = _MAX_QUEUED_MESSAGES
         self.port = authenticator.listen(self._socket, address, CLIENT_ROLES, _MAX_READ_BYTES)
 
     def open(self) -> None:
@@ -56,8 +59,12 @@ class ControlServer:
     def _serve(self) -> None:
         while True:
             client, *parts = self._socket.recv_multipart(copy=False)
-            reply = self._reply_to(str(parts[0].get("User-Id")), parts[0].buffer if len(parts) == 1 else b"")
+            # The authenticator has put the role of the client's key there.
+            role = str(parts[0].get("User-Id"))
+            # A request has one part. Any other is treated as empty, and so is refused.
+            reply = self._reply_to(role, parts[0].buffer if len(parts) == 1 else b"")
             self._socket.send_multipart([client.bytes, msgspec.msgpack.encode(reply)])
+            # Both can be large, and would otherwise be held until the next request.
             del parts, reply
             if self._cluster.should_stop:
                 self._cluster.wake()
@@ -71,6 +78,7 @@ class ControlServer:
             return ControlReply(str(error), refused=True)
         try:
             require_role(role, question)
+            # Within this, any attempt to read a file that the client names is refused.
             with only_bundled_files():
                 answer = self._answer(role, question)
             return ControlReply(body=msgspec.Raw(msgspec.msgpack.encode(answer)))
@@ -128,10 +136,15 @@ class ControlServer:
                 return self._call_or_queue(partial(cluster.inject, live), str(live.fault))
             case messages.ClearFaults():
                 return self._call_or_queue(cluster.clear_faults, "--clear")
-        cluster.should_stop = True
-        return None
+            case messages.Down():
+                cluster.should_stop = True
+                return None
+            case _:
+                assert_never(question)
 
     def _call_or_queue(self, action: Callable[[], str], what: str) -> str:
+        """Has the main thread do `action`. If the clock is stalled, the client is told that it is queued."""
+
         def log_refusal(done: Future[str]) -> None:
             if error := done.exception():
                 self._cluster.event_log.write("refused", f"{what}, which was queued: {error}")
@@ -148,7 +161,8 @@ class ControlServer:
         submitted, topology = admit(role, submitted, cluster.topology)
         what = describe_run(submitted.job_set, topology)
         if submitted.drill:
-            what = f"{submitted.drill[0]:.80}: {what}"
+            drill_name, _ = submitted.drill
+            what = f"{drill_name:.80}: {what}"
         number = cluster.jobs.add(submitted, what).view.number
         cluster.event_log.write("submitted", f"by the {role}", job=number)
         cluster.wake()

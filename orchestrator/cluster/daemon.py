@@ -48,6 +48,7 @@ def _resolved(address: str) -> str:
 
 
 def _as_seen_by_others(address: str, port: int, anywhere: str) -> str:
+    """The address to dial. `anywhere` is the host to name for a socket that listens on all interfaces."""
     host = address.rpartition(":")[0]
     return f"{anywhere if host == '0.0.0.0' else host}:{port}"
 
@@ -69,10 +70,8 @@ def serve_cluster(
     workers_address = None
     metrics = None
     # Workers that joined come back to an orchestrator that is started again, and need the same keys for that.
-    with (
-        state_dir.occupied(keep_keys=bool(options.remote or options.worker_key)) as key,
-        contextlib.ExitStack() as stack,
-    ):
+    keep_keys = bool(options.remote or options.worker_key)
+    with state_dir.occupied(keep_keys=keep_keys) as key, contextlib.ExitStack() as stack:
         event_log.continue_in(state_dir.archive)
         cluster = Cluster(topology, cluster_workers, event_log, state_dir.archive)
         authenticator = CurveAuthenticator(key, event_log.complain)
@@ -81,9 +80,8 @@ def serve_cluster(
             agents = Agents(
                 authenticator, _resolved(options.remote), cluster_workers.names, event_log.complain
             )
-            cluster_workers.attach(
-                stack.enter_context(contextlib.closing(agents)), options.stall_seconds, event_log.complain
-            )
+            stack.enter_context(contextlib.closing(agents))
+            cluster_workers.attach(agents, options.stall_seconds, event_log.complain)
             workers_address = _as_seen_by_others(options.remote, agents.port, socket.gethostname())
         if options.metrics:
             port = Exporter(cluster).listen(_resolved(options.metrics))
@@ -92,9 +90,8 @@ def serve_cluster(
             _copy_worker_key(state_dir, options.worker_key)
         authenticator.open()
         control_server.open()
-        state_dir.announce(
-            _as_seen_by_others(options.listen, control_server.port, "127.0.0.1"), workers_address, metrics
-        )
+        control_address = _as_seen_by_others(options.listen, control_server.port, "127.0.0.1")
+        state_dir.announce(control_address, workers_address, metrics)
         try:
             if options.processes and not options.remote:
                 workers = stack.enter_context(contextlib.closing(LocalWorkers(cluster_workers.names)))

@@ -26,11 +26,15 @@ def is_private(view: JobView) -> bool:
 
 
 def error_for(role: str, view: JobView) -> str | None:
-    return view.error if may_see_code(role) or not is_private(view) else view.error and WITHHELD
+    if view.error and is_private(view) and not may_see_code(role):
+        return WITHHELD
+    return view.error
 
 
 def entry_for(role: str, line: EventLine) -> LogEntry:
-    return line.entry if may_see_code(role) or line.public is None else replace(line.entry, what=line.public)
+    if may_see_code(role) or line.public is None:
+        return line.entry
+    return replace(line.entry, what=line.public)
 
 
 def job_for(role: str, view: JobView) -> JobView:
@@ -51,5 +55,6 @@ def observed_for(role: str, seen: Observed) -> Observed:
     result["warnings"] = []
     for rank in result["ranks"]:
         rank["result"] = None
-        rank["error"] = rank["error"] and {"type": rank["error"]["type"], "message": WITHHELD}
+        if rank["error"]:
+            rank["error"] = {"type": rank["error"]["type"], "message": WITHHELD}
     return replace(seen, result=values.pack(result))

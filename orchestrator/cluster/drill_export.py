@@ -1,4 +1,4 @@
-"""A job that ran on a cluster, with everything that befell it, as a drill."""
+"""A job that ran on a cluster, with every fault and crash that it met, as a drill."""
 
 from __future__ import annotations
 
@@ -41,17 +41,15 @@ def as_drill(view: JobView, files: Path, shown_as: str) -> str:
     # The drill only repeats the job, whose failure may be its own.
     if (faults or ran.deaths) and not expect.get("ok"):
         expect["succeeds_without_faults"] = False
-    drill = {
-        "version": VERSION,
-        "topology": topology,
-        "seed": ran.seed,
-        **({"time_limit": time_limit} if time_limit else {}),
-        "job": job,
-        # Even one that never fired counts, since rates and timeouts are derived from all of them.
-        "faults": faults,
-        **({"deaths": msgspec.to_builtins(ran.deaths, str_keys=True)} if ran.deaths else {}),
-        "expect": expect,
-    }
+    drill: dict[str, object] = {"version": VERSION, "topology": topology, "seed": ran.seed}
+    if time_limit:
+        drill["time_limit"] = time_limit
+    drill["job"] = job
+    # Even a fault that never fired is listed, since rates and timeouts are derived from all of them.
+    drill["faults"] = faults
+    if ran.deaths:
+        drill["deaths"] = msgspec.to_builtins(ran.deaths, str_keys=True)
+    drill["expect"] = expect
     ending = f" Its digest was {view.digest}." if view.digest and view.state != CANCELLED else ""
     if not view.ran_to_its_end:
         ending = " It had not ended by itself, so time_limit stops this run where that one stood."

@@ -17,7 +17,7 @@ from fabriclab.orchestrator.cluster.archive import LINES_KEPT, Archive
 from fabriclab.orchestrator.cluster.disclosure import entry_for
 from fabriclab.orchestrator.cluster.messages import EventLine, LogEntry
 
-_LONGEST = 2000
+_LONGEST_ENTRY = 2000
 _COMPLAINTS_PER_SECOND = 20
 
 
@@ -34,13 +34,15 @@ class EventLog:
         self._archive: Archive | None = None
         # A job in this process replaces `sys.stderr` while it runs.
         self._stderr = sys.stderr
+        # When the latest warnings were logged, on the monotonic clock.
         self._complaints: deque[float] = deque([-1], maxlen=_COMPLAINTS_PER_SECOND)
 
     def continue_in(self, archive: Archive) -> None:
         """Goes on from the lines that earlier clusters in the same folder have left."""
         with self._lock:
             self._entries.extend(archive.lines())
-            self._numbers = itertools.count(self._entries[-1].entry.number + 1 if self._entries else 1)
+            last_number = self._entries[-1].entry.number if self._entries else 0
+            self._numbers = itertools.count(last_number + 1)
             self._archive = archive
 
     def write(
@@ -50,14 +52,15 @@ class EventLog:
         wall = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         with self._lock:
             entry = LogEntry(
-                next(self._numbers),
-                wall,
-                (self.now if at is None else at) / US,
-                job or self.job,
-                event,
-                what[:_LONGEST],
+                number=next(self._numbers),
+                wall=wall,
+                time_us=(self.now if at is None else at) / US,
+                job=job or self.job,
+                event=event,
+                what=what[:_LONGEST_ENTRY],
             )
-            self._entries.append(line := EventLine(entry, public))
+            line = EventLine(entry, public)
+            self._entries.append(line)
             # A full disk costs lines, but does not stop the cluster.
             with contextlib.suppress(OSError, ConfigError):
                 if self._archive:
@@ -66,7 +69,7 @@ class EventLog:
                 print(line_of(entry), file=self._stderr, flush=True)
 
     def complain(self, what: str, public: str | None = None) -> None:
-        """A flood of bad messages must not push everything else out."""
+        """Logs a warning. Their rate is limited, or a flood of bad messages would push all else out."""
         if len(self._complaints) < _COMPLAINTS_PER_SECOND or time.monotonic() - self._complaints[0] > 1:
             self._complaints.append(time.monotonic())
             self.write("warning", what, public=public)
@@ -79,4 +82,5 @@ class EventLog:
 def line_of(entry: LogEntry) -> str:
     job = f"job {entry.job}" if entry.job else ""
     what = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", entry.what)
-    return f"{entry.wall[11:23]} {format_time(entry.time_us * US):>12}  {job:<8} {entry.event:<10} {what}"
+    time_of_day = entry.wall[11:23]
+    return f"{time_of_day} {format_time(entry.time_us * US):>12}  {job:<8} {entry.event:<10} {what}"

@@ -25,14 +25,18 @@ class ClusterJob:
     submitted: Submit
     what: str
     view: JobView
-    # In the cluster's virtual time.
+    # Both are in the cluster's virtual time.
     start: int | None = None
     end: int | None = None
     should_stop: bool = False
 
+    @property
+    def has_ended(self) -> bool:
+        return self.view.state not in (QUEUED, RUNNING)
+
 
 class JobQueue:
-    """Both threads use it."""
+    """The main thread and the control thread share it, so every method takes its lock."""
 
     def __init__(self, archive: Archive) -> None:
         self.ended = 0
@@ -52,7 +56,8 @@ class JobQueue:
             view = JobView(
                 self._latest, QUEUED, runs_user_code=submitted.job_set.runs_user_code, made_by=own_version()
             )
-            self._records[self._latest] = record = ClusterJob(submitted, what, view)
+            record = ClusterJob(submitted, what, view)
+            self._records[self._latest] = record
             self._waiting.append(record)
             return record
 
@@ -73,18 +78,16 @@ class JobQueue:
         self._past.append(record)
         if len(self._past) > RESULTS_KEPT:
             old = self._past[-RESULTS_KEPT - 1].view
-            old.outcome = old.without_faults = None
+            old.outcome = None
+            old.without_faults = None
         if len(self._past) > JOBS_KEPT:
             del self._records[self._past.popleft().view.number]
 
     def cancel(self, number: int | None) -> ClusterJob:
         with self._lock:
-            unended = (each for each in self._records.values() if each.view.state in (QUEUED, RUNNING))
-            record = next(unended, None) if number is None else self._find(number)
-            if record is None or record.view.state not in (QUEUED, RUNNING):
-                raise ConfigError(
-                    "no job is running" if record is None else f"job {number} has ended already"
-                )
+            record = self._first_unended() if number is None else self._find(number)
+            if record.has_ended:
+                raise ConfigError(f"job {number} has ended already")
             record.should_stop = True
             if record.view.state == QUEUED:
                 self._waiting = deque(each for each in self._waiting if each is not record)
@@ -92,11 +95,20 @@ class JobQueue:
             return record
 
     def view_of(self, number: int | None) -> JobView:
-        """None for the latest that has started. It may be an earlier cluster's."""
+        """With None, the latest job that has started. A job of an earlier cluster comes from the archive."""
         with self._lock:
-            started = [each.view.number for each in self._records.values() if each.start is not None]
-            record = self._records.get(started[-1] if number is None and started else number or 0)
+            if number is None:
+                started = [each for each in self._records.values() if each.start is not None]
+                record = started[-1] if started else None
+            else:
+                record = self._records.get(number)
         return record.view if record else self._archive.job(number)
+
+    def _first_unended(self) -> ClusterJob:
+        for record in self._records.values():
+            if not record.has_ended:
+                return record
+        raise ConfigError("no job is running")
 
     def _find(self, number: int) -> ClusterJob:
         if number not in self._records:

@@ -1,7 +1,8 @@
 """Live faults: those injected into a standing cluster. A lasting one holds through job after job.
 
 Every job gets new devices, so nothing that a fault did to the last job's is left. A lasting live fault is
-kept here instead, and is written into each new job's topology as a standing fault.
+kept here instead, and is written into each new job's topology as a standing fault. A fault that is
+injected into a running job is written into that job's topology too, so `export` only has to print that.
 """
 
 from __future__ import annotations

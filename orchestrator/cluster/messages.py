@@ -33,18 +33,18 @@ class GetLogs(_Question):
 
 
 class GetObservation(_Question):
-    """Of the job that is running, or else of the latest."""
+    """Asks for the observation of the job that is running, or else of the latest."""
 
 
 class GetJob(_Question):
-    """None for the latest. Without `whole`, the answer has only its number and state."""
+    """A `job` of None means the latest. Without `whole`, the answer has only its state and progress."""
 
     job: int | None
     whole: bool
 
 
 class Submit(_Question):
-    # The cluster's own, with this job's changes and faults.
+    # The cluster's own topology, with this job's changes and faults.
     topology: dict[str, Any]
     job_set: JobSet
     seed: int
@@ -57,7 +57,7 @@ class Submit(_Question):
 
 
 class Cancel(_Question):
-    """None for the one that is running."""
+    """A `job` of None means the one that is running."""
 
     job: int | None
 
@@ -97,6 +97,7 @@ class ControlReply(msgspec.Struct):
     # With `refused`, it is the request that was at fault, and nothing was done.
     error: str | None = None
     refused: bool = False
+    # The answer, as msgpack. The default is None.
     body: msgspec.Raw = msgspec.Raw(b"\xc0")
 
 
@@ -130,8 +131,9 @@ class Observed(msgspec.Struct):
     observation: Observation
     # None while the job runs.
     result: bytes | None
-    # When each fault began or was over, and which.
+    # For each start or end of a fault: its time, which of the two it is, and the fault.
     faults: list[tuple[int, str, str]]
+    # The names of the cables and devices that faults have hit.
     struck: list[str]
     # Whether `result` has what a user's code returned or raised.
     is_private: bool = False

@@ -14,19 +14,22 @@ from fabriclab.orchestrator.run.observe import INJECTED, observe
 
 
 def observe_running(job: RunningJob) -> Observation:
-    fabric = job.coordinator.control_plane
-    return observe(fabric, fabric.clock.read(fabric.control_queue.now), fabric.control_queue.now)
+    """This reads the workers, so all of them must stand at the same time."""
+    control_plane = job.control_plane
+    now = control_plane.control_queue.now
+    return observe(control_plane, control_plane.clock.read(now), now)
 
 
 def seen_of_running(job: RunningJob) -> Observed:
-    """Only while all workers stand at the same time, since it asks them."""
-    fabric = job.coordinator.control_plane
-    faults = [
-        (each.time, str(each.kind), each.what)
-        for each in fabric.control_queue.timeline
-        if each.kind in INJECTED
-    ]
-    return Observed(job.record.view.number, observe_running(job), None, faults, struck_in(fabric))
+    timeline = job.control_plane.control_queue.timeline
+    faults = [(each.time, str(each.kind), each.what) for each in timeline if each.kind in INJECTED]
+    return Observed(
+        job=job.record.view.number,
+        observation=observe_running(job),
+        result=None,
+        faults=faults,
+        struck=struck_in(job.control_plane),
+    )
 
 
 def seen_of_ended(view: JobView) -> Observed | None:

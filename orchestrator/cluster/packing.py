@@ -47,5 +47,6 @@ def _unpack_result(kind: type, packed: Any) -> Result | None:
     ):
         result[field] = list(map(record, result[field]))
     for rank in result.ranks:
-        rank["error"] = rank.error and ErrorRecord(rank.error)
+        if rank.error:
+            rank["error"] = ErrorRecord(rank.error)
     return result

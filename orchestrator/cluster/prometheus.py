@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -26,16 +27,22 @@ from fabriclab.orchestrator.topology.planning.plan import Blueprint
 _SECONDS_TO_READ = 2
 
 
+class _Totals(NamedTuple):
+    """The main thread replaces both in one step, so a scrape never counts a job twice or not at all."""
+
+    ended: Figures
+    running: Figures
+
+
 class Exporter(Collector):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._exposition = Exposition(plan_of(cluster.topology, Blueprint(cluster.topology, 0).fabric))
         self._endings = dict.fromkeys((DONE, FAILED, CANCELLED), 0)
-        # Of the jobs that have ended and of the one that runs. The main thread replaces them as a pair.
-        self._figures: tuple[Figures, Figures] = Counter(), Counter()
+        self._figures = _Totals(ended=Counter(), running=Counter())
         self._latest: Observation | None = None
         self._one_scrape = threading.Lock()
-        self._is_asked = False
+        self._is_read_pending = False
         cluster.on_job_end = self._close_job
 
     def listen(self, address: str) -> int:
@@ -43,37 +50,39 @@ class Exporter(Collector):
         registry = CollectorRegistry()
         registry.register(self)
         try:
-            return start_http_server(int(port), host, registry)[0].server_port
+            server, _ = start_http_server(int(port), host, registry)
         except OSError as error:
             raise ConfigError(
                 f"--metrics: cannot listen on {address}: {error.strerror}; name another"
             ) from None
+        return server.server_port
 
     def _note(self, observation: Observation) -> None:
-        # The greater of each, since a worker that is killed from outside takes its counts with it.
-        self._figures = self._figures[0], self._figures[1] | self._exposition.counted_in(observation)
+        # `|` keeps the greater of each count, since a worker that is killed from outside loses its counts.
+        running = self._figures.running | self._exposition.counted_in(observation)
+        self._figures = self._figures._replace(running=running)
         self._latest = observation
 
     def _read(self) -> None:
-        self._is_asked = False
+        self._is_read_pending = False
         if self._cluster.running:
             self._note(observe_running(self._cluster.running))
 
     def _close_job(self, state: str, observation: Observation | None) -> None:
         if observation:
             self._note(observation)
-        self._figures = self._figures[0] + self._figures[1], Counter()
+        self._figures = _Totals(ended=self._figures.ended + self._figures.running, running=Counter())
         self._endings[state] += 1
 
     def collect(self) -> Iterator[Metric]:
         cluster = self._cluster
         family = self._exposition.family
         with self._one_scrape, contextlib.suppress(TimeoutError):
-            if cluster.running and not self._is_asked:
-                self._is_asked = True
+            if cluster.running and not self._is_read_pending:
+                self._is_read_pending = True
                 cluster.call_soon(self._read).result(_SECONDS_TO_READ)
         ended, running = self._figures
-        status = status_of(cluster, "", "viewer")
+        status = status_of(cluster, name="", role="viewer")
         dead = {each["name"] for each in status["devices"] if each["state"] == "dead"}
         states = {each["name"]: each["state"] for each in status["links"]}
         yield from self._exposition.counters(ended + running)

@@ -1,4 +1,4 @@
-"""One job while it runs on a standing cluster, and the live faults that are let into it."""
+"""One job while it runs on a standing cluster, and the live faults that are injected into it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from fabriclab.orchestrator.cluster.jobs import ClusterJob
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.layers import Recorded
@@ -18,7 +19,7 @@ from fabriclab.orchestrator.topology.loading.load import load_topology
 
 
 class RunningJob:
-    """Whatever is done to the job is also written into its topology, which so says how to repeat it."""
+    """Whatever is done to the job is also written into its topology, so that the topology repeats the run."""
 
     coordinator: Coordinator
 
@@ -29,53 +30,67 @@ class RunningJob:
         with only_bundled_files():
             faults = [Document.of(written, "fault") for _, written in carried]
             topology = load_topology(recorded, faults=faults, name=name)
-        for number, (fault, _) in enumerate(carried, len(topology.faults) - len(carried)):
+        # The live faults come after the topology's own.
+        first_live = len(topology.faults) - len(carried)
+        for number, (fault, _) in enumerate(carried, start=first_live):
             fault.number = number
         self.record = record
-        self.run = Run(topology, submitted.job_set, RunOptions(submitted.seed, 0, submitted.time_limit), str)
+        options = RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit)
+        self.run = Run(topology, submitted.job_set, options, spell=str)
         self.run.processes = processes
         self.was_cut_short = False
-        self.events_told = self.lines_told = 0
+        # How much of the run's timeline, and of its devices' logs, is in the cluster's log already.
+        self.events_logged = 0
+        self.lines_logged = 0
         record.view.ran = replace(submitted, topology=topology.written)
+
+    @property
+    def control_plane(self) -> ControlPlane:
+        return self.coordinator.control_plane
+
+    @property
+    def _steps_done(self) -> int:
+        """The coordinator counts the steps of all ranks together."""
+        return self.coordinator.steps // self.run.job_set.ranks
 
     @property
     def next_tick(self) -> int:
         """Later than anything that has happened, so a drill with a fault at this time is the same run."""
-        now = self.coordinator.control_plane.control_queue.now
+        now = self.control_plane.control_queue.now
         return now - now % MANAGEMENT_LATENCY + MANAGEMENT_LATENCY
 
     def inject(self, live: LiveFault) -> None:
         topology = self.run.topology
-        fabric = self.coordinator.control_plane
         written = dict(live.written)
         entry = live.fault.entry
         if "at" in written and entry.at < self.next_tick:
             raise ConfigError(
                 f"at: the job is already at {format_time(self.next_tick)}; leave it out for now"
             )
-        if entry.step is not None and entry.step <= self.coordinator.steps // self.run.job_set.ranks + 1:
+        if entry.step is not None and entry.step <= self._steps_done + 1:
             raise ConfigError(f"step: the job is already in step {self.record.view.steps}; name a later one")
         if entry.step is None:
             written.setdefault("at", f"{self.next_tick}ps")
         live.number = topology.add_live_fault(written)
         if live.fault.changes:
-            # By default it would follow from the slowest link that any fault makes.
-            topology.written["transport"]["give_up"] = f"{fabric.give_up}ps"
-        fabric.faults.plan(live.number)
+            # The default `give_up` follows from the slowest link that any fault makes. This run derived it
+            # without the new fault, so a repeat must be told the value.
+            topology.written["transport"]["give_up"] = f"{self.control_plane.give_up}ps"
+        self.control_plane.faults.plan(live.number)
 
     def end(self, live: LiveFault) -> None:
         topology = self.run.topology
-        fabric = self.coordinator.control_plane
         if live.number is None:
             # A death from outside is none of the job's faults, so there is none to end.
-            if dead := [
-                topology.wiring.device_name(n) for n in live.fault.devices if n in fabric.devices.dead
-            ]:
-                self.inject(read_live(Document.of({"restart": dead}, "fault"), topology, None))
+            # Its devices are restarted instead.
+            still_dead = [each for each in live.fault.devices if each in self.control_plane.devices.dead]
+            if still_dead:
+                names = [topology.wiring.device_name(each) for each in still_dead]
+                self.inject(read_live(Document.of({"restart": names}, "fault"), topology, None))
             return
         written = topology.written["faults"][live.number]
-        if live.waits_for_a_job and live.number not in fabric.faults.armed:
-            fabric.faults.stop(live.number, fabric.control_queue.now)
+        if live.waits_for_a_job and live.number not in self.control_plane.faults.armed:
+            self.control_plane.faults.stop(live.number, self.control_plane.control_queue.now)
             # It keeps its place, at a time that never comes, since settings may have been derived from it.
             for key in ("step", "after"):
                 written.pop(key, None)
@@ -83,16 +98,15 @@ class RunningJob:
         elif live.fault.can_last:
             until = max(self.next_tick, topology.faults[live.number].entry.at + 1)
             written["until"] = f"{until}ps"
-            fabric.faults.stop(live.number, until)
+            self.control_plane.faults.stop(live.number, until)
 
     def has_fired(self, live: LiveFault) -> bool:
-        return live.number in self.coordinator.control_plane.faults.fired
+        return live.number in self.control_plane.faults.fired
 
     def note_progress(self) -> None:
         view = self.record.view
-        fabric = self.coordinator.control_plane
         assert view.ran
-        view.steps = self.coordinator.steps // self.run.job_set.ranks
-        view.ran.deaths = fabric.crash_log.log
-        view.time = fabric.control_queue.now
-        self.was_cut_short = self.coordinator.cancelled and not fabric.rank_table.all_ended
+        view.steps = self._steps_done
+        view.ran.deaths = self.control_plane.crash_log.log
+        view.time = self.control_plane.control_queue.now
+        self.was_cut_short = self.coordinator.cancelled and not self.control_plane.rank_table.all_ended

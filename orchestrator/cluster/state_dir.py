@@ -38,19 +38,8 @@ class ClusterInfo(msgspec.Struct):
 
 class StateDir:
     def __init__(self, cluster: str | None) -> None:
-        """A name, or a folder: a path with a slash, or one that holds a compose project."""
-        cluster = cluster or os.environ.get("FABRICLAB_CLUSTER") or DEFAULT_NAME
-        if os.sep in cluster or cluster in (".", "..") or os.path.isfile(f"{cluster}/compose.yaml"):  # noqa: PTH113
-            self.folder = Path(os.path.realpath(cluster))
-        elif re.fullmatch(r"\w[\w.-]{0,63}", cluster):
-            state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-            self.folder = Path(
-                os.environ.get("FABRICLAB_HOME") or Path(state, "fabriclab"), cluster
-            ).absolute()
-        else:
-            raise ConfigError(
-                f"--cluster: '{cluster:.80}' is neither a name nor a folder; use letters, digits, - and _"
-            )
+        """`cluster` is a name or a folder. With None, it comes from the environment or is the default."""
+        self.folder = _folder_of(cluster or os.environ.get("FABRICLAB_CLUSTER") or DEFAULT_NAME)
         self.name = self.folder.name
         self.log = self.folder / "cluster.log"
         self.archive = Archive(self.folder / RECORD)
@@ -71,21 +60,24 @@ class StateDir:
         return self.folder / "keys" / f"{role}.key"
 
     def client_key(self) -> Key:
-        """The strongest that is there."""
+        """The key of the highest role that this user can read."""
         files = [self.key_file(role) for role in reversed(CLIENT_ROLES)]
-        return read_key(next((file for file in files if os.access(file, os.R_OK)), files[0]))
+        readable = [file for file in files if os.access(file, os.R_OK)]
+        # With none, reading the admin's key gives the error.
+        return read_key(readable[0] if readable else files[0])
 
     def info(self) -> ClusterInfo | None:
+        """What the orchestrator announced as it came up, or None if there is no such file of ours."""
         try:
             return msgspec.json.decode(_start_of(self._info_file) or b"", type=ClusterInfo)
         except (msgspec.DecodeError, UnicodeError):
             return None
 
     def _own_files(self) -> list[Path]:
-        """Those that are there. Their names are common ones, so each has to show that it is ours."""
+        """The cluster's files that exist. Their names are common ones, so each must show that it is ours."""
         files = (self._info_file, self._lock, self.log, *map(self.key_file, ROLES))
         for file in files:
-            # In this order, since an orchestrator that is ending removes some.
+            # Existence is tested last, since an orchestrator that is ending may remove a file meanwhile.
             if not self._is_ours(file) and os.path.lexists(file):
                 raise ConfigError(
                     f"{file} is not fabriclab's; move it, or name another folder with --cluster"
@@ -139,12 +131,15 @@ class StateDir:
 
     @contextlib.contextmanager
     def occupied(self, keep_keys: bool = True) -> Iterator[Key]:
-        """Gives the orchestrator's key. Old keys are used again, so that joined workers can come back."""
+        """Holds the folder's lock, and gives the orchestrator's key.
+
+        Old keys are used again, so that workers that had joined can come back.
+        """
         self.require_free()
         with self.writing():
             lock = self._lock.open("ab")
         with lock:
-            self._take(lock.fileno())
+            self._acquire(lock.fileno())
             self._info_file.unlink(missing_ok=True)
             try:
                 if not all(self.key_file(role).exists() for role in ROLES):
@@ -153,8 +148,9 @@ class StateDir:
                             write_key(key, self.key_file(key.role))
                 yield read_key(self.key_file("orchestrator"))
             finally:
-                for role in () if keep_keys else ROLES:
-                    self.key_file(role).unlink(missing_ok=True)
+                if not keep_keys:
+                    for role in ROLES:
+                        self.key_file(role).unlink(missing_ok=True)
                 self._remove_drafts()
                 self._info_file.unlink(missing_ok=True)
                 self._lock.unlink(missing_ok=True)
@@ -163,8 +159,8 @@ class StateDir:
         for file in (self._info_file, *map(self.key_file, ROLES)):
             file.with_name(f".{file.name}.new").unlink(missing_ok=True)
 
-    def _take(self, lock: int) -> None:
-        # A client that is only looking holds it for an instant.
+    def _acquire(self, lock: int) -> None:
+        # It takes several tries, since a client that only tests the lock holds it for an instant.
         for _ in range(20):
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -173,20 +169,24 @@ class StateDir:
         raise ConfigError(f"the cluster '{self.name}' is already up; stop it with down")
 
     def announce(self, address: str, workers_address: str | None, metrics: str | None = None) -> None:
+        info = ClusterInfo(
+            version=VERSION,
+            pid=os.getpid(),
+            address=address,
+            workers_address=workers_address,
+            metrics=metrics,
+        )
         draft = self._info_file.with_name(f".{self._info_file.name}.new")
         with self.writing():
-            draft.write_bytes(
-                msgspec.json.encode(ClusterInfo(VERSION, os.getpid(), address, workers_address, metrics))
-                + b"\n"
-            )
+            draft.write_bytes(msgspec.json.encode(info) + b"\n")
             draft.replace(self._info_file)
 
     def open_log(self) -> BinaryIO:
-        """For a detached orchestrator's output, after that of earlier ones."""
+        """Opens the file for a detached orchestrator's output, which follows that of earlier ones."""
         try:
             with self.writing():
                 self._trim_log()
-                # A program's output may quote its parameters.
+                # Only the owner may read it, since a program's output may quote its parameters.
                 self.log.touch(0o600)
                 if self.log.stat().st_size < len(LOG_HEADING):
                     self.log.write_text(LOG_HEADING)
@@ -274,8 +274,22 @@ class StateDir:
             raise ConfigError(f"{path} exists, and is never overwritten; remove it or name a new file")
 
 
+def _folder_of(cluster: str) -> Path:
+    """A path with a slash, or one that holds a compose project, is a folder. Anything else is a name."""
+    has_compose_file = os.path.isfile(f"{cluster}/compose.yaml")  # noqa: PTH113
+    if os.sep in cluster or cluster in (".", "..") or has_compose_file:
+        return Path(os.path.realpath(cluster))
+    if not re.fullmatch(r"\w[\w.-]{0,63}", cluster):
+        raise ConfigError(
+            f"--cluster: '{cluster:.80}' is neither a name nor a folder; use letters, digits, - and _"
+        )
+    user_state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    clusters = os.environ.get("FABRICLAB_HOME") or Path(user_state, "fabriclab")
+    return Path(clusters, cluster).absolute()
+
+
 def _start_of(file: Path) -> bytes | None:
-    """None unless it is a plain file that can be read."""
+    """The file's first bytes, or None unless it is a plain file that can be read."""
     with contextlib.suppress(OSError):
         if file.is_file():
             with file.open("rb") as opened:

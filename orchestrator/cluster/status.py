@@ -1,4 +1,7 @@
-"""The cluster's state as a document. It is read on the control thread, so it copies whatever it walks."""
+"""The cluster's state as a document.
+
+It is built on the control thread while the main thread runs on, so it copies whatever it iterates over.
+"""
 
 from __future__ import annotations
 
@@ -13,36 +16,29 @@ from fabriclab.model.counters import total
 from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.disclosure import error_for
 from fabriclab.orchestrator.cluster.jobs import ClusterJob
+from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.faults.fault import CableState
 
 VERSION = 1
+# Older samples do not count towards the speed of virtual time, so a stalled clock shows 0.
+_PACE_WINDOW_SECONDS = 3
 
 
 def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
     workers = cluster.workers
-    fabric = cluster.fabric
     wiring = cluster.topology.wiring
-    dead = set[int]()
-    cables = dict[int, str]()
-    if not cluster.is_without_faults:
-        dead = cluster.live.dead()
-        cables = cluster.live.cable_states(with_built_in=fabric is None)
-    if fabric:
-        dead = set(fabric.devices.dead)
-        cables = cables | fabric.links.cable_states()
-    if cluster.is_up:
-        dead |= wiring.with_partners(
-            device for worker in workers.absent() for device in workers.groups[worker]
-        )
-    for device in dead:
-        cables |= dict.fromkeys(wiring.cables_at(wiring.address_of(device)), CableState.DOWN.value)
-    counters = total([cluster.counters, *(list(fabric.clock.counters.values()) if fabric else ())])
+    # It is read once, since the main thread clears it when a job ends.
+    control_plane = cluster.control_plane
+    dead = _dead_devices(cluster, control_plane)
+    cables = _cable_states(cluster, control_plane, dead)
+    running_counters = list(control_plane.clock.counters.values()) if control_plane else []
+    counters = total([cluster.counters, *running_counters])
     waiting_for = workers.pool.waiting_for if workers.pool and cluster.is_up else workers.absent()
     return {
         "version": VERSION,
         "cluster": name,
         "topology": cluster.topology.name,
-        "state": "starting" if not cluster.is_up else "running" if cluster.event_log.job else "idle",
+        "state": _state(cluster),
         "pid": os.getpid(),
         "time_us": cluster.event_log.now / US,
         "virtual_us_per_s": _pace(cluster),
@@ -61,13 +57,48 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
     }
 
 
+def _state(cluster: Cluster) -> str:
+    if not cluster.is_up:
+        return "starting"
+    return "running" if cluster.event_log.job else "idle"
+
+
+def _dead_devices(cluster: Cluster, control_plane: ControlPlane | None) -> set[int]:
+    """Those that are dead in the running job, or else those that the next job will find dead."""
+    if control_plane:
+        dead = set(control_plane.devices.dead)
+    elif cluster.is_without_faults:
+        dead = set()
+    else:
+        dead = cluster.live.dead()
+    if cluster.is_up:
+        for worker in cluster.workers.absent():
+            dead |= cluster.topology.wiring.with_partners(cluster.workers.groups[worker])
+    return dead
+
+
+def _cable_states(cluster: Cluster, control_plane: ControlPlane | None, dead: set[int]) -> dict[int, str]:
+    """A cable that is missing here is up."""
+    wiring = cluster.topology.wiring
+    cables: dict[int, str] = {}
+    if not cluster.is_without_faults:
+        cables |= cluster.live.cable_states(with_built_in=control_plane is None)
+    if control_plane:
+        cables |= control_plane.links.cable_states()
+    for device in dead:
+        cables |= dict.fromkeys(wiring.cables_at(wiring.address_of(device)), CableState.DOWN.value)
+    return cables
+
+
 def _pace(cluster: Cluster) -> float:
-    """Over the last two seconds or so."""
+    """Virtual microseconds for each second of wall time, over the last two seconds or so."""
     now = time.monotonic()
-    recent = [each for each in list(cluster.pace) if time.monotonic() - each[0] < 3]
-    return (
-        round((cluster.event_log.now - recent[0][1]) / US / max(now - recent[0][0], 1e-3), 3) if recent else 0
-    )
+    recent = [each for each in list(cluster.pace) if now - each.wall_seconds < _PACE_WINDOW_SECONDS]
+    if not recent:
+        return 0
+    virtual_us = (cluster.event_log.now - recent[0].virtual_ps) / US
+    wall_seconds = max(now - recent[0].wall_seconds, 1e-3)
+    return round(virtual_us / wall_seconds, 3)
 
 
 def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
@@ -81,7 +112,12 @@ def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
         if workers.pool and workers.supervisor:
             pid = workers.pool.pids.get(worker_of[device], 0)
             host = workers.supervisor.host_of(worker_of[device])
-        state = "dead" if device in dead else "up" if pid else "starting"
+        if device in dead:
+            state = "dead"
+        elif pid:
+            state = "up"
+        else:
+            state = "starting"
         devices.append({"name": wiring.device_name(device), "state": state, "pid": pid or None, "host": host})
     return devices
 

@@ -1,4 +1,4 @@
-"""A standing cluster's workers: which hosts what, and which of them should be running."""
+"""A standing cluster's workers: which devices each runs, and which of them should be running."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from fabriclab.orchestrator.workers.pool import InProcess, Pool
 from fabriclab.orchestrator.workers.processes import WorkerProcesses
 from fabriclab.orchestrator.workers.supervisor import Died, Supervisor
 
-_SHOWN = 12
+_NAMES_SHOWN = 12
 
 
 class ClusterWorkers:
-    """With no processes, the devices run in the orchestrator's own, and there is nobody to look after."""
+    """With no processes, the devices run in the orchestrator's own, and most methods here do nothing."""
 
     def __init__(self, wiring: Wiring, processes: int) -> None:
         self.processes = processes
@@ -31,26 +31,33 @@ class ClusterWorkers:
         self._lost: list[Died] = []
 
     def attach(self, supervisor: Supervisor, stall_seconds: float, complain: Callable[[str], None]) -> None:
+        """Takes the supervisor that starts and kills the processes: a local launcher, or remote agents."""
         self.supervisor = supervisor
         self.pool = WorkerProcesses(supervisor, self.names, stall_seconds, complain)
+        self.pool.on_death = self._on_death
+
+    def _on_death(self, death: Died) -> None:
         # A process that its own job brought down is simply started again for the next.
-        self.pool.on_death = lambda death: self._lost.append(death) if death.from_outside else None
+        if death.from_outside:
+            self._lost.append(death)
 
     def absent(self) -> list[int]:
-        return [
-            worker
-            for worker in range(self.processes)
-            if self.supervisor and not self.supervisor.host_of(worker)
-        ]
+        """The workers whose agent has not joined, or has left."""
+        if not self.supervisor:
+            return []
+        return [worker for worker in range(self.processes) if not self.supervisor.host_of(worker)]
 
-    def assemble(self, rest: Callable[[float], None], seconds: float, check_stop: Callable[[], None]) -> None:
+    def wait_and_start(
+        self, sleep: Callable[[float], None], seconds: float, check_stop: Callable[[], None]
+    ) -> None:
+        """Waits up to `seconds` for every worker to join, and then starts their processes."""
         deadline = time.monotonic() + seconds
         while absent := self.absent():
             if time.monotonic() > deadline:
                 raise FabricError(
                     f"{self.name(absent)} did not join in {seconds:g} s; start it or raise --join-timeout"
                 )
-            rest(max(0.001, deadline - time.monotonic()))
+            sleep(max(0.001, deadline - time.monotonic()))
             check_stop()
         if self.pool and self.supervisor:
             self.supervisor.rejoined.clear()
@@ -59,20 +66,25 @@ class ClusterWorkers:
 
     def name(self, workers: Collection[int]) -> str:
         names = [self.names[worker] for worker in sorted(workers)]
-        return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        if len(names) > _NAMES_SHOWN:
+            shown += f" and {len(names) - _NAMES_SHOWN} more"
+        return shown
 
-    def rest(self, wakeup: int, seconds: float | None) -> None:
+    def idle(self, wakeup: int, seconds: float | None) -> None:
+        """Sleeps until the descriptor `wakeup` is readable, a worker comes or goes, or `seconds` pass."""
         if self.pool:
             self.pool.idle(wakeup, seconds)
         else:
             select.select([wakeup], [], [], seconds)
 
     @property
-    def has_news(self) -> bool:
+    def has_changes(self) -> bool:
+        """Whether `take_lost` or `take_rejoined` has anything to give."""
         return bool(self._lost or (self.supervisor and self.supervisor.rejoined))
 
     def take_lost(self) -> list[tuple[list[str], str]]:
-        """The devices of each worker that was lost, with how."""
+        """The devices of each worker that was lost, and how it ended."""
         lost = self._lost
         self._lost = []
         return [
@@ -101,28 +113,30 @@ class ClusterWorkers:
         if absent := self._absent_among(devices):
             raise ConfigError(f"restart: the worker {self.name(absent)} is away; start its container or task")
 
-    def leave_dead(self, killed: set[int]) -> None:
+    def keep_dead_only(self, killed: set[int]) -> None:
         """Between jobs: kills each process that hosts only killed devices, and starts every other."""
         if self.pool:
-            doomed = {worker for worker, group in enumerate(self.groups) if killed.issuperset(group)}
-            self.pool.kill(doomed)
-            self.pool.start(sorted(set(range(self.processes)).difference(doomed, self.absent())))
+            to_kill = {worker for worker, group in enumerate(self.groups) if killed.issuperset(group)}
+            self.pool.kill(to_kill)
+            to_start = set(range(self.processes)).difference(to_kill, self.absent())
+            self.pool.start(sorted(to_start))
 
     def missing(self, killed: set[int]) -> list[tuple[list[str], str]]:
-        """The devices of each worker that is not listening though it should be, with why."""
-        why = dict.fromkeys(self.absent(), "is away")
-        return [
-            (self._devices_of(worker), f"the worker {self.names[worker]} {why.get(worker, 'did not start')}")
-            for worker, group in enumerate(self.groups)
-            if self.pool and not self.pool.is_alive(worker) and not killed.issuperset(group)
-        ]
+        """The devices of each worker that is not listening though it should be, and why not."""
+        absent = self.absent()
+        missing = []
+        for worker, group in enumerate(self.groups):
+            if self.pool and not self.pool.is_alive(worker) and not killed.issuperset(group):
+                why = "is away" if worker in absent else "did not start"
+                missing.append((self._devices_of(worker), f"the worker {self.names[worker]} {why}"))
+        return missing
 
-    def start_over(self) -> None:
+    def kill_all(self) -> None:
         """For when a job has left the workers in an unknown state."""
         if self.pool:
             self.pool.kill(range(self.processes))
 
-    def retire_hosts_of(self, job_set: JobSet) -> None:
+    def kill_after_user_code(self, job_set: JobSet) -> None:
         """Ends the processes that ran a user's code, which may have changed anything in them."""
         if self.pool and job_set.runs_user_code:
             xpus = {xpu for job in job_set.jobs for xpu in job.xpus}
@@ -131,7 +145,7 @@ class ClusterWorkers:
     @contextlib.contextmanager
     def pool_for(self, processes: int) -> Iterator[Pool]:
         if self.pool and processes:
-            # Those between jobs have been mended, or have become live faults.
+            # Deaths between jobs are not this job's: those workers were restarted, or count as live faults.
             self.pool.take_deaths()
             yield self.pool
         else:

@@ -1,7 +1,7 @@
 """Makes what another version of fabriclab recorded fit to run today.
 
-What depends on exact times, as a death's cuts do, holds only under the model that recorded it. The
-drills of the first version also need their `expect` brought up to today's stricter rules.
+A crash is recorded by how much each channel had delivered, which holds only under the model that recorded
+it. The drills of the first version also need their `expect` brought up to today's stricter rules.
 """
 
 from __future__ import annotations
@@ -41,11 +41,13 @@ def writer_of(drill: Path) -> str | None:
         return None
     with drill.open(encoding="utf-8-sig", errors="replace") as file:
         heading = _HEADING.fullmatch(file.readline(_LONGEST_HEADING).strip())
-    return heading and (heading["version"] or FIRST_VERSION)
+    if heading is None:
+        return None
+    return heading["version"] or FIRST_VERSION
 
 
 def mend_drill(document: Document, writer: str) -> None:
-    """For a drill that another version exported or shrank."""
+    """Adjusts, in place, a drill that the version `writer` exported or shrank."""
     job = document.data.get("job")
     expect = document.data.get("expect")
     if not (isinstance(job, dict) and isinstance(expect, dict)):

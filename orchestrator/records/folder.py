@@ -59,7 +59,7 @@ RESULT = "result.json"
 FAULTS = "faults.json"
 CAPTURE = "capture.pcapng"
 _TOPOLOGY = "topology.yaml"
-# The only file of the folder that each of these commands leaves.
+# The folder that `bench` or `compare` leaves has only this one file.
 BENCH = "bench.json"
 COMPARE = "compare.json"
 _MAX_BYTES = 2**30
@@ -86,7 +86,7 @@ class _Manifest(_Versioned):
     digest: str | None
     time_limit: str | None
     job: _RecordedOptions
-    # For people. What is replayed is `params.bin`, which also holds arrays and tuples exactly.
+    # These are for people. What is replayed is `params.bin`, which also holds arrays and tuples exactly.
     params: dict[str, Any]
     deaths: list[Death]
     # The copy of the user's congestion controller, which `topology.yaml` names too.
@@ -125,21 +125,26 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
         }
         for name, document in documents.items():
             text = json.dumps(document)
-            (draft / name).write_text(
-                (text if name == RESULT else msgspec.json.format(text, indent=1)) + "\n"
-            )
-        lines = (
-            {"time_us": time / US, "device": device, "event": event, **fields}
-            for time, device, event, fields in outcome.logs
-        )
+            # The result can hold whole tensors, so it is not indented.
+            if name != RESULT:
+                text = msgspec.json.format(text, indent=1)
+            (draft / name).write_text(text + "\n")
         (draft / _OBSERVED).write_bytes(msgspec.json.encode(outcome.observation))
-        (draft / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (draft / "log.jsonl").write_text(_log_as_text(outcome))
         (draft / _TOPOLOGY).write_text(as_yaml(topology), encoding="utf-8")
         if manifest.params:
             (draft / PARAMS).write_bytes(run.job_set.jobs[0].params)
         if capture:
             copy_capture(capture, draft / CAPTURE)
             outcome.capture = folder / CAPTURE
+
+
+def _log_as_text(outcome: Outcome) -> str:
+    lines = []
+    for time, device, event, fields in outcome.logs:
+        line = {"time_us": time / US, "device": device, "event": event, **fields}
+        lines.append(json.dumps(line) + "\n")
+    return "".join(lines)
 
 
 def copy_capture(source: BinaryIO, path: Path) -> None:
@@ -162,14 +167,7 @@ class Recording:
 def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     """`options` say where to run it. The seed and the time limit are the recorded ones."""
     manifest = read_document(folder, _MANIFEST, _Manifest)
-    keys: dict[str, Any] = msgspec.to_builtins(manifest.job)
-    for key, value in keys.items():
-        if key == "program" and value == PICKLE:
-            keys[key] = _read_function(folder, manifest)
-        elif is_path(key, value):
-            keys[key] = folder / value
-    if "job" in keys:
-        keys["job"] = _read_jobs(folder, manifest)
+    keys = _read_job_keys(folder, manifest)
     is_lenient = manifest.fabriclab == earlier.FIRST_VERSION
     with lenient(is_lenient):
         topology = _read_topology(folder, manifest)
@@ -177,6 +175,7 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
         deaths = read_deaths(msgspec.to_builtins(manifest.deaths, str_keys=True), topology.wiring.devices)
     ending = None if manifest.fabriclab == own_version() else read_document(folder, RESULT, Ending)
     if ending and deaths:
+        # Another version recorded these crashes, so they cannot be replayed exactly. They become kills.
         with lenient(is_lenient):
             topology = changed_topology(topology, faults=earlier.as_kills(deaths, topology.wiring))
         deaths = []
@@ -189,13 +188,24 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     job_set = build_job_set(
         request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True
     )
-    run = Run(
-        topology,
-        as_replay(job_set),
-        replace(options, seed=manifest.seed, time_limit=manifest.time_limit),
-        spell,
+    options = replace(options, seed=manifest.seed, time_limit=manifest.time_limit)
+    run = Run(topology, as_replay(job_set), options, spell)
+    return Recording(
+        run=run, deaths=deaths, digest=manifest.digest, made_by=manifest.fabriclab, ending=ending
     )
-    return Recording(run, deaths, manifest.digest, manifest.fabriclab, ending)
+
+
+def _read_job_keys(folder: Path, manifest: _Manifest) -> dict[str, Any]:
+    """The job's options, with paths that lead into the folder, and with its function or job file loaded."""
+    keys: dict[str, Any] = msgspec.to_builtins(manifest.job)
+    for key, value in keys.items():
+        if key == "program" and value == PICKLE:
+            keys[key] = _read_function(folder, manifest)
+        elif is_path(key, value):
+            keys[key] = folder / value
+    if "job" in keys:
+        keys["job"] = _read_jobs(folder, manifest)
+    return keys
 
 
 def _read_topology(folder: Path, manifest: _Manifest) -> Topology:
@@ -219,7 +229,7 @@ def _read_function(folder: Path, manifest: _Manifest) -> FunctionProgram:
 
 
 def _read_jobs(folder: Path, manifest: _Manifest) -> JobDocument:
-    """With what YAML cannot hold put back."""
+    """The job file, with what YAML cannot hold put back: functions, and the exact parameters."""
     source = read_job_file(folder / JOBS, "job")
     for number, entry in enumerate(validate(JobFile, source.document).jobs):
         job_folder = folder / folder_of(number)
@@ -243,7 +253,7 @@ def read_observation(folder: Path) -> Observation:
 
 
 def save_document(folder: Path, name: str, document: dict[str, Any]) -> None:
-    """As a folder's only file."""
+    """Makes a folder that holds only this document."""
     with whole_folder(folder, last=name) as draft:
         (draft / name).write_text(json.dumps(document, allow_nan=False) + "\n")
 
@@ -274,7 +284,10 @@ def _python() -> str:
 
 
 def unused_folder(out: str | os.PathLike[str] | None, spell: Spelling) -> Path | None:
+    """The folder that `--out` names, once it is known that nothing there would be overwritten."""
+    if out is None:
+        return None
+    folder = Path(str(out))
     with option(spell("out")):
-        if out is not None:
-            require_unused(Path(str(out)))
-    return None if out is None else Path(str(out))
+        require_unused(folder)
+    return folder

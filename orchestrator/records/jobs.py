@@ -84,7 +84,8 @@ def folder_of(job: int) -> str:
 def place_of(job: Job) -> dict[str, Any]:
     """The keys of a job file that say where and how a job runs."""
     reserve = msgspec.to_builtins(job.reservation)
-    reserve |= {"bandwidth": f"{reserve['bandwidth']}bps"} if "bandwidth" in reserve else {}
+    if "bandwidth" in reserve:
+        reserve["bandwidth"] = f"{reserve['bandwidth']}bps"
     return {"xpus": list(job.xpus), "background": job.background, "reserve": reserve}
 
 
@@ -98,7 +99,9 @@ def within(folder: str, keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_topology(topology: Recorded, folder: Path, shown_as: str = "") -> dict[str, Any]:
-    """Its keys. Its controller is copied into `folder`'s `code`, after the job's files, and they name that.
+    """Gives the topology's keys. A user's controller is copied into `folder`/code, and they name the copy.
+
+    Save the job's files first, so that the controller takes a name that they leave free.
 
     `shown_as` is what the file that will hold the keys calls `folder`, if it lies elsewhere.
     """
@@ -110,7 +113,7 @@ def save_topology(topology: Recorded, folder: Path, shown_as: str = "") -> dict[
 
 
 def write_topology(path: Path, heading: str, topology: Recorded) -> None:
-    """As a file that works from any folder. A controller goes into a new folder beside it."""
+    """Writes a file that works from any folder. A controller goes into a new folder beside it."""
     keys = as_json(topology.document.data)
     if topology.controller:
         files = unused_like(path.with_suffix(".files"))
@@ -120,7 +123,7 @@ def write_topology(path: Path, heading: str, topology: Recorded) -> None:
 
 
 def save_source(file: SourceFile, folder: Path) -> str:
-    """The text that was run, and the files beside it that it imports."""
+    """Saves the text that was run, and the files beside it that it imports. Gives the path of the copy."""
     name = Path(file.path).name
     code_folder = folder / _CODE
     encoding, _ = tokenize.detect_encoding(io.BytesIO(file.source.encode()).readline)

@@ -1,4 +1,4 @@
-"""Holds a run against a result that another version recorded, in all that does not depend on times."""
+"""Compares a run with a result that another version recorded, in all that does not depend on times."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Ending(msgspec.Struct):
 
 
 def differences(recorded: Ending, result: Result) -> Iterator[str]:
-    # Through JSON, as the recorded one went.
+    # The recorded result went through JSON, which turns tuples and arrays into lists, so this one does too.
     now = msgspec.json.decode(json.dumps(as_json({"ok": result.ok, "ranks": result.ranks})), type=Ending)
     if now.ok != recorded.ok:
         yield "the job succeeds, and it failed then" if now.ok else "the job fails, and it succeeded then"
@@ -57,7 +57,8 @@ def differences(recorded: Ending, result: Result) -> Iterator[str]:
         if change := _change(before, after):
             ranks_by_change.setdefault((after.job, change), []).append(after.rank)
     for (job, change), ranks in ranks_by_change.items():
-        yield f"{name_ranks(ranks)}{f' of {job}' if job else ''}: {change}"
+        of_job = f" of {job}" if job else ""
+        yield f"{name_ranks(ranks)}{of_job}: {change}"
 
 
 def _listed(ending: Ending) -> str:

@@ -5,7 +5,7 @@ import io
 import json
 import shlex
 
-from fabriclab.cli.main import fabriclab as command_line
+from fabriclab.cli import main
 
 # What is under these is the user's own, or depends on the run.
 FREE_FORM = {"ranks[].result", "algorithms", "rows[].algorithms", "rows[].sweep", "figures"}
@@ -16,7 +16,7 @@ def typed(line):
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed):
         try:
-            command_line(shlex.split(line), prog_name="fabriclab", standalone_mode=False)
+            main.fabriclab(shlex.split(line), prog_name="fabriclab", standalone_mode=False)
         except SystemExit as stop:
             return stop.code, printed.getvalue()
     return 0, printed.getvalue()

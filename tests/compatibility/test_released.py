@@ -19,12 +19,13 @@ from ruamel.yaml import YAML
 
 import fabriclab
 from fabriclab.api.running import Options
+from fabriclab.cli import main
 from fabriclab.orchestrator.experiments.drill.schema import DrillFile
 from fabriclab.orchestrator.jobs.schema import JobFile
 from fabriclab.orchestrator.results import result
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys
 from fabriclab.orchestrator.topology.schema import TopologyFile
-from tests.compatibility.commands import answer_to, command_line, fields_of, typed
+from tests.compatibility.commands import answer_to, fields_of, typed
 
 RELEASE = Path(__file__).with_name("0.1.0")
 SURFACE = YAML(typ="safe").load(RELEASE / "surface.yaml")
@@ -46,7 +47,7 @@ def copy(tmp_path, monkeypatch):
 def lost_flags():
     lost = set()
     for name, flags in SURFACE["flags"].items():
-        known = {flag for option in command_line.commands[name].params for flag in option.opts}
+        known = {flag for option in main.fabriclab.commands[name].params for flag in option.opts}
         lost |= {f"{name} {flag}" for flag in flags if flag not in known}
     return lost
 
@@ -149,7 +150,7 @@ def test_a_folder_is_drawn(name, copy):
 
 
 def test_a_flag_that_is_taken_away_is_missed(monkeypatch):
-    run = command_line.commands["run"]
+    run = main.fabriclab.commands["run"]
     monkeypatch.setattr(run, "params", [option for option in run.params if "--spares" not in option.opts])
     assert lost_flags() == {"run --spares"}
 

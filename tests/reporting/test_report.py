@@ -51,7 +51,8 @@ def sweeps(tmp_path_factory):
 
 
 def test_the_page_has_the_verdict_the_finding_the_faults_and_the_percentiles(failed):
-    result, page = failed[0], failed[1].read_text()
+    result = failed[0]
+    page = failed[1].read_text()
     for text in (
         "FAILED",
         "PeerUnreachable",
@@ -79,7 +80,8 @@ def test_the_trace_parses_back_with_a_track_for_each_rank_and_link(failed):
     tracks = {
         (each["pid"], each["tid"]): each["args"]["name"] for each in events if each["name"] == "thread_name"
     }
-    slices, rates = defaultdict(list), defaultdict(list)
+    slices = defaultdict(list)
+    rates = defaultdict(list)
     for each in events:
         if each["ph"] == "X":
             slices[tracks[each["pid"], each["tid"]]].append(as_perfetto_rounds(each))
@@ -116,7 +118,8 @@ def test_a_benchmark_and_a_comparison_get_plots(sweeps):
 
 
 def test_only_an_earlier_report_is_overwritten(failed, tmp_path):
-    folder, mine = failed[1].parent, write(tmp_path, "mine.html", "mine")
+    folder = failed[1].parent
+    mine = write(tmp_path, "mine.html", "mine")
     assert reported(folder).exists()
     assert cli("report", folder, "--out", mine).returncode == 2
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
@@ -133,10 +136,8 @@ def test_only_an_earlier_report_is_overwritten(failed, tmp_path):
 )
 def test_every_cable_is_drawn_on_any_shape(tmp_path, topology, job):
     fabriclab.run(topology, **job, out=tmp_path)
-    page, cables = (
-        reported(tmp_path).read_text(),
-        json.loads((tmp_path / "observed.json").read_text())["plan"]["cables"],
-    )
+    page = reported(tmp_path).read_text()
+    cables = json.loads((tmp_path / "observed.json").read_text())["plan"]["cables"]
     assert all(f"{cable['name']}: " in page for cable in cables)
     assert ("up to" in page) == (job.get("iters") == 210)
 
@@ -150,7 +151,9 @@ def test_chromium_opens_each_page_with_no_error_and_no_request(failed, trapped, 
     assert reported(tmp_path).stat().st_size < 3e6
     with sync_playwright() as driver, driver.chromium.launch(executable_path="/usr/bin/chromium") as browser:
         for path in (failed[1], trapped, *sweeps[1:], tmp_path / "report.html"):
-            page, troubles, requests = browser.new_page(), [], []
+            page = browser.new_page()
+            troubles = []
+            requests = []
             for event in ("console", "pageerror", "dialog"):
                 page.on(event, lambda each, troubles=troubles: troubles.append(each))
             page.on("request", lambda request, requests=requests: requests.append(request.url))

@@ -7,14 +7,13 @@ import pytest
 
 from fabriclab import WrongResult
 from fabriclab.nodes.collectives import switch
-from fabriclab.nodes.nic import multicast as nic_multicast
+from fabriclab.nodes.nic.multicast import NicMulticast
 from fabriclab.nodes.program import algorithms
 from fabriclab.nodes.services.rma import sequencer
 from fabriclab.nodes.services.sendrecv import receive, send
 from fabriclab.switchd.engine import multicast, slots
 from fabriclab.transport import sender
-from tests.nodes.services import test_load_store as stores
-from tests.nodes.services import test_send_recv as messages
+from tests.nodes.services import test_load_store, test_send_recv
 from tests.support import errors, returned
 
 
@@ -26,7 +25,9 @@ def test_without_sequencing_a_flag_passes_its_data(fabric, monkeypatch):
         real(self, peer, number, lambda: None)
 
     def in_order():
-        return returned(fabric.run("plain", stores.stores_then_a_flag, ranks=2, set=stores.SPRAYED))[1]
+        return returned(
+            fabric.run("plain", test_load_store.stores_then_a_flag, ranks=2, set=test_load_store.SPRAYED)
+        )[1]
 
     assert in_order()
     monkeypatch.setattr(sequencer.Sequencer, "in_turn", on_arrival)
@@ -34,9 +35,9 @@ def test_without_sequencing_a_flag_passes_its_data(fabric, monkeypatch):
 
 
 def test_without_packing_every_store_takes_a_frame(fabric, monkeypatch):
-    assert stores.frames_for_stores(fabric, 200, 0) < 50
+    assert test_load_store.frames_for_stores(fabric, 200, 0) < 50
     monkeypatch.setattr(sender.Sender, "pack", lambda *_: False)
-    assert stores.frames_for_stores(fabric, 200, 0) >= 200
+    assert test_load_store.frames_for_stores(fabric, 200, 0) >= 200
 
 
 def test_without_numbers_messages_pass_each_other(fabric, monkeypatch):
@@ -53,7 +54,7 @@ def test_without_numbers_messages_pass_each_other(fabric, monkeypatch):
         return [int(await xpu.recv(1 - xpu.rank)) for _ in range(30)]
 
     def order():
-        return returned(fabric.run("plain", main, ranks=2, set=messages.SPRAYED))[0]
+        return returned(fabric.run("plain", main, ranks=2, set=test_send_recv.SPRAYED))[0]
 
     assert order() == list(range(30))
     monkeypatch.setattr(receive.Inbox, "_open_header", by_arrival)
@@ -62,14 +63,14 @@ def test_without_numbers_messages_pass_each_other(fabric, monkeypatch):
 
 
 def test_without_rendezvous_a_large_message_lands_unasked(fabric, monkeypatch):
-    assert messages.bytes_pushed_at_a_deaf_rank(fabric, 2**20, 1) < 1000
+    assert test_send_recv.bytes_pushed_at_a_deaf_rank(fabric, 2**20, 1) < 1000
     monkeypatch.setattr(send, "EAGER_BYTES", 2**40)
-    assert messages.bytes_pushed_at_a_deaf_rank(fabric, 2**20, 1) > 2**20
+    assert test_send_recv.bytes_pushed_at_a_deaf_rank(fabric, 2**20, 1) > 2**20
 
 
 def test_without_the_allowance_small_messages_fill_the_receiver(fabric, monkeypatch):
     monkeypatch.setattr(send, "ALLOWANCE", 2**40)
-    assert messages.bytes_pushed_at_a_deaf_rank(fabric, 2**16, 128) > 2 * messages.ALLOWANCE
+    assert test_send_recv.bytes_pushed_at_a_deaf_rank(fabric, 2**16, 128) > 2 * test_send_recv.ALLOWANCE
 
 
 def test_without_the_copy_a_change_reaches_the_receiver(fabric, monkeypatch):
@@ -85,7 +86,9 @@ def test_without_the_copy_a_change_reaches_the_receiver(fabric, monkeypatch):
 
 
 def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeypatch):
-    held, real_spread, real_init = [], multicast.EngineMulticast.spread, nic_multicast.NicMulticast.__init__
+    held = []
+    real_spread = multicast.EngineMulticast.spread
+    real_init = NicMulticast.__init__
 
     def watched(self, *arguments):
         real_spread(self, *arguments)
@@ -103,7 +106,7 @@ def test_without_multicast_credit_a_slow_member_fills_the_engine(fabric, monkeyp
 
     monkeypatch.setattr(multicast.EngineMulticast, "spread", watched)
     assert most_frames_held(512) == most_frames_held(1024) < 400
-    monkeypatch.setattr(nic_multicast.NicMulticast, "__init__", without_limit)
+    monkeypatch.setattr(NicMulticast, "__init__", without_limit)
     assert most_frames_held(1024) > 800
 
 

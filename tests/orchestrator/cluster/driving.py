@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 
 from fabriclab import ConfigError, FabricError
-from fabriclab.cli.main import fabriclab as commands
+from fabriclab.cli import main
 from tests.support import COMMAND
 
 SHAPE = {"shape.xpus": 3, "shape.planes": 2}
@@ -36,14 +36,17 @@ class Driver:
         self.folder = folder
 
     def call(self, command, *flags):
-        out, status, error = io.StringIO(), 0, ""
+        out = io.StringIO()
+        status = 0
+        error = ""
         try:
             with contextlib.redirect_stdout(out):
-                commands([command, f"--cluster={self.folder}", *map(str, flags)], standalone_mode=False)
+                main.fabriclab([command, f"--cluster={self.folder}", *map(str, flags)], standalone_mode=False)
         except SystemExit as stop:
             status = stop.code
         except FabricError as raised:
-            status, error = 2 if isinstance(raised, ConfigError) else 1, str(raised)
+            status = 2 if isinstance(raised, ConfigError) else 1
+            error = str(raised)
         return SimpleNamespace(status=status, out=out.getvalue(), error=error)
 
     def do(self, command, *flags):

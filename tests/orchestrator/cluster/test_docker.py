@@ -183,7 +183,8 @@ def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, t
         project.do("cancel")
         assert project.json("submit")["digest"] == healthy
 
-        job, faults = {"size": "64KiB", "iters": 600}, ["kill=sw0,step=2,duration=20us"]
+        job = {"size": "64KiB", "iters": 600}
+        faults = ["kill=sw0,step=2,duration=20us"]
         project.do(
             "submit", *(f"--{key}={value}" for key, value in job.items()), "--fault", *faults, "--detach"
         )

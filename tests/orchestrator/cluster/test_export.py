@@ -7,7 +7,7 @@ import json
 import psutil
 import pytest
 
-from fabriclab.cli.main import fabriclab as commands
+from fabriclab.cli import main
 from tests.orchestrator.cluster.driving import eventually
 from tests.support import cli_json, write
 
@@ -17,7 +17,9 @@ def repeated(cluster, tmp_path):
     cluster.do("export", "--out", tmp_path / "export.yaml")
     out = io.StringIO()
     with contextlib.redirect_stdout(out):
-        commands(["drill", str(tmp_path / "export.yaml"), "--workers=0", "--json"], standalone_mode=False)
+        main.fabriclab(
+            ["drill", str(tmp_path / "export.yaml"), "--workers=0", "--json"], standalone_mode=False
+        )
     return json.loads(out.getvalue())["drills"][0]["result"]
 
 
@@ -55,7 +57,8 @@ def test_an_endless_job_is_exported_with_the_steps_that_it_had(cluster, tmp_path
     cluster.wait_for_steps()
     cluster.do("cancel")
     (drill,) = cli_json("drill", write(tmp_path, "d.yaml", cluster.do("export")), "--workers=0")["drills"]
-    start, injected = cluster.logged("started")[-1]["time_us"], cluster.logged("injected")[-1]["time_us"]
+    start = cluster.logged("started")[-1]["time_us"]
+    injected = cluster.logged("injected")[-1]["time_us"]
     assert drill["ok"] and drill["result"]["faults"] == [
         {"kill": "sw1", "fired_us": pytest.approx(injected - start)}
     ]

@@ -29,7 +29,8 @@ def test_a_folder_with_a_strangers_file_is_refused(tmp_path, monkeypatch, docker
     (tmp_path / "mine/keys").mkdir(parents=True)
     write(tmp_path / "mine", name, "{}")
     monkeypatch.chdir(tmp_path)
-    before, done = contents(tmp_path), Driver("mine" if name == "compose.yaml" else "./mine").call(*words)
+    before = contents(tmp_path)
+    done = Driver("mine" if name == "compose.yaml" else "./mine").call(*words)
     assert done.status == 2 and name in done.error and contents(tmp_path) == before and not docker_calls
 
 
@@ -59,7 +60,8 @@ def test_down_asks_docker_only_for_what_has_our_label(docker_calls):
 def test_a_bad_path_or_name_is_refused_at_once(tmp_path, monkeypatch, words, message):
     write(tmp_path, "notes", "mine")
     monkeypatch.chdir(tmp_path)
-    before, done = contents(tmp_path), Driver(tmp_path / "cluster").call(*words)
+    before = contents(tmp_path)
+    done = Driver(tmp_path / "cluster").call(*words)
     assert done.status == 2 and message in done.error and contents(tmp_path) == before
 
 

@@ -91,7 +91,8 @@ def test_the_counters_run_on_over_jobs_and_equal_their_results(bring_up):
 
 @pytest.mark.slow
 def test_a_running_job_can_be_scraped_diagnosed_and_drawn_with_no_change_to_it(bring_up, tmp_path):
-    cluster, job = bring_up("--workers=2", "--metrics=127.0.0.1:0"), ["--size=32KiB", "--iters=300"]
+    cluster = bring_up("--workers=2", "--metrics=127.0.0.1:0")
+    job = ["--size=32KiB", "--iters=300"]
     assert cluster.call("diagnose").status == 2
     job.append("--fault=degrade=nic1-sw1,loss=5%")
     cluster.do("submit", *job, "--detach")

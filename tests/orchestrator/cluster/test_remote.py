@@ -43,7 +43,8 @@ async def main(xpu):
 def test_workers_that_came_first_run_a_program_that_they_cannot_see_through_broken_connections(
     bring_up, tmp_path
 ):
-    cluster, folder = bring_up("--workers=4", agents=4), tmp_path / "sources"
+    cluster = bring_up("--workers=4", agents=4)
+    folder = tmp_path / "sources"
     (folder / "helpers").mkdir(parents=True)
     write(folder / "helpers", "figures.py", "STEPS = 9")
     program = write(folder, "p.py", BREAKER)
@@ -89,7 +90,8 @@ def test_a_lost_agent_is_a_switch_failure_and_a_new_one_brings_the_switch_back(b
     cluster.do("cancel")
     assert cluster.json("submit")["digest"] == healthy
 
-    faults, before = ["kill=sw0,step=1,duration=9us"], cluster.devices()["sw0"]["pid"]
+    faults = ["kill=sw0,step=1,duration=9us"]
+    before = cluster.devices()["sw0"]["pid"]
     got = cluster.json("submit", "--size=64KiB", "--iters=20", "--fault", *faults)
     assert got["digest"] == fabriclab.run("plain", size="64KiB", iters=20, set=SHAPE, faults=faults).digest
     assert cluster.devices()["sw0"]["pid"] not in (before, None)

@@ -51,7 +51,8 @@ def listening(cluster):
 @contextlib.contextmanager
 def dialled(address, key, server_role="orchestrator"):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.linger, dealer.reconnect_ivl = 0, 10_000
+        dealer.linger = 0
+        dealer.reconnect_ivl = 10_000
         if key:
             dial_as(dealer, key, server_role)
         dealer.connect(f"tcp://{address}")
@@ -67,7 +68,8 @@ def test_keys_are_the_owners_alone_and_everything_listens_on_loopback(cluster):
 
 
 def test_no_key_a_strangers_key_and_a_workers_key_get_nothing(cluster, tmp_path):
-    ours, foreign = read_key(key_of(cluster, "admin")), make_keys()[2]
+    ours = read_key(key_of(cluster, "admin"))
+    foreign = make_keys()[2]
     # It knows the cluster's public key, which is no secret.
     stranger = msgspec.structs.replace(
         foreign, publics=foreign.publics | {"orchestrator": ours.publics["orchestrator"]}
@@ -158,7 +160,8 @@ def test_an_operator_with_a_client_of_their_own_still_runs_no_code(cluster, tmp_
 
 def test_malformed_and_oversized_messages_are_dropped_and_logged_and_the_job_goes_on(cluster):
     cluster.endless_job()
-    noise, worker = random.Random(0).randbytes(200), read_key(key_of(cluster, "worker"))
+    noise = random.Random(0).randbytes(200)
+    worker = read_key(key_of(cluster, "worker"))
 
     def is_logged(text, action):
         """Warnings are limited to so many a second, so it tries again."""

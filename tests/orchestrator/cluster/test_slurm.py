@@ -24,7 +24,8 @@ def free_port():
 
 @pytest.fixture
 def slurm(tmp_path):
-    host, munge = socket.gethostname().partition(".")[0], tmp_path / "munge"
+    host = socket.gethostname().partition(".")[0]
+    munge = tmp_path / "munge"
     settings = f"""
         ClusterName=test
         SlurmctldHost={host}(127.0.0.1)
@@ -68,7 +69,8 @@ def slurm(tmp_path):
 
 
 def test_the_batch_script_runs_a_verified_job(slurm, tmp_path):
-    script, output = ROOT / "examples/cluster.sbatch", tmp_path / "output"
+    script = ROOT / "examples/cluster.sbatch"
+    output = tmp_path / "output"
     call(
         "sbatch",
         "--wait",

@@ -75,7 +75,8 @@ def test_jobs_wait_their_turn_and_can_be_cancelled(cluster):
 
 @pytest.mark.slow
 def test_a_live_kill_is_real_holds_through_later_jobs_and_is_undone_by_restart(cluster):
-    switch, healthy = psutil.Process(cluster.devices()["sw0"]["pid"]), cluster.json("submit")["time_us"]
+    switch = psutil.Process(cluster.devices()["sw0"]["pid"])
+    healthy = cluster.json("submit")["time_us"]
     cluster.do("fault", "kill=sw0")
     assert is_gone(switch) and cluster.devices()["sw0"]["state"] == "dead"
     for _ in range(2):
@@ -278,7 +279,8 @@ def test_a_killed_orchestrator_is_reported_and_up_works_again(tmp_path, workers)
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("agents", [None, 8])
 def test_memory_and_open_files_stay_flat_and_an_idle_cluster_rests(bring_up, agents):
-    cluster, faults = bring_up(agents=agents), ["kill=sw0", "restart=sw0", "down=nic1-sw1", "up=nic1-sw1"]
+    cluster = bring_up(agents=agents)
+    faults = ["kill=sw0", "restart=sw0", "down=nic1-sw1", "up=nic1-sw1"]
 
     def usage_after(jobs):
         for job in range(jobs):
@@ -294,7 +296,8 @@ def test_memory_and_open_files_stay_flat_and_an_idle_cluster_rests(bring_up, age
     def processor_seconds():
         return sum(sum(process.cpu_times()[:2]) for process in cluster.processes())
 
-    (memory, files), (later_memory, later_files) = usage_after(200), usage_after(1000)
+    (memory, files) = usage_after(200)
+    (later_memory, later_files) = usage_after(1000)
     busy = processor_seconds()
     time.sleep(10)
     idle = (processor_seconds() - busy) / 10

@@ -27,7 +27,8 @@ def test_a_submitted_job_file_is_exported_with_the_same_digest(tmp_path):
     """
     with LocalCluster(tmp_path / "cluster").up("--workers=1") as cluster:
         for flags in (["--job", write(tmp_path, "jobs.yaml", text)], ["--workload=moe", "--param=hidden=8"]):
-            result, folder = cluster.json("submit", *flags), tmp_path / flags[0]
+            result = cluster.json("submit", *flags)
+            folder = tmp_path / flags[0]
             folder.mkdir()
             assert result["ok"] and result["jobs"][0]["steps_us"]
             assert repeated(cluster, folder)["digest"] == result["digest"]
