@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import struct
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -15,16 +16,21 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.runtime.protocol import Tapped
 
 MAX_BYTES = 2**30
-_SECTION = 0x0A0D0D0A
-_INTERFACE = 1
-_NAMES = 4
-_PACKET = 6
-_ETHERNET = 1
-_NAME = 2
-_SPEED = 8
-_RESOLUTION = 9
-_IPV4_NAME = 1
-_NO_MORE_OPTIONS = bytes(4)
+
+# These are named as in the pcapng specification.
+_SECTION_HEADER_BLOCK = 0x0A0D0D0A
+_INTERFACE_DESCRIPTION_BLOCK = 1
+_NAME_RESOLUTION_BLOCK = 4
+_ENHANCED_PACKET_BLOCK = 6
+_BYTE_ORDER_MAGIC = 0x1A2B3C4D
+_LINKTYPE_ETHERNET = 1
+_IF_NAME = 2
+_IF_SPEED = 8
+_IF_TSRESOL = 9
+_NRB_RECORD_IPV4 = 1
+# A resolution is a negative power of ten.
+_NANOSECONDS = bytes([9])
+_OPT_ENDOFOPT = bytes(4)
 
 
 def channels_to_capture(topology: Topology, links: str | Sequence[str]) -> list[int]:
@@ -44,6 +50,10 @@ def _option(code: int, value: bytes) -> bytes:
     return struct.pack("<HH", code, len(value)) + _padded(value)
 
 
+def _time_and_channel(tapped: Tapped) -> tuple[int, int]:
+    return tapped[:2]
+
+
 class Capture:
     """Each direction of a cable is an interface. The file is the same in any placement."""
 
@@ -54,27 +64,36 @@ class Capture:
         wiring = topology.wiring
         self._waiting: list[Tapped] = []
         self._interfaces: dict[int, tuple[int, TappedChannel]] = {}
-        self._block(_SECTION, struct.pack("<IHHq", 0x1A2B3C4D, 1, 0, -1))
+        # The format's version is 1.0, and the length of the section is not given.
+        self._block(_SECTION_HEADER_BLOCK, struct.pack("<IHHq", _BYTE_ORDER_MAGIC, 1, 0, -1))
         for number, channel in enumerate(channels):
             hop = TappedChannel(
                 wiring.sender(channel), wiring.receiver(channel), topology.links[channel].rate
             )
             self._interfaces[channel] = number, hop
-            options = _option(_NAME, wiring.channel_name(channel).encode())
-            options += _option(_SPEED, struct.pack("<Q", hop.rate)) + _option(_RESOLUTION, bytes([9]))
-            self._block(_INTERFACE, struct.pack("<HHI", _ETHERNET, 0, 0) + options + _NO_MORE_OPTIONS)
+            options = _option(_IF_NAME, wiring.channel_name(channel).encode())
+            options += _option(_IF_SPEED, struct.pack("<Q", hop.rate))
+            options += _option(_IF_TSRESOL, _NANOSECONDS)
+            self._block(
+                _INTERFACE_DESCRIPTION_BLOCK,
+                struct.pack("<HHI", _LINKTYPE_ETHERNET, 0, 0) + options + _OPT_ENDOFOPT,
+            )
         names = (ip_of(address) + name.encode() + b"\0" for address, name in enumerate(wiring.names))
-        self._block(_NAMES, b"".join(_option(_IPV4_NAME, each) for each in names) + _NO_MORE_OPTIONS)
+        self._block(
+            _NAME_RESOLUTION_BLOCK,
+            b"".join(_option(_NRB_RECORD_IPV4, each) for each in names) + _OPT_ENDOFOPT,
+        )
 
     def add(self, tapped: list[Tapped]) -> None:
         if not self.warnings:
             self._waiting += tapped
 
     def write_before(self, end: int = NEVER) -> None:
-        """Nothing earlier than `end` may be added afterwards."""
-        waiting = sorted(self._waiting, key=lambda each: each[:2])
-        self._waiting = [each for each in waiting if each[0] >= end]
-        for time, channel, item in waiting[: len(waiting) - len(self._waiting)]:
+        """Writes the frames that started before `end`. None of those may be added afterwards."""
+        waiting = sorted(self._waiting, key=_time_and_channel)
+        due = bisect.bisect_left(waiting, end, key=lambda each: each[0])
+        self._waiting = waiting[due:]
+        for time, channel, item in waiting[:due]:
             if self._file.tell() >= MAX_BYTES:
                 self.warnings = [
                     f"the capture stops at {format_time(time)}, at its limit of {format_size(MAX_BYTES)}"
@@ -86,8 +105,9 @@ class Capture:
                 data = packet(hop, item, self._mtu)
             else:
                 data = pause_packet(hop, item.traffic_class, item.value)
-            head = struct.pack("<5I", number, *divmod(time // NS, 2**32), len(data), len(data))
-            self._block(_PACKET, head + _padded(data))
+            time_high, time_low = divmod(time // NS, 2**32)
+            head = struct.pack("<5I", number, time_high, time_low, len(data), len(data))
+            self._block(_ENHANCED_PACKET_BLOCK, head + _padded(data))
 
     def _block(self, kind: int, body: bytes) -> None:
         size = struct.pack("<I", len(body) + 12)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fabriclab.core.units import US
 from fabriclab.model.management import DeviceSummary
@@ -15,19 +15,37 @@ from fabriclab.orchestrator.results.recovery import Pace
 from fabriclab.orchestrator.results.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
 
 
-def steps_of(jobs: Sequence[Job], summaries: list[DeviceSummary]) -> list[tuple[int, int]]:
-    """How long each step took its slowest rank, and when the last rank ended it."""
+class Step(NamedTuple):
+    # How long the step took its slowest rank.
+    duration: int
+    # When the last rank ended it.
+    end: int
+
+
+class _CallTotals(NamedTuple):
+    """A rank's totals for one collective on one group."""
+
+    calls: int
+    size: int
+    time: int
+
+
+def steps_of(jobs: Sequence[Job], summaries: list[DeviceSummary]) -> list[Step]:
     names = {f"xpu{xpu}" for job in jobs for xpu in job.xpus}
-    spans = [each.steps for each in summaries if each.name in names and each.steps]
+    spans_by_rank = [each.steps for each in summaries if each.name in names and each.steps]
     if all(job.background and not job.program.marks_own_steps for job in jobs):
         # Every rank of a built-in job marks each step, so a rank that has marked none is still in the first.
         members = {f"xpu{xpu}" for job in jobs for xpu in job.members}
         if any(each.name in members and not each.steps for each in summaries):
             return []
     # A background job is stopped part way through a step, which only its quickest ranks have ended.
-    join = zip if all(job.background for job in jobs) else itertools.zip_longest
-    steps = ([span for span in step if span] for step in join(*spans))
-    return [(max(end - start for start, end in step), max(end for _, end in step)) for step in steps if step]
+    by_step = zip if all(job.background for job in jobs) else itertools.zip_longest
+    steps = []
+    for spans_or_none in by_step(*spans_by_rank):
+        if spans := [span for span in spans_or_none if span]:
+            duration = max(end - start for start, end in spans)
+            steps.append(Step(duration, end=max(end for _, end in spans)))
+    return steps
 
 
 def pace_of(job: Job, record: JobRecord, summaries: list[DeviceSummary]) -> Pace:
@@ -49,9 +67,9 @@ def was_checked(job: Job, returned: Collection[int], summaries: list[DeviceSumma
 
 
 def job_record(
-    job: Job, key: int, ranks: list[RankRecord], ok: bool | None, summaries: list[DeviceSummary]
+    job: Job, ranks: list[RankRecord], summaries: list[DeviceSummary], *, ok: bool | None, partition_key: int
 ) -> JobRecord:
-    steps = [duration for duration, _ in steps_of([job], summaries)]
+    steps = [step.duration for step in steps_of([job], summaries)]
     steps_us = [duration / US for duration in steps]
     record = JobRecord(
         name=job.name,
@@ -59,7 +77,7 @@ def job_record(
         ok=ok,
         background=job.background,
         xpus=[rank.device for rank in ranks],
-        partition_key=key or None,
+        partition_key=partition_key or None,
         time_us=max(rank.time_us for rank in ranks),
         steps_us=steps_us,
         **(percentiles(steps_us, 50, 95, 99) if steps else dict.fromkeys(("p50_us", "p95_us", "p99_us"))),
@@ -68,12 +86,12 @@ def job_record(
     if target is not None:
         record |= {"target_us": target / US, "late": len([step for step in steps if step > target])}
     if job.runs_script:
-        record |= _take_accounts(ranks)
+        record |= _take_script_statistics(ranks)
     return record
 
 
 def take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRecord]:
-    """The ranks of some built-in jobs return their flows' times, which are then no result of theirs."""
+    """Moves the flows' times out of the ranks' results, in which some built-in jobs return them."""
     flows = program.flow_times([rank.result for rank in ranks])
     if flows is None:
         return []
@@ -91,19 +109,27 @@ def take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRec
     ]
 
 
-def _take_accounts(ranks: Sequence[RankRecord]) -> dict[str, Any]:
-    """The fields of a script's job. Its ranks return their accounts, which are no result of the script's."""
+def _take_script_statistics(ranks: Sequence[RankRecord]) -> dict[str, Any]:
+    """Moves the statistics of a script's calls out of the ranks' results, into fields for its job."""
     accounts = [rank.result for rank in ranks if rank.result]
-    most: dict[tuple[tuple[int, ...], str], list[int]] = {}
     for rank in ranks:
-        for group, name, *figures in rank.result["calls"] if rank.result else ():
-            most[tuple(group), name] = list(map(max, figures, most.get((tuple(group), name), figures)))
         rank["result"] = None
+    # By group and collective, the largest of each total on any rank.
+    largest: dict[tuple[tuple[int, ...], str], _CallTotals] = {}
+    for account in accounts:
+        for group, collective, *totals in account["calls"]:
+            key = (tuple(group), collective)
+            largest[key] = _CallTotals(*map(max, totals, largest.get(key, totals)))
+    slowest_first = sorted(largest.items(), key=lambda item: (-item[1].time, item[0]))
     calls = [
-        CallRecord(collective=name, group=list(group), calls=calls, bytes=size, time_us=time / US)
-        for (group, name), (calls, size, time) in sorted(
-            most.items(), key=lambda each: (-each[1][2], each[0])
+        CallRecord(
+            collective=collective,
+            group=list(group),
+            calls=most.calls,
+            bytes=most.size,
+            time_us=most.time / US,
         )
+        for (group, collective), most in slowest_first
     ]
     by_step = zip(*(account["waiting"] for account in accounts), strict=False)
     return {"collectives": calls, "waiting": [statistics.fmean(shares) for shares in by_step]}

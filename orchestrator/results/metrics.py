@@ -11,8 +11,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from fabriclab.core.units import SECOND, US
-from fabriclab.model.channels import cable_of, sending_end_of
-from fabriclab.model.readings import LATENCY_BUCKETS
+from fabriclab.model.channels import cable_of, channel_count, sending_end_of
+from fabriclab.model.readings import LATENCY_BUCKETS, PortReading
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.orchestrator.results.observation import Observation, Plan
 from fabriclab.orchestrator.topology.faults.fault import CableState
@@ -23,7 +23,7 @@ MOST_NAMES = 1024
 # A metric's name, and the values of its labels.
 Figures = Counter[tuple[str, tuple[str, ...]]]
 
-# By the field of a reading.
+# Each table gives a metric's name and help text, by the field of a reading that it is taken from.
 _OF_LINKS = {
     "sent_bytes": ("link_sent_bytes", "Bytes put on the wire."),
     "lost": ("link_lost_frames", "Frames that the far end never saw."),
@@ -55,13 +55,25 @@ _LATENCY = "collective_latency_seconds"
 _LATENCY_SUM = "sum"
 # What a program can call on a whole group.
 _CALLS = (*COLLECTIVES, "split", "window", "group_window", "free")
+_LINK_LABELS = ("link", "sender", "firmware")
+_DEVICE_LABELS = ("device", "firmware")
+# The numbers that may give way to a star, tried in turn: none, those of nodes and parallel cables, and all.
+_NUMBERS_TO_HIDE = (r"(?!)", r"(?<=nic|xpu)\d+|(?<=:)\d+", r"\d+")
 
 
 def _labels_for(names: Sequence[str]) -> list[str]:
-    for numbers in (r"(?!)", r"(?<=nic|xpu)\d+|(?<=:)\d+", r"\d+"):
-        if len(set(labels := [re.sub(numbers, "*", name) for name in names])) <= MOST_NAMES:
+    """A label for each name, with as few numbers hidden as keeps the series within `MOST_NAMES`."""
+    for numbers in _NUMBERS_TO_HIDE:
+        labels = [re.sub(numbers, "*", name) for name in names]
+        if len(set(labels)) <= MOST_NAMES:
             return labels
     return ["*"] * len(names)
+
+
+def _label_of_end(link: str, end: int) -> str:
+    """The first or second device in a label such as 'leaf0-spine*:*'. A lone star stands for both."""
+    devices = link.partition(":")[0].split("-")
+    return devices[0] if end == 0 else devices[-1]
 
 
 class Exposition:
@@ -69,21 +81,21 @@ class Exposition:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        ends = [cable.ends[::way] for cable in plan.cables for way in (1, -1)]
-        cables = _labels_for([cable.name for cable in plan.cables])
-        names = [*(f"{kind}{n}" for kind in ("xpu", "nic") for n in range(plan.xpus)), *plan.switches]
-        labels = dict(zip(names, _labels_for(names), strict=True))
-        self._devices = {name: (label, plan.firmware.get(name, "")) for name, label in labels.items()}
-        self._links = [
-            (
-                cables[cable_of(channel)],
-                *self._sender(name, cables[cable_of(channel)], sending_end_of(channel)),
-            )
-            for channel, (name, _) in enumerate(ends)
-        ]
-
-    def _sender(self, name: str, cable: str, end: int) -> tuple[str, str]:
-        return cable.partition(":")[0].split("-")[-end], self._plan.firmware.get(name, "")
+        nodes = [f"{kind}{number}" for kind in ("xpu", "nic") for number in range(plan.xpus)]
+        names = [*nodes, *plan.switches]
+        # The values of `_DEVICE_LABELS`, by the device's name.
+        self._devices = {
+            name: (label, plan.firmware.get(name, ""))
+            for name, label in zip(names, _labels_for(names), strict=True)
+        }
+        # The values of `_LINK_LABELS`, by channel.
+        self._links: list[tuple[str, str, str]] = []
+        cable_labels = _labels_for([cable.name for cable in plan.cables])
+        for channel in range(channel_count(len(plan.cables))):
+            end = sending_end_of(channel)
+            sender = plan.cables[cable_of(channel)].ends[end]
+            link = cable_labels[cable_of(channel)]
+            self._links.append((link, _label_of_end(link, end), plan.firmware.get(sender, "")))
 
     def counted_in(self, observation: Observation) -> Figures:
         figures: Figures = Counter()
@@ -94,7 +106,9 @@ class Exposition:
                 figures[metric, self._links[port.channel]] += getattr(port, field)
             for each, (field, (metric, _)) in itertools.product(life.reading.classes, _OF_CLASSES.items()):
                 figures[metric, (str(each.traffic_class),)] += getattr(each, field)
-            for call, latencies in life.reading.rank.latencies.items() if life.reading.rank else ():
+            if life.reading.rank is None:
+                continue
+            for call, latencies in life.reading.rank.latencies.items():
                 figures[_LATENCY, (call, _LATENCY_SUM)] += latencies.total
                 for bucket, calls in enumerate(latencies.buckets):
                     figures[_LATENCY, (call, str(bucket))] += calls
@@ -105,8 +119,8 @@ class Exposition:
         classes = {labels for metric, labels in figures if metric == "round_trips"}
         classes |= {(str(number + 1),) for number in range(len(self._plan.classes))}
         for table, keys, series in (
-            (_OF_LINKS, ("link", "sender", "firmware"), set(self._links)),
-            (_OF_DEVICES, ("device", "firmware"), set(self._devices.values())),
+            (_OF_LINKS, _LINK_LABELS, set(self._links)),
+            (_OF_DEVICES, _DEVICE_LABELS, set(self._devices.values())),
             (_OF_CLASSES, ("class",), classes),
         ):
             for metric, meaning in table.values():
@@ -129,51 +143,55 @@ class Exposition:
     def gauges(
         self, latest: Observation | None, dead: set[str], states: Mapping[str, str], *, is_idle: bool
     ) -> Iterator[Metric]:
-        """`dead` are devices, and `states` those of the cables, as `status` has them."""
-        plan = self._plan
-        keys = ("link", "sender", "firmware")
-        ports = (
-            [port for life in latest.lives if not life.has_died for port in life.reading.ports]
-            if latest
-            else []
-        )
+        """`dead` names devices, and `states` has the state of each cable by its name, as in `status`."""
+        lives = latest.lives if latest else []
+        ports = [port for life in lives if not life.has_died for port in life.reading.ports]
+        yield from self._queue_gauges(ports, is_idle=is_idle)
+        yield from self._link_gauges(ports, states, is_idle=is_idle)
+        alive: dict[tuple[str, ...], list[bool]] = defaultdict(list)
+        for name, labels in self._devices.items():
+            alive[labels].append(name not in dead)
+        meaning = "1 while it is alive; for several, the share that are."
+        yield self._gauge("device_up", meaning, _DEVICE_LABELS, _shares(alive))
+        rtt_seconds = self._plan.round_trip / SECOND
+        yield self._gauge("idle_round_trip_seconds", "The longest on an idle fabric.", (), {(): rtt_seconds})
+        yield self._gauge("frame_bytes", "The size of a full frame.", (), {(): self._plan.frame})
+
+    def _queue_gauges(self, ports: list[PortReading], *, is_idle: bool) -> Iterator[Metric]:
         for field, (metric, meaning) in _LINK_GAUGES.items():
             fullest = dict.fromkeys(self._links, 0)
-            for port in () if is_idle and field == "queue_bytes" else ports:
-                fullest[self._links[port.channel]] = max(
-                    fullest[self._links[port.channel]], getattr(port, field)
-                )
-            yield self.family(GaugeMetricFamily, metric, meaning, keys, fullest)
+            # Between jobs every queue is empty, whatever it held when it was last read.
+            if not (is_idle and field == "queue_bytes"):
+                for port in ports:
+                    labels = self._links[port.channel]
+                    fullest[labels] = max(fullest[labels], getattr(port, field))
+            yield self._gauge(metric, meaning, _LINK_LABELS, fullest)
+
+    def _link_gauges(
+        self, ports: list[PortReading], states: Mapping[str, str], *, is_idle: bool
+    ) -> Iterator[Metric]:
+        read_rates = {port.channel: port.rate for port in ports}
         planned = Counter[tuple[str, ...]]()
-        now = Counter[tuple[str, ...]]()
-        lit: dict[tuple[str, ...], list[bool]] = defaultdict(list)
-        alive: dict[tuple[str, ...], list[bool]] = defaultdict(list)
-        rates = {
-            port.channel: port.rate
-            for port in ports
-            if not is_idle or states.get(plan.cables[cable_of(port.channel)].name) == CableState.DEGRADED
-        }
+        actual = Counter[tuple[str, ...]]()
+        up: dict[tuple[str, ...], list[bool]] = defaultdict(list)
         for channel, labels in enumerate(self._links):
-            cable = plan.cables[cable_of(channel)]
-            planned[labels] += cable.rates[sending_end_of(channel)] // 8
-            now[labels] += rates.get(channel, cable.rates[sending_end_of(channel)]) // 8
-            lit[labels[:1]].append(cable.in_service and states.get(cable.name) != CableState.DOWN)
-        for name, device in self._devices.items():
-            alive[device].append(name not in dead)
-        for metric, meaning, names, values in (
-            ("link_planned_bytes_per_second", "The rate of the link in the plan.", keys, planned),
-            ("link_speed_bytes_per_second", "Its rate as last read.", keys, now),
-            ("link_up", "1 while it has light; for several, the share that do.", keys[:1], _shares(lit)),
-            (
-                "device_up",
-                "1 while it is alive; for several, the share that are.",
-                ("device", "firmware"),
-                _shares(alive),
-            ),
-            ("idle_round_trip_seconds", "The longest on an idle fabric.", (), {(): plan.round_trip / SECOND}),
-            ("frame_bytes", "The size of a full frame.", (), {(): plan.frame}),
-        ):
-            yield self.family(GaugeMetricFamily, metric, meaning, names, values)
+            cable = self._plan.cables[cable_of(channel)]
+            state = states.get(cable.name)
+            rate = cable.rates[sending_end_of(channel)]
+            planned[labels] += rate // 8
+            # Between jobs, the rate that was last read holds only for a cable that is still degraded.
+            if not is_idle or state == CableState.DEGRADED:
+                rate = read_rates.get(channel, rate)
+            actual[labels] += rate // 8
+            up[labels[:1]].append(cable.in_service and state != CableState.DOWN)
+        meaning = "The rate of the link in the plan."
+        yield self._gauge("link_planned_bytes_per_second", meaning, _LINK_LABELS, planned)
+        yield self._gauge("link_speed_bytes_per_second", "Its rate as last read.", _LINK_LABELS, actual)
+        meaning = "1 while it has light; for several, the share that do."
+        yield self._gauge("link_up", meaning, ("link",), _shares(up))
+
+    def _gauge(self, name: str, meaning: str, keys: Sequence[str], values: Mapping[Any, float]) -> Metric:
+        return self.family(GaugeMetricFamily, name, meaning, keys, values)
 
     def family(
         self,

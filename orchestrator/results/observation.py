@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import msgspec
 
+from fabriclab.model.channels import channel_count
 from fabriclab.model.counters import Counters
 from fabriclab.model.readings import Reading
 
@@ -35,16 +36,17 @@ class Plan(msgspec.Struct):
     name: str
     shape: str
     xpus: int
-    # With the bytes that each queue holds.
+    # The bytes that each queue of a switch holds, by the switch's name.
     switches: dict[str, int]
     cables: list[Cable]
     # Traffic class 1 is the first.
     classes: list[QosClass]
-    # The longest on an idle fabric, and the bytes of a full frame.
+    # The longest RTT on an idle fabric.
     round_trip: int
+    # The bytes of a full frame.
     frame: int
     congestion: str
-    # Of the devices that state one.
+    # The version of each device that states one.
     firmware: dict[str, str]
 
 
@@ -75,33 +77,29 @@ class Observation(msgspec.Struct):
     time: int
     # By device name, and each device's in order.
     lives: list[Life]
-    # Those that do not answer.
+    # The devices that do not answer.
     absent: list[str]
     news: list[News]
     # The xPUs that have, or had, a rank.
     members: list[str]
 
     def inconsistency(self) -> str | None:
-        """For a file that has the right types, but was cut or edited."""
+        """What is wrong with a file that has the right types, but was cut or edited."""
         plan = self.plan
         readings = [life.reading for life in self.lives]
-        devices = {
-            *plan.switches,
-            *(f"nic{index}" for index in range(min(plan.xpus, len(plan.cables) * 2 + 1))),
-        }
+        channels_in_plan = channel_count(len(plan.cables))
+        # An absurd number of xPUs must not fill the memory, and the cables cannot reach more than this.
+        nics = min(plan.xpus, channels_in_plan + 1)
+        devices = {*plan.switches, *(f"nic{index}" for index in range(nics))}
         channels = [port.channel for each in readings for port in each.ports]
         channels += [channel for each in readings for spread in each.spreads for channel in spread.channels]
         channels += [channel for each in readings if each.series for channel in each.series.ports]
-        figures = [
-            plan.xpus,
-            plan.round_trip,
-            plan.frame,
-            *(rate for each in plan.cables for rate in each.rates),
-        ]
+        figures = [plan.xpus, plan.round_trip, plan.frame]
+        figures += [rate for each in plan.cables for rate in each.rates]
         figures += [each.series.interval for each in readings if each.series]
         if not devices.issuperset(end for cable in plan.cables for end in cable.ends):
             return "a cable ends at a device that the plan lacks"
-        if any(not 0 <= channel < 2 * len(plan.cables) for channel in channels):
+        if any(not 0 <= channel < channels_in_plan for channel in channels):
             return "a reading is of a cable that the plan lacks"
         if any(not 0 < each.traffic_class <= len(plan.classes) for one in readings for each in one.classes):
             return "a reading is of a class that the plan lacks"

@@ -46,7 +46,7 @@ class _Episode(NamedTuple):
     fired: int
     # When the fabric had dealt with the fault. A stall that begins later has another cause.
     settled: int
-    # Of a slowdown that lasts. It may slow every step from now on, so only the first of those is waited for.
+    # When a lasting slowdown ends. It may slow every step until then, so only the first of those counts.
     slowed_until: int | None
 
 
@@ -57,16 +57,19 @@ class _Stall(NamedTuple):
 
 
 def recoveries_from(
-    firsts: Sequence[Firing], timeline: Sequence[Event], paces: Sequence[Pace], step_ends: Sequence[int]
+    first_firings: Sequence[Firing],
+    timeline: Sequence[Event],
+    paces: Sequence[Pace],
+    step_ends: Sequence[int],
 ) -> list[Recovery]:
     """One for each fault's first firing, and one for each repeat whose stall those do not cover.
 
     `step_ends` are those of all the jobs together.
     """
-    if not firsts:
+    if not first_firings:
         return []
-    history = _History(firsts, timeline, paces, step_ends)
-    recoveries = [Recovery(firing.time, history.recovery(firing).end) for firing in firsts]
+    history = _History(first_firings, timeline, paces, step_ends)
+    recoveries = [Recovery(firing.time, history.recovery(firing).end) for firing in first_firings]
     longest = max((each.ended - each.fired for each in recoveries if each.ended is not None), default=0)
     for time in history.repeats:
         stall = history.recovery(Firing(time, Effect.OUTAGE))
@@ -79,12 +82,12 @@ def recoveries_from(
 class _History:
     def __init__(
         self,
-        firsts: Sequence[Firing],
+        first_firings: Sequence[Firing],
         timeline: Sequence[Event],
         paces: Sequence[Pace],
         step_ends: Sequence[int],
     ) -> None:
-        first_times = {firing.time for firing in firsts}
+        first_times = {firing.time for firing in first_firings}
         self.repeats = sorted(
             {event.time for event in timeline if event.kind == EventKind.FAULT} - first_times
         )
@@ -138,6 +141,7 @@ class _Steps:
         longest = max(self._delay(step, fired) for step in steps)
         if self._has_failed and steps[-1] == len(self._ends) - 1:
             return _Stall(longest, None)
+        # A short delay that fits into the rest of the step under way adds nothing to the recovery.
         is_covered = longest <= min(self._ends[first] - fired, self._usual / 2)
         if is_covered or longest <= _JITTER * self._usual:
             return None
@@ -162,7 +166,7 @@ class _Steps:
         return last if has_shown else max(last, first_wholly_after)
 
     def _delay(self, step: int, fired: int) -> int:
-        """No more than the time since the fault, since what went before is not its doing."""
+        """By how much the step outlasts a usual one. Time from before the fault fired does not count."""
         length = self._ends[step] - self._starts[step]
         return min(length - self._usual, self._ends[step] - fired)
 

@@ -120,7 +120,9 @@ def as_json(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return as_json(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        if math.isnan(value):
+            return "NaN"
+        return "Infinity" if value > 0 else "-Infinity"
     # Python refuses to write an integer of thousands of digits in decimal.
     if isinstance(value, int) and value.bit_length() > 4096:
         return hex(value)
@@ -130,7 +132,7 @@ def as_json(value: Any) -> Any:
 
 
 def percentiles(times: Any, *shares: float) -> dict[str, Any]:
-    """Each is a time that was measured, not one between two."""
+    """Nearest-rank percentiles: each is a time that was measured, and is never interpolated."""
     figures = np.percentile(times, shares, method="inverted_cdf")
     return {
         f"p{share}_us".replace(".", ""): float(figure) for share, figure in zip(shares, figures, strict=True)

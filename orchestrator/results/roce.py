@@ -13,31 +13,52 @@ from fabriclab.model.frames import CONTROL_CLASS, Frame, checksum
 from fabriclab.nodes.services.base.descriptors import Envelope
 from fabriclab.transport import header
 
-_IPV4 = 0x0800
-_MAC_CONTROL = 0x8808
-_UDP = 17
+# Ethernet, and priority flow control (IEEE 802.1Qbb).
+_ETHERTYPE_IPV4 = 0x0800
+_ETHERTYPE_MAC_CONTROL = 0x8808
+_MIN_FRAME_BYTES = 60
+_PFC_ADDRESS = bytes.fromhex("0180c2000001")
+_PFC_OPCODE = 0x0101
+_QUANTUM_BYTES = 64
+_MAX_QUANTA = 0xFFFF
+_CONTROL_PRIORITY = 6
+_LAST_PRIORITY = 7
+
+# IPv4 and UDP, with the codepoints of ECN (RFC 3168).
+_IP_HEADER_BYTES = 20
+_VERSION_AND_IHL = 0x45
+_DONT_FRAGMENT = 0x4000
+_INITIAL_TTL = 64
+_PROTOCOL_UDP = 17
+_NOT_ECT = 0
+_ECT_0 = 2
+_CE = 3
+_UDP_HEADER_BYTES = 8
+_NO_UDP_CHECKSUM = bytes(2)
+_FIRST_DYNAMIC_PORT = 0xC000
+_ENTROPY_MASK = 0x3FFF
 _ROCE_PORT = 4791
+
+# InfiniBand's base transport header (BTH), and the extended headers of an ACK (AETH) and a write (RETH).
 _WRITE_FIRST = 0x06
 _WRITE_MIDDLE = 0x07
 _WRITE_LAST = 0x08
 _WRITE_ONLY = 0x0A
 _ACKNOWLEDGE = 0x11
-_UNRELIABLE = 0x20
-_ACK_WITHOUT_CREDITS = 0x1F
-_NAK_OF_SEQUENCE = 0x60
-_ECN_CAPABLE = 2
-_CONGESTION_MET = 3
+_UNRELIABLE_CONNECTION = 0x20
+_DEFAULT_P_KEY = 0xFFFF
 _BECN = 0x40
+_ACK_REQUEST = 1 << 31
 # Queue pairs 0 and 1 are for management.
 _FIRST_QUEUE_PAIR = 0x100
-_CONTROL_PRIORITY = 6
-_LAST_PRIORITY = 7
-_PSN_MASK = _MSN_MASK = 2**24 - 1
+_PSN_MASK = 2**24 - 1
+_ACK_WITHOUT_CREDITS = 0x1F
+_NAK_PSN_SEQUENCE_ERROR = 0x60
+_MSN_MASK = 2**24 - 1
+_RETH_BYTES = 16
+_ICRC_BYTES = 4
 _WORD_MASK = 2**32 - 1
-_PAUSE_ADDRESS = bytes.fromhex("0180c2000001")
-_PAUSE_BY_PRIORITY = 0x0101
-_QUANTUM_BYTES = 64
-_LEAST_BYTES = 60
+
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 
 
@@ -64,62 +85,86 @@ def _priority(traffic_class: int) -> int:
 def pause_packet(hop: TappedChannel, traffic_class: int, duration: int) -> bytes:
     quanta = [0] * (_LAST_PRIORITY + 1)
     priority = _priority(traffic_class)
-    quanta[priority] = min(0xFFFF, duration * 1024 // wire_time(1024 * _QUANTUM_BYTES, hop.rate))
-    body = struct.pack("!HHH8H", _MAC_CONTROL, _PAUSE_BY_PRIORITY, 1 << priority, *quanta)
-    return (_PAUSE_ADDRESS + _mac_of(hop.sender) + body).ljust(_LEAST_BYTES, b"\0")
+    # The time of many quanta is taken, since that of one would be rounded to a whole picosecond.
+    quanta[priority] = min(_MAX_QUANTA, duration * 1024 // wire_time(1024 * _QUANTUM_BYTES, hop.rate))
+    body = struct.pack("!HHH8H", _ETHERTYPE_MAC_CONTROL, _PFC_OPCODE, 1 << priority, *quanta)
+    return (_PFC_ADDRESS + _mac_of(hop.sender) + body).ljust(_MIN_FRAME_BYTES, b"\0")
 
 
 def packet(hop: TappedChannel, frame: Frame, mtu: int) -> bytes:
     transport = _transport(frame, mtu)
-    udp = struct.pack("!HHH", 0xC000 | abs(frame.entropy) & 0x3FFF, _ROCE_PORT, 8 + len(transport) + 4)
-    size = 20 + 8 + len(transport) + 4
-    ends = ip_of(frame.src) + ip_of(frame.dst)
+    udp_length = _UDP_HEADER_BYTES + len(transport) + _ICRC_BYTES
+    source_port = _FIRST_DYNAMIC_PORT | (abs(frame.entropy) & _ENTROPY_MASK)
+    udp = struct.pack("!HHH", source_port, _ROCE_PORT, udp_length)
 
-    def ip(service: int, hops_left: int, check: int) -> bytes:
-        return struct.pack("!BBHHHBBH", 0x45, service, size, 0, 0x4000, hops_left, _UDP, check) + ends
+    def ip_header(*, tos: int, ttl: int, ip_checksum: int) -> bytes:
+        first_word = struct.pack("!BBH", _VERSION_AND_IHL, tos, _IP_HEADER_BYTES + udp_length)
+        second_word = struct.pack("!HH", 0, _DONT_FRAGMENT)
+        third_word = struct.pack("!BBH", ttl, _PROTOCOL_UDP, ip_checksum)
+        return first_word + second_word + third_word + ip_of(frame.src) + ip_of(frame.dst)
 
-    # The ICRC takes what switches may change as all ones.
-    masked = (
-        b"\xff" * 8 + ip(0xFF, 0xFF, 0xFFFF) + udp + b"\xff\xff" + transport[:4] + b"\xff" + transport[5:]
-    )
-    is_whole = checksum(frame.header, frame.payload) == frame.crc
-    icrc = (crc32(masked) ^ (0 if is_whole else _WORD_MASK)).to_bytes(4, "little")
-    ecn = _CONGESTION_MET if frame.marked else _ECN_CAPABLE * frame.is_data
-    fields = _priority(frame.traffic_class) << 5 | ecn, max(1, 64 - frame.switches)
-    check = -sum(struct.unpack("!10H", ip(*fields, 0))) % 0xFFFF
-    ethernet = _mac_of(hop.receiver) + _mac_of(hop.sender) + _IPV4.to_bytes(2)
-    return ethernet + ip(*fields, check) + udp + b"\0\0" + transport + icrc
+    # The ICRC takes as all ones the fields that switches may change, and 8 bytes that stand for the LRH.
+    masked_ip = ip_header(tos=0xFF, ttl=0xFF, ip_checksum=0xFFFF)
+    masked_transport = transport[:4] + b"\xff" + transport[5:]
+    icrc = crc32(b"\xff" * 8 + masked_ip + udp + b"\xff\xff" + masked_transport)
+    is_damaged = checksum(frame.header, frame.payload) != frame.crc
+    if is_damaged:
+        icrc ^= _WORD_MASK
+
+    tos = (_priority(frame.traffic_class) << 5) | _ecn(frame)
+    ttl = max(1, _INITIAL_TTL - frame.switches)
+    ip_checksum = -sum(struct.unpack("!10H", ip_header(tos=tos, ttl=ttl, ip_checksum=0))) % 0xFFFF
+    ip = ip_header(tos=tos, ttl=ttl, ip_checksum=ip_checksum)
+    ethernet = _mac_of(hop.receiver) + _mac_of(hop.sender) + _ETHERTYPE_IPV4.to_bytes(2)
+    return ethernet + ip + udp + _NO_UDP_CHECKSUM + transport + icrc.to_bytes(_ICRC_BYTES, "little")
+
+
+def _ecn(frame: Frame) -> int:
+    if frame.marked:
+        return _CE
+    return _ECT_0 if frame.is_data else _NOT_ECT
 
 
 def _transport(frame: Frame, mtu: int) -> bytes:
-    """From the base transport header to the end of the padding."""
+    """The packet from its BTH to the end of its padding."""
     kind, flags, _, psn, _, _, index, frames, _ = header.HEADER.unpack_from(frame.header)
-    body = b""
-    congestion = 0
-    wants_answer = False
+    becn = 0
+    wants_ack = False
     if kind in (header.FrameKind.ACK, header.FrameKind.TRIMMED):
-        is_nak = kind == header.FrameKind.TRIMMED or flags & header.GAP
         opcode = _ACKNOWLEDGE
-        psn = psn if is_nak else psn - 1
-        syndrome = _NAK_OF_SEQUENCE if is_nak else _ACK_WITHOUT_CREDITS
+        if kind == header.FrameKind.TRIMMED or flags & header.GAP:
+            syndrome = _NAK_PSN_SEQUENCE_ERROR
+        else:
+            syndrome = _ACK_WITHOUT_CREDITS
+            # The transport names the first PSN that is missing, and RoCE the last that has arrived.
+            psn -= 1
         body = bytes([syndrome]) + (frame.messages_completed & _MSN_MASK).to_bytes(3)
-        congestion = _BECN if flags & header.MARKED else 0
+        becn = _BECN if flags & header.MARKED else 0
     elif kind == header.FrameKind.PROBE:
-        opcode = _UNRELIABLE | _WRITE_ONLY
-        body = bytes(16)
-        wants_answer = True
+        opcode = _UNRELIABLE_CONNECTION | _WRITE_ONLY
+        body = bytes(_RETH_BYTES)
+        wants_ack = True
     else:
+        is_first = index == 0
         is_last = index == frames - 1
-        opcode = ((_WRITE_FIRST, _WRITE_ONLY), (_WRITE_MIDDLE, _WRITE_LAST))[index > 0][is_last]
-        wants_answer = bool(flags & header.ACK_FRAME or (is_last and flags & header.ACK_MESSAGE))
-        body = (b"" if index else _rdma_header(frame, frames, mtu)) + frame.payload
+        opcode = _write_opcode(is_first=is_first, is_last=is_last)
+        wants_ack = bool(flags & header.ACK_FRAME or (is_last and flags & header.ACK_MESSAGE))
+        body = (_reth(frame, frames, mtu) if is_first else b"") + frame.payload
     padding = -len(body) % 4
     queue_pair = _FIRST_QUEUE_PAIR + frame.src
-    words = congestion << 24 | queue_pair, wants_answer << 31 | psn & _PSN_MASK
-    return struct.pack("!BBHII", opcode, padding << 4, 0xFFFF, *words) + body + bytes(padding)
+    ack_request = _ACK_REQUEST if wants_ack else 0
+    bth = struct.pack("!BBH", opcode, padding << 4, _DEFAULT_P_KEY)
+    bth += struct.pack("!II", (becn << 24) | queue_pair, ack_request | (psn & _PSN_MASK))
+    return bth + body + bytes(padding)
 
 
-def _rdma_header(frame: Frame, frames: int, mtu: int) -> bytes:
+def _write_opcode(*, is_first: bool, is_last: bool) -> int:
+    if is_first:
+        return _WRITE_ONLY if is_last else _WRITE_FIRST
+    return _WRITE_LAST if is_last else _WRITE_MIDDLE
+
+
+def _reth(frame: Frame, frames: int, mtu: int) -> bytes:
     offset = 0
     transfer = 0
     size = frames * mtu if frames > 1 else len(frame.payload)
@@ -129,6 +174,6 @@ def _rdma_header(frame: Frame, frames: int, mtu: int) -> bytes:
         transfer = envelope.transfer
         size = min(size, envelope.size - envelope.offset)
     except (msgspec.DecodeError, UnicodeError):
-        # Loads, stores and what engines exchange have none, and a damaged one tells nothing.
+        # Loads, stores and the engines' frames have no envelope, and a damaged one tells nothing.
         pass
     return struct.pack("!QII", offset % 2**64, transfer & _WORD_MASK, size & _WORD_MASK)

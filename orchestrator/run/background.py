@@ -1,8 +1,9 @@
-"""Keeps background jobs from counting as work.
+"""Holds the background jobs while the foreground is idle, so that they cannot hide a hang.
 
-They would keep the fabric busy for ever, so a foreground job that is stuck would never be found out. Once the
-foreground has done nothing for a while, and has nothing under way, their programs are held. The fabric then
-drains as it would without them, and they go on if a foreground program runs again.
+A hang is found when the fabric has nothing left to do, and a background job would keep it busy for ever. So
+the foreground's devices are polled. If none is busy and none has sent a byte between two polls, the
+background programs are held. The fabric then drains as it would without them. They are released as soon as a
+foreground program runs again.
 """
 
 from __future__ import annotations
@@ -13,23 +14,22 @@ from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.runtime.protocol import Pulse, TakePulse
 
-_PATIENCE = 50 * US
+_POLL_INTERVAL = 50 * US
 
 
-class Background:
-    def __init__(self, fabric: ControlPlane) -> None:
+class BackgroundJobs:
+    def __init__(self, control_plane: ControlPlane) -> None:
+        # The xPUs whose programs are being held.
         self.held: set[int] = set()
-        self._fabric = fabric
-        self._rank_table = fabric.rank_table
-        self._last_pulse: int | None = None
+        self._control_plane = control_plane
+        self._rank_table = control_plane.rank_table
+        # The foreground's bytes on the wire at the last poll. It is None if the foreground was busy.
+        self._last_wire_bytes: int | None = None
         if self._running():
-            self._look_later()
-
-    def _running(self) -> list[int]:
-        return [xpu for xpu in self._rank_table.running() if xpu in self._rank_table.background]
+            self._schedule_poll()
 
     @property
-    def is_all_that_runs(self) -> bool:
+    def are_all_that_runs(self) -> bool:
         rank_table = self._rank_table
         return (
             bool(rank_table.background)
@@ -38,29 +38,38 @@ class Background:
         )
 
     def on_foreground_ran(self) -> None:
-        self._last_pulse = None
+        self._last_wire_bytes = None
         if self.held:
-            self._order(False)
+            self._send_to_held(Hold(held=False))
             self.held = set()
-            self._look_later()
+            self._schedule_poll()
 
-    def _look_later(self) -> None:
-        self._fabric.control_queue.at(self._fabric.control_queue.now + _PATIENCE, Phase.AUDIT, self._look)
+    def _running(self) -> list[int]:
+        return [xpu for xpu in self._rank_table.running() if xpu in self._rank_table.background]
 
-    def _look(self) -> None:
-        fabric = self._fabric
-        rank_table = self._rank_table
-        xpus = [xpu for xpu in rank_table.rank_of if xpu not in rank_table.background]
-        devices = [device for xpu in xpus for device in fabric.wiring.devices_at(xpu)]
-        answers = fabric.clock.ask_all(TakePulse(devices), Pulse)
-        pulse = None if any(each.is_busy for each in answers) else sum(each.wire_bytes for each in answers)
-        if pulse is not None and pulse == self._last_pulse:
+    def _schedule_poll(self) -> None:
+        control_queue = self._control_plane.control_queue
+        control_queue.at(control_queue.now + _POLL_INTERVAL, Phase.AUDIT, self._poll)
+
+    def _poll(self) -> None:
+        wire_bytes = self._wire_bytes_of_idle_foreground()
+        if wire_bytes is not None and wire_bytes == self._last_wire_bytes:
             self.held = set(self._running())
-            self._order(True)
+            self._send_to_held(Hold(held=True))
         elif self._running():
-            self._look_later()
-        self._last_pulse = pulse
+            self._schedule_poll()
+        self._last_wire_bytes = wire_bytes
 
-    def _order(self, held: bool) -> None:
+    def _wire_bytes_of_idle_foreground(self) -> int | None:
+        """All that the foreground's devices have sent so far, or None if one of them is busy."""
+        wiring = self._control_plane.wiring
+        xpus = [xpu for xpu in self._rank_table.rank_of if xpu not in self._rank_table.background]
+        devices = [device for xpu in xpus for device in wiring.devices_at(xpu)]
+        pulses = self._control_plane.clock.ask_all(TakePulse(devices), Pulse)
+        if any(pulse.is_busy for pulse in pulses):
+            return None
+        return sum(pulse.wire_bytes for pulse in pulses)
+
+    def _send_to_held(self, command: Hold) -> None:
         for xpu in sorted(self.held.difference(self._rank_table.ended)):
-            self._fabric.devices.order(xpu, Hold(held))
+            self._control_plane.devices.order(xpu, command)

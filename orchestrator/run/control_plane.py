@@ -77,25 +77,28 @@ class ControlPlane:
         # How long a change to a link can still matter: in a switch's pipeline, and to the manager.
         pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
         settings = blueprint.manager
-        self._aftermath = pipeline + settings.detect + settings.converge + settings.damping
+        self._settling_time = pipeline + settings.detect + settings.converge + settings.damping
 
     @property
     def has_work(self) -> bool:
-        """Faults do not count, or an endless one would keep a stuck job going."""
+        """Whether anything is due. Faults do not count, or an endless one would keep a stuck job going."""
         return self.clock.has_work or self.manager.has_work or self.shrink_arbiter.answers_due > 0
 
     def broken_parts(self) -> list[str]:
-        """What is known to be wrong with switches, and with links whose ports show nothing."""
+        """Names the dead switches, and the links that are known to be bad though their ports are up."""
         return [*self.dead_switches.values(), *self.manager.link_view.bad_links()]
 
     def _lasting_reach(self) -> Reach:
-        """An outage that the transport can still ride out is no reason to leave anyone out of a group."""
+        """Which xPUs can reach which, if only the links that have been down for long count as down.
+
+        An outage that the transport can still ride out is no reason for a shrink to leave a rank out.
+        """
         return Reach(self.wiring, self.links.dead_since(self.control_queue.now - self.give_up // 2))
 
     def _quiet_until(self) -> int:
-        """A time before which no change to a link can matter to any frame, by the next event that is due."""
+        """A link that changes before this time has settled by the next event, so no frame can notice."""
         due = self.clock.next_due
-        return self.control_queue.now if due == NEVER else due - self._aftermath
+        return self.control_queue.now if due == NEVER else due - self._settling_time
 
     def _on_death(self, address: int, how: str) -> None:
         if self.wiring.is_nic(address):

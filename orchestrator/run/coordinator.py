@@ -1,7 +1,13 @@
-"""Sees a run's jobs through: moves the clock, works off the control queue, and decides how every rank ends.
+"""The main loop of a run: advances the clock, runs the control queue, and decides how every rank ends.
 
-Decisions are made only between ticks of up to `MANAGEMENT_LATENCY`, when every worker stands at the same
-time. What has happened by then does not depend on the placement, so neither does any decision.
+The workers run in ticks of up to `MANAGEMENT_LATENCY`. Decisions are made only between ticks, when every
+worker stands at the same time. What has happened by then does not depend on the placement, so neither does
+any decision.
+
+A rank normally ends by itself, and reports that. A rank that waits for what can never come has an error
+raised in its wait, which its program may catch. `hang_analysis` finds those errors, either when the fabric
+has drained or in an *audit* a little after a collective starts or a connection gives up. Ranks that still run
+when their job is aborted, cancelled, deadlocked or out of time are ended from outside.
 """
 
 from __future__ import annotations
@@ -22,6 +28,7 @@ from fabriclab.core.errors import (
 )
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import DAY, NEVER, format_time
+from fabriclab.model.counters import Activity
 from fabriclab.model.management import (
     MANAGEMENT_LATENCY,
     DeviceSummary,
@@ -38,7 +45,7 @@ from fabriclab.model.management import (
 from fabriclab.model.tenancy import Hold
 from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.control.timeline import EventKind
-from fabriclab.orchestrator.run.background import Background
+from fabriclab.orchestrator.run.background import BackgroundJobs
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.hang_analysis import HangAnalyzer, Verdicts, describe_waits
 from fabriclab.orchestrator.run.livelock import LivelockDetector
@@ -49,73 +56,87 @@ from fabriclab.runtime.protocol import Finish, Inspect, RankStates, Summaries
 
 _TICK = MANAGEMENT_LATENCY
 _DEFAULT_TIME_LIMIT = DAY
-# How long after a collective starts, or a peer is given up on, the waits are looked at.
+# An audit of the waits follows this long after a collective starts, or a connection gives up.
 _AUDIT_DELAY = 100 * _TICK
 
 
 class Coordinator:
-    def __init__(self, fabric: ControlPlane, time_limit: int | None) -> None:
-        self.control_plane = fabric
+    def __init__(self, control_plane: ControlPlane, time_limit: int | None) -> None:
+        self.control_plane = control_plane
         self.steps = 0
-        # None if the workers were lost, and their counts with them.
+        # This stays None if a worker fails, since the counters are lost with it.
         self.summaries: list[DeviceSummary] | None = None
         # Whether the run went on until nothing was due.
         self.drained = False
         self.cancelled = False
-        self._clock = fabric.clock
-        self._control_queue = fabric.control_queue
-        self._rank_table = fabric.rank_table
-        self._judge = HangAnalyzer(fabric.wiring, fabric.rank_table, fabric.broken_parts)
-        self._cycles = PfcDeadlockDetector(fabric.wiring, fabric.control_queue, fabric.give_up)
-        self._watchdog = LivelockDetector() if time_limit is None else None
+        self._clock = control_plane.clock
+        self._control_queue = control_plane.control_queue
+        self._rank_table = control_plane.rank_table
+        self._hang_analyzer = HangAnalyzer(
+            control_plane.wiring, control_plane.rank_table, control_plane.broken_parts
+        )
+        self._pfc_deadlock = PfcDeadlockDetector(
+            control_plane.wiring, control_plane.control_queue, control_plane.give_up
+        )
+        self._livelock = LivelockDetector() if time_limit is None else None
         self.standstill = Standstill()
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
-        self._background = Background(fabric)
+        self._background = BackgroundJobs(control_plane)
         # By job: when it is to be stopped, since one of its ranks has failed.
         self._abort_at: dict[int, int] = {}
-        # The jobs that were stopped while others went on, and those whose failure needs no more explaining.
+        # The jobs that were stopped while others went on.
         self._stopped: set[int] = set()
-        self._unjudged: set[int] = set()
-        self._will_audit = False
+        # The jobs in which a rank failed by itself. That explains why the other ranks wait.
+        self._explained: set[int] = set()
+        self._is_audit_scheduled = False
 
     def run(self, on_tick: Callable[[], None]) -> None:
-        deaths = self.control_plane.crash_log
+        # Every exchange with the workers is a round of the crash log, so that a crash can be replayed.
+        crash_log = self.control_plane.crash_log
         try:
-            deaths.start()
-            deaths.round(self.control_plane.faults.start)
+            crash_log.start()
+            crash_log.round(self.control_plane.faults.start)
             cause = None
-            buried = 0
-            # A death gives the others something to do, even if it comes with the end.
-            while cause is None or buried != len(deaths.log):
-                buried = len(deaths.log)
-                cause = deaths.round(self._move_on)
+            crashes_before = 0
+            # A crash gives the survivors something to do, so the run goes on even if it was about to end.
+            while cause is None or crashes_before != len(crash_log.log):
+                crashes_before = len(crash_log.log)
+                cause = crash_log.round(self._advance)
                 on_tick()
-            states = [] if self._rank_table.all_ended else deaths.round(self._states)
+            states = [] if self._rank_table.all_ended else crash_log.round(self._rank_states)
             jobs = self._rank_table.job_set.jobs
+            # Background jobs come last, since they end at the time when the foreground did.
             for job in sorted(range(len(jobs)), key=lambda number: jobs[number].background):
-                self._end_the_rest(job, cause, states)
+                self._end_running_ranks(job, cause, states)
             # A program that was held part way through a collective leaves things behind, which are no leak.
-            self.drained &= not (self._stopped or self._background.held)
+            if self._stopped or self._background.held:
+                self.drained = False
             # Whatever is still on its way would otherwise turn up in a standing cluster's next job.
-            deaths.round(partial(self._clock.settle, 0))
-            answers = deaths.round(partial(self._clock.ask_all, Finish(self._control_queue.now), Summaries))
+            crash_log.round(partial(self._clock.settle, 0))
+            finish = Finish(self._control_queue.now)
+            answers = crash_log.round(partial(self._clock.ask_all, finish, Summaries))
             self.summaries = [device for answer in answers for device in answer.devices]
-        except WorkerFailed as lost:
-            self._lose_worker(lost)
+        except WorkerFailed as failed:
+            self._on_worker_failed(failed)
 
-    def _move_on(self) -> FabricError | None:
-        """One tick, or one item of the control queue. At the end, the error for ranks that still run."""
+    def _advance(self) -> FabricError | None:
+        """Runs one tick, or one action of the control queue.
+
+        Returns None while the run goes on, and at its end the error for any ranks that still run.
+        """
         clock = self._clock
         control_queue = self._control_queue
         self.control_plane.faults.is_over = self._rank_table.all_ended
         if self.cancelled:
             return Aborted("the job was cancelled")
-        if self._background.is_all_that_runs:
+        if self._background.are_all_that_runs:
             self.drained = False
             return Aborted("the foreground jobs have ended")
         self.drained = not self.control_plane.has_work
         if self.drained:
-            return None if self._deal_errors() else Deadlock("nothing is left that could end the wait")
+            return (
+                None if self._fail_hopeless_waits() else Deadlock("nothing is left that could end the wait")
+            )
         abort_at = min(
             (time for job, time in self._abort_at.items() if job not in self._stopped), default=NEVER
         )
@@ -129,155 +150,166 @@ class Coordinator:
         if control_queue.next_due <= due:
             control_queue.run_next()
             return None
-        end = min(due - due % _TICK + _TICK, stop, control_queue.next_due)
+        end_of_tick = due - due % _TICK + _TICK
+        end = min(end_of_tick, stop, control_queue.next_due)
         clock.advance_to(end)
         control_queue.now = end
-        self._hear_reports()
-        lately = clock.activity.take()
-        self.steps += lately.steps
-        if lately.wakeups:
+        self._handle_reports()
+        return self._on_activity(clock.activity.take(), end)
+
+    def _on_activity(self, activity: Activity, now: int) -> TimeLimit | None:
+        """Takes in what the devices did in one tick. Returns an error if the job is getting nowhere."""
+        self.steps += activity.steps
+        if activity.wakeups:
             self._background.on_foreground_ran()
-        if lately.all_wakeups:
+        if activity.all_wakeups:
             self.control_plane.manager.programs_ran = True
             self.control_plane.faults.wake()
-        if lately.calls:
-            self._plan_audit()
+        if activity.calls:
+            self._schedule_audit()
         give_up = max(self.control_plane.give_up, self.control_plane.manager.least_give_up)
-        self.standstill.note(end, lately, give_up)
-        if self._watchdog is None:
+        self.standstill.note(now, activity, give_up)
+        # A time limit of the user's own takes the place of both detectors.
+        if self._livelock is None:
             return None
-        complaint = self._watchdog.complaint(lately) or self.standstill.complaint(give_up)
+        complaint = self._livelock.complaint(activity) or self.standstill.complaint(give_up)
         return TimeLimit(complaint) if complaint else None
 
     def _stop_failed_jobs(self) -> bool:
-        """False if no other is left, so that the run itself can end."""
+        """Stops the jobs whose time to abort has come, and returns True.
+
+        If no other foreground job still runs, it returns False instead, and the whole run ends.
+        """
         rank_table = self._rank_table
-        failed = {
-            job for job, time in self._abort_at.items() if time <= self._control_queue.now
-        } - self._stopped
+        now = self._control_queue.now
+        failed = {job for job, time in self._abort_at.items() if time <= now and job not in self._stopped}
         if all(
             rank_table.job_of[xpu] in failed or xpu in rank_table.background for xpu in rank_table.running()
         ):
             return False
-        states = self._states()
+        states = self._rank_states()
         for job in sorted(failed):
             for xpu in rank_table.in_job(job, rank_table.running()):
-                self.control_plane.devices.order(xpu, Hold(True))
-            self._end_the_rest(job, Aborted("the job has failed"), states)
+                self.control_plane.devices.order(xpu, Hold(held=True))
+            self._end_running_ranks(job, Aborted("the job has failed"), states)
         self._stopped |= failed
         return True
 
-    def _hear_reports(self) -> None:
+    def _handle_reports(self) -> None:
         if not self._clock.reports:
             return
         reports = self._clock.reports
         self._clock.reports = []
+        # The order must not depend on which worker sent each. The names of the classes break ties.
         for report in sorted(reports, key=lambda each: (each.time, type(each).__name__, each.address)):
-            self._hear(report)
+            self._on_report(report)
         self.control_plane.shrink_arbiter.review()
 
-    def _hear(self, report: Report) -> None:
-        fabric = self.control_plane
+    def _on_report(self, report: Report) -> None:
+        control_plane = self.control_plane
         if isinstance(report, RankEnded):
-            self._hear_end(report)
+            self._on_rank_ended(report)
         elif isinstance(report, Silent):
-            fabric.manager.on_silence(report.time)
+            control_plane.manager.on_silence(report.time)
         elif isinstance(report, GaveUp):
-            self._hear_give_up(report)
+            self._on_give_up(report)
         elif isinstance(report, HeldBack):
-            self._cycles.hear(report)
-            if report.gave_queue_up and fabric.links.on_watchdog_trip(report.channel):
-                fabric.manager.on_silence(report.time)
+            self._pfc_deadlock.on_held_back(report)
+            if report.gave_queue_up and control_plane.links.on_watchdog_trip(report.channel):
+                control_plane.manager.on_silence(report.time)
         elif isinstance(report, FaultFired):
-            fabric.faults.note_fired(report.fault, report.time)
+            control_plane.faults.note_fired(report.fault, report.time)
         elif isinstance(report, Stepped):
-            fabric.faults.on_step(report.steps, report.time)
+            control_plane.faults.on_step(report.steps, report.time)
         else:
-            fabric.shrink_arbiter.note_ask(report)
+            control_plane.shrink_arbiter.note_ask(report)
 
-    def _hear_give_up(self, report: GaveUp) -> None:
-        fabric = self.control_plane
-        if max(report.address, report.peer) >= fabric.wiring.xpus:
-            fabric.manager.on_silence(report.time)
-            fabric.manager.on_engine_given_up(report.time)
+    def _on_give_up(self, report: GaveUp) -> None:
+        control_plane = self.control_plane
+        wiring = control_plane.wiring
+        if wiring.is_switch(report.address) or wiring.is_switch(report.peer):
+            control_plane.manager.on_silence(report.time)
+            control_plane.manager.on_engine_given_up(report.time)
             return
         self._control_queue.note(EventKind.GAVE_UP, f"nic{report.address} on nic{report.peer}", report.time)
-        self._judge.note_give_up(report.address, report.peer)
-        self._judge.note_dead_links(fabric.links.dead_channels())
-        fabric.shrink_arbiter.note_give_up(report.address, report.peer)
-        self._plan_audit()
+        self._hang_analyzer.note_give_up(report.address, report.peer)
+        self._hang_analyzer.note_dead_links(control_plane.links.dead_channels())
+        control_plane.shrink_arbiter.note_give_up(report.address, report.peer)
+        self._schedule_audit()
 
-    def _hear_end(self, report: RankEnded) -> None:
+    def _on_rank_ended(self, report: RankEnded) -> None:
         job = self._rank_table.job_of[report.address]
         if job in self._stopped:
             return  # A paused xPU hears late that it is to stop.
-        if report.failure and report.failure.is_a(PeerUnreachable) and self._cycles.found:
-            message = "; ".join([report.failure.message, *self._cycles.found])
+        if report.failure and report.failure.is_a(PeerUnreachable) and self._pfc_deadlock.found:
+            message = f"{report.failure.message}; {self._pfc_deadlock.found}"
             report = replace(report, failure=replace(report.failure, message=message))
         self._rank_table.ended[report.address] = report
         if report.failure is None:
             return
-        # These two are seldom one rank's alone: give the others time to meet the error themselves.
-        shared = report.failure.is_a(PeerUnreachable, CollectiveMismatch)
-        time = report.time + _TICK + (2 * self.control_plane.give_up if shared else 0)
-        self._abort_at[job] = min(self._abort_at.get(job, NEVER), time)
-        if not shared:
-            self._unjudged.add(job)
+        abort_at = report.time + _TICK
+        if report.failure.is_a(PeerUnreachable, CollectiveMismatch):
+            # These errors seldom hit one rank alone, so the others get time to meet them too.
+            abort_at += 2 * self.control_plane.give_up
+        else:
+            self._explained.add(job)
+        self._abort_at[job] = min(self._abort_at.get(job, NEVER), abort_at)
 
     @property
-    def _may_be_judged(self) -> bool:
-        return len(self._unjudged) < len(self._rank_table.job_set.jobs)
+    def _needs_hang_analysis(self) -> bool:
+        return len(self._explained) < len(self._rank_table.job_set.jobs)
 
-    def _states_to_judge(self) -> list[RankState]:
-        """A program that is held could not hear its verdict."""
-        deaf = self._unjudged | self._stopped
+    def _states_to_analyse(self) -> list[RankState]:
+        """Leaves out the programs that are held, since no error could be raised in them."""
+        skipped_jobs = self._explained | self._stopped
         job_of = self._rank_table.job_of
         return [
             state
-            for state in self._states()
-            if job_of[state.address] not in deaf and state.address not in self._background.held
+            for state in self._rank_states()
+            if job_of[state.address] not in skipped_jobs and state.address not in self._background.held
         ]
 
-    def _states(self) -> list[RankState]:
+    def _rank_states(self) -> list[RankState]:
         answers = self._clock.ask_all(Inspect(), RankStates)
-        states = sorted(
-            (state for answer in answers for state in answer.states), key=lambda each: each.address
-        )
-        self._judge.note_states(states)
+        states = [state for answer in answers for state in answer.states]
+        states.sort(key=lambda each: each.address)
+        self._hang_analyzer.note_states(states)
         return states
 
-    def _plan_audit(self) -> None:
-        if not self._will_audit:
-            self._will_audit = True
+    def _schedule_audit(self) -> None:
+        if not self._is_audit_scheduled:
+            self._is_audit_scheduled = True
             self._control_queue.at(self._control_queue.now + _AUDIT_DELAY, Phase.AUDIT, self._audit)
 
     def _audit(self) -> None:
-        """Without this a timer, such as that of `wait_for`, would keep a doomed call from hearing why."""
-        self._will_audit = False
-        if self._may_be_judged and not self._rank_table.all_ended:
-            self._deal(
-                self._judge.certain_verdicts(
-                    self._states_to_judge(), self.control_plane.links.dead_channels()
-                )
-            )
+        """Fails the waits that can never end, without waiting for the fabric to drain.
 
-    def _deal_errors(self) -> bool:
+        A program's own timer, such as that of `wait_for`, would otherwise fire first and hide the cause.
+        """
+        self._is_audit_scheduled = False
+        if self._needs_hang_analysis and not self._rank_table.all_ended:
+            states = self._states_to_analyse()
+            dead_channels = self.control_plane.links.dead_channels()
+            self._send_verdicts(self._hang_analyzer.certain_verdicts(states, dead_channels))
+
+    def _fail_hopeless_waits(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
-        if self._rank_table.all_ended or not self._may_be_judged:
+        if self._rank_table.all_ended or not self._needs_hang_analysis:
             return False
-        self._judge.note_dead_links(self.control_plane.links.dead_channels())
-        return self._deal(self._judge.verdicts(self._states_to_judge()))
+        self._hang_analyzer.note_dead_links(self.control_plane.links.dead_channels())
+        return self._send_verdicts(self._hang_analyzer.verdicts(self._states_to_analyse()))
 
-    def _deal(self, verdicts: Verdicts) -> bool:
+    def _send_verdicts(self, verdicts: Verdicts) -> bool:
         for xpu, failures in verdicts.items():
             self.control_plane.devices.order(xpu, FailWaits(failures), _TICK)
         return bool(verdicts)
 
-    def _end_the_rest(self, job: int, cause: FabricError, states: list[RankState]) -> None:
+    def _end_running_ranks(self, job: int, cause: FabricError, states: list[RankState]) -> None:
+        """Ends them from outside, each with the most specific error that is known for it."""
         rank_table = self._rank_table
         ended = set(self._rank_table.ended)
         running = {state.address: state for state in states if state.address not in ended}
-        mismatched = self._judge.mismatches(states)
+        mismatched = self._hang_analyzer.mismatches(states)
         failed = [xpu for xpu, state in running.items() if state.unnoticed]
         failed += [
             xpu for xpu, end in rank_table.ended.items() if end.failure and xpu not in rank_table.excused
@@ -306,18 +338,21 @@ class Coordinator:
                 failure = Failure.of(type(cause)(f"{cause}{doing}"))
             rank_table.end(xpu, time, failure)
 
-    def _lose_worker(self, lost: WorkerFailed) -> None:
+    def _on_worker_failed(self, failed: WorkerFailed) -> None:
+        """The run cannot go on. The rank that is to blame gets the error, and the others are aborted."""
         rank_table = self._rank_table
+        jobs = rank_table.job_set.jobs
         for report in self._clock.reports:
             if isinstance(report, RankEnded):
-                self._hear_end(report)
+                self._on_rank_ended(report)
         for xpu in rank_table.running() or rank_table.last_holders():
-            jobs = rank_table.job_set.jobs
+            # Ranks repeat from job to job. Of several jobs, only one with a user's code can stall a worker.
             is_suspect = len(jobs) == 1 or jobs[rank_table.job_of[xpu]].program.runs_user_code
-            is_cause = lost.rank is None or (lost.rank == rank_table.rank_of[xpu] and is_suspect)
-            rank_table.end(
-                xpu, self._control_queue.now, lost.failure if is_cause else _stopped_by([lost.rank or 0])
-            )
+            if failed.rank is None or (failed.rank == rank_table.rank_of[xpu] and is_suspect):
+                failure = failed.failure
+            else:
+                failure = _stopped_by([failed.rank])
+            rank_table.end(xpu, self._control_queue.now, failure)
 
 
 def _stopped_by(ranks: list[int]) -> Failure:

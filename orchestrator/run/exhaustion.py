@@ -24,25 +24,26 @@ def is_exhaustion(error: BaseException) -> bool:
     if isinstance(error, FabricError):
         # A worker that crashes sends its traceback, whose last line names the exception.
         kind = str(error).rstrip().rpartition("\n")[2].partition(":")[0]
-        return kind.endswith(tuple(each.__name__ for each in _signs()))
-    return isinstance(error, _signs())
+        return kind.endswith(tuple(each.__name__ for each in _out_of_memory_errors()))
+    return isinstance(error, _out_of_memory_errors())
 
 
 @contextlib.contextmanager
 def reserving_memory() -> Iterator[None]:
+    """Holds some address space back. It is freed on the way out, which leaves room to report an error."""
     with mmap.mmap(-1, RESERVE_BYTES):
         yield
 
 
 def require_no_exhaustion(outcome: Outcome, job_set: JobSet, *, replays_deaths: bool) -> None:
-    """A rank that met the end of the memory says nothing about the fabric, so its run has no result."""
+    """Raises if a rank ran out of memory. That says nothing about the fabric, so the run has no result."""
     has_limit = _address_space_limit() is not None
     # With no limit, only a request that no machine could grant fails, and that is the program's own mistake.
     if outcome.result.ok or (job_set.runs_user_code and not has_limit):
         return
-    if any(failure.is_a(*_signs()) for failure in outcome.failures.values()):
+    if any(failure.is_a(*_out_of_memory_errors()) for failure in outcome.failures.values()):
         raise out_of_memory()
-    # A worker that finds no memory for its last words dies without them, and compiled libraries just crash.
+    # A worker may have no memory left to report the error with, and a compiled library simply crashes.
     crashes = [death.how for death in outcome.deaths if not death.how.endswith("SIGKILL")]
     if crashes and not replays_deaths and _has_a_worker_neared_the_limit():
         raise out_of_memory(f"{crashes[0]}, most likely since it ran out of memory")
@@ -55,7 +56,7 @@ def _has_a_worker_neared_the_limit() -> bool:
     return limit is not None and largest_resident > limit / 2
 
 
-def _signs() -> tuple[type[Exception], ...]:
+def _out_of_memory_errors() -> tuple[type[Exception], ...]:
     """Under a limit, Python turns some failed allocations into a SystemError."""
     return (MemoryError,) if _address_space_limit() is None else (MemoryError, SystemError)
 

@@ -1,4 +1,4 @@
-"""What befell the fabric in a run, and what was done about it, as it stands in the result."""
+"""The parts of a result that tell of faults: which fired, what they hit, and the timeline."""
 
 from __future__ import annotations
 

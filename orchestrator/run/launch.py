@@ -1,4 +1,4 @@
-"""One run from start to finish: check everything, launch, conduct, clean up."""
+"""One run from start to finish: checks the input, launches the workers, runs the jobs and cleans up."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from fabriclab.runtime.gc_tuning import collecting_rarely
 
 AUTO = "auto"
 
-# Hears the virtual time and the steps that all ranks together have ended. It may raise to stop the run.
+# It gets the virtual time, and the steps that all ranks together have ended. It may raise to stop the run.
 Observer = Callable[[int, int], None]
 
 
@@ -56,7 +56,7 @@ class RunOptions:
 
 
 class Run:
-    """Making one checks all input, and launches nothing."""
+    """The constructor checks all input, and launches nothing."""
 
     def __init__(self, topology: Topology, job_set: JobSet, options: RunOptions, spell: Spelling) -> None:
         self.topology = topology
@@ -64,7 +64,8 @@ class Run:
         self.options = options
         self.spell = spell
         with option(spell("verbose")):
-            self._verbosity = whole_number(int(options.verbosity is True) or options.verbosity or 0, 0, 100)
+            verbosity = 1 if options.verbosity is True else options.verbosity
+            self._verbosity = whole_number(verbosity or 0, 0, 100)
         with option(spell("seed")):
             self.seed = whole_number(0 if options.seed is None else options.seed, 0, 2**64 - 1)
         with option(spell("workers")):
@@ -77,11 +78,10 @@ class Run:
         with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else _positive_time(options.time_limit)
         with option(spell("stall_limit")):
-            # PyTorch's own patience with NCCL.
-            usual = "10min" if job_set.runs_scripts else "30s"
-            self.stall_seconds = (
-                _positive_time(usual if options.stall_limit is None else options.stall_limit) / SECOND
-            )
+            # Ten minutes is PyTorch's default timeout for NCCL.
+            default = "10min" if job_set.runs_scripts else "30s"
+            stall_limit = default if options.stall_limit is None else options.stall_limit
+            self.stall_seconds = _positive_time(stall_limit) / SECOND
         with option(spell("capture")):
             self.captured = channels_to_capture(topology, options.capture or ())
         for job in job_set.jobs:
@@ -99,20 +99,22 @@ class Run:
     ) -> Outcome:
         """Launches workers for this run alone. `deaths` are those of an earlier run, to be replayed."""
         started = time.perf_counter()
-        progress = (0, 0)
+        now = 0
+        steps = 0
 
         def on_round(coordinator: Coordinator) -> None:
-            nonlocal progress
-            progress = coordinator.control_plane.control_queue.now, coordinator.steps
-            observe(*progress)
+            nonlocal now, steps
+            now = coordinator.control_plane.control_queue.now
+            steps = coordinator.steps
+            observe(now, steps)
             if capture:
-                capture.write_before(progress[0])
+                capture.write_before(now)
 
         try:
             with (
                 collecting_rarely(),
                 on_this_machine(self.job_set, self.stall_seconds) as job_set,
-                self._pool(lambda: observe(*progress)) as pool,
+                self._pool(on_idle=lambda: observe(now, steps)) as pool,
                 reserving_memory(),
             ):
                 outcome = self.execute_on(
@@ -139,25 +141,39 @@ class Run:
         capture: Capture | None = None,
         job_set: JobSet | None = None,
     ) -> Outcome:
-        """On workers that are up. `on_round` is called whenever they all stand at the same time."""
+        """Runs on workers that are up. `on_round` is called whenever they all stand at the same time."""
         started = time.perf_counter()
         reserved, tenancy = reserve(self.topology, self.job_set)
         blueprint = Blueprint(reserved, self.seed, self.job_set)
         blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
-        layout = Layout(groups, blueprint, job_set or self.job_set, self._verbosity, keep_logs, standing)
-        fabric = ControlPlane(pool, layout, self.topology, blueprint, self.job_set, deaths)
+        layout = Layout(
+            groups,
+            blueprint,
+            job_set or self.job_set,
+            verbosity=self._verbosity,
+            keep_logs=keep_logs,
+            standing=standing,
+        )
+        control_plane = ControlPlane(
+            pool, layout, topology=self.topology, blueprint=blueprint, job_set=self.job_set, deaths=deaths
+        )
         if capture:
-            fabric.clock.on_tapped = capture.add
+            control_plane.clock.on_tapped = capture.add
             for setup in layout.setups:
                 setup.tapped = self.captured
-        coordinator = Coordinator(fabric, self._time_limit)
+        coordinator = Coordinator(control_plane, self._time_limit)
         coordinator.run(partial(on_round, coordinator))
         outcome = conclude(
-            coordinator, self.topology, self.job_set, self.seed, self.processes, time.perf_counter() - started
+            coordinator,
+            self.topology,
+            self.job_set,
+            seed=self.seed,
+            processes=self.processes,
+            wall_seconds=time.perf_counter() - started,
         )
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
-        outcome.originals = {fabric.rank_table.place_of(xpu): error for xpu, error in raised.items()}
+        outcome.originals = {control_plane.rank_table.place_of(xpu): error for xpu, error in raised.items()}
         return outcome
 
     @contextlib.contextmanager
@@ -173,8 +189,8 @@ class Run:
         names = worker_names(self.topology.wiring, place(self.topology.wiring, self.processes))
         complain = partial(print, "warning:", file=sys.stderr)
         with contextlib.closing(LocalWorkers(names)) as workers:
-            slow = {name for job in self.job_set.jobs for name in job.program.slow_imports()}
-            workers.open(sorted(slow), complain)
+            preload = {name for job in self.job_set.jobs for name in job.program.slow_imports()}
+            workers.open(sorted(preload), complain)
             pool = WorkerProcesses(workers, names, self.stall_seconds, complain)
             pool.on_idle = on_idle
             pool.start(range(len(names)))

@@ -1,12 +1,16 @@
-"""Ends a job that only polls, when no time limit was given. It counts events, so it repeats exactly."""
+"""Ends a job that only polls, when no time limit was given.
+
+Such a job never lets the fabric drain, so it is never seen to hang. The detector counts events and not
+seconds of wall time, so it fires at the same point in every run.
+"""
 
 from __future__ import annotations
 
 from fabriclab.model.counters import Activity
 
-# Events in which ranks only sleep, or read what they have read before.
+# So many events may pass in which ranks only sleep, or read what they have read before.
 POLLING_BUDGET = 100_000
-# Events in which they also send each other small messages, but never a new one.
+# So many may pass in which they also send each other small messages, but never a new one.
 REPEATING_BUDGET = 400_000
 # Below this many wake-ups of programs, the events are the fabric's own work, and that ends by itself.
 _LEAST_WAKEUPS = 2_000
@@ -17,17 +21,21 @@ class LivelockDetector:
         self._since_news = Activity()
         self._since_exchange = Activity()
 
-    def complaint(self, lately: Activity) -> str | None:
-        for stretch, progressed, budget in (
-            (self._since_exchange, lately.news or lately.exchanges, POLLING_BUDGET),
-            (self._since_news, lately.news, REPEATING_BUDGET),
-        ):
-            stretch.add(lately)
-            if progressed:
-                stretch.take()
-            elif stretch.events > budget and stretch.wakeups > _LEAST_WAKEUPS:
-                return (
-                    f"no progress in {budget:,} events (no step, and no rank got new data); "
-                    "if the job is right, call xpu.step() in its loop or give it a --time-limit"
-                )
+    def complaint(self, activity: Activity) -> str | None:
+        """Takes in one tick's activity, and gives the error's message once a budget is spent."""
+        self._since_exchange.add(activity)
+        self._since_news.add(activity)
+        if activity.news or activity.exchanges:
+            self._since_exchange.take()
+        if activity.news:
+            self._since_news.take()
+        return _overrun(self._since_exchange, POLLING_BUDGET) or _overrun(self._since_news, REPEATING_BUDGET)
+
+
+def _overrun(without_progress: Activity, budget: int) -> str | None:
+    if without_progress.events <= budget or without_progress.wakeups <= _LEAST_WAKEUPS:
         return None
+    return (
+        f"no progress in {budget:,} events (no step, and no rank got new data); "
+        "if the job is right, call xpu.step() in its loop or give it a --time-limit"
+    )

@@ -20,41 +20,41 @@ from fabriclab.orchestrator.results.observation import (
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.loading.load import Topology
 
+# An operator sees what a fault does, but not these events, with which it begins and ends.
 INJECTED = (EventKind.FAULT, EventKind.OVER)
 _STEPS_KEPT = 200
 
 
-def observe(fabric: ControlPlane, living: list[DeviceSummary], time: int) -> Observation:
-    lives = [_life(each, has_died=True) for each in fabric.devices.final_summaries] + [
-        _life(each) for each in living
-    ]
-    wiring = fabric.wiring
-    events = sorted(fabric.control_queue.timeline, key=lambda each: each.time)
+def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int) -> Observation:
+    wiring = control_plane.wiring
+    lives = [_life(each, has_died=True) for each in control_plane.devices.final_summaries]
+    lives += [_life(each, has_died=False) for each in living]
+    events = sorted(control_plane.control_queue.timeline, key=lambda each: each.time)
     return Observation(
         version=VERSION,
-        plan=plan_of(fabric.topology, fabric.plan),
-        job=describe_run(fabric.rank_table.job_set, fabric.topology),
+        plan=plan_of(control_plane.topology, control_plane.plan),
+        job=describe_run(control_plane.rank_table.job_set, control_plane.topology),
         time=time,
         lives=sorted(lives, key=lambda each: each.name),
-        absent=[wiring.device_name(number) for number in sorted(fabric.devices.dead)],
+        absent=[wiring.device_name(number) for number in sorted(control_plane.devices.dead)],
         news=[
-            News(each.time, str(each.kind), each.what, each.where)
+            News(time=each.time, event=str(each.kind), what=each.what, where=each.where)
             for each in events
             if each.kind not in INJECTED
         ],
-        members=list(map(wiring.device_name, fabric.rank_table.rank_of)),
+        members=[wiring.device_name(xpu) for xpu in control_plane.rank_table.rank_of],
     )
 
 
-def _life(summary: DeviceSummary, has_died: bool = False) -> Life:
+def _life(summary: DeviceSummary, *, has_died: bool) -> Life:
     steps = [span for span in summary.steps[:_STEPS_KEPT] if span]
-    return Life(summary.name, summary.counters, summary.reading, has_died, steps)
+    return Life(summary.name, summary.counters, summary.reading, has_died=has_died, steps=steps)
 
 
 def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
     wiring = topology.wiring
     transport = fabric.transport
-    names = [each.name for each in topology.keys.qos.classes]
+    class_names = {number: each.name for number, each in enumerate(topology.keys.qos.classes)}
     return Plan(
         name=topology.name,
         shape=topology.keys.shape.kind,
@@ -62,7 +62,7 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
         switches={wiring.names[address]: each.buffer for address, each in topology.switches.items()},
         cables=[_cable(topology, cable) for cable in range(wiring.cables)],
         classes=[
-            QosClass((names[number:] and names[number]) or f"class {number}", each.priority)
+            QosClass(class_names.get(number) or f"class {number}", each.priority)
             for number, each in enumerate(fabric.classes)
         ],
         round_trip=transport.rtt_ps,
@@ -77,10 +77,10 @@ def _cable(topology: Topology, cable: int) -> Cable:
     there, back = topology.links_of(cable)
     first, second = wiring.ends(cable)
     return Cable(
-        wiring.cable_name(cable),
-        (wiring.names[first], wiring.names[second]),
-        (there.rate, back.rate),
-        (there.flight, back.flight),
-        wiring.roles.get(cable),
-        cable not in topology.survey.shut,
+        name=wiring.cable_name(cable),
+        ends=(wiring.names[first], wiring.names[second]),
+        rates=(there.rate, back.rate),
+        delays=(there.flight, back.flight),
+        role=wiring.roles.get(cable),
+        in_service=cable not in topology.survey.shut,
     )

@@ -42,14 +42,16 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.runtime.protocol import LogLine
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Outcome:
+    """A run's result, with all else that drills, run folders and clusters need to know of it."""
+
     result: Result
-    # By place in the result's ranks, leaving aside those that the others went on without.
+    # By index in the result's ranks. Killed ranks that a shrink has left out do not count as failures.
     failures: dict[int, Failure]
     # For each fault that fired, how long the job took to recover; None if it did not.
     recoveries: list[int | None]
-    # Those of killed devices included.
+    # A device has a summary for each of its lives, so those that were killed are included.
     devices: list[DeviceSummary]
     # What devices still held once the fabric was quiet.
     leaks: list[str]
@@ -67,7 +69,7 @@ class Outcome:
     originals: dict[int, BaseException] = field(default_factory=dict)
 
     def _first_failed_rank(self) -> int:
-        """The lowest that failed by itself, not because it was killed or another failed."""
+        """The lowest rank that failed by itself, and not because it was killed or another failed."""
         records = self.result.ranks
         return min(
             self.failures,
@@ -91,9 +93,8 @@ class Outcome:
         if original is not None:
             # With the program's own frames, a post-mortem debugger opens inside it.
             error.add_note(where)
-            error.__cause__ = original.__cause__ or (
-                original if isinstance(original, BaseExceptionGroup) else None
-            )
+            group = original if isinstance(original, BaseExceptionGroup) else None
+            error.__cause__ = original.__cause__ or group
             return error.with_traceback(original.__traceback__)
         error.add_note(f"{where}\n{failure.traceback}".rstrip())
         return error
@@ -101,76 +102,81 @@ class Outcome:
 
 def _is_for_the_caller(error: BaseException) -> bool:
     """Quitting a debugger, and pytest's `skip`, `fail` and `exit`, mean something only as themselves."""
-    return type(error).__module__ in ("bdb", "_pytest.outcomes") or type(error).__name__ in (
-        "Skipped",
-        "Failed",
-    )
+    kind = type(error)
+    return kind.__module__ in ("bdb", "_pytest.outcomes") or kind.__name__ in ("Skipped", "Failed")
 
 
 def conclude(
-    run: Coordinator, topology: Topology, job_set: JobSet, seed: int, processes: int, wall: float
+    coordinator: Coordinator,
+    topology: Topology,
+    job_set: JobSet,
+    *,
+    seed: int,
+    processes: int,
+    wall_seconds: float,
 ) -> Outcome:
-    fabric = run.control_plane
-    rank_table = run.control_plane.rank_table
+    control_plane = coordinator.control_plane
+    rank_table = control_plane.rank_table
     ends = [rank_table.ended[xpu] for xpu in rank_table.last_holders()]
-    living = sorted(run.summaries or [], key=lambda summary: summary.name)
-    # Stable, so a device's incarnations stay in order.
-    summaries = (
-        sorted(fabric.devices.final_summaries + living, key=lambda each: each.name)
-        if run.summaries is not None
-        else []
-    )
+    living = sorted(coordinator.summaries or [], key=lambda summary: summary.name)
+    summaries = []
+    if coordinator.summaries is not None:
+        # The sort is stable, so the lives of one device stay in order.
+        summaries = sorted(control_plane.devices.final_summaries + living, key=lambda each: each.name)
     time = max(end.time for end in ends if end.address not in rank_table.background)
     steps = steps_of([each for each in job_set.jobs if not each.background], summaries)
     ranks = [
-        _rank_record(rank_table.rank_of[end.address], end, end.address in rank_table.killed) for end in ends
+        _rank_record(rank_table.rank_of[end.address], end, killed=end.address in rank_table.killed)
+        for end in ends
     ]
     failures = {
         place: end.failure
         for place, end in enumerate(ends)
         if end.failure and end.address not in rank_table.excused
     }
-    faults, warnings, firings = fault_records(fabric, topology, time)
+    faults, warnings, firings = fault_records(control_plane, topology, time)
     if not failures:
         warnings += unused_controller(topology, summaries)
     jobs = []
     flows = []
     untrained = []
     for job, places in zip(job_set.jobs, rank_table.places, strict=True):
-        own = ranks[places.start : places.stop]
-        returned = {place - places.start for place in places if ends[place].address not in rank_table.stopped}
+        own_ranks = ranks[places.start : places.stop]
+        own_ends = ends[places.start : places.stop]
+        returned = {rank for rank, end in enumerate(own_ends) if end.address not in rank_table.stopped}
         ok: bool | None = failures.keys().isdisjoint(places)
-        if ok and (job.background or run.cancelled) and not was_checked(job, returned, summaries):
+        if ok and (job.background or coordinator.cancelled) and not was_checked(job, returned, summaries):
             ok = None
             warnings.append(_unchecked_warning(job, time))
-        if ok and crossed_nothing(job, ends[places.start : places.stop]):
+        if ok and crossed_nothing(job, own_ends):
             ok = None
             warnings.append(f"nothing of '{job.name}' crossed the fabric: none of its ranks called another")
-        if trained_nothing(job, ends[places.start : places.stop]):
+        if trained_nothing(job, own_ends):
             untrained.append(job.name)
-        jobs.append(job_record(job, fabric.tenancy.key(job.xpus[0]), own, ok, summaries))
-        own_flows = take_flow_records(job.program, own)
+        partition_key = control_plane.tenancy.key(job.xpus[0])
+        jobs.append(job_record(job, own_ranks, summaries, ok=ok, partition_key=partition_key))
+        own_flows = take_flow_records(job.program, own_ranks)
         flows += own_flows
         if job_set.is_job_file:
-            for record in (*own, *own_flows):
+            for record in (*own_ranks, *own_flows):
                 record["job"] = job.name
     paces = [
         pace_of(job, record, summaries)
         for job, record in zip(job_set.jobs, jobs, strict=True)
         if firings and not job.background
     ]
-    events = [event for event in fabric.control_queue.timeline if event.time <= time]
-    recovered = recoveries_from(firings, events, paces, [end for _, end in steps])
+    events = [event for event in control_plane.control_queue.timeline if event.time <= time]
+    recovered = recoveries_from(firings, events, paces, [step.end for step in steps])
     step_ends = {end for pace in paces for _, end in pace.steps}
     result = Result(
         version=VERSION,
         ok=not failures,
         seed=seed,
-        digest=None if run.summaries is None else _digest(living, ends),
+        digest=None if coordinator.summaries is None else _digest(living, ends),
         time_us=time / US,
-        wall_s=round(wall, 3),
+        wall_s=round(wall_seconds, 3),
         processes=processes,
-        steps_us=[duration / US for duration, _ in steps],
+        steps_us=[step.duration / US for step in steps],
         ranks=ranks,
         jobs=jobs,
         flows=flows,
@@ -181,28 +187,32 @@ def conclude(
         warnings=warnings,
         burst=topology.keys.transport.burst,
     )
-    recoveries = [None if each.ended is None else each.ended - each.fired for each in recovered]
-    leaks = [
-        f"{each.name} holds {n} {what}"
-        for each in living
-        for what, n in each.held.items()
-        if n and run.drained
-    ]
-    logs = sorted(fabric.clock.logs, key=lambda line: line[:2])
-    observation = observe(fabric, living, time)
     return Outcome(
-        result,
-        failures,
-        recoveries,
-        summaries,
-        leaks,
-        fabric.crash_log.log,
-        logs,
-        observation,
-        struck_in(fabric),
-        run.standstill.longest,
-        untrained,
+        result=result,
+        failures=failures,
+        recoveries=[None if each.ended is None else each.ended - each.fired for each in recovered],
+        devices=summaries,
+        leaks=_leaks(living) if coordinator.drained else [],
+        deaths=control_plane.crash_log.log,
+        logs=sorted(control_plane.clock.logs, key=_time_and_device),
+        observation=observe(control_plane, living, time),
+        struck=struck_in(control_plane),
+        standstill=coordinator.standstill.longest,
+        untrained=untrained,
     )
+
+
+def _leaks(summaries: list[DeviceSummary]) -> list[str]:
+    return [
+        f"{summary.name} holds {count} {what}"
+        for summary in summaries
+        for what, count in summary.held.items()
+        if count
+    ]
+
+
+def _time_and_device(line: LogLine) -> tuple[int, str]:
+    return line[:2]
 
 
 def _unchecked_warning(job: Job, time: int) -> str:
@@ -214,21 +224,23 @@ def _unchecked_warning(job: Job, time: int) -> str:
     )
 
 
-def _rank_record(rank: int, end: RankEnded, killed: bool) -> RankRecord:
+def _rank_record(rank: int, end: RankEnded, *, killed: bool) -> RankRecord:
     error = None
     if failure := end.failure:
         details = {"ranks": list(failure.ranks), "traceback": failure.traceback}
         error = ErrorRecord(type=failure.kind, message=failure.message)
         error |= {key: value for key, value in details.items() if value}
-    return RankRecord(
+    record = RankRecord(
         rank=rank,
         device=f"xpu{end.address}",
         ok=error is None,
         time_us=end.time / US,
         result=values.unpack(end.value),
         error=error,
-        **({"killed": True} if killed else {}),
     )
+    if killed:
+        record["killed"] = True
+    return record
 
 
 def _algorithms(summaries: list[DeviceSummary]) -> dict[str, list[str]]:

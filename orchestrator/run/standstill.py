@@ -2,7 +2,7 @@
 
 A connection gives up by itself when its path is broken. This is the second line of defence, and it trusts
 nothing that the transport concludes. It ends a job whose data can never move, as behind a background job of a
-higher priority that never lets up, and it lets the judge of a campaign see a livelock.
+higher priority that never lets up, and it lets a drill's invariants see a livelock.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ from __future__ import annotations
 from fabriclab.core.units import MS, format_time
 from fabriclab.model.counters import Activity
 
-# A run without a time limit fails after this many times `transport.give_up`, and no sooner than this.
+# A run without a time limit fails once a standstill is this many times `transport.give_up`, and this long.
 _GIVE_UPS_TO_FAIL = 8
 _LEAST_TIME_TO_FAIL = 80 * MS
-# A longer gap between two tries is a pause of the sender, in which nothing was tried.
+# The gap between two retries counts for at most this fraction of `transport.give_up`. If it is longer, the
+# sender was paused and tried nothing.
 _TRIES_IN_A_GIVE_UP = 4
 
 
@@ -24,11 +25,11 @@ class Standstill:
         self._length = 0
         self._tried_at: int | None = None
 
-    def note(self, now: int, lately: Activity, give_up: int) -> None:
-        if lately.deliveries:
+    def note(self, now: int, activity: Activity, give_up: int) -> None:
+        if activity.deliveries:
             self._length = 0
             self._tried_at = None
-        elif lately.retries:
+        elif activity.retries:
             if self._tried_at is not None:
                 self._length += min(now - self._tried_at, give_up // _TRIES_IN_A_GIVE_UP)
             self._tried_at = now

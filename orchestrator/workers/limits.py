@@ -29,38 +29,39 @@ _SPARE_FILES = 64
 
 def require_room(wiring: Wiring, demand: MemoryDemand | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
-    pack = f"pack the devices into fewer processes with {workers_option} 2"
+    remedy = f"pack the devices into fewer processes with {workers_option} 2"
     require_small_tables(wiring)
-    _require_memory(wiring, demand or MemoryDemand(0, 0, 0, frozenset()), processes, pack)
+    demand = demand or MemoryDemand(tensors=0, traffic=0, scripts=0, xpus=frozenset())
+    _require_memory(wiring, demand, processes, remedy)
     if processes:
-        _require_files(processes, pack)
-        _require_threads(processes, pack)
+        _require_files(processes, remedy)
+        _require_threads(processes, remedy)
 
 
-def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, pack: str) -> None:
+def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, use_fewer_processes: str) -> None:
     of_devices = {
         "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
         "use a smaller size or fewer ranks": demand.tensors,
         "most is for connections and their messages, so use fewer ranks or flows": demand.traffic,
     }
     needs = of_devices | {
-        pack: processes * _BYTES_PER_WORKER,
+        use_fewer_processes: processes * _BYTES_PER_WORKER,
         "each rank of a script loads PyTorch, so use fewer with --ranks": demand.scripts,
     }
     # A container has its limit under cgroup v2 or v1.
     limits = _cgroup_limits("memory.max", "memory/memory.limit_in_bytes")
-    _require_bytes(needs, min([psutil.virtual_memory().available, *limits]), "")
+    _require_bytes(needs, min([psutil.virtual_memory().available, *limits]), where="")
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         share = _largest_share(wiring, demand.xpus, processes)
         set_aside = _ADDRESS_SPACE_PER_WORKER if processes else RESERVE_BYTES
         left = address_space - psutil.Process().memory_info().vms - set_aside
         in_one_process = {remedy: round(share * size) for remedy, size in of_devices.items()}
-        _require_bytes(in_one_process, max(0, left), " in one process")
+        _require_bytes(in_one_process, max(0, left), where=" in one process")
 
 
 def _require_bytes(needs: dict[str, int], available: int, where: str) -> None:
-    """`needs` are by their remedies."""
+    """`needs` has the bytes that each remedy could save. The error names the remedy that saves most."""
     if (needed := sum(needs.values())) > available:
         raise ConfigError(
             f"this run needs about {format_size(needed)} of memory{where}, and {format_size(available)} is "
@@ -69,7 +70,10 @@ def _require_bytes(needs: dict[str, int], available: int, where: str) -> None:
 
 
 def _largest_share(wiring: Wiring, xpus: frozenset[int], processes: int) -> float:
-    """Of the ranks, in any one process. Workers are balanced by their ports, so it may be most of them."""
+    """The largest share of the ranks that any one process has.
+
+    Workers are balanced by their ports and not by their ranks, so one may have most of them.
+    """
     if not processes:
         return 1
     if not xpus:
@@ -77,7 +81,7 @@ def _largest_share(wiring: Wiring, xpus: frozenset[int], processes: int) -> floa
     return max(len(xpus.intersection(devices)) for devices in place(wiring, processes)) / len(xpus)
 
 
-def _require_files(processes: int, mend: str) -> None:
+def _require_files(processes: int, remedy: str) -> None:
     # The orchestrator has a connection to and from every worker, and no worker has more.
     needed = 2 * processes + _SPARE_FILES + psutil.Process().num_fds()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -88,11 +92,11 @@ def _require_files(processes: int, mend: str) -> None:
     except (ValueError, OSError):
         raise ConfigError(
             f"{processes} processes need {needed} open files, and the limit is {hard}; "
-            f"raise it with 'ulimit -n', or {mend}"
+            f"raise it with 'ulimit -n', or {remedy}"
         ) from None
 
 
-def _require_threads(processes: int, mend: str) -> None:
+def _require_threads(processes: int, remedy: str) -> None:
     limits = _cgroup_limits("pids.max", "pids/pids.max")
     per_user = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     if per_user != resource.RLIM_INFINITY and os.geteuid():
@@ -100,7 +104,7 @@ def _require_threads(processes: int, mend: str) -> None:
     needed = (processes + 2) * _THREADS_PER_WORKER
     if needed > min(limits, default=needed):
         raise ConfigError(
-            f"{processes} processes need {needed} threads, and the limit is {min(limits)}; {mend}"
+            f"{processes} processes need {needed} threads, and the limit is {min(limits)}; {remedy}"
         )
 
 

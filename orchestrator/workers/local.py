@@ -26,7 +26,7 @@ _SECONDS_TO_CLEAN_UP = 20
 
 
 class LocalWorkers:
-    """It launches nothing until `open`, so that `close` can follow at any point."""
+    """Nothing is launched until `open`, so `close` is safe at any point."""
 
     message_socket: MessageSocket
     needs_polling = False
@@ -56,10 +56,10 @@ class LocalWorkers:
             start_new_session=True,
         )
         self._launchers_end.close()
-        self._tell(workers=len(self._names), preload=preload, sys_path=list(map(str, sys.path)))
+        self._send(workers=len(self._names), preload=preload, sys_path=list(map(str, sys.path)))
         while self._folder is None:
-            for news in self._hear(0):
-                self._folder = RunDir(news["folder"])
+            for message in self._receive(0):
+                self._folder = RunDir(message["folder"])
         self.message_socket = MessageSocket.local(
             self._zmq, LOCAL_ORCHESTRATOR, self._folder.control_address, complain
         )
@@ -67,35 +67,35 @@ class LocalWorkers:
 
     def start(self, lives: Mapping[int, int]) -> None:
         self._lives |= lives
-        self._tell(
+        self._send(
             start=[(worker, life, f"fabriclab {self._names[worker]}") for worker, life in lives.items()]
         )
 
     def kill(self, worker: int) -> None:
-        self._tell(kill=[worker])
+        self._send(kill=[worker])
 
-    def news(self) -> list[Died]:
+    def take_deaths(self) -> list[Died]:
         deaths = []
-        for news in self._hear(socket.MSG_DONTWAIT):
-            if "started" in news:
+        for message in self._receive(socket.MSG_DONTWAIT):
+            if "started" in message:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    self._workers[news["started"]] = psutil.Process(news["pid"])
+                    self._workers[message["started"]] = psutil.Process(message["pid"])
                 continue
-            worker = news["died"]
-            status = news["status"]
+            worker = message["died"]
+            status = message["status"]
             self._workers.pop(worker, None)
             if self._folder and worker in self._lives:
                 self._folder.remove_socket(self._lives.pop(worker))
             how = self._stalled.pop(worker, None) or how_it_ended(status)
-            deaths.append(Died(worker, how, status in (-signal.SIGKILL, -signal.SIGTERM)))
+            deaths.append(Died(worker, how, from_outside=status in (-signal.SIGKILL, -signal.SIGTERM)))
         return deaths
 
     def watch(self, late: Collection[int], polls: int, limit: float) -> Collection[int]:
         assert self._board
         if polls == 1:
-            self._watch = StallWatch(self._board, self._workers, limit)
-        suspects = self._watch.suspects(late)
-        for worker in filter(self._watch.idle_for_too_long, suspects):
+            self._stall_watch = StallWatch(self._board, self._workers, limit)
+        suspects = self._stall_watch.suspects(late)
+        for worker in filter(self._stall_watch.idle_for_too_long, suspects):
             self._stalled[worker] = f"has done nothing for {limit:g} s of wall time"
             self.kill(worker)
         return suspects
@@ -103,11 +103,11 @@ class LocalWorkers:
     def host_of(self, worker: int) -> str | None:
         return socket.gethostname()
 
-    def _tell(self, **order: object) -> None:
+    def _send(self, **order: object) -> None:
         with contextlib.suppress(ConnectionError):
             self._channel.sendall(json.dumps(order).encode() + b"\n")
 
-    def _hear(self, flags: int) -> list[dict[str, Any]]:
+    def _receive(self, flags: int) -> list[dict[str, Any]]:
         try:
             data = self._channel.recv(65536, flags)
         except BlockingIOError:

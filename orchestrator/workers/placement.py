@@ -13,7 +13,7 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.runtime.protocol import Setup
 
-# What a port costs, against the rest of an xPU and its NIC.
+# The work of emulating one port, and that of the rest of a node or a switch, in the same unit.
 _PORT_WEIGHT = 4
 _NODE_WEIGHT = 1
 # Below these, starting workers and granting them time cost more than a second core saves.
@@ -26,7 +26,10 @@ def usable_cores() -> int:
 
 
 def fastest_workers(topology: Topology, job_set: JobSet) -> int:
-    """0 for the caller's own process, which is also the only safe guess for a user's code."""
+    """The number of workers for `--workers auto`.
+
+    0 stands for the caller's own process, which is also the only safe guess for a user's code.
+    """
     transport = topology.keys.transport
     job = job_set.lone_job
     if job is None or job_set.runs_user_code:
@@ -44,35 +47,42 @@ def place(wiring: Wiring, workers: int) -> list[list[int]]:
     if workers < len(addresses):
         addresses.sort(key=partial(_place_in_line, wiring))
     units = [list(wiring.devices_at(address)) for address in addresses]
-    weights = [
-        _PORT_WEIGHT * sum(map(len, wiring.neighbours[each].values())) + _NODE_WEIGHT for each in addresses
-    ]
+    weights = [_weight(wiring, address) for address in addresses]
     if workers > len(units):
         units = [[device] for unit in units for device in unit]
         weights = [1] * len(units)
     edges = _even_cuts(weights, max(1, min(workers, len(units))))
-    return [[device for unit in units[a:b] for device in unit] for a, b in itertools.pairwise(edges)]
+    return [
+        [device for unit in units[start:end] for device in unit] for start, end in itertools.pairwise(edges)
+    ]
+
+
+def _weight(wiring: Wiring, address: int) -> int:
+    ports = sum(map(len, wiring.neighbours[address].values()))
+    return _PORT_WEIGHT * ports + _NODE_WEIGHT
 
 
 def _place_in_line(wiring: Wiring, address: int) -> tuple[int, int]:
     """A switch follows the last of its NICs, so that a cut in the line cuts few cables."""
     if wiring.is_nic(address):
         return address, address
-    return max(
-        (far for far in wiring.neighbours[address] if wiring.is_nic(far)), default=wiring.xpus
-    ), address
+    nics = [far for far in wiring.neighbours[address] if wiring.is_nic(far)]
+    after_all_nics = wiring.xpus
+    return max(nics, default=after_all_nics), address
 
 
 def _even_cuts(weights: list[int], parts: int) -> list[int]:
     """The edges of that many stretches of about equal weight, none of them empty."""
     sums = [0, *itertools.accumulate(weights)]
     edges = [0]
-    for left in range(parts, 1, -1):
+    for parts_left in range(parts, 1, -1):
         start = edges[-1]
-        aim = sums[start] + (sums[-1] - sums[start]) / left
+        aim = sums[start] + (sums[-1] - sums[start]) / parts_left
         edge = bisect.bisect_left(sums, aim)
-        edge -= aim - sums[edge - 1] < sums[edge] - aim
-        edges.append(min(max(edge, start + 1), len(weights) - left + 1))
+        is_previous_nearer = aim - sums[edge - 1] < sums[edge] - aim
+        if is_previous_nearer:
+            edge -= 1
+        edges.append(min(max(edge, start + 1), len(weights) - parts_left + 1))
     return [*edges, len(weights)]
 
 
@@ -89,6 +99,7 @@ class Layout:
         groups: list[list[int]],
         blueprint: Blueprint,
         job_set: JobSet,
+        *,
         verbosity: int,
         keep_logs: bool,
         standing: bool,
@@ -97,13 +108,13 @@ class Layout:
         self.worker_of = {device: worker for worker, group in enumerate(groups) for device in group}
         self.setups = [
             Setup(
-                blueprint.fabric,
-                job_set,
-                [blueprint.devices[device] for device in group],
-                {},
-                verbosity,
-                keep_logs,
-                standing,
+                fabric=blueprint.fabric,
+                job_set=job_set,
+                devices=[blueprint.devices[device] for device in group],
+                remote={},
+                verbosity=verbosity,
+                keep_logs=keep_logs,
+                standing=standing,
             )
             for group in groups
         ]
@@ -115,6 +126,5 @@ class Layout:
             far = self.worker_of[channel.receiver]
             if near != far:
                 self.setups[near].remote[channel.channel] = far
-                self.lookaheads[near][far] = min(
-                    channel.lookahead, self.lookaheads[near].get(far, channel.lookahead)
-                )
+                least_so_far = self.lookaheads[near].get(far, channel.lookahead)
+                self.lookaheads[near][far] = min(least_so_far, channel.lookahead)

@@ -1,4 +1,4 @@
-"""Where the hosts run, as the clock sees it: send requests, get answers."""
+"""The workers as the clock sees them, and the pool whose only worker is the calling process."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ class Pool(Protocol):
         """The workers that have died unasked since the last call, and how."""
 
     def kill(self, workers: Collection[int]) -> bool:
-        """Sends SIGKILL and waits for the end. False if workers are no processes of their own."""
+        """Sends SIGKILL and waits for them to end. Returns False if workers are not processes."""
 
     def start(self, workers: Collection[int]) -> None:
-        """Those of them that are dead."""
+        """Starts those of the workers that are dead."""
 
 
 class InProcess:
     """Every device in the caller's own process."""
 
     def __init__(self) -> None:
-        self._host: LogicalProcess | None = None
+        self._logical_process: LogicalProcess | None = None
 
     def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
         request = requests[0]
         if isinstance(request, Setup):
-            self._host = LogicalProcess(request)
-        assert self._host
-        return {0: self._host.answer(request)}
+            self._logical_process = LogicalProcess(request)
+        assert self._logical_process
+        return {0: self._logical_process.answer(request)}
 
     def take_deaths(self) -> dict[int, str]:
         return {}
@@ -56,13 +56,16 @@ class InProcess:
         pass
 
     def exceptions(self) -> dict[int, BaseException]:
-        devices = self._host.devices.items() if self._host else ()
+        """What each xPU's program raised, as the original object."""
+        devices = self._logical_process.devices if self._logical_process else {}
         return {
-            n: error for n, each in devices if isinstance(each, XpuDevice) and (error := each.exception())
+            xpu: error
+            for xpu, device in devices.items()
+            if isinstance(device, XpuDevice) and (error := device.exception())
         }
 
     def close(self) -> None:
         # After an interrupt, programs are still part way through.
-        if self._host:
-            self._host.answer(Finish())
-            self._host = None
+        if self._logical_process:
+            self._logical_process.answer(Finish())
+            self._logical_process = None

@@ -1,4 +1,4 @@
-"""A pool of worker processes, wherever they run: requests out, answers in, and an eye on who has died."""
+"""A pool of worker processes, wherever they run. It sends requests, gathers answers and notices deaths."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class WorkerProcesses:
     def __init__(
         self, supervisor: Supervisor, names: list[str], stall_seconds: float, complain: Callable[[str], None]
     ) -> None:
-        # Called now and then during a long wait. It may raise to end that.
+        # It is called now and then during a long wait, and may raise to end the wait.
         self.on_idle: Callable[[], None] = lambda: None
-        # Hears of each death that was not asked for, as it is noticed.
+        # It is called as soon as a worker is found dead that was not told to end.
         self.on_death: Callable[[Died], None] = lambda _: None
         self.stall_seconds = stall_seconds
         self.names = names
@@ -42,11 +42,12 @@ class WorkerProcesses:
         self._message_socket = supervisor.message_socket
         self._complain = complain
         self._new_lives = itertools.count(self._message_socket.life + 1)
-        # Those that were started and have not died, and of them those that listen.
+        # The worker of each process that was started and has not died, by its life.
         self._worker_of: dict[int, int] = {}
+        # The workers whose process has opened its socket.
         self._listening: dict[int, Neighbour] = {}
         self._answers: dict[int, Answer] = {}
-        self._doomed: set[int] = set()
+        self._being_killed: set[int] = set()
         self._deaths: dict[int, str] = {}
         self._poller = select.poll()
         for descriptor in (self._message_socket.descriptor, *supervisor.descriptors):
@@ -60,8 +61,9 @@ class WorkerProcesses:
         answers.clear()
         for worker, request in requests.items():
             if isinstance(request, Setup):
-                around = (self._listening.get(far) for far in sorted(set(request.remote.values())))
-                request = replace(request, neighbours=list(filter(None, around)))
+                far_ends = sorted(set(request.remote.values()))
+                neighbours = [self._listening[far] for far in far_ends if far in self._listening]
+                request = replace(request, neighbours=neighbours)
             if worker in self._listening:
                 self._message_socket.send(self._listening[worker].life, encode(request))
         self._wait_for(requests, lambda worker: worker in answers or worker not in self._listening)
@@ -73,10 +75,10 @@ class WorkerProcesses:
         return deaths
 
     def kill(self, workers: Collection[int]) -> bool:
-        self._doomed = {worker for worker in workers if worker in self._listening}
-        for worker in sorted(self._doomed):
+        self._being_killed = {worker for worker in workers if worker in self._listening}
+        for worker in sorted(self._being_killed):
             self._supervisor.kill(worker)
-        self._wait_for(list(self._doomed), lambda worker: worker not in self._listening)
+        self._wait_for(list(self._being_killed), lambda worker: worker not in self._listening)
         return True
 
     def start(self, workers: Collection[int]) -> None:
@@ -90,10 +92,10 @@ class WorkerProcesses:
             lives, lambda worker: worker in self._listening or lives[worker] not in self._worker_of
         )
         for worker in filter(self.is_alive, lives):
-            self._tell(others, self._listening[worker])
+            self._notify(others, self._listening[worker])
 
     def idle(self, descriptor: int, seconds: float | None) -> None:
-        """Between jobs: sees to the workers until there is news, `descriptor` is readable or time is up."""
+        """Waits between jobs, until a worker needs attention, `descriptor` is readable or time is up."""
         self._take_answers()
         if self._message_socket.needs_polling or self._supervisor.needs_polling:
             seconds = min(seconds or POLL_SECONDS, POLL_SECONDS)
@@ -103,7 +105,7 @@ class WorkerProcesses:
                 self._message_socket.poll()
         finally:
             self._poller.unregister(descriptor)
-        self._hear_news()
+        self._handle_deaths()
 
     def _wait_for(self, workers: Iterable[int], is_done: Callable[[int], bool]) -> None:
         late = list(workers)
@@ -117,21 +119,22 @@ class WorkerProcesses:
                 self.waiting_for = ()
                 return
             ready = self._poller.poll(max(0, next_poll - time.monotonic()) * 1000)
-            if len(ready) != 1 or ready[0][0] != self._message_socket.descriptor:
-                self._hear_news()
+            has_only_answers = len(ready) == 1 and ready[0][0] == self._message_socket.descriptor
+            if not has_only_answers:
+                self._handle_deaths()
             if time.monotonic() >= next_poll:
                 late = [worker for worker in late if not is_done(worker)]
-                polls = polls + 1
+                polls += 1
                 self.waiting_for = self._supervisor.watch(late, polls, self.stall_seconds)
                 self.on_idle()
                 next_poll = time.monotonic() + POLL_SECONDS
 
     def _take_answers(self) -> None:
-        while letter := self._message_socket.take():
-            life = letter[0]
-            worker = self._worker_of.get(letter[0])
+        while received := self._message_socket.take():
+            life, message = received
+            worker = self._worker_of.get(life)
             try:
-                answer = decode_answer(letter[1])
+                answer = decode_answer(message)
             except msgspec.DecodeError as error:
                 self._complain(f"dropped a malformed message: {error}")
                 continue
@@ -150,22 +153,22 @@ class WorkerProcesses:
             else:
                 self._answers[worker] = answer
 
-    def _hear_news(self) -> None:
-        for death in self._supervisor.news():
+    def _handle_deaths(self) -> None:
+        for death in self._supervisor.take_deaths():
             worker = death.worker
             for life in [life for life, each in self._worker_of.items() if each == worker]:
                 del self._worker_of[life]
                 self._message_socket.forget(life)
                 self._listening.pop(worker, None)
                 self.pids.pop(worker, None)
-                self._tell(self._listening, Forsake(worker))
-                if worker in self._doomed:
-                    self._doomed.remove(worker)
+                self._notify(self._listening, Forsake(worker))
+                if worker in self._being_killed:
+                    self._being_killed.remove(worker)
                 else:
                     self._deaths[worker] = f"the process of {self.names[worker]} {death.how}"
                     self.on_death(death)
 
-    def _tell(self, workers: Iterable[int], news: Forsake | Neighbour) -> None:
-        message = encode(news)
+    def _notify(self, workers: Iterable[int], message: Forsake | Neighbour) -> None:
+        encoded = encode(message)
         for worker in filter(self.is_alive, workers):
-            self._message_socket.send(self._listening[worker].life, message)
+            self._message_socket.send(self._listening[worker].life, encoded)

@@ -24,7 +24,11 @@ class StallWatch:
         self._seen: dict[int, tuple[object, int]] = {}
 
     def suspects(self, late: Collection[int]) -> list[int]:
-        """A worker that is stopped can hold up others with a batch, though it has answered itself."""
+        """The workers that may be holding up a wait.
+
+        One that a signal has stopped comes first even if it has answered, since it may owe the late ones a
+        batch.
+        """
         return list(filter(self._is_stopped, self._workers)) or sorted(late)
 
     def _is_stopped(self, worker: int) -> bool:
@@ -33,11 +37,13 @@ class StallWatch:
         return False
 
     def idle_for_too_long(self, worker: int) -> bool:
-        """Raises if it is a program that keeps the worker busy."""
+        """Raises `WorkerFailed` instead if a rank's program is what keeps the worker from answering."""
         rank, turn = self._board.read(worker)
+        # Between programs, using the processor is progress. Inside one, only the end of its turn is.
         doing = (turn, self._processor_time(worker) if rank is None else None)
         before, polls = self._seen.get(worker, (None, 0))
-        self._seen[worker] = (doing, polls := polls + 1 if doing == before else 1)
+        polls = polls + 1 if doing == before else 1
+        self._seen[worker] = (doing, polls)
         if polls * POLL_SECONDS < self._seconds:
             return False
         if rank is None or self._is_stopped(worker):
@@ -47,5 +53,6 @@ class StallWatch:
 
     def _processor_time(self, worker: int) -> float:
         with contextlib.suppress(psutil.Error, KeyError):
-            return sum(self._workers[worker].cpu_times()[:2])
+            times = self._workers[worker].cpu_times()
+            return times.user + times.system
         return 0
