@@ -75,7 +75,7 @@ class XpuConnection:
             with self._lock:
                 if self._has_any_ended(numbers):
                     return
-                self._stand_still(awaited=list(numbers), patience=timeout_ps or self._length_of(turn))
+                self._stand_still(awaited=list(numbers), timeout_ps=timeout_ps or self._length_of(turn))
                 if timeout_ps or self._has_any_ended(numbers):
                     return
             time.sleep(_SECONDS_FOR_OTHERS)

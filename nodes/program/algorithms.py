@@ -41,7 +41,7 @@ class BuiltInAlgorithm:
         work = function(scope, *arguments, state=None, **options)
         # The engines' rooted collectives have a barrier of their own.
         if collective.is_rooted and self.name != IN_SWITCH:
-            return await _with_agreement(scope, work)
+            return await _with_barrier(scope, work)
         return await work
 
 
@@ -76,14 +76,14 @@ class UserAlgorithm:
             raise ConfigError(f"{self._module.__file__}:1: defines no {name}; add 'async def {name}'")
         if self._is_prepared:
             work = function(scope, *arguments, self._state, **options)
-            return await (_with_agreement(scope, work) if collective.is_rooted else work)
+            return await (_with_barrier(scope, work) if collective.is_rooted else work)
         _require_heading(function, collective.heading)
         if not hasattr(self._module, "setup"):
             # Puts carry no signature, so nothing else would show that the ranks' calls differ.
-            return await _with_agreement(scope, function(scope, *arguments, self._state, **options))
-        # Calls that share one state must not overlap, on any rank. The allgather is also their agreement.
+            return await _with_barrier(scope, function(scope, *arguments, self._state, **options))
+        # Calls that share one state must not overlap, on any rank. The allgather is also their barrier.
         async with self._one_at_a_time:
-            sizes = await halving_doubling.allgather(scope._scope("sizes"), np.array(size), None)
+            sizes = await halving_doubling.allgather(scope._scope("sizes"), np.array(size), state=None)
             await self._set_up(scope, int(sizes.max()))
             return await function(scope, *arguments, self._state, **options)
 
@@ -121,9 +121,9 @@ async def run_reducing(
     return None if total is None else finish("avg", np.asarray(total), x.dtype, scope.size)
 
 
-async def _with_agreement(scope: Group, work: Awaitable[Any]) -> Any:
+async def _with_barrier(scope: Group, work: Awaitable[Any]) -> Any:
     """Runs a barrier alongside. A root could otherwise end, and run ahead, without hearing from anyone."""
-    barrier = halving_doubling.barrier(scope._scope("agreement"), None)
+    barrier = halving_doubling.barrier(scope._scope("agreement"), state=None)
     result, _ = await asyncio.gather(work, barrier)
     return result
 

@@ -181,7 +181,9 @@ class Group(Messaging):
         try:
             label = _label_of(color)
             # The hash loses a bit so that it fits a signed integer.
-            own_color = [label is not None, stable_hash(repr(label)) >> 1]
+            color_hash = stable_hash(repr(label)) >> 1
+            has_color = label is not None
+            own_color = [has_color, color_hash]
             choice = np.array([*own_color, operator.index(key)], np.int64)
         except (TypeError, OverflowError):
             raise ConfigError(
@@ -189,7 +191,7 @@ class Group(Messaging):
             ) from None
 
         async def body(scope: Group) -> Group | None:
-            choices = (await halving_doubling.allgather(scope, choice, None)).tolist()
+            choices = (await halving_doubling.allgather(scope, choice, state=None)).tolist()
             if color is None:
                 return None
             alike = [
@@ -214,13 +216,14 @@ class Group(Messaging):
         # A spare's `main` may begin with the `shrink` that the survivors are just returning from. On a group
         # that a shrink has only just made, and that has lost nobody, the call therefore does nothing.
         is_new = not self._calls and shrinks.is_latest(self._lineage, self._members)
-        if is_new and services.waits.blames.union(services.waits.dead).isdisjoint(self._members):
+        lost = services.waits.blames.union(services.waits.dead)
+        if is_new and lost.isdisjoint(self._members):
             return self
         answer = await shrinks.shrink(
             self._lineage, self._members, replace=bool(replace), steps=services.steps.count
         )
         if len(answer.members) != self.size:
-            return Group(services, self._modules, key_after(answer), answer.members, self._lineage)
+            return Group(services, self._modules, key_after(answer), answer.members, lineage=self._lineage)
         self._become(key_after(answer), answer.members)
         return self
 

@@ -41,7 +41,7 @@ class GroupWindow(Window):
             if signal and flag:
                 signal[0]._check(member, flag.index, 1, write=True)
         number, done = services.accesses.expect(self._members, self._key, index)
-        put = Put(number, self._key, [(index, x.size)], 0, flag, oldest=services.accesses.oldest)
+        put = Put(number, self._key, [(index, x.size)], after=0, signal=flag, oldest=services.accesses.oldest)
 
         def send_unicast(member: int) -> None:
             services.transfers.send(member, put, bytes_of(x))
@@ -94,9 +94,8 @@ class GroupWindow(Window):
         for get in gets:
             data = await services.waits.on(get, "pull_reduced", self._members)
             operands.append(np.frombuffer(data, self._dtype))
-        return fold_branches(
-            op, [[operands[rank] for rank in branch] for branch in self._group_trees.branches]
-        )
+        by_branch = [[operands[rank] for rank in branch] for branch in self._group_trees.branches]
+        return fold_branches(op, by_branch)
 
     def _pull_requests(self, index: int, op: str, result: Array) -> Iterator[Question]:
         """One for each frame of the result. They go to the trees in turn, to spread the load."""
@@ -106,7 +105,8 @@ class GroupWindow(Window):
 
         def request(tree: GroupTree, offset: int, length: int, ticket: int) -> Pull:
             route = tree.whole if address is None else address
-            return Pull(Fetch(ticket, 0, self._key, index + offset, length), route, name_of(self._dtype), op)
+            fetch = Fetch(ticket, position=0, window=self._key, index=index + offset, count=length)
+            return Pull(fetch, route, name_of(self._dtype), op)
 
         for turn, (offset, part) in enumerate(frame_sized(result, context.fabric.transport.mtu)):
             tree = trees[(context.address + turn) % len(trees)]

@@ -22,7 +22,7 @@ _Args = TypeVarTuple("_Args")
 # A longer delay is cut to this, so that it fits the clock.
 _MAX_DELAY_SECONDS = 1e9
 # Cancelled timers are swept out once there are this many more than half of all.
-_CANCELLED_TIMERS_SPARED = 100
+_MIN_CANCELLED_TIMERS = 100
 # The first unnoticed error is the one that is reported, so a few tasks that died of one are enough.
 _FAILED_TASKS_KEPT = 64
 
@@ -78,7 +78,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._timers: list[tuple[int, int, asyncio.TimerHandle]] = []
         self._cancelled_timers = 0
         self._generators: weakref.WeakKeyDictionary[AsyncGenerator[Any], None] = weakref.WeakKeyDictionary()
-        # The tasks that close asynchronous generators. They are spared when all others are cancelled.
+        # The tasks that close asynchronous generators. They go on when all others are cancelled.
         self._closers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._closed = False
 
@@ -168,12 +168,13 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         context: Context | None = None,
     ) -> asyncio.TimerHandle:
         handle = asyncio.TimerHandle(self.time() + delay, callback, args, self, context)
-        return self._schedule(handle, self._clock.now, delay)
+        return self._schedule(handle, origin=self._clock.now, seconds=delay)
 
     def call_at(
         self, when: float, callback: Callable[[*_Args], object], *args: *_Args, context: Context | None = None
     ) -> asyncio.TimerHandle:
-        return self._schedule(asyncio.TimerHandle(when, callback, args, self, context), 0, when)
+        handle = asyncio.TimerHandle(when, callback, args, self, context)
+        return self._schedule(handle, origin=0, seconds=when)
 
     def _schedule(self, handle: asyncio.TimerHandle, origin: int, seconds: float) -> asyncio.TimerHandle:
         if math.isnan(seconds):
@@ -187,7 +188,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def _timer_handle_cancelled(self, _: asyncio.TimerHandle) -> None:
         # Timeouts that never fire would otherwise pile up behind an earlier timer.
         self._cancelled_timers += 1
-        if self._cancelled_timers > _CANCELLED_TIMERS_SPARED + len(self._timers) // 2:
+        if self._cancelled_timers > _MIN_CANCELLED_TIMERS + len(self._timers) // 2:
             self._timers[:] = sorted(timer for timer in self._timers if not timer[2].cancelled())
             self._cancelled_timers = 0
 

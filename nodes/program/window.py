@@ -70,7 +70,7 @@ class Window:
 
     async def _open(self, scope: Group) -> None:
         try:
-            extents = await halving_doubling.allgather(scope, np.array(self._extent, np.int64), None)
+            extents = await halving_doubling.allgather(scope, np.array(self._extent, np.int64), state=None)
         except PeerUnreachable:
             # Other ranks may have opened the window. If this one withdrew its array, their accesses would
             # fail with an AccessError that hides the loss of the peer.
@@ -149,7 +149,9 @@ class Window:
             return Handle(services.waits, done, f"put on {self._name_of(member)}", (member,))
         # With no reply to wait for, the put is posted like a store, and takes its turn among the stores.
         turn = services.loadstore.next_turn(member)
-        put = Put(0, self._key, spans, turn, signal=flag, fp8=compressed, posted=True)
+        put = Put(
+            number=0, window=self._key, spans=spans, after=turn, signal=flag, fp8=compressed, posted=True
+        )
         done = services.waits.new_future()
         services.transfers.send(member, put, data, partial(services.waits.settle, done, member))
         return Handle(services.waits, done, f"push to {self._name_of(member)}", (member,))
@@ -213,7 +215,7 @@ class Window:
 
     async def _close(self, scope: Group) -> None:
         await self._flush("free")
-        await halving_doubling.barrier(scope, None)
+        await halving_doubling.barrier(scope, state=None)
         self._services.memory.withdraw(self._key)
 
     async def _flush(self, what: str) -> None:

@@ -67,12 +67,14 @@ class Attempt:
         self._services = xpu._services
         self._clock = self._services.context.queue
         self._calls = Calls(xpu, program.algo)
-        # The floating-point operations that have been charged, and the time that this step has waited.
+        # The floating-point operations for which virtual time has passed.
         self._operations = 0
+        # How long this step has waited on the fabric so far.
         self._waited_ps = 0
         self._step_start = self._clock.now
         # For each step, the share of it that was spent waiting on the fabric.
         self._waiting_shares: list[float] = []
+        # The sends and collectives that may still be running. A clean exit waits for them.
         self._unawaited: set[int] = set()
         environment = _environment(program, xpu.rank, xpu.size, restarts)
         repeat = environment.pop(REPEAT, None)
@@ -101,7 +103,10 @@ class Attempt:
         )
 
     async def run(self, recall: asyncio.Future[Any]) -> dict[str, Any]:
-        """Returns the account of the script's calls. Raises if it fails, or if `recall` ends first."""
+        """Returns the account of the script's calls, or raises its error.
+
+        `recall` ends when another rank has failed and all are to restart. This attempt then raises `Aborted`.
+        """
         self._services.before_death = self._let_the_turn_end
         with contextlib.closing(self._process) as process:
             process.wake(self._launch)
@@ -113,7 +118,7 @@ class Attempt:
                 if turn.exit:
                     await self._end(turn.exit, recall)
                     return self._account(turn.has_optimiser)
-                await self._wait(turn.awaited, turn.patience, recall)
+                await self._wait(turn.awaited, turn.timeout_ps, recall)
                 process.wake(self._calls.take_done())
 
     def _on_poll(self) -> None:
@@ -125,6 +130,7 @@ class Attempt:
             self._fail_if_refused("")
 
     def _fail_if_refused(self, traceback: str) -> None:
+        """Fails the rank if it, or a child of it, has tried to bypass the fabric."""
         if refusals := self._refusals.read_text().splitlines():
             raise Relayed(Failure.of(ProgramError(min(refusals))), traceback)
 
@@ -144,6 +150,7 @@ class Attempt:
             self._process.turn()
 
     async def _play(self, turn: Turn) -> None:
+        """Starts the turn's calls in virtual time, each after the computing that came before it."""
         for call in turn.calls:
             await self._compute_until(call.operations)
             self._calls.start(call)
@@ -183,7 +190,7 @@ class Attempt:
         # Others may depend on a call that the script never waited for.
         if not end.kind:
             for number in sorted(self._unawaited):
-                await self._wait([number], None, recall)
+                await self._wait([number], timeout_ps=None, recall=recall)
         status = self._process.wait()
         self._fail_if_refused(end.traceback)
         if end.failed_call is not None:

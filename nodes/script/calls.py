@@ -1,4 +1,4 @@
-"""Makes a script's calls on the fabric, and keeps their account."""
+"""Makes a script's calls on the fabric, and totals their number, bytes and time."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class Calls:
         try:
             async with contextlib.nullcontext() if call.name in POINT_TO_POINT else stream:
                 start = self._clock.now
-                done = await self._make(group, call)
+                done = await self._perform(group, call)
         except FabricError as error:
             self.errors[call.number] = error
             done = Done(call.number, error=f"{type(error).__name__}: {error}")
@@ -110,7 +110,7 @@ class Calls:
         self._done.append(done)
         del self.running[call.number]
 
-    async def _make(self, group: _DetailedGroup, call: TorchCall) -> Done:
+    async def _perform(self, group: _DetailedGroup, call: TorchCall) -> Done:
         xs = [np.frombuffer(part, _wire_type(call.dtype)) for part in call.parts]
         if call.name == "send":
             await group.send(call.peer or 0, xs[0], call.tag)

@@ -84,9 +84,9 @@ class Turn(msgspec.Struct):
 
     operations: int
     calls: list[TorchCall]
-    # It is woken when one of these calls has ended, or else after `patience` picoseconds.
+    # It is woken when one of these calls has ended, or else after the timeout.
     awaited: list[int] = []
-    patience: int | None = None
+    timeout_ps: int | None = None
     ends_step: bool = False
     has_optimiser: bool = False
     exit: Exit | None = None

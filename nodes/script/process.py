@@ -84,15 +84,16 @@ class RankProcess:
         return self._turn
 
     def _last_turn(self) -> Turn:
+        """Stands for the turn of a process that exited without sending one, as with `os._exit`."""
         if status := self.wait():
             raise ProgramError(f"the process of rank {self._rank} {how_it_ended(status)}")
-        return Turn(0, [], exit=Exit())
+        return Turn(operations=0, calls=[], exit=Exit())
 
     def wait(self) -> int:
         """Waits for the process to exit, and gives its status."""
         while (status := self._status()) is None:
             time.sleep(_POLL_SECONDS / 10)
-            self._count_poll(0.1)
+            self._count_poll(share=0.1)
         return status
 
     def _status(self) -> int | None:
@@ -121,7 +122,7 @@ class RankProcess:
                 return move(data)
             if had_ended:
                 raise ConnectionError
-            self._count_poll(1)
+            self._count_poll(share=1)
 
     def _count_poll(self, share: float) -> None:
         """Polls are counted, and not seconds, so that a suspended run or a sleeping laptop is no stall."""

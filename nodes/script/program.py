@@ -104,7 +104,7 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
         shrinks = services.shrinks
         # The count is the group's, so a spare that joins late knows which attempt this is.
         while (restarts := shrinks.count(xpu._lineage)) < self.max_restarts:
-            account, trouble = await self._try(xpu, restarts)
+            account, trouble = await self._run_attempt(xpu, restarts)
             if account is None:
                 _cancel_calls()
             # Even a rank that has succeeded waits to hear whether all have.
@@ -118,7 +118,7 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
         # No restart is left, so nothing recalls the last attempt, and its error is the rank's.
         return await Attempt(self, xpu, restarts).run(services.waits.new_future())
 
-    async def _try(self, xpu: Xpu, restarts: int) -> tuple[dict[str, Any] | None, str]:
+    async def _run_attempt(self, xpu: Xpu, restarts: int) -> tuple[dict[str, Any] | None, str]:
         """The attempt's account, or None if it did not finish; and its own failure, if it had one."""
         try:
             return await Attempt(self, xpu, restarts).run(xpu._services.shrinks.recall), ""

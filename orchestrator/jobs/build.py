@@ -51,7 +51,13 @@ def build_job_set(
         ranks, spares = _make_room_for_spares(options, topology, ranks)
     xpus = list(range(ranks + spares))
     job = build_job(
-        topology, options, xpus, spares, spell, is_recorded=is_recorded, may_be_endless=may_be_endless
+        topology,
+        options,
+        xpus,
+        spares=spares,
+        spell=spell,
+        is_recorded=is_recorded,
+        may_be_endless=may_be_endless,
     )
     return JobSet([job])
 

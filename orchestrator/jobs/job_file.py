@@ -86,6 +86,7 @@ def _options_of(entry: JobEntry, number: int, source: JobDocument) -> JobOptions
 
 
 def _spell(document: Document, number: int, key: str) -> str:
+    """How an error names a job's key: by the file, the line and the path to it."""
     if key == "params" and "param" in document.data["jobs"][number]:
         key = "param"
     return str(document.error(("jobs", number, key), ""))

@@ -41,7 +41,7 @@ class ModuleChanges:
             # A module that fails to import has nothing to compare with.
             if (module.__name__,) in fresh:
                 self._compare_module(module, fresh)
-        self._spare_what_always_differs(sources, fresh)
+        self._ignore_what_always_differs(sources, fresh)
 
     def _compare_module(self, module: types.ModuleType, fresh: dict[AttributePath, object]) -> None:
         for path, value in _values_in(module):
@@ -54,7 +54,7 @@ class ModuleChanges:
             elif owner in fresh and owner not in self.changed:
                 self.changed[path] = value
 
-    def _spare_what_always_differs(
+    def _ignore_what_always_differs(
         self, sources: Mapping[str, ModuleSource], fresh: dict[AttributePath, object]
     ) -> None:
         """What differs at every import, such as a client with an id of its own, may well be unchanged.

@@ -54,7 +54,10 @@ def _class_of(job: Job, class_of: dict[int, int]) -> int:
 
 
 def _assign_classes(topology: Topology, jobs: Sequence[Job]) -> tuple[list[ClassEntry], dict[int, int]]:
-    """The classes, with one more for each job that reserves a priority or bandwidth, and each xPU's."""
+    """The classes, and the class of each xPU.
+
+    A job that reserves a priority or bandwidth gets a new class of its own.
+    """
     classes = list(topology.keys.qos.classes) or [ClassEntry()]
     class_of = dict(topology.class_of)
     names = [normal_name(entry.name or "").lower() for entry in classes]
@@ -107,14 +110,14 @@ def _reserved_weights(topology: Topology, jobs: Sequence[Job], class_of: dict[in
             continue
         asks = f"'{job.name}' asks for {format_rate(wanted)}"
         for xpu in job.xpus:
-            nic_rate = sum(
-                topology.links[channel].usable_rate for channel in topology.wiring.channels_from(xpu)
-            )
+            channels = topology.wiring.channels_from(xpu)
+            nic_rate = sum(topology.links[channel].usable_rate for channel in channels)
             if wanted > nic_rate:
                 problem = f"{asks}, and nic{xpu} has {format_rate(nic_rate)}"
                 raise Refused(number, "bandwidth", f"{problem}; ask for less")
         if job not in crossing:
             continue
+        # Taking all that is free would starve a job that crosses the trunks without a reservation.
         starved = unreserved if wanted == free else None
         if wanted > free or starved:
             why = f", some of which '{starved.name}' needs" if starved else ""

@@ -135,12 +135,12 @@ def test_without_slot_sharing_a_small_reduction_waits_for_a_large_one(fabric, mo
     assert small_over_large() > 0.9
 
 
-def test_without_agreement_a_root_never_hears_that_the_calls_differ(fabric, monkeypatch):
+def test_without_the_barrier_a_root_never_hears_that_the_calls_differ(fabric, monkeypatch):
     async def main(xpu):
         await xpu.broadcast(xpu.rank, root=xpu.rank, algo="tree")
 
     assert errors(fabric.run("plain", main, ranks=2, check=False)) == ["CollectiveMismatch"] * 2
-    monkeypatch.setattr(algorithms, "_with_agreement", lambda _, work, **__: work)
+    monkeypatch.setattr(algorithms, "_with_barrier", lambda _, work, **__: work)
     assert fabric.run("plain", main, ranks=2).ok
 
 
