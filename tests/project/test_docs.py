@@ -11,14 +11,19 @@ from pathlib import Path
 import pytest
 
 import fabriclab
-from fabriclab.cli.main import fabriclab as commands
+from fabriclab.cli import main
 from fabriclab.model.counters import Counters
+from fabriclab.nodes.workloads import workload_names
 from fabriclab.orchestrator.experiments.drill.schema import DrillFile
 from fabriclab.orchestrator.topology.schema import json_schema
+from fabriclab.orchestrator.topology.shapes.entries import SHAPE_KINDS
+from fabriclab.transport.congestion.choice import controller_names
 from tests.support import ROOT, cli, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
+# It is no part of the manual, so a key that only it names still counts as missing.
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 
 
 def marks_of(page):
@@ -129,12 +134,12 @@ def test_every_key_flag_and_counter_is_in_the_manual():
     }
     flags = {
         flag
-        for command in commands.commands.values()
+        for command in main.fabriclab.commands.values()
         for option in command.params
         for flag in option.opts
         if flag.startswith("-") and not (option.hidden and flag.startswith("--"))
     }
-    assert missing({*keys, *flags, *commands.commands, *Counters.__struct_fields__}) == set()
+    assert missing({*keys, *flags, *main.fabriclab.commands, *Counters.__struct_fields__}) == set()
 
 
 def test_every_public_call_and_result_field_is_in_the_manual():
@@ -143,16 +148,33 @@ def test_every_public_call_and_result_field_is_in_the_manual():
     assert missing({*names, *fabriclab.Result.__annotations__, *fabriclab.__all__}) == set()
 
 
+def test_every_workload_shape_and_controller_is_in_the_manual():
+    assert missing({*workload_names(), *SHAPE_KINDS, *controller_names()}) == set()
+
+
 def test_every_example_is_in_the_manual():
     assert missing(f"examples/{path.name}" for path in (ROOT / "examples").glob("[a-z]*.*")) == set()
 
 
+def test_every_make_target_is_in_the_guide_for_contributors():
+    targets = re.search(r"(?m)^\.PHONY: demo (.*)", (ROOT / "Makefile").read_text())[1].split()
+    assert set(re.findall(r"`make ([\w-]+)`", CONTRIBUTING.read_text())) == set(targets)
+
+
+def test_each_function_on_the_path_of_a_put_is_in_its_file():
+    section = (ROOT / "docs/architecture.md").read_text().split("## The path of one put")[1].split("\n## ")[0]
+    steps = re.findall(r"\| `([\w/]+\.py)` \| ([^|]+) \|", section)
+    assert steps
+    for path, functions in steps:
+        for name in re.findall(r"\w+", functions):
+            assert f"def {name}(" in (ROOT / path).read_text(), (path, name)
+
+
 def test_every_path_and_link_in_the_manual_exists():
-    for path in re.findall(
-        r"`((?:fabriclab|nodes|switchd|orchestrator|tests|examples|drills|docker)/[\w/.]*)`", MANUAL
-    ):
-        assert (ROOT / path).exists(), path
-    for page in PAGES:
+    folders = "fabriclab|nodes|switchd|orchestrator|tests|examples|drills|docker"
+    for page in (*PAGES, CONTRIBUTING):
+        for path in re.findall(rf"`((?:{folders})/[\w/.]*)`", page.read_text()):
+            assert (ROOT / path).exists(), path
         for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
             text = (page.parent / (target or page.name)).read_text(errors="replace")
             headings = re.findall(r"(?m)^#+ (.*)", text)
