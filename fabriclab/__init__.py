@@ -22,7 +22,21 @@ from fabriclab.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from fabriclab.api.running import run, run_async
+    from fabriclab.api.benchmarking import BenchResult, bench
+    from fabriclab.api.calibrating import CalibrateResult, calibrate
+    from fabriclab.api.campaigns import ChaosResult, chaos
+    from fabriclab.api.checking import CheckResult, check
+    from fabriclab.api.cluster.starting import UpResult, up
+    from fabriclab.api.cluster.status import StatusResult
+    from fabriclab.api.comparing import CompareResult, compare
+    from fabriclab.api.diagnosing import DiagnoseResult, diagnose
+    from fabriclab.api.drilling import DrillResult, drill
+    from fabriclab.api.importing import ImportResult, import_file
+    from fabriclab.api.listing import BundledResult, bundled
+    from fabriclab.api.operating import Cluster, LogsResult, connect
+    from fabriclab.api.pages import ReportResult, report
+    from fabriclab.api.replaying import ReplayResult, replay
+    from fabriclab.api.running import run, run_async, torchrun
     from fabriclab.nodes.collectives.moe import Dispatched
     from fabriclab.nodes.program.group import Group
     from fabriclab.nodes.program.group_window import GroupWindow
@@ -36,31 +50,90 @@ if TYPE_CHECKING:
 __all__ = [
     "Aborted",
     "AccessError",
+    "BenchResult",
+    "BundledResult",
+    "CalibrateResult",
+    "ChaosResult",
+    "CheckResult",
+    "Cluster",
     "CollectiveMismatch",
+    "CompareResult",
     "ConfigError",
     "CongestionController",
     "Deadlock",
+    "DiagnoseResult",
     "Dispatched",
+    "DrillResult",
     "FabricError",
     "Group",
     "GroupWindow",
     "Handle",
+    "ImportResult",
+    "LogsResult",
     "PeerUnreachable",
     "ProgramError",
+    "ReplayResult",
+    "ReportResult",
     "Result",
+    "StatusResult",
     "TimeLimit",
+    "UpResult",
     "Window",
     "WrongResult",
     "Xpu",
+    "bench",
+    "bundled",
+    "calibrate",
+    "chaos",
+    "check",
+    "compare",
+    "connect",
+    "diagnose",
+    "drill",
     "fold",
+    "import_file",
+    "replay",
+    "report",
     "run",
     "run_async",
+    "torchrun",
+    "up",
 ]
 
 # Loaded on first use, so that a worker, or `fabriclab --help`, does not import the orchestrator.
+# No module or package here may have one of these names, since importing it would replace the function.
 _HOMES = {
     "run": "api.running",
     "run_async": "api.running",
+    "torchrun": "api.running",
+    "check": "api.checking",
+    "CheckResult": "api.checking",
+    "bench": "api.benchmarking",
+    "BenchResult": "api.benchmarking",
+    "calibrate": "api.calibrating",
+    "CalibrateResult": "api.calibrating",
+    "compare": "api.comparing",
+    "CompareResult": "api.comparing",
+    "drill": "api.drilling",
+    "DrillResult": "api.drilling",
+    "chaos": "api.campaigns",
+    "ChaosResult": "api.campaigns",
+    "diagnose": "api.diagnosing",
+    "DiagnoseResult": "api.diagnosing",
+    "replay": "api.replaying",
+    "ReplayResult": "api.replaying",
+    "report": "api.pages",
+    "ReportResult": "api.pages",
+    "bundled": "api.listing",
+    "BundledResult": "api.listing",
+    "import_file": "api.importing",
+    "ImportResult": "api.importing",
+    "up": "api.cluster.starting",
+    "UpResult": "api.cluster.starting",
+    "connect": "api.operating",
+    "Cluster": "api.operating",
+    "LogsResult": "api.operating",
+    "StatusResult": "api.cluster.status",
     "fold": "numerics.arithmetic",
     "Dispatched": "nodes.collectives.moe",
     "GroupWindow": "nodes.program.group_window",

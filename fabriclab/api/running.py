@@ -1,4 +1,4 @@
-"""`fabriclab.run` and `fabriclab.run_async`."""
+"""`fabriclab.run`, `fabriclab.run_async` and `fabriclab.torchrun`."""
 
 from __future__ import annotations
 
@@ -6,42 +6,66 @@ import asyncio
 import contextlib
 import os
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.model.job_options import JobKeywords, as_job_options
+from fabriclab.api.inputs import (
+    read_job_keys,
+    read_run_options,
+    read_topology,
+)
+from fabriclab.api.keywords import (
+    Assignments,
+    LaunchKeywords,
+    Number,
+    RecordKeywords,
+    checked_keywords,
+    path_text,
+    takes,
+)
+from fabriclab.api.listener import PYTHON, Listener
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling, option, whole_number
+from fabriclab.model.job_options import JobKeywords, PathName, as_job_options
 from fabriclab.nodes.program.sources import TURN
-from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results.result import Result
-from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
+from fabriclab.orchestrator.run.launch import AUTO, Run
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.topology.faults.entries import parse_fault
-from fabriclab.orchestrator.topology.loading.load import Source, load_topology
+from fabriclab.orchestrator.topology.loading.load import Source
 from fabriclab.runtime.bystanders import importing_between_turns
 
 Program = Callable[..., Any] | str | os.PathLike[str] | None
 
 
-class _RunKeywords(TypedDict, total=False):
-    seed: int
-    set: Mapping[str, Any] | None
-    faults: Iterable[str | Mapping[str, Any]] | None
-    workers: int | str | None
-    time_limit: str | None
-    stall_limit: str | None
-    verbose: int
-    out: str | os.PathLike[str] | None
-    capture: str | Sequence[str] | None
+# These values of `--nproc-per-node` ask PyTorch for a rank on each device.
+_ON_EVERY_XPU = ("auto", "cpu", "gpu")
 
 
-class Options(_RunKeywords, JobKeywords, total=False):
+class Options(LaunchKeywords, RecordKeywords, JobKeywords, total=False):
     """Each means what the flag of the same name does."""
+
+
+class TorchrunKeywords(LaunchKeywords, RecordKeywords, total=False):
+    nnodes: Number | None
+    max_restarts: Number | None
+    compute_rate: str | None
+    algo: PathName | None
+    params: Assignments | None
+    ranks: Number | None
+    spares: Number | None
+
+
+@dataclass
+class PlannedRun:
+    """All its input has been checked, and nothing has been launched."""
+
+    run: Run
+    folder: Path | None
 
 
 def run(
@@ -65,30 +89,49 @@ async def run_async(
     return _warned(await run_quietly_async(topology, program, check=check, **options))
 
 
+@takes(TorchrunKeywords)
+def torchrun(
+    topology: Source,
+    script: PathName,
+    args: str | Sequence[object] = (),
+    *,
+    nproc_per_node: Number | None = None,
+    module: bool = False,
+    check: bool = True,
+    **options: Unpack[TorchrunKeywords],
+) -> Result:
+    """Runs a PyTorch script, a process for each rank. Like `run`, it raises unless `check` is false."""
+    __tracebackhide__ = True
+    given = {**options, "args": args, "nproc_per_node": nproc_per_node, "module": module}
+    planned = plan_torchrun(topology, script, given, PYTHON)
+    return _warned(_deliver(execute_and_keep(planned.run, planned.folder), check))
+
+
 def run_quietly(
     topology: Source, program: Program, *, check: bool = True, **options: Unpack[Options]
 ) -> Result:
     """Leaves the result's warnings to the caller."""
     __tracebackhide__ = True
-    return _deliver(execute_and_keep(*_prepare(topology, program, options)), check)
+    planned = _plan_from_python(topology, program, options)
+    return _deliver(execute_and_keep(planned.run, planned.folder), check)
 
 
 async def run_quietly_async(
     topology: Source, program: Program, *, check: bool = True, **options: Unpack[Options]
 ) -> Result:
     __tracebackhide__ = True
-    prepared = _prepare(topology, program, options)
+    planned = _plan_from_python(topology, program, options)
     cancelled = threading.Event()
 
     def stop_if_cancelled(*_: int) -> None:
         if cancelled.is_set():
             raise asyncio.CancelledError
 
-    run = prepared[0]
+    run = planned.run
     has_ranks_here = run.job_set.runs_user_code and not run.processes
     with importing_between_turns() if has_ranks_here else contextlib.nullcontext():
         loop = asyncio.get_running_loop()
-        running = loop.run_in_executor(None, execute_and_keep, *prepared, stop_if_cancelled)
+        running = loop.run_in_executor(None, execute_and_keep, run, planned.folder, stop_if_cancelled)
         try:
             return _deliver(await asyncio.shield(running), check)
         except asyncio.CancelledError:
@@ -97,36 +140,48 @@ async def run_quietly_async(
             raise
 
 
-def _prepare(topology: Source, program: Program, options: Options) -> tuple[Run, Path | None]:
-    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-    for key in options:
-        if key not in Options.__annotations__:
-            raise ConfigError(f"{key}: unknown option; {suggest(key, Options.__annotations__)}")
-    for key in ("set", "params"):
-        if not isinstance(given.get(key, {}), Mapping):
-            raise ConfigError(f"{key}: expected a dict, not {given[key]!r:.60}")
-    changes = [(str(key), Document.of(value, "set")) for key, value in given.pop("set", {}).items()]
-    entries = given.pop("faults", [])
-    entries = (
-        [entries] if isinstance(entries, str | Mapping) or not isinstance(entries, Iterable) else entries
-    )
-    faults = [parse_fault(entry, f"faults[{index}]") for index, entry in enumerate(entries)]
-    run_options = RunOptions(
-        given.pop("seed", 0),
-        given.pop("workers", AUTO),
-        given.pop("time_limit", None),
-        given.pop("stall_limit", None),
-        given.pop("verbose", 0),
-        given.pop("capture", ()),
-    )
-    if not isinstance(topology, str | os.PathLike | Mapping):
-        raise ConfigError(f"topology: expected a name, a path or a dict, not {topology!r:.60}")
-    loaded = load_topology(topology, changes, faults)
-    out = unused_folder(given.pop("out", None), str)
-    for note in loaded.notes:
-        warnings.warn(note, stacklevel=4)
-    job_set = build_job_set(as_job_options({**given, "program": program}), loaded, str)
-    return Run(loaded, job_set, run_options, str), out
+def plan_run(
+    topology: Source,
+    options: Mapping[str, Any],
+    listener: Listener,
+    *,
+    usual_workers: int | str | None,
+    spell: Spelling | None = None,
+) -> PlannedRun:
+    """`spell` names the job's options in errors, if the listener's names do not fit."""
+    fabric = read_topology(topology, options, listener)
+    job_set = build_job_set(as_job_options(read_job_keys(options, listener)), fabric, spell or listener.spell)
+    run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
+    return PlannedRun(run, unused_folder(options.get("out"), listener.spell))
+
+
+def plan_torchrun(
+    topology: Source, script: PathName, options: Mapping[str, Any], listener: Listener
+) -> PlannedRun:
+    job = dict(options)
+    per_node = job.pop("nproc_per_node")
+    per_node_name = listener.spell("nproc_per_node")
+    kind = "module" if job.pop("module") else "script"
+    job[kind] = path_text("script", script)
+    if per_node is not None and per_node not in _ON_EVERY_XPU:
+        if job.get("ranks") is not None:
+            raise ConfigError(
+                f"{per_node_name} and {listener.spell('ranks')} set the same thing; leave one out"
+            )
+        with option(listener.spell("nnodes")):
+            nodes = 1 if job.get("nnodes") in (None, "") else whole_number(job["nnodes"], 1, 10**6)
+        with option(per_node_name):
+            job["ranks"] = nodes * whole_number(per_node, 1, 10**6)
+
+    def spell(key: str) -> str:
+        return per_node_name if key == "ranks" and per_node else listener.spell(key)
+
+    return plan_run(topology, job, listener, usual_workers=0, spell=spell)
+
+
+def _plan_from_python(topology: Source, program: Program, options: Options) -> PlannedRun:
+    given = checked_keywords(options, Options.__annotations__)
+    return plan_run(topology, {**given, "program": program}, PYTHON, usual_workers=AUTO)
 
 
 def _deliver(outcome: Outcome, check: bool) -> Result:
@@ -141,5 +196,5 @@ def _deliver(outcome: Outcome, check: bool) -> Result:
 
 def _warned(result: Result) -> Result:
     for warning in result.warnings:
-        warnings.warn(warning, stacklevel=3)
+        PYTHON.on_warning(warning)
     return result

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
 import sys
 from typing import Any
 
 import click
 
 from fabriclab.cli.shared import options
+from fabriclab.cli.shared.hangup import stopping_on_hangup
+from fabriclab.cli.shared.terminal import Terminal, exit_unless
 
 _join_timeout = click.option(
     "--join-timeout", default="5min", metavar="TIME", help="Wall time to wait for the other side.  [5min]"
@@ -39,33 +43,41 @@ _ready_file = click.option(
 @_join_timeout
 @_ready_file
 @options.as_json
-def up(**flags: Any) -> None:
+def up(detach: bool, as_json: bool, **flags: Any) -> None:
     """Bring up a cluster on TOPOLOGY that stays up, for submit, fault and status."""
-    from fabriclab.cli.commands.up import bring_up
+    from fabriclab.api.cluster import starting
 
-    bring_up(**flags)
+    hangup = contextlib.nullcontext() if detach else stopping_on_hangup()
+    # A cluster that is taken down while it starts has done as it was told, so that is no failure.
+    with hangup, contextlib.suppress(starting.StoppedWhileStarting):
+        starting.up(**flags, detach=detach, listener=Terminal(as_json))
 
 
 @click.command()
 @click.option("--purge", is_flag=True, help="Also remove its log and the record of its jobs.")
 @options.client
-def down(**flags: Any) -> None:
+def down(purge: bool, **where: Any) -> None:
     """Stop a cluster, and remove its keys, or a compose project's containers. Its log and jobs are kept."""
-    from fabriclab.cli.commands.down import take_down
+    from fabriclab.api.operating import connect
 
-    take_down(**flags)
+    Terminal().say(connect(**where).down(purge=purge))
 
 
 @click.command()
 @options.client
 @click.option("--watch", is_flag=True, help="Show it again every second.")
 @options.as_json
-def status(**flags: Any) -> None:
+def status(watch: bool, as_json: bool, **where: Any) -> None:
     """Show a cluster's devices, links, jobs and counters."""
-    from fabriclab.cli.commands.status import show_status
+    from fabriclab.api.operating import connect
 
-    if not show_status(**flags):
-        sys.exit(options.FAILED)
+    cluster = connect(**where)
+    for latest in cluster.watch() if watch else [cluster.status()]:
+        is_up = latest.error is None
+        if watch and is_up and not as_json and sys.stdout.isatty():
+            click.clear()
+        Terminal(as_json).on_result(latest)
+        exit_unless(is_up)
 
 
 @click.command()
@@ -77,22 +89,30 @@ def status(**flags: Any) -> None:
 @click.option("-d", "--detach", is_flag=True, help="Print the job's number, and do not wait for it.")
 @options.client
 @options.as_json
-def submit(**flags: Any) -> None:
+def submit(drill: str | None, detach: bool, as_json: bool, **flags: Any) -> None:
     """Run a job or a DRILL on a cluster, after those that are waiting. --iters 0 runs until cancel."""
-    from fabriclab.cli.commands.submit import submit_job
+    from fabriclab.api.cluster.connecting import ClusterAccess
+    from fabriclab.api.cluster.submitting import DetachedJob, FinishedJob, submit_job
+    from fabriclab.cli.commands.run import show_outcome
 
-    if not submit_job(**flags):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    access = ClusterAccess(flags["cluster"], flags["key"], flags["address"])
+    ended = submit_job(access, drill, flags, terminal, detach=detach)
+    if isinstance(ended, FinishedJob):
+        show_outcome(ended.outcome, ended.run, terminal)
+    else:
+        terminal.on_result(ended)
+        exit_unless(isinstance(ended, DetachedJob) or ended.ok)
 
 
 @click.command()
 @click.argument("job", type=click.IntRange(1, 2**62), required=False)
 @options.client
-def cancel(**flags: Any) -> None:
+def cancel(job: int | None, **where: Any) -> None:
     """Cancel JOB, by default the one that is running."""
-    from fabriclab.cli.commands.submit import cancel_job
+    from fabriclab.api.operating import connect
 
-    cancel_job(**flags)
+    Terminal().say(connect(**where).cancel(job))
 
 
 @click.command()
@@ -100,33 +120,48 @@ def cancel(**flags: Any) -> None:
 @click.option("--wall", metavar="TIME", help="End it after this much wall time.")
 @click.option("--clear", is_flag=True, help="End every live fault.")
 @options.client
-def fault(**flags: Any) -> None:
+def fault(text: str | None, wall: str | None, clear: bool, **where: Any) -> None:
     """Inject FAULT into a cluster: now, unless it has 'at' or 'step'. Such as kill=sw0."""
-    from fabriclab.cli.commands.operating import inject_fault
+    from fabriclab.api.operating import connect
 
-    inject_fault(**flags)
+    Terminal().say(connect(**where).fault(text, wall=wall, clear=clear))
 
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 @options.client
 @options.as_json
-def logs(**flags: Any) -> None:
+def logs(follow: bool, as_json: bool, **where: Any) -> None:
     """Print a cluster's jobs, faults and warnings, with their virtual times."""
-    from fabriclab.cli.commands.operating import show_logs
+    import msgspec
 
-    show_logs(**flags)
+    from fabriclab.api.operating import connect
+    from fabriclab.orchestrator.cluster.event_log import line_of
+
+    terminal = Terminal(as_json)
+    if not follow:
+        terminal.on_result(connect(**where).logs())
+        return
+    for entry in connect(**where).follow():
+        if as_json:
+            terminal.say_json(msgspec.to_builtins(entry))
+        else:
+            terminal.say(line_of(entry))
 
 
 @click.command()
 @click.argument("job", type=click.IntRange(1, 2**62), required=False)
 @click.option("--out", metavar="FILE", help="Write it to this new file.  [stdout]")
 @options.client
-def export(**flags: Any) -> None:
+def export(job: int | None, out: str | None, **where: Any) -> None:
     """Turn JOB, by default the latest, and its faults into a drill that repeats it."""
-    from fabriclab.cli.commands.operating import export_job
+    from fabriclab.api.operating import connect
 
-    export_job(**flags)
+    exported = connect(**where).export(job, out=out)
+    if out is None:
+        click.echo(exported.text, nl=False)
+    else:
+        Terminal().say(f"repeat job {exported.job} with: fabriclab drill {shlex.quote(out)}")
 
 
 @click.command()
@@ -137,7 +172,7 @@ def export(**flags: Any) -> None:
 @click.option("--out", required=True, metavar="DIR", help="A new or empty folder.")
 def compose(**flags: Any) -> None:
     """Write a docker compose project for TOPOLOGY."""
-    from fabriclab.cli.commands.up import write_compose
+    from fabriclab.cli.commands.compose import write_compose
 
     write_compose(**flags)
 

@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 
 import click
 
+from fabriclab.api.render.text import printable
 from fabriclab.cli import cluster_commands, outside_commands
 from fabriclab.cli.commands.torchrun import torchrun
-from fabriclab.cli.render.streams import describe_os_error, drop_unwritable_output, printable
 from fabriclab.cli.shared import options
+from fabriclab.cli.shared.streams import describe_os_error, drop_unwritable_output
+from fabriclab.cli.shared.terminal import BAD_INPUT, FAILED, INTERRUPTED, CsvTerminal, Terminal, exit_unless
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.runtime.gc_tuning import collecting_rarely
 
@@ -36,12 +38,13 @@ def fabriclab() -> None:
 @options.out
 @options.capture
 @options.launching("one each")
-def run(**flags: Any) -> None:
+def run(topology: str, as_json: bool, **flags: Any) -> None:
     """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
-    from fabriclab.cli.commands.run import run_job
+    from fabriclab.api.running import plan_run
+    from fabriclab.cli.commands.run import run_and_show
 
-    if not run_job(**flags):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    run_and_show(plan_run(topology, flags, terminal, usual_workers=None), terminal)
 
 
 @fabriclab.command()
@@ -49,11 +52,12 @@ def run(**flags: Any) -> None:
 @options.set_key
 @options.fault
 @options.as_json
-def check(**flags: Any) -> None:
+def check(as_json: bool, **flags: Any) -> None:
     """Validate TOPOLOGY and give its parts and weak points, launching nothing."""
-    from fabriclab.cli.commands.check import check_topology
+    from fabriclab.api import checking
 
-    check_topology(**flags)
+    terminal = Terminal(as_json)
+    terminal.on_result(checking.check(**flags, listener=terminal))
 
 
 @fabriclab.command()
@@ -61,45 +65,43 @@ def check(**flags: Any) -> None:
 @options.job
 @click.option(
     "--sweep",
-    "sweeps",
     multiple=True,
     metavar="KEY=a,b,c",
     help="A row for each value of a topology key, size, algo or param.NAME.",
 )
 @click.option("--seeds", metavar="N", help="Run each row with N seeds, from --seed on.  [1]")
-@click.option(
-    "--own-software", "keeps_software", is_flag=True, help="Let each topology keep its own software costs."
-)
+@click.option("--own-software", is_flag=True, help="Let each topology keep its own software costs.")
 @options.cores
 @options.spares
 @options.out
 @options.launching("0")
 @click.option("--csv", "is_csv", is_flag=True, help="Print CSV, alone on stdout.")
-def compare(**flags: Any) -> None:
+def compare(as_json: bool, is_csv: bool, **flags: Any) -> None:
     """Run one job on each TOPOLOGY, and set speed beside power and cost.
 
     With --fault, each row also has its slowdown against the same job with no faults.
     Fabrics of unequal size need --ranks N, or --ranks all to fill each.
     """
-    from fabriclab.cli.commands.compare import run_compare
+    from fabriclab.api import comparing
 
-    if not run_compare(**flags):
-        sys.exit(options.FAILED)
+    if as_json and is_csv:
+        raise ConfigError("--json and --csv both go to stdout; leave one out")
+    terminal = CsvTerminal() if is_csv else Terminal(as_json)
+    exit_unless(comparing.compare(**flags, listener=terminal).ok)
 
 
 @fabriclab.command()
-@click.argument("names", nargs=-1, required=True, metavar="DRILL...")
+@click.argument("drills", nargs=-1, required=True, metavar="DRILL...")
 @click.option("--junit", metavar="FILE", help="Write the verdicts as JUnit XML.")
 @options.spares
 @options.out
 @options.capture
 @options.launching("one each")
-def drill(**flags: Any) -> None:
+def drill(drills: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Run faults with expectations. A DRILL is a file, a folder of them, or a bundled name."""
-    from fabriclab.cli.commands.drill import run_drills
+    from fabriclab.api import drilling
 
-    if not run_drills(**flags):
-        sys.exit(options.FAILED)
+    exit_unless(drilling.drill(drills, **flags, listener=Terminal(as_json)).ok)
 
 
 @fabriclab.command()
@@ -114,12 +116,14 @@ def drill(**flags: Any) -> None:
 @options.spares
 @click.option("--out", default="chaos-failures", metavar="DIR", help="For shrunk drills.  [chaos-failures]")
 @options.launching("0")
-def chaos(**flags: Any) -> None:
+def chaos(as_json: bool, **flags: Any) -> None:
     """Run random jobs under random faults, judge each, and shrink a failure to a drill."""
-    from fabriclab.cli.commands.chaos import run_chaos
+    from fabriclab.api import campaigns
 
-    if not run_chaos(**flags):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    result = campaigns.chaos(**flags, listener=terminal)
+    terminal.on_result(result)
+    exit_unless(result.ok)
 
 
 @fabriclab.command()
@@ -129,23 +133,25 @@ def chaos(**flags: Any) -> None:
 @options.stall_limit()
 @options.verbose
 @options.as_json
-def replay(**flags: Any) -> None:
+def replay(as_json: bool, **flags: Any) -> None:
     """Run again what --out recorded, and say whether the digest matches."""
-    from fabriclab.cli.commands.replay import replay_run
+    from fabriclab.api import replaying
 
-    if not replay_run(**flags):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    result = replaying.replay(**flags, listener=terminal)
+    terminal.on_result(result)
+    exit_unless(result.matches)
 
 
 @fabriclab.command()
 @click.argument("folder", metavar="[RUN_FOLDER]", required=False)
 @options.client
 @options.as_json
-def diagnose(**flags: Any) -> None:
+def diagnose(as_json: bool, **flags: Any) -> None:
     """Say what went wrong in RUN_FOLDER, or else in a cluster's running or latest job."""
-    from fabriclab.cli.commands.diagnose import show_diagnosis
+    from fabriclab.api import diagnosing
 
-    show_diagnosis(**flags)
+    Terminal(as_json).on_result(diagnosing.diagnose(**flags))
 
 
 @fabriclab.command()
@@ -154,18 +160,18 @@ def diagnose(**flags: Any) -> None:
 @options.client
 def report(**flags: Any) -> None:
     """Draw RUN_FOLDER, or else a cluster's running or latest job, as a page and a trace."""
-    from fabriclab.cli.commands.report import write_report
+    from fabriclab.api import pages
 
-    write_report(**flags)
+    Terminal().on_result(pages.report(**flags))
 
 
 @fabriclab.command("list")
 @options.as_json
 def list_bundled(as_json: bool) -> None:
     """List the bundled topologies and drills."""
-    from fabriclab.cli.commands.bundled import list_all
+    from fabriclab.api import listing
 
-    list_all(as_json)
+    Terminal(as_json).on_result(listing.bundled())
 
 
 @fabriclab.command()
@@ -194,25 +200,25 @@ def main() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.stdout is None:
-        _exit(options.FAILED, "error: stdout is closed; send it to /dev/null instead")
+        _exit(FAILED, "error: stdout is closed; send it to /dev/null instead")
     try:
         with collecting_rarely():
             fabriclab(prog_name="fabriclab", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(options.BAD_INPUT)
+        sys.exit(BAD_INPUT)
     except click.ClickException as error:
-        _exit(options.BAD_INPUT, f"error: {error.format_message()}")
+        _exit(BAD_INPUT, f"error: {error.format_message()}")
     except ConfigError as error:
-        _exit(options.BAD_INPUT, f"error: {printable(str(error))}")
+        _exit(BAD_INPUT, f"error: {printable(str(error))}")
     except FabricError as error:
-        _exit(options.FAILED, f"error: {error}")
+        _exit(FAILED, f"error: {error}")
     except MemoryError:
-        _exit(options.FAILED, "error: out of memory; use a smaller fabric, job or file, or give it more")
+        _exit(FAILED, "error: out of memory; use a smaller fabric, job or file, or give it more")
     except OSError as error:
-        _exit(options.FAILED, f"error: {printable(describe_os_error(error))}")
+        _exit(FAILED, f"error: {printable(describe_os_error(error))}")
     except (click.Abort, KeyboardInterrupt):
-        _exit(options.INTERRUPTED, "interrupted")
+        _exit(INTERRUPTED, "interrupted")
     finally:
         # Spares the exit a last collection of everything.
         gc.freeze()

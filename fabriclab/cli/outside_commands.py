@@ -9,6 +9,8 @@ import click
 
 from fabriclab.cli.shared import options
 from fabriclab.cli.shared.nccl_flags import at_their_defaults
+from fabriclab.cli.shared.terminal import FAILED, Terminal, exit_unless
+from fabriclab.core.errors import FabricError
 
 
 @click.command("import")
@@ -16,7 +18,6 @@ from fabriclab.cli.shared.nccl_flags import at_their_defaults
 @click.option("--out", required=True, metavar="FILE", help="A new topology (YAML) or flow file (CSV).")
 @click.option(
     "--format",
-    "named",
     metavar="NAME",
     help="hpcc-topology, simai-topology, astra-network, htsim-topo, hpcc-flows, dcqcn-flows, htsim-cm or "
     "flow-size-cdf.",
@@ -32,11 +33,12 @@ from fabriclab.cli.shared.nccl_flags import at_their_defaults
 @click.option("--rate", metavar="RATE", help="flow-size-cdf: a rank's rate.  [400Gbps]")
 @click.option("--seed", metavar="N", help="flow-size-cdf: for the draws.  [0]")
 @options.as_json
-def import_(**flags: Any) -> None:
+def import_(as_json: bool, **flags: Any) -> None:
     """Turn a topology or traffic FILE of SimAI, HPCC, ASTRA-sim or htsim into one of ours."""
-    from fabriclab.cli.commands.importing import import_file
+    from fabriclab.api import importing
 
-    import_file(**flags)
+    terminal = Terminal(as_json)
+    terminal.on_result(importing.import_file(**flags, listener=terminal))
 
 
 @click.command()
@@ -45,36 +47,37 @@ def import_(**flags: Any) -> None:
 @options.set_key
 @click.option("--collective", metavar="NAME", help="What the log timed.  [from the log]")
 @click.option("--ranks", metavar="N", help="If the log does not list them.  [all]")
-@click.option("-b", "--minbytes", "first", metavar="SIZE", help="Skip smaller rows.")
-@click.option("-e", "--maxbytes", "last", metavar="SIZE", help="Skip larger rows.  [256M]")
+@click.option("-b", "--minbytes", metavar="SIZE", help="Skip smaller rows.")
+@click.option("-e", "--maxbytes", metavar="SIZE", help="Skip larger rows.  [256M]")
 @click.option("--out", metavar="FILE", help="A new file for the profile.  [TOPOLOGY-calibrated.yaml]")
 @options.as_json
-def calibrate(**flags: Any) -> None:
+def calibrate(as_json: bool, **flags: Any) -> None:
     """Fit software costs and efficiency to an nccl-tests LOG, and write TOPOLOGY with them as a profile."""
-    from fabriclab.cli.commands.calibrate import calibrate
+    from fabriclab.api import calibrating
 
-    if not calibrate(**flags):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    try:
+        terminal.on_result(calibrating.calibrate(**flags, listener=terminal))
+    except FabricError:
+        if terminal.has_shown_failures:
+            sys.exit(FAILED)
+        raise
 
 
 @click.command()
 @click.argument("name")
 @options.topology
-@click.option("-b", "--minbytes", "first", metavar="SIZE", help="The first size.  [8]")
-@click.option("-e", "--maxbytes", "last", metavar="SIZE", help="The last size.  [1M; 64K between two ranks]")
-@click.option(
-    "-f", "--stepfactor", "factor", metavar="N", help="Multiply the size by this.  [2, without -b and -e]"
-)
-@click.option("-i", "--stepbytes", "increment", metavar="SIZE", help="Or add this to it.  [1M]")
-@click.option("-g", "--ngpus", "xpus", metavar="N", help="The number of all ranks; sets shape.xpus.")
+@click.option("-b", "--minbytes", metavar="SIZE", help="The first size.  [8]")
+@click.option("-e", "--maxbytes", metavar="SIZE", help="The last size.  [1M; 64K between two ranks]")
+@click.option("-f", "--stepfactor", metavar="N", help="Multiply the size by this.  [2, without -b and -e]")
+@click.option("-i", "--stepbytes", metavar="SIZE", help="Or add this to it.  [1M]")
+@click.option("-g", "--ngpus", metavar="N", help="The number of all ranks; sets shape.xpus.")
 @click.option("-n", "--iters", metavar="N", help="Timed iterations.  [20; 100 between two ranks]")
-@click.option("-w", "--warmup_iters", "warmup", metavar="N", help="Iterations before those.  [1]")
+@click.option("-w", "--warmup_iters", metavar="N", help="Iterations before those.  [1]")
 @click.option("-d", "--datatype", "--dtype", "dtype", metavar="TYPE", help="As for run, or all.  [float]")
 @click.option("-o", "--op", metavar="OP", help="sum, prod, min, max, avg or all.  [sum]")
 @click.option("-r", "--root", metavar="RANK", help="A rank, or all.  [0]")
-@click.option(
-    "-c", "--check", "checked", default="1", metavar="N", help="0 skips the check of the results.  [1]"
-)
+@click.option("-c", "--check", default="1", metavar="N", help="0 skips the check of the results.  [1]")
 @click.option(
     "--against", metavar="LOG", help="Run the rows of this nccl-tests log, up to 256M, and compare."
 )
@@ -82,15 +85,17 @@ def calibrate(**flags: Any) -> None:
 @options.algo
 @options.out
 @options.launching("auto")
-def bench(**flags: Any) -> None:
+def bench(as_json: bool, **flags: Any) -> None:
     """Time NAME over a range of sizes.
 
     A collective gets the columns of nccl-tests. put, get, load, atomic, send and push get those of perftest.
     """
-    from fabriclab.cli.commands.bench import run_bench
+    from fabriclab.api import benchmarking
 
-    if not run_bench(**flags):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    result = benchmarking.bench(**flags, listener=terminal)
+    terminal.on_result(result)
+    exit_unless(result.ok)
 
 
 ALL = [import_, calibrate, bench]

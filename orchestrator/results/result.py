@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.wording import count
+
 VERSION = 1
 
 
@@ -107,6 +110,43 @@ class Result(_Record):
     timeline: list[EventRecord]
     warnings: list[str]
     burst: int | str
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that `fabriclab run --json` prints, as dicts and lists."""
+        return {name: as_json(value) for name, value in self.items()}
+
+    def records(self, table: str = "ranks") -> list[dict[str, Any]]:
+        """One of its tables as a dict for each row, which `pandas.DataFrame` takes."""
+        return records_in(self, table)
+
+    def __repr__(self) -> str:
+        return short_repr(type(self).__name__, self)
+
+
+def records_in(document: dict[str, Any], table: str) -> list[dict[str, Any]]:
+    """The rows of the field `table`, which has to be a list of dicts."""
+    tables = [
+        name
+        for name, value in document.items()
+        if isinstance(value, list) and all(isinstance(row, dict) for row in value)
+    ]
+    if table not in tables:
+        remedy = suggest(str(table), tables) if tables else "this result has none"
+        raise ConfigError(f"'{table}' is not a table; {remedy}")
+    return [dict(row) for row in document[table]]
+
+
+def short_repr(kind: str, fields: dict[str, Any]) -> str:
+    """A result's single values, and only the lengths of its lists, so that it fits a notebook's cell."""
+    shown = []
+    for name, value in fields.items():
+        if isinstance(value, list | dict) and value:
+            shown.append(f"{name}=<{count(len(value), 'item')}>")
+        elif isinstance(value, float):
+            shown.append(f"{name}={value:.6g}")
+        elif isinstance(value, str | int) and name != "version":
+            shown.append(f"{name}={value!r}")
+    return f"{kind}({', '.join(shown)})"
 
 
 def as_json(value: Any) -> Any:

@@ -167,5 +167,5 @@ def test_a_field_that_is_taken_away_is_missed(monkeypatch, copy):
         return {key: each for key, each in as_json(value).items() if key != "steps_us"}
 
     command, as_json = SURFACE["commands"][0], result.as_json
-    monkeypatch.setattr("fabriclab.cli.commands.run.result", type("Changed", (), {"as_json": without_steps}))
+    monkeypatch.setattr(result.Result, "to_json", without_steps)
     assert lost_fields(command, answer_to(command["line"])[1]) == {"steps_us"}

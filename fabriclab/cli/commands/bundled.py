@@ -1,8 +1,7 @@
-"""`fabriclab list` and `fabriclab show`."""
+"""`fabriclab show`."""
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 import click
@@ -12,21 +11,6 @@ from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.controllers import encoded
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.topology.loading.layers import copied_controller
-
-
-def list_all(as_json: bool) -> None:
-    kinds = {
-        kind: [{"name": name, "description": catalog.headline(path)} for name, path in files.items()]
-        for kind, files in (("topologies", catalog.topologies()), ("drills", catalog.drills()))
-    }
-    if as_json:
-        click.echo(json.dumps({"version": 1, **kinds}))
-        return
-    width = max(len(entry["name"]) for entries in kinds.values() for entry in entries)
-    for kind, entries in kinds.items():
-        click.echo(f"{kind}:")
-        for entry in entries:
-            click.echo(f"  {entry['name']:{width}}  {entry['description']}")
 
 
 def show_one(name: str, profile: bool, controller: bool) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import click
 
 from fabriclab.cli.shared import options
-from fabriclab.core.errors import ConfigError
+from fabriclab.cli.shared.terminal import Terminal
 from fabriclab.model.job_options import ScriptOptions
 
 
@@ -25,10 +24,11 @@ class _UpToTheScript(click.Command):
         place = 0
         positionals = 0
         while place < len(args) and args[place] != "--":
-            positionals += not args[place].startswith("-")
+            if not args[place].startswith("-"):
+                positionals += 1
             if positionals == 2:
                 return super().parse_args(ctx, [*args[:place], "--", *args[place:]])
-            place += 1 + (args[place] in takes_value)
+            place += 2 if args[place] in takes_value else 1
         return super().parse_args(ctx, args)
 
 
@@ -39,12 +39,12 @@ class _UpToTheScript(click.Command):
 @click.option(
     "--nproc-per-node",
     "--nproc_per_node",
-    "per_node",
+    "nproc_per_node",
     metavar="N",
     help="Ranks on each node.  [one for each xPU]",
 )
 @options.job_flag("nnodes")
-@click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @options.job_flags(ScriptOptions, besides=["nnodes"])
 @click.option("--algo", metavar="NAME", help="For each collective that has it.  [by size and fabric]")
 @click.option("--standalone", is_flag=True, expose_value=False, hidden=True)
@@ -52,18 +52,10 @@ class _UpToTheScript(click.Command):
 @options.out
 @options.capture
 @options.launching("0", default_stall="10min")
-def torchrun(script: str, is_module: bool, per_node: str | None, **flags: Any) -> None:
+def torchrun(topology: str, script: str, as_json: bool, **flags: Any) -> None:
     """Run a PyTorch SCRIPT unedited, a process for each rank, with its collectives on TOPOLOGY."""
-    from fabriclab.cli.commands.run import run_job
-    from fabriclab.core.parsing import option, whole_number
+    from fabriclab.api.running import plan_torchrun
+    from fabriclab.cli.commands.run import run_and_show
 
-    if per_node not in (None, "auto", "cpu", "gpu"):
-        if flags["ranks"] is not None:
-            raise ConfigError("--nproc-per-node and --ranks set the same thing; leave one out")
-        with option("--nnodes"):
-            nodes = whole_number(flags["nnodes"] or 1, 1, 10**6)
-        with option("--nproc-per-node"):
-            flags["ranks"] = nodes * whole_number(per_node, 1, 10**6)
-    flags |= {"module" if is_module else "script": script, "workers": flags["workers"] or 0}
-    if not run_job(**flags, spellings={"module": "-m"} | ({"ranks": "--nproc-per-node"} if per_node else {})):
-        sys.exit(options.FAILED)
+    terminal = Terminal(as_json)
+    run_and_show(plan_torchrun(topology, script, flags, terminal), terminal)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import click
 
+from fabriclab.api.cluster.ready_file import ready_file_of
+from fabriclab.api.cluster.wall import address_of, seconds_of
 from fabriclab.cli.shared.hangup import stopping_on_hangup
-from fabriclab.cli.shared.ready_file import ready_file_of
-from fabriclab.cli.shared.wall import address_of, seconds_of
 from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.orchestrator.cluster.state_dir import StateDir
 from fabriclab.runtime.ipc.keys import read_key

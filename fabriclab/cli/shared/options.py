@@ -1,4 +1,4 @@
-"""The flags that several commands declare alike, and their exit statuses."""
+"""The flags that several commands declare alike. Each is named as its keyword in Python is."""
 
 from __future__ import annotations
 
@@ -10,11 +10,6 @@ import click
 from fabriclab.core.wording import one_of
 from fabriclab.model.job_options import JOB_OPTIONS, JobOptions, ScriptOptions, flags_of, options_in
 from fabriclab.nodes.workloads import workload_names
-
-# The exit statuses beside 0.
-FAILED = 1
-BAD_INPUT = 2
-INTERRUPTED = 130
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -38,9 +33,7 @@ def job_flags(section: type, besides: Collection[str] = ()) -> Decorator:
 
 
 topology = click.argument("topology")
-set_key = click.option(
-    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Override a topology key."
-)
+set_key = click.option("--set", multiple=True, metavar="KEY=VALUE", help="Override a topology key.")
 fault = click.option(
     "--fault", "faults", multiple=True, metavar="FAULT", help="Such as flap=nic3-sw0,at=2us,duration=5us."
 )
@@ -50,9 +43,7 @@ cores = click.option("--cores", metavar="N", help="Runs at a time.  [one for eac
 capture = click.option(
     "--capture", multiple=True, metavar="LINK", help="Write what crosses it to capture.pcapng."
 )
-verbose = click.option(
-    "-v", "--verbose", "verbosity", count=True, help="Log to stderr; -vv adds each lost frame."
-)
+verbose = click.option("-v", "--verbose", count=True, help="Log to stderr; -vv adds each lost frame.")
 spares = job_flag("spares")
 algo = job_flag("algo")
 # The parameters and the ranks are in `any_job`, since commands that choose their own jobs take them too.

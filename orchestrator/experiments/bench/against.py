@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.core.units import parse_size
 from fabriclab.nodes.job_kinds.point_to_point import OPERATIONS
-from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
+from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog, Skipped
 from fabriclab.orchestrator.experiments.bench.nccl_table import Table, table_of
 from fabriclab.orchestrator.experiments.bench.rows import Row
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest, collective_named
@@ -44,6 +43,16 @@ def size_range(request: SweepRequest) -> tuple[int, int]:
         return first, parse_size(request.last or _LAST)
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """How far a sweep's times are from a log's. A mean is None if it would be over no rows."""
+
+    log: str
+    mean_error: float | None
+    mean_error_from_1MiB: float | None
+    skipped: list[Skipped]
+
+
 class Against:
     def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
         if request.name.lower() in OPERATIONS:
@@ -70,13 +79,13 @@ class Against:
     def compared(self, row: Row, number: int) -> Row:
         return row | {"log_time_us": self.times[number], "error": row["time_us"] / self.times[number] - 1}
 
-    def summary(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def summary(self, rows: Sequence[Row]) -> Agreement:
         def mean(some: Sequence[Row]) -> float | None:
             return statistics.fmean(abs(row["error"]) for row in some) if some else None
 
-        return {
-            "log": str(self.log.path),
-            "mean_error": mean(rows),
-            "mean_error_from_1MiB": mean([row for row in rows if row["size"] >= LARGE]),
-            "skipped": [each._asdict() for each in self.skipped],
-        }
+        return Agreement(
+            log=str(self.log.path),
+            mean_error=mean(rows),
+            mean_error_from_1MiB=mean([row for row in rows if row["size"] >= LARGE]),
+            skipped=list(self.skipped),
+        )

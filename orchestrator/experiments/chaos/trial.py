@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from fabriclab.core.errors import TimeLimit
-from fabriclab.nodes.program import loop as program_loop
+from fabriclab.nodes.program import loop
 from fabriclab.orchestrator.experiments.drill.invariants import Broken, broken_invariant, changed_results
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, load_drill
 from fabriclab.orchestrator.files.document import Document
@@ -51,7 +52,11 @@ def try_out(scenario: Scenario, options: RunOptions) -> Trial:
 
 def _execute(run: Run, ticks: list[int]) -> Outcome:
     is_unguarded = run.job_set.runs_user_code and not run.processes
-    with _stall_alarm(run.stall_seconds, ticks.__len__) if is_unguarded else contextlib.nullcontext():
+    # Only the main thread may handle a signal. On another, such a program needs workers to be stopped.
+    can_guard = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        if is_unguarded and can_guard:
+            stack.enter_context(_stall_alarm(run.stall_seconds, progress=lambda: len(ticks)))
         return run.execute(lambda now, _: ticks.append(now))
 
 
@@ -63,7 +68,7 @@ def _stall_alarm(seconds: float, progress: Callable[[], int]) -> Iterator[None]:
     def check(_: int, frame: FrameType | None) -> None:
         nonlocal seen
         files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-        if progress() == seen and any(file == program_loop.__file__ for file in files):
+        if progress() == seen and any(file == loop.__file__ for file in files):
             raise TimeLimit(
                 f"it ran for {seconds:g} s without awaiting; if it is only slow, raise --stall-limit"
             )

@@ -12,6 +12,16 @@ from fabriclab.orchestrator.results.result import percentiles
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of, cabled_rate
 
 
+@dataclass(frozen=True)
+class RowError:
+    """That of the first seed that failed."""
+
+    type: str
+    message: str
+    seed: int
+    failed_seeds: int
+
+
 @dataclass(kw_only=True)
 class Row:
     topology: str
@@ -44,7 +54,7 @@ class Row:
     unpriced_cables: int
     digests: list[str | None]
     warnings: list[str]
-    error: dict[str, str | int] | None
+    error: RowError | None
 
 
 def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
@@ -80,12 +90,12 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
     return row
 
 
-def _error(trials: list[RowRun], prefix: str) -> dict[str, str | int] | None:
+def _error(trials: list[RowRun], prefix: str) -> RowError | None:
     failed = [(trial.seed, *trial.error) for trial in trials if trial.error]
     if not failed:
         return None
     seed, kind, message = failed[0]
-    return {"type": kind, "message": prefix + message, "seed": seed, "failed_seeds": len(failed)}
+    return RowError(type=kind, message=prefix + message, seed=seed, failed_seeds=len(failed))
 
 
 def _warnings(trials: list[RowRun]) -> list[str]:

@@ -15,7 +15,7 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 _NO_SOFTWARE = {"call_cost": 0, "step_cost": 0, "offload_cost": 0, "small_rate": None}
 
 
-def own_software(topology: Topology, changes: Iterable[tuple[str, Document]]) -> dict[str, int]:
+def software_costs(topology: Topology, changes: Iterable[tuple[str, Document]]) -> dict[str, int]:
     """The software costs that come from a topology's file or profile, and not from the command's changes."""
     changed: set[str] = set()
     for key, value in changes:

@@ -88,13 +88,25 @@ def _read_drill(path: Path, name: str, amendments: Amendments) -> Drill:
         earlier.mend_drill(document, writer)
     with lenient(writer == earlier.FIRST_VERSION):
         drill = load_drill(name, document, path.parent, amendments, writer)
-    if not (drill.run.topology.faults or drill.deaths or amendments.has_live_faults):
-        for key in _NEED_A_FAULT:
-            if getattr(drill.expect, key):
-                raise document.error(
-                    ("expect", key), "measures what a fault does, and there is none; add one, or leave it out"
-                )
+    _require_a_fault_to_measure(drill, document, amendments)
     return drill
+
+
+def drill_from_keys(keys: Mapping[str, Any], amendments: Amendments) -> Drill:
+    """A drill that Python gave as a dict. Its paths lead from the current folder."""
+    document = Document.of(keys, "drill")
+    drill = load_drill("drill", document, Path(), amendments)
+    _require_a_fault_to_measure(drill, document, amendments)
+    return drill
+
+
+def _require_a_fault_to_measure(drill: Drill, document: Document, amendments: Amendments) -> None:
+    if drill.run.topology.faults or drill.deaths or amendments.has_live_faults:
+        return
+    for key in _NEED_A_FAULT:
+        if getattr(drill.expect, key):
+            problem = "measures what a fault does, and there is none; add one, or leave it out"
+            raise document.error(("expect", key), problem)
 
 
 def load_drill(

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import fabriclab
-from fabriclab.cli.commands.submit import _with_helpers
+from fabriclab.api.cluster.submitting import _with_helpers
 from fabriclab.model.job import Reservation, SourceFile
 from fabriclab.model.job_options import JobOptions
 from fabriclab.nodes.job import JobSet

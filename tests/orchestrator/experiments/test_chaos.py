@@ -7,7 +7,8 @@ from collections import Counter
 import msgspec
 import pytest
 
-from fabriclab.cli.commands.chaos import _campaign
+from fabriclab.api.campaigns import plan_campaign
+from fabriclab.api.listener import PYTHON
 from fabriclab.nodes.services.base import descriptors, transfers
 from fabriclab.nodes.services.offload import host_fallback
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS
@@ -160,8 +161,7 @@ SLOW_TO_FIND = (
     "plant", [pytest.param(bug, marks=[pytest.mark.soak] * (bug in SLOW_TO_FIND)) for bug in BUGS]
 )
 def test_a_planted_bug_is_found_and_shrunk_to_a_drill_that_shows_it(plant, tmp_path):
-    options = dict.fromkeys(RunOptions.__annotations__)
-    campaign = _campaign("plain", ["shape.planes=2"], [], [], False, **options)
+    campaign = plan_campaign("plain", {"set": {"shape.planes": 2}}, PYTHON)
     with pytest.MonkeyPatch.context() as monkeypatch:
         plant(monkeypatch.setattr)
         small = campaign.shrunk(next(report for report in map(campaign.run, range(200)) if report.broken))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fabriclab
-from fabriclab.cli.shared.flags import assignments
+from fabriclab.api.inputs import assignments
 from fabriclab.orchestrator.experiments.drill.load import Amendments, read_drills
 from fabriclab.orchestrator.files import kinds
 from fabriclab.orchestrator.run.launch import RunOptions

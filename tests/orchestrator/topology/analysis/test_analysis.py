@@ -1,14 +1,13 @@
 """What `check` works out, against closed forms and against trying every loss."""
 
 import itertools
-import json
 import random
 import time
 
 import networkx as nx
 import pytest
 
-from fabriclab.cli.commands.check import check_topology
+import fabriclab
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.reach import Reach
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of
@@ -29,9 +28,8 @@ def fabric(kind, xpus, overrides=(), **shape):
 
 
 def checked(capsys, name, *changes, as_json=True):
-    check_topology(name, list(changes), [], as_json)
-    text = capsys.readouterr().out
-    return json.loads(text) if as_json else text
+    result = fabriclab.check(name, set=changes)
+    return result.to_json() if as_json else f"{result}\n"
 
 
 @pytest.mark.parametrize(

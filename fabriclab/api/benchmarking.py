@@ -1,0 +1,261 @@
+"""`fabriclab.bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Unpack
+
+from fabriclab.api.inputs import (
+    KeyChange,
+    assignments,
+    read_params,
+    read_run_options,
+    read_topology,
+)
+from fabriclab.api.keywords import (
+    Assignments,
+    LaunchKeywords,
+    Number,
+    flag_text,
+    optional_path_text,
+    path_text,
+    takes,
+)
+from fabriclab.api.listener import PYTHON, Listener
+from fabriclab.api.render.against import against_lines
+from fabriclab.api.render.nccl_tests import NcclTests, Perftest
+from fabriclab.api.render.summary import error_lines
+from fabriclab.api.result import NOT_IN_JSON, CommandResult, only_with
+from fabriclab.core.errors import ConfigError
+from fabriclab.model.job_options import PathName
+from fabriclab.orchestrator.experiments.bench.against import Against
+from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
+from fabriclab.orchestrator.experiments.bench.rows import Row, row_of
+from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest
+from fabriclab.orchestrator.files.yaml_reader import parse_value
+from fabriclab.orchestrator.records.folder import BENCH, save_document, unused_folder
+from fabriclab.orchestrator.run.launch import AUTO, Run
+from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.topology.loading.load import Source
+
+_AGAINST_HEADING = (
+    "Against the log's out-of-place times. If the topology was calibrated on it, this is a fit."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveRow:
+    size: int
+    count: int
+    dtype: str
+    op: str | None
+    root: int | None
+    algo: str
+    time_us: float
+    algbw_GBps: float
+    busbw_GBps: float
+    p50_us: float
+    p95_us: float
+    p99_us: float
+    # How many elements were wrong, or None if they were not checked.
+    wrong: int | None
+    # Beside a log: its time, and by what share ours is longer.
+    log_time_us: float | None = field(default=None, metadata=only_with("log_time_us"))
+    error: float | None = field(default=None, metadata=only_with("log_time_us"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairRow:
+    size: int
+    iterations: int
+    time_us: float
+    min_us: float
+    max_us: float
+    stdev_us: float
+    p50_us: float
+    p95_us: float
+    p99_us: float
+    p999_us: float
+    algbw_GBps: float
+    busbw_GBps: float
+    peak_GBps: float
+    messages_per_us: float
+    wrong: int | None
+
+
+@dataclass(kw_only=True, repr=False)
+class BenchResult(CommandResult):
+    _main_table = "rows"
+
+    ok: bool
+    cut_short: bool
+    name: str
+    topology: str
+    ranks: int
+    seed: int
+    burst: int | str
+    log: str | None = field(default=None, metadata=only_with("log"))
+    mean_error: float | None = field(default=None, metadata=only_with("log"))
+    mean_error_from_1MiB: float | None = field(default=None, metadata=only_with("log"))
+    skipped: list[Skipped] = field(default_factory=list, metadata=only_with("log"))
+    rows: list[CollectiveRow | PairRow]
+    # The errors of the size that ended the sweep, which the command writes to stderr.
+    errors: list[str] = field(metadata=NOT_IN_JSON)
+
+
+@takes(LaunchKeywords)
+def bench(
+    name: str,
+    topology: Source,
+    *,
+    minbytes: Number | None = None,
+    maxbytes: Number | None = None,
+    stepfactor: Number | None = None,
+    stepbytes: Number | None = None,
+    ngpus: Number | None = None,
+    iters: Number | None = None,
+    warmup_iters: Number | None = None,
+    dtype: str | None = None,
+    op: str | None = None,
+    root: Number | None = None,
+    check: bool | Number = True,
+    against: PathName | None = None,
+    algo: PathName | None = None,
+    params: Assignments | None = None,
+    ranks: Number | None = None,
+    out: PathName | None = None,
+    listener: Listener = PYTHON,
+    **options: Unpack[LaunchKeywords],
+) -> BenchResult:
+    """Times a collective, or an operation between two ranks, over a range of sizes."""
+    before = [] if against is None else [in_bursts()]
+    fabric = read_topology(topology, options, listener, before=before, after=_resizing(ngpus))
+    request = SweepRequest(
+        name=str(name),
+        first=flag_text(minbytes),
+        last=flag_text(maxbytes),
+        factor=flag_text(stepfactor),
+        increment=flag_text(stepbytes),
+        iters=flag_text(iters),
+        warmup=flag_text(warmup_iters),
+        dtype=dtype,
+        op=op,
+        root=flag_text(root),
+        checked=flag_text(check) or "",
+        algo=optional_path_text("algo", algo),
+        ranks=flag_text(ranks),
+        params=read_params(params, listener),
+    )
+    comparison = None
+    if against is not None:
+        comparison = Against(read_log(Path(path_text("against", against))), request, fabric)
+    sweep = comparison.sweep if comparison else Sweep(request, fabric)
+    run_options = read_run_options(options, usual_workers=AUTO)
+    runs = [Run(fabric, job, run_options, listener.spell) for job in sweep.jobs]
+    return Measurement(sweep, runs, comparison, listener).run(unused_folder(out, listener.spell))
+
+
+def in_bursts() -> KeyChange:
+    """A log's sizes are too large to be run frame by frame, unless the user asks for that."""
+    return assignments("--set", ["transport.burst=auto"])[0]
+
+
+def _resizing(ngpus: Number | None) -> list[KeyChange]:
+    text = flag_text(ngpus)
+    if text is None:
+        return []
+    if text.strip() == "1":
+        raise ConfigError(
+            "-g 1: one rank uses no link. Under mpirun it means one GPU for each process, but here -g is the "
+            "number of all ranks; give two ranks or more, such as -g 8, or leave it out to use every xPU"
+        )
+    return [("shape.xpus", parse_value(text, f"-g {text}"))]
+
+
+class Measurement:
+    """Runs a sweep's sizes in turn, up to the first that fails."""
+
+    def __init__(
+        self, sweep: Sweep, runs: Sequence[Run], comparison: Against | None, listener: Listener
+    ) -> None:
+        self._sweep = sweep
+        self._runs = runs
+        self._comparison = comparison
+        self._listener = listener
+        self._topology = runs[0].topology
+        self._text: list[str] = []
+        self.rows: list[Row] = []
+        self.failed: Outcome | None = None
+
+    def run(self, folder: Path | None) -> BenchResult:
+        layout = Perftest if self._sweep.is_pair else NcclTests
+        table = layout(self._sweep, self._topology)
+        self._write(table.head())
+        try:
+            for measured in self.measure():
+                self._write(table.row(measured))
+        except KeyboardInterrupt:
+            if folder and self.rows:
+                save_document(folder, BENCH, self._result(cut_short=True).to_json())
+                self._listener.on_remark(f"{folder} has the first {len(self.rows)} of {len(self._runs)} rows")
+            raise
+        result = self._result(cut_short=False)
+        if folder:
+            save_document(folder, BENCH, result.to_json())
+        self._write(table.foot(self.rows, complete=self.failed is None))
+        if self._comparison:
+            lines = against_lines(self.rows, self._comparison.summary(self.rows))
+            self._write(f"# {line}".rstrip() for line in ("", _AGAINST_HEADING, *lines))
+        return result
+
+    def measure(self) -> Iterator[Row]:
+        """Gives each row as it is added to `rows`."""
+        listener = self._listener
+        unfired = dict(enumerate(self._topology.faults))
+        for run in self._runs:
+            with listener.running_programs(), listener.watching(run.job_set) as observe:
+                outcome = run.execute(observe)
+            for number, fault in enumerate(outcome.result.faults):
+                if fault.fired_us is not None:
+                    unfired.pop(number, None)
+            if outcome.failures:
+                self.failed = outcome
+                listener.on_failures(outcome)
+                break
+            measured = row_of(run.job_set, outcome.result, self._sweep.warmup, self._sweep.checked)
+            if self._comparison:
+                measured = self._comparison.compared(measured, len(self.rows))
+            self.rows.append(measured)
+            yield measured
+        for each in unfired.values():
+            listener.on_warning(f"the fault '{each.key}: {each.target}' fired at no size")
+
+    def _write(self, lines: Iterable[str]) -> None:
+        written = list(lines)
+        self._text += written
+        self._listener.on_output(written)
+
+    def _result(self, *, cut_short: bool) -> BenchResult:
+        row_type = PairRow if self._sweep.is_pair else CollectiveRow
+        is_complete = len(self.rows) == len(self._runs)
+        result = BenchResult(
+            ok=is_complete and not any(each["wrong"] for each in self.rows),
+            cut_short=cut_short,
+            name=self._sweep.name,
+            topology=self._topology.name,
+            ranks=self._sweep.ranks,
+            seed=self._runs[0].seed,
+            burst=self._topology.keys.transport.burst,
+            rows=[row_type(**each) for each in self.rows],
+            errors=list(error_lines(self.failed.failures)) if self.failed else [],
+            _lines=self._text.copy,
+        )
+        if self._comparison:
+            summary = self._comparison.summary(self.rows)
+            result.log = summary.log
+            result.mean_error = summary.mean_error
+            result.mean_error_from_1MiB = summary.mean_error_from_1MiB
+            result.skipped = summary.skipped
+        return result

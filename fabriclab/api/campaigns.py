@@ -1,0 +1,217 @@
+"""`fabriclab.chaos`."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from fabriclab.api.inputs import (
+    is_bundled,
+    read_changes,
+    read_cores,
+    read_job_keys,
+    read_run_options,
+    read_topology,
+)
+from fabriclab.api.keywords import (
+    Assignments,
+    LaunchKeywords,
+    Number,
+    as_list,
+    path_text,
+    takes,
+)
+from fabriclab.api.listener import PYTHON, Listener
+from fabriclab.api.render.text import row
+from fabriclab.api.result import CommandResult
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option, whole_number
+from fabriclab.core.wording import count
+from fabriclab.model.job_options import PathName, as_job_options
+from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
+from fabriclab.orchestrator.experiments.parallel import run_all
+from fabriclab.orchestrator.files.writing import require_writable
+from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.results.result import as_json
+from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.topology.loading.load import Source
+from fabriclab.orchestrator.workers.placement import usable_cores
+
+# Shrinking costs many runs, and further failures mostly show the same bugs.
+_MAX_SHRUNK = 5
+
+
+class ChaosKeywords(LaunchKeywords, total=False):
+    program: PathName | None
+    collective: str | None
+    algo: PathName | None
+    params: Assignments | None
+    ranks: Number | None
+    spares: Number | None
+
+
+@dataclass(frozen=True)
+class ChaosFailure:
+    run: int
+    type: str
+    message: str
+    faults: list[dict[str, Any]]
+    # The file of the drill that it was shrunk to, or None if it was not shrunk.
+    drill: str | None
+
+
+@dataclass(kw_only=True, repr=False)
+class ChaosResult(CommandResult):
+    _main_table = "failures"
+
+    ok: bool
+    seed: int
+    wall_s: float
+    runs: int
+    # The runs that ended with a typed error, which their faults allowed.
+    typed_errors: int
+    # How many runs took each recovery path.
+    paths: dict[str, int]
+    failures: list[ChaosFailure]
+
+    def records(self, table: str | None = None) -> list[dict[str, Any]]:
+        if table == "paths":
+            return [{"path": path, "runs": runs} for path, runs in self.paths.items()]
+        return super().records(table)
+
+
+@takes(ChaosKeywords)
+def chaos(
+    topology: Source,
+    *,
+    runs: Number = 100,
+    shard: str | tuple[int, int] = "1/1",
+    cores: Number | None = None,
+    same_results: bool = False,
+    out: PathName = "chaos-failures",
+    listener: Listener = PYTHON,
+    **options: Unpack[ChaosKeywords],
+) -> ChaosResult:
+    """Runs random jobs under random faults, judges each, and shrinks a failure to a drill in `out`."""
+    with option(listener.spell("runs")):
+        total = whole_number(runs, 1, 10**9)
+    with option(listener.spell("shard")):
+        numbers = _shard("/".join(map(str, as_list(shard))), total)
+    processes = max(1, min(len(numbers), read_cores(cores, listener, usual=usable_cores())))
+    folder = Path(path_text("out", out))
+    with option(listener.spell("out")):
+        require_writable(folder / "run")
+    campaign = plan_campaign(topology, options, listener, same_results=same_results)
+
+    typed_errors = 0
+    paths = Counter[str]()
+    failures: list[ChaosFailure] = []
+    started = time.perf_counter()
+    with (
+        listener.running_programs(),
+        contextlib.closing(run_all(campaign.run, numbers, processes)) as reports,
+    ):
+        for done, report in enumerate(reports, 1):
+            paths.update(report.paths)
+            if report.broken:
+                failures.append(_failure(campaign, report, folder if len(failures) < _MAX_SHRUNK else None))
+            elif not report.succeeded:
+                typed_errors += 1
+            progress = f"{done:,} of {len(numbers):,} runs, {len(failures)} failed"
+            listener.on_progress(progress if done < len(numbers) else "")
+    wall = time.perf_counter() - started
+    result = ChaosResult(
+        ok=not failures,
+        seed=campaign.seed,
+        wall_s=round(wall, 3),
+        runs=len(numbers),
+        typed_errors=typed_errors,
+        paths={name: paths[name] for name in RECOVERY_PATHS},
+        failures=failures,
+    )
+    result._lines = list(_lines(result, campaign.topology.name, wall, processes)).copy
+    return result
+
+
+def _shard(text: str, runs: int) -> range:
+    """Shard N is shard 0, so counting from 0 or from 1 both cover every run once."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not match or not int(match[2]) or int(match[1]) > int(match[2]):
+        raise ConfigError(f"'{text}' is not I/N with I at most N; write it like 2/8")
+    index = int(match[1])
+    shards = int(match[2])
+    if shards > runs:
+        raise ConfigError(
+            f"{shards} shards are more than the {count(runs, 'run')}; use fewer, or more --runs"
+        )
+    return range(index % shards, runs, shards)
+
+
+def plan_campaign(
+    topology: Source, options: Mapping[str, Any], listener: Listener, *, same_results: bool = False
+) -> Campaign:
+    fabric = read_topology(topology, options, listener)
+    run_options = read_run_options(options, usual_workers=0)
+    job = read_job_keys(options, listener)
+    # A failure is kept as a drill, and a drill can name its code only by a path.
+    for key in job.keys() & {"program", "algo"}:
+        job[key] = path_text(key, job[key])
+    settings = {key.lower(): value.data for key, value in read_changes(options, listener)}
+    source: str | dict[str, Any] = {key: value for key, value in fabric.written.items() if key != "faults"}
+    if is_bundled(topology):
+        source = fabric.name
+        settings = {key: value for key, value in settings.items() if not key.startswith("faults")}
+    campaign = Campaign(
+        topology=fabric,
+        source=source,
+        settings=settings,
+        seed=0,
+        options=replace(run_options, seed=None),
+        job=job,
+        same_results=bool(same_results),
+    )
+    # One run made ready shows any bad flag before the first is launched.
+    sample = job if "program" in job else {**job, "collective": campaign.collectives[0].name, "size": 0}
+    job_set = build_job_set(as_job_options(sample), fabric, listener.spell)
+    campaign.seed = Run(fabric, job_set, run_options, listener.spell).seed
+    return campaign
+
+
+def _failure(campaign: Campaign, report: RunReport, out: Path | None) -> ChaosFailure:
+    """It is shrunk only if there is a folder for its drill."""
+    if out:
+        report = campaign.shrunk(report)
+    assert report.broken
+    return ChaosFailure(
+        run=report.number,
+        type=report.broken.kind,
+        message=report.broken.message,
+        faults=as_json(report.scenario["faults"]),
+        drill=str(campaign.save(report, out)) if out else None,
+    )
+
+
+def _lines(result: ChaosResult, topology: str, wall: float, processes: int) -> Iterator[str]:
+    failed = len(result.failures)
+    runs = f"{count(result.runs, 'run')} on {topology}, seed {result.seed}"
+    yield row("FAILED", f"{failed:,} of {runs}") if failed else row("ok", runs)
+    right = result.runs - result.typed_errors - failed
+    loud = f"{result.typed_errors:,} with a typed error, after a death or a lasting cut"
+    yield row("ends", f"{right:,} right; {loud}")
+    pace = f"{result.runs / wall:.1f} runs a second"
+    yield row("time", f"{wall:.1f} s wall, {pace}, on {count(processes, 'core')}")
+    for index, (path, taken) in enumerate(result.paths.items()):
+        yield row("" if index else "recovery", f"{path:<22}{count(taken, 'run'):>12}")
+    for failure in result.failures[:_MAX_SHRUNK]:
+        command = shlex.join(["fabriclab", "drill", str(failure.drill)])
+        yield row(f"run {failure.run}", f"{failure.type}: {failure.message}")
+        yield row("", f"shrunk to {count(len(failure.faults), 'fault')}: {command}")
+    if failed > _MAX_SHRUNK:
+        yield row("...", f"{failed - _MAX_SHRUNK:,} more, not shrunk; --json has them all")

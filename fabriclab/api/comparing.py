@@ -1,0 +1,275 @@
+"""`fabriclab.compare`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
+
+from fabriclab.api.inputs import (
+    KeyChange,
+    assignment_texts,
+    assignments,
+    checked_source,
+    is_bundled,
+    read_changes,
+    read_cores,
+    read_faults,
+    read_job_keys,
+    read_params,
+    read_run_options,
+)
+from fabriclab.api.keywords import (
+    Assignments,
+    LaunchKeywords,
+    Number,
+    as_list,
+    takes,
+)
+from fabriclab.api.listener import PYTHON, Listener
+from fabriclab.api.render.comparison import as_csv, as_text, flat_row, title_of
+from fabriclab.api.result import CommandResult
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option, whole_number
+from fabriclab.model.job_options import JobOptions, PathName, as_job_options
+from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
+from fabriclab.orchestrator.experiments.compare.software import software_costs, without_software
+from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
+from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
+from fabriclab.orchestrator.results.result import as_json
+from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.topology.analysis.advice import advice_on
+from fabriclab.orchestrator.topology.loading.load import Source, Topology, load_topology
+from fabriclab.orchestrator.topology.planning.bursts import burst_note
+from fabriclab.orchestrator.workers.placement import usable_cores
+
+_MAX_SEEDS = 1_000
+
+
+class CompareKeywords(LaunchKeywords, JobOptions, total=False):
+    """Each means what the flag of the same name does."""
+
+
+@dataclass(kw_only=True, repr=False)
+class CompareResult(CommandResult):
+    ok: bool
+    cut_short: bool
+    title: str
+    seeds: list[int]
+    rows: list[Row]
+
+    def records(self, table: str | None = None) -> list[dict[str, Any]]:
+        """The rows have the columns of `--csv`, with one for each key that was swept."""
+        if table in (None, "rows"):
+            return [flat_row(each) for each in self.rows]
+        return super().records(table)
+
+    def to_csv(self) -> str:
+        return as_csv(self.rows)
+
+
+@takes(CompareKeywords)
+def compare(
+    topologies: Source | Sequence[Source],
+    *,
+    sweep: Assignments | None = None,
+    seeds: Number = 1,
+    own_software: bool = False,
+    cores: Number | None = None,
+    out: PathName | None = None,
+    listener: Listener = PYTHON,
+    **options: Unpack[CompareKeywords],
+) -> CompareResult:
+    """Runs one job on each topology, and sets speed beside power and cost.
+
+    `sweep` maps a topology key, `size`, `algo` or `param.NAME` to its values, and each gets a row.
+    """
+    sources = [checked_source(each) for each in as_list(topologies)]
+    if not sources:
+        raise ConfigError("topologies: is empty; name one or more")
+    swept = combinations(_sweep_texts(sweep))
+    cases = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
+    if options.get("ranks") is None:
+        _require_equal_ranks(cases)
+    first = cases[0].run
+    folder = unused_folder(out, listener.spell)
+    with option(listener.spell("seeds")):
+        seed_count = whole_number(seeds, 1, min(_MAX_SEEDS, 2**64 - first.seed))
+    # Workers have processes of their own, which fill the cores.
+    at_once = read_cores(cores, listener, usual=1 if first.processes else usable_cores())
+    _advise(cases, listener)
+
+    seed_range = range(first.seed, first.seed + seed_count)
+    rows: list[Row] = []
+    try:
+        _run_rows(cases, seed_range, at_once, rows, listener)
+    finally:
+        # Whatever stopped the comparison, the rows that were finished are kept.
+        if rows:
+            result = _conclude(cases, rows, seed_range, folder, listener)
+    return result
+
+
+def _conclude(
+    cases: list[RowPlan], rows: list[Row], seeds: range, folder: Path | None, listener: Listener
+) -> CompareResult:
+    cut_short = len(rows) < len(cases)
+    for each in rows:
+        for warning in each.warnings:
+            listener.on_remark(f"warning: {label_of(each.topology, each.sweep)}: {warning}")
+    result = CompareResult(
+        ok=all(each.ok for each in rows) and not cut_short,
+        cut_short=cut_short,
+        title=title_of(cases, seeds),
+        seeds=list(seeds),
+        rows=rows,
+        _lines=list(as_text(cases, rows, seeds)).copy,
+    )
+    try:
+        if folder:
+            save_document(folder, COMPARE, result.to_json())
+    finally:
+        listener.on_result(result)
+    if cut_short:
+        listener.on_remark(f"warning: cut short after {len(rows):,} of {len(cases):,} rows")
+    return result
+
+
+def _sweep_texts(sweep: Assignments | None) -> list[str]:
+    """As the flag takes them. A row is labelled with its values as text, whichever way they came."""
+    if not isinstance(sweep, Mapping):
+        return assignment_texts("sweep", sweep)
+    return [f"{key}={','.join(map(_value_text, as_list(values)))}" for key, values in sweep.items()]
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return json.dumps(as_json(Document.of(value, "sweep").data))
+
+
+class _RowTopology(NamedTuple):
+    """A row's topology, before it has been given its software and its job."""
+
+    name: str
+    sweep: dict[str, str]
+    topology: Topology
+    software: dict[str, int]
+    is_bundled: bool
+
+
+def _plan_rows(
+    sources: Sequence[Source],
+    swept: list[dict[str, str]],
+    options: Mapping[str, Any],
+    listener: Listener,
+    *,
+    keeps_software: bool,
+) -> Iterator[RowPlan]:
+    run_options = read_run_options(options, usual_workers=0)
+    job = read_job_keys(options, listener)
+    if str(job.get("ranks")).strip().lower() == "all":
+        del job["ranks"]
+    _refuse_overruled(list(swept[0]), job, read_changes(options, listener), listener)
+    fabrics = list(_row_topologies(sources, swept, options, listener))
+    # Files of the user's that all have the same costs are one way of giving them for every row.
+    is_given_for_all = all(not each.is_bundled and each.software == fabrics[0].software for each in fabrics)
+    for fabric in fabrics:
+        topology = fabric.topology
+        note = ""
+        if fabric.software and keeps_software:
+            note = "each with its own software costs"
+        elif fabric.software and not is_given_for_all:
+            topology = without_software(topology, fabric.software)
+            note = "without the topologies' software costs"
+        with option(label_of(fabric.name, fabric.sweep)):
+            job_set = build_job_set(_job_of_row(job, fabric.sweep, listener), topology, listener.spell)
+            run = Run(topology, job_set, run_options, listener.spell)
+        yield RowPlan(fabric.name, fabric.sweep, run, note)
+
+
+def _job_of_row(job: Mapping[str, Any], sweep: dict[str, str], listener: Listener) -> JobOptions:
+    texts = [f"{key.removeprefix(PARAM)}={value}" for key, value in sweep.items() if key.startswith(PARAM)]
+    params = job.get("params", {}) | read_params(texts, listener)
+    swept = {key: sweep[key] for key in JOB_KEYS if key in sweep}
+    return as_job_options({**job, **swept, "params": params})
+
+
+def _row_topologies(
+    sources: Sequence[Source], swept: list[dict[str, str]], options: Mapping[str, Any], listener: Listener
+) -> Iterator[_RowTopology]:
+    # Every row reads the faults anew, which a generator would not allow.
+    options = {**options, "faults": as_list(options.get("faults"))}
+    for source, name in zip(sources, _names(sources), strict=True):
+        for sweep in swept:
+            keys = [key for key in sweep if key not in JOB_KEYS and not key.startswith(PARAM)]
+            with option(label_of(name, sweep)):
+                changes = read_changes(options, listener)
+                changes += assignments(listener.spell("sweep"), [f"{key}={sweep[key]}" for key in keys])
+                topology = load_topology(source, changes, read_faults(options, listener))
+            yield _RowTopology(name, sweep, topology, software_costs(topology, changes), is_bundled(source))
+
+
+def _names(sources: Sequence[Source]) -> list[str]:
+    """Short, unless two files would then be confused. A dict is named by its place in the list."""
+    paths = [
+        f"topology{place}" if isinstance(source, Mapping) else os.fspath(source)
+        for place, source in enumerate(sources)
+    ]
+    stems = [Path(each).stem or each for each in paths]
+    return [stem if stems.count(stem) == 1 else path for stem, path in zip(stems, paths, strict=True)]
+
+
+def _refuse_overruled(
+    swept_keys: list[str], job: Mapping[str, Any], changes: list[KeyChange], listener: Listener
+) -> None:
+    spell = listener.spell
+    given = {key.lower(): f"{spell('set')} {key}" for key, _ in changes}
+    given |= {key: spell(key) for key in JOB_KEYS if key in job}
+    given |= {f"{PARAM}{key}": f"{spell('params')} {key}" for key in job.get("params", {})}
+    for key in swept_keys:
+        if key in given:
+            raise ConfigError(f"{spell('sweep')} {key} and {given[key]} set the same thing; leave one out")
+
+
+def _require_equal_ranks(cases: list[RowPlan]) -> None:
+    fewest = min(cases, key=lambda case: case.run.job_set.ranks)
+    most = max(cases, key=lambda case: case.run.job_set.ranks)
+    ranks = fewest.run.job_set.ranks
+    if ranks != most.run.job_set.ranks:
+        raise ConfigError(
+            f"{fewest.label} has {ranks} ranks and {most.label} has {most.run.job_set.ranks}, so their jobs "
+            f"differ; add --ranks {ranks}, or --ranks all to fill each fabric"
+        )
+
+
+def _advise(cases: list[RowPlan], listener: Listener) -> None:
+    for case in cases:
+        topology = case.run.topology
+        for advice in advice_on(topology):
+            if advice in topology.notes:
+                listener.on_warning(f"{case.label}: {advice}")
+            else:
+                listener.on_remark(f"warning: {case.label}: {advice}")
+    for case in cases:
+        if note := burst_note(case.run.topology):
+            listener.on_remark(f"warning: {case.label}: {note}")
+
+
+def _run_rows(cases: list[RowPlan], seeds: range, cores: int, rows: list[Row], listener: Listener) -> None:
+    """Adds each to `rows` as it is finished."""
+    with listener.running_programs(), contextlib.closing(RowRunner(cases, seeds).by_case(cores)) as done:
+        try:
+            listener.on_progress(f"0 of {len(cases):,} rows")
+            for case, trials, clean in done:
+                rows.append(row_of(case, trials, clean))
+                listener.on_progress(f"{len(rows):,} of {len(cases):,} rows")
+        finally:
+            listener.on_progress("")

@@ -1,0 +1,213 @@
+"""A run's outcome in a few lines for a person."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from fabriclab.api.render.text import row
+from fabriclab.api.render.torch_summary import account_lines
+from fabriclab.core.errors import Aborted, name_ranks
+from fabriclab.core.failure import Failure
+from fabriclab.core.units import US, format_rate, format_time
+from fabriclab.core.wording import count
+from fabriclab.nodes.job import Job, JobSet
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from fabriclab.nodes.job_kinds.workload import Workload
+from fabriclab.nodes.script.program import ScriptProgram
+from fabriclab.orchestrator.diagnosis.finding import Finding
+from fabriclab.orchestrator.diagnosis.rules import diagnose
+from fabriclab.orchestrator.jobs.descriptions import describe_run, proof_of
+from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
+from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.bursts import burst_note
+
+_SHOWN = 8
+_EVENTS_SHOWN = 16
+_WIDEST_VALUE = 90
+
+
+def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iterator[str]:
+    result = outcome.result
+    work = describe_run(job_set, topology)
+    proof = proof_of(job_set)
+    if unchecked := [record.name for record in result.jobs if record.ok is None]:
+        proof = "nothing was checked"
+        if job_set.is_job_file:
+            proof = f"no job failed, but nothing of {', '.join(unchecked)} was checked"
+    elif any(flow.end_us is None for flow in result.flows):
+        proof += ", as far as the flows in the background got"
+    if lost := [place for place, rank in enumerate(result.ranks) if not rank.ok]:
+        proof += f" but for the killed {_name(lost, result.ranks)}"
+    if result.ok:
+        yield row("ok" if any(record.ok for record in result.jobs) else "stopped", f"{work}: {proof}")
+    else:
+        causes = {
+            rank: failure.kind for rank, failure in outcome.failures.items() if not failure.is_a(Aborted)
+        }
+        yield row(
+            "FAILED", f"{work}: {', '.join(dict.fromkeys(causes.values()))} on {_name(causes, result.ranks)}"
+        )
+    where = (
+        count(result.processes, "worker process", "worker processes") if result.processes else "this process"
+    )
+    yield row("time", f"{_time(result.time_us)} virtual; {result.wall_s:.1f} s wall, in {where}")
+    if job_set.is_job_file:
+        for job, record in zip(job_set.jobs, result.jobs, strict=True):
+            yield from _job_lines(job, record)
+    elif "late" in result.jobs[0]:
+        yield row("requests", _describe_steps(result.jobs[0]))
+    yield from setup_lines(topology)
+    if len(steps := result.steps_us) > 1:
+        yield row(
+            "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
+        )
+    for job, record in zip(job_set.jobs, result.jobs, strict=True):
+        if isinstance(job.program, ScriptProgram):
+            yield from account_lines(job.program, record)
+    if result.ok and result.time_us and (bandwidth := _bandwidth(result, job_set)):
+        yield row("bandwidth", bandwidth)
+    if result.algorithms and not isinstance(job_set.lone_program, CollectiveProgram):
+        yield row(
+            "algorithms", "; ".join(f"{name}: {', '.join(used)}" for name, used in result.algorithms.items())
+        )
+    if result.counters:
+        yield from _wire_lines(result)
+    yield from timeline_lines(result)
+    yield from _returned_lines(result)
+    for finding in [] if result.ok else diagnose(outcome.observation)[:1]:
+        yield from finding_lines(finding)
+    if outcome.capture:
+        yield row("capture", str(outcome.capture))
+    yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def setup_lines(topology: Topology) -> Iterator[str]:
+    """What nobody should have run unawares: a user's code in the NICs, and bursts, which are not exact."""
+    if topology.controller:
+        yield row("controller", topology.controller.path)
+    if note := burst_note(topology):
+        yield row("bursts", note)
+
+
+def finding_lines(finding: Finding) -> Iterator[str]:
+    yield row("finding", f"{finding.cause} at {finding.where}")
+    yield row("evidence", finding.evidence)
+    yield row("advice", finding.advice)
+
+
+def _job_lines(job: Job, record: JobRecord) -> Iterator[str]:
+    where = f"{record.work} on {count(len(record.xpus), 'xPU')}" + ", in the background" * record.background
+    verdict = {True: "ok", False: "FAILED", None: "nothing checked"}[record.ok]
+    yield row("job", f"{record.name}: {verdict} after {_time(record.time_us)}; {where}")
+    if record.steps_us:
+        yield row("  requests" if "late" in record else "  steps", _describe_steps(record))
+    held = job.reservation
+    reserved = (
+        held.traffic_class and f"class {held.traffic_class}",
+        held.priority is not None and f"priority {held.priority}",
+        held.bandwidth and format_rate(held.bandwidth),
+        held.reduce_slots and count(held.reduce_slots, "reduce slot"),
+    )
+    if any(reserved):
+        yield row("  reserved", ", ".join(str(each) for each in reserved if each))
+
+
+def _describe_steps(record: JobRecord) -> str:
+    if not record.steps_us:
+        return "none ended"
+    times = ", ".join(f"{share} {_time(record[f'{share}_us'])}" for share in ("p50", "p95", "p99"))
+    late = f"; {record.late:,} over the target of {_time(record.target_us)}" if "late" in record else ""
+    return f"{len(record.steps_us):,}: {times}{late}"
+
+
+def _name(places: Iterable[int], records: Sequence[RankRecord]) -> str:
+    """'ranks 0-3', or with several jobs 'ranks 0-3 of train and rank 1 of serve'."""
+    if not records:
+        return name_ranks(places)
+    by_job = itertools.groupby((records[place] for place in sorted(places)), of_job)
+    return " and ".join(name_ranks(each.rank for each in ranks) + job for job, ranks in by_job) or "no rank"
+
+
+def timeline_lines(result: Result) -> Iterator[str]:
+    """Repeats of a fault are left out, and many events of one kind in a row share a line."""
+    firsts: dict[tuple[object, ...], EventRecord] = {}
+    for number, event in enumerate(result.timeline):
+        firsts.setdefault((event.event, event.what if event.event in ("fault", "over") else number), event)
+    runs = [list(alike) for _, alike in itertools.groupby(firsts.values(), lambda each: each.event)]
+    for first, *more in runs[:_EVENTS_SHOWN]:
+        others = f", and {len(more)} more until {_time(more[-1].time_us)}" if len(more) > 2 else ""
+        for event in [first] if others else [first, *more]:
+            yield row(event.event, f"{event.what} at {_time(event.time_us)}{others}")
+    if left := len(result.timeline) - sum(map(len, runs[:_EVENTS_SHOWN])):
+        yield row("...", f"{count(left, 'more event')}; --json has them all")
+
+
+def _time(microseconds: float) -> str:
+    return format_time(microseconds * US)
+
+
+def _bandwidth(result: Result, job_set: JobSet) -> str | None:
+    job = job_set.lone_job
+    if job is None:
+        return None
+    program = job.program
+    if isinstance(program, CollectiveProgram) and program.size and (busy := sum(result.steps_us)):
+        rate = program.size * len(result.steps_us) / busy / 1000
+        return f"{rate:.2f} GB/s algorithm, {rate * program.bus_factor(job.ranks):.2f} GB/s bus"
+    if result.flows:
+        span = result.time_us - min(flow.start_us for flow in result.flows)
+        slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)
+        total = format_rate(sum(flow.size for flow in result.flows) * 8e6 / span)
+        return f"{total} in all; the slowest flow took {_time(slowest)}"
+    if isinstance(program, Workload) and (busy := sum(result.steps_us)):
+        bits = 8 * (program.payload_per_rank(job.ranks) or 0) * len(result.steps_us)
+        return f"{format_rate(bits * 1e6 / busy)} of payload for each xPU"
+    return None
+
+
+def _wire_lines(result: Result) -> Iterator[str]:
+    counters = result.counters
+    harms = {
+        "lost": counters.lost,
+        "corrupted": counters.corrupted,
+        "duplicated": counters.duplicated,
+        "reordered": counters.reordered,
+        "dropped at full queues": counters.congestion_drops,
+        "trimmed": counters.trimmed,
+        "marked": counters.marked,
+        "replayed by links": counters.link_replays,
+        "pauses": counters.pauses,
+        "refused for their partition key": counters.partition_refusals,
+    }
+    harm = ", ".join(f"{number:,} {what}" for what, number in harms.items() if number) or "none lost"
+    yield row(
+        "frames", f"{count(counters.frame_hops, 'hop')}; {harm}; {counters.retransmitted:,} retransmitted"
+    )
+
+
+def _returned_lines(result: Result) -> Iterator[str]:
+    ranks_by_value: dict[str, list[int]] = {}
+    for place, rank in enumerate(result.ranks):
+        if rank.result is not None:
+            ranks_by_value.setdefault(json.dumps(as_json(rank.result), ensure_ascii=False), []).append(place)
+    for text, ranks in list(ranks_by_value.items())[:_SHOWN]:
+        shown = text if len(text) <= _WIDEST_VALUE else f"{text[:_WIDEST_VALUE]} ... (--json has it all)"
+        yield row("returned", f"{_name(ranks, result.ranks)}: {shown}")
+    if len(ranks_by_value) > _SHOWN:
+        yield row("returned", f"{len(ranks_by_value) - _SHOWN} more values; --json has them all")
+
+
+def error_lines(failures: dict[int, Failure], records: Sequence[RankRecord] = ()) -> Iterator[str]:
+    """Each different error once, causes first."""
+    alike: dict[Failure, list[int]] = {}
+    for rank, failure in sorted(failures.items(), key=lambda item: item[1].is_a(Aborted)):
+        alike.setdefault(failure, []).append(rank)
+    for failure, ranks in list(alike.items())[:_SHOWN]:
+        yield f"{_name(ranks, records)}: {failure.kind}: {failure.message}"
+        yield from (f"    {line}" for line in failure.traceback.splitlines())
+    if len(alike) > _SHOWN:
+        yield f"{len(alike) - _SHOWN} more errors; --json has them all"

@@ -1,0 +1,171 @@
+"""The parts and the structure of a topology, as `check` gives them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from fabriclab.api.render.table import figure
+from fabriclab.api.render.text import row
+from fabriclab.core.units import format_rate, format_size, format_time
+from fabriclab.core.wording import count
+from fabriclab.model.settings import Fec, FlowControl, LinkSettings
+from fabriclab.model.trees import trees_for
+from fabriclab.orchestrator.topology.analysis.bill_of_materials import CableGroup, DeviceGroup, bill_of
+from fabriclab.orchestrator.topology.analysis.bisection import bisection_of
+from fabriclab.orchestrator.topology.analysis.cabling import cables_of
+from fabriclab.orchestrator.topology.analysis.diameter import longest_path_of
+from fabriclab.orchestrator.topology.analysis.weak_points import Part, WeakPoint, weak_points_of
+from fabriclab.orchestrator.topology.loading.load import Topology
+
+_SHOWN = 8
+_SETTINGS_SHOWN = 6
+_NAMED = 4
+
+
+class TopologyReport:
+    def __init__(self, topology: Topology) -> None:
+        self._wiring = topology.wiring
+        self.bill = bill_of(topology)
+        self.bisection = bisection_of(topology)
+        self.longest_path = longest_path_of(topology.wiring)
+        self.weak_points = list(weak_points_of(topology.wiring))
+
+    def headline(self) -> str:
+        bill = self.bill
+        routers, switches, cables = (
+            sum(each.count for each in kind) for kind in (bill.routers, bill.switches, bill.cables)
+        )
+        between = count(routers, "router") if routers else count(switches, "switch", "switches")
+        return f"{count(self._wiring.xpus, 'xPU')}, {between}, {count(cables, 'cable')}"
+
+    def lines(self) -> Iterator[str]:
+        sections = {
+            "parts": self._parts(),
+            "total": self._total(),
+            "bisection": self._halves(),
+            "longest": self._path(),
+            "failure": self._failures(),
+        }
+        for label, lines in sections.items():
+            yield from (row("" if number else label, line) for number, line in enumerate(lines))
+
+    def _parts(self) -> Iterator[str]:
+        bill = self.bill
+        kinds = [
+            [_devices(each, "NIC") for each in bill.nics],
+            [_devices(each, "on-chip router") for each in bill.routers],
+            [_devices(each, "switch", "switches") for each in bill.switches],
+            [_cables(each) for each in bill.cables],
+        ]
+        for lines in kinds:
+            yield from _some(lines)
+
+    def _total(self) -> Iterator[str]:
+        total = self.bill.total
+        if unpriced := self.bill.unpriced_cables:
+            yield f"unknown: no price for {count(unpriced, 'cable')} without optics; set links.optics"
+        else:
+            yield (
+                f"{figure(total.watts)} W, the cost of {figure(total.cost)} 800G FRO links, "
+                f"{figure(total.failures_per_year)} link failures a year"
+            )
+
+    def _halves(self) -> Iterator[str]:
+        if cut := self.bisection:
+            each = format_rate(cut.rate / len(cut.half))
+            tried = "all halves" if cut.tried_every_half else "the halves tried"
+            yield f"{format_rate(cut.rate)} each way, {each} per xPU: the least of {tried}"
+
+    def _path(self) -> Iterator[str]:
+        if longest := self.longest_path:
+            yield "{}, as from xpu{} to xpu{}".format(count(longest.cables, "cable"), *longest.between)
+
+    def _failures(self) -> Iterator[str]:
+        alike: dict[tuple[str, str], list[WeakPoint]] = {}
+        for each in self.weak_points:
+            alike.setdefault((each.kind, re.sub(r"\d+", "*", each.name)), []).append(each)
+        if not alike:
+            yield "no single point of failure: no one switch or cable parts two xPUs"
+            return
+        yield count(len(self.weak_points), "single point") + " of failure"
+        yield from _some([_weak_points(group) for group in alike.values()])
+
+
+def description_lines(topology: Topology, report: TopologyReport) -> Iterator[str]:
+    wiring = topology.wiring
+    keys = topology.keys
+    yield row("ok", f"{topology.name}: {keys.shape.kind}, profile {keys.profile}: {report.headline()}")
+    if topology.controller:
+        yield row("controller", f"{topology.controller.path}: a user's code, which a run executes")
+    cables = Counter(map(topology.links_of, cables_of(wiring)))
+    for (there, back), number in cables.most_common(_SETTINGS_SHOWN):
+        yield row("cables", f"{number} x {_link(there)}" + ("" if there == back else f"; back {_link(back)}"))
+    label = "routers" if any(map(wiring.is_inner, wiring.roles)) else "switches"
+    for switch, number in Counter(topology.switches.values()).most_common(_SETTINGS_SHOWN):
+        figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
+        yield row(label, f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")
+    trees = trees_for(topology.engines, range(wiring.xpus))
+    roots = ", ".join(wiring.names[tree.root] for tree in trees[:_SETTINGS_SHOWN])
+    if len(trees) > _SETTINGS_SHOWN:
+        roots += " ..."
+    tiers = "the leaves, then " if trees and trees[0].nearest_engine(0) != trees[0].root else ""
+    yield row("reductions", f"in {tiers}{roots}" if trees else "on the hosts: no engine serves every xPU")
+    yield from report.lines()
+    for fault in topology.faults[:_SETTINGS_SHOWN]:
+        yield row(
+            "fault",
+            f"{fault} at "
+            + (format_time(fault.entry.at) if fault.entry.step is None else f"step {fault.entry.step}"),
+        )
+    yield row("processes", f"{wiring.devices:,}, unless packed with --workers")
+
+
+def _link(link: LinkSettings) -> str:
+    chances = {key: getattr(link, key) for key in ("loss", "corrupt", "duplicate", "reorder")}
+    words = [format_rate(link.rate), format_time(link.flight)]
+    if link.optics:
+        words.append(link.optics)
+    if link.fec != Fec.NONE:
+        words.append(link.fec)
+    if link.retry:
+        words.append("retry")
+    if link.flow_control != FlowControl.NONE:
+        words.append(link.flow_control)
+    if link.ber:
+        words.append(f"ber {link.ber:g}")
+    if link.jitter:
+        words.append(f"jitter {format_time(link.jitter)}")
+    return ", ".join([*words, *(f"{key} {chance * 100:g}%" for key, chance in chances.items() if chance)])
+
+
+def _some(lines: list[str]) -> Iterator[str]:
+    yield from lines[:_SHOWN]
+    if len(lines) > _SHOWN:
+        yield f"{count(len(lines) - _SHOWN, 'more kind')}; --json has them all"
+
+
+def _devices(each: DeviceGroup, *nouns: str) -> str:
+    ports = f"{count(each.ports, 'port')}, {format_rate(each.Gbps * 1e9)}" + " in all" * (each.ports > 1)
+    return f"{count(each.count, *nouns)} of {ports}: {figure(each.watts)} W, cost {figure(each.cost)}"
+
+
+def _cables(each: CableGroup) -> str:
+    rate = format_rate(each.Gbps * 1e9)
+    if not each.optics:
+        return f"{count(each.count, 'cable')} of {rate} without optics: no price"
+    return (
+        f"{count(each.count, f'{each.optics} cable')} of {rate}: {figure(each.watts)} W, "
+        f"cost {figure(each.cost)}, {figure(each.failures_per_year)} failures a year"
+    )
+
+
+def _weak_points(group: list[WeakPoint]) -> str:
+    first = group[0]
+    names = [each.name for each in group]
+    shown = names if len(names) <= _NAMED else [*names[:2], "...", names[-1]]
+    what = count(len(group), first.kind, "switches" if first.kind == Part.SWITCH else "")
+    return "{}: {} (losing {} parts xpu{} from xpu{})".format(
+        what, ", ".join(shown), first.name, *first.parts
+    )

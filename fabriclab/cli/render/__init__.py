@@ -1,1 +1,0 @@
-"""Turns results into the text that commands print."""
