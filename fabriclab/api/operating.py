@@ -116,6 +116,7 @@ class Cluster:
         with self._access.open() as client:
             return client.ask(question, str)
 
+    @takes()
     def status(self) -> StatusResult:
         with contextlib.closing(statuses(self._access)) as upcoming:
             return next(upcoming)
@@ -132,6 +133,7 @@ class Cluster:
             view = until_ended(client, client.ask(question, int), lambda _: None)
         return CancelledJob(view.number, view.state, view.steps)
 
+    @takes()
     def logs(self) -> LogsResult:
         entries = log_of(self._access)
         return LogsResult(entries=entries, _lines=partial(map, line_of, entries))
@@ -156,6 +158,7 @@ class Cluster:
 
         return export_job(self._access, _job_number(job), optional_path_text("out", out))
 
+    @takes()
     def diagnose(self) -> DiagnoseResult:
         """Of the job that is running, or else of the latest."""
         from fabriclab.api.diagnosing import diagnose
