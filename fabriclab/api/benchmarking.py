@@ -27,7 +27,7 @@ from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.against import against_lines
 from fabriclab.api.render.nccl_tests import NcclTests, Perftest
 from fabriclab.api.render.summary import error_lines
-from fabriclab.api.result import NOT_IN_JSON, CommandResult, only_with
+from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
@@ -36,6 +36,7 @@ from fabriclab.orchestrator.experiments.bench.rows import Row, row_of
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.records.folder import BENCH, save_document, unused_folder
+from fabriclab.orchestrator.results.json_fields import NOT_IN_JSON, only_with
 from fabriclab.orchestrator.run.launch import AUTO, Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Source
@@ -43,46 +44,6 @@ from fabriclab.orchestrator.topology.loading.load import Source
 _AGAINST_HEADING = (
     "Against the log's out-of-place times. If the topology was calibrated on it, this is a fit."
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CollectiveRow:
-    size: int
-    count: int
-    dtype: str
-    op: str | None
-    root: int | None
-    algo: str
-    time_us: float
-    algbw_GBps: float
-    busbw_GBps: float
-    p50_us: float
-    p95_us: float
-    p99_us: float
-    # How many elements were wrong, or None if they were not checked.
-    wrong: int | None
-    # Beside a log: its time, and by what share ours is longer.
-    log_time_us: float | None = field(default=None, metadata=only_with("log_time_us"))
-    error: float | None = field(default=None, metadata=only_with("log_time_us"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class PairRow:
-    size: int
-    iterations: int
-    time_us: float
-    min_us: float
-    max_us: float
-    stdev_us: float
-    p50_us: float
-    p95_us: float
-    p99_us: float
-    p999_us: float
-    algbw_GBps: float
-    busbw_GBps: float
-    peak_GBps: float
-    messages_per_us: float
-    wrong: int | None
 
 
 @dataclass(kw_only=True, repr=False)
@@ -100,7 +61,7 @@ class BenchResult(CommandResult):
     mean_error: float | None = field(default=None, metadata=only_with("log"))
     mean_error_from_1MiB: float | None = field(default=None, metadata=only_with("log"))
     skipped: list[Skipped] = field(default_factory=list, metadata=only_with("log"))
-    rows: list[CollectiveRow | PairRow]
+    rows: list[Row]
     # The errors of the size that ended the sweep, which the command writes to stderr.
     errors: list[str] = field(metadata=NOT_IN_JSON)
 
@@ -134,10 +95,10 @@ def bench(
     fabric = read_topology(topology, options, listener, before=before, after=_resizing(ngpus))
     request = SweepRequest(
         name=str(name),
-        first=flag_text(minbytes),
-        last=flag_text(maxbytes),
-        factor=flag_text(stepfactor),
-        increment=flag_text(stepbytes),
+        minbytes=flag_text(minbytes),
+        maxbytes=flag_text(maxbytes),
+        stepfactor=flag_text(stepfactor),
+        stepbytes=flag_text(stepbytes),
         iters=flag_text(iters),
         warmup=flag_text(warmup_iters),
         dtype=dtype,
@@ -224,7 +185,7 @@ class Measurement:
                 self.failed = outcome
                 listener.on_failures(outcome)
                 break
-            measured = row_of(run.job_set, outcome.result, self._sweep.warmup, self._sweep.checked)
+            measured = row_of(run.job_set, outcome.result, checked=self._sweep.checked)
             if self._comparison:
                 measured = self._comparison.compared(measured, len(self.rows))
             self.rows.append(measured)
@@ -238,17 +199,16 @@ class Measurement:
         self._listener.on_output(written)
 
     def _result(self, *, cut_short: bool) -> BenchResult:
-        row_type = PairRow if self._sweep.is_pair else CollectiveRow
         is_complete = len(self.rows) == len(self._runs)
         result = BenchResult(
-            ok=is_complete and not any(each["wrong"] for each in self.rows),
+            ok=is_complete and not any(each.wrong for each in self.rows),
             cut_short=cut_short,
             name=self._sweep.name,
             topology=self._topology.name,
             ranks=self._sweep.ranks,
             seed=self._runs[0].seed,
             burst=self._topology.keys.transport.burst,
-            rows=[row_type(**each) for each in self.rows],
+            rows=list(self.rows),
             errors=list(error_lines(self.failed.failures)) if self.failed else [],
             _lines=self._text.copy,
         )

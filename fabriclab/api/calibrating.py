@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fabriclab.api.benchmarking import CollectiveRow, Measurement, in_bursts
+from fabriclab.api.benchmarking import Measurement, in_bursts
 from fabriclab.api.inputs import (
     read_topology,
 )
@@ -28,6 +28,7 @@ from fabriclab.orchestrator.experiments.bench.against import Against
 from fabriclab.orchestrator.experiments.bench.calibration import changed, fitted_figures, with_enough_sizes
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
 from fabriclab.orchestrator.experiments.bench.nccl_table import collective_in
+from fabriclab.orchestrator.experiments.bench.rows import CollectiveRow, collective_rows
 from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest
 from fabriclab.orchestrator.files.writing import as_comment, require_new_file, unused_like
 from fabriclab.orchestrator.jobs.build import count_ranks
@@ -77,8 +78,8 @@ def calibrate(
         require_new_file(path)
     request = SweepRequest(
         name=str(collective or collective_in(measured, count_ranks(ranks, fabric, listener.spell))),
-        first=flag_text(minbytes),
-        last=flag_text(maxbytes),
+        minbytes=flag_text(minbytes),
+        maxbytes=flag_text(maxbytes),
         ranks=flag_text(ranks),
         checked="0",
     )
@@ -107,8 +108,8 @@ def calibrate(
 
     lines = [row("fit", f"{what} of {fabric.name}, in bursts. These errors are of a fit, and no prediction")]
     lines += against_lines(rows, summary)
-    if to_fit.last and not request.last:
-        largest = format_size(int(to_fit.last))
+    if to_fit.maxbytes and not request.maxbytes:
+        largest = format_size(int(to_fit.maxbytes))
         lines.append(row("sizes", f"the fit also took in the rows up to {largest}; give -e to run them"))
     lines += [row("fitted", f"{key}: {value}") for key, value in figures.items()]
     lines.append(row("wrote", f"{path}, to use as a topology or a profile"))
@@ -121,7 +122,7 @@ def calibrate(
         mean_error=summary.mean_error,
         mean_error_from_1MiB=summary.mean_error_from_1MiB,
         skipped=summary.skipped,
-        rows=[CollectiveRow(**each) for each in rows],
+        rows=collective_rows(rows),
         _lines=lines.copy,
     )
 

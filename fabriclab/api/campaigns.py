@@ -120,7 +120,7 @@ def chaos(
     ):
         for done, report in enumerate(reports, 1):
             paths.update(report.paths)
-            if report.broken:
+            if report.violation:
                 failures.append(_failure(campaign, report, folder if len(failures) < _MAX_SHRUNK else None))
             elif not report.succeeded:
                 typed_errors += 1
@@ -188,11 +188,11 @@ def _failure(campaign: Campaign, report: RunReport, out: Path | None) -> ChaosFa
     """It is shrunk only if there is a folder for its drill."""
     if out:
         report = campaign.shrunk(report)
-    assert report.broken
+    assert report.violation
     return ChaosFailure(
         run=report.number,
-        type=report.broken.kind,
-        message=report.broken.message,
+        type=report.violation.kind,
+        message=report.violation.message,
         faults=as_json(report.scenario["faults"]),
         drill=str(campaign.save(report, out)) if out else None,
     )

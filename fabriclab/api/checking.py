@@ -15,8 +15,9 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.topology import TopologyReport, description_lines
-from fabriclab.api.result import CommandResult, fields_as_json
+from fabriclab.api.result import CommandResult
 from fabriclab.core.wording import count
+from fabriclab.orchestrator.results.json_fields import fields_as_json
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import Bill, Totals
 from fabriclab.orchestrator.topology.analysis.diameter import LongestPath

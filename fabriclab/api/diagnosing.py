@@ -17,7 +17,7 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.render.summary import finding_lines
 from fabriclab.api.render.text import row
-from fabriclab.api.result import CommandResult, only_with
+from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import Aborted
 from fabriclab.core.units import format_time
 from fabriclab.model.job_options import PathName
@@ -25,6 +25,7 @@ from fabriclab.numerics import values
 from fabriclab.orchestrator.diagnosis import rules
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.records.folder import RESULT, read_document, read_observation
+from fabriclab.orchestrator.results.json_fields import only_with
 
 
 class _Error(msgspec.Struct):

@@ -26,7 +26,7 @@ from fabriclab.api.keywords import (
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.drill import report_lines
 from fabriclab.api.render.junit import require_room_for_junit, write_junit
-from fabriclab.api.result import CommandResult, only_with
+from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.core.units import US
@@ -38,6 +38,7 @@ from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.jobs.script_runs import as_second_run
 from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep, require_room_for_capture
+from fabriclab.orchestrator.results.json_fields import only_with
 from fabriclab.orchestrator.results.result import Result
 
 # A file, a folder of them, a bundled name, or the keys of a drill file.

@@ -13,11 +13,12 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.text import row
-from fabriclab.api.result import CommandResult, only_with
+from fabriclab.api.result import CommandResult
 from fabriclab.core.parsing import option
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.files.writing import require_new_file, write_file
 from fabriclab.orchestrator.importing.convert import convert
+from fabriclab.orchestrator.results.json_fields import only_with
 
 
 @dataclass(kw_only=True, repr=False)

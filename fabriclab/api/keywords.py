@@ -64,7 +64,8 @@ def checked_keywords(given: Mapping[str, Any], known: Collection[str]) -> dict[s
     for written, value in given.items():
         name = _KEYWORD_OF_FLAG.get(written, written)
         if name not in known:
-            raise ConfigError(f"{written}: unknown option; {suggest(written, known)}")
+            offered = [each for each in known if each not in ("self", "listener")]
+            raise ConfigError(f"{written}: unknown option; {suggest(written, offered)}")
         if value is None:
             continue
         if name in checked:

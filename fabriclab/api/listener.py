@@ -41,7 +41,7 @@ class Listener:
         warnings.warn(text, stacklevel=_depth_of_the_caller())
 
     def on_remark(self, text: str) -> None:
-        """Something that a person would want to see at once, and that the result or `check` has too."""
+        """A line for a terminal. A caller from Python finds the same in the result, or in `check`'s."""
 
     def on_progress(self, text: str) -> None:
         """How far the work has got. An empty text says that it is over."""

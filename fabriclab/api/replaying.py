@@ -18,11 +18,12 @@ from fabriclab.api.keywords import (
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.summary import summary_lines
 from fabriclab.api.render.text import row
-from fabriclab.api.result import NOT_IN_JSON, CommandResult
+from fabriclab.api.result import CommandResult
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.records.folder import Recording, load_run
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.records.matching import differences
+from fabriclab.orchestrator.results.json_fields import NOT_IN_JSON
 from fabriclab.orchestrator.results.result import Result
 from fabriclab.orchestrator.run.launch import AUTO
 

@@ -8,9 +8,9 @@ def main() -> None:
     # The order of a set of strings depends on Python's hash seed, and a program's traffic may follow it.
     if sys.flags.hash_randomization:
         _restart_with_a_fixed_hash_seed()
-    from fabriclab.cli.main import main as run_command
+    import fabriclab.cli.main
 
-    run_command()
+    fabriclab.cli.main.main()
 
 
 def _restart_with_a_fixed_hash_seed() -> None:

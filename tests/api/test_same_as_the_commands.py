@@ -99,8 +99,8 @@ CASES = [
     ),
     Case("drill drill.yaml --workers 0", lambda: fabriclab.drill(DRILL, workers=0)),
     Case(
-        "chaos plain --runs 4 --shard 1/2 --ranks 2 --cores 1",
-        lambda: fabriclab.chaos("plain", runs=4, shard=(1, 2), ranks=2, cores=1),
+        "chaos plain --runs 2 --shard 1/2 --ranks 2 --collective barrier --cores 1",
+        lambda: fabriclab.chaos("plain", runs=2, shard=(1, 2), ranks=2, collective="barrier", cores=1),
     ),
     Case("diagnose ../failed", lambda: fabriclab.diagnose(Path("../failed"))),
     Case("replay ../failed", lambda: fabriclab.replay("../failed")),

@@ -13,7 +13,7 @@ import click
 import pytest
 
 from fabriclab import ConfigError, FabricError
-from fabriclab.cli.main import fabriclab as commands
+from fabriclab.cli import main
 from fabriclab.orchestrator.files.writing import write_file
 from fabriclab.orchestrator.run.launch import Run
 from tests.support import COMMAND, run, write
@@ -33,7 +33,7 @@ def interrupt_the_second_run(monkeypatch):
 
     def command(*arguments):
         with pytest.raises(click.Abort):
-            commands(list(map(str, arguments)), standalone_mode=False)
+            main.fabriclab(list(map(str, arguments)), standalone_mode=False)
 
     monkeypatch.setattr(Run, "execute", execute)
     return command
@@ -77,7 +77,9 @@ def test_a_junit_report_that_does_not_fit_leaves_no_file(tmp_path, monkeypatch):
     drill = write(tmp_path, "d.yaml", "topology: plain\njob: {size: 64}")
     monkeypatch.setattr(Path, "write_text", fail)
     with pytest.raises(FabricError, match=r"j\.xml: could not be written"):
-        commands(["drill", str(drill), "--workers=0", f"--junit={tmp_path}/j.xml"], standalone_mode=False)
+        main.fabriclab(
+            ["drill", str(drill), "--workers=0", f"--junit={tmp_path}/j.xml"], standalone_mode=False
+        )
     assert list(tmp_path.iterdir()) == [drill]
 
 

@@ -61,9 +61,9 @@ def test_the_judge_sees_the_livelock_if_probes_alone_keep_a_connection_alive(mon
         "time_limit": f"{4 * GIVE_UP_US}us",
     }
     options = RunOptions(seed=None, workers=0)
-    assert try_out(drill, options).broken is None
+    assert try_out(drill, options).violation is None
     monkeypatch.setattr(Liveness, "stalled_since", property(lambda self: self.heard_at))
-    assert try_out(drill, options).broken.kind == "Livelock"
+    assert try_out(drill, options).violation.kind == "Livelock"
 
 
 @pytest.mark.parametrize("paths", ["ecmp", "pinned", "spray"])

@@ -11,10 +11,11 @@ from typing import Any
 
 from fabriclab.api.cluster.connecting import ClusterAccess
 from fabriclab.api.render.text import row
-from fabriclab.api.result import CommandResult, only_with
+from fabriclab.api.result import CommandResult
 from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.cluster.client import NotUp
 from fabriclab.orchestrator.cluster.messages import GetStatus
+from fabriclab.orchestrator.results.json_fields import only_with
 from fabriclab.orchestrator.results.result import Counts, ErrorRecord
 
 _SHOWN = 5

@@ -11,7 +11,7 @@ from fabriclab.core.units import SECOND, parse_time
 def address_of(flag: str, text: str) -> str:
     """HOST:PORT, from that or from either half."""
     given = text.strip().removeprefix("tcp://")
-    host, _, port = ("", "", given) if given.isdecimal() else given.partition(":")
+    host, _, port = (f":{given}" if given.isdecimal() else given).partition(":")
     if (
         not given
         or not re.fullmatch(r"[\w.-]{0,253}:\d{0,5}", f"{host}:{port}", re.ASCII)

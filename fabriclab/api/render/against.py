@@ -8,19 +8,20 @@ from collections.abc import Iterator, Sequence
 from fabriclab.api.render.table import Column, table
 from fabriclab.core.units import format_size
 from fabriclab.orchestrator.experiments.bench.against import Agreement
-from fabriclab.orchestrator.experiments.bench.rows import Row
+from fabriclab.orchestrator.experiments.bench.rows import Row, collective_rows
 
 
-def against_lines(rows: Sequence[Row], summary: Agreement) -> Iterator[str]:
-    labels = [Column(["size", *(format_size(row["size"]) for row in rows)])]
+def against_lines(measured: Sequence[Row], summary: Agreement) -> Iterator[str]:
+    rows = collective_rows(measured)
+    labels = [Column(["size", *(format_size(row.size) for row in rows)])]
     for key in ("dtype", "op", "root"):
-        if len({row[key] for row in rows}) > 1:
-            labels.append(Column([key, *(str(row[key]) for row in rows)]))
+        if len({getattr(row, key) for row in rows}) > 1:
+            labels.append(Column([key, *(str(getattr(row, key)) for row in rows)]))
     figures = [
-        Column(["log, us", *(f"{row['log_time_us']:,.2f}" for row in rows)]),
-        Column(["ours, us", *(f"{row['time_us']:,.2f}" for row in rows)]),
-        Column(["error", *(f"{row['error']:+.1%}" for row in rows)]),
-        Column(["algorithm", *(row["algo"] for row in rows)], is_text=True),
+        Column(["log, us", *(f"{row.log_time_us:,.2f}" for row in rows)]),
+        Column(["ours, us", *(f"{row.time_us:,.2f}" for row in rows)]),
+        Column(["error", *(f"{row.error:+.1%}" for row in rows)]),
+        Column(["algorithm", *(row.algo for row in rows)], is_text=True),
     ]
     yield from table(labels, figures)
     spans = {"over all rows": summary.mean_error, "from 1 MiB on": summary.mean_error_from_1MiB}

@@ -37,7 +37,8 @@ def as_csv(rows: list[Row]) -> str:
 
 def flat_row(row: Row) -> dict[str, object]:
     rest = asdict(row)
-    del rest["sweep"], rest["digests"]
+    del rest["sweep"]
+    del rest["digests"]
     lists = {"algorithms": " ".join(row.algorithms), "warnings": "; ".join(row.warnings)}
     error = row.error and f"{row.error.type}: {row.error.message}"
     return {"topology": row.topology, **row.sweep, **rest, **lists, "error": error}
@@ -49,9 +50,12 @@ def _cell(value: object) -> object:
     if isinstance(value, str):
         text = _one_line(value)
         # Some spreadsheets split cells at semicolons too.
-        parts = ("'" * part.lstrip(' "').startswith(_FORMULA) + part for part in text.split(";"))
-        return ";".join(parts)
+        return ";".join(map(_never_a_formula, text.split(";")))
     return value
+
+
+def _never_a_formula(text: str) -> str:
+    return f"'{text}" if text.lstrip(' "').startswith(_FORMULA) else text
 
 
 def _one_line(text: str) -> str:
@@ -64,7 +68,7 @@ def as_text(cases: list[RowPlan], rows: list[Row], seeds: range) -> Iterator[str
     yield ""
     labels = [_text("topology", [row.topology for row in rows])]
     labels += [_text(key, [row.sweep[key] for row in rows]) for key in rows[0].sweep]
-    yield from table(labels, list(_speed(rows, len(seeds) > 1, has_faults)))
+    yield from table(labels, list(_speed(rows, has_seeds=len(seeds) > 1, has_faults=has_faults)))
     yield ""
     yield from table(labels, list(_price(rows)))
     if notes := [*_notes(cases, rows), *_errors(rows, seeds)]:
@@ -111,7 +115,7 @@ def _figures(rows: list[Row]) -> Callable[..., Column]:
     return column
 
 
-def _speed(rows: list[Row], has_seeds: bool, has_faults: bool) -> Iterator[Column]:
+def _speed(rows: list[Row], *, has_seeds: bool, has_faults: bool) -> Iterator[Column]:
     column = _figures(rows)
     if len({row.ranks for row in rows}) > 1:
         yield column("", "ranks", "ranks")
@@ -174,6 +178,7 @@ def _listed(names: list[str]) -> str:
 def _errors(rows: list[Row], seeds: range) -> Iterator[str]:
     for row in rows:
         if error := row.error:
-            when = f" with {error.failed_seeds} of {len(seeds)} seeds, first {error.seed}"
-            where = label_of(row.topology, row.sweep) + when * (len(seeds) > 1)
+            where = label_of(row.topology, row.sweep)
+            if len(seeds) > 1:
+                where += f" with {error.failed_seeds} of {len(seeds)} seeds, first {error.seed}"
             yield f"FAILED {where}: {error.type}: {error.message}"

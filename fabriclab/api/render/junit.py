@@ -36,7 +36,7 @@ def write_junit(
     totals = {
         "name": "fabriclab drills",
         "tests": str(len(reports) + len(unfinished)),
-        "failures": str(sum(not report.ok for report in reports)),
+        "failures": str(len([report for report in reports if not report.ok])),
         "errors": str(len(unfinished[:1])),
         "time": f"{sum(report.outcome.result.wall_s for report in reports):.3f}",
     }

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 
 from fabriclab.numerics.dtypes import NCCL_NAMES
-from fabriclab.orchestrator.experiments.bench.rows import Row
+from fabriclab.orchestrator.experiments.bench.rows import CollectiveRow, PairRow, Row, collective_rows
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_note
@@ -25,16 +25,18 @@ def _comment(cells: Iterable[object]) -> str:
     return "#" + _columns(cells)[1:].rstrip()
 
 
-def _case(row: Row) -> tuple[object, ...]:
+def _case(row: CollectiveRow) -> tuple[object, ...]:
     """The columns that say what a row measured."""
-    dtype = NCCL_NAMES.get(row["dtype"], row["dtype"])
-    root = -1 if row["root"] is None else row["root"]
-    return row["size"], row["count"], dtype, row["op"] or "none", root
+    dtype = NCCL_NAMES.get(row.dtype, row.dtype)
+    root = -1 if row.root is None else row.root
+    return row.size, row.count, dtype, row.op or "none", root
 
 
-def _short(time: float) -> str:
+def _time_cell(time: float) -> str:
     """As nccl-tests writes a time: with fewer decimals the longer it is."""
-    return f"{time:.{0 if time >= 10_000 else 1 if time >= 100 else 2}f}"
+    if time >= 10_000:
+        return f"{time:.0f}"
+    return f"{time:.1f}" if time >= 100 else f"{time:.2f}"
 
 
 class _Table:
@@ -64,18 +66,22 @@ class NcclTests(_Table):
         yield _comment(("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2))
 
     def row(self, row: Row) -> Iterator[str]:
-        wrong = "N/A" if row["wrong"] is None else row["wrong"]
-        measured = (_short(row["time_us"]), f"{row['algbw_GBps']:.2f}", f"{row['busbw_GBps']:.2f}", wrong)
+        assert isinstance(row, CollectiveRow)
+        wrong = "N/A" if row.wrong is None else row.wrong
+        measured = (_time_cell(row.time_us), f"{row.algbw_GBps:.2f}", f"{row.busbw_GBps:.2f}", wrong)
         yield _columns((*_case(row), *measured, *measured))
 
     def foot(self, rows: list[Row], complete: bool) -> Iterator[str]:
-        wrong = sum(row["wrong"] or 0 for row in rows)
+        wrong = sum(row.wrong or 0 for row in rows)
         yield f"# Out of bounds values : {wrong} {'OK' if complete and not wrong else 'FAILED'}"
-        yield f"# Avg bus bandwidth    : {statistics.fmean([row['busbw_GBps'] for row in rows] or [0]):g}"
+        yield f"# Avg bus bandwidth    : {statistics.fmean([row.busbw_GBps for row in rows] or [0]):g}"
         yield "#"
         yield _comment(("bytes", "elements", "type", "redop", "root", "p50", "p95", "p99")) + "  algorithm"
-        for row in rows:
-            yield _comment((*_case(row), *(_short(row[key]) for key in _PERCENTILES))) + f"  {row['algo']}"
+        for row in collective_rows(rows):
+            yield (
+                _comment((*_case(row), *(_time_cell(getattr(row, key)) for key in _PERCENTILES)))
+                + f"  {row.algo}"
+            )
 
 
 class Perftest(_Table):
@@ -96,6 +102,7 @@ class Perftest(_Table):
         )
 
     def row(self, row: Row) -> Iterator[str]:
+        assert isinstance(row, PairRow)
         widths = {
             "min_us": 15,
             "max_us": 13,
@@ -105,20 +112,21 @@ class Perftest(_Table):
             "p99_us": 23,
             "p999_us": 0,
         }
-        yield f" {row['size']:<7} {row['iterations']:<14}" + "".join(
-            f"{row[key]:<{n}.3f}" for key, n in widths.items()
+        yield f" {row.size:<7} {row.iterations:<14}" + "".join(
+            f"{getattr(row, key):<{n}.3f}" for key, n in widths.items()
         )
 
     def foot(self, rows: list[Row], complete: bool) -> Iterator[str]:
         yield _RULE
         yield " #bytes     #iterations    BW peak[MiB/sec]    BW average[MiB/sec]   MsgRate[Mpps]"
         for row in rows:
-            peak = row["peak_GBps"] * _MIB_PER_GB
-            mean = row["algbw_GBps"] * _MIB_PER_GB
-            rates = f"{peak:<20.2f}{mean:<22.2f}{row['messages_per_us']:.6f}"
-            yield f" {row['size']:<11}{row['iterations']:<15}{rates}"
+            assert isinstance(row, PairRow)
+            peak = row.peak_GBps * _MIB_PER_GB
+            mean = row.algbw_GBps * _MIB_PER_GB
+            rates = f"{peak:<20.2f}{mean:<22.2f}{row.messages_per_us:.6f}"
+            yield f" {row.size:<11}{row.iterations:<15}{rates}"
         yield _RULE
-        if wrong := sum(row["wrong"] or 0 for row in rows):
+        if wrong := sum(row.wrong or 0 for row in rows):
             yield f" FAILED: {wrong} elements were wrong"
         if not complete:
             yield " FAILED: the sweep ended early"

@@ -100,7 +100,9 @@ def finding_lines(finding: Finding) -> Iterator[str]:
 
 
 def _job_lines(job: Job, record: JobRecord) -> Iterator[str]:
-    where = f"{record.work} on {count(len(record.xpus), 'xPU')}" + ", in the background" * record.background
+    where = f"{record.work} on {count(len(record.xpus), 'xPU')}"
+    if record.background:
+        where += ", in the background"
     verdict = {True: "ok", False: "FAILED", None: "nothing checked"}[record.ok]
     yield row("job", f"{record.name}: {verdict} after {_time(record.time_us)}; {where}")
     if record.steps_us:

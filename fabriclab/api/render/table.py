@@ -18,6 +18,11 @@ class Column(NamedTuple):
     def width(self) -> int:
         return max(map(len, self.cells))
 
+    def padded_cells(self) -> list[str]:
+        """Text is aligned to the left, and figures to the right."""
+        width = self.width
+        return [cell.ljust(width) if self.is_text else cell.rjust(width) for cell in self.cells]
+
 
 def figure(value: float | None) -> str:
     """To three digits or the whole number, whichever says more. An unknown one is a dash."""
@@ -40,9 +45,5 @@ def table(labels: list[Column], figures: list[Column]) -> Iterator[str]:
     for number, block in enumerate(blocks):
         if number:
             yield ""
-        padded = [
-            [f"{cell:{'<' if each.is_text else '>'}{width}}" for cell in each.cells]
-            for each in block
-            for width in [each.width]
-        ]
+        padded = [column.padded_cells() for column in block]
         yield from (_GAP.join(line).rstrip() for line in zip(*padded, strict=True))

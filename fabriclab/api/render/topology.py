@@ -34,9 +34,9 @@ class TopologyReport:
 
     def headline(self) -> str:
         bill = self.bill
-        routers, switches, cables = (
-            sum(each.count for each in kind) for kind in (bill.routers, bill.switches, bill.cables)
-        )
+        routers = sum(each.count for each in bill.routers)
+        switches = sum(each.count for each in bill.switches)
+        cables = sum(each.count for each in bill.cables)
         between = count(routers, "router") if routers else count(switches, "switch", "switches")
         return f"{count(self._wiring.xpus, 'xPU')}, {between}, {count(cables, 'cable')}"
 
@@ -147,7 +147,9 @@ def _some(lines: list[str]) -> Iterator[str]:
 
 
 def _devices(each: DeviceGroup, *nouns: str) -> str:
-    ports = f"{count(each.ports, 'port')}, {format_rate(each.Gbps * 1e9)}" + " in all" * (each.ports > 1)
+    ports = f"{count(each.ports, 'port')}, {format_rate(each.Gbps * 1e9)}"
+    if each.ports > 1:
+        ports += " in all"
     return f"{count(each.count, *nouns)} of {ports}: {figure(each.watts)} W, cost {figure(each.cost)}"
 
 

@@ -20,10 +20,9 @@ def account_lines(program: ScriptProgram, job: JobRecord) -> Iterator[str]:
         spread = (
             f"{statistics.median(shares):.0%} of the median step, from {min(shares):.0%} to {max(shares):.0%}"
         )
-        yield row(
-            "waiting",
-            spread + "; computing takes no time without --compute-rate" * (not program.compute_rate),
-        )
+        if not program.compute_rate:
+            spread += "; computing takes no time without --compute-rate"
+        yield row("waiting", spread)
     calls = job.collectives[:_SHOWN]
     labels = [
         Column(["collective", *(each.collective for each in calls)], is_text=True),

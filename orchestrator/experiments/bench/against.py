@@ -12,14 +12,15 @@ from fabriclab.core.units import parse_size
 from fabriclab.nodes.job_kinds.point_to_point import OPERATIONS
 from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog, Skipped
 from fabriclab.orchestrator.experiments.bench.nccl_table import Table, table_of
-from fabriclab.orchestrator.experiments.bench.rows import Row
+from fabriclab.orchestrator.experiments.bench.rows import CollectiveRow, Row, collective_rows
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest, collective_named
 from fabriclab.orchestrator.jobs.build import count_ranks
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 # From here on the wires matter more than the software.
 LARGE = 2**20
-_LAST = "256M"
+_USUAL_MAXBYTES = "256M"
+_FLAGS_THAT_CHOOSE_ROWS = {"stepfactor": "-f", "stepbytes": "-i", "dtype": "-d", "op": "-o", "root": "-r"}
 
 
 def table_for(log: NcclLog, request: SweepRequest, topology: Topology) -> Table:
@@ -38,9 +39,9 @@ def table_for(log: NcclLog, request: SweepRequest, topology: Topology) -> Table:
 
 def size_range(request: SweepRequest) -> tuple[int, int]:
     with option("-b"):
-        first = parse_size(request.first or 0)
+        first = parse_size(request.minbytes or 0)
     with option("-e"):
-        return first, parse_size(request.last or _LAST)
+        return first, parse_size(request.maxbytes or _USUAL_MAXBYTES)
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,12 @@ class Agreement:
 
 
 class Against:
+    """The sweep that repeats a log on a topology, and the times of the log to set beside its rows."""
+
     def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
         if request.name.lower() in OPERATIONS:
             raise ConfigError(f"--against: nccl-tests times collectives, and not {request.name}; name one")
-        for key, flag in (
-            ("factor", "-f"),
-            ("increment", "-i"),
-            ("dtype", "-d"),
-            ("op", "-o"),
-            ("root", "-r"),
-        ):
+        for key, flag in _FLAGS_THAT_CHOOSE_ROWS.items():
             if getattr(request, key) is not None:
                 raise ConfigError(f"{flag}: the log gives the rows; leave it out")
         table = table_for(log, request, topology)
@@ -76,16 +73,20 @@ class Against:
         )
         self.sweep = Sweep(once, topology, list(cases))
 
-    def compared(self, row: Row, number: int) -> Row:
-        return row | {"log_time_us": self.times[number], "error": row["time_us"] / self.times[number] - 1}
+    def compared(self, row: Row, number: int) -> CollectiveRow:
+        """The row of this number, with the log's time and our error."""
+        assert isinstance(row, CollectiveRow)
+        logged = self.times[number]
+        return replace(row, log_time_us=logged, error=row.time_us / logged - 1)
 
     def summary(self, rows: Sequence[Row]) -> Agreement:
-        def mean(some: Sequence[Row]) -> float | None:
-            return statistics.fmean(abs(row["error"]) for row in some) if some else None
+        def mean_error(least_size: int) -> float | None:
+            errors = [abs(row.error or 0) for row in collective_rows(rows) if row.size >= least_size]
+            return statistics.fmean(errors) if errors else None
 
         return Agreement(
             log=str(self.log.path),
-            mean_error=mean(rows),
-            mean_error_from_1MiB=mean([row for row in rows if row["size"] >= LARGE]),
+            mean_error=mean_error(0),
+            mean_error_from_1MiB=mean_error(LARGE),
             skipped=list(self.skipped),
         )

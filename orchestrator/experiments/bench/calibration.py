@@ -1,4 +1,9 @@
-"""Finds the few figures that make a topology's collectives take as long as a log's."""
+"""Finds the few figures that make a topology's collectives take as long as a log's.
+
+Running every row for every guess would take hours. So each row is run on three probe fabrics, once: one with
+free software, one where a step costs 100 us, and one where a byte of a step costs 1 us. The differences
+between their times count the steps and the bytes on the critical path, and `fitting` needs no more than that.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, size_range, table_for
-from fabriclab.orchestrator.experiments.bench.fitting import Makeup, fit
+from fabriclab.orchestrator.experiments.bench.fitting import TimeBreakdown, fit
 from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
 from fabriclab.orchestrator.experiments.bench.rows import row_of
 from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest, collective_named
@@ -26,9 +31,11 @@ from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.load import Topology, changed_topology
 
 _LEAST_ROWS = 6
+# At this efficiency an engine is no faster than a ring, so the ring is chosen.
 _NO_BETTER_THAN_A_RING = 0.5
 # That a step has a cost at all changes the choice of algorithm, so it has one throughout.
 _ANY_COST = "1ns"
+_ANY_COST_US = 1e-3
 # Larger rows are not run to be fitted, since their time and their steps' bytes grow in proportion.
 _LARGEST_RUN = 16 * 2**20
 _LARGEST_PROBE = 2**20
@@ -49,29 +56,34 @@ def with_enough_sizes(log: NcclLog, request: SweepRequest, topology: Topology) -
     first, last = size_range(request)
     cases, _ = table_for(log, request, topology).usable(first, last=sys.maxsize)
     sizes = sorted({case.size for case in cases})
-    if request.last or len(sizes) < _LEAST_ROWS or sizes[_LEAST_ROWS - 1] <= last:
+    if request.maxbytes or len(sizes) < _LEAST_ROWS or sizes[_LEAST_ROWS - 1] <= last:
         return request
-    return replace(request, last=str(sizes[_LEAST_ROWS - 1]))
+    return replace(request, maxbytes=str(sizes[_LEAST_ROWS - 1]))
 
 
 def fitted_figures(log: NcclLog, request: SweepRequest, topology: Topology) -> dict[str, Any]:
-    """By key. A log of the switches' algorithm tells of the engines, and any other of links and steps."""
+    """The fitted figures, by their keys in a topology.
+
+    A log of an in-switch allreduce gives the engines' figures, and any other those of links and steps. A log
+    does not say which it is, so it counts as in-switch if the fitted fabric would itself choose the engines.
+    """
     if topology.faults:
         raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
     given: dict[str, Any] = {}
     if any(each.reduce_slots for each in topology.switches.values()):
         free = changed(topology, {"host.offload_cost": 0, "switch.reduce_efficiency": 1})
-        if collective_named(request.name) == "allreduce" and (first := _Trial(log, request, free)).in_switch:
-            figures = first.figures()
-            if _Trial(log, request, changed(topology, figures)).in_switch:
+        fitter = _Fitter(log, request, free) if collective_named(request.name) == "allreduce" else None
+        if fitter and fitter.in_switch:
+            figures = fitter.figures()
+            if _Fitter(log, request, changed(topology, figures)).in_switch:
                 return figures
         # The hosts ran it. Engines that have a price stay out of it here too.
-        if _Trial(log, request, topology).in_switch:
+        if _Fitter(log, request, topology).in_switch:
             given = {"switch.reduce_efficiency": _NO_BETTER_THAN_A_RING}
-    return given | _Trial(log, request, changed(topology, given | {"host.step_cost": _ANY_COST})).figures()
+    return given | _Fitter(log, request, changed(topology, given | {"host.step_cost": _ANY_COST})).figures()
 
 
-class _Trial:
+class _Fitter:
     """A fit with the algorithms that this topology chooses."""
 
     def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
@@ -105,22 +117,24 @@ class _Trial:
             outcome = Run(probes[probe], job, RunOptions(workers=0, time_limit="200h"), str).execute()
             if error := outcome.first_error():
                 raise error
-            return float(row_of(job, outcome.result, program.warmup, checked=False)["time_us"])
+            return row_of(job, outcome.result, checked=False).time_us
 
-        rows = [self._makeup(_program(job), time_of) for job in self._jobs]
-        found = fit(Makeup(*np.array(rows).T), np.array(self._against.times))
+        rows = [self._breakdown(_program(job), time_of) for job in self._jobs]
+        found = fit(TimeBreakdown(*np.array(rows).T), np.array(self._against.times))
         figures = {
             "host.call_cost": f"{found.call:.3g}us",
-            self._cost: f"{found.step:.3g}us" if found.step > 1e-3 else _ANY_COST,
+            self._cost: f"{found.step:.3g}us" if found.step > _ANY_COST_US else _ANY_COST,
             self._efficiency: round(float(found.efficiency), 3),
         }
-        return figures | (
-            {"host.small_rate": f"{found.knee / found.step / 1000:.3g}GB/s"} if found.step > 1e-3 else {}
-        )
+        if found.step > _ANY_COST_US:
+            figures["host.small_rate"] = f"{found.knee / found.step / 1000:.3g}GB/s"
+        return figures
 
-    def _makeup(
+    def _breakdown(
         self, program: CollectiveProgram, time_of: Callable[[str, CollectiveProgram], float]
     ) -> tuple[float, ...]:
+        """One row's entry in each field of a `TimeBreakdown`."""
+
         def sized(size: int) -> CollectiveProgram:
             size = program.size if size >= program.size else size - size % (8 * self._jobs[0].ranks)
             return msgspec.structs.replace(program, size=size, max_bytes=size, checked=False)
@@ -133,13 +147,11 @@ class _Trial:
         if run.size < program.size:
             half = sized(_LARGEST_RUN // 2)
             whole += (whole - time_of("bare", half)) * (program.size - run.size) / (run.size - half.size)
-        steps, size = (max(0, time_of(each, probe) - time_of("bare", probe)) for each in ("steps", "bytes"))
-        return (
-            min(latency, whole),
-            max(0, whole - latency),
-            steps / _STEP_US,
-            size * program.size / probe.size,
-        )
+        streaming = max(0, whole - latency)
+        steps = max(0, time_of("steps", probe) - time_of("bare", probe)) / _STEP_US
+        # A byte takes a microsecond there, so the added time is the count of bytes.
+        probe_bytes = max(0, time_of("bytes", probe) - time_of("bare", probe))
+        return min(latency, whole), streaming, steps, probe_bytes * program.size / probe.size
 
 
 def _program(job_set: JobSet) -> CollectiveProgram:

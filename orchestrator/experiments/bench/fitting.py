@@ -1,6 +1,13 @@
 """Fits the figures of software and of efficiency to measured times.
 
-Small runs show how each row's time is made up. The fit is on that sum, which costs nothing to evaluate.
+A row's time is modelled as
+
+    latency + streaming / efficiency + call + steps * step * bytes / (bytes + knee)
+
+where `bytes` is the size of one step. Small runs give each row's latency, streaming time, steps and bytes, so
+the fit runs nothing. For a given knee the sum is linear in the other three figures. So each knee of a grid
+gets a linear fit with the least absolute relative error, which a few stray rows cannot pull aside as they
+would a least-squares fit, and the best of those wins.
 """
 
 from __future__ import annotations
@@ -21,8 +28,8 @@ _CLOSE_ENOUGH = 0.005
 Vector = NDArray[np.float64]
 
 
-class Makeup(NamedTuple):
-    """Of each row, with free software and full efficiency. Times are in microseconds."""
+class TimeBreakdown(NamedTuple):
+    """What the time of each row consists of, with free software and full efficiency. Times are in us."""
 
     latency: Vector
     streaming: Vector
@@ -39,19 +46,23 @@ class Fit(NamedTuple):
     efficiency: float
 
 
-def fit(makeup: Makeup, times: Vector) -> Fit:
-    """With the least mean relative error."""
-    rest = (times - makeup.latency - makeup.streaming) / times
+def fit(breakdown: TimeBreakdown, times: Vector) -> Fit:
+    """The figures with the least mean relative error."""
+    rest = (times - breakdown.latency - breakdown.streaming) / times
     fits = []
     # Beyond the largest step that was measured, software would stand in for the wires.
-    largest = max(_KNEES[0], (makeup.step_bytes / np.maximum(makeup.steps, 1)).max() / 2)
+    largest = max(_KNEES[0], (breakdown.step_bytes / np.maximum(breakdown.steps, 1)).max() / 2)
     for knee in _KNEES[largest >= _KNEES]:
-        full_steps = makeup.steps * makeup.step_bytes / (makeup.step_bytes + knee * makeup.steps + 1e-9)
-        terms = np.ones_like(times), full_steps, makeup.streaming
+        full_steps = (
+            breakdown.steps * breakdown.step_bytes / (breakdown.step_bytes + knee * breakdown.steps + 1e-9)
+        )
+        terms = np.ones_like(times), full_steps, breakdown.streaming
         columns = np.column_stack(terms) / times[:, None]
-        call, step, slowing = figures = _least_deviation(columns, rest)
+        figures = _least_deviation(columns, rest)
+        call, step, slowing = figures
         efficiency = max(LEAST_EFFICIENCY, 1 / (1 + slowing))
-        fits.append((float(np.abs(columns @ figures - rest).mean()), Fit(call, step, knee, efficiency)))
+        mean_error = float(np.abs(columns @ figures - rest).mean())
+        fits.append((mean_error, Fit(call=call, step=step, knee=knee, efficiency=efficiency)))
     return min(fits)[1]
 
 

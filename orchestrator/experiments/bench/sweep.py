@@ -29,10 +29,10 @@ _MAX_ROWS = 10_000
 # nccl-tests cuts each rank's chunk to a multiple of this many bytes.
 _CHUNK_ALIGNMENT = 16
 _FLAGS = {
-    "first": "-b",
-    "last": "-e",
-    "factor": "-f",
-    "increment": "-i",
+    "minbytes": "-b",
+    "maxbytes": "-e",
+    "stepfactor": "-f",
+    "stepbytes": "-i",
     "iters": "-n",
     "dtype": "-d",
     "op": "-o",
@@ -45,13 +45,13 @@ _FLAGS = {
 
 @dataclass
 class SweepRequest:
-    """The flags as typed; None for one that was left out."""
+    """The flags of nccl-tests as they were typed. One that was left out is None."""
 
     name: str
-    first: str | None = None
-    last: str | None = None
-    factor: str | None = None
-    increment: str | None = None
+    minbytes: str | None = None
+    maxbytes: str | None = None
+    stepfactor: str | None = None
+    stepbytes: str | None = None
     iters: str | None = None
     warmup: str | None = None
     dtype: str | None = None
@@ -171,22 +171,23 @@ def collective_named(name: str) -> str:
 def _sizes(request: SweepRequest, default_last: str) -> tuple[list[int], str]:
     """The sizes, and the step in nccl-tests' words. As there, a range with no -f steps by -i."""
     with option("-e"):
-        last = parse_size(request.last or default_last)
+        last = parse_size(request.maxbytes or default_last)
     with option("-b"):
-        first = parse_size(request.first) if request.first else min(8, last)
-        last = last if request.last else max(first, last)
+        first = parse_size(request.minbytes) if request.minbytes else min(8, last)
+        last = last if request.maxbytes else max(first, last)
         if first > last:
-            raise ConfigError(f"{request.first} is more than -e {request.last}; swap them")
+            raise ConfigError(f"{request.minbytes} is more than -e {request.maxbytes}; swap them")
     with option("-f"):
-        stepped = request.increment or (request.first and request.last)
-        factor = whole_number(request.factor or (1 if stepped else 2), 1, 2**40)
+        stepped = request.stepbytes or (request.minbytes and request.maxbytes)
+        factor = whole_number(request.stepfactor or (1 if stepped else 2), 1, 2**40)
     with option("-i"):
-        increment = parse_size(request.increment or "1M")
+        increment = parse_size(request.stepbytes or "1M")
         if factor == 1 and (not increment or (last - first) // increment >= _MAX_ROWS):
             raise ConfigError(f"gives more than {_MAX_ROWS:,} sizes; use a larger step, or -f 2")
     if factor == 1:
         return list(range(first, last + 1, increment)), f"{increment}(bytes)"
     sizes = [first]
-    while (size := sizes[-1] * factor or 1) <= last:
+    # A sweep that starts at 0 goes on at 1, since no factor would move it.
+    while (size := max(1, sizes[-1] * factor)) <= last:
         sizes.append(size)
     return sizes, f"{factor}(factor)"

@@ -1,4 +1,9 @@
-"""A campaign: run number i follows from the seed and i alone, so shards and cores change nothing."""
+"""A chaos campaign: random jobs on random settings, under random faults.
+
+Run number i follows from the seed and i alone, so shards and cores change nothing. Each scenario runs twice.
+The first run has no faults, and shows in which microseconds traffic flows. The faults of the second are drawn
+in those, since a fault on an idle fabric tests nothing. Both runs are held to `drill.invariants`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, dra
 from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job
 from fabriclab.orchestrator.experiments.chaos.shrink import shrink
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
-from fabriclab.orchestrator.experiments.drill.invariants import Broken
+from fabriclab.orchestrator.experiments.drill.invariants import Violation
 from fabriclab.orchestrator.experiments.drill.schema import VERSION
 from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder
 from fabriclab.orchestrator.records.jobs import save_source, save_topology
@@ -34,7 +39,7 @@ def _event(kind: EventKind, words: str = "") -> Callable[[Result], bool]:
     return lambda result: any(each.event == kind and words in each.what for each in result.timeline)
 
 
-# Whether a run took each.
+# Each way in which the fabric recovers, with a test of whether a run took it.
 RECOVERY_PATHS = {
     "frame resent": _counter("retransmitted"),
     "probe after a timeout": _counter("timeouts"),
@@ -64,7 +69,7 @@ RECOVERY_PATHS = {
 class RunReport:
     number: int
     scenario: Scenario
-    broken: Broken | None
+    violation: Violation | None
     # False for a job that ended with a typed error, as it may.
     succeeded: bool
     paths: list[str]
@@ -85,7 +90,6 @@ class Campaign:
         self.collectives = collectives_for(self.job)
 
     def run(self, number: int) -> RunReport:
-        """First without faults, which shows when traffic flows, and then with them."""
         dice = Dice(self.seed, number)
         topology = self.topology
         scenario: Scenario = {
@@ -99,18 +103,23 @@ class Campaign:
             "expect": {"invariants": True, **({"same_results": True} if self.same_results else {})},
         }
         trial = try_out(scenario, self.options)
-        if trial.outcome and not trial.broken:
+        if trial.outcome and not trial.violation:
             end = round(trial.outcome.result.time_us * US)
-            scenario = self._with_faults(
-                scenario, dice, trial.drill.run, sorted({min(tick, end) for tick in trial.ticks})
-            )
+            busy_ticks = sorted({min(tick, end) for tick in trial.ticks})
+            scenario = self._with_faults(scenario, dice, trial.drill.run, busy_ticks)
             trial = try_out(scenario, self.options)
         result = trial.outcome and trial.outcome.result
         paths = [name for name, taken in RECOVERY_PATHS.items() if result and taken(result)]
-        return RunReport(number, scenario, trial.broken, bool(result and result.ok), paths)
+        return RunReport(
+            number=number,
+            scenario=scenario,
+            violation=trial.violation,
+            succeeded=bool(result and result.ok),
+            paths=paths,
+        )
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
-        give_up = Blueprint(run.topology, 0, run.job_set).fabric.transport.give_up
+        give_up = Blueprint(run.topology, seed=0, job_set=run.job_set).fabric.transport.give_up
         draws = FaultDraws(dice, run.topology, run.job_set.ranks, ticks, give_up)
         file = _source_file_of(run)
         loses_ranks = file is not None and "shrink(" in file.source
@@ -120,12 +129,14 @@ class Campaign:
         return {**scenario, "faults": faults, "time_limit": f"{min(limit, MAX_TIME) // NS}ns"}
 
     def shrunk(self, report: RunReport) -> RunReport:
-        assert report.broken
-        scenario, broken = shrink(report.scenario, report.broken, {*self.settings, *self.job}, self.options)
-        return replace(report, scenario=scenario, broken=broken)
+        assert report.violation
+        scenario, violation = shrink(
+            report.scenario, report.violation, {*self.settings, *self.job}, self.options
+        )
+        return replace(report, scenario=scenario, violation=violation)
 
     def save(self, report: RunReport, out: Path) -> Path:
-        """As a drill that fails for as long as the bug lives, in a folder with the code that it runs."""
+        """Writes a drill that fails until the bug is fixed, in a folder with the code that it runs."""
         folder = unused_like(out / f"run{report.number}")
         run = load(report.scenario, self.options).run
         drill = {**report.scenario, "job": dict(report.scenario["job"])}

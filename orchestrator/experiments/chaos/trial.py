@@ -14,7 +14,7 @@ from typing import Any
 
 from fabriclab.core.errors import TimeLimit
 from fabriclab.nodes.program import loop
-from fabriclab.orchestrator.experiments.drill.invariants import Broken, broken_invariant, changed_results
+from fabriclab.orchestrator.experiments.drill.invariants import Violation, changed_results, violated_invariant
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, load_drill
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.launch import Run, RunOptions
@@ -28,7 +28,7 @@ class Trial:
     drill: Drill
     # None if a device crashed.
     outcome: Outcome | None
-    broken: Broken | None
+    violation: Violation | None
     # The ends of the ticks in which anything happened.
     ticks: list[int] = field(default_factory=list)
 
@@ -42,12 +42,14 @@ def try_out(scenario: Scenario, options: RunOptions) -> Trial:
     ticks = list[int]()
     try:
         outcome = _execute(drill.run, ticks)
-        broken = broken_invariant(drill.run, outcome)
-        if not broken and drill.expect.same_results and drill.run.topology.faults:
-            broken = changed_results(outcome, _execute(drill.without_faults(), []))
+        violation = violated_invariant(drill.run, outcome)
+        if not violation and drill.expect.same_results and drill.run.topology.faults:
+            violation = changed_results(outcome, _execute(drill.without_faults(), []))
     except Exception as error:
-        return Trial(drill, None, Broken(f"Crash ({type(error).__name__})", traceback.format_exc(-2).strip()))
-    return Trial(drill, outcome, broken, ticks)
+        return Trial(
+            drill, None, Violation(f"Crash ({type(error).__name__})", traceback.format_exc(-2).strip())
+        )
+    return Trial(drill, outcome, violation, ticks)
 
 
 def _execute(run: Run, ticks: list[int]) -> Outcome:

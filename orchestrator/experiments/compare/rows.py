@@ -91,11 +91,11 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
 
 
 def _error(trials: list[RowRun], prefix: str) -> RowError | None:
-    failed = [(trial.seed, *trial.error) for trial in trials if trial.error]
+    failed = [(trial.seed, trial.error) for trial in trials if trial.error]
     if not failed:
         return None
-    seed, kind, message = failed[0]
-    return RowError(type=kind, message=prefix + message, seed=seed, failed_seeds=len(failed))
+    seed, error = failed[0]
+    return RowError(type=error.type, message=prefix + error.message, seed=seed, failed_seeds=len(failed))
 
 
 def _warnings(trials: list[RowRun]) -> list[str]:

@@ -17,7 +17,8 @@ def combinations(texts: Iterable[str]) -> list[dict[str, str]]:
     """The last sweep varies fastest. With none, there is one empty combination."""
     sweeps: dict[str, list[str]] = {}
     for text in texts:
-        key, equals, listed = (part.strip() for part in text.partition("="))
+        key, equals, listed = text.partition("=")
+        key = key.strip()
         # A parameter's name is the user's own, and keeps its case.
         key = PARAM + key[len(PARAM) :] if key.lower().startswith(PARAM) else key.lower()
         values = _split(listed)
@@ -39,8 +40,11 @@ def _split(text: str) -> list[str]:
     start = 0
     depth = 0
     for place, letter in enumerate(text):
-        depth += (letter in "[{") - (letter in "]}")
-        if letter == "," and depth <= 0:
+        if letter in "[{":
+            depth += 1
+        elif letter in "]}":
+            depth -= 1
+        elif letter == "," and depth <= 0:
             values.append(text[start:place].strip())
             start = place + 1
     return [*values, text[start:].strip()]

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fabriclab.core.errors import FabricError
 from fabriclab.orchestrator.experiments.parallel import run_all
@@ -32,13 +33,17 @@ def label_of(topology: str, sweep: dict[str, str]) -> str:
     return " ".join([topology, *(f"{key}={value}" for key, value in sweep.items())])
 
 
+class RunError(NamedTuple):
+    type: str
+    message: str
+
+
 @dataclass
 class RowRun:
     """What a row needs of one run. Tensors and tracebacks stay in the process that made them."""
 
     seed: int
-    # The type and the message.
-    error: tuple[str, str] | None = None
+    error: RunError | None = None
     digest: str | None = None
     time_us: float = 0
     steps_us: list[float] = field(default_factory=list)
@@ -47,20 +52,25 @@ class RowRun:
     met_a_fault: bool = False
 
 
+class _PlannedRun(NamedTuple):
+    case: RowPlan
+    seed: int
+    keeps_faults: bool
+
+
 class RowRunner:
     def __init__(self, cases: list[RowPlan], seeds: range) -> None:
         self._cases = cases
         self._seeds = len(seeds)
-        self._wanted = [
-            (number, seed, is_clean)
-            for number, case in enumerate(cases)
-            for is_clean in ((False, True) if case.run.topology.faults else (False,))
-            for seed in seeds
-        ]
+        self._planned: list[_PlannedRun] = []
+        for case in cases:
+            self._planned += [_PlannedRun(case, seed, keeps_faults=True) for seed in seeds]
+            if case.run.topology.faults:
+                self._planned += [_PlannedRun(case, seed, keeps_faults=False) for seed in seeds]
 
     def by_case(self, cores: int) -> Generator[tuple[RowPlan, list[RowRun], list[RowRun]]]:
         """Each case in turn, with its trials and those without faults."""
-        count = len(self._wanted)
+        count = len(self._planned)
         with contextlib.closing(run_all(self._run, range(count), min(cores, count))) as reports:
             # A case is given as soon as its own runs are in, so that stopping the next one does not lose it.
             for case in self._cases:
@@ -69,22 +79,23 @@ class RowRunner:
                 yield case, trials, clean
 
     def _run(self, number: int) -> RowRun:
-        case, seed, is_clean = self._wanted[number]
-        checked = self._cases[case].run
-        topology = without_faults(checked.topology) if is_clean else checked.topology
+        planned = self._planned[number]
+        seed = planned.seed
+        checked = planned.case.run
+        topology = checked.topology if planned.keeps_faults else without_faults(checked.topology)
         try:
             outcome = Run(topology, checked.job_set, replace(checked.options, seed=seed), str).execute()
         except FabricError as error:
-            return RowRun(seed, (type(error).__name__, str(error)))
+            return RowRun(seed, RunError(type(error).__name__, str(error)))
         result = outcome.result
         failure = outcome.first_failure()
         return RowRun(
-            seed,
-            (failure.kind, failure.message) if failure else None,
-            result.digest,
-            result.time_us,
-            result.steps_us,
-            sorted({each for used in result.algorithms.values() for each in used}),
-            result.warnings,
-            any(fault.fired_us is not None for fault in result.faults),
+            seed=seed,
+            error=RunError(failure.kind, failure.message) if failure else None,
+            digest=result.digest,
+            time_us=result.time_us,
+            steps_us=result.steps_us,
+            algorithms=sorted({each for used in result.algorithms.values() for each in used}),
+            warnings=result.warnings,
+            met_a_fault=any(fault.fired_us is not None for fault in result.faults),
         )

@@ -11,13 +11,16 @@ from fabriclab.core.units import US, format_time
 from fabriclab.numerics import values
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
-from fabriclab.orchestrator.experiments.drill.invariants import broken_invariant
+from fabriclab.orchestrator.experiments.drill.invariants import violated_invariant
 from fabriclab.orchestrator.experiments.drill.likeness import Unequal, unequal_steps
 from fabriclab.orchestrator.experiments.drill.load import Drill
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, Bounds, TimeBounds
 from fabriclab.orchestrator.jobs.script_runs import STALE_CHECKPOINT
 from fabriclab.orchestrator.results.result import of_job, percentiles
 from fabriclab.orchestrator.run.outcome import Outcome
+
+# The keys of `expect` that bound the time of a job, or of its steps.
+_TIME_KEYS = ("time", "p50", "p95", "p99")
 
 
 class Check(NamedTuple):
@@ -68,8 +71,8 @@ class DrillReport:
 
     @property
     def _unfired_faults(self) -> int:
-        """Each has a warning, and those come first in the result."""
-        return sum(fault.fired_us is None for fault in self.outcome.result.faults)
+        """How many faults never fired. Each has a warning, and those come first in the result."""
+        return len([fault for fault in self.outcome.result.faults if fault.fired_us is None])
 
     def checks(self) -> Iterator[Check]:
         expect = self.drill.expect
@@ -82,11 +85,11 @@ class DrillReport:
         steps = percentiles(result.steps_us, 50, 95, 99) if result.steps_us else {}
         times = {key.removesuffix("_us"): round(time * US) for key, time in steps.items()}
         times |= {"time": round(result.time_us * US)}
-        for key in ("time", "p50", "p95", "p99", "recovery"):
+        for key in _TIME_KEYS:
             if bounds := getattr(expect, key):
-                got = self.recovery if key == "recovery" else times.get(key)
-                why_none = self._why_no_recovery() if key == "recovery" else "no step ended"
-                yield _within(key, got, bounds, format_time, why_none)
+                yield _within(key, times.get(key), bounds, format_time, "no step ended")
+        if expect.recovery:
+            yield _within("recovery", self.recovery, expect.recovery, format_time, self._why_no_recovery())
         yield from self._job_checks()
         if expect.diagnosis:
             yield self._diagnosis_check()
@@ -119,7 +122,7 @@ class DrillReport:
                 yield Check(f"{name} ok", False, "it fails without faults too", "a failure from the faults")
             elif expect.ok is not None:
                 yield Check(f"{name} ok", job.ok == expect.ok, words[job.ok], words[expect.ok])
-            for key in ("time", "p50", "p95", "p99"):
+            for key in _TIME_KEYS:
                 if bounds := getattr(expect, key):
                     got = job[f"{key}_us"]
                     yield _within(
@@ -136,8 +139,10 @@ class DrillReport:
         if expect.error or expect.ok is not None or not expect.invariants:
             yield self._ending_check()
         if expect.invariants:
-            broken = broken_invariant(self.drill.run, self.outcome)
-            yield Check("invariants", broken is None, str(broken or "all hold"), "right or loud, and no leak")
+            violation = violated_invariant(self.drill.run, self.outcome)
+            yield Check(
+                "invariants", violation is None, str(violation or "all hold"), "right or loud, and no leak"
+            )
         # The invariants let the faults end a job with a typed error, and it then has no results to compare.
         may_lack_results = expect.invariants and self.clean.result.ok and not self.outcome.result.ok
         if expect.same_results and not may_lack_results:

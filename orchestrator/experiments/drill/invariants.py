@@ -28,7 +28,7 @@ from fabriclab.orchestrator.topology.planning.plan import Blueprint
 _LONGEST_STANDSTILL = 3
 
 
-class Broken(NamedTuple):
+class Violation(NamedTuple):
     kind: str
     message: str
 
@@ -42,27 +42,27 @@ class _Outage(NamedTuple):
     channels: list[int]
 
 
-def broken_invariant(run: Run, outcome: Outcome) -> Broken | None:
+def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
     has_background = any(job.background for job in run.job_set.jobs)
     if outcome.standstill > _LONGEST_STANDSTILL and not has_background:
         length = f"{outcome.standstill:.1f} times transport.give_up"
-        return Broken("Livelock", f"for {length}, connections neither moved data nor gave up")
+        return Violation("Livelock", f"for {length}, connections neither moved data nor gave up")
     for rank, failure in sorted(outcome.failures.items()):
         if not failure.is_a(PeerUnreachable, Aborted):
-            return Broken(failure.kind, f"rank {rank}: {failure.message}")
+            return Violation(failure.kind, f"rank {rank}: {failure.message}")
     first = outcome.first_failure()
     if first and must_succeed(run, outcome):
-        return Broken(first.kind, f"{first.message}, though a path was left or healed in time")
-    return Broken("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
+        return Violation(first.kind, f"{first.message}, though a path was left or healed in time")
+    return Violation("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
 
 
-def changed_results(faulty: Outcome, clean: Outcome) -> Broken | None:
+def changed_results(faulty: Outcome, clean: Outcome) -> Violation | None:
     """Compares what the ranks returned, where all of them did."""
     if not all(rank.ok for rank in faulty.result.ranks + clean.result.ranks):
         return None
     for got, expected in zip(faulty.result.ranks, clean.result.ranks, strict=True):
         if values.pack(got.result) != values.pack(expected.result):
-            return Broken(
+            return Violation(
                 "WrongResult",
                 f"rank {got.rank} returned {got.result!r:.80}, but {expected.result!r:.80} without faults",
             )

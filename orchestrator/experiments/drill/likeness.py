@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from fabriclab.core.units import US
 from fabriclab.nodes.job import Job, JobSet
+from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.results.job_records import steps_of
 from fabriclab.orchestrator.run.outcome import Outcome
 
 # After these a program goes on in its own way: it may redo steps, skip some, or share them out anew.
-_REGROUPINGS = ("shrunk", "replaced", "gave up")
+_REGROUPINGS = (EventKind.SHRUNK, EventKind.REPLACED, EventKind.GAVE_UP)
 
 
 class Unequal(NamedTuple):
@@ -40,13 +41,13 @@ def _steps_expected(job: Job, faulty: Outcome) -> tuple[int, int | None]:
     """The fewest and the most steps that the same work can take without faults."""
     ends = sorted(end for _, end in steps_of([job], faulty.devices))
 
-    def steps_before(*kinds: str) -> list[int]:
+    def steps_before(*kinds: EventKind) -> list[int]:
         events = (event for event in faulty.result.timeline if event.event in kinds)
         return [bisect.bisect_right(ends, round(event.time_us * US)) for event in events]
 
     if job.runs_script:
         # An attempt may redo steps of the one before, but none has more to do than the whole job.
-        restarts = steps_before("restarted")
+        restarts = steps_before(EventKind.RESTARTED)
         attempts = [last - first for first, last in itertools.pairwise([0, *restarts, len(ends)])]
         # A step that a restart interrupted may be in the checkpoint, and yet not have been counted.
         return max(attempts), len(ends) + len(restarts)

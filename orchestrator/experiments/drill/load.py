@@ -41,7 +41,7 @@ class Amendments:
     changes: Sequence[tuple[str, Document]] = ()
     faults: Sequence[Document] = ()
     job: Mapping[str, Any] = field(default_factory=dict)
-    # In place of the drill's own.
+    # A cluster's topology, which takes the place of the drill's own.
     topology: Recorded | None = None
     # Whether faults may come from outside the drill, as a cluster's live ones do.
     has_live_faults: bool = False
@@ -52,7 +52,7 @@ class Drill:
     name: str
     run: Run
     expect: Expect
-    # Those that nobody scheduled, from an exported job.
+    # The crashes of workers that no fault scheduled. Only a drill that was exported from a cluster has any.
     deaths: Sequence[Death] = ()
     expect_as_written: Mapping[str, Any] = field(default_factory=dict)
     # The names that `expect.diagnosis.where` stands for.
@@ -60,7 +60,8 @@ class Drill:
 
     def without_faults(self) -> Run:
         run = self.run
-        # Packed is faster, and gives the same times. A user's code keeps the guard of its own processes.
+        # Fewer processes are faster, and give the same times. A user's code stays in workers, though,
+        # since only there can a rank that never awaits be stopped.
         options = run.options if run.job_set.runs_user_code else replace(run.options, workers=AUTO)
         return Run(without_faults(run.topology), run.job_set, replace(options, verbosity=0), str)
 
@@ -172,7 +173,14 @@ def load_drill(
         if places and keys.expect.diagnosis.cause == HEALTHY:
             raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")
     run = Run(topology, job_set, replace(amendments.options, **own), spell)
-    return Drill(name, run, keys.expect, deaths, document.data.get("expect") or {}, places)
+    return Drill(
+        name=name,
+        run=run,
+        expect=keys.expect,
+        deaths=deaths,
+        expect_as_written=document.data.get("expect") or {},
+        places=places,
+    )
 
 
 def _topology_source(document: Document, folder: Path, writer: str | None) -> Placed | Recorded | Path:

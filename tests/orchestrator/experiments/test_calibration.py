@@ -144,13 +144,13 @@ def test_calibration_finds_the_figures_of_a_closed_form(tmp_path):
 
 
 def test_a_sweep_that_starts_late_is_fitted_on_rows_that_are_too_large_to_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("fabriclab.orchestrator.experiments.bench.against._LAST", "1M")
+    monkeypatch.setattr("fabriclab.orchestrator.experiments.bench.against._USUAL_MAXBYTES", "1M")
     sizes = [2**power for power in range(19, 27)]
     log = read_log(write(tmp_path, "log", printed("broadcast", 2, sizes) + printed("allreduce", 2, sizes)))
     fabric = load_topology("plain")
     request = with_enough_sizes(log, SweepRequest(collective_in(log, 8)), fabric)
-    assert (request.name, request.last) == ("allreduce", str(sizes[5]))
-    assert with_enough_sizes(log, SweepRequest("allreduce", last="2M"), fabric).last == "2M"
+    assert (request.name, request.maxbytes) == ("allreduce", str(sizes[5]))
+    assert with_enough_sizes(log, SweepRequest("allreduce", maxbytes="2M"), fabric).maxbytes == "2M"
 
 
 @pytest.mark.soak

@@ -164,8 +164,8 @@ def test_a_planted_bug_is_found_and_shrunk_to_a_drill_that_shows_it(plant, tmp_p
     campaign = plan_campaign("plain", {"set": {"shape.planes": 2}}, PYTHON)
     with pytest.MonkeyPatch.context() as monkeypatch:
         plant(monkeypatch.setattr)
-        small = campaign.shrunk(next(report for report in map(campaign.run, range(200)) if report.broken))
-        assert small.broken.kind.startswith(BUGS[plant]) and len(small.scenario["faults"]) <= 3
+        small = campaign.shrunk(next(report for report in map(campaign.run, range(200)) if report.violation))
+        assert small.violation.kind.startswith(BUGS[plant]) and len(small.scenario["faults"]) <= 3
         drill = campaign.save(small, tmp_path)
         assert not passes(drill)
     assert passes(drill)

@@ -8,7 +8,7 @@ import statistics
 import pytest
 
 import fabriclab
-from fabriclab.cli.main import fabriclab as commands
+from fabriclab.cli import main
 from fabriclab.orchestrator.run.launch import Run
 from tests.support import cli, write
 
@@ -21,7 +21,7 @@ WATTS, COST = 2 * (15 + 7.8 + 14.3), 2 * (0.7 + 0.1 + 0.3)
 def compare(capfd):
     def invoke(*arguments, status=0, cores=1):
         try:
-            commands(["compare", *map(str, arguments), f"--cores={cores}"], standalone_mode=False)
+            main.fabriclab(["compare", *map(str, arguments), f"--cores={cores}"], standalone_mode=False)
             got = 0
         except SystemExit as stop:
             got = stop.code

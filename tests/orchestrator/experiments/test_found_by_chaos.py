@@ -31,7 +31,7 @@ FOUND = {
 @pytest.mark.parametrize("bug", FOUND)
 def test_it_is_mended(bug):
     trial = try_out({"topology": "plain", **FOUND[bug]}, RunOptions(seed=None, workers=0))
-    assert trial.broken is None and not trial.outcome.result.warnings
+    assert trial.violation is None and not trial.outcome.result.warnings
 
 
 def test_frames_from_before_a_restart_do_not_set_the_count_of_a_cable_that_retries():
@@ -39,7 +39,7 @@ def test_frames_from_before_a_restart_do_not_set_the_count_of_a_cable_that_retri
     drill = {"topology": "ualink-racks", "set": {"transport.paths": "pinned", "switch.reduce_slots": 5}}
     drill |= {"job": job, "faults": ["restart=spine0,at=217053ns"], "seed": 448551102}
     trial = try_out(drill, RunOptions(seed=None, workers=0))
-    assert trial.broken is None and not trial.outcome.result.warnings
+    assert trial.violation is None and not trial.outcome.result.warnings
 
 
 @pytest.mark.parametrize("fault", ["kill=xpu1", "kill=xpu1,duration=5us", "restart=nic1"])
@@ -65,7 +65,7 @@ def test_a_round_trip_measured_across_a_pause_leaves_time_to_ask_again_before_gi
     faults = ["down=leaf0->spine1,at=147849ns", "pause=spine0,duration=4ms,at=58981ns"]
     drill = {"topology": "plain", "set": keys, "job": {"program": "programs/groups.py", "ranks": 3}}
     trial = try_out(drill | {"faults": faults, "seed": 833187846}, RunOptions(seed=None, workers=0))
-    assert trial.broken is None and not trial.outcome.result.warnings
+    assert trial.violation is None and not trial.outcome.result.warnings
 
 
 @pytest.mark.parametrize("spine", ["spine0", "spine1"])
@@ -137,4 +137,4 @@ def test_a_job_that_stalled_now_ends(bug):
     trial = try_out(
         {"topology": "plain", "time_limit": "1s", **STALLS[bug]}, RunOptions(seed=None, workers=0)
     )
-    assert trial.broken is None and trial.outcome.result.ok
+    assert trial.violation is None and trial.outcome.result.ok

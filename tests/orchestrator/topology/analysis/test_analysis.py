@@ -27,7 +27,7 @@ def fabric(kind, xpus, overrides=(), **shape):
     )
 
 
-def checked(capsys, name, *changes, as_json=True):
+def checked(name, *changes, as_json=True):
     result = fabriclab.check(name, set=changes)
     return result.to_json() if as_json else f"{result}\n"
 
@@ -110,8 +110,8 @@ def test_random_wirings_against_trying_every_loss_and_every_pair(count):
         assert longest.cables == distances[longest.between] == max(distances.values())
 
 
-def test_the_bill_of_a_switched_fabric(capsys):
-    report = checked(capsys, "rocev2", "shape.uplinks={rate: 800Gbps, optics: lpo}")
+def test_the_bill_of_a_switched_fabric():
+    report = checked("rocev2", "shape.uplinks={rate: 800Gbps, optics: lpo}")
     parts = report["parts"]
     assert [(each["count"], each["ports"]) for each in parts["switches"]] == [(4, 2), (2, 8)]
     assert [(each["count"], each["optics"], each["Gbps"]) for each in parts["cables"]] == [
@@ -132,22 +132,22 @@ def test_a_torus_buys_no_switch_and_no_cable_to_its_routers():
     assert bill.total.watts == pytest.approx(16 * 30 + 32 * 7.8)
 
 
-def test_one_cable_without_optics_leaves_the_totals_unknown(capsys):
+def test_one_cable_without_optics_leaves_the_totals_unknown():
     fitted = "overrides=[{match: nic1..7-sw0, set: {optics: fro}}]"
-    report = checked(capsys, "plain", fitted)
+    report = checked("plain", fitted)
     assert [report[key] for key in ("watts", "cost", "failures_per_year")] == [None] * 3
     assert (report["unpriced_cables"], report["optics"]["watts"]) == (1, 7 * 15)
-    assert "unknown: no price for 1 cable without optics" in checked(capsys, "plain", fitted, as_json=False)
+    assert "unknown: no price for 1 cable without optics" in checked("plain", fitted, as_json=False)
 
 
-def test_text_groups_the_single_points_and_json_has_them_all(capsys):
-    assert "512 cables: nic0-sw0, nic1-sw0, ..., nic511-sw0" in checked(capsys, "upn512-512", as_json=False)
-    names = [each["name"] for each in checked(capsys, "upn512-512")["single_points_of_failure"]]
+def test_text_groups_the_single_points_and_json_has_them_all():
+    assert "512 cables: nic0-sw0, nic1-sw0, ..., nic511-sw0" in checked("upn512-512", as_json=False)
+    names = [each["name"] for each in checked("upn512-512")["single_points_of_failure"]]
     assert names == ["sw0", *(f"nic{nic}-sw0" for nic in range(512))]
 
 
-def test_a_lone_xpu_has_no_halves_and_no_path(capsys):
-    report = checked(capsys, "upn512", "shape.xpus=1")
+def test_a_lone_xpu_has_no_halves_and_no_path():
+    report = checked("upn512", "shape.xpus=1")
     assert (report["bisection"], report["longest_path"], report["single_points_of_failure"]) == (
         None,
         None,
@@ -155,9 +155,9 @@ def test_a_lone_xpu_has_no_halves_and_no_path(capsys):
     )
 
 
-def test_the_whole_hpn_pod_in_seconds(capsys):
+def test_the_whole_hpn_pod_in_seconds():
     started = time.process_time()
-    report = checked(capsys, "hpn-15360")
+    report = checked("hpn-15360")
     assert time.process_time() - started < 15
     # Seven segments' uplinks, and the 200G ports of half of the eighth.
     assert report["bisection"]["Gbps"] == 7 * 16 * 60 * 400 + 512 * 2 * 200
