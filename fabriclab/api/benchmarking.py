@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from fabriclab.api.inputs import (
     KeyChange,
     assignments,
+    read_out_folder,
     read_params,
     read_run_options,
     read_topology,
@@ -29,13 +33,14 @@ from fabriclab.api.render.nccl_tests import NcclTests, Perftest
 from fabriclab.api.render.summary import error_lines
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import option
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
 from fabriclab.orchestrator.experiments.bench.rows import Row, row_of
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest
 from fabriclab.orchestrator.files.yaml_reader import parse_value
-from fabriclab.orchestrator.records.folder import BENCH, save_document, unused_folder
+from fabriclab.orchestrator.records.folder import BENCH, save_document
 from fabriclab.orchestrator.results.json_fields import NOT_IN_JSON, only_with
 from fabriclab.orchestrator.run.launch import AUTO, Run
 from fabriclab.orchestrator.run.outcome import Outcome
@@ -78,7 +83,7 @@ def bench(
     ngpus: Number | None = None,
     iters: Number | None = None,
     warmup_iters: Number | None = None,
-    dtype: str | None = None,
+    dtype: DTypeLike | None = None,
     op: str | None = None,
     root: Number | None = None,
     check: bool | Number = True,
@@ -101,7 +106,7 @@ def bench(
         stepbytes=flag_text(stepbytes),
         iters=flag_text(iters),
         warmup=flag_text(warmup_iters),
-        dtype=dtype,
+        dtype=_dtype_text(dtype),
         op=op,
         root=flag_text(root),
         checked=flag_text(check) or "",
@@ -115,12 +120,22 @@ def bench(
     sweep = comparison.sweep if comparison else Sweep(request, fabric)
     run_options = read_run_options(options, usual_workers=AUTO)
     runs = [Run(fabric, job, run_options, listener.spell) for job in sweep.jobs]
-    return Measurement(sweep, runs, comparison, listener).run(unused_folder(out, listener.spell))
+    return Measurement(sweep, runs, comparison, listener).run(read_out_folder(out, listener))
 
 
 def in_bursts() -> KeyChange:
     """A log's sizes are too large to be run frame by frame, unless the user asks for that."""
     return assignments("--set", ["transport.burst=auto"])[0]
+
+
+def _dtype_text(dtype: DTypeLike | None) -> str | None:
+    if dtype is None or isinstance(dtype, str):
+        return dtype
+    with option("dtype"):
+        try:
+            return np.dtype(dtype).name
+        except (TypeError, ValueError):
+            raise ConfigError(f"expected a name such as fp32, or a numpy type, not {dtype!r:.60}") from None
 
 
 def _resizing(ngpus: Number | None) -> list[KeyChange]:

@@ -163,6 +163,8 @@ def plan_campaign(
     # A failure is kept as a drill, and a drill can name its code only by a path.
     for key in job.keys() & {"program", "algo"}:
         job[key] = path_text(key, job[key])
+    if "collective" in job:
+        job["collective"] = str(job["collective"])
     settings = {key.lower(): value.data for key, value in read_changes(options, listener)}
     source: str | dict[str, Any] = {key: value for key, value in fabric.written.items() if key != "faults"}
     if is_bundled(topology):

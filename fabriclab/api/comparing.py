@@ -20,6 +20,7 @@ from fabriclab.api.inputs import (
     read_cores,
     read_faults,
     read_job_keys,
+    read_out_folder,
     read_params,
     read_run_options,
 )
@@ -42,7 +43,7 @@ from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, c
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job_set
-from fabriclab.orchestrator.records.folder import COMPARE, save_document, unused_folder
+from fabriclab.orchestrator.records.folder import COMPARE, save_document
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
@@ -99,7 +100,7 @@ def compare(
     if options.get("ranks") is None:
         _require_equal_ranks(cases)
     first = cases[0].run
-    folder = unused_folder(out, listener.spell)
+    folder = read_out_folder(out, listener)
     with option(listener.spell("seeds")):
         seed_count = whole_number(seeds, 1, min(_MAX_SEEDS, 2**64 - first.seed))
     # Workers have processes of their own, which fill the cores.

@@ -12,6 +12,7 @@ from fabriclab.api.inputs import (
     read_changes,
     read_faults,
     read_job_keys,
+    read_out_folder,
     read_run_options,
 )
 from fabriclab.api.keywords import (
@@ -36,7 +37,6 @@ from fabriclab.orchestrator.experiments.drill.checks import Check, DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, drill_from_keys, read_drills
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.jobs.script_runs import as_second_run
-from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep, require_room_for_capture
 from fabriclab.orchestrator.results.json_fields import only_with
 from fabriclab.orchestrator.results.result import Result
@@ -111,7 +111,7 @@ def drill(
     drills = [each for source in as_list(drill) for each in drills_in(source, amendments)]
     if not drills:
         raise ConfigError("drill: is empty; name one or more")
-    folder = unused_folder(options.get("out"), listener.spell)
+    folder = read_out_folder(options.get("out"), listener)
     for each in drills:
         require_room_for_capture(each.run, folder)
     junit_file = None if junit is None else Path(path_text("junit", junit))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from fabriclab.api.keywords import as_list
+from fabriclab.api.keywords import as_list, optional_path_text
 from fabriclab.api.listener import Listener
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
@@ -14,6 +15,7 @@ from fabriclab.model.job_options import JOB_OPTIONS
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.yaml_reader import parse_value
+from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.run.launch import RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
 from fabriclab.orchestrator.topology.loading.load import Source, Topology, load_topology
@@ -77,6 +79,10 @@ def read_run_options(options: Mapping[str, Any], *, usual_workers: int | str | N
         verbosity=options.get("verbose", 0),
         capture=options.get("capture", ()),
     )
+
+
+def read_out_folder(given: object, listener: Listener) -> Path | None:
+    return unused_folder(optional_path_text("out", given), listener.spell)
 
 
 def read_cores(given: object, listener: Listener, *, usual: int) -> int:

@@ -34,6 +34,9 @@ class ReportResult(CommandResult):
     # The folder of a benchmark or a comparison has no trace.
     trace: Path | None
 
+    def __repr__(self) -> str:
+        return f"ReportResult(page={self.page!r}, trace={self.trace!r})"
+
 
 @takes(ClusterKeywords)
 def report(

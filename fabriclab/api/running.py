@@ -13,6 +13,7 @@ from typing import Any, Unpack
 
 from fabriclab.api.inputs import (
     read_job_keys,
+    read_out_folder,
     read_run_options,
     read_topology,
 )
@@ -31,7 +32,6 @@ from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.model.job_options import JobKeywords, PathName, as_job_options
 from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.jobs.build import build_job_set
-from fabriclab.orchestrator.records.folder import unused_folder
 from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results.result import Result
 from fabriclab.orchestrator.run.launch import AUTO, Run
@@ -152,7 +152,7 @@ def plan_run(
     fabric = read_topology(topology, options, listener)
     job_set = build_job_set(as_job_options(read_job_keys(options, listener)), fabric, spell or listener.spell)
     run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
-    return PlannedRun(run, unused_folder(options.get("out"), listener.spell))
+    return PlannedRun(run, read_out_folder(options.get("out"), listener))
 
 
 def plan_torchrun(

@@ -24,6 +24,9 @@ PAIR = {"shape": {"kind": "single-tier", "xpus": 2}}
         (lambda: fabriclab.bench("allreduce", "plain", maxbyte=8), "did you mean 'maxbytes'"),
         (lambda: fabriclab.bench("allreduce", "plain", iters=0), "expected a whole number from 1"),
         (lambda: fabriclab.bench("allreduce"), "topology: is missing"),
+        (lambda: fabriclab.bench("allreduce", "plain", dtype=3), "dtype: expected a name"),
+        (lambda: fabriclab.bench("allreduce", "plain", out=3), "out: expected a name or a path"),
+        (lambda: fabriclab.chaos("plain", collective=3), "'3' is not"),
         (lambda: fabriclab.compare([]), "topologies: is empty"),
         (
             lambda: fabriclab.compare("plain", size=8, sweep={"size": [16]}),
@@ -63,6 +66,11 @@ def test_a_comparison_takes_dicts_functions_and_arrays_and_its_records_are_its_c
     ]
     assert records[0]["time_us"] == fabriclab.run(PAIR, main, params={"n": 1}).time_us < records[1]["time_us"]
     assert [list(each) for each in csv.DictReader(io.StringIO(result.to_csv()))] == list(map(list, records))
+
+
+def test_a_sweep_takes_a_numpy_type():
+    row = fabriclab.bench("allreduce", PAIR, maxbytes=8, iters=1, dtype=np.float16).rows[0]
+    assert (row.dtype, row.count) == ("fp16", 4)
 
 
 def test_a_sweep_that_fails_is_a_result_with_its_errors():

@@ -216,8 +216,7 @@ def test_the_function_returns_what_the_command_prints(case, fresh_folder, capfd)
     assert json.dumps(steady(document)) == json.dumps(steady(printed))
     assert_attributes(result, document)
     assert len(repr(result)) < 400
-    if document.get("state") != "down":
-        assert all(type(record) is dict for record in result.records())
+    assert all(type(record) is dict for record in result.records())
     copy = pickle.loads(pickle.dumps(result))
     assert (copy.to_json(), str(copy)) == (document, str(result))
     if case.command not in WITHOUT_TEXT:

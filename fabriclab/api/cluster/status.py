@@ -74,6 +74,9 @@ class StatusResult(CommandResult):
     jobs_ended: int = field(default=0, metadata=_WHEN_UP)
     counters: Counts = field(default_factory=Counts, metadata=_WHEN_UP)
 
+    def records(self, table: str | None = None) -> list[dict[str, Any]]:
+        return super().records(table) if self.error is None else []
+
 
 def statuses(access: ClusterAccess) -> Generator[StatusResult]:
     """One at once and then one every second. The last says that the cluster is not up."""

@@ -13,6 +13,7 @@ import msgspec
 from fabriclab.api.cluster.connecting import ClusterAccess
 from fabriclab.api.cluster.waiting import until_ended
 from fabriclab.api.drilling import DrillResult, DrillSource, DrillVerdict, drills_in, read_amendments
+from fabriclab.api.inputs import read_out_folder
 from fabriclab.api.listener import Listener
 from fabriclab.api.render.drill import report_lines
 from fabriclab.api.result import CommandResult
@@ -36,7 +37,7 @@ from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.python_source import helpers_of
 from fabriclab.orchestrator.jobs.build import build_job_set
-from fabriclab.orchestrator.records.folder import save_run, unused_folder
+from fabriclab.orchestrator.records.folder import save_run
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
@@ -64,7 +65,7 @@ def submit_job(
     detach: bool,
 ) -> DetachedJob | FinishedJob | DrillResult:
     amendments = read_amendments(options, listener, usual_workers=0)
-    folder = unused_folder(options.get("out"), listener.spell)
+    folder = read_out_folder(options.get("out"), listener)
     with access.open() as client:
         fabric = client.ask(GetTopology(), ClusterTopology)
         amendments.topology = Recorded(
