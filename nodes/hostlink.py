@@ -1,21 +1,22 @@
-"""The link between an xPU and its NIC: what it carries, and when that arrives.
+"""The link between an xPU and one of its NICs: what it carries, and when that arrives.
 
 It loses nothing and moves bursts rather than frames, to save events. Both directions are timed as if
 the bytes streamed through, so the size of a burst does not show in a transfer's time.
 
-The structs here are what crosses it: `ToNic` lists those from the xPU, and `ToXpu` those from the NIC.
+The structs here are what crosses it: `ToNic` lists those from the xPU, and `ToXpu` those from the NIC. A
+`peer` in them is an engine's address or an xPU's index, whichever network the NIC is on.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
 from fabriclab.core.events import Channel
 from fabriclab.core.units import wire_time
-from fabriclab.model.device import Context
+from fabriclab.model.device import Context, NetworkContext
 from fabriclab.model.offload import Fetch, Fetched, Join, Route
 from fabriclab.model.settings import HostSettings
 
@@ -25,6 +26,8 @@ SHORT_BYTES = 256
 _BURST_BYTES = 64 * 2**10
 # A burst's frames are a multiple of this, so that it never ends inside an element, whatever the MTU.
 _ALIGNMENT = 16
+# Each label of `Commands` starts with this byte. No other descriptor does, since those are msgpack arrays.
+COMMAND_MARK = b"\0"
 
 
 def frames_per_burst(mtu: int, on_cables: int = 1) -> int:
@@ -130,6 +133,10 @@ class Commands(_Item, tag=11):
 
     peer: int
     commands: memoryview
+    # Where xPUs relay, a label for each command, by which a second copy is known.
+    labels: bytes = b""
+    # Asks for a `Delivered` with this number, unless 0.
+    receipt: int = 0
 
 
 ToNic = Outbound | ToEngine | OutboundToMany | Commands | StartReduction | Operand | CancelReduction
@@ -138,16 +145,24 @@ ToXpu = Inbound | Copied | Commands | Delivered | Reduced | FromEngine | Unreach
 Burst = tuple[ToNic, int]
 
 
-class LinkToNic:
-    """Peers take turns, a burst at a time; transfers to one peer keep their order."""
+class _NoNic:
+    """Stands for the channel to a NIC that has died."""
 
-    def __init__(self, context: Context, settings: HostSettings, channel: Channel) -> None:
+    def post(self, time: int, item: object) -> None:
+        pass
+
+
+class LinkToNic:
+    """Queues take turns, a burst at a time. Each peer has one, in which transfers keep their order."""
+
+    def __init__(self, context: Context, settings: HostSettings, channel: Channel, mtu: int) -> None:
         self._clock = context.queue
-        self._mtu = context.fabric.transport.mtu
+        self._mtu = mtu
         self._settings = settings
         self._channel = channel
         self._timer = context.timer(self._send_next_burst)
-        self._transfers: dict[int, deque[Iterator[Burst]]] = {}
+        # By peer and the name of the queue.
+        self._transfers: dict[tuple[int, Hashable], deque[Iterator[Burst]]] = {}
         self._free_at = 0
         self._short_free_at = 0
 
@@ -169,12 +184,19 @@ class LinkToNic:
         self._free_at = max(self._free_at, start) + duration
         return self._short_free_at
 
-    def send_bursts(self, peer: int, bursts: Iterator[Burst]) -> None:
-        self._transfers.setdefault(peer, deque()).append(bursts)
+    def send_bursts(self, peer: int, bursts: Iterator[Burst], queue: Hashable = None) -> None:
+        """`queue` names another queue than the peer's usual one."""
+        self._transfers.setdefault((peer, queue), deque()).append(bursts)
         self._send_next_burst()
 
     def drop_bursts(self, to: Callable[[int], bool]) -> None:
-        self._transfers = {peer: queue for peer, queue in self._transfers.items() if not to(peer)}
+        self._transfers = {
+            (peer, name): queue for (peer, name), queue in self._transfers.items() if not to(peer)
+        }
+
+    def lose_nic(self) -> None:
+        """From now on all that is sent is lost. A NIC that restarts takes no part in the job either."""
+        self._channel = _NoNic()
 
     def _send_next_burst(self) -> None:
         now = self._clock.now
@@ -193,14 +215,14 @@ class LinkToNic:
             self._timer.set(self._free_at)
 
     def _take_burst(self) -> Burst | None:
-        """None if the peer whose turn it is has nothing left."""
-        peer = next(iter(self._transfers))
-        queue = self._transfers.pop(peer)
+        """None if the queue whose turn it is has nothing left."""
+        key = next(iter(self._transfers))
+        queue = self._transfers.pop(key)
         while queue:
             burst = next(queue[0], None)
             if burst is not None:
-                # The peer goes to the back of the line.
-                self._transfers[peer] = queue
+                # The queue goes to the back of the line.
+                self._transfers[key] = queue
                 return burst
             queue.popleft()
         return None
@@ -209,12 +231,12 @@ class LinkToNic:
 class LinkToXpu:
     """Each frame's payload takes the link as it lands; the xPU hears of it once per burst."""
 
-    def __init__(self, context: Context, settings: HostSettings, channel: Channel) -> None:
+    def __init__(self, context: NetworkContext, settings: HostSettings, channel: Channel) -> None:
         self._clock = context.queue
         self._settings = settings
         self._channel = channel
         self._free_at = 0
-        self._mtu = context.fabric.transport.mtu
+        self._mtu = context.network.transport.mtu
         self._frame_time = wire_time(self._mtu, settings.rate)
 
     def land(self, size: int) -> None:

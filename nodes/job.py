@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -112,6 +112,15 @@ class JobSet(msgspec.Struct, frozen=True, dict=True):
     def is_endless(self) -> bool:
         """Whether it runs until it is cancelled. A job file always has a job that ends."""
         return self.lone_program is not None and self.lone_program.is_endless
+
+    def xpus_of_others(self, xpu: int) -> Collection[int]:
+        """The xPUs of the other jobs. They do not relay for this xPU, as those in no job do."""
+        own = self.job_on(xpu)
+        return () if own is None or len(self.jobs) == 1 else self._xpus_beside[own.name]
+
+    @cached_property
+    def _xpus_beside(self) -> dict[str, frozenset[int]]:
+        return {job.name: frozenset(self._jobs_by_xpu).difference(job.xpus) for job in self.jobs}
 
     def job_on(self, xpu: int) -> Job | None:
         return self._jobs_by_xpu.get(xpu)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fabriclab.core.units import SECOND
 from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.port import Port
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import (
     CONTROL_BIT,
     CONTROL_CLASS,
@@ -37,7 +37,7 @@ class Egress(PortScheduler):
 
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         settings: SwitchSettings,
         port: Port,
         *,
@@ -45,14 +45,14 @@ class Egress(PortScheduler):
         draw: Callable[[], float],
     ) -> None:
         """`ecn` is Kmin and Kmax, or empty for no marking."""
-        classes = context.fabric.classes * context.fabric.lanes
+        classes = context.fabric.classes * context.network.lanes
         super().__init__(classes, port.kick)
         self.queued_bytes = [0] * (DATA_CLASS + len(classes))
         self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
         self._queued_frames = 0
         self._clock = context.queue
         self._counters = context.counters
-        self._header_bytes = context.fabric.transport.header
+        self._header_bytes = context.network.transport.header
         self._settings = settings
         self._ecn = ecn
         self._port = port
@@ -64,7 +64,7 @@ class Egress(PortScheduler):
         # The bytes of the control class that have left in a row, and `_sent_bytes` after the last of them.
         self._control_run = 0
         self._control_run_end = 0
-        self._longest_control_run = _CONTROL_FRAMES_IN_A_ROW * context.fabric.transport.full_frame
+        self._longest_control_run = _CONTROL_FRAMES_IN_A_ROW * context.network.transport.full_frame
 
     def admit(self, frame: Frame, ingress: RxFlowControl | None) -> bool:
         """False if the frame was dropped."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fabriclab.core.rng import stream
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
-from fabriclab.model.device import Context, Runtime
+from fabriclab.model.device import NetworkContext, Runtime
 from fabriclab.model.frames import Frame
 from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
 from fabriclab.model.readings import Reading
@@ -18,7 +18,7 @@ from fabriclab.switchd.virtual_lanes import VirtualLanes, in_every_lane
 
 class Switch:
     def __init__(self, runtime: Runtime, plan: SwitchPlan, fabric: FabricPlan) -> None:
-        context = Context(runtime, plan, fabric)
+        context = NetworkContext(runtime, plan, fabric)
         self.counters = context.counters
         self._context = context
         self._address = plan.address
@@ -32,7 +32,7 @@ class Switch:
             self.egresses.append(egress)
         self.engine = Engine(context, plan, list(self.egresses))
         self._balancer = LoadBalancer(plan, fabric)
-        self._lanes = VirtualLanes(plan, fabric) if fabric.lanes > 1 else None
+        self._lanes = VirtualLanes(plan, context) if context.network.lanes > 1 else None
 
     def _receive(self, frame: Frame, in_port: int) -> None:
         if frame.checked_class and self._starves(frame.checked_class):
@@ -62,7 +62,7 @@ class Switch:
 
         Every port counts, since flow control also stops the flows that share an ingress with a starved one.
         """
-        numbers = in_every_lane(traffic_class, self._context.fabric)
+        numbers = in_every_lane(traffic_class, self._context)
         return any(egress.starves(number) for egress in self.egresses for number in numbers)
 
     def obey(self, command: Command) -> None:

@@ -17,14 +17,15 @@ it.
 
 from __future__ import annotations
 
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import DATA_CLASS, Frame
-from fabriclab.model.settings import FabricPlan, SwitchPlan
+from fabriclab.model.settings import SwitchPlan
 
 
 class VirtualLanes:
-    def __init__(self, plan: SwitchPlan, fabric: FabricPlan) -> None:
-        self._classes = len(fabric.classes)
-        self._first_of_last_lane = DATA_CLASS + self._classes * (fabric.lanes - 1)
+    def __init__(self, plan: SwitchPlan, context: NetworkContext) -> None:
+        self._classes = len(context.fabric.classes)
+        self._first_of_last_lane = DATA_CLASS + self._classes * (context.network.lanes - 1)
         self._upward_ports = {
             index for index, port in enumerate(plan.ports) if port.far_address > plan.address
         }
@@ -35,6 +36,6 @@ class VirtualLanes:
             frame.traffic_class += self._classes
 
 
-def in_every_lane(traffic_class: int, fabric: FabricPlan) -> list[int]:
+def in_every_lane(traffic_class: int, context: NetworkContext) -> list[int]:
     """The numbers that a class of data has, lane by lane."""
-    return [traffic_class + lane * len(fabric.classes) for lane in range(fabric.lanes)]
+    return [traffic_class + lane * len(context.fabric.classes) for lane in range(context.network.lanes)]

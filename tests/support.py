@@ -23,6 +23,15 @@ def run(program=None, xpus=8, *, set=(), **options):
     return fabriclab.run("plain", program, set={"shape.xpus": xpus, **dict(set)}, **options)
 
 
+def servers(xpus=6, per_server=3, *, outer="plain", inner="plain", spines=1, planes=2):
+    """A small topology with two networks."""
+    return {
+        "profile": outer,
+        "shape": {"kind": "rail", "xpus": xpus, "xpus_per_host": per_server, "spines": spines},
+        "scale_up": {"profile": inner, "planes": planes},
+    }
+
+
 def returned(result):
     return [rank.result for rank in result.ranks]
 

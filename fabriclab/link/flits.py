@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from fabriclab.core.units import wire_time
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
 from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import LinkSettings
 
 
 class FlitPacker:
-    def __init__(self, context: Context, far_address: int, reading: PortReading) -> None:
+    def __init__(self, context: NetworkContext, far_address: int, reading: PortReading) -> None:
         self._reading = reading
         self._counters = context.counters
         self._far_address = far_address

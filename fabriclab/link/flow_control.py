@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from fabriclab.core.units import NEVER
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, SendSignal, SignalKind, class_bit
 from fabriclab.model.management import HeldBack
 from fabriclab.model.settings import LinkLayer
@@ -55,7 +55,7 @@ class TxFlowControl:
 
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         layer: LinkLayer,
         *,
         channel: int,
@@ -68,7 +68,7 @@ class TxFlowControl:
         self.is_tripped = False
         self._context = context
         self._clock = context.queue
-        self._transport = context.fabric.transport
+        self._transport = context.network.transport
         self._layer = layer
         self._channel = channel
         self._class = traffic_class

@@ -8,7 +8,7 @@ from fabriclab.core.events import Channel
 from fabriclab.core.rng import stream
 from fabriclab.core.units import wire_time
 from fabriclab.link.fec import frame_loss
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
 from fabriclab.model.management import FaultFired
 from fabriclab.model.readings import PortReading
@@ -20,7 +20,7 @@ _CRC_BYTES = 4
 
 
 class Impairments:
-    def __init__(self, context: Context, name: str, channel: Channel, reading: PortReading) -> None:
+    def __init__(self, context: NetworkContext, name: str, channel: Channel, reading: PortReading) -> None:
         self.channel = channel
         self._reading = reading
         self._lost_in_a_row = 0
@@ -81,7 +81,7 @@ class Impairments:
         self._context.debug("frame lost", link=self._name, size=frame.size)
 
     def _lateness(self, link: LinkSettings) -> int:
-        transport = self._context.fabric.transport
+        transport = self._context.network.transport
         frame_time = wire_time(transport.full_frame, link.rate)
         return frame_time + int(self._draw() * (_LATE_FRAMES - 1) * frame_time)
 

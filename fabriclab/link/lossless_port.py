@@ -11,7 +11,7 @@ from fabriclab.link.flow_control import TxFlowControl
 from fabriclab.link.pfc import PfcReceiver
 from fabriclab.link.port import Listener, Port, Scheduler
 from fabriclab.link.retry import RetryReceiver, RetrySender
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import DATA_CLASS, Frame, LinkSignal, SignalKind
 from fabriclab.model.management import LinkCommand, SetFarEnd
 from fabriclab.model.readings import PortReading
@@ -23,19 +23,21 @@ _PAUSE_FRAME_BYTES = 84
 _WORD_BYTES = 8
 
 
-def make_port(context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]) -> Port:
+def make_port(
+    context: NetworkContext, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+) -> Port:
     kind = LosslessPort if plan.outgoing or plan.incoming else Port
     return kind(context, index, plan, deliver)
 
 
 class LosslessPort(Port):
     def __init__(
-        self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+        self, context: NetworkContext, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
     ) -> None:
         super().__init__(context, index, plan, deliver)
         outgoing = plan.outgoing
         incoming = plan.incoming
-        classes = range(DATA_CLASS + len(context.fabric.classes) * context.fabric.lanes)
+        classes = range(DATA_CLASS + len(context.fabric.classes) * context.network.lanes)
         self._retry_sender: RetrySender | None = None
         self._retry_receiver: RetryReceiver | None = None
         # These are by class, and empty if their mechanism is off.
@@ -193,7 +195,7 @@ class LosslessPort(Port):
             return
         if self._outlet is self._cable:
             # The clock's lookahead counts on nothing arriving sooner than the smallest frame would.
-            duration = wire_time(max(size, self._context.fabric.transport.header), link.rate)
+            duration = wire_time(max(size, self._context.network.transport.header), link.rate)
             self._cable.post(start + duration + self._flight, signal)
 
     def _occupy_wire(self, size: int) -> None:

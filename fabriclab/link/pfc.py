@@ -11,7 +11,7 @@ frames. With less headroom than one RTT of the cable holds, a "lossless" class d
 from __future__ import annotations
 
 from fabriclab.core.units import NEVER, wire_time
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, SendSignal, SignalKind
 from fabriclab.model.settings import LinkLayer
 
@@ -26,7 +26,13 @@ class PfcReceiver:
     """For one class."""
 
     def __init__(
-        self, context: Context, layer: LinkLayer, *, rate: int, traffic_class: int, send_signal: SendSignal
+        self,
+        context: NetworkContext,
+        layer: LinkLayer,
+        *,
+        rate: int,
+        traffic_class: int,
+        send_signal: SendSignal,
     ) -> None:
         self.peak = 0
         self._clock = context.queue
@@ -36,7 +42,7 @@ class PfcReceiver:
         self._rtt_ps = layer.rtt_ps
         self._xoff_threshold = layer.pause_above
         self._xon_threshold = max(
-            0, layer.pause_above - _XON_MARGIN_FRAMES * context.fabric.transport.full_frame
+            0, layer.pause_above - _XON_MARGIN_FRAMES * context.network.transport.full_frame
         )
         self._capacity = layer.pause_above + layer.headroom
         self._pause_time = wire_time(_MAX_PAUSE_QUANTA * _QUANTUM_BYTES, rate)

@@ -17,7 +17,7 @@ from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.impairments import Impairments
 from fabriclab.model.channels import cable_of
 from fabriclab.model.counters import Counters
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, LinkSignal
 from fabriclab.model.management import DropFrame, LinkCommand, SetFarEnd, SetLink, SetLinkUp
 from fabriclab.model.readings import PortReading
@@ -68,7 +68,7 @@ class Port:
     _last_duration: int
 
     def __init__(
-        self, context: Context, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+        self, context: NetworkContext, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
     ) -> None:
         self.channel = plan.channel
         # Whether the incoming direction is up. A port cannot see the state of the other.
@@ -209,7 +209,7 @@ class Port:
             reading.most_delay = max(reading.most_delay, reading.delay)
 
     def _configure(self, link: LinkSettings) -> None:
-        transport = self._context.fabric.transport
+        transport = self._context.network.transport
         self._note_worst_settings()
         self._bytes_when_configured = self.reading.sent_bytes
         self.reading.rate = link.rate

@@ -21,7 +21,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import CONTROL_CLASS, Frame, SendSignal, SignalKind, checksum
 from fabriclab.model.settings import LinkLayer
 
@@ -34,9 +34,9 @@ _ACKS_PER_BUFFER = 6
 
 
 class RetrySender:
-    def __init__(self, context: Context, layer: LinkLayer, kick: Callable[[], None]) -> None:
+    def __init__(self, context: NetworkContext, layer: LinkLayer, kick: Callable[[], None]) -> None:
         # The buffer counts as full while this is below 0, so that the largest frame still fits.
-        self.room = layer.replay_buffer - context.fabric.transport.full_frame
+        self.room = layer.replay_buffer - context.network.transport.full_frame
         self.to_replay: deque[Frame] = deque()
         self._clock = context.queue
         self._counters = context.counters
@@ -113,7 +113,7 @@ class RetrySender:
 
 
 class RetryReceiver:
-    def __init__(self, context: Context, layer: LinkLayer, send_signal: SendSignal) -> None:
+    def __init__(self, context: NetworkContext, layer: LinkLayer, send_signal: SendSignal) -> None:
         self._clock = context.queue
         self._counters = context.counters
         self._layer = layer

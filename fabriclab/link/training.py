@@ -14,7 +14,7 @@ import msgspec
 from fabriclab.core.rng import stream
 from fabriclab.core.units import US
 from fabriclab.link.port import Port
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.discovery import End, Greeting, Hello, Identity, PortReport, Train, Trained
 from fabriclab.model.frames import CONTROL_CLASS, Frame, checksum, control_frame
 from fabriclab.model.settings import PortPlan
@@ -41,7 +41,7 @@ class Medium(msgspec.Struct, frozen=True):
 
 class LinkTrainer:
     def __init__(
-        self, context: Context, index: int, plan: PortPlan, identity: Identity, medium: Medium
+        self, context: NetworkContext, index: int, plan: PortPlan, identity: Identity, medium: Medium
     ) -> None:
         self.report = PortReport(End(context.address, index))
         self.port = Port(context, index, plan, self._receive)
@@ -68,7 +68,7 @@ class LinkTrainer:
             src=context.address,
             dst=_NO_ADDRESS,
             traffic_class=CONTROL_CLASS,
-            size=context.fabric.transport.header + len(body),
+            size=context.network.transport.header + len(body),
             entropy=0,
             epoch=0,
             header=body,

@@ -34,6 +34,8 @@ class Counters(msgspec.Struct):
     trimmed: int = 0
     queue_bytes_met: int = 0
     partition_refusals: int = 0
+    network_failovers: int = 0
+    relayed_bytes: int = 0
 
 
 def total(parts: Iterable[Counters]) -> Counters:

@@ -54,25 +54,11 @@ class Context:
         self.address = plan.address
         self.incarnation = runtime.incarnation(plan.number)
         self.counters = Counters()
-        # These four are as the manager last told them.
-        self.give_up = fabric.transport.give_up
-        self.site_of = fabric.site_of
-        self.engines = fabric.engines
-        # Numbers the engines' set-ups. What belongs to one generation means nothing in another.
-        self.generation = NO_GENERATION if self.incarnation else 0
         self._timer_order = first_order(TIMER, plan.number)
 
-    def learn(self, notice: Notice) -> None:
-        self.site_of = notice.site_of
-        self.give_up = max(self.give_up, notice.least_give_up)
-        if notice.generation is not None:
-            self.generation = notice.generation
-            self.engines = notice.engines
-
-    def class_towards(self, peer: int) -> int:
-        """A connection's class. If its ends are in different classes, it is the later in the list."""
-        class_of = self.fabric.class_of
-        return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))
+    @property
+    def first_generation(self) -> int:
+        return NO_GENERATION if self.incarnation else 0
 
     def timer_order(self) -> int:
         """A place among this device's timers: those that are due together fire in order of creation."""
@@ -87,3 +73,27 @@ class Context:
 
     def debug(self, event: str, **fields: object) -> None:
         self.runtime.log(self.name, "debug", event, **fields)
+
+
+class NetworkContext(Context):
+    """That of a NIC or a switch, which is on one network. An xPU may be on two."""
+
+    def __init__(self, runtime: Runtime, plan: DevicePlan, fabric: FabricPlan) -> None:
+        super().__init__(runtime, plan, fabric)
+        self.network = fabric.networks[fabric.network_of(plan.address)]
+        # These three are as the network's manager last told them.
+        self.give_up = self.network.transport.give_up
+        self.site_of = fabric.site_of
+        # Numbers the engines' set-ups. What belongs to one generation means nothing in another.
+        self.generation = self.first_generation
+
+    def learn(self, notice: Notice) -> None:
+        self.site_of = notice.site_of
+        self.give_up = max(self.give_up, notice.least_give_up)
+        if notice.generation is not None:
+            self.generation = notice.generation
+
+    def class_towards(self, peer: int) -> int:
+        """A connection's class. If its ends are in different classes, it is the later in the list."""
+        class_of = self.fabric.class_of
+        return max(class_of.get(self.address, DATA_CLASS), class_of.get(peer, DATA_CLASS))

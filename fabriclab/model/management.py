@@ -6,9 +6,11 @@ import msgspec
 
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.counters import Counters
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import EngineMap, LinkSettings, Routes
+from fabriclab.model.ways import Connectivity
 
 # How long a report takes to come back as a command.
 MANAGEMENT_LATENCY = US
@@ -74,20 +76,25 @@ class FailWaits(_Message, frozen=True):
 
 
 class Notice(_Message, frozen=True):
-    """What the manager now knows. It lands on all devices in the same instant."""
+    """What a network's manager now knows. It lands on all xPUs and that network's devices in one instant."""
 
+    network: NetworkId
     # None for an xPU.
     routes: Routes | None
     site_of: list[int]
     # None while the engines carry on as they were.
     generation: int | None
     engines: EngineMap
-    # By address: how each dead node died.
+    # By xPU: how each dead one died.
     dead_nodes: dict[int, str]
+    # The addresses of the network's dead NICs, with or without their xPUs.
+    dead_nics: tuple[int, ...]
     # What is wrong with each link that loses frames though it is up, for error messages.
     bad_links: tuple[str, ...] = ()
     # It is above the planned `transport.give_up` if a detour needs that.
     least_give_up: int = 0
+    # Over healthy cables. Only xPUs that relay are given it.
+    connectivity: Connectivity | None = None
 
 
 class WatchStep(_Message, frozen=True):
@@ -144,6 +151,12 @@ class GaveUp(_Report, frozen=True):
     peer: int
 
 
+class NoWay(_Report, frozen=True):
+    """An xPU has given another up, since no network and no relay is left that leads there."""
+
+    peer: int
+
+
 class HeldBack(_Report, frozen=True):
     """Flow control has kept frames from this channel for long."""
 
@@ -176,7 +189,7 @@ class WantsShrink(_Report, frozen=True):
     trouble: str | None = None
 
 
-Report = RankEnded | Silent | GaveUp | HeldBack | FaultFired | Stepped | WantsShrink
+Report = RankEnded | Silent | GaveUp | NoWay | HeldBack | FaultFired | Stepped | WantsShrink
 
 
 class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):

@@ -82,7 +82,7 @@ _NIC_CHOICE = PathFigures(is_multipath=True)
 
 
 class PathMap(msgspec.Struct, frozen=True, dict=True):
-    # By xPU, the number of its *place*. NICs with equal cables to the same neighbours share a place, and so
+    # By NIC, the number of its *place*. NICs with equal cables to the same neighbours share a place, and so
     # share all their paths.
     place_of: list[int]
     # The hops from the NICs of each place, by the neighbour's address.
@@ -102,11 +102,11 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
             self._known_paths[ends] = self._through_switches(one, other)
         return self._known_paths[ends]
 
-    def worst_among(self, xpus: Iterable[int]) -> PathFigures:
-        """Figures that are no better than those of the path between any two of these xPUs."""
+    def worst_among(self, nics: Iterable[int]) -> PathFigures:
+        """Figures that are no better than those of the path between any two of these NICs."""
         last_hops: dict[int, PathFigures] = {}
         worst = _NOTHING
-        for place in {self.place_of[xpu] for xpu in xpus}:
+        for place in {self.place_of[nic] for nic in nics}:
             if len(self.access[place]) > 1:
                 worst = worst_of(worst, _NIC_CHOICE)
             for neighbour, hop in self.access[place].items():
@@ -117,7 +117,7 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
         for first, first_hop in last_hops.items():
             reached = self.reached_from(first)
             # Most switches look alike from here, so the set leaves few paths to add up.
-            onward = {(reached[last], last_hops[last]) for last in last_hops if last in reached}
+            onward = {(reached[last], last_hops[last]) for last in reached if last in last_hops}
             for middle, last_hop in onward:
                 worst = worst_of(worst, in_series(in_series(first_hop, middle), last_hop))
         return worst
@@ -196,5 +196,5 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
         return {far: hop.figures for far, hop in self.hops_from(address).items() if far in self.switches}
 
     def _place_or_switch(self, address: int) -> int:
-        """There are no more places than xPUs, so a place's number is never a switch's address."""
+        """There are no more places than NICs, so a place's number is never a switch's address."""
         return address if address in self.switches else self.place_of[address]

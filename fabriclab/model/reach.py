@@ -1,43 +1,64 @@
-"""Which xPUs have a path between them.
-
-Only switches forward, so a path never passes through a NIC. The switches fall into *islands*, their connected
-components. Two xPUs have a path if their NICs are cabled to each other or to a common island.
-"""
+"""Which xPUs can reach each other while some cables are dead: over one network, or through relays."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of
+from fabriclab.model.ways import Connectivity, Ways, pair_of
 from fabriclab.model.wiring import Wiring
+
+
+def connectivity_of(wiring: Wiring, network: NetworkId, dead_cables: Collection[int] = ()) -> Connectivity:
+    def neighbours(address: int) -> list[int]:
+        return [
+            far
+            for far, channels in wiring.neighbours[address].items()
+            if any(cable_of(channel) not in dead_cables for channel in channels)
+        ]
+
+    # By switch, the address of the first switch of its island.
+    island_of: dict[int, int] = {}
+    for start in wiring.switches_in(network):
+        frontier = [] if start in island_of else [start]
+        island_of.setdefault(start, start)
+        while frontier:
+            for far in neighbours(frontier.pop()):
+                if wiring.is_switch(far) and far not in island_of:
+                    island_of[far] = start
+                    frontier.append(far)
+
+    islands = []
+    cabled: set[tuple[int, int]] = set()
+    for xpu, nic in enumerate(wiring.nics_in(network)):
+        around = neighbours(nic)
+        islands.append(frozenset(island_of[far] for far in around if wiring.is_switch(far)))
+        cabled.update(pair_of(xpu, wiring.xpu_of(far)) for far in around if wiring.is_nic(far))
+    return Connectivity(islands, frozenset(cabled))
 
 
 class Reach:
     def __init__(self, wiring: Wiring, dead_channels: Collection[int] = ()) -> None:
         """A cable that is dead in one direction is no path, since acknowledgements need the other."""
         dead_cables = {cable_of(channel) for channel in dead_channels}
-        self._neighbours = [
-            {far for far, channels in each.items() if not dead_cables.issuperset(map(cable_of, channels))}
-            for each in wiring.neighbours
-        ]
-        island_of = self._number_islands(wiring)
-        # By xPU, the islands that its NIC is cabled to.
-        self._islands = [
-            frozenset(island_of[far] for far in self._neighbours[nic] if wiring.is_switch(far))
-            for nic in wiring.nics
-        ]
+        self._wiring = wiring
+        self._networks = [connectivity_of(wiring, network, dead_cables) for network in wiring.network_ids]
+        self._ways = Ways(self._networks, wiring.domain_of if wiring.has_relays else ())
 
-    def joins(self, first: int, second: int) -> bool:
-        if first == second or second in self._neighbours[first]:
-            return True
-        return not self._islands[first].isdisjoint(self._islands[second])
+    def joins(self, first: int, second: int, barred: Collection[int] = ()) -> bool:
+        """`barred` are the xPUs that may not relay, since they belong to other jobs."""
+        if self._wiring.has_relays:
+            return self._ways.find(first, second, barred) is not None
+        return self._networks[NetworkId.SCALE_OUT].joins(first, second)
 
     def stranded_pair(self) -> tuple[int, int] | None:
-        """Two xPUs with no path between them, the more isolated one first. None if all have one."""
+        """Two xPUs that cannot reach each other, the more isolated one first. None if there are none."""
+        # xPUs on the same islands stand for each other, unless relays make their domains matter too.
         xpus_on: dict[frozenset[int], list[int]] = {}
-        for xpu, islands in enumerate(self._islands):
-            xpus_on.setdefault(islands, []).append(xpu)
+        for xpu in self._samples() if self._wiring.has_relays else range(self._wiring.xpus):
+            xpus_on.setdefault(self._networks[NetworkId.SCALE_OUT].islands[xpu], []).append(xpu)
         for one, other in itertools.combinations_with_replacement(xpus_on, 2):
             if not one.isdisjoint(other):
                 continue
@@ -47,20 +68,21 @@ class Reach:
                     return first, second
         return None
 
-    def _number_islands(self, wiring: Wiring) -> dict[int, int]:
-        """By switch, the address of the first switch of its island."""
-        island_of: dict[int, int] = {}
-        for start in wiring.switches:
-            if start in island_of:
-                continue
-            island_of[start] = start
-            frontier = [start]
-            while frontier:
-                for far in self._neighbours[frontier.pop()]:
-                    if wiring.is_switch(far) and far not in island_of:
-                        island_of[far] = start
-                        frontier.append(far)
-        return island_of
+    def _samples(self) -> list[int]:
+        """The xPUs of two domains of each kind. Domains are of a kind if they are cabled alike."""
+        if any(network.cabled for network in self._networks):
+            return list(range(self._wiring.xpus))
+        members: dict[int, list[int]] = {}
+        for xpu, domain in enumerate(self._wiring.domain_of):
+            members.setdefault(domain, []).append(xpu)
+        kinds: dict[tuple[object, ...], list[list[int]]] = {}
+        scale_out = self._networks[NetworkId.SCALE_OUT]
+        for xpus in members.values():
+            is_whole = all(self._ways.best_leg(xpus[0], xpu) for xpu in xpus)
+            kind = tuple(scale_out.islands[xpu] for xpu in xpus) if is_whole else (xpus[0],)
+            kinds.setdefault(kind, []).append(xpus)
+        return sorted(xpu for domains in kinds.values() for xpus in domains[:2] for xpu in xpus)
 
     def _count_reachable(self, xpu: int) -> int:
-        return sum(1 for other in range(len(self._islands)) if self.joins(xpu, other))
+        """Those that it reaches without a relay."""
+        return sum(1 for other in range(self._wiring.xpus) if self._ways.best_leg(xpu, other))

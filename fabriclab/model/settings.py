@@ -10,8 +10,10 @@ from typing import Any
 import msgspec
 
 from fabriclab.core.units import wire_time
+from fabriclab.model.addresses import Addresses, NetworkId
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.tenancy import Tenancy
+from fabriclab.model.ways import Connectivity
 
 # A default window has this many more, for the frames that wait for one acknowledgement.
 SPARE_WINDOW_FRAMES = 10
@@ -102,7 +104,7 @@ class LinkLayer(msgspec.Struct, frozen=True):
 
 
 class HostSettings(msgspec.Struct, frozen=True):
-    """The link between an xPU and its NIC."""
+    """The link between an xPU and one of its NICs."""
 
     rate: int
     latency: int
@@ -277,6 +279,7 @@ class Routes(msgspec.Struct, frozen=True):
 
 
 class ManagerSettings(msgspec.Struct, frozen=True):
+    network: NetworkId
     detect: int
     converge: int
     damping: int
@@ -303,18 +306,24 @@ class DevicePlan(msgspec.Struct, frozen=True):
     name: str
     # Its place among all devices.
     number: int
-    # Where frames for it are sent. An xPU shares its NIC's, which is the xPU's index.
+    # Where frames for it are sent. For an xPU, its index.
     address: int
 
 
+class HostLinkPlan(msgspec.Struct, frozen=True):
+    """One end of a host link. It sends on `channel`, and receives on the reverse of that."""
+
+    channel: int
+    settings: HostSettings
+
+
 class XpuPlan(DevicePlan, frozen=True, tag="xpu"):
-    host_channel: int
-    host: HostSettings
+    # By network.
+    host_links: list[HostLinkPlan]
 
 
 class NicPlan(DevicePlan, frozen=True, tag="nic"):
-    host_channel: int
-    host: HostSettings
+    host_link: HostLinkPlan
     ports: list[PortPlan]
     routes: Routes
 
@@ -328,42 +337,52 @@ class SwitchPlan(DevicePlan, frozen=True, tag="switch"):
 class EngineMap(msgspec.Struct, frozen=True):
     """The switches that have an engine. A spine is one that no NIC is cabled to."""
 
+    # By the NIC's address.
     of_nic: list[tuple[int, ...]]
     below_spine: dict[int, tuple[int, ...]]
 
 
-class FabricPlan(msgspec.Struct, frozen=True, dict=True):
+class NetworkPlan(msgspec.Struct, frozen=True):
+    """What all devices on one network are told alike."""
+
+    id: NetworkId
+    transport: TransportSettings
+    # Between switches each class has this many virtual lanes, numbered on as further classes.
+    lanes: int = 1
+    software: SoftwareCosts = SoftwareCosts()
+    tuning: Tuning = Tuning()
+    # As planned. It is given only where xPUs relay, since otherwise they have no choice to make.
+    connectivity: Connectivity | None = None
+
+
+class FabricPlan(msgspec.Struct, Addresses, frozen=True, dict=True):
     """What all devices are told alike."""
 
     seed: int
-    transport: TransportSettings
-    path_map: PathMap
-    # Addresses below this are NICs', and the rest are switches'.
     xpus: int
+    nic_count: int
+    first_scale_out_switch: int
+    networks: list[NetworkPlan]
+    path_map: PathMap
     # By address.
     site_of: list[int]
     engines: EngineMap
-    # The classes of data, and the class of each NIC that is not in the first.
+    # The classes of data, and the class of each NIC that is not in the first. Both networks have them all.
     classes: list[TrafficClass]
     class_of: dict[int, int]
-    # Between switches each class has this many virtual lanes, numbered on as further classes.
-    lanes: int
-    # By xPU: its host, leaf or row; and whether that is a faster fabric than the rest.
     domain_of: list[int]
+    # Whether the cables inside a domain are a faster fabric than the rest.
     has_scale_up: bool
     tenancy: Tenancy = Tenancy()
     # By address, for each NIC that the manager has heard to lack something.
     abilities: dict[int, Abilities] = {}
-    software: SoftwareCosts = SoftwareCosts()
-    tuning: Tuning = Tuning()
     # The xPUs of background jobs.
     background: frozenset[int] = frozenset()
 
-    def is_nic(self, address: int) -> bool:
-        return address < self.xpus
-
-    def is_switch(self, address: int) -> bool:
-        return address >= self.xpus
+    @property
+    def give_up(self) -> int:
+        """The longest `transport.give_up` of any network."""
+        return max(network.transport.give_up for network in self.networks)
 
     @functools.cached_property
     def worked_out(self) -> dict[Hashable, Any]:

@@ -2,11 +2,13 @@
 
 Two numberings are in use, and only this package does arithmetic on them:
 
-- An *address* is where frames are sent. The NIC of xPU i has address i, and the switches follow the NICs.
+- An *address* is where frames are sent. `addresses` says in what order NICs and switches get theirs.
 - A *device number* covers everything that can be a process: first the xPUs, and then the NICs and switches in
   the order of their addresses.
 
 `channels` says how cables and their directions are numbered.
+
+A fabric with two networks is one wiring too. No cable joins the two, and only the xPUs are on both.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import enum
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
+from fabriclab.model.addresses import Addresses, NetworkId
 from fabriclab.model.channels import cable_of, channels_of, reverse_of
 from fabriclab.model.discovery import End
 from fabriclab.model.names import Names
@@ -31,17 +34,35 @@ class CableRole(enum.StrEnum):
     INNER = "inner"
 
 
-class Wiring:
-    """A shape lays the cables with `add_cable`. After that a wiring does not change."""
+class Wiring(Addresses):
+    """A shape lays the cables with `add_cable`. Once a topology is loaded, its wiring does not change."""
 
     def __init__(
-        self, xpus: int, switches: Iterable[str], *, spares: int = 0, domains: list[int] | None = None
+        self,
+        xpus: int,
+        switches: Iterable[str],
+        *,
+        spares: int = 0,
+        domains: list[int] | None = None,
+        servers: list[int] | None = None,
+        scale_up_switches: int | None = None,
     ) -> None:
-        """The last `spares` xPUs are held in reserve. `domains` overrides the default of `domain_of`."""
+        """The last `spares` xPUs are held in reserve. `domains` overrides the default of `domain_of`.
+
+        `scale_up_switches` adds a second network, which has that many of the first `switches`.
+        """
+        prefixes = ("nic",) if scale_up_switches is None else ("nic", "upnic")
         self.xpus = xpus
         self.spares = spares
+        self.nic_count = xpus * len(prefixes)
+        self.first_scale_out_switch = self.nic_count + (scale_up_switches or 0)
+        # By xPU, the number of its server. None for a fabric that has no servers.
+        self.server_of = servers
+        # Whether xPUs pass data on for each other. They do if there are two networks, or if the one network
+        # has no path between some of them.
+        self.has_relays = self.has_two_networks
         # The name of each NIC and switch, by address.
-        self.names = [*(f"nic{index}" for index in range(xpus)), *switches]
+        self.names = [*(f"{prefix}{index}" for prefix in prefixes for index in range(xpus)), *switches]
         self.addresses = {name.lower(): address for address, name in enumerate(self.names)}
         # For each address, the channels that it sends on, grouped by the neighbour that they lead to.
         self.neighbours: list[dict[int, list[int]]] = [{} for _ in self.names]
@@ -65,7 +86,15 @@ class Wiring:
         """A copy with other senders on some channels. Cables keep their numbers unless some are left out."""
         if not senders and not without:
             return self
-        other = Wiring(self.xpus, self.switch_names, spares=self.spares, domains=self._domains)
+        other = Wiring(
+            self.xpus,
+            self.switch_names,
+            spares=self.spares,
+            domains=self._domains,
+            servers=self.server_of,
+            scale_up_switches=len(self.switches_in(NetworkId.SCALE_UP)) if self.has_two_networks else None,
+        )
+        other.has_relays = self.has_relays
         for cable in range(self.cables):
             if cable not in without:
                 first, second = (senders.get(each, self._senders[each]) for each in channels_of(cable))
@@ -79,52 +108,87 @@ class Wiring:
 
     @property
     def nics(self) -> range:
-        """Their addresses, which are also the indices of their xPUs."""
-        return range(self.xpus)
+        """The addresses of the NICs of all networks."""
+        return range(self.nic_count)
 
     @property
     def switches(self) -> range:
-        """Their addresses."""
-        return range(self.xpus, len(self.names))
+        """The addresses of the switches of all networks."""
+        return range(self.nic_count, len(self.names))
+
+    def switches_in(self, network: NetworkId) -> range:
+        if network is NetworkId.SCALE_UP:
+            return range(self.nic_count, self.first_scale_out_switch)
+        return range(self.first_scale_out_switch, len(self.names))
+
+    def addresses_in(self, network: NetworkId) -> list[int]:
+        return [*self.nics_in(network), *self.switches_in(network)]
 
     @property
     def devices(self) -> int:
         return self.xpus + len(self.names)
-
-    def is_nic(self, address: int) -> bool:
-        return address < self.xpus
-
-    def is_switch(self, address: int) -> bool:
-        return address >= self.xpus
 
     def is_xpu(self, device: int) -> bool:
         """Takes a device number, since an address cannot tell an xPU from its NIC."""
         return device < self.xpus
 
     def is_spare(self, address: int) -> bool:
-        return self.xpus - self.spares <= address < self.xpus
+        return self.is_nic(address) and self.xpu_of(address) >= self.xpus - self.spares
 
     def device_number(self, address: int) -> int:
         """The number of the NIC or switch at this address. An xPU's number is its index."""
         return self.xpus + address
 
     def address_of(self, device: int) -> int:
-        """An xPU has the address of its NIC."""
+        """An xPU has the address of its scale-out NIC."""
         return device if self.is_xpu(device) else device - self.xpus
 
-    def devices_at(self, address: int) -> list[int]:
-        """The numbers of an xPU and its NIC, or the number of a switch."""
-        if self.is_nic(address):
-            return [address, self.device_number(address)]
-        return [self.device_number(address)]
+    def addresses_of(self, devices: Iterable[int]) -> set[int]:
+        """The addresses of these devices. An xPU stands for all its NICs."""
+        with_partners = self.with_partners(devices)
+        return {self.address_of(device) for device in with_partners if not self.is_xpu(device)}
+
+    def node_of(self, xpu: int) -> list[int]:
+        """The device numbers of this xPU and its NICs."""
+        return [xpu, *map(self.device_number, self.nics_of(xpu))]
+
+    def dying_with(self, device: int) -> list[int]:
+        """This device and those that cannot outlive it: an xPU's NICs, and the xPU of an only NIC."""
+        address = self.address_of(device)
+        is_only_nic = self.is_nic(address) and not self.has_two_networks
+        return self.node_of(address) if self.is_xpu(device) or is_only_nic else [device]
 
     def with_partners(self, devices: Iterable[int]) -> set[int]:
-        """These devices, the NIC of each xPU among them, and the xPU of each NIC."""
-        return {each for device in devices for each in self.devices_at(self.address_of(device))}
+        """These devices, and those that die with them."""
+        return {each for device in devices for each in self.dying_with(device)}
 
-    @property
-    def domain_of(self) -> list[int]:
-        """By xPU, a number that it shares with those near it. By default, those on the same first switch."""
+    @cached_property
+    def servers(self) -> list[list[int]]:
+        """The device numbers of each server: its xPUs, their NICs, and the switches inside it."""
+        if self.server_of is None:
+            return []
+        servers: list[list[int]] = [[] for _ in range(max(self.server_of) + 1)]
+        for xpu, server in enumerate(self.server_of):
+            servers[server] += self.node_of(xpu)
+        for switch in self.switches:
+            served = {self.server_of[xpu] for xpu in self._xpus_scaled_up_by(switch)}
+            if len(served) == 1:
+                servers[served.pop()].append(self.device_number(switch))
+        return servers
+
+    def _xpus_scaled_up_by(self, switch: int) -> list[int]:
+        """The xPUs whose scale-up cables end at this switch."""
+        is_scale_up = self.network_of(switch) is NetworkId.SCALE_UP
+        return [
+            self.xpu_of(far)
+            for far, channels in self.neighbours[switch].items()
+            if self.is_nic(far)
+            and (is_scale_up or self.roles.get(cable_of(channels[0])) is CableRole.SCALE_UP)
+        ]
+
+    @cached_property
+    def domain_of(self) -> list[int]:  # type: ignore[override]
+        """By default, the xPUs of a domain are those with the same first switch."""
         return self._domains or [next(iter(self.neighbours[nic]), 0) for nic in self.nics]
 
     # Cables and channels.
@@ -139,7 +203,15 @@ class Wiring:
 
     @property
     def has_scale_up(self) -> bool:
-        return CableRole.SCALE_UP in self.roles.values()
+        """Whether the xPUs of a domain have faster cables among themselves, in a network or within one."""
+        return self.has_two_networks or CableRole.SCALE_UP in self.roles.values()
+
+    def network_of_cable(self, cable: int) -> NetworkId:
+        there, _ = channels_of(cable)
+        return self.network_of(self._senders[there])
+
+    def cables_in(self, network: NetworkId) -> list[int]:
+        return [cable for cable in range(self.cables) if self.network_of_cable(cable) is network]
 
     def is_inner(self, cable: int) -> bool:
         return self.roles.get(cable) is CableRole.INNER
@@ -167,9 +239,9 @@ class Wiring:
         """The channel from the end with the lower address, which is a NIC or a switch of the lower tier."""
         return min(channels_of(cable), key=self.sender)
 
-    def host_channels(self, xpu: int) -> tuple[int, int]:
-        """The channel from this xPU to its NIC, and the one back."""
-        return channels_of(self.cables + xpu)
+    def host_channels(self, nic: int) -> tuple[int, int]:
+        """The channel to this NIC from its xPU, and the one back."""
+        return channels_of(self.cables + nic)
 
     def sending_ports(self) -> list[End]:
         """By channel, the port that sends on it."""
@@ -184,7 +256,7 @@ class Wiring:
 
     @property
     def switch_names(self) -> list[str]:
-        return self.names[self.xpus :]
+        return self.names[self.nic_count :]
 
     @cached_property
     def by_address(self) -> Names:
@@ -193,6 +265,10 @@ class Wiring:
     @cached_property
     def by_device_number(self) -> Names:
         return Names(map(self.device_name, range(self.devices)))
+
+    @cached_property
+    def by_server(self) -> Names:
+        return Names(f"host{number}" for number in range(len(self.servers)))
 
     def device_name(self, device: int) -> str:
         return f"xpu{device}" if self.is_xpu(device) else self.names[self.address_of(device)]

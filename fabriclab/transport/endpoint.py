@@ -7,7 +7,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
 from fabriclab.model.readings import ClassReading
 from fabriclab.model.settings import Routes, TransportSettings
@@ -18,6 +18,7 @@ from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, HEADER, PATH_CHEC
 from fabriclab.transport.negotiation import connection_settings
 from fabriclab.transport.receiver import Receiver
 from fabriclab.transport.scheduler import PortScheduler, TxQueue
+from fabriclab.transport.segments import Callbacks
 from fabriclab.transport.sender import Sender
 
 # A NIC counts among an endpoint's senders if it has sent more than this share of what the busiest has.
@@ -34,7 +35,7 @@ class Endpoint:
 
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         *,
         schedulers: list[PortScheduler],
         port_rates: list[int],
@@ -85,11 +86,17 @@ class Endpoint:
             burst=burst,
         )
 
-    def send_packed(self, peer: int, data: memoryview) -> None:
-        """Shares a frame with other such data that waits for the same peer. It arrives with no descriptor."""
+    def send_packed(
+        self, peer: int, label: bytes, data: memoryview, on_delivered: Callable[[], None] | None = None
+    ) -> None:
+        """Shares a frame with other such data that waits for the same peer.
+
+        The frame's descriptor is the labels of all its parts, which may be empty.
+        """
         sender = self._senders.get(peer)
-        if not (sender and sender.pack(data)):
-            self.send(peer, b"", data, express=True)
+        if not (sender and sender.pack(label, data, on_delivered)):
+            callbacks = Callbacks([on_delivered] if on_delivered else [])
+            self.send(peer, label, data, express=True, on_delivered=callbacks)
 
     def _connect(self, peer: int) -> Sender:
         settings = connection_settings(self._context, peer)

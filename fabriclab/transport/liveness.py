@@ -16,7 +16,7 @@ A switch marks a check while it serves a higher priority in place of the connect
 
 from __future__ import annotations
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import DATA_CLASS
 from fabriclab.transport.connection import Connection
 
@@ -28,7 +28,7 @@ _CHECK_INTERVAL_DIVISOR = 32
 class Liveness:
     __slots__ = ("_context", "_may_starve", "_next_check_at", "_with_engine", "heard_at", "moved_at")
 
-    def __init__(self, context: Context, connection: Connection) -> None:
+    def __init__(self, context: NetworkContext, connection: Connection) -> None:
         # When the data's class last brought an answer, or was found to be starved.
         self.heard_at = 0
         # When the oldest frame was last acknowledged, or a path check got through.

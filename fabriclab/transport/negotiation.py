@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.path_map import PathFigures
 from fabriclab.model.settings import (
     EVERY_ABILITY,
@@ -22,9 +22,9 @@ from fabriclab.model.settings import (
 from fabriclab.transport.congestion.choice import fallback_order, traits_of
 
 
-def connection_settings(context: Context, peer: int) -> TransportSettings:
+def connection_settings(context: NetworkContext, peer: int) -> TransportSettings:
     """The settings between this device and `peer`. Both ends work out the same."""
-    settings = context.fabric.transport
+    settings = context.network.transport
     limited = context.fabric.abilities
     if context.address in limited or peer in limited:
         own = limited.get(context.address, EVERY_ABILITY)

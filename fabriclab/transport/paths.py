@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import NEVER
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.settings import PathChoice
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.scheduler import TxQueue
@@ -50,7 +50,7 @@ class _MissesInARow:
 
 
 class Paths:
-    def __init__(self, context: Context, connection: Connection, routed: list[TxQueue]) -> None:
+    def __init__(self, context: NetworkContext, connection: Connection, routed: list[TxQueue]) -> None:
         """`routed` has the queue of each port that the routes give for the peer."""
         self._context = context
         self._peer = connection.peer

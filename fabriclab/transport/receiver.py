@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import (
     CONTROL_CLASS,
     NO_BYTES,
@@ -23,7 +23,7 @@ _LEAST_ACKS_PER_WINDOW = 4
 
 
 class Receiver:
-    def __init__(self, context: Context, peer: int, epoch: int, scheduler: PortScheduler) -> None:
+    def __init__(self, context: NetworkContext, peer: int, epoch: int, scheduler: PortScheduler) -> None:
         settings = connection_settings(context, peer)
         self.reassembly = Reassembly()
         self.messages_completed = 0

@@ -30,7 +30,7 @@ from typing import Protocol
 
 from fabriclab.core.units import NEVER
 from fabriclab.model.counters import Activity
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import CONTROL_CLASS, Frame, control_frame
 from fabriclab.model.management import GaveUp, Silent
 from fabriclab.transport.connection import Connection
@@ -64,7 +64,7 @@ class Transmitter(Protocol):
 class LossRecovery:
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         connection: Connection,
         *,
         sender: Transmitter,

@@ -9,6 +9,14 @@ import msgspec
 from fabriclab.transport.scheduler import TxQueue
 
 
+class Callbacks(list[Callable[[], None]]):
+    """The `on_delivered` of a packed message: that of each of its parts."""
+
+    def __call__(self) -> None:
+        for callback in self:
+            callback()
+
+
 class Message(msgspec.Struct, gc=False):
     number: int
     descriptor: bytes

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, checksum, joined
 from fabriclab.model.readings import ClassReading
 from fabriclab.transport.connection import Connection
@@ -18,7 +18,7 @@ from fabriclab.transport.paths import Paths
 from fabriclab.transport.recovery import LossRecovery
 from fabriclab.transport.scheduler import TxQueue
 from fabriclab.transport.scoreboard import Scoreboard
-from fabriclab.transport.segments import Message, Segment
+from fabriclab.transport.segments import Callbacks, Message, Segment
 from fabriclab.transport.throttle import Throttle
 
 # New segments may run this many windows ahead of the oldest gap, which bounds the SACK bitmap.
@@ -33,7 +33,7 @@ _LEAST_BURSTS_BEFORE_LOSS = 4
 class Sender:
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         connection: Connection,
         *,
         tx_queues: list[TxQueue],
@@ -121,13 +121,17 @@ class Sender:
             self._window = window
         self._recovery.estimator.allow_for(_LEAST_BURSTS_BEFORE_LOSS * burst * self._settings.frame_time)
 
-    def pack(self, data: memoryview) -> bool:
-        """Adds to the last express message, if that has no descriptor and room in its one frame."""
+    def pack(self, label: bytes, data: memoryview, on_delivered: Callable[[], None] | None) -> bool:
+        """Adds to the last express message, if that is a packed one and has room in its one frame."""
         if not self._express:
             return False
         last = self._express[-1]
-        if last.descriptor or len(last.payload) + len(data) > self._settings.mtu:
+        callbacks = last.on_delivered
+        if not isinstance(callbacks, Callbacks) or len(last.payload) + len(data) > self._settings.mtu:
             return False
+        if on_delivered:
+            callbacks.append(on_delivered)
+        last.descriptor += label
         last.payload = joined([last.payload, data])
         if self._throttle:
             self._throttle.on_queued(len(data))

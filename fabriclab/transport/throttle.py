@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fabriclab.core.units import NEVER, SECOND
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
 from fabriclab.transport.congestion.choice import make_controller, traits_of
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
@@ -20,7 +20,7 @@ _LEAST_RATE = 10**6
 class Throttle:
     """All sizes here are bytes on the wire."""
 
-    def __init__(self, context: Context, connection: Connection, wake: Callable[[], None]) -> None:
+    def __init__(self, context: NetworkContext, connection: Connection, wake: Callable[[], None]) -> None:
         """`wake` is called when a frame that pacing has held back may leave."""
         settings = connection.settings
         self.credit = SenderCredit() if traits_of(settings.congestion).needs_credit else None

@@ -42,6 +42,9 @@ class FabricFacts(NamedTuple):
     engines: EngineMap
     domain_of: Sequence[int]
     has_scale_up: bool
+    has_relays: bool
+    # These two are of the network that serves the group. Its NICs' addresses are by xPU.
+    nics: range
     tuning: Tuning
 
 
@@ -51,21 +54,25 @@ class Chooser:
     def __init__(self, fabric: FabricFacts, members: tuple[int, ...]) -> None:
         self._tuning = fabric.tuning
         self._paths = fabric.paths
-        self._members = members
-        self._trees = trees_for(fabric.engines, members)
+        self._nics = tuple(fabric.nics[member] for member in members)
+        self._trees = trees_for(fabric.engines, self._nics)
         self._domains = [fabric.domain_of[member] for member in members]
-        self._has_tiers = fabric.has_scale_up and 1 < len(set(self._domains)) < len(members)
-        self._are_paths_alike = len({fabric.paths.place_of[member] for member in members}) == 1
+        spans_domains = len(set(self._domains)) > 1
+        has_neighbours = len(set(self._domains)) < len(members)
+        self._has_tiers = (fabric.has_scale_up or fabric.has_relays) and spans_domains and has_neighbours
+        are_paths_alike = len({fabric.paths.place_of[nic] for nic in self._nics}) == 1
+        # An estimate follows paths within one network, and knows nothing of a second one or of relays.
+        self._follows_the_rules = are_paths_alike or (fabric.has_relays and spans_domains)
         self._estimates: dict[tuple[str, int], dict[str, float]] = {}
         self._bdp_bytes = self._bdp_of_a_ring_step()
 
     def choose(self, collective: Collective, size: int) -> str:
         """`size` is the whole buffer in bytes, and must be the same on every rank."""
         usual = self._by_rule(collective, size)
-        if self._are_paths_alike or collective.name not in PHASES:
+        if self._follows_the_rules or collective.name not in PHASES:
             return usual
         # An engine takes a small message whole, so shares of a slow plane say little about its time.
-        if usual == IN_SWITCH and size < _LARGE_CHUNK * len(self._members):
+        if usual == IN_SWITCH and size < _LARGE_CHUNK * len(self._nics):
             return usual
         times = self.estimates(collective, size)
         # A thin link costs a message nothing while its time is mostly latency.
@@ -84,7 +91,7 @@ class Chooser:
         return self._estimates[key]
 
     def _estimate(self, collective: Collective, size: int) -> dict[str, float]:
-        xpus = np.array(self._members)
+        xpus = np.array(self._nics)
         domains = np.array(self._domains)
         host_latency = self._tuning.host_latency
         times = {
@@ -103,7 +110,7 @@ class Chooser:
             return IN_SWITCH
         if collective.is_personalised:
             return "direct"
-        ranks = len(self._members)
+        ranks = len(self._nics)
         has_few_ranks = ranks <= _FEW_RANKS
         if collective.is_rooted:
             # The ring of a rooted collective is a pipelined chain, which does not wait for each step.
@@ -129,16 +136,16 @@ class Chooser:
         # allreduce, which sends the tensor almost twice.
         if collective is not ALLREDUCE:
             return False
-        return ALLREDUCE.bus_factor(len(self._members)) * efficiency > _WORTH_AN_OFFLOAD
+        return ALLREDUCE.bus_factor(len(self._nics)) * efficiency > _WORTH_AN_OFFLOAD
 
     def _bdp_of_a_ring_step(self) -> int:
         """The bytes that the first rank's NIC can send while an empty message takes a ring's longest hop."""
         if self._tuning.has_step_cost:
             # That cost is fitted to a library's own choices, which take to the ring early.
             return 0
-        neighbours = zip(self._members, self._members[1:] + self._members[:1], strict=True)
+        neighbours = zip(self._nics, self._nics[1:] + self._nics[:1], strict=True)
         latency = max(self._paths.between(*pair).rtt_ps for pair in neighbours) // 2
-        rate = sum(hop.rate for hop in self._paths.hops_from(self._members[0]).values())
+        rate = sum(hop.rate for hop in self._paths.hops_from(self._nics[0]).values())
         return (self._tuning.host_latency + latency) * rate // (8 * SECOND)
 
 
@@ -146,12 +153,15 @@ def chooser_for(fabric: FabricPlan, members: Sequence[int]) -> Chooser:
     """The ranks of a group that are in one process share one chooser, and so its estimates."""
     key = (Chooser, tuple(members))
     if key not in fabric.worked_out:
+        network = fabric.networks[fabric.network_among(members)]
         facts = FabricFacts(
             paths=fabric.path_map,
             engines=fabric.engines,
             domain_of=fabric.domain_of,
             has_scale_up=fabric.has_scale_up,
-            tuning=fabric.tuning,
+            has_relays=network.connectivity is not None,
+            nics=fabric.nics_in(network.id),
+            tuning=network.tuning,
         )
         fabric.worked_out[key] = Chooser(facts, tuple(members))
     chooser: Chooser = fabric.worked_out[key]

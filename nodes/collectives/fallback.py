@@ -1,22 +1,11 @@
 """Runs a collective in the switches' engines, and finishes it on the xPUs if the engines fail it.
 
-An engine holds partial sums that exist nowhere else. When a switch dies or a tree is cut, the fabric
-manager starts a new generation, which empties every engine. The members of a collective that was under way
-are then in different states: some have the result and have gone on to later calls, some wait for it, and
-some have not made the call yet. Agreeing to redo the collective would need all of them at one point, and
-would add a round trip to every collective that meets no fault.
+This is the collectives' side of the hosts' fallback. `services/offload/host_fallback.py` explains why the
+members do not agree on redoing a collective, and how each finishes alone from the inputs that all retain.
 
-So the members do not agree. Each retains its input until all have reported that they have the result, and
-its xPU serves that input to whoever asks, whatever its program is doing by then
-(`services/offload/host_fallback.py`). A member gives up on the engines when it hears of a new generation, or
-when another member asks for its input. The second rule reaches a member that made the call after the new
-generation began, and would otherwise wait in the engines for members that have left them. It is why a
-fallback must ask every member for something, even if it needs the data of only one.
-
-A member that has given up fetches what it lacks. For a reduction that would be every input, so the tensor
-is cut into parts, and each part has an owner that fetches and reduces it once for all who ask. The owner
-adds in the order of the engines' tree. A member that falls back therefore gets the same bits as one that the
-engines served, and nobody has to keep a result.
+Every collective in the engines therefore has a second form, which fetches what it lacks. That form must ask
+every member for something, even if it needs the data of only one, since being asked is how a member that made
+its call late learns that the others have left the engines.
 """
 
 from __future__ import annotations
@@ -66,7 +55,7 @@ class Offload:
 
         self._group = group
         self._fallback = group._services.host_fallback
-        self._input = RetainedInput(group._key, group._members, size, as_bytes, reduce)
+        self._input = RetainedInput(group._key, group._members, group._network, size, as_bytes, reduce)
 
     async def run(
         self, in_switch: Callable[[], Coroutine[Any, Any, T]], on_hosts: Callable[[], Awaitable[T]]

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 async def _in_engines(group: Group, x: Array, op: str, wanted: range, purpose: str = "") -> Array:
     """The `wanted` elements of a reduction. `purpose` tells the reductions of one collective apart."""
     key = stable_hash(group._key, purpose)
-    return await group._services.reductions.reduce(key, group._members, group._trees(), x, op, wanted)
+    reductions = group._services.reductions[group._network.id]
+    return await reductions.reduce(key, group._members, group._trees(), x, op, wanted)
 
 
 async def _meet_in_engines(group: Group, purpose: str) -> None:
@@ -61,7 +62,7 @@ async def barrier(group: Group, state: None) -> None:
 
 
 def _multicast(group: Group, x: Array, ranks: range | list[int]) -> None:
-    others = [group._members[rank] for rank in ranks if rank != group.rank]
+    others = [group._nics[rank] for rank in ranks if rank != group.rank]
     if others:
         trees = [tree.spanning(others) for tree in group._trees()]
         group._services.outbox.multicast(group._key, trees, 0, x)
@@ -144,10 +145,10 @@ async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array,
         trees = group._trees()
         own_window = windows[group.rank]
         for token, terms in got._terms(weights):
-            engine = trees[token % len(trees)].nearest_engine(group._members[group.rank])
-            for offset, part in frame_sized(result[token], services.context.fabric.transport.mtu):
+            engine = trees[token % len(trees)].nearest_engine(group._nics[group.rank])
+            for offset, part in frame_sized(result[token], group._network.transport.mtu):
                 operands = [
-                    Weighted(group._members[term.rank], own_window, term.row * hidden + offset, term.weight)
+                    Weighted(group._nics[term.rank], own_window, term.row * hidden + offset, term.weight)
                     for term in terms
                 ]
                 request = partial(Combine, count=len(part), dtype=name_of(result.dtype), terms=operands)
@@ -159,7 +160,7 @@ async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array,
         try:
             # No row may be fetched before its window is exposed, or after it is withdrawn.
             await _meet_in_engines(group, "opened")
-            await services.pulls.ask(requests(), "combine", group._members)
+            await services.pulls[group._network.id].ask(requests(), "combine", group._members)
             await _meet_in_engines(group, "fetched")
         finally:
             for window in windows:

@@ -176,7 +176,7 @@ class CollectiveProgram(SteppedProgram, frozen=True):
     async def _check_barrier(self, xpu: Xpu, measurement: Measurement) -> None:
         """A barrier returns no data, so in one more round a rank comes late, and none may leave before it."""
         is_late = xpu.rank == xpu._seed % xpu.size
-        lateness = xpu._services.context.fabric.transport.rtt_ps * _RTTS_LATE_PER_RANK * xpu.size
+        lateness = xpu._network.transport.rtt_ps * _RTTS_LATE_PER_RANK * xpu.size
         await asyncio.sleep(lateness / SECOND if is_late else 0)
         came = xpu.now
         await xpu.barrier(self.algo)

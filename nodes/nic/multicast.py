@@ -6,7 +6,7 @@ import itertools
 from collections import Counter, deque
 from typing import NamedTuple
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, encode
 from fabriclab.nodes.hostlink import Copied, Inbound, LinkToXpu, OutboundToMany
 from fabriclab.transport.endpoint import Endpoint
@@ -26,9 +26,10 @@ class _WaitingFrame(NamedTuple):
 
 
 class NicMulticast:
-    def __init__(self, context: Context, endpoint: Endpoint, to_xpu: LinkToXpu) -> None:
-        transport = context.fabric.transport
+    def __init__(self, context: NetworkContext, endpoint: Endpoint, to_xpu: LinkToXpu) -> None:
+        transport = context.network.transport
         self._address = context.address
+        self._fabric = context.fabric
         self._generation = context.generation
         self._mtu = transport.mtu
         self._endpoint = endpoint
@@ -73,7 +74,8 @@ class NicMulticast:
             (copy.origin, copy.burst), copy.index, copy.frames, copy.descriptor, payload
         )
         if whole:
-            self._to_xpu.send(Copied(self._generation, Inbound(copy.origin, *whole)))
+            burst = Inbound(self._fabric.xpu_of(copy.origin), *whole)
+            self._to_xpu.send(Copied(self._generation, burst))
 
     def frames_held(self) -> int:
         return len(self._reassembly) + sum(map(len, self._waiting.values()))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import assert_never
 
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
 from fabriclab.model import offload
-from fabriclab.model.device import Context, Runtime
+from fabriclab.model.device import NetworkContext, Runtime
 from fabriclab.model.frames import joined
 from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, NicPlan
 from fabriclab.nodes.hostlink import (
+    COMMAND_MARK,
     CancelReduction,
     Commands,
     Delivered,
@@ -37,10 +39,15 @@ from fabriclab.transport.scheduler import PortScheduler
 
 class Nic:
     def __init__(self, runtime: Runtime, plan: NicPlan, fabric: FabricPlan) -> None:
-        context = Context(runtime, plan, fabric)
+        context = NetworkContext(runtime, plan, fabric)
         self.counters = context.counters
         self._context = context
-        self._to_xpu = LinkToXpu(context, plan.host, runtime.connect(plan.host_channel, self._from_xpu))
+        self._xpu = fabric.xpu_of(plan.address)
+        self._nics = fabric.nics_in(context.network.id)
+        host_link = plan.host_link
+        self._to_xpu = LinkToXpu(
+            context, host_link.settings, runtime.connect(host_link.channel, self._from_xpu)
+        )
         # The ports need the endpoint, so its list of their schedulers is filled afterwards.
         self._schedulers: list[PortScheduler] = []
         self._endpoint = Endpoint(
@@ -59,14 +66,14 @@ class Nic:
             scheduler = PortScheduler(fabric.classes, port.kick)
             port.feed_from(scheduler)
             self._schedulers.append(scheduler)
-        self._dead_nodes: set[int] = set()
+        self._dead_nics: set[int] = set()
         # Links change even while a NIC is paused, but the NIC reacts only when it runs.
         self._link_change_timer = context.timer(self._on_link_change)
         self._start_generation()
 
     def _start_generation(self) -> None:
         self._endpoint.start_generation()
-        self._reductions = NicReductions(self._endpoint, self._to_xpu, self._context.fabric.transport.mtu)
+        self._reductions = NicReductions(self._endpoint, self._to_xpu, self._context.network.transport.mtu)
         self._multicast = NicMulticast(self._context, self._endpoint, self._to_xpu)
 
     def _from_xpu(self, item: ToNic) -> None:
@@ -86,19 +93,23 @@ class Nic:
             assert_never(item)
 
     def _send(self, item: Outbound) -> None:
-        if item.peer == self._context.address:
+        if item.peer == self._xpu:
             self._loop_back(item)
             return
-        on_delivered = partial(self._to_xpu.send, Delivered(item.receipt)) if item.receipt else None
+        on_delivered = self._confirmation(item.receipt)
+        is_for_an_xpu = self._context.fabric.is_nic(item.peer)
         self._endpoint.send(
-            item.peer,
+            self._nics[item.peer] if is_for_an_xpu else item.peer,
             item.descriptor,
             item.payload,
             express=item.express,
-            ack_at_once=on_delivered is not None or self._context.fabric.is_nic(item.peer),
+            ack_at_once=on_delivered is not None or is_for_an_xpu,
             on_delivered=on_delivered,
             burst=item.burst,
         )
+
+    def _confirmation(self, receipt: int) -> Callable[[], None] | None:
+        return partial(self._to_xpu.send, Delivered(receipt)) if receipt else None
 
     def _loop_back(self, item: Outbound) -> None:
         """A message to oneself comes as far as the NIC, as in RDMA, so it takes time like any other."""
@@ -108,19 +119,23 @@ class Nic:
             self._to_xpu.send(Delivered(item.receipt))
 
     def _send_commands(self, item: Commands) -> None:
-        if item.peer == self._context.address:
+        if item.peer == self._xpu:
             self._to_xpu.occupy(len(item.commands))
             self._to_xpu.send_commands(item)
+            if item.receipt:
+                self._to_xpu.send(Delivered(item.receipt))
         else:
-            self._endpoint.send_packed(item.peer, item.commands)
+            on_delivered = self._confirmation(item.receipt)
+            self._endpoint.send_packed(self._nics[item.peer], item.labels, item.commands, on_delivered)
 
     def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
-        if self._context.fabric.is_switch(peer):
+        fabric = self._context.fabric
+        if fabric.is_switch(peer):
             self._from_engine(peer, offload.decode_for_nic(descriptor), joined(parts))
-        elif descriptor:
-            self._to_xpu.send(Inbound(peer, descriptor, parts))
+        elif not descriptor or descriptor.startswith(COMMAND_MARK):
+            self._to_xpu.send_commands(Commands(fabric.xpu_of(peer), joined(parts), labels=descriptor))
         else:
-            self._to_xpu.send_commands(Commands(peer, joined(parts)))
+            self._to_xpu.send(Inbound(fabric.xpu_of(peer), descriptor, parts))
 
     def _from_engine(self, engine: int, message: offload.ForNic, payload: memoryview) -> None:
         if isinstance(message, offload.Credit):
@@ -137,7 +152,7 @@ class Nic:
     def _on_unreachable(self, peer: int) -> None:
         # The xPU need not hear of a silent engine, since the manager answers that with a new generation.
         if self._context.fabric.is_nic(peer):
-            self._to_xpu.send(Unreachable(peer))
+            self._to_xpu.send(Unreachable(self._context.fabric.xpu_of(peer)))
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Notice):
@@ -159,10 +174,10 @@ class Nic:
         if notice.generation is not None:
             self._start_generation()
         self._endpoint.reroute(notice.routes)
-        for node in notice.dead_nodes:
-            if node not in self._dead_nodes and node != self._context.address:
-                self._dead_nodes.add(node)
-                self._endpoint.abandon(node)
+        for nic in notice.dead_nics:
+            if nic not in self._dead_nics and nic != self._context.address:
+                self._dead_nics.add(nic)
+                self._endpoint.abandon(nic)
 
     @property
     def is_busy(self) -> bool:

@@ -34,7 +34,7 @@ class BuiltInAlgorithm:
     async def run(
         self, scope: Group, collective: Collective, size: int, *arguments: Any, **options: Any
     ) -> Any:
-        software = scope._services.context.fabric.software
+        software = scope._network.plan.software
         if self.name == IN_SWITCH and (cost := software.of(software.offload, size)):
             await asyncio.sleep(cost / SECOND)
         function = getattr(ALGORITHMS[self.name], collective.name)

@@ -53,7 +53,7 @@ class GroupWindow(Window):
             raise
         if trees := self._trees():
             # If the engines fail, the members that have not replied get the put by unicast.
-            services.accesses.plan_detour(number, send_unicast)
+            services.accesses.plan_detour(number, self._network, send_unicast)
             services.transfers.multicast([tree.whole for tree in trees], put, bytes_of(x), self._address())
         else:
             for member in self._members:
@@ -77,7 +77,9 @@ class GroupWindow(Window):
             result = np.empty(count, self._dtype)
             if self._trees():
                 requests = self._pull_requests(index, op, result)
-                was_served = await services.pulls.ask(requests, "pull_reduced", self._members)
+                was_served = await services.pulls[self._network.id].ask(
+                    requests, "pull_reduced", self._members
+                )
                 if was_served:
                     return result
             return await self._reduce_here(index, count, op)
@@ -108,17 +110,17 @@ class GroupWindow(Window):
             fetch = Fetch(ticket, position=0, window=self._key, index=index + offset, count=length)
             return Pull(fetch, route, name_of(self._dtype), op)
 
-        for turn, (offset, part) in enumerate(frame_sized(result, context.fabric.transport.mtu)):
+        for turn, (offset, part) in enumerate(frame_sized(result, self._network.transport.mtu)):
             tree = trees[(context.address + turn) % len(trees)]
             yield tree.root, partial(request, tree, offset, len(part)), part
 
     def _trees(self) -> list[GroupTree]:
-        return self._group_trees.usable(self._services.context.engines)
+        return self._group_trees.usable(self._network.engines)
 
     def _address(self) -> int | None:
         """The group's address in the engines. None once they have lost it, and accesses carry their tree."""
         registered_in = self._extents[0].generation
-        return self._key if registered_in == self._services.context.generation else None
+        return self._key if registered_in == self._network.generation else None
 
     async def _fence_stores(self) -> None:
         """What goes through an engine could otherwise pass this rank's earlier stores."""

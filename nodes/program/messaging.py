@@ -51,12 +51,15 @@ class Messaging:
         self.rank = members.index(self._services.context.address)
         self.size = len(members)
         self._members = members
-        self._group_trees = GroupTrees(self._services.context.fabric.engines, members)
+        # The network whose engines serve the group, and the members' NICs on it.
+        self._network = self._services.networks.of_group(members)
+        self._nics = self._network.nics_of(members)
+        self._group_trees = GroupTrees(self._services.context.fabric.engines, self._nics)
         self._start_afresh(key, in_collective=False)
 
     def _trees(self) -> list[GroupTree]:
         """The group's reduction trees that work, as far as this xPU has been told."""
-        return self._group_trees.usable(self._services.context.engines)
+        return self._group_trees.usable(self._network.engines)
 
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         self._key = key
@@ -123,7 +126,7 @@ class Messaging:
             if is_inner:
                 return await body(scope)
             timed = stopwatch.start_call(signature.partition("(")[0])
-            if cost := self._services.context.fabric.software.call:
+            if cost := self._services.networks.call_cost(self._members):
                 await asyncio.sleep(cost / SECOND)
             result = await body(scope)
             stopwatch.end_call(*timed)

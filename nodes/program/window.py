@@ -57,12 +57,13 @@ class Window:
         self._group = group
         # The window keeps these itself, since a shrink can give the group other members.
         self._members = group._members
+        self._network = group._network
         self._group_trees = group._group_trees
         self._services = group._services
         self._name = name
         self._key = stable_hash(group._key, name)
         self._dtype = array.dtype
-        self._extent = _Extent(array.size, array.flags.writeable, group._services.context.generation)
+        self._extent = _Extent(array.size, array.flags.writeable, group._network.generation)
         # By rank. A built-in job opens its windows with no handshake, and has none.
         self._extents: list[_Extent] = []
         self._freed = False

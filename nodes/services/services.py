@@ -15,13 +15,14 @@ from fabriclab.nodes.hostlink import (
     Delivered,
     FromEngine,
     Inbound,
-    LinkToNic,
     OfOneGeneration,
     Reduced,
     ToXpu,
     Unreachable,
 )
+from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.memory import Memory
+from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.steps import Steps
 from fabriclab.nodes.services.base.stopwatch import Stopwatch
@@ -44,36 +45,40 @@ _PULL_WINDOWS = 2
 
 class Services:
     def __init__(
-        self, context: Context, link: LinkToNic, loop: asyncio.AbstractEventLoop, activity: Activity
+        self, context: Context, networks: Networks, loop: asyncio.AbstractEventLoop, activity: Activity
     ) -> None:
-        transport = context.fabric.transport
         progress = Progress(activity)
         sequencer = Sequencer()
         waits = Waits(loop, Stopwatch(context.queue))
-        transfers = Transfers(context, link, progress)
+        transfers = Transfers(context, networks, progress)
         memory = Memory(context.address, waits)
         self.context = context
+        self.networks = networks
         self.activity = activity
         self.partition_key = context.fabric.tenancy.key(context.address)
         self.loop = loop
         self.waits = waits
         self.transfers = transfers
-        self.outbox = Outbox(context, transfers, waits)
+        self.outbox = Outbox(context, networks, transfers, waits)
         self.inbox = Inbox(transfers, waits, progress)
         self.memory = memory
         self.accesses = Accesses(transfers, waits, progress)
         target = RmaTarget(memory, transfers, sequencer, progress)
         self.loadstore = LoadStore(
             context,
-            link,
+            networks,
             memory=memory,
             accesses=self.accesses,
             sequencer=sequencer,
             refusals=target.refusals,
             progress=progress,
         )
-        self.reductions = XpuReductions(context, link, waits, progress)
-        self.pulls = XpuPulls(memory, transfers, waits, progress, depth=_PULL_WINDOWS * transport.window)
+        # These two are by network.
+        self.reductions = [XpuReductions(network, waits, progress) for network in networks.attachments]
+        self.pulls = [
+            XpuPulls(memory, transfers, waits, progress, depth=_PULL_WINDOWS * network.transport.window)
+            for network in networks.attachments
+        ]
         self.host_fallback = HostFallback(context, transfers, waits, progress)
         self.shrinks = ShrinkClient(context, waits)
         self.steps = Steps(context, activity)
@@ -81,37 +86,59 @@ class Services:
         self.algorithms: set[tuple[str, str]] = set()
         # A program that has a process of its own sets this, to end that process when the xPU dies.
         self.before_death: Callable[[], None] | None = None
+        if failover := networks.failover:
+            waits.silence = "cannot be reached, directly or through a neighbour"
+            failover.on_inbound = transfers.on_inbound
+            failover.on_commands = self.loadstore.on_commands
+            failover.on_delivered = transfers.on_delivered
+            failover.on_unreachable = self._on_unreachable
 
-    def from_nic(self, item: ToXpu) -> None:
-        if isinstance(item, OfOneGeneration) and item.generation != self.context.generation:
+    def from_nic(self, network: Attachment, item: ToXpu) -> None:
+        if isinstance(item, OfOneGeneration) and item.generation != network.generation:
             return
+        failover = self.networks.failover
         if isinstance(item, Inbound):
-            self.transfers.on_inbound(item)
+            receive = failover.receive if failover else self.transfers.on_inbound
+            receive(item)
         elif isinstance(item, Delivered):
-            self.transfers.on_delivered(item.receipt)
+            if not (failover and failover.settle(item.receipt)):
+                self.transfers.on_delivered(item.receipt)
         elif isinstance(item, Reduced):
-            self.reductions.on_reduced(item)
+            self.reductions[network.id].on_reduced(item)
         elif isinstance(item, Commands):
-            self.loadstore.on_commands(item)
+            receive_commands = failover.receive_commands if failover else self.loadstore.on_commands
+            receive_commands(item)
         elif isinstance(item, Unreachable):
-            for service in (self.transfers, self.outbox, self.accesses):
-                service.on_unreachable(item.peer)
+            # With other ways to try, it is the manager's notice of this that counts, which all xPUs get.
+            if not failover:
+                self._on_unreachable(item.peer)
         elif isinstance(item, Copied):
-            self.transfers.on_inbound(item.burst, copied=True)
+            self.transfers.on_inbound(item.burst, copied_by=network)
         elif isinstance(item, FromEngine):
-            self.pulls.from_engine(item)
+            self.pulls[network.id].from_engine(item)
         else:
             assert_never(item)
 
+    def _on_unreachable(self, peer: int) -> None:
+        for service in (self.transfers, self.outbox, self.accesses):
+            service.on_unreachable(peer)
+
     def learn(self, notice: Notice) -> None:
-        self.context.learn(notice)
-        self.waits.bad_links = notice.bad_links
-        if notice.dead_nodes != self.waits.dead:
-            self.waits.learn_of_deaths(notice.dead_nodes)
-            self.host_fallback.on_deaths(notice.dead_nodes)
+        networks = self.networks
+        network = networks.attachments[notice.network]
+        network.learn(notice)
+        self.waits.bad_links = [link for each in networks.attachments for link in each.bad_links]
+        # Each network's manager tells of a death, and one may be ahead of the other.
+        dead_nodes = {**self.waits.dead, **notice.dead_nodes}
+        if dead_nodes != self.waits.dead:
+            self.waits.learn_of_deaths(dead_nodes)
+            self.host_fallback.on_deaths(dead_nodes)
+        if networks.failover:
+            networks.failover.on_notice(dead_nodes)
         if notice.generation is not None:
-            for service in (self.host_fallback, self.transfers, self.accesses, self.pulls):
-                service.on_new_generation()
+            for service in (self.host_fallback, self.transfers, self.accesses):
+                service.on_new_generation(network)
+            self.pulls[network.id].on_new_generation()
 
     def note_call(self, call: CollectiveCall) -> None:
         self.waits.new_calls.append(call)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from fabriclab.core.events import MANAGEMENT, first_order
 from fabriclab.core.units import NEVER
 from fabriclab.model.counters import Activity
@@ -14,6 +16,7 @@ from fabriclab.model.management import (
     RankState,
     Recall,
     Regrouped,
+    SetFarEnd,
     WatchStep,
 )
 from fabriclab.model.readings import Reading
@@ -22,6 +25,8 @@ from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.hostlink import LinkToNic, ToXpu
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.program.loop import VirtualLoop
+from fabriclab.nodes.services.base.attachment import Attachment
+from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.waits import resolve
 from fabriclab.nodes.services.services import Services
 from fabriclab.nodes.xpu.rank import Rank
@@ -32,7 +37,16 @@ class XpuDevice:
         context = Context(runtime, plan, fabric)
         self._context = context
         self.counters = context.counters
-        self._link = LinkToNic(context, plan.host, runtime.connect(plan.host_channel, self._from_nic))
+        attachments = []
+        for network, host_link in zip(fabric.networks, plan.host_links, strict=True):
+            channel = runtime.connect(host_link.channel, partial(self._from_nic, network.id))
+            link = LinkToNic(context, host_link.settings, channel, network.transport.mtu)
+            attachments.append(Attachment(context, network, link))
+        self._networks = Networks(context, attachments, barred=job_set.xpus_of_others(plan.address))
+        # By the channel on which it sends.
+        self._host_links = {
+            each.channel: at.link for each, at in zip(plan.host_links, attachments, strict=True)
+        }
         self._alarm = context.timer(self._step)
         self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
         job = job_set.job_on(plan.address)
@@ -40,7 +54,7 @@ class XpuDevice:
         self._in_background = job is not None and job.background
         # What a background job does is no sign that the others are getting anywhere.
         activity = Activity() if self._in_background else runtime.activity
-        self._services = Services(context, self._link, self._loop, activity)
+        self._services = Services(context, self._networks, self._loop, activity)
         # A job that has the fabric to itself needs no table, since its ranks are its xPUs' addresses.
         if job and fabric.tenancy.key_of:
             self._services.waits.ranks = {xpu: rank for rank, xpu in enumerate(job.members)}
@@ -58,8 +72,8 @@ class XpuDevice:
         self._rank = Rank(self._services, self._loop, self._job)
         self._rank.start(joining)
 
-    def _from_nic(self, item: ToXpu) -> None:
-        self._services.from_nic(item)
+    def _from_nic(self, network: int, item: ToXpu) -> None:
+        self._services.from_nic(self._networks.attachments[network], item)
         self._step()
 
     def _step(self) -> None:
@@ -75,7 +89,7 @@ class XpuDevice:
     def is_busy(self) -> bool:
         """Whether it will do something even if nothing reaches it."""
         return (
-            self._link.is_busy
+            self._networks.is_busy
             or bool(self._services.outbox.preparing)
             or (self._alarm.deadline != NEVER and not self._loop.is_closed())
         )
@@ -87,6 +101,9 @@ class XpuDevice:
                 services.waits.fail(command.verdicts)
             case Notice():
                 services.learn(command)
+            case SetFarEnd():
+                self._host_links[command.channel].lose_nic()
+                return
             case Recall():
                 resolve(services.shrinks.recall, None)
             case WatchStep():
@@ -113,12 +130,14 @@ class XpuDevice:
     def summary(self) -> DeviceSummary:
         context = self._context
         services = self._services
+        failover = self._networks.failover
         reading = Reading(rank=services.waits.stopwatch.read() if self._rank else None)
         return DeviceSummary(
             name=context.name,
             counters=context.counters,
             steps=list(services.steps.spans),
             algorithms=sorted(services.algorithms),
+            held={"parcels": len(failover.parcels)} if failover else {},
             reading=reading,
         )
 
@@ -132,3 +151,4 @@ class XpuDevice:
         # What remains of the program must not keep the tensors and the rest of the fabric alive.
         if self._job and self._job.program.runs_user_code:
             vars(self._services).clear()
+            vars(self._networks).clear()

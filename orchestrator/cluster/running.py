@@ -75,7 +75,9 @@ class RunningJob:
         if live.fault.changes:
             # The default `give_up` follows from the slowest link that any fault makes. This run derived it
             # without the new fault, so a repeat must be told the value.
-            topology.written["transport"]["give_up"] = f"{self.control_plane.give_up}ps"
+            sections = [topology.written, topology.written.get("scale_up", {})]
+            for section, network in zip(sections, self.control_plane.plan.networks, strict=False):
+                section["transport"]["give_up"] = f"{network.transport.give_up}ps"
         self.control_plane.faults.plan(live.number)
 
     def end(self, live: LiveFault) -> None:

@@ -15,9 +15,11 @@ from fabriclab.runtime.protocol import Order, Remove, Revive, Summaries
 
 
 class Devices:
-    """Devices are known by their numbers. An xPU and its NIC are one *node*, and live and die together."""
+    """Devices are known by their numbers. The wiring says which of them die together."""
 
-    # These are called with the address of a switch or node, and the first also with how it died.
+    # Called with the index of an xPU and how it died, before anything is said of its NICs.
+    on_xpu_death: Callable[[int, str], None]
+    # These are called with the address of a NIC or switch, and the first also with how it died.
     on_death: Callable[[int, str], None]
     on_restart: Callable[[int], None]
 
@@ -47,30 +49,47 @@ class Devices:
         drops the victims, with the same effect on the run.
         """
         clock = self._clock
-        named_at = self._by_address(number for number in named if number not in self.dead)
-        victims = [number for address in named_at for number in self._wiring.devices_at(address)]
+        # For each victim, the named device whose death it shares.
+        victims = {
+            victim: number
+            for number in self._in_order(number for number in named if number not in self.dead)
+            for victim in self._wiring.dying_with(number)
+            if victim not in self.dead
+        }
         # A batch that a victim has announced may still be inside its process, and SIGKILL must not lose it.
         clock.settle(self._control_queue.now)
-        for answer in clock.ask_all(Remove(victims), Summaries):
+        for answer in clock.ask_all(Remove(list(victims)), Summaries):
             self.final_summaries += answer.devices
         self.dead.update(victims)
         for worker in sorted({self._layout.worker_of[number] for number in named}):
             if not self.hosted_by(worker):
                 clock.kill(worker)
         clock.settle(self._control_queue.now)
-        for address, number in named_at.items():
-            self.on_death(address, how(number))
+        for victim, number in victims.items():
+            if self._wiring.is_xpu(victim):
+                self.on_xpu_death(victim, how(number))
+            else:
+                self.on_death(self._wiring.address_of(victim), how(number))
 
     def restart(self, named: Collection[int]) -> None:
-        for address in self._by_address(number for number in named if number in self.dead):
-            for number in self._wiring.devices_at(address):
+        for first in self._in_order(named):
+            returning = [number for number in self._returning_with(first) if number in self.dead]
+            for number in returning:
                 worker = self._layout.worker_of[number]
                 self._incarnations[number] += 1
                 self._clock.revive(worker)
                 self._clock.tell(worker, Revive(self._layout.plans[number], self._incarnations[number]))
                 self.dead.remove(number)
-            self.on_restart(address)
+            for number in returning:
+                if not self._wiring.is_xpu(number):
+                    self.on_restart(self._wiring.address_of(number))
 
-    def _by_address(self, numbers: Iterable[int]) -> dict[int, int]:
-        """The addresses of these devices in order, each with one of the devices that is there."""
-        return dict(sorted((self._layout.plans[number].address, number) for number in numbers))
+    def _returning_with(self, number: int) -> list[int]:
+        """A dead xPU and its NICs come back together. A NIC whose xPU is alive comes back alone."""
+        address = self._wiring.address_of(number)
+        is_of_a_dead_node = self._wiring.is_nic(address) and self._wiring.xpu_of(address) in self.dead
+        return self._wiring.node_of(self._wiring.xpu_of(address)) if is_of_a_dead_node else [number]
+
+    def _in_order(self, numbers: Iterable[int]) -> list[int]:
+        """By address, and an xPU before its NIC."""
+        return sorted(numbers, key=lambda number: (self._wiring.address_of(number), number))

@@ -53,7 +53,7 @@ class LinkStates:
         self._black_holes = {channel for channel, link in enumerate(topology.links) if _is_black_hole(link)}
         self._known_storms: set[int] = set()
         self._losing_full_frames = {
-            channel for channel, link in enumerate(topology.links) if self._loses_full_frames(link)
+            channel for channel, link in enumerate(topology.links) if self._loses_full_frames(channel, link)
         }
 
     def start(self) -> None:
@@ -127,6 +127,9 @@ class LinkStates:
 
     def on_death(self, address: int) -> None:
         self._dead_addresses.add(address)
+        if self._wiring.is_nic(address):
+            to_nic, _ = self._wiring.host_channels(address)
+            self._devices.order(self._wiring.xpu_of(address), SetFarEnd(to_nic, present=False))
         self._tell_neighbours(address)
 
     def on_restart(self, address: int) -> None:
@@ -189,7 +192,7 @@ class LinkStates:
         if channel in self._known_storms and not link.storm:
             self._known_storms.remove(channel)
             self.on_change(cable, False)
-        loses_full_frames = self._loses_full_frames(link)
+        loses_full_frames = self._loses_full_frames(channel, link)
         if loses_full_frames != (channel in self._losing_full_frames):
             _set_membership(self._losing_full_frames, channel, loses_full_frames)
             self.on_change(cable, False)
@@ -199,9 +202,11 @@ class LinkStates:
         if channel not in self._dark and channel not in self._black_holes:
             self._died_at[channel] = self._control_queue.now
 
-    def _loses_full_frames(self, link: LinkSettings) -> bool:
-        size = self._topology.keys.transport.full_frame
-        return link.ber > 0 and frame_loss(link.fec, link.ber, size) > WORST_USABLE_LOSS
+    def _loses_full_frames(self, channel: int, link: LinkSettings) -> bool:
+        if not link.ber:
+            return False
+        size = self._topology.keys_at(channel).transport.full_frame
+        return frame_loss(link.fec, link.ber, size) > WORST_USABLE_LOSS
 
     def _settings(self, channel: int) -> LinkSettings:
         link = self._topology.links[channel]

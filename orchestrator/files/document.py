@@ -35,6 +35,8 @@ class Document:
     origins: dict[KeyPath, str]
     # The top-level keys under which a YAML anchor is defined.
     anchored_keys: set[str] = field(default_factory=set)
+    # For a section of a larger document: its path there, with which errors name its keys.
+    prefix: KeyPath = ()
 
     @classmethod
     def of(cls, value: object, origin: str) -> Document:
@@ -68,6 +70,12 @@ class Document:
         inner = {at[len(path) :]: self.origins[at] for at in self._paths_below(path, value)}
         return Document(copy.deepcopy(value), {(): self.origin(path)} | inner)
 
+    def section(self, *path: str | int) -> Document:
+        """Like `part`, but its errors name each key by its whole path."""
+        section = self.part(*path)
+        section.prefix = (*self.prefix, *path)
+        return section
+
     def _paths_below(self, path: KeyPath, value: object) -> Iterator[KeyPath]:
         """The paths inside `value` that have an origin. Searching all the origins for them would be slow."""
         if not isinstance(value, dict | list):
@@ -80,7 +88,8 @@ class Document:
                 yield from self._paths_below(inner, child)
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+        steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in (*self.prefix, *path))
+        key = "".join(steps).lstrip(".")
         return ConfigError(": ".join(filter(None, (self.origin(path), key, problem))))
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ from fabriclab.core.parsing import whole_number
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.schema import JobEntry
-from fabriclab.orchestrator.topology.keys.patterns import match_devices
+from fabriclab.orchestrator.topology.keys.patterns import match_devices, names_servers
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 
@@ -84,6 +84,8 @@ def _named_xpus(written: str | list[object], wiring: Wiring) -> list[int]:
             xpus.append(whole_number(name, 0, wiring.xpus - 1))
             continue
         devices = match_devices(wiring, [name])
+        if names_servers(wiring, name):
+            devices = list(filter(wiring.is_xpu, devices))
         # Matches are in ascending order, and xPUs have the lowest numbers.
         if not wiring.is_xpu(devices[-1]):
             raise ConfigError(f"{wiring.device_name(devices[-1])} is no xPU; name some, as in xpu0..3")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.units import format_rate
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.tenancy import FIRST_KEY, Tenancy
-from fabriclab.model.trees import trees_for
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.orchestrator.jobs.schema import normal_name
 from fabriclab.orchestrator.topology.keys.sections import MAX_CLASSES, ClassEntry
@@ -129,15 +129,18 @@ def _reserved_weights(topology: Topology, jobs: Sequence[Job], class_of: dict[in
 
 
 def _slowest_trunk_rate(topology: Topology) -> int:
-    """0 if no cable joins two switches."""
+    """0 if no cable joins two switches. Bandwidth is reserved on the scale-out network."""
     wiring = topology.wiring
-    channels = (channel for switch in wiring.switches for channel in wiring.channels_from(switch))
+    switches = wiring.switches_in(NetworkId.SCALE_OUT)
+    channels = (channel for switch in switches for channel in wiring.channels_from(switch))
     trunks = (channel for channel in channels if wiring.is_switch(wiring.receiver(channel)))
     return min((topology.links[channel].usable_rate for channel in trunks), default=0)
 
 
 def _shares_a_switch(topology: Topology, job: Job) -> bool:
     """Whether one switch is cabled to all the job's NICs, so that its traffic needs no other."""
+    if topology.wiring.network_among(job.xpus) is NetworkId.SCALE_UP:
+        return True
     return bool(set.intersection(*(set(topology.wiring.neighbours[xpu]) for xpu in job.xpus)))
 
 
@@ -170,7 +173,7 @@ def _slot_quotas(topology: Topology, jobs: Sequence[Job]) -> dict[int, dict[int,
         wanted = job.reservation.reduce_slots
         if not wanted:
             continue
-        if not trees_for(topology.engines, job.members):
+        if not topology.trees_among(job.members):
             problem = f"no switch can reduce for the xPUs of '{job.name}'"
             raise Refused(number, "reduce_slots", f"{problem}; set switch.reduce_slots, or leave it out")
         for engine in _engines_of(topology, job):
@@ -190,8 +193,13 @@ def _slot_quotas(topology: Topology, jobs: Sequence[Job]) -> dict[int, dict[int,
 
 def _engines_of(topology: Topology, job: Job) -> list[int]:
     """The engines that could serve the job, or a group of its ranks."""
-    of_each_nic = [set(topology.engines.of_nic[xpu]) for xpu in job.xpus]
-    engines = set.union(*of_each_nic)
-    if not set.intersection(*of_each_nic):
-        engines.update(topology.engines.below_spine)
+    wiring = topology.wiring
+    engines: set[int] = set()
+    for network in wiring.network_ids:
+        of_each_nic = [set(topology.engines.of_nic[wiring.nic_of(xpu, network)]) for xpu in job.xpus]
+        engines.update(*of_each_nic)
+        if not set.intersection(*of_each_nic):
+            engines.update(
+                each for each in topology.engines.below_spine if wiring.network_of(each) is network
+            )
     return sorted(engines)

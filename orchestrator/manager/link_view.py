@@ -1,4 +1,4 @@
-"""What the manager believes of the links. It lags the truth by the detection delay.
+"""What a network's manager believes of its links. It lags the truth by the detection delay.
 
 `manager` explains detection and damping.
 """
@@ -29,20 +29,24 @@ class LinkView:
         links: LinkStates,
         on_news: Callable[[], None],
     ) -> None:
-        # The addresses that are known to be dead. An xPU stays here for good, since its rank does not return.
+        # The addresses that are known to be dead. A NIC stays here for good, since its connections are lost.
         self.dead: set[int] = set()
         self.detection_delay = settings.detect
         self._wiring = topology.wiring
+        self._network = settings.network
         self._damping = settings.damping
         self._control_queue = control_queue
         self._links = links
         self._on_news = on_news
         # The rest are by cable. Each silent cable comes with what it does to frames, in words.
-        self._dark = set(topology.survey.shut)
+        self._dark = set(filter(self._is_own, topology.survey.shut))
         self._silent: dict[int, str] = {}
         self._damped: set[int] = set()
         self._change_counts: Counter[int] = Counter()
         self._latest_flaps: dict[int, deque[int]] = {}
+
+    def _is_own(self, cable: int) -> bool:
+        return self._wiring.network_of_cable(cable) is self._network
 
     def costs(self) -> dict[int, int]:
         """What each cable that is not healthy costs a route."""
@@ -65,7 +69,7 @@ class LinkView:
     def test_cables(self) -> None:
         """Finds the silent cables, as test frames would. It is done only when an endpoint has complained."""
         for cable, harm in sorted(self._links.silent_cables().items()):
-            if cable not in self._silent:
+            if self._is_own(cable) and cable not in self._silent:
                 self._silent[cable] = harm
                 self._announce(EventKind.DETECTED, cable, harm)
 

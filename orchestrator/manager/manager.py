@@ -20,6 +20,10 @@ partial results. When one restarts, or a tree has to move, that state no longer 
 Nothing repairs it. The manager starts a new *generation*, which empties every engine and is the epoch of
 every connection with one, so that frames of an older generation are refused. Hosts then finish the
 collectives that were under way from the inputs that they have kept, and later collectives use the new trees.
+
+**Two networks.** Each has a manager of its own, with its own delays, routes and generations, so a failure in
+one leaves the other alone. Where xPUs relay, a notice also tells them which NICs still have a path, and from
+that they choose their ways (see `nodes.services.base.failover`).
 """
 
 from __future__ import annotations
@@ -30,10 +34,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of
 from fabriclab.model.management import MANAGEMENT_LATENCY, Notice
+from fabriclab.model.reach import connectivity_of
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import EngineMap, ManagerSettings
+from fabriclab.model.ways import Connectivity, pair_of
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
@@ -45,7 +52,7 @@ from fabriclab.orchestrator.topology.planning.transport_defaults import usual_gi
 
 
 class Manager:
-    # Called when the manager has heard that a node, an xPU with its NIC, has died.
+    # Called when the manager has heard that an xPU has died.
     on_node_lost: Callable[[], None]
 
     def __init__(
@@ -65,6 +72,9 @@ class Manager:
         self.least_give_up = 0
         # Whether a program has run since the latest generation began, and so may be waiting on an engine.
         self.programs_ran = False
+        # The xPUs that it knows to be dead, each with how it died.
+        self.dead_nodes: dict[int, str] = {}
+        self._network = settings.network
         self._topology = topology
         self._wiring = topology.wiring
         self._control_queue = control_queue
@@ -73,20 +83,20 @@ class Manager:
         self._costs = self.link_view.costs()
         self._engines = topology.engines
         self._generation = 0
-        # The dead nodes by address, each with how it died.
-        self._dead_nodes: dict[int, str] = {}
+        # In the order in which it heard of them.
+        self._dead_nics: list[int] = []
+        # The pairs of xPUs between which a connection has given up. It keeps them only where xPUs relay.
+        self._given_up: set[tuple[int, int]] = set()
         # What has happened since the latest plan.
         self._needs_new_generation = False
-        self._has_news_of_a_device = False
+        self._has_news_for_xpus = False
         self._is_plan_queued = False
         # Whether the manager knew of some failure before the job, so that its first notice takes no time.
         self._starts_informed = False
         # When the last notice that a rank may be waiting for will have arrived, of nodes and of engines.
         self._node_news_arrives_at = -1
         self._engine_news_arrives_at = -1
-        for finding in topology.survey.findings:
-            control_queue.note(finding.kind, finding.what, where=finding.where)
-        if topology.survey.unheard:
+        if any(self._wiring.network_of_cable(cable) is self._network for cable in topology.survey.unheard):
             # The planned trees lead over such cables, and are withdrawn before the job starts.
             self._starts_informed = True
             self._plan_soon()
@@ -122,18 +132,31 @@ class Manager:
         self._await_engine_news(heard_at)
         self._control_queue.at(heard_at, Phase.HEARING, self._call_for_new_generation)
 
-    def on_death(self, address: int, how: str) -> None:
+    def on_connection_given_up(self, time: int, nic: int, peer: int) -> None:
+        """For where xPUs relay. All must hear of it, since their ways may lead over that connection."""
+        heard_at = self._report_heard_at(time)
+        self._await_node_news(heard_at)
+        pair = pair_of(self._wiring.xpu_of(nic), self._wiring.xpu_of(peer))
+        self._control_queue.at(heard_at, Phase.HEARING, partial(self._hear_of_give_up, pair))
+
+    def on_xpu_death(self, xpu: int, how: str) -> None:
+        heard_at = self._control_queue.now + self.link_view.detection_delay
+        self._await_node_news(heard_at)
+        self._control_queue.at(heard_at, Phase.HEARING, partial(self._hear_of_dead_node, xpu, how))
+
+    def on_death(self, address: int) -> None:
+        """Of a switch, or of a NIC whose xPU lives on."""
         heard_at = self._control_queue.now + self.link_view.detection_delay
         if self._wiring.is_switch(address):
             self._await_engine_news(heard_at)
             hear = partial(self._hear_of_switch, address, is_alive=False)
         else:
-            self._node_news_arrives_at = self._await_notice(heard_at)
-            hear = partial(self._hear_of_dead_node, address, how)
+            self._await_node_news(heard_at)
+            hear = partial(self._hear_of_dead_nic, address)
         self._control_queue.at(heard_at, Phase.HEARING, hear)
 
     def on_restart(self, address: int) -> None:
-        """A restarted node stays idle for the rest of the job, so only a switch's return is news."""
+        """A restarted NIC stays idle for the rest of the job, so only a switch's return is news."""
         if self._wiring.is_switch(address):
             heard_at = self._control_queue.now + self.link_view.detection_delay
             self._await_engine_news(heard_at)
@@ -143,6 +166,9 @@ class Manager:
 
     def _report_heard_at(self, time: int) -> int:
         return time + max(self.settings.detect, MANAGEMENT_LATENCY)
+
+    def _await_node_news(self, heard_at: int) -> None:
+        self._node_news_arrives_at = max(self._node_news_arrives_at, self._await_notice(heard_at))
 
     def _await_engine_news(self, heard_at: int) -> None:
         self._engine_news_arrives_at = max(self._engine_news_arrives_at, self._await_notice(heard_at))
@@ -154,26 +180,46 @@ class Manager:
         self._control_queue.at(arrives_at + 1, Phase.PLANNING, lambda: None)
         return arrives_at
 
-    def _hear_of_dead_node(self, address: int, how: str) -> None:
-        self._hear_of_device(address, self._wiring.device_name(address), is_alive=False)
+    def _hear_of_give_up(self, pair: tuple[int, int]) -> None:
+        self._given_up.add(pair)
+        self._has_news_for_xpus = True
+        self._plan_soon()
+
+    def _hear_of_dead_node(self, xpu: int, how: str) -> None:
+        # Both networks' managers hear of it, and the timeline needs it once.
+        if self._network is NetworkId.SCALE_OUT:
+            self._note_death(self._wiring.device_name(xpu))
+        self._lose_nic(self._wiring.nic_of(xpu, self._network))
         # Notices that are still on their way share the old dictionary, and must not change.
-        self._dead_nodes = {**self._dead_nodes, address: how}
+        self.dead_nodes = {**self.dead_nodes, xpu: how}
         self.on_node_lost()
 
-    def _hear_of_switch(self, address: int, *, is_alive: bool) -> None:
-        self._hear_of_device(address, self._wiring.names[address], is_alive=is_alive)
-        if self._topology.switches[address].reduce_slots:
-            self._call_for_new_generation()
+    def _hear_of_dead_nic(self, nic: int) -> None:
+        self._note_death(self._wiring.names[nic])
+        self._lose_nic(nic)
 
-    def _hear_of_device(self, address: int, name: str, *, is_alive: bool) -> None:
+    def _lose_nic(self, nic: int) -> None:
+        if nic not in self.link_view.dead:
+            self.link_view.dead.add(nic)
+            self._dead_nics.append(nic)
+        self._has_news_for_xpus = True
+        self._plan_soon()
+
+    def _hear_of_switch(self, address: int, *, is_alive: bool) -> None:
+        name = self._wiring.names[address]
         if is_alive:
             self._control_queue.note(EventKind.MENDED, f"{name} is back", where=name)
             self.link_view.dead.discard(address)
         else:
-            self._control_queue.note(EventKind.DETECTED, f"{name} is dead", where=name)
+            self._note_death(name)
             self.link_view.dead.add(address)
-        self._has_news_of_a_device = True
+        self._has_news_for_xpus = True
         self._plan_soon()
+        if self._topology.switches[address].reduce_slots:
+            self._call_for_new_generation()
+
+    def _note_death(self, name: str) -> None:
+        self._control_queue.note(EventKind.DETECTED, f"{name} is dead", where=name)
 
     def _call_for_new_generation(self) -> None:
         self._needs_new_generation = True
@@ -193,36 +239,54 @@ class Manager:
         is_new_generation = self._needs_new_generation or engines != self._engines
         if is_new_generation:
             self._generation += 1
-        if is_new_generation or self._has_news_of_a_device or costs != self._costs:
+        if is_new_generation or self._has_news_for_xpus or costs != self._costs:
             self._queue_notice(costs, engines, generation=self._generation if is_new_generation else None)
         self._costs = costs
         self._engines = engines
         self._needs_new_generation = False
-        self._has_news_of_a_device = False
+        self._has_news_for_xpus = False
         self._is_plan_queued = False
 
     def _queue_notice(self, costs: dict[int, int], engines: EngineMap, generation: int | None) -> None:
         now = self._control_queue.now
         self.least_give_up = max(self.least_give_up, self._give_up_around(costs))
         notice = Notice(
+            network=self._network,
             routes=None,
             site_of=[],
             generation=generation,
             engines=engines,
-            dead_nodes=self._dead_nodes,
-            bad_links=self.link_view.bad_links(),
+            dead_nodes=self.dead_nodes,
+            dead_nics=tuple(self._dead_nics),
+            bad_links=self._broken_parts(),
             least_give_up=self.least_give_up,
+            connectivity=self._connectivity(costs),
         )
         is_before_the_job = self._starts_informed and now == 0
         arrives_at = now if is_before_the_job else now + self.settings.converge
         self._control_queue.at(arrives_at, Phase.PLANNING, partial(self._notify, notice, costs))
 
+    def _broken_parts(self) -> tuple[str, ...]:
+        wiring = self._wiring
+        lone_nics = [nic for nic in self._dead_nics if wiring.xpu_of(nic) not in self.dead_nodes]
+        return (*(f"{wiring.names[nic]} is dead" for nic in lone_nics), *self.link_view.bad_links())
+
+    def _connectivity(self, costs: dict[int, int]) -> Connectivity | None:
+        if not self._wiring.has_relays:
+            return None
+        return replace(
+            connectivity_of(self._wiring, self._network, dead_cables=costs),
+            dead=frozenset(map(self._wiring.xpu_of, self._dead_nics)),
+            given_up=frozenset(self._given_up),
+        )
+
     def _give_up_around(self, costs: dict[int, int]) -> int:
         """A detour may be far longer than any planned path. A time that the user has set stays as it is."""
-        if self._topology.keys.transport.give_up or not costs:
+        if self._topology.keys_of(self._network).transport.give_up or not costs:
             return 0
         detours = path_map_of(self._topology, avoided=costs)
-        return usual_give_up(detours.worst_among(self.settings.xpus_in_use))
+        nics = [self._wiring.nic_of(xpu, self._network) for xpu in self.settings.xpus_in_use]
+        return usual_give_up(detours.worst_among(nics))
 
     def _engines_in_reach(self, costs: dict[int, int]) -> EngineMap:
         """The planned map of engines, with only the branches that have a healthy cable."""
@@ -242,15 +306,19 @@ class Manager:
         )
 
     def _notify(self, notice: Notice, costs: dict[int, int]) -> None:
-        """Gives every xPU the notice, and every NIC and switch a copy with its own new forwarding table."""
+        """Gives every xPU the notice, and each of the network's devices a copy with its forwarding table."""
         wiring = self._wiring
         routing = Routing(wiring, costs)
         for xpu in range(wiring.xpus):
             self._devices.order(xpu, notice)
-        for address, table in enumerate(routing.tables):
-            with_routes = replace(notice, routes=table, site_of=routing.site_of)
+        for address in wiring.addresses_in(self._network):
+            with_routes = replace(
+                notice, routes=routing.tables[address], site_of=routing.site_of, connectivity=None
+            )
             self._devices.order(wiring.device_number(address), with_routes)
-        what = f"around {len(costs)} of {wiring.cables} cables" if costs else "over all cables"
+        cables = f"{self._network.title} cables" if wiring.has_two_networks else "cables"
+        count = len(wiring.cables_in(self._network))
+        what = f"around {len(costs)} of {count} {cables}" if costs else f"over all {cables}"
         if notice.generation is not None:
             what += ", with new reduction trees"
             self.programs_ran = False

@@ -33,7 +33,7 @@ from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
-from fabriclab.orchestrator.manager.manager import Manager
+from fabriclab.orchestrator.manager.managers import Managers
 
 
 class ShrinkArbiter:
@@ -41,7 +41,7 @@ class ShrinkArbiter:
 
     def __init__(
         self,
-        manager: Manager,
+        managers: Managers,
         *,
         rank_table: RankTable,
         control_queue: ControlQueue,
@@ -51,7 +51,7 @@ class ShrinkArbiter:
         """`lasting_reach` says which xPUs have a path, if only outages that have lasted long are counted."""
         # How many answers have been decided on, but not yet sent.
         self.answers_due = 0
-        self._manager = manager
+        self._managers = managers
         self._rank_table = rank_table
         self._control_queue = control_queue
         self._devices = devices
@@ -91,7 +91,7 @@ class ShrinkArbiter:
                 self._queue_answer([requests[xpu] for xpu in staying], cut_off)
 
     def _is_death_unheard(self, xpu: int) -> bool:
-        return xpu in self._rank_table.killed and xpu not in self._manager.link_view.dead
+        return xpu in self._rank_table.killed and not self._managers.know_death_of(xpu)
 
     def _choose_cut_off(self, alive: list[int], blamed: set[int]) -> list[int]:
         """Whom to leave out, so that the rest can all reach each other."""
@@ -111,7 +111,7 @@ class ShrinkArbiter:
 
     def _queue_answer(self, requests: list[WantsShrink], cut_off: list[int]) -> None:
         self.answers_due += 1
-        due = self._control_queue.now + max(self._manager.settings.converge, MANAGEMENT_LATENCY)
+        due = self._control_queue.now + max(self._managers.converge, MANAGEMENT_LATENCY)
         self._control_queue.at(due, Phase.PLANNING, partial(self._answer, requests, cut_off))
 
     def _answer(self, requests: list[WantsShrink], cut_off: list[int]) -> None:
@@ -180,7 +180,7 @@ class ShrinkArbiter:
         reach = self._lasting_reach()
         own = rank_table.in_job(rank_table.job_of[member], rank_table.spares)
         in_reach = [spare for spare in own if reach.joins(spare, member)]
-        return sorted(in_reach, key=self._manager.link_view.has_bad_cable)
+        return sorted(in_reach, key=self._managers.has_bad_cable)
 
     def _record_new_group(self, spare_for: dict[int, int], lost: list[int], size: int) -> None:
         rank_table = self._rank_table

@@ -64,7 +64,7 @@ class BackgroundJobs:
         """All that the foreground's devices have sent so far, or None if one of them is busy."""
         wiring = self._control_plane.wiring
         xpus = [xpu for xpu in self._rank_table.rank_of if xpu not in self._rank_table.background]
-        devices = [device for xpu in xpus for device in wiring.devices_at(xpu)]
+        devices = [device for xpu in xpus for device in wiring.node_of(xpu)]
         pulses = self._control_plane.clock.ask_all(TakePulse(devices), Pulse)
         if any(pulse.is_busy for pulse in pulses):
             return None

@@ -15,7 +15,7 @@ from fabriclab.orchestrator.control.scheduler import ControlQueue
 from fabriclab.orchestrator.faults.injector import FaultInjector
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import Timetable
-from fabriclab.orchestrator.manager.manager import Manager
+from fabriclab.orchestrator.manager.managers import Managers
 from fabriclab.orchestrator.manager.shrink import ShrinkArbiter
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
@@ -38,9 +38,9 @@ class ControlPlane:
         self.wiring = topology.wiring
         self.plan = blueprint.fabric
         self.tenancy = blueprint.fabric.tenancy
-        self.give_up = blueprint.fabric.transport.give_up
-        # The dead switches by address, each with how it died.
-        self.dead_switches: dict[int, str] = {}
+        self.give_up = blueprint.fabric.give_up
+        # By address, how each dead switch died, and each dead NIC whose xPU lives on.
+        self._dead_parts: dict[int, str] = {}
 
         self.clock = Clock(pool, layout)
         self.control_queue = ControlQueue()
@@ -48,15 +48,15 @@ class ControlPlane:
         self.devices = Devices(self.clock, layout, self.wiring, self.control_queue)
         self.crash_log = CrashLog(self.clock, self.devices, self.control_queue, to_replay=deaths)
         self.links = LinkStates(topology, self.control_queue, self.devices)
-        self.manager = Manager(
+        self.managers = Managers(
             topology,
-            blueprint.manager,
+            blueprint.managers,
             control_queue=self.control_queue,
             links=self.links,
             devices=self.devices,
         )
         self.shrink_arbiter = ShrinkArbiter(
-            self.manager,
+            self.managers,
             rank_table=self.rank_table,
             control_queue=self.control_queue,
             devices=self.devices,
@@ -67,26 +67,28 @@ class ControlPlane:
             timetable=Timetable(self.control_queue, self.plan.seed, self._quiet_until),
             links=self.links,
             devices=self.devices,
-            already_known=self.manager.already_known,
+            already_known=self.managers.already_known,
         )
 
+        self.devices.on_xpu_death = self._on_xpu_death
         self.devices.on_death = self._on_death
         self.devices.on_restart = self._on_restart
-        self.links.on_change = self.manager.link_view.on_link_change
-        self.manager.on_node_lost = self.shrink_arbiter.review
+        self.links.on_change = self.managers.on_link_change
+        for manager in self.managers:
+            manager.on_node_lost = self.shrink_arbiter.review
         # How long a change to a link can still matter: in a switch's pipeline, and to the manager.
         pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
-        settings = blueprint.manager
-        self._settling_time = pipeline + settings.detect + settings.converge + settings.damping
+        reaction = max(each.detect + each.converge + each.damping for each in blueprint.managers)
+        self._settling_time = pipeline + reaction
 
     @property
     def has_work(self) -> bool:
         """Whether anything is due. Faults do not count, or an endless one would keep a stuck job going."""
-        return self.clock.has_work or self.manager.has_work or self.shrink_arbiter.answers_due > 0
+        return self.clock.has_work or self.managers.has_work or self.shrink_arbiter.answers_due > 0
 
     def broken_parts(self) -> list[str]:
-        """Names the dead switches, and the links that are known to be bad though their ports are up."""
-        return [*self.dead_switches.values(), *self.manager.link_view.bad_links()]
+        """Names the dead switches and NICs, and the links that are known to be bad though they are up."""
+        return [*self._dead_parts.values(), *self.managers.bad_links()]
 
     def _lasting_reach(self) -> Reach:
         """Which xPUs can reach which, if only the links that have been down for long count as down.
@@ -100,15 +102,21 @@ class ControlPlane:
         due = self.clock.next_due
         return self.control_queue.now if due == NEVER else due - self._settling_time
 
+    def _on_xpu_death(self, xpu: int, how: str) -> None:
+        self.rank_table.note_death(xpu, self.control_queue.now, how)
+        for manager in self.managers:
+            manager.on_xpu_death(xpu, how)
+
     def _on_death(self, address: int, how: str) -> None:
-        if self.wiring.is_nic(address):
-            self.rank_table.note_death(address, self.control_queue.now, how)
-        else:
-            self.dead_switches[address] = how
-        self.manager.on_death(address, how)
+        went_with_its_xpu = self.wiring.is_nic(address) and self.wiring.xpu_of(address) in self.devices.dead
+        if not went_with_its_xpu:
+            self._dead_parts[address] = how
+            self.managers.of(address).on_death(address)
         self.links.on_death(address)
 
     def _on_restart(self, address: int) -> None:
-        self.dead_switches.pop(address, None)
+        # A NIC that has restarted takes no part in the job, so its death still explains errors.
+        if self.wiring.is_switch(address):
+            self._dead_parts.pop(address, None)
         self.links.on_restart(address)
-        self.manager.on_restart(address)
+        self.managers.of(address).on_restart(address)

@@ -36,6 +36,7 @@ from fabriclab.model.management import (
     FaultFired,
     GaveUp,
     HeldBack,
+    NoWay,
     RankEnded,
     RankState,
     Report,
@@ -163,11 +164,11 @@ class Coordinator:
         if activity.wakeups:
             self._background.on_foreground_ran()
         if activity.all_wakeups:
-            self.control_plane.manager.programs_ran = True
+            self.control_plane.managers.on_programs_ran()
             self.control_plane.faults.wake()
         if activity.calls:
             self._schedule_audit()
-        give_up = max(self.control_plane.give_up, self.control_plane.manager.least_give_up)
+        give_up = max(self.control_plane.give_up, self.control_plane.managers.least_give_up)
         self.standstill.note(now, activity, give_up)
         # A time limit of the user's own takes the place of both detectors.
         if self._livelock is None:
@@ -210,13 +211,18 @@ class Coordinator:
         if isinstance(report, RankEnded):
             self._on_rank_ended(report)
         elif isinstance(report, Silent):
-            control_plane.manager.on_silence(report.time)
+            control_plane.managers.of(report.address).on_silence(report.time)
         elif isinstance(report, GaveUp):
             self._on_give_up(report)
+        elif isinstance(report, NoWay):
+            self._control_queue.note(
+                EventKind.GAVE_UP, f"xpu{report.address} on xpu{report.peer}", report.time
+            )
+            self._note_parted(report.address, report.peer)
         elif isinstance(report, HeldBack):
             self._pfc_deadlock.on_held_back(report)
             if report.gave_queue_up and control_plane.links.on_watchdog_trip(report.channel):
-                control_plane.manager.on_silence(report.time)
+                control_plane.managers.of(report.address).on_silence(report.time)
         elif isinstance(report, FaultFired):
             control_plane.faults.note_fired(report.fault, report.time)
         elif isinstance(report, Stepped):
@@ -228,13 +234,22 @@ class Coordinator:
         control_plane = self.control_plane
         wiring = control_plane.wiring
         if wiring.is_switch(report.address) or wiring.is_switch(report.peer):
-            control_plane.manager.on_silence(report.time)
-            control_plane.manager.on_engine_given_up(report.time)
+            control_plane.managers.of(report.address).on_silence(report.time)
+            control_plane.managers.of(report.address).on_engine_given_up(report.time)
             return
-        self._control_queue.note(EventKind.GAVE_UP, f"nic{report.address} on nic{report.peer}", report.time)
-        self._hang_analyzer.note_give_up(report.address, report.peer)
-        self._hang_analyzer.note_dead_links(control_plane.links.dead_channels())
-        control_plane.shrink_arbiter.note_give_up(report.address, report.peer)
+        what = f"{wiring.names[report.address]} on {wiring.names[report.peer]}"
+        self._control_queue.note(EventKind.GAVE_UP, what, report.time)
+        if wiring.has_relays:
+            manager = control_plane.managers.of(report.address)
+            manager.on_connection_given_up(report.time, report.address, report.peer)
+        else:
+            self._note_parted(report.address, report.peer)
+
+    def _note_parted(self, xpu: int, peer: int) -> None:
+        """The two xPUs will exchange nothing more."""
+        self._hang_analyzer.note_give_up(xpu, peer)
+        self._hang_analyzer.note_dead_links(self.control_plane.links.dead_channels())
+        self.control_plane.shrink_arbiter.note_give_up(xpu, peer)
         self._schedule_audit()
 
     def _on_rank_ended(self, report: RankEnded) -> None:

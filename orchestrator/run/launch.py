@@ -86,7 +86,7 @@ class Run:
             self.captured = channels_to_capture(topology, options.capture or ())
         for job in job_set.jobs:
             with option(f"job '{job.name}'") if job_set.is_job_file else contextlib.nullcontext():
-                require_admitted(topology, job.members)
+                require_admitted(topology, job.members, barred=job_set.xpus_of_others(job.xpus[0]))
         require_room(topology.wiring, demand_of(job_set, topology), self.processes, spell("workers"))
 
     def execute(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.management import DeviceSummary
 from fabriclab.model.settings import FabricPlan
 from fabriclab.orchestrator.control.timeline import EventKind
@@ -53,7 +54,7 @@ def _life(summary: DeviceSummary, *, has_died: bool) -> Life:
 
 def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
     wiring = topology.wiring
-    transport = fabric.transport
+    transport = fabric.networks[NetworkId.SCALE_OUT].transport
     class_names = {number: each.name for number, each in enumerate(topology.keys.qos.classes)}
     return Plan(
         name=topology.name,

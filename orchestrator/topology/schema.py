@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from fabriclab.orchestrator.files.validation import ABSENT, OR_EMPTY, Model, versioned
+from fabriclab.core.parsing import whole_number
+from fabriclab.model.addresses import NetworkId
+from fabriclab.orchestrator.files.document import KeyPath
+from fabriclab.orchestrator.files.validation import ABSENT, OR_EMPTY, Model, counted, versioned
 from fabriclab.orchestrator.topology.faults.entries import FaultEntry
 from fabriclab.orchestrator.topology.keys.device_keys import CompatibilityRule, DeviceKeys
 from fabriclab.orchestrator.topology.keys.sections import (
+    MAX_SWITCHES,
+    MAX_XPUS,
     HostKeys,
     LinkKeys,
     ManagerKeys,
@@ -22,6 +27,33 @@ from fabriclab.orchestrator.topology.shapes.entries import Shape
 
 VERSION = 1
 _IS_KNOWN_VERSION, _VERSION_IN_SCHEMA = versioned(VERSION)
+
+
+def _parse_domains(value: object) -> int | list[int]:
+    if isinstance(value, list):
+        return [whole_number(size, 1, MAX_XPUS) for size in value]
+    return whole_number(value, 1, MAX_XPUS)
+
+
+class ScaleUpKeys(Model):
+    """A second network, which joins the xPUs of each domain: a server, or a rack."""
+
+    profile: str = ABSENT
+    """A bundled one or a file, which supplies every setting that this section leaves out."""
+    xpus: Annotated[int | list[int], BeforeValidator(_parse_domains)] = ABSENT
+    """In each domain, of which the last may be part full; or a list of all. By default, xpus_per_host."""
+    planes: Annotated[int, counted(1, MAX_SWITCHES)] = 1
+    """The switches of each domain, each cabled to all its NICs."""
+    parallel: Annotated[int, counted(1, 256)] = 1
+    """Cables from a NIC to each plane."""
+    shape: Shape = ABSENT
+    """Another shape for each domain than one tier of switches. It has no `xpus`."""
+    host: HostKeys = ABSENT
+    links: LinkKeys = ABSENT
+    switch: SwitchKeys = ABSENT
+    transport: TransportKeys = ABSENT
+    qos: QosKeys = Field(default_factory=QosKeys)
+    manager: ManagerKeys = ABSENT
 
 
 class TopologyFile(Model):
@@ -39,6 +71,7 @@ class TopologyFile(Model):
     transport: TransportKeys = ABSENT
     qos: QosKeys = Field(default_factory=QosKeys)
     manager: ManagerKeys = ABSENT
+    scale_up: ScaleUpKeys = ABSENT
     overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one wins."""
     devices: Annotated[list[DeviceKeys], OR_EMPTY] = Field(default_factory=list)
@@ -46,6 +79,19 @@ class TopologyFile(Model):
     compatibility: Annotated[list[CompatibilityRule], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one that fits wins. A device that none fits is admitted."""
     faults: Annotated[list[FaultEntry], OR_EMPTY] = Field(default_factory=list)
+
+    @property
+    def networks(self) -> list[NetworkKeys]:
+        """The keys of each network, in the order of `NetworkId`."""
+        return [self, self.scale_up] if self.scale_up else [self]
+
+
+NetworkKeys = TopologyFile | ScaleUpKeys
+
+
+def section_of(network: NetworkId) -> KeyPath:
+    """Where in a file that network's keys are."""
+    return ("scale_up",) if network is NetworkId.SCALE_UP else ()
 
 
 def json_schema() -> dict[str, Any]:

@@ -7,6 +7,7 @@ import itertools
 import os
 from functools import partial
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -42,12 +43,14 @@ def fastest_workers(topology: Topology, job_set: JobSet) -> int:
 
 
 def place(wiring: Wiring, workers: int) -> list[list[int]]:
-    """The device numbers of each worker. An xPU stays with its NIC while there are few enough workers."""
-    addresses = list(range(len(wiring.names)))
+    """The device numbers of each worker. An xPU stays with its NICs while there are few enough workers."""
+    addresses = [*wiring.nics_in(NetworkId.SCALE_OUT), *wiring.switches]
     if workers < len(addresses):
         addresses.sort(key=partial(_place_in_line, wiring))
-    units = [list(wiring.devices_at(address)) for address in addresses]
-    weights = [_weight(wiring, address) for address in addresses]
+    units = [
+        wiring.node_of(each) if wiring.is_nic(each) else [wiring.device_number(each)] for each in addresses
+    ]
+    weights = [_weight(wiring, unit) for unit in units]
     if workers > len(units):
         units = [[device] for unit in units for device in unit]
         weights = [1] * len(units)
@@ -57,8 +60,8 @@ def place(wiring: Wiring, workers: int) -> list[list[int]]:
     ]
 
 
-def _weight(wiring: Wiring, address: int) -> int:
-    ports = sum(map(len, wiring.neighbours[address].values()))
+def _weight(wiring: Wiring, devices: list[int]) -> int:
+    ports = sum(len(wiring.channels_from(address)) for address in wiring.addresses_of(devices))
     return _PORT_WEIGHT * ports + _NODE_WEIGHT
 
 
@@ -66,7 +69,7 @@ def _place_in_line(wiring: Wiring, address: int) -> tuple[int, int]:
     """A switch follows the last of its NICs, so that a cut in the line cuts few cables."""
     if wiring.is_nic(address):
         return address, address
-    nics = [far for far in wiring.neighbours[address] if wiring.is_nic(far)]
+    nics = [wiring.xpu_of(far) for far in wiring.neighbours[address] if wiring.is_nic(far)]
     after_all_nics = wiring.xpus
     return max(nics, default=after_all_nics), address
 

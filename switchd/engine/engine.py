@@ -18,7 +18,7 @@ two different tries can never meet in one slot.
 
 from __future__ import annotations
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
 from fabriclab.model.settings import Routes, SwitchPlan, TransportSettings
 from fabriclab.switchd.engine.miscompute import MiscomputeFault
@@ -28,13 +28,13 @@ from fabriclab.transport.scheduler import PortScheduler
 
 
 class Engine:
-    def __init__(self, context: Context, plan: SwitchPlan, schedulers: list[PortScheduler]) -> None:
+    def __init__(self, context: NetworkContext, plan: SwitchPlan, schedulers: list[PortScheduler]) -> None:
         self.miscompute = MiscomputeFault(context)
         self._context = context
         self._schedulers = schedulers
         self._routes = plan.routes
         self._total_slots = plan.settings.reduce_slots
-        self._adding_rates = _adding_rates(plan, context.fabric.transport)
+        self._adding_rates = _adding_rates(plan, context.network.transport)
         # By partition key.
         self._partitions: dict[int, Partition] = {}
         self.start_afresh()

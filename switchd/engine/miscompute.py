@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.management import FaultFired
 
 # In an element's highest byte, this bit is part of the exponent of every float.
@@ -10,7 +10,7 @@ _EXPONENT_BIT = 0x10
 
 
 class MiscomputeFault:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: NetworkContext) -> None:
         self._context = context
         # The numbers of the faults that wait for a result.
         self._armed: list[int] = []

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastCredit, MulticastFrame, Tree, encode
 from fabriclab.transport.endpoint import Endpoint
 
@@ -18,7 +18,7 @@ class _HeldFrame:
 
 
 class EngineMulticast:
-    def __init__(self, context: Context, endpoint: Endpoint) -> None:
+    def __init__(self, context: NetworkContext, endpoint: Endpoint) -> None:
         self.frames_held = 0
         self._counters = context.counters
         self._endpoint = endpoint

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, assert_never
 
 from fabriclab.model import offload
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, joined
 from fabriclab.model.offload import Combine, Fetched, MulticastFrame, Pull, Register, Route, Tree
 from fabriclab.model.settings import FabricPlan, Routes
@@ -25,15 +25,15 @@ _KEY_SHIFT = 32
 
 def partition_key_of(frame: Frame, fabric: FabricPlan) -> int:
     if fabric.is_nic(frame.src):
-        return fabric.tenancy.key(frame.src)
+        return fabric.tenancy.key(fabric.xpu_of(frame.src))
     # Adding 1 allows for `NO_GENERATION`, which is -1.
     return (frame.epoch + 1) >> _KEY_SHIFT
 
 
-class _PartitionContext(Context):
+class _PartitionContext(NetworkContext):
     """The switch's own context, except that it sends to other engines in the job's class."""
 
-    def __init__(self, switch: Context, key: int) -> None:
+    def __init__(self, switch: NetworkContext, key: int) -> None:
         self._switch = switch
         self._class = switch.fabric.tenancy.class_of[key]
 
@@ -60,7 +60,7 @@ class _PartitionEndpoint(Endpoint):
 class Partition:
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         key: int,
         *,
         schedulers: list[PortScheduler],
@@ -127,14 +127,15 @@ class Partition:
     def _reaches_another_job(self, message: offload.ForEngine) -> bool:
         """An xPU trusts its engines, so an engine must not read or write one on behalf of another job."""
         if isinstance(message, Combine):
-            xpus = [term.member for term in message.terms]
+            nics = [term.member for term in message.terms]
         elif isinstance(message, MulticastFrame | Pull):
             if not isinstance(message.route, Tree) and message.route not in self.groups:
                 return True
-            xpus = members_of(self._tree(message.route))
+            nics = members_of(self._tree(message.route))
         else:
             return False
-        return any(self._context.fabric.tenancy.key(xpu) != self._key for xpu in xpus)
+        fabric = self._context.fabric
+        return any(fabric.tenancy.key(fabric.xpu_of(nic)) != self._key for nic in nics)
 
     def _tree(self, route: Route) -> Tree:
         return route if isinstance(route, Tree) else self.groups[route]

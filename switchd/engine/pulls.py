@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.offload import Combine, Fetch, Fetched, Pull, Tree, encode
 from fabriclab.model.trees import members_of
@@ -39,7 +39,7 @@ class EnginePulls:
     """All pulls queue in order, and count as one user of the slots."""
 
     def __init__(
-        self, context: Context, endpoint: Endpoint, slots: Slots, miscompute: MiscomputeFault
+        self, context: NetworkContext, endpoint: Endpoint, slots: Slots, miscompute: MiscomputeFault
     ) -> None:
         self._miscompute = miscompute
         self._context = context

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from fabriclab.core.recent import RecentKeys
 from fabriclab.core.units import wire_time
 from fabriclab.model.delay_line import DelayLine
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.offload import (
     Contribution,
@@ -54,7 +54,7 @@ class _Member:
 class _Reduction:
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         terms: Join,
         *,
         endpoint: Endpoint,
@@ -225,7 +225,7 @@ class _Reduction:
 class EngineReductions:
     def __init__(
         self,
-        context: Context,
+        context: NetworkContext,
         endpoint: Endpoint,
         slots: Slots,
         miscompute: MiscomputeFault,

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fabriclab.core.units import wire_time
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
 
 _FRAMES_PER_GRANT = 4
@@ -106,9 +106,9 @@ class CreditAccount:
 class CreditGranter:
     """The receiver's half: it serves the accounts round-robin, paced just below its link's rate."""
 
-    def __init__(self, context: Context, rate: int) -> None:
+    def __init__(self, context: NetworkContext, rate: int) -> None:
         self._clock = context.queue
-        self._grant_size = _FRAMES_PER_GRANT * context.fabric.transport.full_frame
+        self._grant_size = _FRAMES_PER_GRANT * context.network.transport.full_frame
         self._rate = rate * _PERCENT_OF_THE_LINK // 100
         # An ordered set of the accounts that want more.
         self._waiting: dict[CreditAccount, None] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +17,15 @@ from fabriclab.nodes.hostlink import (
     SHORT_BYTES,
     Burst,
     Inbound,
-    LinkToNic,
     Outbound,
     OutboundToMany,
     ToEngine,
     frames_per_burst,
 )
+from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.descriptors import Descriptor, Envelope, Put, Reply, Request
 from fabriclab.nodes.services.base.memory import foreign_key
+from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.progress import Progress
 
 # This much of a burst is enough to tell whether its bytes are new to the rank.
@@ -61,17 +61,17 @@ def _is_refusal(envelope: Envelope) -> bool:
 
 
 class Transfers:
-    def __init__(self, context: Context, link: LinkToNic, progress: Progress) -> None:
-        mtu = context.fabric.transport.mtu
+    def __init__(self, context: Context, networks: Networks, progress: Progress) -> None:
         self._context = context
-        self._link = link
+        self._networks = networks
         self._progress = progress
-        self._burst_bytes = frames_per_burst(mtu) * mtu
-        self._numbers = itertools.count(1)
+        self._numbers = networks.numbers
         self._openers: dict[type, Opener] = {}
         # By peer and transfer. Multicasts are kept apart, since a new generation ends them.
         self._landings: dict[tuple[int, int], Landing] = {}
-        self._multicast_landings: dict[tuple[int, int], Landing] = {}
+        self._multicast_landings: dict[Attachment, dict[tuple[int, int], Landing]] = {
+            network: {} for network in networks.attachments
+        }
         self._receipts: dict[int, _Receipt] = {}
 
     def accept(self, kind: type, opener: Opener) -> None:
@@ -92,18 +92,17 @@ class Transfers:
         """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
         number = next(self._numbers)
         size = len(payload)
-        transport = self._context.fabric.transport
+        transport = self._networks.towards(peer).transport
         frames = transport.burst_for(size)
         step = frames_per_burst(transport.mtu, frames) * transport.mtu
         bursts = -(-size // step) or 1
         receipt = self._open_receipt(number, peer, bursts, on_settled)
 
-        def burst_at(offset: int) -> Burst:
+        def burst_at(offset: int) -> Outbound:
             envelope, part = self._cut(number, descriptor, payload, offset, step)
-            item = Outbound(peer, envelope, part, express=size <= SHORT_BYTES, receipt=receipt, burst=frames)
-            return item, len(part)
+            return Outbound(peer, envelope, part, express=size <= SHORT_BYTES, receipt=receipt, burst=frames)
 
-        self._send(peer, size, map(burst_at, range(0, size or 1, step)))
+        self._networks.send(peer, map(burst_at, range(0, size or 1, step)), size)
 
     def multicast(
         self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
@@ -111,17 +110,19 @@ class Transfers:
         """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
         number = next(self._numbers)
         size = len(payload)
-        generation = self._context.generation
+        network = self._networks.of_engine(trees[0].engine)
+        generation = network.generation
+        burst_bytes = frames_per_burst(network.transport.mtu) * network.transport.mtu
 
         def burst_at(tree: Tree, offset: int) -> Burst:
-            envelope, part = self._cut(number, descriptor, payload, offset, self._burst_bytes)
+            envelope, part = self._cut(number, descriptor, payload, offset, burst_bytes)
             route = tree if address is None else address
             return OutboundToMany(generation, route, engines_in(tree), envelope, part), len(part)
 
-        offsets = range(0, size or 1, self._burst_bytes)
+        offsets = range(0, size or 1, burst_bytes)
         for turn in range(min(len(trees), len(offsets))):
             tree = trees[(number + turn) % len(trees)]
-            self._send(tree.engine, size, map(partial(burst_at, tree), offsets[turn :: len(trees)]))
+            self._send_to_engine(tree.engine, size, map(partial(burst_at, tree), offsets[turn :: len(trees)]))
 
     def tell_engine(
         self,
@@ -133,8 +134,8 @@ class Transfers:
         size = len(payload)
         receipt = self._open_receipt(next(self._numbers), engine, bursts=1, on_settled=on_settled)
         outbound = Outbound(engine, message, payload, express=size <= SHORT_BYTES, receipt=receipt)
-        burst = (ToEngine(self._context.generation, outbound), size)
-        self._send(engine, size, iter([burst]))
+        burst = (ToEngine(self._networks.of_engine(engine).generation, outbound), size)
+        self._send_to_engine(engine, size, iter([burst]))
 
     def _open_receipt(
         self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None
@@ -151,15 +152,17 @@ class Transfers:
         envelope = Envelope(transfer=number, offset=at, size=len(payload), descriptor=descriptor)
         return _encode(envelope), payload[at : at + step]
 
-    def _send(self, peer: int, size: int, bursts: Iterator[Burst]) -> None:
+    def _send_to_engine(self, engine: int, size: int, bursts: Iterator[Burst]) -> None:
+        link = self._networks.of_engine(engine).link
         if size <= SHORT_BYTES:
-            self._link.send_short(*next(bursts))
+            link.send_short(*next(bursts))
         else:
-            self._link.send_bursts(peer, bursts)
+            link.send_bursts(engine, bursts)
 
-    def on_inbound(self, item: Inbound, *, copied: bool = False) -> None:
+    def on_inbound(self, item: Inbound, copied_by: Attachment | None = None) -> None:
+        """`copied_by` is the network whose engines have brought it, if it came by multicast."""
         envelope = _decode(item.descriptor)
-        landings = self._multicast_landings if copied else self._landings
+        landings = self._multicast_landings[copied_by] if copied_by else self._landings
         is_admitted = self._context.fabric.tenancy.admits(item.peer, self._context.address)
         if not is_admitted and not _is_refusal(envelope):
             self._refuse(item.peer, envelope)
@@ -200,11 +203,13 @@ class Transfers:
     def on_unreachable(self, peer: int) -> None:
         self._fail_receipts(lambda address: address == peer)
 
-    def on_new_generation(self) -> None:
-        is_engine = self._context.fabric.is_switch
-        self._link.drop_bursts(to=is_engine)
-        self._multicast_landings.clear()
-        self._fail_receipts(is_engine)
+    def on_new_generation(self, network: Attachment) -> None:
+        def is_its_engine(peer: int) -> bool:
+            return self._context.fabric.is_switch(peer) and self._networks.of_engine(peer) is network
+
+        network.link.drop_bursts(to=is_its_engine)
+        self._multicast_landings[network].clear()
+        self._fail_receipts(is_its_engine)
 
     def _fail_receipts(self, to: Callable[[int], bool]) -> None:
         failed = [number for number, receipt in self._receipts.items() if to(receipt.peer)]

@@ -41,6 +41,8 @@ class Waits:
         # What the manager has told: how each dead xPU died, and what is wrong with links that seem up.
         self.dead: Mapping[int, str] = {}
         self.bad_links: Sequence[str] = ()
+        # Why a peer that is alive is given up.
+        self.silence = "did not answer within transport.give_up"
         # The rank that each spare has taken over. Every other xPU runs the rank of its own number.
         self.ranks: dict[int, int] = {}
         # The xPUs that this one has found unreachable.
@@ -97,7 +99,7 @@ class Waits:
     def silent_peer(self, peer: int) -> PeerUnreachable:
         if peer in self.dead:
             return self._unreachable("", [peer], f" is gone: {self.dead[peer]}")
-        reasons = ["did not answer within transport.give_up", *self.bad_links[:_CAUSES_SHOWN]]
+        reasons = [self.silence, *self.bad_links[:_CAUSES_SHOWN]]
         return self._unreachable("", [peer], f" {'; '.join(reasons)}")
 
     def _unreachable(self, before: str, xpus: Collection[int], after: str) -> PeerUnreachable:

@@ -30,6 +30,7 @@ from functools import partial
 
 from fabriclab.core.recent import RecentKeys
 from fabriclab.model.device import Context
+from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.descriptors import FallbackReply, FallbackRequest, Finished, Release
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.transfers import Landing, Transfers
@@ -58,6 +59,8 @@ class RetainedInput:
 
     key: int
     members: Sequence[int]
+    # The network whose engines it is tried in.
+    network: Attachment
     size: int
     part_of_input: Callable[[int], memoryview]
     # Takes one part from every member, in the group's order.
@@ -116,9 +119,10 @@ class HostFallback:
         self._finishers.pop(key, None)
         self._released.add(key)
 
-    def on_new_generation(self) -> None:
+    def on_new_generation(self, network: Attachment) -> None:
         for retained in self.retained.values():
-            retained.move_to_hosts()
+            if retained.network is network:
+                retained.move_to_hosts()
 
     def on_deaths(self, dead: Collection[int]) -> None:
         """A collective with a dead member fails, and would never be released."""
@@ -168,7 +172,7 @@ class HostFallback:
         context = self._context
         if retained.offloaded and peer != context.address:
             # These bytes have been sent once already, to an engine.
-            context.counters.retransmitted += -(-len(data) // context.fabric.transport.mtu)
+            context.counters.retransmitted += -(-len(data) // retained.network.transport.mtu)
         self._transfers.send(peer, FallbackReply(request.ticket), data)
 
     def _serve_reduction(self, peer: int, request: FallbackRequest, retained: RetainedInput) -> None:

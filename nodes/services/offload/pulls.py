@@ -31,6 +31,8 @@ class _Call:
 
 
 class XpuPulls:
+    """There is one for each network."""
+
     def __init__(
         self, memory: Memory, transfers: Transfers, waits: Waits, progress: Progress, *, depth: int
     ) -> None:

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from fabriclab.core.rng import stable_hash
-from fabriclab.model.device import Context
 from fabriclab.model.offload import Join
 from fabriclab.model.trees import GroupTree
 from fabriclab.nodes.hostlink import (
     Burst,
     CancelReduction,
-    LinkToNic,
     Operand,
     Reduced,
     StartReduction,
     frames_per_burst,
 )
+from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.waits import Waits, resolve
 from fabriclab.numerics.dtypes import Array, bytes_of, name_of
@@ -45,10 +44,12 @@ def _within(stripe: memoryview, offset: int) -> int:
 
 
 class XpuReductions:
-    def __init__(self, context: Context, link: LinkToNic, waits: Waits, progress: Progress) -> None:
-        self._context = context
-        self._link = link
-        self._mtu = context.fabric.transport.mtu
+    """There is one for each network."""
+
+    def __init__(self, network: Attachment, waits: Waits, progress: Progress) -> None:
+        self._network = network
+        self._link = network.link
+        self._mtu = network.transport.mtu
         self._waits = waits
         self._progress = progress
         # By the key of its `Join`.
@@ -61,20 +62,20 @@ class XpuReductions:
         result = np.empty(len(wanted), x.dtype)
         first_wanted = wanted.start * x.itemsize
         end_wanted = wanted.stop * x.itemsize
-        burst = self._context.fabric.transport.chunk_for(x.nbytes // max(1, len(trees)))
+        burst = self._network.transport.chunk_for(x.nbytes // max(1, len(trees)))
         # A frame holds whole elements.
         chunk_bytes = burst * (self._mtu - self._mtu % x.itemsize)
         chunks = -(-x.nbytes // chunk_bytes)
         # Small reductions start at different trees, so that many of them share the load.
         trees = [trees[(key + turn) % len(trees)] for turn in range(min(len(trees), chunks or 1))]
         reduction = _Reduction(bytes_of(result), len(trees), self._waits.new_future())
-        generation = self._context.generation
+        generation = self._network.generation
         keys = [stable_hash(key, generation, tree.root) for tree in trees]
         for number, tree in enumerate(trees):
             start = chunks * number // len(trees) * chunk_bytes
             end = chunks * (number + 1) // len(trees) * chunk_bytes
             data = bytes_of(x)[start:end]
-            place, above = tree.places_of(self._context.address)
+            place, above = tree.places_of(self._network.own_nic)
             terms = Join(
                 key=keys[number],
                 place=place,

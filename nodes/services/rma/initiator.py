@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from fabriclab.core.errors import AccessError
 from fabriclab.model.frames import NO_BYTES
+from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.descriptors import Reply
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.transfers import Landing, Transfers
@@ -26,7 +27,8 @@ class _Pending:
     index: int
     # The caller's future comes first, and then those of the flushes that wait for the access.
     futures: list[asyncio.Future[memoryview]]
-    # For an access that went through the engines: sends it straight to one peer.
+    # For an access that went through the engines: their network, and what sends it straight to one peer.
+    network: Attachment | None = None
     detour: Callable[[int], None] | None = None
 
 
@@ -59,17 +61,17 @@ class Accesses:
         """Every request with a lower number is over."""
         return next(iter(self._pending))
 
-    def plan_detour(self, number: int, detour: Callable[[int], None]) -> None:
+    def plan_detour(self, number: int, network: Attachment, detour: Callable[[int], None]) -> None:
+        self._pending[number].network = network
         self._pending[number].detour = detour
 
-    def on_new_generation(self) -> None:
+    def on_new_generation(self, network: Attachment) -> None:
         """The engines have forgotten the accesses that went through them, so those are sent directly."""
         for pending in self._pending.values():
-            detour = pending.detour
-            pending.detour = None
-            if detour:
+            if pending.detour and pending.network is network:
                 for peer in sorted(pending.unanswered):
-                    detour(peer)
+                    pending.detour(peer)
+                pending.detour = None
 
     def forget(self, number: int) -> None:
         if pending := self._pending.pop(number, None):

@@ -15,8 +15,9 @@ from typing import assert_never
 
 from fabriclab.core.errors import AccessError
 from fabriclab.model.device import Context
-from fabriclab.nodes.hostlink import Commands, LinkToNic
+from fabriclab.nodes.hostlink import Commands
 from fabriclab.nodes.services.base.memory import Memory, foreign_key
+from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.rma.initiator import Accesses
 from fabriclab.nodes.services.rma.sequencer import Sequencer
@@ -41,7 +42,7 @@ class LoadStore:
     def __init__(
         self,
         context: Context,
-        link: LinkToNic,
+        networks: Networks,
         *,
         memory: Memory,
         accesses: Accesses,
@@ -55,7 +56,7 @@ class LoadStore:
         self.fenced: Counter[int] = Counter()
         self._confirmed: Counter[int] = Counter()
         self._context = context
-        self._link = link
+        self._networks = networks
         self._memory = memory
         self._accesses = accesses
         self._sequencer = sequencer
@@ -98,7 +99,7 @@ class LoadStore:
         data: bytes = b"",
     ) -> None:
         command = _COMMAND.pack(kind, len(data), turn, request, window, index) + data
-        self._link.send_commands(Commands(peer, memoryview(command)))
+        self._networks.send_commands(Commands(peer, memoryview(command)))
 
     def on_commands(self, item: Commands) -> None:
         peer = item.peer

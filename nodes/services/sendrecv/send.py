@@ -10,6 +10,7 @@ from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.offload import Tree
 from fabriclab.nodes.services.base.descriptors import ClearToSend, CreditReturn, RendezvousData, SendHeader
+from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.nodes.services.base.waits import Waits
 from fabriclab.numerics.dtypes import Array, name_of, snapshot
@@ -22,9 +23,9 @@ _BYTES_PER_MESSAGE = 64
 
 
 class Outbox:
-    def __init__(self, context: Context, transfers: Transfers, waits: Waits) -> None:
+    def __init__(self, context: Context, networks: Networks, transfers: Transfers, waits: Waits) -> None:
         self._clock = context.queue
-        self._software = context.fabric.software
+        self._networks = networks
         # The messages of collectives, while software prepares them.
         self.preparing = DelayLine(context)
         self._transfers = transfers
@@ -55,8 +56,9 @@ class Outbox:
             return future
         on_settled = partial(self._waits.settle, future, peer)
         send = partial(self._transfers.send, peer, header, data, on_settled)
-        if expected and self._software.step:
-            self.preparing.at(self._clock.now + self._software.of(self._software.step, len(data)), send)
+        software = self._networks.towards(peer).plan.software
+        if expected and software.step:
+            self.preparing.at(self._clock.now + software.of(software.step, len(data)), send)
         else:
             send()
         return future

@@ -119,7 +119,7 @@ class Campaign:
         )
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
-        give_up = Blueprint(run.topology, seed=0, job_set=run.job_set).fabric.transport.give_up
+        give_up = Blueprint(run.topology, seed=0, job_set=run.job_set).fabric.give_up
         draws = FaultDraws(dice, run.topology, run.job_set.ranks, ticks, give_up)
         file = _source_file_of(run)
         loses_ranks = file is not None and "shrink(" in file.source

@@ -89,7 +89,7 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
     for fault, fired_at in fired:
         if outage := _outage_of(fault, fired_at, topology):
             outages.append(outage)
-    give_up = Blueprint(topology, seed=0, job_set=run.job_set).fabric.transport.give_up
+    give_up = Blueprint(topology, seed=0, job_set=run.job_set).fabric.give_up
     return 2 * _time_apart(groups, outages, topology.wiring) < give_up
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fabriclab.core.units import format_size
 from fabriclab.link.fec import frame_loss
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import Fec, FlowControl, PathChoice
 from fabriclab.orchestrator.topology.analysis.unused import unused_settings
@@ -50,7 +51,7 @@ def _on_transport(topology: Topology) -> Iterator[str]:
     if sprays_go_back_n and Routing(topology.wiring).is_multipath:
         yield "transport.paths: spraying reorders frames, which go-back-n takes for losses; use ecmp"
     if keys.burst not in (1, AUTO_BURST):
-        most = fitting_burst(topology)
+        most = fitting_burst(topology, NetworkId.SCALE_OUT)
         if int(keys.burst) > most:
             yield f"transport.burst: few fit a queue or window, so times may be far off; use {most}, or auto"
     if traits.steers_by_marks and any(switch.ecn == () for switch in topology.switches.values()):
@@ -70,7 +71,7 @@ def _on_queues(topology: Topology) -> Iterator[str]:
 
 def _on_marking(topology: Topology) -> Iterator[str]:
     """Congestion starts with two senders, so Kmin should be within what flow control lets two queue."""
-    layers = LinkLayers(topology)
+    layers = LinkLayers(topology, NetworkId.SCALE_OUT)
     for address, switch in topology.switches.items():
         if not switch.ecn:
             continue
@@ -87,7 +88,7 @@ def _on_marking(topology: Topology) -> Iterator[str]:
 
 def _on_links(topology: Topology) -> Iterator[str]:
     """At most one warning for each key, about the first link that calls for it."""
-    layers = LinkLayers(topology)
+    layers = LinkLayers(topology, NetworkId.SCALE_OUT)
     problems: dict[str, str] = {}
     for channel, link in enumerate(topology.links):
         if link.flow_control == FlowControl.PFC and link.headroom is not None:

@@ -20,7 +20,7 @@ def read_identities(entries: Sequence[DeviceKeys], wiring: Wiring, document: Doc
     for index, entry in enumerate(entries):
         path = ("devices", index)
         with document.at(*path, "match"):
-            addresses = set(map(wiring.address_of, match_devices(wiring, entry.match)))
+            addresses = wiring.addresses_of(match_devices(wiring, entry.match))
         given = {key: tuple(each) if isinstance(each, list) else each for key, each in entry.given().items()}
         of_any_device = {key: given[key] for key in Identity.__struct_fields__ if key in given}
         of_a_nic = {key: given[key] for key in Abilities.__struct_fields__ if key in given}

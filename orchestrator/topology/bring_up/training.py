@@ -15,7 +15,7 @@ from fabriclab.core.units import NEVER
 from fabriclab.link.training import LinkTrainer, Medium
 from fabriclab.model.channels import cable_of, channels_of, reverse_of
 from fabriclab.model.counters import Activity
-from fabriclab.model.device import Context
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.discovery import End, Identity, PortReport
 from fabriclab.model.management import Report, SetLinkUp
 from fabriclab.model.path_map import PathFigures, PathMap
@@ -25,6 +25,7 @@ from fabriclab.model.settings import (
     EngineMap,
     FabricPlan,
     LinkSettings,
+    NetworkPlan,
     PathChoice,
     PortPlan,
     TransportSettings,
@@ -32,6 +33,7 @@ from fabriclab.model.settings import (
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import Fault, StandingState
 from fabriclab.orchestrator.topology.keys.optics import amended
+from fabriclab.orchestrator.topology.keys.sections import TransportKeys
 from fabriclab.orchestrator.topology.schema import TopologyFile
 
 # A port that lists no rates can fall back on a half or a quarter of its SerDes lanes.
@@ -76,7 +78,7 @@ def train_links(
     runtime = _TrainingRuntime(laid.channels)
     fabric = _before_any_job(keys, laid)
     contexts = [
-        Context(runtime, DevicePlan(name=name, number=address, address=address), fabric)
+        NetworkContext(runtime, DevicePlan(name=name, number=address, address=address), fabric)
         for address, name in enumerate(laid.names)
     ]
     faulty_links, dark_channels = _under_standing_faults(laid, links, faults)
@@ -137,9 +139,26 @@ def _under_standing_faults(
 
 def _before_any_job(keys: TopologyFile, laid: Wiring) -> FabricPlan:
     """A plan with only what a trainer reads, the seed and the sizes of frames. The rest is not yet known."""
-    transport = TransportSettings(
-        mtu=keys.transport.mtu,
-        header=keys.transport.header,
+    return FabricPlan(
+        seed=keys.manager.seed,
+        xpus=laid.xpus,
+        nic_count=laid.nic_count,
+        first_scale_out_switch=laid.first_scale_out_switch,
+        networks=[NetworkPlan(each, _sizes_only(keys.networks[each].transport)) for each in laid.network_ids],
+        path_map=PathMap(place_of=[], access=[], trunks={}, switches={}),
+        site_of=[],
+        engines=EngineMap(of_nic=[], below_spine={}),
+        classes=[],
+        class_of={},
+        domain_of=[],
+        has_scale_up=False,
+    )
+
+
+def _sizes_only(keys: TransportKeys) -> TransportSettings:
+    return TransportSettings(
+        mtu=keys.mtu,
+        header=keys.header,
         window=0,
         window_rate=0,
         give_up=0,
@@ -151,17 +170,4 @@ def _before_any_job(keys: TopologyFile, laid: Wiring) -> FabricPlan:
         least_timeout=0,
         watchdog=0,
         watchdog_restore=0,
-    )
-    return FabricPlan(
-        seed=keys.manager.seed,
-        transport=transport,
-        path_map=PathMap(place_of=[], access=[], trunks={}, switches={}),
-        xpus=laid.xpus,
-        site_of=[],
-        engines=EngineMap(of_nic=[], below_spine={}),
-        classes=[],
-        class_of={},
-        lanes=1,
-        domain_of=[],
-        has_scale_up=False,
     )

@@ -147,7 +147,7 @@ class Fault(Kind):
         devices = match_devices(wiring, of_devices) if of_devices else []
         if not cls.hits_cables_of_devices:
             return channels, devices
-        for cable in cls.cables_hit(set(map(wiring.address_of, devices)), wiring):
+        for cable in cls.cables_hit(wiring.addresses_of(devices), wiring):
             channels += channels_of(cable)
         if not channels:
             raise ConfigError("no cable leads from these devices to the rest; name one side only")

@@ -40,15 +40,26 @@ def match_switches(wiring: Wiring, patterns: list[str]) -> list[int]:
 
 
 def match_devices(wiring: Wiring, patterns: list[str]) -> list[int]:
-    """The device numbers of the xPUs, NICs and switches that match."""
+    """The device numbers of the xPUs, NICs and switches that match. `host2` matches all those of a server."""
     _require_some(patterns)
     matched: set[int] = set()
     for pattern in dict.fromkeys(patterns):
-        found = wiring.by_device_number.find(_tidy(pattern))
+        found = wiring.by_device_number.find(_tidy(pattern)) or _of_servers(wiring, _tidy(pattern))
         if not found:
             raise ConfigError(f"'{pattern}' matches no device; {_remedy_for_device(wiring, pattern)}")
         matched.update(found)
     return sorted(matched)
+
+
+def names_servers(wiring: Wiring, pattern: str) -> bool:
+    """A switch may be called host0 too, and then the name is the switch's."""
+    text = _tidy(pattern)
+    return not wiring.by_device_number.find(text) and bool(_of_servers(wiring, text))
+
+
+def _of_servers(wiring: Wiring, pattern: str) -> frozenset[int]:
+    servers = wiring.by_server.find(pattern) if pattern.startswith("host") else ()
+    return frozenset(device for server in servers for device in wiring.servers[server])
 
 
 def _remedy_for_device(wiring: Wiring, pattern: str) -> str:
@@ -56,6 +67,13 @@ def _remedy_for_device(wiring: Wiring, pattern: str) -> str:
         return f"write a range as {dashed_range[1]}..{dashed_range[2]}"
     if "-" in pattern:
         return "a link takes down or flap"
+    if _tidy(pattern).startswith("host"):
+        last = len(wiring.servers) - 1
+        return (
+            f"the servers are host0..{last}"
+            if wiring.servers
+            else "only scale_up or a rail shape has servers"
+        )
     return suggest(pattern, (wiring.device_name(device).lower() for device in range(wiring.devices)))
 
 

@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from fabriclab.model.addresses import NetworkId
+from fabriclab.model.channels import channels_of
 from fabriclab.model.settings import LinkSettings
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.topology.faults.fault import Fault
+from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.optics import amended
-from fabriclab.orchestrator.topology.schema import TopologyFile
+from fabriclab.orchestrator.topology.keys.patterns import match_switches
+from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 
 
-def check_sizes(keys: TopologyFile, links: Sequence[LinkSettings], document: Document) -> None:
+def check_sizes(keys: TopologyFile, hardware: Hardware, document: Document) -> None:
     """Refuses buffers, windows and timeouts with which a frame could never get through."""
+    wiring = hardware.wiring
+    for index, override in enumerate(keys.overrides):
+        if override.set.buffer is not None:
+            networks = set(map(wiring.network_of, match_switches(wiring, override.match)))
+            frame = max(keys.networks[network].transport.full_frame for network in networks)
+            _check_buffer(override.set.buffer, frame, ("overrides", index, "set", "buffer"), document)
+    for network, network_keys in zip(wiring.network_ids, keys.networks, strict=True):
+        links = {hardware.links[each] for cable in wiring.cables_in(network) for each in channels_of(cable)}
+        section = document.section("scale_up") if network is NetworkId.SCALE_UP else document
+        _check_network(network_keys, links, section)
+
+
+def _check_buffer(buffer: int, frame: int, path: KeyPath, document: Document) -> None:
+    if buffer < frame:
+        raise document.error(path, f"{buffer} bytes cannot hold one frame; use {frame} or more")
+
+
+def _check_network(keys: NetworkKeys, links: Collection[LinkSettings], document: Document) -> None:
     transport = keys.transport
     frame = transport.full_frame
-    buffers: dict[KeyPath, int | None] = {("switch", "buffer"): keys.switch.buffer}
-    for index, override in enumerate(keys.overrides):
-        buffers["overrides", index, "set", "buffer"] = override.set.buffer
-    for path, buffer in buffers.items():
-        if buffer is not None and buffer < frame:
-            raise document.error(path, f"{buffer} bytes cannot hold one frame; use {frame} or more")
+    _check_buffer(keys.switch.buffer, frame, ("switch", "buffer"), document)
     if transport.window is not None and transport.window < transport.mtu:
         raise document.error(("transport", "window"), f"cannot hold one frame; use {transport.mtu} or more")
     if transport.give_up == 0:

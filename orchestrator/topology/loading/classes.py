@@ -11,7 +11,7 @@ from fabriclab.orchestrator.topology.keys.sections import MAX_CLASSES, QosKeys
 
 
 def class_of_each_nic(qos: QosKeys, wiring: Wiring, document: Document) -> dict[int, int]:
-    """By address. A NIC that no class matches has no entry, and is in the first."""
+    """By xPU, since its NICs share a class. One that none matches has no entry, and is in the first."""
     if len(qos.classes) > MAX_CLASSES:
         problem = f"has {len(qos.classes)} classes; the limit is {MAX_CLASSES}"
         raise document.error(("qos", "classes"), problem)
@@ -23,5 +23,5 @@ def class_of_each_nic(qos: QosKeys, wiring: Wiring, document: Document) -> dict[
             for address in map(wiring.address_of, match_devices(wiring, entry.match)):
                 if wiring.is_switch(address):
                     raise ConfigError(f"{wiring.names[address]} is a switch; name NICs, as in nic0..3")
-                class_of[address] = DATA_CLASS + index
+                class_of[wiring.xpu_of(address)] = DATA_CLASS + index
     return class_of

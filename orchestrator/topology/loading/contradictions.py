@@ -65,6 +65,8 @@ def _link_keys(
     keys: TopologyFile, shape: FabricShape, faults: list[FaultKeys]
 ) -> Iterator[tuple[KeyPath, LinkKeys]]:
     yield ("links",), keys.links
+    if keys.scale_up:
+        yield ("scale_up", "links"), keys.scale_up.links
     yield from shape.link_keys()
     for index, override in enumerate(keys.overrides):
         yield ("overrides", index, "set"), override.set

@@ -2,9 +2,11 @@
 
 From the bottom up, the layers are: the profile `plain`, the profile that the topology names (which may name
 another), the topology's file, a drill's `set`, and a command's `--set`.
+The section `scale_up` that comes of all these is then laid over a profile of its own.
 
-Two keys name files: `profile` and `transport.congestion`. This is the only place where they are followed. A
-path leads from the folder of the layer that gave it, so those folders are carried along with the two keys.
+Three keys name files: `profile`, `scale_up.profile` and `transport.congestion`. This is the only place where
+they are followed. A path leads from the folder of the layer that gave it, so those folders are carried along
+with the keys.
 """
 
 from __future__ import annotations
@@ -28,7 +30,10 @@ from fabriclab.orchestrator.topology.shapes.entries import keys_of_shape
 _BASE_PROFILE = "plain"
 _MAX_PROFILES = 8
 _PROFILE: KeyPath = ("profile",)
+_SCALE_UP = "scale_up"
+_SCALE_UP_PROFILE: KeyPath = (_SCALE_UP, "profile")
 _CONTROLLER: KeyPath = ("transport", "congestion")
+_FILE_KEYS = (_PROFILE, _SCALE_UP_PROFILE, _CONTROLLER)
 _COPIED_TEXT = "congestion_source"
 # Giving one of these keys removes its partner from the layers below, where that would overrule it. For
 # example, a profile's `delay` must not hide the delay that follows from a file's `length`.
@@ -57,7 +62,7 @@ class Recorded(NamedTuple):
 
 # A dotted key and its new value: a `Placed` from a drill, or a `Document` from a command.
 Change = tuple[str, Document | Placed]
-# For each of the two keys that name a file, the folders in which to look for it, in order.
+# For each of the keys that name a file, the folders in which to look for it, in order.
 _SearchPaths = dict[KeyPath, tuple[Path, ...]]
 
 
@@ -78,21 +83,23 @@ class Layered:
 def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
     """The document of `top` is changed in place, so it cannot be used again."""
     changes = list(changes)
-    names_a_profile = any(_path_of(key) == _PROFILE for key, _ in changes)
+    names_a_profile = any(_path_of(key) in (_PROFILE, _SCALE_UP_PROFILE) for key, _ in changes)
     if isinstance(top, Recorded) and top.above_profile and names_a_profile:
         top = Recorded(top.above_profile, top.controller)
     layers = Layered(top.document, own=top.document.data)
     _note_if_inherited(top, layers)
+    had_scale_up = _SCALE_UP in top.document.data
     folders = _apply_changes(changes, layers, own_folders=_folders_of(top))
     file = top.file if isinstance(top, Placed) else None
-    layers.document, controller_folders = _over_its_profile(top.document, file, folders, layers, depth=0)
-    _find_controller(layers, controller_folders, top.controller if isinstance(top, Recorded) else None)
+    layers.document, folders = _over_its_profile(top.document, file, folders, layers, depth=0)
+    _lay_scale_up_over_its_profile(layers, folders[_SCALE_UP_PROFILE], was_in_the_file=had_scale_up)
+    _find_controller(layers, folders[_CONTROLLER], top.controller if isinstance(top, Recorded) else None)
     return layers
 
 
 def _apply_changes(changes: list[Change], layers: Layered, own_folders: tuple[Path, ...]) -> _SearchPaths:
     document = layers.document
-    folders = {_PROFILE: own_folders, _CONTROLLER: own_folders}
+    folders = dict.fromkeys(_FILE_KEYS, own_folders)
     of_a_drill = [(key, value) for key, value in changes if isinstance(value, Placed)]
     of_the_command = [(key, Placed(value, Path())) for key, value in changes if isinstance(value, Document)]
     for group in (of_a_drill, of_the_command):
@@ -125,24 +132,62 @@ def _over_its_profile(
     folders: _SearchPaths,
     layers: Layered,
     depth: int,
-) -> tuple[Document, tuple[Path, ...]]:
-    """Lays `written` over its profile. Also gives the folders of the layer that chose the controller."""
+) -> tuple[Document, _SearchPaths]:
+    """Lays `written` over its profile. Also gives the folders of the layer that set each file's key."""
     if depth > _MAX_PROFILES:
         raise written.error(_PROFILE, "profiles name each other in a circle; leave one out")
     path = _find_profile(written, file, folders[_PROFILE], layers)
     below = copy.deepcopy(_bundled_profile(path)) if catalog.is_bundled(path.parent) else read_yaml(path)
     _note_if_inherited(Placed(below, path.parent), layers)
-    folders_below = _folders_of(Placed(below, path.parent))
+    below.prefix = written.prefix
+    folders_below = dict.fromkeys(_FILE_KEYS, _folders_of(Placed(below, path.parent)))
     if path != catalog.profiles()[_BASE_PROFILE]:
-        search_paths = dict.fromkeys(folders, folders_below)
-        below, folders_below = _over_its_profile(below, path, search_paths, layers, depth + 1)
+        below, folders_below = _over_its_profile(below, path, folders_below, layers, depth + 1)
     # All figures end up in this document, so a record of it needs no user's profile.
     written.data["profile"] = path.stem if catalog.is_bundled(path.parent) else below.data["profile"]
     given = _leaves(written.data, ())
     _drop_outdated(below.data, given)
     below.overlay(written)
-    controller_folders = folders[_CONTROLLER] if _CONTROLLER in given else folders_below
-    return below, controller_folders
+    return below, {key: folders[key] if key in given else folders_below[key] for key in _FILE_KEYS}
+
+
+def _lay_scale_up_over_its_profile(
+    layers: Layered, folders: tuple[Path, ...], *, was_in_the_file: bool
+) -> None:
+    document = layers.document
+    given = document.data.get(_SCALE_UP)
+    if given is None or given is False:
+        document.data.pop(_SCALE_UP, None)
+    if not isinstance(given, dict):
+        return
+    is_commanded = all(path in layers.commanded for path in _leaves(given, (_SCALE_UP,)))
+    if is_commanded and not was_in_the_file and "profile" not in given:
+        problem = "the topology has no such network; add one with --set scale_up.profile=nvlink"
+        raise document.error((_SCALE_UP,), problem)
+
+    section = document.section(_SCALE_UP)
+    # The profile's shape is that of a whole fabric, so a shape for the domains is not laid over it.
+    shape = section.part("shape") if "shape" in section.data else None
+    section.data.pop("shape", None)
+    section, _ = _over_its_profile(section, None, dict.fromkeys(_FILE_KEYS, folders), layers, depth=0)
+    if "version" not in given:
+        del section.data["version"]
+    of_the_profile = section.data.pop("shape")
+    if shape:
+        section.assign("shape", shape)
+    elif _tidy(of_the_profile.get("kind")) == "single-tier":
+        for key in ("planes", "parallel"):
+            if key in of_the_profile and key not in section.data:
+                section.assign(key, Document(of_the_profile[key], {(): section.origin(("shape", key))}))
+    # The layers' own keys share the old mapping, and must not gain the profile's.
+    document.data[_SCALE_UP] = {}
+    document.assign(_SCALE_UP, section)
+
+    if "scale_up" in _at(document.data, ("shape",)):
+        if document.origin(("shape", "scale_up")) not in layers.inherited:
+            problem = "is for a host's cables in a fabric of one network; move its keys to scale_up.links"
+            raise document.error(("shape", "scale_up"), problem)
+        del document.data["shape"]["scale_up"]
 
 
 @functools.cache

@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of
-from fabriclab.model.reach import Reach
 from fabriclab.model.settings import EngineMap, LinkSettings, SwitchSettings, UserController
+from fabriclab.model.trees import GroupTree, trees_for
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
@@ -25,15 +26,14 @@ from fabriclab.orchestrator.topology.faults.entries import FaultEntry, read_live
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
 from fabriclab.orchestrator.topology.faults.resolving import resolve_faults
-from fabriclab.orchestrator.topology.hardware import Hardware
-from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.breadth import require_bounded_matches
 from fabriclab.orchestrator.topology.loading.checks import check_changed_links, check_sizes
 from fabriclab.orchestrator.topology.loading.classes import class_of_each_nic
 from fabriclab.orchestrator.topology.loading.contradictions import settle_contradictions
 from fabriclab.orchestrator.topology.loading.layers import Change, Layered, Placed, Recorded, layered
+from fabriclab.orchestrator.topology.loading.networks import planned_hardware
 from fabriclab.orchestrator.topology.loading.overrides import with_overrides
-from fabriclab.orchestrator.topology.schema import TopologyFile
+from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 from fabriclab.orchestrator.topology.shapes.entries import read_shape
 from fabriclab.orchestrator.topology.shapes.shape import FabricShape
 
@@ -55,7 +55,7 @@ class Topology:
     switches: dict[int, SwitchSettings]
     survey: Survey
     faults: list[Fault]
-    # The traffic class of each NIC that `qos.classes` matches.
+    # The traffic class of each xPU that `qos.classes` matches.
     class_of: dict[int, int]
     # The user's own congestion controller, if the topology names one.
     controller: UserController | None
@@ -70,6 +70,26 @@ class Topology:
         """The settings of the cable's two directions."""
         there, back = channels_of(cable)
         return self.links[there], self.links[back]
+
+    def keys_of(self, network: NetworkId) -> NetworkKeys:
+        return self.keys.networks[network]
+
+    def keys_at(self, channel: int) -> NetworkKeys:
+        """Those of the network that this channel is in."""
+        return self.keys_of(self.wiring.network_of(self.wiring.sender(channel)))
+
+    def links_in(self, network: NetworkId) -> set[LinkSettings]:
+        """The different settings that this network's channels have."""
+        return {link for cable in self.wiring.cables_in(network) for link in self.links_of(cable)}
+
+    def switches_in(self, network: NetworkId) -> list[SwitchSettings]:
+        return [self.switches[address] for address in self.wiring.switches_in(network)]
+
+    def trees_among(self, xpus: Iterable[int]) -> list[GroupTree]:
+        """The reduction trees of a group, in the network that serves it."""
+        members = list(xpus)
+        nics = self.wiring.nics_in(self.wiring.network_among(members))
+        return trees_for(self.engines, [nics[member] for member in members])
 
     @cached_property
     def engines(self) -> EngineMap:
@@ -141,14 +161,14 @@ def load_topology(
     layers = layered(top, changes)
     document = layers.document
     keys = validate(TopologyFile, document)
-    shape = read_shape(keys.shape, document)
-    planned = _planned_hardware(keys, shape, document)
+    shape = read_shape(keys.shape, document, is_beside_scale_up=keys.scale_up is not None)
+    planned = planned_hardware(keys, shape, document)
 
     written_faults = _written_faults(keys, document, extra=list(faults))
     warnings = settle_contradictions(keys, shape, [each.entry for each in written_faults], layers)
     require_bounded_matches(keys, planned.wiring, document, written_faults)
     planned = with_overrides(planned, keys.overrides, document)
-    check_sizes(keys, planned.links, document)
+    check_sizes(keys, planned, document)
     class_of = class_of_each_nic(keys.qos, planned.wiring, document)
     resolved = resolve_faults(written_faults, planned)
     check_changed_links(resolved.faults, planned.links, document)
@@ -199,23 +219,6 @@ def _open(source: Source | Document | Placed | Recorded) -> tuple[str, Placed | 
     # A file that took the place of a bundled topology goes by its path, so that every output shows it.
     name = shown(path) if path.name.lower() in catalog.topologies() else path.stem
     return name, Placed(read_yaml(path), path.parent, path)
-
-
-def _planned_hardware(keys: TopologyFile, shape: FabricShape, document: Document) -> Hardware:
-    """What the shape and the sections `links` and `switch` give, before overrides."""
-    wiring = shape.build_wiring(document)
-    if stranded := Reach(wiring).stranded_pair():
-        one, other = stranded
-        problem = f"xpu{one} has no path to xpu{other}; cable nic{one} to a switch that nic{other} can reach"
-        raise document.error(("shape", "cables"), problem)
-    with document.at("links"):
-        usual = amended(LinkSettings(rate=keys.links.rate, delay=0), keys.links.given())
-    by_cable = shape.cable_settings(wiring, usual, document)
-    return Hardware(
-        wiring,
-        links=[settings for cable, settings in enumerate(by_cable) for _ in channels_of(cable)],
-        switches=dict.fromkeys(wiring.switches, SwitchSettings(**keys.switch.given())),
-    )
 
 
 def _written_faults(keys: TopologyFile, document: Document, extra: list[Document]) -> list[WrittenFault]:

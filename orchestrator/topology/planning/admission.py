@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.channels import cable_of
@@ -14,25 +14,32 @@ _REASONS_SHOWN = 3
 _REMEDY = "mend that, or run on other xPUs"
 
 
-def require_admitted(topology: Topology, xpus: Iterable[int]) -> None:
-    """Refuses xPUs that are quarantined, or that bring-up has left with no path to each other."""
+def require_admitted(topology: Topology, xpus: Iterable[int], barred: Collection[int] = ()) -> None:
+    """Refuses xPUs that are quarantined, or that cannot reach each other unless `barred` xPUs relay."""
+    wiring = topology.wiring
     survey = topology.survey
     wanted = sorted(xpus)
-    if not survey.shut:
+    needs_other_relays = wiring.has_relays and bool(barred)
+    if not (survey.shut or needs_other_relays):
         return
     for xpu in wanted:
-        if xpu in survey.quarantined:
+        if all(nic in survey.quarantined for nic in wiring.nics_of(xpu)):
             raise ConfigError(f"xpu{xpu} is not admitted: {survey.quarantined[xpu]}; {_REMEDY}")
-    reach = Reach(topology.wiring, survey.shut_channels)
-    if not reach.stranded_pair():
+
+    reach = Reach(wiring, survey.shut_channels)
+    if not (needs_other_relays or reach.stranded_pair()):
         return
     for pair in itertools.combinations(wanted, 2):
-        if not reach.joins(*pair):
-            # The one that has less of the fabric left is the one that is cut off.
-            regions = {xpu: _region(topology, xpu) for xpu in pair}
-            lost, other = sorted(pair, key=lambda xpu: len(regions[xpu]))
-            why = _why_cut_off(topology, regions[lost])
-            raise ConfigError(f"xpu{lost} is cut off from xpu{other}: {why}; {_REMEDY}")
+        if reach.joins(*pair, barred):
+            continue
+        if reach.joins(*pair):
+            problem = f"xpu{pair[0]} reaches xpu{pair[1]} only through the xPUs of other jobs"
+            raise ConfigError(f"{problem}; give the job the same rails in each server")
+        # The one that has less of the fabric left is the one that is cut off.
+        regions = {xpu: _region(topology, xpu) for xpu in pair}
+        lost, other = sorted(pair, key=lambda xpu: len(regions[xpu]))
+        why = _why_cut_off(topology, regions[lost])
+        raise ConfigError(f"xpu{lost} is cut off from xpu{other}: {why}; {_REMEDY}")
 
 
 def _region(topology: Topology, xpu: int) -> list[int]:

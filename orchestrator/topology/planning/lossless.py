@@ -8,6 +8,7 @@ share.
 from __future__ import annotations
 
 from fabriclab.core.units import SECOND, wire_time
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, reverse_of
 from fabriclab.model.settings import FlowControl, LinkLayer
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -18,12 +19,14 @@ _LEAST_FRAMES_BEFORE_XOFF = 4
 
 
 class LinkLayers:
-    def __init__(self, topology: Topology) -> None:
+    """Those of one network."""
+
+    def __init__(self, topology: Topology, network: NetworkId) -> None:
         self._topology = topology
         self._wiring = topology.wiring
-        self._frame_bytes = topology.keys.transport.full_frame
+        self._frame_bytes = topology.keys_of(network).transport.full_frame
         # A burst cannot be stopped part way, so it counts here as one large frame.
-        self._burst_bytes = self._frame_bytes * largest_burst(topology)
+        self._burst_bytes = self._frame_bytes * largest_burst(topology, network)
         self._ports = {switch: len(self._wiring.channels_from(switch)) for switch in topology.switches}
         self._least_held: dict[int, int | None] = {}
 

@@ -19,7 +19,7 @@ def path_map_of(
     wiring = topology.wiring
     settings = topology.links if links is None else links
     unused = {*avoided, *topology.survey.shut}
-    frame_and_ack = topology.keys.transport.full_frame + topology.keys.transport.header
+    frames_and_acks = [keys.transport.full_frame + keys.transport.header for keys in topology.keys.networks]
 
     def hops_from(address: int, leads_to: Callable[[int], bool] = lambda _: True) -> dict[int, Hop]:
         hops = {}
@@ -27,7 +27,7 @@ def path_map_of(
             usable = [channel for channel in channels if cable_of(channel) not in unused]
             if usable and leads_to(far):
                 cables = tuple((settings[channel], settings[reverse_of(channel)]) for channel in usable)
-                hops[far] = _hop(cables, frame_and_ack)
+                hops[far] = _hop(cables, frames_and_acks[wiring.network_of(address)])
         return hops
 
     # NICs whose hops are equal share a place.

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fabriclab.core.units import US, wire_time
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of, reverse_of
 from fabriclab.model.path_map import PathMap
+from fabriclab.model.reach import connectivity_of
 from fabriclab.model.route_costs import DOWN_COST
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import (
     FabricPlan,
     FlowControl,
+    HostLinkPlan,
     HostSettings,
     LinkSettings,
     ManagerSettings,
+    NetworkPlan,
     NicPlan,
     PortPlan,
     SoftwareCosts,
@@ -32,6 +35,7 @@ from fabriclab.orchestrator.topology.planning.marking import DefaultMarking
 from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
 from fabriclab.orchestrator.topology.planning.transport_defaults import transport_settings
 from fabriclab.orchestrator.topology.planning.tuning import kernel_latency, tuning_of
+from fabriclab.orchestrator.topology.shapes.entries import SHAPE_KINDS
 from fabriclab.runtime.protocol import Plan
 from fabriclab.transport.congestion.choice import wants_marks
 from fabriclab.transport.negotiation import controllers_in_use
@@ -65,15 +69,17 @@ class Blueprint:
         self._wiring = topology.wiring
         self._routing = Routing(topology.wiring, dict.fromkeys(topology.survey.shut, DOWN_COST))
         self._link_variants = _link_variants(topology)
-        self._link_layers = LinkLayers(topology)
-        self._nic_rates = [self._nic_rate(nic) for nic in topology.wiring.nics]
-        self._host_links = [self._host_link(rate) for rate in self._nic_rates]
-        xpus_in_use = tuple(topology.wiring.nics) if job_set is None else job_set.xpus_in_use
+        wiring = topology.wiring
+        self._nic_rates = [self._nic_rate(nic) for nic in wiring.nics]
+        self._host_links = [self._host_link(nic) for nic in wiring.nics]
+
+        xpus_in_use = tuple(range(wiring.xpus)) if job_set is None else job_set.xpus_in_use
         self.fabric = self._fabric_plan(seed, job_set, xpus_in_use)
-        self._controllers = controllers_in_use(self.fabric.transport, topology.survey.abilities.values())
-        self._marks_by_default = any(map(wants_marks, self._controllers))
+        # The rest are by network.
+        self._link_layers = [LinkLayers(topology, network) for network in wiring.network_ids]
+        self._default_markings = [self._default_marking(network) for network in self.fabric.networks]
+        self.managers = [self._manager_settings(network, xpus_in_use) for network in self.fabric.networks]
         self.devices = list(self._device_plans())
-        self.manager = self._manager_settings(xpus_in_use)
 
     def channel_lookaheads(self, *, with_loads: bool) -> Iterator[ChannelLookahead]:
         """Computes the lookahead of every cable and host link, which must hold under every fault.
@@ -87,21 +93,24 @@ class Blueprint:
                 channel=channel,
                 sender=wiring.device_number(wiring.sender(channel)),
                 receiver=wiring.device_number(receiver),
-                lookahead=self._least_time_on_the_wire(variants) + self._pipeline(receiver),
+                lookahead=self._least_time_on_the_wire(channel, variants) + self._pipeline(receiver),
             )
-        for xpu, host_link in enumerate(self._host_links):
+        for address, host_link in enumerate(self._host_links):
             latency = min(host_link.latency, host_link.load_latency) if with_loads else host_link.latency
             # Even the smallest message takes a picosecond to send.
             lookahead = latency + 1
-            nic = wiring.device_number(xpu)
-            to_nic, to_xpu = wiring.host_channels(xpu)
+            xpu = wiring.xpu_of(address)
+            nic = wiring.device_number(address)
+            to_nic, to_xpu = wiring.host_channels(address)
             yield ChannelLookahead(channel=to_nic, sender=xpu, receiver=nic, lookahead=lookahead)
             yield ChannelLookahead(channel=to_xpu, sender=nic, receiver=xpu, lookahead=lookahead)
 
-    def _least_time_on_the_wire(self, variants: list[LinkSettings]) -> int:
+    def _least_time_on_the_wire(self, channel: int, variants: list[LinkSettings]) -> int:
         """That of a bare header. Overlapping faults can mix one's delay with another's rate or optics."""
         delay = min(link.delay for link in variants)
-        serialisation = wire_time(self.fabric.transport.header, max(link.rate for link in variants))
+        serialisation = wire_time(
+            self._topology.keys_at(channel).transport.header, max(link.rate for link in variants)
+        )
         faults = len(variants) - 1
         # Mixed from several faults, the latency of optics and FEC could be less than under any one of them.
         latency = min(link.latency for link in variants) if faults <= 1 else 0
@@ -109,57 +118,79 @@ class Blueprint:
 
     def _fabric_plan(self, seed: int, job_set: JobSet | None, xpus_in_use: tuple[int, ...]) -> FabricPlan:
         topology = self._topology
-        host = topology.keys.host
-        qos = topology.keys.qos
+        wiring = self._wiring
         path_map = path_map_of(topology)
-        transport = transport_settings(
-            topology,
-            path_map,
-            variants=self._link_variants,
-            xpus=xpus_in_use,
-            nic_rate=max(self._nic_rates[xpu] for xpu in xpus_in_use),
-        )
-        classes = [TrafficClass(priority=each.priority, weight=each.weight) for each in qos.classes]
-        software = SoftwareCosts(
-            call=host.call_cost,
-            step=host.step_cost,
-            offload=host.offload_cost,
-            small_rate=host.small_rate or 0,
-        )
+        classes = [
+            TrafficClass(priority=each.priority, weight=each.weight) for each in topology.keys.qos.classes
+        ]
         jobs = job_set.jobs if job_set else []
         return FabricPlan(
             seed=seed,
-            transport=transport,
+            xpus=wiring.xpus,
+            nic_count=wiring.nic_count,
+            first_scale_out_switch=wiring.first_scale_out_switch,
+            networks=[self._network_plan(network, path_map, xpus_in_use) for network in wiring.network_ids],
             path_map=path_map,
-            xpus=self._wiring.xpus,
             site_of=self._routing.site_of,
             engines=topology.engines,
             classes=classes or [TrafficClass(priority=0, weight=1)],
-            class_of=topology.class_of,
-            lanes=qos.lanes or self._virtual_lanes_needed(path_map),
-            domain_of=self._wiring.domain_of,
-            has_scale_up=self._wiring.has_scale_up,
+            class_of={nic: each for xpu, each in topology.class_of.items() for nic in wiring.nics_of(xpu)},
+            domain_of=wiring.domain_of,
+            has_scale_up=wiring.has_scale_up,
             abilities=topology.survey.abilities,
-            software=software,
-            tuning=tuning_of(topology),
             background=frozenset(xpu for job in jobs if job.background for xpu in job.xpus),
         )
 
-    def _virtual_lanes_needed(self, path_map: PathMap) -> int:
+    def _network_plan(
+        self, network: NetworkId, path_map: PathMap, xpus_in_use: tuple[int, ...]
+    ) -> NetworkPlan:
+        topology = self._topology
+        wiring = self._wiring
+        keys = topology.keys_of(network)
+        nics = [wiring.nic_of(xpu, network) for xpu in xpus_in_use]
+        transport = transport_settings(
+            topology,
+            network,
+            path_map,
+            variants=self._link_variants,
+            nics=nics,
+            nic_rate=max(self._nic_rates[nic] for nic in nics),
+        )
+        software = SoftwareCosts(
+            call=keys.host.call_cost,
+            step=keys.host.step_cost,
+            offload=keys.host.offload_cost,
+            small_rate=keys.host.small_rate or 0,
+        )
+        return NetworkPlan(
+            id=network,
+            transport=transport,
+            lanes=keys.qos.lanes or self._virtual_lanes_needed(network, path_map),
+            software=software,
+            tuning=tuning_of(topology, network),
+            connectivity=connectivity_of(wiring, network, topology.survey.shut)
+            if wiring.has_relays
+            else None,
+        )
+
+    def _virtual_lanes_needed(self, network: NetworkId, path_map: PathMap) -> int:
         """Enough that no lane has a cycle which PFC or credits could deadlock.
 
         Under up*/down* routing a frame changes lane at each valley of its path, and at most every other
         switch is one. One more lane is for detours.
         """
-        is_lossless = any(link.flow_control != FlowControl.NONE for link in self._topology.links)
-        if not (self._topology.shape.has_cycles and is_lossless):
+        shape = self._topology.keys_of(network).shape
+        if shape is None or not SHAPE_KINDS[shape.kind].has_cycles:
             return 1
-        return path_map.worst_among(self._wiring.nics).cables // 2 + 1
+        if all(link.flow_control == FlowControl.NONE for link in self._topology.links_in(network)):
+            return 1
+        return path_map.worst_among(self._wiring.nics_in(network)).cables // 2 + 1
 
-    def _manager_settings(self, xpus_in_use: tuple[int, ...]) -> ManagerSettings:
-        keys = self._topology.keys.manager
-        longest = self.fabric.transport.give_up // _MANAGER_DELAYS_TO_GIVE_UP
+    def _manager_settings(self, network: NetworkPlan, xpus_in_use: tuple[int, ...]) -> ManagerSettings:
+        keys = self._topology.keys_of(network.id).manager
+        longest = network.transport.give_up // _MANAGER_DELAYS_TO_GIVE_UP
         return ManagerSettings(
+            network=network.id,
             detect=min(_DETECT, longest) if keys.detect is None else keys.detect,
             converge=min(_CONVERGE, longest) if keys.converge is None else keys.converge,
             damping=keys.damping,
@@ -169,18 +200,19 @@ class Blueprint:
     def _device_plans(self) -> Iterator[Plan]:
         """In the order of their device numbers."""
         wiring = self._wiring
-        for xpu, host_link in enumerate(self._host_links):
-            to_nic, _ = wiring.host_channels(xpu)
-            name = wiring.device_name(xpu)
-            yield XpuPlan(name=name, number=xpu, address=xpu, host_channel=to_nic, host=host_link)
+        for xpu in range(wiring.xpus):
+            host_links = []
+            for nic in wiring.nics_of(xpu):
+                to_nic, _ = wiring.host_channels(nic)
+                host_links.append(HostLinkPlan(to_nic, self._host_links[nic]))
+            yield XpuPlan(name=wiring.device_name(xpu), number=xpu, address=xpu, host_links=host_links)
         for nic, host_link in enumerate(self._host_links):
             _, to_xpu = wiring.host_channels(nic)
             yield NicPlan(
                 name=wiring.names[nic],
                 number=wiring.device_number(nic),
                 address=nic,
-                host_channel=to_xpu,
-                host=host_link,
+                host_link=HostLinkPlan(to_xpu, host_link),
                 ports=self._port_plans(nic),
                 routes=self._routing.tables[nic],
             )
@@ -196,6 +228,7 @@ class Blueprint:
 
     def _port_plans(self, address: int) -> list[PortPlan]:
         wiring = self._wiring
+        link_layers = self._link_layers[wiring.network_of(address)]
         return [
             PortPlan(
                 name=wiring.channel_name(channel),
@@ -204,8 +237,8 @@ class Blueprint:
                 settings=self._topology.links[channel],
                 near_latency=self._pipeline(address),
                 far_latency=self._pipeline(wiring.receiver(channel)),
-                outgoing=self._link_layers.of(channel),
-                incoming=self._link_layers.of(reverse_of(channel)),
+                outgoing=link_layers.of(channel),
+                incoming=link_layers.of(reverse_of(channel)),
                 ecn=self._ecn_thresholds(channel),
             )
             for channel in wiring.channels_from(address)
@@ -213,16 +246,25 @@ class Blueprint:
 
     def _ecn_thresholds(self, channel: int) -> tuple[int, ...]:
         """Kmin and Kmax of the port that sends on this channel, or () if it does not mark."""
-        switch = self._topology.switches.get(self._wiring.sender(channel))
+        sender = self._wiring.sender(channel)
+        switch = self._topology.switches.get(sender)
         if switch is None:
             return ()
         if switch.ecn is not None:
             return switch.ecn
-        return self._default_marking.thresholds(channel) if self._marks_by_default else ()
+        marking = self._default_markings[self._wiring.network_of(sender)]
+        return marking.thresholds(channel) if marking else ()
 
-    @functools.cached_property
-    def _default_marking(self) -> DefaultMarking:
-        return DefaultMarking(self._topology, self.fabric.path_map, self._link_layers, self._controllers)
+    def _default_marking(self, network: NetworkPlan) -> DefaultMarking | None:
+        """None if no controller on this network wants marks."""
+        abilities = self._topology.survey.abilities
+        limited = [each for nic, each in abilities.items() if self._wiring.network_of(nic) is network.id]
+        controllers = controllers_in_use(network.transport, limited)
+        if not any(map(wants_marks, controllers)):
+            return None
+        return DefaultMarking(
+            self._topology, self.fabric.path_map, self._link_layers[network.id], controllers
+        )
 
     def _pipeline(self, address: int) -> int:
         """How long a frame that arrives here takes to reach a queue."""
@@ -235,12 +277,15 @@ class Blueprint:
             total += max(link.rate for channel in channels_of(cable) for link in self._link_variants[channel])
         return min(total or _LONE_NIC_RATE, _MAX_NIC_RATE)
 
-    def _host_link(self, nic_rate: int) -> HostSettings:
-        keys = self._topology.keys.host
-        kernel = kernel_latency(self._topology)
+    def _host_link(self, nic: int) -> HostSettings:
+        network = self._wiring.network_of(nic)
+        keys = self._topology.keys_of(network).host
+        kernel = kernel_latency(self._topology, network)
         load_latency = keys.latency // 2 if keys.load_latency is None else keys.load_latency
         return HostSettings(
-            rate=keys.rate or nic_rate, latency=keys.latency + kernel, load_latency=load_latency + kernel
+            rate=keys.rate or self._nic_rates[nic],
+            latency=keys.latency + kernel,
+            load_latency=load_latency + kernel,
         )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from fabriclab.core.units import MAX_TIME, MS, SECOND, wire_time
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.settings import (
     MAX_WINDOW_FRAMES,
@@ -36,17 +37,19 @@ _WATCHDOGS_TO_GIVE_UP = 8
 
 def transport_settings(
     topology: Topology,
+    network: NetworkId,
     path_map: PathMap,
     *,
     variants: Sequence[Sequence[LinkSettings]],
-    xpus: Collection[int],
+    nics: Collection[int],
     nic_rate: int,
 ) -> TransportSettings:
     """`variants` has each channel's settings, alone and under each fault. `nic_rate` is the highest."""
-    keys = topology.keys.transport
-    qos = topology.keys.qos
+    keys = topology.keys_of(network).transport
+    qos = topology.keys_of(network).qos
+    users_controller = topology.controller if network is NetworkId.SCALE_OUT else None
     traits = traits_of(keys.congestion)
-    path = path_map.worst_among(xpus)
+    path = path_map.worst_among(nics)
     if not path.cables:
         path = _path_of_a_lone_xpu(keys, nic_rate)
     if keys.window:
@@ -57,7 +60,7 @@ def transport_settings(
     least_timeout = traits.least_timeout if keys.least_timeout is None else keys.least_timeout
     give_up = keys.give_up
     if not give_up:
-        slowest_path = _slowest_path_under_faults(topology, variants, xpus) or path
+        slowest_path = _slowest_path_under_faults(topology, variants, nics, keys.full_frame) or path
         give_up = min(max(usual_give_up(slowest_path), _RTOS_TO_GIVE_UP * least_timeout), MAX_TIME)
     usual_watchdog = max(1, give_up // _WATCHDOGS_TO_GIVE_UP)
     watchdog = qos.watchdog or usual_watchdog
@@ -66,7 +69,7 @@ def transport_settings(
     # Go-back-N and some controllers take reordering for loss, so they keep each connection to one path.
     usual_paths = PathChoice.ECMP if go_back_n or traits.needs_order else PathChoice.SPRAY
     window_can_grow = not keys.window and keys.congestion == NO_CONTROLLER
-    burst = largest_burst(topology, None if window_can_grow else window)
+    burst = largest_burst(topology, network, None if window_can_grow else window)
     return TransportSettings(
         mtu=keys.mtu,
         header=keys.header,
@@ -76,14 +79,14 @@ def transport_settings(
         give_up=give_up,
         go_back_n=go_back_n,
         paths=keys.paths or usual_paths,
-        congestion=topology.controller or keys.congestion,
+        congestion=users_controller or keys.congestion,
         telemetry=traits.needs_telemetry if keys.telemetry is None else keys.telemetry,
         least_timeout=least_timeout,
         watchdog=watchdog,
         watchdog_restore=qos.watchdog_restore or min(watchdog, usual_watchdog),
         burst=burst,
-        least_bursts=least_bursts(topology),
-        reduce_burst=largest_chunk(topology, burst),
+        least_bursts=least_bursts(topology, network),
+        reduce_burst=largest_chunk(topology, network, burst),
     )
 
 
@@ -100,15 +103,14 @@ def _path_of_a_lone_xpu(keys: TransportKeys, nic_rate: int) -> PathFigures:
 
 
 def _slowest_path_under_faults(
-    topology: Topology, variants: Sequence[Sequence[LinkSettings]], xpus: Collection[int]
+    topology: Topology, variants: Sequence[Sequence[LinkSettings]], nics: Collection[int], frame: int
 ) -> PathFigures | None:
     """The worst path with every link at its slowest, or None if no link is ever slower than planned."""
-    frame = topology.keys.transport.full_frame
     slowest_of = {each: _at_its_slowest(each, frame) for each in set(map(tuple, variants))}
     if all(slowest == each[0] for each, slowest in slowest_of.items()):
         return None
     links = [slowest_of[tuple(each)] for each in variants]
-    return path_map_of(topology, links).worst_among(xpus)
+    return path_map_of(topology, links).worst_among(nics)
 
 
 def _at_its_slowest(variants: Sequence[LinkSettings], frame: int) -> LinkSettings:

@@ -17,8 +17,8 @@ from fabriclab.orchestrator.topology.shapes.shape import FabricShape, ShapeKeys
 class ClosKeys(ShapeKeys):
     xpus_per_leaf: Annotated[int, counted(1, MAX_XPUS)] = ABSENT
     """leaf-spine: the last leaf may be part full."""
-    spines: Annotated[int, counted(1, MAX_SWITCHES)] = ABSENT
-    """leaf-spine: each is cabled to every leaf. rail: in each plane; by default, a segment's hosts."""
+    spines: Annotated[int, counted(0, MAX_SWITCHES)] = ABSENT
+    """leaf-spine: each is cabled to every leaf. rail: in each plane, or 0; by default, a segment's hosts."""
     uplinks: LinkKeys = ABSENT
     """leaf-spine, fat-tree, rail: other link keys for the cables between switches."""
 

@@ -29,7 +29,7 @@ def keys_of_shape(kind: str) -> tuple[str, ...]:
     return SHAPE_KINDS[kind].keys() if kind in SHAPE_KINDS else FabricShape.keys()
 
 
-def read_shape(entry: Shape, document: Document) -> FabricShape:
+def read_shape(entry: Shape, document: Document, *, is_beside_scale_up: bool = False) -> FabricShape:
     kind = SHAPE_KINDS[entry.kind]
     given = entry.given()
     for key in given:
@@ -39,4 +39,4 @@ def read_shape(entry: Shape, document: Document) -> FabricShape:
     for key in kind.needs:
         if key not in given:
             raise document.error(("shape", key), f"is missing; a {kind.key} shape needs it")
-    return kind(entry)
+    return kind(entry, is_beside_scale_up)

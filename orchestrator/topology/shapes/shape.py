@@ -42,6 +42,8 @@ class FabricShape(Kind):
     has_cycles: ClassVar[bool] = False
 
     entry: ShapeKeys
+    # Whether the topology has a second network, which then joins the xPUs of each server.
+    is_beside_scale_up: bool = False
 
     @classmethod
     def keys(cls) -> tuple[str, ...]:

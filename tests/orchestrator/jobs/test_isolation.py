@@ -76,7 +76,7 @@ def test_an_engine_fetches_nothing_for_another_job():
     async def through_the_switch(xpu):
         got, engine = np.zeros(1, np.float64), xpu._services.context.fabric.xpus
         question = lambda ticket: Combine(ticket, 1, "fp64", [Weighted(0, OWNERS_WINDOW, 0, 1.0)])  # noqa: E731
-        await xpu._services.pulls.ask(iter([(engine, question, got)]), "combine", [])
+        await xpu._services.pulls[0].ask(iter([(engine, question, got)]), "combine", [])
 
     result = share(
         a={"program": owner, "xpus": 1},

@@ -1,4 +1,7 @@
-"""`kill`: a device dies and loses its state, as under SIGKILL. An xPU and its NIC die together."""
+"""`kill`: a device dies and loses its state, as under SIGKILL.
+
+An xPU takes its NICs with it. A NIC takes its xPU with it only if that has no other.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class Kill(Fault):
         return self.devices if self.entry.duration else []
 
     def stand(self, state: StandingState, wiring: Wiring) -> None:
-        state.dead_addresses.update(map(wiring.address_of, self.devices))
+        state.dead_addresses.update(wiring.addresses_of(self.devices))
 
     def longest_outage(self) -> int:
         return self.span

@@ -37,6 +37,8 @@ class Miswire(Fault):
     def recable(self, wiring: Wiring, ports: list[End]) -> None:
         cables = sorted({cable_of(channel) for channel in match_channels(wiring, self.patterns)})
         _require_two_real_cables(wiring, cables)
+        if len(set(map(wiring.network_of_cable, cables))) > 1:
+            raise ConfigError("names a cable of each network, whose plugs differ; name two of one network")
         one, other = (reverse_of(wiring.upward_channel(cable)) for cable in cables)
         ports[one], ports[other] = ports[other], ports[one]
         for channel in (one, other):

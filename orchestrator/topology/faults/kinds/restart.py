@@ -29,7 +29,7 @@ class Restart(Fault):
         return self.devices
 
     def stand(self, state: StandingState, wiring: Wiring) -> None:
-        state.dead_addresses.difference_update(map(wiring.address_of, self.devices))
+        state.dead_addresses.difference_update(wiring.addresses_of(self.devices))
 
     def longest_outage(self) -> int:
         """The device is back at once, but its links still have to retrain."""

@@ -19,6 +19,8 @@ class LeafSpine(Clos):
 
     def build_wiring(self, document: Document) -> Wiring:
         entry = self.entry
+        if not entry.spines:
+            raise document.error(("shape", "spines"), "a leaf-spine shape needs 1 or more")
         leaf_count = math.ceil(entry.xpus / entry.xpus_per_leaf)
         uplinks = leaf_count * entry.spines * entry.parallel
         require_within_limits(document, switches=leaf_count + entry.spines, cables=entry.xpus + uplinks)

@@ -2,6 +2,8 @@
 
 The xPUs of a host share a scale-up switch. Hosts are grouped into segments, and the nth xPUs of a segment's
 hosts form a rail, which shares its top-of-rack switches (ToRs). Each ToR is cabled to every spine of a plane.
+
+In a topology with a `scale_up` network, that joins the xPUs of a host, and this shape has only the rails.
 """
 
 from __future__ import annotations
@@ -42,18 +44,23 @@ class Rail(Clos):
     def build_wiring(self, document: Document) -> Wiring:
         self._check(document)
         entry = self.entry
-        rails = entry.xpus_per_host
-        hosts = entry.xpus // rails
+        rails = min(entry.xpus_per_host, entry.xpus)
+        hosts = math.ceil(entry.xpus / rails)
         hosts_per_segment = min(entry.hosts_per_segment or hosts, hosts)
         tor_count = math.ceil(hosts / hosts_per_segment) * rails * entry.tors
-        spines_per_plane = entry.spines or hosts_per_segment
-        tiers = {"sw": hosts, "tor": tor_count, "spine": entry.planes * spines_per_plane}
-        cables = entry.xpus * (1 + entry.tors) + tor_count * spines_per_plane
+        spines_per_plane = hosts_per_segment if entry.spines is None else entry.spines
+        host_switch_count = 0 if self.is_beside_scale_up else hosts
+        tiers = {"sw": host_switch_count, "tor": tor_count, "spine": entry.planes * spines_per_plane}
+        scale_up_cables = entry.xpus if host_switch_count else 0
+        cables = scale_up_cables + entry.xpus * entry.tors + tor_count * spines_per_plane
         require_within_limits(document, switches=sum(tiers.values()), cables=cables)
+
         wiring, (host_switches, tors, spines) = wiring_in_tiers(entry.xpus, tiers)
+        wiring.server_of = [xpu // rails for xpu in range(entry.xpus)]
         for nic in wiring.nics:
             host, rail = divmod(nic, rails)
-            wiring.add_cable(nic, host_switches[host], CableRole.SCALE_UP)
+            if host_switches:
+                wiring.add_cable(nic, host_switches[host], CableRole.SCALE_UP)
             segment = host // hosts_per_segment
             first_tor = (segment * rails + rail) * entry.tors
             for tor in tors[first_tor : first_tor + entry.tors]:
@@ -67,7 +74,7 @@ class Rail(Clos):
     def _check(self, document: Document) -> None:
         entry = self.entry
         rails = entry.xpus_per_host
-        if entry.xpus % rails:
+        if entry.xpus % rails and not self.is_beside_scale_up:
             what = f"hosts of {rails}"
             raise wrong_count_error(document, what, entry.xpus, fits=lambda xpus: xpus % rails == 0)
         if entry.planes not in (1, entry.tors):

@@ -86,10 +86,12 @@ def tangles(count):
         ends += [rng.sample(switches, 2) for _ in range(rng.randint(0, 2 * len(switches) - 2))]
         ends += [[f"nic{nic}" for nic in rng.sample(range(xpus), 2)] for _ in range(rng.randint(0, 3))]
         try:
-            yield fabric("custom", xpus, switches=switches, cables=[{"endpoints": e} for e in ends]).wiring
+            wiring = fabric("custom", xpus, switches=switches, cables=[{"endpoints": e} for e in ends]).wiring
         except ConfigError:
             continue
-        count -= 1
+        if not wiring.has_relays:
+            yield wiring
+            count -= 1
 
 
 @counted(40, 3000)

@@ -1,0 +1,318 @@
+"""Brings each burst to its peer exactly once, though the way there may change while it is under way.
+
+The transport does that only within one connection. When a NIC dies or loses its cables, its xPU cannot tell
+which of the bursts that it had handed over got through. So an xPU that has more than one way keeps each
+burst, as a *parcel*, until it is known to have arrived. Over one leg, the transport's acknowledgement shows
+that, so a healthy fabric carries nothing more. Through relays, the receiving xPU sends an `Arrival` back
+along the same way. A relay keeps nothing, and so may die too.
+
+Only the managers' notices change a way. They tell every xPU alike which NICs have a path, which are dead, and
+which connections have given up, so the sender also learns of a break on a leg that is not its own. It then
+sends each parcel whose way is broken again, by the best way that is open. The first copy may have arrived, or
+may yet arrive once a cable is mended, so parcels are numbered for each peer, and the receiver drops a second
+copy.
+
+No order is kept here. Spraying reorders bursts even on one network, so messages and posted accesses already
+carry numbers of their own, and those hold across networks too.
+
+While no way is open, parcels wait in the transport of a way that may come back, as they do on one network. A
+peer is given up when that connection gives up too, or when no such way is left.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from fabriclab.model.delay_line import DelayLine
+from fabriclab.model.device import Context
+from fabriclab.model.frames import NO_BYTES, joined
+from fabriclab.model.management import MANAGEMENT_LATENCY, NoWay
+from fabriclab.model.ways import Connectivity, Way, Ways, pair_of, way_back
+from fabriclab.nodes.hostlink import COMMAND_MARK, SHORT_BYTES, Burst, Commands, Inbound, Outbound
+from fabriclab.nodes.services.base.attachment import Attachment
+
+# A way that looks healthy may still carry nothing, and it takes `transport.give_up` to find that out. After
+# this many such tries a peer is given up, so that the error does not wait for every relay to have been tried.
+_MOST_GIVE_UPS = 4
+
+# The label of one command among several that share a frame: the mark, its number, and its length.
+_COMMAND_LABEL = struct.Struct("<cQH")
+
+
+class Label(msgspec.Struct, array_like=True, gc=False, tag=0):
+    """The descriptor of a parcel. A parcel with none of its own inside is a load, a store or an answer."""
+
+    # It counts the parcels from one xPU to another.
+    number: int
+    descriptor: bytes
+    # The rest are only for a parcel that is relayed.
+    way: Way = ()
+    receipt: int = 0
+    transfer_size: int = 0
+
+
+class Arrival(msgspec.Struct, array_like=True, gc=False, tag=1):
+    """Tells the sender of a relayed parcel that it has arrived."""
+
+    way: Way
+    receipt: int
+
+
+_encode = msgspec.msgpack.Encoder().encode
+decode_label: Callable[[bytes], Label | Arrival] = msgspec.msgpack.Decoder(Label | Arrival).decode
+
+
+@dataclass(slots=True)
+class _Parcel:
+    item: Outbound | Commands
+    number: int
+    receipt: int
+    transfer_size: int
+    way: Way
+
+
+@dataclass(slots=True)
+class _Seen:
+    """The numbers of the parcels that have come from one peer: all below `first_missing`, and some more."""
+
+    first_missing: int = 0
+    beyond: set[int] = field(default_factory=set)
+
+    def is_new(self, number: int) -> bool:
+        """It is not new the next time."""
+        if number < self.first_missing or number in self.beyond:
+            return False
+        self.beyond.add(number)
+        while self.first_missing in self.beyond:
+            self.beyond.remove(self.first_missing)
+            self.first_missing += 1
+        return True
+
+
+class Failover:
+    # These hear what they would hear from a NIC if there were only one way.
+    on_inbound: Callable[[Inbound], None]
+    on_commands: Callable[[Commands], None]
+    on_delivered: Callable[[int], None]
+    on_unreachable: Callable[[int], None]
+
+    def __init__(
+        self,
+        context: Context,
+        attachments: Sequence[Attachment],
+        receipts: Iterator[int],
+        barred: Collection[int],
+    ) -> None:
+        """`barred` are the xPUs of other jobs, which do not relay for this one."""
+        # By receipt, oldest first.
+        self.parcels: dict[int, _Parcel] = {}
+        self.refusals = DelayLine(context)
+        self._context = context
+        self._xpu = context.address
+        self._attachments = attachments
+        self._receipts = receipts
+        self._barred = barred
+        # These are by peer.
+        self._sent: Counter[int] = Counter()
+        self._seen: defaultdict[int, _Seen] = defaultdict(_Seen)
+        self._give_ups: Counter[int] = Counter()
+        self._lost: set[int] = set()
+        self._chosen: dict[int, Way | None] = {}
+        self._look_at_networks()
+
+    # Choosing.
+
+    def _look_at_networks(self) -> None:
+        healthy = []
+        mendable = []
+        for attachment in self._attachments:
+            now = attachment.connectivity
+            assert now and attachment.plan.connectivity
+            healthy.append(now)
+            mendable.append(replace(attachment.plan.connectivity, dead=now.dead, given_up=now.given_up))
+        self._networks: list[Connectivity] = healthy
+        self._healthy = Ways(healthy, self._context.fabric.domain_of)
+        # The ways that would be open if every cable were mended.
+        self._mendable = Ways(mendable, self._context.fabric.domain_of)
+        self._chosen.clear()
+
+    def way_to(self, peer: int) -> Way | None:
+        if peer in self._lost:
+            return None
+        if peer not in self._chosen:
+            ends = (self._xpu, peer, self._barred)
+            self._chosen[peer] = self._healthy.find(*ends) or self._mendable.find(*ends)
+        return self._chosen[peer]
+
+    def on_notice(self, dead_nodes: Collection[int]) -> None:
+        """Sends the parcels whose ways have broken by others, and gives up the peers that have none."""
+        self._look_at_networks()
+        for peer in dead_nodes:
+            if peer not in self._lost:
+                self._lose(peer)
+        stuck: dict[int, list[_Parcel]] = {}
+        for parcel in self.parcels.values():
+            if not self._healthy.is_open(parcel.way):
+                stuck.setdefault(parcel.item.peer, []).append(parcel)
+        for peer, parcels in stuck.items():
+            self._find_another_way(peer, parcels)
+
+    def _find_another_way(self, peer: int, parcels: list[_Parcel]) -> None:
+        has_given_up = any(self._has_given_up(parcel.way) for parcel in parcels)
+        if has_given_up:
+            self._give_ups[peer] += 1
+        way = self.way_to(peer)
+        is_healthy = way is not None and self._healthy.is_open(way)
+        if way is None or self._give_ups[peer] >= _MOST_GIVE_UPS or (has_given_up and not is_healthy):
+            self._give_up(peer)
+            return
+        if not is_healthy:
+            # One broken way is as good as another, so only the parcels that are lost for certain move.
+            parcels = [parcel for parcel in parcels if not self._mendable.is_open(parcel.way)]
+        if parcels:
+            self._context.counters.network_failovers += 1
+            self._context.info("changed way", peer=peer, relays=[leg.sender for leg in way[1:]])
+            self._dispatch(peer, parcels, way)
+
+    def _has_given_up(self, way: Way) -> bool:
+        return any(pair_of(leg.sender, leg.receiver) in self._networks[leg.network].given_up for leg in way)
+
+    def _give_up(self, peer: int) -> None:
+        self._context.runtime.report(NoWay(self._context.queue.now, self._xpu, peer))
+        self._lose(peer)
+
+    def _lose(self, peer: int) -> None:
+        self._lost.add(peer)
+        self.parcels = {receipt: each for receipt, each in self.parcels.items() if each.item.peer != peer}
+        # The error takes time, so that a program which tries again at once cannot stop the clock.
+        self.refusals.at(self._context.queue.now + MANAGEMENT_LATENCY, partial(self.on_unreachable, peer))
+
+    # Sending.
+
+    def send(self, peer: int, items: Iterator[Outbound | Commands], transfer_size: int) -> None:
+        way = self.way_to(peer)
+        if way is None:
+            refuse = self._lose if peer in self._lost else self._give_up
+            refuse(peer)
+            return
+        parcels = []
+        for item in items:
+            parcel = _Parcel(item, self._sent[peer], next(self._receipts), transfer_size, way)
+            self._sent[peer] += 1
+            self.parcels[parcel.receipt] = parcel
+            parcels.append(parcel)
+        self._dispatch(peer, parcels, way)
+
+    def _dispatch(self, peer: int, parcels: list[_Parcel], way: Way) -> None:
+        first_leg = way[0]
+        link = self._attachments[first_leg.network].link
+        long_ones = []
+        for parcel in parcels:
+            parcel.way = way
+            if isinstance(parcel.item, Commands) and len(way) == 1:
+                commands = parcel.item.commands
+                label = _COMMAND_LABEL.pack(COMMAND_MARK, parcel.number, len(commands))
+                link.send_commands(Commands(peer, commands, labels=label, receipt=parcel.receipt))
+            elif parcel.transfer_size <= SHORT_BYTES:
+                link.send_short(*self._first_burst(parcel))
+            else:
+                long_ones.append(parcel)
+        if long_ones:
+            # The host link takes these one by one, and by then some may have moved on to another way.
+            still_here = (each for each in long_ones if each.way is way and each.receipt in self.parcels)
+            link.send_bursts(first_leg.receiver, map(self._first_burst, still_here), queue=(self._xpu, peer))
+
+    def _first_burst(self, parcel: _Parcel) -> Burst:
+        item = parcel.item
+        if isinstance(item, Commands):
+            label = Label(parcel.number, b"")
+            payload = item.commands
+        else:
+            label = Label(parcel.number, item.descriptor)
+            payload = item.payload
+        if len(parcel.way) == 1:
+            return self._burst(parcel.way, label, payload, parcel.transfer_size, receipt=parcel.receipt)
+        label = replace(label, way=parcel.way, receipt=parcel.receipt, transfer_size=parcel.transfer_size)
+        return self._burst(parcel.way, label, payload, parcel.transfer_size)
+
+    def _burst(
+        self, way: Way, label: Label | Arrival, payload: memoryview, transfer_size: int, receipt: int = 0
+    ) -> Burst:
+        """For this xPU's own leg of the way."""
+        leg = next(leg for leg in way if leg.sender == self._xpu)
+        item = Outbound(
+            peer=leg.receiver,
+            descriptor=_encode(label),
+            payload=payload,
+            express=transfer_size <= SHORT_BYTES,
+            receipt=receipt,
+            burst=self._attachments[leg.network].transport.burst_for(transfer_size),
+        )
+        return item, len(payload)
+
+    def _pass_on(
+        self, label: Label | Arrival, payload: memoryview = NO_BYTES, transfer_size: int = 0
+    ) -> None:
+        way = label.way
+        leg = next(leg for leg in way if leg.sender == self._xpu)
+        link = self._attachments[leg.network].link
+        burst = self._burst(way, label, payload, transfer_size)
+        if transfer_size <= SHORT_BYTES:
+            link.send_short(*burst)
+        else:
+            link.send_bursts(leg.receiver, iter([burst]), queue=(way[0].sender, way[-1].receiver))
+
+    # Receiving.
+
+    def receive(self, item: Inbound) -> None:
+        label = decode_label(item.descriptor)
+        is_for_another = bool(label.way) and label.way[-1].receiver != self._xpu
+        if isinstance(label, Arrival):
+            if is_for_another:
+                self._pass_on(label)
+            else:
+                self.settle(label.receipt)
+        elif is_for_another:
+            payload = joined(item.parts)
+            self._context.counters.relayed_bytes += len(payload)
+            self._pass_on(label, payload, label.transfer_size)
+        elif label.way:
+            self._pass_on(Arrival(way_back(label.way), label.receipt))
+            self._open(label.way[0].sender, label, item.parts)
+        else:
+            self._open(item.peer, label, item.parts)
+
+    def _open(self, sender: int, label: Label, parts: list[memoryview]) -> None:
+        if not self._is_new(sender, label.number):
+            return
+        if label.descriptor:
+            self.on_inbound(Inbound(sender, label.descriptor, parts))
+        else:
+            self.on_commands(Commands(sender, joined(parts)))
+
+    def receive_commands(self, item: Commands) -> None:
+        start = 0
+        for _, number, length in _COMMAND_LABEL.iter_unpack(item.labels):
+            if self._is_new(item.peer, number):
+                self.on_commands(Commands(item.peer, item.commands[start : start + length]))
+            start += length
+
+    def _is_new(self, sender: int, number: int) -> bool:
+        is_new = self._seen[sender].is_new(number)
+        if not is_new:
+            self._context.counters.duplicate_drops += 1
+        return is_new
+
+    def settle(self, receipt: int) -> bool:
+        """Lets a parcel go once it has arrived. False if there is none with this receipt."""
+        parcel = self.parcels.pop(receipt, None)
+        if parcel and parcel.item.receipt:
+            self.on_delivered(parcel.item.receipt)
+        return parcel is not None
