@@ -34,13 +34,47 @@ _AT_BRING_UP = {
 
 
 def dead(view: View, *, in_use: bool) -> Iterator[Finding]:
-    """Finds the dead devices that the job used, or else the others. Those that are still dead come first."""
-    for name in sorted(view.has_died, key=lambda each: (each not in view.absent, each)):
-        is_switch = name in view.plan.switches
-        if not is_switch and name.startswith("nic"):
-            continue  # An xPU and its NIC die together, and go by the xPU's name.
-        if in_use == (is_switch or name in view.members):
+    """Finds the dead devices that the job used, or else the others. Those that are still dead come first.
+
+    A server that has died whole is one finding, and so is an xPU with its NICs.
+    """
+    servers = {name: devices for name, devices in view.plan.servers.items() if _has_died_whole(view, devices)}
+    for name, devices in servers.items():
+        if in_use != view.members.isdisjoint(devices):
+            yield _dead_server(view, name, devices)
+    on_their_own = view.has_died.difference(*servers.values())
+    for name in sorted(on_their_own, key=lambda each: (each not in view.absent, each)):
+        xpu = view.plan.xpu_of.get(name, name)
+        if view.is_nic(name) and _has_died_with_its_xpu(view, name):
+            continue
+        if in_use == (name in view.plan.switches or xpu in view.members):
             yield _dead_device(view, name)
+
+
+def _has_died_whole(view: View, server: list[str]) -> bool:
+    """A server that is no more than one xPU and its NICs goes by the xPU's name."""
+    others_than_nics = [name for name in server if not view.is_nic(name)]
+    if len(others_than_nics) < 2:
+        return False
+    has_restarted = view.has_died.issuperset(server) and view.absent.isdisjoint(server)
+    return has_restarted or view.absent.issuperset(server)
+
+
+def _has_died_with_its_xpu(view: View, nic: str) -> bool:
+    xpu = view.plan.xpu_of[nic]
+    return xpu in (view.absent if nic in view.absent else view.has_died)
+
+
+def _dead_server(view: View, name: str, devices: list[str]) -> Finding:
+    if view.absent.issuperset(devices):
+        evidence = f"none of its {len(devices)} devices answers"
+        advice = "check its power, and restart or replace it"
+    else:
+        evidence = f"the counters of all its {len(devices)} devices have started again from 0"
+        advice = "find out why it restarted"
+    if not view.members.isdisjoint(devices):
+        advice += ", and let the job shrink or take in a spare"
+    return Finding(Cause.DEAD_DEVICE, name, evidence + _signs_of_death(view, devices), advice)
 
 
 def _dead_device(view: View, name: str) -> Finding:
@@ -50,24 +84,41 @@ def _dead_device(view: View, name: str) -> Finding:
     else:
         evidence = "its counters have started again from 0"
         advice = "find out why it restarted"
-    channels = view.channels_from[name if name in view.plan.switches else name.replace("xpu", "nic")]
-    dark = [channel for channel in channels if view.far_port(channel).outages]
-    evidence += f"; cables of its that went dark at the far end: {len(dark)} of {len(channels)}"
-    detections = [news.time for news in view.told(EventKind.DETECTED) if news.where == name]
-    if detections:
-        evidence += f"; the manager found it dead at {format_time(detections[0])}"
+    devices = [name]
+    if view.is_nic(name):
+        evidence += f", while {view.plan.xpu_of[name]} lives"
+        advice += "; meanwhile its xPU has only the other network"
+    elif name not in view.plan.switches:
+        devices += view.plan.nics_of(name)
     if name in view.members:
         advice += ", and let the job shrink or take in a spare"
-    return Finding(Cause.DEAD_DEVICE, name, evidence, advice)
+    return Finding(Cause.DEAD_DEVICE, name, evidence + _signs_of_death(view, devices), advice)
+
+
+def _signs_of_death(view: View, devices: list[str]) -> str:
+    """What the rest of the fabric saw of the death of these devices."""
+    outward = [
+        channel
+        for name in devices
+        for channel in view.channels_from[name]
+        if view.receiver(channel) not in devices
+    ]
+    dark = [channel for channel in outward if view.far_port(channel).outages]
+    signs = f"; cables of its that went dark at the far end: {len(dark)} of {len(outward)}"
+    detections = [news.time for news in view.told(EventKind.DETECTED) if news.where in devices]
+    if detections:
+        signs += f"; the manager found it dead at {format_time(detections[0])}"
+    return signs
 
 
 def stalled(view: View) -> Iterator[Finding]:
     """Finds devices that left work waiting, as a paused one does."""
     stalls = {name: max(life.reading.stall for life in lives) for name, lives in view.lives.items()}
     for name in sorted(filter(stalls.__getitem__, stalls), key=lambda each: -stalls[each]):
+        rtt_ps = view.plan.figures_of(view.plan.network_of(name)).round_trip
         evidence = (
             f"its work waited for up to {format_time(stalls[name])} to be taken up, "
-            f"where a round trip takes {format_time(view.rtt_ps)}"
+            f"where a round trip takes {format_time(rtt_ps)}"
         )
         yield Finding(
             Cause.STRAGGLER, name, evidence, "look for throttling or a busy processor there, or drain it"
@@ -108,12 +159,13 @@ def found_at_bring_up(view: View) -> Iterator[Finding]:
 
 def odd_firmware(view: View) -> Iterator[Finding]:
     """With no rule of the matrix to say so, a version is suspect if it is rare and can do less."""
-    versions = Counter(version for name, version in view.plan.firmware.items() if view.is_nic(name))
+    firmware = {name: version for name, version in view.plan.firmware.items() if view.has(name)}
+    versions = Counter(version for name, version in firmware.items() if view.is_nic(name))
     if not versions:
         return
     usual, count = versions.most_common(1)[0]
     for news in view.told(BringUpKind.LIMITED):
-        own = view.plan.firmware.get(news.where)
+        own = firmware.get(news.where)
         if own not in (None, usual):
             evidence = f"{news.what}; it runs {own}, and {count} other NICs run {usual}"
             yield Finding(Cause.FIRMWARE_MISMATCH, news.where, evidence, f"bring it to {usual}")

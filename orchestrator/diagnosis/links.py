@@ -101,7 +101,7 @@ def losses(view: View) -> Iterator[Finding]:
     for port in sorted(view.ports, key=lambda each: -each.lost - each.damaged):
         errors = port.lost + port.damaged
         cable = view.cable(port.channel)
-        is_forgiven = errors == 1 and view.plan.frame < _FORGIVEN_ERROR_RATE * port.sent_bytes
+        is_forgiven = errors == 1 and view.frame < _FORGIVEN_ERROR_RATE * port.sent_bytes
         is_in_a_hole = cable_of(port.channel) in holes or not named_as_holes.isdisjoint(cable.ends)
         if not errors or is_forgiven or is_in_a_hole:
             continue

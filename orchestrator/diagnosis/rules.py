@@ -11,10 +11,23 @@ from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
 
+_Rule = Callable[[View], Iterator[Finding]]
+
+_dead_in_use = partial(devices.dead, in_use=True)
+_dead_and_unused = partial(devices.dead, in_use=False)
+# These see the whole fabric, since xPUs and servers are on both networks. Every other rule is run once for
+# each network, because one network's rates, RTT and traffic are no norm for the other's.
+_OF_THE_WHOLE_FABRIC: set[_Rule] = {
+    _dead_in_use,
+    _dead_and_unused,
+    devices.stalled,
+    devices.found_at_bring_up,
+    devices.slow_to_compute,
+}
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
 # Each rule gives its own findings worst first.
-_RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
-    partial(devices.dead, in_use=True),
+_RULES: tuple[_Rule, ...] = (
+    _dead_in_use,
     links.black_holes,
     partial(links.outages, in_use=True),
     devices.stalled,
@@ -23,7 +36,7 @@ _RULES: tuple[Callable[[View], Iterator[Finding]], ...] = (
     devices.found_at_bring_up,
     devices.odd_firmware,
     links.slow,
-    partial(devices.dead, in_use=False),
+    _dead_and_unused,
     partial(links.outages, in_use=False),
     devices.slow_to_compute,
     traffic.misclassified,
@@ -50,9 +63,12 @@ def without_findings(observation: Observation) -> str:
 
 def diagnose(observation: Observation) -> list[Finding]:
     """The findings, the likeliest cause first. Each cause is given once for each place."""
-    view = View(observation)
+    whole = [View(observation)]
+    plan = observation.plan
+    by_network = [View(observation, network) for network in plan.networks] if plan.scale_up else whole
     found = dict[tuple[Cause, str], Finding]()
     for rule in _RULES:
-        for finding in list(rule(view))[:_MAX_FINDINGS_OF_A_RULE]:
-            found.setdefault((finding.cause, finding.where), finding)
+        for view in whole if rule in _OF_THE_WHOLE_FABRIC else by_network:
+            for finding in list(rule(view))[:_MAX_FINDINGS_OF_A_RULE]:
+                found.setdefault((finding.cause, finding.where), finding)
     return list(found.values())

@@ -84,7 +84,7 @@ def incasts(view: View) -> Iterator[Finding]:
     received = {
         name: sum(view.far_port(channel).sent_bytes for channel in channels)
         for name, channels in view.channels_from.items()
-        if view.is_nic(name)
+        if view.is_nic(name) and view.has(name)
     }
     usual = statistics.median_low([size for size in received.values() if size] or [0])
     found = [incast for nic in received if (incast := _incast_at(view, nic, received[nic], usual))]
@@ -132,7 +132,7 @@ def _ports_towards(view: View, nic: str) -> list[PortReading]:
 
 def _gathers(view: View, nic: str) -> bool:
     """Whether its rank took part in a gather or a reduce, whose root has a queue by design."""
-    ranks = (life.reading.rank for life in view.lives.get(nic.replace("nic", "xpu"), ()))
+    ranks = (life.reading.rank for life in view.lives.get(view.plan.xpu_of[nic], ()))
     return any(rank and rank.latencies.keys() & {"gather", "reduce"} for rank in ranks)
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from msgspec.structs import asdict, replace
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channel_count, reverse_of, sending_end_of
 from fabriclab.model.readings import PortReading
 from fabriclab.orchestrator.control.timeline import EventKind
@@ -20,13 +21,20 @@ _PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress")
 
 
 class View:
-    """Devices are known by their names here, as they are to an operator."""
+    """Devices are known by their names here, as they are to an operator.
 
-    def __init__(self, observation: Observation) -> None:
+    In the view of one network, the other's NICs and switches have no lives, and its ports look idle. So a
+    rule that compares a port or a NIC with the rest compares it only with those of its own network.
+    """
+
+    def __init__(self, observation: Observation, network: NetworkId | None = None) -> None:
         self.plan = observation.plan
+        self._network = network
         self.time = observation.time
-        # The longest base RTT of the fabric.
-        self.rtt_ps = observation.plan.round_trip
+        # The longest base RTT, and the bytes of a full frame. The whole fabric's view has scale-out's.
+        figures = self.plan.figures_of(network or NetworkId.SCALE_OUT)
+        self.rtt_ps = figures.round_trip
+        self.frame = figures.frame
         self.news = observation.news
         self.absent = set(observation.absent)
         self.members = set(observation.members)
@@ -34,13 +42,20 @@ class View:
         # For each channel, the port that sends on it, over all the lives of its device.
         self.ports = [PortReading(channel) for channel in range(channel_count(len(self.plan.cables)))]
         for life in observation.lives:
-            self.lives[life.name].append(life)
+            if self.has(life.name):
+                self.lives[life.name].append(life)
             for port in life.reading.ports:
-                self.ports[port.channel] = _merged(self.ports[port.channel], port)
+                if network is None or self.plan.network_of_cable(self.cable(port.channel)) is network:
+                    self.ports[port.channel] = _merged(self.ports[port.channel], port)
         self.has_died = {life.name for life in observation.lives if life.has_died} | self.absent
         self.channels_from: dict[str, list[int]] = defaultdict(list)
         for channel in range(len(self.ports)):
             self.channels_from[self.sender(channel)].append(channel)
+
+    def has(self, device: str) -> bool:
+        """Whether that device is in this view. An xPU is in every one."""
+        is_xpu = device not in self.plan.switches and device not in self.plan.xpu_of
+        return is_xpu or self._network in (None, self.plan.network_of(device))
 
     def cable(self, channel: int) -> Cable:
         return self.plan.cables[cable_of(channel)]
@@ -71,7 +86,7 @@ class View:
         return self.cable(channel).delays[sending_end_of(channel)]
 
     def is_nic(self, name: str) -> bool:
-        return name not in self.plan.switches
+        return name in self.plan.xpu_of
 
     def kind_of_cable(self, channel: int) -> tuple[str | None, ...]:
         """Cables of one kind join devices whose names differ only in their numbers."""

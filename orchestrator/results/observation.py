@@ -5,13 +5,18 @@ It has no fault and no impairment setting. Times are picoseconds, and rates bits
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import msgspec
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channel_count
 from fabriclab.model.counters import Counters
 from fabriclab.model.readings import Reading
 
 VERSION = 1
+# What the names of each network's NICs start with.
+_NIC_PREFIXES = {NetworkId.SCALE_OUT: "nic", NetworkId.SCALE_UP: "upnic"}
 
 
 class Cable(msgspec.Struct):
@@ -32,7 +37,21 @@ class QosClass(msgspec.Struct):
     priority: int
 
 
-class Plan(msgspec.Struct):
+class ScaleUp(msgspec.Struct):
+    """What a plan has of a second network. The figures mean the same as the plan's own."""
+
+    round_trip: int
+    frame: int
+    congestion: str
+    # Those of the plan's switches that are in this network.
+    switches: list[str]
+    # By xPU, the number of its domain.
+    domain_of: list[int]
+
+
+class Plan(msgspec.Struct, omit_defaults=True, dict=True):
+    """The switches and cables are those of all networks. The RTT, frame and controller are scale-out's."""
+
     name: str
     shape: str
     xpus: int
@@ -48,6 +67,45 @@ class Plan(msgspec.Struct):
     congestion: str
     # The version of each device that states one.
     firmware: dict[str, str]
+    scale_up: ScaleUp | None = None
+    # The names of each server's devices, by the server's name.
+    servers: dict[str, list[str]] = {}
+
+    @property
+    def networks(self) -> list[NetworkId]:
+        return list(NetworkId) if self.scale_up else [NetworkId.SCALE_OUT]
+
+    def figures_of(self, network: NetworkId) -> Plan | ScaleUp:
+        """That network's `round_trip`, `frame` and `congestion`."""
+        return self.scale_up if self.scale_up and network is NetworkId.SCALE_UP else self
+
+    @property
+    def xpu_names(self) -> list[str]:
+        return [f"xpu{index}" for index in range(self.xpus)]
+
+    def nics_in(self, network: NetworkId) -> list[str]:
+        """By xPU."""
+        return [f"{_NIC_PREFIXES[network]}{index}" for index in range(self.xpus)]
+
+    def nics_of(self, xpu: str) -> list[str]:
+        """By network."""
+        return [_NIC_PREFIXES[network] + xpu.removeprefix("xpu") for network in self.networks]
+
+    @cached_property
+    def xpu_of(self) -> dict[str, str]:
+        """By the name of each NIC."""
+        return {nic: xpu for xpu in self.xpu_names for nic in self.nics_of(xpu)}
+
+    @cached_property
+    def _scale_up_devices(self) -> set[str]:
+        return {*self.nics_in(NetworkId.SCALE_UP), *self.scale_up.switches} if self.scale_up else set()
+
+    def network_of(self, device: str) -> NetworkId:
+        """An xPU is on both, and counts as scale-out's."""
+        return NetworkId.SCALE_UP if device in self._scale_up_devices else NetworkId.SCALE_OUT
+
+    def network_of_cable(self, cable: Cable) -> NetworkId:
+        return max(map(self.network_of, cable.ends))
 
 
 class Life(msgspec.Struct, omit_defaults=True):
@@ -89,16 +147,23 @@ class Observation(msgspec.Struct):
         readings = [life.reading for life in self.lives]
         channels_in_plan = channel_count(len(plan.cables))
         # An absurd number of xPUs must not fill the memory, and the cables cannot reach more than this.
-        nics = min(plan.xpus, channels_in_plan + 1)
-        devices = {*plan.switches, *(f"nic{index}" for index in range(nics))}
+        if plan.xpus > channels_in_plan + 1:
+            return "it has more xPUs than its cables can reach"
+        devices = {*plan.switches, *plan.xpu_of}
         channels = [port.channel for each in readings for port in each.ports]
         channels += [channel for each in readings for spread in each.spreads for channel in spread.channels]
         channels += [channel for each in readings if each.series for channel in each.series.ports]
         figures = [plan.xpus, plan.round_trip, plan.frame]
+        figures += [plan.scale_up.round_trip, plan.scale_up.frame] if plan.scale_up else []
         figures += [rate for each in plan.cables for rate in each.rates]
         figures += [each.series.interval for each in readings if each.series]
         if not devices.issuperset(end for cable in plan.cables for end in cable.ends):
             return "a cable ends at a device that the plan lacks"
+        if plan.scale_up and len(plan.scale_up.domain_of) != plan.xpus:
+            return "an xPU has no domain"
+        in_servers = {device for server in plan.servers.values() for device in server}
+        if not in_servers <= devices.union(plan.xpu_names):
+            return "a server has a device that the plan lacks"
         if any(not 0 <= channel < channels_in_plan for channel in channels):
             return "a reading is of a cable that the plan lacks"
         if any(not 0 < each.traffic_class <= len(plan.classes) for one in readings for each in one.classes):

@@ -17,6 +17,7 @@ from fabriclab.orchestrator.results.observation import (
     Observation,
     Plan,
     QosClass,
+    ScaleUp,
 )
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -70,6 +71,23 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
         frame=transport.full_frame,
         congestion=Path(topology.keys.transport.congestion).name,
         firmware={wiring.names[address]: version for address, version in topology.survey.firmware.items()},
+        scale_up=_scale_up(topology, fabric) if wiring.has_two_networks else None,
+        servers={
+            f"host{number}": [wiring.device_name(device) for device in server]
+            for number, server in enumerate(wiring.servers)
+        },
+    )
+
+
+def _scale_up(topology: Topology, fabric: FabricPlan) -> ScaleUp:
+    wiring = topology.wiring
+    transport = fabric.networks[NetworkId.SCALE_UP].transport
+    return ScaleUp(
+        round_trip=transport.rtt_ps,
+        frame=transport.full_frame,
+        congestion=topology.keys_of(NetworkId.SCALE_UP).transport.congestion,
+        switches=[wiring.names[address] for address in wiring.switches_in(NetworkId.SCALE_UP)],
+        domain_of=wiring.domain_of,
     )
 
 

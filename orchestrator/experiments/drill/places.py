@@ -18,7 +18,13 @@ def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
     places = set[str]()
     devices = [pattern for pattern in patterns if "-" not in pattern]
     if devices or not patterns:
-        places.update(map(wiring.device_name, wiring.with_partners(match_devices(wiring, devices))))
+        matched = wiring.with_partners(match_devices(wiring, devices))
+        places.update(map(wiring.device_name, matched))
+        # A server that has died whole is one finding, which stands for each of its xPUs.
+        xpus = set(filter(wiring.is_xpu, matched))
+        places.update(
+            f"host{number}" for number, each in enumerate(wiring.servers) if xpus.intersection(each)
+        )
     for pattern in (each for each in patterns if "-" in each):
         planned: set[str] = set()
         if topology.survey.moved:
