@@ -18,7 +18,7 @@ from fabriclab.orchestrator.files.document import EXTENSION_PREFIX, Document
 
 
 class Model(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from fabriclab.core.parsing import whole_number
 from fabriclab.model.addresses import NetworkId
 from fabriclab.orchestrator.files.document import KeyPath
+from fabriclab.orchestrator.files.key_descriptions import SchemaWithDescriptions
 from fabriclab.orchestrator.files.validation import ABSENT, OR_EMPTY, Model, counted, versioned
 from fabriclab.orchestrator.topology.faults.entries import FaultEntry
 from fabriclab.orchestrator.topology.keys.device_keys import CompatibilityRule, DeviceKeys
@@ -95,4 +96,5 @@ def section_of(network: NetworkId) -> KeyPath:
 
 
 def json_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **TopologyFile.model_json_schema()}
+    schema = TopologyFile.model_json_schema(schema_generator=SchemaWithDescriptions)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

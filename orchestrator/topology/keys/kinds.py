@@ -90,9 +90,7 @@ def merged_keys(kinds: Iterable[type[Kind]], first: Iterable[type[Model]] = ()) 
 
 
 def generated_model(bases: tuple[type[Model], ...], fields: dict[str, Any]) -> type[Model]:
-    # It has no source, and pydantic would search every frame of the stack for its keys' docstrings.
-    config = {"use_attribute_docstrings": False}
-    return create_model("GeneratedKeys", __base__=bases, __cls_kwargs__=config, **fields)
+    return create_model("GeneratedKeys", __base__=bases, **fields)
 
 
 def _require_distinct_keys(models: Iterable[type[Model]]) -> None:
