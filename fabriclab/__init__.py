@@ -102,7 +102,7 @@ __all__ = [
 
 # Loaded on first use, so that a worker, or `fabriclab --help`, does not import the orchestrator.
 # No module or package here may have one of these names, since importing it would replace the function.
-_HOMES = {
+_DEFINED_IN = {
     "run": "api.running",
     "run_async": "api.running",
     "torchrun": "api.running",
@@ -147,9 +147,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module 'fabriclab' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"fabriclab.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"fabriclab.{_DEFINED_IN[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -97,7 +97,9 @@ def bench(
 ) -> BenchResult:
     """Times a collective, or an operation between two ranks, over a range of sizes."""
     before = [] if against is None else [in_bursts()]
-    fabric = read_topology(topology, options, listener, before=before, after=_resizing(ngpus))
+    fabric = read_topology(
+        topology, options, listener, before=before, after=_resizing(ngpus, listener.spell("ngpus"))
+    )
     request = SweepRequest(
         name=str(name),
         minbytes=flag_text(minbytes),
@@ -113,6 +115,7 @@ def bench(
         algo=optional_path_text("algo", algo),
         ranks=flag_text(ranks),
         params=read_params(params, listener),
+        spell=listener.spell,
     )
     comparison = None
     if against is not None:
@@ -138,16 +141,17 @@ def _dtype_text(dtype: DTypeLike | None) -> str | None:
             raise ConfigError(f"expected a name such as fp32, or a numpy type, not {dtype!r:.60}") from None
 
 
-def _resizing(ngpus: Number | None) -> list[KeyChange]:
+def _resizing(ngpus: Number | None, name: str) -> list[KeyChange]:
     text = flag_text(ngpus)
     if text is None:
         return []
     if text.strip() == "1":
         raise ConfigError(
-            "-g 1: one rank uses no link. Under mpirun it means one GPU for each process, but here -g is the "
-            "number of all ranks; give two ranks or more, such as -g 8, or leave it out to use every xPU"
+            f"{name} 1: one rank uses no link. Under mpirun it means one GPU for each process, but here "
+            f"{name} is the number of all ranks; give two ranks or more, such as {name} 8, or leave it out "
+            "to use every xPU"
         )
-    return [("shape.xpus", parse_value(text, f"-g {text}"))]
+    return [("shape.xpus", parse_value(text, f"{name} {text}"))]
 
 
 class Measurement:

@@ -82,6 +82,7 @@ def calibrate(
         maxbytes=flag_text(maxbytes),
         ranks=flag_text(ranks),
         checked="0",
+        spell=listener.spell,
     )
     # These runs are made only to refuse at once what this machine cannot hold.
     _runs(Against(measured, request, fabric), fabric, listener)

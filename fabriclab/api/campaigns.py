@@ -103,7 +103,7 @@ def chaos(
     with option(listener.spell("runs")):
         total = whole_number(runs, 1, 10**9)
     with option(listener.spell("shard")):
-        numbers = _shard("/".join(map(str, as_list(shard))), total)
+        numbers = _shard("/".join(map(str, as_list(shard))), total, listener.spell("runs"))
     processes = max(1, min(len(numbers), read_cores(cores, listener, usual=usable_cores())))
     folder = Path(path_text("out", out))
     with option(listener.spell("out")):
@@ -140,7 +140,7 @@ def chaos(
     return result
 
 
-def _shard(text: str, runs: int) -> range:
+def _shard(text: str, runs: int, runs_name: str) -> range:
     """Shard N is shard 0, so counting from 0 or from 1 both cover every run once."""
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
     if not match or not int(match[2]) or int(match[1]) > int(match[2]):
@@ -149,7 +149,7 @@ def _shard(text: str, runs: int) -> range:
     shards = int(match[2])
     if shards > runs:
         raise ConfigError(
-            f"{shards} shards are more than the {count(runs, 'run')}; use fewer, or more --runs"
+            f"{shards} shards are more than the {count(runs, 'run')}; use fewer, or more {runs_name}"
         )
     return range(index % shards, runs, shards)
 

@@ -95,10 +95,10 @@ def compare(
     sources = [checked_source(each) for each in as_list(topologies)]
     if not sources:
         raise ConfigError("topologies: is empty; name one or more")
-    swept = combinations(_sweep_texts(sweep))
+    swept = combinations(_sweep_texts(sweep), listener.spell("sweep"))
     cases = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
     if options.get("ranks") is None:
-        _require_equal_ranks(cases)
+        _require_equal_ranks(cases, listener.spell("ranks"))
     first = cases[0].run
     folder = read_out_folder(out, listener)
     with option(listener.spell("seeds")):
@@ -240,14 +240,14 @@ def _refuse_overruled(
             raise ConfigError(f"{spell('sweep')} {key} and {given[key]} set the same thing; leave one out")
 
 
-def _require_equal_ranks(cases: list[RowPlan]) -> None:
+def _require_equal_ranks(cases: list[RowPlan], name: str) -> None:
     fewest = min(cases, key=lambda case: case.run.job_set.ranks)
     most = max(cases, key=lambda case: case.run.job_set.ranks)
     ranks = fewest.run.job_set.ranks
     if ranks != most.run.job_set.ranks:
         raise ConfigError(
             f"{fewest.label} has {ranks} ranks and {most.label} has {most.run.job_set.ranks}, so their jobs "
-            f"differ; add --ranks {ranks}, or --ranks all to fill each fabric"
+            f"differ; add {name} {ranks}, or {name} all to fill each fabric"
         )
 
 

@@ -15,11 +15,13 @@ from fabriclab.api.keywords import (
     path_text,
     takes,
 )
+from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.summary import finding_lines
 from fabriclab.api.render.text import row
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import Aborted
 from fabriclab.core.units import format_time
+from fabriclab.core.wording import count
 from fabriclab.model.job_options import PathName
 from fabriclab.numerics import values
 from fabriclab.orchestrator.diagnosis import rules
@@ -64,11 +66,17 @@ class DiagnoseResult(CommandResult):
     # The likeliest cause comes first.
     findings: list[Finding]
 
+    def __repr__(self) -> str:
+        error = self.error and self.error.type
+        return f"DiagnoseResult(error={error!r}, findings=<{count(len(self.findings), 'item')}>)"
+
 
 @takes(ClusterKeywords)
-def diagnose(folder: PathName | None = None, **where: Unpack[ClusterKeywords]) -> DiagnoseResult:
+def diagnose(
+    folder: PathName | None = None, *, listener: Listener = PYTHON, **where: Unpack[ClusterKeywords]
+) -> DiagnoseResult:
     """Says what went wrong in a run folder, or else in a cluster's running or latest job."""
-    access = ClusterAccess.of(**where)
+    access = ClusterAccess.of(**where, spell=listener.spell)
     ending = None
     if folder is None:
         seen = latest_seen(access)

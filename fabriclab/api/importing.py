@@ -68,7 +68,7 @@ def import_file(
         "seed": seed,
     }
     given = {key: str(value) for key, value in options.items() if value is not None}
-    imported = convert(Path(file), flag_text(format), given)
+    imported = convert(Path(file), flag_text(format), given, listener.spell)
     write_file(Path(out), imported.text)
     for warning in imported.warnings:
         listener.on_remark(f"warning: {file}: {warning}")

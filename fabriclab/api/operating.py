@@ -23,7 +23,7 @@ from fabriclab.api.keywords import (
     optional_path_text,
     takes,
 )
-from fabriclab.api.listener import PYTHON
+from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
@@ -65,10 +65,14 @@ class CancelledJob:
 
 @takes()
 def connect(
-    cluster: PathName | None = None, *, key: PathName | None = None, address: str | None = None
+    cluster: PathName | None = None,
+    *,
+    key: PathName | None = None,
+    address: str | None = None,
+    listener: Listener = PYTHON,
 ) -> Cluster:
     """The cluster of this name or folder, or with `key` the one at `address`."""
-    return Cluster(ClusterAccess.of(cluster, key, address))
+    return Cluster(ClusterAccess.of(cluster, key, address, spell=listener.spell))
 
 
 class Cluster:
@@ -105,14 +109,15 @@ class Cluster:
         """Injects a fault, or with `clear` ends every live one. Gives the cluster's answer."""
         from fabriclab.orchestrator.topology.faults.entries import parse_fault
 
+        spell = self._access.spell
         question: Inject | ClearFaults
         if clear and fault is None and not wall:
             question = ClearFaults()
         elif isinstance(fault, str | Mapping) and not clear:
             keys = as_json(parse_fault(fault, "fault").data)
-            question = Inject(keys, wall_seconds=None if wall is None else seconds_of("--wall", wall))
+            question = Inject(keys, wall_seconds=None if wall is None else seconds_of(spell("wall"), wall))
         else:
-            raise ConfigError("give either a FAULT, such as kill=sw0, or --clear")
+            raise ConfigError(f"give either a FAULT, such as kill=sw0, or {spell('clear')}")
         with self._access.open() as client:
             return client.ask(question, str)
 
@@ -163,14 +168,14 @@ class Cluster:
         """Of the job that is running, or else of the latest."""
         from fabriclab.api.diagnosing import diagnose
 
-        return diagnose(**vars(self._access))
+        return diagnose(**self._access.keywords())
 
     @takes()
     def report(self, *, out: PathName | None = None) -> ReportResult:
         """Of the job that is running, or else of the latest."""
         from fabriclab.api.pages import report
 
-        return report(out=out, **vars(self._access))
+        return report(out=out, **self._access.keywords())
 
     @takes()
     def down(self, *, purge: bool = False) -> str:

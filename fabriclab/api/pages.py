@@ -13,6 +13,7 @@ from fabriclab.api.keywords import (
     optional_path_text,
     takes,
 )
+from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.text import row
 from fabriclab.api.result import CommandResult
 from fabriclab.core.parsing import option
@@ -40,10 +41,14 @@ class ReportResult(CommandResult):
 
 @takes(ClusterKeywords)
 def report(
-    folder: PathName | None = None, *, out: PathName | None = None, **where: Unpack[ClusterKeywords]
+    folder: PathName | None = None,
+    *,
+    out: PathName | None = None,
+    listener: Listener = PYTHON,
+    **where: Unpack[ClusterKeywords],
 ) -> ReportResult:
     """Draws a run folder, or else a cluster's running or latest job, as a page and a trace."""
-    access = ClusterAccess.of(**where)
+    access = ClusterAccess.of(**where, spell=listener.spell)
     folder = optional_path_text("folder", folder)
     page = _page_path(folder, optional_path_text("out", out))
     trace = page.with_name(f"{page.stem}.trace.json")
@@ -58,7 +63,7 @@ def report(
             Subject.of_cluster(latest_seen(access)) if folder is None else Subject.of_folder(Path(folder))
         )
         texts = {page: run_page(subject), trace: trace_of(subject)}
-    with option("--out"):
+    with option(listener.spell("out")):
         for path in texts:
             require_replaceable(path, PAGE_START if path == page else TRACE_START)
     for path, text in texts.items():

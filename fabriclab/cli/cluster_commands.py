@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,12 +13,21 @@ from fabriclab.cli.shared import options
 from fabriclab.cli.shared.hangup import stopping_on_hangup
 from fabriclab.cli.shared.terminal import Terminal, exit_unless
 
+if TYPE_CHECKING:
+    from fabriclab.api.operating import Cluster
+
 _join_timeout = click.option(
     "--join-timeout", default="5min", metavar="TIME", help="Wall time to wait for the other side.  [5min]"
 )
 _ready_file = click.option(
     "--ready-file", metavar="FILE", help="Keep this file while all is well, for a health check."
 )
+
+
+def _connect(where: dict[str, Any]) -> Cluster:
+    from fabriclab.api.operating import connect
+
+    return connect(**where, listener=Terminal())
 
 
 @click.command()
@@ -58,9 +67,7 @@ def up(detach: bool, as_json: bool, **flags: Any) -> None:
 @options.client
 def down(purge: bool, **where: Any) -> None:
     """Stop a cluster, and remove its keys, or a compose project's containers. Its log and jobs are kept."""
-    from fabriclab.api.operating import connect
-
-    Terminal().say(connect(**where).down(purge=purge))
+    Terminal().say(_connect(where).down(purge=purge))
 
 
 @click.command()
@@ -69,9 +76,7 @@ def down(purge: bool, **where: Any) -> None:
 @options.as_json
 def status(watch: bool, as_json: bool, **where: Any) -> None:
     """Show a cluster's devices, links, jobs and counters."""
-    from fabriclab.api.operating import connect
-
-    cluster = connect(**where)
+    cluster = _connect(where)
     for latest in cluster.watch() if watch else [cluster.status()]:
         is_up = latest.error is None
         if watch and is_up and not as_json and sys.stdout.isatty():
@@ -96,7 +101,7 @@ def submit(drill: str | None, detach: bool, as_json: bool, **flags: Any) -> None
     from fabriclab.cli.commands.run import show_outcome
 
     terminal = Terminal(as_json)
-    access = ClusterAccess(flags["cluster"], flags["key"], flags["address"])
+    access = ClusterAccess(flags["cluster"], flags["key"], flags["address"], terminal.spell)
     ended = submit_job(access, drill, flags, terminal, detach=detach)
     if isinstance(ended, FinishedJob):
         show_outcome(ended.outcome, ended.run, terminal)
@@ -110,9 +115,7 @@ def submit(drill: str | None, detach: bool, as_json: bool, **flags: Any) -> None
 @options.client
 def cancel(job: int | None, **where: Any) -> None:
     """Cancel JOB, by default the one that is running."""
-    from fabriclab.api.operating import connect
-
-    Terminal().say(connect(**where).cancel(job))
+    Terminal().say(_connect(where).cancel(job))
 
 
 @click.command()
@@ -122,9 +125,7 @@ def cancel(job: int | None, **where: Any) -> None:
 @options.client
 def fault(text: str | None, wall: str | None, clear: bool, **where: Any) -> None:
     """Inject FAULT into a cluster: now, unless it has 'at' or 'step'. Such as kill=sw0."""
-    from fabriclab.api.operating import connect
-
-    Terminal().say(connect(**where).fault(text, wall=wall, clear=clear))
+    Terminal().say(_connect(where).fault(text, wall=wall, clear=clear))
 
 
 @click.command()
@@ -135,14 +136,13 @@ def logs(follow: bool, as_json: bool, **where: Any) -> None:
     """Print a cluster's jobs, faults and warnings, with their virtual times."""
     import msgspec
 
-    from fabriclab.api.operating import connect
     from fabriclab.orchestrator.cluster.event_log import line_of
 
     terminal = Terminal(as_json)
     if not follow:
-        terminal.on_result(connect(**where).logs())
+        terminal.on_result(_connect(where).logs())
         return
-    for entry in connect(**where).follow():
+    for entry in _connect(where).follow():
         if as_json:
             terminal.say_json(msgspec.to_builtins(entry))
         else:
@@ -155,9 +155,7 @@ def logs(follow: bool, as_json: bool, **where: Any) -> None:
 @options.client
 def export(job: int | None, out: str | None, **where: Any) -> None:
     """Turn JOB, by default the latest, and its faults into a drill that repeats it."""
-    from fabriclab.api.operating import connect
-
-    exported = connect(**where).export(job, out=out)
+    exported = _connect(where).export(job, out=out)
     if out is None:
         click.echo(exported.text, nl=False)
     else:

@@ -151,7 +151,8 @@ def diagnose(as_json: bool, **flags: Any) -> None:
     """Say what went wrong in RUN_FOLDER, or else in a cluster's running or latest job."""
     from fabriclab.api import diagnosing
 
-    Terminal(as_json).on_result(diagnosing.diagnose(**flags))
+    terminal = Terminal(as_json)
+    terminal.on_result(diagnosing.diagnose(**flags, listener=terminal))
 
 
 @fabriclab.command()
@@ -162,7 +163,8 @@ def report(**flags: Any) -> None:
     """Draw RUN_FOLDER, or else a cluster's running or latest job, as a page and a trace."""
     from fabriclab.api import pages
 
-    Terminal().on_result(pages.report(**flags))
+    terminal = Terminal()
+    terminal.on_result(pages.report(**flags, listener=terminal))
 
 
 @fabriclab.command("list")

@@ -9,7 +9,7 @@ import click
 
 from fabriclab.cli.shared import options
 from fabriclab.cli.shared.nccl_flags import at_their_defaults
-from fabriclab.cli.shared.terminal import FAILED, Terminal, exit_unless
+from fabriclab.cli.shared.terminal import FAILED, NcclTerminal, Terminal, exit_unless
 from fabriclab.core.errors import FabricError
 
 
@@ -55,7 +55,7 @@ def calibrate(as_json: bool, **flags: Any) -> None:
     """Fit software costs and efficiency to an nccl-tests LOG, and write TOPOLOGY with them as a profile."""
     from fabriclab.api import calibrating
 
-    terminal = Terminal(as_json)
+    terminal = NcclTerminal(as_json)
     try:
         terminal.on_result(calibrating.calibrate(**flags, listener=terminal))
     except FabricError:
@@ -92,7 +92,7 @@ def bench(as_json: bool, **flags: Any) -> None:
     """
     from fabriclab.api import benchmarking
 
-    terminal = Terminal(as_json)
+    terminal = NcclTerminal(as_json)
     result = benchmarking.bench(**flags, listener=terminal)
     terminal.on_result(result)
     exit_unless(result.ok)

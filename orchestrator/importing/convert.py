@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, assert_never
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.parsing import option, whole_number
+from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
@@ -53,15 +53,15 @@ class Imported:
     text: str
 
 
-def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Imported:
+def convert(path: Path, named: str | None, options: Mapping[str, str], spell: Spelling = str) -> Imported:
     """`named` is the format, or None to recognise it. `options` are the command's, as they were typed."""
     source = open_source(path)
-    file_format = recognise(source) if named is None else format_named(named)
+    file_format = recognise(source) if named is None else format_named(named, spell("format"))
     for key in options:
         if file_format not in _FORMATS_OF_OPTION[key]:
             others = " and ".join(_FORMATS_OF_OPTION[key])
             raise ConfigError(
-                f"{_flag(key)}: is only for {others}, and {path} is {file_format}; leave it out"
+                f"{spell(key)}: is only for {others}, and {path} is {file_format}; leave it out"
             )
     first_row = source.body()[0]
     if file_format not in FORMATS_WITH_KEYWORDS and first_row is not source.lines[0]:
@@ -69,7 +69,7 @@ def convert(path: Path, named: str | None, options: Mapping[str, str]) -> Import
     if isinstance(file_format, TopologyFormat):
         counts, text = _as_topology_file(_read_graph(source, file_format), source)
     else:
-        counts, text = _as_flow_file(_read_flows(source, file_format, options), source)
+        counts, text = _as_flow_file(_read_flows(source, file_format, options, spell), source)
     if source.text[-1].isdecimal():
         last_word = source.lines[-1][-1].text
         source.note(f"assumed: it is whole, though it stops at {last_word:.40} with no end of line")
@@ -88,10 +88,6 @@ def _heading(source: ImportFile, file_format: Format) -> str:
     for remark in [*source.notes, *(f"warning: {each}" for each in source.warnings)]:
         lines += textwrap.wrap(remark, _LINE_WIDTH - len("# "), subsequent_indent="  ")
     return as_comment(*lines)
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def _read_graph(source: ImportFile, file_format: TopologyFormat) -> Graph:
@@ -135,22 +131,25 @@ def _inline(value: Any) -> str:
     return str(value)
 
 
-def _read_flows(source: ImportFile, file_format: TrafficFormat, options: Mapping[str, str]) -> list[Flow]:
-    graph = _graph_in(Path(options["topology"])) if "topology" in options else None
+def _read_flows(
+    source: ImportFile, file_format: TrafficFormat, options: Mapping[str, str], spell: Spelling
+) -> list[Flow]:
+    graph = _graph_in(Path(options["topology"]), spell) if "topology" in options else None
     match file_format:
         case TrafficFormat.HPCC:
             return read_hpcc_flows(source, graph)
         case TrafficFormat.DCQCN:
-            with option("--packet-size"):
+            with option(spell("packet_size")):
                 packet_size = _parse_packet_size(options["packet_size"]) if "packet_size" in options else None
             return read_dcqcn_flows(source, graph, packet_size)
         case TrafficFormat.MATRIX:
             unit = options.get("start_unit")
             if unit is not None and unit.lower() not in START_UNITS:
-                raise ConfigError(f"--start-unit: '{unit:.40}' is not one of htsim's; use ps or us")
+                problem = f"'{unit:.40}' is not one of htsim's; use ps or us"
+                raise ConfigError(f"{spell('start_unit')}: {problem}")
             return read_matrix(source, unit and unit.lower())
         case TrafficFormat.DISTRIBUTION:
-            return draw_flows(source, _offered_load(options))
+            return draw_flows(source, _offered_load(options, spell))
         case _:
             assert_never(file_format)
 
@@ -163,12 +162,12 @@ def _as_flow_file(flows: list[Flow], source: ImportFile) -> tuple[dict[str, int]
     return counts, flows_as_text(flows)
 
 
-def _graph_in(path: Path) -> Graph:
+def _graph_in(path: Path, spell: Spelling) -> Graph:
     source = open_source(path)
     file_format = recognise(source)
     if file_format is not TopologyFormat.HPCC and file_format is not TopologyFormat.SIMAI:
         remedy = "name the ns-3 topology that the flows were written for"
-        raise ConfigError(f"--topology: {path} is {file_format}; {remedy}")
+        raise ConfigError(f"{spell('topology')}: {path} is {file_format}; {remedy}")
     return _read_graph(source, file_format)
 
 
@@ -183,7 +182,7 @@ def _parse_load(text: str) -> float:
     return load
 
 
-def _offered_load(options: Mapping[str, str]) -> OfferedLoad:
+def _offered_load(options: Mapping[str, str], spell: Spelling) -> OfferedLoad:
     parsers: dict[str, Callable[[str], Any]] = {
         "ranks": lambda text: whole_number(text, 2, MAX_XPUS),
         "count": lambda text: whole_number(text, 1, MAX_FLOWS),
@@ -194,7 +193,7 @@ def _offered_load(options: Mapping[str, str]) -> OfferedLoad:
     }
     given = {}
     for key, text in options.items():
-        with option(_flag(key)):
+        with option(spell(key)):
             field = "flows" if key == "count" else key
             given[field] = parsers[key](text)
     return OfferedLoad(**given)

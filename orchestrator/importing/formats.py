@@ -73,13 +73,13 @@ def open_source(path: Path) -> ImportFile:
     return source
 
 
-def format_named(given: str) -> Format:
+def format_named(given: str, option_name: str) -> Format:
     """One word of a format's name will do, if only one format has that word."""
     word = given.strip().lower()
     matching = [name for name in FORMATS if name == word or word in name.split("-")]
     if len(matching) != 1:
         choices = ", ".join(matching or FORMATS)
-        raise ConfigError(f"--format: '{given:.40}' is not one format; choose from {choices}")
+        raise ConfigError(f"{option_name}: '{given:.40}' is not one format; choose from {choices}")
     return FORMATS[matching[0]]
 
 

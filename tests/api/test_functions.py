@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fabriclab
-from tests.support import write
+from tests.support import ROOT, write
 
 PAIR = {"shape": {"kind": "single-tier", "xpus": 2}}
 
@@ -22,7 +22,17 @@ PAIR = {"shape": {"kind": "single-tier", "xpus": 2}}
         (lambda: fabriclab.check("plain", faults=[3]), r"faults\[0\]"),
         (lambda: fabriclab.check("plain", fault=[], faults=[]), "two names"),
         (lambda: fabriclab.bench("allreduce", "plain", maxbyte=8), "did you mean 'maxbytes'"),
-        (lambda: fabriclab.bench("allreduce", "plain", iters=0), "expected a whole number from 1"),
+        (lambda: fabriclab.bench("allreduce", "plain", iters=0), "^iters: expected a whole number from 1"),
+        (lambda: fabriclab.bench("allreduce", "plain", ranks=99), "^ranks: expected"),
+        (lambda: fabriclab.bench("allreduce", "plain", ngpus=1), "^ngpus 1: one rank"),
+        (lambda: fabriclab.bench("allreduce", "plain", op="nand"), "^op: 'nand'"),
+        (lambda: fabriclab.bench("put", "plain", minbytes=16, maxbytes=8), "^minbytes: .* than maxbytes 8"),
+        (lambda: fabriclab.compare([PAIR, "plain"]), "add ranks 2"),
+        (lambda: fabriclab.chaos("plain", runs=2, shard=(1, 4)), "or more runs"),
+        (lambda: fabriclab.up("plain", workers=-1), "^workers: expected"),
+        (lambda: fabriclab.connect().fault("kill=sw0", wall="0s"), "^wall: must be longer"),
+        (lambda: fabriclab.connect(address="127.0.0.1:1").cancel(), "^address: needs key"),
+        (lambda: fabriclab.import_file(ROOT / "examples/sizes.txt", out="flows.csv", count=0), "^count: "),
         (lambda: fabriclab.bench("allreduce"), "topology: is missing"),
         (lambda: fabriclab.bench("allreduce", "plain", dtype=3), "dtype: expected a name"),
         (lambda: fabriclab.bench("allreduce", "plain", out=3), "out: expected a name or a path"),
@@ -32,14 +42,14 @@ PAIR = {"shape": {"kind": "single-tier", "xpus": 2}}
             lambda: fabriclab.compare("plain", size=8, sweep={"size": [16]}),
             "sweep size and size set the same",
         ),
-        (lambda: fabriclab.compare("plain", sweep={"size": []}), "write it as"),
+        (lambda: fabriclab.compare("plain", sweep={"size": []}), "^sweep size=: write it as"),
         (lambda: fabriclab.drill([]), "drill: is empty"),
         (lambda: fabriclab.drill({"topology": "plain", "expect": {"slowdown": {"max": 2}}}), "there is none"),
         (lambda: fabriclab.chaos("plain", runs=0), "runs: expected a whole number"),
         (lambda: fabriclab.chaos("plain", program=print), "program: expected a name or a path"),
         (lambda: fabriclab.diagnose(3), "folder: expected a name or a path"),
         (lambda: fabriclab.replay("nowhere"), "nowhere"),
-        (lambda: fabriclab.report("nowhere", cluster="lab"), "is for a cluster"),
+        (lambda: fabriclab.report("nowhere", cluster="lab"), "^cluster is for a cluster"),
         (lambda: fabriclab.import_file("ring.txt"), "out: is missing"),
         (lambda: fabriclab.up(PAIR), "topology: expected a name or a path"),
         (lambda: fabriclab.connect().cancel(0), "job: expected a whole number"),

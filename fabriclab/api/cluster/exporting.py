@@ -26,7 +26,7 @@ class ExportedJob:
 
 
 def export_job(access: ClusterAccess, job: int | None, out: str | None) -> ExportedJob:
-    with option("--out"):
+    with option(access.spell("out")):
         if out is not None:
             require_new_file(Path(out))
     view = job_of(job, access)
@@ -36,7 +36,8 @@ def export_job(access: ClusterAccess, job: int | None, out: str | None) -> Expor
         if any(Path(scratch).iterdir()):
             if out is None:
                 raise ConfigError(
-                    f"job {view.number} has files of its own; give --out FILE to put them beside"
+                    f"job {view.number} has files of its own; "
+                    f"give {access.spell('out')} FILE to put them beside"
                 )
             with whole_folder(files, last="") as draft:
                 shutil.copytree(scratch, draft, dirs_exist_ok=True)

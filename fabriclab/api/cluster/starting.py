@@ -62,9 +62,9 @@ class UpResult(CommandResult):
     metrics: str | None
 
 
-def count_processes(topology: Topology, workers: Number | None, *, least: int) -> int:
+def count_processes(topology: Topology, workers: Number | None, *, least: int, name: str) -> int:
     devices = topology.wiring.devices
-    with option("--workers"):
+    with option(name):
         return devices if workers is None else min(devices, whole_number(workers, least, 10**9))
 
 
@@ -95,24 +95,26 @@ def up(
     changes["faults"] = as_list(changes.get("faults"))
     fabric = read_topology(topology, changes, listener)
     state_dir = StateDir(cluster)
-    join_address = None if remote is None else address_of("--remote", str(remote))
+    join_address = None if remote is None else address_of(listener.spell("remote"), str(remote))
     options = ClusterOptions(
-        processes=count_processes(fabric, workers, least=1 if join_address else 0),
-        listen=address_of("--listen", str(listen)),
+        processes=count_processes(
+            fabric, workers, least=1 if join_address else 0, name=listener.spell("workers")
+        ),
+        listen=address_of(listener.spell("listen"), str(listen)),
         remote=join_address,
-        stall_seconds=seconds_of("--stall-limit", stall_limit),
-        join_seconds=seconds_of("--join-timeout", join_timeout),
+        stall_seconds=seconds_of(listener.spell("stall_limit"), stall_limit),
+        join_seconds=seconds_of(listener.spell("join_timeout"), join_timeout),
         worker_key=Path(path_text("worker_key", worker_key)) if worker_key else None,
-        metrics=None if metrics is None else address_of("--metrics", str(metrics)),
+        metrics=None if metrics is None else address_of(listener.spell("metrics"), str(metrics)),
     )
-    require_room(fabric.wiring, None, 0 if join_address else options.processes, "--workers")
+    require_room(fabric.wiring, None, 0 if join_address else options.processes, listener.spell("workers"))
     if options.worker_key:
-        with option("--worker-key"):
+        with option(listener.spell("worker_key")):
             require_writable(options.worker_key, may_make_folders=False)
             state_dir.require_room_for_worker_key(options.worker_key)
     if join_address:
         _warn_if_out_of_reach(join_address, listener)
-    ready = ready_file_of(optional_path_text("ready_file", ready_file))
+    ready = ready_file_of(listener.spell("ready_file"), optional_path_text("ready_file", ready_file))
     state_dir.require_free()
     announced: list[UpResult] = []
 
@@ -184,7 +186,7 @@ def _warn_if_out_of_reach(remote: str, listener: Listener) -> None:
         return
     if host not in ("localhost", number) and number.startswith("127."):
         problem = f"{host} is {number} here, which no other machine can reach; give its address as a number"
-        listener.on_warning(f"--remote: {problem}")
+        listener.on_warning(f"{listener.spell('remote')}: {problem}")
 
 
 def _result(state_dir: StateDir, fabric: Topology, options: ClusterOptions, named: str | None) -> UpResult:

@@ -24,7 +24,8 @@ def take_down(access: ClusterAccess, *, purge: bool) -> str:
     address = access.address
     if purge and address:
         raise ConfigError(
-            "--purge: the record is on the cluster's own machine; run it there, without --address"
+            f"{access.spell('purge')}: the record is on the cluster's own machine; "
+            f"run it there, without {access.spell('address')}"
         )
     state_dir = StateDir(access.cluster)
     if state_dir.is_compose_project and not (access.key or address):

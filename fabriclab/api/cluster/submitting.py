@@ -81,14 +81,16 @@ def submit_job(
             listener.on_warning(note)
         if folder and (detach or run.job_set.is_endless):
             raise ConfigError(
-                "--out: needs a job that is waited for and ends by itself; use export afterwards"
+                f"{listener.spell('out')}: needs a job that is waited for and ends by itself; "
+                "use export afterwards"
             )
         controller = run.topology.controller
         # The cluster's own controller comes without its text to a key that may not see code.
         is_withheld = controller is not None and not controller.source
         if folder and is_withheld:
             raise ConfigError(
-                "--out: a run folder would hold the cluster's controller; that takes the admin key"
+                f"{listener.spell('out')}: a run folder would hold the cluster's controller; "
+                "that takes the admin key"
             )
         request = Submit(
             topology=as_json(run.topology.written),

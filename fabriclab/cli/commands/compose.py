@@ -20,7 +20,7 @@ def write_compose(topology: str, workers: str | None, out: str, **changes: Any) 
     terminal = Terminal()
     fabric = read_topology(topology, changes, terminal)
     folder = unused_folder(out, terminal.spell)
-    processes = count_processes(fabric, workers, least=1)
+    processes = count_processes(fabric, workers, least=1, name="--workers")
     if processes > _MAX_CONTAINERS:
         raise ConfigError(
             f"{processes:,} containers are over the limit of {_MAX_CONTAINERS:,}; use --workers"

@@ -29,32 +29,32 @@ def join_cluster(
     join_timeout: str,
     ready_file: str | None,
 ) -> None:
-    home = StateDir(cluster)
-    patience = seconds_of("--join-timeout", join_timeout)
+    state_dir = StateDir(cluster)
+    join_seconds = seconds_of("--join-timeout", join_timeout)
     address = join and address_of("--join", join)
-    key_file = Path(key) if key else home.key_file("worker")
-    ready = ready_file_of(ready_file)
+    key_file = Path(key) if key else state_dir.key_file("worker")
+    ready = ready_file_of("--ready-file", ready_file)
     host = host and _own_address(host)
     if name and not name.isprintable():
         raise ConfigError(f"--name: {name!a:.80} is no worker's name; status lists those that are missing")
     # The scheduler may start workers before the orchestrator has made its keys.
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + join_seconds
     say = partial(click.echo, err=True)
     if not os.path.lexists(key_file):
         say(f"waiting for {key_file}")
-    while not (os.path.lexists(key_file) and (address or home.info())):
+    while not (os.path.lexists(key_file) and (address or state_dir.info())):
         if time.monotonic() > deadline:
-            missing = f"the cluster '{home.name}'" if os.path.lexists(key_file) else key_file
-            raise FabricError(f"{missing} did not appear in {patience:g} s; start one with up --remote")
+            missing = f"the cluster '{state_dir.name}'" if os.path.lexists(key_file) else key_file
+            raise FabricError(f"{missing} did not appear in {join_seconds:g} s; start one with up --remote")
         time.sleep(0.2)
-    if not address and (card := home.info()):
-        address = card.workers_address
+    if not address and (info := state_dir.info()):
+        address = info.workers_address
     if not address:
-        raise ConfigError(f"the cluster '{home.name}' has its own workers; bring one up with --remote")
+        raise ConfigError(f"the cluster '{state_dir.name}' has its own workers; bring one up with --remote")
     if (secret := read_key(key_file)).role != "worker":
         raise ConfigError(f"{key_file}: is the {secret.role} key; use worker.key")
     with stopping_on_hangup():
-        Agent(address, secret, name, host, say).serve(patience, ready)
+        Agent(address, secret, name, host, say).serve(join_seconds, ready)
 
 
 def _own_address(host: str) -> str:

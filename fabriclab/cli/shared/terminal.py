@@ -31,6 +31,20 @@ FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
+_NCCL_TESTS_FLAGS = {
+    "minbytes": "-b",
+    "maxbytes": "-e",
+    "stepfactor": "-f",
+    "stepbytes": "-i",
+    "ngpus": "-g",
+    "iters": "-n",
+    "warmup_iters": "-w",
+    "dtype": "-d",
+    "op": "-o",
+    "root": "-r",
+    "check": "-c",
+}
+
 
 def exit_unless(ok: bool) -> None:
     if not ok:
@@ -106,6 +120,13 @@ class Terminal(Listener):
         from fabriclab.cli.shared.progress import progress_line
 
         return progress_line(job_set)
+
+
+class NcclTerminal(Terminal):
+    """For `bench` and `calibrate`, whose users know the options by the short flags of nccl-tests."""
+
+    def spell(self, keyword: str) -> str:
+        return _NCCL_TESTS_FLAGS.get(keyword) or super().spell(keyword)
 
 
 class CsvTerminal(Terminal):

@@ -20,11 +20,11 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 # From here on the wires matter more than the software.
 LARGE = 2**20
 _USUAL_MAXBYTES = "256M"
-_FLAGS_THAT_CHOOSE_ROWS = {"stepfactor": "-f", "stepbytes": "-i", "dtype": "-d", "op": "-o", "root": "-r"}
+_OPTIONS_THAT_CHOOSE_ROWS = ("stepfactor", "stepbytes", "dtype", "op", "root")
 
 
 def table_for(log: NcclLog, request: SweepRequest, topology: Topology) -> Table:
-    ranks = count_ranks(request.ranks, topology, lambda _: "--ranks")
+    ranks = count_ranks(request.ranks, topology, request.spell)
     wanted_ranks = None if request.ranks is None else ranks
     table = table_of(log, collective_named(request.name), wanted_ranks, usual_ranks=ranks)
     if table.ranks < 2:
@@ -32,15 +32,15 @@ def table_for(log: NcclLog, request: SweepRequest, topology: Topology) -> Table:
     if table.ranks > topology.wiring.xpus:
         raise ConfigError(
             f"{log.path}: is of {table.ranks} ranks, and {topology.name} has {topology.wiring.xpus} xPUs; "
-            f"add --set shape.xpus={table.ranks}"
+            f"add {request.spell('set')} shape.xpus={table.ranks}"
         )
     return table
 
 
 def size_range(request: SweepRequest) -> tuple[int, int]:
-    with option("-b"):
+    with option(request.spell("minbytes")):
         first = parse_size(request.minbytes or 0)
-    with option("-e"):
+    with option(request.spell("maxbytes")):
         return first, parse_size(request.maxbytes or _USUAL_MAXBYTES)
 
 
@@ -59,10 +59,11 @@ class Against:
 
     def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
         if request.name.lower() in OPERATIONS:
-            raise ConfigError(f"--against: nccl-tests times collectives, and not {request.name}; name one")
-        for key, flag in _FLAGS_THAT_CHOOSE_ROWS.items():
+            problem = f"nccl-tests times collectives, and not {request.name}; name one"
+            raise ConfigError(f"{request.spell('against')}: {problem}")
+        for key in _OPTIONS_THAT_CHOOSE_ROWS:
             if getattr(request, key) is not None:
-                raise ConfigError(f"{flag}: the log gives the rows; leave it out")
+                raise ConfigError(f"{request.spell(key)}: the log gives the rows; leave it out")
         table = table_for(log, request, topology)
         cases, self.skipped = table.usable(*size_range(request))
         self.log = log

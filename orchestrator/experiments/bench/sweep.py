@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.core.parsing import option, whole_number
+from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_size
 from fabriclab.model.job_options import JobOptions
 from fabriclab.nodes.collectives.kinds import COLLECTIVES, parse_collective
@@ -28,19 +28,19 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 _MAX_ROWS = 10_000
 # nccl-tests cuts each rank's chunk to a multiple of this many bytes.
 _CHUNK_ALIGNMENT = 16
-_FLAGS = {
-    "minbytes": "-b",
-    "maxbytes": "-e",
-    "stepfactor": "-f",
-    "stepbytes": "-i",
-    "iters": "-n",
-    "dtype": "-d",
-    "op": "-o",
-    "root": "-r",
-    "algo": "--algo",
-    "ranks": "--ranks",
-    "params": "--param",
-}
+_OPTIONS_WITH_A_VALUE = (
+    "minbytes",
+    "maxbytes",
+    "stepfactor",
+    "stepbytes",
+    "iters",
+    "dtype",
+    "op",
+    "root",
+    "algo",
+    "ranks",
+    "params",
+)
 
 
 @dataclass
@@ -61,26 +61,27 @@ class SweepRequest:
     algo: str | None = None
     ranks: str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
+    # Errors name an option by its keyword, unless this gives its flag.
+    spell: Spelling = str
 
 
 class Sweep:
     def __init__(self, request: SweepRequest, topology: Topology, cases: Sequence[LoggedCase] = ()) -> None:
         """`cases` take the place of the request's sizes, types, ops and roots."""
-        for key, flag in _FLAGS.items():
+        for key in _OPTIONS_WITH_A_VALUE:
             if getattr(request, key) == "":
-                raise ConfigError(f"{flag}: is empty; give a value, or leave it out")
+                raise ConfigError(f"{request.spell(key)}: is empty; give a value, or leave it out")
         self.is_pair = request.name.lower() in OPERATIONS
         self.name = request.name.lower() if self.is_pair else collective_named(request.name)
-        self.ranks = count_ranks(request.ranks, topology, _FLAGS.__getitem__)
+        self.ranks = count_ranks(request.ranks, topology, request.spell)
         if self.ranks < 2:
-            raise ConfigError(
-                f"one rank uses no link; give {self.name} two ranks or more, with -g or --ranks"
-            )
-        with option("-n"):
+            either = f"{request.spell('ngpus')} or {request.spell('ranks')}"
+            raise ConfigError(f"one rank uses no link; give {self.name} two ranks or more, with {either}")
+        with option(request.spell("iters")):
             self.iters = whole_number(request.iters or (100 if self.is_pair else 20), 1, 10**7)
-        with option("-w"):
+        with option(request.spell("warmup_iters")):
             self.warmup = whole_number(1 if request.warmup is None else request.warmup, 0, 10**7)
-        with option("-c"):
+        with option(request.spell("check")):
             self.checked = whole_number(request.checked, 0, 10**7) > 0
         if cases:
             self.sizes = sorted(case.size for case in cases)
@@ -95,7 +96,9 @@ class Sweep:
     def _pair_jobs(self, request: SweepRequest) -> list[JobSet]:
         for key in ("dtype", "op", "root", "algo", "params"):
             if getattr(request, key):
-                raise ConfigError(f"{_FLAGS[key]} is for collectives, not for {self.name}; leave it out")
+                raise ConfigError(
+                    f"{request.spell(key)} is for collectives, not for {self.name}; leave it out"
+                )
         operation = Operation(self.name)
         sizes = [8] if operation.moves_one_word else self.sizes
         programs = (PairProgram(operation, size, self.iters, self.warmup) for size in sizes)
@@ -103,7 +106,7 @@ class Sweep:
 
     def _cases(self, request: SweepRequest) -> list[LoggedCase]:
         collective = COLLECTIVES[self.name]
-        with option("-d"):
+        with option(request.spell("dtype")):
             dtypes = (
                 list(collective.dtypes) if _is_all(request.dtype) else [parse_dtype(request.dtype or "fp32")]
             )
@@ -144,7 +147,7 @@ class Sweep:
                 ranks=self.ranks,
                 params=request.params,
             )
-            jobs.append(build_job_set(wanted, topology, lambda key: _FLAGS.get(key, key)))
+            jobs.append(build_job_set(wanted, topology, request.spell))
         programs = [each.lone_program for each in jobs if isinstance(each.lone_program, CollectiveProgram)]
         settings = {
             "measured": True,
@@ -170,20 +173,22 @@ def collective_named(name: str) -> str:
 
 def _sizes(request: SweepRequest, default_last: str) -> tuple[list[int], str]:
     """The sizes, and the step in nccl-tests' words. As there, a range with no -f steps by -i."""
-    with option("-e"):
+    with option(request.spell("maxbytes")):
         last = parse_size(request.maxbytes or default_last)
-    with option("-b"):
+    with option(request.spell("minbytes")):
         first = parse_size(request.minbytes) if request.minbytes else min(8, last)
         last = last if request.maxbytes else max(first, last)
         if first > last:
-            raise ConfigError(f"{request.minbytes} is more than -e {request.maxbytes}; swap them")
-    with option("-f"):
+            limit = f"{request.spell('maxbytes')} {request.maxbytes}"
+            raise ConfigError(f"{request.minbytes} is more than {limit}; swap them")
+    with option(request.spell("stepfactor")):
         stepped = request.stepbytes or (request.minbytes and request.maxbytes)
         factor = whole_number(request.stepfactor or (1 if stepped else 2), 1, 2**40)
-    with option("-i"):
+    with option(request.spell("stepbytes")):
         increment = parse_size(request.stepbytes or "1M")
         if factor == 1 and (not increment or (last - first) // increment >= _MAX_ROWS):
-            raise ConfigError(f"gives more than {_MAX_ROWS:,} sizes; use a larger step, or -f 2")
+            remedy = f"use a larger step, or {request.spell('stepfactor')} 2"
+            raise ConfigError(f"gives more than {_MAX_ROWS:,} sizes; {remedy}")
     if factor == 1:
         return list(range(first, last + 1, increment)), f"{increment}(bytes)"
     sizes = [first]

@@ -13,8 +13,8 @@ PARAM = "param."
 _MAX_COMBINATIONS = 1_000
 
 
-def combinations(texts: Iterable[str]) -> list[dict[str, str]]:
-    """The last sweep varies fastest. With none, there is one empty combination."""
+def combinations(texts: Iterable[str], name: str) -> list[dict[str, str]]:
+    """The last sweep varies fastest. With none, there is one empty combination. Errors start with `name`."""
     sweeps: dict[str, list[str]] = {}
     for text in texts:
         key, equals, listed = text.partition("=")
@@ -23,14 +23,14 @@ def combinations(texts: Iterable[str]) -> list[dict[str, str]]:
         key = PARAM + key[len(PARAM) :] if key.lower().startswith(PARAM) else key.lower()
         values = _split(listed)
         if not (key.removeprefix(PARAM) and equals and all(values)):
-            raise ConfigError(f"--sweep {text}: write it as KEY=a,b,c, such as links.optics=fro,lpo")
+            raise ConfigError(f"{name} {text}: write it as KEY=a,b,c, such as links.optics=fro,lpo")
         if key in sweeps:
-            raise ConfigError(f"--sweep {text}: {key} is swept twice; list all its values in one")
+            raise ConfigError(f"{name} {text}: {key} is swept twice; list all its values in one")
         if len(set(values)) < len(values):
-            raise ConfigError(f"--sweep {text}: a value is listed twice; keep one")
+            raise ConfigError(f"{name} {text}: a value is listed twice; keep one")
         sweeps[key] = values
     if (count := math.prod(map(len, sweeps.values()))) > _MAX_COMBINATIONS:
-        raise ConfigError(f"--sweep: {count:,} combinations are too many; use {_MAX_COMBINATIONS:,} or fewer")
+        raise ConfigError(f"{name}: {count:,} combinations are too many; use {_MAX_COMBINATIONS:,} or fewer")
     return [dict(zip(sweeps, values, strict=True)) for values in itertools.product(*sweeps.values())]
 
 

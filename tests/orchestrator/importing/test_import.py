@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fabriclab
+from fabriclab.cli.shared.terminal import Terminal
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.importing.convert import convert
@@ -18,7 +19,7 @@ from tests.support import cli, cli_json, counted, write
 
 def imported(folder, text, **options):
     (folder / "given").write_bytes(text if isinstance(text, bytes) else text.encode())
-    done = convert(folder / "given", options.pop("named", None), options)
+    done = convert(folder / "given", options.pop("named", None), options, Terminal().spell)
     return done, write(folder, "ours", done.text)
 
 
