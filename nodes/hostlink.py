@@ -52,6 +52,9 @@ class Outbound(_Item, tag=1):
     receipt: int
     # The frames that cables move as one.
     burst: int = 1
+    # A row of a flow file has a number above 0, and queue pairs of its own until its last burst ends it.
+    flow: int = 0
+    ends_flow: bool = False
 
 
 class OfOneGeneration(_Item):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from fabriclab.core.units import SECOND
+from fabriclab.core.units import NEVER, SECOND, wire_time
 from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.port import Port
 from fabriclab.model.device import NetworkContext
@@ -120,6 +120,12 @@ class Egress(PortScheduler):
         frame.is_data = False
         frame.trimmed = True
         return frame
+
+    def time_to_empty(self) -> int:
+        """How long the wire needs for all that is queued or under way. A port with no light never empties."""
+        if not self._port.is_up:
+            return NEVER
+        return self._port.busy_for() + wire_time(sum(self.queued_bytes), self._port.rate)
 
     def take_peak(self) -> int:
         """The fullest that a queue has been since the last call."""

@@ -1,13 +1,23 @@
-"""A switch's choice among equally good ports: ECMP, pinned or sprayed, as the frame's entropy says."""
+"""A switch's choice among equally good ports: ECMP or pinned, as the frame's entropy says.
+
+A frame with no entropy is left to the switch. That sprays it in turn or by weight, or routes it adaptively.
+"""
 
 from __future__ import annotations
 
+import bisect
+import itertools
+from collections.abc import Sequence
+
 from fabriclab.core.rng import stable_hash
+from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
 from fabriclab.model.readings import EcmpSpread
-from fabriclab.model.settings import FabricPlan, SwitchPlan
+from fabriclab.model.settings import PathChoice, Routes, SwitchPlan
+from fabriclab.switchd.egress import Egress
 
 _FLOWS_REMEMBERED = 2**16
+_HASH_BITS = 64
 
 # The ports among which it chooses.
 _Group = tuple[int, ...]
@@ -16,16 +26,21 @@ _Flow = tuple[int, int, int, _Group]
 
 
 class LoadBalancer:
-    def __init__(self, plan: SwitchPlan, fabric: FabricPlan) -> None:
+    def __init__(self, context: NetworkContext, plan: SwitchPlan, egresses: Sequence[Egress]) -> None:
+        self._context = context
         self._plan = plan
+        self._egresses = egresses
         seed = plan.settings.hash_seed
-        self._hash_seed = stable_hash(fabric.seed, plan.name) if seed is None else seed
+        self._hash_seed = stable_hash(context.fabric.seed, plan.name) if seed is None else seed
         # Saves hashing every frame.
         self._port_of_flow: dict[_Flow, int] = {}
         # How many flows ECMP has put on each port of a group.
         self._flow_counts: dict[_Group, list[int]] = {}
         # By class and group.
         self._spray_turns: dict[tuple[int, _Group], int] = {}
+
+    def reroute(self, routes: Routes) -> None:
+        """Called when the manager has given the switch a new table."""
 
     def choose(self, frame: Frame, group: _Group, in_port: int) -> int:
         if frame.entropy > 0:
@@ -43,12 +58,15 @@ class LoadBalancer:
 
     def _hash(self, flow: _Flow) -> int:
         src, dst, entropy, group = flow
-        place = stable_hash(self._hash_seed, src, dst, entropy) % len(group)
+        place = self._place_of(stable_hash(self._hash_seed, src, dst, entropy), dst, group)
         self._flow_counts.setdefault(group, [0] * len(group))[place] += 1
         if len(self._port_of_flow) == _FLOWS_REMEMBERED:
             self._port_of_flow.clear()
         self._port_of_flow[flow] = group[place]
         return group[place]
+
+    def _place_of(self, hashed: int, destination: int, group: _Group) -> int:
+        return hashed % len(group)
 
     def spreads(self) -> list[EcmpSpread]:
         ports = self._plan.ports
@@ -56,3 +74,65 @@ class LoadBalancer:
             EcmpSpread(channels=tuple(ports[index].channel for index in group), flows=counts.copy())
             for group, counts in self._flow_counts.items()
         ]
+
+
+class AdaptiveBalancer(LoadBalancer):
+    """Gives each frame to the port that will be empty first. It sees only this switch's own queues."""
+
+    def choose(self, frame: Frame, group: _Group, in_port: int) -> int:
+        if frame.entropy:
+            return super().choose(frame, group, in_port)
+        waits = [self._egresses[port].time_to_empty() for port in group]
+        least = min(waits)
+        # Ties take turns, or all the switches of a tier would start on the same port.
+        key = (frame.traffic_class, group)
+        turn = self._spray_turns.get(key, self._plan.address) + 1
+        while waits[turn % len(group)] != least:
+            turn += 1
+        self._spray_turns[key] = turn
+        return group[turn % len(group)]
+
+
+class WeightedBalancer(LoadBalancer):
+    """Shares out sprayed bytes, and hashed flows as in WCMP, by the weights in the forwarding table."""
+
+    def __init__(self, context: NetworkContext, plan: SwitchPlan, egresses: Sequence[Egress]) -> None:
+        super().__init__(context, plan, egresses)
+        self._routes = plan.routes
+        # By class, group and weights: how far each port is behind its share, as in smooth round-robin.
+        self._deficits: dict[tuple[int, _Group, tuple[int, ...]], list[int]] = {}
+        # The groups in which flows were not meant to spread evenly, so that diagnosis leaves them alone.
+        self._uneven_groups: set[tuple[int, ...]] = set()
+
+    def reroute(self, routes: Routes) -> None:
+        before = self._routes
+        if routes.site_weights != before.site_weights or routes.direct_weights != before.direct_weights:
+            self._port_of_flow.clear()
+        self._routes = routes
+
+    def choose(self, frame: Frame, group: _Group, in_port: int) -> int:
+        weights = self._routes.weights_towards(frame.dst, self._context.site_of)
+        if frame.entropy or not weights:
+            return super().choose(frame, group, in_port)
+        deficits = self._deficits.setdefault((frame.traffic_class, group, weights), [0] * len(group))
+        for place, weight in enumerate(weights):
+            deficits[place] += weight * frame.size
+        place = deficits.index(max(deficits))
+        deficits[place] -= sum(weights) * frame.size
+        return group[place]
+
+    def _place_of(self, hashed: int, destination: int, group: _Group) -> int:
+        weights = self._routes.weights_towards(destination, self._context.site_of)
+        if not weights:
+            return super()._place_of(hashed, destination, group)
+        self._uneven_groups.add(tuple(self._plan.ports[port].channel for port in group))
+        bounds = list(itertools.accumulate(weights))
+        return bisect.bisect_right(bounds, (hashed * bounds[-1]) >> _HASH_BITS)
+
+    def spreads(self) -> list[EcmpSpread]:
+        return [spread for spread in super().spreads() if spread.channels not in self._uneven_groups]
+
+
+def balancer_for(context: NetworkContext, plan: SwitchPlan, egresses: Sequence[Egress]) -> LoadBalancer:
+    kinds = {PathChoice.ADAPTIVE: AdaptiveBalancer, PathChoice.WEIGHTED: WeightedBalancer}
+    return kinds.get(context.network.transport.paths, LoadBalancer)(context, plan, egresses)

@@ -12,7 +12,7 @@ from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, SwitchPlan
 from fabriclab.switchd.egress import Egress
 from fabriclab.switchd.engine.engine import Engine
-from fabriclab.switchd.load_balancing import LoadBalancer
+from fabriclab.switchd.load_balancing import balancer_for
 from fabriclab.switchd.virtual_lanes import VirtualLanes, in_every_lane
 
 
@@ -31,7 +31,7 @@ class Switch:
             port.feed_from(egress)
             self.egresses.append(egress)
         self.engine = Engine(context, plan, list(self.egresses))
-        self._balancer = LoadBalancer(plan, fabric)
+        self._balancer = balancer_for(context, plan, self.egresses)
         self._lanes = VirtualLanes(plan, context) if context.network.lanes > 1 else None
 
     def _receive(self, frame: Frame, in_port: int) -> None:
@@ -78,6 +78,7 @@ class Switch:
         assert notice.routes
         self._context.learn(notice)
         self._routes = notice.routes
+        self._balancer.reroute(notice.routes)
         if notice.generation is not None:
             self.engine.start_afresh()
         self.engine.reroute(notice.routes)

@@ -102,6 +102,10 @@ class Port:
     def rate(self) -> int:
         return self._settings.rate
 
+    def busy_for(self) -> int:
+        """How much longer the wire is taken."""
+        return max(0, self._free_at - self._queue.now)
+
     def feed_from(self, scheduler: Scheduler) -> None:
         self._next_frame = scheduler.pull
         self._has_more = scheduler.pending

@@ -77,6 +77,8 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     messages_completed: int = 0
     # Of a path check: the class of the data that it asks about.
     checked_class: int = 0
+    # Which of the connections between its two ends it belongs to, as numbered by the sender of the data.
+    queue_pair: int = 0
 
 
 class SignalKind(IntEnum):
@@ -121,6 +123,7 @@ def control_frame(
     size: int,
     entropy: int,
     epoch: int,
+    queue_pair: int = 0,
     header: bytes,
     payload: memoryview = NO_BYTES,
 ) -> Frame:
@@ -136,6 +139,7 @@ def control_frame(
         header=header,
         payload=payload,
         crc=checksum(header, payload),
+        queue_pair=queue_pair,
     )
 
 

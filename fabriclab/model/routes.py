@@ -3,6 +3,7 @@
 Only switches forward. A table with an entry for each address would grow with the square of the fabric, so
 addresses are grouped into *sites*: those that hang off the same switches, at the same costs, are reached by
 the same ports from everywhere else. Dijkstra's search then runs once for each site, over the switches alone.
+Under weighted paths, the addresses of a site must also hang off their switches at the same rates.
 """
 
 from __future__ import annotations
@@ -11,8 +12,12 @@ import heapq
 import math
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from fabriclab.core.errors import ConfigError
-from fabriclab.model.channels import cable_of
+from fabriclab.core.units import NEVER
+from fabriclab.model.channels import cable_of, reverse_of
+from fabriclab.model.path_weights import Capacities, Exit, as_switches_see, is_uneven
 from fabriclab.model.route_costs import HEALTHY_COST
 from fabriclab.model.settings import Routes
 from fabriclab.model.wiring import Wiring
@@ -23,22 +28,28 @@ _Site = frozenset[tuple[int, int]]
 
 
 class Routing:
-    def __init__(self, wiring: Wiring, costs: Mapping[int, int] | None = None) -> None:
-        """`costs` has an entry for each cable that is not healthy."""
+    def __init__(
+        self, wiring: Wiring, costs: Mapping[int, int] | None = None, rates: Mapping[int, int] | None = None
+    ) -> None:
+        """`costs` has each cable that is not healthy, and `rates` each channel whose paths are weighted."""
         self._wiring = wiring
         self._costs = costs or {}
+        self._rates = rates or {}
         # For each address, the cost of reaching each switch that it is cabled to.
         self._adjacent_switches = [
             {far: self._least_cost(channels) for far, channels in neighbours.items() if wiring.is_switch(far)}
             for neighbours in wiring.neighbours
         ]
-        numbers: dict[_Site, int] = {}
+        numbers: dict[tuple[_Site, _Site], int] = {}
         addresses = range(len(wiring.names))
-        self.site_of = [numbers.setdefault(self._site(address), len(numbers)) for address in addresses]
+        kinds = ((self._site(address), self._last_hops(address)) for address in addresses)
+        self.site_of = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
         # NICs come first among addresses, so their sites have the first numbers.
         self._nic_sites = max(self.site_of[nic] for nic in wiring.nics) + 1
-        self._distances = [self._distances_to(site) for site in numbers]
+        self._distances = [self._distances_to(site) for site, _ in numbers]
         self.tables = [self._table(address) for address in addresses]
+        if self._rates:
+            self._add_weights([dict(last_hops) for _, last_hops in numbers])
 
     @property
     def is_multipath(self) -> bool:
@@ -53,6 +64,63 @@ class Routing:
         if self._wiring.is_switch(address):
             return frozenset([(address, 0)])
         return frozenset(self._adjacent_switches[address].items())
+
+    def _last_hops(self, address: int) -> _Site:
+        """Under weighted paths: the switches at which paths to this address end, each with its rate to it."""
+        neighbours = self._wiring.neighbours[address]
+        if not self._is_weighted(address):
+            return frozenset()
+        if self._wiring.is_switch(address):
+            return frozenset([(address, NEVER)])
+        last_hops = []
+        for switch, least in self._adjacent_switches[address].items():
+            healthiest = [channel for channel in neighbours[switch] if self._cost(channel) == least]
+            last_hops.append((switch, sum(self._rates[reverse_of(channel)] for channel in healthiest)))
+        return frozenset(last_hops)
+
+    def _is_weighted(self, address: int) -> bool:
+        return bool(self._rates) and any(each in self._rates for each in self._wiring.channels_from(address))
+
+    def _add_weights(self, last_hops_by_site: list[dict[int, int]]) -> None:
+        wiring = self._wiring
+        # By address and port.
+        exits = {
+            address: [
+                Exit(wiring.receiver(each), self._rates[each]) for each in wiring.channels_from(address)
+            ]
+            for address in range(len(wiring.names))
+            if self._is_weighted(address)
+        }
+        for address, ports in exits.items():
+            table = self.tables[address]
+            rates = {far: tuple(ports[port].rate for port in group) for far, group in table.direct.items()}
+            uneven = {far: each for far, each in rates.items() if len(set(each)) > 1}
+            self.tables[address] = replace(table, direct_weights=uneven, site_weights={})
+        for site, last_hops in enumerate(last_hops_by_site):
+            if last_hops:
+                self._weigh_site(site, last_hops, exits)
+
+    def _weigh_site(self, site: int, last_hops: dict[int, int], exits: dict[int, list[Exit]]) -> None:
+        def exits_of(address: int) -> list[Exit]:
+            return [exits[address][port] for port in self.tables[address].by_site[site]]
+
+        distances = self._distances[site]
+        # A switch whose own last cable is bad passes frames on to another, and so ends no path.
+        ends = {
+            switch: rate
+            for switch, rate in last_hops.items()
+            if all(distances[each.far] >= distances[switch] for each in exits_of(switch))
+        }
+        # The search has found the switches in order of their distance.
+        nearest_first = list(distances)
+        for_nics = Capacities(nearest_first, exits_of=exits_of, last_hops=ends)
+        for_switches = Capacities(nearest_first, exits_of=exits_of, last_hops=as_switches_see(ends))
+        for address in exits:
+            group = exits_of(address)
+            if len(group) > 1:
+                weights = (for_switches if self._wiring.is_switch(address) else for_nics).weights(group)
+                if is_uneven(weights, group):
+                    self.tables[address].site_weights[site] = weights
 
     def _cost(self, channel: int) -> int:
         return self._costs.get(cable_of(channel), HEALTHY_COST)

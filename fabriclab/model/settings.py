@@ -48,6 +48,13 @@ class PathChoice(StrEnum):
     SPRAY = "spray"
     ECMP = "ecmp"
     PINNED = "pinned"
+    ADAPTIVE = "adaptive"
+    WEIGHTED = "weighted"
+
+    @property
+    def is_by_frame(self) -> bool:
+        """Whether each frame may take another path, and so overtake the one before."""
+        return self not in (PathChoice.ECMP, PathChoice.PINNED)
 
 
 class LinkSettings(msgspec.Struct, frozen=True):
@@ -192,6 +199,8 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     least_bursts: int = 0
     # The most frames in a chunk of a switch reduction.
     reduce_burst: int = 1
+    # The queue pairs from one NIC to another.
+    connections: int = 1
 
     @property
     def has_controller(self) -> bool:
@@ -273,9 +282,18 @@ class Routes(msgspec.Struct, frozen=True):
 
     direct: dict[int, tuple[int, ...]]
     by_site: list[tuple[int, ...]]
+    # Under weighted paths: what each port of an entry can carry, if they are not all alike.
+    direct_weights: dict[int, tuple[int, ...]] = {}
+    site_weights: dict[int, tuple[int, ...]] = {}
 
     def ports_towards(self, address: int, site_of: list[int]) -> tuple[int, ...]:
         return self.direct.get(address) or self.by_site[site_of[address]]
+
+    def weights_towards(self, address: int, site_of: list[int]) -> tuple[int, ...]:
+        """One for each of `ports_towards`, or none if those are all alike."""
+        if address in self.direct:
+            return self.direct_weights.get(address, ())
+        return self.site_weights.get(site_of[address], ())
 
 
 class ManagerSettings(msgspec.Struct, frozen=True):

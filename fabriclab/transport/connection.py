@@ -9,6 +9,8 @@ from fabriclab.model.settings import TransportSettings
 
 class Connection(msgspec.Struct, frozen=True, kw_only=True):
     peer: int
+    # Its number among the connections to this peer.
+    queue_pair: int
     # Frames of another epoch are from before a restart, and are refused.
     epoch: int
     traffic_class: int

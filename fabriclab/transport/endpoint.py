@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -10,27 +12,32 @@ from msgspec.structs import replace
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
 from fabriclab.model.readings import ClassReading
-from fabriclab.model.settings import Routes, TransportSettings
+from fabriclab.model.settings import PathChoice, Routes, TransportSettings
 from fabriclab.transport import header
 from fabriclab.transport.congestion.rccc import CreditGranter
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, HEADER, PATH_CHECK, FrameKind
 from fabriclab.transport.negotiation import connection_settings
-from fabriclab.transport.receiver import Receiver
+from fabriclab.transport.queue_pairs import QueuePairs
+from fabriclab.transport.receiver import Receiver, ReceiverTotals
 from fabriclab.transport.scheduler import PortScheduler, TxQueue
 from fabriclab.transport.segments import Callbacks
 from fabriclab.transport.sender import Sender
+from fabriclab.transport.weighted_sender import WeightedSender
 
 # A NIC counts among an endpoint's senders if it has sent more than this share of what the busiest has.
 _NOTABLE_SHARE = 1 / 8
+
+# A peer, and the number of a queue pair.
+_ConnectionId = tuple[int, int]
 
 
 class Endpoint:
     """Connections are made on first use.
 
-    One between NICs lasts for the job, and stays closed once it was given up on. A restarted NIC has another
-    epoch, and so takes no part. One with an engine at either end has the engines' generation as its epoch,
-    and ends with that generation.
+    One between NICs lasts for the job, or for its flow (see `queue_pairs`). If one gives up, all to that peer
+    are closed, and stay so. A restarted NIC has another epoch, and so takes no part. With an engine at either
+    end there is only one, which has the engines' generation as its epoch, and ends with that generation.
     """
 
     def __init__(
@@ -54,9 +61,20 @@ class Endpoint:
         self._on_message = on_message
         self._on_unreachable = on_unreachable
         self._on_payload = on_payload
-        # These three are by peer.
-        self._senders: dict[int, Sender] = {}
-        self._receivers: dict[int, Receiver] = {}
+        # Queue pairs with lower numbers than this last for the job.
+        self._lasting_count = context.network.transport.connections
+        self._senders: dict[_ConnectionId, Sender] = {}
+        self._receivers: dict[_ConnectionId, Receiver] = {}
+        # A receiver cannot tell that a flow has ended, so it shrinks to its totals whenever it is idle.
+        self._idle_receivers: dict[_ConnectionId, ReceiverTotals] = {}
+        # The flows that are being sent: their queue pairs by peer and flow, and the flow of each sender.
+        self._flows: dict[tuple[int, int], QueuePairs] = {}
+        self._flow_of: dict[_ConnectionId, int] = {}
+        # These five are by peer.
+        self._lasting: dict[int, QueuePairs] = {}
+        self._flows_started: Counter[int] = Counter()
+        self._idle_segments: Counter[int] = Counter()
+        self._given_up: set[int] = set()
         self._epochs: dict[int, int] = {}
         # By class.
         self._readings: dict[int, ClassReading] = {}
@@ -71,12 +89,25 @@ class Endpoint:
         ack_at_once: bool = True,
         on_delivered: Callable[[], None] | None = None,
         burst: int = 1,
+        flow: int = 0,
+        ends_flow: bool = False,
     ) -> None:
-        """An `express` message goes ahead of others for the same peer. `burst` frames move as one event."""
-        sender = self._senders.get(peer) or self._connect(peer)
-        if sender.is_closed:
+        """An `express` message goes ahead of others on its queue pair. `burst` frames move as one event.
+
+        The messages of a `flow` other than 0 have queue pairs to themselves, until one of them `ends_flow`.
+        """
+        if peer in self._given_up:
             self._on_unreachable(peer)
             return
+        if flow:
+            queue_pairs = self._flows.get((peer, flow)) or self._start_flow(peer, flow)
+            queue_pairs.has_all_messages |= ends_flow
+        else:
+            queue_pairs = self._lasting.get(peer) or self._open_lasting(peer)
+        if express:
+            sender = queue_pairs.first()
+        else:
+            sender, on_delivered = queue_pairs.take(len(payload), on_delivered)
         sender.enqueue(
             descriptor,
             payload,
@@ -93,31 +124,63 @@ class Endpoint:
 
         The frame's descriptor is the labels of all its parts, which may be empty.
         """
-        sender = self._senders.get(peer)
+        sender = self._senders.get((peer, 0))
         if not (sender and sender.pack(label, data, on_delivered)):
             callbacks = Callbacks([on_delivered] if on_delivered else [])
             self.send(peer, label, data, express=True, on_delivered=callbacks)
 
-    def _connect(self, peer: int) -> Sender:
+    def _open_lasting(self, peer: int) -> QueuePairs:
+        count = 1 if self._is_with_engine(peer) else self._lasting_count
+        self._lasting[peer] = QueuePairs(range(count), partial(self._connect, peer))
+        return self._lasting[peer]
+
+    def _start_flow(self, peer: int, flow: int) -> QueuePairs:
+        """The first flow to a peer takes the lasting queue pairs, which carry only short messages besides."""
+        first = self._flows_started[peer] * self._lasting_count
+        self._flows_started[peer] += 1
+        if first:
+            numbers = range(first, first + self._lasting_count)
+            queue_pairs = QueuePairs(numbers, partial(self._connect_flow, peer, flow))
+        else:
+            queue_pairs = self._lasting.get(peer) or self._open_lasting(peer)
+        self._flows[peer, flow] = queue_pairs
+        return queue_pairs
+
+    def _connect_flow(self, peer: int, flow: int, queue_pair: int) -> Sender:
+        self._flow_of[peer, queue_pair] = flow
+        return self._connect(peer, queue_pair)
+
+    def _end_flow_if_finished(self, peer: int, queue_pair: int) -> None:
+        flow = self._flow_of[peer, queue_pair]
+        if self._flows[peer, flow].is_finished:
+            for number in self._flows.pop((peer, flow)).senders:
+                self._senders.pop((peer, number)).close()
+                del self._flow_of[peer, number]
+
+    def _connect(self, peer: int, queue_pair: int) -> Sender:
         settings = connection_settings(self._context, peer)
         with_engine = self._is_with_engine(peer)
         traffic_class = self._context.class_towards(peer)
         connection = Connection(
             peer=peer,
+            queue_pair=queue_pair,
             epoch=self._epoch_with(peer),
             traffic_class=traffic_class,
             settings=settings,
             with_engine=with_engine,
             rate=0 if with_engine else self._planned_rate(peer, settings),
         )
-        sender = Sender(
+        make_sender: Callable[..., Sender] = Sender
+        if settings.paths == PathChoice.WEIGHTED and len(self._schedulers) > 1:
+            make_sender = partial(WeightedSender, weights=self._weights_towards(peer))
+        sender = make_sender(
             self._context,
             connection,
             tx_queues=self._queues_towards(peer),
             reading=self._readings.setdefault(traffic_class, ClassReading(traffic_class)),
-            on_give_up=self._on_unreachable,
+            on_give_up=self.abandon,
         )
-        self._senders[peer] = sender
+        self._senders[peer, queue_pair] = sender
         return sender
 
     def _is_with_engine(self, peer: int) -> bool:
@@ -135,6 +198,10 @@ class Endpoint:
         traffic_class = self._context.class_towards(peer)
         return [self._schedulers[port].by_class[traffic_class] for port in ports]
 
+    def _weights_towards(self, peer: int) -> dict[TxQueue, int]:
+        weights = self._routes.weights_towards(peer, self._context.site_of)
+        return dict(zip(self._queues_towards(peer), weights, strict=True)) if weights else {}
+
     def _epoch_with(self, peer: int) -> int:
         return self._context.generation if self._is_with_engine(peer) else self._context.incarnation
 
@@ -147,32 +214,40 @@ class Endpoint:
     def reroute(self, routes: Routes | None = None) -> None:
         """Called when the table has changed, or a port's link has gone down or come back."""
         self._routes = routes or self._routes
-        for peer, sender in self._senders.items():
-            if not sender.is_closed:
-                sender.reroute(self._queues_towards(peer))
+        for (peer, _), sender in self._senders.items():
+            if isinstance(sender, WeightedSender):
+                sender.reweigh(self._weights_towards(peer))
+            sender.reroute(self._queues_towards(peer))
 
     def start_generation(self) -> None:
         """Closes the connections with engines. It must be called whenever the generation changes."""
         self._epochs.clear()
         for halves in (self._senders, self._receivers):
-            for peer in list(filter(self._is_with_engine, halves)):
-                halves.pop(peer).close()
+            for connection in [each for each in halves if self._is_with_engine(each[0])]:
+                halves.pop(connection).close()
+        for engine in list(filter(self._is_with_engine, self._lasting)):
+            del self._lasting[engine]
+            self._given_up.discard(engine)
 
     def abandon(self, peer: int) -> None:
-        """Gives up at once on a peer that is known to be dead."""
-        sender = self._senders.get(peer) or self._connect(peer)
-        sender.give_up()
+        """Closes every connection to a peer that is known to be dead, or that one of them has given up."""
+        self._given_up.add(peer)
+        for connection in [each for each in self._senders if each[0] == peer]:
+            self._senders.pop(connection).close()
+            if flow := self._flow_of.pop(connection, 0):
+                self._flows.pop((peer, flow), None)
+        self._on_unreachable(peer)
 
     def class_readings(self) -> list[ClassReading]:
         return [replace(reading) for _, reading in sorted(self._readings.items())]
 
     def count_notable_senders(self) -> int:
         """How many NICs have sent it a fair part of what it has received."""
-        received = [
-            receiver.segments_received
-            for peer, receiver in self._receivers.items()
-            if not self._is_with_engine(peer)
-        ]
+        by_peer = self._idle_segments.copy()
+        for (peer, _), receiver in self._receivers.items():
+            if not self._is_with_engine(peer):
+                by_peer[peer] += receiver.segments_received
+        received = by_peer.values()
         least = _NOTABLE_SHARE * max(received, default=0)
         return len([segments for segments in received if segments > least])
 
@@ -189,43 +264,64 @@ class Endpoint:
             self._context.counters.stale_drops += frame.count
             return
         scheduler = self._schedulers[port]
+        connection = (peer, frame.queue_pair)
+        is_of_a_flow = frame.queue_pair >= self._lasting_count
         match kind:
             case header.DATA:
-                receiver = self._receivers.get(peer) or self._accept(peer, frame.epoch, scheduler)
+                receiver = self._receivers.get(connection) or self._accept(connection, frame.epoch, scheduler)
                 if credit:
                     self._granter.ask(receiver.account, credit)
                 if frame.trimmed:
                     receiver.on_trimmed(frame, psn, stamp, scheduler)
-                    return
-                if not receiver.accepts(frame, psn, stamp, scheduler):
-                    return
-                if self._on_payload:
-                    self._on_payload(len(frame.payload))
-                descriptor = frame.header[HEADER.size :] if index == 0 else b""
-                whole = receiver.reassembly.add(message, index, segments, descriptor, frame.payload)
-                if whole is None:
-                    receiver.acknowledge_data(frame, stamp, flags & ACK_FRAME != 0)
-                    return
-                receiver.messages_completed += 1
-                receiver.acknowledge_data(frame, stamp, flags & (ACK_FRAME | ACK_MESSAGE) != 0)
-                self._on_message(peer, *whole)
+                elif receiver.accepts(frame, psn, stamp, scheduler):
+                    if self._on_payload:
+                        self._on_payload(len(frame.payload))
+                    descriptor = frame.header[HEADER.size :] if index == 0 else b""
+                    whole = receiver.reassembly.add(message, index, segments, descriptor, frame.payload)
+                    if whole is None:
+                        receiver.acknowledge_data(frame, stamp, flags & ACK_FRAME != 0)
+                        return
+                    receiver.messages_completed += 1
+                    receiver.acknowledge_data(frame, stamp, flags & (ACK_FRAME | ACK_MESSAGE) != 0)
+                    self._on_message(peer, *whole)
+                if is_of_a_flow:
+                    self._shrink_if_idle(connection)
             case FrameKind.ACK:
-                self._senders[peer].on_ack(
-                    frame, flags=flags, first_missing=psn, echo=stamp, answered=message, granted=credit
-                )
+                # An answer may come after its sender has ended.
+                if sender := self._senders.get(connection):
+                    sender.on_ack(
+                        frame, flags=flags, first_missing=psn, echo=stamp, answered=message, granted=credit
+                    )
+                    if is_of_a_flow:
+                        self._end_flow_if_finished(*connection)
             case FrameKind.PROBE:
-                receiver = self._receivers.get(peer) or self._accept(peer, frame.epoch, scheduler)
+                receiver = self._receivers.get(connection) or self._accept(connection, frame.epoch, scheduler)
                 if credit:
                     self._granter.ask(receiver.account, credit)
                 if flags & PATH_CHECK:
                     receiver.on_path_check(frame, scheduler)
                 else:
                     receiver.on_probe(frame, stamp, scheduler)
+                if is_of_a_flow:
+                    self._shrink_if_idle(connection)
             case FrameKind.TRIMMED:
-                self._senders[peer].on_trimmed(psn, stamp)
+                if sender := self._senders.get(connection):
+                    sender.on_trimmed(psn, stamp)
             case _:
                 assert_never(kind)
 
-    def _accept(self, peer: int, epoch: int, scheduler: PortScheduler) -> Receiver:
-        self._receivers[peer] = Receiver(self._context, peer, epoch, scheduler)
-        return self._receivers[peer]
+    def _accept(self, connection: _ConnectionId, epoch: int, scheduler: PortScheduler) -> Receiver:
+        peer, queue_pair = connection
+        receiver = Receiver(self._context, peer, queue_pair=queue_pair, epoch=epoch, scheduler=scheduler)
+        if totals := self._idle_receivers.pop(connection, None):
+            receiver.resume(totals)
+            self._idle_segments[peer] -= totals.segments
+        self._receivers[connection] = receiver
+        return receiver
+
+    def _shrink_if_idle(self, connection: _ConnectionId) -> None:
+        if self._receivers[connection].is_idle:
+            peer, _ = connection
+            totals = self._receivers.pop(connection).totals()
+            self._idle_receivers[connection] = totals
+            self._idle_segments[peer] += totals.segments

@@ -59,7 +59,7 @@ def _agreed(wanted: TransportSettings, one: Abilities, other: Abilities) -> Tran
         telemetry = traits.needs_telemetry
         may_spray = may_spray and not traits.needs_order
     paths = wanted.paths
-    if paths == PathChoice.SPRAY and not may_spray:
+    if paths.is_by_frame and not may_spray:
         paths = PathChoice.ECMP
     return replace(
         wanted,

@@ -1,13 +1,14 @@
 """Which ports and paths a connection uses. It leaves bad ones by itself, long before the manager acts.
 
-A frame's entropy decides its path: with 0 the switches spray it, a positive value is hashed as in ECMP, and a
-negative one pins it by the port at which it enters each switch.
+A frame's entropy decides its path: with 0 the switches choose (in turn, by weight or adaptively), a positive
+value is hashed as in ECMP, and a negative one pins it by the port at which it enters each switch.
 
 A connection that sprays does so blindly until too many frames are missed, marked or trimmed. Then it recycles
 the entropies with which clean acknowledgements have come back, much as REPS does. A port that loses all its
 frames is avoided. After a hold-down, which doubles each time, it tries spraying and every port again.
 
-A connection with one path has one entropy, its flow label, and changes that when the path falls silent.
+A connection with one path has one entropy, its flow label, and changes that when the path falls silent. The
+queue pairs to one peer have different labels, and take the NIC's ports in turn, as those of a bond do.
 """
 
 from __future__ import annotations
@@ -41,6 +42,8 @@ _TIMEOUTS_TO_UNPIN = 16
 # RoCEv2 takes a flow's UDP source port from this range.
 _FIRST_SOURCE_PORT = 0xC000
 _SOURCE_PORTS = 0x4000
+# The source ports of a peer's queue pairs are this far apart. It is odd, so none repeats before it must.
+_SOURCE_PORT_STRIDE = 0x101
 
 
 @dataclass(slots=True)
@@ -49,15 +52,20 @@ class _MissesInARow:
     count: int = 0
 
 
+def _source_port(flow: int) -> int:
+    return _FIRST_SOURCE_PORT + flow % _SOURCE_PORTS
+
+
 class Paths:
     def __init__(self, context: NetworkContext, connection: Connection, routed: list[TxQueue]) -> None:
         """`routed` has the queue of each port that the routes give for the peer."""
         self._context = context
         self._peer = connection.peer
+        self._queue_pair = connection.queue_pair
         self._settings = connection.settings
         self._routed = routed
         self.usable = routed
-        self._may_spray = self._settings.paths == PathChoice.SPRAY
+        self._may_spray = self._settings.paths.is_by_frame
         self.spraying = self._may_spray
         # Until a frame has been missed or marked, the sender need not report arrivals.
         self.has_seen_trouble = False
@@ -75,7 +83,7 @@ class Paths:
         self._probes = 0
         # For a connection with one path: how often it has moved to another.
         self._moves = 0
-        self._flow_label = self._label(may_pin=True)
+        self._relabel(may_pin=True)
         self.choose()
 
     def choose(self, routed: list[TxQueue] | None = None) -> None:
@@ -90,16 +98,24 @@ class Paths:
             if tx_queue in self._routed and tx_queue not in usable:
                 self._context.counters.port_failovers += 1
         if self._settings.keeps_to_one_port:
-            place = (self._context.address + abs(self._flow_label)) % len(usable)
-            usable = [usable[place]]
+            usable = [usable[self._port_turn % len(usable)]]
         self.usable = usable
 
-    def _label(self, *, may_pin: bool) -> int:
-        """For ECMP, like a UDP source port. For a pinned path, how far each switch moves it on."""
+    def _relabel(self, *, may_pin: bool) -> None:
+        """For ECMP, the label is a UDP source port. For a pinned path, how far each switch moves it on."""
         if may_pin and self._settings.paths == PathChoice.PINNED:
-            return -1 - self._moves
-        flow = stable_hash(self._context.fabric.seed, self._context.address, self._peer)
-        return _FIRST_SOURCE_PORT + (flow + self._moves) % _SOURCE_PORTS
+            first_label = -1 - self._moves
+            self._flow_label = first_label - self._pinned_shift()
+        else:
+            flow = stable_hash(self._context.fabric.seed, self._context.address, self._peer) + self._moves
+            first_label = _source_port(flow)
+            self._flow_label = _source_port(flow + _SOURCE_PORT_STRIDE * self._queue_pair)
+        self._port_turn = self._context.address + abs(first_label) + self._queue_pair
+
+    def _pinned_shift(self) -> int:
+        """Queue pairs that share traffic take neighbouring paths, once each of the NIC's ports has one."""
+        place = self._queue_pair % self._settings.connections
+        return place // max(1, len(self._routed)) if self._settings.keeps_to_one_port else place
 
     def moves_on(self, timeouts: int) -> bool:
         """Whether a connection with one path has taken another. If so, the caller calls `choose`."""
@@ -109,7 +125,7 @@ class Paths:
         if timeouts % len(self.usable):
             return False
         self._moves += 1
-        self._flow_label = self._label(may_pin=timeouts < _TIMEOUTS_TO_UNPIN)
+        self._relabel(may_pin=timeouts < _TIMEOUTS_TO_UNPIN)
         self._context.counters.path_failovers += 1
         return True
 
@@ -123,6 +139,9 @@ class Paths:
 
     def congested(self, entropy: int) -> None:
         """Called for a frame that was marked or trimmed."""
+        if self.spraying and self._settings.paths == PathChoice.ADAPTIVE:
+            # To steer round queues is the switches' job.
+            return
         self._explores = True
         self._penalise(entropy, _MARK_PENALTY)
 
@@ -192,4 +211,5 @@ class Paths:
     def _fresh_entropy(self) -> int:
         """A positive number of 32 bits."""
         context = self._context
-        return (stable_hash(context.fabric.seed, context.address, self._peer, context.queue.now) >> 32) or 1
+        drawn = stable_hash(context.fabric.seed, context.address, self._peer, context.queue.now) >> 32
+        return (drawn ^ self._queue_pair) or 1

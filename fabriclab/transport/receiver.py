@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import (
     CONTROL_CLASS,
@@ -22,8 +24,19 @@ _FRAMES_PER_ACK_UNDER_CONTROL = 4
 _LEAST_ACKS_PER_WINDOW = 4
 
 
+class ReceiverTotals(NamedTuple):
+    """All that must be kept of an idle receiver, to know a late duplicate and to carry on."""
+
+    segments: int
+    messages: int
+    newest_stamp: int
+    credit: int
+
+
 class Receiver:
-    def __init__(self, context: NetworkContext, peer: int, epoch: int, scheduler: PortScheduler) -> None:
+    def __init__(
+        self, context: NetworkContext, peer: int, *, queue_pair: int, epoch: int, scheduler: PortScheduler
+    ) -> None:
         settings = connection_settings(context, peer)
         self.reassembly = Reassembly()
         self.messages_completed = 0
@@ -31,6 +44,7 @@ class Receiver:
         self._context = context
         self._clock = context.queue
         self._peer = peer
+        self._queue_pair = queue_pair
         self._epoch = epoch
         self._settings = settings
         # Acknowledgements leave by the port, and with the entropy, that last brought something.
@@ -61,6 +75,27 @@ class Receiver:
     @property
     def segments_received(self) -> int:
         return self._first_missing + self._sack.bit_count()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it misses no frame that it knows of, and owes neither an acknowledgement nor credit."""
+        owes_credit = self.account.granted < self.account.wanted
+        return not (self._sack or self.reassembly or self._unacknowledged_frames or owes_credit)
+
+    def totals(self) -> ReceiverTotals:
+        return ReceiverTotals(
+            segments=self._first_missing,
+            messages=self.messages_completed,
+            newest_stamp=self._newest_stamp,
+            credit=self.account.granted,
+        )
+
+    def resume(self, totals: ReceiverTotals) -> None:
+        self._first_missing = totals.segments
+        self.messages_completed = totals.messages
+        self._newest_stamp = totals.newest_stamp
+        self.account.wanted = totals.credit
+        self.account.granted = totals.credit
 
     def accepts(self, frame: Frame, psn: int, stamp: int, scheduler: PortScheduler) -> bool:
         """Whether this frame of data is to be delivered. If so, the caller calls `acknowledge_data`."""
@@ -173,6 +208,7 @@ class Receiver:
             size=self._settings.header + len(payload),
             entropy=self._entropy,
             epoch=self._epoch,
+            queue_pair=self._queue_pair,
             header=header,
             payload=payload,
         )

@@ -254,6 +254,7 @@ class LossRecovery:
             size=connection.settings.header,
             entropy=entropy,
             epoch=connection.epoch,
+            queue_pair=connection.queue_pair,
             header=control_header(FrameKind.PROBE, address, stamp=self._clock.now, credit=wanted),
         )
 
@@ -271,6 +272,7 @@ class LossRecovery:
             size=max(frame_sizes, default=connection.settings.header),
             entropy=entropy,
             epoch=connection.epoch,
+            queue_pair=connection.queue_pair,
             header=control_header(FrameKind.PROBE, address, flags=PATH_CHECK),
         )
         check.checked_class = connection.traffic_class

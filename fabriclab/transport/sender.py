@@ -41,7 +41,6 @@ class Sender:
         on_give_up: Callable[[int], None],
     ) -> None:
         settings = connection.settings
-        self.is_closed = False
         self._context = context
         self._clock = context.queue
         self._address = context.address
@@ -269,6 +268,7 @@ class Sender:
             payload=payload,
             crc=checksum(header, payload),
             count=segment.frames,
+            queue_pair=connection.queue_pair,
         )
         if self._settings.telemetry:
             frame.hops = ()
@@ -278,8 +278,6 @@ class Sender:
         self, frame: Frame, *, flags: int, first_missing: int, echo: int, answered: int, granted: int
     ) -> None:
         """The arguments are the fields of the acknowledgement's header, which `header` describes."""
-        if self.is_closed:
-            return
         recovery = self._recovery
         if flags & PATH_CHECK:
             recovery.on_path_check_answered(is_marked=bool(flags & MARKED))
@@ -343,12 +341,11 @@ class Sender:
             self._offer()
 
     def give_up(self) -> None:
-        self.close()
+        """Its endpoint then closes it, with every other connection to that peer."""
         self._on_give_up(self._connection.peer)
 
     def close(self) -> None:
         """Drops whatever is unsent or unacknowledged."""
-        self.is_closed = True
         self._recovery.stop_timer()
         self._queued.clear()
         self._express.clear()

@@ -63,7 +63,9 @@ class FlowsProgram(Program, frozen=True):
     def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
         pairs = {frozenset((flow.src, flow.dst)) for flow in self.flows}
         most_at_once = max(Counter(flow.start for flow in self.flows).values(), default=0)
-        connections = 2 * len(pairs) * BYTES_PER_CONNECTION
+        # Further flows between a pair have connections of their own, but only while they are under way.
+        further_flows = min(most_at_once, len(self.flows) - len(pairs))
+        connections = (2 * len(pairs) + further_flows) * BYTES_PER_CONNECTION
         messages = len(self.flows) * _BYTES_PER_FLOW + most_at_once * BYTES_PER_MESSAGE
         return MemoryNeeds(tensors=COPIES_OF_TENSORS * self._total_bytes(), traffic=connections + messages)
 
@@ -114,7 +116,7 @@ class FlowsProgram(Program, frozen=True):
         async def send(number: int, flow: Flow) -> None:
             await asyncio.sleep(flow.start / SECOND)
             signal = (landed, flag_indexes[number], 1)
-            await window.put(flow.dst, offsets[number], payload(number, flow), signal=signal)
+            await window._put_flow(number + 1, flow.dst, offsets[number], payload(number, flow), signal)
             ends[number] = xpu._services.context.queue.now
 
         async def check_arrivals() -> None:

@@ -106,6 +106,8 @@ class Nic:
             ack_at_once=on_delivered is not None or is_for_an_xpu,
             on_delivered=on_delivered,
             burst=item.burst,
+            flow=item.flow,
+            ends_flow=item.ends_flow,
         )
 
     def _confirmation(self, receipt: int) -> Callable[[], None] | None:

@@ -230,6 +230,13 @@ class Window:
         loadstore = self._services.loadstore
         return [loadstore.fence(peer) for peer in loadstore.unconfirmed() if peer in self._members]
 
+    async def _put_flow(self, flow: int, peer: int, index: int, x: Array, signal: SignalSpec) -> None:
+        """A put with queue pairs of its own, for a row of a flow file. `flow` is above 0."""
+        member = self._member(peer)
+        data = tensors.pack([x], False)
+        done = self._request(Put, member, [(index, x.size)], data, flow=flow, signal=checked_signal(signal))
+        await self._wait_on(member, "put", done)
+
     def _pull(
         self, peer: int, batch: Any, compress: str | None, choose: Callable[[list[Array]], Any]
     ) -> Handle[Any]:
@@ -257,14 +264,15 @@ class Window:
         return self._services.waits.on(done, f"{what} on {self._name_of(member)}", (member,))
 
     def _request(
-        self, kind: Any, member: int, spans: list[Span], data: memoryview, **fields: Any
+        self, kind: Any, member: int, spans: list[Span], data: memoryview, flow: int = 0, **fields: Any
     ) -> asyncio.Future[memoryview]:
         services = self._services
         first_index = spans[0][0] if spans else 0
         number, done = services.accesses.expect([member], self._key, first_index)
         # The target holds the request back until it has applied this many of our stores.
         earlier_stores = services.loadstore.posted[member]
-        services.transfers.send(member, kind(number, self._key, spans, earlier_stores, **fields), data)
+        request = kind(number, self._key, spans, earlier_stores, **fields)
+        services.transfers.send(member, request, data, flow=flow)
         return done
 
     def _name_of(self, member: int) -> str:

@@ -15,7 +15,7 @@ from fabriclab.core.units import NEVER
 from fabriclab.link.fec import frame_loss
 from fabriclab.model.channels import cable_of, channels_of, reverse_of
 from fabriclab.model.management import LinkCommand, SetFarEnd, SetLink, SetLinkUp
-from fabriclab.model.settings import LinkSettings
+from fabriclab.model.settings import LinkSettings, PathChoice
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.topology.faults.fault import CableState
@@ -72,6 +72,9 @@ class LinkStates:
 
     def is_dark(self, cable: int) -> bool:
         return not self._dark.isdisjoint(channels_of(cable))
+
+    def usable_rate(self, channel: int) -> int:
+        return self._settings(channel).usable_rate
 
     def silent_cables(self) -> dict[int, str]:
         """The cables that are silent in some direction, each with the worst that it does, in words."""
@@ -184,6 +187,9 @@ class LinkStates:
         link = self._settings(channel)
         cable = cable_of(channel)
         self._order(self._wiring.sender(channel), SetLink(channel, link))
+        # A port reports its rate, but only a manager that weighs paths has a use for that.
+        if self._topology.keys_at(channel).transport.paths is PathChoice.WEIGHTED:
+            self.on_change(cable, False)
         is_black_hole = _is_black_hole(link)
         if is_black_hole != (channel in self._black_holes):
             self._note_time_of_death(channel)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.memory import BYTES_PER_CONNECTION
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -23,9 +24,13 @@ class MemoryDemand(NamedTuple):
 
 def demand_of(job_set: JobSet, topology: Topology) -> MemoryDemand:
     needs = [job.program.memory(job.ranks, Algorithms(topology, job.members)) for job in job_set.jobs]
+    traffic = sum(each.traffic for each in needs)
+    # Each further queue pair takes as much as the first, and there is at most one first for each two ranks.
+    first_queue_pairs = min(traffic, sum(job.ranks**2 for job in job_set.jobs) * BYTES_PER_CONNECTION)
+    connections = max(keys.transport.connections for keys in topology.keys.networks)
     return MemoryDemand(
         scripts=sum(each.processes for each in needs),
         tensors=sum(each.tensors for each in needs),
-        traffic=sum(each.traffic for each in needs),
+        traffic=traffic + (connections - 1) * first_queue_pairs,
         xpus=frozenset(xpu for job in job_set.jobs for xpu in job.members),
     )

@@ -9,12 +9,15 @@ from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 
+from fabriclab.core.units import format_rate
+from fabriclab.model.channels import channels_of
 from fabriclab.model.route_costs import DAMPED_COST, DOWN_COST
 from fabriclab.model.settings import ManagerSettings
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.path_maps import rates_to_weigh
 
 _FLAPS_TO_DAMP = 3
 
@@ -32,6 +35,8 @@ class LinkView:
         # The addresses that are known to be dead. A NIC stays here for good, since its connections are lost.
         self.dead: set[int] = set()
         self.detection_delay = settings.detect
+        # By channel, where paths are weighted.
+        self.rates = rates_to_weigh(topology)
         self._wiring = topology.wiring
         self._network = settings.network
         self._damping = settings.damping
@@ -92,6 +97,17 @@ class LinkView:
         if cable in self._silent and cable not in self._links.silent_cables():
             del self._silent[cable]
             self._announce(EventKind.MENDED, cable, "carries frames again")
+        self._hear_of_rates(cable)
+
+    def _hear_of_rates(self, cable: int) -> None:
+        rates = {each: self._links.usable_rate(each) for each in channels_of(cable) if each in self.rates}
+        changed = {each: rate for each, rate in rates.items() if rate != self.rates[each]}
+        if changed:
+            is_slower = any(rate < self.rates[each] for each, rate in changed.items())
+            # Plans that are still on their way share the old dictionary, and must not change.
+            self.rates = self.rates | changed
+            kind = EventKind.DETECTED if is_slower else EventKind.MENDED
+            self._announce(kind, cable, f"runs at {format_rate(min(changed.values()))}")
 
     def _count_flap(self, cable: int) -> None:
         now = self._control_queue.now

@@ -81,6 +81,7 @@ class Manager:
         self._devices = devices
         # What the latest plan went by.
         self._costs = self.link_view.costs()
+        self._rates = self.link_view.rates
         self._engines = topology.engines
         self._generation = 0
         # In the order in which it heard of them.
@@ -239,7 +240,9 @@ class Manager:
         is_new_generation = self._needs_new_generation or engines != self._engines
         if is_new_generation:
             self._generation += 1
-        if is_new_generation or self._has_news_for_xpus or costs != self._costs:
+        have_links_changed = costs != self._costs or self.link_view.rates != self._rates
+        self._rates = self.link_view.rates
+        if is_new_generation or self._has_news_for_xpus or have_links_changed:
             self._queue_notice(costs, engines, generation=self._generation if is_new_generation else None)
         self._costs = costs
         self._engines = engines
@@ -264,7 +267,7 @@ class Manager:
         )
         is_before_the_job = self._starts_informed and now == 0
         arrives_at = now if is_before_the_job else now + self.settings.converge
-        self._control_queue.at(arrives_at, Phase.PLANNING, partial(self._notify, notice, costs))
+        self._control_queue.at(arrives_at, Phase.PLANNING, partial(self._notify, notice, costs, self._rates))
 
     def _broken_parts(self) -> tuple[str, ...]:
         wiring = self._wiring
@@ -305,10 +308,10 @@ class Manager:
             below_spine={spine: in_reach(spine, leaves) for spine, leaves in planned.below_spine.items()},
         )
 
-    def _notify(self, notice: Notice, costs: dict[int, int]) -> None:
+    def _notify(self, notice: Notice, costs: dict[int, int], rates: dict[int, int]) -> None:
         """Gives every xPU the notice, and each of the network's devices a copy with its forwarding table."""
         wiring = self._wiring
-        routing = Routing(wiring, costs)
+        routing = Routing(wiring, costs, rates=rates)
         for xpu in range(wiring.xpus):
             self._devices.order(xpu, notice)
         for address in wiring.addresses_in(self._network):

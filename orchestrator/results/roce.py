@@ -51,6 +51,9 @@ _BECN = 0x40
 _ACK_REQUEST = 1 << 31
 # Queue pairs 0 and 1 are for management.
 _FIRST_QUEUE_PAIR = 0x100
+# The stride is above every address. The count of numbers is odd, so all of them come before any repeats.
+_QUEUE_PAIR_STRIDE = 0x20000
+_QUEUE_PAIRS = 0xFFFFFF - _FIRST_QUEUE_PAIR
 _PSN_MASK = 2**24 - 1
 _ACK_WITHOUT_CREDITS = 0x1F
 _NAK_PSN_SEQUENCE_ERROR = 0x60
@@ -151,11 +154,16 @@ def _transport(frame: Frame, mtu: int) -> bytes:
         wants_ack = bool(flags & header.ACK_FRAME or (is_last and flags & header.ACK_MESSAGE))
         body = (_reth(frame, frames, mtu) if is_first else b"") + frame.payload
     padding = -len(body) % 4
-    queue_pair = _FIRST_QUEUE_PAIR + frame.src
+    queue_pair = _queue_pair(frame)
     ack_request = _ACK_REQUEST if wants_ack else 0
     bth = struct.pack("!BBH", opcode, padding << 4, _DEFAULT_P_KEY)
     bth += struct.pack("!II", (becn << 24) | queue_pair, ack_request | (psn & _PSN_MASK))
     return bth + body + bytes(padding)
+
+
+def _queue_pair(frame: Frame) -> int:
+    """The field has 24 bits, so between two devices the numbers repeat after 16 million queue pairs."""
+    return _FIRST_QUEUE_PAIR + (frame.src + _QUEUE_PAIR_STRIDE * frame.queue_pair) % _QUEUE_PAIRS
 
 
 def _write_opcode(*, is_first: bool, is_last: bool) -> int:

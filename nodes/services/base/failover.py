@@ -58,6 +58,13 @@ class Label(msgspec.Struct, array_like=True, gc=False, tag=0):
     transfer_size: int = 0
 
 
+class FlowLabel(Label, tag=2):
+    """That of a parcel of a flow, which has queue pairs of its own on every leg."""
+
+    flow: int = 0
+    ends_flow: bool = False
+
+
 class Arrival(msgspec.Struct, array_like=True, gc=False, tag=1):
     """Tells the sender of a relayed parcel that it has arrived."""
 
@@ -66,7 +73,7 @@ class Arrival(msgspec.Struct, array_like=True, gc=False, tag=1):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-decode_label: Callable[[bytes], Label | Arrival] = msgspec.msgpack.Decoder(Label | Arrival).decode
+decode_label: Callable[[bytes], Label | Arrival] = msgspec.msgpack.Decoder(Label | FlowLabel | Arrival).decode
 
 
 @dataclass(slots=True)
@@ -76,6 +83,10 @@ class _Parcel:
     receipt: int
     transfer_size: int
     way: Way
+
+    @property
+    def flow(self) -> int:
+        return self.item.flow if isinstance(self.item, Outbound) else 0
 
 
 @dataclass(slots=True)
@@ -213,7 +224,8 @@ class Failover:
     def _dispatch(self, peer: int, parcels: list[_Parcel], way: Way) -> None:
         first_leg = way[0]
         link = self._attachments[first_leg.network].link
-        long_ones = []
+        # By flow.
+        long_ones: defaultdict[int, list[_Parcel]] = defaultdict(list)
         for parcel in parcels:
             parcel.way = way
             if isinstance(parcel.item, Commands) and len(way) == 1:
@@ -223,17 +235,21 @@ class Failover:
             elif parcel.transfer_size <= SHORT_BYTES:
                 link.send_short(*self._first_burst(parcel))
             else:
-                long_ones.append(parcel)
-        if long_ones:
+                long_ones[parcel.flow].append(parcel)
+        for flow, in_line in long_ones.items():
             # The host link takes these one by one, and by then some may have moved on to another way.
-            still_here = (each for each in long_ones if each.way is way and each.receipt in self.parcels)
-            link.send_bursts(first_leg.receiver, map(self._first_burst, still_here), queue=(self._xpu, peer))
+            still_here = (each for each in in_line if each.way is way and each.receipt in self.parcels)
+            bursts = map(self._first_burst, still_here)
+            link.send_bursts(first_leg.receiver, bursts, queue=(self._xpu, peer, flow))
 
     def _first_burst(self, parcel: _Parcel) -> Burst:
         item = parcel.item
         if isinstance(item, Commands):
             label = Label(parcel.number, b"")
             payload = item.commands
+        elif item.flow:
+            label = FlowLabel(parcel.number, item.descriptor, flow=item.flow, ends_flow=item.ends_flow)
+            payload = item.payload
         else:
             label = Label(parcel.number, item.descriptor)
             payload = item.payload
@@ -255,6 +271,9 @@ class Failover:
             receipt=receipt,
             burst=self._attachments[leg.network].transport.burst_for(transfer_size),
         )
+        if isinstance(label, FlowLabel):
+            item.flow = label.flow
+            item.ends_flow = label.ends_flow
         return item, len(payload)
 
     def _pass_on(
@@ -267,7 +286,8 @@ class Failover:
         if transfer_size <= SHORT_BYTES:
             link.send_short(*burst)
         else:
-            link.send_bursts(leg.receiver, iter([burst]), queue=(way[0].sender, way[-1].receiver))
+            flow = label.flow if isinstance(label, FlowLabel) else 0
+            link.send_bursts(leg.receiver, iter([burst]), queue=(way[0].sender, way[-1].receiver, flow))
 
     # Receiving.
 

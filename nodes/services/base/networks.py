@@ -41,13 +41,14 @@ class Networks:
         used = self.attachments[NetworkId.SCALE_UP :] if inside_a_domain else self.attachments
         return max(attachment.plan.software.call for attachment in used)
 
-    def send(self, peer: int, bursts: Iterator[Outbound], transfer_size: int) -> None:
+    def send(self, peer: int, bursts: Iterator[Outbound], transfer_size: int, flow: int) -> None:
         if self.failover:
             self.failover.send(peer, bursts, transfer_size)
         elif transfer_size <= SHORT_BYTES:
             self.attachments[0].link.send_short(next(bursts), transfer_size)
         else:
-            self.attachments[0].link.send_bursts(peer, ((burst, len(burst.payload)) for burst in bursts))
+            with_sizes = ((burst, len(burst.payload)) for burst in bursts)
+            self.attachments[0].link.send_bursts(peer, with_sizes, queue=flow)
 
     def send_commands(self, item: Commands) -> None:
         if self.failover:

@@ -88,8 +88,13 @@ class Transfers:
         descriptor: Descriptor,
         payload: memoryview = NO_BYTES,
         on_settled: Callable[[bool], None] | None = None,
+        *,
+        flow: int = 0,
     ) -> None:
-        """`on_settled` hears True once the peer's NIC has it all, or False if it never will."""
+        """`on_settled` hears True once the peer's NIC has it all, or False if it never will.
+
+        With a `flow` above 0, it takes turns with the peer's other transfers and does not wait behind them.
+        """
         number = next(self._numbers)
         size = len(payload)
         transport = self._networks.towards(peer).transport
@@ -100,9 +105,18 @@ class Transfers:
 
         def burst_at(offset: int) -> Outbound:
             envelope, part = self._cut(number, descriptor, payload, offset, step)
-            return Outbound(peer, envelope, part, express=size <= SHORT_BYTES, receipt=receipt, burst=frames)
+            return Outbound(
+                peer,
+                envelope,
+                part,
+                express=size <= SHORT_BYTES,
+                receipt=receipt,
+                burst=frames,
+                flow=flow,
+                ends_flow=offset + step >= size,
+            )
 
-        self._networks.send(peer, map(burst_at, range(0, size or 1, step)), size)
+        self._networks.send(peer, map(burst_at, range(0, size or 1, step)), size, flow)
 
     def multicast(
         self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None

@@ -32,7 +32,8 @@ _SETTINGS: dict[str, tuple[object, ...]] = {
     "links.retry": (True, False),
     "links.flow_control": ("pfc", "credits", "none"),
     "transport.recovery": ("go-back-n",),
-    "transport.paths": ("ecmp", "pinned"),
+    "transport.paths": ("ecmp", "pinned", "adaptive", "weighted"),
+    "transport.connections": (2, 3, 8),
     "transport.telemetry": (True,),
     "transport.burst": (2, 4),
     "qos.classes": (

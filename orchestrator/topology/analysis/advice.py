@@ -47,9 +47,13 @@ def _on_bring_up(topology: Topology) -> Iterator[str]:
 def _on_transport(topology: Topology) -> Iterator[str]:
     keys = topology.keys.transport
     traits = traits_of(keys.congestion)
-    sprays_go_back_n = keys.recovery is LossRecovery.GO_BACK_N and keys.paths is PathChoice.SPRAY
+    sprays_go_back_n = keys.recovery is LossRecovery.GO_BACK_N and keys.paths and keys.paths.is_by_frame
     if sprays_go_back_n and Routing(topology.wiring).is_multipath:
-        yield "transport.paths: spraying reorders frames, which go-back-n takes for losses; use ecmp"
+        how = "adaptive routing" if keys.paths is PathChoice.ADAPTIVE else "spraying"
+        yield (
+            f"transport.paths: {how} reorders frames, which go-back-n takes for losses; use ecmp, "
+            "or set transport.recovery to selective for NICs that place frames in any order"
+        )
     if keys.burst not in (1, AUTO_BURST):
         most = fitting_burst(topology, NetworkId.SCALE_OUT)
         if int(keys.burst) > most:

@@ -36,6 +36,7 @@ MAX_SWITCHES = 4_096
 MAX_CABLES = 262_144
 # Ethernet has eight priorities, and one is kept for acknowledgements.
 MAX_CLASSES = 7
+MAX_CONNECTIONS = 128
 LEAST_EFFICIENCY = 0.05
 # The value of `transport.burst` that leaves the choice to fabriclab.
 AUTO_BURST: Final = "auto"
@@ -210,6 +211,8 @@ class TransportKeys(Model):
     """Where fabriclab 0.1.0 kept a copy of that file's text. It is not run; leave it out."""
     paths: Annotated[PathChoice, member_of(PathChoice)] = ABSENT
     """By default spray, or ecmp under go-back-n and tcp."""
+    connections: Annotated[int, counted(1, MAX_CONNECTIONS)] = 1
+    """Queue pairs to each peer. Each has its own window, controller, NIC port and hashed path."""
     telemetry: bool = ABSENT
     """Has switches write their queue into each frame. By default, on for hpcc."""
     least_timeout: Time = ABSENT

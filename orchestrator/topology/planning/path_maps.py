@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from fabriclab.core.units import wire_time
 from fabriclab.model.channels import cable_of, reverse_of
 from fabriclab.model.path_map import SWITCH_CHOICE, Hop, PathFigures, PathMap, worst_of
-from fabriclab.model.settings import LinkSettings
+from fabriclab.model.settings import LinkSettings, PathChoice
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 
@@ -47,6 +47,17 @@ def path_map_of(
             for address, switch in topology.switches.items()
         },
     )
+
+
+def rates_to_weigh(topology: Topology) -> dict[int, int]:
+    """The planned rate of each channel of the networks whose paths are weighted."""
+    if all(keys.transport.paths is not PathChoice.WEIGHTED for keys in topology.keys.networks):
+        return {}
+    return {
+        channel: link.usable_rate
+        for channel, link in enumerate(topology.links)
+        if topology.keys_at(channel).transport.paths is PathChoice.WEIGHTED
+    }
 
 
 @functools.lru_cache(maxsize=1024)

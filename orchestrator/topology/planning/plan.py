@@ -32,7 +32,7 @@ from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.lossless import LinkLayers
 from fabriclab.orchestrator.topology.planning.marking import DefaultMarking
-from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
+from fabriclab.orchestrator.topology.planning.path_maps import path_map_of, rates_to_weigh
 from fabriclab.orchestrator.topology.planning.transport_defaults import transport_settings
 from fabriclab.orchestrator.topology.planning.tuning import kernel_latency, tuning_of
 from fabriclab.orchestrator.topology.shapes.entries import SHAPE_KINDS
@@ -67,7 +67,8 @@ class Blueprint:
         """The figures that hold fabric-wide follow from the paths that the jobs use, or else from all."""
         self._topology = topology
         self._wiring = topology.wiring
-        self._routing = Routing(topology.wiring, dict.fromkeys(topology.survey.shut, DOWN_COST))
+        costs = dict.fromkeys(topology.survey.shut, DOWN_COST)
+        self._routing = Routing(topology.wiring, costs, rates=rates_to_weigh(topology))
         self._link_variants = _link_variants(topology)
         wiring = topology.wiring
         self._nic_rates = [self._nic_rate(nic) for nic in wiring.nics]

@@ -79,6 +79,7 @@ def transport_settings(
         give_up=give_up,
         go_back_n=go_back_n,
         paths=keys.paths or usual_paths,
+        connections=keys.connections,
         congestion=users_controller or keys.congestion,
         telemetry=traits.needs_telemetry if keys.telemetry is None else keys.telemetry,
         least_timeout=least_timeout,
