@@ -10,5 +10,5 @@ collectives/   the collectives, and their algorithms, written against the calls 
 checking/      seeded inputs, and the results that are right for them
 services/      memory, messages, and the other requests that programs make of an xPU
 nic/           the device that turns bursts from the host link into frames
-hostlink.py    the link between the two
+hostlink.py    what the link between the two carries; hostlink_ends.py times it
 """

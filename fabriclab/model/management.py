@@ -9,7 +9,7 @@ from fabriclab.core.units import US
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.counters import Counters
 from fabriclab.model.readings import Reading
-from fabriclab.model.settings import EngineMap, LinkSettings, Routes
+from fabriclab.model.settings import EngineMap, HostSettings, LinkSettings, ReceivingRates, Routes
 from fabriclab.model.ways import Connectivity
 
 # How long a report takes to come back as a command.
@@ -47,6 +47,16 @@ class SetFarEnd(_Message, frozen=True):
 
     channel: int
     present: bool
+
+
+class SetHostLink(_Message, frozen=True):
+    """Changes one direction of a host link. It goes to the xPU, and to the NIC too if that sends on it."""
+
+    channel: int
+    settings: HostSettings
+    is_stalled: bool
+    # As in `HostLinkPlan`.
+    receivers: ReceivingRates | None
 
 
 class Pause(_Message, frozen=True):
@@ -123,7 +133,7 @@ class Recall(_Message, frozen=True):
 
 LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
 # These act on a device from outside, even while it is paused.
-FaultCommand = LinkCommand | Pause | Miscompute
+FaultCommand = LinkCommand | SetHostLink | Pause | Miscompute
 Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall
 
 

@@ -40,6 +40,32 @@ class PortReading(msgspec.Struct, omit_defaults=True):
     peak_ingress: int = 0
 
 
+class HostLinkReading(msgspec.Struct, omit_defaults=True):
+    """One direction of a host link, read at its sending end."""
+
+    # Such as `xpu3->nic3`.
+    direction: str
+    # What it was built for, as PCIe gives a link's capability beside its status. `cable_rate` is that of the
+    # NIC's cables together.
+    cable_rate: int
+    planned_rate: int
+    planned_delay: int
+    sent_bytes: int = 0
+    busy_time: int = 0
+    # Its rate now, and the worst rate and delay under which it has sent anything.
+    rate: int = 0
+    least_rate: int = 0
+    most_delay: int = 0
+    stalls: int = 0
+    stalled_time: int = 0
+
+    @property
+    def link(self) -> str:
+        """Such as `xpu3-nic3`, for either direction."""
+        sender, _, receiver = self.direction.partition("->")
+        return f"{sender}-{receiver}" if sender.startswith("xpu") else f"{receiver}-{sender}"
+
+
 class ClassReading(msgspec.Struct, omit_defaults=True):
     """All of a NIC's connections in one class."""
 
@@ -92,6 +118,8 @@ class Reading(msgspec.Struct, omit_defaults=True):
     # The longest that any of its work waited for the device to take it up.
     stall: int = 0
     series: Series | None = None
+    # Of an xPU or a NIC.
+    host_links: list[HostLinkReading] = []
     # Of a NIC: `senders` are the NICs that sent it a fair part of what it got.
     classes: list[ClassReading] = []
     senders: int = 0

@@ -111,12 +111,21 @@ class LinkLayer(msgspec.Struct, frozen=True):
 
 
 class HostSettings(msgspec.Struct, frozen=True):
-    """The link between an xPU and one of its NICs."""
+    """One direction of the link between an xPU and one of its NICs."""
 
     rate: int
     latency: int
     # For loads and stores, which skip the DMA engine.
     load_latency: int
+
+
+class ReceivingRates(msgspec.Struct, frozen=True):
+    """The rates of one network's host links towards their xPUs."""
+
+    usual: int
+    fastest: int
+    # By xPU.
+    others: dict[int, int]
 
 
 class SoftwareCosts(msgspec.Struct, frozen=True):
@@ -331,8 +340,13 @@ class DevicePlan(msgspec.Struct, frozen=True):
 class HostLinkPlan(msgspec.Struct, frozen=True):
     """One end of a host link. It sends on `channel`, and receives on the reverse of that."""
 
+    name: str
     channel: int
     settings: HostSettings
+    # That of the NIC's cables together.
+    cable_rate: int
+    # Only an xPU whose host link is slower than those cables is told these.
+    receivers: ReceivingRates | None = None
 
 
 class XpuPlan(DevicePlan, frozen=True, tag="xpu"):

@@ -243,6 +243,13 @@ class Wiring(Addresses):
         """The channel to this NIC from its xPU, and the one back."""
         return channels_of(self.cables + nic)
 
+    def is_host_channel(self, channel: int) -> bool:
+        return channel >= self.channels
+
+    def nic_at(self, host_channel: int) -> int:
+        """The address of the NIC whose host link has this channel."""
+        return cable_of(host_channel) - self.cables
+
     def sending_ports(self) -> list[End]:
         """By channel, the port that sends on it."""
         ports = {
@@ -277,11 +284,19 @@ class Wiring(Addresses):
         there, _ = channels_of(cable)
         return self.channel_name(there, exactly=exactly).replace("->", "-")
 
+    def host_link_name(self, nic: int) -> str:
+        return f"xpu{self.xpu_of(nic)}-{self.names[nic]}"
+
     def channel_name(self, channel: int, *, exactly: bool = False) -> str:
         """Such as `nic0->sw0`, or `nic0->sw0:1` for the second of parallel channels.
 
         As a pattern, a name with no index matches all the parallel ones, so `exactly` gives the first `:0`.
         """
+        if self.is_host_channel(channel):
+            nic = self.nic_at(channel)
+            to_nic, _ = self.host_channels(nic)
+            ends = [self.device_name(self.xpu_of(nic)), self.names[nic]]
+            return "->".join(ends if channel == to_nic else reversed(ends))
         sender = self.sender(channel)
         receiver = self.receiver(channel)
         name = f"{self.names[sender]}->{self.names[receiver]}"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, encode
-from fabriclab.nodes.hostlink import Copied, Inbound, LinkToXpu, OutboundToMany
+from fabriclab.nodes.hostlink import Copied, Inbound, OutboundToMany
+from fabriclab.nodes.hostlink_ends import LinkToXpu
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.reassembly import Reassembly
 

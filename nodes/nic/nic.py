@@ -11,7 +11,7 @@ from fabriclab.link.port import route_command
 from fabriclab.model import offload
 from fabriclab.model.device import NetworkContext, Runtime
 from fabriclab.model.frames import joined
-from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Notice, SetLinkUp
+from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Notice, SetHostLink, SetLinkUp
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, NicPlan
 from fabriclab.nodes.hostlink import (
@@ -21,7 +21,6 @@ from fabriclab.nodes.hostlink import (
     Delivered,
     FromEngine,
     Inbound,
-    LinkToXpu,
     OfOneGeneration,
     Operand,
     Outbound,
@@ -31,6 +30,7 @@ from fabriclab.nodes.hostlink import (
     ToNic,
     Unreachable,
 )
+from fabriclab.nodes.hostlink_ends import LinkToXpu
 from fabriclab.nodes.nic.multicast import NicMulticast
 from fabriclab.nodes.nic.reductions import NicReductions
 from fabriclab.transport.endpoint import Endpoint
@@ -45,9 +45,7 @@ class Nic:
         self._xpu = fabric.xpu_of(plan.address)
         self._nics = fabric.nics_in(context.network.id)
         host_link = plan.host_link
-        self._to_xpu = LinkToXpu(
-            context, host_link.settings, runtime.connect(host_link.channel, self._from_xpu)
-        )
+        self._to_xpu = LinkToXpu(context, host_link, runtime.connect(host_link.channel, self._from_xpu))
         # The ports need the endpoint, so its list of their schedulers is filled afterwards.
         self._schedulers: list[PortScheduler] = []
         self._endpoint = Endpoint(
@@ -160,6 +158,9 @@ class Nic:
         if isinstance(command, Notice):
             self._learn(command)
             return
+        if isinstance(command, SetHostLink):
+            self._to_xpu.change(command)
+            return
         assert isinstance(command, LinkCommand), command
         route_command(self.ports, command)
         if isinstance(command, SetLinkUp) and len(self.ports) > 1:
@@ -194,6 +195,7 @@ class Nic:
             held={"frames": frames, "reductions": len(self._reductions.active)},
             reading=Reading(
                 ports=[port.read() for port in self.ports],
+                host_links=[self._to_xpu.read()],
                 classes=self._endpoint.class_readings(),
                 senders=self._endpoint.count_notable_senders(),
             ),

@@ -8,12 +8,12 @@ from typing import assert_never
 from fabriclab.model.offload import Contribution, Credit, Join, ReducedChunk, Withdraw, encode
 from fabriclab.nodes.hostlink import (
     CancelReduction,
-    LinkToXpu,
     Operand,
     Reduced,
     StartReduction,
     frames_per_burst,
 )
+from fabriclab.nodes.hostlink_ends import LinkToXpu
 from fabriclab.transport.endpoint import Endpoint
 
 

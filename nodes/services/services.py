@@ -14,10 +14,10 @@ from fabriclab.nodes.hostlink import (
     Copied,
     Delivered,
     FromEngine,
+    FromNic,
     Inbound,
     OfOneGeneration,
     Reduced,
-    ToXpu,
     Unreachable,
 )
 from fabriclab.nodes.services.base.attachment import Attachment
@@ -93,7 +93,7 @@ class Services:
             failover.on_delivered = transfers.on_delivered
             failover.on_unreachable = self._on_unreachable
 
-    def from_nic(self, network: Attachment, item: ToXpu) -> None:
+    def from_nic(self, network: Attachment, item: FromNic) -> None:
         if isinstance(item, OfOneGeneration) and item.generation != network.generation:
             return
         failover = self.networks.failover

@@ -6,6 +6,7 @@ from functools import partial
 
 from fabriclab.core.events import MANAGEMENT, first_order
 from fabriclab.core.units import NEVER
+from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context, Runtime
 from fabriclab.model.management import (
@@ -17,12 +18,14 @@ from fabriclab.model.management import (
     Recall,
     Regrouped,
     SetFarEnd,
+    SetHostLink,
     WatchStep,
 )
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
-from fabriclab.nodes.hostlink import LinkToNic, ToXpu
+from fabriclab.nodes.hostlink import FromNic
+from fabriclab.nodes.hostlink_ends import LinkFromNic, LinkToNic
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.services.base.attachment import Attachment
@@ -38,9 +41,13 @@ class XpuDevice:
         self._context = context
         self.counters = context.counters
         attachments = []
+        # By the channel on which it receives.
+        self._incoming: dict[int, LinkFromNic] = {}
         for network, host_link in zip(fabric.networks, plan.host_links, strict=True):
-            channel = runtime.connect(host_link.channel, partial(self._from_nic, network.id))
-            link = LinkToNic(context, host_link.settings, channel, network.transport.mtu)
+            incoming = LinkFromNic(context, partial(self._from_nic, network.id))
+            self._incoming[reverse_of(host_link.channel)] = incoming
+            channel = runtime.connect(host_link.channel, incoming.receive)
+            link = LinkToNic(context, host_link, channel, network.transport.mtu)
             attachments.append(Attachment(context, network, link))
         self._networks = Networks(context, attachments, barred=job_set.xpus_of_others(plan.address))
         # By the channel on which it sends.
@@ -72,7 +79,7 @@ class XpuDevice:
         self._rank = Rank(self._services, self._loop, self._job)
         self._rank.start(joining)
 
-    def _from_nic(self, network: int, item: ToXpu) -> None:
+    def _from_nic(self, network: int, item: FromNic) -> None:
         self._services.from_nic(self._networks.attachments[network], item)
         self._step()
 
@@ -90,6 +97,7 @@ class XpuDevice:
         """Whether it will do something even if nothing reaches it."""
         return (
             self._networks.is_busy
+            or any(link.is_busy for link in self._incoming.values())
             or bool(self._services.outbox.preparing)
             or (self._alarm.deadline != NEVER and not self._loop.is_closed())
         )
@@ -103,6 +111,10 @@ class XpuDevice:
                 services.learn(command)
             case SetFarEnd():
                 self._host_links[command.channel].lose_nic()
+                return
+            case SetHostLink():
+                end = self._host_links.get(command.channel) or self._incoming[command.channel]
+                end.change(command)
                 return
             case Recall():
                 resolve(services.shrinks.recall, None)
@@ -131,7 +143,10 @@ class XpuDevice:
         context = self._context
         services = self._services
         failover = self._networks.failover
-        reading = Reading(rank=services.waits.stopwatch.read() if self._rank else None)
+        reading = Reading(
+            host_links=[link.read() for link in self._host_links.values()],
+            rank=services.waits.stopwatch.read() if self._rank else None,
+        )
         return DeviceSummary(
             name=context.name,
             counters=context.counters,

@@ -19,6 +19,7 @@ from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.topology.faults.entries import kinds_named_in, read_live_fault
 from fabriclab.orchestrator.topology.faults.fault import Fault, Trigger
 from fabriclab.orchestrator.topology.faults.keys import START_KEYS
+from fabriclab.orchestrator.topology.faults.stalls import require_stall_to_end
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -61,7 +62,20 @@ def read_live(document: Document, topology: Topology, wall_seconds: float | None
         changed = amended(link, fault.changes)
         if changed.rate > link.rate or changed.flight < link.flight:
             raise document.error(("set",), "a live fault cannot make a link faster; use submit --set")
+    with document.at(fault.key):
+        require_stall_to_end(fault, (), topology.wiring)
+        require_no_shorter_host_delay(fault, topology)
     return LiveFault(written, fault, ends_at=time.monotonic() + (wall_seconds or math.inf))
+
+
+def require_no_shorter_host_delay(fault: Fault, topology: Topology) -> None:
+    """A host link's lookahead follows from its delay alone, so a live fault may give it any rate."""
+    wiring = topology.wiring
+    for channel in fault.host_channels:
+        usual = topology.keys_of(wiring.network_of(wiring.nic_at(channel))).host.latency
+        delay = topology.host_overrides.get(channel, {}).get("delay", usual)
+        if fault.changes.get("delay", delay) < delay:
+            raise ConfigError("a live fault cannot shorten a host link's delay; use submit --set")
 
 
 class LiveFaults:
@@ -150,6 +164,14 @@ class LiveFaults:
             faults = self.built_in + faults
         states = {cable_of(each): fault.cable_state.value for fault in faults for each in fault.channels}
         return dict(sorted(states.items()))
+
+    def host_link_states(self, *, with_built_in: bool) -> dict[int, str]:
+        """The same for host links, by their NICs."""
+        faults = self._faults_in_force()
+        if with_built_in:
+            faults = self.built_in + faults
+        nic_at = self._wiring.nic_at
+        return {nic_at(each): fault.cable_state.value for fault in faults for each in fault.host_channels}
 
     def _faults_in_force(self) -> list[Fault]:
         # Status is asked for from another thread, so the list is copied in one step before it is read.

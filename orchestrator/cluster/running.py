@@ -71,6 +71,8 @@ class RunningJob:
             raise ConfigError(f"step: the job is already in step {self.record.view.steps}; name a later one")
         if entry.step is None:
             written.setdefault("at", f"{self.next_tick}ps")
+        # The job's own settings may differ from the cluster's, against which the fault was read.
+        require_no_shorter_host_delay(live.fault, topology)
         live.number = topology.add_live_fault(written)
         if live.fault.changes:
             # The default `give_up` follows from the slowest link that any fault makes. This run derived it

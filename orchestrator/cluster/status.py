@@ -47,7 +47,8 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         "links": [
             {"name": wiring.cable_name(cable), "state": cables.get(cable, CableState.UP.value)}
             for cable in range(wiring.cables)
-        ],
+        ]
+        + _troubled_host_links(cluster, control_plane),
         "faults": [live.written for live in cluster.live.in_force + cluster.live.armed],
         "faults_of_every_job": cluster.topology.written.get("faults") or [],
         "without_faults": cluster.is_without_faults,
@@ -88,6 +89,17 @@ def _cable_states(cluster: Cluster, control_plane: ControlPlane | None, dead: se
     for device in dead:
         cables |= dict.fromkeys(wiring.cables_at(wiring.address_of(device)), CableState.DOWN.value)
     return cables
+
+
+def _troubled_host_links(cluster: Cluster, control_plane: ControlPlane | None) -> list[dict[str, str]]:
+    """A host link is listed only while it is not simply up."""
+    states: dict[int, str] = {}
+    if not cluster.is_without_faults:
+        states |= cluster.live.host_link_states(with_built_in=control_plane is None)
+    if control_plane:
+        states |= control_plane.host_links.states()
+    name_of = cluster.topology.wiring.host_link_name
+    return [{"name": name_of(nic), "state": state} for nic, state in sorted(states.items())]
 
 
 def _pace(cluster: Cluster) -> float:

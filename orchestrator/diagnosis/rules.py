@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from fabriclab.model.counters import Counters, total
-from fabriclab.orchestrator.diagnosis import devices, links, traffic
+from fabriclab.orchestrator.diagnosis import devices, host_links, links, traffic
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
@@ -20,6 +20,7 @@ _dead_and_unused = partial(devices.dead, in_use=False)
 _OF_THE_WHOLE_FABRIC: set[_Rule] = {
     _dead_in_use,
     _dead_and_unused,
+    host_links.stalls,
     devices.stalled,
     devices.found_at_bring_up,
     devices.slow_to_compute,
@@ -36,6 +37,7 @@ _RULES: tuple[_Rule, ...] = (
     devices.found_at_bring_up,
     devices.odd_firmware,
     links.slow,
+    host_links.slow,
     _dead_and_unused,
     partial(links.outages, in_use=False),
     devices.slow_to_compute,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import FaultSchedule
 from fabriclab.orchestrator.topology.faults.fault import Fault
@@ -21,32 +22,52 @@ class FabricHandle:
     fault_number: int
     schedule: FaultSchedule
     links: LinkStates
+    host_links: HostLinkStates
     devices: Devices
     all_faults: list[Fault]
 
     def hold_down(self, channels: Iterable[int]) -> None:
-        for channel in channels:
+        of_cables, of_hosts = self._split(channels)
+        for channel in of_cables:
             self.links.hold_down(channel, self.fault_number)
+        self.host_links.stall(of_hosts, self.fault_number)
 
     def release(self, channels: Iterable[int]) -> None:
-        for channel in channels:
+        of_cables, of_hosts = self._split(channels)
+        for channel in of_cables:
             self.links.release(channel, self.fault_number)
+        self.host_links.release(of_hosts, self.fault_number)
 
     def apply_changes(self, channels: Iterable[int]) -> None:
         changes = self.all_faults[self.fault_number].changes
-        for channel in channels:
+        of_cables, of_hosts = self._split(channels)
+        for channel in of_cables:
             self.links.change(channel, self.fault_number, changes)
+        self.host_links.change(of_hosts, self.fault_number, changes)
 
     def undo_changes(self, channels: Iterable[int]) -> None:
-        for channel in channels:
+        of_cables, of_hosts = self._split(channels)
+        for channel in of_cables:
             self.links.undo_changes(channel, self.fault_number)
+        self.host_links.undo_changes(of_hosts, self.fault_number)
 
     def repair(self, channels: Iterable[int]) -> None:
         ended = [number for number, fault in enumerate(self.all_faults) if fault.is_ended_by_up]
-        for channel in channels:
+        of_cables, of_hosts = self._split(channels)
+        for channel in of_cables:
             self.links.release_for_all(channel)
             for number in ended:
                 self.links.undo_changes(channel, number)
+        self.host_links.release(of_hosts, fault=None)
+
+    def _split(self, channels: Iterable[int]) -> tuple[list[int], list[int]]:
+        """The channels of cables, and those of host links."""
+        of_cables: list[int] = []
+        of_hosts: list[int] = []
+        for channel in channels:
+            its_kind = of_hosts if self.wiring.is_host_channel(channel) else of_cables
+            its_kind.append(channel)
+        return of_cables, of_hosts
 
     def kill(self, devices: Collection[int]) -> None:
         self.devices.kill(devices, lambda device: f"{self.wiring.device_name(device)} was killed")

@@ -11,6 +11,7 @@ from fabriclab.model.management import MANAGEMENT_LATENCY, WatchStep
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.faults.handle import FabricHandle
+from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import FaultSchedule, Timetable
 from fabriclab.orchestrator.topology.faults.fault import Trigger
@@ -26,6 +27,7 @@ class FaultInjector:
         *,
         timetable: Timetable,
         links: LinkStates,
+        host_links: HostLinkStates,
         devices: Devices,
         already_known: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -38,6 +40,7 @@ class FaultInjector:
         self._timetable = timetable
         self._control_queue = timetable.control_queue
         self._links = links
+        self._host_links = host_links
         self._devices = devices
         self._already_known = already_known
         # By a count of steps, the faults that wait for the first rank to have ended that many.
@@ -95,6 +98,7 @@ class FaultInjector:
             fault_number=number,
             schedule=FaultSchedule(self._timetable, number),
             links=self._links,
+            host_links=self._host_links,
             devices=self._devices,
             all_faults=self._faults,
         )

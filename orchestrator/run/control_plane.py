@@ -12,6 +12,7 @@ from fabriclab.orchestrator.control.crashes import CrashLog, Death
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue
+from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.injector import FaultInjector
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import Timetable
@@ -48,6 +49,7 @@ class ControlPlane:
         self.devices = Devices(self.clock, layout, self.wiring, self.control_queue)
         self.crash_log = CrashLog(self.clock, self.devices, self.control_queue, to_replay=deaths)
         self.links = LinkStates(topology, self.control_queue, self.devices)
+        self.host_links = HostLinkStates(self.wiring, blueprint.host_links, self.devices)
         self.managers = Managers(
             topology,
             blueprint.managers,
@@ -66,6 +68,7 @@ class ControlPlane:
             topology,
             timetable=Timetable(self.control_queue, self.plan.seed, self._quiet_until),
             links=self.links,
+            host_links=self.host_links,
             devices=self.devices,
             already_known=self.managers.already_known,
         )
@@ -119,4 +122,6 @@ class ControlPlane:
         if self.wiring.is_switch(address):
             self._dead_parts.pop(address, None)
         self.links.on_restart(address)
+        if self.wiring.is_nic(address):
+            self.host_links.on_restart(address)
         self.managers.of(address).on_restart(address)

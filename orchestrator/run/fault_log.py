@@ -51,13 +51,19 @@ def struck_in(control_plane: ControlPlane) -> list[str]:
     wiring = control_plane.wiring
     devices: set[int] = set()
     cables: set[int] = set()
+    host_links: set[str] = set()
     for number in control_plane.faults.fired:
         fault = control_plane.topology.faults[number]
         devices.update(fault.devices)
         cables.update(map(cable_of, fault.channels))
+        host_links.update(wiring.host_link_name(wiring.nic_at(each)) for each in fault.host_channels)
     for death in control_plane.crash_log.log:
         devices.update(death.devices)
-    return [*map(wiring.device_name, sorted(devices)), *map(wiring.cable_name, sorted(cables))]
+    return [
+        *map(wiring.device_name, sorted(devices)),
+        *map(wiring.cable_name, sorted(cables)),
+        *sorted(host_links),
+    ]
 
 
 def timeline_records(

@@ -149,7 +149,7 @@ def _notes(cases: list[RowPlan], rows: list[Row]) -> Iterator[str]:
     hits: dict[str, dict[str, list[str]]] = {}
     for case in cases:
         for fault in case.run.topology.faults:
-            if fault.channels:
+            if fault.all_channels:
                 what = _hit(fault, case.run.topology.wiring)
                 hits.setdefault(str(fault), {}).setdefault(what, []).append(case.topology)
     for name, places in hits.items():
@@ -168,6 +168,7 @@ def _hit(fault: Fault, wiring: Wiring) -> str:
     links = {cable_of(channel) for channel in fault.channels}
     inner = len([link for link in links if wiring.is_inner(link)])
     counts = {"cable": len(links) - inner, "on-chip link": inner}
+    counts["host link"] = len(set(map(wiring.nic_at, fault.host_channels)))
     return " and ".join(count(number, noun) for noun, number in counts.items() if number)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fabriclab.model.device import Context
 from fabriclab.model.management import Notice
 from fabriclab.model.settings import NetworkPlan
-from fabriclab.nodes.hostlink import LinkToNic
+from fabriclab.nodes.hostlink_ends import LinkToNic
 
 
 class Attachment:

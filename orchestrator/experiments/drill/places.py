@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.channels import cable_of
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices
+from fabriclab.orchestrator.topology.keys.host_links import match_links
+from fabriclab.orchestrator.topology.keys.patterns import match_devices
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 
@@ -35,4 +36,6 @@ def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
 
 
 def _cables(wiring: Wiring, pattern: str) -> Iterator[str]:
-    return (wiring.cable_name(cable_of(channel)) for channel in match_channels(wiring, [pattern]))
+    channels, host_channels = match_links(wiring, [pattern])
+    yield from (wiring.cable_name(cable_of(channel)) for channel in channels)
+    yield from (wiring.host_link_name(wiring.nic_at(channel)) for channel in host_channels)

@@ -16,8 +16,9 @@ from fabriclab.model.settings import SwitchSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault, check_timing
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+from fabriclab.orchestrator.topology.keys.host_links import count_links, match_links
 from fabriclab.orchestrator.topology.keys.kinds import Kind
-from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices
+from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices, names_host_links
 
 
 class Target(enum.Enum):
@@ -99,6 +100,8 @@ class Fault(Kind):
     example: ClassVar[str] = "flap=nic3-sw0,at=2us,duration=5us"
     # Whether a device that is named stands for its cables, and is not itself affected.
     hits_cables_of_devices: ClassVar[bool] = False
+    # Whether it can act on host links.
+    hits_host_links: ClassVar[bool] = False
     # Whether it changes where cables lead, in `recable`. Such a fault acts before the job, and is never live.
     changes_cabling: ClassVar[bool] = False
     # Whether its devices may lose their state, so that a job with a rank on one of them need not succeed.
@@ -119,6 +122,8 @@ class Fault(Kind):
     # What the patterns matched, in ascending order. Devices are given by their device numbers.
     channels: list[int]
     devices: list[int]
+    # `channels` are those of cables alone.
+    host_channels: list[int] = field(default_factory=list)
 
     # Reading and checking.
 
@@ -127,8 +132,20 @@ class Fault(Kind):
         cls.check_keys(written)
         patterns = getattr(written.entry, cls.key)
         with written.at(cls.key):
-            channels, devices = cls.match(patterns, wiring)
-            fault = cls(entry=written.entry, patterns=patterns, channels=channels, devices=devices)
+            host_channels: list[int] = []
+            if cls.hits_host_links and any(names_host_links(wiring, pattern) for pattern in patterns):
+                channels, host_channels = match_links(wiring, list(filter(cls.names.is_link, patterns)))
+                of_devices = [pattern for pattern in patterns if not cls.names.is_link(pattern)]
+                devices = match_devices(wiring, of_devices) if of_devices else []
+            else:
+                channels, devices = cls.match(patterns, wiring)
+            fault = cls(
+                entry=written.entry,
+                patterns=patterns,
+                channels=channels,
+                devices=devices,
+                host_channels=host_channels,
+            )
             fault.check_matches(wiring, switches)
         return fault
 
@@ -162,7 +179,7 @@ class Fault(Kind):
     def count_matches(cls, pattern: str, wiring: Wiring) -> Iterator[int]:
         """How many things one pattern matches, in parts, so that loading can stop at a limit."""
         if cls.names.is_link(pattern):
-            yield len(match_channels(wiring, [pattern]))
+            yield count_links(wiring, pattern)
             return
         devices = match_devices(wiring, [pattern])
         yield len(devices)
@@ -179,6 +196,11 @@ class Fault(Kind):
             yield "undo"
 
     # Acting.
+
+    @property
+    def all_channels(self) -> list[int]:
+        """Those of cables and of host links."""
+        return self.channels + self.host_channels
 
     @abc.abstractmethod
     def act(self, fabric: RunningFabric) -> None:

@@ -14,6 +14,7 @@ from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.entries import changes_cabling, kind_of
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
+from fabriclab.orchestrator.topology.faults.stalls import require_stall_to_end
 from fabriclab.orchestrator.topology.hardware import Hardware
 
 
@@ -40,6 +41,10 @@ def resolve_faults(written: list[WrittenFault], planned: Hardware) -> ResolvedFa
     for number, each in enumerate(written):
         if number not in faults:
             faults[number] = kind_of(each).read(each, laid, planned.switches)
+    on_host_links = {number: fault for number, fault in faults.items() if fault.host_channels}
+    for number, fault in on_host_links.items():
+        with written[number].at(fault.key):
+            require_stall_to_end(fault, list(on_host_links.values()), laid)
     return ResolvedFaults([faults[number] for number in sorted(faults)], laid, ports)
 
 

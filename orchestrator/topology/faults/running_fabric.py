@@ -26,7 +26,10 @@ class RunningFabric(Protocol):
     def schedule(self) -> Schedule: ...
 
     def hold_down(self, channels: Iterable[int]) -> None:
-        """Their receivers lose the light, until every fault that holds them down has released them."""
+        """Their receivers lose the light, until every fault that holds them down has released them.
+
+        Here and below, channels may be those of host links too. Such a link stalls while it is held down.
+        """
 
     def release(self, channels: Iterable[int]) -> None: ...
 

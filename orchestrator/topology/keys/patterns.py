@@ -93,11 +93,29 @@ def _tidy(pattern: str) -> str:
     return "".join(pattern.lower().split())
 
 
+def link_parts(pattern: str) -> re.Match[str] | None:
+    """Its `sender`, `joint`, `receiver` and `parallel`, or None if it is not a link."""
+    text = _tidy(pattern)
+    return _LINK.fullmatch("*-*" if text == "*" else text)
+
+
+def names_host_links(wiring: Wiring, pattern: str) -> bool:
+    """A switch's name may start with xpu too, and then the pattern is of that switch's cables."""
+    parts = link_parts(pattern)
+    ends = (parts["sender"], parts["receiver"]) if parts else ()
+    return any(end.startswith("xpu") and not wiring.by_address.find(end) for end in ends)
+
+
 def _channels(wiring: Wiring, pattern: str) -> list[int]:
     text = _tidy(pattern)
-    parts = _LINK.fullmatch("*-*" if text == "*" else text)
+    parts = link_parts(pattern)
+    if names_host_links(wiring, pattern):
+        raise ConfigError(
+            f"'{pattern}' would be a host link, which has no frames or plugs, and can only be slowed or "
+            "stalled, by degrade or flap; name its NIC's cable"
+        )
     if not parts:
-        example = f"{text}-*" if wiring.by_address.find(text) else _examples(wiring, ())[0]
+        example = f"{text}-*" if wiring.by_device_number.find(text) else _examples(wiring, ())[0]
         raise ConfigError(f"'{pattern}' is not a link; name both ends, as in {example}")
     senders = wiring.by_address.find(parts["sender"])
     receivers = wiring.by_address.find(parts["receiver"])
@@ -106,9 +124,7 @@ def _channels(wiring: Wiring, pattern: str) -> list[int]:
         bundles = _chosen_of_parallel(bundles, parts["parallel"])
     channels = [channel for bundle in bundles for channel in bundle]
     if not channels:
-        if "xpu" in text:
-            remedy = "an xPU's host link has only the keys under 'host', so name its NIC's cable"
-        elif parts["parallel"]:
+        if parts["parallel"]:
             remedy = "parallel cables count from :0"
         else:
             narrower_end = min(filter(None, (senders, receivers)), key=len, default=())

@@ -11,7 +11,8 @@ from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.topology.faults.entries import count_matches
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
-from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices, match_switches
+from fabriclab.orchestrator.topology.keys.host_links import count_links
+from fabriclab.orchestrator.topology.keys.patterns import match_devices, match_switches
 from fabriclab.orchestrator.topology.loading.overrides import is_for_links
 from fabriclab.orchestrator.topology.schema import TopologyFile
 
@@ -54,9 +55,12 @@ def _counts(
 
     with contextlib.suppress(ConfigError):
         for index, override in enumerate(keys.overrides):
-            match = match_channels if is_for_links(override) else match_switches
             for pattern in override.match:
-                yield _Count(document, ("overrides", index), len(match(wiring, [pattern])))
+                if is_for_links(override):
+                    matches = count_links(wiring, pattern)
+                else:
+                    matches = len(match_switches(wiring, [pattern]))
+                yield _Count(document, ("overrides", index), matches)
         yield from of_devices(("qos", "classes"), (entry.match for entry in keys.qos.classes))
         for fault in faults:
             for matches in count_matches(fault.entry, wiring):

@@ -32,7 +32,7 @@ from fabriclab.orchestrator.topology.loading.classes import class_of_each_nic
 from fabriclab.orchestrator.topology.loading.contradictions import settle_contradictions
 from fabriclab.orchestrator.topology.loading.layers import Change, Layered, Placed, Recorded, layered
 from fabriclab.orchestrator.topology.loading.networks import planned_hardware
-from fabriclab.orchestrator.topology.loading.overrides import with_overrides
+from fabriclab.orchestrator.topology.loading.overrides import host_overrides, with_overrides
 from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 from fabriclab.orchestrator.topology.shapes.entries import read_shape
 from fabriclab.orchestrator.topology.shapes.shape import FabricShape
@@ -53,6 +53,8 @@ class Topology:
     wiring: Wiring
     links: list[LinkSettings]
     switches: dict[int, SwitchSettings]
+    # By channel, the `rate` and `delay` that overrides give to host links.
+    host_overrides: dict[int, dict[str, int]]
     survey: Survey
     faults: list[Fault]
     # The traffic class of each xPU that `qos.classes` matches.
@@ -182,6 +184,7 @@ def load_topology(
         wiring=found.wiring,
         links=found.links,
         switches=found.switches,
+        host_overrides=host_overrides(planned.wiring, keys.overrides, document),
         survey=survey,
         faults=resolved.faults,
         class_of=class_of,

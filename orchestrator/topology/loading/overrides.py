@@ -9,10 +9,12 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from fabriclab.model.settings import LinkSettings, SwitchSettings
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.topology.hardware import Hardware
+from fabriclab.orchestrator.topology.keys.host_links import match_links, require_host_link_keys
 from fabriclab.orchestrator.topology.keys.optics import amended
-from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_switches
+from fabriclab.orchestrator.topology.keys.patterns import match_switches, names_host_links
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys, Override, SwitchKeys
 
 _Settings = TypeVar("_Settings", LinkSettings, SwitchSettings)
@@ -36,10 +38,30 @@ def with_overrides(hardware: Hardware, overrides: list[Override], document: Docu
             raise document.error(("overrides", index, "set"), problem)
         with document.at("overrides", index, "match"):
             if is_for_links(override):
-                _change(links, match_channels(wiring, override.match), partial(amended, changes=changes))
+                channels, _ = match_links(wiring, override.match)
+                _change(links, channels, partial(amended, changes=changes))
             else:
                 _change(switches, match_switches(wiring, override.match), partial(replace, **changes))
     return Hardware(wiring, links, switches)
+
+
+def host_overrides(
+    wiring: Wiring, overrides: list[Override], document: Document
+) -> dict[int, dict[str, int]]:
+    """By channel, the keys that the overrides give to host links. `with_overrides` has checked the patterns."""
+    by_channel: dict[int, dict[str, int]] = {}
+    for index, override in enumerate(overrides):
+        patterns = [pattern for pattern in override.match if names_host_links(wiring, pattern)]
+        if not patterns:
+            continue
+        changes = override.set.given()
+        for key in changes:
+            with document.at("overrides", index, "set", key):
+                require_host_link_keys([key])
+        _, channels = match_links(wiring, patterns)
+        for channel in channels:
+            by_channel.setdefault(channel, {}).update(changes)
+    return by_channel
 
 
 def _change(

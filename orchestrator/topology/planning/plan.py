@@ -15,8 +15,6 @@ from fabriclab.model.routes import Routing
 from fabriclab.model.settings import (
     FabricPlan,
     FlowControl,
-    HostLinkPlan,
-    HostSettings,
     LinkSettings,
     ManagerSettings,
     NetworkPlan,
@@ -30,11 +28,12 @@ from fabriclab.model.settings import (
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.host_links import HostLinks
 from fabriclab.orchestrator.topology.planning.lossless import LinkLayers
 from fabriclab.orchestrator.topology.planning.marking import DefaultMarking
 from fabriclab.orchestrator.topology.planning.path_maps import path_map_of, rates_to_weigh
 from fabriclab.orchestrator.topology.planning.transport_defaults import transport_settings
-from fabriclab.orchestrator.topology.planning.tuning import kernel_latency, tuning_of
+from fabriclab.orchestrator.topology.planning.tuning import tuning_of
 from fabriclab.orchestrator.topology.shapes.entries import SHAPE_KINDS
 from fabriclab.runtime.protocol import Plan
 from fabriclab.transport.congestion.choice import wants_marks
@@ -72,7 +71,7 @@ class Blueprint:
         self._link_variants = _link_variants(topology)
         wiring = topology.wiring
         self._nic_rates = [self._nic_rate(nic) for nic in wiring.nics]
-        self._host_links = [self._host_link(nic) for nic in wiring.nics]
+        self.host_links = HostLinks(topology, self._nic_rates)
 
         xpus_in_use = tuple(range(wiring.xpus)) if job_set is None else job_set.xpus_in_use
         self.fabric = self._fabric_plan(seed, job_set, xpus_in_use)
@@ -96,15 +95,13 @@ class Blueprint:
                 receiver=wiring.device_number(receiver),
                 lookahead=self._least_time_on_the_wire(channel, variants) + self._pipeline(receiver),
             )
-        for address, host_link in enumerate(self._host_links):
-            latency = min(host_link.latency, host_link.load_latency) if with_loads else host_link.latency
-            # Even the smallest message takes a picosecond to send.
-            lookahead = latency + 1
+        for address in wiring.nics:
             xpu = wiring.xpu_of(address)
             nic = wiring.device_number(address)
             to_nic, to_xpu = wiring.host_channels(address)
-            yield ChannelLookahead(channel=to_nic, sender=xpu, receiver=nic, lookahead=lookahead)
-            yield ChannelLookahead(channel=to_xpu, sender=nic, receiver=xpu, lookahead=lookahead)
+            for channel, sender, receiver in ((to_nic, xpu, nic), (to_xpu, nic, xpu)):
+                lookahead = self.host_links.lookahead(channel, with_loads=with_loads)
+                yield ChannelLookahead(channel=channel, sender=sender, receiver=receiver, lookahead=lookahead)
 
     def _least_time_on_the_wire(self, channel: int, variants: list[LinkSettings]) -> int:
         """That of a bare header. Overlapping faults can mix one's delay with another's rate or optics."""
@@ -205,15 +202,15 @@ class Blueprint:
             host_links = []
             for nic in wiring.nics_of(xpu):
                 to_nic, _ = wiring.host_channels(nic)
-                host_links.append(HostLinkPlan(to_nic, self._host_links[nic]))
+                host_links.append(self.host_links.plan(to_nic))
             yield XpuPlan(name=wiring.device_name(xpu), number=xpu, address=xpu, host_links=host_links)
-        for nic, host_link in enumerate(self._host_links):
+        for nic in wiring.nics:
             _, to_xpu = wiring.host_channels(nic)
             yield NicPlan(
                 name=wiring.names[nic],
                 number=wiring.device_number(nic),
                 address=nic,
-                host_link=HostLinkPlan(to_xpu, host_link),
+                host_link=self.host_links.plan(to_xpu),
                 ports=self._port_plans(nic),
                 routes=self._routing.tables[nic],
             )
@@ -277,17 +274,6 @@ class Blueprint:
         for cable in self._wiring.cables_at(nic):
             total += max(link.rate for channel in channels_of(cable) for link in self._link_variants[channel])
         return min(total or _LONE_NIC_RATE, _MAX_NIC_RATE)
-
-    def _host_link(self, nic: int) -> HostSettings:
-        network = self._wiring.network_of(nic)
-        keys = self._topology.keys_of(network).host
-        kernel = kernel_latency(self._topology, network)
-        load_latency = keys.latency // 2 if keys.load_latency is None else keys.load_latency
-        return HostSettings(
-            rate=keys.rate or self._nic_rates[nic],
-            latency=keys.latency + kernel,
-            load_latency=load_latency + kernel,
-        )
 
 
 def _link_variants(topology: Topology) -> list[list[LinkSettings]]:

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from fabriclab.model.settings import SwitchSettings
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.validation import ABSENT
 from fabriclab.orchestrator.topology.faults.fault import CableState, Effect, Fault, Target
 from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+from fabriclab.orchestrator.topology.keys.host_links import require_host_link_keys
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys
 
 # Buffers are sized from these before the job, and training is over by then.
@@ -37,6 +40,7 @@ class Degrade(Fault):
     names = Target.LINKS
     can_last = True
     effect = Effect.SLOWDOWN
+    hits_host_links = True
     cable_state = CableState.DEGRADED
 
     entry: DegradeKeys
@@ -52,15 +56,19 @@ class Degrade(Fault):
         if not changes:
             raise written.error("set", problem="is empty; give link keys, such as {loss: 0.05}")
 
+    def check_matches(self, wiring: Wiring, switches: Mapping[int, SwitchSettings]) -> None:
+        if self.host_channels:
+            require_host_link_keys(self.changes)
+
     @cached_property
     def changes(self) -> Mapping[str, Any]:
         return self.entry.set.given()
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.apply_changes(self.channels)
+        fabric.apply_changes(self.all_channels)
 
     def undo(self, fabric: RunningFabric) -> None:
-        fabric.undo_changes(self.channels)
+        fabric.undo_changes(self.all_channels)
 
     def longest_outage(self) -> int:
         return self.span

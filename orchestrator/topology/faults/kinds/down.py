@@ -14,13 +14,14 @@ class Down(Fault):
     names = Target.LINKS
     can_last = True
     effect = Effect.OUTAGE
+    hits_host_links = True
     is_ended_by_up = True
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.hold_down(self.channels)
+        fabric.hold_down(self.all_channels)
 
     def undo(self, fabric: RunningFabric) -> None:
-        fabric.release(self.channels)
+        fabric.release(self.all_channels)
 
     def stand(self, state: StandingState, wiring: Wiring) -> None:
         state.cut_channels.update(self.channels)

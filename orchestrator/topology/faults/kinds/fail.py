@@ -29,6 +29,7 @@ class Fail(Fault):
     names = Target.LINKS_OR_DEVICES
     can_last = True
     effect = Effect.OUTAGE
+    hits_host_links = True
     trigger = Trigger.CHANCE
     kills_devices = True
     cable_state = CableState.FAILING
@@ -45,7 +46,7 @@ class Fail(Fault):
             _FailingPart(failure, fabric).plan(healthy_from=fabric.schedule.now)
 
     def undo(self, fabric: RunningFabric) -> None:
-        fabric.release(self.channels)
+        fabric.release(self.all_channels)
         if not fabric.schedule.is_job_over:
             fabric.restart(self.devices)
 
@@ -67,6 +68,11 @@ class Fail(Fault):
             channels_by_cable.setdefault(cable_of(channel), []).append(channel)
         for cable, channels in channels_by_cable.items():
             yield Flap(entry=self.entry, patterns=[wiring.cable_name(cable)], channels=channels, devices=[])
+        named_host_channels = set(self.host_channels)
+        for nic in dict.fromkeys(map(wiring.nic_at, self.host_channels)):
+            own = sorted(named_host_channels.intersection(wiring.host_channels(nic)))
+            name = wiring.host_link_name(nic)
+            yield Flap(entry=self.entry, patterns=[name], channels=[], devices=[], host_channels=own)
         for device in self.devices:
             yield Kill(entry=self.entry, patterns=[wiring.device_name(device)], channels=[], devices=[device])
 

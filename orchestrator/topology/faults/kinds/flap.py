@@ -18,13 +18,14 @@ class Flap(Fault):
     names = Target.LINKS
     can_last = True
     effect = Effect.OUTAGE
+    hits_host_links = True
     cable_state = CableState.FLAPPING
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.hold_down(self.channels)
+        fabric.hold_down(self.all_channels)
 
     def undo(self, fabric: RunningFabric) -> None:
-        fabric.release(self.channels)
+        fabric.release(self.all_channels)
 
     def longest_outage(self) -> int:
         return self.span

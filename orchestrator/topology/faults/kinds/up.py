@@ -14,14 +14,15 @@ class Up(Fault):
     names = Target.LINKS
     can_last = False
     effect = Effect.MOMENT
+    hits_host_links = True
     is_repair = True
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.repair(self.channels)
+        fabric.repair(self.all_channels)
 
     @property
     def repaired_channels(self) -> list[int]:
-        return self.channels
+        return self.all_channels
 
     def stand(self, state: StandingState, wiring: Wiring) -> None:
         for channel in self.channels:
