@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 from fabriclab.core.errors import Aborted
-from fabriclab.core.units import US, format_size, format_time
+from fabriclab.core.units import US, format_rate, format_size, format_time
 from fabriclab.model.counters import total
 from fabriclab.model.readings import LATENCY_BUCKETS
+from fabriclab.orchestrator.diagnosis.host_links import readings_in
 from fabriclab.orchestrator.diagnosis.rules import without_findings
 from fabriclab.orchestrator.results.result import percentiles
 from fabriclab.reporting.fabric_map import FabricMap
@@ -35,7 +36,7 @@ def run_page(subject: Subject) -> str:
         section("Topology", FabricMap(subject).drawn()),
         section("Over virtual time", fabric_charts(subject), rank_chart(subject)),
         section("Latency", _latencies(subject)),
-        section("Links", _links(subject)),
+        section("Links", _links(subject), _host_links(subject)),
         _events(subject),
     )
 
@@ -180,6 +181,28 @@ def _links(subject: Subject) -> Iterator[Element]:
         ["", "load", "sent", "peak queue", "lost or damaged", "dropped or trimmed", "pauses", "outages"], rows
     )
     yield note(f"{len(rows)} of {len(view.ports):,} directions: the most troubled, and then the busiest.")
+
+
+def _host_links(subject: Subject) -> Iterator[Element]:
+    """Folders of version 0.1.0 have no readings of these."""
+    readings = [each for each in readings_in(subject.view) if each.sent_bytes or each.stalls]
+    if not readings:
+        return
+    readings.sort(key=lambda each: (each.stalled_time, each.busy_time), reverse=True)
+    rows = [
+        [
+            each.direction,
+            f"{min(1, each.busy_time / max(1, subject.observation.time)):.0%}",
+            format_size(each.sent_bytes),
+            format_rate(each.least_rate or each.rate),
+            f"{each.stalls:,}",
+        ]
+        for each in readings[:_MOST_LINKS]
+    ]
+    yield table(["host link", "busy", "sent", "lowest rate", "stalls"], rows)
+    yield note(
+        f"{len(rows)} of {len(readings):,} directions in use: the longest stalled, and then the busiest."
+    )
 
 
 def _events(subject: Subject) -> Element | None:

@@ -8,7 +8,12 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import MAX_TIME, format_time
 from fabriclab.model.management import MANAGEMENT_LATENCY
 from fabriclab.orchestrator.cluster.jobs import ClusterJob
-from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
+from fabriclab.orchestrator.cluster.live_faults import (
+    LiveFault,
+    LiveFaults,
+    read_live,
+    require_no_shorter_host_delay,
+)
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.control_plane import ControlPlane

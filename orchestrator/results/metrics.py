@@ -14,7 +14,7 @@ from fabriclab.core.units import SECOND, US
 from fabriclab.model.channels import cable_of, channel_count, sending_end_of
 from fabriclab.model.readings import LATENCY_BUCKETS, PortReading
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
-from fabriclab.orchestrator.results.observation import Observation, Plan
+from fabriclab.orchestrator.results.observation import Life, Observation, Plan
 from fabriclab.orchestrator.topology.faults.fault import CableState
 
 # Past this many links or devices, those whose names differ only in a number share a series.
@@ -36,6 +36,11 @@ _OF_LINKS = {
     "held_back": ("link_held_seconds", "Virtual time for which flow control held a class back."),
     "outages": ("link_outages", "Times that the sending port lost its light."),
 }
+_OF_HOST_LINKS = {
+    "sent_bytes": ("host_link_sent_bytes", "Bytes that have crossed between an xPU and its NIC."),
+    "busy_time": ("host_link_busy_seconds", "Virtual time for which the host link carried them."),
+    "stalled_time": ("host_link_stalled_seconds", "Virtual time for which it was stalled."),
+}
 _OF_DEVICES = {
     "frame_hops": ("sent_frames", "Data frames sent or forwarded."),
     "retransmitted": ("retransmitted_frames", "Frames sent again by the transport."),
@@ -56,6 +61,7 @@ _LATENCY_SUM = "sum"
 # What a program can call on a whole group.
 _CALLS = (*COLLECTIVES, "split", "window", "group_window", "free")
 _LINK_LABELS = ("link", "sender", "firmware")
+_HOST_LINK_LABELS = ("link", "sender")
 _DEVICE_LABELS = ("device", "firmware")
 # The numbers that may give way to a star, tried in turn: none, those of nodes and parallel cables, and all.
 _NUMBERS_TO_HIDE = (r"(?!)", r"(?<=nic|xpu)\d+|(?<=:)\d+", r"\d+")
@@ -76,6 +82,16 @@ def _label_of_end(link: str, end: int) -> str:
     return devices[0] if end == 0 else devices[-1]
 
 
+def _host_link_labels(nics: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """The values of `_HOST_LINK_LABELS`, by the name of each direction."""
+    ends = [(re.sub(r"\D+", "xpu", nic), nic) for nic in nics]
+    labels = {}
+    for (xpu, nic), link in zip(ends, _labels_for(list(map("-".join, ends))), strict=True):
+        labels[f"{xpu}->{nic}"] = (link, _label_of_end(link, 0))
+        labels[f"{nic}->{xpu}"] = (link, _label_of_end(link, 1))
+    return labels
+
+
 class Exposition:
     """What is counted in one fabric's observations, and under which labels."""
 
@@ -88,6 +104,7 @@ class Exposition:
             name: (label, plan.firmware.get(name, ""))
             for name, label in zip(names, _labels_for(names), strict=True)
         }
+        self._host_links = _host_link_labels([name for name in nodes if not name.startswith("xpu")])
         # The values of `_LINK_LABELS`, by channel.
         self._links: list[tuple[str, str, str]] = []
         cable_labels = _labels_for([cable.name for cable in plan.cables])
@@ -106,6 +123,10 @@ class Exposition:
                 figures[metric, self._links[port.channel]] += getattr(port, field)
             for each, (field, (metric, _)) in itertools.product(life.reading.classes, _OF_CLASSES.items()):
                 figures[metric, (str(each.traffic_class),)] += getattr(each, field)
+            for link, (field, (metric, _)) in itertools.product(
+                life.reading.host_links, _OF_HOST_LINKS.items()
+            ):
+                figures[metric, self._host_links[link.direction]] += getattr(link, field)
             if life.reading.rank is None:
                 continue
             for call, latencies in life.reading.rank.latencies.items():
@@ -120,6 +141,7 @@ class Exposition:
         classes |= {(str(number + 1),) for number in range(len(self._plan.classes))}
         for table, keys, series in (
             (_OF_LINKS, _LINK_LABELS, set(self._links)),
+            (_OF_HOST_LINKS, _HOST_LINK_LABELS, set(self._host_links.values())),
             (_OF_DEVICES, _DEVICE_LABELS, set(self._devices.values())),
             (_OF_CLASSES, ("class",), classes),
         ):
@@ -148,6 +170,7 @@ class Exposition:
         ports = [port for life in lives if not life.has_died for port in life.reading.ports]
         yield from self._queue_gauges(ports, is_idle=is_idle)
         yield from self._link_gauges(ports, states, is_idle=is_idle)
+        yield self._host_link_speeds(lives, states, is_idle=is_idle)
         alive: dict[tuple[str, ...], list[bool]] = defaultdict(list)
         for name, labels in self._devices.items():
             alive[labels].append(name not in dead)
@@ -189,6 +212,15 @@ class Exposition:
         yield self._gauge("link_speed_bytes_per_second", "Its rate as last read.", _LINK_LABELS, actual)
         meaning = "1 while it has light; for several, the share that do."
         yield self._gauge("link_up", meaning, ("link",), _shares(up))
+
+    def _host_link_speeds(self, lives: list[Life], states: Mapping[str, str], *, is_idle: bool) -> Metric:
+        speeds = dict.fromkeys(self._host_links.values(), 0)
+        for each in (link for life in lives if not life.has_died for link in life.reading.host_links):
+            is_current = not is_idle or states.get(each.link) == CableState.DEGRADED
+            rate = each.rate if is_current else each.planned_rate
+            speeds[self._host_links[each.direction]] += rate // 8
+        meaning = "The rate of the host link as last read, and 0 before the first job."
+        return self._gauge("host_link_speed_bytes_per_second", meaning, _HOST_LINK_LABELS, speeds)
 
     def _gauge(self, name: str, meaning: str, keys: Sequence[str], values: Mapping[Any, float]) -> Metric:
         return self.family(GaugeMetricFamily, name, meaning, keys, values)

@@ -117,7 +117,7 @@ def test_what_a_nic_acknowledged_during_a_stall_outlives_it():
     assert result.ranks[0].result[0] > 99
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [2, pytest.param(15, marks=pytest.mark.slow)])
 def test_every_placement_gives_the_same_run(workers):
     options = {
         "size": "96KiB",
@@ -131,8 +131,7 @@ def test_every_placement_gives_the_same_run(workers):
         ],
     }
     here = fabriclab.run(servers(4, 2), workers=0, **options)
-    placed = {"workers": workers} if workers else {"workers": 15}
-    assert fingerprint(fabriclab.run(servers(4, 2), **placed, **options)) == fingerprint(here)
+    assert fingerprint(fabriclab.run(servers(4, 2), workers=workers, **options)) == fingerprint(here)
 
 
 @pytest.mark.parametrize(

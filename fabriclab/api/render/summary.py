@@ -17,8 +17,10 @@ from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.workload import Workload
 from fabriclab.nodes.script.program import ScriptProgram
+from fabriclab.orchestrator.diagnosis import host_links
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
+from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.jobs.descriptions import describe_run, proof_of
 from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
 from fabriclab.orchestrator.run.outcome import Outcome
@@ -78,11 +80,18 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
         yield from _wire_lines(result)
     yield from timeline_lines(result)
     yield from _returned_lines(result)
-    for finding in [] if result.ok else diagnose(outcome.observation)[:1]:
+    for finding in _findings(outcome)[:1]:
         yield from finding_lines(finding)
     if outcome.capture:
         yield row("capture", str(outcome.capture))
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def _findings(outcome: Outcome) -> list[Finding]:
+    """A slow host link is named even if the job succeeds, since no counter of the summary would show it."""
+    if outcome.result.ok:
+        return list(host_links.slow(View(outcome.observation)))
+    return diagnose(outcome.observation)
 
 
 def setup_lines(topology: Topology) -> Iterator[str]:

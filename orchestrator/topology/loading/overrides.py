@@ -48,7 +48,7 @@ def with_overrides(hardware: Hardware, overrides: list[Override], document: Docu
 def host_overrides(
     wiring: Wiring, overrides: list[Override], document: Document
 ) -> dict[int, dict[str, int]]:
-    """By channel, the keys that the overrides give to host links. `with_overrides` has checked the patterns."""
+    """By channel, the keys that the overrides give to host links. Their patterns have been checked."""
     by_channel: dict[int, dict[str, int]] = {}
     for index, override in enumerate(overrides):
         patterns = [pattern for pattern in override.match if names_host_links(wiring, pattern)]

@@ -75,5 +75,5 @@ def test_compute_without_a_unit_shows_how_to_write_one(fabric):
 
 
 def test_a_fault_on_a_host_link_points_to_the_nics_cable(fabric):
-    with pytest.raises(ConfigError, match=r"host link .* name its NIC's cable"):
-        fabric.run("plain", faults=["down=xpu0-nic0"])
+    with pytest.raises(ConfigError, match=r"host link, .* name its NIC's cable"):
+        fabric.run("plain", faults=["blackhole=xpu0-nic0"])

@@ -23,7 +23,7 @@ def override(match, **keys):
         ({"faults": ["degrade=xpu3->nic3,rate=100Gbps,duration=2us"]}, [("slow-link", "xpu3-nic3")]),
         ({"faults": ["flap=xpu3-nic3,duration=20us"]}, [("flapping-link", "xpu3-nic3")]),
         # By default a host link is as slow as its NIC's cable, which is then alone to blame.
-        (override("nic3-sw0", rate="100Gbps"), [("slow-link", "nic3-sw0")]),
+        (override("nic3-leaf0", rate="100Gbps"), [("slow-link", "nic3-leaf0")]),
         ({"set": {"host.rate": "100Gbps"}}, []),
         (override("xpu7-nic7", rate="100Gbps"), []),
     ],
