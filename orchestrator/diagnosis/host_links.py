@@ -17,7 +17,9 @@ _ADVICE = "check the width and speed to which PCIe has trained; reseat the card,
 
 def readings_in(view: View) -> list[HostLinkReading]:
     """One for each direction, and for each life of the device that sends on it."""
-    return [each for lives in view.lives.values() for life in lives for each in life.reading.host_links]
+    readings = [each for lives in view.lives.values() for life in lives for each in life.reading.host_links]
+    # An xPU is in the view of each network, but a host link only in that of its NIC.
+    return [each for each in readings if view.has(each.link.partition("-")[2])]
 
 
 def stalls(view: View) -> Iterator[Finding]:

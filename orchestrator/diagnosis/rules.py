@@ -20,10 +20,10 @@ _dead_and_unused = partial(devices.dead, in_use=False)
 _OF_THE_WHOLE_FABRIC: set[_Rule] = {
     _dead_in_use,
     _dead_and_unused,
-    host_links.stalls,
     devices.stalled,
     devices.found_at_bring_up,
     devices.slow_to_compute,
+    host_links.stalls,
 }
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
 # Each rule gives its own findings worst first.
@@ -31,6 +31,7 @@ _RULES: tuple[_Rule, ...] = (
     _dead_in_use,
     links.black_holes,
     partial(links.outages, in_use=True),
+    host_links.stalls,
     devices.stalled,
     traffic.stuck_pauses,
     links.losses,

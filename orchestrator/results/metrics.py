@@ -82,9 +82,9 @@ def _label_of_end(link: str, end: int) -> str:
     return devices[0] if end == 0 else devices[-1]
 
 
-def _host_link_labels(nics: Sequence[str]) -> dict[str, tuple[str, str]]:
+def _host_link_labels(plan: Plan) -> dict[str, tuple[str, str]]:
     """The values of `_HOST_LINK_LABELS`, by the name of each direction."""
-    ends = [(re.sub(r"\D+", "xpu", nic), nic) for nic in nics]
+    ends = [(xpu, nic) for nic, xpu in plan.xpu_of.items()]
     labels = {}
     for (xpu, nic), link in zip(ends, _labels_for(list(map("-".join, ends))), strict=True):
         labels[f"{xpu}->{nic}"] = (link, _label_of_end(link, 0))
@@ -104,7 +104,7 @@ class Exposition:
             name: (label, plan.firmware.get(name, ""))
             for name, label in zip(names, _labels_for(names), strict=True)
         }
-        self._host_links = _host_link_labels([name for name in nodes if not name.startswith("xpu")])
+        self._host_links = _host_link_labels(plan)
         # The values of `_LINK_LABELS`, by channel.
         self._links: list[tuple[str, str, str]] = []
         cable_labels = _labels_for([cable.name for cable in plan.cables])
