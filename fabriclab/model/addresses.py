@@ -37,6 +37,8 @@ class Addresses:
     first_scale_out_switch: int
     # By xPU, a number that it shares with those near it: its scale-up domain, or its host, leaf or row.
     domain_of: list[int]
+    # With two networks, what `domain_of` would be if the xPU's scale-up domain were the whole fabric.
+    inner_domain_of: list[int] | None
 
     @property
     def network_ids(self) -> list[NetworkId]:
@@ -61,6 +63,12 @@ class Addresses:
         if self.has_two_networks and len({self.domain_of[xpu] for xpu in xpus}) == 1:
             return NetworkId.SCALE_UP
         return NetworkId.SCALE_OUT
+
+    def domains_in(self, network: NetworkId) -> list[int]:
+        """By xPU, the domains that a collective on this network may work inside first."""
+        if network is NetworkId.SCALE_UP and self.inner_domain_of:
+            return self.inner_domain_of
+        return self.domain_of
 
     def nic_of(self, xpu: int, network: int) -> int:
         """The address of this xPU's NIC on that network."""

@@ -410,6 +410,9 @@ class FabricPlan(msgspec.Struct, Addresses, frozen=True, dict=True):
     abilities: dict[int, Abilities] = {}
     # The xPUs of background jobs.
     background: frozenset[int] = frozenset()
+    # These two are as in `Wiring`.
+    server_of: list[int] | None = None
+    inner_domain_of: list[int] | None = None
 
     @property
     def give_up(self) -> int:

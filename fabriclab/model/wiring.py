@@ -58,6 +58,7 @@ class Wiring(Addresses):
         self.first_scale_out_switch = self.nic_count + (scale_up_switches or 0)
         # By xPU, the number of its server. None for a fabric that has no servers.
         self.server_of = servers
+        self.inner_domain_of = None
         # Whether xPUs pass data on for each other. They do if there are two networks, or if the one network
         # has no path between some of them.
         self.has_relays = self.has_two_networks
@@ -95,6 +96,7 @@ class Wiring(Addresses):
             scale_up_switches=len(self.switches_in(NetworkId.SCALE_UP)) if self.has_two_networks else None,
         )
         other.has_relays = self.has_relays
+        other.inner_domain_of = self.inner_domain_of
         for cable in range(self.cables):
             if cable not in without:
                 first, second = (senders.get(each, self._senders[each]) for each in channels_of(cable))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fabriclab.core.units import SECOND
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.path_map import PathMap
 from fabriclab.model.settings import EngineMap, FabricPlan, Tuning
 from fabriclab.model.trees import trees_for
@@ -40,10 +41,11 @@ class FabricFacts(NamedTuple):
 
     paths: PathMap
     engines: EngineMap
-    domain_of: Sequence[int]
     has_scale_up: bool
     has_relays: bool
-    # These two are of the network that serves the group. Its NICs' addresses are by xPU.
+    # The network that serves the group, which the rest are of. Domains and NICs' addresses are by xPU.
+    network: NetworkId
+    domain_of: Sequence[int]
     nics: range
     tuning: Tuning
 
@@ -57,7 +59,8 @@ class Chooser:
         self._nics = tuple(fabric.nics[member] for member in members)
         self._trees = trees_for(fabric.engines, self._nics)
         self._domains = [fabric.domain_of[member] for member in members]
-        spans_domains = len(set(self._domains)) > 1
+        # A group inside a scale-up domain chooses as if that domain were the whole fabric.
+        spans_domains = fabric.network is NetworkId.SCALE_OUT and len(set(self._domains)) > 1
         has_neighbours = len(set(self._domains)) < len(members)
         self._has_tiers = (fabric.has_scale_up or fabric.has_relays) and spans_domains and has_neighbours
         are_paths_alike = len({fabric.paths.place_of[nic] for nic in self._nics}) == 1
@@ -157,7 +160,8 @@ def chooser_for(fabric: FabricPlan, members: Sequence[int]) -> Chooser:
         facts = FabricFacts(
             paths=fabric.path_map,
             engines=fabric.engines,
-            domain_of=fabric.domain_of,
+            network=network.id,
+            domain_of=fabric.domains_in(network.id),
             has_scale_up=fabric.has_scale_up,
             has_relays=network.connectivity is not None,
             nics=fabric.nics_in(network.id),

@@ -2,6 +2,8 @@
 
 A domain is a host, a leaf or a row. A rail joins the ranks that have the same position in their domains. Data
 crosses between domains once, on its rail, and all other moves stay inside a domain.
+
+These are for one network. Across the domains of two, `pipelined.py` and `forwarded.py` take their place.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ class _Domains:
     """The group's ranks by domain. In a domain with fewer ranks than rails, a rank serves several."""
 
     def __init__(self, group: Group) -> None:
-        domain_of = group._services.context.fabric.domain_of
+        domain_of = group._services.context.fabric.domains_in(group._network.id)
         by_number: dict[int, list[int]] = {}
         self._rail_of = []
         self._group = group

@@ -51,16 +51,21 @@ class Dispatched:
 
     def _terms(self, weights: Array) -> Iterator[tuple[int, list[Term]]]:
         """Each of this rank's own tokens that chose any expert, with the terms of its sum."""
-        next_row: Counter[int] = Counter()
-        by_token = zip(self._expert_ranks.tolist(), weights.tolist(), strict=True)
-        for token, (ranks, token_weights) in enumerate(by_token):
-            terms = []
-            for rank, weight in zip(ranks, token_weights, strict=True):
-                if rank != NO_EXPERT:
-                    terms.append(Term(rank, next_row[rank], weight))
-                    next_row[rank] += 1
-            if terms:
-                yield token, terms
+        return terms_of(self._expert_ranks, weights)
+
+
+def terms_of(expert_ranks: Array, weights: Array) -> Iterator[tuple[int, list[Term]]]:
+    """Both arrays have a row for each token of one source. Tokens that chose no expert are left out."""
+    next_row: Counter[int] = Counter()
+    by_token = zip(expert_ranks.tolist(), weights.tolist(), strict=True)
+    for token, (ranks, token_weights) in enumerate(by_token):
+        terms = []
+        for rank, weight in zip(ranks, token_weights, strict=True):
+            if rank != NO_EXPERT:
+                terms.append(Term(rank, next_row[rank], weight))
+                next_row[rank] += 1
+        if terms:
+            yield token, terms
 
 
 class TokenRouting:
@@ -90,6 +95,14 @@ class TokenRouting:
         """A token goes to a rank once, however many of its experts live there."""
         records: Array = self.records[np.flatnonzero((self.expert_ranks == rank).any(axis=1))]
         return records
+
+    def wanted_by(self, ranks: Sequence[int], records: Array) -> Array:
+        """Those of any rank's records that chose an expert on one of these ranks."""
+        first = _TOKEN_NUMBER.itemsize
+        experts = records[:, first : first + self._top_k * self._expert_type.itemsize].copy()
+        is_wanted = np.isin(self._ranks_of(experts.view(self._expert_type)), ranks).any(axis=1)
+        wanted: Array = records[is_wanted]
+        return wanted
 
     def unpack(self, rank: int, records_by_source: list[Array]) -> Dispatched:
         """Makes a row of each arrived token for each of its experts that lives on `rank`."""

@@ -38,27 +38,28 @@ async def _meet_in_engines(group: Group, purpose: str) -> None:
     await _in_engines(group, np.empty(0, np.uint8), "sum", range(0), purpose)
 
 
-async def _reduce(group: Group, x: Array, op: str, wanted: range) -> Array:
+async def reduce_part(group: Group, x: Array, op: str, wanted: range) -> Array:
+    """The `wanted` elements of the flat reduction. Each rank may want others, or none."""
     return await fallback.reduction(group, x, op, wanted, partial(_in_engines, group, x, op, wanted))
 
 
 async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
-    return (await _reduce(group, x, op, range(x.size))).reshape(x.shape)
+    return (await reduce_part(group, x, op, range(x.size))).reshape(x.shape)
 
 
 async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Array | None:
-    total = await _reduce(group, x, op, range(x.size if group.rank == root else 0))
+    total = await reduce_part(group, x, op, range(x.size if group.rank == root else 0))
     return total.reshape(x.shape) if group.rank == root else None
 
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
     chunk = x.size // group.size
     own_chunk = range(group.rank * chunk, (group.rank + 1) * chunk)
-    return (await _reduce(group, x, op, own_chunk)).reshape(x.shape[1:])
+    return (await reduce_part(group, x, op, own_chunk)).reshape(x.shape[1:])
 
 
 async def barrier(group: Group, state: None) -> None:
-    await _reduce(group, np.empty(0, np.uint8), "sum", range(0))
+    await reduce_part(group, np.empty(0, np.uint8), "sum", range(0))
 
 
 def _multicast(group: Group, x: Array, ranks: range | list[int]) -> None:
@@ -88,7 +89,11 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
-    flat = x.reshape(-1)
+    return np.array(await parts_of_all(group, x.reshape(-1)), x.dtype).reshape(group.size, *x.shape)
+
+
+async def parts_of_all(group: Group, flat: Array) -> list[Array]:
+    """Every rank's array, by rank. They may differ in length."""
     ranks = range(group.size)
 
     async def in_switch() -> list[Array]:
@@ -96,10 +101,10 @@ async def allgather(group: Group, x: Array, state: None) -> Array:
         return [flat if peer == group.rank else await group.recv(peer) for peer in ranks]
 
     async def on_hosts() -> list[Array]:
-        return [np.frombuffer(data, x.dtype) for data in await offload.fetch_inputs(0, ranks)]
+        return [np.frombuffer(data, flat.dtype) for data in await offload.fetch_inputs(0, ranks)]
 
-    offload = Offload(group, x.nbytes, lambda _: flat)
-    return np.array(await offload.run(in_switch, on_hosts), x.dtype).reshape(group.size, *x.shape)
+    offload = Offload(group, flat.nbytes, lambda _: flat)
+    return await offload.run(in_switch, on_hosts)
 
 
 async def dispatch(

@@ -7,15 +7,17 @@ import importlib.util
 import inspect
 from collections.abc import Awaitable
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import is_python_file
-from fabriclab.nodes.collectives import halving_doubling
+from fabriclab.nodes.collectives import forwarded, halving_doubling, pipelined
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH, named_algorithm
 from fabriclab.nodes.collectives.collective import Collective
@@ -37,12 +39,19 @@ class BuiltInAlgorithm:
         software = scope._network.plan.software
         if self.name == IN_SWITCH and (cost := software.of(software.offload, size)):
             await asyncio.sleep(cost / SECOND)
-        function = getattr(ALGORITHMS[self.name], collective.name)
+        function = getattr(self._module_for(scope, collective), collective.name)
         work = function(scope, *arguments, state=None, **options)
         # The engines' rooted collectives have a barrier of their own.
         if collective.is_rooted and self.name != IN_SWITCH:
             return await _with_barrier(scope, work)
         return await work
+
+    def _module_for(self, scope: Group, collective: Collective) -> ModuleType:
+        has_two_networks = scope._services.context.fabric.has_two_networks
+        spans_domains = scope._network.id is NetworkId.SCALE_OUT
+        if self.name == "hierarchical" and has_two_networks and spans_domains:
+            return forwarded if collective.is_personalised else pipelined
+        return ALGORITHMS[self.name]
 
 
 class UserAlgorithm:

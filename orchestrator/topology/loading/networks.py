@@ -122,6 +122,7 @@ def _joined(scale_out: Hardware, domains: list[Hardware], document: Document) ->
         servers=outer.server_of or domain_of,
         scale_up_switches=switch_count,
     )
+    wiring.inner_domain_of = [inner for each in domains for inner in each.wiring.domain_of]
     if len(wiring.addresses) < len(wiring.names):
         problem = "with scale_up, the names upnic0 and on, and upsw0 and on, are taken; choose others"
         raise document.error(("shape", "switches"), problem)

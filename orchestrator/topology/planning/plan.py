@@ -134,6 +134,8 @@ class Blueprint:
             classes=classes or [TrafficClass(priority=0, weight=1)],
             class_of={nic: each for xpu, each in topology.class_of.items() for nic in wiring.nics_of(xpu)},
             domain_of=wiring.domain_of,
+            server_of=wiring.server_of,
+            inner_domain_of=wiring.inner_domain_of,
             has_scale_up=wiring.has_scale_up,
             abilities=topology.survey.abilities,
             background=frozenset(xpu for job in jobs if job.background for xpu in job.xpus),

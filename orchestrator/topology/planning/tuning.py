@@ -37,7 +37,8 @@ def facts_of(topology: Topology, members: Iterable[int]) -> FabricFacts:
     return FabricFacts(
         paths=path_map_of(topology),
         engines=topology.engines,
-        domain_of=wiring.domain_of,
+        network=network,
+        domain_of=wiring.domains_in(network),
         has_scale_up=wiring.has_scale_up,
         has_relays=wiring.has_relays,
         nics=wiring.nics_in(network),
