@@ -154,3 +154,17 @@ def test_a_capture_stops_at_its_limit_and_says_so(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="the capture stops at"):
         result, path = captured(tmp_path, size="128KiB")
     assert result.ok and path.stat().st_size < 25_000
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_queue_pair_has_its_own_number_source_port_and_psns(tmp_path):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("src,dst,size\n" + "0,1,128KiB\n" * 2)
+    _, path = captured(tmp_path / "run", flows=rows, set={"transport.connections": 2})
+    psns = {}
+    for each in packets_in(path):
+        if each["IP"].src == "10.0.0.1" and each["BTH"].opcode != 0x11:
+            psns.setdefault((each["BTH"].dqpn, each["UDP"].sport), []).append(each["BTH"].psn)
+    numbers, source_ports = zip(*psns, strict=True)
+    assert len(set(numbers)) == len(set(source_ports)) == 4
+    assert list(psns.values()) == [list(range(16))] * 4
