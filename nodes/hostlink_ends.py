@@ -7,7 +7,7 @@ nothing overtakes.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
@@ -82,8 +82,8 @@ class LinkToNic:
         self._timer = context.timer(self._send_next_burst)
         self._stall = _StallWatch(context, self._timer)
         self._meter = HostLinkMeter(plan)
-        # By peer and the name of the queue.
-        self._transfers: dict[tuple[int, Hashable], deque[Iterator[Burst]]] = {}
+        # By peer and the name of the queue. A plain dict is slow to find its first among thousands of flows.
+        self._transfers: OrderedDict[tuple[int, Hashable], deque[Iterator[Burst]]] = OrderedDict()
         # Once a fault has touched the link, short items wait here for their turn, so that the rate of that
         # time applies to them.
         self._shorts: deque[_Short] = deque()
@@ -150,9 +150,9 @@ class LinkToNic:
         self._send_next_burst()
 
     def drop_bursts(self, to: Callable[[int], bool]) -> None:
-        self._transfers = {
-            (peer, name): queue for (peer, name), queue in self._transfers.items() if not to(peer)
-        }
+        self._transfers = OrderedDict(
+            ((peer, name), queue) for (peer, name), queue in self._transfers.items() if not to(peer)
+        )
 
     def lose_nic(self) -> None:
         """From now on all that is sent is lost. A NIC that restarts takes no part in the job either."""
@@ -203,8 +203,7 @@ class LinkToNic:
 
     def _take_burst(self) -> Burst | None:
         """None if the queue whose turn it is has nothing left."""
-        key = next(iter(self._transfers))
-        queue = self._transfers.pop(key)
+        key, queue = self._transfers.popitem(last=False)
         while queue:
             burst = next(queue[0], None)
             if burst is not None:

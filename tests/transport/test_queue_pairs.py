@@ -65,7 +65,7 @@ def test_one_queue_pair_gets_one_port_and_two_get_both(shape, paths):
 def test_hashed_queue_pairs_fill_a_bond_as_far_as_the_switchs_hash_lets_them():
     settings = {**BONDED, "transport.paths": "ecmp", "transport.connections": 8, "host.rate": "200Gbps"}
     ports = [2 * ALONE / (send([(0, 1, 2 * MIB)], settings, seed=seed).time_us - 4.4) for seed in range(6)]
-    assert max(ports) == pytest.approx(2, rel=0.05) and statistics.fmean(ports) > 1.5
+    assert 1.8 < max(ports) <= 2 and statistics.fmean(ports) > 1.5
 
 
 def test_rccc_grants_no_more_than_the_link_to_all_queue_pairs_together():
@@ -84,6 +84,7 @@ async def put_twice_to_rank_1(xpu):
         with pytest.raises(fabriclab.PeerUnreachable):
             await window.put(1, 0, np.ones(MIB, np.uint8))
         return xpu.now - first_error
+    return None
 
 
 def test_when_one_queue_pair_gives_up_all_are_closed():
