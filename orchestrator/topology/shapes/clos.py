@@ -19,6 +19,8 @@ class ClosKeys(ShapeKeys):
     """leaf-spine: the last leaf may be part full."""
     spines: Annotated[int, counted(0, MAX_SWITCHES)] = ABSENT
     """leaf-spine: each is cabled to every leaf. rail: in each plane, or 0; by default, a segment's hosts."""
+    radix: Annotated[int, counted(2, 256)] = ABSENT
+    """fat-tree: a spine's ports; by default, the least that fit. rail: every switch's, to size its tiers."""
     uplinks: LinkKeys = ABSENT
     """leaf-spine, fat-tree, rail: other link keys for the cables between switches."""
 

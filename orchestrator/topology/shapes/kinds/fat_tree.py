@@ -11,7 +11,6 @@ from pydantic import BeforeValidator
 from fabriclab.core.parsing import whole_number
 from fabriclab.model.wiring import CableRole, Wiring
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import ABSENT, counted
 from fabriclab.orchestrator.topology.shapes.clos import Clos, ClosKeys, wiring_in_tiers
 from fabriclab.orchestrator.topology.shapes.sizes import require_within_limits, wrong_count_error
 
@@ -24,8 +23,6 @@ def _parse_ratio(value: object) -> int:
 
 
 class FatTreeKeys(ClosKeys):
-    radix: Annotated[int, counted(2, 256)] = ABSENT
-    """fat-tree: the ports of a spine. By default, the least that fits."""
     oversubscription: Annotated[int, BeforeValidator(_parse_ratio, json_schema_input_type=int | str)] = 1
     """fat-tree: a leaf's xPUs for each of its uplinks."""
 

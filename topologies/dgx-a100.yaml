@@ -1,0 +1,20 @@
+# Two DGX A100 servers: eight GPUs on NVLink in each, and a rail of 200 Gb/s InfiniBand for each GPU.
+# A server is the topology nvlink-a100, which says how it was fitted. Resize it with shape.xpus: it never blocks.
+version: 1
+profile: infiniband
+shape:
+  kind: rail
+  xpus: 16
+  xpus_per_host: 8   # assumed: as commonly quoted, with a NIC for each GPU
+  radix: 40          # assumed: as commonly quoted for HDR switches
+links:
+  rate: 200Gbps      # assumed: HDR
+scale_up:
+  profile: nvlink
+  planes: 6          # as in nvlink-a100
+  host: {call_cost: 34.6us, step_cost: 5.16us, small_rate: 64GB/s}   # fitted
+  links:
+    rate: 400Gbps       # as in nvlink-a100: two links of 25 GB/s to each chip
+    efficiency: 0.984   # fitted
+  switch:
+    reduce_slots: 0     # NVIDIA/nccl reduces in NVSwitches only from Hopper on

@@ -1,0 +1,7 @@
+# An HPN pod of 15 segments, without its spare hosts, and with NVLink as a network of its own.
+# Check it whole; run a slice with shape.xpus.
+version: 1
+profile: hpn
+shape: {kind: rail, xpus: 15360, hosts_per_segment: 128, spines: 60}   # Alibaba HPN, SIGCOMM 2024
+scale_up:
+  profile: nvlink   # assumed: NVLink 4
