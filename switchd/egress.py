@@ -29,7 +29,7 @@ _CHANCE_TO_TRIM_THE_ARRIVAL = 0.5
 
 # A frame, when it was queued, and the ingress that it is charged to if it came over a lossless link. One is
 # made for every frame, so it is a plain tuple.
-_Entry = tuple[Frame, int, RxFlowControl | None]
+QueueEntry = tuple[Frame, int, RxFlowControl | None]
 
 
 class Egress(PortScheduler):
@@ -48,12 +48,14 @@ class Egress(PortScheduler):
         classes = context.fabric.classes * context.network.lanes
         super().__init__(classes, port.kick)
         self.queued_bytes = [0] * (DATA_CLASS + len(classes))
-        self._queues: list[deque[_Entry]] = [deque() for _ in self.queued_bytes]
+        self._queues: list[deque[QueueEntry]] = [deque() for _ in self.queued_bytes]
         self._queued_frames = 0
         self._clock = context.queue
         self._counters = context.counters
         self._header_bytes = context.network.transport.header
         self._settings = settings
+        # The bytes that each queue may hold.
+        self._limit = settings.buffer
         self._ecn = ecn
         self._port = port
         self._reading = port.reading
@@ -75,7 +77,7 @@ class Egress(PortScheduler):
             # A frame from a lossless link is limited by what its ingress holds, and not by this queue.
             if not ingress.hold(frame.size):
                 return self._drop(frame)
-        elif total > self._settings.buffer and queued:
+        elif total > self._limit and queued:
             # An empty queue takes any frame, also one that telemetry has made larger than the buffer.
             if self._settings.trim and frame.is_data:
                 return self.admit(self._trim(self._choose_victim(frame)), None)
@@ -209,7 +211,7 @@ class Egress(PortScheduler):
             delay=(now - queued_at) / SECOND,
         )
 
-    def _dequeue(self, number: int) -> _Entry:
+    def _dequeue(self, number: int) -> QueueEntry:
         entry = self._queues[number].popleft()
         frame, _, ingress = entry
         self._queued_frames -= 1

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from fabriclab.core.rng import stream
+from fabriclab.link.buffer_pool import BufferPool
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
 from fabriclab.model.device import NetworkContext, Runtime
@@ -13,6 +16,7 @@ from fabriclab.model.settings import FabricPlan, SwitchPlan
 from fabriclab.switchd.egress import Egress
 from fabriclab.switchd.engine.engine import Engine
 from fabriclab.switchd.load_balancing import balancer_for
+from fabriclab.switchd.shared_egress import SharedEgress
 from fabriclab.switchd.virtual_lanes import VirtualLanes, in_every_lane
 
 
@@ -23,11 +27,18 @@ class Switch:
         self._context = context
         self._address = plan.address
         self._routes = plan.routes
-        self.ports = [make_port(context, index, port, self._receive) for index, port in enumerate(plan.ports)]
+        settings = plan.settings
+        pool = BufferPool(settings.shared_buffer, settings.alpha) if settings.shared_buffer else None
+        # A threshold that the topology gives for PFC stays as it is.
+        pfc_pool = None if settings.pause_above else pool
+        make_egress = partial(SharedEgress, pool=pool) if pool else Egress
+        self.ports = [
+            make_port(context, index, port, self._receive, pfc_pool) for index, port in enumerate(plan.ports)
+        ]
         self.egresses: list[Egress] = []
         draw = stream(fabric.seed, "switch", plan.name).random
         for port, port_plan in zip(self.ports, plan.ports, strict=True):
-            egress = Egress(context, plan.settings, port, ecn=port_plan.ecn, draw=draw)
+            egress = make_egress(context, settings, port, ecn=port_plan.ecn, draw=draw)
             port.feed_from(egress)
             self.egresses.append(egress)
         self.engine = Engine(context, plan, list(self.egresses))

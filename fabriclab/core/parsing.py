@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 from collections.abc import Callable, Iterator
 
@@ -30,3 +31,15 @@ def whole_number(value: object, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise ConfigError(f"expected a whole number from {least} to {most:,}, not {shown(value)}")
     return int(value)
+
+
+def real_number(value: object, least: float, most: float) -> float:
+    """A number in this range, which may be written as a fraction."""
+    try:
+        top, slash, bottom = str(value).partition("/")
+        number = float(top) / float(bottom) if slash else float(top)
+    except (ValueError, ZeroDivisionError):
+        number = math.nan
+    if not least <= number <= most:
+        raise ConfigError(f"expected a number from {least:g} to {most:g}, not {shown(value)}")
+    return number

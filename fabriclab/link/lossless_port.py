@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 from fabriclab.core.units import wire_time
+from fabriclab.link.buffer_pool import BufferPool
 from fabriclab.link.credits import CreditReceiver
 from fabriclab.link.flow_control import TxFlowControl
-from fabriclab.link.pfc import PfcReceiver
-from fabriclab.link.port import Listener, Port, Scheduler
+from fabriclab.link.pfc import DynamicPfcReceiver, PfcReceiver
+from fabriclab.link.port import Port, Scheduler
 from fabriclab.link.retry import RetryReceiver, RetrySender
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import DATA_CLASS, Frame, LinkSignal, SignalKind
@@ -24,15 +26,26 @@ _WORD_BYTES = 8
 
 
 def make_port(
-    context: NetworkContext, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+    context: NetworkContext,
+    index: int,
+    plan: PortPlan,
+    deliver: Callable[[Frame, int], None],
+    pool: BufferPool | None = None,
 ) -> Port:
-    kind = LosslessPort if plan.outgoing or plan.incoming else Port
-    return kind(context, index, plan, deliver)
+    """Pass a `pool` if PFC's threshold is to follow what is free in it."""
+    if plan.outgoing or plan.incoming:
+        return LosslessPort(context, index, plan, deliver, pool)
+    return Port(context, index, plan, deliver)
 
 
 class LosslessPort(Port):
     def __init__(
-        self, context: NetworkContext, index: int, plan: PortPlan, deliver: Callable[[Frame, int], None]
+        self,
+        context: NetworkContext,
+        index: int,
+        plan: PortPlan,
+        deliver: Callable[[Frame, int], None],
+        pool: BufferPool | None,
     ) -> None:
         super().__init__(context, index, plan, deliver)
         outgoing = plan.outgoing
@@ -61,8 +74,9 @@ class LosslessPort(Port):
                 for number in classes
             ]
         if incoming and incoming.pause_above:
+            make_receiver = partial(DynamicPfcReceiver, pool=pool) if pool else PfcReceiver
             self._pfc_receivers = [
-                PfcReceiver(
+                make_receiver(
                     context,
                     incoming,
                     rate=plan.settings.rate,
@@ -80,27 +94,21 @@ class LosslessPort(Port):
         self._spends_credit = bool(outgoing and outgoing.credits)
         # Links change even while a device is paused, but the device reacts only when it runs.
         self._link_down_timer = context.timer(self._on_link_down)
-        self._listener: Listener | None = None
         # What the far end sent before it restarted is refused, since its counts have started again.
         self._far_end_started = -1
         self._apply_storm()
 
     def read(self) -> PortReading:
         reading = super().read()
-        incoming = self._plan.incoming
         reading.held_back = sum(control.time_held() for control in self._tx_flow_controls)
         reading.peak_ingress = max((control.peak for control in self.rx_flow_controls), default=0)
-        reading.pause_above = incoming.pause_above if incoming else 0
+        reading.pause_above = min((each.least_threshold for each in self._pfc_receivers), default=0)
         return reading
 
-    def tap(self, listener: Listener) -> None:
-        super().tap(listener)
-        self._listener = listener
-
-    def feed_from(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def _draw_from(self, source: Scheduler) -> None:
+        self._source = source
         self._next_frame = self._next_allowed_frame
-        self._has_more = self._has_more_or_replays if self._retry_sender else scheduler.pending
+        self._has_more = self._has_more_or_replays if self._retry_sender else source.pending
 
     def _next_allowed_frame(self) -> Frame | None:
         if not self.is_up:
@@ -117,7 +125,7 @@ class LosslessPort(Port):
             return retry.next_replay()
         if retry and retry.room < 0:
             return None
-        frame = self._scheduler.pull(held_back)
+        frame = self._source.pull(held_back)
         if frame is None:
             return None
         if self._spends_credit:

@@ -6,11 +6,14 @@ below the threshold it sends a pause of 0 (XON). A lost XON therefore costs only
 
 A pause takes time to arrive, and the cable is full meanwhile. Headroom above the threshold takes those
 frames. With less headroom than one RTT of the cable holds, a "lossless" class drops.
+
+On a switch with a shared buffer the threshold is dynamic: it falls as the pool fills.
 """
 
 from __future__ import annotations
 
 from fabriclab.core.units import NEVER, wire_time
+from fabriclab.link.buffer_pool import BufferPool
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, SendSignal, SignalKind
 from fabriclab.model.settings import LinkLayer
@@ -35,15 +38,16 @@ class PfcReceiver:
         send_signal: SendSignal,
     ) -> None:
         self.peak = 0
+        # The lowest that the XOFF threshold has been.
+        self.least_threshold = layer.pause_above
         self._clock = context.queue
         self._counters = context.counters
         self._class = traffic_class
         self._send_signal = send_signal
         self._rtt_ps = layer.rtt_ps
         self._xoff_threshold = layer.pause_above
-        self._xon_threshold = max(
-            0, layer.pause_above - _XON_MARGIN_FRAMES * context.network.transport.full_frame
-        )
+        self._xon_margin = _XON_MARGIN_FRAMES * context.network.transport.full_frame
+        self._xon_threshold = max(0, layer.pause_above - self._xon_margin)
         self._capacity = layer.pause_above + layer.headroom
         self._pause_time = wire_time(_MAX_PAUSE_QUANTA * _QUANTUM_BYTES, rate)
         self._held = 0
@@ -101,3 +105,38 @@ class PfcReceiver:
 
     def _send_xon(self) -> None:
         self._send_signal(SignalKind.PAUSE, self._class, 0)
+
+
+class DynamicPfcReceiver(PfcReceiver):
+    """Its XOFF threshold is the pool's, but never below the layer's, which is reserved for the port."""
+
+    def __init__(
+        self,
+        context: NetworkContext,
+        layer: LinkLayer,
+        *,
+        rate: int,
+        traffic_class: int,
+        send_signal: SendSignal,
+        pool: BufferPool,
+    ) -> None:
+        super().__init__(context, layer, rate=rate, traffic_class=traffic_class, send_signal=send_signal)
+        self._layer = layer
+        self._pool = pool
+        self.least_threshold = self._threshold()
+
+    def _threshold(self) -> int:
+        return max(self._layer.pause_above, self._pool.threshold)
+
+    def hold(self, size: int) -> bool:
+        if self._refresh.deadline == NEVER:
+            self._xoff_threshold = self._threshold()
+            self.least_threshold = min(self.least_threshold, self._xoff_threshold)
+            # Other ports may have pushed the threshold below what this one holds. The headroom starts from
+            # where the pause is sent, and stays there while it lasts.
+            self._capacity = max(self._xoff_threshold, self._held) + self._layer.headroom
+        return super().hold(size)
+
+    def release(self, size: int) -> None:
+        self._xon_threshold = max(0, self._threshold() - self._xon_margin)
+        super().release(size)

@@ -15,6 +15,7 @@ from fabriclab.link.fec import frame_loss
 from fabriclab.link.flits import FlitPacker
 from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.impairments import Impairments
+from fabriclab.link.mtu import MtuFilter
 from fabriclab.model.channels import cable_of
 from fabriclab.model.counters import Counters
 from fabriclab.model.device import NetworkContext
@@ -61,6 +62,7 @@ class _Outage:
 class Port:
     """Every frame passes through `kick`, `_transmit` and `_arrive`, so those call as little as they can."""
 
+    _scheduler: Scheduler
     _next_frame: Callable[[], Frame | None]
     _has_more: Callable[[], bool]
     # The latest frame's size and its time on the wire. Most frames have the size of the one before.
@@ -93,6 +95,7 @@ class Port:
         self._will_transmit = False
         self._impairments: Impairments | None = None
         self._packer: FlitPacker | None = None
+        self._listener: Listener | None = None
         # When the incoming direction was down, oldest first.
         self._outages: list[_Outage] = []
         self._last_outage_end = 0
@@ -107,11 +110,29 @@ class Port:
         return max(0, self._free_at - self._queue.now)
 
     def feed_from(self, scheduler: Scheduler) -> None:
-        self._next_frame = scheduler.pull
-        self._has_more = scheduler.pending
+        self._scheduler = scheduler
+        self._connect_scheduler()
 
     def tap(self, listener: Listener) -> None:
         """Must be called after `feed_from`."""
+        self._listener = listener
+        self._connect_scheduler()
+
+    def _connect_scheduler(self) -> None:
+        """Puts between the scheduler and the wire only what is needed, so that other ports pay nothing."""
+        mtu = self._settings.mtu
+        if 0 < mtu < self._context.network.transport.mtu:
+            self._draw_from(MtuFilter(self._context, self._scheduler, mtu, self.reading))
+        else:
+            self._draw_from(self._scheduler)
+        if self._listener:
+            self._tell_of_frames(self._listener)
+
+    def _draw_from(self, source: Scheduler) -> None:
+        self._next_frame = source.pull
+        self._has_more = source.pending
+
+    def _tell_of_frames(self, listener: Listener) -> None:
         untapped = self._next_frame
 
         def tapped() -> Frame | None:
@@ -185,6 +206,7 @@ class Port:
         match command:
             case SetLink():
                 self._configure(command.settings)
+                self._connect_scheduler()
                 self._context.info("link changed", link=self._plan.name)
             case DropFrame():
                 self._ensure_impairments().drop(command.nth, command.fault)

@@ -36,6 +36,7 @@ class Counters(msgspec.Struct):
     partition_refusals: int = 0
     network_failovers: int = 0
     relayed_bytes: int = 0
+    giants: int = 0
 
 
 def total(parts: Iterable[Counters]) -> Counters:

@@ -18,6 +18,8 @@ class PortReading(msgspec.Struct, omit_defaults=True):
     longest_gap: int = 0
     damaged: int = 0
     replays: int = 0
+    # Frames that it discarded as longer than the link's MTU.
+    giants: int = 0
     # The port's speed and the cable's delay: now, and the worst under which it has sent anything.
     rate: int = 0
     least_rate: int = 0

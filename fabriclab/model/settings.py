@@ -87,6 +87,8 @@ class LinkSettings(msgspec.Struct, frozen=True):
     # At bring-up: the best rate that locks, 0 for none or None for any; and the chance that an attempt fails.
     training: int | None = None
     training_failure: float = 0.0
+    # The longest payload that it carries, or 0 for any.
+    mtu: int = 0
 
     @property
     def usable_rate(self) -> int:
@@ -160,8 +162,11 @@ class Tuning(msgspec.Struct, frozen=True):
 
 class SwitchSettings(msgspec.Struct, frozen=True):
     latency: int
-    buffer: int
     reduce_slots: int
+    # The bytes of each queue. They do not count if the queues share one buffer, with `alpha` as its factor.
+    buffer: int = 0
+    shared_buffer: int = 0
+    alpha: float = 1.0
     # Left out, these follow from the transport, the ports and the seed. () is for no marking.
     ecn: tuple[int, ...] | None = None
     ecn_probability: float = 1.0
@@ -169,6 +174,12 @@ class SwitchSettings(msgspec.Struct, frozen=True):
     pause_above: int | None = None
     hash_seed: int | None = None
     reduce_efficiency: float = 1.0
+
+    def queue_limit(self, congested: int = 1) -> int:
+        """The bytes that each queue can hold while this many are full."""
+        if not self.shared_buffer:
+            return self.buffer
+        return max(1, int(self.alpha * self.shared_buffer / (1 + congested * self.alpha)))
 
 
 class TrafficClass(msgspec.Struct, frozen=True):
@@ -181,6 +192,21 @@ class UserController(msgspec.Struct, frozen=True):
 
     path: str
     source: str
+
+
+class Amount(msgspec.Struct, frozen=True):
+    """In a controller's units or, if it is relative, in base RTTs or shares of the line rate."""
+
+    value: float
+    is_relative: bool
+
+
+class GivenConstant(msgspec.Struct, frozen=True):
+    """A constant of a built-in congestion controller that the topology sets."""
+
+    controller: str
+    name: str
+    amount: Amount
 
 
 class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -210,6 +236,7 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     reduce_burst: int = 1
     # The queue pairs from one NIC to another.
     connections: int = 1
+    constants: tuple[GivenConstant, ...] = ()
 
     @property
     def has_controller(self) -> bool:

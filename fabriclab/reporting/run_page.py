@@ -55,6 +55,7 @@ def _summary(subject: Subject) -> Iterator[Element]:
     if lives:
         counters = total(life.counters for life in lives)
         harmed = counters.lost + counters.corrupted + counters.congestion_drops + counters.trimmed
+        harmed += counters.giants
         facts.append(
             f"{counters.frame_hops:,} frame hops, {harmed:,} lost or harmed, "
             f"{counters.retransmitted:,} retransmitted"
@@ -163,14 +164,14 @@ def _links(subject: Subject) -> Iterator[Element]:
 
     def trouble(channel: int) -> tuple[float, ...]:
         port = view.ports[channel]
-        harm = port.lost + port.damaged + port.dropped + port.trimmed
+        harm = port.lost + port.giants + port.damaged + port.dropped + port.trimmed
         return view.far_port(channel).outages, harm, subject.load(channel), port.peak_queue
 
     rows = []
     for channel in sorted(range(len(view.ports)), key=trouble, reverse=True)[:_MOST_LINKS]:
         port = view.ports[channel]
         counts = (
-            port.lost + port.damaged,
+            port.lost + port.giants + port.damaged,
             port.dropped + port.trimmed,
             port.pauses_sent,
             view.far_port(channel).outages,

@@ -30,7 +30,7 @@ class _DeviceHistory:
         slot = time // series.interval
         for index, reading in enumerate(self._readings):
             peak = self._egresses[index].take_peak() if self._egresses else 0
-            harmed = reading.lost + reading.damaged + reading.dropped + reading.trimmed
+            harmed = reading.lost + reading.giants + reading.damaged + reading.dropped + reading.trimmed
             sent_before, harmed_before = self._totals[index]
             if peak or reading.sent_bytes != sent_before or harmed != harmed_before:
                 slots = series.ports.setdefault(reading.channel, {})

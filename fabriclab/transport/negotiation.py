@@ -33,10 +33,12 @@ def connection_settings(context: NetworkContext, peer: int) -> TransportSettings
     return _on_path(settings, path) if path.cables else settings
 
 
-def controllers_in_use(wanted: TransportSettings, limited: Iterable[Abilities]) -> set[str | UserController]:
+def controllers_in_use(
+    wanted: str | UserController, limited: Iterable[Abilities]
+) -> set[str | UserController]:
     """The controllers that some pair of NICs agrees on. `limited` are the NICs that lack something."""
     kinds = {Abilities(controllers=nic.controllers) for nic in (EVERY_ABILITY, *limited)}
-    return {_shared_controller(wanted.congestion, ends) for ends in itertools.product(kinds, repeat=2)}
+    return {_shared_controller(wanted, ends) for ends in itertools.product(kinds, repeat=2)}
 
 
 @functools.lru_cache(maxsize=1024)

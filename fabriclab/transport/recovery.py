@@ -264,7 +264,9 @@ class LossRecovery:
         address = self._context.address
         connection = self._connection
         tx_queue, entropy = self._paths.for_probe()
-        frame_sizes = [segment.size // segment.frames for segment in self._scoreboard.unacknowledged()]
+        # A burst's last frame may be short, but its first is full.
+        full_frame = connection.settings.full_frame
+        frame_sizes = [min(segment.size, full_frame) for segment in self._scoreboard.unacknowledged()]
         check = control_frame(
             src=address,
             dst=connection.peer,

@@ -33,7 +33,7 @@ class Throttle:
             frame=settings.full_frame,
             trims=settings.path.trims,
         )
-        self._controller = make_controller(settings.congestion, path)
+        self._controller = make_controller(settings.congestion, path, settings.constants)
         self._pacer = context.timer(wake)
         self._next_send_at = 0
         self._in_flight = 0

@@ -22,6 +22,7 @@ class Cause(enum.StrEnum):
     HASH_POLARISATION = "hash-polarisation"
     FIRMWARE_MISMATCH = "firmware-mismatch"
     MISWIRED = "miswired"
+    MTU_MISMATCH = "mtu-mismatch"
 
 
 class Finding(NamedTuple):

@@ -92,6 +92,15 @@ def _black_hole_cables(view: View) -> dict[int, str]:
     return holes
 
 
+def wrong_mtus(view: View) -> Iterator[Finding]:
+    """Finds ports that discard giants. A healthy one has none, so a single one is enough."""
+    for port in sorted(view.ports, key=lambda each: -each.giants):
+        if port.giants:
+            evidence = f"frames discarded as too long for {view.direction(port.channel)}: {port.giants:,}"
+            advice = "raise its MTU to that of the NICs, or lower transport.mtu"
+            yield Finding(Cause.MTU_MISMATCH, view.cable_name(port.channel), evidence, advice)
+
+
 def losses(view: View) -> Iterator[Finding]:
     """Finds cables that lose or damage some frames. If most do, only the worst is named."""
     holes = _black_hole_cables(view)

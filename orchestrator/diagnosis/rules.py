@@ -30,6 +30,7 @@ _OF_THE_WHOLE_FABRIC: set[_Rule] = {
 _RULES: tuple[_Rule, ...] = (
     _dead_in_use,
     links.black_holes,
+    links.wrong_mtus,
     partial(links.outages, in_use=True),
     host_links.stalls,
     devices.stalled,

@@ -49,11 +49,17 @@ class LinkStates:
         self._retrained_at: dict[int, int] = {}
         # When each channel last went from passing frames to being dark or a black hole.
         self._died_at = dict.fromkeys(self._shut, -NEVER)
-        # These are the three ways in which a channel can be silent.
+        # These are the four ways in which a channel can be silent.
         self._black_holes = {channel for channel, link in enumerate(topology.links) if _is_black_hole(link)}
         self._known_storms: set[int] = set()
         self._losing_full_frames = {
             channel for channel, link in enumerate(topology.links) if self._loses_full_frames(channel, link)
+        }
+        # Each with its MTU.
+        self._narrow = {
+            channel: link.mtu
+            for channel, link in enumerate(topology.links)
+            if topology.drops_full_frames(channel, link)
         }
 
     def start(self) -> None:
@@ -83,7 +89,11 @@ class LinkStates:
             (self._known_storms, "is stuck in a storm of pauses"),
             (self._black_holes, "loses every frame"),
         )
-        return {cable_of(channel): harm for channels, harm in harms for channel in channels}
+        narrow = {
+            cable_of(channel): f"drops frames above its MTU of {mtu} bytes"
+            for channel, mtu in self._narrow.items()
+        }
+        return narrow | {cable_of(channel): harm for channels, harm in harms for channel in channels}
 
     def cable_states(self) -> dict[int, str]:
         """The worst `CableState` of each cable that is not simply up."""
@@ -202,6 +212,15 @@ class LinkStates:
         if loses_full_frames != (channel in self._losing_full_frames):
             _set_membership(self._losing_full_frames, channel, loses_full_frames)
             self.on_change(cable, False)
+        self._update_mtu(channel, link)
+
+    def _update_mtu(self, channel: int, link: LinkSettings) -> None:
+        was_narrow = channel in self._narrow
+        self._narrow.pop(channel, None)
+        if self._topology.drops_full_frames(channel, link):
+            self._narrow[channel] = link.mtu
+        if was_narrow != (channel in self._narrow):
+            self.on_change(cable_of(channel), False)
 
     def _note_time_of_death(self, channel: int) -> None:
         """Called just before a channel's state changes. If it was passing frames, this is when it died."""

@@ -13,7 +13,7 @@ from pydantic_core import PydanticCustomError
 
 from fabriclab.core import units
 from fabriclab.core.errors import ConfigError, suggest
-from fabriclab.core.parsing import whole_number
+from fabriclab.core.parsing import real_number, whole_number
 from fabriclab.orchestrator.files.document import EXTENSION_PREFIX, Document
 
 
@@ -94,6 +94,11 @@ def counted(least: int, most: int) -> Any:
         lambda value: whole_number(value, least, most),
         json_schema_input_type=Annotated[int, pydantic.Field(ge=least, le=most)],
     )
+
+
+def real(least: float, most: float) -> Any:
+    """Metadata for a field that takes a number in this range, such as 0.5 or 1/8."""
+    return BeforeValidator(lambda value: real_number(value, least, most), json_schema_input_type=float | str)
 
 
 def sized(least: int, most: int) -> Any:

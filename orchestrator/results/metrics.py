@@ -28,6 +28,7 @@ _OF_LINKS = {
     "sent_bytes": ("link_sent_bytes", "Bytes put on the wire."),
     "lost": ("link_lost_frames", "Frames that the far end never saw."),
     "damaged": ("link_damaged_frames", "Frames that the far end saw with a bad FCS."),
+    "giants": ("link_giant_frames", "Frames discarded as longer than the link's MTU."),
     "replays": ("link_replayed_frames", "Frames sent again by link retry."),
     "dropped": ("link_dropped_frames", "Frames dropped at the full queue in front of the link."),
     "trimmed": ("link_trimmed_frames", "Frames cut to their header there."),

@@ -61,7 +61,7 @@ def plan_of(topology: Topology, fabric: FabricPlan) -> Plan:
         name=topology.name,
         shape=topology.keys.shape.kind,
         xpus=wiring.xpus,
-        switches={wiring.names[address]: each.buffer for address, each in topology.switches.items()},
+        switches={wiring.names[address]: each.queue_limit() for address, each in topology.switches.items()},
         cables=[_cable(topology, cable) for cable in range(wiring.cables)],
         classes=[
             QosClass(class_names.get(number) or f"class {number}", each.priority)

@@ -184,6 +184,7 @@ def _wire_lines(result: Result) -> Iterator[str]:
     counters = result.counters
     harms = {
         "lost": counters.lost,
+        "above a link's MTU": counters.giants,
         "corrupted": counters.corrupted,
         "duplicated": counters.duplicated,
         "reordered": counters.reordered,

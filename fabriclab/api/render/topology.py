@@ -10,7 +10,7 @@ from fabriclab.api.render.table import figure
 from fabriclab.api.render.text import row
 from fabriclab.core.units import format_rate, format_size, format_time
 from fabriclab.core.wording import count
-from fabriclab.model.settings import Fec, FlowControl, LinkSettings
+from fabriclab.model.settings import Fec, FlowControl, LinkSettings, SwitchSettings
 from fabriclab.model.trees import trees_for
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import CableGroup, DeviceGroup, bill_of
 from fabriclab.orchestrator.topology.analysis.bisection import bisection_of
@@ -104,7 +104,7 @@ def description_lines(topology: Topology, report: TopologyReport) -> Iterator[st
         yield row("cables", f"{number} x {_link(there)}" + ("" if there == back else f"; back {_link(back)}"))
     label = "routers" if any(map(wiring.is_inner, wiring.roles)) else "switches"
     for switch, number in Counter(topology.switches.values()).most_common(_SETTINGS_SHOWN):
-        figures = f"{format_time(switch.latency)}, {format_size(switch.buffer)} per queue"
+        figures = f"{format_time(switch.latency)}, {_buffer(switch)}"
         yield row(label, f"{number} x {figures}, {count(switch.reduce_slots, 'reduce slot')}")
     trees = trees_for(topology.engines, range(wiring.xpus))
     roots = ", ".join(wiring.names[tree.root] for tree in trees[:_SETTINGS_SHOWN])
@@ -122,6 +122,12 @@ def description_lines(topology: Topology, report: TopologyReport) -> Iterator[st
     yield row("processes", f"{wiring.devices:,}, unless packed with --workers")
 
 
+def _buffer(switch: SwitchSettings) -> str:
+    if switch.shared_buffer:
+        return f"{format_size(switch.shared_buffer)} shared, alpha {switch.alpha:g}"
+    return f"{format_size(switch.buffer)} per queue"
+
+
 def _link(link: LinkSettings) -> str:
     chances = {key: getattr(link, key) for key in ("loss", "corrupt", "duplicate", "reorder")}
     words = [format_rate(link.rate), format_time(link.flight)]
@@ -129,6 +135,8 @@ def _link(link: LinkSettings) -> str:
         words.append(link.optics)
     if link.fec != Fec.NONE:
         words.append(link.fec)
+    if link.mtu:
+        words.append(f"MTU {link.mtu}")
     if link.retry:
         words.append("retry")
     if link.flow_control != FlowControl.NONE:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from types import MappingProxyType
 from typing import ClassVar, TypeVar
 
-from fabriclab.transport.congestion.controller import CongestionController
+from fabriclab.model.settings import Amount
+from fabriclab.transport.congestion.constants import Constant
+from fabriclab.transport.congestion.controller import CongestionController, NetworkPath
+
+# The constants that a topology sets for one controller, by name.
+Given = Mapping[str, Amount]
+NONE_GIVEN: Given = MappingProxyType({})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +44,19 @@ class BuiltInController(CongestionController):
     traits: ClassVar[Traits]
     # Two NICs that do not both have the fabric's controller take the one of lowest rank that they share.
     fallback_rank: ClassVar[int]
+    # What a topology may set under `transport.<name>`, by key.
+    constants: ClassVar[Mapping[str, Constant]] = {}
+
+    def __init__(self, path: NetworkPath, given: Given = NONE_GIVEN) -> None:
+        super().__init__(path)
+        self._given = given
+
+    def constant(self, key: str, default: float | None = None) -> float:
+        """Its value on this path, in seconds or bits per second. `default` replaces the declared one."""
+        declared = self.constants[key]
+        usual = Amount(declared.default if default is None else default, is_relative=True)
+        amount = self._given.get(key, usual)
+        return amount.value * declared.scale(self.path) if amount.is_relative else amount.value
 
 
 REGISTERED: dict[str, type[BuiltInController]] = {}

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
-from fabriclab.model.settings import NO_CONTROLLER, UserController
+from fabriclab.model.settings import NO_CONTROLLER, GivenConstant, UserController
 from fabriclab.transport import congestion
 from fabriclab.transport.congestion.built_in import REGISTERED, Traits
+from fabriclab.transport.congestion.constants import Constant
 from fabriclab.transport.congestion.controller import CongestionController, NetworkPath
 from fabriclab.transport.congestion.user_file import GuardedController
 
@@ -40,6 +41,10 @@ def traits_of(setting: str | UserController) -> Traits:
     return _NO_TRAITS
 
 
+def constants_of(name: str) -> Mapping[str, Constant]:
+    return REGISTERED[name].constants
+
+
 def wants_marks(setting: str | UserController) -> bool:
     """Whether switches mark by default. They do for a user's controller, in case it steers by marks."""
     if setting in REGISTERED:
@@ -57,7 +62,10 @@ def marking_bdps(settings: Iterable[str | UserController], *, trims: bool) -> Fr
     return min(depths, default=Fraction(1))
 
 
-def make_controller(setting: str | UserController, path: NetworkPath) -> CongestionController:
+def make_controller(
+    setting: str | UserController, path: NetworkPath, constants: Iterable[GivenConstant]
+) -> CongestionController:
     if isinstance(setting, UserController):
         return GuardedController(setting, path)
-    return REGISTERED[setting](path)
+    given = {each.name: each.amount for each in constants if each.controller == setting}
+    return REGISTERED[setting](path, given)

@@ -5,32 +5,24 @@ brought a mark. A mark cuts Rc by alpha / 2. Each increase interval then moves R
 with Rt unchanged (fast recovery), for F more with Rt raised by Rai (additive increase), and from then on with
 Rt raised by Rhai (hyper increase).
 
-Published settings are for 25 to 40 Gb/s, and take milliseconds to settle. Here the intervals are in RTTs and
-the steps in shares of the line rate, so that one set of figures serves every fabric. Marks come back on
+Published settings are for 25 to 40 Gb/s, and take milliseconds to settle. The default intervals are in RTTs
+and the steps in shares of the line rate, so that one set of figures serves every fabric. Marks come back on
 acknowledgements, and not in congestion notification packets (CNPs) of their own.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import ClassVar
 
-from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
+from fabriclab.transport.congestion.built_in import NONE_GIVEN, BuiltInController, Given, Traits, register
+from fabriclab.transport.congestion.constants import Constant, Count, Number, Rate, Time
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
 
-# The gain of alpha's moving average.
-_G = 1 / 16
-# The steps of fast recovery.
-_F = 5
-# In shares of the line rate: the additive step, the hyper step, and the least rate.
-_R_AI = 0.01
-_R_HAI = 0.05
-_R_MIN = 0.0025
 # Halving the distance never quite reaches the line rate, so increases stop at this share of it.
 _RECOVERED = 0.999
-_DECREASE_INTERVAL_RTTS = 3
-_ALPHA_INTERVAL_RTTS = 3
-_INCREASE_INTERVAL_RTTS = 3
 
 
 @register
@@ -41,11 +33,29 @@ class Dcqcn(BuiltInController):
     traits = Traits(
         steers_by_marks=True, marking_bdps_trimmed=Fraction(5), marking_bdps_untrimmed=Fraction(5)
     )
+    constants: ClassVar[Mapping[str, Constant]] = {
+        "g": Number(1 / 16, least=1 / 4096, most=1, help="The gain of alpha's moving average."),
+        "f": Count(5, least=1, most=1000, help="The steps of fast recovery, and then of additive increase."),
+        "rai": Rate(0.01, help="The additive step."),
+        "rhai": Rate(0.05, help="The hyper step."),
+        "rmin": Rate(0.0025, help="The least rate."),
+        "alpha_interval": Time(3, help="Between two updates of alpha."),
+        "decrease_interval": Time(3, help="The least time between two cuts."),
+        "increase_interval": Time(3, help="Between two steps up."),
+    }
 
     rate: float
 
-    def __init__(self, path: NetworkPath) -> None:
-        super().__init__(path)
+    def __init__(self, path: NetworkPath, given: Given = NONE_GIVEN) -> None:
+        super().__init__(path, given)
+        self._g = self.constant("g")
+        self._f = self.constant("f")
+        self._rai = self.constant("rai")
+        self._rhai = self.constant("rhai")
+        self._rmin = min(self.constant("rmin"), path.rate)
+        self._alpha_interval = self.constant("alpha_interval")
+        self._decrease_interval = self.constant("decrease_interval")
+        self._increase_interval = self.constant("increase_interval")
         self.window = math.inf
         self.rate = float(path.rate)
         self._target_rate = float(path.rate)
@@ -72,7 +82,7 @@ class Dcqcn(BuiltInController):
 
     @property
     def _next_cut_at(self) -> float:
-        return self._cut_at + _DECREASE_INTERVAL_RTTS * self.path.round_trip
+        return self._cut_at + self._decrease_interval
 
     def _cut(self, now: float) -> None:
         self._was_marked = True
@@ -84,7 +94,7 @@ class Dcqcn(BuiltInController):
         # As in NICs, cuts with no increase between them leave Rt where the first of them set it.
         if self._stage:
             self._target_rate = self.rate
-        self.rate = max(_R_MIN * self.path.rate, self.rate * (1 - self._alpha / 2))
+        self.rate = max(self._rmin, self.rate * (1 - self._alpha / 2))
         self._cut_at = now
         self._increased_at = now
         self._stage = 0
@@ -99,25 +109,24 @@ class Dcqcn(BuiltInController):
         self._increase_rate(now)
 
     def _update_alpha(self, now: float) -> None:
-        rtt = self.path.round_trip
-        intervals = int((now - self._alpha_updated_at) / (_ALPHA_INTERVAL_RTTS * rtt))
+        intervals = int((now - self._alpha_updated_at) / self._alpha_interval)
         if not intervals:
             return
-        self._alpha *= 1 - _G
+        self._alpha *= 1 - self._g
         # Only the first of the intervals that have passed can have brought a mark.
         if self._was_marked:
-            self._alpha += _G
-        self._alpha *= (1 - _G) ** (intervals - 1)
-        self._alpha_updated_at += intervals * _ALPHA_INTERVAL_RTTS * rtt
+            self._alpha += self._g
+        self._alpha *= (1 - self._g) ** (intervals - 1)
+        self._alpha_updated_at += intervals * self._alpha_interval
         self._was_marked = False
 
     def _increase_rate(self, now: float) -> None:
         line_rate = self.path.rate
-        interval = _INCREASE_INTERVAL_RTTS * self.path.round_trip
+        interval = self._increase_interval
         while now - self._increased_at > interval and self.rate < _RECOVERED * line_rate:
             self._increased_at += interval
             self._stage += 1
-            if self._stage > _F:
-                step = _R_HAI if self._stage > 2 * _F else _R_AI
-                self._target_rate = min(line_rate, self._target_rate + step * line_rate)
+            if self._stage > self._f:
+                step = self._rhai if self._stage > 2 * self._f else self._rai
+                self._target_rate = min(line_rate, self._target_rate + step)
             self.rate = (self.rate + self._target_rate) / 2

@@ -8,16 +8,14 @@ eta, only the step is added, for up to maxStage RTTs in a row.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from fabriclab.model.frames import HopRecord
-from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
+from fabriclab.transport.congestion.built_in import NONE_GIVEN, BuiltInController, Given, Traits, register
+from fabriclab.transport.congestion.constants import Constant, Count, Number, Rate
 from fabriclab.transport.congestion.controller import Ack, NetworkPath
 
-# The target utilisation.
-_ETA = 0.95
-_MAX_STAGE = 5
-# In shares of the line rate: the additive step, and the least rate.
-_R_AI = 0.004
-_R_MIN = 0.0025
 # Keeps eta / U finite on an idle path.
 _LEAST_UTILISATION = 1e-3
 # The cwnd also covers the frames that wait for one acknowledgement.
@@ -29,12 +27,22 @@ class Hpcc(BuiltInController):
     name = "hpcc"
     fallback_rank = 2
     traits = Traits(needs_telemetry=True)
+    constants: ClassVar[Mapping[str, Constant]] = {
+        "eta": Number(0.95, least=0.05, most=1, help="The target utilisation."),
+        "max_stage": Count(5, least=0, most=1000, help="The RTTs in a row with only the additive step."),
+        "rai": Rate(0.004, help="The additive step."),
+        "rmin": Rate(0.0025, help="The least rate."),
+    }
 
-    def __init__(self, path: NetworkPath) -> None:
-        super().__init__(path)
+    def __init__(self, path: NetworkPath, given: Given = NONE_GIVEN) -> None:
+        super().__init__(path, given)
+        self._eta = self.constant("eta")
+        self._max_stage = self.constant("max_stage")
+        self._rai = self.constant("rai")
+        self._rmin = self.constant("rmin")
         self._reference_rate = float(path.rate)
         self._reference_set_at = 0.0
-        self._utilisation = _ETA
+        self._utilisation = self._eta
         # The RTTs in a row in which the rate has only had the additive step.
         self._stage = 0
         self._last_records: dict[int, HopRecord] = {}
@@ -47,11 +55,11 @@ class Hpcc(BuiltInController):
         utilisation, interval = max(samples)
         base_rtt = self.path.round_trip
         self._utilisation += min(interval, base_rtt) / base_rtt * (utilisation - self._utilisation)
-        is_multiplicative = self._utilisation >= _ETA or self._stage >= _MAX_STAGE
+        is_multiplicative = self._utilisation >= self._eta or self._stage >= self._max_stage
         rate = self._reference_rate
         if is_multiplicative:
-            rate *= _ETA / max(self._utilisation, _LEAST_UTILISATION)
-        rate = self._set_rate(rate + _R_AI * self.path.rate)
+            rate *= self._eta / max(self._utilisation, _LEAST_UTILISATION)
+        rate = self._set_rate(rate + self._rai)
         # The reference moves only once a frame that was sent under it has been acknowledged. Otherwise
         # the sender would react to the same queue several times.
         if ack.now - ack.round_trip >= self._reference_set_at:
@@ -77,7 +85,7 @@ class Hpcc(BuiltInController):
     def _set_rate(self, wanted: float) -> float:
         """Returns the rate that it has set, which is `wanted` within its limits."""
         path = self.path
-        rate = min(max(wanted, _R_MIN * path.rate), path.rate)
+        rate = min(max(wanted, self._rmin), path.rate)
         self.rate = rate
         self.window = rate / 8 * path.round_trip + _SPARE_FRAMES * path.frame
         return rate

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from fabriclab.core.units import MS, US
-from fabriclab.transport.congestion.built_in import BuiltInController, Traits, register
+from fabriclab.transport.congestion.built_in import NONE_GIVEN, BuiltInController, Given, Traits, register
 from fabriclab.transport.congestion.controller import Ack, Loss, NetworkPath
 
 _INITIAL_CWND_FRAMES = 10
@@ -18,8 +18,8 @@ class Tcp(BuiltInController):
     fallback_rank = 5
     traits = Traits(needs_order=True, least_timeout=MS, kernel_latency=10 * US)
 
-    def __init__(self, path: NetworkPath) -> None:
-        super().__init__(path)
+    def __init__(self, path: NetworkPath, given: Given = NONE_GIVEN) -> None:
+        super().__init__(path, given)
         self.window = _INITIAL_CWND_FRAMES * path.frame
         self._ssthresh = math.inf
         self._halved_at = -1.0

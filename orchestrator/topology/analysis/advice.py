@@ -10,6 +10,7 @@ from fabriclab.link.fec import frame_loss
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import Fec, FlowControl, PathChoice
+from fabriclab.orchestrator.topology.analysis.tuning_advice import tuning_advice
 from fabriclab.orchestrator.topology.analysis.unused import unused_settings
 from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 from fabriclab.orchestrator.topology.keys.sections import AUTO_BURST, LossRecovery
@@ -28,6 +29,7 @@ def advice_on(topology: Topology) -> Iterator[str]:
     yield from _on_links(topology)
     yield from _on_marking(topology)
     yield from unused_settings(topology)
+    yield from tuning_advice(topology)
     yield from _on_transport(topology)
     yield from _on_queues(topology)
 
@@ -67,7 +69,7 @@ def _on_transport(topology: Topology) -> Iterator[str]:
 def _on_queues(topology: Topology) -> Iterator[str]:
     switches = set(topology.switches.values())
     is_lossless = all(link.flow_control != FlowControl.NONE for link in topology.links)
-    if not is_lossless and any(switch.ecn and switch.ecn[0] >= switch.buffer for switch in switches):
+    if not is_lossless and any(switch.ecn and switch.ecn[0] >= switch.queue_limit() for switch in switches):
         yield "switch.ecn: queues are full before they reach its minimum, so nothing is marked; lower it"
     if is_lossless and any(switch.trim for switch in switches):
         yield "switch.trim: frames from lossless links are never trimmed; turn one of the two off"

@@ -9,7 +9,7 @@ import contextlib
 import enum
 from typing import Annotated, Final
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import whole_number
@@ -27,8 +27,10 @@ from fabriclab.orchestrator.files.validation import (
     counted,
     member_of,
     one_of,
+    real,
     sized,
 )
+from fabriclab.orchestrator.topology.keys.controller_keys import ControllerSections
 from fabriclab.transport.congestion.choice import controller_names
 
 MAX_XPUS = 32_768
@@ -117,6 +119,8 @@ class LinkKeys(Model):
     """The chance that a frame arrives twice."""
     reorder: Chance = ABSENT
     """The chance that a frame is held back while others pass it."""
+    mtu: Annotated[int, sized(16, 65_536)] = ABSENT
+    """The longest payload that it carries, to compare with `transport.mtu`. Longer frames vanish."""
     retrain: Time = ABSENT
     """How much longer the link stays down after the cause of an outage has gone."""
     length: Length = ABSENT
@@ -154,6 +158,10 @@ class SwitchKeys(Model):
     """From a frame's last bit arriving until it joins a queue."""
     buffer: Annotated[int, sized(1, 2**40)] = ABSENT
     """The bytes that each egress queue holds."""
+    shared_buffer: Annotated[int, sized(1, 2**40)] = ABSENT
+    """The bytes of one pool for all its queues, in place of `buffer`."""
+    alpha: Annotated[float, real(1 / 128, 128)] = ABSENT
+    """A queue may hold this many times what is free in `shared_buffer`. By default 1."""
     reduce_slots: Annotated[int, counted(0, 2**20)] = ABSENT
     """How many frames' worth its engine reduces at once; 0 for no engine."""
     reduce_efficiency: Efficiency = ABSENT
@@ -167,7 +175,7 @@ class SwitchKeys(Model):
     trim: bool = ABSENT
     """Cuts a frame that meets a full queue down to its header, and sends that on."""
     pause_above: Annotated[int, sized(1, 2**40)] = ABSENT
-    """What one ingress port and class may hold before PFC pauses it. By default, its share of `buffer`."""
+    """What one ingress port and class may hold before PFC pauses it. By default, its share of the buffer."""
     hash_seed: Annotated[int, counted(0, 2**63)] = ABSENT
     """For ECMP. By default each switch has its own."""
 
@@ -191,8 +199,10 @@ class HostKeys(Model):
     """For few bytes, the last two are only what those take at this rate."""
 
 
-class TransportKeys(Model):
+class TransportKeys(ControllerSections):
     """The reliable transport between NICs."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=False)
 
     mtu: Annotated[int, sized(16, 65_536)] = ABSENT
     """Payload bytes per frame."""

@@ -12,6 +12,7 @@ from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.keys.patterns import match_switches
+from fabriclab.orchestrator.topology.keys.sections import SwitchKeys
 from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 
 
@@ -19,25 +20,27 @@ def check_sizes(keys: TopologyFile, hardware: Hardware, document: Document) -> N
     """Refuses buffers, windows and timeouts with which a frame could never get through."""
     wiring = hardware.wiring
     for index, override in enumerate(keys.overrides):
-        if override.set.buffer is not None:
+        if override.set.buffer or override.set.shared_buffer:
             networks = set(map(wiring.network_of, match_switches(wiring, override.match)))
             frame = max(keys.networks[network].transport.full_frame for network in networks)
-            _check_buffer(override.set.buffer, frame, ("overrides", index, "set", "buffer"), document)
+            _check_buffer(override.set, frame, ("overrides", index, "set"), document)
     for network, network_keys in zip(wiring.network_ids, keys.networks, strict=True):
         links = {hardware.links[each] for cable in wiring.cables_in(network) for each in channels_of(cable)}
         section = document.section("scale_up") if network is NetworkId.SCALE_UP else document
         _check_network(network_keys, links, section)
 
 
-def _check_buffer(buffer: int, frame: int, path: KeyPath, document: Document) -> None:
+def _check_buffer(keys: SwitchKeys, frame: int, path: KeyPath, document: Document) -> None:
+    key = "shared_buffer" if keys.shared_buffer else "buffer"
+    buffer = keys.shared_buffer or keys.buffer
     if buffer < frame:
-        raise document.error(path, f"{buffer} bytes cannot hold one frame; use {frame} or more")
+        raise document.error((*path, key), f"{buffer} bytes cannot hold one frame; use {frame} or more")
 
 
 def _check_network(keys: NetworkKeys, links: Collection[LinkSettings], document: Document) -> None:
     transport = keys.transport
     frame = transport.full_frame
-    _check_buffer(keys.switch.buffer, frame, ("switch", "buffer"), document)
+    _check_buffer(keys.switch, frame, ("switch",), document)
     if transport.window is not None and transport.window < transport.mtu:
         raise document.error(("transport", "window"), f"cannot hold one frame; use {transport.mtu} or more")
     if transport.give_up == 0:

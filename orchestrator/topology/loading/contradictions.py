@@ -9,7 +9,7 @@ from fabriclab.core.units import format_time
 from fabriclab.orchestrator.files.document import KeyPath
 from fabriclab.orchestrator.topology.faults.keys import FaultKeys
 from fabriclab.orchestrator.topology.keys.optics import propagation_delay
-from fabriclab.orchestrator.topology.keys.sections import LinkKeys
+from fabriclab.orchestrator.topology.keys.sections import LinkKeys, SwitchKeys
 from fabriclab.orchestrator.topology.loading.layers import Layered
 from fabriclab.orchestrator.topology.schema import TopologyFile
 from fabriclab.orchestrator.topology.shapes.shape import Contradiction, FabricShape
@@ -26,7 +26,8 @@ def settle_contradictions(
     """Refuses two such keys from one command. In one file the more exact key wins, with a warning."""
     document = layers.document
     warnings = []
-    for overruled, winner, problem in [*_of_lengths(keys, shape, faults), *shape.contradictions()]:
+    found = [*_of_lengths(keys, shape, faults), *_of_buffers(keys), *shape.contradictions()]
+    for overruled, winner, problem in found:
         error = document.error(overruled, f"{problem} ({document.origin(winner)}); leave one out")
         if _is_commanded(overruled, layers) and _is_commanded(winner, layers):
             raise error
@@ -59,6 +60,19 @@ def _of_lengths(keys: TopologyFile, shape: FabricShape, faults: list[FaultKeys])
         if not math.isclose(link.delay, implied, rel_tol=_TOLERANCE):
             problem = f"gives a delay of {format_time(implied)}, but delay says {format_time(link.delay)}"
             yield Contradiction(overruled=(*path, "length"), winner=(*path, "delay"), problem=problem)
+
+
+def _of_buffers(keys: TopologyFile) -> Iterator[Contradiction]:
+    """Finds each switch that is given both equal queues and a shared buffer."""
+    places: dict[KeyPath, SwitchKeys] = {("switch",): keys.switch}
+    if keys.scale_up:
+        places["scale_up", "switch"] = keys.scale_up.switch
+    for index, override in enumerate(keys.overrides):
+        places["overrides", index, "set"] = override.set
+    for path, switch in places.items():
+        if switch.buffer and switch.shared_buffer:
+            problem = "gives each queue its own, but shared_buffer has them share one"
+            yield Contradiction(overruled=(*path, "buffer"), winner=(*path, "shared_buffer"), problem=problem)
 
 
 def _link_keys(

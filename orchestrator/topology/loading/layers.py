@@ -37,7 +37,14 @@ _FILE_KEYS = (_PROFILE, _SCALE_UP_PROFILE, _CONTROLLER)
 _COPIED_TEXT = "congestion_source"
 # Giving one of these keys removes its partner from the layers below, where that would overrule it. For
 # example, a profile's `delay` must not hide the delay that follows from a file's `length`.
-_OUTDATES = {"length": "delay", "optics": "ber", "dimensions": "dims", "congestion": _COPIED_TEXT}
+_OUTDATES = {
+    "length": "delay",
+    "optics": "ber",
+    "dimensions": "dims",
+    "buffer": "shared_buffer",
+    "shared_buffer": "buffer",
+    "congestion": _COPIED_TEXT,
+}
 
 
 class Placed(NamedTuple):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.model.addresses import NetworkId
-from fabriclab.model.channels import channels_of
-from fabriclab.model.settings import EngineMap, LinkSettings, SwitchSettings, UserController
+from fabriclab.model.channels import cable_of, channels_of
+from fabriclab.model.settings import EVERY_ABILITY, EngineMap, LinkSettings, SwitchSettings, UserController
 from fabriclab.model.trees import GroupTree, trees_for
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files import catalog
@@ -86,6 +86,21 @@ class Topology:
 
     def switches_in(self, network: NetworkId) -> list[SwitchSettings]:
         return [self.switches[address] for address in self.wiring.switches_in(network)]
+
+    def drops_full_frames(self, channel: int, link: LinkSettings) -> bool:
+        """Whether this channel's MTU is too small under these settings. A NIC at its end may send less."""
+        if not link.mtu:
+            return False
+        ends = self.wiring.ends(cable_of(channel))
+        limits = (self.survey.abilities.get(end, EVERY_ABILITY).mtu for end in ends)
+        return link.mtu < min([self.keys_at(channel).transport.mtu, *filter(None, limits)])
+
+    def assured_queue(self, switch: int) -> int:
+        """The bytes that a queue of this switch can hold even while one is full at each of its ports."""
+        settings = self.switches[switch]
+        if not settings.shared_buffer:
+            return settings.buffer
+        return settings.queue_limit(congested=len(self.wiring.channels_from(switch)))
 
     def trees_among(self, xpus: Iterable[int]) -> list[GroupTree]:
         """The reduction trees of a group, in the network that serves it."""

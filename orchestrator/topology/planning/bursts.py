@@ -38,7 +38,10 @@ def fitting_burst(topology: Topology, network: NetworkId) -> int:
     """The largest burst of which several fit in every queue, and in every buffer whose size was given."""
     keys = topology.keys_of(network).transport
     links = topology.links_in(network)
-    sizes: list[int | None] = [keys.window, *(switch.buffer for switch in topology.switches_in(network))]
+    sizes: list[int | None] = [
+        keys.window,
+        *map(topology.assured_queue, topology.wiring.switches_in(network)),
+    ]
     sizes += [link.replay_buffer for link in links if link.retry]
     sizes += [link.credits for link in links if link.flow_control == FlowControl.CREDITS]
     smallest = min(filter(None, sizes), default=_UNLIMITED_BYTES)

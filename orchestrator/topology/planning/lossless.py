@@ -2,7 +2,8 @@
 
 Each follows from the cable's RTT, since that is how long a sender goes on before a NACK, an XOFF or a credit
 can act. The ingress buffer of a switch is split evenly among its ports, and PFC's headroom comes on top of a
-share.
+share. In a shared buffer PFC's threshold moves with the pool, but credits are a fixed share, since one that
+has been granted cannot be taken back.
 """
 
 from __future__ import annotations
@@ -42,9 +43,17 @@ class LinkLayers:
             self._rtt_ps(channel),
             replay_buffer=self._replay_buffer(channel),
             credits=credits if link.flow_control == FlowControl.CREDITS else 0,
-            pause_above=share if link.flow_control == FlowControl.PFC else 0,
+            pause_above=self._xoff_threshold(channel) if link.flow_control == FlowControl.PFC else 0,
             headroom=needed if link.headroom is None else link.headroom,
         )
+
+    def _xoff_threshold(self, channel: int) -> int:
+        """Where the threshold is dynamic, the least that it falls to."""
+        receiver = self._wiring.receiver(channel)
+        switch = self._topology.switches.get(receiver)
+        if switch and switch.shared_buffer and not switch.pause_above:
+            return _LEAST_FRAMES_BEFORE_XOFF * self._frame_bytes
+        return self._ingress_share(receiver)
 
     def least_held_for_a_port(self, switch: int) -> int | None:
         """The fewest bytes that a port of this switch takes in before flow control stops its sender.
@@ -91,11 +100,13 @@ class LinkLayers:
         return pipelines + wires
 
     def _ingress_share(self, address: int) -> int:
-        """The bytes that one port of this NIC or switch may hold, which is PFC's XOFF threshold."""
+        """The bytes that one port of this NIC or switch may hold, however busy the others are."""
         least = _LEAST_FRAMES_BEFORE_XOFF * self._frame_bytes
         switch = self._topology.switches.get(address)
         if switch is None:
             return least
+        if switch.shared_buffer:
+            return switch.pause_above or max(least, self._topology.assured_queue(address))
         # All the other ports may feed one egress queue, and together they must not overflow it.
         feeding_ports = max(1, self._ports[address] - 1)
         return switch.pause_above or max(least, switch.buffer // feeding_ports)

@@ -44,7 +44,7 @@ class DefaultMarking:
         bdp = topology.links[channel].rate * self._shortest_rtt(channel) // (8 * SECOND)
         bdp = int(bdp * marking_bdps(self._controllers, trims=settings.trim))
         # Marks must come before flow control stops a sender, or the controller never gets its signal.
-        depth = min(bdp, settings.buffer, self._layers.least_held_for_a_port(switch) or bdp)
+        depth = min(bdp, topology.assured_queue(switch), self._layers.least_held_for_a_port(switch) or bdp)
         return int(_KMIN_SHARE * depth), int(_KMAX_SHARE * depth)
 
     def _shortest_rtt(self, channel: int) -> int:

@@ -41,7 +41,8 @@ def path_map_of(
             address: PathFigures(
                 rtt_ps=2 * switch.latency,
                 latency=2 * switch.latency,
-                largest_buffer=switch.buffer,
+                # Under PFC, the frames of many ports in one queue can fill nearly all of a shared buffer.
+                largest_buffer=switch.shared_buffer or switch.buffer,
                 trims=switch.trim,
             )
             for address, switch in topology.switches.items()

@@ -259,7 +259,7 @@ class Blueprint:
         """None if no controller on this network wants marks."""
         abilities = self._topology.survey.abilities
         limited = [each for nic, each in abilities.items() if self._wiring.network_of(nic) is network.id]
-        controllers = controllers_in_use(network.transport, limited)
+        controllers = controllers_in_use(network.transport.congestion, limited)
         if not any(map(wants_marks, controllers)):
             return None
         return DefaultMarking(

@@ -20,6 +20,7 @@ from fabriclab.model.settings import (
     TransportSettings,
     default_window,
 )
+from fabriclab.orchestrator.topology.keys.controller_keys import given_constants
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, harm
 from fabriclab.orchestrator.topology.keys.sections import LossRecovery, TransportKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -88,6 +89,7 @@ def transport_settings(
         burst=burst,
         least_bursts=least_bursts(topology, network),
         reduce_burst=largest_chunk(topology, network, burst),
+        constants=tuple(given_constants(keys)),
     )
 
 
