@@ -217,6 +217,13 @@ def miswired(trial):
     return set(cables)
 
 
+def mtu_mismatch(trial):
+    cable, link = trial.link()
+    # The smallest frames of any of these fabrics have 256 bytes.
+    trial.strike(degrade=link, set={"mtu": 128})
+    return {cable}
+
+
 def _with_pfc(trial):
     trial.topology["links"]["flow_control"] = "pfc"
 
@@ -264,4 +271,5 @@ CAUSES = {
     "hash-polarisation": (_with_two_hashes, hash_polarisation),
     "firmware-mismatch": (None, firmware_mismatch),
     "miswired": (None, miswired),
+    "mtu-mismatch": (None, mtu_mismatch),
 }
