@@ -59,7 +59,7 @@ def ack(now, *, marked=False, delay=0.0):
 
 @functools.cache
 def digest(controller, *constants):
-    """Of an incast whose short flows end early, so that the long one must first slow down and then recover."""
+    """Of an incast whose short flows end early, so that the long one must slow down and then recover."""
     flows = [*incast(14, MIB // 16), (15, 0, 2 * MIB)]
     settings = {"transport.congestion": controller, f"transport.{controller}": dict(constants)}
     settings["switch.ecn"] = ["40KiB", "400KiB"]
@@ -83,8 +83,8 @@ def test_the_defaults_written_out_give_the_same_run(controller):
 @pytest.mark.parametrize(("controller", "key"), EACH)
 def test_each_constant_changes_a_run(controller, key):
     _, other = VALUES[controller][key]
-    # The mean delay of this run stays below NSCC's usual target, above which alone gamma acts.
-    beside = [("target_qdelay", "1us")] if key == "gamma" else []
+    # In so short an incast, quick adapt would cut the cwnd before any multiplicative decrease is due.
+    beside = [("qa_gate", 30), ("delay_alpha", 1)] if key == "gamma" else []
     assert digest(controller, (key, other), *beside) != digest(controller, *beside)
 
 

@@ -12,9 +12,6 @@ from fabriclab.orchestrator.files.validation import Model
 from fabriclab.transport.congestion.choice import constants_of, controller_names
 from fabriclab.transport.congestion.constants import Constant, Number
 
-# These models have no source in which pydantic could find their keys' docstrings.
-_CONFIG = {"use_attribute_docstrings": False}
-
 
 def _optional(description: str) -> Any:
     return Field(default_factory=lambda: None, description=description)
@@ -28,7 +25,7 @@ def _key(constant: Constant) -> tuple[Any, Any]:
 
 def _section(controller: str) -> tuple[Any, Any]:
     keys: dict[str, Any] = {name: _key(constant) for name, constant in constants_of(controller).items()}
-    model = create_model(f"{controller.title()}Keys", __base__=Model, __cls_kwargs__=_CONFIG, **keys)
+    model = create_model(f"{controller.title()}Keys", __base__=Model, **keys)
     return model, _optional(f"The constants of {controller}.")
 
 
@@ -42,7 +39,6 @@ else:
     ControllerSections = create_model(
         "ControllerSections",
         __base__=Model,
-        __cls_kwargs__=_CONFIG | {"defer_build": True},
         **{controller: _section(controller) for controller in tunable_controllers()},
     )
 

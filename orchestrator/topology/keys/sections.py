@@ -9,7 +9,7 @@ import contextlib
 import enum
 from typing import Annotated, Final
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import whole_number
@@ -201,8 +201,6 @@ class HostKeys(Model):
 
 class TransportKeys(ControllerSections):
     """The reliable transport between NICs."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=False)
 
     mtu: Annotated[int, sized(16, 65_536)] = ABSENT
     """Payload bytes per frame."""

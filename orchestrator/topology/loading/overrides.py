@@ -10,8 +10,8 @@ from fabriclab.model.settings import LinkSettings, SwitchSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.topology.hardware import Hardware
-from fabriclab.orchestrator.topology.keys.host_links import match_links, require_host_link_keys
 from fabriclab.orchestrator.topology.keys.buffers import amended_switch
+from fabriclab.orchestrator.topology.keys.host_links import match_links, require_host_link_keys
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.keys.patterns import match_switches, names_host_links
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys, Override, SwitchKeys
@@ -40,9 +40,8 @@ def with_overrides(hardware: Hardware, overrides: list[Override], document: Docu
                 channels, _ = match_links(wiring, override.match)
                 _change(links, channels, partial(amended, changes=changes))
             else:
-                _change(
-                    switches, match_switches(wiring, override.match), partial(amended_switch, changes=changes)
-                )
+                addresses = match_switches(wiring, override.match)
+                _change(switches, addresses, partial(amended_switch, changes=changes))
     return Hardware(wiring, links, switches)
 
 
