@@ -55,6 +55,7 @@ class ChaosKeywords(LaunchKeywords, total=False):
     params: Assignments | None
     ranks: Number | None
     spares: Number | None
+    spare_servers: Number | None
 
 
 @dataclass(frozen=True)

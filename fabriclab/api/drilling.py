@@ -49,6 +49,7 @@ class DrillKeywords(LaunchKeywords, RecordKeywords, total=False):
     params: Assignments | None
     ranks: Number | None
     spares: Number | None
+    spare_servers: Number | None
 
 
 @dataclass(frozen=True)

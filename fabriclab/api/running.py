@@ -58,6 +58,7 @@ class TorchrunKeywords(LaunchKeywords, RecordKeywords, total=False):
     params: Assignments | None
     ranks: Number | None
     spares: Number | None
+    spare_servers: Number | None
 
 
 @dataclass

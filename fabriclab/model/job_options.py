@@ -135,6 +135,9 @@ class CommonOptions(TypedDict, total=False):
         int | str | None,
         Option("N", "Hold N more xPUs in reserve, for shrink(replace=True).", recorded_as=int),
     ]
+    spare_servers: Annotated[
+        int | str | None, Option("N", "Hold N whole servers in reserve too.", recorded_as=int)
+    ]
 
 
 class JobKeywords(BuiltInOptions, FileOptions, ScriptOptions, CommonOptions, total=False):

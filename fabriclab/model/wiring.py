@@ -178,6 +178,10 @@ class Wiring(Addresses):
                 servers[served.pop()].append(self.device_number(switch))
         return servers
 
+    @cached_property
+    def xpus_by_server(self) -> list[list[int]]:
+        return [list(filter(self.is_xpu, devices)) for devices in self.servers]
+
     def _xpus_scaled_up_by(self, switch: int) -> list[int]:
         """The xPUs whose scale-up cables end at this switch."""
         is_scale_up = self.network_of(switch) is NetworkId.SCALE_UP

@@ -10,6 +10,7 @@ from fabriclab.core.parsing import whole_number
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.schema import JobEntry
+from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, xpus_of_last_servers
 from fabriclab.orchestrator.topology.keys.patterns import match_devices, names_servers
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
@@ -42,6 +43,18 @@ def allocate(
             else:
                 count = entry.ranks if entry.xpus is None else entry.xpus
                 wanted_ranks[number] = None if count is None else whole_number(count, 1, MAX_XPUS)
+    # By the job's number, the xPUs of its spare servers.
+    reserved: list[list[int]] = []
+    for number, entry in enumerate(entries):
+        with document.at("jobs", number, "spare_servers"):
+            servers = count_spare_servers(entry.spare_servers, wiring)
+            if number in xpus_of:
+                reserved.append(_last_named_servers(xpus_of[number], servers, spares[number], wiring))
+                xpus_of[number] = xpus_of[number][: len(xpus_of[number]) - len(reserved[number])]
+            else:
+                free = [xpu for xpu in range(usable_xpus) if xpu not in holders] if servers else []
+                reserved.append(xpus_of_last_servers(wiring, free, servers))
+                holders |= dict.fromkeys(reserved[number], entry.name)
     # Jobs that ask for no number come last, and share evenly what the others leave.
     waiting = sorted(wanted_ranks, key=lambda number: wanted_ranks[number] is None)
     while waiting:
@@ -60,7 +73,25 @@ def allocate(
                 )
             xpus_of[number] = free[:wanted]
             _take(xpus_of[number], spares[number], entry.name, holders)
-    return [Allocation(xpus_of[number], spares[number]) for number in range(len(entries))]
+    return [
+        Allocation(xpus_of[number] + in_servers, spares[number] + len(in_servers))
+        for number, in_servers in enumerate(reserved)
+    ]
+
+
+def _last_named_servers(named: list[int], servers: int, singles: int, wiring: Wiring) -> list[int]:
+    """The xPUs of the last `servers` that a job names, which must be whole and come after all the rest."""
+    if not servers:
+        return []
+    assert wiring.server_of
+    last_first = list(dict.fromkeys(wiring.server_of[xpu] for xpu in reversed(named)))
+    in_servers = {xpu for server in last_first[:servers] for xpu in wiring.xpus_by_server[server]}
+    if len(in_servers) + singles >= len(named):
+        raise ConfigError("leaves no xPU for a rank; name more, as in xpus: host0..2")
+    tail = named[-len(in_servers) :]
+    if set(tail) != in_servers:
+        raise ConfigError("the last of the job's xpus must be whole servers; name them as in host0..2")
+    return tail
 
 
 def _key_of(entry: JobEntry) -> str:

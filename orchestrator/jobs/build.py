@@ -20,6 +20,7 @@ from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
+from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, whole_servers, xpus_of_last_servers
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -47,8 +48,13 @@ def build_job_set(
     ranks = count_ranks(options.get("ranks"), topology, spell)
     if options.get("job") is not None:
         return _from_job_file(options, topology, spell, usable_xpus=ranks, is_recorded=is_recorded)
-    with option(spell("spares")):
-        ranks, spares = _make_room_for_spares(options, topology, ranks)
+    with option(spell("spare_servers")):
+        spare_servers = count_spare_servers(options.get("spare_servers"), topology.wiring)
+    if spare_servers:
+        ranks, spares = _make_room_for_servers(options, topology, ranks, spare_servers, spell)
+    else:
+        with option(spell("spares")):
+            ranks, spares = _make_room_for_spares(options, topology, ranks)
     xpus = list(range(ranks + spares))
     job = build_job(
         topology,
@@ -77,6 +83,22 @@ def _make_room_for_spares(options: JobOptions, topology: Topology, ranks: int) -
     if ranks + spares > xpus:
         raise ConfigError(f"{ranks} ranks and {spares} spares do not fit {xpus} xPUs; raise shape.xpus")
     return ranks, spares
+
+
+def _make_room_for_servers(
+    options: JobOptions, topology: Topology, ranks: int, servers: int, spell: Spelling
+) -> tuple[int, int]:
+    """The ranks and all the spares. The xPUs between the last rank and the spare servers are spares too."""
+    wiring = topology.wiring
+    with option(spell("spares")):
+        singles = whole_number(options.get("spares") or 0, 0, MAX_XPUS)
+    if options.get("ranks") is None:
+        reserved = xpus_of_last_servers(wiring, range(wiring.xpus), servers)
+        ranks = max(1, reserved[0] - singles)
+    with option(spell("spare_servers")):
+        whole = whole_servers(wiring, range(ranks + singles, wiring.xpus), servers)
+    last_spare = whole[servers - 1][-1]
+    return ranks, last_spare + 1 - ranks
 
 
 def _from_job_file(

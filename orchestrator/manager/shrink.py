@@ -29,11 +29,13 @@ from fabriclab.core.errors import CollectiveMismatch, FabricError, PeerUnreachab
 from fabriclab.core.failure import Failure
 from fabriclab.model.management import MANAGEMENT_LATENCY, Recall, Regrouped, WantsShrink
 from fabriclab.model.reach import Reach
+from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.manager.managers import Managers
+from fabriclab.orchestrator.manager.spares import SpareChoice
 
 
 class ShrinkArbiter:
@@ -43,6 +45,7 @@ class ShrinkArbiter:
         self,
         managers: Managers,
         *,
+        wiring: Wiring,
         rank_table: RankTable,
         control_queue: ControlQueue,
         devices: Devices,
@@ -52,6 +55,7 @@ class ShrinkArbiter:
         # How many answers have been decided on, but not yet sent.
         self.answers_due = 0
         self._managers = managers
+        self._wiring = wiring
         self._rank_table = rank_table
         self._control_queue = control_queue
         self._devices = devices
@@ -169,18 +173,20 @@ class ShrinkArbiter:
         if len(spares) < len(lost):
             problem = f"{name_ranks(lost_ranks)} cannot be replaced, with {len(spares)} spares in reach"
             remedy = "hold more with --spares"
+            if self._wiring.has_two_networks:
+                remedy += " or --spare-servers"
             if not _is_from_a_script(first):
                 remedy += ", or shrink without replace"
             raise PeerUnreachable(f"{problem}; {remedy}", lost_ranks)
-        return dict(zip(lost, spares, strict=False))
+        choice = SpareChoice(self._wiring, spares, self._managers.has_bad_cable)
+        return choice.replace(lost, staying=[request.address for request in requests])
 
     def _spares_in_reach_of(self, member: int) -> list[int]:
-        """The spares of this member's job that have a path to it. Those with a bad cable come last."""
+        """The spares of this member's job that have a path to it."""
         rank_table = self._rank_table
         reach = self._lasting_reach()
         own = rank_table.in_job(rank_table.job_of[member], rank_table.spares)
-        in_reach = [spare for spare in own if reach.joins(spare, member)]
-        return sorted(in_reach, key=self._managers.has_bad_cable)
+        return [spare for spare in own if reach.joins(spare, member)]
 
     def _record_new_group(self, spare_for: dict[int, int], lost: list[int], size: int) -> None:
         rank_table = self._rank_table

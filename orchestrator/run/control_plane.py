@@ -59,6 +59,7 @@ class ControlPlane:
         )
         self.shrink_arbiter = ShrinkArbiter(
             self.managers,
+            wiring=self.wiring,
             rank_table=self.rank_table,
             control_queue=self.control_queue,
             devices=self.devices,

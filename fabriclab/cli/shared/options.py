@@ -44,10 +44,12 @@ capture = click.option(
     "--capture", multiple=True, metavar="LINK", help="Write what crosses it to capture.pcapng."
 )
 verbose = click.option("-v", "--verbose", count=True, help="Log to stderr; -vv adds each lost frame.")
-spares = job_flag("spares")
+spares = _together(job_flag("spares"), job_flag("spare_servers"))
 algo = job_flag("algo")
 # The parameters and the ranks are in `any_job`, since commands that choose their own jobs take them too.
-job = job_flags(JobOptions, besides=[*options_in(ScriptOptions), "params", "ranks", "spares"])
+job = job_flags(
+    JobOptions, besides=[*options_in(ScriptOptions), "params", "ranks", "spares", "spare_servers"]
+)
 any_job = _together(
     job_flag("params"),
     set_key,
