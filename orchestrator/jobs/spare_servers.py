@@ -21,7 +21,7 @@ def count_spare_servers(wanted: object, wiring: Wiring) -> int:
 
 
 def whole_servers(wiring: Wiring, free: Iterable[int], wanted: int) -> list[list[int]]:
-    """The xPUs of each server that has only free ones, in ascending order. There must be `wanted` at least."""
+    """The xPUs of each server that has only free ones, in order. There must be `wanted` at least."""
     free_xpus = set(free)
     whole = [xpus for xpus in wiring.xpus_by_server if free_xpus.issuperset(xpus)]
     if len(whole) < wanted:

@@ -87,8 +87,16 @@ def test_a_script_restarts_on_the_spare_server(tmp_path):
         ("plain", {"spare_servers": 1}, "spare_servers: only scale_up or a rail shape has servers"),
         (servers(), {"spare_servers": 2}, "leaves none of the 2 servers"),
         (servers(), {"spare_servers": 1, "ranks": 4}, "whole servers that are left number 0"),
-        (servers(), {"job": {"jobs": [{"name": "a", "xpus": "xpu0..4", "spare_servers": 1}]}}, "must be whole"),
-        (servers(), {"job": {"jobs": [{"name": "a", "xpus": "host1", "spare_servers": 1}]}}, "no xPU for a rank"),
+        (
+            servers(),
+            {"job": {"jobs": [{"name": "a", "xpus": "xpu0..4", "spare_servers": 1}]}},
+            "must be whole",
+        ),
+        (
+            servers(),
+            {"job": {"jobs": [{"name": "a", "xpus": "host1", "spare_servers": 1}]}},
+            "no xPU for a rank",
+        ),
     ],
 )
 def test_servers_that_cannot_be_held_are_refused(topology, options, message):
