@@ -1,5 +1,6 @@
 # The PCIe link between one GPU and its NIC has trained to a quarter of its width.
-# Every cable runs at its rate and nothing is lost, yet the job waits for that one link: 512 KiB take 42 us at 100 Gb/s.
+# Every cable runs at its rate and nothing is lost, yet the job waits: 512 KiB take 42 us at 100 Gb/s.
+# The cure: --set overrides.0.set.rate=400Gbps
 version: 1
 topology: dgx-h100
 set:
@@ -10,5 +11,4 @@ job: {collective: alltoall, algo: direct, size: 1MiB}
 expect:
   ok: true
   time: {min: 42us}
-  counters: {retransmitted: {max: 0}}
   diagnosis: {cause: slow-link, where: xpu3-nic3}

@@ -200,7 +200,7 @@ class Cluster:
         if live.fault.is_repair:
             self.workers.require_workers_for(live.fault.devices)
         else:
-            self.live.require_room()
+            self.live.require_room_for(live)
         if self.running:
             self.running.inject(live)
         if live.waits_for_a_job:

@@ -88,7 +88,9 @@ class LiveFaults:
         self._topology = topology
         self._wiring = topology.wiring
 
-    def require_room(self) -> None:
+    def require_room_for(self, live: LiveFault) -> None:
+        others = [each.fault for each in self.in_force + self.armed] + self.built_in
+        require_stall_to_end(live.fault, others, self._wiring)
         if len(self.in_force) + len(self.armed) >= _MAX_IN_FORCE:
             problem = f"{_MAX_IN_FORCE:,} live faults are in force already"
             raise ConfigError(f"{problem}; end them with fault --clear")

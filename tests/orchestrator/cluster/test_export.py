@@ -98,3 +98,20 @@ def test_the_export_of_a_cancelled_job_ends_at_the_time_of_the_cancel(cluster, t
     cluster.do("cancel")
     job = cluster.json("status")["jobs"][-1]
     assert repeated(cluster, tmp_path)["time_us"] == pytest.approx(job["end_us"] - job["start_us"])
+
+
+def test_live_faults_on_host_links_show_in_status_and_are_repeated(cluster, tmp_path):
+    cluster.do("fault", "degrade=xpu1-nic1,rate=50Gbps")
+    assert {"name": "xpu1-nic1", "state": "degraded"} in cluster.json("status")["links"]
+    source = "async def main(xpu):\n    for _ in range(150):\n"
+    source += "        await xpu.allreduce([1.5] * 3000)\n        xpu.step()"
+    cluster.do("submit", "--program", write(tmp_path, "p.py", source), "--detach")
+    cluster.wait_for_steps()
+    cluster.do("fault", "flap=xpu2-nic2,duration=2us,every=9us")
+    for refused in ("down=xpu0-nic0", "degrade=xpu0-nic0,delay=1ns", "flap=xpu2-nic2,duration=8us,every=9us"):
+        assert cluster.call("fault", refused).status == 2
+    cluster.do("fault", "--clear")
+    eventually(lambda: cluster.json("status")["state"] == "idle")
+    again = repeated(cluster, tmp_path)
+    assert again["digest"] == cluster.json("status")["jobs"][-1]["digest"]
+    assert [fault["fired_us"] is not None for fault in again["faults"]] == [True, True]

@@ -10,6 +10,7 @@ from tests.orchestrator.diagnosis.score import FIRST_UNSEEN_SEED, score
 from tests.support import ROOT, cli, cli_json, write
 
 RUNBOOKS = [
+    "slow-host-link",
     "training-failure",
     "flapping-optic",
     "incast",
