@@ -69,7 +69,7 @@ groups:
       - alert: PauseStorm
         expr: >-
           rate(fabriclab_link_held_seconds_total[30s])
-          / ignoring (link, sender, firmware) group_left rate(fabriclab_virtual_seconds_total[30s]) > 0.5
+          / ignoring (link, sender, firmware, network) group_left rate(fabriclab_virtual_seconds_total[30s]) > 0.5
         for: 10s
         annotations:
           summary: "Flow control holds {{ $labels.sender }} back on {{ $labels.link }} for over half of the time"
@@ -84,7 +84,7 @@ groups:
           summary: "Hosts are finishing collectives that the switches began"
       - alert: MixedFirmware
         expr: >-
-          count without (firmware) (count without (device) (fabriclab_device_up{device=~"nic.*", firmware!=""})) > 1
+          count without (firmware) (count without (device) (fabriclab_device_up{device=~"(up)?nic.*", firmware!=""})) > 1
         annotations:
           summary: "The NICs run {{ $value }} versions of firmware"
       - alert: JobFailed

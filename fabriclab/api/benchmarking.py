@@ -45,6 +45,7 @@ from fabriclab.orchestrator.results.json_fields import NOT_IN_JSON, only_with
 from fabriclab.orchestrator.run.launch import AUTO, Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Source
+from fabriclab.orchestrator.topology.planning.bursts import burst_in_force
 
 _AGAINST_HEADING = (
     "Against the log's out-of-place times. If the topology was calibrated on it, this is a fit."
@@ -226,7 +227,7 @@ class Measurement:
             topology=self._topology.name,
             ranks=self._sweep.ranks,
             seed=self._runs[0].seed,
-            burst=self._topology.keys.transport.burst,
+            burst=burst_in_force(self._topology),
             rows=list(self.rows),
             errors=list(error_lines(self.failed.failures)) if self.failed else [],
             _lines=self._text.copy,

@@ -37,6 +37,7 @@ class Counters(msgspec.Struct):
     network_failovers: int = 0
     relayed_bytes: int = 0
     giants: int = 0
+    scale_out_fallback_bytes: int = 0
 
 
 def total(parts: Iterable[Counters]) -> Counters:

@@ -1,98 +1,55 @@
-"""The topology by tier, with cables coloured by their load."""
+"""The topology by tier, with a frame round each server, and cables coloured by their load."""
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of
-from fabriclab.model.wiring import CableRole
-from fabriclab.orchestrator.results.observation import Plan
 from fabriclab.reporting.charts import WIDTH, Point
-from fabriclab.reporting.markup import FAINT, FAULT_COLOUR, FINDING_COLOUR, legend, tag
+from fabriclab.reporting.map_layout import TIER_HEIGHT, Layout, Row
+from fabriclab.reporting.markup import FAINT, FAULT_COLOUR, FINDING_COLOUR, legend, note, tag
 from fabriclab.reporting.subject import Subject
 
 # The first is for an idle cable, and each of the others for a fifth of its rate.
 _SHADES = FAINT, "#a6d8c0", "#5ec0c4", "#2f8fc0", "#2a55a4", "#1a1a5e"
 _DEVICE_COLOUR = "#8793a1"
-_MARGIN = 92
-_TIER_WIDTH = WIDTH - _MARGIN - 10
-_TIER_HEIGHT = 104
-_EDGE = 26
+_SERVER_FILL = "#f6f7f9"
+_SERVER_EDGE = "#b4bcc6"
+_BOX_HEIGHT = 20
+_CROSS_WIDTH = 10
 _LETTER_WIDTH = 7
 _MOST_TOOLTIPS = 5000
 _MOST_CABLES_IN_A_TOOLTIP = 8
 _MOST_MARKS = 64
-_SCALE_UP_TIER = -1
-
-
-def tiers_of(plan: Plan) -> dict[int, list[str]]:
-    """The devices of each tier from left to right, with the top tier first.
-
-    A device's tier is its hops from the NICs, which are tier 0. A host's own scale-up switches go below
-    those, and switches that no NIC reaches go on top.
-    """
-    neighbours: dict[str, set[str]] = defaultdict(set)
-    for cable in plan.cables:
-        first, second = cable.ends
-        neighbours[first].add(second)
-        neighbours[second].add(first)
-    tiers = {0: [f"nic{number}" for number in range(plan.xpus)]}
-    # How far along its tier each device is, from 0 to 1.
-    position: dict[str, float] = {}
-    for level in range(len(plan.switches) + 1):
-        position |= {name: number / len(tiers[level]) for number, name in enumerate(tiers[level])}
-        reached = {far for name in tiers[level] for far in neighbours[name] if far not in position}
-        if not reached:
-            break
-        # Each switch goes above the middle of what it serves, so that few cables cross.
-        middle = {
-            name: statistics.fmean(position[far] for far in neighbours[name] if far in position)
-            for name in reached
-        }
-        tiers[level + 1] = sorted(reached, key=lambda name: (round(middle[name], 6), len(name), name))
-    in_a_host = {end for cable in plan.cables if cable.role == CableRole.SCALE_UP for end in cable.ends}
-    first_switches = tiers.get(1, [])
-    tiers[_SCALE_UP_TIER] = [name for name in first_switches if name in in_a_host]
-    tiers[1] = [name for name in first_switches if name not in in_a_host]
-    tiers[max(tiers) + 1] = [name for name in plan.switches if name not in position]
-    return {level: names for level, names in sorted(tiers.items(), reverse=True) if names}
 
 
 class FabricMap:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._plan = subject.observation.plan
-        self._tiers = tiers_of(self._plan)
-        # An xPU and its NIC are drawn as one box, which has the NIC's name.
-        self._suspects = {each.where.replace("xpu", "nic") for each in subject.findings[:1]}
-        self._struck = {name.replace("xpu", "nic") for name in subject.struck}
-        # Cables within the top tier are arcs, which need room above it.
-        top_tier = set(next(iter(self._tiers.values())))
-        has_arcs = any(top_tier.issuperset(cable.ends) for cable in self._plan.cables)
-        self._top = _EDGE + _TIER_HEIGHT if has_arcs else _EDGE
-        self._at: dict[str, Point] = {}
-        for row, names in enumerate(self._tiers.values()):
-            for number, name in enumerate(names):
-                x = _MARGIN + _TIER_WIDTH * (number + 0.5) / len(names)
-                self._at[name] = (x, self._top + row * _TIER_HEIGHT)
+        self._layout = Layout(self._plan)
+        self._at = self._layout.at
+        self._suspects = {self._layout.box_of(each.where) for each in subject.findings[:1]}
+        self._struck = set(map(self._layout.box_of, subject.struck))
 
     def drawn(self) -> Iterator[Element]:
-        height = self._top + _TIER_HEIGHT * (len(self._tiers) - 1) + _EDGE + 8
         cables, marks = self._cables()
-        box = f"0 0 {WIDTH} {height}"
         yield tag(
             "svg",
+            self._servers(),
             tag("g", cables, fill="none"),
             self._devices(),
             marks,
-            viewBox=box,
+            viewBox=f"0 0 {WIDTH} {self._layout.height}",
             role="img",
             aria_label="Topology",
         )
         loads = ["idle", *(f"to {20 * fifth}%" for fifth in range(1, 6))]
+        if self._plan.scale_up:
+            yield note("The scale-out network is above the xPUs, and the scale-up network below them.")
         yield legend(
             [
                 *zip(_SHADES, loads, strict=True),
@@ -102,14 +59,16 @@ class FabricMap:
         )
 
     def _course(self, ends: tuple[str, ...]) -> tuple[str, Point]:
-        """A cable's SVG path, and its middle. Within a tier it is an arc."""
+        """A cable's SVG path, and its middle. Within a tier it is an arc, which bends away from the xPUs."""
         x1, y1 = self._at[ends[0]]
         x2, y2 = self._at[ends[1]]
         x = (x1 + x2) / 2
         y = (y1 + y2) / 2
         if y1 != y2:
             return f"M{x1:.1f} {y1}L{x2:.1f} {y2}", (x, y)
-        rise = _TIER_HEIGHT * (0.3 + 0.7 * (abs(x2 - x1) / WIDTH) ** 0.5)
+        rise = TIER_HEIGHT * (0.3 + 0.7 * (abs(x2 - x1) / WIDTH) ** 0.5)
+        if self._plan.network_of(ends[0]) is NetworkId.SCALE_UP:
+            rise = -rise
         return f"M{x1:.1f} {y1}Q{x:.1f} {y - 2 * rise:.0f} {x2:.1f} {y2}", (x, y - rise)
 
     def _bundles(self) -> dict[tuple[str, ...], list[tuple[float, str]]]:
@@ -145,29 +104,74 @@ class FabricMap:
             crosses = []
         return lines + highlights, crosses
 
-    def _devices(self) -> Iterator[Element]:
-        for level, names in self._tiers.items():
-            yield from self._tier(level, names)
+    def _servers(self) -> Iterator[Element]:
+        """A frame round each server. Where their names would touch, only some have one."""
+        # With one network, the names under the frames would cover those of the xPUs.
+        has_labels = self._plan.scale_up is not None
+        labelled_up_to = 0.0
+        for name, devices in self._plan.servers.items():
+            boxes = [self._layout.box_of(device) for device in devices]
+            nics = [device for device in devices if device in self._plan.xpu_of]
+            if not nics:
+                continue
+            left, right = self._layout.span_of(nics)
+            gap = min(2.0, (right - left) / 16)
+            top = min(self._at[box][1] for box in boxes) - _BOX_HEIGHT * 0.75
+            bottom = max(self._at[box][1] for box in boxes) + _BOX_HEIGHT * 0.75
+            is_suspect = name in self._suspects
+            yield tag(
+                "rect",
+                tag("title", name),
+                x=left + gap / 2,
+                y=top,
+                width=right - left - gap,
+                height=bottom - top,
+                rx=4,
+                fill=_SERVER_FILL,
+                stroke=FINDING_COLOUR if is_suspect else _SERVER_EDGE,
+                stroke_width=5 if is_suspect else 1,
+                class_="server",
+            )
+            middle = (left + right) / 2
+            half_a_name = _LETTER_WIDTH * (len(name) + 1) / 2
+            if has_labels and labelled_up_to <= middle - half_a_name and middle + half_a_name < WIDTH:
+                labelled_up_to = middle + half_a_name
+                yield tag("text", name, x=middle, y=self._layout.height - 5, text_anchor="middle")
 
-    def _tier(self, level: int, names: list[str]) -> Iterator[Element]:
-        """Each box holds its device's name if there is room. If not, some names go under the lowest boxes."""
+    def _devices(self) -> Iterator[Element]:
+        is_low = False
+        for row in self._layout.rows:
+            is_low = is_low or not row.along.keys().isdisjoint(self._plan.xpu_of)
+            yield from self._row(row, may_label_below=is_low and not self._plan.scale_up)
+
+    def _row(self, row: Row, *, may_label_below: bool) -> Iterator[Element]:
+        """Each box holds its device's name if there is room. If not, some names may go under the boxes."""
+        names = list(row.along)
         _, y = self._at[names[0]]
-        yield tag("text", f"{_tier_name(level)} ({len(names):,})", x=0, y=y + 4)
-        room = _TIER_WIDTH / len(names)
+        yield tag("text", f"{row.title} ({len(names):,})", x=0, y=y + 4)
+        room = self._layout.room_in(row)
         name_width = _LETTER_WIDTH * max(map(len, names)) + 10
         width = name_width if name_width + 2 <= room else max(0.5, min(0.8 * room, 20))
         has_name_inside = width == name_width
-        label_every = int(name_width / room) + 1
+        label_every = int(name_width / max(room, 0.01)) + 1
+        # Marks that are wider than a box would hide its neighbours.
+        has_crosses = len(self._struck.intersection(names)) == 1 or room >= _CROSS_WIDTH
         highlights: list[Element] = []
         for number, name in enumerate(names):
             x, _ = self._at[name]
-            box = {"x": x - width / 2, "y": y - 10, "width": width, "height": 20, "rx": 3}
+            box = {
+                "x": x - width / 2,
+                "y": y - _BOX_HEIGHT / 2,
+                "width": width,
+                "height": _BOX_HEIGHT,
+                "rx": 3,
+            }
             if has_name_inside:
                 yield tag("rect", tag("title", name), **box, fill="#eef1f5", stroke=_DEVICE_COLOUR)
                 yield tag("text", name, x=x, y=y + 4, text_anchor="middle")
             else:
                 yield tag("rect", tag("title", name), **box, fill=_DEVICE_COLOUR, stroke="none")
-                if level <= 0 and number % label_every == 0 and x + name_width / 2 < WIDTH:
+                if may_label_below and number % label_every == 0 and x + name_width / 2 < WIDTH:
                     yield tag("text", name, x=x, y=y + 24, text_anchor="middle")
             if name in self._suspects:
                 highlights.append(
@@ -175,14 +179,9 @@ class FabricMap:
                 )
             if name in self._struck:
                 highlights.append(tag("rect", **box, fill="none", stroke=FAULT_COLOUR, stroke_width=2))
-                highlights.append(_cross((x + width / 2, y - 12)))
+                if has_crosses:
+                    highlights.append(_cross((x + width / 2, y - 12)))
         yield from highlights
-
-
-def _tier_name(level: int) -> str:
-    if level == _SCALE_UP_TIER:
-        return "scale-up"
-    return "xPUs" if level == 0 else f"tier {level}"
 
 
 def _line_width(lines: int) -> float:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from fabriclab.core.units import SECOND, US, format_rate, format_size, format_time
+from fabriclab.model.addresses import NetworkId
 from fabriclab.reporting.charts import RIGHT, TOP, Axis, Chart, Point, linear, path_of, plain
 from fabriclab.reporting.markup import COLOURS, FAINT, FAULT_COLOUR, legend, note, tag
 from fabriclab.reporting.subject import Span, Subject
@@ -72,16 +73,17 @@ def _fault_marks(subject: Subject, chart: Chart, *, labelled: bool = False) -> I
                 yield tag("text", text, x=x - 4, y=y, text_anchor="end", class_="fault")
 
 
-def totals(subject: Subject) -> dict[str, Counter[int]]:
-    """The whole fabric's figures in each slot of time."""
+def totals(subject: Subject, network: NetworkId) -> dict[str, Counter[int]]:
+    """One network's figures in each slot of time."""
+    view = subject.view
     sent = Counter[int]()
     queued = Counter[int]()
     harmed = Counter[int]()
     resent = Counter[int]()
-    for series in subject.series:
+    for series in subject.series_in(network):
         resent.update(series.retransmitted)
         for channel, slots in series.ports.items():
-            is_from_nic = subject.view.is_nic(subject.view.sender(channel))
+            is_from_nic = view.is_nic(view.sender(channel))
             for slot, (size, peak, frames) in slots.items():
                 if is_from_nic:
                     sent[slot] += size
@@ -95,14 +97,21 @@ def fabric_charts(subject: Subject) -> Iterator[Element]:
         yield note("The devices' counts were lost with their workers.")
         return
     interval = subject.series[0].interval
-    by_slot = totals(subject)
-    rates = {slot: size * 8 * SECOND / interval for slot, size in by_slot["sent"].items()}
-    yield _area_chart(subject, "Throughput: what all NICs send", [rates], format_rate, names_faults=True)
-    yield _area_chart(
-        subject, "Queue depth: the fullest in any switch", [by_slot["queued"]], format_size, is_in_bytes=True
-    )
-    heading = f"Retransmits: frames in each {format_time(interval)}"
-    yield _area_chart(subject, heading, [by_slot["resent"], by_slot["harmed"]], plain)
+    plan = subject.observation.plan
+    # Each network has charts of its own, since one is often many times as fast as the other.
+    by_network = {
+        f", {network.title}" if plan.scale_up else "": totals(subject, network) for network in plan.networks
+    }
+    for number, (which, by_slot) in enumerate(by_network.items()):
+        rates = {slot: size * 8 * SECOND / interval for slot, size in by_slot["sent"].items()}
+        heading = f"Throughput{which}: what all NICs send"
+        yield _area_chart(subject, heading, [rates], format_rate, names_faults=number == 0)
+    for which, by_slot in by_network.items():
+        heading = f"Queue depth{which}: the fullest in any switch"
+        yield _area_chart(subject, heading, [by_slot["queued"]], format_size, is_in_bytes=True)
+    for which, by_slot in by_network.items():
+        heading = f"Retransmits{which}: frames in each {format_time(interval)}"
+        yield _area_chart(subject, heading, [by_slot["resent"], by_slot["harmed"]], plain)
     meanings = "retransmitted", "lost or damaged on a lit cable, dropped or trimmed"
     yield legend([*zip(COLOURS, meanings, strict=False), (FAULT_COLOUR, "a fault begins")])
 

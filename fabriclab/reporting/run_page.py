@@ -14,6 +14,7 @@ from fabriclab.model.readings import LATENCY_BUCKETS
 from fabriclab.orchestrator.diagnosis.host_links import readings_in
 from fabriclab.orchestrator.diagnosis.rules import without_findings
 from fabriclab.orchestrator.results.result import percentiles
+from fabriclab.orchestrator.results.ways import describe_detours, describe_networks
 from fabriclab.reporting.fabric_map import FabricMap
 from fabriclab.reporting.markup import note, page, section, table, tag
 from fabriclab.reporting.over_time import fabric_charts, rank_chart
@@ -63,6 +64,9 @@ def _summary(subject: Subject) -> Iterator[Element]:
     if ending:
         facts.append(f"seed {ending.seed}, digest {ending.digest or 'unknown'}")
     yield tag("p", "; ".join(facts))
+    for ways in (describe_networks(subject.observation), describe_detours(subject.observation)):
+        if ways and lives:
+            yield tag("p", ways)
     # Folders of version 0.1.0 say "own" in place of the file's name.
     congestion = subject.observation.plan.congestion
     if congestion == "own" or congestion.endswith(".py"):

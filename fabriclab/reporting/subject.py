@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from fabriclab.core.units import SECOND, US
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.readings import Series
 from fabriclab.model.series import widened
 from fabriclab.numerics import values
@@ -125,6 +126,12 @@ class Subject:
         own = [life.reading.series for life in self.observation.lives if life.reading.series]
         interval = max((each.interval for each in own), default=0)
         return [widened(each, interval) for each in own]
+
+    def series_in(self, network: NetworkId) -> list[Series]:
+        """Those of `series` that are of this network's devices."""
+        names = [life.name for life in self.observation.lives if life.reading.series]
+        network_of = self.observation.plan.network_of
+        return [each for name, each in zip(names, self.series, strict=True) if network_of(name) is network]
 
     @cached_property
     def spans(self) -> dict[str, list[Span]]:

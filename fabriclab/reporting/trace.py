@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fabriclab.core.units import NS, US
+from fabriclab.model.addresses import NetworkId
 from fabriclab.reporting.subject import Span, Subject
 
 # A file that starts with this is one of ours, and so may be overwritten.
 TRACE_START = '{"otherData":{"generator":"fabriclab","version":1},'
-# Perfetto groups tracks by process. These are the process ids of the three groups.
+# Perfetto groups tracks by process. These are the process ids of the groups.
 _EVENTS = 1
 _RANKS = 2
-_LINKS = 3
+_LINKS = {NetworkId.SCALE_OUT: 3, NetworkId.SCALE_UP: 4}
 _FIRST_RANK_TID = 10
 
 _RATE = "Gb/s"
@@ -34,7 +35,9 @@ class _Slice(NamedTuple):
 
 
 def trace_of(subject: Subject) -> str:
-    groups = ((_EVENTS, "faults and the manager"), (_RANKS, "ranks"), (_LINKS, "links"))
+    plan = subject.observation.plan
+    groups = [(_EVENTS, "faults and the manager"), (_RANKS, "ranks")]
+    groups += [(_LINKS[each], f"{each.title} links" if plan.scale_up else "links") for each in plan.networks]
     names = [_named("process_name", pid, 0, name) for pid, name in groups]
     events = itertools.chain(names, _faults_and_news(subject), _ranks(subject), _links(subject))
     lines = b",\n".join(map(msgspec.json.encode, events)).decode()
@@ -131,10 +134,11 @@ def _links(subject: Subject) -> Iterator[Event]:
         # One of several parallel cables has its index after a colon.
         _, colon, index = view.cable_name(channel).partition(":")
         name = view.direction(channel) + colon + index
-        yield from _counter(name, unit, tracks[channel, unit], interval)
+        pid = _LINKS[view.plan.network_of_cable(view.cable(channel))]
+        yield from _counter(pid, name, unit, tracks[channel, unit], interval)
 
 
-def _counter(name: str, unit: str, by_slot: Counter[int], interval: int) -> Iterator[Event]:
+def _counter(pid: int, name: str, unit: str, by_slot: Counter[int], interval: int) -> Iterator[Event]:
     """An event wherever the value changes, which can be in a slot that has a figure or in the next."""
     # A bit in each nanosecond is a Gb/s.
     scale = 8 * NS / interval if unit == _RATE else 1
@@ -142,5 +146,5 @@ def _counter(name: str, unit: str, by_slot: Counter[int], interval: int) -> Iter
     for slot in sorted({0, *by_slot, *(slot + 1 for slot in by_slot)}):
         value = round(by_slot[slot] * scale, 3)
         if value != before:
-            yield {"ph": "C", "pid": _LINKS, "ts": slot * interval / US, "name": name, "args": {unit: value}}
+            yield {"ph": "C", "pid": pid, "ts": slot * interval / US, "name": name, "args": {unit: value}}
         before = value

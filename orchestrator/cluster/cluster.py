@@ -177,8 +177,11 @@ class Cluster:
         for devices in self.workers.take_rejoined():
             restart = self._read_fault({"restart": devices})
             # An xPU waits for its NIC's container, and a NIC for its xPU's.
-            if self.workers.has_workers_for(restart.fault.devices):
+            if self._can_restart(restart):
                 self._inject(restart)
+
+    def _can_restart(self, live: LiveFault) -> bool:
+        return self.workers.has_workers_for(self.live.returning_with(live.fault.devices))
 
     def _read_fault(self, written: dict[str, object]) -> LiveFault:
         return read_live(Document.of(written, "fault"), self.topology, None)
@@ -198,7 +201,7 @@ class Cluster:
 
     def _inject(self, live: LiveFault) -> str:
         if live.fault.is_repair:
-            self.workers.require_workers_for(live.fault.devices)
+            self.workers.require_workers_for(self.live.returning_with(live.fault.devices))
         else:
             self.live.require_room_for(live)
         if self.running:
@@ -235,7 +238,7 @@ class Cluster:
 
     def clear_faults(self) -> str:
         faults = self.live.in_force + self.live.armed
-        ended = [live for live in faults if self.workers.has_workers_for(live.fault.devices)]
+        ended = [live for live in faults if self._can_restart(live)]
         for live in ended:
             self._end(live)
         return f"ended {len(ended)} of {len(faults)} live faults"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,29 +98,33 @@ class LiveFaults:
     def built_in_against(self, repair: Fault) -> Fault | None:
         """If this is a repair, the built-in fault that would undo it as the next job starts."""
         if repair.is_repair:
+            returning = self.returning_with(repair.restarted_devices)
             for fault in self.built_in:
-                if self._ended_parts(fault, by=repair) != (set(), set()):
+                if _ended_parts(fault, repair, returning) != (set(), set()):
                     return fault
         return None
 
     def take_effect(self, live: LiveFault) -> None:
         if live.fault.repaired_channels or live.fault.restarted_devices:
+            returning = self.returning_with(live.fault.restarted_devices)
             for earlier in list(self.in_force):
-                self._end_in_part(earlier, by=live.fault)
+                self._end_in_part(earlier, live.fault, returning)
         elif live.lasts:
             self.in_force.append(live)
 
-    def _ended_parts(self, fault: Fault, by: Fault) -> tuple[set[int], set[int]]:
-        """The channels and the devices on which a later fault, such as `up` or `restart`, ends this one."""
-        channels = set(fault.channels).intersection(by.repaired_channels) if fault.is_ended_by_up else set()
-        devices = self._wiring.with_partners(by.restarted_devices).intersection(fault.dead_devices)
-        return channels, devices
+    def returning_with(self, restarted: Collection[int]) -> set[int]:
+        """These devices, and those that their restart brings back. A NIC brings back a dead xPU."""
+        wiring = self._wiring
+        xpus = {
+            wiring.xpu_of(address) for address in wiring.addresses_of(restarted) if wiring.is_nic(address)
+        }
+        return wiring.with_partners({*restarted, *xpus.intersection(self.dead())})
 
-    def _end_in_part(self, live: LiveFault, by: Fault) -> None:
+    def _end_in_part(self, live: LiveFault, by: Fault, returning: set[int]) -> None:
         """Replaces a fault in force with what is left of it, or removes it if nothing is."""
         fault = live.fault
         wiring = self._wiring
-        channels, devices = self._ended_parts(fault, by)
+        channels, devices = _ended_parts(fault, by, returning)
         if not (channels or devices):
             return
         left = [wiring.channel_name(each, exactly=True) for each in fault.channels if each not in channels]
@@ -178,6 +182,12 @@ class LiveFaults:
     def _faults_in_force(self) -> list[Fault]:
         # Status is asked for from another thread, so the list is copied in one step before it is read.
         return [live.fault for live in list(self.in_force)]
+
+
+def _ended_parts(fault: Fault, by: Fault, returning: set[int]) -> tuple[set[int], set[int]]:
+    """The channels and the devices on which a later fault, such as `up` or `restart`, ends this one."""
+    channels = set(fault.channels).intersection(by.repaired_channels) if fault.is_ended_by_up else set()
+    return channels, returning.intersection(fault.dead_devices)
 
 
 def _holds_throughout(fault: Fault) -> bool:

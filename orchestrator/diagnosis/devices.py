@@ -68,7 +68,7 @@ def _has_died_with_its_xpu(view: View, nic: str) -> bool:
 def _dead_server(view: View, name: str, devices: list[str]) -> Finding:
     if view.absent.issuperset(devices):
         evidence = f"none of its {len(devices)} devices answers"
-        advice = "check its power, and restart or replace it"
+        advice = "check its power, or replace it"
     else:
         evidence = f"the counters of all its {len(devices)} devices have started again from 0"
         advice = "find out why it restarted"

@@ -13,6 +13,7 @@ from fabriclab.model.frames import Frame
 from fabriclab.orchestrator.results.roce import TappedChannel, ip_of, packet, pause_packet
 from fabriclab.orchestrator.topology.keys.patterns import match_channels
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.bursts import burst_key
 from fabriclab.runtime.protocol import Tapped
 
 MAX_BYTES = 2**30
@@ -37,9 +38,12 @@ def channels_to_capture(topology: Topology, links: str | Sequence[str]) -> list[
     patterns = [links] if isinstance(links, str) else links
     if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
         raise ConfigError(f"expected a link such as nic0-sw0, or a list of them, not {links!r:.60}")
-    if patterns and topology.keys.transport.burst != 1:
-        raise ConfigError("bursts do not move frame by frame; add --set transport.burst=1")
-    return match_channels(topology.wiring, list(patterns)) if patterns else []
+    wiring = topology.wiring
+    channels = match_channels(wiring, list(patterns)) if patterns else []
+    for network in sorted({wiring.network_of(wiring.sender(channel)) for channel in channels}):
+        if topology.keys_of(network).transport.burst != 1:
+            raise ConfigError(f"bursts do not move frame by frame; add --set {burst_key(network)}=1")
+    return channels
 
 
 def _padded(data: bytes) -> bytes:
@@ -60,7 +64,6 @@ class Capture:
     def __init__(self, file: BinaryIO, topology: Topology, channels: list[int]) -> None:
         self.warnings: list[str] = []
         self._file = file
-        self._mtu = topology.keys.transport.mtu
         wiring = topology.wiring
         self._waiting: list[Tapped] = []
         self._interfaces: dict[int, tuple[int, TappedChannel]] = {}
@@ -68,7 +71,11 @@ class Capture:
         self._block(_SECTION_HEADER_BLOCK, struct.pack("<IHHq", _BYTE_ORDER_MAGIC, 1, 0, -1))
         for number, channel in enumerate(channels):
             hop = TappedChannel(
-                wiring.sender(channel), wiring.receiver(channel), topology.links[channel].rate
+                sender=wiring.sender(channel),
+                receiver=wiring.receiver(channel),
+                rate=topology.links[channel].rate,
+                mtu=topology.keys_at(channel).transport.mtu,
+                has_labels=wiring.has_relays,
             )
             self._interfaces[channel] = number, hop
             options = _option(_IF_NAME, wiring.channel_name(channel).encode())
@@ -102,7 +109,7 @@ class Capture:
                 return
             number, hop = self._interfaces[channel]
             if isinstance(item, Frame):
-                data = packet(hop, item, self._mtu)
+                data = packet(hop, item)
             else:
                 data = pause_packet(hop, item.traffic_class, item.value)
             time_high, time_low = divmod(time // NS, 2**32)

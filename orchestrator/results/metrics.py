@@ -47,6 +47,8 @@ _OF_DEVICES = {
     "retransmitted": ("retransmitted_frames", "Frames sent again by the transport."),
     "timeouts": ("timeouts", "Timeouts of the transport."),
     "switch_reductions": ("offload_reductions", "Chunks that a switch's engine reduced."),
+    "relayed_bytes": ("relayed_bytes", "Bytes that an xPU passed on for others."),
+    "network_failovers": ("network_failovers", "Times that an xPU sent data again by another way."),
     "host_fallbacks": ("offload_failures", "Collectives that an xPU had to finish without the engines."),
 }
 _OF_CLASSES = {
@@ -61,9 +63,10 @@ _LATENCY = "collective_latency_seconds"
 _LATENCY_SUM = "sum"
 # What a program can call on a whole group.
 _CALLS = (*COLLECTIVES, "split", "window", "group_window", "free")
-_LINK_LABELS = ("link", "sender", "firmware")
-_HOST_LINK_LABELS = ("link", "sender")
-_DEVICE_LABELS = ("device", "firmware")
+_HOST_LINK_LABELS = ("link", "sender", "network")
+_LINK_LABELS = ("link", "sender", "firmware", "network")
+_DEVICE_LABELS = ("device", "firmware", "network")
+_CLASS_LABELS = ("class", "network")
 # The numbers that may give way to a star, tried in turn: none, those of nodes and parallel cables, and all.
 _NUMBERS_TO_HIDE = (r"(?!)", r"(?<=nic|xpu)\d+|(?<=:)\d+", r"\d+")
 
@@ -83,13 +86,13 @@ def _label_of_end(link: str, end: int) -> str:
     return devices[0] if end == 0 else devices[-1]
 
 
-def _host_link_labels(plan: Plan) -> dict[str, tuple[str, str]]:
+def _host_link_labels(plan: Plan, network_of: Mapping[str, str]) -> dict[str, tuple[str, str, str]]:
     """The values of `_HOST_LINK_LABELS`, by the name of each direction."""
     ends = [(xpu, nic) for nic, xpu in plan.xpu_of.items()]
     labels = {}
     for (xpu, nic), link in zip(ends, _labels_for(list(map("-".join, ends))), strict=True):
-        labels[f"{xpu}->{nic}"] = (link, _label_of_end(link, 0))
-        labels[f"{nic}->{xpu}"] = (link, _label_of_end(link, 1))
+        labels[f"{xpu}->{nic}"] = (link, _label_of_end(link, 0), network_of[nic])
+        labels[f"{nic}->{xpu}"] = (link, _label_of_end(link, 1), network_of[nic])
     return labels
 
 
@@ -98,32 +101,39 @@ class Exposition:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        nodes = [f"{kind}{number}" for kind in ("xpu", "nic") for number in range(plan.xpus)]
-        names = [*nodes, *plan.switches]
+        # Prometheus takes an empty label for none, so the series of a fabric with one network have none.
+        self._networks = {network: network.title if plan.scale_up else "" for network in plan.networks}
+        xpus = plan.xpu_names
+        nics_and_switches = [*plan.xpu_of, *plan.switches]
+        network_of = {name: self._networks[plan.network_of(name)] for name in nics_and_switches}
+        names = [*xpus, *nics_and_switches]
         # The values of `_DEVICE_LABELS`, by the device's name.
         self._devices = {
-            name: (label, plan.firmware.get(name, ""))
+            name: (label, plan.firmware.get(name, ""), network_of.get(name, ""))
             for name, label in zip(names, _labels_for(names), strict=True)
         }
-        self._host_links = _host_link_labels(plan)
+        self._host_links = _host_link_labels(plan, network_of)
         # The values of `_LINK_LABELS`, by channel.
-        self._links: list[tuple[str, str, str]] = []
+        self._links: list[tuple[str, str, str, str]] = []
         cable_labels = _labels_for([cable.name for cable in plan.cables])
         for channel in range(channel_count(len(plan.cables))):
             end = sending_end_of(channel)
-            sender = plan.cables[cable_of(channel)].ends[end]
+            cable = plan.cables[cable_of(channel)]
+            firmware = plan.firmware.get(cable.ends[end], "")
+            network = self._networks[plan.network_of_cable(cable)]
             link = cable_labels[cable_of(channel)]
-            self._links.append((link, _label_of_end(link, end), plan.firmware.get(sender, "")))
+            self._links.append((link, _label_of_end(link, end), firmware, network))
 
     def counted_in(self, observation: Observation) -> Figures:
         figures: Figures = Counter()
         for life in observation.lives:
+            network = self._networks[self._plan.network_of(life.name)]
             for field, (metric, _) in _OF_DEVICES.items():
                 figures[metric, self._devices[life.name]] += getattr(life.counters, field)
             for port, (field, (metric, _)) in itertools.product(life.reading.ports, _OF_LINKS.items()):
                 figures[metric, self._links[port.channel]] += getattr(port, field)
             for each, (field, (metric, _)) in itertools.product(life.reading.classes, _OF_CLASSES.items()):
-                figures[metric, (str(each.traffic_class),)] += getattr(each, field)
+                figures[metric, (str(each.traffic_class), network)] += getattr(each, field)
             for link, (field, (metric, _)) in itertools.product(
                 life.reading.host_links, _OF_HOST_LINKS.items()
             ):
@@ -139,12 +149,13 @@ class Exposition:
     def counters(self, figures: Figures) -> Iterator[Metric]:
         """Every series starts at 0, or a rate would miss its first rise."""
         classes = {labels for metric, labels in figures if metric == "round_trips"}
-        classes |= {(str(number + 1),) for number in range(len(self._plan.classes))}
+        numbers = [str(number + 1) for number in range(len(self._plan.classes))]
+        classes.update(itertools.product(numbers, self._networks.values()))
         for table, keys, series in (
             (_OF_LINKS, _LINK_LABELS, set(self._links)),
             (_OF_HOST_LINKS, _HOST_LINK_LABELS, set(self._host_links.values())),
             (_OF_DEVICES, _DEVICE_LABELS, set(self._devices.values())),
-            (_OF_CLASSES, ("class",), classes),
+            (_OF_CLASSES, _CLASS_LABELS, classes),
         ):
             for metric, meaning in table.values():
                 scale = SECOND if metric.endswith("seconds") else 1
@@ -177,9 +188,11 @@ class Exposition:
             alive[labels].append(name not in dead)
         meaning = "1 while it is alive; for several, the share that are."
         yield self._gauge("device_up", meaning, _DEVICE_LABELS, _shares(alive))
-        rtt_seconds = self._plan.round_trip / SECOND
-        yield self._gauge("idle_round_trip_seconds", "The longest on an idle fabric.", (), {(): rtt_seconds})
-        yield self._gauge("frame_bytes", "The size of a full frame.", (), {(): self._plan.frame})
+        figures = {(label,): self._plan.figures_of(network) for network, label in self._networks.items()}
+        rtts = {labels: each.round_trip / SECOND for labels, each in figures.items()}
+        frames = {labels: each.frame for labels, each in figures.items()}
+        yield self._gauge("idle_round_trip_seconds", "The longest on an idle fabric.", ("network",), rtts)
+        yield self._gauge("frame_bytes", "The size of a full frame.", ("network",), frames)
 
     def _queue_gauges(self, ports: list[PortReading], *, is_idle: bool) -> Iterator[Metric]:
         for field, (metric, meaning) in _LINK_GAUGES.items():
@@ -207,12 +220,13 @@ class Exposition:
             if not is_idle or state == CableState.DEGRADED:
                 rate = read_rates.get(channel, rate)
             actual[labels] += rate // 8
-            up[labels[:1]].append(cable.in_service and state != CableState.DOWN)
+            link, *_, network = labels
+            up[link, network].append(cable.in_service and state != CableState.DOWN)
         meaning = "The rate of the link in the plan."
         yield self._gauge("link_planned_bytes_per_second", meaning, _LINK_LABELS, planned)
         yield self._gauge("link_speed_bytes_per_second", "Its rate as last read.", _LINK_LABELS, actual)
         meaning = "1 while it has light; for several, the share that do."
-        yield self._gauge("link_up", meaning, ("link",), _shares(up))
+        yield self._gauge("link_up", meaning, ("link", "network"), _shares(up))
 
     def _host_link_speeds(self, lives: list[Life], states: Mapping[str, str], *, is_idle: bool) -> Metric:
         speeds = dict.fromkeys(self._host_links.values(), 0)

@@ -11,6 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from fabriclab.core.units import wire_time
 from fabriclab.model.frames import CONTROL_CLASS, Frame, checksum
 from fabriclab.nodes.services.base.descriptors import Envelope
+from fabriclab.nodes.services.base.failover import Label
 from fabriclab.transport import header
 
 # Ethernet, and priority flow control (IEEE 802.1Qbb).
@@ -63,6 +64,7 @@ _ICRC_BYTES = 4
 _WORD_MASK = 2**32 - 1
 
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+_decode_label = msgspec.msgpack.Decoder(Label).decode
 
 
 class TappedChannel(NamedTuple):
@@ -71,6 +73,10 @@ class TappedChannel(NamedTuple):
     sender: int
     receiver: int
     rate: int
+    # The transport's, on this cable's network.
+    mtu: int
+    # Where xPUs may relay, each descriptor is inside a label.
+    has_labels: bool
 
 
 def ip_of(address: int) -> bytes:
@@ -94,8 +100,8 @@ def pause_packet(hop: TappedChannel, traffic_class: int, duration: int) -> bytes
     return (_PFC_ADDRESS + _mac_of(hop.sender) + body).ljust(_MIN_FRAME_BYTES, b"\0")
 
 
-def packet(hop: TappedChannel, frame: Frame, mtu: int) -> bytes:
-    transport = _transport(frame, mtu)
+def packet(hop: TappedChannel, frame: Frame) -> bytes:
+    transport = _transport(hop, frame)
     udp_length = _UDP_HEADER_BYTES + len(transport) + _ICRC_BYTES
     source_port = _FIRST_DYNAMIC_PORT | (abs(frame.entropy) & _ENTROPY_MASK)
     udp = struct.pack("!HHH", source_port, _ROCE_PORT, udp_length)
@@ -128,7 +134,7 @@ def _ecn(frame: Frame) -> int:
     return _ECT_0 if frame.is_data else _NOT_ECT
 
 
-def _transport(frame: Frame, mtu: int) -> bytes:
+def _transport(hop: TappedChannel, frame: Frame) -> bytes:
     """The packet from its BTH to the end of its padding."""
     kind, flags, _, psn, _, _, index, frames, _ = header.HEADER.unpack_from(frame.header)
     becn = 0
@@ -152,7 +158,7 @@ def _transport(frame: Frame, mtu: int) -> bytes:
         is_last = index == frames - 1
         opcode = _write_opcode(is_first=is_first, is_last=is_last)
         wants_ack = bool(flags & header.ACK_FRAME or (is_last and flags & header.ACK_MESSAGE))
-        body = (_reth(frame, frames, mtu) if is_first else b"") + frame.payload
+        body = (_reth(hop, frame, frames) if is_first else b"") + frame.payload
     padding = -len(body) % 4
     queue_pair = _queue_pair(frame)
     ack_request = _ACK_REQUEST if wants_ack else 0
@@ -172,12 +178,15 @@ def _write_opcode(*, is_first: bool, is_last: bool) -> int:
     return _WRITE_LAST if is_last else _WRITE_MIDDLE
 
 
-def _reth(frame: Frame, frames: int, mtu: int) -> bytes:
+def _reth(hop: TappedChannel, frame: Frame, frames: int) -> bytes:
     offset = 0
     transfer = 0
-    size = frames * mtu if frames > 1 else len(frame.payload)
+    size = frames * hop.mtu if frames > 1 else len(frame.payload)
     try:
-        envelope = _decode_envelope(frame.header[header.HEADER.size :])
+        descriptor = frame.header[header.HEADER.size :]
+        if hop.has_labels:
+            descriptor = _decode_label(descriptor).descriptor
+        envelope = _decode_envelope(descriptor)
         offset = envelope.offset
         transfer = envelope.transfer
         size = min(size, envelope.size - envelope.offset)

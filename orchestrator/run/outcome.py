@@ -39,6 +39,7 @@ from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timel
 from fabriclab.orchestrator.run.observe import observe
 from fabriclab.orchestrator.topology.analysis.unused import unused_controller
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.bursts import burst_in_force
 from fabriclab.runtime.protocol import LogLine
 
 
@@ -185,7 +186,7 @@ def conclude(
         algorithms=_algorithms(summaries),
         timeline=timeline_records(events, recovered, step_ends),
         warnings=warnings,
-        burst=topology.keys.transport.burst,
+        burst=burst_in_force(topology),
     )
     return Outcome(
         result=result,

@@ -11,6 +11,7 @@ from fabriclab.model.addresses import NetworkId
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.bursts import burst_in_force
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.runtime.protocol import Setup
 
@@ -35,7 +36,7 @@ def fastest_workers(topology: Topology, job_set: JobSet) -> int:
     job = job_set.lone_job
     if job is None or job_set.runs_user_code:
         return 0
-    if job.ranks < _LEAST_XPUS or transport.burst != 1 or usable_cores() < 2:
+    if job.ranks < _LEAST_XPUS or burst_in_force(topology) != 1 or usable_cores() < 2:
         return 0
     payload = job.program.payload_per_rank(job.ranks) or 0
     frames = payload * job.ranks * job.program.step_count / transport.mtu

@@ -23,6 +23,7 @@ from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.jobs.descriptions import describe_run, proof_of
 from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
+from fabriclab.orchestrator.results.ways import describe_detours, describe_networks
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_note
@@ -78,6 +79,10 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
         )
     if result.counters:
         yield from _wire_lines(result)
+        if networks := describe_networks(outcome.observation):
+            yield row("networks", networks)
+        if detours := describe_detours(outcome.observation):
+            yield row("detours", detours)
     yield from timeline_lines(result)
     yield from _returned_lines(result)
     for finding in _findings(outcome)[:1]:

@@ -30,6 +30,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.frames import NO_BYTES, joined
@@ -231,6 +232,8 @@ class Failover:
             if isinstance(parcel.item, Commands) and len(way) == 1:
                 commands = parcel.item.commands
                 label = _COMMAND_LABEL.pack(COMMAND_MARK, parcel.number, len(commands))
+                if self._has_fallen_back(way):
+                    self._context.counters.scale_out_fallback_bytes += len(commands)
                 link.send_commands(Commands(peer, commands, labels=label, receipt=parcel.receipt))
             elif parcel.transfer_size <= SHORT_BYTES:
                 link.send_short(*self._first_burst(parcel))
@@ -241,6 +244,11 @@ class Failover:
             still_here = (each for each in in_line if each.way is way and each.receipt in self.parcels)
             bursts = map(self._first_burst, still_here)
             link.send_bursts(first_leg.receiver, bursts, queue=(self._xpu, peer, flow))
+
+    def _has_fallen_back(self, way: Way) -> bool:
+        """Whether this way takes the scale-out network between xPUs that the scale-up one should join."""
+        is_inside = self._context.fabric.network_among((self._xpu, way[-1].receiver)) is NetworkId.SCALE_UP
+        return is_inside and any(leg.network == NetworkId.SCALE_OUT for leg in way)
 
     def _first_burst(self, parcel: _Parcel) -> Burst:
         item = parcel.item
@@ -253,6 +261,8 @@ class Failover:
         else:
             label = Label(parcel.number, item.descriptor)
             payload = item.payload
+        if self._has_fallen_back(parcel.way):
+            self._context.counters.scale_out_fallback_bytes += len(payload)
         if len(parcel.way) == 1:
             return self._burst(parcel.way, label, payload, parcel.transfer_size, receipt=parcel.receipt)
         label = replace(label, way=parcel.way, receipt=parcel.receipt, transfer_size=parcel.transfer_size)

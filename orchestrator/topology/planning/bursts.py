@@ -66,10 +66,22 @@ def largest_chunk(topology: Topology, network: NetworkId, burst: int) -> int:
     return max(1, min(burst, slots // _CHUNKS_IN_THE_SLOTS))
 
 
+def burst_in_force(topology: Topology) -> int | str:
+    """The `transport.burst` of the first network that has bursts, so that 1 always means an exact run."""
+    return next((keys.transport.burst for keys in topology.keys.networks if keys.transport.burst != 1), 1)
+
+
+def burst_key(network: NetworkId) -> str:
+    return ".".join(map(str, (*section_of(network), "transport", "burst")))
+
+
 def burst_note(topology: Topology) -> str | None:
     """The warning that every output with times in it must carry, if bursts are on."""
-    for network, keys in zip(NetworkId, topology.keys.networks, strict=False):
-        if keys.transport.burst != 1:
-            key = ".".join(map(str, (*section_of(network), "transport", "burst")))
-            return f"{key} is {keys.transport.burst}: several frames move as one, so times are not exact"
-    return None
+    settings = [
+        f"{burst_key(network)} is {keys.transport.burst}"
+        for network, keys in zip(NetworkId, topology.keys.networks, strict=False)
+        if keys.transport.burst != 1
+    ]
+    if not settings:
+        return None
+    return f"{' and '.join(settings)}: several frames move as one, so times are not exact"

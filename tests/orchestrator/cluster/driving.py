@@ -88,12 +88,12 @@ class LocalCluster(Driver):
         self.started = []
 
     @contextlib.contextmanager
-    def up(self, *flags, agents=None, wait=True, python=COMMAND):
+    def up(self, *flags, agents=None, wait=True, python=COMMAND, fabric=("plain", *SHAPE_FLAGS)):
         """With `agents`, that many workers join over TCP."""
         remote = [] if agents is None else ["--remote=127.0.0.1:0"]
         try:
             self.agents = [self.start("worker") for _ in range(agents or 0)]
-            self.orchestrator = self.start("up", "plain", *SHAPE_FLAGS, *remote, *flags, python=python)
+            self.orchestrator = self.start("up", *fabric, *remote, *flags, python=python)
             states = ["idle"] if wait else ["starting", "idle"]
             eventually(lambda: self.orchestrator.poll() is not None or self.json("status")["state"] in states)
             yield self

@@ -141,23 +141,50 @@ def test_the_monitoring_profile_is_valid_optional_and_on_loopback(tools):
         assert Path(watched[name]["volumes"][0]["source"], needed).is_file()
 
 
-def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(tools, tmp_path):
-    pip = (sys.executable, "-m", "pip", "--quiet")
-    call(*pip, "install", "--no-deps", "--target", tmp_path / "installed", ROOT)
-    compose = (
-        sys.executable,
-        "-m",
-        "fabriclab",
-        "compose",
-        "upn512",
-        *SHAPE_FLAGS,
-        f"--set=transport.congestion={CONTROLLER}",
-        "--workers=5",
-        "--out=planes",
-    )
-    call(*compose, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "installed")})
-    shutil.copytree(tools[0], tmp_path / "planes/source/docker/wheels")
-    with Project(tmp_path / "planes", tools[1]).cleaned_up() as project:
+@pytest.fixture(scope="module")
+def written_project(tools, tmp_path_factory):
+    """Writes projects from an installed wheel. Their images stay, so the second is built from the cache."""
+    scratch = tmp_path_factory.mktemp("projects")
+    call(sys.executable, "-m", "pip", "--quiet", "install", "--no-deps", "--target", scratch / "wheel", ROOT)
+    environment = os.environ | {"PYTHONPATH": str(scratch / "wheel")}
+
+    @contextlib.contextmanager
+    def written(name, *flags):
+        compose = (sys.executable, "-m", "fabriclab", "compose", *flags, f"--out={name}")
+        call(*compose, cwd=scratch, env=environment)
+        shutil.copytree(tools[0], scratch / name / "source/docker/wheels")
+        project = images.enter_context(Project(scratch / name, tools[1]).cleaned_up())
+        try:
+            yield project
+        finally:
+            project.compose("down", "--volumes", "--timeout=1")
+
+    with contextlib.ExitStack() as images:
+        yield written
+
+
+def test_two_servers_come_up_with_a_container_for_each_device(written_project):
+    with written_project("servers", "dgx-h100") as project:
+        project.compose("up", "--detach", "--wait")
+        devices = project.devices()
+        assert {"xpu15", "nic15", "upnic15", "upsw0"} <= devices.keys()
+        assert set(project.compose("ps", "--services").split()) == {*devices, "orchestrator"}
+        assert len({device["host"] for device in devices.values()}) == len(devices)
+        alone = fabriclab.run("dgx-h100", size="256KiB", workers=0)
+        shown = project.compose("exec", "-T", "orchestrator", "fabriclab", "submit", "--size=256KiB")
+        assert "every element right" in shown and f"digest {alone.digest}" in shown
+
+        call("docker", "kill", project.container("nic3"))
+        eventually(lambda: project.devices()["nic3"]["state"] == "dead")
+        relayed = project.json("submit", "--size=256KiB")
+        assert relayed["ok"] and relayed["counters"]["relayed_bytes"]
+        project.do("down", "--purge")
+        assert project.leftovers() == []
+
+
+def test_a_project_from_a_wheel_survives_what_is_done_to_its_containers(written_project, tmp_path):
+    flags = (*SHAPE_FLAGS, f"--set=transport.congestion={CONTROLLER}", "--workers=5")
+    with written_project("planes", "upn512", *flags) as project:
         project.compose("build")
         project.compose("up", "--detach", "sw0", "xpu1-nic1")
         project.compose("up", "--detach", "--wait")

@@ -130,7 +130,7 @@ def test_a_large_fabrics_links_share_series():
     }
 
 
-LINK = '{link="a-b",sender="a",firmware=""}'
+LINK = '{link="a-b",sender="a",firmware="",network="scale-up"}'
 # For each alert: series that are the same either way, and one with its values when healthy and when not.
 CASES = {
     "CollectivesOverTarget": (
@@ -152,8 +152,12 @@ CASES = {
         "0+8x20",
     ),
     "RoundTripsSlow": (
-        {'round_trips_total{class="1"}': "0+1x20", "idle_round_trip_seconds": "1x20"},
-        'round_trip_seconds_total{class="1"}',
+        {
+            'round_trips_total{class="1",network="scale-up"}': "0+1x20",
+            'idle_round_trip_seconds{network="scale-up"}': "1x20",
+            'idle_round_trip_seconds{network="scale-out"}': "9x20",
+        },
+        'round_trip_seconds_total{class="1",network="scale-up"}',
         "0+3x20",
         "0+5x20",
     ),
@@ -164,7 +168,8 @@ CASES = {
         {
             f"link_damaged_frames_total{LINK}": "0x20",
             f"link_sent_bytes_total{LINK}": "0+2000x20",
-            "frame_bytes": "1x20",
+            'frame_bytes{network="scale-up"}': "1x20",
+            'frame_bytes{network="scale-out"}': "9x20",
         },
         f"link_lost_frames_total{LINK}",
         "0+1x20",
@@ -175,7 +180,8 @@ CASES = {
         {
             f"link_trimmed_frames_total{LINK}": "0x20",
             f"link_sent_bytes_total{LINK}": "0+200x20",
-            "frame_bytes": "1x20",
+            'frame_bytes{network="scale-up"}': "1x20",
+            'frame_bytes{network="scale-out"}': "9x20",
         },
         f"link_dropped_frames_total{LINK}",
         "0+1x20",
@@ -190,8 +196,11 @@ CASES = {
     "ManyRetransmits": ({"sent_frames_total": "0+200x20"}, "retransmitted_frames_total", "0+1x20", "0+3x20"),
     "OffloadFails": ({}, 'offload_failures_total{device="xpu0"}', "1x20", "0+1x20"),
     "MixedFirmware": (
-        {'device_up{device="nic0",firmware="1"}': "1x20"},
-        'device_up{device="nic1",firmware="2"}',
+        {
+            'device_up{device="nic0",firmware="3",network="scale-out"}': "1x20",
+            'device_up{device="upnic0",firmware="1",network="scale-up"}': "1x20",
+        },
+        'device_up{device="upnic1",firmware="2",network="scale-up"}',
         "_x20",
         "1x20",
     ),

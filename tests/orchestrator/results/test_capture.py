@@ -8,7 +8,7 @@ import pytest
 
 import fabriclab
 from fabriclab.orchestrator.results import capture
-from tests.support import cli
+from tests.support import cli, servers
 
 TENSOR = np.random.default_rng(0).normal(size=25_001).astype(np.float16)
 INCAST = {
@@ -168,3 +168,35 @@ def test_each_queue_pair_has_its_own_number_source_port_and_psns(tmp_path):
     numbers, source_ports = zip(*psns, strict=True)
     assert len(set(numbers)) == len(set(source_ports)) == 4
     assert list(psns.values()) == [list(range(16))] * 4
+
+
+async def put_near_and_far(xpu):
+    """Rank 1 shares rank 0's server. Rank 3 is on another rail, so rank 1 relays for it."""
+    window = await xpu.window(np.zeros(4 * TENSOR.nbytes, np.uint8))
+    for peer in (1, 3):
+        await xpu.compute("100us")
+        if xpu.rank == 0:
+            await window.put(peer, 0, np.tile(TENSOR, 2).view(np.uint8))
+
+
+@pytest.mark.tools
+def test_tshark_follows_a_put_over_each_of_two_networks(tmp_path):
+    topology = servers(4, 2, outer="rocev2", spines=0, planes=1)
+    options = {"topology": topology, "set": {"scale_up.transport.mtu": 1024}}
+    result, path = captured(tmp_path, put_near_and_far, link=["upnic0-*", "nic1-*"], **options)
+    assert tshark(path, "frame.number", where="_ws.malformed or _ws.expert.severity >= warning") == []
+    size = 2 * TENSOR.nbytes
+    assert result.counters.relayed_bytes >= size
+    for sender, receiver, puts in (("upnic0", "upnic1", 2), ("nic1", "nic3", 1)):
+        sent = f'ip.src_host == "{sender}" and ip.dst_host == "{receiver}" and frame.time_epoch > 0.0001'
+        fields = "infiniband.reth.va", "infiniband.reth.dmalen"
+        firsts = tshark(path, *fields, where=f"{sent} and infiniband.bth.opcode == 6", flags=["-N", "nd"])
+        bursts = [(int(offset, 16), int(length)) for offset, length in firsts]
+        assert bursts == [(0, 2**16), (2**16, size - 2**16)] * puts
+
+
+def test_only_the_captured_network_must_be_without_bursts(tmp_path):
+    job = {"topology": servers(), "size": "4KiB", "set": {"scale_up.transport.burst": 4}}
+    assert captured(tmp_path / "outer", link="nic0-*", **job)[0].burst == 4
+    with pytest.raises(fabriclab.ConfigError, match=r"--set scale_up\.transport\.burst=1"):
+        captured(tmp_path / "inner", link="upnic0-*", **job)
