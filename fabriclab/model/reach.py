@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of
 from fabriclab.model.ways import Connectivity, Ways, pair_of
@@ -40,11 +42,22 @@ def connectivity_of(wiring: Wiring, network: NetworkId, dead_cables: Collection[
 
 
 class Reach:
-    def __init__(self, wiring: Wiring, dead_channels: Collection[int] = ()) -> None:
-        """A cable that is dead in one direction is no path, since acknowledgements need the other."""
+    def __init__(
+        self, wiring: Wiring, dead_channels: Collection[int] = (), dead_nics: Collection[int] = ()
+    ) -> None:
+        """A cable that is dead in one direction is no path, since acknowledgements need the other.
+
+        `dead_nics` are out even if their cables have light, as those of a NIC that has restarted do.
+        """
         dead_cables = {cable_of(channel) for channel in dead_channels}
         self._wiring = wiring
-        self._networks = [connectivity_of(wiring, network, dead_cables) for network in wiring.network_ids]
+        self._networks = [
+            replace(
+                connectivity_of(wiring, network, dead_cables),
+                dead=frozenset(wiring.xpu_of(nic) for nic in dead_nics if wiring.network_of(nic) is network),
+            )
+            for network in wiring.network_ids
+        ]
         self._ways = Ways(self._networks, wiring.domain_of if wiring.has_relays else ())
 
     def joins(self, first: int, second: int, barred: Collection[int] = ()) -> bool:

@@ -6,13 +6,14 @@ by another, as NCCL's PXN does.
 
 A way of one leg is always taken if there is one, and the scale-up network comes first. Otherwise the relays
 are neighbours in the domain of the sender, of the receiver, or of both. Only if none of those helps does the
-data go out to another domain, cross it, and come back on another rail.
+data go out to another domain, cross it, and come back on another rail. With two networks, the last resort is
+the shortest chain of relays that there is, so two xPUs have a way whenever anything connects them.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -36,6 +37,8 @@ class Connectivity(msgspec.Struct, frozen=True):
     dead: frozenset[int] = frozenset()
     # The pairs between which a connection has given up. It stays closed for the rest of the job.
     given_up: frozenset[tuple[int, int]] = frozenset()
+    # The same with the cables that are up, but are avoided since they have been flapping. None if none is.
+    with_damped: Connectivity | None = None
 
     def joins(self, one: int, other: int) -> bool:
         """A NIC that is alive is joined to itself, since it loops such messages back."""
@@ -97,7 +100,35 @@ class Ways:
             ways = [way for relays in candidates if (way := self._through(sender, *relays, receiver))]
             if ways:
                 return min(ways, key=self._cost)
-        return None
+        return self._shortest_chain(sender, receiver, barred) if len(self._networks) > 1 else None
+
+    def _shortest_chain(self, sender: int, receiver: int, barred: Collection[int]) -> Way | None:
+        """A breadth-first search. It takes each xPU off its islands once reached, and so is linear."""
+        unreached: dict[tuple[int, int], list[int]] = {}
+        cabled_to: dict[int, list[int]] = {}
+        for number, network in enumerate(self._networks):
+            for xpu, islands in enumerate(network.islands):
+                if xpu not in network.dead and xpu not in barred:
+                    for island in islands:
+                        unreached.setdefault((number, island), []).append(xpu)
+            for one, other in sorted(network.cabled):
+                cabled_to.setdefault(one, []).append(other)
+                cabled_to.setdefault(other, []).append(one)
+        way_to: dict[int, Way] = {sender: ()}
+        frontier = deque([sender])
+        while frontier and receiver not in way_to:
+            here = frontier.popleft()
+            near = [xpu for xpu in cabled_to.get(here, ()) if xpu not in barred]
+            for number, network in enumerate(self._networks):
+                for island in sorted(network.islands[here]):
+                    left = [xpu for xpu in unreached.get((number, island), ()) if xpu not in way_to]
+                    unreached[number, island] = left
+                    near += left
+            for xpu in near:
+                if xpu not in way_to and (leg := self.best_leg(here, xpu)):
+                    way_to[xpu] = (*way_to[here], leg)
+                    frontier.append(xpu)
+        return way_to.get(receiver)
 
     def _is_attached(self, xpu: int) -> bool:
         """It saves searching all domains for a way to an xPU that has lost every NIC or cable."""

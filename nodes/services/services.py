@@ -91,7 +91,6 @@ class Services:
             failover.on_inbound = transfers.on_inbound
             failover.on_commands = self.loadstore.on_commands
             failover.on_delivered = transfers.on_delivered
-            failover.on_unreachable = self._on_unreachable
 
     def from_nic(self, network: Attachment, item: FromNic) -> None:
         if isinstance(item, OfOneGeneration) and item.generation != network.generation:
@@ -111,7 +110,7 @@ class Services:
         elif isinstance(item, Unreachable):
             # With other ways to try, it is the manager's notice of this that counts, which all xPUs get.
             if not failover:
-                self._on_unreachable(item.peer)
+                self.on_unreachable(item.peer)
         elif isinstance(item, Copied):
             self.transfers.on_inbound(item.burst, copied_by=network)
         elif isinstance(item, FromEngine):
@@ -119,7 +118,7 @@ class Services:
         else:
             assert_never(item)
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         for service in (self.transfers, self.outbox, self.accesses):
             service.on_unreachable(peer)
 

@@ -62,6 +62,8 @@ class XpuDevice:
         # What a background job does is no sign that the others are getting anywhere.
         activity = Activity() if self._in_background else runtime.activity
         self._services = Services(context, self._networks, self._loop, activity)
+        if self._networks.failover:
+            self._networks.failover.on_unreachable = self._on_no_way
         # A job that has the fabric to itself needs no table, since its ranks are its xPUs' addresses.
         if job and fabric.tenancy.key_of:
             self._services.waits.ranks = {xpu: rank for rank, xpu in enumerate(job.members)}
@@ -81,6 +83,10 @@ class XpuDevice:
 
     def _from_nic(self, network: int, item: FromNic) -> None:
         self._services.from_nic(self._networks.attachments[network], item)
+        self._step()
+
+    def _on_no_way(self, peer: int) -> None:
+        self._services.on_unreachable(peer)
         self._step()
 
     def _step(self) -> None:

@@ -29,7 +29,7 @@ that they choose their ways (see `nodes.services.base.failover`).
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -38,6 +38,7 @@ from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of
 from fabriclab.model.management import MANAGEMENT_LATENCY, Notice
 from fabriclab.model.reach import connectivity_of
+from fabriclab.model.route_costs import DOWN_COST
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import EngineMap, ManagerSettings
 from fabriclab.model.ways import Connectivity, pair_of
@@ -277,11 +278,16 @@ class Manager:
     def _connectivity(self, costs: dict[int, int]) -> Connectivity | None:
         if not self._wiring.has_relays:
             return None
-        return replace(
-            connectivity_of(self._wiring, self._network, dead_cables=costs),
-            dead=frozenset(map(self._wiring.xpu_of, self._dead_nics)),
-            given_up=frozenset(self._given_up),
-        )
+
+        def without(cables: Collection[int]) -> Connectivity:
+            return replace(
+                connectivity_of(self._wiring, self._network, dead_cables=cables),
+                dead=frozenset(map(self._wiring.xpu_of, self._dead_nics)),
+                given_up=frozenset(self._given_up),
+            )
+
+        down = {cable for cable, cost in costs.items() if cost == DOWN_COST}
+        return replace(without(costs), with_damped=without(down) if len(down) < len(costs) else None)
 
     def _give_up_around(self, costs: dict[int, int]) -> int:
         """A detour may be far longer than any planned path. A time that the user has set stays as it is."""

@@ -104,7 +104,8 @@ class ShrinkArbiter:
         if broken_pairs or not blamed.isdisjoint(alive):
             reach = self._lasting_reach()
             pairs = itertools.combinations(alive, 2)
-            broken_pairs |= {frozenset(pair) for pair in pairs if not reach.joins(*pair)}
+            barred = self._rank_table.job_set.xpus_of_others(alive[0])
+            broken_pairs |= {frozenset(pair) for pair in pairs if not reach.joins(*pair, barred)}
         cut_off = []
         while broken_pairs:
             counts = Counter(xpu for pair in broken_pairs for xpu in pair)
@@ -186,7 +187,8 @@ class ShrinkArbiter:
         rank_table = self._rank_table
         reach = self._lasting_reach()
         own = rank_table.in_job(rank_table.job_of[member], rank_table.spares)
-        return [spare for spare in own if reach.joins(spare, member)]
+        barred = rank_table.job_set.xpus_of_others(member)
+        return [spare for spare in own if reach.joins(spare, member, barred)]
 
     def _record_new_group(self, spare_for: dict[int, int], lost: list[int], size: int) -> None:
         rank_table = self._rank_table

@@ -42,6 +42,8 @@ class ControlPlane:
         self.give_up = blueprint.fabric.give_up
         # By address, how each dead switch died, and each dead NIC whose xPU lives on.
         self._dead_parts: dict[int, str] = {}
+        # The NICs that have died, even if they have restarted since.
+        self._dead_nics: set[int] = set()
 
         self.clock = Clock(pool, layout)
         self.control_queue = ControlQueue()
@@ -97,9 +99,22 @@ class ControlPlane:
     def _lasting_reach(self) -> Reach:
         """Which xPUs can reach which, if only the links that have been down for long count as down.
 
-        An outage that the transport can still ride out is no reason for a shrink to leave a rank out.
+        An outage that the transport can still ride out is no reason for a shrink to leave a rank out. A NIC
+        that has died counts at once, since it never comes back into the job.
         """
-        return Reach(self.wiring, self.links.dead_since(self.control_queue.now - self.give_up // 2))
+        wiring = self.wiring
+        lasting = [
+            channel
+            for network in self.plan.networks
+            for channel in self.links.dead_since(self.control_queue.now - network.transport.give_up // 2)
+            if wiring.network_of(wiring.sender(channel)) is network.id
+        ]
+        return Reach(wiring, lasting, dead_nics=self._dead_nics)
+
+    def useless_channels(self) -> frozenset[int]:
+        """Those that let nothing through, and those of a NIC that xPUs go round since it has restarted."""
+        nics = self._dead_nics if self.wiring.has_relays else ()
+        return self.links.dead_channels().union(*map(self.wiring.channels_from, nics))
 
     def _quiet_until(self) -> int:
         """A link that changes before this time has settled by the next event, so no frame can notice."""
@@ -112,6 +127,8 @@ class ControlPlane:
             manager.on_xpu_death(xpu, how)
 
     def _on_death(self, address: int, how: str) -> None:
+        if self.wiring.is_nic(address):
+            self._dead_nics.add(address)
         went_with_its_xpu = self.wiring.is_nic(address) and self.wiring.xpu_of(address) in self.devices.dead
         if not went_with_its_xpu:
             self._dead_parts[address] = how

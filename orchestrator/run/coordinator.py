@@ -248,7 +248,7 @@ class Coordinator:
     def _note_parted(self, xpu: int, peer: int) -> None:
         """The two xPUs will exchange nothing more."""
         self._hang_analyzer.note_give_up(xpu, peer)
-        self._hang_analyzer.note_dead_links(self.control_plane.links.dead_channels())
+        self._hang_analyzer.note_dead_links(self.control_plane.useless_channels())
         self.control_plane.shrink_arbiter.note_give_up(xpu, peer)
         self._schedule_audit()
 
@@ -304,14 +304,14 @@ class Coordinator:
         self._is_audit_scheduled = False
         if self._needs_hang_analysis and not self._rank_table.all_ended:
             states = self._states_to_analyse()
-            dead_channels = self.control_plane.links.dead_channels()
+            dead_channels = self.control_plane.useless_channels()
             self._send_verdicts(self._hang_analyzer.certain_verdicts(states, dead_channels))
 
     def _fail_hopeless_waits(self) -> bool:
         """Raises errors in the waits that have a cause, and says whether there were any."""
         if self._rank_table.all_ended or not self._needs_hang_analysis:
             return False
-        self._hang_analyzer.note_dead_links(self.control_plane.links.dead_channels())
+        self._hang_analyzer.note_dead_links(self.control_plane.useless_channels())
         return self._send_verdicts(self._hang_analyzer.verdicts(self._states_to_analyse()))
 
     def _send_verdicts(self, verdicts: Verdicts) -> bool:

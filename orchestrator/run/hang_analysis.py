@@ -83,7 +83,7 @@ class HangAnalyzer:
 
         def blame(xpu: int, peers: Collection[int]) -> set[int]:
             if still_pathless := {
-                peer for peer in self._pathless(xpu, peers) if not present.joins(xpu, peer)
+                peer for peer in self._pathless(xpu, peers) if not self._joins(present, xpu, peer)
             }:
                 return still_pathless
             closed = [pair for pair in self._given_up if all(end == xpu or end in peers for end in pair)]
@@ -121,7 +121,11 @@ class HangAnalyzer:
 
     def _pathless(self, xpu: int, peers: Collection[int]) -> set[int]:
         """The peers to which the xPU had no path at some moment that was noted."""
-        return {peer for peer in peers if not all(reach.joins(xpu, peer) for reach in self._reaches.values())}
+        reaches = self._reaches.values()
+        return {peer for peer in peers if not all(self._joins(reach, xpu, peer) for reach in reaches)}
+
+    def _joins(self, reach: Reach, xpu: int, peer: int) -> bool:
+        return reach.joins(xpu, peer, barred=self._rank_table.job_set.xpus_of_others(xpu))
 
     def _unreachable_rule(self, blame: _Blame, *, for_any_peer: bool) -> _Rule:
         """The rule applies either to the waits that name their peers, or to those that any peer can end."""

@@ -15,8 +15,9 @@ copy.
 No order is kept here. Spraying reorders bursts even on one network, so messages and posted accesses already
 carry numbers of their own, and those hold across networks too.
 
-While no way is open, parcels wait in the transport of a way that may come back, as they do on one network. A
-peer is given up when that connection gives up too, or when no such way is left.
+A way over a damped cable is taken only if there is no other. While no way is open, parcels wait in the
+transport of a way that may come back, as they do on one network. A peer is given up when that connection
+gives up too, or when no such way is left.
 """
 
 from __future__ import annotations
@@ -137,6 +138,8 @@ class Failover:
         self._give_ups: Counter[int] = Counter()
         self._lost: set[int] = set()
         self._chosen: dict[int, Way | None] = {}
+        # Since when no way has been open, for the peers that have none.
+        self._cut_off_at: dict[int, int] = {}
         self._look_at_networks()
 
     # Choosing.
@@ -149,18 +152,28 @@ class Failover:
             assert now and attachment.plan.connectivity
             healthy.append(now)
             mendable.append(replace(attachment.plan.connectivity, dead=now.dead, given_up=now.given_up))
+        domain_of = self._context.fabric.domain_of
         self._networks: list[Connectivity] = healthy
-        self._healthy = Ways(healthy, self._context.fabric.domain_of)
+        self._healthy = Ways(healthy, domain_of)
+        self._usable = self._healthy
+        if any(each.with_damped for each in healthy):
+            self._usable = Ways([each.with_damped or each for each in healthy], domain_of)
         # The ways that would be open if every cable were mended.
-        self._mendable = Ways(mendable, self._context.fabric.domain_of)
+        self._mendable = Ways(mendable, domain_of)
         self._chosen.clear()
+        for peer in list(self._cut_off_at):
+            if self._usable.find(self._xpu, peer, self._barred):
+                del self._cut_off_at[peer]
 
     def way_to(self, peer: int) -> Way | None:
         if peer in self._lost:
             return None
         if peer not in self._chosen:
             ends = (self._xpu, peer, self._barred)
-            self._chosen[peer] = self._healthy.find(*ends) or self._mendable.find(*ends)
+            way = self._healthy.find(*ends) or self._usable.find(*ends)
+            if way is None:
+                self._cut_off_at.setdefault(peer, self._context.queue.now)
+            self._chosen[peer] = way or self._mendable.find(*ends)
         return self._chosen[peer]
 
     def on_notice(self, dead_nodes: Collection[int]) -> None:
@@ -181,17 +194,23 @@ class Failover:
         if has_given_up:
             self._give_ups[peer] += 1
         way = self.way_to(peer)
-        is_healthy = way is not None and self._healthy.is_open(way)
-        if way is None or self._give_ups[peer] >= _MOST_GIVE_UPS or (has_given_up and not is_healthy):
+        has_waited_in_vain = has_given_up and self._is_long_cut_off(peer)
+        if way is None or self._give_ups[peer] >= _MOST_GIVE_UPS or has_waited_in_vain:
             self._give_up(peer)
             return
-        if not is_healthy:
-            # One broken way is as good as another, so only the parcels that are lost for certain move.
-            parcels = [parcel for parcel in parcels if not self._mendable.is_open(parcel.way)]
+        # A parcel moves only to a way that is in a better state than its own.
+        view = next(ways for ways in (self._healthy, self._usable, self._mendable) if ways.is_open(way))
+        parcels = [parcel for parcel in parcels if not view.is_open(parcel.way)]
         if parcels:
             self._context.counters.network_failovers += 1
             self._context.info("changed way", peer=peer, relays=[leg.sender for leg in way[1:]])
             self._dispatch(peer, parcels, way)
+
+    def _is_long_cut_off(self, peer: int) -> bool:
+        """A connection may give up over an old outage just as the last way flaps, and that is ridden out."""
+        now = self._context.queue.now
+        give_up = min(attachment.transport.give_up for attachment in self._attachments)
+        return now - self._cut_off_at.get(peer, now) >= give_up // 2
 
     def _has_given_up(self, way: Way) -> bool:
         return any(pair_of(leg.sender, leg.receiver) in self._networks[leg.network].given_up for leg in way)

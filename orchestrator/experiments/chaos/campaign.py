@@ -15,7 +15,7 @@ from typing import Any
 from fabriclab.core.units import MAX_TIME, NS, US
 from fabriclab.model.job import SourceFile
 from fabriclab.orchestrator.control.timeline import EventKind
-from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, draw_settings
+from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, RelayFaultDraws, draw_settings
 from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job
 from fabriclab.orchestrator.experiments.chaos.shrink import shrink
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
@@ -62,6 +62,8 @@ RECOVERY_PATHS = {
     "peer given up": _event(EventKind.GAVE_UP),
     "group shrunk": _event(EventKind.SHRUNK),
     "spare taken in": _event(EventKind.REPLACED),
+    "relayed": _counter("relayed_bytes"),
+    "xPU changed its way": _counter("network_failovers"),
 }
 
 
@@ -120,7 +122,11 @@ class Campaign:
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
         give_up = Blueprint(run.topology, seed=0, job_set=run.job_set).fabric.give_up
-        draws = FaultDraws(dice, run.topology, run.job_set.ranks, ticks, give_up)
+        draws: FaultDraws
+        if run.topology.wiring.has_relays:
+            draws = RelayFaultDraws(dice, run.topology, _ranks_and_neighbours(run), ticks, give_up)
+        else:
+            draws = FaultDraws(dice, run.topology, range(run.job_set.ranks), ticks, give_up)
         file = _source_file_of(run)
         loses_ranks = file is not None and "shrink(" in file.source
         faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
@@ -157,6 +163,13 @@ class Campaign:
             )
             (draft / "drill.yaml").write_text(heading + as_yaml(as_json(drill)), encoding="utf-8")
         return folder / "drill.yaml"
+
+
+def _ranks_and_neighbours(run: Run) -> list[int]:
+    """The xPUs of the domains that have a rank. Those with none of their own may still relay."""
+    domain_of = run.topology.wiring.domain_of
+    in_use = {domain_of[xpu] for job in run.job_set.jobs for xpu in job.members}
+    return [xpu for xpu, domain in enumerate(domain_of) if domain in in_use]
 
 
 def _source_file_of(run: Run) -> SourceFile | None:

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 
 from fabriclab.core.rng import stream
 from fabriclab.core.units import NS, US
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of
 from fabriclab.model.settings import FlowControl
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.schema import NetworkKeys
 from fabriclab.transport.congestion.choice import controller_names
 
 T = TypeVar("T")
@@ -95,41 +97,62 @@ class Dice:
 
 
 def draw_settings(dice: Dice, topology: Topology) -> dict[str, Any]:
+    settings = _draw_network(dice, topology.keys)
+    if topology.wiring.cables and not topology.keys.overrides and dice.chance(0.2):
+        cable = topology.wiring.cable_name(dice.below(topology.wiring.cables), exactly=True)
+        settings["overrides"] = [{"match": cable, "set": dice.pick(_ODD_CABLES)}]
+    settings |= _draw_manager(dice)
+    if topology.keys.scale_up:
+        inner = _draw_network(dice, topology.keys.scale_up) | _draw_manager(dice)
+        # Both networks have the classes of the top level.
+        inner.pop("qos.classes", None)
+        settings |= {f"scale_up.{key}": value for key, value in inner.items()}
+        # A time that is given does not grow to suit an odd cable.
+        if "overrides" not in settings and dice.chance(0.2):
+            settings[dice.pick(("transport.give_up", "scale_up.transport.give_up"))] = "30ms"
+    return settings
+
+
+def _draw_network(dice: Dice, keys: NetworkKeys) -> dict[str, Any]:
     settings = {key: dice.pick(choices) for key, choices in _SETTINGS.items() if dice.chance(0.25)}
     if dice.chance(0.4):
         settings["transport.congestion"] = dice.pick(controller_names())
     if dice.chance(0.4):
-        frame = topology.keys.transport.full_frame
+        frame = keys.transport.full_frame
         for key, value in dice.pick(_COMBINATIONS).items():
             settings[key] = value * frame if key in _SIZED_IN_FRAMES else value
-    if topology.keys.links.length is not None:
+    if keys.links.length is not None:
         # Other optics might not reach that far.
         settings.pop("links.optics", None)
-    if topology.keys.switch.reduce_slots and dice.chance(0.4):
+    if keys.switch.reduce_slots and dice.chance(0.4):
         settings["switch.reduce_slots"] = dice.pick((1, 2, 5))
-    if topology.wiring.cables and not topology.keys.overrides and dice.chance(0.2):
-        cable = topology.wiring.cable_name(dice.below(topology.wiring.cables), exactly=True)
-        settings["overrides"] = [{"match": cable, "set": dice.pick(_ODD_CABLES)}]
-    # A quick manager acts while the traffic that a fault hit is still under way.
-    if dice.chance(0.7):
-        settings |= {f"manager.{key}": dice.pick(("200ns", "1us", "4us")) for key in ("detect", "converge")}
     return settings
+
+
+def _draw_manager(dice: Dice) -> dict[str, Any]:
+    """A quick manager acts while the traffic that a fault hit is still under way."""
+    if not dice.chance(0.7):
+        return {}
+    return {f"manager.{key}": dice.pick(("200ns", "1us", "4us")) for key in ("detect", "converge")}
 
 
 class FaultDraws:
     """Faults on the parts that a job uses, in the microseconds in which it is busy without them."""
 
-    def __init__(self, dice: Dice, topology: Topology, ranks: int, ticks: list[int], give_up: int) -> None:
-        """`ticks` are the ends of those microseconds."""
+    def __init__(
+        self, dice: Dice, topology: Topology, xpus: Sequence[int], ticks: list[int], give_up: int
+    ) -> None:
+        """`xpus` are those whose parts may fail, and `ticks` are the ends of those microseconds."""
         wiring = topology.wiring
         self._dice = dice
         self._wiring = wiring
-        self._ranks = ranks
+        self._xpus = xpus
         self._ticks = [tick for tick in ticks if tick] or ticks
         self._give_up = give_up
-        self._has_pfc = all(link.flow_control == FlowControl.PFC for link in topology.links)
-        idle_nics = set(wiring.nics[ranks:])
+        idle_nics = {nic for nic in wiring.nics if wiring.xpu_of(nic) not in xpus}
         self._cables = [cable for cable in range(wiring.cables) if idle_nics.isdisjoint(wiring.ends(cable))]
+        with_pfc = [network for network in wiring.network_ids if _has_pfc(topology, network)]
+        self._pfc_cables = [cable for cable in self._cables if wiring.network_of_cable(cable) in with_pfc]
         ends = {end for cable in self._cables for end in wiring.ends(cable)}
         self._switches = sorted(filter(wiring.is_switch, ends))
 
@@ -160,7 +183,7 @@ class FaultDraws:
             (self._dead_node, 1),
             (self._blackhole, 2),
             (self._long_frames_lost, 1),
-            (self._pause_storm if self._has_pfc else self._degraded_link, 2),
+            (self._pause_storm if self._pfc_cables else self._degraded_link, 2),
         ]
 
     def _flap(self) -> _FaultKeys:
@@ -210,16 +233,17 @@ class FaultDraws:
         return {"degrade": self._link(), "set": changes, **self._perhaps_duration(0.4)}
 
     def _pause_storm(self) -> _FaultKeys:
-        return {"degrade": self._link(one_way=1), "set": {"storm": True}, **self._perhaps_duration(0.6)}
+        link = self._link(one_way=1, among=self._pfc_cables)
+        return {"degrade": link, "set": {"storm": True}, **self._perhaps_duration(0.6)}
 
-    def _link(self, one_way: float = 0.3) -> str:
+    def _link(self, one_way: float = 0.3, among: Sequence[int] = ()) -> str:
         """The name of a cable or, with the chance `one_way`, of one of its directions."""
-        cable = self._dice.pick(self._cables)
+        cable = self._dice.pick(among or self._cables)
         name = self._wiring.channel_name(self._dice.pick(channels_of(cable)), exactly=True)
         return name if self._dice.chance(one_way) else name.replace("->", "-")
 
     def _node(self) -> str:
-        return f"{self._dice.pick(('xpu', 'nic'))}{self._dice.below(self._ranks)}"
+        return f"{self._dice.pick(('xpu', 'nic'))}{self._dice.pick(self._xpus)}"
 
     def _switch(self) -> str:
         """The name of a switch, or of a node if the job uses no switch."""
@@ -238,6 +262,51 @@ class FaultDraws:
 
     def _perhaps_duration(self, probability: float) -> dict[str, str]:
         return {"duration": self._outage()} if self._dice.chance(probability) else {}
+
+
+class RelayFaultDraws(FaultDraws):
+    """Where xPUs relay, most faults are of the kinds that make them change their ways."""
+
+    def _scenarios(self) -> list[tuple[Callable[[], _FaultKeys], int]]:
+        scenarios = [*super()._scenarios(), (self._nic_cut_off, 6)]
+        # With one network a rank dies with its NIC, which `_dead_node` draws.
+        if self._wiring.has_two_networks:
+            scenarios += [(self._dead_nic, 8), (self._hung_nic, 2)]
+        if self._wiring.servers:
+            scenarios += [(self._dead_server, 1), (self._partitioned_server, 2)]
+        return scenarios
+
+    def _dead_nic(self) -> _FaultKeys:
+        if self._dice.chance(0.2):
+            return {"restart": self._nic()}
+        return {"kill": self._nic(), **self._perhaps_duration(0.3)}
+
+    def _hung_nic(self) -> _FaultKeys:
+        for_long = _time(3 * self._give_up)
+        return {"pause": self._nic(), "duration": for_long if self._dice.chance(0.5) else self._outage()}
+
+    def _nic_cut_off(self) -> _FaultKeys:
+        kind = self._dice.pick(("partition", "partition", "blackhole"))
+        return {kind: self._nic(), **self._perhaps_duration(0.6)}
+
+    def _dead_server(self) -> _FaultKeys:
+        return {"kill": self._server(), **self._perhaps_duration(0.3)}
+
+    def _partitioned_server(self) -> _FaultKeys:
+        return {"partition": self._server(), **self._perhaps_duration(0.7)}
+
+    def _nic(self) -> str:
+        """Of either network. One that is alone in its domain may have no cable, and is never drawn."""
+        ends = {end for cable in self._cables for end in self._wiring.ends(cable)}
+        return self._wiring.names[self._dice.pick(sorted(filter(self._wiring.is_nic, ends)))]
+
+    def _server(self) -> str:
+        assert self._wiring.server_of
+        return f"host{self._wiring.server_of[self._dice.pick(self._xpus)]}"
+
+
+def _has_pfc(topology: Topology, network: NetworkId) -> bool:
+    return all(link.flow_control == FlowControl.PFC for link in topology.links_in(network))
 
 
 def _time(picoseconds: int) -> str:

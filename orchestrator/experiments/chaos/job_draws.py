@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job_options import is_python_file
-from fabriclab.model.trees import trees_for
+from fabriclab.model.reach import Reach
 from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of, normal_spelling
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import ALLREDUCE, COLLECTIVES, parse_collective
@@ -19,6 +20,8 @@ from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _PROGRAMS = ("memory", "groups", "elastic")
+# Where xPUs relay, a change of way is what is most likely to lose, repeat or reorder something.
+_RELAY_PROGRAMS = (*_PROGRAMS, "order", "order")
 _SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
 
 
@@ -46,19 +49,48 @@ def draw_job(
         return dict(asked)
     room = topology.wiring.xpus - int(asked.get("spares", 0))
     ranks = int(asked.get("ranks") or min(room, 2 + dice.below(dice.pick((3, 5, 7, 7, 15)))))
-    if len(collectives) == len(COLLECTIVES) and "algo" not in asked and dice.chance(0.3):
-        name = dice.pick(_PROGRAMS)
+    is_free = len(collectives) == len(COLLECTIVES) and "algo" not in asked
+    has_relays = topology.wiring.has_relays
+    if has_relays and not asked and dice.chance(0.3):
+        return {"jobs": _draw_scattered_jobs(dice, topology, ranks)}
+    if is_free and dice.chance(0.5 if has_relays else 0.3):
+        name = dice.pick(_RELAY_PROGRAMS if has_relays else _PROGRAMS)
         spares = {"spares": min(room - ranks, dice.below(3))} if name == "elastic" else {}
         return {"program": str(catalog.DRILLS / "programs" / f"{name}.py"), "ranks": ranks, **spares, **asked}
     is_allreduce = ALLREDUCE in collectives and dice.chance(0.25)
     collective = ALLREDUCE if is_allreduce else dice.pick(collectives)
-    return {**_draw_call(dice, topology, collective, ranks), "ranks": ranks, **asked}
+    return {**_draw_call(dice, topology, collective, range(ranks)), "ranks": ranks, **asked}
 
 
-def _draw_call(dice: Dice, topology: Topology, collective: Collective, ranks: int) -> dict[str, Any]:
+def _draw_scattered_jobs(dice: Dice, topology: Topology, ranks: int) -> list[dict[str, Any]]:
+    """A job on any xPUs in any order, and at times a second one, whose xPUs do not relay for the first."""
+    free = list(range(topology.wiring.xpus))
+    groups = [[free.pop(dice.below(len(free))) for _ in range(ranks)]]
+    if len(free) >= 2 and dice.chance(0.5):
+        groups.append([free.pop(dice.below(len(free))) for _ in range(2)])
+        reach = Reach(topology.wiring)
+        if not all(
+            reach.joins(*pair, barred=others)
+            for own, others in itertools.permutations(groups)
+            for pair in itertools.combinations(own, 2)
+        ):
+            # Such jobs would be refused.
+            groups.pop()
+    jobs = []
+    for number, xpus in enumerate(groups):
+        if dice.chance(0.4):
+            work = {"program": f"programs/{dice.pick(_RELAY_PROGRAMS)}.py"}
+        else:
+            work = _draw_call(dice, topology, dice.pick(list(COLLECTIVES.values())), xpus)
+        jobs.append({"name": f"job{number}", "xpus": xpus, **work})
+    return jobs
+
+
+def _draw_call(dice: Dice, topology: Topology, collective: Collective, xpus: Sequence[int]) -> dict[str, Any]:
+    ranks = len(xpus)
     algos = algorithms_of(collective)
     if IN_SWITCH in algos:
-        if trees_for(topology.engines, range(ranks)):
+        if topology.trees_among(xpus):
             # The engines have the most ways to fail, so they get more than half the draws.
             algos += [IN_SWITCH] * len(algos)
         else:

@@ -21,6 +21,7 @@ from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.jobs.file_options import beside, options_from
+from fabriclab.orchestrator.jobs.job_file import JobDocument
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
@@ -214,5 +215,9 @@ def _job_keys(
         if str(job.setdefault(key, outside)).strip() != str(outside).strip():
             problem = f"contradicts '{key}: {outside}' at {document.origin((key,))}; keep one"
             raise document.error(("job", key), problem)
-    job = options_from(job, document, ("job",), folder)
+    in_place: dict[str, Any] = {}
+    if isinstance(job.get("job"), dict) and "jobs" in document.data["job"]:
+        del job["job"]
+        in_place["job"] = JobDocument(document.section("job"), folder)
+    job = options_from(job, document, ("job",), folder) | in_place
     return {**job, **amended, "params": {**job["params"], **amended.get("params", {})}}

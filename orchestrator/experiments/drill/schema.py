@@ -139,7 +139,9 @@ class DrillJob(JobKeys):  # type: ignore[misc]
 
 
 def _job_keys(value: object) -> object:
-    """A bare name stands for a job file."""
+    """A bare name stands for a job file, and so do that file's own keys."""
+    if isinstance(value, dict) and "jobs" in value:
+        return {"job": value}
     return {"job": value} if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")) else value
 
 
