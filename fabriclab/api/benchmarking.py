@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,6 +36,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
+from fabriclab.orchestrator.experiments.bench.calibration import changed
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
 from fabriclab.orchestrator.experiments.bench.rows import Row, row_of
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest
@@ -44,7 +45,7 @@ from fabriclab.orchestrator.records.folder import BENCH, save_document
 from fabriclab.orchestrator.results.json_fields import NOT_IN_JSON, only_with
 from fabriclab.orchestrator.run.launch import AUTO, Run
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.topology.loading.load import Source
+from fabriclab.orchestrator.topology.loading.load import Source, Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_in_force
 
 _AGAINST_HEADING = (
@@ -97,10 +98,8 @@ def bench(
     **options: Unpack[LaunchKeywords],
 ) -> BenchResult:
     """Times a collective, or an operation between two ranks, over a range of sizes."""
-    before = [] if against is None else [in_bursts()]
-    fabric = read_topology(
-        topology, options, listener, before=before, after=_resizing(ngpus, listener.spell("ngpus"))
-    )
+    read = read_topology if against is None else read_in_bursts
+    fabric = read(topology, options, listener, after=_resizing(ngpus, listener.spell("ngpus")))
     request = SweepRequest(
         name=str(name),
         minbytes=flag_text(minbytes),
@@ -127,9 +126,15 @@ def bench(
     return Measurement(sweep, runs, comparison, listener).run(read_out_folder(out, listener))
 
 
-def in_bursts() -> KeyChange:
+def read_in_bursts(
+    source: Source, options: Mapping[str, Any], listener: Listener, *, after: Iterable[KeyChange] = ()
+) -> Topology:
     """A log's sizes are too large to be run frame by frame, unless the user asks for that."""
-    return assignments("--set", ["transport.burst=auto"])[0]
+    in_bursts = assignments("--set", ["transport.burst=auto"])
+    topology = read_topology(source, options, listener, before=in_bursts, after=after)
+    if not topology.keys.scale_up or ("scale_up", "transport", "burst") in topology.layers.commanded:
+        return topology
+    return changed(topology, {"scale_up.transport.burst": topology.keys.transport.burst})
 
 
 def _dtype_text(dtype: DTypeLike | None) -> str | None:

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fabriclab.api.benchmarking import Measurement, in_bursts
-from fabriclab.api.inputs import (
-    read_topology,
-)
+from fabriclab.api.benchmarking import Measurement, read_in_bursts
 from fabriclab.api.keywords import (
     Assignments,
     Number,
@@ -25,7 +22,12 @@ from fabriclab.core.parsing import option
 from fabriclab.core.units import format_size
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
-from fabriclab.orchestrator.experiments.bench.calibration import changed, fitted_figures, with_enough_sizes
+from fabriclab.orchestrator.experiments.bench.calibration import (
+    changed,
+    fitted_figures,
+    key_in,
+    with_enough_sizes,
+)
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
 from fabriclab.orchestrator.experiments.bench.nccl_table import collective_in
 from fabriclab.orchestrator.experiments.bench.rows import CollectiveRow, collective_rows
@@ -72,7 +74,7 @@ def calibrate(
 ) -> CalibrateResult:
     """Fits software costs and efficiency to an nccl-tests log, and writes the topology with them."""
     measured = read_log(Path(path_text("log", log)))
-    fabric = read_topology(topology, {"set": set}, listener, before=[in_bursts()])
+    fabric = read_in_bursts(topology, {"set": set}, listener)
     path = _usual_path(fabric) if out is None else Path(path_text("out", out))
     with option(listener.spell("out")):
         require_new_file(path)
@@ -102,7 +104,8 @@ def calibrate(
         f"Its mean error there is {summary.mean_error:.1%}. That is a fit, and no prediction.",
         f"Fitted: {', '.join(figures)}.",
     )
-    write_topology(path, heading, changed(fitted, {"transport.burst": 1}).recorded())
+    frame_by_frame = {key_in(network, "transport.burst"): 1 for network in fabric.wiring.network_ids}
+    write_topology(path, heading, changed(fitted, frame_by_frame).recorded())
     if (summary.mean_error_from_1MiB or 0) > _POOR_FIT:
         problem = f"from 1 MiB on the fit is still {summary.mean_error_from_1MiB:.0%} off"
         listener.on_warning(f"{problem}; check the topology's shape, rates and switch.reduce_slots")

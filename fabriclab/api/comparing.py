@@ -38,7 +38,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.model.job_options import JobOptions, PathName, as_job_options
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
-from fabriclab.orchestrator.experiments.compare.software import software_costs, without_software
+from fabriclab.orchestrator.experiments.compare.software import levelled, software_costs
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
 from fabriclab.orchestrator.files.document import Document
@@ -162,7 +162,7 @@ class _RowTopology(NamedTuple):
     name: str
     sweep: dict[str, str]
     topology: Topology
-    software: dict[str, int]
+    software: list[dict[str, int]]
     is_bundled: bool
 
 
@@ -183,12 +183,11 @@ def _plan_rows(
     # Files of the user's that all have the same costs are one way of giving them for every row.
     is_given_for_all = all(not each.is_bundled and each.software == fabrics[0].software for each in fabrics)
     for fabric in fabrics:
-        topology = fabric.topology
+        topology = levelled(fabric.topology, keeps_own=keeps_software or is_given_for_all)
         note = ""
         if fabric.software and keeps_software:
             note = "each with its own software costs"
         elif fabric.software and not is_given_for_all:
-            topology = without_software(topology, fabric.software)
             note = "without the topologies' software costs"
         with option(label_of(fabric.name, fabric.sweep)):
             job_set = build_job_set(_job_of_row(job, fabric.sweep, listener), topology, listener.spell)
@@ -215,7 +214,7 @@ def _row_topologies(
                 changes = read_changes(options, listener)
                 changes += assignments(listener.spell("sweep"), [f"{key}={sweep[key]}" for key in keys])
                 topology = load_topology(source, changes, read_faults(options, listener))
-            yield _RowTopology(name, sweep, topology, software_costs(topology, changes), is_bundled(source))
+            yield _RowTopology(name, sweep, topology, software_costs(topology), is_bundled(source))
 
 
 def _names(sources: Sequence[Source]) -> list[str]:

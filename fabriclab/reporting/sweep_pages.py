@@ -69,6 +69,12 @@ class _ComparisonRow(msgspec.Struct):
     watts_per_GBps: Figure | None
     cost_per_GBps: Figure | None
     error: dict[str, str | int] | None
+    # A comparison of fabriclab 0.1.0 lacks these.
+    pauses: Figure | None = None
+    marks: Figure | None = None
+    drops: Figure | None = None
+    trims: Figure | None = None
+    peak_queue_bytes: Figure | None = None
 
 
 class _Comparison(msgspec.Struct):
@@ -127,6 +133,11 @@ def comparison_page(folder: Path) -> str:
         "p99_us": "p99 of a step, us",
         "busbw_GBps": "Bus bandwidth, GB/s",
         "slowdown": "Slowdown under the faults",
+        "pauses": "PFC pauses",
+        "marks": "Frames marked with ECN",
+        "drops": "Frames dropped at full queues",
+        "trims": "Frames trimmed",
+        "peak_queue_bytes": "The deepest queue, bytes",
         "watts": "Power, W",
         "cost": "Cost, in FRO links",
         "watts_per_GBps": "W for each GB/s",

@@ -70,6 +70,8 @@ def as_text(cases: list[RowPlan], rows: list[Row], seeds: range) -> Iterator[str
     labels += [_text(key, [row.sweep[key] for row in rows]) for key in rows[0].sweep]
     yield from table(labels, list(_speed(rows, has_seeds=len(seeds) > 1, has_faults=has_faults)))
     yield ""
+    yield from table(labels, list(_congestion(rows)))
+    yield ""
     yield from table(labels, list(_price(rows)))
     if notes := [*_notes(cases, rows), *_errors(rows, seeds)]:
         yield ""
@@ -132,6 +134,16 @@ def _speed(rows: list[Row], *, has_seeds: bool, has_faults: bool) -> Iterator[Co
     if has_faults:
         yield column("no faults", "us", "clean_time_us")
         yield Column(["", "slowdown", *(f"{row.slowdown:,.2f}x" if row.slowdown else "-" for row in rows)])
+
+
+def _congestion(rows: list[Row]) -> Iterator[Column]:
+    column = _figures(rows)
+    yield column("PFC", "pauses", "pauses")
+    yield column("ECN", "marks", "marks")
+    yield column("", "drops", "drops")
+    if any(row.trims for row in rows):
+        yield column("", "trims", "trims")
+    yield column("deepest", "queue KiB", "peak_queue_bytes", 1 / 1024)
 
 
 def _price(rows: list[Row]) -> Iterator[Column]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
+from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
@@ -29,6 +30,7 @@ from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest, collect
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.load import Topology, changed_topology
+from fabriclab.orchestrator.topology.schema import section_of
 
 _LEAST_ROWS = 6
 # At this efficiency an engine is no faster than a ring, so the ring is chosen.
@@ -47,6 +49,24 @@ _SLOW = "8Mbps"
 def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
     settings = [(key, Document.of(value, key)) for key, value in changes.items()]
     return changed_topology(topology, settings)
+
+
+def key_in(network: NetworkId, key: str) -> str:
+    """The dotted key as that network has it."""
+    return ".".join(map(str, (*section_of(network), key)))
+
+
+def _network_to_fit(log: NcclLog, request: SweepRequest, topology: Topology) -> NetworkId:
+    """The times of one log cannot tell the figures of two networks apart."""
+    ranks = table_for(log, request, topology).ranks
+    network = topology.wiring.network_among(range(ranks))
+    if topology.keys.scale_up and network is NetworkId.SCALE_OUT:
+        raise ConfigError(
+            f"{log.path}: its {ranks} ranks span both networks of {topology.name}, and a fit is of one; "
+            "fit scale_up on a log of one server, and the scale-out network on a log with one rank in each "
+            "server and a topology without scale_up"
+        )
+    return network
 
 
 def with_enough_sizes(log: NcclLog, request: SweepRequest, topology: Topology) -> SweepRequest:
@@ -69,24 +89,40 @@ def fitted_figures(log: NcclLog, request: SweepRequest, topology: Topology) -> d
     """
     if topology.faults:
         raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
+    network = _network_to_fit(log, request, topology)
+    figures = _figures_of(log, request, topology, network)
+    return {key_in(network, key): figure for key, figure in figures.items()}
+
+
+def _changed_in(network: NetworkId, topology: Topology, changes: Mapping[str, Any]) -> Topology:
+    return changed(topology, {key_in(network, key): value for key, value in changes.items()})
+
+
+def _figures_of(
+    log: NcclLog, request: SweepRequest, topology: Topology, network: NetworkId
+) -> dict[str, Any]:
+    def fitter_with(changes: Mapping[str, Any]) -> _Fitter:
+        return _Fitter(log, request, _changed_in(network, topology, changes), network)
+
     given: dict[str, Any] = {}
-    if any(each.reduce_slots for each in topology.switches.values()):
-        free = changed(topology, {"host.offload_cost": 0, "switch.reduce_efficiency": 1})
-        fitter = _Fitter(log, request, free) if collective_named(request.name) == "allreduce" else None
+    if any(each.reduce_slots for each in topology.switches_in(network)):
+        free = {"host.offload_cost": 0, "switch.reduce_efficiency": 1}
+        fitter = fitter_with(free) if collective_named(request.name) == "allreduce" else None
         if fitter and fitter.in_switch:
             figures = fitter.figures()
-            if _Fitter(log, request, changed(topology, figures)).in_switch:
+            if fitter_with(figures).in_switch:
                 return figures
         # The hosts ran it. Engines that have a price stay out of it here too.
-        if _Fitter(log, request, topology).in_switch:
+        if fitter_with({}).in_switch:
             given = {"switch.reduce_efficiency": _NO_BETTER_THAN_A_RING}
-    return given | _Fitter(log, request, changed(topology, given | {"host.step_cost": _ANY_COST})).figures()
+    return given | fitter_with(given | {"host.step_cost": _ANY_COST}).figures()
 
 
 class _Fitter:
     """A fit with the algorithms that this topology chooses."""
 
-    def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
+    def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology, network: NetworkId) -> None:
+        self._changed = functools.partial(_changed_in, network)
         self._against = Against(log, request, topology)
         self._jobs = self._against.sweep.jobs
         path = self._against.log.path
@@ -102,13 +138,13 @@ class _Fitter:
         self.in_switch = _program(self._jobs[-1]).algo == IN_SWITCH
         self._cost = "host.offload_cost" if self.in_switch else "host.step_cost"
         self._efficiency = "switch.reduce_efficiency" if self.in_switch else "links.efficiency"
-        self._bare = changed(topology, {"host.call_cost": 0, self._cost: 0, self._efficiency: 1})
+        self._bare = self._changed(topology, {"host.call_cost": 0, self._cost: 0, self._efficiency: 1})
 
     def figures(self) -> dict[str, Any]:
         probes = {
             "bare": self._bare,
-            "steps": changed(self._bare, {self._cost: f"{_STEP_US}us", "host.small_rate": "1kbps"}),
-            "bytes": changed(self._bare, {self._cost: "1h", "host.small_rate": _SLOW}),
+            "steps": self._changed(self._bare, {self._cost: f"{_STEP_US}us", "host.small_rate": "1kbps"}),
+            "bytes": self._changed(self._bare, {self._cost: "1h", "host.small_rate": _SLOW}),
         }
 
         @functools.cache

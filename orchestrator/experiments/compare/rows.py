@@ -42,6 +42,11 @@ class Row:
     busbw_GBps: float | None = None
     clean_time_us: float | None = None
     slowdown: float | None = None
+    pauses: float | None = None
+    marks: float | None = None
+    drops: float | None = None
+    trims: float | None = None
+    peak_queue_bytes: int | None = None
     watts: float | None
     cost: float | None
     optics_watts: float | None
@@ -83,6 +88,7 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
     )
     if clean and not any(trial.error for trial in clean):
         row.clean_time_us = statistics.fmean(trial.time_us for trial in clean)
+    _add_congestion(row, trials)
     # A mean over just the seeds that succeeded would flatter the fabric.
     if row.ok:
         _add_times(row, job_set, trials)
@@ -105,6 +111,18 @@ def _warnings(trials: list[RowRun]) -> list[str]:
         return trials[0].warnings
     which = f"seed {warned[0].seed}; {len(warned)} of {len(trials)} seeds had warnings"
     return [f"{each} ({which})" for each in warned[0].warnings]
+
+
+def _add_congestion(row: Row, trials: list[RowRun]) -> None:
+    """A row that failed has these figures too, since they often say why."""
+    runs = [trial.congestion for trial in trials if trial.congestion]
+    if len(runs) < len(trials):
+        return
+    row.pauses = statistics.fmean(run.pauses for run in runs)
+    row.marks = statistics.fmean(run.marks for run in runs)
+    row.drops = statistics.fmean(run.drops for run in runs)
+    row.trims = statistics.fmean(run.trims for run in runs)
+    row.peak_queue_bytes = max(run.peak_queue_bytes for run in runs)
 
 
 def _add_times(row: Row, job_set: JobSet, trials: list[RowRun]) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fabriclab.core.errors import FabricError
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import without_faults
 
 
@@ -38,6 +39,16 @@ class RunError(NamedTuple):
     message: str
 
 
+class Congestion(NamedTuple):
+    """What one run's switches did, on both networks together."""
+
+    pauses: int
+    marks: int
+    drops: int
+    trims: int
+    peak_queue_bytes: int
+
+
 @dataclass
 class RowRun:
     """What a row needs of one run. Tensors and tracebacks stay in the process that made them."""
@@ -50,6 +61,8 @@ class RowRun:
     algorithms: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     met_a_fault: bool = False
+    # None if the run broke off without a result.
+    congestion: Congestion | None = None
 
 
 class _PlannedRun(NamedTuple):
@@ -98,4 +111,17 @@ class RowRunner:
             algorithms=sorted({each for used in result.algorithms.values() for each in used}),
             warnings=result.warnings,
             met_a_fault=any(fault.fired_us is not None for fault in result.faults),
+            congestion=_congestion(outcome),
         )
+
+
+def _congestion(outcome: Outcome) -> Congestion:
+    counters = outcome.result.counters
+    queues = (port.peak_queue for device in outcome.devices for port in device.reading.ports)
+    return Congestion(
+        pauses=counters.pauses,
+        marks=counters.marked,
+        drops=counters.congestion_drops,
+        trims=counters.trimmed,
+        peak_queue_bytes=max(queues, default=0),
+    )
