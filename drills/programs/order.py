@@ -6,7 +6,7 @@ import numpy as np
 
 from fabriclab import WrongResult, Xpu
 
-ROUNDS, LENGTH = 4, 1100
+ROUNDS, LENGTH = 3, 600
 
 
 def require(holds: object, what: str) -> None:

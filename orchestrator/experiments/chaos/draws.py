@@ -154,6 +154,7 @@ class FaultDraws:
         with_pfc = [network for network in wiring.network_ids if _has_pfc(topology, network)]
         self._pfc_cables = [cable for cable in self._cables if wiring.network_of_cable(cable) in with_pfc]
         ends = {end for cable in self._cables for end in wiring.ends(cable)}
+        self._nics = sorted(filter(wiring.is_nic, ends))
         self._switches = sorted(filter(wiring.is_switch, ends))
 
     def draw(self, loses_ranks: bool) -> list[_FaultKeys]:
@@ -268,7 +269,12 @@ class RelayFaultDraws(FaultDraws):
     """Where xPUs relay, most faults are of the kinds that make them change their ways."""
 
     def _scenarios(self) -> list[tuple[Callable[[], _FaultKeys], int]]:
-        scenarios = [*super()._scenarios(), (self._nic_cut_off, 6)]
+        scenarios = [
+            *super()._scenarios(),
+            (self._nic_cut_off, 6),
+            (self._host_link_trouble, 3),
+            (self._wrong_mtu, 1),
+        ]
         # With one network a rank dies with its NIC, which `_dead_node` draws.
         if self._wiring.has_two_networks:
             scenarios += [(self._dead_nic, 8), (self._hung_nic, 2)]
@@ -289,6 +295,15 @@ class RelayFaultDraws(FaultDraws):
         kind = self._dice.pick(("partition", "partition", "blackhole"))
         return {kind: self._nic(), **self._perhaps_duration(0.6)}
 
+    def _host_link_trouble(self) -> _FaultKeys:
+        link = self._wiring.host_link_name(self._dice.pick(self._nics))
+        if self._dice.chance(0.3):
+            return {"degrade": link, "set": {"rate": "10Gbps"}, **self._perhaps_duration(0.7)}
+        return {"flap": link, "duration": self._outage()}
+
+    def _wrong_mtu(self) -> _FaultKeys:
+        return {"degrade": self._link(), "set": {"mtu": 128}, **self._perhaps_duration(0.4)}
+
     def _dead_server(self) -> _FaultKeys:
         return {"kill": self._server(), **self._perhaps_duration(0.3)}
 
@@ -296,9 +311,7 @@ class RelayFaultDraws(FaultDraws):
         return {"partition": self._server(), **self._perhaps_duration(0.7)}
 
     def _nic(self) -> str:
-        """Of either network. One that is alone in its domain may have no cable, and is never drawn."""
-        ends = {end for cable in self._cables for end in self._wiring.ends(cable)}
-        return self._wiring.names[self._dice.pick(sorted(filter(self._wiring.is_nic, ends)))]
+        return self._wiring.names[self._dice.pick(self._nics)]
 
     def _server(self) -> str:
         assert self._wiring.server_of

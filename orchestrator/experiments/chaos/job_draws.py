@@ -23,6 +23,8 @@ _PROGRAMS = ("memory", "groups", "elastic")
 # Where xPUs relay, a change of way is what is most likely to lose, repeat or reorder something.
 _RELAY_PROGRAMS = (*_PROGRAMS, "order", "order")
 _SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
+# A relay multiplies the frames, and scale-up networks have small ones. The largest size takes two bursts.
+_RELAY_SIZES = (0, 8, 1000, 1000, 1000, 8200, 8200, 8200, 70_000)
 
 
 def collectives_for(asked: dict[str, Any]) -> list[Collective]:
@@ -96,8 +98,9 @@ def _draw_call(dice: Dice, topology: Topology, collective: Collective, xpus: Seq
         else:
             algos.remove(IN_SWITCH)
     algo = dice.pick(algos)
-    size = dice.pick(_SIZES)
-    iters = 1 + dice.below(6)
+    has_relays = topology.wiring.has_relays
+    size = dice.pick(_RELAY_SIZES if has_relays else _SIZES)
+    iters = 1 + dice.below(3 if has_relays else 6)
     dtype = dice.pick(collective.dtypes)
     job: dict[str, Any] = {
         "collective": collective.name,
