@@ -44,7 +44,6 @@ class Nic:
         self._context = context
         self._xpu = fabric.xpu_of(plan.address)
         self._nics = fabric.nics_in(context.network.id)
-        self._planned_routes = plan.routes
         host_link = plan.host_link
         self._to_xpu = LinkToXpu(context, host_link, runtime.connect(host_link.channel, self._from_xpu))
         # The ports need the endpoint, so its list of their schedulers is filled afterwards.
@@ -179,14 +178,9 @@ class Nic:
             self._start_generation()
         self._endpoint.reroute(notice.routes)
         for nic in notice.dead_nics:
-            if nic not in self._dead_nics and self._has_route_to(nic):
+            if nic not in self._dead_nics and nic != self._context.address:
                 self._dead_nics.add(nic)
                 self._endpoint.abandon(nic)
-
-    def _has_route_to(self, nic: int) -> bool:
-        """There is none to another domain, or to a rail that is not joined, and so never a connection."""
-        ports = self._planned_routes.ports_towards(nic, self._context.fabric.site_of)
-        return nic != self._context.address and bool(ports)
 
     @property
     def is_busy(self) -> bool:
