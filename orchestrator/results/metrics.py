@@ -88,11 +88,13 @@ def _label_of_end(link: str, end: int) -> str:
 
 def _host_link_labels(plan: Plan, network_of: Mapping[str, str]) -> dict[str, tuple[str, str, str]]:
     """The values of `_HOST_LINK_LABELS`, by the name of each direction."""
-    ends = [(xpu, nic) for nic, xpu in plan.xpu_of.items()]
+    directions = [each for nic, xpu in plan.xpu_of.items() for each in (f"{xpu}->{nic}", f"{nic}->{xpu}")]
     labels = {}
-    for (xpu, nic), link in zip(ends, _labels_for(list(map("-".join, ends))), strict=True):
-        labels[f"{xpu}->{nic}"] = (link, _label_of_end(link, 0), network_of[nic])
-        labels[f"{nic}->{xpu}"] = (link, _label_of_end(link, 1), network_of[nic])
+    for direction, label in zip(directions, _labels_for(directions), strict=True):
+        sender, _, receiver = label.partition("->")
+        link = f"{sender}-{receiver}" if direction.startswith("xpu") else f"{receiver}-{sender}"
+        nic = next(end for end in direction.split("->") if end in plan.xpu_of)
+        labels[direction] = (link, sender, network_of[nic])
     return labels
 
 

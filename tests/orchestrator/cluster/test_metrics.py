@@ -5,12 +5,15 @@ import subprocess
 import urllib.parse
 import urllib.request
 
+import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
+import fabriclab
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.orchestrator.results.metrics import MOST_NAMES, Exposition
+from fabriclab.orchestrator.results.observation import Observation
 from fabriclab.orchestrator.run.observe import plan_of
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
@@ -297,3 +300,27 @@ def test_prometheus_scrapes_sixteen_xpus_and_alerts_within_a_minute(bring_up, tm
     cluster.do("fault", "degrade=nic3-sw0,loss=5%")
     firing = eventually(lambda: query('ALERTS{alertname="LinkLossy",alertstate="firing"}'), seconds=60)
     assert {each["metric"]["link"] for each in firing} == {"nic3-sw0"} and query(QUERIES[0])
+
+
+def test_each_direction_of_a_host_link_has_its_counters(tmp_path):
+    topology = {"profile": "plain", "shape": {"kind": "single-tier", "xpus": 2}}
+    options = {"collective": "broadcast", "algo": "direct", "size": "256KiB", "workers": 0}
+    fabriclab.run(topology, faults=["degrade=nic1->xpu1,rate=80Gbps"], out=tmp_path / "run", **options)
+    observation = msgspec.json.decode((tmp_path / "run/observed.json").read_bytes(), type=Observation)
+    exposition = Exposition(observation.plan)
+    families = [
+        *exposition.counters(exposition.counted_in(observation)),
+        *exposition.gauges(observation, set(), {}, is_idle=False),
+    ]
+    values = {
+        each.name.removeprefix("fabriclab_host_link_"): each.value
+        for family in families
+        for each in family.samples
+        if (each.labels.get("link"), each.labels.get("sender")) == ("xpu1-nic1", "nic1")
+    }
+    assert values == {
+        "sent_bytes_total": pytest.approx(2**18, rel=0.01),
+        "busy_seconds_total": pytest.approx(2**18 / 10e9, rel=0.01),
+        "stalled_seconds_total": 0,
+        "speed_bytes_per_second": 10e9,
+    }

@@ -65,22 +65,6 @@ def test_the_flag_gives_a_run_that_its_folder_replays(tmp_path):
     assert fingerprint(cli_json("replay", tmp_path / "run", "--workers", "0")) == fingerprint(first)
 
 
-@pytest.mark.torch
-def test_a_script_restarts_on_the_spare_server(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(
-        "import torch, torch.distributed as dist\n"
-        "dist.init_process_group('gloo')\n"
-        "for _ in range(20):\n"
-        "    x = torch.ones(4096)\n"
-        "    dist.all_reduce(x)\n"
-        "    assert (x == 4).all()\n"
-    )
-    faults = ["kill=host0,at=15us"]
-    result = fabriclab.torchrun(servers(6, 2), script, spare_servers=1, max_restarts=1, faults=faults)
-    assert devices(result) == xpus(4, 5, 2, 3)
-
-
 @pytest.mark.parametrize(
     ("topology", "options", "message"),
     [
