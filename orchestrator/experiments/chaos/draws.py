@@ -75,6 +75,7 @@ _ODD_CABLES = (
 _BIT_ERROR_RATES = (1e-5, 1e-4, 5e-4)
 # In the combinations above, these keys are given in frames.
 _SIZED_IN_FRAMES = ("switch.buffer", "switch.pause_above", "links.credits", "links.replay_buffer")
+_HOST_LINK_DEGRADATIONS = (("rate", "10Gbps"), ("delay", "3us"), ("delay", "5ns"))
 _DEGRADATIONS = (("loss", "30%"), ("corrupt", "20%"), ("rate", "10Gbps"), ("delay", "3us"))
 
 
@@ -158,7 +159,7 @@ class FaultDraws:
         self._switches = sorted(filter(wiring.is_switch, ends))
 
     def draw(self, loses_ranks: bool) -> list[_FaultKeys]:
-        """One to four faults, and up to two more deaths of nodes for a job that is made to survive those."""
+        """One to four faults, and perhaps some on host links. A job that survives deaths gets more of those."""
         dice = self._dice
         weighted = [scenario for scenario, weight in self._scenarios() for _ in range(weight)]
         chosen = [dice.pick(weighted) for _ in range(1 + dice.below(4))]
@@ -168,7 +169,11 @@ class FaultDraws:
         if not self._cables:
             chosen = [scenario for scenario in chosen if scenario in (self._dead_node, self._pause)]
         faults = [scenario() for scenario in chosen]
-        return [{**fault, "at": self._start()} for fault in faults]
+        timed = [{**fault, "at": self._start()} for fault in faults]
+        # Trouble on a host link matters most beside another fault, such as the death of its NIC.
+        while dice.chance(0.25):
+            timed.append({**self._troubled_host_link(), "at": self._start()})
+        return timed
 
     def _scenarios(self) -> list[tuple[Callable[[], _FaultKeys], int]]:
         """Each way to draw a fault, with its weight."""
@@ -210,6 +215,17 @@ class FaultDraws:
     def _degraded_link(self) -> _FaultKeys:
         key, value = self._dice.pick(_DEGRADATIONS)
         return {"degrade": self._link(), "set": {key: value}, **self._perhaps_duration(0.7)}
+
+    def _troubled_host_link(self) -> _FaultKeys:
+        dice = self._dice
+        wiring = self._wiring
+        nic = dice.pick(wiring.nics_of(dice.pick(self._xpus)))
+        direction = wiring.channel_name(dice.pick(wiring.host_channels(nic)))
+        link = direction if dice.chance(0.5) else wiring.host_link_name(nic)
+        if dice.chance(0.5):
+            return {"flap": link, "duration": self._outage()}
+        key, value = dice.pick(_HOST_LINK_DEGRADATIONS)
+        return {"degrade": link, "set": {key: value}, **self._perhaps_duration(0.7)}
 
     def _drop(self) -> _FaultKeys:
         return {"drop": self._link(one_way=1), "nth": 1 + self._dice.below(4)}

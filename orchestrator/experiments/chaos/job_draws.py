@@ -17,6 +17,7 @@ from fabriclab.numerics.arithmetic import OPS
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.jobs.programs import read_algorithm
+from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, xpus_of_last_servers
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _PROGRAMS = ("memory", "groups", "elastic")
@@ -49,7 +50,10 @@ def draw_job(
     """`asked` has the keys that the user has fixed."""
     if "program" in asked:
         return dict(asked)
-    room = topology.wiring.xpus - int(asked.get("spares", 0))
+    wiring = topology.wiring
+    spare_servers = count_spare_servers(asked.get("spare_servers"), wiring)
+    reserved = xpus_of_last_servers(wiring, range(wiring.xpus), spare_servers)
+    room = wiring.xpus - len(reserved) - int(asked.get("spares", 0))
     ranks = int(asked.get("ranks") or min(room, 2 + dice.below(dice.pick((3, 5, 7, 7, 15)))))
     is_free = len(collectives) == len(COLLECTIVES) and "algo" not in asked
     has_relays = topology.wiring.has_relays
