@@ -159,7 +159,7 @@ class FaultDraws:
         self._switches = sorted(filter(wiring.is_switch, ends))
 
     def draw(self, loses_ranks: bool) -> list[_FaultKeys]:
-        """One to four faults, and perhaps some on host links. A job that survives deaths gets more of those."""
+        """One to four faults, and perhaps some on host links. A job that survives deaths gets more."""
         dice = self._dice
         weighted = [scenario for scenario, weight in self._scenarios() for _ in range(weight)]
         chosen = [dice.pick(weighted) for _ in range(1 + dice.below(4))]
