@@ -21,6 +21,7 @@ from fabriclab.orchestrator.results.json_fields import fields_as_json
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import Bill, Totals
 from fabriclab.orchestrator.topology.analysis.diameter import LongestPath
+from fabriclab.orchestrator.topology.analysis.networks import NetworkSummary
 from fabriclab.orchestrator.topology.analysis.weak_points import WeakPoint
 from fabriclab.orchestrator.topology.loading.load import Source
 
@@ -53,6 +54,9 @@ class CheckResult(CommandResult):
     bisection: BisectionBandwidth | None
     longest_path: LongestPath | None
     single_points_of_failure: list[WeakPoint]
+    # Two xPUs that no network joins, so that neighbours relay their data.
+    relayed_pair: tuple[int, int] | None
+    networks: list[NetworkSummary]
 
     def records(self, table: str | None = None) -> list[dict[str, Any]]:
         """Its main table is the bill of materials, with a row for each group of like parts."""
@@ -92,7 +96,9 @@ def check(
             bisection=BisectionBandwidth(cut.rate / 1e9, list(cut.half), cut.tried_every_half)
             if cut
             else None,
-            longest_path=report.longest_path,
+            longest_path=report.diameter.longest,
             single_points_of_failure=report.weak_points,
+            relayed_pair=report.diameter.relayed,
+            networks=report.networks,
             _lines=partial(description_lines, fabric, report),
         )

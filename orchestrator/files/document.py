@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,14 @@ def split_key(key: str) -> list[str]:
     return key.strip().lower().replace("[", ".").replace("]", "").split(".")
 
 
+class KeysConflict(ConfigError):
+    """Keys of one mapping do not fit together. `Document.at` uses their names to find whose they are."""
+
+    def __init__(self, problem: str, keys: Sequence[str] = ()) -> None:
+        super().__init__(problem)
+        self.keys = keys
+
+
 @dataclass
 class Document:
     data: Any
@@ -37,6 +45,8 @@ class Document:
     anchored_keys: set[str] = field(default_factory=set)
     # For a section of a larger document: its path there, with which errors name its keys.
     prefix: KeyPath = ()
+    # The origins of the values that are not the user's, each with words for its source: 'the profile hpn'.
+    inherited: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, value: object, origin: str) -> Document:
@@ -74,6 +84,7 @@ class Document:
         """Like `part`, but its errors name each key by its whole path."""
         section = self.part(*path)
         section.prefix = (*self.prefix, *path)
+        section.inherited = self.inherited
         return section
 
     def _paths_below(self, path: KeyPath, value: object) -> Iterator[KeyPath]:
@@ -87,16 +98,65 @@ class Document:
                 yield inner
                 yield from self._paths_below(inner, child)
 
-    def error(self, path: KeyPath, problem: str) -> ConfigError:
+    def error(self, path: KeyPath, problem: str, involving: Sequence[KeyPath] = ()) -> ConfigError:
+        """`involving` are the other keys that are part of the problem.
+
+        A user cannot mend a bundled file. So if some of the keys are from one, the error points at a key that
+        the user gave, and says where the others came from.
+        """
+        keys = [each for each in dict.fromkeys([path, *involving]) if self._is_one_value(each)]
+        inherited = [each for each in keys if self._is_inherited(each)]
+        origin = self.origin(path)
+        if inherited or origin in self.inherited:
+            own = (each for each in (*keys, *self._keys_near(path)) if not self._is_inherited(each))
+            if blamed := next(own, None):
+                origin = self.origin(blamed)
+                # An error about a whole section stays one, unless it says which of its keys are at odds.
+                if blamed in keys or path in keys:
+                    path = blamed
+                problem += "".join(f"; {self._whose(each)}" for each in inherited)
+        return ConfigError(": ".join(filter(None, (origin, self._dotted(path), problem))))
+
+    def _dotted(self, path: KeyPath) -> str:
         steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in (*self.prefix, *path))
-        key = "".join(steps).lstrip(".")
-        return ConfigError(": ".join(filter(None, (self.origin(path), key, problem))))
+        return "".join(steps).lstrip(".")
+
+    def _get(self, path: KeyPath) -> object:
+        value = self.data
+        try:
+            for step in path:
+                value = value[step]
+        except (LookupError, TypeError):
+            return None
+        return value
+
+    def _is_one_value(self, path: KeyPath) -> bool:
+        """Whether the key is there, and is no mapping."""
+        return not isinstance(self._get(path), dict | None)
+
+    def _is_inherited(self, path: KeyPath) -> bool:
+        return self.origin(path) in self.inherited
+
+    def _keys_near(self, path: KeyPath) -> list[KeyPath]:
+        """Those that may have set off an error about this one: its section's, and then `profile`."""
+        section = self._get(path[:1])
+        near: list[KeyPath] = [(*path[:1], key) for key in section] if isinstance(section, dict) else []
+        return [each for each in (*near, ("profile",)) if self._is_one_value(each)]
+
+    def _whose(self, path: KeyPath) -> str:
+        return f"{self._dotted(path)} is {self._get(path)!s:.40} in {self.inherited[self.origin(path)]}"
 
     @contextlib.contextmanager
-    def at(self, *path: str | int) -> Iterator[None]:
-        """Gives an error raised inside the place of this key."""
+    def at(self, *path: str | int, defaults: KeyPath | None = None) -> Iterator[None]:
+        """Gives an error raised inside the place of this key. `defaults` supplies what this mapping lacks."""
         try:
             yield
+        except KeysConflict as error:
+            involving = [
+                (*(path if defaults is None or self._is_one_value((*path, key)) else defaults), key)
+                for key in error.keys
+            ]
+            raise self.error(path, str(error), involving) from None
         except ConfigError as error:
             raise self.error(path, str(error)) from None
 

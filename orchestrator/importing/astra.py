@@ -72,11 +72,19 @@ def read_astra(source: ImportFile) -> Graph:
     require_size(source, 1, hosts=hosts, switches=switches, links=links)
     graph = Graph(hosts=hosts, switches=[], links=[])
     stride = 1
-    for dimension in dimensions:
+    for number, dimension in enumerate(dimensions, 1):
+        is_inner = number < len(dimensions)
         for first in range(hosts):
             if first // stride % dimension.size == 0:
-                _join(graph, [f"nic{first + index * stride}" for index in range(dimension.size)], dimension)
+                nics = [f"nic{first + index * stride}" for index in range(dimension.size)]
+                _join(graph, nics, dimension, is_inner=is_inner)
         stride *= dimension.size
+    if len(dimensions) > 1:
+        domains = dimensions[-1].size
+        graph.domain_sizes = [hosts // domains] * domains
+        source.note(
+            "assumed: the last dimension is the scale-out network, and the others are the scale-up one"
+        )
     source.note(
         "assumed: each link has its dimension's bandwidth both ways, and GB/s is 2^30 bytes, as in ASTRA-sim"
     )
@@ -98,7 +106,7 @@ def _links_in_a_group(dimension: _Dimension) -> int:
             assert_never(dimension.block)
 
 
-def _join(graph: Graph, nics: list[str], dimension: _Dimension) -> None:
+def _join(graph: Graph, nics: list[str], dimension: _Dimension, *, is_inner: bool) -> None:
     """Adds the links of one group, and its switch if it has one."""
     match dimension.block:
         case _Block.RING:
@@ -112,4 +120,6 @@ def _join(graph: Graph, nics: list[str], dimension: _Dimension) -> None:
             pairs = list(itertools.combinations(nics, 2))
         case _:
             assert_never(dimension.block)
-    graph.links += [Link(pair, rate=dimension.rate, delay=dimension.delay) for pair in pairs]
+    graph.links += [
+        Link(pair, rate=dimension.rate, delay=dimension.delay, is_scale_up=is_inner) for pair in pairs
+    ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, assert_never
@@ -32,6 +32,7 @@ from fabriclab.orchestrator.importing.graph import Graph, document_of, with_rout
 from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
 from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
 from fabriclab.orchestrator.importing.source import ImportFile
+from fabriclab.orchestrator.importing.two_networks import document_of_both
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
@@ -105,21 +106,34 @@ def _read_graph(source: ImportFile, file_format: TopologyFormat) -> Graph:
 
 
 def _as_topology_file(graph: Graph, source: ImportFile) -> tuple[dict[str, int], str]:
-    graph = with_routers(graph, source)
+    if graph.domain_sizes:
+        document = document_of_both(graph, source)
+    else:
+        document = document_of(with_routers(graph, source))
     source.note(
         "assumed: the buffers, hosts and transport of the profile plain, and switches that do not reduce"
     )
-    document = document_of(graph)
     with option(f"{source.path}:1: cannot be a fabric"):
-        load_topology(copy.deepcopy(document))
-    shape = document.pop("shape")
-    lines = [f"{key}: {_inline(value)}" for key, value in document.items()]
-    lines += ["shape:", "  kind: custom", f"  xpus: {shape['xpus']}"]
-    switches = f"switches: {_inline(shape['switches'])}"
-    lines += textwrap.wrap(switches, _LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
-    lines += ["  cables:", *(f"    - {_inline(cable)}" for cable in shape["cables"])]
-    counts = {"xpus": graph.hosts, "switches": len(graph.switches), "cables": len(graph.links)}
-    return counts, "\n".join(lines) + "\n"
+        wiring = load_topology(copy.deepcopy(document)).wiring
+    counts = {"xpus": wiring.xpus, "switches": len(wiring.switches), "cables": wiring.cables}
+    return counts, "".join(f"{line}\n" for line in _lines(document, indent=""))
+
+
+def _lines(keys: dict[str, Any], indent: str) -> Iterator[str]:
+    for key, value in keys.items():
+        if key in ("shape", "scale_up"):
+            yield f"{indent}{key}:"
+            yield from _lines(value, indent + "  ")
+        elif key == "cables" and value:
+            yield f"{indent}{key}:"
+            yield from (f"{indent}  - {_inline(cable)}" for cable in value)
+        elif key == "switches":
+            line = f"{key}: {_inline(value)}"
+            yield from textwrap.wrap(
+                line, _LINE_WIDTH, initial_indent=indent, subsequent_indent=indent + "  "
+            )
+        else:
+            yield f"{indent}{key}: {_inline(value)}"
 
 
 def _inline(value: Any) -> str:

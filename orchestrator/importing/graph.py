@@ -24,6 +24,7 @@ class Link(NamedTuple):
     rate: int
     delay: int
     loss: float = 0
+    is_scale_up: bool = False
 
 
 @dataclass
@@ -37,6 +38,12 @@ class Graph:
     latencies: dict[str, int] = field(default_factory=dict)
     # For a format that numbers its nodes: the rank of each host.
     rank_of: dict[int, int] = field(default_factory=dict)
+    # For a graph with scale-up links: the hosts of each domain, whose ranks follow each other.
+    domain_sizes: list[int] = field(default_factory=list)
+
+    def hosts_with_several_links(self) -> set[str]:
+        links = Counter(end for link in self.links for end in link.ends)
+        return {f"nic{host}" for host in range(self.hosts) if links[f"nic{host}"] > 1}
 
     def rates_of_hosts(self) -> dict[int, int]:
         """By rank, the sum of the rates of the host's links."""
@@ -67,43 +74,57 @@ def with_routers(graph: Graph, source: ImportFile) -> Graph:
     """Other tools' hosts forward frames and our NICs do not. If a path needs that, such hosts get routers."""
     if not graph.stranded_pair():
         return graph
+    routed = add_routers(graph, graph.hosts_with_several_links(), source)
+    if pair := routed.stranded_pair():
+        node_of = {rank: node for node, rank in graph.rank_of.items()}
+        first, second = (node_of.get(rank, rank) for rank in pair)
+        remedy = "raise the count of links" if source.warnings else "add the links that join them"
+        raise ConfigError(f"{source.path}:1: host {first} has no path to host {second}; {remedy}")
+    return routed
+
+
+def add_routers(graph: Graph, hosts: set[str], source: ImportFile, where: str = "") -> Graph:
+    """Moves the links of these hosts to a router each. `where` names the network, for the note."""
     rates = {f"nic{host}": rate for host, rate in graph.rates_of_hosts().items()}
-    cables = Counter(end for link in graph.links for end in link.ends)
-    routers = {f"nic{host}": f"r{host}" for host in range(graph.hosts) if cables[f"nic{host}"] > 1}
+    routers = {f"nic{host}": f"r{host}" for host in range(graph.hosts) if f"nic{host}" in hosts}
     switches = graph.switches + list(routers.values())
     require_size(source, 1, hosts=graph.hosts, switches=len(switches), links=len(graph.links) + len(routers))
     links = [Link((nic, router), rate=min(rates[nic], _MAX_RATE), delay=0) for nic, router in routers.items()]
     for link in graph.links:
         one, other = (routers.get(end, end) for end in link.ends)
         links.append(link._replace(ends=(one, other)))
-    routed = replace(graph, switches=switches, links=links)
-    if pair := routed.stranded_pair():
-        node_of = {rank: node for node, rank in graph.rank_of.items()}
-        first, second = (node_of.get(rank, rank) for rank in pair)
-        remedy = "raise the count of links" if source.warnings else "add the links that join them"
-        raise ConfigError(f"{source.path}:1: host {first} has no path to host {second}; {remedy}")
     source.note(
-        f"added: a router for each of {len(routers):,} hosts that pass traffic on, and a cable to it with no "
-        "delay and the rate of the host's links together"
+        f"added: a router for each of {len(routers):,} hosts that pass traffic on{where}, and a cable to it "
+        "with no delay and the rate of the host's links together"
     )
-    return routed
+    return replace(graph, switches=switches, links=links)
 
 
-def _keys_of(link: Link) -> dict[str, Any]:
+def keys_of(link: Link) -> dict[str, Any]:
     return {"rate": exact_rate(link.rate), "delay": exact_time(link.delay), "loss": link.loss}
 
 
-def document_of(graph: Graph) -> dict[str, Any]:
-    """The keys of a topology file. The commonest link is the default, so a cable names only what differs."""
-    kinds = Counter(link._replace(ends=("", "")) for link in graph.links)
-    usual = _keys_of(kinds.most_common(1)[0][0]) if kinds else {}
+def usual_keys(links: list[Link]) -> dict[str, Any]:
+    """Those of the commonest link. They become the default, so a cable names only what differs."""
+    kinds = Counter(link._replace(ends=("", "")) for link in links)
+    return keys_of(kinds.most_common(1)[0][0]) if kinds else {}
+
+
+def custom_shape(graph: Graph, usual: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a shape, but for `xpus`."""
     cables = [
         {
             "endpoints": list(link.ends),
-            **{key: value for key, value in _keys_of(link).items() if value != usual[key]},
+            **{key: value for key, value in keys_of(link).items() if value != usual[key]},
         }
         for link in graph.links
     ]
+    return {"kind": "custom", "switches": graph.switches, "cables": cables}
+
+
+def document_of(graph: Graph) -> dict[str, Any]:
+    """The keys of a topology file with one network."""
+    usual = usual_keys(graph.links)
     overrides = [
         {"match": match, "set": {"latency": exact_time(time)}}
         for match, time in graph.latencies.items()
@@ -117,5 +138,5 @@ def document_of(graph: Graph) -> dict[str, Any]:
     }
     if overrides:
         document["overrides"] = overrides
-    document["shape"] = {"kind": "custom", "xpus": graph.hosts, "switches": graph.switches, "cables": cables}
+    document["shape"] = {"kind": "custom", "xpus": graph.hosts} | custom_shape(graph, usual)
     return document

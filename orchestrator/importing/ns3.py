@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import networkx as nx
+
 from fabriclab.core.units import parse_probability, parse_rate, parse_time
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
 from fabriclab.orchestrator.importing.source import ANY_COUNT, ImportFile, Word
@@ -31,8 +35,50 @@ def read_simai(source: ImportFile) -> Graph:
     form = "nodes gpus_per_server nvswitches switches links gpu_type"
     nodes, _, nvswitches, switches, links = _header(source, form)
     graph = _graph(source, nodes, {"nvswitch": nvswitches, "sw": switches}, links)
-    source.note("dropped: the GPU's type and the GPUs of a server. An NVSwitch is an ordinary switch here")
-    return graph
+    source.note("dropped: the GPU's type, and the GPUs of a server, which its NVSwitches show")
+    return _in_servers(graph, set(graph.switches[:nvswitches]), source)
+
+
+def _in_servers(graph: Graph, nvswitches: set[str], source: ImportFile) -> Graph:
+    """A server is the GPUs that NVSwitches join. The links inside it become the scale-up network."""
+    ordinary = set(graph.switches) - nvswitches
+    joined: nx.Graph[str] = nx.Graph()
+    joined.add_nodes_from(f"nic{rank}" for rank in range(graph.hosts))
+    for link in graph.links:
+        if not nvswitches.isdisjoint(link.ends):
+            if not ordinary.isdisjoint(link.ends):
+                problem = "{} is cabled to {}, but no cable may join the two networks".format(*link.ends)
+                remedy = "remove that link, or count the NVSwitches as ordinary switches, for one network"
+                raise source.error(source.body()[0][0].line, f"{problem}; {remedy}")
+            joined.add_edge(*link.ends)
+    parts = [part for part in nx.connected_components(joined) if not part <= nvswitches]
+    if all(nvswitches.isdisjoint(part) for part in parts):
+        return graph
+    server_of = {name: number for number, part in enumerate(parts) for name in part}
+
+    # The components come in the order of their first GPUs, so ranks change only if servers are interleaved.
+    in_order = sorted(range(graph.hosts), key=lambda rank: server_of[f"nic{rank}"])
+    new_rank = {rank: new for new, rank in enumerate(in_order)}
+    if in_order != sorted(in_order):
+        source.warnings.append(
+            "the ids of a server's GPUs do not follow each other, so ranks count server by server; "
+            "import flows with --topology"
+        )
+    names = {f"nic{rank}": f"nic{new}" for rank, new in new_rank.items()}
+    links = []
+    for link in graph.links:
+        one, other = link.ends
+        is_inside = one in server_of and server_of[one] == server_of.get(other)
+        links.append(
+            link._replace(ends=(names.get(one, one), names.get(other, other)), is_scale_up=is_inside)
+        )
+    source.note("assumed: the NVSwitches, and the links inside a server, are the scale-up network")
+    return replace(
+        graph,
+        links=links,
+        rank_of={node: new_rank[rank] for node, rank in graph.rank_of.items()},
+        domain_sizes=[len(part - nvswitches) for part in parts],
+    )
 
 
 def _graph(source: ImportFile, nodes: int, switch_counts: dict[str, int], links: int) -> Graph:

@@ -95,6 +95,11 @@ def section_of(network: NetworkId) -> KeyPath:
     return ("scale_up",) if network is NetworkId.SCALE_UP else ()
 
 
+def dotted_key(network: NetworkId, key: str) -> str:
+    """A key such as `links.rate`, as `--set` names it for that network."""
+    return ".".join(map(str, (*section_of(network), key)))
+
+
 def json_schema() -> dict[str, Any]:
     schema = TopologyFile.model_json_schema(schema_generator=SchemaWithDescriptions)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

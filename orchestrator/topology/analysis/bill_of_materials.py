@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fabriclab.core import PACKAGE
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of
 from fabriclab.orchestrator.files.validation import Model, validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
@@ -84,12 +85,13 @@ class Bill:
         return _totals([*self.nics, *self.routers, *self.switches], self.cables)
 
 
-def bill_of(topology: Topology) -> Bill:
+def bill_of(topology: Topology, network: NetworkId | None = None) -> Bill:
+    """That of one network, or by default of all."""
     wiring = topology.wiring
     ports = [0] * len(wiring.names)
     rates = [0] * len(wiring.names)
     kinds: Counter[tuple[str | None, int]] = Counter()
-    for cable in cables_of(wiring):
+    for cable in cables_of(wiring, network):
         there, back = topology.links_of(cable)
         # Parts are bought for the faster direction.
         rate = max(there.rate, back.rate)
@@ -100,7 +102,8 @@ def bill_of(topology: Topology) -> Bill:
 
     def devices(addresses: Iterable[int], port: _Port) -> list[DeviceGroup]:
         groups = []
-        alike = Counter((ports[address], rates[address]) for address in addresses)
+        wanted = (address for address in addresses if network in (None, wiring.network_of(address)))
+        alike = Counter((ports[address], rates[address]) for address in wanted)
         for (port_count, rate), count in alike.most_common():
             scale = count * rate / _REFERENCE_RATE
             watts = port.watts * scale
@@ -121,7 +124,8 @@ def cabled_rate(topology: Topology, xpus: Sequence[int]) -> float:
     """What one of these xPUs can send on all its cables, on average, in bits a second."""
     wiring = topology.wiring
     attachments = attachments_of(wiring)
-    channels = [channel for xpu in xpus for channel in wiring.channels_from(attachments[xpu])]
+    nics = [nic for xpu in xpus for nic in wiring.nics_of(xpu)]
+    channels = [channel for nic in nics for channel in wiring.channels_from(attachments[nic])]
     total = sum(topology.links[each].rate for each in channels if not wiring.is_inner(cable_of(each)))
     return total / len(xpus)
 

@@ -1,4 +1,8 @@
-"""The two xPUs that are the most cables apart."""
+"""The two xPUs that are the most cables apart.
+
+A breadth-first search goes out from all xPUs at once, with a bit for each. One search from each, as networkx
+would do it, takes minutes on a large pod.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +19,66 @@ class LongestPath:
     between: tuple[int, int]
 
 
-def longest_path_of(wiring: Wiring) -> LongestPath | None:
-    """None for a lone xPU. A breadth-first search goes out from all xPUs at once, with a bit for each.
+@dataclass(frozen=True)
+class Diameter:
+    # None for a lone xPU.
+    longest: LongestPath | None
+    # Two xPUs that no network joins, so that their data is relayed. None if there are none.
+    relayed: tuple[int, int] | None
 
-    One search from each, as networkx would do it, takes minutes on a large pod.
-    """
-    if wiring.xpus < 2:
-        return None
-    attachments = attachments_of(wiring)
+
+def diameter_of(wiring: Wiring) -> Diameter:
+    """Paths through relays count only for the pairs that have no other."""
     everyone = full_bitset(wiring.xpus)
-    # By address, the xPUs that it leads to within `cables`. A NIC does not forward, so leads only to its own.
-    leads_to = [0] * len(wiring.names)
-    for xpu, address in enumerate(attachments):
-        leads_to[address] = bitset_of([xpu])
+    lacking = {xpu: everyone & ~bitset_of([xpu]) for xpu in range(wiring.xpus)}
+    direct, lacking = _search(wiring, lacking, xpus_forward=False)
+    if not lacking or not wiring.has_relays:
+        return Diameter(direct, relayed=None)
+    through_relays, _ = _search(wiring, lacking, xpus_forward=True)
+    longest = max(filter(None, [direct, through_relays]), key=lambda path: path.cables, default=None)
+    first = min(lacking)
+    return Diameter(longest, relayed=(first, lowest_in(lacking[first])))
 
-    def one_cable_further(address: int) -> int:
-        xpus = leads_to[address]
-        for far in wiring.neighbours[address]:
-            xpus |= leads_to[far]
+
+def _search(
+    wiring: Wiring, lacking: dict[int, int], *, xpus_forward: bool
+) -> tuple[LongestPath | None, dict[int, int]]:
+    """`lacking` has, by xPU, the others to look for. Gives the furthest one found, and those not found."""
+    attachments = attachments_of(wiring)
+    ends_of = [[attachments[nic] for nic in wiring.nics_of(xpu)] for xpu in range(wiring.xpus)]
+    # By address, the xPUs that it leads to within `cables`.
+    leads_to = [0] * len(wiring.names)
+    for xpu, ends in enumerate(ends_of):
+        itself = bitset_of([xpu])
+        for end in ends:
+            leads_to[end] = itself
+
+    def one_cable_further(addresses: list[int]) -> int:
+        xpus = 0
+        for address in addresses:
+            xpus |= leads_to[address]
+            for far in wiring.neighbours[address]:
+                xpus |= leads_to[far]
         return xpus
 
+    longest = None
     cables = 0
-    # Each xPU that does not yet reach all the others, paired with the first of those that it lacks.
-    apart = [(xpu, lowest_in(everyone & ~bitset_of([xpu]))) for xpu in wiring.nics]
-    while apart:
+    while lacking:
         cables += 1
-        longest = LongestPath(cables, between=apart[0])
-        lacking = ((xpu, everyone & ~one_cable_further(attachments[xpu])) for xpu, _ in apart)
-        apart = [(xpu, lowest_in(others)) for xpu, others in lacking if others]
-        further = {switch: one_cable_further(switch) for switch in wiring.switches}
-        for switch, xpus in further.items():
-            leads_to[switch] = xpus
-    return longest
+        still_lacking = {}
+        for xpu, wanted in lacking.items():
+            found = wanted & one_cable_further(ends_of[xpu])
+            if found and (longest is None or longest.cables < cables):
+                longest = LongestPath(cables, between=(xpu, lowest_in(found)))
+            if found != wanted:
+                still_lacking[xpu] = wanted & ~found
+        lacking = still_lacking
+        further = {switch: one_cable_further([switch]) for switch in wiring.switches}
+        if xpus_forward:
+            for ends in ends_of:
+                further.update(dict.fromkeys(ends, one_cable_further(ends)))
+        if all(leads_to[address] == xpus for address, xpus in further.items()):
+            break
+        for address, xpus in further.items():
+            leads_to[address] = xpus
+    return longest, lacking

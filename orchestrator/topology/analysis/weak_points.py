@@ -3,7 +3,7 @@
 NICs do not forward, so these are not the cut vertices and bridges of the whole graph. Two xPUs are joined
 by a cable of their own, or by an *island*, a connected component of the switches, that both are cabled to. A
 loss can harm only one island, so only the xPUs on the fragments that break off it are looked at. Sets of xPUs
-are held as bitsets.
+are held as bitsets. Where xPUs relay for each other, `relayed_losses` judges each loss instead.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import networkx as nx
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.analysis.bitsets import bitset_of, full_bitset, lowest_in
 from fabriclab.orchestrator.topology.analysis.cabling import attachments_of, cables_of
+from fabriclab.orchestrator.topology.analysis.relayed_losses import RelayedLosses
 
 _Pair = tuple[int, int]
 
@@ -37,7 +38,7 @@ class WeakPoint:
 
 def weak_points_of(wiring: Wiring) -> Iterator[WeakPoint]:
     """A router, like a NIC, is part of its xPU, and so is not listed."""
-    islands = _Islands(wiring)
+    islands = RelayedLosses(wiring) if wiring.has_relays else _Islands(wiring)
     routers = set(attachments_of(wiring))
     for switch in wiring.switches:
         if switch not in routers and (pair := islands.parted_without_switch(switch)):

@@ -9,9 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fabriclab.core import PACKAGE
-from fabriclab.core.errors import ConfigError
 from fabriclab.link import fec
 from fabriclab.model.settings import Fec, FlowControl, LinkSettings
+from fabriclab.orchestrator.files.document import KeysConflict
 from fabriclab.orchestrator.files.validation import Chance, Length, Model, Time, validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 
@@ -65,14 +65,18 @@ def _check(link: LinkSettings) -> None:
     if link.optics and link.length:
         reach = optics_named(link.optics).reach
         if link.length > reach:
-            raise ConfigError(
+            raise KeysConflict(
                 f"{link.optics} reaches {reach / _MM_PER_METRE:g} m, not {link.length / _MM_PER_METRE:g}; "
-                "shorten the cable, or use other optics"
+                "shorten the cable, or use other optics",
+                keys=("length", "optics"),
             )
     if link.storm and link.flow_control != FlowControl.PFC:
-        raise ConfigError("a storm is of pause frames; set links.flow_control to pfc")
+        raise KeysConflict(
+            "a storm is of pause frames; set links.flow_control to pfc", ("storm", "flow_control")
+        )
     if link.flit and link.flit_overhead >= link.flit:
-        raise ConfigError(f"a flit of {link.flit} bytes has no room beside its overhead; lower flit_overhead")
+        problem = f"a flit of {link.flit} bytes has no room beside its overhead; lower flit_overhead"
+        raise KeysConflict(problem, keys=("flit", "flit_overhead"))
 
 
 def harm(link: LinkSettings, frame: int) -> float:

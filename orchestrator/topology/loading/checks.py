@@ -15,6 +15,8 @@ from fabriclab.orchestrator.topology.keys.patterns import match_switches
 from fabriclab.orchestrator.topology.keys.sections import SwitchKeys
 from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 
+_FRAME_KEYS = (("transport", "mtu"), ("transport", "header"))
+
 
 def check_sizes(keys: TopologyFile, hardware: Hardware, document: Document) -> None:
     """Refuses buffers, windows and timeouts with which a frame could never get through."""
@@ -30,19 +32,23 @@ def check_sizes(keys: TopologyFile, hardware: Hardware, document: Document) -> N
         _check_network(network_keys, links, section)
 
 
-def _check_buffer(keys: SwitchKeys, frame: int, path: KeyPath, document: Document) -> None:
+def _check_buffer(
+    keys: SwitchKeys, frame: int, path: KeyPath, document: Document, involving: Sequence[KeyPath] = ()
+) -> None:
     key = "shared_buffer" if keys.shared_buffer else "buffer"
     buffer = keys.shared_buffer or keys.buffer
     if buffer < frame:
-        raise document.error((*path, key), f"{buffer} bytes cannot hold one frame; use {frame} or more")
+        problem = f"{buffer} bytes cannot hold one frame; use {frame} or more"
+        raise document.error((*path, key), problem, involving)
 
 
 def _check_network(keys: NetworkKeys, links: Collection[LinkSettings], document: Document) -> None:
     transport = keys.transport
     frame = transport.full_frame
-    _check_buffer(keys.switch, frame, ("switch",), document)
+    _check_buffer(keys.switch, frame, ("switch",), document, involving=_FRAME_KEYS)
     if transport.window is not None and transport.window < transport.mtu:
-        raise document.error(("transport", "window"), f"cannot hold one frame; use {transport.mtu} or more")
+        problem = f"cannot hold one frame; use {transport.mtu} or more"
+        raise document.error(("transport", "window"), problem, involving=[("transport", "mtu")])
     if transport.give_up == 0:
         raise document.error(("transport", "give_up"), "must be longer than a round trip; try 10ms")
     if keys.qos.watchdog == 0:
@@ -53,7 +59,9 @@ def _check_network(keys: NetworkKeys, links: Collection[LinkSettings], document:
     for key in ("credits", "replay_buffer"):
         sizes = {getattr(link, key) for link in links} - {None}
         if any(size < 2 * frame for size in sizes):
-            raise document.error(("links", key), f"cannot hold two frames; use {2 * frame} or more")
+            raise document.error(
+                ("links", key), f"cannot hold two frames; use {2 * frame} or more", _FRAME_KEYS
+            )
 
 
 def check_changed_links(faults: Iterable[Fault], links: Sequence[LinkSettings], document: Document) -> None:

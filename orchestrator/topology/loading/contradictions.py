@@ -12,7 +12,7 @@ from fabriclab.orchestrator.topology.keys.optics import propagation_delay
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys, SwitchKeys
 from fabriclab.orchestrator.topology.loading.layers import Layered
 from fabriclab.orchestrator.topology.schema import TopologyFile
-from fabriclab.orchestrator.topology.shapes.shape import Contradiction, FabricShape
+from fabriclab.orchestrator.topology.shapes.shape import Contradiction, FabricShape, link_keys_in
 
 # People round a cable's delay, and fibre and copper differ by less than this.
 _TOLERANCE = 0.1
@@ -81,7 +81,9 @@ def _link_keys(
     yield ("links",), keys.links
     if keys.scale_up:
         yield ("scale_up", "links"), keys.scale_up.links
-    yield from shape.link_keys()
+        if keys.scale_up.shape:
+            yield from ((("scale_up", *path), link) for path, link in link_keys_in(keys.scale_up.shape))
+    yield from link_keys_in(shape.entry)
     for index, override in enumerate(keys.overrides):
         yield ("overrides", index, "set"), override.set
     for index, fault in enumerate(faults):

@@ -34,6 +34,7 @@ _SCALE_UP = "scale_up"
 _SCALE_UP_PROFILE: KeyPath = (_SCALE_UP, "profile")
 _CONTROLLER: KeyPath = ("transport", "congestion")
 _FILE_KEYS = (_PROFILE, _SCALE_UP_PROFILE, _CONTROLLER)
+_OF_A_WHOLE_TOPOLOGY = (_SCALE_UP, "overrides", "devices", "compatibility", "faults")
 _COPIED_TEXT = "congestion_source"
 # Giving one of these keys removes its partner from the layers below, where that would overrule it. For
 # example, a profile's `delay` must not hide the delay that follows from a file's `length`.
@@ -41,6 +42,7 @@ _OUTDATES = {
     "length": "delay",
     "optics": "ber",
     "dimensions": "dims",
+    "radix": "spines",
     "buffer": "shared_buffer",
     "shared_buffer": "buffer",
     "congestion": _COPIED_TEXT,
@@ -79,8 +81,8 @@ class Layered:
     controller: UserController | None = None
     # What the user should hear about the files that were used.
     notes: list[str] = field(default_factory=list)
-    # The origins of the values that were bundled or recorded, and so are not the user's.
-    inherited: set[str] = field(default_factory=set)
+    # The origins of the values that were bundled or recorded, and so are not the user's, with words for each.
+    inherited: dict[str, str] = field(default_factory=dict)
     # The keys that the topology and its changes have, without those of its profile.
     own: dict[str, Any] = field(default_factory=dict)
     # The keys that the command itself has set.
@@ -101,6 +103,7 @@ def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
     layers.document, folders = _over_its_profile(top.document, file, folders, layers, depth=0)
     _lay_scale_up_over_its_profile(layers, folders[_SCALE_UP_PROFILE], was_in_the_file=had_scale_up)
     _find_controller(layers, folders[_CONTROLLER], top.controller if isinstance(top, Recorded) else None)
+    layers.document.inherited = layers.inherited
     return layers
 
 
@@ -114,6 +117,8 @@ def _apply_changes(changes: list[Change], layers: Layered, own_folders: tuple[Pa
         for key, value in group:
             _drop_outdated(document.data, _leaves(value.document.data, _path_of(key)))
         for key, value in group:
+            if _path_of(key) == (_SCALE_UP,) and value.document.data is None:
+                raise value.document.error((), "null changes nothing; write false to take that network away")
             _note_if_inherited(value, layers)
             document.assign(key, value.document)
             for path in folders.keys() & _leaves(value.document.data, _path_of(key)).keys():
@@ -129,8 +134,13 @@ def _folders_of(source: Placed | Recorded) -> tuple[Path, ...]:
 
 
 def _note_if_inherited(source: Placed | Recorded, layers: Layered) -> None:
-    if isinstance(source, Recorded) or catalog.is_bundled(source.folder):
-        layers.inherited.update(source.document.origins.values())
+    origins = source.document.origins.values()
+    if isinstance(source, Recorded):
+        layers.inherited.update(dict.fromkeys(origins, "the recorded topology"))
+    elif catalog.is_bundled(source.folder):
+        kind = "profile" if source.file in catalog.profiles().values() else "topology"
+        words = f"the {kind} {source.file.stem}" if source.file else "the bundled drill"
+        layers.inherited.update(dict.fromkeys(origins, words))
 
 
 def _over_its_profile(
@@ -145,7 +155,7 @@ def _over_its_profile(
         raise written.error(_PROFILE, "profiles name each other in a circle; leave one out")
     path = _find_profile(written, file, folders[_PROFILE], layers)
     below = copy.deepcopy(_bundled_profile(path)) if catalog.is_bundled(path.parent) else read_yaml(path)
-    _note_if_inherited(Placed(below, path.parent), layers)
+    _note_if_inherited(Placed(below, path.parent, path), layers)
     below.prefix = written.prefix
     folders_below = dict.fromkeys(_FILE_KEYS, _folders_of(Placed(below, path.parent)))
     if path != catalog.profiles()[_BASE_PROFILE]:
@@ -165,8 +175,10 @@ def _lay_scale_up_over_its_profile(
     given = document.data.get(_SCALE_UP)
     if given is None or given is False:
         document.data.pop(_SCALE_UP, None)
-    if not isinstance(given, dict):
         return
+    if not isinstance(given, dict):
+        name = given if isinstance(given, str) and given.strip() in catalog.profiles() else "nvlink"
+        raise document.error((_SCALE_UP,), f"expected keys and values, such as {{profile: {name}}}, or false")
     is_commanded = all(path in layers.commanded for path in _leaves(given, (_SCALE_UP,)))
     if is_commanded and not was_in_the_file and "profile" not in given:
         problem = "the topology has no such network; add one with --set scale_up.profile=nvlink"
@@ -176,13 +188,18 @@ def _lay_scale_up_over_its_profile(
     # The profile's shape is that of a whole fabric, so a shape for the domains is not laid over it.
     shape = section.part("shape") if "shape" in section.data else None
     section.data.pop("shape", None)
+    written = section
     section, _ = _over_its_profile(section, None, dict.fromkeys(_FILE_KEYS, folders), layers, depth=0)
+    for key in _OF_A_WHOLE_TOPOLOGY:
+        if key not in given and section.data.pop(key, None):
+            problem = f"has {key} ({section.origin((key,))}), which only a whole topology can have"
+            raise written.error(_PROFILE, f"{problem}; move that to the top level of this topology")
     if "version" not in given:
         del section.data["version"]
     of_the_profile = section.data.pop("shape")
     if shape:
         section.assign("shape", shape)
-    elif _tidy(of_the_profile.get("kind")) == "single-tier":
+    elif _tidy(_at(of_the_profile, ()).get("kind")) == "single-tier":
         for key in ("planes", "parallel"):
             if key in of_the_profile and key not in section.data:
                 section.assign(key, Document(of_the_profile[key], {(): section.origin(("shape", key))}))
@@ -299,11 +316,16 @@ def _drop_outdated(lower: dict[str, Any], upper: dict[KeyPath, object]) -> None:
         if path and (older := _OUTDATES.get(str(path[-1]))):
             _at(lower, path[:-1]).pop(older, None)
     # A change of the kind of shape keeps only the keys that the new kind takes.
-    shape = _at(lower, ("shape",))
-    kind = upper.get(("shape", "kind"))
-    if kind and _tidy(kind) != _tidy(shape.get("kind", kind)):
-        for key in set(shape) - set(keys_of_shape(_tidy(kind))):
-            del shape[key]
+    for at in (("shape",), (_SCALE_UP, "shape")):
+        shape = _at(lower, at)
+        kind = upper.get((*at, "kind"))
+        if kind and _tidy(kind) != _tidy(shape.get("kind", kind)):
+            for key in set(shape) - set(keys_of_shape(_tidy(kind))):
+                del shape[key]
+    # A shape for the domains takes the place of their one tier of switches.
+    if (_SCALE_UP, "shape", "kind") in upper:
+        for key in ("planes", "parallel"):
+            _at(lower, (_SCALE_UP,)).pop(key, None)
 
 
 def _tidy(kind: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of
@@ -21,12 +22,20 @@ from fabriclab.orchestrator.topology.shapes.shape import FabricShape
 MAX_SCALE_UP_SWITCHES = MAX_XPUS
 # The xPUs of a server, in a shape that does not say.
 _USUAL_SERVER = 8
+_KEYS_OF_SIZE = (
+    ("scale_up", "planes"),
+    ("scale_up", "parallel"),
+    ("scale_up", "xpus"),
+    ("shape", "xpus"),
+    ("shape", "xpus_per_host"),
+)
 
 
 def planned_hardware(keys: TopologyFile, shape: FabricShape, document: Document) -> Hardware:
     hardware = _of_one_shape(keys, shape, document)
     if keys.scale_up:
-        domains = _domains(keys.scale_up, hardware.wiring, document.section("scale_up"))
+        sizes = _domain_sizes(keys.scale_up, hardware.wiring, document)
+        domains = _domains(keys.scale_up, sizes, document)
         hardware = _joined(hardware, domains, document)
     wiring = hardware.wiring
     stranded = Reach(wiring).stranded_pair()
@@ -71,38 +80,43 @@ def _of_one_shape(keys: NetworkKeys, shape: FabricShape, document: Document) -> 
     )
 
 
-def _domains(keys: ScaleUpKeys, scale_out: Wiring, section: Document) -> list[Hardware]:
+def _domains(keys: ScaleUpKeys, sizes: list[int], document: Document) -> list[Hardware]:
     """Each domain as a fabric of its own. Those of one size are one object."""
+    section = document.section("scale_up")
     if keys.qos.classes:
         raise section.error(("qos", "classes"), "both networks have the same; move them to qos.classes")
     if keys.transport.congestion.endswith(".py"):
         problem = "a user's controller runs on the scale-out network only; name a built-in one here"
         raise section.error(("transport", "congestion"), problem)
-    sizes = _domain_sizes(keys, scale_out, section)
     by_size = {}
-    for size in dict.fromkeys(sizes):
-        by_size[size] = _of_one_shape(keys, shape_of_a_domain(keys, size, section), section)
-        if stranded := Reach(by_size[size].wiring).stranded_pair():
+    switches = 0
+    cables = 0
+    for size, count in Counter(sizes).items():
+        domain = _of_one_shape(keys, shape_of_a_domain(keys, size, section), section)
+        switches += count * len(domain.switches)
+        cables += count * domain.wiring.cables
+        for what, total, limit in (
+            ("switches", switches, MAX_SCALE_UP_SWITCHES),
+            ("cables", cables, MAX_CABLES),
+        ):
+            if total > limit:
+                problem = f"the scale-up domains have {total:,} {what} or more, and the limit is {limit:,}"
+                remedy = "use fewer xPUs or planes, or larger domains"
+                raise document.error(("scale_up",), f"{problem}; {remedy}", involving=_KEYS_OF_SIZE)
+        if stranded := Reach(domain.wiring).stranded_pair():
             one, other = stranded
             problem = f"nic{one} of a domain has no path to nic{other}; cable both to one switch"
             raise section.error(("shape",), problem)
-    domains = [by_size[size] for size in sizes]
-    counts = {
-        "switches": (sum(len(each.switches) for each in domains), MAX_SCALE_UP_SWITCHES),
-        "cables": (sum(each.wiring.cables for each in domains), MAX_CABLES),
-    }
-    for what, (count, limit) in counts.items():
-        if count > limit:
-            raise section.error((), f"has {count:,} {what}; the limit is {limit:,}")
-    return domains
+        by_size[size] = domain
+    return [by_size[size] for size in sizes]
 
 
-def _domain_sizes(keys: ScaleUpKeys, scale_out: Wiring, section: Document) -> list[int]:
+def _domain_sizes(keys: ScaleUpKeys, scale_out: Wiring, document: Document) -> list[int]:
     xpus = scale_out.xpus
     if isinstance(keys.xpus, list):
         if sum(keys.xpus) != xpus:
             problem = f"add up to {sum(keys.xpus):,} xPUs, and the fabric has {xpus:,}; make them agree"
-            raise section.error(("xpus",), problem)
+            raise document.error(("scale_up", "xpus"), problem, involving=[("shape", "xpus")])
         return keys.xpus
     usual = scale_out.server_of.count(0) if scale_out.server_of else _USUAL_SERVER
     size = keys.xpus or usual

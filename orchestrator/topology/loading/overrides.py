@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
+from fabriclab.model.channels import cable_of
 from fabriclab.model.settings import LinkSettings, SwitchSettings
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.buffers import amended_switch
 from fabriclab.orchestrator.topology.keys.host_links import match_links, require_host_link_keys
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.keys.patterns import match_switches, names_host_links
 from fabriclab.orchestrator.topology.keys.sections import LinkKeys, Override, SwitchKeys
+from fabriclab.orchestrator.topology.schema import section_of
 
 _Settings = TypeVar("_Settings", LinkSettings, SwitchSettings)
 _LINK_KEYS = frozenset(LinkKeys.model_fields)
@@ -35,14 +37,25 @@ def with_overrides(hardware: Hardware, overrides: list[Override], document: Docu
         if is_for_links(override) == is_for_switches:
             problem = "give either link keys, such as rate, or switch keys, such as buffer"
             raise document.error(("overrides", index, "set"), problem)
-        with document.at("overrides", index, "match"):
-            if is_for_links(override):
-                channels, _ = match_links(wiring, override.match)
-                _change(links, channels, partial(amended, changes=changes))
-            else:
+        if is_for_switches:
+            with document.at("overrides", index, "match"):
                 addresses = match_switches(wiring, override.match)
                 _change(switches, addresses, partial(amended_switch, changes=changes))
+            continue
+        with document.at("overrides", index, "match"):
+            channels, _ = match_links(wiring, override.match)
+        with document.at("overrides", index, "set", defaults=_section_of_links(wiring, channels)):
+            _change(links, channels, partial(amended, changes=changes))
     return Hardware(wiring, links, switches)
+
+
+def _section_of_links(wiring: Wiring, channels: list[int]) -> KeyPath | None:
+    """The one `links` section that all these channels take their settings from, if there is one."""
+    cables = set(map(cable_of, channels))
+    networks = set(map(wiring.network_of_cable, cables))
+    if len(networks) != 1 or not cables.isdisjoint(wiring.roles):
+        return None
+    return (*section_of(networks.pop()), "links")
 
 
 def host_overrides(

@@ -35,7 +35,7 @@ class Clos(FabricShape):
     def cable_settings(self, wiring: Wiring, usual: LinkSettings, document: Document) -> list[LinkSettings]:
         by_role: dict[CableRole | None, LinkSettings] = {None: usual}
         for role, changes in self.changes_by_role(usual).items():
-            with document.at("shape", role.value):
+            with document.at("shape", role.value, defaults=("links",)):
                 by_role[role] = amended(usual, changes)
         return [by_role[wiring.roles.get(cable)] for cable in range(wiring.cables)]
 

@@ -96,8 +96,9 @@ class Grid(FabricShape):
     def _check(self, document: Document) -> None:
         entry = self.entry
         if entry.dims and math.prod(entry.dims) != entry.xpus:
-            problem = f"make {math.prod(entry.dims):,} xPUs, and shape.xpus is {entry.xpus}; make them agree"
-            raise document.error(("shape", "dims"), problem)
+            size = "a domain has" if document.prefix else "shape.xpus is"
+            problem = f"make {math.prod(entry.dims):,} xPUs, and {size} {entry.xpus}; make them agree"
+            raise document.error(("shape", "dims"), problem, involving=[("shape", "xpus")])
         if not self._sizes():
             what = f"a {self.key} in {entry.dimensions} dimensions"
             fits = partial(_most_even_factors, factors=entry.dimensions)

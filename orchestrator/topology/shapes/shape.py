@@ -58,16 +58,6 @@ class FabricShape(Kind):
         """By cable, before overrides. `usual` are the settings under `links`."""
         return [usual] * wiring.cables
 
-    def link_keys(self) -> Iterator[tuple[KeyPath, LinkKeys]]:
-        """Each set of link keys that was given inside the shape, with its path in the file."""
-        for key, value in self.entry.given().items():
-            if isinstance(value, LinkKeys):
-                yield ("shape", key), value
-            elif isinstance(value, list):
-                for index, item in enumerate(value):
-                    if isinstance(item, LinkKeys):
-                        yield ("shape", key, index), item
-
     def contradictions(self) -> list[Contradiction]:
         return []
 
@@ -77,3 +67,14 @@ class FabricShape(Kind):
         The bisection always tries the xPUs by index, by rate and by domain, so a shape need not give those.
         """
         return []
+
+
+def link_keys_in(entry: ShapeKeys) -> Iterator[tuple[KeyPath, LinkKeys]]:
+    """Each set of link keys that was given inside a shape, with its path in its network's section."""
+    for key, value in entry.given().items():
+        if isinstance(value, LinkKeys):
+            yield ("shape", key), value
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                if isinstance(item, LinkKeys):
+                    yield ("shape", key, index), item

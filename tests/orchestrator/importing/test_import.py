@@ -38,7 +38,7 @@ def body(done):
     [
         ("hpcc-topology", (4, 2, 6)),
         ("simai-topology", (4, 3, 8)),
-        # A router and a cable to it for each NPU; 6 rings, 6 triangles, and 9 switches of two.
+        # A router and a cable to it for each NPU; 6 rings and 6 triangles inside, and 9 switches of two.
         ("astra-network", (18, 18 + 9, 18 + 6 * 3 + 6 * 3 + 9 * 2)),
         ("htsim-topo", (12, 4 + 6 + 3, 12 + 12 + 12)),
     ],
@@ -68,8 +68,9 @@ def test_ns3s_units_ids_and_the_last_of_a_repeated_link(tmp_path):
 
 def test_astras_gigabytes_are_binary_and_its_first_dimension_is_innermost(tmp_path):
     cables = cables_of(imported(tmp_path, FILES["astra-network"])[1])
-    assert cables["r2-r0"] == (200 * 2**33, 50_000, 0) and cables["r1-r7"] == (100 * 2**33, 936_250, 0)
-    assert cables["r4-sw4"] == cables["r13-sw4"] == (12.5 * 2**33, 2e6, 0)
+    assert cables["upsw0-upsw2"] == (200 * 2**33, 50_000, 0)
+    assert cables["upsw1-upsw7"] == cables["upsw10-upsw16"] == (100 * 2**33, 936_250, 0)
+    assert cables["nic4-sw4"] == cables["nic13-sw4"] == (12.5 * 2**33, 2e6, 0)
 
 
 def test_htsims_pods_bundles_and_switch_latency(tmp_path):

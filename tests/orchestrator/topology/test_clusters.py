@@ -54,6 +54,13 @@ def test_no_switch_has_more_ports_than_the_radix_or_fewer_uplinks_than_downlinks
     assert all(up[switch] >= down[switch] for switch in down if tier[switch] < top)
 
 
+@pytest.mark.parametrize(("name", "nic_Gbps", "radix"), [("dgx-h100", 400, 64), ("dgx-a100", 200, 40)])
+def test_a_resized_cluster_does_not_block_whatever_spines_its_profile_has(name, nic_Gbps, radix):
+    result = fabriclab.check(name, set={"shape.xpus": 320})
+    assert result.networks[0].bisection_Gbps == 160 * nic_Gbps
+    assert max(each.ports for each in result.parts.switches) == radix
+
+
 def test_a_job_crosses_the_cores():
     small = {"shape.radix": 4, "shape.xpus": 12, "shape.xpus_per_host": 2}
     assert "core0" in rails_of(4, 12, xpus_per_host=2).names

@@ -77,7 +77,7 @@ def test_its_record_loads_as_the_same_fabric():
         ("  switch: {buffer: 64}", 3, "scale_up.switch.buffer: 64 bytes cannot hold one frame"),
         ("  transport: {congestion: mine.py}", 3, "runs on the scale-out network only"),
         ("  planes: 2\n  shape: {kind: mesh}", 3, "scale_up.planes: is for a domain with no shape"),
-        ("  xpus: 7\n  shape: {kind: torus}", 4, "a torus in 2 dimensions cannot have 7 xPUs"),
+        ("  xpus: 7\n  shape: {kind: torus}", 3, "a torus in 2 dimensions cannot have 7 xPUs"),
     ],
 )
 def test_a_mistake_is_named_at_its_line(tmp_path, section, line, problem):

@@ -59,7 +59,7 @@ class Custom(FabricShape):
         settings = []
         for index, cable in enumerate(self.entry.cables):
             changes = {key: value for key, value in cable.given().items() if key in LinkKeys.model_fields}
-            with document.at("shape", "cables", index):
+            with document.at("shape", "cables", index, defaults=("links",)):
                 settings.append(amended(usual, changes))
         return settings
 

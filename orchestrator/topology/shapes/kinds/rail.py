@@ -90,11 +90,12 @@ class Rail(Clos):
         if 2 * hosts_per_segment > entry.radix:
             problem = f"a ToR of {entry.radix} ports cannot serve {hosts_per_segment} hosts without blocking"
             remedy = f"use {entry.radix // 2} or fewer, a larger shape.radix, or give shape.spines"
-            raise document.error(("shape", "hosts_per_segment"), f"{problem}; {remedy}")
+            raise document.error(("shape", "hosts_per_segment"), f"{problem}; {remedy}", [("shape", "radix")])
         tiers = non_blocking(tors, downlinks=hosts_per_segment, radix=entry.radix)
         if tiers is None:
             problem = f"three tiers of switches with {entry.radix} ports cannot join {tors:,} ToRs"
-            raise document.error(("shape", "xpus"), f"{problem}; use fewer xPUs, or a larger shape.radix")
+            remedy = "use fewer xPUs, or a larger shape.radix"
+            raise document.error(("shape", "xpus"), f"{problem}; {remedy}", [("shape", "radix")])
         return tiers
 
     def _check(self, document: Document) -> None:
@@ -106,7 +107,7 @@ class Rail(Clos):
         if entry.planes not in (1, entry.tors):
             problem = f"{entry.planes} planes need as many ToRs for each NIC, and shape.tors is {entry.tors}"
             remedy = "set shape.planes to 1, or make the two agree"
-            raise document.error(("shape", "planes"), f"{problem}; {remedy}")
+            raise document.error(("shape", "planes"), f"{problem}; {remedy}", [("shape", "tors")])
 
     def changes_by_role(self, usual: LinkSettings) -> dict[CableRole, dict[str, Any]]:
         given = self.entry.scale_up.given() if self.entry.scale_up else {}

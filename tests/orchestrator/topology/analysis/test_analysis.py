@@ -12,7 +12,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.model.reach import Reach
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of
 from fabriclab.orchestrator.topology.analysis.bisection import bisection_of
-from fabriclab.orchestrator.topology.analysis.diameter import longest_path_of
+from fabriclab.orchestrator.topology.analysis.diameter import diameter_of
 from fabriclab.orchestrator.topology.analysis.weak_points import weak_points_of
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import counted
@@ -59,7 +59,7 @@ def checked(name, *changes, as_json=True):
 def test_closed_forms(kind, xpus, shape, cut, longest, weak_switches, weak_cables):
     topology = fabric(kind, xpus, **shape)
     assert bisection_of(topology).rate == cut * RATE
-    assert longest_path_of(topology.wiring).cables == longest
+    assert diameter_of(topology.wiring).longest.cables == longest
     kinds = [each.kind for each in weak_points_of(topology.wiring)]
     assert (kinds.count("switch"), kinds.count("cable")) == (weak_switches, weak_cables)
 
@@ -108,7 +108,7 @@ def test_random_wirings_against_trying_every_loss_and_every_pair(count):
             pair: nx.shortest_path_length(graph.subgraph([*pair, *wiring.switches]), *pair)
             for pair in itertools.permutations(range(wiring.xpus), 2)
         }
-        longest = longest_path_of(wiring)
+        longest = diameter_of(wiring).longest
         assert longest.cables == distances[longest.between] == max(distances.values())
 
 
