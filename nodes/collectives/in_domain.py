@@ -52,7 +52,8 @@ async def spread_from_heads(
     """Gives every rank the parts of all heads, each in its share of one array."""
     whole = np.empty(sum(map(len, shares.values())), own_part.dtype)
     if in_engines:
-        parts = await switch.parts_of_all(group, own_part)
+        # A share may have fewer bursts than there are planes, so each head starts on another.
+        parts = await switch.parts_of_all(group, own_part, first_tree=group._key + group.rank)
         for head, share in shares.items():
             part_of(whole, share)[:] = parts[head]
         return whole

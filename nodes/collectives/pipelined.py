@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,8 +35,11 @@ if TYPE_CHECKING:
 
 # A rail's share of a segment between two domains. It is the largest chunk of NCCL's NVLS tree.
 SHARE_BYTES = 128 * 2**10
-# One for each stage, and one more so that the slowest stage always has the next waiting.
-SEGMENTS_IN_FLIGHT = 4
+# Two for each stage, so that it always has the next waiting, and two for the latency between the stages.
+SEGMENTS_IN_FLIGHT = 8
+# The reductions in an engine share its rate. Given all segments in flight, it would end them all together,
+# and the rails would idle until then.
+SEGMENTS_IN_ENGINES = 3
 
 
 def segments_of(rails: Rails, size: int) -> int:
@@ -82,6 +86,7 @@ class _Pipeline:
         self._heads = [neighbours.index(head) for head in rails.heads[self.own_domain]]
         segment_bytes = size // self._segments
         self._domain = _stage(group._subscope(neighbours, "domain"), collective, segment_bytes)
+        self._has_left_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._rail: _Stage | None = None
         if rail is not None:
             heads = group._subscope(rails.on_rail(rail), "rail", rail)
@@ -122,7 +127,14 @@ class _Pipeline:
     async def reduce_to_heads(self, segment: int, x: Array, op: str) -> Array:
         scope = self._domain.group._scope(segment, "to heads")
         shares = cut_among(self._heads, x.size)
-        return await in_domain.reduce_to_heads(scope, x, op, shares, in_engines=self._domain.in_engines)
+        in_engines = self._domain.in_engines
+        try:
+            # A semaphore could let different segments in on different ranks, which would never end.
+            if in_engines and segment >= SEGMENTS_IN_ENGINES:
+                await self._has_left_engines[segment - SEGMENTS_IN_ENGINES].wait()
+            return await in_domain.reduce_to_heads(scope, x, op, shares, in_engines=in_engines)
+        finally:
+            self._has_left_engines[segment].set()
 
     async def spread_from_heads(self, segment: int, share: Array, length: int) -> Array:
         scope = self._domain.group._scope(segment, "from heads")

@@ -62,11 +62,11 @@ async def barrier(group: Group, state: None) -> None:
     await reduce_part(group, np.empty(0, np.uint8), "sum", range(0))
 
 
-def _multicast(group: Group, x: Array, ranks: range | list[int]) -> None:
+def _multicast(group: Group, x: Array, ranks: range | list[int], first_tree: int | None = None) -> None:
     others = [group._nics[rank] for rank in ranks if rank != group.rank]
     if others:
         trees = [tree.spanning(others) for tree in group._trees()]
-        group._services.outbox.multicast(group._key, trees, 0, x)
+        group._services.outbox.multicast(group._key, trees, 0, x, first_tree)
 
 
 async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
@@ -92,12 +92,12 @@ async def allgather(group: Group, x: Array, state: None) -> Array:
     return np.array(await parts_of_all(group, x.reshape(-1)), x.dtype).reshape(group.size, *x.shape)
 
 
-async def parts_of_all(group: Group, flat: Array) -> list[Array]:
+async def parts_of_all(group: Group, flat: Array, first_tree: int | None = None) -> list[Array]:
     """Every rank's array, by rank. They may differ in length."""
     ranks = range(group.size)
 
     async def in_switch() -> list[Array]:
-        _multicast(group, flat, ranks)
+        _multicast(group, flat, ranks, first_tree)
         return [flat if peer == group.rank else await group.recv(peer) for peer in ranks]
 
     async def on_hosts() -> list[Array]:

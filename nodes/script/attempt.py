@@ -34,17 +34,30 @@ _STEPS_KEPT = 100_000
 _POLLS_TO_END_BY_ITSELF = 25
 
 
-def _environment(program: ScriptProgram, rank: int, size: int, restarts: int) -> dict[str, str]:
+def _node_of_each_rank(program: ScriptProgram, xpu: Xpu) -> list[int]:
+    """With two networks the nodes are the servers. Otherwise `nnodes` splits the ranks evenly."""
+    fabric = xpu._services.context.fabric
+    if fabric.has_two_networks and fabric.server_of:
+        return [fabric.server_of[member] for member in xpu._members]
+    per_node = xpu.size // program.nnodes
+    return [rank // per_node for rank in range(xpu.size)]
+
+
+def _environment(program: ScriptProgram, xpu: Xpu, restarts: int) -> dict[str, str]:
     """What torchrun would give this rank, on top of the caller's environment."""
-    per_node = size // program.nnodes
+    rank = xpu.rank
+    size = xpu.size
+    node_of = _node_of_each_rank(program, xpu)
+    node = node_of[rank]
+    nodes = list(dict.fromkeys(node_of))
     of_torchrun = {
         "RANK": rank,
-        "LOCAL_RANK": rank % per_node,
-        "GROUP_RANK": rank // per_node,
+        "LOCAL_RANK": node_of[:rank].count(node),
+        "GROUP_RANK": nodes.index(node),
         "ROLE_RANK": rank,
         "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": per_node,
-        "GROUP_WORLD_SIZE": program.nnodes,
+        "LOCAL_WORLD_SIZE": node_of.count(node),
+        "GROUP_WORLD_SIZE": len(nodes),
         "ROLE_WORLD_SIZE": size,
         "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
@@ -76,7 +89,7 @@ class Attempt:
         self._waiting_shares: list[float] = []
         # The sends and collectives that may still be running. A clean exit waits for them.
         self._unawaited: set[int] = set()
-        environment = _environment(program, xpu.rank, xpu.size, restarts)
+        environment = _environment(program, xpu, restarts)
         repeat = environment.pop(REPEAT, None)
         self._refusals = Path(f"{program.store}.refusals.{xpu.rank}.{restarts}")
         self._refusals.touch()

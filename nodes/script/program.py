@@ -35,6 +35,7 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     file: SourceFile | None
     module: str = ""
     args: list[str] = []  # noqa: RUF012
+    # It is 0 if the nodes are whichever servers the ranks are on.
     nnodes: int = 1
     max_restarts: int = 0
     # Floating-point operations a second, or 0 if they take no time.
@@ -48,11 +49,15 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     stall_seconds: float = 0
 
     @classmethod
-    def from_options(cls, given: OptionReader, *, file: SourceFile | None, algo: str | None) -> Self:
+    def from_options(
+        cls, given: OptionReader, *, file: SourceFile | None, algo: str | None, has_servers: bool
+    ) -> Self:
         """The orchestrator has found the script, and checked the algorithm."""
         args = given.option("args", _parse_arguments, [])
-        nnodes = given.option("nnodes", lambda value: whole_number(value, 1, given.ranks), 1)
-        if given.ranks % nnodes:
+        nnodes = 0
+        if given.has_option("nnodes") or not has_servers:
+            nnodes = given.option("nnodes", lambda value: whole_number(value, 1, given.ranks), 1)
+        if nnodes and given.ranks % nnodes:
             problem = f"{given.ranks} ranks do not make {nnodes} equal nodes; change one of the two"
             raise given.error("nnodes", problem)
         max_restarts = given.option(

@@ -18,6 +18,7 @@ from fabriclab.numerics import values
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
+from fabriclab.orchestrator.jobs.nodes import xpus_of_nodes
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, whole_servers, xpus_of_last_servers
@@ -48,14 +49,26 @@ def build_job_set(
     ranks = count_ranks(options.get("ranks"), topology, spell)
     if options.get("job") is not None:
         return _from_job_file(options, topology, spell, usable_xpus=ranks, is_recorded=is_recorded)
+    members: list[int] = []
+    if topology.wiring.has_two_networks and options.get("nnodes") is not None:
+        given_ranks = None if options.get("ranks") is None else ranks
+        with option(spell("nnodes")):
+            members = xpus_of_nodes(topology.wiring, options["nnodes"], given_ranks)
+        ranks = len(members)
+        options = {**options, "ranks": ranks}
     with option(spell("spare_servers")):
         spare_servers = count_spare_servers(options.get("spare_servers"), topology.wiring)
     if spare_servers:
-        ranks, spares = _make_room_for_servers(options, topology, ranks, spare_servers, spell)
+        # The nodes may leave xPUs out, and the spare servers come after the last that they use.
+        taken = members[-1] + 1 if members else ranks
+        taken, spares = _make_room_for_servers(options, topology, taken, spare_servers, spell)
+        ranks = len(members) or taken
+        spares += taken - ranks
     else:
         with option(spell("spares")):
             ranks, spares = _make_room_for_spares(options, topology, ranks)
-    xpus = list(range(ranks + spares))
+    others = sorted(set(range(topology.wiring.xpus)).difference(members))
+    xpus = [*members, *others][: ranks + spares]
     job = build_job(
         topology,
         options,
@@ -133,7 +146,7 @@ def build_job(
     given = OptionReader(
         options, ranks=len(members), spell=spell, algorithms=algorithms, is_recorded=is_recorded
     )
-    program = _program_of(options, given)
+    program = _program_of(options, given, topology, members)
     if program.is_endless and not may_be_endless:
         raise given.error("iters", "0 runs until it is cancelled, so it is only for submit; use 1 or more")
     params = options.get("params") or {}
@@ -169,9 +182,9 @@ def _require_one_kind(given: list[str], spell: Spelling) -> None:
             raise ConfigError(f"{spell(key)}: is only for a PyTorch script; leave it out, or name a script")
 
 
-def _program_of(options: JobOptions, given: OptionReader) -> Program:
+def _program_of(options: JobOptions, given: OptionReader, topology: Topology, members: list[int]) -> Program:
     if given.has_option("script") or given.has_option("module"):
-        return read_script(options, given)
+        return read_script(options, given, topology.wiring, members)
     if given.has_option("program"):
         return read_program(options["program"])
     if given.has_option("flows"):

@@ -10,13 +10,17 @@ from pathlib import Path
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JobOptions, is_python_file
+from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.collectives.kinds import ALLREDUCE
 from fabriclab.nodes.job_kinds.reader import OptionReader
 from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.files.python_source import read_python
+from fabriclab.orchestrator.jobs.nodes import require_equal_nodes
 
 
-def read_script(options: JobOptions, given: OptionReader) -> ScriptProgram:
+def read_script(
+    options: JobOptions, given: OptionReader, wiring: Wiring, members: list[int]
+) -> ScriptProgram:
     if options.get("params"):
         raise given.error("params", "a script has arguments instead; put them after its name")
     if is_python_file(options.get("algo")):
@@ -35,7 +39,10 @@ def read_script(options: JobOptions, given: OptionReader) -> ScriptProgram:
         file = SourceFile(str(path.absolute()), source)
     else:
         given.option("module", lambda name: _require_module(str(name or "")), None)
-    return ScriptProgram.from_options(given, file=file, algo=algo)
+    program = ScriptProgram.from_options(given, file=file, algo=algo, has_servers=wiring.has_two_networks)
+    if wiring.has_two_networks and program.nnodes:
+        given.option("nnodes", lambda _: require_equal_nodes(wiring, program.nnodes, members), None)
+    return program
 
 
 def _require_module(name: str) -> None:

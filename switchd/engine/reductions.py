@@ -61,6 +61,7 @@ class _Reduction:
         pool: Slots,
         miscompute: MiscomputeFault,
         adding_rates: dict[int, int],
+        adds_until: dict[int, int],
         on_delayed_sum: Callable[[], None],
     ) -> None:
         self.terms = terms
@@ -71,6 +72,7 @@ class _Reduction:
         self._pool = pool
         self._miscompute = miscompute
         self._adding_rates = adding_rates
+        self._adds_until = adds_until
         self._adder = DelayLine(context) if adding_rates else None
         self._on_delayed_sum = on_delayed_sum
         self._chunks = terms.chunks
@@ -141,9 +143,11 @@ class _Reduction:
         if self._adder is None:
             self._reduce(chunk)
         else:
-            start = max(self._context.queue.now, self._adder.end)
+            start = max(self._context.queue.now, *(self._adds_until[address] for address in self.members))
             rate = min(self._adding_rates[address] for address in self.members)
-            self._adder.at(start + wire_time(len(operand), rate), partial(self._reduce_after_delay, chunk))
+            end = start + wire_time(len(operand), rate)
+            self._adds_until.update(dict.fromkeys(self.members, end))
+            self._adder.at(end, partial(self._reduce_after_delay, chunk))
 
     def _reduce_after_delay(self, chunk: int) -> None:
         self._reduce(chunk)
@@ -239,6 +243,8 @@ class EngineReductions:
         self._slots = slots
         self._miscompute = miscompute
         self._adding_rates = adding_rates
+        # By neighbour. Reductions that share one share its rate, or cutting a tensor up would beat that rate.
+        self._adds_until = dict.fromkeys(adding_rates, 0)
         # A late `Join` must not start one of these again.
         self._withdrawn = RecentKeys()
 
@@ -277,6 +283,7 @@ class EngineReductions:
                 pool=self._slots,
                 miscompute=self._miscompute,
                 adding_rates=self._adding_rates,
+                adds_until=self._adds_until,
                 on_delayed_sum=partial(self._retire_if_over, terms.key),
             )
         self.active[terms.key].join(peer, terms)

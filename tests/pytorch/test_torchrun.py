@@ -244,3 +244,36 @@ def test_the_manuals_commands(tmp_path):
         words = [word.replace("examples/", f"{ROOT}/examples/") for word in line.split()[1:]]
         smaller = [{"4": "2"}.get(word, word) for word in words]
         assert cli(*smaller, "--steps=5", cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "xpus", "places"),
+    [
+        ([], [0, 1, 2], ["0 0 2 0 2", "1 1 2 0 2", "2 0 1 1 2"]),
+        (["--nnodes=2", "--nproc-per-node=1"], [0, 2], ["0 0 1 0 2", "1 0 1 1 2"]),
+    ],
+)
+def test_with_two_networks_the_nodes_are_the_servers(tmp_path, flags, xpus, places):
+    script = write(
+        tmp_path,
+        "places.py",
+        """
+        import os, pathlib, torch, torch.distributed as dist
+        dist.init_process_group()
+        x = torch.ones(1000)
+        dist.all_reduce(x)
+        assert (x == dist.get_world_size()).all()
+        keys = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"
+        pathlib.Path(f"place{dist.get_rank()}").write_text(" ".join(os.environ[key] for key in keys))
+        """,
+    )
+    shape = "--set=shape.xpus=3", "--set=shape.xpus_per_host=2"
+    result = cli_json("torchrun", "dgx-h100", *shape, *flags, script, cwd=tmp_path)
+    assert result["ok"] and [rank["device"] for rank in result["ranks"]] == [f"xpu{each}" for each in xpus]
+    assert [path.read_text() for path in sorted(tmp_path.glob("place?"))] == places
+
+
+@pytest.mark.parametrize("flags", [["--nnodes=3"], ["--nnodes=1", "--nproc-per-node=9"]])
+def test_nodes_that_the_servers_cannot_hold_are_refused(flags):
+    done = cli("torchrun", "dgx-h100", *flags, EXAMPLE)
+    assert done.returncode == 2 and "--nnodes" in done.stderr and "server" in done.stderr

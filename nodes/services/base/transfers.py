@@ -119,10 +119,17 @@ class Transfers:
         self._networks.send(peer, map(burst_at, range(0, size or 1, step)), size, flow)
 
     def multicast(
-        self, trees: list[Tree], descriptor: Descriptor, payload: memoryview, address: int | None = None
+        self,
+        trees: list[Tree],
+        descriptor: Descriptor,
+        payload: memoryview,
+        address: int | None = None,
+        first_tree: int | None = None,
     ) -> None:
         """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
         number = next(self._numbers)
+        if first_tree is None:
+            first_tree = number
         size = len(payload)
         network = self._networks.of_engine(trees[0].engine)
         generation = network.generation
@@ -135,7 +142,7 @@ class Transfers:
 
         offsets = range(0, size or 1, burst_bytes)
         for turn in range(min(len(trees), len(offsets))):
-            tree = trees[(number + turn) % len(trees)]
+            tree = trees[(first_tree + turn) % len(trees)]
             self._send_to_engine(tree.engine, size, map(partial(burst_at, tree), offsets[turn :: len(trees)]))
 
     def tell_engine(

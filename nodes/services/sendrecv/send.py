@@ -71,10 +71,12 @@ class Outbox:
             header.charge = charge
             self._charged[peer] += charge
 
-    def multicast(self, group: int, trees: list[Tree], tag: int, array: Array) -> None:
+    def multicast(
+        self, group: int, trees: list[Tree], tag: int, array: Array, first_tree: int | None
+    ) -> None:
         """Sends one copy up, which the engines bring to every member of the trees."""
         header = SendHeader(None, group, tag, name_of(array.dtype), array.shape)
-        self._transfers.multicast(trees, header, snapshot(array))
+        self._transfers.multicast(trees, header, snapshot(array), first_tree=first_tree)
 
     def on_unreachable(self, peer: int) -> None:
         numbers = [number for to, number in self._rendezvous if to == peer]
