@@ -107,7 +107,7 @@ class ScriptOptions(TypedDict, total=False):
     module: Annotated[str | None, Option()]
     args: Annotated[str | Sequence[object] | None, Option(recorded_as=list[str])]
     nnodes: Annotated[
-        int | str | None, Option("N", "Nodes: the servers to use, if there are two networks.", recorded_as=int)
+        int | str | None, Option("N", "Nodes. With two networks, each is a server.", recorded_as=int)
     ]
     max_restarts: Annotated[
         int | str | None,

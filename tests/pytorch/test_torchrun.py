@@ -268,7 +268,7 @@ def test_with_two_networks_the_nodes_are_the_servers(tmp_path, flags, xpus, plac
         """,
     )
     shape = "--set=shape.xpus=3", "--set=shape.xpus_per_host=2"
-    result = cli_json("torchrun", "dgx-h100", *shape, *flags, script, cwd=tmp_path)
+    result = json.loads(cli("torchrun", "dgx-h100", "--json", *shape, *flags, script, cwd=tmp_path).stdout)
     assert result["ok"] and [rank["device"] for rank in result["ranks"]] == [f"xpu{each}" for each in xpus]
     assert [path.read_text() for path in sorted(tmp_path.glob("place?"))] == places
 

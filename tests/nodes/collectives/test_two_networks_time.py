@@ -39,8 +39,8 @@ def closed_form(size, per_server, engines):
     # Between two servers a rail carries its share once each way, with engines or without.
     on_rail = 1 / (per_server * RAIL_RATE)
     spreading = others / NVLINK_RATE
-    # On two ranks the NVSwitches save too few bytes to pay.
-    if engines and per_server > 2:
+    # Among four ranks or fewer, the NVSwitches save too few bytes to pay.
+    if engines and per_server > 4:
         reducing = 1 / ADDING_RATE
         inside = max(reducing, (1 + 1 / per_server) / NVLINK_RATE)
         latency = software(OFFLOAD_COST, size) + 3 * NVLINK_LATENCY
