@@ -3,6 +3,8 @@
 import pytest
 
 import fabriclab
+from fabriclab.orchestrator.experiments.drill.outages import leave_a_way
+from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import errors, events, fingerprint, run, servers
@@ -96,6 +98,17 @@ def test_it_is_diagnosed_at_its_link_from_the_counters_alone(tmp_path):
     assert "MTU" not in observed.read_text()
     first = fabriclab.diagnose(tmp_path).to_json()["findings"][0]
     assert (first["cause"], first["where"]) == ("mtu-mismatch", "nic2-sw1")
+
+
+@pytest.mark.parametrize(
+    ("planes", "mtu", "is_demanded"), [(1, 1024, False), (2, 1024, True), (1, 4096, True)]
+)
+def test_the_judge_demands_success_only_where_full_frames_have_a_path(planes, mtu, is_demanded):
+    keys = {"shape": {"xpus": 2, "planes": planes}}
+    job_set = build_job_set({}, load_topology(keys), str)
+    assert leave_a_way(load_topology(keys | narrow("nic1-sw0", mtu)), job_set, fired=[]) == is_demanded
+    topology = load_topology(keys | {"faults": [{"degrade": "nic1-sw0", "set": {"mtu": mtu}}]})
+    assert leave_a_way(topology, job_set, fired=[(topology.faults[0], 0)]) == is_demanded
 
 
 def test_check_warns_on_either_network():

@@ -58,6 +58,7 @@ RECOVERY_PATHS = {
     "black hole found": _event(EventKind.DETECTED, "every frame"),
     "link damped": _event(EventKind.DAMPED),
     "loss of full frames found": _event(EventKind.DETECTED, "full frames"),
+    "wrong MTU found": _event(EventKind.DETECTED, "MTU"),
     "part taken back": _event(EventKind.MENDED),
     "peer given up": _event(EventKind.GAVE_UP),
     "group shrunk": _event(EventKind.SHRUNK),

@@ -73,6 +73,10 @@ _ODD_CABLES = (
 )
 # Without FEC these lose a full frame of 4 KiB with a chance of 28%, 96% and 100%, and a short one seldom.
 _BIT_ERROR_RATES = (1e-5, 1e-4, 5e-4)
+# The first lets through little but acknowledgements, and the last is too small only for frames of 4 KiB.
+_MTUS = (16, 128, 1500)
+_SHARED_BUFFER_FRAMES = (4, 16, 128)
+_ALPHAS = (0.125, 1, 8)
 # In the combinations above, these keys are given in frames.
 _SIZED_IN_FRAMES = ("switch.buffer", "switch.pause_above", "links.credits", "links.replay_buffer")
 _HOST_LINK_DEGRADATIONS = (("rate", "10Gbps"), ("delay", "3us"), ("delay", "5ns"))
@@ -122,6 +126,10 @@ def _draw_network(dice: Dice, keys: NetworkKeys) -> dict[str, Any]:
         frame = keys.transport.full_frame
         for key, value in dice.pick(_COMBINATIONS).items():
             settings[key] = value * frame if key in _SIZED_IN_FRAMES else value
+    if dice.chance(0.2):
+        settings.pop("switch.buffer", None)
+        settings["switch.shared_buffer"] = dice.pick(_SHARED_BUFFER_FRAMES) * keys.transport.full_frame
+        settings["switch.alpha"] = dice.pick(_ALPHAS)
     if keys.links.length is not None:
         # Other optics might not reach that far.
         settings.pop("links.optics", None)
@@ -189,6 +197,7 @@ class FaultDraws:
             (self._dead_node, 1),
             (self._blackhole, 2),
             (self._long_frames_lost, 1),
+            (self._wrong_mtu, 1),
             (self._pause_storm if self._pfc_cables else self._degraded_link, 2),
         ]
 
@@ -247,6 +256,10 @@ class FaultDraws:
 
     def _long_frames_lost(self) -> _FaultKeys:
         changes = {"fec": "none", "ber": self._dice.pick(_BIT_ERROR_RATES)}
+        return {"degrade": self._link(), "set": changes, **self._perhaps_duration(0.4)}
+
+    def _wrong_mtu(self) -> _FaultKeys:
+        changes = {"mtu": self._dice.pick(_MTUS)}
         return {"degrade": self._link(), "set": changes, **self._perhaps_duration(0.4)}
 
     def _pause_storm(self) -> _FaultKeys:

@@ -129,7 +129,7 @@ def no_rerouting(patch):
 
 # How each shows. An engine that is handed a frame twice, or one of an old epoch, trips over it.
 BUGS = {
-    duplicates_not_suppressed: ("WrongResult", "Crash"),
+    duplicates_not_suppressed: ("WrongResult", "Crash", "Leak"),
     stale_epoch_accepted: ("WrongResult", "Deadlock", "Crash", "Leak"),
     crc_ignored: "WrongResult",
     slot_reused_early: ("WrongResult", "Crash"),
