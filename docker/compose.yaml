@@ -15,15 +15,17 @@ x-common: &common
   tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  healthcheck:
-    test: [CMD, test, -e, /tmp/ready]
-    interval: 10s
-    start_period: 5m
+
+x-ready: &ready
+  test: [CMD, test, -e, /tmp/ready]
+  interval: 10s
+  start_period: 5m
 
 x-worker: &worker
   <<: *common
   pull_policy: never
   volumes: ["worker-key:/run/fabriclab:ro"]
+  healthcheck: *ready
 
 x-monitor: &monitor
   <<: *labelled
@@ -34,6 +36,7 @@ x-monitor: &monitor
 services:
   orchestrator:
     <<: *common
+    healthcheck: *ready
     pull_policy: build
     build:
       context: ${FABRICLAB_SOURCE:-..}

@@ -28,6 +28,11 @@ from fabriclab.orchestrator.workers.placement import place, worker_names
 from fabriclab.runtime.ipc.handshake import own_version
 
 _WORKER_KEY = f"{WORKER_KEY_FOLDER}/worker.key"
+# Docker starts a process for each health check. With many containers those take more of the CPU than the
+# workers do, and can keep the last ones from starting.
+_MOST_CHECKED_WORKERS = 32
+_CHECKED = "healthcheck: *ready"
+_UNCHECKED = "# The orchestrator is healthy once all workers have joined, so they need no check of their own."
 _HEAD = """\
 # Written by 'fabriclab compose'. Bring it up, run a verified allreduce, and take it down:
 #
@@ -46,15 +51,17 @@ x-common: &common
   tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  healthcheck:
-    test: [CMD, test, -e, /tmp/ready]
-    interval: 10s
-    start_period: 5m
+
+x-ready: &ready
+  test: [CMD, test, -e, /tmp/ready]
+  interval: 10s
+  start_period: 5m
 
 x-worker: &worker
   <<: *common
   pull_policy: never
   volumes: ["worker-key:{keys}:ro"]
+  {worker_check}
 
 x-monitor: &monitor
   <<: *labelled
@@ -65,6 +72,7 @@ x-monitor: &monitor
 services:
   {service}:
     <<: *common
+    healthcheck: *ready
     pull_policy: build
     build:
       context: ${{FABRICLAB_SOURCE:-..}}
@@ -163,6 +171,7 @@ def _head(topology: Topology, processes: int) -> str:
         topology="\n      - ".join(mounts),
         state=STATE_FOLDER,
         keys=WORKER_KEY_FOLDER,
+        worker_check=_CHECKED if processes <= _MOST_CHECKED_WORKERS else _UNCHECKED,
     )
     return text.replace(" \n", "\n")
 

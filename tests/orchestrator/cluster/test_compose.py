@@ -31,6 +31,13 @@ def test_each_device_has_a_service_and_none_has_more_than_it_needs():
     } == {"worker-key:/run/fabriclab:ro"}
 
 
+def test_two_networks_have_a_service_for_each_nic_and_only_one_health_check(tmp_path):
+    assert cli("compose", "dgx-h100", "--out", tmp_path).returncode == 0
+    written = services(tmp_path)
+    assert {f"{kind}{n}" for kind in ("xpu", "nic", "upnic") for n in range(16)} | {"upsw7"} <= set(written)
+    assert [name for name, each in written.items() if "healthcheck" in each] == ["orchestrator"]
+
+
 def test_devices_can_be_grouped_and_names_stay_text(tmp_path):
     text = "shape: {kind: custom, xpus: 1, switches: [Orchestrator, _a, 'no'], cables: []}"
     topology = write(tmp_path, "a: $HOME #.yaml", text)
