@@ -5,19 +5,18 @@ from dataclasses import dataclass, replace
 import fabriclab
 from tests.support import fingerprint, servers
 
-_WITH_ENGINES = {"switch": {"reduce_slots": 64}}
 # Each is a topology, and its xPUs in the order in which ranks get them. So the first two ranks share a server
 # in one, need the spines in the next, and need a relay in the last.
 PAIRINGS = {
     "infiniband+nvlink": (servers(8, 2, outer="infiniband", inner="nvlink"), [0, 1, 2, 5, 3, 4, 6, 7]),
     "rocev2+ualink": (
-        servers(8, 3, outer="rocev2", inner="ualink", spines=2) | _WITH_ENGINES,
+        servers(8, 3, outer="rocev2", inner="ualink", spines=2),
         [0, 4, 1, 2, 3, 5, 6, 7],
     ),
     "uec+upn512": (servers(8, 2, outer="uec", inner="upn512", spines=0), [0, 3, 1, 2, 4, 5, 6, 7]),
 }
 # Link-level retry would hide all this from the transport.
-_LOSSY = {"loss": 0.04, "corrupt": 0.01, "duplicate": 0.03, "reorder": 0.1, "retry": False}
+_LOSSY = {"loss": 0.06, "corrupt": 0.01, "duplicate": 0.03, "reorder": 0.1, "retry": False}
 LOSS_ON_BOTH = {f"{at}links.{key}": value for at in ("", "scale_up.") for key, value in _LOSSY.items()}
 
 
@@ -38,7 +37,9 @@ class PairedFabric:
         topology, xpus = PAIRINGS[self.pairing]
         given = dict(set)
         job = {"name": "test", "program": program, "xpus": xpus[: ranks or given.get("shape.xpus")]}
-        of_switches = {key: value for key, value in given.items() if key.startswith("switch.")}
+        # Not every profile has engines of its own.
+        of_switches = {"switch.reduce_slots": 64}
+        of_switches |= {key: value for key, value in given.items() if key.startswith("switch.")}
         settings = (
             LOSS_ON_BOTH | of_switches | {f"scale_up.{key}": value for key, value in of_switches.items()}
         )
