@@ -73,10 +73,12 @@ class Wiring(Addresses):
         # For each channel, its sender and its index among the parallel channels to the same neighbour.
         self._senders: list[int] = []
         self._parallel_index: list[int] = []
+        self._cables_by_network: list[list[int]] = [[] for _ in NetworkId]
 
     def add_cable(self, first: int, second: int, role: CableRole | None = None) -> None:
         if role:
             self.roles[self.cables] = role
+        self._cables_by_network[self.network_of(first)].append(self.cables)
         for sender, receiver in ((first, second), (second, first)):
             parallel = self.neighbours[sender].setdefault(receiver, [])
             self._parallel_index.append(len(parallel))
@@ -217,7 +219,7 @@ class Wiring(Addresses):
         return self.network_of(self._senders[there])
 
     def cables_in(self, network: NetworkId) -> list[int]:
-        return [cable for cable in range(self.cables) if self.network_of_cable(cable) is network]
+        return list(self._cables_by_network[network])
 
     def is_inner(self, cable: int) -> bool:
         return self.roles.get(cable) is CableRole.INNER

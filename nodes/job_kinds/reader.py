@@ -105,6 +105,10 @@ class OptionReader:
 
     def built_in_algorithm(self, collective: Collective, size: int = 0) -> str:
         """The one that `algo` names, or else the usual one for this size."""
+        if not self.has_option("algo"):
+            self._options_read.add("algo")
+            # An error here is not about that option, which the user has not given.
+            return self._algorithms.built_in(collective, None, size)
         return self.option("algo", lambda wanted: self._algorithms.built_in(collective, wanted, size), None)
 
     def error(self, key: str, problem: str) -> ConfigError:

@@ -64,7 +64,7 @@ def test_a_chaos_campaign_passes(tmp_path, name, runs):
 
 def test_the_pod_is_too_large_to_run_whole_and_a_slice_of_it_runs():
     whole = cli("run", "hpn-15360", "--workers=0", "--size=1KiB")
-    assert whole.returncode == 2 and "shape.xpus" in whole.stderr
+    assert whole.returncode == 2 and "shape.xpus" in whole.stderr and "--algo" not in whole.stderr
     assert fabriclab.run("hpn-15360", size="16KiB", set={"shape.xpus": 16}).ok
 
 
