@@ -52,6 +52,8 @@ def test_a_job_is_right_on_clean_wires_and_through_loss_and_a_flap(name, ranks, 
     assert clean.counters.lost == 0
     flap = {"flap": "nic1-*", "at": f"{clean.time_us / 3}us", "duration": "3us"}
     lossy = {"links.loss": 0.03, "links.retry": False}
+    if load_topology(name).keys.scale_up:
+        lossy |= {"scale_up.links.loss": 0.03, "scale_up.links.retry": False}
     assert fabriclab.run(name, ranks=ranks, set=lossy, faults=[flap], **JOBS[job]).counters.retransmitted > 0
 
 
