@@ -136,7 +136,7 @@ class FabricMap:
             half_a_name = _LETTER_WIDTH * (len(name) + 1) / 2
             if has_labels and labelled_up_to <= middle - half_a_name and middle + half_a_name < WIDTH:
                 labelled_up_to = middle + half_a_name
-                yield tag("text", name, x=middle, y=self._layout.height - 5, text_anchor="middle")
+                yield tag("text", name, x=middle, y=bottom + 14, text_anchor="middle")
 
     def _devices(self) -> Iterator[Element]:
         is_low = False

@@ -17,7 +17,8 @@ from fabriclab.orchestrator.workers.placement import place
 
 # Measured by benchmarks/scale.py, and rounded up.
 _BYTES_PER_WORKER = 7 * 2**20
-_BYTES_PER_XPU = 64 * 2**10
+# An xPU has a NIC, and what goes with one, on each network.
+_BYTES_PER_NIC = 64 * 2**10
 _BYTES_PER_CABLE = 16 * 2**10
 # Address space that is held back, and never touched, so that there is room to clean up and to say why.
 RESERVE_BYTES = 16 * 2**20
@@ -40,7 +41,7 @@ def require_room(wiring: Wiring, demand: MemoryDemand | None, processes: int, wo
 
 def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, use_fewer_processes: str) -> None:
     of_devices = {
-        "use fewer xPUs": wiring.xpus * _BYTES_PER_XPU + wiring.cables * _BYTES_PER_CABLE,
+        "use fewer xPUs": wiring.nic_count * _BYTES_PER_NIC + wiring.cables * _BYTES_PER_CABLE,
         "use a smaller size or fewer ranks": demand.tensors,
         "most is for connections and their messages, so use fewer ranks or flows": demand.traffic,
     }
