@@ -75,6 +75,7 @@ def read_run_options(options: Mapping[str, Any], *, usual_workers: int | str | N
         seed=options.get("seed"),
         workers=usual_workers if workers in (None, "") and usual_workers is not None else workers,
         time_limit=options.get("time_limit"),
+        fidelity=options.get("fidelity"),
         stall_limit=options.get("stall_limit"),
         verbosity=options.get("verbose", 0),
         capture=options.get("capture", ()),

@@ -49,6 +49,8 @@ _ON_EVERY_XPU = ("auto", "cpu", "gpu")
 class Options(LaunchKeywords, RecordKeywords, JobKeywords, total=False):
     """Each means what the flag of the same name does."""
 
+    fidelity: str | None
+
 
 class TorchrunKeywords(LaunchKeywords, RecordKeywords, total=False):
     nnodes: Number | None

@@ -105,6 +105,9 @@ class Notice(_Message, frozen=True):
     least_give_up: int = 0
     # Over healthy cables. Only xPUs that relay are given it.
     connectivity: Connectivity | None = None
+    # A run of flows gets these two, as `Routing` takes them, in place of forwarding tables.
+    costs: dict[int, int] = {}
+    rates: dict[int, int] = {}
 
 
 class WatchStep(_Message, frozen=True):

@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -28,6 +29,8 @@ _Site = frozenset[tuple[int, int]]
 
 
 class Routing:
+    """A route is worked out when it is first asked for, so a run of flows pays only for those it uses."""
+
     def __init__(
         self, wiring: Wiring, costs: Mapping[int, int] | None = None, rates: Mapping[int, int] | None = None
     ) -> None:
@@ -44,21 +47,51 @@ class Routing:
         addresses = range(len(wiring.names))
         kinds = ((self._site(address), self._last_hops(address)) for address in addresses)
         self.site_of = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
-        # NICs come first among addresses, so their sites have the first numbers.
-        self._nic_sites = max(self.site_of[nic] for nic in wiring.nics) + 1
-        self._distances = [self._distances_to(site) for site, _ in numbers]
-        self.tables = [self._table(address) for address in addresses]
+        self._sites = [dict(site) for site, _ in numbers]
+        self._last_hops_by_site = [dict(last_hops) for _, last_hops in numbers]
+        self._distances: dict[int, dict[int, int]] = {}
+        self._ports_to: dict[int, dict[int, tuple[int, ...]]] = {}
+        self._ways_on: dict[tuple[int, int], tuple[float, tuple[int, ...]]] = {}
+
+    @cached_property
+    def tables(self) -> list[Routes]:
+        """By address, with an entry for every site."""
+        tables = [self._table(address) for address in range(len(self._wiring.names))]
         if self._rates:
-            self._add_weights([dict(last_hops) for _, last_hops in numbers])
+            self._add_weights(tables)
+        return tables
 
     @property
     def is_multipath(self) -> bool:
         """Whether any NIC or switch has several ports towards a neighbour or a NIC."""
+        # NICs come first among addresses, so their sites have the first numbers.
+        nic_sites = max(self.site_of[nic] for nic in self._wiring.nics) + 1
         return any(
             len(ports) > 1
             for table in self.tables
-            for ports in (*table.direct.values(), *table.by_site[: self._nic_sites])
+            for ports in (*table.direct.values(), *table.by_site[:nic_sites])
         )
+
+    def ports_towards(self, address: int, destination: int) -> tuple[int, ...]:
+        """What `tables` would say."""
+        cost, ports = self._way_on(address, self.site_of[destination])
+        channels = self._wiring.neighbours[address].get(destination)
+        if channels and self._least_cost(channels) <= cost:
+            return self._cheapest_ports(address)[destination]
+        return ports
+
+    def ports_to_site(self, address: int, site: int) -> tuple[int, ...]:
+        _, ports = self._way_on(address, site)
+        return ports
+
+    def is_exit(self, switch: int, site: int) -> bool:
+        """Whether this switch is the site, or reaches its addresses over their own cables."""
+        return self._sites[site].get(switch) == self.distances_to(site)[switch]
+
+    def _way_on(self, address: int, site: int) -> tuple[float, tuple[int, ...]]:
+        if (address, site) not in self._ways_on:
+            self._ways_on[address, site] = self._cheapest_way(address, self.distances_to(site))
+        return self._ways_on[address, site]
 
     def _site(self, address: int) -> _Site:
         if self._wiring.is_switch(address):
@@ -81,7 +114,7 @@ class Routing:
     def _is_weighted(self, address: int) -> bool:
         return bool(self._rates) and any(each in self._rates for each in self._wiring.channels_from(address))
 
-    def _add_weights(self, last_hops_by_site: list[dict[int, int]]) -> None:
+    def _add_weights(self, tables: list[Routes]) -> None:
         wiring = self._wiring
         # By address and port.
         exits = {
@@ -92,19 +125,21 @@ class Routing:
             if self._is_weighted(address)
         }
         for address, ports in exits.items():
-            table = self.tables[address]
+            table = tables[address]
             rates = {far: tuple(ports[port].rate for port in group) for far, group in table.direct.items()}
             uneven = {far: each for far, each in rates.items() if len(set(each)) > 1}
-            self.tables[address] = replace(table, direct_weights=uneven, site_weights={})
-        for site, last_hops in enumerate(last_hops_by_site):
+            tables[address] = replace(table, direct_weights=uneven, site_weights={})
+        for site, last_hops in enumerate(self._last_hops_by_site):
             if last_hops:
-                self._weigh_site(site, last_hops, exits)
+                self._weigh_site(tables, site, last_hops, exits)
 
-    def _weigh_site(self, site: int, last_hops: dict[int, int], exits: dict[int, list[Exit]]) -> None:
+    def _weigh_site(
+        self, tables: list[Routes], site: int, last_hops: dict[int, int], exits: dict[int, list[Exit]]
+    ) -> None:
         def exits_of(address: int) -> list[Exit]:
-            return [exits[address][port] for port in self.tables[address].by_site[site]]
+            return [exits[address][port] for port in tables[address].by_site[site]]
 
-        distances = self._distances[site]
+        distances = self.distances_to(site)
         # A switch whose own last cable is bad passes frames on to another, and so ends no path.
         ends = {
             switch: rate
@@ -120,18 +155,23 @@ class Routing:
             if len(group) > 1:
                 weights = (for_switches if self._wiring.is_switch(address) else for_nics).weights(group)
                 if is_uneven(weights, group):
-                    self.tables[address].site_weights[site] = weights
+                    tables[address].site_weights[site] = weights
 
     def _cost(self, channel: int) -> int:
         return self._costs.get(cable_of(channel), HEALTHY_COST)
 
     def _least_cost(self, channels: list[int]) -> int:
-        return min(map(self._cost, channels))
+        return min(map(self._cost, channels)) if self._costs else HEALTHY_COST
 
-    def _distances_to(self, site: _Site) -> dict[int, int]:
+    def distances_to(self, site: int) -> dict[int, int]:
         """The cost of the cheapest path to this site, from each switch that has one."""
+        if site not in self._distances:
+            self._distances[site] = self._search(self._sites[site])
+        return self._distances[site]
+
+    def _search(self, site: dict[int, int]) -> dict[int, int]:
         distances: dict[int, int] = {}
-        frontier = sorted((cost, switch) for switch, cost in site)
+        frontier = sorted((cost, switch) for switch, cost in site.items())
         best = dict(site)
         while frontier:
             distance, switch = heapq.heappop(frontier)
@@ -143,40 +183,41 @@ class Routing:
                     heapq.heappush(frontier, (distance + cost, far))
         return distances
 
-    def _table(self, address: int) -> Routes:
-        neighbours = self._wiring.neighbours[address]
+    def _cheapest_way(self, address: int, distances: dict[int, int]) -> tuple[float, tuple[int, ...]]:
+        """The cost of the cheapest path through a neighbouring switch, and all the ports that have it."""
+        cost_via = {
+            switch: cost + distances[switch]
+            for switch, cost in self._adjacent_switches[address].items()
+            if switch in distances
+        }
+        least = min(cost_via.values(), default=math.inf)
         ports_to = self._cheapest_ports(address)
-        by_site = []
-        site_costs = []
-        for distances in self._distances:
-            cost_via = {
-                switch: cost + distances[switch]
-                for switch, cost in self._adjacent_switches[address].items()
-                if switch in distances
-            }
-            least = min(cost_via.values(), default=math.inf)
-            site_costs.append(least)
-            by_site.append(
-                tuple(port for switch, cost in cost_via.items() if cost == least for port in ports_to[switch])
-            )
+        return least, tuple(
+            port for switch, cost in cost_via.items() if cost == least for port in ports_to[switch]
+        )
+
+    def _table(self, address: int) -> Routes:
+        ways = [self._cheapest_way(address, self.distances_to(site)) for site in range(len(self._sites))]
         # A neighbour is reached over its own cables, unless they are so bad that a detour is cheaper.
         direct = {
-            far: ports_to[far]
-            for far, channels in neighbours.items()
-            if self._least_cost(channels) <= site_costs[self.site_of[far]]
+            far: self._cheapest_ports(address)[far]
+            for far, channels in self._wiring.neighbours[address].items()
+            if self._least_cost(channels) <= ways[self.site_of[far]][0]
         }
-        return Routes(direct, by_site)
+        return Routes(direct, by_site=[ports for _, ports in ways])
 
     def _cheapest_ports(self, address: int) -> dict[int, tuple[int, ...]]:
         """By neighbour, the ports of the healthiest among the parallel cables to it."""
-        ports_to = {}
-        first_port = 0
-        for far, channels in self._wiring.neighbours[address].items():
-            least = self._least_cost(channels)
-            numbered = enumerate(channels, first_port)
-            ports_to[far] = tuple(port for port, channel in numbered if self._cost(channel) == least)
-            first_port += len(channels)
-        return ports_to
+        if address not in self._ports_to:
+            ports_to = {}
+            first_port = 0
+            for far, channels in self._wiring.neighbours[address].items():
+                least = self._least_cost(channels)
+                numbered = enumerate(channels, first_port)
+                ports_to[far] = tuple(port for port, channel in numbered if self._cost(channel) == least)
+                first_port += len(channels)
+            self._ports_to[address] = ports_to
+        return self._ports_to[address]
 
 
 def require_small_tables(wiring: Wiring) -> None:

@@ -11,6 +11,7 @@ import msgspec
 
 from fabriclab.core.units import wire_time
 from fabriclab.model.addresses import Addresses, NetworkId
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.tenancy import Tenancy
 from fabriclab.model.ways import Connectivity
@@ -338,6 +339,8 @@ class ManagerSettings(msgspec.Struct, frozen=True):
     converge: int
     damping: int
     xpus_in_use: tuple[int, ...]
+    # A run of flows has no devices to hold them.
+    sends_forwarding_tables: bool
 
 
 class PortPlan(msgspec.Struct, frozen=True):
@@ -440,6 +443,7 @@ class FabricPlan(msgspec.Struct, Addresses, frozen=True, dict=True):
     # These two are as in `Wiring`.
     server_of: list[int] | None = None
     inner_domain_of: list[int] | None = None
+    fidelity: Fidelity = Fidelity.FULL
 
     @property
     def give_up(self) -> int:

@@ -13,6 +13,7 @@ from fabriclab.model.frames import (
     HopRecord,
     control_frame,
 )
+from fabriclab.model.settings import TransportSettings
 from fabriclab.transport.congestion.rccc import CreditAccount
 from fabriclab.transport.header import FULL, GAP, MARKED, PATH_CHECK, FrameKind, control_header
 from fabriclab.transport.negotiation import connection_settings
@@ -31,6 +32,14 @@ class ReceiverTotals(NamedTuple):
     messages: int
     newest_stamp: int
     credit: int
+
+
+def frames_per_ack(settings: TransportSettings) -> int:
+    """How many frames one acknowledgement may answer. Each frame's telemetry needs its own."""
+    if settings.telemetry:
+        return 1
+    most = _FRAMES_PER_ACK_UNDER_CONTROL if settings.has_controller else _FRAMES_PER_ACK
+    return max(1, min(most, settings.window_at(0) // _LEAST_ACKS_PER_WINDOW))
 
 
 class Receiver:
@@ -56,21 +65,13 @@ class Receiver:
         self._newest_stamp = 0
         # Under go-back-N: the missing PSN for which the latest NAK was sent.
         self._nak_psn = -1
-        self._frames_per_ack = self._coalescing()
+        self._frames_per_ack = frames_per_ack(settings)
         self._unacknowledged_frames = 0
         # For a delayed acknowledgement: FULL if the last frame was, and its stamp less its time of arrival.
         self._full_flag = 0
         self._stamp_offset = 0
         self._ack_delay = settings.rtt_ps
         self._ack_timer = context.timer(self._send_delayed_ack)
-
-    def _coalescing(self) -> int:
-        """How many frames one acknowledgement may answer. Each frame's telemetry needs its own."""
-        settings = self._settings
-        if settings.telemetry:
-            return 1
-        most = _FRAMES_PER_ACK_UNDER_CONTROL if settings.has_controller else _FRAMES_PER_ACK
-        return max(1, min(most, settings.window_at(0) // _LEAST_ACKS_PER_WINDOW))
 
     @property
     def segments_received(self) -> int:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JOB_OPTIONS
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.job_kinds.memory import MemoryNeeds
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder
 from fabriclab.nodes.program.algorithms import UserAlgorithm
@@ -68,6 +69,10 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """An estimate for all ranks together, by which a run that cannot fit is refused."""
 
     # The rest have an answer that suits most kinds.
+
+    async def flow_main(self, ranks: AllRanks) -> Sequence[Any] | None:
+        """The job at `--fidelity flow`, for all ranks at once. Gives what each returns, if anything."""
+        raise NotImplementedError
 
     @property
     def source_file(self) -> SourceFile | None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import WrongResult
 from fabriclab.core.units import SECOND, format_size, format_time
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import difference
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import MOE_TOP_K, Buffer, CallSpec, Collective, token_shape
@@ -142,6 +143,18 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         if self.kind is BARRIER and self.checked and self.file:
             await self._check_barrier(xpu, measurement)
         return measurement if self.measured else None
+
+    async def flow_main(self, ranks: AllRanks) -> list[Measurement] | None:
+        measurement = Measurement(starts=[], ends=[], wrong=0)
+        for _ in self.steps():
+            ranks.start_step()
+            start = ranks.now
+            await ranks.collective(self.kind, self.size, self.algo, root=self.root, is_alone=True)
+            if self.measured:
+                measurement.starts.append(start)
+                measurement.ends.append(ranks.now)
+            ranks.step()
+        return [measurement] * ranks.size if self.measured else None
 
     async def _run_step(self, xpu: Xpu, step: int, measurement: Measurement) -> None:
         kind = self.kind

@@ -13,6 +13,7 @@ from fabriclab.core.parsing import whole_number
 from fabriclab.core.units import MAX_TIME, SECOND
 from fabriclab.core.wording import count
 from fabriclab.model.job import Flow
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import random_bytes
 from fabriclab.nodes.job_kinds.base import FlowTime, Main, Program
@@ -89,6 +90,15 @@ class FlowsProgram(Program, frozen=True):
 
     def load_main(self, modules: Modules) -> Main:
         return self.main
+
+    async def flow_main(self, ranks: AllRanks) -> list[dict[int, int]]:
+        columns = np.array([(flow.src, flow.dst, flow.size, flow.start) for flow in self.flows])
+        ends = await ranks.puts(*columns.T)
+        ranks.step()
+        ends_by_rank: list[dict[int, int]] = [{} for _ in range(ranks.size)]
+        for number, (flow, end) in enumerate(zip(self.flows, ends.tolist(), strict=True)):
+            ends_by_rank[flow.src][number] = end
+        return ends_by_rank
 
     async def main(self, xpu: Xpu) -> dict[int, int]:
         """Returns when each flow from this rank ended, in picoseconds, by the flow's number."""

@@ -317,14 +317,17 @@ class Manager:
     def _notify(self, notice: Notice, costs: dict[int, int], rates: dict[int, int]) -> None:
         """Gives every xPU the notice, and each of the network's devices a copy with its forwarding table."""
         wiring = self._wiring
-        routing = Routing(wiring, costs, rates=rates)
+        has_tables = self.settings.sends_forwarding_tables
+        for_xpus = notice if has_tables else replace(notice, costs=costs, rates=rates)
         for xpu in range(wiring.xpus):
-            self._devices.order(xpu, notice)
-        for address in wiring.addresses_in(self._network):
-            with_routes = replace(
-                notice, routes=routing.tables[address], site_of=routing.site_of, connectivity=None
-            )
-            self._devices.order(wiring.device_number(address), with_routes)
+            self._devices.order(xpu, for_xpus)
+        if has_tables:
+            routing = Routing(wiring, costs, rates=rates)
+            for address in wiring.addresses_in(self._network):
+                own = replace(
+                    notice, routes=routing.tables[address], site_of=routing.site_of, connectivity=None
+                )
+                self._devices.order(wiring.device_number(address), own)
         cables = f"{self._network.title} cables" if wiring.has_two_networks else "cables"
         count = len(wiring.cables_in(self._network))
         what = f"around {len(costs)} of {count} {cables}" if costs else f"over all {cables}"

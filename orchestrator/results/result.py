@@ -109,6 +109,7 @@ class Result(_Record):
     algorithms: dict[str, list[str]]
     timeline: list[EventRecord]
     warnings: list[str]
+    fidelity: str
     burst: int | str
 
     def to_json(self) -> dict[str, Any]:

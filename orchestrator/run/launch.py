@@ -11,9 +11,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.core.errors import ConfigError, FabricError, suggest
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import SECOND, parse_time
+from fabriclab.flow.network import FlowNetwork
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.crashes import Death
 from fabriclab.orchestrator.jobs.memory import demand_of
@@ -34,7 +36,8 @@ from fabriclab.orchestrator.topology.planning.admission import require_admitted
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.orchestrator.workers.limits import require_room
 from fabriclab.orchestrator.workers.placement import Layout, fastest_workers, place, worker_names
-from fabriclab.orchestrator.workers.pool import InProcess, Pool, WorkerFailed
+from fabriclab.orchestrator.workers.pool import Flows, InProcess, Pool, WorkerFailed
+from fabriclab.runtime.flow_process import FlowProcess
 from fabriclab.runtime.gc_tuning import collecting_rarely
 
 AUTO = "auto"
@@ -49,6 +52,7 @@ class RunOptions:
     # None for a process per device, and `AUTO` for the fastest placement.
     workers: int | str | None = None
     time_limit: str | None = None
+    fidelity: str | None = None
     stall_limit: str | None = None
     verbosity: int = 0
     # Patterns of links.
@@ -68,13 +72,15 @@ class Run:
             self._verbosity = whole_number(verbosity or 0, 0, 100)
         with option(spell("seed")):
             self.seed = whole_number(0 if options.seed is None else options.seed, 0, 2**64 - 1)
+        with option(spell("fidelity")):
+            self.fidelity = parse_fidelity(options.fidelity)
         with option(spell("workers")):
             devices = topology.wiring.devices
             if str(options.workers).lower() == AUTO:
                 wanted = fastest_workers(topology, job_set)
             else:
                 wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
-            self.processes = min(wanted, devices)
+            self.processes = 0 if self.fidelity is Fidelity.FLOW else min(wanted, devices)
         with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else _positive_time(options.time_limit)
         with option(spell("stall_limit")):
@@ -87,7 +93,8 @@ class Run:
         for job in job_set.jobs:
             with option(f"job '{job.name}'") if job_set.is_job_file else contextlib.nullcontext():
                 require_admitted(topology, job.members, barred=job_set.xpus_of_others(job.xpus[0]))
-        require_room(topology.wiring, demand_of(job_set, topology), self.processes, spell("workers"))
+        if self.fidelity is not Fidelity.FLOW:
+            require_room(topology.wiring, demand_of(job_set, topology), self.processes, spell("workers"))
 
     def execute(
         self,
@@ -144,7 +151,7 @@ class Run:
         """Runs on workers that are up. `on_round` is called whenever they all stand at the same time."""
         started = time.perf_counter()
         reserved, tenancy = reserve(self.topology, self.job_set)
-        blueprint = Blueprint(reserved, self.seed, self.job_set)
+        blueprint = Blueprint(reserved, self.seed, self.job_set, self.fidelity)
         blueprint.fabric = replace(blueprint.fabric, tenancy=tenancy)
         groups = place(self.topology.wiring, self.processes)
         layout = Layout(
@@ -155,7 +162,9 @@ class Run:
             keep_logs=keep_logs,
             standing=standing,
         )
-        control_plane = ControlPlane(
+        if self.fidelity is Fidelity.FLOW:
+            pool = self._flows(blueprint, next_action=lambda: control_plane.control_queue.next_due)
+        control_plane: ControlPlane = ControlPlane(
             pool, layout, topology=self.topology, blueprint=blueprint, job_set=self.job_set, deaths=deaths
         )
         if capture:
@@ -176,6 +185,19 @@ class Run:
         outcome.originals = {control_plane.rank_table.place_of(xpu): error for xpu, error in raised.items()}
         return outcome
 
+    def _flows(self, blueprint: Blueprint, next_action: Callable[[], int]) -> Flows:
+        wiring = self.topology.wiring
+        host_channels = [channel for nic in wiring.nics for channel in wiring.host_channels(nic)]
+        network = FlowNetwork(
+            wiring,
+            blueprint.fabric,
+            links=self.topology.links,
+            switches=self.topology.switches,
+            host_links={channel: blueprint.host_links.settings(channel) for channel in host_channels},
+            routing=blueprint.routing,
+        )
+        return Flows(FlowProcess(network, self.job_set, next_action))
+
     @contextlib.contextmanager
     def _pool(self, on_idle: Callable[[], None]) -> Iterator[Pool]:
         if not self.processes:
@@ -195,6 +217,13 @@ class Run:
             pool.on_idle = on_idle
             pool.start(range(len(names)))
             yield pool
+
+
+def parse_fidelity(value: object) -> Fidelity:
+    word = str(Fidelity.FULL if value is None else value).strip().lower()
+    if word not in list(Fidelity):
+        raise ConfigError(f"'{value}' is not a fidelity; {suggest(word, list(Fidelity))}")
+    return Fidelity(word)
 
 
 def _positive_time(value: object) -> int:

@@ -186,6 +186,7 @@ def conclude(
         algorithms=_algorithms(summaries),
         timeline=timeline_records(events, recovered, step_ends),
         warnings=warnings,
+        fidelity=control_plane.plan.fidelity.value,
         burst=burst_in_force(topology),
     )
     return Outcome(

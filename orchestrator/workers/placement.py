@@ -124,6 +124,8 @@ class Layout:
         ]
         # For each worker, the least time in which it can affect each other worker that it sends to.
         self.lookaheads: list[dict[int, int]] = [{} for _ in groups]
+        if len(groups) == 1:
+            return
         uses_load_store = any(job.program.uses_load_store for job in job_set.jobs)
         for channel in blueprint.channel_lookaheads(with_loads=uses_load_store):
             near = self.worker_of[channel.sender]

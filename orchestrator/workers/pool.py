@@ -7,6 +7,7 @@ from typing import Protocol
 
 from fabriclab.core.failure import Failure
 from fabriclab.nodes.xpu.device import XpuDevice
+from fabriclab.runtime.flow_process import FlowProcess
 from fabriclab.runtime.logical_process import LogicalProcess
 from fabriclab.runtime.protocol import Answer, Finish, Request, Setup
 
@@ -69,3 +70,14 @@ class InProcess:
         if self._logical_process:
             self._logical_process.answer(Finish())
             self._logical_process = None
+
+
+class Flows(InProcess):
+    """No devices at all, for `--fidelity flow`."""
+
+    def __init__(self, process: FlowProcess) -> None:
+        super().__init__()
+        self._process = process
+
+    def exchange(self, requests: Mapping[int, Request]) -> dict[int, Answer]:
+        return {0: self._process.answer(requests[0])}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fabriclab.core.units import US, wire_time
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of, reverse_of
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.path_map import PathMap
 from fabriclab.model.reach import connectivity_of
 from fabriclab.model.route_costs import DOWN_COST
@@ -20,6 +22,7 @@ from fabriclab.model.settings import (
     NetworkPlan,
     NicPlan,
     PortPlan,
+    Routes,
     SoftwareCosts,
     SwitchPlan,
     TrafficClass,
@@ -62,12 +65,15 @@ class ChannelLookahead(NamedTuple):
 class Blueprint:
     """`fabric` is what all devices are told alike, and `devices` what each is told of itself."""
 
-    def __init__(self, topology: Topology, seed: int, job_set: JobSet | None = None) -> None:
+    def __init__(
+        self, topology: Topology, seed: int, job_set: JobSet | None = None, fidelity: Fidelity = Fidelity.FULL
+    ) -> None:
         """The figures that hold fabric-wide follow from the paths that the jobs use, or else from all."""
         self._topology = topology
         self._wiring = topology.wiring
+        self._fidelity = fidelity
         costs = dict.fromkeys(topology.survey.shut, DOWN_COST)
-        self._routing = Routing(topology.wiring, costs, rates=rates_to_weigh(topology))
+        self.routing = Routing(topology.wiring, costs, rates=rates_to_weigh(topology))
         self._link_variants = _link_variants(topology)
         wiring = topology.wiring
         self._nic_rates = [self._nic_rate(nic) for nic in wiring.nics]
@@ -77,9 +83,16 @@ class Blueprint:
         self.fabric = self._fabric_plan(seed, job_set, xpus_in_use)
         # The rest are by network.
         self._link_layers = [LinkLayers(topology, network) for network in wiring.network_ids]
-        self._default_markings = [self._default_marking(network) for network in self.fabric.networks]
         self.managers = [self._manager_settings(network, xpus_in_use) for network in self.fabric.networks]
-        self.devices = list(self._device_plans())
+
+    @functools.cached_property
+    def devices(self) -> list[Plan]:
+        """By device number. In a run of flows they only name the devices, and have no ports or routes."""
+        return list(self._device_plans())
+
+    @functools.cached_property
+    def _default_markings(self) -> list[DefaultMarking | None]:
+        return [self._default_marking(network) for network in self.fabric.networks]
 
     def channel_lookaheads(self, *, with_loads: bool) -> Iterator[ChannelLookahead]:
         """Computes the lookahead of every cable and host link, which must hold under every fault.
@@ -129,7 +142,7 @@ class Blueprint:
             first_scale_out_switch=wiring.first_scale_out_switch,
             networks=[self._network_plan(network, path_map, xpus_in_use) for network in wiring.network_ids],
             path_map=path_map,
-            site_of=self._routing.site_of,
+            site_of=self.routing.site_of,
             engines=topology.engines,
             classes=classes or [TrafficClass(priority=0, weight=1)],
             class_of={nic: each for xpu, each in topology.class_of.items() for nic in wiring.nics_of(xpu)},
@@ -138,6 +151,7 @@ class Blueprint:
             inner_domain_of=wiring.inner_domain_of,
             has_scale_up=wiring.has_scale_up,
             abilities=topology.survey.abilities,
+            fidelity=self._fidelity,
             background=frozenset(xpu for job in jobs if job.background for xpu in job.xpus),
         )
 
@@ -195,6 +209,7 @@ class Blueprint:
             converge=min(_CONVERGE, longest) if keys.converge is None else keys.converge,
             damping=keys.damping,
             xpus_in_use=xpus_in_use,
+            sends_forwarding_tables=self._fidelity is not Fidelity.FLOW,
         )
 
     def _device_plans(self) -> Iterator[Plan]:
@@ -214,7 +229,7 @@ class Blueprint:
                 address=nic,
                 host_link=self.host_links.plan(to_xpu),
                 ports=self._port_plans(nic),
-                routes=self._routing.tables[nic],
+                routes=self._routes(nic),
             )
         for switch in wiring.switches:
             yield SwitchPlan(
@@ -223,10 +238,15 @@ class Blueprint:
                 address=switch,
                 settings=self._topology.switches[switch],
                 ports=self._port_plans(switch),
-                routes=self._routing.tables[switch],
+                routes=self._routes(switch),
             )
 
+    def _routes(self, address: int) -> Routes:
+        return Routes({}, []) if self._fidelity is Fidelity.FLOW else self.routing.tables[address]
+
     def _port_plans(self, address: int) -> list[PortPlan]:
+        if self._fidelity is Fidelity.FLOW:
+            return []
         wiring = self._wiring
         link_layers = self._link_layers[wiring.network_of(address)]
         return [

@@ -1,0 +1,129 @@
+"""Parts of paths, which flows share.
+
+A sprayed flow touches every spine, so listing its channels would take a million flows a hundred million
+entries. But all flows between two leaves spread alike. A *segment* is therefore a set of channels, each with
+the share of a flow's bytes that crosses it, and a flow is a short row of segments.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from fabriclab.numerics.dtypes import Array
+
+
+class Crossings:
+    """Some flows and the channels that they cross, with both renumbered so that unused ones cost nothing."""
+
+    def __init__(self, rows: Array, lengths: Array, channels: Array, shares: Array, limit: int) -> None:
+        """`rows` are by flow, `lengths` by segment, and the next two hold each segment's entries in turn."""
+        self.rows = rows
+        self.channels, self._channel_of_entry = _renumbered(channels, limit)
+        self._shares = shares
+        self._starts = np.cumsum(lengths) - lengths
+        self._segment_of_entry = np.repeat(np.arange(len(lengths)), lengths)
+
+    def loads(self, rates: Array, rows: Array | None = None) -> Array:
+        """What each channel carries if each flow has this rate. `rows` selects some of the flows."""
+        rows = self.rows if rows is None else rows
+        by_segment = np.zeros(len(self._starts))
+        for column in rows.T:
+            by_segment += np.bincount(column, rates, len(by_segment))
+        by_entry = by_segment[self._segment_of_entry] * self._shares
+        return np.bincount(self._channel_of_entry, by_entry, len(self.channels))
+
+    def least_on_path(self, by_channel: Array, rows: Array | None = None) -> Array:
+        """For each flow, the least of these figures on any channel that it crosses."""
+        return self._least(by_channel[self._channel_of_entry], self.rows if rows is None else rows)
+
+    def rates_alone(self, capacities: Array) -> Array:
+        """The rate that each flow would have if there were no other."""
+        with np.errstate(divide="ignore"):
+            return self._least(capacities[self._channel_of_entry] / self._shares, self.rows)
+
+    def least_of_flows(self, by_flow: Array, rows: Array) -> Array:
+        """For each channel, the least of these figures of any flow that crosses it."""
+        by_segment = np.full(len(self._starts), np.inf)
+        for column in rows.T:
+            np.minimum.at(by_segment, column, by_flow)
+        by_channel = np.full(len(self.channels), np.inf)
+        np.minimum.at(by_channel, self._channel_of_entry, by_segment[self._segment_of_entry])
+        return by_channel
+
+    def _least(self, by_entry: Array, rows: Array) -> Array:
+        by_segment = np.minimum.reduceat(by_entry, self._starts)
+        least: Array = by_segment[rows[:, 0]]
+        for column in rows.T[1:]:
+            np.minimum(least, by_segment[column], out=least)
+        return least
+
+
+class Segments:
+    """All the segments that a run has needed. Equal ones have one number."""
+
+    def __init__(self, channels: int, unlimited_channel: int) -> None:
+        self._channel_count = channels
+        self._numbers: dict[Hashable, int] = {}
+        self._starts = array("q", [0])
+        self._channels = array("q")
+        self._shares = array("d")
+        # It fills up the rows of flows that have fewer segments than others.
+        self.padding = self.number({unlimited_channel: 1})
+
+    def number(self, shares: Mapping[int, float]) -> int:
+        key = tuple(shares.items())
+        if key not in self._numbers:
+            self._channels.extend(shares)
+            self._shares.extend(shares.values())
+            self._add(key)
+        return self._numbers[key]
+
+    def merged(self, rows: Array, weights: Array) -> int:
+        """One segment for flows that move in step. Each sends its weight for each byte of the whole."""
+        crossings = self.crossings(rows)
+        loads = crossings.loads(weights)
+        used = loads > 0
+        key = (crossings.channels[used].astype(np.int64).tobytes(), loads[used].tobytes())
+        if key not in self._numbers:
+            self._channels.frombytes(key[0])
+            self._shares.frombytes(key[1])
+            self._add(key)
+        return self._numbers[key]
+
+    def _add(self, key: Hashable) -> None:
+        self._numbers[key] = len(self._numbers)
+        self._starts.append(len(self._channels))
+
+    def stacked(self, parts: list[Array]) -> Array:
+        """The rows of several sets of flows as one array."""
+        if len(parts) == 1:
+            return parts[0]
+        rows = np.full((sum(map(len, parts)), max(part.shape[1] for part in parts)), self.padding, order="F")
+        first = 0
+        for part in parts:
+            rows[first : first + len(part), : part.shape[1]] = part
+            first += len(part)
+        return rows
+
+    def crossings(self, rows: Array) -> Crossings:
+        used, local_rows = _renumbered(rows, len(self._numbers))
+        starts = np.frombuffer(self._starts, np.int64)
+        lengths = starts[used + 1] - starts[used]
+        entries = np.arange(lengths.sum()) + np.repeat(starts[used] - (np.cumsum(lengths) - lengths), lengths)
+        channels = np.frombuffer(self._channels, np.int64)[entries]
+        shares = np.frombuffer(self._shares, np.float64)[entries]
+        return Crossings(np.asfortranarray(local_rows), lengths, channels, shares, self._channel_count)
+
+
+def _renumbered(numbers: Array, limit: int) -> tuple[Array, Array]:
+    """The different numbers in order, and the place of each given one among them. All are below `limit`."""
+    if numbers.size * 16 < limit:
+        used, places = np.unique(numbers, return_inverse=True)
+        return used, places.reshape(numbers.shape)
+    # Marking them saves a sort.
+    is_used = np.zeros(limit, bool)
+    is_used[numbers] = True
+    return np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[numbers]

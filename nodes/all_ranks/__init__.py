@@ -1,0 +1,1 @@
+"""A job at `--fidelity flow`, where one coroutine stands for all its ranks."""
