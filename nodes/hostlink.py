@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import msgspec
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.offload import Fetch, Fetched, Join, Route
 
 DESCRIPTOR_BYTES = 32
@@ -38,7 +39,7 @@ class Outbound(_Item, tag=1):
 
     peer: int
     descriptor: bytes
-    payload: memoryview
+    payload: Payload
     express: bool
     # Asks for a `Delivered` with this number, unless 0.
     receipt: int
@@ -67,7 +68,7 @@ class Operand(_Item, tag=3):
     """The next part of this xPU's input to a switch reduction."""
 
     key: int
-    payload: memoryview
+    payload: Payload
 
 
 class CancelReduction(_Item, tag=4):
@@ -79,7 +80,7 @@ class Inbound(_Item, tag=5):
 
     peer: int
     descriptor: bytes
-    parts: list[memoryview]
+    parts: list[Payload]
 
 
 class Delivered(_Item, tag=6):
@@ -93,7 +94,7 @@ class Reduced(_Item, tag=7):
 
     key: int
     # By offset.
-    parts: dict[int, memoryview]
+    parts: dict[int, Payload]
     last: bool
 
 
@@ -108,7 +109,7 @@ class OutboundToMany(OfOneGeneration, tag=9):
     # Every engine on the route, the root first.
     engines: list[int]
     descriptor: bytes
-    payload: memoryview
+    payload: Payload
 
 
 class Copied(OfOneGeneration, tag=13):
@@ -120,14 +121,14 @@ class Copied(OfOneGeneration, tag=13):
 class FromEngine(OfOneGeneration, tag=10):
     engine: int
     message: Fetch | Fetched
-    payload: memoryview
+    payload: Payload
 
 
 class Commands(_Item, tag=11):
     """Loads, stores and their answers, to or from `peer`."""
 
     peer: int
-    commands: memoryview
+    commands: Payload
     # Where xPUs relay, a label for each command, by which a second copy is known.
     labels: bytes = b""
     # Asks for a `Delivered` with this number, unless 0.

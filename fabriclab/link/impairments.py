@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from fabriclab.core.events import Channel
+from fabriclab.core.payload import real_bytes
 from fabriclab.core.rng import stream
 from fabriclab.core.units import wire_time
 from fabriclab.link.fec import frame_loss
@@ -88,7 +89,7 @@ class Impairments:
 
 def _flip_one_bit(frame: Frame, place: float) -> None:
     """Flips a bit of the header, payload or CRC. That is done in a copy, since the sender keeps the bytes."""
-    raw = bytearray(frame.header + frame.payload + frame.crc.to_bytes(_CRC_BYTES))
+    raw = bytearray(frame.header + real_bytes(frame.payload) + frame.crc.to_bytes(_CRC_BYTES))
     byte, bit = divmod(int(place * len(raw) * 8), 8)
     raw[byte] ^= 1 << bit
     payload_start = len(frame.header)

@@ -8,12 +8,16 @@ from enum import IntEnum
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
+from fabriclab.core.payload import Payload
+
 # Acknowledgements and trimmed frames go before all else. The classes of data follow, from 1.
 CONTROL_CLASS = 0
 DATA_CLASS = 1
 TELEMETRY_BYTES_PER_HOP = 8
 
 NO_BYTES = memoryview(b"")
+# Where a payload has only a length, the CRC starts from that.
+_CRC_MASK = 2**32 - 1
 
 
 def class_bit(traffic_class: int) -> int:
@@ -53,7 +57,7 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     entropy: int
     epoch: int
     header: bytes
-    payload: memoryview
+    payload: Payload
     crc: int
     # How many frames on the wire this one stands for. Above 1, it is a burst.
     count: int = 1
@@ -111,8 +115,10 @@ class LinkSignal(msgspec.Struct, array_like=True, gc=False, tag=99):
 SendSignal = Callable[[SignalKind, int, int], None]
 
 
-def checksum(header: bytes, payload: memoryview) -> int:
-    return crc32(payload, crc32(header))
+def checksum(header: bytes, payload: Payload) -> int:
+    if isinstance(payload, memoryview):
+        return crc32(payload, crc32(header))
+    return crc32(header, payload.length & _CRC_MASK)
 
 
 def control_frame(
@@ -125,7 +131,7 @@ def control_frame(
     epoch: int,
     queue_pair: int = 0,
     header: bytes,
-    payload: memoryview = NO_BYTES,
+    payload: Payload = NO_BYTES,
 ) -> Frame:
     """A frame that carries none of a job's data, with its CRC."""
     return Frame(
@@ -141,8 +147,3 @@ def control_frame(
         crc=checksum(header, payload),
         queue_pair=queue_pair,
     )
-
-
-def joined(parts: list[memoryview]) -> memoryview:
-    """The parts as one view. A single part is not copied."""
-    return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array, DType
 
 OPS: dict[str, np.ufunc] = {
@@ -45,6 +46,8 @@ def accumulate(op: str, operands: Sequence[Array], wide: DType) -> Array:
     """((a op b) op c) ... as a new array of the type `wide`."""
     combine = OPS[op]
     total = operands[0].astype(wide)
+    if isinstance(total, BlankArray):
+        return total
     with np.errstate(all="ignore"):
         for operand in operands[1:]:
             combine(total, operand, out=total)
@@ -53,6 +56,8 @@ def accumulate(op: str, operands: Sequence[Array], wide: DType) -> Array:
 
 def finish(op: str, total: Array, dtype: DType, ranks: int) -> Array:
     """Divides a mean, integers towards zero, and rounds once to `dtype`."""
+    if isinstance(total, BlankArray):
+        return total.astype(dtype)
     with np.errstate(all="ignore"):
         if op == "avg" and total.dtype.kind in "iu":
             total = np.asarray((total - np.fmod(total, ranks)) // ranks)
@@ -70,6 +75,8 @@ def fold(op: str, operands: Sequence[Array]) -> Array:
 
 
 def weighted_sum(operands: Sequence[Array], weights: Sequence[float]) -> Array:
+    if isinstance(operands[0], BlankArray):
+        return operands[0]
     dtype = operands[0].dtype
     wide = wide_type(dtype, "sum")
     with np.errstate(all="ignore"):

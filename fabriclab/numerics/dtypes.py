@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from fabriclab.core.errors import ConfigError, suggest
+from fabriclab.core.payload import Blank, Payload, real_bytes
+from fabriclab.numerics.blank_array import BlankArray, blank_array
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -87,13 +89,15 @@ def dtype_named(name: str) -> DType:
         return dtype
 
 
-def snapshot(array: Array) -> memoryview:
+def snapshot(array: Array) -> Payload:
     """The one copy out of a user's memory; nothing writes to it afterwards."""
+    if isinstance(array, BlankArray):
+        return Blank(array.nbytes, array.labels)
     if array.nbytes < _HUGE_PAGES_FROM:
         return memoryview(array.tobytes())
     if not _cannot_change(array):
         array = np.array(array, order="C")
-    return bytes_of(array).toreadonly()
+    return real_bytes(bytes_of(array)).toreadonly()
 
 
 class Sealed(np.ndarray[Any, Any]):
@@ -107,6 +111,20 @@ def _cannot_change(array: Array) -> bool:
     return isinstance(owner, bytes | Sealed) and array.flags.c_contiguous
 
 
-def bytes_of(array: Array) -> memoryview:
+def bytes_of(array: Array) -> Payload:
     """A contiguous array's own memory, flat."""
+    if isinstance(array, BlankArray):
+        return Blank(array.nbytes, array.labels)
     return array.reshape(-1).view(np.uint8).data
+
+
+def elements_of(payload: Payload, dtype: DTypeLike) -> Array:
+    """A payload as a flat array, with no copy."""
+    if isinstance(payload, memoryview):
+        return np.frombuffer(payload, dtype)
+    return blank_array((payload.length // np.dtype(dtype).itemsize,), dtype, payload.labels)
+
+
+def as_array(value: Any) -> Array:
+    """`np.asarray`, which also lets a blank array through."""
+    return cast(Array, value) if isinstance(value, BlankArray) else np.asarray(value)

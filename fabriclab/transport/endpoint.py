@@ -9,6 +9,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
 from fabriclab.model.readings import ClassReading
@@ -47,7 +48,7 @@ class Endpoint:
         schedulers: list[PortScheduler],
         port_rates: list[int],
         routes: Routes,
-        on_message: Callable[[int, bytes, list[memoryview]], None],
+        on_message: Callable[[int, bytes, list[Payload]], None],
         on_unreachable: Callable[[int], None],
         on_payload: Callable[[int], None] | None = None,
     ) -> None:
@@ -83,7 +84,7 @@ class Endpoint:
         self,
         peer: int,
         descriptor: bytes,
-        payload: memoryview = NO_BYTES,
+        payload: Payload = NO_BYTES,
         *,
         express: bool = False,
         ack_at_once: bool = True,
@@ -118,7 +119,7 @@ class Endpoint:
         )
 
     def send_packed(
-        self, peer: int, label: bytes, data: memoryview, on_delivered: Callable[[], None] | None = None
+        self, peer: int, label: bytes, data: Payload, on_delivered: Callable[[], None] | None = None
     ) -> None:
         """Shares a frame with other such data that waits for the same peer.
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
+from fabriclab.core.payload import Payload
+
 
 class Reassembly:
     __slots__ = ("_descriptors", "_parts")
 
     def __init__(self) -> None:
         self._descriptors: dict[Hashable, bytes] = {}
-        self._parts: defaultdict[Hashable, dict[int, memoryview]] = defaultdict(dict)
+        self._parts: defaultdict[Hashable, dict[int, Payload]] = defaultdict(dict)
 
     def add(
-        self, message: Hashable, index: int, count: int, descriptor: bytes, part: memoryview
-    ) -> tuple[bytes, list[memoryview]] | None:
+        self, message: Hashable, index: int, count: int, descriptor: bytes, part: Payload
+    ) -> tuple[bytes, list[Payload]] | None:
         """The first part's descriptor and all `count` parts, once this one makes the message whole."""
         if count == 1:
             return descriptor, [part]

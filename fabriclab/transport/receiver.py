@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import (
     CONTROL_CLASS,
@@ -199,7 +200,7 @@ class Receiver:
         self,
         scheduler: PortScheduler,
         header: bytes,
-        payload: memoryview = NO_BYTES,
+        payload: Payload = NO_BYTES,
         hops: tuple[HopRecord, ...] | None = None,
     ) -> None:
         frame = control_frame(

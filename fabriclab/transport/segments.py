@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from fabriclab.core.payload import Payload
 from fabriclab.transport.scheduler import TxQueue
 
 
@@ -20,7 +21,7 @@ class Callbacks(list[Callable[[], None]]):
 class Message(msgspec.Struct, gc=False):
     number: int
     descriptor: bytes
-    payload: memoryview
+    payload: Payload
     # It is cut into this many segments, with `segment_bytes` of payload in each but the last.
     segments: int
     segment_bytes: int
@@ -39,7 +40,7 @@ class Segment(msgspec.Struct, gc=False):
     index: int
     # The queue by which it last left.
     tx_queue: TxQueue
-    payload: memoryview
+    payload: Payload
     frames: int
     # Its bytes on the wire.
     size: int

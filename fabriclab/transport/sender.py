@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
+from fabriclab.core.payload import Payload, joined, real_bytes
 from fabriclab.model.device import NetworkContext
-from fabriclab.model.frames import Frame, checksum, joined
+from fabriclab.model.frames import Frame, checksum
 from fabriclab.model.readings import ClassReading
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK
@@ -77,7 +78,7 @@ class Sender:
     def enqueue(
         self,
         descriptor: bytes,
-        payload: memoryview,
+        payload: Payload,
         *,
         express: bool,
         ack_at_once: bool,
@@ -120,7 +121,7 @@ class Sender:
             self._window = window
         self._recovery.estimator.allow_for(_LEAST_BURSTS_BEFORE_LOSS * burst * self._settings.frame_time)
 
-    def pack(self, label: bytes, data: memoryview, on_delivered: Callable[[], None] | None) -> bool:
+    def pack(self, label: bytes, data: Payload, on_delivered: Callable[[], None] | None) -> bool:
         """Adds to the last express message, if that is a packed one and has room in its one frame."""
         if not self._express:
             return False
@@ -291,7 +292,7 @@ class Sender:
             self._newest_echo = echo
             self._sample_rtt(self._clock.now - echo)
         has_moved = first_missing > self._scoreboard.base
-        for psn in self._scoreboard.newly_acknowledged(first_missing, frame.payload):
+        for psn in self._scoreboard.newly_acknowledged(first_missing, real_bytes(frame.payload)):
             self._retire(psn, echo)
         if has_moved:
             recovery.on_progress()

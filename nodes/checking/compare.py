@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fabriclab.core.errors import WrongResult
+from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array
 
 # Puts what a call returned into the form of the expected array.
@@ -21,15 +22,20 @@ class Difference(NamedTuple):
 
 
 def difference(got: object, expected: Array | None, normalise: Normaliser | None = None) -> Difference | None:
-    """None if the two have the same bits, so -0.0 does not pass for 0."""
+    """None if the two have the same bits, so -0.0 does not pass for 0. Blank arrays have only a form."""
     if normalise:
         got = _normalised(got, normalise)
     if expected is None:
         return None if got is None else Difference(1, "is not None, though this rank gets nothing")
-    if not isinstance(got, np.ndarray) or (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        kind = f"{got.dtype}{got.shape}" if isinstance(got, np.ndarray) else type(got).__name__
+    if not isinstance(got, np.ndarray | BlankArray) or (got.shape, got.dtype) != (
+        expected.shape,
+        expected.dtype,
+    ):
+        kind = f"{got.dtype}{got.shape}" if isinstance(got, np.ndarray | BlankArray) else type(got).__name__
         return Difference(expected.size or 1, f"is {kind}, but should be {expected.dtype}{expected.shape}")
-    got = got.reshape(-1)
+    if isinstance(expected, BlankArray):
+        return None
+    got = np.asarray(got).reshape(-1)
     expected = expected.reshape(-1)
     bits = f"u{got.itemsize}"
     wrong = np.flatnonzero(got.view(bits) != expected.view(bits))

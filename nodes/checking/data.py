@@ -5,6 +5,8 @@ turn, so the result is the row's own sum, least or greatest, whatever the number
 sum are never 0, and small enough that every partial sum is exact in the dtype, so any order of additions
 gives the same bits. A row has at most 128 entries, or fewer in FP8. Further ranks hold a filler that changes
 nothing, and the turns shift from one element to the next, so every rank counts in every few elements.
+
+With `is_blank`, inputs and results have only their shapes and types.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fabriclab.core.rng import generator
+from fabriclab.numerics.blank_array import BlankArray, blank_array
 from fabriclab.numerics.dtypes import Array, Sealed, dtype_named
 
 _ROWS = 256
@@ -72,11 +75,23 @@ class ReductionData:
         return self._result
 
 
+class _BlankReductionData(ReductionData):
+    def __init__(self, count: int, dtype: str) -> None:
+        self._result = blank_array((count,), dtype_named(dtype))
+
+    def input_of(self, rank: int) -> Array:
+        return self.result()
+
+
 _in_use: WeakValueDictionary[tuple[object, ...], ReductionData] = WeakValueDictionary()
 
 
-def reduction_data(*, seed: int, step: int, ranks: int, count: int, dtype: str, op: str) -> ReductionData:
+def reduction_data(
+    *, seed: int, step: int, ranks: int, count: int, dtype: str, op: str, is_blank: bool = False
+) -> ReductionData:
     """The data follows from these arguments alone, so the ranks of one process share it."""
+    if is_blank:
+        return _BlankReductionData(count, dtype)
     key = (seed, step, ranks, count, dtype, op)
     data = _in_use.get(key)
     if data is None:
@@ -151,11 +166,22 @@ class MovedData:
     """Numbered chunks for calls that only move data. Each is a different slice of one random row."""
 
     def __init__(
-        self, *, seed: int, step: int, count: int, dtype: str, chunks: int, largest: int = 127
+        self,
+        *,
+        seed: int,
+        step: int,
+        count: int,
+        dtype: str,
+        chunks: int,
+        largest: int = 127,
+        is_blank: bool = False,
     ) -> None:
         """A chunk has `count` elements, each from 1 to `largest`."""
         self._count = count
         self._offsets = min(chunks + 1, _MAX_OFFSETS)
+        if is_blank:
+            self._row = blank_array((count + self._offsets,), dtype_named(dtype))
+            return
         rng = generator(seed, "moved data", step)
         row = rng.integers(1, largest, count + self._offsets, np.int8, endpoint=True)
         self._row = row.astype(dtype_named(dtype))
@@ -166,6 +192,8 @@ class MovedData:
 
     def chunks(self, numbers: range | Array) -> Array:
         """A new array with a row for each."""
+        if isinstance(self._row, BlankArray):
+            return blank_array((len(numbers), self._count), self._row.dtype)
         # numpy cannot make windows on float8_e5m2, so they are made on the bits.
         bits = self._row.view(f"u{self._row.itemsize}")
         slices = np.lib.stride_tricks.sliding_window_view(bits, self._count)
@@ -173,8 +201,10 @@ class MovedData:
         return chosen.view(self._row.dtype)
 
 
-def random_bytes(size: int, seed: int, *name: int | str) -> Array:
+def random_bytes(size: int, seed: int, *name: int | str, is_blank: bool = False) -> Array:
     """Each row is the same random words plus one of its own, which is quicker to make than random bytes."""
+    if is_blank:
+        return blank_array((size,), np.uint8)
     draw = generator(seed, *name).bit_generator.random_raw
     words = math.ceil(size / 8)
     row = draw(min(words, _WORDS_PER_ROW))

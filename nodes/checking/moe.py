@@ -9,6 +9,7 @@ import numpy as np
 
 from fabriclab.core.rng import generator
 from fabriclab.nodes.checking.data import MovedData
+from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array, dtype_named
 
 _LARGEST_ELEMENT = 25
@@ -54,6 +55,7 @@ class MoeLayer:
         experts: int,
         hidden: int,
         dtype: str,
+        is_blank: bool = False,
     ) -> None:
         """`routes` has a row for each token of every rank."""
         tokens = len(routes) // ranks
@@ -66,7 +68,13 @@ class MoeLayer:
         # An element, with the most that an expert adds to it, must stay exact when summed over the choices.
         largest = max(2, min(_LARGEST_ELEMENT, _EXACT_IN_BF16 // top_k - (_ADDENDS - 1)))
         self._data = MovedData(
-            seed=seed, step=step, count=hidden, dtype=dtype, chunks=len(routes), largest=largest
+            seed=seed,
+            step=step,
+            count=hidden,
+            dtype=dtype,
+            chunks=len(routes),
+            largest=largest,
+            is_blank=is_blank,
         )
         self._own_tokens = range(rank * tokens, (rank + 1) * tokens)
         self._weights = generator(seed, "weights", step, rank).choice([-1.0, 1.0], (tokens, top_k))
@@ -87,12 +95,17 @@ class MoeLayer:
 
     def combine_arguments(self, got: Any) -> tuple[Array, Any, Array]:
         """What this rank's experts make of the tokens in `got`, `got` itself, and the weights."""
+        if isinstance(got.tokens, BlankArray):
+            return np.empty_like(got.tokens), got, self._weights
         outputs = got.tokens.astype(np.float32) + got.experts[:, None] % _ADDENDS
         return outputs.astype(self._dtype), got, self._weights
 
     def combined(self) -> Array:
         """What combine must give this rank."""
-        tokens = self._data.chunks(self._own_tokens).astype(np.float32)
+        tokens = self._data.chunks(self._own_tokens)
+        if isinstance(tokens, BlankArray):
+            return tokens
+        tokens = tokens.astype(np.float32)
         addends = self._routes[self._own_tokens] % _ADDENDS
         added = (self._weights * addends).sum(axis=1, keepdims=True)
         total: Array = tokens * self._weights.sum(axis=1, keepdims=True) + added + 0.0
@@ -100,11 +113,13 @@ class MoeLayer:
 
     def normalise_combined(self, y: Any) -> Any:
         """Adding 0 turns -0 into 0, which is all that the order of these exact sums can change."""
-        return y + self._dtype.type(0)
+        return y if isinstance(y, BlankArray) else y + self._dtype.type(0)
 
 
 def _sorted_rows(tokens: Array, experts: Array) -> Array:
     """Rows of the expert and the token's bytes, in an order that does not depend on the algorithm."""
+    if isinstance(tokens, BlankArray):
+        return np.sort(np.asarray(experts, np.int64))
     columns = (np.asarray(experts, np.int64)[:, None], np.asarray(tokens))
     rows = np.concatenate([np.ascontiguousarray(each).view(np.uint8) for each in columns], axis=1)
     return rows[sorted(range(len(rows)), key=lambda row: rows[row].tobytes())]

@@ -28,13 +28,13 @@ async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
         group.start_send(peer, xs[peer])
     ys = []
     for peer in range(group.size):
-        ys.append(np.array(xs[peer]) if peer == group.rank else await group.recv(peer))
+        ys.append(np.copy(xs[peer]) if peer == group.rank else await group.recv(peer))
     return ys
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
     parts = await alltoall(group, [x.reshape(-1)] * group.size, state)
-    return np.array(parts, x.dtype).reshape(group.size, *x.shape)
+    return np.concatenate(parts, dtype=x.dtype).reshape(group.size, *x.shape)
 
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
@@ -58,7 +58,7 @@ async def gather(group: Group, x: Array, root: int, state: None) -> Array | None
         group.start_send(root, x.reshape(-1))
         return None
     parts = [x.reshape(-1) if peer == root else await group.recv(peer) for peer in range(group.size)]
-    return np.array(parts, x.dtype).reshape(group.size, *x.shape)
+    return np.concatenate(parts, dtype=x.dtype).reshape(group.size, *x.shape)
 
 
 async def scatter(group: Group, x: Array | None, root: int, state: None) -> Array:
@@ -102,7 +102,7 @@ async def combine(
     group: Group, outputs: Array, got: Dispatched, weights: Array, state: None, exchange: _Exchange = alltoall
 ) -> Array:
     returned = await exchange(group, [outputs[rows] for rows in got._rows_by_source()], state)
-    result = np.zeros((len(weights), outputs.shape[1]), outputs.dtype)
+    result = np.zeros_like(outputs, shape=(len(weights), outputs.shape[1]))
     for token, terms in got._terms(weights):
         rows = [returned[term.rank][term.row] for term in terms]
         result[token] = weighted_sum(rows, [term.weight for term in terms])

@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.services.offload.host_fallback import RetainedInput
 from fabriclab.numerics.arithmetic import fold_branches
-from fabriclab.numerics.dtypes import Array, bytes_of
+from fabriclab.numerics.dtypes import Array, bytes_of, elements_of
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -41,17 +42,17 @@ class Offload:
         group: Group,
         size: int,
         part_of_input: Callable[[int], Array],
-        reduce: Callable[[list[memoryview]], memoryview] = lambda _: NO_BYTES,
+        reduce: Callable[[list[Payload]], Payload] = lambda _: NO_BYTES,
     ) -> None:
-        """`part_of_input` is called for other members, also after `run`, and must not change its answers.
+        """`part_of_input` gives contiguous arrays to other members, also after `run`, and always the same.
 
         `reduce` takes one part from every member, in the group's order.
         """
 
-        def as_bytes(part: int) -> memoryview:
+        def as_bytes(part: int) -> Payload:
             if part == _EMPTY_PART:
                 return NO_BYTES
-            return bytes_of(np.ascontiguousarray(part_of_input(part)))
+            return bytes_of(part_of_input(part))
 
         self._group = group
         self._fallback = group._services.host_fallback
@@ -93,12 +94,12 @@ class Offload:
         services.context.counters.host_fallbacks += 1
         return await on_hosts()
 
-    async def fetch_inputs(self, part: int, ranks: range) -> list[memoryview]:
+    async def fetch_inputs(self, part: int, ranks: range) -> list[Payload]:
         """That part of the input of each of these ranks."""
         requests = [(self._group._members[rank], part) for rank in ranks]
         return await self._fallback.fetch(self._input, requests, reduced=False)
 
-    async def fetch_reduced(self, parts: range) -> list[memoryview]:
+    async def fetch_reduced(self, parts: range) -> list[Payload]:
         """These parts of the reduction. The owners rotate with the collective's key, to share the work."""
         members = self._input.members
         requests = [(members[(self._input.key + part) % len(members)], part) for part in parts]
@@ -121,16 +122,16 @@ async def reduction(
     def part_of_input(part: int) -> Array:
         return flat[part * part_length : (part + 1) * part_length]
 
-    def reduce(operands: list[memoryview]) -> memoryview:
-        arrays = [[np.frombuffer(operands[rank], dtype) for rank in branch] for branch in branches]
+    def reduce(operands: list[Payload]) -> Payload:
+        arrays = [[elements_of(operands[rank], dtype) for rank in branch] for branch in branches]
         return bytes_of(fold_branches(op, arrays))
 
     async def on_hosts() -> Array:
         if not wanted:
             await offload.barrier()
-            return np.empty(0, dtype)
+            return np.empty_like(x, shape=0)
         parts = range(wanted.start // part_length, math.ceil(wanted.stop / part_length))
-        fetched = np.frombuffer(bytearray().join(await offload.fetch_reduced(parts)), dtype)
+        fetched = np.concatenate([elements_of(data, dtype) for data in await offload.fetch_reduced(parts)])
         start = wanted.start - parts.start * part_length
         return fetched[start : start + len(wanted)]
 

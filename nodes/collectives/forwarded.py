@@ -208,7 +208,7 @@ async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array,
     for (tokens, _), sums in zip(routes, by_domain, strict=True):
         for token, row in zip(tokens.tolist(), sums, strict=True):
             addends.setdefault(token, []).append(row)
-    result = np.zeros((len(weights), outputs.shape[1]), outputs.dtype)
+    result = np.zeros_like(outputs, shape=(len(weights), outputs.shape[1]))
     for token, rows in addends.items():
         result[token] = fold("sum", rows)
     return result

@@ -67,7 +67,7 @@ async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
-    chunks, starts = _own_first(group, np.empty(group.size * x.size, x.dtype))
+    chunks, starts = _own_first(group, np.empty_like(x, shape=group.size * x.size))
     chunks[: x.size] = x.reshape(-1)
     return (await _double(group, chunks, starts)).reshape(group.size, *x.shape)
 
@@ -91,7 +91,7 @@ async def barrier(group: Group, state: None) -> None:
 
 def _in_equal_chunks(group: Group, x: Array) -> Array:
     """A row for each rank, padded with zeros."""
-    chunks = np.zeros((group.size, math.ceil(x.size / group.size)), x.dtype)
+    chunks = np.zeros_like(x, shape=(group.size, math.ceil(x.size / group.size)))
     chunks.reshape(-1)[: x.size] = x.reshape(-1)
     return chunks
 

@@ -125,7 +125,7 @@ _ACROSS = 1
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
     domains = _Domains(group)
-    result = np.empty((group.size, x.size), x.dtype)
+    result = np.empty_like(x, shape=(group.size, x.size))
     for domain in domains.all:
         group.start_send(domains.relay(domain, group.rank), x.reshape(-1), _ACROSS)
     relayed = domains.relayed_by(group.rank)
@@ -173,7 +173,7 @@ async def alltoall(group: Group, xs: list[Array], state: None) -> list[Array]:
 
     async def receive(domain: list[int], source: int) -> None:
         if source == group.rank:
-            ys[source] = np.array(xs[source])
+            ys[source] = np.copy(xs[source])
             return
         last_hop = source if domain is domains.own else domains.relay(domain, group.rank)
         ys[source] = await group.recv(last_hop, size + source)

@@ -50,7 +50,7 @@ async def spread_from_heads(
     group: Group, own_part: Array, shares: dict[int, range], *, in_engines: bool
 ) -> Array:
     """Gives every rank the parts of all heads, each in its share of one array."""
-    whole = np.empty(sum(map(len, shares.values())), own_part.dtype)
+    whole = np.empty_like(own_part, shape=sum(map(len, shares.values())))
     if in_engines:
         # A share may have fewer bursts than there are planes, so each head starts on another.
         parts = await switch.parts_of_all(group, own_part, first_tree=group._key + group.rank)
@@ -72,7 +72,7 @@ async def recut(group: Group, own_part: Array, held: dict[int, range], wanted: d
     """
     own_held = held.get(group.rank, NOTHING)
     own_wanted = wanted.get(group.rank, NOTHING)
-    result = np.zeros(len(own_wanted), own_part.dtype)
+    result = np.zeros_like(own_part, shape=len(own_wanted))
     for peer in _others_in_turn(group):
         if leaving := _overlap(own_held, wanted.get(peer, NOTHING)):
             group.start_send(peer, part_of(own_part, leaving))

@@ -38,13 +38,26 @@ def _nothing() -> None:
 
 def _reduction_data(call: CallSpec) -> ReductionData:
     return reduction_data(
-        seed=call.seed, step=call.step, ranks=call.group.size, count=call.count, dtype=call.dtype, op=call.op
+        seed=call.seed,
+        step=call.step,
+        ranks=call.group.size,
+        count=call.count,
+        dtype=call.dtype,
+        op=call.op,
+        is_blank=call.group._is_blank,
     )
 
 
 def _moved_data(call: CallSpec, count: int) -> MovedData:
     """A different chunk of `count` elements for each pair of ranks."""
-    return MovedData(seed=call.seed, step=call.step, count=count, dtype=call.dtype, chunks=call.group.size**2)
+    return MovedData(
+        seed=call.seed,
+        step=call.step,
+        count=count,
+        dtype=call.dtype,
+        chunks=call.group.size**2,
+        is_blank=call.group._is_blank,
+    )
 
 
 def _moe_layer(call: CallSpec) -> MoeLayer:
@@ -68,6 +81,7 @@ def _moe_layer(call: CallSpec) -> MoeLayer:
         experts=experts,
         hidden=hidden,
         dtype=call.dtype,
+        is_blank=group._is_blank,
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fabriclab.numerics import fp8
+from fabriclab.numerics.blank_array import BlankArray, blank_array
 from fabriclab.numerics.dtypes import Array
 
 NO_EXPERT = -1
@@ -68,8 +69,16 @@ def terms_of(expert_ranks: Array, weights: Array) -> Iterator[tuple[int, list[Te
             yield token, terms
 
 
+def _side_by_side(*columns: Array) -> Array:
+    """Rows of bytes, from arrays with as many rows."""
+    return np.concatenate([np.ascontiguousarray(each).view(np.uint8) for each in columns], axis=1)
+
+
 class TokenRouting:
-    """One rank's tokens as records of bytes: the token's number, its experts, and its values."""
+    """One rank's tokens as records of bytes: the token's number, its experts, and its values.
+
+    Where the tokens are blank, so are the records, and the number and the experts are their labels.
+    """
 
     def __init__(
         self, tokens: Array, experts: Array, num_experts: int, ranks: int, compress: str | None
@@ -83,9 +92,30 @@ class TokenRouting:
         self._expert_type = np.dtype(np.int16 if num_experts < 2**15 else np.int32)
         self.expert_ranks = self._ranks_of(experts)
         numbers = np.arange(len(tokens), dtype=_TOKEN_NUMBER)[:, None]
-        values = fp8.compress(tokens) if self._is_compressed else tokens
-        columns = (numbers, experts.astype(self._expert_type), values)
-        self.records = np.concatenate([np.ascontiguousarray(each).view(np.uint8) for each in columns], axis=1)
+        labels = _side_by_side(numbers, experts.astype(self._expert_type))
+        self._label_bytes: int = labels.shape[1]
+        self.records: Array
+        if isinstance(tokens, BlankArray):
+            width = self._label_bytes + self._hidden * tokens.itemsize
+            self.records = blank_array((len(tokens), width), np.uint8, labels.tobytes())
+        else:
+            self.records = _side_by_side(labels, fp8.compress(tokens) if self._is_compressed else tokens)
+
+    def _numbers_and_experts(self, records: Array) -> tuple[Array, Array]:
+        """Both have a row for each record."""
+        if isinstance(records, BlankArray):
+            records = np.frombuffer(records.labels, np.uint8).reshape(-1, self._label_bytes)
+        numbers = records[:, : _TOKEN_NUMBER.itemsize].copy()
+        experts = records[:, _TOKEN_NUMBER.itemsize : self._label_bytes].copy()
+        return numbers.view(_TOKEN_NUMBER), experts.view(self._expert_type)
+
+    def _tokens_in(self, records: Array) -> Array:
+        if isinstance(records, BlankArray):
+            return blank_array((len(records), self._hidden), self._dtype)
+        values = records[:, self._label_bytes :].copy()
+        if self._is_compressed:
+            return fp8.expand(values, self._hidden, self._dtype)
+        return values.view(self._dtype)
 
     def _ranks_of(self, experts: Array) -> Array:
         ranks = experts.astype(np.int64) * self._ranks // self._num_experts
@@ -98,9 +128,8 @@ class TokenRouting:
 
     def wanted_by(self, ranks: Sequence[int], records: Array) -> Array:
         """Those of any rank's records that chose an expert on one of these ranks."""
-        first = _TOKEN_NUMBER.itemsize
-        experts = records[:, first : first + self._top_k * self._expert_type.itemsize].copy()
-        is_wanted = np.isin(self._ranks_of(experts.view(self._expert_type)), ranks).any(axis=1)
+        _, experts = self._numbers_and_experts(records)
+        is_wanted = np.isin(self._ranks_of(experts), ranks).any(axis=1)
         wanted: Array = records[is_wanted]
         return wanted
 
@@ -108,15 +137,11 @@ class TokenRouting:
         """Makes a row of each arrived token for each of its experts that lives on `rank`."""
         records = np.concatenate(records_by_source)
         sources = np.repeat(np.arange(self._ranks), [len(each) for each in records_by_source])
-        edges = np.cumsum([_TOKEN_NUMBER.itemsize, self._top_k * self._expert_type.itemsize])
-        numbers, experts, values = (part.copy() for part in np.split(records, edges, axis=1))
-        experts = experts.view(self._expert_type).astype(np.int64)
-        if self._is_compressed:
-            tokens = fp8.expand(values, self._hidden, self._dtype)
-        else:
-            tokens = values.view(self._dtype)
+        numbers, experts = self._numbers_and_experts(records)
+        experts = experts.astype(np.int64)
+        tokens = self._tokens_in(records)
         record, column = np.nonzero(self._ranks_of(experts) == rank)
-        choices = numbers.view(_TOKEN_NUMBER)[record, 0].astype(np.int64) * self._top_k + column
+        choices = numbers[record, 0].astype(np.int64) * self._top_k + column
         order = np.lexsort((choices, sources[record], experts[record, column]))
         record = record[order]
         column = column[order]

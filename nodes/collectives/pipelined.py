@@ -253,7 +253,7 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
 async def allgather(group: Group, x: Array, state: None) -> Array:
     pipeline = _Pipeline(group, ALLGATHER, x.nbytes * group.size)
     domains = len(pipeline.rails.domains)
-    result = np.empty((group.size, x.size), x.dtype)
+    result = np.empty_like(x, shape=(group.size, x.size))
 
     async def move(segment: int, span: range) -> None:
         shape = (pipeline.rails.count, domains, pipeline.share_of_block(len(span)))
@@ -275,11 +275,11 @@ async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
     pipeline = _Pipeline(group, REDUCE_SCATTER, x.nbytes)
     domains = len(pipeline.rails.domains)
     rows = x.reshape(group.size, -1)
-    result = np.empty(rows.shape[1], x.dtype)
+    result = np.empty_like(x, shape=rows.shape[1])
 
     async def move(segment: int, span: range) -> None:
         share_length = pipeline.share_of_block(len(span))
-        blocks = np.zeros((domains, pipeline.rails.count * share_length), x.dtype)
+        blocks = np.zeros_like(x, shape=(domains, pipeline.rails.count * share_length))
         for domain in range(domains):
             block = rows[pipeline.ranks_in_block(domain), span.start : span.stop]
             blocks[domain, : block.size] = block.reshape(-1)

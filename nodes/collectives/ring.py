@@ -31,11 +31,11 @@ async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
 
 async def reduce_scatter(group: Group, x: Array, op: str, state: None) -> Array:
     await _go_round(group, list(x.reshape(group.size, -1)), first=group.rank - 1, op=op)
-    return np.array(x[group.rank])
+    return np.copy(x[group.rank])
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
-    result = np.empty((group.size, *x.shape), x.dtype)
+    result = np.empty_like(x, shape=(group.size, *x.shape))
     result[group.rank] = x
     await _go_round(group, list(result.reshape(group.size, -1)), first=group.rank, op=None)
     return result
@@ -78,7 +78,7 @@ async def gather(group: Group, x: Array, root: int, state: None) -> Array | None
     if group.rank == root:
         nearest_first = [x, *[await group.recv(before) for _ in range(group.size - 1)]]
         parts = [nearest_first[(root - rank) % group.size].reshape(-1) for rank in range(group.size)]
-        return np.array(parts, x.dtype).reshape(group.size, *x.shape)
+        return np.concatenate(parts, dtype=x.dtype).reshape(group.size, *x.shape)
     group.start_send(after, x)
     for _ in range((group.rank - root - 1) % group.size):
         group.start_send(after, await group.recv(before))

@@ -20,7 +20,7 @@ from fabriclab.nodes.collectives.fallback import Offload
 from fabriclab.nodes.collectives.moe import NO_EXPERT, Dispatched, TokenRouting
 from fabriclab.nodes.services.offload.pulls import Question, frame_sized
 from fabriclab.numerics.arithmetic import weighted_sum
-from fabriclab.numerics.dtypes import Array, name_of
+from fabriclab.numerics.dtypes import Array, elements_of, name_of
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -82,14 +82,15 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
 
     async def on_hosts() -> Array:
         inputs, _ = await asyncio.gather(offload.fetch_inputs(0, range(root, root + 1)), offload.barrier())
-        return np.frombuffer(inputs[0], x.dtype)
+        return elements_of(inputs[0], x.dtype)
 
     offload = Offload(group, x.nbytes, lambda _: x)
     return (await offload.run(in_switch, on_hosts)).reshape(x.shape)
 
 
 async def allgather(group: Group, x: Array, state: None) -> Array:
-    return np.array(await parts_of_all(group, x.reshape(-1)), x.dtype).reshape(group.size, *x.shape)
+    parts = await parts_of_all(group, x.reshape(-1))
+    return np.concatenate(parts, dtype=x.dtype).reshape(group.size, *x.shape)
 
 
 async def parts_of_all(group: Group, flat: Array, first_tree: int | None = None) -> list[Array]:
@@ -101,7 +102,7 @@ async def parts_of_all(group: Group, flat: Array, first_tree: int | None = None)
         return [flat if peer == group.rank else await group.recv(peer) for peer in ranks]
 
     async def on_hosts() -> list[Array]:
-        return [np.frombuffer(data, flat.dtype) for data in await offload.fetch_inputs(0, ranks)]
+        return [elements_of(data, flat.dtype) for data in await offload.fetch_inputs(0, ranks)]
 
     offload = Offload(group, flat.nbytes, lambda _: flat)
     return await offload.run(in_switch, on_hosts)
@@ -127,11 +128,11 @@ async def dispatch(
         for _ in range(int(expected)):
             source, record = await group.recv_any()
             arrived[source].append(record)
-        return [np.array(each, np.uint8) for each in arrived]
+        return [np.stack(each) if each else routing.records[:0] for each in arrived]
 
     async def on_hosts() -> list[Array]:
         inputs = await offload.fetch_inputs(group.rank, range(group.size))
-        return [np.frombuffer(data, np.uint8) for data in inputs]
+        return [elements_of(data, np.uint8) for data in inputs]
 
     offload = Offload(group, routing.records.nbytes, routing.records_for)
     by_source = await offload.run(in_switch, on_hosts)
@@ -142,7 +143,7 @@ async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array,
     """Each rank exposes its outputs as windows. An engine fetches, weighs and adds the rows of each token."""
     services = group._services
     hidden = outputs.shape[1]
-    result = np.zeros((len(weights), hidden), outputs.dtype)
+    result = np.zeros_like(outputs, shape=(len(weights), hidden))
     by_source = [outputs[rows] for rows in got._rows_by_source()]
     windows = [stable_hash(group._key, "outputs for", source) for source in range(group.size)]
 
@@ -173,7 +174,7 @@ async def combine(group: Group, outputs: Array, got: Dispatched, weights: Array,
 
     async def on_hosts() -> None:
         inputs = await offload.fetch_inputs(group.rank, range(group.size))
-        returned = [np.frombuffer(data, result.dtype) for data in inputs]
+        returned = [elements_of(data, result.dtype) for data in inputs]
         for token, terms in got._terms(weights):
             rows = [returned[term.rank][term.row * hidden : (term.row + 1) * hidden] for term in terms]
             result[token] = weighted_sum(rows, [term.weight for term in terms])

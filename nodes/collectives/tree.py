@@ -83,7 +83,7 @@ async def allreduce(group: Group, x: Array, op: str, state: None) -> Array:
 async def allgather(group: Group, x: Array, state: None) -> Array:
     whole = await gather(group, x, 0, state)
     if whole is None:
-        whole = np.empty((group.size, *x.shape), x.dtype)
+        whole = np.empty_like(x, shape=(group.size, *x.shape))
     return await broadcast(group, whole, 0, state)
 
 

@@ -17,7 +17,13 @@ from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import MOE_TOP_K, Buffer, CallSpec, Collective, token_shape
 from fabriclab.nodes.collectives.kinds import BARRIER, COLLECTIVES, parse_collective
 from fabriclab.nodes.job_kinds.base import SteppedProgram, untimed_barrier
-from fabriclab.nodes.job_kinds.memory import COPIES_OF_TENSORS, MemoryNeeds, token_bytes, traffic_bytes
+from fabriclab.nodes.job_kinds.memory import (
+    COPIES_OF_TENSORS,
+    MemoryNeeds,
+    route_bytes,
+    token_bytes,
+    traffic_bytes,
+)
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.numerics.arithmetic import addend_type, parse_op
@@ -122,11 +128,13 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         if self.kind.buffer is Buffer.TOKENS:
             tokens, hidden = token_shape(elements)
             tensors = token_bytes(tokens=ranks * tokens, hidden=hidden, top_k=MOE_TOP_K, dtype=self.dtype)
+            routes = route_bytes(tokens=ranks * tokens, top_k=MOE_TOP_K)
         else:
+            routes = 0
             # An engine widens one frame at a time, which takes no memory to speak of.
             width = item_size(self.dtype) if self.algo == IN_SWITCH else self._bytes_per_addend()
             tensors = COPIES_OF_TENSORS * ranks * elements * width
-        return MemoryNeeds(tensors, traffic_bytes(self.kind, self.algo, ranks))
+        return MemoryNeeds(tensors, traffic_bytes(self.kind, self.algo, ranks), routes=routes)
 
     def _bytes_per_addend(self) -> int:
         """xPUs add up a mean in a wider type, and send it in that type."""

@@ -27,6 +27,7 @@ from fabriclab.nodes.job_kinds.reader import AlgorithmFinder
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.numerics.blank_array import new_zeros
 from fabriclab.numerics.dtypes import Array
 
 # A flow takes this much for the task that waits for its start, and for its record in the result.
@@ -115,13 +116,13 @@ class FlowsProgram(Program, frozen=True):
             bytes_to[flow.dst] += flow.size
             flows_to[flow.dst] += 1
         # All ranks start in the same instant, so the windows need no handshake, and a flow can start at 0.
-        memory = np.zeros(bytes_to[xpu.rank], np.uint8)
+        memory = new_zeros((bytes_to[xpu.rank],), np.uint8, is_blank=xpu._is_blank)
         window = Window(xpu, "flows", memory)
         landed = Window(xpu, "flows landed", np.zeros(flows_to[xpu.rank], np.int8))
         ends: dict[int, int] = {}
 
         def payload(number: int, flow: Flow) -> Array:
-            return random_bytes(flow.size, xpu._seed, "flow", number)
+            return random_bytes(flow.size, xpu._seed, "flow", number, is_blank=xpu._is_blank)
 
         async def send(number: int, flow: Flow) -> None:
             await asyncio.sleep(flow.start / SECOND)

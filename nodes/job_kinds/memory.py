@@ -29,6 +29,8 @@ class MemoryNeeds(NamedTuple):
     traffic: int = 0
     # Processes that the job starts beside the workers.
     processes: int = 0
+    # The part of `tensors` that stays where they have no elements: the routes of MoE tokens.
+    routes: int = 0
 
 
 def traffic_bytes(collective: Collective, algo: str | None, ranks: int, calls_at_once: int = 1) -> int:
@@ -47,4 +49,8 @@ def traffic_bytes(collective: Collective, algo: str | None, ranks: int, calls_at
 def token_bytes(*, tokens: int, hidden: int, top_k: int, dtype: str) -> int:
     """A token and its copy for each expert are held three times in their own type, and checked in fp32."""
     per_copy = hidden * (3 * item_size(dtype) + item_size("fp32"))
-    return tokens * ((top_k + 1) * per_copy + top_k * _BYTES_PER_ROUTE)
+    return tokens * (top_k + 1) * per_copy + route_bytes(tokens=tokens, top_k=top_k)
+
+
+def route_bytes(*, tokens: int, top_k: int) -> int:
+    return tokens * top_k * _BYTES_PER_ROUTE

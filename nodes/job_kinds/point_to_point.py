@@ -21,6 +21,7 @@ from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array
 
 # A stream keeps this many operations in flight, as perftest's default `--tx-depth` does.
@@ -119,13 +120,20 @@ class _Test:
         self._clock = xpu._services.context.queue
         self._count = 1 if self._operation.moves_one_word else program.size
         dtype = "int64" if self._operation.moves_one_word else "int8"
+        # A word keeps its value at every fidelity, as a flag does.
+        self._is_blank = xpu._is_blank and not self._operation.moves_one_word
         self._data = MovedData(
-            seed=xpu._seed, step=0, count=self._count, dtype=dtype, chunks=self._latency_iters
+            seed=xpu._seed,
+            step=0,
+            count=self._count,
+            dtype=dtype,
+            chunks=self._latency_iters,
+            is_blank=self._is_blank,
         )
         self._slots = min(program.iters, TX_DEPTH)
         self._memory = self._data.chunks(range(self._slots))
         if self._operation not in (Operation.GET, Operation.LOAD):
-            self._memory[:] = 0
+            self._memory = np.zeros_like(self._memory)
         # What the stream's atomics found in the counter.
         self._old_values: list[int] = []
 
@@ -134,6 +142,10 @@ class _Test:
         self._flags = await self._pair.window(np.zeros(1, np.int64))
 
     def _compare(self, got: Array | int, expected: Array | int) -> None:
+        if isinstance(expected, BlankArray):
+            if not isinstance(got, BlankArray) or got.shape != expected.shape:
+                self.wrong += expected.size
+            return
         self.wrong += int(np.count_nonzero(np.asarray(got) != expected))
 
     async def latencies(self) -> list[int]:

@@ -22,6 +22,7 @@ from fabriclab.nodes.job_kinds.memory import traffic_bytes
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
 from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.numerics.blank_array import new_zeros
 
 # All ranks together keep the times of this many puts, so that an endless job does not fill the memory.
 _MAX_FLOWS_KEPT = 100_000
@@ -127,7 +128,7 @@ class PutWorkload(Workload, frozen=True):
         clock = xpu._services.context.queue
         puts_per_step = len(_senders_to(xpu.rank, self.destinations(xpu.size, xpu._seed, 0)))
         # All ranks start in the same instant, so the windows need no handshake.
-        memory = np.zeros((puts_per_step, self.size), np.uint8)
+        memory = new_zeros((puts_per_step, self.size), np.uint8, is_blank=xpu._is_blank)
         window = Window(xpu, "puts", memory)
         landed = Window(xpu, "puts landed", np.zeros(1, np.int64))
         sent = []
@@ -141,13 +142,13 @@ class PutWorkload(Workload, frozen=True):
                 dst = destinations[xpu.rank]
                 start = clock.now
                 offset = _senders_to(dst, destinations).index(xpu.rank) * self.size
-                data = random_bytes(self.size, xpu._seed, "put", step, xpu.rank)
+                data = random_bytes(self.size, xpu._seed, "put", step, xpu.rank, is_blank=xpu._is_blank)
                 await window.put(dst, offset, data, signal=(landed, 0, 1))
                 if step * xpu.size < _MAX_FLOWS_KEPT:
                     sent.append((dst, start, clock.now))
             await landed.wait_until(0, ">=", puts_per_step * (step + 1))
             for got, src in zip(memory, _senders_to(xpu.rank, destinations), strict=True):
-                expected = random_bytes(self.size, xpu._seed, "put", step, src)
+                expected = random_bytes(self.size, xpu._seed, "put", step, src, is_blank=xpu._is_blank)
                 require_equal(got, expected, f"the put from rank {src} to {xpu.rank} in step {step}")
             xpu.step()
         return sent

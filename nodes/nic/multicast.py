@@ -6,6 +6,7 @@ import itertools
 from collections import Counter, deque
 from typing import NamedTuple
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, encode
 from fabriclab.nodes.hostlink import Copied, Inbound, OutboundToMany
@@ -23,7 +24,7 @@ class _WaitingFrame(NamedTuple):
     # Every engine on its route, the root first.
     engines: list[int]
     descriptor: bytes
-    payload: memoryview
+    payload: Payload
 
 
 class NicMulticast:
@@ -70,7 +71,7 @@ class NicMulticast:
             self._charged.update(engines)
             self._endpoint.send(engines[0], descriptor, payload, ack_at_once=False)
 
-    def on_copy(self, copy: Copy, payload: memoryview) -> None:
+    def on_copy(self, copy: Copy, payload: Payload) -> None:
         whole = self._reassembly.add(
             (copy.origin, copy.burst), copy.index, copy.frames, copy.descriptor, payload
         )

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import assert_never
 
+from fabriclab.core.payload import Payload, joined
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
 from fabriclab.model import offload
 from fabriclab.model.device import NetworkContext, Runtime
-from fabriclab.model.frames import joined
 from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Notice, SetHostLink, SetLinkUp
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, NicPlan
@@ -128,7 +128,7 @@ class Nic:
             on_delivered = self._confirmation(item.receipt)
             self._endpoint.send_packed(self._nics[item.peer], item.labels, item.commands, on_delivered)
 
-    def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
+    def _on_message(self, peer: int, descriptor: bytes, parts: list[Payload]) -> None:
         fabric = self._context.fabric
         if fabric.is_switch(peer):
             self._from_engine(peer, offload.decode_for_nic(descriptor), joined(parts))
@@ -137,7 +137,7 @@ class Nic:
         else:
             self._to_xpu.send(Inbound(fabric.xpu_of(peer), descriptor, parts))
 
-    def _from_engine(self, engine: int, message: offload.ForNic, payload: memoryview) -> None:
+    def _from_engine(self, engine: int, message: offload.ForNic, payload: Payload) -> None:
         if isinstance(message, offload.Credit):
             self._reductions.from_engine(message, payload)
         elif isinstance(message, offload.Copy):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import assert_never
 
+from fabriclab.core.payload import Blank, Payload
 from fabriclab.model.offload import Contribution, Credit, Join, ReducedChunk, Withdraw, encode
 from fabriclab.nodes.hostlink import (
     CancelReduction,
@@ -26,14 +27,28 @@ class _Membership:
         self.chunk_bytes = terms.chunk_bytes
         self.chunks = terms.chunks
         self.burst = terms.burst
-        self.unsent: deque[memoryview] = deque()
+        # Each holds whole chunks, but for the last of the input.
+        self.unsent: deque[Payload] = deque()
         self.sent = 0
         # -1 until the engine says that every member has joined.
         self.credit = -1
         start, end = terms.wants
         self.bytes_wanted = end - start
         # By offset: the results that have not been passed to the xPU yet.
-        self.results: dict[int, memoryview] = {}
+        self.results: dict[int, Payload] = {}
+
+    def add_operand(self, payload: Payload) -> None:
+        if self.unsent and isinstance(payload, Blank):
+            # However far the host link runs ahead of the engine, what has no bytes then takes no memory.
+            payload = Blank(len(self.unsent.pop()) + len(payload))
+        self.unsent.append(payload)
+
+    def take_chunk(self) -> Payload:
+        first = self.unsent.popleft()
+        if len(first) <= self.chunk_bytes:
+            return first
+        self.unsent.appendleft(first[self.chunk_bytes :])
+        return first[: self.chunk_bytes]
 
 
 class NicReductions:
@@ -55,14 +70,12 @@ class NicReductions:
             del self.active[item.key]
             self._endpoint.send(membership.engine, encode(Withdraw(item.key)))
         elif isinstance(item, Operand):
-            payload = item.payload
-            step = membership.chunk_bytes
-            membership.unsent.extend(payload[at : at + step] for at in range(0, len(payload), step))
+            membership.add_operand(item.payload)
             self._advance(membership)
         else:
             assert_never(item)
 
-    def from_engine(self, message: Credit, payload: memoryview) -> None:
+    def from_engine(self, message: Credit, payload: Payload) -> None:
         membership = self.active.get(message.key)
         if membership is None:
             return
@@ -82,7 +95,7 @@ class NicReductions:
             self._endpoint.send(
                 membership.engine,
                 descriptor,
-                membership.unsent.popleft(),
+                membership.take_chunk(),
                 ack_at_once=is_last,
                 burst=membership.burst,
             )

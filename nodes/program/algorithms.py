@@ -23,7 +23,7 @@ from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH, named_algo
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.services.base.waits import current_call
 from fabriclab.numerics.arithmetic import addend_type, finish
-from fabriclab.numerics.dtypes import Array
+from fabriclab.numerics.dtypes import Array, as_array
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -127,7 +127,7 @@ async def run_reducing(
         return await algorithm.run(scope, collective, x.nbytes, x, *others, op)
     addends = x.astype(addend_type(x.dtype), copy=False)
     total = await algorithm.run(scope, collective, addends.nbytes, addends, *others, "sum")
-    return None if total is None else finish("avg", np.asarray(total), x.dtype, scope.size)
+    return None if total is None else finish("avg", as_array(total), x.dtype, scope.size)
 
 
 async def _with_barrier(scope: Group, work: Awaitable[Any]) -> Any:

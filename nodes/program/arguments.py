@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fabriclab.core.errors import AccessError, ConfigError, FabricError
 from fabriclab.nodes.collectives.moe import NO_EXPERT, Dispatched
-from fabriclab.numerics.dtypes import Array, DType, name_of
+from fabriclab.numerics.blank_array import BlankArray
+from fabriclab.numerics.dtypes import Array, DType, as_array, name_of
 
 
 def whole_number(value: Any, what: str, error: type[FabricError] = ConfigError) -> int:
@@ -33,7 +34,7 @@ def rank_in(size: int, value: Any, error: type[FabricError] = ConfigError) -> in
 def movable(value: Any) -> Array:
     """`value` as an array that can be sent. It is copied only if it is no array yet."""
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except ValueError:
         raise ConfigError(f"expected an array, or lists of equal length, not {value!r:.80}") from None
     # This refuses a type that cannot cross the fabric, such as Python objects.
@@ -42,7 +43,7 @@ def movable(value: Any) -> Array:
 
 
 def own_copy(value: Any) -> Array:
-    return np.array(movable(value), order="C")
+    return np.copy(movable(value), order="C")
 
 
 def one_part_each(value: Any, size: int, call: str) -> Array:
@@ -55,7 +56,8 @@ def one_part_each(value: Any, size: int, call: str) -> Array:
 
 
 def exposable(array: Any) -> Array:
-    if not isinstance(array, np.ndarray) or not array.flags.c_contiguous:
+    is_contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    if not (is_contiguous or isinstance(array, BlankArray)):
         raise ConfigError("a window needs a contiguous numpy array; make one with np.ascontiguousarray")
     return movable(array)
 
@@ -111,8 +113,8 @@ def _is_real(dtype: DType) -> bool:
 
 def as_elements(value: Any, dtype: DType) -> Array:
     """`value` in a window's type. Floats are rounded; anything else that would change is refused."""
-    if isinstance(value, np.ndarray) and value.dtype == dtype:
-        return value
+    if isinstance(value, np.ndarray | BlankArray) and value.dtype == dtype:
+        return cast(Array, value)
     try:
         return _converted(value, dtype)
     except (ValueError, TypeError, OverflowError):

@@ -37,7 +37,7 @@ from fabriclab.nodes.program.messaging import Messaging
 from fabriclab.nodes.program.window import Window
 from fabriclab.numerics import fp8
 from fabriclab.numerics.arithmetic import parse_op
-from fabriclab.numerics.dtypes import FLOATS, Array, name_of, parse_dtype
+from fabriclab.numerics.dtypes import FLOATS, Array, as_array, name_of, parse_dtype
 
 # The name of a built-in algorithm, a .py file, or None to choose by size and fabric.
 Algo = str | os.PathLike[str] | None
@@ -279,7 +279,7 @@ def _label_of(color: int | str | None) -> int | str | None:
 
 def _dtypes_of(parts: Sequence[Any]) -> set[str]:
     """An empty part has no say, since `[]` makes one of fp64."""
-    return {name_of(part.dtype) for part in map(np.asarray, parts) if part.size}
+    return {name_of(part.dtype) for part in map(as_array, parts) if part.size}
 
 
 def _count(x: Array) -> str:

@@ -19,7 +19,7 @@ from fabriclab.nodes.services.base.descriptors import Get, Put
 from fabriclab.nodes.services.base.waits import resolve
 from fabriclab.nodes.services.offload.pulls import Question, frame_sized
 from fabriclab.numerics.arithmetic import fold_branches, parse_op
-from fabriclab.numerics.dtypes import Array, bytes_of, name_of, parse_dtype
+from fabriclab.numerics.dtypes import Array, bytes_of, elements_of, name_of, parse_dtype
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -95,7 +95,7 @@ class GroupWindow(Window):
         operands = []
         for get in gets:
             data = await services.waits.on(get, "pull_reduced", self._members)
-            operands.append(np.frombuffer(data, self._dtype))
+            operands.append(elements_of(data, self._dtype))
         by_branch = [[operands[rank] for rank in branch] for branch in self._group_trees.branches]
         return fold_branches(op, by_branch)
 

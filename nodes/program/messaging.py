@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, parse_time
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import CollectiveCall
 from fabriclab.model.trees import GroupTree, GroupTrees
 from fabriclab.nodes.program.arguments import movable, rank_in, whole_number
@@ -56,6 +57,11 @@ class Messaging:
         self._nics = self._network.nics_of(members)
         self._group_trees = GroupTrees(self._services.context.fabric.engines, self._nics)
         self._start_afresh(key, in_collective=False)
+
+    @property
+    def _is_blank(self) -> bool:
+        """Whether a built-in job is to make its tensors without elements."""
+        return self._services.context.fabric.fidelity is Fidelity.TIMING
 
     def _trees(self) -> list[GroupTree]:
         """The group's reduction trees that work, as far as this xPU has been told."""

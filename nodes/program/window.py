@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fabriclab.core.errors import AccessError, ConfigError, PeerUnreachable, suggest
+from fabriclab.core.payload import Payload
 from fabriclab.core.rng import stable_hash
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.collectives import halving_doubling
@@ -21,7 +22,8 @@ from fabriclab.nodes.services.base.memory import check_access
 from fabriclab.nodes.services.rma import tensors
 from fabriclab.nodes.services.rma.loadstore import MAX_ELEMENT_BYTES
 from fabriclab.numerics import fp8
-from fabriclab.numerics.dtypes import Array
+from fabriclab.numerics.blank_array import is_writable
+from fabriclab.numerics.dtypes import Array, elements_of
 
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
@@ -63,7 +65,7 @@ class Window:
         self._name = name
         self._key = stable_hash(group._key, name)
         self._dtype = array.dtype
-        self._extent = _Extent(array.size, array.flags.writeable, group._network.generation)
+        self._extent = _Extent(array.size, is_writable(array), group._network.generation)
         # By rank. A built-in job opens its windows with no handshake, and has none.
         self._extents: list[_Extent] = []
         self._freed = False
@@ -225,7 +227,7 @@ class Window:
         await self._services.accesses.settle(set(self._members), what)
         await asyncio.gather(*fences)
 
-    def _fences(self) -> list[asyncio.Future[memoryview]]:
+    def _fences(self) -> list[asyncio.Future[Payload]]:
         """One for each member that has stores from this rank which are not known to have landed."""
         loadstore = self._services.loadstore
         return [loadstore.fence(peer) for peer in loadstore.unconfirmed() if peer in self._members]
@@ -248,7 +250,7 @@ class Window:
         ]
         done = self._request(Get, member, spans, NO_BYTES, fp8=compressed)
 
-        def finish(data: memoryview) -> Any:
+        def finish(data: Payload) -> Any:
             return choose(tensors.unpack(data, (count for _, count in spans), self._dtype, compressed))
 
         return Handle(self._services.waits, done, f"get on {self._name_of(member)}", (member,), finish)
@@ -260,12 +262,12 @@ class Window:
         done = self._request(kind, member, [(checked_index(index), 1)], memoryview(operands))
         return self._scalar(await self._wait_on(member, what, done))
 
-    def _wait_on(self, member: int, what: str, done: asyncio.Future[memoryview]) -> Awaitable[memoryview]:
+    def _wait_on(self, member: int, what: str, done: asyncio.Future[Payload]) -> Awaitable[Payload]:
         return self._services.waits.on(done, f"{what} on {self._name_of(member)}", (member,))
 
     def _request(
-        self, kind: Any, member: int, spans: list[Span], data: memoryview, flow: int = 0, **fields: Any
-    ) -> asyncio.Future[memoryview]:
+        self, kind: Any, member: int, spans: list[Span], data: Payload, flow: int = 0, **fields: Any
+    ) -> asyncio.Future[Payload]:
         services = self._services
         first_index = spans[0][0] if spans else 0
         number, done = services.accesses.expect([member], self._key, first_index)
@@ -278,8 +280,8 @@ class Window:
     def _name_of(self, member: int) -> str:
         return f"rank {self._services.waits.rank_of(member)}"
 
-    def _scalar(self, data: memoryview) -> Any:
-        return np.frombuffer(data, self._dtype).item()
+    def _scalar(self, data: Payload) -> Any:
+        return elements_of(data, self._dtype).item()
 
     def _live_key(self) -> int:
         """The window's key, unless it has been freed."""

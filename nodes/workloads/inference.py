@@ -88,6 +88,7 @@ class Inference(CollectiveWorkload, frozen=True):
                     count=elements,
                     dtype=self.dtype,
                     op="sum",
+                    is_blank=xpu._is_blank,
                 )
                 await pass_time(self.compute // self.layers)
                 got = await xpu.allreduce(data.input_of(xpu.rank), "sum", self.algo)

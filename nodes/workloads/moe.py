@@ -16,6 +16,7 @@ from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import COMBINE, DISPATCH
 from fabriclab.nodes.job_kinds.memory import (
     MemoryNeeds,
+    route_bytes,
     token_bytes,
 )
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
@@ -97,6 +98,7 @@ class Moe(CollectiveWorkload, frozen=True):
         return MemoryNeeds(
             tensors=token_bytes(tokens=tokens, hidden=self.hidden, top_k=self.top_k, dtype=self.dtype),
             traffic=self.traffic_memory(ranks, algorithms),
+            routes=route_bytes(tokens=tokens, top_k=self.top_k),
         )
 
     async def run_steps(self, xpu: Xpu) -> None:
@@ -130,6 +132,7 @@ class Moe(CollectiveWorkload, frozen=True):
             experts=self.experts,
             hidden=self.hidden,
             dtype=self.dtype,
+            is_blank=xpu._is_blank,
         )
 
 

@@ -74,7 +74,13 @@ class Training(CollectiveWorkload, frozen=True):
         elements = self.size // item_size(self.dtype)
         for step in self.steps():
             data = reduction_data(
-                seed=xpu._seed, step=step, ranks=xpu.size, count=elements, dtype=self.dtype, op="sum"
+                seed=xpu._seed,
+                step=step,
+                ranks=xpu.size,
+                count=elements,
+                dtype=self.dtype,
+                op="sum",
+                is_blank=xpu._is_blank,
             )
             start_step(xpu)
             await pass_time(forward)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.memory import BYTES_PER_CONNECTION
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
@@ -22,7 +23,7 @@ class MemoryDemand(NamedTuple):
     xpus: frozenset[int]
 
 
-def demand_of(job_set: JobSet, topology: Topology) -> MemoryDemand:
+def demand_of(job_set: JobSet, topology: Topology, fidelity: Fidelity) -> MemoryDemand:
     needs = [job.program.memory(job.ranks, Algorithms(topology, job.members)) for job in job_set.jobs]
     traffic = sum(each.traffic for each in needs)
     # Each further queue pair takes as much as the first, and there is at most one first for each two ranks.
@@ -30,7 +31,7 @@ def demand_of(job_set: JobSet, topology: Topology) -> MemoryDemand:
     connections = max(keys.transport.connections for keys in topology.keys.networks)
     return MemoryDemand(
         scripts=sum(each.processes for each in needs),
-        tensors=sum(each.tensors for each in needs),
+        tensors=sum(each.tensors if fidelity is Fidelity.FULL else each.routes for each in needs),
         traffic=traffic + (connections - 1) * first_queue_pairs,
         xpus=frozenset(xpu for job in job_set.jobs for xpu in job.members),
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
+from fabriclab.core.payload import real_bytes
 from fabriclab.core.units import wire_time
 from fabriclab.model.frames import CONTROL_CLASS, Frame, checksum
 from fabriclab.nodes.services.base.descriptors import Envelope
@@ -158,7 +159,7 @@ def _transport(hop: TappedChannel, frame: Frame) -> bytes:
         is_last = index == frames - 1
         opcode = _write_opcode(is_first=is_first, is_last=is_last)
         wants_ack = bool(flags & header.ACK_FRAME or (is_last and flags & header.ACK_MESSAGE))
-        body = (_reth(hop, frame, frames) if is_first else b"") + frame.payload
+        body = (_reth(hop, frame, frames) if is_first else b"") + real_bytes(frame.payload)
     padding = -len(body) % 4
     queue_pair = _queue_pair(frame)
     ack_request = _ACK_REQUEST if wants_ack else 0

@@ -94,7 +94,9 @@ class Run:
             with option(f"job '{job.name}'") if job_set.is_job_file else contextlib.nullcontext():
                 require_admitted(topology, job.members, barred=job_set.xpus_of_others(job.xpus[0]))
         if self.fidelity is not Fidelity.FLOW:
-            require_room(topology.wiring, demand_of(job_set, topology), self.processes, spell("workers"))
+            require_room(
+                topology.wiring, demand_of(job_set, topology, self.fidelity), self.processes, spell("workers")
+            )
 
     def execute(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.core.payload import Payload, real_bytes
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.management import FaultFired
 
@@ -18,12 +19,12 @@ class MiscomputeFault:
     def arm(self, fault: int) -> None:
         self._armed.append(fault)
 
-    def spoil(self, result: memoryview, item_size: int) -> memoryview:
+    def spoil(self, result: Payload, item_size: int) -> Payload:
         """The result, with one bit of its first element flipped if a fault is waiting."""
         if not (self._armed and result):
             return result
         context = self._context
-        wrong = bytearray(result)
+        wrong = bytearray(real_bytes(result))
         wrong[item_size - 1] ^= _EXPONENT_BIT
         fault = self._armed.pop(0)
         context.runtime.report(FaultFired(context.queue.now, context.address, fault))

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastCredit, MulticastFrame, Tree, encode
 from fabriclab.transport.endpoint import Endpoint
@@ -25,7 +26,7 @@ class EngineMulticast:
         # In frames, by the NIC that sent them.
         self._credit_owed: Counter[int] = Counter()
 
-    def spread(self, tree: Tree, copy: Copy, payload: memoryview) -> None:
+    def spread(self, tree: Tree, copy: Copy, payload: Payload) -> None:
         for_members = encode(copy)
         descriptors: dict[int, bytes] = {}
         for child in tree.children:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, assert_never
 
+from fabriclab.core.payload import Payload, joined
 from fabriclab.model import offload
 from fabriclab.model.device import NetworkContext
-from fabriclab.model.frames import Frame, joined
+from fabriclab.model.frames import Frame
 from fabriclab.model.offload import Combine, Fetched, MulticastFrame, Pull, Register, Route, Tree
 from fabriclab.model.settings import FabricPlan, Routes
 from fabriclab.model.tenancy import NO_KEY
@@ -98,7 +99,7 @@ class Partition:
     def frames_held(self) -> int:
         return self._multicast.frames_held + self.endpoint.frames_held()
 
-    def _on_message(self, peer: int, descriptor: bytes, parts: list[memoryview]) -> None:
+    def _on_message(self, peer: int, descriptor: bytes, parts: list[Payload]) -> None:
         message = offload.decode_for_engine(descriptor)
         payload = joined(parts)
         if self._key != NO_KEY and self._reaches_another_job(message):

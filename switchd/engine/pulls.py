@@ -7,15 +7,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
 from msgspec.structs import replace
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.offload import Combine, Fetch, Fetched, Pull, Tree, encode
 from fabriclab.model.trees import members_of
 from fabriclab.numerics.arithmetic import accumulate, finish, weighted_sum, wide_type
-from fabriclab.numerics.dtypes import Array, dtype_named, snapshot
+from fabriclab.numerics.dtypes import Array, dtype_named, elements_of, snapshot
 from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
@@ -30,9 +30,9 @@ class _Gather:
     answer: Fetched
     # Whom to ask what, in order of addition.
     requests: list[tuple[int, Fetch | Pull]]
-    reduce: Callable[[list[memoryview]], Array]
+    reduce: Callable[[list[Payload]], Array]
     # By position.
-    operands: dict[int, memoryview] = field(default_factory=dict)
+    operands: dict[int, Payload] = field(default_factory=dict)
 
 
 class EnginePulls:
@@ -62,10 +62,10 @@ class EnginePulls:
             else:
                 requests.append((child, fetch))
 
-        def reduce(operands: list[memoryview]) -> Array:
+        def reduce(operands: list[Payload]) -> Array:
             # Engines exchange partial sums in the wide type, and only the answer to an xPU is rounded.
             types = (dtype if fabric.is_nic(peer) else wide for peer, _ in requests)
-            total = accumulate(pull.op, list(map(np.frombuffer, operands, types)), wide)
+            total = accumulate(pull.op, list(map(elements_of, operands, types)), wide)
             if fabric.is_switch(asker):
                 return total
             return finish(pull.op, total, dtype, len(members_of(tree)))
@@ -81,8 +81,8 @@ class EnginePulls:
             for position, term in enumerate(combine.terms)
         ]
 
-        def reduce(operands: list[memoryview]) -> Array:
-            rows = [np.frombuffer(operand, dtype) for operand in operands]
+        def reduce(operands: list[Payload]) -> Array:
+            rows = [elements_of(operand, dtype) for operand in operands]
             return weighted_sum(rows, [term.weight for term in combine.terms])
 
         self._queue(_Gather(ticket, asker, Fetched(combine.ticket, 0), requests, reduce))
@@ -104,7 +104,7 @@ class EnginePulls:
             for peer, request in gather.requests:
                 self._endpoint.send(peer, encode(request), express=True, ack_at_once=False)
 
-    def on_fetched(self, fetched: Fetched, operand: memoryview) -> None:
+    def on_fetched(self, fetched: Fetched, operand: Payload) -> None:
         gather = self._running.get(fetched.ticket)
         if gather is None:
             return
@@ -120,7 +120,7 @@ class EnginePulls:
                 result = self._miscompute.spoil(result, total.itemsize)
             self._end(gather, result)
 
-    def _end(self, gather: _Gather, result: memoryview) -> None:
+    def _end(self, gather: _Gather, result: Payload) -> None:
         if self._running.pop(gather.ticket, None):
             self._endpoint.send(gather.asker, encode(gather.answer), result, ack_at_once=False)
             self._slots.update(self, released=1)

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import assert_never
 
-import numpy as np
 from msgspec.structs import replace
 
+from fabriclab.core.payload import Payload
 from fabriclab.core.recent import RecentKeys
 from fabriclab.core.units import wire_time
 from fabriclab.model.delay_line import DelayLine
@@ -33,7 +33,7 @@ from fabriclab.model.offload import (
     encode,
 )
 from fabriclab.numerics.arithmetic import accumulate, finish, wide_type
-from fabriclab.numerics.dtypes import Array, DType, dtype_named, snapshot
+from fabriclab.numerics.dtypes import Array, DType, dtype_named, elements_of, snapshot
 from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.slots import Slots
 from fabriclab.transport.endpoint import Endpoint
@@ -127,17 +127,17 @@ class _Reduction:
         own_join = replace(terms, place=terms.above, above=None, wants=(start, end))
         self._endpoint.send(terms.above.engine, encode(own_join))
 
-    def on_credit(self, limit: int, offset: int = 0, result: memoryview = NO_BYTES) -> None:
+    def on_credit(self, limit: int, offset: int = 0, result: Payload = NO_BYTES) -> None:
         """Takes credit from the tier above, and passes on the result that may have come with it."""
         self._all_have_joined = True
         self._allowed = max(self._allowed, limit)
         self._bytes_from_above -= len(result)
         self._advance(0, offset, result)
 
-    def contribute(self, peer: int, chunk: int, operand: memoryview) -> None:
+    def contribute(self, peer: int, chunk: int, operand: Payload) -> None:
         slot = self._slots[chunk]
         member = self.members[peer]
-        slot[member.position] = np.frombuffer(operand, member.dtype)
+        slot[member.position] = elements_of(operand, member.dtype)
         if len(slot) < len(self.members):
             return
         if self._adder is None:
@@ -174,14 +174,14 @@ class _Reduction:
             )
         self._advance(1, chunk * terms.chunk_bytes, result)
 
-    def _advance(self, slots_released: int, offset: int, result: memoryview) -> None:
+    def _advance(self, slots_released: int, offset: int, result: Payload) -> None:
         """Takes what slots it can, and sends the members their new credit together with this result."""
         self._result_follows = True
         self._pool.update(self, slots_released)
         self._result_follows = False
         self._tell_members(offset, self._miscompute.spoil(result, self._dtype.itemsize))
 
-    def _tell_members(self, offset: int, result: memoryview) -> None:
+    def _tell_members(self, offset: int, result: Payload) -> None:
         """Sends each member the part of a result that it wants, or else credit alone if that is due."""
         key = self.terms.key
         burst = self.terms.burst
@@ -248,7 +248,7 @@ class EngineReductions:
         # A late `Join` must not start one of these again.
         self._withdrawn = RecentKeys()
 
-    def on_message(self, peer: int, message: ReductionMessage, payload: memoryview) -> None:
+    def on_message(self, peer: int, message: ReductionMessage, payload: Payload) -> None:
         # There is none if the reduction ended while this message was on its way.
         reduction = self.active.get(message.key)
         if isinstance(message, Contribution):

@@ -31,10 +31,11 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from fabriclab.core.payload import Payload, joined
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
-from fabriclab.model.frames import NO_BYTES, joined
+from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.management import MANAGEMENT_LATENCY, NoWay
 from fabriclab.model.ways import Connectivity, Way, Ways, pair_of, way_back
 from fabriclab.nodes.hostlink import COMMAND_MARK, SHORT_BYTES, Burst, Commands, Inbound, Outbound
@@ -288,7 +289,7 @@ class Failover:
         return self._burst(parcel.way, label, payload, parcel.transfer_size)
 
     def _burst(
-        self, way: Way, label: Label | Arrival, payload: memoryview, transfer_size: int, receipt: int = 0
+        self, way: Way, label: Label | Arrival, payload: Payload, transfer_size: int, receipt: int = 0
     ) -> Burst:
         """For this xPU's own leg of the way."""
         leg = next(leg for leg in way if leg.sender == self._xpu)
@@ -305,9 +306,7 @@ class Failover:
             item.ends_flow = label.ends_flow
         return item, len(payload)
 
-    def _pass_on(
-        self, label: Label | Arrival, payload: memoryview = NO_BYTES, transfer_size: int = 0
-    ) -> None:
+    def _pass_on(self, label: Label | Arrival, payload: Payload = NO_BYTES, transfer_size: int = 0) -> None:
         way = label.way
         leg = next(leg for leg in way if leg.sender == self._xpu)
         link = self._attachments[leg.network].link
@@ -338,7 +337,7 @@ class Failover:
         else:
             self._open(item.peer, label, item.parts)
 
-    def _open(self, sender: int, label: Label, parts: list[memoryview]) -> None:
+    def _open(self, sender: int, label: Label, parts: list[Payload]) -> None:
         if not self._is_new(sender, label.number):
             return
         if label.descriptor:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-import numpy as np
-
 from fabriclab.core.errors import AccessError
 from fabriclab.model.device import Context
 from fabriclab.nodes.services.base.waits import Waits, reject, resolve
-from fabriclab.numerics.dtypes import Array
+from fabriclab.numerics.blank_array import is_writable
+from fabriclab.numerics.dtypes import Array, as_array
 
 
 def check_access(rank: int, size: int, writable: bool, index: int, count: int, write: bool) -> None:
@@ -36,7 +35,7 @@ class Memory:
         self._watches: dict[asyncio.Future[None], tuple[int, Callable[[], bool]]] = {}
 
     def expose(self, window: int, array: Array) -> None:
-        self._windows[window] = np.asarray(array).reshape(-1)
+        self._windows[window] = as_array(array).reshape(-1)
 
     def withdraw(self, window: int) -> None:
         del self._windows[window]
@@ -50,7 +49,7 @@ class Memory:
         rank = self._waits.rank_of(self._xpu)
         if array is None:
             raise AccessError(f"the window is not open on rank {rank}")
-        check_access(rank, array.size, writable=array.flags.writeable, index=index, count=count, write=write)
+        check_access(rank, array.size, writable=is_writable(array), index=index, count=count, write=write)
         return array[index : index + count]
 
     async def wait_for(self, window: int, holds: Callable[[], bool], what: str) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from fabriclab.core.payload import Blank, Payload, write_parts
 from fabriclab.model.device import Context
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.offload import Tree
@@ -38,7 +39,7 @@ _decode = msgspec.msgpack.Decoder(Envelope).decode
 class Landing:
     """Where an incoming transfer goes (None for nowhere), and what to do once all of it has."""
 
-    memory: memoryview | None
+    memory: Payload | None
     on_landed: Callable[[], None]
     landed: int = 0
 
@@ -52,8 +53,18 @@ class _Receipt:
     on_settled: Callable[[bool], None]
 
 
-# Called with the peer, the descriptor and the size when the first burst of a transfer arrives.
-Opener = Callable[[int, Any, int], Landing]
+class Arriving(NamedTuple):
+    """The payload of a transfer whose first burst has arrived."""
+
+    size: int
+    is_blank: bool
+
+    def new_memory(self) -> Payload:
+        return Blank(self.size) if self.is_blank else memoryview(bytearray(self.size))
+
+
+# Called with the peer and the descriptor when the first burst of a transfer arrives.
+Opener = Callable[[int, Any, Arriving], Landing]
 
 
 def _is_refusal(envelope: Envelope) -> bool:
@@ -86,7 +97,7 @@ class Transfers:
         self,
         peer: int,
         descriptor: Descriptor,
-        payload: memoryview = NO_BYTES,
+        payload: Payload = NO_BYTES,
         on_settled: Callable[[bool], None] | None = None,
         *,
         flow: int = 0,
@@ -122,7 +133,7 @@ class Transfers:
         self,
         trees: list[Tree],
         descriptor: Descriptor,
-        payload: memoryview,
+        payload: Payload,
         address: int | None = None,
         first_tree: int | None = None,
     ) -> None:
@@ -149,7 +160,7 @@ class Transfers:
         self,
         engine: int,
         message: bytes,
-        payload: memoryview = NO_BYTES,
+        payload: Payload = NO_BYTES,
         on_settled: Callable[[bool], None] | None = None,
     ) -> None:
         size = len(payload)
@@ -168,8 +179,8 @@ class Transfers:
         return number
 
     def _cut(
-        self, number: int, descriptor: Descriptor, payload: memoryview, at: int, step: int
-    ) -> tuple[bytes, memoryview]:
+        self, number: int, descriptor: Descriptor, payload: Payload, at: int, step: int
+    ) -> tuple[bytes, Payload]:
         envelope = Envelope(transfer=number, offset=at, size=len(payload), descriptor=descriptor)
         return _encode(envelope), payload[at : at + step]
 
@@ -191,14 +202,10 @@ class Transfers:
         key = (item.peer, envelope.transfer)
         landing = landings.pop(key, None)
         if landing is None:
-            landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, envelope.size)
-        at = envelope.offset
-        for part in item.parts:
-            end = at + len(part)
-            if landing.memory is not None and end > at:
-                landing.memory[at:end] = part
-            at = end
-        landing.landed += at - envelope.offset
+            arriving = Arriving(envelope.size, is_blank=isinstance(item.parts[0], Blank))
+            landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, arriving)
+        end = write_parts(landing.memory, envelope.offset, item.parts)
+        landing.landed += end - envelope.offset
         if landing.landed == envelope.size:
             landing.on_landed()
         else:

@@ -28,12 +28,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from fabriclab.core.payload import Payload
 from fabriclab.core.recent import RecentKeys
 from fabriclab.model.device import Context
 from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.descriptors import FallbackReply, FallbackRequest, Finished, Release
 from fabriclab.nodes.services.base.progress import Progress
-from fabriclab.nodes.services.base.transfers import Landing, Transfers
+from fabriclab.nodes.services.base.transfers import Arriving, Landing, Transfers
 from fabriclab.nodes.services.base.waits import Waits, resolve
 
 # A member reports the collectives that it has finished once their inputs add up to this much.
@@ -47,8 +48,8 @@ class _OwnedPart:
     """A part that this xPU reduces for the others."""
 
     # By the member's place in the group.
-    operands: dict[int, memoryview] = field(default_factory=dict)
-    result: memoryview | None = None
+    operands: dict[int, Payload] = field(default_factory=dict)
+    result: Payload | None = None
     # The peer and the ticket of each request that waits for the result.
     askers: list[tuple[int, int]] = field(default_factory=list)
 
@@ -62,9 +63,9 @@ class RetainedInput:
     # The network whose engines it is tried in.
     network: Attachment
     size: int
-    part_of_input: Callable[[int], memoryview]
+    part_of_input: Callable[[int], Payload]
     # Takes one part from every member, in the group's order.
-    reduce: Callable[[list[memoryview]], memoryview]
+    reduce: Callable[[list[Payload]], Payload]
     # Whether this member has given the engines up for this collective.
     moved: bool = False
     # Whether it was tried in the engines, and what stops that try while it lasts.
@@ -88,7 +89,7 @@ class HostFallback:
         self._progress = progress
         self._tickets = itertools.count()
         # By ticket: what to do with the reply.
-        self._on_reply: dict[int, Callable[[memoryview], None]] = {}
+        self._on_reply: dict[int, Callable[[Payload], None]] = {}
         # By key: the requests, each with its peer, about collectives that the program has not called yet.
         self._early_requests: dict[int, list[tuple[int, FallbackRequest]]] = {}
         self._released = RecentKeys()
@@ -132,7 +133,7 @@ class HostFallback:
 
     async def fetch(
         self, retained: RetainedInput, wanted: list[tuple[int, int]], *, reduced: bool
-    ) -> list[memoryview]:
+    ) -> list[Payload]:
         """For each (member, part), that part of the member's input, or of the reduction."""
         futures = [self._waits.new_future() for _ in wanted]
         for (member, part), future in zip(wanted, futures, strict=True):
@@ -140,14 +141,14 @@ class HostFallback:
         return [await self._waits.on(future, "a collective", retained.members) for future in futures]
 
     def _request(
-        self, member: int, key: int, part: int, *, reduced: bool, on_reply: Callable[[memoryview], None]
+        self, member: int, key: int, part: int, *, reduced: bool, on_reply: Callable[[Payload], None]
     ) -> None:
         ticket = next(self._tickets)
         self._on_reply[ticket] = on_reply
         self._transfers.send(member, FallbackRequest(key=key, ticket=ticket, part=part, reduced=reduced))
 
-    def _open_reply(self, peer: int, reply: FallbackReply, size: int) -> Landing:
-        data = memoryview(bytearray(size))
+    def _open_reply(self, peer: int, reply: FallbackReply, arriving: Arriving) -> Landing:
+        data = arriving.new_memory()
 
         def landed() -> None:
             self._progress.was_sent_here(data, peer)
@@ -186,7 +187,7 @@ class HostFallback:
         part.askers.append((peer, request.ticket))
         self._answer_askers(part)
 
-    def _on_operand(self, retained: RetainedInput, part: _OwnedPart, place: int, operand: memoryview) -> None:
+    def _on_operand(self, retained: RetainedInput, part: _OwnedPart, place: int, operand: Payload) -> None:
         part.operands[place] = operand
         if len(part.operands) == len(retained.members):
             part.result = retained.reduce([part.operands.pop(each) for each in range(len(retained.members))])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fabriclab.core.errors import AccessError
+from fabriclab.core.payload import write_parts
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.offload import Combine, Fetch, Fetched, Pull, encode
 from fabriclab.nodes.hostlink import FromEngine
@@ -73,7 +74,7 @@ class XpuPulls:
         call, target = self._open.pop(item.message.ticket)
         # An empty answer means that a member has left the collective, which is then finished elsewhere.
         if item.payload and not call.future.done():
-            bytes_of(target)[:] = item.payload
+            write_parts(bytes_of(target), 0, [item.payload])
             self._progress.was_read(item.payload)
             call.unanswered -= 1
             self._ask_more(call)

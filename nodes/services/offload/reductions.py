@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fabriclab.core.payload import Payload, write_parts
 from fabriclab.core.rng import stable_hash
 from fabriclab.model.offload import Join
 from fabriclab.model.trees import GroupTree
@@ -27,7 +28,7 @@ from fabriclab.numerics.dtypes import Array, bytes_of, name_of
 
 @dataclass(slots=True)
 class _Reduction:
-    result: memoryview
+    result: Payload
     stripes_left: int
     future: asyncio.Future[None]
 
@@ -39,7 +40,7 @@ class _Stripe:
     shift: int
 
 
-def _within(stripe: memoryview, offset: int) -> int:
+def _within(stripe: Payload, offset: int) -> int:
     return min(max(offset, 0), len(stripe))
 
 
@@ -59,7 +60,7 @@ class XpuReductions:
         self, key: int, members: Sequence[int], trees: list[GroupTree], x: Array, op: str, wanted: range
     ) -> Array:
         """The `wanted` elements of the flat result. `x` must be contiguous, and never written again."""
-        result = np.empty(len(wanted), x.dtype)
+        result = np.empty_like(x, shape=len(wanted))
         first_wanted = wanted.start * x.itemsize
         end_wanted = wanted.stop * x.itemsize
         burst = self._network.transport.chunk_for(x.nbytes // max(1, len(trees)))
@@ -100,7 +101,7 @@ class XpuReductions:
         self._progress.was_sent_here(bytes_of(result))
         return result
 
-    def _operands(self, terms: Join, data: memoryview) -> Iterator[Burst]:
+    def _operands(self, terms: Join, data: Payload) -> Iterator[Burst]:
         step = terms.chunk_bytes * max(1, frames_per_burst(self._mtu) // terms.burst)
         for at in range(0, len(data), step):
             part = data[at : at + step]
@@ -113,7 +114,7 @@ class XpuReductions:
         reduction = stripe.reduction
         for offset, data in item.parts.items():
             start = stripe.shift + offset
-            reduction.result[start : start + len(data)] = data
+            write_parts(reduction.result, start, [data])
         if not item.last:
             # The last of the parts is enough to show that the reduction is moving.
             self._progress.was_read(data, start)

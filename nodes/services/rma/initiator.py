@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from fabriclab.core.errors import AccessError
+from fabriclab.core.payload import Payload
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.descriptors import Reply
 from fabriclab.nodes.services.base.progress import Progress
-from fabriclab.nodes.services.base.transfers import Landing, Transfers
+from fabriclab.nodes.services.base.transfers import Arriving, Landing, Transfers
 from fabriclab.nodes.services.base.waits import Waits, reject, resolve
 
 # Of the accesses that were lost with one peer, this many are kept for the next flush.
@@ -26,13 +27,13 @@ class _Pending:
     window: int
     index: int
     # The caller's future comes first, and then those of the flushes that wait for the access.
-    futures: list[asyncio.Future[memoryview]]
+    futures: list[asyncio.Future[Payload]]
     # For an access that went through the engines: their network, and what sends it straight to one peer.
     network: Attachment | None = None
     detour: Callable[[int], None] | None = None
 
 
-def _has_unseen_error(future: asyncio.Future[memoryview]) -> bool:
+def _has_unseen_error(future: asyncio.Future[Payload]) -> bool:
     """asyncio sets this flag with a future's exception, and clears it when that is retrieved."""
     return future._log_traceback
 
@@ -44,12 +45,10 @@ class Accesses:
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
         # By peer: accesses that were lost with it. A flush raises the error of any that nobody has seen.
-        self._lost: dict[int, list[asyncio.Future[memoryview]]] = {}
+        self._lost: dict[int, list[asyncio.Future[Payload]]] = {}
         transfers.accept(Reply, self._open_reply)
 
-    def expect(
-        self, peers: Collection[int], window: int, index: int
-    ) -> tuple[int, asyncio.Future[memoryview]]:
+    def expect(self, peers: Collection[int], window: int, index: int) -> tuple[int, asyncio.Future[Payload]]:
         """A number for a request, and the future that its answers end. Cancelling that recalls nothing."""
         number = next(self._numbers)
         future = self._waits.new_future()
@@ -78,7 +77,7 @@ class Accesses:
             for future in pending.futures:
                 resolve(future, NO_BYTES)
 
-    def answer(self, peer: int, number: int, data: memoryview = NO_BYTES, refusal: str | None = None) -> None:
+    def answer(self, peer: int, number: int, data: Payload = NO_BYTES, refusal: str | None = None) -> None:
         pending = self._pending.get(number)
         if pending is None or peer not in pending.unanswered:
             return
@@ -115,6 +114,6 @@ class Accesses:
             for future in futures:
                 reject(future, self._waits.silent_peer(peer))
 
-    def _open_reply(self, peer: int, reply: Reply, size: int) -> Landing:
-        data = memoryview(bytearray(size))
+    def _open_reply(self, peer: int, reply: Reply, arriving: Arriving) -> Landing:
+        data = arriving.new_memory()
         return Landing(data, lambda: self.answer(peer, reply.request, data, reply.refusal))

@@ -14,6 +14,7 @@ from functools import partial
 from typing import assert_never
 
 from fabriclab.core.errors import AccessError
+from fabriclab.core.payload import Payload, real_bytes, write_parts
 from fabriclab.model.device import Context
 from fabriclab.nodes.hostlink import Commands
 from fabriclab.nodes.services.base.memory import Memory, foreign_key
@@ -71,12 +72,12 @@ class LoadStore:
     def store(self, peer: int, window: int, index: int, data: bytes) -> None:
         self._send(peer, _Kind.STORE, turn=self.next_turn(peer), window=window, index=index, data=data)
 
-    def load(self, peer: int, window: int, index: int) -> asyncio.Future[memoryview]:
+    def load(self, peer: int, window: int, index: int) -> asyncio.Future[Payload]:
         request, future = self._accesses.expect([peer], window, index)
         self._send(peer, _Kind.LOAD, turn=self.posted[peer], request=request, window=window, index=index)
         return future
 
-    def fence(self, peer: int) -> asyncio.Future[memoryview]:
+    def fence(self, peer: int) -> asyncio.Future[Payload]:
         """The future ends once everything posted to `peer` so far has acted."""
         request, future = self._accesses.expect([peer], window=0, index=0)
         self.fenced[peer] = self.posted[peer]
@@ -105,11 +106,12 @@ class LoadStore:
         peer = item.peer
         is_admitted = self._context.fabric.tenancy.admits(peer, self._context.address)
         kind: _Kind
+        commands = real_bytes(item.commands)
         at = 0
-        while at < len(item.commands):
-            kind, size, turn, request, window, index = _COMMAND.unpack_from(item.commands, at)
+        while at < len(commands):
+            kind, size, turn, request, window, index = _COMMAND.unpack_from(commands, at)
             at += _COMMAND.size
-            data = item.commands[at : at + size]
+            data = commands[at : at + size]
             at += size
             if not is_admitted and kind != _Kind.REFUSAL:
                 self._refuse_another_job(peer, kind, request)
@@ -138,9 +140,9 @@ class LoadStore:
     def _refuse(self, peer: int, request: int, reason: str) -> None:
         self._send(peer, _Kind.REFUSAL, request=request, data=reason.encode())
 
-    def _serve_store(self, peer: int, window: int, index: int, data: memoryview) -> None:
+    def _serve_store(self, peer: int, window: int, index: int, data: Payload) -> None:
         try:
-            bytes_of(self._memory.span(window, index, 1, write=True))[:] = data
+            write_parts(bytes_of(self._memory.span(window, index, 1, write=True)), 0, [data])
             self._progress.was_sent_here(data, window, index)
         except AccessError as refusal:
             self._refusals[peer] = str(refusal)

@@ -10,11 +10,12 @@ from functools import partial
 import numpy as np
 
 from fabriclab.core.errors import AccessError, ConfigError
+from fabriclab.core.payload import Payload, real_bytes, write_parts
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.services.base.descriptors import CompareSwap, FetchAdd, Get, Put, Reply, Request
 from fabriclab.nodes.services.base.memory import Memory
 from fabriclab.nodes.services.base.progress import Progress
-from fabriclab.nodes.services.base.transfers import Landing, Transfers
+from fabriclab.nodes.services.base.transfers import Arriving, Landing, Transfers
 from fabriclab.nodes.services.rma import tensors
 from fabriclab.nodes.services.rma.sequencer import Sequencer
 from fabriclab.numerics.dtypes import Array, bytes_of, snapshot
@@ -45,13 +46,13 @@ class RmaTarget:
         transfers.accept(FetchAdd, partial(self._stage, self._atomic))
         transfers.accept(CompareSwap, partial(self._stage, self._atomic))
 
-    def _open_put(self, peer: int, put: Put, size: int) -> Landing:
+    def _open_put(self, peer: int, put: Put, arriving: Arriving) -> Landing:
         """A plain put whose turn has come lands straight in the window. Any other is staged."""
         if put.oldest is not None and self._has_acted(peer, put.number, put.oldest):
             return Landing(None, lambda: None)
         is_plain = len(put.spans) == 1 and not put.fp8 and not put.posted
         if not is_plain or not self._sequencer.has_done(peer, put.after):
-            return self._stage(self._put, peer, put, size)
+            return self._stage(self._put, peer, put, arriving)
         try:
             (target,), flag = self._targets(put)
         except AccessError as refusal:
@@ -72,14 +73,14 @@ class RmaTarget:
             puts.acted = {acted for acted in puts.acted if acted >= oldest}
         return number < puts.oldest or number in puts.acted
 
-    def _stage(self, act: Callable[..., memoryview], peer: int, request: Request, size: int) -> Landing:
+    def _stage(self, act: Callable[..., Payload], peer: int, request: Request, arriving: Arriving) -> Landing:
         """Holds the payload until it is whole and its turn has come."""
-        payload = memoryview(bytearray(size))
+        payload = arriving.new_memory()
         posted = isinstance(request, Put) and request.posted
 
         def serve() -> None:
             reply = Reply(request.number)
-            data = NO_BYTES
+            data: Payload = NO_BYTES
             try:
                 data = act(request, payload)
             except (AccessError, ConfigError) as refusal:
@@ -99,7 +100,7 @@ class RmaTarget:
             return targets, None
         return targets, self._memory.span(put.signal.window, put.signal.index, 1, write=True)
 
-    def _put(self, put: Put, payload: memoryview) -> memoryview:
+    def _put(self, put: Put, payload: Payload) -> Payload:
         targets, flag = self._targets(put)
         if targets:
             counts = [count for _, count in put.spans]
@@ -109,25 +110,25 @@ class RmaTarget:
         self._complete(put, flag, payload)
         return NO_BYTES
 
-    def _complete(self, put: Put, flag: Array | None, data: memoryview) -> None:
+    def _complete(self, put: Put, flag: Array | None, data: Payload) -> None:
         if put.signal and flag is not None:
             _add(flag, put.signal.addend)
         first_index = [index for index, _ in put.spans[:1]]
         self._progress.was_sent_here(data, put.window, *first_index)
 
-    def _get(self, get: Get, _: memoryview) -> memoryview:
+    def _get(self, get: Get, _: Payload) -> Payload:
         sources = [self._memory.span(get.window, *span, write=False) for span in get.spans]
         return tensors.pack(sources, get.fp8)
 
-    def _atomic(self, atomic: FetchAdd | CompareSwap, operands: memoryview) -> memoryview:
+    def _atomic(self, atomic: FetchAdd | CompareSwap, operands: Payload) -> Payload:
         cell = self._memory.span(atomic.window, *atomic.spans[0], write=True)
         old = snapshot(cell)
         if isinstance(atomic, FetchAdd):
-            _add(cell, operands)
+            _add(cell, real_bytes(operands))
         else:
             expected = operands[: len(old)]
             if old == expected:
-                bytes_of(cell)[:] = operands[len(old) :]
+                write_parts(bytes_of(cell), 0, [operands[len(old) :]])
         return old
 
 

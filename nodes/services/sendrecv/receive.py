@@ -15,13 +15,14 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from fabriclab.core.payload import Payload
 from fabriclab.core.recent import RecentKeys
 from fabriclab.nodes.services.base.descriptors import ClearToSend, CreditReturn, RendezvousData, SendHeader
 from fabriclab.nodes.services.base.progress import Progress
-from fabriclab.nodes.services.base.transfers import Landing, Transfers
+from fabriclab.nodes.services.base.transfers import Arriving, Landing, Transfers
 from fabriclab.nodes.services.base.waits import Waits, resolve
 from fabriclab.nodes.services.sendrecv.send import ALLOWANCE
-from fabriclab.numerics.dtypes import Array, bytes_of, dtype_named
+from fabriclab.numerics.dtypes import Array, bytes_of, dtype_named, elements_of
 
 _CREDIT_RETURN_BYTES = ALLOWANCE // 4
 
@@ -36,9 +37,9 @@ class _Incoming:
     header: SendHeader
     # Its place in the order of matching, which it keeps if a cancelled receive gives it back.
     serial: int = 0
-    # None until its data is asked for.
+    is_asked_for: bool = False
+    # None until all its data has landed.
     array: Array | None = None
-    is_whole: bool = False
     posted: _PostedReceive | None = None
 
     @property
@@ -127,11 +128,11 @@ class Inbox:
         self._closed.add(group)
         self._unexpected.drop_group(group)
 
-    def _open_header(self, peer: int, header: SendHeader, _size: int) -> Landing:
+    def _open_header(self, peer: int, header: SendHeader, arriving: Arriving) -> Landing:
         if header.number is None and header.group in self._closed:
             return Landing(None, lambda: None)
         incoming = _Incoming(peer, header)
-        landing = self._landing(incoming) if header.is_eager else Landing(None, lambda: None)
+        landing = self._landing(incoming, arriving) if header.is_eager else Landing(None, lambda: None)
         if header.number is None:
             self._offer(incoming)
             return landing
@@ -141,17 +142,21 @@ class Inbox:
             self._offer(in_turn)
         return landing
 
-    def _open_rendezvous_data(self, peer: int, data: RendezvousData, _size: int) -> Landing:
-        return self._landing(self._asked_for.pop((peer, data.number)))
+    def _open_rendezvous_data(self, peer: int, data: RendezvousData, arriving: Arriving) -> Landing:
+        return self._landing(self._asked_for.pop((peer, data.number)), arriving)
 
-    def _landing(self, incoming: _Incoming) -> Landing:
-        if incoming.array is None:
-            incoming.array = np.empty(incoming.header.shape, dtype_named(incoming.header.dtype))
-        memory = bytes_of(incoming.array)
-        return Landing(memory, partial(self._landed, incoming, memory))
+    def _landing(self, incoming: _Incoming, arriving: Arriving) -> Landing:
+        header = incoming.header
+        array = None if arriving.is_blank else np.empty(header.shape, dtype_named(header.dtype))
+        memory = arriving.new_memory() if array is None else bytes_of(array)
+        return Landing(memory, partial(self._landed, incoming, array, memory))
 
-    def _landed(self, incoming: _Incoming, memory: memoryview) -> None:
-        incoming.is_whole = True
+    def _landed(self, incoming: _Incoming, array: Array | None, memory: Payload) -> None:
+        if array is None:
+            # A blank array is made only now, since its labels have come with its payload.
+            header = incoming.header
+            array = elements_of(memory, dtype_named(header.dtype)).reshape(header.shape)
+        incoming.array = array
         self._progress.was_sent_here(memory, incoming.peer)
         if incoming.posted:
             resolve(incoming.posted.future, None)
@@ -184,11 +189,11 @@ class Inbox:
         posted.message = incoming
         incoming.posted = posted
         header = incoming.header
-        if incoming.is_whole:
+        if incoming.array is not None:
             resolve(posted.future, None)
-        elif incoming.array is None:
+        elif not (header.is_eager or incoming.is_asked_for):
             assert header.number is not None
-            incoming.array = np.empty(header.shape, dtype_named(header.dtype))
+            incoming.is_asked_for = True
             self._asked_for[incoming.peer, header.number] = incoming
             self._transfers.send(incoming.peer, ClearToSend(header.number))
 

@@ -6,6 +6,7 @@ import asyncio
 from collections import Counter
 from functools import partial
 
+from fabriclab.core.payload import Payload
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.offload import Tree
@@ -34,7 +35,7 @@ class Outbox:
         self._sent: Counter[int] = Counter()
         self._charged: Counter[int] = Counter()
         # By peer and number: the messages that wait for a `ClearToSend`.
-        self._rendezvous: dict[tuple[int, int], tuple[memoryview, asyncio.Future[None]]] = {}
+        self._rendezvous: dict[tuple[int, int], tuple[Payload, asyncio.Future[None]]] = {}
         transfers.accept_note(ClearToSend, self._on_clear_to_send)
         transfers.accept_note(CreditReturn, self._on_credit_return)
 
