@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job import Reservation
 from fabriclab.nodes.job_kinds.base import Program, require_complete
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
@@ -63,6 +64,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return first_xpus if members == list(first_xpus) else members
 
     @property
+    def payload_per_step(self) -> float:
+        payload = self.program.payload_per_rank(self.ranks) or 0
+        return payload * self.program.bus_factor(self.ranks) * self.ranks
+
+    @property
     def runs_script(self) -> bool:
         return isinstance(self.program, ScriptProgram)
 
@@ -75,6 +81,8 @@ class JobSet(msgspec.Struct, frozen=True, dict=True):
     is_job_file: bool = False
     # Whether a job's accesses to the xPUs of another are refused.
     isolated: bool = False
+    # The one that the jobs were checked for, which a job file may have chosen.
+    fidelity: Fidelity = Fidelity.FULL
 
     @classmethod
     def of_one(cls, program: Program, *, ranks: int, spares: int = 0, params: bytes) -> JobSet:
@@ -94,6 +102,11 @@ class JobSet(msgspec.Struct, frozen=True, dict=True):
     def ranks(self) -> int:
         """The ranks of all jobs in the foreground."""
         return sum(job.ranks for job in self.jobs if not job.background)
+
+    @property
+    def payload_per_step(self) -> float:
+        """About the bytes that cross the fabric in a step of each foreground job."""
+        return sum(job.payload_per_step for job in self.jobs if not job.background)
 
     @property
     def xpus_in_use(self) -> tuple[int, ...]:

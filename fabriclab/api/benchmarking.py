@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from fabriclab.api.inputs import (
     KeyChange,
     assignments,
+    read_fidelity,
     read_out_folder,
     read_params,
     read_run_options,
@@ -20,7 +21,7 @@ from fabriclab.api.inputs import (
 )
 from fabriclab.api.keywords import (
     Assignments,
-    LaunchKeywords,
+    FidelityKeywords,
     Number,
     flag_text,
     optional_path_text,
@@ -34,6 +35,7 @@ from fabriclab.api.render.summary import error_lines
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
 from fabriclab.orchestrator.experiments.bench.calibration import changed
@@ -44,6 +46,7 @@ from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.records.folder import BENCH, save_document
 from fabriclab.orchestrator.results.json_fields import NOT_IN_JSON, only_with
 from fabriclab.orchestrator.run.launch import AUTO, Run
+from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Source, Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_in_force
@@ -63,6 +66,8 @@ class BenchResult(CommandResult):
     topology: str
     ranks: int
     seed: int
+    fidelity: str
+    caveats: list[str]
     burst: int | str
     log: str | None = field(default=None, metadata=only_with("log"))
     mean_error: float | None = field(default=None, metadata=only_with("log"))
@@ -73,7 +78,7 @@ class BenchResult(CommandResult):
     errors: list[str] = field(metadata=NOT_IN_JSON)
 
 
-@takes(LaunchKeywords)
+@takes(FidelityKeywords)
 def bench(
     name: str,
     topology: Source,
@@ -95,10 +100,11 @@ def bench(
     ranks: Number | None = None,
     out: PathName | None = None,
     listener: Listener = PYTHON,
-    **options: Unpack[LaunchKeywords],
+    **options: Unpack[FidelityKeywords],
 ) -> BenchResult:
     """Times a collective, or an operation between two ranks, over a range of sizes."""
-    read = read_topology if against is None else read_in_bursts
+    fidelity = read_fidelity(options.get("fidelity"), listener) or Fidelity.FULL
+    read = read_in_bursts if against is not None and fidelity.has_frames else read_topology
     fabric = read(topology, options, listener, after=_resizing(ngpus, listener.spell("ngpus")))
     request = SweepRequest(
         name=str(name),
@@ -115,6 +121,7 @@ def bench(
         algo=optional_path_text("algo", algo),
         ranks=flag_text(ranks),
         params=read_params(params, listener),
+        fidelity=fidelity,
         spell=listener.spell,
     )
     comparison = None
@@ -224,6 +231,7 @@ class Measurement:
         self._listener.on_output(written)
 
     def _result(self, *, cut_short: bool) -> BenchResult:
+        fidelity = self._sweep.fidelity
         is_complete = len(self.rows) == len(self._runs)
         result = BenchResult(
             ok=is_complete and not any(each.wrong for each in self.rows),
@@ -232,7 +240,9 @@ class Measurement:
             topology=self._topology.name,
             ranks=self._sweep.ranks,
             seed=self._runs[0].seed,
-            burst=burst_in_force(self._topology),
+            fidelity=fidelity.value,
+            caveats=caveats_of(self._topology, fidelity),
+            burst=burst_in_force(self._topology) if fidelity.has_frames else 1,
             rows=list(self.rows),
             errors=list(error_lines(self.failed.failures)) if self.failed else [],
             _lines=self._text.copy,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.api.benchmarking import Measurement, read_in_bursts
+from fabriclab.api.inputs import read_fidelity, read_topology
 from fabriclab.api.keywords import (
     Assignments,
     Number,
@@ -16,10 +17,12 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.against import against_lines
+from fabriclab.api.render.summary import fidelity_lines
 from fabriclab.api.render.text import row
 from fabriclab.api.result import CommandResult
 from fabriclab.core.parsing import option
 from fabriclab.core.units import format_size
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
 from fabriclab.orchestrator.experiments.bench.calibration import (
@@ -36,6 +39,7 @@ from fabriclab.orchestrator.files.writing import as_comment, require_new_file, u
 from fabriclab.orchestrator.jobs.build import count_ranks
 from fabriclab.orchestrator.records.jobs import write_topology
 from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.topology.loading.load import Source, Topology
 
 # A mean error beyond this means that the topology is not the log's machine.
@@ -50,6 +54,8 @@ class CalibrateResult(CommandResult):
     profile: str
     name: str
     ranks: int
+    fidelity: str
+    caveats: list[str]
     # What was fitted, by its key in a topology.
     figures: dict[str, Any]
     log: str
@@ -69,12 +75,15 @@ def calibrate(
     ranks: Number | None = None,
     minbytes: Number | None = None,
     maxbytes: Number | None = None,
+    fidelity: str | None = None,
     out: PathName | None = None,
     listener: Listener = PYTHON,
 ) -> CalibrateResult:
     """Fits software costs and efficiency to an nccl-tests log, and writes the topology with them."""
     measured = read_log(Path(path_text("log", log)))
-    fabric = read_in_bursts(topology, {"set": set}, listener)
+    level = read_fidelity(fidelity, listener) or Fidelity.FULL
+    read = read_in_bursts if level.has_frames else read_topology
+    fabric = read(topology, {"set": set}, listener)
     path = _usual_path(fabric) if out is None else Path(path_text("out", out))
     with option(listener.spell("out")):
         require_new_file(path)
@@ -84,6 +93,7 @@ def calibrate(
         maxbytes=flag_text(maxbytes),
         ranks=flag_text(ranks),
         checked="0",
+        fidelity=level,
         spell=listener.spell,
     )
     # These runs are made only to refuse at once what this machine cannot hold.
@@ -99,8 +109,9 @@ def calibrate(
         raise error
     summary = against.summary(rows)
     what = f"{against.sweep.name} on {against.sweep.ranks} ranks"
+    at_fidelity = "" if level is Fidelity.FULL else f", at fidelity {level}"
     heading = as_comment(
-        f"{fabric.name}, calibrated on {Path(log).name}: {what}.",
+        f"{fabric.name}, calibrated on {Path(log).name}: {what}{at_fidelity}.",
         f"Its mean error there is {summary.mean_error:.1%}. That is a fit, and no prediction.",
         f"Fitted: {', '.join(figures)}.",
     )
@@ -110,7 +121,10 @@ def calibrate(
         problem = f"from 1 MiB on the fit is still {summary.mean_error_from_1MiB:.0%} off"
         listener.on_warning(f"{problem}; check the topology's shape, rates and switch.reduce_slots")
 
-    lines = [row("fit", f"{what} of {fabric.name}, in bursts. These errors are of a fit, and no prediction")]
+    how = "in bursts" if level.has_frames else "as flows"
+    lines = [row("fit", f"{what} of {fabric.name}, {how}. These errors are of a fit, and no prediction")]
+    caveats = caveats_of(fabric, level)
+    lines += fidelity_lines(level, caveats)
     lines += against_lines(rows, summary)
     if to_fit.maxbytes and not request.maxbytes:
         largest = format_size(int(to_fit.maxbytes))
@@ -121,6 +135,8 @@ def calibrate(
         profile=str(path),
         name=against.sweep.name,
         ranks=against.sweep.ranks,
+        fidelity=level.value,
+        caveats=caveats,
         figures=figures,
         log=summary.log,
         mean_error=summary.mean_error,

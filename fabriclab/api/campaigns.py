@@ -34,6 +34,7 @@ from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.wording import count
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import PathName, as_job_options
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
 from fabriclab.orchestrator.experiments.parallel import run_all
@@ -74,6 +75,8 @@ class ChaosResult(CommandResult):
 
     ok: bool
     seed: int
+    # A campaign judges results, and so always moves real bytes.
+    fidelity: str = Fidelity.FULL.value
     wall_s: float
     runs: int
     # The runs that ended with a typed error, which their faults allowed.

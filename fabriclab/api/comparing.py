@@ -19,6 +19,7 @@ from fabriclab.api.inputs import (
     read_changes,
     read_cores,
     read_faults,
+    read_fidelity,
     read_job_keys,
     read_out_folder,
     read_params,
@@ -26,7 +27,7 @@ from fabriclab.api.inputs import (
 )
 from fabriclab.api.keywords import (
     Assignments,
-    LaunchKeywords,
+    FidelityKeywords,
     Number,
     as_list,
     takes,
@@ -54,7 +55,7 @@ from fabriclab.orchestrator.workers.placement import usable_cores
 _MAX_SEEDS = 1_000
 
 
-class CompareKeywords(LaunchKeywords, JobOptions, total=False):
+class CompareKeywords(FidelityKeywords, JobOptions, total=False):
     """Each means what the flag of the same name does."""
 
 
@@ -64,6 +65,7 @@ class CompareResult(CommandResult):
     cut_short: bool
     title: str
     seeds: list[int]
+    fidelity: str
     rows: list[Row]
 
     def records(self, table: str | None = None) -> list[dict[str, Any]]:
@@ -130,6 +132,7 @@ def _conclude(
         cut_short=cut_short,
         title=title_of(cases, seeds),
         seeds=list(seeds),
+        fidelity=rows[0].fidelity,
         rows=rows,
         _lines=list(as_text(cases, rows, seeds)).copy,
     )
@@ -175,6 +178,7 @@ def _plan_rows(
     keeps_software: bool,
 ) -> Iterator[RowPlan]:
     run_options = read_run_options(options, usual_workers=0)
+    fidelity = read_fidelity(options.get("fidelity"), listener)
     job = read_job_keys(options, listener)
     if str(job.get("ranks")).strip().lower() == "all":
         del job["ranks"]
@@ -190,7 +194,9 @@ def _plan_rows(
         elif fabric.software and not is_given_for_all:
             note = "without the topologies' software costs"
         with option(label_of(fabric.name, fabric.sweep)):
-            job_set = build_job_set(_job_of_row(job, fabric.sweep, listener), topology, listener.spell)
+            job_set = build_job_set(
+                _job_of_row(job, fabric.sweep, listener), topology, listener.spell, fidelity=fidelity
+            )
             run = Run(topology, job_set, run_options, listener.spell)
         yield RowPlan(fabric.name, fabric.sweep, run, note)
 
@@ -259,7 +265,7 @@ def _advise(cases: list[RowPlan], listener: Listener) -> None:
             else:
                 listener.on_remark(f"warning: {case.label}: {advice}")
     for case in cases:
-        if note := burst_note(case.run.topology):
+        if case.run.fidelity.has_frames and (note := burst_note(case.run.topology)):
             listener.on_remark(f"warning: {case.label}: {note}")
 
 

@@ -62,6 +62,7 @@ class JobError:
 class DiagnoseResult(CommandResult):
     _main_table = "findings"
 
+    fidelity: str
     error: JobError | None
     # The likeliest cause comes first.
     findings: list[Finding]
@@ -98,11 +99,15 @@ def diagnose(
         of_job = "" if error.job is None else f" of {error.job}"
         lines.append(row("FAILED", f"{error.type} on rank {error.rank}{of_job}: {error.message}"))
     lines.append(row("looked at", f"{which}{observation.job}, for {format_time(observation.time)}"))
+    if blind_spots := rules.not_looked_for(observation):
+        lines.append(row("fidelity", f"{observation.fidelity}: {blind_spots}"))
     for finding in findings:
         lines += ["", *finding_lines(finding)]
     if not findings:
         lines.append(row("fabric" if error else "result", rules.without_findings(observation)))
-    return DiagnoseResult(error=error, findings=findings, _lines=lines.copy)
+    return DiagnoseResult(
+        fidelity=observation.fidelity.value, error=error, findings=findings, _lines=lines.copy
+    )
 
 
 def _first_error(ending: _Ending) -> JobError | None:

@@ -11,13 +11,14 @@ from typing import Any, Unpack
 from fabriclab.api.inputs import (
     read_changes,
     read_faults,
+    read_fidelity,
     read_job_keys,
     read_out_folder,
     read_run_options,
 )
 from fabriclab.api.keywords import (
     Assignments,
-    LaunchKeywords,
+    FidelityKeywords,
     Number,
     RecordKeywords,
     as_list,
@@ -32,6 +33,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.core.units import US
 from fabriclab.core.wording import count
+from fabriclab.model.fidelity import NOT_VERIFIED, Fidelity
 from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.drill.checks import Check, DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, drill_from_keys, read_drills
@@ -45,7 +47,7 @@ from fabriclab.orchestrator.results.result import Result
 DrillSource = PathName | Mapping[str, Any]
 
 
-class DrillKeywords(LaunchKeywords, RecordKeywords, total=False):
+class DrillKeywords(FidelityKeywords, RecordKeywords, total=False):
     params: Assignments | None
     ranks: Number | None
     spares: Number | None
@@ -79,6 +81,8 @@ class DrillResult(CommandResult):
     ok: bool
     # None for a drill that was submitted to a cluster.
     cut_short: bool | None = field(default=None, metadata=only_with("cut_short"))
+    # The cheapest at which any of the drills ran.
+    fidelity: str = Fidelity.FULL.value
     drills: list[DrillVerdict]
 
     def records(self, table: str | None = None) -> list[dict[str, Any]]:
@@ -94,6 +98,7 @@ class DrillResult(CommandResult):
                 "slowdown": each.slowdown,
                 "recovery_us": each.recovery_us,
                 "time_us": each.result.time_us,
+                "fidelity": each.result.fidelity,
             }
             for each in self.drills
         ]
@@ -138,6 +143,7 @@ def drill(
         result = DrillResult(
             ok=all(each.ok for each in verdicts) and not unfinished,
             cut_short=bool(unfinished),
+            fidelity=max((each.run.fidelity for each in drills), key=list(Fidelity).index).value,
             drills=verdicts,
             _lines=(text + totals).copy,
         )
@@ -159,6 +165,7 @@ def read_amendments(
         job=read_job_keys(options, listener),
         changes=read_changes(options, listener),
         faults=read_faults(options, listener),
+        fidelity=read_fidelity(options.get("fidelity"), listener),
     )
 
 
@@ -188,4 +195,6 @@ def _totals(verdicts: list[DrillVerdict], unfinished: int) -> list[str]:
         return []
     passed = len([each for each in verdicts if each.ok])
     rest = f"; cut short, with {unfinished:,} not finished" if unfinished else ""
+    if unverified := [each for each in verdicts if each.result.caveats]:
+        rest += f"; in {len(unverified):,}, {NOT_VERIFIED}"
     return ["", f"{passed} of {count(total, 'drill')} passed{rest}"]

@@ -11,6 +11,7 @@ from fabriclab.api.keywords import as_list, optional_path_text
 from fabriclab.api.listener import Listener
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
+from fabriclab.model.fidelity import Fidelity, parse_fidelity
 from fabriclab.model.job_options import JOB_OPTIONS
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
@@ -75,11 +76,15 @@ def read_run_options(options: Mapping[str, Any], *, usual_workers: int | str | N
         seed=options.get("seed"),
         workers=usual_workers if workers in (None, "") and usual_workers is not None else workers,
         time_limit=options.get("time_limit"),
-        fidelity=options.get("fidelity"),
         stall_limit=options.get("stall_limit"),
         verbosity=options.get("verbose", 0),
         capture=options.get("capture", ()),
     )
+
+
+def read_fidelity(given: object, listener: Listener) -> Fidelity | None:
+    with option(listener.spell("fidelity")):
+        return None if given is None else parse_fidelity(given)
 
 
 def read_out_folder(given: object, listener: Listener) -> Path | None:

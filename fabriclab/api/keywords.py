@@ -47,6 +47,12 @@ class LaunchKeywords(SubmitKeywords, total=False):
     verbose: int
 
 
+class FidelityKeywords(LaunchKeywords, total=False):
+    """For the functions that can also run without real bytes."""
+
+    fidelity: str | None
+
+
 class RecordKeywords(TypedDict, total=False):
     out: PathName | None
     capture: str | Sequence[str] | None

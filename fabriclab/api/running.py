@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from fabriclab.api.inputs import (
+    read_fidelity,
     read_job_keys,
     read_out_folder,
     read_run_options,
@@ -19,6 +20,7 @@ from fabriclab.api.inputs import (
 )
 from fabriclab.api.keywords import (
     Assignments,
+    FidelityKeywords,
     LaunchKeywords,
     Number,
     RecordKeywords,
@@ -46,10 +48,8 @@ Program = Callable[..., Any] | str | os.PathLike[str] | None
 _ON_EVERY_XPU = ("auto", "cpu", "gpu")
 
 
-class Options(LaunchKeywords, RecordKeywords, JobKeywords, total=False):
+class Options(FidelityKeywords, RecordKeywords, JobKeywords, total=False):
     """Each means what the flag of the same name does."""
-
-    fidelity: str | None
 
 
 class TorchrunKeywords(LaunchKeywords, RecordKeywords, total=False):
@@ -152,8 +152,11 @@ def plan_run(
     spell: Spelling | None = None,
 ) -> PlannedRun:
     """`spell` names the job's options in errors, if the listener's names do not fit."""
+    fidelity = read_fidelity(options.get("fidelity"), listener)
     fabric = read_topology(topology, options, listener)
-    job_set = build_job_set(as_job_options(read_job_keys(options, listener)), fabric, spell or listener.spell)
+    job_set = build_job_set(
+        as_job_options(read_job_keys(options, listener)), fabric, spell or listener.spell, fidelity=fidelity
+    )
     run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
     return PlannedRun(run, read_out_folder(options.get("out"), listener))
 

@@ -37,6 +37,7 @@ def fabriclab() -> None:
 @options.spares
 @options.out
 @options.capture
+@options.fidelity
 @options.launching("one each")
 def run(topology: str, as_json: bool, **flags: Any) -> None:
     """Run one job on TOPOLOGY, a file or a bundled name, and verify it."""
@@ -74,6 +75,7 @@ def check(as_json: bool, **flags: Any) -> None:
 @options.cores
 @options.spares
 @options.out
+@options.fidelity
 @options.launching("0")
 @click.option("--csv", "is_csv", is_flag=True, help="Print CSV, alone on stdout.")
 def compare(as_json: bool, is_csv: bool, **flags: Any) -> None:
@@ -96,6 +98,7 @@ def compare(as_json: bool, is_csv: bool, **flags: Any) -> None:
 @options.spares
 @options.out
 @options.capture
+@options.fidelity
 @options.launching("one each")
 def drill(drills: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Run faults with expectations. A DRILL is a file, a folder of them, or a bundled name."""

@@ -50,6 +50,7 @@ def import_(as_json: bool, **flags: Any) -> None:
 @click.option("-b", "--minbytes", metavar="SIZE", help="Skip smaller rows.")
 @click.option("-e", "--maxbytes", metavar="SIZE", help="Skip larger rows.  [256M]")
 @click.option("--out", metavar="FILE", help="A new file for the profile.  [TOPOLOGY-calibrated.yaml]")
+@options.fidelity
 @options.as_json
 def calibrate(as_json: bool, **flags: Any) -> None:
     """Fit software costs and efficiency to an nccl-tests LOG, and write TOPOLOGY with them as a profile."""
@@ -84,6 +85,7 @@ def calibrate(as_json: bool, **flags: Any) -> None:
 @at_their_defaults
 @options.algo
 @options.out
+@options.fidelity
 @options.launching("auto")
 def bench(as_json: bool, **flags: Any) -> None:
     """Time NAME over a range of sizes.

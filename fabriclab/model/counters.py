@@ -40,6 +40,10 @@ class Counters(msgspec.Struct):
     scale_out_fallback_bytes: int = 0
 
 
+# A run without frames has only these. Its result gives the others as None.
+COUNTED_BY_FLOWS = ("wire_bytes", "relayed_bytes")
+
+
 def total(parts: Iterable[Counters]) -> Counters:
     rows = map(msgspec.structs.astuple, parts)
     return Counters(*(sum(column) for column in zip(*rows, strict=True)))

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import whole_number
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import as_job_options, is_python_file
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.job_kinds.base import Program, SteppedProgram
@@ -84,6 +85,8 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
         raise ConfigError(
             "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
         )
+    if job_set.fidelity is not Fidelity.FULL:
+        raise ConfigError(f"fidelity: a cluster runs only {Fidelity.FULL}; use run or drill")
     # Making a `Run` checks all its input, and launches nothing.
     options = RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit)
     Run(topology, job_set, options, spell=str)

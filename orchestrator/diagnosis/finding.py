@@ -25,6 +25,18 @@ class Cause(enum.StrEnum):
     MTU_MISMATCH = "mtu-mismatch"
 
 
+# The causes that show in ports' states and in the manager's news. The others need counts of frames.
+FOUND_WITHOUT_FRAMES = (
+    Cause.LINK_DOWN,
+    Cause.FLAPPING_LINK,
+    Cause.SLOW_LINK,
+    Cause.BLACK_HOLE,
+    Cause.DEAD_DEVICE,
+    Cause.FIRMWARE_MISMATCH,
+    Cause.MISWIRED,
+)
+
+
 class Finding(NamedTuple):
     cause: Cause
     # The name of a cable or a device.

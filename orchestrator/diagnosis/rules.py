@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from fabriclab.core.wording import one_of
 from fabriclab.model.counters import Counters, total
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.orchestrator.diagnosis import devices, host_links, links, traffic
-from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
+from fabriclab.orchestrator.diagnosis.finding import FOUND_WITHOUT_FRAMES, Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
 
@@ -53,6 +55,8 @@ _MAX_FINDINGS_OF_A_RULE = 16
 
 def without_findings(observation: Observation) -> str:
     """What to say when no rule has anything."""
+    if not observation.fidelity.has_frames:
+        return "no finding among devices and links"
     counters = total([Counters(), *(life.counters for life in observation.lives)])
     harms = {
         "dropped at full queues": counters.congestion_drops,
@@ -65,6 +69,14 @@ def without_findings(observation: Observation) -> str:
     return f"no finding, since no known cause matches. Frames {seen}"
 
 
+def not_looked_for(observation: Observation) -> str | None:
+    """The causes that this run's readings could not have shown."""
+    if observation.fidelity.has_frames:
+        return None
+    causes = [str(cause) for cause in Cause if cause not in FOUND_WITHOUT_FRAMES]
+    return f"with no frames, nothing can show {one_of(causes)}; run it again at fidelity {Fidelity.TIMING}"
+
+
 def diagnose(observation: Observation) -> list[Finding]:
     """The findings, the likeliest cause first. Each cause is given once for each place."""
     whole = [View(observation)]
@@ -75,4 +87,5 @@ def diagnose(observation: Observation) -> list[Finding]:
         for view in whole if rule in _OF_THE_WHOLE_FABRIC else by_network:
             for finding in list(rule(view))[:_MAX_FINDINGS_OF_A_RULE]:
                 found.setdefault((finding.cause, finding.where), finding)
-    return list(found.values())
+    has_frames = observation.fidelity.has_frames
+    return [each for each in found.values() if has_frames or each.cause in FOUND_WITHOUT_FRAMES]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabriclab.model.job import SourceFile
-from fabriclab.model.routes import require_small_tables
 from fabriclab.nodes.collectives.automatic import Chooser
 from fabriclab.nodes.collectives.choice import named_algorithm
 from fabriclab.nodes.collectives.collective import Collective
@@ -27,8 +26,6 @@ class Algorithms:
         if wanted is not None:
             has_engine = bool(self.topology.trees_among(self.members))
             return named_algorithm(collective, wanted, has_engine=has_engine)
-        # An estimate would take minutes on a fabric that is too large to run anyway.
-        require_small_tables(self.topology.wiring)
         return Chooser(facts_of(self.topology, self.members), tuple(self.members)).choose(collective, size)
 
     def read_file(self, path: Path, collectives: Sequence[Collective]) -> SourceFile:

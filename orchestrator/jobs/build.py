@@ -7,7 +7,9 @@ from pathlib import Path
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import Spelling, option, whole_number
-from fabriclab.model.job_options import BuiltInOptions, JobOptions, ScriptOptions, options_in
+from fabriclab.model.fidelity import Fidelity
+from fabriclab.model.job_options import BuiltInOptions, JobOptions, ScriptOptions, is_python_file, options_in
+from fabriclab.model.routes import require_small_tables
 from fabriclab.nodes.job import WORKLOADS, Job, JobSet
 from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
@@ -44,11 +46,18 @@ def build_job_set(
     *,
     may_be_endless: bool = False,
     is_recorded: bool = False,
+    fidelity: Fidelity | None = None,
 ) -> JobSet:
-    """`is_recorded` says that fabriclab wrote the options, as in a run folder or an exported drill."""
+    """`is_recorded` says that fabriclab wrote the options, as in a run folder or an exported drill.
+
+    Without a `fidelity`, it is that of the job file, or else full.
+    """
     ranks = count_ranks(options.get("ranks"), topology, spell)
     if options.get("job") is not None:
-        return _from_job_file(options, topology, spell, usable_xpus=ranks, is_recorded=is_recorded)
+        return _from_job_file(
+            options, topology, spell, usable_xpus=ranks, is_recorded=is_recorded, fidelity=fidelity
+        )
+    fidelity = fidelity or Fidelity.FULL
     members: list[int] = []
     if topology.wiring.has_two_networks and options.get("nnodes") is not None:
         given_ranks = None if options.get("ranks") is None else ranks
@@ -75,10 +84,11 @@ def build_job_set(
         xpus,
         spares=spares,
         spell=spell,
+        fidelity=fidelity,
         is_recorded=is_recorded,
         may_be_endless=may_be_endless,
     )
-    return JobSet([job])
+    return JobSet([job], fidelity=fidelity)
 
 
 def _make_room_for_spares(options: JobOptions, topology: Topology, ranks: int) -> tuple[int, int]:
@@ -115,14 +125,20 @@ def _make_room_for_servers(
 
 
 def _from_job_file(
-    options: JobOptions, topology: Topology, spell: Spelling, *, usable_xpus: int, is_recorded: bool
+    options: JobOptions,
+    topology: Topology,
+    spell: Spelling,
+    *,
+    usable_xpus: int,
+    is_recorded: bool,
+    fidelity: Fidelity | None,
 ) -> JobSet:
     for key in _given_keys(options):
         if key not in ("job", "ranks"):
             raise ConfigError(f"{spell(key)}: each job of a job file has its own; write it there")
     source = read_job_file(options["job"], spell("job"))
     build = partial(build_job, topology, may_be_endless=True, is_recorded=is_recorded)
-    job_set = load_jobs(source, topology, usable_xpus, build)
+    job_set = load_jobs(source, topology, usable_xpus, build, fidelity)
     last_xpu = max(max(job.xpus) for job in job_set.jobs)
     if options.get("ranks") is not None and last_xpu >= usable_xpus:
         raise ConfigError(f"{spell('ranks')}: the job file names xpu{last_xpu}; use {last_xpu + 1} or more")
@@ -135,12 +151,14 @@ def build_job(
     xpus: list[int],
     spares: int,
     spell: Spelling,
+    fidelity: Fidelity = Fidelity.FULL,
     *,
     may_be_endless: bool,
     is_recorded: bool = False,
 ) -> Job:
     """One job on `xpus`, of which the last are its spares."""
     _require_one_kind(_given_keys(options), spell)
+    _require_within_fidelity(options, topology, fidelity, spell)
     members = xpus[: len(xpus) - spares]
     algorithms = Algorithms(topology, members)
     given = OptionReader(
@@ -159,6 +177,26 @@ def build_job(
     except (TypeError, ValueError) as error:
         raise given.error("params", str(error)) from None
     return Job(program=program, xpus=xpus, spares=spares, params=packed_params)
+
+
+def _require_within_fidelity(
+    options: JobOptions, topology: Topology, fidelity: Fidelity, spell: Spelling
+) -> None:
+    """It comes before an algorithm is chosen, which is slow on a large fabric."""
+    code = [key for key in (*_SCRIPT_KINDS, "program") if options.get(key) is not None]
+    if is_python_file(options.get("algo")):
+        code.append("algo")
+    if code and not fidelity.has_bytes:
+        refusal = fidelity.refusal("code of your own may read its data, and so", Fidelity.FULL, spell)
+        raise ConfigError(f"{spell(code[0])}: {refusal}")
+    if not fidelity.has_frames:
+        return
+    try:
+        require_small_tables(topology.wiring)
+    except ConfigError as error:
+        if code:
+            raise
+        raise ConfigError(f"{error}. To run it whole, try {Fidelity.FLOW.as_option(spell)}") from None
 
 
 def _given_keys(options: JobOptions) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fabriclab.core.wording import count
+from fabriclab.model.fidelity import NOT_VERIFIED, Fidelity
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -17,8 +18,10 @@ def describe_work(job_set: JobSet) -> str:
     return program.describe() if program else count(len(job_set.jobs), "job")
 
 
-def proof_of(job_set: JobSet) -> str:
+def proof_of(job_set: JobSet, fidelity: Fidelity) -> str:
     """What a run that succeeds has shown."""
+    if not fidelity.has_bytes:
+        return f"ran at fidelity {fidelity}, and {NOT_VERIFIED}"
     if program := job_set.lone_program:
         return program.proof()
     if not job_set.runs_user_code:

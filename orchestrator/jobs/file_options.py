@@ -16,7 +16,8 @@ from fabriclab.orchestrator.files.paths import find_file
 
 def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
     """`given` are the keys at `at` in the document. Paths lead from `folder`."""
-    options = dict(given)
+    # The fidelity is the whole run's, so whoever reads the file takes it.
+    options = {key: value for key, value in given.items() if key != "fidelity"}
     for key, value in given.items():
         # A job file that is a dict in Python, or is read from a run folder, may hold a function.
         is_function = key == "program" and (callable(value) or isinstance(value, FunctionProgram))

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job import Reservation
 from fabriclab.model.job_options import JobOptions, as_job_options
 from fabriclab.nodes.job import Job, JobSet
@@ -25,8 +26,8 @@ from fabriclab.orchestrator.jobs.reservations import Refused, reserve
 from fabriclab.orchestrator.jobs.schema import JobEntry, JobFile, JobKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
 
-# Makes one job from its options, its xPUs, and how many of those are spares.
-Builder = Callable[[JobOptions, list[int], int, Spelling], Job]
+# Makes one job from its options, its xPUs, and how many of those are spares, for a fidelity.
+Builder = Callable[[JobOptions, list[int], int, Spelling, Fidelity], Job]
 
 _MAX_JOBS = 1024
 _SMALLEST_FILE = "'jobs: [{name: a, workload: moe}]'"
@@ -53,26 +54,44 @@ def read_job_file(source: object, origin: str) -> JobDocument:
         raise ConfigError(re.sub(r"the output of 'fabriclab show \w+'", _SMALLEST_FILE, str(error))) from None
 
 
-def load_jobs(source: JobDocument, topology: Topology, usable_xpus: int, build: Builder) -> JobSet:
-    """A job that names no xPUs gets some of the first `usable_xpus`."""
+def load_jobs(
+    source: JobDocument,
+    topology: Topology,
+    usable_xpus: int,
+    build: Builder,
+    fidelity: Fidelity | None = None,
+) -> JobSet:
+    """A job that names no xPUs gets some of the first `usable_xpus`. A `fidelity` overrules the file's."""
     document = source.document
     keys = validate(JobFile, document)
     _check_list(keys.jobs, document)
+    written = _fidelity_of(keys, document)
+    fidelity = fidelity or written
     allocations = allocate(keys.jobs, document, topology.wiring, usable_xpus)
     jobs = []
     for number, (entry, allocation) in enumerate(zip(keys.jobs, allocations, strict=True)):
         options = _options_of(entry, number, source)
-        job = build(options, allocation.xpus, allocation.spares, partial(_spell, document, number))
+        job = build(options, allocation.xpus, allocation.spares, partial(_spell, document, number), fidelity)
         if job.program.is_endless and not entry.background:
             raise document.error(("jobs", number, "iters"), "0 never ends; use more, or background: true")
         reservation = Reservation(**entry.reserve.given())
         jobs.append(replace(job, name=entry.name, background=entry.background, reservation=reservation))
-    job_set = JobSet(jobs, is_job_file=True, isolated=keys.isolation)
+    job_set = JobSet(jobs, is_job_file=True, isolated=keys.isolation, fidelity=fidelity)
     try:
         reserve(topology, job_set)
     except Refused as refusal:
         raise document.error(("jobs", refusal.job, "reserve", refusal.key), str(refusal)) from None
     return job_set
+
+
+def _fidelity_of(keys: JobFile, document: Document) -> Fidelity:
+    fidelity: Fidelity | None = keys.fidelity
+    for number, entry in enumerate(keys.jobs):
+        fidelity = fidelity or entry.fidelity
+        if entry.fidelity not in (None, fidelity):
+            problem = f"the file also asks for {fidelity}, and its jobs share one fabric; keep one"
+            raise document.error(("jobs", number, "fidelity"), problem)
+    return fidelity or Fidelity.FULL
 
 
 def _options_of(entry: JobEntry, number: int, source: JobDocument) -> JobOptions:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, create_model
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.fidelity import Fidelity, parse_fidelity
 from fabriclab.model.job_options import JOB_OPTIONS
 from fabriclab.orchestrator.files.text import PASTED_SPACES
 from fabriclab.orchestrator.files.validation import (
@@ -23,6 +24,7 @@ from fabriclab.orchestrator.files.validation import (
 
 VERSION = 1
 _KNOWN_VERSION, _ = versioned(VERSION)
+FidelityKey = Annotated[Fidelity, BeforeValidator(parse_fidelity)]
 
 
 def normal_name(name: object) -> str:
@@ -47,6 +49,7 @@ def _job_fields() -> dict[str, Any]:
     fields["param"] = fields["params"]
     # Only a drill can name a job file, since job files do not nest.
     del fields["job"]
+    fields["fidelity"] = (FidelityKey, ABSENT)
     return fields
 
 
@@ -70,4 +73,5 @@ class JobEntry(JobKeys):  # type: ignore[misc]
 class JobFile(Model):
     version: Annotated[int, _KNOWN_VERSION] = VERSION
     isolation: bool = True
+    fidelity: FidelityKey = ABSENT
     jobs: Annotated[list[JobEntry], OR_EMPTY]

@@ -16,6 +16,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.leniency import lenient
 from fabriclab.core.parsing import Spelling, option
 from fabriclab.core.units import US
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import JOB_OPTIONS, as_job_options
 from fabriclab.model.settings import UserController
 from fabriclab.nodes.job_kinds.user_code import FunctionProgram
@@ -91,6 +92,7 @@ class _Manifest(_Versioned):
     deaths: list[Death]
     # The copy of the user's congestion controller, which `topology.yaml` names too.
     controller: str | None = None
+    fidelity: Fidelity = Fidelity.FULL
 
 
 def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None = None) -> None:
@@ -110,6 +112,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             params=as_json(lone_params(run.job_set)),
             deaths=outcome.deaths,
             controller=topology["transport"]["congestion"] if run.topology.controller else None,
+            fidelity=run.fidelity,
         )
         devices = [{"name": each.name, **msgspec.structs.asdict(each.counters)} for each in outcome.devices]
         documents = {
@@ -117,6 +120,7 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             RESULT: as_json(result),
             FAULTS: {
                 "version": VERSION,
+                "fidelity": result.fidelity,
                 "faults": result.faults,
                 "timeline": result.timeline,
                 "struck": outcome.struck,
@@ -165,7 +169,7 @@ class Recording:
 
 
 def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
-    """`options` say where to run it. The seed and the time limit are the recorded ones."""
+    """`options` say where to run it. The seed, the time limit and the fidelity are the recorded ones."""
     manifest = read_document(folder, _MANIFEST, _Manifest)
     keys = _read_job_keys(folder, manifest)
     is_lenient = manifest.fabriclab == earlier.FIRST_VERSION
@@ -186,7 +190,11 @@ def load_run(folder: Path, options: RunOptions, spell: Spelling) -> Recording:
     if manifest.params:
         request["params"] = _read_params(folder)
     job_set = build_job_set(
-        request, topology, lambda key: f"{folder / _MANIFEST}: job.{key}", is_recorded=True
+        request,
+        topology,
+        lambda key: f"{folder / _MANIFEST}: job.{key}",
+        is_recorded=True,
+        fidelity=manifest.fidelity,
     )
     options = replace(options, seed=manifest.seed, time_limit=manifest.time_limit)
     run = Run(topology, as_replay(job_set), options, spell)

@@ -12,6 +12,7 @@ import msgspec
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channel_count
 from fabriclab.model.counters import Counters
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.readings import Reading
 
 VERSION = 1
@@ -140,6 +141,7 @@ class Observation(msgspec.Struct):
     news: list[News]
     # The xPUs that have, or had, a rank.
     members: list[str]
+    fidelity: Fidelity = Fidelity.FULL
 
     def inconsistency(self) -> str | None:
         """What is wrong with a file that has the right types, but was cut or edited."""

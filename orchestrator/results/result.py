@@ -110,6 +110,8 @@ class Result(_Record):
     timeline: list[EventRecord]
     warnings: list[str]
     fidelity: str
+    # What that fidelity did not check or model.
+    caveats: list[str]
     burst: int | str
 
     def to_json(self) -> dict[str, Any]:

@@ -11,14 +11,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fabriclab.core.errors import ConfigError, FabricError, suggest
+from fabriclab.core.errors import ConfigError, FabricError
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import SECOND, parse_time
 from fabriclab.flow.network import FlowNetwork
-from fabriclab.model.fidelity import Fidelity
+from fabriclab.model.fidelity import Fidelity, parse_fidelity
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.crashes import Death
-from fabriclab.orchestrator.jobs.memory import demand_of
 from fabriclab.orchestrator.jobs.reservations import reserve
 from fabriclab.orchestrator.jobs.script_runs import on_this_machine
 from fabriclab.orchestrator.results.capture import Capture, channels_to_capture
@@ -30,11 +29,12 @@ from fabriclab.orchestrator.run.exhaustion import (
     require_no_exhaustion,
     reserving_memory,
 )
+from fabriclab.orchestrator.run.modelled import require_modelled
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
+from fabriclab.orchestrator.run.room import require_fit
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.admission import require_admitted
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
-from fabriclab.orchestrator.workers.limits import require_room
 from fabriclab.orchestrator.workers.placement import Layout, fastest_workers, place, worker_names
 from fabriclab.orchestrator.workers.pool import Flows, InProcess, Pool, WorkerFailed
 from fabriclab.runtime.flow_process import FlowProcess
@@ -52,6 +52,7 @@ class RunOptions:
     # None for a process per device, and `AUTO` for the fastest placement.
     workers: int | str | None = None
     time_limit: str | None = None
+    # None for the one that the jobs were made for.
     fidelity: str | None = None
     stall_limit: str | None = None
     verbosity: int = 0
@@ -73,7 +74,9 @@ class Run:
         with option(spell("seed")):
             self.seed = whole_number(0 if options.seed is None else options.seed, 0, 2**64 - 1)
         with option(spell("fidelity")):
-            self.fidelity = parse_fidelity(options.fidelity)
+            self.fidelity = job_set.fidelity if options.fidelity is None else parse_fidelity(options.fidelity)
+        assert self.fidelity.has_bytes or not job_set.runs_user_code, "build_job_set refuses this"
+        require_modelled(topology, self.fidelity, spell)
         with option(spell("workers")):
             devices = topology.wiring.devices
             if str(options.workers).lower() == AUTO:
@@ -90,13 +93,19 @@ class Run:
             self.stall_seconds = _positive_time(stall_limit) / SECOND
         with option(spell("capture")):
             self.captured = channels_to_capture(topology, options.capture or ())
+            if self.captured and not self.fidelity.has_bytes:
+                raise ConfigError(self.fidelity.refusal("a capture", Fidelity.FULL, spell))
         for job in job_set.jobs:
             with option(f"job '{job.name}'") if job_set.is_job_file else contextlib.nullcontext():
                 require_admitted(topology, job.members, barred=job_set.xpus_of_others(job.xpus[0]))
-        if self.fidelity is not Fidelity.FLOW:
-            require_room(
-                topology.wiring, demand_of(job_set, topology, self.fidelity), self.processes, spell("workers")
-            )
+        require_fit(
+            topology,
+            job_set,
+            self.fidelity,
+            processes=self.processes,
+            has_time_limit=self._time_limit is not None,
+            spell=spell,
+        )
 
     def execute(
         self,
@@ -219,13 +228,6 @@ class Run:
             pool.on_idle = on_idle
             pool.start(range(len(names)))
             yield pool
-
-
-def parse_fidelity(value: object) -> Fidelity:
-    word = str(Fidelity.FULL if value is None else value).strip().lower()
-    if word not in list(Fidelity):
-        raise ConfigError(f"'{value}' is not a fidelity; {suggest(word, list(Fidelity))}")
-    return Fidelity(word)
 
 
 def _positive_time(value: object) -> int:

@@ -45,6 +45,7 @@ def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int)
             if each.kind not in INJECTED
         ],
         members=[wiring.device_name(xpu) for xpu in control_plane.rank_table.rank_of],
+        fidelity=control_plane.plan.fidelity,
     )
 
 

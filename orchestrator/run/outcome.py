@@ -11,7 +11,8 @@ import msgspec
 from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_time
-from fabriclab.model.counters import total
+from fabriclab.model.counters import COUNTED_BY_FLOWS, total
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import DeviceSummary, RankEnded
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.numerics import values
@@ -36,6 +37,7 @@ from fabriclab.orchestrator.results.result import (
 )
 from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
+from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.run.observe import observe
 from fabriclab.orchestrator.topology.analysis.unused import unused_controller
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -118,6 +120,7 @@ def conclude(
 ) -> Outcome:
     control_plane = coordinator.control_plane
     rank_table = control_plane.rank_table
+    fidelity = control_plane.plan.fidelity
     ends = [rank_table.ended[xpu] for xpu in rank_table.last_holders()]
     living = sorted(coordinator.summaries or [], key=lambda summary: summary.name)
     summaries = []
@@ -182,12 +185,13 @@ def conclude(
         jobs=jobs,
         flows=flows,
         faults=faults,
-        counters=_totals(summaries),
+        counters=_totals(summaries, fidelity),
         algorithms=_algorithms(summaries),
         timeline=timeline_records(events, recovered, step_ends),
         warnings=warnings,
-        fidelity=control_plane.plan.fidelity.value,
-        burst=burst_in_force(topology),
+        fidelity=fidelity.value,
+        caveats=caveats_of(topology, fidelity),
+        burst=burst_in_force(topology) if fidelity.has_frames else 1,
     )
     return Outcome(
         result=result,
@@ -252,8 +256,11 @@ def _algorithms(summaries: list[DeviceSummary]) -> dict[str, list[str]]:
     return used
 
 
-def _totals(summaries: list[DeviceSummary]) -> Counts:
-    return Counts(msgspec.structs.asdict(total(each.counters for each in summaries)) if summaries else {})
+def _totals(summaries: list[DeviceSummary], fidelity: Fidelity) -> Counts:
+    counts = msgspec.structs.asdict(total(each.counters for each in summaries)) if summaries else {}
+    if not fidelity.has_frames:
+        counts = {name: count if name in COUNTED_BY_FLOWS else None for name, count in counts.items()}
+    return Counts(counts)
 
 
 def _digest(summaries: list[DeviceSummary], ends: list[RankEnded]) -> str:

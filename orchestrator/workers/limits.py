@@ -28,6 +28,10 @@ _ADDRESS_SPACE_PER_WORKER = 48 * 2**20
 _SPARE_FILES = 64
 
 
+class TooLarge(ConfigError):
+    """The run needs more memory than there is."""
+
+
 def require_room(wiring: Wiring, demand: MemoryDemand | None, processes: int, workers_option: str) -> None:
     """Also raises this process's soft limit on open files, where the run needs that."""
     remedy = f"pack the devices into fewer processes with {workers_option} 2"
@@ -64,7 +68,7 @@ def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, use_fe
 def _require_bytes(needs: dict[str, int], available: int, where: str) -> None:
     """`needs` has the bytes that each remedy could save. The error names the remedy that saves most."""
     if (needed := sum(needs.values())) > available:
-        raise ConfigError(
+        raise TooLarge(
             f"this run needs about {format_size(needed)} of memory{where}, and {format_size(available)} is "
             f"available; {max(needs, key=needs.__getitem__)}"
         )

@@ -18,6 +18,7 @@ from fabriclab.api.listener import Listener
 from fabriclab.api.render.drill import report_lines
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError, FabricError
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import as_job_options
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.base import Program
@@ -77,6 +78,11 @@ def submit_job(
         amendments.has_live_faults = detach or bool(drill and client.ask(GetStatus(), dict)["faults"])
         planned = _one_drill(drill, amendments) if drill else None
         run = planned.run if planned else _plain_run(amendments)
+        if run.fidelity is not Fidelity.FULL:
+            raise ConfigError(
+                f"fidelity: a cluster runs only {Fidelity.FULL}, and the file asks for {run.fidelity}; "
+                "take the key out, or use run or drill"
+            )
         for note in run.topology.notes:
             listener.on_warning(note)
         if folder and (detach or run.job_set.is_endless):

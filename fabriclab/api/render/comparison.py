@@ -13,6 +13,7 @@ from fabriclab.api.render.table import WIDTH, Column, figure, table
 from fabriclab.api.render.text import printable
 from fabriclab.core.wording import count
 from fabriclab.model.channels import cable_of
+from fabriclab.model.fidelity import NOT_VERIFIED
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
@@ -40,6 +41,7 @@ def flat_row(row: Row) -> dict[str, object]:
     del rest["sweep"]
     del rest["digests"]
     lists = {"algorithms": " ".join(row.algorithms), "warnings": "; ".join(row.warnings)}
+    lists["caveats"] = "; ".join(row.caveats)
     error = row.error and f"{row.error.type}: {row.error.message}"
     return {"topology": row.topology, **row.sweep, **rest, **lists, "error": error}
 
@@ -70,8 +72,9 @@ def as_text(cases: list[RowPlan], rows: list[Row], seeds: range) -> Iterator[str
     labels += [_text(key, [row.sweep[key] for row in rows]) for key in rows[0].sweep]
     yield from table(labels, list(_speed(rows, has_seeds=len(seeds) > 1, has_faults=has_faults)))
     yield ""
-    yield from table(labels, list(_congestion(rows)))
-    yield ""
+    if cases[0].run.fidelity.has_frames:
+        yield from table(labels, list(_congestion(rows)))
+        yield ""
     yield from table(labels, list(_price(rows)))
     if notes := [*_notes(cases, rows), *_errors(rows, seeds)]:
         yield ""
@@ -91,7 +94,9 @@ def title_of(cases: list[RowPlan], seeds: range) -> str:
     where = f", timed on {count(min(ranks), 'xPU')}" if len(ranks) == 1 else ""
     drawn = f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
     software = next((f", {case.software_note}" for case in cases if case.software_note), "")
-    return f"{work}{where}{software}; {drawn}; times are virtual"
+    fidelity = cases[0].run.fidelity
+    unverified = "" if fidelity.has_bytes else f"; fidelity {fidelity}, so {NOT_VERIFIED}"
+    return f"{work}{where}{software}; {drawn}; times are virtual{unverified}"
 
 
 def _work(job_set: JobSet) -> str:
@@ -166,6 +171,13 @@ def _notes(cases: list[RowPlan], rows: list[Row]) -> Iterator[str]:
                 hits.setdefault(str(fault), {}).setdefault(what, []).append(case.topology)
     for name, places in hits.items():
         yield f"{name} hits " + "; ".join(f"{what} on {_listed(where)}" for what, where in places.items())
+    fabrics_by_caveat: dict[str, list[str]] = {}
+    for row in rows:
+        for caveat in row.caveats:
+            if not caveat.startswith(NOT_VERIFIED):
+                fabrics_by_caveat.setdefault(caveat, []).append(row.topology)
+    for caveat, fabrics in fabrics_by_caveat.items():
+        yield f"{_listed(fabrics)}: {caveat}"
     if unpriced := [row.topology for row in rows if row.unpriced_cables]:
         yield f"{_listed(unpriced)}: cables without optics have no price; set links.optics"
     if partly := [row.topology for row in rows if row.share < 1]:

@@ -18,7 +18,7 @@ def report_lines(report: DrillReport) -> Iterator[str]:
     yield row(
         "passed" if report.ok else "FAILED", f"{report.drill.name}: {describe_run(run.job_set, run.topology)}"
     )
-    yield from setup_lines(run.topology)
+    yield from setup_lines(run.topology, faulty)
     yield from timeline_lines(faulty)
     took = format_time(faulty.time_us * US)
     if report.slowdown is None or report.clean is report.outcome:

@@ -49,6 +49,11 @@ def write_junit(
             "time": str(report.outcome.result.wall_s),
         }
         case = ElementTree.SubElement(suite, "testcase", about)
+        result = report.outcome.result
+        if result.caveats:
+            properties = ElementTree.SubElement(case, "properties")
+            for name, value in (("fidelity", result.fidelity), ("caveats", "; ".join(result.caveats))):
+                ElementTree.SubElement(properties, "property", name=name, value=_legal(value))
         if misses := [_legal(f"{c.name}: {c.got}; wanted {c.wanted}") for c in report.checks() if not c.ok]:
             ElementTree.SubElement(case, "failure", message=misses[0]).text = "\n".join(misses)
         ElementTree.SubElement(case, "system-out").text = _legal("\n".join(lines_of(report)))

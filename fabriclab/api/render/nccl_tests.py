@@ -5,9 +5,11 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Iterator
 
+from fabriclab.model.fidelity import NOT_VERIFIED
 from fabriclab.numerics.dtypes import NCCL_NAMES
 from fabriclab.orchestrator.experiments.bench.rows import CollectiveRow, PairRow, Row, collective_rows
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep
+from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_note
 
@@ -44,6 +46,12 @@ class _Table:
         self._sweep = sweep
         self._topology = topology
 
+    def _notes(self) -> Iterator[str]:
+        fidelity = self._sweep.fidelity
+        yield from (f"fidelity {fidelity}: {caveat}" for caveat in caveats_of(self._topology, fidelity))
+        if fidelity.has_frames and (note := burst_note(self._topology)):
+            yield note
+
 
 class NcclTests(_Table):
     """Rows have nccl-tests' 13 columns and no more. What we add stands in `#` lines."""
@@ -58,8 +66,7 @@ class NcclTests(_Table):
             f"validation: {int(sweep.checked)} graph: 0"
         )
         yield "# Each size is measured once; the in-place columns repeat that measurement."
-        if note := burst_note(self._topology):
-            yield f"# {note}"
+        yield from (f"# {note}" for note in self._notes())
         yield "#"
         yield f"#{'out-of-place':>74}{'in-place':>31}"
         yield _comment(("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2))
@@ -73,7 +80,10 @@ class NcclTests(_Table):
 
     def foot(self, rows: list[Row], complete: bool) -> Iterator[str]:
         wrong = sum(row.wrong or 0 for row in rows)
-        yield f"# Out of bounds values : {wrong} {'OK' if complete and not wrong else 'FAILED'}"
+        verdict = f"{wrong} {'OK' if complete and not wrong else 'FAILED'}"
+        if not self._sweep.fidelity.has_bytes:
+            verdict = f"N/A, {NOT_VERIFIED}" if complete else "N/A FAILED"
+        yield f"# Out of bounds values : {verdict}"
         yield f"# Avg bus bandwidth    : {statistics.fmean([row.busbw_GBps for row in rows] or [0]):g}"
         yield "#"
         yield _comment(("bytes", "elements", "type", "redop", "root", "p50", "p95", "p99")) + "  algorithm"
@@ -93,8 +103,7 @@ class Perftest(_Table):
         yield _RULE
         yield f" fabriclab bench {sweep.name} on {self._topology.name}, from xpu0 to xpu{sweep.ranks - 1}"
         yield f" Times are virtual. Latency is {'the round trip' if is_round_trip else 'half a ping-pong'}."
-        if note := burst_note(self._topology):
-            yield f" {note}"
+        yield from (f" {note}" for note in self._notes())
         yield _RULE
         yield (
             " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]"

@@ -13,6 +13,7 @@ from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
 from fabriclab.core.wording import count
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.workload import Workload
@@ -36,14 +37,16 @@ _WIDEST_VALUE = 90
 def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iterator[str]:
     result = outcome.result
     work = describe_run(job_set, topology)
-    proof = proof_of(job_set)
+    fidelity = Fidelity(result.fidelity)
+    proof = proof_of(job_set, fidelity)
     if unchecked := [record.name for record in result.jobs if record.ok is None]:
         proof = "nothing was checked"
         if job_set.is_job_file:
             proof = f"no job failed, but nothing of {', '.join(unchecked)} was checked"
-    elif any(flow.end_us is None for flow in result.flows):
+    elif fidelity.has_bytes and any(flow.end_us is None for flow in result.flows):
         proof += ", as far as the flows in the background got"
-    if lost := [place for place, rank in enumerate(result.ranks) if not rank.ok]:
+    lost = [place for place, rank in enumerate(result.ranks) if not rank.ok]
+    if lost and fidelity.has_bytes:
         proof += f" but for the killed {_name(lost, result.ranks)}"
     if result.ok:
         yield row("ok" if any(record.ok for record in result.jobs) else "stopped", f"{work}: {proof}")
@@ -63,7 +66,7 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield from _job_lines(job, record)
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
-    yield from setup_lines(topology)
+    yield from setup_lines(topology, result)
     if len(steps := result.steps_us) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
@@ -78,7 +81,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             "algorithms", "; ".join(f"{name}: {', '.join(used)}" for name, used in result.algorithms.items())
         )
     if result.counters:
-        yield from _wire_lines(result)
+        if fidelity.has_frames:
+            yield from _wire_lines(result)
         if networks := describe_networks(outcome.observation):
             yield row("networks", networks)
         if detours := describe_detours(outcome.observation):
@@ -99,8 +103,15 @@ def _findings(outcome: Outcome) -> list[Finding]:
     return diagnose(outcome.observation)
 
 
-def setup_lines(topology: Topology) -> Iterator[str]:
-    """What nobody should have run unawares: a user's code in the NICs, and bursts, which are not exact."""
+def fidelity_lines(fidelity: str, caveats: list[str]) -> Iterator[str]:
+    return (row("fidelity", f"{fidelity}: {caveat}") for caveat in caveats)
+
+
+def setup_lines(topology: Topology, result: Result) -> Iterator[str]:
+    """What nobody should have run unawares: a cheaper fidelity, a user's code in the NICs, and bursts."""
+    yield from fidelity_lines(result.fidelity, result.caveats)
+    if not Fidelity(result.fidelity).has_frames:
+        return
     if topology.controller:
         yield row("controller", topology.controller.path)
     if note := burst_note(topology):

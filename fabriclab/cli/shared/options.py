@@ -43,6 +43,9 @@ cores = click.option("--cores", metavar="N", help="Runs at a time.  [one for eac
 capture = click.option(
     "--capture", multiple=True, metavar="LINK", help="Write what crosses it to capture.pcapng."
 )
+fidelity = click.option(
+    "--fidelity", metavar="LEVEL", help="full, timing (no bytes) or flow (no frames).  [full]"
+)
 verbose = click.option("-v", "--verbose", count=True, help="Log to stderr; -vv adds each lost frame.")
 spares = _together(job_flag("spares"), job_flag("spare_servers"))
 algo = job_flag("algo")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_size
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import JobOptions
 from fabriclab.nodes.collectives.kinds import COLLECTIVES, parse_collective
 from fabriclab.nodes.job import JobSet
@@ -61,6 +62,7 @@ class SweepRequest:
     algo: str | None = None
     ranks: str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
+    fidelity: Fidelity = Fidelity.FULL
     # Errors name an option by its keyword, unless this gives its flag.
     spell: Spelling = str
 
@@ -71,6 +73,7 @@ class Sweep:
         for key in _OPTIONS_WITH_A_VALUE:
             if getattr(request, key) == "":
                 raise ConfigError(f"{request.spell(key)}: is empty; give a value, or leave it out")
+        self.fidelity = request.fidelity
         self.is_pair = request.name.lower() in OPERATIONS
         self.name = request.name.lower() if self.is_pair else collective_named(request.name)
         self.ranks = count_ranks(request.ranks, topology, request.spell)
@@ -82,7 +85,7 @@ class Sweep:
         with option(request.spell("warmup_iters")):
             self.warmup = whole_number(1 if request.warmup is None else request.warmup, 0, 10**7)
         with option(request.spell("check")):
-            self.checked = whole_number(request.checked, 0, 10**7) > 0
+            self.checked = whole_number(request.checked, 0, 10**7) > 0 and request.fidelity.has_bytes
         if cases:
             self.sizes = sorted(case.size for case in cases)
             self.step = "log"
@@ -102,7 +105,8 @@ class Sweep:
         operation = Operation(self.name)
         sizes = [8] if operation.moves_one_word else self.sizes
         programs = (PairProgram(operation, size, self.iters, self.warmup) for size in sizes)
-        return [JobSet.of_one(program, ranks=self.ranks, params=values.pack({})) for program in programs]
+        jobs = (JobSet.of_one(program, ranks=self.ranks, params=values.pack({})) for program in programs)
+        return [replace(job, fidelity=self.fidelity) for job in jobs]
 
     def _cases(self, request: SweepRequest) -> list[LoggedCase]:
         collective = COLLECTIVES[self.name]
@@ -147,7 +151,7 @@ class Sweep:
                 ranks=self.ranks,
                 params=request.params,
             )
-            jobs.append(build_job_set(wanted, topology, request.spell))
+            jobs.append(build_job_set(wanted, topology, request.spell, fidelity=self.fidelity))
         programs = [each.lone_program for each in jobs if isinstance(each.lone_program, CollectiveProgram)]
         settings = {
             "measured": True,

@@ -9,6 +9,7 @@ from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRun
 from fabriclab.orchestrator.results.result import percentiles
+from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of, cabled_rate
 
 
@@ -60,6 +61,8 @@ class Row:
     digests: list[str | None]
     warnings: list[str]
     error: RowError | None
+    fidelity: str
+    caveats: list[str]
 
 
 def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
@@ -85,6 +88,8 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
         digests=[trial.digest for trial in trials],
         warnings=_warnings(trials),
         error=error,
+        fidelity=case.run.fidelity.value,
+        caveats=caveats_of(topology, case.run.fidelity),
     )
     if clean and not any(trial.error for trial in clean):
         row.clean_time_us = statistics.fmean(trial.time_us for trial in clean)

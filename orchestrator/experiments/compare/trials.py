@@ -61,7 +61,7 @@ class RowRun:
     algorithms: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     met_a_fault: bool = False
-    # None if the run broke off without a result.
+    # None if the run broke off without a result, or had no frames.
     congestion: Congestion | None = None
 
 
@@ -111,7 +111,7 @@ class RowRunner:
             algorithms=sorted({each for used in result.algorithms.values() for each in used}),
             warnings=result.warnings,
             met_a_fault=any(fault.fired_us is not None for fault in result.faults),
-            congestion=_congestion(outcome),
+            congestion=_congestion(outcome) if checked.fidelity.has_frames else None,
         )
 
 

@@ -140,9 +140,10 @@ class DrillReport:
             yield self._ending_check()
         if expect.invariants:
             violation = violated_invariant(self.drill.run, self.outcome)
-            yield Check(
-                "invariants", violation is None, str(violation or "all hold"), "right or loud, and no leak"
-            )
+            wanted = "right or loud, and no leak"
+            if not self.drill.run.fidelity.has_bytes:
+                wanted = "success, or a typed error that the faults explain"
+            yield Check("invariants", violation is None, str(violation or "all hold"), wanted)
         # The invariants let the faults end a job with a typed error, and it then has no results to compare.
         may_lack_results = expect.invariants and self.clean.result.ok and not self.outcome.result.ok
         if expect.same_results and not may_lack_results:

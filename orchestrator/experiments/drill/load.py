@@ -10,8 +10,10 @@ from typing import Any
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.leniency import lenient
 from fabriclab.core.parsing import Spelling
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.control.crashes import Death, read_deaths
+from fabriclab.orchestrator.experiments.drill.checkable import require_checkable
 from fabriclab.orchestrator.experiments.drill.places import places_matching
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, DrillFile, Expect
 from fabriclab.orchestrator.files import catalog, kinds
@@ -42,6 +44,8 @@ class Amendments:
     changes: Sequence[tuple[str, Document]] = ()
     faults: Sequence[Document] = ()
     job: Mapping[str, Any] = field(default_factory=dict)
+    # It overrules the file's.
+    fidelity: Fidelity | None = None
     # A cluster's topology, which takes the place of the drill's own.
     topology: Recorded | None = None
     # Whether faults may come from outside the drill, as a cluster's live ones do.
@@ -149,6 +153,8 @@ def load_drill(
     }
 
     def spell(key: str) -> str:
+        if key == "fidelity" and not amendments.fidelity:
+            return str(document.error((key,), ""))
         if key in amendments.job or (key in RunOptions.__annotations__ and key not in own):
             return amendments.spell(key)
         return str(document.error((key,) if key in document.data else ("job", key), ""))
@@ -161,7 +167,13 @@ def load_drill(
         if isinstance(value, Path) and key not in amendments.job:
             notes += _found_in_current_folder(document, ("job", key), value, folder)
     topology = replace(topology, notes=notes)
-    job_set = build_job_set(request, topology, spell, is_recorded=writer is not None)
+    job_set = build_job_set(
+        request,
+        topology,
+        spell,
+        is_recorded=writer is not None,
+        fidelity=amendments.fidelity or keys.fidelity or keys.job.fidelity,
+    )
     names = [each.name.lower() for each in job_set.jobs]
     for wanted in keys.expect.jobs:
         if wanted.lower() not in names:
@@ -174,6 +186,7 @@ def load_drill(
         if places and keys.expect.diagnosis.cause == HEALTHY:
             raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")
     run = Run(topology, job_set, replace(amendments.options, **own), spell)
+    require_checkable(keys, document, run)
     return Drill(
         name=name,
         run=run,
@@ -210,7 +223,7 @@ def _job_keys(
     keys: DrillFile, document: Document, folder: Path, amended: Mapping[str, Any]
 ) -> dict[str, Any]:
     job = keys.job.given()
-    for key in keys.given().keys() & {"ranks", "spares", "spare_servers"}:
+    for key in keys.given().keys() & {"ranks", "spares", "spare_servers", "fidelity"}:
         outside = getattr(keys, key)
         if str(job.setdefault(key, outside)).strip() != str(outside).strip():
             problem = f"contradicts '{key}: {outside}' at {document.origin((key,))}; keep one"

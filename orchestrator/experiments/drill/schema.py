@@ -22,7 +22,7 @@ from fabriclab.orchestrator.files.validation import (
     Time,
     versioned,
 )
-from fabriclab.orchestrator.jobs.schema import JobKeys, normal_name
+from fabriclab.orchestrator.jobs.schema import FidelityKey, JobKeys, normal_name
 
 VERSION = 1
 HEALTHY = "none"
@@ -151,6 +151,7 @@ class DrillFile(Model):
     set: Annotated[dict[str, Any], OR_NO_KEYS] = Field(default_factory=dict)
     seed: Any = ABSENT
     time_limit: Any = ABSENT
+    fidelity: FidelityKey = ABSENT
     ranks: Any = ABSENT
     spares: Any = ABSENT
     spare_servers: Any = ABSENT

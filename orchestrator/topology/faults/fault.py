@@ -12,6 +12,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import NEVER, format_time
 from fabriclab.model.channels import channels_of
 from fabriclab.model.discovery import End
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.settings import SwitchSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault, check_timing
@@ -96,6 +97,8 @@ class Fault(Kind):
     effect: ClassVar[Effect]
 
     trigger: ClassVar[Trigger] = Trigger.TIME
+    # The cheapest fidelity that models it. A run at a cheaper one refuses it.
+    least_fidelity: ClassVar[Fidelity] = Fidelity.FULL
     # The flag that a message shows to someone whose `--fault` of this kind could not be parsed.
     example: ClassVar[str] = "flap=nic3-sw0,at=2us,duration=5us"
     # Whether a device that is named stands for its cables, and is not itself affected.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.orchestrator.topology.faults.fault import CableState, Effect, Fault, Target
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 
@@ -17,6 +18,7 @@ class Blackhole(Fault):
     names = Target.LINKS_OR_DEVICES
     can_last = True
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     hits_cables_of_devices = True
     is_ended_by_up = True
     cable_state = CableState.BLACK_HOLE

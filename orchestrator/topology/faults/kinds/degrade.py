@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.settings import SwitchSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files.validation import ABSENT
@@ -40,6 +41,7 @@ class Degrade(Fault):
     names = Target.LINKS
     can_last = True
     effect = Effect.SLOWDOWN
+    least_fidelity = Fidelity.FLOW
     hits_host_links = True
     cable_state = CableState.DEGRADED
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, StandingState, Target
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
@@ -14,6 +15,7 @@ class Down(Fault):
     names = Target.LINKS
     can_last = True
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     hits_host_links = True
     is_ended_by_up = True
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import DropFrame
 from fabriclab.model.settings import SwitchSettings
 from fabriclab.model.wiring import Wiring
@@ -28,6 +29,7 @@ class Drop(Fault):
     names = Target.LINKS
     can_last = False
     effect = Effect.MOMENT
+    least_fidelity = Fidelity.TIMING
     trigger = Trigger.TRAFFIC
     # It may hit one of the acknowledgements that follow the job's end.
     may_fire_after_the_job = True

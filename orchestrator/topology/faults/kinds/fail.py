@@ -9,6 +9,7 @@ from functools import partial
 from fabriclab.core.rng import stream
 from fabriclab.core.units import NEVER, US, format_time
 from fabriclab.model.channels import cable_of
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import CableState, Effect, Fault, Target, Trigger
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
@@ -29,6 +30,7 @@ class Fail(Fault):
     names = Target.LINKS_OR_DEVICES
     can_last = True
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     hits_host_links = True
     trigger = Trigger.CHANCE
     kills_devices = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.orchestrator.topology.faults.fault import CableState, Effect, Fault, Target
 from fabriclab.orchestrator.topology.faults.kinds.down import Down
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
@@ -18,6 +19,7 @@ class Flap(Fault):
     names = Target.LINKS
     can_last = True
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     hits_host_links = True
     cable_state = CableState.FLAPPING
 

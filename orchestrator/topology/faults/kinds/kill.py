@@ -5,6 +5,7 @@ An xPU takes its NICs with it. A NIC takes its xPU with it only if that has no o
 
 from __future__ import annotations
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, StandingState, Target
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
@@ -18,6 +19,7 @@ class Kill(Fault):
     names = Target.DEVICES
     can_last = True
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     kills_devices = True
 
     def act(self, fabric: RunningFabric) -> None:

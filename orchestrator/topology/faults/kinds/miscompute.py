@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import Miscompute
 from fabriclab.model.settings import SwitchSettings
 from fabriclab.model.wiring import Wiring
@@ -19,6 +20,7 @@ class MiscomputeResult(Fault):
     names = Target.DEVICES
     can_last = False
     effect = Effect.MOMENT
+    least_fidelity = Fidelity.FULL
     trigger = Trigger.TRAFFIC
 
     def check_matches(self, wiring: Wiring, switches: Mapping[int, SwitchSettings]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.channels import cable_of, reverse_of
 from fabriclab.model.discovery import End
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, Target
 from fabriclab.orchestrator.topology.faults.keys import START_KEYS, WrittenFault
@@ -19,6 +20,7 @@ class Miswire(Fault):
     names = Target.LINKS
     can_last = False
     effect = Effect.SLOWDOWN
+    least_fidelity = Fidelity.FLOW
     example = "'miswire=[nic0-leaf0,nic4-leaf1]'"
     changes_cabling = True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, StandingState, Target
 from fabriclab.orchestrator.topology.faults.kinds.down import Down
@@ -16,6 +17,7 @@ class Partition(Fault):
     names = Target.DEVICES
     can_last = True
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     hits_cables_of_devices = True
     is_ended_by_up = True
 

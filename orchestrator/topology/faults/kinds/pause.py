@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import Pause
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, Target
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
@@ -15,6 +16,7 @@ class PauseDevice(Fault):
     names = Target.DEVICES
     can_last = False
     effect = Effect.OUTAGE
+    least_fidelity = Fidelity.FLOW
     instead_of_wall = "stop its process instead"
 
     def act(self, fabric: RunningFabric) -> None:

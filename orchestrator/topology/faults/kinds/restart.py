@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, StandingState, Target
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
@@ -16,6 +17,7 @@ class Restart(Fault):
     names = Target.DEVICES
     can_last = False
     effect = Effect.MOMENT
+    least_fidelity = Fidelity.FLOW
     kills_devices = True
     is_repair = True
 

@@ -1,0 +1,90 @@
+"""Refuses a job that is too large for its fidelity, and names the next one to try."""
+
+from __future__ import annotations
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling
+from fabriclab.model.fidelity import Fidelity
+from fabriclab.nodes.job import JobSet
+from fabriclab.orchestrator.jobs.memory import demand_of
+from fabriclab.orchestrator.run.modelled import require_modelled
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.bursts import burst_in_force, largest_burst
+from fabriclab.orchestrator.workers.limits import TooLarge, require_room
+
+# A frame or a burst takes about 100 us of CPU time on its way, so a step of more would take hours.
+_MOST_FRAMES_IN_A_STEP = 10**8
+
+
+def require_fit(
+    topology: Topology,
+    job_set: JobSet,
+    fidelity: Fidelity,
+    *,
+    processes: int,
+    has_time_limit: bool,
+    spell: Spelling,
+) -> None:
+    if not fidelity.has_frames:
+        return
+    try:
+        _require_room(topology, job_set, fidelity, processes, spell)
+    except TooLarge as error:
+        raise ConfigError(f"{error}{_next_to_try(topology, job_set, fidelity, spell)}") from None
+    # Whoever sets a time limit may mean a size to outlast it.
+    if not fidelity.has_bytes and not has_time_limit:
+        _require_few_frames(topology, job_set, spell)
+
+
+def _require_room(
+    topology: Topology, job_set: JobSet, fidelity: Fidelity, processes: int, spell: Spelling
+) -> None:
+    require_room(topology.wiring, demand_of(job_set, topology, fidelity), processes, spell("workers"))
+
+
+def _require_few_frames(topology: Topology, job_set: JobSet, spell: Spelling) -> None:
+    burst_bytes = max(
+        largest_burst(topology, network) * topology.keys_of(network).transport.mtu
+        for network in topology.wiring.network_ids
+    )
+    frames = round(job_set.payload_per_step / burst_bytes)
+    if frames <= _MOST_FRAMES_IN_A_STEP:
+        return
+    remedies = [f"use {Fidelity.FLOW.as_option(spell)}", "give a time limit at which to stop"]
+    if bursts := _asking_for_bursts(topology, spell):
+        remedies.insert(0, f"run it in bursts, {bursts}")
+    raise ConfigError(
+        f"one step of this job moves about {frames:,} frames or bursts, which would take hours; "
+        f"{', or '.join(remedies)}"
+    )
+
+
+def _next_to_try(topology: Topology, job_set: JobSet, fidelity: Fidelity, spell: Spelling) -> str:
+    """The end of an error. It is empty if no cheaper fidelity can run the job."""
+    if job_set.runs_user_code:
+        return ""
+    cheaper = Fidelity.FLOW
+    if fidelity.has_bytes:
+        try:
+            _require_room(topology, job_set, Fidelity.TIMING, 0, spell)
+            cheaper = Fidelity.TIMING
+        except TooLarge:
+            pass
+    try:
+        require_modelled(topology, cheaper, spell)
+    except ConfigError:
+        return ""
+    bursts = _asking_for_bursts(topology, spell) if cheaper.has_frames else ""
+    return f". For times without data, try {cheaper.as_option(spell)} {bursts}".rstrip()
+
+
+def _asking_for_bursts(topology: Topology, spell: Spelling) -> str:
+    """Empty if the fabric has them already."""
+    if burst_in_force(topology) != 1:
+        return ""
+    name = spell("fidelity")
+    if name.startswith("--"):
+        return "--set transport.burst=auto"
+    if name == "fidelity":
+        return 'with set={"transport.burst": "auto"}'
+    return "with 'set: {transport.burst: auto}'"
