@@ -201,6 +201,9 @@ class FlowProcess:
         elif isinstance(command, Notice) and command is not self._latest_notice:
             self._latest_notice = command
             network.learn(command)
+            if command.generation is not None:
+                for running in self._jobs:
+                    running.ranks.traffic.on_new_generation(command.network)
             self._fail_jobs_with_dead_ranks(command.dead_nodes)
 
     # Jobs.

@@ -1,28 +1,32 @@
-"""All the ranks of a job as one. Its calls are those of `Xpu`, but take sizes where those take arrays."""
+"""All the ranks of a job as one. Its calls are those of `Xpu`, but take sizes where those take arrays.
+
+A call returns once the last rank has ended it. A rank that ended it sooner still starts the next one sooner.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from fabriclab.core.errors import ConfigError
 from fabriclab.model.addresses import NetworkId
+from fabriclab.nodes.all_ranks.engine_times import EngineTimes
 from fabriclab.nodes.all_ranks.phase_runner import PhaseRunner
+from fabriclab.nodes.all_ranks.repeats import Repeats
+from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.automatic import chooser_for
+from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.phases import PHASES
-from fabriclab.numerics.dtypes import Array
-
-
-class _Known(NamedTuple):
-    """What a call came to on an idle fabric, which it will again for as long as the fabric stays the same."""
-
-    version: int
-    duration: int
-    carried: Array
+from fabriclab.nodes.collectives.kinds import BARRIER
+from fabriclab.nodes.collectives.phases.call import FabricCall
+from fabriclab.nodes.collectives.phases.tokens import Tokens
+from fabriclab.nodes.collectives.phases.catalogue import phases_of
+from fabriclab.nodes.services.base.steps import MAX_TIMED_STEPS
+from fabriclab.numerics.arithmetic import addend_type, wide_type
+from fabriclab.numerics.dtypes import Array, dtype_named
 
 
 class AllRanks:
@@ -35,72 +39,162 @@ class AllRanks:
         undisturbed_until: Callable[[], int],
     ) -> None:
         """`undisturbed_until` gives a time before which no fault or other job can touch this one."""
+        fabric = traffic.fabric
         self.traffic = traffic
         self.size = len(members)
-        self.seed = traffic.fabric.seed
-        # When each step started and ended.
+        self.seed = fabric.seed
+        # By rank.
+        self.xpus = np.array(members)
+        # Each step lasts as long as it took its slowest rank, and ends with the last rank.
         self.steps: list[tuple[int, int] | None] = []
         # The collectives that were called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
-        self._members = members
-        self._xpus = np.array(members)
-        self._fabric = traffic.fabric
+        self._fabric = fabric
+        self._network = fabric.networks[fabric.network_among(members)]
+        self._domains = np.array(fabric.domains_in(self._network.id))[self.xpus]
+        self._chooser = chooser_for(fabric, members)
+        self._engines = EngineTimes(traffic.fluid.network, fabric.tenancy.key(members[0]))
+        self._timeline = Timeline(traffic, self._engines)
+        self._repeats = Repeats(traffic, self._timeline, self.xpus, undisturbed_until)
         self._on_step = on_step
-        self._undisturbed_until = undisturbed_until
-        self._step_start = 0
-        self._known: dict[Hashable, _Known] = {}
+        self._steps_ended = 0
+        self._step_starts = np.zeros(self.size)
 
     @property
     def now(self) -> int:
         return self.traffic.now
 
+    @property
+    def ready(self) -> Array:
+        """By rank: when it ended its latest call."""
+        ready: Array = self._timeline.ready[self.xpus]
+        return ready
+
     def start_step(self, at: int | None = None) -> None:
-        self._step_start = self.now if at is None else at
+        """Starts each rank's clock, at its own time or at the given one."""
+        self._step_starts = self.ready if at is None else np.full(self.size, at)
 
     def step(self) -> None:
-        self.steps.append((self._step_start, self.now))
+        self._steps_ended += 1
+        if self._steps_ended <= MAX_TIMED_STEPS:
+            longest = round((self.ready - self._step_starts).max())
+            self.steps.append((max(0, self.now - longest), self.now))
         self.start_step()
-        self._on_step(len(self.steps))
+        self._on_step(self._steps_ended)
+
+    async def compute(self, durations: float | Array) -> None:
+        """One duration for all ranks, or one for each."""
+        self._timeline.ready[self.xpus] += durations
+        await self._catch_up(self._timeline)
+
+    async def wait_until(self, times: float | Array) -> None:
+        """One time for all ranks, or one for each."""
+        await self.compute(np.maximum(0, times - self.ready))
+
+    async def _catch_up(self, timeline: Timeline) -> None:
+        await self.traffic.until(timeline.ready[self.xpus].max())
+
+    async def repeatable(self, key: Hashable, work: Callable[[], Awaitable[Array | None]]) -> Array | None:
+        """Runs work that is the same whenever the key is, or replays it. An array that it returns is of times."""
+        return await self._repeats.run(key, work)
+
+    # Collectives.
 
     async def collective(
-        self, kind: Collective, size: int, algo: str | None, *, root: int = 0, is_alone: bool = False
+        self,
+        kind: Collective,
+        size: int,
+        algo: str | None,
+        *,
+        dtype: str = "uint8",
+        op: str = "sum",
+        root: int = 0,
+        tokens: Tokens | None = None,
     ) -> None:
-        """`is_alone` promises that the job does nothing else meanwhile, so a repeat need not be solved."""
-        if algo is None:
-            algo = chooser_for(self._fabric, self._members).choose(kind, 0 if kind.is_uneven else size)
-        self.algorithms.add((kind.name, algo))
-        fluid = self.traffic.fluid
-        key = (kind.name, size, algo, root)
-        start = self.now
-        version = fluid.network.version
-        known = self._known.get(key) if is_alone else None
-        if known and known.version == version and start + known.duration < self._undisturbed_until():
-            await self.traffic.until(start + known.duration)
-            fluid.carried += known.carried
-            return
-        is_undisturbed = is_alone and start < self._undisturbed_until()
-        carried_before = fluid.carried.copy() if is_undisturbed else None
-        await self._run(kind, size, algo, root)
-        if carried_before is not None and fluid.network.version == version:
-            self._known[key] = _Known(version, self.now - start, fluid.carried - carried_before)
+        """`size` is the whole buffer in bytes. A dispatch or a combine takes `tokens` instead."""
+        algo = self._note_algorithm(kind, size, algo)
+        call = self._call(size, algo, dtype=dtype, op=op, root=root)
+        await self._run(self._timeline, kind, algo, replace(call, tokens=tokens) if tokens else call)
 
-    async def _run(self, kind: Collective, size: int, algo: str, root: int) -> None:
-        fabric = self._fabric
-        describe = PHASES.get(kind.name, {}).get(algo)
-        if describe is None:
-            raise ConfigError(f"flows have no {algo} {kind.name}")
-        is_inside = fabric.network_among(self._members) is NetworkId.SCALE_UP
-        used = fabric.networks[NetworkId.SCALE_UP :] if is_inside else fabric.networks
-        await self.traffic.until(self.now + max(network.software.call for network in used))
-        xpus = np.roll(self._xpus, -root)
-        await PhaseRunner(self.traffic).run(describe(xpus, np.array(fabric.domain_of)[xpus], size))
+    def start_collective(
+        self, kind: Collective, size: int, algo: str | None, *, dtype: str
+    ) -> asyncio.Future[Timeline]:
+        """The ranks go on at once, until they `wait_for` it."""
+        algo = self._note_algorithm(kind, size, algo)
+        branch = self._timeline.branch()
+
+        async def run() -> Timeline:
+            await self._run(branch, kind, algo, self._call(size, algo, dtype=dtype))
+            return branch
+
+        return asyncio.ensure_future(run())
+
+    async def wait_for(self, started: Iterable[asyncio.Future[Timeline]]) -> None:
+        for branch in await asyncio.gather(*started):
+            self._timeline.wait_for(branch)
+
+    async def untimed_barrier(self) -> None:
+        """It is not one of the job's own calls, so the result does not list it."""
+        algo = self._chooser.choose(BARRIER, 0)
+        await self._run(self._timeline, BARRIER, algo, self._call(0, algo))
+
+    def _note_algorithm(self, kind: Collective, size: int, algo: str | None) -> str:
+        algo = algo or self._chooser.choose(kind, 0 if kind.is_uneven else size)
+        self.algorithms.add((kind.name, algo))
+        return algo
+
+    def _call(self, size: int, algo: str, *, dtype: str = "uint8", op: str = "sum", root: int = 0) -> FabricCall:
+        element = dtype_named(dtype)
+        if op == "avg" and algo != IN_SWITCH:
+            # xPUs add up a mean in a wider type, and send it in that type.
+            size = size // element.itemsize * addend_type(element).itemsize
+            element = addend_type(element)
+            op = "sum"
+        return FabricCall(
+            xpus=self.xpus[None],
+            size=size,
+            root=root,
+            domains=self._domains,
+            fabric=self._fabric,
+            engines=self.traffic.fluid.network.engines,
+            widening=wide_type(element, op).itemsize / element.itemsize,
+        )
+
+    def _call_cost(self) -> int:
+        """A call that may use both networks pays the dearer."""
+        is_inside = self._network.id is NetworkId.SCALE_UP
+        used = [self._network] if is_inside else self._fabric.networks
+        return max(network.software.call for network in used)
+
+    async def _run(self, timeline: Timeline, kind: Collective, algo: str, call: FabricCall) -> None:
+        runner = PhaseRunner(self.traffic, self._engines, timeline)
+
+        async def run(call: FabricCall) -> None:
+            await runner.run(phases_of(call, kind, algo))
+            await self._catch_up(timeline)
+
+        timeline.ready[self.xpus] += self._call_cost()
+        if algo != IN_SWITCH:
+            await run(call)
+            return
+        software = self._network.software
+        timeline.ready[self.xpus] += software.of(software.offload, int(call.size))
+        await self._catch_up(timeline)
+        if await self.traffic.in_engines([self._network.id], run(call)) is not None:
+            # Whatever the engines had done is lost, and the xPUs start again from their inputs.
+            timeline.ready[self.xpus] = self.now
+            await run(replace(call, abandoned=self._network.id))
+
+    # Puts.
 
     async def puts(self, senders: Array, receivers: Array, sizes: Array, starts: Array) -> Array:
         """Between ranks. Gives the time at which each put has returned, which is when its reply is back."""
-        sources = self._xpus[senders]
-        targets = self._xpus[receivers]
+        sources = self.xpus[senders]
+        targets = self.xpus[receivers]
         sent = await self.traffic.messages(sources, targets, sizes, starts.astype(np.float64))
         replies = self.traffic.route(targets, sources).latencies
         ends: Array = np.ceil(sent.arrivals + replies).astype(np.int64)
-        await self.traffic.until(ends.max())
+        np.maximum.at(self._timeline.ready, targets, sent.arrivals)
+        np.maximum.at(self._timeline.ready, sources, ends)
+        await self._catch_up(self._timeline)
         return ends

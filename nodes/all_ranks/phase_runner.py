@@ -1,105 +1,127 @@
 """Runs the phases of one collective call as flows.
 
-Ranks do not wait for each other between phases: each goes on when its own messages have come. To follow that
-exactly would take a solution for every rank and phase. So a phase is started only once its last sender is
-ready, but each message is dated back to when its own sender was, and is credited with what it would have sent
-since. A phase then costs one solution, and a rank that is ahead stays ahead.
+The messages of an exchange each get their fair rate. To start each at its sender's own time would take a
+solution for every rank. So an exchange is started only once its last sender is ready, but each message is
+dated back to when its own sender was, and is credited with what it would have sent since.
+
+A ring, a chain, a pipeline or a pass through the engines is one stream, however many rounds or segments it
+has. The timeline says how long it takes on an idle fabric, and the stream is held to that pace. If other
+traffic or a fault makes the stream end later, all its ranks are that much later too.
 """
 
 from __future__ import annotations
 
+import asyncio
+import math
 from collections.abc import Iterable
 
 import numpy as np
 
 from fabriclab.flow.router import Routed
-from fabriclab.model.addresses import NetworkId
+from fabriclab.nodes.all_ranks.engine_times import EngineTimes
+from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
-from fabriclab.nodes.collectives.phases import Phase
-from fabriclab.numerics.dtypes import Array
+from fabriclab.nodes.collectives.phases.phase import (
+    Exchange,
+    InEngines,
+    Phase,
+    Pipeline,
+    Setup,
+    Stage,
+    Together,
+    joined,
+    transfers_in,
+)
 
 
 class PhaseRunner:
-    def __init__(self, traffic: Traffic) -> None:
-        fabric = traffic.fabric
+    def __init__(self, traffic: Traffic, engines: EngineTimes, timeline: Timeline) -> None:
         self._traffic = traffic
-        self._fabric = fabric
-        self._domain_of = np.array(fabric.domain_of)
-        # By xPU: when it has got all that it has waited for so far.
-        self._ready = np.full(fabric.xpus, float(traffic.now))
-        # By network and xPU: when its NIC has sent, and has taken in, all that it has been given.
-        self._sent = np.zeros((len(fabric.networks), fabric.xpus))
-        self._taken_in = np.zeros_like(self._sent)
+        self._engines = engines
+        self._timeline = timeline
 
     async def run(self, phases: Iterable[Phase]) -> None:
+        """Returns once the last byte has left. The timeline says when each rank has all that it waits for."""
         for phase in phases:
-            if not len(phase.sizes):
+            if isinstance(phase, Setup):
+                self._timeline.follow([phase])
+            elif isinstance(phase, Together):
+                await self._together(phase)
+            elif isinstance(phase, Pipeline):
+                await self._pipeline(phase)
+            elif not len(phase.flows.sizes):
                 continue
-            if phase.is_chain:
-                await self._chain(phase)
-            elif phase.repeats > 1:
-                await self._ring(phase)
+            elif isinstance(phase, Exchange):
+                await self._exchange(phase)
             else:
-                await self._messages(phase)
-        await self._traffic.until(self._ready.max())
+                await _Paced(self._traffic, self._engines, self._timeline, phase).run()
 
-    async def _messages(self, phase: Phase) -> None:
-        networks = self._networks(phase)
-        prepared = self._ready[phase.senders] + self._step_costs(phase)
-        nics_free = np.maximum(self._sent[networks, phase.senders], self._taken_in[networks, phase.receivers])
-        starts = np.maximum(prepared, nics_free)
+    async def _together(self, phase: Together) -> None:
+        branches = [self._timeline.branch() for _ in phase.branches]
+        runners = [PhaseRunner(self._traffic, self._engines, branch) for branch in branches]
+        await asyncio.gather(*map(PhaseRunner.run, runners, phase.branches))
+        for branch in branches:
+            self._timeline.wait_for(branch)
+
+    async def _exchange(self, phase: Exchange) -> None:
+        flows = phase.flows
+        starts = self._timeline.starts_of(phase)
         await self._traffic.until(starts.max())
-        sent = await self._traffic.messages(phase.senders, phase.receivers, phase.sizes, starts)
-        np.maximum.at(self._sent, (networks, phase.senders), sent.ends)
-        np.maximum.at(self._taken_in, (networks, phase.receivers), sent.ends)
-        np.maximum.at(self._ready, phase.receivers, sent.arrivals)
-
-    async def _ring(self, phase: Phase) -> None:
-        """A chunk meets each hop in turn, so a round takes the mean of their times, unless one is full."""
-        step_costs = self._step_costs(phase)
-
-        def last_hop(routed: Routed) -> float:
-            return float((routed.delays(phase.sizes) + step_costs).max())
-
-        def least_time(routed: Routed) -> float:
-            return phase.repeats * float(_times_alone(routed, phase.sizes, step_costs).mean()) - last_hop(
-                routed
-            )
-
-        await self._traffic.until(self._ready.max())
-        sent = await self._traffic.stream(
-            phase.senders, phase.receivers, phase.repeats * phase.sizes, least_time
+        sent = await self._traffic.messages(flows.senders, flows.receivers, flows.totals, starts)
+        self._timeline.end_exchange(
+            phase, sent.ends, delays=sent.arrivals - sent.ends, latencies=sent.routed.latencies
         )
-        self._ready[phase.receivers] = sent.ends[0] + last_hop(sent.routed)
 
-    async def _chain(self, phase: Phase) -> None:
-        """All parts cross the slowest hop one after another, and one part crosses each of the others."""
-        await self._traffic.until(self._ready.max())
-        sent = await self._traffic.stream(
-            phase.senders, phase.receivers, phase.repeats * phase.sizes, lambda _: 0
-        )
-        routed = sent.routed
-        through_all = _times_alone(routed, phase.sizes, self._step_costs(phase)).sum()
-        slowest = (phase.sizes / routed.rates_alone).max()
-        self._ready[phase.receivers] = sent.ends[0] + through_all - slowest
-
-    def _networks(self, phase: Phase) -> Array:
-        """That of each message in the healthy fabric."""
-        is_inside = self._domain_of[phase.senders] == self._domain_of[phase.receivers]
-        return np.where(is_inside & self._fabric.has_two_networks, NetworkId.SCALE_UP, NetworkId.SCALE_OUT)
-
-    def _step_costs(self, phase: Phase) -> Array:
-        costs = np.zeros(len(phase.sizes))
-        networks = self._networks(phase)
-        for network in self._fabric.networks:
-            software = network.software
-            if software.step:
-                own = networks == network.id
-                sizes, size_of = np.unique(phase.sizes[own], return_inverse=True)
-                costs[own] = np.array([software.of(software.step, int(size)) for size in sizes])[size_of]
-        return costs
+    async def _pipeline(self, phase: Pipeline) -> None:
+        """If engines start afresh, the xPUs finish the segments in flight, and the rest use what is left."""
+        left = phase.segments
+        abandoned = None
+        while left:
+            segments = left if abandoned is None else min(left, phase.window or left)
+            part = _fixed(phase, phase.stages(abandoned), segments)
+            transfers = list(transfers_in([part]))
+            if not transfers:
+                return
+            networks = {each.network for each in transfers if isinstance(each, InEngines)}
+            paced = _Paced(self._traffic, self._engines, self._timeline, part)
+            abandoned = await self._traffic.in_engines(networks, paced.run())
+            if abandoned is None:
+                left -= segments
+            else:
+                left -= min(segments - 1, math.floor(segments * paced.share_done))
+                np.maximum(self._timeline.ready, self._traffic.now, out=self._timeline.ready)
 
 
-def _times_alone(routed: Routed, sizes: Array, step_costs: Array) -> Array:
-    times: Array = step_costs + routed.delays(sizes) + routed.with_headers(sizes) / routed.rates_alone
-    return times
+def _fixed(pipeline: Pipeline, stages: list[Stage], segments: int) -> Pipeline:
+    """So many segments, which keep these stages whatever happens to the fabric."""
+    return pipeline._replace(stages=lambda _: stages, segments=segments)
+
+
+class _Paced:
+    """One phase as a stream, at no more than the pace that it has on an idle fabric."""
+
+    def __init__(self, traffic: Traffic, engines: EngineTimes, timeline: Timeline, phase: Phase) -> None:
+        flows = joined(each.flows for each in transfers_in([phase]))
+        self._traffic = traffic
+        self._timeline = timeline
+        self._phase = phase
+        self._before = timeline.trial()
+        self._start = timeline.first_start(flows)
+        self._wait = engines.take_turn(self._start, timeline.time_in_engines([phase]))
+        # What the phase would come to on the routes that it last had.
+        self._alone = self._before
+        self._stream = traffic.stream(flows, self._start, self._least_time)
+
+    @property
+    def share_done(self) -> float:
+        return float(1 - self._stream.left[0] / self._stream.amounts[0])
+
+    def _least_time(self, _: Routed) -> float:
+        self._alone = self._before.trial()
+        self._alone.follow([self._phase])
+        return self._alone.last_byte + self._wait - self._start
+
+    async def run(self) -> None:
+        await self._traffic.run(self._stream)
+        delay = self._stream.ends[0] - self._alone.last_byte
+        self._timeline.move_on_to(self._alone.later_by(delay, changed_since=self._before.times()))

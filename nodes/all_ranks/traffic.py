@@ -4,14 +4,38 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fabriclab.core.units import SECOND
 from fabriclab.flow.fluid import Fluid, Messages, Stream, Transfer
 from fabriclab.flow.router import Routed
+from fabriclab.model.addresses import NetworkId
+from fabriclab.nodes.collectives.phases.phase import Flows
 from fabriclab.numerics.dtypes import Array
+
+
+class Costs(NamedTuple):
+    """What the messages of some flows cost if only those flows are in the fabric. There is an entry for each."""
+
+    # How long the busiest channel on its path needs for all that crosses it.
+    busy: Array
+    # How long a message takes to arrive after its last byte has left, and how long an empty one takes.
+    delays: Array
+    latencies: Array
+    # The time of a message's first frame on the slowest channel.
+    frame_times: Array
+
+
+@dataclass(eq=False)
+class _EngineWork:
+    networks: Collection[NetworkId]
+    task: asyncio.Task[None]
+    # The network whose engines have started afresh.
+    lost_in: NetworkId | None = None
 
 
 class Traffic:
@@ -24,6 +48,7 @@ class Traffic:
         # Those that are under way, oldest first.
         self.transfers: dict[Transfer, None] = {}
         self._barred = barred
+        self._engine_work: list[_EngineWork] = []
 
     @property
     def now(self) -> int:
@@ -37,20 +62,32 @@ class Traffic:
     def route(self, senders: Array, receivers: Array) -> Routed:
         return self.fluid.router.route(senders, receivers, self._barred)
 
+    def costs(self, flows: Flows) -> Costs:
+        """A channel that carries nothing at present is left out. A flow that crosses it will wait anyway."""
+        routed = self.route(flows.senders, flows.receivers)
+        rates = np.where(routed.rates_alone > 0, routed.rates_alone, np.inf)
+        amounts = flows.counts * routed.with_headers(flows.sizes)
+        crossings = self.fluid.segments.crossings(routed.rows)
+        capacities = self.fluid.network.capacities[crossings.channels]
+        by_channel = crossings.loads(amounts) / np.where(capacities > 0, capacities, np.inf)
+        return Costs(
+            busy=np.maximum(-crossings.least_on_path(-by_channel), amounts / rates),
+            delays=routed.delays(flows.sizes),
+            latencies=routed.latencies,
+            frame_times=np.minimum(flows.sizes, routed.mtus) / rates,
+        )
+
     async def messages(self, senders: Array, receivers: Array, sizes: Array, starts: Array) -> Messages:
         """Returns once the last byte has left. The messages may not have arrived by then."""
         transfer = Messages(senders, receivers, sizes.astype(np.float64), starts, self._barred)
-        await self._run(transfer)
+        await self.run(transfer)
         return transfer
 
-    async def stream(
-        self, senders: Array, receivers: Array, sizes: Array, least_time: Callable[[Routed], float]
-    ) -> Stream:
-        transfer = Stream(senders, receivers, sizes, self.now, least_time, self._barred)
-        await self._run(transfer)
-        return transfer
+    def stream(self, flows: Flows, start: float, least_time: Callable[[Routed], float]) -> Stream:
+        """Flows that move in step, once they are given to `run`."""
+        return Stream(flows.senders, flows.receivers, flows.totals, start, least_time, self._barred)
 
-    async def _run(self, transfer: Transfer) -> None:
+    async def run(self, transfer: Transfer) -> None:
         future = asyncio.get_running_loop().create_future()
         transfer.on_end = lambda: None if future.done() else future.set_result(None)
         self.transfers[transfer] = None
@@ -60,3 +97,24 @@ class Traffic:
         finally:
             del self.transfers[transfer]
             self.fluid.remove(transfer)
+
+    async def in_engines(
+        self, networks: Collection[NetworkId], work: Coroutine[Any, Any, None]
+    ) -> NetworkId | None:
+        """Stops the work if the engines of one of these networks start afresh, and then gives that network."""
+        engine_work = _EngineWork(networks, asyncio.ensure_future(work))
+        self._engine_work.append(engine_work)
+        try:
+            await engine_work.task
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if engine_work.lost_in is None or (caller and caller.cancelling()):
+                raise
+        finally:
+            self._engine_work.remove(engine_work)
+        return engine_work.lost_in
+
+    def on_new_generation(self, network: NetworkId) -> None:
+        for work in self._engine_work:
+            if network in work.networks and work.task.cancel():
+                work.lost_in = network

@@ -8,6 +8,7 @@ one that is clearly faster takes over. Every rank works this out alone, from the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,9 @@ from fabriclab.model.settings import EngineMap, FabricPlan, Tuning
 from fabriclab.model.trees import trees_for
 from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.estimate import time_in_engines, time_of
+from fabriclab.nodes.collectives.estimate import CANDIDATES, time_in_engines, time_of
 from fabriclab.nodes.collectives.kinds import ALLREDUCE
-from fabriclab.nodes.collectives.phases import PHASES
+from fabriclab.nodes.collectives.phases.call import Call
 
 # A ring pays off once each rank's chunk has this many bytes, and lasts this many times a step's latency.
 _LARGE_CHUNK = 32 * 2**10
@@ -67,12 +68,11 @@ class Chooser:
         # An estimate follows paths within one network, and knows nothing of a second one or of relays.
         self._follows_the_rules = are_paths_alike or (fabric.has_relays and spans_domains)
         self._estimates: dict[tuple[str, int], dict[str, float]] = {}
-        self._bdp_bytes = self._bdp_of_a_ring_step()
 
     def choose(self, collective: Collective, size: int) -> str:
         """`size` is the whole buffer in bytes, and must be the same on every rank."""
         usual = self._by_rule(collective, size)
-        if self._follows_the_rules or collective.name not in PHASES:
+        if self._follows_the_rules or collective not in CANDIDATES:
             return usual
         # An engine takes a small message whole, so shares of a slow plane say little about its time.
         if usual == IN_SWITCH and size < _LARGE_CHUNK * len(self._nics):
@@ -94,13 +94,12 @@ class Chooser:
         return self._estimates[key]
 
     def _estimate(self, collective: Collective, size: int) -> dict[str, float]:
-        xpus = np.array(self._nics)
-        domains = np.array(self._domains)
+        call = Call(xpus=np.array([self._nics]), size=size, domains=np.array(self._domains))
         host_latency = self._tuning.host_latency
         times = {
-            algo: time_of(describe(xpus, domains, size), self._paths, host_latency)
-            for algo, describe in PHASES[collective.name].items()
-            if algo != "direct" or len(xpus) <= _FEW_RANKS
+            algo: time_of(call, collective, algo, self._paths, host_latency)
+            for algo in CANDIDATES[collective]
+            if algo != "direct" or call.ranks <= _FEW_RANKS
         }
         if self._are_engines_worth_it(collective):
             times[IN_SWITCH] = time_in_engines(self._trees, size, self._paths, host_latency)
@@ -122,7 +121,8 @@ class Chooser:
             if size >= _LARGE_CHUNK:
                 return "halving-doubling"
             return "direct" if has_few_ranks else "tree"
-        if size >= max(_LARGE_CHUNK, _LATENCIES_IN_A_CHUNK * self._bdp_bytes) * ranks:
+        chunk = size // ranks
+        if chunk >= _LARGE_CHUNK and chunk >= _LATENCIES_IN_A_CHUNK * self._bdp_of_a_ring_step:
             return "ring"
         return "direct" if has_few_ranks and collective.moves_data else "halving-doubling"
 
@@ -141,6 +141,7 @@ class Chooser:
             return False
         return ALLREDUCE.bus_factor(len(self._nics)) * efficiency > _WORTH_AN_OFFLOAD
 
+    @cached_property
     def _bdp_of_a_ring_step(self) -> int:
         """The bytes that the first rank's NIC can send while an empty message takes a ring's longest hop."""
         if self._tuning.has_step_cost:

@@ -7,7 +7,7 @@ that cross it. Traffic spreads evenly over equal paths, and nothing is lost or p
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,26 @@ from fabriclab.core.units import SECOND
 from fabriclab.model.offload import Tree
 from fabriclab.model.path_map import PathMap
 from fabriclab.model.trees import GroupTree
-from fabriclab.nodes.collectives.phases import Phase
+from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
+from fabriclab.nodes.collectives.phases.algorithms import description_of
+from fabriclab.nodes.collectives.phases.call import Call
+from fabriclab.nodes.collectives.phases.phase import Chain, Transfer, transfers_in
 from fabriclab.numerics.dtypes import Array
 
 _PS_PER_BYTE_AT_1_BPS = 8.0 * SECOND
+
+# The algorithms of the xPUs that are estimated. A collective that is not here is chosen for by rule alone,
+# which suits those whose algorithms all send the same bytes across a thin link.
+_WHOLE_TENSORS = ("ring", "direct", "tree", "halving-doubling", "hierarchical")
+_CHUNKS = ("ring", "direct", "halving-doubling", "hierarchical")
+CANDIDATES = {
+    ALLREDUCE: _WHOLE_TENSORS,
+    ALLGATHER: _CHUNKS,
+    REDUCE_SCATTER: _CHUNKS,
+    BROADCAST: _WHOLE_TENSORS,
+    REDUCE: _WHOLE_TENSORS,
+}
 
 
 class _PathCost(NamedTuple):
@@ -31,9 +47,24 @@ class _PathCost(NamedTuple):
     byte_in: float
 
 
-def time_of(phases: Iterable[Phase], paths: PathMap, host_latency: int) -> float:
+def time_of(call: Call, collective: Collective, algo: str, paths: PathMap, host_latency: int) -> float:
     """The time in picoseconds. `host_latency` is what the two host links add to each message."""
-    return sum(_time_of_phase(phase, paths, host_latency) for phase in phases if len(phase.sizes))
+    return sum(_time_of_phase(phase, paths, host_latency) for phase in _phases(call, collective, algo))
+
+
+def _phases(call: Call, collective: Collective, algo: str) -> list[Transfer]:
+    """A map of paths is the same both ways, so a collective and its mirror image share an estimate.
+
+    Trees are taken from the reduce, whose phases have one message for each rank, as lockstep needs.
+    """
+    if collective is REDUCE_SCATTER:
+        collective = ALLGATHER
+    has_both_ways = collective is ALLREDUCE and algo == "tree"
+    if not (has_both_ways or (collective.is_rooted and algo != "ring")):
+        return list(transfers_in(description_of(collective, algo)(call)))
+    inwards = list(transfers_in(description_of(REDUCE, algo)(call)))
+    outwards = [phase._replace(flows=phase.flows.backwards()) for phase in inwards]
+    return inwards + outwards if has_both_ways else outwards
 
 
 def time_in_engines(trees: Sequence[GroupTree], size: int, paths: PathMap, host_latency: int) -> float:
@@ -55,25 +86,27 @@ def _load_tree(tree: Tree, size: float, loads: dict[tuple[int, int], float], pat
     return max(rtts) + paths.switches[tree.engine].rtt_ps
 
 
-def _time_of_phase(phase: Phase, paths: PathMap, host_latency: int) -> float:
+def _time_of_phase(phase: Transfer, paths: PathMap, host_latency: int) -> float:
+    flows = phase.flows
+    repeats = flows.counts[0]
     # Messages between the same two places take the same paths, so one of them stands for all.
     place_of = np.array(paths.place_of)
-    pairs = place_of[phase.senders] * len(place_of) + place_of[phase.receivers]
+    pairs = place_of[flows.senders] * len(place_of) + place_of[flows.receivers]
     _, samples, path_of = np.unique(pairs, return_index=True, return_inverse=True)
-    ends = list(zip(phase.senders[samples].tolist(), phase.receivers[samples].tolist(), strict=True))
+    ends = list(zip(flows.senders[samples].tolist(), flows.receivers[samples].tolist(), strict=True))
     costs = np.array([_path_cost(paths, sender, receiver) for sender, receiver in ends])
     latency, byte_out, byte_in = costs[path_of].T
     busiest = max(
-        _busiest_nic(phase.senders, phase.sizes * byte_out),
-        _busiest_nic(phase.receivers, phase.sizes * byte_in),
-        _busiest_trunk(paths, ends, np.bincount(path_of, phase.sizes).tolist()),
+        _busiest_nic(flows.senders, flows.sizes * byte_out),
+        _busiest_nic(flows.receivers, flows.sizes * byte_in),
+        _busiest_trunk(paths, ends, np.bincount(path_of, flows.sizes).tolist()),
     )
     latency = latency + host_latency
-    message_times = latency + phase.sizes * np.maximum(byte_out, byte_in)
-    if phase.is_chain:
-        return float(message_times.sum() + phase.repeats * busiest)
+    message_times = latency + flows.sizes * np.maximum(byte_out, byte_in)
+    if isinstance(phase, Chain):
+        return float(message_times.sum() + repeats * busiest)
     # A ring's steps overlap, so a chunk that goes round meets the slowest path only once in each lap.
-    return float(max(phase.repeats * message_times.mean(), latency.max() + phase.repeats * busiest))
+    return float(max(repeats * message_times.mean(), latency.max() + repeats * busiest))
 
 
 def _path_cost(paths: PathMap, sender: int, receiver: int) -> _PathCost:

@@ -31,7 +31,7 @@ T = TypeVar("T")
 # This part of every input has no bytes. Its reduction shows only that all members have made the call.
 _EMPTY_PART = -1
 # A part costs a request to every member, so a small tensor is not cut into one part for each.
-_MIN_PART_BYTES = 16 * 2**10
+MIN_PART_BYTES = 16 * 2**10
 
 
 class Offload:
@@ -117,7 +117,7 @@ async def reduction(
     flat = x.reshape(-1)
     dtype = x.dtype
     branches = group._group_trees.branches
-    part_length = max(math.ceil(x.size / group.size), _MIN_PART_BYTES // x.itemsize)
+    part_length = max(math.ceil(x.size / group.size), MIN_PART_BYTES // x.itemsize)
 
     def part_of_input(part: int) -> Array:
         return flat[part * part_length : (part + 1) * part_length]

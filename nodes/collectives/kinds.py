@@ -22,7 +22,7 @@ from fabriclab.nodes.collectives.collective import (
     Collective,
     token_shape,
 )
-from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE
+from fabriclab.numerics.dtypes import FLOATS, REDUCIBLE, Array
 
 _ANY_DTYPE = tuple(REDUCIBLE)
 _EXPERTS_PER_RANK = 2
@@ -60,18 +60,18 @@ def _moved_data(call: CallSpec, count: int) -> MovedData:
     )
 
 
+def checked_routes(seed: int, step: int, *, ranks: int, tokens: int) -> tuple[Array, int]:
+    """The experts that the tokens of every rank choose, and how many experts there are."""
+    experts = _EXPERTS_PER_RANK * ranks
+    top_k = min(MOE_TOP_K, experts)
+    routes = routes_for(seed=seed, step=step, tokens=ranks * tokens, experts=experts, top_k=top_k, skew=0)
+    return routes, experts
+
+
 def _moe_layer(call: CallSpec) -> MoeLayer:
     group = call.group
     tokens, hidden = token_shape(call.count)
-    experts = _EXPERTS_PER_RANK * group.size
-    routes = routes_for(
-        seed=call.seed,
-        step=call.step,
-        tokens=group.size * tokens,
-        experts=experts,
-        top_k=min(MOE_TOP_K, experts),
-        skew=0,
-    )
+    routes, experts = checked_routes(call.seed, call.step, ranks=group.size, tokens=tokens)
     return MoeLayer(
         seed=call.seed,
         step=call.step,

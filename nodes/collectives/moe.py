@@ -11,7 +11,7 @@ import numpy as np
 
 from fabriclab.numerics import fp8
 from fabriclab.numerics.blank_array import BlankArray, blank_array
-from fabriclab.numerics.dtypes import Array
+from fabriclab.numerics.dtypes import Array, DType
 
 NO_EXPERT = -1
 _TOKEN_NUMBER = np.dtype(np.int32)
@@ -74,6 +74,15 @@ def _side_by_side(*columns: Array) -> Array:
     return np.concatenate([np.ascontiguousarray(each).view(np.uint8) for each in columns], axis=1)
 
 
+def _expert_type(num_experts: int) -> DType:
+    return np.dtype(np.int16 if num_experts < 2**15 else np.int32)
+
+
+def record_bytes(row_bytes: int, *, top_k: int, num_experts: int) -> int:
+    """The size of one of `TokenRouting`'s records."""
+    return _TOKEN_NUMBER.itemsize + top_k * _expert_type(num_experts).itemsize + row_bytes
+
+
 class TokenRouting:
     """One rank's tokens as records of bytes: the token's number, its experts, and its values.
 
@@ -89,7 +98,7 @@ class TokenRouting:
         self._hidden = tokens.shape[1]
         self._is_compressed = fp8.wants_fp8(compress, tokens.dtype)
         self._top_k = experts.shape[1]
-        self._expert_type = np.dtype(np.int16 if num_experts < 2**15 else np.int32)
+        self._expert_type = _expert_type(num_experts)
         self.expert_ranks = self._ranks_of(experts)
         numbers = np.arange(len(tokens), dtype=_TOKEN_NUMBER)[:, None]
         labels = _side_by_side(numbers, experts.astype(self._expert_type))

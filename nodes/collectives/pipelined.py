@@ -13,7 +13,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -60,9 +60,11 @@ class _Stage(NamedTuple):
 
 
 def _stage(group: Group, collective: Collective, size: int) -> _Stage:
-    if group.size == 1:
-        return _Stage(group, "direct")
-    return _Stage(group, chooser_for(_fabric_of(group), group._members).choose(collective, size))
+    return _Stage(group, algorithm_of_stage(_fabric_of(group), group._members, collective, size))
+
+
+def algorithm_of_stage(fabric: FabricPlan, members: Sequence[int], collective: Collective, size: int) -> str:
+    return "direct" if len(members) == 1 else chooser_for(fabric, members).choose(collective, size)
 
 
 def _fabric_of(group: Group) -> FabricPlan:

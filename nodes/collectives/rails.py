@@ -56,6 +56,10 @@ class Rails:
     def on_rail(self, rail: int) -> list[int]:
         return [heads[rail] for heads in self.heads]
 
+    def on_rail_of(self, rank: int, domain: int) -> int | None:
+        """The rank of a domain that has the same seat as this one, if any."""
+        return self._seated[domain].get(self._seats[rank])
+
     def exit_for(self, source: int, target: int) -> int:
         """The rank that sends a part to another domain: the source's neighbour on the target's rail."""
         return self._seated[self.domain_of[source]].get(self._seats[target], source)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 # Below this, waiting for an acknowledgement costs more than sharing the link.
-_WORTH_WAITING_BYTES = 128 * 2**10
+WORTH_WAITING_BYTES = 128 * 2**10
 
 
 def _parent_and_children(group: Group, root: int) -> tuple[int | None, list[tuple[int, int]]]:
@@ -38,7 +38,7 @@ async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:
     for child, _ in reversed(children):
         # Large sends go one at a time, since sharing the link would hold up the biggest subtree.
         sent = group.start_send(child, x)
-        if x.nbytes > _WORTH_WAITING_BYTES:
+        if x.nbytes > WORTH_WAITING_BYTES:
             await sent
     return x
 

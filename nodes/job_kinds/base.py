@@ -74,6 +74,10 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """The job at `--fidelity flow`, for all ranks at once. Gives what each returns, if anything."""
         raise NotImplementedError
 
+    def flow_count(self, ranks: int, algorithms: AlgorithmFinder) -> int:
+        """About how many flows a step of `flow_main` has. It is cheap, so that too many can be refused."""
+        return ranks
+
     @property
     def source_file(self) -> SourceFile | None:
         """The user's program, script or algorithm, if it is in a file."""
@@ -148,6 +152,10 @@ class SteppedProgram(Program, frozen=True, kw_only=True):
     @abstractmethod
     async def main(self, xpu: Xpu) -> Any:
         """What each rank runs. It must check all that it gets, and call `xpu.step()` after each step."""
+
+    @abstractmethod
+    async def flow_main(self, ranks: AllRanks) -> Sequence[Any] | None:
+        """The same steps for all ranks at once, with sizes in place of data."""
 
     def load_main(self, modules: Modules) -> Main:
         return self.main

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from fabriclab.nodes.checking.compare import difference
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import MOE_TOP_K, Buffer, CallSpec, Collective, token_shape
 from fabriclab.nodes.collectives.kinds import BARRIER, COLLECTIVES, parse_collective
+from fabriclab.nodes.collectives.phases.tokens import checked_tokens, is_sampled
 from fabriclab.nodes.job_kinds.base import SteppedProgram, untimed_barrier
 from fabriclab.nodes.job_kinds.memory import (
     COPIES_OF_TENSORS,
@@ -152,17 +154,47 @@ class CollectiveProgram(SteppedProgram, frozen=True):
             await self._check_barrier(xpu, measurement)
         return measurement if self.measured else None
 
+    def flow_count(self, ranks: int, algorithms: AlgorithmFinder) -> int:
+        return algorithms.flow_count(self.kind, self.algo, self.size)
+
     async def flow_main(self, ranks: AllRanks) -> list[Measurement] | None:
         measurement = Measurement(starts=[], ends=[], wrong=0)
-        for _ in self.steps():
-            ranks.start_step()
-            start = ranks.now
-            await ranks.collective(self.kind, self.size, self.algo, root=self.root, is_alone=True)
-            if self.measured:
-                measurement.starts.append(start)
-                measurement.ends.append(ranks.now)
-            ranks.step()
+        for step in self.steps():
+            await self._flow_step(ranks, step, measurement)
+        ranks.algorithms = {(name, algo) for name, algo in ranks.algorithms if name == self.collective}
         return [measurement] * ranks.size if self.measured else None
+
+    async def _flow_step(self, ranks: AllRanks, step: int, measurement: Measurement) -> None:
+        kind = self.kind
+        count = self.size // item_size(self.dtype)
+        # Each step routes its tokens anew, unless they are so many that all steps are alike.
+        has_own_routes = kind.buffer is Buffer.TOKENS and not is_sampled(ranks.size, count)
+        routing_step = step if has_own_routes else 0
+
+        async def call(collective: Collective) -> None:
+            tokens = None
+            if kind.buffer is Buffer.TOKENS:
+                tokens = checked_tokens(ranks.seed, routing_step, ranks=ranks.size, count=count, dtype=self.dtype)
+            await ranks.collective(
+                collective, self.size, self.algo, dtype=self.dtype, op=self.op, root=self.root, tokens=tokens
+            )
+
+        if kind.follows:
+            await ranks.repeatable((kind.follows, routing_step), partial(call, kind.follows))
+        if self._lines_up_before(step):
+            await ranks.repeatable("line up", ranks.untimed_barrier)
+        ranks.start_step()
+        start = ranks.now
+        await ranks.repeatable((kind, routing_step), partial(call, kind))
+        if self.measured:
+            measurement.starts.append(start)
+            measurement.ends.append(ranks.now)
+        ranks.step()
+
+    def _lines_up_before(self, step: int) -> bool:
+        """Ranks leave the call that it follows, or a rooted collective's warm-up, at different times."""
+        has_just_warmed_up = self.warmup > 0 and step == self.warmup
+        return bool(self.kind.follows) or (self.kind.is_rooted and has_just_warmed_up)
 
     async def _run_step(self, xpu: Xpu, step: int, measurement: Measurement) -> None:
         kind = self.kind
@@ -178,9 +210,7 @@ class CollectiveProgram(SteppedProgram, frozen=True):
             algo=self.algo,
         )
         call = await kind.checked_call(spec)
-        # Ranks leave the call that it follows, or a rooted collective's warm-up, at different times.
-        has_just_warmed_up = self.warmup > 0 and step == self.warmup
-        if kind.follows or (kind.is_rooted and has_just_warmed_up):
+        if self._lines_up_before(step):
             await untimed_barrier(xpu)
         xpu._services.steps.start()
         start = clock.now

@@ -92,6 +92,9 @@ class FlowsProgram(Program, frozen=True):
     def load_main(self, modules: Modules) -> Main:
         return self.main
 
+    def flow_count(self, ranks: int, algorithms: AlgorithmFinder) -> int:
+        return len(self.flows)
+
     async def flow_main(self, ranks: AllRanks) -> list[dict[int, int]]:
         columns = np.array([(flow.src, flow.dst, flow.size, flow.start) for flow in self.flows])
         ends = await ranks.puts(*columns.T)

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any, assert_never
 
 import numpy as np
 
+from fabriclab.nodes.all_ranks.group import AllRanks
+from fabriclab.nodes.all_ranks.pair import Pair
+from fabriclab.nodes.services.sendrecv.send import EAGER_BYTES
 from fabriclab.nodes.checking.data import MovedData
 from fabriclab.nodes.job_kinds.base import Main, Program
 from fabriclab.nodes.job_kinds.memory import COPIES_OF_TENSORS, MemoryNeeds
@@ -27,6 +31,7 @@ from fabriclab.numerics.dtypes import Array
 # A stream keeps this many operations in flight, as perftest's default `--tx-depth` does.
 TX_DEPTH = 128
 _PUSH_BATCH = 8
+_WORD_BYTES = 8
 
 
 class Operation(enum.StrEnum):
@@ -41,6 +46,10 @@ class Operation(enum.StrEnum):
     def moves_one_word(self) -> bool:
         """Whether it moves one 8-byte element, whatever sizes are asked for."""
         return self in (Operation.LOAD, Operation.ATOMIC)
+
+    @property
+    def is_round_trip(self) -> bool:
+        return self in (Operation.GET, Operation.LOAD, Operation.ATOMIC)
 
 
 OPERATIONS = tuple(each.value for each in Operation)
@@ -101,6 +110,61 @@ class PairProgram(Program, frozen=True):
         stream_ends = await test.stream()
         return PairMeasurement(latencies[self.warmup :], stream_ends, test.wrong)
 
+    async def flow_main(self, ranks: AllRanks) -> list[PairMeasurement | None]:
+        test = _FlowTest(self, ranks)
+        latencies = await test.latencies()
+        measurement = PairMeasurement(latencies[self.warmup :], await test.stream(), wrong=0)
+        return [measurement if rank in (0, ranks.size - 1) else None for rank in range(ranks.size)]
+
+
+class _FlowTest:
+    """The same operations at `--fidelity flow`."""
+
+    def __init__(self, program: PairProgram, ranks: AllRanks) -> None:
+        operation = program.operation
+        self._program = program
+        self._ranks = ranks
+        self._pair = Pair(ranks, skips_dma=operation is Operation.LOAD)
+        self._size = _WORD_BYTES if operation.moves_one_word else program.size
+        self._is_rendezvous = operation is Operation.SEND and program.size > EAGER_BYTES
+
+    async def latencies(self) -> list[int]:
+        ranks = self._ranks
+        times = []
+        for _ in range(self._program.warmup + self._program.iters):
+            start = ranks.now
+            await ranks.repeatable("there and back", self._there_and_back)
+            elapsed = ranks.now - start
+            times.append(elapsed if self._program.operation.is_round_trip else elapsed // 2)
+            ranks.step()
+        return times
+
+    async def _there_and_back(self) -> None:
+        is_read = self._program.operation in (Operation.GET, Operation.LOAD)
+        await self._one_way(0 if is_read else self._size, is_back=False)
+        await self._one_way(self._size, is_back=True)
+
+    async def _one_way(self, size: int, *, is_back: bool) -> None:
+        if self._is_rendezvous:
+            await self._pair.send(0, is_back=is_back)
+            await self._pair.send(0, is_back=not is_back)
+        await self._pair.send(size, is_back=is_back)
+
+    async def stream(self) -> list[int]:
+        program = self._program
+        batch_size = _PUSH_BATCH if program.operation is Operation.PUSH else 1
+        batches = math.ceil(program.iters / batch_size)
+        start = self._ranks.now
+        batch_ends = await self._pair.stream(
+            self._size * program.iters / batches,
+            batches,
+            depth=TX_DEPTH // batch_size,
+            is_back=program.operation in (Operation.GET, Operation.LOAD),
+            round_trips=2 if self._is_rendezvous else 1,
+        )
+        self._ranks.step()
+        return [math.ceil(end) - start for end in np.repeat(batch_ends, batch_size)[: program.iters].tolist()]
+
 
 class _Test:
     """One rank's side. Operation number i moves chunk i of the data, through a ring of slots in a window."""
@@ -150,7 +214,7 @@ class _Test:
 
     async def latencies(self) -> list[int]:
         """A read or an atomic takes its round trip, and a write or a send half of a ping-pong."""
-        is_round_trip = self._operation in (Operation.GET, Operation.LOAD, Operation.ATOMIC)
+        is_round_trip = self._operation.is_round_trip
         if is_round_trip and not self._is_initiator:
             return []
         times = []

@@ -27,6 +27,9 @@ class AlgorithmFinder(Protocol):
     def built_in(self, collective: Collective, wanted: object, size: int) -> str:
         """The algorithm that was asked for, or with None the one that the job's ranks would choose."""
 
+    def flow_count(self, collective: Collective, algo: str | None, size: int) -> int:
+        """About how many flows one call has at `--fidelity flow`."""
+
     def read_file(self, path: Path, collectives: Sequence[Collective]) -> SourceFile:
         """A user's algorithm, which must define these collectives."""
 

@@ -8,15 +8,18 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from fabriclab.core.units import SECOND
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import random_bytes
 from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.kinds import BARRIER
 from fabriclab.nodes.job_kinds.base import FlowTime, SteppedProgram, untimed_barrier
 from fabriclab.nodes.job_kinds.memory import traffic_bytes
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
@@ -73,7 +76,10 @@ class Workload(SteppedProgram, frozen=True):
 
 
 class CollectiveWorkload(Workload, frozen=True):
-    """A workload whose steps are computing and collectives. Each call must pass `self.algo`."""
+    """A workload whose steps are computing and collectives. Each call must pass `self.algo`.
+
+    It gives its steps twice: in `run_steps` for one rank with data, and in `flow_main` for all with sizes.
+    """
 
     @abstractmethod
     def max_bytes(self, ranks: int) -> int:
@@ -92,6 +98,10 @@ class CollectiveWorkload(Workload, frozen=True):
 
     def bus_factor(self, ranks: int) -> float:
         return self.collectives()[0].bus_factor(ranks)
+
+    def flow_count(self, ranks: int, algorithms: AlgorithmFinder) -> int:
+        size = self.max_bytes(ranks)
+        return sum(algorithms.flow_count(collective, self.algo, size) for collective in self.collectives())
 
     def traffic_memory(self, ranks: int, algorithms: AlgorithmFinder, calls_at_once: int = 1) -> int:
         """The `traffic` of its `MemoryNeeds`."""
@@ -151,6 +161,27 @@ class PutWorkload(Workload, frozen=True):
                 expected = random_bytes(self.size, xpu._seed, "put", step, src, is_blank=xpu._is_blank)
                 require_equal(got, expected, f"the put from rank {src} to {xpu.rank} in step {step}")
             xpu.step()
+        return sent
+
+    def flow_count(self, ranks: int, algorithms: AlgorithmFinder) -> int:
+        return ranks + algorithms.flow_count(BARRIER, None, 0)
+
+    async def flow_main(self, ranks: AllRanks) -> list[list[tuple[int, int, int]]]:
+        sent: list[list[tuple[int, int, int]]] = [[] for _ in range(ranks.size)]
+        for step in self.steps():
+            if step:
+                await ranks.repeatable("line up", ranks.untimed_barrier)
+            ranks.start_step()
+            destinations = self.destinations(ranks.size, ranks.seed, step)
+            senders, receivers = np.array(sorted(destinations.items())).T
+            starts = ranks.ready[senders]
+            puts = partial(ranks.puts, senders, receivers, np.full(len(senders), self.size), starts)
+            ends = await ranks.repeatable((senders.tobytes(), receivers.tobytes()), puts)
+            assert ends is not None
+            if step * ranks.size < _MAX_FLOWS_KEPT:
+                for src, start, end in zip(senders.tolist(), starts.tolist(), ends.tolist(), strict=True):
+                    sent[src].append((destinations[src], round(start), end))
+            ranks.step()
         return sent
 
 

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 from fabriclab.core.rng import generator
 from fabriclab.core.units import format_size, parse_time
 from fabriclab.core.wording import count
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import reduction_data
 from fabriclab.nodes.collectives.collective import Collective
@@ -94,3 +95,18 @@ class Inference(CollectiveWorkload, frozen=True):
                 got = await xpu.allreduce(data.input_of(xpu.rank), "sum", self.algo)
                 require_equal(got, data.result(), f"rank {xpu.rank}'s layer {layer} of request {step}")
             xpu.step()
+
+    async def flow_main(self, ranks: AllRanks) -> None:
+        async def one_layer() -> None:
+            await ranks.compute(self.compute // self.layers)
+            await ranks.collective(ALLREDUCE, self.size, self.algo, dtype=self.dtype)
+
+        arrivals = generator(ranks.seed, "arrivals")
+        arrival = ranks.now
+        for _ in self.steps():
+            arrival += round(arrivals.exponential(self.interval))
+            await ranks.wait_until(arrival)
+            ranks.start_step(at=arrival)
+            for _ in range(self.layers):
+                await ranks.repeatable("layer", one_layer)
+            ranks.step()

@@ -7,13 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_time
 from fabriclab.core.wording import count
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.moe import MoeLayer, routes_for
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import COMBINE, DISPATCH
+from fabriclab.nodes.collectives.phases.tokens import Tokens
 from fabriclab.nodes.job_kinds.memory import (
     MemoryNeeds,
     route_bytes,
@@ -22,7 +26,7 @@ from fabriclab.nodes.job_kinds.memory import (
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
 from fabriclab.nodes.job_kinds.workload import CollectiveWorkload, pass_time, start_step
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.numerics.dtypes import item_size
+from fabriclab.numerics.dtypes import Array, item_size
 
 _MAX_TOKENS = 2**24
 _MAX_HIDDEN = 2**24
@@ -114,21 +118,34 @@ class Moe(CollectiveWorkload, frozen=True):
             require_equal(y, layer.combined(), subject, layer.normalise_combined)
             xpu.step()
 
-    def _layer(self, xpu: Xpu, step: int) -> MoeLayer:
-        routes = routes_for(
-            seed=xpu._seed,
+    async def flow_main(self, ranks: AllRanks) -> None:
+        for step in self.steps():
+            routes = self._routes(ranks.seed, step, ranks.size)
+            tokens = Tokens.routed(routes, ranks=ranks.size, experts=self.experts, hidden=self.hidden, dtype=self.dtype)
+            ranks.start_step()
+            await ranks.collective(DISPATCH, self.tokens * tokens.row_bytes, self.algo, tokens=tokens)
+            rows = np.bincount(tokens.expert_ranks.ravel(), minlength=ranks.size)
+            await ranks.compute(float(self.compute) * rows)
+            await ranks.collective(COMBINE, self._dispatched_bytes(), self.algo, tokens=tokens)
+            ranks.step()
+
+    def _routes(self, seed: int, step: int, ranks: int) -> Array:
+        return routes_for(
+            seed=seed,
             step=step,
-            tokens=xpu.size * self.tokens,
+            tokens=ranks * self.tokens,
             experts=self.experts,
             top_k=self.top_k,
             skew=self.skew,
         )
+
+    def _layer(self, xpu: Xpu, step: int) -> MoeLayer:
         return MoeLayer(
             seed=xpu._seed,
             step=step,
             rank=xpu.rank,
             ranks=xpu.size,
-            routes=routes,
+            routes=self._routes(xpu._seed, step, xpu.size),
             experts=self.experts,
             hidden=self.hidden,
             dtype=self.dtype,

@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from fabriclab.core.units import format_size, parse_time
+from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import reduction_data
 from fabriclab.nodes.collectives.collective import Collective
@@ -94,3 +95,23 @@ class Training(CollectiveWorkload, frozen=True):
             got = await asyncio.gather(*sums)
             require_equal(got, data.result(), f"rank {xpu.rank}'s gradient in step {step}", np.concatenate)
             xpu.step()
+
+    async def flow_main(self, ranks: AllRanks) -> None:
+        forward = self.compute // 3
+        backward = self.compute - forward
+        element_bytes = item_size(self.dtype)
+        least, longer_buckets = divmod(self.size // element_bytes, self.buckets)
+
+        async def one_step() -> None:
+            await ranks.compute(forward)
+            sums = []
+            for bucket in range(self.buckets):
+                await ranks.compute(backward // self.buckets)
+                elements = least + 1 if bucket < longer_buckets else least
+                sums.append(ranks.start_collective(ALLREDUCE, elements * element_bytes, self.algo, dtype=self.dtype))
+            await ranks.wait_for(sums)
+
+        for _ in self.steps():
+            ranks.start_step()
+            await ranks.repeatable("step", one_step)
+            ranks.step()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fabriclab.model.job import SourceFile
 from fabriclab.nodes.collectives.automatic import Chooser
-from fabriclab.nodes.collectives.choice import named_algorithm
+from fabriclab.nodes.collectives.choice import IN_SWITCH, named_algorithm
 from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.phases.catalogue import GroupShape, flow_count
 from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.tuning import facts_of
@@ -26,7 +29,28 @@ class Algorithms:
         if wanted is not None:
             has_engine = bool(self.topology.trees_among(self.members))
             return named_algorithm(collective, wanted, has_engine=has_engine)
-        return Chooser(facts_of(self.topology, self.members), tuple(self.members)).choose(collective, size)
+        return self._chooser.choose(collective, size)
+
+    @cached_property
+    def _chooser(self) -> Chooser:
+        return Chooser(facts_of(self.topology, self.members), tuple(self.members))
+
+    def flow_count(self, collective: Collective, algo: str | None, size: int) -> int:
+        algo = algo or self.built_in(collective, None, 0 if collective.is_uneven else size)
+        wiring = self.topology.wiring
+        network = wiring.network_among(self.members)
+        domain_of = wiring.domains_in(network)
+        ranks_by_domain = Counter(domain_of[member] for member in self.members)
+        trees = self.topology.trees_among(self.members) if algo == IN_SWITCH else []
+        shape = GroupShape(
+            ranks=len(self.members),
+            domains=len(ranks_by_domain),
+            largest_domain=max(ranks_by_domain.values()),
+            trees=len(trees),
+            leaves=len(trees[0].branches) if trees else 0,
+            has_two_networks=wiring.has_two_networks,
+        )
+        return flow_count(collective, algo, shape)
 
     def read_file(self, path: Path, collectives: Sequence[Collective]) -> SourceFile:
         return read_algorithm(path, collectives)

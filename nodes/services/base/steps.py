@@ -7,7 +7,7 @@ from fabriclab.model.device import Context
 from fabriclab.model.management import Stepped
 
 # Only this many steps keep their times, so that an endless job does not fill the memory.
-_MAX_TIMED = 100_000
+MAX_TIMED_STEPS = 100_000
 
 
 class Steps:
@@ -26,7 +26,7 @@ class Steps:
     def end(self) -> None:
         context = self._context
         self.count += 1
-        if self.count <= _MAX_TIMED:
+        if self.count <= MAX_TIMED_STEPS:
             self.spans.append((self._start, context.queue.now))
         self.start()
         self._activity.steps += 1
@@ -37,7 +37,7 @@ class Steps:
     def join_at(self, steps: int) -> None:
         """Called on a spare that takes over a rank after this many steps."""
         self.count = steps
-        self.spans = [None] * min(steps, _MAX_TIMED)
+        self.spans = [None] * min(steps, MAX_TIMED_STEPS)
         self.start()
 
     def watch(self, steps: int) -> None:

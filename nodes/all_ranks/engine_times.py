@@ -1,0 +1,118 @@
+"""How long data takes through the engines of an idle fabric.
+
+Three things can set its rate: the links, the adders, which take a share `reduce_efficiency` of a port's rate,
+and the slots. A frame holds a slot for a round trip, so the slots are a window. Adders and slots are not
+channels of the fabric, so a job's calls share them here, by taking turns.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fabriclab.flow.network import FlowNetwork, wire_rate
+from fabriclab.nodes.all_ranks.traffic import Costs
+from fabriclab.nodes.collectives.phases.phase import EngineUse, InEngines
+from fabriclab.numerics.dtypes import Array
+
+
+class EngineTimes:
+    def __init__(self, network: FlowNetwork, partition_key: int) -> None:
+        """It must be made before any fault, since an adder keeps the rate that it was built with."""
+        self._network = network
+        self._fabric = network.fabric
+        self._planned_links = list(network.links)
+        self._partition_key = partition_key
+        self._adding_rates: dict[int, dict[int, float]] = {}
+        self._free_at = 0.0
+
+    def take_turn(self, start: float, busy: float) -> float:
+        """How long a call that needs the adders or slots for this long waits for the job's earlier calls."""
+        if not busy:
+            return 0
+        wait = max(0, self._free_at - start)
+        self._free_at = start + wait + busy
+        return wait
+
+    def busy(self, phase: InEngines, costs: Costs) -> Array:
+        """By flow: how long the engine that it leads to needs for the phase."""
+        if phase.use is EngineUse.MULTICAST:
+            return np.zeros(len(phase.hops))
+        in_slots = self._time_in_slots(phase, costs)
+        if phase.use is EngineUse.PULL:
+            return in_slots
+        longer: Array = np.maximum(in_slots, self._time_in_adders(phase))
+        return longer
+
+    def latencies(self, phase: InEngines, costs: Costs) -> Array:
+        """By group: how long the first frame takes to come out, with the round trip of a reduction's join."""
+        through = _along_the_hops(phase, costs.delays + costs.frame_times)
+        if phase.use is not EngineUse.REDUCTION:
+            return through
+        joining = _along_the_hops(phase, costs.latencies)
+        if not phase.flows.sizes.any():
+            return joining
+        # The credit ends at the NIC, where the operands are waiting by then.
+        with_join: Array = joining + through - self._both_host_links(phase)
+        return with_join
+
+    def _both_host_links(self, phase: InEngines) -> int:
+        return self._fabric.networks[phase.network].tuning.host_latency
+
+    def _time_in_slots(self, phase: InEngines, costs: Costs) -> Array:
+        round_trips = 2 * (costs.delays + costs.frame_times)
+        if phase.use is EngineUse.REDUCTION:
+            from_members = phase.hops == 0
+            round_trips[from_members] -= self._both_host_links(phase)
+            # A root's slot is held while the credit goes on down to the members, and their operands come up.
+            round_trips[~from_members] += round_trips[from_members].max()
+        takes_slots = phase.slots_taken > 0
+        engines, engine_of = np.unique(phase.flows.receivers[takes_slots], return_inverse=True)
+        held = np.bincount(engine_of, (phase.slots_taken * round_trips)[takes_slots], len(engines))
+        times = np.zeros(len(round_trips))
+        times[takes_slots] = (held / [self._slots_in(engine) for engine in engines.tolist()])[engine_of]
+        return times
+
+    def _slots_in(self, engine: int) -> int:
+        reserved = self._fabric.tenancy.reserved_slots.get(engine, {})
+        unreserved = self._network.switches[engine].reduce_slots - sum(reserved.values())
+        return max(1, reserved.get(self._partition_key, unreserved))
+
+    def _time_in_adders(self, phase: InEngines) -> Array:
+        """Reductions that come from one neighbour share its rate."""
+        flows = phase.flows
+        times = np.zeros(len(flows.sizes))
+        if self._fabric.networks[phase.network].tuning.engine_efficiency in (None, 1):
+            return times
+        is_operand = phase.slots_taken > 0
+        addresses = int(flows.senders.max()) + 1
+        keys = flows.receivers[is_operand] * addresses + flows.senders[is_operand]
+        pairs, pair_of = np.unique(keys, return_inverse=True)
+        rates = [self._adding_rate(*divmod(pair, addresses)) for pair in pairs.tolist()]
+        times[is_operand] = (np.bincount(pair_of, flows.totals[is_operand], len(pairs)) / rates)[pair_of]
+        return times
+
+    def _adding_rate(self, engine: int, neighbour: int) -> float:
+        """`neighbour` is an xPU or another engine."""
+        efficiency = self._network.switches[engine].reduce_efficiency
+        if efficiency == 1:
+            return math.inf
+        if engine not in self._adding_rates:
+            wiring = self._network.wiring
+            transport = self._fabric.networks[wiring.network_of(engine)].transport
+            rates = self._adding_rates.setdefault(engine, {})
+            for channel in wiring.channels_from(engine):
+                far = wiring.receiver(channel)
+                end = far if wiring.is_switch(far) else wiring.xpu_of(far)
+                payload_rate = wire_rate(self._planned_links[channel]) * transport.mtu / transport.full_frame
+                rates[end] = min(efficiency * payload_rate, rates.get(end, math.inf))
+        return self._adding_rates[engine][neighbour]
+
+
+def _along_the_hops(phase: InEngines, times: Array) -> Array:
+    """By group: the sum over the hops, of the longest of these times at each."""
+    longest = np.zeros((phase.groups.max() + 1, phase.hops.max() + 1))
+    np.maximum.at(longest, (phase.groups, phase.hops), times)
+    sums: Array = longest.sum(axis=1)
+    return sums
