@@ -22,8 +22,8 @@ from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import BARRIER
 from fabriclab.nodes.collectives.phases.call import FabricCall
-from fabriclab.nodes.collectives.phases.tokens import Tokens
 from fabriclab.nodes.collectives.phases.catalogue import phases_of
+from fabriclab.nodes.collectives.phases.tokens import Tokens
 from fabriclab.nodes.services.base.steps import MAX_TIMED_STEPS
 from fabriclab.numerics.arithmetic import addend_type, wide_type
 from fabriclab.numerics.dtypes import Array, dtype_named
@@ -143,7 +143,9 @@ class AllRanks:
         self.algorithms.add((kind.name, algo))
         return algo
 
-    def _call(self, size: int, algo: str, *, dtype: str = "uint8", op: str = "sum", root: int = 0) -> FabricCall:
+    def _call(
+        self, size: int, algo: str, *, dtype: str = "uint8", op: str = "sum", root: int = 0
+    ) -> FabricCall:
         element = dtype_named(dtype)
         if op == "avg" and algo != IN_SWITCH:
             # xPUs add up a mean in a wider type, and send it in that type.

@@ -174,7 +174,9 @@ class Timeline:
         delays = by_chain(costs.delays)
         # From the end of a message on the hop before, until it can start on this one.
         passing_on = np.roll(delays, 1, axis=1) + step_costs
-        starts = np.maximum(by_chain(self.ready[flows.senders]) + step_costs, by_chain(self._nics_free(flows)))
+        starts = np.maximum(
+            by_chain(self.ready[flows.senders]) + step_costs, by_chain(self._nics_free(flows))
+        )
         if not phase.starts_everywhere:
             starts = _one_behind_another(starts, gaps=np.roll(on_cable, 1, axis=1) + passing_on)
         # A rank that keeps the last message for itself has ended once it has passed on the one before.

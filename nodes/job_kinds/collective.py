@@ -174,7 +174,9 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         async def call(collective: Collective) -> None:
             tokens = None
             if kind.buffer is Buffer.TOKENS:
-                tokens = checked_tokens(ranks.seed, routing_step, ranks=ranks.size, count=count, dtype=self.dtype)
+                tokens = checked_tokens(
+                    ranks.seed, routing_step, ranks=ranks.size, count=count, dtype=self.dtype
+                )
             await ranks.collective(
                 collective, self.size, self.algo, dtype=self.dtype, op=self.op, root=self.root, tokens=tokens
             )

@@ -16,7 +16,6 @@ import numpy as np
 
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.all_ranks.pair import Pair
-from fabriclab.nodes.services.sendrecv.send import EAGER_BYTES
 from fabriclab.nodes.checking.data import MovedData
 from fabriclab.nodes.job_kinds.base import Main, Program
 from fabriclab.nodes.job_kinds.memory import COPIES_OF_TENSORS, MemoryNeeds
@@ -25,6 +24,7 @@ from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.services.sendrecv.send import EAGER_BYTES
 from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array
 

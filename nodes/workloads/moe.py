@@ -121,7 +121,9 @@ class Moe(CollectiveWorkload, frozen=True):
     async def flow_main(self, ranks: AllRanks) -> None:
         for step in self.steps():
             routes = self._routes(ranks.seed, step, ranks.size)
-            tokens = Tokens.routed(routes, ranks=ranks.size, experts=self.experts, hidden=self.hidden, dtype=self.dtype)
+            tokens = Tokens.routed(
+                routes, ranks=ranks.size, experts=self.experts, hidden=self.hidden, dtype=self.dtype
+            )
             ranks.start_step()
             await ranks.collective(DISPATCH, self.tokens * tokens.row_bytes, self.algo, tokens=tokens)
             rows = np.bincount(tokens.expert_ranks.ravel(), minlength=ranks.size)

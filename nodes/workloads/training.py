@@ -108,7 +108,9 @@ class Training(CollectiveWorkload, frozen=True):
             for bucket in range(self.buckets):
                 await ranks.compute(backward // self.buckets)
                 elements = least + 1 if bucket < longer_buckets else least
-                sums.append(ranks.start_collective(ALLREDUCE, elements * element_bytes, self.algo, dtype=self.dtype))
+                sums.append(
+                    ranks.start_collective(ALLREDUCE, elements * element_bytes, self.algo, dtype=self.dtype)
+                )
             await ranks.wait_for(sums)
 
         for _ in self.steps():

@@ -36,7 +36,8 @@ def reduction(call: Call, starts: Array, ends: Array) -> Iterator[Phase]:
         # Those ask for an empty part, which shows that all have made the call.
         sizes = np.append(sizes, 0)
         is_wanted = np.column_stack([is_wanted, wants_nothing])
-    owners = call.xpus[:, None, np.arange(len(sizes)) % call.ranks]
+    # The owners rotate from call to call, so a rank seldom owns the part that it wants.
+    owners = call.ahead(1)[:, None, np.arange(len(sizes)) % call.ranks]
     members = call.xpus[:, :, None]
     results = between(owners, members, sizes, counts=is_wanted)
     yield _requests_for(results)

@@ -37,13 +37,17 @@ class _Entries:
         self._domains = rails.domains
         self._domain_of = np.array(rails.domain_of)
         # By source and domain. A source is its own entry to its own domain.
-        self._entries = np.array([[rails.entry_to(each, rank) for each in domains] for rank in range(call.ranks)])
+        self._entries = np.array(
+            [[rails.entry_to(each, rank) for each in domains] for rank in range(call.ranks)]
+        )
         self._tokens_across = call.tokens.wanted(self._domain_of)
 
     def across(self, row_bytes: int) -> Flows:
         """A row for each token and each domain that it goes to."""
         rows = self._tokens_across
-        return summed(self._xpus[:, None], self._xpus[self._entries], rows * row_bytes, _pieces(rows, row_bytes))
+        return summed(
+            self._xpus[:, None], self._xpus[self._entries], rows * row_bytes, _pieces(rows, row_bytes)
+        )
 
     def inside(self, rows: Array, row_bytes: int, *, of_strangers: bool) -> Flows:
         """`rows` are by source and target. The sources are those of other domains, or of the target's own."""
@@ -65,6 +69,11 @@ def _pieces(rows: Array, row_bytes: int) -> Array:
     return rows // max(1, PIECE_BYTES // max(1, row_bytes)) + 1
 
 
+def _most_pieces(flows: Flows) -> int:
+    """Those of the busiest sender, whose host link takes them one at a time."""
+    return int(np.bincount(flows.senders, flows.counts).max())
+
+
 def dispatch(call: FabricCall) -> Iterator[Phase]:
     entries = _Entries(call)
     record_bytes = call.tokens.record_bytes
@@ -72,7 +81,7 @@ def dispatch(call: FabricCall) -> Iterator[Phase]:
     across = entries.across(record_bytes)
     at_home = entries.inside(records, record_bytes, of_strangers=False)
     spread = entries.inside(records, record_bytes, of_strangers=True)
-    yield in_pieces([[at_home], [across, spread]], pieces=int(across.counts.max()))
+    yield in_pieces([[at_home], [across, spread]], pieces=_most_pieces(across))
 
 
 def combine(call: FabricCall) -> Iterator[Phase]:
@@ -86,4 +95,4 @@ def combine(call: FabricCall) -> Iterator[Phase]:
     to_entries = entries.inside(outputs, row_bytes, of_strangers=True).backwards()
     at_home = entries.inside(outputs, row_bytes, of_strangers=False).backwards()
     answers = entries.across(row_bytes).backwards()
-    yield in_pieces([[joined([questions, to_entries]), answers], [at_home]], pieces=int(answers.counts.max()))
+    yield in_pieces([[joined([questions, to_entries]), answers], [at_home]], pieces=_most_pieces(answers))

@@ -37,7 +37,9 @@ def between(senders: Array, receivers: Array, sizes: float | Array, counts: floa
     """The arguments are broadcast against each other. What a rank hands itself crosses no cable."""
     senders, receivers, sizes, counts = np.broadcast_arrays(senders, receivers, sizes, counts)
     exists = (senders != receivers) & (counts > 0)
-    return Flows(senders[exists], receivers[exists], sizes[exists].astype(float), counts[exists].astype(float))
+    return Flows(
+        senders[exists], receivers[exists], sizes[exists].astype(float), counts[exists].astype(float)
+    )
 
 
 def joined(parts: Iterable[Flows]) -> Flows:

@@ -78,7 +78,9 @@ class _Segment:
         domains = tuple(numbers.setdefault(domain_of[xpu], len(numbers)) for xpu in xpus)
         return _Shape(algorithm_of_stage(fabric, xpus, self._collective, size), domains)
 
-    def _calls(self, groups: dict[_Shape, list[list[int]]], size: float) -> Iterator[tuple[_Shape, FabricCall]]:
+    def _calls(
+        self, groups: dict[_Shape, list[list[int]]], size: float
+    ) -> Iterator[tuple[_Shape, FabricCall]]:
         for shape, xpus in groups.items():
             call = replace(
                 self._call,

@@ -11,8 +11,8 @@ import numpy as np
 from fabriclab.nodes.collectives.moe import NO_EXPERT
 from fabriclab.nodes.collectives.phases import direct, fallback
 from fabriclab.nodes.collectives.phases.call import FabricCall
-from fabriclab.nodes.collectives.phases.tokens import without_repeats
 from fabriclab.nodes.collectives.phases.phase import EngineUse, Phase, Together, between
+from fabriclab.nodes.collectives.phases.tokens import without_repeats
 from fabriclab.nodes.collectives.phases.trees import Trees, usable_trees
 from fabriclab.nodes.hostlink import frames_per_burst
 from fabriclab.numerics.dtypes import Array
@@ -93,11 +93,21 @@ def _add_ways_down(trees: Trees, to_leaves: tuple[Array, Array], to_members: tup
     totals, counts = to_leaves
     roots = trees.roots[branches.trees, 0]
     trees.add(
-        _FROM_ROOT, trees=branches.trees, senders=roots, receivers=branches.leaves, totals=totals, counts=counts
+        _FROM_ROOT,
+        trees=branches.trees,
+        senders=roots,
+        receivers=branches.leaves,
+        totals=totals,
+        counts=counts,
     )
     totals, counts = to_members
     trees.add(
-        _FROM_LEAF, trees=trees.numbers, senders=trees.leaves, receivers=trees.xpus, totals=totals, counts=counts
+        _FROM_LEAF,
+        trees=trees.numbers,
+        senders=trees.leaves,
+        receivers=trees.xpus,
+        totals=totals,
+        counts=counts,
     )
 
 
@@ -196,7 +206,12 @@ def dispatch(call: FabricCall) -> Iterator[Phase]:
         at_leaves += tokens.weight * np.bincount(reached[reached != NO_EXPERT], minlength=len(at_leaves))
     size = tokens.record_bytes
     trees.add(
-        _TO_ROOT, trees=trees.numbers, senders=trees.xpus, receivers=trees.roots, totals=sent * size, counts=sent
+        _TO_ROOT,
+        trees=trees.numbers,
+        senders=trees.xpus,
+        receivers=trees.roots,
+        totals=sent * size,
+        counts=sent,
     )
     _add_ways_down(trees, to_leaves=(at_leaves * size, at_leaves), to_members=(arriving * size, arriving))
     yield trees.phase(EngineUse.MULTICAST)
@@ -241,6 +256,11 @@ def _pulls(call: FabricCall) -> Phase:
         slots_taken=fetched / tokens.expert_ranks.shape[2],
     )
     trees.add(
-        _ANSWER, trees=numbers, senders=trees.leaves, receivers=trees.xpus, totals=asked * frame_bytes, counts=asked
+        _ANSWER,
+        trees=numbers,
+        senders=trees.leaves,
+        receivers=trees.xpus,
+        totals=asked * frame_bytes,
+        counts=asked,
     )
     return trees.phase(EngineUse.PULL)

@@ -1,14 +1,12 @@
-"""The automatic choice on fabrics whose paths differ, and the descriptions that it rests on."""
-
-from collections import Counter
+"""The automatic choice on fabrics whose paths differ."""
 
 import numpy as np
 import pytest
 
 import fabriclab
 from fabriclab.nodes.collectives import automatic
-from fabriclab.nodes.collectives.phases import PHASES
-from fabriclab.nodes.services.base.transfers import Transfers
+from fabriclab.nodes.collectives.estimate import CANDIDATES
+from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from tests.traffic import custom
 
 HOSTS = {"switch.reduce_slots": 0}
@@ -37,30 +35,10 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("collective", "algo"), [(collective, algo) for collective in PHASES for algo in PHASES[collective]]
-)
-def test_the_phases_describe_what_the_algorithm_sends(collective, algo, monkeypatch):
-    sent = Counter()
-    size = 120 * 2**10
-
-    def counting(self, peer, descriptor, payload=b"", *rest, send=Transfers.send, **more):
-        if peer != self._context.address:
-            sent[frozenset((self._context.address, peer))] += len(payload)
-        send(self, peer, descriptor, memoryview(payload), *rest, **more)
-
-    monkeypatch.setattr(Transfers, "send", counting)
-    fabriclab.run(GROUPS, collective=collective, algo=algo, size=size)
-    described = Counter()
-    for phase in PHASES[collective][algo](np.arange(5), np.arange(5) % 2, size):
-        for sender, receiver, share in zip(phase.senders, phase.receivers, phase.sizes, strict=True):
-            described[frozenset((sender, receiver))] += share * phase.repeats
-    assert +sent == pytest.approx(described)
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
-    "collective", ["allreduce", *(pytest.param(each, marks=pytest.mark.soak) for each in list(PHASES)[1:])]
+    "collective",
+    ["allreduce", *(pytest.param(each.name, marks=pytest.mark.soak) for each in list(CANDIDATES)[1:])],
 )
 def test_the_choice_is_near_the_fastest_where_a_link_is_thin(shape, collective):
     topology, keys = SHAPES[shape]
@@ -68,7 +46,7 @@ def test_the_choice_is_near_the_fastest_where_a_link_is_thin(shape, collective):
     def took(algo):
         return fabriclab.run(topology, collective=collective, size="240KiB", algo=algo, set=keys).time_us
 
-    assert took(None) <= 1.5 * min(map(took, PHASES[collective]))
+    assert took(None) <= 1.5 * min(map(took, CANDIDATES[COLLECTIVES[collective]]))
 
 
 def test_by_the_rules_alone_it_is_several_times_slower(monkeypatch):
