@@ -95,7 +95,7 @@ class AllRanks:
         await self.traffic.until(timeline.ready[self.xpus].max())
 
     async def repeatable(self, key: Hashable, work: Callable[[], Awaitable[Array | None]]) -> Array | None:
-        """Runs work that is the same whenever the key is, or replays it. An array that it returns is of times."""
+        """Runs work that is the same whenever the key is, or replays it. It may return times."""
         return await self._repeats.run(key, work)
 
     # Collectives.

@@ -1,4 +1,4 @@
-"""The operations of the benchmark between a job's first and last ranks. All times are measured at the first."""
+"""The operations of the benchmark between a job's first and last ranks."""
 
 from __future__ import annotations
 

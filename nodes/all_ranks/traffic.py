@@ -19,7 +19,7 @@ from fabriclab.numerics.dtypes import Array
 
 
 class Costs(NamedTuple):
-    """What the messages of some flows cost if only those flows are in the fabric. There is an entry for each."""
+    """What the messages of some flows cost if nothing else is in the fabric. The arrays are by flow."""
 
     # How long the busiest channel on its path needs for all that crosses it.
     busy: Array
@@ -101,7 +101,7 @@ class Traffic:
     async def in_engines(
         self, networks: Collection[NetworkId], work: Coroutine[Any, Any, None]
     ) -> NetworkId | None:
-        """Stops the work if the engines of one of these networks start afresh, and then gives that network."""
+        """Stops the work if the engines of one of these networks start afresh, and gives that network."""
         engine_work = _EngineWork(networks, asyncio.ensure_future(work))
         self._engine_work.append(engine_work)
         try:

@@ -57,7 +57,7 @@ class _Entries:
             sources = np.flatnonzero(is_stranger == of_strangers)
             # By entry and source.
             enters = (np.array(ranks)[:, None] == self._entries[sources, domain]).astype(float)
-            own_rows = rows[np.ix_(sources, ranks)]
+            own_rows = rows[sources[:, None], ranks]
             totals = enters @ own_rows * row_bytes
             own = self._xpus[ranks]
             parts.append(summed(own[:, None], own, totals, enters @ _pieces(own_rows, row_bytes)))
@@ -66,7 +66,8 @@ class _Entries:
 
 def _pieces(rows: Array, row_bytes: int) -> Array:
     """The last piece is never full, and so may be empty."""
-    return rows // max(1, PIECE_BYTES // max(1, row_bytes)) + 1
+    pieces: Array = rows // max(1, PIECE_BYTES // max(1, row_bytes)) + 1
+    return pieces
 
 
 def _most_pieces(flows: Flows) -> int:

@@ -57,7 +57,7 @@ class Exchange(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """Every flow has as many messages, and sends each but the first once one has come from the rank before."""
+    """Every flow has as many messages, and sends each but the first once its sender has got one."""
 
     flows: Flows
 

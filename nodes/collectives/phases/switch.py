@@ -130,7 +130,7 @@ def barrier(call: FabricCall) -> Iterator[Phase]:
 
 
 def _multicasts(call: FabricCall, sizes: Array, is_origin: Array, first_trees: Array) -> Phase:
-    """The arrays are by rank. An origin's bursts go up to the trees' roots in turn, and down to all others."""
+    """The arrays are by rank. An origin's bursts go up to the trees' roots in turn, and down to the rest."""
     trees = Trees(call)
     branches = trees.branches
     burst_bytes = frames_per_burst(trees.mtu) * trees.mtu

@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
         return cls(expert_ranks, record_bytes(row_bytes, top_k=top_k, num_experts=experts), row_bytes)
 
     def choices(self, place_of: Array) -> Array:
-        """By source and place: the choices of an expert there. `place_of` numbers each rank's place from 0."""
+        """By source and place: the choices of an expert there. `place_of` gives each rank's place."""
         return self._tally(place_of[self.expert_ranks], int(place_of.max()) + 1)
 
     def wanted(self, place_of: Array) -> Array:

@@ -42,7 +42,7 @@ class Branches(NamedTuple):
 
 
 class Trees:
-    """The trees of groups that all have some. Its arrays have a row for each tree, and a column for each rank.
+    """The trees of groups that all have some. Its arrays are by tree and rank.
 
     Flows are added hop by hop, and `phase` then has them all.
     """
