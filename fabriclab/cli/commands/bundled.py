@@ -20,9 +20,18 @@ def show_one(name: str, profile: bool, controller: bool) -> None:
         _show_copied_controller(Path(name))
         return
     bundled = catalog.profiles() if profile else catalog.topologies() | catalog.drills()
+    if profile and name.lower() not in bundled and name.lower() in catalog.topologies():
+        raise ConfigError(f"'{name}' is a topology; for its figures, {_commands_for_profiles(name.lower())}")
     if name.lower() not in bundled:
         raise ConfigError(f"'{name}' is not bundled; {suggest(name, bundled)}")
     click.echo(bundled[name.lower()].read_text(encoding="utf-8"), nl=False)
+
+
+def _commands_for_profiles(topology: str) -> str:
+    keys = read_yaml(catalog.topologies()[topology]).data
+    sections = [keys, keys["scale_up"]] if "scale_up" in keys else [keys]
+    commands = (f"'fabriclab show {section.get('profile', 'plain')} --profile'" for section in sections)
+    return f"use {' and '.join(commands)}"
 
 
 def _show_copied_controller(path: Path) -> None:

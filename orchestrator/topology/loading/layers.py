@@ -92,7 +92,7 @@ class Layered:
 def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
     """The document of `top` is changed in place, so it cannot be used again."""
     changes = list(changes)
-    names_a_profile = any(_path_of(key) in (_PROFILE, _SCALE_UP_PROFILE) for key, _ in changes)
+    names_a_profile = any(map(_names_a_profile, changes))
     if isinstance(top, Recorded) and top.above_profile and names_a_profile:
         top = Recorded(top.above_profile, top.controller)
     layers = Layered(top.document, own=top.document.data)
@@ -105,6 +105,13 @@ def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
     _find_controller(layers, folders[_CONTROLLER], top.controller if isinstance(top, Recorded) else None)
     layers.document.inherited = layers.inherited
     return layers
+
+
+def _names_a_profile(change: Change) -> bool:
+    """It may do so inside a mapping, as `scale_up={profile: ualink}` does."""
+    key, value = change
+    document = value.document if isinstance(value, Placed) else value
+    return not _leaves(document.data, _path_of(key)).keys().isdisjoint([_PROFILE, _SCALE_UP_PROFILE])
 
 
 def _apply_changes(changes: list[Change], layers: Layered, own_folders: tuple[Path, ...]) -> _SearchPaths:

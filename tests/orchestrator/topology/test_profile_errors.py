@@ -4,7 +4,10 @@ import pytest
 
 import fabriclab
 from fabriclab.orchestrator.files import catalog
-from tests.support import write
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.topology.loading.layers import Recorded
+from fabriclab.orchestrator.topology.loading.load import load_topology
+from tests.support import cli, write
 
 
 def refusal(topology, **options):
@@ -77,3 +80,18 @@ def test_too_many_servers_are_refused_at_the_flag():
 def test_a_shape_for_the_domains_replaces_the_planes_of_a_lower_layer():
     result = fabriclab.check("dgx-a100", set={"scale_up.shape": {"kind": "mesh", "dimensions": 1}})
     assert result.networks[1].shape == "mesh"
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("scale_up.profile", "ualink"), ("scale_up", {"profile": "ualink"})]
+)
+def test_another_inner_profile_replaces_the_figures_of_a_recorded_one(key, value):
+    ran = load_topology("dgx-h100")
+    record = Recorded(Document.of(ran.written, "record"), None, Document.of(ran.above_profile(), "record"))
+    changed = load_topology(record, [(key, Document.of(value, "--set"))])
+    assert changed.keys.scale_up.transport == load_topology("ualink").keys.transport
+
+
+def test_show_names_both_profiles_of_a_cluster():
+    told = cli("show", "dgx-h100", "--profile").stderr
+    assert "show infiniband --profile" in told and "show nvlink --profile" in told
