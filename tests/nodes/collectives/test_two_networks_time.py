@@ -42,14 +42,22 @@ def closed_form(size, per_server, engines):
     # Among four ranks or fewer, the NVSwitches save too few bytes to pay.
     if engines and per_server > 4:
         reducing = 1 / ADDING_RATE
-        inside = max(reducing, (1 + 1 / per_server) / NVLINK_RATE)
-        latency = software(OFFLOAD_COST, size) + 3 * NVLINK_LATENCY
+        on_nvlink = (1 + 1 / per_server) / NVLINK_RATE
+        start = CALL_COST + software(OFFLOAD_COST, size)
+        hop = NVLINK_LATENCY
+        # A reduction first waits for the engine's credit.
+        hops = 3
     else:
         reducing = spreading
-        inside = reducing + spreading
-        latency = 2 * (software(STEP_COST, SHARE) + NVLINK_LATENCY)
-    first_segment = segment * (reducing + on_rail + spreading) + latency + 2 * RAIL_LATENCY
-    return CALL_COST + first_segment + (size - segment) * max(inside, on_rail)
+        on_nvlink = reducing + spreading
+        start = CALL_COST
+        hop = software(STEP_COST, SHARE) + NVLINK_LATENCY
+        hops = 2
+    first_segment = segment * (reducing + on_rail + spreading) + hops * hop + 2 * RAIL_LATENCY
+    by_stages = first_segment + (size - segment) * max(reducing, on_rail)
+    # The first and the last stage share each GPU's NVLink.
+    by_nvlink = hop + size * on_nvlink
+    return start + max(by_stages, by_nvlink)
 
 
 def sent_by_nics(folder):
@@ -71,7 +79,6 @@ def sent_by_nics(folder):
 def test_a_large_allreduce_takes_its_closed_form_and_each_nic_its_share(tmp_path, per_server, size, engines):
     keys = {"shape.xpus": 2 * per_server, "shape.xpus_per_host": per_server} | ({} if engines else NO_ENGINES)
     result = fabriclab.run("dgx-h100", size=size, set=keys, workers=0, out=tmp_path)
-    print(f"{result.time_us:.1f} us for {closed_form(size, per_server, engines):.1f}")
     assert result.algorithms == {"allreduce": ["hierarchical"]}
     assert bool(result.counters.switch_reductions) == engines
     assert result.time_us == pytest.approx(closed_form(size, per_server, engines), rel=0.05)
