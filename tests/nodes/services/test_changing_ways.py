@@ -127,3 +127,12 @@ def test_a_send_with_no_way_fails_at_once_though_nothing_else_wakes_its_rank():
 
     result = fabriclab.run(servers(2, 2), main, faults=["kill=nic1,at=9us", "kill=upnic1,at=9us"])
     assert returned(result)[0] < 105e-6
+
+
+def test_a_shrink_counts_on_no_relay_of_another_job():
+    jobs = [
+        {"name": "a", "xpus": [0, 2, 4], "program": one_send_and_a_shrink},
+        {"name": "b", "xpus": [1, 3, 5], "size": 8},
+    ]
+    result = fabriclab.run(servers(6, 2), job={"jobs": jobs}, faults=["kill=nic0,at=50us"])
+    assert [rank.ok for rank in result.ranks[:3]] == [False, True, True]
