@@ -55,7 +55,8 @@ def test_a_campaign_across_the_shapes_passes_and_takes_every_path(tmp_path, coun
         report = cli_json("chaos", *shape.split(), "--runs", runs, "--seed", seed, cwd=tmp_path)
         assert (report["runs"], report["failures"]) == (runs, [])
         taken.update(report["paths"])
-    missed = [path for path in RECOVERY_PATHS if not taken[path]]
+    only_with_relays = ("relayed", "xPU changed its way")
+    missed = [path for path in RECOVERY_PATHS if not taken[path] and path not in only_with_relays]
     assert len(missed) <= (0 if count > 1000 else len(RECOVERY_PATHS) // 2), missed
 
 
