@@ -31,6 +31,9 @@ _WORKER_KEY = f"{WORKER_KEY_FOLDER}/worker.key"
 # Docker starts a process for each health check. With many containers those take more of the CPU than the
 # workers do, and can keep the last ones from starting.
 _MOST_CHECKED_WORKERS = 32
+# A project gets a minute to come up for so many workers, since on a busy machine each takes seconds.
+_WORKERS_PER_MINUTE = 4
+_USUAL_START_MINUTES = 5
 _CHECKED = "healthcheck: *ready"
 _UNCHECKED = "# The orchestrator is healthy once all workers have joined, so they need no check of their own."
 _HEAD = """\
@@ -55,7 +58,7 @@ x-common: &common
 x-ready: &ready
   test: [CMD, test, -e, /tmp/ready]
   interval: 10s
-  start_period: 5m
+  start_period: {start_minutes}m
 
 x-worker: &worker
   <<: *common
@@ -139,9 +142,20 @@ def compose_file(topology: Topology, processes: int) -> str:
             f"--key={_WORKER_KEY}",
             f"--name={worker}",
             "--ready-file=/tmp/ready",
+            *_patience(processes),
         ]
         text += f"  {service}:\n    <<: *worker\n    command: [{', '.join(words)}]\n"
     return text + _TAIL
+
+
+def _start_minutes(processes: int) -> int:
+    return max(_USUAL_START_MINUTES, processes // _WORKERS_PER_MINUTE)
+
+
+def _patience(processes: int) -> list[str]:
+    """The flag that lets the orchestrator and the workers wait longer for each other, if they need it."""
+    minutes = _start_minutes(processes)
+    return [f"--join-timeout={60 * minutes}s"] if minutes > _USUAL_START_MINUTES else []
 
 
 def _head(topology: Topology, processes: int) -> str:
@@ -159,6 +173,7 @@ def _head(topology: Topology, processes: int) -> str:
         f"--metrics=0.0.0.0:{METRICS_PORT}",
         f"--worker-key={_WORKER_KEY}",
         "--ready-file=/tmp/ready",
+        *_patience(processes),
     ]
     mounts = [f"./topology.yaml:{topology_path}:ro"]
     if topology.controller:
@@ -171,6 +186,7 @@ def _head(topology: Topology, processes: int) -> str:
         topology="\n      - ".join(mounts),
         state=STATE_FOLDER,
         keys=WORKER_KEY_FOLDER,
+        start_minutes=_start_minutes(processes),
         worker_check=_CHECKED if processes <= _MOST_CHECKED_WORKERS else _UNCHECKED,
     )
     return text.replace(" \n", "\n")

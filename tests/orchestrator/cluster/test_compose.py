@@ -54,3 +54,10 @@ def test_bad_flags_write_nothing(tmp_path, flags):
     write(tmp_path, "mine", "")
     done = cli("compose", "upn512", "--out=new", *flags, cwd=tmp_path)
     assert done.returncode == 2 and [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_large_project_has_longer_to_come_up(tmp_path):
+    assert cli("compose", "dgx-h100", "--workers=40", "--out", tmp_path).returncode == 0
+    written = services(tmp_path)
+    assert all("--join-timeout=600s" in each["command"] for each in written.values())
+    assert written["orchestrator"]["healthcheck"]["start_period"] == "10m"
