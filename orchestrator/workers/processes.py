@@ -25,6 +25,9 @@ from fabriclab.runtime.protocol import (
     encode,
 )
 
+# Processes that start together may share few cores, so the stall limit is granted once for so many of them.
+_STARTS_PER_STALL_LIMIT = 8
+
 
 class WorkerProcesses:
     def __init__(
@@ -89,7 +92,9 @@ class WorkerProcesses:
         self._worker_of |= {life: worker for worker, life in lives.items()}
         self._supervisor.start(lives)
         self._wait_for(
-            lives, lambda worker: worker in self._listening or lives[worker] not in self._worker_of
+            lives,
+            lambda worker: worker in self._listening or lives[worker] not in self._worker_of,
+            patience=max(1, len(lives) // _STARTS_PER_STALL_LIMIT),
         )
         for worker in filter(self.is_alive, lives):
             self._notify(others, self._listening[worker])
@@ -107,7 +112,8 @@ class WorkerProcesses:
             self._poller.unregister(descriptor)
         self._handle_deaths()
 
-    def _wait_for(self, workers: Iterable[int], is_done: Callable[[int], bool]) -> None:
+    def _wait_for(self, workers: Iterable[int], is_done: Callable[[int], bool], patience: int = 1) -> None:
+        """`patience` multiplies the stall limit."""
         late = list(workers)
         polls = 0
         next_poll = time.monotonic() + POLL_SECONDS
@@ -125,7 +131,7 @@ class WorkerProcesses:
             if time.monotonic() >= next_poll:
                 late = [worker for worker in late if not is_done(worker)]
                 polls += 1
-                self.waiting_for = self._supervisor.watch(late, polls, self.stall_seconds)
+                self.waiting_for = self._supervisor.watch(late, polls, patience * self.stall_seconds)
                 self.on_idle()
                 next_poll = time.monotonic() + POLL_SECONDS
 

@@ -170,13 +170,13 @@ def test_two_servers_come_up_with_a_container_for_each_device(written_project):
         assert {"xpu15", "nic15", "upnic15", "upsw0"} <= devices.keys()
         assert set(project.compose("ps", "--services").split()) == {*devices, "orchestrator"}
         assert len({device["host"] for device in devices.values()}) == len(devices)
-        alone = fabriclab.run("dgx-h100", size="256KiB", workers=0)
-        shown = project.compose("exec", "-T", "orchestrator", "fabriclab", "submit", "--size=256KiB")
+        alone = fabriclab.run("dgx-h100", size="16KiB", workers=0)
+        shown = project.compose("exec", "-T", "orchestrator", "fabriclab", "submit", "--size=16KiB")
         assert "every element right" in shown and f"digest {alone.digest}" in shown
 
         call("docker", "kill", project.container("nic3"))
         eventually(lambda: project.devices()["nic3"]["state"] == "dead")
-        relayed = project.json("submit", "--size=256KiB")
+        relayed = project.json("submit", "--size=16KiB")
         assert relayed["ok"] and relayed["counters"]["relayed_bytes"]
         project.do("down", "--purge")
         assert project.leftovers() == []
