@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 
 # A rail's share of a segment between two domains. It is the largest chunk of NCCL's NVLS tree.
 SHARE_BYTES = 128 * 2**10
-# Two for each stage, so that it always has the next waiting, and two for the latency between the stages.
-SEGMENTS_IN_FLIGHT = 8
+# Three for each stage, so that it always has the next waiting, and three for the latency between the stages.
+SEGMENTS_IN_FLIGHT = 12
 # The reductions in an engine share its rate. Given all segments in flight, it would end them all together,
 # and the rails would idle until then.
 SEGMENTS_IN_ENGINES = 3
@@ -86,6 +86,7 @@ class _Pipeline:
         self._heads = [neighbours.index(head) for head in rails.heads[self.own_domain]]
         segment_bytes = size // self._segments
         self._domain = _stage(group._subscope(neighbours, "domain"), collective, segment_bytes)
+        self._has_entered_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._has_left_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._rail: _Stage | None = None
         if rail is not None:
@@ -132,6 +133,9 @@ class _Pipeline:
             # A semaphore could let different segments in on different ranks, which would never end.
             if in_engines and segment >= SEGMENTS_IN_ENGINES:
                 await self._has_left_engines[segment - SEGMENTS_IN_ENGINES].wait()
+                # An engine adds a chunk once all ranks have sent it, so all must send in one order.
+                await self._has_entered_engines[segment - 1].wait()
+            self._has_entered_engines[segment].set()
             return await in_domain.reduce_to_heads(scope, x, op, shares, in_engines=in_engines)
         finally:
             self._has_left_engines[segment].set()

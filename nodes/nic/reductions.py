@@ -46,7 +46,8 @@ class NicReductions:
     def from_xpu(self, item: StartReduction | Operand | CancelReduction) -> None:
         if isinstance(item, StartReduction):
             self.active[item.terms.key] = _Membership(item.terms)
-            self._endpoint.send(item.terms.place.engine, encode(item.terms))
+            # Behind the operands of other reductions, it would leave the engine with nothing to add.
+            self._endpoint.send(item.terms.place.engine, encode(item.terms), express=True)
             return
         membership = self.active.get(item.key)
         if membership is None:

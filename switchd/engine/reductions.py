@@ -202,7 +202,7 @@ class _Reduction:
                 self._endpoint.send(peer, encode(ReducedChunk(key, limit, start)), part, burst=burst)
                 member.credit = limit
             elif self._is_credit_due(member, limit):
-                self._endpoint.send(peer, encode(Credit(key, limit)))
+                self._endpoint.send(peer, encode(Credit(key, limit)), express=True)
                 member.credit = limit
 
     def _is_credit_due(self, member: _Member, limit: int) -> bool:

@@ -76,11 +76,7 @@ def sent_by_nics(folder):
         pytest.param(8, 64 * MIB, marks=SOAK),
     ],
 )
-def test_a_large_allreduce_takes_its_closed_form_and_each_nic_its_share(
-    request, tmp_path, per_server, size, engines
-):
-    if engines and size == 64 * MIB:
-        request.applymarker(pytest.mark.xfail(reason="it is 5.9% slower than the form", strict=True))
+def test_a_large_allreduce_takes_its_closed_form_and_each_nic_its_share(tmp_path, per_server, size, engines):
     keys = {"shape.xpus": 2 * per_server, "shape.xpus_per_host": per_server} | ({} if engines else NO_ENGINES)
     result = fabriclab.run("dgx-h100", size=size, set=keys, workers=0, out=tmp_path)
     assert result.algorithms == {"allreduce": ["hierarchical"]}
