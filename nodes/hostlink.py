@@ -11,12 +11,11 @@ from __future__ import annotations
 import msgspec
 
 from fabriclab.core.payload import Payload
+from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.model.offload import Fetch, Fetched, Join, Route
 
-DESCRIPTOR_BYTES = 32
 # A transfer up to this size slips in between the bytes of long ones, on this link and in the NIC.
 SHORT_BYTES = 256
-_BURST_BYTES = 64 * 2**10
 # A burst's frames are a multiple of this, so that it never ends inside an element, whatever the MTU.
 _ALIGNMENT = 16
 # Each label of `Commands` starts with this byte. No other descriptor does, since those are msgpack arrays.
@@ -25,7 +24,7 @@ COMMAND_MARK = b"\0"
 
 def frames_per_burst(mtu: int, on_cables: int = 1) -> int:
     """The frames in a burst on this link, which holds at least the `on_cables` that cables move as one."""
-    usual = _BURST_BYTES // (_ALIGNMENT * mtu)
+    usual = BURST_BYTES // (_ALIGNMENT * mtu)
     least = -(-on_cables // _ALIGNMENT)
     return _ALIGNMENT * max(usual, least)
 

@@ -15,11 +15,11 @@ from fabriclab.core.events import Channel, Timer
 from fabriclab.core.units import NEVER, US, wire_time
 from fabriclab.link.host_gauges import HostLinkMeter, RateHistory, bits_in, time_for
 from fabriclab.model.device import Context, NetworkContext
+from fabriclab.model.host_bursts import DESCRIPTOR_BYTES
 from fabriclab.model.management import SetHostLink
 from fabriclab.model.readings import HostLinkReading
 from fabriclab.model.settings import HostLinkPlan
 from fabriclab.nodes.hostlink import (
-    DESCRIPTOR_BYTES,
     Burst,
     Commands,
     FromNic,

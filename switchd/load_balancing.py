@@ -5,19 +5,16 @@ A frame with no entropy is left to the switch. That sprays it in turn or by weig
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections.abc import Sequence
 
-from fabriclab.core.rng import stable_hash
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
+from fabriclab.model.hashing import hash_seed_of, hashed_place, pinned_place
 from fabriclab.model.readings import EcmpSpread
 from fabriclab.model.settings import PathChoice, Routes, SwitchPlan
 from fabriclab.switchd.egress import Egress
 
 _FLOWS_REMEMBERED = 2**16
-_HASH_BITS = 64
 
 # The ports among which it chooses.
 _Group = tuple[int, ...]
@@ -30,8 +27,7 @@ class LoadBalancer:
         self._context = context
         self._plan = plan
         self._egresses = egresses
-        seed = plan.settings.hash_seed
-        self._hash_seed = stable_hash(context.fabric.seed, plan.name) if seed is None else seed
+        self._hash_seed = hash_seed_of(context.fabric.seed, plan.name, plan.settings.hash_seed)
         # Saves hashing every frame.
         self._port_of_flow: dict[_Flow, int] = {}
         # How many flows ECMP has put on each port of a group.
@@ -47,8 +43,7 @@ class LoadBalancer:
             flow = (frame.src, frame.dst, frame.entropy, group)
             return self._port_of_flow[flow] if flow in self._port_of_flow else self._hash(flow)
         if frame.entropy < 0:
-            moves = -1 - frame.entropy
-            return group[(in_port + moves) % len(group)]
+            return group[pinned_place(frame.entropy, in_port, len(group))]
         # Each class is sprayed in turns of its own. Otherwise data and acknowledgements that alternate
         # would each keep to half of the ports.
         key = (frame.traffic_class, group)
@@ -58,15 +53,15 @@ class LoadBalancer:
 
     def _hash(self, flow: _Flow) -> int:
         src, dst, entropy, group = flow
-        place = self._place_of(stable_hash(self._hash_seed, src, dst, entropy), dst, group)
+        place = hashed_place(self._hash_seed, src, dst, entropy, len(group), self._hash_weights(dst, group))
         self._flow_counts.setdefault(group, [0] * len(group))[place] += 1
         if len(self._port_of_flow) == _FLOWS_REMEMBERED:
             self._port_of_flow.clear()
         self._port_of_flow[flow] = group[place]
         return group[place]
 
-    def _place_of(self, hashed: int, destination: int, group: _Group) -> int:
-        return hashed % len(group)
+    def _hash_weights(self, destination: int, group: _Group) -> tuple[int, ...]:
+        return ()
 
     def spreads(self) -> list[EcmpSpread]:
         ports = self._plan.ports
@@ -121,13 +116,11 @@ class WeightedBalancer(LoadBalancer):
         deficits[place] -= sum(weights) * frame.size
         return group[place]
 
-    def _place_of(self, hashed: int, destination: int, group: _Group) -> int:
+    def _hash_weights(self, destination: int, group: _Group) -> tuple[int, ...]:
         weights = self._routes.weights_towards(destination, self._context.site_of)
-        if not weights:
-            return super()._place_of(hashed, destination, group)
-        self._uneven_groups.add(tuple(self._plan.ports[port].channel for port in group))
-        bounds = list(itertools.accumulate(weights))
-        return bisect.bisect_right(bounds, (hashed * bounds[-1]) >> _HASH_BITS)
+        if weights:
+            self._uneven_groups.add(tuple(self._plan.ports[port].channel for port in group))
+        return weights
 
     def spreads(self) -> list[EcmpSpread]:
         return [spread for spread in super().spreads() if spread.channels not in self._uneven_groups]

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fabriclab.core.units import SECOND
 from fabriclab.link.fec import frame_loss
-from fabriclab.model.channels import channel_count, reverse_of
+from fabriclab.model.channels import cable_of, channel_count, channels_of, reverse_of
+from fabriclab.model.host_bursts import DESCRIPTOR_BYTES
 from fabriclab.model.management import Notice, SetHostLink
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import FabricPlan, HostSettings, LinkSettings, SwitchSettings, TransportSettings
-from fabriclab.model.ways import Ways
+from fabriclab.model.ways import views_of
 from fabriclab.model.wiring import Wiring
+from fabriclab.numerics.dtypes import Array
 from fabriclab.transport.receiver import frames_per_ack
+
+# A link that loses this share of its full frames counts as passing none of them.
+_HOPELESS_LOSS = 0.999
+# The longest payload that passes a channel which passes nothing, not even an acknowledgement.
+NOTHING = -1
 
 
 def bytes_per_ps(bits_per_second: float) -> float:
@@ -25,6 +36,46 @@ def wire_rate(link: LinkSettings) -> float:
     """The rate at which the bytes of frames cross, headers included."""
     in_flits = 1 - link.flit_overhead / link.flit if link.flit else 1
     return bytes_per_ps(link.usable_rate) * in_flits
+
+
+class _Figures(NamedTuple):
+    """Those of one channel, which `FlowNetwork` keeps as arrays by channel."""
+
+    rate: float
+    latency: float = 0
+    byte_time: float = 0
+    longest_payload: float = math.inf
+    loss: float = 0
+    ack_share: float = 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _figures_of_cable(link: LinkSettings, transport: TransportSettings, pipeline: int) -> _Figures:
+    byte_time = 1 / wire_rate(link)
+    lost_to_bit_errors = frame_loss(link.fec, link.ber, transport.full_frame) if link.ber else 0
+    loss = 1 - (1 - link.loss) * (1 - link.corrupt) * (1 - lost_to_bit_errors)
+    longest_payload = link.mtu or math.inf
+    if loss >= _HOPELESS_LOSS:
+        longest_payload = NOTHING
+        loss = 0
+    # A frame that is lost takes the wire again. Link retry also replays all that was sent after it.
+    frames_wasted = 1.0
+    if link.retry:
+        frames_wasted += 1 + 2 * link.flight / (transport.full_frame * byte_time)
+    sends_per_frame = 1 + frames_wasted * loss / (1 - loss)
+    return _Figures(
+        rate=wire_rate(link) * transport.mtu / transport.full_frame / sends_per_frame,
+        latency=link.flight + link.jitter / 2 + pipeline + transport.header * byte_time,
+        byte_time=byte_time,
+        longest_payload=longest_payload,
+        loss=0 if link.retry else loss,
+        ack_share=transport.header / (frames_per_ack(transport) * transport.full_frame),
+    )
+
+
+def _figures_of_host_link(link: HostSettings) -> _Figures:
+    rate = bytes_per_ps(link.rate)
+    return _Figures(rate=rate, latency=link.latency + DESCRIPTOR_BYTES / rate, byte_time=1 / rate)
 
 
 class FlowNetwork:
@@ -42,42 +93,79 @@ class FlowNetwork:
     ) -> None:
         self.wiring = wiring
         self.fabric = fabric
+        self.planned_links = links
+        self.planned_routing = routing
         self.links = list(links)
         self.switches = switches
         # By channel.
         self.host_links = dict(host_links)
-        # These two are by network, as its manager last gave them out.
+        # These four are by network, as its manager last gave them out.
         self.routings = [routing for _ in fabric.networks]
         self.engines = [fabric.engines for _ in fabric.networks]
+        self.give_ups = [network.transport.give_up for network in fabric.networks]
         self._connectivity = [network.connectivity for network in fabric.networks]
         self._look_at_ways()
-        # It changes with anything that could change a flow's path or rate.
+        # The first changes with any link or route. The second also does when a connection leaves its path.
+        self.state = 0
         self.version = 0
         self.dark: set[int] = set()
-        self._stalled: set[int] = set()
-        # By device number: how many reasons it has to be doing nothing, such as its death and pauses.
-        self._stopped: dict[int, int] = {}
+        self.stalled: set[int] = set()
+        # By device number. A device may be paused for several reasons at once.
+        self.dead: set[int] = set()
+        self.pauses: Counter[int] = Counter()
 
+        # Neither has a limit. The first pads rows, and a flow crosses the second once for each relay.
+        self.unlimited_channel, self.relay_channel = channels_of(wiring.cables + wiring.nic_count)
         real_channels = channel_count(wiring.cables + wiring.nic_count)
-        self.unlimited_channel = real_channels
-        self.dead_channel = real_channels + 1
-        self.capacities = np.zeros(real_channels + 2)
-        self.capacities[self.unlimited_channel] = np.inf
-        # The part of its rate that a channel takes from the reverse one, for acknowledgements.
-        self.ack_shares = np.zeros(len(self.capacities))
-        self._payload_rates: dict[tuple[LinkSettings, int], float] = {}
-        for channel in range(real_channels):
-            self.capacities[channel] = self._capacity(channel)
-        shares = [
-            each.transport.header / (frames_per_ack(each.transport) * each.transport.full_frame)
-            for each in fabric.networks
-        ]
-        self.ack_shares[: wiring.channels] = [
-            shares[wiring.network_of(wiring.sender(channel))] for channel in range(wiring.channels)
-        ]
+        figures = [*map(self._figures, range(real_channels)), _Figures(math.inf), _Figures(math.inf)]
+        self._table = np.array(figures, order="F")
+        # The rest are by channel. This is the payload that it carries while it works.
+        self.rates = self._table[:, 0]
+        # The time that an empty frame takes, and what each byte of payload adds.
+        self.latencies = self._table[:, 1]
+        self.byte_times = self._table[:, 2]
+        self.longest_payloads = self._table[:, 3]
+        # The share of frames that the transport has to send again.
+        self.losses = self._table[:, 4]
+        # The part of its rate that a channel gives to acknowledgements, for each part that the reverse has.
+        self.ack_shares = self._table[:, 5]
+        self.is_paused = np.zeros(len(figures), bool)
+        self.capacities = np.where(self.longest_payloads == NOTHING, 0, self.rates)
+
+        # These are by address. An engine has no host link, and so has the unlimited channel for it.
+        self.network_of = np.array([wiring.network_of(address) for address in range(len(wiring.names))])
+        no_host_link = (self.unlimited_channel, self.unlimited_channel)
+        host_channels = [*map(wiring.host_channels, wiring.nics), *(no_host_link for _ in wiring.switches)]
+        self.from_host, self.to_host = np.array(host_channels).T
+        self.channels_from = functools.cache(wiring.channels_from)
 
     def transport_at(self, address: int) -> TransportSettings:
         return self.fabric.networks[self.wiring.network_of(address)].transport
+
+    @functools.cached_property
+    def receivers(self) -> Array:
+        """By channel of a cable."""
+        return np.fromiter(map(self.wiring.receiver, range(self.wiring.channels)), np.int64)
+
+    @functools.cached_property
+    def in_ports(self) -> Array:
+        """By channel of a cable, the number of the port at which it ends."""
+        ports = np.zeros(self.wiring.channels, np.int64)
+        for address in self.wiring.switches:
+            incoming = [reverse_of(channel) for channel in self.wiring.channels_from(address)]
+            ports[incoming] = range(len(incoming))
+        return ports
+
+    @property
+    def paused_addresses(self) -> list[int]:
+        return [self.wiring.address_of(device) for device in self.pauses if not self.wiring.is_xpu(device)]
+
+    def broken_cables(self, network: int) -> list[int]:
+        """Those of a network that do not pass its full frames at present."""
+        mtu = self.fabric.networks[network].transport.mtu
+        channels = np.flatnonzero((self.longest_payloads < mtu) | self.is_paused).tolist()
+        cables = sorted(set(map(cable_of, channels)))
+        return [cable for cable in cables if self.wiring.network_of_cable(cable) == network]
 
     # Changes.
 
@@ -95,68 +183,69 @@ class FlowNetwork:
     def set_host_link(self, command: SetHostLink) -> None:
         self.host_links[command.channel] = command.settings
         if command.is_stalled:
-            self._stalled.add(command.channel)
+            self.stalled.add(command.channel)
         else:
-            self._stalled.discard(command.channel)
+            self.stalled.discard(command.channel)
         self._update([command.channel])
 
-    def stop_device(self, device: int) -> None:
-        self._stopped[device] = self._stopped.get(device, 0) + 1
-        self._update(self._channels_of(device))
+    def kill(self, device: int) -> None:
+        self.dead.add(device)
+        self._update(self._channels_at(device))
 
-    def resume_device(self, device: int) -> None:
-        self._stopped[device] -= 1
-        self._update(self._channels_of(device))
+    def revive(self, device: int) -> None:
+        self.dead.remove(device)
+        self._update(self._channels_at(device))
+
+    def pause(self, device: int) -> None:
+        self.pauses[device] += 1
+        self._update(self._channels_at(device))
+
+    def resume(self, device: int) -> None:
+        self.pauses -= Counter([device])
+        self._update(self._channels_at(device))
 
     def learn(self, notice: Notice) -> None:
-        self.routings[notice.network] = Routing(self.wiring, notice.costs, notice.rates)
-        self.engines[notice.network] = notice.engines
-        self._connectivity[notice.network] = notice.connectivity
+        network = notice.network
+        self.routings[network] = Routing(self.wiring, notice.costs, notice.rates)
+        self.engines[network] = notice.engines
+        self.give_ups[network] = max(self.give_ups[network], notice.least_give_up)
+        self._connectivity[network] = notice.connectivity
         self._look_at_ways()
-        self.version += 1
+        self._update([])
 
     def _look_at_ways(self) -> None:
-        """The ways that are open, and then those of the plan, in which a flow waits if none is."""
-        planned = [network.connectivity for network in self.fabric.networks]
-        views = (self._connectivity, planned) if self.wiring.has_relays else ()
-        self.ways = [Ways([each for each in view if each], self.fabric.domain_of) for view in views]
+        self.connectivity = [each for each in self._connectivity if each]
+        planned = [network.connectivity for network in self.fabric.networks if network.connectivity]
+        self.ways = views_of(self.connectivity, planned, self.fabric.domain_of)
 
-    def _channels_of(self, device: int) -> list[int]:
+    def _channels_at(self, device: int) -> list[int]:
+        """Both directions of each of its cables, or of an xPU's host links."""
         wiring = self.wiring
         if wiring.is_xpu(device):
             return [channel for nic in wiring.nics_of(device) for channel in wiring.host_channels(nic)]
-        return wiring.channels_from(wiring.address_of(device))
+        cables = wiring.cables_at(wiring.address_of(device))
+        return [channel for cable in cables for channel in channels_of(cable)]
 
-    def _update(self, channels: Sequence[int]) -> None:
+    def _update(self, channels: Iterable[int]) -> None:
+        wiring = self.wiring
         for channel in channels:
-            for direction in (channel, reverse_of(channel)):
-                self.capacities[direction] = self._capacity(direction)
+            self._table[channel] = self._figures(channel)
+            if wiring.is_host_channel(channel):
+                xpu = wiring.xpu_of(wiring.nic_at(channel))
+                is_stopped = channel in self.stalled or xpu in self.pauses
+            else:
+                ends = [wiring.device_number(address) for address in wiring.ends(cable_of(channel))]
+                if channel in self.dark or not self.dead.isdisjoint(ends):
+                    self.longest_payloads[channel] = NOTHING
+                self.is_paused[channel] = any(end in self.pauses for end in ends)
+                is_stopped = self.is_paused[channel] or self.longest_payloads[channel] == NOTHING
+            self.capacities[channel] = 0 if is_stopped else self.rates[channel]
+        self.state += 1
         self.version += 1
 
-    # What a channel can carry.
-
-    def _capacity(self, channel: int) -> float:
-        wiring = self.wiring
-        if channel in self.host_links:
-            is_stopped = self._stopped.get(wiring.xpu_of(wiring.nic_at(channel))) or channel in self._stalled
-            return 0 if is_stopped else bytes_per_ps(self.host_links[channel].rate)
-        sender = wiring.sender(channel)
-        network = wiring.network_of(sender)
-        if self.dark or self._stopped:
-            ends = (wiring.device_number(sender), wiring.device_number(wiring.receiver(channel)))
-            if not self.dark.isdisjoint((channel, reverse_of(channel))) or any(map(self._stopped.get, ends)):
-                return 0
-        # Nothing is sent for long in one direction unless acknowledgements come back in the other.
-        if not self._payload_rate(self.links[reverse_of(channel)], network):
-            return 0
-        return self._payload_rate(self.links[channel], network)
-
-    def _payload_rate(self, link: LinkSettings, network: int) -> float:
-        """A frame that is lost is sent again, and so takes the wire twice. No other cost counts."""
-        if (link, network) not in self._payload_rates:
-            transport = self.fabric.networks[network].transport
-            lost_to_bit_errors = frame_loss(link.fec, link.ber, transport.full_frame) if link.ber else 0
-            arriving = (1 - link.loss) * (1 - link.corrupt) * (1 - lost_to_bit_errors)
-            payload_share = transport.mtu / transport.full_frame
-            self._payload_rates[link, network] = wire_rate(link) * payload_share * arriving
-        return self._payload_rates[link, network]
+    def _figures(self, channel: int) -> _Figures:
+        if host_link := self.host_links.get(channel):
+            return _figures_of_host_link(host_link)
+        far = self.wiring.receiver(channel)
+        pipeline = self.switches[far].latency if far in self.switches else 0
+        return _figures_of_cable(self.links[channel], self.transport_at(far), pipeline)

@@ -1,346 +1,402 @@
 """Finds what each flow crosses, by the choices that xPUs, NICs and switches would make for its frames.
 
-An end of a flow is an xPU's index or an engine's address. A hashed or pinned flow is followed port by port,
-with the hashes that the switches use, so it collides where its frames would. A sprayed one is split evenly at
-each switch, and that is worked out once for all flows that enter the switches alike and go to one site.
+An end of a flow is an xPU's index or an engine's address. A flow's way has one or more legs (see `legs`), and
+each leg is a connection, whose frames are sprayed (see `spraying`) or keep to a path (see `walking`).
 """
 
 from __future__ import annotations
 
-import heapq
-import itertools
-from collections import defaultdict
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from fabriclab.flow.network import FlowNetwork, bytes_per_ps, wire_rate
+from fabriclab.flow.connections import NO_CONNECTION, Connections, Legs, Paths
+from fabriclab.flow.legs import Stage, WayFinder
+from fabriclab.flow.network import FlowNetwork
+from fabriclab.flow.port_groups import PortGroups
 from fabriclab.flow.segments import Segments
-from fabriclab.model.channels import reverse_of
+from fabriclab.flow.spraying import Sprayer
+from fabriclab.flow.walking import Walker
 from fabriclab.model.frames import DATA_CLASS
-from fabriclab.model.hashing import flow_label, hash_seed_of, hashed_place, pinned_label, pinned_place
-from fabriclab.model.routes import Routing
-from fabriclab.model.settings import PathChoice, TransportSettings
-from fabriclab.model.ways import Leg, Way
+from fabriclab.model.host_bursts import BURST_BYTES
+from fabriclab.model.ways import Way
 from fabriclab.numerics.dtypes import Array
 
-# The sizes with which a message crosses a host link. They are those of `nodes.hostlink`.
-_DESCRIPTOR_BYTES = 32
-_BURST_BYTES = 64 * 2**10
 # Sets of flows are remembered with their paths until they have this many flows in all.
 _FLOWS_REMEMBERED = 2**21
+# Under go-back-N a loss wastes the RTT until its NAK is back, and half of the next to the restart window.
+_RTTS_LOST_GOING_BACK = 1.5
+# The losses of a path's channels are added up, which must not reach 1.
+_MOST_LOSS = 0.999
+# A rate above that of any link. It is finite, so that every flow takes some time.
+_NO_LIMIT = 1e9
 
 
-class _Stretch(NamedTuple):
-    """A part of a flow's path, or all of it. Where it forks, the times are those of the slowest branch."""
-
-    segments: tuple[int, ...]
-    # The time that an empty frame takes, and what each byte of its payload adds at all the hops together.
-    latency: float
-    byte_time: float
-
-
-# Where flows are after a stretch: each address, with the share of the bytes that is there.
-_Front = tuple[tuple[int, float], ...]
-
-
-class Routed(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Routed:
     """Some flows as they are routed at present. Each array has an entry for each."""
 
     rows: Array
+    # The time that an empty frame takes, and what each byte of its payload adds at all the hops together.
     latencies: Array
     byte_times: Array
-    # The payload of a frame, and the header that each costs.
+    # The payload of a frame, the header that each costs, and the payload's share of its network's full frame.
     mtus: Array
     headers: Array
-    # What the transport's window and the slowest channel let each reach on an idle fabric.
-    window_rates: Array
+    payload_shares: Array
+    # The rate of its slowest channel, the most that its transport reaches, and what it has on an idle fabric.
+    # None of them is ever 0, even on a broken path.
+    link_rates: Array
+    transport_rates: Array
     rates_alone: Array
+    # The bytes that it may send before the first acknowledgement is back.
+    windows: Array
+    # The share of its frames that are lost at random, and how long it takes to find and resend one.
+    losses: Array
+    repair_times: Array
     relays: Array
+    # That of its first leg.
+    networks: Array
     # The index of its class among the fabric's.
     classes: Array
+    # The name of a connection on its way that gets no answers, or `NO_CONNECTION`.
+    silent: Array
+    # Whether that is because frames are lost, and not because they wait in a paused device.
+    is_broken: Array
+    # The queue pairs that share its bytes, and the channel by which the first leaves if it keeps to one port.
+    queue_pair_counts: Array
+    first_channels: Array
+    # If any has several queue pairs: how the first of each is routed, the second, and so on.
+    queue_pairs: tuple[Routed, ...] = ()
 
     def delays(self, sizes: Array) -> Array:
         """How much longer a message takes than its bytes do at its rate. Each hop stores a frame."""
-        is_moving = self.rates_alone > 0
-        rates = np.where(is_moving, self.rates_alone, np.inf)
         frames = np.minimum(sizes, self.mtus)
-        in_relays = self.relays * np.minimum(sizes - frames, _BURST_BYTES) / rates
-        delays: Array = self.latencies + frames * np.maximum(0, self.byte_times - 1 / rates) + in_relays
-        return delays
+        in_relays = self.relays * np.minimum(sizes - frames, BURST_BYTES) / self.rates_alone
+        stored = frames * np.maximum(0, self.byte_times - 1 / self.link_rates)
+        delays: Array = self.latencies + stored + in_relays
+        return delays + self._waits_for_repairs(sizes) if self.losses.any() else delays
+
+    def _waits_for_repairs(self, sizes: Array) -> Array:
+        """The mean wait for a frame that was lost too near the end to be sent again among the others."""
+        tail = np.minimum(sizes / self.rates_alone, self.repair_times)
+        frames = np.maximum(1, tail * self.rates_alone / self.mtus)
+        chance = 1 - (1 - self.losses) ** frames
+        # The last of n losses at random times lies 1 / (n + 1) of the tail before its end.
+        lost = np.maximum(1, frames * self.losses)
+        waits: Array = chance * (self.repair_times - tail / (lost + 1))
+        return waits
 
     def with_headers(self, sizes: Array) -> Array:
-        """Capacities allow for the headers of full frames, so a short last frame counts as a little more."""
+        """Capacities allow for the headers of full frames, so a shorter frame counts as a little more."""
         frames = np.maximum(1, np.ceil(sizes / self.mtus))
-        amounts: Array = (sizes + frames * self.headers) * self.mtus / (self.mtus + self.headers)
+        amounts: Array = (sizes + frames * self.headers) * self.payload_shares
         return amounts
+
+    def limits(self, sizes: Array) -> Array:
+        """The most that each message's rate can be. Its first window does not wait for the transport."""
+        sizes = np.maximum(1, sizes)
+        at_once = np.minimum(sizes, self.windows)
+        fastest = np.maximum(self.link_rates, self.transport_rates)
+        limits: Array = sizes / (at_once / fastest + (sizes - at_once) / self.transport_rates)
+        return limits
+
+    def patched(self, flows: Array, part: Routed, segments: Segments) -> Routed:
+        """A copy in which these flows are routed as in `part`."""
+        names = [each.name for each in fields(self) if each.name not in ("rows", "queue_pairs")]
+        columns = {name: getattr(self, name).copy() for name in names}
+        for name, column in columns.items():
+            column[flows] = getattr(part, name)
+        rows = segments.stacked([self.rows, part.rows])
+        rows[flows] = rows[len(self.rows) :]
+        pairs = zip(self.queue_pairs, part.queue_pairs, strict=True)
+        queue_pairs = tuple(whole.patched(flows, own, segments) for whole, own in pairs)
+        return Routed(rows=rows[: len(self.rows)], queue_pairs=queue_pairs, **columns)
+
+
+class _PathFinder:
+    """Finds paths under one set of routes."""
+
+    def __init__(
+        self, network: FlowNetwork, segments: Segments, groups: PortGroups, known: Connections
+    ) -> None:
+        self.groups = groups
+        self.sprayer = Sprayer(network, segments, groups)
+        self.walker = Walker(network, segments, groups, known)
 
 
 class Router:
     def __init__(self, network: FlowNetwork, segments: Segments) -> None:
+        self.connections = Connections(network)
         self._network = network
-        self._wiring = network.wiring
-        self._fabric = network.fabric
         self._segments = segments
-        self._no_way = _Stretch((segments.number({network.dead_channel: 1}),), 0, 0)
-        # These three are by address, and never change.
-        self._channels: dict[int, list[int]] = {}
-        self._ports: dict[int, dict[int, int]] = {}
-        self._hash_seeds: dict[int, int] = {}
-        self._forget()
-
-    def _forget(self) -> None:
-        self._version = self._network.version
-        self._routed: dict[tuple[bytes, bytes, Collection[int]], Routed] = {}
+        fabric = network.fabric
+        transports = [each.transport for each in fabric.networks]
+        self._most_queue_pairs = max(each.connections for each in transports)
+        self._payload_shares = np.array([each.mtu / each.full_frame for each in transports])
+        self._class_of = np.zeros(len(network.wiring.names), np.int64)
+        self._class_of[list(fabric.class_of)] = [each - DATA_CLASS for each in fabric.class_of.values()]
+        self._relaying = segments.number({network.relay_channel: 1})
+        self._state = -1
+        self._version = -1
+        self._routed: dict[tuple[object, ...], Routed] = {}
         self._remembered_flows = 0
-        self._hops: dict[tuple[int, float], _Stretch] = {}
-        self._heads: dict[tuple[int, tuple[int, ...]], tuple[_Stretch, _Front]] = {}
-        self._trunks: dict[tuple[_Front, int], tuple[_Stretch, _Front]] = {}
-        self._tails: dict[tuple[_Front, int], _Stretch] = {}
 
-    def route(self, senders: Array, receivers: Array, barred: Collection[int] = ()) -> Routed:
-        """`barred` are the xPUs that may not relay."""
-        if self._version != self._network.version:
-            self._forget()
-        key = (senders.tobytes(), receivers.tobytes(), barred)
-        if key not in self._routed:
-            if self._remembered_flows > _FLOWS_REMEMBERED:
-                self._routed.clear()
-                self._remembered_flows = 0
-            self._remembered_flows += len(senders)
-            self._routed[key] = self._route(senders.tolist(), receivers.tolist(), barred)
-        return self._routed[key]
-
-    def _route(self, senders: list[int], receivers: list[int], barred: Collection[int]) -> Routed:
-        rows = []
-        figures = []
-        for sender, receiver in zip(senders, receivers, strict=True):
-            way = self.way_between(sender, receiver, barred)
-            path = _in_series([self._leg(leg) for leg in way]) if way else self._no_way
-            rows.append(path.segments)
-            figures.append((path.latency, path.byte_time, way[0].network if way else 0, max(1, len(way)) - 1))
-        columns = list(itertools.zip_longest(*rows, fillvalue=self._segments.padding))
-        segment_rows = np.array(columns, np.int64).T
-        latencies, byte_times, networks, relays = np.array(figures).T
-        transports = [network.transport for network in self._fabric.networks]
-        by_network = np.array([(each.mtu, each.header, each.window) for each in transports])
-        mtus, headers, windows = by_network[networks.astype(int)].T
-        round_trips = (2 * latencies + mtus * byte_times) / (1 + relays)
-        window_rates = np.divide(windows * mtus, round_trips, out=np.zeros(len(mtus)), where=round_trips > 0)
-        crossings = self._segments.crossings(segment_rows)
-        on_links = crossings.rates_alone(self._network.capacities[crossings.channels])
-        return Routed(
-            rows=segment_rows,
-            latencies=latencies,
-            byte_times=byte_times,
-            mtus=mtus,
-            headers=headers,
-            window_rates=window_rates,
-            rates_alone=np.minimum(on_links, window_rates),
-            relays=relays,
-            classes=self._classes(senders, receivers),
-        )
-
-    def _classes(self, senders: list[int], receivers: list[int]) -> Array:
-        class_of = self._fabric.class_of
-        if not class_of:
-            return np.zeros(len(senders), np.int64)
-        ends = [[class_of.get(end, DATA_CLASS) for end in side] for side in (senders, receivers)]
-        classes: Array = np.max(ends, axis=0) - DATA_CLASS
-        return classes
+    def _catch_up(self) -> None:
+        network = self._network
+        if self._version != network.version or self._remembered_flows > _FLOWS_REMEMBERED:
+            self._version = network.version
+            self._routed.clear()
+            self._remembered_flows = 0
+        if self._state != network.state:
+            self._state = network.state
+            self._ways = WayFinder(network)
+            self._finders: dict[tuple[int, bool], _PathFinder] = {}
+            self._has_losses = bool(network.losses.any())
+            self._has_mtus = bool(
+                np.any(np.isfinite(network.longest_payloads) & (network.longest_payloads > 0))
+            )
 
     def way_between(self, sender: int, receiver: int, barred: Collection[int] = ()) -> Way:
-        """It is empty if there is none."""
-        wiring = self._wiring
-        # Engines come after all NICs, so only the higher of the two can be one if the other is an xPU.
-        higher = max(sender, receiver)
-        if wiring.is_switch(higher) or not wiring.has_relays:
-            return (Leg(wiring.network_of(higher), sender, receiver),)
-        for ways in self._network.ways:
-            if way := ways.find(sender, receiver, barred):
-                return way
-        return ()
+        self._catch_up()
+        return self._ways.way_between(sender, receiver, barred)
 
-    # One leg.
+    def route(
+        self,
+        senders: Array,
+        receivers: Array,
+        barred: Collection[int] = (),
+        *,
+        sizes: Array | None = None,
+        turns: Array | None = None,
+    ) -> Routed:
+        """`barred` are the xPUs that may not relay. Without `sizes`, frames fit every link's MTU.
 
-    def _leg(self, leg: Leg) -> _Stretch:
-        wiring = self._wiring
-        source = leg.sender if wiring.is_switch(leg.sender) else wiring.nic_of(leg.sender, leg.network)
-        target = leg.receiver if wiring.is_switch(leg.receiver) else wiring.nic_of(leg.receiver, leg.network)
-        if source == target:
-            return _in_series([self._hop(channel, 1) for channel in wiring.host_channels(source)])
-        routing = self._network.routings[leg.network]
-        transport = self._fabric.networks[leg.network].transport
-        ports = self._ports_that_are_up(source, routing.ports_towards(source, target))
-        if not ports:
-            return self._no_way
-        if transport.paths not in (PathChoice.ECMP, PathChoice.PINNED):
-            return self._sprayed(source, target, ports, routing)
-        return self._on_chosen_paths(source, target, ports, routing, transport)
+        `turns` is for flows with queue pairs of their own: how many such went before between the same ends.
+        """
+        self._catch_up()
+        if not self._has_mtus:
+            sizes = None
+        arrays = (senders, receivers, sizes, turns)
+        key = (barred, *(None if each is None else each.tobytes() for each in arrays))
+        if key not in self._routed:
+            self._remembered_flows += len(senders)
+            zeros = np.zeros(len(senders), np.int64)
+            senders = senders.astype(np.int64, copy=False)
+            receivers = receivers.astype(np.int64, copy=False)
+            stages = self._ways.stages(senders, receivers, barred)
+            queue_pairs = [
+                self._route(
+                    senders,
+                    receivers,
+                    stages,
+                    sizes=zeros if sizes is None else sizes,
+                    turns=zeros if turns is None else turns,
+                    place=place,
+                )
+                for place in range(self._most_queue_pairs)
+            ]
+            self._routed[key] = queue_pairs[0] if len(queue_pairs) == 1 else _together(queue_pairs)
+        return self._routed[key]
 
-    def _ports_that_are_up(self, address: int, ports: tuple[int, ...]) -> tuple[int, ...]:
-        """A NIC leaves a port as soon as its link is down. A switch waits for the manager."""
-        dark = self._network.dark
-        if not dark:
-            return ports
-        channels = self._channels_from(address)
-        return tuple(port for port in ports if reverse_of(channels[port]) not in dark) or ports
-
-    def _on_chosen_paths(
-        self, source: int, target: int, ports: tuple[int, ...], routing: Routing, transport: TransportSettings
-    ) -> _Stretch:
-        wiring = self._wiring
-        is_pinned = transport.paths is PathChoice.PINNED
-        label = pinned_label(moves=0) if is_pinned else flow_label(self._fabric.seed, source, target, moves=0)
-        if transport.keeps_to_one_port:
-            ports = (ports[(source + abs(label)) % len(ports)],)
-        branches = []
-        for channel, share in self._shares_of_ports(source, ports).items():
-            hops = [self._hop(channel, share)]
-            while (switch := wiring.receiver(channel)) != target:
-                group = routing.ports_towards(switch, target)
-                if len(group) == 1:
-                    place = 0
-                elif is_pinned:
-                    place = pinned_place(label, self._port_of(switch, reverse_of(channel)), len(group))
-                else:
-                    place = hashed_place(self._hash_seed(switch), source, target, label, len(group))
-                channel = self._channels_from(switch)[group[place]]
-                hops.append(self._hop(channel, share))
-            branches.append(_in_series(hops))
-        host_links = [self._hop(channel, 1) for channel in self._from_host(source) + self._to_host(target)]
-        return _in_series([_side_by_side(branches), *host_links])
-
-    def _sprayed(self, source: int, target: int, ports: tuple[int, ...], routing: Routing) -> _Stretch:
-        if (source, ports) not in self._heads:
-            shares = self._shares_of_ports(source, ports)
-            self._heads[source, ports] = (
-                self._one_step(shares, self._from_host(source)),
-                self._front(shares),
+    def _route(
+        self, senders: Array, receivers: Array, stages: list[Stage], *, sizes: Array, turns: Array, place: int
+    ) -> Routed:
+        """For the queue pair at this place among those of each flow."""
+        routed = self._without_way(senders, receivers)
+        blocks = []
+        for number, stage in enumerate(stages):
+            kinds = self.connections.kinds(stage.sources, stage.targets)
+            terms = self.connections.terms
+            counts = terms["queue_pairs"][kinds]
+            legs = Legs(
+                sources=stage.sources,
+                targets=stage.targets,
+                queue_pairs=turns[stage.flows] * counts + place % counts,
+                kinds=kinds,
+                payloads=np.minimum(sizes[stage.flows], terms["mtu"][kinds]),
             )
-        head, front = self._heads[source, ports]
-        site = routing.site_of[target]
-        if front == ((target, 1),):
-            return _in_series([head, *(self._hop(channel, 1) for channel in self._to_host(target))])
-        if (front, site) not in self._trunks:
-            self._trunks[front, site] = self._spread(front, site, routing)
-        trunk, exits = self._trunks[front, site]
-        if (exits, target) not in self._tails:
-            self._tails[exits, target] = self._last_step(exits, target, routing)
-        return _in_series([head, trunk, self._tails[exits, target]])
+            paths = self._paths(legs)
+            if number:
+                routed.relays[stage.flows] += 1
+                blocks.append((stage.flows, np.full((len(kinds), 1), self._relaying)))
+            else:
+                self._take_first_legs(routed, stage.flows, legs, paths)
+            self._add_legs(routed, stage.flows, legs, paths)
+            blocks.append((stage.flows, paths.rows))
+        # Where nothing is crossed there is no rate, and any will do.
+        routed.link_rates[np.isinf(routed.link_rates)] = 1
+        return replace(
+            routed,
+            rows=self._segments.side_by_side(len(senders), blocks),
+            rates_alone=np.minimum(routed.link_rates, routed.transport_rates),
+        )
 
-    def _spread(self, front: _Front, site: int, routing: Routing) -> tuple[_Stretch, _Front]:
-        """From these switches on, farthest first, as far as those that the site's addresses hang off."""
-        distances = routing.distances_to(site)
-        arriving = defaultdict(float, front)
-        times = dict.fromkeys(arriving, (0.0, 0.0))
-        waiting = sorted((-distances[switch], switch) for switch in arriving)
-        shares: dict[int, float] = {}
-        exits = []
-        while waiting:
-            _, switch = heapq.heappop(waiting)
-            if routing.is_exit(switch, site):
-                exits.append((switch, round(arriving[switch], 9)))
-                continue
-            group = routing.ports_to_site(switch, site)
-            latency, byte_time = times[switch]
-            for port in group:
-                channel = self._channels_from(switch)[port]
-                far = self._wiring.receiver(channel)
-                if far not in arriving:
-                    heapq.heappush(waiting, (-distances[far], far))
-                shares[channel] = arriving[switch] / len(group)
-                arriving[far] += shares[channel]
-                hop = self._hop(channel, 1)
-                times[far] = max(times.get(far, (0, 0)), (latency + hop.latency, byte_time + hop.byte_time))
-        segments = (self._segments.number(shares),) if shares else ()
-        return _Stretch(segments, *max(times[switch] for switch, _ in exits)), tuple(sorted(exits))
+    def _without_way(self, senders: Array, receivers: Array) -> Routed:
+        """Flows that cross nothing and get no answer, to which their legs are then added."""
+        count = len(senders)
+        transport = self._network.fabric.networks[0].transport
+        zeros = np.zeros(count, np.int64)
+        return Routed(
+            rows=zeros,
+            latencies=np.zeros(count),
+            byte_times=np.zeros(count),
+            mtus=np.full(count, float(transport.mtu)),
+            headers=np.zeros(count),
+            payload_shares=np.ones(count),
+            link_rates=np.full(count, np.inf),
+            transport_rates=np.full(count, _NO_LIMIT),
+            rates_alone=zeros,
+            windows=np.full(count, np.inf),
+            losses=np.zeros(count),
+            repair_times=np.zeros(count),
+            relays=zeros.copy(),
+            networks=zeros.copy(),
+            classes=np.maximum(self._class_of[senders], self._class_of[receivers]),
+            silent=self.connections.names(Legs(senders, receivers, zeros, kinds=zeros, payloads=zeros)),
+            is_broken=np.ones(count, bool),
+            queue_pair_counts=np.ones(count, np.int64),
+            first_channels=zeros.copy(),
+        )
 
-    def _last_step(self, exits: _Front, target: int, routing: Routing) -> _Stretch:
-        shares: dict[int, float] = {}
-        for switch, share in exits:
-            group = routing.ports_towards(switch, target) if switch != target else ()
-            shares |= {self._channels_from(switch)[port]: share / len(group) for port in group}
-        return self._one_step(shares, self._to_host(target)) if shares else _Stretch((), 0, 0)
+    def _take_first_legs(self, routed: Routed, flows: Array, legs: Legs, paths: Paths) -> None:
+        terms = self.connections.terms
+        networks = self._network.network_of[legs.sources]
+        routed.mtus[flows] = terms["mtu"][legs.kinds]
+        routed.headers[flows] = terms["header"][legs.kinds]
+        routed.queue_pair_counts[flows] = terms["queue_pairs"][legs.kinds]
+        routed.payload_shares[flows] = self._payload_shares[networks]
+        routed.networks[flows] = networks
+        routed.first_channels[flows] = paths.first_channels
+        routed.silent[flows] = NO_CONNECTION
+        routed.is_broken[flows] = False
 
-    def _one_step(self, shares: dict[int, float], host_channels: list[int]) -> _Stretch:
-        """Cables side by side. With the host link before or after them they are one segment."""
-        latency, byte_time = max(map(self._times_of, shares))
-        for host_latency, host_byte_time in map(self._times_of, host_channels):
-            latency += host_latency
-            byte_time += host_byte_time
-        segment = self._segments.number(shares | dict.fromkeys(host_channels, 1))
-        return _Stretch((segment,), latency, byte_time)
-
-    def _shares_of_ports(self, address: int, ports: tuple[int, ...]) -> dict[int, float]:
-        """By channel. Each port takes a frame when it is free, so a faster one takes more."""
-        channels = self._channels_from(address)
-        if len(ports) == 1:
-            return {channels[ports[0]]: 1}
-        rates = {channels[port]: wire_rate(self._network.links[channels[port]]) for port in ports}
-        total = sum(rates.values())
-        return {channel: rate / total for channel, rate in rates.items()}
-
-    def _front(self, shares: dict[int, float]) -> _Front:
-        arriving: dict[int, float] = defaultdict(float)
-        for channel, share in shares.items():
-            arriving[self._wiring.receiver(channel)] += share
-        return tuple(sorted((address, round(share, 9)) for address, share in arriving.items()))
-
-    # One hop.
-
-    def _from_host(self, address: int) -> list[int]:
-        """The channel from this NIC's xPU. An engine has none."""
-        return [self._wiring.host_channels(address)[0]] if self._wiring.is_nic(address) else []
-
-    def _to_host(self, address: int) -> list[int]:
-        return [self._wiring.host_channels(address)[1]] if self._wiring.is_nic(address) else []
-
-    def _hop(self, channel: int, share: float) -> _Stretch:
-        if (channel, share) not in self._hops:
-            segments = (self._segments.number({channel: share}),)
-            self._hops[channel, share] = _Stretch(segments, *self._times_of(channel))
-        return self._hops[channel, share]
-
-    def _times_of(self, channel: int) -> tuple[float, float]:
+    def _add_legs(self, routed: Routed, flows: Array, legs: Legs, paths: Paths) -> None:
         network = self._network
-        if host_link := network.host_links.get(channel):
-            byte_time = 1 / bytes_per_ps(host_link.rate)
-            return host_link.latency + _DESCRIPTOR_BYTES * byte_time, byte_time
-        link = network.links[channel]
-        far = self._wiring.receiver(channel)
-        pipeline = network.switches[far].latency if self._wiring.is_switch(far) else 0
-        byte_time = 1 / wire_rate(link)
-        header_time = network.transport_at(far).header * byte_time
-        return link.flight + link.jitter / 2 + pipeline + header_time, byte_time
+        terms = self.connections.terms
+        host_channels = np.array([network.from_host[legs.sources], network.to_host[legs.targets]])
+        routed.latencies[flows] += paths.latencies + network.latencies[host_channels].sum(axis=0)
+        routed.byte_times[flows] += paths.byte_times + network.byte_times[host_channels].sum(axis=0)
+        routed.is_broken[flows] |= paths.is_broken
+        is_silent = paths.is_broken | paths.is_paused
+        if network.pauses:
+            # A sender that is itself paused notices nothing, and only waits.
+            is_silent &= ~np.isin(legs.sources, network.paused_addresses)
+        routed.silent[flows[is_silent]] = self.connections.names(legs.only(is_silent))
 
-    def _channels_from(self, address: int) -> list[int]:
-        if address not in self._channels:
-            self._channels[address] = self._wiring.channels_from(address)
-        return self._channels[address]
+        crossings = self._segments.crossings(paths.rows)
+        link_rates = crossings.rates_alone(network.rates[crossings.channels])
+        mtus = terms["mtu"][legs.kinds]
+        windows = terms["window"][legs.kinds]
+        round_trips = np.maximum(1, 2 * paths.latencies + mtus * paths.byte_times)
+        # A frame holds its place in the window until the last of those that share its acknowledgement is in.
+        rates = windows / (round_trips + (terms["frames_per_ack"][legs.kinds] - 1) * mtus / link_rates)
+        if self._has_losses:
+            losses = np.minimum(_MOST_LOSS, crossings.sum_on_path(network.losses[crossings.channels]))
+            goes_back = terms["go_back_n"][legs.kinds] & (losses > 0)
+            repair_times = round_trips + terms["reorder_allowance"][legs.kinds]
+            # The time for which a frame holds its place in the window, or under go-back-N the connection.
+            resends = losses / (1 - losses)
+            frame_times = mtus / np.minimum(rates, link_rates) + resends * _RTTS_LOST_GOING_BACK * round_trips
+            rates = np.where(goes_back, mtus / frame_times, windows / (round_trips + resends * repair_times))
+            windows = np.where(goes_back, 0, windows)
+            routed.losses[flows] = np.maximum(routed.losses[flows], np.where(goes_back, 0, losses))
+            routed.repair_times[flows] = np.maximum(routed.repair_times[flows], repair_times)
+        routed.link_rates[flows] = np.minimum(routed.link_rates[flows], link_rates)
+        routed.transport_rates[flows] = np.minimum(routed.transport_rates[flows], rates)
+        routed.windows[flows] = np.minimum(routed.windows[flows], windows)
 
-    def _port_of(self, address: int, channel: int) -> int:
-        if address not in self._ports:
-            self._ports[address] = {each: port for port, each in enumerate(self._channels_from(address))}
-        return self._ports[address][channel]
+    # The paths of legs.
 
-    def _hash_seed(self, switch: int) -> int:
-        if switch not in self._hash_seeds:
-            given = self._network.switches[switch].hash_seed
-            self._hash_seeds[switch] = hash_seed_of(self._fabric.seed, self._wiring.names[switch], given)
-        return self._hash_seeds[switch]
+    def _paths(self, legs: Legs) -> Paths:
+        """A NIC loops back what is for itself, so such a leg crosses only the host link."""
+        network = self._network
+        count = len(legs.sources)
+        is_loop = legs.sources == legs.targets
+        paths = Paths(
+            rows=np.empty(0),
+            latencies=np.zeros(count),
+            byte_times=np.zeros(count),
+            is_broken=~is_loop,
+            is_paused=np.zeros(count, bool),
+            first_channels=np.zeros(count, np.int64),
+        )
+        loops = np.flatnonzero(is_loop)
+        host_channels = (network.from_host[legs.sources[loops]], network.to_host[legs.sources[loops]])
+        parts = [(loops, np.array([self._segments.of_channels(each, 1) for each in host_channels]).T)]
+        is_sprayed = self.connections.terms["is_sprayed"][legs.kinds]
+        networks = network.network_of[legs.sources]
+        for number in network.wiring.network_ids:
+            for sprays in (True, False):
+                chosen = np.flatnonzero((networks == number) & (is_sprayed == sprays) & ~is_loop)
+                if len(chosen):
+                    parts += self._find(paths, chosen, legs.only(chosen), number, sprays=sprays)
+        return paths._replace(rows=self._segments.overlaid(count, parts))
+
+    def _find(
+        self, paths: Paths, places: Array, legs: Legs, network: int, *, sprays: bool
+    ) -> list[tuple[Array, Array]]:
+        """Fills in `paths` at these places, and gives the places and rows of the legs that have a route."""
+        finder = self._finder(network, avoids_breaks=False)
+        groups = finder.groups.towards(legs.sources, legs.targets)
+        has_route = finder.groups.sizes(groups) > 0
+        if not has_route.all():
+            places = places[has_route]
+            legs = legs.only(has_route)
+            groups = groups[has_route]
+        if not len(places):
+            return []
+        found = finder.sprayer.paths(legs, groups) if sprays else finder.walker.paths(legs, groups)
+        if sprays and np.any(found.is_broken | found.is_paused):
+            self._steer(found, legs, network)
+        for whole, part in zip(paths[1:], found[1:], strict=True):
+            whole[places] = part
+        return [(places, found.rows)]
+
+    def _steer(self, paths: Paths, legs: Legs, network: int) -> None:
+        """A connection that has stopped spraying blindly keeps to those of its paths that work.
+
+        They are the ones that the manager will leave it, unless that takes a detour, which only it can give.
+        """
+        steered = np.flatnonzero((paths.is_broken | paths.is_paused) & self.connections.are_steered(legs))
+        if not len(steered):
+            return
+        legs = legs.only(steered)
+        finder = self._finder(network, avoids_breaks=True)
+        others = finder.sprayer.paths(legs, finder.groups.towards(legs.sources, legs.targets))
+        is_no_detour = others.latencies <= paths.latencies[steered] + 1
+        for whole, part in zip(paths, others, strict=True):
+            whole[steered[is_no_detour]] = part[is_no_detour]
+
+    def _finder(self, number: int, *, avoids_breaks: bool) -> _PathFinder:
+        if (number, avoids_breaks) not in self._finders:
+            network = self._network
+            routing = network.routings[number]
+            if avoids_breaks:
+                routing = routing.avoiding(network.broken_cables(number))
+            groups = PortGroups(network, routing)
+            self._finders[number, avoids_breaks] = _PathFinder(
+                network, self._segments, groups, self.connections
+            )
+        return self._finders[number, avoids_breaks]
 
 
-def _in_series(stretches: list[_Stretch]) -> _Stretch:
-    if len(stretches) == 1:
-        return stretches[0]
-    segments, latencies, byte_times = zip(*stretches, strict=True)
-    return _Stretch(sum(segments, ()), sum(latencies), sum(byte_times))
-
-
-def _side_by_side(stretches: list[_Stretch]) -> _Stretch:
-    if len(stretches) == 1:
-        return stretches[0]
-    segments, latencies, byte_times = zip(*stretches, strict=True)
-    return _Stretch(sum(segments, ()), max(latencies), max(byte_times))
+def _together(queue_pairs: list[Routed]) -> Routed:
+    """Flows that each have several queue pairs. They are as fast as the ports that those take together."""
+    first = queue_pairs[0]
+    ports = np.ones(len(first.rows))
+    in_order = np.sort([each.first_channels for each in queue_pairs], axis=0)
+    ports += np.count_nonzero(np.diff(in_order, axis=0), axis=0)
+    link_rates = ports * np.max([each.link_rates for each in queue_pairs], axis=0)
+    transport_rates = first.queue_pair_counts * first.transport_rates
+    return replace(
+        first,
+        latencies=np.max([each.latencies for each in queue_pairs], axis=0),
+        link_rates=link_rates,
+        transport_rates=transport_rates,
+        rates_alone=np.minimum(link_rates, transport_rates),
+        silent=np.max([each.silent for each in queue_pairs], axis=0),
+        is_broken=np.any([each.is_broken for each in queue_pairs], axis=0),
+        queue_pairs=tuple(queue_pairs),
+    )

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from fabriclab.flow.memo import PairMemo
 from fabriclab.numerics.dtypes import Array
 
 
@@ -26,8 +27,8 @@ class Crossings:
         self._starts = np.cumsum(lengths) - lengths
         self._segment_of_entry = np.repeat(np.arange(len(lengths)), lengths)
 
-    def loads(self, rates: Array, rows: Array | None = None) -> Array:
-        """What each channel carries if each flow has this rate. `rows` selects some of the flows."""
+    def loads(self, rates: Array | None, rows: Array | None = None) -> Array:
+        """What each channel carries if each flow has this rate, or 1 for None. `rows` selects some flows."""
         rows = self.rows if rows is None else rows
         by_segment = np.zeros(len(self._starts))
         for column in rows.T:
@@ -39,10 +40,15 @@ class Crossings:
         """For each flow, the least of these figures on any channel that it crosses."""
         return self._least(by_channel[self._channel_of_entry], self.rows if rows is None else rows)
 
+    def sum_on_path(self, by_channel: Array) -> Array:
+        """For each flow, the sum of these figures over its channels, each by the share that crosses it."""
+        by_segment = np.add.reduceat(by_channel[self._channel_of_entry] * self._shares, self._starts)
+        sums: Array = by_segment[self.rows].sum(axis=1)
+        return sums
+
     def rates_alone(self, capacities: Array) -> Array:
         """The rate that each flow would have if there were no other."""
-        with np.errstate(divide="ignore"):
-            return self._least(capacities[self._channel_of_entry] / self._shares, self.rows)
+        return self._least(capacities[self._channel_of_entry] / self._shares, self.rows)
 
     def least_of_flows(self, by_flow: Array, rows: Array) -> Array:
         """For each channel, the least of these figures of any flow that crosses it."""
@@ -70,6 +76,9 @@ class Segments:
         self._starts = array("q", [0])
         self._channels = array("q")
         self._shares = array("d")
+        # The shares with which single channels have been asked for, and those segments by share and channel.
+        self._single_shares: list[float] = []
+        self._singles = PairMemo(lambda share, channel: self.number({channel: self._single_shares[share]}))
         # It fills up the rows of flows that have fewer segments than others.
         self.padding = self.number({unlimited_channel: 1})
 
@@ -80,6 +89,12 @@ class Segments:
             self._shares.extend(shares.values())
             self._add(key)
         return self._numbers[key]
+
+    def of_channels(self, channels: Array, share: float) -> Array:
+        """For each channel, the segment that has only it."""
+        if share not in self._single_shares:
+            self._single_shares.append(share)
+        return self._singles.many(self._single_shares.index(share), channels)
 
     def merged(self, rows: Array, weights: Array) -> int:
         """One segment for flows that move in step. Each sends its weight for each byte of the whole."""
@@ -107,6 +122,19 @@ class Segments:
             rows[first : first + len(part), : part.shape[1]] = part
             first += len(part)
         return rows
+
+    def overlaid(self, flows: int, parts: list[tuple[Array, Array]]) -> Array:
+        """Rows for this many flows. Each part has the indices of some of them, and their rows."""
+        parts = [(chosen, part) for chosen, part in parts if len(chosen)]
+        rows = np.full((flows, max((part.shape[1] for _, part in parts), default=1)), self.padding, order="F")
+        for chosen, part in parts:
+            rows[chosen, : part.shape[1]] = part
+        return rows
+
+    def side_by_side(self, flows: int, parts: list[tuple[Array, Array]]) -> Array:
+        """Like `overlaid`, but a flow may be in several parts, and then crosses what all of them have."""
+        blocks = [self.overlaid(flows, [part]) for part in parts] or [self.overlaid(flows, [])]
+        return blocks[0] if len(blocks) == 1 else np.asfortranarray(np.hstack(blocks))
 
     def crossings(self, rows: Array) -> Crossings:
         used, local_rows = _renumbered(rows, len(self._numbers))

@@ -6,8 +6,17 @@ Host links follow the cables, and are numbered in the same way.
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, TypeVar
 
-def reverse_of(channel: int) -> int:
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# One number, for a frame, or an array of them, for many flows at once.
+Whole = TypeVar("Whole", int, "NDArray[np.int64]")
+
+
+def reverse_of(channel: Whole) -> Whole:
     """The other direction of the same cable."""
     return channel ^ 1
 

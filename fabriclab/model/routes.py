@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import NEVER
 from fabriclab.model.channels import cable_of, reverse_of
 from fabriclab.model.path_weights import Capacities, Exit, as_switches_see, is_uneven
-from fabriclab.model.route_costs import HEALTHY_COST
+from fabriclab.model.route_costs import DOWN_COST, HEALTHY_COST
 from fabriclab.model.settings import Routes
 from fabriclab.model.wiring import Wiring
 
@@ -51,15 +51,20 @@ class Routing:
         self._last_hops_by_site = [dict(last_hops) for _, last_hops in numbers]
         self._distances: dict[int, dict[int, int]] = {}
         self._ports_to: dict[int, dict[int, tuple[int, ...]]] = {}
+        self._capacities: dict[int, tuple[Capacities, Capacities]] = {}
+        self._exits_by_port: dict[int, list[Exit]] = {}
         self._ways_on: dict[tuple[int, int], tuple[float, tuple[int, ...]]] = {}
+
+    def avoiding(self, cables: Iterable[int]) -> Routing:
+        """The routes that there would be if these cables were known to be down too."""
+        costs = {**self._costs, **dict.fromkeys(cables, DOWN_COST)}
+        return self if costs == self._costs else Routing(self._wiring, costs, self._rates)
 
     @cached_property
     def tables(self) -> list[Routes]:
         """By address, with an entry for every site."""
         tables = [self._table(address) for address in range(len(self._wiring.names))]
-        if self._rates:
-            self._add_weights(tables)
-        return tables
+        return [self._with_weights(address, table) for address, table in enumerate(tables)]
 
     @property
     def is_multipath(self) -> bool:
@@ -74,11 +79,27 @@ class Routing:
 
     def ports_towards(self, address: int, destination: int) -> tuple[int, ...]:
         """What `tables` would say."""
-        cost, ports = self._way_on(address, self.site_of[destination])
-        channels = self._wiring.neighbours[address].get(destination)
-        if channels and self._least_cost(channels) <= cost:
+        if self._is_direct(address, destination):
             return self._cheapest_ports(address)[destination]
-        return ports
+        return self.ports_to_site(address, self.site_of[destination])
+
+    def weights_towards(self, address: int, destination: int) -> tuple[int, ...]:
+        """One for each of `ports_towards`, or none if those are all alike."""
+        if not self._is_weighted(address):
+            return ()
+        if self._is_direct(address, destination):
+            return self._direct_weights(address, destination)
+        return self.weights_to_site(address, self.site_of[destination])
+
+    def weights_to_site(self, address: int, site: int) -> tuple[int, ...]:
+        if not (self._last_hops_by_site[site] and self._is_weighted(address)):
+            return ()
+        group = self._exits(address, self.ports_to_site(address, site))
+        if len(group) < 2:
+            return ()
+        for_nics, for_switches = self._capacities_to(site)
+        weights = (for_switches if self._wiring.is_switch(address) else for_nics).weights(group)
+        return weights if is_uneven(weights, group) else ()
 
     def ports_to_site(self, address: int, site: int) -> tuple[int, ...]:
         _, ports = self._way_on(address, site)
@@ -87,6 +108,13 @@ class Routing:
     def is_exit(self, switch: int, site: int) -> bool:
         """Whether this switch is the site, or reaches its addresses over their own cables."""
         return self._sites[site].get(switch) == self.distances_to(site)[switch]
+
+    def _is_direct(self, address: int, destination: int) -> bool:
+        channels = self._wiring.neighbours[address].get(destination)
+        if not channels:
+            return False
+        cost, _ = self._way_on(address, self.site_of[destination])
+        return self._least_cost(channels) <= cost
 
     def _way_on(self, address: int, site: int) -> tuple[float, tuple[int, ...]]:
         if (address, site) not in self._ways_on:
@@ -112,50 +140,55 @@ class Routing:
         return frozenset(last_hops)
 
     def _is_weighted(self, address: int) -> bool:
-        return bool(self._rates) and any(each in self._rates for each in self._wiring.channels_from(address))
+        if not self._rates:
+            return False
+        return any(channels[0] in self._rates for channels in self._wiring.neighbours[address].values())
 
-    def _add_weights(self, tables: list[Routes]) -> None:
-        wiring = self._wiring
-        # By address and port.
-        exits = {
-            address: [
+    def _with_weights(self, address: int, table: Routes) -> Routes:
+        if not self._is_weighted(address):
+            return table
+        direct = {far: self._direct_weights(address, far) for far in table.direct}
+        by_site = {site: self.weights_to_site(address, site) for site in range(len(self._sites))}
+        return replace(
+            table,
+            direct_weights={far: weights for far, weights in direct.items() if weights},
+            site_weights={site: weights for site, weights in by_site.items() if weights},
+        )
+
+    def _direct_weights(self, address: int, neighbour: int) -> tuple[int, ...]:
+        rates = tuple(each.rate for each in self._exits(address, self._cheapest_ports(address)[neighbour]))
+        return rates if len(set(rates)) > 1 else ()
+
+    def _exits(self, address: int, ports: tuple[int, ...]) -> list[Exit]:
+        if address not in self._exits_by_port:
+            wiring = self._wiring
+            self._exits_by_port[address] = [
                 Exit(wiring.receiver(each), self._rates[each]) for each in wiring.channels_from(address)
             ]
-            for address in range(len(wiring.names))
-            if self._is_weighted(address)
-        }
-        for address, ports in exits.items():
-            table = tables[address]
-            rates = {far: tuple(ports[port].rate for port in group) for far, group in table.direct.items()}
-            uneven = {far: each for far, each in rates.items() if len(set(each)) > 1}
-            tables[address] = replace(table, direct_weights=uneven, site_weights={})
-        for site, last_hops in enumerate(self._last_hops_by_site):
-            if last_hops:
-                self._weigh_site(tables, site, last_hops, exits)
+        return [self._exits_by_port[address][port] for port in ports]
 
-    def _weigh_site(
-        self, tables: list[Routes], site: int, last_hops: dict[int, int], exits: dict[int, list[Exit]]
-    ) -> None:
+    def _capacities_to(self, site: int) -> tuple[Capacities, Capacities]:
+        """As NICs see them, and as switches do."""
+        if site in self._capacities:
+            return self._capacities[site]
+
         def exits_of(address: int) -> list[Exit]:
-            return [exits[address][port] for port in tables[address].by_site[site]]
+            return self._exits(address, self.ports_to_site(address, site))
 
         distances = self.distances_to(site)
         # A switch whose own last cable is bad passes frames on to another, and so ends no path.
         ends = {
             switch: rate
-            for switch, rate in last_hops.items()
+            for switch, rate in self._last_hops_by_site[site].items()
             if all(distances[each.far] >= distances[switch] for each in exits_of(switch))
         }
         # The search has found the switches in order of their distance.
         nearest_first = list(distances)
-        for_nics = Capacities(nearest_first, exits_of=exits_of, last_hops=ends)
-        for_switches = Capacities(nearest_first, exits_of=exits_of, last_hops=as_switches_see(ends))
-        for address in exits:
-            group = exits_of(address)
-            if len(group) > 1:
-                weights = (for_switches if self._wiring.is_switch(address) else for_nics).weights(group)
-                if is_uneven(weights, group):
-                    tables[address].site_weights[site] = weights
+        self._capacities[site] = (
+            Capacities(nearest_first, exits_of=exits_of, last_hops=ends),
+            Capacities(nearest_first, exits_of=exits_of, last_hops=as_switches_see(ends)),
+        )
+        return self._capacities[site]
 
     def _cost(self, channel: int) -> int:
         return self._costs.get(cable_of(channel), HEALTHY_COST)

@@ -22,6 +22,10 @@ import msgspec
 
 from fabriclab.model.addresses import NetworkId
 
+# A way that looks healthy may still carry nothing, and it takes `transport.give_up` to find that out. After
+# this many such tries a peer is given up, so that the error does not wait for every relay to have been tried.
+MOST_GIVE_UPS = 4
+
 
 class Connectivity(msgspec.Struct, frozen=True):
     """Which NICs of one network can exchange frames. Each is known by the index of its xPU.
@@ -183,3 +187,28 @@ class Ways:
         for xpu, domain in enumerate(self._domain_of):
             members.setdefault(domain, []).append(xpu)
         return members
+
+
+class Views(NamedTuple):
+    """The ways by the state that their cables are in, best first."""
+
+    healthy: Ways
+    # With the cables that are up, but are avoided since they have been flapping.
+    usable: Ways
+    # Those that would be open if every cable were mended.
+    mendable: Ways
+
+
+def views_of(
+    present: Sequence[Connectivity], planned: Sequence[Connectivity], domain_of: Sequence[int]
+) -> Views:
+    """`present` and `planned` are by network."""
+    healthy = Ways(present, domain_of)
+    usable = healthy
+    if any(each.with_damped for each in present):
+        usable = Ways([each.with_damped or each for each in present], domain_of)
+    mended = [
+        msgspec.structs.replace(plan, dead=now.dead, given_up=now.given_up)
+        for now, plan in zip(present, planned, strict=True)
+    ]
+    return Views(healthy, usable, mendable=Ways(mended, domain_of))

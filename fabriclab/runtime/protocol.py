@@ -135,6 +135,8 @@ class Status(msgspec.Struct, tag=0, array_like=True):
     # On a standing cluster, a few times a second: the sum over its devices.
     counters: Counters | None
     tapped: list[Tapped]
+    # In a run of flows, data moves between events too.
+    has_moving_flows: bool = False
 
 
 class RankStates(msgspec.Struct, tag=1, array_like=True):

@@ -15,6 +15,7 @@ from fabriclab.model.settings import (
     MAX_WINDOW_FRAMES,
     NO_CONTROLLER,
     Abilities,
+    FabricPlan,
     PathChoice,
     TransportSettings,
     UserController,
@@ -24,12 +25,17 @@ from fabriclab.transport.congestion.choice import fallback_order, traits_of
 
 def connection_settings(context: NetworkContext, peer: int) -> TransportSettings:
     """The settings between this device and `peer`. Both ends work out the same."""
-    settings = context.network.transport
-    limited = context.fabric.abilities
-    if context.address in limited or peer in limited:
-        own = limited.get(context.address, EVERY_ABILITY)
-        settings = _agreed(settings, own, limited.get(peer, EVERY_ABILITY))
-    path = context.fabric.path_map.between(context.address, peer)
+    return settings_between(context.fabric, context.network.transport, context.address, peer)
+
+
+def settings_between(
+    fabric: FabricPlan, settings: TransportSettings, one: int, other: int
+) -> TransportSettings:
+    """`settings` are those of the network that the two addresses are on."""
+    limited = fabric.abilities
+    if one in limited or other in limited:
+        settings = _agreed(settings, limited.get(one, EVERY_ABILITY), limited.get(other, EVERY_ABILITY))
+    path = fabric.path_map.between(one, other)
     return _on_path(settings, path) if path.cables else settings
 
 

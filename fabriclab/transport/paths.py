@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import NEVER
 from fabriclab.model.device import NetworkContext
+from fabriclab.model.hashing import hashed_label, label_offset, pinned_label, pinned_shift, place_at_nic
 from fabriclab.model.settings import PathChoice
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.scheduler import TxQueue
@@ -38,12 +39,7 @@ _FRAMES_PER_TRY = 8
 _TIMEOUTS_TO_MOVE = 2
 # A pinned path and its way back move in step, so one of the two may always cross the same silent switch.
 # After this many timeouts it therefore tries hashed paths.
-_TIMEOUTS_TO_UNPIN = 16
-# RoCEv2 takes a flow's UDP source port from this range.
-_FIRST_SOURCE_PORT = 0xC000
-_SOURCE_PORTS = 0x4000
-# The source ports of a peer's queue pairs are this far apart. It is odd, so none repeats before it must.
-_SOURCE_PORT_STRIDE = 0x101
+TIMEOUTS_TO_UNPIN = 16
 
 
 @dataclass(slots=True)
@@ -52,8 +48,9 @@ class _MissesInARow:
     count: int = 0
 
 
-def _source_port(flow: int) -> int:
-    return _FIRST_SOURCE_PORT + flow % _SOURCE_PORTS
+def is_time_to_move(timeouts: int, ports: int) -> bool:
+    """Whether a connection with one path takes another. With several ports, each gets a try on it first."""
+    return timeouts >= _TIMEOUTS_TO_MOVE and timeouts % ports == 0
 
 
 class Paths:
@@ -98,34 +95,29 @@ class Paths:
             if tx_queue in self._routed and tx_queue not in usable:
                 self._context.counters.port_failovers += 1
         if self._settings.keeps_to_one_port:
-            usable = [usable[self._port_turn % len(usable)]]
+            place = place_at_nic(self._context.address, self._first_label, self._queue_pair, len(usable))
+            usable = [usable[place]]
         self.usable = usable
 
     def _relabel(self, *, may_pin: bool) -> None:
         """For ECMP, the label is a UDP source port. For a pinned path, how far each switch moves it on."""
-        if may_pin and self._settings.paths == PathChoice.PINNED:
-            first_label = -1 - self._moves
-            self._flow_label = first_label - self._pinned_shift()
+        settings = self._settings
+        if may_pin and settings.paths == PathChoice.PINNED:
+            ports = max(1, len(self._routed)) if settings.keeps_to_one_port else 1
+            shift = pinned_shift(self._queue_pair, settings.connections, ports)
+            self._first_label = pinned_label(self._moves)
+            self._flow_label = pinned_label(self._moves + shift)
         else:
-            flow = stable_hash(self._context.fabric.seed, self._context.address, self._peer) + self._moves
-            first_label = _source_port(flow)
-            self._flow_label = _source_port(flow + _SOURCE_PORT_STRIDE * self._queue_pair)
-        self._port_turn = self._context.address + abs(first_label) + self._queue_pair
-
-    def _pinned_shift(self) -> int:
-        """Queue pairs that share traffic take neighbouring paths, once each of the NIC's ports has one."""
-        place = self._queue_pair % self._settings.connections
-        return place // max(1, len(self._routed)) if self._settings.keeps_to_one_port else place
+            offset = label_offset(self._context.fabric.seed, self._context.address, self._peer)
+            self._first_label = hashed_label(offset, self._moves, queue_pair=0)
+            self._flow_label = hashed_label(offset, self._moves, self._queue_pair)
 
     def moves_on(self, timeouts: int) -> bool:
         """Whether a connection with one path has taken another. If so, the caller calls `choose`."""
-        if self._may_spray or timeouts < _TIMEOUTS_TO_MOVE:
-            return False
-        # With several ports, each gets a try on the same path first.
-        if timeouts % len(self.usable):
+        if self._may_spray or not is_time_to_move(timeouts, len(self.usable)):
             return False
         self._moves += 1
-        self._relabel(may_pin=timeouts < _TIMEOUTS_TO_UNPIN)
+        self._relabel(may_pin=timeouts < TIMEOUTS_TO_UNPIN)
         self._context.counters.path_failovers += 1
         return True
 

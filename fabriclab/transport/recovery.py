@@ -51,6 +51,11 @@ _LOSSES_TO_MOVE = 4
 _LOSSES_TO_SLOW = 3
 
 
+def is_time_to_complain(failures: int) -> bool:
+    """Whether the manager is told of a peer after this many failures in a row."""
+    return failures % _REPORT_EVERY == _FIRST_REPORT
+
+
 class Transmitter(Protocol):
     """What recovery asks of its sender."""
 
@@ -231,7 +236,7 @@ class LossRecovery:
         self._sender.give_up()
 
     def _report_silence_if_due(self, failures: int) -> None:
-        if failures % _REPORT_EVERY == _FIRST_REPORT:
+        if is_time_to_complain(failures):
             context = self._context
             context.runtime.report(Silent(self._clock.now, context.address, self._connection.peer))
 

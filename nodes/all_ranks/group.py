@@ -193,7 +193,9 @@ class AllRanks:
         """Between ranks. Gives the time at which each put has returned, which is when its reply is back."""
         sources = self.xpus[senders]
         targets = self.xpus[receivers]
-        sent = await self.traffic.messages(sources, targets, sizes, starts.astype(np.float64))
+        sent = await self.traffic.messages(
+            sources, targets, sizes, starts.astype(np.float64), own_queue_pairs=True
+        )
         replies = self.traffic.route(targets, sources).latencies
         ends: Array = np.ceil(sent.arrivals + replies).astype(np.int64)
         np.maximum.at(self._timeline.ready, targets, sent.arrivals)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fabriclab.core.units import SECOND
-from fabriclab.flow.fluid import Fluid, Messages, Stream, Transfer
+from fabriclab.flow.fluid import Fluid
 from fabriclab.flow.router import Routed
+from fabriclab.flow.transfers import Messages, Stream, Transfer, by_queue_pair
 from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.collectives.phases.phase import Flows
 from fabriclab.numerics.dtypes import Array
@@ -63,23 +64,34 @@ class Traffic:
         return self.fluid.router.route(senders, receivers, self._barred)
 
     def costs(self, flows: Flows) -> Costs:
-        """A channel that carries nothing at present is left out. A flow that crosses it will wait anyway."""
+        """A channel that carries nothing at present counts as working. A flow that crosses it will wait."""
         routed = self.route(flows.senders, flows.receivers)
-        rates = np.where(routed.rates_alone > 0, routed.rates_alone, np.inf)
+        rates = routed.rates_alone
         amounts = flows.counts * routed.with_headers(flows.sizes)
-        crossings = self.fluid.segments.crossings(routed.rows)
-        capacities = self.fluid.network.capacities[crossings.channels]
-        by_channel = crossings.loads(amounts) / np.where(capacities > 0, capacities, np.inf)
+        network = self.fluid.network
+        rows, shares = by_queue_pair(routed, self.fluid.segments, network)
+        crossings = self.fluid.segments.crossings(rows)
+        by_channel = crossings.loads((amounts * shares).ravel()) / network.rates[crossings.channels]
+        busiest = -crossings.least_on_path(-by_channel).reshape(shares.shape).min(axis=0)
         return Costs(
-            busy=np.maximum(-crossings.least_on_path(-by_channel), amounts / rates),
+            busy=np.maximum(busiest, amounts / routed.limits(flows.totals)),
             delays=routed.delays(flows.sizes),
             latencies=routed.latencies,
             frame_times=np.minimum(flows.sizes, routed.mtus) / rates,
         )
 
-    async def messages(self, senders: Array, receivers: Array, sizes: Array, starts: Array) -> Messages:
+    async def messages(
+        self, senders: Array, receivers: Array, sizes: Array, starts: Array, *, own_queue_pairs: bool = False
+    ) -> Messages:
         """Returns once the last byte has left. The messages may not have arrived by then."""
-        transfer = Messages(senders, receivers, sizes.astype(np.float64), starts, self._barred)
+        transfer = Messages(
+            senders,
+            receivers,
+            sizes.astype(np.float64),
+            starts,
+            self._barred,
+            own_queue_pairs=own_queue_pairs,
+        )
         await self.run(transfer)
         return transfer
 

@@ -73,6 +73,7 @@ class Clock:
         self.counters: dict[int, Counters] = {}
         # Called with the frames on tapped channels. Those of one tick come in no particular order.
         self.on_tapped: Callable[[list[Tapped]], None] = lambda _: None
+        self.has_moving_flows = False
         workers = len(layout.setups)
         self._pool = pool
         self._layout = layout
@@ -220,6 +221,7 @@ class Clock:
 
     def _take_status(self, worker: int, status: Status) -> None:
         self._due[worker] = status.next_due
+        self.has_moving_flows = status.has_moving_flows
         if status.has_work:
             self._busy.add(worker)
         else:

@@ -119,7 +119,9 @@ class ControlPlane:
     def _quiet_until(self) -> int:
         """A link that changes before this time has settled by the next event, so no frame can notice."""
         due = self.clock.next_due
-        return self.control_queue.now if due == NEVER else due - self._settling_time
+        if due == NEVER or self.clock.has_moving_flows:
+            return self.control_queue.now
+        return due - self._settling_time
 
     def _on_xpu_death(self, xpu: int, how: str) -> None:
         self.rank_table.note_death(xpu, self.control_queue.now, how)

@@ -37,7 +37,7 @@ from fabriclab.orchestrator.topology.planning.admission import require_admitted
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.orchestrator.workers.placement import Layout, fastest_workers, place, worker_names
 from fabriclab.orchestrator.workers.pool import Flows, InProcess, Pool, WorkerFailed
-from fabriclab.runtime.flow_process import FlowProcess
+from fabriclab.runtime.flow_process.process import FlowProcess
 from fabriclab.runtime.gc_tuning import collecting_rarely
 
 AUTO = "auto"
@@ -199,15 +199,16 @@ class Run:
     def _flows(self, blueprint: Blueprint, next_action: Callable[[], int]) -> Flows:
         wiring = self.topology.wiring
         host_channels = [channel for nic in wiring.nics for channel in wiring.host_channels(nic)]
+        host_links = {channel: blueprint.host_links.plan(channel) for channel in host_channels}
         network = FlowNetwork(
             wiring,
             blueprint.fabric,
             links=self.topology.links,
             switches=self.topology.switches,
-            host_links={channel: blueprint.host_links.settings(channel) for channel in host_channels},
+            host_links={channel: plan.settings for channel, plan in host_links.items()},
             routing=blueprint.routing,
         )
-        return Flows(FlowProcess(network, self.job_set, next_action))
+        return Flows(FlowProcess(network, self.job_set, host_links=host_links, next_action=next_action))
 
     @contextlib.contextmanager
     def _pool(self, on_idle: Callable[[], None]) -> Iterator[Pool]:

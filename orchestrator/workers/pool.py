@@ -7,7 +7,7 @@ from typing import Protocol
 
 from fabriclab.core.failure import Failure
 from fabriclab.nodes.xpu.device import XpuDevice
-from fabriclab.runtime.flow_process import FlowProcess
+from fabriclab.runtime.flow_process.process import FlowProcess
 from fabriclab.runtime.logical_process import LogicalProcess
 from fabriclab.runtime.protocol import Answer, Finish, Request, Setup
 

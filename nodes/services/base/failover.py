@@ -37,13 +37,9 @@ from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.model.management import MANAGEMENT_LATENCY, NoWay
-from fabriclab.model.ways import Connectivity, Way, Ways, pair_of, way_back
+from fabriclab.model.ways import MOST_GIVE_UPS, Connectivity, Way, pair_of, views_of, way_back
 from fabriclab.nodes.hostlink import COMMAND_MARK, SHORT_BYTES, Burst, Commands, Inbound, Outbound
 from fabriclab.nodes.services.base.attachment import Attachment
-
-# A way that looks healthy may still carry nothing, and it takes `transport.give_up` to find that out. After
-# this many such tries a peer is given up, so that the error does not wait for every relay to have been tried.
-_MOST_GIVE_UPS = 4
 
 # The label of one command among several that share a frame: the mark, its number, and its length.
 _COMMAND_LABEL = struct.Struct("<cQH")
@@ -147,20 +143,16 @@ class Failover:
 
     def _look_at_networks(self) -> None:
         healthy = []
-        mendable = []
+        planned = []
         for attachment in self._attachments:
             now = attachment.connectivity
             assert now and attachment.plan.connectivity
             healthy.append(now)
-            mendable.append(replace(attachment.plan.connectivity, dead=now.dead, given_up=now.given_up))
-        domain_of = self._context.fabric.domain_of
+            planned.append(attachment.plan.connectivity)
         self._networks: list[Connectivity] = healthy
-        self._healthy = Ways(healthy, domain_of)
-        self._usable = self._healthy
-        if any(each.with_damped for each in healthy):
-            self._usable = Ways([each.with_damped or each for each in healthy], domain_of)
-        # The ways that would be open if every cable were mended.
-        self._mendable = Ways(mendable, domain_of)
+        self._healthy, self._usable, self._mendable = views_of(
+            healthy, planned, self._context.fabric.domain_of
+        )
         self._chosen.clear()
         for peer in list(self._cut_off_at):
             if self._usable.find(self._xpu, peer, self._barred):
@@ -196,7 +188,7 @@ class Failover:
             self._give_ups[peer] += 1
         way = self.way_to(peer)
         has_waited_in_vain = has_given_up and self._is_long_cut_off(peer)
-        if way is None or self._give_ups[peer] >= _MOST_GIVE_UPS or has_waited_in_vain:
+        if way is None or self._give_ups[peer] >= MOST_GIVE_UPS or has_waited_in_vain:
             self._give_up(peer)
             return
         # A parcel moves only to a way that is in a better state than its own.
