@@ -109,6 +109,8 @@ class OutboundToMany(OfOneGeneration, tag=9):
     engines: list[int]
     descriptor: bytes
     payload: Payload
+    # Asks for a `Delivered` with this number once the NIC has had credit for all of it, unless 0.
+    receipt: int = 0
 
 
 class Copied(OfOneGeneration, tag=13):

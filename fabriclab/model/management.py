@@ -235,6 +235,15 @@ class RankState(msgspec.Struct, frozen=True):
     unnoticed: Failure | None
 
 
+class FlowsSoFar(msgspec.Struct, frozen=True):
+    """What one xPU knows of the rows of a flow file, by their numbers, whether or not its rank has ended."""
+
+    # When each that it sent ended.
+    ends: dict[int, int] = {}
+    # The bytes that have landed of each that it receives.
+    delivered: dict[int, int] = {}
+
+
 class DeviceSummary(msgspec.Struct, frozen=True):
     """A device's counts and readings, at the end of a run or just before it dies."""
 
@@ -248,3 +257,4 @@ class DeviceSummary(msgspec.Struct, frozen=True):
     # What it still holds, by kind. Once a fabric is quiet, that is a leak.
     held: dict[str, int] = {}
     reading: Reading = msgspec.field(default_factory=Reading)
+    flows: FlowsSoFar | None = None

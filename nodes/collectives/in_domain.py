@@ -96,4 +96,9 @@ def cut_among(ranks: Sequence[int], length: int) -> dict[int, range]:
 
 def cut(length: int, parts: int) -> list[range]:
     """Consecutive spans, whose lengths differ by one at most."""
-    return [range(length * part // parts, length * (part + 1) // parts) for part in range(parts)]
+    return [span_in(length, part, parts) for part in range(parts)]
+
+
+def span_in(length: int, part: int, parts: int) -> range:
+    """One of the spans of `cut`."""
+    return range(length * part // parts, length * (part + 1) // parts)

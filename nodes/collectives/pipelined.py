@@ -25,7 +25,7 @@ from fabriclab.nodes.collectives import in_domain
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.in_domain import NOTHING, cut, cut_among, part_of
+from fabriclab.nodes.collectives.in_domain import NOTHING, cut_among, part_of, span_in
 from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 from fabriclab.nodes.collectives.rails import Rails, rails_for
 from fabriclab.numerics.dtypes import Array
@@ -97,15 +97,15 @@ class _Pipeline:
 
     async def run(self, length: int, move: Callable[[int, range], Awaitable[None]]) -> None:
         """Calls `move` with the number of each segment, and its span of `length` elements."""
-        spans = cut(length, min(self._segments, max(1, length)))
+        count = min(self._segments, max(1, length))
 
         async def lane(first: int) -> None:
-            for segment in range(first, len(spans), SEGMENTS_IN_FLIGHT):
-                await move(segment, spans[segment])
+            for segment in range(first, count, SEGMENTS_IN_FLIGHT):
+                await move(segment, span_in(length, segment, count))
 
         if cost := self._offload_cost():
             await asyncio.sleep(cost / SECOND)
-        await asyncio.gather(*map(lane, range(min(len(spans), SEGMENTS_IN_FLIGHT))))
+        await asyncio.gather(*map(lane, range(min(count, SEGMENTS_IN_FLIGHT))))
 
     def _offload_cost(self) -> int:
         """A library sets the engines up once for a call. It pays for the dearer of the two networks."""
@@ -135,12 +135,16 @@ class _Pipeline:
             # A semaphore could let different segments in on different ranks, which would never end.
             if in_engines and segment >= SEGMENTS_IN_ENGINES:
                 await self._has_left_engines[segment - SEGMENTS_IN_ENGINES].wait()
+                del self._has_left_engines[segment - SEGMENTS_IN_ENGINES]
                 # An engine adds a chunk once all ranks have sent it, so all must send in one order.
                 await self._has_entered_engines[segment - 1].wait()
-            self._has_entered_engines[segment].set()
+                del self._has_entered_engines[segment - 1]
+            if in_engines:
+                self._has_entered_engines[segment].set()
             return await in_domain.reduce_to_heads(scope, x, op, shares, in_engines=in_engines)
         finally:
-            self._has_left_engines[segment].set()
+            if in_engines:
+                self._has_left_engines[segment].set()
 
     async def spread_from_heads(self, segment: int, share: Array, length: int) -> Array:
         scope = self._domain.group._scope(segment, "from heads")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 # A chain passes a tensor on in parts of this size, so that all its links work at once.
 SEGMENT_BYTES = 32 * 2**10
+# Each send takes memory until it ends. So many fill even a path of 100 km at 400 Gb/s.
+_SEGMENTS_UNDER_WAY = 2048
 
 
 def _neighbours(group: Group) -> tuple[int, int]:
@@ -65,12 +69,23 @@ async def reduce(group: Group, x: Array, root: int, op: str, state: None) -> Arr
 async def _pass_along(group: Group, x: Array, head: int, op: str | None) -> None:
     """A pipelined chain from the rank `head` round to the one before it."""
     before, after = _neighbours(group)
-    for segment in np.array_split(x.reshape(-1), max(1, x.nbytes // SEGMENT_BYTES)):
+    sends: deque[Awaitable[None]] = deque()
+    for segment in _segments_of(x.reshape(-1), max(1, x.nbytes // SEGMENT_BYTES)):
+        if len(sends) == _SEGMENTS_UNDER_WAY:
+            await sends.popleft()
         if group.rank != head:
             arrived = await group.recv(before)
             segment[:] = fold(op, [arrived, segment]) if op else arrived
         if after != head:
-            group.start_send(after, segment)
+            sends.append(group.start_send(after, segment))
+
+
+def _segments_of(flat: Array, count: int) -> Iterator[Array]:
+    """Those of `np.array_split`, one at a time."""
+    length, longer = divmod(len(flat), count)
+    for number in range(count):
+        start = number * length + min(number, longer)
+        yield flat[start : start + (length + 1 if number < longer else length)]
 
 
 async def gather(group: Group, x: Array, root: int, state: None) -> Array | None:

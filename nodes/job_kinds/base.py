@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JOB_OPTIONS
+from fabriclab.model.management import FlowsSoFar
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.job_kinds.memory import MemoryNeeds
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder
@@ -31,6 +32,8 @@ class FlowTime(NamedTuple):
     start: int
     # None if the job was stopped first.
     end: int | None
+    # The bytes that have landed at its receiver.
+    delivered: int
 
 
 class Program(msgspec.Struct, frozen=True, tag=True):
@@ -111,6 +114,11 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """For a job whose steps are requests that arrive by themselves: how long each may take, in ps."""
         return None
 
+    @property
+    def may_outlast_a_time_limit(self) -> bool:
+        """Whether what it has done by then is a result, as where a flow's size stands for "until the end"."""
+        return False
+
     def bus_factor(self, ranks: int) -> float:
         """The ratio of bus bandwidth to the rate of its payload."""
         return 1
@@ -119,7 +127,7 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """Those of the job's xPUs that may send or receive anything."""
         return xpus
 
-    def flow_times(self, returned: Sequence[Any]) -> list[FlowTime] | None:
+    def flow_times(self, returned: Sequence[Any], so_far: Sequence[FlowsSoFar]) -> list[FlowTime] | None:
         """The job's flows, from what each rank returned. None if what ranks return is their result."""
         return None
 

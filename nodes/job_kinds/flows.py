@@ -13,6 +13,7 @@ from fabriclab.core.parsing import whole_number
 from fabriclab.core.units import MAX_TIME, SECOND
 from fabriclab.core.wording import count
 from fabriclab.model.job import Flow
+from fabriclab.model.management import FlowsSoFar
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import random_bytes
@@ -27,6 +28,7 @@ from fabriclab.nodes.job_kinds.reader import AlgorithmFinder
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.window import Window
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.services.base.descriptors import Put
 from fabriclab.numerics.blank_array import new_zeros
 from fabriclab.numerics.dtypes import Array
 
@@ -80,12 +82,27 @@ class FlowsProgram(Program, frozen=True):
     def has_checked_anything(self, ranks: int, finished: Collection[int], has_ended_a_step: bool) -> bool:
         return any(flow.dst in finished for flow in self.flows)
 
-    def flow_times(self, returned: Sequence[Any]) -> list[FlowTime]:
+    @property
+    def may_outlast_a_time_limit(self) -> bool:
+        return True
+
+    def flow_times(self, returned: Sequence[Any], so_far: Sequence[FlowsSoFar]) -> list[FlowTime]:
         ends: dict[int, int] = {}
         for own_ends in returned:
             ends |= own_ends or {}
+        delivered: dict[int, int] = {}
+        for known in so_far:
+            ends |= known.ends
+            delivered |= known.delivered
         return [
-            FlowTime(src=flow.src, dst=flow.dst, size=flow.size, start=flow.start, end=ends.get(number))
+            FlowTime(
+                src=flow.src,
+                dst=flow.dst,
+                size=flow.size,
+                start=flow.start,
+                end=ends.get(number),
+                delivered=flow.size if number in ends else delivered.get(number, 0),
+            )
             for number, flow in enumerate(self.flows)
         ]
 
@@ -121,8 +138,10 @@ class FlowsProgram(Program, frozen=True):
         # All ranks start in the same instant, so the windows need no handshake, and a flow can start at 0.
         memory = new_zeros((bytes_to[xpu.rank],), np.uint8, is_blank=xpu._is_blank)
         window = Window(xpu, "flows", memory)
-        landed = Window(xpu, "flows landed", np.zeros(flows_to[xpu.rank], np.int8))
+        flags = np.zeros(flows_to[xpu.rank], np.int8)
+        landed = Window(xpu, "flows landed", flags)
         ends: dict[int, int] = {}
+        xpu._services.flows_so_far = lambda: FlowsSoFar(ends.copy(), self._bytes_landed(xpu, flags))
 
         def payload(number: int, flow: Flow) -> Array:
             return random_bytes(flow.size, xpu._seed, "flow", number, is_blank=xpu._is_blank)
@@ -145,3 +164,12 @@ class FlowsProgram(Program, frozen=True):
         await asyncio.gather(*sends, check_arrivals())
         xpu.step()
         return ends
+
+    def _bytes_landed(self, xpu: Xpu, flags: Array) -> dict[int, int]:
+        """By the number of each flow to this rank. `flags` has a 1 for each of those that is whole."""
+        numbers = [number for number, flow in enumerate(self.flows) if flow.dst == xpu.rank]
+        landed = {numbers[index]: self.flows[numbers[index]].size for index in np.flatnonzero(flags)}
+        for landing in xpu._services.transfers.partly_landed():
+            if isinstance(landing.descriptor, Put) and landing.descriptor.signal:
+                landed[numbers[landing.descriptor.signal.index]] = landing.landed
+        return landed

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from fabriclab.core.units import SECOND
+from fabriclab.model.management import FlowsSoFar
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import random_bytes
@@ -125,9 +126,9 @@ class PutWorkload(Workload, frozen=True):
     def proof(self) -> str:
         return "every byte right"
 
-    def flow_times(self, returned: Sequence[Any]) -> list[FlowTime]:
+    def flow_times(self, returned: Sequence[Any], so_far: Sequence[FlowsSoFar]) -> list[FlowTime]:
         by_step_and_sender = {
-            (step, src): FlowTime(src=src, dst=dst, size=self.size, start=start, end=end)
+            (step, src): FlowTime(src=src, dst=dst, size=self.size, start=start, end=end, delivered=self.size)
             for src, puts in enumerate(returned)
             for step, (dst, start, end) in enumerate(puts or ())
         }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.offload import CREDIT_LOT, Copy, MulticastFrame, encode
-from fabriclab.nodes.hostlink import Copied, Inbound, OutboundToMany
+from fabriclab.nodes.hostlink import Copied, Delivered, Inbound, OutboundToMany
 from fabriclab.nodes.hostlink_ends import LinkToXpu
 from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.reassembly import Reassembly
@@ -25,6 +25,8 @@ class _WaitingFrame(NamedTuple):
     engines: list[int]
     descriptor: bytes
     payload: Payload
+    # That of its burst, on the last frame.
+    receipt: int
 
 
 class NicMulticast:
@@ -57,7 +59,8 @@ class NicMulticast:
                 descriptor=item.descriptor if index == 0 else b"",
             )
             descriptor = encode(MulticastFrame(item.route, copy))
-            queue.append(_WaitingFrame(item.engines, descriptor, item.payload[at : at + self._mtu]))
+            receipt = item.receipt if at == offsets[-1] else 0
+            queue.append(_WaitingFrame(item.engines, descriptor, item.payload[at : at + self._mtu], receipt))
         self._send_from(queue)
 
     def on_credit(self, engine: int) -> None:
@@ -67,9 +70,11 @@ class NicMulticast:
 
     def _send_from(self, queue: deque[_WaitingFrame]) -> None:
         while queue and all(self._charged[engine] < self._credit for engine in queue[0].engines):
-            engines, descriptor, payload = queue.popleft()
+            engines, descriptor, payload, receipt = queue.popleft()
             self._charged.update(engines)
             self._endpoint.send(engines[0], descriptor, payload, ack_at_once=False)
+            if receipt:
+                self._to_xpu.send(Delivered(receipt))
 
     def on_copy(self, copy: Copy, payload: Payload) -> None:
         whole = self._reassembly.add(

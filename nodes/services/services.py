@@ -8,7 +8,7 @@ from typing import assert_never
 
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
-from fabriclab.model.management import CollectiveCall, Notice
+from fabriclab.model.management import CollectiveCall, FlowsSoFar, Notice
 from fabriclab.nodes.hostlink import (
     Commands,
     Copied,
@@ -86,6 +86,8 @@ class Services:
         self.algorithms: set[tuple[str, str]] = set()
         # A program that has a process of its own sets this, to end that process when the xPU dies.
         self.before_death: Callable[[], None] | None = None
+        # A job of flows sets this, since it may be stopped before it returns.
+        self.flows_so_far: Callable[[], FlowsSoFar] | None = None
         if failover := networks.failover:
             waits.silence = "cannot be reached, directly or through a neighbour"
             failover.on_inbound = transfers.on_inbound

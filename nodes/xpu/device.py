@@ -160,6 +160,7 @@ class XpuDevice:
             algorithms=sorted(services.algorithms),
             held={"parcels": len(failover.parcels)} if failover else {},
             reading=reading,
+            flows=services.flows_so_far() if services.flows_so_far else None,
         )
 
     def stop(self) -> None:

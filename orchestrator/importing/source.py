@@ -21,12 +21,12 @@ _MOST_TITLE_LINES = 5
 # A spreadsheet's error, such as #DIV/0! or #N/A, stands for a lost number and starts no comment.
 _COMMENT = re.compile(r"#(?!(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!))")
 # A unit of size or time in a title. One after a number, as in "mean 1.7 MB", or in a rate, does not count,
-# since it says nothing of a column.
+# since it says nothing of a column. Nor does the name of ns-3.
 _UNIT = re.compile(
     r"(?<![a-z\d])(?<!\d[ -])"
     r"((?:[kmg]i?|kilo|mega|giga)?(?:bytes?|bits)|[kmg]bit|[kmg]i?b|(?<=[(\[_])[kmg](?![-_])|packets|pkts?"
     r"|[mnpuµμ]s(?:ecs?)?|(?:milli|micro|nano|pico)seconds?)"
-    r"(?![a-z\d]|/s)",
+    r"(?![a-z\d]|/s|-[23]\b)",
     re.IGNORECASE,
 )
 

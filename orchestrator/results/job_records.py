@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from fabriclab.core.units import US
 from fabriclab.model.management import DeviceSummary
 from fabriclab.nodes.job import Job
-from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.orchestrator.results.recovery import Pace
 from fabriclab.orchestrator.results.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
 
@@ -90,9 +89,11 @@ def job_record(
     return record
 
 
-def take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRecord]:
+def take_flow_records(job: Job, ranks: list[RankRecord], summaries: list[DeviceSummary]) -> list[FlowRecord]:
     """Moves the flows' times out of the ranks' results, in which some built-in jobs return them."""
-    flows = program.flow_times([rank.result for rank in ranks])
+    names = {f"xpu{xpu}" for xpu in job.xpus}
+    so_far = [each.flows for each in summaries if each.flows and each.name in names]
+    flows = job.program.flow_times([rank.result for rank in ranks], so_far)
     if flows is None:
         return []
     for rank in ranks:
@@ -104,6 +105,7 @@ def take_flow_records(program: Program, ranks: list[RankRecord]) -> list[FlowRec
             size=flow.size,
             start_us=flow.start / US,
             end_us=None if flow.end is None else flow.end / US,
+            delivered=flow.delivered,
         )
         for flow in flows
     ]

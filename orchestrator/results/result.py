@@ -78,6 +78,8 @@ class FlowRecord(_Record):
     size: int
     start_us: float
     end_us: float | None
+    # The bytes that have landed at its receiver.
+    delivered: int
 
 
 class FaultRecord(_Record):

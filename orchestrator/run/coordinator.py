@@ -62,7 +62,10 @@ _AUDIT_DELAY = 100 * _TICK
 
 
 class Coordinator:
-    def __init__(self, control_plane: ControlPlane, time_limit: int | None) -> None:
+    def __init__(
+        self, control_plane: ControlPlane, time_limit: int | None, *, flows_may_outlast: bool
+    ) -> None:
+        """With `flows_may_outlast`, a job of flows that the time limit stops has not failed."""
         self.control_plane = control_plane
         self.steps = 0
         # This stays None if a worker fails, since the counters are lost with it.
@@ -70,6 +73,9 @@ class Coordinator:
         # Whether the run went on until nothing was due.
         self.drained = False
         self.cancelled = False
+        # Whether the time limit has stopped the run, where flows may outlast it.
+        self.has_cut_flows_short = False
+        self._flows_may_outlast = flows_may_outlast
         self._clock = control_plane.clock
         self._control_queue = control_plane.control_queue
         self._rank_table = control_plane.rank_table
@@ -147,6 +153,7 @@ class Coordinator:
             control_queue.now = max(control_queue.now, min(abort_at, self._time_limit))
             if abort_at <= self._time_limit and self._stop_failed_jobs():
                 return None
+            self.has_cut_flows_short = self._flows_may_outlast and abort_at > self._time_limit
             return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
         if control_queue.next_due <= due:
             control_queue.run_next()
@@ -334,6 +341,8 @@ class Coordinator:
         foreground = [xpu for xpu in rank_table.rank_of if xpu not in rank_table.background]
         if rank_table.job_set.jobs[job].background and ended.issuperset(foreground):
             time = max(rank_table.ended[xpu].time for xpu in foreground)
+        program = rank_table.job_set.jobs[job].program
+        may_outlast = self.has_cut_flows_short and program.may_outlast_a_time_limit
         for xpu in rank_table.in_job(job, rank_table.running()):
             state = running.get(xpu)
             failure: Failure | None
@@ -343,7 +352,7 @@ class Coordinator:
                 failure = next(iter(mismatched[xpu].values())).failure
             elif failed and (job in self._abort_at or not rank_table.killed.issuperset(failed)):
                 failure = _stopped_by(rank_table.ranks(failed))
-            elif xpu in rank_table.background:
+            elif xpu in rank_table.background or may_outlast:
                 failure = None
             elif self.cancelled:
                 # That is how an endless job is meant to end.

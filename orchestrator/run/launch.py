@@ -52,6 +52,8 @@ class RunOptions:
     # None for a process per device, and `AUTO` for the fastest placement.
     workers: int | str | None = None
     time_limit: str | None = None
+    # Whether even flows fail if they have not ended by then, as in a drill or a comparison.
+    is_deadline: bool = False
     # None for the one that the jobs were made for.
     fidelity: str | None = None
     stall_limit: str | None = None
@@ -182,7 +184,7 @@ class Run:
             control_plane.clock.on_tapped = capture.add
             for setup in layout.setups:
                 setup.tapped = self.captured
-        coordinator = Coordinator(control_plane, self._time_limit)
+        coordinator = Coordinator(control_plane, self._time_limit, flows_may_outlast=self._flows_may_outlast)
         coordinator.run(partial(on_round, coordinator))
         outcome = conclude(
             coordinator,
@@ -195,6 +197,12 @@ class Run:
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
         outcome.originals = {control_plane.rank_table.place_of(xpu): error for xpu, error in raised.items()}
         return outcome
+
+    @property
+    def _flows_may_outlast(self) -> bool:
+        """A full run proves every byte, which it cannot do for a flow that has not ended."""
+        has_limit = self._time_limit is not None and not self.options.is_deadline
+        return has_limit and not self.fidelity.has_bytes
 
     def _flows(self, blueprint: Blueprint, next_action: Callable[[], int]) -> Flows:
         wiring = self.topology.wiring

@@ -11,6 +11,7 @@ import msgspec
 from fabriclab.core.errors import Aborted
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_time
+from fabriclab.core.wording import count
 from fabriclab.model.counters import COUNTED_BY_FLOWS, total
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import DeviceSummary, RankEnded
@@ -31,6 +32,7 @@ from fabriclab.orchestrator.results.result import (
     VERSION,
     Counts,
     ErrorRecord,
+    FlowRecord,
     RankRecord,
     Result,
     of_job,
@@ -152,6 +154,12 @@ def conclude(
         if ok and (job.background or coordinator.cancelled) and not was_checked(job, returned, summaries):
             ok = None
             warnings.append(_unchecked_warning(job, time))
+        own_flows = take_flow_records(job, own_ranks, summaries)
+        unended = [flow for flow in own_flows if flow.end_us is None]
+        if ok and unended and coordinator.has_cut_flows_short and not job.background:
+            warnings += _silent_flow_warnings(unended, time)
+            if not any(flow.delivered or flow.end_us is not None for flow in own_flows):
+                ok = None
         if ok and crossed_nothing(job, own_ends):
             ok = None
             warnings.append(f"nothing of '{job.name}' crossed the fabric: none of its ranks called another")
@@ -159,7 +167,6 @@ def conclude(
             untrained.append(job.name)
         partition_key = control_plane.tenancy.key(job.xpus[0])
         jobs.append(job_record(job, own_ranks, summaries, ok=ok, partition_key=partition_key))
-        own_flows = take_flow_records(job.program, own_ranks)
         flows += own_flows
         if job_set.is_job_file:
             for record in (*own_ranks, *own_flows):
@@ -210,10 +217,10 @@ def conclude(
 
 def _leaks(summaries: list[DeviceSummary]) -> list[str]:
     return [
-        f"{summary.name} holds {count} {what}"
+        f"{summary.name} holds {number} {what}"
         for summary in summaries
-        for what, count in summary.held.items()
-        if count
+        for what, number in summary.held.items()
+        if number
     ]
 
 
@@ -228,6 +235,16 @@ def _unchecked_warning(job: Job, time: int) -> str:
         f"nothing of the background job '{job.name}' was checked: it was stopped at {format_time(time)}, "
         "before it had ended a step or a flow; make it smaller, or the other jobs longer"
     )
+
+
+def _silent_flow_warnings(unended: list[FlowRecord], time: int) -> list[str]:
+    silent = [flow for flow in unended if not flow.delivered]
+    if not silent:
+        return []
+    return [
+        f"{count(len(silent), 'flow')} had delivered nothing at the time limit of {format_time(time)}, "
+        f"the first from rank {silent[0].src} to {silent[0].dst}"
+    ]
 
 
 def _rank_record(rank: int, end: RankEnded, *, killed: bool) -> RankRecord:

@@ -43,6 +43,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
         proof = "nothing was checked"
         if job_set.is_job_file:
             proof = f"no job failed, but nothing of {', '.join(unchecked)} was checked"
+    elif not _are_unended_flows_in_background(result):
+        proof = f"stopped at the time limit; {proof}"
     elif fidelity.has_bytes and any(flow.end_us is None for flow in result.flows):
         proof += ", as far as the flows in the background got"
     lost = [place for place, rank in enumerate(result.ranks) if not rank.ok]
@@ -76,6 +78,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield from account_lines(job.program, record)
     if result.ok and result.time_us and (bandwidth := _bandwidth(result, job_set)):
         yield row("bandwidth", bandwidth)
+    if not _are_unended_flows_in_background(result):
+        yield from _unended_flow_lines(result)
     if result.algorithms and not isinstance(job_set.lone_program, CollectiveProgram):
         yield row(
             "algorithms", "; ".join(f"{name}: {', '.join(used)}" for name, used in result.algorithms.items())
@@ -187,13 +191,32 @@ def _bandwidth(result: Result, job_set: JobSet) -> str | None:
         return f"{rate:.2f} GB/s algorithm, {rate * program.bus_factor(job.ranks):.2f} GB/s bus"
     if result.flows:
         span = result.time_us - min(flow.start_us for flow in result.flows)
+        if span <= 0:
+            return None
+        total = format_rate(sum(flow.delivered for flow in result.flows) * 8e6 / span)
+        if any(flow.end_us is None for flow in result.flows):
+            return f"{total} in all"
         slowest = max((flow.end_us or 0) - flow.start_us for flow in result.flows)
-        total = format_rate(sum(flow.size for flow in result.flows) * 8e6 / span)
         return f"{total} in all; the slowest flow took {_time(slowest)}"
     if isinstance(program, Workload) and (busy := sum(result.steps_us)):
         bits = 8 * (program.payload_per_rank(job.ranks) or 0) * len(result.steps_us)
         return f"{format_rate(bits * 1e6 / busy)} of payload for each xPU"
     return None
+
+
+def _are_unended_flows_in_background(result: Result) -> bool:
+    background = {job.name for job in result.jobs if job.background}
+    return all(flow.get("job") in background for flow in result.flows if flow.end_us is None)
+
+
+def _unended_flow_lines(result: Result) -> Iterator[str]:
+    unended = [flow for flow in result.flows if flow.end_us is None]
+    yield row("flows", f"{len(unended):,} of {len(result.flows):,} had not ended")
+    for flow in unended[:_SHOWN]:
+        ends = f"rank {flow.src} to {flow.dst}" + (f" of {flow.job}" if "job" in flow else "")
+        yield row("  so far", f"{ends}: {flow.delivered:,} of {flow.size:,} bytes")
+    if len(unended) > _SHOWN:
+        yield row("  ...", f"{len(unended) - _SHOWN:,} more; --json has them all")
 
 
 def _wire_lines(result: Result) -> Iterator[str]:

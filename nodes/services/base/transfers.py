@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.descriptors import Descriptor, Envelope, Put, Reply, Request
 from fabriclab.nodes.services.base.memory import foreign_key
 from fabriclab.nodes.services.base.networks import Networks
+from fabriclab.nodes.services.base.pacing import OnSettled, Pacer, limit_for
 from fabriclab.nodes.services.base.progress import Progress
 
 # This much of a burst is enough to tell whether its bytes are new to the rank.
@@ -42,6 +43,7 @@ class Landing:
     memory: Payload | None
     on_landed: Callable[[], None]
     landed: int = 0
+    descriptor: Descriptor | None = None
 
 
 @dataclass(slots=True)
@@ -50,7 +52,7 @@ class _Receipt:
 
     peer: int
     bursts_left: int
-    on_settled: Callable[[bool], None]
+    on_settled: OnSettled
 
 
 class Arriving(NamedTuple):
@@ -84,6 +86,7 @@ class Transfers:
             network: {} for network in networks.attachments
         }
         self._receipts: dict[int, _Receipt] = {}
+        self._pacer = Pacer()
 
     def accept(self, kind: type, opener: Opener) -> None:
         """Has `opener` say where each transfer with this kind of descriptor is to land."""
@@ -98,7 +101,7 @@ class Transfers:
         peer: int,
         descriptor: Descriptor,
         payload: Payload = NO_BYTES,
-        on_settled: Callable[[bool], None] | None = None,
+        on_settled: OnSettled | None = None,
         *,
         flow: int = 0,
     ) -> None:
@@ -111,10 +114,8 @@ class Transfers:
         transport = self._networks.towards(peer).transport
         frames = transport.burst_for(size)
         step = frames_per_burst(transport.mtu, frames) * transport.mtu
-        bursts = -(-size // step) or 1
-        receipt = self._open_receipt(number, peer, bursts, on_settled)
 
-        def burst_at(offset: int) -> Outbound:
+        def burst_at(receipt: int, offset: int) -> Outbound:
             envelope, part = self._cut(number, descriptor, payload, offset, step)
             return Outbound(
                 peer,
@@ -127,7 +128,16 @@ class Transfers:
                 ends_flow=offset + step >= size,
             )
 
-        self._networks.send(peer, map(burst_at, range(0, size or 1, step)), size, flow)
+        def send_lot(offsets: range, on_lot_settled: OnSettled | None) -> None:
+            lot_number = next(self._numbers) if offsets.start else number
+            receipt = self._open_receipt(peer, len(offsets), on_lot_settled, lot_number)
+            self._networks.send(peer, map(partial(burst_at, receipt), offsets), size, flow)
+
+        offsets = range(0, size or 1, step)
+        if size <= SHORT_BYTES:
+            send_lot(offsets, on_settled)
+        else:
+            self._pacer.send((peer, flow), offsets, send_lot, on_settled, limit_for(transport, step))
 
     def multicast(
         self,
@@ -146,32 +156,37 @@ class Transfers:
         generation = network.generation
         burst_bytes = frames_per_burst(network.transport.mtu) * network.transport.mtu
 
-        def burst_at(tree: Tree, offset: int) -> Burst:
+        def burst_at(tree: Tree, receipt: int, offset: int) -> Burst:
             envelope, part = self._cut(number, descriptor, payload, offset, burst_bytes)
             route = tree if address is None else address
-            return OutboundToMany(generation, route, engines_in(tree), envelope, part), len(part)
+            return OutboundToMany(generation, route, engines_in(tree), envelope, part, receipt), len(part)
 
+        def send_lot(tree: Tree, offsets: range, on_lot_settled: OnSettled | None) -> None:
+            receipt = 0
+            if on_lot_settled:
+                receipt = self._open_receipt(tree.engine, len(offsets), on_lot_settled, next(self._numbers))
+            self._send_to_engine(tree.engine, size, map(partial(burst_at, tree, receipt), offsets))
+
+        limit = limit_for(network.transport, burst_bytes)
         offsets = range(0, size or 1, burst_bytes)
         for turn in range(min(len(trees), len(offsets))):
             tree = trees[(first_tree + turn) % len(trees)]
-            self._send_to_engine(tree.engine, size, map(partial(burst_at, tree), offsets[turn :: len(trees)]))
+            self._pacer.send(tree.engine, offsets[turn :: len(trees)], partial(send_lot, tree), None, limit)
 
     def tell_engine(
         self,
         engine: int,
         message: bytes,
         payload: Payload = NO_BYTES,
-        on_settled: Callable[[bool], None] | None = None,
+        on_settled: OnSettled | None = None,
     ) -> None:
         size = len(payload)
-        receipt = self._open_receipt(next(self._numbers), engine, bursts=1, on_settled=on_settled)
+        receipt = self._open_receipt(engine, bursts=1, on_settled=on_settled, number=next(self._numbers))
         outbound = Outbound(engine, message, payload, express=size <= SHORT_BYTES, receipt=receipt)
         burst = (ToEngine(self._networks.of_engine(engine).generation, outbound), size)
         self._send_to_engine(engine, size, iter([burst]))
 
-    def _open_receipt(
-        self, number: int, peer: int, bursts: int, on_settled: Callable[[bool], None] | None
-    ) -> int:
+    def _open_receipt(self, peer: int, bursts: int, on_settled: OnSettled | None, number: int) -> int:
         """The number for the bursts' `receipt`, or 0 if nobody wants to hear."""
         if on_settled is None:
             return 0
@@ -204,6 +219,7 @@ class Transfers:
         if landing is None:
             arriving = Arriving(envelope.size, is_blank=isinstance(item.parts[0], Blank))
             landing = self._openers[type(envelope.descriptor)](item.peer, envelope.descriptor, arriving)
+            landing.descriptor = envelope.descriptor
         end = write_parts(landing.memory, envelope.offset, item.parts)
         landing.landed += end - envelope.offset
         if landing.landed == envelope.size:
@@ -211,6 +227,9 @@ class Transfers:
         else:
             landings[key] = landing
             self._progress.was_read(item.parts[0][:_SAMPLE_BYTES], item.peer, envelope.offset)
+
+    def partly_landed(self) -> Iterable[Landing]:
+        return self._landings.values()
 
     def _refuse(self, peer: int, envelope: Envelope) -> None:
         """Refuses a transfer from another job's xPU, once, at its first burst."""

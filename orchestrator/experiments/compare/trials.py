@@ -97,7 +97,9 @@ class RowRunner:
         checked = planned.case.run
         topology = checked.topology if planned.keeps_faults else without_faults(checked.topology)
         try:
-            outcome = Run(topology, checked.job_set, replace(checked.options, seed=seed), str).execute()
+            outcome = Run(
+                topology, checked.job_set, replace(checked.options, seed=seed, is_deadline=True), str
+            ).execute()
         except FabricError as error:
             return RowRun(seed, RunError(type(error).__name__, str(error)))
         result = outcome.result

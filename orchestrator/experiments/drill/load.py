@@ -185,7 +185,7 @@ def load_drill(
         places = () if where is None else places_matching(topology, where)
         if places and keys.expect.diagnosis.cause == HEALTHY:
             raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")
-    run = Run(topology, job_set, replace(amendments.options, **own), spell)
+    run = Run(topology, job_set, replace(amendments.options, is_deadline=True, **own), spell)
     require_checkable(keys, document, run)
     return Drill(
         name=name,

@@ -25,6 +25,7 @@ from fabriclab.orchestrator.files.controllers import read_controller
 from fabriclab.orchestrator.files.document import Document, KeyPath, split_key
 from fabriclab.orchestrator.files.paths import find_file, shown
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.keys.sections import AUTO_BURST
 from fabriclab.orchestrator.topology.shapes.entries import keys_of_shape
 
 _BASE_PROFILE = "plain"
@@ -210,6 +211,10 @@ def _lay_scale_up_over_its_profile(
         for key in ("planes", "parallel"):
             if key in of_the_profile and key not in section.data:
                 section.assign(key, Document(of_the_profile[key], {(): section.origin(("shape", key))}))
+    # One key turns bursts on everywhere. A number of frames suits one network only, and is not passed on.
+    is_auto = _tidy(_at(document.data, ("transport",)).get("burst")) == AUTO_BURST
+    if is_auto and "burst" not in _at(section.data, ("transport",)):
+        section.assign("transport.burst", document.part("transport", "burst"))
     # The layers' own keys share the old mapping, and must not gain the profile's.
     document.data[_SCALE_UP] = {}
     document.assign(_SCALE_UP, section)
