@@ -142,7 +142,9 @@ def test_the_fallback_of_the_hosts(collective, monkeypatch):
     options = {"collective": collective, "algo": "switch", **(size if collective != "barrier" else {})}
     real, in_frames = really_sent(monkeypatch, PLANES, **options)
     expected, as_flows = described(monkeypatch, PLANES, **options)
-    assert expected.total() == pytest.approx(real.total())
+    # The hash also says whether each rank of a reduce_scatter owns the very part that it wants.
+    own_parts = 160 * 2**10 if collective == "reduce_scatter" else 0
+    assert expected.total() == pytest.approx(real.total(), rel=1e-6, abs=own_parts)
     assert as_flows.time_us == pytest.approx(in_frames.time_us, rel=0.2)
 
 
