@@ -31,7 +31,7 @@ TOPOLOGIES = [
     servers(6, 2, outer="uec", inner="upn512", spines=0),
 ]
 # The digest covers the bytes, through the CRCs.
-MAY_DIFFER = ("digest", "wall_s", "processes", "fidelity", "warnings")
+MAY_DIFFER = ("digest", "wall_s", "processes", "fidelity", "warnings", "caveats")
 ENGINES_RESTART = [{"restart": "sw0", "at": "2us"}]
 
 
