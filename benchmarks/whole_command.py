@@ -1,4 +1,4 @@
-"""Runs `fabriclab run` and measures all of its processes."""
+"""Runs a command of fabriclab and measures all of its processes."""
 
 import json
 import os
@@ -19,8 +19,8 @@ class Cost(NamedTuple):
     result: dict
 
 
-def cost_of(words):
-    command = [sys.executable, "-m", "fabriclab", "run", *words.split(), "--json"]
+def cost_of(words, name="run"):
+    command = [sys.executable, "-m", "fabriclab", name, *words.split(), "--json"]
     start = time.perf_counter()
     free = [psutil.virtual_memory().available]
     with psutil.Popen(command, stdout=subprocess.PIPE) as process:

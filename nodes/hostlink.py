@@ -139,6 +139,20 @@ class Commands(_Item, tag=11):
 FromNic = Inbound | Copied | Commands | Delivered | Reduced | FromEngine | Unreachable
 
 
+def payload_bytes(item: FromNic) -> int:
+    match item:
+        case Inbound():
+            return sum(map(len, item.parts))
+        case Copied():
+            return payload_bytes(item.burst)
+        case Reduced():
+            return sum(map(len, item.parts.values()))
+        case FromEngine():
+            return len(item.payload)
+        case _:
+            return 0
+
+
 class Queued(_Item, tag=20):
     """An item that is still waiting to cross a link that a fault has touched."""
 

@@ -65,8 +65,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def payload_per_step(self) -> float:
-        payload = self.program.payload_per_rank(self.ranks) or 0
-        return payload * self.program.bus_factor(self.ranks) * self.ranks
+        return self.program.received_per_step(self.ranks)
 
     @property
     def runs_script(self) -> bool:
@@ -105,7 +104,7 @@ class JobSet(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def payload_per_step(self) -> float:
-        """About the bytes that cross the fabric in a step of each foreground job."""
+        """About the bytes that ranks receive in a step of each foreground job."""
         return sum(job.payload_per_step for job in self.jobs if not job.background)
 
     @property

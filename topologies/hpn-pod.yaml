@@ -1,5 +1,5 @@
 # An HPN pod of 15 segments, without its spare hosts, and with NVLink as a network of its own.
-# Check it whole; run a slice with shape.xpus.
+# Run it whole with --fidelity flow, or a slice of it with shape.xpus.
 version: 1
 profile: hpn
 shape: {kind: rail, xpus: 15360, hosts_per_segment: 128, spines: 60}   # Alibaba HPN, SIGCOMM 2024

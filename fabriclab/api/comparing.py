@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,12 +48,14 @@ from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import COMPARE, save_document
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
+from fabriclab.orchestrator.run.progress import describe_time_left
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
 from fabriclab.orchestrator.topology.loading.load import Source, Topology, load_topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_note
 from fabriclab.orchestrator.workers.placement import usable_cores
 
 _MAX_SEEDS = 1_000
+_SECONDS_BETWEEN_UPDATES = 0.2
 
 
 class CompareKeywords(FidelityKeywords, JobOptions, total=False):
@@ -98,7 +101,8 @@ def compare(
     if not sources:
         raise ConfigError("topologies: is empty; name one or more")
     swept = combinations(_sweep_texts(sweep), listener.spell("sweep"))
-    cases = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
+    with listener.long_work("planning the rows"):
+        cases = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
     if options.get("ranks") is None:
         _require_equal_ranks(cases, listener.spell("ranks"))
     first = cases[0].run
@@ -271,9 +275,20 @@ def _advise(cases: list[RowPlan], listener: Listener) -> None:
 
 def _run_rows(cases: list[RowPlan], seeds: range, cores: int, rows: list[Row], listener: Listener) -> None:
     """Adds each to `rows` as it is finished."""
-    with listener.running_programs(), contextlib.closing(RowRunner(cases, seeds).by_case(cores)) as done:
+    started = time.monotonic()
+    next_update = started
+
+    def show_progress() -> None:
+        nonlocal next_update
+        if (wall := time.monotonic()) >= next_update:
+            next_update = wall + _SECONDS_BETWEEN_UPDATES
+            left = describe_time_left(runner.share_done, wall - started)
+            listener.on_progress(f"{len(rows):,} of {len(cases):,} rows, {wall - started:.0f} s wall{left}")
+
+    runner: RowRunner = RowRunner(cases, seeds, show_progress)
+    with listener.running_programs(), contextlib.closing(runner.by_case(cores)) as done:
         try:
-            listener.on_progress(f"0 of {len(cases):,} rows")
+            show_progress()
             for case, trials, clean in done:
                 rows.append(row_of(case, trials, clean))
                 listener.on_progress(f"{len(rows):,} of {len(cases):,} rows")

@@ -15,8 +15,8 @@ from fabriclab.api.render.text import printable
 if TYPE_CHECKING:
     from fabriclab.api.result import CommandResult
     from fabriclab.nodes.job import JobSet
-    from fabriclab.orchestrator.run.launch import Observer
     from fabriclab.orchestrator.run.outcome import Outcome
+    from fabriclab.orchestrator.run.progress import Observer
     from fabriclab.orchestrator.topology.loading.load import Topology
 
 _PACKAGE = Path(__file__).parents[1]

@@ -126,7 +126,7 @@ async def run_quietly_async(
     planned = _plan_from_python(topology, program, options)
     cancelled = threading.Event()
 
-    def stop_if_cancelled(*_: int) -> None:
+    def stop_if_cancelled(*_: object) -> None:
         if cancelled.is_set():
             raise asyncio.CancelledError
 
@@ -154,10 +154,14 @@ def plan_run(
     """`spell` names the job's options in errors, if the listener's names do not fit."""
     fidelity = read_fidelity(options.get("fidelity"), listener)
     fabric = read_topology(topology, options, listener)
-    job_set = build_job_set(
-        as_job_options(read_job_keys(options, listener)), fabric, spell or listener.spell, fidelity=fidelity
-    )
-    run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
+    with listener.long_work("planning the job"):
+        job_set = build_job_set(
+            as_job_options(read_job_keys(options, listener)),
+            fabric,
+            spell or listener.spell,
+            fidelity=fidelity,
+        )
+        run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
     return PlannedRun(run, read_out_folder(options.get("out"), listener))
 
 

@@ -71,6 +71,8 @@ class Activity(msgspec.Struct, array_like=True):
     deliveries: int = 0
     # Times that a connection timed out, or found its oldest frame lost.
     retries: int = 0
+    # The bytes that have reached the foreground's xPUs. They serve only to show progress.
+    payload: int = 0
 
     def add(self, other: Activity) -> None:
         self.news += other.news
@@ -82,6 +84,7 @@ class Activity(msgspec.Struct, array_like=True):
         self.all_wakeups += other.all_wakeups
         self.deliveries += other.deliveries
         self.retries += other.retries
+        self.payload += other.payload
 
     def take(self) -> Activity:
         """The counts so far, which then start again from 0."""
@@ -95,4 +98,5 @@ class Activity(msgspec.Struct, array_like=True):
         self.all_wakeups = 0
         self.deliveries = 0
         self.retries = 0
+        self.payload = 0
         return taken

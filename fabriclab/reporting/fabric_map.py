@@ -15,7 +15,7 @@ from fabriclab.reporting.subject import Subject
 
 # The first is for an idle cable, and each of the others for a fifth of its rate.
 _SHADES = FAINT, "#a6d8c0", "#5ec0c4", "#2f8fc0", "#2a55a4", "#1a1a5e"
-_DEVICE_COLOUR = "#8793a1"
+DEVICE_COLOUR = "#8793a1"
 _SERVER_FILL = "#f6f7f9"
 _SERVER_EDGE = "#b4bcc6"
 _BOX_HEIGHT = 20
@@ -47,16 +47,9 @@ class FabricMap:
             role="img",
             aria_label="Topology",
         )
-        loads = ["idle", *(f"to {20 * fifth}%" for fifth in range(1, 6))]
         if self._plan.scale_up:
             yield note("The scale-out network is above the xPUs, and the scale-up network below them.")
-        yield legend(
-            [
-                *zip(_SHADES, loads, strict=True),
-                (FAULT_COLOUR, "struck by a fault"),
-                (FINDING_COLOUR, "first finding"),
-            ]
-        )
+        yield map_legend()
 
     def _course(self, ends: tuple[str, ...]) -> tuple[str, Point]:
         """A cable's SVG path, and its middle. Within a tier it is an arc, which bends away from the xPUs."""
@@ -94,12 +87,12 @@ class FabricMap:
             busiest = max(load for load, _ in cables)
             tip = "; ".join(f"{name}: {load:.0%}" for load, name in cables[:_MOST_CABLES_IN_A_TOOLTIP])
             title = tag("title", tip) if len(bundles) <= _MOST_TOOLTIPS else None
-            lines.append(tag("path", title, d=course, stroke=_shade_of(busiest), stroke_width=width))
+            lines.append(tag("path", title, d=course, stroke=shade_of(busiest), stroke_width=width))
             if names & self._suspects:
                 highlights.insert(0, _finding_line(course, tip))
             if names & self._struck:
                 highlights.append(_fault_line(course, tip, width))
-                crosses.append(_cross(middle))
+                crosses.append(cross(middle))
         if len(crosses) > _MOST_MARKS:
             crosses = []
         return lines + highlights, crosses
@@ -167,10 +160,10 @@ class FabricMap:
                 "rx": 3,
             }
             if has_name_inside:
-                yield tag("rect", tag("title", name), **box, fill="#eef1f5", stroke=_DEVICE_COLOUR)
+                yield tag("rect", tag("title", name), **box, fill="#eef1f5", stroke=DEVICE_COLOUR)
                 yield tag("text", name, x=x, y=y + 4, text_anchor="middle")
             else:
-                yield tag("rect", tag("title", name), **box, fill=_DEVICE_COLOUR, stroke="none")
+                yield tag("rect", tag("title", name), **box, fill=DEVICE_COLOUR, stroke="none")
                 if may_label_below and number % label_every == 0 and x + name_width / 2 < WIDTH:
                     yield tag("text", name, x=x, y=y + 24, text_anchor="middle")
             if name in self._suspects:
@@ -180,8 +173,14 @@ class FabricMap:
             if name in self._struck:
                 highlights.append(tag("rect", **box, fill="none", stroke=FAULT_COLOUR, stroke_width=2))
                 if has_crosses:
-                    highlights.append(_cross((x + width / 2, y - 12)))
+                    highlights.append(cross((x + width / 2, y - 12)))
         yield from highlights
+
+
+def map_legend() -> Element:
+    loads = ["idle", *(f"to {20 * fifth}%" for fifth in range(1, 6))]
+    marks = [(FAULT_COLOUR, "struck by a fault"), (FINDING_COLOUR, "first finding")]
+    return legend([*zip(_SHADES, loads, strict=True), *marks])
 
 
 def _line_width(lines: int) -> float:
@@ -190,7 +189,7 @@ def _line_width(lines: int) -> float:
     return 1.0 if lines <= 400 else 0.6
 
 
-def _shade_of(load: float) -> str:
+def shade_of(load: float) -> str:
     if not load:
         return _SHADES[0]
     fifth = min(5, int(5 * load) + 1)
@@ -212,7 +211,7 @@ def _fault_line(course: str, tip: str, width: float) -> Element:
     )
 
 
-def _cross(at: Point) -> Element:
+def cross(at: Point) -> Element:
     x, y = at
     return tag(
         "path",

@@ -93,6 +93,9 @@ def totals(subject: Subject, network: NetworkId) -> dict[str, Counter[int]]:
 
 
 def fabric_charts(subject: Subject) -> Iterator[Element]:
+    if not subject.has_frames:
+        yield note("Flows have no queues and no retransmits, and their rates are not kept over time.")
+        return
     if not subject.series:
         yield note("The devices' counts were lost with their workers.")
         return
@@ -151,9 +154,15 @@ def _area_chart(
 
 def rank_chart(subject: Subject) -> Iterator[Element]:
     """A row for each rank, with a bar for each of its calls."""
-    spans = subject.spans
+    spans = subject.shown_spans
+    heading = "Each rank's calls"
+    if not subject.has_frames:
+        heading = "Each job's steps, at its first rank, and any puts"
+        spans = {xpu: subject.steps_of(xpu) + puts for xpu, puts in spans.items()}
+    if len(spans) < len(subject.spans):
+        heading += f" ({len(spans):,} of {len(subject.spans):,} ranks)"
     row_height = min(_ROW_HEIGHT, _MOST_HEIGHT / max(1, len(spans)))
-    chart = Chart("Each rank's calls", _time_axis(subject), y_axis=None, height=row_height * len(spans))
+    chart = Chart(heading, _time_axis(subject), y_axis=None, height=row_height * len(spans))
     label_every = math.ceil(_ROW_HEIGHT / row_height)
     # By the call's name, and then by the y of the row.
     bars: dict[str, dict[float, list[_Bar]]] = {_BETWEEN_CALLS: {}}

@@ -12,10 +12,11 @@ from fabriclab.core.units import US, format_rate, format_size, format_time
 from fabriclab.model.counters import total
 from fabriclab.model.readings import LATENCY_BUCKETS
 from fabriclab.orchestrator.diagnosis.host_links import readings_in
-from fabriclab.orchestrator.diagnosis.rules import without_findings
+from fabriclab.orchestrator.diagnosis.rules import not_looked_for, without_findings
 from fabriclab.orchestrator.results.result import percentiles
 from fabriclab.orchestrator.results.ways import describe_detours, describe_networks
 from fabriclab.reporting.fabric_map import FabricMap
+from fabriclab.reporting.folded_map import FoldedMap, needs_folding
 from fabriclab.reporting.markup import note, page, section, table, tag
 from fabriclab.reporting.over_time import fabric_charts, rank_chart
 from fabriclab.reporting.subject import Subject
@@ -29,12 +30,14 @@ _LONGEST_MESSAGE = 600
 
 
 def run_page(subject: Subject) -> str:
+    fabric_map = FoldedMap if needs_folding(subject.observation.plan) else FabricMap
     return page(
         _verdict(subject),
         subject.observation.job,
         _summary(subject),
         section("Diagnosis", _diagnosis(subject)),
-        section("Topology", FabricMap(subject).drawn()),
+        section("Topology", fabric_map(subject).drawn()),
+        _tiers(subject),
         section("Over virtual time", fabric_charts(subject), rank_chart(subject)),
         section("Latency", _latencies(subject)),
         section("Links", _links(subject), _host_links(subject)),
@@ -53,7 +56,7 @@ def _summary(subject: Subject) -> Iterator[Element]:
     lives = subject.observation.lives
     so_far = " so far" if ending is None else ""
     facts = [f"{format_time(subject.observation.time)} of virtual time{so_far}"]
-    if lives:
+    if lives and subject.has_frames:
         counters = total(life.counters for life in lives)
         harmed = counters.lost + counters.corrupted + counters.congestion_drops + counters.trimmed
         harmed += counters.giants
@@ -64,6 +67,10 @@ def _summary(subject: Subject) -> Iterator[Element]:
     if ending:
         facts.append(f"seed {ending.seed}, digest {ending.digest or 'unknown'}")
     yield tag("p", "; ".join(facts))
+    if ending and ending.caveats:
+        yield tag(
+            "p", tag("b", f"Fidelity {subject.observation.fidelity}"), f": {'; '.join(ending.caveats)}."
+        )
     for ways in (describe_networks(subject.observation), describe_detours(subject.observation)):
         if ways and lives:
             yield tag("p", ways)
@@ -102,6 +109,31 @@ def _diagnosis(subject: Subject) -> Iterator[Element]:
         yield note(f"fabriclab diagnose lists {len(more):,} more.")
     if not subject.findings:
         yield tag("p", f"There is {without_findings(subject.observation)}.")
+    if blind_spots := not_looked_for(subject.observation):
+        yield note(f"Fidelity {subject.observation.fidelity}: {blind_spots}.")
+
+
+def _tiers(subject: Subject) -> Element | None:
+    limit = subject.tiers.describe_limit()
+    if limit is None:
+        return None
+    rows = (
+        [
+            tier.name,
+            f"{len(tier.links):,}",
+            format_size(tier.sent_bytes),
+            f"{tier.mean_load:.0%}",
+            f"{tier.busiest.load:.0%}",
+            tier.busiest.direction if tier.sent_bytes else "",
+        ]
+        for tier in subject.tiers.all
+    )
+    return section(
+        "Tiers",
+        tag("p", tag("b", "Limit"), f": {limit}."),
+        table(["tier", "links", "sent", "mean load", "highest load", "busiest link"], rows),
+        note("A link's load is the share of the run for which its busier direction was sending."),
+    )
 
 
 def _row_from_times(name: str, times: Sequence[float]) -> list[str]:
@@ -182,9 +214,19 @@ def _links(subject: Subject) -> Iterator[Element]:
         )
         figures = f"{subject.load(channel):.0%}", format_size(port.sent_bytes), format_size(port.peak_queue)
         rows.append([view.direction(channel), *figures, *(f"{each:,}" for each in counts)])
-    yield table(
-        ["", "load", "sent", "peak queue", "lost or damaged", "dropped or trimmed", "pauses", "outages"], rows
-    )
+    headings = [
+        "",
+        "load",
+        "sent",
+        "peak queue",
+        "lost or damaged",
+        "dropped or trimmed",
+        "pauses",
+        "outages",
+    ]
+    without_frames = ("", "load", "sent", "outages")
+    kept = [subject.has_frames or heading in without_frames for heading in headings]
+    yield table(list(itertools.compress(headings, kept)), (itertools.compress(row, kept) for row in rows))
     yield note(f"{len(rows)} of {len(view.ports):,} directions: the most troubled, and then the busiest.")
 
 

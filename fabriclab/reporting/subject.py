@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,10 +22,12 @@ from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.records.folder import FAULTS, RESULT, read_document, read_observation
 from fabriclab.orchestrator.results.observation import Observation
 from fabriclab.orchestrator.results.result import as_json
+from fabriclab.orchestrator.results.tiers import Tiers
 from fabriclab.orchestrator.run.observe import INJECTED
 
 # A number from a file. The bounds refuse what a damaged file might hold and no chart could draw.
 Figure = Annotated[float, msgspec.Meta(ge=0, le=1e24)]
+_MOST_RANKS_SHOWN = 1024
 
 
 class _Error(msgspec.Struct):
@@ -70,6 +73,7 @@ class _Ending(msgspec.Struct):
     flows: list[_Flow]
     warnings: list[str]
     burst: int | str
+    caveats: list[str] = []
 
 
 class _FaultLog(msgspec.Struct):
@@ -116,6 +120,14 @@ class Subject:
     def view(self) -> View:
         return View(self.observation)
 
+    @property
+    def has_frames(self) -> bool:
+        return self.observation.fidelity.has_frames
+
+    @cached_property
+    def tiers(self) -> Tiers:
+        return Tiers(self.observation)
+
     @cached_property
     def findings(self) -> list[Finding]:
         return diagnose(self.observation)
@@ -147,6 +159,22 @@ class Subject:
                 end = None if flow.end_us is None else round(flow.end_us * US)
                 spans[sender].append(Span("put", round(flow.start_us * US), end))
         return {xpu: spans[xpu] for xpu in sorted(spans, key=lambda name: (len(name), name))}
+
+    @cached_property
+    def shown_spans(self) -> dict[str, list[Span]]:
+        """Those of `spans` that a chart or a trace has room for, spread evenly over the xPUs."""
+        xpus = list(self.spans)
+        stepping = []
+        if not self.has_frames:
+            # Flows make no calls, so only an xPU with puts or its job's steps has anything to show.
+            stepping = [xpu for xpu in xpus if self.steps_of(xpu)]
+            xpus = [xpu for xpu in xpus if self.spans[xpu]] or xpus[:1]
+        stride = max(1, math.ceil(len(xpus) / _MOST_RANKS_SHOWN))
+        shown = {*stepping, *xpus[::stride]}
+        return {xpu: spans for xpu, spans in self.spans.items() if xpu in shown}
+
+    def steps_of(self, xpu: str) -> list[Span]:
+        return [Span("step", start, end) for life in self.view.lives[xpu] for start, end in life.steps]
 
     @cached_property
     def ranks(self) -> dict[str, RankTrack]:

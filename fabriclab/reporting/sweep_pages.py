@@ -55,6 +55,8 @@ class _Bench(msgspec.Struct):
     burst: int | str
     rows: list[_BenchRow]
     cut_short: bool = False
+    fidelity: str = ""
+    caveats: list[str] = []
 
 
 class _ComparisonRow(msgspec.Struct):
@@ -75,6 +77,7 @@ class _ComparisonRow(msgspec.Struct):
     drops: Figure | None = None
     trims: Figure | None = None
     peak_queue_bytes: Figure | None = None
+    caveats: list[str] = []
 
 
 class _Comparison(msgspec.Struct):
@@ -120,6 +123,7 @@ def bench_page(folder: Path) -> str:
         _verdict(bench),
         f"{bench.name} on {bench.ranks:,} ranks of {bench.topology}",
         note(remark),
+        (note(f"Fidelity {bench.fidelity}: {caveat}") for caveat in bench.caveats),
         lines(Chart("Bus bandwidth, GB/s", x_axis, rate_axis, _PLOT_HEIGHT), rates),
         lines(Chart("Time, us", x_axis, time_axis, _PLOT_HEIGHT), times),
         section("Figures", table(_BENCH_COLUMNS, cells)),
@@ -153,7 +157,10 @@ def comparison_page(folder: Path) -> str:
         if row.error
     )
     charts = (chart for key, heading in headings.items() for chart in _bars(comparison.rows, key, heading))
-    return page(_verdict(comparison), comparison.title, errors, charts)
+    caveats = dict.fromkeys(
+        f"{row.topology}: {'; '.join(row.caveats)}" for row in comparison.rows if row.caveats
+    )
+    return page(_verdict(comparison), comparison.title, map(note, caveats), errors, charts)
 
 
 def _bars(rows: list[_ComparisonRow], key: str, heading: str) -> Iterator[Element]:

@@ -95,7 +95,7 @@ def _in_tracks(spans: Iterable[Span], last: int) -> list[list[_Slice]]:
 
 def _ranks(subject: Subject) -> Iterator[Event]:
     tids = itertools.count(_FIRST_RANK_TID)
-    for xpu, calls in subject.spans.items():
+    for xpu, calls in subject.shown_spans.items():
         rank = subject.ranks.get(xpu)
         title = f"{subject.rank_name(xpu)} on {xpu}" if rank else xpu
         last = subject.end_of(xpu)
@@ -119,6 +119,8 @@ def _track(tid: int, title: str, slices: list[_Slice]) -> Iterator[Event]:
 
 def _links(subject: Subject) -> Iterator[Event]:
     """A counter for each direction's rate, and one for its queue and its losses if it had any."""
+    if not subject.has_frames:
+        return
     view = subject.view
     interval = subject.series[0].interval if subject.series else 1
     tracks: dict[tuple[int, str], Counter[int]] = defaultdict(Counter)

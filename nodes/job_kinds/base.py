@@ -123,6 +123,10 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """The ratio of bus bandwidth to the rate of its payload."""
         return 1
 
+    def received_per_step(self, ranks: int) -> float:
+        """About the bytes that reach all its ranks in one step, or 0 if only the program knows."""
+        return (self.payload_per_rank(ranks) or 0) * self.bus_factor(ranks) * ranks
+
     def xpus_in_use(self, xpus: Sequence[int]) -> Iterable[int]:
         """Those of the job's xPUs that may send or receive anything."""
         return xpus

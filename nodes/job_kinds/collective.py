@@ -125,6 +125,14 @@ class CollectiveProgram(SteppedProgram, frozen=True):
     def bus_factor(self, ranks: int) -> float:
         return self.kind.bus_factor(ranks)
 
+    def received_per_step(self, ranks: int) -> float:
+        kind = self.kind
+        if self.algo == IN_SWITCH and kind.reduces:
+            # Only results come back from the engines.
+            return self.size if kind.is_rooted or kind.is_chunked else self.size * ranks
+        is_between_root_and_chunks = kind.is_rooted and kind.is_chunked
+        return self.size if is_between_root_and_chunks else super().received_per_step(ranks)
+
     def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
         elements = self.size // item_size(self.dtype)
         if self.kind.buffer is Buffer.TOKENS:

@@ -24,7 +24,7 @@ from fabriclab.model.management import (
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
-from fabriclab.nodes.hostlink import FromNic
+from fabriclab.nodes.hostlink import FromNic, payload_bytes
 from fabriclab.nodes.hostlink_ends import LinkFromNic, LinkToNic
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.program.loop import VirtualLoop
@@ -82,6 +82,7 @@ class XpuDevice:
         self._rank.start(joining)
 
     def _from_nic(self, network: int, item: FromNic) -> None:
+        self._services.activity.payload += payload_bytes(item)
         self._services.from_nic(self._networks.attachments[network], item)
         self._step()
 

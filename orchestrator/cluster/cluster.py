@@ -354,7 +354,7 @@ class Cluster:
             self.is_without_faults = False
             self.workers.keep_dead_only(self.live.killed())
 
-        def check_cancelled(*_: int) -> None:
+        def check_cancelled(*_: object) -> None:
             self._check_stop()
             if record.should_stop:
                 raise Aborted("the job was cancelled")

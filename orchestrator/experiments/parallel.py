@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -19,13 +19,16 @@ from fabriclab.core.errors import FabricError
 T = TypeVar("T")
 
 _QUEUED_PER_CORE = 32
+_SECONDS_BETWEEN_CALLS = 0.25
 
 # In each forked process, so that only numbers and answers are pickled.
 _adopted: Callable[[int], Any]
 
 
-def run_all(run: Callable[[int], T], numbers: Iterable[int], cores: int) -> Generator[T]:
-    """In the order of `numbers`."""
+def run_all(
+    run: Callable[[int], T], numbers: Iterable[int], cores: int, on_waiting: Callable[[], None] = lambda: None
+) -> Generator[T]:
+    """In the order of `numbers`. `on_waiting` is called now and then while other processes work."""
     if cores == 1:
         yield from map(run, numbers)
         return
@@ -39,7 +42,10 @@ def run_all(run: Callable[[int], T], numbers: Iterable[int], cores: int) -> Gene
                 running.append((number, pool.submit(_run, number)))
             if not running:
                 return
-            yield running[0][1].result()
+            _, oldest = running[0]
+            while wait([oldest], timeout=_SECONDS_BETWEEN_CALLS).not_done:
+                on_waiting()
+            yield oldest.result()
             running.popleft()
     except BrokenProcessPool:
         raise FabricError(

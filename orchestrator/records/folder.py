@@ -16,6 +16,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.leniency import lenient
 from fabriclab.core.parsing import Spelling, option
 from fabriclab.core.units import US
+from fabriclab.model.counters import COUNTED_BY_FLOWS, Counters
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import JOB_OPTIONS, as_job_options
 from fabriclab.model.settings import UserController
@@ -43,6 +44,7 @@ from fabriclab.orchestrator.records.jobs import (
     save_topology,
 )
 from fabriclab.orchestrator.records.matching import Ending
+from fabriclab.orchestrator.records.packing import packed_path, read_packed, write_packed_if_large
 from fabriclab.orchestrator.results.observation import Observation
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
@@ -114,7 +116,6 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             controller=topology["transport"]["congestion"] if run.topology.controller else None,
             fidelity=run.fidelity,
         )
-        devices = [{"name": each.name, **msgspec.structs.asdict(each.counters)} for each in outcome.devices]
         documents = {
             _MANIFEST: msgspec.to_builtins(manifest, str_keys=True),
             RESULT: as_json(result),
@@ -125,7 +126,6 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
                 "timeline": result.timeline,
                 "struck": outcome.struck,
             },
-            "counters.json": {"version": VERSION, "devices": devices},
         }
         for name, document in documents.items():
             text = json.dumps(document)
@@ -133,7 +133,10 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
             if name != RESULT:
                 text = msgspec.json.format(text, indent=1)
             (draft / name).write_text(text + "\n")
-        (draft / _OBSERVED).write_bytes(msgspec.json.encode(outcome.observation))
+        # Only a run of flows can have so many devices that these two need packing.
+        write = Path.write_bytes if run.fidelity.has_frames else write_packed_if_large
+        write(draft / _OBSERVED, msgspec.json.encode(outcome.observation))
+        write(draft / "counters.json", _counters_as_json(outcome, run.fidelity))
         (draft / "log.jsonl").write_text(_log_as_text(outcome))
         (draft / _TOPOLOGY).write_text(as_yaml(topology), encoding="utf-8")
         if manifest.params:
@@ -141,6 +144,16 @@ def save_run(folder: Path, run: Run, outcome: Outcome, capture: BinaryIO | None 
         if capture:
             copy_capture(capture, draft / CAPTURE)
             outcome.capture = folder / CAPTURE
+
+
+def _counters_as_json(outcome: Outcome, fidelity: Fidelity) -> bytes:
+    names = Counters.__struct_fields__ if fidelity.has_frames else COUNTED_BY_FLOWS
+    devices = [
+        {"name": each.name} | {name: getattr(each.counters, name) for name in names}
+        for each in outcome.devices
+    ]
+    document = {"version": VERSION, "fidelity": fidelity, "devices": devices}
+    return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
 
 
 def _log_as_text(outcome: Outcome) -> str:
@@ -268,14 +281,19 @@ def save_document(folder: Path, name: str, document: dict[str, Any]) -> None:
 
 def read_document(folder: Path, name: str, kind: type[T]) -> T:
     path = folder / name
-    if not path.is_file():
+    text: str | bytes
+    if path.is_file():
+        text = read_verbatim(path, _MAX_BYTES)
+    elif packed_path(path).is_file():
+        path = packed_path(path)
+        text = read_packed(path, _MAX_BYTES)
+    else:
         raise ConfigError(f"{folder}: is not a run folder, since it has no {name}; make one with --out")
-    text = read_verbatim(path, _MAX_BYTES)
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
             raise ConfigError(f"{path}:1: version: this fabriclab reads {VERSION}, not {version}; upgrade it")
         return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path}: is damaged ({error}); restore it, or record the run again") from None
 
 

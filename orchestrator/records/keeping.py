@@ -14,8 +14,9 @@ from fabriclab.orchestrator.control.crashes import Death
 from fabriclab.orchestrator.files.writing import unused_like
 from fabriclab.orchestrator.records.folder import CAPTURE, copy_capture, save_run
 from fabriclab.orchestrator.results.capture import Capture
-from fabriclab.orchestrator.run.launch import Observer, Run
+from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.progress import Observer
 from fabriclab.runtime.gc_tuning import collecting_rarely
 
 

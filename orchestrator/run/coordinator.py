@@ -68,6 +68,7 @@ class Coordinator:
         """With `flows_may_outlast`, a job of flows that the time limit stops has not failed."""
         self.control_plane = control_plane
         self.steps = 0
+        self.payload = 0
         # This stays None if a worker fails, since the counters are lost with it.
         self.summaries: list[DeviceSummary] | None = None
         # Whether the run went on until nothing was due.
@@ -168,6 +169,7 @@ class Coordinator:
     def _on_activity(self, activity: Activity, now: int) -> TimeLimit | None:
         """Takes in what the devices did in one tick. Returns an error if the job is getting nowhere."""
         self.steps += activity.steps
+        self.payload += activity.payload
         if activity.wakeups:
             self._background.on_foreground_ran()
         if activity.all_wakeups:

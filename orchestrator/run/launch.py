@@ -31,6 +31,7 @@ from fabriclab.orchestrator.run.exhaustion import (
 )
 from fabriclab.orchestrator.run.modelled import require_modelled
 from fabriclab.orchestrator.run.outcome import Outcome, conclude
+from fabriclab.orchestrator.run.progress import Observer, Progress, ProgressGauge
 from fabriclab.orchestrator.run.room import require_fit
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.admission import require_admitted
@@ -41,9 +42,6 @@ from fabriclab.runtime.flow_process.process import FlowProcess
 from fabriclab.runtime.gc_tuning import collecting_rarely
 
 AUTO = "auto"
-
-# It gets the virtual time, and the steps that all ranks together have ended. It may raise to stop the run.
-Observer = Callable[[int, int], None]
 
 
 @dataclass
@@ -120,13 +118,14 @@ class Run:
         """Launches workers for this run alone. `deaths` are those of an earlier run, to be replayed."""
         started = time.perf_counter()
         now = 0
-        steps = 0
+        progress = Progress(steps=0)
+        gauge = ProgressGauge(self.job_set, self._time_limit)
 
         def on_round(coordinator: Coordinator) -> None:
-            nonlocal now, steps
+            nonlocal now, progress
             now = coordinator.control_plane.control_queue.now
-            steps = coordinator.steps
-            observe(now, steps)
+            progress = gauge.read(now, coordinator.steps, coordinator.payload)
+            observe(now, progress)
             if capture:
                 capture.write_before(now)
 
@@ -134,7 +133,7 @@ class Run:
             with (
                 collecting_rarely(),
                 on_this_machine(self.job_set, self.stall_seconds) as job_set,
-                self._pool(on_idle=lambda: observe(now, steps)) as pool,
+                self._pool(on_idle=lambda: observe(now, progress)) as pool,
                 reserving_memory(),
             ):
                 outcome = self.execute_on(

@@ -31,6 +31,12 @@ def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int)
     wiring = control_plane.wiring
     lives = [_life(each, has_died=True) for each in control_plane.devices.final_summaries]
     lives += [_life(each, has_died=False) for each in living]
+    if not control_plane.plan.fidelity.has_frames:
+        # As flows, a job's ranks take their steps together, so those of its first rank stand for all.
+        firsts = {wiring.device_name(job.xpus[0]) for job in control_plane.rank_table.job_set.jobs}
+        for life in lives:
+            if life.name not in firsts:
+                life.steps = []
     events = sorted(control_plane.control_queue.timeline, key=lambda each: each.time)
     return Observation(
         version=VERSION,

@@ -6,11 +6,12 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import JobSet
+from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.memory import demand_of
 from fabriclab.orchestrator.run.modelled import require_modelled
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_in_force, largest_burst
-from fabriclab.orchestrator.workers.limits import TooLarge, require_room
+from fabriclab.orchestrator.workers.limits import TooLarge, require_room, require_room_for_flows
 
 # A frame or a burst takes about 100 us of CPU time on its way, so a step of more would take hours.
 _MOST_FRAMES_IN_A_STEP = 10**8
@@ -26,6 +27,10 @@ def require_fit(
     spell: Spelling,
 ) -> None:
     if not fidelity.has_frames:
+        counts = (
+            job.program.flow_count(job.ranks, Algorithms(topology, job.members)) for job in job_set.jobs
+        )
+        require_room_for_flows(topology.wiring, sum(counts))
         return
     try:
         _require_room(topology, job_set, fidelity, processes, spell)

@@ -26,6 +26,9 @@ _THREADS_PER_WORKER = 3
 # What a worker's sockets and threads add to the address space that it starts with.
 _ADDRESS_SPACE_PER_WORKER = 48 * 2**20
 _SPARE_FILES = 64
+# At fidelity flow: a flow with its route and its place in the solver, and a cable with its devices' share.
+_BYTES_PER_FLOW = 600
+_BYTES_PER_CABLE_OF_FLOWS = 8 * 2**10
 
 
 class TooLarge(ConfigError):
@@ -43,6 +46,21 @@ def require_room(wiring: Wiring, demand: MemoryDemand | None, processes: int, wo
         _require_threads(processes, remedy)
 
 
+def require_room_for_flows(wiring: Wiring, flows: int) -> None:
+    needs = {
+        "use fewer xPUs": wiring.cables * _BYTES_PER_CABLE_OF_FLOWS,
+        f"a step has about {flows:,} flows, so use fewer ranks, or another algorithm": flows
+        * _BYTES_PER_FLOW,
+    }
+    _require_bytes(needs, _available_memory(), where="")
+
+
+def _available_memory() -> int:
+    # A container has its limit under cgroup v2 or v1.
+    limits = _cgroup_limits("memory.max", "memory/memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().available), *limits])
+
+
 def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, use_fewer_processes: str) -> None:
     of_devices = {
         "use fewer xPUs": wiring.nic_count * _BYTES_PER_NIC + wiring.cables * _BYTES_PER_CABLE,
@@ -53,9 +71,7 @@ def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, use_fe
         use_fewer_processes: processes * _BYTES_PER_WORKER,
         "each rank of a script loads PyTorch, so use fewer with --ranks": demand.scripts,
     }
-    # A container has its limit under cgroup v2 or v1.
-    limits = _cgroup_limits("memory.max", "memory/memory.limit_in_bytes")
-    _require_bytes(needs, min([psutil.virtual_memory().available, *limits]), where="")
+    _require_bytes(needs, _available_memory(), where="")
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         share = _largest_share(wiring, demand.xpus, processes)

@@ -42,6 +42,7 @@ from fabriclab.orchestrator.records.folder import save_run
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.progress import ProgressGauge
 from fabriclab.orchestrator.topology.loading.layers import Recorded
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
@@ -153,9 +154,14 @@ def _with_helpers(program: Program) -> Program:
 
 def _await(client: Client, number: int, job_set: JobSet, listener: Listener) -> JobView:
     """Ctrl-C cancels the job, as it would end a `run`."""
+    gauge = ProgressGauge(job_set)
     try:
         with listener.watching(job_set) as observe:
-            until_ended(client, number, lambda view: observe(view.time, view.steps * job_set.ranks))
+            until_ended(
+                client,
+                number,
+                lambda view: observe(view.time, gauge.read(view.time, view.steps * job_set.ranks)),
+            )
     except KeyboardInterrupt:
         with contextlib.suppress(FabricError), contextlib.closing(client.another()) as fresh:
             fresh.ask(Cancel(number), int)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import json
 import statistics
@@ -24,6 +25,7 @@ from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.jobs.descriptions import describe_run, proof_of
 from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
+from fabriclab.orchestrator.results.tiers import Tiers
 from fabriclab.orchestrator.results.ways import describe_detours, describe_networks
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -31,6 +33,7 @@ from fabriclab.orchestrator.topology.planning.bursts import burst_note
 
 _SHOWN = 8
 _EVENTS_SHOWN = 16
+_LINKS_SHOWN = 4
 _WIDEST_VALUE = 90
 
 
@@ -43,6 +46,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
         proof = "nothing was checked"
         if job_set.is_job_file:
             proof = f"no job failed, but nothing of {', '.join(unchecked)} was checked"
+        if not fidelity.has_bytes:
+            proof = f"{', '.join(unchecked)} ended nothing; {proof_of(job_set, fidelity)}"
     elif not _are_unended_flows_in_background(result):
         proof = f"stopped at the time limit; {proof}"
     elif fidelity.has_bytes and any(flow.end_us is None for flow in result.flows):
@@ -91,6 +96,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield row("networks", networks)
         if detours := describe_detours(outcome.observation):
             yield row("detours", detours)
+        if not fidelity.has_bytes:
+            yield from _limit_lines(Tiers(outcome.observation))
     yield from timeline_lines(result)
     yield from _returned_lines(result)
     for finding in _findings(outcome)[:1]:
@@ -98,6 +105,15 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
     if outcome.capture:
         yield row("capture", str(outcome.capture))
     yield row("seed", f"{result.seed}, digest {result.digest or 'unknown'}")
+
+
+def _limit_lines(tiers: Tiers) -> Iterator[str]:
+    if limit := tiers.describe_limit():
+        yield row("limit", limit)
+        links = heapq.nlargest(
+            _LINKS_SHOWN, (link for tier in tiers.all for link in tier.links), lambda link: link.load
+        )
+        yield row("busiest", ", ".join(f"{link.direction} {link.load:.0%}" for link in links if link.load))
 
 
 def _findings(outcome: Outcome) -> list[Finding]:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from fabriclab.core.units import format_time
+from fabriclab.core.wording import count
 from fabriclab.nodes.job import JobSet
-from fabriclab.nodes.job_kinds.collective import CollectiveProgram
-
-if TYPE_CHECKING:
-    from fabriclab.orchestrator.run.launch import Observer
+from fabriclab.nodes.job_kinds.base import SteppedProgram
+from fabriclab.orchestrator.run.progress import Observer, Progress, describe_time_left
 
 _QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN = 0.2
@@ -27,27 +26,69 @@ def show_progress(text: str) -> None:
         sys.stderr.flush()
 
 
+class _Line:
+    def __init__(self, job_set: JobSet) -> None:
+        self._ranks = job_set.ranks
+        program = job_set.lone_program
+        self._of_all = f" of {program.iters}" if isinstance(program, SteppedProgram) and program.iters else ""
+        self._started = time.monotonic()
+        self._next_update = self._started + _QUIET_SECONDS
+        # The latest virtual time and progress. None until the run's first round has ended.
+        self._latest: tuple[int, Progress] | None = None
+        # The pace is measured from here, so that setting up does not count in it.
+        self._first_wall = self._started
+        self._first_share = 0.0
+        self.is_shown = False
+
+    def observe(self, now: int, progress: Progress) -> None:
+        wall = time.monotonic()
+        # A drill's second run starts again from nothing.
+        if self._latest is None or progress.share < self._latest[1].share:
+            self._first_wall = wall
+            self._first_share = progress.share
+        self._latest = (now, progress)
+        if wall >= self._next_update:
+            self._next_update = wall + _SECONDS_BETWEEN
+            self.show()
+
+    def show(self) -> None:
+        wall = time.monotonic()
+        elapsed = f"{wall - self._started:.0f} s wall"
+        self.is_shown = True
+        if self._latest is None:
+            show_progress(f"setting up {count(self._ranks, 'rank')}: {elapsed}")
+            return
+        now, (steps, share) = self._latest
+        done = f", {steps // self._ranks}{self._of_all} steps done" if steps or self._of_all else ""
+        left = describe_time_left(share, wall - self._first_wall, self._first_share)
+        show_progress(f"running: {format_time(now)} virtual{done}, {elapsed}{left}")
+
+
 @contextlib.contextmanager
 def progress_line(job_set: JobSet) -> Iterator[Observer]:
     """Of one run, once it has lasted a second."""
     if not sys.stderr.isatty():
         yield lambda *_: None
         return
-    started = time.monotonic()
-    next_update = started + _QUIET_SECONDS
-    program = job_set.lone_program
-    total = f" of {program.iters}" if isinstance(program, CollectiveProgram) and program.iters else ""
+    line = _Line(job_set)
+    finished = threading.Event()
 
-    def observe(now: int, steps: int) -> None:
-        nonlocal next_update
-        if (wall := time.monotonic()) >= next_update:
-            next_update = wall + _SECONDS_BETWEEN
-            done = f", {steps // job_set.ranks}{total} steps done" if steps or total else ""
-            show_progress(f"running: {format_time(now)} virtual{done}, {wall - started:.0f} s wall")
+    def keep_it_moving() -> None:
+        """Planning a large fabric, or routing its flows, takes many seconds in which no round ends."""
+        with contextlib.suppress(OSError):
+            while not finished.wait(_QUIET_SECONDS):
+                line.show()
 
+    # A user's code may be printing, or stand in a debugger, whenever no round ends.
+    ticker = None if job_set.runs_user_code else threading.Thread(target=keep_it_moving, daemon=True)
+    if ticker:
+        ticker.start()
     try:
-        yield observe
+        yield line.observe
     finally:
-        if next_update > started + _QUIET_SECONDS:
+        finished.set()
+        if ticker:
+            ticker.join()
+        if line.is_shown:
             sys.stderr.write(_ERASE)
             sys.stderr.flush()

@@ -22,8 +22,8 @@ from fabriclab.model.job_options import flags_of
 if TYPE_CHECKING:
     from fabriclab.api.result import CommandResult
     from fabriclab.nodes.job import JobSet
-    from fabriclab.orchestrator.run.launch import Observer
     from fabriclab.orchestrator.run.outcome import Outcome
+    from fabriclab.orchestrator.run.progress import Observer
     from fabriclab.orchestrator.topology.loading.load import Topology
 
 # The exit statuses beside 0.

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import assert_never
 
+import numpy as np
+
 from fabriclab.core.events import FAULT, MANAGEMENT, TIMER, EventQueue, Timer, first_order
 from fabriclab.flow.fluid import Fluid
 from fabriclab.flow.network import FlowNetwork
@@ -81,6 +83,10 @@ class FlowProcess:
             activity=self._activity,
             report=self._reports.append,
         )
+        self._channels_to_xpus = np.array(
+            [to_xpu for _, to_xpu in map(self._wiring.host_channels, self._wiring.nics)]
+        )
+        self._payload_reported = 0
         self._readings = Readings(self._fluid, self._jobs, host_links)
         # Jobs start after whatever the faults and the managers do in the same instant.
         self._queue.push(0, first_order(TIMER, 0), self._jobs.start, None)
@@ -154,6 +160,9 @@ class FlowProcess:
         next_due = self._next_due()
         reports = self._reports.copy()
         self._reports.clear()
+        payload = int(self._fluid.carried[self._channels_to_xpus].sum())
+        self._activity.payload += payload - self._payload_reported
+        self._payload_reported = payload
         return Status(
             next_due=next_due,
             # With nothing due, a job waits for a stalled host link, which only the orchestrator can release.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Generator
+import mmap
+import os
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from fabriclab.core.errors import FabricError
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.progress import Progress
 from fabriclab.orchestrator.topology.loading.load import without_faults
 
 
@@ -72,7 +75,10 @@ class _PlannedRun(NamedTuple):
 
 
 class RowRunner:
-    def __init__(self, cases: list[RowPlan], seeds: range) -> None:
+    def __init__(self, cases: list[RowPlan], seeds: range, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called often while runs go on, and only in this process."""
+        self._on_progress = on_progress
+        self._own_process = os.getpid()
         self._cases = cases
         self._seeds = len(seeds)
         self._planned: list[_PlannedRun] = []
@@ -80,11 +86,19 @@ class RowRunner:
             self._planned += [_PlannedRun(case, seed, keeps_faults=True) for seed in seeds]
             if case.run.topology.faults:
                 self._planned += [_PlannedRun(case, seed, keeps_faults=False) for seed in seeds]
+        # How many percent of each run are done. Forked processes share this memory.
+        self._percents = mmap.mmap(-1, len(self._planned))
+
+    @property
+    def share_done(self) -> float:
+        return sum(self._percents[:]) / (100 * len(self._planned))
 
     def by_case(self, cores: int) -> Generator[tuple[RowPlan, list[RowRun], list[RowRun]]]:
         """Each case in turn, with its trials and those without faults."""
         count = len(self._planned)
-        with contextlib.closing(run_all(self._run, range(count), min(cores, count))) as reports:
+        with contextlib.closing(
+            run_all(self._run, range(count), min(cores, count), self._on_progress)
+        ) as reports:
             # A case is given as soon as its own runs are in, so that stopping the next one does not lose it.
             for case in self._cases:
                 trials = list(itertools.islice(reports, self._seeds))
@@ -96,12 +110,19 @@ class RowRunner:
         seed = planned.seed
         checked = planned.case.run
         topology = checked.topology if planned.keeps_faults else without_faults(checked.topology)
+
+        def observe(_: int, progress: Progress) -> None:
+            self._percents[number] = int(100 * progress.share)
+            if os.getpid() == self._own_process:
+                self._on_progress()
+
         try:
-            outcome = Run(
-                topology, checked.job_set, replace(checked.options, seed=seed, is_deadline=True), str
-            ).execute()
+            options = replace(checked.options, seed=seed, is_deadline=True)
+            outcome = Run(topology, checked.job_set, options, str).execute(observe)
         except FabricError as error:
             return RowRun(seed, RunError(type(error).__name__, str(error)))
+        finally:
+            self._percents[number] = 100
         result = outcome.result
         failure = outcome.first_failure()
         return RowRun(

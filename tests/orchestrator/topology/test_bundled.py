@@ -11,7 +11,7 @@ from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import ROOT, cli, cli_json, write
 
 FULL_SIZE = {"upn512-512": 512, "sue-1024": 1024, "nvlink-72": 72, "hpn-15360": 15_360}
-FULL_SIZE |= {"nvl72-pair": 144, "hpn-pod": 15_360}
+FULL_SIZE |= {"nvl72-pair": 144, "hpn-pod": 15_360, "clos-pod": 15_360, "nvl72-512": 512, "upn512-pod": 512}
 SMALL = [name for name in catalog.topologies() if name not in FULL_SIZE]
 PROFILES = ["upn512", "sue", "ualink", "nvlink", "infiniband", "rocev2", "uec", "ub-mesh", "hpn", "tcp"]
 JOBS = {
