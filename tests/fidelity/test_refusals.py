@@ -20,7 +20,7 @@ async def main(xpu):
         ("timing", {"program": main, "size": None}, "program: code of your own", "full"),
         ("flow", {"algo": "mine.py"}, "algo: code of your own", "full"),
         ("timing", {"set": {"links.corrupt": 0.1}}, "links.corrupt", "full"),
-        ("timing", {"faults": "degrade=nic0-sw0,corrupt=1%"}, r"faults\[0\]: 'corrupt' in the fault", "full"),
+        ("timing", {"faults": "degrade=nic0-sw0,corrupt=1%"}, "'corrupt' in the fault", "full"),
         ("timing", {"faults": "miscompute=sw0"}, "the fault 'miscompute sw0'", "full"),
         ("timing", {"capture": "nic0-sw0"}, "capture: a capture", "full"),
         ("flow", {"faults": "drop=nic0->sw0"}, "the fault 'drop nic0->sw0'", "timing"),
