@@ -111,6 +111,8 @@ class OutboundToMany(OfOneGeneration, tag=9):
     payload: Payload
     # Asks for a `Delivered` with this number once the NIC has had credit for all of it, unless 0.
     receipt: int = 0
+    # The frames that cables and engines move as one.
+    burst: int = 1
 
 
 class Copied(OfOneGeneration, tag=13):

@@ -244,7 +244,7 @@ class Port:
         self._flight = link.flight + self._plan.far_latency
         self._last_size = 0
         self._last_duration = 0
-        if self._packer is None and (link.flit or transport.burst > 1):
+        if self._packer is None and (link.flit or transport.bursts.largest_of_all > 1):
             self._packer = FlitPacker(self._context, self._plan.far_address, self.reading)
         has_bit_errors = link.ber and frame_loss(link.fec, link.ber, transport.mtu) > _NEGLIGIBLE_LOSS
         if link.jitter or link.loss or link.corrupt or link.duplicate or link.reorder or has_bit_errors:

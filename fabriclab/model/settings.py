@@ -11,6 +11,7 @@ import msgspec
 
 from fabriclab.core.units import wire_time
 from fabriclab.model.addresses import Addresses, NetworkId
+from fabriclab.model.burst_sizes import BurstSizes
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.tenancy import Tenancy
@@ -19,8 +20,6 @@ from fabriclab.model.ways import Connectivity
 # A default window has this many more, for the frames that wait for one acknowledgement.
 SPARE_WINDOW_FRAMES = 10
 MAX_WINDOW_FRAMES = 16_384
-# Under `transport.burst=auto`, a switch reduction is cut into at least this many chunks.
-_LEAST_CHUNKS = 128
 # The reordering that a sender allows for at first: in RTTs where frames take several paths, and otherwise the
 # RTT divided by this.
 _MULTIPATH_REORDER_RTTS = 2
@@ -229,12 +228,7 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
     # How long flow control may hold a port back before the watchdog trips, and how long that then lasts.
     watchdog: int
     watchdog_restore: int
-    # The most frames that move as one event.
-    burst: int = 1
-    # 0 if bursts always have that many. Otherwise a message is cut into at least this many.
-    least_bursts: int = 0
-    # The most frames in a chunk of a switch reduction.
-    reduce_burst: int = 1
+    bursts: BurstSizes = BurstSizes()
     # The queue pairs from one NIC to another.
     connections: int = 1
     constants: tuple[GivenConstant, ...] = ()
@@ -261,22 +255,10 @@ class TransportSettings(msgspec.Struct, frozen=True, kw_only=True, cache_hash=Tr
         """How long a full frame lasts on the slowest cable."""
         return wire_time(self.full_frame, self.path.slowest_rate)
 
-    def burst_for(self, size: int) -> int:
-        """The frames in each burst of a transfer of `size` bytes."""
-        if not self.least_bursts:
-            return self.burst
-        return self._frames_per_part(size, self.least_bursts, self.burst)
-
-    def chunk_for(self, size: int) -> int:
-        """The frames in each chunk of a switch reduction. Engines wait for whole ones, so they are finer."""
-        if not self.least_bursts:
-            return self.reduce_burst
-        return self._frames_per_part(size, _LEAST_CHUNKS, self.reduce_burst)
-
-    def _frames_per_part(self, size: int, parts: int, most: int) -> int:
-        """It is rounded down to a power of two, so that the host link's bursts hold whole parts."""
-        frames = max(1, min(most, size // (self.mtu * parts)))
-        return 1 << (frames.bit_length() - 1)
+    @property
+    def burst(self) -> int:
+        """The most frames that move as one event from one NIC to another."""
+        return self.bursts.largest
 
     @property
     def full_frame(self) -> int:

@@ -13,6 +13,7 @@ from fabriclab.core.payload import Payload, joined, real_bytes
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, checksum
 from fabriclab.model.readings import ClassReading
+from fabriclab.transport.burst_governor import BurstGovernor
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK
 from fabriclab.transport.paths import Paths
@@ -74,6 +75,8 @@ class Sender:
         self._span = _SPAN_WINDOWS * self._usual_window
         self._largest_burst = 1
         self._newest_echo = -1
+        is_governed = settings.bursts.is_governed and not connection.with_engine
+        self._governor = BurstGovernor(settings, self._usual_window) if is_governed else None
 
     def enqueue(
         self,
@@ -89,7 +92,7 @@ class Sender:
         size = len(payload)
         frames = -(-size // mtu) or 1
         segments = -(-frames // burst)
-        if burst > self._largest_burst and frames > self._largest_burst:
+        if burst > self._largest_burst and frames > self._largest_burst and not self._governor:
             self._make_room_for(min(burst, frames))
         self._last_message += 1
         message = Message(
@@ -197,6 +200,8 @@ class Sender:
         queue = self._express or self._queued
         message = queue[0]
         index = message.next_index
+        if self._governor and not index:
+            self._cut_anew(message, self._governor.allowed)
         message.next_index = index + 1
         if index + 1 == message.segments:
             queue.popleft()
@@ -217,6 +222,21 @@ class Sender:
             frames=frames,
             size=size,
         )
+
+    def _cut_anew(self, message: Message, most_frames: int) -> None:
+        """A message may have waited long in the queue, so its bursts are chosen only as it starts."""
+        mtu = self._settings.mtu
+        frames = -(-len(message.payload) // mtu) or 1
+        burst = min(message.segment_bytes // mtu, most_frames, frames)
+        message.segment_bytes = burst * mtu
+        message.segments = -(-frames // burst)
+        message.unacked = message.segments
+        if most_frames < self._largest_burst:
+            self._room -= self._window - self._usual_window
+            self._window = self._usual_window
+            self._largest_burst = 1
+        if burst > self._largest_burst:
+            self._make_room_for(burst)
 
     def _next_resend(self, tx_queue: TxQueue) -> Frame:
         segment = self._scoreboard.resends.popleft()
@@ -298,10 +318,18 @@ class Sender:
             recovery.on_progress()
         if self._throttle:
             self._throttle.on_ack(frame, flags, answered, granted)
+        if self._governor:
+            self._look_for_contention(self._governor, flags, answered)
         recovery.detect_losses(echo, is_nak=flags & GAP != 0)
         if self._clock.now >= self._paths.review_at:
             self.reroute()
         self._offer()
+
+    def _look_for_contention(self, governor: BurstGovernor, flags: int, answered: int) -> None:
+        if flags & MARKED or (self._throttle and self._throttle.is_below_line_rate):
+            governor.on_contention()
+        elif answered:
+            governor.on_rtt(self._clock.now - answered)
 
     def _sample_rtt(self, rtt_ps: int) -> None:
         self._recovery.estimator.sample(rtt_ps)
@@ -327,6 +355,8 @@ class Sender:
         if self._paths.has_seen_trouble and segment.entropy is not None:
             self._paths.arrived(segment.tx_queue)
         self._room += segment.frames
+        if self._governor:
+            self._governor.on_acknowledged(segment.frames)
         if self._recovery.restart_window:
             self._recovery.grow_restart_window(self._window)
         message = segment.message
@@ -339,6 +369,8 @@ class Sender:
         # The NACK of an earlier copy says nothing about the one that is in flight.
         if segment and segment.sent == stamp:
             self._recovery.on_trimmed(segment)
+            if self._governor:
+                self._governor.on_contention()
             self._offer()
 
     def give_up(self) -> None:

@@ -15,6 +15,8 @@ from fabriclab.transport.header import FULL, MARKED
 
 # Frames are never paced more slowly than this, whatever a controller says, so that a connection always ends.
 _LEAST_RATE = 10**6
+# A controller's rate may near the line rate without ever reaching it.
+_NEARLY_ALL = 0.9
 
 
 class Throttle:
@@ -27,6 +29,7 @@ class Throttle:
         self._clock = context.queue
         self._full_frame = settings.full_frame
         self._path = settings.path
+        self._line_rate = connection.rate
         path = NetworkPath(
             rate=connection.rate,
             round_trip=settings.rtt_ps / SECOND,
@@ -40,6 +43,11 @@ class Throttle:
         # What has been acknowledged since the controller was last told.
         self._newly_acknowledged = 0
         self._least_rtt = NEVER
+
+    @property
+    def is_below_line_rate(self) -> bool:
+        rate = self._controller.rate
+        return rate is not None and rate < _NEARLY_ALL * self._line_rate
 
     def on_queued(self, size: int) -> None:
         if self.credit:

@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fabriclab.core.units import SECOND
+from fabriclab.core.units import SECOND, wire_time
 from fabriclab.model.addresses import NetworkId
-from fabriclab.model.settings import FabricPlan
+from fabriclab.model.burst_sizes import SEGMENT_COARSENESS
+from fabriclab.model.settings import FabricPlan, NetworkPlan
 from fabriclab.nodes.collectives import in_domain
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH
@@ -40,12 +41,30 @@ SEGMENTS_IN_FLIGHT = 12
 # The reductions in an engine share its rate. Given all segments in flight, it would end them all together,
 # and the rails would idle until then.
 SEGMENTS_IN_ENGINES = 3
+# Under large bursts, segments are merged into this many. The pipeline then takes longer to fill and drain.
+_SEGMENTS_IN_LARGE_BURSTS = 64
 
 
 def segments_of(rails: Rails, size: int) -> int:
     """A longer rail takes more steps, and so needs larger segments to hide their latency."""
     doublings = math.ceil(math.log2(len(rails.domains)))
     return max(1, math.ceil(size / (SHARE_BYTES * doublings * rails.count)))
+
+
+def _may_merge_segments(fabric: FabricPlan, rails: Rails) -> bool:
+    """Larger segments would hide a latency that those in flight do not, so there must be none."""
+    if not all(network.transport.bursts.are_large for network in fabric.networks):
+        return False
+    doublings = math.ceil(math.log2(len(rails.domains)))
+    outer = fabric.networks[NetworkId.SCALE_OUT]
+    # A segment takes a step to its heads and one back, and up to two along a rail for each doubling.
+    latency = 2 * _step_latency(fabric.networks[NetworkId.SCALE_UP]) + 2 * doublings * _step_latency(outer)
+    in_flight = SEGMENTS_IN_FLIGHT * SHARE_BYTES * doublings
+    return latency < wire_time(in_flight, outer.transport.path.fastest_rate)
+
+
+def _step_latency(network: NetworkPlan) -> int:
+    return network.software.step + network.tuning.host_latency + network.transport.rtt_ps // 2
 
 
 class _Stage(NamedTuple):
@@ -86,7 +105,11 @@ class _Pipeline:
         self._segments = segments_of(rails, size)
         # The heads of the own domain, by rail, as ranks of that domain.
         self._heads = [neighbours.index(head) for head in rails.heads[self.own_domain]]
+        # The stages keep the algorithms of the segments that a library would cut.
         segment_bytes = size // self._segments
+        if self._segments > _SEGMENTS_IN_LARGE_BURSTS and _may_merge_segments(_fabric_of(group), rails):
+            self._segments = _SEGMENTS_IN_LARGE_BURSTS
+            group._coarseness = SEGMENT_COARSENESS
         self._domain = _stage(group._subscope(neighbours, "domain"), collective, segment_bytes)
         self._has_entered_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._has_left_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)

@@ -30,7 +30,7 @@ async def _in_engines(group: Group, x: Array, op: str, wanted: range, purpose: s
     """The `wanted` elements of a reduction. `purpose` tells the reductions of one collective apart."""
     key = stable_hash(group._key, purpose)
     reductions = group._services.reductions[group._network.id]
-    return await reductions.reduce(key, group._members, group._trees(), x, op, wanted)
+    return await reductions.reduce(key, group._members, group._trees(), x, op, wanted, group._coarseness)
 
 
 async def _meet_in_engines(group: Group, purpose: str) -> None:
@@ -66,7 +66,7 @@ def _multicast(group: Group, x: Array, ranks: range | list[int], first_tree: int
     others = [group._nics[rank] for rank in ranks if rank != group.rank]
     if others:
         trees = [tree.spanning(others) for tree in group._trees()]
-        group._services.outbox.multicast(group._key, trees, 0, x, first_tree)
+        group._services.outbox.multicast(group._key, trees, 0, x, first_tree, group._coarseness)
 
 
 async def broadcast(group: Group, x: Array, root: int, state: None) -> Array:

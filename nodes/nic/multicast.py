@@ -48,7 +48,8 @@ class NicMulticast:
 
     def from_xpu(self, item: OutboundToMany) -> None:
         burst = next(self._bursts)
-        offsets = range(0, len(item.payload) or 1, self._mtu)
+        step = item.burst * self._mtu
+        offsets = range(0, len(item.payload) or 1, step)
         queue = self._waiting.setdefault(item.engines[0], deque())
         for index, at in enumerate(offsets):
             copy = Copy(
@@ -60,7 +61,7 @@ class NicMulticast:
             )
             descriptor = encode(MulticastFrame(item.route, copy))
             receipt = item.receipt if at == offsets[-1] else 0
-            queue.append(_WaitingFrame(item.engines, descriptor, item.payload[at : at + self._mtu], receipt))
+            queue.append(_WaitingFrame(item.engines, descriptor, item.payload[at : at + step], receipt))
         self._send_from(queue)
 
     def on_credit(self, engine: int) -> None:
@@ -72,7 +73,8 @@ class NicMulticast:
         while queue and all(self._charged[engine] < self._credit for engine in queue[0].engines):
             engines, descriptor, payload, receipt = queue.popleft()
             self._charged.update(engines)
-            self._endpoint.send(engines[0], descriptor, payload, ack_at_once=False)
+            frames = -(-len(payload) // self._mtu) or 1
+            self._endpoint.send(engines[0], descriptor, payload, ack_at_once=False, burst=frames)
             if receipt:
                 self._to_xpu.send(Delivered(receipt))
 

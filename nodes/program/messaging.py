@@ -31,6 +31,8 @@ T = TypeVar("T")
 class Messaging:
     rank: int
     size: int
+    # A scope that moves one of a pipeline's segments in large bursts raises this. Its own scopes inherit it.
+    _coarseness = 1
 
     def __init__(
         self,
@@ -76,7 +78,9 @@ class Messaging:
         """Copies `x` and starts to send it. The send goes on whether or not the handle is awaited."""
         member = self._members[rank_in(self.size, peer)]
         tag = whole_number(tag, "a tag")
-        sent = self._services.outbox.post(self._key, member, tag, movable(x), expected=self._in_collective)
+        sent = self._services.outbox.post(
+            self._key, member, tag, movable(x), expected=self._in_collective, coarseness=self._coarseness
+        )
         waits = self._services.waits
         return Handle(waits, sent, f"send to rank {waits.rank_of(member)} with tag {tag}", (member,))
 

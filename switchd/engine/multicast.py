@@ -23,6 +23,7 @@ class EngineMulticast:
         self.frames_held = 0
         self._counters = context.counters
         self._endpoint = endpoint
+        self._mtu = context.network.transport.mtu
         # In frames, by the NIC that sent them.
         self._credit_owed: Counter[int] = Counter()
 
@@ -36,9 +37,13 @@ class EngineMulticast:
                 descriptors[child] = for_members
         on_delivered = partial(self._on_copy_delivered, _HeldFrame(copy.origin, len(descriptors)))
         self.frames_held += 1
-        self._counters.switch_copies += len(descriptors)
+        # A burst is copied whole, and takes the credit of one frame.
+        frames = -(-len(payload) // self._mtu) or 1
+        self._counters.switch_copies += frames * len(descriptors)
         for peer, descriptor in descriptors.items():
-            self._endpoint.send(peer, descriptor, payload, ack_at_once=False, on_delivered=on_delivered)
+            self._endpoint.send(
+                peer, descriptor, payload, ack_at_once=False, on_delivered=on_delivered, burst=frames
+            )
 
     def _on_copy_delivered(self, frame: _HeldFrame) -> None:
         frame.unacknowledged_copies -= 1

@@ -102,7 +102,8 @@ class _Reduction:
         if self.terms.burst == 1:
             return wanted
         # A chunk of several frames takes one slot, so it holds only as many as its frames would have fitted.
-        most = max(1, self._pool.total // self.terms.burst)
+        slots_per_chunk = min(self.terms.burst, self._context.network.transport.bursts.slots_per_chunk)
+        most = max(1, self._pool.total // slots_per_chunk)
         return min(wanted, most - len(self._slots))
 
     def take_slots(self, count: int) -> None:

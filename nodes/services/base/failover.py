@@ -285,13 +285,14 @@ class Failover:
     ) -> Burst:
         """For this xPU's own leg of the way."""
         leg = next(leg for leg in way if leg.sender == self._xpu)
+        transport = self._attachments[leg.network].transport
         item = Outbound(
             peer=leg.receiver,
             descriptor=_encode(label),
             payload=payload,
             express=transfer_size <= SHORT_BYTES,
             receipt=receipt,
-            burst=self._attachments[leg.network].transport.burst_for(transfer_size),
+            burst=transport.bursts.of_message(transfer_size // transport.mtu),
         )
         if isinstance(label, FlowLabel):
             item.flow = label.flow

@@ -104,15 +104,18 @@ class Transfers:
         on_settled: OnSettled | None = None,
         *,
         flow: int = 0,
+        coarseness: int = 1,
     ) -> None:
         """`on_settled` hears True once the peer's NIC has it all, or False if it never will.
 
         With a `flow` above 0, it takes turns with the peer's other transfers and does not wait behind them.
+        Its bursts are those of a transfer that is `coarseness` times as long.
         """
         number = next(self._numbers)
         size = len(payload)
         transport = self._networks.towards(peer).transport
-        frames = transport.burst_for(size)
+        nominal_size = size if size <= SHORT_BYTES else size * coarseness
+        frames = transport.bursts.of_message(nominal_size // transport.mtu)
         step = frames_per_burst(transport.mtu, frames) * transport.mtu
 
         def burst_at(receipt: int, offset: int) -> Outbound:
@@ -131,7 +134,7 @@ class Transfers:
         def send_lot(offsets: range, on_lot_settled: OnSettled | None) -> None:
             lot_number = next(self._numbers) if offsets.start else number
             receipt = self._open_receipt(peer, len(offsets), on_lot_settled, lot_number)
-            self._networks.send(peer, map(partial(burst_at, receipt), offsets), size, flow)
+            self._networks.send(peer, map(partial(burst_at, receipt), offsets), nominal_size, flow)
 
         offsets = range(0, size or 1, step)
         if size <= SHORT_BYTES:
@@ -146,6 +149,7 @@ class Transfers:
         payload: Payload,
         address: int | None = None,
         first_tree: int | None = None,
+        coarseness: int = 1,
     ) -> None:
         """The bursts take the trees in turn. They carry the `address` these are registered at, if any."""
         number = next(self._numbers)
@@ -154,12 +158,15 @@ class Transfers:
         size = len(payload)
         network = self._networks.of_engine(trees[0].engine)
         generation = network.generation
-        burst_bytes = frames_per_burst(network.transport.mtu) * network.transport.mtu
+        mtu = network.transport.mtu
+        frames = network.transport.bursts.of_multicast(size * coarseness // (len(trees) * mtu))
+        burst_bytes = frames_per_burst(mtu, frames) * mtu
 
         def burst_at(tree: Tree, receipt: int, offset: int) -> Burst:
             envelope, part = self._cut(number, descriptor, payload, offset, burst_bytes)
             route = tree if address is None else address
-            return OutboundToMany(generation, route, engines_in(tree), envelope, part, receipt), len(part)
+            item = OutboundToMany(generation, route, engines_in(tree), envelope, part, receipt, burst=frames)
+            return item, len(part)
 
         def send_lot(tree: Tree, offsets: range, on_lot_settled: OnSettled | None) -> None:
             receipt = 0

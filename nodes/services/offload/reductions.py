@@ -57,13 +57,21 @@ class XpuReductions:
         self._stripes: dict[int, _Stripe] = {}
 
     async def reduce(
-        self, key: int, members: Sequence[int], trees: list[GroupTree], x: Array, op: str, wanted: range
+        self,
+        key: int,
+        members: Sequence[int],
+        trees: list[GroupTree],
+        x: Array,
+        op: str,
+        wanted: range,
+        coarseness: int,
     ) -> Array:
         """The `wanted` elements of the flat result. `x` must be contiguous, and never written again."""
         result = np.empty_like(x, shape=len(wanted))
         first_wanted = wanted.start * x.itemsize
         end_wanted = wanted.stop * x.itemsize
-        burst = self._network.transport.chunk_for(x.nbytes // max(1, len(trees)))
+        frames_per_tree = x.nbytes * coarseness // (max(1, len(trees)) * self._mtu)
+        burst = self._network.transport.bursts.of_reduction(frames_per_tree)
         # A frame holds whole elements.
         chunk_bytes = burst * (self._mtu - self._mtu % x.itemsize)
         chunks = -(-x.nbytes // chunk_bytes)

@@ -39,7 +39,9 @@ class Outbox:
         transfers.accept_note(ClearToSend, self._on_clear_to_send)
         transfers.accept_note(CreditReturn, self._on_credit_return)
 
-    def post(self, group: int, peer: int, tag: int, array: Array, *, expected: bool) -> asyncio.Future[None]:
+    def post(
+        self, group: int, peer: int, tag: int, array: Array, *, expected: bool, coarseness: int
+    ) -> asyncio.Future[None]:
         """Sends a copy of `array`. The future ends when the peer's NIC has all of it.
 
         An `expected` message is part of a collective, whose size the peer has agreed to hold.
@@ -56,7 +58,7 @@ class Outbox:
             self._transfers.send(peer, header)
             return future
         on_settled = partial(self._waits.settle, future, peer)
-        send = partial(self._transfers.send, peer, header, data, on_settled)
+        send = partial(self._transfers.send, peer, header, data, on_settled, coarseness=coarseness)
         software = self._networks.towards(peer).plan.software
         if expected and software.step:
             self.preparing.at(self._clock.now + software.of(software.step, len(data)), send)
@@ -73,11 +75,13 @@ class Outbox:
             self._charged[peer] += charge
 
     def multicast(
-        self, group: int, trees: list[Tree], tag: int, array: Array, first_tree: int | None
+        self, group: int, trees: list[Tree], tag: int, array: Array, first_tree: int | None, coarseness: int
     ) -> None:
         """Sends one copy up, which the engines bring to every member of the trees."""
         header = SendHeader(None, group, tag, name_of(array.dtype), array.shape)
-        self._transfers.multicast(trees, header, snapshot(array), first_tree=first_tree)
+        self._transfers.multicast(
+            trees, header, snapshot(array), first_tree=first_tree, coarseness=coarseness
+        )
 
     def on_unreachable(self, peer: int) -> None:
         numbers = [number for to, number in self._rendezvous if to == peer]

@@ -22,12 +22,13 @@ _LEAST_FRAMES_BEFORE_XOFF = 4
 class LinkLayers:
     """Those of one network."""
 
-    def __init__(self, topology: Topology, network: NetworkId) -> None:
+    def __init__(self, topology: Topology, network: NetworkId, large_burst: int = 0) -> None:
+        """`large_burst` is in frames, for a run whose bursts grow beyond those of the topology alone."""
         self._topology = topology
         self._wiring = topology.wiring
         self._frame_bytes = topology.keys_of(network).transport.full_frame
         # A burst cannot be stopped part way, so it counts here as one large frame.
-        self._burst_bytes = self._frame_bytes * largest_burst(topology, network)
+        self._burst_bytes = self._frame_bytes * max(large_burst, largest_burst(topology, network))
         self._ports = {switch: len(self._wiring.channels_from(switch)) for switch in topology.switches}
         self._least_held: dict[int, int | None] = {}
 

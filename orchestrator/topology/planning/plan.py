@@ -72,6 +72,9 @@ class Blueprint:
         self._topology = topology
         self._wiring = topology.wiring
         self._fidelity = fidelity
+        # Large bursts would delay the short messages of another job.
+        job = job_set.lone_job if job_set and fidelity is Fidelity.TIMING else None
+        self._blank_bytes = round(job.program.payload_per_rank(job.ranks) or 0) if job else 0
         costs = dict.fromkeys(topology.survey.shut, DOWN_COST)
         self.routing = Routing(topology.wiring, costs, rates=rates_to_weigh(topology))
         self._link_variants = _link_variants(topology)
@@ -82,7 +85,10 @@ class Blueprint:
         xpus_in_use = tuple(range(wiring.xpus)) if job_set is None else job_set.xpus_in_use
         self.fabric = self._fabric_plan(seed, job_set, xpus_in_use)
         # The rest are by network.
-        self._link_layers = [LinkLayers(topology, network) for network in wiring.network_ids]
+        self._link_layers = [
+            LinkLayers(topology, network.id, network.transport.bursts.largest_of_all)
+            for network in self.fabric.networks
+        ]
         self.managers = [self._manager_settings(network, xpus_in_use) for network in self.fabric.networks]
 
     @functools.cached_property
@@ -169,6 +175,7 @@ class Blueprint:
             variants=self._link_variants,
             nics=nics,
             nic_rate=max(self._nic_rates[nic] for nic in nics),
+            blank_bytes=self._blank_bytes,
         )
         software = SoftwareCosts(
             call=keys.host.call_cost,

@@ -14,7 +14,6 @@ from fabriclab.model.addresses import NetworkId
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.settings import (
     MAX_WINDOW_FRAMES,
-    NO_CONTROLLER,
     LinkSettings,
     PathChoice,
     TransportSettings,
@@ -24,7 +23,7 @@ from fabriclab.orchestrator.topology.keys.controller_keys import given_constants
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, harm
 from fabriclab.orchestrator.topology.keys.sections import LossRecovery, TransportKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
-from fabriclab.orchestrator.topology.planning.bursts import largest_burst, largest_chunk, least_bursts
+from fabriclab.orchestrator.topology.planning.bursts import burst_sizes
 from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
 from fabriclab.transport.congestion.choice import traits_of
 
@@ -44,8 +43,12 @@ def transport_settings(
     variants: Sequence[Sequence[LinkSettings]],
     nics: Collection[int],
     nic_rate: int,
+    blank_bytes: int,
 ) -> TransportSettings:
-    """`variants` has each channel's settings, alone and under each fault. `nic_rate` is the highest."""
+    """`variants` has each channel's settings, alone and under each fault. `nic_rate` is the highest.
+
+    `blank_bytes` is as for `burst_sizes`.
+    """
     keys = topology.keys_of(network).transport
     qos = topology.keys_of(network).qos
     users_controller = topology.controller if network is NetworkId.SCALE_OUT else None
@@ -69,8 +72,6 @@ def transport_settings(
     go_back_n = keys.recovery is LossRecovery.GO_BACK_N
     # Go-back-N and some controllers take reordering for loss, so they keep each connection to one path.
     usual_paths = PathChoice.ECMP if go_back_n or traits.needs_order else PathChoice.SPRAY
-    window_can_grow = not keys.window and keys.congestion == NO_CONTROLLER
-    burst = largest_burst(topology, network, None if window_can_grow else window)
     return TransportSettings(
         mtu=keys.mtu,
         header=keys.header,
@@ -86,11 +87,25 @@ def transport_settings(
         least_timeout=least_timeout,
         watchdog=watchdog,
         watchdog_restore=qos.watchdog_restore or min(watchdog, usual_watchdog),
-        burst=burst,
-        least_bursts=least_bursts(topology, network),
-        reduce_burst=largest_chunk(topology, network, burst),
+        bursts=burst_sizes(
+            topology,
+            network,
+            window=window,
+            links=_links_ever_in(topology, network, variants),
+            blank_bytes=blank_bytes,
+        ),
         constants=tuple(given_constants(keys)),
     )
+
+
+def _links_ever_in(
+    topology: Topology, network: NetworkId, variants: Sequence[Sequence[LinkSettings]]
+) -> set[LinkSettings]:
+    links = topology.links_in(network)
+    for channel, (_, *under_faults) in enumerate(variants):
+        if under_faults and topology.wiring.network_of(topology.wiring.sender(channel)) is network:
+            links.update(under_faults)
+    return links
 
 
 def usual_give_up(path: PathFigures) -> int:
