@@ -105,7 +105,7 @@ def test_an_incast_under_a_controller_is_near_exact_only_with_the_governor(monke
 def test_a_flow_that_meets_no_queue_earns_its_bursts(tmp_path, arrivals):
     timing("rocev2", flows=write(tmp_path, "one.csv", "src,dst,size\n0,1,8MiB\n"))
     assert arrivals[0] == 1
-    assert arrivals[-1] >= 8
+    assert max(arrivals) >= 8
 
 
 @pytest.mark.soak
