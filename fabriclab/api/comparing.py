@@ -291,6 +291,6 @@ def _run_rows(cases: list[RowPlan], seeds: range, cores: int, rows: list[Row], l
             show_progress()
             for case, trials, clean in done:
                 rows.append(row_of(case, trials, clean))
-                listener.on_progress(f"{len(rows):,} of {len(cases):,} rows")
+                show_progress()
         finally:
             listener.on_progress("")

@@ -24,7 +24,7 @@ from fabriclab.orchestrator.files.validation import (
 
 VERSION = 1
 _KNOWN_VERSION, _ = versioned(VERSION)
-FidelityKey = Annotated[Fidelity, BeforeValidator(parse_fidelity)]
+FidelityKey = Annotated[Fidelity, BeforeValidator(parse_fidelity, json_schema_input_type=str)]
 
 
 def normal_name(name: object) -> str:

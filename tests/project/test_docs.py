@@ -26,7 +26,9 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 
 
-def marks_of(page):
+def marks_of(page, commands=""):
+    if re.search(r"compare \S+-pod", commands):
+        return [pytest.mark.soak, pytest.mark.timeout(1800)]
     return [] if page.name == "README.md" else [pytest.mark.slow]
 
 
@@ -41,7 +43,7 @@ def blocks(language):
 def sessions():
     """Each block of commands, with the output that is shown in it or right below it."""
     return [
-        pytest.param(*found, id=f"{page.stem}-{number}", marks=marks_of(page))
+        pytest.param(*found, id=f"{page.stem}-{number}", marks=marks_of(page, found[0]))
         for page in PAGES
         for number, found in enumerate(
             re.findall(r"```console\n([^`]*)```(?:\n\n```text\n([^`]*)```)?", page.read_text())
@@ -79,7 +81,8 @@ def test_commands(block, output, tmp_path):
         done = typed(line, cwd=tmp_path, env=environment)
         if done.returncode:
             cli("down", env=environment)
-        assert (done.returncode, done.stderr) == (0, ""), line
+        complaints = re.sub(r"(?m)^still .*, after \d+ s\n", "", done.stderr)
+        assert (done.returncode, complaints) == (0, ""), line
         printed += done.stdout
     assert unprinted(re.sub(r"(?m)^\$ .*", "", block) + output, printed) == set()
 

@@ -16,6 +16,8 @@ from fabriclab.orchestrator.run.progress import Observer, Progress, describe_tim
 
 _QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN = 0.2
+# Measured on hpn-pod at fidelity flow, where planning and routing are most of a run.
+_CPU_SECONDS_TO_SET_UP_A_RANK = 0.001
 _ERASE = "\r\x1b[K"
 
 
@@ -31,7 +33,9 @@ class _Line:
         self._ranks = job_set.ranks
         program = job_set.lone_program
         self._of_all = f" of {program.iters}" if isinstance(program, SteppedProgram) and program.iters else ""
+        self._has_frames = job_set.fidelity.has_frames
         self._started = time.monotonic()
+        self._cpu_at_start = time.process_time()
         self._next_update = self._started + _QUIET_SECONDS
         # The latest virtual time and progress. None until the run's first round has ended.
         self._latest: tuple[int, Progress] | None = None
@@ -56,12 +60,17 @@ class _Line:
         elapsed = f"{wall - self._started:.0f} s wall"
         self.is_shown = True
         if self._latest is None:
-            show_progress(f"setting up {count(self._ranks, 'rank')}: {elapsed}")
+            show_progress(f"setting up {count(self._ranks, 'rank')}: {elapsed}{self._left_of_set_up(wall)}")
             return
         now, (steps, share) = self._latest
         done = f", {steps // self._ranks}{self._of_all} steps done" if steps or self._of_all else ""
         left = describe_time_left(share, wall - self._first_wall, self._first_share)
         show_progress(f"running: {format_time(now)} virtual{done}, {elapsed}{left}")
+
+    def _left_of_set_up(self, wall: float) -> str:
+        """Nothing moves yet, so this goes by the usual cost. It is empty once that has proved too low."""
+        share = (time.process_time() - self._cpu_at_start) / (self._ranks * _CPU_SECONDS_TO_SET_UP_A_RANK)
+        return "" if self._has_frames or share >= 1 else describe_time_left(share, wall - self._started)
 
 
 @contextlib.contextmanager
