@@ -85,8 +85,6 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
         raise ConfigError(
             "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
         )
-    if job_set.fidelity is not Fidelity.FULL:
-        raise ConfigError(f"fidelity: a cluster runs only {Fidelity.FULL}; use run or drill")
     # Making a `Run` checks all its input, and launches nothing.
     options = RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit)
     Run(topology, job_set, options, spell=str)
@@ -118,6 +116,8 @@ def checked_jobs(job_set: JobSet, topology: Topology) -> JobSet:
     """A built-in job is made again from its options, since the client that checked them may not be ours."""
     if job_set.runs_scripts:
         raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
+    if job_set.fidelity is not Fidelity.FULL:
+        raise ConfigError(f"fidelity: a cluster runs only {Fidelity.FULL}; use run or drill")
     if job_set.is_job_file:
         return _checked_job_file(job_set, topology)
     if len(job_set.jobs) != 1:

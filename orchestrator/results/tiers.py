@@ -15,7 +15,7 @@ from fabriclab.orchestrator.results.observation import Cable, Observation, Plan
 
 HOST_LINKS = "host links"
 SCALE_UP = "scale-up"
-_TITLES = {"nic": "NIC", "tor": "ToR", "sw": "switch"}
+_TITLES = {"nic": "NIC", "tor": "ToR", "sw": "switch", "r": "router"}
 # If no link was busy for this share of the run, then latency, computing or an outage set its pace.
 _LIMITING_LOAD = 0.3
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 import fabriclab
 from fabriclab.api.cluster.submitting import _with_helpers
+from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job import Reservation, SourceFile
 from fabriclab.model.job_options import JobOptions
 from fabriclab.nodes.job import JobSet
@@ -32,6 +33,14 @@ def test_a_submitted_job_file_is_exported_with_the_same_digest(tmp_path):
             folder.mkdir()
             assert result["ok"] and result["jobs"][0]["steps_us"]
             assert repeated(cluster, folder)["digest"] == result["digest"]
+        flows = write(tmp_path, "flows.yaml", "{fidelity: flow, jobs: [{name: a}]}")
+        assert "a cluster runs only full" in cluster.call("submit", "--job", flows).stderr
+
+
+def test_a_cluster_refuses_jobs_of_another_fidelity():
+    topology = load_topology("plain")
+    with pytest.raises(fabriclab.ConfigError, match="a cluster runs only full"):
+        checked_jobs(build_job_set(JobOptions(), topology, str, fidelity=Fidelity.FLOW), topology)
 
 
 def test_a_cluster_admits_jobs_itself_whatever_the_client_has_checked():
