@@ -27,9 +27,34 @@ MIB = 2**20
 FABRICS_PER_JOB = 4
 # The model was developed on the seeds from 0 to 49. These are the ones that the manual reports.
 REPORTED_SEEDS = range(1000, 1025)
-PROFILES = sorted(each.stem for each in (Path(fabriclab.__file__).parent / "topologies/profiles").glob("*.yaml"))
-SHAPES = ["single-tier", "planes", "leaf-spine", "oversubscribed", "fat-tree", "torus", "mesh", "rail", "servers"]
-FAULTS = ["down", "flap", "slow", "far", "lossy", "blackhole", "kill", "restart", "pause", "host", "partition", "fail"]
+PROFILES = sorted(
+    each.stem for each in (Path(fabriclab.__file__).parent / "topologies/profiles").glob("*.yaml")
+)
+SHAPES = [
+    "single-tier",
+    "planes",
+    "leaf-spine",
+    "oversubscribed",
+    "fat-tree",
+    "torus",
+    "mesh",
+    "rail",
+    "servers",
+]
+FAULTS = [
+    "down",
+    "flap",
+    "slow",
+    "far",
+    "lossy",
+    "blackhole",
+    "kill",
+    "restart",
+    "pause",
+    "host",
+    "partition",
+    "fail",
+]
 # By whether a queue builds: the error that 90% of the cases are to stay within.
 TARGETS = {False: 0.05, True: 0.15}
 TOLD_APART = 1.2
@@ -62,7 +87,9 @@ class Measured(NamedTuple):
         case = self.case
         job = " ".join(str(case.options.get(key, "auto")) for key in ("collective", "algo", "size"))
         fabric = f"{case.profile} {case.shape} {case.topology['shape']['xpus']}"
-        times = f"{self.timing_us:.1f} us, flow {self.error:+.1%}{'' if self.ends_alike else ', ends otherwise'}"
+        times = (
+            f"{self.timing_us:.1f} us, flow {self.error:+.1%}{'' if self.ends_alike else ', ends otherwise'}"
+        )
         return f"{case.seed} {fabric}, {job}, {case.fault}{', queue' if self.has_queue else ''}: {times}"
 
 
@@ -73,17 +100,18 @@ def builds_a_queue(counters):
 
 
 def draw_topology(dice, profile, shape, xpus):
+    group = min(4, xpus // 2)
     ports = 2 if profile == "hpn" else 1
     keys = {
         "single-tier": {"kind": "single-tier", "planes": 1},
         "planes": {"kind": "single-tier", "planes": 2},
-        "leaf-spine": {"kind": "leaf-spine", "xpus_per_leaf": 4, "spines": 4},
-        "oversubscribed": {"kind": "leaf-spine", "xpus_per_leaf": 4, "spines": 2},
+        "leaf-spine": {"kind": "leaf-spine", "xpus_per_leaf": group, "spines": group},
+        "oversubscribed": {"kind": "leaf-spine", "xpus_per_leaf": group, "spines": group // 2},
         "fat-tree": {"kind": "fat-tree", "radix": 4},
         "torus": {"kind": "torus", "spares": 0},
         "mesh": {"kind": "mesh", "spares": 0},
-        "rail": {"kind": "rail", "xpus_per_host": 4, "spines": 2, "tors": ports, "planes": ports},
-        "servers": {"kind": "rail", "xpus_per_host": 4, "spines": 2, "tors": ports, "planes": ports},
+        "rail": {"kind": "rail", "xpus_per_host": group, "spines": 2, "tors": ports, "planes": ports},
+        "servers": {"kind": "rail", "xpus_per_host": group, "spines": 2, "tors": ports, "planes": ports},
     }[shape]
     topology = {"profile": profile, "shape": {**keys, "xpus": xpus}}
     if shape == "servers":
@@ -129,9 +157,11 @@ def draw_cases(seed):
     xpus = dice.pick([8, 8, 16])
     size = dice.pick([1, 2, 4] if xpus == 8 else [1, 2]) * MIB
     profiles = [dice.pick(PROFILES) for _ in range(FABRICS_PER_JOB)]
-    if "ualink" in profiles:
-        # Its frames are a sixteenth of the usual size, and take that much longer to emulate.
+    # Frames of 256 bytes, and tokens that go to several experts, are slow to emulate and get smaller jobs.
+    reasons = [reason for reason in ("ualink" in profiles, collective.is_uneven) if reason]
+    if reasons:
         size = MIB
+        xpus = 8 // len(reasons)
     cases = []
     for profile in profiles:
         shape = dice.pick(SHAPES)
@@ -149,7 +179,9 @@ def draw_cases(seed):
 def can_run(topology, algo, options):
     """A fabric without engines has no `switch`, and then chooses for itself."""
     try:
-        run_quietly(topology, None, collective=options["collective"], algo=algo, size="64KiB", fidelity="flow")
+        run_quietly(
+            topology, None, collective=options["collective"], algo=algo, size="64KiB", fidelity="flow"
+        )
     except ConfigError:
         return False
     return True
@@ -199,13 +231,19 @@ def rankings(measured):
 
 
 def print_distribution(measured):
-    print("| Cases | Count | Target | Within it | Median error | 90th percentile | Most too fast | Most too slow |")
+    print(
+        "| Cases | Count | Target | Within it | Median error | 90th percentile | Most too fast | Most too slow |"
+    )
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for has_queue, title in ((False, "No queue"), (True, "A queue")):
         kind = [each for each in measured if each.has_queue == has_queue]
         healthy = [each for each in kind if each.case.fault == "healthy"]
         faulty = [each for each in kind if each.case.fault != "healthy"]
-        for name, cases in ((title, kind), (f"{title}, healthy", healthy), (f"{title}, with a fault", faulty)):
+        for name, cases in (
+            (title, kind),
+            (f"{title}, healthy", healthy),
+            (f"{title}, with a fault", faulty),
+        ):
             if cases:
                 errors = [each.error for each in cases]
                 sizes = sorted(map(abs, errors))
@@ -216,13 +254,17 @@ def print_distribution(measured):
                 )
     ranked = rankings(measured)
     print(f"\n{sum(ranked)} of {len(ranked)} pairs of fabrics that differ by over 20% are ranked alike.")
-    print(f"{sum(each.ends_alike for each in measured)} of {len(measured)} cases end alike, well or in an error.")
+    print(
+        f"{sum(each.ends_alike for each in measured)} of {len(measured)} cases end alike, well or in an error."
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "LAST"), help="four cases for each")
-    parser.add_argument("--cache", type=Path, help="a folder for the results of frames; empty it when they change")
+    parser.add_argument(
+        "--cache", type=Path, help="a folder for the results of frames; empty it when they change"
+    )
     parser.add_argument("--all", action="store_true", help="list every case, and not only those off target")
     arguments = parser.parse_args()
     seeds = range(arguments.seeds[0], arguments.seeds[1] + 1) if arguments.seeds else REPORTED_SEEDS

@@ -5,21 +5,31 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fabriclab.core.units import SECOND
 from fabriclab.link.fec import frame_loss
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channel_count, channels_of, reverse_of
 from fabriclab.model.host_bursts import DESCRIPTOR_BYTES
 from fabriclab.model.management import Notice, SetHostLink
 from fabriclab.model.routes import Routing
-from fabriclab.model.settings import FabricPlan, HostSettings, LinkSettings, SwitchSettings, TransportSettings
+from fabriclab.model.settings import (
+    FabricPlan,
+    HostSettings,
+    LinkLayer,
+    LinkSettings,
+    PathChoice,
+    SwitchSettings,
+    TransportSettings,
+)
 from fabriclab.model.ways import views_of
 from fabriclab.model.wiring import Wiring
 from fabriclab.numerics.dtypes import Array
+from fabriclab.transport.congestion.choice import wants_marks
 from fabriclab.transport.receiver import frames_per_ack
 
 # A link that loses this share of its full frames counts as passing none of them.
@@ -47,6 +57,7 @@ class _Figures(NamedTuple):
     longest_payload: float = math.inf
     loss: float = 0
     ack_share: float = 0
+    wire_bytes_per_payload: float = 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,8 +74,10 @@ def _figures_of_cable(link: LinkSettings, transport: TransportSettings, pipeline
     if link.retry:
         frames_wasted += 1 + 2 * link.flight / (transport.full_frame * byte_time)
     sends_per_frame = 1 + frames_wasted * loss / (1 - loss)
+    rate = wire_rate(link) * transport.mtu / transport.full_frame / sends_per_frame
     return _Figures(
-        rate=wire_rate(link) * transport.mtu / transport.full_frame / sends_per_frame,
+        rate=rate,
+        wire_bytes_per_payload=bytes_per_ps(link.usable_rate) / rate,
         latency=link.flight + link.jitter / 2 + pipeline + transport.header * byte_time,
         byte_time=byte_time,
         longest_payload=longest_payload,
@@ -90,7 +103,9 @@ class FlowNetwork:
         switches: Mapping[int, SwitchSettings],
         host_links: Mapping[int, HostSettings],
         routing: Routing,
+        link_layer_of: Callable[[int], LinkLayer | None],
     ) -> None:
+        self._link_layer_of = link_layer_of
         self.wiring = wiring
         self.fabric = fabric
         self.planned_links = links
@@ -113,6 +128,8 @@ class FlowNetwork:
         # By device number. A device may be paused for several reasons at once.
         self.dead: set[int] = set()
         self.pauses: Counter[int] = Counter()
+        # The switches that have restarted. Their engines answer nobody until the next generation.
+        self.lost_engines: set[int] = set()
 
         # Neither has a limit. The first pads rows, and a flow crosses the second once for each relay.
         self.unlimited_channel, self.relay_channel = channels_of(wiring.cables + wiring.nic_count)
@@ -129,6 +146,8 @@ class FlowNetwork:
         self.losses = self._table[:, 4]
         # The part of its rate that a channel gives to acknowledgements, for each part that the reverse has.
         self.ack_shares = self._table[:, 5]
+        # With headers, flits and the frames that are sent again.
+        self.wire_bytes_per_payload = self._table[:, 6]
         self.is_paused = np.zeros(len(figures), bool)
         self.capacities = np.where(self.longest_payloads == NOTHING, 0, self.rates)
 
@@ -167,11 +186,29 @@ class FlowNetwork:
         cables = sorted(set(map(cable_of, channels)))
         return [cable for cable in cables if self.wiring.network_of_cable(cable) == network]
 
+    def rates_that_marks_reveal(self, network: int, routing: Routing) -> dict[int, int]:
+        """By channel, if sprayed connections are told of congestion and the paths may be unlike.
+
+        Such a connection leaves the paths on which its frames are marked or trimmed, and so comes to use each
+        by what it can carry.
+        """
+        transport = self.fabric.networks[network].transport
+        is_told = transport.path.trims or wants_marks(transport.congestion)
+        if not (transport.paths is PathChoice.SPRAY and transport.path.switches_choose and is_told):
+            return {}
+        wiring = self.wiring
+        channels = [
+            channel for cable in wiring.cables_in(NetworkId(network)) for channel in channels_of(cable)
+        ]
+        rates = {channel: self.links[channel].usable_rate for channel in channels}
+        trunks = [each for each in channels if wiring.is_switch(min(wiring.ends(cable_of(each))))]
+        return rates if routing.avoids_cables or len({rates[each] for each in trunks}) > 1 else {}
+
     # Changes.
 
     def set_link(self, channel: int, settings: LinkSettings) -> None:
         self.links[channel] = settings
-        self._update([channel])
+        self._update([channel, reverse_of(channel)])
 
     def set_link_up(self, channel: int, is_up: bool) -> None:
         if is_up:
@@ -194,6 +231,7 @@ class FlowNetwork:
 
     def revive(self, device: int) -> None:
         self.dead.remove(device)
+        self.lost_engines.add(self.wiring.address_of(device))
         self._update(self._channels_at(device))
 
     def pause(self, device: int) -> None:
@@ -210,6 +248,8 @@ class FlowNetwork:
         self.engines[network] = notice.engines
         self.give_ups[network] = max(self.give_ups[network], notice.least_give_up)
         self._connectivity[network] = notice.connectivity
+        if notice.generation is not None:
+            self.lost_engines.difference_update(self.wiring.switches_in(network))
         self._look_at_ways()
         self._update([])
 
@@ -248,4 +288,24 @@ class FlowNetwork:
             return _figures_of_host_link(host_link)
         far = self.wiring.receiver(channel)
         pipeline = self.switches[far].latency if far in self.switches else 0
-        return _figures_of_cable(self.links[channel], self.transport_at(far), pipeline)
+        link = self.links[channel]
+        figures = _figures_of_cable(link, self.transport_at(far), pipeline)
+        # The usual credits and replay buffers are sized for the planned cable, and do not hold that back.
+        back = reverse_of(channel)
+        is_as_planned = link is self.planned_links[channel] and self.links[back] is self.planned_links[back]
+        if link.credits or link.replay_buffer or not is_as_planned:
+            return self._held_by_link_layer(channel, figures)
+        return figures
+
+    def _held_by_link_layer(self, channel: int, figures: _Figures) -> _Figures:
+        """In each RTT of its cable, a port sends no more than its credits and its replay buffer hold."""
+        layer = self._link_layer_of(channel)
+        if layer is None or not (layer.credits or layer.replay_buffer):
+            return figures
+        ends = self.wiring.ends(cable_of(channel))
+        transport = self.transport_at(ends[0])
+        pipelines = sum(self.switches[end].latency for end in ends if end in self.switches)
+        flights = self.links[channel].flight + self.links[reverse_of(channel)].flight
+        round_trip = pipelines + flights + transport.full_frame * figures.byte_time
+        frames = max(1, min(filter(None, (layer.credits, layer.replay_buffer))) // transport.full_frame)
+        return figures._replace(rate=min(figures.rate, frames * transport.mtu / round_trip))

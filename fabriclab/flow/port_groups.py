@@ -28,7 +28,9 @@ class Group(NamedTuple):
 class PortGroups:
     """Those of one set of routes, in one state of the links. A group is known by its place in `groups`."""
 
-    def __init__(self, network: FlowNetwork, routing: Routing) -> None:
+    def __init__(self, network: FlowNetwork, routing: Routing, *, nics_weigh: bool) -> None:
+        """Without `nics_weigh`, only switches go by the weights of the routes."""
+        self._nics_weigh = nics_weigh
         self.routing = routing
         self.site_of = np.array(routing.site_of)
         self.groups: list[Group] = []
@@ -104,7 +106,7 @@ class PortGroups:
         channels = [from_here[port] for port in ports]
         is_nic = self._wiring.is_nic(address)
         parts: dict[int, float]
-        if weights:
+        if weights and (self._nics_weigh or not is_nic):
             parts = dict(zip(channels, weights, strict=True))
         elif len(channels) > 1 and (is_nic or network.transport_at(address).paths is PathChoice.ADAPTIVE):
             # A port takes a frame when it is free, so a faster one takes more.

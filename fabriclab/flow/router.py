@@ -152,7 +152,7 @@ class Router:
         if self._state != network.state:
             self._state = network.state
             self._ways = WayFinder(network)
-            self._finders: dict[tuple[int, bool], _PathFinder] = {}
+            self._finders: dict[tuple[int, bool, bool], _PathFinder] = {}
             self._has_losses = bool(network.losses.any())
             self._has_mtus = bool(
                 np.any(np.isfinite(network.longest_payloads) & (network.longest_payloads > 0))
@@ -278,8 +278,13 @@ class Router:
         host_channels = np.array([network.from_host[legs.sources], network.to_host[legs.targets]])
         routed.latencies[flows] += paths.latencies + network.latencies[host_channels].sum(axis=0)
         routed.byte_times[flows] += paths.byte_times + network.byte_times[host_channels].sum(axis=0)
-        routed.is_broken[flows] |= paths.is_broken
-        is_silent = paths.is_broken | paths.is_paused
+        is_broken = paths.is_broken
+        if network.lost_engines:
+            is_broken = is_broken | np.isin([legs.sources, legs.targets], list(network.lost_engines)).any(
+                axis=0
+            )
+        routed.is_broken[flows] |= is_broken
+        is_silent = is_broken | paths.is_paused
         if network.pauses:
             # A sender that is itself paused notices nothing, and only waits.
             is_silent &= ~np.isin(legs.sources, network.paused_addresses)
@@ -294,14 +299,13 @@ class Router:
         rates = windows / (round_trips + (terms["frames_per_ack"][legs.kinds] - 1) * mtus / link_rates)
         if self._has_losses:
             losses = np.minimum(_MOST_LOSS, crossings.sum_on_path(network.losses[crossings.channels]))
-            goes_back = terms["go_back_n"][legs.kinds] & (losses > 0)
-            repair_times = round_trips + terms["reorder_allowance"][legs.kinds]
-            # The time for which a frame holds its place in the window, or under go-back-N the connection.
-            resends = losses / (1 - losses)
-            frame_times = mtus / np.minimum(rates, link_rates) + resends * _RTTS_LOST_GOING_BACK * round_trips
-            rates = np.where(goes_back, mtus / frame_times, windows / (round_trips + resends * repair_times))
-            windows = np.where(goes_back, 0, windows)
-            routed.losses[flows] = np.maximum(routed.losses[flows], np.where(goes_back, 0, losses))
+            own = terms[legs.kinds]
+            repair_times = round_trips + own["reorder_allowance"]
+            rates = _under_loss(own, losses, np.minimum(rates, link_rates), round_trips, repair_times)
+            # Only selective retransmit lets the other frames go on meanwhile.
+            is_held_up = (own["go_back_n"] | own["halves_on_loss"]) & (losses > 0)
+            windows = np.where(is_held_up, 0, windows)
+            routed.losses[flows] = np.maximum(routed.losses[flows], np.where(own["go_back_n"], 0, losses))
             routed.repair_times[flows] = np.maximum(routed.repair_times[flows], repair_times)
         routed.link_rates[flows] = np.minimum(routed.link_rates[flows], link_rates)
         routed.transport_rates[flows] = np.minimum(routed.transport_rates[flows], rates)
@@ -338,7 +342,7 @@ class Router:
         self, paths: Paths, places: Array, legs: Legs, network: int, *, sprays: bool
     ) -> list[tuple[Array, Array]]:
         """Fills in `paths` at these places, and gives the places and rows of the legs that have a route."""
-        finder = self._finder(network, avoids_breaks=False)
+        finder = self._finder(network, sprays=sprays, avoids_breaks=False)
         groups = finder.groups.towards(legs.sources, legs.targets)
         has_route = finder.groups.sizes(groups) > 0
         if not has_route.all():
@@ -363,23 +367,37 @@ class Router:
         if not len(steered):
             return
         legs = legs.only(steered)
-        finder = self._finder(network, avoids_breaks=True)
+        finder = self._finder(network, sprays=True, avoids_breaks=True)
         others = finder.sprayer.paths(legs, finder.groups.towards(legs.sources, legs.targets))
         is_no_detour = others.latencies <= paths.latencies[steered] + 1
         for whole, part in zip(paths, others, strict=True):
             whole[steered[is_no_detour]] = part[is_no_detour]
 
-    def _finder(self, number: int, *, avoids_breaks: bool) -> _PathFinder:
-        if (number, avoids_breaks) not in self._finders:
+    def _finder(self, number: int, *, sprays: bool, avoids_breaks: bool) -> _PathFinder:
+        key = (number, sprays, avoids_breaks)
+        if key not in self._finders:
             network = self._network
             routing = network.routings[number]
             if avoids_breaks:
                 routing = routing.avoiding(network.broken_cables(number))
-            groups = PortGroups(network, routing)
-            self._finders[number, avoids_breaks] = _PathFinder(
-                network, self._segments, groups, self.connections
-            )
-        return self._finders[number, avoids_breaks]
+            rates = network.rates_that_marks_reveal(number, routing) if sprays else {}
+            if rates:
+                routing = routing.weighed_by(rates)
+            groups = PortGroups(network, routing, nics_weigh=not rates)
+            self._finders[key] = _PathFinder(network, self._segments, groups, self.connections)
+        return self._finders[key]
+
+
+def _under_loss(terms: Array, losses: Array, rates: Array, round_trips: Array, repair_times: Array) -> Array:
+    """The mean rates of connections that reach `rates` when nothing is lost."""
+    resends = losses / (1 - losses)
+    # A lost frame holds its place in the window until it has been sent again.
+    selective = np.minimum(rates, terms["window"] / (round_trips + resends * repair_times))
+    going_back = 1 / (1 / rates + resends * _RTTS_LOST_GOING_BACK * round_trips / terms["mtu"])
+    rates = np.where(terms["go_back_n"], going_back, selective)
+    # A cwnd that halves at each loss holds sqrt(3 / 2p) frames on average, by the area of its sawtooth.
+    cwnds = np.sqrt(np.divide(3 / 2, losses, out=np.full(len(losses), np.inf), where=losses > 0))
+    return np.where(terms["halves_on_loss"], np.minimum(rates, cwnds * terms["mtu"] / round_trips), rates)
 
 
 def _together(queue_pairs: list[Routed]) -> Routed:

@@ -60,6 +60,14 @@ class Routing:
         costs = {**self._costs, **dict.fromkeys(cables, DOWN_COST)}
         return self if costs == self._costs else Routing(self._wiring, costs, self._rates)
 
+    def weighed_by(self, rates: Mapping[int, int]) -> Routing:
+        """The same routes, with paths weighted by these rates."""
+        return Routing(self._wiring, self._costs, rates)
+
+    @property
+    def avoids_cables(self) -> bool:
+        return bool(self._costs)
+
     @cached_property
     def tables(self) -> list[Routes]:
         """By address, with an entry for every site."""

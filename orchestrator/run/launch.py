@@ -214,6 +214,7 @@ class Run:
             switches=self.topology.switches,
             host_links={channel: plan.settings for channel, plan in host_links.items()},
             routing=blueprint.routing,
+            link_layer_of=blueprint.link_layer_of,
         )
         return Flows(FlowProcess(network, self.job_set, host_links=host_links, next_action=next_action))
 

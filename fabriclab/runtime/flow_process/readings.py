@@ -8,7 +8,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from fabriclab.flow.fluid import Fluid
-from fabriclab.flow.network import bytes_per_ps
 from fabriclab.link.host_gauges import HostLinkMeter
 from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import Counters
@@ -142,9 +141,7 @@ class Readings:
         port.rate = link.rate
         port.delay = link.flight + link.jitter // 2
         if payload > 0:
-            # The payload's time on the wire includes its headers and the frames that were sent again.
-            busy_time = payload / self._network.rates.item(channel)
-            port.sent_bytes += round(busy_time * bytes_per_ps(link.usable_rate))
+            port.sent_bytes += round(payload * self._network.wire_bytes_per_payload.item(channel))
             port.least_rate = min(port.least_rate or port.rate, port.rate)
             port.most_delay = max(port.most_delay, port.delay)
         return port

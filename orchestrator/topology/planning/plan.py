@@ -17,6 +17,7 @@ from fabriclab.model.routes import Routing
 from fabriclab.model.settings import (
     FabricPlan,
     FlowControl,
+    LinkLayer,
     LinkSettings,
     ManagerSettings,
     NetworkPlan,
@@ -99,6 +100,9 @@ class Blueprint:
     @functools.cached_property
     def _default_markings(self) -> list[DefaultMarking | None]:
         return [self._default_marking(network) for network in self.fabric.networks]
+
+    def link_layer_of(self, channel: int) -> LinkLayer | None:
+        return self._link_layers[self._wiring.network_of(self._wiring.sender(channel))].of(channel)
 
     def channel_lookaheads(self, *, with_loads: bool) -> Iterator[ChannelLookahead]:
         """Computes the lookahead of every cable and host link, which must hold under every fault.
