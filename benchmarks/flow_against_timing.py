@@ -1,6 +1,6 @@
-"""How far `--fidelity flow` is from `timing`, on seeded cases over all profiles, shapes, collectives and faults.
+"""How far `--fidelity flow` is from `timing`, over all profiles, shapes, collectives and faults.
 
-Each seed draws one job and runs it on four fabrics, so the cases also show whether the two rank fabrics alike.
+Each seed draws one job and runs it on four fabrics, so the cases also show whether both rank fabrics alike.
 No case is left out, whatever comes of it.
 """
 
@@ -25,7 +25,7 @@ from fabriclab.orchestrator.topology.loading.load import load_topology
 
 MIB = 2**20
 FABRICS_PER_JOB = 4
-# The model was developed on the seeds from 0 to 49. These are the ones that the manual reports.
+# The model was developed on the seeds from 0 to 24. These are the ones that the manual reports.
 REPORTED_SEEDS = range(1000, 1025)
 PROFILES = sorted(
     each.stem for each in (Path(fabriclab.__file__).parent / "topologies/profiles").glob("*.yaml")
@@ -231,9 +231,7 @@ def rankings(measured):
 
 
 def print_distribution(measured):
-    print(
-        "| Cases | Count | Target | Within it | Median error | 90th percentile | Most too fast | Most too slow |"
-    )
+    print("| Cases | Count | Target | Within it | Median | 90th percentile | Least | Greatest |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for has_queue, title in ((False, "No queue"), (True, "A queue")):
         kind = [each for each in measured if each.has_queue == has_queue]
@@ -254,9 +252,7 @@ def print_distribution(measured):
                 )
     ranked = rankings(measured)
     print(f"\n{sum(ranked)} of {len(ranked)} pairs of fabrics that differ by over 20% are ranked alike.")
-    print(
-        f"{sum(each.ends_alike for each in measured)} of {len(measured)} cases end alike, well or in an error."
-    )
+    print(f"{sum(each.ends_alike for each in measured)} of {len(measured)} end alike, well or in an error.")
 
 
 def main():

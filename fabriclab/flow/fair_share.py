@@ -62,11 +62,16 @@ def fill(crossings: Crossings, rows: Array, capacities: Array, limits: Array) ->
         rates[flows] = levels
         if is_settled.all():
             return rates
-        spare = np.maximum(0, spare - crossings.loads(levels[is_settled], rows[is_settled]))
+        spare = np.maximum(0, spare - crossings.loads(levels[is_settled], _only(rows, is_settled)))
         rest = ~is_settled
         flows = flows[rest]
-        rows = rows.T.compress(rest, axis=1).T
+        rows = _only(rows, rest)
         limits = limits[rest]
+
+
+def _only(rows: Array, is_chosen: Array) -> Array:
+    """It keeps each column together in memory, which is how they are read."""
+    return rows.T.compress(is_chosen, axis=1).T
 
 
 def _share_by_weight(

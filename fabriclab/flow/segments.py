@@ -24,15 +24,14 @@ class Crossings:
         self.rows = rows
         self.channels, self._channel_of_entry = _renumbered(channels, limit)
         self._shares = shares
-        self._starts = np.cumsum(lengths) - lengths
-        self._segment_of_entry = np.repeat(np.arange(len(lengths)), lengths)
+        self._starts = lengths.cumsum() - lengths
+        self._segment_of_entry = np.arange(len(lengths)).repeat(lengths)
 
     def loads(self, rates: Array | None, rows: Array | None = None) -> Array:
         """What each channel carries if each flow has this rate, or 1 for None. `rows` selects some flows."""
         rows = self.rows if rows is None else rows
-        by_segment = np.zeros(len(self._starts))
-        for column in rows.T:
-            by_segment += np.bincount(column, rates, len(by_segment))
+        by_entry_of_rows = None if rates is None else np.concatenate([rates] * rows.shape[1])
+        by_segment = np.bincount(rows.T.ravel(), by_entry_of_rows, len(self._starts))
         by_entry = by_segment[self._segment_of_entry] * self._shares
         return np.bincount(self._channel_of_entry, by_entry, len(self.channels))
 
@@ -53,17 +52,14 @@ class Crossings:
     def least_of_flows(self, by_flow: Array, rows: Array) -> Array:
         """For each channel, the least of these figures of any flow that crosses it."""
         by_segment = np.full(len(self._starts), np.inf)
-        for column in rows.T:
-            np.minimum.at(by_segment, column, by_flow)
+        np.minimum.at(by_segment, rows.T.ravel(), np.concatenate([by_flow] * rows.shape[1]))
         by_channel = np.full(len(self.channels), np.inf)
         np.minimum.at(by_channel, self._channel_of_entry, by_segment[self._segment_of_entry])
         return by_channel
 
     def _least(self, by_entry: Array, rows: Array) -> Array:
         by_segment = np.minimum.reduceat(by_entry, self._starts)
-        least: Array = by_segment[rows[:, 0]]
-        for column in rows.T[1:]:
-            np.minimum(least, by_segment[column], out=least)
+        least: Array = np.minimum.reduce(by_segment[rows.T])
         return least
 
 
@@ -140,7 +136,7 @@ class Segments:
         used, local_rows = _renumbered(rows, len(self._numbers))
         starts = np.frombuffer(self._starts, np.int64)
         lengths = starts[used + 1] - starts[used]
-        entries = np.arange(lengths.sum()) + np.repeat(starts[used] - (np.cumsum(lengths) - lengths), lengths)
+        entries = np.arange(lengths.sum()) + (starts[used] - (lengths.cumsum() - lengths)).repeat(lengths)
         channels = np.frombuffer(self._channels, np.int64)[entries]
         shares = np.frombuffer(self._shares, np.float64)[entries]
         return Crossings(np.asfortranarray(local_rows), lengths, channels, shares, self._channel_count)
@@ -148,10 +144,13 @@ class Segments:
 
 def _renumbered(numbers: Array, limit: int) -> tuple[Array, Array]:
     """The different numbers in order, and the place of each given one among them. All are below `limit`."""
-    if numbers.size * 16 < limit:
+    if numbers.size * 256 < limit:
         used, places = np.unique(numbers, return_inverse=True)
         return used, places.reshape(numbers.shape)
     # Marking them saves a sort.
     is_used = np.zeros(limit, bool)
     is_used[numbers] = True
-    return np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[numbers]
+    (used,) = is_used.nonzero()
+    place_of = np.empty(limit, np.int64)
+    place_of[used] = np.arange(len(used))
+    return used, place_of[numbers]
