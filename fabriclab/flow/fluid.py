@@ -20,7 +20,7 @@ from fabriclab.flow.fair_share import fair_rates
 from fabriclab.flow.network import FlowNetwork
 from fabriclab.flow.router import Router
 from fabriclab.flow.segments import Crossings, Segments
-from fabriclab.flow.transfers import Transfer, grain_for
+from fabriclab.flow.transfers import Messages, Transfer, grain_for
 from fabriclab.model.channels import reverse_of
 from fabriclab.numerics.dtypes import Array
 
@@ -51,6 +51,8 @@ class Fluid:
         self.transfers: dict[Transfer, int] = {}
         # Those that had a silent connection when they were routed, though it may not have started yet.
         self._with_silent: set[Transfer] = set()
+        # The flows that have just left silent paths, and for how long their other paths have carried on.
+        self._head_starts: dict[Transfer, tuple[Array, Array]] = {}
         self._state = network.state
         self._is_solved = True
         # The rest are of the latest solution.
@@ -70,6 +72,7 @@ class Fluid:
     def _drop(self, transfer: Transfer) -> None:
         self.transfers.pop(transfer, None)
         self._with_silent.discard(transfer)
+        self._head_starts.pop(transfer, None)
 
     @property
     def next_change(self) -> int:
@@ -187,6 +190,16 @@ class Fluid:
         if transfer.fresh:
             since[-transfer.fresh :] = transfer.starts[moving[-transfer.fresh :]]
         durations = np.divide(transfer.left[moving], rates, out=np.full(len(moving), np.inf), where=rates > 0)
+        if transfer not in self._head_starts:
+            return _Pace(parts, rates, since=since, ends=since + durations)
+        # The lost frames filled the window, so no more than that got through, and they are still to be sent.
+        flows, lengths = self._head_starts.pop(transfer)
+        by_flow = np.zeros(len(transfer.left))
+        by_flow[flows] = lengths
+        windows = np.divide(
+            transfer.routed.windows[moving], rates, out=np.zeros(len(moving)), where=rates > 0
+        )
+        since -= np.minimum.reduce([by_flow[moving], windows, durations])
         return _Pace(parts, rates, since=since, ends=since + durations)
 
     def _less_acknowledgements(self, crossings: Crossings, capacities: Array, rates: Array) -> Array:
@@ -208,11 +221,14 @@ class Fluid:
 
     def _probe(self, transfer: Transfer) -> None:
         silences = transfer.silences
-        answered = silences.take_answered(self.now)
+        answered, durations = silences.take_answered(self.now)
         if len(answered):
             self.settle_accounts()
             routed = transfer.routed.patched(answered, transfer.route(self.router, answered), self.segments)
             transfer.take_routes(routed, self.segments, self.network)
+            # A stream waits for each frame that one of its hops has lost, and so gains nothing meanwhile.
+            if isinstance(transfer, Messages):
+                self._head_starts[transfer] = (answered, durations)
         if silences.next_due <= self.now:
             route = partial(transfer.route, self.router)
             self.complaints.append(silences.time_out(self.now, self.router.connections, route))

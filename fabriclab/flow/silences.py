@@ -32,6 +32,8 @@ _SILENCE = np.dtype(
         # When it next times out, or goes on if a probe has got through.
         ("due", np.float64),
         ("is_answered", bool),
+        # Whether only some of its paths were silent, so that it was never quite stopped.
+        ("had_other_paths", bool),
         # Whether frames have been lost. If they have only waited, it goes on as soon as they do.
         ("has_lost", bool),
         # The network of its first leg, and its relays. Parcels are sent again at once if the way changes.
@@ -79,12 +81,12 @@ class Silences:
         new["relays"] = routed.relays[silent]
         self._keep(np.concatenate([table, new]))
 
-    def take_answered(self, now: int) -> Array:
-        """The flows that go on now."""
+    def take_answered(self, now: int) -> tuple[Array, Array]:
+        """The flows that go on now, and for how long each has been sending by paths that work."""
         is_over = self._table["is_answered"] & (self._table["due"] <= now)
-        flows: Array = self.flows[is_over]
+        over = self._table[is_over]
         self._keep(self._table[~is_over])
-        return flows
+        return over["flow"], np.where(over["had_other_paths"], now - over["since"], 0)
 
     def time_out(self, now: int, connections: Connections, route: Callable[[Array], Routed]) -> Array:
         """Sends the probes that are due, and gives the connections that complain to their managers."""
@@ -93,9 +95,12 @@ class Silences:
         due["timeouts"] += 1
         counts = list(filter(is_time_to_complain, set(due["timeouts"].tolist())))
         complains: Array = due["connection"][np.isin(due["timeouts"], counts)]
+        is_first = due["timeouts"] == 1
+        was_silent = is_first & (route(due["flow"]).silent != NO_CONNECTION) if is_first.any() else is_first
         connections.on_timeouts(due["connection"], due["timeouts"])
         silent = route(due["flow"]).silent
         due["is_answered"] = silent == NO_CONNECTION
+        due["had_other_paths"] = was_silent & due["is_answered"]
         due["connection"] = np.where(due["is_answered"], due["connection"], silent)
         kinds = connections.kinds(*connections.ends_of(due["connection"]))
         waits = np.where(due["is_answered"], connections.terms["rtt"][kinds], _timeouts(due, connections))

@@ -14,7 +14,9 @@ def solve(paths, capacities, limits=None, class_of=None, classes=ONE_CLASS):
     """A path is its channels, or maps each to the share of the flow that crosses it."""
     segments = Segments(len(capacities) + 1, unlimited_channel=len(capacities))
     shares = [path if isinstance(path, dict) else dict.fromkeys(path, 1) for path in paths]
-    rows = [np.array([[segments.number({channel: share}) for channel, share in each.items()]]) for each in shares]
+    rows = [
+        np.array([[segments.number({channel: share}) for channel, share in each.items()]]) for each in shares
+    ]
     crossings = segments.crossings(segments.stacked(rows))
     return fair_rates(
         crossings,

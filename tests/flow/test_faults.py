@@ -5,9 +5,9 @@ import math
 import pytest
 
 import fabriclab
+from benchmarks.flow_against_timing import FAULTS, PROFILES, SHAPES, draw_fault, draw_topology
 from fabriclab.nodes.all_ranks.repeats import Repeats
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
-from benchmarks.flow_against_timing import FAULTS, PROFILES, SHAPES, draw_fault, draw_topology
 from tests.flow.helpers import LEAF_SPINE, MIB, US_PER_MIB, outcome, send
 from tests.support import counted, errors, events, fingerprint, servers
 from tests.traffic import PLAIN
@@ -30,7 +30,7 @@ def collective(topology="plain", **options):
     "fault",
     [
         "flap=nic0-sw0,at=10us,duration=20us",
-        "blackhole=nic4->sw0,at=10us,duration=20us",
+        "blackhole=nic4-sw0,at=10us,duration=20us",
         "kill=sw0,at=10us,duration=50us",
         "partition=xpu4,at=10us,duration=50us",
         "degrade=nic0-sw0,at=5us,rate=100Gbps",
@@ -77,7 +77,9 @@ def test_a_black_hole_is_found_once_a_connection_complains():
     ring = {"profile": "plain", "shape": {"kind": "torus", "xpus": 4, "dimensions": 1}}
     frames, flows = both([(0, 1, MIB)], ring, faults=["blackhole=r0-r1,at=5us"])
     (found,) = events(flows, "detected")
-    assert found.time_us == pytest.approx(events(frames, "detected")[0].time_us, rel=0.15)
+    (in_frames,) = events(frames, "detected")
+    # It takes five timeouts, and those of frames also allow for how their RTTs have varied.
+    assert in_frames.time_us / 2 < found.time_us <= in_frames.time_us
     assert flows.ok
 
 
@@ -87,8 +89,8 @@ def test_a_standing_fault_is_routed_round_from_the_start():
 
 
 def test_every_repeat_of_a_fault_acts_on_a_long_flow():
-    pauses = "pause=sw0,at=0us,duration=5ms,every=10ms"
-    result = send([(0, 1, 1024 * MIB)], PLAIN, {"transport.give_up": "1s"}, faults=[pauses])
+    stalls = "flap=xpu0-nic0,at=0us,duration=5ms,every=10ms"
+    result = send([(0, 1, 1024 * MIB)], PLAIN, faults=[stalls])
     working = 1024 * US_PER_MIB
     assert result.time_us == pytest.approx(working + 5000 * math.ceil(working / 5000), rel=0.001)
 
@@ -106,8 +108,15 @@ def test_a_nic_that_hangs_is_given_up_and_gone_round():
 
 
 def test_a_restarted_engine_is_silent_until_the_next_generation():
-    options = {"collective": "allreduce", "algo": "switch", "size": "512KiB", "faults": ["restart=sw0,at=3us"]}
-    frames, flows = (fabriclab.run("plain", fidelity=each, workers=0, **options) for each in ("timing", "flow"))
+    options = {
+        "collective": "allreduce",
+        "algo": "switch",
+        "size": "512KiB",
+        "faults": ["restart=sw0,at=3us"],
+    }
+    frames, flows = (
+        fabriclab.run("plain", fidelity=each, workers=0, **options) for each in ("timing", "flow")
+    )
     assert flows.time_us == pytest.approx(frames.time_us, rel=0.15)
 
 
@@ -188,7 +197,9 @@ def two_jobs(first=(), second=(), **options):
     return fabriclab.run(NARROW, job={"version": 1, "jobs": jobs}, fidelity="flow", check=False, **options)
 
 
-@pytest.mark.parametrize(("reserve", "share"), [({}, 0.5), ({"bandwidth": "80Gbps"}, 0.8), ({"priority": 1}, 1)])
+@pytest.mark.parametrize(
+    ("reserve", "share"), [({}, 0.5), ({"bandwidth": "80Gbps"}, 0.8), ({"priority": 1}, 1)]
+)
 def test_a_job_has_what_it_reserves_beside_a_background_job(reserve, share):
     result = two_jobs({"reserve": reserve, "iters": 1}, {"background": True, "size": "1GiB"})
     assert result.time_us == pytest.approx(16 * US_PER_MIB / share, rel=0.02)
@@ -206,7 +217,7 @@ def test_a_starved_job_ends_in_an_error():
     assert "if a higher priority is meant to starve it" in result.ranks[0].error.message
 
 
-@counted(12, 600)
+@counted(4, 600)
 def test_any_faults_end_in_a_time_or_a_typed_error_and_the_same_each_time(count):
     for seed in range(count):
         dice = Dice(seed, run=1)

@@ -10,7 +10,10 @@ from tests.traffic import FRAME_US, PLAIN
 FLOWS = [(source, 8 + (3 * source + turn // 2) % 8, 2**17) for source in range(8) for turn in range(3)]
 WIDE = {"profile": "plain", "shape": {"kind": "leaf-spine", "xpus": 16, "xpus_per_leaf": 4, "spines": 3}}
 FAT_TREE = {"profile": "plain", "shape": {"kind": "fat-tree", "xpus": 16, "radix": 4}}
-TWO_PORTS = {"profile": "hpn", "shape": {"kind": "rail", "xpus": 16, "xpus_per_host": 2, "hosts_per_segment": 2, "spines": 3}}
+TWO_PORTS = {
+    "profile": "hpn",
+    "shape": {"kind": "rail", "xpus": 16, "xpus_per_host": 2, "hosts_per_segment": 2, "spines": 3},
+}
 OLD_NICS = {**WIDE, "devices": [{"match": "nic0..7", "spray": False}]}
 SLOW_SPINE = [{"match": "leaf*-spine0", "set": {"rate": "100Gbps"}}]
 ACROSS = [(source, 4 + source, MIB) for source in range(4)]
@@ -134,6 +137,9 @@ def test_the_readings_show_how_busy_each_link_was():
     finished = outcome([(1, 0, 8 * MIB), (2, 0, 8 * MIB)])
     readings = {device.name: device.reading for device in finished.devices}
     seconds = finished.result.time_us / 1e6
-    uses = [8 * port.sent_bytes / port.rate / seconds for port in (readings["sw0"].ports[0], *readings["nic1"].ports)]
+    uses = [
+        8 * port.sent_bytes / port.rate / seconds
+        for port in (readings["sw0"].ports[0], *readings["nic1"].ports)
+    ]
     assert uses == pytest.approx([1, 0.5], rel=0.01)
     assert readings["nic0"].host_links[0].sent_bytes == pytest.approx(16 * MIB)

@@ -1,1 +1,0 @@
-"""Flows against frames, on the seeded cases of `benchmarks/flow_against_timing.py`."""
