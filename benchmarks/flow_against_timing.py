@@ -114,6 +114,9 @@ def draw_topology(dice, profile, shape, xpus):
         "servers": {"kind": "rail", "xpus_per_host": group, "spines": 2, "tors": ports, "planes": ports},
     }[shape]
     topology = {"profile": profile, "shape": {**keys, "xpus": xpus}}
+    if shape == "fat-tree":
+        # The smallest has eight xPUs, and a smaller job then takes the first of them.
+        topology["shape"]["xpus"] = max(8, xpus)
     if shape == "servers":
         topology["scale_up"] = {"profile": dice.pick(["nvlink", "upn512", "sue"])}
     return topology
@@ -168,6 +171,8 @@ def draw_cases(seed):
         fault = dice.pick(FAULTS) if dice.chance(0.5) else "healthy"
         topology = draw_topology(dice, profile, shape, xpus)
         options = {"collective": collective.name, "size": f"{size // MIB}MiB", "seed": seed}
+        if xpus < topology["shape"]["xpus"]:
+            options["ranks"] = xpus
         if fault != "healthy":
             options["faults"] = [draw_fault(dice, fault, topology, size)]
         if algo and can_run(topology, algo, options):

@@ -397,7 +397,9 @@ def _under_loss(terms: Array, losses: Array, rates: Array, round_trips: Array, r
     rates = np.where(terms["go_back_n"], going_back, selective)
     # A cwnd that halves at each loss holds sqrt(3 / 2p) frames on average, by the area of its sawtooth.
     cwnds = np.sqrt(np.divide(3 / 2, losses, out=np.full(len(losses), np.inf), where=losses > 0))
-    return np.where(terms["halves_on_loss"], np.minimum(rates, cwnds * terms["mtu"] / round_trips), rates)
+    by_cwnd = np.where(terms["halves_on_loss"], cwnds * terms["mtu"] / round_trips, np.inf)
+    least: Array = np.minimum(rates, by_cwnd)
+    return least
 
 
 def _together(queue_pairs: list[Routed]) -> Routed:
