@@ -17,17 +17,18 @@ CASES = [
     ("uec", "allreduce", "ring", "16MiB"),
     ("uec", "alltoall", "direct", "16MiB"),
     ("torus", "alltoall", "direct", "16MiB"),
+    ("rocev2", "incast", None, "4MiB"),
+    ("uec", "incast", None, "4MiB"),
 ]
 
 
-def measure(topology, collective, algo, size):
-    """The share by which the time is off, and the ratio of the CPU times."""
+def measure(topology, name, algo, size):
+    """The share by which the time is off, and the ratio of the CPU times. A workload has no `algo`."""
+    job = {"collective": name, "algo": algo} if algo else {"workload": name}
 
     def times(burst):
         start = time.process_time()
-        result = fabriclab.run(
-            topology, collective=collective, algo=algo, size=size, set={"transport.burst": burst}, workers=0
-        )
+        result = fabriclab.run(topology, size=size, set={"transport.burst": burst}, workers=0, **job)
         return result.time_us, time.process_time() - start
 
     exact_us, exact_cpu = times(1)
@@ -37,5 +38,7 @@ def measure(topology, collective, algo, size):
 
 if __name__ == "__main__":
     print("| Topology | Job | Time against exact | Faster |\n| --- | --- | --- | --- |")
-    for case in CASES:
-        print("| `{}` | {} by `{}`, {} | {:+.1%} | {:.1f}x |".format(*case, *measure(*case)), flush=True)
+    for topology, name, algo, size in CASES:
+        error, speed_up = measure(topology, name, algo, size)
+        job = f"{name} by `{algo}`" if algo else name
+        print(f"| `{topology}` | {job}, {size} | {error:+.1%} | {speed_up:.1f}x |", flush=True)

@@ -109,6 +109,7 @@ def test_a_flow_that_meets_no_queue_earns_its_bursts(tmp_path, arrivals):
 
 
 @pytest.mark.soak
-def test_an_alltoall_on_a_torus_is_near_exact():
+@pytest.mark.parametrize("topology", ["torus", "uec"])
+def test_an_alltoall_that_contends_is_near_exact(topology):
     job = {"collective": "alltoall", "algo": "direct", "size": "16MiB"}
-    assert timing("torus", **job).time_us == pytest.approx(timing("torus", {}, **job).time_us, rel=0.04)
+    assert timing(topology, **job).time_us == pytest.approx(timing(topology, {}, **job).time_us, rel=0.04)

@@ -18,7 +18,6 @@ BULK = [
             ("upn512", "allreduce", "switch", "32MiB"),
             ("nvlink", "allreduce", "switch", "32MiB"),
             ("rocev2", "allreduce", "ring", "16MiB"),
-            ("uec", "alltoall", "direct", "16MiB"),
         ]
     ),
 ]

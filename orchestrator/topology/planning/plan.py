@@ -73,9 +73,7 @@ class Blueprint:
         self._topology = topology
         self._wiring = topology.wiring
         self._fidelity = fidelity
-        # Large bursts would delay the short messages of another job.
-        job = job_set.lone_job if job_set and fidelity is Fidelity.TIMING else None
-        self._blank_bytes = round(job.program.payload_per_rank(job.ranks) or 0) if job else 0
+        self._blank_bytes = _bytes_for_large_bursts(job_set) if job_set and fidelity is Fidelity.TIMING else 0
         costs = dict.fromkeys(topology.survey.shut, DOWN_COST)
         self.routing = Routing(topology.wiring, costs, rates=rates_to_weigh(topology))
         self._link_variants = _link_variants(topology)
@@ -307,6 +305,14 @@ class Blueprint:
         for cable in self._wiring.cables_at(nic):
             total += max(link.rate for channel in channels_of(cable) for link in self._link_variants[channel])
         return min(total or _LONE_NIC_RATE, _MAX_NIC_RATE)
+
+
+def _bytes_for_large_bursts(job_set: JobSet) -> int:
+    """0 where they would delay another job's short messages, or lift the limit of reserved slots."""
+    job, *others = job_set.jobs
+    if others or job.reservation.reduce_slots:
+        return 0
+    return round(job.program.payload_per_rank(job.ranks) or 0)
 
 
 def _link_variants(topology: Topology) -> list[list[LinkSettings]]:
