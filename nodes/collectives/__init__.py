@@ -5,5 +5,6 @@ describes what each of them sends, for that choice and for `--fidelity flow`.
 
 Each algorithm that runs on the xPUs is a file of the kind that a user can write: its functions have the names
 and arguments that docs/algorithms.md gives, and use only a group's public calls. An `x` is the function's own
-contiguous copy, which it may overwrite and return.
+contiguous copy, which it may overwrite and return. At `--fidelity timing` it has no elements, so a built-in
+algorithm makes its arrays from it, as `fabriclab.numerics.blank_array` explains.
 """

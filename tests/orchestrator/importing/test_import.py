@@ -315,3 +315,10 @@ def test_no_reader_crashes_on_damage_and_what_it_writes_can_be_read(tmp_path, co
             assert len(read_flows(path, 32_768)) == done.counts["flows"]
 
     survives()
+
+
+def test_the_name_of_ns3_in_a_comment_is_no_unit(tmp_path):
+    source = tmp_path / "flows.txt"
+    source.write_text("# As ns-3 users write it.\n1\n1 0 3 101 1000 0.1\n")
+    fabriclab.import_file(source, out=tmp_path / "flows.csv")
+    assert "1,0,1000" in (tmp_path / "flows.csv").read_text()
