@@ -13,7 +13,7 @@ import numpy as np
 
 from fabriclab.flow.network import FlowNetwork, wire_rate
 from fabriclab.nodes.all_ranks.traffic import Costs
-from fabriclab.nodes.collectives.phases.phase import EngineUse, InEngines
+from fabriclab.nodes.collectives.phases.phase import EngineUse, InEngines, PullHop, TreeHop
 from fabriclab.numerics.dtypes import Array
 
 
@@ -47,10 +47,10 @@ class EngineTimes:
 
     def latencies(self, phase: InEngines, costs: Costs) -> Array:
         """By group: how long the first frame takes to come out, with the round trip of a reduction's join."""
-        through = _along_the_hops(phase, costs.delays + costs.frame_times)
+        through: Array = _by_hop(phase, costs.delays + costs.frame_times).sum(axis=1)
         if phase.use is not EngineUse.REDUCTION:
             return through
-        joining = _along_the_hops(phase, costs.latencies)
+        joining: Array = _by_hop(phase, costs.latencies).sum(axis=1)
         if not phase.flows.sizes.any():
             return joining
         # The credit ends at the NIC, where the operands are waiting by then.
@@ -60,17 +60,24 @@ class EngineTimes:
     def _both_host_links(self, phase: InEngines) -> int:
         return self._fabric.networks[phase.network].tuning.host_latency
 
+    def _holding_times(self, phase: InEngines, costs: Costs) -> Array:
+        """By flow: how long a frame holds a slot of the engine that the flow leads to."""
+        if phase.use is EngineUse.PULL:
+            by_hop = _by_hop(phase, costs.delays + costs.frame_times)
+            fetching: Array = by_hop[:, PullHop.FETCH] + by_hop[:, PullHop.OPERAND]
+            return fetching[phase.groups]
+        # From when its credit leaves the engine until the operands of the farthest member are there.
+        by_hop = _by_hop(phase, costs.latencies + costs.frame_times)
+        in_leaves = by_hop[:, TreeHop.FROM_LEAF] + by_hop[:, TreeHop.TO_LEAF] - self._both_host_links(phase)
+        in_roots = in_leaves + by_hop[:, TreeHop.FROM_ROOT] + by_hop[:, TreeHop.TO_ROOT]
+        return np.where(phase.hops == TreeHop.TO_LEAF, in_leaves[phase.groups], in_roots[phase.groups])
+
     def _time_in_slots(self, phase: InEngines, costs: Costs) -> Array:
-        round_trips = 2 * (costs.delays + costs.frame_times)
-        if phase.use is EngineUse.REDUCTION:
-            from_members = phase.hops == 0
-            round_trips[from_members] -= self._both_host_links(phase)
-            # A root's slot is held while the credit goes on down to the members, and their operands come up.
-            round_trips[~from_members] += round_trips[from_members].max()
+        holding_times = self._holding_times(phase, costs)
         takes_slots = phase.slots_taken > 0
         engines, engine_of = np.unique(phase.flows.receivers[takes_slots], return_inverse=True)
-        held = np.bincount(engine_of, (phase.slots_taken * round_trips)[takes_slots], len(engines))
-        times = np.zeros(len(round_trips))
+        held = np.bincount(engine_of, (phase.slots_taken * holding_times)[takes_slots], len(engines))
+        times = np.zeros(len(holding_times))
         times[takes_slots] = (held / [self._slots_in(engine) for engine in engines.tolist()])[engine_of]
         return times
 
@@ -110,9 +117,8 @@ class EngineTimes:
         return self._adding_rates[engine][neighbour]
 
 
-def _along_the_hops(phase: InEngines, times: Array) -> Array:
-    """By group: the sum over the hops, of the longest of these times at each."""
-    longest = np.zeros((phase.groups.max() + 1, phase.hops.max() + 1))
+def _by_hop(phase: InEngines, times: Array) -> Array:
+    """By group and hop: the longest of these times, which are by flow."""
+    longest = np.zeros((phase.groups.max() + 1, max(len(TreeHop), len(PullHop))))
     np.maximum.at(longest, (phase.groups, phase.hops), times)
-    sums: Array = longest.sum(axis=1)
-    return sums
+    return longest

@@ -14,13 +14,15 @@ import numpy as np
 from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
 from fabriclab.nodes.all_ranks.phase_runner import PhaseRunner
+from fabriclab.nodes.all_ranks.puts import Puts
+from fabriclab.nodes.collectives.phases.phase import Flows
 from fabriclab.nodes.all_ranks.repeats import Repeats
 from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.kinds import BARRIER
+from fabriclab.nodes.collectives.kinds import BARRIER, COMBINE
 from fabriclab.nodes.collectives.phases.call import FabricCall
 from fabriclab.nodes.collectives.phases.catalogue import phases_of
 from fabriclab.nodes.collectives.phases.tokens import Tokens
@@ -49,6 +51,7 @@ class AllRanks:
         self.steps: list[tuple[int, int] | None] = []
         # The collectives that were called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
+        self.latest_puts: Puts | None = None
         self._fabric = fabric
         self._network = fabric.networks[fabric.network_among(members)]
         self._domains = np.array(fabric.domains_in(self._network.id))[self.xpus]
@@ -111,7 +114,7 @@ class AllRanks:
         root: int = 0,
         tokens: Tokens | None = None,
     ) -> None:
-        """`size` is the whole buffer in bytes. A dispatch or a combine takes `tokens` instead."""
+        """`size` is the whole buffer in bytes. A dispatch or a combine also takes `tokens`."""
         algo = self._note_algorithm(kind, size, algo)
         call = self._call(size, algo, dtype=dtype, op=op, root=root)
         await self._run(self._timeline, kind, algo, replace(call, tokens=tokens) if tokens else call)
@@ -168,6 +171,12 @@ class AllRanks:
         used = [self._network] if is_inside else self._fabric.networks
         return max(network.software.call for network in used)
 
+    def _offload_costs(self, kind: Collective, call: FabricCall) -> Array:
+        """One for all ranks, except that each rank's buffer in a combine is its own experts' outputs."""
+        software = self._network.software
+        sizes = call.tokens.row_bytes * call.tokens.rows_held() if kind is COMBINE else [call.size]
+        return np.array([software.of(software.offload, int(size)) for size in sizes])
+
     async def _run(self, timeline: Timeline, kind: Collective, algo: str, call: FabricCall) -> None:
         runner = PhaseRunner(self.traffic, self._engines, timeline)
 
@@ -179,8 +188,7 @@ class AllRanks:
         if algo != IN_SWITCH:
             await run(call)
             return
-        software = self._network.software
-        timeline.ready[self.xpus] += software.of(software.offload, int(call.size))
+        timeline.ready[self.xpus] += self._offload_costs(kind, call)
         await self._catch_up(timeline)
         if await self.traffic.in_engines([self._network.id], run(call)) is not None:
             # Whatever the engines had done is lost, and the xPUs start again from their inputs.
@@ -191,14 +199,12 @@ class AllRanks:
 
     async def puts(self, senders: Array, receivers: Array, sizes: Array, starts: Array) -> Array:
         """Between ranks. Gives the time at which each put has returned, which is when its reply is back."""
-        sources = self.xpus[senders]
-        targets = self.xpus[receivers]
-        sent = await self.traffic.messages(
-            sources, targets, sizes, starts.astype(np.float64), own_queue_pairs=True
-        )
-        replies = self.traffic.route(targets, sources).latencies
-        ends: Array = np.ceil(sent.arrivals + replies).astype(np.int64)
-        np.maximum.at(self._timeline.ready, targets, sent.arrivals)
-        np.maximum.at(self._timeline.ready, sources, ends)
+        flows = Flows(self.xpus[senders], self.xpus[receivers], sizes.astype(float), np.ones(len(sizes)))
+        puts = Puts(self.traffic, flows, starts.astype(float))
+        self.latest_puts = puts
+        await self.traffic.run(puts.messages)
+        ends = puts.ends.astype(np.int64)
+        np.maximum.at(self._timeline.ready, flows.receivers, puts.messages.arrivals)
+        np.maximum.at(self._timeline.ready, flows.senders, ends)
         await self._catch_up(self._timeline)
         return ends

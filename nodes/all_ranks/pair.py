@@ -39,7 +39,8 @@ class Pair:
         """Returns once the message has arrived."""
         flow = self._flow(size, 1, is_back=is_back)
         starts = np.array([float(self._ranks.now)])
-        sent = await self._traffic.messages(flow.senders, flow.receivers, flow.sizes, starts)
+        sent = self._traffic.messages(flow, starts)
+        await self._traffic.run(sent)
         await self._ranks.wait_until(sent.arrivals[0] - self._saving)
 
     async def stream(self, size: float, count: int, *, depth: int, is_back: bool, round_trips: int) -> Array:

@@ -1,8 +1,6 @@
 """Runs the phases of one collective call as flows.
 
-The messages of an exchange each get their fair rate. To start each at its sender's own time would take a
-solution for every rank. So an exchange is started only once its last sender is ready, but each message is
-dated back to when its own sender was, and is credited with what it would have sent since.
+The messages of exchanges each get their fair rate, as `exchanges.py` explains.
 
 A ring, a chain, a pipeline or a pass through the engines is one stream, however many rounds or segments it
 has. The timeline says how long it takes on an idle fabric, and the stream is held to that pace. If other
@@ -12,6 +10,7 @@ traffic or a fault makes the stream end later, all its ranks are that much later
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -19,6 +18,7 @@ import numpy as np
 
 from fabriclab.flow.router import Routed
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
+from fabriclab.nodes.all_ranks.exchanges import Exchanges
 from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.phases.phase import (
@@ -42,19 +42,22 @@ class PhaseRunner:
 
     async def run(self, phases: Iterable[Phase]) -> None:
         """Returns once the last byte has left. The timeline says when each rank has all that it waits for."""
-        for phase in phases:
-            if isinstance(phase, Setup):
-                self._timeline.follow([phase])
-            elif isinstance(phase, Together):
-                await self._together(phase)
-            elif isinstance(phase, Pipeline):
-                await self._pipeline(phase)
-            elif not len(phase.flows.sizes):
-                continue
-            elif isinstance(phase, Exchange):
-                await self._exchange(phase)
-            else:
-                await _Paced(self._traffic, self._engines, self._timeline, phase).run()
+        for are_exchanges, series in itertools.groupby(phases, lambda phase: isinstance(phase, Exchange)):
+            if not are_exchanges:
+                for phase in series:
+                    await self._run_one(phase)
+            elif exchanges := [each for each in transfers_in(series) if isinstance(each, Exchange)]:
+                await Exchanges(exchanges, self._traffic, self._timeline).run()
+
+    async def _run_one(self, phase: Phase) -> None:
+        if isinstance(phase, Setup):
+            self._timeline.follow([phase])
+        elif isinstance(phase, Together):
+            await self._together(phase)
+        elif isinstance(phase, Pipeline):
+            await self._pipeline(phase)
+        elif len(phase.flows.sizes):
+            await _Paced(self._traffic, self._engines, self._timeline, phase).run()
 
     async def _together(self, phase: Together) -> None:
         branches = [self._timeline.branch() for _ in phase.branches]
@@ -62,15 +65,6 @@ class PhaseRunner:
         await asyncio.gather(*map(PhaseRunner.run, runners, phase.branches))
         for branch in branches:
             self._timeline.wait_for(branch)
-
-    async def _exchange(self, phase: Exchange) -> None:
-        flows = phase.flows
-        starts = self._timeline.starts_of(phase)
-        await self._traffic.until(starts.max())
-        sent = await self._traffic.messages(flows.senders, flows.receivers, flows.totals, starts)
-        self._timeline.end_exchange(
-            phase, sent.ends, delays=sent.arrivals - sent.ends, latencies=sent.routed.latencies
-        )
 
     async def _pipeline(self, phase: Pipeline) -> None:
         """If engines start afresh, the xPUs finish the segments in flight, and the rest use what is left."""

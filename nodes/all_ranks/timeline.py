@@ -108,9 +108,7 @@ class Timeline:
             elif not len(phase.flows.sizes):
                 continue
             elif isinstance(phase, Exchange):
-                costs = self._traffic.costs(phase.flows)
-                ends = self.starts_of(phase) + costs.busy
-                self.end_exchange(phase, ends, delays=costs.delays, latencies=costs.latencies)
+                self._exchange(phase)
             elif isinstance(phase, Ring):
                 self._ring(phase.flows)
             elif isinstance(phase, Chain):
@@ -126,24 +124,22 @@ class Timeline:
             branch.follow(phases)
             self.wait_for(branch)
 
-    def starts_of(self, phase: Exchange) -> Array:
+    def _exchange(self, phase: Exchange) -> None:
         flows = phase.flows
-        prepared = self.ready[flows.senders]
-        if phase.has_step_cost:
-            prepared += self._step_costs(flows)
-        starts: Array = np.maximum(prepared, self._nics_free(flows))
-        return starts
-
-    def end_exchange(self, phase: Exchange, ends: Array, *, delays: Array, latencies: Array) -> None:
-        """`ends` are when the last byte of each flow has left."""
-        flows = phase.flows
-        self._occupy_nics(flows, ends)
-        np.maximum.at(self.ready, flows.receivers, ends + delays)
+        costs = self._traffic.costs(flows)
+        prepared = self.ready[flows.senders] + self.step_costs_of(phase)
+        ends = np.maximum(prepared, self.nics_free(flows)) + costs.busy
+        arrivals = ends + costs.delays
+        self.occupy_nics(flows, ends)
+        np.maximum.at(self.ready, flows.receivers, arrivals)
         if phase.is_awaited:
-            # The receiver's NIC acknowledges, so neither way crosses that end's host link.
-            host_links = np.array([network.tuning.host_latency for network in self._fabric.networks])
-            acknowledged = ends + delays + latencies - host_links[self._networks(flows)]
-            np.maximum.at(self.ready, flows.senders, acknowledged)
+            np.maximum.at(self.ready, flows.senders, self.acknowledged(flows, arrivals, costs.latencies))
+
+    def acknowledged(self, flows: Flows, arrivals: Array, latencies: Array) -> Array:
+        """When senders hear of it. The receiver's NIC answers, so neither way crosses that host link."""
+        host_links = np.array([network.tuning.host_latency for network in self._fabric.networks])
+        times: Array = arrivals + latencies - host_links[self._networks(flows)]
+        return times
 
     def _ring(self, flows: Flows) -> None:
         """In steady state a round takes the mean time of the hops, or that of the busiest cable if more."""
@@ -151,14 +147,14 @@ class Timeline:
         rounds = int(flows.counts[0])
         step_costs = self._step_costs(flows)
         on_cable = costs.busy / rounds
-        ends = self._nics_free(flows)
+        ends = self.nics_free(flows)
         for _ in range(min(rounds, _ROUNDS_FOLLOWED)):
             ends = np.maximum(self.ready[flows.senders] + step_costs, ends) + on_cable
             self.ready[flows.receivers] = np.maximum(self.ready[flows.receivers], ends + costs.delays)
         round_time = max(on_cable.max(), (step_costs + on_cable + costs.delays).mean())
         rest = max(0, rounds - _ROUNDS_FOLLOWED) * round_time
         self.ready[flows.receivers] += rest
-        self._occupy_nics(flows, ends + rest)
+        self.occupy_nics(flows, ends + rest)
 
     def _chain(self, phase: Chain) -> None:
         """A hop ends once it has sent all its messages in a row, or else just behind the hop before it."""
@@ -175,16 +171,17 @@ class Timeline:
         # From the end of a message on the hop before, until it can start on this one.
         passing_on = np.roll(delays, 1, axis=1) + step_costs
         starts = np.maximum(
-            by_chain(self.ready[flows.senders]) + step_costs, by_chain(self._nics_free(flows))
+            by_chain(self.ready[flows.senders]) + step_costs, by_chain(self.nics_free(flows))
         )
         if not phase.starts_everywhere:
             starts = _one_behind_another(starts, gaps=np.roll(on_cable, 1, axis=1) + passing_on)
         # A rank that keeps the last message for itself has ended once it has passed on the one before.
         counts = by_chain(flows.counts)
         kept = np.maximum(0, np.roll(counts, 1, axis=1) - counts)
-        gaps = passing_on + on_cable - kept * np.roll(on_cable, 1, axis=1)
+        spacing = np.maximum.accumulate(on_cable, axis=1)
+        gaps = passing_on + on_cable - kept * np.roll(spacing, 1, axis=1)
         ends = _one_behind_another(starts + busy, gaps)
-        self._occupy_nics(flows, ends.ravel())
+        self.occupy_nics(flows, ends.ravel())
         np.maximum.at(self.ready, flows.receivers, (ends + delays).ravel())
 
     def _in_engines(self, phase: InEngines) -> None:
@@ -197,13 +194,13 @@ class Timeline:
         senders_ready = np.zeros(len(flows.sizes))
         senders_ready[is_from_xpu] = self.ready[flows.senders[is_from_xpu]]
         starts = np.zeros(len(latencies))
-        np.maximum.at(starts, phase.groups, np.maximum(senders_ready, self._nics_free(flows)))
+        np.maximum.at(starts, phase.groups, np.maximum(senders_ready, self.nics_free(flows)))
         # The time of the first frame is part of the latency.
         after_first_frame = np.maximum(costs.busy, self._engines.busy(phase, costs)) - costs.frame_times
         durations = np.zeros(len(latencies))
         np.maximum.at(durations, phase.groups, after_first_frame)
         ends = (starts + durations)[phase.groups]
-        self._occupy_nics(flows, ends + costs.frame_times)
+        self.occupy_nics(flows, ends + costs.frame_times)
         np.maximum.at(self.ready, flows.receivers[is_to_xpu], (ends + latencies[phase.groups])[is_to_xpu])
 
     def _pipeline(self, phase: Pipeline) -> None:
@@ -271,16 +268,19 @@ class Timeline:
             directions.append((times, queues, (networks[queues], ends[queues])))
         return directions
 
-    def _nics_free(self, flows: Flows) -> Array:
+    def nics_free(self, flows: Flows) -> Array:
         free = np.zeros(len(flows.sizes))
         for times, queues, places in self._nics_used(flows):
             free[queues] = np.maximum(free[queues], times[places])
         return free
 
-    def _occupy_nics(self, flows: Flows, ends: Array) -> None:
+    def occupy_nics(self, flows: Flows, ends: Array) -> None:
         for times, queues, places in self._nics_used(flows):
             np.maximum.at(times, places, ends[queues])
         self.last_byte = max(self.last_byte, float(ends.max()))
+
+    def step_costs_of(self, phase: Exchange) -> Array:
+        return self._step_costs(phase.flows) if phase.has_step_cost else np.zeros(len(phase.flows.sizes))
 
     def _step_costs(self, flows: Flows) -> Array:
         costs = np.zeros(len(flows.sizes))

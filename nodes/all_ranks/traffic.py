@@ -80,26 +80,18 @@ class Traffic:
             frame_times=np.minimum(flows.sizes, routed.mtus) / rates,
         )
 
-    async def messages(
-        self, senders: Array, receivers: Array, sizes: Array, starts: Array, *, own_queue_pairs: bool = False
-    ) -> Messages:
-        """Returns once the last byte has left. The messages may not have arrived by then."""
-        transfer = Messages(
-            senders,
-            receivers,
-            sizes.astype(np.float64),
-            starts,
-            self._barred,
-            own_queue_pairs=own_queue_pairs,
+    def messages(self, flows: Flows, starts: Array, *, own_queue_pairs: bool = False) -> Messages:
+        """Flows that each go at their own rate, once they are given to `run`."""
+        return Messages(
+            flows.senders, flows.receivers, flows.totals, starts, self._barred, own_queue_pairs=own_queue_pairs
         )
-        await self.run(transfer)
-        return transfer
 
     def stream(self, flows: Flows, start: float, least_time: Callable[[Routed], float]) -> Stream:
         """Flows that move in step, once they are given to `run`."""
         return Stream(flows.senders, flows.receivers, flows.totals, start, least_time, self._barred)
 
     async def run(self, transfer: Transfer) -> None:
+        """Returns once the last byte has left. It may not have arrived by then."""
         future = asyncio.get_running_loop().create_future()
         transfer.on_end = lambda: None if future.done() else future.set_result(None)
         self.transfers[transfer] = None

@@ -7,8 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
-
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import parse_time
 from fabriclab.core.wording import count
@@ -126,8 +124,7 @@ class Moe(CollectiveWorkload, frozen=True):
             )
             ranks.start_step()
             await ranks.collective(DISPATCH, self.tokens * tokens.row_bytes, self.algo, tokens=tokens)
-            rows = np.bincount(tokens.expert_ranks.ravel(), minlength=ranks.size)
-            await ranks.compute(float(self.compute) * rows)
+            await ranks.compute(float(self.compute) * tokens.rows_held())
             await ranks.collective(COMBINE, self._dispatched_bytes(), self.algo, tokens=tokens)
             ranks.step()
 

@@ -111,8 +111,15 @@ class Readings:
         if running is None or device in self._network.dead:
             return DeviceSummary(name, counters, reading=reading)
         ranks = running.ranks
+        # One xPU tells of all the rows of a flow file.
+        puts = ranks.latest_puts if device == running.job.members[0] else None
         return DeviceSummary(
-            name, counters, steps=ranks.steps.copy(), algorithms=sorted(ranks.algorithms), reading=reading
+            name,
+            counters,
+            steps=ranks.steps.copy(),
+            algorithms=sorted(ranks.algorithms),
+            reading=reading,
+            flows=puts.so_far(time) if puts and running.job.program.may_outlast_a_time_limit else None,
         )
 
     def _host_channels(self, device: int) -> list[int]:

@@ -29,6 +29,9 @@ class Flows(NamedTuple):
     def backwards(self) -> Flows:
         return self._replace(senders=self.receivers, receivers=self.senders)
 
+    def subset(self, which: Array) -> Flows:
+        return Flows(*(column[which] for column in self))
+
     def times(self, factor: float) -> Flows:
         return self._replace(counts=self.counts * factor)
 
@@ -79,13 +82,29 @@ class EngineUse(enum.Enum):
     PULL = enum.auto()
 
 
+class TreeHop(enum.IntEnum):
+    """The hops of a reduction or a multicast, in their order."""
+
+    TO_LEAF = 0
+    TO_ROOT = 1
+    FROM_ROOT = 2
+    FROM_LEAF = 3
+
+
+class PullHop(enum.IntEnum):
+    QUESTION = 0
+    FETCH = 1
+    OPERAND = 2
+    ANSWER = 3
+
+
 class InEngines(NamedTuple):
     """Data that streams through engines. The three arrays have an entry for each flow."""
 
     flows: Flows
     use: EngineUse
     network: NetworkId
-    # The group that it belongs to, and how many flows its data has crossed before it.
+    # The group that it belongs to, and its `TreeHop` or `PullHop`.
     groups: Array
     hops: Array
     # How many times it takes a slot of its receiver. Flows that fill one slot between them share that.

@@ -11,15 +11,12 @@ import numpy as np
 from fabriclab.nodes.collectives.moe import NO_EXPERT
 from fabriclab.nodes.collectives.phases import direct, fallback
 from fabriclab.nodes.collectives.phases.call import FabricCall
-from fabriclab.nodes.collectives.phases.phase import EngineUse, Phase, Together, between
+from fabriclab.nodes.collectives.phases.phase import EngineUse, Phase, PullHop, Together, TreeHop, between
 from fabriclab.nodes.collectives.phases.tokens import without_repeats
 from fabriclab.nodes.collectives.phases.trees import Trees, usable_trees
 from fabriclab.nodes.hostlink import frames_per_burst
 from fabriclab.numerics.dtypes import Array
 
-# The hops of a reduction or a multicast, and those of a pull.
-_TO_LEAF, _TO_ROOT, _FROM_ROOT, _FROM_LEAF = range(4)
-_QUESTION, _FETCH, _OPERAND, _ANSWER = range(4)
 # A dispatch first adds up how many tokens each rank will get, in this many bytes for each.
 _COUNT_BYTES = 4
 
@@ -55,7 +52,7 @@ def _reduction(call: FabricCall, starts: Array, ends: Array) -> Phase:
     wanted_from = np.clip(starts, stripe_starts, stripe_ends)
     wanted_to = np.clip(ends, stripe_starts, stripe_ends)
     trees.add(
-        _TO_LEAF,
+        TreeHop.TO_LEAF,
         trees=trees.numbers,
         senders=trees.xpus,
         receivers=trees.leaves,
@@ -65,7 +62,7 @@ def _reduction(call: FabricCall, starts: Array, ends: Array) -> Phase:
     )
     own = branches.trees
     trees.add(
-        _TO_ROOT,
+        TreeHop.TO_ROOT,
         trees=own,
         senders=branches.leaves,
         receivers=trees.roots[own, 0],
@@ -93,7 +90,7 @@ def _add_ways_down(trees: Trees, to_leaves: tuple[Array, Array], to_members: tup
     totals, counts = to_leaves
     roots = trees.roots[branches.trees, 0]
     trees.add(
-        _FROM_ROOT,
+        TreeHop.FROM_ROOT,
         trees=branches.trees,
         senders=roots,
         receivers=branches.leaves,
@@ -102,7 +99,7 @@ def _add_ways_down(trees: Trees, to_leaves: tuple[Array, Array], to_members: tup
     )
     totals, counts = to_members
     trees.add(
-        _FROM_LEAF,
+        TreeHop.FROM_LEAF,
         trees=trees.numbers,
         senders=trees.leaves,
         receivers=trees.xpus,
@@ -141,7 +138,7 @@ def _multicasts(call: FabricCall, sizes: Array, is_origin: Array, first_trees: A
     has_last_burst = is_origin & (turns == (bursts - 1) % trees.counts)
     totals = counts * burst_bytes - np.where(has_last_burst, bursts * burst_bytes - sizes, 0)
     trees.add(
-        _TO_ROOT, trees=trees.numbers, senders=trees.xpus, receivers=trees.roots, totals=totals, counts=counts
+        TreeHop.TO_ROOT, trees=trees.numbers, senders=trees.xpus, receivers=trees.roots, totals=totals, counts=counts
     )
     is_alone = branches.sums(np.ones(1)) == 1
 
@@ -206,7 +203,7 @@ def dispatch(call: FabricCall) -> Iterator[Phase]:
         at_leaves += tokens.weight * np.bincount(reached[reached != NO_EXPERT], minlength=len(at_leaves))
     size = tokens.record_bytes
     trees.add(
-        _TO_ROOT,
+        TreeHop.TO_ROOT,
         trees=trees.numbers,
         senders=trees.xpus,
         receivers=trees.roots,
@@ -242,12 +239,12 @@ def _pulls(call: FabricCall) -> Phase:
         asked[tree] = tokens.weight * frames_per_row * own.shape[1]
         np.add.at(fetched, (branch_of[:, None, None], own), tokens.weight * frames_per_row)
     numbers = trees.numbers
-    trees.add(_QUESTION, trees=numbers, senders=trees.xpus, receivers=trees.leaves, totals=0, counts=asked)
+    trees.add(PullHop.QUESTION, trees=numbers, senders=trees.xpus, receivers=trees.leaves, totals=0, counts=asked)
     own_trees = branches.trees[:, None]
     engines = branches.leaves[:, None]
-    trees.add(_FETCH, trees=own_trees, senders=engines, receivers=call.xpus, totals=0, counts=fetched)
+    trees.add(PullHop.FETCH, trees=own_trees, senders=engines, receivers=call.xpus, totals=0, counts=fetched)
     trees.add(
-        _OPERAND,
+        PullHop.OPERAND,
         trees=own_trees,
         senders=call.xpus,
         receivers=engines,
@@ -256,7 +253,7 @@ def _pulls(call: FabricCall) -> Phase:
         slots_taken=fetched / tokens.expert_ranks.shape[2],
     )
     trees.add(
-        _ANSWER,
+        PullHop.ANSWER,
         trees=numbers,
         senders=trees.leaves,
         receivers=trees.xpus,

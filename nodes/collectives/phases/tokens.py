@@ -34,6 +34,10 @@ class Tokens(NamedTuple):
         expert_ranks = (routes * ranks // experts).reshape(ranks, len(routes) // ranks, top_k)
         return cls(expert_ranks, record_bytes(row_bytes, top_k=top_k, num_experts=experts), row_bytes)
 
+    def rows_held(self) -> Array:
+        """By rank: the choices of its experts, for each of which it has a row after the dispatch."""
+        return self.weight * np.bincount(self.expert_ranks.ravel(), minlength=len(self.expert_ranks))
+
     def choices(self, place_of: Array) -> Array:
         """By source and place: the choices of an expert there. `place_of` gives each rank's place."""
         return self._tally(place_of[self.expert_ranks], int(place_of.max()) + 1)
