@@ -19,12 +19,12 @@ import numpy as np
 from fabriclab.core.units import SECOND
 from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
-from fabriclab.nodes.collectives.phases.phase import Exchange, joined
+from fabriclab.nodes.collectives.phases.phase import Exchange, Flows, joined
 from fabriclab.nodes.hostlink import SHORT_BYTES
 from fabriclab.numerics.dtypes import Array
 
 # About how many ticks a series has.
-_TICKS = 24
+_TICKS = 32
 
 
 class _Progress:
@@ -65,9 +65,14 @@ class _Batch:
         self._flows = joined(exchange.phase.flows.subset(numbers) for exchange, numbers in parts)
         prepared = np.concatenate([exchange.starts[numbers] for exchange, numbers in parts])
         starts = np.maximum(prepared, timeline.nics_free(self._flows))
+        self._handed_over = starts + timeline.waits_at_host_link(self._flows)
         self._is_open = np.ones(len(starts), bool)
         self._messages = traffic.messages(self._flows, starts)
         self.task = asyncio.ensure_future(traffic.run(self._messages))
+
+    @property
+    def open_pairs(self) -> Array:
+        return _pairs_of(self._flows.subset(self._is_open))
 
     def deliver(self) -> None:
         """Tells the exchanges of the messages that have ended since it last did."""
@@ -77,14 +82,17 @@ class _Batch:
             return
         self._is_open &= ~has_ended
         self._timeline.occupy_nics(self._flows.subset(has_ended), messages.ends[has_ended])
-        arrivals = messages.arrivals
+        flows = self._flows
+        routed = messages.routed
+        # A message that had a cable to itself was still late by its wait at the host link.
+        least_ends = self._handed_over + flows.totals / routed.rates_alone
+        arrivals = messages.arrivals + np.maximum(0, least_ends - messages.ends)
         for part, exchange in enumerate(self._exchanges):
             own = has_ended & (self._part_of == part)
-            exchange.hear(self._flows.receivers[own], arrivals[own])
+            exchange.hear(flows.receivers[own], arrivals[own])
             if exchange.phase.is_awaited:
-                flows = self._flows.subset(own)
-                acknowledged = self._timeline.acknowledged(flows, arrivals[own], messages.routed.latencies[own])
-                exchange.hear(flows.senders, acknowledged)
+                acknowledged = self._timeline.acknowledged(flows, arrivals, routed.latencies)
+                exchange.hear(flows.senders[own], acknowledged[own])
 
 
 class Exchanges:
@@ -140,9 +148,13 @@ class Exchanges:
             known = np.concatenate([exchange.starts[exchange.is_unsent] for exchange in self._open])
             known = known[np.isfinite(known)]
             await traffic.until(known[known <= known.min() + self._tick].max())
+        busy_pairs = np.concatenate([np.empty(0, int), *(batch.open_pairs for batch in self._batches)])
         parts = []
         for exchange in self._open:
             due = np.flatnonzero(exchange.is_unsent & (exchange.starts <= traffic.now))
+            if len(due) and self._batches:
+                # The messages to one peer keep their order.
+                due = due[~np.isin(_pairs_of(exchange.phase.flows.subset(due)), busy_pairs)]
             if len(due):
                 exchange.is_unsent[due] = False
                 parts.append((exchange, due))
@@ -156,6 +168,12 @@ class Exchanges:
         ended, _ = await asyncio.wait([batch.task for batch in self._batches], timeout=timeout)
         for task in ended:
             task.result()
+
+
+def _pairs_of(flows: Flows) -> Array:
+    """A number for each flow, which it shares with those that have the same sender and receiver."""
+    pairs: Array = (flows.senders.astype(np.int64) << 32) + flows.receivers
+    return pairs
 
 
 def _rough_time(phases: Sequence[Exchange], traffic: Traffic) -> float:

@@ -15,7 +15,6 @@ from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
 from fabriclab.nodes.all_ranks.phase_runner import PhaseRunner
 from fabriclab.nodes.all_ranks.puts import Puts
-from fabriclab.nodes.collectives.phases.phase import Flows
 from fabriclab.nodes.all_ranks.repeats import Repeats
 from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
@@ -25,6 +24,7 @@ from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import BARRIER, COMBINE
 from fabriclab.nodes.collectives.phases.call import FabricCall
 from fabriclab.nodes.collectives.phases.catalogue import phases_of
+from fabriclab.nodes.collectives.phases.phase import Flows
 from fabriclab.nodes.collectives.phases.tokens import Tokens
 from fabriclab.nodes.services.base.steps import MAX_TIMED_STEPS
 from fabriclab.numerics.arithmetic import addend_type, wide_type

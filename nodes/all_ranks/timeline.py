@@ -14,6 +14,7 @@ from typing import Self, assert_never
 import numpy as np
 
 from fabriclab.model.addresses import NetworkId
+from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.phases.phase import (
@@ -44,6 +45,13 @@ class Timeline:
         self._engines = engines
         self._fabric = fabric
         self._domain_of = np.array(fabric.domain_of)
+        network = traffic.fluid.network
+        # By network and xPU.
+        self._nic_of = np.array([fabric.nics_in(each) for each in fabric.network_ids])
+        # By NIC, as planned.
+        self._host_rates = network.rates[
+            [network.wiring.host_channels(nic)[0] for nic in network.wiring.nics]
+        ]
         # By xPU: when it has got all that it has waited for so far.
         self.ready = np.zeros(fabric.xpus)
         # By network and xPU: when its NIC has sent, and has taken in, all that it has been given.
@@ -170,9 +178,7 @@ class Timeline:
         delays = by_chain(costs.delays)
         # From the end of a message on the hop before, until it can start on this one.
         passing_on = np.roll(delays, 1, axis=1) + step_costs
-        starts = np.maximum(
-            by_chain(self.ready[flows.senders]) + step_costs, by_chain(self.nics_free(flows))
-        )
+        starts = np.maximum(by_chain(self.ready[flows.senders]) + step_costs, by_chain(self.nics_free(flows)))
         if not phase.starts_everywhere:
             starts = _one_behind_another(starts, gaps=np.roll(on_cable, 1, axis=1) + passing_on)
         # A rank that keeps the last message for itself has ended once it has passed on the one before.
@@ -278,6 +284,21 @@ class Timeline:
         for times, queues, places in self._nics_used(flows):
             np.maximum.at(times, places, ends[queues])
         self.last_byte = max(self.last_byte, float(ends.max()))
+
+    def waits_at_host_link(self, flows: Flows) -> Array:
+        """How long each of these flows from xPUs waits for the first bursts of its sender's other ones.
+
+        A sender starts with the next xPU. The wait shows only where its peers are behind different cables.
+        """
+        xpus = self._fabric.xpus
+        nics = self._nic_of[self._networks(flows), flows.senders]
+        order = np.argsort(nics * xpus + (flows.receivers - flows.senders) % xpus, kind="stable")
+        in_turn = nics[order]
+        first_bursts = np.minimum(flows.totals, BURST_BYTES)[order]
+        ahead = np.cumsum(first_bursts) - first_bursts
+        waits = np.empty(len(order))
+        waits[order] = (ahead - ahead[np.searchsorted(in_turn, in_turn)]) / self._host_rates[in_turn]
+        return waits
 
     def step_costs_of(self, phase: Exchange) -> Array:
         return self._step_costs(phase.flows) if phase.has_step_cost else np.zeros(len(phase.flows.sizes))

@@ -83,7 +83,12 @@ class Traffic:
     def messages(self, flows: Flows, starts: Array, *, own_queue_pairs: bool = False) -> Messages:
         """Flows that each go at their own rate, once they are given to `run`."""
         return Messages(
-            flows.senders, flows.receivers, flows.totals, starts, self._barred, own_queue_pairs=own_queue_pairs
+            flows.senders,
+            flows.receivers,
+            flows.totals,
+            starts,
+            self._barred,
+            own_queue_pairs=own_queue_pairs,
         )
 
     def stream(self, flows: Flows, start: float, least_time: Callable[[Routed], float]) -> Stream:

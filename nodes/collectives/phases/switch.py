@@ -138,7 +138,12 @@ def _multicasts(call: FabricCall, sizes: Array, is_origin: Array, first_trees: A
     has_last_burst = is_origin & (turns == (bursts - 1) % trees.counts)
     totals = counts * burst_bytes - np.where(has_last_burst, bursts * burst_bytes - sizes, 0)
     trees.add(
-        TreeHop.TO_ROOT, trees=trees.numbers, senders=trees.xpus, receivers=trees.roots, totals=totals, counts=counts
+        TreeHop.TO_ROOT,
+        trees=trees.numbers,
+        senders=trees.xpus,
+        receivers=trees.roots,
+        totals=totals,
+        counts=counts,
     )
     is_alone = branches.sums(np.ones(1)) == 1
 
@@ -239,7 +244,9 @@ def _pulls(call: FabricCall) -> Phase:
         asked[tree] = tokens.weight * frames_per_row * own.shape[1]
         np.add.at(fetched, (branch_of[:, None, None], own), tokens.weight * frames_per_row)
     numbers = trees.numbers
-    trees.add(PullHop.QUESTION, trees=numbers, senders=trees.xpus, receivers=trees.leaves, totals=0, counts=asked)
+    trees.add(
+        PullHop.QUESTION, trees=numbers, senders=trees.xpus, receivers=trees.leaves, totals=0, counts=asked
+    )
     own_trees = branches.trees[:, None]
     engines = branches.leaves[:, None]
     trees.add(PullHop.FETCH, trees=own_trees, senders=engines, receivers=call.xpus, totals=0, counts=fetched)
