@@ -20,7 +20,7 @@ from fabriclab.model.settings import EngineMap, FabricPlan, Tuning
 from fabriclab.model.trees import trees_for
 from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.estimate import CANDIDATES, time_in_engines, time_of
+from fabriclab.nodes.collectives.estimate import CANDIDATES, Estimator, time_in_engines
 from fabriclab.nodes.collectives.kinds import ALLREDUCE
 from fabriclab.nodes.collectives.phases.call import Call
 
@@ -33,6 +33,8 @@ _FEW_RANKS = 16
 _WORTH_AN_OFFLOAD = 1.1
 # An estimate knows nothing of collisions or congestion control, so a small gain on paper is none.
 _CLEARLY_FASTER = 1.3
+# `hierarchical` sends each rank's chunk to every domain. So many messages would take minutes to estimate.
+_MOST_MESSAGES = 2**22
 # Sizes that share this many leading bits share an estimate, so a program needs only so many.
 _SIZE_BITS = 4
 
@@ -74,6 +76,8 @@ class Chooser:
         usual = self._by_rule(collective, size)
         if self._follows_the_rules or collective not in CANDIDATES:
             return usual
+        if collective.is_chunked and len(self._nics) * len(set(self._domains)) > _MOST_MESSAGES:
+            return usual
         # An engine takes a small message whole, so shares of a slow plane say little about its time.
         if usual == IN_SWITCH and size < _LARGE_CHUNK * len(self._nics):
             return usual
@@ -93,11 +97,15 @@ class Chooser:
             self._estimates[key] = self._estimate(collective, rounded)
         return self._estimates[key]
 
+    @cached_property
+    def _estimator(self) -> Estimator:
+        return Estimator(self._paths, self._nics, self._tuning.host_latency)
+
     def _estimate(self, collective: Collective, size: int) -> dict[str, float]:
         call = Call(xpus=np.array([self._nics]), size=size, domains=np.array(self._domains))
         host_latency = self._tuning.host_latency
         times = {
-            algo: time_of(call, collective, algo, self._paths, host_latency)
+            algo: self._estimator.time_of(call, collective, algo)
             for algo in CANDIDATES[collective]
             if algo != "direct" or call.ranks <= _FEW_RANKS
         }

@@ -7,20 +7,20 @@ that cross it. Traffic spreads evenly over equal paths, and nothing is lost or p
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fabriclab.core.units import SECOND
 from fabriclab.model.offload import Tree
-from fabriclab.model.path_map import PathMap
+from fabriclab.model.path_map import Hop, PathMap
 from fabriclab.model.trees import GroupTree
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 from fabriclab.nodes.collectives.phases.algorithms import description_of
 from fabriclab.nodes.collectives.phases.call import Call
-from fabriclab.nodes.collectives.phases.phase import Chain, Transfer, transfers_in
+from fabriclab.nodes.collectives.phases.phase import Chain, Flows, Transfer, transfers_in
 from fabriclab.numerics.dtypes import Array
 
 _PS_PER_BYTE_AT_1_BPS = 8.0 * SECOND
@@ -45,11 +45,6 @@ class _PathCost(NamedTuple):
     # The time of one byte on the sender's cables, and on the receiver's.
     byte_out: float
     byte_in: float
-
-
-def time_of(call: Call, collective: Collective, algo: str, paths: PathMap, host_latency: int) -> float:
-    """The time in picoseconds. `host_latency` is what the two host links add to each message."""
-    return sum(_time_of_phase(phase, paths, host_latency) for phase in _phases(call, collective, algo))
 
 
 def _phases(call: Call, collective: Collective, algo: str) -> list[Transfer]:
@@ -86,27 +81,119 @@ def _load_tree(tree: Tree, size: float, loads: dict[tuple[int, int], float], pat
     return max(rtts) + paths.switches[tree.engine].rtt_ps
 
 
-def _time_of_phase(phase: Transfer, paths: PathMap, host_latency: int) -> float:
-    flows = phase.flows
-    repeats = flows.counts[0]
-    # Messages between the same two places take the same paths, so one of them stands for all.
-    place_of = np.array(paths.place_of)
-    pairs = place_of[flows.senders] * len(place_of) + place_of[flows.receivers]
-    _, samples, path_of = np.unique(pairs, return_index=True, return_inverse=True)
-    ends = list(zip(flows.senders[samples].tolist(), flows.receivers[samples].tolist(), strict=True))
-    costs = np.array([_path_cost(paths, sender, receiver) for sender, receiver in ends])
-    latency, byte_out, byte_in = costs[path_of].T
-    busiest = max(
-        _busiest_nic(flows.senders, flows.sizes * byte_out),
-        _busiest_nic(flows.receivers, flows.sizes * byte_in),
-        _busiest_trunk(paths, ends, np.bincount(path_of, flows.sizes).tolist()),
-    )
-    latency = latency + host_latency
-    message_times = latency + flows.sizes * np.maximum(byte_out, byte_in)
-    if isinstance(phase, Chain):
-        return float(message_times.sum() + repeats * busiest)
-    # A ring's steps overlap, so a chunk that goes round meets the slowest path only once in each lap.
-    return float(max(repeats * message_times.mean(), latency.max() + repeats * busiest))
+class _PathNumbers:
+    """Tells which messages take equal paths, so that one of them can stand for all.
+
+    An *island* is a set of switches without trunks, such as those inside a host. It serves only two NICs that
+    are both on it, so NICs on equal islands are alike in all else.
+    """
+
+    def __init__(self, paths: PathMap, nics: Sequence[int]) -> None:
+        self._nic_count = len(paths.place_of)
+        island_of = {
+            nic: tuple(far for far in paths.hops_from(nic) if paths.trunks.get(far) == {}) for nic in nics
+        }
+        islands = {island: number for number, island in enumerate(dict.fromkeys(island_of.values()))}
+        island_switches = {switch for island in islands for switch in island}
+        if sum(map(len, islands)) > len(island_switches):
+            # They overlap, so each of their switches has to count as itself.
+            island_switches = set()
+        kinds: dict[Hashable, int] = {}
+        cables: dict[Hop, int] = {}
+        # These two are by NIC.
+        self._islands = np.zeros(self._nic_count, np.int64)
+        self._kinds = np.zeros(self._nic_count, np.int64)
+        # By pair of NICs that are cabled to each other. Its last key is above them all, to end every search.
+        cable_of = {self._nic_count**2: 0}
+        for nic in nics:
+            access = []
+            for far, hop in paths.hops_from(nic).items():
+                if far in paths.switches:
+                    access.append((paths.switches[far] if far in island_switches else far, hop))
+                else:
+                    cable_of[nic * self._nic_count + far] = cables.setdefault(hop, len(cables))
+            self._islands[nic] = islands[island_of[nic]]
+            self._kinds[nic] = kinds.setdefault(tuple(access), len(kinds))
+        self._neighbours, self._cables = np.array(sorted(cable_of.items())).T
+
+    def of(self, flows: Flows) -> Array:
+        """Paths over a cable between two NICs have negative numbers."""
+        senders = flows.senders
+        receivers = flows.receivers
+        pairs = senders * self._nic_count + receivers
+        found = np.searchsorted(self._neighbours, pairs)
+        ends = self._kinds[senders] * self._nic_count + self._kinds[receivers]
+        on_one_island = self._islands[senders] == self._islands[receivers]
+        by_switches = np.where(on_one_island, ends, ends + self._nic_count**2)
+        return np.where(self._neighbours[found] == pairs, -1 - self._cables[found], by_switches)
+
+
+class Estimator:
+    """Estimates for the algorithms of the xPUs, among these NICs."""
+
+    def __init__(self, paths: PathMap, nics: Sequence[int], host_latency: int) -> None:
+        """`host_latency` is what the two host links add to each message."""
+        self._paths = paths
+        self._host_latency = host_latency
+        self._path_numbers = _PathNumbers(paths, nics)
+        # By the switch that a path starts at, and then by switch: its neighbours that are one cable nearer.
+        self._nearer: dict[int, dict[int, list[int]]] = defaultdict(dict)
+        self._costs: dict[int, _PathCost] = {}
+
+    def time_of(self, call: Call, collective: Collective, algo: str) -> float:
+        """In picoseconds."""
+        return sum(map(self._time_of_phase, _phases(call, collective, algo)))
+
+    def _time_of_phase(self, phase: Transfer) -> float:
+        flows = phase.flows
+        repeats = flows.counts[0]
+        paths, samples, path_of = np.unique(
+            self._path_numbers.of(flows), return_index=True, return_inverse=True
+        )
+        ends = list(zip(flows.senders[samples].tolist(), flows.receivers[samples].tolist(), strict=True))
+        for path, (sender, receiver) in zip(paths.tolist(), ends, strict=True):
+            if path not in self._costs:
+                self._costs[path] = _path_cost(self._paths, sender, receiver)
+        latency, byte_out, byte_in = np.array([self._costs[path] for path in paths.tolist()])[path_of].T
+        busiest = max(
+            _busiest_nic(flows.senders, flows.sizes * byte_out),
+            _busiest_nic(flows.receivers, flows.sizes * byte_in),
+            self._busiest_trunk(ends, np.bincount(path_of, flows.sizes).tolist()) if flows.sizes.any() else 0,
+        )
+        latency = latency + self._host_latency
+        message_times = latency + flows.sizes * np.maximum(byte_out, byte_in)
+        if isinstance(phase, Chain):
+            return float(message_times.sum() + repeats * busiest)
+        # A ring's steps overlap, so a chunk that goes round meets the slowest path only once in each lap.
+        return float(max(repeats * message_times.mean(), latency.max() + repeats * busiest))
+
+    def _busiest_trunk(self, ends: list[tuple[int, int]], sizes: list[float]) -> float:
+        """The time that the most loaded cable between two switches needs for its bytes."""
+        paths = self._paths
+        # The bytes that enter the fabric at one switch and leave it at another, by those two switches.
+        demands: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for (sender, receiver), size in zip(ends, sizes, strict=True):
+            crossings = [] if receiver in paths.hops_from(sender) else paths.crossings(sender, receiver)
+            for first, last in crossings:
+                demands[first][last] += size / len(crossings)
+        loads: dict[tuple[int, int], float] = defaultdict(float)
+        for first, demand in demands.items():
+            reached = paths.reached_from(first)
+            # From the farthest switches inwards, each passes its bytes to those that are one cable nearer.
+            for far in reversed(reached):
+                if far == first or far not in demand:
+                    continue
+                if far not in self._nearer[first]:
+                    cables = reached[far].cables
+                    self._nearer[first][far] = [
+                        each for each in paths.trunks[far] if reached[each].cables < cables
+                    ]
+                nearer = self._nearer[first][far]
+                for near in nearer:
+                    demand[near] += demand[far] / len(nearer)
+                    loads[near, far] += demand[far] / len(nearer)
+        times = (size / paths.trunks[near][far].rate for (near, far), size in loads.items())
+        return _PS_PER_BYTE_AT_1_BPS * max(times, default=0)
 
 
 def _path_cost(paths: PathMap, sender: int, receiver: int) -> _PathCost:
@@ -123,26 +210,3 @@ def _byte_time(paths: PathMap, own: int, peer: int) -> float:
 
 def _busiest_nic(addresses: Array, times: Array) -> float:
     return float(np.bincount(addresses, times).max())
-
-
-def _busiest_trunk(paths: PathMap, ends: list[tuple[int, int]], sizes: list[float]) -> float:
-    """The time that the most loaded cable between two switches needs for its bytes."""
-    # The bytes that enter the fabric at one switch and leave it at another, by those two switches.
-    demands: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for (sender, receiver), size in zip(ends, sizes, strict=True):
-        crossings = [] if receiver in paths.hops_from(sender) else paths.crossings(sender, receiver)
-        for first, last in crossings:
-            demands[first][last] += size / len(crossings)
-    loads: dict[tuple[int, int], float] = defaultdict(float)
-    for first, demand in demands.items():
-        reached = paths.reached_from(first)
-        # From the farthest switches inwards, each passes its bytes to those that are one cable nearer.
-        for far in reversed(reached):
-            if far == first or far not in demand:
-                continue
-            nearer = [each for each in paths.trunks[far] if reached[each].cables < reached[far].cables]
-            for near in nearer:
-                demand[near] += demand[far] / len(nearer)
-                loads[near, far] += demand[far] / len(nearer)
-    times = (size / paths.trunks[near][far].rate for (near, far), size in loads.items())
-    return _PS_PER_BYTE_AT_1_BPS * max(times, default=0)
