@@ -127,16 +127,20 @@ class Timeline:
                 assert_never(phase)
 
     def _together(self, phase: Together) -> None:
-        branches = [self.branch() for _ in phase.branches]
-        for branch, phases in zip(branches, phase.branches, strict=True):
-            branch.follow(phases)
-            self.wait_for(branch)
+        """The branches may use different cables. Where they share one, their stream finds that out."""
+        trials = [self.trial() for _ in phase.branches]
+        for trial, phases in zip(trials, phase.branches, strict=True):
+            trial.follow(phases)
+            self.move_on_to(trial.times())
+            self.wait_for(trial)
 
     def _exchange(self, phase: Exchange) -> None:
         flows = phase.flows
         costs = self._traffic.costs(flows)
         prepared = self.ready[flows.senders] + self.step_costs_of(phase)
-        ends = np.maximum(prepared, self.nics_free(flows)) + costs.busy
+        ends = np.maximum(prepared, self.nics_free(flows)) + np.maximum(
+            costs.busy, phase.bunching * costs.alone
+        )
         arrivals = ends + costs.delays
         self.occupy_nics(flows, ends)
         np.maximum.at(self.ready, flows.receivers, arrivals)

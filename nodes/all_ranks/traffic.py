@@ -24,6 +24,8 @@ class Costs(NamedTuple):
 
     # How long the busiest channel on its path needs for all that crosses it.
     busy: Array
+    # How long its bytes would take if it were the only flow.
+    alone: Array
     # How long a message takes to arrive after its last byte has left, and how long an empty one takes.
     delays: Array
     latencies: Array
@@ -73,8 +75,10 @@ class Traffic:
         crossings = self.fluid.segments.crossings(rows)
         by_channel = crossings.loads((amounts * shares).ravel()) / network.rates[crossings.channels]
         busiest = -crossings.least_on_path(-by_channel).reshape(shares.shape).min(axis=0)
+        alone = amounts / np.minimum(routed.limits(flows.totals), routed.link_rates)
         return Costs(
-            busy=np.maximum(busiest, amounts / routed.limits(flows.totals)),
+            busy=np.maximum(busiest, alone),
+            alone=alone,
             delays=routed.delays(flows.sizes),
             latencies=routed.latencies,
             frame_times=np.minimum(flows.sizes, routed.mtus) / rates,

@@ -7,7 +7,7 @@ that cross it. Traffic spreads evenly over equal paths, and nothing is lost or p
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 from fabriclab.nodes.collectives.phases.algorithms import description_of
 from fabriclab.nodes.collectives.phases.call import Call
-from fabriclab.nodes.collectives.phases.phase import Chain, Flows, Transfer, transfers_in
+from fabriclab.nodes.collectives.phases.phase import Chain, Flows, Phase, Transfer, transfers_in
 from fabriclab.numerics.dtypes import Array
 
 _PS_PER_BYTE_AT_1_BPS = 8.0 * SECOND
@@ -47,6 +47,15 @@ class _PathCost(NamedTuple):
     byte_in: float
 
 
+def _on_cables(phases: Iterable[Phase]) -> list[Transfer]:
+    """Without what a rank sends to itself."""
+    crossing = (
+        phase._replace(flows=phase.flows.subset(phase.flows.senders != phase.flows.receivers))
+        for phase in transfers_in(phases)
+    )
+    return list(transfers_in(crossing))
+
+
 def _phases(call: Call, collective: Collective, algo: str) -> list[Transfer]:
     """A map of paths is the same both ways, so a collective and its mirror image share an estimate.
 
@@ -56,8 +65,8 @@ def _phases(call: Call, collective: Collective, algo: str) -> list[Transfer]:
         collective = ALLGATHER
     has_both_ways = collective is ALLREDUCE and algo == "tree"
     if not (has_both_ways or (collective.is_rooted and algo != "ring")):
-        return list(transfers_in(description_of(collective, algo)(call)))
-    inwards = list(transfers_in(description_of(REDUCE, algo)(call)))
+        return _on_cables(description_of(collective, algo)(call))
+    inwards = _on_cables(description_of(REDUCE, algo)(call))
     outwards = [phase._replace(flows=phase.flows.backwards()) for phase in inwards]
     return inwards + outwards if has_both_ways else outwards
 

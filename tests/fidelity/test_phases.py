@@ -13,6 +13,7 @@ from fabriclab.nodes.collectives.choice import algorithms_of
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.nodes.collectives.phases import catalogue
 from fabriclab.nodes.collectives.phases.phase import transfers_in
+from fabriclab.nodes.services.base.descriptors import SendHeader
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.transport.endpoint import Endpoint
 from tests.support import servers
@@ -38,7 +39,8 @@ def really_sent(monkeypatch, topology, **options):
     sent = Counter()
 
     def between_xpus(self, peer, descriptor, payload=NO_BYTES, *rest, send=Transfers.send, **more):
-        if peer != self._context.address:
+        # What the fallback asks of itself is not described.
+        if peer != self._context.address or isinstance(descriptor, SendHeader):
             sent[self._context.address, peer] += len(payload)
         send(self, peer, descriptor, payload, *rest, **more)
 

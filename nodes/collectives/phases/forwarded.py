@@ -8,7 +8,7 @@ import numpy as np
 
 from fabriclab.nodes.collectives.forwarded import PIECE_BYTES
 from fabriclab.nodes.collectives.phases.call import FabricCall
-from fabriclab.nodes.collectives.phases.phase import Flows, Phase, between, joined
+from fabriclab.nodes.collectives.phases.phase import Exchange, Flows, Phase, between, joined
 from fabriclab.nodes.collectives.phases.relayed import NO_RELAY, alltoall_by_relays, in_pieces, summed
 from fabriclab.nodes.collectives.rails import rails_for
 from fabriclab.numerics.dtypes import Array
@@ -24,7 +24,7 @@ def alltoall(call: FabricCall) -> Iterator[Phase]:
         exits = (rails.on_rail_of(target, domain) for target in range(call.ranks))
         return np.array([NO_RELAY if rank is None else rank for rank in exits])
 
-    yield alltoall_by_relays(call, call.chunk, rails.domains, exits_from)
+    yield alltoall_by_relays(call, call.chunk, rails.domains, exits_from, are_neighbours_last=True)
 
 
 class _Entries:
@@ -82,7 +82,7 @@ def dispatch(call: FabricCall) -> Iterator[Phase]:
     across = entries.across(record_bytes)
     at_home = entries.inside(records, record_bytes, of_strangers=False)
     spread = entries.inside(records, record_bytes, of_strangers=True)
-    yield in_pieces([[at_home], [across, spread]], pieces=_most_pieces(across))
+    yield in_pieces([[Exchange(at_home)], [Exchange(across), Exchange(spread)]], pieces=_most_pieces(across))
 
 
 def combine(call: FabricCall) -> Iterator[Phase]:
@@ -96,4 +96,5 @@ def combine(call: FabricCall) -> Iterator[Phase]:
     to_entries = entries.inside(outputs, row_bytes, of_strangers=True).backwards()
     at_home = entries.inside(outputs, row_bytes, of_strangers=False).backwards()
     answers = entries.across(row_bytes).backwards()
-    yield in_pieces([[joined([questions, to_entries]), answers], [at_home]], pieces=_most_pieces(answers))
+    to_strangers = [Exchange(joined([questions, to_entries])), Exchange(answers)]
+    yield in_pieces([to_strangers, [Exchange(at_home)]], pieces=_most_pieces(answers))

@@ -38,21 +38,26 @@ class _Rails:
         xpus = self._call.xpus[:, self.owners.T].reshape(-1, len(self.domains))
         return Call(xpus=xpus, size=self._share, root=self.domain_of[self._call.root])
 
-    def from_owners(self, sizes: float | Array | None = None) -> Flows:
+    def from_owners(self, sizes: float | Array | None = None, *, loops_back: bool = False) -> Flows:
         """Every rank gets each rail's share from that rail's owner in its own domain."""
         xpus = self._call.xpus
         sizes = self._share if sizes is None else sizes
-        return between(xpus[:, self.owners[self.domain_of]], xpus[:, :, None], sizes)
+        return between(xpus[:, self.owners[self.domain_of]], xpus[:, :, None], sizes, loops_back=loops_back)
 
     def from_root(self) -> Flows:
         call = self._call
-        return between(call.root_xpus, call.xpus[:, self.owners[self.domain_of[call.root]]], self._share)
+        owners = call.xpus[:, self.owners[self.domain_of[call.root]]]
+        return between(call.root_xpus, owners, self._share, loops_back=True)
 
-    def allgather_hops(self) -> tuple[Flows, Flows]:
-        """A chunk goes to the owner of its rail in every domain, and from there to the owner's neighbours."""
+    def to_every_domain(self) -> Flows:
+        """A rank's chunk goes to the owner of its rail in each."""
         call = self._call
-        across = between(call.xpus[:, None, :], call.xpus[:, self.owners[:, self.rail_of]], call.chunk)
-        return across, self.from_owners(call.chunk * np.bincount(self.rail_of))
+        owners = call.xpus[:, self.owners[:, self.rail_of]]
+        return between(call.xpus[:, None, :], owners, call.chunk, loops_back=True)
+
+    def chunks_by_rail(self) -> Array:
+        """The bytes of the chunks of all ranks that are on each rail."""
+        return self._call.chunk * np.bincount(self.rail_of)
 
 
 def allreduce(call: Call) -> Iterator[Phase]:
@@ -77,15 +82,15 @@ def broadcast(call: Call) -> Iterator[Phase]:
 
 
 def allgather(call: Call) -> Iterator[Phase]:
-    across, inside = _Rails(call).allgather_hops()
-    yield Exchange(across)
-    yield Exchange(inside)
+    rails = _Rails(call)
+    yield Exchange(rails.to_every_domain())
+    yield Exchange(rails.from_owners(rails.chunks_by_rail()))
 
 
 def reduce_scatter(call: Call) -> Iterator[Phase]:
-    across, inside = _Rails(call).allgather_hops()
-    yield Exchange(inside.backwards())
-    yield Exchange(across.backwards())
+    rails = _Rails(call)
+    yield Exchange(rails.from_owners(rails.chunks_by_rail(), loops_back=True).backwards())
+    yield Exchange(rails.to_every_domain().backwards())
 
 
 def barrier(call: Call) -> Iterator[Phase]:
@@ -99,7 +104,12 @@ def barrier(call: Call) -> Iterator[Phase]:
 
 def _alltoall(call: Call, sizes: float | Array) -> Phase:
     rails = _Rails(call)
-    return alltoall_by_relays(call, sizes, rails.domains, lambda domain: rails.owners[domain, rails.rail_of])
+
+    def relays_in(domain: int) -> Array:
+        relays: Array = rails.owners[domain, rails.rail_of]
+        return relays
+
+    return alltoall_by_relays(call, sizes, rails.domains, relays_in, are_neighbours_last=False)
 
 
 def alltoall(call: Call) -> Iterator[Phase]:

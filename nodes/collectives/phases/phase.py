@@ -36,10 +36,20 @@ class Flows(NamedTuple):
         return self._replace(counts=self.counts * factor)
 
 
-def between(senders: Array, receivers: Array, sizes: float | Array, counts: float | Array = 1) -> Flows:
-    """The arguments are broadcast against each other. What a rank hands itself crosses no cable."""
+def between(
+    senders: Array,
+    receivers: Array,
+    sizes: float | Array,
+    counts: float | Array = 1,
+    *,
+    loops_back: bool = False,
+) -> Flows:
+    """The arrays are broadcast against each other.
+
+    A rank keeps what is for itself, unless the algorithm `loops_back` and sends that through its NIC too.
+    """
     senders, receivers, sizes, counts = np.broadcast_arrays(senders, receivers, sizes, counts)
-    exists = (senders != receivers) & (counts > 0)
+    exists = (counts > 0) & (loops_back | (senders != receivers))
     return Flows(
         senders[exists], receivers[exists], sizes[exists].astype(float), counts[exists].astype(float)
     )
@@ -57,6 +67,8 @@ class Exchange(NamedTuple):
     is_awaited: bool = False
     # Messages that an xPU sends by itself, and not for the library, do not pay `host.step_cost`.
     has_step_cost: bool = True
+    # In a pipeline whose flows take turns, each has this many times its mean share of a segment in its turn.
+    bunching: float = 1
 
 
 class Ring(NamedTuple):
@@ -119,7 +131,7 @@ class Setup(NamedTuple):
 
 
 class Together(NamedTuple):
-    """Lists of phases that do not wait for each other, except that earlier ones have the NICs first."""
+    """Lists of phases that do not wait for each other."""
 
     branches: Sequence[Sequence[Phase]]
 

@@ -22,9 +22,11 @@ from fabriclab.numerics.dtypes import Array
 NO_RELAY = -1
 
 
-def in_pieces(branches: Sequence[Sequence[Flows]], pieces: int) -> Pipeline:
+def in_pieces(branches: Sequence[Sequence[Exchange]], pieces: int) -> Pipeline:
     """The hops of a branch follow each other, each a piece behind the one before."""
-    piece = Together([[Exchange(hop.times(1 / pieces)) for hop in branch] for branch in branches])
+    piece = Together(
+        [[hop._replace(flows=hop.flows.times(1 / pieces)) for hop in branch] for branch in branches]
+    )
     return Pipeline(lambda _: [Stage([piece])], segments=pieces)
 
 
@@ -34,12 +36,18 @@ def summed(senders: Array, receivers: Array, totals: Array, counts: Array) -> Fl
 
 
 def alltoall_by_relays(
-    call: Call, sizes: float | Array, domains: Sequence[Sequence[int]], relays_in: Callable[[int], Array]
+    call: Call,
+    sizes: float | Array,
+    domains: Sequence[Sequence[int]],
+    relays_in: Callable[[int], Array],
+    *,
+    are_neighbours_last: bool,
 ) -> Pipeline:
     """A part changes to its target's rail in its sender's domain, and then crosses.
 
     `relays_in` gives, by target, the rank by which parts leave a domain. The domains are taken one at a time,
-    so that no array has an entry for each pair of ranks.
+    so that no array has an entry for each pair of ranks. Unless the parts for a rank's neighbours go last, they
+    hold up those that the neighbours are to pass on.
     """
     xpus = call.xpus[0]
     by_pair = np.broadcast_to(sizes, (call.ranks, call.ranks))
@@ -63,6 +71,11 @@ def alltoall_by_relays(
         to_relays.append(summed(own[:, None], own, relayed @ by_relay, is_relayed @ by_relay))
         from_relays.append(summed(xpus[relays], xpus, relayed.sum(axis=0), is_relayed.sum(axis=0)))
         inside.append(between(own[:, None], own, parts[:, own_ranks]))
-    branches = [[joined(straight)], [joined(to_relays), joined(from_relays)], [joined(inside)]]
-    # A rank sends a relay one part for each other domain, and the relay passes each on as it comes.
-    return in_pieces(branches, pieces=max(1, len(domains) - 1))
+    # A rank sends a relay one part for each other domain in turn, and the relay passes each on as it comes.
+    pieces = max(1, len(domains) - 1)
+    second_hop = Exchange(joined(from_relays), bunching=pieces)
+    if are_neighbours_last:
+        branches = [[Exchange(joined(to_relays)), second_hop], [Exchange(joined(inside))]]
+    else:
+        branches = [[Exchange(joined(to_relays + inside)), second_hop]]
+    return in_pieces([*branches, [Exchange(joined(straight))]], pieces)
