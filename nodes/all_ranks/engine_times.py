@@ -64,8 +64,8 @@ class EngineTimes:
         """By flow: how long a frame holds a slot of the engine that the flow leads to."""
         if phase.use is EngineUse.PULL:
             by_hop = _by_hop(phase, costs.delays + costs.frame_times)
-            fetching: Array = by_hop[:, PullHop.FETCH] + by_hop[:, PullHop.OPERAND]
-            return fetching[phase.groups]
+            fetching: Array = by_hop[phase.groups, PullHop.FETCH] + by_hop[phase.groups, PullHop.OPERAND]
+            return fetching
         # From when its credit leaves the engine until the operands of the farthest member are there.
         by_hop = _by_hop(phase, costs.latencies + costs.frame_times)
         in_leaves = by_hop[:, TreeHop.FROM_LEAF] + by_hop[:, TreeHop.TO_LEAF] - self._both_host_links(phase)

@@ -177,7 +177,7 @@ def _pairs_of(flows: Flows) -> Array:
 
 
 def _rough_time(phases: Sequence[Exchange], traffic: Traffic) -> float:
-    """As if all went at the pace of the first. It is infinite if no message is long enough to slow another."""
+    """As if all went at the pace of the first. It is infinite if no message could slow another."""
     if all(phase.flows.sizes.max() <= SHORT_BYTES for phase in phases):
         return math.inf
     first = phases[0].flows

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fabriclab.core.errors import TimeLimit
 from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
 from fabriclab.nodes.all_ranks.phase_runner import PhaseRunner
@@ -29,6 +30,9 @@ from fabriclab.nodes.collectives.phases.tokens import Tokens
 from fabriclab.nodes.services.base.steps import MAX_TIMED_STEPS
 from fabriclab.numerics.arithmetic import addend_type, wide_type
 from fabriclab.numerics.dtypes import Array, dtype_named
+
+# A lone rank may have nothing to send, and its endless job would then stop the clock for good.
+_MOST_STEPS_IN_AN_INSTANT = 50_000
 
 
 class AllRanks:
@@ -61,6 +65,8 @@ class AllRanks:
         self._repeats = Repeats(traffic, self._timeline, self.xpus, undisturbed_until)
         self._on_step = on_step
         self._steps_ended = 0
+        self._last_step_end = 0
+        self._steps_in_an_instant = 0
         self._step_starts = np.zeros(self.size)
 
     @property
@@ -79,6 +85,10 @@ class AllRanks:
 
     def step(self) -> None:
         self._steps_ended += 1
+        self._steps_in_an_instant = self._steps_in_an_instant + 1 if self.now == self._last_step_end else 0
+        self._last_step_end = self.now
+        if self._steps_in_an_instant > _MOST_STEPS_IN_AN_INSTANT:
+            raise TimeLimit("the job's steps let no virtual time pass; give it more ranks, or fewer steps")
         if self._steps_ended <= MAX_TIMED_STEPS:
             longest = round((self.ready - self._step_starts).max())
             self.steps.append((max(0, self.now - longest), self.now))

@@ -137,6 +137,18 @@ def test_one_rank_and_no_bytes(collective):
         assert fabriclab.run(servers(4, 2), size=0, **options).ok
 
 
+def test_an_endless_job_that_takes_no_time_fails(monkeypatch, tmp_path):
+    monkeypatch.setattr("fabriclab.nodes.all_ranks.group._MOST_STEPS_IN_AN_INSTANT", 50)
+    jobs = """
+        version: 1
+        jobs:
+          - {name: pair, xpus: xpu0..1}
+          - {name: lone, xpus: xpu2, algo: ring, background: true}
+    """
+    with pytest.raises(fabriclab.TimeLimit, match="no virtual time"):
+        fabriclab.run("plain", job=write(tmp_path, "jobs.yaml", jobs), fidelity="flow")
+
+
 @pytest.mark.parametrize("topology", [servers(24, 4, spines=2), "hpn"], ids=["two networks", "one"])
 @pytest.mark.parametrize("collective", ["allreduce", "allgather", "broadcast", "alltoall"])
 def test_the_count_of_flows_is_known_beforehand(collective, topology, monkeypatch):

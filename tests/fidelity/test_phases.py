@@ -13,7 +13,6 @@ from fabriclab.nodes.collectives.choice import algorithms_of
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.nodes.collectives.phases import catalogue
 from fabriclab.nodes.collectives.phases.phase import transfers_in
-from fabriclab.nodes.services.base.descriptors import SendHeader
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.transport.endpoint import Endpoint
 from tests.support import servers
@@ -39,9 +38,7 @@ def really_sent(monkeypatch, topology, **options):
     sent = Counter()
 
     def between_xpus(self, peer, descriptor, payload=NO_BYTES, *rest, send=Transfers.send, **more):
-        # What the fallback asks of itself is not described.
-        if peer != self._context.address or isinstance(descriptor, SendHeader):
-            sent[self._context.address, peer] += len(payload)
+        sent[self._context.address, peer] += len(payload)
         send(self, peer, descriptor, payload, *rest, **more)
 
     def with_engines(self, peer, descriptor, payload=NO_BYTES, send=Endpoint.send, **more):
@@ -144,9 +141,7 @@ def test_the_fallback_of_the_hosts(collective, monkeypatch):
     options = {"collective": collective, "algo": "switch", **(size if collective != "barrier" else {})}
     real, in_frames = really_sent(monkeypatch, PLANES, **options)
     expected, as_flows = described(monkeypatch, PLANES, **options)
-    # The hash also says whether each rank of a reduce_scatter owns the very part that it wants.
-    own_parts = 160 * 2**10 if collective == "reduce_scatter" else 0
-    assert expected.total() == pytest.approx(real.total(), rel=1e-6, abs=own_parts)
+    assert expected.total() == pytest.approx(real.total())
     assert as_flows.time_us == pytest.approx(in_frames.time_us, rel=0.2)
 
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fabriclab.core.errors import FabricError, PeerUnreachable, name_ranks
+from fabriclab.core.errors import FabricError, PeerUnreachable, TimeLimit, name_ranks
 from fabriclab.core.events import EventQueue, Timer
 from fabriclab.core.failure import Failure
 from fabriclab.flow.fluid import Fluid
@@ -78,8 +78,12 @@ class Jobs:
         self._fail_jobs_with_dead_ranks()
 
     async def _run(self, running: RunningJob) -> None:
-        returned = await running.job.program.flow_main(running.ranks)
-        self._end(running, returned or [None] * running.job.ranks, failure=None)
+        try:
+            returned = await running.job.program.flow_main(running.ranks)
+        except TimeLimit as error:
+            self.fail(running, error)
+        else:
+            self._end(running, returned or [None] * running.job.ranks, failure=None)
 
     @property
     def are_ready(self) -> bool:

@@ -12,7 +12,7 @@ from fabriclab.nodes.collectives.phases.phase import Exchange, Flows, Phase, bet
 from fabriclab.numerics.dtypes import Array
 
 
-def all_to_all(call: Call, sizes: float | Array) -> Flows:
+def _all_to_all(call: Call, sizes: float | Array) -> Flows:
     """An array of `sizes` is by sender and receiver."""
     return between(call.xpus[:, :, None], call.xpus[:, None, :], sizes)
 
@@ -28,7 +28,7 @@ def combined_bytes(call: Call) -> Array:
 
 
 def alltoall(call: Call) -> Iterator[Phase]:
-    yield Exchange(all_to_all(call, call.chunk))
+    yield Exchange(_all_to_all(call, call.chunk))
 
 
 allgather = alltoall
@@ -37,14 +37,14 @@ reduce_scatter = alltoall
 
 def allreduce(call: Call) -> Iterator[Phase]:
     if call.size * (call.ranks - 1) <= ONE_STEP_BYTES:
-        yield Exchange(all_to_all(call, call.size))
+        yield Exchange(_all_to_all(call, call.size))
     else:
         yield from reduce_scatter(call)
         yield from allgather(call)
 
 
 def barrier(call: Call) -> Iterator[Phase]:
-    yield Exchange(all_to_all(call, 0))
+    yield Exchange(_all_to_all(call, 0))
 
 
 def gather(call: Call) -> Iterator[Phase]:
@@ -64,8 +64,8 @@ def broadcast(call: Call) -> Iterator[Phase]:
 
 
 def dispatch(call: Call) -> Iterator[Phase]:
-    yield Exchange(all_to_all(call, dispatched_bytes(call)))
+    yield Exchange(_all_to_all(call, dispatched_bytes(call)))
 
 
 def combine(call: Call) -> Iterator[Phase]:
-    yield Exchange(all_to_all(call, combined_bytes(call)))
+    yield Exchange(_all_to_all(call, combined_bytes(call)))

@@ -1,4 +1,7 @@
-"""The phases in which the xPUs finish a collective that the engines have failed, or have no tree for."""
+"""The phases in which the xPUs finish a collective that the engines have failed, or have no tree for.
+
+An xPU asks itself as it asks any other, so its own part takes its host link too.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,11 @@ def fetch(inputs: Flows) -> Iterator[Phase]:
     yield Exchange(inputs, has_step_cost=False)
 
 
+def from_all(call: Call, sizes: Array) -> Iterator[Phase]:
+    """Every rank fetches from every one. `sizes` are by sender and receiver."""
+    return fetch(between(call.xpus[:, :, None], call.xpus[:, None, :], sizes, loops_back=True))
+
+
 def reduction(call: Call, starts: Array, ends: Array) -> Iterator[Phase]:
     """Each rank wants the result's bytes from its start to its end, and asks the owners of those parts."""
     part_bytes = max(call.chunk, MIN_PART_BYTES)
@@ -39,7 +47,7 @@ def reduction(call: Call, starts: Array, ends: Array) -> Iterator[Phase]:
     # The owners rotate from call to call, so a rank seldom owns the part that it wants.
     owners = call.ahead(1)[:, None, np.arange(len(sizes)) % call.ranks]
     members = call.xpus[:, :, None]
-    results = between(owners, members, sizes, counts=is_wanted)
+    results = between(owners, members, sizes, counts=is_wanted, loops_back=True)
     yield _requests_for(results)
-    yield from fetch(between(members, owners, sizes))
+    yield from fetch(between(members, owners, sizes, loops_back=True))
     yield Exchange(results, has_step_cost=False)

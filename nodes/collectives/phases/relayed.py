@@ -45,9 +45,9 @@ def alltoall_by_relays(
 ) -> Pipeline:
     """A part changes to its target's rail in its sender's domain, and then crosses.
 
-    `relays_in` gives, by target, the rank by which parts leave a domain. The domains are taken one at a time,
-    so that no array has an entry for each pair of ranks. Unless the parts for a rank's neighbours go last, they
-    hold up those that the neighbours are to pass on.
+    `relays_in` gives, by target, the rank by which parts leave a domain. Unless the parts for a rank's
+    neighbours go last, they hold up those that the neighbours are to pass on. The domains are taken one at a
+    time, so that no array has an entry for each pair of ranks.
     """
     xpus = call.xpus[0]
     by_pair = np.broadcast_to(sizes, (call.ranks, call.ranks))

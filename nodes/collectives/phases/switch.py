@@ -167,7 +167,7 @@ def broadcast(call: FabricCall) -> Iterator[Phase]:
         is_root = np.arange(call.ranks) == call.root
         data.append(_multicasts(served, np.full(call.ranks, call.size), is_root, np.zeros(call.ranks, int)))
     if unserved:
-        data += fallback.fetch(between(unserved.root_xpus, unserved.xpus, call.size))
+        data += fallback.fetch(between(unserved.root_xpus, unserved.xpus, call.size, loops_back=True))
     yield Together([data, list(barrier(call))])
 
 
@@ -177,7 +177,7 @@ def parts_of_all(call: FabricCall, sizes: Array, first_trees: Array) -> Iterator
     if served and call.ranks > 1:
         yield _multicasts(served, sizes, np.ones(call.ranks, bool), first_trees)
     if unserved:
-        yield from fallback.fetch(direct.all_to_all(unserved, sizes[:, None]))
+        yield from fallback.from_all(unserved, sizes[:, None])
 
 
 def allgather(call: FabricCall) -> Iterator[Phase]:
@@ -187,7 +187,7 @@ def allgather(call: FabricCall) -> Iterator[Phase]:
 def dispatch(call: FabricCall) -> Iterator[Phase]:
     served, _ = _by_engines(call)
     if not served:
-        yield from fallback.fetch(direct.all_to_all(call, direct.dispatched_bytes(call)))
+        yield from fallback.from_all(call, direct.dispatched_bytes(call))
         return
     yield from reduce_scatter(replace(call, size=_COUNT_BYTES * call.ranks, widening=1))
     trees = Trees(call)
@@ -222,7 +222,7 @@ def dispatch(call: FabricCall) -> Iterator[Phase]:
 def combine(call: FabricCall) -> Iterator[Phase]:
     served, _ = _by_engines(call)
     if not served:
-        yield from fallback.fetch(direct.all_to_all(call, direct.combined_bytes(call)))
+        yield from fallback.from_all(call, direct.combined_bytes(call))
         return
     yield from barrier(call)
     yield _pulls(call)
