@@ -178,8 +178,9 @@ class Fluid:
         transfer.admit(self.now)
         transfer.is_starved = False
         if transfer in self._with_silent:
+            starts = np.broadcast_to(transfer.starts, len(transfer.senders))
             transfer.silences.review(
-                transfer.routed, transfer.under_way, transfer.just_started, self.now, self.router.connections
+                transfer.routed, transfer.under_way, starts, self.now, self.router.connections
             )
 
     def _pace(self, transfer: Transfer, solved: Array) -> _Pace:

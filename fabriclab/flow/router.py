@@ -22,6 +22,7 @@ from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.model.ways import Way
 from fabriclab.numerics.dtypes import Array
+from fabriclab.transport.sender import SPAN_WINDOWS
 
 # Sets of flows are remembered with their paths until they have this many flows in all.
 _FLOWS_REMEMBERED = 2**21
@@ -294,7 +295,13 @@ class Router:
         link_rates = crossings.rates_alone(network.rates[crossings.channels])
         mtus = terms["mtu"][legs.kinds]
         windows = terms["window"][legs.kinds]
-        round_trips = np.maximum(1, 2 * paths.latencies + mtus * paths.byte_times)
+        slowest_round_trips = np.maximum(1, 2 * paths.latencies + mtus * paths.byte_times)
+        # All branches share one window, so their mean counts, until the gap behind the slowest is too wide.
+        on_cables = crossings.channels < network.wiring.channels
+        mean_latencies = crossings.sum_on_path(np.where(on_cables, network.latencies[crossings.channels], 0))
+        round_trips = np.maximum(
+            slowest_round_trips - 2 * (paths.latencies - mean_latencies), slowest_round_trips / SPAN_WINDOWS
+        )
         # A frame holds its place in the window until the last of those that share its acknowledgement is in.
         rates = windows / (round_trips + (terms["frames_per_ack"][legs.kinds] - 1) * mtus / link_rates)
         if self._has_losses:

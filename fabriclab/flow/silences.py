@@ -18,7 +18,9 @@ from fabriclab.numerics.dtypes import Array
 from fabriclab.transport.recovery import is_time_to_complain
 from fabriclab.transport.rto import RtoEstimator
 
-# After this many samples of a steady RTT, the timeout allows for next to no variation.
+# A connection that has sent for this many RTTs has about this many samples of its RTT. Its timeout then
+# allows for next to no variation.
+_RTTS_TO_SETTLE = 3
 _SAMPLES_TO_SETTLE = 16
 
 _SILENCE = np.dtype(
@@ -60,21 +62,23 @@ class Silences:
         self.next_due = float(table["due"].min(initial=math.inf))
 
     def review(
-        self, routed: Routed, under_way: Array, fresh: Array, now: int, connections: Connections
+        self, routed: Routed, under_way: Array, starts: Array, now: int, connections: Connections
     ) -> None:
-        """Called when the routes have changed, or more flows have started. Those are `fresh`."""
+        """Called when the routes have changed, or more flows have started. `starts` are by flow."""
         table = self._table
         flows = table["flow"]
         has_new_way = (routed.networks[flows] != table["network"]) | (routed.relays[flows] != table["relays"])
         table["has_lost"] |= routed.is_broken[flows]
         is_free = (routed.silent[flows] == NO_CONNECTION) & (has_new_way | ~table["has_lost"])
         table = table[~is_free]
+        _end_brief_ones(table, routed, now, connections)
         silent = np.setdiff1d(under_way[routed.silent[under_way] != NO_CONNECTION], table["flow"])
         new = np.zeros(len(silent), _SILENCE)
         new["flow"] = silent
         new["connection"] = routed.silent[silent]
         new["since"] = now
-        new["has_samples"] = ~np.isin(silent, fresh)
+        kinds = connections.kinds(*connections.ends_of(new["connection"]))
+        new["has_samples"] = now - starts[silent] > _RTTS_TO_SETTLE * connections.terms["rtt"][kinds]
         new["due"] = now + _timeouts(new, connections)
         new["has_lost"] = routed.is_broken[silent]
         new["network"] = routed.networks[silent]
@@ -119,6 +123,17 @@ class Silences:
         """Their connections have given up, and they may be sent by others."""
         self._table["since"][np.isin(self.flows, flows)] = now
         self._keep(self._table)
+
+
+def _end_brief_ones(silences: Array, routed: Routed, now: int, connections: Connections) -> None:
+    """An outage of less than an RTT leaves room in the window, and later frames then show the loss."""
+    kinds = connections.kinds(*connections.ends_of(silences["connection"]))
+    terms = connections.terms[kinds]
+    is_mended = (routed.silent[silences["flow"]] == NO_CONNECTION) & (silences["timeouts"] == 0)
+    is_brief = is_mended & ~silences["is_answered"] & (now - silences["since"] < terms["rtt"])
+    silences["is_answered"] |= is_brief
+    # Under go-back-N those later frames are thrown away too, until the NAK is back.
+    silences["due"][is_brief] = now + np.where(terms["go_back_n"], terms["rtt"], 0)[is_brief]
 
 
 def _timeouts(silences: Array, connections: Connections) -> Array:

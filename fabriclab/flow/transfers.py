@@ -96,13 +96,6 @@ class Transfer:
         """The indices of the messages that have started and not ended."""
         raise NotImplementedError
 
-    @property
-    def just_started(self) -> Array:
-        """Those of them that have not moved yet."""
-        return (
-            self.under_way if self.fresh == len(self.moving) else self.moving[len(self.moving) - self.fresh :]
-        )
-
     def take_routes(self, routed: Routed, segments: Segments, network: FlowNetwork) -> None:
         raise NotImplementedError
 

@@ -24,7 +24,7 @@ from fabriclab.transport.segments import Callbacks, Message, Segment
 from fabriclab.transport.throttle import Throttle
 
 # New segments may run this many windows ahead of the oldest gap, which bounds the SACK bitmap.
-_SPAN_WINDOWS = 4
+SPAN_WINDOWS = 4
 # With bursts, the window holds at least this many, and this many for each port beyond its usual size.
 _LEAST_BURSTS_IN_WINDOW = 4
 _SPARE_BURSTS_PER_PORT = 2
@@ -72,7 +72,7 @@ class Sender:
         self._usual_window = settings.window_at(connection.rate)
         self._window = self._usual_window
         self._room = self._usual_window
-        self._span = _SPAN_WINDOWS * self._usual_window
+        self._span = SPAN_WINDOWS * self._usual_window
         self._largest_burst = 1
         self._newest_echo = -1
         is_governed = settings.bursts.is_governed and not connection.with_engine
