@@ -34,7 +34,7 @@ def test_a_submitted_job_file_is_exported_with_the_same_digest(tmp_path):
             assert result["ok"] and result["jobs"][0]["steps_us"]
             assert repeated(cluster, folder)["digest"] == result["digest"]
         flows = write(tmp_path, "flows.yaml", "{fidelity: flow, jobs: [{name: a}]}")
-        assert "a cluster runs only full" in cluster.call("submit", "--job", flows).stderr
+        assert "a cluster runs only full" in cluster.call("submit", "--job", flows).error
 
 
 def test_a_cluster_refuses_jobs_of_another_fidelity():
