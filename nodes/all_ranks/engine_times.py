@@ -70,7 +70,10 @@ class EngineTimes:
         by_hop = _by_hop(phase, costs.latencies + costs.frame_times)
         in_leaves = by_hop[:, TreeHop.FROM_LEAF] + by_hop[:, TreeHop.TO_LEAF] - self._both_host_links(phase)
         in_roots = in_leaves + by_hop[:, TreeHop.FROM_ROOT] + by_hop[:, TreeHop.TO_ROOT]
-        return np.where(phase.hops == TreeHop.TO_LEAF, in_leaves[phase.groups], in_roots[phase.groups])
+        times: Array = np.where(
+            phase.hops == TreeHop.TO_LEAF, in_leaves[phase.groups], in_roots[phase.groups]
+        )
+        return times
 
     def _time_in_slots(self, phase: InEngines, costs: Costs) -> Array:
         holding_times = self._holding_times(phase, costs)

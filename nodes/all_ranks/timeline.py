@@ -177,8 +177,9 @@ class Timeline:
             return by_flow.reshape(-1, phase.hops)
 
         step_costs = by_chain(self._step_costs(flows))
-        busy = by_chain(costs.busy)
-        on_cable = by_chain(costs.busy / flows.counts)
+        counts = by_chain(flows.counts)
+        # Of the hops that share a channel, one with few messages does not stay until the channel is drained.
+        on_cable = by_chain(np.maximum(costs.alone / flows.counts, costs.busy / flows.counts.max()))
         delays = by_chain(costs.delays)
         # From the end of a message on the hop before, until it can start on this one.
         passing_on = np.roll(delays, 1, axis=1) + step_costs
@@ -186,11 +187,10 @@ class Timeline:
         if not phase.starts_everywhere:
             starts = _one_behind_another(starts, gaps=np.roll(on_cable, 1, axis=1) + passing_on)
         # A rank that keeps the last message for itself has ended once it has passed on the one before.
-        counts = by_chain(flows.counts)
         kept = np.maximum(0, np.roll(counts, 1, axis=1) - counts)
         spacing = np.maximum.accumulate(on_cable, axis=1)
         gaps = passing_on + on_cable - kept * np.roll(spacing, 1, axis=1)
-        ends = _one_behind_another(starts + busy, gaps)
+        ends = _one_behind_another(starts + counts * on_cable, gaps)
         self.occupy_nics(flows, ends.ravel())
         np.maximum.at(self.ready, flows.receivers, (ends + delays).ravel())
 
