@@ -44,12 +44,13 @@ test-torch: $(TORCH)/.ready
 
 # Needs a Docker Engine, debootstrap, micromamba and root.
 test-docker: .venv/.dev
-	$(BIN)/pytest -q -m docker
+	$(BIN)/pytest -q -m "docker and not soak"
 
 # Needs Slurm, munge and root.
 test-slurm: .venv/.dev
 	$(BIN)/pytest -q -m slurm
 
+# One of these needs what test-docker does.
 soak: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m soak
 

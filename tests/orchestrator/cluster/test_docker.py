@@ -163,14 +163,21 @@ def written_project(tools, tmp_path_factory):
         yield written
 
 
-def test_two_servers_come_up_with_a_container_for_each_device(written_project):
-    with written_project("servers", "dgx-h100") as project:
+SMALL_SERVERS = {"shape.xpus": 4, "shape.xpus_per_host": 2, "scale_up.planes": 1}
+
+
+@pytest.mark.parametrize(
+    "keys", [pytest.param(SMALL_SERVERS, id="small"), pytest.param({}, id="whole", marks=pytest.mark.soak)]
+)
+def test_two_servers_come_up_with_a_container_for_each_device(written_project, keys):
+    flags = [f"--set={key}={value}" for key, value in keys.items()]
+    with written_project(f"servers{len(keys)}", "dgx-h100", *flags) as project:
         project.compose("up", "--detach", "--wait")
         devices = project.devices()
-        assert {"xpu15", "nic15", "upnic15", "upsw0"} <= devices.keys()
+        assert {"xpu3", "nic3", "upnic3", "upsw0"} <= devices.keys()
         assert set(project.compose("ps", "--services").split()) == {*devices, "orchestrator"}
         assert len({device["host"] for device in devices.values()}) == len(devices)
-        alone = fabriclab.run("dgx-h100", size="16KiB", workers=0)
+        alone = fabriclab.run("dgx-h100", size="16KiB", set=keys, workers=0)
         shown = project.compose("exec", "-T", "orchestrator", "fabriclab", "submit", "--size=16KiB")
         assert "every element right" in shown and f"digest {alone.digest}" in shown
 
