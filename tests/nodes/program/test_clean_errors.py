@@ -52,7 +52,7 @@ def test_huge_returned_integers(fabric, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        *[("set", ["links.loss=0.1"]), ("params", [1]), ("faults", 3), ("faults", [None])],
+        *[("set", 3), ("params", [1]), ("faults", 3), ("faults", [None])],
         *[("seed", 1.5), ("seed", [1]), ("workers", "many"), ("ranks", [2]), ("iters", 0.5), ("root", {})],
         *[("size", [1]), ("dtype", 4), ("op", 1), ("algo", 1), ("collective", 1), ("verbose", "yes")],
         *[("time_limit", 5), ("stall_limit", []), ("sead", 1)],

@@ -117,6 +117,7 @@ def test_a_failed_run_prints_its_first_finding():
     assert done.returncode == 1 and "finding    dead-device at xpu3" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNBOOKS)
 def test_a_runbooks_cure_ends_its_symptom(name):
     cure = re.search(r"# The cure: (.*)", (ROOT / f"drills/{name}.yaml").read_text())[1]

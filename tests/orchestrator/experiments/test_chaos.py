@@ -159,7 +159,8 @@ SLOW_TO_FIND = (
 
 
 @pytest.mark.parametrize(
-    "plant", [pytest.param(bug, marks=[pytest.mark.soak] * (bug in SLOW_TO_FIND)) for bug in BUGS]
+    "plant",
+    [pytest.param(bug, marks=pytest.mark.soak if bug in SLOW_TO_FIND else pytest.mark.slow) for bug in BUGS],
 )
 def test_a_planted_bug_is_found_and_shrunk_to_a_drill_that_shows_it(plant, tmp_path):
     campaign = plan_campaign("plain", {"set": {"shape.planes": 2}}, PYTHON)

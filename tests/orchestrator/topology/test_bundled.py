@@ -57,7 +57,13 @@ def test_a_job_is_right_on_clean_wires_and_through_loss_and_a_flap(name, ranks, 
     assert fabriclab.run(name, ranks=ranks, set=lossy, faults=[flap], **JOBS[job]).counters.retransmitted > 0
 
 
-@pytest.mark.parametrize("runs", [1, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(1500)])])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        pytest.param(1, marks=pytest.mark.slow),
+        pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(1500)]),
+    ],
+)
 @pytest.mark.parametrize("name", SMALL)
 def test_a_chaos_campaign_passes(tmp_path, name, runs):
     report = cli_json("chaos", name, "--runs", runs, "--cores=1", "--seed", SMALL.index(name), cwd=tmp_path)

@@ -4,6 +4,7 @@ import pytest
 
 import fabriclab
 from fabriclab.orchestrator.experiments.chaos.draws import Dice, draw_settings
+from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import EVERY_DEVICE, LEAF_SPINE, cli, cli_json, counted, fingerprint, write
 from tests.traffic import PLAIN
@@ -63,9 +64,10 @@ def test_check_has_nothing_to_say_of_sound_settings_and_adds_up_the_optics():
 
 @counted(3, 300)
 def test_placements_agree_under_any_mix_of_mechanisms(count):
-    topology = load_topology(PLAIN)
+    shape = {**LEAF_SPINE, "shape.xpus": 5}
+    topology = load_topology(PLAIN, [(key, Document.of(value, "set")) for key, value in shape.items()])
     for number in range(count):
-        settings = {**LEAF_SPINE, "shape.xpus": 5, **draw_settings(Dice(6, number), topology)}
+        settings = shape | draw_settings(Dice(6, number), topology)
         job = {"collective": ("alltoall", "allreduce")[number % 2], "size": "160KiB", "seed": number}
         job["faults"] = ["flap=leaf0-spine0,at=5us,duration=4us", "kill=spine1,at=20us,duration=9us"]
         placements = (0, EVERY_DEVICE if number % 4 else 3)
