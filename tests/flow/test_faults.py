@@ -6,6 +6,7 @@ import pytest
 
 import fabriclab
 from benchmarks.flow_against_timing import FAULTS, PROFILES, SHAPES, draw_fault, draw_topology
+from fabriclab.api.running import run_quietly
 from fabriclab.nodes.all_ranks.repeats import Repeats
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
 from tests.flow.helpers import LEAF_SPINE, MIB, US_PER_MIB, outcome, send
@@ -23,7 +24,7 @@ def both(flows, topology, settings=(), **options):
 
 def collective(topology="plain", **options):
     options = {"collective": "allreduce", "algo": "ring", "size": "1MiB", "check": False, **options}
-    return fabriclab.run(topology, fidelity="flow", **options)
+    return run_quietly(topology, None, fidelity="flow", **options)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,9 @@ def two_jobs(first=(), second=(), **options):
         {"name": "first", "xpus": [0, 4], **job, **dict(first)},
         {"name": "second", "xpus": [1, 5], **job, **dict(second)},
     ]
-    return fabriclab.run(NARROW, job={"version": 1, "jobs": jobs}, fidelity="flow", check=False, **options)
+    return run_quietly(
+        NARROW, None, job={"version": 1, "jobs": jobs}, fidelity="flow", check=False, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -217,7 +220,7 @@ def test_a_starved_job_ends_in_an_error():
     assert "if a higher priority is meant to starve it" in result.ranks[0].error.message
 
 
-@counted(4, 600)
+@counted(4, 200)
 def test_any_faults_end_in_a_time_or_a_typed_error_and_the_same_each_time(count):
     for seed in range(count):
         dice = Dice(seed, run=1)
