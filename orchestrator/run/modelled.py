@@ -88,7 +88,7 @@ def _left_out(topology: Topology, network: NetworkId) -> Iterator[str]:
         f"the dynamics of {transport.congestion}": transport.congestion != NO_CONTROLLER,
         "ECN": any(marks_by_default if switch.ecn is None else switch.ecn for switch in switches),
         "PFC": FlowControl.PFC in flow_controls,
-        "credits": FlowControl.CREDITS in flow_controls,
+        "the back-pressure of credits": FlowControl.CREDITS in flow_controls,
         "trimming": any(switch.trim for switch in switches),
         "loss recovery (go-back-n)": transport.recovery == LossRecovery.GO_BACK_N,
         "loss recovery (losses cost their mean)": is_lossy,

@@ -30,7 +30,9 @@ def require_fit(
         counts = (
             job.program.flow_count(job.ranks, Algorithms(topology, job.members)) for job in job_set.jobs
         )
-        require_room_for_flows(topology.wiring, sum(counts))
+        # Each queue pair is routed by itself.
+        queue_pairs = max(keys.transport.connections for keys in topology.keys.networks)
+        require_room_for_flows(topology.wiring, queue_pairs * sum(counts))
         return
     try:
         _require_room(topology, job_set, fidelity, processes, spell)

@@ -27,7 +27,7 @@ _THREADS_PER_WORKER = 3
 _ADDRESS_SPACE_PER_WORKER = 48 * 2**20
 _SPARE_FILES = 64
 # At fidelity flow: a flow with its route and its place in the solver, and a cable with its devices' share.
-_BYTES_PER_FLOW = 600
+_BYTES_PER_FLOW = 1000
 _BYTES_PER_CABLE_OF_FLOWS = 8 * 2**10
 
 
