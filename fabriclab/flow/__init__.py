@@ -5,6 +5,7 @@
     transfers     sets of flows: messages that go at their own rates, and streams that move in step
     router        the way and the paths of each flow, as the xPUs, NICs and switches would choose them
     legs          the network that each flow takes, and its relays
+    steering      the paths of each leg, less the silent and late ones that its connection has left
     spraying      the paths of sprayed flows
     walking       the paths of hashed and pinned flows
     port_groups   the ports among which a NIC or switch chooses

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -141,7 +142,24 @@ class Connections:
         """The source and the target of each."""
         return np.divmod(names // _QUEUE_PAIRS, self._addresses)
 
+    def legs_of(self, names: Array) -> Legs:
+        """With full frames."""
+        sources, targets = self.ends_of(names)
+        kinds = self.kinds(sources, targets)
+        return Legs(sources, targets, names % _QUEUE_PAIRS, kinds, payloads=self.terms["mtu"][kinds])
+
     # Silent paths.
+
+    @contextmanager
+    def as_if_steered(self, names: Array) -> Iterator[Legs]:
+        """For a while, these connections keep to those of their paths that work, if they have several."""
+        legs = self.legs_of(names)
+        steered = self._steered
+        self._steered = dict.fromkeys(names[~self.terms["keeps_to_one_port"][legs.kinds]].tolist(), True)
+        try:
+            yield legs
+        finally:
+            self._steered = steered
 
     def on_timeouts(self, names: Array, timeouts: Array) -> None:
         """Each of these connections has had no answer this many times in a row."""

@@ -20,7 +20,7 @@ from fabriclab.flow.fair_share import fair_rates
 from fabriclab.flow.network import FlowNetwork
 from fabriclab.flow.router import Router
 from fabriclab.flow.segments import Crossings, Segments
-from fabriclab.flow.transfers import Messages, Transfer, grain_for
+from fabriclab.flow.transfers import Transfer, grain_for
 from fabriclab.model.channels import reverse_of
 from fabriclab.numerics.dtypes import Array
 
@@ -170,7 +170,8 @@ class Fluid:
 
     def _prepare(self, transfer: Transfer) -> None:
         """Routes it if the fabric has changed, and lets in the flows whose time has come."""
-        if self.transfers[transfer] != self._state:
+        is_review_due = transfer.left_at_review > 0 and transfer.left[0] <= transfer.left_at_review
+        if self.transfers[transfer] != self._state or is_review_due:
             self.transfers[transfer] = self._state
             transfer.take_routes(transfer.route(self.router), self.segments, self.network)
             if np.any(transfer.routed.silent != NO_CONNECTION):
@@ -178,10 +179,7 @@ class Fluid:
         transfer.admit(self.now)
         transfer.is_starved = False
         if transfer in self._with_silent:
-            starts = np.broadcast_to(transfer.starts, len(transfer.senders))
-            transfer.silences.review(
-                transfer.routed, transfer.under_way, starts, self.now, self.router.connections
-            )
+            transfer.silences.review(transfer.routed, transfer.progress(self.now), self.now, self.router)
 
     def _pace(self, transfer: Transfer, solved: Array) -> _Pace:
         moving = transfer.moving
@@ -191,6 +189,9 @@ class Fluid:
         if transfer.fresh:
             since[-transfer.fresh :] = transfer.starts[moving[-transfer.fresh :]]
         durations = np.divide(transfer.left[moving], rates, out=np.full(len(moving), np.inf), where=rates > 0)
+        if transfer.left_at_review > 0 and rates[0] > 0:
+            # A stream that is dated back must not get past the start of a flow whose path is silent.
+            since = np.maximum(since, self.now - durations + transfer.left_at_review / rates)
         if transfer not in self._head_starts:
             return _Pace(parts, rates, since=since, ends=since + durations)
         # The lost frames filled the window, so no more than that got through, and they are still to be sent.
@@ -227,8 +228,7 @@ class Fluid:
             self.settle_accounts()
             routed = transfer.routed.patched(answered, transfer.route(self.router, answered), self.segments)
             transfer.take_routes(routed, self.segments, self.network)
-            # A stream waits for each frame that one of its hops has lost, and so gains nothing meanwhile.
-            if isinstance(transfer, Messages):
+            if not transfer.silences.waits_for_each_frame:
                 self._head_starts[transfer] = (answered, durations)
         if silences.next_due <= self.now:
             route = partial(transfer.route, self.router)
@@ -241,7 +241,12 @@ def _moved(transfer: Transfer, pace: _Pace, time: int) -> Array:
 
 
 def _next_end(transfer: Transfer, pace: _Pace, grain: float) -> float:
-    """When its first flow will have ended, and a little later unless that would be after its last."""
+    """When its first flow will have ended, and a little later unless that would be after its last.
+
+    A stream's review comes before that.
+    """
+    if transfer.left_at_review > 0 and pace.rates[0] > 0:
+        return float(pace.ends[0] - transfer.left_at_review / pace.rates[0]) + 1
     first = int(pace.ends.argmin())
     age = pace.ends[first] - transfer.starts[transfer.moving[first]]
     return float(min(pace.ends[first] + grain * age, pace.ends.max()))

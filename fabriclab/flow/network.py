@@ -125,6 +125,7 @@ class FlowNetwork:
         self.version = 0
         self.dark: set[int] = set()
         self.stalled: set[int] = set()
+        self._lengthened: set[int] = set()
         # By device number. A device may be paused for several reasons at once.
         self.dead: set[int] = set()
         self.pauses: Counter[int] = Counter()
@@ -186,6 +187,11 @@ class FlowNetwork:
         cables = sorted(set(map(cable_of, channels)))
         return [cable for cable in cables if self.wiring.network_of_cable(cable) == network]
 
+    def lengthened_cables(self, network: int) -> list[int]:
+        """Those of a network that a fault has made longer."""
+        cables = sorted(set(map(cable_of, self._lengthened)))
+        return [cable for cable in cables if self.wiring.network_of_cable(cable) == network]
+
     def rates_that_marks_reveal(self, network: int, routing: Routing) -> dict[int, int]:
         """By channel, if sprayed connections are told of congestion and the paths may be unlike.
 
@@ -208,6 +214,10 @@ class FlowNetwork:
 
     def set_link(self, channel: int, settings: LinkSettings) -> None:
         self.links[channel] = settings
+        if settings.flight > self.planned_links[channel].flight:
+            self._lengthened.add(channel)
+        else:
+            self._lengthened.discard(channel)
         self._update([channel, reverse_of(channel)])
 
     def set_link_up(self, channel: int, is_up: bool) -> None:

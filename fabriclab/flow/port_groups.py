@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fabriclab.flow.memo import PairMemo
-from fabriclab.flow.network import FlowNetwork, wire_rate
+from fabriclab.flow.network import FlowNetwork
 from fabriclab.model.channels import reverse_of
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import PathChoice
@@ -109,8 +109,8 @@ class PortGroups:
         if weights and (self._nics_weigh or not is_nic):
             parts = dict(zip(channels, weights, strict=True))
         elif len(channels) > 1 and (is_nic or network.transport_at(address).paths is PathChoice.ADAPTIVE):
-            # A port takes a frame when it is free, so a faster one takes more.
-            parts = {channel: wire_rate(network.links[channel]) for channel in channels}
+            # A port takes a frame when it is free, so one that is slow or short of credits takes fewer.
+            parts = {channel: float(network.rates[channel]) for channel in channels}
         else:
             parts = dict.fromkeys(channels, 1)
         if is_nic and network.dark:

@@ -14,10 +14,8 @@ import numpy as np
 from fabriclab.flow.connections import NO_CONNECTION, Connections, Legs, Paths
 from fabriclab.flow.legs import Stage, WayFinder
 from fabriclab.flow.network import FlowNetwork
-from fabriclab.flow.port_groups import PortGroups
 from fabriclab.flow.segments import Segments
-from fabriclab.flow.spraying import Sprayer
-from fabriclab.flow.walking import Walker
+from fabriclab.flow.steering import Steering
 from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.model.ways import Way
@@ -116,17 +114,6 @@ class Routed:
         return Routed(rows=rows[: len(self.rows)], queue_pairs=queue_pairs, **columns)
 
 
-class _PathFinder:
-    """Finds paths under one set of routes."""
-
-    def __init__(
-        self, network: FlowNetwork, segments: Segments, groups: PortGroups, known: Connections
-    ) -> None:
-        self.groups = groups
-        self.sprayer = Sprayer(network, segments, groups)
-        self.walker = Walker(network, segments, groups, known)
-
-
 class Router:
     def __init__(self, network: FlowNetwork, segments: Segments) -> None:
         self.connections = Connections(network)
@@ -153,7 +140,7 @@ class Router:
         if self._state != network.state:
             self._state = network.state
             self._ways = WayFinder(network)
-            self._finders: dict[tuple[int, bool, bool], _PathFinder] = {}
+            self._steering = Steering(network, self._segments, self.connections)
             self._has_losses = bool(network.losses.any())
             self._has_mtus = bool(
                 np.any(np.isfinite(network.longest_payloads) & (network.longest_payloads > 0))
@@ -218,7 +205,7 @@ class Router:
                 kinds=kinds,
                 payloads=np.minimum(sizes[stage.flows], terms["mtu"][kinds]),
             )
-            paths = self._paths(legs)
+            paths = self._steering.paths(legs)
             if number:
                 routed.relays[stage.flows] += 1
                 blocks.append((stage.flows, np.full((len(kinds), 1), self._relaying)))
@@ -318,81 +305,12 @@ class Router:
         routed.transport_rates[flows] = np.minimum(routed.transport_rates[flows], rates)
         routed.windows[flows] = np.minimum(routed.windows[flows], windows)
 
-    # The paths of legs.
-
-    def _paths(self, legs: Legs) -> Paths:
-        """A NIC loops back what is for itself, so such a leg crosses only the host link."""
-        network = self._network
-        count = len(legs.sources)
-        is_loop = legs.sources == legs.targets
-        paths = Paths(
-            rows=np.empty(0),
-            latencies=np.zeros(count),
-            byte_times=np.zeros(count),
-            is_broken=~is_loop,
-            is_paused=np.zeros(count, bool),
-            first_channels=np.zeros(count, np.int64),
-        )
-        loops = np.flatnonzero(is_loop)
-        host_channels = (network.from_host[legs.sources[loops]], network.to_host[legs.sources[loops]])
-        parts = [(loops, np.array([self._segments.of_channels(each, 1) for each in host_channels]).T)]
-        is_sprayed = self.connections.terms["is_sprayed"][legs.kinds]
-        networks = network.network_of[legs.sources]
-        for number in network.wiring.network_ids:
-            for sprays in (True, False):
-                chosen = np.flatnonzero((networks == number) & (is_sprayed == sprays) & ~is_loop)
-                if len(chosen):
-                    parts += self._find(paths, chosen, legs.only(chosen), number, sprays=sprays)
-        return paths._replace(rows=self._segments.overlaid(count, parts))
-
-    def _find(
-        self, paths: Paths, places: Array, legs: Legs, network: int, *, sprays: bool
-    ) -> list[tuple[Array, Array]]:
-        """Fills in `paths` at these places, and gives the places and rows of the legs that have a route."""
-        finder = self._finder(network, sprays=sprays, avoids_breaks=False)
-        groups = finder.groups.towards(legs.sources, legs.targets)
-        has_route = finder.groups.sizes(groups) > 0
-        if not has_route.all():
-            places = places[has_route]
-            legs = legs.only(has_route)
-            groups = groups[has_route]
-        if not len(places):
-            return []
-        found = finder.sprayer.paths(legs, groups) if sprays else finder.walker.paths(legs, groups)
-        if sprays and np.any(found.is_broken | found.is_paused):
-            self._steer(found, legs, network)
-        for whole, part in zip(paths[1:], found[1:], strict=True):
-            whole[places] = part
-        return [(places, found.rows)]
-
-    def _steer(self, paths: Paths, legs: Legs, network: int) -> None:
-        """A connection that has stopped spraying blindly keeps to those of its paths that work.
-
-        They are the ones that the manager will leave it, unless that takes a detour, which only it can give.
-        """
-        steered = np.flatnonzero((paths.is_broken | paths.is_paused) & self.connections.are_steered(legs))
-        if not len(steered):
-            return
-        legs = legs.only(steered)
-        finder = self._finder(network, sprays=True, avoids_breaks=True)
-        others = finder.sprayer.paths(legs, finder.groups.towards(legs.sources, legs.targets))
-        is_no_detour = others.latencies <= paths.latencies[steered] + 1
-        for whole, part in zip(paths, others, strict=True):
-            whole[steered[is_no_detour]] = part[is_no_detour]
-
-    def _finder(self, number: int, *, sprays: bool, avoids_breaks: bool) -> _PathFinder:
-        key = (number, sprays, avoids_breaks)
-        if key not in self._finders:
-            network = self._network
-            routing = network.routings[number]
-            if avoids_breaks:
-                routing = routing.avoiding(network.broken_cables(number))
-            rates = network.rates_that_marks_reveal(number, routing) if sprays else {}
-            if rates:
-                routing = routing.weighed_by(rates)
-            groups = PortGroups(network, routing, nics_weigh=not rates)
-            self._finders[key] = _PathFinder(network, self._segments, groups, self.connections)
-        return self._finders[key]
+    def have_other_paths(self, connections: Array) -> Array:
+        """Whether some of the frames of each of these silent connections still get through."""
+        self._catch_up()
+        with self.connections.as_if_steered(connections) as legs:
+            paths = self._steering.paths(legs)
+        return ~(paths.is_broken | paths.is_paused)
 
 
 def _under_loss(terms: Array, losses: Array, rates: Array, round_trips: Array, repair_times: Array) -> Array:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fabriclab.flow.connections import NO_CONNECTION
 from fabriclab.flow.fair_share import fill
 from fabriclab.flow.network import FlowNetwork
 from fabriclab.flow.router import Routed, Router
 from fabriclab.flow.segments import Segments
-from fabriclab.flow.silences import Silences
+from fabriclab.flow.silences import Progress, Silences
 from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.numerics.dtypes import Array
 
@@ -56,6 +57,8 @@ class Transfer:
         self.silences = Silences()
         # Whether all of its moving flows have a path that works, and get none of it from a higher priority.
         self.is_starved = False
+        # If this is above 0, it takes its routes again once no more is left. Only a stream ever has to.
+        self.left_at_review = 0.0
 
     def _begin(self, amounts: Array, starts: Array) -> None:
         self.amounts = amounts
@@ -91,9 +94,8 @@ class Transfer:
             self.senders[flows], self.receivers[flows], self.barred, sizes=self.sizes[flows], turns=turns
         )
 
-    @property
-    def under_way(self) -> Array:
-        """The indices of the messages that have started and not ended."""
+    def progress(self, now: int) -> Progress:
+        """That of the messages that have started and not ended."""
         raise NotImplementedError
 
     def take_routes(self, routed: Routed, segments: Segments, network: FlowNetwork) -> None:
@@ -160,9 +162,13 @@ class Messages(Transfer):
         rows = segments.stacked([each.rows[moving] for each in routed.queue_pairs])
         return Demand(rows, np.concatenate(limits), np.tile(routed.classes[moving], len(limits)))
 
-    @property
-    def under_way(self) -> Array:
-        return self.moving
+    def progress(self, now: int) -> Progress:
+        moving = self.moving
+        left = self.left[moving]
+        sent = self.amounts[moving] - left
+        ages = now - self.starts[moving]
+        rates = np.divide(sent, ages, out=self.routed.rates_alone[moving], where=(sent > 0) & (ages > 0))
+        return Progress(moving, ages=ages, sent=sent, times_left=left / rates)
 
     @property
     def arrivals(self) -> Array:
@@ -195,7 +201,11 @@ class Stream(Transfer):
         barred: Collection[int] = (),
     ) -> None:
         super().__init__(senders, receivers, sizes, barred)
+        self.silences.waits_for_each_frame = True
         self._least_time = least_time
+        # For each flow, the shares of the stream's time after which it starts, and has delivered everything.
+        self.starts_after = np.zeros(len(sizes))
+        self.done_after = np.ones(len(sizes))
         self._largest = max(1.0, float(sizes.max()))
         self._begin(np.array([self._largest]), np.array([start]))
 
@@ -207,8 +217,17 @@ class Stream(Transfer):
         by_transport = (routed.limits(sizes) / weights).min()
         rows, shares = by_queue_pair(routed, segments, network)
         limit = min(by_transport, self._largest / max(1, self._least_time(routed)))
+        loads = (weights * shares).ravel()
+        # A silent path does not hold up the others before its flow has started, nor after it has ended.
+        is_silent = routed.silent != NO_CONNECTION
+        is_needed = np.tile(self._is_open | ~is_silent, len(shares))
+        if not is_needed.all():
+            rows = rows[is_needed]
+            loads = loads[is_needed]
+        next_start = self.starts_after[is_silent & ~self._has_started].min(initial=1)
+        self.left_at_review = float((1 - next_start) * self._largest)
         self._demand = Demand(
-            rows=np.array([[segments.merged(rows, (weights * shares).ravel())]]),
+            rows=np.array([[segments.merged(rows, loads)]]),
             limits=np.array([limit]),
             classes=routed.classes.max(keepdims=True),
         )
@@ -217,8 +236,31 @@ class Stream(Transfer):
         return self._demand._replace(limits=np.zeros(1)) if len(self.silences.flows) else self._demand
 
     @property
-    def under_way(self) -> Array:
-        return np.arange(len(self.senders)) if len(self.moving) else self.moving
+    def share_done(self) -> float:
+        return float(1 - self.left[0] / self.amounts[0])
+
+    @property
+    def _has_started(self) -> Array:
+        """To within a byte, so that rounding cannot put a review off."""
+        return self.starts_after <= self.share_done + 1 / self._largest
+
+    @property
+    def _is_open(self) -> Array:
+        is_open: Array = self._has_started & (self.done_after >= self.share_done)
+        return is_open
+
+    def progress(self, now: int) -> Progress:
+        flows = np.flatnonzero(self._is_open) if len(self.moving) else self.moving
+        starts_after = self.starts_after[flows]
+        spans = self.done_after[flows] - starts_after
+        done = np.maximum(0, self.share_done - starts_after)
+        least_time = self._largest / self._demand.limits[0]
+        return Progress(
+            flows,
+            ages=np.where(starts_after > 0, done * least_time, now - self.starts[0]),
+            sent=self.sizes[flows] * done / spans,
+            times_left=(spans - done) * least_time,
+        )
 
 
 def by_queue_pair(routed: Routed, segments: Segments, network: FlowNetwork) -> tuple[Array, Array]:

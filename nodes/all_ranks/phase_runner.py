@@ -22,6 +22,7 @@ from fabriclab.nodes.all_ranks.exchanges import Exchanges
 from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.phases.phase import (
+    Chain,
     Exchange,
     InEngines,
     Phase,
@@ -108,12 +109,17 @@ class _Paced:
 
     @property
     def share_done(self) -> float:
-        return float(1 - self._stream.left[0] / self._stream.amounts[0])
+        return self._stream.share_done
 
     def _least_time(self, _: Routed) -> float:
+        is_first = self._alone is self._before
         self._alone = self._before.trial()
         self._alone.follow([self._phase])
-        return self._alone.last_byte + self._wait - self._start
+        least_time = self._alone.last_byte + self._wait - self._start
+        if is_first and isinstance(self._phase, Chain):
+            self._stream.starts_after = (self._alone.chain_starts - self._start) / max(1, least_time)
+            self._stream.done_after = (self._alone.chain_arrivals - self._start) / max(1, least_time)
+        return least_time
 
     async def run(self) -> None:
         await self._traffic.run(self._stream)

@@ -59,6 +59,9 @@ class Timeline:
         self._taken_in = np.zeros_like(self._sent)
         # When the last byte of any phase has left.
         self.last_byte = 0.0
+        # For each hop of the latest chain, when its first message leaves and when its last has arrived.
+        self.chain_starts = np.empty(0)
+        self.chain_arrivals = np.empty(0)
 
     # Its times as a whole.
 
@@ -192,7 +195,9 @@ class Timeline:
         gaps = passing_on + on_cable - kept * np.roll(spacing, 1, axis=1)
         ends = _one_behind_another(starts + counts * on_cable, gaps)
         self.occupy_nics(flows, ends.ravel())
-        np.maximum.at(self.ready, flows.receivers, (ends + delays).ravel())
+        self.chain_starts = starts.ravel()
+        self.chain_arrivals = (ends + delays).ravel()
+        np.maximum.at(self.ready, flows.receivers, self.chain_arrivals)
 
     def _in_engines(self, phase: InEngines) -> None:
         """The members of a group start together with the last of them, and all end together."""
