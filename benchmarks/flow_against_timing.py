@@ -25,8 +25,8 @@ from fabriclab.orchestrator.topology.loading.load import load_topology
 
 MIB = 2**20
 FABRICS_PER_JOB = 4
-# The model was developed on seeds below 2,000. These are the ones that the manual reports.
-REPORTED_SEEDS = range(2000, 2025)
+# The model was developed on seeds below 7,000. These are the ones that the manual reports.
+REPORTED_SEEDS = range(7000, 7025)
 PROFILES = sorted(
     each.stem for each in (Path(fabriclab.__file__).parent / "topologies/profiles").glob("*.yaml")
 )
