@@ -72,7 +72,7 @@ def sent_by_nics(folder):
     [
         (2, 2 * MIB),
         pytest.param(4, 8 * MIB, marks=SLOW),
-        pytest.param(8, 16 * MIB, marks=SLOW),
+        pytest.param(8, 16 * MIB, marks=SOAK),
         pytest.param(8, 64 * MIB, marks=SOAK),
     ],
 )
