@@ -24,7 +24,7 @@ test-all: test test-slow test-lowest test-install test-tools test-torch test-doc
 
 # The manual's commands, and the tests that start many processes or wait for them.
 test-slow: .venv/.dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not soak"
 
 # Needs micromamba, to fetch the oldest Python.
 test-lowest: $(LOWEST)/.ready

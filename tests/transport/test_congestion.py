@@ -36,6 +36,7 @@ def settled(controller, senders, frames):
     return shares_once_settled(senders, frames, {"transport.congestion": controller})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("controller", CONTROLLERS)
 @pytest.mark.parametrize(
     ("senders", "frames"),

@@ -43,6 +43,7 @@ def test_sizes_around_a_frame(ranks, count, algo):
     assert run(xpus=ranks, size=4 * count, algo=algo).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGOS)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 7, 8])
 def test_four_mebibytes(ranks, algo):

@@ -100,6 +100,7 @@ def test_the_export_of_a_cancelled_job_ends_at_the_time_of_the_cancel(cluster, t
     assert repeated(cluster, tmp_path)["time_us"] == pytest.approx(job["end_us"] - job["start_us"])
 
 
+@pytest.mark.slow
 def test_live_faults_on_host_links_show_in_status_and_are_repeated(cluster, tmp_path):
     cluster.do("fault", "degrade=xpu1-nic1,rate=50Gbps")
     assert {"name": "xpu1-nic1", "state": "degraded"} in cluster.json("status")["links"]

@@ -30,6 +30,7 @@ def test_the_slots_add_up_to_the_counters(tmp_path):
     assert sum(sum(each.retransmitted.values()) for each in series) == counters.retransmitted
 
 
+@pytest.mark.slow
 def test_a_longer_run_records_no_more(tmp_path):
     async def main(xpu):
         for _ in range(xpu.params["calls"]):

@@ -157,6 +157,7 @@ def poller(poll):
     return main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poll", POLLS)
 @pytest.mark.parametrize("limit", ["1ms", None])
 def test_polling_for_ever_is_a_time_limit(poll, limit, monkeypatch):

@@ -45,6 +45,7 @@ def runs(name):
     return [(name, 12), pytest.param(name, None, marks=pytest.mark.soak)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize(("name", "ranks"), [run for name in SMALL for run in runs(name)])
 def test_a_job_is_right_on_clean_wires_and_through_loss_and_a_flap(name, ranks, job):

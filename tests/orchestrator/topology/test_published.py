@@ -47,6 +47,7 @@ def test_two_planes_avoid_the_polarisation_of_one():
     assert MEASURE["between_segments_us"](planes=1) > 1.5 * MEASURE["between_segments_us"](planes=2)
 
 
+@pytest.mark.slow
 def test_a_dead_tor_halts_a_job_with_one_and_slows_a_job_with_two():
     with pytest.raises(fabriclab.PeerUnreachable):
         MEASURE["dead_tor_slowdown"](tors=1)

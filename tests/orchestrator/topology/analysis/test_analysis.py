@@ -157,6 +157,7 @@ def test_a_lone_xpu_has_no_halves_and_no_path():
     )
 
 
+@pytest.mark.slow
 def test_the_whole_hpn_pod_in_seconds():
     started = time.process_time()
     report = checked("hpn-15360")

@@ -83,6 +83,7 @@ def test_oversubscription_slows_traffic_between_pods_by_its_ratio(ratio):
     assert result.time_us == pytest.approx(ratio * 256 * FRAME_US + 14, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("control", ["pfc", "credits"])
 @pytest.mark.parametrize(
     ("shape", "stride"),
