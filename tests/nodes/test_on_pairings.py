@@ -1,5 +1,6 @@
 """A slice of the semantics and collective tests on two networks. `test_all_on_pairings` has the rest."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -43,8 +44,14 @@ SLICE = {
 }
 
 
-@pytest.mark.parametrize("placements", [(), pytest.param((2, EVERY_DEVICE), marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("pairing", PAIRINGS)
-@pytest.mark.parametrize("test", SLICE)
+def cases():
+    """Processes are slow to start, so CI tries each test in them on one pairing, and the soak on the rest."""
+    for (row, test), (column, pairing) in itertools.product(enumerate(SLICE), enumerate(PAIRINGS)):
+        yield test, pairing, ()
+        marks = pytest.mark.slow if row % len(PAIRINGS) == column else pytest.mark.soak
+        yield pytest.param(test, pairing, (2, EVERY_DEVICE), marks=marks)
+
+
+@pytest.mark.parametrize(("test", "pairing", "placements"), list(cases()), ids=str)
 def test_it_holds_with_loss_on_both_networks(test, pairing, placements):
     SLICE[test](PairedFabric(pairing, placements=placements))
