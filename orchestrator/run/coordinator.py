@@ -86,7 +86,7 @@ class Coordinator:
         self._pfc_deadlock = PfcDeadlockDetector(
             control_plane.wiring, control_plane.control_queue, control_plane.give_up
         )
-        self._livelock = LivelockDetector() if time_limit is None else None
+        self._livelock = LivelockDetector(control_plane.wiring.xpus) if time_limit is None else None
         self.standstill = Standstill()
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
         self._background = BackgroundJobs(control_plane)

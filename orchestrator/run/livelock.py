@@ -14,10 +14,13 @@ POLLING_BUDGET = 100_000
 REPEATING_BUDGET = 400_000
 # Below this many wake-ups of programs, the events are the fabric's own work, and that ends by itself.
 _LEAST_WAKEUPS = 2_000
+# Thousands of ranks all wake and send before the first byte arrives, so a large fabric needs more.
+_LEAST_WAKEUPS_PER_XPU = 50
 
 
 class LivelockDetector:
-    def __init__(self) -> None:
+    def __init__(self, xpus: int) -> None:
+        self._least_wakeups = max(_LEAST_WAKEUPS, _LEAST_WAKEUPS_PER_XPU * xpus)
         self._since_news = Activity()
         self._since_exchange = Activity()
 
@@ -29,13 +32,13 @@ class LivelockDetector:
             self._since_exchange.take()
         if activity.news:
             self._since_news.take()
-        return _overrun(self._since_exchange, POLLING_BUDGET) or _overrun(self._since_news, REPEATING_BUDGET)
+        only_polls = self._overrun(self._since_exchange, POLLING_BUDGET)
+        return only_polls or self._overrun(self._since_news, REPEATING_BUDGET)
 
-
-def _overrun(without_progress: Activity, budget: int) -> str | None:
-    if without_progress.events <= budget or without_progress.wakeups <= _LEAST_WAKEUPS:
-        return None
-    return (
-        f"no progress in {budget:,} events (no step, and no rank got new data); "
-        "if the job is right, call xpu.step() in its loop or give it a --time-limit"
-    )
+    def _overrun(self, without_progress: Activity, budget: int) -> str | None:
+        if without_progress.events <= budget or without_progress.wakeups <= self._least_wakeups:
+            return None
+        return (
+            f"no progress in {budget:,} events (no step, and no rank got new data); "
+            "if the job is right, call xpu.step() in its loop or give it a --time-limit"
+        )

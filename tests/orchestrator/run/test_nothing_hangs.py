@@ -187,6 +187,18 @@ def test_repeating_one_collective_for_ever_is_a_time_limit():
         run(main)
 
 
+def test_many_ranks_that_start_together_are_not_taken_for_pollers(monkeypatch):
+    # With these budgets, 16 ranks stand for the thousands that outrun the real ones.
+    monkeypatch.setattr("fabriclab.orchestrator.run.livelock.POLLING_BUDGET", 10)
+    monkeypatch.setattr("fabriclab.orchestrator.run.livelock._LEAST_WAKEUPS", 10)
+    job = {"size": "64KiB", "set": ["shape.xpus=16"], "workers": 0}
+    assert fabriclab.run("rocev2", **job).ok
+
+    monkeypatch.setattr("fabriclab.orchestrator.run.livelock._LEAST_WAKEUPS_PER_XPU", 0)
+    with pytest.raises(TimeLimit, match="no progress"):
+        fabriclab.run("rocev2", **job)
+
+
 def test_a_poller_is_left_alone_while_another_rank_makes_progress(monkeypatch):
     monkeypatch.setattr("fabriclab.orchestrator.run.livelock.POLLING_BUDGET", 5000)
 
