@@ -7,6 +7,10 @@ shape:
   xpus: 16
   xpus_per_host: 8   # SuperPOD
   radix: 64          # SuperPOD: 32 servers to a leaf on each rail, and as many uplinks
+xpu:
+  tflops: 500     # assumed: half of an H100's dense BF16 peak
+  memory: 80GiB   # assumed: an H100
+  price: 20       # assumed
 links:
   rate: 400Gbps      # SuperPOD: ConnectX-7
 scale_up:

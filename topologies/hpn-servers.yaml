@@ -6,5 +6,9 @@ shape:
   kind: rail
   xpus: 32
   radix: 128        # assumed: 51.2 Tb/s, as ports of 400 Gb/s
+xpu:
+  tflops: 500     # assumed: half of an H100's dense BF16 peak
+  memory: 80GiB   # assumed: an H100
+  price: 20       # assumed
 scale_up:
   profile: nvlink   # assumed: NVLink 4

@@ -7,6 +7,10 @@ shape:
   xpus_per_host: 4        # assumed: as in nvl72-512
   hosts_per_segment: 18   # assumed: as in nvl72-512
   radix: 64               # assumed: as in nvl72-512
+xpu:
+  tflops: 1250    # assumed: half of a GB200 GPU's dense BF16 peak
+  memory: 186GB   # assumed: a GPU of a GB200
+  price: 30       # assumed
 links:
   rate: 400Gbps           # assumed: as in nvl72-512
 scale_up:

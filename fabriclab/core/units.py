@@ -92,6 +92,12 @@ def parse_operation_rate(value: object) -> int:
     return rate
 
 
+def parse_tflops(value: object) -> float:
+    """A bare number counts TFLOPS, and any other rate of operations needs its unit."""
+    _, unit = _split(value, "a number of TFLOPS", "500 or 1.2PFLOPS")
+    return parse_operation_rate(value if unit else f"{value}TFLOPS") / 10**12
+
+
 def parse_length(value: object) -> int:
     """In millimetres."""
     amount, unit = _split(value, "a length", "3m or 2km")

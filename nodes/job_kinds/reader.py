@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import Spelling, option, whole_number
@@ -34,6 +34,13 @@ class AlgorithmFinder(Protocol):
         """A user's algorithm, which must define these collectives."""
 
 
+class XpuFigures(NamedTuple):
+    """The topology's section `xpu`. What it leaves out is None."""
+
+    tflops: float | None = None
+    memory: int | None = None
+
+
 class OptionReader:
     """Remembers what has been read, so that whatever else the user gave can be refused."""
 
@@ -45,8 +52,10 @@ class OptionReader:
         spell: Spelling,
         algorithms: AlgorithmFinder,
         is_recorded: bool,
+        xpu: XpuFigures | None = None,
     ) -> None:
         self.ranks = ranks
+        self.xpu = xpu or XpuFigures()
         # Whether fabriclab wrote the options itself, as in a run folder or an exported drill.
         self.is_recorded = is_recorded
         self._options: Mapping[str, Any] = options

@@ -14,7 +14,7 @@ from fabriclab.nodes.job import WORKLOADS, Job, JobSet
 from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
-from fabriclab.nodes.job_kinds.reader import OptionReader
+from fabriclab.nodes.job_kinds.reader import OptionReader, XpuFigures
 from fabriclab.nodes.job_kinds.workload import Workload
 from fabriclab.numerics import values
 from fabriclab.orchestrator.files.flows import read_flows
@@ -162,7 +162,12 @@ def build_job(
     members = xpus[: len(xpus) - spares]
     algorithms = Algorithms(topology, members)
     given = OptionReader(
-        options, ranks=len(members), spell=spell, algorithms=algorithms, is_recorded=is_recorded
+        options,
+        ranks=len(members),
+        spell=spell,
+        algorithms=algorithms,
+        is_recorded=is_recorded,
+        xpu=XpuFigures(tflops=topology.keys.xpu.tflops, memory=topology.keys.xpu.memory),
     )
     program = _program_of(options, given, topology, members)
     if program.is_endless and not may_be_endless:

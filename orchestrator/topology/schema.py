@@ -24,6 +24,7 @@ from fabriclab.orchestrator.topology.keys.sections import (
     SwitchKeys,
     TransportKeys,
 )
+from fabriclab.orchestrator.topology.keys.xpu_keys import XpuKeys
 from fabriclab.orchestrator.topology.shapes.entries import Shape
 
 VERSION = 1
@@ -66,6 +67,7 @@ class TopologyFile(Model):
     profile: str = ABSENT
     """A bundled one or a file, which supplies every setting that this leaves out. By default, plain."""
     shape: Shape = ABSENT
+    xpu: XpuKeys = Field(default_factory=XpuKeys)
     host: HostKeys = ABSENT
     links: LinkKeys = ABSENT
     switch: SwitchKeys = ABSENT
