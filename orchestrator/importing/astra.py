@@ -12,9 +12,9 @@ from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import whole_number
 from fabriclab.core.units import parse_rate, parse_time
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.words import ImportFile
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
 # Each dimension has at least two hosts, so more dimensions than this are too many hosts anyway.

@@ -8,7 +8,7 @@ from fabriclab.core.errors import suggest
 from fabriclab.core.units import US
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
-from fabriclab.orchestrator.importing.source import ANY_COUNT, ImportFile, Word
+from fabriclab.orchestrator.files.words import ANY_COUNT, ImportFile, Word
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE, flow_count, start_time
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 

@@ -14,6 +14,7 @@ from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.core.units import parse_probability, parse_rate, parse_size
 from fabriclab.model.job import Flow
 from fabriclab.orchestrator.files.flows import MAX_FLOWS, flows_as_text
+from fabriclab.orchestrator.files.words import ImportFile
 from fabriclab.orchestrator.files.writing import as_comment
 from fabriclab.orchestrator.importing.astra import read_astra
 from fabriclab.orchestrator.importing.connection_matrix import START_UNITS, read_matrix
@@ -31,7 +32,6 @@ from fabriclab.orchestrator.importing.formats import (
 from fabriclab.orchestrator.importing.graph import Graph, document_of, with_routers
 from fabriclab.orchestrator.importing.ns3 import read_hpcc, read_simai
 from fabriclab.orchestrator.importing.ns3_flows import read_dcqcn_flows, read_hpcc_flows
-from fabriclab.orchestrator.importing.source import ImportFile
 from fabriclab.orchestrator.importing.two_networks import document_of_both
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import load_topology

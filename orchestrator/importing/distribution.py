@@ -11,7 +11,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.rng import generator
 from fabriclab.core.units import MAX_TIME, NS, SECOND, format_rate, parse_size
 from fabriclab.model.job import Flow
-from fabriclab.orchestrator.importing.source import (
+from fabriclab.orchestrator.files.words import (
     ImportFile,
     Word,
     is_number,

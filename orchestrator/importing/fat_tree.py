@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from fabriclab.core.errors import suggest
 from fabriclab.core.units import parse_rate, parse_time
+from fabriclab.orchestrator.files.words import ANY_COUNT, ImportFile, Word
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import ANY_COUNT, ImportFile, Word
 
 _HEADER_KEYS = ("nodes", "tiers", "podsize")
 _DROPPED_KEYS = ("queue_up", "queue_down")

@@ -10,9 +10,9 @@ import click
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.files.text import read_bytes, read_text
+from fabriclab.orchestrator.files.words import ImportFile, is_number
 from fabriclab.orchestrator.importing.distribution import is_distribution
 from fabriclab.orchestrator.importing.ns3_flows import is_surely_dcqcns, require_one_reading
-from fabriclab.orchestrator.importing.source import ImportFile, is_number
 
 MAX_FILE_BYTES = 16 * 2**20
 

@@ -10,7 +10,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import exact_rate, exact_time
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
-from fabriclab.orchestrator.importing.source import ImportFile
+from fabriclab.orchestrator.files.words import ImportFile
 from fabriclab.orchestrator.topology.keys.sections import MAX_SWITCHES, MAX_XPUS
 from fabriclab.orchestrator.topology.schema import VERSION
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import networkx as nx
 
 from fabriclab.core.units import parse_probability, parse_rate, parse_time
+from fabriclab.orchestrator.files.words import ANY_COUNT, ImportFile, Word
 from fabriclab.orchestrator.importing.graph import Graph, Link, require_size
-from fabriclab.orchestrator.importing.source import ANY_COUNT, ImportFile, Word
 
 _LINES_SHOWN = 8
 

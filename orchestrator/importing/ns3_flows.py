@@ -11,8 +11,8 @@ from fractions import Fraction
 
 from fabriclab.core.units import SECOND, format_rate, format_size, format_time
 from fabriclab.model.job import Flow
+from fabriclab.orchestrator.files.words import ImportFile, Word, is_number
 from fabriclab.orchestrator.importing.graph import Graph
-from fabriclab.orchestrator.importing.source import ImportFile, Word, is_number
 from fabriclab.orchestrator.importing.traffic import MAX_SIZE, flow_count, start_time
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fabriclab.core.units import MAX_TIME
 from fabriclab.orchestrator.files.flows import MAX_FLOWS
-from fabriclab.orchestrator.importing.source import ANY_COUNT, ImportFile, Word
+from fabriclab.orchestrator.files.words import ANY_COUNT, ImportFile, Word
 
 MAX_SIZE = 2**50
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import networkx as nx
 
+from fabriclab.orchestrator.files.words import ImportFile
 from fabriclab.orchestrator.importing.graph import (
     Graph,
     Link,
@@ -17,7 +18,6 @@ from fabriclab.orchestrator.importing.graph import (
     keys_of,
     usual_keys,
 )
-from fabriclab.orchestrator.importing.source import ImportFile
 
 
 def document_of_both(graph: Graph, source: ImportFile) -> dict[str, Any]:
