@@ -1,6 +1,8 @@
 """A job at `--fidelity flow`, where one coroutine stands for all its ranks.
 
     group          `AllRanks`, whose calls a program's `flow_main` makes
+    subgroups      collectives and sends on parts of the job, of which many may be in flight
+    calls          one collective call, with what software adds to it
     pair           the operations of the benchmark between two ranks
     puts           puts, and how far each has got
     repeats        replays work that would come out as it did before

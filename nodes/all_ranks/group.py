@@ -12,24 +12,20 @@ from dataclasses import replace
 import numpy as np
 
 from fabriclab.core.errors import TimeLimit
-from fabriclab.model.addresses import NetworkId
+from fabriclab.nodes.all_ranks.calls import LikeGroups
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
-from fabriclab.nodes.all_ranks.phase_runner import PhaseRunner
 from fabriclab.nodes.all_ranks.puts import Puts
 from fabriclab.nodes.all_ranks.repeats import Repeats
+from fabriclab.nodes.all_ranks.subgroups import Groups, Shared, send_between_xpus
 from fabriclab.nodes.all_ranks.timeline import Timeline
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.automatic import chooser_for
-from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.kinds import BARRIER, COMBINE
-from fabriclab.nodes.collectives.phases.call import FabricCall
-from fabriclab.nodes.collectives.phases.catalogue import phases_of
+from fabriclab.nodes.collectives.kinds import BARRIER
 from fabriclab.nodes.collectives.phases.phase import Flows
 from fabriclab.nodes.collectives.phases.tokens import Tokens
 from fabriclab.nodes.services.base.steps import MAX_TIMED_STEPS
-from fabriclab.numerics.arithmetic import addend_type, wide_type
-from fabriclab.numerics.dtypes import Array, dtype_named
+from fabriclab.numerics.dtypes import Array
 
 # A lone rank may have nothing to send, and its endless job would then stop the clock for good.
 _MOST_STEPS_IN_AN_INSTANT = 50_000
@@ -56,12 +52,11 @@ class AllRanks:
         # The collectives that were called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
         self.latest_puts: Puts | None = None
-        self._fabric = fabric
-        self._network = fabric.networks[fabric.network_among(members)]
-        self._domains = np.array(fabric.domains_in(self._network.id))[self.xpus]
         self._chooser = chooser_for(fabric, members)
-        self._engines = EngineTimes(traffic.fluid.network, fabric.tenancy.key(members[0]))
-        self._timeline = Timeline(traffic, self._engines)
+        engines = EngineTimes(traffic.fluid.network, fabric.tenancy.key(members[0]))
+        self._timeline = Timeline(traffic, engines)
+        self._whole = LikeGroups(traffic, engines, self.xpus[None])
+        self._shared = Shared(traffic, engines, self._timeline.trial(), self.algorithms)
         self._repeats = Repeats(traffic, self._timeline, self.xpus, undisturbed_until)
         self._on_step = on_step
         self._steps_ended = 0
@@ -126,8 +121,8 @@ class AllRanks:
     ) -> None:
         """`size` is the whole buffer in bytes. A dispatch or a combine also takes `tokens`."""
         algo = self._note_algorithm(kind, size, algo)
-        call = self._call(size, algo, dtype=dtype, op=op, root=root)
-        await self._run(self._timeline, kind, algo, replace(call, tokens=tokens) if tokens else call)
+        call = self._whole.call(size, algo, dtype=dtype, op=op, root=root)
+        await self._whole.run(self._timeline, kind, algo, replace(call, tokens=tokens) if tokens else call)
 
     def start_collective(
         self, kind: Collective, size: int, algo: str | None, *, dtype: str
@@ -137,7 +132,7 @@ class AllRanks:
         branch = self._timeline.branch()
 
         async def run() -> Timeline:
-            await self._run(branch, kind, algo, self._call(size, algo, dtype=dtype))
+            await self._whole.run(branch, kind, algo, self._whole.call(size, algo, dtype=dtype))
             return branch
 
         return asyncio.ensure_future(run())
@@ -149,61 +144,24 @@ class AllRanks:
     async def untimed_barrier(self) -> None:
         """It is not one of the job's own calls, so the result does not list it."""
         algo = self._chooser.choose(BARRIER, 0)
-        await self._run(self._timeline, BARRIER, algo, self._call(0, algo))
+        await self._whole.run(self._timeline, BARRIER, algo, self._whole.call(0, algo))
 
     def _note_algorithm(self, kind: Collective, size: int, algo: str | None) -> str:
         algo = algo or self._chooser.choose(kind, 0 if kind.is_uneven else size)
         self.algorithms.add((kind.name, algo))
         return algo
 
-    def _call(
-        self, size: int, algo: str, *, dtype: str = "uint8", op: str = "sum", root: int = 0
-    ) -> FabricCall:
-        element = dtype_named(dtype)
-        if op == "avg" and algo != IN_SWITCH:
-            # xPUs add up a mean in a wider type, and send it in that type.
-            size = size // element.itemsize * addend_type(element).itemsize
-            element = addend_type(element)
-            op = "sum"
-        return FabricCall(
-            xpus=self.xpus[None],
-            size=size,
-            root=root,
-            domains=self._domains,
-            fabric=self._fabric,
-            engines=self.traffic.fluid.network.engines,
-            widening=wide_type(element, op).itemsize / element.itemsize,
-        )
+    # Parts of the job. These calls leave the ranks' clocks alone, so the caller ends with `wait_until`.
 
-    def _call_cost(self) -> int:
-        """A call that may use both networks pays the dearer."""
-        is_inside = self._network.id is NetworkId.SCALE_UP
-        used = [self._network] if is_inside else self._fabric.networks
-        return max(network.software.call for network in used)
+    def groups(self, ranks_by_group: Array) -> Groups:
+        """Equal groups of different ranks, which make their calls side by side. Keep it for further calls."""
+        return Groups(self._shared, self.xpus[ranks_by_group])
 
-    def _offload_costs(self, kind: Collective, call: FabricCall) -> Array:
-        """One for all ranks, except that each rank's buffer in a combine is its own experts' outputs."""
-        software = self._network.software
-        sizes = call.tokens.row_bytes * call.tokens.rows_held() if kind is COMBINE else [call.size]
-        return np.array([software.of(software.offload, int(size)) for size in sizes])
-
-    async def _run(self, timeline: Timeline, kind: Collective, algo: str, call: FabricCall) -> None:
-        runner = PhaseRunner(self.traffic, self._engines, timeline)
-
-        async def run(call: FabricCall) -> None:
-            await runner.run(phases_of(call, kind, algo))
-            await self._catch_up(timeline)
-
-        timeline.ready[self.xpus] += self._call_cost()
-        if algo != IN_SWITCH:
-            await run(call)
-            return
-        timeline.ready[self.xpus] += self._offload_costs(kind, call)
-        await self._catch_up(timeline)
-        if await self.traffic.in_engines([self._network.id], run(call)) is not None:
-            # Whatever the engines had done is lost, and the xPUs start again from their inputs.
-            timeline.ready[self.xpus] = self.now
-            await run(replace(call, abandoned=self._network.id))
+    async def sends(self, senders: Array, receivers: Array, sizes: float | Array, starts: Array) -> Array:
+        """Between different ranks. Gives when each has arrived, and returns once the last has."""
+        sizes = np.broadcast_to(sizes, len(senders)).astype(float)
+        flows = Flows(self.xpus[senders], self.xpus[receivers], sizes, np.ones(len(sizes)))
+        return await send_between_xpus(self._shared, flows, starts.astype(float))
 
     # Puts.
 

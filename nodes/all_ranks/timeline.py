@@ -102,7 +102,7 @@ class Timeline:
         """The earliest time at which an xPU could start one of these flows."""
         is_from_xpu = flows.senders < self._fabric.xpus
         senders = flows.senders[is_from_xpu]
-        nics_free = self._sent[self._networks(flows)[is_from_xpu], senders]
+        nics_free = self._sent[self.networks_of(flows)[is_from_xpu], senders]
         is_short = flows.sizes[is_from_xpu] <= SHORT_BYTES
         return float(np.maximum(self.ready[senders], np.where(is_short, 0, nics_free)).min())
 
@@ -153,7 +153,7 @@ class Timeline:
     def acknowledged(self, flows: Flows, arrivals: Array, latencies: Array) -> Array:
         """When senders hear of it. The receiver's NIC answers, so neither way crosses that host link."""
         host_links = np.array([network.tuning.host_latency for network in self._fabric.networks])
-        times: Array = arrivals + latencies - host_links[self._networks(flows)]
+        times: Array = arrivals + latencies - host_links[self.networks_of(flows)]
         return times
 
     def _ring(self, flows: Flows) -> None:
@@ -258,7 +258,7 @@ class Timeline:
 
     # NICs and software.
 
-    def _networks(self, flows: Flows) -> Array:
+    def networks_of(self, flows: Flows) -> Array:
         """That of each flow in the healthy fabric."""
         fabric = self._fabric
         if not fabric.has_two_networks:
@@ -275,7 +275,7 @@ class Timeline:
 
         A short message slips in between the bytes of long ones.
         """
-        networks = self._networks(flows)
+        networks = self.networks_of(flows)
         is_long = flows.sizes > SHORT_BYTES
         directions = []
         for times, ends in ((self._sent, flows.senders), (self._taken_in, flows.receivers)):
@@ -300,7 +300,7 @@ class Timeline:
         A sender starts with the next xPU. The wait shows only where its peers are behind different cables.
         """
         xpus = self._fabric.xpus
-        nics = self._nic_of[self._networks(flows), flows.senders]
+        nics = self._nic_of[self.networks_of(flows), flows.senders]
         order = np.argsort(nics * xpus + (flows.receivers - flows.senders) % xpus, kind="stable")
         in_turn = nics[order]
         first_bursts = np.minimum(flows.totals, BURST_BYTES)[order]
@@ -317,7 +317,7 @@ class Timeline:
         for network in self._fabric.networks:
             software = network.software
             if software.step:
-                own = self._networks(flows) == network.id
+                own = self.networks_of(flows) == network.id
                 sizes, size_of = np.unique(flows.sizes[own].astype(np.int64), return_inverse=True)
                 costs[own] = np.array([software.of(software.step, size) for size in sizes.tolist()])[size_of]
         return costs

@@ -158,7 +158,7 @@ def test_the_count_of_flows_is_known_beforehand(collective, topology, monkeypatc
         counts.append(sum(len(phase.flows.sizes) for phase in transfers_in(phases_of(*given))))
         return []
 
-    monkeypatch.setattr("fabriclab.nodes.all_ranks.group.phases_of", counting)
+    monkeypatch.setattr("fabriclab.nodes.all_ranks.calls.phases_of", counting)
     loaded = load_topology(topology)
     algorithms = Algorithms(loaded, range(loaded.wiring.xpus))
     kind = COLLECTIVES[collective]

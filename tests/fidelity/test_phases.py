@@ -7,7 +7,7 @@ import pytest
 
 import fabriclab
 from fabriclab.model.frames import NO_BYTES
-from fabriclab.nodes.all_ranks import group
+from fabriclab.nodes.all_ranks import calls
 from fabriclab.nodes.collectives import ring
 from fabriclab.nodes.collectives.choice import algorithms_of
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
@@ -66,7 +66,7 @@ def described(monkeypatch, topology, **options):
         return phases
 
     with monkeypatch.context() as patch:
-        patch.setattr(group, "phases_of", counting)
+        patch.setattr(calls, "phases_of", counting)
         result = fabriclab.run(topology, fidelity="flow", **options)
     return +sent, result
 
