@@ -4,7 +4,8 @@ xpu/           the device, and the rank that it runs
 job.py         the jobs of a run, each on its xPUs
 workloads/     the built-in workloads, one to a file
 script/        a PyTorch script's process as a rank
-job_kinds/     what every kind of job provides, and the other kinds: collective, flows, program
+job_kinds/     what every kind of job provides, and the other kinds: collective, flows, trace, program
+traces/        runs the graphs of a trace
 program/       what a user's `main` sees, and the loop that runs it
 collectives/   the collectives, and their algorithms, written against the calls of a group
 checking/      seeded inputs, and the results that are right for them

@@ -17,6 +17,7 @@ from fabriclab.nodes.job_kinds.base import Program, require_complete
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.nodes.job_kinds.point_to_point import PairProgram
+from fabriclab.nodes.job_kinds.trace import TraceProgram
 from fabriclab.nodes.job_kinds.user_code import FileProgram, FunctionProgram
 from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.nodes.workloads import load_workloads
@@ -26,6 +27,7 @@ PROGRAM_KINDS: tuple[type[Program], ...] = (
     CollectiveProgram,
     FlowsProgram,
     PairProgram,
+    TraceProgram,
     FileProgram,
     FunctionProgram,
     ScriptProgram,

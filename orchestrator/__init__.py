@@ -12,6 +12,7 @@ faults/       injecting faults, and the true state of links
 control/      the clock, and the orchestrator's hold on devices and ranks
 workers/      worker processes, here or on other machines
 jobs/         a job from its options, and job files
+traces/       other tools' workloads, as graphs to replay
 topology/     from a topology file to each device's plan
 files/        text, YAML and CSV, with the place of every value
 """

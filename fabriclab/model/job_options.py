@@ -23,6 +23,8 @@ class Names(enum.Enum):
     NO_FILE = enum.auto()
     FILE = enum.auto()
     BUILT_IN_OR_PYTHON_FILE = enum.auto()
+    # A file, a folder, or what the names of several files start with.
+    TRACE = enum.auto()
 
 
 def is_python_file(value: object) -> bool:
@@ -46,7 +48,7 @@ class Option:
         match self.names:
             case Names.NO_FILE:
                 return False
-            case Names.FILE:
+            case Names.FILE | Names.TRACE:
                 return True
             case Names.BUILT_IN_OR_PYTHON_FILE:
                 return is_python_file(value)
@@ -94,6 +96,13 @@ class FileOptions(TypedDict, total=False):
         PathName | None,
         Option("FILE.csv", "Puts between ranks: src,dst,size and optionally start.", names=Names.FILE),
     ]
+    trace: Annotated[
+        PathName | None,
+        Option("PREFIX_OR_FILE", "Replay a workload of Chakra, SimAI or ASTRA-sim.", names=Names.TRACE),
+    ]
+    trace_groups: Annotated[
+        PathName | None, Option("FILE.json", "The ranks of a Chakra trace's groups.", names=Names.FILE)
+    ]
     job: Annotated[
         PathName | Mapping[str, Any] | None,
         Option("FILE.yaml", "Several jobs at once, each on its own xPUs.", names=Names.FILE),
@@ -128,7 +137,7 @@ class CommonOptions(TypedDict, total=False):
 
     params: Annotated[
         Mapping[str, Any] | None,
-        Option("KEY=VALUE", "For a workload, or xpu.params.", flags=("--param",), is_mapping=True),
+        Option("KEY=VALUE", "For a workload or a trace, or xpu.params.", flags=("--param",), is_mapping=True),
     ]
     ranks: Annotated[int | str | None, Option("N", "Use the first N xPUs.  [all]", recorded_as=int)]
     spares: Annotated[

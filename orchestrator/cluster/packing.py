@@ -17,6 +17,8 @@ from fabriclab.orchestrator.results.result import (
     JobRecord,
     RankRecord,
     Result,
+    TraceCallRecord,
+    TraceRecord,
 )
 from fabriclab.orchestrator.run.outcome import Outcome
 
@@ -46,6 +48,10 @@ def _unpack_result(kind: type, packed: Any) -> Result | None:
         ("timeline", EventRecord),
     ):
         result[field] = list(map(record, result[field]))
+    for job in result.jobs:
+        if "trace" in job:
+            calls = list(map(TraceCallRecord, job["trace"]["collectives"]))
+            job["trace"] = TraceRecord(job["trace"], collectives=calls)
     for rank in result.ranks:
         if rank.error:
             rank["error"] = ErrorRecord(rank.error)

@@ -38,7 +38,7 @@ FORMATS: dict[str, Format] = {each.value: each for each in TopologyFormat} | {
 # The other formats are rows of numbers, which may stand below titles.
 FORMATS_WITH_KEYWORDS = (TopologyFormat.ASTRA, TopologyFormat.FAT_TREE, TrafficFormat.MATRIX)
 
-_NOT_YET = "and workloads are not imported; use --workload, or write it as a program"
+_NOT_YET = "and workloads are not imported; replay it with run --trace"
 # Files that are known but not read, by a pattern in their first characters.
 _REFUSED = {
     r"(?i)\A\s*(micro|data|model|hybrid_\w+)\b[^\n]*\n\s*\d+\s*\n": (

@@ -15,6 +15,7 @@ from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.nodes.job_kinds.reader import OptionReader, XpuFigures
+from fabriclab.nodes.job_kinds.trace import TraceProgram
 from fabriclab.nodes.job_kinds.workload import Workload
 from fabriclab.numerics import values
 from fabriclab.orchestrator.files.flows import read_flows
@@ -24,13 +25,14 @@ from fabriclab.orchestrator.jobs.nodes import xpus_of_nodes
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, whole_servers, xpus_of_last_servers
+from fabriclab.orchestrator.jobs.traces import read_trace
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 # The options that say what kind a job is. With none of them, it is an allreduce.
 _SCRIPT_KINDS = ("script", "module")
 _BUILT_IN_KINDS = ("workload", "collective")
-_KINDS = (*_SCRIPT_KINDS, "program", "flows", *_BUILT_IN_KINDS)
+_KINDS = (*_SCRIPT_KINDS, "program", "flows", "trace", *_BUILT_IN_KINDS)
 
 
 def count_ranks(wanted: int | str | None, topology: Topology, spell: Spelling) -> int:
@@ -169,13 +171,18 @@ def build_job(
         is_recorded=is_recorded,
         xpu=XpuFigures(tflops=topology.keys.xpu.tflops, memory=topology.keys.xpu.memory),
     )
-    program = _program_of(options, given, topology, members)
+    program = _program_of(options, given, topology, members, spell)
     if program.is_endless and not may_be_endless:
         raise given.error("iters", "0 runs until it is cancelled, so it is only for submit; use 1 or more")
     params = options.get("params") or {}
+    if isinstance(program, TraceProgram):
+        # Its graphs already have what the parameters said, and its files may be for fewer ranks.
+        params = {}
+        xpus = xpus[: program.trace.ranks + spares]
     if params and not (program.runs_user_code or isinstance(program, Workload)):
         raise ConfigError(
-            f"{spell('params')} is only read by a program, a workload or an algorithm's file; leave it out"
+            f"{spell('params')} is only read by a program, a workload, a trace or an algorithm's file; "
+            "leave it out"
         )
     try:
         packed_params = values.pack(dict(params))
@@ -218,6 +225,10 @@ def _require_one_kind(given: list[str], spell: Spelling) -> None:
         foreign += [key for key in options_in(BuiltInOptions) if key in given]
     if kind in _SCRIPT_KINDS and "algo" in foreign:
         foreign.remove("algo")
+    if kind == "trace":
+        foreign = [key for key in foreign if key not in ("algo", "iters")]
+    elif "trace_groups" in given:
+        raise ConfigError(f"{spell('trace_groups')}: is only for a trace; leave it out, or name a trace")
     if foreign:
         raise ConfigError(f"{spell(kind)} and {spell(foreign[0])} belong to different jobs; leave one out")
     for key in options_in(ScriptOptions):
@@ -225,13 +236,17 @@ def _require_one_kind(given: list[str], spell: Spelling) -> None:
             raise ConfigError(f"{spell(key)}: is only for a PyTorch script; leave it out, or name a script")
 
 
-def _program_of(options: JobOptions, given: OptionReader, topology: Topology, members: list[int]) -> Program:
+def _program_of(
+    options: JobOptions, given: OptionReader, topology: Topology, members: list[int], spell: Spelling
+) -> Program:
     if given.has_option("script") or given.has_option("module"):
         return read_script(options, given, topology.wiring, members)
     if given.has_option("program"):
         return read_program(options["program"])
     if given.has_option("flows"):
         return FlowsProgram(read_flows(Path(str(options["flows"])), given.ranks))
+    if given.has_option("trace"):
+        return read_trace(given, spell, topology, members)
     if given.has_option("workload"):
         return given.option("workload", _workload_named, None).from_options(given)
     return CollectiveProgram.from_options(given)

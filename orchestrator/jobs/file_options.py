@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.model.job_options import JOB_OPTIONS
+from fabriclab.model.job_options import JOB_OPTIONS, Names
 from fabriclab.nodes.job_kinds.user_code import FunctionProgram
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.paths import find_file
+from fabriclab.orchestrator.traces.finding import names_a_trace
 
 
 def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder: Path) -> dict[str, Any]:
@@ -25,9 +26,15 @@ def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder:
             with document.at(*at, key):
                 if not isinstance(value, str | os.PathLike):
                     raise ConfigError("expected the name of a file")
-                options[key] = beside(folder, str(value))
+                find = _trace_beside if JOB_OPTIONS[key].names is Names.TRACE else beside
+                options[key] = find(folder, str(value))
     options["params"] = {**options.pop("param", {}), **options.get("params", {})}
     return options
+
+
+def _trace_beside(folder: Path, name: str) -> Path:
+    paths = [each / spelling for each in (folder, Path()) for spelling in (name, name.replace("\\", "/"))]
+    return next(filter(names_a_trace, paths), None) or beside(folder, name)
 
 
 def beside(folder: Path, name: str) -> Path:

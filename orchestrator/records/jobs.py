@@ -11,6 +11,7 @@ import msgspec
 
 from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JOB_OPTIONS
+from fabriclab.model.trace import Trace
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.nodes.job_kinds.user_code import FunctionProgram
@@ -23,11 +24,13 @@ from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_fol
 from fabriclab.orchestrator.jobs.schema import VERSION
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.topology.loading.layers import Recorded
+from fabriclab.orchestrator.traces.stored import as_stored
 
 PICKLE = "program.pickle"
 PARAMS = "params.bin"
 JOBS = "jobs.yaml"
 _FLOWS = "flows.csv"
+_TRACE = "trace.json"
 _CODE = "code"
 
 
@@ -65,6 +68,9 @@ def _saved(value: object, folder: Path) -> object:
         case FlowsProgram():
             (folder / _FLOWS).write_text(flows_as_text(value.flows))
             return _FLOWS
+        case Trace():
+            (folder / _TRACE).write_bytes(as_stored(value))
+            return _TRACE
         case FunctionProgram():
             (folder / PICKLE).write_bytes(value.pickled)
             return PICKLE

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from fabriclab.core.units import US
 from fabriclab.model.management import DeviceSummary
 from fabriclab.nodes.job import Job
+from fabriclab.nodes.job_kinds.trace import TraceProgram
 from fabriclab.orchestrator.results.recovery import Pace
 from fabriclab.orchestrator.results.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
+from fabriclab.orchestrator.results.trace_record import take_trace_record
 
 
 class Step(NamedTuple):
@@ -84,6 +86,8 @@ def job_record(
     target = job.program.latency_target
     if target is not None:
         record |= {"target_us": target / US, "late": len([step for step in steps if step > target])}
+    if isinstance(job.program, TraceProgram):
+        record["trace"] = take_trace_record(job.program.trace, ranks)
     if job.runs_script:
         record |= _take_script_statistics(ranks)
     return record

@@ -54,6 +54,33 @@ class CallRecord(_Record):
     time_us: float
 
 
+class TraceCallRecord(_Record):
+    """The calls of one collective in one pass. Bytes are counted as the trace's format counts them."""
+
+    collective: str
+    # These four are rank 0's. The buffers are whole and padded, as they ran.
+    calls: int
+    bytes: int
+    buffer_bytes: int
+    by_group: dict[str, dict[str, int]]
+    calls_of_all_ranks: int
+    bytes_of_all_ranks: int
+
+
+class TraceRecord(_Record):
+    name: str
+    format: str
+    ranks: int
+    # These three are None unless every rank ran to its end. The times are the mean of a rank and a pass.
+    passes: int | None
+    compute_us: float | None
+    exposed_communication_us: float | None
+    collectives: list[TraceCallRecord]
+    changes: list[str]
+    notes: list[str]
+    warnings: list[str]
+
+
 class JobRecord(_Record):
     name: str
     work: str
@@ -70,6 +97,8 @@ class JobRecord(_Record):
     # Of a script only.
     collectives: list[CallRecord]
     waiting: list[float]
+    # Of a trace only.
+    trace: TraceRecord
 
 
 class FlowRecord(_Record):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fabriclab.api.render.text import row
 from fabriclab.api.render.torch_summary import account_lines
+from fabriclab.api.render.trace_summary import trace_lines
 from fabriclab.core.errors import Aborted, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
@@ -81,6 +82,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
     for job, record in zip(job_set.jobs, result.jobs, strict=True):
         if isinstance(job.program, ScriptProgram):
             yield from account_lines(job.program, record)
+        if "trace" in record:
+            yield from trace_lines(record.trace)
     if result.ok and result.time_us and (bandwidth := _bandwidth(result, job_set)):
         yield row("bandwidth", bandwidth)
     if not _are_unended_flows_in_background(result):

@@ -1,0 +1,116 @@
+"""The ranks of a text workload, and the group on which each of its collectives runs."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, partial
+
+from fabriclab.core.parsing import whole_number
+from fabriclab.core.wording import count
+from fabriclab.model.trace import Communicator
+from fabriclab.orchestrator.files.words import ImportFile
+from fabriclab.orchestrator.traces.groups import groups_along, network_dims
+from fabriclab.orchestrator.traces.reading import Reading
+from fabriclab.orchestrator.traces.text_file import Layer, Policy, Stage, TextWorkload
+
+# Ranks lie in Megatron's order: tensor parallelism innermost, then the experts, their replicas, the stages.
+_AXES = {"tp": [0], "ep": [1], "dp_ep": [2], "dp": [1, 2]}
+
+
+class TextGroups:
+    def __init__(self, source: ImportFile, workload: TextWorkload, reading: Reading) -> None:
+        self._source = source
+        self._workload = workload
+        self._reading = reading
+        self.ranks = reading.given.ranks
+        if written := workload.counts.get("all_gpus"):
+            self.ranks = reading.ranks_for(written, str(source.path), can_scale=True)
+        self.communicators: list[Communicator] = []
+        self._indexes: dict[str, int] = {}
+        if workload.policy.is_transformer:
+            # The layout is checked and shown even if no collective has to use it.
+            _ = self._layout
+
+    def communicator_of(self, layer: Layer, stage: Stage) -> int:
+        name = layer.work[stage].group or self._usual_group(layer, stage)
+        if name not in self._indexes:
+            self._indexes[name] = len(self.communicators)
+            self.communicators.append(Communicator(name, self._groups_named(name)))
+        return self._indexes[name]
+
+    def _usual_group(self, layer: Layer, stage: Stage) -> str:
+        """Weight gradients go to the data-parallel group, and all else to the model-parallel one."""
+        policy = layer.policy
+        is_data = stage is Stage.WEIGHT_GRADIENT
+        if policy.is_transformer:
+            return "dp" if is_data else "tp"
+        if policy in (Policy.DATA_MODEL, Policy.MODEL_DATA):
+            is_first = is_data == (policy is Policy.MODEL_DATA)
+            return "first dimension" if is_first else "other dimensions"
+        is_embedding = policy.is_dlrm and layer is self._workload.layers[0]
+        has_group = is_data != (policy in (Policy.MODEL, Policy.INFERENCE))
+        if not (has_group or is_embedding):
+            what = (
+                f"{stage.value} collectives, for which {policy} has no group, so that they run on all ranks"
+            )
+            self._reading.tally(what, layer.place)
+        return "data" if is_data else "model"
+
+    def _groups_named(self, name: str) -> list[list[int]]:
+        if name in _AXES:
+            return groups_along(self._layout, _AXES[name])
+        if name == "first dimension":
+            return groups_along(self._dims, [0])
+        if name == "other dimensions":
+            return groups_along(self._dims, range(1, len(self._dims)))
+        return [list(range(self.ranks))]
+
+    @cached_property
+    def _dims(self) -> list[int]:
+        return network_dims(self._reading, self.ranks)
+
+    @cached_property
+    def _layout(self) -> list[int]:
+        """The sizes of the four axes. Those that do not fit a number of ranks that was asked for shrink."""
+        reading = self._reading
+        given = reading.given
+        counts = self._workload.counts
+        if self._workload.policy.is_transformer and "tp" not in counts and not given.has_param("tp"):
+            raise self._source.error(
+                self._workload.header_line,
+                f"model_parallel_NPU_group: is missing; add it, or give {reading.as_params(tp=self.ranks)}",
+            )
+        may_shrink = given.has_option("ranks") and self.ranks != counts.get("all_gpus")
+        sizes: dict[str, int] = {}
+        left = self.ranks
+        for key in ("tp", "ep", "pp"):
+            written = counts.get(key, 1)
+            usual = math.gcd(written, left) if may_shrink else written
+            sizes[key] = given.param(key, partial(whole_number, least=1, most=max(left, usual)), usual)
+            if left % sizes[key]:
+                raise self._does_not_divide(sizes)
+            if sizes[key] != written:
+                reading.changes.append(f"{key} {sizes[key]} for {written}")
+            left //= sizes[key]
+        reading.notes.append(
+            f"tp {sizes['tp']}, dp {sizes['ep'] * left} (ep {sizes['ep']} x dp_ep {left}), pp {sizes['pp']}"
+        )
+        if sizes["pp"] > 1 or counts.get("pp", 1) > 1 or self._workload.pp_comm:
+            reading.warnings.append(
+                "its rows are one stage's work, which all stages run side by side; none says when a stage "
+                "sends, so pp_comm, vpp and the pipeline's bubble are left out"
+            )
+        return [sizes["tp"], sizes["ep"], left, sizes["pp"]]
+
+    def _does_not_divide(self, sizes: dict[str, int]) -> Exception:
+        reading = self._reading
+        product = math.prod(sizes.values())
+        layout = " x ".join(f"{key} {size}" for key, size in sizes.items())
+        problem = f"{layout} does not divide {count(self.ranks, 'rank')}"
+        if any(map(reading.given.has_param, sizes)):
+            return reading.given.error("params", f"{problem}; choose sizes that do")
+        remedy = f"give it a multiple of {product} xPUs, or scale it with "
+        remedy += reading.as_option("ranks", self.ranks)
+        if self.ranks == self._workload.counts.get("all_gpus"):
+            remedy = "mend all_gpus:"
+        return self._source.error(self._workload.header_line, f"{problem}; {remedy}")
