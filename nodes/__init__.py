@@ -4,6 +4,7 @@ xpu/           the device, and the rank that it runs
 job.py         the jobs of a run, each on its xPUs
 workloads/     the built-in workloads, one to a file
 script/        a PyTorch script's process as a rank
+llm/           the model, the layout and the schedule of the `llm` workload
 job_kinds/     what every kind of job provides, and the other kinds: collective, flows, trace, program
 traces/        runs the graphs of a trace
 program/       what a user's `main` sees, and the loop that runs it

@@ -17,6 +17,10 @@ class ConfigError(FabricError, ValueError):
     """Bad input: a file, a flag or the arguments of a call."""
 
 
+class DoesNotDivide(ConfigError):
+    """A job's work cannot be split over its ranks as asked. A sweep leaves such a row out, and goes on."""
+
+
 class PeerUnreachable(FabricError):
     """A call depends on ranks that cannot be reached; `ranks` lists them."""
 

@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterator
 
-from fabriclab.core.errors import ConfigError
+from fabriclab.core.errors import ConfigError, DoesNotDivide
 from fabriclab.core.units import shown
 
 # Gives an option's name as the user wrote it: a flag, a keyword, or a key with its file and line.
@@ -19,6 +19,8 @@ def option(name: str) -> Iterator[None]:
     """Names the option in an error raised inside."""
     try:
         yield
+    except DoesNotDivide as error:
+        raise DoesNotDivide(f"{name}: {error}") from None
     except ConfigError as error:
         raise ConfigError(f"{name}: {error}") from None
 

@@ -6,12 +6,15 @@ A call returns once the last rank has ended it. A rank that ended it sooner stil
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
 from fabriclab.core.errors import TimeLimit
+from fabriclab.flow.fluid import Fluid
 from fabriclab.nodes.all_ranks.calls import LikeGroups
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
 from fabriclab.nodes.all_ranks.puts import Puts
@@ -51,12 +54,13 @@ class AllRanks:
         self.steps: list[tuple[int, int] | None] = []
         # The collectives that were called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
+        self.undisturbed_until = undisturbed_until
         self.latest_puts: Puts | None = None
         self._chooser = chooser_for(fabric, members)
         engines = EngineTimes(traffic.fluid.network, fabric.tenancy.key(members[0]))
         self._timeline = Timeline(traffic, engines)
         self._whole = LikeGroups(traffic, engines, self.xpus[None])
-        self._shared = Shared(traffic, engines, self._timeline.trial(), self.algorithms)
+        self._shared = Shared(traffic, copy.copy(engines), self._timeline.trial(), self.algorithms)
         self._repeats = Repeats(traffic, self._timeline, self.xpus, undisturbed_until)
         self._on_step = on_step
         self._steps_ended = 0
@@ -67,6 +71,18 @@ class AllRanks:
     @property
     def now(self) -> int:
         return self.traffic.now
+
+    @property
+    def has_company(self) -> bool:
+        """Whether the run has another job."""
+        return bool(self.traffic._barred)
+
+    def on(self, fluid: Fluid) -> Self:
+        """The same ranks on a copy of the fabric, for calls on parts of the job and for nothing else."""
+        twin = copy.copy(self)
+        twin.traffic = Traffic(fluid, self.traffic._barred)
+        twin._shared = self._shared._replace(traffic=twin.traffic)
+        return twin
 
     @property
     def ready(self) -> Array:

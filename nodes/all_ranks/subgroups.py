@@ -7,6 +7,7 @@ flight at once. They then share the fabric as any flows do.
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -30,8 +31,8 @@ class Shared(NamedTuple):
     """What all the calls of one job have in common."""
 
     traffic: Traffic
+    # No call uses these two, so each can start from a copy.
     engines: EngineTimes
-    # No call moves it on, so each can start from a copy.
     idle_timeline: Timeline
     # The collectives that were called, each with the algorithm that ran it.
     algorithms: set[tuple[str, str]]
@@ -54,6 +55,7 @@ class Groups:
         self._shared = shared
         self._shapes = [_shape_of(shared.traffic.fabric, members) for members in xpus.tolist()]
         self._batches: dict[Hashable, list[_Batch]] = {}
+        self._like: dict[tuple[int, ...], LikeGroups] = {}
 
     async def collective(
         self,
@@ -65,10 +67,12 @@ class Groups:
         dtype: str = "uint8",
         op: str = "sum",
         root: int = 0,
+        share: float = 1,
     ) -> Array:
         """Gives when each rank ends, by group and rank as `starts` is. It returns once the last has ended.
 
-        `size` is one group's whole buffer in bytes. A start may lie in the past, or in the future.
+        `size` is one group's whole buffer in bytes. A start may lie in the past, or in the future. With a
+        `share`, only that much of the call is left to do, by the algorithm of the whole.
         """
         timeline = self._shared.idle_timeline.trial()
         timeline.ready[self.xpus] = starts
@@ -81,7 +85,7 @@ class Groups:
             xpus = batch.groups.xpus
             # The description must see the engines as they are when the call starts.
             await self._shared.traffic.until(own.ready[xpus].min())
-            call = batch.groups.call(size, batch.algo, dtype=dtype, op=op, root=root)
+            call = batch.groups.call(round(share * size), batch.algo, dtype=dtype, op=op, root=root)
             await batch.groups.run(own, kind, batch.algo, call)
             ends[batch.rows] = own.ready[xpus]
 
@@ -104,10 +108,17 @@ class Groups:
                 company = row if _describes_one_group(fabric, kind, algo) else self._shapes[row]
                 rows_of.setdefault((algo, company), []).append(row)
             self._batches[key] = [
-                _Batch(np.array(rows), algo, LikeGroups(shared.traffic, shared.engines, self.xpus[rows]))
-                for (algo, _), rows in rows_of.items()
+                _Batch(np.array(rows), algo, self._like_groups(rows)) for (algo, _), rows in rows_of.items()
             ]
         return self._batches[key]
+
+    def _like_groups(self, rows: list[int]) -> LikeGroups:
+        """Their own calls take turns in the engines. Other groups may use other engines, and do not."""
+        key = tuple(rows)
+        if key not in self._like:
+            engines = copy.copy(self._shared.engines)
+            self._like[key] = LikeGroups(self._shared.traffic, engines, self.xpus[rows])
+        return self._like[key]
 
 
 def _describes_one_group(fabric: FabricPlan, kind: Collective, algo: str) -> bool:

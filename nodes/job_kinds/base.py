@@ -127,6 +127,14 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """About the bytes that reach all its ranks in one step, or 0 if only the program knows."""
         return (self.payload_per_rank(ranks) or 0) * self.bus_factor(ranks) * ranks
 
+    def ranks_used(self, ranks: int) -> int:
+        """Of so many that it is offered. The other xPUs are left out of the job."""
+        return ranks
+
+    def warnings(self) -> list[str]:
+        """What the result should say of the job itself, however it ends."""
+        return []
+
     def xpus_in_use(self, xpus: Sequence[int]) -> Iterable[int]:
         """Those of the job's xPUs that may send or receive anything."""
         return xpus

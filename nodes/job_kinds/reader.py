@@ -60,7 +60,7 @@ class OptionReader:
         self.is_recorded = is_recorded
         self._options: Mapping[str, Any] = options
         self._params = {str(key).lower(): value for key, value in (options.get("params") or {}).items()}
-        self._spell = spell
+        self.spell = spell
         self._algorithms = algorithms
         self._options_read: set[str] = set()
         self._params_read: list[str] = []
@@ -75,13 +75,13 @@ class OptionReader:
         """The default is written as a user would write it, and is parsed too."""
         assert key in JOB_OPTIONS, f"declare '{key}' in model/job_options.py"
         self._options_read.add(key)
-        with option(self._spell(key)):
+        with option(self.spell(key)):
             return parse(self._options[key] if self.has_option(key) else default)
 
     def param(self, key: str, parse: Callable[[Any], T], default: object) -> T:
         """A value of `--param`. It needs no declaration."""
         self._params_read.append(key)
-        with option(self._spell("params")), option(key):
+        with option(self.spell("params")), option(key):
             return parse(self._params.get(key, default))
 
     def count(self, key: str, *, default: int, most: int) -> int:
@@ -124,7 +124,7 @@ class OptionReader:
         return self.option("algo", lambda wanted: self._algorithms.built_in(collective, wanted, size), None)
 
     def error(self, key: str, problem: str) -> ConfigError:
-        return ConfigError(f"{self._spell(key)}: {problem}")
+        return ConfigError(f"{self.spell(key)}: {problem}")
 
     def refuse_unread_options(self, subject: str, *, besides: Sequence[str]) -> None:
         for key in options_in(BuiltInOptions):

@@ -39,6 +39,7 @@ from fabriclab.orchestrator.files.flows import MAX_FLOWS
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.jobs.build import build_job
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
+from fabriclab.orchestrator.jobs.models import key_of_config
 from fabriclab.orchestrator.records.jobs import place_of
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.topology.loading.layers import Recorded
@@ -148,6 +149,8 @@ def _checked(job: Job, topology: Topology) -> Job:
         options = as_job_options(program.options())
         if isinstance(program, Workload):
             options["params"] = _params_of(job)
+        if key_of_config(options):
+            raise ConfigError("model: its shape did not come with the job, and a cluster opens no file")
         return build_job(topology, options, job.xpus, job.spares, str, may_be_endless=True)
     if not isinstance(program, FlowsProgram) or not 0 < len(program.flows) <= MAX_FLOWS:
         raise ConfigError(f"a job is a collective, a workload, a program, or 1 to {MAX_FLOWS:,} flows")

@@ -21,6 +21,7 @@ from fabriclab.numerics import values
 from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
+from fabriclab.orchestrator.jobs.models import with_model_read
 from fabriclab.orchestrator.jobs.nodes import xpus_of_nodes
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
@@ -161,6 +162,7 @@ def build_job(
     """One job on `xpus`, of which the last are its spares."""
     _require_one_kind(_given_keys(options), spell)
     _require_within_fidelity(options, topology, fidelity, spell)
+    options = with_model_read(options, spell)
     members = xpus[: len(xpus) - spares]
     algorithms = Algorithms(topology, members)
     given = OptionReader(
@@ -179,6 +181,7 @@ def build_job(
         # Its graphs already have what the parameters said, and its files may be for fewer ranks.
         params = {}
         xpus = xpus[: program.trace.ranks + spares]
+    xpus = xpus[: program.ranks_used(len(members)) + spares]
     if params and not (program.runs_user_code or isinstance(program, Workload)):
         raise ConfigError(
             f"{spell('params')} is only read by a program, a workload, a trace or an algorithm's file; "

@@ -12,6 +12,7 @@ from fabriclab.nodes.job_kinds.user_code import FunctionProgram
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document, KeyPath
 from fabriclab.orchestrator.files.paths import find_file
+from fabriclab.orchestrator.jobs.models import config_beside, key_of_config
 from fabriclab.orchestrator.traces.finding import names_a_trace
 
 
@@ -29,6 +30,8 @@ def options_from(given: dict[str, Any], document: Document, at: KeyPath, folder:
                 find = _trace_beside if JOB_OPTIONS[key].names is Names.TRACE else beside
                 options[key] = find(folder, str(value))
     options["params"] = {**options.pop("param", {}), **options.get("params", {})}
+    if model := key_of_config(options):
+        options["params"][model] = config_beside(folder, str(options["params"][model]))
     return options
 
 

@@ -11,6 +11,8 @@ from fabriclab.core.units import US
 from fabriclab.model.management import DeviceSummary
 from fabriclab.nodes.job import Job
 from fabriclab.nodes.job_kinds.trace import TraceProgram
+from fabriclab.nodes.workloads.llm import Llm
+from fabriclab.orchestrator.results.llm_records import take_llm_record
 from fabriclab.orchestrator.results.recovery import Pace
 from fabriclab.orchestrator.results.result import CallRecord, FlowRecord, JobRecord, RankRecord, percentiles
 from fabriclab.orchestrator.results.trace_record import take_trace_record
@@ -88,6 +90,8 @@ def job_record(
         record |= {"target_us": target / US, "late": len([step for step in steps if step > target])}
     if isinstance(job.program, TraceProgram):
         record["trace"] = take_trace_record(job.program.trace, ranks)
+    if isinstance(job.program, Llm):
+        record["llm"] = take_llm_record(job.program, ranks, steps)
     if job.runs_script:
         record |= _take_script_statistics(ranks)
     return record

@@ -81,6 +81,27 @@ class TraceRecord(_Record):
     warnings: list[str]
 
 
+class LlmRecord(_Record):
+    """A training step. Its times are means of the last steps, and its parts add up to `step_us`."""
+
+    model: str
+    parameters: int
+    layout: Counts
+    tflops: float
+    step_us: float
+    tokens_per_s: float
+    compute_us: float
+    imbalance_us: float
+    bubble_us: float
+    # These two are by kind of parallelism. The bytes are those that the mean rank sends.
+    exposed_us: Counts
+    bytes: Counts
+    paused_us: float
+    memory_bytes: int
+    # None if the topology does not say what memory an xPU has.
+    fits: bool | None
+
+
 class JobRecord(_Record):
     name: str
     work: str
@@ -99,6 +120,8 @@ class JobRecord(_Record):
     waiting: list[float]
     # Of a trace only.
     trace: TraceRecord
+    # Of the `llm` workload only. None unless every rank ran to its end.
+    llm: LlmRecord | None
 
 
 class FlowRecord(_Record):

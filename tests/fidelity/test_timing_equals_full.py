@@ -33,6 +33,8 @@ TOPOLOGIES = [
 # The digest covers the bytes, through the CRCs.
 MAY_DIFFER = ("digest", "wall_s", "processes", "fidelity", "warnings", "caveats")
 ENGINES_RESTART = [{"restart": "sw0", "at": "2us"}]
+# That of `llm` follows from its model. `tests/nodes/llm/` holds it to the same.
+WITH_A_SIZE = [name for name in workload_names() if name != "llm"]
 
 
 def figures(result):
@@ -59,7 +61,7 @@ def draw_work(dice, topology, folder):
     ranks = min(topology.wiring.xpus, 2 + dice.below(6))
     if dice.chance(0.2):
         size = dice.pick(("8KiB", "40KiB"))
-        return {"workload": dice.pick(workload_names()), "ranks": ranks, "size": size, "iters": 2}
+        return {"workload": dice.pick(WITH_A_SIZE), "ranks": ranks, "size": size, "iters": 2}
     if dice.chance(0.1):
         rows = [
             f"{dice.below(ranks)},{dice.below(ranks)},{dice.spread(1, 200_000)},{dice.below(5)}us"
@@ -139,7 +141,7 @@ def test_a_mean_travels_in_the_wider_type():
     assert_alike("plain", ranks=3, algo="ring", op="avg", dtype="int8", size=20_000)
 
 
-@pytest.mark.parametrize("workload", workload_names())
+@pytest.mark.parametrize("workload", WITH_A_SIZE)
 def test_every_workload(workload):
     assert_alike("rocev2", ranks=4, workload=workload, size="16KiB", iters=2)
 

@@ -8,6 +8,7 @@ import json
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
+from fabriclab.api.render.llm_summary import step_lines
 from fabriclab.api.render.text import row
 from fabriclab.api.render.torch_summary import account_lines
 from fabriclab.api.render.trace_summary import trace_lines
@@ -84,6 +85,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield from account_lines(job.program, record)
         if "trace" in record:
             yield from trace_lines(record.trace)
+        if llm := record.get("llm"):
+            yield from step_lines(llm, job.ranks, job.name if job_set.is_job_file else "")
     if result.ok and result.time_us and (bandwidth := _bandwidth(result, job_set)):
         yield row("bandwidth", bandwidth)
     if not _are_unended_flows_in_background(result):

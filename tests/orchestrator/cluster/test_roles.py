@@ -182,7 +182,8 @@ def sound_requests(written, bait, folder):
     flows = write(folder, "flows.csv", "src,dst,size\n0,1,8\n")
     tenant = {"name": "a", "size": 8, "xpus": 2}
     requests = [JobOptions(size=8), JobOptions(flows=flows), JobOptions(job={"jobs": [tenant]})]
-    requests += [JobOptions(workload=name, size="2KiB", iters=1) for name in WORKLOADS]
+    requests += [JobOptions(workload=name, size="2KiB", iters=1) for name in WORKLOADS if name != "llm"]
+    requests.append(JobOptions(workload="llm", params={"zero": 1}))
     jobs = [build_job_set(request, topology, str) for request in requests]
     plain = messages.Submit(written, jobs[0], 0, None)
     allowed = [

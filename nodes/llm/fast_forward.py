@@ -1,0 +1,243 @@
+"""Times the calls of a job that makes the same few calls thousands of times.
+
+Each different call is rehearsed once for each state of the fabric, which gives its time and the load on every
+channel. From then on it is only *counted*: it ends that much later, and its bytes are added to the channels.
+Counted calls that are in flight together, and have channels in common, share those by max-min fairness, each
+as one stream. The job keeps its own clock, which runs ahead of the fabric's as far as the next fault.
+
+When the fabric changes, each counted call goes on with the share that it has left, under a new rehearsal.
+A call is *played* as real flows if counting cannot be right:
+
+    - if some of its flows would stand still, so that timeouts, repairs and the managers decide its time;
+    - if it has a channel in common with a call that is being played;
+    - if there is another job, whose flows may come at any time.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fabriclab.core.units import NEVER, SECOND
+from fabriclab.flow.fair_share import fill
+from fabriclab.model.management import MANAGEMENT_LATENCY
+from fabriclab.nodes.all_ranks.group import AllRanks
+from fabriclab.nodes.llm.rehearsal import Call, Profile, Rehearsal
+
+# The fabric's clock catches up after this many events, so that progress and loads over time can be read.
+_EVENTS_AHEAD = 500
+_COMPANIES_KEPT = 10_000
+
+
+@dataclass(eq=False, slots=True)
+class _Flight:
+    """A call that has started and not ended."""
+
+    call: Call
+    on_end: Callable[[], None]
+    # The share that it had left at the time `since`.
+    since: int
+    left: float = 1
+    # Its pace, as a share of that in its rehearsal.
+    speed: float = 1
+    # The number of the event that ends it. An event of another number is out of date.
+    ending: int = -1
+
+
+class FastForward:
+    def __init__(self, ranks: AllRanks) -> None:
+        self.now = ranks.now
+        self._ranks = ranks
+        self._fluid = ranks.traffic.fluid
+        self._rehearsal = None if ranks.has_company else Rehearsal(ranks)
+        self._events: list[tuple[int, int, Callable[[], None]]] = []
+        self._numbers = itertools.count()
+        self._counted: dict[_Flight, Profile] = {}
+        self._played: dict[asyncio.Task[None], _Flight] = {}
+        # By profile, how many calls' worth of bytes the channels have not yet been told of.
+        self._unbooked: defaultdict[Profile, float] = defaultdict(float)
+        # The rest hold for this version of the fabric.
+        self._version = self._fluid.network.version
+        self._profiles: dict[Call, Profile | None] = {}
+        self._speeds: dict[tuple[Profile, ...], list[float]] = {}
+        self._streams: dict[Profile, tuple[int, float]] = {}
+
+    def after(self, duration: int, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self.now + duration, next(self._numbers), action))
+
+    def start(self, call: Call, on_end: Callable[[], None]) -> None:
+        """Calls that are the same must be the same object."""
+        self._place(_Flight(call, on_end, since=self.now))
+
+    async def run(self, begin: Callable[[], None]) -> None:
+        """Calls `begin` at the fabric's present time, and returns once all that follows from it has ended."""
+        self.now = self._ranks.now
+        self.after(0, begin)
+        try:
+            while self._events or self._played:
+                self._follow_the_fabric()
+                self._run_events()
+                self._book_loads()
+                await self._wait()
+        finally:
+            for task in self._played:
+                task.cancel()
+
+    # The two clocks.
+
+    def _run_events(self) -> None:
+        events = self._events
+        fabric_now = self._ranks.now
+        horizon = self._ranks.undisturbed_until()
+        for number in itertools.count():
+            if not events:
+                return
+            may_run_ahead = not self._played and number < _EVENTS_AHEAD and events[0][0] < horizon
+            if events[0][0] > fabric_now and not may_run_ahead:
+                return
+            time, _, action = heapq.heappop(events)
+            self.now = max(self.now, time)
+            action()
+
+    async def _wait(self) -> None:
+        """Until the next event, the end of a played call, or the first moment when the fabric may change."""
+        ranks = self._ranks
+        until = self._events[0][0] if self._events else NEVER
+        if self._counted:
+            # A horizon that is not ahead means that the orchestrator has news to take in first.
+            horizon = ranks.undisturbed_until()
+            until = min(until, horizon if horizon > ranks.now else ranks.now + MANAGEMENT_LATENCY)
+        if self._played:
+            timeout = None if until >= NEVER else (until - ranks.now) / SECOND
+            await asyncio.wait(self._played, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            await ranks.traffic.until(self.now if until >= NEVER else until)
+        self.now = max(self.now, ranks.now)
+        for task in [each for each in self._played if each.done()]:
+            task.result()
+            self.after(0, self._played.pop(task).on_end)
+
+    def _follow_the_fabric(self) -> None:
+        if self._version == self._fluid.network.version:
+            return
+        self._version = self._fluid.network.version
+        self._profiles = {}
+        self._speeds = {}
+        self._streams = {}
+        flights = list(self._counted)
+        for flight in flights:
+            self._withdraw(flight)
+        for flight in flights:
+            self._place(flight)
+
+    def _book_loads(self) -> None:
+        for profile, calls in self._unbooked.items():
+            self._fluid.carried[profile.channels] += calls * profile.loads
+        self._unbooked.clear()
+
+    # Counting and playing.
+
+    def _profile_of(self, call: Call) -> Profile | None:
+        if self._rehearsal is None:
+            return None
+        if call not in self._profiles:
+            self._profiles[call] = self._rehearsal.profile(call)
+        return self._profiles[call]
+
+    def _place(self, flight: _Flight) -> None:
+        profile = self._profile_of(flight.call)
+        if profile is None or any(self._may_meet(profile, each) for each in self._played.values()):
+            self._play(flight)
+            return
+        self._counted[flight] = profile
+        self._share(self._company_of(flight))
+
+    def _may_meet(self, profile: Profile, played: _Flight) -> bool:
+        """A call that stands still has no profile, so it may be anywhere."""
+        other = self._profile_of(played.call)
+        return other is None or profile.meets(other)
+
+    def _play(self, flight: _Flight) -> None:
+        start = self.now
+
+        async def play() -> None:
+            await self._ranks.traffic.until(start)
+            await flight.call(self._ranks, flight.left)
+
+        self._played[asyncio.ensure_future(play())] = flight
+        for other in list(self._counted):
+            if other in self._counted and self._may_meet(self._counted[other], flight):
+                self._withdraw(other)
+                self._play(other)
+
+    def _settle(self, flight: _Flight) -> None:
+        """Moves a counted call on to the present."""
+        profile = self._counted[flight]
+        done = min(flight.left, flight.speed * (self.now - flight.since) / profile.duration)
+        self._unbooked[profile] += done
+        flight.left -= done
+        flight.since = self.now
+
+    def _withdraw(self, flight: _Flight) -> None:
+        self._settle(flight)
+        flight.ending = -1
+        del self._counted[flight]
+
+    def _end(self, flight: _Flight, number: int) -> None:
+        if flight.ending != number:
+            return
+        company = self._company_of(flight)[1:]
+        self._withdraw(flight)
+        self._share(company)
+        flight.on_end()
+
+    # Sharing channels.
+
+    def _company_of(self, flight: _Flight) -> list[_Flight]:
+        """It and the counted calls that it meets, or that those meet."""
+        counted = self._counted
+        company = [flight]
+        for member in company:
+            meets = counted[member].meets
+            company += [each for each, profile in counted.items() if each not in company and meets(profile)]
+        return company
+
+    def _share(self, company: list[_Flight]) -> None:
+        for flight, speed in zip(company, self._speeds_of(company), strict=True):
+            if flight.ending >= 0 and speed == flight.speed:
+                continue
+            self._settle(flight)
+            flight.speed = speed
+            flight.ending = next(self._numbers)
+            if speed:
+                duration = math.ceil(flight.left * self._counted[flight].duration / speed)
+                self.after(duration, partial(self._end, flight, flight.ending))
+
+    def _speeds_of(self, company: list[_Flight]) -> list[float]:
+        if len(company) <= 1:
+            return [1.0] * len(company)
+        profiles = tuple(self._counted[flight] for flight in company)
+        if profiles not in self._speeds:
+            if len(self._speeds) > _COMPANIES_KEPT:
+                self._speeds.clear()
+            segments, limits = map(np.array, zip(*map(self._stream_of, profiles), strict=True))
+            crossings = self._fluid.segments.crossings(segments[:, None])
+            capacities = self._fluid.network.capacities[crossings.channels]
+            self._speeds[profiles] = (fill(crossings, crossings.rows, capacities, limits) / limits).tolist()
+        return self._speeds[profiles]
+
+    def _stream_of(self, profile: Profile) -> tuple[int, float]:
+        """The call as one flow to the solver: its segment, and its rate alone on its busiest channel."""
+        if profile not in self._streams:
+            most = profile.loads.max()
+            shares = dict(zip(profile.channels.tolist(), (profile.loads / most).tolist(), strict=True))
+            self._streams[profile] = (self._fluid.segments.number(shares), most / profile.duration)
+        return self._streams[profile]
