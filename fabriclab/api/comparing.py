@@ -36,13 +36,13 @@ from fabriclab.api.keywords import (
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.comparison import as_csv, as_text, flat_row, title_of
 from fabriclab.api.result import CommandResult
-from fabriclab.core.errors import ConfigError
+from fabriclab.core.errors import ConfigError, DoesNotDivide
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.model.job_options import JobOptions, PathName, as_job_options
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import levelled, software_costs
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
-from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, label_of
+from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, SkippedRow, label_of
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.folder import COMPARE, save_document
@@ -70,6 +70,7 @@ class CompareResult(CommandResult):
     seeds: list[int]
     fidelity: str
     rows: list[Row]
+    skipped: list[SkippedRow]
 
     def records(self, table: str | None = None) -> list[dict[str, Any]]:
         """The rows have the columns of `--csv`, with one for each key that was swept."""
@@ -102,7 +103,11 @@ def compare(
         raise ConfigError("topologies: is empty; name one or more")
     swept = combinations(_sweep_texts(sweep), listener.spell("sweep"))
     with listener.long_work("planning the rows"):
-        cases = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
+        planned = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
+    cases = [each for each in planned if isinstance(each, RowPlan)]
+    skipped = [each for each in planned if isinstance(each, SkippedRow)]
+    if not cases:
+        raise ConfigError(f"{label_of(skipped[0].topology, skipped[0].sweep)}: {skipped[0].reason}")
     if options.get("ranks") is None:
         _require_equal_ranks(cases, listener.spell("ranks"))
     first = cases[0].run
@@ -120,12 +125,18 @@ def compare(
     finally:
         # Whatever stopped the comparison, the rows that were finished are kept.
         if rows:
-            result = _conclude(cases, rows, seed_range, folder, listener)
+            result = _conclude(cases, rows, skipped, seeds=seed_range, folder=folder, listener=listener)
     return result
 
 
 def _conclude(
-    cases: list[RowPlan], rows: list[Row], seeds: range, folder: Path | None, listener: Listener
+    cases: list[RowPlan],
+    rows: list[Row],
+    skipped: list[SkippedRow],
+    *,
+    seeds: range,
+    folder: Path | None,
+    listener: Listener,
 ) -> CompareResult:
     cut_short = len(rows) < len(cases)
     for each in rows:
@@ -138,7 +149,8 @@ def _conclude(
         seeds=list(seeds),
         fidelity=rows[0].fidelity,
         rows=rows,
-        _lines=list(as_text(cases, rows, seeds)).copy,
+        skipped=skipped,
+        _lines=list(as_text(cases, rows, seeds, skipped)).copy,
     )
     try:
         if folder:
@@ -180,7 +192,7 @@ def _plan_rows(
     listener: Listener,
     *,
     keeps_software: bool,
-) -> Iterator[RowPlan]:
+) -> Iterator[RowPlan | SkippedRow]:
     run_options = read_run_options(options, usual_workers=0)
     fidelity = read_fidelity(options.get("fidelity"), listener)
     job = read_job_keys(options, listener)
@@ -198,9 +210,15 @@ def _plan_rows(
         elif fabric.software and not is_given_for_all:
             note = "without the topologies' software costs"
         with option(label_of(fabric.name, fabric.sweep)):
-            job_set = build_job_set(
-                _job_of_row(job, fabric.sweep, listener), topology, listener.spell, fidelity=fidelity
-            )
+            try:
+                job_set = build_job_set(
+                    _job_of_row(job, fabric.sweep, listener), topology, listener.spell, fidelity=fidelity
+                )
+            except DoesNotDivide as error:
+                if not fabric.sweep:
+                    raise
+                yield SkippedRow(fabric.name, fabric.sweep, str(error))
+                continue
             run = Run(topology, job_set, run_options, listener.spell)
         yield RowPlan(fabric.name, fabric.sweep, run, note)
 

@@ -36,6 +36,7 @@ def run_page(subject: Subject) -> str:
         subject.observation.job,
         _summary(subject),
         section("Diagnosis", _diagnosis(subject)),
+        _training_steps(subject),
         section("Topology", fabric_map(subject).drawn()),
         _tiers(subject),
         section("Over virtual time", fabric_charts(subject), rank_chart(subject)),
@@ -111,6 +112,31 @@ def _diagnosis(subject: Subject) -> Iterator[Element]:
         yield tag("p", f"There is {without_findings(subject.observation)}.")
     if blind_spots := not_looked_for(subject.observation):
         yield note(f"Fidelity {subject.observation.fidelity}: {blind_spots}.")
+
+
+def _training_steps(subject: Subject) -> Iterator[Element | None]:
+    for job in subject.ending.jobs if subject.ending else []:
+        if not (llm := job.llm):
+            continue
+        parts = [
+            ("computing", llm.compute_us, ""),
+            ("uneven stages", llm.imbalance_us, ""),
+            ("the pipeline's bubble", llm.bubble_us, ""),
+        ]
+        parts += [
+            (f"exposed {kind}", llm.exposed_us.get(kind, 0), format_size(sent))
+            for kind, sent in llm.bytes.items()
+            if sent
+        ]
+        rows = (
+            [part, format_time(time_us * US), f"{time_us / (llm.step_us or 1):.1%}", sent]
+            for part, time_us, sent in parts
+        )
+        yield section(
+            "Training step",
+            tag("p", f"{job.name}: {format_time(llm.step_us * US)}, {llm.tokens_per_s:,.0f} tokens a second"),
+            table(["part", "time", "share", "sent by each xPU"], rows),
+        )
 
 
 def _tiers(subject: Subject) -> Element | None:

@@ -43,9 +43,20 @@ class RankTrack(msgspec.Struct):
     job: str | None = None
 
 
+class _TrainingStep(msgspec.Struct):
+    step_us: Figure
+    tokens_per_s: Figure
+    compute_us: Figure
+    imbalance_us: Figure
+    bubble_us: Figure
+    exposed_us: dict[str, Figure]
+    bytes: dict[str, Figure]
+
+
 class _Job(msgspec.Struct):
     name: str
     steps_us: list[Figure]
+    llm: _TrainingStep | None = None
 
 
 class _Flow(msgspec.Struct):

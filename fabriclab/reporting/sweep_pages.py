@@ -59,6 +59,16 @@ class _Bench(msgspec.Struct):
     caveats: list[str] = []
 
 
+class _TrainingStep(msgspec.Struct):
+    tokens_per_s: Figure
+
+
+class _SkippedRow(msgspec.Struct):
+    topology: str
+    sweep: dict[str, str]
+    reason: str
+
+
 class _ComparisonRow(msgspec.Struct):
     topology: str
     sweep: dict[str, str]
@@ -78,6 +88,12 @@ class _ComparisonRow(msgspec.Struct):
     trims: Figure | None = None
     peak_queue_bytes: Figure | None = None
     caveats: list[str] = []
+    cost_us_per_step_with_xpus: Figure | None = None
+    llm: _TrainingStep | None = None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.llm.tokens_per_s if self.llm else None
 
 
 class _Comparison(msgspec.Struct):
@@ -85,6 +101,7 @@ class _Comparison(msgspec.Struct):
     title: str
     rows: list[_ComparisonRow]
     cut_short: bool = False
+    skipped: list[_SkippedRow] = []
 
 
 def _verdict(sweep: _Bench | _Comparison) -> str:
@@ -134,6 +151,7 @@ def comparison_page(folder: Path) -> str:
     comparison = read_document(folder, COMPARE, _Comparison)
     headings = {
         "time_us": "Time, us",
+        "tokens_per_s": "Tokens a second",
         "p99_us": "p99 of a step, us",
         "busbw_GBps": "Bus bandwidth, GB/s",
         "slowdown": "Slowdown under the faults",
@@ -146,6 +164,7 @@ def comparison_page(folder: Path) -> str:
         "cost": "Cost, in FRO links",
         "watts_per_GBps": "W for each GB/s",
         "cost_per_GBps": "Cost of each GB/s",
+        "cost_us_per_step_with_xpus": "Cost of a step with its xPUs, FRO links x us",
     }
     errors = (
         tag(
@@ -160,7 +179,8 @@ def comparison_page(folder: Path) -> str:
     caveats = dict.fromkeys(
         f"{row.topology}: {'; '.join(row.caveats)}" for row in comparison.rows if row.caveats
     )
-    return page(_verdict(comparison), comparison.title, map(note, caveats), errors, charts)
+    skipped = (f"Skipped {label_of(each.topology, each.sweep)}: {each.reason}" for each in comparison.skipped)
+    return page(_verdict(comparison), comparison.title, map(note, [*caveats, *skipped]), errors, charts)
 
 
 def _bars(rows: list[_ComparisonRow], key: str, heading: str) -> Iterator[Element]:

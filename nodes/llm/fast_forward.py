@@ -48,8 +48,8 @@ class _Flight:
     left: float = 1
     # Its pace, as a share of that in its rehearsal.
     speed: float = 1
-    # The number of the event that ends it. An event of another number is out of date.
-    ending: int = -1
+    # The number of the event that ends it.
+    ending: int | None = None
 
 
 class FastForward:
@@ -58,7 +58,9 @@ class FastForward:
         self._ranks = ranks
         self._fluid = ranks.traffic.fluid
         self._rehearsal = None if ranks.has_company else Rehearsal(ranks)
-        self._events: list[tuple[int, int, Callable[[], None]]] = []
+        # A heap of times and numbers, and the action of each event that has not been called off.
+        self._events: list[tuple[int, int]] = []
+        self._actions: dict[int, Callable[[], None]] = {}
         self._numbers = itertools.count()
         self._counted: dict[_Flight, Profile] = {}
         self._played: dict[asyncio.Task[None], _Flight] = {}
@@ -70,8 +72,12 @@ class FastForward:
         self._speeds: dict[tuple[Profile, ...], list[float]] = {}
         self._streams: dict[Profile, tuple[int, float]] = {}
 
-    def after(self, duration: int, action: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (self.now + duration, next(self._numbers), action))
+    def after(self, duration: int, action: Callable[[], None]) -> int:
+        """Gives the event's number."""
+        number = next(self._numbers)
+        heapq.heappush(self._events, (self.now + duration, number))
+        self._actions[number] = action
+        return number
 
     def start(self, call: Call, on_end: Callable[[], None]) -> None:
         """Calls that are the same must be the same object."""
@@ -82,7 +88,7 @@ class FastForward:
         self.now = self._ranks.now
         self.after(0, begin)
         try:
-            while self._events or self._played:
+            while self._actions or self._played:
                 self._follow_the_fabric()
                 self._run_events()
                 self._book_loads()
@@ -93,24 +99,28 @@ class FastForward:
 
     # The two clocks.
 
-    def _run_events(self) -> None:
+    def _next_time(self) -> int:
         events = self._events
+        while events and events[0][1] not in self._actions:
+            heapq.heappop(events)
+        return events[0][0] if events else NEVER
+
+    def _run_events(self) -> None:
         fabric_now = self._ranks.now
         horizon = self._ranks.undisturbed_until()
-        for number in itertools.count():
-            if not events:
+        for done in itertools.count():
+            time = self._next_time()
+            may_run_ahead = not self._played and done < _EVENTS_AHEAD and time < min(horizon, NEVER)
+            if time > fabric_now and not may_run_ahead:
                 return
-            may_run_ahead = not self._played and number < _EVENTS_AHEAD and events[0][0] < horizon
-            if events[0][0] > fabric_now and not may_run_ahead:
-                return
-            time, _, action = heapq.heappop(events)
+            _, number = heapq.heappop(self._events)
             self.now = max(self.now, time)
-            action()
+            self._actions.pop(number)()
 
     async def _wait(self) -> None:
         """Until the next event, the end of a played call, or the first moment when the fabric may change."""
         ranks = self._ranks
-        until = self._events[0][0] if self._events else NEVER
+        until = self._next_time()
         if self._counted:
             # A horizon that is not ahead means that the orchestrator has news to take in first.
             horizon = ranks.undisturbed_until()
@@ -188,12 +198,15 @@ class FastForward:
 
     def _withdraw(self, flight: _Flight) -> None:
         self._settle(flight)
-        flight.ending = -1
+        self._call_off(flight)
         del self._counted[flight]
 
-    def _end(self, flight: _Flight, number: int) -> None:
-        if flight.ending != number:
-            return
+    def _call_off(self, flight: _Flight) -> None:
+        if flight.ending is not None:
+            self._actions.pop(flight.ending, None)
+        flight.ending = None
+
+    def _end(self, flight: _Flight) -> None:
         company = self._company_of(flight)[1:]
         self._withdraw(flight)
         self._share(company)
@@ -212,14 +225,14 @@ class FastForward:
 
     def _share(self, company: list[_Flight]) -> None:
         for flight, speed in zip(company, self._speeds_of(company), strict=True):
-            if flight.ending >= 0 and speed == flight.speed:
+            if flight.ending is not None and speed == flight.speed:
                 continue
             self._settle(flight)
+            self._call_off(flight)
             flight.speed = speed
-            flight.ending = next(self._numbers)
             if speed:
                 duration = math.ceil(flight.left * self._counted[flight].duration / speed)
-                self.after(duration, partial(self._end, flight, flight.ending))
+                flight.ending = self.after(duration, partial(self._end, flight))
 
     def _speeds_of(self, company: list[_Flight]) -> list[float]:
         if len(company) <= 1:

@@ -17,8 +17,9 @@ from fabriclab.model.fidelity import NOT_VERIFIED
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from fabriclab.nodes.llm.operations import Parallelism
 from fabriclab.orchestrator.experiments.compare.rows import Row
-from fabriclab.orchestrator.experiments.compare.trials import RowPlan, label_of
+from fabriclab.orchestrator.experiments.compare.trials import RowPlan, SkippedRow, label_of
 from fabriclab.orchestrator.jobs.descriptions import describe_work
 from fabriclab.orchestrator.topology.faults.fault import Fault
 
@@ -31,8 +32,10 @@ def as_csv(rows: list[Row]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     records = [flat_row(row) for row in rows]
-    writer.writerow(map(_cell, records[0]))
-    writer.writerows(map(_cell, record.values()) for record in records)
+    # A row that failed lacks the columns of a training step.
+    headings = max(records, key=len).keys()
+    writer.writerow(map(_cell, headings))
+    writer.writerows([_cell(record.get(key)) for key in headings] for record in records)
     return text.getvalue()
 
 
@@ -40,6 +43,7 @@ def flat_row(row: Row) -> dict[str, object]:
     rest = asdict(row)
     del rest["sweep"]
     del rest["digests"]
+    rest |= rest.pop("llm") or {}
     lists = {"algorithms": " ".join(row.algorithms), "warnings": "; ".join(row.warnings)}
     lists["caveats"] = "; ".join(row.caveats)
     error = row.error and f"{row.error.type}: {row.error.message}"
@@ -64,7 +68,7 @@ def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def as_text(cases: list[RowPlan], rows: list[Row], seeds: range) -> Iterator[str]:
+def as_text(cases: list[RowPlan], rows: list[Row], seeds: range, skipped: list[SkippedRow]) -> Iterator[str]:
     has_faults = any(case.run.topology.faults for case in cases)
     yield from _wrapped(title_of(cases, seeds))
     yield ""
@@ -72,11 +76,15 @@ def as_text(cases: list[RowPlan], rows: list[Row], seeds: range) -> Iterator[str
     labels += [_text(key, [row.sweep[key] for row in rows]) for key in rows[0].sweep]
     yield from table(labels, list(_speed(rows, has_seeds=len(seeds) > 1, has_faults=has_faults)))
     yield ""
+    if any(row.llm for row in rows):
+        yield from table(labels, list(_training_step(rows)))
+        yield ""
     if cases[0].run.fidelity.has_frames:
         yield from table(labels, list(_congestion(rows)))
         yield ""
     yield from table(labels, list(_price(rows)))
-    if notes := [*_notes(cases, rows), *_errors(rows, seeds)]:
+    left_out = [f"skipped {label_of(each.topology, each.sweep)}: {each.reason}" for each in skipped]
+    if notes := [*_notes(cases, rows), *left_out, *_errors(rows, seeds)]:
         yield ""
     for note in notes:
         yield from _wrapped(note)
@@ -141,6 +149,26 @@ def _speed(rows: list[Row], *, has_seeds: bool, has_faults: bool) -> Iterator[Co
         yield Column(["", "slowdown", *(f"{row.slowdown:,.2f}x" if row.slowdown else "-" for row in rows)])
 
 
+def _training_step(rows: list[Row]) -> Iterator[Column]:
+    def column(heading: str, unit: str, key: str, scale: float = 1) -> Column:
+        values = (getattr(row.llm, key) * scale if row.llm else None for row in rows)
+        return Column([heading, unit, *map(figure, values)])
+
+    if "param.dp" not in rows[0].sweep:
+        yield column("", "dp", "dp")
+    yield column("", "tokens/s", "tokens_per_s")
+    yield column("compute", "ms", "compute_us", 1e-3)
+    parts = {"uneven": "imbalance_us", "bubble": "bubble_us"}
+    parts |= {kind.key: f"exposed_{kind.key}_us" for kind in Parallelism}
+    for heading, key in parts.items():
+        if any(row.llm and getattr(row.llm, key) for row in rows):
+            yield column(heading, "ms", key, 1e-3)
+    yield column("memory", "GiB", "memory_bytes", 2**-30)
+    if any(row.llm and row.llm.fits is False for row in rows):
+        words = {True: "yes", False: "no", None: "-"}
+        yield _text("fits", [words[row.llm.fits if row.llm else None] for row in rows])
+
+
 def _congestion(rows: list[Row]) -> Iterator[Column]:
     column = _figures(rows)
     yield column("PFC", "pauses", "pauses")
@@ -159,6 +187,8 @@ def _price(rows: list[Row]) -> Iterator[Column]:
     yield column("cost per", "GB/s", "cost_per_GBps")
     yield column("mJ per", "step", "joules_per_step", 1000)
     yield column("cost x us", "per step", "cost_us_per_step")
+    if any(row.llm and row.xpus_cost is not None for row in rows):
+        yield column("with xPUs", "per step", "cost_us_per_step_with_xpus")
     yield column("link failures", "a year", "failures_per_year")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRun
-from fabriclab.orchestrator.results.result import percentiles
+from fabriclab.orchestrator.results.result import LlmRecord, percentiles
 from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.topology.analysis.bill_of_materials import bill_of, cabled_rate
 
@@ -21,6 +21,25 @@ class RowError:
     message: str
     seed: int
     failed_seeds: int
+
+
+@dataclass(kw_only=True)
+class LlmFigures:
+    """Those of a training step, as means over the seeds. The times add up to the step."""
+
+    dp: int
+    tokens_per_s: float
+    compute_us: float
+    imbalance_us: float
+    bubble_us: float
+    exposed_tp_us: float
+    exposed_pp_us: float
+    exposed_dp_us: float
+    exposed_cp_us: float
+    exposed_ep_us: float
+    paused_us: float
+    memory_bytes: int
+    fits: bool | None
 
 
 @dataclass(kw_only=True)
@@ -63,6 +82,10 @@ class Row:
     error: RowError | None
     fidelity: str
     caveats: list[str]
+    # The price of the ranks' xPUs, and the cost of a step with those and their part of the fabric.
+    xpus_cost: float | None = None
+    cost_us_per_step_with_xpus: float | None = None
+    llm: LlmFigures | None = None
 
 
 def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
@@ -90,6 +113,7 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
         error=error,
         fidelity=case.run.fidelity.value,
         caveats=caveats_of(topology, case.run.fidelity),
+        xpus_cost=_product(topology.keys.xpu.price, job_set.ranks),
     )
     if clean and not any(trial.error for trial in clean):
         row.clean_time_us = statistics.fmean(trial.time_us for trial in clean)
@@ -98,7 +122,34 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
     if row.ok:
         _add_times(row, job_set, trials)
         _add_rates(row, job_set)
+        row.llm = _llm_figures([trial.llm for trial in trials if trial.llm])
     return row
+
+
+def _llm_figures(records: list[LlmRecord]) -> LlmFigures | None:
+    if not records:
+        return None
+
+    def exposed(kind: str) -> float:
+        return statistics.fmean(record.exposed_us[kind] for record in records)
+
+    first = records[0]
+    step_us = statistics.fmean(record.step_us for record in records)
+    return LlmFigures(
+        dp=first.layout.dp,
+        tokens_per_s=first.tokens_per_s * (_ratio(first.step_us, step_us) or 1),
+        compute_us=first.compute_us,
+        imbalance_us=first.imbalance_us,
+        bubble_us=first.bubble_us,
+        exposed_tp_us=exposed("tp"),
+        exposed_pp_us=exposed("pp"),
+        exposed_dp_us=exposed("dp"),
+        exposed_cp_us=exposed("cp"),
+        exposed_ep_us=exposed("ep"),
+        paused_us=statistics.fmean(record.paused_us for record in records),
+        memory_bytes=first.memory_bytes,
+        fits=first.fits,
+    )
 
 
 def _error(trials: list[RowRun], prefix: str) -> RowError | None:
@@ -158,6 +209,8 @@ def _add_rates(row: Row, job_set: JobSet) -> None:
     step_us = row.step_us
     row.joules_per_step = _product(watts, _ratio(step_us, 1e6))
     row.cost_us_per_step = _product(cost, step_us)
+    if cost is not None and row.xpus_cost is not None:
+        row.cost_us_per_step_with_xpus = _product(cost + row.xpus_cost, step_us)
     job = job_set.lone_job
     if job is None:
         return

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fabriclab.core.errors import FabricError
 from fabriclab.orchestrator.experiments.parallel import run_all
+from fabriclab.orchestrator.results.result import LlmRecord
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.progress import Progress
@@ -31,6 +32,15 @@ class RowPlan:
     @property
     def label(self) -> str:
         return label_of(self.topology, self.sweep)
+
+
+@dataclass(frozen=True)
+class SkippedRow:
+    """One whose job cannot be split over its ranks, as happens in a sweep of layouts."""
+
+    topology: str
+    sweep: dict[str, str]
+    reason: str
 
 
 def label_of(topology: str, sweep: dict[str, str]) -> str:
@@ -66,6 +76,7 @@ class RowRun:
     met_a_fault: bool = False
     # None if the run broke off without a result, or had no frames.
     congestion: Congestion | None = None
+    llm: LlmRecord | None = None
 
 
 class _PlannedRun(NamedTuple):
@@ -135,6 +146,7 @@ class RowRunner:
             warnings=result.warnings,
             met_a_fault=any(fault.fired_us is not None for fault in result.faults),
             congestion=_congestion(outcome) if checked.fidelity.has_frames else None,
+            llm=result.jobs[0].get("llm") if checked.job_set.lone_job else None,
         )
 
 
