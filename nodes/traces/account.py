@@ -69,13 +69,14 @@ class Account:
 
     def returned(self) -> dict[str, Any]:
         """What a rank returns: its figures for one pass. Ranks that share a graph give their mean times."""
-        computing = float(np.mean(self._computing.total))
-        waiting = float(np.mean(self._computing_or_waiting.total)) - computing
         passes = self.passes
+        computing = self._computing.total / passes
+        exposed = np.maximum(0, self._computing_or_waiting.total / passes - computing)
         return {
             "passes": passes,
-            "computing": round(computing / passes),
-            "exposed": max(0, round(waiting / passes)),
+            "computing": round(float(np.mean(computing))),
+            "exposed": round(float(np.mean(exposed))),
+            "most_exposed": round(float(np.max(exposed))),
             "calls": [
                 [*key, calls // passes, self._sizes[key] // passes, self._buffers[key] // passes]
                 for key, calls in sorted(self._calls.items())

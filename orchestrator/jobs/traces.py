@@ -15,6 +15,9 @@ from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.traces.loading import load_trace
 
+# A pass that takes no time does not let the clock move, so nothing could stop a long series of them.
+_MOST_IDLE_PASSES = 100
+
 
 def read_trace(
     given: OptionReader, spell: Spelling, topology: Topology, members: Sequence[int]
@@ -22,10 +25,19 @@ def read_trace(
     """The job takes only as many of `members` as the trace has ranks."""
     iters = given.iters(default=1)
     trace = load_trace(given, spell, topology.wiring, members)
+    if not 0 < iters <= _MOST_IDLE_PASSES:
+        _require_no_idle_rank(trace, given)
     algo = None
     if given.has_option("algo"):
         algo = given.option("algo", lambda wanted: _algorithm(wanted, trace, topology, members), None)
     return TraceProgram(trace=trace, algo=algo, iters=iters)
+
+
+def _require_no_idle_rank(trace: Trace, given: OptionReader) -> None:
+    for rank, graph in enumerate(trace.graphs):
+        if not any(op.duration or trace.crosses_the_fabric(op) for op in graph):
+            problem = f"a pass of {trace.name} takes rank {rank} no time"
+            raise given.error("iters", f"{problem}; give from 1 to {_MOST_IDLE_PASSES}")
 
 
 def _algorithm(wanted: object, trace: Trace, topology: Topology, members: Sequence[int]) -> str:

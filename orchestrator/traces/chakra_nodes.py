@@ -37,6 +37,7 @@ _READ = {"comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag", "pg_name"
 # These say where PyTorch recorded a node, and nothing of how it runs.
 _BOOKKEEPING = {"rf_id", "fw_parent", "seq_id", "scope", "tid", "fw_tid", "op_schema", "stream"}
 _OF_COMPUTING = {"num_ops", "tensor_size"}
+_MAX_EDGES = 10 * MAX_OPS
 
 
 class _Type(enum.IntEnum):
@@ -51,8 +52,7 @@ class _Type(enum.IntEnum):
 
 @dataclass
 class RankGraph:
-    """Until all ranks are read, an operation's `communicator` is an index into `groups`, and its `message`
-    is its tag."""
+    """As yet, an operation's `communicator` is an index into `groups`, and its `message` is its tag."""
 
     path: Path
     ops: list[Op] = field(default_factory=list)
@@ -65,6 +65,7 @@ class NodeReader:
         self._reading = reading
         self._process_groups = process_groups
         self._nodes_read = 0
+        self._edges_read = 0
 
     def read(self, path: Path) -> RankGraph:
         nodes = self._nodes_of(path)
@@ -94,8 +95,10 @@ class NodeReader:
             if node.id in nodes:
                 raise ConfigError(f"{path}: two nodes have the id {node.id}; give each its own")
             self._nodes_read += 1
-            if self._nodes_read > MAX_OPS:
-                raise ConfigError(f"{path}: with it the ranks have over {MAX_OPS:,} nodes; trace fewer steps")
+            self._edges_read += len(node.data_edges) + len(node.control_edges)
+            if self._nodes_read > MAX_OPS or self._edges_read > _MAX_EDGES:
+                limits = f"{MAX_OPS:,} nodes or {_MAX_EDGES:,} edges"
+                raise ConfigError(f"{path}: with it the ranks have over {limits}; trace fewer steps")
             nodes[node.id] = node
         if not nodes:
             raise ConfigError(f"{path}: has no node, so there is nothing to replay; write the trace again")

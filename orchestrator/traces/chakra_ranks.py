@@ -20,11 +20,16 @@ from fabriclab.orchestrator.traces.groups import groups_along
 from fabriclab.orchestrator.traces.reading import Format, Reading
 from fabriclab.orchestrator.traces.soundness import calls_by_communicator
 
+_FEW_FILES = 16
 _MESSAGES = (OpKind.SEND, OpKind.RECV)
 _Graphs = tuple[list[list[Op]], list[Communicator]]
 
 
 def read_chakra(files: RankFiles, group_map: Path | None, reading: Reading) -> Trace:
+    reading.read_scales()
+    if len(files.by_rank) > _FEW_FILES and not reading.given.has_option("ranks"):
+        # Many files are slow to read, so a fabric that is too small for them is refused first.
+        reading.ranks_for(len(files.by_rank), files.shown, can_scale=False)
     process_groups = ProcessGroups(reading)
     if group_map := group_map or _map_beside(files, reading):
         process_groups.read_map(group_map)

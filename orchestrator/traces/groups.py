@@ -36,8 +36,8 @@ def network_dims(reading: Reading, ranks: int) -> list[int]:
         first = max(each for each in range(1, math.isqrt(ranks) + 1) if ranks % each == 0)
     dims = f"{first}x{ranks // first}"
     reading.warnings.append(
-        f"its groups follow the network's dimensions, which it does not give; they are taken as {dims}, "
-        f"and {reading.as_params(dims=dims)} says so"
+        f"its groups follow the network's dimensions, which it does not give; they are taken as {dims}. "
+        f"Give them, as in {reading.as_params(dims=dims)}"
     )
     return [first, ranks // first]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import math
 from fractions import Fraction
-from functools import cached_property
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling, real_number
@@ -46,6 +45,8 @@ class Reading:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self._spell = spell
+        self._size_scale = Fraction(1)
+        self._compute_scale = Fraction(1)
         # By what was found: how often, and where first.
         self._tallies: dict[str, tuple[int, str]] = {}
 
@@ -87,13 +88,9 @@ class Reading:
         problem = f"is for {count(written, 'rank')}, and the job has {count(given.ranks, 'xPU')}"
         raise ConfigError(f"{source}: {problem}; {remedy}")
 
-    @cached_property
-    def _size_scale(self) -> Fraction:
-        return self._scale("size_scale", "sizes", least=1e-12)
-
-    @cached_property
-    def _compute_scale(self) -> Fraction:
-        return self._scale("compute_scale", "computing", least=0)
+    def read_scales(self) -> None:
+        self._size_scale = self._scale("size_scale", "sizes", least=1e-12)
+        self._compute_scale = self._scale("compute_scale", "computing", least=0)
 
     def _scale(self, key: str, what: str, *, least: float) -> Fraction:
         scale = self.given.param(key, lambda value: real_number(value, least, 1e6), 1)
@@ -133,9 +130,6 @@ class Reading:
     def finish(
         self, name: str, format: Format, *, ranks: int, graphs: list[list[Op]], comms: list[Communicator]
     ) -> Trace:
-        # Both scales are valid for every trace, even one that has no size or no time.
-        self.size(0)
-        self.duration(0)
         if any(op.collective == ALLGATHER.name for graph in graphs for op in graph):
             meaning = "its whole output" if format is Format.SIMAI else "one rank's input"
             self.notes.append(f"an allgather's size is {meaning}")

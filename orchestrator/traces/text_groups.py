@@ -27,7 +27,8 @@ class TextGroups:
             self.ranks = reading.ranks_for(written, str(source.path), can_scale=True)
         self.communicators: list[Communicator] = []
         self._indexes: dict[str, int] = {}
-        if workload.policy.is_transformer:
+        self._has_layout = workload.policy.is_transformer or bool(workload.counts.keys() & {"tp", "ep", "pp"})
+        if self._has_layout:
             # The layout is checked and shown even if no collective has to use it.
             _ = self._layout
 
@@ -42,7 +43,7 @@ class TextGroups:
         """Weight gradients go to the data-parallel group, and all else to the model-parallel one."""
         policy = layer.policy
         is_data = stage is Stage.WEIGHT_GRADIENT
-        if policy.is_transformer:
+        if self._has_layout:
             return "dp" if is_data else "tp"
         if policy in (Policy.DATA_MODEL, Policy.MODEL_DATA):
             is_first = is_data == (policy is Policy.MODEL_DATA)

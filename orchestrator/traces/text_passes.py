@@ -10,11 +10,14 @@ from __future__ import annotations
 import bisect
 from pathlib import Path
 
+import click
+
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import option
 from fabriclab.core.units import NS
 from fabriclab.core.wording import count
 from fabriclab.model.trace import Op, OpKind, Trace
+from fabriclab.nodes.collectives.kinds import ALLGATHER
 from fabriclab.orchestrator.files.text import read_text
 from fabriclab.orchestrator.files.words import ImportFile
 from fabriclab.orchestrator.traces.reading import MAX_OPS, Format, Reading
@@ -27,7 +30,9 @@ _OPS_OF_A_STAGE = 3
 
 
 def read_text_trace(path: Path, reading: Reading) -> Trace:
-    source = ImportFile(path, read_text(path, MAX_TEXT_BYTES))
+    reading.read_scales()
+    # Text that was copied from a terminal may have its colour codes.
+    source = ImportFile(path, click.unstyle(read_text(path, MAX_TEXT_BYTES)))
     workload = read_workload(source, reading)
     format = _format_of(workload, reading)
     groups = TextGroups(source, workload, reading)
@@ -42,11 +47,17 @@ def _format_of(workload: TextWorkload, reading: Reading) -> Format:
     usual = Format.SIMAI if is_surely_simai or workload.policy is Policy.RECOMPUTING else Format.ASTRA_SIM
     format = reading.given.param("format", _parse_format, usual)
     reading.notes.append(f"the policy {workload.policy}, with {count(len(workload.layers), 'layer')}")
-    if not (is_surely_simai or reading.given.has_param("format")):
+    has_allgather = any(work.collective is ALLGATHER for work in calls)
+    if has_allgather and not (is_surely_simai or reading.given.has_param("format")):
         other = Format.ASTRA_SIM if format is Format.SIMAI else Format.SIMAI
-        reading.notes.append(f"its header could also be {other}'s, for which give format={other}")
+        reading.warnings.append(
+            f"its header does not say whose format it has, so its allgathers are read as {format}'s; "
+            f"for the other, give {reading.as_params(format=other)}"
+        )
     if format is Format.ASTRA_SIM:
         reading.notes.append("a cycle is 1 ns")
+    if repeats := [f"{key} {workload.counts[key]}" for key in ("ga", "vpp") if key in workload.counts]:
+        reading.notes.append(f"each row runs once, whatever the header's {' and '.join(repeats)}")
     return format
 
 
@@ -75,6 +86,8 @@ class _Pass:
     def build(self) -> list[Op]:
         policy = self._workload.policy
         recomputed = self._recomputed_layers()
+        if policy is Policy.DATA or policy.is_dlrm:
+            self._reading.notes.append("the first layer computes no input gradient")
         if policy is Policy.MICRO:
             self._collectives_alone()
         elif policy is Policy.INFERENCE:
@@ -124,6 +137,7 @@ class _Pass:
                     self._latest = (call,)
 
     def _inference(self) -> None:
+        self._reading.notes.append(f"{Policy.INFERENCE} runs only the forward columns")
         self._forward(self._layers)
         for layer in self._layers:
             if layer.work[Stage.INPUT_GRADIENT].collective or layer.work[Stage.WEIGHT_GRADIENT].collective:

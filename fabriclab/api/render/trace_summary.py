@@ -10,6 +10,8 @@ from fabriclab.core.wording import count
 from fabriclab.orchestrator.results.result import TraceCallRecord, TraceRecord
 
 _GROUPS_SHOWN = 4
+# A rank is worth naming apart if it waits this many times as long as the mean.
+_UNEVEN = 1.05
 
 
 def trace_lines(trace: TraceRecord) -> Iterator[str]:
@@ -18,11 +20,14 @@ def trace_lines(trace: TraceRecord) -> Iterator[str]:
         yield row("", note)
     if trace.warnings:
         yield row("", f"{count(len(trace.warnings), 'warning')} of what was left out or guessed")
-    if trace.compute_us is None or trace.exposed_communication_us is None:
+    if trace.compute_us is None or trace.exposed_communication_us is None or trace.most_exposed_us is None:
         return
     computing = format_time(trace.compute_us * US)
     exposed = format_time(trace.exposed_communication_us * US)
-    yield row("a pass", f"{computing} computing, {exposed} exposed communication, on the mean rank")
+    times = f"{computing} computing, {exposed} exposed communication, on the mean rank"
+    if trace.most_exposed_us > _UNEVEN * trace.exposed_communication_us:
+        times += f"; up to {format_time(trace.most_exposed_us * US)} exposed on one"
+    yield row("a pass", times)
     for number, calls in enumerate(trace.collectives):
         yield row("" if number else "rank 0", _describe_calls(calls, trace.ranks))
 
