@@ -71,10 +71,11 @@ class TraceRecord(_Record):
     name: str
     format: str
     ranks: int
-    # These three are None unless every rank ran to its end. The times are the mean of a rank and a pass.
+    # These four are None unless every rank ran to its end. The times are of one pass, and two are means.
     passes: int | None
     compute_us: float | None
     exposed_communication_us: float | None
+    most_exposed_us: float | None
     collectives: list[TraceCallRecord]
     changes: list[str]
     notes: list[str]

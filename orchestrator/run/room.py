@@ -6,6 +6,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.trace import TraceProgram
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.memory import demand_of
 from fabriclab.orchestrator.run.modelled import require_modelled
@@ -37,7 +38,8 @@ def require_fit(
     try:
         _require_room(topology, job_set, fidelity, processes, spell)
     except TooLarge as error:
-        raise ConfigError(f"{error}{_next_to_try(topology, job_set, fidelity, spell)}") from None
+        remedies = _scaling_a_trace(job_set) + _next_to_try(topology, job_set, fidelity, spell)
+        raise ConfigError(f"{error}{remedies}") from None
     # Whoever sets a time limit may mean a size to outlast it.
     if not fidelity.has_bytes and not has_time_limit:
         _require_few_frames(topology, job_set, spell)
@@ -64,6 +66,11 @@ def _require_few_frames(topology: Topology, job_set: JobSet, spell: Spelling) ->
         f"one step of this job moves about {frames:,} frames or bursts, which would take hours; "
         f"{', or '.join(remedies)}"
     )
+
+
+def _scaling_a_trace(job_set: JobSet) -> str:
+    has_trace = any(isinstance(job.program, TraceProgram) for job in job_set.jobs)
+    return ". The parameter size_scale shrinks a trace's sizes" if has_trace else ""
 
 
 def _next_to_try(topology: Topology, job_set: JobSet, fidelity: Fidelity, spell: Spelling) -> str:

@@ -56,7 +56,9 @@ def _format_of(workload: TextWorkload, reading: Reading) -> Format:
         )
     if format is Format.ASTRA_SIM:
         reading.notes.append("a cycle is 1 ns")
-    if repeats := [f"{key} {workload.counts[key]}" for key in ("ga", "vpp") if key in workload.counts]:
+    if repeats := [
+        f"{key} {workload.counts[key]}" for key in ("ga", "vpp") if workload.counts.get(key, 1) > 1
+    ]:
         reading.notes.append(f"each row runs once, whatever the header's {' and '.join(repeats)}")
     return format
 
