@@ -32,7 +32,7 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
 
     def describe(self) -> str:
         trace = self.trace
-        return f"the trace {trace.name}" + (f" ({', '.join(trace.changes)})" if trace.changes else "")
+        return f"trace {trace.name}" + (f" ({', '.join(trace.changes)})" if trace.changes else "")
 
     def proof(self) -> str:
         if any(op.buffer for op, _ in self._transfers()):

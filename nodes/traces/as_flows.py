@@ -1,8 +1,8 @@
 """All ranks' operations of a trace at `--fidelity flow`.
 
 Ranks that share a graph run it once, with a time for each rank, and their groups make each call side by side.
-Otherwise each rank runs its own graph. A collective then starts once all its ranks have come, and a message
-waits for its receiver.
+Otherwise each rank runs its own graph. A collective then starts once all its ranks have come, and a receive
+waits for its message.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class AsFlows:
         # By communicator, the ranks by group.
         self._members = [np.array(communicator.groups) for communicator in trace.communicators]
         self._groups = [ranks.groups(members) for members in self._members]
-        self._known_calls = KnownCalls(ranks.traffic, ranks._repeats._undisturbed_until)
+        self._known_calls = KnownCalls(ranks.traffic, ranks.undisturbed_until)
         # A rank's calls on a communicator take turns, so each has one meeting at a time.
         self._meetings: defaultdict[int, _Meeting] = defaultdict(_Meeting)
         # By a message's number, when it has arrived.
@@ -122,7 +122,7 @@ class EveryRank:
 
 
 class OneRank(EveryRank):
-    """Performs one rank's own graph."""
+    """Performs one rank's own graph. Others may be using the fabric, so every call is solved."""
 
     def __init__(self, flows: AsFlows, rank: int) -> None:
         super().__init__(flows)

@@ -118,7 +118,7 @@ def test_scaling_is_asked_for_and_shown():
     assert read(EXAMPLE, 16).ranks == 8
     result = replayed(EXAMPLE, 2, ranks=2, params={"size_scale": "1/4", "compute_scale": 2})
     assert result.jobs[0].work == (
-        "the trace two_layers.txt (sizes times 0.25, computing times 2, scaled from 8 ranks, ep 1 for 2)"
+        "trace two_layers.txt (sizes times 0.25, computing times 2, scaled from 8 ranks, ep 1 for 2)"
     )
     assert counts(result)["alltoall"] == (2, 65536) and result.jobs[0].trace.compute_us == pytest.approx(300)
 
