@@ -125,3 +125,5 @@ class _Paced:
         await self._traffic.run(self._stream)
         delay = self._stream.ends[0] - self._alone.last_byte
         self._timeline.move_on_to(self._alone.later_by(delay, changed_since=self._before.times()))
+        # The stream refers back to this object, so the two timelines would wait for the garbage collector.
+        del self._before, self._alone

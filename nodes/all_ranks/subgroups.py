@@ -105,7 +105,7 @@ class Groups:
             for row, members in enumerate(self.xpus.tolist()):
                 algo = wanted or chooser_for(fabric, members).choose(kind, 0 if kind.is_uneven else size)
                 shared.algorithms.add((kind.name, algo))
-                company = row if _describes_one_group(fabric, kind, algo) else self._shapes[row]
+                company = row if _describes_one_group(kind, algo) else self._shapes[row]
                 rows_of.setdefault((algo, company), []).append(row)
             self._batches[key] = [
                 _Batch(np.array(rows), algo, self._like_groups(rows)) for (algo, _), rows in rows_of.items()
@@ -121,11 +121,9 @@ class Groups:
         return self._like[key]
 
 
-def _describes_one_group(fabric: FabricPlan, kind: Collective, algo: str) -> bool:
+def _describes_one_group(kind: Collective, algo: str) -> bool:
     """Whether the algorithm's description looks only at the first group of a call."""
-    if kind.buffer is Buffer.TOKENS:
-        return True
-    return algo == "hierarchical" and (fabric.has_two_networks or kind.is_personalised)
+    return kind.buffer is Buffer.TOKENS or (algo == "hierarchical" and kind.is_personalised)
 
 
 def _shape_of(fabric: FabricPlan, members: list[int]) -> Hashable:

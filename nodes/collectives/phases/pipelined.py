@@ -26,7 +26,7 @@ from fabriclab.nodes.collectives.pipelined import (
     algorithm_of_stage,
     segments_of,
 )
-from fabriclab.nodes.collectives.rails import rails_for
+from fabriclab.nodes.collectives.rails import Rails, rails_for
 
 
 class _Shape(NamedTuple):
@@ -57,11 +57,16 @@ class _Segment:
         # The xPUs of the domains of each shape, and of the rails.
         self._domains: dict[_Shape, list[list[int]]] = {}
         self._rails: dict[_Shape, list[list[int]]] = {}
-        members = call.members
+        for members in call.xpus.tolist():
+            self._add_group(members, rails)
+
+    def _add_group(self, members: list[int], rails: Rails) -> None:
+        """All groups of a call lie on their domains and rails as the first does."""
+        call = self._call
         segment_bytes = int(call.size) // self.count
         for ranks, heads in zip(rails.domains, rails.heads, strict=True):
             xpus = [members[rank] for rank in ranks]
-            has_root = collective.is_rooted and call.root in ranks
+            has_root = self._collective.is_rooted and call.root in ranks
             shape = self._shape_of(xpus, NetworkId.SCALE_UP, segment_bytes)._replace(
                 heads=tuple(map(ranks.index, heads)), root=ranks.index(call.root) if has_root else None
             )
@@ -105,7 +110,8 @@ class _Segment:
             for shape, xpus in groups.items():
                 if shape.algorithm == IN_SWITCH:
                     np.maximum.at(costs, np.array(xpus), software.of(software.offload, own_size))
-        return Setup(self._call.xpus[0], costs[self._call.xpus[0]])
+        all_xpus = self._call.xpus.ravel()
+        return Setup(all_xpus, costs[all_xpus])
 
     def to_heads(self, size: float) -> Stage:
         phases: list[Phase] = []
