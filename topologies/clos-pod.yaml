@@ -3,6 +3,8 @@
 version: 1
 profile: hpn
 shape: {kind: rail, xpus: 15360, hosts_per_segment: 128, planes: 1, spines: 60}   # assumed: spines of 240 ports
+library: nccl
+nccl: {gpu: h100}   # assumed
 xpu:
   tflops: 500     # assumed: half of an H100's dense BF16 peak
   memory: 80GiB   # assumed: an H100

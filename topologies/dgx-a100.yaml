@@ -7,6 +7,8 @@ shape:
   xpus: 16
   xpus_per_host: 8   # assumed: as commonly quoted, with a NIC for each GPU
   radix: 40          # assumed: as commonly quoted for HDR switches
+library: nccl
+nccl: {gpu: a100}
 xpu:
   tflops: 190     # assumed: 60% of an A100's dense FP16 peak
   memory: 80GiB   # assumed: the larger A100

@@ -7,6 +7,8 @@ shape:
   xpus: 16
   xpus_per_host: 8   # SuperPOD
   radix: 64          # SuperPOD: 32 servers to a leaf on each rail, and as many uplinks
+library: nccl
+nccl: {gpu: h100}
 xpu:
   tflops: 500     # assumed: half of an H100's dense BF16 peak
   memory: 80GiB   # assumed: an H100

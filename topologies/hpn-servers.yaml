@@ -6,6 +6,8 @@ shape:
   kind: rail
   xpus: 32
   radix: 128        # assumed: 51.2 Tb/s, as ports of 400 Gb/s
+library: nccl
+nccl: {gpu: h100}   # assumed
 xpu:
   tflops: 500     # assumed: half of an H100's dense BF16 peak
   memory: 80GiB   # assumed: an H100

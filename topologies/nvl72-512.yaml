@@ -8,6 +8,8 @@ shape:
   xpus_per_host: 4        # assumed: a compute tray, with a NIC for each GPU
   hosts_per_segment: 18   # assumed: each rack has its own leaves
   radix: 64               # assumed: the switches of dgx-h100
+library: nccl
+nccl: {gpu: b200}   # assumed
 xpu:
   tflops: 1250    # assumed: half of a GB200 GPU's dense BF16 peak
   memory: 186GB   # assumed: a GPU of a GB200

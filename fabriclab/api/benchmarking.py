@@ -40,7 +40,7 @@ from fabriclab.model.job_options import PathName
 from fabriclab.orchestrator.experiments.bench.against import Against
 from fabriclab.orchestrator.experiments.bench.calibration import changed
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
-from fabriclab.orchestrator.experiments.bench.rows import Row, row_of
+from fabriclab.orchestrator.experiments.bench.rows import Row, row_of, with_channels
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.records.folder import BENCH, save_document
@@ -69,6 +69,7 @@ class BenchResult(CommandResult):
     fidelity: str
     caveats: list[str]
     burst: int | str
+    library: str
     log: str | None = field(default=None, metadata=only_with("log"))
     mean_error: float | None = field(default=None, metadata=only_with("log"))
     mean_error_from_1MiB: float | None = field(default=None, metadata=only_with("log"))
@@ -218,6 +219,7 @@ class Measurement:
                 listener.on_failures(outcome)
                 break
             measured = row_of(run.job_set, outcome.result, checked=self._sweep.checked)
+            measured = with_channels(measured, run.job_set, self._topology)
             if self._comparison:
                 measured = self._comparison.compared(measured, len(self.rows))
             self.rows.append(measured)
@@ -243,6 +245,7 @@ class Measurement:
             fidelity=fidelity.value,
             caveats=caveats_of(self._topology, fidelity),
             burst=burst_in_force(self._topology) if fidelity.has_frames else 1,
+            library=self._topology.keys.library.value,
             rows=list(self.rows),
             errors=list(error_lines(self.failed.failures)) if self.failed else [],
             _lines=self._text.copy,

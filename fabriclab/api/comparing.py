@@ -39,6 +39,7 @@ from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError, DoesNotDivide
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.model.job_options import JobOptions, PathName, as_job_options
+from fabriclab.model.nccl import Library
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import levelled, software_costs
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
@@ -198,14 +199,25 @@ def _plan_rows(
     job = read_job_keys(options, listener)
     if str(job.get("ranks")).strip().lower() == "all":
         del job["ranks"]
+    # Every row reads the faults anew, which a generator would not allow.
+    options = {**options, "faults": as_list(options.get("faults"))}
     _refuse_overruled(list(swept[0]), job, read_changes(options, listener), listener)
     fabrics = list(_row_topologies(sources, swept, options, listener))
+    libraries = {each.topology.keys.library for each in fabrics}
+    is_library_swept = any(key.lower() == "library" for key in swept[0])
+    drops_library = len(libraries) > 1 and not (keeps_software or is_library_swept)
+    if drops_library:
+        fabrics = list(_row_topologies(sources, swept, options, listener, after=["library=none"]))
     # Files of the user's that all have the same costs are one way of giving them for every row.
     is_given_for_all = all(not each.is_bundled and each.software == fabrics[0].software for each in fabrics)
     for fabric in fabrics:
         topology = levelled(fabric.topology, keeps_own=keeps_software or is_given_for_all)
         note = ""
-        if fabric.software and keeps_software:
+        if drops_library:
+            note = "with no library, since not all have one, and without the topologies' software costs"
+        elif libraries == {Library.NCCL}:
+            note = "with library nccl"
+        elif (fabric.software or len(libraries) > 1) and keeps_software:
             note = "each with its own software costs"
         elif fabric.software and not is_given_for_all:
             note = "without the topologies' software costs"
@@ -231,16 +243,19 @@ def _job_of_row(job: Mapping[str, Any], sweep: dict[str, str], listener: Listene
 
 
 def _row_topologies(
-    sources: Sequence[Source], swept: list[dict[str, str]], options: Mapping[str, Any], listener: Listener
+    sources: Sequence[Source],
+    swept: list[dict[str, str]],
+    options: Mapping[str, Any],
+    listener: Listener,
+    after: Sequence[str] = (),
 ) -> Iterator[_RowTopology]:
-    # Every row reads the faults anew, which a generator would not allow.
-    options = {**options, "faults": as_list(options.get("faults"))}
     for source, name in zip(sources, _names(sources), strict=True):
         for sweep in swept:
             keys = [key for key in sweep if key not in JOB_KEYS and not key.startswith(PARAM)]
             with option(label_of(name, sweep)):
                 changes = read_changes(options, listener)
                 changes += assignments(listener.spell("sweep"), [f"{key}={sweep[key]}" for key in keys])
+                changes += assignments(listener.spell("set"), after)
                 topology = load_topology(source, changes, read_faults(options, listener))
             yield _RowTopology(name, sweep, topology, software_costs(topology), is_bundled(source))
 

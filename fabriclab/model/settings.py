@@ -13,6 +13,7 @@ from fabriclab.core.units import wire_time
 from fabriclab.model.addresses import Addresses, NetworkId
 from fabriclab.model.burst_sizes import BurstSizes
 from fabriclab.model.fidelity import Fidelity
+from fabriclab.model.nccl import NcclSettings
 from fabriclab.model.path_map import PathFigures, PathMap
 from fabriclab.model.tenancy import Tenancy
 from fabriclab.model.ways import Connectivity
@@ -426,6 +427,7 @@ class FabricPlan(msgspec.Struct, Addresses, frozen=True, dict=True):
     server_of: list[int] | None = None
     inner_domain_of: list[int] | None = None
     fidelity: Fidelity = Fidelity.FULL
+    nccl: NcclSettings | None = None
 
     @property
     def give_up(self) -> int:

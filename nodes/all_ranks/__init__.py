@@ -9,6 +9,7 @@
     phase_runner   turns the phases of `nodes.collectives.phases` into flows
     exchanges      runs the phases whose messages each go at their own rate
     timeline       when each rank is ready, and how a phase moves that on if nothing else is in the fabric
+    lane_times     the same for the rings and trees of `library: nccl`
     engine_times   how long data takes through the engines
     traffic        flows as things that can be awaited, and what their messages cost
 

@@ -25,14 +25,16 @@ class EngineTimes:
         self._planned_links = list(network.links)
         self._partition_key = partition_key
         self._adding_rates: dict[int, dict[int, float]] = {}
-        self._free_at = 0.0
+        # By xPU, since calls of different xPUs use different ports of the engines.
+        self._free_at = np.zeros(network.fabric.xpus)
 
-    def take_turn(self, start: float, busy: float) -> float:
+    def take_turn(self, senders: Array, start: float, busy: float) -> float:
         """How long a call that needs the adders or slots for this long waits for the job's earlier calls."""
         if not busy:
             return 0
-        wait = max(0, self._free_at - start)
-        self._free_at = start + wait + busy
+        xpus = senders[senders < len(self._free_at)]
+        wait = max(0.0, float(self._free_at[xpus].max()) - start)
+        self._free_at[xpus] = start + wait + busy
         return wait
 
     def busy(self, phase: InEngines, costs: Costs) -> Array:

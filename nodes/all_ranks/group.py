@@ -163,7 +163,7 @@ class AllRanks:
         await self._whole.run(self._timeline, BARRIER, algo, self._whole.call(0, algo))
 
     def _note_algorithm(self, kind: Collective, size: int, algo: str | None) -> str:
-        algo = algo or self._chooser.choose(kind, 0 if kind.is_uneven else size)
+        algo = self._chooser.choose(kind, 0 if kind.is_uneven else size, algo)
         self.algorithms.add((kind.name, algo))
         return algo
 

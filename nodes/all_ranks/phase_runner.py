@@ -102,7 +102,7 @@ class _Paced:
         self._phase = phase
         self._before = timeline.trial()
         self._start = timeline.first_start(flows)
-        self._wait = engines.take_turn(self._start, timeline.time_in_engines([phase]))
+        self._wait = engines.take_turn(flows.senders, self._start, timeline.time_in_engines([phase]))
         # What the phase would come to on the routes that it last had.
         self._alone = self._before
         self._stream = traffic.stream(flows, self._start, self._least_time)

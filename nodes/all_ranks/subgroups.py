@@ -103,7 +103,7 @@ class Groups:
             fabric = shared.traffic.fabric
             rows_of: dict[tuple[str, Hashable], list[int]] = {}
             for row, members in enumerate(self.xpus.tolist()):
-                algo = wanted or chooser_for(fabric, members).choose(kind, 0 if kind.is_uneven else size)
+                algo = chooser_for(fabric, members).choose(kind, 0 if kind.is_uneven else size, wanted)
                 shared.algorithms.add((kind.name, algo))
                 company = row if _describes_one_group(kind, algo) else self._shapes[row]
                 rows_of.setdefault((algo, company), []).append(row)

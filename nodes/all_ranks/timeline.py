@@ -16,15 +16,18 @@ import numpy as np
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.nodes.all_ranks.engine_times import EngineTimes
+from fabriclab.nodes.all_ranks.lane_times import forest_times, ring_times
 from fabriclab.nodes.all_ranks.traffic import Traffic
 from fabriclab.nodes.collectives.phases.phase import (
     Chain,
     Exchange,
     Flows,
+    Forest,
     InEngines,
     Phase,
     Pipeline,
     Ring,
+    Rings,
     Setup,
     Stage,
     Together,
@@ -124,6 +127,8 @@ class Timeline:
                 self._ring(phase.flows)
             elif isinstance(phase, Chain):
                 self._chain(phase)
+            elif isinstance(phase, Rings | Forest):
+                self._lanes(phase)
             elif isinstance(phase, InEngines):
                 self._in_engines(phase)
             else:
@@ -198,6 +203,18 @@ class Timeline:
         self.chain_starts = starts.ravel()
         self.chain_arrivals = (ends + delays).ravel()
         np.maximum.at(self.ready, flows.receivers, self.chain_arrivals)
+
+    def _lanes(self, phase: Rings | Forest) -> None:
+        flows = phase.flows
+        costs = self._traffic.costs(flows)
+        starts = np.maximum(self.ready[flows.senders], self.nics_free(flows) - phase.kernel.delays)
+        if isinstance(phase, Rings):
+            times = ring_times(phase, costs, starts)
+        else:
+            times = forest_times(phase, costs, starts)
+        self.occupy_nics(flows, times.last_bytes)
+        np.maximum.at(self.ready, flows.senders, times.senders_done)
+        np.maximum.at(self.ready, flows.receivers, times.receivers_done)
 
     def _in_engines(self, phase: InEngines) -> None:
         """The members of a group start together with the last of them, and all end together."""
@@ -310,6 +327,8 @@ class Timeline:
         return waits
 
     def step_costs_of(self, phase: Exchange) -> Array:
+        if phase.delays is not None:
+            return phase.delays
         return self._step_costs(phase.flows) if phase.has_step_cost else np.zeros(len(phase.flows.sizes))
 
     def _step_costs(self, flows: Flows) -> Array:

@@ -3,6 +3,8 @@
 Rules like a collective library's name the usual one, from the size and the number of ranks. They assume
 that all paths are alike. Where a group's are not, each algorithm's time is estimated from its real paths, and
 one that is clearly faster takes over. Every rank works this out alone, from the same figures.
+
+A topology's `library` chooses first, for the collectives that it has.
 """
 
 from __future__ import annotations
@@ -13,15 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND
 from fabriclab.model.addresses import NetworkId
+from fabriclab.model.nccl import NcclSettings
 from fabriclab.model.path_map import PathMap
 from fabriclab.model.settings import EngineMap, FabricPlan, Tuning
 from fabriclab.model.trees import trees_for
-from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of
+from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of, named_algorithm, normal_spelling
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.estimate import CANDIDATES, Estimator, time_in_engines
 from fabriclab.nodes.collectives.kinds import ALLREDUCE
+from fabriclab.nodes.collectives.nccl.choice import NcclChooser, is_of_nccl
+from fabriclab.nodes.collectives.nccl.layout import spread_of
 from fabriclab.nodes.collectives.phases.call import Call
 
 # A ring pays off once each rank's chunk has this many bytes, and lasts this many times a step's latency.
@@ -51,6 +57,7 @@ class FabricFacts(NamedTuple):
     domain_of: Sequence[int]
     nics: range
     tuning: Tuning
+    nccl: NcclSettings | None
 
 
 class Chooser:
@@ -70,9 +77,34 @@ class Chooser:
         # An estimate follows paths within one network, and knows nothing of a second one or of relays.
         self._follows_the_rules = are_paths_alike or (fabric.has_relays and spans_domains)
         self._estimates: dict[tuple[str, int], dict[str, float]] = {}
+        self.library: NcclChooser | None = None
+        if fabric.nccl:
+            # The domains of the scale-up network are those inside one node.
+            domains = self._domains if fabric.network is NetworkId.SCALE_OUT else [0] * len(members)
+            self.library = NcclChooser(fabric.nccl, spread_of(fabric.nccl.nodes, domains))
 
-    def choose(self, collective: Collective, size: int) -> str:
-        """`size` is the whole buffer in bytes, and must be the same on every rank."""
+    def choose(self, collective: Collective, size: int, wanted: str | None = None) -> str:
+        """`size` is the whole buffer in bytes, and must be the same on every rank.
+
+        `wanted` is a checked name. One of the library's may leave the protocol to be chosen.
+        """
+        if wanted and not is_of_nccl(wanted):
+            return wanted
+        chosen = self.library.choose(collective, size, wanted) if self.library else None
+        return chosen or self.choose_own(collective, size)
+
+    def checked_name(self, collective: Collective, wanted: object) -> str:
+        """The algorithm that a user asked for, if it can run the collective on this group."""
+        name = normal_spelling(wanted)
+        if not is_of_nccl(name):
+            return named_algorithm(collective, wanted, has_engine=bool(self._trees))
+        if not self.library:
+            raise ConfigError(f"'{wanted}' needs the library; give the topology library: nccl")
+        self.library.allowed_by(collective, name)
+        return name
+
+    def choose_own(self, collective: Collective, size: int) -> str:
+        """Among the algorithms that need no library."""
         usual = self._by_rule(collective, size)
         if self._follows_the_rules or collective not in CANDIDATES:
             return usual
@@ -175,6 +207,7 @@ def chooser_for(fabric: FabricPlan, members: Sequence[int]) -> Chooser:
             has_relays=network.connectivity is not None,
             nics=fabric.nics_in(network.id),
             tuning=network.tuning,
+            nccl=fabric.nccl,
         )
         fabric.worked_out[key] = Chooser(facts, tuple(members))
     chooser: Chooser = fabric.worked_out[key]

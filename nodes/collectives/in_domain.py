@@ -5,7 +5,10 @@ The engines and the xPUs both add by rank and round once, so the choice between 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +21,34 @@ if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
 
 NOTHING = range(0)
+# The reductions in an engine share its rate. Given all segments in flight, it would end them all together,
+# and the rails would idle until then.
+SEGMENTS_IN_ENGINES = 3
+
+
+class EngineTurns:
+    """Lets a pipeline's segments into the engines, a few at a time and in their order.
+
+    A semaphore could let different segments in on different ranks, which would never end.
+    """
+
+    def __init__(self) -> None:
+        self._has_entered: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._has_left: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+
+    @contextlib.asynccontextmanager
+    async def of(self, segment: int) -> AsyncIterator[None]:
+        try:
+            if segment >= SEGMENTS_IN_ENGINES:
+                await self._has_left[segment - SEGMENTS_IN_ENGINES].wait()
+                del self._has_left[segment - SEGMENTS_IN_ENGINES]
+                # An engine adds a chunk once all ranks have sent it, so all must send in one order.
+                await self._has_entered[segment - 1].wait()
+                del self._has_entered[segment - 1]
+            self._has_entered[segment].set()
+            yield
+        finally:
+            self._has_left[segment].set()
 
 
 def part_of(x: Array, span: range) -> Array:

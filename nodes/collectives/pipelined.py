@@ -11,8 +11,8 @@ input of such a stage may be asked for later, so no array is written to once a s
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,7 +26,7 @@ from fabriclab.nodes.collectives import in_domain
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
-from fabriclab.nodes.collectives.in_domain import NOTHING, cut_among, part_of, span_in
+from fabriclab.nodes.collectives.in_domain import NOTHING, EngineTurns, cut_among, part_of, span_in
 from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 from fabriclab.nodes.collectives.rails import Rails, rails_for
 from fabriclab.numerics.dtypes import Array
@@ -38,9 +38,6 @@ if TYPE_CHECKING:
 SHARE_BYTES = 128 * 2**10
 # Three for each stage, so that it always has the next waiting, and three for the latency between the stages.
 SEGMENTS_IN_FLIGHT = 12
-# The reductions in an engine share its rate. Given all segments in flight, it would end them all together,
-# and the rails would idle until then.
-SEGMENTS_IN_ENGINES = 3
 # Under large bursts, segments are merged into this many. The pipeline then takes longer to fill and drain.
 _SEGMENTS_IN_LARGE_BURSTS = 64
 
@@ -83,7 +80,7 @@ def _stage(group: Group, collective: Collective, size: int) -> _Stage:
 
 
 def algorithm_of_stage(fabric: FabricPlan, members: Sequence[int], collective: Collective, size: int) -> str:
-    return "direct" if len(members) == 1 else chooser_for(fabric, members).choose(collective, size)
+    return "direct" if len(members) == 1 else chooser_for(fabric, members).choose_own(collective, size)
 
 
 def _fabric_of(group: Group) -> FabricPlan:
@@ -111,8 +108,7 @@ class _Pipeline:
             self._segments = _SEGMENTS_IN_LARGE_BURSTS
             group._coarseness = SEGMENT_COARSENESS
         self._domain = _stage(group._subscope(neighbours, "domain"), collective, segment_bytes)
-        self._has_entered_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
-        self._has_left_engines: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._turns = EngineTurns()
         self._rail: _Stage | None = None
         if rail is not None:
             heads = group._subscope(rails.on_rail(rail), "rail", rail)
@@ -154,20 +150,8 @@ class _Pipeline:
         scope = self._domain.group._scope(segment, "to heads")
         shares = cut_among(self._heads, x.size)
         in_engines = self._domain.in_engines
-        try:
-            # A semaphore could let different segments in on different ranks, which would never end.
-            if in_engines and segment >= SEGMENTS_IN_ENGINES:
-                await self._has_left_engines[segment - SEGMENTS_IN_ENGINES].wait()
-                del self._has_left_engines[segment - SEGMENTS_IN_ENGINES]
-                # An engine adds a chunk once all ranks have sent it, so all must send in one order.
-                await self._has_entered_engines[segment - 1].wait()
-                del self._has_entered_engines[segment - 1]
-            if in_engines:
-                self._has_entered_engines[segment].set()
+        async with self._turns.of(segment) if in_engines else contextlib.nullcontext():
             return await in_domain.reduce_to_heads(scope, x, op, shares, in_engines=in_engines)
-        finally:
-            if in_engines:
-                self._has_left_engines[segment].set()
 
     async def spread_from_heads(self, segment: int, share: Array, length: int) -> Array:
         scope = self._domain.group._scope(segment, "from heads")

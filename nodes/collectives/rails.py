@@ -85,7 +85,7 @@ def _seats_of(fabric: FabricPlan) -> list[Seat]:
         in_server: Counter[int] = Counter()
         on_rail: Counter[tuple[int, int]] = Counter()
         seats = []
-        for xpu, server in enumerate(fabric.server_of or ()):
+        for xpu, server in enumerate(fabric.server_of or fabric.domain_of):
             place = in_server[server]
             domain = fabric.domain_of[xpu]
             seats.append(Seat(turn=on_rail[domain, place], place_in_server=place))

@@ -24,8 +24,11 @@ _LIKE_PARAMETERS = ("size", "dtype", "algo", "iters", "root")
 class AlgorithmFinder(Protocol):
     """What a kind of job needs from the orchestrator, which has the topology and the user's files."""
 
-    def built_in(self, collective: Collective, wanted: object, size: int) -> str:
-        """The algorithm that was asked for, or with None the one that the job's ranks would choose."""
+    def built_in(self, collective: Collective, wanted: object, size: int | None) -> str:
+        """The algorithm that was asked for, or with None the one that the job's ranks would choose.
+
+        Without a size, a name that leaves the library a choice of protocols stays as it is.
+        """
 
     def flow_count(self, collective: Collective, algo: str | None, size: int) -> int:
         """About how many flows one call has at `--fidelity flow`."""
@@ -115,7 +118,7 @@ class OptionReader:
             return None
         return self._algorithms.read_file(Path(str(wanted)), collectives)
 
-    def built_in_algorithm(self, collective: Collective, size: int = 0) -> str:
+    def built_in_algorithm(self, collective: Collective, size: int | None = None) -> str:
         """The one that `algo` names, or else the usual one for this size."""
         if not self.has_option("algo"):
             self._options_read.add("algo")

@@ -19,8 +19,10 @@ from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import is_python_file
 from fabriclab.nodes.collectives import forwarded, halving_doubling, pipelined
 from fabriclab.nodes.collectives.automatic import chooser_for
-from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH, named_algorithm
+from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.nccl.algorithms import NCCL_ALGORITHMS
+from fabriclab.nodes.collectives.nccl.choice import CHOICES
 from fabriclab.nodes.services.base.waits import current_call
 from fabriclab.numerics.arithmetic import addend_type, finish
 from fabriclab.numerics.dtypes import Array, as_array
@@ -40,13 +42,15 @@ class BuiltInAlgorithm:
         if self.name == IN_SWITCH and (cost := software.of(software.offload, size)):
             await asyncio.sleep(cost / SECOND)
         function = getattr(self._module_for(scope, collective), collective.name)
-        work = function(scope, *arguments, state=None, **options)
+        work = function(scope, *arguments, state=CHOICES.get(self.name), **options)
         # The engines' rooted collectives have a barrier of their own.
         if collective.is_rooted and self.name != IN_SWITCH:
             return await _with_barrier(scope, work)
         return await work
 
     def _module_for(self, scope: Group, collective: Collective) -> ModuleType:
+        if choice := CHOICES.get(self.name):
+            return NCCL_ALGORITHMS[choice.algorithm]
         has_two_networks = scope._services.context.fabric.has_two_networks
         spans_domains = scope._network.id is NetworkId.SCALE_OUT
         if self.name == "hierarchical" and has_two_networks and spans_domains:
@@ -107,11 +111,10 @@ def algorithm_for(group: Group, collective: Collective, algo: object, size: int)
         if path not in group._user_algorithms:
             group._user_algorithms[path] = UserAlgorithm(group, _read(path))
         algorithm = group._user_algorithms[path]
-    elif algo is not None:
-        algorithm = BuiltInAlgorithm(named_algorithm(collective, algo, has_engine=group._group_trees.planned))
     else:
         chooser = chooser_for(group._services.context.fabric, group._members)
-        algorithm = BuiltInAlgorithm(chooser.choose(collective, 0 if collective.is_uneven else size))
+        wanted = None if algo is None else chooser.checked_name(collective, algo)
+        algorithm = BuiltInAlgorithm(chooser.choose(collective, 0 if collective.is_uneven else size, wanted))
     # The result lists the program's own calls, not those that an algorithm makes inside one.
     if current_call.get() is None:
         group._services.algorithms.add((collective.name, algorithm.name))

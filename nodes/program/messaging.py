@@ -22,6 +22,7 @@ from fabriclab.nodes.program.arguments import movable, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.services.base.waits import current_call
+from fabriclab.nodes.services.sendrecv.flags import Posting
 from fabriclab.nodes.services.services import Services
 from fabriclab.numerics.dtypes import Array
 
@@ -33,6 +34,8 @@ class Messaging:
     size: int
     # A scope that moves one of a pipeline's segments in large bursts raises this. Its own scopes inherit it.
     _coarseness = 1
+    # In a scope of `library: nccl`, this takes a message's peer and size, and says how it is sent.
+    _posting: Callable[[int, int], Posting] | None = None
 
     def __init__(
         self,
@@ -78,8 +81,15 @@ class Messaging:
         """Copies `x` and starts to send it. The send goes on whether or not the handle is awaited."""
         member = self._members[rank_in(self.size, peer)]
         tag = whole_number(tag, "a tag")
+        array = movable(x)
         sent = self._services.outbox.post(
-            self._key, member, tag, movable(x), expected=self._in_collective, coarseness=self._coarseness
+            self._key,
+            member,
+            tag,
+            array,
+            expected=self._in_collective,
+            coarseness=self._coarseness,
+            posting=self._posting(peer, array.nbytes) if self._posting else None,
         )
         waits = self._services.waits
         return Handle(waits, sent, f"send to rank {waits.rank_of(member)} with tag {tag}", (member,))

@@ -14,6 +14,7 @@ from fabriclab.core.errors import CollectiveMismatch, FabricError
 from fabriclab.core.rng import stable_hash
 from fabriclab.nodes.collectives.choice import algorithms_of
 from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES, REDUCE_SCATTER, SCATTER
+from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Done, TorchCall
@@ -124,7 +125,7 @@ class Calls:
             options["root"] = call.peer
         if collective.reduces:
             options["op"] = call.op
-        if self._algo in algorithms_of(collective):
+        if self._algo in (*algorithms_of(collective), *names_for(collective)):
             options["algo"] = self._algo
         if collective is ALLTOALL:
             parts = await group.alltoall(xs, **options)

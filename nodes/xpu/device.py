@@ -105,7 +105,7 @@ class XpuDevice:
         return (
             self._networks.is_busy
             or any(link.is_busy for link in self._incoming.values())
-            or bool(self._services.outbox.preparing)
+            or self._services.outbox.is_preparing
             or (self._alarm.deadline != NEVER and not self._loop.is_closed())
         )
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from fabriclab.model.job import SourceFile
 from fabriclab.nodes.collectives.automatic import Chooser
-from fabriclab.nodes.collectives.choice import IN_SWITCH, named_algorithm
+from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.nccl.choice import CHOICES
 from fabriclab.nodes.collectives.phases.catalogue import GroupShape, flow_count
 from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -25,23 +26,24 @@ class Algorithms:
     topology: Topology
     members: Sequence[int]
 
-    def built_in(self, collective: Collective, wanted: object, size: int) -> str:
-        if wanted is not None:
-            has_engine = bool(self.topology.trees_among(self.members))
-            return named_algorithm(collective, wanted, has_engine=has_engine)
-        return self._chooser.choose(collective, size)
+    def built_in(self, collective: Collective, wanted: object, size: int | None) -> str:
+        name = None if wanted is None else self._chooser.checked_name(collective, wanted)
+        return name if name and size is None else self._chooser.choose(collective, size or 0, name)
 
     @cached_property
     def _chooser(self) -> Chooser:
         return Chooser(facts_of(self.topology, self.members), tuple(self.members))
 
     def flow_count(self, collective: Collective, algo: str | None, size: int) -> int:
-        algo = algo or self.built_in(collective, None, 0 if collective.is_uneven else size)
+        algo = self._chooser.choose(collective, 0 if collective.is_uneven else size, algo)
         wiring = self.topology.wiring
         network = wiring.network_among(self.members)
         domain_of = wiring.domains_in(network)
         ranks_by_domain = Counter(domain_of[member] for member in self.members)
         trees = self.topology.trees_among(self.members) if algo == IN_SWITCH else []
+        if algo in CHOICES and CHOICES[algo].algorithm.uses_engines:
+            node = [member for member in self.members if domain_of[member] == domain_of[self.members[0]]]
+            trees = self.topology.trees_among(node)
         shape = GroupShape(
             ranks=len(self.members),
             domains=len(ranks_by_domain),

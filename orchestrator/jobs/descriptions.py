@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from fabriclab.core.wording import count
 from fabriclab.model.fidelity import NOT_VERIFIED, Fidelity
+from fabriclab.model.nccl import Library
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 
 def describe_run(job_set: JobSet, topology: Topology) -> str:
     ranks = sum(job.ranks for job in job_set.jobs)
-    return f"{describe_work(job_set)} on {count(ranks, 'xPU')} of {topology.name}"
+    library = topology.keys.library
+    with_library = "" if library is Library.NONE else f" with library {library}"
+    return f"{describe_work(job_set)} on {count(ranks, 'xPU')} of {topology.name}{with_library}"
 
 
 def describe_work(job_set: JobSet) -> str:

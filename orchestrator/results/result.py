@@ -168,6 +168,7 @@ class Result(_Record):
     # What that fidelity did not check or model.
     caveats: list[str]
     burst: int | str
+    library: str
 
     def to_json(self) -> dict[str, Any]:
         """The document that `fabriclab run --json` prints, as dicts and lists."""

@@ -201,6 +201,7 @@ def conclude(
         warnings=warnings,
         fidelity=fidelity.value,
         caveats=caveats_of(topology, fidelity),
+        library=topology.keys.library.value,
         burst=burst_in_force(topology) if fidelity.has_frames else 1,
     )
     return Outcome(

@@ -8,11 +8,21 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from fabriclab.core.parsing import whole_number
 from fabriclab.model.addresses import NetworkId
+from fabriclab.model.nccl import Library
 from fabriclab.orchestrator.files.document import KeyPath
 from fabriclab.orchestrator.files.key_descriptions import SchemaWithDescriptions
-from fabriclab.orchestrator.files.validation import ABSENT, OR_EMPTY, Model, counted, versioned
+from fabriclab.orchestrator.files.validation import (
+    ABSENT,
+    OR_EMPTY,
+    OR_NO_KEYS,
+    Model,
+    counted,
+    member_of,
+    versioned,
+)
 from fabriclab.orchestrator.topology.faults.entries import FaultEntry
 from fabriclab.orchestrator.topology.keys.device_keys import CompatibilityRule, DeviceKeys
+from fabriclab.orchestrator.topology.keys.nccl_keys import NcclKeys
 from fabriclab.orchestrator.topology.keys.sections import (
     MAX_SWITCHES,
     MAX_XPUS,
@@ -75,6 +85,9 @@ class TopologyFile(Model):
     qos: QosKeys = Field(default_factory=QosKeys)
     manager: ManagerKeys = ABSENT
     scale_up: ScaleUpKeys = ABSENT
+    library: Annotated[Library, member_of(Library)] = Library.NONE
+    """The software that runs collectives. It replaces the costs under `host`."""
+    nccl: Annotated[NcclKeys, OR_NO_KEYS] = Field(default_factory=NcclKeys)
     overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one wins."""
     devices: Annotated[list[DeviceKeys], OR_EMPTY] = Field(default_factory=list)

@@ -4,6 +4,7 @@ version: 1
 shape: {kind: single-tier, xpus: 8, planes: 4}   # four switch chips: stas00/ml-engineering
 host:
   latency: 150ns         # assumed
+  proxy: false           # assumed: an xPU writes to the memory of the others itself
   call_cost: 15.3us      # fitted
   offload_cost: 65us     # fitted
   small_rate: 129GB/s    # fitted

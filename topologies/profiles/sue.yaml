@@ -4,6 +4,7 @@ version: 1
 shape: {kind: single-tier, xpus: 8}
 host:
   latency: 67ns          # SUE: 100 ns an end for bridge, link and PHY, less the 33 ns of the FEC below
+  proxy: false           # assumed: an xPU writes to the memory of the others itself
   load_latency: 67ns     # SUE: the same budget
 links:
   rate: 800Gbps          # SUE: one instance

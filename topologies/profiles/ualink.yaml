@@ -4,6 +4,7 @@ version: 1
 shape: {kind: single-tier, xpus: 8}
 host:
   latency: 100ns         # assumed: with it, a load meets the consortium's goal of under 1 us
+  proxy: false           # assumed: an xPU writes to the memory of the others itself
 links:
   rate: 800Gbps          # consortium: a station of four lanes
   optics: copper         # consortium

@@ -4,6 +4,7 @@ version: 1
 shape: {kind: mesh, xpus: 64, spares: 1}   # paper: a rack of 8 by 8, and one spare
 host:
   latency: 100ns         # assumed
+  proxy: false           # assumed: an xPU writes to the memory of the others itself
 links:
   rate: 200Gbps          # assumed
   optics: copper         # assumed: inside a rack

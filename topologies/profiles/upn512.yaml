@@ -4,6 +4,7 @@ version: 1
 shape: {kind: single-tier, xpus: 8}
 host:
   latency: 200ns         # assumed: from an xPU's memory to its NIC's port
+  proxy: false           # assumed: an xPU writes to the memory of the others itself
 links:
   rate: 400Gbps          # assumed: one port
   optics: lpo            # white paper: LPO or NPO

@@ -5,11 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Iterator
 
+from fabriclab.core.wording import count
 from fabriclab.model.fidelity import NOT_VERIFIED
 from fabriclab.numerics.dtypes import NCCL_NAMES
 from fabriclab.orchestrator.experiments.bench.rows import CollectiveRow, PairRow, Row, collective_rows
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep
 from fabriclab.orchestrator.run.modelled import caveats_of
+from fabriclab.orchestrator.run.software import describe_software
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_note
 
@@ -65,6 +67,7 @@ class NcclTests(_Table):
             f"step: {sweep.step} warmup iters: {sweep.warmup} iters: {sweep.iters} agg iters: 1 "
             f"validation: {int(sweep.checked)} graph: 0"
         )
+        yield f"# Software: {describe_software(self._topology)}."
         yield "# Each size is measured once; the in-place columns repeat that measurement."
         yield from (f"# {note}" for note in self._notes())
         yield "#"
@@ -91,6 +94,7 @@ class NcclTests(_Table):
             yield (
                 _comment((*_case(row), *(_time_cell(getattr(row, key)) for key in _PERCENTILES)))
                 + f"  {row.algo}"
+                + (f" on {count(row.channels, 'channel')}" if row.channels else "")
             )
 
 

@@ -30,6 +30,7 @@ from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRe
 from fabriclab.orchestrator.results.tiers import Tiers
 from fabriclab.orchestrator.results.ways import describe_detours, describe_networks
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.run.software import describe_software
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_note
 
@@ -76,6 +77,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
     yield from setup_lines(topology, result)
+    if result.algorithms:
+        yield row("software", describe_software(topology))
     if len(steps := result.steps_us) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
+from fabriclab.model.nccl import NcclAlgorithm
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.phases import direct, halving_doubling, hierarchical, ring, switch, tree
 from fabriclab.nodes.collectives.phases.call import Call
+from fabriclab.nodes.collectives.phases.nccl import nvls, pxn
+from fabriclab.nodes.collectives.phases.nccl import ring as nccl_ring
+from fabriclab.nodes.collectives.phases.nccl import tree as nccl_tree
 from fabriclab.nodes.collectives.phases.phase import Phase
 
 DESCRIPTIONS: dict[str, ModuleType] = {
@@ -18,6 +22,13 @@ DESCRIPTIONS: dict[str, ModuleType] = {
     "halving-doubling": halving_doubling,
     "direct": direct,
     "hierarchical": hierarchical,
+}
+NCCL_DESCRIPTIONS: dict[NcclAlgorithm, ModuleType] = {
+    NcclAlgorithm.RING: nccl_ring,
+    NcclAlgorithm.TREE: nccl_tree,
+    NcclAlgorithm.NVLS: nvls,
+    NcclAlgorithm.NVLS_TREE: nvls,
+    NcclAlgorithm.PXN: pxn,
 }
 
 

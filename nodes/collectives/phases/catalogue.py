@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
 from fabriclab.model.addresses import NetworkId
+from fabriclab.model.nccl import NcclAlgorithm
 from fabriclab.nodes.collectives import forwarded, pipelined
 from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH
 from fabriclab.nodes.collectives.collective import Buffer, Collective
 from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES, COMBINE
+from fabriclab.nodes.collectives.nccl.algorithms import NCCL_ALGORITHMS
+from fabriclab.nodes.collectives.nccl.choice import CHOICES
 from fabriclab.nodes.collectives.phases import forwarded as forwarded_phases
 from fabriclab.nodes.collectives.phases import halving_doubling
 from fabriclab.nodes.collectives.phases import pipelined as pipelined_phases
-from fabriclab.nodes.collectives.phases.algorithms import DESCRIPTIONS
+from fabriclab.nodes.collectives.phases.algorithms import DESCRIPTIONS, NCCL_DESCRIPTIONS
 from fabriclab.nodes.collectives.phases.call import FabricCall
 from fabriclab.nodes.collectives.phases.phase import Phase, Together
 
 
 def phases_of(call: FabricCall, collective: Collective, algo: str) -> Iterator[Phase]:
     """With the barrier that runs alongside a rooted collective. That of the engines is part of their own."""
-    module = DESCRIPTIONS[algo]
-    if algo == "hierarchical" and call.fabric.has_two_networks and call.network is NetworkId.SCALE_OUT:
-        module = forwarded_phases if collective.is_personalised else pipelined_phases
-    phases = getattr(module, collective.name)(call)
+    phases = _description(call, collective, algo)(call)
     if collective.is_rooted and algo != IN_SWITCH:
         yield Together([list(phases), list(halving_doubling.barrier(call))])
     else:
         yield from phases
+
+
+def _description(call: FabricCall, collective: Collective, algo: str) -> Callable[..., Iterator[Phase]]:
+    if choice := CHOICES.get(algo):
+        return partial(getattr(NCCL_DESCRIPTIONS[choice.algorithm], collective.name), choice=choice)
+    module = DESCRIPTIONS[algo]
+    if algo == "hierarchical" and call.fabric.has_two_networks and call.network is NetworkId.SCALE_OUT:
+        module = forwarded_phases if collective.is_personalised else pipelined_phases
+    description: Callable[..., Iterator[Phase]] = getattr(module, collective.name)
+    return description
 
 
 class GroupShape(NamedTuple):
@@ -49,6 +60,8 @@ def flow_count(collective: Collective, algo: str, group: GroupShape) -> int:
         hops = 2 + 2 * group.leaves if collective is COMBINE else 4
         return hops * ranks * group.trees
     agreement = ranks * doublings if collective.is_rooted else 0
+    if choice := CHOICES.get(algo):
+        return agreement + ranks * _flows_of_a_rank_in_nccl(choice.algorithm, group)
     if algo == "hierarchical":
         return agreement + ranks * _flows_of_a_rank_in_tiers(collective, group)
     if algo == "halving-doubling":
@@ -73,6 +86,15 @@ def _flows_of_a_rank_in_tiers(collective: Collective, group: GroupShape) -> int:
     return inside + 2 * (group.domains - 1).bit_length()
 
 
+def _flows_of_a_rank_in_nccl(algorithm: NcclAlgorithm, group: GroupShape) -> int:
+    lanes = group.largest_domain if group.domains > 1 else 1
+    if algorithm is NcclAlgorithm.PXN:
+        return 2 * (lanes + group.domains) if lanes > 1 else group.ranks
+    if algorithm.uses_engines:
+        return 4 * group.trees + (4 if group.domains > 1 else 0)
+    return lanes if algorithm is NcclAlgorithm.RING else 4 * lanes
+
+
 def require_description(algorithm: ModuleType, description: ModuleType | None) -> None:
     missing = [name for name in COLLECTIVES if hasattr(algorithm, name) and not hasattr(description, name)]
     if missing:
@@ -88,6 +110,8 @@ def _require_all_descriptions() -> None:
     for name, algorithm in ALGORITHMS.items():
         require_description(algorithm, DESCRIPTIONS.get(name))
         flow_count(COMBINE, name, one_rank)
+    for nccl_algorithm in NcclAlgorithm:
+        require_description(NCCL_ALGORITHMS[nccl_algorithm], NCCL_DESCRIPTIONS[nccl_algorithm])
     require_description(forwarded, forwarded_phases)
     require_description(pipelined, pipelined_phases)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from fabriclab.nodes.collectives.forwarded import PIECE_BYTES
-from fabriclab.nodes.collectives.phases.call import FabricCall
+from fabriclab.nodes.collectives.phases.call import Call, FabricCall
 from fabriclab.nodes.collectives.phases.phase import Exchange, Flows, Phase, between, joined
-from fabriclab.nodes.collectives.phases.relayed import NO_RELAY, alltoall_by_relays, in_pieces, summed
-from fabriclab.nodes.collectives.rails import rails_for
+from fabriclab.nodes.collectives.phases.relayed import NO_RELAY, hops_by_relays, in_pieces, summed
+from fabriclab.nodes.collectives.rails import Rails, rails_for
 from fabriclab.numerics.dtypes import Array
 
 # A combine tells each domain the rank and the weight of every choice of the tokens that went there.
@@ -18,13 +18,15 @@ _BYTES_PER_CHOICE = np.dtype(np.int32).itemsize + np.dtype(np.float64).itemsize
 
 
 def alltoall(call: FabricCall) -> Iterator[Phase]:
-    rails = rails_for(call.fabric, call.members)
+    yield in_pieces(*alltoall_hops(call, rails_for(call.fabric, call.members)))
 
+
+def alltoall_hops(call: Call, rails: Rails) -> tuple[list[list[Exchange]], int]:
     def exits_from(domain: int) -> Array:
         exits = (rails.on_rail_of(target, domain) for target in range(call.ranks))
         return np.array([NO_RELAY if rank is None else rank for rank in exits])
 
-    yield alltoall_by_relays(call, call.chunk, rails.domains, exits_from, are_neighbours_last=True)
+    return hops_by_relays(call, call.chunk, rails.domains, exits_from, are_neighbours_last=True)
 
 
 class _Entries:

@@ -9,7 +9,7 @@ import numpy as np
 from fabriclab.nodes.collectives.phases import direct, halving_doubling, tree
 from fabriclab.nodes.collectives.phases.call import Call
 from fabriclab.nodes.collectives.phases.phase import Exchange, Flows, Phase, between
-from fabriclab.nodes.collectives.phases.relayed import alltoall_by_relays
+from fabriclab.nodes.collectives.phases.relayed import hops_by_relays, in_pieces
 from fabriclab.numerics.dtypes import Array
 
 
@@ -109,7 +109,7 @@ def _alltoall(call: Call, sizes: float | Array) -> Phase:
         relays: Array = rails.owners[domain, rails.rail_of]
         return relays
 
-    return alltoall_by_relays(call, sizes, rails.domains, relays_in, are_neighbours_last=False)
+    return in_pieces(*hops_by_relays(call, sizes, rails.domains, relays_in, are_neighbours_last=False))
 
 
 def alltoall(call: Call) -> Iterator[Phase]:

@@ -69,6 +69,8 @@ class Exchange(NamedTuple):
     has_step_cost: bool = True
     # In a pipeline whose flows take turns, each has this many times its mean share of a segment in its turn.
     bunching: float = 1
+    # By flow, what the library takes before a message leaves. It replaces `host.step_cost`.
+    delays: Array | None = None
 
 
 class Ring(NamedTuple):
@@ -84,6 +86,39 @@ class Chain(NamedTuple):
     hops: int
     # Whether each rank first sends a message of its own, for which it need not wait.
     starts_everywhere: bool = False
+
+
+class Kernel(NamedTuple):
+    """What the library's thread blocks take for each message of a lane."""
+
+    # By flow, until it leaves.
+    delays: Array
+    # Until they can start the next, and to take one out of its slot.
+    turn: float
+    copy: float
+
+
+class Rings(NamedTuple):
+    """The library's rings. The flows are ring by ring, and each has as many messages in every loop."""
+
+    flows: Flows
+    kernel: Kernel
+    ranks: int
+    loops: int
+
+
+class Forest(NamedTuple):
+    """The library's trees or chains, through which equal slices stream. The three arrays are by flow.
+
+    A *station* is where one rank, on one lane, waits for all the flows that lead there before it sends on.
+    """
+
+    flows: Flows
+    kernel: Kernel
+    # A flow's level is above those of all the flows that it waits for.
+    levels: Array
+    sources: Array
+    targets: Array
 
 
 class EngineUse(enum.Enum):
@@ -152,7 +187,7 @@ class Pipeline(NamedTuple):
     window: int | None = None
 
 
-Transfer = Exchange | Ring | Chain | InEngines
+Transfer = Exchange | Ring | Chain | Rings | Forest | InEngines
 Phase = Transfer | Setup | Together | Pipeline
 
 

@@ -15,13 +15,13 @@ import numpy as np
 from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.in_domain import SEGMENTS_IN_ENGINES
 from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 from fabriclab.nodes.collectives.phases import switch
 from fabriclab.nodes.collectives.phases.algorithms import description_of
 from fabriclab.nodes.collectives.phases.call import FabricCall
 from fabriclab.nodes.collectives.phases.phase import Exchange, Flows, Phase, Pipeline, Setup, Stage, between
 from fabriclab.nodes.collectives.pipelined import (
-    SEGMENTS_IN_ENGINES,
     SEGMENTS_IN_FLIGHT,
     algorithm_of_stage,
     segments_of,

@@ -35,15 +35,15 @@ def summed(senders: Array, receivers: Array, totals: Array, counts: Array) -> Fl
     return between(senders, receivers, totals / np.maximum(counts, 1), counts)
 
 
-def alltoall_by_relays(
+def hops_by_relays(
     call: Call,
     sizes: float | Array,
     domains: Sequence[Sequence[int]],
     relays_in: Callable[[int], Array],
     *,
     are_neighbours_last: bool,
-) -> Pipeline:
-    """A part changes to its target's rail in its sender's domain, and then crosses.
+) -> tuple[list[list[Exchange]], int]:
+    """An alltoall, for `in_pieces`. A part changes to its target's rail in its own domain, and then crosses.
 
     `relays_in` gives, by target, the rank by which parts leave a domain. Unless the parts for a rank's
     neighbours go last, they hold up those that the neighbours are to pass on. The domains are taken one at a
@@ -78,4 +78,4 @@ def alltoall_by_relays(
         branches = [[Exchange(joined(to_relays)), second_hop], [Exchange(joined(inside))]]
     else:
         branches = [[Exchange(joined(to_relays + inside)), second_hop]]
-    return in_pieces([*branches, [Exchange(joined(straight))]], pieces)
+    return [*branches, [Exchange(joined(straight))]], pieces

@@ -24,6 +24,13 @@ class SendHeader(_Descriptor, tag=0):
     charge: int = 0
 
 
+class FlaggedHeader(SendHeader, tag=13):
+    """Starts a `send` whose payload is lines, each of so many bytes of data and then of a flag."""
+
+    line_data: int = 0
+    line_flag: int = 0
+
+
 class ClearToSend(_Descriptor, tag=1):
     """Asks for the data of the message with this number."""
 
@@ -115,7 +122,7 @@ class Release(_Descriptor, tag=12):
 
 Descriptor = (
     SendHeader | ClearToSend | RendezvousData | CreditReturn | Put | Get | FetchAdd | CompareSwap | Reply
-    | FallbackRequest | FallbackReply | Finished | Release
+    | FallbackRequest | FallbackReply | Finished | Release | FlaggedHeader
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +18,17 @@ import numpy as np
 
 from fabriclab.core.payload import Payload
 from fabriclab.core.recent import RecentKeys
-from fabriclab.nodes.services.base.descriptors import ClearToSend, CreditReturn, RendezvousData, SendHeader
+from fabriclab.nodes.services.base.descriptors import (
+    ClearToSend,
+    CreditReturn,
+    FlaggedHeader,
+    RendezvousData,
+    SendHeader,
+)
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.transfers import Arriving, Landing, Transfers
 from fabriclab.nodes.services.base.waits import Waits, resolve
+from fabriclab.nodes.services.sendrecv.flags import Line, without_flags
 from fabriclab.nodes.services.sendrecv.send import ALLOWANCE
 from fabriclab.numerics.dtypes import Array, bytes_of, dtype_named, elements_of
 
@@ -98,6 +106,7 @@ class Inbox:
         self._posted: _Queues[_PostedReceive] = _Queues()
         self._closed = RecentKeys()
         transfers.accept(SendHeader, self._open_header)
+        transfers.accept(FlaggedHeader, self._open_header)
         transfers.accept(RendezvousData, self._open_rendezvous_data)
 
     async def receive(self, group: int, peer: int | None, tag: int) -> tuple[int, Array]:
@@ -147,13 +156,20 @@ class Inbox:
 
     def _landing(self, incoming: _Incoming, arriving: Arriving) -> Landing:
         header = incoming.header
+        if isinstance(header, FlaggedHeader):
+            lines = arriving.new_memory()
+            return Landing(lines, partial(self._lines_landed, incoming, header, lines))
         array = None if arriving.is_blank else np.empty(header.shape, dtype_named(header.dtype))
         memory = arriving.new_memory() if array is None else bytes_of(array)
         return Landing(memory, partial(self._landed, incoming, array, memory))
 
+    def _lines_landed(self, incoming: _Incoming, header: FlaggedHeader, lines: Payload) -> None:
+        size = math.prod(header.shape) * dtype_named(header.dtype).itemsize
+        self._landed(incoming, None, without_flags(lines, Line(header.line_data, header.line_flag), size))
+
     def _landed(self, incoming: _Incoming, array: Array | None, memory: Payload) -> None:
         if array is None:
-            # A blank array is made only now, since its labels have come with its payload.
+            # It is made only now, since its payload had flags among the data, or has brought labels.
             header = incoming.header
             array = elements_of(memory, dtype_named(header.dtype)).reshape(header.shape)
         incoming.array = array

@@ -6,14 +6,23 @@ import asyncio
 from collections import Counter
 from functools import partial
 
+from msgspec.structs import asdict
+
 from fabriclab.core.payload import Payload
 from fabriclab.model.delay_line import DelayLine
 from fabriclab.model.device import Context
 from fabriclab.model.offload import Tree
-from fabriclab.nodes.services.base.descriptors import ClearToSend, CreditReturn, RendezvousData, SendHeader
+from fabriclab.nodes.services.base.descriptors import (
+    ClearToSend,
+    CreditReturn,
+    FlaggedHeader,
+    RendezvousData,
+    SendHeader,
+)
 from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.nodes.services.base.waits import Waits
+from fabriclab.nodes.services.sendrecv.flags import Posting, with_flags
 from fabriclab.numerics.dtypes import Array, name_of, snapshot
 
 EAGER_BYTES = 64 * 2**10
@@ -28,7 +37,8 @@ class Outbox:
         self._clock = context.queue
         self._networks = networks
         # The messages of collectives, while software prepares them.
-        self.preparing = DelayLine(context)
+        self._preparing = DelayLine(context)
+        self._with_proxy = DelayLine(context)
         self._transfers = transfers
         self._waits = waits
         # By peer: the messages sent, and the part of the allowance that is in use.
@@ -39,17 +49,33 @@ class Outbox:
         transfers.accept_note(ClearToSend, self._on_clear_to_send)
         transfers.accept_note(CreditReturn, self._on_credit_return)
 
+    @property
+    def is_preparing(self) -> bool:
+        return bool(self._preparing or self._with_proxy)
+
     def post(
-        self, group: int, peer: int, tag: int, array: Array, *, expected: bool, coarseness: int
+        self,
+        group: int,
+        peer: int,
+        tag: int,
+        array: Array,
+        *,
+        expected: bool,
+        coarseness: int,
+        posting: Posting | None,
     ) -> asyncio.Future[None]:
         """Sends a copy of `array`. The future ends when the peer's NIC has all of it.
 
-        An `expected` message is part of a collective, whose size the peer has agreed to hold.
+        An `expected` message is part of a collective, whose size the peer has agreed to hold. With a
+        `posting` it is the library's.
         """
         number = self._sent[peer]
         data = snapshot(array)
         future = self._waits.new_future()
         header = SendHeader(number, group, tag, name_of(array.dtype), array.shape)
+        if posting and posting.line:
+            data = with_flags(data, posting.line)
+            header = FlaggedHeader(**asdict(header), line_data=posting.line.data, line_flag=posting.line.flag)
         self._sent[peer] += 1
         if not expected:
             self._choose_protocol(peer, header, len(data))
@@ -60,8 +86,11 @@ class Outbox:
         on_settled = partial(self._waits.settle, future, peer)
         send = partial(self._transfers.send, peer, header, data, on_settled, coarseness=coarseness)
         software = self._networks.towards(peer).plan.software
-        if expected and software.step:
-            self.preparing.at(self._clock.now + software.of(software.step, len(data)), send)
+        if posting:
+            waiting = self._with_proxy if posting.is_proxied else self._preparing
+            waiting.at(self._clock.now + posting.delay, send)
+        elif expected and software.step:
+            self._preparing.at(self._clock.now + software.of(software.step, len(data)), send)
         else:
             send()
         return future

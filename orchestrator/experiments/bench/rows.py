@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fabriclab.core.units import US
+from fabriclab.nodes.collectives.nccl.choice import CHOICES
+from fabriclab.nodes.collectives.nccl.layout import spread_of
+from fabriclab.nodes.collectives.nccl.plan import channels_of
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.point_to_point import TX_DEPTH, PairProgram
 from fabriclab.numerics.dtypes import item_size
 from fabriclab.orchestrator.results.json_fields import only_with
 from fabriclab.orchestrator.results.result import Result, percentiles
+from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.nccl import nccl_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,8 @@ class CollectiveRow:
     op: str | None
     root: int | None
     algo: str
+    # Only an algorithm of the library has them.
+    channels: int | None = field(default=None, metadata=only_with("channels"))
     time_us: float
     algbw_GBps: float
     busbw_GBps: float
@@ -77,6 +84,14 @@ def row_of(job_set: JobSet, result: Result, *, checked: bool) -> Row:
         return _pair_row(program, measured[0], wrong)
     assert isinstance(program, CollectiveProgram)
     return _collective_row(program, measured, wrong)
+
+
+def with_channels(row: Row, job_set: JobSet, topology: Topology) -> Row:
+    nccl = nccl_of(topology)
+    if not (nccl and isinstance(row, CollectiveRow) and row.algo in CHOICES):
+        return row
+    spread = spread_of(nccl.nodes, [topology.wiring.domain_of[xpu] for xpu in job_set.jobs[0].members])
+    return replace(row, channels=channels_of(nccl, spread, CHOICES[row.algo], row.size))
 
 
 def _collective_row(

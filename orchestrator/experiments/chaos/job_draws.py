@@ -10,15 +10,18 @@ from typing import Any
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job_options import is_python_file
 from fabriclab.model.reach import Reach
+from fabriclab.nodes.collectives.automatic import Chooser
 from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of, normal_spelling
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import ALLREDUCE, COLLECTIVES, parse_collective
+from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.numerics.arithmetic import OPS
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, xpus_of_last_servers
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.tuning import facts_of
 
 _PROGRAMS = ("memory", "groups", "elastic")
 # Where xPUs relay, a change of way is what is most likely to lose, repeat or reorder something.
@@ -26,6 +29,7 @@ _RELAY_PROGRAMS = (*_PROGRAMS, "order", "order")
 _SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
 # A relay multiplies the frames, and scale-up networks have small ones. The largest size takes two bursts.
 _RELAY_SIZES = (0, 8, 1000, 1000, 1000, 8200, 8200, 8200, 70_000)
+_SHARE_OF_A_LIBRARY = 0.75
 
 
 def collectives_for(asked: dict[str, Any]) -> list[Collective]:
@@ -39,7 +43,8 @@ def collectives_for(asked: dict[str, Any]) -> list[Collective]:
         if defined := [each for each in COLLECTIVES.values() if each.name in names]:
             return defined
         raise ConfigError(f"{algo}:1: defines no collective; add 'async def {ALLREDUCE.heading}:'")
-    offered = [each for each in COLLECTIVES.values() if normal_spelling(algo) in algorithms_of(each)]
+    name = normal_spelling(algo)
+    offered = [each for each in COLLECTIVES.values() if name in (*algorithms_of(each), *names_for(each))]
     # A name that is no algorithm's is refused when the first job is made.
     return offered or list(COLLECTIVES.values())
 
@@ -101,6 +106,11 @@ def _draw_call(dice: Dice, topology: Topology, collective: Collective, xpus: Seq
             algos += [IN_SWITCH] * len(algos)
         else:
             algos.remove(IN_SWITCH)
+    library = Chooser(facts_of(topology, xpus), tuple(xpus)).library
+    if library and (choices := library.possible(collective)) and dice.chance(_SHARE_OF_A_LIBRARY):
+        # The sizes are too small for the library to choose most of these by itself.
+        algorithm = dice.pick(sorted({choice.algorithm for choice in choices}))
+        algos = [choice.name for choice in choices if choice.algorithm is algorithm]
     algo = dice.pick(algos)
     has_relays = topology.wiring.has_relays
     size = dice.pick(_RELAY_SIZES if has_relays else _SIZES)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fabriclab.model.addresses import NetworkId
+from fabriclab.model.nccl import Library
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.schema import ScaleUpKeys, TopologyFile, section_of
 
@@ -32,6 +33,9 @@ def software_costs(topology: Topology) -> list[dict[str, int]]:
 def levelled(topology: Topology, *, keeps_own: bool) -> Topology:
     """The topology with the command's costs on both networks, and without its own unless it keeps those."""
     keys = topology.keys
+    if keys.library is not Library.NONE:
+        # The library has replaced them all.
+        return topology
     written = topology.written
     if keys.scale_up:
         figures = {} if keeps_own else _zeroes(topology, NetworkId.SCALE_UP)

@@ -189,6 +189,8 @@ class HostKeys(Model):
     """One way, for a transfer by DMA."""
     load_latency: Time = ABSENT
     """One way, for a load or a store. By default, half of `latency`."""
+    proxy: bool = True
+    """Whether `library: nccl` has a CPU post an xPU's sends. If not, xPUs write to each other themselves."""
     call_cost: Time = 0
     """Software's time at the start of each collective."""
     step_cost: Time = 0

@@ -35,7 +35,16 @@ _SCALE_UP = "scale_up"
 _SCALE_UP_PROFILE: KeyPath = (_SCALE_UP, "profile")
 _CONTROLLER: KeyPath = ("transport", "congestion")
 _FILE_KEYS = (_PROFILE, _SCALE_UP_PROFILE, _CONTROLLER)
-_OF_A_WHOLE_TOPOLOGY = (_SCALE_UP, "xpu", "overrides", "devices", "compatibility", "faults")
+_OF_A_WHOLE_TOPOLOGY = (
+    _SCALE_UP,
+    "xpu",
+    "library",
+    "nccl",
+    "overrides",
+    "devices",
+    "compatibility",
+    "faults",
+)
 _COPIED_TEXT = "congestion_source"
 # Giving one of these keys removes its partner from the layers below, where that would overrule it. For
 # example, a profile's `delay` must not hide the delay that follows from a file's `length`.

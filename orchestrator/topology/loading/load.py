@@ -31,6 +31,7 @@ from fabriclab.orchestrator.topology.loading.checks import check_changed_links, 
 from fabriclab.orchestrator.topology.loading.classes import class_of_each_nic
 from fabriclab.orchestrator.topology.loading.contradictions import settle_contradictions
 from fabriclab.orchestrator.topology.loading.layers import Change, Layered, Placed, Recorded, layered
+from fabriclab.orchestrator.topology.loading.library import check_library, drop_replaced_costs
 from fabriclab.orchestrator.topology.loading.networks import planned_hardware
 from fabriclab.orchestrator.topology.loading.overrides import host_overrides, with_overrides
 from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
@@ -177,12 +178,14 @@ def load_topology(
     own_name, top = _open(source)
     layers = layered(top, changes)
     document = layers.document
+    warnings = drop_replaced_costs(layers)
     keys = validate(TopologyFile, document)
+    warnings += check_library(keys, layers)
     shape = read_shape(keys.shape, document, is_beside_scale_up=keys.scale_up is not None)
     planned = planned_hardware(keys, shape, document)
 
     written_faults = _written_faults(keys, document, extra=list(faults))
-    warnings = settle_contradictions(keys, shape, [each.entry for each in written_faults], layers)
+    warnings += settle_contradictions(keys, shape, [each.entry for each in written_faults], layers)
     require_bounded_matches(keys, planned.wiring, document, written_faults)
     planned = with_overrides(planned, keys.overrides, document)
     check_sizes(keys, planned, document)

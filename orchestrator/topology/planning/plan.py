@@ -24,7 +24,6 @@ from fabriclab.model.settings import (
     NicPlan,
     PortPlan,
     Routes,
-    SoftwareCosts,
     SwitchPlan,
     TrafficClass,
     XpuPlan,
@@ -35,6 +34,7 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.host_links import HostLinks
 from fabriclab.orchestrator.topology.planning.lossless import LinkLayers
 from fabriclab.orchestrator.topology.planning.marking import DefaultMarking
+from fabriclab.orchestrator.topology.planning.nccl import nccl_of, software_of
 from fabriclab.orchestrator.topology.planning.path_maps import path_map_of, rates_to_weigh
 from fabriclab.orchestrator.topology.planning.transport_defaults import transport_settings
 from fabriclab.orchestrator.topology.planning.tuning import tuning_of
@@ -160,6 +160,7 @@ class Blueprint:
             has_scale_up=wiring.has_scale_up,
             abilities=topology.survey.abilities,
             fidelity=self._fidelity,
+            nccl=nccl_of(topology),
             background=frozenset(xpu for job in jobs if job.background for xpu in job.xpus),
         )
 
@@ -179,17 +180,11 @@ class Blueprint:
             nic_rate=max(self._nic_rates[nic] for nic in nics),
             blank_bytes=self._blank_bytes,
         )
-        software = SoftwareCosts(
-            call=keys.host.call_cost,
-            step=keys.host.step_cost,
-            offload=keys.host.offload_cost,
-            small_rate=keys.host.small_rate or 0,
-        )
         return NetworkPlan(
             id=network,
             transport=transport,
             lanes=keys.qos.lanes or self._virtual_lanes_needed(network, path_map),
-            software=software,
+            software=software_of(topology, network),
             tuning=tuning_of(topology, network),
             connectivity=connectivity_of(wiring, network, topology.survey.shut)
             if wiring.has_relays

@@ -8,6 +8,7 @@ from fabriclab.model.addresses import NetworkId
 from fabriclab.model.settings import Tuning
 from fabriclab.nodes.collectives.automatic import FabricFacts
 from fabriclab.orchestrator.topology.loading.load import Topology
+from fabriclab.orchestrator.topology.planning.nccl import nccl_of, software_of
 from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
 from fabriclab.transport.congestion.choice import traits_of
 
@@ -21,13 +22,14 @@ def kernel_latency(topology: Topology, network: NetworkId) -> int:
 
 def tuning_of(topology: Topology, network: NetworkId) -> Tuning:
     host = topology.keys_of(network).host
+    software = software_of(topology, network)
     switches = topology.switches_in(network)
     efficiency = min((each.reduce_efficiency for each in switches if each.reduce_slots), default=1)
-    engines_have_a_price = efficiency < 1 or host.offload_cost > 0
+    engines_have_a_price = efficiency < 1 or software.offload > 0
     return Tuning(
         engine_efficiency=efficiency if engines_have_a_price else None,
         host_latency=2 * (host.latency + kernel_latency(topology, network)),
-        has_step_cost=host.step_cost > 0,
+        has_step_cost=software.step > 0,
     )
 
 
@@ -43,4 +45,5 @@ def facts_of(topology: Topology, members: Iterable[int]) -> FabricFacts:
         has_relays=wiring.has_relays,
         nics=wiring.nics_in(network),
         tuning=tuning_of(topology, network),
+        nccl=nccl_of(topology),
     )

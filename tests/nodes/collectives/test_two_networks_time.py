@@ -1,4 +1,4 @@
-"""Times on `dgx-h100`: one server against `nvlink`, and several against a closed form."""
+"""Times on `dgx-h100` without its library: one server against `nvlink`, and several against a closed form."""
 
 import asyncio
 
@@ -9,6 +9,7 @@ import fabriclab
 from fabriclab.orchestrator.records.folder import read_observation
 
 MIB = 2**20
+NO_LIBRARY = {"library": "none"}
 NO_ENGINES = {"switch.reduce_slots": 0, "scale_up.switch.reduce_slots": 0}
 SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
 SOAK = [pytest.mark.soak, pytest.mark.timeout(3000)]
@@ -78,7 +79,7 @@ def sent_by_nics(folder):
 )
 def test_a_large_allreduce_takes_its_closed_form_and_each_nic_its_share(tmp_path, per_server, size, engines):
     keys = {"shape.xpus": 2 * per_server, "shape.xpus_per_host": per_server} | ({} if engines else NO_ENGINES)
-    result = fabriclab.run("dgx-h100", size=size, set=keys, workers=0, out=tmp_path)
+    result = fabriclab.run("dgx-h100", size=size, set=keys | NO_LIBRARY, workers=0, out=tmp_path)
     assert result.algorithms == {"allreduce": ["hierarchical"]}
     assert bool(result.counters.switch_reductions) == engines
     assert result.time_us == pytest.approx(closed_form(size, per_server, engines), rel=0.05)
@@ -87,7 +88,7 @@ def test_a_large_allreduce_takes_its_closed_form_and_each_nic_its_share(tmp_path
 
 def test_without_segments_the_networks_take_turns(monkeypatch):
     # NVLink is slowed until it takes about as long as the rails.
-    keys = {"shape.xpus": 4, "shape.xpus_per_host": 2, "scale_up.links.rate": "240Gbps"}
+    keys = {"shape.xpus": 4, "shape.xpus_per_host": 2, "scale_up.links.rate": "240Gbps", **NO_LIBRARY}
     job = {"size": 2 * MIB, "set": keys | {"scale_up.host.call_cost": 0}, "workers": 0}
     pipelined = fabriclab.run("dgx-h100", **job)
     monkeypatch.setattr("fabriclab.nodes.collectives.pipelined.SHARE_BYTES", 2**30)
@@ -95,7 +96,7 @@ def test_without_segments_the_networks_take_turns(monkeypatch):
 
 
 def test_software_is_paid_once_for_all_segments():
-    keys = {"shape.xpus": 6, "shape.xpus_per_host": 3, "scale_up.switch.reduce_efficiency": 1}
+    keys = {"shape.xpus": 6, "shape.xpus_per_host": 3, "scale_up.switch.reduce_efficiency": 1, **NO_LIBRARY}
 
     def time_with(cost):
         costs = {"scale_up.host.call_cost": cost, "scale_up.host.offload_cost": cost}
@@ -118,8 +119,9 @@ COLLECTIVES = ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoal
 
 @pytest.mark.parametrize("name", COLLECTIVES)
 @pytest.mark.parametrize("size", ["4KiB", "256KiB", pytest.param("16MiB", marks=SOAK)])
-def test_a_collective_in_one_server_takes_as_long_as_on_nvlink(name, size):
-    job = {"collective": name, "size": size, "ranks": 8, "workers": 0}
+@pytest.mark.parametrize("library", ["none", pytest.param("nccl", marks=pytest.mark.slow)])
+def test_a_collective_in_one_server_takes_as_long_as_on_nvlink(name, size, library):
+    job = {"collective": name, "size": size, "ranks": 8, "workers": 0, "set": {"library": library}}
     server, alone = (fabriclab.run(topology, **job) for topology in ("dgx-h100", "nvlink"))
     assert server.algorithms == alone.algorithms
     assert server.time_us == pytest.approx(alone.time_us, rel=0.02)
