@@ -7,7 +7,9 @@ channels of the fabric, so a job's calls share them here, by taking turns.
 
 from __future__ import annotations
 
+import copy
 import math
+from typing import Self
 
 import numpy as np
 
@@ -27,6 +29,12 @@ class EngineTimes:
         self._adding_rates: dict[int, dict[int, float]] = {}
         # By xPU, since calls of different xPUs use different ports of the engines.
         self._free_at = np.zeros(network.fabric.xpus)
+
+    def idle_copy(self) -> Self:
+        """The same engines, for calls that take no turns with those of this one."""
+        twin = copy.copy(self)
+        twin._free_at = np.zeros_like(self._free_at)
+        return twin
 
     def take_turn(self, senders: Array, start: float, busy: float) -> float:
         """How long a call that needs the adders or slots for this long waits for the job's earlier calls."""

@@ -60,7 +60,7 @@ class AllRanks:
         engines = EngineTimes(traffic.fluid.network, fabric.tenancy.key(members[0]))
         self._timeline = Timeline(traffic, engines)
         self._whole = LikeGroups(traffic, engines, self.xpus[None])
-        self._shared = Shared(traffic, copy.copy(engines), self._timeline.trial(), self.algorithms)
+        self._shared = Shared(traffic, engines, self._timeline.trial(), self.algorithms)
         self._repeats = Repeats(traffic, self._timeline, self.xpus, undisturbed_until)
         self._on_step = on_step
         self._steps_ended = 0
@@ -81,7 +81,7 @@ class AllRanks:
         """The same ranks on a copy of the fabric, for calls on parts of the job and for nothing else."""
         twin = copy.copy(self)
         twin.traffic = Traffic(fluid, self.traffic._barred)
-        twin._shared = self._shared._replace(traffic=twin.traffic)
+        twin._shared = self._shared._replace(traffic=twin.traffic, engines=self._shared.engines.idle_copy())
         return twin
 
     @property

@@ -7,7 +7,6 @@ flight at once. They then share the fabric as any flows do.
 from __future__ import annotations
 
 import asyncio
-import copy
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -31,8 +30,8 @@ class Shared(NamedTuple):
     """What all the calls of one job have in common."""
 
     traffic: Traffic
-    # No call uses these two, so each can start from a copy.
     engines: EngineTimes
+    # No call moves it on, so each can start from a copy.
     idle_timeline: Timeline
     # The collectives that were called, each with the algorithm that ran it.
     algorithms: set[tuple[str, str]]
@@ -55,7 +54,6 @@ class Groups:
         self._shared = shared
         self._shapes = [_shape_of(shared.traffic.fabric, members) for members in xpus.tolist()]
         self._batches: dict[Hashable, list[_Batch]] = {}
-        self._like: dict[tuple[int, ...], LikeGroups] = {}
 
     async def collective(
         self,
@@ -108,17 +106,10 @@ class Groups:
                 company = row if _describes_one_group(kind, algo) else self._shapes[row]
                 rows_of.setdefault((algo, company), []).append(row)
             self._batches[key] = [
-                _Batch(np.array(rows), algo, self._like_groups(rows)) for (algo, _), rows in rows_of.items()
+                _Batch(np.array(rows), algo, LikeGroups(shared.traffic, shared.engines, self.xpus[rows]))
+                for (algo, _), rows in rows_of.items()
             ]
         return self._batches[key]
-
-    def _like_groups(self, rows: list[int]) -> LikeGroups:
-        """Their own calls take turns in the engines. Other groups may use other engines, and do not."""
-        key = tuple(rows)
-        if key not in self._like:
-            engines = copy.copy(self._shared.engines)
-            self._like[key] = LikeGroups(self._shared.traffic, engines, self.xpus[rows])
-        return self._like[key]
 
 
 def _describes_one_group(kind: Collective, algo: str) -> bool:

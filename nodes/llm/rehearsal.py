@@ -66,7 +66,7 @@ class Rehearsal:
         if not self._finish(task):
             self._loop.cancel_tasks()
             self._run_coroutines()
-            # The groups of these ranks still have the call's turn in the engines.
+            # The engines would keep the next call waiting for the turn of this one.
             self._ranks = self._ranks.on(fluid)
             return None
         task.result()
