@@ -1,5 +1,5 @@
 # Two DGX A100 servers: eight GPUs on NVLink in each, and a rail of 200 Gb/s InfiniBand for each GPU.
-# A server is the topology nvlink-a100, which says how it was fitted. Resize it with shape.xpus: it never blocks.
+# A server has the wires of nvlink-a100, which says how they were fitted. Resize it with shape.xpus: it never blocks.
 version: 1
 profile: infiniband
 shape:
@@ -18,7 +18,6 @@ links:
 scale_up:
   profile: nvlink
   planes: 6          # as in nvlink-a100
-  host: {call_cost: 34.6us, step_cost: 5.16us, small_rate: 64GB/s}   # fitted
   links:
     rate: 400Gbps       # as in nvlink-a100: two links of 25 GB/s to each chip
     efficiency: 0.984   # fitted

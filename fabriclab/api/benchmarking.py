@@ -37,8 +37,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import PathName
-from fabriclab.orchestrator.experiments.bench.against import Against
-from fabriclab.orchestrator.experiments.bench.calibration import changed
+from fabriclab.orchestrator.experiments.bench.against import Against, changed
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
 from fabriclab.orchestrator.experiments.bench.rows import Row, row_of, with_channels
 from fabriclab.orchestrator.experiments.bench.sweep import Sweep, SweepRequest
@@ -128,6 +127,7 @@ def bench(
     comparison = None
     if against is not None:
         comparison = Against(read_log(Path(path_text("against", against))), request, fabric)
+        fabric = comparison.topology
     sweep = comparison.sweep if comparison else Sweep(request, fabric)
     run_options = read_run_options(options, usual_workers=AUTO)
     runs = [Run(fabric, job, run_options, listener.spell) for job in sweep.jobs]

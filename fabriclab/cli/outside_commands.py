@@ -42,18 +42,18 @@ def import_(as_json: bool, **flags: Any) -> None:
 
 
 @click.command()
-@click.argument("log")
+@click.argument("log", nargs=-1, required=True)
 @options.topology
 @options.set_key
 @click.option("--collective", metavar="NAME", help="What the log timed.  [from the log]")
 @click.option("--ranks", metavar="N", help="If the log does not list them.  [all]")
 @click.option("-b", "--minbytes", metavar="SIZE", help="Skip smaller rows.")
-@click.option("-e", "--maxbytes", metavar="SIZE", help="Skip larger rows.  [256M]")
+@click.option("-e", "--maxbytes", metavar="SIZE", help="Skip larger rows.  [256M; none for a library]")
 @click.option("--out", metavar="FILE", help="A new file for the profile.  [TOPOLOGY-calibrated.yaml]")
 @options.fidelity
 @options.as_json
 def calibrate(as_json: bool, **flags: Any) -> None:
-    """Fit software costs and efficiency to an nccl-tests LOG, and write TOPOLOGY with them as a profile."""
+    """Fit TOPOLOGY to an nccl-tests LOG, or its library to several, and write it with those figures."""
     from fabriclab.api import calibrating
 
     terminal = NcclTerminal(as_json)

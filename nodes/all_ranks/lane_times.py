@@ -30,11 +30,11 @@ def ring_times(phase: Rings, costs: Costs, starts: Array) -> LaneTimes:
     counts = phase.flows.counts
     steps = counts[0] / phase.loops
     on_cable = by_ring(costs.busy / counts)
-    hops = by_ring(kernel.delays + costs.delays) + np.maximum(on_cable, kernel.copy)
+    hops = by_ring(kernel.delays + costs.delays) + np.maximum(on_cable, kernel.writing)
     bottleneck = np.maximum(kernel.turn, on_cable.max(axis=1))
     round_the_ring = np.maximum(steps * hops.mean(axis=1), (steps - 1) * bottleneck + hops.max(axis=1))
-    loop = round_the_ring + kernel.copy
-    # The lanes of a node's other GPUs do not wait for one that crosses the network, so loops overlap.
+    loop = np.maximum(round_the_ring, steps * kernel.turn) + kernel.copy
+    # A further loop starts while the slowest hop still has the last message of the one before.
     steady_loop = np.maximum(steps * hops.mean(axis=1), steps * bottleneck) + kernel.copy
     ends = np.repeat(by_ring(starts).max(axis=1) + loop + (phase.loops - 1) * steady_loop, phase.ranks)
     return LaneTimes(last_bytes=ends - kernel.copy - costs.delays, senders_done=ends, receivers_done=ends)
@@ -49,7 +49,7 @@ def forest_times(phase: Forest, costs: Costs, starts: Array) -> LaneTimes:
     is_proxied = kernel.delays > kernel.delays.min()
     company = [_alike(phase.levels, is_proxied, ends) for ends in (flows.senders, flows.receivers)]
     on_cable = np.minimum(costs.busy, costs.alone * np.maximum(*company)) / slices
-    hops = kernel.delays + on_cable + costs.delays
+    hops = kernel.delays + np.maximum(on_cable, kernel.writing) + costs.delays
 
     has_first_slice = np.zeros(max(phase.sources.max(), phase.targets.max()) + 1)
     first_starts = np.empty(len(hops))

@@ -204,18 +204,8 @@ class Run:
         return has_limit and not self.fidelity.has_bytes
 
     def _flows(self, blueprint: Blueprint, next_action: Callable[[], int]) -> Flows:
-        wiring = self.topology.wiring
-        host_channels = [channel for nic in wiring.nics for channel in wiring.host_channels(nic)]
-        host_links = {channel: blueprint.host_links.plan(channel) for channel in host_channels}
-        network = FlowNetwork(
-            wiring,
-            blueprint.fabric,
-            links=self.topology.links,
-            switches=self.topology.switches,
-            host_links={channel: plan.settings for channel, plan in host_links.items()},
-            routing=blueprint.routing,
-            link_layer_of=blueprint.link_layer_of,
-        )
+        network = flow_network_of(self.topology, blueprint)
+        host_links = {channel: blueprint.host_links.plan(channel) for channel in network.host_links}
         return Flows(FlowProcess(network, self.job_set, host_links=host_links, next_action=next_action))
 
     @contextlib.contextmanager
@@ -244,3 +234,17 @@ def _positive_time(value: object) -> int:
     if not duration:
         raise ConfigError("must be longer than 0; leave it out for the default")
     return duration
+
+
+def flow_network_of(topology: Topology, blueprint: Blueprint) -> FlowNetwork:
+    wiring = topology.wiring
+    host_channels = [channel for nic in wiring.nics for channel in wiring.host_channels(nic)]
+    return FlowNetwork(
+        wiring,
+        blueprint.fabric,
+        links=topology.links,
+        switches=topology.switches,
+        host_links={channel: blueprint.host_links.plan(channel).settings for channel in host_channels},
+        routing=blueprint.routing,
+        link_layer_of=blueprint.link_layer_of,
+    )

@@ -201,8 +201,8 @@ def conclude(
         warnings=warnings,
         fidelity=fidelity.value,
         caveats=caveats_of(topology, fidelity),
-        library=topology.keys.library.value,
         burst=burst_in_force(topology) if fidelity.has_frames else 1,
+        library=topology.keys.library.value,
     )
     return Outcome(
         result=result,

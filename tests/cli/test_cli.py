@@ -57,7 +57,7 @@ def test_json_is_alone_on_stdout_and_strict(tmp_path):
         assert list(result) == [
             *("version", "ok", "seed", "digest", "time_us", "wall_s", "processes", "steps_us"),
             *("ranks", "jobs", "flows", "faults", "counters", "algorithms", "timeline", "warnings"),
-            *("fidelity", "caveats", "burst"),
+            *("fidelity", "caveats", "burst", "library"),
         ]
         given = {"N": 3, "rate": 0.001, "name": "a: *b", "on": True, "xs": [1, 2]}
         value = {"params": given, "values": ["NaN", "-Infinity", 3.0]}

@@ -35,7 +35,7 @@ def posting_scope(group: Group, name: object, pace_of: Callable[[int, bool], Pac
     def posting(peer: int, size: int) -> Posting:
         leaves_node = bool(layout.node_of[peer] != layout.node_of[group.rank])
         pace = pace_of(size, leaves_node)
-        delay = pace.hop + pace.proxy if leaves_node else pace.hop
+        delay = pace.across if leaves_node else pace.hop
         if pace.arrives_whole:
             # It leaves so late that its last byte does so when the thread blocks have written that.
             rate = nccl.nic_rate if leaves_node else nccl.node_rate

@@ -47,12 +47,13 @@ class Pace(NamedTuple):
     """The costs of one message on one lane, in picoseconds."""
 
     hop: int
-    proxy: int
+    # Until it leaves, if it is for another node.
+    across: int
     # How long the lane's thread blocks need to move its bytes.
     copy: int
     line: Line | None
-    # A ring's step needs all of its message. A slice of a tree is passed on while it is still being written.
-    arrives_whole: bool = False
+    # Whether it is of no use until the thread blocks have written all of it.
+    arrives_whole: bool
 
     @property
     def turn(self) -> int:
@@ -78,9 +79,11 @@ def _pace(nccl: NcclSettings, protocol: Protocol, size: float, channels: float) 
     costs = nccl.costs
     return Pace(
         hop=costs.hop.of(protocol),
-        proxy=costs.proxy.of(protocol),
+        across=costs.hop.of(protocol) + costs.proxy.of(protocol),
         copy=wire_time(math.ceil(size / channels), costs.channel_rate.of(protocol)),
         line=LINES[protocol],
+        # With flags among the data, a thread can pass each line on as it comes.
+        arrives_whole=protocol is Protocol.SIMPLE,
     )
 
 
@@ -111,7 +114,13 @@ def plan_of_rings(nccl: NcclSettings, spread: Spread, choice: Choice, size: floa
     chunk = _SLOT_BYTES[protocol] * (_SIMPLE_SLOTS_IN_A_CHUNK if protocol is Protocol.SIMPLE else 1)
     loops = max(1, math.ceil(size / (channels * spread.ranks * chunk)))
     message = size / (lanes * loops * spread.ranks)
-    pace = _pace(nccl, protocol, message, channels / lanes)._replace(arrives_whole=True)
+    pace = _pace(nccl, protocol, message, channels / lanes)
+    if protocol is Protocol.LL128:
+        # The lanes of a ring share NVLink, on which none may run ahead of its own thread blocks.
+        pace = pace._replace(arrives_whole=True)
+    if protocol is Protocol.SIMPLE:
+        # A chunk leaves in two slices, so one is posted while the other is on the cable.
+        pace = pace._replace(across=max(0, pace.across - wire_time(round(message / 2), nccl.nic_rate)))
     return CallPlan(nccl.costs.start.of(protocol), lanes, loops, message, pace)
 
 
@@ -128,7 +137,8 @@ def plan_of_slices(nccl: NcclSettings, spread: Spread, choice: Choice, size: flo
         slice_bytes //= 2
     slices = max(1, math.ceil(of_a_channel / slice_bytes))
     message = size / (lanes * slices)
-    pace = _pace(nccl, protocol, message, channels / lanes)
+    # A tree's thread block works upwards and downwards at once, each with half its threads.
+    pace = _pace(nccl, protocol, message, channels / lanes / (2 if is_tree else 1))
     return CallPlan(nccl.costs.start.of(protocol), lanes, slices, message, pace)
 
 
@@ -166,14 +176,14 @@ def plan_of_nvls_tree(
     message = size / (lanes * segments)
     others = max(0, _nvls_loop(nccl, spread, size) / lanes - message)
     pace = _pace(nccl, Protocol.SIMPLE, message, channels / 2)
-    pace = pace._replace(proxy=pace.proxy + wire_time(round(others), nccl.nic_rate))
+    pace = pace._replace(across=pace.across + wire_time(round(others), nccl.nic_rate))
     return CallPlan(nccl.costs.nvls_start, lanes, segments, message, pace)
 
 
 def segments_in_flight(nccl: NcclSettings, spread: Spread, plan: CallPlan) -> int:
     """Of the NVLS tree. They are enough to keep the rails busy while one goes up and down the trees."""
     on_a_rail = wire_time(math.ceil(2 * plan.message) or 1, nccl.nic_rate)
-    for_a_hop = _SEGMENTS_FOR_A_HOP + math.ceil((plan.pace.hop + plan.pace.proxy) / on_a_rail)
+    for_a_hop = _SEGMENTS_FOR_A_HOP + math.ceil(plan.pace.across / on_a_rail)
     return _SEGMENTS_IN_A_NODE + 2 * (spread.nodes - 1).bit_length() * for_a_hop
 
 
@@ -193,12 +203,16 @@ class SendPlan:
         return Protocol.LL if size <= channels * _MOST_LL_SEND else Protocol.SIMPLE
 
     def pace_of(self, size: float, *, leaves_node: bool) -> Pace:
-        return _pace(self._nccl, self.protocol_of(size, leaves_node=leaves_node), size, self._channels)
+        protocol = self.protocol_of(size, leaves_node=leaves_node)
+        # The peers' messages are written side by side, so the cables are slower than the thread blocks.
+        return _pace(self._nccl, protocol, size, self._channels)._replace(arrives_whole=False)
 
     def copy_time(self, size: float) -> int:
         """For the part that a rank keeps."""
         return _pace(self._nccl, Protocol.SIMPLE, size, self._channels).copy
 
-    def last_copy_time(self, received: float) -> int:
+    def last_copy_time(self, received: float, longest: float) -> int:
         """Data is taken out of its slots while more comes, so only the last of them add to the time."""
+        if self.protocol_of(longest, leaves_node=False) is Protocol.LL:
+            return _pace(self._nccl, Protocol.LL, min(longest, _MOST_LL_SEND), channels=1).copy
         return self.copy_time(min(received, self._channels * _SLOT_BYTES[Protocol.SIMPLE]))

@@ -28,5 +28,6 @@ async def alltoall(group: Group, xs: list[Array], state: Choice) -> list[Array]:
     exchange = forwarded.alltoall if has_rails_to_change(layout.spread) else direct.alltoall
     await work_for(plan.copy_time(xs[group.rank].nbytes))
     ys = await exchange(scope, xs, None)
-    await work_for(plan.last_copy_time(sum(y.nbytes for y in ys) - ys[group.rank].nbytes))
+    received = [y.nbytes for peer, y in enumerate(ys) if peer != group.rank]
+    await work_for(plan.last_copy_time(sum(received), longest=max(received, default=0)))
     return ys

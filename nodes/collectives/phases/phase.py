@@ -96,6 +96,8 @@ class Kernel(NamedTuple):
     # Until they can start the next, and to take one out of its slot.
     turn: float
     copy: float
+    # The least time from when it starts to leave until all of it has.
+    writing: float
 
 
 class Rings(NamedTuple):

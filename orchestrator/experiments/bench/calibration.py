@@ -22,14 +22,13 @@ from fabriclab.model.addresses import NetworkId
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
-from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, size_range, table_for
+from fabriclab.orchestrator.experiments.bench.against import LARGE, Against, changed, size_range, table_for
 from fabriclab.orchestrator.experiments.bench.fitting import TimeBreakdown, fit
 from fabriclab.orchestrator.experiments.bench.nccl_log import NcclLog
 from fabriclab.orchestrator.experiments.bench.rows import row_of
 from fabriclab.orchestrator.experiments.bench.sweep import SweepRequest, collective_named
-from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.launch import Run, RunOptions
-from fabriclab.orchestrator.topology.loading.load import Topology, changed_topology
+from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.schema import section_of
 
 _LEAST_ROWS = 6
@@ -46,11 +45,6 @@ _STEP_US = 100
 _SLOW = "8Mbps"
 
 
-def changed(topology: Topology, changes: Mapping[str, Any]) -> Topology:
-    settings = [(key, Document.of(value, key)) for key, value in changes.items()]
-    return changed_topology(topology, settings)
-
-
 def key_in(network: NetworkId, key: str) -> str:
     """The dotted key as that network has it."""
     return ".".join(map(str, (*section_of(network), key)))
@@ -63,8 +57,8 @@ def _network_to_fit(log: NcclLog, request: SweepRequest, topology: Topology) -> 
     if topology.keys.scale_up and network is NetworkId.SCALE_OUT:
         raise ConfigError(
             f"{log.path}: its {ranks} ranks span both networks of {topology.name}, and a fit is of one; "
-            "fit scale_up on a log of one server, and the scale-out network on a log with one rank in each "
-            "server and a topology without scale_up"
+            f"add {request.spell('set')} library=nccl, or fit scale_up on a log of one server, and the "
+            "scale-out network on a log with one rank in each server and a topology without scale_up"
         )
     return network
 
@@ -73,7 +67,7 @@ def with_enough_sizes(log: NcclLog, request: SweepRequest, topology: Topology) -
     """A sweep may start at so large a size that too few lie below the usual -e. The fit then takes in
     larger ones, which costs nothing, since it works their times out from smaller runs.
     """
-    first, last = size_range(request)
+    first, last = size_range(request, topology)
     cases, _ = table_for(log, request, topology).usable(first, last=sys.maxsize)
     sizes = sorted({case.size for case in cases})
     if request.maxbytes or len(sizes) < _LEAST_ROWS or sizes[_LEAST_ROWS - 1] <= last:
@@ -87,8 +81,6 @@ def fitted_figures(log: NcclLog, request: SweepRequest, topology: Topology) -> d
     A log of an in-switch allreduce gives the engines' figures, and any other those of links and steps. A log
     does not say which it is, so it counts as in-switch if the fitted fabric would itself choose the engines.
     """
-    if topology.faults:
-        raise ConfigError(f"{topology.name}: has faults, and a log is of a sound fabric; take them out")
     network = _network_to_fit(log, request, topology)
     figures = _figures_of(log, request, topology, network)
     return {key_in(network, key): figure for key, figure in figures.items()}

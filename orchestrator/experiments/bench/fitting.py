@@ -70,11 +70,32 @@ def _least_deviation(columns: Vector, target: Vector) -> Vector:
     """Factors of 0 or more: each set of columns is tried alone, by reweighted least squares."""
     candidates = []
     for used in map(np.array, itertools.product((0.0, 1.0), repeat=columns.shape[1])):
-        weights = np.ones_like(target)
-        for _ in range(_ROUNDS):
-            factors = used * np.linalg.lstsq(columns * used * weights[:, None], target * weights)[0]
-            weights = np.maximum(np.abs(columns @ factors - target), _CLOSE_ENOUGH) ** -0.5
+        factors = used * _reweighted(columns * used, target)
         if factors.min() >= 0:
             candidates.append(factors)
     best: Vector = min(candidates, key=lambda each: float(np.abs(columns @ each - target).sum()))
     return best
+
+
+def least_deviation_within(columns: Vector, target: Vector, least: Vector, most: Vector) -> Vector:
+    """For many columns. A factor that leaves its bounds is held at them, and the others are found again."""
+    factors = np.zeros(columns.shape[1])
+    is_free = np.ones(columns.shape[1], bool)
+    while is_free.any():
+        held = columns[:, ~is_free] @ factors[~is_free]
+        factors[is_free] = _reweighted(columns[:, is_free], target - held)
+        excess = np.abs(factors - np.clip(factors, least, most)) * np.linalg.norm(columns, axis=0)
+        if not excess.any():
+            break
+        worst = int(excess.argmax())
+        factors[worst] = np.clip(factors[worst], least[worst], most[worst])
+        is_free[worst] = False
+    return factors
+
+
+def _reweighted(columns: Vector, target: Vector) -> Vector:
+    weights = np.ones_like(target)
+    for _ in range(_ROUNDS):
+        factors = np.linalg.lstsq(columns * weights[:, None], target * weights)[0].astype(np.float64)
+        weights = np.maximum(np.abs(columns @ factors - target), _CLOSE_ENOUGH) ** -0.5
+    return factors

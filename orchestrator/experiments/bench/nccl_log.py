@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -93,6 +94,13 @@ class LoggedTest:
         if len(set(groups)) > 1:
             return groups.count(min(groups))
         return max(self.members) + 1 if self.members else None
+
+    @property
+    def ranks_by_host(self) -> list[int]:
+        """Of its first group, as far as the Rank lines that it has say."""
+        first = min((member.group for member in self.members.values()), default=0)
+        hosts = (member.host for member in self.members.values() if member.group == first and member.host)
+        return list(Counter(hosts).values())
 
     @property
     def hosts(self) -> set[str]:

@@ -45,6 +45,8 @@ class Table:
     path: Path
     collective: str
     ranks: int
+    # Empty if the log names no hosts.
+    ranks_by_host: list[int]
     rows: list[Measured]
     # The rows that could not be read, and those of the file's other tests.
     skipped: list[Skipped]
@@ -162,7 +164,8 @@ def table_of(log: NcclLog, collective: str, wanted_ranks: int | None, usual_rank
     for test in tests:
         _require_sound(log, test, collective, ranks)
     _require_one_set_of_hosts(log, tests)
-    table = Table(log.path, collective, ranks, rows=[], skipped=[])
+    ranks_by_host = max((test.ranks_by_host for test in tests), key=sum)
+    table = Table(log.path, collective, ranks, ranks_by_host, rows=[], skipped=[])
     for test in log.tests:
         if any(test is each for each in tests):
             table.rows += test.rows

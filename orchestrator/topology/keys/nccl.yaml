@@ -4,29 +4,29 @@
 # for the network. "Fitted" is by `python benchmarks/nccl.py fit`, which names the sweeps that it uses.
 costs:
   network:   # fitted, to two H100 servers on InfiniBand
-    ll_proxy: 5us
-    ll128_proxy: 7us
-    simple_proxy: 14us
+    ll_proxy: 5.07us
+    ll128_proxy: 14.6us
+    simple_proxy: 21.2us
   a100:      # fitted, to one server
-    launch: 9.36us
-    ll128_start: 10.5us
-    simple_start: 13us
+    launch: 9.57us
+    ll128_start: 8.21us
+    simple_start: 11.6us
     nvls_start: 0   # it has no NVLS
-    ll_hop: 0.28us
-    ll128_hop: 1.63us
-    simple_hop: 6.33us
-    ll_rate: 4.29GB/s
-    channel_rate: 17.8GB/s
+    ll_hop: 0.223us
+    ll128_hop: 1.11us
+    simple_hop: 7.72us
+    ll_rate: 4.22GB/s
+    channel_rate: 16.8GB/s
   h100:      # fitted, to one server and to two
-    launch: 5us
-    ll128_start: 7us
-    simple_start: 11us
-    nvls_start: 18.8us
-    ll_hop: 0.25us
-    ll128_hop: 1.09us
-    simple_hop: 2.19us
-    ll_rate: 6.5GB/s
-    channel_rate: 34.3GB/s
+    launch: 4.9us
+    ll128_start: 5.07us
+    simple_start: 2.24us
+    nvls_start: 17.9us
+    ll_hop: 0.239us
+    ll128_hop: 1.1us
+    simple_hop: 6.19us
+    ll_rate: 5.97GB/s
+    channel_rate: 37.4GB/s
   b200:      # assumed: the H100's, with twice its rates, as NCCL's own ceiling for LL has
     ll_rate: 13GB/s
     channel_rate: 68.6GB/s

@@ -21,7 +21,7 @@ def nccl_of(topology: Topology) -> NcclSettings | None:
     nodes = _nodes_of(topology)
     node_rate, nic_rate = _rates_of(topology, nodes)
     return NcclSettings(
-        costs=_costs_of(_figures_of(topology)),
+        costs=costs_of(keys.figures(), topology),
         beliefs=bundled_beliefs(),
         ceilings=ceilings,
         nodes=nodes,
@@ -46,29 +46,24 @@ def software_of(topology: Topology, network: NetworkId) -> SoftwareCosts:
         )
     # Such an algorithm is taken to be written as well as the library's: in LL for few bytes, and in Simple
     # for many.
-    figures = _figures_of(topology)
+    keys = topology.keys.nccl
+    costs = costs_of(keys.figures(), topology)
     return SoftwareCosts(
-        call=figures.launch,
-        step=figures.simple_hop + (figures.simple_proxy if network is NetworkId.SCALE_OUT else 0),
-        offload=figures.nvls_start,
-        small_rate=figures.ll_rate * 2 * ceilings_of(topology.keys.nccl.gpu).node_paths,
+        call=costs.launch,
+        step=costs.hop.simple + (costs.proxy.simple if network is NetworkId.SCALE_OUT else 0),
+        offload=costs.nvls_start,
+        small_rate=costs.channel_rate.ll * 2 * ceilings_of(keys.gpu).node_paths,
     )
 
 
-def _figures_of(topology: Topology) -> NcclFigures:
-    figures = topology.keys.nccl.figures()
-    if topology.keys.host.proxy:
-        return figures
-    return figures.model_copy(update={"ll_proxy": 0, "ll128_proxy": 0, "simple_proxy": 0})
-
-
-def _costs_of(figures: NcclFigures) -> NcclCosts:
+def costs_of(figures: NcclFigures, topology: Topology) -> NcclCosts:
+    proxy = ByProtocol(ll=figures.ll_proxy, ll128=figures.ll128_proxy, simple=figures.simple_proxy)
     return NcclCosts(
         launch=figures.launch,
         start=ByProtocol(ll=0, ll128=figures.ll128_start, simple=figures.simple_start),
         nvls_start=figures.nvls_start,
         hop=ByProtocol(ll=figures.ll_hop, ll128=figures.ll128_hop, simple=figures.simple_hop),
-        proxy=ByProtocol(ll=figures.ll_proxy, ll128=figures.ll128_proxy, simple=figures.simple_proxy),
+        proxy=proxy if topology.keys.host.proxy else ByProtocol(ll=0, ll128=0, simple=0),
         channel_rate=ByProtocol(ll=figures.ll_rate, ll128=figures.channel_rate, simple=figures.channel_rate),
     )
 

@@ -19,9 +19,9 @@ def rails_of(radix, xpus, **more):
 @pytest.mark.parametrize(("cluster", "server"), [("dgx-h100", "nvlink"), ("dgx-a100", "nvlink-a100")])
 @pytest.mark.parametrize("job", [{"size": "4KiB"}, {"size": "512KiB", "algo": "ring"}])
 def test_one_server_takes_the_time_of_its_network_alone(cluster, server, job):
-    alone = fabriclab.run(server, **job).time_us
-    keys = {"shape.xpus": 8, "library": "none"}
-    assert fabriclab.run(cluster, set=keys, **job).time_us == pytest.approx(alone, rel=0.02)
+    library = {"library": "nccl", "nccl.gpu": cluster.removeprefix("dgx-")}
+    alone = fabriclab.run(server, set=library, **job).time_us
+    assert fabriclab.run(cluster, set={"shape.xpus": 8}, **job).time_us == pytest.approx(alone, rel=0.02)
 
 
 @pytest.mark.parametrize(("xpus", "per_host"), [(1, 8), (3, 1), (11, 8), (5, 2)])

@@ -32,8 +32,14 @@ def lane_flows(
     pace = plan.pace
     flows = between(call.xpus[:, senders], call.xpus[:, receivers], pace.on_the_wire(plan.message), count)
     leaves_node = layout.node_of[senders] != layout.node_of[receivers]
-    delays = np.where(leaves_node, pace.hop + pace.proxy, pace.hop)
-    return flows, Kernel(delays=np.tile(delays, len(call.xpus)), turn=pace.turn, copy=pace.copy)
+    delays = np.where(leaves_node, pace.across, pace.hop)
+    kernel = Kernel(
+        delays=np.tile(delays, len(call.xpus)),
+        turn=pace.turn,
+        copy=pace.copy,
+        writing=pace.copy if pace.arrives_whole else 0,
+    )
+    return flows, kernel
 
 
 class Hops(NamedTuple):

@@ -21,14 +21,14 @@ def alltoall(call: FabricCall, choice: Choice) -> Iterator[Phase]:
     nccl, layout = library_of(call)
     plan = SendPlan(nccl, layout.spread)
     inside = plan.pace_of(call.chunk, leaves_node=False)
-    across = plan.pace_of(call.chunk, leaves_node=True)
+    outside = plan.pace_of(call.chunk, leaves_node=True)
 
     def in_all_groups(hop: Exchange) -> Exchange:
         """The hop's ends are ranks."""
         senders, receivers, _, counts = hop.flows
         leaves_node = layout.node_of[senders] != layout.node_of[receivers]
-        sizes = np.where(leaves_node, across.on_the_wire(call.chunk), inside.on_the_wire(call.chunk))
-        delays = np.where(leaves_node, across.hop + across.proxy, inside.hop)
+        sizes = np.where(leaves_node, outside.on_the_wire(call.chunk), inside.on_the_wire(call.chunk))
+        delays = np.where(leaves_node, outside.across, inside.hop)
         flows = between(call.xpus[:, senders], call.xpus[:, receivers], sizes, counts)
         return hop._replace(flows=flows, delays=np.tile(delays, len(call.xpus)))
 
@@ -39,4 +39,4 @@ def alltoall(call: FabricCall, choice: Choice) -> Iterator[Phase]:
         yield in_pieces([list(map(in_all_groups, branch)) for branch in branches], pieces)
     else:
         yield in_all_groups(Exchange(between(ranks[:, None], ranks, call.chunk)))
-    yield work(call, plan.last_copy_time(call.size - call.chunk))
+    yield work(call, plan.last_copy_time(call.size - call.chunk, longest=call.chunk))
