@@ -17,6 +17,10 @@ class OpKind(enum.StrEnum):
     COLLECTIVE = enum.auto()
     SEND = enum.auto()
     RECV = enum.auto()
+    # Each rank of a group sends to one neighbour and receives from the other, as a pipeline's stages do.
+    SHIFT = enum.auto()
+    # The time in which a pipeline fills and drains.
+    BUBBLE = enum.auto()
 
 
 class Op(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,12 +34,17 @@ class Op(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The bytes as the file counts them, and those of the whole buffer that is run.
     size: int = 0
     buffer: int = 0
-    # These two are of a collective. The second is an index into the trace's communicators.
     collective: str = ""
+    # Of a collective or a shift: an index into the trace's communicators.
     communicator: int = 0
     # These two are of a send or a receive. No other message of the trace has the same number.
     peer: int = 0
     message: int = 0
+    # Of a shift: 1 to send to the group's next rank, or -1 to the one before. The last is next to the first.
+    direction: int = 0
+    # A bubble lasts this share of the time from the start of the pass to the end of the measured operation.
+    share: float = 0
+    measured: int = 0
 
 
 class Communicator(msgspec.Struct, frozen=True):
@@ -55,7 +64,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     format: str
     ranks: int
     # One graph that all ranks share, or else one for each. Only shared graphs have several groups
-    # in a communicator, and only those of single ranks have sends and receives.
+    # in a communicator, or shifts, and only those of single ranks have sends and receives.
     graphs: list[list[Op]]
     communicators: list[Communicator]
     # In a few words each, how it differs from its files, such as "sizes times 0.5".
@@ -72,7 +81,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     def crosses_the_fabric(self, op: Op) -> bool:
         """As in NCCL, a collective of no bytes, or on one rank, returns at once."""
         if op.kind is not OpKind.COLLECTIVE:
-            return op.kind in (OpKind.SEND, OpKind.RECV)
+            return op.kind in (OpKind.SEND, OpKind.RECV, OpKind.SHIFT)
         has_work = op.buffer > 0 or op.collective == "barrier"
         return has_work and self.communicators[op.communicator].size > 1
 

@@ -40,7 +40,7 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
         return "every rank passed, with no element to check"
 
     def _transfers(self) -> Iterator[tuple[Op, int]]:
-        """Each collective and send that crosses the fabric, with the number of ranks that it stands for."""
+        """Each call or send that crosses the fabric, with the number of ranks that it stands for."""
         trace = self.trace
         ranks = trace.ranks if trace.is_shared else 1
         for graph in trace.graphs:
@@ -89,9 +89,13 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
             connections = groups * traffic_bytes(COLLECTIVES[name], self.algo, communicator.size)
             traffic[number] = max(connections, traffic.get(number, 0))
         sends = [op.size for op, _ in self._transfers() if op.kind is OpKind.SEND]
+        pairs = min(len(sends), ranks**2)
+        shifted = max((op.size for op, _ in self._transfers() if op.kind is OpKind.SHIFT), default=0)
+        if shifted:
+            pairs += 2 * ranks
         return MemoryNeeds(
-            tensors=sum(tensors.values()) + 2 * sum(sends),
-            traffic=sum(traffic.values()) + min(len(sends), ranks**2) * BYTES_PER_CONNECTION,
+            tensors=sum(tensors.values()) + 2 * sum(sends) + COPIES_OF_TENSORS * ranks * shifted,
+            traffic=sum(traffic.values()) + pairs * BYTES_PER_CONNECTION,
         )
 
     def flow_count(self, ranks: int, algorithms: AlgorithmFinder) -> int:

@@ -40,7 +40,8 @@ class Account:
         self._communicators = trace.communicators
         self._computing = _Busy()
         self._computing_or_waiting = _Busy()
-        # These three are by collective and communicator. Sends and receives have none.
+        self._bubble = _Busy()
+        # These three are by collective and communicator. Only a shift's sends and receives have one.
         self._calls: Counter[tuple[str, str]] = Counter()
         self._sizes: Counter[tuple[str, str]] = Counter()
         self._buffers: Counter[tuple[str, str]] = Counter()
@@ -53,11 +54,15 @@ class Account:
         for busy in self._busy_with(op):
             busy.end(time)
         if op.kind is OpKind.COLLECTIVE:
-            key = (op.collective, self._communicators[op.communicator].name)
+            self._count(op, op.collective, self._communicators[op.communicator].name)
+        elif op.kind is OpKind.SHIFT:
+            self._count(op, OpKind.SEND.value, self._communicators[op.communicator].name)
+            self._count(op, OpKind.RECV.value, self._communicators[op.communicator].name)
         elif op.kind in (OpKind.SEND, OpKind.RECV):
-            key = (op.kind.value, "")
-        else:
-            return
+            self._count(op, op.kind.value, "")
+
+    def _count(self, op: Op, collective: str, communicator: str) -> None:
+        key = (collective, communicator)
         self._calls[key] += 1
         self._sizes[key] += op.size
         self._buffers[key] += op.buffer
@@ -65,6 +70,8 @@ class Account:
     def _busy_with(self, op: Op) -> tuple[_Busy, ...]:
         if op.kind is OpKind.COMPUTE:
             return self._computing, self._computing_or_waiting
+        if op.kind is OpKind.BUBBLE:
+            return (self._bubble,)
         return () if op.kind is OpKind.HOST else (self._computing_or_waiting,)
 
     def returned(self) -> dict[str, Any]:
@@ -77,6 +84,7 @@ class Account:
             "computing": round(float(np.mean(computing))),
             "exposed": round(float(np.mean(exposed))),
             "most_exposed": round(float(np.max(exposed))),
+            "bubble": round(float(np.mean(self._bubble.total / passes))),
             "calls": [
                 [*key, calls // passes, self._sizes[key] // passes, self._buffers[key] // passes]
                 for key, calls in sorted(self._calls.items())

@@ -50,7 +50,7 @@ class AsFlows:
             asyncio.get_running_loop().create_future
         )
 
-    async def pass_time(self, duration: int, start: Time) -> Time:
+    async def pass_time(self, duration: Time, start: Time) -> Time:
         end = start + duration
         await self._traffic.until(np.max(end))
         return end
@@ -62,12 +62,22 @@ class AsFlows:
             COLLECTIVES[op.collective], op.buffer, self._algo, starts=starts, dtype=dtype
         )
 
+    async def _solve_shift(self, op: Op, starts: Array) -> Array:
+        """A send starts when both its ends have come. A rank goes on once its two messages have arrived."""
+        senders = self._members[op.communicator]
+        receivers = np.roll(senders, -op.direction, axis=1)
+        both_ready = np.maximum(starts, np.roll(starts, -op.direction, axis=1))
+        arrivals = await self._ranks.sends(senders.ravel(), receivers.ravel(), op.size, both_ready.ravel())
+        sent = arrivals.reshape(senders.shape)
+        received = np.roll(sent, op.direction, axis=1)
+        return np.maximum(sent, received)
+
     async def side_by_side(self, op: Op, start: Time, *, is_alone: bool) -> Array:
         """A call of all ranks, each in its group. The times are by rank."""
         members = self._members[op.communicator]
         starts = np.broadcast_to(start, self._ranks.size)[members]
-        solve = partial(self._solve, op, starts)
-        key = (op.communicator, op.collective, op.buffer)
+        solve = partial(self._solve_shift if op.kind is OpKind.SHIFT else self._solve, op, starts)
+        key = (op.communicator, op.collective, op.direction, op.buffer)
         ends = np.empty(self._ranks.size)
         ends[members] = await (self._known_calls.run(key, starts, solve) if is_alone else solve())
         return ends
@@ -114,7 +124,7 @@ class EveryRank:
     def __init__(self, flows: AsFlows) -> None:
         self._flows = flows
 
-    async def pass_time(self, duration: int, start: Time) -> Time:
+    async def pass_time(self, duration: Time, start: Time) -> Time:
         return await self._flows.pass_time(duration, start)
 
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:

@@ -24,7 +24,7 @@ _PROCESSORS = (OpKind.HOST, OpKind.COMPUTE)
 class Performer(Protocol):
     """Does the operations, at one fidelity. Each call returns when its operation has ended, and says when."""
 
-    async def pass_time(self, duration: int, start: Time) -> Time: ...
+    async def pass_time(self, duration: Time, start: Time) -> Time: ...
 
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:
         """If `is_alone`, nothing else of the graph is under way, or can start before this ends."""
@@ -39,6 +39,7 @@ class Graph:
         waits = waits_of(ops)
         self.wait_counts = [len(own) for own in waits]
         self.followers = followers_of(waits)
+        self.measured = {op.measured for op in ops if op.kind is OpKind.BUBBLE}
 
 
 class Pass:
@@ -51,6 +52,8 @@ class Pass:
         self._unmet = graph.wait_counts.copy()
         # For each operation that has not started: the latest end of those that it waits for.
         self._ready_at: dict[int, Time] = {}
+        # The ends of the operations that a bubble measures.
+        self._measured_ends: dict[int, Time] = {}
         self._ready = deque(index for index, count in enumerate(self._unmet) if not count)
         # By processor: a heap of the operations that wait for it, and when it is free. None means in use.
         self._queues: dict[OpKind, list[int]] = {kind: [] for kind in _PROCESSORS}
@@ -102,6 +105,9 @@ class Pass:
         self._account.start(op, start)
         if self._graph.trace.crosses_the_fabric(op):
             task = asyncio.ensure_future(self._communicate(op, start))
+        elif op.kind is OpKind.BUBBLE:
+            duration = np.round(op.share * (self._measured_ends[op.measured] - self._start))
+            task = asyncio.ensure_future(self._performer.pass_time(duration, start))
         elif op.duration:
             task = asyncio.ensure_future(self._performer.pass_time(op.duration, start))
         else:
@@ -119,6 +125,8 @@ class Pass:
         self._account.end(op, end)
         if op.kind in _PROCESSORS:
             self._free_at[op.kind] = end
+        if index in self._graph.measured:
+            self._measured_ends[index] = end
         followers = self._graph.followers[index]
         if not followers:
             self._end = np.maximum(self._end, end)

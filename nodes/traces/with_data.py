@@ -34,26 +34,40 @@ class WithData:
     def now(self) -> int:
         return self._xpu._services.context.queue.now
 
-    async def pass_time(self, duration: int, start: Time) -> Time:
-        await asyncio.sleep(duration / SECOND)
+    async def pass_time(self, duration: Time, start: Time) -> Time:
+        await asyncio.sleep(float(duration) / SECOND)
         return self.now
 
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:
         if op.kind is OpKind.COLLECTIVE:
             await self._collective(op)
+        elif op.kind is OpKind.SHIFT:
+            await self._shift(op)
         elif op.kind is OpKind.SEND:
-            members = self._xpu._members
-            pair = (members[self._xpu.rank], members[op.peer])
-            await self.pass_time(self._xpu._services.networks.call_cost(pair), start)
-            await self._messages.send(op.peer, self._payload(op), op.message)
+            await self._send(op, self._messages, op.peer)
         else:
-            got = await self._messages.recv(op.peer, op.message)
-            require_equal(got, self._payload(op), self._subject(op))
+            await self._receive(op, self._messages, op.peer)
         return self.now
 
-    def _payload(self, op: Op) -> Array:
+    async def _shift(self, op: Op) -> None:
+        group = self._group_of(op.communicator)
+        receiver = (group.rank + op.direction) % group.size
+        sender = (group.rank - op.direction) % group.size
+        await asyncio.gather(self._send(op, group, receiver), self._receive(op, group, sender))
+
+    async def _send(self, op: Op, group: Group, peer: int) -> None:
+        own_xpu = group._members[group.rank]
+        await self.pass_time(group._services.networks.call_cost((own_xpu, group._members[peer])), self.now)
+        await group.send(peer, self._payload(op, own_xpu), op.message)
+
+    async def _receive(self, op: Op, group: Group, peer: int) -> None:
+        got = await group.recv(peer, op.message)
+        require_equal(got, self._payload(op, group._members[peer]), self._subject(op))
+
+    def _payload(self, op: Op, sending_xpu: int) -> Array:
         xpu = self._xpu
-        return random_bytes(op.size, xpu._seed, "trace", self.step, op.message, is_blank=xpu._is_blank)
+        name = ("trace", self.step, op.message, sending_xpu)
+        return random_bytes(op.size, xpu._seed, *name, is_blank=xpu._is_blank)
 
     def _subject(self, op: Op) -> str:
         return f"rank {self._xpu.rank}'s result of {op.place} in pass {self.step}"

@@ -71,11 +71,12 @@ class TraceRecord(_Record):
     name: str
     format: str
     ranks: int
-    # These four are None unless every rank ran to its end. The times are of one pass, and two are means.
+    # These five are None unless every rank ran to its end. The times are of one pass, and three are means.
     passes: int | None
     compute_us: float | None
     exposed_communication_us: float | None
     most_exposed_us: float | None
+    bubble_us: float | None
     collectives: list[TraceCallRecord]
     changes: list[str]
     notes: list[str]

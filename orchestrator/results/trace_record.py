@@ -24,6 +24,7 @@ def take_trace_record(trace: Trace, ranks: Sequence[RankRecord]) -> TraceRecord:
         compute_us=None,
         exposed_communication_us=None,
         most_exposed_us=None,
+        bubble_us=None,
         collectives=[],
         changes=trace.changes,
         notes=trace.notes,
@@ -35,6 +36,7 @@ def take_trace_record(trace: Trace, ranks: Sequence[RankRecord]) -> TraceRecord:
             compute_us=statistics.fmean(account["computing"] for account in accounts) / US,
             exposed_communication_us=statistics.fmean(account["exposed"] for account in accounts) / US,
             most_exposed_us=max(account["most_exposed"] for account in accounts) / US,
+            bubble_us=statistics.fmean(account["bubble"] for account in accounts) / US,
             collectives=_collectives(accounts),
         )
     return record

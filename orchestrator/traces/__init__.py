@@ -6,6 +6,7 @@ reading        what every reader shares: the user's parameters, and the remarks 
 groups         ranks as a grid, and the groups along its axes
 text_file      the header and the layers of SimAI's and ASTRA-sim's text
 text_groups    the groups that those layers' collectives run on
+text_pipeline  the sends and the bubble that SimAI's header stands for
 text_passes    the order in which each policy runs those layers
 chakra_file    the protobuf messages of one rank
 chakra_nodes   those as operations

@@ -36,6 +36,8 @@ _COLLECTIVES = (
 _READ = {"comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag", "pg_name", "involved_dim", "is_cpu_op"}
 # These say where PyTorch recorded a node, and nothing of how it runs.
 _BOOKKEEPING = {"rf_id", "fw_parent", "seq_id", "scope", "tid", "fw_tid", "op_schema", "stream"}
+# The id of PyTorch's record of a call, which only a capture has.
+_PYTORCH_MARK = "rf_id"
 _OF_COMPUTING = {"num_ops", "tensor_size"}
 _MAX_EDGES = 10 * MAX_OPS
 
@@ -74,7 +76,9 @@ class NodeReader:
         order = _in_order(waits)
         if len(order) < len(nodes):
             place = places[_on_a_cycle(waits, set(order))]
-            raise ConfigError(f"{path}: {place}: data_deps: it depends on itself; break that cycle")
+            raise ConfigError(
+                f"{path}: {place}: it depends on itself; break that cycle in data_deps or ctrl_deps"
+            )
         position = {index: turn for turn, index in enumerate(order)}
         graph = RankGraph(path)
         group_indexes: dict[GroupName, int] = {}
@@ -105,7 +109,11 @@ class NodeReader:
         return [nodes[id] for id in sorted(nodes)]
 
     def _waits_of(self, nodes: list[Node], path: Path) -> list[set[int]]:
-        """A control edge names the call that a node was made inside, which does not end before it."""
+        """As in ASTRA-sim, both kinds of edge order the nodes, except in a capture of PyTorch's.
+
+        There a control edge names the call that a node was made inside, which does not end before it.
+        """
+        is_capture = any(_PYTORCH_MARK in node.attributes for node in nodes)
         tally = self._reading.tally
         index_of = {node.id: index for index, node in enumerate(nodes)}
         waits = []
@@ -114,12 +122,13 @@ class NodeReader:
             for id in node.control_edges:
                 if id not in index_of:
                     tally("control edges to absent nodes, which are left out", where)
-                elif id not in node.data_edges:
-                    tally("control edges, which are not followed as data edges are", where)
+                elif is_capture and id not in node.data_edges:
+                    tally("control edges of PyTorch, which name a node's caller and are not followed", where)
             for id in node.data_edges:
                 if id not in index_of:
                     tally("data edges to absent nodes, which are left out", where)
-            waits.append({index_of[id] for id in node.data_edges if id in index_of})
+            edges = node.data_edges if is_capture else node.data_edges + node.control_edges
+            waits.append({index_of[id] for id in edges if id in index_of})
         return waits
 
     def _op_of(self, node: Node, place: str, where: str, group_indexes: dict[GroupName, int]) -> Op:

@@ -6,6 +6,7 @@ its times, and one walk through its graphs tells.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from fabriclab.core.errors import ConfigError
@@ -56,8 +57,15 @@ def _rules_kept(trace: Trace) -> Iterator[bool]:
         for index, op in enumerate(graph):
             yield op.place.isprintable() and all(0 <= earlier < index for earlier in op.after)
             yield op.duration >= 0 and 0 <= op.size <= MAX_SIZE and op.buffer >= 0
+            yield 0 <= op.share <= trace.ranks
             if op.kind in (OpKind.SEND, OpKind.RECV):
                 yield not trace.is_shared and op.buffer == op.size and 0 <= op.message < MAX_OPS
+            elif op.kind is OpKind.SHIFT:
+                yield trace.is_shared and op.buffer == op.size and 0 <= op.message < MAX_OPS
+                yield op.direction in (1, -1) and 0 <= op.communicator < len(trace.communicators)
+                yield trace.communicators[op.communicator].size > 1
+            elif op.kind is OpKind.BUBBLE:
+                yield op.measured in op.after
             elif op.kind is OpKind.COLLECTIVE:
                 yield op.collective in COLLECTIVES and 0 <= op.communicator < len(trace.communicators)
                 collective = COLLECTIVES[op.collective]
@@ -68,7 +76,8 @@ def _rules_kept(trace: Trace) -> Iterator[bool]:
 
 def require_sound(trace: Trace, file_of: FileOf) -> None:
     for rank, graph in enumerate(trace.graphs):
-        if sum(op.duration for op in graph) > MAX_TIME:
+        stretch = math.prod(1 + op.share for op in graph)
+        if stretch * sum(op.duration for op in graph) > MAX_TIME:
             limit = format_time(MAX_TIME)
             raise ConfigError(f"{file_of(rank)}: its times add up to more than {limit}; check their unit")
         if huge := [op for op in graph if op.buffer > _MAX_BUFFER]:

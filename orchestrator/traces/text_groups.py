@@ -14,7 +14,7 @@ from fabriclab.orchestrator.traces.reading import Reading
 from fabriclab.orchestrator.traces.text_file import Layer, Policy, Stage, TextWorkload
 
 # Ranks lie in Megatron's order: tensor parallelism innermost, then the experts, their replicas, the stages.
-_AXES = {"tp": [0], "ep": [1], "dp_ep": [2], "dp": [1, 2]}
+_AXES = {"tp": [0], "ep": [1], "dp_ep": [2], "dp": [1, 2], "pp": [3]}
 
 
 class TextGroups:
@@ -28,12 +28,12 @@ class TextGroups:
         self.communicators: list[Communicator] = []
         self._indexes: dict[str, int] = {}
         self._has_layout = workload.policy.is_transformer or bool(workload.counts.keys() & {"tp", "ep", "pp"})
-        if self._has_layout:
-            # The layout is checked and shown even if no collective has to use it.
-            _ = self._layout
+        self.stages = self._layout[-1] if self._has_layout else 1
 
     def communicator_of(self, layer: Layer, stage: Stage) -> int:
-        name = layer.work[stage].group or self._usual_group(layer, stage)
+        return self.communicator_named(layer.work[stage].group or self._usual_group(layer, stage))
+
+    def communicator_named(self, name: str) -> int:
         if name not in self._indexes:
             self._indexes[name] = len(self.communicators)
             self.communicators.append(Communicator(name, self._groups_named(name)))
@@ -96,11 +96,6 @@ class TextGroups:
         reading.notes.append(
             f"tp {sizes['tp']}, dp {sizes['ep'] * left} (ep {sizes['ep']} x dp_ep {left}), pp {sizes['pp']}"
         )
-        if sizes["pp"] > 1 or counts.get("pp", 1) > 1 or self._workload.pp_comm:
-            reading.warnings.append(
-                "its rows are one stage's work, which all stages run side by side; none says when a stage "
-                "sends, so pp_comm, vpp and the pipeline's bubble are left out"
-            )
         return [sizes["tp"], sizes["ep"], left, sizes["pp"]]
 
     def _does_not_divide(self, sizes: dict[str, int]) -> Exception:

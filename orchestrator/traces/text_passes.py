@@ -2,7 +2,8 @@
 
 The computing is one chain: forward down the file, and backward up it. A collective starts when its layer
 has computed. One that blocks becomes the chain's next link. One that does not is waited for later, if the
-policy says so, and in any case before the pass ends.
+policy says so, and in any case before the pass ends. A pipeline's sends are links too, and its bubble comes
+last, where it can hide nothing.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from fabriclab.orchestrator.files.words import ImportFile
 from fabriclab.orchestrator.traces.reading import MAX_OPS, Format, Reading
 from fabriclab.orchestrator.traces.text_file import Layer, Policy, Stage, TextWorkload, read_workload
 from fabriclab.orchestrator.traces.text_groups import TextGroups
+from fabriclab.orchestrator.traces.text_pipeline import Pipeline, read_pipeline
 
 MAX_TEXT_BYTES = 16 * 2**20
 # A layer's forward pass is at most its computing, its collective and the update.
@@ -56,10 +58,10 @@ def _format_of(workload: TextWorkload, reading: Reading) -> Format:
         )
     if format is Format.ASTRA_SIM:
         reading.notes.append("a cycle is 1 ns")
-    if repeats := [
-        f"{key} {workload.counts[key]}" for key in ("ga", "vpp") if workload.counts.get(key, 1) > 1
-    ]:
-        reading.notes.append(f"each row runs once, whatever the header's {' and '.join(repeats)}")
+    if (microbatches := workload.counts.get("ga", 1)) > 1:
+        reading.notes.append(
+            f"each row runs once, since the rows already have all {microbatches} microbatches"
+        )
     return format
 
 
@@ -81,6 +83,7 @@ class _Pass:
         self._groups = groups
         self._format = format
         self._reading = reading
+        self._pipeline = read_pipeline(source, workload, reading, stages=groups.stages)
         self._ops: list[Op] = []
         # What the next link of the chain waits for.
         self._latest: tuple[int, ...] = ()
@@ -97,10 +100,7 @@ class _Pass:
         elif policy.is_dlrm:
             self._dlrm()
         else:
-            self._forward(self._layers)
-            for index, layer in reversed(list(enumerate(self._layers))):
-                self._forward(self._layers[recomputed.get(index, index) : index])
-                self._backward(layer, is_first=index == 0)
+            self._training(recomputed)
         return self._ops
 
     def _recomputed_layers(self) -> dict[int, int]:
@@ -118,7 +118,8 @@ class _Pass:
             for index in workload.checkpoint_initiates
         }
         layers = sum(index - start for index, start in starts.items())
-        if _OPS_OF_A_STAGE * (layers + len(Stage) * len(self._layers)) > MAX_OPS:
+        sends = 2 * self._pipeline.turns if self._pipeline else 0
+        if sends + _OPS_OF_A_STAGE * (layers + len(Stage) * len(self._layers)) >= MAX_OPS - 1:
             problem = (
                 f"checkpoints: they have {layers:,} layers run again, which is too many; add checkpoints"
             )
@@ -130,6 +131,18 @@ class _Pass:
         return starts
 
     # The policies.
+
+    def _training(self, recomputed: dict[int, int]) -> None:
+        for index, layer in enumerate(self._layers):
+            self._forward([layer])
+            self._hand_on(layer, row=index, direction=1)
+        for row, index in enumerate(reversed(range(len(self._layers)))):
+            layer = self._layers[index]
+            self._forward(self._layers[recomputed.get(index, index) : index])
+            self._backward(layer, is_first=index == 0)
+            self._hand_on(layer, row=row, direction=-1)
+        if self._pipeline:
+            self._bubble(self._pipeline)
 
     def _collectives_alone(self) -> None:
         self._reading.notes.append(f"{Policy.MICRO} runs its collectives back to back, without any computing")
@@ -198,6 +211,33 @@ class _Pass:
     def _wait_for(self, index: int | None) -> None:
         if index is not None:
             self._latest += (index,)
+
+    def _hand_on(self, layer: Layer, *, row: int, direction: int) -> None:
+        """The pipeline's sends that follow this layer, which has `row` others before it in its direction."""
+        pipeline = self._pipeline
+        if not (pipeline and pipeline.size):
+            return
+        for _ in range(pipeline.turns_ending_with(row, rows=len(self._layers))):
+            shift = Op(
+                kind=OpKind.SHIFT,
+                place=f"the send after {layer.place}",
+                after=self._latest,
+                size=pipeline.size,
+                buffer=pipeline.size,
+                communicator=self._groups.communicator_named("pp"),
+                message=len(self._ops),
+                direction=direction,
+            )
+            self._latest = (self._add(shift),)
+
+    def _bubble(self, pipeline: Pipeline) -> None:
+        """It measures the chain, and so not the weight gradients' collectives that outlast that."""
+        place = f"line {self._workload.header_line} (the pipeline's bubble)"
+        chain_end = self._add(Op(kind=OpKind.DELAY, place=place, after=self._latest))
+        followed = {earlier for op in self._ops for earlier in op.after}
+        loose_ends = tuple(index for index in range(len(self._ops)) if index not in followed)
+        share = pipeline.bubble_share
+        self._add(Op(kind=OpKind.BUBBLE, place=place, after=loose_ends, share=share, measured=chain_end))
 
     def _compute(self, layer: Layer, stage: Stage) -> None:
         with option(f"{self._source.path}:{layer.line}"):

@@ -65,14 +65,16 @@ def test_each_collective_runs_with_checked_data(tmp_path):
 
 
 @pytest.mark.parametrize("fidelity", ["full", "flow"])
-def test_only_data_edges_and_the_processors_keep_nodes_apart(tmp_path, fidelity):
+def test_only_edges_and_the_processors_keep_nodes_apart(tmp_path, fidelity):
     def time_of(*nodes):
         return replayed(chakra(tmp_path, nodes, nodes), 2, fidelity).time_us
 
     one_call = alone("allgather", 2 * SIZE, 2, fidelity)
     first = node(0, COMPUTE, us=30)
     assert time_of(first, call(1, ALLGATHER, SIZE, [0])) == pytest.approx(30 + one_call)
-    assert time_of(first, call(1, ALLGATHER, SIZE, control=[0])) == 30
+    assert time_of(first, call(1, ALLGATHER, SIZE, control=[0])) == pytest.approx(30 + one_call)
+    # In PyTorch's captures, a control edge names the caller.
+    assert time_of(node(0, COMPUTE, us=30, rf_id=7), call(1, ALLGATHER, SIZE, control=[0])) == 30
     assert time_of(first, node(1, COMPUTE, us=20), node(2, COMPUTE, us=40, is_cpu_op=True)) == 50
     # A node that waits does not hold up a later one that is ready.
     waiting = node(1, COMPUTE, [2], us=5)
@@ -164,7 +166,7 @@ def test_a_lone_capture_runs_on_all_ranks_of_its_groups(tmp_path):
 def test_what_is_not_understood_is_named(tmp_path):
     def nodes(rank):
         return [
-            node(0, COLLECTIVE, us=3, is_cpu_op=True, name="c10d::allreduce_"),
+            node(0, COLLECTIVE, us=3, is_cpu_op=True, name="c10d::allreduce_", rf_id=1),
             node(1, 12, [0, 77], control=[5, 78]),
             node(2, LOAD, [1], us=4, comm_priority=1),
             call(3, 31, 8),
@@ -176,7 +178,7 @@ def test_what_is_not_understood_is_named(tmp_path):
     result = replayed(chakra(tmp_path, nodes(0), nodes(1)), fidelity="full")
     assert result.time_us == 7 and result.jobs[0].trace.collectives[0].buffer_bytes == 24
     expected = [
-        "control edges, which are not followed",
+        "control edges of PyTorch",
         "control edges to absent nodes",
         "data edges to absent nodes",
         "without comm_type or comm_size, which move nothing: 2, the first at job.0.et, node 0 ('c10d::",

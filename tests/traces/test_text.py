@@ -101,7 +101,7 @@ def test_groups_lie_in_megatrons_order(tmp_path):
     found = groups(read(text(tmp_path, SIMAI.format(2, 2, 2, 16) + " pp_comm 12582912.0", *rows), 16))
     assert [len(found[name]) for name in ("tp", "ep", "dp", "dp_ep")] == [8, 8, 4, 8]
     of_rank_9 = {name: next(group for group in each if 9 in group) for name, each in found.items()}
-    assert of_rank_9 == {"tp": [8, 9], "ep": [9, 11], "dp": [9, 11, 13, 15], "dp_ep": [9, 13]}
+    assert of_rank_9 == {"tp": [8, 9], "ep": [9, 11], "dp": [9, 11, 13, 15], "dp_ep": [9, 13], "pp": [1, 9]}
 
 
 def test_each_layer_of_a_customized_workload_has_its_own_groups(tmp_path):
@@ -152,7 +152,7 @@ def test_what_is_not_understood_is_named(tmp_path):
     assert "\x1b" not in warnings
     path = text(tmp_path, SIMAI.format(8, 1, 2, 16), layer(weights=f"0 {CALL}"))
     warnings = "\n".join(read(path, 16).warnings)
-    assert "bubble are left out" in warnings and "group of one rank" in warnings
+    assert "no pp_comm" in warnings and "no ga:" in warnings and "group of one rank" in warnings
 
 
 @pytest.mark.parametrize(

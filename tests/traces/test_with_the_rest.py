@@ -68,7 +68,7 @@ def test_wrong_data_is_noticed(tmp_path, monkeypatch):
     with pytest.raises(fabriclab.WrongResult, match=r"of line \d \('\w+'\) in pass 0"):
         replayed(EXAMPLE, 8, "full", params={"size_scale": 1 / 64}, faults=[{"miscompute": "sw0"}])
     payload = with_data.WithData._payload
-    monkeypatch.setattr(with_data.WithData, "_payload", lambda self, op: payload(self, op) + self._xpu.rank)
+    monkeypatch.setattr(with_data.WithData, "_payload", lambda self, op, _: payload(self, op, self._xpu.rank))
     with pytest.raises(fabriclab.WrongResult, match="rank 1's result of node 0"):
         replayed(pipeline(tmp_path), 2, "full")
 

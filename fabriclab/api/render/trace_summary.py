@@ -24,7 +24,8 @@ def trace_lines(trace: TraceRecord) -> Iterator[str]:
         return
     computing = format_time(trace.compute_us * US)
     exposed = format_time(trace.exposed_communication_us * US)
-    times = f"{computing} computing, {exposed} exposed communication, on the mean rank"
+    bubble = f", {format_time(trace.bubble_us * US)} of bubble" if trace.bubble_us else ""
+    times = f"{computing} computing, {exposed} exposed communication{bubble}, on the mean rank"
     if trace.most_exposed_us > _UNEVEN * trace.exposed_communication_us:
         times += f"; up to {format_time(trace.most_exposed_us * US)} exposed on one"
     yield row("a pass", times)
