@@ -1,4 +1,8 @@
-"""The job that replays a trace. Each pass through its graphs is a step."""
+"""The job that replays a trace. Each pass through its graphs is a step.
+
+A rank that only sends, or is only a root, waits for nobody. Pass after pass, its messages would pile up at a
+slower rank. So no rank of such a trace starts a pass until all have ended the one before the last.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ import numpy as np
 from fabriclab.model.trace import Op, OpKind, Trace
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES
-from fabriclab.nodes.job_kinds.base import SteppedProgram
+from fabriclab.nodes.job_kinds.base import SteppedProgram, untimed_barrier
 from fabriclab.nodes.job_kinds.memory import (
     BYTES_PER_CONNECTION,
     COPIES_OF_TENSORS,
@@ -89,12 +93,14 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
             connections = groups * traffic_bytes(COLLECTIVES[name], self.algo, communicator.size)
             traffic[number] = max(connections, traffic.get(number, 0))
         sends = [op.size for op, _ in self._transfers() if op.kind is OpKind.SEND]
+        passes_under_way = 1 if self.iters == 1 else 2
         pairs = min(len(sends), ranks**2)
         shifted = max((op.size for op, _ in self._transfers() if op.kind is OpKind.SHIFT), default=0)
         if shifted:
             pairs += 2 * ranks
+        in_messages = 2 * passes_under_way * sum(sends) + COPIES_OF_TENSORS * ranks * shifted
         return MemoryNeeds(
-            tensors=sum(tensors.values()) + 2 * sum(sends) + COPIES_OF_TENSORS * ranks * shifted,
+            tensors=sum(tensors.values()) + in_messages,
             traffic=sum(traffic.values()) + pairs * BYTES_PER_CONNECTION,
         )
 
@@ -115,14 +121,36 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
     def _graph_of(self, rank: int) -> Graph:
         return self._shared_graph if self.trace.is_shared else Graph(self.trace, self.trace.graphs[rank])
 
+    @cached_property
+    def _may_run_ahead(self) -> bool:
+        """Whether a rank might end a pass without waiting for those that it sends to."""
+        return any(
+            op.kind is OpKind.SEND or (op.kind is OpKind.COLLECTIVE and COLLECTIVES[op.collective].is_rooted)
+            for op, _ in self._transfers()
+        )
+
+    def _lines_up_after(self, step: int) -> bool:
+        """Whether the pass after the next has to wait until all ranks have ended this one."""
+        return self._may_run_ahead and (self.is_endless or step + 2 < self.iters)
+
     async def main(self, xpu: Xpu) -> dict[str, Any]:
         graph = self._graph_of(xpu.rank)
         performer = WithData(xpu, self.trace, self.algo)
         account = Account(self.trace)
-        for step in self.steps():
-            performer.step = step
-            await Pass(graph, performer, account, performer.now).run()
-            xpu.step()
+        # It runs beside the next pass, so it delays only a rank that is a whole pass ahead.
+        lining_up: asyncio.Future[None] | None = None
+        try:
+            for step in self.steps():
+                performer.step = step
+                await Pass(graph, performer, account, performer.now).run()
+                if lining_up:
+                    await lining_up
+                if self._lines_up_after(step):
+                    lining_up = asyncio.ensure_future(untimed_barrier(xpu))
+                xpu.step()
+        finally:
+            if lining_up:
+                lining_up.cancel()
         return account.returned()
 
     async def flow_main(self, ranks: AllRanks) -> list[dict[str, Any]]:
@@ -130,7 +158,8 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
         flows = AsFlows(ranks, trace, self.algo)
         graphs = [self._graph_of(rank) for rank in range(len(trace.graphs))]
         accounts = [Account(trace) for _ in graphs]
-        for _ in self.steps():
+        lined_up_at = 0.0
+        for step in self.steps():
             ranks.start_step()
             if trace.is_shared:
                 ends = await Pass(graphs[0], EveryRank(flows), accounts[0], ranks.ready).run()
@@ -140,7 +169,9 @@ class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
                     for rank, start in enumerate(ranks.ready.tolist())
                 ]
                 ends = np.array(await asyncio.gather(*map(Pass.run, passes)))
-            await ranks.wait_until(ends)
+            await ranks.wait_until(np.maximum(ends, lined_up_at))
+            if self._lines_up_after(step):
+                lined_up_at = float(np.max(ends))
             ranks.step()
         returned = [account.returned() for account in accounts]
         return returned * ranks.size if trace.is_shared else returned

@@ -16,6 +16,7 @@ from fabriclab.orchestrator.workers.limits import TooLarge, require_room, requir
 
 # A frame or a burst takes about 100 us of CPU time on its way, so a step of more would take hours.
 _MOST_FRAMES_IN_A_STEP = 10**8
+_FRAMES_WORTH_A_REMARK = 200_000
 
 
 def require_fit(
@@ -41,8 +42,23 @@ def require_fit(
         remedies = _scaling_a_trace(job_set) + _next_to_try(topology, job_set, fidelity, spell)
         raise ConfigError(f"{error}{remedies}") from None
     # Whoever sets a time limit may mean a size to outlast it.
-    if not fidelity.has_bytes and not has_time_limit:
+    if has_time_limit:
+        return
+    # Memory bounds any other step with real bytes. A trace holds only one of its many calls at a time.
+    if not fidelity.has_bytes or _has_trace(job_set):
         _require_few_frames(topology, job_set, spell)
+
+
+def remark_on_a_long_trace(topology: Topology, job_set: JobSet, spell: Spelling) -> str | None:
+    """A user who names a file has not chosen its sizes, and may not expect them to take long."""
+    if not (job_set.fidelity.has_frames and _has_trace(job_set)):
+        return None
+    frames = _frames_in_a_step(topology, job_set)
+    if frames < _FRAMES_WORTH_A_REMARK:
+        return None
+    how_long = "hours" if frames > _MOST_FRAMES_IN_A_STEP / 4 else "minutes"
+    remark = f"a pass moves about {frames:,} frames or bursts, which may take {how_long}"
+    return remark + _scaling_a_trace(job_set) + _next_to_try(topology, job_set, job_set.fidelity, spell)
 
 
 def _require_room(
@@ -51,26 +67,34 @@ def _require_room(
     require_room(topology.wiring, demand_of(job_set, topology, fidelity), processes, spell("workers"))
 
 
-def _require_few_frames(topology: Topology, job_set: JobSet, spell: Spelling) -> None:
+def _frames_in_a_step(topology: Topology, job_set: JobSet) -> int:
     burst_bytes = max(
         largest_burst(topology, network) * topology.keys_of(network).transport.mtu
         for network in topology.wiring.network_ids
     )
-    frames = round(job_set.payload_per_step / burst_bytes)
+    return round(job_set.payload_per_step / burst_bytes)
+
+
+def _require_few_frames(topology: Topology, job_set: JobSet, spell: Spelling) -> None:
+    frames = _frames_in_a_step(topology, job_set)
     if frames <= _MOST_FRAMES_IN_A_STEP:
         return
     remedies = [f"use {Fidelity.FLOW.as_option(spell)}", "give a time limit at which to stop"]
-    if bursts := _asking_for_bursts(topology, spell):
+    bursts = _asking_for_bursts(topology, spell)
+    if bursts and not _has_trace(job_set):
         remedies.insert(0, f"run it in bursts, {bursts}")
     raise ConfigError(
         f"one step of this job moves about {frames:,} frames or bursts, which would take hours; "
-        f"{', or '.join(remedies)}"
+        f"{', or '.join(remedies)}{_scaling_a_trace(job_set)}"
     )
 
 
+def _has_trace(job_set: JobSet) -> bool:
+    return any(isinstance(job.program, TraceProgram) for job in job_set.jobs)
+
+
 def _scaling_a_trace(job_set: JobSet) -> str:
-    has_trace = any(isinstance(job.program, TraceProgram) for job in job_set.jobs)
-    return ". The parameter size_scale shrinks a trace's sizes" if has_trace else ""
+    return ". The parameter size_scale shrinks a trace's sizes" if _has_trace(job_set) else ""
 
 
 def _next_to_try(topology: Topology, job_set: JobSet, fidelity: Fidelity, spell: Spelling) -> str:
@@ -78,7 +102,8 @@ def _next_to_try(topology: Topology, job_set: JobSet, fidelity: Fidelity, spell:
     if job_set.runs_user_code:
         return ""
     cheaper = Fidelity.FLOW
-    if fidelity.has_bytes:
+    # Even in bursts, the thousands of calls of a real trace take far longer than a user expects.
+    if fidelity.has_bytes and not _has_trace(job_set):
         try:
             _require_room(topology, job_set, Fidelity.TIMING, 0, spell)
             cheaper = Fidelity.TIMING

@@ -82,7 +82,8 @@ class Reading:
         if given.has_option("ranks"):
             problem = f"{source} is for {count(written, 'rank')}, whose graphs cannot be scaled"
             raise given.error("ranks", f"{problem}; use {written}, or leave it out")
-        remedy = f"give it that many, as by shape.xpus={written}"
+        flag = "--set " if self._spell("ranks").startswith("--") else ""
+        remedy = f"give it that many, as by {flag}shape.xpus={written}"
         if can_scale:
             remedy += f", or scale it down with {self.as_option('ranks', given.ranks)}"
         problem = f"is for {count(written, 'rank')}, and the job has {count(given.ranks, 'xPU')}"

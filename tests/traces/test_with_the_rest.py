@@ -6,6 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 import fabriclab
+from fabriclab.api.listener import Listener
+from fabriclab.api.running import plan_run
 from fabriclab.nodes.all_ranks.subgroups import Groups
 from fabriclab.nodes.traces import known_calls, with_data
 from fabriclab.orchestrator.cluster.authorization import checked_jobs
@@ -13,7 +15,19 @@ from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.orchestrator.cluster.driving import LocalCluster
 from tests.support import cli, fingerprint, servers, write
-from tests.traces.files import ALLREDUCE, alone, call, chakra, layer, recv, replayed, send, text
+from tests.traces.files import (
+    ALLREDUCE,
+    COMPUTE,
+    alone,
+    call,
+    chakra,
+    layer,
+    node,
+    recv,
+    replayed,
+    send,
+    text,
+)
 from tests.traces.test_text import CALL, EXAMPLE, SIMAI, SIZE
 
 
@@ -117,9 +131,31 @@ def test_a_pass_that_takes_no_time_cannot_repeat_without_end(tmp_path):
     )
 
 
+def test_a_rank_that_only_sends_stays_within_two_passes(tmp_path):
+    prefix = chakra(tmp_path, [send(0, 1, 64)], [recv(0, 0, 64), node(1, COMPUTE, [0], us=100)])
+    result = replayed(prefix, 2, "full", iters=10)
+    sender, receiver = (rank.time_us for rank in result.ranks)
+    # The sender's last pass starts when the receiver has ended its eighth.
+    assert 800 < sender < 850 and 1000 < receiver < 1050
+
+
 def test_a_trace_that_is_too_large_is_told_how_to_fit(tmp_path):
-    with pytest.raises(fabriclab.ConfigError, match=r"size_scale.*try fidelity"):
+    with pytest.raises(fabriclab.ConfigError, match=r'size_scale.*try fidelity="flow"$'):
         replayed(text(tmp_path, "MODEL", layer(f"0 ALLREDUCE {2**40}")), fidelity="full")
+    # Each of these calls fits in memory.
+    with pytest.raises(fabriclab.ConfigError, match=r'would take hours; use fidelity="flow"'):
+        replayed(text(tmp_path, "MODEL", *[layer(f"0 ALLREDUCE {2**26}")] * 1100), fidelity="full")
+
+
+def test_a_long_trace_is_announced_before_it_runs(tmp_path):
+    class Remarks(list, Listener):
+        on_remark = list.append
+
+    remarks = Remarks()
+    path = text(tmp_path, "MODEL", *[layer(f"0 {CALL}")] * 100)
+    for fidelity in ("full", "flow"):
+        plan_run("plain", {"trace": path, "fidelity": fidelity}, remarks, usual_workers=0)
+    assert len(remarks) == 1 and "may take minutes" in remarks[0] and 'fidelity="flow"' in remarks[0]
 
 
 def test_a_cluster_checks_the_graphs_that_it_is_sent(tmp_path):
