@@ -27,7 +27,7 @@ def choice(gpus, size, topology="dgx-h100", **keys):
 @pytest.mark.parametrize(
     ("topology", "gpus", "size", "before", "from_there"),
     [
-        # These sizes follow from the tables in NCCL 2.30's tuning.cc, and were worked out apart from our code.
+        # These sizes follow from the tables in NCCL's tuning.cc, and were worked out apart from our code.
         ("dgx-h100", 8, 2 * MIB, "ring-ll", "nvls"),
         ("dgx-h100", 16, 256 * KIB, "tree-ll", "tree-ll128"),
         ("dgx-h100", 16, 4 * MIB, "tree-ll128", "nvls-tree"),
