@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import heapq
 import math
+import re
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -39,6 +40,8 @@ _BOOKKEEPING = {"rf_id", "fw_parent", "seq_id", "scope", "tid", "fw_tid", "op_sc
 # The id of PyTorch's record of a call, which only a capture has.
 _PYTORCH_MARK = "rf_id"
 _OF_COMPUTING = {"num_ops", "tensor_size"}
+# Chakra's text converter names its nodes so.
+_CONVERTED_LAYER = re.compile(r"COMP_NODE_.+_(FWD|BWD_IG|BWD_WG)")
 _MAX_EDGES = 10 * MAX_OPS
 
 
@@ -165,6 +168,10 @@ class NodeReader:
                 self._reading.tally(
                     f"nodes with num_ops and no duration, which are free without {remedy}", where
                 )
+        if _CONVERTED_LAYER.fullmatch(node.name) and not self._reading.given.has_param("compute_scale"):
+            remedy = self._reading.as_params(compute_scale=0.001)
+            what = f"layers of Chakra's text converter, whose cycles count as microseconds without {remedy}"
+            self._reading.tally(what, where)
         kind = OpKind.HOST if _is_on_host(node) else OpKind.COMPUTE
         return Op(kind=kind, place=place, duration=self._reading.duration(picoseconds))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from fabriclab.core.parsing import whole_number
 from fabriclab.core.wording import count
@@ -14,7 +15,15 @@ from fabriclab.orchestrator.traces.reading import Reading
 from fabriclab.orchestrator.traces.text_file import Layer, Policy, Stage, TextWorkload
 
 # Ranks lie in Megatron's order: tensor parallelism innermost, then the experts, their replicas, the stages.
-_AXES = {"tp": [0], "ep": [1], "dp_ep": [2], "dp": [1, 2], "pp": [3]}
+_DENSE_AXES = {"tp": 0, "dp": 1, "pp": 2}
+_EXPERT_AXES = {"ep": 1, "dp_ep": 2}
+
+
+class _Layout(NamedTuple):
+    """The same ranks as two grids, each by the sizes of its axes."""
+
+    dense: list[int]
+    experts: list[int]
 
 
 class TextGroups:
@@ -28,7 +37,7 @@ class TextGroups:
         self.communicators: list[Communicator] = []
         self._indexes: dict[str, int] = {}
         self._has_layout = workload.policy.is_transformer or bool(workload.counts.keys() & {"tp", "ep", "pp"})
-        self.stages = self._layout[-1] if self._has_layout else 1
+        self.stages = self._layout.dense[_DENSE_AXES["pp"]] if self._has_layout else 1
 
     def communicator_of(self, layer: Layer, stage: Stage) -> int:
         return self.communicator_named(layer.work[stage].group or self._usual_group(layer, stage))
@@ -58,8 +67,10 @@ class TextGroups:
         return "data" if is_data else "model"
 
     def _groups_named(self, name: str) -> list[list[int]]:
-        if name in _AXES:
-            return groups_along(self._layout, _AXES[name])
+        if name in _DENSE_AXES:
+            return groups_along(self._layout.dense, [_DENSE_AXES[name]])
+        if name in _EXPERT_AXES:
+            return groups_along(self._layout.experts, [_EXPERT_AXES[name]])
         if name == "first dimension":
             return groups_along(self._dims, [0])
         if name == "other dimensions":
@@ -71,8 +82,8 @@ class TextGroups:
         return network_dims(self._reading, self.ranks)
 
     @cached_property
-    def _layout(self) -> list[int]:
-        """The sizes of the four axes. Those that do not fit a number of ranks that was asked for shrink."""
+    def _layout(self) -> _Layout:
+        """Axes that do not fit a number of ranks that was asked for shrink."""
         reading = self._reading
         given = reading.given
         counts = self._workload.counts
@@ -81,22 +92,53 @@ class TextGroups:
                 self._workload.header_line,
                 f"model_parallel_NPU_group: is missing; add it, or give {reading.as_params(tp=self.ranks)}",
             )
-        may_shrink = given.has_option("ranks") and self.ranks != counts.get("all_gpus")
         sizes: dict[str, int] = {}
-        left = self.ranks
-        for key in ("tp", "ep", "pp"):
-            written = counts.get(key, 1)
-            usual = math.gcd(written, left) if may_shrink else written
-            sizes[key] = given.param(key, partial(whole_number, least=1, most=max(left, usual)), usual)
-            if left % sizes[key]:
-                raise self._does_not_divide(sizes)
-            if sizes[key] != written:
-                reading.changes.append(f"{key} {sizes[key]} for {written}")
-            left //= sizes[key]
-        reading.notes.append(
-            f"tp {sizes['tp']}, dp {sizes['ep'] * left} (ep {sizes['ep']} x dp_ep {left}), pp {sizes['pp']}"
-        )
-        return [sizes["tp"], sizes["ep"], left, sizes["pp"]]
+        if self._are_experts_folded:
+            self._fit("tp", sizes)
+            self._fit("pp", sizes)
+            # The experts' groups have to fit only beside the stages.
+            ep = self._fit("ep", {"pp": sizes["pp"]})
+            below_the_experts = 1
+            reading.warnings.append(
+                "its ep does not divide its dp, so each expert group is taken to be neighbouring ranks, "
+                "across the tp groups"
+            )
+        else:
+            below_the_experts = self._fit("tp", sizes)
+            ep = self._fit("ep", sizes)
+            self._fit("pp", sizes)
+        tp = sizes["tp"]
+        pp = sizes["pp"]
+        dp = self.ranks // (tp * pp)
+        dp_ep = self.ranks // (below_the_experts * ep * pp)
+        reading.notes.append(f"tp {tp}, dp {dp}, pp {pp}; ep {ep}, dp_ep {dp_ep}")
+        return _Layout(dense=[tp, dp, pp], experts=[below_the_experts, ep, dp_ep, pp])
+
+    @property
+    def _are_experts_folded(self) -> bool:
+        """AICB's inference workloads spread the experts over the tp ranks too, as in tp 8 and ep 32 on 32."""
+        counts = self._workload.counts
+        if "all_gpus" not in counts:
+            return False
+        tp, ep, pp = (counts.get(key, 1) for key in ("tp", "ep", "pp"))
+        ranks = counts["all_gpus"]
+        return ranks % (tp * ep * pp) != 0 and ranks % (tp * pp) == 0 and ranks % (ep * pp) == 0
+
+    def _fit(self, key: str, sizes: dict[str, int]) -> int:
+        """Adds this axis to those that already divide the ranks, and gives its size."""
+        given = self._reading.given
+        counts = self._workload.counts
+        left = self.ranks // math.prod(sizes.values())
+        written = counts.get(key, 1)
+        may_shrink = given.has_option("ranks") and self.ranks != counts.get("all_gpus")
+        usual = math.gcd(written, left) if may_shrink else written
+        size = given.param(key, partial(whole_number, least=1, most=max(left, usual)), usual)
+        sizes[key] = size
+        if left % size:
+            raise self._does_not_divide(sizes)
+        if size != written:
+            self._reading.changes.append(f"{key} {size} for {written}")
+        return size
 
     def _does_not_divide(self, sizes: dict[str, int]) -> Exception:
         reading = self._reading
@@ -108,5 +150,5 @@ class TextGroups:
         remedy = f"give it a multiple of {product} xPUs, or scale it with "
         remedy += reading.as_option("ranks", self.ranks)
         if self.ranks == self._workload.counts.get("all_gpus"):
-            remedy = "mend all_gpus:"
+            remedy = "mend all_gpus: or those sizes"
         return self._source.error(self._workload.header_line, f"{problem}; {remedy}")

@@ -163,6 +163,12 @@ def test_a_lone_capture_runs_on_all_ranks_of_its_groups(tmp_path):
         read(chakra(tmp_path, [listing(**{"0": [], "1": [0, 1, 3]}), *calls]))
 
 
+def test_cycles_that_the_text_converter_wrote_as_microseconds_are_warned_of(tmp_path):
+    prefix = chakra(tmp_path, [node(0, COMPUTE, us=32291, name="COMP_NODE_mlp0_FWD")])
+    assert "compute_scale: 0.001" in read(prefix).warnings[0]
+    assert not read(prefix, params={"compute_scale": 0.001}).warnings
+
+
 def test_what_is_not_understood_is_named(tmp_path):
     def nodes(rank):
         return [

@@ -3,6 +3,7 @@
 import pytest
 
 import fabriclab
+from fabriclab.api.render.trace_summary import trace_lines
 from tests.traces.files import FIDELITIES, alone, counts, layer, replayed, text
 from tests.traces.test_text import CALL, SIMAI, SIZE, read
 
@@ -44,6 +45,7 @@ def test_one_slow_link_slows_every_send_and_so_the_bubble(tmp_path):
 def test_a_run_folder_keeps_the_pipeline(tmp_path):
     path = pipelined(tmp_path, "vpp: 1 ga: 2 pp_comm: 64")
     first = fabriclab.run("plain", trace=path, workers=0, out=tmp_path / "run")
+    assert "of bubble" in "".join(trace_lines(first.jobs[0].trace))
     assert first.jobs[0].trace.bubble_us > 0 and fabriclab.replay(tmp_path / "run", workers=0).ok
 
 

@@ -104,6 +104,17 @@ def test_groups_lie_in_megatrons_order(tmp_path):
     assert of_rank_9 == {"tp": [8, 9], "ep": [9, 11], "dp": [9, 11, 13, 15], "dp_ep": [9, 13], "pp": [1, 9]}
 
 
+def test_experts_that_span_the_tensor_groups_are_neighbours(tmp_path):
+    path = text(
+        tmp_path, SIMAI.format(2, 4, 2, 8), layer("0 ALLREDUCE 4", "0 ALLTOALL_EP 4", "0 ALLREDUCE 4")
+    )
+    trace = read(path)
+    of_rank_5 = {name: next(group for group in each if 5 in group) for name, each in groups(trace).items()}
+    assert of_rank_5 == {"tp": [4, 5], "ep": [4, 5, 6, 7], "dp": [5, 7]}
+    assert "across the tp groups" in trace.warnings[0]
+    assert groups(read(path, ranks=4))["ep"] == [[0, 1], [2, 3]]
+
+
 def test_each_layer_of_a_customized_workload_has_its_own_groups(tmp_path):
     rows = [layer(f"0 {CALL}") + " HYBRID_DATA_MODEL", layer(f"0 {CALL}") + " HYBRID_MODEL_DATA"]
     path = text(tmp_path, "HYBRID_CUSTOMIZED", *rows)
