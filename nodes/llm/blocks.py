@@ -64,7 +64,8 @@ class Blocks:
         }
 
     def _compute(self, flops_per_token: float) -> Compute:
-        return Compute(round(flops_per_token * self._time_per_flop))
+        """It takes some time however small it is, so that an endless job of one rank moves the clock."""
+        return Compute(max(1, round(flops_per_token * self._time_per_flop)))
 
     def _output(self) -> Block:
         model = self._model

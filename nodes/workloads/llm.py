@@ -13,6 +13,7 @@ from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.collectives.choice import IN_SWITCH, normal_spelling
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.kinds import ALLREDUCE, ALLTOALL
+from fabriclab.nodes.collectives.nccl.choice import CHOICES
 from fabriclab.nodes.job_kinds.base import untimed_barrier
 from fabriclab.nodes.job_kinds.memory import COPIES_OF_TENSORS, MemoryNeeds, traffic_bytes
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
@@ -27,6 +28,7 @@ from fabriclab.nodes.llm.schedule import Schedule, schedule_for
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.numerics.dtypes import item_size
 
+_IN_ENGINES = (IN_SWITCH, *(name for name, choice in CHOICES.items() if choice.algorithm.uses_engines))
 _DTYPES = ("bf16", "fp16", "fp32")
 # For a topology that does not say what its xPUs are. It is that of the bundled H100s.
 _USUAL_TFLOPS = 500
@@ -52,7 +54,7 @@ class Llm(Workload, frozen=True):
                 "dtype", f"is that of weights, gradients and activations; use {', '.join(_DTYPES)}"
             )
         algo = given.option("algo", lambda value: value, None)
-        if is_python_file(algo) or normal_spelling(algo) == IN_SWITCH:
+        if is_python_file(algo) or normal_spelling(algo) in _IN_ENGINES:
             raise given.error(
                 "algo",
                 "the llm workload calls many groups, and cannot force the engines or a file on them all; "
