@@ -10,7 +10,11 @@ LLAMA_405B = "model=llama3-405b tp=8 pp=16 vp=8 zero=1 global_batch=1920"
 CASES = [
     ("dgx-h100 --set shape.xpus=512", LLAMA_70B, 30),
     ("dgx-h100 --set shape.xpus=512 --fault kill=tor0,at=1s", LLAMA_70B, 30),
-    ("dgx-h100 --set shape.xpus=2048", "model=deepseek-v3 pp=16 ep=64 zero=1 global_batch=15360", 30),
+    (
+        "dgx-h100 --set shape.xpus=2048",
+        "model=deepseek-v3 pp=16 ep=64 zero=1 recompute=full global_batch=15360",
+        30,
+    ),
     ("hpn-pod", LLAMA_405B, 300),
     ("hpn-pod --fault kill=tor0,at=1s", LLAMA_405B, 300),
 ]

@@ -119,6 +119,11 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """Whether what it has done by then is a result, as where a flow's size stands for "until the end"."""
         return False
 
+    @property
+    def most_bytes_at_full(self) -> int | None:
+        """For a job that reuses its buffers, so that memory does not bound what its ranks get in a step."""
+        return None
+
     def bus_factor(self, ranks: int) -> float:
         """The ratio of bus bandwidth to the rate of its payload."""
         return 1

@@ -91,6 +91,8 @@ class FastForward:
             while self._actions or self._played:
                 self._follow_the_fabric()
                 self._run_events()
+                if not self._played:
+                    await self._ranks.traffic.until(self.now)
                 self._book_loads()
                 await self._wait()
         finally:
@@ -128,8 +130,8 @@ class FastForward:
         if self._played:
             timeout = None if until >= NEVER else (until - ranks.now) / SECOND
             await asyncio.wait(self._played, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        else:
-            await ranks.traffic.until(self.now if until >= NEVER else until)
+        elif until < NEVER:
+            await ranks.traffic.until(until)
         self.now = max(self.now, ranks.now)
         for task in [each for each in self._played if each.done()]:
             task.result()

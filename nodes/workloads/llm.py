@@ -32,6 +32,8 @@ _IN_ENGINES = (IN_SWITCH, *(name for name, choice in CHOICES.items() if choice.a
 _DTYPES = ("bf16", "fp16", "fp32")
 # For a topology that does not say what its xPUs are. It is that of the bundled H100s.
 _USUAL_TFLOPS = 500
+# Moving and checking this much takes about ten minutes.
+_MOST_BYTES_AT_FULL = 2**34
 # Ranks keep the times of the passes of this many steps, which are the last.
 _STEPS_KEPT = 16
 # No collective has more flows for each rank than an exchange with this many peers, unless it is an alltoall.
@@ -102,6 +104,10 @@ class Llm(Workload, frozen=True):
 
     def payload_per_rank(self, ranks: int) -> float:
         return sum(self.bytes_sent())
+
+    @property
+    def most_bytes_at_full(self) -> int:
+        return _MOST_BYTES_AT_FULL
 
     @property
     def footprint(self) -> Footprint:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
+from fabriclab.core.units import format_size
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.trace import TraceProgram
@@ -36,6 +37,8 @@ def require_fit(
         queue_pairs = max(keys.transport.connections for keys in topology.keys.networks)
         require_room_for_flows(topology.wiring, queue_pairs * sum(counts))
         return
+    if fidelity.has_bytes:
+        _require_few_bytes(job_set, spell)
     try:
         _require_room(topology, job_set, fidelity, processes, spell)
     except TooLarge as error:
@@ -73,6 +76,16 @@ def _frames_in_a_step(topology: Topology, job_set: JobSet) -> int:
         for network in topology.wiring.network_ids
     )
     return round(job_set.payload_per_step / burst_bytes)
+
+
+def _require_few_bytes(job_set: JobSet, spell: Spelling) -> None:
+    for job in job_set.jobs:
+        most = job.program.most_bytes_at_full
+        if most is not None and job.payload_per_step > most:
+            raise ConfigError(
+                f"one step of {job.program.describe()} moves {format_size(job.payload_per_step)}, "
+                f"and may move {format_size(most)} with real bytes; use {Fidelity.FLOW.as_option(spell)}"
+            )
 
 
 def _require_few_frames(topology: Topology, job_set: JobSet, spell: Spelling) -> None:

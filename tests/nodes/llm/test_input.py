@@ -128,6 +128,11 @@ def test_the_ends_of_a_pipeline_may_have_fewer_layers(model, pp, layers):
     assert [len(program.layout.layers_of(chunk, program.model)) for chunk in range(pp)] == layers
 
 
+def test_a_real_model_is_refused_where_its_bytes_would_take_hours():
+    with pytest.raises(fabriclab.ConfigError, match=r"may move 16 GiB with real bytes; use fidelity=.flow"):
+        run(model="llama3-8b", tp=8, fidelity="full")
+
+
 def test_the_topology_supplies_tflops_and_the_job_takes_only_the_xpus_that_it_needs():
     options = {"set": {"xpu.tflops": "2PFLOPS"}, "workload": "llm", "fidelity": "flow"}
     result = fabriclab.run("plain", params={"tp": 2, "dp": 3}, **options)
