@@ -37,6 +37,7 @@ def run_page(subject: Subject) -> str:
         _summary(subject),
         section("Diagnosis", _diagnosis(subject)),
         _training_steps(subject),
+        _trace_passes(subject),
         section("Topology", fabric_map(subject).drawn()),
         _tiers(subject),
         section("Over virtual time", fabric_charts(subject), rank_chart(subject)),
@@ -136,6 +137,26 @@ def _training_steps(subject: Subject) -> Iterator[Element | None]:
             "Training step",
             tag("p", f"{job.name}: {format_time(llm.step_us * US)}, {llm.tokens_per_s:,.0f} tokens a second"),
             table(["part", "time", "share", "sent by each xPU"], rows),
+        )
+
+
+def _trace_passes(subject: Subject) -> Iterator[Element | None]:
+    for job in subject.ending.jobs if subject.ending else []:
+        trace = job.trace
+        # A trace that did not run to its end has no figures.
+        if trace is None or trace.compute_us is None:
+            continue
+        parts = {
+            "computing": trace.compute_us,
+            "exposed communication": trace.exposed_communication_us,
+            "the pipeline's bubble": trace.bubble_us,
+        }
+        times = ([part, format_time(time_us * US)] for part, time_us in parts.items() if time_us)
+        calls = ([row.collective, f"{row.calls:,.0f}", format_size(row.bytes)] for row in trace.collectives)
+        yield section(
+            f"A pass of {trace.name}",
+            table(["part", "time on the mean rank"], times),
+            table(["collective", "calls of rank 0", "their sizes together"], calls),
         )
 
 

@@ -53,10 +53,25 @@ class _TrainingStep(msgspec.Struct):
     bytes: dict[str, Figure]
 
 
+class _TraceCalls(msgspec.Struct):
+    collective: str
+    calls: Figure
+    bytes: Figure
+
+
+class _TracePass(msgspec.Struct):
+    name: str
+    collectives: list[_TraceCalls]
+    compute_us: Figure | None = None
+    exposed_communication_us: Figure | None = None
+    bubble_us: Figure | None = None
+
+
 class _Job(msgspec.Struct):
     name: str
     steps_us: list[Figure]
     llm: _TrainingStep | None = None
+    trace: _TracePass | None = None
 
 
 class _Flow(msgspec.Struct):

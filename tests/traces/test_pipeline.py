@@ -1,5 +1,7 @@
 """SimAI's pipeline. Times are held to the closed form of interleaved 1F1B."""
 
+import html
+
 import pytest
 
 import fabriclab
@@ -42,11 +44,12 @@ def test_one_slow_link_slows_every_send_and_so_the_bubble(tmp_path):
     assert 120_000 < result.time_us < 130_000
 
 
-def test_a_run_folder_keeps_the_pipeline(tmp_path):
+def test_the_summary_the_report_and_a_replay_have_the_pipeline(tmp_path):
     path = pipelined(tmp_path, "vpp: 1 ga: 2 pp_comm: 64")
     first = fabriclab.run("plain", trace=path, workers=0, out=tmp_path / "run")
     assert "of bubble" in "".join(trace_lines(first.jobs[0].trace))
-    assert first.jobs[0].trace.bubble_us > 0 and fabriclab.replay(tmp_path / "run", workers=0).ok
+    assert "the pipeline's bubble" in html.unescape(fabriclab.report(tmp_path / "run").page.read_text())
+    assert fabriclab.replay(tmp_path / "run", workers=0).ok
 
 
 @pytest.mark.parametrize(
