@@ -30,7 +30,7 @@ def account_of(
     schedule: Schedule, step_time: float, steps: Sequence[Mapping[int, Sequence[PassTimes]]]
 ) -> Account:
     """`step_time` is the mean of these steps. Each has the times of the ranks that kept any."""
-    by_stage = [sum(each.computing for each in passes) for passes in schedule.passes]
+    by_stage = schedule.computing_by_stage
     mean = sum(by_stage) / len(by_stage)
     with_free_network = _time_with_free_network(schedule)
     waits = [sum(column) for column in zip(*(_critical_waits(schedule, step) for step in steps), strict=True)]

@@ -78,9 +78,11 @@ class Rehearsal:
         fluid = self._fluid
         self._run_coroutines()
         while not task.done():
+            # Flows behind a stalled host link never end, though the call's own timers would tick on.
+            is_stalled = fluid.next_change >= NEVER and bool(fluid.transfers)
             due = min(fluid.next_change, fluid.now if self._loop.has_ready() else self._queue.next_due)
             is_silent = any(np.any(each.routed.silent != NO_CONNECTION) for each in fluid.transfers)
-            if is_silent or due >= NEVER:
+            if is_stalled or is_silent or due >= NEVER:
                 return False
             self._queue.now = due
             fluid.advance(due)

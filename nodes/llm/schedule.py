@@ -42,6 +42,7 @@ class Schedule:
         self._shared: dict[tuple[bool, int, bool], Pass] = {}
         # By stage.
         self.passes = [list(self._passes_of(stage)) for stage in range(layout.pp)]
+        self.computing_by_stage = [sum(each.computing for each in passes) for passes in self.passes]
 
     def stage_of(self, turn: Turn) -> int:
         return turn.chunk % self.layout.pp

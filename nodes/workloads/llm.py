@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from fabriclab.core.parsing import option
-from fabriclab.core.units import format_size, parse_tflops
+from fabriclab.core.units import DAY, format_size, parse_tflops
 from fabriclab.model.job_options import is_python_file
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.collectives.choice import IN_SWITCH, normal_spelling
@@ -34,6 +34,8 @@ _DTYPES = ("bf16", "fp16", "fp32")
 _USUAL_TFLOPS = 500
 # Moving and checking this much takes about ten minutes.
 _MOST_BYTES_AT_FULL = 2**34
+# No run may be longer.
+_MOST_DAYS = 10
 # Ranks keep the times of the passes of this many steps, which are the last.
 _STEPS_KEPT = 16
 # No collective has more flows for each rank than an exchange with this many peers, unless it is an alltoall.
@@ -69,7 +71,15 @@ class Llm(Workload, frozen=True):
         given.refuse_unread_params("the llm workload")
         with option(given.spell("params")):
             require_even_split(layout, model, given.ranks, is_dp_given=given.has_param("dp"))
-        return cls(dtype=dtype, model=model, layout=layout, tflops=tflops, xpu_memory=given.xpu.memory)
+        job = cls(dtype=dtype, model=model, layout=layout, tflops=tflops, xpu_memory=given.xpu.memory)
+        days = max(job.schedule.computing_by_stage) / DAY
+        if days > _MOST_DAYS:
+            raise given.error(
+                "params",
+                f"a step would compute for {days:,.0f} days, and may for {_MOST_DAYS}; "
+                "raise tflops, or lower global_batch or seq",
+            )
+        return job
 
     @property
     def schedule(self) -> Schedule:
@@ -92,11 +102,9 @@ class Llm(Workload, frozen=True):
         return f"llm ({', '.join([self.model.name, *ways, f'dp {layout.dp}', *zero])})"
 
     def proof(self) -> str:
-        return (
-            "every element right"
-            if self.layout.ranks > 1
-            else "one rank sends nothing, so nothing was checked"
-        )
+        if self.layout.ranks == 1:
+            return "one rank sends nothing, so nothing was checked"
+        return "every element right"
 
     def bytes_sent(self) -> list[float]:
         """By `Parallelism`, for the mean rank in one step."""

@@ -138,6 +138,13 @@ def test_a_dead_tor_is_gone_round_and_a_dead_xpu_is_not():
     assert dead.jobs[0].llm is None
 
 
+def test_a_stalled_host_link_is_waited_for():
+    params = {"xpus": 2, "model": SHORT, "tp": 2, "sequence_parallel": False}
+    healthy = run(options={"algo": "direct"}, **params)
+    stalled = run(options={"algo": "direct", "faults": ["flap=xpu0-nic0,at=1us,duration=2ms"]}, **params)
+    assert 2000 < stalled.time_us < 2000 + healthy.time_us
+
+
 def test_a_link_that_stays_down_ends_in_an_error():
     with pytest.raises(fabriclab.PeerUnreachable):
         run(xpus=2, tp=2, keys={"transport.give_up": "100us"}, options={"faults": ["down=nic1-*,at=1ms"]})

@@ -106,6 +106,7 @@ def test_a_layout_that_does_not_divide_is_refused_with_those_that_do(params, pro
         ({"zero": 4}, "zero: expected a whole number from 0 to 3"),
         ({"recompute": "ful"}, "did you mean 'full'"),
         ({"tflops": 0}, "tflops: .* out of range"),
+        ({"model": "llama3-405b", "tflops": 0.001}, "would compute for .* days"),
         ({"tp": 3, "globalbatch": 8}, "no parameter 'globalbatch'"),
         ({"global_batch": 2**23}, "lower global_batch"),
     ],
