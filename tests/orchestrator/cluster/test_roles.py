@@ -38,6 +38,7 @@ from fabriclab.orchestrator.topology.schema import TopologyFile
 from fabriclab.runtime.ipc.keys import read_key
 from tests.orchestrator.cluster.driving import LocalCluster, eventually
 from tests.support import write
+from tests.traces.files import layer, text
 
 # The orchestrator, which writes down each time that it opens, imports or looks for something called bait.
 WATCHED = """
@@ -184,6 +185,7 @@ def sound_requests(written, bait, folder):
     requests = [JobOptions(size=8), JobOptions(flows=flows), JobOptions(job={"jobs": [tenant]})]
     requests += [JobOptions(workload=name, size="2KiB", iters=1) for name in WORKLOADS if name != "llm"]
     requests.append(JobOptions(workload="llm", params={"zero": 1}))
+    requests.append(JobOptions(trace=text(folder, "MODEL", layer("100 ALLREDUCE 64"))))
     jobs = [build_job_set(request, topology, str) for request in requests]
     plain = messages.Submit(written, jobs[0], 0, None)
     allowed = [
