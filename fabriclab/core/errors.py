@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 _CHOICES_SHOWN = 12
 
@@ -47,6 +48,12 @@ class TimeLimit(FabricError):
 
 class WrongResult(FabricError):
     """A built-in job got other bits than it expected."""
+
+
+class DataRace(FabricError):
+    """Nothing orders two accesses to the same bytes. `races` lists them, as the result does."""
+
+    races: Sequence[Any] = ()
 
 
 class Aborted(FabricError):

@@ -9,6 +9,7 @@ from typing import assert_never
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
 from fabriclab.model.management import CollectiveCall, FlowsSoFar, Notice
+from fabriclab.model.races import Findings
 from fabriclab.nodes.hostlink import (
     Commands,
     Copied,
@@ -88,6 +89,8 @@ class Services:
         self.before_death: Callable[[], None] | None = None
         # A job of flows sets this, since it may be stopped before it returns.
         self.flows_so_far: Callable[[], FlowsSoFar] | None = None
+        # None unless the job looks for races.
+        self.findings: Findings | None = None
         if failover := networks.failover:
             waits.silence = "cannot be reached, directly or through a neighbour"
             failover.on_inbound = transfers.on_inbound
