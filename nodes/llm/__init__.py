@@ -1,7 +1,8 @@
 """A training step of a large language model, behind `--workload llm`.
 
     model          a model's shape, its parameters and its FLOPs; models.toml has the bundled ones
-    layout         how the work is split over ranks, and the splits that are refused
+    layout         how the work is split over ranks
+    misfits        the layouts that are refused, and the nearest that are not
     operations     what a rank does in a step: computing, and calls on streams
     blocks         the operations of one layer, the embedding and the output layer
     schedule       the passes of each pipeline stage, in order. Every fidelity runs this one description

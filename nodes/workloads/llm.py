@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from fabriclab.core.parsing import option
 from fabriclab.core.units import DAY, format_size, parse_tflops
 from fabriclab.model.job_options import is_python_file
@@ -21,7 +23,8 @@ from fabriclab.nodes.job_kinds.workload import Workload, start_step
 from fabriclab.nodes.llm.flows import RanksAsFlows
 from fabriclab.nodes.llm.footprint import Footprint, footprint_of
 from fabriclab.nodes.llm.frames import RankInFrames
-from fabriclab.nodes.llm.layout import Layout, Peers, Recompute, read_layout, require_even_split
+from fabriclab.nodes.llm.layout import MAX_ZERO, Layout, Peers, Recompute, read_choices
+from fabriclab.nodes.llm.misfits import even_layout
 from fabriclab.nodes.llm.model import Model, parse_model
 from fabriclab.nodes.llm.operations import PassTimes
 from fabriclab.nodes.llm.schedule import Schedule, schedule_for
@@ -65,12 +68,12 @@ class Llm(Workload, frozen=True):
                 "leave it out, or name another algorithm",
             )
         model = given.param("model", parse_model, "tiny")
-        layout = read_layout(given, model)
+        choices = read_choices(given)
         tflops = given.param("tflops", parse_tflops, given.xpu.tflops or _USUAL_TFLOPS)
         # A misspelt parameter explains a layout that does not divide, so it is named first.
         given.refuse_unread_params("the llm workload")
         with option(given.spell("params")):
-            require_even_split(layout, model, given.ranks, is_dp_given=given.has_param("dp"))
+            layout = even_layout(choices, model, given.ranks)
         job = cls(dtype=dtype, model=model, layout=layout, tflops=tflops, xpu_memory=given.xpu.memory)
         days = max(job.schedule.computing_by_stage) / DAY
         if days > _MOST_DAYS:
@@ -125,17 +128,23 @@ class Llm(Workload, frozen=True):
         needed = self.footprint
         if self.xpu_memory is None or needed.total <= self.xpu_memory:
             return []
-        layout = self.layout
-        remedies = ["raise tp or pp"]
-        if needed.states >= needed.activations and layout.zero < 3 and layout.size_of(Peers.DATA) > 1:
-            remedies.insert(0, f"use zero={layout.zero + 1}")
-        elif needed.activations > needed.states and layout.recompute is not Recompute.FULL:
-            remedies.insert(0, "use recompute=full")
         return [
             f"{self.model.name} cannot fit in memory: an xPU has {format_size(self.xpu_memory)}, and needs "
             f"{needed.states / 2**30:,.1f} GiB for weights, gradients and optimiser and "
-            f"{needed.activations / 2**30:,.1f} GiB for activations; {', or '.join(remedies)}"
+            f"{needed.activations / 2**30:,.1f} GiB for activations; {self._way_to_fit(self.xpu_memory)}"
         ]
+
+    def _way_to_fit(self, memory: int) -> str:
+        """The least recomputing, and then the least sharding, with which it would fit."""
+        layout = self.layout
+        for recompute in dict.fromkeys([layout.recompute, Recompute.FULL]):
+            for zero in range(layout.zero, MAX_ZERO + 1):
+                schedule = Schedule(self.model, replace(layout, recompute=recompute, zero=zero), self.tflops)
+                if footprint_of(schedule, item_size(self.dtype)).total <= memory:
+                    changes = [f"zero={zero}"] if zero != layout.zero else []
+                    changes += [f"recompute={recompute}"] if recompute != layout.recompute else []
+                    return f"use {' and '.join(changes)}, or raise tp or pp"
+        return "zero=3 and recompute=full are not enough, so use more xPUs, or raise tp, pp or cp"
 
     def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
         """Each stream of each rank has one call under way."""

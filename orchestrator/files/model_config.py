@@ -10,6 +10,7 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import real_number, whole_number
+from fabriclab.core.units import shown
 from fabriclab.orchestrator.files.text import read_text
 
 _MAX_BYTES = 4 * 2**20
@@ -51,10 +52,29 @@ _ONLY_AS = {
 }
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "activation")
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "geglu")
-# These families have a gate, though their activation's name does not show it.
-_GATED_FAMILIES = ("gemma", "chatglm", "llama", "mistral", "mixtral", "qwen", "deepseek")
+# The values of `model_type` whose layers are known to be ours. Other families use the same keys for other
+# layers, or keep their experts under keys of their own, and would come out at a wrong size.
+_GATED_FAMILIES = """
+    chatglm cohere cohere2 deepseek deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5 exaone exaone4 gemma gemma2
+    gemma3 glm glm4 glm4_moe gpt_oss granite granitemoe internlm2 internlm3 kimi_k2 llama llama4 minicpm3
+    minimax_m2 ministral ministral3 mistral mixtral olmo olmo2 olmo3 olmoe phi3 phimoe qwen2 qwen2_5_vl
+    qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe seed_oss smollm3 stablelm
+""".split()  # noqa: SIM905 - A list would take a line for each.
+_UNGATED_FAMILIES = """
+    bloom codegen falcon gpt2 gpt_bigcode gpt_neox gptj mpt nemotron opt persimmon phi starcoder2
+""".split()  # noqa: SIM905
 # These tie their embeddings unless the file says otherwise.
-_TIED_FAMILIES = ("gpt2", "gpt_bigcode", "opt", "bloom", "mpt", "gemma", "falcon", "cohere", "starcoder2")
+_TIED_FAMILIES = """
+    bloom cohere cohere2 ernie4_5 falcon gemma gemma2 gemma3 gpt2 gpt_bigcode mpt opt smollm3 starcoder2
+""".split()  # noqa: SIM905
+# A file may leave out what has its family's default, and the published ones of these families do.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256},
+    "gemma3": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262_208},
+    "falcon": {"multi_query": True},
+    "gpt_bigcode": {"multi_query": True},
+}
 
 
 def names_a_config(model: object) -> bool:
@@ -89,7 +109,9 @@ class _Config:
     def __init__(self, path: Path, text: str, keys: dict[str, Any]) -> None:
         self._path = path
         self._text = text
-        self._keys = {key: value for key, value in keys.items() if value is not None}
+        self._family = str(keys.get("model_type") or "").lower().removesuffix("_text")
+        given = {key: value for key, value in keys.items() if value is not None}
+        self._keys = _DEFAULTS.get(self._family, {}) | given
 
     def _error(self, key: str, problem: object) -> ConfigError:
         found = re.search(f'"{key}"', self._text)
@@ -111,25 +133,50 @@ class _Config:
         for ours, names in _NAMES.items():
             if given := [name for name in names if name in keys]:
                 model[ours] = self._number(given[0])
-            elif ours in _REQUIRED:
+            elif ours in _REQUIRED or (ours == "ffn" and self._family in _GATED_FAMILIES):
                 raise self._error(names[0], f"is missing; use the {_CONFIG} of a language model")
         if "ffn" not in model:
             model["ffn"] = self._usual_ffn(model["hidden"])
-        if keys.get("multi_query") and not keys.get("new_decoder_architecture"):
-            model["kv_heads"] = 1
+        if kv_heads := self._kv_heads_of_own_keys():
+            model["kv_heads"] = kv_heads
+        if self._family == "llama4":
+            # Each layer has one shared expert, which no key tells of.
+            model["shared_ffn"] = model["ffn"]
         if "n_shared_experts" in keys:
             model["shared_ffn"] = self._number("n_shared_experts") * model.get("expert_ffn", model["ffn"])
         if not model.get("experts"):
             model = {key: value for key, value in model.items() if key not in _OF_EXPERTS}
-        family = str(keys.get("model_type", "")).lower()
-        activations = [str(keys.get(key)).lower() for key in _ACTIVATIONS]
-        has_gate = any(each in _GATED_ACTIVATIONS for each in activations)
-        return {
-            "name": self._path.resolve().parent.name if self._path.name == _CONFIG else self._path.stem,
-            **model,
-            "gated": has_gate or family.startswith(_GATED_FAMILIES),
-            "tied": keys.get("tie_word_embeddings", family.startswith(_TIED_FAMILIES)),
-        }
+        model["gated"] = self._is_gated()
+        model["tied"] = keys.get("tie_word_embeddings", self._family in _TIED_FAMILIES)
+        self._require_known_family(model)
+        name = self._path.resolve().parent.name if self._path.name == _CONFIG else self._path.stem
+        return {"name": name, **model}
+
+    def _kv_heads_of_own_keys(self) -> object:
+        """Falcon, StarCoder and MPT have their own ways to say that heads share their keys and values."""
+        keys = self._keys
+        if keys.get("multi_query") and not keys.get("new_decoder_architecture"):
+            return 1
+        attention = keys.get("attn_config")
+        if not isinstance(attention, dict):
+            return None
+        return 1 if attention.get("attn_type") == "multiquery_attention" else attention.get("kv_n_heads")
+
+    def _is_gated(self) -> bool:
+        if self._family in (*_GATED_FAMILIES, *_UNGATED_FAMILIES):
+            return self._family in _GATED_FAMILIES
+        return any(str(self._keys.get(key)).lower() in _GATED_ACTIVATIONS for key in _ACTIVATIONS)
+
+    def _require_known_family(self, model: dict[str, Any]) -> None:
+        """A file that names no family was written by hand, and means what its keys say."""
+        if self._family in ("", *_GATED_FAMILIES, *_UNGATED_FAMILIES):
+            return
+        mapping = ", ".join(f"{key}: {json.dumps(value):.20}" for key, value in model.items())
+        raise self._error(
+            "model_type",
+            f"the layers of {shown(self._keys['model_type'])} are not known; "
+            f"if they are a plain decoder's, check and give the mapping {{{mapping}}}",
+        )
 
     def _is_plain_mpt(self, key: str) -> bool:
         """MPT has this key for its ordinary feed-forward network too."""

@@ -154,9 +154,19 @@ def test_the_memory_of_each_level_of_zero():
     assert step(recompute="full").memory_bytes == 16 * PARAMETERS + L * 2 * S * H
 
 
-def test_a_model_that_cannot_fit_is_warned_of():
-    keys = {"xpu.memory": 8 * PARAMETERS}
-    with pytest.warns(Warning, match="cannot fit in memory.*use zero=1"):
+@pytest.mark.parametrize(
+    ("bytes_per_parameter", "remedy"),
+    [(8, {"zero": 1}), (4, {"zero": 3}), (2.5, {"zero": 3, "recompute": "full"})],
+)
+def test_a_model_that_cannot_fit_is_told_what_would(bytes_per_parameter, remedy):
+    keys = {"xpu.memory": int(bytes_per_parameter * PARAMETERS)}
+    words = " and ".join(f"{key}={value}" for key, value in remedy.items())
+    with pytest.warns(Warning, match=f"cannot fit in memory.*use {words},"):
         assert step(keys=keys).fits is False
-    result = run(keys=keys, zero=3)
+    result = run(keys=keys, **remedy)
     assert result.jobs[0].llm.fits and not result.warnings
+
+
+def test_a_model_that_nothing_makes_fit():
+    with pytest.warns(Warning, match="not enough, so use more xPUs"):
+        step(keys={"xpu.memory": PARAMETERS})

@@ -1,10 +1,12 @@
 """Models and layouts as users give them, and the workload with the rest of fabriclab."""
 
 import json
+import random
 import re
 
 import pytest
 from msgspec.structs import replace
+from ruamel.yaml import YAML
 
 import fabriclab
 from fabriclab.nodes.llm.model import parse_model
@@ -51,6 +53,13 @@ DEEPSEEK = {
     "v_head_dim": 128,
 }
 MIXTRAL = {**LLAMA, "vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
+LLAMA4_SCOUT = {
+    "intermediate_size": 8192,
+    "num_key_value_heads": 8,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 1,
+    "vocab_size": 202048,
+}
 GPT3 = {
     "model_type": "gpt2",
     "n_embd": 12288,
@@ -74,7 +83,7 @@ def job_of(**params):
             {"model": "llama3-70b", "pp": 4, "vp": 3},
             "pp=4 x vp=3 does not divide 80 layers; use (vp=2 or vp=4)",
         ),
-        ({"model": {**GPT, "layers": 14}, "pp": 4}, "; use (pp=2, or end_layers=2)"),
+        ({"model": {**GPT, "layers": 14}, "pp": 4}, "; use (pp=2 or end_layers=2)"),
         ({"model": "deepseek-v3", "pp": 5}, "; use (pp=4 or pp=8)"),
         ({"model": GPT, "vp": 2}, "interleaves the stages of a pipeline; use (vp=1)"),
         ({"model": GPT, "cp": 3, "dp": 1}, "cp=3 does not divide seq=128; use (cp=2 or cp=4)"),
@@ -84,7 +93,7 @@ def job_of(**params):
         ({"global_batch": 100}, "; use (global_batch=128 or global_batch=64)"),
         ({"pp": 2, "vp": 2, "global_batch": 96}, "; use (global_batch=64 or global_batch=128)"),
         ({"tp": 8, "dp": 16}, "128 ranks, and the job has 64 xPUs; use (dp=8), or .*shape.xpus=128"),
-        ({"model": "llama3-70b", "pp": 5}, "does not divide the job's 64 xPUs; give (dp=12) to use 60"),
+        ({"model": "llama3-70b", "pp": 5}, "does not divide the job's 64 xPUs; use (dp=12) to run on 60"),
     ],
 )
 def test_a_layout_that_does_not_divide_is_refused_with_those_that_do(params, problem):
@@ -92,6 +101,23 @@ def test_a_layout_that_does_not_divide_is_refused_with_those_that_do(params, pro
         job_of(**params)
     for key, value in re.findall(r"(\w+)=(\d+)", re.search(problem, str(refusal.value))[1]):
         job_of(**params | {key: int(value)})
+
+
+def test_every_layout_that_a_refusal_offers_is_accepted():
+    draw = random.Random(1)
+    offered = []
+    for _ in range(60):
+        params = {"model": draw.choice([GPT, MOE])}
+        for key in draw.sample(["tp", "pp", "dp", "cp", "ep", "vp", "micro_batch", "global_batch"], 4):
+            params[key] = draw.choice([2, 3, 4, 7, 8, 16])
+        try:
+            job_of(**params)
+        except fabriclab.ConfigError as error:
+            remedy = str(error).split("; use ")[1].split(", or enlarge")[0]
+            for offer in remedy.split(" or "):
+                job_of(**params | {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", offer)})
+                offered.append(offer)
+    assert sum(" with " in offer for offer in offered) > 20
 
 
 @pytest.mark.parametrize(
@@ -152,6 +178,33 @@ def test_a_config_gives_the_bundled_model(config, name, tmp_path):
     assert replace(read, name=name, seq=bundled.seq, end_layers=bundled.end_layers) == bundled
 
 
+# The counts are those of the models that Hugging Face's transformers builds. Ours have no biases.
+@pytest.mark.parametrize(
+    ("family", "layers", "hidden", "heads", "keys", "parameters"),
+    [
+        ("gemma3_text", 26, 2304, None, {"intermediate_size": 9216}, 2_628_658_432),
+        ("llama4_text", 48, 5120, 40, LLAMA4_SCOUT, 107_769_861_120),
+        ("falcon", 32, 4544, 71, {"vocab_size": 65024}, 6_921_720_704),
+        ("gpt_neox", 44, 6144, 64, {"vocab_size": 50432, "intermediate_size": 24576}, 20_554_567_680),
+    ],
+)
+def test_what_a_family_leaves_unsaid(family, layers, hidden, heads, keys, parameters, tmp_path):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    config = {"model_type": "pictures", "text_config": {"model_type": family, **sizes, **keys}}
+    model = parse_model(read_model_config(write(tmp_path, "m.json", json.dumps(config))))
+    assert model.parameters == pytest.approx(parameters, rel=0.0003)
+
+
+def test_an_unknown_family_is_refused_with_a_mapping_that_runs(tmp_path):
+    config = write(tmp_path, "m.json", json.dumps({**LLAMA, "model_type": "bamba"}))
+    with pytest.raises(
+        fabriclab.ConfigError, match="model_type: the layers of 'bamba' are not known"
+    ) as error:
+        job_of(model=config)
+    mapping = YAML(typ="safe").load(str(error.value).split("the mapping ")[1])
+    assert parse_model(mapping).parameters == parse_model("llama3-8b").parameters
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
@@ -163,6 +216,7 @@ def test_a_config_gives_the_bundled_model(config, name, tmp_path):
             json.dumps({**LLAMA, "is_encoder_decoder": True}),
             "is_encoder_decoder: such layers are not modelled",
         ),
+        (json.dumps({**LLAMA, "intermediate_size": None}), "intermediate_size: is missing"),
         (json.dumps({**LLAMA, "num_key_value_heads": 5}), "m.json: kv_heads: 5 does not divide"),
     ],
 )
