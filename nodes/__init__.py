@@ -1,6 +1,6 @@
 """The xPU and its NIC. Each of these imports only from those below it.
 
-xpu/           the device, and the rank that it runs
+xpu/           the device, the rank that it runs, and the hostile schedule
 job.py         the jobs of a run, each on its xPUs
 workloads/     the built-in workloads, one to a file
 script/        a PyTorch script's process as a rank

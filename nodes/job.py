@@ -6,13 +6,14 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job import Reservation
+from fabriclab.model.schedule import Schedule
 from fabriclab.nodes.job_kinds.base import Program, require_complete
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
@@ -52,6 +53,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     name: str = "job"
     background: bool = False
     reservation: Reservation = Reservation()
+    schedule: Schedule = Schedule.NATURAL
+
+    def race_options(self) -> dict[str, Any]:
+        """Those of its `RaceOptions` that differ from their defaults."""
+        return {} if self.schedule is Schedule.NATURAL else {"schedule": self.schedule.value}
 
     @property
     def ranks(self) -> int:
@@ -117,6 +123,12 @@ class JobSet(msgspec.Struct, frozen=True, dict=True):
     @property
     def runs_user_code(self) -> bool:
         return any(job.program.runs_user_code for job in self.jobs)
+
+    @property
+    def schedule(self) -> Schedule:
+        """Hostile if that of any job is, since its traffic then changes the times of the others too."""
+        is_hostile = any(job.schedule is Schedule.HOSTILE for job in self.jobs)
+        return Schedule.HOSTILE if is_hostile else Schedule.NATURAL
 
     @property
     def runs_scripts(self) -> bool:

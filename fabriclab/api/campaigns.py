@@ -35,7 +35,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.wording import count
 from fabriclab.model.fidelity import Fidelity
-from fabriclab.model.job_options import PathName, as_job_options
+from fabriclab.model.job_options import PathName, RaceOptions, as_job_options
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.files.writing import require_writable
@@ -49,7 +49,7 @@ from fabriclab.orchestrator.workers.placement import usable_cores
 _MAX_SHRUNK = 5
 
 
-class ChaosKeywords(LaunchKeywords, total=False):
+class ChaosKeywords(LaunchKeywords, RaceOptions, total=False):
     program: PathName | None
     collective: str | None
     algo: PathName | None

@@ -40,6 +40,7 @@ from fabriclab.core.errors import ConfigError, DoesNotDivide
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.model.job_options import JobOptions, PathName, as_job_options
 from fabriclab.model.nccl import Library
+from fabriclab.model.schedule import Schedule
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import levelled, software_costs
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
@@ -231,6 +232,8 @@ def _plan_rows(
                     raise
                 yield SkippedRow(fabric.name, fabric.sweep, str(error))
                 continue
+            if job_set.schedule is Schedule.HOSTILE:
+                raise ConfigError("schedule: times mean nothing under a hostile one; leave it out to compare")
             run = Run(topology, job_set, run_options, listener.spell)
         yield RowPlan(fabric.name, fabric.sweep, run, note)
 

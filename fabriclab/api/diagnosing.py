@@ -23,6 +23,7 @@ from fabriclab.core.errors import Aborted
 from fabriclab.core.units import format_time
 from fabriclab.core.wording import count
 from fabriclab.model.job_options import PathName
+from fabriclab.model.schedule import Schedule
 from fabriclab.numerics import values
 from fabriclab.orchestrator.diagnosis import rules
 from fabriclab.orchestrator.diagnosis.finding import Finding
@@ -101,6 +102,8 @@ def diagnose(
     lines.append(row("looked at", f"{which}{observation.job}, for {format_time(observation.time)}"))
     if blind_spots := rules.not_looked_for(observation):
         lines.append(row("fidelity", f"{observation.fidelity}: {blind_spots}"))
+    if observation.schedule is Schedule.HOSTILE:
+        lines.append(row("schedule", f"{observation.schedule}: no rank is blamed for computing slowly"))
     for finding in findings:
         lines += ["", *finding_lines(finding)]
     if not findings:

@@ -34,7 +34,7 @@ from fabriclab.core.parsing import option
 from fabriclab.core.units import US
 from fabriclab.core.wording import count
 from fabriclab.model.fidelity import NOT_VERIFIED, Fidelity
-from fabriclab.model.job_options import PathName
+from fabriclab.model.job_options import PathName, RaceOptions
 from fabriclab.orchestrator.experiments.drill.checks import Check, DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, drill_from_keys, read_drills
 from fabriclab.orchestrator.files.writing import unused_like
@@ -47,7 +47,7 @@ from fabriclab.orchestrator.results.result import Result
 DrillSource = PathName | Mapping[str, Any]
 
 
-class DrillKeywords(FidelityKeywords, RecordKeywords, total=False):
+class DrillKeywords(FidelityKeywords, RecordKeywords, RaceOptions, total=False):
     params: Assignments | None
     ranks: Number | None
     spares: Number | None

@@ -89,6 +89,7 @@ def status(watch: bool, as_json: bool, **where: Any) -> None:
 @click.argument("drill", required=False)
 @options.job
 @options.spares
+@options.racing
 @options.any_job
 @options.out
 @click.option("-d", "--detach", is_flag=True, help="Print the job's number, and do not wait for it.")

@@ -35,6 +35,7 @@ def fabriclab() -> None:
 @options.topology
 @options.job
 @options.spares
+@options.racing
 @options.out
 @options.capture
 @options.fidelity
@@ -96,6 +97,7 @@ def compare(as_json: bool, is_csv: bool, **flags: Any) -> None:
 @click.argument("drills", nargs=-1, required=True, metavar="DRILL...")
 @click.option("--junit", metavar="FILE", help="Write the verdicts as JUnit XML.")
 @options.spares
+@options.racing
 @options.out
 @options.capture
 @options.fidelity
@@ -117,6 +119,7 @@ def drill(drills: tuple[str, ...], as_json: bool, **flags: Any) -> None:
 @click.option("--collective", metavar="NAME", help="Run only this one.")
 @options.algo
 @options.spares
+@options.racing
 @click.option("--out", default="chaos-failures", metavar="DIR", help="For shrunk drills.  [chaos-failures]")
 @options.launching("0")
 def chaos(as_json: bool, **flags: Any) -> None:

@@ -149,11 +149,21 @@ class CommonOptions(TypedDict, total=False):
     ]
 
 
-class JobKeywords(BuiltInOptions, FileOptions, ScriptOptions, CommonOptions, total=False):
+class RaceOptions(TypedDict, total=False):
+    """The options that look for races. Beside a job file they hold for all its jobs."""
+
+    schedule: Annotated[
+        str | None, Option("NAME", "hostile delays all that the guarantees let it, to show races.  [natural]")
+    ]
+
+
+class JobKeywords(BuiltInOptions, FileOptions, ScriptOptions, CommonOptions, RaceOptions, total=False):
     """The options that Python passes by keyword."""
 
 
-class JobOptions(BuiltInOptions, ProgramOption, FileOptions, ScriptOptions, CommonOptions, total=False):
+class JobOptions(
+    BuiltInOptions, ProgramOption, FileOptions, ScriptOptions, CommonOptions, RaceOptions, total=False
+):
     """All that a user asks of one job."""
 
 

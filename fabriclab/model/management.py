@@ -134,10 +134,16 @@ class Recall(_Message, frozen=True):
     """Another rank's script has failed, so this one is to stop and ask for a shrink."""
 
 
+class StandAside(_Message, frozen=True):
+    """Has the hostile schedule release all that it holds, and delay nothing before this time."""
+
+    until: int
+
+
 LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
 # These act on a device from outside, even while it is paused.
 FaultCommand = LinkCommand | SetHostLink | Pause | Miscompute
-Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall
+Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall | StandAside
 
 
 class _Report(_Message, frozen=True):
@@ -188,6 +194,12 @@ class Stepped(_Report, frozen=True):
     steps: int
 
 
+class TimeoutDue(_Report, frozen=True):
+    """Under the hostile schedule, a program's timeout has been put off until this time."""
+
+    until: int
+
+
 class WantsShrink(_Report, frozen=True):
     """A rank has called `shrink`, for the `number`th time in this lineage of groups."""
 
@@ -202,7 +214,7 @@ class WantsShrink(_Report, frozen=True):
     trouble: str | None = None
 
 
-Report = RankEnded | Silent | GaveUp | NoWay | HeldBack | FaultFired | Stepped | WantsShrink
+Report = RankEnded | Silent | GaveUp | NoWay | HeldBack | FaultFired | Stepped | TimeoutDue | WantsShrink
 
 
 class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):

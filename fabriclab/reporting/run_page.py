@@ -11,6 +11,7 @@ from fabriclab.core.errors import Aborted
 from fabriclab.core.units import US, format_rate, format_size, format_time
 from fabriclab.model.counters import total
 from fabriclab.model.readings import LATENCY_BUCKETS
+from fabriclab.model.schedule import TIMES_MEAN_NOTHING, Schedule
 from fabriclab.orchestrator.diagnosis.host_links import readings_in
 from fabriclab.orchestrator.diagnosis.rules import not_looked_for, without_findings
 from fabriclab.orchestrator.results.result import percentiles
@@ -73,6 +74,8 @@ def _summary(subject: Subject) -> Iterator[Element]:
         yield tag(
             "p", tag("b", f"Fidelity {subject.observation.fidelity}"), f": {'; '.join(ending.caveats)}."
         )
+    if subject.observation.schedule is Schedule.HOSTILE:
+        yield tag("p", tag("b", f"Schedule {Schedule.HOSTILE}"), f": {TIMES_MEAN_NOTHING}.")
     for ways in (describe_networks(subject.observation), describe_detours(subject.observation)):
         if ways and lives:
             yield tag("p", ways)

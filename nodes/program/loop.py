@@ -182,10 +182,13 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         if seconds != math.inf and not self._closed:
             seconds = min(max(float(seconds), 0), _MAX_DELAY_SECONDS)
             deadline = min(origin + round(seconds * SECOND), NEVER - 1)
-            heapq.heappush(self._timers, (max(deadline, self._clock.now), next(self._serials), handle))
+            self._add_timer(max(deadline, self._clock.now), handle)
         return handle
 
-    def _timer_handle_cancelled(self, _: asyncio.TimerHandle) -> None:
+    def _add_timer(self, deadline: int, handle: asyncio.TimerHandle) -> None:
+        heapq.heappush(self._timers, (deadline, next(self._serials), handle))
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         # Timeouts that never fire would otherwise pile up behind an earlier timer.
         self._cancelled_timers += 1
         if self._cancelled_timers > _MIN_CANCELLED_TIMERS + len(self._timers) // 2:

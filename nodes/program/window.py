@@ -116,6 +116,8 @@ class Window:
         loadstore.store(member, self._key, index, one_element(value, self._dtype))
         if loadstore.posted[member] - loadstore.fenced[member] >= _MAX_POSTED:
             await self._wait_on(member, "store", loadstore.fence(member))
+        elif linger := self._services.waits.linger:
+            await linger()
 
     def push(
         self,

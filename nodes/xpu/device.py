@@ -19,9 +19,11 @@ from fabriclab.model.management import (
     Regrouped,
     SetFarEnd,
     SetHostLink,
+    StandAside,
     WatchStep,
 )
 from fabriclab.model.readings import Reading
+from fabriclab.model.schedule import Schedule
 from fabriclab.model.settings import FabricPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.hostlink import FromNic, payload_bytes
@@ -32,6 +34,9 @@ from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.waits import resolve
 from fabriclab.nodes.services.services import Services
+from fabriclab.nodes.xpu.hostile.delays import Delays
+from fabriclab.nodes.xpu.hostile.deliveries import Deliveries
+from fabriclab.nodes.xpu.hostile.loop import HostileLoop
 from fabriclab.nodes.xpu.rank import Rank
 
 
@@ -55,13 +60,22 @@ class XpuDevice:
             each.channel: at.link for each, at in zip(plan.host_links, attachments, strict=True)
         }
         self._alarm = context.timer(self._step)
-        self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
         job = job_set.job_on(plan.address)
+        self._delays = Delays(context) if job and job.schedule is Schedule.HOSTILE else None
+        self._loop: VirtualLoop
+        if self._delays:
+            self._loop = HostileLoop(context, self._alarm, self._delays)  # type: ignore[abstract]
+        else:
+            self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
         self._job = job
         self._in_background = job is not None and job.background
         # What a background job does is no sign that the others are getting anywhere.
         activity = Activity() if self._in_background else runtime.activity
         self._services = Services(context, self._networks, self._loop, activity)
+        self._deliveries: Deliveries | None = None
+        if self._delays and isinstance(self._loop, HostileLoop):
+            self._deliveries = Deliveries(self._services, self._delays, step_rank=self._step)
+            self._services.waits.linger = self._loop.linger
         if self._networks.failover:
             self._networks.failover.on_unreachable = self._on_no_way
         # A job that has the fabric to itself needs no table, since its ranks are its xPUs' addresses.
@@ -83,12 +97,18 @@ class XpuDevice:
 
     def _from_nic(self, network: int, item: FromNic) -> None:
         self._services.activity.payload += payload_bytes(item)
-        self._services.from_nic(self._networks.attachments[network], item)
+        receiver = self._deliveries or self._services
+        receiver.from_nic(self._networks.attachments[network], item)
         self._step()
 
     def _on_no_way(self, peer: int) -> None:
+        self._release_deliveries()
         self._services.on_unreachable(peer)
         self._step()
+
+    def _release_deliveries(self) -> None:
+        if self._deliveries:
+            self._deliveries.release_all()
 
     def _step(self) -> None:
         if self._rank and not self._is_held:
@@ -106,6 +126,7 @@ class XpuDevice:
             self._networks.is_busy
             or any(link.is_busy for link in self._incoming.values())
             or self._services.outbox.is_preparing
+            or (self._deliveries is not None and self._deliveries.holds_any)
             or (self._alarm.deadline != NEVER and not self._loop.is_closed())
         )
 
@@ -113,8 +134,14 @@ class XpuDevice:
         services = self._services
         match command:
             case FailWaits():
+                self._release_deliveries()
                 services.waits.fail(command.verdicts)
+            case StandAside():
+                assert self._delays
+                self._delays.stands_aside_until = command.until
+                self._release_deliveries()
             case Notice():
+                self._release_deliveries()
                 services.learn(command)
             case SetFarEnd():
                 self._host_links[command.channel].lose_nic()
@@ -175,3 +202,5 @@ class XpuDevice:
         if self._job and self._job.program.runs_user_code:
             vars(self._services).clear()
             vars(self._networks).clear()
+            if self._deliveries:
+                vars(self._deliveries).clear()

@@ -127,7 +127,7 @@ def checked_jobs(job_set: JobSet, topology: Topology) -> JobSet:
     spares = whole_number(job.spares, 0, topology.wiring.xpus - 1)
     ranks = whole_number(job.ranks, 1, topology.wiring.xpus - spares)
     placed = JobSet.of_one(job.program, ranks=ranks, spares=spares, params=job.params)
-    if job_set != placed:
+    if job_set != JobSet([replace(placed.jobs[0], **job.race_options())]):
         raise ConfigError("only the jobs of a job file have a name, a reservation or xPUs of their choice")
     return JobSet([_checked(job, topology)])
 
@@ -146,7 +146,7 @@ def _checked(job: Job, topology: Topology) -> Job:
     if program.runs_user_code or _absent_algorithm(program):
         return job
     if isinstance(program, SteppedProgram):
-        options = as_job_options(program.options())
+        options = as_job_options(program.options() | job.race_options())
         if isinstance(program, Workload):
             options["params"] = _params_of(job)
         if key_of_config(options):

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from fabriclab.core.errors import Aborted, ConfigError, TimeLimit
+from fabriclab.model.schedule import Schedule
 from fabriclab.orchestrator.cluster.jobs import CANCELLED
 from fabriclab.orchestrator.cluster.messages import JobView
 from fabriclab.orchestrator.experiments.drill.schema import VERSION
@@ -27,6 +28,11 @@ def as_drill(view: JobView, files: Path, shown_as: str) -> str:
     if view.ran is None:
         raise ConfigError(f"job {view.number} has not run; name one that has")
     ran = view.ran
+    if ran.job_set.schedule is Schedule.HOSTILE and not view.ran_to_its_end:
+        raise ConfigError(
+            f"job {view.number} was cut short, and a time limit cannot repeat that under the hostile "
+            "schedule; export one that ran to its end"
+        )
     job = within(shown_as, save_jobs(ran.job_set, files))
     topology = save_topology(Recorded(Document.of(ran.topology, "topology"), ran.controller), files, shown_as)
     faults = topology.pop("faults", None) or []

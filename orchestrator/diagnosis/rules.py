@@ -8,6 +8,7 @@ from functools import partial
 from fabriclab.core.wording import one_of
 from fabriclab.model.counters import Counters, total
 from fabriclab.model.fidelity import Fidelity
+from fabriclab.model.schedule import Schedule
 from fabriclab.orchestrator.diagnosis import devices, host_links, links, traffic
 from fabriclab.orchestrator.diagnosis.finding import FOUND_WITHOUT_FRAMES, Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
@@ -84,6 +85,9 @@ def diagnose(observation: Observation) -> list[Finding]:
     by_network = [View(observation, network) for network in plan.networks] if plan.scale_up else whole
     found = dict[tuple[Cause, str], Finding]()
     for rule in _RULES:
+        # The hostile schedule makes ranks slow on purpose.
+        if rule is devices.slow_to_compute and observation.schedule is Schedule.HOSTILE:
+            continue
         for view in whole if rule in _OF_THE_WHOLE_FABRIC else by_network:
             for finding in list(rule(view))[:_MAX_FINDINGS_OF_A_RULE]:
                 found.setdefault((finding.cause, finding.where), finding)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.model.fidelity import Fidelity
-from fabriclab.model.job_options import BuiltInOptions, JobOptions, ScriptOptions, is_python_file, options_in
+from fabriclab.model.job_options import (
+    BuiltInOptions,
+    JobOptions,
+    RaceOptions,
+    ScriptOptions,
+    as_job_options,
+    is_python_file,
+    options_in,
+)
 from fabriclab.model.routes import require_small_tables
+from fabriclab.model.schedule import Schedule, parse_schedule
 from fabriclab.nodes.job import WORKLOADS, Job, JobSet
 from fabriclab.nodes.job_kinds.base import Program
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
@@ -136,11 +144,27 @@ def _from_job_file(
     is_recorded: bool,
     fidelity: Fidelity | None,
 ) -> JobSet:
-    for key in _given_keys(options):
-        if key not in ("job", "ranks"):
+    given = _given_keys(options)
+    for_all = {
+        key: value for key, value in options.items() if key in given and key in options_in(RaceOptions)
+    }
+    for key in given:
+        if key not in ("job", "ranks", *for_all):
             raise ConfigError(f"{spell(key)}: each job of a job file has its own; write it there")
     source = read_job_file(options["job"], spell("job"))
-    build = partial(build_job, topology, may_be_endless=True, is_recorded=is_recorded)
+
+    def build(own: JobOptions, xpus: list[int], spares: int, spell_own: Spelling, fidelity: Fidelity) -> Job:
+        return build_job(
+            topology,
+            as_job_options({**own, **for_all}),
+            xpus,
+            spares=spares,
+            spell=lambda key: spell(key) if key in for_all else spell_own(key),
+            fidelity=fidelity,
+            may_be_endless=True,
+            is_recorded=is_recorded,
+        )
+
     job_set = load_jobs(source, topology, usable_xpus, build, fidelity)
     last_xpu = max(max(job.xpus) for job in job_set.jobs)
     if options.get("ranks") is not None and last_xpu >= usable_xpus:
@@ -162,6 +186,7 @@ def build_job(
     """One job on `xpus`, of which the last are its spares."""
     _require_one_kind(_given_keys(options), spell)
     _require_within_fidelity(options, topology, fidelity, spell)
+    schedule = _schedule_of(options, fidelity, spell)
     options = with_model_read(options, spell)
     members = xpus[: len(xpus) - spares]
     algorithms = Algorithms(topology, members)
@@ -191,7 +216,17 @@ def build_job(
         packed_params = values.pack(dict(params))
     except (TypeError, ValueError) as error:
         raise given.error("params", str(error)) from None
-    return Job(program=program, xpus=xpus, spares=spares, params=packed_params)
+    return Job(program=program, xpus=xpus, spares=spares, params=packed_params, schedule=schedule)
+
+
+def _schedule_of(options: JobOptions, fidelity: Fidelity, spell: Spelling) -> Schedule:
+    if options.get("schedule") is None:
+        return Schedule.NATURAL
+    with option(spell("schedule")):
+        schedule = parse_schedule(options["schedule"])
+        if schedule is Schedule.HOSTILE and not fidelity.has_frames:
+            raise ConfigError(fidelity.refusal("the hostile schedule", Fidelity.TIMING, spell))
+    return schedule
 
 
 def _require_within_fidelity(

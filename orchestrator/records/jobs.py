@@ -57,7 +57,7 @@ def save_jobs(job_set: JobSet, folder: Path) -> dict[str, Any]:
 
 def _save_job(job: Job, folder: Path) -> dict[str, Any]:
     options = {key: _saved(value, folder) for key, value in job.program.options().items()}
-    return options | {"ranks": job.ranks, "spares": job.spares}
+    return options | job.race_options() | {"ranks": job.ranks, "spares": job.spares}
 
 
 def _saved(value: object, folder: Path) -> object:

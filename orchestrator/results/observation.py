@@ -14,6 +14,7 @@ from fabriclab.model.channels import channel_count
 from fabriclab.model.counters import Counters
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.readings import Reading
+from fabriclab.model.schedule import Schedule
 
 VERSION = 1
 # What the names of each network's NICs start with.
@@ -142,6 +143,7 @@ class Observation(msgspec.Struct):
     # The xPUs that have, or had, a rank.
     members: list[str]
     fidelity: Fidelity = Fidelity.FULL
+    schedule: Schedule = Schedule.NATURAL
 
     def inconsistency(self) -> str | None:
         """What is wrong with a file that has the right types, but was cut or edited."""

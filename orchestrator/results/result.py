@@ -170,6 +170,8 @@ class Result(_Record):
     caveats: list[str]
     burst: int | str
     library: str
+    # Under a hostile one, times mean nothing.
+    schedule: str
 
     def to_json(self) -> dict[str, Any]:
         """The document that `fabriclab run --json` prints, as dicts and lists."""

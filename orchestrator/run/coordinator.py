@@ -42,6 +42,7 @@ from fabriclab.model.management import (
     Report,
     Silent,
     Stepped,
+    TimeoutDue,
 )
 from fabriclab.model.tenancy import Hold
 from fabriclab.orchestrator.control.scheduler import Phase
@@ -51,6 +52,7 @@ from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.hang_analysis import HangAnalyzer, Verdicts, describe_waits
 from fabriclab.orchestrator.run.livelock import LivelockDetector
 from fabriclab.orchestrator.run.pfc_deadlock import PfcDeadlockDetector
+from fabriclab.orchestrator.run.second_chances import SecondChances
 from fabriclab.orchestrator.run.standstill import Standstill
 from fabriclab.orchestrator.workers.pool import WorkerFailed
 from fabriclab.runtime.protocol import Finish, Inspect, RankStates, Summaries
@@ -89,6 +91,9 @@ class Coordinator:
         self._livelock = LivelockDetector(control_plane.wiring.xpus) if time_limit is None else None
         self.standstill = Standstill()
         self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
+        # When the run is stopped. It is the time limit, unless the hostile schedule has had that put off.
+        self._deadline = self._time_limit
+        self._second_chances = SecondChances(control_plane)
         self._background = BackgroundJobs(control_plane)
         # By job: when it is to be stopped, since one of its ranks has failed.
         self._abort_at: dict[int, int] = {}
@@ -149,12 +154,16 @@ class Coordinator:
             (time for job, time in self._abort_at.items() if job not in self._stopped), default=NEVER
         )
         due = clock.next_due
-        stop = min(abort_at, self._time_limit + 1)
+        stop = min(abort_at, self._deadline + 1)
         if min(due, control_queue.next_due) >= stop:
-            control_queue.now = max(control_queue.now, min(abort_at, self._time_limit))
-            if abort_at <= self._time_limit and self._stop_failed_jobs():
+            control_queue.now = max(control_queue.now, min(abort_at, self._deadline))
+            is_out_of_time = abort_at > self._deadline
+            if not is_out_of_time and self._stop_failed_jobs():
                 return None
-            self.has_cut_flows_short = self._flows_may_outlast and abort_at > self._time_limit
+            if is_out_of_time and not self._flows_may_outlast and self._second_chances.excuses_time_limit():
+                self._deadline = min(2 * self._time_limit, NEVER - 1)
+                return None
+            self.has_cut_flows_short = self._flows_may_outlast and is_out_of_time
             return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
         if control_queue.next_due <= due:
             control_queue.run_next()
@@ -182,7 +191,13 @@ class Coordinator:
         # A time limit of the user's own takes the place of both detectors.
         if self._livelock is None:
             return None
-        complaint = self._livelock.complaint(activity) or self.standstill.complaint(give_up)
+        if activity.news:
+            self._second_chances.on_progress()
+        complaint = self._livelock.complaint(activity)
+        if complaint and self._second_chances.excuses_polling():
+            self._livelock = LivelockDetector(self.control_plane.wiring.xpus)
+            complaint = None
+        complaint = complaint or self.standstill.complaint(give_up)
         return TimeLimit(complaint) if complaint else None
 
     def _stop_failed_jobs(self) -> bool:
@@ -236,6 +251,8 @@ class Coordinator:
             control_plane.faults.note_fired(report.fault, report.time)
         elif isinstance(report, Stepped):
             control_plane.faults.on_step(report.steps, report.time)
+        elif isinstance(report, TimeoutDue):
+            self._second_chances.on_timeout_due(report.until)
         else:
             control_plane.shrink_arbiter.note_ask(report)
 

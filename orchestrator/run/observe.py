@@ -52,6 +52,7 @@ def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int)
         ],
         members=[wiring.device_name(xpu) for xpu in control_plane.rank_table.rank_of],
         fidelity=control_plane.plan.fidelity,
+        schedule=control_plane.rank_table.job_set.schedule,
     )
 
 

@@ -203,6 +203,7 @@ def conclude(
         caveats=caveats_of(topology, fidelity),
         burst=burst_in_force(topology) if fidelity.has_frames else 1,
         library=topology.keys.library.value,
+        schedule=job_set.schedule.value,
     )
     return Outcome(
         result=result,

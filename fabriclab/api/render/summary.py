@@ -17,6 +17,7 @@ from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
 from fabriclab.core.wording import count
 from fabriclab.model.fidelity import Fidelity
+from fabriclab.model.schedule import TIMES_MEAN_NOTHING, Schedule
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.nodes.job_kinds.workload import Workload
@@ -90,7 +91,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield from trace_lines(record.trace)
         if llm := record.get("llm"):
             yield from step_lines(llm, job.ranks, job.name if job_set.is_job_file else "")
-    if result.ok and result.time_us and (bandwidth := _bandwidth(result, job_set)):
+    is_timed = result.time_us and job_set.schedule is Schedule.NATURAL
+    if result.ok and is_timed and (bandwidth := _bandwidth(result, job_set)):
         yield row("bandwidth", bandwidth)
     if not _are_unended_flows_in_background(result):
         yield from _unended_flow_lines(result)
@@ -139,6 +141,8 @@ def fidelity_lines(fidelity: str, caveats: list[str]) -> Iterator[str]:
 def setup_lines(topology: Topology, result: Result) -> Iterator[str]:
     """What nobody should have run unawares: a cheaper fidelity, a user's code in the NICs, and bursts."""
     yield from fidelity_lines(result.fidelity, result.caveats)
+    if result.schedule == Schedule.HOSTILE:
+        yield row("schedule", f"{result.schedule}: {TIMES_MEAN_NOTHING}")
     if not Fidelity(result.fidelity).has_frames:
         return
     if topology.controller:

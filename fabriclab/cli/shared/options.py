@@ -8,7 +8,14 @@ from collections.abc import Callable, Collection
 import click
 
 from fabriclab.core.wording import one_of
-from fabriclab.model.job_options import JOB_OPTIONS, JobOptions, ScriptOptions, flags_of, options_in
+from fabriclab.model.job_options import (
+    JOB_OPTIONS,
+    JobOptions,
+    RaceOptions,
+    ScriptOptions,
+    flags_of,
+    options_in,
+)
 from fabriclab.nodes.workloads import workload_names
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -49,9 +56,18 @@ fidelity = click.option(
 verbose = click.option("-v", "--verbose", count=True, help="Log to stderr; -vv adds each lost frame.")
 spares = _together(job_flag("spares"), job_flag("spare_servers"))
 algo = job_flag("algo")
+racing = job_flags(RaceOptions)
 # The parameters and the ranks are in `any_job`, since commands that choose their own jobs take them too.
 job = job_flags(
-    JobOptions, besides=[*options_in(ScriptOptions), "params", "ranks", "spares", "spare_servers"]
+    JobOptions,
+    besides=[
+        *options_in(ScriptOptions),
+        *options_in(RaceOptions),
+        "params",
+        "ranks",
+        "spares",
+        "spare_servers",
+    ],
 )
 any_job = _together(
     job_flag("params"),

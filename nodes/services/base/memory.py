@@ -54,6 +54,8 @@ class Memory:
 
     async def wait_for(self, window: int, holds: Callable[[], bool], what: str) -> None:
         if holds():
+            if self._waits.linger:
+                await self._waits.linger()
             return
         future = self._waits.new_future()
         self._watches[future] = (window, holds)

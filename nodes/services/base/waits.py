@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,6 +47,8 @@ class Waits:
         self.ranks: dict[int, int] = {}
         # The xPUs that this one has found unreachable.
         self.blames: set[int] = set()
+        # The hostile schedule sets this. A call that need not wait awaits it, and may so stall the rank.
+        self.linger: Callable[[], Awaitable[None]] | None = None
 
     def rank_of(self, xpu: int) -> int:
         return self.ranks.get(xpu, xpu)
@@ -64,6 +66,8 @@ class Waits:
             self._fail_if_peer_is_dead(self._waits[number])
         self.stopwatch.start_wait()
         try:
+            if self.linger and future.done():
+                await self.linger()
             return await future
         finally:
             self.stopwatch.end_wait()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from enum import IntEnum
 from functools import partial
 from typing import assert_never
@@ -30,13 +31,24 @@ _COMMAND = struct.Struct("<BHIIQQ")
 MAX_ELEMENT_BYTES = 256
 
 
-class _Kind(IntEnum):
+class CommandKind(IntEnum):
     STORE = 0
     LOAD = 1
     FENCE = 2
     ANSWER = 3
     # Its data is the reason, as text.
     REFUSAL = 4
+
+
+def single_commands(item: Commands) -> Iterator[tuple[CommandKind, Commands]]:
+    """Takes apart the commands that a NIC has packed into one frame."""
+    commands = real_bytes(item.commands)
+    start = 0
+    while start < len(commands):
+        kind, size, *_ = _COMMAND.unpack_from(commands, start)
+        end = start + _COMMAND.size + size
+        yield CommandKind(kind), Commands(item.peer, commands[start:end])
+        start = end
 
 
 class LoadStore:
@@ -70,18 +82,20 @@ class LoadStore:
         return turn
 
     def store(self, peer: int, window: int, index: int, data: bytes) -> None:
-        self._send(peer, _Kind.STORE, turn=self.next_turn(peer), window=window, index=index, data=data)
+        self._send(peer, CommandKind.STORE, turn=self.next_turn(peer), window=window, index=index, data=data)
 
     def load(self, peer: int, window: int, index: int) -> asyncio.Future[Payload]:
         request, future = self._accesses.expect([peer], window, index)
-        self._send(peer, _Kind.LOAD, turn=self.posted[peer], request=request, window=window, index=index)
+        self._send(
+            peer, CommandKind.LOAD, turn=self.posted[peer], request=request, window=window, index=index
+        )
         return future
 
     def fence(self, peer: int) -> asyncio.Future[Payload]:
         """The future ends once everything posted to `peer` so far has acted."""
         request, future = self._accesses.expect([peer], window=0, index=0)
         self.fenced[peer] = self.posted[peer]
-        self._send(peer, _Kind.FENCE, turn=self.posted[peer], request=request)
+        self._send(peer, CommandKind.FENCE, turn=self.posted[peer], request=request)
         return future
 
     def unconfirmed(self) -> list[int]:
@@ -91,7 +105,7 @@ class LoadStore:
     def _send(
         self,
         peer: int,
-        kind: _Kind,
+        kind: CommandKind,
         *,
         turn: int = 0,
         request: int = 0,
@@ -105,7 +119,7 @@ class LoadStore:
     def on_commands(self, item: Commands) -> None:
         peer = item.peer
         is_admitted = self._context.fabric.tenancy.admits(peer, self._context.address)
-        kind: _Kind
+        kind: CommandKind
         commands = real_bytes(item.commands)
         at = 0
         while at < len(commands):
@@ -113,32 +127,32 @@ class LoadStore:
             at += _COMMAND.size
             data = commands[at : at + size]
             at += size
-            if not is_admitted and kind != _Kind.REFUSAL:
+            if not is_admitted and kind != CommandKind.REFUSAL:
                 self._refuse_another_job(peer, kind, request)
                 continue
             match kind:
-                case _Kind.STORE:
+                case CommandKind.STORE:
                     self._sequencer.in_turn(peer, turn, partial(self._serve_store, peer, window, index, data))
-                case _Kind.LOAD:
+                case CommandKind.LOAD:
                     serve = partial(self._serve_load, peer, turn, request, window=window, index=index)
                     self._sequencer.after(peer, turn, serve)
-                case _Kind.FENCE:
+                case CommandKind.FENCE:
                     self._sequencer.after(peer, turn, partial(self._serve_fence, peer, turn, request))
-                case _Kind.ANSWER:
+                case CommandKind.ANSWER:
                     self._confirmed[peer] = max(self._confirmed[peer], turn)
                     self._accesses.answer(peer, request, data)
-                case _Kind.REFUSAL:
+                case CommandKind.REFUSAL:
                     self._accesses.answer(peer, request, refusal=bytes(data).decode())
                 case _:
                     assert_never(kind)
 
-    def _refuse_another_job(self, peer: int, kind: _Kind, request: int) -> None:
+    def _refuse_another_job(self, peer: int, kind: CommandKind, request: int) -> None:
         self._context.counters.partition_refusals += 1
-        if kind in (_Kind.LOAD, _Kind.FENCE):
+        if kind in (CommandKind.LOAD, CommandKind.FENCE):
             self._refuse(peer, request, foreign_key(self._context, peer))
 
     def _refuse(self, peer: int, request: int, reason: str) -> None:
-        self._send(peer, _Kind.REFUSAL, request=request, data=reason.encode())
+        self._send(peer, CommandKind.REFUSAL, request=request, data=reason.encode())
 
     def _serve_store(self, peer: int, window: int, index: int, data: Payload) -> None:
         try:
@@ -153,11 +167,11 @@ class LoadStore:
         except AccessError as refusal:
             self._refuse(peer, request, str(refusal))
         else:
-            self._send(peer, _Kind.ANSWER, turn=turn, request=request, data=value)
+            self._send(peer, CommandKind.ANSWER, turn=turn, request=request, data=value)
 
     def _serve_fence(self, peer: int, turn: int, request: int) -> None:
         """A fence is how the initiator learns that one of its posted accesses was refused."""
         if peer in self._refusals:
             self._refuse(peer, request, self._refusals.pop(peer))
         else:
-            self._send(peer, _Kind.ANSWER, turn=turn, request=request)
+            self._send(peer, CommandKind.ANSWER, turn=turn, request=request)
