@@ -38,7 +38,7 @@ from fabriclab.orchestrator.records.keeping import execute_and_keep
 from fabriclab.orchestrator.results.result import Result
 from fabriclab.orchestrator.run.launch import AUTO, Run
 from fabriclab.orchestrator.run.outcome import Outcome
-from fabriclab.orchestrator.run.room import remark_on_a_long_trace
+from fabriclab.orchestrator.run.room import remark_on_a_long_step
 from fabriclab.orchestrator.topology.loading.load import Source
 from fabriclab.runtime.bystanders import importing_between_turns
 
@@ -164,7 +164,7 @@ def plan_run(
         )
         run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
     folder = read_out_folder(options.get("out"), listener)
-    if remark := remark_on_a_long_trace(fabric, job_set, listener.spell):
+    if remark := remark_on_a_long_step(fabric, job_set, listener.spell):
         listener.on_remark(remark)
     return PlannedRun(run, folder)
 

@@ -144,7 +144,7 @@ class Llm(Workload, frozen=True):
                     changes = [f"zero={zero}"] if zero != layout.zero else []
                     changes += [f"recompute={recompute}"] if recompute != layout.recompute else []
                     return f"use {' and '.join(changes)}, or raise tp or pp"
-        return "zero=3 and recompute=full are not enough, so use more xPUs, or raise tp, pp or cp"
+        return "zero=3 and recompute=full are not enough, so use more xPUs, or a lower micro_batch or seq"
 
     def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
         """Each stream of each rank has one call under way."""

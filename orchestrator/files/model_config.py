@@ -88,6 +88,11 @@ def read_model_config(path: Path) -> dict[str, Any]:
     """The path may also be that of the model's folder."""
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long.
         path /= _CONFIG
+    elif not os.path.exists(path) and path.suffix.lower() != ".json":  # noqa: PTH110 - As above.
+        # People give a model's name on the Hugging Face Hub, which has a slash too.
+        raise ConfigError(
+            f"{path}: no such folder, and nothing is downloaded; give the path of its {_CONFIG}"
+        )
     text = read_text(path, _MAX_BYTES)
     try:
         config = json.loads(text)

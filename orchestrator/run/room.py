@@ -8,11 +8,12 @@ from fabriclab.core.units import format_size
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.trace import TraceProgram
+from fabriclab.nodes.workloads.llm import Llm
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.memory import demand_of
 from fabriclab.orchestrator.run.modelled import require_modelled
 from fabriclab.orchestrator.topology.loading.load import Topology
-from fabriclab.orchestrator.topology.planning.bursts import burst_in_force, largest_burst
+from fabriclab.orchestrator.topology.planning.bursts import AUTO_BYTES, burst_in_force, largest_burst
 from fabriclab.orchestrator.workers.limits import TooLarge, require_room, require_room_for_flows
 
 # A frame or a burst takes about 100 us of CPU time on its way, so a step of more would take hours.
@@ -52,15 +53,16 @@ def require_fit(
         _require_few_frames(topology, job_set, spell)
 
 
-def remark_on_a_long_trace(topology: Topology, job_set: JobSet, spell: Spelling) -> str | None:
-    """A user who names a file has not chosen its sizes, and may not expect them to take long."""
-    if not (job_set.fidelity.has_frames and _has_trace(job_set)):
+def remark_on_a_long_step(topology: Topology, job_set: JobSet, spell: Spelling) -> str | None:
+    """A user who names a file or a model has not chosen its sizes, and may not expect them to take long."""
+    if not (job_set.fidelity.has_frames and _has_many_calls(job_set)):
         return None
     frames = _frames_in_a_step(topology, job_set)
     if frames < _FRAMES_WORTH_A_REMARK:
         return None
     how_long = "hours" if frames > _MOST_FRAMES_IN_A_STEP / 4 else "minutes"
-    remark = f"a pass moves about {frames:,} frames or bursts, which may take {how_long}"
+    step = "pass" if _has_trace(job_set) else "step"
+    remark = f"a {step} moves about {frames:,} frames or bursts, which may take {how_long}"
     return remark + _scaling_a_trace(job_set) + _next_to_try(topology, job_set, job_set.fidelity, spell)
 
 
@@ -94,7 +96,8 @@ def _require_few_frames(topology: Topology, job_set: JobSet, spell: Spelling) ->
         return
     remedies = [f"use {Fidelity.FLOW.as_option(spell)}", "give a time limit at which to stop"]
     bursts = _asking_for_bursts(topology, spell)
-    if bursts and not _has_trace(job_set):
+    would_do = job_set.payload_per_step / AUTO_BYTES <= _MOST_FRAMES_IN_A_STEP
+    if bursts and would_do and not _has_trace(job_set):
         remedies.insert(0, f"run it in bursts, {bursts}")
     raise ConfigError(
         f"one step of this job moves about {frames:,} frames or bursts, which would take hours; "
@@ -106,6 +109,10 @@ def _has_trace(job_set: JobSet) -> bool:
     return any(isinstance(job.program, TraceProgram) for job in job_set.jobs)
 
 
+def _has_many_calls(job_set: JobSet) -> bool:
+    return any(isinstance(job.program, TraceProgram | Llm) for job in job_set.jobs)
+
+
 def _scaling_a_trace(job_set: JobSet) -> str:
     return ". The parameter size_scale shrinks a trace's sizes" if _has_trace(job_set) else ""
 
@@ -115,8 +122,8 @@ def _next_to_try(topology: Topology, job_set: JobSet, fidelity: Fidelity, spell:
     if job_set.runs_user_code:
         return ""
     cheaper = Fidelity.FLOW
-    # Even in bursts, the thousands of calls of a real trace take far longer than a user expects.
-    if fidelity.has_bytes and not _has_trace(job_set):
+    # Even in bursts, the thousands of calls of a trace or a model take far longer than a user expects.
+    if fidelity.has_bytes and not _has_many_calls(job_set):
         try:
             _require_room(topology, job_set, Fidelity.TIMING, 0, spell)
             cheaper = Fidelity.TIMING

@@ -22,7 +22,7 @@ from fabriclab.orchestrator.topology.schema import section_of
 from fabriclab.orchestrator.topology.shapes.entries import SHAPE_KINDS
 
 # Where bytes are copied, larger bursts would save little more time.
-_AUTO_BYTES = 256 * 2**10
+AUTO_BYTES = 256 * 2**10
 # The limits of large bursts. The time is a hundredth of the least default of `transport.give_up`.
 _LARGE_BYTES = 4 * 2**20
 _LONGEST_BURST = 100 * US
@@ -45,7 +45,7 @@ def largest_burst(topology: Topology, network: NetworkId, window: int | None = N
     keys = topology.keys_of(network).transport
     if keys.burst != AUTO_BURST:
         return int(keys.burst)
-    limits = [_AUTO_BYTES // keys.mtu, fitting_burst(topology, network)]
+    limits = [AUTO_BYTES // keys.mtu, fitting_burst(topology, network)]
     if window is not None:
         limits.append(window // _BURSTS_PER_WINDOW)
     return max(1, min(limits))

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from ruamel.yaml import YAML
 
 import fabriclab
+from fabriclab.api.listener import Listener
+from fabriclab.api.running import plan_run
 from fabriclab.nodes.llm.model import parse_model
 from fabriclab.numerics import values
 from fabriclab.orchestrator.cluster.authorization import checked_jobs
@@ -129,6 +131,7 @@ def test_every_layout_that_a_refusal_offers_is_accepted():
         ({"model": {**GPT, "top_k": 2}}, "top_k: has no meaning without experts"),
         ({"model": {**GPT, "heads": 7}}, "give head_size"),
         ({"model": "nowhere/config.json"}, "nowhere/config.json: "),
+        ({"model": "meta-llama/Llama-3.1-8B"}, "nothing is downloaded"),
         ({"zero": 4}, "zero: expected a whole number from 0 to 3"),
         ({"recompute": "ful"}, "did you mean 'full'"),
         ({"tflops": 0}, "tflops: .* out of range"),
@@ -158,6 +161,18 @@ def test_the_ends_of_a_pipeline_may_have_fewer_layers(model, pp, layers):
 def test_a_real_model_is_refused_where_its_bytes_would_take_hours():
     with pytest.raises(fabriclab.ConfigError, match=r"may move 16 GiB with real bytes; use fidelity=.flow"):
         run(model="llama3-8b", tp=8, fidelity="full")
+
+
+def test_a_step_that_takes_minutes_with_frames_is_announced_and_one_of_hours_is_refused():
+    remarks = []
+    listener = Listener()
+    listener.on_remark = remarks.append
+    options = {"workload": "llm", "fidelity": "timing", "set": {"transport.burst": "auto"}}
+    plan_run("plain", options | {"params": {"model": "llama3-8b", "zero": 3}}, listener, usual_workers=0)
+    assert re.fullmatch(r'a step moves .* may take minutes.*fidelity="flow"', *remarks)
+    # Bursts would be refused too, so they are not offered.
+    with pytest.raises(fabriclab.ConfigError, match='would take hours; use fidelity="flow"'):
+        run(model="llama3-405b", zero=3, global_batch=64, fidelity="timing")
 
 
 def test_the_topology_supplies_tflops_and_the_job_takes_only_the_xpus_that_it_needs():
