@@ -78,7 +78,8 @@ class Ceilings(msgspec.Struct, frozen=True, kw_only=True):
     tree_ll128: list[float]
     # It is 0 for a generation without NVLS.
     nvls_efficiency: float = 0
-    # For each head.
+    # These two are for each head. The first is the highest rate that the search tries for a path.
+    nvls_path: float = 0
     nvls_tree: list[float] = []
     does_nvls_tree_dip: bool = False
 

@@ -17,6 +17,8 @@ from fabriclab.nodes.checking.compare import difference
 from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import MOE_TOP_K, Buffer, CallSpec, Collective, token_shape
 from fabriclab.nodes.collectives.kinds import BARRIER, COLLECTIVES, parse_collective
+from fabriclab.nodes.collectives.nccl.choice import CHOICES
+from fabriclab.nodes.collectives.nccl.plan import LINES
 from fabriclab.nodes.collectives.phases.tokens import checked_tokens, is_sampled
 from fabriclab.nodes.job_kinds.base import SteppedProgram, untimed_barrier
 from fabriclab.nodes.job_kinds.memory import (
@@ -127,11 +129,16 @@ class CollectiveProgram(SteppedProgram, frozen=True):
 
     def received_per_step(self, ranks: int) -> float:
         kind = self.kind
-        if self.algo == IN_SWITCH and kind.reduces:
+        choice = CHOICES.get(self.algo or "")
+        uses_engines = choice.algorithm.uses_engines if choice else self.algo == IN_SWITCH
+        if uses_engines and kind.reduces:
             # Only results come back from the engines.
             return self.size if kind.is_rooted or kind.is_chunked else self.size * ranks
         is_between_root_and_chunks = kind.is_rooted and kind.is_chunked
-        return self.size if is_between_root_and_chunks else super().received_per_step(ranks)
+        received = self.size if is_between_root_and_chunks else super().received_per_step(ranks)
+        # The flags of LL and LL128 arrive too.
+        line = LINES[choice.protocol] if choice else None
+        return received * line.length / line.data if line else received
 
     def memory(self, ranks: int, algorithms: AlgorithmFinder) -> MemoryNeeds:
         elements = self.size // item_size(self.dtype)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING
 
 from fabriclab.core.units import SECOND, wire_time
 from fabriclab.model.nccl import NcclSettings
 from fabriclab.nodes.collectives.nccl.layout import Layout, layout_for
-from fabriclab.nodes.collectives.nccl.plan import Pace
+from fabriclab.nodes.collectives.nccl.plan import CallPlan, Pace
 from fabriclab.nodes.services.sendrecv.flags import Posting
 from fabriclab.numerics.dtypes import Array
 
@@ -26,6 +26,13 @@ def library_of(group: Group) -> tuple[NcclSettings, Layout]:
 async def work_for(picoseconds: int) -> None:
     if picoseconds:
         await asyncio.sleep(picoseconds / SECOND)
+
+
+async def run_lanes(group: Group, plan: CallPlan, run_lane: Callable[[int], Awaitable[None]]) -> None:
+    await work_for(plan.start)
+    # A lone rank has no lanes, and so no slots to copy through.
+    if group.size > 1:
+        await asyncio.gather(*map(run_lane, range(plan.lanes)))
 
 
 def posting_scope(group: Group, name: object, pace_of: Callable[[int, bool], Pace]) -> Group:

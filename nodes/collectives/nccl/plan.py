@@ -30,6 +30,9 @@ _LEAST_OF_A_CHANNEL = {Protocol.LL: 512 * 8, Protocol.LL128: 640 * 8, Protocol.S
 # A tree or chain halves its slices, down to this size, until it has so many for each hop on its way.
 _LEAST_SLICE = {Protocol.LL: 8 * _KIB, Protocol.LL128: 32 * _KIB, Protocol.SIMPLE: 32 * _KIB}
 _SLICES_FOR_A_HOP = 4
+# This is ours, since NCCL's chains keep whole slots. In Simple a thread block would spend longer on the hop
+# of a smaller slice than on its bytes, and so leave the cables idle.
+_LEAST_SLICE_OF_A_CHAIN = _LEAST_SLICE | {Protocol.SIMPLE: 256 * _KIB}
 # NVLS moves a chunk for each of its channels and each head at a time.
 _NVLS_CHANNELS = 16
 _NVLS_CHUNK = 128 * _KIB
@@ -133,7 +136,8 @@ def plan_of_slices(nccl: NcclSettings, spread: Spread, choice: Choice, size: flo
     hops = spread.per_node - 1 + spread.tree_height if is_tree else spread.ranks - 1
     of_a_channel = size / channels
     slice_bytes = _SLOT_BYTES[protocol]
-    while slice_bytes >= 2 * _LEAST_SLICE[protocol] and of_a_channel < slice_bytes * _SLICES_FOR_A_HOP * hops:
+    least_slice = (_LEAST_SLICE if is_tree else _LEAST_SLICE_OF_A_CHAIN)[protocol]
+    while slice_bytes >= 2 * least_slice and of_a_channel < slice_bytes * _SLICES_FOR_A_HOP * hops:
         slice_bytes //= 2
     slices = max(1, math.ceil(of_a_channel / slice_bytes))
     message = size / (lanes * slices)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from fabriclab.nodes.collectives.in_domain import part_of, span_in
 from fabriclab.nodes.collectives.nccl.choice import Choice
-from fabriclab.nodes.collectives.nccl.lane import Lane, library_of, work_for
+from fabriclab.nodes.collectives.nccl.lane import Lane, library_of, run_lanes
 from fabriclab.nodes.collectives.nccl.plan import CallPlan, plan_of_rings, plan_of_slices
 from fabriclab.numerics.arithmetic import fold
 from fabriclab.numerics.dtypes import Array
@@ -52,8 +51,7 @@ async def _on_all_lanes(
         for part in range(plan.parts):
             await move(ring, span_in(length, number * plan.parts + part, plan.lanes * plan.parts))
 
-    await work_for(plan.start)
-    await asyncio.gather(*map(run_lane, range(plan.lanes)))
+    await run_lanes(group, plan, run_lane)
 
 
 def _plan(group: Group, choice: Choice, size: int) -> CallPlan:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fabriclab.nodes.collectives.in_domain import cut, part_of
 from fabriclab.nodes.collectives.nccl.choice import Choice
-from fabriclab.nodes.collectives.nccl.lane import Lane, library_of, work_for
+from fabriclab.nodes.collectives.nccl.lane import Lane, library_of, run_lanes
 from fabriclab.nodes.collectives.nccl.layout import NO_PARENT
 from fabriclab.nodes.collectives.nccl.plan import plan_of_slices, tree_of_lane
 from fabriclab.numerics.arithmetic import fold
@@ -34,8 +34,7 @@ async def allreduce(group: Group, x: Array, op: str, state: Choice) -> Array:
         own_slices = slices[number * plan.parts : (number + 1) * plan.parts]
         await up_and_down(Lane(group, number, plan.pace), parents, group.rank, own_slices, op)
 
-    await work_for(plan.start)
-    await asyncio.gather(*map(run_lane, range(plan.lanes)))
+    await run_lanes(group, plan, run_lane)
     return x
 
 

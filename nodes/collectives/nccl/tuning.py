@@ -121,7 +121,8 @@ class Estimates:
         spread = self._spread
         heads = spread.rails
         # A GPU's cables carry its operands for every head, and the share of which it is itself the head.
-        of_a_head = self._node_rate / (heads + 1) * ceilings.nvls_efficiency * (heads - 1) / heads
+        of_a_path = min(self._node_rate / (heads + 1), ceilings.nvls_path)
+        of_a_head = of_a_path * ceilings.nvls_efficiency * (heads - 1) / heads
         if collective is not ALLREDUCE:
             return heads * of_a_head * (heads - 1) / heads
         of_a_head *= 2

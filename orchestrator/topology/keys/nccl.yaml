@@ -71,6 +71,7 @@ ceilings:
     tree: [38.7, 41.4, 36]
     tree_ll128: [36.7, 36.7, 29]
     nvls_efficiency: 0.85
+    nvls_path: 60
     nvls_tree: [0, 57.7, 45.5]
   b200:
     node_paths: 16   # assumed: as commonly quoted, 32 channels
@@ -79,5 +80,6 @@ ceilings:
     tree: [70, 42.8, 24]
     tree_ll128: [55.6, 31.67, 20]
     nvls_efficiency: 0.74
+    nvls_path: 90
     nvls_tree: [0, 96, 80]
     does_nvls_tree_dip: true

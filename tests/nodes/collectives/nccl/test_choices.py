@@ -40,6 +40,11 @@ def test_it_changes_its_allreduce_where_nccl_does(topology, gpus, size, before, 
     assert choice(gpus, size, topology) == f"nccl-{from_there}"
 
 
+def test_four_h100s_keep_to_a_ring():
+    """NCCL tries no path above 60 GB/s, so it expects 204 GB/s of four heads, and 240 of a ring."""
+    assert choice(4, 1024 * MIB) == "nccl-ring-simple"
+
+
 def test_the_largest_calls_of_many_a100s_take_a_ring_in_simple():
     """NCCL changes to it between 512 MiB and 1 GiB. We do at 465 MB, since we count a NIC as 3% faster."""
     assert choice(128, 1024 * MIB, "dgx-a100") == "nccl-ring-simple"

@@ -8,7 +8,8 @@ from fabriclab.api.campaigns import plan_campaign
 from fabriclab.api.listener import PYTHON
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.nodes.collectives.nccl.choice import CHOICES, names_for
-from tests.support import counted, fingerprint, returned, servers
+from fabriclab.nodes.job_kinds.collective import CollectiveProgram
+from tests.support import fingerprint, returned, servers
 
 NCCL = {"library": "nccl"}
 ONE_NODE = {"profile": "nvlink", "shape": {"xpus": 5}, **NCCL}
@@ -110,7 +111,10 @@ CHAOS_FABRICS = [
 ]
 
 
-@counted(8, 1600)
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(
+    "count", [pytest.param(8, marks=pytest.mark.slow), pytest.param(1600, marks=pytest.mark.soak)]
+)
 def test_chaos_campaigns_pass(count):
     of_the_library = 0
     for seed, topology in enumerate(CHAOS_FABRICS):
@@ -128,3 +132,10 @@ def test_a_chaos_campaign_of_each_algorithm_passes(algo, count):
     asked = {"seed": 7, "algo": algo, "ranks": 5 if is_in_one_node else 9}
     campaign = plan_campaign(CHAOS_FABRICS[2 if is_in_one_node else 0], asked, PYTHON)
     assert [report.number for report in map(campaign.run, range(count)) if report.violation] == []
+
+
+@pytest.mark.parametrize(("algo", "times"), [("ring-simple", 1.5), ("ring-ll", 3), ("nvls", 1)])
+def test_the_gauge_and_the_limits_count_the_bytes_that_reach_each_rank(algo, times):
+    job = {"size": 2**20, "dtype": "fp32", "op": "sum", "root": 0, "max_bytes": 2**20, "iters": 1}
+    program = CollectiveProgram(collective="allreduce", algo=f"nccl-{algo}", **job)
+    assert program.received_per_step(4) == 4 * times * 2**20

@@ -5,6 +5,7 @@ import pytest
 
 import fabriclab
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
+from fabriclab.nodes.collectives.nccl import plan
 from tests.fidelity.test_phases import check
 from tests.nodes.collectives.nccl.test_results import CALLS, NCCL, ONE_NODE, topology_for
 from tests.support import servers
@@ -131,3 +132,20 @@ def test_a_fabric_of_one_network_is_one_node_only_without_a_proxy():
         return fabriclab.run("plain", main, set=keys, workers=0).time_us
 
     assert with_proxy(True) - with_proxy(False) == pytest.approx(2 * (3 - 1) * 10, rel=0.01)
+
+
+def test_the_slices_of_a_chain_are_large_enough_to_keep_the_cables_busy(monkeypatch):
+    def over_the_wires_time():
+        job = {"collective": "broadcast", "size": 32 * MIB, "iters": 4, "fidelity": "flow"}
+        last_step = fabriclab.run("dgx-h100", set={"shape.xpus": 8}, **job).steps_us[-1]
+        return last_step / (32 * MIB / NVLINK)
+
+    assert 1 < over_the_wires_time() < 1.7
+    monkeypatch.setattr(plan, "_LEAST_SLICE_OF_A_CHAIN", plan._LEAST_SLICE)
+    assert over_the_wires_time() > 3
+
+
+@pytest.mark.parametrize(("collective", "algo"), [("allgather", "ring-ll"), ("allreduce", "tree-ll")])
+def test_a_lone_rank_takes_only_the_launch(collective, algo):
+    slow = {"launch": "5us", "ll_hop": "1us", "ll_rate": "1GB/s"}
+    assert [time_of(algo, MIB, 1, collective, each, **slow) for each in ("timing", "flow")] == [5, 5]
