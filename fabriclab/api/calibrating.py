@@ -134,7 +134,14 @@ def calibrate(
         replace(asked, name=str(collective or collective_in(each, ranks_asked_for(asked, fabric))))
         for each in logs
     ]
-    sweeps = [Against(each, request, fabric) for each, request in zip(logs, requests, strict=True)]
+
+    def sweeps_on(machine: Topology) -> list[Against]:
+        return [
+            Against(each, request, machine, is_thinned=has_library)
+            for each, request in zip(logs, requests, strict=True)
+        ]
+
+    sweeps = sweeps_on(fabric)
     for sweep in sweeps:
         # These runs are made only to refuse at once what this machine cannot hold.
         _runs(sweep, listener)
@@ -151,10 +158,7 @@ def calibrate(
             notes.append(row("sizes", f"the fit also took in the rows up to {largest}; give -e to run them"))
     fitted = changed(fabric, figures)
 
-    results = [
-        _measured(Against(each, request, fitted), listener)
-        for each, request in zip(logs, requests, strict=True)
-    ]
+    results = [_measured(sweep, listener) for sweep in sweeps_on(fitted)]
     rows = [each for result in results for each in result.rows]
     calibrated = CalibrateResult(
         profile=str(path),

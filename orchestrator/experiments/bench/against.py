@@ -28,6 +28,10 @@ LARGE = 2**20
 _USUAL_MAXBYTES = "256M"
 _LARGEST_ROW = "1024G"
 _OVERLAPPING_ITERS = "4"
+# A fit of so many rows times ranks takes about half a minute. So many pairs cost as much as one rank.
+_RANKS_OF_ALL_ROWS = 12 * 1024
+_PAIRS_FOR_A_RANK = 512
+_FEWEST_ROWS = 4
 _OPTIONS_THAT_CHOOSE_ROWS = ("stepfactor", "stepbytes", "dtype", "op", "root")
 
 
@@ -99,6 +103,14 @@ def size_range(request: SweepRequest, topology: Topology) -> tuple[int, int]:
         return first, parse_size(request.maxbytes or (_LARGEST_ROW if has_no_limit else _USUAL_MAXBYTES))
 
 
+def _affordable_rows(table: Table) -> int:
+    """A row costs time for each rank, and in an alltoall for each pair of ranks too."""
+    cost = table.ranks
+    if COLLECTIVES[table.collective].is_personalised:
+        cost += table.ranks**2 // _PAIRS_FOR_A_RANK
+    return max(_FEWEST_ROWS, _RANKS_OF_ALL_ROWS // cost)
+
+
 @dataclass(frozen=True)
 class Agreement:
     """How far a sweep's times are from a log's. A mean is None if it would be over no rows."""
@@ -117,7 +129,10 @@ def mean_error_of(rows: Sequence[Row], *, least_size: int) -> float | None:
 class Against:
     """The sweep that repeats a log on a topology, and the times of the log to set beside its rows."""
 
-    def __init__(self, log: NcclLog, request: SweepRequest, topology: Topology) -> None:
+    def __init__(
+        self, log: NcclLog, request: SweepRequest, topology: Topology, *, is_thinned: bool = False
+    ) -> None:
+        """`is_thinned` leaves rows out of a log whose runs would take minutes at `flow`."""
         if request.name.lower() in OPERATIONS:
             problem = f"nccl-tests times collectives, and not {request.name}; name one"
             raise ConfigError(f"{request.spell('against')}: {problem}")
@@ -127,7 +142,8 @@ class Against:
         topology = sized_for(log, request, topology)
         self.topology = topology
         table = table_for(log, request, topology)
-        cases, self.skipped = table.usable(*size_range(request, topology))
+        most_rows = _affordable_rows(table) if is_thinned else None
+        cases, self.skipped = table.usable(*size_range(request, topology), most_rows)
         self.log = log
         self.times = list(cases.values())
         # On a fabric with no faults every iteration takes the same time, unless it overlaps with the next.

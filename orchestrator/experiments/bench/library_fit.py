@@ -19,13 +19,15 @@ import numpy as np
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import US
 from fabriclab.model.addresses import NetworkId
-from fabriclab.model.nccl import NcclAlgorithm
+from fabriclab.model.nccl import NcclAlgorithm, Protocol
+from fabriclab.nodes.collectives.kinds import ALLTOALL
 from fabriclab.nodes.collectives.nccl.choice import CHOICES
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.bench.against import Against, changed
 from fabriclab.orchestrator.experiments.bench.calibration import key_in
 from fabriclab.orchestrator.experiments.bench.fitting import Vector, least_deviation_within
 from fabriclab.orchestrator.experiments.bench.idle_times import IdleTimes
+from fabriclab.orchestrator.experiments.bench.nccl_table import evenly_spaced
 from fabriclab.orchestrator.topology.keys.sections import LEAST_EFFICIENCY
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.nccl import costs_of
@@ -103,12 +105,15 @@ class _Figure(NamedTuple):
     def may_move(self, algo: str) -> bool:
         """A figure that has the name of a protocol is of no use to the others."""
         choice = CHOICES[algo]
-        if self.is_of_the_wires or self.name in ("launch", "channel_rate"):
+        if self.name in ("efficiency", "launch", "channel_rate"):
             return True
-        owner = self.name.partition("_")[0]
-        if owner == "nvls":
+        if self.name in ("reduce_efficiency", "nvls_start"):
             return choice.algorithm.uses_engines
-        return owner == choice.protocol or choice.algorithm is NcclAlgorithm.PXN
+        protocol, _, cost = self.name.partition("_")
+        if choice.algorithm is NcclAlgorithm.PXN:
+            # Each send chooses between the other two, and has no start.
+            return protocol != Protocol.LL128 and cost != "start"
+        return protocol == choice.protocol
 
 
 def _figures_of(topology: Topology, *, with_wires: bool) -> list[_Figure]:
@@ -138,8 +143,7 @@ class _Rows:
         self._rows: list[tuple[Against, CollectiveProgram]] = []
         times = []
         for log in logs:
-            count = len(log.times)
-            for place in np.unique(np.linspace(0, count - 1, min(count, _MOST_ROWS)).round().astype(int)):
+            for place in evenly_spaced(range(len(log.times)), _MOST_ROWS):
                 program = log.sweep.jobs[place].lone_program
                 assert isinstance(program, CollectiveProgram)
                 if program.algo not in CHOICES:
@@ -191,17 +195,17 @@ class _Rows:
 def fit_library(logs: Sequence[Against], *, with_wires: bool = True) -> LibraryFit:
     """The logs' topologies may differ in their size alone."""
     figures = _figures_of(logs[0].topology, with_wires=with_wires)
-    left_out = {}
-    if all(_spans_domains(log) for log in logs) and any(each.key == _INNER_CABLES for each in figures):
-        # Across nodes it would stand in for whatever else is slow there, and spoil the calls inside one.
-        figures = [each for each in figures if each.key != _INNER_CABLES]
-        left_out[_INNER_CABLES] = "it takes a log of one server"
+    stand_ins = _stand_ins(logs)
+    left_out = {each.key: stand_ins[each.key] for each in figures if each.key in stand_ins}
+    figures = [each for each in figures if each.key not in left_out]
     rows = _Rows(logs, figures)
     slowness = np.array([figure.first_slowness for figure in figures], float)
     least, most = np.array([figure.bounds for figure in figures]).T
     errors = rows.errors(slowness)
     slopes = rows.slopes(slowness, errors, range(len(figures)), _FIRST_PROBE)
-    told, untold = _what_rows_tell(figures, slopes * np.maximum(slowness, 1))
+    # Beside a log that is several times slower than we are, doubling any figure would seem to do little.
+    of_the_lesser_time = slopes / np.minimum(1 + errors, 1)[:, None]
+    told, untold = _what_rows_tell(figures, of_the_lesser_time * np.maximum(slowness, 1))
     for round_number in range(_ROUNDS if told else 0):
         if round_number:
             slopes = rows.slopes(slowness, errors, told, _PROBE)
@@ -222,6 +226,17 @@ def fit_library(logs: Sequence[Against], *, with_wires: bool = True) -> LibraryF
     return LibraryFit(
         {figures[place].key: figures[place].written_at(slowness[place]) for place in told}, left_out | untold
     )
+
+
+def _stand_ins(logs: Sequence[Against]) -> dict[str, str]:
+    """The figures that would stand in for whatever else is slow in these logs, and spoil other calls."""
+    reasons = {}
+    if all(_spans_domains(log) for log in logs):
+        reasons[_INNER_CABLES] = "it takes a log of one server"
+    if all(log.sweep.name == ALLTOALL.name for log in logs):
+        # An alltoall meets these only in its first and last copies. They are the whole pace of a ring.
+        reasons |= dict.fromkeys(("nccl.ll_rate", "nccl.channel_rate"), "it takes another collective's log")
+    return reasons
 
 
 def _spans_domains(log: Against) -> bool:

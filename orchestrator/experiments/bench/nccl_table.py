@@ -5,9 +5,10 @@ Only new versions of nccl-tests name the collective. For the others it is told f
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import format_size
@@ -18,6 +19,9 @@ from fabriclab.orchestrator.experiments.bench.nccl_log import LoggedTest, NcclLo
 from fabriclab.orchestrator.experiments.bench.nccl_rows import Measured
 from fabriclab.orchestrator.topology.keys.sections import MAX_XPUS
 
+T = TypeVar("T")
+
+_FOR_SPEED = "left out for speed; bench --against runs every row"
 _SENDRECV = "sendrecv"
 # The programs of nccl-tests that are also collectives of ours.
 _RUN_HERE = (
@@ -51,24 +55,39 @@ class Table:
     # The rows that could not be read, and those of the file's other tests.
     skipped: list[Skipped]
 
-    def usable(self, first: int, last: int) -> tuple[dict[LoggedCase, float], list[Skipped]]:
-        """The out-of-place time of each case with a size in this range, and the other rows."""
-        times: dict[LoggedCase, float] = {}
+    def usable(
+        self, first: int, last: int, most: int | None = None
+    ) -> tuple[dict[LoggedCase, float], list[Skipped]]:
+        """The out-of-place time of each case with a size in this range, and the other rows.
+
+        Of more than `most` cases, so many are kept at even distances.
+        """
+        kept: dict[LoggedCase, Measured] = {}
         skipped = list(self.skipped)
         chunks = self.ranks if COLLECTIVES[self.collective].is_chunked else 1
         for row in self.rows:
             if reason := _reason_to_skip(row, chunks, first, last):
                 skipped.append(Skipped(row.line, row.size, reason))
-            elif (case := LoggedCase(row.size, parse_dtype(row.dtype), row.op, row.root)) in times:
+            elif (case := LoggedCase(row.size, parse_dtype(row.dtype), row.op, row.root)) in kept:
                 skipped.append(Skipped(row.line, row.size, "a repeat"))
             else:
-                times[case] = row.time_us
-        if not times:
+                kept[case] = row
+        if not kept:
             line, _, reason = skipped[-1]
             is_out_of_range = reason.startswith(("above", "below"))
             mend = "check -b and -e" if is_out_of_range else "give a log of float and sum"
             raise ConfigError(f"{self.path}:{line}: no row can be used; this is {reason}; {mend}")
+        chosen = evenly_spaced(list(kept), most or len(kept))
+        times = {case: kept.pop(case).time_us for case in chosen}
+        skipped += [Skipped(row.line, row.size, _FOR_SPEED) for row in kept.values()]
         return times, sorted(skipped, key=lambda each: each.line)
+
+
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
+    """The first and the last are among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(number * (len(items) - 1) / (most - 1))] for number in range(most)]
 
 
 def _item_size(row: Measured) -> int | None:

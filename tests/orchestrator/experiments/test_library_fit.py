@@ -1,10 +1,13 @@
 """`calibrate` on a topology with a library. The logs are written from machines whose figures we know."""
 
+import time
+
 import pytest
 
 import fabriclab
 from benchmarks.nccl import Sweep, write_log
 from fabriclab.core.units import parse_time
+from fabriclab.orchestrator.experiments.bench import against
 from tests.support import cli
 
 SIZES = [2**power for power in range(10, 33, 3)]
@@ -60,3 +63,33 @@ def test_logs_that_cannot_be_fitted_are_refused(tmp_path):
     with pytest.raises(fabriclab.ConfigError, match="6 ranks are spread unevenly over 3 hosts"):
         fabriclab.calibrate(log, "dgx-h100", out=tmp_path / "fitted.yaml")
     assert not (tmp_path / "fitted.yaml").exists()
+
+
+def test_one_row_of_a_much_slower_machine_is_fitted(tmp_path):
+    log = write_log(tmp_path, Sweep("machine", "", 1, 2, "allreduce"), {1024: 200})
+    assert fabriclab.calibrate(log, "dgx-a100", out=tmp_path / "fitted.yaml").mean_error < 0.001
+
+
+def test_an_alltoall_alone_leaves_the_rates_of_rings_as_they_are(tmp_path):
+    log = write_log(tmp_path, Sweep("machine", "", 1, 2, "alltoall"), {2**10: 12, 2**18: 40, 2**22: 90})
+    untold = fabriclab.calibrate(log, "dgx-a100", out=tmp_path / "fitted.yaml").untold
+    assert untold["nccl.ll_rate"] == untold["nccl.channel_rate"] == "it takes another collective's log"
+
+
+def test_a_log_of_many_ranks_is_thinned_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(against, "_RANKS_OF_ALL_ROWS", 2 * 4)
+    times = {2**power: 20 for power in range(3, 10)}
+    log = write_log(tmp_path, Sweep("machine", "", 1, 2, "allreduce"), times)
+    result = fabriclab.calibrate(log, "dgx-a100", out=tmp_path / "fitted.yaml")
+    assert [row.size for row in result.rows] == [8, 32, 128, 512]
+    assert [each.size for each in result.skipped if "for speed" in each.reason] == [16, 64, 256]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("collective", ["allreduce", "alltoall"])
+def test_a_log_of_a_thousand_gpus_is_fitted_in_a_minute(tmp_path, collective):
+    times = {2**power: round(400 + 2**power / 40_000, 2) for power in range(12, 35)}
+    log = write_log(tmp_path, Sweep("machine", "", 128, 1024, collective), times)
+    started = time.process_time()
+    fabriclab.calibrate(log, "dgx-h100", out=tmp_path / "fitted.yaml")
+    assert time.process_time() - started < 60
