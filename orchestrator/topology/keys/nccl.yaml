@@ -28,8 +28,8 @@ costs:
     ll_rate: 5.97GB/s
     channel_rate: 37.4GB/s
   b200:      # assumed: the H100's, with twice its rates, as NCCL's own ceiling for LL has
-    ll_rate: 13GB/s
-    channel_rate: 68.6GB/s
+    ll_rate: 11.94GB/s
+    channel_rate: 74.8GB/s
 
 # The rest decide only what is chosen. They are NCCL 2.30's own, from graph/tuning.cc and graph/search.cc.
 # Times are in microseconds and rates in GB/s. The CPU is taken to be Intel's.

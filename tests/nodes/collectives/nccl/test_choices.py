@@ -10,6 +10,7 @@ from fabriclab.nodes.collectives.kinds import ALLREDUCE
 from fabriclab.nodes.collectives.nccl.layout import NO_PARENT, Layout, depths_in, double_binary_tree
 from fabriclab.nodes.collectives.rails import Rails, Seat
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
+from fabriclab.orchestrator.topology.keys.nccl_keys import NcclKeys
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import cli, cli_json, write
 
@@ -167,3 +168,8 @@ def test_a_comparison_keeps_only_a_library_that_all_rows_share(topologies, optio
 def test_a_run_folder_replays_with_its_library(tmp_path):
     first = fabriclab.run("dgx-a100", size="8KiB", set={"nccl.launch": "3us"}, out=tmp_path, workers=0)
     assert fabriclab.replay(tmp_path, workers=0).digest == first.digest
+
+
+def test_a_b200s_channels_have_twice_the_rates_of_an_h100s_as_the_manual_says():
+    h100, b200 = (NcclKeys(gpu=gpu).figures() for gpu in ("h100", "b200"))
+    assert (b200.ll_rate, b200.channel_rate) == (2 * h100.ll_rate, 2 * h100.channel_rate)
