@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,7 +37,7 @@ from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.model.fidelity import Fidelity
-from fabriclab.model.job_options import PathName
+from fabriclab.model.job_options import PathName, is_msccl_file
 from fabriclab.orchestrator.experiments.bench.against import Against, changed
 from fabriclab.orchestrator.experiments.bench.nccl_log import Skipped, read_log
 from fabriclab.orchestrator.experiments.bench.rows import Row, row_of, with_channels
@@ -119,7 +120,8 @@ def bench(
         root=flag_text(root),
         checked=flag_text(check) or "",
         algo=optional_path_text("algo", algo),
-        ranks=flag_text(ranks),
+        # A file for other ranks than were asked for is refused, and does not pick its own.
+        ranks=flag_text(ngpus if ranks is None and is_msccl_file(algo) else ranks),
         params=read_params(params, listener),
         fidelity=fidelity,
         spell=listener.spell,
@@ -224,6 +226,9 @@ class Measurement:
                 measured = self._comparison.compared(measured, len(self.rows))
             self.rows.append(measured)
             yield measured
+        of_the_jobs = (job.program.warnings() for run in self._runs for job in run.job_set.jobs)
+        for warning in dict.fromkeys(itertools.chain.from_iterable(of_the_jobs)):
+            listener.on_warning(warning)
         for each in unfired.values():
             listener.on_warning(f"the fault '{each.key}: {each.target}' fired at no size")
 

@@ -47,6 +47,7 @@ from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, c
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, SkippedRow, label_of
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.jobs.msccl import options_settled_by
 from fabriclab.orchestrator.records.folder import COMPARE, save_document
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
@@ -198,6 +199,9 @@ def _plan_rows(
     run_options = read_run_options(options, usual_workers=0)
     fidelity = read_fidelity(options.get("fidelity"), listener)
     job = read_job_keys(options, listener)
+    # A built-in algorithm that is compared with an MSCCL file must run the same job as it does.
+    for algo in dict.fromkeys(sweep.get("algo") for sweep in swept):
+        job |= options_settled_by(algo, job)
     if str(job.get("ranks")).strip().lower() == "all":
         del job["ranks"]
     # Every row reads the faults anew, which a generator would not allow.

@@ -22,13 +22,21 @@ class Names(enum.Enum):
 
     NO_FILE = enum.auto()
     FILE = enum.auto()
-    BUILT_IN_OR_PYTHON_FILE = enum.auto()
+    BUILT_IN_OR_FILE = enum.auto()
     # A file, a folder, or what the names of several files start with.
     TRACE = enum.auto()
 
 
 def is_python_file(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and str(value).endswith(".py")
+
+
+def is_msccl_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and str(value).lower().endswith(".xml")
+
+
+def is_algorithm_file(value: object) -> bool:
+    return is_python_file(value) or is_msccl_file(value)
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,8 @@ class Option:
                 return False
             case Names.FILE | Names.TRACE:
                 return True
-            case Names.BUILT_IN_OR_PYTHON_FILE:
-                return is_python_file(value)
+            case Names.BUILT_IN_OR_FILE:
+                return is_algorithm_file(value)
             case _:
                 assert_never(self.names)
 
@@ -68,8 +76,9 @@ class BuiltInOptions(TypedDict, total=False):
         PathName | None,
         Option(
             "NAME",
-            "switch, ring, tree, halving-doubling, direct, hierarchical or FILE.py.  [by size and fabric]",
-            names=Names.BUILT_IN_OR_PYTHON_FILE,
+            "switch, ring, tree, halving-doubling, direct, hierarchical, FILE.py or MSCCL's FILE.xml.  "
+            "[by size and fabric]",
+            names=Names.BUILT_IN_OR_FILE,
         ),
     ]
     root: Annotated[

@@ -11,12 +11,14 @@ import msgspec
 from msgspec.structs import replace
 
 from fabriclab.model.job import SourceFile
-from fabriclab.model.job_options import JOB_OPTIONS
+from fabriclab.model.job_options import JOB_OPTIONS, is_msccl_file
 from fabriclab.model.management import FlowsSoFar
 from fabriclab.nodes.all_ranks.group import AllRanks
+from fabriclab.nodes.collectives.msccl.checked import MscclFile, checked_file
 from fabriclab.nodes.job_kinds.memory import MemoryNeeds
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder
 from fabriclab.nodes.program.algorithms import UserAlgorithm
+from fabriclab.nodes.program.msccl_algorithm import MscclAlgorithm
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 
@@ -187,7 +189,21 @@ class SteppedProgram(Program, frozen=True, kw_only=True):
 
     @property
     def runs_user_code(self) -> bool:
-        return self.file is not None
+        return self.file is not None and not is_msccl_file(self.file.path)
+
+    @property
+    def msccl(self) -> MscclFile | None:
+        """The algorithm, if it is an MSCCL file. That is data, which can only move and reduce chunks."""
+        if self.file is None or self.runs_user_code:
+            return None
+        return checked_file(self.file.path, self.file.source)
+
+    def warnings(self) -> list[str]:
+        msccl = self.msccl
+        if msccl is None:
+            return []
+        races = [f"a race, so another run may be wrong: {msccl.describe_races()}"] if msccl.races else []
+        return [*races, *msccl.warnings]
 
     @property
     def source_file(self) -> SourceFile | None:
@@ -208,7 +224,9 @@ class SteppedProgram(Program, frozen=True, kw_only=True):
 
     async def prepare_algorithm(self, xpu: Xpu, max_bytes: int) -> None:
         """Runs the `setup` of a user's algorithm, if there is one, before anything is timed."""
-        if self.file:
+        if msccl := self.msccl:
+            xpu._user_algorithms[msccl.schedule.path] = MscclAlgorithm(msccl, is_built_in_job=True)
+        elif self.file:
             algorithm = UserAlgorithm(xpu, self.file)
             xpu._user_algorithms[self.file.path] = algorithm
             await algorithm.prepare(xpu, max_bytes)

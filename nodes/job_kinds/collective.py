@@ -35,6 +35,7 @@ from fabriclab.numerics.dtypes import dtype_named, item_size
 
 _USUAL_DTYPE = "fp32"
 _USUAL_OP = "sum"
+_USUAL_SIZE = 2**20
 # To test a barrier, one rank comes late by this many RTTs for each rank, which outlasts any algorithm.
 _RTTS_LATE_PER_RANK = 4
 
@@ -73,14 +74,21 @@ class CollectiveProgram(SteppedProgram, frozen=True):
 
     @classmethod
     def from_options(cls, given: OptionReader) -> Self:
-        kind = given.option("collective", lambda value: parse_collective(str(value)), "allreduce")
+        msccl = given.msccl
+        usual_kind = msccl.schedule.collective.name if msccl else "allreduce"
+        kind = given.option("collective", lambda value: parse_collective(str(value)), usual_kind)
+        # An MSCCL file that does not fit the job is named before the options that follow from it.
+        msccl_source = given.algorithm_file([kind]) if msccl else None
         dtype = given.dtype(_USUAL_DTYPE)
         if dtype not in kind.dtypes:
             raise given.error("dtype", f"{kind.name} adds weighted floats; use {', '.join(kind.dtypes)}")
-        size = given.size("1MiB" if kind.moves_data else 0, dtype, may_be_empty=True)
+        usual_size = msccl.usual_size(_USUAL_SIZE, item_size(dtype)) if msccl else _USUAL_SIZE
+        size = given.size(usual_size if kind.moves_data else 0, dtype, may_be_empty=True)
         op = given.option("op", parse_op, _USUAL_OP)
         iters = given.iters(default=1)
-        root = given.root()
+        root = given.root(msccl.root if msccl else 0)
+        if msccl and kind.is_rooted and root != msccl.root:
+            raise given.error("root", f"{msccl.wrong_root(root)}; leave it out")
         given.refuse_unread_options(kind.name, besides=["algo"])
         asked = cls(collective=kind.name, size=size, dtype=dtype, op=op, root=root, iters=iters, max_bytes=0)
         usable = replace(
@@ -93,7 +101,7 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         # Version 0.1 wrote down options that had no effect. A record loses them, and a user's are refused.
         if not given.is_recorded:
             _refuse_what_is_lost(asked, usable, given)
-        file = given.algorithm_file([kind.follows, kind] if kind.follows else [kind])
+        file = msccl_source or given.algorithm_file([kind.follows, kind] if kind.follows else [kind])
         algo = file.path if file else given.built_in_algorithm(kind, usable.size)
         widening = usable._bytes_per_addend() // item_size(usable.dtype)
         return replace(usable, algo=algo, file=file, max_bytes=usable.size * widening)
@@ -115,6 +123,10 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         if self.kind.moves_data:
             words += f" of {format_size(self.size)} {self.dtype}"
         return words
+
+    def warnings(self) -> list[str]:
+        of_the_size = self.msccl.size_warnings(self.size, item_size(self.dtype)) if self.msccl else []
+        return [*super().warnings(), *of_the_size]
 
     def proof(self) -> str:
         if not self.kind.moves_data:

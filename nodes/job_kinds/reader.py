@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from fabriclab.core.units import parse_size
 from fabriclab.model.job import SourceFile
 from fabriclab.model.job_options import JOB_OPTIONS, BuiltInOptions, JobOptions, is_python_file, options_in
 from fabriclab.nodes.collectives.collective import Collective
+from fabriclab.nodes.collectives.msccl.checked import MscclFile, checked_file
 from fabriclab.numerics.dtypes import item_size, parse_dtype
 
 T = TypeVar("T")
@@ -34,7 +36,10 @@ class AlgorithmFinder(Protocol):
         """About how many flows one call has at `--fidelity flow`."""
 
     def read_file(self, path: Path, collectives: Sequence[Collective]) -> SourceFile:
-        """A user's algorithm, which must define these collectives."""
+        """A user's algorithm in Python, which must define these collectives."""
+
+    def msccl_source(self, algo: object) -> SourceFile | None:
+        """None unless `algo` is an MSCCL file."""
 
 
 class XpuFigures(NamedTuple):
@@ -105,18 +110,41 @@ class OptionReader:
             raise self.error("size", "a workload has to move something; use a size such as 64KiB")
         return size
 
-    def root(self) -> int:
-        return self.option("root", lambda value: whole_number(value, 0, self.ranks - 1), 0)
+    def root(self, default: int = 0) -> int:
+        return self.option("root", lambda value: whole_number(value, 0, self.ranks - 1), default)
 
     def iters(self, default: int) -> int:
         return self.option("iters", lambda value: whole_number(value, 0, _MAX_ITERS), default)
 
+    @cached_property
+    def _msccl_source(self) -> SourceFile | None:
+        return self._algorithms.msccl_source(self._options.get("algo"))
+
+    @property
+    def msccl(self) -> MscclFile | None:
+        """None unless `algo` is an MSCCL file."""
+        source = self._msccl_source
+        return checked_file(source.path, source.source) if source else None
+
     def algorithm_file(self, collectives: Sequence[Collective]) -> SourceFile | None:
         """None unless `algo` names a file."""
+        if msccl := self.msccl:
+            self._require_fit(msccl, collectives)
+            return self._msccl_source
         wanted = self._options.get("algo")
         if not is_python_file(wanted):
             return None
         return self._algorithms.read_file(Path(str(wanted)), collectives)
+
+    def _require_fit(self, msccl: MscclFile, collectives: Sequence[Collective]) -> None:
+        schedule = msccl.schedule
+        for collective in collectives:
+            if misfit := msccl.misfit(collective, schedule.ranks):
+                raise self.error(
+                    "algo", f"{misfit}; run a job of {schedule.collective.name}, or another file"
+                )
+        if misfit := msccl.misfit(schedule.collective, self.ranks):
+            raise self.error("algo", f"{misfit}; give the job {schedule.ranks}, or use another file")
 
     def built_in_algorithm(self, collective: Collective, size: int | None = None) -> str:
         """The one that `algo` names, or else the usual one for this size."""

@@ -16,13 +16,14 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import SECOND
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.job import SourceFile
-from fabriclab.model.job_options import is_python_file
+from fabriclab.model.job_options import is_algorithm_file, is_msccl_file
 from fabriclab.nodes.collectives import forwarded, halving_doubling, pipelined
 from fabriclab.nodes.collectives.automatic import chooser_for
 from fabriclab.nodes.collectives.choice import ALGORITHMS, IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.nccl.algorithms import NCCL_ALGORITHMS
 from fabriclab.nodes.collectives.nccl.choice import CHOICES
+from fabriclab.nodes.program.msccl_algorithm import MscclAlgorithm
 from fabriclab.nodes.services.base.waits import current_call
 from fabriclab.numerics.arithmetic import addend_type, finish
 from fabriclab.numerics.dtypes import Array, as_array
@@ -101,15 +102,19 @@ class UserAlgorithm:
             return await function(scope, *arguments, self._state, **options)
 
 
-Algorithm = BuiltInAlgorithm | UserAlgorithm
+Algorithm = BuiltInAlgorithm | UserAlgorithm | MscclAlgorithm
 
 
 def algorithm_for(group: Group, collective: Collective, algo: object, size: int) -> Algorithm:
     algorithm: Algorithm
-    if is_python_file(algo):
+    if is_algorithm_file(algo):
         path = str(Path(str(algo)).absolute())
         if path not in group._user_algorithms:
-            group._user_algorithms[path] = UserAlgorithm(group, _read(path))
+            group._user_algorithms[path] = (
+                MscclAlgorithm.for_a_program(path)
+                if is_msccl_file(path)
+                else UserAlgorithm(group, _read(path))
+            )
         algorithm = group._user_algorithms[path]
     else:
         chooser = chooser_for(group._services.context.fabric, group._members)

@@ -30,7 +30,7 @@ from fabriclab.nodes.collectives.kinds import (
 )
 from fabriclab.nodes.collectives.moe import Dispatched
 from fabriclab.nodes.program import arguments
-from fabriclab.nodes.program.algorithms import UserAlgorithm, algorithm_for, run_reducing
+from fabriclab.nodes.program.algorithms import Algorithm, algorithm_for, run_reducing
 from fabriclab.nodes.program.arguments import own_copy, rank_in
 from fabriclab.nodes.program.group_window import GroupWindow
 from fabriclab.nodes.program.messaging import Messaging
@@ -39,7 +39,7 @@ from fabriclab.numerics import fp8
 from fabriclab.numerics.arithmetic import parse_op
 from fabriclab.numerics.dtypes import FLOATS, Array, as_array, name_of, parse_dtype
 
-# The name of a built-in algorithm, a .py file, or None to choose by size and fabric.
+# The name of a built-in algorithm, a .py or .xml file, or None to choose by size and fabric.
 Algo = str | os.PathLike[str] | None
 
 
@@ -53,7 +53,7 @@ class Group(Messaging):
 
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         super()._start_afresh(key, in_collective=in_collective)
-        self._user_algorithms: dict[str, UserAlgorithm] = {}
+        self._user_algorithms: dict[str, Algorithm] = {}
 
     async def allreduce(self, x: Any, op: str = "sum", algo: Algo = None) -> Array:
         """Every rank's `x` combined element by element. All ranks get the same bits."""

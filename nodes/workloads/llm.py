@@ -61,7 +61,7 @@ class Llm(Workload, frozen=True):
                 "dtype", f"is that of weights, gradients and activations; use {', '.join(_DTYPES)}"
             )
         algo = given.option("algo", lambda value: value, None)
-        if is_python_file(algo) or normal_spelling(algo) in _IN_ENGINES:
+        if is_python_file(algo) or given.msccl or normal_spelling(algo) in _IN_ENGINES:
             raise given.error(
                 "algo",
                 "the llm workload calls many groups, and cannot force the engines or a file on them all; "

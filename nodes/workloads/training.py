@@ -88,7 +88,7 @@ class Training(CollectiveWorkload, frozen=True):
             sums: list[asyncio.Future[Array]] = []
             for bucket in np.array_split(data.input_of(xpu.rank), self.buckets):
                 await pass_time(backward // self.buckets)
-                if sums and self.file:
+                if sums and self.runs_user_code:
                     # The calls of a user's algorithm share one state, so they must not overlap.
                     await sums[-1]
                 sums.append(asyncio.ensure_future(xpu.allreduce(bucket, "sum", self.algo)))

@@ -34,7 +34,7 @@ from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.waits import resolve
 from fabriclab.nodes.services.services import Services
-from fabriclab.nodes.xpu.hostile.delays import Delays
+from fabriclab.nodes.xpu.hostile.delays import Delays, Lane
 from fabriclab.nodes.xpu.hostile.deliveries import Deliveries
 from fabriclab.nodes.xpu.hostile.loop import HostileLoop
 from fabriclab.nodes.xpu.rank import Rank
@@ -76,6 +76,7 @@ class XpuDevice:
         if self._delays and isinstance(self._loop, HostileLoop):
             self._deliveries = Deliveries(self._services, self._delays, step_rank=self._step)
             self._services.waits.linger = self._loop.linger
+            self._services.waits.delay_of_block = partial(self._delays.draw, Lane.THREAD_BLOCK)
         if self._networks.failover:
             self._networks.failover.on_unreachable = self._on_no_way
         # A job that has the fabric to itself needs no table, since its ranks are its xPUs' addresses.

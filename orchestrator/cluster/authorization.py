@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import whole_number
 from fabriclab.model.fidelity import Fidelity
-from fabriclab.model.job_options import as_job_options, is_python_file
+from fabriclab.model.job_options import as_job_options, is_algorithm_file
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.job_kinds.base import Program, SteppedProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
@@ -108,13 +108,16 @@ def _resolved_topology(submitted: Submit, cluster: Topology) -> Topology:
 
 def _absent_algorithm(program: Program) -> str | None:
     """The path of an algorithm's file that the job names, but has not brought."""
-    if isinstance(program, SteppedProgram) and is_python_file(program.algo) and program.file is None:
+    if isinstance(program, SteppedProgram) and is_algorithm_file(program.algo) and program.file is None:
         return program.algo
     return None
 
 
 def checked_jobs(job_set: JobSet, topology: Topology) -> JobSet:
-    """A built-in job is made again from its options, since the client that checked them may not be ours."""
+    """A built-in job is made again from its options, since the client that checked them may not be ours.
+
+    An MSCCL file is data, so its job is one of those, and the text that came with it is checked again.
+    """
     if job_set.runs_scripts:
         raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
     if job_set.fidelity is not Fidelity.FULL:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job import SourceFile
+from fabriclab.model.job_options import is_msccl_file
 from fabriclab.orchestrator.files.python_imports import imports_of_source
 from fabriclab.orchestrator.files.text import read_bytes
 
@@ -31,6 +32,8 @@ def read_python(path: Path) -> tuple[str, ast.Module, tuple[str, ...]]:
 
 def helpers_of(file: SourceFile) -> dict[str, bytes]:
     """The files beside this one that it imports, directly or not, by their paths from its folder."""
+    if is_msccl_file(file.path):
+        return {}
     folder = Path(file.path).parent
     helpers = dict[str, bytes]()
     pending: list[str | bytes] = [file.source]

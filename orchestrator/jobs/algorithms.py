@@ -14,6 +14,7 @@ from fabriclab.nodes.collectives.choice import IN_SWITCH
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.nccl.choice import CHOICES
 from fabriclab.nodes.collectives.phases.catalogue import GroupShape, flow_count
+from fabriclab.orchestrator.jobs.msccl import msccl_source
 from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.tuning import facts_of
@@ -56,3 +57,6 @@ class Algorithms:
 
     def read_file(self, path: Path, collectives: Sequence[Collective]) -> SourceFile:
         return read_algorithm(path, collectives)
+
+    def msccl_source(self, algo: object) -> SourceFile | None:
+        return msccl_source(algo)

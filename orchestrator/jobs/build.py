@@ -13,6 +13,7 @@ from fabriclab.model.job_options import (
     RaceOptions,
     ScriptOptions,
     as_job_options,
+    is_msccl_file,
     is_python_file,
     options_in,
 )
@@ -30,6 +31,7 @@ from fabriclab.orchestrator.files.flows import read_flows
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
 from fabriclab.orchestrator.jobs.models import with_model_read
+from fabriclab.orchestrator.jobs.msccl import ranks_of_algorithm
 from fabriclab.orchestrator.jobs.nodes import xpus_of_nodes
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
@@ -63,6 +65,8 @@ def build_job_set(
 
     Without a `fidelity`, it is that of the job file, or else full.
     """
+    if options.get("ranks") is None and (usual := ranks_of_algorithm(options.get("algo"), topology, spell)):
+        options = {**options, "ranks": usual}
     ranks = count_ranks(options.get("ranks"), topology, spell)
     if options.get("job") is not None:
         return _from_job_file(
@@ -240,11 +244,13 @@ def _require_within_fidelity(
         refusal = fidelity.refusal("code of your own may read its data, and so", Fidelity.FULL, spell)
         raise ConfigError(f"{spell(code[0])}: {refusal}")
     if not fidelity.has_frames:
+        if is_msccl_file(options.get("algo")):
+            raise ConfigError(f"{spell('algo')}: {fidelity.refusal('an MSCCL file', Fidelity.TIMING, spell)}")
         return
     try:
         require_small_tables(topology.wiring)
     except ConfigError as error:
-        if code:
+        if code or is_msccl_file(options.get("algo")):
             raise
         raise ConfigError(f"{error}. To run it whole, try {Fidelity.FLOW.as_option(spell)}") from None
 

@@ -15,13 +15,14 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job import Reservation
-from fabriclab.model.job_options import JobOptions, as_job_options
+from fabriclab.model.job_options import JobOptions, as_job_options, is_msccl_file
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.validation import validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 from fabriclab.orchestrator.jobs.allocation import allocate
 from fabriclab.orchestrator.jobs.file_options import options_from
+from fabriclab.orchestrator.jobs.msccl import ranks_of_algorithm
 from fabriclab.orchestrator.jobs.reservations import Refused, reserve
 from fabriclab.orchestrator.jobs.schema import JobEntry, JobFile, JobKeys
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -67,7 +68,8 @@ def load_jobs(
     _check_list(keys.jobs, document)
     written = _fidelity_of(keys, document)
     fidelity = fidelity or written
-    allocations = allocate(keys.jobs, document, topology.wiring, usable_xpus)
+    entries = [_with_ranks(entry, number, source, topology) for number, entry in enumerate(keys.jobs)]
+    allocations = allocate(entries, document, topology.wiring, usable_xpus)
     jobs = []
     for number, (entry, allocation) in enumerate(zip(keys.jobs, allocations, strict=True)):
         options = _options_of(entry, number, source)
@@ -82,6 +84,16 @@ def load_jobs(
     except Refused as refusal:
         raise document.error(("jobs", refusal.job, "reserve", refusal.key), str(refusal)) from None
     return job_set
+
+
+def _with_ranks(entry: JobEntry, number: int, source: JobDocument, topology: Topology) -> JobEntry:
+    """A job that asks for no xPUs gets as many as its MSCCL file is for, and not an even share."""
+    if entry.ranks is not None or entry.xpus is not None or not is_msccl_file(entry.given().get("algo")):
+        return entry
+    algo = _options_of(entry, number, source).get("algo")
+    ranks = ranks_of_algorithm(algo, topology, partial(_spell, source.document, number))
+    sized: JobEntry = entry.model_copy(update={"ranks": ranks})
+    return sized
 
 
 def _fidelity_of(keys: JobFile, document: Document) -> Fidelity:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.job import SourceFile
-from fabriclab.model.job_options import JobOptions, is_python_file
+from fabriclab.model.job_options import JobOptions, is_algorithm_file
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.collectives.kinds import ALLREDUCE
 from fabriclab.nodes.job_kinds.reader import OptionReader
@@ -23,7 +23,7 @@ def read_script(
 ) -> ScriptProgram:
     if options.get("params"):
         raise given.error("params", "a script has arguments instead; put them after its name")
-    if is_python_file(options.get("algo")):
+    if is_algorithm_file(options.get("algo")):
         raise given.error("algo", "a script takes only the built-in algorithms; name one, such as ring")
     # Every algorithm has an allreduce, so this checks only its name and that it can run on the job's xPUs.
     algo = given.built_in_algorithm(ALLREDUCE) if given.has_option("algo") else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling
-from fabriclab.model.job_options import is_python_file
+from fabriclab.model.job_options import is_algorithm_file
 from fabriclab.model.trace import OpKind, Trace
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.nodes.job_kinds.reader import OptionReader
@@ -42,7 +42,7 @@ def _require_no_idle_rank(trace: Trace, given: OptionReader) -> None:
 
 def _algorithm(wanted: object, trace: Trace, topology: Topology, members: Sequence[int]) -> str:
     """It must have each of the trace's collectives, on each of the groups that make it."""
-    if is_python_file(wanted):
+    if is_algorithm_file(wanted):
         raise ConfigError("a trace runs only the built-in algorithms; name one of those, or leave it out")
     calls = {
         (op.communicator, op.collective)

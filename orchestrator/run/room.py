@@ -129,6 +129,9 @@ def _next_to_try(topology: Topology, job_set: JobSet, fidelity: Fidelity, spell:
             cheaper = Fidelity.TIMING
         except TooLarge:
             pass
+    # Code was turned away above, so such a file is MSCCL's, which needs frames.
+    if not cheaper.has_frames and any(job.program.source_file for job in job_set.jobs):
+        return ""
     try:
         require_modelled(topology, cheaper, spell)
     except ConfigError:

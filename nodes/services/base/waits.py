@@ -49,6 +49,8 @@ class Waits:
         self.blames: set[int] = set()
         # The hostile schedule sets this. A call that need not wait awaits it, and may so stall the rank.
         self.linger: Callable[[], Awaitable[None]] | None = None
+        # It sets this too, which draws the picoseconds by which the next step of a thread block is late.
+        self.delay_of_block: Callable[[int], int] | None = None
 
     def rank_of(self, xpu: int) -> int:
         return self.ranks.get(xpu, xpu)

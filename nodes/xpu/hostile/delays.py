@@ -46,6 +46,8 @@ class Lane(enum.StrEnum):
     WAKE = "wake"
     # The rank has made a call that did not have to wait.
     CALL = "call"
+    # A thread block of an MSCCL file starts a step. Its number takes the place of the peer.
+    THREAD_BLOCK = "thread block"
 
 
 class Delays:

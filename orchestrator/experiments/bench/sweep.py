@@ -24,6 +24,7 @@ from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.experiments.bench.nccl_log import without_suffix
 from fabriclab.orchestrator.experiments.bench.nccl_table import LoggedCase
 from fabriclab.orchestrator.jobs.build import build_job_set, count_ranks
+from fabriclab.orchestrator.jobs.msccl import ranks_of_algorithm
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _MAX_ROWS = 10_000
@@ -76,7 +77,8 @@ class Sweep:
         self.fidelity = request.fidelity
         self.is_pair = request.name.lower() in OPERATIONS
         self.name = request.name.lower() if self.is_pair else collective_named(request.name)
-        self.ranks = count_ranks(request.ranks, topology, request.spell)
+        ranks = request.ranks or ranks_of_algorithm(request.algo, topology, request.spell)
+        self.ranks = count_ranks(ranks, topology, request.spell)
         if self.ranks < 2:
             either = f"{request.spell('ngpus')} or {request.spell('ranks')}"
             raise ConfigError(f"one rank uses no link; give {self.name} two ranks or more, with {either}")

@@ -18,6 +18,7 @@ from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.numerics.arithmetic import OPS
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
 from fabriclab.orchestrator.files import catalog
+from fabriclab.orchestrator.jobs.msccl import msccl_file, options_settled_by
 from fabriclab.orchestrator.jobs.programs import read_algorithm
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, xpus_of_last_servers
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -37,6 +38,8 @@ def collectives_for(asked: dict[str, Any]) -> list[Collective]:
     algo = asked.get("algo")
     if "collective" in asked:
         return [parse_collective(asked["collective"])]
+    if msccl := msccl_file(algo):
+        return [msccl.schedule.collective]
     if is_python_file(algo):
         source = read_algorithm(Path(str(algo)), []).source
         names = compile(source, str(algo), "exec", dont_inherit=True).co_names
@@ -55,6 +58,7 @@ def draw_job(
     """`asked` has the keys that the user has fixed."""
     if "program" in asked:
         return dict(asked)
+    asked = asked | options_settled_by(asked.get("algo"), asked)
     wiring = topology.wiring
     spare_servers = count_spare_servers(asked.get("spare_servers"), wiring)
     reserved = xpus_of_last_servers(wiring, range(wiring.xpus), spare_servers)
