@@ -55,6 +55,8 @@ from fabriclab.orchestrator.topology.loading.load import Source, Topology
 
 # A mean error beyond this means that the topology is not the log's machine.
 _POOR_FIT = 0.12
+# Small calls vary more from one machine and version to the next.
+_POOR_FIT_OF_ALL_SIZES = 0.25
 _MOST_LOGS = 64
 
 
@@ -178,11 +180,20 @@ def calibrate(
         _lines=lambda: list(_lines_of(calibrated, fabric, notes)),
     )
     write_topology(path, _heading_of(calibrated, fabric), _to_write(fitted))
-    if (worst := max(result.mean_error_from_1MiB or 0 for result in results)) > _POOR_FIT:
-        problem = f"from 1 MiB on the fit is still {worst:.0%} off"
-        keys = "shape, rates and nccl.gpu" if has_library else "shape, rates and switch.reduce_slots"
-        listener.on_warning(f"{problem}; check the topology's {keys}")
+    if warning := _warning_of_a_poor_fit(results, has_library=has_library):
+        listener.on_warning(warning)
     return calibrated
+
+
+def _warning_of_a_poor_fit(results: Sequence[FittedLog], *, has_library: bool) -> str | None:
+    if (worst := max(result.mean_error_from_1MiB or 0 for result in results)) > _POOR_FIT:
+        keys = "shape, rates and nccl.gpu" if has_library else "shape, rates and switch.reduce_slots"
+        return f"from 1 MiB on the fit is still {worst:.0%} off; check the topology's {keys}"
+    poorest = max(results, key=lambda result: result.mean_error or 0)
+    if has_library and (poorest.mean_error or 0) > _POOR_FIT_OF_ALL_SIZES:
+        problem = f"the fit is still {poorest.mean_error:.0%} off {Path(poorest.log).name}"
+        return f"{problem}; do not trust it for that {poorest.name} below 1 MiB"
+    return None
 
 
 def _read_logs(log: PathName | Sequence[PathName]) -> list[NcclLog]:

@@ -93,3 +93,9 @@ def test_a_log_of_a_thousand_gpus_is_fitted_in_a_minute(tmp_path, collective):
     started = time.process_time()
     fabriclab.calibrate(log, "dgx-h100", out=tmp_path / "fitted.yaml")
     assert time.process_time() - started < 60
+
+
+def test_small_rows_that_no_figures_can_meet_get_a_warning(tmp_path):
+    log = write_log(tmp_path, Sweep("machine", "", 1, 2, "allreduce"), {8: 100, 16: 10, 32: 100})
+    with pytest.warns(UserWarning, match="do not trust it for that allreduce below 1 MiB"):
+        fabriclab.calibrate(log, "dgx-a100", out=tmp_path / "fitted.yaml")
