@@ -5,8 +5,8 @@ to be slower than a whole chain of others. So, as in probabilistic concurrency t
 not delayed at all, and a few are delayed for long.
 
 - A *lane* is one kind of delivery from one peer, or one kind of stall of the rank. In each *phase* some lanes
-  are slow, and the others run at full speed. The seed decides what share is slow, so that some runs have one
-  victim and others many.
+  are slow, and the others run at full speed. For each kind the seed decides what share is slow, which may
+  be none. So one run has late puts and prompt ranks, and another the reverse, as in swarm testing.
 - Apart from that, anything may be put off for very long. The chance falls as the run goes on. A short program
   therefore meets such a delay, and a long one that polls does not spend all its time on them.
 
@@ -22,11 +22,13 @@ from fabriclab.core.rng import stable_hash, stream
 from fabriclab.model.device import Context
 
 _PHASE_RTTS = 128
-_SHARES_OF_SLOW_LANES = (0.25, 0.4, 0.55)
+# A race shows when a write is late, or a rank after a posted one, while what announces it comes promptly.
+_SLOW_SHARES_OF_WRITES = (0, 0.6, 1, 1)
+_SLOW_SHARES_OF_THE_REST = (0, 0, 0.3, 0.8)
 # A slow lane lets the rest through, so that they overtake.
-_SHARE_DELAYED_IN_A_SLOW_LANE = 0.7
-# These are the least delay, and how often it may be doubled.
-_USUAL_RTTS = (0.25, 7)
+_SHARE_DELAYED_IN_A_SLOW_LANE = 0.6
+# These are the least delay, and the octaves above it: from 1 to 128 round trips, and from 32 to 512.
+_USUAL_RTTS = (1, 7)
 _VERY_LONG_RTTS = (32, 4)
 # The nth draw of an xPU is very long with a chance of 1 in this many plus n.
 _FIRST_ODDS_OF_VERY_LONG = 30
@@ -50,6 +52,13 @@ class Lane(enum.StrEnum):
     THREAD_BLOCK = "thread block"
 
 
+def _share_of_slow(lane: Lane, seed: int) -> float:
+    """All xPUs have the same."""
+    is_of_writes = lane in (Lane.PUT, Lane.POSTED, Lane.CALL)
+    shares = _SLOW_SHARES_OF_WRITES if is_of_writes else _SLOW_SHARES_OF_THE_REST
+    return shares[stable_hash(seed, "hostile", lane) % len(shares)]
+
+
 class Delays:
     """Each xPU has its own, so a draw depends only on what that xPU has seen, in any placement."""
 
@@ -61,8 +70,7 @@ class Delays:
         self._xpu = context.address
         self._rtt = max(network.transport.rtt_ps for network in context.fabric.networks)
         self._random = stream(self._seed, "hostile", self._xpu, context.incarnation).random
-        shares = _SHARES_OF_SLOW_LANES
-        self._slow_share = shares[stable_hash(self._seed, "hostile") % len(shares)]
+        self._slow_shares = {lane: _share_of_slow(lane, self._seed) for lane in Lane}
         self._draws = 0
 
     def draw(self, lane: Lane, peer: int = 0) -> int:
@@ -78,9 +86,10 @@ class Delays:
 
     def _is_slow(self, lane: Lane, peer: int) -> bool:
         phase = self._clock.now // (_PHASE_RTTS * self._rtt)
-        return stable_hash(self._seed, "hostile", self._xpu, lane, peer, phase) < self._slow_share * 2**64
+        lot = stable_hash(self._seed, "hostile", self._xpu, lane, peer, phase) / 2**64
+        return lot < self._slow_shares[lane]
 
-    def _length(self, least_rtts: float, doublings: int) -> int:
+    def _length(self, least_rtts: float, octaves: int) -> int:
         # A power with a fractional exponent could differ in its last bit from one machine to the next.
-        octave = 1 << int(self._random() * doublings)
+        octave = 1 << int(self._random() * octaves)
         return int(self._rtt * least_rtts * octave * (1 + self._random()))
