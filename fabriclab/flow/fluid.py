@@ -99,6 +99,11 @@ class Fluid:
         self._add_loads(carried, [_moved(each, pace, time) for each, pace in self._paces.items()])
         return carried
 
+    def add_flow_time(self, by_channel: Array, duration: int) -> None:
+        """Adds that time to each channel for every flow on it in the latest solution, by the flow's share."""
+        if self._crossings and self._paces:
+            by_channel[self._crossings.channels] += duration * self._crossings.loads(None)
+
     def left_at(self, transfer: Transfer, time: int) -> Array:
         """Likewise, what each flow of a transfer has left."""
         left = transfer.left.copy()

@@ -3,7 +3,7 @@
 Each different call is rehearsed once for each state of the fabric, which gives its time and the load on every
 channel. From then on it is only *counted*: it ends that much later, and its bytes are added to the channels.
 Counted calls that are in flight together, and have channels in common, share those by max-min fairness, each
-as one stream. The job keeps its own clock, which runs ahead of the fabric's as far as the next fault.
+as one stream that weighs as much as its flows. The job keeps its own clock, which runs ahead of the fabric's as far as the next fault.
 
 When the fabric changes, each counted call goes on with the share that it has left, under a new rehearsal.
 A call is *played* as real flows if counting cannot be right:
@@ -250,9 +250,9 @@ class FastForward:
         return self._speeds[profiles]
 
     def _stream_of(self, profile: Profile) -> tuple[int, float]:
-        """The call as one flow to the solver: its segment, and its rate alone on its busiest channel."""
+        """The call as one flow to the solver: its segment, and the rate of each of its own flows alone."""
         if profile not in self._streams:
-            most = profile.loads.max()
-            shares = dict(zip(profile.channels.tolist(), (profile.loads / most).tolist(), strict=True))
-            self._streams[profile] = (self._fluid.segments.number(shares), most / profile.duration)
+            flows = profile.loads / profile.duration / profile.flow_rate
+            shares = dict(zip(profile.channels.tolist(), flows.tolist(), strict=True))
+            self._streams[profile] = (self._fluid.segments.number(shares), profile.flow_rate)
         return self._streams[profile]

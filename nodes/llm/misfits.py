@@ -105,24 +105,28 @@ class _Rules:
             return candidates
         return [each for each in candidates if self._xpus % (each * others) == 0] or candidates
 
-    def _splits_heads(self, tp: int) -> bool:
+    def _unsplit_by(self, tp: int) -> str | None:
+        """The first part of a layer that so many ranks cannot share out."""
         model = self._model
+        if model.heads % tp:
+            return count(model.heads, "head")
         # Ranks may share a key and value head, but not parts of several.
-        splits_kv = model.kv_heads % tp == 0 or tp % model.kv_heads == 0
-        widths = (model.heads, model.ffn, model.expert_ffn, model.shared_ffn)
-        return splits_kv and not any(width % tp for width in widths)
+        if model.kv_heads % tp and tp % model.kv_heads:
+            return count(model.kv_heads, "key and value head")
+        widths = (model.ffn, model.expert_ffn, model.shared_ffn)
+        return next((f"an FFN of {width:,}" for width in widths if width % tp), None)
+
+    def _splits_width(self, tp: int) -> bool:
+        return self._unsplit_by(tp) is None
 
     def _tensor(self) -> _Misfit | None:
         layout = self.layout
         model = self._model
-        if self._splits_heads(layout.tp):
+        if self._splits_width(layout.tp):
             return None
-        candidates = self._filling(_up_to(model.heads, self._splits_heads), layout.pp * layout.cp)
-        return _Misfit(
-            f"tp={layout.tp} does not divide {model.heads} heads, {model.kv_heads} key and value heads and "
-            f"an FFN of {model.expert_ffn or model.ffn}",
-            _nearest("tp", layout.tp, candidates),
-        )
+        candidates = self._filling(_up_to(model.heads, self._splits_width), layout.pp * layout.cp)
+        problem = f"tp={layout.tp} does not divide {self._unsplit_by(layout.tp)}"
+        return _Misfit(problem, _nearest("tp", layout.tp, candidates))
 
     def _splits_layers(self, chunks: int, ends: int | None = None) -> bool:
         if ends is None:
@@ -191,7 +195,7 @@ class _Rules:
         for key, splits in (
             ("pp", self._splits_layers),
             ("cp", self._splits_seq),
-            ("tp", self._splits_heads),
+            ("tp", self._splits_width),
         ):
             ways = getattr(layout, key)
             if ways > 1:

@@ -33,6 +33,9 @@ class Profile:
     loads: Array
     # Those of the channels that have a limit, and so can be fought over.
     limited: Array
+    # The mean rate of its flows on its fullest channel. Flows share a channel, and calls do not, so a call
+    # of many slow flows gets more of one than a call of a few fast ones.
+    flow_rate: float
     _meets: dict[Profile, bool] = field(default_factory=dict)
 
     def meets(self, other: Profile) -> bool:
@@ -52,12 +55,15 @@ class Rehearsal:
         self._queue = EventQueue()
         self._loop = VirtualLoop(self._queue, Timer(self._queue, first_order(TIMER, 0), lambda: None))  # type: ignore[abstract]
         self._ranks = ranks.on(self._fluid)
+        # By channel, the time for which each flow of the call has crossed it, added up.
+        self._flow_time = np.zeros_like(self._fluid.carried)
 
     def profile(self, call: Call) -> Profile | None:
         """None if some of its flows would stand still. Only a real call can time out or await a repair."""
         fluid = self._fluid
         start = fluid.now
         fluid.carried.fill(0)
+        self._flow_time.fill(0)
 
         async def run() -> None:
             await call(self._ranks, 1)
@@ -71,8 +77,16 @@ class Rehearsal:
             return None
         task.result()
         channels = np.flatnonzero(fluid.carried)
-        has_limit = np.isfinite(fluid.network.capacities[channels])
-        return Profile(max(1, fluid.now - start), channels, fluid.carried[channels], channels[has_limit])
+        loads = fluid.carried[channels]
+        capacities = fluid.network.capacities[channels]
+        fullest = channels[np.argmax(loads / capacities)]
+        return Profile(
+            duration=max(1, fluid.now - start),
+            channels=channels,
+            loads=loads,
+            limited=channels[np.isfinite(capacities)],
+            flow_rate=fluid.carried[fullest] / max(1, self._flow_time[fullest]),
+        )
 
     def _finish(self, task: asyncio.Task[None]) -> bool:
         fluid = self._fluid
@@ -84,6 +98,7 @@ class Rehearsal:
             is_silent = any(np.any(each.routed.silent != NO_CONNECTION) for each in fluid.transfers)
             if is_stalled or is_silent or due >= NEVER:
                 return False
+            fluid.add_flow_time(self._flow_time, due - fluid.now)
             self._queue.now = due
             fluid.advance(due)
             self._queue.run_before(due + 1)

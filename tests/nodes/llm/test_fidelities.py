@@ -97,6 +97,15 @@ def test_kinds_of_parallelism_contend(monkeypatch):
     assert run(**CONTENDING).time_us < 0.93 * played.time_us
 
 
+def test_a_call_of_many_flows_gets_more_of_a_link_than_a_call_of_one(monkeypatch):
+    """Each rank's allgather has seven flows, and its tensor group's call has one."""
+    model = {**GPT, "layers": 4, "hidden": 4096, "ffn": 16384, "seq": 8192}
+    params = {"xpus": 16, "model": model, "tp": 2, "zero": 3, "tflops": 500, "options": {"algo": "direct"}}
+    counted = run(**params).time_us
+    playing_every_call(monkeypatch)
+    assert counted == pytest.approx(run(**params).time_us, rel=0.02)
+
+
 # They strike in the middle of a step of about 2.3 ms.
 @pytest.mark.parametrize(
     "fault",
