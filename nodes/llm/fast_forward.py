@@ -3,7 +3,8 @@
 Each different call is rehearsed once for each state of the fabric, which gives its time and the load on every
 channel. From then on it is only *counted*: it ends that much later, and its bytes are added to the channels.
 Counted calls that are in flight together, and have channels in common, share those by max-min fairness, each
-as one stream that weighs as much as its flows. The job keeps its own clock, which runs ahead of the fabric's as far as the next fault.
+as one stream that weighs as much as its flows. The job keeps its own clock, which runs ahead of the fabric's
+as far as the next fault.
 
 When the fabric changes, each counted call goes on with the share that it has left, under a new rehearsal.
 A call is *played* as real flows if counting cannot be right:
