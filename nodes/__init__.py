@@ -12,5 +12,6 @@ collectives/   the collectives, and their algorithms, written against the calls 
 checking/      seeded inputs, and the results that are right for them
 services/      memory, messages, and the other requests that programs make of an xPU
 nic/           the device that turns bursts from the host link into frames
+races/         the happens-before checker, which services and programs report to
 hostlink.py    what the link between the two carries; hostlink_ends.py times it
 """

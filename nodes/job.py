@@ -54,10 +54,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     background: bool = False
     reservation: Reservation = Reservation()
     schedule: Schedule = Schedule.NATURAL
+    races: bool = False
 
     def race_options(self) -> dict[str, Any]:
         """Those of its `RaceOptions` that differ from their defaults."""
-        return {} if self.schedule is Schedule.NATURAL else {"schedule": self.schedule.value}
+        options: dict[str, Any] = {"races": True} if self.races else {}
+        if self.schedule is not Schedule.NATURAL:
+            options["schedule"] = self.schedule.value
+        return options
 
     @property
     def ranks(self) -> int:
@@ -129,6 +133,10 @@ class JobSet(msgspec.Struct, frozen=True, dict=True):
         """Hostile if that of any job is, since its traffic then changes the times of the others too."""
         is_hostile = any(job.schedule is Schedule.HOSTILE for job in self.jobs)
         return Schedule.HOSTILE if is_hostile else Schedule.NATURAL
+
+    @property
+    def checks_races(self) -> bool:
+        return any(job.races for job in self.jobs)
 
     @property
     def runs_scripts(self) -> bool:

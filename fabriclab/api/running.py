@@ -29,6 +29,7 @@ from fabriclab.api.keywords import (
     takes,
 )
 from fabriclab.api.listener import PYTHON, Listener
+from fabriclab.api.repeating import repeating_command
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.model.job_options import JobKeywords, PathName, as_job_options
@@ -163,6 +164,8 @@ def plan_run(
             fidelity=fidelity,
         )
         run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
+    if job_set.checks_races:
+        run.command = repeating_command(topology, options, run.seed)
     folder = read_out_folder(options.get("out"), listener)
     if remark := remark_on_a_long_step(fabric, job_set, listener.spell):
         listener.on_remark(remark)

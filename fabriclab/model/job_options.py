@@ -51,6 +51,8 @@ class Option:
     recorded_as: Any = str
     # Whether it holds keys and values. Its flag is then given once for each key.
     is_mapping: bool = False
+    # Whether it is on or off. Its flag then takes no value.
+    is_switch: bool = False
 
     def is_path(self, value: object) -> bool:
         match self.names:
@@ -161,6 +163,10 @@ class CommonOptions(TypedDict, total=False):
 class RaceOptions(TypedDict, total=False):
     """The options that look for races. Beside a job file they hold for all its jobs."""
 
+    races: Annotated[
+        bool | None,
+        Option(help="Fail if nothing orders two accesses to a window.", recorded_as=bool, is_switch=True),
+    ]
     schedule: Annotated[
         str | None, Option("NAME", "hostile delays all that the guarantees let it, to show races.  [natural]")
     ]

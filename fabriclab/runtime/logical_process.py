@@ -35,6 +35,7 @@ from fabriclab.model.management import FaultCommand, Pause, RankEnded, Report
 from fabriclab.model.settings import NicPlan, SwitchPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
 from fabriclab.nodes.nic.nic import Nic
+from fabriclab.nodes.races.checker import JobChecker
 from fabriclab.nodes.xpu.device import XpuDevice
 from fabriclab.runtime.event_filter import EventFilter
 from fabriclab.runtime.logs import DeviceLog
@@ -114,6 +115,8 @@ class LogicalProcess:
         self._printing = StdoutCapture(self._keep_printed)
         self._sampler = Sampler() if setup.keep_logs else None
         self._tapped: list[Tapped] = []
+        # By the name of each job that looks for races. All its ranks are then in this process.
+        self.race_checkers = {job.name: JobChecker(job.members) for job in setup.job_set.jobs if job.races}
         self._add(setup.devices)
         self._for_programs = contextlib.ExitStack()
         if setup.standing and setup.job_set.runs_user_code:
@@ -137,7 +140,7 @@ class LogicalProcess:
     def _build(self, plan: Plan) -> Device:
         match plan:
             case XpuPlan():
-                return XpuDevice(self, plan, self._setup.fabric, self._setup.job_set)
+                return XpuDevice(self, plan, self._setup.fabric, self._setup.job_set, self.race_checkers)
             case NicPlan():
                 return Nic(self, plan, self._setup.fabric)
             case SwitchPlan():

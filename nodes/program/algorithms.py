@@ -36,6 +36,10 @@ class BuiltInAlgorithm:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def waits_for_all(self, collective: Collective) -> bool:
+        """Whether fabriclab sees to it that no rank returns before all have started."""
+        return True
+
     async def run(
         self, scope: Group, collective: Collective, size: int, *arguments: Any, **options: Any
     ) -> Any:
@@ -73,12 +77,19 @@ class UserAlgorithm:
         self._one_at_a_time = asyncio.Lock()
 
     async def prepare(self, group: Group, max_bytes: int) -> None:
-        await group._collective(f"setup of {self.name}", lambda scope: self._set_up(scope, max_bytes))
+        await group._collective(
+            f"setup of {self.name}", lambda scope: self._set_up(scope, max_bytes), waits_for_all=False
+        )
         self._is_prepared = True
+
+    def waits_for_all(self, collective: Collective) -> bool:
+        return collective.is_rooted or not self._is_prepared
 
     async def _set_up(self, scope: Group, max_bytes: int) -> None:
         if hasattr(self._module, "setup") and max_bytes > self._max_bytes:
-            self._state = await self._module.setup(scope._scope("setup"), max_bytes)
+            own_scope = scope._scope("setup")
+            own_scope._is_users = True
+            self._state = await self._module.setup(own_scope, max_bytes)
             self._max_bytes = max_bytes
 
     async def run(
@@ -88,6 +99,7 @@ class UserAlgorithm:
         function = getattr(self._module, name, None)
         if function is None:
             raise ConfigError(f"{self._module.__file__}:1: defines no {name}; add 'async def {name}'")
+        scope._is_users = True
         if self._is_prepared:
             work = function(scope, *arguments, self._state, **options)
             return await (_with_barrier(scope, work) if collective.is_rooted else work)
@@ -97,7 +109,9 @@ class UserAlgorithm:
             return await _with_barrier(scope, function(scope, *arguments, self._state, **options))
         # Calls that share one state must not overlap, on any rank. The allgather is also their barrier.
         async with self._one_at_a_time:
-            sizes = await halving_doubling.allgather(scope._scope("sizes"), np.array(size), state=None)
+            agreeing = scope._scope("sizes")
+            with agreeing._meeting():
+                sizes = await halving_doubling.allgather(agreeing, np.array(size), state=None)
             await self._set_up(scope, int(sizes.max()))
             return await function(scope, *arguments, self._state, **options)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fabriclab.core.errors import AccessError, ConfigError, FabricError
 from fabriclab.nodes.collectives.moe import NO_EXPERT, Dispatched
+from fabriclab.nodes.races import hooks
 from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array, DType, as_array, name_of
 
@@ -43,7 +44,9 @@ def movable(value: Any) -> Array:
 
 
 def own_copy(value: Any) -> Array:
-    return np.copy(movable(value), order="C")
+    copy = np.copy(movable(value), order="C")
+    hooks.passed(value)
+    return copy
 
 
 def one_part_each(value: Any, size: int, call: str) -> Array:
@@ -113,6 +116,7 @@ def _is_real(dtype: DType) -> bool:
 
 def as_elements(value: Any, dtype: DType) -> Array:
     """`value` in a window's type. Floats are rounded; anything else that would change is refused."""
+    hooks.passed(value)
     if isinstance(value, np.ndarray | BlankArray) and value.dtype == dtype:
         return cast(Array, value)
     try:

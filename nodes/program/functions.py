@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import importlib
 import io
+import marshal
 import pickle
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.nodes.program.own_modules import is_library_file
 from fabriclab.nodes.program.sources import Modules, ModuleSource
+from fabriclab.nodes.races.rewriting import CheckedCode
 
 # A module's name, and the attributes that lead from it to a value.
 AttributePath = tuple[str, ...]
@@ -38,13 +41,24 @@ class _Unpickler(pickle.Unpickler):
     package itself, where it always is.
     """
 
+    def __init__(self, stream: io.BytesIO, checked: CheckedCode | None) -> None:
+        super().__init__(stream)
+        self._checked = checked
+
     def find_class(self, module: str, name: str) -> Any:
+        if self._checked and (module, name) == ("marshal", "loads"):
+            return self._checked_code
         package = importlib.import_module("fabriclab")
         if module.startswith("fabriclab.") and name.partition(".")[0] in package.__all__:
             return super().find_class("fabriclab", name)
         if module.startswith("cloudpickle") and name == "subimport":
             return _import_unless_moved
         return super().find_class(module, name)
+
+    def _checked_code(self, marshalled: bytes) -> CodeType:
+        assert self._checked
+        code: CodeType = marshal.loads(marshalled)
+        return code if is_library_file(code.co_filename) else self._checked.of_function(code)
 
     def persistent_load(self, path: AttributePath) -> Any:
         return _value_at(path)
@@ -57,7 +71,7 @@ def load_function(pickled: bytes, modules: Modules) -> Any:
     function's own module if that is not among them. The second has the function and the changed values.
     """
     stream = io.BytesIO(pickled)
-    first = _Unpickler(stream).load()
+    first = _Unpickler(stream, modules.checked).load()
     if callable(first):
         # A run folder of version 0.1.0 holds the function alone.
         return first
@@ -67,7 +81,7 @@ def load_function(pickled: bytes, modules: Modules) -> Any:
         # An empty module stands in for it, and gets only the globals that the function uses.
         name, path, package = defining_module
         modules.add(name, path).__package__ = package
-    main, changes = _Unpickler(stream).load()
+    main, changes = _Unpickler(stream, modules.checked).load()
     for changed, value in changes.items():
         setattr(_value_at(changed[:-1]), changed[-1], value)
     return main

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 import os
@@ -219,9 +220,11 @@ class Group(Messaging):
         lost = services.waits.blames.union(services.waits.dead)
         if is_new and lost.isdisjoint(self._members):
             return self
-        answer = await shrinks.shrink(
-            self._lineage, self._members, replace=bool(replace), steps=services.steps.count
-        )
+        name = (self._lineage, shrinks.count(self._lineage))
+        with services.races.meeting(name, size=None) if services.races else contextlib.nullcontext():
+            answer = await shrinks.shrink(
+                self._lineage, self._members, replace=bool(replace), steps=services.steps.count
+            )
         if len(answer.members) != self.size:
             return Group(services, self._modules, key_after(answer), answer.members, lineage=self._lineage)
         self._become(key_after(answer), answer.members)
@@ -255,7 +258,9 @@ class Group(Messaging):
         algorithm = algorithm_for(self, collective, algo, size)
         signature = _signature(collective, details, f"algo={algorithm.name}")
         return await self._collective(
-            signature, lambda scope: algorithm.run(scope, collective, size, *given, **options)
+            signature,
+            lambda scope: algorithm.run(scope, collective, size, *given, **options),
+            waits_for_all=algorithm.waits_for_all(collective),
         )
 
     async def _reducing(self, collective: Collective, x: Array, algo: Algo, **settings: Any) -> Any:
@@ -266,7 +271,9 @@ class Group(Messaging):
         details = [f"{key}={value}" for key, value in settings.items()]
         signature = _signature(collective, _count(x), *details, f"algo={algorithm.name}")
         return await self._collective(
-            signature, lambda scope: run_reducing(algorithm, scope, collective, x, *settings.values())
+            signature,
+            lambda scope: run_reducing(algorithm, scope, collective, x, *settings.values()),
+            waits_for_all=algorithm.waits_for_all(collective),
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,7 @@ class GroupWindow(Window):
                 signal[0]._check(member, flag.index, 1, write=True)
         number, done = services.accesses.expect(self._members, self._key, index)
         put = Put(number, self._key, [(index, x.size)], after=0, signal=flag, oldest=services.accesses.oldest)
+        self._tell_checker(put, self._members, done)
 
         def send_unicast(member: int) -> None:
             services.transfers.send(member, put, bytes_of(x))
@@ -72,19 +74,26 @@ class GroupWindow(Window):
         self._check(own, index, count, write=False)
         # The call counts as an access, so that `flush` and `free` wait for it.
         number, _ = services.accesses.expect([own], self._key, index)
+        races = self._races
         try:
-            await self._fence_stores()
-            result = np.empty(count, self._dtype)
-            if self._trees():
-                requests = self._pull_requests(index, op, result)
-                was_served = await services.pulls[self._network.id].ask(
-                    requests, "pull_reduced", self._members
-                )
-                if was_served:
-                    return result
-            return await self._reduce_here(index, count, op)
+            with (
+                races.remote.getting_from_all(self._members, self._key, (index, count))
+                if races
+                else nullcontext()
+            ):
+                return await self._reduce(index, count, op)
         finally:
             services.accesses.forget(number)
+
+    async def _reduce(self, index: int, count: int, op: str) -> Array:
+        await self._fence_stores()
+        result = np.empty(count, self._dtype)
+        if self._trees():
+            requests = self._pull_requests(index, op, result)
+            pulls = self._services.pulls[self._network.id]
+            if await pulls.ask(requests, "pull_reduced", self._members):
+                return result
+        return await self._reduce_here(index, count, op)
 
     async def _reduce_here(self, index: int, count: int, op: str) -> Array:
         """Gets every member's elements, and adds them in the engines' order, which gives the same bits."""

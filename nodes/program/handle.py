@@ -31,10 +31,16 @@ class Handle(Generic[T]):
 
     def done(self) -> bool:
         """Whether awaiting it would return, or raise, at once."""
+        if self._waits.on_end:
+            self._waits.on_end(self._future)
         return self._future.done()
 
     def __await__(self) -> Generator[Any, None, T]:
         # Cancelling one waiter must not cancel the transfer, which others may await too.
         wait = self._waits.on(asyncio.shield(self._future), self._what, self._peers)
-        value = yield from wait.__await__()
+        try:
+            value = yield from wait.__await__()
+        finally:
+            if self._waits.on_end:
+                self._waits.on_end(self._future)
         return self._finish(value) if self._finish else None  # type: ignore[return-value]

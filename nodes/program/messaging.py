@@ -9,6 +9,7 @@ orchestrator's hang analysis then names the mismatch.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -21,8 +22,10 @@ from fabriclab.model.trees import GroupTree, GroupTrees
 from fabriclab.nodes.program.arguments import movable, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
 from fabriclab.nodes.program.sources import Modules
+from fabriclab.nodes.races import hooks
 from fabriclab.nodes.services.base.waits import current_call
 from fabriclab.nodes.services.sendrecv.flags import Posting
+from fabriclab.nodes.services.sendrecv.send import EAGER_BYTES
 from fabriclab.nodes.services.services import Services
 from fabriclab.numerics.dtypes import Array
 
@@ -75,6 +78,8 @@ class Messaging:
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         self._key = key
         self._in_collective = in_collective
+        # What a built-in algorithm does inside a call is no guarantee, so the race checker is not told.
+        self._is_users = not in_collective
         self._calls = 0
 
     def start_send(self, peer: int, x: Any, tag: int = 0) -> Handle[None]:
@@ -91,6 +96,10 @@ class Messaging:
             coarseness=self._coarseness,
             posting=self._posting(peer, array.nbytes) if self._posting else None,
         )
+        if (races := self._services.races) and self._is_users:
+            hooks.passed(x)
+            is_rendezvous = array.nbytes > EAGER_BYTES and not self._in_collective
+            races.sent(member, self._services.outbox.last_number(member), sent, is_rendezvous=is_rendezvous)
         waits = self._services.waits
         return Handle(waits, sent, f"send to rank {waits.rank_of(member)} with tag {tag}", (member,))
 
@@ -129,9 +138,17 @@ class Messaging:
         scope = self._scope(*name)
         scope._become(scope._key, [self._members[rank] for rank in ranks])
         scope._in_collective = True
+        scope._is_users = False
         return scope
 
-    async def _collective(self, signature: str, body: Callable[[Self], Awaitable[T]]) -> T:
+    def _meeting(self) -> contextlib.AbstractContextManager[None]:
+        """Tells the race checker that what is inside returns only once the whole scope has come to it."""
+        races = self._services.races
+        return races.meeting(self._key, self.size) if races else contextlib.nullcontext()
+
+    async def _collective(
+        self, signature: str, body: Callable[[Self], Awaitable[T]], *, waits_for_all: bool = True
+    ) -> T:
         """Runs `body` in a scope that only equal calls share, so that calls which differ exchange nothing."""
         call = CollectiveCall(self._key, self._calls, signature)
         self._calls += 1
@@ -153,4 +170,10 @@ class Messaging:
             return result
 
         # The others depend on this rank's part, so a caller that stops waiting does not stop it.
-        return await asyncio.shield(self._services.loop.create_task(serve()))
+        serving = asyncio.shield(self._services.loop.create_task(serve()))
+        if races := self._services.races:
+            if self._is_users and waits_for_all:
+                with scope._meeting():
+                    return await serving
+            races.local.drop_sources()
+        return await serving

@@ -39,6 +39,10 @@ class MscclAlgorithm:
             raise ConfigError(f"{path}: cannot be read: {error.strerror}; check the path") from None
         return cls(checked_file(path, text), is_built_in_job=False)
 
+    def waits_for_all(self, collective: Collective) -> bool:
+        """A result depends on every rank's input, and a rooted call has a barrier alongside."""
+        return True
+
     async def run(
         self, scope: Group, collective: Collective, size: int, *arguments: Any, **options: Any
     ) -> Any:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from fabriclab.core.failure import is_user_code
+
 _STANDARD_LIBRARY = Path(os.__file__).parent
 _LIBRARY_FOLDERS = frozenset(("site-packages", "dist-packages", "lib-dynload"))
 # These may lie anywhere: our own checkout, the running script, and the debuggers that editors bring.
@@ -51,6 +53,11 @@ def is_own(name: str, location: str | None) -> bool:
     if path.is_relative_to(_STANDARD_LIBRARY):
         return False
     return not any(each.name in _installed_in(each.parent) for each in (path, *path.parents))
+
+
+def is_library_file(path: str) -> bool:
+    """Code that has no file, such as a notebook's, is the user's."""
+    return not is_user_code(path) or (Path(path).is_absolute() and not is_own("", path))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from fabriclab.model.job import SourceFile
 from fabriclab.nodes.program.helper_files import HelperFolder, folder_with
 from fabriclab.nodes.program.own_modules import is_own, loaded_own_modules
+from fabriclab.nodes.races.rewriting import CheckedCode
 
 # Whoever relies on what is in `sys.modules` holds this lock, so runs on several threads take turns too.
 TURN = threading.RLock()
@@ -42,6 +43,8 @@ class Modules:
         """The rank can import the files beside `file`, as a script can."""
         # The modules that came with a function, by name. They are imported in place of any file.
         self.sources: Mapping[str, ModuleSource] = {}
+        # In a job that looks for races, this compiles its code.
+        self.checked: CheckedCode | None = None
         self._own: dict[str, types.ModuleType] = {}
         # The programs and algorithms that it has loaded, by path.
         self._files: dict[str, types.ModuleType] = {}
@@ -132,7 +135,7 @@ class Modules:
             sys.path.append(folder)
         # Tracebacks quote the source from this cache on a worker that cannot see the file.
         linecache.cache[file.path] = (len(file.source), None, file.source.splitlines(True), file.path)
-        exec(compiled(file.source, file.path), module.__dict__)
+        exec(_code_for(self, file.source, file.path), module.__dict__)
         return module
 
     def forget(self) -> None:
@@ -161,6 +164,11 @@ class Modules:
 def compiled(source: str | bytes, path: str) -> types.CodeType:
     """Keeps the asserts, whatever PYTHONOPTIMIZE says: they are how a program checks its results."""
     return compile(source, path, "exec", dont_inherit=True, optimize=0)
+
+
+def _code_for(rank: Modules | None, source: str | bytes, path: str) -> types.CodeType:
+    checked = rank.checked.of_file(source, path) if rank and rank.checked else None
+    return checked or compiled(source, path)
 
 
 def place_in(spec: importlib.machinery.ModuleSpec) -> str | None:
@@ -209,4 +217,4 @@ class _Loader(importlib.machinery.SourceFileLoader):
         return self._text if self._text is not None and path == self.path else super().get_data(path)
 
     def get_code(self, fullname: str) -> types.CodeType:
-        return compiled(self.get_data(self.path), self.path)
+        return _code_for(_FINDER.rank, self.get_data(self.path), self.path)

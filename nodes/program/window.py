@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import operator
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fabriclab.core.errors import AccessError, ConfigError, PeerUnreachable, suggest
-from fabriclab.core.payload import Payload
+from fabriclab.core.payload import Payload, real_bytes
 from fabriclab.core.rng import stable_hash
 from fabriclab.model.frames import NO_BYTES
 from fabriclab.nodes.collectives import halving_doubling
 from fabriclab.nodes.program.arguments import addend, as_elements, one_element, pairs, rank_in, whole_number
 from fabriclab.nodes.program.handle import Handle
-from fabriclab.nodes.services.base.descriptors import CompareSwap, FetchAdd, Get, Put, Signal, Span
+from fabriclab.nodes.services.base.descriptors import CompareSwap, FetchAdd, Get, Put, Request, Signal, Span
 from fabriclab.nodes.services.base.memory import check_access
 from fabriclab.nodes.services.rma import tensors
 from fabriclab.nodes.services.rma.loadstore import MAX_ELEMENT_BYTES
@@ -70,6 +70,9 @@ class Window:
         self._extents: list[_Extent] = []
         self._freed = False
         self._services.memory.expose(self._key, array)
+        self._races = self._services.races
+        if self._races:
+            self._races.open_window(self._key, array)
 
     async def _open(self, scope: Group) -> None:
         try:
@@ -79,9 +82,14 @@ class Window:
             # fail with an AccessError that hides the loss of the peer.
             raise
         except BaseException:
-            self._services.memory.withdraw(self._key)
+            self._withdraw()
             raise
         self._extents = [_Extent(*each) for each in extents.tolist()]
+
+    def _withdraw(self) -> None:
+        self._services.memory.withdraw(self._key)
+        if self._races:
+            self._races.close_window(self._key)
 
     async def put(self, peer: int, index: int, x: Any, signal: SignalSpec | None = None) -> None:
         """Writes `x` from `index` on, and returns once it is in the peer's memory.
@@ -158,6 +166,7 @@ class Window:
             number=0, window=self._key, spans=spans, after=turn, signal=flag, fp8=compressed, posted=True
         )
         done = services.waits.new_future()
+        self._tell_checker(put, [member], done)
         services.transfers.send(member, put, data, partial(services.waits.settle, done, member))
         return Handle(services.waits, done, f"push to {self._name_of(member)}", (member,))
 
@@ -202,6 +211,8 @@ class Window:
         cell = memory.span(self._live_key(), checked_index(index), 1, write=False)
         what = f"wait_until({index}, '{comparison}', {value})"
         await memory.wait_for(self._key, lambda: bool(compare(cell[0], value)), what)
+        if self._races:
+            self._races.waited(self._key, checked_index(index), cell[0], comparison, value)
 
     async def flush(self) -> None:
         """Returns once every access that this rank has started on the group's ranks has landed."""
@@ -214,20 +225,25 @@ class Window:
         self._freed = True
         # After a shrink, the ranks that opened the window can no longer all be asked.
         if self._members is not self._group._members:
-            self._services.memory.withdraw(self._key)
+            self._withdraw()
             return
         await self._group._collective(f"free({self._name})", self._close)
 
     async def _close(self, scope: Group) -> None:
         await self._flush("free")
-        await halving_doubling.barrier(scope, state=None)
-        self._services.memory.withdraw(self._key)
+        # This is a second meeting, since what the flushes have completed is passed on too.
+        with scope._scope("flushed")._meeting():
+            await halving_doubling.barrier(scope, state=None)
+        self._withdraw()
 
     async def _flush(self, what: str) -> None:
         # This waits for the accesses to every window, since a put to another may carry a signal for this one.
         fences = self._fences()
+        under_way = self._races.remote.unflushed(self._members) if self._races else {}
         await self._services.accesses.settle(set(self._members), what)
         await asyncio.gather(*fences)
+        if self._races:
+            self._races.remote.flushed(under_way)
 
     def _fences(self) -> list[asyncio.Future[Payload]]:
         """One for each member that has stores from this rank which are not known to have landed."""
@@ -276,8 +292,32 @@ class Window:
         # The target holds the request back until it has applied this many of our stores.
         earlier_stores = services.loadstore.posted[member]
         request = kind(number, self._key, spans, earlier_stores, **fields)
+        self._tell_checker(request, [member], done, data)
         services.transfers.send(member, request, data, flow=flow)
         return done
+
+    def _tell_checker(
+        self, request: Request, members: Sequence[int], done: asyncio.Future[Any], data: Payload = NO_BYTES
+    ) -> None:
+        if self._races is None:
+            return
+        remote = self._races.remote
+        if isinstance(request, Put):
+            signal = request.signal
+            remote.put(
+                members,
+                self._key,
+                request.spans,
+                (signal.window, signal.index, signal.addend) if signal else None,
+                number=request.after if request.posted else request.number,
+                is_posted=request.posted,
+                done=done,
+            )
+        elif isinstance(request, Get):
+            remote.get(members[0], self._key, request.spans, request.number, done)
+        else:
+            added = bytes(real_bytes(data)) if isinstance(request, FetchAdd) else None
+            remote.atomic(members[0], self._key, request.spans[0][0], added, number=request.number, done=done)
 
     def _name_of(self, member: int) -> str:
         return f"rank {self._services.waits.rank_of(member)}"

@@ -28,10 +28,12 @@ class _DetailedGroup(Group):
 
     detail = ""
 
-    async def _collective(self, signature: str, body: Callable[[Self], Awaitable[T]]) -> T:
+    async def _collective(
+        self, signature: str, body: Callable[[Self], Awaitable[T]], *, waits_for_all: bool = True
+    ) -> T:
         if self.detail and not self._in_collective:
             signature = f"{signature} {self.detail}"
-        return await super()._collective(signature, body)
+        return await super()._collective(signature, body, waits_for_all=waits_for_all)
 
 
 class CallTotals(NamedTuple):

@@ -21,6 +21,7 @@ from fabriclab.nodes.hostlink import (
     Reduced,
     Unreachable,
 )
+from fabriclab.nodes.races.checker import RankChecker
 from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.memory import Memory
 from fabriclab.nodes.services.base.networks import Networks
@@ -64,7 +65,7 @@ class Services:
         self.inbox = Inbox(transfers, waits, progress)
         self.memory = memory
         self.accesses = Accesses(transfers, waits, progress)
-        target = RmaTarget(memory, transfers, sequencer, progress)
+        target = self._target = RmaTarget(memory, transfers, sequencer, progress)
         self.loadstore = LoadStore(
             context,
             networks,
@@ -89,13 +90,20 @@ class Services:
         self.before_death: Callable[[], None] | None = None
         # A job of flows sets this, since it may be stopped before it returns.
         self.flows_so_far: Callable[[], FlowsSoFar] | None = None
-        # None unless the job looks for races.
+        # These two are None unless the job looks for races.
+        self.races: RankChecker | None = None
         self.findings: Findings | None = None
         if failover := networks.failover:
             waits.silence = "cannot be reached, directly or through a neighbour"
             failover.on_inbound = transfers.on_inbound
             failover.on_commands = self.loadstore.on_commands
             failover.on_delivered = transfers.on_delivered
+
+    def report_to(self, races: RankChecker) -> None:
+        self.races = self.inbox.races = races
+        self.findings = races.findings
+        self.loadstore.races = self._target.races = races.remote
+        self.waits.on_end = races.remote.on_end
 
     def from_nic(self, network: Attachment, item: FromNic) -> None:
         if isinstance(item, OfOneGeneration) and item.generation != network.generation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 
 from fabriclab.core.events import MANAGEMENT, first_order
@@ -30,6 +31,7 @@ from fabriclab.nodes.hostlink import FromNic, payload_bytes
 from fabriclab.nodes.hostlink_ends import LinkFromNic, LinkToNic
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.program.loop import VirtualLoop
+from fabriclab.nodes.races.checker import JobChecker
 from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.waits import resolve
@@ -41,7 +43,14 @@ from fabriclab.nodes.xpu.rank import Rank
 
 
 class XpuDevice:
-    def __init__(self, runtime: Runtime, plan: XpuPlan, fabric: FabricPlan, job_set: JobSet) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        plan: XpuPlan,
+        fabric: FabricPlan,
+        job_set: JobSet,
+        race_checkers: Mapping[str, JobChecker],
+    ) -> None:
         context = Context(runtime, plan, fabric)
         self._context = context
         self.counters = context.counters
@@ -68,6 +77,7 @@ class XpuDevice:
         else:
             self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
         self._job = job
+        self._race_checker = race_checkers.get(job.name) if job else None
         self._in_background = job is not None and job.background
         # What a background job does is no sign that the others are getting anywhere.
         activity = Activity() if self._in_background else runtime.activity
@@ -93,6 +103,12 @@ class XpuDevice:
     def _start(self, joining: Regrouped | None) -> None:
         assert self._job
         self._services.waits.stopwatch.start_program()
+        if self._race_checker:
+            address = self._context.address
+            races = self._race_checker.start_rank(address, self._services.waits.rank_of(address))
+            self._services.report_to(races)
+            if joining:
+                races.join((joining.lineage, joining.number))
         self._rank = Rank(self._services, self._loop, self._job)
         self._rank.start(joining)
 

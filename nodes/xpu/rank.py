@@ -16,6 +16,8 @@ from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.unawaited import Unawaited
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.races import hooks
+from fabriclab.nodes.races.rewriting import CheckedCode
 from fabriclab.nodes.services.services import Services
 from fabriclab.numerics import values
 
@@ -41,6 +43,9 @@ class Rank:
         # process of its own, and a built-in job can be trusted.
         self._has_user_code_here = job.program.runs_user_code and not job.runs_script
         self._modules = Modules(job.program.source_file if self._has_user_code_here else None)
+        self._races = services.races
+        if self._races:
+            self._modules.checked = CheckedCode(self._races)
         self._unawaited = Unawaited(loop)
         self._coroutine: Any = None
         # What `main` returned, packed.
@@ -69,7 +74,9 @@ class Rank:
                 joining=joining,
             )
             self._coroutine = main(xpu)
-            self._value = values.pack(await self._coroutine)
+            value = await self._coroutine
+            hooks.result_taken(value)
+            self._value = values.pack(value)
             if self._has_user_code_here:
                 self._unawaited.look_for_unstarted_tasks()
                 self._unawaited.look_for_kept_calls(main, self._modules.own())
@@ -101,7 +108,11 @@ class Rank:
     @contextlib.contextmanager
     def _guarded_turn(self) -> Iterator[None]:
         with self._modules.in_place(), self._unawaited.watching(), self._loop.as_running_loop():
-            yield
+            if self._races is None or self._races.local.is_over:
+                yield
+                return
+            with hooks.watching(self._races.local):
+                yield
 
     def _can_run(self) -> bool:
         self._services.memory.check_watches()
@@ -177,6 +188,8 @@ class Rank:
             return
         self._context.runtime.running(self._number)
         loop.was_interrupted = True
+        if self._races:
+            self._races.end()
         with self._turn():
             loop.cancel_tasks()
             self._unwind()
@@ -191,6 +204,8 @@ class Rank:
 
     def kill(self) -> None:
         """As with SIGKILL, no `finally` of the user's runs."""
+        if self._races:
+            self._races.end(has_died=True)
         if self._services.before_death and not self._loop.is_closed():
             self._services.before_death()
         if self._services.before_death or not self._job.program.runs_user_code:

@@ -120,6 +120,10 @@ def checked_jobs(job_set: JobSet, topology: Topology) -> JobSet:
     """
     if job_set.runs_scripts:
         raise ConfigError("a cluster cannot run a PyTorch script; use fabriclab torchrun or fabriclab drill")
+    if job_set.checks_races:
+        raise ConfigError(
+            "races: the checker needs all ranks in one process, not a cluster; use run or drill"
+        )
     if job_set.fidelity is not Fidelity.FULL:
         raise ConfigError(f"fidelity: a cluster runs only {Fidelity.FULL}; use run or drill")
     if job_set.is_job_file:

@@ -191,6 +191,7 @@ def build_job(
     _require_one_kind(_given_keys(options), spell)
     _require_within_fidelity(options, topology, fidelity, spell)
     schedule = _schedule_of(options, fidelity, spell)
+    races = _checks_races(options, fidelity, spell)
     options = with_model_read(options, spell)
     members = xpus[: len(xpus) - spares]
     algorithms = Algorithms(topology, members)
@@ -220,7 +221,23 @@ def build_job(
         packed_params = values.pack(dict(params))
     except (TypeError, ValueError) as error:
         raise given.error("params", str(error)) from None
-    return Job(program=program, xpus=xpus, spares=spares, params=packed_params, schedule=schedule)
+    return Job(
+        program=program, xpus=xpus, spares=spares, params=packed_params, schedule=schedule, races=races
+    )
+
+
+def _checks_races(options: JobOptions, fidelity: Fidelity, spell: Spelling) -> bool:
+    wanted = options.get("races")
+    with option(spell("races")):
+        if not isinstance(wanted, bool | None):
+            raise ConfigError(f"expected true or false, not {wanted!r:.60}")
+        if wanted and any(options.get(key) is not None for key in _SCRIPT_KINDS):
+            raise ConfigError(
+                "checks the windows of programs and algorithms, and a script has none; leave it out"
+            )
+        if wanted and not fidelity.has_bytes:
+            raise ConfigError(fidelity.refusal("the race checker", Fidelity.FULL, spell))
+    return bool(wanted)
 
 
 def _schedule_of(options: JobOptions, fidelity: Fidelity, spell: Spelling) -> Schedule:

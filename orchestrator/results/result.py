@@ -146,6 +146,28 @@ class EventRecord(_Record):
     what: str
 
 
+class AccessRecord(_Record):
+    rank: int
+    access: str
+    file: str
+    line: int
+    elements: str
+
+
+class RaceRecord(_Record):
+    """`model.races.Race` explains the fields."""
+
+    seed: int
+    first: AccessRecord
+    second: AccessRecord
+    memory: str
+    elements: str
+    why: str
+    cure: str
+    # None where the run was not asked for by `run`.
+    command: str | None
+
+
 class Result(_Record):
     """What a run came to. Fields read as attributes or as keys, and arrays stay arrays."""
 
@@ -172,6 +194,8 @@ class Result(_Record):
     library: str
     # Under a hostile one, times mean nothing.
     schedule: str
+    # None unless they were looked for.
+    races: list[RaceRecord] | None
 
     def to_json(self) -> dict[str, Any]:
         """The document that `fabriclab run --json` prints, as dicts and lists."""

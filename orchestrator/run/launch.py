@@ -30,7 +30,7 @@ from fabriclab.orchestrator.run.exhaustion import (
     reserving_memory,
 )
 from fabriclab.orchestrator.run.modelled import require_modelled
-from fabriclab.orchestrator.run.outcome import Outcome, conclude
+from fabriclab.orchestrator.run.outcome import Outcome, add_races, conclude
 from fabriclab.orchestrator.run.progress import Observer, Progress, ProgressGauge
 from fabriclab.orchestrator.run.room import require_fit
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -68,6 +68,8 @@ class Run:
         self.job_set = job_set
         self.options = options
         self.spell = spell
+        # What repeats this run, for the report of a race. Whoever knows how it was asked for sets it.
+        self.command: str | None = None
         with option(spell("verbose")):
             verbosity = 1 if options.verbosity is True else options.verbosity
             self._verbosity = whole_number(verbosity or 0, 0, 100)
@@ -83,7 +85,9 @@ class Run:
                 wanted = fastest_workers(topology, job_set)
             else:
                 wanted = devices if options.workers is None else whole_number(options.workers, 0, 10**9)
-            self.processes = 0 if self.fidelity is Fidelity.FLOW else min(wanted, devices)
+            # The ranks of a job share its race checker.
+            is_one_process = self.fidelity is Fidelity.FLOW or job_set.checks_races
+            self.processes = 0 if is_one_process else min(wanted, devices)
         with option(spell("time_limit")):
             self._time_limit = None if options.time_limit is None else _positive_time(options.time_limit)
         with option(spell("stall_limit")):
@@ -195,6 +199,9 @@ class Run:
         )
         raised = pool.exceptions() if isinstance(pool, InProcess) else {}
         outcome.originals = {control_plane.rank_table.place_of(xpu): error for xpu, error in raised.items()}
+        if self.job_set.checks_races:
+            assert isinstance(pool, InProcess)
+            add_races(outcome, self.job_set, pool.findings(), self.command)
         return outcome
 
     @property

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from fabriclab.core.errors import Aborted
+from fabriclab.core.errors import Aborted, DataRace
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_time
 from fabriclab.core.wording import count
 from fabriclab.model.counters import COUNTED_BY_FLOWS, total
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import DeviceSummary, RankEnded
+from fabriclab.model.races import Findings
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.numerics import values
 from fabriclab.orchestrator.control.crashes import Death
@@ -27,6 +28,7 @@ from fabriclab.orchestrator.results.job_records import (
     was_checked,
 )
 from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.orchestrator.results.races import headline, race_error, race_record
 from fabriclab.orchestrator.results.recovery import recoveries_from
 from fabriclab.orchestrator.results.result import (
     VERSION,
@@ -82,9 +84,20 @@ class Outcome:
         )
 
     def first_failure(self) -> Failure | None:
+        """A race comes first, since it is the likely cause of whatever else went wrong."""
+        if self.result.races:
+            return Failure.of(DataRace(headline(self.result.races[0])))
         return self.failures[self._first_failed_rank()] if self.failures else None
 
     def first_error(self) -> BaseException | None:
+        error = self._first_error_of_a_rank()
+        if not self.result.races or (error is not None and _is_for_the_caller(error)):
+            return error
+        race = race_error(self.result.races)
+        race.__cause__ = None if isinstance(error, DataRace) else error
+        return race
+
+    def _first_error_of_a_rank(self) -> BaseException | None:
         if not self.failures:
             return None
         rank = self._first_failed_rank()
@@ -204,6 +217,7 @@ def conclude(
         burst=burst_in_force(topology) if fidelity.has_frames else 1,
         library=topology.keys.library.value,
         schedule=job_set.schedule.value,
+        races=None,
     )
     return Outcome(
         result=result,
@@ -218,6 +232,26 @@ def conclude(
         standstill=coordinator.standstill.longest,
         untrained=untrained,
     )
+
+
+def add_races(outcome: Outcome, job_set: JobSet, findings: dict[str, Findings], command: str | None) -> None:
+    """A race fails its job, and the rank of its second access unless that has failed by itself."""
+    result = outcome.result
+    races = result["races"] = []
+    first_place = 0
+    for job, job_result in zip(job_set.jobs, result.jobs, strict=True):
+        found = findings.get(job.name) or Findings()
+        result.warnings.extend(found.warnings)
+        name = job.name if job_set.is_job_file else None
+        for race in found.races:
+            races.append(race_record(race, seed=result.seed, job=name, command=command))
+            result["ok"] = job_result["ok"] = False
+            place = first_place + race.second.rank
+            if place not in outcome.failures:
+                failure = outcome.failures[place] = Failure.of(DataRace(headline(races[-1])))
+                error = ErrorRecord(type=failure.kind, message=failure.message)
+                result.ranks[place].update(ok=False, error=error)
+        first_place += job.ranks
 
 
 def _leaks(summaries: list[DeviceSummary]) -> list[str]:

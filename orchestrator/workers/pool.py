@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from fabriclab.core.failure import Failure
+from fabriclab.model.races import Findings
 from fabriclab.nodes.xpu.device import XpuDevice
 from fabriclab.runtime.flow_process.process import FlowProcess
 from fabriclab.runtime.logical_process import LogicalProcess
@@ -55,6 +56,11 @@ class InProcess:
 
     def start(self, workers: Collection[int]) -> None:
         pass
+
+    def findings(self) -> dict[str, Findings]:
+        """By the name of each job that was checked for races. The run must be over."""
+        checkers = self._logical_process.race_checkers if self._logical_process else {}
+        return {name: checker.finish() for name, checker in checkers.items()}
 
     def exceptions(self) -> dict[int, BaseException]:
         """What each xPU's program raised, as the original object."""

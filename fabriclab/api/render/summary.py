@@ -12,7 +12,7 @@ from fabriclab.api.render.llm_summary import step_lines
 from fabriclab.api.render.text import row
 from fabriclab.api.render.torch_summary import account_lines
 from fabriclab.api.render.trace_summary import trace_lines
-from fabriclab.core.errors import Aborted, name_ranks
+from fabriclab.core.errors import Aborted, DataRace, name_ranks
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_rate, format_time
 from fabriclab.core.wording import count
@@ -27,6 +27,7 @@ from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.jobs.descriptions import describe_run, proof_of
+from fabriclab.orchestrator.results.races import race_lines
 from fabriclab.orchestrator.results.result import EventRecord, JobRecord, RankRecord, Result, as_json, of_job
 from fabriclab.orchestrator.results.tiers import Tiers
 from fabriclab.orchestrator.results.ways import describe_detours, describe_networks
@@ -65,9 +66,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
         causes = {
             rank: failure.kind for rank, failure in outcome.failures.items() if not failure.is_a(Aborted)
         }
-        yield row(
-            "FAILED", f"{work}: {', '.join(dict.fromkeys(causes.values()))} on {_name(causes, result.ranks)}"
-        )
+        kinds = dict.fromkeys([DataRace.__name__, *causes.values()] if result.races else causes.values())
+        yield row("FAILED", f"{work}: {', '.join(kinds)} on {_name(causes, result.ranks)}")
     where = (
         count(result.processes, "worker process", "worker processes") if result.processes else "this process"
     )
@@ -77,6 +77,8 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield from _job_lines(job, record)
     elif "late" in result.jobs[0]:
         yield row("requests", _describe_steps(result.jobs[0]))
+    if result.races is not None:
+        yield row("races", f"{len(result.races) or 'none'} found")
     yield from setup_lines(topology, result)
     if result.algorithms:
         yield row("software", describe_software(topology))
@@ -129,7 +131,7 @@ def _limit_lines(tiers: Tiers) -> Iterator[str]:
 
 def _findings(outcome: Outcome) -> list[Finding]:
     """A slow host link is named even if the job succeeds, since no counter of the summary would show it."""
-    if outcome.result.ok:
+    if outcome.result.ok or all(each.is_a(DataRace) for each in outcome.failures.values()):
         return list(host_links.slow(View(outcome.observation)))
     return diagnose(outcome.observation)
 
@@ -279,6 +281,14 @@ def _returned_lines(result: Result) -> Iterator[str]:
         yield row("returned", f"{_name(ranks, result.ranks)}: {shown}")
     if len(ranks_by_value) > _SHOWN:
         yield row("returned", f"{len(ranks_by_value) - _SHOWN} more values; --json has them all")
+
+
+def failure_lines(outcome: Outcome) -> Iterator[str]:
+    """The races come first and in full, in place of the short errors that they give their ranks."""
+    races = outcome.result.races or []
+    yield from race_lines(races)
+    others = {rank: each for rank, each in outcome.failures.items() if not (races and each.is_a(DataRace))}
+    yield from error_lines(others, outcome.result.ranks)
 
 
 def error_lines(failures: dict[int, Failure], records: Sequence[RankRecord] = ()) -> Iterator[str]:

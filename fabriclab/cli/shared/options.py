@@ -28,6 +28,8 @@ def _together(*decorators: Decorator) -> Decorator:
 def job_flag(name: str) -> Decorator:
     declared = JOB_OPTIONS[name]
     text = (declared.help or "").replace("{workloads}", one_of(workload_names()))
+    if declared.is_switch:
+        return click.option(*flags_of(name), name, is_flag=True, default=None, help=text)
     return click.option(
         *flags_of(name), name, metavar=declared.metavar, help=text, multiple=declared.is_mapping
     )

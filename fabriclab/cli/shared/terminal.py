@@ -95,9 +95,9 @@ class Terminal(Listener):
                 self.say(line)
 
     def on_failures(self, outcome: Outcome) -> None:
-        from fabriclab.api.render.summary import error_lines
+        from fabriclab.api.render.summary import failure_lines
 
-        for line in error_lines(outcome.failures, outcome.result.ranks):
+        for line in failure_lines(outcome):
             self.has_shown_failures = True
             self.on_remark(line)
 

@@ -51,6 +51,8 @@ class Waits:
         self.linger: Callable[[], Awaitable[None]] | None = None
         # It sets this too, which draws the picoseconds by which the next step of a thread block is late.
         self.delay_of_block: Callable[[int], int] | None = None
+        # The race checker sets this. It is told of each future that the program has stopped waiting for.
+        self.on_end: Callable[[asyncio.Future[Any]], None] | None = None
 
     def rank_of(self, xpu: int) -> int:
         return self.ranks.get(xpu, xpu)
@@ -74,6 +76,8 @@ class Waits:
         finally:
             self.stopwatch.end_wait()
             del self._waits[number]
+            if self.on_end:
+                self.on_end(future)
 
     def take_new_calls(self) -> list[CollectiveCall]:
         calls = list(self.new_calls)

@@ -18,6 +18,7 @@ from fabriclab.core.errors import AccessError
 from fabriclab.core.payload import Payload, real_bytes, write_parts
 from fabriclab.model.device import Context
 from fabriclab.nodes.hostlink import Commands
+from fabriclab.nodes.races.remote import RemoteAccesses
 from fabriclab.nodes.services.base.memory import Memory, foreign_key
 from fabriclab.nodes.services.base.networks import Networks
 from fabriclab.nodes.services.base.progress import Progress
@@ -75,6 +76,7 @@ class LoadStore:
         self._sequencer = sequencer
         self._refusals = refusals
         self._progress = progress
+        self.races: RemoteAccesses | None = None
 
     def next_turn(self, peer: int) -> int:
         turn = self.posted[peer]
@@ -82,10 +84,15 @@ class LoadStore:
         return turn
 
     def store(self, peer: int, window: int, index: int, data: bytes) -> None:
-        self._send(peer, CommandKind.STORE, turn=self.next_turn(peer), window=window, index=index, data=data)
+        turn = self.next_turn(peer)
+        if self.races:
+            self.races.store(peer, window, index, turn)
+        self._send(peer, CommandKind.STORE, turn=turn, window=window, index=index, data=data)
 
     def load(self, peer: int, window: int, index: int) -> asyncio.Future[Payload]:
         request, future = self._accesses.expect([peer], window, index)
+        if self.races:
+            self.races.get(peer, window, [(index, 1)], request, future)
         self._send(
             peer, CommandKind.LOAD, turn=self.posted[peer], request=request, window=window, index=index
         )
@@ -132,7 +139,8 @@ class LoadStore:
                 continue
             match kind:
                 case CommandKind.STORE:
-                    self._sequencer.in_turn(peer, turn, partial(self._serve_store, peer, window, index, data))
+                    serve = partial(self._serve_store, peer, turn, window=window, index=index, data=data)
+                    self._sequencer.in_turn(peer, turn, serve)
                 case CommandKind.LOAD:
                     serve = partial(self._serve_load, peer, turn, request, window=window, index=index)
                     self._sequencer.after(peer, turn, serve)
@@ -154,12 +162,14 @@ class LoadStore:
     def _refuse(self, peer: int, request: int, reason: str) -> None:
         self._send(peer, CommandKind.REFUSAL, request=request, data=reason.encode())
 
-    def _serve_store(self, peer: int, window: int, index: int, data: Payload) -> None:
+    def _serve_store(self, peer: int, turn: int, *, window: int, index: int, data: Payload) -> None:
         try:
             write_parts(bytes_of(self._memory.span(window, index, 1, write=True)), 0, [data])
             self._progress.was_sent_here(data, window, index)
         except AccessError as refusal:
             self._refusals[peer] = str(refusal)
+        if self.races:
+            self.races.acted(peer, turn, is_posted=True)
 
     def _serve_load(self, peer: int, turn: int, request: int, *, window: int, index: int) -> None:
         try:
@@ -167,6 +177,8 @@ class LoadStore:
         except AccessError as refusal:
             self._refuse(peer, request, str(refusal))
         else:
+            if self.races:
+                self.races.acted(peer, request, is_posted=False)
             self._send(peer, CommandKind.ANSWER, turn=turn, request=request, data=value)
 
     def _serve_fence(self, peer: int, turn: int, request: int) -> None:

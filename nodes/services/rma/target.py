@@ -12,6 +12,7 @@ import numpy as np
 from fabriclab.core.errors import AccessError, ConfigError
 from fabriclab.core.payload import Payload, real_bytes, write_parts
 from fabriclab.model.frames import NO_BYTES
+from fabriclab.nodes.races.remote import RemoteAccesses
 from fabriclab.nodes.services.base.descriptors import CompareSwap, FetchAdd, Get, Put, Reply, Request
 from fabriclab.nodes.services.base.memory import Memory
 from fabriclab.nodes.services.base.progress import Progress
@@ -40,6 +41,7 @@ class RmaTarget:
         self._progress = progress
         # By peer: why a posted access was refused. Its next flush hears of it.
         self.refusals: dict[int, str] = {}
+        self.races: RemoteAccesses | None = None
         self._group_puts: defaultdict[int, _GroupPuts] = defaultdict(_GroupPuts)
         transfers.accept(Put, self._open_put)
         transfers.accept(Get, partial(self._stage, self._get))
@@ -60,6 +62,8 @@ class RmaTarget:
 
         def landed() -> None:
             self._complete(put, flag, bytes_of(target))
+            if self.races:
+                self.races.acted(peer, put.number, is_posted=False)
             if put.oldest is not None:
                 self._group_puts[peer].acted.add(put.number)
             self._transfers.send(peer, Reply(put.number))
@@ -85,6 +89,10 @@ class RmaTarget:
                 data = act(request, payload)
             except (AccessError, ConfigError) as refusal:
                 reply.refusal = str(refusal)
+            if self.races and not reply.refusal:
+                has_swapped = isinstance(request, CompareSwap) and data == payload[: len(data)]
+                number = request.after if posted else request.number
+                self.races.acted(peer, number, is_posted=posted, has_swapped=has_swapped)
             if not posted:
                 self._transfers.send(peer, reply, data)
             elif reply.refusal:

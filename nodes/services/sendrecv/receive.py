@@ -18,6 +18,7 @@ import numpy as np
 
 from fabriclab.core.payload import Payload
 from fabriclab.core.recent import RecentKeys
+from fabriclab.nodes.races.checker import RankChecker
 from fabriclab.nodes.services.base.descriptors import (
     ClearToSend,
     CreditReturn,
@@ -105,6 +106,7 @@ class Inbox:
         self._unexpected: _Queues[_Incoming] = _Queues()
         self._posted: _Queues[_PostedReceive] = _Queues()
         self._closed = RecentKeys()
+        self.races: RankChecker | None = None
         transfers.accept(SendHeader, self._open_header)
         transfers.accept(FlaggedHeader, self._open_header)
         transfers.accept(RendezvousData, self._open_rendezvous_data)
@@ -130,6 +132,8 @@ class Inbox:
             raise
         assert posted.message and posted.message.array is not None
         self._return_credit(posted.message)
+        if self.races and posted.message.header.number is not None:
+            self.races.received(posted.message.peer, posted.message.header.number)
         return posted.message.peer, posted.message.array
 
     def close(self, group: int) -> None:
@@ -210,6 +214,8 @@ class Inbox:
         elif not (header.is_eager or incoming.is_asked_for):
             assert header.number is not None
             incoming.is_asked_for = True
+            if self.races:
+                self.races.matched(incoming.peer, header.number)
             self._asked_for[incoming.peer, header.number] = incoming
             self._transfers.send(incoming.peer, ClearToSend(header.number))
 

@@ -53,6 +53,9 @@ class Outbox:
     def is_preparing(self) -> bool:
         return bool(self._preparing or self._with_proxy)
 
+    def last_number(self, peer: int) -> int:
+        return self._sent[peer] - 1
+
     def post(
         self,
         group: int,

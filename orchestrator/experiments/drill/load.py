@@ -223,7 +223,7 @@ def _job_keys(
     keys: DrillFile, document: Document, folder: Path, amended: Mapping[str, Any]
 ) -> dict[str, Any]:
     job = keys.job.given()
-    for key in keys.given().keys() & {"ranks", "spares", "spare_servers", "schedule", "fidelity"}:
+    for key in keys.given().keys() & {"ranks", "spares", "spare_servers", "races", "schedule", "fidelity"}:
         outside = getattr(keys, key)
         if str(job.setdefault(key, outside)).strip() != str(outside).strip():
             problem = f"contradicts '{key}: {outside}' at {document.origin((key,))}; keep one"

@@ -155,6 +155,7 @@ class DrillFile(Model):
     ranks: Any = ABSENT
     spares: Any = ABSENT
     spare_servers: Any = ABSENT
+    races: Any = ABSENT
     schedule: Any = ABSENT
     job: Annotated[DrillJob, OR_NO_KEYS, BeforeValidator(_job_keys)] = Field(default_factory=DrillJob)
     faults: Annotated[list[Any], OR_EMPTY] = Field(default_factory=list)
