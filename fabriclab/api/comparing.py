@@ -38,16 +38,18 @@ from fabriclab.api.render.comparison import as_csv, as_text, flat_row, title_of
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError, DoesNotDivide
 from fabriclab.core.parsing import option, whole_number
-from fabriclab.model.job_options import JobOptions, PathName, as_job_options
+from fabriclab.model.job_options import JobOptions, PathName, as_job_options, is_msccl_file
 from fabriclab.model.nccl import Library
 from fabriclab.model.schedule import Schedule
+from fabriclab.nodes.job_kinds.collective import USUAL_DTYPE, USUAL_SIZE
+from fabriclab.numerics.dtypes import item_size, parse_dtype
 from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import levelled, software_costs
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, SkippedRow, label_of
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job_set
-from fabriclab.orchestrator.jobs.msccl import options_settled_by
+from fabriclab.orchestrator.jobs.msccl import msccl_file, options_settled_by
 from fabriclab.orchestrator.records.folder import COMPARE, save_document
 from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
@@ -199,9 +201,7 @@ def _plan_rows(
     run_options = read_run_options(options, usual_workers=0)
     fidelity = read_fidelity(options.get("fidelity"), listener)
     job = read_job_keys(options, listener)
-    # A built-in algorithm that is compared with an MSCCL file must run the same job as it does.
-    for algo in dict.fromkeys(sweep.get("algo") for sweep in swept):
-        job |= options_settled_by(algo, job)
+    job |= _settled_by_msccl_files(job, swept, listener)
     if str(job.get("ranks")).strip().lower() == "all":
         del job["ranks"]
     # Every row reads the faults anew, which a generator would not allow.
@@ -240,6 +240,26 @@ def _plan_rows(
                 raise ConfigError("schedule: times mean nothing under a hostile one; leave it out to compare")
             run = Run(topology, job_set, run_options, listener.spell)
         yield RowPlan(fabric.name, fabric.sweep, run, note)
+
+
+def _settled_by_msccl_files(
+    job: Mapping[str, Any], swept: list[dict[str, str]], listener: Listener
+) -> dict[str, Any]:
+    """An algorithm that is compared with an MSCCL file must run the same job as that does."""
+    algos = dict.fromkeys(sweep.get("algo", job.get("algo")) for sweep in swept)
+    algo = next(filter(is_msccl_file, algos), None)
+    if algo is None:
+        return {}
+    if str(job.get("ranks")).strip().lower() == "all":
+        raise ConfigError(f"{listener.spell('ranks')}: {algo} is for a fixed number of ranks; leave it out")
+    settled = options_settled_by(algo, job)
+    if len(algos) > 1 and "size" not in swept[0] and job.get("size") is None and job.get("workload") is None:
+        with option(listener.spell("dtype")):
+            element = item_size(parse_dtype(str(job.get("dtype") or USUAL_DTYPE)))
+        file = msccl_file(algo)
+        assert file
+        settled["size"] = file.usual_size(USUAL_SIZE, element)
+    return settled
 
 
 def _job_of_row(job: Mapping[str, Any], sweep: dict[str, str], listener: Listener) -> JobOptions:

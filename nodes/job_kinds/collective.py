@@ -33,9 +33,9 @@ from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.numerics.arithmetic import addend_type, parse_op
 from fabriclab.numerics.dtypes import dtype_named, item_size
 
-_USUAL_DTYPE = "fp32"
+USUAL_DTYPE = "fp32"
 _USUAL_OP = "sum"
-_USUAL_SIZE = 2**20
+USUAL_SIZE = 2**20
 # To test a barrier, one rank comes late by this many RTTs for each rank, which outlasts any algorithm.
 _RTTS_LATE_PER_RANK = 4
 
@@ -79,10 +79,10 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         kind = given.option("collective", lambda value: parse_collective(str(value)), usual_kind)
         # An MSCCL file that does not fit the job is named before the options that follow from it.
         msccl_source = given.algorithm_file([kind]) if msccl else None
-        dtype = given.dtype(_USUAL_DTYPE)
+        dtype = given.dtype(USUAL_DTYPE)
         if dtype not in kind.dtypes:
             raise given.error("dtype", f"{kind.name} adds weighted floats; use {', '.join(kind.dtypes)}")
-        usual_size = msccl.usual_size(_USUAL_SIZE, item_size(dtype)) if msccl else _USUAL_SIZE
+        usual_size = msccl.usual_size(USUAL_SIZE, item_size(dtype)) if msccl else USUAL_SIZE
         size = given.size(usual_size if kind.moves_data else 0, dtype, may_be_empty=True)
         op = given.option("op", parse_op, _USUAL_OP)
         iters = given.iters(default=1)
@@ -94,7 +94,7 @@ class CollectiveProgram(SteppedProgram, frozen=True):
         usable = replace(
             asked,
             size=kind.usable_size(size, dtype, given.ranks),
-            dtype=dtype if kind.moves_data else _USUAL_DTYPE,
+            dtype=dtype if kind.moves_data else USUAL_DTYPE,
             op=op if kind.reduces else _USUAL_OP,
             root=root if kind.is_rooted else 0,
         )

@@ -42,10 +42,14 @@ def test_bench_warns_once_for_all_its_sizes():
     assert (done.returncode, done.stderr.count("was padded")) == (0, 1)
 
 
-def test_compare_runs_the_files_job_in_every_row():
-    rows = fabriclab.compare("plain", size=4096, sweep=[f"algo=ring,{DOUBLING}"]).rows
-    assert [row.algorithms for row in rows] == [["ring"], [DOUBLING.name]]
-    assert [row.ranks for row in rows] == [4, 4]
+def test_compare_runs_the_files_job_in_every_row(tmp_path):
+    algo = direct("allgather", 3, maxBytes=2400).save(tmp_path)
+    built_in, of_the_file = fabriclab.compare("plain", sweep=[f"algo=direct,{algo}"]).rows
+    assert (built_in.ranks, built_in.algorithms, of_the_file.algorithms) == (3, ["direct"], [algo.name])
+    # The two send the same messages.
+    assert built_in.time_us == pytest.approx(of_the_file.time_us, rel=0.02)
+    with pytest.raises(fabriclab.ConfigError, match="fixed number of ranks"):
+        fabriclab.compare(["plain", "rocev2"], algo=algo, ranks="all")
 
 
 @pytest.mark.slow
