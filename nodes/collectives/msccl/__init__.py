@@ -1,6 +1,7 @@
 """Algorithms in the XML of MSCCL, which RCCL reads too. Each of these imports only from those below it.
 
 interpreter.py  runs one rank's thread blocks
+costs.py        what their steps take with a library
 checked.py      a file with all that is known of it before it runs
 races.py        the pairs of steps that touch one chunk, and that nothing orders
 dataflow.py     what each chunk holds at the end, and whether the collective wants that

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fabriclab.core.errors import WrongResult
-from fabriclab.core.units import wire_time
-from fabriclab.model.nccl import NcclCosts, Protocol
+from fabriclab.model.nccl import Protocol
 from fabriclab.nodes.collectives.msccl.checked import MscclFile
+from fabriclab.nodes.collectives.msccl.costs import LibraryCosts
 from fabriclab.nodes.collectives.msccl.schedule import OUTPUT, Step, ThreadBlock
-from fabriclab.nodes.collectives.nccl.lane import posting_scope, work_for
-from fabriclab.nodes.collectives.nccl.plan import LINES, Pace
+from fabriclab.nodes.collectives.nccl.lane import work_for
 from fabriclab.numerics.arithmetic import fold
 from fabriclab.numerics.dtypes import Array
 
@@ -38,10 +37,10 @@ class Kernel:
         self._op = op
         self._rank = group.rank
         self._memory = file.memories[group.rank]
-        nccl = group._services.context.fabric.nccl
-        self._costs: NcclCosts | None = nccl.costs if nccl else None
-        self._protocol = file.schedule.protocol if nccl else Protocol.SIMPLE
-        self._scope = posting_scope(group, "msccl", lambda size, _: self._pace(size)) if nccl else group
+        has_library = group._services.context.fabric.nccl is not None
+        self._protocol = file.schedule.protocol if has_library else Protocol.SIMPLE
+        self._costs = LibraryCosts(group, self._protocol) if has_library else None
+        self._scope = self._costs.scope if self._costs else group
         self._delay_of_block = group._services.waits.delay_of_block
         self._written = set(self._memory.input)
         # By thread block and step: the loops in which it has ended, and the event of the next.
@@ -59,7 +58,7 @@ class Kernel:
         inputs = chunks[memory.input.start : memory.input.stop]
         inputs.reshape(len(parts), padded_length)[:, :length] = parts
         if self._costs:
-            await work_for(self._costs.start.of(self._protocol))
+            await self._costs.start()
         tasks = [
             asyncio.ensure_future(self._run_block(block, chunks)) for block in schedule.blocks[self._rank]
         ]
@@ -124,10 +123,15 @@ class Kernel:
             self._written.update(written)
         if step.type.sends:
             assert block.sends_to is not None
-            self._scope.start_send(block.sends_to, result, block.channel)
+            await self._send(block.sends_to, result, block.channel)
+        elif self._costs:
+            await self._costs.move(result)
+
+    async def _send(self, peer: int, data: Array, channel: int) -> None:
         if self._costs:
-            pace = self._pace(result.nbytes)
-            await work_for(pace.turn if step.type.sends else pace.copy)
+            await self._costs.send(peer, data, channel)
+        else:
+            self._scope.start_send(peer, data, channel)
 
     def _require_written(self, step: Step, chunks: range) -> None:
         """A file without races has been judged already, by whether such a read reaches an output."""
@@ -136,16 +140,3 @@ class Kernel:
             raise WrongResult(
                 self._file.schedule.about(step, f"read {places} before all of that was written")
             )
-
-    def _pace(self, size: int) -> Pace:
-        """Each thread block is one of the library's channels."""
-        assert self._costs
-        protocol = self._protocol
-        hop = self._costs.hop.of(protocol)
-        return Pace(
-            hop=hop,
-            across=hop + self._costs.proxy.of(protocol),
-            copy=wire_time(size, self._costs.channel_rate.of(protocol)),
-            line=LINES[protocol],
-            arrives_whole=protocol is Protocol.SIMPLE,
-        )

@@ -185,3 +185,22 @@ def test_a_message_pays_the_librarys_costs_for_its_protocol(proto, wire_share, t
     slow = usual | {"links.rate": "8Gbps", rate: "8000Gbps"}
     small, large = (run(algo=algo, size=size, set=slow, workers=0).time_us for size in (60_000, 300_000))
     assert 1 < (large - small) / (120 * wire_share) < 1.04
+
+
+def test_a_long_message_does_not_hold_up_another_thread_blocks_short_one(tmp_path):
+    file = File("broadcast", 3, 9, inplace=1)
+    file.add(0, "s", "i0", to=1, cnt=9)
+    file.add(1, "r", dst="i0", of=0, cnt=9)
+    for chunk in range(9):
+        file.add(0, "s", f"i{chunk}", to=2, chan=chunk)
+        file.add(2, "r", dst=f"i{chunk}", of=0, chan=chunk)
+    algo = file.save(tmp_path)
+
+    async def main(xpu):
+        await xpu.broadcast(np.ones(9000, np.uint8), algo=algo)
+        return xpu.now * 1e6
+
+    slow_blocks = {"library": "nccl", "nccl.channel_rate": "800Mbps"}
+    _, long, short = returned(run(main, 3, set=slow_blocks, workers=0))
+    # A chunk takes 10 us to be written, and as long to be taken out of its slot.
+    assert long - short == pytest.approx(2 * 90 - 2 * 10, abs=1)
