@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fabriclab.api.listing import BundledResult, bundled
     from fabriclab.api.operating import Cluster, LogsResult, connect
     from fabriclab.api.pages import ReportResult, report
+    from fabriclab.api.racing import RacesResult, races
     from fabriclab.api.replaying import ReplayResult, replay
     from fabriclab.api.running import run, run_async, torchrun
     from fabriclab.nodes.collectives.moe import Dispatched
@@ -74,6 +75,7 @@ __all__ = [
     "LogsResult",
     "PeerUnreachable",
     "ProgramError",
+    "RacesResult",
     "ReplayResult",
     "ReportResult",
     "Result",
@@ -94,6 +96,7 @@ __all__ = [
     "drill",
     "fold",
     "import_file",
+    "races",
     "replay",
     "report",
     "run",
@@ -120,6 +123,8 @@ _DEFINED_IN = {
     "DrillResult": "api.drilling",
     "chaos": "api.campaigns",
     "ChaosResult": "api.campaigns",
+    "races": "api.racing",
+    "RacesResult": "api.racing",
     "diagnose": "api.diagnosing",
     "DiagnoseResult": "api.diagnosing",
     "replay": "api.replaying",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import shlex
+import warnings
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,19 @@ import pytest
 if TYPE_CHECKING:
     from fabriclab.orchestrator.results.result import Result
 
+# `races=True` alone repeats a test as often as `fabriclab races` does a job.
+_SEEDS_FOR_RACES = 20
+# The keywords of the marker that are options of a run.
+_RUN_OPTIONS = ("races", "schedule")
+
 
 class FabricFixture:
     """`fabriclab.run` with this test's seed. A fault that never fires fails the test."""
 
-    def __init__(self, seed: int, workers: int | None) -> None:
+    def __init__(self, seed: int, workers: int | None, options: dict[str, Any]) -> None:
         self.seed = seed
         self._workers = workers
+        self._options = options
 
     def run(self, topology: Any, program: Any = None, **options: Any) -> Result:
         __tracebackhide__ = True
@@ -36,13 +43,19 @@ class FabricFixture:
         )
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        return {"seed": self.seed, "workers": self._workers, **options}
+        return {"seed": self.seed, "workers": self._workers, **self._options, **options}
 
 
 def _require_faults_fired(result: Result) -> Result:
     __tracebackhide__ = True
-    if result.warnings:
-        pytest.fail("\n".join(result.warnings))
+    from fabriclab.model.races import SOURCE_WAS_COPIED
+
+    # Any other warning means that the test has checked less than it was meant to.
+    changed_sources = [each for each in result.warnings if each.endswith(SOURCE_WAS_COPIED)]
+    for text in changed_sources:
+        warnings.warn(text, stacklevel=3)
+    if others := [each for each in result.warnings if each not in changed_sources]:
+        pytest.fail("\n".join(others))
     return result
 
 
@@ -62,7 +75,9 @@ def pytest_configure(config: pytest.Config) -> None:
         if (config.getoption(flag) or 0) < 0:
             raise pytest.UsageError(f"{flag}: expected 0 or more, not {config.getoption(flag)}")
     config.addinivalue_line(
-        "markers", "fabric(seeds=N): repeat a test over the seeds 0 to N - 1, or over a list of them"
+        "markers",
+        "fabric(seeds=N, races=False): repeat a test over the seeds 0 to N - 1, or over a list of them; "
+        "races=True turns on the race checker and the hostile schedule",
     )
 
 
@@ -73,7 +88,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     seeds = _seeds_of(marker)
     if not seeds:
         pytest.fail(
-            f"{metafunc.definition.nodeid}: write the marker as fabric(seeds=50) or fabric(seeds=[3, 7])",
+            f"{metafunc.definition.nodeid}: write the marker as fabric(seeds=50) or fabric(seeds=[3, 7]), "
+            "and add races=True to look for races",
             pytrace=False,
         )
     only = metafunc.config.getoption("fabric_seed")
@@ -82,20 +98,32 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _seeds_of(marker: pytest.Mark) -> list[int]:
     """Empty if the marker is malformed. No seed comes twice, since pytest would then rename its tests."""
+    keywords = {name: value for name, value in marker.kwargs.items() if name not in _RUN_OPTIONS}
+    if not marker.args and not keywords:
+        return list(range(_SEEDS_FOR_RACES if _options_of(marker) else 1))
     try:
-        (given,) = (*marker.args, *marker.kwargs.values())
+        (given,) = (*marker.args, *keywords.values())
         seeds = [*map(operator.index, given if isinstance(given, Iterable) else range(given))]
     except (TypeError, ValueError):
         return []
-    is_valid = set(marker.kwargs) <= {"seeds"} and all(seed >= 0 for seed in seeds)
+    is_valid = set(keywords) <= {"seeds"} and all(seed >= 0 for seed in seeds)
     return list(dict.fromkeys(seeds)) if is_valid else []
+
+
+def _options_of(marker: pytest.Mark | None) -> dict[str, Any]:
+    keywords = marker.kwargs if marker else {}
+    options = {name: keywords[name] for name in _RUN_OPTIONS if keywords.get(name)}
+    if "races" in options:
+        options.setdefault("schedule", "hostile")
+    return options
 
 
 @pytest.fixture
 def fabric(request: pytest.FixtureRequest) -> FabricFixture:
     """Runs jobs on an emulated fabric: `fabric.run("upn512", main)`, or `await fabric.run_async(...)`."""
     seed = getattr(request, "param", request.config.getoption("fabric_seed") or 0)
-    made = FabricFixture(seed, request.config.getoption("fabric_workers"))
+    options = _options_of(request.node.get_closest_marker("fabric"))
+    made = FabricFixture(seed, request.config.getoption("fabric_workers"), options)
     # Not in the stash, which would keep pytest 6 from loading this plugin, and so from starting.
     request.node._fabriclab_fabric = made
     return made

@@ -36,6 +36,7 @@ from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.wording import count
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import PathName, RaceOptions, as_job_options
+from fabriclab.model.schedule import Schedule, parse_schedule
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.files.writing import require_writable
@@ -77,6 +78,9 @@ class ChaosResult(CommandResult):
     seed: int
     # A campaign judges results, and so always moves real bytes.
     fidelity: str = Fidelity.FULL.value
+    # Whether every run was checked for races, and the schedule that all had.
+    races: bool
+    schedule: str
     wall_s: float
     runs: int
     # The runs that ended with a typed error, which their faults allowed.
@@ -134,6 +138,8 @@ def chaos(
     result = ChaosResult(
         ok=not failures,
         seed=campaign.seed,
+        races=bool(campaign.job.get("races")),
+        schedule=parse_schedule(campaign.job.get("schedule", Schedule.NATURAL)).value,
         wall_s=round(wall, 3),
         runs=len(numbers),
         typed_errors=typed_errors,
@@ -207,6 +213,10 @@ def _failure(campaign: Campaign, report: RunReport, out: Path | None) -> ChaosFa
 def _lines(result: ChaosResult, topology: str, wall: float, processes: int) -> Iterator[str]:
     failed = len(result.failures)
     runs = f"{count(result.runs, 'run')} on {topology}, seed {result.seed}"
+    if result.schedule == Schedule.HOSTILE:
+        runs += ", with the hostile schedule"
+    if result.races:
+        runs += ", checked for races"
     yield row("FAILED", f"{failed:,} of {runs}") if failed else row("ok", runs)
     right = result.runs - result.typed_errors - failed
     loud = f"{result.typed_errors:,} with a typed error, after a death or a lasting cut"

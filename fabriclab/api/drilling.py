@@ -27,7 +27,7 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.render.drill import report_lines
-from fabriclab.api.render.junit import require_room_for_junit, write_junit
+from fabriclab.api.render.junit import JunitCase, require_room_for_junit, write_junit
 from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
@@ -149,11 +149,24 @@ def drill(
         )
         try:
             if junit_file is not None:
-                write_junit(junit_file, reports, unfinished, report_lines)
+                write_junit(junit_file, "drills", list(map(_as_case, reports)), unfinished)
         finally:
             listener.on_output(totals)
             listener.on_result(result)
     return result
+
+
+def _as_case(report: DrillReport) -> JunitCase:
+    result = report.outcome.result
+    return JunitCase(
+        name=report.drill.name,
+        seconds=result.wall_s,
+        misses=[f"{each.name}: {each.got}; wanted {each.wanted}" for each in report.checks() if not each.ok],
+        output=list(report_lines(report)),
+        properties={"fidelity": result.fidelity, "caveats": "; ".join(result.caveats)}
+        if result.caveats
+        else {},
+    )
 
 
 def read_amendments(

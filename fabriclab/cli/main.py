@@ -133,6 +133,29 @@ def chaos(as_json: bool, **flags: Any) -> None:
 
 
 @fabriclab.command()
+@options.topology
+@options.job
+@click.option("--seeds", default="20", metavar="N", help="Run each job with N seeds, from --seed on.  [20]")
+@click.option("--schedule", metavar="NAME", help="hostile or natural.  [hostile]")
+@click.option("--junit", metavar="FILE", help="Write the verdicts as JUnit XML.")
+@options.cores
+@options.spares
+@options.launching("0")
+def races(as_json: bool, **flags: Any) -> None:
+    """Look for races in a --program or an --algo, with the checker and the hostile schedule.
+
+    Without --collective, an algorithm is tried on every collective that it defines.
+    Unless they are given, --size is 512 bytes for each rank and --iters is 10.
+    """
+    from fabriclab.api import racing
+
+    terminal = Terminal(as_json)
+    result = racing.races(**flags, listener=terminal)
+    terminal.on_result(result)
+    exit_unless(result.ok)
+
+
+@fabriclab.command()
 @click.argument("folder", metavar="RUN_FOLDER")
 @options.workers("auto")
 @options.capture

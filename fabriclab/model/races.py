@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
+# The warning of a changed source ends so. The checker's other warnings say what it could not check.
+SOURCE_WAS_COPIED = "fabriclab has copied it, but real libraries do not"
+
 
 class RacingAccess(msgspec.Struct, frozen=True, kw_only=True):
     """One of the two accesses of a race."""
@@ -44,6 +47,7 @@ class Findings:
     """
 
     def __init__(self) -> None:
+        self.remote_accesses = 0
         self._races: dict[frozenset[tuple[str, int]], Race] = {}
         self._warnings: dict[str, None] = {}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabriclab.model.races import Race, RacingAccess
+from fabriclab.model.races import SOURCE_WAS_COPIED, Race, RacingAccess
 from fabriclab.nodes.races.history import Access, Exposure, Kind, Memory
 from fabriclab.nodes.races.order import NO_BIT
 from fabriclab.nodes.races.regions import Region, name_elements, overlap
@@ -106,5 +106,5 @@ def _apart(first: Access, second: Access) -> tuple[str, str]:
 def changed_source(source: Access, write: Access) -> str:
     return (
         f"{write.site}: rank {write.actor.rank} changes the source of the {source.name} at {source.site} "
-        "before that is known to have ended; fabriclab has copied it, but real libraries do not"
+        f"before that is known to have ended; {SOURCE_WAS_COPIED}"
     )

@@ -89,6 +89,8 @@ class Judge:
         self.order.settle(count, {each.bit for each in in_use} | {each.started for each in in_use})
 
     def _judge(self, access: Access, known: int) -> None:
+        if access.window:
+            self._findings.remote_accesses += 1
         memory = access.memory or _place(access)
         if memory is None or memory.owner.is_dead or access.site.is_intended:
             return

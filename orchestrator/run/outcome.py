@@ -72,6 +72,8 @@ class Outcome:
     # The jobs whose script made an optimiser and never stepped it.
     untrained: list[str] = field(default_factory=list)
     capture: Path | None = None
+    # Those that the race checker has judged.
+    remote_accesses: int = 0
     # What the programs raised, where they ran in this process.
     originals: dict[int, BaseException] = field(default_factory=dict)
 
@@ -242,6 +244,7 @@ def add_races(outcome: Outcome, job_set: JobSet, findings: dict[str, Findings], 
     for job, job_result in zip(job_set.jobs, result.jobs, strict=True):
         found = findings.get(job.name) or Findings()
         result.warnings.extend(found.warnings)
+        outcome.remote_accesses += found.remote_accesses
         name = job.name if job_set.is_job_file else None
         for race in found.races:
             races.append(race_record(race, seed=result.seed, job=name, command=command))

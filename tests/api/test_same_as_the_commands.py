@@ -102,6 +102,10 @@ CASES = [
         "chaos plain --runs 2 --shard 1/2 --ranks 2 --collective barrier --cores 1",
         lambda: fabriclab.chaos("plain", runs=2, shard=(1, 2), ranks=2, collective="barrier", cores=1),
     ),
+    Case(
+        f"races plain --program {ROOT}/examples/race.py --ranks 2 --seeds 2 --cores 1",
+        lambda: fabriclab.races("plain", ROOT / "examples/race.py", ranks=2, seeds=2, cores=1),
+    ),
     Case("diagnose ../failed", lambda: fabriclab.diagnose(Path("../failed"))),
     Case("replay ../failed", lambda: fabriclab.replay("../failed")),
     Case(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.model.job_options import is_python_file
+from fabriclab.model.job_options import RaceOptions, is_python_file, options_in
 from fabriclab.model.reach import Reach
 from fabriclab.nodes.collectives.automatic import Chooser
 from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of, normal_spelling
@@ -66,8 +66,8 @@ def draw_job(
     ranks = int(asked.get("ranks") or min(room, 2 + dice.below(dice.pick((3, 5, 7, 7, 15)))))
     is_free = len(collectives) == len(COLLECTIVES) and "algo" not in asked
     has_relays = topology.wiring.has_relays
-    if has_relays and not asked and dice.chance(0.3):
-        return {"jobs": _draw_scattered_jobs(dice, topology, ranks)}
+    if has_relays and asked.keys() <= options_in(RaceOptions).keys() and dice.chance(0.3):
+        return {"jobs": [job | asked for job in _draw_scattered_jobs(dice, topology, ranks)]}
     if is_free and dice.chance(0.5 if has_relays else 0.3):
         name = dice.pick(_RELAY_PROGRAMS if has_relays else _PROGRAMS)
         spares = {"spares": min(room - ranks, dice.below(3))} if name == "elastic" else {}

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from fabriclab.core.errors import TimeLimit
-from fabriclab.nodes.program import loop
+from fabriclab.nodes.xpu import rank
 from fabriclab.orchestrator.experiments.drill.invariants import Violation, changed_results, violated_invariant
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, load_drill
 from fabriclab.orchestrator.files.document import Document
@@ -41,10 +41,10 @@ def try_out(scenario: Scenario, options: RunOptions) -> Trial:
     drill = load(scenario, options)
     ticks = list[int]()
     try:
-        outcome = _execute(drill.run, ticks)
+        outcome = execute_guarded(drill.run, ticks)
         violation = violated_invariant(drill.run, outcome)
         if not violation and drill.expect.same_results and drill.run.topology.faults:
-            violation = changed_results(outcome, _execute(drill.without_faults(), []))
+            violation = changed_results(outcome, execute_guarded(drill.without_faults(), []))
     except Exception as error:
         return Trial(
             drill, None, Violation(f"Crash ({type(error).__name__})", traceback.format_exc(-2).strip())
@@ -52,7 +52,8 @@ def try_out(scenario: Scenario, options: RunOptions) -> Trial:
     return Trial(drill, outcome, violation, ticks)
 
 
-def _execute(run: Run, ticks: list[int]) -> Outcome:
+def execute_guarded(run: Run, ticks: list[int]) -> Outcome:
+    """Stops a program that never awaits, also in this process. `ticks` gets the end of each busy tick."""
     is_unguarded = run.job_set.runs_user_code and not run.processes
     # Only the main thread may handle a signal. On another, such a program needs workers to be stopped.
     can_guard = threading.current_thread() is threading.main_thread()
@@ -70,7 +71,7 @@ def _stall_alarm(seconds: float, progress: Callable[[], int]) -> Iterator[None]:
     def check(_: int, frame: FrameType | None) -> None:
         nonlocal seen
         files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-        if progress() == seen and any(file == loop.__file__ for file in files):
+        if progress() == seen and any(file == rank.__file__ for file in files):
             raise TimeLimit(
                 f"it ran for {seconds:g} s without awaiting; if it is only slow, raise --stall-limit"
             )

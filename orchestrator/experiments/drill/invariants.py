@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fabriclab.core.errors import Aborted, PeerUnreachable
+from fabriclab.core.errors import Aborted, DataRace, PeerUnreachable
 from fabriclab.core.units import US
 from fabriclab.numerics import values
 from fabriclab.orchestrator.experiments.drill.outages import leave_a_way
+from fabriclab.orchestrator.results.races import headline
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 
@@ -29,6 +30,8 @@ class Violation(NamedTuple):
 
 
 def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
+    if races := outcome.result.races:
+        return Violation(DataRace.__name__, headline(races[0]))
     has_background = any(job.background for job in run.job_set.jobs)
     if outcome.standstill > _LONGEST_STANDSTILL and not has_background:
         length = f"{outcome.standstill:.1f} times transport.give_up"
