@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -156,7 +157,7 @@ def races(
         accesses=sum(verdict.accesses for verdict in verdicts),
         races=found,
         failures=failures,
-        warnings=list(dict.fromkeys(warning for verdict in verdicts for warning in verdict.warnings)),
+        warnings=_distinct(warning for verdict in verdicts for warning in verdict.warnings),
     )
     for warning in result.warnings[:_SHOWN]:
         listener.on_warning(warning)
@@ -230,6 +231,14 @@ def _once_each(found: Iterable[RaceRecord]) -> list[RaceRecord]:
     for race in found:
         by_lines.setdefault(frozenset((each.file, each.line) for each in (race.first, race.second)), race)
     return list(by_lines.values())
+
+
+def _distinct(warnings: Iterable[str]) -> list[str]:
+    """Seeds word one warning with different ranks and times."""
+    by_gist: dict[str, str] = {}
+    for warning in warnings:
+        by_gist.setdefault(re.sub(r"\brank \d+|[\d.,]+ [mnup]?s\b", "", warning), warning)
+    return list(by_gist.values())
 
 
 def _as_case(name: str, verdict: _Verdict) -> JunitCase:

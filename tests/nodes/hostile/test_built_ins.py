@@ -16,7 +16,7 @@ FOUR_XPUS = {"profile": "plain", "shape": {"xpus": 4}}
 LEAVES = {"profile": "plain", "shape": {"kind": "leaf-spine", "xpus": 4, "xpus_per_leaf": 2, "spines": 1}}
 TOPOLOGIES_OF = {
     "hierarchical": [LEAVES, servers(4, 2, planes=1)],
-    "nccl-nvls": [ONE_SWITCH | NCCL],
+    "nccl-nvls": [{"profile": "nvlink", "shape": {"xpus": 3}} | NCCL],
     "nccl-nvls-tree": [servers(6, 3, planes=1) | NCCL],
     "nccl-pxn": [servers(4, 2, planes=1) | NCCL],
 }
