@@ -56,6 +56,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     schedule: Schedule = Schedule.NATURAL
     races: bool = False
 
+    def warnings(self) -> list[str]:
+        """An MSCCL file's races are known without the checker, so a run without it is not silent on them."""
+        msccl = self.program.msccl
+        if msccl and msccl.races and not self.races:
+            return [f"a race, so a run may be wrong: {msccl.describe_races()}", *self.program.warnings()]
+        return self.program.warnings()
+
     def race_options(self) -> dict[str, Any]:
         """Those of its `RaceOptions` that differ from their defaults."""
         options: dict[str, Any] = {"races": True} if self.races else {}

@@ -226,7 +226,7 @@ class Measurement:
                 measured = self._comparison.compared(measured, len(self.rows))
             self.rows.append(measured)
             yield measured
-        of_the_jobs = (job.program.warnings() for run in self._runs for job in run.job_set.jobs)
+        of_the_jobs = (job.warnings() for run in self._runs for job in run.job_set.jobs)
         for warning in dict.fromkeys(itertools.chain.from_iterable(of_the_jobs)):
             listener.on_warning(warning)
         for each in unfired.values():

@@ -88,6 +88,11 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         """The user's program, script or algorithm, if it is in a file."""
         return None
 
+    @property
+    def msccl(self) -> MscclFile | None:
+        """The algorithm, if it is an MSCCL file. That is data, which can only move and reduce chunks."""
+        return None
+
     def with_source_file(self, file: SourceFile) -> Self:
         """Only for a program that has a `source_file`, which every kind keeps in its field `file`."""
         return replace(self, file=file)
@@ -193,17 +198,12 @@ class SteppedProgram(Program, frozen=True, kw_only=True):
 
     @property
     def msccl(self) -> MscclFile | None:
-        """The algorithm, if it is an MSCCL file. That is data, which can only move and reduce chunks."""
         if self.file is None or self.runs_user_code:
             return None
         return checked_file(self.file.path, self.file.source)
 
     def warnings(self) -> list[str]:
-        msccl = self.msccl
-        if msccl is None:
-            return []
-        races = [f"a race, so another run may be wrong: {msccl.describe_races()}"] if msccl.races else []
-        return [*races, *msccl.warnings]
+        return list(self.msccl.warnings) if self.msccl else []
 
     @property
     def source_file(self) -> SourceFile | None:

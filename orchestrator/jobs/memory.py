@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.nodes.job import Job, JobSet
-from fabriclab.nodes.job_kinds.base import SteppedProgram
 from fabriclab.nodes.job_kinds.memory import BYTES_PER_CONNECTION, COPIES_OF_TENSORS, MemoryNeeds
 from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -27,7 +26,7 @@ class MemoryDemand(NamedTuple):
 def _needs_of(job: Job, topology: Topology) -> MemoryNeeds:
     program = job.program
     needs = program.memory(job.ranks, Algorithms(topology, job.members))
-    if isinstance(program, SteppedProgram) and (msccl := program.msccl):
+    if msccl := program.msccl:
         # The file has buffers of its own, and its scratch may be many times the size of the call.
         buffers = needs.tensors / COPIES_OF_TENSORS * msccl.buffers_per_rank
         return needs._replace(tensors=needs.tensors + round(buffers))

@@ -184,7 +184,7 @@ def conclude(
         jobs.append(job_record(job, own_ranks, summaries, ok=ok, partition_key=partition_key))
         if trace := jobs[-1].get("trace"):
             warnings += [f"{trace.name}: {warning}" for warning in trace.warnings]
-        warnings += job.program.warnings()
+        warnings += job.warnings()
         flows += own_flows
         if job_set.is_job_file:
             for record in (*own_ranks, *own_flows):

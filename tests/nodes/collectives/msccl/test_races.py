@@ -119,6 +119,40 @@ def test_a_plain_run_that_is_lucky_warns_of_both_steps(lucky):
     assert "rank 0, thread block 0, step 0 (cpy) on line 11, which writes output chunk 0" in warning
 
 
+@pytest.mark.parametrize(("path", "line", "other"), [(RING, 12, 19), (DOUBLING, 19, 15)])
+@pytest.mark.filterwarnings("ignore:.*a dependency on each nop")
+def test_the_checker_names_both_steps(path, line, other, tmp_path):
+    assert run(algo=path, size=64, races=True).races == []
+    dependency = re.search(DEPENDENCY, path.read_text().split("\n")[line - 1])[0]
+    algo = edited(tmp_path, path, line, dependency, 'depid="-1" deps="-1"')
+    with pytest.raises(fabriclab.DataRace) as caught:
+        run(algo=algo, size=64, races=True)
+    (race,) = caught.value.races
+    assert (race.first.line, race.second.line, race.second.file) == (other, line, str(algo))
+    assert dependency in race.cure and "thread block" in race.first.access
+
+
+def test_a_race_in_a_group_has_the_rank_of_the_job(lucky):
+    async def main(xpu):
+        if group := await xpu.split(0 if xpu.rank else None):
+            await group.allgather(np.ones(4), algo=lucky)
+
+    with pytest.raises(fabriclab.DataRace) as caught:
+        run(main, 5, races=True)
+    assert [race.first.rank for race in caught.value.races] == [1]
+
+
+def test_a_call_orders_a_programs_accesses_as_any_collective_does():
+    async def main(xpu):
+        memory = np.zeros(1)
+        window = await xpu.window(memory)
+        await window.put((xpu.rank + 1) % 4, 0, [1])
+        await xpu.allreduce(np.ones(4), algo=RING)
+        return memory[0]
+
+    assert run(main, 4, races=True).races == []
+
+
 def test_a_program_is_not_left_to_its_luck(lucky):
     async def main(xpu):
         await xpu.allgather(np.ones(4), algo=lucky)
