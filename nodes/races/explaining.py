@@ -14,7 +14,8 @@ _SMALL_UPDATES = (Kind.WRITE_ONE, Kind.STORE, Kind.ADD, Kind.SWAP)
 
 def explain(first: Access, second: Access, memory: Memory, known: int) -> Race:
     """`known` is what the second comes after."""
-    window = first.window or second.window or memory.opened[0]
+    window = first.window or second.window
+    assert window, "a rank's own accesses are all in order"
     whole = Region(window.address, window.address + window.size * window.itemsize)
 
     def elements(one: Region, other: Region) -> str:
@@ -69,12 +70,15 @@ def _by_counter(first: Access, second: Access) -> tuple[str, str] | None:
 
 def _in_flight(first: Access, second: Access) -> tuple[str, str]:
     """The start of the first comes before the second, and its end does not."""
-    why = f"{_name(first)} starts before {_name(second)}, but nothing says that it has ended by then"
+    later = f"the next {second.name}" if first.name == second.name else f"the {second.name}"
+    if first.actor is not second.actor:
+        later = _name(second)
+    why = f"{_name(first)} starts before {later}, but nothing says that it has ended by then"
     wait = "await flush()" if first.is_posted else f"await the {first.name}, or flush(),"
     if first.is_posted:
         why += ": it is posted, and only later accesses of its rank to the same peer stay behind it"
     if first.actor is second.actor:
-        return why, f"{wait} before the {second.name}"
+        return why, f"{wait} before {later}"
     cure = f"{wait} before rank {first.actor.rank} sends the flag or message, or joins the collective"
     if first.kind not in _READS and first.name.startswith(("put", "push")):
         cure += f"; or give the {first.name} a signal, and wait for that"

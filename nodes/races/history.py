@@ -118,8 +118,8 @@ class Memory:
         self.owner = owner
         # Those that are open on it. With none, it is only the source of a call.
         self.windows: list[Exposure] = []
-        # All that were ever opened on it, for reports.
-        self.opened: list[Exposure] = []
+        # Accesses are judged late, when the last window may have been freed.
+        self.has_had_a_window = False
         # By an element's address: what a flag read sees there now, and its additions if it is a counter.
         self.flags: dict[int, Point] = {}
         self.counters: dict[int, Counter] = {}

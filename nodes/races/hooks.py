@@ -162,7 +162,9 @@ class _Indexed:
         container[key] = value
         if _rank and isinstance(container, VIEWS):
             _read_index(_rank, key)
-            if value is not self._item and not isinstance(value, int | float):
+            # An array of objects keeps the value as it is.
+            is_copied = isinstance(value, (*VIEWS, list, tuple)) and not as_array(container).dtype.hasobject
+            if is_copied and value is not self._item:
                 read_all(_rank, value)
             touch_index(_rank, container, key, writes=True)
         else:

@@ -109,7 +109,7 @@ class Judge:
             else:
                 continue
             self._reported.add(key)
-        if memory.opened or access.kind is Kind.SOURCE:
+        if memory.has_had_a_window or access.kind is Kind.SOURCE:
             access.serial = next(self._serials)
             memory.remember(access, known)
             self._memories[memory] = None

@@ -70,7 +70,7 @@ class LocalAccesses:
         memory = self._memories.setdefault(id(owner), Memory(self.actor))
         self._holders[id(owner)] = owner
         memory.windows.append(window)
-        memory.opened.append(window)
+        memory.has_had_a_window = True
         window.memory = memory
         window.address = address_of(array)
         window.size = array.size
@@ -83,7 +83,6 @@ class LocalAccesses:
         memory = window.memory
         assert memory
         memory.windows.remove(window)
-        del memory.opened[1:]
         if not memory.windows:
             self._drop(next(key for key, each in self._memories.items() if each is memory))
 

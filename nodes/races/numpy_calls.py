@@ -16,7 +16,9 @@ from fabriclab.numerics.dtypes import Array
 
 # What gives access to an array's elements.
 VIEWS = (np.ndarray, np.flatiter, memoryview)
+_HOLDERS = (*VIEWS, list, tuple, dict)
 _MAX_DEPTH = 4
+_LONG_LIST = 32
 
 
 def _names(text: str) -> frozenset[str]:
@@ -29,10 +31,10 @@ _UNSEEN = _names(
     can_cast common_type min_scalar_type iscomplexobj isrealobj isscalar isfortran iterable byte_bounds dtype
     iinfo finfo issubdtype setflags release from_dlpack as_ctypes data_as broadcast nditer nested_iters
     ndenumerate diag_indices_from tril_indices_from triu_indices_from tril triu choose select piecewise
-    searchsorted reduceat resize setfield imag"""
+    searchsorted reduceat resize setfield imag choice __len__ __iter__ __getitem__ __dlpack__ __dlpack_device__"""
 )
 # These two kinds touch only the elements that their other arguments pick.
-_GATHERS = _names("take take_along_axis delete item __getitem__")
+_GATHERS = _names("take take_along_axis delete item")
 _SCATTERS = {"put": 2, "putmask": 2, "place": 2, "put_along_axis": 2, "fill_diagonal": 1, "__setitem__": 2}
 _OVERWRITES = _names(
     """fill shuffle copyto __iadd__ __isub__ __imul__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__
@@ -53,9 +55,12 @@ def arrays_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Array]:
         with contextlib.suppress(ValueError):
             yield as_array(value)
     elif depth and isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            if not isinstance(each, int | float):
-                yield from arrays_in(each, depth - 1)
+        items = list(value.values()) if isinstance(value, dict) else value
+        # A long list that starts with a number is taken to hold only numbers, which saves going through it.
+        if len(items) < _LONG_LIST or not isinstance(items[0], int | float | np.generic):
+            for each in items:
+                if isinstance(each, _HOLDERS):
+                    yield from arrays_in(each, depth - 1)
 
 
 def touch(rank: LocalAccesses, array: Array, *, writes: bool, site: Site | None = None) -> None:
@@ -129,7 +134,8 @@ def note_call(
     if not any(map(rank.memory_of, arrays_in((arguments, keywords)))):
         return
     name = getattr(function, "__name__", "")
-    if name in _UNSEEN:
+    # With a `key`, it is that function which looks at the items.
+    if name in _UNSEEN or "key" in keywords:
         return
     first = arguments[0] if arguments else next(iter(keywords.values()))
     others = [*arguments[1:], *(value for value in keywords.values() if arguments or value is not first)]
@@ -201,8 +207,6 @@ def _note_selection(
 
     if name == "at" and rest:
         touch_index(rank, first, rest[0], writes=True)
-    elif name == "__getitem__" and all(map(_makes_a_view, rest)) and not _is_integer(rest[0]):
-        pass
     elif name in _GATHERS:
         _touch_some(rank, array, lambda grid: repeat(grid, *rest[:2]), writes=False)
     elif name in _SCATTERS:

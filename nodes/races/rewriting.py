@@ -256,11 +256,11 @@ class CheckedCode:
             rewritten = _rewritten("".join(linecache.getlines(path)), path, has_pytests_asserts)
         except (SyntaxError, RecursionError):
             rewritten = _rewritten("", path)
-        pairs = zip(_codes_in(rewritten.plain), _codes_in(rewritten.code), strict=False)
+        pairs = zip(_namesakes(code, rewritten.plain), _namesakes(code, rewritten.code), strict=False)
         alike = [(plain, checked) for plain, checked in pairs if _outline(plain) == _outline(code)]
         # Only lambdas on one line can have the same outline.
         exact = [pair for pair in alike if pair[0] == code] or alike
-        if len(exact) == 1 and _outline(exact[0][1])[:3] == _outline(code)[:3]:
+        if len(exact) == 1:
             self._files[path] = rewritten.lines
             return exact[0][1]
         if not is_generated:
@@ -280,8 +280,15 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes_in(constant)
 
 
+def _namesakes(code: types.CodeType, module: types.CodeType) -> list[types.CodeType]:
+    return [each for each in _codes_in(module) if _heading(each) == _heading(code)]
+
+
+def _heading(code: types.CodeType) -> tuple[object, ...]:
+    return code.co_qualname, code.co_firstlineno, code.co_freevars
+
+
 def _outline(code: types.CodeType) -> tuple[object, ...]:
-    """Bytecode also depends on the rest of the file and on `python -O`, but an edit changes these too."""
+    """Bytecode also depends on the rest of the file. These do not, and most edits change them."""
     literals = [repr(each) for each in code.co_consts if isinstance(each, int | float | str | bytes)]
-    names = (code.co_varnames, code.co_names, literals)
-    return code.co_qualname, code.co_firstlineno, code.co_freevars, names
+    return code.co_varnames, code.co_names, literals

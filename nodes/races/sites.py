@@ -12,7 +12,13 @@ from types import FrameType
 
 _NODES = Path(__file__).parent.parent
 _CALLS = f"{_NODES / 'program'}/"
-_PLUMBING = (_CALLS, f"{_NODES / 'races'}/", f"{Path(asyncio.__file__).parent}/", contextlib.__file__)
+_PLUMBING = (
+    _CALLS,
+    f"{_NODES / 'services'}/",
+    f"{_NODES / 'races'}/",
+    f"{Path(asyncio.__file__).parent}/",
+    contextlib.__file__,
+)
 # Every task and callback is run from here, so the frames above it are not the program's.
 _LOOP = asyncio.Handle._run.__code__
 
