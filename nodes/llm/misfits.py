@@ -100,9 +100,7 @@ class _Rules:
         return next(filter(None, (rule() for rule in rules)), None)
 
     def _filling(self, candidates: list[int], others: int) -> list[int]:
-        """Those that leave no xPU over, if there are any and the job is meant to take all xPUs."""
-        if "dp" in self._choices:
-            return candidates
+        """Those that leave no xPU over, if there are any."""
         return [each for each in candidates if self._xpus % (each * others) == 0] or candidates
 
     def _unsplit_by(self, tp: int) -> str | None:
