@@ -21,7 +21,14 @@ from fabriclab.api.result import CommandResult
 from fabriclab.core.errors import Aborted, ConfigError, DataRace
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.wording import count
-from fabriclab.model.job_options import BuiltInOptions, CommonOptions, FileOptions, PathName, as_job_options
+from fabriclab.model.job_options import (
+    BuiltInOptions,
+    CommonOptions,
+    FileOptions,
+    PathName,
+    as_job_options,
+    is_msccl_file,
+)
 from fabriclab.model.schedule import Schedule
 from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.chaos.trial import execute_guarded
@@ -161,7 +168,7 @@ def races(
     )
     for warning in result.warnings[:_SHOWN]:
         listener.on_warning(warning)
-    result._lines = list(_lines(result, processes)).copy
+    result._lines = list(_lines(result, processes, is_msccl=is_msccl_file(options.get("algo")))).copy
     return result
 
 
@@ -250,7 +257,7 @@ def _as_case(name: str, verdict: _Verdict) -> JunitCase:
     return JunitCase(name=name, seconds=verdict.wall_s, misses=misses, output=output)
 
 
-def _lines(result: RacesResult, processes: int) -> Iterator[str]:
+def _lines(result: RacesResult, processes: int, *, is_msccl: bool) -> Iterator[str]:
     found = count(len(result.races), "race") if result.races else "no race"
     runs = count(result.runs, "run")
     if result.ok:
@@ -266,7 +273,10 @@ def _lines(result: RacesResult, processes: int) -> Iterator[str]:
     seeds = f"{result.seed} to {last_seed}" if result.seeds > 1 else str(result.seed)
     yield row("seeds", f"{seeds}, with the {result.schedule} schedule")
     accesses = count(result.accesses, "remote access", "remote accesses")
-    yield row("windows", f"{accesses} checked" if result.accesses else "no remote access was made to any")
+    if is_msccl:
+        yield row("steps", "all that share a chunk were checked")
+    else:
+        yield row("windows", f"{accesses} checked" if result.accesses else "no remote access was made to any")
     yield row("time", f"{result.wall_s:.1f} s wall, on {count(processes, 'core')}")
     if result.races:
         yield ""

@@ -12,7 +12,7 @@ from fabriclab.orchestrator.cluster.authorization import NotAllowed, admit
 from fabriclab.orchestrator.cluster.messages import Submit
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.topology.loading.load import load_topology
-from tests.nodes.collectives.msccl.files import DOUBLING, RING, File, direct
+from tests.nodes.collectives.msccl.files import DOUBLING, RING, File, direct, edited
 from tests.support import cli, cli_json, run, write
 
 
@@ -55,6 +55,16 @@ def test_compare_runs_the_files_job_in_every_row(tmp_path):
 @pytest.mark.slow
 def test_a_chaos_campaign(tmp_path):
     assert fabriclab.chaos("plain", algo=direct("gather", 3, root=1).save(tmp_path), runs=6).ok
+
+
+@pytest.mark.slow
+def test_races_takes_its_job_from_the_file(tmp_path):
+    algo = direct("scatter", 3, 7, root=1, maxBytes=1000).save(tmp_path)
+    clean = cli("races", "plain", "--algo", algo, "--seeds", 1)
+    assert (clean.returncode, clean.stderr) == (0, "")
+    racy = edited(tmp_path, RING, 12, 'depid="1" deps="0"', 'depid="-1" deps="-1"')
+    (race,) = cli_json("races", "plain", "--algo", racy, "--seeds", 1)["races"]
+    assert (race["first"]["line"], race["second"]["line"]) == (19, 12)
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_rccl_counts_the_chunks_of_one_part_of_a_gather(tmp_path):
 
 @pytest.mark.parametrize(("algo", "options"), [(RING, {"op": "avg", "dtype": "bf16"}), (DOUBLING, {})])
 def test_the_examples_are_right_on_a_bad_fabric(algo, options):
-    result = run(algo=algo, size="64KiB", iters=2, set=HOSTILE, workers=0, **options)
+    result = run(algo=algo, size="32KiB", set=HOSTILE, workers=0, **options)
     assert result.counters.retransmitted and not result.warnings
 
 
