@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
-from fabriclab.nodes.services.base.waits import Waits
+from fabriclab.nodes.services.base.waits import Waits, shielded
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Handle(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         # Cancelling one waiter must not cancel the transfer, which others may await too.
-        wait = self._waits.on(asyncio.shield(self._future), self._what, self._peers)
+        wait = self._waits.on(shielded(self._future), self._what, self._peers)
         try:
             value = yield from wait.__await__()
         finally:

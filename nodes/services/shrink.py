@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fabriclab.model.device import Context
 from fabriclab.model.management import Regrouped, WantsShrink
-from fabriclab.nodes.services.base.waits import Waits, resolve
+from fabriclab.nodes.services.base.waits import Waits, resolve, shielded
 
 
 class ShrinkClient:
@@ -48,7 +48,7 @@ class ShrinkClient:
                 trouble=trouble,
             )
             context.runtime.report(request)
-        answer = await self._waits.on(asyncio.shield(self._asking[lineage]), "shrink()", ())
+        answer = await self._waits.on(shielded(self._asking[lineage]), "shrink()", ())
         if answer.failure:
             raise answer.failure.exception()
         return answer

@@ -126,12 +126,31 @@ class Waits:
             reject(future, self.silent_peer(peer))
 
 
+def shielded(future: asyncio.Future[T]) -> asyncio.Future[T]:
+    """Like `asyncio.shield`, whose own future breaks if a verdict fails it just as the inner one ends."""
+    if future.done():
+        return future
+    outer: asyncio.Future[T] = future.get_loop().create_future()
+
+    def pass_on(_: object) -> None:
+        if future.cancelled():
+            outer.cancel()
+        elif error := future.exception():
+            reject(outer, error)
+        else:
+            resolve(outer, future.result())
+
+    future.add_done_callback(pass_on)
+    outer.add_done_callback(lambda _: future.remove_done_callback(pass_on))
+    return outer
+
+
 def resolve(future: asyncio.Future[T], value: T) -> None:
     """Does nothing if the program has cancelled the wait meanwhile."""
     if not future.done():
         future.set_result(value)
 
 
-def reject(future: asyncio.Future[Any], error: Exception) -> None:
+def reject(future: asyncio.Future[Any], error: BaseException) -> None:
     if not future.done():
         future.set_exception(error)

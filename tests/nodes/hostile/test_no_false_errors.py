@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import fabriclab
+from fabriclab.core.units import US
+from fabriclab.nodes.xpu.hostile.delays import Delays, Lane
 from fabriclab.nodes.xpu.hostile.deliveries import Deliveries
 from fabriclab.nodes.xpu.hostile.loop import HostileLoop
 from fabriclab.orchestrator.run import livelock
@@ -129,3 +131,17 @@ def test_no_rank_is_diagnosed_as_a_straggler(tmp_path):
     for schedule, causes in (("natural", ["straggler"]), ("hostile", [])):
         run(main, 3, schedule=schedule, out=tmp_path / schedule)
         assert [finding.cause for finding in fabriclab.diagnose(tmp_path / schedule).findings] == causes
+
+
+def test_a_peer_may_die_while_a_rank_is_stalled_between_a_reply_and_its_waking(monkeypatch):
+    async def main(xpu):
+        win = await xpu.window(np.zeros(1))
+        await asyncio.sleep(20e-6 - xpu.now)
+        await (xpu.compute("1ms") if xpu.rank else win.put(1, 0, 1))
+
+    def draw(self, lane, peer=0):
+        return 100 * US if lane is Lane.WAKE and 20.1 * US < self._clock.now < 30 * US else 0
+
+    monkeypatch.setattr(Delays, "draw", draw)
+    result = run(main, 2, schedule="hostile", faults="kill=xpu1,at=30us", workers=0, check=False)
+    assert errors(result) == ["PeerUnreachable"] * 2
