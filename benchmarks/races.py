@@ -4,8 +4,9 @@ python benchmarks/races.py
 """
 
 import asyncio
+import resource
 import time
-import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
@@ -108,29 +109,33 @@ def cpu_seconds(*arguments):
     return time.process_time() - started
 
 
+def peak_megabytes(*arguments):
+    run(*arguments)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
 def extra_megabytes(main, ranks, steps):
-    """The peak with the checker, less that without it."""
-    peaks = []
-    for races in (False, True):
-        tracemalloc.start()
-        run(main, ranks, steps, races)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    return (peaks[1] - peaks[0]) / 1e6
+    """The peak of a fresh process with the checker, less that of one without it."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        plain, checked = (pool.submit(peak_megabytes, main, ranks, steps, races) for races in (False, True))
+        return checked.result() - plain.result()
 
 
-def report(*, with_memory):
+def report_time():
     for main, ranks, steps in CASES:
         pairs = [[cpu_seconds(main, ranks, steps, races) for races in (False, True)] for _ in range(REPEATS)]
         plain, checked = map(min, zip(*pairs, strict=True))
-        line = (
-            f"{main.__name__:<26} {ranks:>2} ranks  {plain:5.2f} s  {checked / plain:4.1f} times with --races"
-        )
-        if with_memory and ranks == 8:
+        print(f"{main.__name__:<26} {ranks:>2} ranks {plain:5.2f} s, {checked / plain:.1f} times with --races")
+
+
+def report_memory():
+    for main, ranks, steps in CASES:
+        if ranks == 8:
             short, long = (extra_megabytes(main, ranks, each) for each in (steps, 10 * steps))
-            line += f"  {short:4.1f} MB more, and {long:4.1f} MB at ten times the steps"
-        print(line, flush=True)
+            print(f"{main.__name__:<26} {short:.1f} MB more, and {long:.1f} MB at ten times the steps")
 
 
 if __name__ == "__main__":
-    report(with_memory=True)
+    # A child's peak starts at its parent's, so this comes before the parent has run anything.
+    report_memory()
+    report_time()
