@@ -125,7 +125,9 @@ def report_time():
     for main, ranks, steps in CASES:
         pairs = [[cpu_seconds(main, ranks, steps, races) for races in (False, True)] for _ in range(REPEATS)]
         plain, checked = map(min, zip(*pairs, strict=True))
-        print(f"{main.__name__:<26} {ranks:>2} ranks {plain:5.2f} s, {checked / plain:.1f} times with --races")
+        print(
+            f"{main.__name__:<26} {ranks:>2} ranks {plain:5.2f} s, {checked / plain:.1f} times with --races"
+        )
 
 
 def report_memory():

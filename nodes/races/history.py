@@ -120,6 +120,9 @@ class Memory:
         self.windows: list[Exposure] = []
         # Accesses are judged late, when the last window may have been freed.
         self.has_had_a_window = False
+        # For a source: whether the program has ever written to it, and whether its array has been freed.
+        self.was_written = False
+        self.is_freed = False
         # By an element's address: what a flag read sees there now, and its additions if it is a counter.
         self.flags: dict[int, Point] = {}
         self.counters: dict[int, Counter] = {}
@@ -127,6 +130,11 @@ class Memory:
         self.waited_at: dict[int, Site] = {}
         self._groups: dict[tuple[object, ...], list[Access]] = {}
         self._shelves: dict[tuple[Kind, int], _Shelf] = {}
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no access to it is worth judging any more."""
+        return self.owner.is_dead or (self.is_freed and not self.was_written)
 
     def set_flag(self, address: int, written: Point) -> None:
         self.flags[address] = written

@@ -21,10 +21,10 @@ from fabriclab.nodes.races.sites import Site
 LOOKAHEAD = 2048
 _LOOKAHEAD_PER_PAIR = 8
 _MAX_LOOKAHEAD = 16384
-# The most accesses that are remembered.
+# The most accesses that are remembered, which is twice as many in a job that has the longest lookahead.
 REMEMBERED = 16384
 # A wait tells so many additions apart, and some more for each rank.
-_ADDITIONS = 64
+_ADDITIONS = 32
 _ADDITIONS_PER_RANK = 4
 
 
@@ -34,6 +34,8 @@ class Judge:
         self.actors: list[Actor] = []
         self._findings = findings
         self._lookahead = min(max(LOOKAHEAD, _LOOKAHEAD_PER_PAIR * ranks**2), _MAX_LOOKAHEAD)
+        self._remembered = 2 * REMEMBERED if self._lookahead == _MAX_LOOKAHEAD else REMEMBERED
+        self._batch_size = self._lookahead
         # These three are by the point at which they happen, until that is settled.
         self._accesses: dict[Point, list[Access]] = {}
         self._actor_at: dict[Point, Actor] = {}
@@ -62,7 +64,7 @@ class Judge:
 
     def keep_up(self) -> None:
         """It must not be called while the points of one event are being recorded."""
-        if len(self.order.points) + self._extra >= 2 * self._lookahead:
+        if len(self.order.points) + self._extra >= self._lookahead + self._batch_size:
             self._judge_oldest(keeping=self._lookahead)
 
     def finish(self) -> None:
@@ -84,15 +86,18 @@ class Judge:
                 actor.settled = point
             if action := self._actions.pop(point, None):
                 action()
+        remembered = self._forget()
+        # Forgetting goes through all that is remembered, so with much of that it is done less often.
+        self._batch_size = max(self._lookahead, len(remembered) // 2)
         # An access can have the bits of earlier points, which are settled before its own is.
-        in_use = [*self._forget(), *itertools.chain.from_iterable(self._accesses.values())]
+        in_use = [*remembered, *itertools.chain.from_iterable(self._accesses.values())]
         self.order.settle(count, {each.bit for each in in_use} | {each.started for each in in_use})
 
     def _judge(self, access: Access, known: int) -> None:
         if access.window:
             self._findings.remote_accesses += 1
         memory = access.memory or _place(access)
-        if memory is None or memory.owner.is_dead or access.site.is_intended:
+        if memory is None or memory.is_over or access.site.is_intended:
             return
         # A flag read or a swap may have seen an update that was started after it.
         seen = known | access.saw.known if access.saw else known
@@ -127,13 +132,13 @@ class Judge:
             return not (access.actor.is_dead or known_to_all >> access.bit & 1)
 
         left = self._keep_only(matters)
-        if len(left) <= REMEMBERED:
+        if len(left) <= self._remembered:
             return left
         self._findings.warn(
-            f"over {REMEMBERED:,} accesses were not known to all ranks at once, so races with the oldest of "
+            f"over {self._remembered:,} accesses were not known to all ranks at once, so races with the oldest of "
             "them were not looked for; check a smaller job"
         )
-        oldest = sorted(access.serial for access in left)[-REMEMBERED]
+        oldest = sorted(access.serial for access in left)[-self._remembered]
         return self._keep_only(lambda access: access.serial >= oldest)
 
     def _keep_only(self, matters: Callable[[Access], bool]) -> list[Access]:

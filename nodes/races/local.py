@@ -100,6 +100,7 @@ class LocalAccesses:
         site = site or self.sites.here()
         is_one = region.high - region.low == itemsize and bool(memory.windows)
         if writes:
+            memory.was_written = True
             kind = Kind.WRITE_ONE if is_one else Kind.WRITE
         elif is_one and self.sites.is_polling(site):
             kind = Kind.FLAG_READ
@@ -188,7 +189,12 @@ class LocalAccesses:
         if not isinstance(owner, np.ndarray):
             return None
         key = id(owner)
-        # Another array may get its id and its address once it is freed.
-        self._holders[key] = weakref.ref(owner, lambda _: self._drop(key))
         memory = self._memories[key] = Memory(self.actor)
+
+        def on_freed(_: object) -> None:
+            # Another array may now get its id and its address.
+            memory.is_freed = True
+            self._drop(key)
+
+        self._holders[key] = weakref.ref(owner, on_freed)
         return memory
