@@ -14,7 +14,7 @@ import pytest
 if TYPE_CHECKING:
     from fabriclab.orchestrator.results.result import Result
 
-# `races=True` alone repeats a test as often as `fabriclab races` does a job.
+# Without `seeds`, `races=True` or a `schedule` repeats a test as often as `fabriclab races` does a job.
 _SEEDS_FOR_RACES = 20
 # The keywords of the marker that are options of a run.
 _RUN_OPTIONS = ("races", "schedule")
