@@ -135,8 +135,8 @@ class Judge:
         if len(left) <= self._remembered:
             return left
         self._findings.warn(
-            f"over {self._remembered:,} accesses were not known to all ranks at once, so races with the oldest of "
-            "them were not looked for; check a smaller job"
+            f"over {self._remembered:,} accesses were not known to all ranks at once, so races with "
+            "the oldest of them were not looked for; check a smaller job"
         )
         oldest = sorted(access.serial for access in left)[-self._remembered]
         return self._keep_only(lambda access: access.serial >= oldest)

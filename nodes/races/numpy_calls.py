@@ -31,7 +31,8 @@ _UNSEEN = _names(
     can_cast common_type min_scalar_type iscomplexobj isrealobj isscalar isfortran iterable byte_bounds dtype
     iinfo finfo issubdtype setflags release from_dlpack as_ctypes data_as broadcast nditer nested_iters
     ndenumerate diag_indices_from tril_indices_from triu_indices_from tril triu choose select piecewise
-    searchsorted reduceat resize setfield imag choice __len__ __iter__ __getitem__ __dlpack__ __dlpack_device__"""
+    searchsorted reduceat resize setfield imag choice
+    __len__ __iter__ __getitem__ __dlpack__ __dlpack_device__"""
 )
 # These two kinds touch only the elements that their other arguments pick.
 _GATHERS = _names("take take_along_axis delete item")

@@ -77,7 +77,7 @@ async def a_group_orders_only_its_members(xpu):
 
 @program
 async def a_flag_covers_posted_accesses_to_its_own_rank(xpu):
-    data, win, _, flags = await windows(xpu)
+    _, win, _, flags = await windows(xpu)
     target = 2 if xpu.params["bug"] else 1
     if xpu.rank == 0:
         await win.store(target, 0, 1)  # races
@@ -203,7 +203,7 @@ async def a_semaphore_is_taken_by_subtracting(xpu):
 
 @program
 async def a_reset_must_come_before_the_next_signal(xpu):
-    _, win, flag, flags = await windows(xpu)
+    *_, flag, flags = await windows(xpu)
     if xpu.rank == 0 and xpu.params["bug"]:
         await xpu.barrier()
     flag[0] = 0  # races

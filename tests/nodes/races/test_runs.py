@@ -13,6 +13,9 @@ from fabriclab.nodes.job import WORKLOADS
 from fabriclab.nodes.races import judge
 from fabriclab.nodes.races.history import Access
 from fabriclab.nodes.races.order import Addition, Point
+from fabriclab.orchestrator.cluster.authorization import checked_jobs
+from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.nodes.races import test_order
 from tests.nodes.races.support import checked, marked_lines, racing_lines, windows
 
@@ -212,3 +215,31 @@ def test_the_bundled_programs_are_clean(path):
 def test_the_other_examples_are_clean():
     assert checked(RACY, params={"mended": True}).ok
     assert checked(None, algo=ROOT / "examples" / "one_shot.py", size=64, iters=5).ok
+
+
+def test_without_looking_ahead_a_late_addition_would_be_missed(monkeypatch):
+    monkeypatch.setattr(judge, "LOOKAHEAD", 0)
+    monkeypatch.setattr(judge, "_LOOKAHEAD_PER_PAIR", 0)
+    assert (
+        checked(test_order.two_senders_on_one_counter_with_a_late_verdict, params={"bug": True}).races == []
+    )
+
+
+def test_accesses_that_have_to_be_dropped_are_warned_of(monkeypatch):
+    async def main(xpu):
+        _, win, *_ = await windows(xpu)
+        for index in range(8 if xpu.rank else 0):
+            await win.put(0, index, 1)
+        await xpu.barrier()
+
+    monkeypatch.setattr(judge, "LOOKAHEAD", 2)
+    monkeypatch.setattr(judge, "_LOOKAHEAD_PER_PAIR", 0)
+    monkeypatch.setattr(judge, "REMEMBERED", 2)
+    with pytest.warns(Warning, match="races with the oldest of them were not looked for"):
+        assert checked(main, ranks=2).ok
+
+
+def test_a_cluster_refuses_the_checker():
+    topology = load_topology("plain")
+    with pytest.raises(fabriclab.ConfigError, match="races: the checker needs all ranks in one process"):
+        checked_jobs(build_job_set({"races": True}, topology, str), topology)
