@@ -61,10 +61,10 @@ def _by_counter(first: Access, second: Access) -> tuple[str, str] | None:
     if wait is None:
         return None
     return (
-        f"{_name(first)} has a signal, but no wait before the {second.name} needs that signal: "
-        f"the one at {wait} can be met by other additions, which land in any order",
-        "wait for all the additions that can be under way, or give each sender and each put in flight "
-        "a counter of its own",
+        f"{_name(first)} has a signal, but no wait before the {second.name} needs it: "
+        f"a wait on that counter, as at {wait}, counts any addition, and they land in any order",
+        f"before the {second.name}, wait for all the additions that can be under way; "
+        "or give each sender, and each put in flight, a counter of its own",
     )
 
 
