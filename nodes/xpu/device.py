@@ -72,8 +72,11 @@ class XpuDevice:
         job = job_set.job_on(plan.address)
         self._delays = Delays(context) if job and job.schedule is Schedule.HOSTILE else None
         self._loop: VirtualLoop
-        if self._delays:
-            self._loop = HostileLoop(context, self._alarm, self._delays)  # type: ignore[abstract]
+        if job and self._delays:
+            # Built-in jobs open their windows with no handshake, since their ranks all start in one instant.
+            self._loop = HostileLoop(  # type: ignore[abstract]
+                context, self._alarm, self._delays, may_start_late=job.program.runs_user_code
+            )
         else:
             self._loop = VirtualLoop(context.queue, self._alarm)  # type: ignore[abstract]
         self._job = job

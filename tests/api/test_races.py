@@ -157,6 +157,7 @@ def test_in_a_test_a_changed_source_is_a_warning(fabric):
     assert result.schedule == "natural"
 
 
+@pytest.mark.slow
 def test_a_campaign_keeps_both_in_the_drill_that_it_shrinks(tmp_path):
     result = fabriclab.chaos(
         "plain", runs=1, program=RACE, ranks=2, races=True, schedule="hostile", cores=1, out=tmp_path

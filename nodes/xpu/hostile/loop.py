@@ -23,14 +23,14 @@ _TIME_TO_STAND_ASIDE = 2 * MANAGEMENT_LATENCY
 
 
 class HostileLoop(VirtualLoop):
-    def __init__(self, context: Context, alarm: Timer, delays: Delays) -> None:
+    def __init__(self, context: Context, alarm: Timer, delays: Delays, *, may_start_late: bool) -> None:
         super().__init__(context.queue, alarm)
         self._context = context
         self._delays = delays
         # The start and the end of the stall that the rank is in.
         self._stall: tuple[int, int] | None = None
         # The latest time at which it was let run.
-        self._woken_at = -1
+        self._woken_at = -1 if may_start_late else context.queue.now
         self._is_stopping = False
         # By the `id` of its handle, the length of each timeout that has yet to have its second chance.
         self._timeouts: dict[int, int] = {}

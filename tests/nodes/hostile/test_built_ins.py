@@ -1,4 +1,4 @@
-"""Every built-in algorithm and example is right under the hostile schedule, and free of races."""
+"""Every built-in algorithm, workload and example is right under the hostile schedule, and free of races."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,8 @@ import pytest
 import fabriclab
 from fabriclab.nodes.collectives.choice import ALGORITHMS
 from fabriclab.nodes.collectives.nccl.choice import CHOICES
-from tests.support import ROOT, counted, returned, servers
+from fabriclab.nodes.job import WORKLOADS
+from tests.support import ROOT, counted, returned, servers, write
 
 EXAMPLES = ROOT / "examples"
 NCCL = {"library": "nccl"}
@@ -53,6 +54,18 @@ def test_no_example_is_left_out():
 @pytest.mark.parametrize(("topology", "algo"), ALGORITHM_CASES)
 def test_an_algorithm_in_every_collective_that_it_has(topology, algo, count):
     assert_clean(topology, algo=algo, size=384, iters=2, seeds=count)
+
+
+@counted(2, 200)
+@pytest.mark.parametrize("workload", sorted(WORKLOADS.keys() - {"llm"}))
+def test_a_workload(workload, count):
+    assert_clean(ONE_SWITCH, workload=workload, size=3072, iters=2, seeds=count)
+
+
+@counted(4, 200)
+def test_flows(tmp_path, count):
+    flows = write(tmp_path, "flows.csv", "src,dst,size\n0,1,512\n1,2,512\n2,0,512\n2,1,8\n")
+    assert_clean(ONE_SWITCH, flows=flows, seeds=count)
 
 
 @counted(1, 200)

@@ -44,7 +44,11 @@ def holding(monkeypatch, service, method, lane):
     def faulty_start(self, services, *arguments, **options):
         start(self, services, *arguments, **options)
         act = getattr(getattr(services, service), method)
-        setattr(getattr(services, service), method, lambda *given: self._hold(lane, 0, partial(act, *given)))
+
+        def act_late(*given, **keywords):
+            self._hold(lane, 0, partial(act, *given, **keywords))
+
+        setattr(getattr(services, service), method, act_late)
 
     monkeypatch.setattr(Deliveries, "__init__", faulty_start)
 

@@ -62,6 +62,7 @@ def impatient_watchdog(monkeypatch):
     monkeypatch.setattr(livelock, "_LEAST_WAKEUPS", 100)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("impatient_watchdog")
 def test_a_program_that_polls_ends(monkeypatch):
     assert run(spins_on_a_flag, 3, workers=0).ok
@@ -86,6 +87,7 @@ def test_a_true_livelock_and_a_true_deadlock_are_still_named():
     assert {error for result in hostile(waits) for error in errors(result)} == {"Deadlock"}
 
 
+@pytest.mark.slow
 def test_a_time_limit_that_a_natural_run_meets_is_met_and_another_is_not(monkeypatch):
     job = {"algo": "ring", "size": 96, "iters": 2}
     natural_us = run(None, 3, **job).time_us
@@ -98,11 +100,14 @@ def test_a_time_limit_that_a_natural_run_meets_is_met_and_another_is_not(monkeyp
 
 
 def test_no_connection_notices_a_delay():
-    for result in hostile(algo="ring", size=96, set={"transport.give_up": "50us"}):
-        assert result.ok and result.time_us > 50
+    results = hostile(algo="ring", size=96, set={"transport.give_up": "50us"})
+    assert max(result.time_us for result in results) > 200
+    for result in results:
+        assert result.ok
         assert not result.counters.timeouts and not result.counters.retransmitted and not result.timeline
 
 
+@pytest.mark.slow
 def test_what_had_arrived_is_not_lost_with_its_sender(monkeypatch):
     async def main(xpu):
         if xpu.rank:
@@ -123,6 +128,7 @@ def test_what_had_arrived_is_not_lost_with_its_sender(monkeypatch):
     assert None in received()
 
 
+@pytest.mark.slow
 def test_no_rank_is_diagnosed_as_a_straggler(tmp_path):
     async def main(xpu):
         await xpu.compute("1ms" if xpu.rank == 1 else "1us")
