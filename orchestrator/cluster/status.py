@@ -142,7 +142,8 @@ def _job(record: ClusterJob, role: str) -> dict[str, Any]:
         "state": view.state,
         "steps": view.steps,
         "start_us": None if record.start is None else record.start / US,
-        "end_us": None if record.end is None else record.end / US,
+        # A job is still running while its record is being written, and so has no end yet.
+        "end_us": record.end / US if record.has_ended and record.end is not None else None,
         "digest": view.digest,
         "error": view.error and {"type": view.error_type, "message": error_for(role, view)},
     }

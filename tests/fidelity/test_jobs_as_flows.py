@@ -87,7 +87,8 @@ def test_the_hosts_finish_a_reduction_whose_engine_dies(planes):
 
 @pytest.mark.slow
 def test_a_pipeline_goes_on_after_an_engine_dies():
-    options = {"set": {"shape.xpus": 8, "shape.xpus_per_host": 4}, "algo": "hierarchical", "size": "16MiB"}
+    keys = {"shape.xpus": 8, "shape.xpus_per_host": 4, "library": "none"}
+    options = {"set": keys, "algo": "hierarchical", "size": "16MiB"}
     assert_alike("dgx-h100", within=0.15, faults=["kill=upsw0,at=100us"], **options)
 
 
