@@ -209,6 +209,10 @@ def called(function: Any) -> Any:
     kind = type(function)
     if kind is np.ufunc or function is fold:
         return functools.partial(_call, function)
+    if kind is functools.partial:
+        inner = called(function.func)
+        is_same = inner is function.func
+        return function if is_same else functools.partial(inner, *function.args, **function.keywords)
     if kind in _METHODS:
         holder = function.__self__
         if isinstance(holder, (*VIEWS, np.ufunc)) or _is_of_numpy_random(holder):
