@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import copy
 import functools
 import operator
 import sys
@@ -56,6 +57,8 @@ _ITERATORS = {
     id(getattr(builtins, name))
     for name in ("list", "tuple", "set", "enumerate", "zip", "map", "filter", "iter")
 }
+# Of a dict, these see only the keys.
+_OVER_KEYS = (sum, min, max, any, all, sorted)
 _MASKED = (np.where, np.compress, np.extract)
 _METHODS = (types.BuiltinFunctionType, types.MethodType, types.MethodWrapperType)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type, type(np.sum))
@@ -215,6 +218,9 @@ def called(function: Any) -> Any:
         return function if is_same else functools.partial(inner, *function.args, **function.keywords)
     if kind in _METHODS:
         holder = function.__self__
+        if _rank and isinstance(holder, np.ndarray) and function.__name__ == "resize":
+            # numpy refuses to resize an array that has a weak reference.
+            _rank.unwatch(id(holder))
         if isinstance(holder, (*VIEWS, np.ufunc)) or _is_of_numpy_random(holder):
             return functools.partial(_call, function)
     elif kind is types.MethodDescriptorType and function.__objclass__ is np.ndarray:
@@ -245,13 +251,19 @@ def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
         if _rank:
             read_all(_rank, arguments)
         raise
-    if not _rank:
+    if not _rank or (arguments and _skips_the_arrays_of(function, arguments[0])):
         return result
     if arguments and any(function is masked for masked in _MASKED):
         note_masked(_rank, function, arguments, keywords)
     else:
         note_call(_rank, function, arguments, keywords, result)
     return result
+
+
+def _skips_the_arrays_of(function: object, holder: object) -> bool:
+    if function is bool or function is copy.copy:
+        return not isinstance(holder, VIEWS)
+    return isinstance(holder, dict) and function in _OVER_KEYS
 
 
 def _iterate(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -190,11 +190,12 @@ class LocalAccesses:
             return None
         key = id(owner)
         memory = self._memories[key] = Memory(self.actor)
+        self._holders[key] = weakref.ref(owner, lambda _: self.unwatch(key))
+        return memory
 
-        def on_freed(_: object) -> None:
-            # Another array may now get its id and its address.
+    def unwatch(self, key: int) -> None:
+        """The source with this id gives up its memory, so another array may get its id or its address."""
+        memory = self._memories.get(key)
+        if memory and not memory.windows:
             memory.is_freed = True
             self._drop(key)
-
-        self._holders[key] = weakref.ref(owner, on_freed)
-        return memory

@@ -13,17 +13,18 @@ from fabriclab.nodes.races.sites import SourceLines
 _INTENDED = re.compile(r"#\s*race\s*:\s*intended", re.IGNORECASE)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _LOOPS = (ast.While, ast.For, ast.AsyncFor)
+_Loop = ast.While | ast.For | ast.AsyncFor
 
 
 def marks_of(tree: ast.Module, source: str) -> SourceLines:
     lines = SourceLines(intended=_intended_lines(source))
     for scope in ast.walk(tree):
         if isinstance(scope, ast.Lambda):
-            lines.returned.update(_lines_of(scope.body))
+            lines.returned.update(_lines_of([scope.body]))
         elif isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
             nodes = list(_within(scope.body, but_not_inside=_SCOPES))
             results = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
-            lines.returned |= _lines_that_feed(results, nodes)
+            lines.returned |= _lines_of(_feeding(results, _assignments(nodes)))
             for loop in nodes:
                 if isinstance(loop, _LOOPS):
                     lines.tested |= _tested_lines(loop, nodes)
@@ -50,45 +51,79 @@ def _intended_lines(source: str) -> set[int]:
     return lines
 
 
-def _tested_lines(loop: ast.While | ast.For | ast.AsyncFor, function: list[ast.AST]) -> set[int]:
+def _tested_lines(loop: _Loop, function: list[ast.AST]) -> set[int]:
     inside = list(_within(loop.body, but_not_inside=_SCOPES))
-    exits: tuple[type, ...] = (ast.Break, ast.Return)
-    tests = []
-    if isinstance(loop, ast.While):
-        tests.append(loop.test)
-        # `if not ready: continue` leaves by what follows it.
-        exits += (ast.Continue,)
+    tests = [loop.test] if isinstance(loop, ast.While) else []
+    # Those of the tests that may be waiting for a variable to change.
+    waits = list(tests)
+    exits: list[ast.stmt] = []
     for node in inside:
-        if isinstance(node, ast.If) and _leaves(node, exits):
-            tests.append(node.test)
-    # A `for` that never waits goes through data. It cannot be waiting for a variable to change.
-    if isinstance(loop, ast.While) or any(isinstance(node, ast.Await) for node in inside):
-        return _lines_that_feed(tests, function)
-    return {line for test in tests for line in _lines_of(test)}
+        if not isinstance(node, ast.If):
+            continue
+        for branch in (node.body, node.orelse):
+            if _leaves(branch) or _tries_again(branch, loop):
+                tests.append(node.test)
+                exits += branch
+                if not _checks_data(node.test, branch, loop):
+                    waits.append(node.test)
+    # A variable that the loop does not read again cannot be what it waits for.
+    reread = _assignments(inside)
+    assigned = {name: values for name, values in _assignments(function).items() if name in reread}
+    # One that it also works with, other than on the way out, holds data.
+    deciding = set(_within([*_feeding(tests, assigned), *exits], but_not_inside=()))
+    work = [node for node in inside if isinstance(node, ast.Name) and node not in deciding]
+    for name in _variables_in(work, ast.Load):
+        assigned.pop(name, None)
+    return _lines_of([*tests, *_feeding(waits, assigned)])
 
 
-def _leaves(branch: ast.If, exits: tuple[type, ...]) -> bool:
-    """A `break` in a loop inside the branch leaves only that loop."""
-    body = [*branch.body, *branch.orelse]
-    return any(isinstance(node, exits) for node in _within(body, but_not_inside=(*_SCOPES, *_LOOPS)))
+def _checks_data(test: ast.expr, branch: list[ast.stmt], loop: _Loop) -> bool:
+    """A `for` is no series of tries if it never waits, if the test is about its item, or if that raises."""
+    return not isinstance(loop, ast.While) and (
+        not any(isinstance(node, ast.Await) for node in ast.walk(loop))
+        or not set(_variables_in([loop.target], ast.Store)).isdisjoint(_variables_in([test], ast.Load))
+        or isinstance(branch[-1], ast.Raise)
+    )
 
 
-def _lines_that_feed(expressions: list[ast.expr], function: list[ast.AST]) -> set[int]:
-    """The lines of the expressions, and those of the assignments that their variables come from."""
+def _leaves(branch: list[ast.stmt]) -> bool:
+    if any(isinstance(node, ast.Return | ast.Raise) for node in _within(branch, but_not_inside=_SCOPES)):
+        return True
+    # A `break` in the body of a loop inside the branch leaves only that loop.
+    return any(
+        isinstance(node, ast.Break) or (isinstance(node, _LOOPS) and _leaves(node.orelse))
+        for node in _within(branch, but_not_inside=(*_SCOPES, *_LOOPS))
+    )
+
+
+def _tries_again(branch: list[ast.stmt], loop: _Loop) -> bool:
+    """A `continue` may skip an item of data. It waits if it follows a pause, or skips the loop's exit."""
+    kinds = {type(node) for node in _within(branch, but_not_inside=(*_SCOPES, *_LOOPS))}
+    return ast.Continue in kinds and (
+        isinstance(loop.body[-1], ast.Break | ast.Return)
+        or (isinstance(loop, ast.While) and ast.Await in kinds)
+    )
+
+
+def _assignments(nodes: list[ast.AST]) -> dict[str, list[ast.expr]]:
     assigned: dict[str, list[ast.expr]] = {}
-    for node in function:
+    for node in nodes:
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             for name in _variables_in(targets, ast.Store):
                 assigned.setdefault(name, []).append(node.value)
-    lines: set[int] = set()
+    return assigned
+
+
+def _feeding(expressions: list[ast.expr], assigned: dict[str, list[ast.expr]]) -> Iterator[ast.expr]:
+    """The expressions, and those that their variables come from."""
+    unvisited = dict(assigned)
     pending = list(expressions)
     while pending:
         expression = pending.pop()
-        lines.update(_lines_of(expression))
+        yield expression
         for name in _variables_in([expression], ast.Load):
-            pending += assigned.pop(name, ())
-    return lines
+            pending += unvisited.pop(name, ())
 
 
 def _variables_in(expressions: Iterable[ast.expr], use: type) -> Iterator[str]:
@@ -108,5 +143,5 @@ def _within(nodes: Iterable[ast.AST], but_not_inside: tuple[type, ...]) -> Itera
             pending += ast.iter_child_nodes(node)
 
 
-def _lines_of(node: ast.expr) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+def _lines_of(expressions: Iterable[ast.expr]) -> set[int]:
+    return {line for each in expressions for line in range(each.lineno, (each.end_lineno or each.lineno) + 1)}

@@ -76,15 +76,17 @@ STATEMENTS = {
     "xpu.rng.shuffle(a[:2])": writes(0, 1),
     "fabriclab.fold('sum', [a[:1], a[2:3]])": reads(0, 2),
     "zlib.crc32(a[:2])": reads(0, 1),
+    "functools.partial(np.add, 1, out=a[:2])(2)": writes(0, 1),
     "xpu.start_send(0, a[:2])": reads(0, 1),
     "len(a), a.shape, a.nbytes, np.shape(a), np.zeros_like(a), a is None, isinstance(a, int)": NONE,
     "a[:3], m[0], m.T, a.reshape(2, 6), a.view(np.uint8), np.asarray(a), np.split(a, 2), a.ravel()": NONE,
+    "sorted({1: a}), max({1: a}), sum({1: a}), bool([a]), copy.copy([a]), max([a])": NONE,
     "list(m), [row for row in m], [a] + [a], a.astype(np.int64, copy=False), a[:0].sum()": NONE,
 }
 
 # Rank 0 puts to each element from a line of its own, so the races of a statement list its elements.
 PROBE = """\
-import types, zlib
+import copy, functools, types, zlib
 import numpy as np
 import fabriclab
 
@@ -175,6 +177,10 @@ async def main(xpu):
             say(rest)
     say((child.name(), Child.__doc__, Child.__annotations__, Child.name.__annotations__, eval("last + 1")))
     say(a + await xpu.allreduce(a))
+    source = np.ones(2)
+    await xpu.allreduce(source)
+    source.resize(3, refcheck=False)
+    del child.sizes[say(0)]
     for failing in (lambda: a[9], lambda: child[0], lambda: np.add(a), lambda: (child
             .name(1, 2, 3)), lambda: list(np.array(1))):
         try:
