@@ -30,7 +30,9 @@ def pairs_in(result):
     return [sorted([race.first.line, race.second.line]) for race in result.races]
 
 
-@pytest.mark.parametrize("bug", ["unfinished", "overwrite", "hasty"])
+@pytest.mark.parametrize(
+    "bug", ["hasty", *(pytest.param(bug, marks=pytest.mark.slow) for bug in ("unfinished", "overwrite"))]
+)
 def test_a_race_is_reported_once_and_gives_a_wrong_result(bug):
     result = races(algo=MAILBOX, collective="allreduce", iters=3, params={"bug": bug}, seeds=4, seed=5)
     assert not result.ok and result.runs == 4
@@ -48,12 +50,14 @@ def test_a_file_is_tried_on_every_collective_that_it_defines():
     ]
 
 
+@pytest.mark.slow
 def test_a_changed_source_warns_and_leaves_it_ok():
     with pytest.warns(UserWarning, match=f"mailbox.py:{line_of('letter[:] = 0')}"):
         result = races(algo=MAILBOX, collective="allreduce", iters=1, params={"bug": "source"})
     assert result.ok and len(result.warnings) == 1
 
 
+@pytest.mark.slow
 def test_a_seed_that_fails_without_a_race_is_reported_as_such():
     async def main(xpu):
         if xpu.rank:
@@ -95,6 +99,7 @@ def test_bad_input_is_refused(options, complaint):
         races(**options)
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_that_never_awaits_again_is_stopped():
     async def spins(xpu):
         await xpu.barrier()

@@ -30,6 +30,7 @@ async def within_a_timeout(xpu):
         await asyncio.wait_for(xpu.allreduce(np.ones(1), algo="tree"), 20e-6)
 
 
+@pytest.mark.slow
 def test_a_timeout_that_a_natural_run_meets_is_met(monkeypatch):
     assert run(within_a_timeout, 3).ok
     assert all(result.ok for result in hostile(within_a_timeout))

@@ -37,12 +37,14 @@ def test_it_repeats_in_any_placement_with_two_networks_a_fault_and_a_timeout():
 
 
 @pytest.mark.parametrize("job", [JOB, {"job": TWO_JOBS}])
+@pytest.mark.slow
 def test_a_run_folder_keeps_it(tmp_path, job):
     result = run(None, 4, schedule="hostile", out=tmp_path / "run", **job)
     assert result.schedule == "hostile"
     assert fabriclab.replay(tmp_path / "run").matches
 
 
+@pytest.mark.slow
 def test_a_job_of_a_file_and_a_drill_have_the_key():
     first, second = TWO_JOBS["jobs"]
     natural = run(None, 4, job=TWO_JOBS)
