@@ -112,6 +112,7 @@ def test_the_command_after_a_failure_repeats_it(project):
     assert repeat_commands(again) == [command]
 
 
+@pytest.mark.slow
 def test_what_fails_a_test(project):
     output = project("""
         def test_unfired(fabric):
@@ -134,6 +135,7 @@ def test_what_fails_a_test(project):
     assert len(re.findall(r"(?m)^E .* never fired", output)) == 2 and "A worker has no terminal" in output
 
 
+@pytest.mark.slow
 def test_breakpoint_and_pdb_stop_inside_the_program(project):
     run = project("""
         @pytest.mark.parametrize("program", [stop, fail])
@@ -161,5 +163,5 @@ def test_bad_markers_and_flags_are_explained(project):
             for number, marker in enumerate(markers)
         )
     )
-    assert len(re.findall(r"(?m)::test_it: write the marker as .*\]\)$", run())) >= len(markers)
+    assert len(re.findall(r"(?m)::test_it: write the marker as .*look for races$", run())) >= len(markers)
     assert "--fabric-workers: expected 0 or more" in run("my project", "--fabric-workers=-1")

@@ -57,7 +57,7 @@ def test_json_is_alone_on_stdout_and_strict(tmp_path):
         assert list(result) == [
             *("version", "ok", "seed", "digest", "time_us", "wall_s", "processes", "steps_us"),
             *("ranks", "jobs", "flows", "faults", "counters", "algorithms", "timeline", "warnings"),
-            *("fidelity", "caveats", "burst", "library"),
+            *("fidelity", "caveats", "burst", "library", "schedule", "races"),
         ]
         given = {"N": 3, "rate": 0.001, "name": "a: *b", "on": True, "xs": [1, 2]}
         value = {"params": given, "values": ["NaN", "-Infinity", 3.0]}
@@ -71,6 +71,7 @@ def test_json_is_alone_on_stdout_and_strict(tmp_path):
         }
 
 
+@pytest.mark.slow
 def test_a_programs_exception_is_shown_with_its_rank_and_own_traceback(tmp_path):
     program = write(
         tmp_path, "job.py", "async def main(xpu):\n    await xpu.barrier()\n    1 / (xpu.rank - 5)\n"
@@ -117,6 +118,7 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, arguments, message):
 
 
 @pytest.mark.parametrize(("hard", "status"), [(64, 2), (1024, 0)])
+@pytest.mark.slow
 def test_a_low_limit_on_open_files_is_raised_or_else_refused(hard, status):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (32, hard))
@@ -151,11 +153,13 @@ def test_a_fault_has_several_spellings(fault):
     assert result["time_us"] > 80
 
 
+@pytest.mark.slow
 def test_logs_carry_the_device_and_virtual_time():
     done = cli("run", "plain", "--size=4", "-v", "--fault=flap=nic3-sw0,at=100ns,duration=1us")
     assert 'time_us=1.1 device=nic3 level=info event="link up"' in done.stderr
 
 
+@pytest.mark.slow
 def test_a_long_run_shows_progress_on_a_terminal(tmp_path):
     program = write(
         tmp_path, "slow.py", "import time\nasync def main(xpu):\n    time.sleep(1.2)\n    xpu.step()"

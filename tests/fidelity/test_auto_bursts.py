@@ -94,6 +94,7 @@ def test_merged_segments_keep_the_time_of_a_hierarchical_allreduce(arrivals, mon
     assert len(arrivals) - merged_events > 4 * merged_events
 
 
+@pytest.mark.slow
 def test_an_incast_under_a_controller_is_near_exact_only_with_the_governor(monkeypatch):
     job = {"workload": "incast", "size": "2MiB"}
     exact = timing("rocev2", {}, **job).time_us

@@ -55,6 +55,7 @@ def test_a_root_runs_ahead_into_the_next_broadcast(algo):
     assert_alike("infiniband", collective="broadcast", algo=algo, size="256KiB", iters=3)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_ahead_slows_the_messages_of_earlier_steps(monkeypatch):
     options = {"collective": "broadcast", "algo": "halving-doubling", "size": "2MiB"}
     frames, _ = assert_alike("dgx-h100", **options)

@@ -24,6 +24,7 @@ def healthy(measured):
     return [each for each in measured if each.case.fault == "healthy"]
 
 
+@pytest.mark.slow
 def test_a_few_cases_are_on_target():
     """These seeds draw a scatter and a gather, which are quick in frames."""
     measured = measured_on([1019, 1021])

@@ -77,6 +77,7 @@ def test_every_byte_is_right_through_loss_and_a_dead_spine(algo, burst):
     assert result.counters.retransmitted > 0
 
 
+@pytest.mark.slow
 def test_placements_agree():
     job = {"xpus": 3, "size": "1MiB", "set": {**HOSTILE, "transport.burst": 8}}
     assert fingerprint(run(**job)) == fingerprint(run(**job, workers=EVERY_DEVICE))

@@ -61,6 +61,7 @@ def bystander_us(**settings):
     return send([(5, 6, 6 * MIB), *incast(4, 3 * MIB)], settings, DUMBBELL).flows[0].end_us
 
 
+@pytest.mark.slow
 def test_pfc_slows_a_bystander_and_congestion_control_relieves_it():
     alone = 1536 * FRAME_US
     assert bystander_us(**{"switch.buffer": "8MiB"}) < 1.05 * alone

@@ -79,6 +79,7 @@ def test_length_optics_and_fec_add_their_time(links, nanoseconds):
     assert one_way_ns(**links) == pytest.approx(nanoseconds, abs=0.3)
 
 
+@pytest.mark.slow
 def test_retry_hides_loss_from_the_transport_at_a_link_round_trip_per_error():
     flow = [(0, 1, 16 * MIB)]
     clean = send(flow, towards_the_switch(retry=True))

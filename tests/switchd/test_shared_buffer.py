@@ -178,6 +178,7 @@ def test_alpha_alone_gets_a_warning():
     assert "switch.alpha does nothing without switch.shared_buffer" in warning
 
 
+@pytest.mark.slow
 def test_a_run_with_every_knob_is_the_same_in_any_placement():
     settings = SHARED | PFC | {"links.mtu": 4096, "transport.congestion": "dcqcn"}
     settings |= {"transport.dcqcn": {"f": 1, "rai": "2Gbps", "increase_interval": "1rtt"}}

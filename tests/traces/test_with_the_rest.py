@@ -139,6 +139,7 @@ def test_a_rank_that_only_sends_stays_within_two_passes(tmp_path):
     assert 800 < sender < 850 and 1000 < receiver < 1050
 
 
+@pytest.mark.slow
 def test_a_trace_that_is_too_large_is_told_how_to_fit(tmp_path):
     with pytest.raises(fabriclab.ConfigError, match=r'size_scale.*try fidelity="flow"$'):
         replayed(text(tmp_path, "MODEL", layer(f"0 ALLREDUCE {2**40}")), fidelity="full")

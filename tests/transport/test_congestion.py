@@ -84,6 +84,7 @@ def controller_file(folder, body):
     )
 
 
+@pytest.mark.slow
 def test_a_users_controller_sets_the_rate_in_any_placement_and_in_a_replay(tmp_path):
     file = controller_file(tmp_path, "def on_ack(self, ack): self.rate = self.path.rate / 4")
     flows = write(tmp_path, "flows.csv", "src,dst,size\n0,1,4MiB")

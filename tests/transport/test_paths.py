@@ -20,6 +20,7 @@ def test_a_permutation_runs_at_full_rate(paths):
     assert across_us(paths) == pytest.approx(ALONE + 9, rel=0.03)
 
 
+@pytest.mark.slow
 def test_under_ecmp_flows_collide_as_balls_do_in_bins():
     fullest = [round((across_us("ecmp", seed) - 9) / ALONE) for seed in range(24)]
     # Of the 256 ways to put four flows on four spines, 24, 180, 48 and 4 have 1, 2, 3 and 4 on the fullest.
@@ -37,6 +38,7 @@ TIERS = custom(
 )
 
 
+@pytest.mark.slow
 def test_equal_hash_seeds_polarise_two_tiers_and_different_ones_do_not():
     flows = [(src, dst, 16 * 4096) for src in range(8) for dst in range(8, 16)]
     settings, on_one_cable = {"transport.paths": "ecmp", "switch.buffer": "8MiB"}, 64 * 16 * FRAME_US
@@ -45,6 +47,7 @@ def test_equal_hash_seeds_polarise_two_tiers_and_different_ones_do_not():
         assert send(flows, settings, TIERS, seed=seed).time_us < 0.45 * on_one_cable
 
 
+@pytest.mark.slow
 def test_spraying_steers_away_from_a_congested_path(monkeypatch):
     slow = {
         **LEAVES,

@@ -42,6 +42,7 @@ def test_more_queue_pairs_relieve_ecmp_collisions_as_smaller_balls_do_in_bins():
     assert eight < one
 
 
+@pytest.mark.slow
 def test_sixteen_queue_pairs_bring_a_permutation_near_its_full_rate():
     def mean_in_flows(connections):
         settings = {**LEAVES, "transport.paths": "ecmp", "transport.connections": connections}

@@ -177,6 +177,7 @@ def check_random_job(job, workers=0):
     return result
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(jobs)
 def test_random_fabrics(job):

@@ -113,6 +113,7 @@ def test_a_token_may_choose_an_expert_twice_or_none_whatever_the_unused_weight(f
     layer.check(fabric.run, (algo, algo))
 
 
+@pytest.mark.slow
 def test_placement_changes_nothing(fabric):
     layer = Layer(0, [3, 2, 0, 4], 6, 3)
     packed, spread = (

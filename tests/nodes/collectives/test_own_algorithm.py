@@ -117,6 +117,7 @@ def test_a_wrong_one_is_caught(fabric, tmp_path, collective, arguments, body):
         fabric.run("plain", **job_of(collective, algo=algo, size="12KiB", root=1, ranks=3))
 
 
+@pytest.mark.slow
 def test_run_and_bench_take_the_file_and_report_a_wrong_one(tmp_path):
     right = write(tmp_path, "right.py", BY_PUTS)
     wrong = write(tmp_path, "wrong.py", "async def allreduce(group, x, op, state):\n    return x")

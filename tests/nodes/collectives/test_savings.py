@@ -113,6 +113,7 @@ def test_a_pull_from_a_group_address_brings_the_sum_in_one_reply(fabric, slots, 
         assert wire_bytes / on_wire(SIZE) == pytest.approx(5 + 1, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collective", ["broadcast", "allgather", "reduce_scatter"])
 def test_two_planes_halve_the_time(fabric, collective):
     job = {"collective": collective, "algo": "switch", "size": 2**23, "ranks": 2}
@@ -140,6 +141,7 @@ def test_a_large_switch_allreduce_takes_the_closed_form(fabric, ranks):
     assert took == pytest.approx(ONE_WAY_US + microseconds(on_wire(size)), rel=0.05)
 
 
+@pytest.mark.slow
 def test_at_64_xpus_a_small_switch_allreduce_is_ten_times_faster_than_the_ring(fabric):
     switch, ring = (
         fabric.run("plain", algo=algo, size=256, set={"shape.xpus": 64}).time_us

@@ -95,6 +95,7 @@ def test_without_segments_the_networks_take_turns(monkeypatch):
     assert fabriclab.run("dgx-h100", **job).time_us > 1.3 * pipelined.time_us
 
 
+@pytest.mark.slow
 def test_software_is_paid_once_for_all_segments():
     keys = {"shape.xpus": 6, "shape.xpus_per_host": 3, "scale_up.switch.reduce_efficiency": 1, **NO_LIBRARY}
 

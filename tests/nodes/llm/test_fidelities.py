@@ -25,6 +25,7 @@ def playing_every_call(monkeypatch):
     monkeypatch.setattr(AllRanks, "has_company", True)
 
 
+@pytest.mark.slow
 def test_every_kind_of_call_is_checked_and_takes_the_same_time_without_bytes():
     full, timing = (run(fidelity=each, zero=1, **EVERY_KIND) for each in ("full", "timing"))
     assert full.jobs[0].llm == timing.jobs[0].llm

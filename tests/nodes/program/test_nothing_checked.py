@@ -43,6 +43,7 @@ UNDER_OPTIMISATION = """
 """
 
 
+@pytest.mark.slow
 def test_asserts_run_under_python_optimize(tmp_path):
     write(tmp_path, "checks.py", "def check():\n    assert False")
     write(tmp_path, "own.py", "async def main(xpu):\n    assert False")

@@ -50,6 +50,7 @@ def program(tmp_path):
     return write(folder, "main.py", PROGRAM)
 
 
+@pytest.mark.slow
 def test_a_file_has_its_own_helpers_however_it_imports_them_and_wherever_it_runs(program, tmp_path):
     path_before = list(sys.path)
     packed = run(program, 3, out=tmp_path / "run")

@@ -161,6 +161,7 @@ async def test_run_works_inside_a_running_loop_as_in_a_notebook():
     assert (asyncio.get_running_loop(), asyncio.current_task(), variable.get()) == (loop, task, "mine")
 
 
+@pytest.mark.slow
 async def test_runs_go_on_side_by_side():
     results = await asyncio.gather(*(fabriclab.run_async("plain", total, workers=n) for n in (0, 0, 2, 3)))
     assert {result.digest for result in results} == {run(total).digest}

@@ -150,6 +150,7 @@ def test_judging_in_small_batches_gives_the_same_verdicts(main, monkeypatch):
     assert racing_lines(checked(main, params={"bug": True})) == marked_lines(main)
 
 
+@pytest.mark.slow
 def test_a_long_run_forgets_and_still_finds_a_race_with_its_first_access(monkeypatch):
     monkeypatch.setattr(judge, "LOOKAHEAD", 16)
     monkeypatch.setattr(judge, "_LOOKAHEAD_PER_PAIR", 0)

@@ -17,6 +17,7 @@ from tests.orchestrator.cluster.driving import Driver, eventually
 from tests.support import ROOT, cli_json, write
 
 
+@pytest.mark.slow
 def test_a_live_drill_outlasts_down_and_the_next_up_until_it_is_purged(bring_up, tmp_path):
     cluster = bring_up("--workers=0")
     viewer = shutil.copy(cluster.folder / "keys/viewer.key", tmp_path)
@@ -69,6 +70,7 @@ def test_the_record_and_the_log_are_bounded(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_stops_a_cluster_in_order(bring_up, tmp_path):
     ready = tmp_path / "ready"
     cluster = bring_up("--workers=0", f"--ready-file={ready}")

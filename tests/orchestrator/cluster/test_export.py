@@ -51,6 +51,7 @@ def test_export_gives_a_drill_with_the_same_digest(cluster, tmp_path):
     assert cluster.call("export", "--out", tmp_path / "out/drill.yaml").status == 2
 
 
+@pytest.mark.slow
 def test_an_endless_job_is_exported_with_the_steps_that_it_had(cluster, tmp_path):
     cluster.endless_job()
     cluster.do("fault", "kill=sw1")

@@ -52,6 +52,7 @@ def scrape(cluster):
     return total
 
 
+@pytest.mark.slow
 def test_the_counters_run_on_over_jobs_and_equal_their_results(bring_up):
     cluster = bring_up("--workers=0", "--metrics=0", '--set=devices=[{match: nic1, firmware: "2.1"}]')
     before = scrape(cluster)

@@ -220,6 +220,7 @@ def sound_requests(written, bait, folder):
     return allowed, with_code, others
 
 
+@pytest.mark.slow
 def test_no_field_lets_a_lesser_key_open_a_file_or_run_code(cluster, bait, tmp_path):
     with client_of(cluster, "operator") as operator, client_of(cluster, "viewer") as viewer:
         written = operator.ask(messages.GetTopology(), messages.ClusterTopology).written
@@ -249,6 +250,7 @@ def test_no_field_lets_a_lesser_key_open_a_file_or_run_code(cluster, bait, tmp_p
     bait.require_untouched(cluster)
 
 
+@pytest.mark.slow
 def test_no_key_of_a_drill_does_either(cluster, bait, tmp_path):
     """The client opens a drill's files, and sends what is in them."""
     sound = {"topology": "plain", "job": {"size": 8}}
@@ -336,6 +338,7 @@ def test_the_watch_sees_what_the_admins_code_does(cluster, bait, tmp_path):
     bait.touched.write_text("")
 
 
+@pytest.mark.slow
 def test_an_operator_runs_jobs_under_the_clusters_controller_and_never_sees_it(bring_up, tmp_path):
     source = "import fabriclab\nNOTE = 'swordfish'\nclass Mine(fabriclab.CongestionController): ..."
     controller = write(tmp_path, "mine.py", source)

@@ -59,6 +59,7 @@ def dialled(address, key, server_role="orchestrator"):
         yield dealer
 
 
+@pytest.mark.slow
 def test_keys_are_the_owners_alone_and_everything_listens_on_loopback(cluster):
     assert {stat.S_IMODE(file.stat().st_mode) for file in cluster.folder.glob("keys/*")} == {0o600}
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in (cluster.folder, cluster.folder / "keys")} == {
@@ -67,6 +68,7 @@ def test_keys_are_the_owners_alone_and_everything_listens_on_loopback(cluster):
     assert [end.ip for end in listening(cluster)] == ["127.0.0.1"] * 5
 
 
+@pytest.mark.slow
 def test_no_key_a_strangers_key_and_a_workers_key_get_nothing(cluster, tmp_path):
     ours = read_key(key_of(cluster, "admin"))
     foreign = make_keys()[2]
@@ -103,6 +105,7 @@ def test_a_key_that_others_can_read_is_not_used(cluster, tmp_path):
     assert cluster.call("status", "--key", copy, "--address", cluster.address).status == 0
 
 
+@pytest.mark.slow
 def test_each_role_may_do_its_part_and_no_more(cluster, tmp_path):
     program = ROOT / "examples/allreduce.py"
     drill = write(tmp_path, "d.yaml", f"topology: plain\njob: {{program: {program}}}")
@@ -158,6 +161,7 @@ def test_an_operator_with_a_client_of_their_own_still_runs_no_code(cluster, tmp_
     assert not proof.exists()
 
 
+@pytest.mark.slow
 def test_malformed_and_oversized_messages_are_dropped_and_logged_and_the_job_goes_on(cluster):
     cluster.endless_job()
     noise = random.Random(0).randbytes(200)

@@ -34,6 +34,7 @@ def alone(**job):
     return fabriclab.run("plain", set=SHAPE | job.pop("set", {}), check=False, **job)
 
 
+@pytest.mark.slow
 def test_each_job_is_the_run_that_it_would_be_alone_whatever_came_before(cluster):
     jobs = [
         {"size": "64KiB", "seed": 3, "set": {"links.loss": 0.05}},
@@ -95,6 +96,7 @@ def test_up_mends_part_of_what_a_live_fault_cut(cluster):
     assert cluster.json("submit")["digest"] == alone(faults=["down=nic2-sw0,standing=true"]).digest
 
 
+@pytest.mark.slow
 def test_a_fault_with_a_time_waits_for_the_next_job_and_one_that_is_over_leaves_nothing(cluster):
     cluster.do("fault", "flap=nic0-sw0,duration=1s")
     cluster.do("fault", "flap=nic1-sw0,at=2us,duration=3us")
@@ -102,6 +104,7 @@ def test_a_fault_with_a_time_waits_for_the_next_job_and_one_that_is_over_leaves_
     assert cluster.json("submit")["faults"] == []
 
 
+@pytest.mark.slow
 def test_a_fault_can_last_a_wall_time(cluster):
     cluster.endless_job()
     began = time.monotonic()
@@ -120,6 +123,7 @@ def test_a_drill_runs_on_the_clusters_fabric_and_out_keeps_the_run(cluster, tmp_
     assert failed["state"] == "failed" and "wanted at most 1 ns" in failed["error"]["message"]
 
 
+@pytest.mark.slow
 def test_what_programs_print_reaches_the_client_and_a_crash_does_not_outlast_its_job(cluster, tmp_path):
     talker = write(tmp_path, "talker.py", "async def main(xpu):\n    print('I am', xpu.rank)")
     assert cluster.do("submit", "--program", talker).startswith("I am 0\nI am 1\n") and cluster.logged(
@@ -140,6 +144,7 @@ def test_stderr_bytes_and_unfinished_lines_reach_the_client_and_the_log(cluster,
     assert "e0\ne1\ne2\n" in capsys.readouterr().err and cluster.logged("rank 1: e1")
 
 
+@pytest.mark.slow
 def test_without_workers_programs_are_heard_and_only_a_signal_interrupts_the_cluster(bring_up, tmp_path):
     cluster = bring_up("--workers=0", "--fault=down=nic0-sw0,standing=true")
     program = write(tmp_path, "p.py", "async def main(xpu):\n    raise KeyboardInterrupt")
@@ -305,6 +310,7 @@ def test_memory_and_open_files_stay_flat_and_an_idle_cluster_rests(bring_up, age
     assert later_memory < 1.03 * memory and later_files <= files + 2 and idle < 0.01
 
 
+@pytest.mark.slow
 def test_open_files_stay_flat_over_a_few_jobs_and_restarts(cluster):
     def files_after(rounds):
         for _ in range(rounds):

@@ -18,6 +18,7 @@ from tests.orchestrator.cluster.test_export import repeated
 from tests.support import write
 
 
+@pytest.mark.slow
 def test_a_submitted_job_file_is_exported_with_the_same_digest(tmp_path):
     write(tmp_path, "helper.py", "NAP = '9us'")
     write(tmp_path, "nap.py", "import helper\nasync def main(xpu):\n    await xpu.compute(helper.NAP)")

@@ -29,7 +29,9 @@ def recorded(folder, topology="plain", **options):
     return folder / "run"
 
 
-@pytest.mark.parametrize("seed", range(len(Cause)))
+@pytest.mark.parametrize(
+    "seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(3, len(Cause))))]
+)
 def test_a_drawn_fault_of_each_cause_is_named_and_its_absence_is_not(seed):
     run = score(seed)
     assert run.is_right and not run.clean_findings, run
@@ -106,6 +108,7 @@ def test_an_incast_is_found_though_its_target_sends_too(tmp_path):
     assert findings_of(recorded(tmp_path, "uec", flows=flows, size=None, iters=None))[0] == ("incast", "nic0")
 
 
+@pytest.mark.slow
 def test_requests_below_the_bulk_class_are_misclassified(tmp_path):
     inverted = "--set=qos.classes.1.match=[nic0..2,nic4..6]"
     cli("drill", "wrong-class", "--workers=0", inverted, "--out", tmp_path / "run")
@@ -127,6 +130,7 @@ def test_a_runbooks_cure_ends_its_symptom(name):
     assert cured["result"]["ok"] and symptoms and not any(check["ok"] for check in symptoms)
 
 
+@pytest.mark.slow
 def test_the_run_without_faults_has_swapped_cables_back_in_place():
     assert cli_json("drill", "swapped-cables", "--workers=0")["drills"][0]["slowdown"] > 2
 

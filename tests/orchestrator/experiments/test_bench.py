@@ -138,6 +138,7 @@ def test_ctrl_c_keeps_the_finished_rows(bench, monkeypatch, tmp_path):
     assert "<title>cut short: allreduce" in bench_page(tmp_path / "kept")
 
 
+@pytest.mark.slow
 def test_all_means_every_type_op_or_root(bench):
     rows = bench("reduce -g 2 -e 8 -n 1 -w 0 -d all -o ALL -r all --json").rows
     assert (
@@ -183,6 +184,7 @@ def test_a_job_that_fails_ends_the_sweep(bench, name):
     assert shown.status == 1 and "FAILED" in shown.out and "PeerUnreachable" in shown.err
 
 
+@pytest.mark.slow
 def test_the_seed_decides_and_the_placement_does_not(bench):
     flags = "-g 3 -b 32K -e 32K -n 5 --set links.loss=5% --seed"
     rows = bench(f"allreduce --json {flags} 1").rows

@@ -72,6 +72,7 @@ def test_a_small_step_costs_less():
     assert added == pytest.approx(6 / (1 / 3 + 1 / as_small), abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_engines_price_and_when_it_is_worth_paying():
     job, bare = {"size": "2MiB", "algo": "switch"}, 2**21 * (4160 / 4096) * 8 / 400e3
     assert added_by({"host.offload_cost": "9us"}, {}, **job) == pytest.approx(9)
@@ -95,6 +96,7 @@ def test_a_links_efficiency_acts_on_any_frame(tmp_path):
 @pytest.mark.parametrize(
     "fault", ["kill=sw0,at=25us", "flap=nic1-sw0,at=25us,duration=60us", "kill=xpu2,at=25us"]
 )
+@pytest.mark.slow
 def test_a_slow_engine_and_late_messages_are_right_or_loud_in_any_placement(fault):
     figures = {
         "shape.xpus": 3,
@@ -120,6 +122,7 @@ def test_a_slow_engine_and_late_messages_are_right_or_loud_in_any_placement(faul
     assert {rank.error.type for rank in runs[0].ranks if rank.error} <= {"PeerUnreachable"}
 
 
+@pytest.mark.slow
 def test_calibration_finds_the_figures_of_a_closed_form(tmp_path):
     """A ring of three, whose four steps each move a third of the bytes, on a fabric that has engines."""
     call, step, knee, efficiency, lines = 12, 4, 100_000, 0.8, ["# Rank 0 a", "# Rank 1 a", "# Rank 2 a"]

@@ -196,6 +196,7 @@ def test_the_judge_demands_success_only_where_a_path_was_left_or_healed_in_time(
     assert must_succeed(run, run.execute()) == owed
 
 
+@pytest.mark.slow
 def test_the_race_in_the_example_is_found_and_its_mend_passes(tmp_path):
     job = ["plain", "--program", ROOT / "examples/race.py", "--ranks=3"]
     assert cli("run", *job, "--workers=0").returncode == 0

@@ -143,6 +143,7 @@ def test_the_table_fits_whatever_the_names(compare, tmp_path):
     assert all(word in text for word in ("spread", "p99", "slowdown", "a year"))
 
 
+@pytest.mark.slow
 def test_csv_is_alone_on_stdout_and_keeps_text_as_text(tmp_path):
     path = write(tmp_path, '=SUM(1,"2");@x.yaml', "profile: upn512")
     program = write(tmp_path, "chatty.py", "async def main(xpu):\n print('=1')\n await xpu.compute('2us')")

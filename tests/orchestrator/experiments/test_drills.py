@@ -44,6 +44,7 @@ def test_a_dozen_drills_are_listed_and_shown():
     assert len(names) >= 12 and cli("show", names[0]).stdout == catalog.drills()[names[0]].read_text()
 
 
+@pytest.mark.slow
 def test_the_figures_follow_from_two_plain_runs(tmp_path):
     job = {"size": "64KiB", "iters": 10, "set": {"shape.planes": 2, "shape.xpus": 3}}
     clean, faulty = (

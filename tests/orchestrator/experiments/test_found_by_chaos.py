@@ -34,6 +34,7 @@ def test_it_is_mended(bug):
     assert trial.violation is None and not trial.outcome.result.warnings
 
 
+@pytest.mark.slow
 def test_frames_from_before_a_restart_do_not_set_the_count_of_a_cable_that_retries():
     job = {"program": "programs/groups.py", "ranks": 8}
     drill = {"topology": "ualink-racks", "set": {"transport.paths": "pinned", "switch.reduce_slots": 5}}

@@ -84,6 +84,7 @@ def test_a_partition_leaves_each_side_whole(fabric):
     assert returned(result) == [([3, 4, 5], 3)] * 3 + [([0, 1, 2], 3)] * 3
 
 
+@pytest.mark.slow
 def test_random_failures_have_their_means_and_follow_the_seed():
     async def main(xpu):
         for _ in range(2000):

@@ -73,6 +73,7 @@ def test_the_estimate_counts_connections_and_widening(little_memory, xpus, too_m
     made_ready(xpus, **too_much | fits)
 
 
+@pytest.mark.slow
 def test_the_estimate_counts_the_pairs_of_a_flow_file(little_memory, tmp_path):
     def flows(distances):
         rows = (f"{src},{(src + each) % 128},4\n" for src in range(128) for each in distances)

@@ -139,6 +139,7 @@ def test_the_background_hides_neither_a_deadlock_nor_polling(monkeypatch):
         assert errors(result) == [None, None, error, error]
 
 
+@pytest.mark.slow
 def test_the_background_resumes_when_a_stuck_job_catches_its_error():
     async def survives(xpu):
         with pytest.raises(fabriclab.PeerUnreachable):

@@ -136,6 +136,7 @@ def test_training_takes_a_spare_and_ends_with_the_same_weights(count):
         assert result.ranks[index % 4].device == "xpu4" and len(result.steps_us) == 30
 
 
+@pytest.mark.slow
 def test_taking_a_spare_repeats_in_any_placement():
     job = {"spares": 1, "faults": ["kill=xpu1,step=10,after=5.5us"]}
     assert fingerprint(run(TRAINING, 4, workers=EVERY_DEVICE, **job)) == fingerprint(run(TRAINING, 4, **job))

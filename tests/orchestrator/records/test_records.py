@@ -21,6 +21,7 @@ FILES = [
 ]
 
 
+@pytest.mark.slow
 def test_a_folder_holds_the_run_and_replays_in_another_placement(tmp_path):
     flags = [
         "--size=64KiB",

@@ -57,6 +57,7 @@ def tshark(path, *fields, where="frame", flags=()):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_scapy_finds_the_tensor_the_wires_pace_and_right_checksums(tmp_path):
     packets = packets_in(captured(tmp_path, put, ranks=2)[1])

@@ -199,6 +199,7 @@ def test_many_ranks_that_start_together_are_not_taken_for_pollers(monkeypatch):
         fabriclab.run("rocev2", **job)
 
 
+@pytest.mark.slow
 def test_a_poller_is_left_alone_while_another_rank_makes_progress(monkeypatch):
     monkeypatch.setattr("fabriclab.orchestrator.run.livelock.POLLING_BUDGET", 5000)
 

@@ -49,6 +49,7 @@ def test_placement_hash_seed_and_load_change_nothing(job, busy_cores):
     assert fingerprint(results[0]) == fingerprint(results[1]) == fingerprint(results[2])
 
 
+@pytest.mark.slow
 def test_a_set_of_strings_has_one_order_wherever_we_start_python(tmp_path, monkeypatch):
     letters = "list(set('abcdefghijklmnop'))"
     program = write(tmp_path, "p.py", f"async def main(xpu):\n    return {letters}")
@@ -98,6 +99,7 @@ def check_placements_agree(job, workers):
     assert fingerprint(check_random_job(job, workers)) == fingerprint(check_random_job(job))
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(jobs, st.sampled_from([2, 5, EVERY_DEVICE]))
 def test_random_jobs_agree_across_placements(job, workers):

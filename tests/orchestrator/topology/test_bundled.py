@@ -22,6 +22,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", catalog.topologies())
+@pytest.mark.slow
 def test_it_has_its_size_and_nothing_to_warn_of(name):
     topology = load_topology(name)
     assert topology.wiring.xpus >= 8 and topology.wiring.xpus == FULL_SIZE.get(name, topology.wiring.xpus)
@@ -71,12 +72,14 @@ def test_a_chaos_campaign_passes(tmp_path, name, runs):
     assert (report["runs"], report["failures"]) == (runs, [])
 
 
+@pytest.mark.slow
 def test_the_pod_is_too_large_to_run_whole_and_a_slice_of_it_runs():
     whole = cli("run", "hpn-15360", "--workers=0", "--size=1KiB")
     assert whole.returncode == 2 and "shape.xpus" in whole.stderr and "--algo" not in whole.stderr
     assert fabriclab.run("hpn-15360", size="16KiB", set={"shape.xpus": 16}).ok
 
 
+@pytest.mark.slow
 def test_the_spare_of_a_ub_mesh_takes_a_dead_xpus_place():
     program, small = ROOT / "examples/elastic_training.py", {"shape.xpus": 9}
     result = fabriclab.run("ub-mesh", program, set=small, faults=["kill=xpu4,step=2"])

@@ -38,11 +38,13 @@ def test_linear_optics_save_110_ns_a_link_half_the_power_and_a_third_of_the_cost
     assert MEASURE["against_fro"](optics) == pytest.approx((-110, 0.5, cost), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_torus_pays_for_every_hop_of_an_alltoall():
     # A frame crosses 32/15 of a 4 x 4 torus's cables on average, and takes that much of its xPU's rate.
     assert 32 / 15 * 0.95 < MEASURE["torus_slowdown"]() < 32 / 15 * 1.3
 
 
+@pytest.mark.slow
 def test_two_planes_avoid_the_polarisation_of_one():
     assert MEASURE["between_segments_us"](planes=1) > 1.5 * MEASURE["between_segments_us"](planes=2)
 

@@ -224,6 +224,7 @@ def test_entries_times_their_matches_are_bounded(monkeypatch, section, entry, ma
         load_topology({section: [entry] * (1050 // matches)})
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.integers(0, len(FULL)), st.integers(0, 12), st.text(":-,[]{}&*!|>'\"%@ \n\t0e.?<~ax", max_size=4))
 def test_a_damaged_file_loads_or_is_refused_but_never_crashes(tmp_path, at, cut, put):

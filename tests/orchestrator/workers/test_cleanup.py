@@ -76,6 +76,7 @@ def start(tmp_path):
         yield started
 
 
+@pytest.mark.slow
 def test_ps_shows_which_device_is_which_and_only_the_user_can_open_the_sockets(start):
     cluster = start()
     assert set(cluster.processes) == {
@@ -126,12 +127,14 @@ def test_two_runs_at_once_do_not_disturb_each_other(start):
     assert cluster.ends_clean() == 130
 
 
+@pytest.mark.slow
 def test_a_temporary_folder_too_deep_for_sockets(tmp_path):
     deep = tmp_path / ("x" * 120)
     deep.mkdir()
     assert cli_json("run", "plain", "--size=4", env=os.environ | {"TMPDIR": str(deep)})["ok"]
 
 
+@pytest.mark.slow
 async def test_cancelling_run_async_ends_its_processes_and_closes_its_files():
     me = psutil.Process()
     fabriclab.run("plain", size=4, workers=1)

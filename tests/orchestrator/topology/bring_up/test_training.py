@@ -38,6 +38,7 @@ def test_a_cable_that_does_not_train_is_out_of_service(settings, why):
         require_admitted(load(settings), range(8))
 
 
+@pytest.mark.slow
 def test_a_chance_of_failure_follows_its_closed_form_and_its_seed():
     cables, chance = 512, 0.7
     settings = {"shape.xpus": cables, "links.training_failure": chance}

@@ -81,6 +81,7 @@ def test_there_is_no_bring_up_with_nothing_to_learn():
     assert fingerprint(run(set=quiet, size="4KiB")) == fingerprint(run(size="4KiB"))
 
 
+@pytest.mark.slow
 def test_it_repeats_in_other_processes_and_from_a_run_folder(tmp_path):
     settings = LEAVES | {
         "links.training_failure": 0.4,

@@ -129,6 +129,7 @@ def test_a_group_in_any_order_finds_its_hosts():
     assert fabriclab.run("plain", main, set=RAILS).ranks[1].result == [rank for rank in order if rank % 3]
 
 
+@pytest.mark.slow
 def test_hierarchical_uses_the_fast_fabric_first():
     settings = {"shape.kind": "rail", "shape.xpus": 16, "switch.reduce_slots": 0}
     tiered, ring = (
@@ -140,6 +141,7 @@ def test_hierarchical_uses_the_fast_fabric_first():
     assert ring.time_us > 2 * 15 / 16 * slow_us
 
 
+@pytest.mark.slow
 def test_a_hierarchical_alltoall_keeps_to_its_rails():
     job = {"collective": "alltoall", "size": "64KiB", "faults": ["kill=spine*,standing=true"]}
     settings = {"shape.kind": "rail", "shape.xpus": 16}
