@@ -22,7 +22,7 @@ test: .venv/.dev
 
 test-all: test test-slow test-lowest test-install test-tools test-torch test-docker
 
-# The manual's commands, and the tests that start many processes or wait for them.
+# The manual's commands, and the tests that start many processes or take over a second or so.
 test-slow: .venv/.dev
 	$(PYTEST) -m "slow and not soak"
 

@@ -151,6 +151,7 @@ def test_breakpoint_and_pdb_stop_inside_the_program(project):
     assert output.count("('saw', 42)") == 4 and "2 failed, 2 passed" in output
 
 
+@pytest.mark.slow
 def test_bad_markers_and_flags_are_explained(project):
     markers = ["seeds=0", "seeds='3'", "seeds=2.5", "seeds=[-1]", "seed=3", "3, seeds=4"]
     run = project(

@@ -102,6 +102,7 @@ def test_every_python_name_and_parameter_is_still_there():
         assert today[: len(parameters)] == parameters, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", SURFACE["commands"], ids=lambda command: command["line"])
 def test_a_command_ends_as_it_did_and_prints_every_field(command, copy):
     status, document = answer_to(command["line"])
@@ -111,10 +112,12 @@ def test_a_command_ends_as_it_did_and_prints_every_field(command, copy):
         assert [rank["result"] for rank in document["ranks"]] == command["returned"]
 
 
+@pytest.mark.slow
 def test_the_manuals_python_runs(copy):
     assert runpy.run_path("from_python.py")["result"].ok
 
 
+@pytest.mark.slow
 def test_a_test_file_with_the_fixture_passes(copy):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "pytest_example.py"], capture_output=True, text=True

@@ -74,6 +74,7 @@ def test_a_pipeline_of_many_segments():
     assert_alike("dgx-h100", set=SMALL_SERVERS, algo="hierarchical", size="4MiB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("planes", [1, 2])
 def test_the_hosts_finish_a_reduction_whose_engine_dies(planes):
     """With one plane of engines none is left, and the next step falls back too."""

@@ -121,6 +121,7 @@ def test_a_restarted_engine_is_silent_until_the_next_generation():
     assert flows.time_us == pytest.approx(frames.time_us, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -143,6 +144,7 @@ def test_short_frames_pass_a_link_with_a_small_mtu():
     assert send([(0, 4, 1000)], "plain", faults=["degrade=nic4-sw0,mtu=1024"]).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", ["plain", servers(8, 4)], ids=["one network", "two"])
 def test_a_collective_names_the_rank_that_is_cut_off(topology):
     result = collective(topology, set=SOON, faults=["partition=xpu5,at=5us"])

@@ -53,6 +53,7 @@ def test_a_hop_of_a_chain_loses_nothing_before_it_starts_or_after_it_ends(collec
         assert ring(collective, fidelity, [fault]).time_us == pytest.approx(healthy, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collective", ["scatter", "broadcast", "reduce"])
 @pytest.mark.parametrize("size", ["1KiB", "1MiB"])
 @pytest.mark.parametrize("ranks", [2, 8])

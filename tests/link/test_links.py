@@ -29,6 +29,7 @@ def held_up(times, faults):
     return [delay > 1 for delay in delays(times, faults)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "counter"),
     [("loss", "lost"), ("corrupt", "corrupted"), ("duplicate", "duplicated"), ("reorder", "reordered")],

@@ -105,6 +105,7 @@ def test_a_switch_allreduce_puts_fewer_bytes_on_the_wire(ranks):
     assert switch == pytest.approx(2 * ranks * 2**20 * (1 + HEADER / MTU), rel=0.01)
 
 
+@pytest.mark.slow
 def test_jitter_adds_half_its_span_on_average():
     async def main(xpu):
         window = await xpu.window(np.zeros(1))

@@ -52,6 +52,7 @@ def cases():
         yield pytest.param(test, pairing, (2, EVERY_DEVICE), marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("test", "pairing", "placements"), list(cases()), ids=str)
 def test_it_holds_with_loss_on_both_networks(test, pairing, placements):
     SLICE[test](PairedFabric(pairing, placements=placements))

@@ -60,6 +60,7 @@ def test_a_restarted_switch_never_mixes_old_rounds_into_new(fault, count):
     assert refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", ["kill=sw0,duration=1s", "flap=nic*-sw0,duration=1s", "blackhole=sw0,duration=1s"]
 )

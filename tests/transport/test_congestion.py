@@ -49,6 +49,7 @@ def test_a_controller_shares_a_bottleneck_fairly_and_keeps_it_busy(controller, s
     assert controller == "tcp" or mean_queue(result) < 0.6 * mean_queue(settled("none", senders, frames)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("controller", "off"), [("dcqcn", "switch.ecn"), ("hpcc", "transport.telemetry")])
 def test_without_its_signal_a_controller_lets_the_queue_grow(controller, off):
     flows, settings = incast(3, 4 * MIB), {"transport.congestion": controller}
@@ -96,6 +97,7 @@ def test_a_users_controller_sets_the_rate_in_any_placement_and_in_a_replay(tmp_p
     assert cli("replay", tmp_path / "kept").returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

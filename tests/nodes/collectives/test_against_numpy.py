@@ -29,7 +29,9 @@ SHAPES = [(5, 7), (), (0,), (1,), (2,), (3, 0, 2), (2, 3, 4), (257,), (1025,)]
 FP32 = np.dtype(np.float32)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(120, marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "examples", [3, pytest.param(8, marks=pytest.mark.slow), pytest.param(120, marks=pytest.mark.soak)]
+)
 @pytest.mark.parametrize(("collective", "algo"), TENSOR_PAIRS)
 def test_a_drawn_call_gives_what_numpy_does(collective, algo, examples):
     @seed(zlib.crc32(f"{collective} {algo}".encode()))

@@ -134,6 +134,7 @@ def test_a_large_ring_allreduce_takes_the_closed_form(fabric, ranks):
     assert took == pytest.approx(2 * (ranks - 1) * step, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_a_large_switch_allreduce_takes_the_closed_form(fabric, ranks):
     size = 3 * 2**20

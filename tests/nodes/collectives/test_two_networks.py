@@ -80,11 +80,13 @@ def calls_in(layout, shapes, seed=0):
     return [make_call(rng, name, "hierarchical", ranks, shape, FP32) for name, shape in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_what_numpy_does(layout, small_segments):
     check(layout, calls_in(layout, [(), (3, 0), (3, 7)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["last server part full", "uneven, no engines"])
 def test_every_dtype_and_op(layout):
     rng = np.random.default_rng(0)
@@ -182,6 +184,7 @@ def test_dispatch_and_combine_need_not_be_of_one_algorithm(algos, hidden):
     check_layer("even", Layer(1, [3] * 6, 8, 3, hidden=hidden), algos)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_combine", [False, True])
 def test_a_token_crosses_once_to_each_server_that_needs_it(tmp_path, with_combine):
     tokens = np.ones((8, 4096), np.float32)

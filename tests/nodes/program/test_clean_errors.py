@@ -42,6 +42,7 @@ def test_an_exception_whose_text_cannot_be_made(fabric):
     assert (rank.error.type, rank.error.message) == ("Unspeakable", "(its text could not be made)")
 
 
+@pytest.mark.slow
 def test_huge_returned_integers(fabric, tmp_path):
     program = write(tmp_path, "job.py", "async def main(xpu):\n    return [2**64, -(10**5000)]")
     assert fabric.run("plain", program, ranks=1).ranks[0].result == [2**64, -(10**5000)]

@@ -86,6 +86,7 @@ def test_what_still_runs_when_main_returns_is_cancelled_on_its_own_loop(capsys):
     assert capsys.readouterr().out == "task cancelled\ngenerator closed at 2.0\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_rank_has_its_own_globals_and_random_numbers(workers):
     async def main(xpu):

@@ -73,6 +73,7 @@ BREAKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "spines"), list(itertools.product(BREAKS, (1, 0))))
 def test_a_change_of_way_loses_and_repeats_nothing(fault, spines):
     result = run_accesses(f"{fault},at=47us", topology=servers(spines=spines))

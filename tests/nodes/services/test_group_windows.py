@@ -46,6 +46,7 @@ def test_a_pull_gives_the_reduction_in_every_dtype(fabric, wiring):
         assert_same(got, [reduced(list(xs), op)[7 : 7 + count] for xs, op in cases], bits=False)
 
 
+@pytest.mark.slow
 @every_wiring
 def test_neither_passes_an_earlier_store(fabric, wiring):
     async def main(xpu):

@@ -87,6 +87,7 @@ def test_a_fault_that_is_cleared_before_its_time_fires_neither_in_the_job_nor_in
     assert [fault["fired_us"] for fault in repeated(cluster, tmp_path)["faults"]] == [None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_program", [False, True])
 def test_the_export_of_a_cancelled_job_ends_at_the_time_of_the_cancel(cluster, tmp_path, is_program):
     if is_program:

@@ -112,6 +112,7 @@ def test_kill_9_at_random_moments_is_logged_and_replays_to_the_same_digest(tmp_p
         assert seed < 2 * count + 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [3, None])
 def test_a_death_that_comes_to_light_in_a_restart_replays(tmp_path, workers):
     topology = load_topology(

@@ -39,6 +39,7 @@ def test_a_bundled_drill_passes_also_as_a_copy(name, tmp_path):
     assert misses(report_of(write(tmp_path, "copy.yaml", catalog.drills()[name].read_text()))) == []
 
 
+@pytest.mark.slow
 def test_a_dozen_drills_are_listed_and_shown():
     names = [entry["name"] for entry in cli_json("list")["drills"]]
     assert len(names) >= 12 and cli("show", names[0]).stdout == catalog.drills()[names[0]].read_text()

@@ -39,6 +39,7 @@ def test_logs_of_one_server_and_of_several_give_back_the_machines_figures(tmp_pa
     assert len(fabriclab.run(result.profile, size=8, fidelity="flow").ranks) == 16
 
 
+@pytest.mark.slow
 def test_the_figures_that_a_log_cannot_tell_are_named_and_left_alone(tmp_path):
     log = log_of(tmp_path, 1, 4)
     done = cli("calibrate", log, "dgx-a100", "--out", tmp_path / "fitted.yaml")
@@ -49,6 +50,7 @@ def test_the_figures_that_a_log_cannot_tell_are_named_and_left_alone(tmp_path):
     assert "warning" not in done.stderr + cli("check", tmp_path / "fitted.yaml").stderr
 
 
+@pytest.mark.slow
 def test_a_cluster_takes_the_size_and_the_servers_of_its_log(tmp_path):
     log = log_of(tmp_path, 16, 32, keys={})
     result = fabriclab.bench("allreduce", "dgx-a100", against=log, fidelity="flow")

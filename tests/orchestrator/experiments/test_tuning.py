@@ -50,6 +50,7 @@ def test_counts_are_the_mean_of_the_seeds_and_the_queue_is_the_deepest_of_any():
     assert both.peak_queue_bytes == max(row.peak_queue_bytes for row in each)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "settings"),
     [

@@ -233,6 +233,7 @@ def test_a_timer_does_not_hide_that_a_connection_was_given_up(fault):
     assert errors(result) == ["PeerUnreachable"] * 3 and result.time_us < 20_000
 
 
+@pytest.mark.slow
 def test_a_standing_fault_is_known_from_the_start_and_until_ends_a_fault(fabric):
     job = {"size": "64KiB", "iters": 40, "ranks": 3}
     result = fabric.run("plain", set=PLANES, faults=["kill=sw0,standing=true,until=30us"], **job)

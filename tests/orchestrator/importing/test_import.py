@@ -33,6 +33,7 @@ def body(done):
     return [line for line in done.text.splitlines() if not line.startswith("#")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "counts"),
     [
@@ -179,6 +180,7 @@ def test_a_matrix_asks_for_its_unit_only_where_that_matters(tmp_path):
     assert starts == [2500, 2500 * 10**6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [FILES["flow-size-cdf"], "size,cdf\n1000,0.25\n3000,0.75\n11000,1"])
 def test_drawn_flows_have_the_distribution_and_the_load(tmp_path, text):
     done, path = imported(tmp_path, text, count="8000", ranks="3", load="50%", rate="100Gbps")

@@ -118,6 +118,7 @@ def test_the_background_runs_until_the_foreground_ends():
     assert 296 < alone.time_us < 301
 
 
+@pytest.mark.slow
 def test_the_background_goes_on_during_a_long_transfer():
     slow = {"overrides": [{"match": "nic2-sw0", "set": {"rate": "1Gbps"}}]}
     noise, _ = share(

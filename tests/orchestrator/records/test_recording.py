@@ -7,6 +7,7 @@ from tests.support import fingerprint
 JOB = {"size": "64KiB", "iters": 4, "set": {"links.loss": 0.02, "shape.planes": 2, "shape.xpus": 3}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", ["plain", "upn512"])
 def test_observing_changes_nothing_and_sees_the_same_in_any_placement(tmp_path, topology):
     job = JOB | {"faults": ["kill=sw0,at=3us,duration=5us"]}

@@ -79,6 +79,7 @@ def test_scapy_finds_the_tensor_the_wires_pace_and_right_checksums(tmp_path):
         assert bytes(again) == bytes(packet)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_an_acknowledgements_msn_counts_the_messages_up_to_its_psn(tmp_path):
     result, path = captured(tmp_path, size="256KiB", ranks=2, algo="ring", set={"links.loss": 0.03})

@@ -11,6 +11,7 @@ from fabriclab import CollectiveMismatch, Deadlock, PeerUnreachable, TimeLimit
 from tests.support import LEAF_SPINE, errors, returned, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["nic3-sw0", "nic3->sw0", "sw0->nic3"])
 @pytest.mark.parametrize("at", ["0", "3us"])
 @pytest.mark.parametrize("algo", ["switch", "ring"])

@@ -88,6 +88,7 @@ def test_the_digest_covers_what_ranks_return():
     assert run(main, params={"x": 1}).digest != run(main, params={"x": 2}).digest
 
 
+@pytest.mark.slow
 def test_failures_repeat_in_any_placement():
     job = {"xpus": 3, "algo": "ring", "faults": ["down=nic1-sw0,at=3us"], "check": False}
     packed, apart = (run(**job, set={"transport.give_up": "100us"}, workers=n) for n in (0, EVERY_DEVICE))

@@ -103,6 +103,7 @@ RAILS = {"shape.kind": "rail", "shape.xpus_per_host": 4, "shape.xpus": 12, "shap
 TIERED = ["allreduce", "reduce", "broadcast", "allgather", "reduce_scatter", "alltoall"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collective", TIERED)
 @pytest.mark.parametrize("ranks", [1, 3, 5, 8, 11])
 def test_hierarchical_gives_what_numpy_does_also_where_hosts_are_part_full(collective, ranks):
