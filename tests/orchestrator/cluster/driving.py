@@ -27,7 +27,8 @@ def eventually(probe, seconds=60):
 
 def is_gone(process):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
+        # A process shows as a zombie once its main thread has ended, while others may still hold its files.
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     return True
 
 
