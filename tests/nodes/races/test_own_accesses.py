@@ -235,7 +235,8 @@ def test_a_helper_file_is_watched_too(tmp_path):
 
 
 def test_a_function_with_no_source_is_not_passed_in_silence():
-    names = {}
+    # As under `python -c`. With no module's name, cloudpickle would search all that other tests have loaded.
+    names = {"__name__": "__main__"}
     exec("async def main(xpu):\n    await xpu.barrier()", names)
     with pytest.warns(Warning, match="was not checked for races"):
         fabriclab.run("plain", names["main"], ranks=2, races=True)
