@@ -44,8 +44,7 @@ def bytes_per_ps(bits_per_second: float) -> float:
 
 def wire_rate(link: LinkSettings) -> float:
     """The rate at which the bytes of frames cross, headers included."""
-    in_flits = 1 - link.flit_overhead / link.flit if link.flit else 1
-    return bytes_per_ps(link.usable_rate) * in_flits
+    return bytes_per_ps(link.usable_rate) * link.flit_share
 
 
 class _Figures(NamedTuple):

@@ -96,6 +96,11 @@ class LinkSettings(msgspec.Struct, frozen=True):
         return self.rate if self.efficiency == 1 else round(self.rate * self.efficiency)
 
     @property
+    def flit_share(self) -> float:
+        """The share of the wire that flits leave for frames."""
+        return 1 - self.flit_overhead / self.flit if self.flit else 1
+
+    @property
     def flight(self) -> int:
         """From when a bit leaves until the far end has it."""
         return self.delay + self.latency

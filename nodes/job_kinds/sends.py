@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fabriclab.nodes.job_kinds.workload import pass_time
 from fabriclab.nodes.program.group import Group
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array
 
 

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +13,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from msgspec.structs import replace
 
-from fabriclab.core.units import SECOND
 from fabriclab.model.management import FlowsSoFar
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
@@ -193,8 +191,3 @@ def _senders_to(rank: int, destinations: dict[int, int]) -> list[int]:
 def start_step(xpu: Xpu, at: int | None = None) -> None:
     """Starts the step's clock, now or at an earlier time in picoseconds, so that preparing it is untimed."""
     xpu._services.steps.start(at)
-
-
-async def pass_time(picoseconds: int) -> None:
-    if picoseconds > 0:
-        await asyncio.sleep(picoseconds / SECOND)

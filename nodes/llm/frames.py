@@ -13,12 +13,12 @@ from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import random_bytes
 from fabriclab.nodes.collectives.collective import CallSpec
 from fabriclab.nodes.job_kinds.sends import send_between_ranks
-from fabriclab.nodes.job_kinds.workload import pass_time
 from fabriclab.nodes.llm.layout import Peers
 from fabriclab.nodes.llm.operations import Compute, Parallelism, Pass, PassTimes, Start, Turn
 from fabriclab.nodes.llm.schedule import Schedule
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array, item_size
 
 

@@ -22,8 +22,9 @@ from fabriclab.nodes.job_kinds.memory import (
     token_bytes,
 )
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
-from fabriclab.nodes.job_kinds.workload import CollectiveWorkload, pass_time, start_step
+from fabriclab.nodes.job_kinds.workload import CollectiveWorkload, start_step
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array, item_size
 
 _MAX_TOKENS = 2**24

@@ -91,8 +91,7 @@ def _adding_rates(plan: SwitchPlan, transport: TransportSettings) -> dict[int, i
     rates: dict[int, int] = {}
     for port in plan.ports:
         link = port.settings
-        flit_overhead = link.flit_overhead / link.flit if link.flit else 0
-        frame_rate = link.usable_rate * (1 - flit_overhead)
+        frame_rate = link.usable_rate * link.flit_share
         rate = max(1, round(efficiency * frame_rate * transport.mtu / transport.full_frame))
         rates[port.far_address] = min(rate, rates.get(port.far_address, rate))
     return rates

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from fabriclab.core.units import wire_time
 from fabriclab.model.nccl import Protocol
-from fabriclab.nodes.collectives.nccl.lane import library_of, posting_scope, work_for
+from fabriclab.nodes.collectives.nccl.lane import library_of, posting_scope
 from fabriclab.nodes.collectives.nccl.plan import LINES, Pace
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
@@ -26,11 +27,11 @@ class LibraryCosts:
         self.scope = posting_scope(group, "msccl", lambda *_: posted)
 
     async def start(self) -> None:
-        await work_for(self._nccl.costs.start.of(self._protocol))
+        await pass_time(self._nccl.costs.start.of(self._protocol))
 
     async def move(self, data: Array) -> None:
         """For a step that does not send."""
-        await work_for(self._copy_time(data))
+        await pass_time(self._copy_time(data))
 
     async def send(self, peer: int, data: Array, tag: int) -> None:
         """Returns once the thread block is free again."""
@@ -41,9 +42,9 @@ class LibraryCosts:
             # It has no flags, so it leaves so late that its last byte does so when that has been written.
             rate = nccl.node_rate if self._layout.node_of[peer] == self._node else nccl.nic_rate
             head_start = max(0, copy - wire_time(data.nbytes, rate))
-        await work_for(nccl.costs.hop.of(self._protocol) + head_start)
+        await pass_time(nccl.costs.hop.of(self._protocol) + head_start)
         self.scope.start_send(peer, data, tag)
-        await work_for(copy - head_start)
+        await pass_time(copy - head_start)
 
     def _copy_time(self, data: Array) -> int:
         return wire_time(data.nbytes, self._nccl.costs.channel_rate.of(self._protocol))

@@ -18,7 +18,7 @@ from fabriclab.model.nccl import Protocol
 from fabriclab.nodes.collectives.msccl.checked import MscclFile
 from fabriclab.nodes.collectives.msccl.costs import LibraryCosts
 from fabriclab.nodes.collectives.msccl.schedule import OUTPUT, Step, ThreadBlock
-from fabriclab.nodes.collectives.nccl.lane import work_for
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.arithmetic import fold
 from fabriclab.numerics.dtypes import Array
 
@@ -94,7 +94,7 @@ class Kernel:
                 while step.dependency and self._ended[step.dependency] <= loop:
                     await self._announcements[step.dependency].wait()
                 if self._delay_of_block:
-                    await work_for(self._delay_of_block(block.number))
+                    await pass_time(self._delay_of_block(block.number))
                 for first in range(0, step.count, together):
                     await self._move(block, step, slices, slice(first, first + together))
                 if step.is_announced:

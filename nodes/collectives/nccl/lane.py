@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING
 
-from fabriclab.core.units import SECOND, wire_time
+from fabriclab.core.units import wire_time
 from fabriclab.model.nccl import NcclSettings
 from fabriclab.nodes.collectives.nccl.layout import Layout, layout_for
 from fabriclab.nodes.collectives.nccl.plan import CallPlan, Pace
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.nodes.services.sendrecv.flags import Posting
 from fabriclab.numerics.dtypes import Array
 
@@ -23,13 +24,8 @@ def library_of(group: Group) -> tuple[NcclSettings, Layout]:
     return fabric.nccl, layout_for(fabric, group._members)
 
 
-async def work_for(picoseconds: int) -> None:
-    if picoseconds:
-        await asyncio.sleep(picoseconds / SECOND)
-
-
 async def run_lanes(group: Group, plan: CallPlan, run_lane: Callable[[int], Awaitable[None]]) -> None:
-    await work_for(plan.start)
+    await pass_time(plan.start)
     # A lone rank has no lanes, and so no slots to copy through.
     if group.size > 1:
         await asyncio.gather(*map(run_lane, range(plan.lanes)))
@@ -64,11 +60,11 @@ class Lane:
         """Returns once the thread blocks are free again. They write to all the peers in one pass."""
         for peer in peers:
             self._scope.start_send(peer, data, tag)
-        await work_for(self._pace.turn)
+        await pass_time(self._pace.turn)
 
     async def recv(self, peer: int, tag: int = 0) -> Array:
         return await self._scope.recv(peer, tag)
 
     async def copy_out(self) -> None:
         """Takes a message that is not passed on out of its slot. The cables are idle meanwhile."""
-        await work_for(self._pace.copy)
+        await pass_time(self._pace.copy)

@@ -20,9 +20,10 @@ from fabriclab.model.burst_sizes import SEGMENT_COARSENESS
 from fabriclab.nodes.collectives import in_domain, switch
 from fabriclab.nodes.collectives.in_domain import EngineTurns, cut, cut_among, part_of, span_in
 from fabriclab.nodes.collectives.nccl.choice import Choice
-from fabriclab.nodes.collectives.nccl.lane import Lane, library_of, work_for
+from fabriclab.nodes.collectives.nccl.lane import Lane, library_of
 from fabriclab.nodes.collectives.nccl.plan import plan_of_nvls_tree, segments_in_flight, staging_time
 from fabriclab.nodes.collectives.nccl.tree import up_and_down
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
@@ -35,9 +36,9 @@ _MANY_SEGMENTS = 16
 async def _staged(group: Group, size: int, in_switches: Callable[[], Awaitable[Array]]) -> Array:
     nccl, layout = library_of(group)
     staging = staging_time(nccl, layout.spread, size)
-    await work_for(nccl.costs.nvls_start + staging)
+    await pass_time(nccl.costs.nvls_start + staging)
     result = await in_switches()
-    await work_for(staging)
+    await pass_time(staging)
     return result
 
 

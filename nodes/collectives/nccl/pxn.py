@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from fabriclab.nodes.collectives import direct, forwarded
 from fabriclab.nodes.collectives.nccl.choice import Choice
-from fabriclab.nodes.collectives.nccl.lane import library_of, posting_scope, work_for
+from fabriclab.nodes.collectives.nccl.lane import library_of, posting_scope
 from fabriclab.nodes.collectives.nccl.layout import Spread
 from fabriclab.nodes.collectives.nccl.plan import SendPlan
+from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array
 
 if TYPE_CHECKING:
@@ -26,8 +27,8 @@ async def alltoall(group: Group, xs: list[Array], state: Choice) -> list[Array]:
         group, "sends", lambda size, leaves_node: plan.pace_of(size, leaves_node=leaves_node)
     )
     exchange = forwarded.alltoall if has_rails_to_change(layout.spread) else direct.alltoall
-    await work_for(plan.copy_time(xs[group.rank].nbytes))
+    await pass_time(plan.copy_time(xs[group.rank].nbytes))
     ys = await exchange(scope, xs, None)
     received = [y.nbytes for peer, y in enumerate(ys) if peer != group.rank]
-    await work_for(plan.last_copy_time(sum(received), longest=max(received, default=0)))
+    await pass_time(plan.last_copy_time(sum(received), longest=max(received, default=0)))
     return ys

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from fabriclab.core.errors import PeerUnreachable, name_ranks
+from fabriclab.core.units import SECOND
 from fabriclab.model.management import CollectiveCall, Verdict, WaitState
 from fabriclab.nodes.services.base.stopwatch import Stopwatch
 
@@ -154,3 +155,8 @@ def resolve(future: asyncio.Future[T], value: T) -> None:
 def reject(future: asyncio.Future[Any], error: BaseException) -> None:
     if not future.done():
         future.set_exception(error)
+
+
+async def pass_time(picoseconds: int) -> None:
+    if picoseconds > 0:
+        await asyncio.sleep(picoseconds / SECOND)

@@ -83,12 +83,11 @@ def _rates_of(topology: Topology, nodes: Nodes) -> tuple[int, int]:
         transport = topology.keys_of(network).transport
         for channel in wiring.channels_from(nic):
             link = topology.links[channel]
-            in_flits = 1 - link.flit_overhead / link.flit if link.flit else 1
             is_inside = (
                 network is NetworkId.SCALE_UP or wiring.roles.get(cable_of(channel)) is CableRole.SCALE_UP
             )
             rates[is_inside] += round(
-                link.rate * in_flits * transport.mtu / (transport.mtu + transport.header)
+                link.rate * link.flit_share * transport.mtu / (transport.mtu + transport.header)
             )
     if nodes is not Nodes.OF_A_DOMAIN:
         return rates.total(), rates.total()
