@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from fabriclab.pytorch import streams
 from fabriclab.pytorch.children.sitecustomize import IN_A_CHILD, refuse
 from fabriclab.pytorch.group import BACKEND, FabricGroup
 from fabriclab.pytorch.work import make_futures_wait_on
@@ -32,6 +33,7 @@ def redirect(xpu: XpuConnection) -> None:
     torch.cuda.set_device = _set_device
     make_futures_wait_on(xpu)
     _mark_steps(xpu)
+    streams.install(xpu)
 
 
 def _take_over_groups(xpu: XpuConnection) -> None:

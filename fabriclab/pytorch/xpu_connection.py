@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fabriclab.core.units import MS, US
-from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, TorchCall, Turn, framed
+from fabriclab.core.units import MS, SECOND, US
+from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, TorchCall, Turn, Wake, framed
 
 T = TypeVar("T")
 # Takes in a call's result, and gives a function that then tells the script.
@@ -53,6 +53,21 @@ class XpuConnection:
         self.has_optimiser = False
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.launch = self._read(Launch)
+        self._woken_ps = self.launch.start_ps
+        self._operations_when_woken = 0
+
+    @property
+    def now_ps(self) -> int:
+        """The rank's virtual time, with what it has computed since it was woken."""
+        rate = self.launch.compute_rate
+        computed = self.operations - self._operations_when_woken
+        return self._woken_ps + (computed * SECOND // rate if rate else 0)
+
+    def sleep(self, ps: int) -> None:
+        """Stands still for this long, and at least for the time that a rank takes to react. Calls go on."""
+        if self.is_ours:
+            with self._lock:
+                self._stand_still(sleep_ps=ps)
 
     @property
     def is_ours(self) -> bool:
@@ -118,7 +133,10 @@ class XpuConnection:
         self._send(**why)
         # All have their results before any callback runs, since one may wait for another.
         announcements = []
-        for done in self._read(list[Done]):
+        wake = self._read(Wake)
+        self._woken_ps = wake.now_ps
+        self._operations_when_woken = self.operations
+        for done in wake.done:
             listener = self.pending.pop(done.number)
             announcements.append(listener(done))
         for announce in announcements:

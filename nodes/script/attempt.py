@@ -21,7 +21,7 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, US
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
-from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn
+from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn, Wake
 from fabriclab.nodes.script.process import RankProcess
 
 if TYPE_CHECKING:
@@ -109,6 +109,8 @@ class Attempt:
             store=program.store,
             store_prefix=str(xpu._key),
             counts_operations=bool(program.compute_rate),
+            compute_rate=program.compute_rate,
+            start_ps=self._clock.now + _REACTION_PS,
             rank=xpu.rank,
             size=xpu.size,
             refusals=str(self._refusals),
@@ -131,8 +133,10 @@ class Attempt:
                 if turn.exit:
                     await self._end(turn.exit, recall)
                     return self._account(turn.has_optimiser)
+                if turn.sleep_ps > _REACTION_PS:
+                    await asyncio.wait([recall], timeout=(turn.sleep_ps - _REACTION_PS) / SECOND)
                 await self._wait(turn.awaited, turn.timeout_ps, recall)
-                process.wake(self._calls.take_done())
+                process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done()))
 
     def _on_poll(self) -> None:
         self._services.context.runtime.running(self._xpu.rank)

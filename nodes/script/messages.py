@@ -38,6 +38,10 @@ class Launch(msgspec.Struct):
     store: str
     store_prefix: str
     counts_operations: bool
+    # Floating-point operations a second, or 0 if they take no time.
+    compute_rate: int
+    # The virtual time at which the script starts.
+    start_ps: int
     rank: int
     size: int
     # A file in which the rank and its children note each attempt to bypass the fabric.
@@ -87,6 +91,8 @@ class Turn(msgspec.Struct):
     # It is woken when one of these calls has ended, or else after the timeout.
     awaited: list[int] = []
     timeout_ps: int | None = None
+    # Or it sleeps, which is not waiting on the fabric.
+    sleep_ps: int = 0
     ends_step: bool = False
     has_optimiser: bool = False
     exit: Exit | None = None
@@ -102,7 +108,15 @@ class Done(msgspec.Struct):
     error: str | None = None
 
 
-def framed(message: Launch | Turn | list[Done]) -> bytearray:
+class Wake(msgspec.Struct):
+    """The xPU's answer to a turn."""
+
+    # The virtual time at which the process goes on.
+    now_ps: int
+    done: list[Done]
+
+
+def framed(message: Launch | Turn | Wake) -> bytearray:
     buffer = bytearray(LENGTH.size)
     msgspec.msgpack.Encoder().encode_into(message, buffer, LENGTH.size)
     LENGTH.pack_into(buffer, 0, len(buffer) - LENGTH.size)

@@ -15,7 +15,7 @@ import msgspec
 
 from fabriclab.core import PACKAGE
 from fabriclab.core.errors import ProgramError, TimeLimit, how_it_ended
-from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, Turn, framed
+from fabriclab.nodes.script.messages import LENGTH, Exit, Launch, Turn, Wake, framed
 
 _POLL_SECONDS = 0.2
 # This code finds our copy of fabriclab, and leaves the script's own path as Python would make it.
@@ -63,7 +63,7 @@ class RankProcess:
         # Its latest turn, from when that was read until it is woken again.
         self._turn: Turn | None = None
 
-    def wake(self, message: Launch | list[Done]) -> None:
+    def wake(self, message: Launch | Wake) -> None:
         self._turn = None
         self._polls = 0
         unsent = memoryview(framed(message))
