@@ -30,9 +30,7 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.repeating import repeating_command
-from fabriclab.core.errors import ConfigError
-from fabriclab.core.parsing import Spelling, option, whole_number
-from fabriclab.model.job_options import JobKeywords, PathName, as_job_options
+from fabriclab.model.job_options import JobKeywords, LauncherOptions, PathName, as_job_options
 from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.keeping import execute_and_keep
@@ -46,17 +44,14 @@ from fabriclab.runtime.bystanders import importing_between_turns
 Program = Callable[..., Any] | str | os.PathLike[str] | None
 
 
-# These values of `--nproc-per-node` ask PyTorch for a rank on each device.
-_ON_EVERY_XPU = ("auto", "cpu", "gpu")
-
-
 class Options(FidelityKeywords, RecordKeywords, JobKeywords, total=False):
     """Each means what the flag of the same name does."""
 
 
-class TorchrunKeywords(LaunchKeywords, RecordKeywords, total=False):
+class TorchrunKeywords(LaunchKeywords, RecordKeywords, LauncherOptions, total=False):
     nnodes: Number | None
     max_restarts: Number | None
+    restart_time: str | None
     compute_rate: str | None
     algo: PathName | None
     params: Assignments | None
@@ -151,16 +146,14 @@ def plan_run(
     listener: Listener,
     *,
     usual_workers: int | str | None,
-    spell: Spelling | None = None,
 ) -> PlannedRun:
-    """`spell` names the job's options in errors, if the listener's names do not fit."""
     fidelity = read_fidelity(options.get("fidelity"), listener)
     fabric = read_topology(topology, options, listener)
     with listener.long_work("planning the job"):
         job_set = build_job_set(
             as_job_options(read_job_keys(options, listener)),
             fabric,
-            spell or listener.spell,
+            listener.spell,
             fidelity=fidelity,
         )
         run = Run(fabric, job_set, read_run_options(options, usual_workers=usual_workers), listener.spell)
@@ -176,24 +169,9 @@ def plan_torchrun(
     topology: Source, script: PathName, options: Mapping[str, Any], listener: Listener
 ) -> PlannedRun:
     job = dict(options)
-    per_node = job.pop("nproc_per_node")
-    per_node_name = listener.spell("nproc_per_node")
     kind = "module" if job.pop("module") else "script"
     job[kind] = path_text("script", script)
-    if per_node is not None and per_node not in _ON_EVERY_XPU:
-        if job.get("ranks") is not None:
-            raise ConfigError(
-                f"{per_node_name} and {listener.spell('ranks')} set the same thing; leave one out"
-            )
-        with option(listener.spell("nnodes")):
-            nodes = 1 if job.get("nnodes") in (None, "") else whole_number(job["nnodes"], 1, 10**6)
-        with option(per_node_name):
-            job["ranks"] = nodes * whole_number(per_node, 1, 10**6)
-
-    def spell(key: str) -> str:
-        return per_node_name if key == "ranks" and per_node else listener.spell(key)
-
-    return plan_run(topology, job, listener, usual_workers=0, spell=spell)
+    return plan_run(topology, job, listener, usual_workers=0)
 
 
 def _plan_from_python(topology: Source, program: Program, options: Options) -> PlannedRun:

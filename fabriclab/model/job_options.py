@@ -120,14 +120,50 @@ class FileOptions(TypedDict, total=False):
     ]
 
 
-class ScriptOptions(TypedDict, total=False):
+class LauncherOptions(TypedDict, total=False):
+    """torchrun's flags for the variables and the logs of a script's ranks."""
+
+    master_addr: Annotated[str | None, Option("HOST", "For MASTER_ADDR; nothing listens there.  [127.0.0.1]")]
+    master_port: Annotated[int | str | None, Option("PORT", "For MASTER_PORT.  [29500]", recorded_as=int)]
+    rdzv_id: Annotated[int | str | None, Option("ID", "For TORCHELASTIC_RUN_ID.  [none]")]
+    role: Annotated[str | None, Option("NAME", "For ROLE_NAME.  [default]")]
+    virtual_local_rank: Annotated[
+        bool | None, Option(help="Every rank's LOCAL_RANK is 0.", recorded_as=bool, is_switch=True)
+    ]
+    log_dir: Annotated[PathName | None, Option("DIR", "Keep the ranks' logs in a new folder in this one.")]
+    redirects: Annotated[
+        int | str | None,
+        Option(
+            "STREAMS",
+            "Write 1 (stdout), 2 (stderr) or 3 (both) to the logs; 0:1,1:3 is by local rank.",
+            flags=("--redirects", "-r"),
+        ),
+    ]
+    tee: Annotated[int | str | None, Option("STREAMS", "The same, and show them too.", flags=("--tee", "-t"))]
+    local_ranks_filter: Annotated[
+        int | str | Sequence[int] | None, Option("RANKS", "Show only these local ranks, such as 0,1.")
+    ]
+    duplicate_stdout_filters: Annotated[
+        str | None, Option("TEXTS", "Copy the lines of --tee that have any of these to one file.")
+    ]
+    duplicate_stderr_filters: Annotated[str | None, Option("TEXTS", "The same for stderr.")]
+
+
+class ScriptOptions(LauncherOptions, total=False):
     """The options of a PyTorch script, whose flags belong to `fabriclab torchrun`."""
 
     script: Annotated[PathName | None, Option(names=Names.FILE)]
     module: Annotated[str | None, Option()]
     args: Annotated[str | Sequence[object] | None, Option(recorded_as=list[str])]
+    nproc_per_node: Annotated[
+        int | str | None,
+        Option(
+            "N", "Ranks on each node.  [one for each xPU]", flags=("--nproc-per-node", "--nproc_per_node")
+        ),
+    ]
     nnodes: Annotated[
-        int | str | None, Option("N", "Nodes. With two networks, each is a server.", recorded_as=int)
+        int | str | None,
+        Option("N|MIN:MAX", "Nodes, which are servers if the fabric has any.", recorded_as=int | str),
     ]
     max_restarts: Annotated[
         int | str | None,
@@ -138,6 +174,7 @@ class ScriptOptions(TypedDict, total=False):
             recorded_as=int,
         ),
     ]
+    restart_time: Annotated[str | None, Option("TIME", "What each restart takes to launch.  [0]")]
     compute_rate: Annotated[
         str | None, Option("RATE", "Charge counted operations at this rate, such as 100TFLOPS.  [free]")
     ]

@@ -200,6 +200,13 @@ class TimeoutDue(_Report, frozen=True):
     until: int
 
 
+class Elasticity(msgspec.Struct, frozen=True):
+    """A script's job may restart without some of its nodes, which are equal runs of its ranks."""
+
+    ranks_per_node: int
+    least_nodes: int
+
+
 class WantsShrink(_Report, frozen=True):
     """A rank has called `shrink`, for the `number`th time in this lineage of groups."""
 
@@ -212,6 +219,7 @@ class WantsShrink(_Report, frozen=True):
     blames: tuple[int, ...]
     # From a rank whose script has ended: how it failed, or '' if it did not.
     trouble: str | None = None
+    elasticity: Elasticity | None = None
 
 
 Report = RankEnded | Silent | GaveUp | NoWay | HeldBack | FaultFired | Stepped | TimeoutDue | WantsShrink

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib.machinery
 import os
 import random
 import re
@@ -76,7 +77,7 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
 
 
 def _run(launch: Launch) -> None:
-    sys.argv = [launch.target, *launch.arguments]
+    sys.argv = [launch.typed_path or launch.target, *launch.arguments]
     folder = Path.cwd() if launch.is_module else Path(launch.target).resolve().parent
     sys.path.insert(0, str(folder))
     # runpy's public calls take `__main__` away again, before `atexit` and other threads are done with it.
@@ -86,6 +87,7 @@ def _run(launch: Launch) -> None:
         runpy._run_module_as_main(launch.target)  # type: ignore[attr-defined]
     else:
         script.__file__ = launch.target
+        script.__loader__ = importlib.machinery.SourceFileLoader("__main__", launch.target)
         code = compile(Path(launch.target).read_bytes(), launch.target, "exec", dont_inherit=True)
         exec(code, vars(script))
 

@@ -21,7 +21,9 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, US
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
+from fabriclab.nodes.script.environment import environment_of, local_rank_of
 from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn, Wake
+from fabriclab.nodes.script.output import RankOutput
 from fabriclab.nodes.script.process import RankProcess
 
 if TYPE_CHECKING:
@@ -32,45 +34,6 @@ _REACTION_PS = US
 _STEPS_KEPT = 100_000
 # A script whose attempt to bypass the fabric was refused gets this many polls to end with its own traceback.
 _POLLS_TO_END_BY_ITSELF = 25
-
-
-def _node_of_each_rank(program: ScriptProgram, xpu: Xpu) -> list[int]:
-    """With two networks the nodes are the servers. Otherwise `nnodes` splits the ranks evenly."""
-    fabric = xpu._services.context.fabric
-    if fabric.has_two_networks and fabric.server_of:
-        return [fabric.server_of[member] for member in xpu._members]
-    per_node = xpu.size // program.nnodes
-    return [rank // per_node for rank in range(xpu.size)]
-
-
-def _environment(program: ScriptProgram, xpu: Xpu, restarts: int) -> dict[str, str]:
-    """What torchrun would give this rank, on top of the caller's environment."""
-    rank = xpu.rank
-    size = xpu.size
-    node_of = _node_of_each_rank(program, xpu)
-    node = node_of[rank]
-    nodes = list(dict.fromkeys(node_of))
-    of_torchrun = {
-        "RANK": rank,
-        "LOCAL_RANK": node_of[:rank].count(node),
-        "GROUP_RANK": nodes.index(node),
-        "ROLE_RANK": rank,
-        "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": node_of.count(node),
-        "GROUP_WORLD_SIZE": len(nodes),
-        "ROLE_WORLD_SIZE": size,
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": 29500,
-        "TORCHELASTIC_RESTART_COUNT": restarts,
-        "TORCHELASTIC_MAX_RESTARTS": program.max_restarts,
-        "TORCHELASTIC_RUN_ID": "none",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    environment = {"OMP_NUM_THREADS": "1"} | program.environment | {"PYTHONHASHSEED": "0"}
-    # A script's asserts are its checks, so they stay in.
-    environment.pop("PYTHONOPTIMIZE", None)
-    return environment | {key: str(value) for key, value in of_torchrun.items()}
 
 
 class Attempt:
@@ -89,7 +52,9 @@ class Attempt:
         self._waiting_shares: list[float] = []
         # The sends and collectives that may still be running. A clean exit waits for them.
         self._unawaited: set[int] = set()
-        environment = _environment(program, xpu, restarts)
+        logs = Path(program.logs, f"attempt_{restarts}", str(xpu.rank))
+        environment = environment_of(program, xpu, restarts, error_file=logs / "error.json")
+        local_rank = local_rank_of(program, xpu)
         repeat = environment.pop(REPEAT, None)
         self._refusals = Path(f"{program.store}.refusals.{xpu.rank}.{restarts}")
         self._refusals.touch()
@@ -98,12 +63,14 @@ class Attempt:
             xpu.rank,
             folder=program.folder,
             environment=environment,
+            output=RankOutput(program.launcher, logs, environment, rank=xpu.rank, local_rank=local_rank),
             stall_seconds=program.stall_seconds,
             on_poll=self._on_poll,
         )
         self._launch = Launch(
             target=program.target,
             is_module=program.file is None,
+            typed_path=program.typed_path,
             arguments=program.args,
             seed=stable_hash(xpu._seed, "script", xpu.rank) % 2**32,
             store=program.store,

@@ -32,6 +32,7 @@ class Launch(msgspec.Struct):
     # A path, or with `is_module` a module's name.
     target: str
     is_module: bool
+    typed_path: str
     arguments: list[str]
     seed: int
     # A file that all ranks share, and this attempt's part of it.

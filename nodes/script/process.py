@@ -15,7 +15,9 @@ import msgspec
 
 from fabriclab.core import PACKAGE
 from fabriclab.core.errors import ProgramError, TimeLimit, how_it_ended
+from fabriclab.nodes.script.launcher import STDERR, STDOUT
 from fabriclab.nodes.script.messages import LENGTH, Exit, Launch, Turn, Wake, framed
+from fabriclab.nodes.script.output import RankOutput
 
 _POLL_SECONDS = 0.2
 # This code finds our copy of fabriclab, and leaves the script's own path as Python would make it.
@@ -37,11 +39,13 @@ class RankProcess:
         *,
         folder: str,
         environment: dict[str, str],
+        output: RankOutput,
         stall_seconds: float,
         on_poll: Callable[[], None],
     ) -> None:
         """A turn may take `stall_seconds`. `on_poll` is called now and then meanwhile."""
         self._rank = rank
+        self._output = output
         self._stall_seconds = stall_seconds
         self._on_poll = on_poll
         self._socket, theirs = socket.socketpair()
@@ -55,6 +59,8 @@ class RankProcess:
                 [sys.executable, "-P", "-u", "-c", _BOOT, *words],
                 cwd=folder,
                 env=environment,
+                stdout=output.targets[STDOUT],
+                stderr=output.targets[STDERR],
                 pass_fds=descriptors,
                 # A session of its own lets `close` kill its data loaders too.
                 start_new_session=True,
@@ -81,6 +87,7 @@ class RankProcess:
                 self._turn = _decode(self._read(length))
             except ConnectionError:
                 self._turn = self._last_turn()
+            self._output.forward()
         return self._turn
 
     def _last_turn(self) -> Turn:
@@ -127,6 +134,7 @@ class RankProcess:
     def _count_poll(self, share: float) -> None:
         """Polls are counted, and not seconds, so that a suspended run or a sleeping laptop is no stall."""
         self._polls += share
+        self._output.forward()
         self._on_poll()
         if self._polls * _POLL_SECONDS > self._stall_seconds:
             problem = (
@@ -141,3 +149,4 @@ class RankProcess:
             self._process.wait()
         self._socket.close()
         self._lifeline.close()
+        self._output.close()

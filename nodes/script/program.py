@@ -13,8 +13,9 @@ from typing import Any, Self
 from fabriclab.core.errors import Aborted, ConfigError, FabricError
 from fabriclab.core.failure import Failure
 from fabriclab.core.parsing import whole_number
-from fabriclab.core.units import parse_operation_rate
+from fabriclab.core.units import DAY, exact_time, parse_operation_rate, parse_time
 from fabriclab.model.job import SourceFile
+from fabriclab.model.management import Elasticity
 from fabriclab.nodes.job_kinds.base import Main
 from fabriclab.nodes.job_kinds.memory import MemoryNeeds
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
@@ -23,8 +24,12 @@ from fabriclab.nodes.program.group import key_after
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.attempt import Attempt
+from fabriclab.nodes.script.launcher import Launcher, Nodes
+from fabriclab.nodes.services.base.waits import pass_time
 
 _MAX_RESTARTS = 1000
+# A run with no time limit of its own ends after a day.
+_LONGEST_RESTART = DAY // 24
 # A Python process that has imported PyTorch takes about this much.
 _BYTES_PER_PROCESS = 200 * 2**20
 
@@ -34,10 +39,13 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
 
     file: SourceFile | None
     module: str = ""
+    # The script's path as the user wrote it, which is its `sys.argv[0]`.
+    typed_path: str = ""
     args: list[str] = []  # noqa: RUF012
-    # It is 0 if the nodes are whichever servers the ranks are on.
-    nnodes: int = 1
+    nodes: Nodes = Nodes()
+    launcher: Launcher = Launcher()
     max_restarts: int = 0
+    restart_time: int = 0
     # Floating-point operations a second, or 0 if they take no time.
     compute_rate: int = 0
     algo: str | None = None
@@ -46,30 +54,36 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     environment: dict[str, str] = {}  # noqa: RUF012
     # The path of the file that backs the ranks' `torch.distributed.Store`.
     store: str = ""
+    # The folder of this run's logs.
+    logs: str = ""
     stall_seconds: float = 0
 
     @classmethod
     def from_options(
-        cls, given: OptionReader, *, file: SourceFile | None, algo: str | None, has_servers: bool
+        cls, given: OptionReader, *, file: SourceFile | None, algo: str | None, nodes: Nodes
     ) -> Self:
         """The orchestrator has found the script, and checked the algorithm."""
         args = given.option("args", _parse_arguments, [])
-        nnodes = 0
-        if given.has_option("nnodes") or not has_servers:
-            nnodes = given.option("nnodes", lambda value: whole_number(value, 1, given.ranks), 1)
-        if nnodes and given.ranks % nnodes:
-            problem = f"{given.ranks} ranks do not make {nnodes} equal nodes; change one of the two"
-            raise given.error("nnodes", problem)
         max_restarts = given.option(
             "max_restarts", lambda value: whole_number(value or 0, 0, _MAX_RESTARTS), 0
         )
+        restart_time = given.option("restart_time", parse_time, 0)
+        if restart_time > _LONGEST_RESTART:
+            raise given.error("restart_time", "the limit is an hour; write a time such as 30s")
+        if restart_time and not max_restarts:
+            raise given.error(
+                "restart_time", f"nothing restarts without {given.spell('max_restarts')}; add it"
+            )
         has_rate = given.has_option("compute_rate")
         return cls(
             file=file,
             module=given.option("module", str, ""),
+            typed_path=given.option("script", str, ""),
             args=args,
-            nnodes=nnodes,
+            nodes=nodes,
+            launcher=Launcher.from_options(given),
             max_restarts=max_restarts,
+            restart_time=restart_time,
             compute_rate=given.option("compute_rate", parse_operation_rate, None) if has_rate else 0,
             algo=algo,
         )
@@ -87,9 +101,11 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
         options = {name: value for name, value in self._fields_as_options().items() if value}
         if self.compute_rate:
             options["compute_rate"] = f"{self.compute_rate}FLOPS"
+        if self.restart_time:
+            options["restart_time"] = exact_time(self.restart_time)
         if self.file:
             options["script"] = self.file
-        return options
+        return options | self.nodes.options() | self.launcher.options()
 
     def describe(self) -> str:
         return Path(self.target).name
@@ -107,6 +123,11 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
         """Runs the script, and runs it again with all the other ranks whenever any of them has failed."""
         services = xpu._services
         shrinks = services.shrinks
+        nodes = self.nodes
+        elasticity = Elasticity(nodes.ranks_each, nodes.least) if nodes.is_elastic else None
+        # A spare joins in a restart, and is launched with the others.
+        if xpu.joined:
+            await pass_time(self.restart_time)
         # The count is the group's, so a spare that joins late knows which attempt this is.
         while (restarts := shrinks.count(xpu._lineage)) < self.max_restarts:
             account, trouble = await self._run_attempt(xpu, restarts)
@@ -114,12 +135,21 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
                 _cancel_calls()
             # Even a rank that has succeeded waits to hear whether all have.
             answer = await shrinks.shrink(
-                xpu._lineage, xpu._members, replace=True, steps=services.steps.count, trouble=trouble
+                xpu._lineage,
+                xpu._members,
+                replace=True,
+                steps=services.steps.count,
+                trouble=trouble,
+                elasticity=elasticity,
             )
             if not answer.restarts:
                 return account
             _cancel_calls()
+            if services.context.address not in answer.members:
+                # Its node has lost a rank, and the job goes on without that node.
+                return None
             xpu._become(key_after(answer), answer.members)
+            await pass_time(self.restart_time)
         # No restart is left, so nothing recalls the last attempt, and its error is the rank's.
         return await Attempt(self, xpu, restarts).run(services.waits.new_future())
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Sequence
 
 from fabriclab.model.device import Context
-from fabriclab.model.management import Regrouped, WantsShrink
+from fabriclab.model.management import Elasticity, Regrouped, WantsShrink
 from fabriclab.nodes.services.base.waits import Waits, resolve, shielded
 
 
@@ -30,7 +30,13 @@ class ShrinkClient:
         return lineage in self._latest and self._latest[lineage].members is members
 
     async def shrink(
-        self, lineage: int, members: Sequence[int], replace: bool, steps: int, trouble: str | None = None
+        self,
+        lineage: int,
+        members: Sequence[int],
+        replace: bool,
+        steps: int,
+        trouble: str | None = None,
+        elasticity: Elasticity | None = None,
     ) -> Regrouped:
         context = self._context
         latest = self._latest.get(lineage)
@@ -46,6 +52,7 @@ class ShrinkClient:
                 steps=steps,
                 blames=tuple(sorted(self._waits.blames)),
                 trouble=trouble,
+                elasticity=elasticity,
             )
             context.runtime.report(request)
         answer = await self._waits.on(shielded(self._asking[lineage]), "shrink()", ())

@@ -32,7 +32,7 @@ from fabriclab.orchestrator.jobs.algorithms import Algorithms
 from fabriclab.orchestrator.jobs.job_file import load_jobs, read_job_file
 from fabriclab.orchestrator.jobs.models import with_model_read
 from fabriclab.orchestrator.jobs.msccl import ranks_of_algorithm
-from fabriclab.orchestrator.jobs.nodes import xpus_of_nodes
+from fabriclab.orchestrator.jobs.nodes import place_nodes
 from fabriclab.orchestrator.jobs.programs import read_program
 from fabriclab.orchestrator.jobs.scripts import read_script
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers, whole_servers, xpus_of_last_servers
@@ -74,12 +74,9 @@ def build_job_set(
         )
     fidelity = fidelity or Fidelity.FULL
     members: list[int] = []
-    if topology.wiring.has_two_networks and options.get("nnodes") is not None:
-        given_ranks = None if options.get("ranks") is None else ranks
-        with option(spell("nnodes")):
-            members = xpus_of_nodes(topology.wiring, options["nnodes"], given_ranks)
-        ranks = len(members)
-        options = {**options, "ranks": ranks}
+    if any(options.get(key) is not None for key in _SCRIPT_KINDS):
+        options, members = place_nodes(options, topology.wiring, spell)
+        ranks = count_ranks(options.get("ranks"), topology, spell)
     with option(spell("spare_servers")):
         spare_servers = count_spare_servers(options.get("spare_servers"), topology.wiring)
     if spare_servers:

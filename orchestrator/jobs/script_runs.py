@@ -19,6 +19,7 @@ from fabriclab.nodes.job import Job, JobSet
 from fabriclab.nodes.script.messages import CHECKPOINTS, REPEAT, Repeat
 from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.numerics import values
+from fabriclab.orchestrator.jobs.script_logs import make_log_folder
 
 # The kind of failure that `as_second_run` brings about.
 STALE_CHECKPOINT = "StaleCheckpoint"
@@ -70,6 +71,7 @@ def _ready_to_launch(script: ScriptProgram, scratch: Path, stall_seconds: float)
         folder=str(Path.cwd()),
         environment=environment,
         store=str(own_folder / "store"),
+        logs=str(make_log_folder(script.launcher, own_folder)),
         stall_seconds=stall_seconds,
     )
 

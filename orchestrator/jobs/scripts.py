@@ -15,7 +15,8 @@ from fabriclab.nodes.collectives.kinds import ALLREDUCE
 from fabriclab.nodes.job_kinds.reader import OptionReader
 from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.files.python_source import read_python
-from fabriclab.orchestrator.jobs.nodes import require_equal_nodes
+from fabriclab.orchestrator.jobs.nodes import read_nodes
+from fabriclab.orchestrator.jobs.script_logs import require_log_dir
 
 
 def read_script(
@@ -39,10 +40,8 @@ def read_script(
         file = SourceFile(str(path.absolute()), source)
     else:
         given.option("module", lambda name: _require_module(str(name or "")), None)
-    program = ScriptProgram.from_options(given, file=file, algo=algo, has_servers=wiring.has_two_networks)
-    if wiring.has_two_networks and program.nnodes:
-        given.option("nnodes", lambda _: require_equal_nodes(wiring, program.nnodes, members), None)
-    return program
+    given.option("log_dir", require_log_dir, None)
+    return ScriptProgram.from_options(given, file=file, algo=algo, nodes=read_nodes(given, wiring, members))
 
 
 def _require_module(name: str) -> None:

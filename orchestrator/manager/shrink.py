@@ -15,7 +15,8 @@ that has given up. One that the transport can still ride out does not.
 
 With `replace=True` each lost rank is given to a spare, so the group keeps its size and its ranks their
 numbers. PyTorch scripts use the same exchange to restart together. Each asks when its script ends, and the
-first to report a failure has the others recalled, as torchrun does.
+first to report a failure has the others recalled, as torchrun does. If the spares are too few, an elastic
+job gives up the nodes that have lost ranks.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from functools import partial
 
 from fabriclab.core.errors import CollectiveMismatch, FabricError, PeerUnreachable, name_ranks
 from fabriclab.core.failure import Failure
+from fabriclab.core.wording import count
 from fabriclab.model.management import MANAGEMENT_LATENCY, Recall, Regrouped, WantsShrink
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
@@ -109,7 +111,7 @@ class ShrinkArbiter:
         cut_off = []
         while broken_pairs:
             counts = Counter(xpu for pair in broken_pairs for xpu in pair)
-            _, worst = max((count, xpu) for xpu, count in counts.items())
+            _, worst = max((pairs_broken, xpu) for xpu, pairs_broken in counts.items())
             cut_off.append(worst)
             broken_pairs = {pair for pair in broken_pairs if worst not in pair}
         return cut_off
@@ -128,18 +130,21 @@ class ShrinkArbiter:
         if cut_off:
             self._devices.kill(cut_off, lambda xpu: f"xpu{xpu} was cut off, so shrink stopped it")
         lost = [xpu for xpu in first.members if xpu in rank_table.killed and xpu not in staying]
+        if self._has_ended_well_without(requests, lost):
+            lost = []
+        given_up = self._choose_nodes_to_give_up(first, lost)
         failure: Failure | None = None
         restarts = False
         try:
-            spare_for = self._choose_spares(requests, lost)
+            spare_for = self._choose_spares(requests, [xpu for xpu in lost if xpu not in given_up])
         except FabricError as error:
             members = first.members
             failure = Failure.of(error)
         else:
             kept = [xpu for xpu in first.members if xpu in staying or xpu in spare_for]
-            members = tuple(spare_for.get(xpu, xpu) for xpu in kept)
+            members = tuple(spare_for.get(xpu, xpu) for xpu in kept if xpu not in given_up)
             staying.update(spare_for.values())
-            self._record_new_group(spare_for, lost, size=len(members))
+            self._record_new_group(spare_for, lost, given_up, size=len(members))
             restarts = self._decide_restart(requests, lost)
         rank_table.between_attempts -= staying
         answer = Regrouped(
@@ -153,6 +158,24 @@ class ShrinkArbiter:
         )
         for xpu in sorted(staying):
             self._devices.order(xpu, answer)
+
+    def _has_ended_well_without(self, requests: list[WantsShrink], lost: list[int]) -> bool:
+        """Scripts that went on by themselves without the lost ranks, and all succeeded, need no restart."""
+        have_all_succeeded = all(request.trouble == "" for request in requests)
+        return have_all_succeeded and self._rank_table.excused.issuperset(lost)
+
+    def _choose_nodes_to_give_up(self, request: WantsShrink, lost: list[int]) -> list[int]:
+        """The xPUs of as few nodes as leave a spare for each other lost rank; none if too few would stay."""
+        if request.elasticity is None:
+            return []
+        size = request.elasticity.ranks_per_node
+        nodes = [request.members[start : start + size] for start in range(0, len(request.members), size)]
+        nodes.sort(key=lambda node: len(set(node).intersection(lost)))
+        spares = len(self._spares_in_reach_of(request.address))
+        given_up: list[int] = []
+        while len(set(lost).difference(given_up)) > spares:
+            given_up += nodes.pop()
+        return given_up if len(nodes) >= request.elasticity.least_nodes else []
 
     def _choose_spares(self, requests: list[WantsShrink], lost: list[int]) -> dict[int, int]:
         """The spare for each lost xPU, if spares were asked for. An error from here goes to all members."""
@@ -178,6 +201,8 @@ class ShrinkArbiter:
                 remedy += " or --spare-servers"
             if not _is_from_a_script(first):
                 remedy += ", or shrink without replace"
+            elif first.elasticity:
+                remedy += ", or lower the MIN of --nnodes"
             raise PeerUnreachable(f"{problem}; {remedy}", lost_ranks)
         choice = SpareChoice(self._wiring, spares, self._managers.has_bad_cable)
         return choice.replace(lost, staying=[request.address for request in requests])
@@ -190,7 +215,9 @@ class ShrinkArbiter:
         barred = rank_table.job_set.xpus_of_others(member)
         return [spare for spare in own if reach.joins(spare, member, barred)]
 
-    def _record_new_group(self, spare_for: dict[int, int], lost: list[int], size: int) -> None:
+    def _record_new_group(
+        self, spare_for: dict[int, int], lost: list[int], given_up: list[int], size: int
+    ) -> None:
         rank_table = self._rank_table
         rank_table.excused.update(lost)
         for xpu, spare in spare_for.items():
@@ -198,8 +225,8 @@ class ShrinkArbiter:
             rank_table.spares.remove(spare)
             rank_table.rank_of[spare] = rank
             self._control_queue.note(EventKind.REPLACED, f"xpu{spare} takes over rank {rank}")
-        if lost and not spare_for:
-            what = f"to {size} ranks, without {name_ranks(rank_table.ranks(lost))}"
+        if left_out := {*lost, *given_up}.difference(spare_for):
+            what = f"to {count(size, 'rank')}, without {name_ranks(rank_table.ranks(left_out))}"
             self._control_queue.note(EventKind.SHRUNK, what)
 
     def _decide_restart(self, requests: list[WantsShrink], lost: list[int]) -> bool:

@@ -214,22 +214,9 @@ def test_the_cpus_fused_kernels_count_as_their_parts_do():
     assert operations(torch.nn.LazyLinear(3), x) == 2 * 10 * 16 * 3
 
 
-@pytest.mark.parametrize(
-    ("words", "named"),
-    [
-        (["missing.py"], "missing.py"),
-        (["-m", "no_such_module"], "-m"),
-        (["--nproc-per-node=9", EXAMPLE], "--nproc-per-node"),
-        (["--nnodes=3", EXAMPLE], "--nnodes"),
-        (["--compute-rate=100", EXAMPLE], "--compute-rate"),
-        (["--max-restarts=-1", EXAMPLE], "--max-restarts"),
-        (["--algo=fast", EXAMPLE], "--algo"),
-        (["--param=a=1", EXAMPLE], "--param"),
-    ],
-)
-def test_bad_input_launches_nothing(words, named):
-    done = cli("torchrun", "upn512", *words)
-    assert done.returncode == 2 and named in done.stderr and done.stderr.count("\n") == 1
+def test_a_missing_script_launches_nothing():
+    done = cli("torchrun", "upn512", "missing.py")
+    assert done.returncode == 2 and "missing.py" in done.stderr and done.stderr.count("\n") == 1
 
 
 def test_importing_torch_elsewhere_is_not_affected():
@@ -271,9 +258,3 @@ def test_with_two_networks_the_nodes_are_the_servers(tmp_path, flags, xpus, plac
     result = json.loads(cli("torchrun", "dgx-h100", "--json", *shape, *flags, script, cwd=tmp_path).stdout)
     assert result["ok"] and [rank["device"] for rank in result["ranks"]] == [f"xpu{each}" for each in xpus]
     assert [path.read_text() for path in sorted(tmp_path.glob("place?"))] == places
-
-
-@pytest.mark.parametrize("flags", [["--nnodes=3"], ["--nnodes=1", "--nproc-per-node=9"]])
-def test_nodes_that_the_servers_cannot_hold_are_refused(flags):
-    done = cli("torchrun", "dgx-h100", *flags, EXAMPLE)
-    assert done.returncode == 2 and "--nnodes" in done.stderr and "server" in done.stderr

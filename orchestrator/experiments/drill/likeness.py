@@ -45,6 +45,9 @@ def _steps_expected(job: Job, faulty: Outcome) -> tuple[int, int | None]:
         events = (event for event in faulty.result.timeline if event.event in kinds)
         return [bisect.bisect_right(ends, round(event.time_us * US)) for event in events]
 
+    if job.runs_script and steps_before(EventKind.SHRUNK):
+        # Fewer ranks may share the same work out over more steps, or leave some of it undone.
+        return min(steps_before(EventKind.SHRUNK, EventKind.RESTARTED)), None
     if job.runs_script:
         # An attempt may redo steps of the one before, but none has more to do than the whole job.
         restarts = steps_before(EventKind.RESTARTED)
