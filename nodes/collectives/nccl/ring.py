@@ -17,6 +17,9 @@ from fabriclab.numerics.dtypes import Array
 if TYPE_CHECKING:
     from fabriclab.nodes.program.group import Group
 
+# Smaller messages keep their usual bursts, since a burst's latency would show in their time.
+_LEAST_COARSE_MESSAGE = 2**19
+
 
 class _Ring:
     """One rank's place on one lane."""
@@ -45,6 +48,11 @@ async def _on_all_lanes(
     group: Group, plan: CallPlan, length: int, move: Callable[[_Ring, range], Awaitable[None]]
 ) -> None:
     """Cuts `length` elements among the lanes, and has each move its parts in turn."""
+    networks = group._services.context.fabric.networks
+    has_large_bursts = all(network.transport.bursts.are_large for network in networks)
+    if has_large_bursts and plan.lanes > 1 and plan.message >= _LEAST_COARSE_MESSAGE:
+        # The lanes send side by side, so their bursts together still spread evenly over the ports.
+        group._coarseness = 2 * plan.lanes
 
     async def run_lane(number: int) -> None:
         ring = _Ring(group, number, plan)
