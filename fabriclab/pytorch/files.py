@@ -32,7 +32,7 @@ class StaleCheckpoint(RuntimeError):
 
 def guard_files(repeat: Repeat) -> None:
     if repeat.first_run_started is None:
-        _ReplayFiles(repeat).install()
+        CopyOnWrite(repeat).install()
     else:
         first_run = range(repeat.first_run_started, repeat.started)
         sys.addaudithook(functools.partial(_refuse_to_resume, first_run))
@@ -66,8 +66,11 @@ def _refuse_to_resume(first_run: range, event: str, arguments: tuple[Any, ...]) 
         )
 
 
-class _ReplayFiles:
+class CopyOnWrite:
     """Copy-on-write for the files that were there before a replay. All ranks share the copies."""
+
+    # What errors call the run.
+    run = "a replay"
 
     def __init__(self, repeat: Repeat) -> None:
         self._started = repeat.started
@@ -146,4 +149,4 @@ class _ReplayFiles:
 
     def _refuse_if_kept(self, path: Any, folder: int = -1) -> None:
         if self._is_kept(path, None if folder == -1 else folder):
-            raise StaleCheckpoint(f"a replay may not change or remove {os.fsdecode(path)}; {_REMEDY}")
+            raise StaleCheckpoint(f"{self.run} may not change or remove {os.fsdecode(path)}; {_REMEDY}")

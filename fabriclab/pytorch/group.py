@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from fabriclab.nodes.script.messages import POINT_TO_POINT
 from fabriclab.pytorch import tensors
+from fabriclab.pytorch.blank import payloads
 from fabriclab.pytorch.tensors import bytes_of, fill, layout_of, require_sizes
 from fabriclab.pytorch.work import AllOf, CallFailed, Work, untraced
 from fabriclab.pytorch.xpu_connection import XpuConnection
@@ -113,7 +114,12 @@ class FabricGroup(dist.ProcessGroup):
             detail = f"{detail} of {tensors.name_of(own_type)}".strip()
         self._wait_for_writers_of(inputs)
         call |= {"dtype": tensors.name_of(wire_type), "detail": detail, "ranks": self._ranks}
-        data = [bytes_of(part, dtype) for part in parts]
+        if self._xpu.launch.is_blank:
+            data = payloads.parts_to_send(name, parts, dtype, self.size())
+            is_root = call.get("peer") == self.rank()
+            deliver = payloads.delivering(deliver, name, inputs, outputs, is_root=is_root)
+        else:
+            data = [bytes_of(part, dtype) for part in parts]
         work = Work(self._xpu, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
         if name not in POINT_TO_POINT:
             self._unended.append(work)

@@ -69,11 +69,17 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
     # With these seeds, a script that seeds nothing still repeats.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(xpu.launch.seed)
-    if not xpu.launch.counts_operations:
-        return contextlib.nullcontext()
-    from fabriclab.pytorch.counting import Counting
+    # The mode that is entered last sees each operator first.
+    modes = contextlib.ExitStack()
+    if xpu.launch.is_blank:
+        from fabriclab.pytorch.blank.install import without_data
 
-    return Counting(xpu)
+        modes.enter_context(without_data(xpu.launch))
+    if xpu.launch.counts_operations:
+        from fabriclab.pytorch.counting import Counting
+
+        modes.enter_context(Counting(xpu))
+    return modes
 
 
 def _run(launch: Launch) -> None:

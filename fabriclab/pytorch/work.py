@@ -34,7 +34,7 @@ def untraced(kind: type[T]) -> type[T]:
 @untraced
 class Work(dist.Work):
     def __init__(
-        self, xpu: XpuConnection, outputs: list[Any], deliver: Callable[[list[bytes]], None], **call: Any
+        self, xpu: XpuConnection, outputs: list[Any], deliver: Callable[[list[Any]], None], **call: Any
     ) -> None:
         """`deliver` writes the parts that have arrived into `outputs`."""
         super().__init__()

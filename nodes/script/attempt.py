@@ -78,6 +78,7 @@ class Attempt:
             counts_operations=bool(program.compute_rate),
             compute_rate=program.compute_rate,
             start_ps=self._clock.now + _REACTION_PS,
+            is_blank=xpu._is_blank,
             rank=xpu.rank,
             size=xpu.size,
             refusals=str(self._refusals),

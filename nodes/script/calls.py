@@ -18,6 +18,7 @@ from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Done, TorchCall
+from fabriclab.nodes.script.parts import array_of, part_of, suggest_bursts
 from fabriclab.numerics.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
 
 T = TypeVar("T")
@@ -114,7 +115,8 @@ class Calls:
         del self.running[call.number]
 
     async def _perform(self, group: _DetailedGroup, call: TorchCall) -> Done:
-        xs = [np.frombuffer(part, _wire_type(call.dtype)) for part in call.parts]
+        xs = [array_of(part, _wire_type(call.dtype)) for part in call.parts]
+        suggest_bursts(call.parts, self._xpu._services.context.fabric)
         if call.name == "send":
             await group.send(call.peer or 0, xs[0], call.tag)
             return Done(call.number)
@@ -132,7 +134,7 @@ class Calls:
         if collective is ALLTOALL:
             parts = await group.alltoall(xs, **options)
             _require_as_expected(call, parts, range(group.size))
-            return Done(call.number, [each.tobytes() for each in parts])
+            return Done(call.number, [part_of(each) for each in parts])
         # A barrier passes no tensor, and neither do the ranks of a scatter other than its root.
         tensors = xs[:1]
         if collective in (SCATTER, REDUCE_SCATTER):
@@ -140,7 +142,7 @@ class Calls:
         result = await getattr(group, collective.name)(*tensors, **options)
         if call.expected:
             _require_as_expected(call, [result], [call.peer or 0])
-        return Done(call.number, [] if result is None else [result.tobytes()])
+        return Done(call.number, [] if result is None else [part_of(result)])
 
 
 async def _receive(group: Group, call: TorchCall) -> Done:
@@ -151,4 +153,4 @@ async def _receive(group: Group, call: TorchCall) -> Done:
         arrived = await group.recv(source, call.tag)
     if call.expected:
         _require_as_expected(call, [arrived], [source])
-    return Done(call.number, [arrived.tobytes()], source)
+    return Done(call.number, [part_of(arrived)], source)

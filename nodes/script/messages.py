@@ -6,9 +6,13 @@ import struct
 
 import msgspec
 
+from fabriclab.core.payload import Blank
+
 # Each message on the socket starts with its length.
 LENGTH = struct.Struct("<Q")
 POINT_TO_POINT = "send", "recv"
+# What a call sends or gets. At `--fidelity timing` it may have only a length.
+Part = bytes | Blank
 
 # This variable of a script's environment names a fresh folder that lasts for the run.
 CHECKPOINTS = "FABRICLAB_CHECKPOINTS"
@@ -39,6 +43,8 @@ class Launch(msgspec.Struct):
     store: str
     store_prefix: str
     counts_operations: bool
+    # Whether the run is at `--fidelity timing`.
+    is_blank: bool
     # Floating-point operations a second, or 0 if they take no time.
     compute_rate: int
     # The virtual time at which the script starts.
@@ -62,7 +68,7 @@ class TorchCall(msgspec.Struct, tag=True):
     ranks: tuple[int, ...]
     # Our name for the type of `parts`, or else PyTorch's.
     dtype: str = "uint8"
-    parts: list[bytes] = []
+    parts: list[Part] = []
     op: str = "sum"
     # A root or a peer, as a rank of the group. None in a `recv` from anyone.
     peer: int | None = None
@@ -103,7 +109,7 @@ class Done(msgspec.Struct):
     """The end of the call with this number."""
 
     number: int
-    parts: list[bytes] = []
+    parts: list[Part] = []
     # The rank of the group that a `recv` heard from.
     source: int | None = None
     error: str | None = None

@@ -254,9 +254,12 @@ def _require_within_fidelity(
     code = [key for key in (*_SCRIPT_KINDS, "program") if options.get(key) is not None]
     if is_python_file(options.get("algo")):
         code.append("algo")
-    if code and not fidelity.has_bytes:
-        refusal = fidelity.refusal("code of your own may read its data, and so", Fidelity.FULL, spell)
-        raise ConfigError(f"{spell(code[0])}: {refusal}")
+    for key in code:
+        subject, least = "code of your own may read its data, and so", Fidelity.FULL
+        if key in _SCRIPT_KINDS:
+            subject, least = "a PyTorch script", Fidelity.TIMING
+        if not fidelity.covers(least):
+            raise ConfigError(f"{spell(key)}: {fidelity.refusal(subject, least, spell)}")
     if not fidelity.has_frames:
         if is_msccl_file(options.get("algo")):
             raise ConfigError(f"{spell('algo')}: {fidelity.refusal('an MSCCL file', Fidelity.TIMING, spell)}")

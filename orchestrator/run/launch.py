@@ -77,7 +77,8 @@ class Run:
             self.seed = whole_number(0 if options.seed is None else options.seed, 0, 2**64 - 1)
         with option(spell("fidelity")):
             self.fidelity = job_set.fidelity if options.fidelity is None else parse_fidelity(options.fidelity)
-        assert self.fidelity.has_bytes or not job_set.runs_user_code, "build_job_set refuses this"
+        has_programs = any(job.program.runs_user_code and not job.runs_script for job in job_set.jobs)
+        assert self.fidelity.has_bytes or not has_programs, "build_job_set refuses this"
         require_modelled(topology, self.fidelity, spell)
         with option(spell("workers")):
             devices = topology.wiring.devices

@@ -61,12 +61,13 @@ def _places_of(key: str, value: object, path: KeyPath) -> Iterator[KeyPath]:
                 yield from _places_of(key, each, (*path, name))
 
 
-def caveats_of(topology: Topology, fidelity: Fidelity) -> list[str]:
+def caveats_of(topology: Topology, fidelity: Fidelity, *, has_scripts: bool = False) -> list[str]:
     """What a result at this fidelity must say of itself."""
     if fidelity.has_bytes:
         return []
     if fidelity.has_frames:
-        return [f"{NOT_VERIFIED}: payloads had only a length"]
+        of_scripts = ["tensors had no data, so the script's losses and other values are meaningless"]
+        return [f"{NOT_VERIFIED}: payloads had only a length", *(of_scripts if has_scripts else [])]
     settings = [name for network in topology.wiring.network_ids for name in _left_out(topology, network)]
     return [f"{NOT_VERIFIED}: there were no frames", f"left out: {', '.join(dict.fromkeys(settings))}"]
 

@@ -215,7 +215,7 @@ def conclude(
         timeline=timeline_records(events, recovered, step_ends),
         warnings=warnings,
         fidelity=fidelity.value,
-        caveats=caveats_of(topology, fidelity),
+        caveats=caveats_of(topology, fidelity, has_scripts=job_set.runs_scripts),
         burst=burst_in_force(topology) if fidelity.has_frames else 1,
         library=topology.keys.library.value,
         schedule=job_set.schedule.value,

@@ -27,6 +27,7 @@ from fabriclab.model.job_options import ScriptOptions
 @options.spares
 @options.out
 @options.capture
+@options.fidelity
 @options.launching("0", default_stall="10min")
 def torchrun(topology: str, script: str, as_json: bool, **flags: Any) -> None:
     """Run a PyTorch SCRIPT unedited, a process for each rank, with its collectives on TOPOLOGY."""

@@ -1,10 +1,10 @@
 """Blank tensors, and the memory that they do not use.
 
-The mark is on the storage, so that all views share it. It is the blank's stand-in: the one value that a script
-gets if it reads an element.
+The mark is on the storage, so that all views share it. It is the blank's stand-in: the one value that a
+script gets if it reads an element.
 
-A large blank has a mapping of its own that nothing touches. PyTorch's allocator would not do. The kernel counts
-what that hands out, and so would refuse a tensor larger than the machine's memory, or to fork a data loader.
+A large blank has a mapping of its own that nothing touches. PyTorch's allocator would not do. The kernel
+counts what that hands out, and would refuse a tensor larger than the machine's memory, or to fork a loader.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Runs each operator of a script, or skips it and gives blanks of the right shapes.
 
-An operator runs if it reads no blank and no weight, and its results are small. So the loss of a toy is as blank
-as that of a real model, and a script behaves alike at both sizes.
+An operator runs if it reads no blank and no weight, and its results are small. So the loss of a toy is as
+blank as that of a real model, and a script behaves alike at both sizes.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ class Blanking(TorchDispatchMode):
             with self:
                 return operator.redispatch(_ON_THE_CPU, *args, **kwargs)
         if torch.is_inference_mode_enabled():
-            # In inference mode, operators such as `to` arrive whole, and only their parts show what they copy.
+            # In inference mode, `to` and its like arrive whole, and only their parts show what they copy.
             with self:
                 decomposed = operator.decompose(*args, **kwargs)
             if decomposed is not NotImplemented:

@@ -21,7 +21,7 @@ from fabriclab.pytorch.blank.stand_ins import as_type
 from fabriclab.pytorch.tensors import bytes_of
 
 Tensors = Sequence[Any]
-Deliver = Callable[[list[Part]], None]
+Deliver = Callable[[list[Any]], None]
 
 # In these, the whole buffer has a part from every rank.
 _GATHERING = "allgather", "gather"

@@ -112,7 +112,7 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
         warnings=_warnings(trials),
         error=error,
         fidelity=case.run.fidelity.value,
-        caveats=caveats_of(topology, case.run.fidelity),
+        caveats=caveats_of(topology, case.run.fidelity, has_scripts=case.run.job_set.runs_scripts),
         xpus_cost=_product(topology.keys.xpu.price, job_set.ranks),
     )
     if clean and not any(trial.error for trial in clean):

@@ -52,6 +52,8 @@ _MANAGER_DELAYS_TO_GIVE_UP = 32
 _LONE_NIC_RATE = 400 * 10**9
 # The sum of many fast cables must still fit a 64-bit integer in a message.
 _MAX_NIC_RATE = 2**62
+# A script's sizes are not known beforehand, so its steps are taken to be large.
+_BYTES_OF_A_SCRIPT = 2**30
 
 
 class ChannelLookahead(NamedTuple):
@@ -307,6 +309,8 @@ def _bytes_for_large_bursts(job_set: JobSet) -> int:
     job, *others = job_set.jobs
     if others or job.reservation.reduce_slots:
         return 0
+    if job.runs_script:
+        return _BYTES_OF_A_SCRIPT
     return round(job.program.payload_per_rank(job.ranks) or 0)
 
 
