@@ -1,4 +1,4 @@
-"""The parts of a script's calls as arrays, and back. At `--fidelity timing` a large part has only a length."""
+"""The parts of a script's calls as arrays, and back. At `--fidelity timing` most have only a length."""
 
 from __future__ import annotations
 

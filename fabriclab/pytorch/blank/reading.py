@@ -1,7 +1,7 @@
 """What a script gets when it looks into a blank.
 
 Floats and truths are read as their stand-in, since trainers log and test them all the time. Integers may be
-sizes, and a made-up size would give a wrong time with no sign of it. So one gets a warning, and more an error.
+sizes, and a made-up size would give a wrong time with no sign of it. So reading one warns, and more fails.
 """
 
 from __future__ import annotations

@@ -20,7 +20,11 @@ from fabriclab.pytorch.blank.memory import NoData, StandIn, is_blank, new_blank,
 from fabriclab.pytorch.blank.reading import warn_once
 from fabriclab.pytorch.files import CopyOnWrite
 
-_CHECKPOINT_NAME = re.compile(r"\.(pt|pth|bin|ckpt|safetensors|distcp|metadata|pkl|npy|npz|tar)$")
+_CHECKPOINT_NAME = re.compile(
+    r"\.(pt|pth|bin|ckpt|safetensors|distcp|metadata|pkl|npy|npz|tar)$"
+    # Hugging Face and DeepSpeed cannot load a checkpoint without these.
+    r"|(config|\.index|trainer_state)\.json$|(^|/)latest$"
+)
 _BYTES_LOOKED_AT = 4096
 _NO_WEIGHTS = "This file has no weights, since fabriclab wrote it at --fidelity timing.\n"
 _is_guarding = False
@@ -68,8 +72,7 @@ def _guard_safetensors(library: Any) -> None:
     def save_unless_blank(tensors: dict[str, Any], filename: Any, *rest: Any, **options: Any) -> None:
         if any(map(is_blank, tensors.values())):
             warn_once(f"{filename} gets no weights and cannot be loaded, since the tensors have no data")
-            with open(filename, "w") as file:
-                file.write(_NO_WEIGHTS)
+            Path(filename).write_text(_NO_WEIGHTS)
         else:
             save(tensors, filename, *rest, **options)
 
