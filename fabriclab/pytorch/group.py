@@ -11,7 +11,9 @@ import torch.distributed as dist
 from fabriclab.nodes.script.messages import POINT_TO_POINT
 from fabriclab.pytorch import tensors
 from fabriclab.pytorch.blank import payloads
+from fabriclab.pytorch.streams.scheduler import Outgoing, Parts
 from fabriclab.pytorch.tensors import bytes_of, fill, layout_of, require_sizes
+from fabriclab.pytorch.timeline import Task
 from fabriclab.pytorch.work import AllOf, CallFailed, Work, untraced
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
@@ -39,6 +41,8 @@ def _only(given: Tensors) -> Any:
 
 def _into(outputs: Tensors, dtype: Any = None) -> Deliver:
     """Fills `outputs` with what has arrived. On a rank that is not the root, nothing may have."""
+    # A side stream may go on, and give its tensors other data, before anything arrives.
+    outputs = [tensor.detach() for tensor in outputs]
     return lambda parts: fill(outputs, parts[0], dtype) if parts else None
 
 
@@ -102,7 +106,7 @@ class FabricGroup(dist.ProcessGroup):
         is_mixed: bool = False,
         **call: Any,
     ) -> Work:
-        """Each of `parts` is sent as one. They are read now, so whatever still writes them ends first.
+        """Each of `parts` is sent as one. They are read now, or else when what still writes them has ended.
 
         They travel as `dtype` if that is given. `is_mixed` lets their types differ, and they go as bytes.
         """
@@ -112,25 +116,30 @@ class FabricGroup(dist.ProcessGroup):
         if name not in _CHECKED_ON_ARRIVAL and not tensors.is_native(own_type):
             wire_type = dtype or torch.uint8
             detail = f"{detail} of {tensors.name_of(own_type)}".strip()
-        self._wait_for_writers_of(inputs)
         call |= {"dtype": tensors.name_of(wire_type), "detail": detail, "ranks": self._ranks}
         if self._xpu.launch.is_blank:
-            data = payloads.parts_to_send(name, parts, dtype, self.size())
             is_root = call.get("peer") == self.rank()
             deliver = payloads.delivering(deliver, name, inputs, outputs, is_root=is_root)
-        else:
-            data = [bytes_of(part, dtype) for part in parts]
-        work = Work(self._xpu, list(outputs), deliver, name=name, group=self._name, parts=data, **call)
+
+        def read(parts: Parts) -> dict[str, Any]:
+            if self._xpu.launch.is_blank:
+                return {"parts": payloads.parts_to_send(name, parts, dtype, self.size())}
+            return {"parts": [bytes_of(part, dtype) for part in parts]}
+
+        outgoing = Outgoing(parts, read, self._writers_of(inputs))
+        work = Work(self._xpu, list(outputs), deliver, outgoing, name=name, group=self._name, **call)
         if name not in POINT_TO_POINT:
             self._unended.append(work)
             self._collectives += 1
         return work
 
-    def _wait_for_writers_of(self, inputs: Tensors) -> None:
+    def _writers_of(self, inputs: Tensors) -> list[Task]:
         self._unended = [work for work in self._unended if not work.has_ended]
-        for work in self._unended.copy():
-            if any(tensors.overlap(output, tensor) for output in work.outputs for tensor in inputs):
-                work.wait()
+        return [
+            work.end
+            for work in self._unended
+            if any(tensors.overlap(output, tensor) for output in work.outputs for tensor in inputs)
+        ]
 
     def _reduce(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, **call: Any) -> Work:
         dtype, op = tensors.reducible(inputs[0].dtype, tensors.op_name(opts))

@@ -58,6 +58,7 @@ def _end_with(lifeline: int) -> None:
 def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
     import torch
 
+    from fabriclab.pytorch import streams
     from fabriclab.pytorch.bypasses import refuse_bypasses
     from fabriclab.pytorch.files import guard_files
     from fabriclab.pytorch.redirect import redirect
@@ -79,6 +80,7 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
         from fabriclab.pytorch.counting import Counting
 
         modes.enter_context(Counting(xpu))
+    modes.enter_context(streams.running())
     return modes
 
 

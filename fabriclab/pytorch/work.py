@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,9 +13,14 @@ import torch.distributed as dist
 
 from fabriclab.core.units import MAX_TIME, MS, US
 from fabriclab.nodes.script.messages import POINT_TO_POINT, Done
+from fabriclab.pytorch.streams.scheduler import Outgoing, scheduler
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 T = TypeVar("T")
+# The script's own `done` lets time pass, and this one does not.
+_is_done = torch._C.Future.done
+# With one of these on the stack, a future may be DDP's.
+_FILES_AROUND_DDP = "torch/nn/parallel/distributed.py", "torch/autograd/graph.py"
 
 
 class CallFailed(dist.DistBackendError):
@@ -34,7 +40,12 @@ def untraced(kind: type[T]) -> type[T]:
 @untraced
 class Work(dist.Work):
     def __init__(
-        self, xpu: XpuConnection, outputs: list[Any], deliver: Callable[[list[Any]], None], **call: Any
+        self,
+        xpu: XpuConnection,
+        outputs: list[Any],
+        deliver: Callable[[list[Any]], None],
+        outgoing: Outgoing,
+        **call: Any,
     ) -> None:
         """`deliver` writes the parts that have arrived into `outputs`."""
         super().__init__()
@@ -43,28 +54,40 @@ class Work(dist.Work):
         self.has_ended = False
         self._xpu = xpu
         self._deliver = deliver
-        self._error: CallFailed | None = None
+        self._error: Exception | None = None
         self._source: int | None = None
         self._future: Any = None
         self._poll = US
-        self._number = xpu.start(self._take, **call)
+        with xpu.timeline.lock:
+            self.end = scheduler().start_call(self._take, outgoing, outputs, call)
+        assert self.end.number is not None
+        self._number = self.end.number
 
     def _take(self, done: Done) -> Callable[[], None]:
         self.has_ended = True
         self._source = done.source
-        if done.error:
+        if self.end.error:
+            self._error = self.end.error
+        elif done.error:
             self._error = CallFailed(done.error)
             self._error.failed_call = done.number
         else:
             self._deliver(done.parts)
+        scheduler().end_call(self.end, self._error)
         return self._announce
 
     def _announce(self) -> None:
-        if self._future is not None and not self._future.done():
+        if self._future is not None and not _is_done(self._future):
             self._future.set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """The timeout is in virtual time."""
+        """On a side stream only that stream waits, unless there is a timeout, or this is a barrier."""
+        if not timeout and self.name != "barrier" and scheduler().wait_on_stream(self.end, self.outputs):
+            return True
+        return self._block(timeout)
+
+    def _block(self, timeout: timedelta | None = None) -> bool:
+        """The script itself waits. The timeout is in virtual time."""
         timeout_ps = None
         if timeout:
             timeout_ps = min(round(timeout / timedelta(microseconds=1)) * US, MAX_TIME)
@@ -87,13 +110,16 @@ class Work(dist.Work):
 
     def exception(self) -> Exception | None:
         if self._error is not None:
-            self._xpu.has_heard_of_a_failure = True
+            scheduler().note_raised(self._error)
         return self._error
 
     def result(self) -> list[Any]:
         return self.outputs
 
     def _source_rank(self) -> int | None:
+        if self.end in scheduler().accesses.all():
+            # Only a stream has waited so far.
+            self._block()
         return self._source
 
     source_rank = _source_rank
@@ -108,10 +134,21 @@ class Work(dist.Work):
             self._announce()
         elif torch._C._current_autograd_node() is not None:
             # The wait comes after the backward pass, which so overlaps the call, and before DDP's callback.
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
         elif self.name not in POINT_TO_POINT:
-            self._xpu.wait([self._number])
+            if any(
+                frame.f_code.co_filename.endswith(_FILES_AROUND_DDP)
+                for frame, _ in traceback.walk_stack(None)
+            ):
+                self._xpu.wait([self._number])
+            else:
+                # Its callbacks must run, even if the script never waits.
+                self._xpu.owe(self.end)
         return future
+
+    def _finish(self) -> None:
+        self.wait()
+        self._block()
 
 
 @untraced
@@ -139,12 +176,22 @@ class AllOf(dist.Work):
 def make_futures_wait_on(xpu: XpuConnection) -> None:
     """A future that Python waits for may depend on calls that the xPU has yet to hear of."""
     block = torch._C.Future.wait
+    poll_ps = US
 
     def wait(future: Any) -> Any:
         # Other threads may end calls meanwhile, so the list that is tested is the one that is waited for.
-        while (numbers := list(xpu.pending)) and not future.done():
+        while (numbers := list(xpu.pending)) and not _is_done(future):
             xpu.wait(numbers)
         return block(future)
 
+    def done(future: Any) -> bool:
+        """Each look that fails takes longer than the last, so that a loop which polls gets somewhere."""
+        nonlocal poll_ps
+        if (numbers := list(xpu.pending)) and not _is_done(future):
+            xpu.wait(numbers, poll_ps)
+            poll_ps = US if _is_done(future) else min(2 * poll_ps, MS)
+        return bool(_is_done(future))
+
     torch._C.Future.wait = wait
+    torch._C.Future.done = done
     torch.futures.wait_all = lambda futures: [each.wait() for each in futures]

@@ -1,7 +1,7 @@
 """A rank's connection to its xPU.
 
-The two take turns. The script's calls gather here while it runs, each stamped with the operations so far, and
-are sent only when it stands still. The xPU then plays them out in virtual time, so their times repeat.
+The two take turns. The script's calls gather here while it runs, each stamped with its virtual time, and
+are sent only when it stands still. The xPU then plays them out, so their times repeat.
 """
 
 from __future__ import annotations
@@ -13,13 +13,15 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import msgspec
 
-from fabriclab.core.units import MS, SECOND, US
+from fabriclab.core.units import MS, US
 from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, TorchCall, Turn, Wake, framed
+from fabriclab.pytorch.timeline import Task, Timeline
 
 T = TypeVar("T")
 # Takes in a call's result, and gives a function that then tells the script.
@@ -43,8 +45,8 @@ class XpuConnection:
         self._socket = socket.socket(fileno=descriptor)
         self._reader = self._socket.makefile("rb")
         self._pid = os.getpid()
-        self._lock = threading.RLock()
         self._numbers = itertools.count()
+        self._owed: deque[Task] = deque()
         self._unsent: list[TorchCall] = []
         # By number, oldest first: who hears of each call's end.
         self.pending: dict[int, Listener] = {}
@@ -53,15 +55,15 @@ class XpuConnection:
         self.has_optimiser = False
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.launch = self._read(Launch)
-        self._woken_ps = self.launch.start_ps
-        self._operations_when_woken = 0
+        self.timeline = Timeline(self.launch.start_ps, self.launch.compute_rate, lambda: self.operations)
+        self._lock = self.timeline.lock
+        # The time of the xPU's latest message.
+        self.heard_ps = self.launch.start_ps
 
     @property
     def now_ps(self) -> int:
         """The rank's virtual time, with what it has computed since it was woken."""
-        rate = self.launch.compute_rate
-        computed = self.operations - self._operations_when_woken
-        return self._woken_ps + (computed * SECOND // rate if rate else 0)
+        return self.timeline.now_ps
 
     def sleep(self, ps: int) -> None:
         """Stands still for this long, and at least for the time that a rank takes to react. Calls go on."""
@@ -75,14 +77,24 @@ class XpuConnection:
         return os.getpid() == self._pid
 
     def start(self, on_done: Listener, **fields: Any) -> int:
+        """Starts a call now, outside any stream, and gives its number."""
+        with self._lock:
+            number = self.reserve(on_done)
+            self.release(number, self.now_ps, **fields)
+        return number
+
+    def reserve(self, on_done: Listener) -> int:
+        """Gives the number of a call, which can be waited for even before it is released."""
         if not self.is_ours:
             raise RuntimeError("only a rank's own process can use the fabric, and this is one that it forked")
         with self._lock:
             number = next(self._numbers)
-            self._unsent.append(TorchCall(number, self.operations, **fields))
             self.pending[number] = on_done
             self._callers.add(threading.current_thread())
         return number
+
+    def release(self, number: int, start_ps: int, **fields: Any) -> None:
+        self._unsent.append(TorchCall(number, start_ps, **fields))
 
     def wait(self, numbers: Collection[int], timeout_ps: int | None = None) -> None:
         """Waits for the first of these calls to end. Other threads get turns, since it may need theirs."""
@@ -94,6 +106,21 @@ class XpuConnection:
                 if timeout_ps or self._has_any_ended(numbers):
                     return
             time.sleep(_SECONDS_FOR_OTHERS)
+
+    def wait_for(self, task: Task) -> None:
+        """Waits until the task's end is known."""
+        while True:
+            with self._lock:
+                if task.end_ps is not None:
+                    return
+                number = task.call_to_wait_for()
+            self.wait([number])
+
+    def owe(self, task: Task) -> None:
+        """A clean exit waits for this task."""
+        while self._owed and self._owed[0].end_ps is not None:
+            self._owed.popleft()
+        self._owed.append(task)
 
     def _has_any_ended(self, numbers: Collection[int]) -> bool:
         return any(number not in self.pending for number in numbers)
@@ -118,6 +145,8 @@ class XpuConnection:
                 self._stand_still(ends_step=True)
 
     def exit(self, how: Exit) -> None:
+        while self._owed and not how.kind:
+            self.wait_for(self._owed.popleft())
         how.has_heard_of_a_failure = self.has_heard_of_a_failure
         self._send(exit=how)
         self._reader.close()
@@ -126,19 +155,29 @@ class XpuConnection:
     def _send(self, **why: Any) -> None:
         calls = self._unsent
         self._unsent = []
-        turn = Turn(self.operations, calls, has_optimiser=self.has_optimiser, **why)
+        turn = Turn(
+            self.now_ps,
+            calls,
+            computing_until_ps=self.timeline.computing_until_ps,
+            watched=sorted(self.timeline.watched),
+            has_optimiser=self.has_optimiser,
+            **why,
+        )
         self._socket.sendall(framed(turn))
 
     def _stand_still(self, **why: Any) -> None:
         self._send(**why)
         # All have their results before any callback runs, since one may wait for another.
         announcements = []
-        wake = self._read(Wake)
-        self._woken_ps = wake.now_ps
-        self._operations_when_woken = self.operations
-        for done in wake.done:
-            listener = self.pending.pop(done.number)
-            announcements.append(listener(done))
+        while True:
+            wake = self._read(Wake)
+            self.heard_ps = wake.now_ps
+            with self.timeline.catching_up():
+                announcements += [self.pending.pop(done.number)(done) for done in wake.done]
+            if not wake.is_aside:
+                break
+            self._send()
+        self.timeline.reach(wake.now_ps, with_host=True)
         for announce in announcements:
             announce()
 

@@ -1,8 +1,9 @@
 """One life of a rank's process, from its launch to its exit.
 
 The process and its xPU take turns. The process runs until it has to wait for a call, and then sends all the
-calls that it has started, each stamped with the operations it had computed by then. The xPU plays them out in
-virtual time, and wakes the process when a call that it waits for has ended. So wall time decides nothing.
+calls that it has started, each stamped with its time. The xPU plays them out in virtual time, and wakes the
+process when a call that it waits for has ended. So wall time decides nothing. Meanwhile, if a call ends that
+a side stream waits for, the process gets an aside, in which that stream goes on and the script does not.
 """
 
 from __future__ import annotations
@@ -43,8 +44,11 @@ class Attempt:
         self._services = xpu._services
         self._clock = self._services.context.queue
         self._calls = Calls(xpu, program.algo)
-        # The floating-point operations for which virtual time has passed.
-        self._operations = 0
+        # These two are from the process's latest turn or aside.
+        self._computing_until_ps = 0
+        self._watched: set[int] = set()
+        # The calls whose ends the process has heard of in asides, since it was last woken.
+        self._told_aside: set[int] = set()
         # How long this step has waited on the fabric so far.
         self._waited_ps = 0
         self._step_start = self._clock.now
@@ -101,9 +105,9 @@ class Attempt:
                 if turn.exit:
                     await self._end(turn.exit, recall)
                     return self._account(turn.has_optimiser)
-                if turn.sleep_ps > _REACTION_PS:
-                    await asyncio.wait([recall], timeout=(turn.sleep_ps - _REACTION_PS) / SECOND)
+                await self._pass_time(self._clock.now + turn.sleep_ps - _REACTION_PS, recall=recall)
                 await self._wait(turn.awaited, turn.timeout_ps, recall)
+                self._told_aside.clear()
                 process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done()))
 
     def _on_poll(self) -> None:
@@ -135,14 +139,9 @@ class Attempt:
             self._process.turn()
 
     async def _play(self, turn: Turn) -> None:
-        """Starts the turn's calls in virtual time, each after the computing that came before it."""
-        for call in turn.calls:
-            await self._compute_until(call.operations)
-            self._calls.start(call)
-            if call.name != "recv":
-                self._unawaited.add(call.number)
-        self._unawaited.intersection_update(self._calls.running)
-        await self._compute_until(turn.operations)
+        """Starts the turn's calls, and lets the time pass for which the default stream computes."""
+        self._take(turn)
+        await self._pass_time(turn.now_ps)
         if turn.ends_step:
             if len(self._waiting_shares) < _STEPS_KEPT:
                 self._waiting_shares.append(self._waited_ps / (self._clock.now - self._step_start))
@@ -150,24 +149,53 @@ class Attempt:
             self._waited_ps = 0
             self._xpu.step()
 
-    async def _compute_until(self, operations: int) -> None:
-        if self._program.compute_rate and operations > self._operations:
-            await asyncio.sleep((operations - self._operations) / self._program.compute_rate)
-            self._operations = operations
+    def _take(self, turn: Turn) -> None:
+        for call in turn.calls:
+            self._calls.start(call)
+            if call.name != "recv":
+                self._unawaited.add(call.number)
+        self._unawaited.intersection_update(self._calls.running)
+        self._computing_until_ps = turn.computing_until_ps
+        self._watched = set(turn.watched)
+
+    def _give_asides(self) -> None:
+        while self._calls.has_news_of(self._watched):
+            done = self._calls.take_done()
+            self._told_aside.update(each.number for each in done)
+            self._process.wake(Wake(self._clock.now, done, is_aside=True))
+            self._take(self._process.turn())
+
+    async def _pass_time(
+        self, until_ps: int | None, awaited: Collection[int] = (), recall: asyncio.Future[Any] | None = None
+    ) -> None:
+        """Until that time, the recall or the end of an awaited call. Side streams go on meanwhile."""
+        while True:
+            self._give_asides()
+            start = self._clock.now
+            if self._calls.has_news_of(awaited) or self._told_aside.intersection(awaited):
+                return
+            if (until_ps is not None and start >= until_ps) or (recall and recall.done()):
+                return
+            # A call that a side stream holds back is not running yet.
+            tasks = [self._calls.running.get(number) for number in sorted({*awaited, *self._watched})]
+            timeout = None if until_ps is None else (until_ps - start) / SECOND
+            if either := list(filter(None, [*tasks, recall])):
+                ended, _ = await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                for task in ended - {recall}:
+                    task.result()
+            else:
+                await asyncio.sleep(timeout or 0)
+            if awaited:
+                # Communication is exposed only while no stream computes.
+                self._waited_ps += max(0, self._clock.now - max(start, self._computing_until_ps))
 
     async def _wait(
         self, numbers: Collection[int], timeout_ps: int | None, recall: asyncio.Future[Any]
     ) -> None:
-        """Waits until the first of these calls has ended. One that is not running has ended already."""
-        start = self._clock.now
-        tasks = [self._calls.running.get(number) for number in numbers]
-        if tasks and all(tasks):
-            either = [*filter(None, tasks), recall]
-            timeout = None if timeout_ps is None else timeout_ps / SECOND
-            ended, _ = await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            for task in ended:
-                task.result()
-        self._waited_ps += self._clock.now - start
+        """Waits until the first of these calls has ended."""
+        if numbers:
+            until_ps = None if timeout_ps is None else self._clock.now + timeout_ps
+            await self._pass_time(until_ps, set(numbers), recall)
         if recall.done():
             raise Aborted("another rank has failed")
 
@@ -175,7 +203,8 @@ class Attempt:
         # Others may depend on a call that the script never waited for.
         if not end.kind:
             for number in sorted(self._unawaited):
-                await self._wait([number], timeout_ps=None, recall=recall)
+                if number in self._calls.running:
+                    await self._wait([number], timeout_ps=None, recall=recall)
         status = self._process.wait()
         self._fail_if_refused(end.traceback)
         if end.failed_call is not None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from fabriclab.core.errors import CollectiveMismatch, FabricError
 from fabriclab.core.rng import stable_hash
+from fabriclab.core.units import SECOND
 from fabriclab.nodes.collectives.choice import algorithms_of
 from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES, REDUCE_SCATTER, SCATTER
 from fabriclab.nodes.collectives.nccl.choice import names_for
@@ -72,11 +72,20 @@ class Calls:
         self._groups: dict[tuple[str, tuple[int, ...]], tuple[_DetailedGroup, asyncio.Lock]] = {}
         self.has_called_others = False
         self._done: list[Done] = []
+        # By group, name and peer: keeps sends, and recvs, in their order while they wait to start.
+        self._queues: dict[tuple[str, str, int | None], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def start(self, call: TorchCall) -> None:
+        if call.is_void:
+            self._done.append(Done(call.number))
+            return
         if len(call.ranks) > 1:
             self.has_called_others = True
         self.running[call.number] = asyncio.ensure_future(self._serve(call))
+
+    def has_news_of(self, numbers: Collection[int]) -> bool:
+        """Whether one of these has ended since `take_done`."""
+        return any(done.number in numbers for done in self._done)
 
     def take_done(self) -> list[Done]:
         done = self._done
@@ -96,9 +105,14 @@ class Calls:
     async def _serve(self, call: TorchCall) -> None:
         group, stream = self._group_of(call)
         try:
-            async with contextlib.nullcontext() if call.name in POINT_TO_POINT else stream:
-                start = self._clock.now
+            if call.name in POINT_TO_POINT:
+                async with self._queues[call.group, call.name, call.peer]:
+                    start = await self._reach(call.start_ps)
                 done = await self._perform(group, call)
+            else:
+                async with stream:
+                    start = await self._reach(call.start_ps)
+                    done = await self._perform(group, call)
         except FabricError as error:
             self.errors[call.number] = error
             done = Done(call.number, error=f"{type(error).__name__}: {error}")
@@ -113,6 +127,12 @@ class Calls:
             )
         self._done.append(done)
         del self.running[call.number]
+
+    async def _reach(self, time_ps: int) -> int:
+        """Waits until then, and gives the time, which may be later already."""
+        if time_ps > self._clock.now:
+            await asyncio.sleep((time_ps - self._clock.now) / SECOND)
+        return self._clock.now
 
     async def _perform(self, group: _DetailedGroup, call: TorchCall) -> Done:
         xs = [array_of(part, _wire_type(call.dtype)) for part in call.parts]

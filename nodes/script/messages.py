@@ -60,8 +60,8 @@ class TorchCall(msgspec.Struct, tag=True):
     """One call of `torch.distributed`. Its `name` is that of a collective, or in `POINT_TO_POINT`."""
 
     number: int
-    # Floating-point operations since the process started.
-    operations: int
+    # When it starts, unless an earlier call of its group is still running.
+    start_ps: int
     name: str
     group: str
     # The job's ranks that are in the group.
@@ -77,6 +77,8 @@ class TorchCall(msgspec.Struct, tag=True):
     detail: str = ""
     # The bytes that each arriving part must have, in a call where only the receiver can check that.
     expected: list[int] = []
+    # A call that followed a failed one on its stream is not made, and ends at once.
+    is_void: bool = False
 
 
 class Exit(msgspec.Struct):
@@ -93,8 +95,13 @@ class Exit(msgspec.Struct):
 class Turn(msgspec.Struct):
     """All that the process has started since it was woken, and what it now waits for."""
 
-    operations: int
+    # The default stream's time. The waiting begins then.
+    now_ps: int
     calls: list[TorchCall]
+    # Until then the xPU computes, for any of the streams.
+    computing_until_ps: int = 0
+    # The calls that side streams wait for. When one ends, the process gets an aside.
+    watched: list[int] = []
     # It is woken when one of these calls has ended, or else after the timeout.
     awaited: list[int] = []
     timeout_ps: int | None = None
@@ -121,6 +128,8 @@ class Wake(msgspec.Struct):
     # The virtual time at which the process goes on.
     now_ps: int
     done: list[Done]
+    # In an aside only side streams go on. The process answers with the calls that they start, in no time.
+    is_aside: bool = False
 
 
 def framed(message: Launch | Turn | Wake) -> bytearray:

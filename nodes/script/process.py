@@ -94,7 +94,7 @@ class RankProcess:
         """Stands for the turn of a process that exited without sending one, as with `os._exit`."""
         if status := self.wait():
             raise ProgramError(f"the process of rank {self._rank} {how_it_ended(status)}")
-        return Turn(operations=0, calls=[], exit=Exit())
+        return Turn(now_ps=0, calls=[], exit=Exit())
 
     def wait(self) -> int:
         """Waits for the process to exit, and gives its status."""

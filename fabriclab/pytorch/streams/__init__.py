@@ -1,4 +1,4 @@
-"""Streams and events, with CUDA's methods, in virtual time."""
+"""Streams and events, with CUDA's methods, in virtual time. `pytorch/timeline.py` has the model."""
 
 from fabriclab.pytorch.streams.api import (
     Event,
@@ -6,12 +6,12 @@ from fabriclab.pytorch.streams.api import (
     StreamContext,
     current_stream,
     default_stream,
-    install,
     record_stream,
     set_stream,
     stream,
     synchronize,
 )
+from fabriclab.pytorch.streams.installing import install, running
 
 __all__ = [
     "Event",
@@ -21,6 +21,7 @@ __all__ = [
     "default_stream",
     "install",
     "record_stream",
+    "running",
     "set_stream",
     "stream",
     "synchronize",

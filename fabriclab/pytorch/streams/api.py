@@ -3,28 +3,55 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from typing import Any, Self
 
 import torch
 
-from fabriclab.core.units import MS
-from fabriclab.pytorch.xpu_connection import XpuConnection
+from fabriclab.core.units import MS, US
+from fabriclab.pytorch.streams.deferring import start_deferring
+from fabriclab.pytorch.streams.scheduler import scheduler
+from fabriclab.pytorch.timeline import Lane, Task
 
-_xpu: XpuConnection
-_numbers = itertools.count()
+_ids = itertools.count(1)
 
 
-class Stream:
+class _Polled:
+    _poll_ps = US
+
+    def _has_ended(self, task: Task) -> bool:
+        """Each look that fails takes longer than the last, so that a loop which polls gets somewhere."""
+        xpu = scheduler().xpu
+        if task.end_ps is None:
+            xpu.wait([task.call_to_wait_for()], self._poll_ps)
+        elif task.end_ps > xpu.now_ps:
+            xpu.timeline.reach(min(task.end_ps, xpu.now_ps + self._poll_ps), with_host=True)
+        if task.end_ps is None or task.end_ps > xpu.now_ps:
+            self._poll_ps = min(2 * self._poll_ps, MS)
+            return False
+        self._poll_ps = US
+        scheduler().wait([task], with_host=True)
+        return True
+
+
+class Stream(_Polled):
     device = torch.device("cpu")
     device_index = 0
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
+        self._begin(next(_ids), scheduler().new_lane())
         self.priority = priority
-        self.stream_id = self.cuda_stream = next(_numbers)
+        start_deferring(scheduler())
+
+    def _begin(self, number: int, lane: Lane | None) -> None:
+        self.stream_id = self.cuda_stream = number
+        self.priority = 0
+        self._lane = lane
         self._contexts: list[StreamContext] = []
 
     def wait_event(self, event: Event) -> None:
-        pass
+        if event._task is not None:
+            scheduler().follow(self._lane, event._task)
 
     def wait_stream(self, stream: Stream) -> None:
         self.wait_event(stream.record_event())
@@ -35,10 +62,10 @@ class Stream:
         return event
 
     def query(self) -> bool:
-        return True
+        return self._has_ended(scheduler().mark(self._lane))
 
     def synchronize(self) -> None:
-        pass
+        self.record_event().synchronize()
 
     def __enter__(self) -> Self:
         self._contexts.append(StreamContext(self))
@@ -48,25 +75,43 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self._contexts.pop().__exit__()
 
+    def __repr__(self) -> str:
+        return f"<Stream {self.stream_id}>"
 
-class Event:
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self._time_ps = 0
+
+class Event(_Polled):
+    """As in CUDA, one that was never recorded has happened."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, *flags: Any, enable_timing: bool = False, **_: Any) -> None:
+        # CUDA's event takes `enable_timing` first, and `torch.Event` takes a device there.
+        self.enable_timing = enable_timing or (bool(flags) and flags[0] is True)
+        self._task: Task | None = None
 
     def record(self, stream: Stream | None = None) -> None:
-        self._time_ps = _xpu.now_ps
+        stream = stream or current_stream()
+        self._task = scheduler().mark(stream._lane)
 
     def wait(self, stream: Stream | None = None) -> None:
         (stream or current_stream()).wait_event(self)
 
     def query(self) -> bool:
-        return True
+        return self._task is None or self._has_ended(self._task)
 
     def synchronize(self) -> None:
-        pass
+        if self._task is not None:
+            scheduler().wait([self._task], with_host=True)
 
     def elapsed_time(self, end_event: Event) -> float:
-        return (end_event._time_ps - self._time_ps) / MS
+        """In virtual milliseconds. It waits for both events."""
+        if not (self.enable_timing and end_event.enable_timing):
+            raise ValueError("elapsed_time takes two events that were made with enable_timing=True")
+        if self._task is None or end_event._task is None:
+            raise ValueError("elapsed_time takes two events that have been recorded")
+        self.synchronize()
+        end_event.synchronize()
+        return ((end_event._task.end_ps or 0) - (self._task.end_ps or 0)) / MS
 
 
 class StreamContext:
@@ -81,11 +126,19 @@ class StreamContext:
         set_stream(self._before)
 
 
-_default = _current = Stream()
+_default = Stream.__new__(Stream)
+_default._begin(0, None)
+
+
+class _OfThread(threading.local):
+    stream = _default
+
+
+_current = _OfThread()
 
 
 def current_stream(device: Any = None) -> Stream:
-    return _current
+    return _current.stream
 
 
 def default_stream(device: Any = None) -> Stream:
@@ -93,22 +146,26 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def set_stream(stream: Stream) -> None:
-    global _current
-    _current = stream
+    if stream is not _default:
+        start_deferring(scheduler())
+    scheduler().switch(stream._lane)
+    _current.stream = stream
 
 
 def stream(stream: Stream | None) -> StreamContext:
     return StreamContext(stream)
 
 
+def synchronize_streams(device: Any = None) -> None:
+    """`torch.cpu.synchronize`, which leaves asynchronous calls alone, as it does under gloo."""
+    scheduler().drain()
+
+
 def synchronize(device: Any = None) -> None:
-    pass
+    """Waits for every stream and, as on a GPU, for every call in flight."""
+    synchronize_streams()
+    scheduler().wait(list(scheduler().calls.values()), with_host=True)
 
 
 def record_stream(tensor: Any, stream: Stream) -> None:
-    """`Tensor.record_stream`."""
-
-
-def install(xpu: XpuConnection) -> None:
-    global _xpu
-    _xpu = xpu
+    """`Tensor.record_stream`. There is nothing to do, since what is put off keeps its tensors alive."""

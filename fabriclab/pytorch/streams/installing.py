@@ -1,0 +1,78 @@
+"""Puts our streams in place of the CPU's, which do nothing, and guards the ways to data past operators."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fabriclab.pytorch.streams import api
+from fabriclab.pytorch.streams.deferring import stop_deferring
+from fabriclab.pytorch.streams.scheduler import Scheduler, scheduler, start_scheduler
+from fabriclab.pytorch.xpu_connection import XpuConnection
+
+_IN_TORCH_CPU = "Stream", "Event", "StreamContext", "current_stream", "default_stream", "set_stream", "stream"
+# These read a tensor with no operator that a mode could see, as `torch.tensor([loss])` does by `__float__`.
+_READERS = "tolist", "__repr__", "__reduce_ex__", "__deepcopy__", "__float__", "__int__", "__index__"
+# These hand out its memory, which may then be written too.
+_SHARERS = "numpy", "__dlpack__", "share_memory_", "apply_"
+
+
+def install(xpu: XpuConnection) -> None:
+    ours = start_scheduler(xpu)
+    for name in _IN_TORCH_CPU:
+        setattr(torch.cpu, name, getattr(api, name))
+    torch.cpu.synchronize = api.synchronize_streams
+    # FSDP2 asks for this even on the CPU, when it has prefetched a module that then did not run.
+    torch.accelerator.current_stream = api.current_stream
+    torch.Tensor.record_stream = api.record_stream
+    for name in (*_READERS, *_SHARERS):
+        _guard_values(ours, name)
+    _guard_resizing(ours)
+
+
+def _guard_values(ours: Scheduler, name: str) -> None:
+    method = getattr(torch.Tensor, name)
+
+    @functools.wraps(method)
+    def guarded(tensor: Any, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and ours.mode and ours.is_on and ours.xpu.is_ours:
+            if name == "__reduce_ex__":
+                # A pickle holds the whole storage, of which this tensor may be a small part.
+                ours.wait(ours.accesses.all())
+            ours.wait_for_values([tensor], [tensor] if name in _SHARERS else [])
+        return method(tensor, *arguments, **options)
+
+    setattr(torch.Tensor, name, guarded)
+
+
+def _guard_resizing(ours: Scheduler) -> None:
+    """FSDP frees a tensor's memory by resizing its storage to 0, which no reference prevents."""
+    resize = torch.UntypedStorage.resize_
+
+    def resize_when_unused(storage: Any, size: int) -> Any:
+        if not torch.compiler.is_compiling() and not ours.timeline.is_catching_up:
+            ours.wait(ours.accesses.of_storage(storage._cdata))
+        return resize(storage, size)
+
+    torch.UntypedStorage.resize_ = resize_when_unused
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """Around the script. If that ends well, its streams run to their ends, and it gets their errors."""
+    ours = scheduler()
+    try:
+        yield
+    except SystemExit as error:
+        if not error.code and ours.xpu.is_ours:
+            ours.turn_off()
+        raise
+    else:
+        if ours.xpu.is_ours:
+            ours.turn_off()
+    finally:
+        stop_deferring(ours)
