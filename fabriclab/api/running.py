@@ -52,6 +52,7 @@ class TorchrunKeywords(LaunchKeywords, RecordKeywords, LauncherOptions, total=Fa
     nnodes: Number | None
     max_restarts: Number | None
     restart_time: str | None
+    as_gpu: bool | None
     compute_rate: str | None
     algo: PathName | None
     params: Assignments | None

@@ -175,6 +175,12 @@ class ScriptOptions(LauncherOptions, total=False):
         ),
     ]
     restart_time: Annotated[str | None, Option("TIME", "What each restart takes to launch.  [0]")]
+    as_gpu: Annotated[
+        bool | None,
+        Option(
+            help="Show the script GPUs and NCCL, and run it on the CPU.", recorded_as=bool, is_switch=True
+        ),
+    ]
     compute_rate: Annotated[
         str | None, Option("RATE", "Charge counted operations at this rate, such as 100TFLOPS.  [free]")
     ]

@@ -7,7 +7,6 @@ import contextlib
 import importlib.machinery
 import os
 import random
-import re
 import runpy
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import numpy as np
 
 from fabriclab.core.failure import encodable, is_user_code
 from fabriclab.nodes.script.messages import Exit, Launch
+from fabriclab.pytorch.gpu.advice import advice_for
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 
@@ -39,7 +39,7 @@ def main(descriptor: int, lifeline: int) -> None:
     except BaseException as error:
         if not xpu.is_ours or (isinstance(error, SystemExit) and not error.code):
             raise
-        end = _exit_for(error)
+        end = _exit_for(error, as_gpu=bool(xpu.launch.gpus))
         if end.failed_call is None:
             # The result says more, but only once every other rank stands still.
             sys.stderr.write(f"rank {xpu.launch.rank} ends with {end.kind}\n")
@@ -65,6 +65,10 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
 
     redirect(xpu)
     refuse_bypasses(xpu.launch)
+    if xpu.launch.gpus:
+        from fabriclab.pytorch.gpu.install import as_gpu
+
+        as_gpu(xpu.launch.gpus)
     if xpu.launch.repeat:
         guard_files(xpu.launch.repeat)
     # With these seeds, a script that seeds nothing still repeats.
@@ -100,7 +104,7 @@ def _run(launch: Launch) -> None:
         exec(code, vars(script))
 
 
-def _exit_for(error: BaseException) -> Exit:
+def _exit_for(error: BaseException, *, as_gpu: bool) -> Exit:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         frame for frame in report.stack if is_user_code(frame.filename) and "runpy" not in frame.filename
@@ -116,20 +120,17 @@ def _exit_for(error: BaseException) -> Exit:
     last_line = report.stack[-1].line if report.stack else None
     return Exit(
         kind=type(error).__name__,
-        message=encodable(_message_for(error, last_line or "")),
+        message=encodable(_message_for(error, last_line or "", as_gpu)),
         traceback=encodable(text),
         failed_call=failed_call,
     )
 
 
-def _message_for(error: BaseException, last_line: str) -> str:
+def _message_for(error: BaseException, last_line: str, as_gpu: bool) -> str:
     """The error's text, with advice if the script seems to have wanted a GPU."""
     message = str(error)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         message = f"the script exited with status {error.code}"
-    wants_gpu = re.search(r"(?i:cuda|nvidia)|\bGPUs?\b", message) or ".cuda" in last_line
-    if wants_gpu and "torch" in sys.modules:
-        from fabriclab.pytorch.redirect import NO_CUDA
-
-        return f"{message}: {NO_CUDA}".removeprefix(": ")
+    if advice := advice_for(error, last_line, as_gpu=as_gpu):
+        return f"{message}: {advice}".removeprefix(": ")
     return message

@@ -19,11 +19,6 @@ from fabriclab.pytorch.group import BACKEND, FabricGroup
 from fabriclab.pytorch.work import make_futures_wait_on
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
-NO_CUDA = (
-    "fabriclab runs ranks on the CPU, and an xPU is not a CUDA device; "
-    "have the script take the CPU when torch.cuda.is_available() is false"
-)
-
 
 def redirect(xpu: XpuConnection) -> None:
     _take_over_groups(xpu)

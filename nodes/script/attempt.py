@@ -23,6 +23,7 @@ from fabriclab.core.units import SECOND, US
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
 from fabriclab.nodes.script.environment import environment_of, local_rank_of
+from fabriclab.nodes.script.gpus import gpus_of
 from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn, Wake
 from fabriclab.nodes.script.output import RankOutput
 from fabriclab.nodes.script.process import RankProcess
@@ -83,6 +84,7 @@ class Attempt:
             compute_rate=program.compute_rate,
             start_ps=self._clock.now + _REACTION_PS,
             is_blank=xpu._is_blank,
+            gpus=gpus_of(program, xpu) if program.as_gpu else None,
             rank=xpu.rank,
             size=xpu.size,
             refusals=str(self._refusals),

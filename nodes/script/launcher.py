@@ -68,7 +68,7 @@ class Launcher(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def from_options(cls, given: OptionReader) -> Self:
         parsers = {
             "master_port": lambda value: whole_number(value, 0, 65535),
-            "virtual_local_rank": _parse_switch,
+            "virtual_local_rank": parse_switch,
             "redirects": _parse_streams,
             "tee": _parse_streams,
             "local_ranks_filter": _parse_local_ranks,
@@ -119,7 +119,7 @@ def _parse_text(given: object) -> str:
     return str(given)
 
 
-def _parse_switch(given: object) -> bool:
+def parse_switch(given: object) -> bool:
     if not isinstance(given, bool):
         raise ConfigError(f"expected true or false, not {given!r:.60}")
     return given

@@ -30,6 +30,14 @@ class Repeat(msgspec.Struct):
     copies: str = ""
 
 
+class Gpus(msgspec.Struct):
+    """With `--as-gpu`, the GPUs of the rank's node."""
+
+    count: int
+    # The bytes that each has, or 0 if the topology does not say.
+    memory: int
+
+
 class Launch(msgspec.Struct):
     """The first message from the xPU, which tells the process what to run."""
 
@@ -54,6 +62,7 @@ class Launch(msgspec.Struct):
     # A file in which the rank and its children note each attempt to bypass the fabric.
     refusals: str
     repeat: Repeat | None
+    gpus: Gpus | None
 
 
 class TorchCall(msgspec.Struct, tag=True):

@@ -24,7 +24,7 @@ from fabriclab.nodes.program.group import key_after
 from fabriclab.nodes.program.sources import Modules
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.attempt import Attempt
-from fabriclab.nodes.script.launcher import Launcher, Nodes
+from fabriclab.nodes.script.launcher import Launcher, Nodes, parse_switch
 from fabriclab.nodes.services.base.waits import pass_time
 
 _MAX_RESTARTS = 1000
@@ -49,6 +49,9 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     # Floating-point operations a second, or 0 if they take no time.
     compute_rate: int = 0
     algo: str | None = None
+    as_gpu: bool = False
+    # The topology's `xpu.memory`, or 0.
+    xpu_memory: int = 0
     # The rest belong to the machine that it runs on, and are filled in as the run starts.
     folder: str = ""
     environment: dict[str, str] = {}  # noqa: RUF012
@@ -86,6 +89,8 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
             restart_time=restart_time,
             compute_rate=given.option("compute_rate", parse_operation_rate, None) if has_rate else 0,
             algo=algo,
+            as_gpu=given.option("as_gpu", parse_switch, False),
+            xpu_memory=given.xpu.memory or 0,
         )
 
     @property

@@ -1,0 +1,101 @@
+"""NCCL by name. The groups are fabriclab's own, whichever backend a script asks for."""
+
+from __future__ import annotations
+
+import types
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.cuda.nccl
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from fabriclab.pytorch.children.sitecustomize import refuse
+from fabriclab.pytorch.gpu import devices
+from fabriclab.pytorch.gpu.views import giving, show_script, translate_arguments
+
+_NCCL_VERSION = 2, 27, 5
+_NCCL_TIMEOUT = timedelta(minutes=10)
+
+
+class _Options:
+    """A script may set any of NCCL's options, and none has an effect."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream = is_high_priority_stream
+        self.config = types.SimpleNamespace()
+        self.backend = "nccl"
+        self._timeout = _NCCL_TIMEOUT
+
+
+class ProcessGroupNCCL:
+    Options = _Options
+    NCCLConfig = types.SimpleNamespace
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        refuse(
+            "the script builds a ProcessGroupNCCL itself, which would not use the fabric; "
+            "make the group with init_process_group or new_group"
+        )
+
+
+def provide_nccl() -> None:
+    dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = ProcessGroupNCCL
+    c10d.default_pg_nccl_timeout = _NCCL_TIMEOUT
+    torch.cuda.nccl.version = giving(_NCCL_VERSION)
+    is_available = c10d.is_backend_available
+    show_script(c10d, "is_nccl_available", giving(True))
+    show_script(c10d, "is_backend_available", lambda backend: "nccl" in backend or is_available(backend))
+    _remember_backends()
+    for name in ("is_nccl_available", "is_backend_available", "init_process_group", "new_group"):
+        setattr(dist, name, getattr(c10d, name))
+    dist.get_backend = c10d.get_backend
+    dist.get_backend_config = c10d.get_backend_config
+
+
+def _remember_backends() -> None:
+    """Scripts ask which backend they have, to choose the device for a collective's tensors."""
+    # The backends that the script named, by the group's name. The default group's is under None.
+    named: dict[str | None, str] = {}
+
+    def start(given: dict[str, Any]) -> None:
+        named.clear()
+        named[None] = str(given["backend"] or "nccl").lower()
+        if given["timeout"] is None and named[None] == "nccl":
+            given["timeout"] = _NCCL_TIMEOUT
+        _unbind(given)
+
+    translate_arguments(c10d, "init_process_group", start)
+    translate_arguments(c10d, "new_group", _unbind)
+    make_group = c10d.new_group
+    backend_for_pytorch = c10d.get_backend
+
+    def new_group(
+        ranks: Any = None, timeout: Any = None, backend: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        group = make_group(ranks, timeout, backend, *rest, **more)
+        if backend and isinstance(group, dist.ProcessGroup):
+            named[group.group_name] = str(backend).lower()
+        return group
+
+    def get_backend(group: Any = None) -> str:
+        # This raises PyTorch's errors for a group that does not exist.
+        backend_for_pytorch(group)
+        return named.get(group and group.group_name, named[None])
+
+    def get_backend_config(group: Any = None) -> str:
+        backend = get_backend(group)
+        return {"nccl": "cuda:nccl", "gloo": "cpu:gloo,cuda:gloo"}.get(backend, backend)
+
+    show_script(c10d, "new_group", new_group)
+    show_script(c10d, "get_backend", get_backend)
+    show_script(c10d, "get_backend_config", get_backend_config)
+
+
+def _unbind(given: dict[str, Any]) -> None:
+    """A device only makes NCCL connect early, so it is checked and then left out, as the options are."""
+    if devices.names_gpu(given["device_id"]):
+        given["device_id"] = None
+    if isinstance(given["pg_options"], _Options):
+        given["pg_options"] = None
