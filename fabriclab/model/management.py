@@ -134,6 +134,15 @@ class Recall(_Message, frozen=True):
     """Another rank's script has failed, so this one is to stop and ask for a shrink."""
 
 
+class Met(_Message, frozen=True):
+    """The answer to a `WantsMeeting`: the xPUs of the new world, by their ranks in it, or else an error."""
+
+    members: tuple[int, ...] = ()
+    # No two worlds of a run have the same.
+    number: int = 0
+    failure: Failure | None = None
+
+
 class StandAside(_Message, frozen=True):
     """Has the hostile schedule release all that it holds, and delay nothing before this time."""
 
@@ -143,7 +152,7 @@ class StandAside(_Message, frozen=True):
 LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
 # These act on a device from outside, even while it is paused.
 FaultCommand = LinkCommand | SetHostLink | Pause | Miscompute
-Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall | StandAside
+Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall | Met | StandAside
 
 
 class _Report(_Message, frozen=True):
@@ -222,7 +231,45 @@ class WantsShrink(_Report, frozen=True):
     elasticity: Elasticity | None = None
 
 
-Report = RankEnded | Silent | GaveUp | NoWay | HeldBack | FaultFired | Stepped | TimeoutDue | WantsShrink
+class WantsMeeting(_Report, frozen=True):
+    """A script has called `init_process_group`, as `rank` of `size`."""
+
+    # The key and the xPUs of the script's present attempt.
+    attempt: int
+    members: tuple[int, ...]
+    place: str
+    rank: int
+    size: int
+    deadline: int
+    # The call as errors show it.
+    what: str
+
+    @property
+    def meeting(self) -> tuple[int, str, int]:
+        """It is equal for those who are to meet."""
+        return self.attempt, self.place, self.size
+
+
+class GoesOnWithout(_Report, frozen=True):
+    """A script has made a group of `size` ranks that leaves these xPUs behind."""
+
+    left_out: tuple[int, ...]
+    size: int
+
+
+Report = (
+    RankEnded
+    | Silent
+    | GaveUp
+    | NoWay
+    | HeldBack
+    | FaultFired
+    | Stepped
+    | TimeoutDue
+    | WantsShrink
+    | WantsMeeting
+    | GoesOnWithout
+)
 
 
 class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):

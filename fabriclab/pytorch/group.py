@@ -60,13 +60,15 @@ class FabricGroup(dist.ProcessGroup):
     supports_splitting = False
     _device_types = (torch.device("cpu"),)
 
-    def __init__(self, xpu: XpuConnection, options: Any) -> None:
+    def __init__(self, xpu: XpuConnection, options: Any, ranks: tuple[int, ...], key: str) -> None:
+        """`ranks` are those of the job. Calls meet only under the same `key`."""
         super().__init__(options.group_rank, options.group_size)
         self._xpu = xpu
         self._store = options.store
         self._name = options.group_id
         self._description = ""
-        self._ranks = tuple(options.global_ranks_in_group or range(options.group_size))
+        self._ranks = ranks
+        self._key = key
         self._unended: list[Work] = []
         self._collectives = 0
 
@@ -127,7 +129,7 @@ class FabricGroup(dist.ProcessGroup):
             return {"parts": [bytes_of(part, dtype) for part in parts]}
 
         outgoing = Outgoing(parts, read, self._writers_of(inputs))
-        work = Work(self._xpu, list(outputs), deliver, outgoing, name=name, group=self._name, **call)
+        work = Work(self._xpu, list(outputs), deliver, outgoing, name=name, group=self._key, **call)
         if name not in POINT_TO_POINT:
             self._unended.append(work)
             self._collectives += 1

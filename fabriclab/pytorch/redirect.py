@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
-from urllib.parse import parse_qsl, urlparse
 
 import torch
 import torch.distributed as dist
@@ -14,9 +13,9 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fabriclab.pytorch import streams
-from fabriclab.pytorch.children.sitecustomize import IN_A_CHILD, refuse
 from fabriclab.pytorch.group import BACKEND, FabricGroup
 from fabriclab.pytorch.work import make_futures_wait_on
+from fabriclab.pytorch.worlds import Worlds
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 
@@ -34,49 +33,36 @@ def redirect(xpu: XpuConnection) -> None:
 def _take_over_groups(xpu: XpuConnection) -> None:
     """Registers our backend, and has PyTorch use it for every group, with a rendezvous of our own."""
     launch = xpu.launch
-
-    def require_own_place(rank: int, size: int) -> None:
-        """A rank's number is its xPU's place in the job, so under another it would get others' data."""
-        if not xpu.is_ours:
-            refuse(IN_A_CHILD)
-        if (rank, size) != (launch.rank, launch.size):
-            raise ValueError(
-                f"this is rank {launch.rank} of {launch.size}, not {rank} of {size}: fabriclab cannot "
-                "renumber ranks; take both from RANK and WORLD_SIZE as it set them, "
-                "and make other groups with new_group"
-            )
+    worlds = Worlds(xpu)
 
     def create(options: Any, _: Any) -> FabricGroup:
-        if members := options.global_ranks_in_group:
-            require_own_place(members[options.group_rank], launch.size)
-        else:
-            require_own_place(options.group_rank, options.group_size)
-        return FabricGroup(xpu, options)
+        return FabricGroup(xpu, options, *worlds.identify(options))
 
     dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu"])
     make_group = c10d._new_process_group_helper
     initialise = c10d.init_process_group
 
-    def make_ours(size: int, rank: int, ranks: list[int], _: str, *rest: Any, **options: Any) -> Any:
-        return make_group(size, rank, ranks, BACKEND, *rest, **options)
+    def make_ours(
+        size: int, rank: int, ranks: list[int], _: str, store: Any, *rest: Any, **options: Any
+    ) -> Any:
+        if not ranks:
+            worlds.meet_in_store(store, rank, size, options["timeout"])
+        return make_group(size, rank, ranks, BACKEND, store, *rest, **options)
 
     @functools.wraps(initialise)
     def initialise_ours(backend: str | None = None, *rest: Any, **options: Any) -> None:
-        initialise(BACKEND, *rest, **options)
+        with worlds.starting():
+            initialise(BACKEND, *rest, **options)
 
-    def meet(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
-        """It opens no port and waits for nobody, so a rank that never comes is missed on the fabric."""
-        # As in PyTorch, what the arguments leave out comes from the URL, or else from the environment.
-        query = dict(parse_qsl(urlparse(url).query))
-        if rank == -1:
-            rank = int(query.get("rank", os.environ.get("RANK", launch.rank)))
-        if size == -1:
-            size = int(query.get("world_size", os.environ.get("WORLD_SIZE", launch.size)))
-        require_own_place(rank, size)
-        yield dist.PrefixStore(launch.store_prefix, dist.FileStore(launch.store, -1)), rank, size
+    def meet(url: str, rank: int, size: int, timeout: timedelta) -> Iterator[tuple[Any, int, int]]:
+        """It opens no port, whatever the URL names."""
+        prefix, rank, size = worlds.meet_at_url(url, rank, size, timeout)
+        yield dist.PrefixStore(prefix, dist.FileStore(launch.store, -1)), rank, size
 
     c10d._new_process_group_helper = make_ours
     c10d.rendezvous = meet
+    if hasattr(c10d, "shrink_group"):
+        dist.shrink_group = c10d.shrink_group = worlds.shrink_group
     dist.init_process_group = c10d.init_process_group = initialise_ours
 
 

@@ -20,7 +20,19 @@ from typing import Any, TypeVar
 import msgspec
 
 from fabriclab.core.units import MS, US
-from fabriclab.nodes.script.messages import LENGTH, Done, Exit, Launch, TorchCall, Turn, Wake, framed
+from fabriclab.nodes.script.messages import (
+    LENGTH,
+    Done,
+    Exit,
+    Launch,
+    LeftBehind,
+    Meeting,
+    TorchCall,
+    Turn,
+    Wake,
+    World,
+    framed,
+)
 from fabriclab.pytorch.timeline import Task, Timeline
 
 T = TypeVar("T")
@@ -139,6 +151,11 @@ class XpuConnection:
             return None
         return _TURN_AMONG_OTHERS
 
+    def regroup(self, request: Meeting | LeftBehind) -> World | None:
+        """Only a meeting has an answer."""
+        with self._lock:
+            return self._stand_still(regrouping=request).world
+
     def end_step(self) -> None:
         if self.is_ours:
             with self._lock:
@@ -165,7 +182,7 @@ class XpuConnection:
         )
         self._socket.sendall(framed(turn))
 
-    def _stand_still(self, **why: Any) -> None:
+    def _stand_still(self, **why: Any) -> Wake:
         self._send(**why)
         # All have their results before any callback runs, since one may wait for another.
         announcements = []
@@ -180,6 +197,7 @@ class XpuConnection:
         self.timeline.reach(wake.now_ps, with_host=True)
         for announce in announcements:
             announce()
+        return wake
 
     def _read(self, kind: type[T]) -> T:
         head = self._reader.read(LENGTH.size)

@@ -27,6 +27,7 @@ from fabriclab.nodes.script.gpus import gpus_of
 from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn, Wake
 from fabriclab.nodes.script.output import RankOutput
 from fabriclab.nodes.script.process import RankProcess
+from fabriclab.nodes.script.worlds import regroup
 
 if TYPE_CHECKING:
     from fabriclab.nodes.script.program import ScriptProgram
@@ -108,9 +109,10 @@ class Attempt:
                     await self._end(turn.exit, recall)
                     return self._account(turn.has_optimiser)
                 await self._pass_time(self._clock.now + turn.sleep_ps - _REACTION_PS, recall=recall)
+                world = await regroup(self._xpu, turn.regrouping, self._calls.errors, recall)
                 await self._wait(turn.awaited, turn.timeout_ps, recall)
                 self._told_aside.clear()
-                process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done()))
+                process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done(), world=world))
 
     def _on_poll(self) -> None:
         self._services.context.runtime.running(self._xpu.rank)

@@ -11,6 +11,8 @@ from fabriclab.core.payload import Blank
 # Each message on the socket starts with its length.
 LENGTH = struct.Struct("<Q")
 POINT_TO_POINT = "send", "recv"
+# Where an error is known by the number of its call, this stands for the latest `Meeting`.
+MEETING_CALL = -1
 # What a call sends or gets. At `--fidelity timing` it may have only a length.
 Part = bytes | Blank
 
@@ -101,6 +103,32 @@ class Exit(msgspec.Struct):
     has_heard_of_a_failure: bool = False
 
 
+class Meeting(msgspec.Struct, tag=True):
+    """The script starts a world, as `rank` of `size`, with those who name the same place."""
+
+    place: str
+    # The call as errors show it.
+    what: str
+    rank: int
+    size: int
+    timeout_ps: int
+
+
+class LeftBehind(msgspec.Struct, tag=True):
+    """The script goes on, in a group of `size`, without these ranks of the job."""
+
+    ranks: list[int]
+    size: int
+
+
+class World(msgspec.Struct):
+    """The answer to a `Meeting`: the job's ranks that have met, in their new order."""
+
+    ranks: tuple[int, ...] = ()
+    number: int = 0
+    error: str | None = None
+
+
 class Turn(msgspec.Struct):
     """All that the process has started since it was woken, and what it now waits for."""
 
@@ -116,6 +144,7 @@ class Turn(msgspec.Struct):
     timeout_ps: int | None = None
     # Or it sleeps, which is not waiting on the fabric.
     sleep_ps: int = 0
+    regrouping: Meeting | LeftBehind | None = None
     ends_step: bool = False
     has_optimiser: bool = False
     exit: Exit | None = None
@@ -139,6 +168,7 @@ class Wake(msgspec.Struct):
     done: list[Done]
     # In an aside only side streams go on. The process answers with the calls that they start, in no time.
     is_aside: bool = False
+    world: World | None = None
 
 
 def framed(message: Launch | Turn | Wake) -> bytearray:

@@ -1,4 +1,4 @@
-"""The xPU's part in `shrink`: it asks the manager, which knows who is left."""
+"""The xPU's part in `shrink` and in a script's meetings: it asks the manager, which knows who is left."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Sequence
 
 from fabriclab.model.device import Context
-from fabriclab.model.management import Elasticity, Regrouped, WantsShrink
+from fabriclab.model.management import Elasticity, Met, Regrouped, WantsMeeting, WantsShrink
 from fabriclab.nodes.services.base.waits import Waits, resolve, shielded
 
 
@@ -21,6 +21,8 @@ class ShrinkClient:
         self._asking: dict[int, asyncio.Future[Regrouped]] = {}
         # It is done from when a `Recall` arrives until the manager's next answer.
         self.recall: asyncio.Future[None] = waits.new_future()
+        # The answer to the latest `WantsMeeting`.
+        self.met: asyncio.Future[Met] = waits.new_future()
 
     def count(self, lineage: int) -> int:
         """How often the lineage has been shrunk."""
@@ -59,6 +61,11 @@ class ShrinkClient:
         if answer.failure:
             raise answer.failure.exception()
         return answer
+
+    async def meet(self, request: WantsMeeting) -> Met:
+        self.met = self._waits.new_future()
+        self._context.runtime.report(request)
+        return await self._waits.on(self.met, request.what, ())
 
     def on_regrouped(self, answer: Regrouped) -> None:
         self._latest[answer.lineage] = answer

@@ -14,6 +14,7 @@ from fabriclab.model.management import (
     Command,
     DeviceSummary,
     FailWaits,
+    Met,
     Notice,
     RankState,
     Recall,
@@ -172,6 +173,8 @@ class XpuDevice:
                 return
             case Recall():
                 resolve(services.shrinks.recall, None)
+            case Met():
+                resolve(services.shrinks.met, command)
             case WatchStep():
                 # Faults wait only for the steps of the foreground.
                 if not self._in_background:

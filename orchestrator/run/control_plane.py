@@ -17,6 +17,7 @@ from fabriclab.orchestrator.faults.injector import FaultInjector
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import Timetable
 from fabriclab.orchestrator.manager.managers import Managers
+from fabriclab.orchestrator.manager.meetings import Meetings
 from fabriclab.orchestrator.manager.shrink import ShrinkArbiter
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
@@ -67,6 +68,9 @@ class ControlPlane:
             devices=self.devices,
             lasting_reach=self._lasting_reach,
         )
+        self.meetings = Meetings(
+            self.rank_table, self.control_queue, self.devices, self.managers.know_death_of
+        )
         self.faults = FaultInjector(
             topology,
             timetable=Timetable(self.control_queue, self.plan.seed, self._quiet_until),
@@ -81,7 +85,7 @@ class ControlPlane:
         self.devices.on_restart = self._on_restart
         self.links.on_change = self.managers.on_link_change
         for manager in self.managers:
-            manager.on_node_lost = self.shrink_arbiter.review
+            manager.on_node_lost = self.review_regroupings
         # How long a change to a link can still matter: in a switch's pipeline, and to the manager.
         pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
         reaction = max(each.detect + each.converge + each.damping for each in blueprint.managers)
@@ -91,6 +95,11 @@ class ControlPlane:
     def has_work(self) -> bool:
         """Whether anything is due. Faults do not count, or an endless one would keep a stuck job going."""
         return self.clock.has_work or self.managers.has_work or self.shrink_arbiter.answers_due > 0
+
+    def review_regroupings(self) -> None:
+        """Call it when a rank asks for a new group, ends or dies."""
+        self.shrink_arbiter.review()
+        self.meetings.review()
 
     def broken_parts(self) -> list[str]:
         """Names the dead switches and NICs, and the links that are known to be bad though they are up."""

@@ -35,6 +35,7 @@ from fabriclab.model.management import (
     FailWaits,
     FaultFired,
     GaveUp,
+    GoesOnWithout,
     HeldBack,
     NoWay,
     RankEnded,
@@ -43,6 +44,7 @@ from fabriclab.model.management import (
     Silent,
     Stepped,
     TimeoutDue,
+    WantsMeeting,
 )
 from fabriclab.model.tenancy import Hold
 from fabriclab.orchestrator.control.scheduler import Phase
@@ -228,7 +230,7 @@ class Coordinator:
         # The order must not depend on which worker sent each. The names of the classes break ties.
         for report in sorted(reports, key=lambda each: (each.time, type(each).__name__, each.address)):
             self._on_report(report)
-        self.control_plane.shrink_arbiter.review()
+        self.control_plane.review_regroupings()
 
     def _on_report(self, report: Report) -> None:
         control_plane = self.control_plane
@@ -253,6 +255,10 @@ class Coordinator:
             control_plane.faults.on_step(report.steps, report.time)
         elif isinstance(report, TimeoutDue):
             self._second_chances.on_timeout_due(report.until)
+        elif isinstance(report, WantsMeeting):
+            control_plane.meetings.note_ask(report)
+        elif isinstance(report, GoesOnWithout):
+            control_plane.meetings.note_going_on(report)
         else:
             control_plane.shrink_arbiter.note_ask(report)
 
@@ -338,7 +344,8 @@ class Coordinator:
         if self._rank_table.all_ended or not self._needs_hang_analysis:
             return False
         self._hang_analyzer.note_dead_links(self.control_plane.useless_channels())
-        return self._send_verdicts(self._hang_analyzer.verdicts(self._states_to_analyse()))
+        verdicts = self._hang_analyzer.verdicts(self._states_to_analyse())
+        return self._send_verdicts(verdicts) or self.control_plane.meetings.await_first_timeout()
 
     def _send_verdicts(self, verdicts: Verdicts) -> bool:
         for xpu, failures in verdicts.items():

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
-def test_ranks_that_are_renumbered_or_disagree_get_an_error():
+def test_ranks_that_disagree_get_an_error():
     environment = os.environ | {"PYTHONOPTIMIZE": "1", "PYTHONHASHSEED": "5"}
     done = cli("torchrun", "plain", "--nproc-per-node=2", SCRIPTS / "mismatches.py", env=environment)
     assert done.returncode == 0, done.stderr

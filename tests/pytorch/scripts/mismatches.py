@@ -10,19 +10,6 @@ from torch.distributed import ReduceOp
 RANK = int(os.environ["RANK"])
 assert __debug__ and os.environ["PYTHONHASHSEED"] == "0"
 
-for renumbered in (
-    {"rank": 1 - RANK, "world_size": 2},
-    {"rank": RANK, "world_size": 3},
-    {"init_method": f"tcp://127.0.0.1:1?rank={1 - RANK}&world_size=2"},
-    {"store": dist.HashStore(), "rank": 1 - RANK, "world_size": 2},
-    {"store": dist.HashStore(), "rank": 0, "world_size": 1},
-):
-    with pytest.raises(ValueError, match=f"this is rank {RANK} of 2"):
-        dist.init_process_group("gloo", **renumbered)
-os.environ["RANK"] = str(1 - RANK)
-with pytest.raises(ValueError, match="cannot renumber"):
-    dist.init_process_group("gloo")
-# A group's name counts the attempts, on which the two ranks agree.
 dist.init_process_group("gloo", store=dist.HashStore(), rank=RANK, world_size=2)
 
 

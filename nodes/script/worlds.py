@@ -1,0 +1,56 @@
+"""The xPU's part in a script's `init_process_group`: it asks the manager who the world's members are."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from fabriclab.core.errors import FabricError
+from fabriclab.model.management import GoesOnWithout, Met, WantsMeeting
+from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.script.messages import MEETING_CALL, LeftBehind, Meeting, World
+
+
+async def regroup(
+    xpu: Xpu,
+    request: Meeting | LeftBehind | None,
+    errors: dict[int, FabricError],
+    recall: asyncio.Future[Any],
+) -> World | None:
+    """Serves a turn's request, if it has one. A meeting's error goes into `errors`, as a call's does."""
+    context = xpu._services.context
+    if isinstance(request, LeftBehind):
+        left_out = tuple(xpu._members[rank] for rank in request.ranks)
+        context.runtime.report(GoesOnWithout(context.queue.now, context.address, left_out, request.size))
+    if not isinstance(request, Meeting):
+        return None
+    asking = asyncio.ensure_future(_meet(xpu, request))
+    await asyncio.wait([asking, recall], return_when=asyncio.FIRST_COMPLETED)
+    if not asking.done():
+        return None
+    answer = asking.result()
+    if answer.failure:
+        error = answer.failure.exception()
+        assert isinstance(error, FabricError)
+        errors[MEETING_CALL] = error
+        return World(error=f"{answer.failure.kind}: {answer.failure.message}")
+    return World(ranks=tuple(map(xpu._members.index, answer.members)), number=answer.number)
+
+
+async def _meet(xpu: Xpu, meeting: Meeting) -> Met:
+    services = xpu._services
+    now = services.context.queue.now
+    # A world of one needs nobody, so any number of them may share a place.
+    place = meeting.place if meeting.size > 1 else f"xpu{services.context.address}"
+    request = WantsMeeting(
+        time=now,
+        address=services.context.address,
+        attempt=xpu._key,
+        members=tuple(xpu._members),
+        place=place,
+        rank=meeting.rank,
+        size=meeting.size,
+        deadline=now + meeting.timeout_ps,
+        what=meeting.what,
+    )
+    return await services.shrinks.meet(request)
