@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fabriclab.core.errors import (
     Aborted,
     AccessError,
+    CallTimeout,
     CollectiveMismatch,
     ConfigError,
     DataRace,
@@ -55,6 +56,7 @@ __all__ = [
     "BenchResult",
     "BundledResult",
     "CalibrateResult",
+    "CallTimeout",
     "ChaosResult",
     "CheckResult",
     "Cluster",

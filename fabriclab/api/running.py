@@ -54,6 +54,7 @@ class TorchrunKeywords(LaunchKeywords, RecordKeywords, LauncherOptions, total=Fa
     restart_time: str | None
     as_gpu: bool | None
     compute_rate: str | None
+    host_clock: bool | None
     algo: PathName | None
     params: Assignments | None
     ranks: Number | None

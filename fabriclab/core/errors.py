@@ -46,6 +46,10 @@ class TimeLimit(FabricError):
     """The job ran out of virtual time, or stopped making progress."""
 
 
+class CallTimeout(FabricError):
+    """A script's call did not end within its group's timeout."""
+
+
 class WrongResult(FabricError):
     """A built-in job got other bits than it expected."""
 

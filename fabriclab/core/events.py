@@ -171,6 +171,24 @@ class Timer:
             self.set(self.deadline)
 
 
+class IdleTimer(Timer):
+    """It fires if the clock gets that far, but is no work, so it keeps no run going."""
+
+    __slots__ = ()
+
+    def ring_by(self, due: int) -> None:
+        if due < self._entry_at:
+            self._entry_at = due
+            self._queue.stale += 1
+            heappush(self._queue.heap, (due, self._order, self._expire, due))
+
+    def _expire(self, due: int) -> None:
+        self._queue.stale -= 1
+        if due == self._entry_at:
+            self._entry_at = NEVER
+            self._action()
+
+
 def _timer_of(event: Event) -> Timer | None:
     _, _, handler, _ = event
     owner = getattr(handler, "__self__", None)

@@ -182,7 +182,11 @@ class ScriptOptions(LauncherOptions, total=False):
         ),
     ]
     compute_rate: Annotated[
-        str | None, Option("RATE", "Charge counted operations at this rate, such as 100TFLOPS.  [free]")
+        str | None, Option("RATE", "Charge computing at this rate, such as 100TFLOPS, or free.  [xpu.tflops]")
+    ]
+    host_clock: Annotated[
+        bool | None,
+        Option(help="Let the script read and sleep by the host's clocks.", recorded_as=bool, is_switch=True),
     ]
 
 

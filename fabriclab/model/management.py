@@ -14,6 +14,8 @@ from fabriclab.model.ways import Connectivity
 
 # How long a report takes to come back as a command.
 MANAGEMENT_LATENCY = US
+# Of a request to a script's key-value store. It is assumed, for TCP between two hosts of one cluster.
+STORE_ROUND_TRIP = 50 * US
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -143,6 +145,18 @@ class Met(_Message, frozen=True):
     failure: Failure | None = None
 
 
+class HostAnswer(_Message, frozen=True):
+    """Answers the `HostRequest` of this number."""
+
+    number: int
+    words: list[bytes]
+    error: str | None
+
+
+class EndTurn(_Message, frozen=True):
+    """Has an xPU wait until its script's process stands still."""
+
+
 class StandAside(_Message, frozen=True):
     """Has the hostile schedule release all that it holds, and delay nothing before this time."""
 
@@ -152,7 +166,18 @@ class StandAside(_Message, frozen=True):
 LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
 # These act on a device from outside, even while it is paused.
 FaultCommand = LinkCommand | SetHostLink | Pause | Miscompute
-Command = FaultCommand | FailWaits | Notice | WatchStep | Regrouped | Recall | Met | StandAside
+Command = (
+    FaultCommand
+    | FailWaits
+    | Notice
+    | WatchStep
+    | Regrouped
+    | Recall
+    | Met
+    | StandAside
+    | HostAnswer
+    | EndTurn
+)
 
 
 class _Report(_Message, frozen=True):
@@ -216,6 +241,15 @@ class Elasticity(msgspec.Struct, frozen=True):
     least_nodes: int
 
 
+class HostRequest(_Report, frozen=True):
+    """A script asks something of a store, or for the floor. See `orchestrator.run.script_hosts`."""
+
+    number: int
+    store: str
+    op: str
+    words: list[bytes]
+
+
 class WantsShrink(_Report, frozen=True):
     """A rank has called `shrink`, for the `number`th time in this lineage of groups."""
 
@@ -267,6 +301,7 @@ Report = (
     | Stepped
     | TimeoutDue
     | WantsShrink
+    | HostRequest
     | WantsMeeting
     | GoesOnWithout
 )
@@ -300,6 +335,9 @@ class RankState(msgspec.Struct, frozen=True):
     where: str
     # What one of its tasks died of, if nobody looked.
     unnoticed: Failure | None
+    # When its sleep or computing ends, and when the first timeout passes that its script has asked for.
+    wakes_at: int | None = None
+    times_out_at: int | None = None
 
 
 class FlowsSoFar(msgspec.Struct, frozen=True):

@@ -20,7 +20,7 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.nodes.script.messages import Repeat
 
 # What Python, PyTorch, the hubs and the kernel keep for themselves.
-_NOT_THE_USERS = re.compile(r"/(__pycache__|\.cache|torchinductor_[^/]*)/|^/(proc|sys|dev)/")
+NOT_THE_USERS = re.compile(r"/(__pycache__|\.cache|torchinductor_[^/]*)/|^/(proc|sys|dev)/")
 _REMEDY = (
     "keep checkpoints in the run's own folder, which is {checkpoints} in args, or $FABRICLAB_CHECKPOINTS"
 )
@@ -46,7 +46,7 @@ def _changed_at(path: Any, folder: int | None = None) -> int | None:
         status = os.stat(path, dir_fd=folder)
     except (OSError, ValueError):
         return None
-    if not stat.S_ISREG(status.st_mode) or not status.st_size or _NOT_THE_USERS.search(_real_path(path)):
+    if not stat.S_ISREG(status.st_mode) or not status.st_size or NOT_THE_USERS.search(_real_path(path)):
         return None
     return status.st_ctime_ns
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ import torch.distributed as dist
 from fabriclab.nodes.script.messages import POINT_TO_POINT
 from fabriclab.pytorch import tensors
 from fabriclab.pytorch.blank import payloads
+from fabriclab.pytorch.clocks.host import in_ps
+from fabriclab.pytorch.clocks.monitored_barrier import MonitoredBarrier
+from fabriclab.pytorch.overloads import call_timeout, with_overloads
 from fabriclab.pytorch.streams.scheduler import Outgoing, Parts
 from fabriclab.pytorch.tensors import bytes_of, fill, layout_of, require_sizes
 from fabriclab.pytorch.timeline import Task
@@ -23,11 +28,6 @@ _CHECKED_ON_ARRIVAL = "send", "recv", "scatter", "alltoall"
 
 Tensors = Sequence[Any]
 Deliver = Callable[[list[bytes]], None]
-
-
-def _root(options: Any) -> int:
-    """The root in a call's options, which may also be the bare root, or None."""
-    return int(getattr(options, "rootRank", options or 0))
 
 
 def _only(given: Tensors) -> Any:
@@ -55,6 +55,7 @@ def _common_type(name: str, inputs: Tensors, outputs: Tensors) -> Any:
 
 
 @untraced
+@with_overloads
 class FabricGroup(dist.ProcessGroup):
     supports_coalescing = False
     supports_splitting = False
@@ -71,6 +72,21 @@ class FabricGroup(dist.ProcessGroup):
         self._key = key
         self._unended: list[Work] = []
         self._collectives = 0
+        self._monitored_barrier = MonitoredBarrier(self)
+        self.options = SimpleNamespace(
+            backend=BACKEND,
+            group_name=options.group_id,
+            global_ranks_in_group=list(options.global_ranks_in_group),
+            _timeout=options.timeout,
+        )
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.options._timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        self._monitored_barrier(timeout, wait_all_ranks)
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -112,6 +128,8 @@ class FabricGroup(dist.ProcessGroup):
 
         They travel as `dtype` if that is given. `is_mixed` lets their types differ, and they go as bytes.
         """
+        self._xpu.catch_up()
+        call["timeout_ps"] = in_ps(call_timeout.get() or self.options._timeout) or None
         inputs = [tensor for part in parts for tensor in part]
         own_type = torch.uint8 if is_mixed else _common_type(name, inputs, outputs)
         wire_type = dtype or own_type
@@ -218,7 +236,7 @@ class FabricGroup(dist.ProcessGroup):
 
     def broadcast(self, given: Tensors, opts: Any = None) -> Work:
         given = [_only(given)]
-        return self._start("broadcast", [given], given, _into(given), peer=_root(opts))
+        return self._start("broadcast", [given], given, _into(given), peer=opts.rootRank)
 
     def allgather(self, outputs: Sequence[Tensors], given: Tensors, opts: Any = None) -> Work:
         parts = self._one_for_each_rank(_only(outputs), "all_gather")

@@ -13,6 +13,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fabriclab.pytorch import streams
+from fabriclab.pytorch.clocks.install import install_clocks
+from fabriclab.pytorch.clocks.stores import default_store
 from fabriclab.pytorch.group import BACKEND, FabricGroup
 from fabriclab.pytorch.work import make_futures_wait_on
 from fabriclab.pytorch.worlds import Worlds
@@ -21,18 +23,17 @@ from fabriclab.pytorch.xpu_connection import XpuConnection
 
 def redirect(xpu: XpuConnection) -> None:
     _take_over_groups(xpu)
-    dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
     dist.split_group = c10d.split_group = _split_group
     torch.nn.parallel.DistributedDataParallel._register_builtin_comm_hook = _builtin_hook
     torch.cuda.set_device = _set_device
     make_futures_wait_on(xpu)
     _mark_steps(xpu)
     streams.install(xpu)
+    install_clocks(xpu)
 
 
 def _take_over_groups(xpu: XpuConnection) -> None:
     """Registers our backend, and has PyTorch use it for every group, with a rendezvous of our own."""
-    launch = xpu.launch
     worlds = Worlds(xpu)
 
     def create(options: Any, _: Any) -> FabricGroup:
@@ -57,7 +58,7 @@ def _take_over_groups(xpu: XpuConnection) -> None:
     def meet(url: str, rank: int, size: int, timeout: timedelta) -> Iterator[tuple[Any, int, int]]:
         """It opens no port, whatever the URL names."""
         prefix, rank, size = worlds.meet_at_url(url, rank, size, timeout)
-        yield dist.PrefixStore(prefix, dist.FileStore(launch.store, -1)), rank, size
+        yield dist.PrefixStore(prefix, default_store()), rank, size
 
     c10d._new_process_group_helper = make_ours
     c10d.rendezvous = meet
@@ -66,17 +67,17 @@ def _take_over_groups(xpu: XpuConnection) -> None:
     dist.init_process_group = c10d.init_process_group = initialise_ours
 
 
-def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-    """A plain barrier will do, since ours always names a rank that does not come."""
-    dist.barrier(group)
-
-
 def _split_group(*_: Any, **__: Any) -> None:
     raise NotImplementedError("fabriclab has no split_group; use new_group")
 
 
-def _builtin_hook(*_: Any) -> None:
-    raise NotImplementedError("fabriclab cannot serve DDP's hooks in C++; use register_comm_hook")
+def _builtin_hook(model: Any, kind: Any) -> None:
+    """DDP's hooks in C++ need a backend in C++, so their twins in Python serve them."""
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    twins = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
+    model.register_comm_hook(model.process_group, twins[kind.name])
+    model.logger._set_comm_hook_name(str(kind))
 
 
 def _set_device(device: Any) -> None:

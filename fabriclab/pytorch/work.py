@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fabriclab.core.units import MAX_TIME, MS, US
-from fabriclab.nodes.script.messages import POINT_TO_POINT, Done
+from fabriclab.nodes.script.messages import HOST, POINT_TO_POINT, Done
 from fabriclab.pytorch.streams.scheduler import Outgoing, scheduler
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
@@ -58,6 +58,7 @@ class Work(dist.Work):
         self._source: int | None = None
         self._future: Any = None
         self._poll = US
+        self._is_timed = self.name not in POINT_TO_POINT
         with xpu.timeline.lock:
             self.end = scheduler().start_call(self._take, outgoing, outputs, call)
         assert self.end.number is not None
@@ -82,9 +83,19 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """On a side stream only that stream waits, unless there is a timeout, or this is a barrier."""
+        if not timeout:
+            self.start_timeout()
         if not timeout and self.name != "barrier" and scheduler().wait_on_stream(self.end, self.outputs):
             return True
         return self._block(timeout)
+
+    def start_timeout(self) -> None:
+        """The group's timeout holds for a send or a recv only from when it is waited for."""
+        if not self._is_timed and not self.has_ended:
+            self._is_timed = True
+            self._xpu.start(
+                lambda _: lambda: None, name=HOST, op="await", group="", ranks=(), tag=self._number
+            )
 
     def _block(self, timeout: timedelta | None = None) -> bool:
         """The script itself waits. The timeout is in virtual time."""

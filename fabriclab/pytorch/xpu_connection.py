@@ -65,6 +65,8 @@ class XpuConnection:
         self.operations = 0
         self.has_heard_of_a_failure = False
         self.has_optimiser = False
+        # Spends the time that the script's clock has let pass by itself. It comes before a call or a step.
+        self.catch_up: Callable[[], None] = lambda: None
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.launch = self._read(Launch)
         self.timeline = Timeline(self.launch.start_ps, self.launch.compute_rate, lambda: self.operations)
@@ -89,20 +91,21 @@ class XpuConnection:
         return os.getpid() == self._pid
 
     def start(self, on_done: Listener, **fields: Any) -> int:
-        """Starts a call now, outside any stream, and gives its number."""
+        """Starts a call that is on no stream and stays off the fabric, and gives its number."""
         with self._lock:
-            number = self.reserve(on_done)
+            number = self.reserve(on_done, is_on_fabric=False)
             self.release(number, self.now_ps, **fields)
         return number
 
-    def reserve(self, on_done: Listener) -> int:
+    def reserve(self, on_done: Listener, *, is_on_fabric: bool = True) -> int:
         """Gives the number of a call, which can be waited for even before it is released."""
         if not self.is_ours:
             raise RuntimeError("only a rank's own process can use the fabric, and this is one that it forked")
         with self._lock:
             number = next(self._numbers)
             self.pending[number] = on_done
-            self._callers.add(threading.current_thread())
+            if is_on_fabric:
+                self._callers.add(threading.current_thread())
         return number
 
     def release(self, number: int, start_ps: int, **fields: Any) -> None:
@@ -158,6 +161,7 @@ class XpuConnection:
 
     def end_step(self) -> None:
         if self.is_ours:
+            self.catch_up()
             with self._lock:
                 self._stand_still(ends_step=True)
 

@@ -96,6 +96,10 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._alarm.clear()
         return bool(self._ready)
 
+    @property
+    def wakes_at(self) -> int | None:
+        return None if self._alarm.deadline == NEVER else self._alarm.deadline
+
     def run_round(self) -> int:
         """Runs the callbacks that are ready, but not those they add, and says how many there were."""
         count = len(self._ready)

@@ -24,7 +24,7 @@ from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
 from fabriclab.nodes.script.environment import environment_of, local_rank_of
 from fabriclab.nodes.script.gpus import gpus_of
-from fabriclab.nodes.script.messages import REPEAT, Exit, Launch, Repeat, Turn, Wake
+from fabriclab.nodes.script.messages import HOST, REPEAT, Exit, Launch, Repeat, Turn, Wake
 from fabriclab.nodes.script.output import RankOutput
 from fabriclab.nodes.script.process import RankProcess
 from fabriclab.nodes.script.worlds import regroup
@@ -82,6 +82,7 @@ class Attempt:
             store=program.store,
             store_prefix=str(xpu._key),
             counts_operations=bool(program.compute_rate),
+            has_host_clock=program.host_clock,
             compute_rate=program.compute_rate,
             start_ps=self._clock.now + _REACTION_PS,
             is_blank=xpu._is_blank,
@@ -113,6 +114,9 @@ class Attempt:
                 await self._wait(turn.awaited, turn.timeout_ps, recall)
                 self._told_aside.clear()
                 process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done(), world=world))
+                if self._services.host.has_floor:
+                    self._services.host.has_floor = False
+                    process.turn()
 
     def _on_poll(self) -> None:
         self._services.context.runtime.running(self._xpu.rank)
@@ -156,7 +160,7 @@ class Attempt:
     def _take(self, turn: Turn) -> None:
         for call in turn.calls:
             self._calls.start(call)
-            if call.name != "recv":
+            if call.name not in ("recv", HOST):
                 self._unawaited.add(call.number)
         self._unawaited.intersection_update(self._calls.running)
         self._computing_until_ps = turn.computing_until_ps

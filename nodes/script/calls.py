@@ -17,7 +17,8 @@ from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES, REDUCE_SCAT
 from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.script.messages import POINT_TO_POINT, Done, TorchCall
+from fabriclab.nodes.script.host_calls import HostCalls
+from fabriclab.nodes.script.messages import HOST, POINT_TO_POINT, Done, TorchCall
 from fabriclab.nodes.script.parts import array_of, part_of, suggest_bursts
 from fabriclab.numerics.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
 
@@ -70,6 +71,7 @@ class Calls:
         self._algo = algo
         self._clock = xpu._services.context.queue
         self._groups: dict[tuple[str, tuple[int, ...]], tuple[_DetailedGroup, asyncio.Lock]] = {}
+        self._host = HostCalls(xpu._services)
         self.has_called_others = False
         self._done: list[Done] = []
         # By group, name and peer: keeps sends, and recvs, in their order while they wait to start.
@@ -81,7 +83,8 @@ class Calls:
             return
         if len(call.ranks) > 1:
             self.has_called_others = True
-        self.running[call.number] = asyncio.ensure_future(self._serve(call))
+        serve = self._serve_on_host if call.name == HOST else self._serve
+        self.running[call.number] = asyncio.ensure_future(serve(call))
 
     def has_news_of(self, numbers: Collection[int]) -> bool:
         """Whether one of these has ended since `take_done`."""
@@ -102,17 +105,25 @@ class Calls:
             self._groups[name] = _DetailedGroup(xpu._services, xpu._modules, key, members), asyncio.Lock()
         return self._groups[name]
 
+    async def _serve_on_host(self, call: TorchCall) -> None:
+        await self._reach(call.start_ps)
+        done = await self._host.serve(call)
+        self._done.append(done)
+        del self.running[call.number]
+
     async def _serve(self, call: TorchCall) -> None:
         group, stream = self._group_of(call)
         try:
             if call.name in POINT_TO_POINT:
                 async with self._queues[call.group, call.name, call.peer]:
                     start = await self._reach(call.start_ps)
-                done = await self._perform(group, call)
+                async with self._host.within_timeout(call):
+                    done = await self._perform(group, call)
             else:
                 async with stream:
                     start = await self._reach(call.start_ps)
-                    done = await self._perform(group, call)
+                    async with self._host.within_timeout(call):
+                        done = await self._perform(group, call)
         except FabricError as error:
             self.errors[call.number] = error
             done = Done(call.number, error=f"{type(error).__name__}: {error}")

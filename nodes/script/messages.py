@@ -11,6 +11,8 @@ from fabriclab.core.payload import Blank
 # Each message on the socket starts with its length.
 LENGTH = struct.Struct("<Q")
 POINT_TO_POINT = "send", "recv"
+# The name of a call that stays off the fabric, such as a request to a store. Its `op` says what it is.
+HOST = "host"
 # Where an error is known by the number of its call, this stands for the latest `Meeting`.
 MEETING_CALL = -1
 # What a call sends or gets. At `--fidelity timing` it may have only a length.
@@ -49,10 +51,11 @@ class Launch(msgspec.Struct):
     typed_path: str
     arguments: list[str]
     seed: int
-    # A file that all ranks share, and this attempt's part of it.
+    # A path in a folder that all ranks share, and the name of this attempt's stores.
     store: str
     store_prefix: str
     counts_operations: bool
+    has_host_clock: bool
     # Whether the run is at `--fidelity timing`.
     is_blank: bool
     # Floating-point operations a second, or 0 if they take no time.
@@ -90,6 +93,7 @@ class TorchCall(msgspec.Struct, tag=True):
     expected: list[int] = []
     # A call that followed a failed one on its stream is not made, and ends at once.
     is_void: bool = False
+    timeout_ps: int | None = None
 
 
 class Exit(msgspec.Struct):

@@ -28,7 +28,7 @@ from fabriclab.nodes.script.launcher import Launcher, Nodes, parse_switch
 from fabriclab.nodes.services.base.waits import pass_time
 
 _MAX_RESTARTS = 1000
-# A run with no time limit of its own ends after a day.
+_FREE = "free"
 _LONGEST_RESTART = DAY // 24
 # A Python process that has imported PyTorch takes about this much.
 _BYTES_PER_PROCESS = 200 * 2**20
@@ -50,12 +50,13 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     compute_rate: int = 0
     algo: str | None = None
     as_gpu: bool = False
+    host_clock: bool = False
     # The topology's `xpu.memory`, or 0.
     xpu_memory: int = 0
     # The rest belong to the machine that it runs on, and are filled in as the run starts.
     folder: str = ""
     environment: dict[str, str] = {}  # noqa: RUF012
-    # The path of the file that backs the ranks' `torch.distributed.Store`.
+    # A path in the run's own folder. The ranks' files have names that start with it.
     store: str = ""
     # The folder of this run's logs.
     logs: str = ""
@@ -77,7 +78,9 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
             raise given.error(
                 "restart_time", f"nothing restarts without {given.spell('max_restarts')}; add it"
             )
-        has_rate = given.has_option("compute_rate")
+        compute_rate = round((given.xpu.tflops or 0) * 10**12)
+        if given.has_option("compute_rate"):
+            compute_rate = given.option("compute_rate", _parse_compute_rate, None)
         return cls(
             file=file,
             module=given.option("module", str, ""),
@@ -87,7 +90,8 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
             launcher=Launcher.from_options(given),
             max_restarts=max_restarts,
             restart_time=restart_time,
-            compute_rate=given.option("compute_rate", parse_operation_rate, None) if has_rate else 0,
+            compute_rate=compute_rate,
+            host_clock=given.option("host_clock", parse_switch, False),
             algo=algo,
             as_gpu=given.option("as_gpu", parse_switch, False),
             xpu_memory=given.xpu.memory or 0,
@@ -104,8 +108,7 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
 
     def options(self) -> dict[str, Any]:
         options = {name: value for name, value in self._fields_as_options().items() if value}
-        if self.compute_rate:
-            options["compute_rate"] = f"{self.compute_rate}FLOPS"
+        options["compute_rate"] = f"{self.compute_rate}FLOPS" if self.compute_rate else _FREE
         if self.restart_time:
             options["restart_time"] = exact_time(self.restart_time)
         if self.file:
@@ -174,6 +177,15 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
 def _cancel_calls() -> None:
     for task in asyncio.all_tasks() - {asyncio.current_task()}:
         task.cancel()
+
+
+def _parse_compute_rate(given: object) -> int:
+    if str(given).strip().lower() == _FREE:
+        return 0
+    try:
+        return parse_operation_rate(given)
+    except ConfigError as error:
+        raise ConfigError(f"{error}; or write {_FREE}") from None
 
 
 def _parse_arguments(given: object) -> list[str]:

@@ -30,6 +30,7 @@ from fabriclab.nodes.services.base.steps import Steps
 from fabriclab.nodes.services.base.stopwatch import Stopwatch
 from fabriclab.nodes.services.base.transfers import Transfers
 from fabriclab.nodes.services.base.waits import Waits
+from fabriclab.nodes.services.host import HostClient
 from fabriclab.nodes.services.offload.host_fallback import HostFallback
 from fabriclab.nodes.services.offload.pulls import XpuPulls
 from fabriclab.nodes.services.offload.reductions import XpuReductions
@@ -83,10 +84,11 @@ class Services:
         ]
         self.host_fallback = HostFallback(context, transfers, waits, progress)
         self.shrinks = ShrinkClient(context, waits)
+        self.host = HostClient(context, waits)
         self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()
-        # A program that has a process of its own sets this, to end that process when the xPU dies.
+        # A program that has a process of its own sets this, to wait until that process stands still.
         self.before_death: Callable[[], None] | None = None
         # A job of flows sets this, since it may be stopped before it returns.
         self.flows_so_far: Callable[[], FlowsSoFar] | None = None

@@ -13,7 +13,9 @@ from fabriclab.model.device import Context, Runtime
 from fabriclab.model.management import (
     Command,
     DeviceSummary,
+    EndTurn,
     FailWaits,
+    HostAnswer,
     Met,
     Notice,
     RankState,
@@ -86,6 +88,7 @@ class XpuDevice:
         # What a background job does is no sign that the others are getting anywhere.
         activity = Activity() if self._in_background else runtime.activity
         self._services = Services(context, self._networks, self._loop, activity)
+        self._services.host.step_rank = self._step
         self._deliveries: Deliveries | None = None
         if self._delays and isinstance(self._loop, HostileLoop):
             self._deliveries = Deliveries(self._services, self._delays, step_rank=self._step)
@@ -175,6 +178,12 @@ class XpuDevice:
                 resolve(services.shrinks.recall, None)
             case Met():
                 resolve(services.shrinks.met, command)
+            case HostAnswer():
+                services.host.on_answer(command)
+            case EndTurn():
+                if services.before_death:
+                    services.before_death()
+                return
             case WatchStep():
                 # Faults wait only for the steps of the foreground.
                 if not self._in_background:

@@ -169,6 +169,8 @@ class Rank:
             new_calls=waits.take_new_calls(),
             where=self._where(),
             unnoticed=self._unnoticed(),
+            wakes_at=self._loop.wakes_at,
+            times_out_at=self._services.host.first_wanted_timeout,
         )
 
     def _where(self) -> str:

@@ -71,6 +71,10 @@ class Meetings:
                 members = tuple(each.address for each in sorted(requests, key=lambda each: each.rank))
                 self._answer(requests, Met(members=members, number=next(self._world_numbers)))
 
+    @property
+    def first_deadline(self) -> int | None:
+        return min((each.deadline for each in self._waiting.values()), default=None)
+
     def await_first_timeout(self) -> bool:
         """Once nothing else can happen, the first timeout does. Says whether there is one."""
         if self._waiting:

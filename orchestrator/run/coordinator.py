@@ -37,6 +37,7 @@ from fabriclab.model.management import (
     GaveUp,
     GoesOnWithout,
     HeldBack,
+    HostRequest,
     NoWay,
     RankEnded,
     RankState,
@@ -54,6 +55,8 @@ from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.hang_analysis import HangAnalyzer, Verdicts, describe_waits
 from fabriclab.orchestrator.run.livelock import LivelockDetector
 from fabriclab.orchestrator.run.pfc_deadlock import PfcDeadlockDetector
+from fabriclab.orchestrator.run.script_hosts import ScriptHosts
+from fabriclab.orchestrator.run.script_patience import POLLS_FOR_EVER, SCRIPT_TIME_LIMIT, ScriptPatience
 from fabriclab.orchestrator.run.second_chances import SecondChances
 from fabriclab.orchestrator.run.standstill import Standstill
 from fabriclab.orchestrator.workers.pool import WorkerFailed
@@ -92,7 +95,11 @@ class Coordinator:
         )
         self._livelock = LivelockDetector(control_plane.wiring.xpus) if time_limit is None else None
         self.standstill = Standstill()
-        self._time_limit = _DEFAULT_TIME_LIMIT if time_limit is None else time_limit
+        self._runs_scripts = self._rank_table.job_set.runs_scripts
+        self._script_hosts = ScriptHosts(control_plane)
+        self._script_patience = ScriptPatience()
+        usual_limit = SCRIPT_TIME_LIMIT if self._runs_scripts else _DEFAULT_TIME_LIMIT
+        self._time_limit = usual_limit if time_limit is None else time_limit
         # When the run is stopped. It is the time limit, unless the hostile schedule has had that put off.
         self._deadline = self._time_limit
         self._second_chances = SecondChances(control_plane)
@@ -195,12 +202,20 @@ class Coordinator:
             return None
         if activity.news:
             self._second_chances.on_progress()
+            self._script_patience.on_progress(now)
         complaint = self._livelock.complaint(activity)
-        if complaint and self._second_chances.excuses_polling():
+        if complaint and self._runs_scripts:
+            complaint = POLLS_FOR_EVER
+        if complaint and self._excuses_polling(now):
             self._livelock = LivelockDetector(self.control_plane.wiring.xpus)
             complaint = None
         complaint = complaint or self.standstill.complaint(give_up)
         return TimeLimit(complaint) if complaint else None
+
+    def _excuses_polling(self, now: int) -> bool:
+        if self._runs_scripts and self._script_patience.excuses_polling(now, self._rank_states()):
+            return True
+        return self._second_chances.excuses_polling()
 
     def _stop_failed_jobs(self) -> bool:
         """Stops the jobs whose time to abort has come, and returns True.
@@ -253,6 +268,8 @@ class Coordinator:
             control_plane.faults.note_fired(report.fault, report.time)
         elif isinstance(report, Stepped):
             control_plane.faults.on_step(report.steps, report.time)
+        elif isinstance(report, HostRequest):
+            self._script_hosts.on_request(report)
         elif isinstance(report, TimeoutDue):
             self._second_chances.on_timeout_due(report.until)
         elif isinstance(report, WantsMeeting):
@@ -344,8 +361,13 @@ class Coordinator:
         if self._rank_table.all_ended or not self._needs_hang_analysis:
             return False
         self._hang_analyzer.note_dead_links(self.control_plane.useless_channels())
-        verdicts = self._hang_analyzer.verdicts(self._states_to_analyse())
-        return self._send_verdicts(verdicts) or self.control_plane.meetings.await_first_timeout()
+        states = self._states_to_analyse()
+        meetings = self.control_plane.meetings
+        return (
+            self._send_verdicts(self._hang_analyzer.verdicts(states))
+            or self._script_hosts.move_on_to_a_timeout(states, before=meetings.first_deadline)
+            or meetings.await_first_timeout()
+        )
 
     def _send_verdicts(self, verdicts: Verdicts) -> bool:
         for xpu, failures in verdicts.items():
