@@ -16,7 +16,7 @@ from fabriclab.pytorch.blank import payloads
 from fabriclab.pytorch.clocks.host import in_ps
 from fabriclab.pytorch.clocks.monitored_barrier import MonitoredBarrier
 from fabriclab.pytorch.overloads import call_timeout, with_overloads
-from fabriclab.pytorch.streams.scheduler import Outgoing, Parts
+from fabriclab.pytorch.streams.scheduler import Outgoing, Parts, scheduler
 from fabriclab.pytorch.tensors import bytes_of, fill, layout_of, require_sizes
 from fabriclab.pytorch.timeline import Task
 from fabriclab.pytorch.work import AllOf, CallFailed, Work, untraced
@@ -111,6 +111,12 @@ class FabricGroup(dist.ProcessGroup):
 
     def _get_backend(self, device: Any) -> FabricGroup:
         return self
+
+    def shutdown(self) -> None:
+        if self._xpu.is_ours:
+            scheduler().close_group(self._key, CallFailed("the call's group was destroyed before it ended"))
+
+    abort = shutdown
 
     def _start(
         self,

@@ -51,6 +51,7 @@ class Work(dist.Work):
         super().__init__()
         self.outputs = outputs
         self.name = call["name"]
+        self._group = call["group"]
         self.has_ended = False
         self._xpu = xpu
         self._deliver = deliver
@@ -74,7 +75,7 @@ class Work(dist.Work):
             self._error.failed_call = done.number
         else:
             self._deliver(done.parts)
-        scheduler().end_call(self.end, self._error)
+        scheduler().end_call(self._group, self.end, self._error)
         return self._announce
 
     def _announce(self) -> None:

@@ -76,7 +76,7 @@ def test_no_way_to_a_value_reads_what_has_not_arrived(seen):
 
 def test_a_failure_on_a_side_stream_is_raised_where_its_result_is_needed(seen):
     assert seen["failure"]["told"].startswith("CollectiveMismatch")
-    assert seen["failure"]["afterwards"] == [2] * 4
+    assert seen["failure"]["afterwards"] == seen["after giving up"] == [2] * 4
 
 
 def test_prefetching_hides_over_half_of_fsdps_communication(seen):

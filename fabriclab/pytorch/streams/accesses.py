@@ -19,6 +19,8 @@ class _Access(NamedTuple):
     span: range
     is_write: bool
     task: Task
+    # While this is held, no other storage can get its key.
+    storage: Any
 
 
 def is_plain(tensor: Any) -> bool:
@@ -69,7 +71,7 @@ class Accesses:
         with self._timeline.lock:
             for tensors, is_write in ((reads, False), (writes, True)):
                 for tensor in tensors:
-                    access = _Access(_span(tensor), is_write, task)
+                    access = _Access(_span(tensor), is_write, task, tensor.untyped_storage())
                     if self._matters(access):
                         self._by_storage.setdefault(storage_key(tensor), []).append(access)
 

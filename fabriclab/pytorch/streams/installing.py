@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,8 @@ def install(xpu: XpuConnection) -> None:
     for name in (*_READERS, *_SHARERS):
         _guard_values(ours, name)
     _guard_resizing(ours)
+    # A child, such as a data loader's, cannot wait for the fabric.
+    os.register_at_fork(after_in_child=lambda: setattr(ours, "is_on", False))
 
 
 def _guard_values(ours: Scheduler, name: str) -> None:
@@ -39,14 +42,14 @@ def _guard_values(ours: Scheduler, name: str) -> None:
 
     @functools.wraps(method)
     def guarded(tensor: Any, *arguments: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling() and ours.mode and ours.is_on and ours.xpu.is_ours:
+        if ours.mode and ours.is_on:
             if name == "__reduce_ex__":
                 # A pickle holds the whole storage, of which this tensor may be a small part.
                 ours.wait(ours.accesses.all())
             ours.wait_for_values([tensor], [tensor] if name in _SHARERS else [])
         return method(tensor, *arguments, **options)
 
-    setattr(torch.Tensor, name, guarded)
+    setattr(torch.Tensor, name, torch._disable_dynamo(guarded))
 
 
 def _guard_resizing(ours: Scheduler) -> None:
@@ -54,11 +57,11 @@ def _guard_resizing(ours: Scheduler) -> None:
     resize = torch.UntypedStorage.resize_
 
     def resize_when_unused(storage: Any, size: int) -> Any:
-        if not torch.compiler.is_compiling() and not ours.timeline.is_catching_up:
+        if ours.xpu.is_ours and not ours.timeline.is_catching_up:
             ours.wait(ours.accesses.of_storage(storage._cdata))
         return resize(storage, size)
 
-    torch.UntypedStorage.resize_ = resize_when_unused
+    torch.UntypedStorage.resize_ = torch._disable_dynamo(resize_when_unused)
 
 
 @contextlib.contextmanager
@@ -68,11 +71,16 @@ def running() -> Iterator[None]:
     try:
         yield
     except SystemExit as error:
-        if not error.code and ours.xpu.is_ours:
-            ours.turn_off()
+        if not error.code:
+            _finish(ours)
         raise
     else:
-        if ours.xpu.is_ours:
-            ours.turn_off()
+        _finish(ours)
     finally:
         stop_deferring(ours)
+
+
+def _finish(ours: Scheduler) -> None:
+    """A script that has dealt with one failure is not failed by the others that came with it."""
+    if ours.xpu.is_ours and not ours.xpu.has_heard_of_a_failure:
+        ours.drain()

@@ -40,6 +40,8 @@ class Scheduler:
         self.is_on = True
         # The ends of the calls in flight, by number.
         self.calls: dict[int, Task] = {}
+        # By group: the ends of its calls that are in flight, or have failed.
+        self._open: dict[str, dict[int, Task]] = defaultdict(dict)
         self._streams: list[weakref.ref[Lane]] = []
         self._orders: dict[tuple[Any, ...], Lane] = defaultdict(Lane)
 
@@ -104,7 +106,10 @@ class Scheduler:
             return
         is_visible = all(map(is_plain, [*reads, *writes]))
         tasks = self.accesses.before(reads, writes) if is_visible else self.accesses.all()
-        self.wait([*tasks, self.mark(self.side)], with_host=True)
+        if self.has_side_streams:
+            self.wait([*tasks, self.mark(self.side)], with_host=True)
+        else:
+            self.wait(tasks)
 
     def drain(self) -> None:
         """Waits for every stream, including those that the script has dropped."""
@@ -131,6 +136,7 @@ class Scheduler:
         def release(task: Task) -> int:
             assert end.number is not None
             fields = data
+            task.error = task.error or end.error
             if is_held and task.error is None:
                 try:
                     fields = outgoing.read(parts)
@@ -143,7 +149,7 @@ class Scheduler:
 
         with self.timeline.lock:
             assert end.number is not None
-            self.calls[end.number] = end
+            self.calls[end.number] = self._open[call["group"]][end.number] = end
             start = self.timeline.append(self._orders[_order_of(call)], after, release)
             if start.end_ps is None:
                 self.xpu.owe(start)
@@ -151,11 +157,34 @@ class Scheduler:
                 self.accesses.add(start, reads=inputs)
         return end
 
-    def end_call(self, end: Task, error: Exception | None) -> None:
+    def end_call(self, group: str, end: Task, error: Exception | None) -> None:
         assert end.number is not None
-        del self.calls[end.number]
+        if self.calls.pop(end.number, None) is None:
+            return
         end.error = end.error or error
+        if end.error is None:
+            self._open[group].pop(end.number, None)
         self.timeline.end(end, self.xpu.heard_ps)
+
+    def close_group(self, group: str, error: Exception) -> None:
+        """The script destroys a group, so what its streams wait for there has to end.
+
+        After a failure that may never happen. Such calls then fail with `error`, and the streams work again.
+        """
+        ends = list(self._open.pop(group, {}).values())
+        if not self.xpu.has_heard_of_a_failure:
+            promised = set(self.accesses.all())
+            for end in ends:
+                if end.dependents or end in promised:
+                    self.xpu.wait_for(end)
+            self.xpu.wait_for(self._orders[(group,)].last)
+            return
+        self.timeline.charge()
+        with self.timeline.lock, self.timeline.catching_up():
+            for end in ends:
+                self.end_call(group, end, error)
+                if end.error is not None:
+                    self.timeline.raised.add(end.error)
 
     def wait_on_stream(self, end: Task, outputs: Sequence[Any]) -> bool:
         """Has the current stream wait for a call. False if the script has to wait as well."""

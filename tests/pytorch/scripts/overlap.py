@@ -200,6 +200,16 @@ def failure():
     return {"told": told, "afterwards": after_a_sum(torch.Tensor.tolist)}
 
 
+def after_giving_up():
+    """A stream waits for a call that the others never make, and then the script destroys that group."""
+    group = dist.new_group()
+    if rank == 0:
+        with stream(side):
+            dist.recv(torch.empty(4), 1, group)
+    dist.destroy_process_group(group)
+    return after_a_sum(torch.Tensor.tolist)
+
+
 def fsdp_step(tokens, prefetches):
     layers = [nn.Linear(256, 256, bias=False) for _ in range(6)]
     model = nn.Sequential(*layers)
@@ -229,6 +239,7 @@ seen = {body.__name__: timed(body) for body in BODIES}
 seen |= {"relay": relay(), "values": values(), "lead": lead_of_the_host(), "losses": losses_of_all(mesh)}
 seen |= {"prefetching": fsdp_step(640, prefetches=True), "not prefetching": fsdp_step(640, prefetches=False)}
 seen["failure"] = failure()
+seen["after giving up"] = after_giving_up()
 scheduler().turn_off()
 seen["off"] = {
     "on_a_stream": timed(on_a_stream),
