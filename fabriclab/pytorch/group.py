@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fabriclab.nodes.script.messages import POINT_TO_POINT
+from fabriclab.nodes.script.messages import POINT_TO_POINT, Abort
 from fabriclab.pytorch import tensors
 from fabriclab.pytorch.blank import payloads
 from fabriclab.pytorch.clocks.host import in_ps
@@ -108,6 +108,10 @@ class FabricGroup(dist.ProcessGroup):
 
     def _get_sequence_number_for_group(self) -> int:
         return self._collectives
+
+    def abort(self) -> None:
+        if self._xpu.is_ours:
+            self._xpu.regroup(Abort(self._key))
 
     def _get_backend(self, device: Any) -> FabricGroup:
         return self

@@ -25,8 +25,7 @@ from fabriclab.nodes.script.messages import (
     Done,
     Exit,
     Launch,
-    LeftBehind,
-    Meeting,
+    Regrouping,
     TorchCall,
     Turn,
     Wake,
@@ -154,7 +153,7 @@ class XpuConnection:
             return None
         return _TURN_AMONG_OTHERS
 
-    def regroup(self, request: Meeting | LeftBehind) -> World | None:
+    def regroup(self, request: Regrouping) -> World | None:
         """Only a meeting has an answer."""
         with self._lock:
             return self._stand_still(regrouping=request).world

@@ -24,7 +24,7 @@ from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
 from fabriclab.nodes.script.environment import environment_of, local_rank_of
 from fabriclab.nodes.script.gpus import gpus_of
-from fabriclab.nodes.script.messages import HOST, REPEAT, Exit, Launch, Repeat, Turn, Wake
+from fabriclab.nodes.script.messages import HOST, REPEAT, Exit, Launch, Regrouping, Repeat, Turn, Wake, World
 from fabriclab.nodes.script.output import RankOutput
 from fabriclab.nodes.script.process import RankProcess
 from fabriclab.nodes.script.worlds import regroup
@@ -110,13 +110,19 @@ class Attempt:
                     await self._end(turn.exit, recall)
                     return self._account(turn.has_optimiser)
                 await self._pass_time(self._clock.now + turn.sleep_ps - _REACTION_PS, recall=recall)
-                world = await regroup(self._xpu, turn.regrouping, self._calls.errors, recall)
+                world = await self._regroup(turn.regrouping, recall) if turn.regrouping else None
                 await self._wait(turn.awaited, turn.timeout_ps, recall)
                 self._told_aside.clear()
                 process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done(), world=world))
                 if self._services.host.has_floor:
                     self._services.host.has_floor = False
                     process.turn()
+
+    async def _regroup(self, request: Regrouping, recall: asyncio.Future[Any]) -> World | None:
+        """Side streams go on meanwhile, since a rank may need their calls before it comes to a meeting."""
+        regrouping = asyncio.ensure_future(regroup(self._xpu, request, self._calls, recall))
+        await self._pass_time(None, recall=regrouping)
+        return regrouping.result()
 
     def _on_poll(self) -> None:
         self._services.context.runtime.running(self._xpu.rank)
@@ -219,7 +225,8 @@ class Attempt:
             raise Relayed(Failure.of(self._calls.errors[end.failed_call]), end.traceback)
         if end.kind:
             raise Relayed(Failure(end.kind, end.message), end.traceback)
-        if self._calls.errors and not end.has_heard_of_a_failure:
-            raise next(iter(self._calls.errors.values()))
+        errors = [error for number, error in self._calls.errors.items() if number not in self._calls.aborted]
+        if errors and not end.has_heard_of_a_failure:
+            raise errors[0]
         if status:
             raise ProgramError(f"the process of rank {self._xpu.rank} {how_it_ended(status)}")

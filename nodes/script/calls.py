@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from fabriclab.core.errors import CollectiveMismatch, FabricError
+from fabriclab.core.errors import CollectiveMismatch, FabricError, ProgramError
 from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND
 from fabriclab.nodes.collectives.choice import algorithms_of
@@ -73,6 +73,10 @@ class Calls:
         self._groups: dict[tuple[str, tuple[int, ...]], tuple[_DetailedGroup, asyncio.Lock]] = {}
         self._host = HostCalls(xpu._services)
         self.has_called_others = False
+        self._under_way: dict[int, TorchCall] = {}
+        self._aborted_groups: set[str] = set()
+        # The calls that an abort has ended. The script need not ask for their errors.
+        self.aborted: set[int] = set()
         self._done: list[Done] = []
         # By group, name and peer: keeps sends, and recvs, in their order while they wait to start.
         self._queues: dict[tuple[str, str, int | None], asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -81,10 +85,27 @@ class Calls:
         if call.is_void:
             self._done.append(Done(call.number))
             return
+        if call.group in self._aborted_groups:
+            self._end_as_aborted(call)
+            return
+        self._under_way[call.number] = call
         if len(call.ranks) > 1:
             self.has_called_others = True
         serve = self._serve_on_host if call.name == HOST else self._serve
         self.running[call.number] = asyncio.ensure_future(serve(call))
+
+    def abort(self, group: str) -> None:
+        """Its calls end now for the script. On the fabric they run on, since peers may depend on them."""
+        self._aborted_groups.add(group)
+        for call in [each for each in self._under_way.values() if each.group == group]:
+            del self._under_way[call.number], self.running[call.number]
+            self._end_as_aborted(call)
+
+    def _end_as_aborted(self, call: TorchCall) -> None:
+        error = ProgramError(f"the {call.name} did not end, since its group was aborted")
+        self.aborted.add(call.number)
+        self.errors[call.number] = error
+        self._done.append(Done(call.number, error=f"{type(error).__name__}: {error}"))
 
     def has_news_of(self, numbers: Collection[int]) -> bool:
         """Whether one of these has ended since `take_done`."""
@@ -125,7 +146,7 @@ class Calls:
                     async with self._host.within_timeout(call):
                         done = await self._perform(group, call)
         except FabricError as error:
-            self.errors[call.number] = error
+            self.errors.setdefault(call.number, error)
             done = Done(call.number, error=f"{type(error).__name__}: {error}")
         else:
             # The size is that of the whole buffer, as nccl-tests counts it.
@@ -136,8 +157,9 @@ class Calls:
                 size=before.size + size,
                 time_ps=before.time_ps + self._clock.now - start,
             )
-        self._done.append(done)
-        del self.running[call.number]
+        if call.number not in self.aborted:
+            self._done.append(done)
+            del self._under_way[call.number], self.running[call.number]
 
     async def _reach(self, time_ps: int) -> int:
         """Waits until then, and gives the time, which may be later already."""

@@ -125,6 +125,15 @@ class LeftBehind(msgspec.Struct, tag=True):
     size: int
 
 
+class Abort(msgspec.Struct, tag=True):
+    """The script gives up the calls of this group that have not ended."""
+
+    group: str
+
+
+Regrouping = Meeting | LeftBehind | Abort
+
+
 class World(msgspec.Struct):
     """The answer to a `Meeting`: the job's ranks that have met, in their new order."""
 
@@ -148,7 +157,7 @@ class Turn(msgspec.Struct):
     timeout_ps: int | None = None
     # Or it sleeps, which is not waiting on the fabric.
     sleep_ps: int = 0
-    regrouping: Meeting | LeftBehind | None = None
+    regrouping: Regrouping | None = None
     ends_step: bool = False
     has_optimiser: bool = False
     exit: Exit | None = None

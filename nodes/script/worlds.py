@@ -1,4 +1,4 @@
-"""The xPU's part in a script's `init_process_group`: it asks the manager who the world's members are."""
+"""The xPU's part when a script starts a world, aborts a group, or goes on without some ranks."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ from typing import Any
 from fabriclab.core.errors import FabricError
 from fabriclab.model.management import GoesOnWithout, Met, WantsMeeting
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.script.messages import MEETING_CALL, LeftBehind, Meeting, World
+from fabriclab.nodes.script.calls import Calls
+from fabriclab.nodes.script.messages import MEETING_CALL, Abort, LeftBehind, Meeting, Regrouping, World
 
 
-async def regroup(
-    xpu: Xpu,
-    request: Meeting | LeftBehind | None,
-    errors: dict[int, FabricError],
-    recall: asyncio.Future[Any],
-) -> World | None:
-    """Serves a turn's request, if it has one. A meeting's error goes into `errors`, as a call's does."""
+async def regroup(xpu: Xpu, request: Regrouping, calls: Calls, recall: asyncio.Future[Any]) -> World | None:
+    """Only a meeting has an answer. Its error goes among those of the calls."""
     context = xpu._services.context
+    if isinstance(request, Abort):
+        calls.abort(request.group)
     if isinstance(request, LeftBehind):
         left_out = tuple(xpu._members[rank] for rank in request.ranks)
         context.runtime.report(GoesOnWithout(context.queue.now, context.address, left_out, request.size))
@@ -32,7 +30,7 @@ async def regroup(
     if answer.failure:
         error = answer.failure.exception()
         assert isinstance(error, FabricError)
-        errors[MEETING_CALL] = error
+        calls.errors[MEETING_CALL] = error
         return World(error=f"{answer.failure.kind}: {answer.failure.message}")
     return World(ranks=tuple(map(xpu._members.index, answer.members)), number=answer.number)
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from datetime import timedelta
 
 import pytest
@@ -74,7 +75,27 @@ if ME != 2:
     ):
         by_port(1, 0, 2)
 
+# Only two come to this sum in time. The abort ends their calls, so the third's arrival changes no tensor.
+by_port(0, ME, 3)
+x = torch.ones(1)
+if ME == 2:
+    dist.recv(torch.ones(1), 0)
+    dist.recv(torch.ones(1), 1)
+    time.sleep(0.01)
+late = dist.all_reduce(x, async_op=True)
+never = dist.irecv(torch.ones(1), (ME + 1) % 3, tag=7)
+if ME != 2:
+    assert not late.is_completed()
+    dist.send(torch.ones(1), 2)
+else:
+    late.wait()
+dist.distributed_c10d._abort_process_group()
+for work in [never] if ME == 2 else [never, late]:
+    with pytest.raises(RuntimeError, match="its group was aborted"):
+        work.wait()
+
 by_port(0, 2 - ME, 3)
+assert x == (3 if ME == 2 else 1)
 everyone = dist.new_group()
 if ME != 1:
     assert_members([2, 0], dist.shrink_group([1], everyone))
