@@ -1,5 +1,6 @@
 """Measures what streams hide, on 4 ranks at 10 TFLOPS, and saves what rank 0 saw. Times are in virtual us."""
 
+import itertools
 import json
 import pickle
 import sys
@@ -215,7 +216,7 @@ def fsdp_step(tokens, prefetches):
     model = nn.Sequential(*layers)
     for module in (*layers, model):
         fully_shard(module, mesh=mesh["shard"])
-    for one, after in zip(layers, layers[1:], strict=False):
+    for one, after in itertools.pairwise(layers):
         if prefetches:
             one.set_modules_to_forward_prefetch([after])
             after.set_modules_to_backward_prefetch([one])
