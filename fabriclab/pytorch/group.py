@@ -109,10 +109,6 @@ class FabricGroup(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self._collectives
 
-    def abort(self) -> None:
-        if self._xpu.is_ours:
-            self._xpu.regroup(Abort(self._key))
-
     def _get_backend(self, device: Any) -> FabricGroup:
         return self
 
@@ -120,7 +116,10 @@ class FabricGroup(dist.ProcessGroup):
         if self._xpu.is_ours:
             scheduler().close_group(self._key, CallFailed("the call's group was destroyed before it ended"))
 
-    abort = shutdown
+    def abort(self) -> None:
+        if self._xpu.is_ours:
+            self._xpu.regroup(Abort(self._key))
+        self.shutdown()
 
     def _start(
         self,

@@ -130,7 +130,7 @@ class Calls:
         await self._reach(call.start_ps)
         done = await self._host.serve(call)
         self._done.append(done)
-        del self.running[call.number]
+        del self._under_way[call.number], self.running[call.number]
 
     async def _serve(self, call: TorchCall) -> None:
         group, stream = self._group_of(call)

@@ -46,7 +46,7 @@ def environment_of(program: ScriptProgram, xpu: Xpu, restarts: int, error_file: 
         "TORCHELASTIC_MAX_RESTARTS": program.max_restarts,
         "TORCHELASTIC_RUN_ID": launcher.rdzv_id,
         "TORCHELASTIC_ERROR_FILE": error_file,
-        # With True, a library would connect to an agent's store at MASTER_PORT, and nothing listens there.
+        # With True, PyTorch would leave it to an agent to serve a store at any port that a script names.
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "CUDA_VISIBLE_DEVICES": "",
     }

@@ -29,6 +29,7 @@ from fabriclab.nodes.services.base.waits import pass_time
 
 _MAX_RESTARTS = 1000
 _FREE = "free"
+# As many as are allowed, of this length, stay within the time limit that a script has by default.
 _LONGEST_RESTART = DAY // 24
 # A Python process that has imported PyTorch takes about this much.
 _BYTES_PER_PROCESS = 200 * 2**20
