@@ -9,10 +9,12 @@ import torch
 from fabriclab.pytorch import streams
 from fabriclab.pytorch.gpu import devices, places
 from fabriclab.pytorch.gpu.devices import HOST
-from fabriclab.pytorch.gpu.views import Function, attribute_for_script, giving, show_script
+from fabriclab.pytorch.gpu.views import Function, attribute_for_script, giving, script_is_calling, show_script
 
 _CUDA_VERSION = "12.8"
 _CUDNN_VERSION = 91000
+# The least and the greatest that a stream can have.
+_PRIORITIES = 0, -3
 _TENSOR_TYPES = "BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"
 # PyTorch asks its deserialisers in this order, and its own for CUDA has 20.
 _BEFORE_CUDA = 19
@@ -86,7 +88,15 @@ def _provide_streams() -> None:
         setattr(cuda, name, getattr(streams, name))
     cuda.streams.Stream = torch.Stream = streams.Stream
     cuda.streams.Event = torch.Event = streams.Event
-    cuda.is_current_stream_capturing = giving(False)
+    cuda.is_current_stream_capturing = streams.Stream.is_capturing = giving(False)
+    streams.Stream.priority_range = giving(_PRIORITIES)
+    streams.Stream.device = streams.Event.device = property(_device_of_a_stream)
+    streams.Stream.device_index = property(lambda _: devices.current())
+
+
+def _device_of_a_stream(_: Any) -> Any:
+    """A rank has one set of streams, which serves whichever GPU is current."""
+    return torch.device("cuda", devices.current()) if script_is_calling() else devices.stand_in()
 
 
 class _OldType(type):

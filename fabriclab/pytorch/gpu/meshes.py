@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fabriclab.core.rng import stable_hash
-from fabriclab.pytorch.gpu import devices
+from fabriclab.pytorch.gpu import devices, places
 from fabriclab.pytorch.gpu.devices import STAND_IN_TYPE
 from fabriclab.pytorch.gpu.generators import Apart
 from fabriclab.pytorch.gpu.imports import on_import
@@ -25,6 +26,7 @@ def provide_meshes() -> None:
     translate_arguments(DeviceMesh, "__init__", _on_stand_ins)
     DeviceMesh.device_type = property(_device_type)
     on_import("torch.distributed.tensor._collective_utils", _reshard_by_all_to_all)
+    on_import("torch.distributed.tensor._api", _place_shards)
     on_import("torch.distributed.tensor._random", _provide_random_operators)
 
 
@@ -38,6 +40,25 @@ def _on_stand_ins(given: dict[str, Any]) -> None:
 
 def _device_type(mesh: Any) -> str:
     return "cuda" if mesh._device_type is STAND_IN_TYPE and script_is_calling() else str(mesh._device_type)
+
+
+def _place_shards(api: Any) -> None:
+    """PyTorch would move a tensor to its mesh's GPU, but sees it there already."""
+
+    def move(given: dict[str, Any]) -> None:
+        tensor, mesh = given["tensor"], given["device_mesh"]
+        is_on_host = not tensor.is_meta and places.place_of(tensor) == devices.HOST
+        if is_on_host and tensor.is_leaf and mesh is not None and mesh.device_type is STAND_IN_TYPE:
+            given["tensor"] = tensor.detach().cuda().requires_grad_(tensor.requires_grad)
+
+    translate_arguments(api, "distribute_tensor", move)
+    to_local = api.DTensor.to_local
+
+    @functools.wraps(to_local)
+    def to_local_in_place(tensor: Any, **options: Any) -> Any:
+        return places.put(to_local(tensor, **options), places.place_of(tensor))
+
+    api.DTensor.to_local = to_local_in_place
 
 
 def _reshard_by_all_to_all(collectives: Any) -> None:

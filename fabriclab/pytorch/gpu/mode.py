@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
 from fabriclab.pytorch.gpu import devices, generators, kernels, places
@@ -65,10 +65,12 @@ def _in_mode(function: Function) -> Function:
 
 
 def _with_default_device(context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """PyTorch applies `with torch.device` and `set_default_device` after every other mode."""
+    """PyTorch applies `with torch.device` before our mode, but `set_default_device` after it."""
     kwargs = kwargs or {}
     if func in _device_constructors() and kwargs.get("device") is None:
-        return _call(func, args, kwargs | {"device": context.device})
+        kwargs = kwargs | {"device": context.device}
+        if not any(isinstance(mode, AsGpu) for mode in _get_current_function_mode_stack()):
+            return _call(func, args, kwargs)
     return func(*args, **kwargs)
 
 
@@ -184,7 +186,6 @@ _SPECIAL: dict[Any, Function] = {
     _Tensor.type_as: lambda tensor, other: _to(tensor, other),
     _Tensor.pin_memory: _pin_memory,
     _Tensor.is_pinned: lambda tensor, device=None: places.is_pinned(tensor),
-    _Tensor.record_stream: giving(None),
     torch.device: _device,
     torch._C._nn._parse_to: _parse_to,
 }

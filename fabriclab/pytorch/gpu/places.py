@@ -26,10 +26,13 @@ def holder_of(tensor: Any) -> Any:
             if not isinstance(inner, torch.Tensor):
                 break
             tensor = inner
+        # So are the wrappers that vmap and grad make.
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         try:
             return tensor.untyped_storage()
         except NotImplementedError:
-            # Sparse tensors have no storage, nor have those inside vmap.
+            # Sparse tensors have no storage.
             return tensor
 
 

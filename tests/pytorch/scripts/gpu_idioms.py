@@ -72,7 +72,8 @@ def check_every_name_of_a_device():
         made += [torch.as_tensor(np.ones(2), device=name), torch.as_tensor(host, device=name)]
         made += [nn.Linear(1, 2).to(name).bias, nn.Linear(1, 2).cuda(name).bias]
         made += [nn.Linear(1, 2, device=name).bias, nn.Linear(1, 2, device="meta").to_empty(device=name).bias]
-        assert [each.device for each in made] == [GPU] * len(made)
+        found = [each.device for each in made]
+        assert found == [GPU] * len(made), (name, found)
     assert host.device == CPU
     torch.set_default_device("cuda")
     try:
@@ -96,7 +97,12 @@ def check_results_are_where_their_inputs_are():
     result.sum().backward()
     for each in (result, result[:1], layer.weight.grad, copy.deepcopy(layer).bias, result.max(0).values):
         assert (each.is_cuda, each.is_cpu, each.get_device()) == (True, False, RANK)
-    for each in (result.cpu() + 1, torch.from_numpy(np.ones(2)), torch.ones(2).copy_(result), layer.cpu().bias):
+    for each in (
+        result.cpu() + 1,
+        torch.from_numpy(np.ones(2)),
+        torch.ones(2).copy_(result),
+        layer.cpu().bias,
+    ):
         assert (each.is_cuda, each.device) == (False, CPU)
     assert result.to("meta").device.type == "meta"
     assert torch.eye(2).to_sparse().cuda().is_cuda
@@ -154,7 +160,9 @@ def check_threads_and_backward_passes_see_gpus():
     weight = torch.ones(2, device=GPU, requires_grad=True)
     weight.register_hook(lambda gradient: seen.append(gradient.device))
     for is_reentrant in (True, False):
-        result = checkpoint(lambda x: x * torch.full([2], 3.0, device="cuda"), weight, use_reentrant=is_reentrant)
+        result = checkpoint(
+            lambda x: x * torch.full([2], 3.0, device="cuda"), weight, use_reentrant=is_reentrant
+        )
         result.sum().backward()
     assert seen == [GPU] * 3 and weight.grad.tolist() == [6, 6]
 
