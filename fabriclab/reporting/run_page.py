@@ -213,6 +213,8 @@ def _latencies(subject: Subject) -> Iterator[Element]:
     for job in jobs:
         if job.steps_us:
             name = f"steps of {job.name}" if len(jobs) > 1 else "steps"
+            if job.computing_is_free:
+                name = f"communication alone, in the {name} (computing is free)"
             rows.append(_row_from_times(name, [step * US for step in job.steps_us]))
     times: dict[str, list[float]] = {}
     for span in itertools.chain(*subject.spans.values()):

@@ -70,6 +70,7 @@ class _TracePass(msgspec.Struct):
 class _Job(msgspec.Struct):
     name: str
     steps_us: list[Figure]
+    computing_is_free: bool = False
     llm: _TrainingStep | None = None
     trace: _TracePass | None = None
 

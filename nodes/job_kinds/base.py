@@ -122,6 +122,11 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         return None
 
     @property
+    def has_free_computing(self) -> bool:
+        """Whether its steps would compute, and are not charged for that. Their times are then no step times."""
+        return False
+
+    @property
     def may_outlast_a_time_limit(self) -> bool:
         """Whether what it has done by then is a result, as where a flow's size stands for "until the end"."""
         return False

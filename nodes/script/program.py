@@ -107,6 +107,10 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     def source_file(self) -> SourceFile | None:
         return self.file
 
+    @property
+    def has_free_computing(self) -> bool:
+        return not self.compute_rate
+
     def options(self) -> dict[str, Any]:
         options = {name: value for name, value in self._fields_as_options().items() if value}
         options["compute_rate"] = f"{self.compute_rate}FLOPS" if self.compute_rate else _FREE

@@ -26,12 +26,13 @@ class _Timeout(NamedTuple):
 
 
 class HostClient:
-    def __init__(self, context: Context, waits: Waits) -> None:
+    def __init__(self, context: Context, loop: asyncio.AbstractEventLoop, waits: Waits) -> None:
         # The device sets this, to run the program after a timeout.
         self.step_rank: Callable[[], None] = lambda: None
         # It is set from when the rank is given the floor until it is woken.
         self.has_floor = False
         self._context = context
+        self._loop = loop
         self._waits = waits
         self._numbers = itertools.count()
         self._asking: dict[int, asyncio.Future[HostAnswer]] = {}
@@ -40,7 +41,10 @@ class HostClient:
 
     @property
     def first_wanted_timeout(self) -> int | None:
-        return min((each.due for each in self._timeouts.values() if each.is_wanted), default=None)
+        now = self._context.queue.now
+        return min(
+            (each.due for each in self._timeouts.values() if each.is_wanted and each.due > now), default=None
+        )
 
     @contextlib.contextmanager
     def timeout(self, ps: int, action: Callable[[], object], *, is_wanted: bool = True) -> Iterator[None]:
@@ -58,16 +62,20 @@ class HostClient:
 
     def _expire(self) -> None:
         assert self._timer
-        has_acted = False
+        is_any_due = False
         for number, timeout in list(self._timeouts.items()):
             if timeout.due > self._context.queue.now:
                 self._timer.ring_by(timeout.due)
             else:
-                del self._timeouts[number]
-                timeout.action()
-                has_acted = True
-        if has_acted:
+                self._loop.call_soon(self._act, number)
+                is_any_due = True
+        if is_any_due:
             self.step_rank()
+
+    def _act(self, number: int) -> None:
+        """The block may have ended in this very instant."""
+        if timeout := self._timeouts.pop(number, None):
+            timeout.action()
 
     async def ask(self, store: str, op: str, words: list[bytes], timeout_ps: int | None) -> HostAnswer:
         """The store decides whether a request has timed out, so that no item of a queue is lost."""

@@ -84,7 +84,7 @@ class Services:
         ]
         self.host_fallback = HostFallback(context, transfers, waits, progress)
         self.shrinks = ShrinkClient(context, waits)
-        self.host = HostClient(context, waits)
+        self.host = HostClient(context, loop, waits)
         self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()

@@ -94,6 +94,7 @@ def job_record(
         record["llm"] = take_llm_record(job.program, ranks, steps)
     if job.runs_script:
         record |= _take_script_statistics(ranks)
+        record["computing_is_free"] = job.program.has_free_computing
     return record
 
 

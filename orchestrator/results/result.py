@@ -120,6 +120,8 @@ class JobRecord(_Record):
     # Of a script only.
     collectives: list[CallRecord]
     waiting: list[float]
+    # If so, `steps_us` and `waiting` are of communication alone.
+    computing_is_free: bool
     # Of a trace only.
     trace: TraceRecord
     # Of the `llm` workload only. None unless every rank ran to its end.

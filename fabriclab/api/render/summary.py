@@ -82,7 +82,11 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
     yield from setup_lines(topology, result)
     if result.algorithms:
         yield row("software", describe_software(topology))
-    if len(steps := result.steps_us) > 1:
+    steps = result.steps_us
+    if any(job.program.has_free_computing for job in job_set.jobs):
+        if steps and not job_set.is_job_file:
+            yield row("steps", _describe_steps(result.jobs[0]))
+    elif len(steps) > 1:
         yield row(
             "steps", f"{len(steps)}: median {_time(statistics.median(steps))}, slowest {_time(max(steps))}"
         )
@@ -181,6 +185,8 @@ def _job_lines(job: Job, record: JobRecord) -> Iterator[str]:
 def _describe_steps(record: JobRecord) -> str:
     if not record.steps_us:
         return "none ended"
+    if record.get("computing_is_free"):
+        return f"{len(record.steps_us):,}; no step time, since computing is free without --compute-rate"
     times = ", ".join(f"{share} {_time(record[f'{share}_us'])}" for share in ("p50", "p95", "p99"))
     late = f"; {record.late:,} over the target of {_time(record.target_us)}" if "late" in record else ""
     return f"{len(record.steps_us):,}: {times}{late}"

@@ -16,13 +16,13 @@ _SHOWN = 16
 
 
 def account_lines(program: ScriptProgram, job: JobRecord) -> Iterator[str]:
-    if shares := job.waiting:
+    if (shares := job.waiting) and not program.has_free_computing:
         spread = (
             f"{statistics.median(shares):.0%} of the median step, from {min(shares):.0%} to {max(shares):.0%}"
         )
-        if not program.compute_rate:
-            spread += "; computing takes no time without --compute-rate"
         yield row("waiting", spread)
+    if program.compute_rate:
+        yield row("computing", f"charged at {program.compute_rate / 10**12:,.6g} TFLOPS")
     calls = job.collectives[:_SHOWN]
     labels = [
         Column(["collective", *(each.collective for each in calls)], is_text=True),

@@ -190,6 +190,9 @@ def _add_times(row: Row, job_set: JobSet, trials: list[RowRun]) -> None:
     # A job that ended before any fault says nothing of what one does.
     if any(trial.met_a_fault for trial in trials):
         row.slowdown = _ratio(row.time_us, row.clean_time_us)
+    if any(job.program.has_free_computing for job in job_set.jobs):
+        row.caveats = [*row.caveats, "computing is free without --compute-rate, so there is no step time"]
+        return
     steps = [step for trial in trials for step in _steps(job_set, trial)]
     row.step_us = statistics.fmean(steps)
     row.p99_us = percentiles(steps, 99)["p99_us"]

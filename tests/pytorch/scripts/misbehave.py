@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-import time
+import threading
 
 import torch
 import torch.distributed as dist
@@ -23,8 +23,8 @@ DEEDS = {
     "fails": lambda: sys.exit(3),
     "crashes": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "differs": lambda: dist.broadcast(torch.ones(3), 0),
-    "spins": lambda: time.sleep(1000),
-    "dawdles": lambda: time.sleep(1),
+    "spins": lambda: threading.Event().wait(1000),
+    "dawdles": lambda: threading.Event().wait(1),
     "cuda": lambda: model.cuda(),
 }
 for step in range(5):
