@@ -35,10 +35,12 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
 from fabriclab.core.wording import count
 from fabriclab.model.fidelity import Fidelity
-from fabriclab.model.job_options import PathName, RaceOptions, as_job_options
+from fabriclab.model.job_options import PathName, RaceOptions, ScriptOptions, as_job_options
 from fabriclab.model.schedule import Schedule, parse_schedule
+from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.experiments.chaos.campaign import RECOVERY_PATHS, Campaign, RunReport
 from fabriclab.orchestrator.experiments.parallel import run_all
+from fabriclab.orchestrator.experiments.repeated_scripts import NOTHING_CHECKED, names_a_script, runs_at_once
 from fabriclab.orchestrator.files.writing import require_writable
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.results.result import as_json
@@ -48,9 +50,12 @@ from fabriclab.orchestrator.workers.placement import usable_cores
 
 # Shrinking costs many runs, and further failures mostly show the same bugs.
 _MAX_SHRUNK = 5
+_RUNS = 100
+# Each run of a script starts PyTorch twice on every rank.
+_RUNS_OF_A_SCRIPT = 10
 
 
-class ChaosKeywords(LaunchKeywords, RaceOptions, total=False):
+class ChaosKeywords(LaunchKeywords, RaceOptions, ScriptOptions, total=False):
     program: PathName | None
     collective: str | None
     algo: PathName | None
@@ -85,6 +90,9 @@ class ChaosResult(CommandResult):
     runs: int
     # The runs that ended with a typed error, which their faults allowed.
     typed_errors: int
+    # Only of a script: the runs, and the calls in them, whose results were held to those without faults.
+    runs_compared: int | None = None
+    calls_compared: int | None = None
     # How many runs took each recovery path.
     paths: dict[str, int]
     failures: list[ChaosFailure]
@@ -99,7 +107,7 @@ class ChaosResult(CommandResult):
 def chaos(
     topology: Source,
     *,
-    runs: Number = 100,
+    runs: Number | None = None,
     shard: str | tuple[int, int] = "1/1",
     cores: Number | None = None,
     same_results: bool = False,
@@ -107,7 +115,12 @@ def chaos(
     listener: Listener = PYTHON,
     **options: Unpack[ChaosKeywords],
 ) -> ChaosResult:
-    """Runs random jobs under random faults, judges each, and shrinks a failure to a drill in `out`."""
+    """Runs random jobs under random faults, judges each, and shrinks a failure to a drill in `out`.
+
+    There are 100 `runs` unless that is given, or 10 of a script.
+    """
+    if runs is None:
+        runs = _RUNS_OF_A_SCRIPT if names_a_script(options) else _RUNS
     with option(listener.spell("runs")):
         total = whole_number(runs, 1, 10**9)
     with option(listener.spell("shard")):
@@ -117,7 +130,9 @@ def chaos(
     with option(listener.spell("out")):
         require_writable(folder / "run")
     campaign = plan_campaign(topology, options, listener, same_results=same_results)
+    processes = runs_at_once([campaign.sample] if campaign.sample else [], processes)
 
+    compared: list[int] = []
     typed_errors = 0
     paths = Counter[str]()
     failures: list[ChaosFailure] = []
@@ -128,8 +143,11 @@ def chaos(
     ):
         for done, report in enumerate(reports, 1):
             paths.update(report.paths)
+            if report.calls_compared:
+                compared.append(report.calls_compared)
             if report.violation:
-                failures.append(_failure(campaign, report, folder if len(failures) < _MAX_SHRUNK else None))
+                has_a_drill = len(failures) < _MAX_SHRUNK and report.violation.kind != NOTHING_CHECKED
+                failures.append(_failure(campaign, report, folder if has_a_drill else None))
             elif not report.succeeded:
                 typed_errors += 1
             progress = f"{done:,} of {len(numbers):,} runs, {len(failures)} failed"
@@ -146,6 +164,9 @@ def chaos(
         paths={name: paths[name] for name in RECOVERY_PATHS},
         failures=failures,
     )
+    if names_a_script(options):
+        result.runs_compared = len(compared)
+        result.calls_compared = sum(compared)
     result._lines = list(_lines(result, campaign.topology.name, wall, processes)).copy
     return result
 
@@ -171,7 +192,7 @@ def plan_campaign(
     run_options = read_run_options(options, usual_workers=0)
     job = read_job_keys(options, listener)
     # A failure is kept as a drill, and a drill can name its code only by a path.
-    for key in job.keys() & {"program", "algo"}:
+    for key in job.keys() & {"program", "algo", "script"}:
         job[key] = path_text(key, job[key])
     if "collective" in job:
         job["collective"] = str(job["collective"])
@@ -190,9 +211,14 @@ def plan_campaign(
         same_results=bool(same_results),
     )
     # One run made ready shows any bad flag before the first is launched.
-    sample = job if "program" in job else {**job, "collective": campaign.collectives[0].name, "size": 0}
+    is_users = "program" in job or names_a_script(job)
+    sample = job if is_users else {**job, "collective": campaign.collectives[0].name, "size": 0}
     job_set = build_job_set(as_job_options(sample), fabric, listener.spell)
-    campaign.seed = Run(fabric, job_set, run_options, listener.spell).seed
+    campaign.sample = Run(fabric, job_set, run_options, listener.spell)
+    campaign.seed = campaign.sample.seed
+    if isinstance(script := job_set.lone_program, ScriptProgram) and "args" in job:
+        # Python may have given paths or numbers, which a drill holds as words.
+        job["args"] = script.args
     return campaign
 
 
@@ -221,13 +247,20 @@ def _lines(result: ChaosResult, topology: str, wall: float, processes: int) -> I
     right = result.runs - result.typed_errors - failed
     loud = f"{result.typed_errors:,} with a typed error, after a death or a lasting cut"
     yield row("ends", f"{right:,} right; {loud}")
-    pace = f"{result.runs / wall:.1f} runs a second"
+    if result.runs_compared:
+        calls = count(result.calls_compared or 0, "call")
+        yield row("results", f"{calls} in {count(result.runs_compared, 'run')} held to those without faults")
+    elif result.runs_compared == 0:
+        yield row("results", "none compared, since no run with faults ended well at its first attempt")
+    rate = result.runs / wall
+    pace = f"{rate:.1f} runs a second" if rate >= 1 else f"{1 / rate:.1f} s a run"
     yield row("time", f"{wall:.1f} s wall, {pace}, on {count(processes, 'core')}")
     for index, (path, taken) in enumerate(result.paths.items()):
         yield row("" if index else "recovery", f"{path:<22}{count(taken, 'run'):>12}")
     for failure in result.failures[:_MAX_SHRUNK]:
         command = shlex.join(["fabriclab", "drill", str(failure.drill)])
         yield row(f"run {failure.run}", f"{failure.type}: {failure.message}")
-        yield row("", f"shrunk to {count(len(failure.faults), 'fault')}: {command}")
+        if failure.drill:
+            yield row("", f"shrunk to {count(len(failure.faults), 'fault')}: {command}")
     if failed > _MAX_SHRUNK:
         yield row("...", f"{failed - _MAX_SHRUNK:,} more, not shrunk; --json has them all")

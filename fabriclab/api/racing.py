@@ -26,6 +26,7 @@ from fabriclab.model.job_options import (
     CommonOptions,
     FileOptions,
     PathName,
+    ScriptOptions,
     as_job_options,
     is_msccl_file,
 )
@@ -34,9 +35,16 @@ from fabriclab.nodes.job_kinds.collective import CollectiveProgram
 from fabriclab.orchestrator.experiments.chaos.trial import execute_guarded
 from fabriclab.orchestrator.experiments.parallel import run_all
 from fabriclab.orchestrator.experiments.race_jobs import jobs_to_try
+from fabriclab.orchestrator.experiments.repeated_scripts import (
+    NOTHING_CHECKED,
+    names_a_script,
+    runs_at_once,
+    why_nothing_was_checked,
+)
 from fabriclab.orchestrator.jobs.build import build_job_set, count_ranks
 from fabriclab.orchestrator.jobs.descriptions import describe_run
 from fabriclab.orchestrator.jobs.msccl import options_settled_by
+from fabriclab.orchestrator.jobs.script_runs import as_second_run
 from fabriclab.orchestrator.results.races import headline, race_lines
 from fabriclab.orchestrator.results.result import RaceRecord, of_job
 from fabriclab.orchestrator.run.launch import Run
@@ -45,13 +53,15 @@ from fabriclab.orchestrator.topology.loading.load import Source
 from fabriclab.orchestrator.workers.placement import usable_cores
 
 # One of these has to say what is to be checked.
-_SUBJECTS = ("program", "algo", "job", "collective", "workload", "flows", "trace")
+_SUBJECTS = ("program", "script", "module", "algo", "job", "collective", "workload", "flows", "trace")
 _MAX_SEEDS = 10**6
 _SHOWN = 5
-_NOTHING_CHECKED = "NothingChecked"
+_SEEDS = 20
+# A run of a script takes seconds, and its verdict depends on the seed only where its path does.
+_SEEDS_OF_A_SCRIPT = 3
 
 
-class RacesKeywords(LaunchKeywords, BuiltInOptions, FileOptions, CommonOptions, total=False):
+class RacesKeywords(LaunchKeywords, BuiltInOptions, FileOptions, ScriptOptions, CommonOptions, total=False):
     schedule: str | None
 
 
@@ -79,7 +89,7 @@ class RacesResult(CommandResult):
     # Each job in words. Every one is run with every seed.
     work: list[str]
     runs: int
-    # The remote accesses to windows that the checker has judged, in all runs.
+    # The remote accesses to windows, and the calls of scripts, that the checker has judged, in all runs.
     accesses: int
     # Each pair of lines comes once, with the first seed that showed it.
     races: list[RaceRecord]
@@ -114,19 +124,25 @@ def races(
     topology: Source,
     program: Any = None,
     *,
-    seeds: Number = 20,
+    seeds: Number | None = None,
     cores: Number | None = None,
     junit: PathName | None = None,
     listener: Listener = PYTHON,
     **options: Unpack[RacesKeywords],
 ) -> RacesResult:
-    """Runs the race checker and the hostile schedule over seeds. A race gives a result that is not `ok`."""
+    """Runs the race checker and the hostile schedule over seeds. A race gives a result that is not `ok`.
+
+    There are 20 `seeds` unless that is given, or 3 for a script.
+    """
     jobs = _plan(topology, {"program": program, **options}, listener)
     first_seed = jobs[0].run.seed
+    if seeds is None:
+        seeds = _SEEDS_OF_A_SCRIPT if jobs[0].run.job_set.runs_scripts else _SEEDS
     with option(listener.spell("seeds")):
         seed_count = whole_number(seeds, 1, min(_MAX_SEEDS, 2**64 - first_seed))
     cases = [(job, first_seed + offset) for offset in range(seed_count) for job in jobs]
     processes = min(len(cases), read_cores(cores, listener, usual=usable_cores()))
+    processes = runs_at_once((job.run for job in jobs), processes)
     junit_file = None if junit is None else Path(path_text("junit", junit))
     if junit_file is not None:
         with option(listener.spell("junit")):
@@ -168,7 +184,7 @@ def races(
     )
     for warning in result.warnings[:_SHOWN]:
         listener.on_warning(warning)
-    result._lines = list(_lines(result, processes, is_msccl=is_msccl_file(options.get("algo")))).copy
+    result._lines = list(_lines(result, processes, options)).copy
     return result
 
 
@@ -179,14 +195,15 @@ def _plan(topology: Source, options: Mapping[str, Any], listener: Listener) -> l
     fabric = read_topology(topology, options, listener)
     asked = read_job_keys(options, listener)
     if not any(key in asked for key in _SUBJECTS):
-        raise ConfigError(f"there is nothing to check; give {spell('program')}, or a file as {spell('algo')}")
+        subjects = f"{spell('program')}, {spell('script')}, or a file as {spell('algo')}"
+        raise ConfigError(f"there is nothing to check; give {subjects}")
     ranks = asked.get("ranks", options_settled_by(asked.get("algo"), asked).get("ranks"))
     run_options = read_run_options(options, usual_workers=0)
     jobs = []
     for keys in jobs_to_try(asked, count_ranks(ranks, fabric, spell)):
         keys["races"] = True
         keys.setdefault("schedule", Schedule.HOSTILE.value)
-        job_set = build_job_set(as_job_options(keys), fabric, spell)
+        job_set = as_second_run(build_job_set(as_job_options(keys), fabric, spell), time.time_ns())
         built_in = job_set.lone_program
         if isinstance(built_in, CollectiveProgram) and built_in.kind.moves_data and not built_in.size:
             raise ConfigError(f"{spell('size')}: with 0 bytes there is nothing to check; leave it out")
@@ -204,7 +221,7 @@ def _try(topology: Source, job: _Job, seed: int) -> _Verdict:
     outcome = execute_guarded(run, ticks=[])
     result = outcome.result
     failure = None
-    if trouble := _trouble_in(outcome):
+    if trouble := _trouble_in(run, outcome):
         kind, message = trouble
         failure = SeedFailure(seed=seed, work=job.work, type=kind, message=message, command=command)
     return _Verdict(
@@ -216,7 +233,7 @@ def _try(topology: Source, job: _Job, seed: int) -> _Verdict:
     )
 
 
-def _trouble_in(outcome: Outcome) -> tuple[str, str] | None:
+def _trouble_in(run: Run, outcome: Outcome) -> tuple[str, str] | None:
     """The type and the message of what went wrong apart from races."""
     result = outcome.result
     others = [(place, each) for place, each in outcome.failures.items() if not each.is_a(DataRace)]
@@ -226,10 +243,12 @@ def _trouble_in(outcome: Outcome) -> tuple[str, str] | None:
         return failure.kind, f"rank {rank.rank}{of_job(rank)}: {failure.message}"
     if result.races:
         return None
+    if reason := why_nothing_was_checked(run, outcome):
+        return NOTHING_CHECKED, reason
     if not result.counters.frame_hops:
-        return _NOTHING_CHECKED, "no rank reached another, so there was no order to check"
+        return NOTHING_CHECKED, "no rank reached another, so there was no order to check"
     if unchecked := [job.name for job in result.jobs if job.ok is None]:
-        return _NOTHING_CHECKED, f"'{unchecked[0]}' was stopped before it had ended a step"
+        return NOTHING_CHECKED, f"'{unchecked[0]}' was stopped before it had ended a step"
     return None
 
 
@@ -257,12 +276,12 @@ def _as_case(name: str, verdict: _Verdict) -> JunitCase:
     return JunitCase(name=name, seconds=verdict.wall_s, misses=misses, output=output)
 
 
-def _lines(result: RacesResult, processes: int, *, is_msccl: bool) -> Iterator[str]:
+def _lines(result: RacesResult, processes: int, options: Mapping[str, Any]) -> Iterator[str]:
     found = count(len(result.races), "race") if result.races else "no race"
     runs = count(result.runs, "run")
     if result.ok:
         yield row("ok", f"{found} in {runs}, and none failed")
-    elif result.races or any(each.type != _NOTHING_CHECKED for each in result.failures):
+    elif result.races or any(each.type != NOTHING_CHECKED for each in result.failures):
         failed = f", of which {len(result.failures):,} ended in an error" if result.failures else ""
         yield row("FAILED", f"{found} in {runs}{failed}")
     else:
@@ -273,7 +292,9 @@ def _lines(result: RacesResult, processes: int, *, is_msccl: bool) -> Iterator[s
     seeds = f"{result.seed} to {last_seed}" if result.seeds > 1 else str(result.seed)
     yield row("seeds", f"{seeds}, with the {result.schedule} schedule")
     accesses = count(result.accesses, "remote access", "remote accesses")
-    if is_msccl:
+    if names_a_script(options):
+        yield row("tensors", f"{count(result.accesses, 'call')} checked, counted on each rank")
+    elif is_msccl_file(options.get("algo")):
         yield row("steps", "all that share a chunk were checked")
     else:
         yield row("windows", f"{accesses} checked" if result.accesses else "no remote access was made to any")

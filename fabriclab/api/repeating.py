@@ -13,6 +13,7 @@ from fabriclab.model.job_options import JOB_OPTIONS, flags_of
 
 # The other options decide only where a run goes on, and what is kept of it.
 _SHAPE_A_RUN = (*JOB_OPTIONS, "set", "faults", "time_limit")
+_NAME_A_SCRIPT = "script", "module", "args"
 _LONGEST_VALUE = 80
 
 
@@ -20,12 +21,23 @@ def repeating_command(topology: object, options: Mapping[str, Any], seed: int) -
     """It is a call in Python where a shell could not give the options, as with a function for the program."""
     given = {key: value for key, value in options.items() if key in _SHAPE_A_RUN and _is_given(value)}
     given["seed"] = seed
+    flagged = {key: value for key, value in given.items() if key not in _NAME_A_SCRIPT}
     try:
-        flags = [word for key, value in given.items() for word in _flags(key, value)]
-        return shlex.join(["fabriclab", "run", _word(topology), *flags])
+        flags = [word for key, value in flagged.items() for word in _flags(key, value)]
+        command = "run" if len(flagged) == len(given) else "torchrun"
+        return shlex.join(["fabriclab", command, _word(topology), *flags, *_script_words(given)])
     except (TypeError, ValueError):
         keywords = [f"{key}={_in_python(value)}" for key, value in given.items()]
         return f"fabriclab.run({', '.join([_in_python(topology), *keywords])})"
+
+
+def _script_words(given: Mapping[str, Any]) -> list[str]:
+    """What follows the flags of `torchrun`."""
+    args = given.get("args", ())
+    words = shlex.split(args) if isinstance(args, str) else [str(each) for each in args]
+    if "module" in given:
+        return ["-m", _word(given["module"]), *words]
+    return [_word(given["script"]), *words] if "script" in given else []
 
 
 def _is_given(value: object) -> bool:

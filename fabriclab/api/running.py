@@ -30,7 +30,7 @@ from fabriclab.api.keywords import (
 )
 from fabriclab.api.listener import PYTHON, Listener
 from fabriclab.api.repeating import repeating_command
-from fabriclab.model.job_options import JobKeywords, LauncherOptions, PathName, as_job_options
+from fabriclab.model.job_options import JobKeywords, LauncherOptions, PathName, RaceOptions, as_job_options
 from fabriclab.nodes.program.sources import TURN
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.records.keeping import execute_and_keep
@@ -48,7 +48,7 @@ class Options(FidelityKeywords, RecordKeywords, JobKeywords, total=False):
     """Each means what the flag of the same name does."""
 
 
-class TorchrunKeywords(LaunchKeywords, RecordKeywords, LauncherOptions, total=False):
+class TorchrunKeywords(LaunchKeywords, RecordKeywords, RaceOptions, LauncherOptions, total=False):
     nnodes: Number | None
     max_restarts: Number | None
     restart_time: str | None

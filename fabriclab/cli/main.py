@@ -65,6 +65,7 @@ def check(as_json: bool, **flags: Any) -> None:
 @fabriclab.command()
 @click.argument("topologies", nargs=-1, required=True, metavar="TOPOLOGY...")
 @options.job
+@options.script
 @click.option(
     "--sweep",
     multiple=True,
@@ -111,10 +112,11 @@ def drill(drills: tuple[str, ...], as_json: bool, **flags: Any) -> None:
 
 @fabriclab.command()
 @options.topology
-@click.option("--runs", default="100", metavar="N", help="How many random runs.  [100]")
+@click.option("--runs", metavar="N", help="How many random runs.  [100, or 10 of a script]")
 @click.option("--shard", default="1/1", metavar="I/N", help="Do every Nth run, from the Ith on.")
 @options.cores
 @click.option("--program", metavar="FILE.py", help="Run this in place of the random jobs.")
+@options.script
 @click.option("--same-results", is_flag=True, help="Faults must not change what the program returns.")
 @click.option("--collective", metavar="NAME", help="Run only this one.")
 @options.algo
@@ -135,14 +137,15 @@ def chaos(as_json: bool, **flags: Any) -> None:
 @fabriclab.command()
 @options.topology
 @options.job
-@click.option("--seeds", default="20", metavar="N", help="Run each job with N seeds, from --seed on.  [20]")
+@options.script
+@click.option("--seeds", metavar="N", help="Run each job with N seeds, from --seed on.  [20; a script 3]")
 @click.option("--schedule", metavar="NAME", help="hostile or natural.  [hostile]")
 @click.option("--junit", metavar="FILE", help="Write the verdicts as JUnit XML.")
 @options.cores
 @options.spares
 @options.launching("0")
 def races(as_json: bool, **flags: Any) -> None:
-    """Look for races in a --program or an --algo, with the checker and the hostile schedule.
+    """Look for races in a --program, --script or --algo, with the checker and the hostile schedule.
 
     Without --collective, an algorithm is tried on every collective that it defines.
     Unless they are given, --size is 512 bytes for each rank and --iters is 10.

@@ -212,7 +212,7 @@ class RaceOptions(TypedDict, total=False):
 
     races: Annotated[
         bool | None,
-        Option(help="Fail if nothing orders two accesses to a window.", recorded_as=bool, is_switch=True),
+        Option(help="Fail on a race on a window or a tensor.", recorded_as=bool, is_switch=True),
     ]
     schedule: Annotated[
         str | None, Option("NAME", "hostile delays all that the guarantees let it, to show races.  [natural]")

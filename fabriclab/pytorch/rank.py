@@ -34,7 +34,7 @@ def main(descriptor: int, lifeline: int) -> None:
     # The first to be registered runs last, after any of the script's that still use the fabric.
     atexit.register(tell_xpu)
     try:
-        with _prepared(xpu):
+        with _prepared(xpu), _checked_for_races(xpu):
             _run(xpu.launch)
     except BaseException as error:
         if not xpu.is_ours or (isinstance(error, SystemExit) and not error.code):
@@ -86,6 +86,14 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
         modes.enter_context(Counting(xpu))
     modes.enter_context(streams.running())
     return modes
+
+
+def _checked_for_races(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
+    if not xpu.launch.races:
+        return contextlib.nullcontext()
+    from fabriclab.pytorch.races.watch import watching_for_races
+
+    return watching_for_races(xpu)
 
 
 def _run(launch: Launch) -> None:

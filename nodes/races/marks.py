@@ -17,7 +17,7 @@ _Loop = ast.While | ast.For | ast.AsyncFor
 
 
 def marks_of(tree: ast.Module, source: str) -> SourceLines:
-    lines = SourceLines(intended=_intended_lines(source))
+    lines = SourceLines(intended=intended_lines(source))
     for scope in ast.walk(tree):
         if isinstance(scope, ast.Lambda):
             lines.returned.update(_lines_of([scope.body]))
@@ -31,7 +31,7 @@ def marks_of(tree: ast.Module, source: str) -> SourceLines:
     return lines
 
 
-def _intended_lines(source: str) -> set[int]:
+def intended_lines(source: str) -> set[int]:
     """All lines of each statement, or heading of a block, that has the comment."""
     if not _INTENDED.search(source):
         return set()

@@ -22,7 +22,9 @@ from fabriclab.core.rng import stable_hash
 from fabriclab.core.units import SECOND, US
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.calls import Calls
+from fabriclab.nodes.script.checksums import CHECKSUMS
 from fabriclab.nodes.script.environment import environment_of, local_rank_of
+from fabriclab.nodes.script.found_races import FoundRaces
 from fabriclab.nodes.script.gpus import gpus_of
 from fabriclab.nodes.script.messages import HOST, REPEAT, Exit, Launch, Regrouping, Repeat, Turn, Wake, World
 from fabriclab.nodes.script.output import RankOutput
@@ -65,6 +67,9 @@ class Attempt:
         self._refusals = Path(f"{program.store}.refusals.{xpu.rank}.{restarts}")
         self._refusals.touch()
         self._polls_since_refusal = 0
+        self._races = FoundRaces(
+            self._services.findings, Path(f"{program.store}.races.{xpu.rank}.{restarts}")
+        )
         self._process = RankProcess(
             xpu.rank,
             folder=program.folder,
@@ -90,6 +95,7 @@ class Attempt:
             rank=xpu.rank,
             size=xpu.size,
             refusals=str(self._refusals),
+            races=self._races.file,
             repeat=msgspec.json.decode(repeat, type=Repeat) if repeat else None,
         )
 
@@ -103,7 +109,7 @@ class Attempt:
             process.wake(self._launch)
             while True:
                 await asyncio.sleep(_REACTION_PS / SECOND)
-                turn = process.turn()
+                turn = self._next_turn()
                 self._fail_if_refused(turn.exit.traceback if turn.exit else "")
                 await self._play(turn)
                 if turn.exit:
@@ -124,6 +130,12 @@ class Attempt:
         await self._pass_time(None, recall=regrouping)
         return regrouping.result()
 
+    def _next_turn(self) -> Turn:
+        try:
+            return self._process.turn()
+        finally:
+            self._races.take()
+
     def _on_poll(self) -> None:
         self._services.context.runtime.running(self._xpu.rank)
         if self._refusals.stat().st_size:
@@ -141,6 +153,7 @@ class Attempt:
         """The rank's return value, which enters the digest. The result makes its own records from it."""
         calls = [[*key, *totals] for key, totals in self._calls.totals.items()]
         account: dict[str, Any] = {"calls": calls, "waiting": self._waiting_shares}
+        account[CHECKSUMS] = [list(each) for each in self._calls.checksums]
         if not self._calls.has_called_others:
             account["alone"] = True
         if has_optimiser and not self._waiting_shares:
@@ -150,7 +163,7 @@ class Attempt:
     def _let_the_turn_end(self) -> None:
         """Called before a kill. Otherwise, which files the script had written would depend on wall time."""
         with contextlib.suppress(FabricError, ChildProcessError):
-            self._process.turn()
+            self._next_turn()
 
     async def _play(self, turn: Turn) -> None:
         """Starts the turn's calls, and lets the time pass for which the default stream computes."""
@@ -177,7 +190,7 @@ class Attempt:
             done = self._calls.take_done()
             self._told_aside.update(each.number for each in done)
             self._process.wake(Wake(self._clock.now, done, is_aside=True))
-            self._take(self._process.turn())
+            self._take(self._next_turn())
 
     async def _pass_time(
         self, until_ps: int | None, awaited: Collection[int] = (), recall: asyncio.Future[Any] | None = None

@@ -17,6 +17,7 @@ from fabriclab.nodes.collectives.kinds import ALLTOALL, COLLECTIVES, REDUCE_SCAT
 from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
+from fabriclab.nodes.script.checksums import MOST_CALLS, CallChecksums, checksums_of
 from fabriclab.nodes.script.host_calls import HostCalls
 from fabriclab.nodes.script.messages import HOST, POINT_TO_POINT, Done, TorchCall
 from fabriclab.nodes.script.parts import array_of, part_of, suggest_bursts
@@ -67,6 +68,7 @@ class Calls:
         self.errors: dict[int, FabricError] = {}
         # By the group's ranks and the call's name.
         self.totals: dict[tuple[tuple[int, ...], str], CallTotals] = defaultdict(CallTotals)
+        self.checksums: list[CallChecksums] = []
         self._xpu = xpu
         self._algo = algo
         self._clock = xpu._services.context.queue
@@ -149,6 +151,10 @@ class Calls:
             self.errors.setdefault(call.number, error)
             done = Done(call.number, error=f"{type(error).__name__}: {error}")
         else:
+            if len(self.checksums) < MOST_CALLS:
+                self.checksums.append(checksums_of(call, done, self._xpu.rank))
+            if findings := self._xpu._services.findings:
+                findings.remote_accesses += 1
             # The size is that of the whole buffer, as nccl-tests counts it.
             size = max(sum(map(len, parts)) for parts in (call.parts, done.parts))
             before = self.totals[call.ranks, call.name]

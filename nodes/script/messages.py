@@ -68,6 +68,8 @@ class Launch(msgspec.Struct):
     refusals: str
     repeat: Repeat | None
     gpus: Gpus | None
+    # A file in which the rank notes each race that it finds. Empty unless it is to look for them.
+    races: str
 
 
 class TorchCall(msgspec.Struct, tag=True):

@@ -228,10 +228,6 @@ def _checks_races(options: JobOptions, fidelity: Fidelity, spell: Spelling) -> b
     with option(spell("races")):
         if not isinstance(wanted, bool | None):
             raise ConfigError(f"expected true or false, not {wanted!r:.60}")
-        if wanted and any(options.get(key) is not None for key in _SCRIPT_KINDS):
-            raise ConfigError(
-                "checks the windows of programs and algorithms, and a script has none; leave it out"
-            )
         if wanted and not fidelity.has_bytes:
             raise ConfigError(fidelity.refusal("the race checker", Fidelity.FULL, spell))
     return bool(wanted)

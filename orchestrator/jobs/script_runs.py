@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from fabriclab.model.management import RankEnded
 from fabriclab.nodes.job import Job, JobSet
+from fabriclab.nodes.script.checksums import CHECKSUMS, CallChecksums
 from fabriclab.nodes.script.messages import CHECKPOINTS, REPEAT, Repeat
 from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.numerics import values
@@ -110,6 +111,22 @@ def crossed_nothing(job: Job, ends: Sequence[RankEnded]) -> bool:
 def trained_nothing(job: Job, ends: Sequence[RankEnded]) -> bool:
     """Whether the job is a script whose ranks all made an optimiser and never stepped it."""
     return job.runs_script and all(_account_says("untrained", end) for end in ends)
+
+
+def split_off_checksums(ends: Sequence[RankEnded]) -> tuple[list[RankEnded], list[list[CallChecksums]]]:
+    """The ends of a script's ranks without their calls' checksums; and those, if every rank has them.
+
+    They must stay out of the digest, since they cover bytes that a script may never have written.
+    """
+    rest = []
+    calls = []
+    for end in ends:
+        account = values.unpack(end.value)
+        if account and CHECKSUMS in account:
+            calls.append([CallChecksums(*each) for each in account.pop(CHECKSUMS)])
+            end = replace(end, value=values.pack(account))
+        rest.append(end)
+    return rest, calls if len(calls) == len(ends) else []
 
 
 def _account_says(key: str, end: RankEnded) -> bool:

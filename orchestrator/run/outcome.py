@@ -17,9 +17,10 @@ from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import DeviceSummary, RankEnded
 from fabriclab.model.races import Findings
 from fabriclab.nodes.job import Job, JobSet
+from fabriclab.nodes.script.checksums import CallChecksums
 from fabriclab.numerics import values
 from fabriclab.orchestrator.control.crashes import Death
-from fabriclab.orchestrator.jobs.script_runs import crossed_nothing, trained_nothing
+from fabriclab.orchestrator.jobs.script_runs import crossed_nothing, split_off_checksums, trained_nothing
 from fabriclab.orchestrator.results.job_records import (
     job_record,
     pace_of,
@@ -71,6 +72,8 @@ class Outcome:
     standstill: float = 0
     # The jobs whose script made an optimiser and never stepped it.
     untrained: list[str] = field(default_factory=list)
+    # By the name of each script whose ranks all ended well, the calls of each rank.
+    script_calls: dict[str, list[list[CallChecksums]]] = field(default_factory=dict)
     capture: Path | None = None
     # Those that the race checker has judged.
     remote_accesses: int = 0
@@ -161,6 +164,7 @@ def conclude(
     jobs = []
     flows = []
     untrained = []
+    script_calls = {}
     for job, places in zip(job_set.jobs, rank_table.places, strict=True):
         own_ranks = ranks[places.start : places.stop]
         own_ends = ends[places.start : places.stop]
@@ -178,6 +182,10 @@ def conclude(
         if ok and crossed_nothing(job, own_ends):
             ok = None
             warnings.append(f"nothing of '{job.name}' crossed the fabric: none of its ranks called another")
+        if job.runs_script:
+            ends[places.start : places.stop], calls = split_off_checksums(own_ends)
+            if calls and fidelity.has_bytes:
+                script_calls[job.name] = calls
         if trained_nothing(job, own_ends):
             untrained.append(job.name)
         partition_key = control_plane.tenancy.key(job.xpus[0])
@@ -233,6 +241,7 @@ def conclude(
         struck=struck_in(control_plane),
         standstill=coordinator.standstill.longest,
         untrained=untrained,
+        script_calls=script_calls,
     )
 
 

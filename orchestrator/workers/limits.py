@@ -52,10 +52,10 @@ def require_room_for_flows(wiring: Wiring, flows: int) -> None:
         f"a step has about {flows:,} flows, so use fewer ranks, or another algorithm": flows
         * _BYTES_PER_FLOW,
     }
-    _require_bytes(needs, _available_memory(), where="")
+    _require_bytes(needs, available_memory(), where="")
 
 
-def _available_memory() -> int:
+def available_memory() -> int:
     # A container has its limit under cgroup v2 or v1.
     limits = _cgroup_limits("memory.max", "memory/memory.limit_in_bytes")
     return min([int(psutil.virtual_memory().available), *limits])
@@ -71,7 +71,7 @@ def _require_memory(wiring: Wiring, demand: MemoryDemand, processes: int, use_fe
         use_fewer_processes: processes * _BYTES_PER_WORKER,
         "each rank of a script loads PyTorch, so use fewer with --ranks": demand.scripts,
     }
-    _require_bytes(needs, _available_memory(), where="")
+    _require_bytes(needs, available_memory(), where="")
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         share = _largest_share(wiring, demand.xpus, processes)

@@ -44,6 +44,7 @@ def flat_row(row: Row) -> dict[str, object]:
     del rest["sweep"]
     del rest["digests"]
     rest |= rest.pop("llm") or {}
+    rest |= rest.pop("script") or {}
     lists = {"algorithms": " ".join(row.algorithms), "warnings": "; ".join(row.warnings)}
     lists["caveats"] = "; ".join(row.caveats)
     error = row.error and f"{row.error.type}: {row.error.message}"
@@ -78,6 +79,9 @@ def as_text(cases: list[RowPlan], rows: list[Row], seeds: range, skipped: list[S
     yield ""
     if any(row.llm for row in rows):
         yield from table(labels, list(_training_step(rows)))
+        yield ""
+    if any(row.script for row in rows):
+        yield from table(labels, list(_script_step(rows)))
         yield ""
     if cases[0].run.fidelity.has_frames:
         yield from table(labels, list(_congestion(rows)))
@@ -169,6 +173,21 @@ def _training_step(rows: list[Row]) -> Iterator[Column]:
         yield _text("fits", [words[row.llm.fits if row.llm else None] for row in rows])
 
 
+def _script_step(rows: list[Row]) -> Iterator[Column]:
+    def column(heading: str, unit: str, key: str, scale: float = 1) -> Column:
+        values = (getattr(row.script, key, None) for row in rows)
+        return Column([heading, unit, *(figure(value and value * scale) for value in values)])
+
+    yield column("", "steps", "steps")
+    if any(row.script and row.script.is_computing_charged for row in rows):
+        yield column("median step", "us", "median_step_us")
+        yield column("waiting", "%", "waiting", 100)
+    yield column("", "calls", "calls")
+    yield column("in calls", "MiB", "calls_bytes", 2**-20)
+    yield column("in calls", "us", "calls_us")
+    yield column("in calls", "us a step", "calls_us_per_step")
+
+
 def _congestion(rows: list[Row]) -> Iterator[Column]:
     column = _figures(rows)
     yield column("PFC", "pauses", "pauses")
@@ -208,6 +227,11 @@ def _notes(cases: list[RowPlan], rows: list[Row]) -> Iterator[str]:
                 fabrics_by_caveat.setdefault(caveat, []).append(row.topology)
     for caveat, fabrics in fabrics_by_caveat.items():
         yield f"{_listed(fabrics)}: {caveat}"
+    if free := [row.topology for row in rows if row.script and not row.script.is_computing_charged]:
+        yield (
+            f"{_listed(free)}: computing is free, so the time is that of communication alone, and there is "
+            "no step time; --compute-rate charges it"
+        )
     if unpriced := [row.topology for row in rows if row.unpriced_cables]:
         yield f"{_listed(unpriced)}: cables without optics have no price; set links.optics"
     if partly := [row.topology for row in rows if row.share < 1]:

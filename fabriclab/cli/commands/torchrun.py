@@ -25,6 +25,7 @@ from fabriclab.model.job_options import ScriptOptions
 @click.option("--algo", metavar="NAME", help="For each collective that has it.  [by size and fabric]")
 @other_flags
 @options.spares
+@options.racing
 @options.out
 @options.capture
 @options.fidelity

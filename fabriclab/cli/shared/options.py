@@ -71,6 +71,13 @@ job = job_flags(
         "spare_servers",
     ],
 )
+# `torchrun` takes the first three of these by position.
+script = _together(
+    click.option("--script", metavar="FILE.py", help="Run this PyTorch script, as torchrun does."),
+    click.option("--module", metavar="NAME", help="Or this module, as for python -m."),
+    click.option("--args", metavar="'WORD...'", help="The script's arguments, as one word."),
+    job_flags(ScriptOptions),
+)
 any_job = _together(
     job_flag("params"),
     set_key,

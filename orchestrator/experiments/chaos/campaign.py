@@ -7,6 +7,7 @@ in those, since a fault on an idle fabric tests nothing. Both runs are held to `
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from fabriclab.core.units import MAX_TIME, NS, US
 from fabriclab.model.job import SourceFile
+from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, RelayFaultDraws, draw_settings
 from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job
@@ -21,6 +23,8 @@ from fabriclab.orchestrator.experiments.chaos.shrink import shrink
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
 from fabriclab.orchestrator.experiments.drill.invariants import Violation
 from fabriclab.orchestrator.experiments.drill.schema import VERSION
+from fabriclab.orchestrator.experiments.drill.script_results import compare_calls
+from fabriclab.orchestrator.experiments.repeated_scripts import NOTHING_CHECKED, why_nothing_was_checked
 from fabriclab.orchestrator.files.writing import as_yaml, unused_like, whole_folder
 from fabriclab.orchestrator.records.jobs import save_source, save_topology
 from fabriclab.orchestrator.results.result import Result, as_json
@@ -76,6 +80,8 @@ class RunReport:
     # False for a job that ended with a typed error, as it may.
     succeeded: bool
     paths: list[str]
+    # The calls of a script whose results were held to those of the run without faults.
+    calls_compared: int = 0
 
 
 @dataclass
@@ -88,9 +94,12 @@ class Campaign:
     options: RunOptions
     job: dict[str, Any] = field(default_factory=dict)
     same_results: bool = False
+    # One of its runs, made ready and never launched.
+    sample: Run | None = None
 
     def __post_init__(self) -> None:
         self.collectives = collectives_for(self.job)
+        self._started = time.time_ns()
 
     def run(self, number: int) -> RunReport:
         dice = Dice(self.seed, number)
@@ -105,12 +114,17 @@ class Campaign:
             "faults": [each for each in topology.written.get("faults") or () if changes_cabling(each)],
             "expect": {"invariants": True, **({"same_results": True} if self.same_results else {})},
         }
-        trial = try_out(scenario, self.options)
-        if trial.outcome and not trial.violation:
-            end = round(trial.outcome.result.time_us * US)
+        trial = try_out(scenario, self.options, since=self._started)
+        clean = trial.outcome
+        if clean and not trial.violation and (reason := why_nothing_was_checked(trial.drill.run, clean)):
+            trial.violation = Violation(NOTHING_CHECKED, reason)
+        calls_compared = 0
+        if clean and not trial.violation:
+            end = round(clean.result.time_us * US)
             busy_ticks = sorted({min(tick, end) for tick in trial.ticks})
             scenario = self._with_faults(scenario, dice, trial.drill.run, busy_ticks)
-            trial = try_out(scenario, self.options)
+            trial = try_out(scenario, self.options, clean=clean, since=self._started)
+            calls_compared = compare_calls(trial.outcome, clean).compared if trial.outcome else 0
         result = trial.outcome and trial.outcome.result
         paths = [name for name, taken in RECOVERY_PATHS.items() if result and taken(result)]
         return RunReport(
@@ -119,6 +133,7 @@ class Campaign:
             violation=trial.violation,
             succeeded=bool(result and result.ok),
             paths=paths,
+            calls_compared=calls_compared,
         )
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
@@ -133,12 +148,14 @@ class Campaign:
         faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
         # Each fault can cost an outage of three give_ups, and a slow link forty times the job's time.
         limit = 8 * give_up * (len(faults) + 1) + 500 * ticks[-1]
+        if isinstance(program := run.job_set.lone_program, ScriptProgram):
+            limit += program.max_restarts * (limit + program.restart_time)
         return {**scenario, "faults": faults, "time_limit": f"{min(limit, MAX_TIME) // NS}ns"}
 
     def shrunk(self, report: RunReport) -> RunReport:
         assert report.violation
         scenario, violation = shrink(
-            report.scenario, report.violation, {*self.settings, *self.job}, self.options
+            report.scenario, report.violation, {*self.settings, *self.job}, self.options, self._started
         )
         return replace(report, scenario=scenario, violation=violation)
 
@@ -152,7 +169,8 @@ class Campaign:
             drill["expect"] = {"invariants": True}
         with whole_folder(folder, last="") as draft:
             if file := _source_file_of(run):
-                drill["job"]["program" if "program" in drill["job"] else "algo"] = save_source(file, draft)
+                key = next(each for each in ("program", "script", "algo") if each in drill["job"])
+                drill["job"][key] = save_source(file, draft)
             if run.topology.controller or "profile" in drill["set"]:
                 # The drill must need none of the user's files.
                 drill["topology"] = save_topology(run.topology.recorded(), draft)

@@ -17,6 +17,7 @@ from fabriclab.nodes.collectives.kinds import ALLREDUCE, COLLECTIVES, parse_coll
 from fabriclab.nodes.collectives.nccl.choice import names_for
 from fabriclab.numerics.arithmetic import OPS
 from fabriclab.orchestrator.experiments.chaos.draws import Dice
+from fabriclab.orchestrator.experiments.repeated_scripts import names_a_script
 from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.jobs.msccl import msccl_file, options_settled_by
 from fabriclab.orchestrator.jobs.programs import read_algorithm
@@ -56,7 +57,7 @@ def draw_job(
     dice: Dice, topology: Topology, asked: dict[str, Any], collectives: Sequence[Collective]
 ) -> dict[str, Any]:
     """`asked` has the keys that the user has fixed."""
-    if "program" in asked:
+    if "program" in asked or names_a_script(asked):
         return dict(asked)
     asked = asked | options_settled_by(asked.get("algo"), asked)
     wiring = topology.wiring

@@ -18,23 +18,27 @@ from collections.abc import Iterator
 from fabriclab.core.errors import ConfigError
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, try_out
 from fabriclab.orchestrator.experiments.drill.invariants import Violation
+from fabriclab.orchestrator.experiments.repeated_scripts import names_a_script
 from fabriclab.orchestrator.run.launch import RunOptions
 
 _MAX_TRIES = 300
+# Each run of a script takes seconds.
+_MAX_TRIES_OF_A_SCRIPT = 20
 # The least value of each of a job's numbers, and the unit of which it stays a multiple.
 _JOB_NUMBERS = {"iters": (1, 1), "ranks": (2, 1), "size": (8, 8)}
 
 
 def shrink(
-    scenario: Scenario, violation: Violation, fixed: set[str], options: RunOptions
+    scenario: Scenario, violation: Violation, fixed: set[str], options: RunOptions, since: int | None = None
 ) -> tuple[Scenario, Violation]:
-    """`fixed` has the settings and job keys that the user gave."""
+    """`fixed` has the settings and job keys that the user gave. `since` is as for `try_out`."""
     tries = 0
+    most_tries = _MAX_TRIES_OF_A_SCRIPT if names_a_script(scenario["job"]) else _MAX_TRIES
     smaller = _smaller(scenario, fixed)
-    while tries < _MAX_TRIES and (candidate := next(smaller, None)):
+    while tries < most_tries and (candidate := next(smaller, None)):
         tries += 1
         try:
-            found = try_out(candidate, options).violation
+            found = try_out(candidate, options, since=since).violation
         except ConfigError:
             # It is no valid drill, as when a fault names a rank that the smaller job has not got.
             continue
@@ -49,6 +53,9 @@ def _smaller(scenario: Scenario, fixed: set[str]) -> Iterator[Scenario]:
     faults = scenario["faults"]
     settings = scenario["set"]
     job = scenario["job"]
+    if names_a_script(job) and len(settings.keys() - fixed) > 1:
+        # Its tries are few, and most failures need none of the drawn settings.
+        yield {**scenario, "set": {key: value for key, value in settings.items() if key in fixed}}
     for index in range(len(faults)):
         yield {**scenario, "faults": faults[:index] + faults[index + 1 :]}
     for key in settings:

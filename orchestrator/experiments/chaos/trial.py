@@ -14,9 +14,15 @@ from typing import Any
 
 from fabriclab.core.errors import TimeLimit
 from fabriclab.nodes.xpu import rank
-from fabriclab.orchestrator.experiments.drill.invariants import Violation, changed_results, violated_invariant
+from fabriclab.orchestrator.experiments.drill.invariants import (
+    Violation,
+    changed_results,
+    violated_invariant,
+    wrong_call,
+)
 from fabriclab.orchestrator.experiments.drill.load import Amendments, Drill, load_drill
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.jobs.script_runs import as_second_run
 from fabriclab.orchestrator.run.launch import Run, RunOptions
 from fabriclab.orchestrator.run.outcome import Outcome
 
@@ -37,14 +43,29 @@ def load(scenario: Scenario, options: RunOptions) -> Drill:
     return load_drill("chaos", Document.of(scenario, "chaos"), Path(), Amendments(options))
 
 
-def try_out(scenario: Scenario, options: RunOptions) -> Trial:
+def try_out(
+    scenario: Scenario, options: RunOptions, *, clean: Outcome | None = None, since: int | None = None
+) -> Trial:
+    """`clean` is its outcome without faults, if that is known.
+
+    A script may read no file that earlier runs have written `since` that time, from `time.time_ns`.
+    """
     drill = load(scenario, options)
+    if since is not None:
+        drill.run.job_set = as_second_run(drill.run.job_set, since)
     ticks = list[int]()
     try:
         outcome = execute_guarded(drill.run, ticks)
         violation = violated_invariant(drill.run, outcome)
-        if not violation and drill.expect.same_results and drill.run.topology.faults:
-            violation = changed_results(outcome, execute_guarded(drill.without_faults(), []))
+        if (
+            not violation
+            and drill.run.topology.faults
+            and (drill.expect.same_results or outcome.script_calls)
+        ):
+            clean = clean or execute_guarded(drill.without_faults(), [])
+            violation = wrong_call(outcome, clean)
+            if not violation and drill.expect.same_results:
+                violation = changed_results(outcome, clean)
     except Exception as error:
         return Trial(
             drill, None, Violation(f"Crash ({type(error).__name__})", traceback.format_exc(-2).strip())

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
+from fabriclab.nodes.script.program import ScriptProgram
+from fabriclab.orchestrator.experiments.compare.script_figures import ScriptFigures, script_figures
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRun
 from fabriclab.orchestrator.results.result import LlmRecord, percentiles
 from fabriclab.orchestrator.run.modelled import caveats_of
@@ -86,6 +88,7 @@ class Row:
     xpus_cost: float | None = None
     cost_us_per_step_with_xpus: float | None = None
     llm: LlmFigures | None = None
+    script: ScriptFigures | None = None
 
 
 def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
@@ -121,6 +124,11 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
     # A mean over just the seeds that succeeded would flatter the fabric.
     if row.ok:
         _add_times(row, job_set, trials)
+        if isinstance(program := job_set.lone_program, ScriptProgram):
+            row.script = script_figures(program, [trial.script for trial in trials if trial.script])
+            if not row.script.is_computing_charged:
+                # What is left of a step without its computing is no step time.
+                row.step_us = row.p99_us = None
         _add_rates(row, job_set)
         row.llm = _llm_figures([trial.llm for trial in trials if trial.llm])
     return row

@@ -6,13 +6,20 @@ import contextlib
 import itertools
 import mmap
 import os
+import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fabriclab.core.errors import FabricError
 from fabriclab.orchestrator.experiments.parallel import run_all
-from fabriclab.orchestrator.results.result import LlmRecord
+from fabriclab.orchestrator.experiments.repeated_scripts import (
+    NOTHING_CHECKED,
+    runs_at_once,
+    why_nothing_was_checked,
+)
+from fabriclab.orchestrator.jobs.script_runs import as_second_run
+from fabriclab.orchestrator.results.result import JobRecord, LlmRecord
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
 from fabriclab.orchestrator.run.progress import Progress
@@ -77,6 +84,8 @@ class RowRun:
     # None if the run broke off without a result, or had no frames.
     congestion: Congestion | None = None
     llm: LlmRecord | None = None
+    # Only of a script that is the whole job.
+    script: JobRecord | None = None
 
 
 class _PlannedRun(NamedTuple):
@@ -90,6 +99,7 @@ class RowRunner:
         """`on_progress` is called often while runs go on, and only in this process."""
         self._on_progress = on_progress
         self._own_process = os.getpid()
+        self._started = time.time_ns()
         self._cases = cases
         self._seeds = len(seeds)
         self._planned: list[_PlannedRun] = []
@@ -107,6 +117,7 @@ class RowRunner:
     def by_case(self, cores: int) -> Generator[tuple[RowPlan, list[RowRun], list[RowRun]]]:
         """Each case in turn, with its trials and those without faults."""
         count = len(self._planned)
+        cores = runs_at_once((case.run for case in self._cases), cores)
         with contextlib.closing(
             run_all(self._run, range(count), min(cores, count), self._on_progress)
         ) as reports:
@@ -129,16 +140,23 @@ class RowRunner:
 
         try:
             options = replace(checked.options, seed=seed, is_deadline=True)
-            outcome = Run(topology, checked.job_set, options, str).execute(observe)
+            # A script that resumed from another row's checkpoint would do less work.
+            job_set = as_second_run(checked.job_set, self._started)
+            outcome = Run(topology, job_set, options, str).execute(observe)
         except FabricError as error:
             return RowRun(seed, RunError(type(error).__name__, str(error)))
         finally:
             self._percents[number] = 100
         result = outcome.result
         failure = outcome.first_failure()
+        error = RunError(failure.kind, failure.message) if failure else None
+        job = checked.job_set.lone_job
+        is_script = job is not None and job.runs_script
+        if is_script and (reason := why_nothing_was_checked(checked, outcome)):
+            error = RunError(NOTHING_CHECKED, reason)
         return RowRun(
             seed=seed,
-            error=RunError(failure.kind, failure.message) if failure else None,
+            error=error,
             digest=result.digest,
             time_us=result.time_us,
             steps_us=result.steps_us,
@@ -146,7 +164,8 @@ class RowRunner:
             warnings=result.warnings,
             met_a_fault=any(fault.fired_us is not None for fault in result.faults),
             congestion=_congestion(outcome) if checked.fidelity.has_frames else None,
-            llm=result.jobs[0].get("llm") if checked.job_set.lone_job else None,
+            llm=result.jobs[0].get("llm") if job else None,
+            script=result.jobs[0] if is_script else None,
         )
 
 

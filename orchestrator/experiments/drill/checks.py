@@ -11,10 +11,11 @@ from fabriclab.core.units import US, format_time
 from fabriclab.numerics import values
 from fabriclab.orchestrator.diagnosis.finding import Finding
 from fabriclab.orchestrator.diagnosis.rules import diagnose
-from fabriclab.orchestrator.experiments.drill.invariants import violated_invariant
+from fabriclab.orchestrator.experiments.drill.invariants import violated_invariant, wrong_call
 from fabriclab.orchestrator.experiments.drill.likeness import Unequal, unequal_steps
 from fabriclab.orchestrator.experiments.drill.load import Drill
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, Bounds, TimeBounds
+from fabriclab.orchestrator.experiments.drill.script_results import compare_calls
 from fabriclab.orchestrator.jobs.script_runs import STALE_CHECKPOINT
 from fabriclab.orchestrator.results.result import of_job, percentiles
 from fabriclab.orchestrator.run.outcome import Outcome
@@ -140,6 +141,7 @@ class DrillReport:
             yield self._ending_check()
         if expect.invariants:
             violation = violated_invariant(self.drill.run, self.outcome)
+            violation = violation or wrong_call(self.outcome, self.clean)
             wanted = "right or loud, and no leak"
             if not self.drill.run.fidelity.has_bytes:
                 wanted = "success, or a typed error that the faults explain"
@@ -183,7 +185,12 @@ class DrillReport:
             if values.pack(got.result) != values.pack(expected.result):
                 returned = f"{got.result!r:.80}, but {expected.result!r:.80} without faults"
                 return check(False, f"rank {got.rank}{of_job(got)} returned {returned}")
+        calls = compare_calls(self.outcome, self.clean)
+        if problem := calls.wrong or calls.different:
+            return check(False, problem)
         program = self.drill.run.job_set.lone_program
+        if program and calls.compared:
+            return check(True, f"the same in {calls.compared:,} calls, counted on each rank")
         if program and program.marks_own_steps and all(got.result is None for got, _ in pairs):
             return check(True, "no rank returns a value, with the faults or without")
         if len(pairs) < len(faulty.ranks):

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fabriclab.core.errors import Aborted, DataRace, PeerUnreachable
+from fabriclab.core.errors import Aborted, DataRace, PeerUnreachable, WrongResult
+from fabriclab.core.failure import Failure
 from fabriclab.core.units import US
 from fabriclab.numerics import values
 from fabriclab.orchestrator.experiments.drill.outages import leave_a_way
+from fabriclab.orchestrator.experiments.drill.script_results import compare_calls
 from fabriclab.orchestrator.results.races import headline
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
@@ -37,7 +39,7 @@ def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
         length = f"{outcome.standstill:.1f} times transport.give_up"
         return Violation("Livelock", f"for {length}, connections neither moved data nor gave up")
     for rank, failure in sorted(outcome.failures.items()):
-        if not failure.is_a(PeerUnreachable, Aborted):
+        if not (failure.is_a(PeerUnreachable, Aborted) or _came_through_a_future(run, failure)):
             return Violation(failure.kind, f"rank {rank}: {failure.message}")
     first = outcome.first_failure()
     # A job that shrinks succeeds without the ranks that it has left out, and those need an excuse too.
@@ -49,10 +51,24 @@ def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
     return Violation("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
 
 
+def _came_through_a_future(run: Run, failure: Failure) -> bool:
+    """PyTorch's futures, and so DDP, pass a call's error on as the text of a plain RuntimeError."""
+    is_plain = failure.kind == RuntimeError.__name__
+    return run.job_set.runs_scripts and is_plain and f"{PeerUnreachable.__name__}: " in failure.message
+
+
+def wrong_call(faulty: Outcome, clean: Outcome) -> Violation | None:
+    """A call of a script whose result the faults have changed, though its inputs were the same."""
+    wrong = compare_calls(faulty, clean).wrong
+    return Violation(WrongResult.__name__, wrong) if wrong else None
+
+
 def changed_results(faulty: Outcome, clean: Outcome) -> Violation | None:
     """Compares what the ranks returned, where all of them did."""
     if not all(rank.ok for rank in faulty.result.ranks + clean.result.ranks):
         return None
+    if different := compare_calls(faulty, clean).different:
+        return Violation(WrongResult.__name__, different)
     for got, expected in zip(faulty.result.ranks, clean.result.ranks, strict=True):
         if values.pack(got.result) != values.pack(expected.result):
             return Violation(

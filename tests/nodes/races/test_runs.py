@@ -132,7 +132,6 @@ def test_drills_job_files_and_run_folders_have_the_option(tmp_path):
     [
         ({"races": "maybe"}, "races: expected true or false"),
         ({"races": True, "fidelity": "timing"}, "races: the race checker"),
-        ({"races": True, "script": RACY}, "races: .* a script has none"),
     ],
 )
 def test_what_cannot_be_checked_is_refused(options, message):
