@@ -31,6 +31,12 @@ def _recurrent(x: Any, from_input: Any, from_state: Any, *_: Any, **__: Any) -> 
     return int(2 * (x.numel() // x.shape[-1]) * (from_input.numel() + from_state.numel()))
 
 
+def _grouped(left: Any, right: Any, *_: Any, **__: Any) -> int:
+    """The experts of an MoE. Where an operand has two dimensions, the groups share it out."""
+    groups = len(left) if left.dim() == right.dim() == 3 else 1
+    return int(2 * groups * left.size(-2) * left.size(-1) * right.size(-1))
+
+
 # PyTorch's own table has few of the CPU's kernels.
 _FORMULAS = flop_registry | {
     _aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
@@ -43,6 +49,7 @@ _FORMULAS = flop_registry | {
     _aten._transformer_encoder_layer_fwd: _encoder_layer,
     _aten.mkldnn_rnn_layer: _recurrent,
     _aten.mkldnn_rnn_layer_backward: lambda *args, **_: 2 * _recurrent(*args),
+    _aten._grouped_mm: _grouped,
     _aten.addmm_: flop_registry[_aten.addmm],
     _aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
 }

@@ -34,10 +34,14 @@ def _is_integer(dtype: Any) -> bool:
 def read_element(tensor: Any) -> StandIn:
     value = as_type(stand_in_of(tensor) or 0, tensor.dtype)
     if _is_integer(tensor.dtype):
-        files = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-        places = (f"{file}:{line}" for file, line in files if is_user_code(file) and _TORCH not in file)
-        warn_once(f"{next(places, 'the script')} reads an integer that has no data, and gets {value}")
+        warn_once(f"{_place_in_script()} reads an integer that has no data, and gets {value}")
     return value
+
+
+def _place_in_script() -> str:
+    files = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    places = (f"{file}:{line}" for file, line in files if is_user_code(file) and _TORCH not in file)
+    return next(places, "the script")
 
 
 def _made_up(tensor: Any) -> Any:

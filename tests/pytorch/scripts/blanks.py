@@ -167,6 +167,7 @@ def elsewhere():
     with torch.device("meta"):
         late = nn.Linear(2**15, 2**15)
     late.to_empty(device="cpu").reset_parameters()
+    nn.init.trunc_normal_(late.weight, std=0.02, a=-0.04, b=0.04)
     return [*results, is_blank(late.weight)]
 
 
