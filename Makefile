@@ -40,7 +40,7 @@ test-tools: .venv/.dev
 
 # Needs micromamba, to fetch PyTorch's CPU build.
 test-torch: $(TORCH)/.ready
-	PYTHONPATH=$(CURDIR) $(TORCH)/bin/python -m pytest -q -n 2 -m torch tests/pytorch tests/compatibility
+	PYTHONPATH=$(CURDIR) $(TORCH)/bin/python -m pytest -q -n 2 -m "torch and not soak" tests/pytorch tests/compatibility
 
 # Needs a Docker Engine, debootstrap, micromamba and root.
 test-docker: .venv/.dev
@@ -50,9 +50,10 @@ test-docker: .venv/.dev
 test-slurm: .venv/.dev
 	$(BIN)/pytest -q -m slurm
 
-# One of these needs what test-docker does.
-soak: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m soak
+# One of these needs what test-docker does, and some what test-torch does.
+soak: .venv/.dev $(TORCH)/.ready
+	$(BIN)/pytest -q -n 2 -m "soak and not torch"
+	PYTHONPATH=$(CURDIR) $(TORCH)/bin/python -m pytest -q -n 2 -m "soak and torch" tests/pytorch
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -65,6 +66,7 @@ bench: .venv/.core $(TORCH)/.ready
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	for name in star bursts placements scale recording fidelity llm_cost races; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(TORCH)/bin/python benchmarks/training.py
+	$(TORCH)/bin/python benchmarks/llama_step.py
 
 .venv/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fabriclab needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -63,6 +63,12 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
     from fabriclab.pytorch.files import guard_files
     from fabriclab.pytorch.redirect import redirect
 
+    blanking = None
+    if xpu.launch.is_blank:
+        from fabriclab.pytorch.blank.install import without_data
+
+        # This comes first, so that streams wait for a tensor before anything asks whether it is blank.
+        blanking = without_data(xpu.launch)
     redirect(xpu)
     refuse_bypasses(xpu.launch)
     if xpu.launch.gpus:
@@ -76,10 +82,8 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
         seed(xpu.launch.seed)
     # The mode that is entered last sees each operator first.
     modes = contextlib.ExitStack()
-    if xpu.launch.is_blank:
-        from fabriclab.pytorch.blank.install import without_data
-
-        modes.enter_context(without_data(xpu.launch))
+    if blanking:
+        modes.enter_context(blanking)
     if xpu.launch.counts_operations:
         from fabriclab.pytorch.counting import Counting
 
