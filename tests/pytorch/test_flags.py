@@ -1,6 +1,8 @@
 """torchrun's command lines, as far as they can be checked without starting a rank."""
 
 import importlib.util
+import re
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -10,6 +12,7 @@ from fabriclab.api.listener import PYTHON
 from fabriclab.api.running import plan_run
 from fabriclab.cli.commands import run
 from fabriclab.cli.commands.torchrun import torchrun
+from fabriclab.nodes.script.environment import environment_of
 from tests.support import ROOT, write
 
 EXAMPLE = str(ROOT / "examples/transformer.py")
@@ -79,6 +82,7 @@ def test_flags_without_a_meaning_get_a_note_and_change_nothing(planned, capsys):
     [
         ("dgx-h100 --nnodes 2 --nproc-per-node 8", range(16), 2, True),
         ("dgx-h100 --nnodes 2 --nproc-per-node 2", [0, 1, 8, 9], 2, True),
+        ("dgx-h100 --nproc-per-node 9", range(9), None, True),
         ("dgx-h100 --nnodes 1:1 --nproc-per-node gpu", range(8), 1, True),
         ("dgx-h100 --nnodes 1:9 --nproc-per-node 1", [0, 8], "1:2", True),
         ("dgx-h100 --nnodes 1:9 --spare-servers 1 --nproc-per-node xpu", range(8), 1, True),
@@ -129,6 +133,18 @@ def test_bad_input_is_refused_by_name(planned, line, told):
         planned(line)
 
 
+@pytest.mark.parametrize("page", ["pytorch.md", "pytorch-launch.md"])
+def test_the_manuals_commands_are_taken(page, monkeypatch):
+    """Other tests run their examples, with fewer ranks and steps."""
+    lines = re.findall(r"(?m)^fabriclab torchrun (.*)", (ROOT / "docs" / page).read_text())
+    runs = []
+    monkeypatch.setattr(run, "run_and_show", lambda planned, _: runs.append(planned))
+    monkeypatch.chdir(ROOT)
+    for line in lines:
+        torchrun.main(line.split(), standalone_mode=False)
+    assert len(runs) == len(lines) > 0
+
+
 @pytest.mark.torch
 def test_every_flag_of_torchrun_is_known(planned):
     from torch.distributed.run import get_args_parser
@@ -139,3 +155,14 @@ def test_every_flag_of_torchrun_is_known(planned):
             context = torchrun.make_context("torchrun", ["plain", flag, *value, EXAMPLE])
             assert context.params["script"] == EXAMPLE
             assert context.get_parameter_source(action.dest) is click.core.ParameterSource.COMMANDLINE
+
+
+def test_servers_of_unequal_sizes_show_in_the_ranks_variables(planned):
+    program = planned("rail.yaml --nproc-per-node 3").program
+    fabric = SimpleNamespace(server_of=[0, 0, 1, 1])
+    services = SimpleNamespace(context=SimpleNamespace(fabric=fabric))
+    keys = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"
+    for rank, expected in enumerate(["0202", "1202", "0112"]):
+        xpu = SimpleNamespace(rank=rank, size=3, _members=[0, 1, 2], _services=services)
+        variables = environment_of(program, xpu, restarts=0, error_file=ROOT)
+        assert "".join(variables[key] for key in keys) == expected

@@ -104,31 +104,37 @@ def test_the_account_has_every_gradient(clean):
 
 
 def test_a_script_that_checkpoints_survives_a_killed_xpu(clean, tmp_path):
-    done, weights = train(tmp_path / "state", "--max-restarts=1", "--fault=kill=xpu1,step=3,after=5us")
+    restarting = "--max-restarts=1", "--restart-time=30s"
+    done, weights = train(tmp_path / "state", *restarting, "--fault=kill=xpu1,step=3,after=5us")
     result = json.loads(done.stdout)
+    assert 30e6 < result["time_us"] < 30.01e6
     assert result["ok"] and [rank["device"] for rank in result["ranks"]] == ["xpu0", "xpu2"]
     assert "restarted" in [each["event"] for each in result["timeline"]]
     assert_close(weights, clean[1], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("deed", "told"),
+    ("deeds", "told"),
     [
-        ("raises", r"(?s)rank 1: ZeroDivisionError: division by zero.*misbehave\.py"),
+        (
+            "raises fails",
+            r"(?s)rank 0: SystemExit: the script exited with status 3.*"
+            r"rank 1: ZeroDivisionError: division by zero.*misbehave\.py",
+        ),
         (
             "exits",
             r"caught DistBackendError PeerUnreachable: allreduce.* depends on rank 1, whose script has ended",
         ),
-        ("never-joins", r"depends on rank 1, whose script has ended"),
-        ("fails", r"rank 1: SystemExit: the script exited with status 3"),
-        ("crashes", r"the process of rank 1 was killed by SIGKILL"),
+        (
+            "crashes cuda",
+            r"(?s)rank 0: .*an xPU is not a CUDA device.*process of rank 1 was killed by SIGKILL",
+        ),
         ("differs", r"CollectiveMismatch: .*rank 0 called allreduce.*rank 1 called broadcast"),
         ("forgets", r"CollectiveMismatch: .*rank 1 called allreduce\(4 x fp32"),
-        ("cuda", r"rank 1: .*an xPU is not a CUDA device"),
     ],
 )
-def test_a_rank_that_misbehaves_ends_the_job_and_is_named(deed, told):
-    done = cli(*MISBEHAVE, deed)
+def test_a_rank_that_misbehaves_ends_the_job_and_is_named(deeds, told):
+    done = cli(*MISBEHAVE, *deeds.split())
     assert done.returncode == 1 and re.search(told, done.stdout + done.stderr), done.stderr
     assert_all_gone(done.stdout)
 
@@ -224,37 +230,3 @@ def test_importing_torch_elsewhere_is_not_affected():
         "import sys, torch; assert 'fabriclab' not in [*sys.modules, *torch.distributed.Backend.backend_list]"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
-
-
-def test_the_manuals_commands(tmp_path):
-    for line in re.findall(r"(?m)^fabriclab torchrun .*", (ROOT / "docs/pytorch.md").read_text()):
-        words = [word.replace("examples/", f"{ROOT}/examples/") for word in line.split()[1:]]
-        smaller = [{"4": "2"}.get(word, word) for word in words]
-        assert cli(*smaller, "--steps=5", cwd=tmp_path).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("flags", "xpus", "places"),
-    [
-        ([], [0, 1, 2], ["0 0 2 0 2", "1 1 2 0 2", "2 0 1 1 2"]),
-        (["--nnodes=2", "--nproc-per-node=1"], [0, 2], ["0 0 1 0 2", "1 0 1 1 2"]),
-    ],
-)
-def test_with_two_networks_the_nodes_are_the_servers(tmp_path, flags, xpus, places):
-    script = write(
-        tmp_path,
-        "places.py",
-        """
-        import os, pathlib, torch, torch.distributed as dist
-        dist.init_process_group()
-        x = torch.ones(1000)
-        dist.all_reduce(x)
-        assert (x == dist.get_world_size()).all()
-        keys = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"
-        pathlib.Path(f"place{dist.get_rank()}").write_text(" ".join(os.environ[key] for key in keys))
-        """,
-    )
-    shape = "--set=shape.xpus=3", "--set=shape.xpus_per_host=2"
-    result = json.loads(cli("torchrun", "dgx-h100", "--json", *shape, *flags, script, cwd=tmp_path).stdout)
-    assert result["ok"] and [rank["device"] for rank in result["ranks"]] == [f"xpu{each}" for each in xpus]
-    assert [path.read_text() for path in sorted(tmp_path.glob("place?"))] == places

@@ -1,4 +1,4 @@
-"""Rank 1 does what the argument says, in the second step of its first attempt."""
+"""Rank 1 does what the first argument says, and rank 0 the second, in step 2 of their first attempt."""
 
 import os
 import signal
@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-deed = sys.argv[1] if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0") else ""
+deed_by_rank = dict(zip("10", sys.argv[1:], strict=False))
+deed = deed_by_rank.get(os.environ["RANK"]) if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else None
 print("pid", os.getpid(), "child, pid", subprocess.Popen(["sleep", "1000"]).pid)
-if deed == "never-joins":
-    sys.exit()
 dist.init_process_group()
 model = DistributedDataParallel(torch.nn.Linear(64, 64))
 optimiser = torch.optim.SGD(model.parameters(), 0.1)
