@@ -63,7 +63,7 @@ def _take_over_groups(xpu: XpuConnection) -> None:
     c10d._new_process_group_helper = make_ours
     c10d.rendezvous = meet
     if hasattr(c10d, "shrink_group"):
-        dist.shrink_group = c10d.shrink_group = worlds.shrink_group
+        dist.shrink_group = c10d.shrink_group = functools.partial(worlds.shrink_group, initialise_ours)
     dist.init_process_group = c10d.init_process_group = initialise_ours
 
 

@@ -10,7 +10,7 @@ import contextlib
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,6 @@ class Worlds:
         # The job's ranks that are in the latest world, by their numbers in it.
         self._ranks: tuple[int, ...] = ()
         self._number = 0
-        self._timeout = timedelta()
         # Whether the ranks have met for a world whose group PyTorch has yet to ask for.
         self._has_met = False
         # How many groups of each name and ranks the world has had.
@@ -105,7 +104,6 @@ class Worlds:
         self._leave_behind(self._ranks, world.ranks)
         self._ranks = world.ranks
         self._number = world.number
-        self._timeout = timeout
         self._made.clear()
         self._has_met = True
 
@@ -131,9 +129,14 @@ class Worlds:
         return ranks, f"{self._number}/{name}/{self._made[name, ranks]}"
 
     def shrink_group(
-        self, ranks_to_exclude: list[int], group: Any = None, shrink_flags: int = 0, pg_options: Any = None
+        self,
+        initialise: Callable[..., None],
+        ranks_to_exclude: list[int],
+        group: Any = None,
+        shrink_flags: int = 0,
+        pg_options: Any = None,
     ) -> Any:
-        """PyTorch's own needs a backend in C++, so only its checks are used."""
+        """PyTorch's own needs a backend in C++, so only its checks are used. `initialise` starts a world."""
         c10d._validate_shrink_inputs(ranks_to_exclude, shrink_flags)
         about = c10d._prepare_shrink_target_group(group)
         excluded = c10d._validate_and_process_excluded_ranks(ranks_to_exclude, about)
@@ -141,23 +144,21 @@ class Worlds:
         members = dist.get_process_group_ranks(group)
         staying = [member for rank, member in enumerate(members) if rank not in excluded]
         in_job = tuple(self._ranks[member] for member in staying)
-        backend = dist.get_backend(group)
         store = c10d._get_default_store()
+        timeout = group.options._timeout
         own_rank = staying.index(dist.get_rank())
         end = c10d._abort_process_group if shrink_flags == c10d.SHRINK_ABORT else dist.destroy_process_group
         end(group)
         if about["is_default_group"]:
             place = f"world {self._number} as {staying}"
-            self._meet(place, f"shrink_group({sorted(excluded)})", own_rank, len(staying), self._timeout)
+            self._meet(place, f"shrink_group({sorted(excluded)})", own_rank, len(staying), timeout)
             store = dist.PrefixStore(f"world {self._number}", store)
-            dist.init_process_group(
-                backend, store=store, rank=own_rank, world_size=len(staying), timeout=self._timeout
-            )
+            initialise(store=store, rank=own_rank, world_size=len(staying), timeout=timeout)
             return dist.group.WORLD
         self._leave_behind((self._ranks[member] for member in members), in_job)
         in_this_order = {} if staying == sorted(staying) else {"sort_ranks": False}
         self._is_shrinking = True
         try:
-            return dist.new_group(staying, use_local_synchronization=True, **in_this_order)
+            return dist.new_group(staying, timeout, use_local_synchronization=True, **in_this_order)
         finally:
             self._is_shrinking = False

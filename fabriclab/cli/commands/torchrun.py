@@ -13,16 +13,19 @@ from fabriclab.cli.commands.torchrun_flags import (
     take_other_flags,
 )
 from fabriclab.cli.shared import options
-from fabriclab.model.job_options import ScriptOptions
+from fabriclab.model.job_options import LauncherOptions, ScriptOptions, options_in
 
 
 @click.command(cls=LikeTorchrun)
 @options.topology
 @click.argument("script")
 @click.argument("args", nargs=-1, metavar="[ARG...]")
+@options.job_flag("nproc_per_node")
+@options.job_flag("nnodes")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
-@options.job_flags(ScriptOptions)
+@options.job_flags(ScriptOptions, besides=["nproc_per_node", "nnodes", *options_in(LauncherOptions)])
 @click.option("--algo", metavar="NAME", help="For each collective that has it.  [by size and fabric]")
+@options.job_flags(LauncherOptions)
 @other_flags
 @options.spares
 @options.racing
