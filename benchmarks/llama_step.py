@@ -3,6 +3,7 @@
 It needs PyTorch, and fails if a figure misses its target. Words such as layers=4 or ranks=8 make it smaller.
 """
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -29,6 +30,8 @@ MOST_SECONDS = 15 * 60
 MOST_BYTES = 8 * 10**9
 TOLERANCE = 0.15
 BYTES_OF_BF16 = 2
+# Reading the memory of 16 ranks takes a fifth of a second of CPU time.
+SECONDS_BETWEEN_LOOKS = 5
 
 
 class Step(NamedTuple):
@@ -80,7 +83,8 @@ def measure(ranks=16, **changes):
         watched = psutil.Process(process.pid)
         while process.poll() is None:
             peak = max(peak, memory_of(watched))
-            time.sleep(1)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_BETWEEN_LOOKS)
         output.seek(0)
         errors.seek(0)
         printed = errors.read()

@@ -5,6 +5,7 @@ import pytest
 import fabriclab
 from fabriclab.link.port import Port
 from fabriclab.nodes.collectives import pipelined
+from fabriclab.nodes.collectives.nccl import ring
 from fabriclab.transport.burst_governor import BurstGovernor
 from tests.support import servers, write
 
@@ -81,6 +82,18 @@ def test_auto_covers_the_scale_up_network_unless_that_has_its_own(arrivals):
     assert max(arrivals) == 1
     timing(servers(), **inside_a_server)
     assert max(arrivals) > 1
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("size", ["64MiB", "416MiB"])
+def test_coarser_bursts_keep_the_time_of_the_librarys_rings(size, arrivals, monkeypatch):
+    job = {"size": size, "collective": "allgather"}
+    coarse = timing("dgx-h100", **job)
+    coarse_events = len(arrivals)
+    monkeypatch.setattr(ring, "_LEAST_COARSE_MESSAGE", 2**60)
+    fine = timing("dgx-h100", **job)
+    assert coarse.time_us == pytest.approx(fine.time_us, rel=0.03)
+    assert len(arrivals) - coarse_events > 4 * coarse_events
 
 
 @pytest.mark.soak

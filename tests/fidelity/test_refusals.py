@@ -18,6 +18,7 @@ async def main(xpu):
     ("fidelity", "options", "named", "least"),
     [
         ("timing", {"program": main, "size": None}, "program: code of your own", "full"),
+        ("flow", {"script": "train.py", "size": None}, "script: a PyTorch script", "timing"),
         ("flow", {"algo": "mine.py"}, "algo: code of your own", "full"),
         ("timing", {"set": {"links.corrupt": 0.1}}, "links.corrupt", "full"),
         ("timing", {"faults": "degrade=nic0-sw0,corrupt=1%"}, "'corrupt' in the fault", "full"),
