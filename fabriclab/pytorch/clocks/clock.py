@@ -163,8 +163,8 @@ class ScriptClock:
             self._owed_ps += ps
             return
         self.helpers.before_sleep(seconds, is_in_a_loop=has_missed_a_file or is_in_a_loop(caller))
-        self._pass(ps)
-        self.helpers.after_sleep()
+        with self.helpers.main_sleeps():
+            self._pass(ps)
 
     def _wait_for_helper(self, poll: _Poll, seconds: float) -> None:
         end = time.monotonic() + min(seconds, _LONGEST_WAIT_FOR_A_HELPER)

@@ -13,13 +13,14 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
-from fabriclab.core.units import SECOND
+from fabriclab.core.units import SECOND, US
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 # All these are in seconds of wall time. A new child or thread gets this long to end, once.
@@ -29,11 +30,15 @@ _LONGEST_BUSY = 30.0
 # A virtual clock that has stood for this long may be waiting for a thread.
 _STANDSTILL = 5.0
 _GLANCE = 0.0002
+# A thread that waits for the GIL seems to rest, but not for this long.
+_CALM = 0.03
 _LOOK = 0.02
 # While a child lives on, each sleep in a loop takes up to this long, so that polls for it are not used up.
 _PACE = 0.02
 # A thread makes up for this many sleeps that fell within one of the main thread's.
 _MOST_CATCHING_UP = 1000
+# In virtual time, the first turn that a thread takes by itself while it waits on a store.
+_FIRST_TURN = 100 * US
 _BLOCKING_MODULES = "threading", "selectors", "subprocess", "multiprocessing.popen_fork"
 _IDLE_MODULES = ("concurrent.futures.thread",)
 
@@ -47,6 +52,11 @@ def _module_at(thread: threading.Thread) -> str:
     return str(frame.f_globals.get("__name__")) if frame else ""
 
 
+def _place_of(thread: threading.Thread) -> object:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame and (frame.f_code, frame.f_lasti)
+
+
 def _is_running(thread: threading.Thread) -> bool:
     try:
         return psutil.Process(thread.native_id).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
@@ -57,8 +67,8 @@ def _is_running(thread: threading.Thread) -> bool:
 class _Own(threading.local):
     # The time that a thread's sleeps have brought it to. It may be ahead of the rank's.
     time_ps = 0
-    # The deadline from which it goes on, if a sleep of the main thread has carried the clock past that.
-    woken_at: tuple[int, int] | None = None
+    # The deadline of its last sleep, and the time at which it woke. That may be much later.
+    last_sleep = 0, -1
     sleeps_made_up = 0
 
 
@@ -72,8 +82,9 @@ class Helpers:
         # The threads that wait for the clock, each with its deadline if it has one.
         self._sleepers: dict[threading.Thread, tuple[int | None, threading.Event]] = {}
         self._is_main_waiting = False
-        # The virtual time at which the main thread now lets the others catch up.
-        self._catching_up_at: int | None = None
+        self._is_main_asleep = False
+        # Where each thread stood when all were last found to rest.
+        self._resting_places: dict[int | None, object] = {}
         self._last_moved = xpu.now_ps, time.monotonic()
         self._note_children()
 
@@ -110,16 +121,18 @@ class Helpers:
         if is_in_a_loop and self._living_children():
             time.sleep(min(seconds, _PACE))
 
-    def after_sleep(self) -> None:
-        """Wakes the threads whose sleeps have ended, and lets them do what they woke for."""
-        now = self._xpu.now_ps
-        self._catching_up_at = now
-        for thread, (deadline, alarm) in list(self._sleepers.items()):
-            if deadline is not None and deadline <= now:
-                self._sleepers.pop(thread, None)
-                alarm.set()
-        self._settle()
-        self._catching_up_at = None
+    @contextlib.contextmanager
+    def main_sleeps(self) -> Iterator[None]:
+        """Afterwards it wakes the threads whose sleeps have ended, and lets them do what they woke for."""
+        self._is_main_asleep = True
+        try:
+            yield
+            for deadline, alarm in list(self._sleepers.values()):
+                if deadline is not None and deadline <= self._xpu.now_ps:
+                    alarm.set()
+            self._settle()
+        finally:
+            self._is_main_asleep = False
 
     def _living_children(self) -> list[Any]:
         """A data loader's workers are daemons, which nobody waits for."""
@@ -145,14 +158,29 @@ class Helpers:
         ]
 
     def _settle(self) -> None:
-        """Waits until no thread computes. One that waits for the GIL shows only at the second glance."""
-        end = time.monotonic() + _LONGEST_BUSY
-        calm_glances = 0
-        while calm_glances < 2 and (threads := set(self._awake_threads()).difference(self._ever_busy)):
+        """Waits until no thread computes: none is running, and none has moved for a while."""
+        start = last_moved = time.monotonic()
+        places = self._resting_places
+        patience = 0.0
+        while threads := set(self._awake_threads()).difference(self._ever_busy):
             time.sleep(_GLANCE)
-            busy = [each for each in threads if _is_running(each) or _module_at(each) == __name__]
-            calm_glances = 0 if busy else calm_glances + 1
-            if time.monotonic() > end:
+            now = time.monotonic()
+            earlier = places
+            places = {thread.ident: _place_of(thread) for thread in threads}
+            busy = [
+                thread
+                for thread in threads
+                if thread in self._sleepers
+                or _is_running(thread)
+                or places[thread.ident] != earlier.get(thread.ident)
+            ]
+            if busy:
+                last_moved = now
+                patience = _CALM
+            elif now - last_moved >= patience:
+                self._resting_places = places
+                return
+            if now - start > _LONGEST_BUSY:
                 self._ever_busy.update(busy)
 
     # The other threads' side.
@@ -161,26 +189,26 @@ class Helpers:
         """It ends by the virtual clock, or by the host's if the main thread seems to wait for this one."""
         own = self.own
         now = self._xpu.now_ps
-        start = now
-        if (
-            own.woken_at
-            and own.woken_at[1] == self._catching_up_at
-            and own.sleeps_made_up < _MOST_CATCHING_UP
-        ):
-            start = own.woken_at[0]
-            own.sleeps_made_up += 1
-        else:
-            own.sleeps_made_up = 0
-        deadline = start + ps
+        last_deadline, woken_at = own.last_sleep
+        is_catching_up = self._is_main_asleep and woken_at == now and own.sleeps_made_up < _MOST_CATCHING_UP
+        own.sleeps_made_up = own.sleeps_made_up + 1 if is_catching_up else 0
+        deadline = (last_deadline if is_catching_up else now) + ps
         host_deadline = time.monotonic() + ps / SECOND
-        own.woken_at = None
 
         def is_over() -> bool:
-            return self._xpu.now_ps >= deadline or (time.monotonic() >= host_deadline and self._is_needed())
+            if self._xpu.now_ps >= deadline:
+                # A main thread that sleeps wakes this one itself.
+                return not self._is_main_asleep
+            is_needed = self._has_stood_still() or self._is_main_blocked()
+            return is_needed and time.monotonic() >= host_deadline
 
-        self._park(deadline, threading.Event(), is_over, every=min(ps / SECOND, _LOOK))
+        if deadline > now:
+            self._park(deadline, threading.Event(), is_over, every=min(ps / SECOND, _LOOK))
+        elif not is_catching_up:
+            # A sleep of no length gives the other threads their chance.
+            time.sleep(0)
         if self._xpu.now_ps >= deadline:
-            own.woken_at = deadline, self._xpu.now_ps
+            own.last_sleep = deadline, self._xpu.now_ps
         elif waits_for_a_file and self._has_stood_still():
             # The rank that would write the file may need the clock to move.
             self._drive(lambda: self._xpu.sleep(ps))
@@ -189,11 +217,20 @@ class Helpers:
 
     def wait_in_thread(self, number: int, has_ended: threading.Event) -> None:
         """Waits for a call. The main thread's turns bring its end, unless that thread takes none."""
+        is_daemon = threading.current_thread().daemon
+
+        def must_drive() -> bool:
+            # A daemon most often watches for a key that never comes, and must leave the run's times alone.
+            signs = self._is_main_blocked(), self._has_stood_still()
+            return all(signs) if is_daemon else any(signs)
+
+        turn_ps = _FIRST_TURN
         while not has_ended.is_set():
-            self._park(None, has_ended, self._is_needed, every=_LOOK)
+            self._park(None, has_ended, must_drive, every=_LOOK)
             # A short turn at a time, since the main thread cannot take one meanwhile.
             if not has_ended.is_set():
-                self._drive(lambda: self._xpu.wait([number], round(_LOOK * SECOND)))
+                self._drive(functools.partial(self._xpu.wait, [number], turn_ps))
+                turn_ps = min(2 * turn_ps, SECOND)
                 has_ended.wait(_LOOK)
 
     def _park(
@@ -214,9 +251,14 @@ class Helpers:
         take_turn()
         self._last_moved = self._xpu.now_ps, self._last_moved[1]
 
-    def _is_needed(self) -> bool:
-        module = _module_at(threading.main_thread())
-        return self._has_stood_still() or self._is_main_waiting or module in _BLOCKING_MODULES
+    def _is_main_blocked(self) -> bool:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame is None or frame.f_globals.get("__name__") not in _BLOCKING_MODULES:
+            return self._is_main_waiting
+        # Starting a thread blocks only for a moment.
+        return all(
+            each.f_code is not threading.Thread.start.__code__ for each, _ in traceback.walk_stack(frame)
+        )
 
     def _has_stood_still(self) -> bool:
         now = self._xpu.now_ps
