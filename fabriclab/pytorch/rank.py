@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import importlib.machinery
 import os
 import random
@@ -55,7 +56,16 @@ def _end_with(lifeline: int) -> None:
     os.close(lifeline)
 
 
+def _import_torch() -> None:
+    """Its objects last as long as the process, so the garbage collector need never spend time on them."""
+    gc.disable()
+    importlib.import_module("torch")
+    gc.freeze()
+    gc.enable()
+
+
 def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
+    _import_torch()
     import torch
 
     from fabriclab.pytorch import streams

@@ -16,6 +16,7 @@ from fabriclab.pytorch import streams
 from fabriclab.pytorch.clocks.install import install_clocks
 from fabriclab.pytorch.clocks.stores import default_store
 from fabriclab.pytorch.group import BACKEND, FabricGroup
+from fabriclab.pytorch.own_groups import serve_own_groups
 from fabriclab.pytorch.work import make_futures_wait_on
 from fabriclab.pytorch.worlds import Worlds
 from fabriclab.pytorch.xpu_connection import XpuConnection
@@ -35,6 +36,7 @@ def redirect(xpu: XpuConnection) -> None:
 def _take_over_groups(xpu: XpuConnection) -> None:
     """Registers our backend, and has PyTorch use it for every group, with a rendezvous of our own."""
     worlds = Worlds(xpu)
+    serve_own_groups(xpu, worlds)
 
     def create(options: Any, _: Any) -> FabricGroup:
         return FabricGroup(xpu, options, *worlds.identify(options))

@@ -20,13 +20,20 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from fabriclab.core.units import MAX_TIME, US
-from fabriclab.nodes.script.messages import MEETING_CALL, LeftBehind, Meeting
+from fabriclab.nodes.script.messages import MEETING_CALL, LeftBehind, Meeting, World
 from fabriclab.pytorch.children.sitecustomize import IN_A_CHILD, refuse
 from fabriclab.pytorch.work import CallFailed
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 # The key under which a store of the script's own gets a name that all its users can read.
 _NAME_OF_STORE = "fabriclab/name"
+
+
+def _place_of(store: Any) -> str:
+    # No two processes can share a HashStore, so ranks that each bring one mean the same place.
+    if isinstance(store, dist.HashStore):
+        return "store in memory"
+    return f"store {store.compare_set(_NAME_OF_STORE, '', uuid.uuid4().hex).decode()}"
 
 
 class Worlds:
@@ -70,7 +77,8 @@ class Worlds:
         else:
             # All ranks are on one machine, whichever of its names each uses.
             place = f"port {os.environ['MASTER_PORT'] if parts.scheme == 'env' else parts.port}"
-        self._meet(place, f"init_process_group(rank {rank} of {size}, at {place})", rank, size, timeout)
+        what = f"init_process_group(rank {rank} of {size}, at {place})"
+        self._start_world(place, what, rank, size, timeout)
         # torchrun's own store outlives the worlds that use it. Any other starts empty.
         own_part = "" if place == self._launchers_place else f"/world {self._number}"
         return launch.store_prefix + own_part, rank, size
@@ -78,14 +86,27 @@ class Worlds:
     def meet_in_store(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         """Does nothing if the ranks have just met in another way."""
         if not self._has_met:
-            # No two processes can share a HashStore, so ranks that each bring one mean the same place.
-            name = "in memory"
-            if not isinstance(store, dist.HashStore):
-                name = store.compare_set(_NAME_OF_STORE, "", uuid.uuid4().hex).decode()
             what = f"init_process_group(rank {rank} of {size}, in a {type(store).__name__})"
-            self._meet(f"store {name}", what, rank, size, timeout)
+            self._start_world(_place_of(store), what, rank, size, timeout)
 
-    def _meet(self, place: str, what: str, rank: int, size: int, timeout: timedelta) -> None:
+    def meet_for_own_group(
+        self, store: Any, rank: int, size: int, timeout: timedelta
+    ) -> tuple[tuple[int, ...], str]:
+        """As `identify`, for a group that belongs to no world."""
+        what = f"a backend's constructor (rank {rank} of {size}, in a {type(store).__name__})"
+        met = self._meet(f"group in {_place_of(store)}", what, rank, size, timeout)
+        self._leave_behind((), met.ranks)
+        return met.ranks, f"{met.number}"
+
+    def _start_world(self, place: str, what: str, rank: int, size: int, timeout: timedelta) -> None:
+        world = self._meet(place, what, rank, size, timeout)
+        self._leave_behind(self._ranks, world.ranks)
+        self._ranks = world.ranks
+        self._number = world.number
+        self._made.clear()
+        self._has_met = True
+
+    def _meet(self, place: str, what: str, rank: int, size: int, timeout: timedelta) -> World:
         xpu = self._xpu
         if not xpu.is_ours:
             refuse(IN_A_CHILD)
@@ -101,11 +122,7 @@ class Worlds:
             error = CallFailed(world.error)
             error.failed_call = MEETING_CALL
             raise error
-        self._leave_behind(self._ranks, world.ranks)
-        self._ranks = world.ranks
-        self._number = world.number
-        self._made.clear()
-        self._has_met = True
+        return world
 
     def _leave_behind(self, chosen: Iterable[int], staying: tuple[int, ...]) -> None:
         """Says whom the script knowingly goes on without: `chosen`, or anyone once a call has failed."""
@@ -151,7 +168,7 @@ class Worlds:
         end(group)
         if about["is_default_group"]:
             place = f"world {self._number} as {staying}"
-            self._meet(place, f"shrink_group({sorted(excluded)})", own_rank, len(staying), timeout)
+            self._start_world(place, f"shrink_group({sorted(excluded)})", own_rank, len(staying), timeout)
             store = dist.PrefixStore(f"world {self._number}", store)
             initialise(store=store, rank=own_rank, world_size=len(staying), timeout=timeout)
             return dist.group.WORLD

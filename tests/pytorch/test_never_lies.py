@@ -37,7 +37,7 @@ def every_way(tmp_path_factory):
     [
         f"spawn: {IN_A_CHILD}",
         f"fork: {IN_A_CHILD}",
-        "gloo: the script builds a ProcessGroupGloo itself",
+        "gloo: Mine extends ProcessGroupGloo",
         "rpc: torch.distributed.rpc would not use the fabric",
     ],
 )

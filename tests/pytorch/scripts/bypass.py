@@ -43,7 +43,7 @@ WAYS = {
     "waits": wait_for_a_child_for_ever,
     "subprocess": lambda: subprocess.run([sys.executable, "-c", JOIN], env={"GLOO_SOCKET_IFNAME": "lo"}),
     "isolated": lambda: print("exits with", subprocess.run([sys.executable, "-I", "-c", JOIN]).returncode),
-    "gloo": lambda: torch._C._distributed_c10d.ProcessGroupGloo(dist.HashStore(), 0, 1),
+    "gloo": lambda: type("Mine", (dist.ProcessGroupGloo,), {})(dist.HashStore(), 0, 1),
     "rpc": lambda: dist.rpc.init_rpc("worker", rank=0, world_size=1),
     "loader": load_data,
     "alone": lambda: (dist.init_process_group(), dist.barrier(dist.new_subgroups(1)[0])),

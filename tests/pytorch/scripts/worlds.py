@@ -37,6 +37,16 @@ def by_environment(_, rank, size):
     dist.init_process_group()
 
 
+# A group that is built from gloo's class needs no world, and has numbers of its own.
+options = dist.ProcessGroupGloo._Options()
+options._devices = [dist.ProcessGroupGloo.create_default_device()]
+own = dist.ProcessGroupGloo(dist.FileStore(f"{FOLDER}/own", 3), 2 - ME, 3, options)
+assert_members([2, 1, 0], own)
+
+queues = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+queues.queue_push(f"{(ME + 1) % 3}", f"{ME}")
+assert int(queues.queue_pop(f"{ME}")) == (ME - 1) % 3
+
 # In the first, rank 0 keeps its number, so only a rendezvous can tell it that the others have not.
 for start in (by_store, by_file, by_port, by_environment):
     for number, members in enumerate(([0, 2, 1], [2, 0], [1], [1, 2, 0])):
