@@ -289,6 +289,8 @@ class GoesOnWithout(_Report, frozen=True):
 
     left_out: tuple[int, ...]
     size: int
+    # Whether the script is known to mean that, rather than a subgroup among others.
+    is_certain: bool
 
 
 Report = (

@@ -95,7 +95,7 @@ class Worlds:
         """As `identify`, for a group that belongs to no world."""
         what = f"a backend's constructor (rank {rank} of {size}, in a {type(store).__name__})"
         met = self._meet(f"group in {_place_of(store)}", what, rank, size, timeout)
-        self._leave_behind((), met.ranks)
+        self._note_group_of(met.ranks)
         return met.ranks, f"{met.number}"
 
     def _start_world(self, place: str, what: str, rank: int, size: int, timeout: timedelta) -> None:
@@ -131,6 +131,12 @@ class Worlds:
         if left_out := sorted(set(before).difference(staying)):
             xpu.regroup(LeftBehind(left_out, size=len(staying)))
 
+    def _note_group_of(self, members: tuple[int, ...]) -> None:
+        """A script that learns of a death by heartbeats makes a group of the living before any call fails."""
+        xpu = self._xpu
+        if others := sorted(set(range(xpu.launch.size)).difference(members)):
+            xpu.regroup(LeftBehind(others, size=len(members), is_certain=xpu.has_heard_of_a_failure))
+
     def identify(self, options: Any) -> tuple[tuple[int, ...], str]:
         """A new group's ranks in the job, and a key that no earlier group's messages can match."""
         if not self._xpu.is_ours:
@@ -138,8 +144,12 @@ class Worlds:
         if not options.global_ranks_in_group:
             return self._ranks, f"{self._number}"
         ranks = tuple(self._ranks[rank] for rank in options.global_ranks_in_group)
-        if not self._is_shrinking:
+        # PyTorch numbers the groups that all ranks make together, and names by a hash those that they do not.
+        is_made_by_all = options.group_id.isdigit()
+        if is_made_by_all:
             self._leave_behind((), ranks)
+        elif not self._is_shrinking:
+            self._note_group_of(ranks)
         # PyTorch would name a shrunk group by how many others this rank has, on which ranks may differ.
         name = "shrunk" if self._is_shrinking else options.group_id
         self._made[name, ranks] += 1

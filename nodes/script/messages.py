@@ -125,6 +125,8 @@ class LeftBehind(msgspec.Struct, tag=True):
 
     ranks: list[int]
     size: int
+    # If not, this may be any subgroup, and it counts only if all that it leaves out are dead.
+    is_certain: bool = True
 
 
 class Abort(msgspec.Struct, tag=True):

@@ -19,7 +19,10 @@ async def regroup(xpu: Xpu, request: Regrouping, calls: Calls, recall: asyncio.F
         calls.abort(request.group)
     if isinstance(request, LeftBehind):
         left_out = tuple(xpu._members[rank] for rank in request.ranks)
-        context.runtime.report(GoesOnWithout(context.queue.now, context.address, left_out, request.size))
+        now = context.queue.now
+        context.runtime.report(
+            GoesOnWithout(now, context.address, left_out, request.size, request.is_certain)
+        )
     if not isinstance(request, Meeting):
         return None
     asking = asyncio.ensure_future(_meet(xpu, request))

@@ -50,6 +50,8 @@ class Meetings:
     def note_going_on(self, report: GoesOnWithout) -> None:
         """Killed ranks that a script has left behind do not fail its job, as after a `shrink`."""
         rank_table = self._rank_table
+        if not report.is_certain and not rank_table.killed.issuperset(report.left_out):
+            return
         if lost := rank_table.killed.intersection(report.left_out) - rank_table.excused:
             rank_table.excused.update(lost)
             what = f"to {count(report.size, 'rank')}, without {name_ranks(rank_table.ranks(lost))}"

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import fabriclab
 from tests.support import ROOT, cli, cli_json, write
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]
 
 SCRIPTS = Path(__file__).parent / "scripts"
+TWO_SHRINKS = ["to 2 ranks, without rank 1", "to 1 rank, without rank 0"]
 
 
 def events(result, kind):
@@ -39,6 +41,29 @@ def test_survivors_end_with_the_weights_of_one_process_and_need_no_restart(tmp_p
     assert "digest matches" in cli("replay", "run", "--workers=2", cwd=tmp_path).stdout
 
 
+def test_survivors_go_on_in_a_new_group_and_then_in_a_backend_that_they_build():
+    faults = ["kill=xpu1,step=1", "kill=xpu0,step=4"]
+    ways = ["new_group", "own_backend"]
+    result = fabriclab.torchrun("plain", SCRIPTS / "goes_on.py", args=ways, nproc_per_node=3, faults=faults)
+    assert result.ok
+    assert [each.what for each in result.timeline if each.event == "shrunk"] == TWO_SHRINKS
+
+
+def test_survivors_that_learn_of_a_death_by_heartbeats_go_on():
+    result = cli_json(
+        "torchrun", "plain", "--nproc=2", "--fault=kill=xpu0,at=500ms", SCRIPTS / "heartbeats.py"
+    )
+    assert result["ok"] and events(result, "shrunk") == ["to 1 rank, without rank 0"]
+
+
+@pytest.mark.soak
+def test_a_subgroup_that_also_leaves_out_the_living_excuses_no_death():
+    flags = "--nproc=3", "--fault=kill=xpu0,at=500ms"
+    done = cli("torchrun", "plain", *flags, SCRIPTS / "heartbeats.py", "each alone")
+    assert done.returncode == 1 and "PeerUnreachable on rank 0" in done.stdout, done.stderr
+
+
+@pytest.mark.soak
 def test_a_drill_goes_on_in_a_new_group_and_then_shrinks_that(tmp_path):
     text = f"""
         topology: plain
@@ -47,7 +72,7 @@ def test_a_drill_goes_on_in_a_new_group_and_then_shrinks_that(tmp_path):
     """
     (report,) = cli_json("drill", write(tmp_path, "d.yaml", text), "--workers=0")["drills"]
     assert report["ok"], report
-    assert events(report["result"], "shrunk") == ["to 2 ranks, without rank 1", "to 1 rank, without rank 0"]
+    assert events(report["result"], "shrunk") == TWO_SHRINKS
 
 
 def test_a_script_that_only_swallows_a_death_fails():

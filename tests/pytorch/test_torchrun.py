@@ -39,7 +39,7 @@ def assert_all_gone(text):
     eventually(lambda: all(not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)) for pid in pids), 10)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.soak)])
 def test_five_kinds_of_parallelism_train_as_under_gloo(tmp_path, ranks):
     folders = tmp_path / "gloo", tmp_path / "ours"
     for folder in folders:
@@ -80,17 +80,17 @@ def clean(tmp_path_factory):
     return json.loads(done.stdout), weights
 
 
-def test_faults_change_the_time_and_no_bit_and_repeat_in_any_placement(clean, tmp_path):
+@pytest.mark.parametrize("placements", [[5], pytest.param([0, 5], marks=pytest.mark.soak)])
+def test_faults_change_the_time_and_no_bit_and_repeat_in_any_placement(clean, tmp_path, placements):
     faults = (
         "--set=links.loss=1%",
         "--fault=flap=nic1-sw1,step=2,after=3us,duration=5us",
         "--fault=kill=sw0,step=3,after=5us",
     )
-    runs = [train(tmp_path / f"{workers}", *faults, f"--workers={workers}") for workers in (0, 5)]
-    first, second = (json.loads(done.stdout) for done, _ in runs)
-    assert (
-        first["ok"] and first["digest"] == second["digest"] and first["time_us"] > 1.2 * clean[0]["time_us"]
-    )
+    runs = [train(tmp_path / f"{workers}", *faults, f"--workers={workers}") for workers in placements]
+    first, *others = (json.loads(done.stdout) for done, _ in runs)
+    assert first["ok"] and first["time_us"] > 1.2 * clean[0]["time_us"]
+    assert all(other["digest"] == first["digest"] for other in others)
     assert all(fault["fired_us"] for fault in first["faults"]) and first["counters"]["retransmitted"]
     assert_close(runs[0][1], clean[1], rtol=0, atol=0)
 
@@ -103,6 +103,7 @@ def test_the_account_has_every_gradient(clean):
     assert [rank["result"] for rank in clean[0]["ranks"]] == [None, None]
 
 
+@pytest.mark.soak
 def test_a_script_that_checkpoints_survives_a_killed_xpu(clean, tmp_path):
     restarting = "--max-restarts=1", "--restart-time=30s"
     done, weights = train(tmp_path / "state", *restarting, "--fault=kill=xpu1,step=3,after=5us")
@@ -129,7 +130,11 @@ def test_a_script_that_checkpoints_survives_a_killed_xpu(clean, tmp_path):
             "crashes cuda",
             r"(?s)rank 0: .*an xPU is not a CUDA device.*process of rank 1 was killed by SIGKILL",
         ),
-        ("differs", r"CollectiveMismatch: .*rank 0 called allreduce.*rank 1 called broadcast"),
+        pytest.param(
+            "differs",
+            r"CollectiveMismatch: .*rank 0 called allreduce.*rank 1 called broadcast",
+            marks=pytest.mark.soak,
+        ),
         ("forgets", r"CollectiveMismatch: .*rank 1 called allreduce\(4 x fp32"),
     ],
 )
@@ -167,6 +172,7 @@ def test_no_rank_outlives_the_command():
     assert_all_gone(text)
 
 
+@pytest.mark.soak
 def test_a_drill_of_a_script_replays_and_a_slow_host_changes_nothing(tmp_path):
     job = f"job: {{script: {MISBEHAVE[-1]}, args: [dawdles], ranks: 2}}"
     drill = write(

@@ -11,7 +11,6 @@ import torch.cuda.nccl
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from fabriclab.pytorch.children.sitecustomize import refuse
 from fabriclab.pytorch.gpu import devices
 from fabriclab.pytorch.gpu.views import giving, show_script, translate_arguments
 
@@ -33,11 +32,10 @@ class ProcessGroupNCCL:
     Options = _Options
     NCCLConfig = types.SimpleNamespace
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        refuse(
-            "the script builds a ProcessGroupNCCL itself, which would not use the fabric; "
-            "make the group with init_process_group or new_group"
-        )
+    def __new__(cls, *arguments: Any, timeout: timedelta = _NCCL_TIMEOUT, **options: Any) -> Any:
+        """It takes what gloo's class does, and `pytorch/own_groups.py` serves both."""
+        options |= {"timeout": timeout} if len(arguments) < 4 else {}
+        return dist.ProcessGroupGloo(*arguments, **options)
 
 
 def provide_nccl() -> None:

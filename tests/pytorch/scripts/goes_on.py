@@ -29,7 +29,7 @@ def built_as_torchft_does(store):
 for _ in range(6):
     x = torch.tensor([10**ME])
     try:
-        dist.all_reduce(x, group=group)
+        (group or dist.group.WORLD).allreduce([x]).wait()
         assert x == sum(10**rank for rank in alive)
     except RuntimeError as error:
         dead = int(re.search(r"depends on rank (\d)", str(error))[1])

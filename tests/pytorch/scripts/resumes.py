@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -17,6 +18,9 @@ if is_saver:
     print(
         "starts at", first, "in", [each.name for each in Path(os.environ["FABRICLAB_CHECKPOINTS"]).iterdir()]
     )
+if os.environ.get("SLOW_RANK") == os.environ["RANK"]:
+    print("dawdles")
+    threading.Event().wait(0.5)
 for step in range(first, 4):
     model(torch.ones(4, 64)).sum().backward()
     optimiser.step()
