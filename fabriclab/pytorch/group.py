@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -44,6 +46,27 @@ def _into(outputs: Tensors, dtype: Any = None) -> Deliver:
     # A side stream may go on, and give its tensors other data, before anything arrives.
     outputs = [tensor.detach() for tensor in outputs]
     return lambda parts: fill(outputs, parts[0], dtype) if parts else None
+
+
+def _into_the_front(output: Any) -> Deliver:
+    """As `_into`, but what arrives may be shorter than the output, whose other elements are then kept."""
+    output = output.detach()
+
+    def deliver(parts: list[bytes]) -> None:
+        data = parts[0]
+        if len(data) < output.nbytes:
+            _note_a_short_message_once()
+            data += bytes_of([output])[len(data) :]
+        fill([output], data)
+
+    return deliver
+
+
+@functools.cache
+def _note_a_short_message_once() -> None:
+    sys.stderr.write(
+        "note: a message has filled only the front of a recv's tensor; gloo allows that, and NCCL does not\n"
+    )
 
 
 def _common_type(name: str, inputs: Tensors, outputs: Tensors) -> Any:
@@ -331,7 +354,15 @@ class FabricGroup(dist.ProcessGroup):
     def recv(self, given: Tensors, peer: int | None, tag: int = 0) -> Work:
         output = _only(given)
         return self._start(
-            "recv", [], [output], _into([output]), peer=peer, tag=tag, expected=[output.nbytes]
+            "recv",
+            [],
+            [output],
+            _into_the_front(output),
+            peer=peer,
+            tag=tag,
+            expected=[output.nbytes],
+            # Gloo allows that, and NCCL does not.
+            may_be_shorter=not self._xpu.launch.gpus,
         )
 
     def recv_anysource(self, given: Tensors, tag: int = 0) -> Work:

@@ -56,7 +56,7 @@ def _require_as_expected(call: TorchCall, arrived: Sequence[Array], senders: Seq
         what = f"the {call.name} from rank {call.ranks[sender]}"
         if part.size and dtype != call.dtype:
             raise CollectiveMismatch(f"{what} has {dtype}, and its output takes {call.dtype}")
-        if part.nbytes != size:
+        if part.nbytes > size or (part.nbytes < size and not call.may_be_shorter):
             raise CollectiveMismatch(f"{what} has {part.nbytes:,} bytes, and its output takes {size:,}")
 
 

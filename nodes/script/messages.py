@@ -93,6 +93,7 @@ class TorchCall(msgspec.Struct, tag=True):
     detail: str = ""
     # The bytes that each arriving part must have, in a call where only the receiver can check that.
     expected: list[int] = []
+    may_be_shorter: bool = False
     # A call that followed a failed one on its stream is not made, and ends at once.
     is_void: bool = False
     timeout_ps: int | None = None

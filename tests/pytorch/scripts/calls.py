@@ -120,7 +120,7 @@ with pytest.raises(RuntimeError, match="timed out"):
     dist.irecv(of(0), BEFORE, tag=77).wait(timedelta(milliseconds=1))
 dist.send(of(RANK), AFTER, tag=5)
 with pytest.raises(RuntimeError, match=f"from rank {BEFORE} has 24 bytes"):
-    dist.recv(torch.empty(7), BEFORE, tag=5)
+    dist.recv(torch.empty(5), BEFORE, tag=5)
 with pytest.raises(NotImplementedError, match="float8"):
     dist.all_reduce(of(RANK, torch.float8_e4m3fn))
 with pytest.raises(NotImplementedError, match="new_group"):
