@@ -46,10 +46,8 @@ def provide_nccl() -> None:
     show_script(c10d, "is_nccl_available", giving(True))
     show_script(c10d, "is_backend_available", lambda backend: "nccl" in backend or is_available(backend))
     _remember_backends()
-    for name in ("is_nccl_available", "is_backend_available", "init_process_group", "new_group"):
-        setattr(dist, name, getattr(c10d, name))
-    dist.get_backend = c10d.get_backend
-    dist.get_backend_config = c10d.get_backend_config
+    # Given a device, it would ask NCCL to launch the calls as one, which they need not be here.
+    translate_arguments(c10d, "_coalescing_manager", lambda given: given.update(device=None))
 
 
 def _remember_backends() -> None:

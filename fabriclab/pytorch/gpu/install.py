@@ -8,6 +8,7 @@ import torch
 
 from fabriclab.nodes.script.messages import Gpus
 from fabriclab.pytorch.gpu import devices
+from fabriclab.pytorch.gpu.attention import provide_attention
 from fabriclab.pytorch.gpu.cuda import provide_accelerator, provide_cuda
 from fabriclab.pytorch.gpu.generators import provide_generators
 from fabriclab.pytorch.gpu.groups import provide_nccl
@@ -31,6 +32,7 @@ def as_gpu(gpus: Gpus) -> None:
     provide_generators()
     provide_accelerator()
     provide_training()
+    provide_attention()
     provide_nccl()
     provide_meshes()
     provide_wrappers()

@@ -17,7 +17,7 @@ from fabriclab.pytorch.gpu import devices, places
 from fabriclab.pytorch.gpu.devices import STAND_IN_TYPE
 from fabriclab.pytorch.gpu.generators import Apart
 from fabriclab.pytorch.gpu.imports import on_import
-from fabriclab.pytorch.gpu.views import giving, note, script_is_calling, translate_arguments
+from fabriclab.pytorch.gpu.views import giving, note, replace, script_is_calling, translate_arguments
 
 _SEEDS = 2**63
 
@@ -75,7 +75,7 @@ def _reshard_by_all_to_all(collectives: Any) -> None:
             arrived = arrived.wait()
         return torch.cat(arrived.unbind(), gather_dim)
 
-    collectives.shard_dim_alltoall = reshard
+    replace(collectives, "shard_dim_alltoall", reshard)
 
 
 def _provide_random_operators(random: Any) -> None:
@@ -83,9 +83,9 @@ def _provide_random_operators(random: Any) -> None:
         torch.manual_seed(seed)
         Apart.mesh_seed = seed
 
-    random.is_rng_supported_mesh = giving(True)
-    random.OffsetBasedRNGTracker = _RandomOperators
-    random.manual_seed = manual_seed
+    replace(random, "is_rng_supported_mesh", giving(True))
+    replace(random, "OffsetBasedRNGTracker", _RandomOperators)
+    replace(random, "manual_seed", manual_seed)
 
 
 class _RandomOperators:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.library import CustomOpDef
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
@@ -20,6 +21,7 @@ from fabriclab.pytorch.gpu.views import Function, giving, is_script
 _Tensor = torch._C.TensorBase
 _CPU = torch.device("cpu")
 _BACKWARD = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
+_PRODUCTS = torch.mm, torch.bmm, torch.addmm, torch.baddbmm
 # Given a tensor, these give it back if it is on the right device already.
 _CONVERSIONS = torch.as_tensor, torch.asarray
 
@@ -40,6 +42,10 @@ class AsGpu(TorchFunctionMode):
             return _read(func, args[0], is_script(sys._getframe().f_back))
         if func in _SPECIAL:
             return _SPECIAL[func](*args, **kwargs)
+        if func in _PRODUCTS and "out_dtype" in kwargs:
+            # Only CUDA multiplies into a wider type, and widening the factors first gives the same.
+            dtype = kwargs.pop("out_dtype")
+            args = [_to(each, dtype) for each in args]
         if func in _BACKWARD:
             return func(*args, **kwargs)
         return _call(func, args, kwargs)
@@ -52,7 +58,19 @@ def follow_tensors() -> None:
     threading.Thread._bootstrap_inner = _in_mode(threading.Thread._bootstrap_inner)  # type: ignore[attr-defined]
     # A mode is off inside the call that it handles, but a backward pass runs the script's own code.
     torch.autograd._engine_run_backward = _in_mode(torch.autograd._engine_run_backward)
+    # So does a custom operator that is written in Python.
+    CustomOpDef.register_kernel = _kernels_in_mode(CustomOpDef.register_kernel)
     DeviceContext.__torch_function__ = _with_default_device
+
+
+def _kernels_in_mode(register: Function) -> Function:
+    def register_in_mode(operator: Any, device_types: Any, fn: Function | None = None) -> Any:
+        if fn is None:
+            return functools.partial(register_in_mode, operator, device_types)
+        register(operator, device_types, _in_mode(fn))
+        return fn
+
+    return register_in_mode
 
 
 def _in_mode(function: Function) -> Function:

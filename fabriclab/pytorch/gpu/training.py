@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from fabriclab.pytorch.gpu import devices
 from fabriclab.pytorch.gpu.imports import on_import
-from fabriclab.pytorch.gpu.views import giving, note, script_is_calling, translate_arguments
+from fabriclab.pytorch.gpu.views import note, script_is_calling, translate_arguments
 
 
 def provide_training() -> None:
@@ -23,10 +24,7 @@ def provide_training() -> None:
     translate_arguments(torch.profiler.profiler._KinetoProfile, "__init__", _profile_the_cpu)
     translate_arguments(torch.autograd.profiler.profile, "__init__", _use_no_device)
     _compile_nothing()
-    # A script may allow only kernels of attention that the CPU lacks, so the plain one always stays allowed.
-    allow_math = torch._C._set_sdp_use_math
-    torch._C._set_sdp_use_math = lambda _: allow_math(True)
-    on_import("torch.nn.attention.flex_attention", _allow_flex_attention)
+    on_import("torch.distributed.checkpoint.staging", _stage_plainly)
 
 
 def _provide_autocast() -> None:
@@ -42,9 +40,15 @@ def _provide_autocast() -> None:
             given["dtype"] = torch.bfloat16
 
     translate_arguments(torch.autocast, "__init__", translate)
+    translate_arguments(torch.amp, "custom_fwd", _cast_on_the_cpu)
     for name in ("is_autocast_enabled", "get_autocast_dtype", "set_autocast_enabled", "set_autocast_dtype"):
         setattr(torch, name, _for_the_cpu(getattr(torch, name)))
     torch.get_autocast_gpu_dtype = functools.partial(torch.get_autocast_dtype, "cpu")
+
+
+def _cast_on_the_cpu(given: dict[str, Any]) -> None:
+    if given["device_type"] == "cuda":
+        given["device_type"] = "cpu"
 
 
 def _for_the_cpu(function: Any) -> Any:
@@ -88,6 +92,16 @@ def _provide_pinned_batches() -> None:
     _BaseDataLoaderIter.__next__ = take_pinned
 
 
+def _stage_plainly(staging: Any) -> None:
+    """An asynchronous checkpoint first copies its tensors to the host, which here takes no stream."""
+
+    def translate(given: dict[str, Any]) -> None:
+        plain = {"use_pinned_memory": False, "use_shared_memory": False, "use_non_blocking_copy": False}
+        given["config"] = dataclasses.replace(given["config"], **plain)
+
+    translate_arguments(staging.DefaultStager, "__init__", translate)
+
+
 def _profile_the_cpu(given: dict[str, Any]) -> None:
     note("the profiler records the host's operators and wall time, and no GPU's")
     given["activities"] = [torch.profiler.ProfilerActivity.CPU]
@@ -116,9 +130,3 @@ def _compile_nothing() -> None:
 def _uncompiled(model: Any) -> Any:
     """A module still gets the wrapper, whose `_orig_mod` scripts and their checkpoints know."""
     return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model
-
-
-def _allow_flex_attention(flex_attention: Any) -> None:
-    """Uncompiled, it has a backward pass on the CPU too."""
-    flex_attention._validate_device = giving(None)
-    flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = True

@@ -14,6 +14,8 @@ from typing import Any
 _INSIDERS = "torch.", "fabriclab.", "functorch."
 # PyTorch's test harness is a script like any other.
 _OUTSIDERS = "torch.testing._internal."
+# So are these of PyTorch's functions, which only check for a version of CUDA or NCCL.
+_CHECKS = ("_check_comm_hook",)
 # These functions only pass a call on.
 _GO_BETWEENS = "__torch_function__", "handle_torch_function"
 
@@ -24,13 +26,24 @@ def is_script(frame: FrameType | None) -> bool:
     """Whether this frame belongs to the script or to one of its libraries."""
     while frame and frame.f_code.co_name in _GO_BETWEENS:
         frame = frame.f_back
-    module = f"{frame.f_globals.get('__name__')}." if frame else ""
+    if frame is None or frame.f_code.co_name in _CHECKS:
+        return True
+    module = f"{frame.f_globals.get('__name__')}."
     return not module.startswith(_INSIDERS) or module.startswith(_OUTSIDERS)
 
 
 def script_is_calling() -> bool:
     """Whether the script has called the function that asks."""
     return is_script(sys._getframe(1).f_back)
+
+
+def replace(owner: Any, name: str, ours: Any) -> None:
+    """Replaces a member of a class or a module, also in PyTorch's modules that have imported it already."""
+    theirs = getattr(owner, name)
+    setattr(owner, name, ours)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.") and getattr(module, "__dict__", {}).get(name) is theirs:
+            setattr(module, name, ours)
 
 
 def show_script(owner: Any, name: str, ours: Function) -> None:
@@ -41,7 +54,7 @@ def show_script(owner: Any, name: str, ours: Function) -> None:
     def either(*arguments: Any, **options: Any) -> Any:
         return (ours if script_is_calling() else theirs)(*arguments, **options)
 
-    setattr(owner, name, either)
+    replace(owner, name, either)
 
 
 def attribute_for_script(name: str, ours: Callable[[Any], Any]) -> property:
@@ -65,7 +78,7 @@ def translate_arguments(owner: Any, name: str, translate: Callable[[dict[str, An
         translate(bound.arguments)
         return theirs(*bound.args, **bound.kwargs)
 
-    setattr(owner, name, translated)
+    replace(owner, name, translated)
 
 
 def giving(value: Any) -> Function:

@@ -9,17 +9,19 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from fabriclab.pytorch import streams
 from fabriclab.pytorch.gpu import devices, places
 from fabriclab.pytorch.gpu.batch_norm import provide_sync_batch_norm
 from fabriclab.pytorch.gpu.devices import HOST, STAND_IN_TYPE
 from fabriclab.pytorch.gpu.imports import on_import
-from fabriclab.pytorch.gpu.views import attribute_for_script, translate_arguments
+from fabriclab.pytorch.gpu.views import attribute_for_script, giving, replace, translate_arguments
 
 
 def provide_wrappers() -> None:
     _provide_ddp()
     provide_sync_batch_norm()
     on_import("torch.distributed.fsdp.fully_sharded_data_parallel", _provide_fsdp1)
+    on_import("torch.distributed.fsdp._init_utils", _keep_fsdp1_on_its_stand_in)
     on_import("torch.distributed.fsdp._fully_shard._fsdp_init", _provide_fsdp2)
     on_import("torch.distributed._composable.replicate", _provide_replicate)
     on_import("torch.distributed.pipelining.stage", _provide_stages)
@@ -34,6 +36,16 @@ def _provide_ddp() -> None:
             given.update(device_ids=None, output_device=None)
 
     translate_arguments(DistributedDataParallel, "__init__", translate)
+    make = DistributedDataParallel.__init__
+
+    @functools.wraps(make)
+    def make_on_default_stream(*arguments: Any, **options: Any) -> None:
+        """Lightning makes DDP on a side stream, but for CPU tensors its C++ reads results without a wait."""
+        streams.default_stream().wait_stream(streams.current_stream())
+        with streams.stream(streams.default_stream()):
+            make(*arguments, **options)
+
+    DistributedDataParallel.__init__ = make_on_default_stream
     run_forward = DistributedDataParallel._run_ddp_forward
 
     def run_on_device(model: Any, *inputs: Any, **keywords: Any) -> Any:
@@ -66,7 +78,7 @@ def _provide_replicate(module: Any) -> None:
         devices.names_gpu(device_id)
         return replicate(*arguments, **options)
 
-    module.replicate = replicate_here
+    replace(module, "replicate", replicate_here)
 
 
 def _provide_fsdp1(module: Any) -> None:
@@ -78,11 +90,26 @@ def _provide_fsdp1(module: Any) -> None:
     translate_arguments(module.FullyShardedDataParallel, "__init__", translate)
 
 
+def _keep_fsdp1_on_its_stand_in(module: Any) -> None:
+    """It would name the CPU afresh. Then a copy to the host would be none, and FSDP frees the original."""
+    find = module._get_compute_device
+
+    def compute_device(model: Any, ignored: Any, device: Any, *rest: Any) -> Any:
+        found = find(model, ignored, device, *rest)
+        return device if devices.is_stand_in(device) else found
+
+    replace(module, "_get_compute_device", compute_device)
+    # All that this does is to refuse `sync_module_states` on the CPU.
+    replace(module, "_check_module_states_for_sync_module_states", giving(None))
+
+
 def _provide_fsdp2(module: Any) -> None:
     device_of = module._get_device_from_mesh
     make_mesh = module.init_device_mesh
-    module._get_device_from_mesh = lambda mesh: (
-        devices.stand_in() if mesh.device_type is STAND_IN_TYPE else device_of(mesh)
+    replace(
+        module,
+        "_get_device_from_mesh",
+        lambda mesh: devices.stand_in() if mesh.device_type is STAND_IN_TYPE else device_of(mesh),
     )
     # FSDP2 calls this only for its default mesh, which is on the accelerator.
     module.init_device_mesh = lambda _, *rest, **options: make_mesh("cuda", *rest, **options)

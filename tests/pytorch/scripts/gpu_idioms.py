@@ -18,7 +18,13 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -312,7 +318,8 @@ def check_backends():
 
 
 def check_ddp():
-    model = DistributedDataParallel(network().to(RANK), device_ids=[RANK], output_device=RANK)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model = DistributedDataParallel(network().to(RANK), device_ids=[RANK], output_device=RANK)
     assert (model.device_ids, model.device) == ([RANK], GPU)
     model.module.register_forward_pre_hook(lambda _, inputs: torch._assert(inputs[0].is_cuda, "not moved"))
     train(model, batch(RANK))
@@ -335,12 +342,19 @@ def check_sync_batch_norm():
 
 
 def check_fsdp1():
-    for options in ({"device_id": torch.cuda.current_device()}, {"use_orig_params": True}):
+    for options in (
+        {"device_id": torch.cuda.current_device()},
+        {"use_orig_params": True, "sync_module_states": True},
+    ):
         model = FullyShardedDataParallel(network(), **options)
         train(model, batch(RANK).cuda())
         assert next(model.parameters()).is_cuda
         assert_trained_as_by_one_process(model)
-        assert model.state_dict()["0.weight"].shape == (8, 4)
+        on_gpu = model.state_dict()
+        with model.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(True, True)):
+            on_host = model.state_dict()
+        assert all(each.is_cpu for each in on_host.values())
+        assert_close(on_host, on_gpu if RANK == 0 else {})
 
 
 def check_fsdp2():
@@ -371,7 +385,7 @@ def check_resharding():
     whole = torch.arange(35.0).view(5, 7)
     rows = distribute_tensor(whole.clone(), mesh, [Shard(0)])
     columns = rows.redistribute(mesh, [Shard(1)]).to_local()
-    assert columns.is_cuda and rows.full_tensor().is_cuda and (rows + 1).is_cuda
+    assert [each.device for each in (columns, rows.full_tensor(), rows + 1)] == [GPU] * 3
     assert_close(columns, whole.chunk(2, dim=1)[RANK])
 
 
@@ -397,6 +411,54 @@ def check_a_pipeline():
     else:
         schedule.step(target=batch(1).cuda(), losses=losses)
         assert_close(sum(losses) / 2, nn.functional.mse_loss(network()(batch(0)), batch(1)))
+
+
+def check_context_parallelism():
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+
+    mesh = init_device_mesh("cuda", (2,))
+    torch.manual_seed(0)
+    whole = torch.randn(1, 2, 16, 8, device=GPU, requires_grad=True)
+    expected = nn.functional.scaled_dot_product_attention(whole, whole, whole, is_causal=True)
+    expected.square().sum().backward()
+    part = whole.detach().clone()
+    with context_parallel(mesh, buffers=[part], buffer_seq_dims=[2], no_restore_buffers={part}):
+        part.requires_grad_()
+        got = nn.functional.scaled_dot_product_attention(part, part, part, is_causal=True)
+        got.square().sum().backward()
+        assert_close(context_parallel_unshard(mesh, [got, part.grad], [2, 2]), [expected, whole.grad])
+
+
+def check_what_only_nccl_has():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    values = torch.ones(2, device=GPU)
+    with dist._coalescing_manager(device=GPU):
+        dist.all_reduce(values)
+    assert values.tolist() == [2, 2]
+    model = DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[RANK])
+    model.register_comm_hook(None, bf16_compress_hook)
+    model(torch.tensor([1.001 + RANK])).backward()
+    assert model.module.weight.grad.item() == 1.5
+
+
+def check_custom_code_in_python():
+    @torch.library.custom_op("mine::next", mutates_args=())
+    def following(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.ones(1, device="cuda")
+
+    class InFloat(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float)
+        def forward(context, x):
+            return x @ x
+
+    halves = torch.ones(2, 2, device=GPU, dtype=torch.half)
+    assert following(halves[0]).tolist() == [2, 2]
+    assert torch.mm(halves, halves, out_dtype=torch.float).dtype == torch.float
+    with torch.autocast("cuda"):
+        assert InFloat.apply(halves).dtype == torch.float
 
 
 def check_kernels_are_refused_by_name():
