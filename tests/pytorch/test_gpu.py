@@ -1,0 +1,79 @@
+"""`--as-gpu`. The examples are held to their twins under gloo, and `scripts/gpu/` has the single idioms."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.pytorch.gloo import under_gloo
+from tests.support import ROOT, cli, write
+
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
+
+SCRIPTS = Path(__file__).parent / "scripts/gpu"
+CHECKS = sorted(
+    name for path in SCRIPTS.glob("check_*.py") for name in re.findall(r"def (check_\w+)", path.read_text())
+)
+EXAMPLES = [ROOT / f"examples/gpu/{name}.py" for name in ("ddp", "fsdp2", "tensor_parallel")]
+TORCHRUN = "torchrun", "dgx-h100", "--nproc-per-node=2"
+# These edits turn an example into its twin for the CPU.
+TO_THE_CPU = {
+    r"torch\.cuda\.set_device\(device\)": "",
+    r", (device_ids=\[local_rank\]|pin_memory=True)": "",
+    r'f?"cuda[^"]*"': '"cpu"',
+    "nccl": "gloo",
+}
+# One launch runs all the examples, since PyTorch is slow to start. So the first one's group serves them all.
+IN_TURN = """
+import runpy, sys
+import torch.distributed as dist
+
+destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
+for path in sys.argv[1:]:
+    runpy.run_path(path)
+    dist.init_process_group = lambda backend: None
+destroy()
+"""
+
+
+def twin_of(example, folder):
+    text = example.read_text()
+    for pattern, replacement in TO_THE_CPU.items():
+        text = re.sub(pattern, replacement, text)
+    assert "cuda" not in text
+    return write(folder, example.name, text)
+
+
+def losses_in(output):
+    return [float(each) for each in re.findall(r"loss (\d+\.\d+)", output)]
+
+
+def test_the_examples_train_to_the_losses_of_their_twins_under_gloo(tmp_path):
+    in_turn = write(tmp_path, "in_turn.py", IN_TURN)
+    twins = [twin_of(example, tmp_path) for example in EXAMPLES]
+    expected = losses_in(under_gloo(2, in_turn, *twins).stdout)
+    done = cli(*TORCHRUN, "--as-gpu", in_turn, *EXAMPLES)
+    assert done.returncode == 0, done.stderr
+    assert len(expected) == 4 + 6 + 6
+    assert losses_in(done.stdout) == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("idioms")
+    done = cli(*TORCHRUN, "--as-gpu", "--set=xpu.memory=40GiB", SCRIPTS / "idioms.py", folder)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_idiom(outcomes, check):
+    for of_rank in outcomes:
+        assert of_rank[check] == "ok", of_rank[check]
+
+
+def test_without_the_flag_the_error_suggests_it():
+    done = cli("torchrun", "upn512", "--nproc-per-node=1", EXAMPLES[0])
+    assert done.returncode == 1
+    assert "add --as-gpu" in done.stderr
