@@ -88,6 +88,11 @@ def test_prefetching_hides_over_half_of_fsdps_communication(seen):
     assert seen["not prefetching"] > 1.05 * seen["prefetching"]
 
 
+def test_a_pipeline_exposes_only_its_first_transfer(seen):
+    step, transfer = seen["pipeline"]["step"], seen["pipeline"]["transfer"]
+    assert 0.9 * transfer < step - 5 * PRODUCT < 1.6 * transfer
+
+
 def test_streams_change_no_bit_of_any_loss(seen):
     assert seen["losses"] == seen["off"]["losses"]
     assert all(losses[-1] < losses[0] for losses in seen["losses"].values())

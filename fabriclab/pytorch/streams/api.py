@@ -91,6 +91,7 @@ class Event(_Polled):
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
+        scheduler().xpu.catch_up()
         self._task = scheduler().mark(stream._lane)
 
     def wait(self, stream: Stream | None = None) -> None:

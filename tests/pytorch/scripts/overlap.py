@@ -13,6 +13,7 @@ from sharded_variants import hybrid_mesh, losses_of_all
 from torch import nn
 from torch.cpu import Event, Stream, stream
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 from fabriclab.pytorch.streams import synchronize
 from fabriclab.pytorch.streams.scheduler import scheduler
@@ -223,6 +224,21 @@ def fsdp_step(tokens, prefetches):
     return timed(lambda: model(torch.ones(tokens, 256)).sum().backward())
 
 
+def pipeline():
+    """Four microbatches go forward through two stages. Also gives the time of one of them on the wire."""
+    stage = PipelineStage(nn.Linear(500, 500, bias=False), rank % 2, 2, torch.device("cpu"), group=pair)
+    schedule = ScheduleGPipe(stage, 4)
+    inputs = [] if rank % 2 else [torch.ones(2000, 500)]
+
+    def step():
+        schedule.step(*inputs)
+        dist.barrier()
+
+    step()
+    move = dist.recv if rank % 2 else dist.send
+    return {"step": timed(step), "transfer": timed(lambda: move(square.clone(), rank ^ 1))}
+
+
 def lead_of_the_host():
     """How long after a side stream's call, which was made after 250 us of computing, that computing ends."""
     begin()
@@ -239,6 +255,7 @@ BODIES = (
 seen = {body.__name__: timed(body) for body in BODIES}
 seen |= {"relay": relay(), "values": values(), "lead": lead_of_the_host(), "losses": losses_of_all(mesh)}
 seen |= {"prefetching": fsdp_step(640, prefetches=True), "not prefetching": fsdp_step(640, prefetches=False)}
+seen["pipeline"] = pipeline()
 seen["failure"] = failure()
 seen["after giving up"] = after_giving_up()
 scheduler().turn_off()
