@@ -117,9 +117,14 @@ def overlap(one: Any, other: Any) -> bool:
     """Whether the two may share memory."""
     if one.is_sparse or other.is_sparse or not (one.numel() and other.numel()):
         return one is other
-    return bool(one.data_ptr() < _end_address(other) and other.data_ptr() < _end_address(one))
+    return bool(_address(one) < _end_address(other) and _address(other) < _end_address(one))
+
+
+def _address(tensor: Any) -> int:
+    """The tensor's own `data_ptr` would wait for the side streams that use it."""
+    return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.element_size())
 
 
 def _end_address(tensor: Any) -> int:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int(tensor.data_ptr() + (last + 1) * tensor.element_size())
+    return _address(tensor) + int((last + 1) * tensor.element_size())

@@ -71,6 +71,13 @@ def test_no_way_to_a_value_reads_what_has_not_arrived(seen):
         "freed": threes,
         "autograd": twos,
         "inference": twos,
+        "complex": 2,
+        "save": threes,
+        "address": twos,
+        "from an array": threes,
+        "into an array": twos,
+        "record_stream": threes,
+        "check": "raised",
     }
 
 
@@ -88,9 +95,11 @@ def test_prefetching_hides_over_half_of_fsdps_communication(seen):
     assert seen["not prefetching"] > 1.05 * seen["prefetching"]
 
 
-def test_a_pipeline_exposes_only_its_first_transfer(seen):
-    step, transfer = seen["pipeline"]["step"], seen["pipeline"]["transfer"]
-    assert 0.9 * transfer < step - 5 * PRODUCT < 1.6 * transfer
+@pytest.mark.parametrize(("way", "exposed"), [("GPipe", 4), ("receiving ahead", 1)])
+def test_a_pipeline_hides_the_transfers_that_it_asks_for_ahead(seen, way, exposed):
+    # PyTorch's schedule asks for an input only when it has finished with the one before, as it does on GPUs.
+    times = seen["pipeline"]
+    assert times[way] == pytest.approx(5 * PRODUCT + exposed * times["transfer"], abs=5 * REACTION)
 
 
 def test_streams_change_no_bit_of_any_loss(seen):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fabriclab.pytorch.blank.memory import is_blank
 from fabriclab.pytorch.timeline import Task, Timeline
 
 
@@ -31,6 +32,15 @@ def is_plain(tensor: Any) -> bool:
         and not tensor.is_nested
         and torch._C._has_storage(tensor)
     )
+
+
+def is_watched(tensor: Any) -> bool:
+    """Whether we would see every use of its memory, which is what allows work on it to be put off.
+
+    A numpy array or a buffer that shares the memory is read and written unseen. PyTorch marks such a
+    storage as one that cannot be resized. A blank has that mark too, but no data to get wrong.
+    """
+    return is_plain(tensor) and (tensor.untyped_storage().resizable() or is_blank(tensor))
 
 
 def storage_key(tensor: Any) -> int:

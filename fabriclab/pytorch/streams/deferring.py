@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fabriclab.pytorch.streams.accesses import is_plain, storage_key
+from fabriclab.pytorch.streams.accesses import is_plain, is_watched, storage_key
 from fabriclab.pytorch.streams.scheduler import Scheduler
 from fabriclab.pytorch.timeline import Lane, Task
 
@@ -67,10 +67,12 @@ def _traits_of(operator: Any) -> _Traits:
     is_view = is_declared and operator.is_view and not is_composite
     # Random numbers must be drawn in the script's order, and a new shape is needed at once.
     is_urgent = bool(tags & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view})
+    # An operator with no result is a check, as of a factorisation. It must raise before the script goes on.
+    is_check = not schema.returns and not written
     return _Traits(
         touches_data=not is_view and schema.name not in _TOUCH_NO_DATA,
         needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
-        can_be_deferred=is_declared and not is_urgent,
+        can_be_deferred=is_declared and not is_urgent and not is_check,
         written=written if is_declared else None,
     )
 
@@ -134,7 +136,7 @@ class Deferring(TorchDispatchMode):
         elif earlier := scheduler.accesses.before(reads, writes):
             side = scheduler.side
             is_blocked = any(task.end_ps is None for task in earlier)
-            if side and is_blocked and traits.can_be_deferred and all(map(is_plain, reads)):
+            if side and is_blocked and traits.can_be_deferred and all(map(is_watched, reads)):
                 with contextlib.suppress(_CannotDefer):
                     return self._defer(side, earlier, _Operation(operator, args, kwargs), reads, writes)
             scheduler.wait(earlier)

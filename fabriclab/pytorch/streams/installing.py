@@ -17,7 +17,10 @@ from fabriclab.pytorch.xpu_connection import XpuConnection
 
 _IN_TORCH_CPU = "Stream", "Event", "StreamContext", "current_stream", "default_stream", "set_stream", "stream"
 # These read a tensor with no operator that a mode could see, as `torch.tensor([loss])` does by `__float__`.
-_READERS = "tolist", "__repr__", "__reduce_ex__", "__deepcopy__", "__float__", "__int__", "__index__"
+_READERS = (
+    *("tolist", "__repr__", "__reduce_ex__", "__deepcopy__"),
+    *("__float__", "__complex__", "__int__", "__index__"),
+)
 # These hand out its memory, which may then be written too.
 _SHARERS = "numpy", "__dlpack__", "share_memory_", "apply_"
 
@@ -32,6 +35,7 @@ def install(xpu: XpuConnection) -> None:
     torch.Tensor.record_stream = api.record_stream
     for name in (*_READERS, *_SHARERS):
         _guard_values(ours, name)
+    _guard_address(ours)
     _guard_resizing(ours)
     # A child, such as a data loader's, cannot wait for the fabric.
     os.register_at_fork(after_in_child=lambda: setattr(ours, "is_on", False))
@@ -50,6 +54,19 @@ def _guard_values(ours: Scheduler, name: str) -> None:
         return method(tensor, *arguments, **options)
 
     setattr(torch.Tensor, name, torch._disable_dynamo(guarded))
+
+
+def _guard_address(ours: Scheduler) -> None:
+    """Safetensors and ctypes read a tensor at its address. An address alone does not hold up a GPU's host."""
+    data_ptr = torch.Tensor.data_ptr
+
+    @functools.wraps(data_ptr)
+    def address_when_unused(tensor: Any) -> Any:
+        if ours.is_on and not ours.timeline.is_catching_up:
+            ours.wait(ours.accesses.before(writes=[tensor]))
+        return data_ptr(tensor)
+
+    torch.Tensor.data_ptr = torch._disable_dynamo(address_when_unused)
 
 
 def _guard_resizing(ours: Scheduler) -> None:

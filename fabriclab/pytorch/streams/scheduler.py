@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fabriclab.nodes.script.messages import POINT_TO_POINT
-from fabriclab.pytorch.streams.accesses import Accesses, is_plain
+from fabriclab.pytorch.streams.accesses import Accesses, is_plain, is_watched
 from fabriclab.pytorch.timeline import Lane, Task
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
@@ -192,7 +192,7 @@ class Scheduler:
         if side is None or end.error is not None:
             return False
         sees_operators = self.is_in_bare_wait or self.mode in _get_current_dispatch_mode_stack()
-        if not sees_operators or not all(map(is_plain, outputs)):
+        if not sees_operators or not all(map(is_watched, outputs)):
             return False
         self.follow(side, end)
         self.accesses.add(end, writes=outputs)

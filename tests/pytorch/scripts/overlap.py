@@ -1,11 +1,14 @@
 """Measures what streams hide, on 4 ranks at 10 TFLOPS, and saves what rank 0 saw. Times are in virtual us."""
 
+import ctypes
+import io
 import itertools
 import json
 import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -169,6 +172,46 @@ def in_inference_mode(x):
         return x.view(2, 2).t().reshape(4).to(torch.float64).tolist()
 
 
+def saved(x):
+    file = io.BytesIO()
+    torch.save({"x": x + 1}, file)
+    file.seek(0)
+    return torch.load(file)["x"].tolist()
+
+
+def by_address(x):
+    return list((4 * ctypes.c_float).from_address(x.data_ptr()))
+
+
+def with_an_array_that_changes(x):
+    array = np.ones(4, np.float32)
+    y = x + torch.from_numpy(array)
+    array[:] = 0
+    return y.tolist()
+
+
+def into_an_array(_):
+    array = np.ones(4, np.float32)
+    dist.all_reduce(torch.from_numpy(array), group=pair)
+    return array.tolist()
+
+
+def dropped(x):
+    addend = torch.ones(4)
+    y = x + addend
+    addend.record_stream(side)
+    del addend
+    torch.zeros(4)
+    return y.tolist()
+
+
+def checked(x):
+    try:
+        torch.linalg.cholesky(-x.diag())
+    except torch.linalg.LinAlgError:
+        return "raised"
+
+
 def values():
     readers = {
         "item": lambda x: x.sum().item(),
@@ -183,6 +226,13 @@ def values():
         "freed": freed,
         "autograd": through_autograd,
         "inference": in_inference_mode,
+        "complex": lambda x: torch.tensor([x[0] * 1j]).imag.item(),
+        "save": saved,
+        "address": by_address,
+        "from an array": with_an_array_that_changes,
+        "into an array": into_an_array,
+        "record_stream": dropped,
+        "check": checked,
     }
     return {name: after_a_sum(read) for name, read in readers.items()}
 
@@ -236,7 +286,20 @@ def pipeline():
 
     step()
     move = dist.recv if rank % 2 else dist.send
-    return {"step": timed(step), "transfer": timed(lambda: move(square.clone(), rank ^ 1))}
+    transfer = timed(lambda: move(square.clone(), rank ^ 1))
+    return {"GPipe": timed(step), "receiving ahead": timed(receiving_ahead), "transfer": transfer}
+
+
+def receiving_ahead():
+    """The same pipeline, whose second stage asks for all its inputs at the start."""
+    if rank % 2:
+        for work in [dist.irecv(torch.empty(500, 500), rank - 1) for _ in range(4)]:
+            work.wait()
+            compute()
+    else:
+        for work in [dist.isend(compute(), rank + 1) for _ in range(4)]:
+            work.wait()
+    dist.barrier()
 
 
 def lead_of_the_host():
