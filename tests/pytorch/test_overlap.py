@@ -121,3 +121,20 @@ def test_the_losses_are_gloos(seen, tmp_path):
 @pytest.mark.soak
 def test_all_repeats_in_another_placement(seen, tmp_path):
     assert run(tmp_path / "seen.json", "--workers=2") == seen
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("flap=nic1-sw0,duration=20us", None),
+        ("kill=xpu1", "PeerDead"),
+        ("blackhole=nic1", "PeerUnreachable"),
+    ],
+)
+def test_a_fault_under_deferred_operators_gives_the_right_values_or_a_typed_error(fault, error):
+    job = "torchrun", "upn512", "--nproc-per-node=2", "--as-gpu", f"--fault={fault},step=2,after=3us"
+    done = cli(*job, SCRIPTS / "deferred_fault.py")
+    told = done.stdout + done.stderr
+    assert done.returncode == (1 if error else 0), told
+    assert (error or "every rank exited with 0") in told and "AssertionError" not in told

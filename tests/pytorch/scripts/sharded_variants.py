@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.utils.checkpoint import checkpoint
 
 BF16 = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
@@ -60,6 +61,29 @@ def first_fsdp(group, **options):
     )
 
 
+def pipelined(hybrid, kind):
+    """Two stages, each of which is sharded over two ranks."""
+    group = hybrid.get_group("replicate")
+    model = sharded(hybrid["shard"])
+    stage = PipelineStage(model, group.rank(), 2, torch.device("cpu"), group=group)
+    schedule = kind(stage, 4, nn.functional.mse_loss)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
+    x = torch.randn(8, 64, generator=torch.Generator().manual_seed(dist.get_rank()))
+    totals = []
+    for _ in range(2):
+        losses = []
+        if stage.is_first:
+            schedule.step(x)
+        else:
+            schedule.step(target=torch.full_like(x, 0.5), losses=losses)
+        optimiser.step()
+        optimiser.zero_grad()
+        total = torch.tensor(sum(loss.item() for loss in losses), dtype=torch.float32)
+        dist.all_reduce(total, group=group)
+        totals.append(total.item())
+    return totals
+
+
 def losses_of_all(hybrid):
     """Each sum is of two ranks, so its order cannot change a bit."""
     pair = hybrid["shard"]
@@ -74,6 +98,8 @@ def losses_of_all(hybrid):
         "offload": train(sharded(pair, offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False)), batches=2),
         "recomputing": train(sharded(pair, recomputes=True, mp_policy=BF16)),
         "prefetching what never runs": train(prefetching),
+        "GPipe": pipelined(hybrid, ScheduleGPipe),
+        "1F1B": pipelined(hybrid, Schedule1F1B),
         "FSDP1": train(first_fsdp(pair.get_group(), forward_prefetch=True), batches=2),
         "FSDP1, bf16": train(first_fsdp(pair.get_group(), mixed_precision=half), batches=2),
     }
