@@ -78,7 +78,14 @@ def test_no_way_to_a_value_reads_what_has_not_arrived(seen):
         "into an array": twos,
         "record_stream": threes,
         "check": "raised",
+        "split": [2, 3],
+        "slice": 2,
+        "copy": twos,
     }
+
+
+def test_layers_give_the_same_bits_on_a_stream_that_waits(seen):
+    assert seen["layers that differ"] == []
 
 
 def test_a_failure_on_a_side_stream_is_raised_where_its_result_is_needed(seen):
@@ -99,7 +106,7 @@ def test_prefetching_hides_over_half_of_fsdps_communication(seen):
 def test_a_pipeline_hides_the_transfers_that_it_asks_for_ahead(seen, way, exposed):
     # PyTorch's schedule asks for an input only when it has finished with the one before, as it does on GPUs.
     times = seen["pipeline"]
-    assert times[way] == pytest.approx(5 * PRODUCT + exposed * times["transfer"], abs=5 * REACTION)
+    assert round((times[way] - 5 * PRODUCT) / times["transfer"]) == exposed
 
 
 def test_streams_change_no_bit_of_any_loss(seen):

@@ -23,11 +23,13 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fabriclab.pytorch.blank.shapes import tensors_in
 from fabriclab.pytorch.streams.accesses import is_plain, is_watched, storage_key
 from fabriclab.pytorch.streams.scheduler import Scheduler
 from fabriclab.pytorch.timeline import Lane, Task
 
 _aten = torch.ops.aten
+_overrides = torch.library.Library("aten", "IMPL")
 # The modes of these modules do an operator's work or charge for it, so a deferred operator goes through them.
 _INNER_MODES = "fabriclab.pytorch.counting", "fabriclab.pytorch.blank"
 _TOUCH_NO_DATA = {
@@ -39,6 +41,8 @@ _TOUCH_NO_DATA = {
     "aten::record_stream",
     "_c10d_functional::_wrap_tensor_autograd",
 }
+# On the CPU, operators with these in their names give other types, shapes or strides than on the meta device.
+_UNLIKE_ON_META = "layer_norm", "group_norm", "embedding_bag", "rnn_layer", "svd"
 _BARE_WAIT = "_c10d_functional::wait_tensor"
 
 
@@ -69,29 +73,19 @@ def _traits_of(operator: Any) -> _Traits:
     is_urgent = bool(tags & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view})
     # An operator with no result is a check, as of a factorisation. It must raise before the script goes on.
     is_check = not schema.returns and not written
+    is_foreseen = not any(word in schema.name for word in _UNLIKE_ON_META)
     return _Traits(
         touches_data=not is_view and schema.name not in _TOUCH_NO_DATA,
         needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
-        can_be_deferred=is_declared and not is_urgent and not is_check,
+        can_be_deferred=is_declared and is_foreseen and not is_urgent and not is_check,
         written=written if is_declared else None,
     )
-
-
-def _tensors(values: Any) -> list[Any]:
-    """An operator's arguments nest only one deep, and this is far quicker than a pytree."""
-    tensors = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-        elif isinstance(value, list | tuple):
-            tensors += [each for each in value if isinstance(each, torch.Tensor)]
-    return tensors
 
 
 def _is_lookup(operator: Any, args: Any) -> bool:
     """Indexing by integers has a known shape. Only a mask makes it depend on the data."""
     masks = torch.bool, torch.uint8
-    return operator is _aten.index.Tensor and all(each.dtype not in masks for each in _tensors(args[1]))
+    return operator is _aten.index.Tensor and all(each.dtype not in masks for each in tensors_in(args[1]))
 
 
 class Deferring(TorchDispatchMode):
@@ -126,9 +120,9 @@ class Deferring(TorchDispatchMode):
             return self._wait_bare(operator, args)
         if not needs_values and not (traits.touches_data and scheduler.accesses):
             return operator(*args, **kwargs)
-        reads = writes = _tensors([*args, *kwargs.values()])
+        reads = writes = tensors_in([*args, *kwargs.values()])
         if traits.written is not None:
-            writes = _tensors(
+            writes = tensors_in(
                 args[place] if place < len(args) else kwargs.get(name) for place, name in traits.written
             )
         if needs_values:
@@ -241,7 +235,10 @@ class _Operation:
             leaves = tree_leaves(self._operator(*args, **kwargs))
             for place, output in zip(self._places, self.new_outputs, strict=True):
                 if (leaves[place].shape, leaves[place].dtype) != (output.shape, output.dtype):
-                    raise RuntimeError(f"{self._operator} cannot run on a side stream that is waiting")
+                    raise RuntimeError(
+                        f"{self._operator} cannot run on a side stream that is waiting; "
+                        "synchronize the stream before it"
+                    )
                 output.copy_(leaves[place])
 
 
@@ -264,6 +261,18 @@ def _lift_modes_above(is_floor: Any) -> list[Any]:
     return lifted[::-1]
 
 
+def _guard_splitting(scheduler: Scheduler) -> None:
+    """`tensor_split` reads a tensor of indices above the modes, which then see only the slices."""
+    operator = _aten.tensor_split.tensor_indices_or_sections
+
+    def split(tensor: Any, indices: Any, dim: int = 0) -> Any:
+        if scheduler.is_on:
+            scheduler.wait_for_values([indices])
+        return operator.decompose(tensor, indices, dim)
+
+    _overrides.impl(operator, split, "AutogradCPU")
+
+
 def start_deferring(scheduler: Scheduler) -> None:
     """Slips the mode in under the script's own. A script with no side stream never pays for it."""
     # A backward pass puts the modes back as they were after each of its nodes.
@@ -273,6 +282,7 @@ def start_deferring(scheduler: Scheduler) -> None:
     outer = _lift_modes_above(lambda mode: type(mode).__module__.startswith(_INNER_MODES))
     for mode in [scheduler.mode, *outer]:
         _push_mode(mode)
+    _guard_splitting(scheduler)
     if not scheduler.xpu.launch.counts_operations:
         # Compiled kernels read memory unseen. While operations are counted, nothing is compiled.
         from torch._dynamo import callback_handler, utils

@@ -233,8 +233,34 @@ def values():
         "into an array": into_an_array,
         "record_stream": dropped,
         "check": checked,
+        "split": lambda x: [len(part) for part in torch.arange(5).tensor_split(x[:1].long())],
+        "slice": lambda x: len(torch.arange(5)[: x[0].long()]),
+        "copy": lambda x: torch.asarray(x, copy=True).tolist(),
     }
     return {name: after_a_sum(read) for name, read in readers.items()}
+
+
+def layers_that_differ():
+    """The layers whose results or gradients change by a bit if their input has yet to arrive."""
+    layers = {
+        "layer norm": nn.LayerNorm(8).bfloat16(),
+        "group norm": nn.GroupNorm(2, 4).bfloat16(),
+        "RMS norm": nn.RMSNorm(8).bfloat16(),
+        "convolution": nn.Conv1d(4, 4, 3),
+        "LSTM": nn.LSTM(8, 8),
+        "transformer": nn.TransformerEncoderLayer(8, 2, 16, dropout=0),
+    }
+
+    def results(layer, scale):
+        weights = list(layer.parameters())
+        x = (torch.arange(64.0).sin().view(2, 4, 8) * scale).to(weights[0].dtype)
+        y = layer(x)[0]
+        return [each.tolist() for each in (y, *torch.autograd.grad(y.square().sum(), weights))]
+
+    def differs(layer):
+        return after_a_sum(lambda x: results(layer, x[0])) != results(layer, 2)
+
+    return [name for name, layer in layers.items() if differs(layer)]
 
 
 def failure():
@@ -318,6 +344,7 @@ BODIES = (
 seen = {body.__name__: timed(body) for body in BODIES}
 seen |= {"relay": relay(), "values": values(), "lead": lead_of_the_host(), "losses": losses_of_all(mesh)}
 seen |= {"prefetching": fsdp_step(640, prefetches=True), "not prefetching": fsdp_step(640, prefetches=False)}
+seen["layers that differ"] = layers_that_differ()
 seen["pipeline"] = pipeline()
 seen["failure"] = failure()
 seen["after giving up"] = after_giving_up()
