@@ -9,6 +9,7 @@ counts what that hands out, and would refuse a tensor larger than the machine's 
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ _MOST_OF_VALUES = 2**20
 _MOST_OF_BYTES = 16 * 2**20
 _MOST_OF_INDICES = 256 * 2**20
 INDEX_TYPES = torch.int32, torch.int64
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class NoData(RuntimeError):
@@ -99,6 +102,17 @@ def make_real(tensor: Any) -> None:
     delattr(storage, _MARK)
     if not storage.resizable():
         _replace_memory(storage, torch.UntypedStorage(storage.nbytes()))
+
+
+def release_zeros(tensor: Any) -> None:
+    """Gives the pages of a new tensor of zeros back to the kernel, which has zeros for whoever reads them.
+
+    A sharded model has many small shards and optimiser states that begin so, and then turn blank.
+    """
+    if tensor.nbytes >= _LEAST_MAPPED and is_whole(tensor):
+        lead = -tensor.data_ptr() % mmap.PAGESIZE
+        pages = max(0, tensor.nbytes - lead) // mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + lead, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def _unused_memory(size: int) -> Any:

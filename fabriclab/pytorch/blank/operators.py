@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from fabriclab.pytorch.blank import memory
 from fabriclab.pytorch.blank.memory import NoData, is_blank, make_blank, may_keep_data, new_blank
-from fabriclab.pytorch.blank.reading import REMEDY, read_element
+from fabriclab.pytorch.blank.reading import REMEDY, made_up, read_element
 from fabriclab.pytorch.blank.shapes import Form, Given, Outline, outline_of, tensors_in
 from fabriclab.pytorch.blank.stand_ins import CHOICES, indices_in_turn, stand_in_after
 
@@ -34,6 +35,7 @@ _UNINITIALISED = {
     _aten.new_empty,
     _aten.new_empty_strided,
 }
+_ZEROS = {_aten.zeros, _aten.zeros_like, _aten.new_zeros, *_UNINITIALISED}
 # These write all of their first argument, whatever it held.
 _OVERWRITING = {_aten.copy_, _aten.fill_, _aten.zero_, _aten.random_, _aten.uniform_, _aten.normal_}
 _COMPARISONS = {_aten.equal, _aten.allclose}
@@ -124,6 +126,9 @@ def _run_or_skip(operator: Any, args: Any, kwargs: dict[str, Any], given: list[A
     family = operator.overloadpacket
     read = given[1:] if traits.ignores_first else given
     reads_blank = any(map(is_blank, read))
+    if reads_blank and _keeps_other_data(family, args):
+        # Trainers sum a loss and a count of tokens in one tensor, and the count must stay right.
+        return operator(*tree_map_only(torch.Tensor, made_up, args), **kwargs)
     if family is _aten._local_scalar_dense:
         return read_element(args[0]) if reads_blank else operator(*args)
     if family in _COMPARISONS and reads_blank:
@@ -158,8 +163,23 @@ def _run_or_skip(operator: Any, args: Any, kwargs: dict[str, Any], given: list[A
     for tensor in written:
         memory.make_real(tensor)
     result = operator(*args, **kwargs)
-    # What the allocator left there would differ from run to run.
-    return result.zero_() if family in _UNINITIALISED else result
+    if family in _ZEROS and not written:
+        # What the allocator left there would differ from run to run.
+        memory.release_zeros(result.zero_())
+    return result
+
+
+def _keeps_other_data(family: Any, args: Any) -> bool:
+    """Whether the operator puts single blank values into a tensor that has data in its other elements."""
+    if family in (_aten.cat, _aten.stack):
+        blanks = [each for each in args[0] if is_blank(each)]
+        has_data = any(each.numel() and not (is_blank(each) or each.requires_grad) for each in args[0])
+        return has_data and all(each.numel() == 1 for each in blanks)
+    if family in (_aten.add_, _aten.copy_, _aten.fill_):
+        target = args[0]
+        is_one_of_many = target.numel() == 1 and not memory.is_whole(target)
+        return is_one_of_many and not (is_blank(target) or target.requires_grad)
+    return False
 
 
 def _stays_blank(tensor: Any) -> bool:

@@ -17,6 +17,7 @@ from fabriclab.core.payload import Blank
 from fabriclab.nodes.script.messages import Part
 from fabriclab.pytorch.blank import memory
 from fabriclab.pytorch.blank.memory import holds_values, is_blank, make_blank, stand_in_of, usual_stand_in
+from fabriclab.pytorch.blank.reading import warn_once
 from fabriclab.pytorch.blank.stand_ins import as_type
 from fabriclab.pytorch.tensors import bytes_of
 
@@ -49,6 +50,8 @@ def _carries_data(name: str, size: int, dtype: Any, ranks: int) -> bool:
 def _filled_in(tensor: Any) -> Any:
     if not is_blank(tensor):
         return tensor
+    if tensor.dtype in memory.INDEX_TYPES:
+        warn_once("the script sends integers that have no data, so other ranks get made-up ones")
     value = math.nan if holds_values(tensor.dtype) else stand_in_of(tensor)
     return torch.tensor(value, device="cpu").to(tensor.dtype).expand(tensor.shape)
 

@@ -44,7 +44,7 @@ def _place_in_script() -> str:
     return next(places, "the script")
 
 
-def _made_up(tensor: Any) -> Any:
+def made_up(tensor: Any) -> Any:
     """The tensor itself if it has data, or else one that repeats its stand-in and takes no memory."""
     if not is_blank(tensor) or not tensor.numel():
         return tensor
@@ -61,13 +61,13 @@ def guard_reads() -> None:
     to_text = torch._tensor_str._tensor_str
 
     def tolist(tensor: Any) -> Any:
-        return to_list(_made_up(tensor))
+        return to_list(made_up(tensor))
 
     def numpy(tensor: Any, *, force: bool = False) -> Any:
         if not is_blank(tensor) or (tensor.requires_grad and not force):
             return to_numpy(tensor, force=force)
         with torch._C._DisableTorchDispatch():
-            return to_numpy(_made_up(tensor).contiguous())
+            return to_numpy(made_up(tensor).contiguous())
 
     def text(tensor: Any, indent: int) -> str:
         return f"<no data>, size={tuple(tensor.shape)}" if is_blank(tensor) else str(to_text(tensor, indent))

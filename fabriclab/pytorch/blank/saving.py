@@ -92,6 +92,21 @@ class _KeptCheckpoints(CopyOnWrite):
 
     run = "a run at --fidelity timing"
 
+    def install(self) -> None:
+        super().install()
+        os.remove = functools.partial(self._remove_unless_kept, os.remove)
+        os.unlink = functools.partial(self._remove_unless_kept, os.unlink)
+
+    def _remove_unless_kept(self, remove: Any, path: Any, *, dir_fd: int | None = None) -> None:
+        """`torch.distributed.checkpoint` removes its old index before it moves the new one there.
+
+        Removing a whole tree, which goes by `dir_fd`, is still refused, since its folders could not go.
+        """
+        if dir_fd is None and self._is_kept(path):
+            _warn_of_keeping(path)
+        else:
+            remove(path, dir_fd=dir_fd)
+
     def _is_kept(self, path: Any, folder: int | None = None) -> bool:
         if not super()._is_kept(path, folder):
             return False
@@ -106,8 +121,12 @@ class _KeptCheckpoints(CopyOnWrite):
     def _path_for(self, path: Any, mode: str) -> Any:
         chosen = super()._path_for(path, mode)
         if chosen is not path and set(mode) & set("wa+"):
-            warn_once(
-                f"{os.fsdecode(path)} is left as it was, since a run at --fidelity timing has no data; "
-                "what the script writes to it lasts only for this run"
-            )
+            _warn_of_keeping(path)
         return chosen
+
+
+def _warn_of_keeping(path: Any) -> None:
+    warn_once(
+        f"{os.fsdecode(path)} is left as it was, since a run at --fidelity timing has no data; "
+        "what the script writes to it lasts only for this run"
+    )

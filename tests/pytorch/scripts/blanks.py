@@ -3,9 +3,11 @@
 import copy
 import json
 import resource
+import shutil
 import threading
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -105,6 +107,33 @@ def small_calls():
 
 
 @finding
+def counts_beside_a_loss():
+    loss, sums = blank(4).sum(), torch.zeros(3)
+    sums[0] += loss.detach()
+    sums[1] += 100
+    sums[2] = loss
+    stacked = torch.stack([loss, torch.tensor(100.0)]).detach()
+    for tensor in (sums, stacked):
+        dist.all_reduce(tensor)
+    return [sums[1].item(), stacked[1].item()]
+
+
+@finding
+def integers_sent():
+    sizes = (blank(2, 8) > 0).sum(1) if RANK else torch.zeros(2, dtype=torch.int64)
+    dist.broadcast(sizes, 1)
+
+
+@finding
+def small_zeros():
+    """They are 256 MiB together."""
+    before = psutil.Process().memory_info().rss
+    held = [torch.zeros(2**18) for _ in range(256)]
+    held[0][5000] = 3
+    return [psutil.Process().memory_info().rss - before < 2**25, held[0].sum().item()]
+
+
+@finding
 def large_calls():
     own = torch.frombuffer(bytearray([5] * 2**21), dtype=torch.float32)
     dist.broadcast(own, 0)
@@ -182,14 +211,16 @@ def checkpoints():
     Path(f"part{RANK}").replace(f"nameless{RANK}")
     Path(f"log{RANK}.txt").write_text("new")
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    dcp.save(model.state_dict(), checkpoint_id="sharded")
-    dcp.load(model.state_dict(), checkpoint_id="sharded")
+    for folder in ("sharded", "trained"):
+        dcp.save(model.state_dict(), checkpoint_id=folder)
+        dcp.load(model.state_dict(), checkpoint_id=folder)
     return is_blank(model.weight.to_local())
 
 
 @finding
 def removing_a_checkpoint():
     Path(f"old{RANK}.pt").unlink()
+    shutil.rmtree("trained")
 
 
 FOUND["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
