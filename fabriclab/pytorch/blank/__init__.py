@@ -11,4 +11,5 @@ What steers a script, such as counts, shapes and tokens, keeps its data.
     payloads    what a call carries on the fabric
     saving      keeps blanks out of the user's real checkpoints
     install     puts all that into a rank's process
+    advice      suggests this fidelity to a script whose model is too large for `full`
 """
