@@ -79,6 +79,10 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
 
         # This comes first, so that streams wait for a tensor before anything asks whether it is blank.
         blanking = without_data(xpu.launch)
+    elif xpu.launch.rank == 0:
+        from fabriclab.pytorch.blank.advice import warn_of_large_models
+
+        warn_of_large_models(xpu.launch.size)
     redirect(xpu)
     refuse_bypasses(xpu.launch)
     if xpu.launch.gpus:
