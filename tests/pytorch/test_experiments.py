@@ -30,7 +30,8 @@ def test_races_finds_a_scripts_race():
 
 def test_compare_gives_a_step_time_only_where_computing_is_charged():
     charged, free = fabriclab.compare(["dgx-h100", "rocev2"], **JOB).records()
-    assert charged["is_computing_charged"] and charged["median_step_us"] > 0 and charged["step_us"] > 0
+    assert free["computing_is_free"] and not charged["computing_is_free"]
+    assert charged["median_step_us"] > 0 and charged["step_us"] > 0
     assert free["median_step_us"] is free["step_us"] is free["p99_us"] is free["joules_per_step"] is None
     assert charged["steps"] == free["steps"] == 2
     assert charged["calls_bytes"] == free["calls_bytes"] > 3 * 33 * 32 * 4

@@ -179,7 +179,7 @@ def _script_step(rows: list[Row]) -> Iterator[Column]:
         return Column([heading, unit, *(figure(value and value * scale) for value in values)])
 
     yield column("", "steps", "steps")
-    if any(row.script and row.script.is_computing_charged for row in rows):
+    if any(row.script and row.script.median_step_us for row in rows):
         yield column("median step", "us", "median_step_us")
         yield column("waiting", "%", "waiting", 100)
     yield column("", "calls", "calls")
@@ -227,11 +227,6 @@ def _notes(cases: list[RowPlan], rows: list[Row]) -> Iterator[str]:
                 fabrics_by_caveat.setdefault(caveat, []).append(row.topology)
     for caveat, fabrics in fabrics_by_caveat.items():
         yield f"{_listed(fabrics)}: {caveat}"
-    if free := [row.topology for row in rows if row.script and not row.script.is_computing_charged]:
-        yield (
-            f"{_listed(free)}: computing is free, so the time is that of communication alone, and there is "
-            "no step time; --compute-rate charges it"
-        )
     if unpriced := [row.topology for row in rows if row.unpriced_cables]:
         yield f"{_listed(unpriced)}: cables without optics have no price; set links.optics"
     if partly := [row.topology for row in rows if row.share < 1]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
-from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.experiments.compare.script_figures import ScriptFigures, script_figures
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRun
 from fabriclab.orchestrator.results.result import LlmRecord, percentiles
@@ -124,12 +123,8 @@ def row_of(case: RowPlan, trials: list[RowRun], clean: list[RowRun]) -> Row:
     # A mean over just the seeds that succeeded would flatter the fabric.
     if row.ok:
         _add_times(row, job_set, trials)
-        if isinstance(program := job_set.lone_program, ScriptProgram):
-            row.script = script_figures(program, [trial.script for trial in trials if trial.script])
-            if not row.script.is_computing_charged:
-                # What is left of a step without its computing is no step time.
-                row.step_us = row.p99_us = None
         _add_rates(row, job_set)
+        row.script = script_figures([trial.script for trial in trials if trial.script])
         row.llm = _llm_figures([trial.llm for trial in trials if trial.llm])
     return row
 

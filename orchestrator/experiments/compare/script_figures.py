@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 
-from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.results.result import JobRecord
 
 
@@ -13,7 +12,7 @@ from fabriclab.orchestrator.results.result import JobRecord
 class ScriptFigures:
     """Means over the seeds. Those of calls are of the last attempt, and of the rank that counted most."""
 
-    is_computing_charged: bool
+    computing_is_free: bool
     steps: float
     # These two are None where computing is free, or the script has no optimiser.
     median_step_us: float | None = None
@@ -26,12 +25,15 @@ class ScriptFigures:
     calls_us_per_step: float | None = None
 
 
-def script_figures(program: ScriptProgram, runs: list[JobRecord]) -> ScriptFigures:
+def script_figures(runs: list[JobRecord]) -> ScriptFigures | None:
+    if not runs:
+        return None
+
     def total(key: str) -> float:
         return statistics.fmean(sum(each[key] for each in run.collectives) for run in runs)
 
     figures = ScriptFigures(
-        is_computing_charged=bool(program.compute_rate),
+        computing_is_free=runs[0].computing_is_free,
         steps=statistics.fmean(len(run.waiting) for run in runs),
         calls=total("calls"),
         calls_bytes=total("bytes"),
@@ -39,7 +41,7 @@ def script_figures(program: ScriptProgram, runs: list[JobRecord]) -> ScriptFigur
     )
     if all(run.waiting for run in runs):
         figures.calls_us_per_step = figures.calls_us / figures.steps
-        if figures.is_computing_charged:
+        if not figures.computing_is_free:
             figures.median_step_us = statistics.fmean(statistics.median(run.steps_us) for run in runs)
             figures.waiting = statistics.fmean(statistics.median(run.waiting) for run in runs)
     return figures
