@@ -131,25 +131,30 @@ class Checker:
     def hide(self, owner: Any, name: str) -> None:
         self.wrap(owner, name, lambda method, *args: method(*args))
 
-    def forget(self, storage: Any) -> None:
+    def free(self, storage: Any, site: Site) -> None:
+        """It races only with calls that nothing has waited for, since `record_stream` may cover the rest."""
         with self.lock:
-            self._histories.pop(storage, None)
+            history = self._histories.pop(storage, {})
+            if self.is_hidden or site.is_intended:
+                return
+            own = self.lane_of()
+            for lane, kept in history.items():
+                for earlier in kept.values():
+                    if lane.is_of_calls and not self._is_awaited(earlier):
+                        freeing = earlier._replace(lane=own, name="write", site=site, writes=True)
+                        if not self._is_reported(earlier, freeing):
+                            self._report_race(earlier, freeing, storage)
 
     def _add(self, tensor: Any, access: Access, picks: Callable[[], Any] | None) -> None:
         storage = tensor.untyped_storage()
         history = self._histories.setdefault(storage, {})
         for earlier in self._unordered(storage, access):
-            lines = frozenset((earlier.site, access.site))
-            if lines in self._reported or not earlier.region.overlaps(access.region):
+            if self._is_reported(earlier, access) or not earlier.region.overlaps(access.region):
                 continue
             if picks and not earlier.region.holds_any(picks(), access.region.item):
                 continue
-            if self._was_made_by_the_host(earlier, tensor):
-                continue
-            self._reported.add(lines)
-            is_awaited = self.order.awaited.get(earlier.lane, 0) >= earlier.place
-            rank = self._xpu.launch.rank
-            self.report(wording.race(earlier, access, rank, storage.nbytes(), is_awaited=is_awaited))
+            if not self._was_made_by_the_host(earlier, tensor):
+                self._report_race(earlier, access, storage)
         # Which elements an index picked is not kept, and the whole tensor would give false alarms.
         if picks:
             return
@@ -161,6 +166,17 @@ class Checker:
         kept[key] = access
         if len(kept) > _MOST_KEPT:
             del kept[next(iter(kept))]
+
+    def _is_awaited(self, access: Access) -> bool:
+        return self.order.awaited.get(access.lane, 0) >= access.place
+
+    def _is_reported(self, first: Access, second: Access) -> bool:
+        return frozenset((first.site, second.site)) in self._reported
+
+    def _report_race(self, first: Access, second: Access, storage: Any) -> None:
+        self._reported.add(frozenset((first.site, second.site)))
+        rank = self._xpu.launch.rank
+        self.report(wording.race(first, second, rank, storage.nbytes(), is_awaited=self._is_awaited(first)))
 
     def _was_made_by_the_host(self, access: Access, tensor: Any) -> bool:
         """Beside a GPU, the host works on its own tensors at once, and no stream is involved.

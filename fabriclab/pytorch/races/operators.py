@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +19,12 @@ _SHAPE_ONLY = {
     *(f"{start}_like" for start in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"new_{end}" for end in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
+# These do the same with their second.
+_LIKE_THE_SECOND = "to", "type_as", "view_as", "reshape_as", "expand_as"
 _TOUCH_NOTHING = {
     *("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"),
     *("_unsafe_view", "unsafe_split", "record_stream"),
-    *("is_same_size", "is_set_to", "is_pinned", "_has_compatible_shallow_copy_type"),
+    *("is_same_size", "is_set_to", "is_pinned", "result_type", "_has_compatible_shallow_copy_type"),
     *("size", "stride", "numel", "dim", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
 }
 # A collective's operator starts a call or waits for one, and that is seen in the group. These first copy.
@@ -59,11 +62,14 @@ def _touched_by(operator: Any) -> list[_Argument] | None:
         return None
     if name in _TOUCH_NOTHING or torch.Tag.inplace_view in operator.tags or operator.namespace == "prim":
         return None
+    # Only inference mode lets a composite operator get here. Its schema need not say that it gives a view.
+    is_composite = operator._can_decompose()
+    untouched = 0 if name in _SHAPE_ONLY else 1 if name in _LIKE_THE_SECOND else None
     arguments = []
     for position, each in enumerate(operator._schema.arguments):
-        if "Tensor" in str(each.type) and not (position == 0 and name in _SHAPE_ONLY):
+        if "Tensor" in str(each.type) and position != untouched:
             is_written = bool(each.alias_info and each.alias_info.is_write)
-            may_be_viewed = bool(each.alias_info) and not is_written
+            may_be_viewed = (bool(each.alias_info) or is_composite) and not operator._schema.is_mutable
             arguments.append(_Argument(position, each.name, is_written, may_be_viewed))
     return arguments
 
@@ -142,6 +148,8 @@ class Watching(TorchDispatchMode):
 
 
 def _is_view(result: Any, of: Any) -> bool:
+    if isinstance(result, numbers.Number):
+        return False
     storages = [each.untyped_storage() for each in with_memory(of)]
     return all(each.untyped_storage() in storages for each in with_memory(result))
 
@@ -164,10 +172,10 @@ def watch_readers(checker: Checker) -> None:
 
     resize = torch.UntypedStorage.resize_
 
-    def resize_and_forget(storage: Any, size: int) -> Any:
+    def resize_and_note(storage: Any, size: int) -> Any:
         # FSDP frees a storage so, and later gives it new memory.
         if not torch.compiler.is_compiling() and not size:
-            checker.forget(storage)
+            checker.free(storage, here())
         return resize(storage, size)
 
-    torch.UntypedStorage.resize_ = resize_and_forget
+    torch.UntypedStorage.resize_ = resize_and_note

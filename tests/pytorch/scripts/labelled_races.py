@@ -188,6 +188,28 @@ def racy_in_inference_mode():
         work.wait()
 
 
+def racy_freed_storage():
+    x = ones()
+    work = dist.all_gather([ones(), ones()], x, async_op=True)  # first
+    x.untyped_storage().resize_(0)  # second
+    work.wait()
+
+
+def racy_gradient_accumulation():
+    weight = ones().requires_grad_()
+    weight.sum().backward()
+    work = dist.all_reduce(weight.grad, async_op=True)  # first
+    weight.sum().backward()  # second
+    work.wait()
+
+
+def racy_functional_collectives_input():
+    x = ones()
+    gathered = functional.all_gather_single(x, 0, dist.group.WORLD)  # first
+    x.data.zero_()  # second
+    gathered.wait()
+
+
 def racy_broadcast_into():
     x = ones()
     work = dist.broadcast(x, 0, async_op=True)  # first
@@ -286,6 +308,17 @@ def clean_shapes_and_views():
     x = ones(2, 4)
     work = dist.all_reduce(x, async_op=True)
     torch.zeros_like(x), x.new_ones(len(x)), x.t()[0], x.detach().chunk(2), x.contiguous(), x.float()
+    work.wait()
+
+
+@torch.inference_mode()
+def clean_shapes_and_views_in_inference_mode():
+    x = ones()
+    work = dist.all_reduce(x, async_op=True)
+    ones().double().type_as(x).double().to(x)
+    ones(2, 4).t().reshape_as(x)
+    torch.result_type(x.type_as(x), x[:0])
+    torch.broadcast_tensors(x, torch.atleast_2d(x))
     work.wait()
 
 
