@@ -256,7 +256,7 @@ def _lines(result: ChaosResult, topology: str, wall: float, processes: int) -> I
     pace = f"{rate:.1f} runs a second" if rate >= 1 else f"{1 / rate:.1f} s a run"
     yield row("time", f"{wall:.1f} s wall, {pace}, on {count(processes, 'core')}")
     for index, (path, taken) in enumerate(result.paths.items()):
-        yield row("" if index else "recovery", f"{path:<22}{count(taken, 'run'):>12}")
+        yield row("" if index else "recovery", f"{path:<25}{count(taken, 'run'):>9}")
     for failure in result.failures[:_MAX_SHRUNK]:
         command = shlex.join(["fabriclab", "drill", str(failure.drill)])
         yield row(f"run {failure.run}", f"{failure.type}: {failure.message}")

@@ -242,7 +242,7 @@ def main() -> None:
         error.show()
         sys.exit(BAD_INPUT)
     except click.ClickException as error:
-        _exit(BAD_INPUT, f"error: {error.format_message()}")
+        _exit(BAD_INPUT, f"error: {error.format_message()}{_hint_at_args(error)}")
     except ConfigError as error:
         _exit(BAD_INPUT, f"error: {printable(str(error))}")
     except FabricError as error:
@@ -256,6 +256,17 @@ def main() -> None:
     finally:
         # Spares the exit a last collection of everything.
         gc.freeze()
+
+
+def _hint_at_args(error: click.ClickException) -> str:
+    """Those who know torchrun put a script's own arguments after its name."""
+    is_unknown = isinstance(error, click.NoSuchOption) or "unexpected extra argument" in error.message
+    command = error.ctx.command if isinstance(error, click.UsageError) and error.ctx else None
+    takes_args = command is not None and any("--args" in each.opts for each in command.params)
+    names_a_script = any(word.startswith(("--script", "--module")) for word in sys.argv)
+    if is_unknown and takes_args and names_a_script:
+        return "\nGive the script's own arguments as one word, such as --args '--steps 3'"
+    return ""
 
 
 def _exit(status: int, message: str) -> NoReturn:

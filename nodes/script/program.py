@@ -197,7 +197,7 @@ def _parse_arguments(given: object) -> list[str]:
     try:
         words = shlex.split(given) if isinstance(given, str) else given
     except ValueError as error:
-        raise ConfigError(f"{error}; write the arguments as a list") from None
+        raise ConfigError(f"{error}; quote them as a shell would, or give a list") from None
     if not isinstance(words, list | tuple) or not all(
         isinstance(each, str | int | float | os.PathLike) for each in words
     ):

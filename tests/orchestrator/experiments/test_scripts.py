@@ -11,6 +11,7 @@ from fabriclab.nodes.script.messages import Done, TorchCall
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.experiments import repeated_scripts
 from fabriclab.orchestrator.experiments.drill.script_results import compare_calls
+from tests.support import cli
 
 
 def call(rank, name, given=None, got=None, peer=None):
@@ -60,3 +61,10 @@ def test_a_scripts_run_is_repeated_by_torchrun():
     words = shlex.split(repeating_command("plain", options, 7))
     assert " ".join(words) == "fabriclab torchrun plain --ranks 2 --races --seed 7 -m a.b --name x y"
     assert words[-1] == "x y"
+
+
+@pytest.mark.parametrize(("subject", "is_hinted"), [("--script", True), ("--program", False)])
+def test_a_scripts_own_flag_is_sent_to_args(subject, is_hinted):
+    done = cli("races", "plain", subject, "train.py", "--steps", "3")
+    assert done.returncode == 2
+    assert ("--args '" in done.stderr) == is_hinted
