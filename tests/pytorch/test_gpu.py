@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import fabriclab
 from tests.pytorch.gloo import under_gloo
 from tests.support import ROOT, cli, write
 
@@ -77,3 +78,30 @@ def test_without_the_flag_the_error_suggests_it():
     done = cli("torchrun", "upn512", "--nproc-per-node=1", EXAMPLES[0])
     assert done.returncode == 1
     assert "add --as-gpu" in done.stderr
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_races_and_timing_change_neither_the_calls_nor_the_time(example):
+    job = {"script": example, "ranks": 2, "as_gpu": True}
+    plain, checked, blank = (
+        fabriclab.run("dgx-h100", workers=0, **job, **options)
+        for options in ({}, {"races": True}, {"fidelity": "timing"})
+    )
+    assert plain.ok and checked.ok and blank.ok
+    assert checked.races == []
+    assert checked.digest == plain.digest
+    assert blank.time_us == pytest.approx(plain.time_us, rel=0.02)
+
+
+@pytest.mark.soak
+def test_a_drill_takes_the_key_and_its_run_folder_replays(tmp_path):
+    text = f"""
+        topology: upn512
+        job: {{script: {EXAMPLES[1]}, ranks: 2, as_gpu: true}}
+        faults: ["flap=nic1-sw0,step=2,duration=5us"]
+    """
+    done = cli("drill", write(tmp_path, "d.yaml", text), "--workers=0", "--out=run", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    replayed = cli("replay", "run", cwd=tmp_path)
+    assert "digest matches" in replayed.stdout, replayed.stderr

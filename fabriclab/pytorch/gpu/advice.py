@@ -33,7 +33,10 @@ _IN_A_CHILD = (
 _NOT_PROVIDED = "this part of CUDA needs a real GPU, and --as-gpu does not stand in for it; leave it out"
 _GPU_IN_MESSAGE = re.compile(r"(?i:cuda|nvidia|nccl|\baccelerator\b)|\b(?i:gpus?)\b")
 _GPU_IN_CODE = re.compile(r"\.cuda|torch\.accelerator|NCCL")
-_REAL_CUDA = re.compile(r"not compiled with CUDA|_cuda_\w+|dummy base class|'CUDA' backend|support for cuda")
+_REAL_CUDA = re.compile(
+    r"not compiled with CUDA|_cuda_\w+|dummy base class|'CUDA' backend|support for cuda|SymmetricMemory"
+    r"|Cannot access accelerator"
+)
 
 
 def no_kernel(what: str, remedy: str = _OWN_OPERATORS) -> str:

@@ -21,6 +21,7 @@ def provide_attention() -> None:
     torch._C._set_sdp_use_math = lambda _: allow_math(True)
     torch._C._set_sdp_use_flash = lambda _: allow_flash(True)
     on_import("torch.nn.attention.flex_attention", _allow_flex_attention)
+    on_import("torch.nn.attention.bias", _allow_causal_biases)
     on_import("torch.distributed.tensor.experimental._context_parallel._attention", _provide_ring)
 
 
@@ -28,6 +29,16 @@ def _allow_flex_attention(flex_attention: Any) -> None:
     """Uncompiled, it has a backward pass on the CPU too."""
     flex_attention._validate_device = giving(None)
     flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = True
+
+
+def _allow_causal_biases(bias: Any) -> None:
+    """Such a bias is a tensor with no data, which PyTorch cannot make while a dispatch mode is on."""
+
+    def make(kind: Any, *_: Any, **__: Any) -> Any:
+        with torch._C._DisableTorchDispatch():
+            return torch.Tensor.__new__(kind)
+
+    bias.CausalBias.__new__ = make
 
 
 def _provide_ring(ring: Any) -> None:

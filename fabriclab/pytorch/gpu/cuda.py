@@ -9,7 +9,16 @@ import torch
 from fabriclab.pytorch import streams
 from fabriclab.pytorch.gpu import devices, places
 from fabriclab.pytorch.gpu.devices import HOST
-from fabriclab.pytorch.gpu.views import Function, attribute_for_script, giving, script_is_calling, show_script
+from fabriclab.pytorch.gpu.properties import Properties
+from fabriclab.pytorch.gpu.views import (
+    Function,
+    attribute_for_script,
+    giving,
+    replace,
+    script_is_calling,
+    show_script,
+)
+from fabriclab.pytorch.streams.scheduler import scheduler
 
 _CUDA_VERSION = "12.8"
 _CUDNN_VERSION = 91000
@@ -31,6 +40,10 @@ def provide_cuda() -> None:
     show_script(cuda, "is_initialized", giving(True))
     show_script(cuda, "device_count", devices.count)
     cuda.init = cuda.ipc_collect = giving(None)
+    show_script(cuda, "_lazy_init", giving(None))
+    # Lightning calls this whenever it frees a GPU's memory.
+    torch._C._cuda_clearCublasWorkspaces = giving(None)
+    replace(torch._utils, "_get_current_device_index", devices.current)
     cuda.current_device = devices.current
     cuda.set_device = devices.set_current
     cuda.device = devices.Selected
@@ -86,12 +99,19 @@ def _provide_streams() -> None:
         setattr(cuda, name, getattr(streams, name))
     for name in ("current_stream", "default_stream", "synchronize"):
         setattr(cuda, name, getattr(streams, name))
+    cuda._sleep = _spin
     cuda.streams.Stream = torch.Stream = streams.Stream
     cuda.streams.Event = torch.Event = streams.Event
     cuda.is_current_stream_capturing = streams.Stream.is_capturing = giving(False)
     streams.Stream.priority_range = giving(_PRIORITIES)
     streams.Stream.device = streams.Event.device = property(_device_of_a_stream)
     streams.Stream.device_index = property(lambda _: devices.current())
+
+
+def _spin(cycles: int) -> None:
+    """Keeps the current stream busy. It is computing, and so is free where computing is not charged."""
+    xpu = scheduler().xpu
+    xpu.operations += int(cycles) * xpu.launch.compute_rate // (Properties.clock_rate * 1000)
 
 
 def _device_of_a_stream(_: Any) -> Any:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from fabriclab.pytorch.gpu import devices
-from fabriclab.pytorch.gpu.views import giving, show_script, translate_arguments
+from fabriclab.pytorch.gpu.views import giving, replace, show_script, translate_arguments
 
 _NCCL_VERSION = 2, 27, 5
 _NCCL_TIMEOUT = timedelta(minutes=10)
@@ -46,8 +46,34 @@ def provide_nccl() -> None:
     show_script(c10d, "is_nccl_available", giving(True))
     show_script(c10d, "is_backend_available", lambda backend: "nccl" in backend or is_available(backend))
     _remember_backends()
+    replace(c10d, "split_group", _split_group)
+    translate_arguments(c10d, "new_subgroups", _one_for_each_node)
     # Given a device, it would ask NCCL to launch the calls as one, which they need not be here.
     translate_arguments(c10d, "_coalescing_manager", lambda given: given.update(device=None))
+
+
+def _split_group(
+    parent_pg: Any = None,
+    split_ranks: Any = None,
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: Any = None,
+    backend: Any = None,
+) -> Any:
+    """The ranks are counted within the parent, and only the parent's ranks take part."""
+    if not split_ranks:
+        raise ValueError("split_ranks cannot be None or empty")
+    parent = parent_pg or dist.group.WORLD
+    for part in split_ranks:
+        if parent.rank() in part:
+            ranks = [dist.get_global_rank(parent, rank) for rank in part]
+            return dist.new_group(ranks, timeout, use_local_synchronization=True, group_desc=group_desc)
+    return None
+
+
+def _one_for_each_node(given: dict[str, Any]) -> None:
+    if given["group_size"] is None:
+        given["group_size"] = devices.count()
 
 
 def _remember_backends() -> None:

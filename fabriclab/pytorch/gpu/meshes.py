@@ -25,6 +25,7 @@ _SEEDS = 2**63
 def provide_meshes() -> None:
     translate_arguments(DeviceMesh, "__init__", _on_stand_ins)
     DeviceMesh.device_type = property(_device_type)
+    _keep_the_type_of_meshes()
     on_import("torch.distributed.tensor._collective_utils", _reshard_by_all_to_all)
     on_import("torch.distributed.tensor._api", _place_shards)
     on_import("torch.distributed.tensor._random", _provide_random_operators)
@@ -40,6 +41,24 @@ def _on_stand_ins(given: dict[str, Any]) -> None:
 
 def _device_type(mesh: Any) -> str:
     return "cuda" if mesh._device_type is STAND_IN_TYPE and script_is_calling() else str(mesh._device_type)
+
+
+def _keep_the_type_of_meshes() -> None:
+    """A mesh of GPUs prints as one, and is still one when it is loaded from a checkpoint."""
+    describe, save, load = DeviceMesh.__repr__, DeviceMesh.__getstate__, DeviceMesh.__setstate__
+
+    def describe_as_gpus(mesh: Any) -> str:
+        text: str = describe(mesh)
+        return text.replace("'cpu'", "'cuda'") if mesh._device_type is STAND_IN_TYPE else text
+
+    def load_as_gpus(mesh: Any, state: dict[str, Any]) -> None:
+        load(mesh, state)
+        if state.get("_is_of_gpus") or mesh._device_type == "cuda":
+            mesh._device_type = STAND_IN_TYPE
+
+    DeviceMesh.__repr__ = describe_as_gpus
+    DeviceMesh.__getstate__ = lambda mesh: save(mesh) | {"_is_of_gpus": mesh._device_type is STAND_IN_TYPE}
+    DeviceMesh.__setstate__ = load_as_gpus
 
 
 def _place_shards(api: Any) -> None:

@@ -13,7 +13,7 @@ from torch.library import CustomOpDef
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from fabriclab.pytorch.gpu import devices, generators, kernels, places
+from fabriclab.pytorch.gpu import devices, generators, kernels, operators, places
 from fabriclab.pytorch.gpu.devices import HOST
 from fabriclab.pytorch.gpu.places import place_of
 from fabriclab.pytorch.gpu.views import Function, giving, is_script
@@ -21,7 +21,6 @@ from fabriclab.pytorch.gpu.views import Function, giving, is_script
 _Tensor = torch._C.TensorBase
 _CPU = torch.device("cpu")
 _BACKWARD = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
-_PRODUCTS = torch.mm, torch.bmm, torch.addmm, torch.baddbmm
 # Given a tensor, these give it back if it is on the right device already.
 _CONVERSIONS = torch.as_tensor, torch.asarray
 
@@ -42,10 +41,8 @@ class AsGpu(TorchFunctionMode):
             return _read(func, args[0], is_script(sys._getframe().f_back))
         if func in _SPECIAL:
             return _SPECIAL[func](*args, **kwargs)
-        if func in _PRODUCTS and "out_dtype" in kwargs:
-            # Only CUDA multiplies into a wider type, and widening the factors first gives the same.
-            dtype = kwargs.pop("out_dtype")
-            args = [_to(each, dtype) for each in args]
+        if func in operators.SUBSTITUTES:
+            return _call(functools.partial(operators.SUBSTITUTES[func], func), args, kwargs)
         if func in _BACKWARD:
             return func(*args, **kwargs)
         return _call(func, args, kwargs)
@@ -192,11 +189,18 @@ def _parse_to(*arguments: Any, **options: Any) -> Any:
     return torch.device("cuda", devices.ordinal_of(target)), *rest
 
 
+def _gradient(tensor: Any) -> Any:
+    """A gradient is where its tensor is, whichever GPU was current in the backward pass."""
+    gradient = tensor.grad
+    return None if gradient is None else places.put(gradient, place_of(tensor))
+
+
 def _pin_memory(tensor: Any, device: Any = None) -> Any:
     return tensor if places.is_pinned(tensor) else places.pin(places.put(tensor.clone(), HOST))
 
 
 _SPECIAL: dict[Any, Function] = {
+    _Tensor.grad.__get__: _gradient,
     _Tensor.to: _to,
     _Tensor.cuda: _cuda,
     _Tensor.cpu: lambda tensor, **options: _to(tensor, _CPU, **options),

@@ -45,6 +45,10 @@ class Properties:
     shared_memory_per_block: int = 48 * 2**10
     shared_memory_per_multiprocessor: int = 228 * 2**10
     L2_cache_size: int = 50 * 2**20
+    # In kHz, as CUDA gives them.
+    clock_rate: int = 1_980_000
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
     warp_size: int = 32
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
@@ -72,6 +76,7 @@ def provide_properties(gpus: Gpus) -> None:
         "get_per_process_memory_fraction": giving(1.0),
         "mem_get_info": _not_modelled(lambda: (memory, memory)),
         "memory_stats": statistics,
+        "memory_stats_as_nested_dict": _not_modelled(dict),
         "host_memory_stats": statistics,
         "memory_snapshot": _not_modelled(list),
         "_snapshot": _not_modelled(lambda: {"segments": [], "device_traces": []}),

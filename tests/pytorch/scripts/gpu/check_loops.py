@@ -111,3 +111,31 @@ def check_streams_and_events():
     torch.cuda.synchronize()
     assert doubled.is_cuda and (doubled == 4).all() and 0.001 < start.elapsed_time(end) < 1
     assert side.device == GPU
+
+
+def check_operators_that_take_more_types_on_a_gpu():
+    counts = torch.histc(torch.tensor([0, 3, 3], device=GPU), bins=4, min=0, max=4)
+    assert (counts.tolist(), counts.dtype, counts.device) == ([1, 0, 0, 2], torch.long, GPU)
+    layer, sequence = nn.LSTM(4, 4).cuda(), batch(0)[:, None].cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        got, _ = layer(sequence)
+    assert_close(got.float(), layer(sequence)[0], atol=0.02, rtol=0)
+
+
+def check_a_causal_bias():
+    from torch.nn.attention.bias import causal_lower_right
+
+    keys = torch.randn(1, 1, 4, 8, device=GPU)
+    attend = nn.functional.scaled_dot_product_attention
+    got = attend(keys[:, :, 2:], keys, keys, causal_lower_right(2, 4))
+    assert_close(got, attend(keys, keys, keys, is_causal=True)[:, :, 2:])
+
+
+def check_spinning_takes_its_cycles():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        start.record()
+        # The rate is in kHz, so these are the cycles of a millisecond.
+        torch.cuda._sleep(torch.cuda.get_device_properties().clock_rate)
+        end.record()
+    assert abs(start.elapsed_time(end) - 1) < 0.001

@@ -150,3 +150,9 @@ def check_a_gpu_that_is_seeded_apart():
     dropped = checkpoint(nn.Dropout(), weight, use_reentrant=False)
     dropped.sum().backward()
     assert_close(weight.grad, dropped)
+
+
+def check_a_gradient_is_on_the_gpu_of_its_tensor():
+    weight = torch.ones(2, 2, device="cuda:5", requires_grad=True)
+    (weight @ weight).sum().backward()
+    assert weight.grad.device == torch.device("cuda:5")

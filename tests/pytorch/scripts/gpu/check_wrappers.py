@@ -1,5 +1,7 @@
 """NCCL, and the ways to spread a model over ranks."""
 
+import io
+
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -166,3 +168,27 @@ def check_what_only_nccl_has():
     model.register_comm_hook(None, bf16_compress_hook)
     model(torch.tensor([1.001 + RANK])).backward()
     assert model.module.weight.grad.item() == 1.5
+
+
+def check_splitting_groups():
+    for split, total in (([[0, 1]], 3), ([[0], [1]], 1 + RANK)):
+        value = torch.tensor([1 + RANK], device=GPU)
+        dist.all_reduce(value, group=dist.split_group(split_ranks=split))
+        assert value.item() == total
+
+
+def check_a_sum_of_scaled_inputs():
+    value = torch.tensor([1.0 + RANK], device=GPU)
+    dist.all_reduce(value, op=dist._make_nccl_premul_sum((0.5, 4.0)[RANK]))
+    assert value.item() == 1 * 0.5 + 2 * 4
+    model = fully_shard(nn.Linear(1, 2, device=GPU))
+    model.set_gradient_divide_factor(8)
+    model(torch.ones(1, 1, device=GPU)).sum().backward()
+    assert model.weight.grad.to_local().item() == 2 / 8
+
+
+def check_a_saved_mesh_is_still_of_gpus():
+    file = io.BytesIO()
+    torch.save(distribute_tensor(torch.ones(2), init_device_mesh("cuda", (2,)), [Shard(0)]), file)
+    mesh = torch.load(io.BytesIO(file.getvalue()), map_location=GPU).device_mesh
+    assert mesh.device_type == "cuda" and "'cuda'" in repr(mesh)
