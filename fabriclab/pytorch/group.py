@@ -154,11 +154,13 @@ class FabricGroup(dist.ProcessGroup):
         *,
         detail: str = "",
         is_mixed: bool = False,
+        factor: Any = None,
         **call: Any,
     ) -> Work:
         """Each of `parts` is sent as one. They are read now, or else when what still writes them has ended.
 
         They travel as `dtype` if that is given. `is_mixed` lets their types differ, and they go as bytes.
+        A `factor` multiplies them as they are read.
         """
         self._xpu.catch_up()
         call["timeout_ps"] = in_ps(call_timeout.get() or self.options._timeout) or None
@@ -176,6 +178,8 @@ class FabricGroup(dist.ProcessGroup):
         def read(parts: Parts) -> dict[str, Any]:
             if self._xpu.launch.is_blank:
                 return {"parts": payloads.parts_to_send(name, parts, dtype, self.size())}
+            if factor is not None:
+                parts = [[tensor.detach() * factor for tensor in part] for part in parts]
             return {"parts": [bytes_of(part, dtype) for part in parts]}
 
         outgoing = Outgoing(parts, read, self._writers_of(inputs))
@@ -194,7 +198,10 @@ class FabricGroup(dist.ProcessGroup):
         ]
 
     def _reduce(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, **call: Any) -> Work:
-        dtype, op = tensors.reducible(inputs[0].dtype, tensors.op_name(opts))
+        op = tensors.op_name(opts)
+        if op == "PREMUL_SUM":
+            op, call["factor"] = "SUM", tensors.factor_of(opts)
+        dtype, op = tensors.reducible(inputs[0].dtype, op)
         return self._start(name, [inputs], outputs, _into(outputs, dtype), dtype, op=op, **call)
 
     def allreduce(self, given: Tensors, opts: Any = None) -> Work:

@@ -61,6 +61,12 @@ def op_name(options: Any) -> str:
     return "SUM" if op is None else str(getattr(op, "op", op).name)
 
 
+def factor_of(options: Any) -> Any:
+    """What PREMUL_SUM multiplies this rank's inputs by: a number, or a tensor of one element."""
+    _, factor = getattr(options, "reduceOp", options).__getstate__()
+    return factor.reshape(()) if isinstance(factor, torch.Tensor) else factor
+
+
 def reducible(dtype: Any, op: str) -> tuple[Any, str]:
     """The type in which the fabric reduces it, and by which of its ops."""
     if op not in _OPS:
