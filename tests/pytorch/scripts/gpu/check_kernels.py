@@ -56,3 +56,7 @@ def check_installed_kernel_packages_are_refused():
         JITFunction().run()
     with pytest.raises(ImportError, match=r"flash_attn needs a real GPU.*scaled_dot_product_attention"):
         import flash_attn  # noqa: F401
+    # Later checks must not find them, since PyTorch would take this Triton for the real one.
+    sys.path.remove(str(site))
+    for name in ("triton", "triton.runtime", "triton.runtime.jit"):
+        del sys.modules[name]
