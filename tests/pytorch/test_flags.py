@@ -57,6 +57,15 @@ def test_flags_are_taken_in_both_spellings_and_cut_short_but_not_after_the_scrip
         planned("plain --master 1")
 
 
+def test_our_own_flags_may_have_underscores_too(planned):
+    assert planned("plain --max_restarts 1 --restart_time 2us").program.restart_time == 2_000_000
+
+
+def test_a_line_of_torchrun_that_lacks_the_topology_is_told_so(planned):
+    with pytest.raises(click.UsageError, match="TOPOLOGY goes before the script"):
+        planned("--standalone --nproc 2", "--lr", "1")
+
+
 def test_variables_stand_for_flags_that_are_left_out(planned, monkeypatch):
     for name, value in {"NPROC_PER_NODE": "2", "ROLE": "a", "VIRTUAL_LOCAL_RANK": "1", "MODULE": "0"}.items():
         monkeypatch.setenv(f"PET_{name}", value)
@@ -66,6 +75,10 @@ def test_variables_stand_for_flags_that_are_left_out(planned, monkeypatch):
     monkeypatch.setenv("PET_NNODES", "many")
     with pytest.raises(fabriclab.ConfigError, match=r"^PET_NNODES: "):
         planned("plain")
+    monkeypatch.setenv("PET_NODE_RANK", "first")
+    with pytest.raises(click.BadParameter) as caught:
+        planned("plain")
+    assert "PET_NODE_RANK" in caught.value.format_message()
 
 
 def test_flags_without_a_meaning_get_a_note_and_change_nothing(planned, capsys):

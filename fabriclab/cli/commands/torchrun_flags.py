@@ -6,7 +6,7 @@ Here one command starts every node, so such flags are taken and then noted as ha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import click
@@ -81,6 +81,9 @@ class LikeTorchrun(click.Command):
         for each in self.params:
             if each.name and each.name in OF_TORCHRUN and each.name not in _WITHOUT_VARIABLE:
                 each.envvar = _variable(each.name)
+                # Click's own errors then name the variable too. The help leaves these flags out.
+                if isinstance(each, click.Option) and each.hidden:
+                    each.show_envvar = True
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         flags = {
@@ -95,23 +98,26 @@ class LikeTorchrun(click.Command):
         while place < len(words) and words[place] != "--":
             if not words[place].startswith("-"):
                 positionals += 1
+                if positionals == 1 and words[place].endswith(".py"):
+                    script = words[place]
+                    raise click.UsageError(f"TOPOLOGY goes before the script, as in: upn512 {script}", ctx)
             if positionals == 2:
                 words.insert(place, "--")
                 break
             flag, equals, value = words[place].partition("=")
             if flag.startswith("--") and flag not in flags:
-                words[place] = _in_full(flag, ctx) + equals + value
+                words[place] = _in_full(flag, flags, ctx) + equals + value
             known = flags.get(words[place])
             takes_next_word = known is not None and not (known.is_flag or known.count)
             place += 2 if takes_next_word else 1
         return super().parse_args(ctx, words)
 
 
-def _in_full(written: str, ctx: click.Context) -> str:
+def _in_full(written: str, known: Container[str], ctx: click.Context) -> str:
     """Only torchrun's own flags can be abbreviated, so none of ours makes an abbreviation ambiguous."""
     start = _flag(written.removeprefix("--"))
     matches = sorted(_flag(name) for name in OF_TORCHRUN if _flag(name).startswith(start))
-    if start in matches:
+    if start in known:
         return start
     if len(matches) > 1:
         raise click.UsageError(f"{written} could be {one_of(matches)}; write more of it", ctx)
