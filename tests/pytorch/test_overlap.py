@@ -135,7 +135,7 @@ def test_all_repeats_in_another_placement(seen, tmp_path):
     ("fault", "error"),
     [
         ("flap=nic1-sw0,duration=20us", None),
-        ("kill=xpu1", "PeerDead"),
+        ("kill=xpu1", "PeerUnreachable"),
         ("blackhole=nic1", "PeerUnreachable"),
     ],
 )
