@@ -70,6 +70,34 @@ def test_a_file_appears_when_it_is_written(ranks):
     assert [rank["late file"] for rank in ranks] == [pytest.approx(10 * PRODUCT, rel=0.02)] * 3
 
 
+def test_a_loader_is_free_and_a_log_has_virtual_times(ranks):
+    assert ranks[0]["rows"] == [[0], [1], [2], [3]]
+    assert [ranks[0]["loader"], ranks[0]["logged"]] == [near(0)] * 2
+
+
+def test_a_loop_of_waits_that_time_out_reaches_its_deadline(ranks):
+    assert ranks[0]["deadline"] == near(4 * 0.03)
+
+
+def test_no_way_of_waiting_for_a_file_stops_its_writer(ranks):
+    assert ranks[1]["file's text"] == near(0.002)
+    assert ranks[1]["file, with an event for a sleep"] == near(0.03)
+
+
+def test_ranks_hold_a_lock_in_turn(ranks):
+    assert sorted(rank["flock"] for rank in ranks) == pytest.approx(
+        [PRODUCT, 2 * PRODUCT, 3 * PRODUCT], rel=0.05
+    )
+    # That package tries again every 50 ms.
+    assert sorted(rank["filelock"] for rank in ranks) == [near(0.12), near(0.15 + 0.12), near(0.3 + 0.12)]
+
+
+def test_a_short_message_fills_the_front_of_a_recv_with_a_note(ranks):
+    values, note = ranks[1]["front"]
+    assert values == [[1, 2], [3, 9]]
+    assert "only the front" in note
+
+
 def test_a_stores_key_arrives_when_it_is_set(ranks):
     assert [rank["key"] for rank in ranks] == [near(7)] * 3
     assert ranks[1]["checks"] == pytest.approx(0.1, rel=0.02)
@@ -85,6 +113,7 @@ def test_a_stores_key_arrives_when_it_is_set(ranks):
         ("tcp", 9, "DistStoreError: wait timeout after 9000ms, keys: /nothing"),
         ("no server", 2, "no rank serves a TCPStore on port 12346"),
         ("group", 4, "CallTimeout: Timed out waiting 4000ms of virtual time for the allreduce of ranks 0-2"),
+        ("default group", 1, "Timed out waiting 1000ms of virtual time for the allreduce"),
         ("closed group", 0, "the group is closed"),
         ("recv", 10 + 6, "for the recv from rank 1"),
         ("monitored", 3, "Ranks 1, 2 failed to pass monitoredBarrier in 3000 ms"),
@@ -135,6 +164,24 @@ def test_the_hosts_clocks_and_free_computing_on_request(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 us virtual" in done.stdout
     assert "2; no step time" in done.stdout and "median" not in done.stdout
+
+
+@pytest.mark.soak
+def test_without_a_rate_a_function_is_really_compiled(tmp_path):
+    script = write(
+        tmp_path,
+        "compiles.py",
+        """
+        import torch
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+        square = torch.compile(lambda x: x @ x, fullgraph=True, backend=backend)
+        assert square(torch.ones(2, 2)).sum() == 8 and len(graphs) == 1
+        """,
+    )
+    assert fabriclab.run("plain", script=script, ranks=1, workers=0).ok
 
 
 @pytest.mark.soak

@@ -50,13 +50,13 @@ def _classify(file: str, module: str) -> Caller:
     return Caller.SCRIPT
 
 
-def first_outside_python(frame: FrameType | None) -> FrameType | None:
-    """The nearest frame that is not the standard library's. None if an import lies in between."""
-    while frame is not None and caller_of(frame) is Caller.STANDARD:
+def is_for_the_script(frame: FrameType | None) -> bool:
+    """Whether the script itself has asked for this, perhaps through the standard library or `filelock`."""
+    while frame is not None and caller_of(frame) in (Caller.STANDARD, Caller.FILE_LOCK):
         if frame.f_code.co_filename.startswith("<frozen importlib"):
-            return None
+            return False
         frame = frame.f_back
-    return frame
+    return caller_of(frame) is Caller.SCRIPT
 
 
 def is_in_a_loop(frame: FrameType) -> bool:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from fabriclab.core.units import MAX_TIME, MS, NS, SECOND, US
@@ -73,6 +73,10 @@ class ScriptClock:
         # Sleeps that the script's clocks have shown, and for which the job was not charged.
         self._forgiven_ps = 0
         self._poll: _Poll | None = None
+        # The places in the script at which a wait has timed out since the last call.
+        self._timed_out_at: set[tuple[CodeType, int]] = set()
+        # The timeouts that have passed there again. They count only if the script reads the clock.
+        self._timed_out_ps = 0
         self._spin_at = -1
         self._spin_looks = 0
         self._spin_ps = 0
@@ -92,6 +96,8 @@ class ScriptClock:
             own.time_ps = max(own.time_ps + tick_ns * NS, self._shown_ps)
             return dial.peek_ns(own.time_ps)
         if may_spin:
+            self._forgiven_ps += self._timed_out_ps
+            self._timed_out_ps = 0
             self._look()
         if self._owed_ps:
             self._has_shown_what_is_owed = True
@@ -116,8 +122,43 @@ class ScriptClock:
 
     def note_missing_file(self, *, is_the_same_again: bool) -> None:
         self._looks.has_missed_a_file = True
-        if is_the_same_again and is_main_thread():
+        if is_the_same_again:
+            self.note_look_again()
+
+    def note_look_again(self) -> None:
+        if is_main_thread():
             self._look()
+
+    def note_timed_wait(self, caller: FrameType, seconds: float, *, has_timed_out: bool) -> None:
+        """Whether such a wait times out may depend on the host, so the job is not charged for it.
+
+        A loop that looks for a file between its waits is the exception, since the writer needs the clock.
+        """
+        ps = round(max(0.0, float(seconds)) * SECOND) if has_timed_out else 0
+        if not is_main_thread():
+            self.helpers.note_timeout_in_thread(ps)
+            return
+        place = caller.f_code, caller.f_lasti
+        if not has_timed_out:
+            if place in self._timed_out_at:
+                self._timed_out_at.remove(place)
+                self._timed_out_ps = 0
+            return
+        has_missed_a_file = self._take_missed_file()
+        if has_missed_a_file:
+            self.helpers.before_sleep(seconds, is_in_a_loop=True)
+        if place not in self._timed_out_at:
+            self._timed_out_at.add(place)
+        elif has_missed_a_file:
+            with self.helpers.main_sleeps():
+                self._pass(ps)
+        else:
+            self._timed_out_ps += ps
+
+    def _take_missed_file(self) -> bool:
+        has_missed_a_file = self._looks.has_missed_a_file
+        self._looks.has_missed_a_file = False
+        return has_missed_a_file
 
     def note_poll(self, file: str, *, is_over: bool, has_ended: Callable[[], bool]) -> None:
         """The sleeps of a loop that has waited for a helper to its end are free, as the helper's work is."""
@@ -133,6 +174,8 @@ class ScriptClock:
         """Has the xPU spend the time that the script has spent by itself. Call it before any call."""
         if self.is_in_use and is_main_thread():
             self._poll = None
+            self._timed_out_at.clear()
+            self._timed_out_ps = 0
             if self._spun_ps or self._owed_ps:
                 self._pass(0)
 
@@ -151,8 +194,7 @@ class ScriptClock:
             time.sleep(seconds)
         seconds = float(seconds)
         ps = round(seconds * SECOND)
-        has_missed_a_file = self._looks.has_missed_a_file
-        self._looks.has_missed_a_file = False
+        has_missed_a_file = self._take_missed_file()
         if not is_main_thread():
             self.helpers.sleep_in_thread(ps, waits_for_a_file=has_missed_a_file)
             return
@@ -173,7 +215,7 @@ class ScriptClock:
                 time.sleep(min(left, _LOOK_AT_A_HELPER))
 
     def sleep_for_a_lock(self, seconds: float) -> None:
-        """A file lock's holder is most often computing, which takes wall time alone."""
+        """The holder of a library's lock is most often filling a cache, which takes wall time alone."""
         first, last = self._lock_wait
         if time.monotonic() - last > 1:
             first = time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import os
 import pathlib
@@ -12,16 +13,22 @@ from typing import Any
 
 import torch
 
-from fabriclab.pytorch.clocks.callers import Caller, caller_of, first_outside_python
+from fabriclab.core.units import SECOND, US
+from fabriclab.pytorch.clocks.callers import is_for_the_script
 from fabriclab.pytorch.clocks.helpers import is_main_thread
 from fabriclab.pytorch.clocks.host import Host
 from fabriclab.pytorch.files import NOT_THE_USERS
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+# Making a folder takes no turn, or `if not exists(path): makedirs(path)` would fail on all ranks but one.
 _CHANGES = "os.rename", "os.remove", "os.rmdir", "os.link", "os.symlink"
 _LISTINGS = "os.listdir", "os.scandir"
 _EVENTS = frozenset(("open", *_CHANGES, *_LISTINGS))
 _PATHS_REMEMBERED = 4096
+# A rank tries a lock again after this share of the time that it has waited, within these bounds.
+_SHARE_OF_A_WAIT_FOR_A_LOCK = 50
+_SHORTEST_PAUSE = 50 * US
+_LONGEST_PAUSE = SECOND
 
 
 class FileWaits:
@@ -31,6 +38,7 @@ class FileWaits:
         # The time at which the rank was last given the floor. It has that until time passes.
         self._floor_at = -1
         self._missed: set[str] = set()
+        self._last_read: object = None
 
     def install(self) -> None:
         sys.addaudithook(self._on_event)
@@ -38,6 +46,8 @@ class FileWaits:
             setattr(os.path, name, self._noting_misses(getattr(os.path, name)))
         for name in ("exists", "is_file", "is_dir"):
             setattr(pathlib.Path, name, self._noting_misses(getattr(pathlib.Path, name)))
+        for name in ("flock", "lockf"):
+            setattr(fcntl, name, self._in_virtual_time(getattr(fcntl, name)))
         # torch.save opens its file in C++, which raises no event.
         open_writer = torch.serialization._open_zipfile_writer
 
@@ -58,8 +68,35 @@ class FileWaits:
 
         return test_and_note
 
+    def _in_virtual_time(self, lock: Callable[..., Any]) -> Callable[..., Any]:
+        """A rank that blocked on a lock would stop the clock, and the lock's holder with it."""
+        xpu = self._host.xpu
+
+        @functools.wraps(lock)
+        def lock_in_turn(file: Any, operation: int, *extent: int) -> Any:
+            frame = sys._getframe().f_back
+            if not (frame and self._has_rivals() and is_for_the_script(frame)):
+                return lock(file, operation, *extent)
+            start_ps = xpu.now_ps
+            while True:
+                self._take_floor()
+                try:
+                    # `lockf` takes no other flag with LOCK_UN.
+                    flag = 0 if operation == fcntl.LOCK_UN else fcntl.LOCK_NB
+                    return lock(file, operation | flag, *extent)
+                except BlockingIOError:
+                    if operation & fcntl.LOCK_NB:
+                        self._clock.note_look_again()
+                        raise
+                pause_ps = (xpu.now_ps - start_ps) // _SHARE_OF_A_WAIT_FOR_A_LOCK
+                self._clock.sleep(
+                    min(max(pause_ps, _SHORTEST_PAUSE), _LONGEST_PAUSE) / SECOND, sys._getframe()
+                )
+
+        return lock_in_turn
+
     def _note_look(self, path: object, frame: FrameType | None) -> None:
-        if not self._clock.is_in_use or caller_of(first_outside_python(frame)) is not Caller.SCRIPT:
+        if not self._clock.is_in_use or not is_for_the_script(frame):
             return
         if len(self._missed) > _PATHS_REMEMBERED:
             self._missed.clear()
@@ -72,19 +109,29 @@ class FileWaits:
         frame = sys._getframe().f_back
         if event in _LISTINGS:
             self._note_look(arguments[0], frame)
-        elif caller_of(first_outside_python(frame)) is not Caller.SCRIPT:
+        elif not is_for_the_script(frame):
             # What a library writes depends on its caches, and the run's times must not.
             return
         elif event in _CHANGES or arguments[2] & _WRITING:
             self._before_write(arguments[0])
         elif not os.access(arguments[0], os.F_OK):
             self._note_look(arguments[0], frame)
+        elif self._clock.is_in_use and is_main_thread():
+            # The script may be waiting for what is in the file to change.
+            if arguments[0] == self._last_read:
+                self._clock.note_look_again()
+            self._last_read = arguments[0]
+
+    def _has_rivals(self) -> bool:
+        """Whether this is a rank's main thread, and other ranks may use the same files."""
+        return self._clock.is_in_use and is_main_thread() and self._host.xpu.launch.size > 1
 
     def _before_write(self, path: Any) -> None:
+        if self._has_rivals() and not NOT_THE_USERS.search(str(pathlib.Path(os.fsdecode(path)).absolute())):
+            self._take_floor()
+
+    def _take_floor(self) -> None:
         xpu = self._host.xpu
-        if not self._clock.is_in_use or not is_main_thread() or xpu.launch.size == 1:
-            return
-        whole_path = str(pathlib.Path(os.fsdecode(path)).absolute())
-        if xpu.now_ps != self._floor_at and not NOT_THE_USERS.search(whole_path):
+        if xpu.now_ps != self._floor_at:
             self._host.ask("floor")
             self._floor_at = xpu.now_ps

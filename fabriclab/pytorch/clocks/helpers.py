@@ -39,7 +39,11 @@ _PACE = 0.02
 _MOST_CATCHING_UP = 1000
 # In virtual time, the first turn that a thread takes by itself while it waits on a store.
 _FIRST_TURN = 100 * US
-_BLOCKING_MODULES = "threading", "selectors", "subprocess", "multiprocessing.popen_fork"
+_BLOCKING_MODULES = (
+    *("threading", "selectors", "subprocess", "multiprocessing.popen_fork"),
+    # Its frame is the innermost while `select.select` blocks.
+    "fabriclab.pytorch.clocks.timed_waits",
+)
 _IDLE_MODULES = ("concurrent.futures.thread",)
 
 
@@ -214,6 +218,11 @@ class Helpers:
             self._drive(lambda: self._xpu.sleep(ps))
         else:
             own.time_ps = max(own.time_ps, now) + ps
+
+    def note_timeout_in_thread(self, ps: int) -> None:
+        """Only a thread that holds up the rank sees them pass, since a watchdog must not see a slow host."""
+        if ps and self._has_stood_still() and self._is_main_blocked():
+            self.own.time_ps += ps
 
     def wait_in_thread(self, number: int, has_ended: threading.Event) -> None:
         """Waits for a call. The main thread's turns bring its end, unless that thread takes none."""

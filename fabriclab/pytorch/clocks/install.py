@@ -15,6 +15,7 @@ from fabriclab.pytorch.clocks.file_waits import FileWaits
 from fabriclab.pytorch.clocks.host import Host
 from fabriclab.pytorch.clocks.monitored_barrier import monitored_barrier
 from fabriclab.pytorch.clocks.time_functions import replace_time_functions
+from fabriclab.pytorch.clocks.timed_waits import watch_timed_waits
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 
@@ -31,6 +32,7 @@ def install_clocks(xpu: XpuConnection) -> None:
         return
     stores.replace_store_classes()
     replace_time_functions(host.clock)
+    watch_timed_waits(host.clock)
     FileWaits(host).install()
     xpu.catch_up = host.clock.catch_up
     atexit.register(host.clock.catch_up)

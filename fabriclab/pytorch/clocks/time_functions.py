@@ -19,7 +19,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from fabriclab.pytorch.clocks.callers import Caller, caller_of
+from fabriclab.pytorch.clocks.callers import Caller, caller_of, is_for_the_script
 from fabriclab.pytorch.clocks.clock import Dial, ScriptClock
 from fabriclab.pytorch.clocks.helpers import is_main_thread
 
@@ -48,7 +48,9 @@ class _TimeFunction:
         return self._name
 
     def _caller(self, frame: FrameType | None) -> Caller:
-        return caller_of(frame) if self._clock.is_in_use else Caller.MACHINERY
+        caller = caller_of(frame) if self._clock.is_in_use else Caller.MACHINERY
+        # The script's own locks are taken in virtual time, so their holder needs the clock to move.
+        return Caller.LIBRARY if caller is Caller.FILE_LOCK and is_for_the_script(frame) else caller
 
 
 class _Reading(_TimeFunction):

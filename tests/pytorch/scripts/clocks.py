@@ -2,10 +2,14 @@
 
 import contextlib
 import datetime
+import fcntl
+import io
 import json
+import logging
 import multiprocessing
 import os
 import pickle
+import queue
 import subprocess
 import sys
 import threading
@@ -15,6 +19,7 @@ from datetime import timedelta
 from pathlib import Path
 from time import perf_counter
 
+import filelock
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -116,6 +121,22 @@ with timed("server"):
     server.wait()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     seen["child is on the host's clock"] = pool.apply(time.time) > seen["epoch"] + 30 * 86400
+with timed("deadline"):
+    end = time.time() + 0.1
+    while time.time() < end:
+        with contextlib.suppress(queue.Empty):
+            queue.Queue().get(timeout=0.03)
+
+
+def slowly(rows):
+    time.sleep(0.02)
+    return rows
+
+
+with timed("loader"):
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=slowly, timeout=60)
+    seen["rows"] = list(loader)
+seen["logged"] = logging.makeLogRecord({}).created - time.time()
 
 # Files.
 with timed("files"):
@@ -129,6 +150,24 @@ with timed("late file"):
         torch.save(square, FOLDER / "late")
     while not os.path.exists(FOLDER / "late"):  # noqa: PTH110
         pass
+with timed("file's text"):
+    if RANK == 0:
+        time.sleep(0.002)
+        (FOLDER / "here0").write_text("ready")
+    while not (FOLDER / "here0").read_text():
+        pass
+with timed("file, with an event for a sleep"):
+    if RANK == 0:
+        time.sleep(0.025)
+        (FOLDER / "awaited").touch()
+    while not (FOLDER / "awaited").exists():
+        threading.Event().wait(0.01)
+with timed("flock"), (FOLDER / "here0").open() as file:
+    fcntl.flock(file, fcntl.LOCK_EX)
+    square @ square
+    (FOLDER / "guarded").write_text(str(RANK))
+with timed("filelock"), filelock.FileLock(FOLDER / "lock"):
+    time.sleep(0.12)
 
 # Stores.
 store = c10d._get_default_store()
@@ -186,6 +225,15 @@ with timed("monitored"):
     time.sleep(5 * RANK)
     dist.monitored_barrier(timeout=timedelta(seconds=3), wait_all_ranks=True)
 
+# As in gloo, a message may fill only the front of a recv's tensor.
+if RANK == 0:
+    dist.send(torch.tensor([1.0, 2, 3]), 1)
+elif RANK == 1:
+    roomy = torch.full((2, 2), 9.0)
+    with contextlib.redirect_stderr(io.StringIO()) as notes:
+        dist.recv(roomy, 0)
+    seen["front"] = roomy.tolist(), notes.getvalue()
+
 # ProcessGroup's short overloads.
 world = dist.group.WORLD
 own = [torch.tensor([float(RANK + 1)]) for _ in range(6)]
@@ -203,5 +251,14 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=Fal
 model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
 model(torch.tensor([3 * (RANK + 1) + 1e-4])).backward()
 seen["gradient"] = model.module.weight.grad.item()
+
+# The default group's timeout, with ranks that are late because they compute for two seconds.
+dist.destroy_process_group()
+dist.init_process_group("gloo", timeout=timedelta(seconds=1))
+with timed("default group"):
+    if RANK:
+        torch.ones(1000, 1000) @ torch.ones(1000, 1000)
+    else:
+        dist.all_reduce(torch.ones(1))
 
 (FOLDER / f"{RANK}.json").write_text(json.dumps(seen))
