@@ -147,6 +147,8 @@ def chaos(
                 compared.append(report.calls_compared)
             if report.violation:
                 has_a_drill = len(failures) < _MAX_SHRUNK and report.violation.kind != NOTHING_CHECKED
+                if has_a_drill and names_a_script(options):
+                    listener.on_progress(f"shrinking the failure of run {report.number:,}")
                 failures.append(_failure(campaign, report, folder if has_a_drill else None))
             elif not report.succeeded:
                 typed_errors += 1
