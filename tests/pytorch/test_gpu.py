@@ -105,3 +105,21 @@ def test_a_drill_takes_the_key_and_its_run_folder_replays(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     replayed = cli("replay", "run", cwd=tmp_path)
     assert "digest matches" in replayed.stdout, replayed.stderr
+
+
+@pytest.mark.soak
+def test_a_pipeline_with_a_middle_stage_has_no_race(tmp_path):
+    source = """
+        import torch
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+        torch.distributed.init_process_group("nccl")
+        rank = torch.distributed.get_rank()
+        gpu = torch.device(rank)
+        schedule = ScheduleGPipe(PipelineStage(torch.nn.Linear(2, 2).to(gpu), rank, 3, gpu), 3)
+        schedule.step(*([torch.ones(3, 2, device=gpu)] if rank == 0 else []))
+    """
+    script = write(tmp_path, "stages.py", source)
+    result = fabriclab.run("dgx-h100", script=script, ranks=3, as_gpu=True, races=True, workers=0)
+    assert result.races == []
+    assert result.ok

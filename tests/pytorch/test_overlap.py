@@ -1,13 +1,11 @@
 """Streams and events. Expected times come from the operations and from each collective when it runs alone."""
 
 import json
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.pytorch.gloo import under_gloo
 from tests.support import cli
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
@@ -116,12 +114,7 @@ def test_streams_change_no_bit_of_any_loss(seen):
 
 @pytest.mark.soak
 def test_the_losses_are_gloos(seen, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
-    job = "--nproc-per-node=4", SCRIPTS / "sharded_variants.py", tmp_path / "gloo.json"
-    real = [sys.executable, "-m", "torch.distributed.run", *address, *job]
-    done = subprocess.run(["env", "GLOO_SOCKET_IFNAME=lo", *real], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    under_gloo(4, SCRIPTS / "sharded_variants.py", tmp_path / "gloo.json")
     assert seen["losses"] == json.loads((tmp_path / "gloo.json").read_text())
 
 

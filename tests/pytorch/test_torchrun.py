@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 import fabriclab
 from tests.orchestrator.cluster.driving import eventually, is_gone
+from tests.pytorch.gloo import under_gloo
 from tests.support import COMMAND, ROOT, cli, cli_json, write
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]
@@ -44,12 +44,8 @@ def test_five_kinds_of_parallelism_train_as_under_gloo(tmp_path, ranks):
     folders = tmp_path / "gloo", tmp_path / "ours"
     for folder in folders:
         folder.mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    under_gloo(ranks, SCRIPTS / "parallel.py", folders[0])
     job = f"--nproc-per-node={ranks}", SCRIPTS / "parallel.py"
-    real = [sys.executable, "-m", "torch.distributed.run", *address, *job, folders[0]]
-    done = subprocess.run(["env", "GLOO_SOCKET_IFNAME=lo", *real], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
     done = cli("torchrun", "upn512", *["--compute-rate=1TFLOPS"] * (ranks == 2), *job, folders[1])
     assert done.returncode == 0, done.stderr
     for rank in range(ranks):

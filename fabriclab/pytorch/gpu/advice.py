@@ -8,7 +8,7 @@ _OWN_OPERATORS = "use PyTorch's own operators in its place"
 _OWN_ATTENTION = "use torch.nn.functional.scaled_dot_product_attention in its place"
 # These packages consist of CUDA kernels. Each has its remedy.
 KERNEL_PACKAGES = {
-    "triton": _OWN_OPERATORS,
+    "triton": f"install it if the script launches none of its kernels, or else {_OWN_OPERATORS}",
     "flash_attn": _OWN_ATTENTION,
     "flash_attn_interface": _OWN_ATTENTION,
     "flashinfer": _OWN_ATTENTION,

@@ -40,7 +40,8 @@ _watcher = _Watcher()
 
 
 def watch_imports() -> None:
-    sys.meta_path.insert(0, _watcher)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
 
 
 def on_import(name: str, change: Callable[[Any], None]) -> None:
