@@ -97,7 +97,7 @@ class Coordinator:
         self.standstill = Standstill()
         self._runs_scripts = self._rank_table.job_set.runs_scripts
         self._script_hosts = ScriptHosts(control_plane)
-        self._script_patience = ScriptPatience()
+        self._script_patience = ScriptPatience(self._rank_states)
         usual_limit = SCRIPT_TIME_LIMIT if self._runs_scripts else _DEFAULT_TIME_LIMIT
         self._time_limit = usual_limit if time_limit is None else time_limit
         # When the run is stopped. It is the time limit, unless the hostile schedule has had that put off.
@@ -202,7 +202,8 @@ class Coordinator:
             return None
         if activity.news:
             self._second_chances.on_progress()
-            self._script_patience.on_progress(now)
+        if self._runs_scripts:
+            self._script_patience.note(now, activity)
         complaint = self._livelock.complaint(activity)
         if complaint and self._runs_scripts:
             complaint = POLLS_FOR_EVER
@@ -213,7 +214,7 @@ class Coordinator:
         return TimeLimit(complaint) if complaint else None
 
     def _excuses_polling(self, now: int) -> bool:
-        if self._runs_scripts and self._script_patience.excuses_polling(now, self._rank_states()):
+        if self._runs_scripts and self._script_patience.excuses_polling(now):
             return True
         return self._second_chances.excuses_polling()
 

@@ -139,7 +139,7 @@ def test_short_overloads_and_ddps_own_hooks(ranks):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("workers", [2, "device"])
+@pytest.mark.parametrize("workers", [1, 4])
 def test_it_all_repeats_in_another_placement(run, tmp_path, workers):
     assert run_clocks(tmp_path, workers) == run
 
@@ -185,7 +185,9 @@ def test_without_a_rate_a_function_is_really_compiled(tmp_path):
 
 
 @pytest.mark.soak
-def test_polling_outlasts_a_long_sleep_but_not_for_ever(tmp_path):
+def test_polling_outlasts_a_long_sleep_but_not_for_ever(tmp_path, monkeypatch):
+    # The sleep ends just as the budget does, at one event for each poll.
+    monkeypatch.setattr("fabriclab.orchestrator.run.livelock.POLLING_BUDGET", 3000)
     script = write(
         tmp_path,
         "polls.py",
@@ -193,7 +195,7 @@ def test_polling_outlasts_a_long_sleep_but_not_for_ever(tmp_path):
         import os, pathlib, sys, time
         folder = pathlib.Path(sys.argv[1])
         if os.environ["RANK"] == "0":
-            time.sleep(100)
+            time.sleep(3)
             (folder / "first").touch()
             sys.exit()
         while not (folder / "first").exists():
