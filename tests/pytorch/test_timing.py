@@ -108,7 +108,9 @@ def test_real_checkpoints_are_left_alone_and_blank_ones_pass_for_none(seen):
         torch.load(new, weights_only=False)
 
 
-@pytest.mark.parametrize("options", [{}, {"as_gpu": True}], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=pytest.mark.soak), {"as_gpu": True}], ids=["cpu", "gpu"]
+)
 def test_calls_bytes_and_times_are_those_of_full(options):
     full, timing = (
         fabriclab.run(
@@ -147,7 +149,47 @@ def test_two_layers_of_the_8b_model_step_as_the_llm_workload_does():
 def test_the_whole_8b_model_steps_as_the_llm_workload_does():
     # Meta's own count.
     assert llama_step.parameters(**llama_step.LLAMA3_8B) == 8_030_261_248
-    assert_like_llm(llama_step.measure(), llama_step.LLAMA3_8B)
+    step = llama_step.measure()
+    assert_like_llm(step, llama_step.LLAMA3_8B)
+    assert step.memory <= llama_step.MOST_BYTES
+    # Wall time would depend on what else the machine runs.
+    assert step.cpu_s <= llama_step.MOST_SECONDS
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("flags", [[], ["--as-gpu"]], ids=["cpu", "gpu"])
+def test_the_usual_ways_to_write_a_model_take_the_time_of_their_flops(flags, tmp_path):
+    words = "torchrun dgx-h100 --nproc-per-node=2 --fidelity=timing --set=transport.burst=auto"
+    script = SCRIPTS / "llama_variants.py"
+    done = cli(*words.split(), "--compute-rate=1TFLOPS", *flags, script, llama_step.EXAMPLE, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    tokens, hidden, ffn = 8192, 1024, 2048
+    # The forward pass of two layers, in seconds.
+    products = 2 * 2 * tokens * hidden * (2.5 * hidden + 3 * ffn) / 1e12
+    scores = 2 * 4 * tokens**2 * hidden / 1e12
+    last_products = 2 * 2 * tokens * hidden * ffn / 1e12
+    plain = 3 * products + 3.5 * scores
+    expected = dict.fromkeys(["direct", "meta", "compiled", "ddp"], plain)
+    # PyTorch stops recomputing a layer once it has all that the backward pass needs.
+    expected["recomputed"] = plain + products + scores - last_products
+    assert json.loads((tmp_path / "seconds.json").read_text()) == pytest.approx(expected, rel=0.002)
+
+
+@pytest.mark.soak
+def test_a_model_too_large_for_full_is_told_the_flags(tmp_path):
+    script = write(
+        tmp_path,
+        "large.py",
+        """
+        import sys, torch
+        torch.nn.Linear(1024, 1024)
+        print("the small one is built", file=sys.stderr)
+        torch.nn.Linear(2**20, 2**20, device="meta")
+        """,
+    )
+    before, after = cli("torchrun", "upn512", "--nproc-per-node=1", script).stderr.split("is built")
+    assert "warning" not in before
+    assert "add --fidelity timing --set transport.burst=auto" in after
 
 
 @pytest.mark.soak
@@ -170,6 +212,17 @@ def test_a_drill_restarts_a_script_from_a_blank_checkpoint(tmp_path):
     )
     done = cli("drill", drill)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.soak
+def test_a_run_with_a_fault_is_kept_and_replayed_at_its_fidelity(tmp_path):
+    words = "torchrun upn512 --nproc-per-node=2 --fidelity=timing --fault=flap=nic1-sw0,at=20us,duration=50us"
+    first = cli(*words.split(), "--json", "--out=run", SCRIPTS / "alike.py", cwd=tmp_path)
+    again = cli("replay", "run", "--json", cwd=tmp_path)
+    assert (first.returncode, again.returncode) == (0, 0), first.stderr + again.stderr
+    kept, replayed = json.loads(first.stdout), json.loads(again.stdout)
+    assert kept["counters"]["retransmitted"] > 0
+    assert (replayed["fidelity"], replayed["digest"]) == ("timing", kept["digest"])
 
 
 @pytest.mark.soak
