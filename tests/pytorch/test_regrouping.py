@@ -50,9 +50,8 @@ def test_survivors_go_on_in_a_new_group_and_then_in_a_backend_that_they_build():
 
 
 def test_survivors_that_learn_of_a_death_by_heartbeats_go_on():
-    result = cli_json(
-        "torchrun", "plain", "--nproc=2", "--fault=kill=xpu0,at=500ms", SCRIPTS / "heartbeats.py"
-    )
+    flags = "--json", "--nproc=2", "--fault=kill=xpu0,at=500ms"
+    result = json.loads(cli("torchrun", "plain", *flags, SCRIPTS / "heartbeats.py").stdout)
     assert result["ok"] and events(result, "shrunk") == ["to 1 rank, without rank 0"]
 
 

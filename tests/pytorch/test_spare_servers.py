@@ -5,6 +5,7 @@ from tests.support import servers
 
 
 @pytest.mark.torch
+@pytest.mark.soak
 def test_a_script_restarts_on_the_spare_server(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

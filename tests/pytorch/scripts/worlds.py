@@ -106,6 +106,9 @@ for work in [never] if ME == 2 else [never, late]:
 
 by_port(0, 2 - ME, 3)
 assert x == (3 if ME == 2 else 1)
+layer = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False), process_group=own)
+layer(torch.tensor([3.0 * ME])).backward()
+assert layer.module.weight.grad == 3
 everyone = dist.new_group()
 if ME != 1:
     assert_members([2, 0], dist.shrink_group([1], everyone))

@@ -39,6 +39,10 @@ def check_backends():
         group = dist.new_group(backend=backend, pg_options=options if backend == "nccl" else None)
         assert dist.get_backend(group) == backend
         dist.barrier(group, device_ids=[RANK])
+    store = dist.PrefixStore("own", dist.distributed_c10d._get_default_store())
+    ones = torch.ones(1, device=GPU)
+    dist.ProcessGroupNCCL(store, RANK, dist.get_world_size(), options).allreduce([ones]).wait()
+    assert ones.item() == dist.get_world_size()
     names = [f"from {RANK}"]
     dist.broadcast_object_list(names, src=1, device=GPU)
     assert names == ["from 1"]
