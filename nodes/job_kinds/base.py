@@ -123,7 +123,7 @@ class Program(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def has_free_computing(self) -> bool:
-        """Whether its steps would compute, and are not charged for that. Their times are then no step times."""
+        """Whether its steps would compute, and are not charged for that. They then give no step time."""
         return False
 
     @property
