@@ -77,6 +77,8 @@ def test_no_way_to_a_value_reads_what_has_not_arrived(seen):
         "record_stream": threes,
         "check": "raised",
         "split": [2, 3],
+        "sparse": 3,
+        "packed": [4, 4],
         "slice": 2,
         "copy": twos,
     }

@@ -25,11 +25,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fabriclab.pytorch.blank.shapes import tensors_in
 from fabriclab.pytorch.streams.accesses import is_plain, is_watched, storage_key
+from fabriclab.pytorch.streams.indices import guard_indices
 from fabriclab.pytorch.streams.scheduler import Scheduler
 from fabriclab.pytorch.timeline import Lane, Task
 
 _aten = torch.ops.aten
-_overrides = torch.library.Library("aten", "IMPL")
 # The modes of these modules do an operator's work or charge for it, so a deferred operator goes through them.
 _INNER_MODES = "fabriclab.pytorch.counting", "fabriclab.pytorch.blank"
 _TOUCH_NO_DATA = {
@@ -261,18 +261,6 @@ def _lift_modes_above(is_floor: Any) -> list[Any]:
     return lifted[::-1]
 
 
-def _guard_splitting(scheduler: Scheduler) -> None:
-    """`tensor_split` reads a tensor of indices above the modes, which then see only the slices."""
-    operator = _aten.tensor_split.tensor_indices_or_sections
-
-    def split(tensor: Any, indices: Any, dim: int = 0) -> Any:
-        if scheduler.is_on:
-            scheduler.wait_for_values([indices])
-        return operator.decompose(tensor, indices, dim)
-
-    _overrides.impl(operator, split, "AutogradCPU")
-
-
 def start_deferring(scheduler: Scheduler) -> None:
     """Slips the mode in under the script's own. A script with no side stream never pays for it."""
     # A backward pass puts the modes back as they were after each of its nodes.
@@ -282,7 +270,7 @@ def start_deferring(scheduler: Scheduler) -> None:
     outer = _lift_modes_above(lambda mode: type(mode).__module__.startswith(_INNER_MODES))
     for mode in [scheduler.mode, *outer]:
         _push_mode(mode)
-    _guard_splitting(scheduler)
+    guard_indices(scheduler)
     if not scheduler.xpu.launch.counts_operations:
         # Compiled kernels read memory unseen. While operations are counted, nothing is compiled.
         from torch._dynamo import callback_handler, utils

@@ -17,6 +17,7 @@ from torch import nn
 from torch.cpu import Event, Stream, stream
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from fabriclab.pytorch.streams import synchronize
 from fabriclab.pytorch.streams.scheduler import scheduler
@@ -234,6 +235,8 @@ def values():
         "record_stream": dropped,
         "check": checked,
         "split": lambda x: [len(part) for part in torch.arange(5).tensor_split(x[:1].long())],
+        "sparse": lambda x: len(torch.sparse_coo_tensor(x[None].long(), x, check_invariants=True)),
+        "packed": lambda x: pad_packed_sequence(PackedSequence(torch.ones(8), x.long()))[1].tolist(),
         "slice": lambda x: len(torch.arange(5)[: x[0].long()]),
         "copy": lambda x: torch.asarray(x, copy=True).tolist(),
     }
