@@ -73,6 +73,7 @@ def test_a_terabyte_takes_no_memory_and_a_loader_still_forks(seen):
         ("masked_by_a_blank", "NoData: aten::index.*mask's data decides the shape.*--fidelity full"),
         ("nonzero_of_a_blank", "NoData: aten::nonzero.*data decides the shape"),
         ("integers_of_a_blank", "NoData: the script reads 2 integers"),
+        ("large_objects", "NoData: the script reads .* integers.*--fidelity full"),
         ("wrong_shapes", r"RuntimeError: .*\[2, 3\].*\[4, 5\]"),
         ("removing_a_checkpoint", "StaleCheckpoint: a run at --fidelity timing may not change or remove"),
     ],

@@ -95,6 +95,11 @@ def objects():
 
 
 @finding
+def large_objects():
+    dist.all_gather_object([None, None], "x" * 2**23)
+
+
+@finding
 def small_calls():
     count, mean = torch.tensor(RANK + 3), torch.tensor([RANK + 0.5])
     # Only the last stage of a pipeline has a loss.
