@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch.distributed as dist
 
@@ -78,7 +78,7 @@ class FabricStore(dist.Store):
             timeout = (self._root or self).timeout
         done = self.host_of_rank.ask(op, self._full_name, words, in_ps(timeout) or None)
         if done.error is None:
-            return done.parts
+            return cast(list[bytes], done.parts)
         keys = ", ".join(f"/{word.decode(errors='replace')}" for word in words)
         if done.error == "timeout":
             milliseconds = timeout // timedelta(milliseconds=1)

@@ -17,7 +17,7 @@ import time
 import timeit
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from fabriclab.pytorch.clocks.callers import Caller, caller_of, is_for_the_script
 from fabriclab.pytorch.clocks.clock import Dial, ScriptClock
@@ -40,7 +40,7 @@ class _TimeFunction:
     def __init__(self, name: str, clock: ScriptClock) -> None:
         self._host = getattr(time, name)
         self._clock = clock
-        functools.update_wrapper(self, self._host)
+        functools.update_wrapper(cast(Any, self), self._host)
         self._name = name
         setattr(time, name, self)
 
