@@ -19,7 +19,7 @@ import numpy as np
 
 from fabriclab.core.failure import encodable, is_user_code
 from fabriclab.nodes.script.messages import Exit, Launch
-from fabriclab.pytorch.gpu.advice import advice_for
+from fabriclab.pytorch.gpu.advice import advice_for, note_early_exit
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 
@@ -38,7 +38,11 @@ def main(descriptor: int, lifeline: int) -> None:
         with _prepared(xpu), _checked_for_races(xpu):
             _run(xpu.launch)
     except BaseException as error:
-        if not xpu.is_ours or (isinstance(error, SystemExit) and not error.code):
+        if not xpu.is_ours:
+            raise
+        if isinstance(error, SystemExit) and not error.code:
+            if xpu.launch.rank == 0 and not (xpu.launch.gpus or xpu.has_used_the_fabric):
+                note_early_exit()
             raise
         end = _exit_for(error, as_gpu=bool(xpu.launch.gpus))
         if end.failed_call is None:

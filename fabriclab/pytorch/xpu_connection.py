@@ -89,6 +89,10 @@ class XpuConnection:
         """False in a process that the script has forked."""
         return os.getpid() == self._pid
 
+    @property
+    def has_used_the_fabric(self) -> bool:
+        return bool(self._callers)
+
     def start(self, on_done: Listener, **fields: Any) -> int:
         """Starts a call that is on no stream and stays off the fabric, and gives its number."""
         with self._lock:

@@ -123,3 +123,11 @@ def test_a_pipeline_with_a_middle_stage_has_no_race(tmp_path):
     result = fabriclab.run("dgx-h100", script=script, ranks=3, as_gpu=True, races=True, workers=0)
     assert result.races == []
     assert result.ok
+
+
+@pytest.mark.soak
+def test_a_script_that_quits_for_want_of_gpus_is_told_of_the_flag(tmp_path):
+    script = write(tmp_path, "quits.py", "import torch\nif torch.cuda.device_count() < 1:\n    exit()\n")
+    done = cli("torchrun", "upn512", "--nproc-per-node=1", script)
+    assert done.returncode == 0
+    assert "if it needs one, add --as-gpu" in done.stderr

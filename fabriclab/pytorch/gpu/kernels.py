@@ -38,7 +38,7 @@ def refuse_kernels() -> None:
 def refuse_if_only_for_cuda(error: NotImplementedError) -> None:
     found = _NO_CPU_KERNEL.match(str(error))
     if found and torch._C._dispatch_has_kernel(found[1]):
-        remedy = "register a kernel for the CPU too, or use PyTorch's own operators in its place"
+        remedy = "register a kernel for the CPU too, or use an operator that has one"
         raise NotImplementedError(no_kernel(f"the operator {found[1]}", remedy)) from None
 
 
