@@ -61,14 +61,13 @@ def test_chaos_passes_a_sound_script(tmp_path):
 def test_chaos_finds_a_result_that_a_fault_changes_and_its_drill_repeats_that(tmp_path, monkeypatch):
     perform = calls.Calls._perform
 
-    async def wrong_when_slow(self, group, call):
-        start = self._clock.now
+    async def wrong_when_late(self, group, call):
         done = await perform(self, group, call)
-        if call.name == "allreduce" and self._clock.now - start > 500 * 10**6:
+        if call.name == "allreduce" and self._clock.now > 500 * 10**6:
             done.parts = [bytes(len(done.parts[0]))]
         return done
 
-    monkeypatch.setattr(calls.Calls, "_perform", wrong_when_slow)
+    monkeypatch.setattr(calls.Calls, "_perform", wrong_when_late)
     pause = {"pause": "xpu1", "step": 1, "duration": "600us"}
     options = {"faults": [pause], "set": {"transport.give_up": "10ms"}, "cores": 1, "out": tmp_path}
     (failure,) = fabriclab.chaos("upn512", runs=1, **options, **JOB).failures

@@ -130,13 +130,6 @@ def racy_wait_for_the_earlier_call():
     later.wait()
 
 
-def racy_never_waited_for():
-    x = ones()
-    dist.all_reduce(x, group=dist.new_group(), async_op=True)  # first, unawaited
-    let_calls_end()
-    x.sum()  # second
-
-
 def racy_two_groups():
     x = ones()
     work = dist.all_gather([ones(), ones()], x, async_op=True)  # first
@@ -426,6 +419,14 @@ def clean_intended():
     work = dist.all_reduce(x, async_op=True)
     x.sum()  # race: intended
     work.wait()
+
+
+def racy_never_waited_for():
+    """It comes last, since a later `torch.cuda.synchronize` would wait for the call."""
+    x = ones()
+    dist.all_reduce(x, group=dist.new_group(), async_op=True)  # first, unawaited
+    let_calls_end()
+    x.sum()  # second
 
 
 for name, case in list(globals().items()):
