@@ -27,14 +27,19 @@ TO_THE_CPU = {
 }
 # One launch runs all the examples, since PyTorch is slow to start. So the first one's group serves them all.
 IN_TURN = """
-import runpy, sys
+import os, runpy, sys
 import torch.distributed as dist
 
 destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
 for path in sys.argv[1:]:
     runpy.run_path(path)
     dist.init_process_group = lambda backend: None
+is_gloo = dist.get_backend() == "gloo"
 destroy()
+if is_gloo:
+    # The losses are out, so a crash in gloo's threads while Python shuts down must not fail the test.
+    sys.stdout.flush()
+    os._exit(0)
 """
 
 

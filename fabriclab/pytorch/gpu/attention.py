@@ -46,7 +46,7 @@ def _provide_ring(ring: Any) -> None:
 
     def attend(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         names = [argument.name for argument in operator._schema.arguments]
-        given = {"is_causal": False} | dict(zip(names, args, strict=False)) | kwargs
+        given: dict[str, Any] = {"is_causal": False, **dict(zip(names, args, strict=False)), **kwargs}
         query = given["query"]
         if given.pop("attn_mask", None) is not None:
             raise NotImplementedError("context parallelism takes no attn_mask; use is_causal")

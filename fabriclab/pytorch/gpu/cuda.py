@@ -102,10 +102,10 @@ def _provide_streams() -> None:
     cuda._sleep = _spin
     cuda.streams.Stream = torch.Stream = streams.Stream
     cuda.streams.Event = torch.Event = streams.Event
-    cuda.is_current_stream_capturing = streams.Stream.is_capturing = giving(False)
-    streams.Stream.priority_range = giving(_PRIORITIES)
-    streams.Stream.device = streams.Event.device = property(_device_of_a_stream)
-    streams.Stream.device_index = property(lambda _: devices.current())
+    cuda.is_current_stream_capturing = cuda.Stream.is_capturing = giving(False)
+    cuda.Stream.priority_range = giving(_PRIORITIES)
+    cuda.Stream.device = cuda.Event.device = property(_device_of_a_stream)
+    cuda.Stream.device_index = property(lambda _: devices.current())
 
 
 def _spin(cycles: int) -> None:

@@ -87,7 +87,7 @@ class _AnyGenerator(type(_CpuGenerator)):  # type: ignore[misc]
         return isinstance(instance, _CpuGenerator)
 
 
-class Generator(_CpuGenerator, metaclass=_AnyGenerator):
+class Generator(_CpuGenerator, metaclass=_AnyGenerator):  # type: ignore[misc,valid-type]
     """`torch.Generator`. One for a GPU is the CPU's under another name."""
 
     def __new__(cls, device: Any = "cpu") -> Any:

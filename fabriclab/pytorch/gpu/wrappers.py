@@ -56,7 +56,7 @@ def _provide_ddp() -> None:
     DistributedDataParallel._run_ddp_forward = run_on_device
     for name, read in {
         "device_ids": _device_ids,
-        "output_device": lambda model: (_device_ids(model) or [None])[0],
+        "output_device": lambda model: next(iter(_device_ids(model) or []), None),
         "device": lambda model: devices.as_script_sees(vars(model)["device"]),
     }.items():
         setattr(DistributedDataParallel, name, attribute_for_script(name, read))
