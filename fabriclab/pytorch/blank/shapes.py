@@ -86,7 +86,7 @@ class _Question:
         return isinstance(other, _Question) and self.key == other.key
 
 
-def _key_of(value: Any, ignores_floats: bool) -> Hashable:
+def _key_of(value: Any, ignores_floats: bool) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
