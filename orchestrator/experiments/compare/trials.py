@@ -149,14 +149,14 @@ class RowRunner:
             self._percents[number] = 100
         result = outcome.result
         failure = outcome.first_failure()
-        error = RunError(failure.kind, failure.message) if failure else None
+        run_error = RunError(failure.kind, failure.message) if failure else None
         job = checked.job_set.lone_job
         is_script = job is not None and job.runs_script
         if is_script and (reason := why_nothing_was_checked(checked, outcome)):
-            error = RunError(NOTHING_CHECKED, reason)
+            run_error = RunError(NOTHING_CHECKED, reason)
         return RowRun(
             seed=seed,
-            error=error,
+            error=run_error,
             digest=result.digest,
             time_us=result.time_us,
             steps_us=result.steps_us,
