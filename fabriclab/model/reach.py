@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -80,6 +80,36 @@ class Reach:
                     first, second = sorted(pair, key=self._count_reachable)
                     return first, second
         return None
+
+    def pair_parted_in(self, later: Reach) -> tuple[int, int] | None:
+        """Two xPUs that are joined here but not in `later`, the more isolated one first."""
+        for pair in self._telling_pairs(later):
+            if self.joins(*pair) and not later.joins(*pair):
+                first, second = sorted(pair, key=later._count_reachable)
+                return first, second
+        return None
+
+    def _telling_pairs(self, later: Reach) -> Iterator[tuple[int, int]]:
+        """A few pairs that stand for all."""
+        if self._wiring.has_relays:
+            # Two xPUs that both reach a third can relay through it, so each is tried against only one.
+            firsts: list[int] = []
+            for xpu in range(self._wiring.xpus):
+                first = next((each for each in firsts if self.joins(each, xpu)), None)
+                if first is None:
+                    firsts.append(xpu)
+                else:
+                    yield first, xpu
+            return
+        now, then = (reach._networks[NetworkId.SCALE_OUT] for reach in (self, later))
+        alike: dict[tuple[frozenset[int], frozenset[int]], list[int]] = {}
+        for xpu in range(self._wiring.xpus):
+            if xpu not in now.dead:
+                alike.setdefault((now.islands[xpu], then.islands[xpu]), []).append(xpu)
+        for one, other in itertools.combinations_with_replacement(alike, 2):
+            if not one[0].isdisjoint(other[0]) and one[1].isdisjoint(other[1]):
+                yield from itertools.product(alike[one], alike[other])
+        yield from sorted(now.cabled - then.cabled)
 
     def _samples(self) -> list[int]:
         """The xPUs of two domains of each kind. Domains are of a kind if they are cabled alike."""

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import FaultSchedule
 from fabriclab.orchestrator.topology.faults.fault import Fault
+from fabriclab.orchestrator.topology.faults.running_fabric import Action
 
 
 @dataclass(kw_only=True)
@@ -23,6 +25,7 @@ class FabricHandle:
     schedule: FaultSchedule
     links: LinkStates
     host_links: HostLinkStates
+    drains: DrainStates
     devices: Devices
     all_faults: list[Fault]
 
@@ -74,6 +77,17 @@ class FabricHandle:
 
     def restart(self, devices: Collection[int]) -> None:
         self.devices.restart(devices)
+
+    def why_not_drain(self, channels: Iterable[int], devices: Iterable[int]) -> str | None:
+        return self.drains.why_not(channels, devices)
+
+    def drain(
+        self, channels: Iterable[int], devices: Iterable[int], when_empty: Action | None = None
+    ) -> None:
+        self.drains.drain(channels, devices, self.fault_number, when_empty)
+
+    def undrain(self, channels: Iterable[int], devices: Iterable[int], *, for_all: bool = False) -> None:
+        self.drains.undrain(channels, devices, None if for_all else self.fault_number)
 
     def order(self, device: int, command: FaultCommand) -> None:
         self.devices.order(device, command)

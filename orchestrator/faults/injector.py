@@ -10,6 +10,7 @@ from fabriclab.core.units import NEVER
 from fabriclab.model.management import MANAGEMENT_LATENCY, WatchStep
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import Phase
+from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.handle import FabricHandle
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
@@ -28,6 +29,7 @@ class FaultInjector:
         timetable: Timetable,
         links: LinkStates,
         host_links: HostLinkStates,
+        drains: DrainStates,
         devices: Devices,
         already_known: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -41,6 +43,7 @@ class FaultInjector:
         self._control_queue = timetable.control_queue
         self._links = links
         self._host_links = host_links
+        self._drains = drains
         self._devices = devices
         self._already_known = already_known
         # By a count of steps, the faults that wait for the first rank to have ended that many.
@@ -99,6 +102,7 @@ class FaultInjector:
             schedule=FaultSchedule(self._timetable, number),
             links=self._links,
             host_links=self._host_links,
+            drains=self._drains,
             devices=self._devices,
             all_faults=self._faults,
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fabriclab.core.units import NEVER
 from fabriclab.model.reach import Reach
@@ -12,10 +12,12 @@ from fabriclab.orchestrator.control.crashes import CrashLog, Death
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue
+from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.injector import FaultInjector
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.schedule import Timetable
+from fabriclab.orchestrator.manager.draining import Draining
 from fabriclab.orchestrator.manager.managers import Managers
 from fabriclab.orchestrator.manager.meetings import Meetings
 from fabriclab.orchestrator.manager.shrink import ShrinkArbiter
@@ -60,6 +62,8 @@ class ControlPlane:
             links=self.links,
             devices=self.devices,
         )
+        self.drains = DrainStates(self.wiring, self._reach_without)
+        self.draining = Draining(self.drains, self.managers, self.control_queue)
         self.shrink_arbiter = ShrinkArbiter(
             self.managers,
             wiring=self.wiring,
@@ -76,6 +80,7 @@ class ControlPlane:
             timetable=Timetable(self.control_queue, self.plan.seed, self._quiet_until),
             links=self.links,
             host_links=self.host_links,
+            drains=self.drains,
             devices=self.devices,
             already_known=self.managers.already_known,
         )
@@ -119,6 +124,9 @@ class ControlPlane:
             if wiring.network_of(wiring.sender(channel)) is network.id
         ]
         return Reach(wiring, lasting, dead_nics=self._dead_nics)
+
+    def _reach_without(self, channels: Collection[int]) -> Reach:
+        return Reach(self.wiring, self.links.dead_channels().union(channels), dead_nics=self._dead_nics)
 
     def useless_channels(self) -> frozenset[int]:
         """Those that let nothing through, and those of a NIC that xPUs go round since it has restarted."""

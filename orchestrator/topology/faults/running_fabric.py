@@ -46,6 +46,21 @@ class RunningFabric(Protocol):
     def restart(self, devices: Collection[int]) -> None:
         """Starts afresh those of them that are dead."""
 
+    def why_not_drain(self, channels: Iterable[int], devices: Iterable[int]) -> str | None:
+        """Says how draining them now would cut the fabric apart, given all other drains and failures."""
+
+    def drain(
+        self, channels: Iterable[int], devices: Iterable[int], when_empty: Action | None = None
+    ) -> None:
+        """Has the manager move all traffic off these cables, NICs and switches, with no frame lost.
+
+        Ask `why_not_drain` first. `when_empty` is called once they can be cut or killed at no cost, unless
+        they are undrained before that. They stay drained through a kill and a restart.
+        """
+
+    def undrain(self, channels: Iterable[int], devices: Iterable[int], *, for_all: bool = False) -> None:
+        """They carry traffic again once no fault keeps them drained. `for_all` ends all their drains."""
+
     def order(self, device: int, command: FaultCommand) -> None:
         """Sends a command that takes effect at once. A dead device gets none."""
 
