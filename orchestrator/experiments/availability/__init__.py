@@ -1,0 +1,1 @@
+"""Days to years of failures and repairs for one job."""
