@@ -13,14 +13,23 @@ NS = 10**3
 US = 10**6
 MS = 10**9
 SECOND = 10**12
-DAY = 86_400 * SECOND
-# Times travel as 64-bit integers, and sums of a few must still fit.
-MAX_TIME = 10 * DAY
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+YEAR = 365 * DAY
+# A run's clock is a 64-bit integer, which is full after 106 days. So this is as far as a run can go, and a
+# later time stays in the orchestrator, whose integers have no bound.
+MAX_TIME = 100 * DAY
 NEVER = 2**63 - 1
+# The delays along a path are added up, and the sum must fit the clock too.
+_MAX_DELAY = 10 * DAY
+# A failure rate of 0.1 FIT is a mean time of over a million years.
+_MAX_YEARS = 10**9
 
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][+-]?\d{1,3})?)\s*(\D*)")
-_TIME_UNITS = {"ps": 1, "ns": NS, "us": US, "μs": US, "ms": MS, "s": SECOND, "min": 60 * SECOND}
-_TIME_UNITS |= {"nsec": NS, "usec": US, "msec": MS, "sec": SECOND, "h": 3600 * SECOND}
+_TIME_UNITS = {"ps": 1, "ns": NS, "us": US, "μs": US, "ms": MS, "s": SECOND, "min": MINUTE}
+_TIME_UNITS |= {"nsec": NS, "usec": US, "msec": MS, "sec": SECOND, "h": HOUR, "d": DAY, "y": YEAR}
+_TIME_UNITS |= {"hour": HOUR, "hours": HOUR, "day": DAY, "days": DAY, "year": YEAR, "years": YEAR}
 _SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
 _RATE_UNIT = re.compile(r"([kKmMgGtT]?)(i?)(b|B|[bB]its?|[bB]ytes?)(?:ps|/s|/sec)")
 # As ports are named: 100G, 100Gb, 100GE, 100GbE, 1.6T. These count bits.
@@ -34,15 +43,33 @@ _BYTE_TIME = 8 * SECOND
 
 
 def parse_time(value: object) -> int:
+    """A time of any length. One that a device is told needs `parse_clock_time` or `parse_delay`."""
     amount, unit = _split(value, "a time", "100ns or 1.5us")
     if not unit and amount:
         raise ConfigError(f"{value} has no unit; write a time such as {value}ns or {value}us")
     scale = _TIME_UNITS.get(unit.casefold() or "s")
     if scale is None:
-        raise ConfigError(f"'{unit}' is not a unit of time; use ps, ns, us, ms or s")
-    if amount * scale > MAX_TIME:
-        raise ConfigError(f"{value} is too long; the limit is {MAX_TIME // DAY} days")
+        raise ConfigError(f"'{unit}' is not a unit of time; use ps, ns, us, ms, s, min, h, d or y")
+    if amount * scale > _MAX_YEARS * YEAR:
+        raise ConfigError(f"{value} is too long; the limit is {_MAX_YEARS:,} years")
     return round(amount * scale)
+
+
+def parse_clock_time(value: object) -> int:
+    """A time that a device counts, such as a timeout."""
+    return _time_up_to(MAX_TIME, value, "a run lasts for")
+
+
+def parse_delay(value: object) -> int:
+    """A time that one part takes to pass something on."""
+    return _time_up_to(_MAX_DELAY, value, "one part's delay is")
+
+
+def _time_up_to(limit: int, value: object, what: str) -> int:
+    time = parse_time(value)
+    if time > limit:
+        raise ConfigError(f"{value} is too long; {what} at most {limit // DAY} days")
+    return time
 
 
 def parse_size(value: object) -> int:
@@ -155,7 +182,8 @@ def wire_time(size: int, rate: int) -> int:
 
 
 def format_time(ps: float) -> str:
-    return _scaled(ps, (("s", SECOND), ("ms", MS), ("us", US), ("ns", NS)))
+    long_units = (("y", YEAR), ("d", DAY), ("h", HOUR))
+    return _scaled(ps, (*long_units, ("s", SECOND), ("ms", MS), ("us", US), ("ns", NS)))
 
 
 def format_size(size: float) -> str:
@@ -175,6 +203,8 @@ def _scaled(amount: float, units: tuple[tuple[str, int], ...]) -> str:
 
 def exact_time(ps: int) -> str:
     """A form for a file, which parses to the same time again."""
+    if ps and ps % HOUR == 0:
+        return _exactly(ps, ("y", YEAR), ("d", DAY), ("h", HOUR))
     return _exactly(ps, ("us", US), ("ns", NS))
 
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 from fabriclab.core.errors import Aborted, ConfigError, FabricError
 from fabriclab.core.failure import Failure
 from fabriclab.core.parsing import whole_number
-from fabriclab.core.units import DAY, exact_time, parse_operation_rate, parse_time
+from fabriclab.core.units import HOUR, exact_time, parse_operation_rate, parse_time
 from fabriclab.model.job import SourceFile
 from fabriclab.model.management import Elasticity
 from fabriclab.nodes.job_kinds.base import Main
@@ -30,7 +30,7 @@ from fabriclab.nodes.services.base.waits import pass_time
 _MAX_RESTARTS = 1000
 _FREE = "free"
 # As many as are allowed, of this length, stay within the time limit that a script has by default.
-_LONGEST_RESTART = DAY // 24
+_LONGEST_RESTART = HOUR
 # A Python process that has imported PyTorch takes about this much.
 _BYTES_PER_PROCESS = 200 * 2**20
 

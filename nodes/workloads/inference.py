@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from fabriclab.core.rng import generator
-from fabriclab.core.units import format_size, parse_time
+from fabriclab.core.units import format_size, parse_clock_time
 from fabriclab.core.wording import count
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
@@ -46,9 +46,9 @@ class Inference(CollectiveWorkload, frozen=True):
             size=given.size("8KiB", dtype),
             dtype=dtype,
             layers=given.count("layers", default=2, most=_MAX_LAYERS),
-            compute=given.param("compute", parse_time, "2us"),
-            interval=given.param("interval", parse_time, "50us"),
-            target=given.param("target", parse_time, "50us"),
+            compute=given.param("compute", parse_clock_time, "2us"),
+            interval=given.param("interval", parse_clock_time, "50us"),
+            target=given.param("target", parse_clock_time, "50us"),
         )
 
     def collectives(self) -> Sequence[Collective]:

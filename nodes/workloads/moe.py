@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.units import parse_time
+from fabriclab.core.units import parse_clock_time
 from fabriclab.core.wording import count
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
@@ -75,7 +75,7 @@ class Moe(CollectiveWorkload, frozen=True):
             experts=experts,
             top_k=top_k,
             skew=given.param("skew", _parse_skew, 0),
-            compute=given.param("compute", parse_time, 0),
+            compute=given.param("compute", parse_clock_time, 0),
         )
 
     def collectives(self) -> Sequence[Collective]:

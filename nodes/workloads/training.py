@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from fabriclab.core.units import format_size, parse_time
+from fabriclab.core.units import format_size, parse_clock_time
 from fabriclab.nodes.all_ranks.group import AllRanks
 from fabriclab.nodes.checking.compare import require_equal
 from fabriclab.nodes.checking.data import reduction_data
@@ -47,7 +47,7 @@ class Training(CollectiveWorkload, frozen=True):
             size=size,
             dtype=dtype,
             buckets=given.count("buckets", default=min(2, elements), most=min(elements, _MAX_BUCKETS)),
-            compute=given.param("compute", parse_time, "12us"),
+            compute=given.param("compute", parse_clock_time, "12us"),
         )
 
     def collectives(self) -> Sequence[Collective]:

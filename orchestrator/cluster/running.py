@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.units import MAX_TIME, format_time
+from fabriclab.core.units import format_time
 from fabriclab.model.management import MANAGEMENT_LATENCY
 from fabriclab.orchestrator.cluster.jobs import ClusterJob
 from fabriclab.orchestrator.cluster.live_faults import (
@@ -103,7 +103,7 @@ class RunningJob:
             # It keeps its place, at a time that never comes, since settings may have been derived from it.
             for key in ("step", "after"):
                 written.pop(key, None)
-            written["at"] = f"{MAX_TIME}ps"
+            written["at"] = "1y"
         elif live.fault.can_last:
             until = max(self.next_tick, topology.faults[live.number].entry.at + 1)
             written["until"] = f"{until}ps"

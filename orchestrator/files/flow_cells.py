@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
-from fabriclab.core.units import parse_size, parse_time
+from fabriclab.core.units import parse_clock_time, parse_size
 from fabriclab.orchestrator.files.flow_columns import PLAIN_NUMBERS, ColumnKind, FlowColumn, is_unit
 
 _NUMBER_AND_UNIT = re.compile(r"([\d.,' \u2019]*\d(?:[eE][-+]?\d+)?)\s*([^\d.,]*)")
@@ -61,7 +61,7 @@ def parse_quantity(cell: str, column: FlowColumn, notation: Notation) -> int:
         elif _DECIMAL_COMMA.fullmatch(number):
             number = number.replace(",", ".")
         cell = number + (own_unit or column.unit)
-    return parse_size(cell) if column.kind is ColumnKind.SIZE else parse_time(cell)
+    return parse_size(cell) if column.kind is ColumnKind.SIZE else parse_clock_time(cell)
 
 
 def _disambiguate(number: str, own_unit: str, column: FlowColumn, notation: Notation) -> str:

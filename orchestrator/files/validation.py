@@ -158,6 +158,8 @@ _WITH_UNIT = {"anyOf": [{"type": "string", "pattern": r"^\s*[\d.].*[^\d\s]\s*$"}
 _CHANCE = {"anyOf": [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "string"}]}
 
 Time = Annotated[int, BeforeValidator(units.parse_time), WithJsonSchema(_WITH_UNIT)]
+ClockTime = Annotated[int, BeforeValidator(units.parse_clock_time), WithJsonSchema(_WITH_UNIT)]
+Delay = Annotated[int, BeforeValidator(units.parse_delay), WithJsonSchema(_WITH_UNIT)]
 Rate = Annotated[int, BeforeValidator(units.parse_rate), WithJsonSchema(_WITH_UNIT)]
 Length = Annotated[int, BeforeValidator(units.parse_length), WithJsonSchema(_WITH_UNIT)]
 Chance = Annotated[float, BeforeValidator(units.parse_probability), WithJsonSchema(_CHANCE)]

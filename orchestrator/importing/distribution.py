@@ -170,7 +170,7 @@ def draw_flows(source: ImportFile, offered: OfferedLoad) -> list[Flow]:
     gaps = rng.exponential(mean_gap, offered.flows)
     starts = gaps.cumsum() - gaps[0]
     if starts[-1] > MAX_TIME:
-        raise ConfigError("--load: the flows would take over 10 days to start; raise it, or --rate")
+        raise ConfigError("--load: the flows would take over 100 days to start; raise it, or --rate")
     senders = rng.integers(offered.ranks, size=offered.flows)
     receivers = (senders + rng.integers(1, offered.ranks, size=offered.flows)) % offered.ranks
     drawn = np.interp(rng.random(offered.flows), shares, sizes)

@@ -21,5 +21,5 @@ def start_time(source: ImportFile, word: Word, unit: int) -> int:
     """`unit` is that of the word, in picoseconds."""
     time = round(source.number(word, "start") * unit)
     if time > MAX_TIME:
-        raise source.error(word.line, f"start: {word.text} is past the limit of 10 days; check its unit")
+        raise source.error(word.line, f"start: {word.text} is past the limit of 100 days; check its unit")
     return time

@@ -27,7 +27,7 @@ from fabriclab.core.errors import (
     name_ranks,
 )
 from fabriclab.core.failure import Failure
-from fabriclab.core.units import DAY, NEVER, format_time
+from fabriclab.core.units import DAY, MAX_TIME, NEVER, format_time
 from fabriclab.model.counters import Activity
 from fabriclab.model.management import (
     MANAGEMENT_LATENCY,
@@ -99,7 +99,7 @@ class Coordinator:
         self._script_hosts = ScriptHosts(control_plane)
         self._script_patience = ScriptPatience(self._rank_states)
         usual_limit = SCRIPT_TIME_LIMIT if self._runs_scripts else _DEFAULT_TIME_LIMIT
-        self._time_limit = usual_limit if time_limit is None else time_limit
+        self._time_limit = usual_limit if time_limit is None else min(time_limit, MAX_TIME)
         # When the run is stopped. It is the time limit, unless the hostile schedule has had that put off.
         self._deadline = self._time_limit
         self._second_chances = SecondChances(control_plane)

@@ -5,7 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fabriclab import ConfigError
-from fabriclab.core.units import parse_probability, parse_rate, parse_size, parse_time
+from fabriclab.core.units import (
+    parse_clock_time,
+    parse_delay,
+    parse_probability,
+    parse_rate,
+    parse_size,
+    parse_time,
+)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +33,9 @@ from fabriclab.core.units import parse_probability, parse_rate, parse_size, pars
         (parse_time, "1e-3 ms", 1_000_000),
         (parse_time, "4.96ns", 4960),
         (parse_time, 0, 0),
+        (parse_time, "1.5min", 90 * 10**12),
+        (parse_time, "30d", 30 * 86_400 * 10**12),
+        (parse_time, "5 y", 5 * 365 * 86_400 * 10**12),
         (parse_size, "64KiB", 65_536),
         (parse_size, "1MB", 10**6),
         (parse_size, "1M", 2**20),
@@ -46,6 +56,8 @@ def test_quantities_read_as_people_write_them(parse, text, expected):
         (parse_time, 100, "no unit"),
         (parse_time, "-1us", "negative"),
         (parse_time, "1e30s", "limit"),
+        (parse_clock_time, "101d", "a run lasts for at most 100 days"),
+        (parse_delay, "11d", "at most 10 days"),
         (parse_time, "5m", "not a unit"),
         (parse_rate, "400", "no unit"),
         (parse_rate, "400GB", "not a unit"),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import real_number, whole_number
-from fabriclab.core.units import NS, SECOND, parse_rate, parse_time, shown
+from fabriclab.core.units import NS, SECOND, parse_clock_time, parse_rate, shown
 from fabriclab.model.settings import Amount
 from fabriclab.transport.congestion.controller import NetworkPath
 
@@ -84,7 +84,7 @@ class Time:
         try:
             if in_rtts := re.fullmatch(r"(?i)(.*)rtts?", text):
                 return Amount(real_number(in_rtts[1], _LEAST_RTTS, _MOST_RTTS), is_relative=True)
-            time = parse_time(value)
+            time = parse_clock_time(value)
         except ConfigError:
             time = 0
         if not _LEAST_TIME <= time <= _MOST_TIME:

@@ -10,7 +10,7 @@ import msgspec
 from fabriclab.core import PACKAGE
 from fabriclab.model.nccl import Beliefs, Ceilings
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.files.validation import ABSENT, Model, Rate, Time, counted, one_of, validate
+from fabriclab.orchestrator.files.validation import ABSENT, Delay, Model, Rate, counted, one_of, validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 
 AUTO = "auto"
@@ -20,25 +20,25 @@ MOST_CHANNELS = 64
 class NcclFigures(Model):
     """What the library takes. By default each has the value of the GPU generation."""
 
-    launch: Time = ABSENT
+    launch: Delay = ABSENT
     """From a call until its kernel runs."""
-    ll128_start: Time = ABSENT
+    ll128_start: Delay = ABSENT
     """What a ring or tree in LL128 takes once, beyond the launch."""
-    simple_start: Time = ABSENT
+    simple_start: Delay = ABSENT
     """The same in Simple."""
-    nvls_start: Time = ABSENT
+    nvls_start: Delay = ABSENT
     """The same for NVLS and the NVLS tree."""
-    ll_hop: Time = ABSENT
+    ll_hop: Delay = ABSENT
     """What a GPU takes before each message in LL."""
-    ll128_hop: Time = ABSENT
+    ll128_hop: Delay = ABSENT
     """The same in LL128."""
-    simple_hop: Time = ABSENT
+    simple_hop: Delay = ABSENT
     """The same in Simple."""
-    ll_proxy: Time = ABSENT
+    ll_proxy: Delay = ABSENT
     """What the CPU's proxy threads add to a message in LL that leaves its node."""
-    ll128_proxy: Time = ABSENT
+    ll128_proxy: Delay = ABSENT
     """The same in LL128."""
-    simple_proxy: Time = ABSENT
+    simple_proxy: Delay = ABSENT
     """The same in Simple."""
     ll_rate: Rate = ABSENT
     """The data that one channel's thread block can move in LL."""

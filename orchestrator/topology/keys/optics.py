@@ -12,7 +12,7 @@ from fabriclab.core import PACKAGE
 from fabriclab.link import fec
 from fabriclab.model.settings import Fec, FlowControl, LinkSettings
 from fabriclab.orchestrator.files.document import KeysConflict
-from fabriclab.orchestrator.files.validation import Chance, Length, Model, Time, validate
+from fabriclab.orchestrator.files.validation import Chance, Delay, Length, Model, validate
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
 
 # A cable with a length but no optics has the propagation delay of these optics' fibre.
@@ -26,8 +26,8 @@ WORST_USABLE_LOSS = 0.5
 class Optics(Model):
     """One entry of optics.yaml, which gives the units and the sources."""
 
-    per_metre: Time
-    latency: Time
+    per_metre: Delay
+    latency: Delay
     reach: Length
     ber: Chance
     watts: float

@@ -19,11 +19,12 @@ from fabriclab.orchestrator.files.validation import (
     ABSENT,
     OR_EMPTY,
     Chance,
+    ClockTime,
+    Delay,
     Length,
     Model,
     Patterns,
     Rate,
-    Time,
     counted,
     member_of,
     one_of,
@@ -107,9 +108,9 @@ class LinkKeys(Model):
     """Such as 400Gbps or 50GB/s."""
     efficiency: Efficiency = ABSENT
     """The share of the rate that is left for frames, by what is not modelled otherwise. By default 1."""
-    delay: Time = ABSENT
+    delay: Delay = ABSENT
     """From the last bit leaving to the last bit arriving."""
-    jitter: Time = ABSENT
+    jitter: Delay = ABSENT
     """Adds from 0 to this much to each frame's delay, and keeps frames in order."""
     loss: Chance = ABSENT
     """The chance that a frame vanishes."""
@@ -121,7 +122,7 @@ class LinkKeys(Model):
     """The chance that a frame is held back while others pass it."""
     mtu: Annotated[int, sized(16, 65_536)] = ABSENT
     """The longest payload that it carries, to compare with `transport.mtu`. Longer frames vanish."""
-    retrain: Time = ABSENT
+    retrain: ClockTime = ABSENT
     """How much longer the link stays down after the cause of an outage has gone."""
     length: Length = ABSENT
     """Gives the delay, unless that is given beside it."""
@@ -154,7 +155,7 @@ class LinkKeys(Model):
 class SwitchKeys(Model):
     """Settings of a switch."""
 
-    latency: Time = ABSENT
+    latency: Delay = ABSENT
     """From a frame's last bit arriving until it joins a queue."""
     buffer: Annotated[int, sized(1, 2**40)] = ABSENT
     """The bytes that each egress queue holds."""
@@ -185,17 +186,17 @@ class HostKeys(Model):
 
     rate: Rate = ABSENT
     """By default, the NIC's cables together."""
-    latency: Time = ABSENT
+    latency: Delay = ABSENT
     """One way, for a transfer by DMA."""
-    load_latency: Time = ABSENT
+    load_latency: Delay = ABSENT
     """One way, for a load or a store. By default, half of `latency`."""
     proxy: bool = True
     """Whether `library: nccl` has a CPU post an xPU's sends. If not, xPUs write to each other themselves."""
-    call_cost: Time = 0
+    call_cost: Delay = 0
     """Software's time at the start of each collective."""
-    step_cost: Time = 0
+    step_cost: Delay = 0
     """Its time before each message of a collective. Messages overlap in it."""
-    offload_cost: Time = 0
+    offload_cost: Delay = 0
     """Its further time for a collective that runs in the switches."""
     small_rate: Rate = ABSENT
     """For few bytes, the last two are only what those take at this rate."""
@@ -210,7 +211,7 @@ class TransportKeys(ControllerSections):
     """The bytes that each frame costs beyond its payload: headers, CRC, preamble and gap."""
     window: Annotated[int, sized(1, 2**30)] = ABSENT
     """The payload that a connection may have unacknowledged. By default, enough to fill the longest path."""
-    give_up: Time = ABSENT
+    give_up: ClockTime = ABSENT
     """How long a peer may be silent before it is an error. By default 10ms, or more on a slow fabric."""
     burst: Annotated[int | str, BeforeValidator(_parse_burst)] = 1
     """Frames that move as one event, or auto. It is faster, and less exact."""
@@ -225,9 +226,9 @@ class TransportKeys(ControllerSections):
     """Queue pairs to each peer. Each has its own window, controller, NIC port and hashed path."""
     telemetry: bool = ABSENT
     """Has switches write their queue into each frame. By default, on for hpcc."""
-    least_timeout: Time = ABSENT
+    least_timeout: ClockTime = ABSENT
     """By default 0, or 1ms under tcp."""
-    kernel_latency: Time = ABSENT
+    kernel_latency: Delay = ABSENT
     """Added to the host's latencies. By default 0, or 10us under tcp."""
 
     @property
@@ -253,9 +254,9 @@ class QosKeys(Model):
     classes: Annotated[list[ClassEntry], OR_EMPTY] = Field(default_factory=list)
     lanes: Annotated[int, counted(1, 32)] = ABSENT
     """Virtual lanes for each class, against cycles of pauses. By default, enough on a torus or mesh."""
-    watchdog: Time = ABSENT
+    watchdog: ClockTime = ABSENT
     """How long flow control may hold a queue back before that is dropped. By default give_up / 8."""
-    watchdog_restore: Time = ABSENT
+    watchdog_restore: ClockTime = ABSENT
     """After the watchdog has tripped, how long the port must go without being told to wait before it obeys
     flow control again. By default, `watchdog`."""
 
@@ -263,11 +264,11 @@ class QosKeys(Model):
 class ManagerKeys(Model):
     """The fabric manager."""
 
-    detect: Time = ABSENT
+    detect: ClockTime = ABSENT
     """From a failure or a repair until it hears of it. By default 10us, or give_up / 32 if that is less."""
-    converge: Time = ABSENT
+    converge: ClockTime = ABSENT
     """From then until new routes and trees are in use. By default 20us, or give_up / 32 if that is less."""
-    damping: Time = ABSENT
+    damping: ClockTime = ABSENT
     """A link that fails three times within this is avoided until it is steady for as long. 0 for never."""
     seed: Annotated[int, counted(0, 2**63)] = 0
     """For the chances at bring-up, so that every job finds the same fabric."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fabriclab.core.units import MAX_TIME
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import Pause
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, Target
@@ -22,7 +23,7 @@ class PauseDevice(Fault):
     def act(self, fabric: RunningFabric) -> None:
         """The device resumes by itself, so there is nothing to undo."""
         for device in self.devices:
-            fabric.order(device, Pause(self.entry.duration))
+            fabric.order(device, Pause(min(self.entry.duration, MAX_TIME)))
 
     def longest_outage(self) -> int:
         return self.span
