@@ -19,8 +19,9 @@ from fabriclab.model.frames import (
     HopRecord,
     checksum,
 )
-from fabriclab.model.readings import PortReading
+from fabriclab.model.readings import PortReading, Starvation
 from fabriclab.model.settings import SwitchSettings
+from fabriclab.switchd.starvation import StarvationGauge
 from fabriclab.transport.scheduler import PortScheduler
 
 # The control class may send this many full frames' worth of bytes before data gets a turn.
@@ -60,6 +61,9 @@ class Egress(PortScheduler):
         self._port = port
         self._reading = port.reading
         self._draw = draw
+        self._starvation: StarvationGauge | None = None
+        if len({each.priority for each in classes}) > 1:
+            self._starvation = StarvationGauge(port.channel, context.fabric.classes, context.network.lanes)
         self._sent_bytes = 0
         self._recent_peak = 0
         self._is_engines_turn = False
@@ -142,6 +146,9 @@ class Egress(PortScheduler):
         reading.peak_queue = max(reading.peak_queue, self._recent_peak)
         return reading
 
+    def starvations(self) -> list[Starvation]:
+        return self._starvation.read() if self._starvation else []
+
     def pending(self) -> bool:
         # The base class is named, since `super()` would cost more on every frame.
         return self._queued_frames > 0 or PortScheduler.pending(self)
@@ -156,6 +163,8 @@ class Egress(PortScheduler):
             frame = self._pull_class(DATA_CLASS)
         else:
             frame = self._pull_in_turn(held_back)
+            if frame and self._starvation:
+                self._starvation.on_served(frame.traffic_class, self.queued_bytes, held_back, self._clock.now)
         if frame:
             self._sent_bytes += frame.size
         return frame

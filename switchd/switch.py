@@ -101,5 +101,9 @@ class Switch:
             counters=self.counters,
             digests=[port.digest for port in self.ports],
             held={"queued bytes": queued_bytes, **self.engine.held()},
-            reading=Reading([egress.read() for egress in self.egresses], spreads=self._balancer.spreads()),
+            reading=Reading(
+                [egress.read() for egress in self.egresses],
+                spreads=self._balancer.spreads(),
+                starvations=[each for egress in self.egresses for each in egress.starvations()],
+            ),
         )

@@ -103,6 +103,10 @@ class LosslessPort(Port):
         reading.held_back = sum(control.time_held() for control in self._tx_flow_controls)
         reading.peak_ingress = max((control.peak for control in self.rx_flow_controls), default=0)
         reading.pause_above = min((each.least_threshold for each in self._pfc_receivers), default=0)
+        reading.overruns = sum(each.overruns for each in self._pfc_receivers)
+        if reading.overruns and self._plan.incoming:
+            reading.headroom = self._plan.incoming.headroom
+            reading.headroom_needed = self._plan.incoming.headroom_needed
         return reading
 
     def _draw_from(self, source: Scheduler) -> None:

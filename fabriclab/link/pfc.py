@@ -38,6 +38,8 @@ class PfcReceiver:
         send_signal: SendSignal,
     ) -> None:
         self.peak = 0
+        # How often the headroom has run out.
+        self.overruns = 0
         # The lowest that the XOFF threshold has been.
         self.least_threshold = layer.pause_above
         self._clock = context.queue
@@ -65,6 +67,7 @@ class PfcReceiver:
         """False if the headroom has run out. One frame always fits."""
         held = self._held + size
         if held > self._capacity and self._held:
+            self.overruns += 1
             return False
         self._held = held
         if held > self.peak:

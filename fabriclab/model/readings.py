@@ -40,6 +40,11 @@ class PortReading(msgspec.Struct, omit_defaults=True):
     pauses_sent: int = 0
     pause_above: int = 0
     peak_ingress: int = 0
+    # Frames that came after a pause and found the headroom full. Only a port that has had any gives its
+    # headroom, and what the planned cable needs.
+    overruns: int = 0
+    headroom: int = 0
+    headroom_needed: int = 0
 
 
 class HostLinkReading(msgspec.Struct, omit_defaults=True):
@@ -81,6 +86,42 @@ class ClassReading(msgspec.Struct, omit_defaults=True):
     round_trip_most: int = 0
 
 
+class PeerReading(msgspec.Struct, omit_defaults=True):
+    """All of a NIC's connections to one other NIC."""
+
+    # The number of that NIC's xPU.
+    xpu: int
+    # The bytes that the connections may have in flight together, and the planned path's rate and idle RTT.
+    window: int
+    rate: int
+    round_trip: int
+    payload_bytes: int = 0
+    # How long data has waited for room in a window, summed over the connections.
+    window_wait: int = 0
+
+
+class Starvation(msgspec.Struct):
+    """The longest time for which a switch's port sent only higher priorities while one class waited."""
+
+    channel: int
+    traffic_class: int
+    # The class that had the wire at the end of that time.
+    served_class: int
+    time: int
+
+
+class ReductionWait(msgspec.Struct):
+    """A switch reduction that a rank has joined, and that has not given it a result."""
+
+    # It is the same for all who join one reduction.
+    key: int
+    # The numbers of the group's xPUs.
+    members: list[int]
+    since: int
+    # Whether the rank has been told that the wait could never end.
+    has_failed: bool = False
+
+
 class EcmpSpread(msgspec.Struct):
     """How many flows a switch's hash has put on each of several equally good ports."""
 
@@ -102,6 +143,7 @@ class RankReading(msgspec.Struct, omit_defaults=True):
     latencies: dict[str, Latencies] = {}
     # The time for which it waited on nothing in the fabric, and so computed or slept.
     computing: int = 0
+    reductions: list[ReductionWait] = []
 
 
 class Series(msgspec.Struct, omit_defaults=True):
@@ -125,7 +167,10 @@ class Reading(msgspec.Struct, omit_defaults=True):
     # Of a NIC: `senders` are the NICs that sent it a fair part of what it got.
     classes: list[ClassReading] = []
     senders: int = 0
+    # The few peers to which it has sent most, and the one for which it has waited longest on its window.
+    peers: list[PeerReading] = []
     # Of a switch.
     spreads: list[EcmpSpread] = []
+    starvations: list[Starvation] = []
     # Of an xPU that runs a rank.
     rank: RankReading | None = None

@@ -116,6 +116,8 @@ class LinkLayer(msgspec.Struct, frozen=True):
     credits: int
     pause_above: int
     headroom: int
+    # What can arrive after a pause is sent, which `headroom` ought to hold.
+    headroom_needed: int
 
 
 class HostSettings(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
-from fabriclab.model.readings import ClassReading
+from fabriclab.model.readings import ClassReading, PeerReading
 from fabriclab.model.settings import PathChoice, Routes, TransportSettings
 from fabriclab.transport import header
 from fabriclab.transport.congestion.rccc import CreditGranter
@@ -28,6 +28,8 @@ from fabriclab.transport.weighted_sender import WeightedSender
 
 # A NIC counts among an endpoint's senders if it has sent more than this share of what the busiest has.
 _NOTABLE_SHARE = 1 / 8
+# A reading names only this many of the busiest peers, so that its size does not grow with the job's.
+_PEERS_READ = 2
 
 # A peer, and the number of a queue pair.
 _ConnectionId = tuple[int, int]
@@ -71,12 +73,13 @@ class Endpoint:
         # The flows that are being sent: their queue pairs by peer and flow, and the flow of each sender.
         self._flows: dict[tuple[int, int], QueuePairs] = {}
         self._flow_of: dict[_ConnectionId, int] = {}
-        # These five are by peer.
+        # These six are by peer.
         self._lasting: dict[int, QueuePairs] = {}
         self._flows_started: Counter[int] = Counter()
         self._idle_segments: Counter[int] = Counter()
         self._given_up: set[int] = set()
         self._epochs: dict[int, int] = {}
+        self._peer_readings: dict[int, PeerReading] = {}
         # By class.
         self._readings: dict[int, ClassReading] = {}
 
@@ -179,10 +182,27 @@ class Endpoint:
             connection,
             tx_queues=self._queues_towards(peer),
             reading=self._readings.setdefault(traffic_class, ClassReading(traffic_class)),
+            peer_reading=self._reading_of(connection),
             on_give_up=self.abandon,
         )
         self._senders[peer, queue_pair] = sender
         return sender
+
+    def _reading_of(self, connection: Connection) -> PeerReading:
+        if connection.with_engine:
+            # Nobody reads this one: an engine paces its members by credit, and is no rank's peer.
+            return PeerReading(xpu=0, window=0, rate=0, round_trip=0)
+        if connection.peer not in self._peer_readings:
+            settings = connection.settings
+            path = settings.path
+            has_one_rate = path.slowest_rate == path.fastest_rate
+            self._peer_readings[connection.peer] = PeerReading(
+                xpu=self._context.fabric.xpu_of(connection.peer),
+                window=settings.window_at(connection.rate) * settings.mtu * self._lasting_count,
+                rate=connection.rate if has_one_rate else min(connection.rate, path.slowest_rate),
+                round_trip=path.rtt_ps,
+            )
+        return self._peer_readings[connection.peer]
 
     def _is_with_engine(self, peer: int) -> bool:
         fabric = self._context.fabric
@@ -241,6 +261,16 @@ class Endpoint:
 
     def class_readings(self) -> list[ClassReading]:
         return [replace(reading) for _, reading in sorted(self._readings.items())]
+
+    def peer_readings(self) -> list[PeerReading]:
+        """The busiest first."""
+        peers = sorted(self._peer_readings.values(), key=lambda each: (-each.payload_bytes, each.xpu))
+        longest_waiting = max(peers, key=lambda each: each.window_wait, default=None)
+        return [
+            replace(each)
+            for place, each in enumerate(peers)
+            if place < _PEERS_READ or each is longest_waiting
+        ]
 
     def count_notable_senders(self) -> int:
         """How many NICs have sent it a fair part of what it has received."""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from fabriclab.core.payload import Payload, joined, real_bytes
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, checksum
-from fabriclab.model.readings import ClassReading
+from fabriclab.model.readings import ClassReading, PeerReading
 from fabriclab.transport.burst_governor import BurstGovernor
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK
@@ -40,6 +40,7 @@ class Sender:
         *,
         tx_queues: list[TxQueue],
         reading: ClassReading,
+        peer_reading: PeerReading,
         on_give_up: Callable[[int], None],
     ) -> None:
         settings = connection.settings
@@ -49,6 +50,9 @@ class Sender:
         self._connection = connection
         self._settings = settings
         self._reading = reading
+        self._peer_reading = peer_reading
+        # Since when the next new segment has waited for room in the window.
+        self._window_full_since: int | None = None
         self._on_give_up = on_give_up
         self._paths = Paths(context, connection, tx_queues)
         self.idle_queues = deque(self._paths.usable)
@@ -105,9 +109,12 @@ class Sender:
             on_delivered=on_delivered,
             unacked=segments,
         )
+        if not (self._queued or self._express):
+            self._window_full_since = self._clock.now if self._room <= 0 else None
         queue = self._express if express else self._queued
         queue.append(message)
         self._reading.payload_bytes += size
+        self._peer_reading.payload_bytes += size
         if self._throttle:
             self._reading.controlled_bytes += size
             self._throttle.on_queued(size + frames * self._settings.header)
@@ -190,6 +197,9 @@ class Sender:
         scoreboard.next_psn = psn + 1
         segment = self._cut_segment(psn, tx_queue)
         self._room -= segment.frames
+        if self._window_full_since is not None:
+            self._peer_reading.window_wait += self._clock.now - self._window_full_since
+        self._window_full_since = self._clock.now if self._room <= 0 else None
         # A sender that must wait after this frame asks for its acknowledgement at once.
         must_wait = self._room <= 0 or self._recovery.restart_window
         flags = ACK_FRAME if must_wait else segment.message.flags

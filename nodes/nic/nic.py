@@ -198,5 +198,6 @@ class Nic:
                 host_links=[self._to_xpu.read()],
                 classes=self._endpoint.class_readings(),
                 senders=self._endpoint.count_notable_senders(),
+                peers=self._endpoint.peer_readings(),
             ),
         )

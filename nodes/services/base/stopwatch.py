@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from fabriclab.core.errors import CallTimeout, CollectiveMismatch, Deadlock
 from fabriclab.core.events import EventQueue
 from fabriclab.core.units import US
-from fabriclab.model.readings import LATENCY_BUCKETS, Latencies, RankReading
+from fabriclab.model.readings import LATENCY_BUCKETS, Latencies, RankReading, ReductionWait
 
 _CALLS_KEPT = 200
 
@@ -20,6 +24,9 @@ class Stopwatch:
         self._clock = clock
         self._calls: list[tuple[str, int, int | None]] = []
         self._latencies: dict[str, Latencies] = {}
+        # By key: the members and the start of each switch reduction that is under way.
+        self._open_reductions: dict[int, tuple[Sequence[int], int]] = {}
+        self._failed_reduction: ReductionWait | None = None
         self._open_waits = 0
         self._computing = 0
         self._free_since: int | None = None
@@ -42,6 +49,20 @@ class Stopwatch:
         latencies.total += now - start
         latencies.buckets[_bucket_of(now - start)] += 1
 
+    @contextlib.contextmanager
+    def in_reduction(self, key: int, members: Sequence[int]) -> Iterator[None]:
+        """Notes a switch reduction while it lasts. The first that fails for want of a member is kept."""
+        since = self._clock.now
+        self._open_reductions[key] = members, since
+        try:
+            yield
+        except (CallTimeout, CollectiveMismatch, Deadlock):
+            if self._failed_reduction is None:
+                self._failed_reduction = ReductionWait(key, list(members), since, has_failed=True)
+            raise
+        finally:
+            self._open_reductions.pop(key, None)
+
     def start_program(self) -> None:
         self._free_since = self._clock.now
 
@@ -58,4 +79,7 @@ class Stopwatch:
         latencies = {
             name: Latencies(each.total, each.buckets.copy()) for name, each in self._latencies.items()
         }
-        return RankReading(self._calls.copy(), latencies, self._computing)
+        reductions = [self._failed_reduction] if self._failed_reduction else []
+        for key, (members, since) in self._open_reductions.items():
+            reductions.append(ReductionWait(key, list(members), since))
+        return RankReading(self._calls.copy(), latencies, self._computing, reductions)

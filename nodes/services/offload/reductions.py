@@ -101,7 +101,8 @@ class XpuReductions:
             self._link.send_short(StartReduction(generation, terms))
             self._link.send_bursts(tree.root, self._operands(terms, data))
         try:
-            await self._waits.on(reduction.future, "a switch reduction", members)
+            with self._waits.stopwatch.in_reduction(key, members):
+                await self._waits.on(reduction.future, "a switch reduction", members)
         finally:
             for unfinished in keys:
                 if self._stripes.pop(unfinished, None):

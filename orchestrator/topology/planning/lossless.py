@@ -46,6 +46,7 @@ class LinkLayers:
             credits=credits if link.flow_control == FlowControl.CREDITS else 0,
             pause_above=self._xoff_threshold(channel) if link.flow_control == FlowControl.PFC else 0,
             headroom=needed if link.headroom is None else link.headroom,
+            headroom_needed=needed,
         )
 
     def _xoff_threshold(self, channel: int) -> int:
