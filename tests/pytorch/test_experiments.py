@@ -39,6 +39,7 @@ def test_compare_gives_a_step_time_only_where_computing_is_charged():
 
 
 @pytest.mark.soak
+@pytest.mark.filterwarnings("ignore:.*crossed the fabric")
 def test_a_script_that_calls_nobody_passes_nothing(tmp_path):
     job = JOB | {"args": ["alone"]}
     searched = fabriclab.races("upn512", **job)
