@@ -37,10 +37,15 @@ class _Pace(NamedTuple):
 
 
 class Fluid:
-    def __init__(self, network: FlowNetwork) -> None:
+    def __init__(self, network: FlowNetwork, routed_as: Fluid | None = None) -> None:
+        """It shares the paths that `routed_as` has worked out on this network, and its connections."""
         self.network = network
-        self.segments = Segments(len(network.capacities), network.unlimited_channel)
-        self.router = Router(network, self.segments)
+        if routed_as:
+            self.segments: Segments = routed_as.segments
+            self.router: Router = routed_as.router
+        else:
+            self.segments = Segments(len(network.capacities), network.unlimited_channel)
+            self.router = Router(network, self.segments)
         self.now = 0
         # By channel, the payload that it has carried.
         self.carried = np.zeros(len(network.capacities))

@@ -48,10 +48,8 @@ class Profile:
 class Rehearsal:
     def __init__(self, ranks: AllRanks) -> None:
         real = ranks.traffic.fluid
-        self._fluid = Fluid(real.network)
         # The router knows which paths the job's connections have left.
-        self._fluid.router = real.router
-        self._fluid.segments = real.segments
+        self._fluid = Fluid(real.network, routed_as=real)
         self._queue = EventQueue()
         self._loop = VirtualLoop(self._queue, Timer(self._queue, first_order(TIMER, 0), lambda: None))  # type: ignore[abstract]
         self._ranks = ranks.on(self._fluid)

@@ -35,7 +35,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from fabriclab.model.addresses import NetworkId
-from fabriclab.model.channels import cable_of
 from fabriclab.model.management import MANAGEMENT_LATENCY, Notice
 from fabriclab.model.reach import connectivity_of
 from fabriclab.model.route_costs import DOWN_COST
@@ -237,7 +236,7 @@ class Manager:
 
     def _plan(self) -> None:
         costs = self.link_view.costs()
-        engines = self._engines_in_reach(costs)
+        engines = self._topology.engines_in_reach(costs)
         is_new_generation = self._needs_new_generation or engines != self._engines
         if is_new_generation:
             self._generation += 1
@@ -296,23 +295,6 @@ class Manager:
         detours = path_map_of(self._topology, avoided=costs)
         nics = [self._wiring.nic_of(xpu, self._network) for xpu in self.settings.xpus_in_use]
         return usual_give_up(detours.worst_among(nics))
-
-    def _engines_in_reach(self, costs: dict[int, int]) -> EngineMap:
-        """The planned map of engines, with only the branches that have a healthy cable."""
-        planned = self._topology.engines
-
-        def in_reach(address: int, engines: tuple[int, ...]) -> tuple[int, ...]:
-            channels_to = self._wiring.neighbours[address]
-            return tuple(
-                engine
-                for engine in engines
-                if any(cable_of(channel) not in costs for channel in channels_to[engine])
-            )
-
-        return EngineMap(
-            of_nic=[in_reach(nic, engines) for nic, engines in enumerate(planned.of_nic)],
-            below_spine={spine: in_reach(spine, leaves) for spine, leaves in planned.below_spine.items()},
-        )
 
     def _notify(self, notice: Notice, costs: dict[int, int], rates: dict[int, int]) -> None:
         """Gives every xPU the notice, and each of the network's devices a copy with its forwarding table."""

@@ -56,13 +56,14 @@ class FlowProcess:
         *,
         host_links: Mapping[int, HostLinkPlan],
         next_action: Callable[[], int],
+        routed_as: Fluid | None = None,
     ) -> None:
         """`next_action` says when the orchestrator next has something planned, such as a fault."""
         self._network = network
         self._wiring = network.wiring
         self._next_action = next_action
         self._queue = EventQueue()
-        self._fluid = Fluid(network)
+        self._fluid = Fluid(network, routed_as)
         self._activity = Activity()
         self._reports: list[Report] = []
         self._orders = itertools.count(1)

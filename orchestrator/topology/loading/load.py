@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -125,6 +125,26 @@ class Topology:
         return EngineMap(
             of_nic=[engines_next_to(nic) for nic in wiring.nics],
             below_spine={switch: engines_next_to(switch) for switch in sorted(engines) if is_spine(switch)},
+        )
+
+    def engines_in_reach(self, bad_cables: Collection[int]) -> EngineMap:
+        """The planned map of engines, with only the branches that have a healthy cable."""
+        planned = self.engines
+        touched = {end for cable in bad_cables for end in self.wiring.ends(cable)}
+
+        def in_reach(address: int, engines: tuple[int, ...]) -> tuple[int, ...]:
+            if address not in touched:
+                return engines
+            channels_to = self.wiring.neighbours[address]
+            return tuple(
+                engine
+                for engine in engines
+                if any(cable_of(channel) not in bad_cables for channel in channels_to[engine])
+            )
+
+        return EngineMap(
+            of_nic=[in_reach(nic, engines) for nic, engines in enumerate(planned.of_nic)],
+            below_spine={spine: in_reach(spine, leaves) for spine, leaves in planned.below_spine.items()},
         )
 
     def given_at(self, *path: str | int) -> str | None:
