@@ -10,9 +10,10 @@ from fabriclab.core.units import NS, wire_time
 from fabriclab.model.settings import Fec
 
 _SYMBOL_BITS = 10
+_BISECTIONS = 40
 
 
-class _Code(NamedTuple):
+class Code(NamedTuple):
     """The Reed-Solomon code RS(n, k), which corrects t symbols of a codeword."""
 
     n: int
@@ -23,32 +24,36 @@ class _Code(NamedTuple):
     # Assumed, so that the whole delay falls among the usual figures.
     decoding_ps: int
 
+    @property
+    def data_bits(self) -> int:
+        return _SYMBOL_BITS * self.k
 
-_RS272 = _Code(n=272, k=257, t=7, interleaved=1, decoding_ps=30 * NS)
+
+_RS272 = Code(n=272, k=257, t=7, interleaved=1, decoding_ps=30 * NS)
 # Also known as KP4.
-_RS544 = _Code(n=544, k=514, t=15, interleaved=2, decoding_ps=50 * NS)
+_RS544 = Code(n=544, k=514, t=15, interleaved=2, decoding_ps=50 * NS)
 
 
 def latency(fec: Fec, rate: int) -> int:
     """The wire runs faster than `rate` by the code's overhead, so only the data symbols take time."""
-    code = _code_of(fec)
+    code = code_of(fec)
     if code is None:
         return 0
-    block_bytes = code.interleaved * code.k * _SYMBOL_BITS // 8
+    block_bytes = code.interleaved * code.data_bits // 8
     return code.decoding_ps + wire_time(block_bytes, rate)
 
 
 def frame_loss(fec: Fec, ber: float, size: int) -> float:
     """The chance that a frame of `size` bytes is lost, at this bit error rate before FEC."""
-    code = _code_of(fec)
+    code = code_of(fec)
     if code is None:
         return _any_of(ber, 8 * size)
-    codewords = 8 * size / (_SYMBOL_BITS * code.k) + code.interleaved
-    return _any_of(_uncorrectable(code, ber), codewords)
+    codewords = 8 * size / code.data_bits + code.interleaved
+    return _any_of(uncorrectable(code, ber), codewords)
 
 
 @functools.cache
-def _code_of(fec: Fec) -> _Code | None:
+def code_of(fec: Fec) -> Code | None:
     match fec:
         case Fec.NONE:
             return None
@@ -61,12 +66,32 @@ def _code_of(fec: Fec) -> _Code | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _uncorrectable(code: _Code, ber: float) -> float:
+def uncorrectable(code: Code, ber: float) -> float:
     """The chance of more than t bad symbols. It is summed itself, since 1 less the rest would round to 0."""
+    return min(1, sum(chance_of_errors(code, ber, symbols) for symbols in range(code.t + 1, code.n + 1)))
+
+
+def chance_of_errors(code: Code, ber: float, symbols: int) -> float:
+    """The chance that a codeword has exactly this many bad symbols."""
     bad = _any_of(ber, _SYMBOL_BITS)
-    n = code.n
-    tail = sum(math.comb(n, i) * bad**i * (1 - bad) ** (n - i) for i in range(code.t + 1, n + 1))
-    return min(1, tail)
+    return math.comb(code.n, symbols) * bad**symbols * (1 - bad) ** (code.n - symbols)
+
+
+def inferred_ber(code: Code, bad_symbols: int, bad_codewords: int) -> float:
+    """The bit error rate at which the codewords that have any bad symbol have this many between them.
+
+    Clean codewords play no part, so the time before an optic went bad does not dilute the figure.
+    """
+    low = 0.0
+    high = 1.0
+    for _ in range(_BISECTIONS):
+        ber = (low + high) / 2
+        mean = code.n * _any_of(ber, _SYMBOL_BITS) / _any_of(ber, _SYMBOL_BITS * code.n)
+        if mean * bad_codewords < bad_symbols:
+            low = ber
+        else:
+            high = ber
+    return low
 
 
 def _any_of(chance: float, tries: float) -> float:

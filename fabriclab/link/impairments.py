@@ -9,6 +9,7 @@ from fabriclab.core.payload import real_bytes
 from fabriclab.core.rng import stream
 from fabriclab.core.units import wire_time
 from fabriclab.link.fec import frame_loss
+from fabriclab.link.fec_counters import FecCounters
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame
 from fabriclab.model.management import FaultFired
@@ -21,7 +22,10 @@ _CRC_BYTES = 4
 
 
 class Impairments:
-    def __init__(self, context: NetworkContext, name: str, channel: Channel, reading: PortReading) -> None:
+    def __init__(
+        self, context: NetworkContext, name: str, channel: Channel, reading: PortReading, fec: FecCounters
+    ) -> None:
+        self._fec = fec
         self.channel = channel
         self._reading = reading
         self._lost_in_a_row = 0
@@ -37,10 +41,13 @@ class Impairments:
         """Has the `nth` frame from now lost, on behalf of this fault."""
         self._drop_faults.setdefault(self._carried + nth, []).append(fault)
 
-    def _loses(self, size: int, link: LinkSettings) -> bool:
+    def _loses(self, size: int, link: LinkSettings, frames: int = 1) -> bool:
         if link.loss and self._draw() < link.loss:
             return True
-        return bool(link.ber) and self._draw() < frame_loss(link.fec, link.ber, size)
+        if link.ber and self._draw() < frame_loss(link.fec, link.ber, size):
+            self._fec.on_lost(size, frames)
+            return True
+        return False
 
     def loses_signal(self, size: int, link: LinkSettings) -> bool:
         """A signal between the cable's ends is also dropped if it is damaged."""
@@ -54,7 +61,7 @@ class Impairments:
         faults = self._drop_faults.pop(self._carried, ())
         for fault in faults:
             context.runtime.report(FaultFired(context.queue.now, context.address, fault))
-        if self._loses(frame.size // frame.count, link) or faults:
+        if self._loses(frame.size // frame.count, link, frame.count) or faults:
             self._count_loss(frame)
             return
         self._lost_in_a_row = 0

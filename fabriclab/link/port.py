@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fabriclab.core.events import Channel
 from fabriclab.core.units import NEVER, wire_time
 from fabriclab.link.fec import frame_loss
+from fabriclab.link.fec_counters import FecCounters
 from fabriclab.link.flits import FlitPacker
 from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.impairments import Impairments
@@ -99,7 +100,9 @@ class Port:
         # When the incoming direction was down, oldest first.
         self._outages: list[_Outage] = []
         self._last_outage_end = 0
+        self._fec = FecCounters(context, plan.name, self.reading)
         self._configure(plan.settings)
+        self._tell_fec_counters()
 
     @property
     def rate(self) -> int:
@@ -221,11 +224,17 @@ class Port:
                     self._start_outage()
             case _:
                 assert_never(command)
+        self._tell_fec_counters()
+
+    def _tell_fec_counters(self) -> None:
+        self._fec.follow(self._settings if self.is_up and self._outlet is self._cable else None)
 
     def read(self) -> PortReading:
         self._note_worst_settings()
         ongoing = 0 if self.is_up else self._queue.now - self._outages[-1].start
-        return replace(self.reading, is_dark=not self.is_up, dark_time=self.reading.dark_time + ongoing)
+        reading = replace(self.reading, is_dark=not self.is_up, dark_time=self.reading.dark_time + ongoing)
+        self._fec.add_to(reading)
+        return reading
 
     def _note_worst_settings(self) -> None:
         """Settings count only if the port has sent something under them."""
@@ -252,7 +261,9 @@ class Port:
 
     def _ensure_impairments(self) -> Impairments:
         if self._impairments is None:
-            self._impairments = Impairments(self._context, self._plan.name, self._outlet, self.reading)
+            self._impairments = Impairments(
+                self._context, self._plan.name, self._outlet, self.reading, self._fec
+            )
         return self._impairments
 
     def _start_outage(self) -> None:

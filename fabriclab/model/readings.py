@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 import msgspec
+
+from fabriclab.model.settings import Fec
 
 # A collective's latencies are counted in buckets that end at 1, 2, 4, ... us. The last has no end.
 LATENCY_BUCKETS = 20
+
+
+def summed_histograms(*histograms: Sequence[int]) -> tuple[int, ...]:
+    """A histogram may leave out the empty bins at its end."""
+    return tuple(map(sum, zip_longest(*histograms, fillvalue=0)))
 
 
 class PortReading(msgspec.Struct, omit_defaults=True):
@@ -20,6 +30,14 @@ class PortReading(msgspec.Struct, omit_defaults=True):
     replays: int = 0
     # Frames that it discarded as longer than the link's MTU.
     giants: int = 0
+    # What the far end's FEC decoder has met: its code, all codewords, those that it corrected with their bad
+    # symbols, and those that it could not. The histogram counts corrected ones with 1, 2, ... bad symbols.
+    fec: Fec = Fec.NONE
+    fec_codewords: int = 0
+    fec_corrected: int = 0
+    fec_symbols: int = 0
+    fec_uncorrectable: int = 0
+    fec_histogram: tuple[int, ...] = ()
     # The port's speed and the cable's delay: now, and the worst under which it has sent anything.
     rate: int = 0
     least_rate: int = 0

@@ -23,6 +23,7 @@ class Cause(enum.StrEnum):
     FIRMWARE_MISMATCH = "firmware-mismatch"
     MISWIRED = "miswired"
     MTU_MISMATCH = "mtu-mismatch"
+    DYING_OPTIC = "dying-optic"
 
 
 # The causes that show in ports' states and in the manager's news. The others need counts of frames.

@@ -9,7 +9,7 @@ from fabriclab.core.wording import one_of
 from fabriclab.model.counters import Counters, total
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.schedule import Schedule
-from fabriclab.orchestrator.diagnosis import devices, host_links, links, traffic
+from fabriclab.orchestrator.diagnosis import devices, host_links, links, optics, traffic
 from fabriclab.orchestrator.diagnosis.finding import FOUND_WITHOUT_FRAMES, Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
@@ -43,6 +43,7 @@ _RULES: tuple[_Rule, ...] = (
     devices.odd_firmware,
     links.slow,
     host_links.slow,
+    optics.dying,
     _dead_and_unused,
     partial(links.outages, in_use=False),
     devices.slow_to_compute,

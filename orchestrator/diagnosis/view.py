@@ -9,14 +9,14 @@ from msgspec.structs import asdict, replace
 
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channel_count, reverse_of, sending_end_of
-from fabriclab.model.readings import PortReading
+from fabriclab.model.readings import PortReading, summed_histograms
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.results.observation import Cable, Life, News, Observation
 from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 
 # A restarted device's readings are added to those of its earlier lives, except that a gauge keeps its latest
 # value and a peak its highest.
-_GAUGES = ("channel", "rate", "delay", "queue_bytes", "is_dark", "pause_above")
+_GAUGES = ("channel", "fec", "rate", "delay", "queue_bytes", "is_dark", "pause_above")
 _PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress")
 
 
@@ -107,4 +107,5 @@ def _merged(earlier: PortReading, later: PortReading) -> PortReading:
     sums = {key: before[key] + after[key] for key in after if key not in _GAUGES}
     sums |= {key: max(before[key], after[key]) for key in _PEAKS}
     sums["least_rate"] = min(filter(None, (earlier.least_rate, later.least_rate)), default=0)
+    sums["fec_histogram"] = summed_histograms(earlier.fec_histogram, later.fec_histogram)
     return replace(later, **sums)
