@@ -1,31 +1,46 @@
-"""What a job comes to while some parts are broken: which of its xPUs are cut off, or else a step's time."""
+"""What a job comes to while some parts are broken: which of its xPUs are cut off, or else a step's time.
+
+damage     the cables that are out, and the xPUs that can still reach each other
+steady     runs the job at `flow` in one state
+symmetry   which states are equal, given the `roles` of the ranks
+troubles   splits a state that is too rare to be worth timing whole
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
-from fabriclab.core.errors import ConfigError
+import numpy as np
+
+from fabriclab.core.errors import ConfigError, PeerUnreachable
 from fabriclab.core.parsing import Spelling
-from fabriclab.model.channels import channels_of
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import JobOptions
-from fabriclab.model.reach import Reach
-from fabriclab.nodes.job import JobSet
-from fabriclab.orchestrator.experiments.availability.parts import (
-    Part,
-    PartKind,
-    devices_lost_with,
-    xpus_lost_with,
-)
-from fabriclab.orchestrator.files.document import Document
+from fabriclab.nodes.job import Job
+from fabriclab.nodes.job_kinds.base import SteppedProgram
+from fabriclab.orchestrator.experiments.availability.damage import Damage, Intact
+from fabriclab.orchestrator.experiments.availability.parts import Part, PartKind, xpus_lost_with
+from fabriclab.orchestrator.experiments.availability.roles import roles_of
+from fabriclab.orchestrator.experiments.availability.steady import SteadyFabric
+from fabriclab.orchestrator.experiments.availability.symmetry import Symmetry
+from fabriclab.orchestrator.experiments.availability.troubles import Family, Splitter, Trouble
 from fabriclab.orchestrator.jobs.build import build_job, build_job_set
 from fabriclab.orchestrator.manager.spares import SpareChoice
 from fabriclab.orchestrator.run.launch import Run, RunOptions
-from fabriclab.orchestrator.topology.loading.load import Topology, changed_topology
+from fabriclab.orchestrator.topology.loading.load import Topology
 
 # By rank, the xPU that it is on.
 Placement = tuple[int, ...]
+
+# A state is timed whole if it has no more troubles than this, and the fabric no more xPUs than that.
+_MOST_TROUBLES_WHOLE = 3
+_MOST_XPUS_WHOLE = 2048
+# A trouble that lengthens the step by less than this share is not timed together with worse ones.
+_SLIGHT = 0.01
+# A timeline asks several things about one set of failures before it goes on to the next.
+_STATES_KEPT = 256
 
 
 class State(NamedTuple):
@@ -61,7 +76,19 @@ class StateTimer:
         # Where the job is while nothing has failed, and the xPUs that it holds in reserve.
         self.home: Placement = tuple(self.job.members)
         self.spares = tuple(self.job.xpus[self.job.ranks :])
-        self._steps: dict[object, int] = {}
+        # How many states were put together from their troubles.
+        self.states_split = 0
+        self._home = np.array(self.home)
+        self._intact = Intact(topology)
+        self._fabric = SteadyFabric(topology, job_set, seed)
+        self._roles = roles_of(topology, self.job)
+        self._symmetry = Symmetry(topology, self._roles, self._home)
+        self._splitter = Splitter(topology.wiring, self.home)
+        # By what equal states have in common.
+        self._steps: dict[Hashable, int] = {}
+        self._unusable = functools.lru_cache(_STATES_KEPT)(self._find_unusable)
+        self._moves_of = functools.lru_cache(_STATES_KEPT)(self._find_moves)
+        self._key_of = functools.lru_cache(_STATES_KEPT)(self._find_key)
 
     @property
     def states_timed(self) -> int:
@@ -71,53 +98,177 @@ class StateTimer:
     @property
     def healthy_step(self) -> int:
         """In picoseconds."""
-        return self._step(frozenset(), self.home)
+        return self._shared_step(frozenset(), {})
 
     def state(self, failed: Collection[Part], placement: Placement) -> State:
-        """The job on these xPUs, once the managers have routed round the failed parts."""
-        cut_off = self.unusable(failed).intersection(placement)
-        return State(cut_off, None if cut_off else self._step(frozenset(failed), placement))
+        """The job on these xPUs, once the managers have routed round the failed parts.
+
+        The first state of each kind stands for the later ones, so the order of the questions is part of the
+        answer where paths are hashed. Ask in the same order to get the same times.
+        """
+        failed = frozenset(failed)
+        if (unusable := self.unusable(failed)) and (cut_off := unusable.intersection(placement)):
+            return State(cut_off, None)
+        moves = self._moves_of(placement)
+        troubles = self._splitter.split(failed, moves)
+        if len(troubles) <= _MOST_TROUBLES_WHOLE and self.topology.wiring.xpus <= _MOST_XPUS_WHOLE:
+            return State(frozenset(), self._shared_step(self._felt(failed, placement), moves))
+        self.states_split += len(troubles) > 1
+        return State(frozenset(), self._step_of_worst([self._runnable(each, moves) for each in troubles]))
+
+    def exact_step(self, failed: Collection[Part], placement: Placement) -> int:
+        """Times this very state, with no use of symmetry. None of its xPUs may be cut off."""
+        job = self.job_on(placement)
+        try:
+            time = self._fabric.time_of(job, Damage(self._intact, failed))
+        except PeerUnreachable as error:
+            names = ", ".join(part.name for part in sorted(failed))
+            raise PeerUnreachable(f"the job cannot be timed without {names}: {error}", []) from None
+        return time // (job.program.iters if isinstance(job.program, SteppedProgram) else 1)
+
+    def job_on(self, placement: Placement) -> Job:
+        """It is built anew, since the algorithm that suits it depends on where its ranks are."""
+        if placement == self.home:
+            return self.job
+        xpus = list(placement)
+        return build_job(
+            self.topology, self.options, xpus, 0, self._spell, Fidelity.FLOW, may_be_endless=False
+        )
+
+    # Where the job can be.
+
+    def unusable(self, failed: Collection[Part]) -> frozenset[int]:
+        """Those of the job's xPUs and spares that are dead or cut off."""
+        return self._unusable(frozenset(failed))
+
+    def _find_unusable(self, failed: frozenset[Part]) -> frozenset[int]:
+        return Damage(self._intact, failed).unusable(self.job.xpus)
 
     def place(self, failed: Collection[Part]) -> Placement | None:
         """Where the job starts or restarts while these parts are broken. None if there are too few spares.
 
         Each rank is on its own xPU if that is usable. The others are on the spares that the manager chooses.
+        While there are enough whole spare servers, a server that has lost any rank is left by all of them.
         """
+        wiring = self.topology.wiring
         unusable = self.unusable(failed)
-        lost = [xpu for xpu in self.home if xpu in unusable]
+        lost = unusable.intersection(self.home)
         spares = [xpu for xpu in self.spares if xpu not in unusable]
         if len(lost) > len(spares):
             return None
-        choice = SpareChoice(self.topology.wiring, spares, lambda _: False)
-        spare_for = choice.replace(lost, staying=[xpu for xpu in self.home if xpu not in unusable])
+        if not lost:
+            return self.home
+        lost = self._with_their_servers(lost, spares)
+        choice = SpareChoice(wiring, spares, self._with_bad_cables(failed).__contains__)
+        spare_for = choice.replace(sorted(lost), staying=[xpu for xpu in self.home if xpu not in lost])
         return tuple(spare_for.get(xpu, xpu) for xpu in self.home)
 
-    def unusable(self, failed: Collection[Part]) -> frozenset[int]:
-        """Those of the job's xPUs and spares that are dead or cut off."""
+    def _with_their_servers(self, lost: frozenset[int], spares: list[int]) -> frozenset[int]:
+        """These xPUs and the rest of the job's in their servers, if whole spare servers can take them all."""
         wiring = self.topology.wiring
-        dead = xpus_lost_with(wiring, failed)
-        addresses = wiring.addresses_of(each for part in failed for each in devices_lost_with(wiring, part))
-        cables = [part.number for part in failed if part.kind is PartKind.CABLE]
-        cables += [cable for address in addresses for cable in wiring.cables_at(address)]
-        reach = Reach(
-            wiring, [channels_of(each)[0] for each in cables], list(filter(wiring.is_nic, addresses))
-        )
-        islands: list[list[int]] = [[]]
-        for xpu in self.job.xpus:
-            if xpu not in dead:
-                own = next((each for each in islands[1:] if reach.joins(each[0], xpu)), None)
-                own.append(xpu) if own else islands.append([xpu])
-        return frozenset(self.job.xpus).difference(max(islands, key=len))
+        if not wiring.server_of:
+            return lost
+        members = wiring.xpus_by_server
+        leaving = [members[server] for server in {wiring.server_of[xpu] for xpu in lost}]
+        size = max(map(len, leaving))
+        free = set(spares)
+        whole = [xpus for xpus in members if len(xpus) >= size and free.issuperset(xpus)]
+        if len(whole) < len(leaving):
+            return lost
+        return frozenset(xpu for xpus in leaving for xpu in xpus).intersection(self.home)
 
-    def _step(self, failed: frozenset[Part], placement: Sequence[int]) -> int:
-        if (failed, placement) not in self._steps:
-            faults = [Document.of(part.as_fault(), "fault") for part in sorted(failed)]
-            topology = changed_topology(self.topology, faults=faults)
-            job = build_job(
-                topology, self.options, list(placement), 0, self._spell, Fidelity.FLOW, may_be_endless=False
+    def _with_bad_cables(self, failed: Collection[Part]) -> set[int]:
+        wiring = self.topology.wiring
+        return {wiring.xpu_of(each) for each in Damage(self._intact, failed).touched if wiring.is_nic(each)}
+
+    def _find_moves(self, placement: Placement) -> dict[int, int]:
+        return {rank: placement[rank] for rank in np.flatnonzero(self._home != placement).tolist()}
+
+    def _placement_after(self, moves: Mapping[int, int]) -> Placement:
+        return tuple(moves.get(rank, xpu) for rank, xpu in enumerate(self.home))
+
+    # Whole states.
+
+    def _felt(self, failed: frozenset[Part], placement: Placement) -> frozenset[Part]:
+        """A dead xPU that has no rank is missed only as a relay, which it is only for its own domain.
+
+        Leaving it out makes more states equal, and lets them keep the paths of the healthy fabric.
+        """
+        wiring = self.topology.wiring
+        hosts = [part for part in failed if part.kind in (PartKind.XPU, PartKind.SERVER)]
+        if not hosts or (wiring.has_relays and not wiring.has_two_networks):
+            return failed
+        in_use = {wiring.domain_of[xpu] for xpu in placement}
+        idle = [
+            part
+            for part in hosts
+            if in_use.isdisjoint(wiring.domain_of[xpu] for xpu in xpus_lost_with(wiring, [part]))
+        ]
+        return failed.difference(idle)
+
+    def _find_key(self, failed: frozenset[Part], moves: tuple[tuple[int, int], ...]) -> Hashable:
+        return self._symmetry.key_of(failed, dict(moves))
+
+    def _shared_step(self, failed: frozenset[Part], moves: Mapping[int, int], key: Hashable = None) -> int:
+        """That of the first state with this key, which by default is the first that is equal by symmetry."""
+        if key is None:
+            key = self._key_of(failed, tuple(moves.items()))
+        if key not in self._steps:
+            self._steps[key] = self.exact_step(failed, self._placement_after(moves))
+        return self._steps[key]
+
+    # States that are split.
+
+    def _runnable(self, trouble: Trouble, moves: Mapping[int, int]) -> Trouble:
+        """It takes along the moves of the ranks that it has cut off."""
+        if not (trouble.failed and moves):
+            return trouble
+        unusable = self.unusable(trouble.failed)
+        forced = {rank: xpu for rank, xpu in moves.items() if self.home[rank] in unusable}
+        return trouble._replace(moves=trouble.moves | forced)
+
+    def _step_of_worst(self, troubles: list[Trouble]) -> int:
+        """Each is timed alone, and then the worst of each family together."""
+        healthy = self.healthy_step
+        longest = healthy
+        worst: dict[Family, tuple[int, Hashable, Trouble]] = {}
+        for trouble in troubles:
+            key = self._key_of_trouble(trouble)
+            step = self._shared_step(trouble.failed, trouble.moves, key)
+            longest = max(longest, step)
+            is_worst = trouble.family not in worst or step > worst[trouble.family][0]
+            if is_worst and step > (1 + _SLIGHT) * healthy:
+                worst[trouble.family] = (step, key, trouble)
+        if len(worst) < 2:
+            return longest
+        _, keys, together = zip(*worst.values(), strict=True)
+        failed = frozenset(part for each in together for part in each.failed)
+        moves = {rank: xpu for each in together for rank, xpu in each.moves.items()}
+        return max(longest, self._shared_step(failed, moves, frozenset(keys)))
+
+    def _key_of_trouble(self, trouble: Trouble) -> Hashable:
+        moves = trouble.moves
+        if trouble.family is Family.MOVED_SERVER:
+            classes_of = self._symmetry.classes_of
+            return (
+                trouble.family,
+                classes_of([self.home[rank] for rank in moves]),
+                classes_of([*moves.values()]),
             )
-            run = Run(
-                topology, JobSet([job], fidelity=Fidelity.FLOW), RunOptions(seed=self.seed), self._spell
-            )
-            self._steps[failed, placement] = round(run.execute().result["time_us"] * 1e6)
-        return self._steps[failed, placement]
+        if trouble.family is Family.MOVED_RANKS:
+            return trouble.family, self._spread_after(moves)
+        return self._key_of(trouble.failed, tuple(moves.items()))
+
+    def _spread_after(self, moves: Mapping[int, int]) -> Hashable:
+        """For each kind of group, the fewest ranks that one has in a domain. That decides its algorithm.
+
+        Without servers, the number of moves counts too, to within a factor of two, since each adds traffic
+        between the racks.
+        """
+        wiring = self.topology.wiring
+        domains = np.array(wiring.domain_of)[list(self._placement_after(moves))]
+        fewest = []
+        for groups in self._roles.groups:
+            places = np.arange(len(groups))[:, None] * (domains.max() + 1) + domains[groups]
+            fewest.append(int(np.unique(places, return_counts=True)[1].min()))
+        return tuple(fewest), None if wiring.server_of else len(moves).bit_length()
