@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,12 +12,8 @@ from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 
-# A rank is a straggler if it computes for this many times the median, and for this share of the run beyond
-# it.
-_LAG_FACTOR = 2
-_LAG_SHARE = 0.25
-# Calls that every program makes, and that therefore do not show that two ranks do the same work.
-_SETUP_CALLS = {"window", "line up"}
+# A NIC or a switch is hung, and not just late, once it has stood still for this many RTTs.
+_HUNG_RTTS = 50
 _FIRMWARE = (Cause.FIRMWARE_MISMATCH, "bring it to a version that the compatibility matrix admits")
 # The events of bring-up that are findings by themselves, each with its cause and its advice.
 _AT_BRING_UP = {
@@ -116,34 +112,26 @@ def stalled(view: View) -> Iterator[Finding]:
     stalls = {name: max(life.reading.stall for life in lives) for name, lives in view.lives.items()}
     for name in sorted(filter(stalls.__getitem__, stalls), key=lambda each: -stalls[each]):
         rtt_ps = view.plan.figures_of(view.plan.network_of(name)).round_trip
-        evidence = (
-            f"its work waited for up to {format_time(stalls[name])} to be taken up, "
-            f"where a round trip takes {format_time(rtt_ps)}"
-        )
-        yield Finding(
-            Cause.STRAGGLER, name, evidence, "look for throttling or a busy processor there, or drain it"
-        )
+        waited = format_time(min(stalls[name], view.time))
+        round_trip = f"where a round trip takes {format_time(rtt_ps)}"
+        # A NIC answers for its xPU, so an xPU that stands still only makes the others wait.
+        if name in view.plan.xpu_names:
+            is_hung = False
+        else:
+            is_hung = stalls[name] > _HUNG_RTTS * rtt_ps or _was_given_up(view, name)
+        if not is_hung:
+            evidence = f"its work waited for up to {waited} to be taken up, {round_trip}"
+            advice = "look for throttling or a busy processor there, or drain it"
+            yield Finding(Cause.STRAGGLER, name, evidence, advice)
+            continue
+        evidence = f"it took up no frame for {waited} while its ports had light, {round_trip}"
+        if _was_given_up(view, name):
+            evidence += "; its peers gave it up"
+        yield Finding(Cause.HUNG_DEVICE, name, evidence, "reset it, and check its firmware if it hangs again")
 
 
-def slow_to_compute(view: View) -> Iterator[Finding]:
-    """Compares only ranks that make the same collective calls, since others may differ by design."""
-    times_by_calls: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
-    for name, lives in view.lives.items():
-        rank = lives[0].reading.rank
-        if rank and rank.latencies.keys() - _SETUP_CALLS:
-            calls = tuple(sorted((call, sum(each.buckets)) for call, each in rank.latencies.items()))
-            times_by_calls.setdefault(calls, {})[name] = rank.computing
-    for times in times_by_calls.values():
-        usual = statistics.median_low(times.values())
-        for name in sorted(times, key=lambda each: -times[each]):
-            if times[name] > _LAG_FACTOR * usual and times[name] - usual > _LAG_SHARE * view.time:
-                evidence = (
-                    f"it spent {format_time(times[name])} outside the fabric's calls, and the median of "
-                    f"{len(times)} ranks {format_time(usual)}, so the others waited for it"
-                )
-                yield Finding(
-                    Cause.STRAGGLER, name, evidence, "even out the work, or move the rank to a spare"
-                )
+def _was_given_up(view: View, name: str) -> bool:
+    return any(re.search(rf"\bon {name}\b", news.what) for news in view.told(EventKind.GAVE_UP))
 
 
 def found_at_bring_up(view: View) -> Iterator[Finding]:

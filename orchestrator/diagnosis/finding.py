@@ -24,6 +24,14 @@ class Cause(enum.StrEnum):
     MISWIRED = "miswired"
     MTU_MISMATCH = "mtu-mismatch"
     DYING_OPTIC = "dying-optic"
+    DEGRADED_SWITCH = "degraded-switch"
+    HUNG_DEVICE = "hung-device"
+    DEAD_MANAGER = "dead-manager"
+    STARVED_CLASS = "starved-class"
+    SMALL_WINDOW = "small-window"
+    SHORT_HEADROOM = "short-headroom"
+    RANK_ORDER = "rank-order"
+    MISSING_RANK = "missing-rank"
 
 
 # The causes that show in ports' states and in the manager's news. The others need counts of frames.
@@ -35,6 +43,7 @@ FOUND_WITHOUT_FRAMES = (
     Cause.DEAD_DEVICE,
     Cause.FIRMWARE_MISMATCH,
     Cause.MISWIRED,
+    Cause.DEAD_MANAGER,
 )
 
 

@@ -11,6 +11,7 @@ from fabriclab.core.units import format_rate, format_size, format_time
 from fabriclab.model.channels import cable_of, channels_of
 from fabriclab.model.readings import PortReading
 from fabriclab.orchestrator.control.timeline import EventKind
+from fabriclab.orchestrator.diagnosis import switches
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
@@ -56,7 +57,7 @@ def black_holes(view: View) -> Iterator[Finding]:
     losing = holes.keys() | {cable_of(port.channel) for port in view.ports if port.lost}
     in_use = view.cables_in_use()
     for name in sorted(view.channels_from, key=lambda each: -len(view.channels_from[each])):
-        own = set(map(cable_of, view.channels_from[name]))
+        own = view.cables_at(name)
         own_losing = own & losing
         if own.isdisjoint(holes) or len(own_losing) <= 1:
             continue
@@ -102,31 +103,45 @@ def wrong_mtus(view: View) -> Iterator[Finding]:
 
 
 def losses(view: View) -> Iterator[Finding]:
-    """Finds cables that lose or damage some frames. If most do, only the worst is named."""
-    holes = _black_hole_cables(view)
-    named_as_holes = {finding.where for finding in black_holes(view)} if holes else set()
-    erring = {cable_of(port.channel) for port in view.ports if port.lost or port.damaged}
+    """Finds cables that lose or damage some frames, or the switch or fabric that they have in common."""
+    holes = set(_black_hole_cables(view))
+    for finding in black_holes(view) if holes else ():
+        holes |= view.cables_at(finding.where) if finding.where in view.channels_from else set()
+    ports = [
+        port for port in view.ports if (port.lost or port.damaged) and cable_of(port.channel) not in holes
+    ]
+    ports.sort(key=lambda each: -each.lost - each.damaged)
+    erring = {cable_of(port.channel) for port in ports}
     in_use = view.cables_in_use()
-    for port in sorted(view.ports, key=lambda each: -each.lost - each.damaged):
-        errors = port.lost + port.damaged
-        cable = view.cable(port.channel)
-        is_forgiven = errors == 1 and view.frame < _FORGIVEN_ERROR_RATE * port.sent_bytes
-        is_in_a_hole = cable_of(port.channel) in holes or not named_as_holes.isdisjoint(cable.ends)
-        if not errors or is_forgiven or is_in_a_hole:
-            continue
-        evidence = (
-            f"of {format_size(port.sent_bytes)} on {view.direction(port.channel)}, frames lost: "
-            f"{port.lost:,}; with a bad FCS: {port.damaged:,}; replayed by the link: {port.replays:,}"
+    lossy_switches = list(switches.lossy(view, erring))
+    # One bad switch may have most of a small fabric's cables, and one more cable may have a fault of its own.
+    has_one_source = bool(lossy_switches) and len(erring - lossy_switches[0].cables) <= 1
+    if len(erring) > max(_MANY_CABLES, len(in_use) / 2) and not has_one_source:
+        worst = _lossy_link(view, ports[0])
+        share = f"{len(erring):,} of {len(in_use):,}"
+        yield worst._replace(
+            evidence=f"{worst.evidence}; it is the worst, but {share} cables in use have errors",
+            advice="look for a cause that they share: the kind of optics, FEC, heat",
         )
-        if len(erring) > max(_MANY_CABLES, len(in_use) / 2):
-            evidence += f"; it is the worst, but {len(erring):,} of {len(in_use):,} cables in use have errors"
-            advice = "look for a cause that they share: the kind of optics, FEC, heat"
-            yield Finding(Cause.LOSSY_LINK, cable.name, evidence, advice)
-            return
-        advice = "clean or replace the optics"
-        if not port.replays:
-            advice += "; links.retry hides it meanwhile"
-        yield Finding(Cause.LOSSY_LINK, cable.name, evidence, advice)
+        return
+    for switch in lossy_switches:
+        erring -= switch.cables
+        yield switch.finding
+    for port in ports:
+        is_forgiven = port.lost + port.damaged == 1 and view.frame < _FORGIVEN_ERROR_RATE * port.sent_bytes
+        if cable_of(port.channel) in erring and not is_forgiven:
+            yield _lossy_link(view, port)
+
+
+def _lossy_link(view: View, port: PortReading) -> Finding:
+    evidence = (
+        f"of {format_size(port.sent_bytes)} on {view.direction(port.channel)}, frames lost: "
+        f"{port.lost:,}; with a bad FCS: {port.damaged:,}; replayed by the link: {port.replays:,}"
+    )
+    advice = "clean or replace the optics"
+    if not port.replays:
+        advice += "; links.retry hides it meanwhile"
+    return Finding(Cause.LOSSY_LINK, view.cable_name(port.channel), evidence, advice)
 
 
 class _Expected(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -9,7 +10,17 @@ from fabriclab.core.wording import one_of
 from fabriclab.model.counters import Counters, total
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.schedule import Schedule
-from fabriclab.orchestrator.diagnosis import devices, host_links, links, optics, traffic
+from fabriclab.orchestrator.diagnosis import (
+    devices,
+    host_links,
+    links,
+    optics,
+    ranks,
+    switches,
+    traffic,
+    tuning,
+)
+from fabriclab.orchestrator.diagnosis.consequences import without_consequences
 from fabriclab.orchestrator.diagnosis.finding import FOUND_WITHOUT_FRAMES, Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
@@ -25,7 +36,9 @@ _OF_THE_WHOLE_FABRIC: set[_Rule] = {
     _dead_and_unused,
     devices.stalled,
     devices.found_at_bring_up,
-    devices.slow_to_compute,
+    ranks.slow_to_compute,
+    ranks.missing_from_reductions,
+    ranks.needless_crossings,
     host_links.stalls,
 }
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
@@ -38,6 +51,7 @@ _RULES: tuple[_Rule, ...] = (
     host_links.stalls,
     devices.stalled,
     traffic.stuck_pauses,
+    ranks.missing_from_reductions,
     links.losses,
     devices.found_at_bring_up,
     devices.odd_firmware,
@@ -46,13 +60,28 @@ _RULES: tuple[_Rule, ...] = (
     optics.dying,
     _dead_and_unused,
     partial(links.outages, in_use=False),
-    devices.slow_to_compute,
+    ranks.slow_to_compute,
+    tuning.short_headroom,
+    tuning.small_windows,
     traffic.misclassified,
+    tuning.starved_classes,
+    ranks.needless_crossings,
     traffic.polarised,
     traffic.incasts,
+    traffic.deadlocks,
     traffic.spreading_pauses,
 )
-_MAX_FINDINGS_OF_A_RULE = 16
+# One setting shows in many places at once, so each of these gives one finding, which names the other places.
+_OF_ONE_SETTING: set[_Rule] = {
+    tuning.short_headroom,
+    tuning.small_windows,
+    tuning.starved_classes,
+    traffic.misclassified,
+    traffic.polarised,
+    traffic.spreading_pauses,
+}
+_MAX_FINDINGS_OF_A_CAUSE = 16
+_OTHER_PLACES_SHOWN = 3
 
 
 def without_findings(observation: Observation) -> str:
@@ -87,10 +116,34 @@ def diagnose(observation: Observation) -> list[Finding]:
     found = dict[tuple[Cause, str], Finding]()
     for rule in _RULES:
         # The hostile schedule makes ranks slow on purpose.
-        if rule is devices.slow_to_compute and observation.schedule is Schedule.HOSTILE:
+        if rule is ranks.slow_to_compute and observation.schedule is Schedule.HOSTILE:
+            continue
+        # Whatever slows traffic makes pauses spread, so they are a finding only where nothing else is.
+        if rule is traffic.spreading_pauses and found:
             continue
         for view in whole if rule in _OF_THE_WHOLE_FABRIC else by_network:
-            for finding in list(rule(view))[:_MAX_FINDINGS_OF_A_RULE]:
+            for finding in _as_one(list(rule(view))) if rule in _OF_ONE_SETTING else rule(view):
                 found.setdefault((finding.cause, finding.where), finding)
     has_frames = observation.fidelity.has_frames
-    return [each for each in found.values() if has_frames or each.cause in FOUND_WITHOUT_FRAMES]
+    findings = [each for each in found.values() if has_frames or each.cause in FOUND_WITHOUT_FRAMES]
+    findings = switches.with_cables_merged(whole[0], without_consequences(whole[0], findings))
+    return list(_first_of_each_cause(findings))
+
+
+def _as_one(findings: list[Finding]) -> list[Finding]:
+    """The first, with the places of the others in its evidence."""
+    others = list(dict.fromkeys(each.where for each in findings))[1:]
+    if not others:
+        return findings[:1]
+    places = ", ".join(others[:_OTHER_PLACES_SHOWN])
+    if len(others) > _OTHER_PLACES_SHOWN:
+        places += f" and {len(others) - _OTHER_PLACES_SHOWN:,} more"
+    return [findings[0]._replace(evidence=f"{findings[0].evidence}; likewise at {places}")]
+
+
+def _first_of_each_cause(findings: list[Finding]) -> Iterator[Finding]:
+    counts = Counter[Cause]()
+    for finding in findings:
+        counts[finding.cause] += 1
+        if counts[finding.cause] <= _MAX_FINDINGS_OF_A_CAUSE:
+            yield finding

@@ -14,6 +14,7 @@ from fabriclab.model.readings import ClassReading, PortReading
 from fabriclab.model.wiring import CableRole
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
+from fabriclab.orchestrator.diagnosis.tuning import starvations_in
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import QosClass
 
@@ -48,12 +49,15 @@ def stuck_pauses(view: View) -> Iterator[Finding]:
         yield Finding(Cause.PFC_STORM, view.sender(port.channel), evidence, advice)
 
 
-def spreading_pauses(view: View) -> Iterator[Finding]:
-    """Finds PFC deadlocks, trips of the watchdog, and pauses that have spread back through the switches."""
+def deadlocks(view: View) -> Iterator[Finding]:
     for news in view.told(EventKind.DEADLOCK):
         yield Finding(
             Cause.PFC_STORM, news.where, news.what, "give the cycle more qos.lanes, or a shorter qos.watchdog"
         )
+
+
+def spreading_pauses(view: View) -> Iterator[Finding]:
+    """Finds trips of the PFC watchdog, and pauses that have spread back through the switches."""
     advice = "let transport.congestion slow the senders before queues fill"
     for news in view.told(EventKind.WATCHDOG):
         yield Finding(Cause.PFC_STORM, news.where, news.what, advice)
@@ -156,7 +160,10 @@ def misclassified(view: View) -> Iterator[Finding]:
     if not has_priorities or not any(_could_delay(view, port) for port in view.ports):
         return
     light, heavy = _light_and_heavy_senders(view)
+    starved = {each.traffic_class for each in starvations_in(view)}
     for nic, reading, own in light:
+        if reading.traffic_class in starved:
+            continue  # All of that class has stood still, which is a finding of its own.
         in_the_way = [
             other
             for other in heavy

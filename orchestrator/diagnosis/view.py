@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from msgspec.structs import asdict, replace
 
+from fabriclab.core.units import wire_time
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channel_count, reverse_of, sending_end_of
 from fabriclab.model.readings import PortReading, summed_histograms
@@ -17,7 +18,7 @@ from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 # A restarted device's readings are added to those of its earlier lives, except that a gauge keeps its latest
 # value and a peak its highest.
 _GAUGES = ("channel", "fec", "rate", "delay", "queue_bytes", "is_dark", "pause_above")
-_PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress")
+_PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress", "headroom", "headroom_needed")
 
 
 class View:
@@ -66,6 +67,20 @@ class View:
 
     def cables_in_use(self) -> set[int]:
         return {cable_of(port.channel) for port in self.ports if port.sent_bytes}
+
+    def cables_at(self, device: str) -> set[int]:
+        return set(map(cable_of, self.channels_from[device]))
+
+    def channels_to(self, device: str) -> list[int]:
+        return [reverse_of(channel) for channel in self.channels_from[device]]
+
+    def busy_time(self, channel: int) -> int:
+        """How long the bytes that it has sent take at its planned rate."""
+        return wire_time(self.ports[channel].sent_bytes, self.planned_rate(channel))
+
+    def nic_beside(self, nic: str, xpu: int) -> str:
+        """The NIC of the xPU with that number in this NIC's network."""
+        return self.plan.nics_of(f"xpu{xpu}")[self.plan.network_of(nic)]
 
     def sender(self, channel: int) -> str:
         return self.cable(channel).ends[sending_end_of(channel)]

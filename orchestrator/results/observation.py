@@ -157,6 +157,10 @@ class Observation(msgspec.Struct):
         channels = [port.channel for each in readings for port in each.ports]
         channels += [channel for each in readings for spread in each.spreads for channel in spread.channels]
         channels += [channel for each in readings if each.series for channel in each.series.ports]
+        starvations = [starvation for each in readings for starvation in each.starvations]
+        channels += [each.channel for each in starvations]
+        classes = [each.traffic_class for one in readings for each in one.classes]
+        classes += [number for each in starvations for number in (each.traffic_class, each.served_class)]
         figures = [plan.xpus, plan.round_trip, plan.frame]
         figures += [plan.scale_up.round_trip, plan.scale_up.frame] if plan.scale_up else []
         figures += [rate for each in plan.cables for rate in each.rates]
@@ -170,6 +174,6 @@ class Observation(msgspec.Struct):
             return "a server has a device that the plan lacks"
         if any(not 0 <= channel < channels_in_plan for channel in channels):
             return "a reading is of a cable that the plan lacks"
-        if any(not 0 < each.traffic_class <= len(plan.classes) for one in readings for each in one.classes):
+        if any(not 0 < number <= len(plan.classes) for number in classes):
             return "a reading is of a class that the plan lacks"
         return "a size, rate or time is 0 or less" if min(figures) <= 0 or self.time < 0 else None

@@ -1,8 +1,8 @@
 """Scores the diagnosis.
 
-`python -m tests.orchestrator.diagnosis.score [FIRST_SEED [RUNS]]` prints the manual's table."""
+`python -m tests.orchestrator.diagnosis.score [FIRST_SEED [RUNS [PAIRS]]]` prints the manual's table."""
 
-import itertools
+import math
 import random
 import sys
 import tempfile
@@ -12,91 +12,175 @@ from typing import NamedTuple
 
 from fabriclab import ConfigError
 from fabriclab.api.running import run_quietly
+from fabriclab.model.channels import cable_of
 from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.records.folder import read_observation
-from tests.orchestrator.diagnosis.trials import CAUSES, FABRICS, SEEN, Trial, Unfit
+from tests.orchestrator.diagnosis.causes import DRAWS
+from tests.orchestrator.diagnosis.trials import FABRICS, FIRST_UNSEEN_SEED, SEEN, UNSEEN, Trial, Unfit
 
-FIRST_UNSEEN_SEED = 2000
+RUNS = 300
+PAIRS = 100
 # A fault has affected the job if that failed, or took this much longer.
 SLOWER = 1.02
 _AIMS = 4
+_IN_USE_BYTES = 64 * 2**10
+_FABRICS_TRIED = 200
+
+
+class Run(NamedTuple):
+    ok: bool
+    time_us: float
+    # The time of all its steps, or else when each of its flows ended.
+    parts_us: list
+    have_all_faults_fired: bool
+    cables_in_use: list
+    findings: list
+
+    def is_worse_than(self, clean):
+        slower = (own > SLOWER * usual for own, usual in zip(self.parts_us, clean.parts_us, strict=False))
+        return not self.ok or any(slower)
+
+
+class Truth(NamedTuple):
+    cause: str
+    places: set
+
+    def is_among(self, findings):
+        return any(each.cause == self.cause and each.where in self.places for each in findings)
 
 
 class Scored(NamedTuple):
     seed: int
     fabric: str
-    cause: str
-    is_busy: bool
-    places: set
-    # Of the run with the fault, and of the same without it.
-    findings: list
-    clean_findings: list
     trial: Trial
+    truths: list
+    # Of the run with the faults, and of the same without them.
+    findings: list
+    clean: Run
+    healthy: Trial
 
     @property
     def is_right(self):
-        return any(each.cause == self.cause and each.where in self.places for each in self.findings[:1])
+        """One fault must be the first finding, and two must be among the first three."""
+        shown = self.findings[: 1 if len(self.truths) == 1 else 3]
+        return all(truth.is_among(shown) for truth in self.truths)
 
 
 def _run(trial, seed):
+    """None if the faults leave an xPU of the job with no path, or do not suit the fabric."""
     with tempfile.TemporaryDirectory() as folder:
-        result = run_quietly(program=None, **trial.arguments(), seed=seed, workers=0, check=False, out=folder)
-        return result.jobs[0], diagnose(read_observation(Path(folder)))
+        try:
+            result = run_quietly(
+                program=None, **trial.arguments(), seed=seed, workers=0, check=False, out=folder
+            )
+        except ConfigError:
+            return None
+        job = result.jobs[0]
+        parts_us = (
+            [flow.end_us or math.inf for flow in job.flows] if "flows" in trial.job else [sum(job.steps_us)]
+        )
+        have_fired = not any("never fired" in warning for warning in result.warnings)
+        observation = read_observation(Path(folder))
+    ports = (port for life in observation.lives for port in life.reading.ports)
+    in_use = {
+        observation.plan.cables[cable_of(port.channel)].name
+        for port in ports
+        if port.sent_bytes > _IN_USE_BYTES
+    }
+    return Run(job.ok, job.time_us, parts_us, have_fired, sorted(in_use), diagnose(observation))
+
+
+def _shows(draw, run, clean):
+    return run and run.have_all_faults_fired and (run.is_worse_than(clean) or not draw.must_harm)
 
 
 def score(seed):
     """Causes take turns, and each has background traffic in every other run."""
-    rng, cause = random.Random(seed), list(CAUSES)[seed % len(CAUSES)]
-    prepare, strike = CAUSES[cause]
-    while True:
-        fabric = rng.choice(list(SEEN if seed < FIRST_UNSEEN_SEED else FABRICS))
-        healthy = Trial.draw(rng, fabric, is_busy=seed // len(CAUSES) % 2)
+    rng, draw = random.Random(seed), DRAWS[seed % len(DRAWS)]
+    # Each fabric that was not looked at is drawn twice as often as one that was.
+    fabrics = list(SEEN) if seed < FIRST_UNSEEN_SEED else [*FABRICS, *UNSEEN]
+    for fabric in rng.choices(fabrics, k=_FABRICS_TRIED):
+        healthy = Trial.draw(rng, fabric, is_busy=seed // len(DRAWS) % 2)
         try:
-            prepare and prepare(healthy)
+            draw.prepare and draw.prepare(healthy)
         except Unfit:
             continue
-        clean, clean_findings = _run(healthy, seed)
-        assert clean.ok, healthy
+        clean = _run(healthy, seed)
+        assert clean and clean.ok, healthy
         healthy.took_us = clean.time_us
+        healthy.cables_in_use = clean.cables_in_use
         for _ in range(_AIMS):
-            places = strike(trial := healthy.copy())
-            try:
-                job, findings = _run(trial, seed)
-            except ConfigError:
-                # It left an xPU of the job with no path, so nothing ran.
-                continue
-            if not job.ok or _time(job) > SLOWER * _time(clean):
-                is_busy = bool(trial.background)
-                return Scored(seed, fabric, cause, is_busy, places, findings, clean_findings, trial)
+            places = draw.strike(trial := healthy.copy())
+            if _shows(draw, run := _run(trial, seed), clean):
+                return Scored(seed, fabric, trial, [Truth(draw.cause, places)], run.findings, clean, healthy)
+    raise AssertionError(f"no fault of {draw.cause} affects a job")
 
 
-def _time(job):
-    return sum(job.steps_us)
+def with_a_second_fault(first):
+    """Adds a fault elsewhere that would affect the job by itself. None if a few draws find none."""
+    rng, seed = first.trial.rng, first.seed
+    (truth,) = first.truths
+    for draw in rng.choices([each for each in DRAWS if not each.prepare], k=3 * _AIMS):
+        alone, together = first.healthy.copy(), first.trial.copy()
+        state = rng.getstate()
+        places = draw.strike(alone)
+        rng.setstate(state)
+        is_the_same_fault = draw.strike(together) == places
+        # Two settings of firmware would replace each other.
+        is_another = not places <= truth.places and not draw.cause == truth.cause == "firmware-mismatch"
+        if not (is_the_same_fault and is_another and _shows(draw, _run(alone, seed), first.clean)):
+            continue
+        if (run := _run(together, seed)) and run.have_all_faults_fired:
+            truths = [truth, Truth(draw.cause, places)]
+            return first._replace(trial=together, truths=truths, findings=run.findings)
+    return None
+
+
+def score_all(first_seed=FIRST_UNSEEN_SEED, runs=RUNS, pairs=PAIRS):
+    """Each run with one fault, and after each of the first of them the same with a second."""
+    for seed in range(first_seed, first_seed + runs):
+        yield (single := score(seed))
+        if pairs and (pair := with_a_second_fault(single)):
+            pairs -= 1
+            yield pair
 
 
 def table(runs):
     groups = defaultdict(list)
+    singles = [run for run in runs if len(run.truths) == 1]
     for key in (
-        lambda run: f"`{run.cause}`",
+        lambda run: f"`{run.truths[0].cause}`",
         lambda run: "Fabrics seen" if run.fabric in SEEN else "Fabrics not seen",
-        lambda run: "With background traffic" if run.is_busy else "Without",
+        lambda run: "Two networks" if "scale_up" in run.trial.topology else "One network",
+        lambda run: "With background traffic" if run.trial.background else "Without",
         lambda run: "All",
     ):
-        for run in sorted(runs, key=key):
+        for run in sorted(singles, key=key):
             groups[key(run)].append(run)
+    yield "| | Runs | First finding right | It is the only one | No finding without the fault |"
     for name, group in groups.items():
-        right, quiet = sum(run.is_right for run in group), sum(not run.clean_findings for run in group)
-        yield f"| {name} | {len(group)} | {right} | {quiet} |"
+        right = [run for run in group if run.is_right]
+        only, quiet = (
+            sum(len(run.findings) == 1 for run in right),
+            sum(not run.clean.findings for run in group),
+        )
+        yield f"| {name} | {len(group)} | {len(right)} | {only} | {quiet} |"
+    pairs = [run for run in runs if len(run.truths) == 2]
+    right = sum(run.is_right for run in pairs)
+    yield f"Two faults: both are among the first three findings in {right} of {len(pairs)} runs"
+
+
+def _tell_of_misses(run):
+    if not run.is_right:
+        print(f"seed {run.seed}, {run.fabric}:", *(truth.cause for truth in run.truths), run.trial.faults)
+        print("  found", *run.findings[:3] or ["nothing"], sep="\n    ", flush=True)
+    if run.clean.findings and len(run.truths) == 1:
+        print(f"seed {run.seed}, {run.fabric}: healthy, but found\n    {run.clean.findings[0]}", flush=True)
 
 
 if __name__ == "__main__":
-    first, count = map(int, [*sys.argv[1:], *(FIRST_UNSEEN_SEED, 208)[len(sys.argv) - 1 :]])
-    runs = []
-    for run in map(score, itertools.islice(itertools.count(first), count)):
-        runs.append(run)
-        if not run.is_right:
-            print(f"seed {run.seed}, {run.fabric}: {run.cause} {run.trial.faults or sorted(run.places)}")
-            print("  found", *run.findings[:2] or ["nothing"], sep="\n    ", flush=True)
-        for finding in run.clean_findings[:1]:
-            print(f"seed {run.seed}, {run.fabric}: healthy, but found\n    {finding}", flush=True)
-    print("| | Runs | First finding right | No finding without the fault |", *table(runs), sep="\n")
+    scored = []
+    for each in score_all(*map(int, sys.argv[1:])):
+        scored.append(each)
+        _tell_of_misses(each)
+    print(*table(scored), sep="\n")

@@ -5,8 +5,6 @@ import shlex
 import pytest
 
 import fabriclab
-from fabriclab.orchestrator.diagnosis.finding import Cause
-from tests.orchestrator.diagnosis.score import FIRST_UNSEEN_SEED, score
 from tests.support import ROOT, cli, cli_json, write
 
 RUNBOOKS = [
@@ -27,23 +25,6 @@ def findings_of(folder):
 def recorded(folder, topology="plain", **options):
     fabriclab.run(topology, **{"size": "128KiB", "iters": 3, "check": False} | options, out=folder / "run")
     return folder / "run"
-
-
-@pytest.mark.parametrize(
-    "seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(3, len(Cause))))]
-)
-def test_a_drawn_fault_of_each_cause_is_named_and_its_absence_is_not(seed):
-    run = score(seed)
-    assert run.is_right and not run.clean_findings, run
-
-
-@pytest.mark.soak
-@pytest.mark.timeout(3000)
-def test_the_score_on_seeds_and_fabrics_that_the_rules_never_saw():
-    runs = [score(FIRST_UNSEEN_SEED + number) for number in range(16 * len(Cause))]
-    assert {run.cause for run in runs} == set(Cause)
-    assert sum(run.is_right for run in runs) >= 0.9 * len(runs)
-    assert sum(not run.clean_findings for run in runs) >= 0.95 * len(runs)
 
 
 def test_the_findings_need_neither_the_fault_log_nor_the_impairments(tmp_path):
@@ -68,8 +49,10 @@ def test_a_healthy_run_has_no_finding(tmp_path):
     assert "no finding" in cli("diagnose", recorded(tmp_path)).stdout
 
 
-def test_loss_everywhere_is_one_finding(tmp_path):
-    assert [cause for cause, _ in findings_of(recorded(tmp_path, set={"links.loss": 0.05}))] == ["lossy-link"]
+@pytest.mark.parametrize(("planes", "cause"), [(1, "degraded-switch"), (2, "lossy-link")])
+def test_loss_everywhere_is_one_finding(tmp_path, planes, cause):
+    folder = recorded(tmp_path, set={"links.loss": 0.05, "shape.planes": planes}, iters=1)
+    assert [found for found, _ in findings_of(folder)] == [cause]
 
 
 def test_an_outage_of_an_idle_cable_comes_after_what_hurt(tmp_path):

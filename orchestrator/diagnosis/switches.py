@@ -1,0 +1,109 @@
+"""Rules that put the troubles of several cables down to the switch that they share."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from fabriclab.core.units import format_size
+from fabriclab.model.channels import channels_of
+from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
+from fabriclab.orchestrator.diagnosis.view import View
+
+# One fault is taken to be this many times likelier than the same and one more.
+_ODDS_AGAINST_ANOTHER_FAULT = 50
+_ADVICE = "drain it, then restart or replace it; its cables are unlikely to be at fault"
+# What is said of cables that each have a finding with this cause.
+_IN_WORDS = {
+    Cause.LINK_DOWN: "are down",
+    Cause.FLAPPING_LINK: "went down and came back",
+    Cause.SLOW_LINK: "are slow",
+    Cause.MTU_MISMATCH: "discard long frames",
+}
+
+
+class LossySwitch(NamedTuple):
+    finding: Finding
+    # The cables whose errors it explains.
+    cables: set[int]
+
+
+def lossy(view: View, erring: set[int]) -> Iterator[LossySwitch]:
+    """The switches that explain the errors on these cables, those that explain most first."""
+    left = set(erring)
+    in_use = view.cables_in_use()
+    cables_of = {name: view.cables_at(name) & in_use for name in view.plan.switches}
+    for name in sorted(cables_of, key=lambda each: -len(cables_of[each] & erring)):
+        own = cables_of[name]
+        bad = own & left
+        if _lead_to_several(view, name, bad) and (len(bad) > len(own) / 2 or _have_one_rate(view, own, bad)):
+            left -= bad
+            yield LossySwitch(_lossy_switch(view, name, own, bad), bad)
+
+
+def _lead_to_several(view: View, switch: str, cables: Iterable[int]) -> bool:
+    """Cables that all lead to one neighbour say as much against that neighbour."""
+    return len({end for cable in cables for end in view.plan.cables[cable].ends} - {switch}) > 1
+
+
+def _errors_on(view: View, cable: int) -> int:
+    return sum(view.ports[channel].lost + view.ports[channel].damaged for channel in channels_of(cable))
+
+
+def _bytes_on(view: View, cable: int) -> int:
+    return sum(view.ports[channel].sent_bytes for channel in channels_of(cable))
+
+
+def _have_one_rate(view: View, own: set[int], bad: set[int]) -> bool:
+    """Whether one rate of errors on all the switch's cables fits better than a fault in each bad one.
+
+    At a low rate, many cables of a bad switch lose nothing by chance. This compares the likelihoods of the
+    two accounts, with errors as a Poisson process over each cable's bytes.
+    """
+    shared_rate = sum(_errors_on(view, cable) for cable in bad) / sum(_bytes_on(view, cable) for cable in own)
+    log_ratio = sum(
+        _errors_on(view, cable) * math.log(_errors_on(view, cable) / _bytes_on(view, cable) / shared_rate)
+        for cable in bad
+    )
+    return log_ratio < (len(bad) - 1) * math.log(_ODDS_AGAINST_ANOTHER_FAULT)
+
+
+def _lossy_switch(view: View, name: str, own: set[int], bad: set[int]) -> Finding:
+    ports = [view.ports[channel] for cable in sorted(bad) for channel in channels_of(cable)]
+    worst = max(ports, key=lambda port: port.lost + port.damaged)
+    evidence = (
+        f"{len(bad)} of its {len(own)} cables in use have errors; frames lost: "
+        f"{sum(port.lost for port in ports):,}; with a bad FCS: {sum(port.damaged for port in ports):,}; "
+        f"the worst is {view.direction(worst.channel)}, with {worst.lost + worst.damaged:,} "
+        f"in {format_size(worst.sent_bytes)}"
+    )
+    if own != view.cables_in_use():
+        return Finding(Cause.DEGRADED_SWITCH, name, evidence, _ADVICE)
+    advice = "restart or replace it; all traffic crosses it, so also check the kind of optics, FEC and heat"
+    return Finding(Cause.DEGRADED_SWITCH, name, evidence, advice)
+
+
+def with_cables_merged(view: View, findings: list[Finding]) -> list[Finding]:
+    """Where most cables of a switch have the same finding, one at the switch stands in the first's place."""
+    ends_of = {cable.name: cable.ends for cable in view.plan.cables}
+    shared = defaultdict(list)
+    for finding in findings:
+        if finding.cause in _IN_WORDS:
+            for end in ends_of.get(finding.where, ()):
+                if end in view.plan.switches:
+                    shared[end, finding.cause].append(finding)
+    replaced: dict[Finding, Finding] = {}
+    for (name, cause), group in sorted(shared.items(), key=lambda item: -len(item[1])):
+        own = [finding for finding in group if finding not in replaced]
+        cables = len(view.cables_at(name))
+        neighbours = {end for finding in own for end in ends_of[finding.where]} - {name}
+        if len(own) > cables / 2 and len(neighbours) > 1:
+            first = own[0]
+            evidence = (
+                f"{len(own)} of its {cables} cables {_IN_WORDS[cause]}; {first.where}: {first.evidence}"
+            )
+            advice = "check its line cards and the settings of its ports; drain it meanwhile"
+            replaced |= dict.fromkeys(own, Finding(Cause.DEGRADED_SWITCH, name, evidence, advice))
+    return list(dict.fromkeys(replaced.get(finding, finding) for finding in findings))
