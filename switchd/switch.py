@@ -10,7 +10,14 @@ from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
 from fabriclab.model.device import NetworkContext, Runtime
 from fabriclab.model.frames import Frame
-from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Miscompute, Notice
+from fabriclab.model.management import (
+    Command,
+    DeviceSummary,
+    HoldConnections,
+    LinkCommand,
+    Miscompute,
+    Notice,
+)
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, SwitchPlan
 from fabriclab.switchd.egress import Egress
@@ -18,6 +25,7 @@ from fabriclab.switchd.engine.engine import Engine
 from fabriclab.switchd.load_balancing import balancer_for
 from fabriclab.switchd.shared_egress import SharedEgress
 from fabriclab.switchd.virtual_lanes import VirtualLanes, in_every_lane
+from fabriclab.transport.endpoint import Endpoint
 
 
 class Switch:
@@ -25,7 +33,7 @@ class Switch:
         context = NetworkContext(runtime, plan, fabric)
         self.counters = context.counters
         self._context = context
-        self._address = plan.address
+        self.address = plan.address
         self._routes = plan.routes
         settings = plan.settings
         pool = BufferPool(settings.shared_buffer, settings.alpha) if settings.shared_buffer else None
@@ -49,7 +57,7 @@ class Switch:
         if frame.checked_class and self._starves(frame.checked_class):
             frame.marked = True
         destination = frame.dst
-        if destination == self._address:
+        if destination == self.address:
             self.engine.receive(frame, in_port)
             return
         frame.switches += 1
@@ -79,6 +87,8 @@ class Switch:
     def obey(self, command: Command) -> None:
         if isinstance(command, Notice):
             self._learn(command)
+        elif isinstance(command, HoldConnections):
+            self.engine.hold(command.except_to)
         elif isinstance(command, Miscompute):
             self.engine.miscompute.arm(command.fault)
         else:
@@ -92,7 +102,15 @@ class Switch:
         self._balancer.reroute(notice.routes)
         if notice.generation is not None:
             self.engine.start_afresh()
+        for endpoint in self.endpoints:
+            endpoint.disconnect(notice.fresh_engines.__contains__)
         self.engine.reroute(notice.routes)
+        if notice.is_planned:
+            self.engine.release()
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return self.engine.endpoints
 
     def summary(self) -> DeviceSummary:
         queued_bytes = sum(sum(egress.queued_bytes) for egress in self.egresses)

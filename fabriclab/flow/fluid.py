@@ -109,6 +109,13 @@ class Fluid:
         if self._crossings and self._paces:
             by_channel[self._crossings.channels] += duration * self._crossings.loads(None)
 
+    def channels_in_use(self) -> list[int]:
+        """Those that a flow crosses in the latest solution."""
+        if not (self._crossings and self._paces):
+            return []
+        channels: list[int] = self._crossings.channels[self._crossings.loads(None) > 0].tolist()
+        return channels
+
     def left_at(self, transfer: Transfer, time: int) -> Array:
         """Likewise, what each flow of a transfer has left."""
         left = transfer.left.copy()

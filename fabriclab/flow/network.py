@@ -259,6 +259,7 @@ class FlowNetwork:
         self._connectivity[network] = notice.connectivity
         if notice.generation is not None:
             self.lost_engines.difference_update(self.wiring.switches_in(network))
+        self.lost_engines.difference_update(notice.fresh_engines)
         self._look_at_ways()
         self._update([])
 

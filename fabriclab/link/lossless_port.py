@@ -109,6 +109,9 @@ class LosslessPort(Port):
             reading.headroom_needed = self._plan.incoming.headroom_needed
         return reading
 
+    def is_busy_at(self, now: int) -> bool:
+        return super().is_busy_at(now) or bool(self._retry_sender and self._retry_sender.keeps_frames)
+
     def _draw_from(self, source: Scheduler) -> None:
         self._source = source
         self._next_frame = self._next_allowed_frame

@@ -112,6 +112,10 @@ class Port:
         """How much longer the wire is taken."""
         return max(0, self._free_at - self._queue.now)
 
+    def is_busy_at(self, now: int) -> bool:
+        """Whether it has a frame to send, or one has yet to reach the far end."""
+        return self._has_more() or now <= self._free_at + self._flight + self._settings.jitter
+
     def feed_from(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._connect_scheduler()

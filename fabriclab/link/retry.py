@@ -49,6 +49,10 @@ class RetrySender:
         self._last_nack_at = 0
         self._replay_timer = context.timer(self._on_timeout)
 
+    @property
+    def keeps_frames(self) -> bool:
+        return bool(self._buffer)
+
     def keep(self, frame: Frame) -> Frame:
         """Puts a new frame in the buffer, and gives a copy to send, since the far end writes to a frame."""
         self._last_sequence += 1

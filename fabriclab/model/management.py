@@ -110,6 +110,18 @@ class Notice(_Message, frozen=True):
     # A run of flows gets these two, as `Routing` takes them, in place of forwarding tables.
     costs: dict[int, int] = {}
     rates: dict[int, int] = {}
+    # Whether a drain or its end is the cause. Nothing has broken then, so what is under way is left to end.
+    is_planned: bool = False
+    # With `is_planned`: the collectives that some xPU has begun. They keep the trees that they had.
+    begun: frozenset[int] = frozenset()
+    # The switches that have restarted while they were empty. Only their own engines start afresh.
+    fresh_engines: tuple[int, ...] = ()
+
+
+class HoldConnections(_Message, frozen=True):
+    """Has a NIC or an engine send nothing new until the next planned notice, except to these peers."""
+
+    except_to: frozenset[int]
 
 
 class WatchStep(_Message, frozen=True):
@@ -170,6 +182,7 @@ Command = (
     FaultCommand
     | FailWaits
     | Notice
+    | HoldConnections
     | WatchStep
     | Regrouped
     | Recall

@@ -33,6 +33,9 @@ class EventFilter:
         self._paused_until[device] = max(until, self._paused_until.get(device, 0))
         self._queue.push(until, order, self._resume, device)
 
+    def is_paused(self, device: int) -> bool:
+        return device in self._held
+
     def _resume(self, device: int) -> None:
         """Does nothing if a longer pause has overlapped this one."""
         if self._paused_until.get(device) == self._queue.now:

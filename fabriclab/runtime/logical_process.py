@@ -31,6 +31,7 @@ from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import Activity, Counters, total
 from fabriclab.model.device import Device
 from fabriclab.model.frames import Frame, LinkSignal
+from fabriclab.model.load import Load
 from fabriclab.model.management import FaultCommand, Pause, RankEnded, Report
 from fabriclab.model.settings import NicPlan, SwitchPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
@@ -48,6 +49,7 @@ from fabriclab.runtime.protocol import (
     LogLine,
     Order,
     Plan,
+    Poll,
     Pulse,
     RankStates,
     Read,
@@ -220,6 +222,8 @@ class LogicalProcess:
                 return self._rank_states()
             case TakePulse():
                 return self._pulse(self._own(request.devices))
+            case Poll():
+                return self._load(request)
             case Read():
                 return self._summaries(self.devices, request.now)
             case Remove():
@@ -244,6 +248,24 @@ class LogicalProcess:
             is_busy=any(device.is_busy for device in devices if isinstance(device, XpuDevice | Nic)),
             wire_bytes=sum(device.counters.wire_bytes for device in devices),
         )
+
+    def _load(self, poll: Poll) -> Load:
+        load = Load()
+        fabric = self._setup.fabric
+        for number, device in self.devices.items():
+            if number in self._filter.silenced:
+                continue
+            if isinstance(device, XpuDevice):
+                device.add_load(load, poll.network)
+            elif isinstance(device, Nic | Switch) and fabric.network_of(device.address) == poll.network:
+                for endpoint in device.endpoints:
+                    endpoint.add_load(load)
+                asked = (port for port in device.ports if port.channel in poll.channels)
+                load.busy_channels.update(port.channel for port in asked if port.is_busy_at(poll.now))
+            else:
+                continue
+            load.is_paused |= self._filter.is_paused(number)
+        return load
 
     def _unsilenced(self, numbers: Iterable[int]) -> list[Device]:
         return [self.devices[number] for number in numbers if number not in self._filter.silenced]

@@ -6,8 +6,10 @@ from typing import Any
 
 import msgspec
 
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.counters import Activity, Counters
 from fabriclab.model.frames import Frame, LinkSignal
+from fabriclab.model.load import Load
 from fabriclab.model.management import Command, DeviceSummary, RankState, Report
 from fabriclab.model.settings import FabricPlan, NicPlan, SwitchPlan, XpuPlan
 from fabriclab.model.tenancy import Hold
@@ -103,7 +105,15 @@ class Read(msgspec.Struct, tag=21, array_like=True):
     now: int
 
 
-Request = Read | TakePulse | Setup | Grant | Inspect | Finish | Remove | Revive | Silence
+class Poll(msgspec.Struct, tag=22, array_like=True):
+    """Asks for the `Load` in one network, and changes nothing."""
+
+    now: int
+    network: NetworkId
+    channels: frozenset[int]
+
+
+Request = Poll | Read | TakePulse | Setup | Grant | Inspect | Finish | Remove | Revive | Silence
 
 
 class Forsake(msgspec.Struct, tag=8, array_like=True):
@@ -171,7 +181,7 @@ class Pulse(msgspec.Struct, tag=20, array_like=True):
     wire_bytes: int
 
 
-Answer = Pulse | Status | RankStates | Summaries | Listening | Crashed
+Answer = Load | Pulse | Status | RankStates | Summaries | Listening | Crashed
 
 
 # Time, order, and what arrives.

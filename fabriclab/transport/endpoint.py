@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
+from fabriclab.model.load import Load
 from fabriclab.model.readings import ClassReading, PeerReading
 from fabriclab.model.settings import PathChoice, Routes, TransportSettings
 from fabriclab.transport import header
@@ -80,6 +81,8 @@ class Endpoint:
         self._given_up: set[int] = set()
         self._epochs: dict[int, int] = {}
         self._peer_readings: dict[int, PeerReading] = {}
+        # While connections are held for a move: the peers whose connections are not.
+        self._unheld: frozenset[int] | None = None
         # By class.
         self._readings: dict[int, ClassReading] = {}
 
@@ -185,6 +188,7 @@ class Endpoint:
             peer_reading=self._reading_of(connection),
             on_give_up=self.abandon,
         )
+        sender.is_held = self._unheld is not None and peer not in self._unheld
         self._senders[peer, queue_pair] = sender
         return sender
 
@@ -243,12 +247,36 @@ class Endpoint:
     def start_generation(self) -> None:
         """Closes the connections with engines. It must be called whenever the generation changes."""
         self._epochs.clear()
+        self.disconnect(self._is_with_engine)
+
+    def disconnect(self, is_chosen: Callable[[int], bool]) -> None:
+        """Forgets the connections with the chosen peers, so that the next ones start from nothing."""
         for halves in (self._senders, self._receivers):
-            for connection in [each for each in halves if self._is_with_engine(each[0])]:
+            for connection in [each for each in halves if is_chosen(each[0])]:
                 halves.pop(connection).close()
-        for engine in list(filter(self._is_with_engine, self._lasting)):
-            del self._lasting[engine]
-            self._given_up.discard(engine)
+        for peer in list(filter(is_chosen, self._lasting)):
+            del self._lasting[peer]
+            self._given_up.discard(peer)
+
+    def hold(self, except_to: frozenset[int]) -> None:
+        self._unheld = except_to
+        for (peer, _), sender in self._senders.items():
+            sender.is_held = peer not in except_to
+
+    def release(self) -> None:
+        """Ends any hold. It is called once the routes have moved."""
+        self._unheld = None
+        for (peer, _), receiver in self._receivers.items():
+            receiver.keep_to([tx_queue.scheduler for tx_queue in self._queues_towards(peer)])
+        for sender in list(self._senders.values()):
+            sender.release()
+
+    def add_load(self, load: Load) -> None:
+        for (peer, _), sender in self._senders.items():
+            pair = (self._context.address, peer)
+            load.in_flight[pair] = load.in_flight.get(pair, 0) + sender.unacknowledged()
+            if sender.frames_held():
+                load.busy_connections.add(pair)
 
     def abandon(self, peer: int) -> None:
         """Closes every connection to a peer that is known to be dead, or that one of them has given up."""

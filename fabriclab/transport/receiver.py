@@ -99,6 +99,11 @@ class Receiver:
         self.account.wanted = totals.credit
         self.account.granted = totals.credit
 
+    def keep_to(self, schedulers: list[PortScheduler]) -> None:
+        """Grants of credit are sent unasked, and would otherwise still leave by a port that is drained."""
+        if schedulers and self._scheduler not in schedulers:
+            self._scheduler = schedulers[0]
+
     def accepts(self, frame: Frame, psn: int, stamp: int, scheduler: PortScheduler) -> bool:
         """Whether this frame of data is to be delivered. If so, the caller calls `acknowledge_data`."""
         self._scheduler = scheduler

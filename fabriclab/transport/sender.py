@@ -72,6 +72,8 @@ class Sender:
         self._queued: deque[Message] = deque()
         self._express: deque[Message] = deque()
         self._last_message = 0
+        # While its path is about to move, it sends only what has to be sent again.
+        self.is_held = False
         # The window is in frames, and `_room` is what is left of it. It grows when bursts do.
         self._usual_window = settings.window_at(connection.rate)
         self._window = self._usual_window
@@ -160,6 +162,11 @@ class Sender:
         self.idle_queues.extend(self._paths.usable)
         self._offer()
 
+    def release(self) -> None:
+        if self.is_held:
+            self.is_held = False
+            self._offer()
+
     def _offer(self) -> None:
         """Joins the ports' queues, for as long as it has something that it may send."""
         while self.idle_queues and self.can_send():
@@ -180,7 +187,7 @@ class Sender:
         if restart_window and len(scoreboard.in_flight) >= restart_window:
             return False
         if not resends:
-            if self._room <= 0 or not (self._queued or self._express):
+            if self._room <= 0 or self.is_held or not (self._queued or self._express):
                 return False
             if scoreboard.next_psn - scoreboard.base >= self._span:
                 return False
@@ -394,6 +401,8 @@ class Sender:
         self._express.clear()
         self._scoreboard.clear()
 
+    def unacknowledged(self) -> int:
+        return len(self._scoreboard.in_flight) + len(self._scoreboard.lost)
+
     def frames_held(self) -> int:
-        scoreboard = self._scoreboard
-        return len(self._queued) + len(self._express) + len(scoreboard.in_flight) + len(scoreboard.lost)
+        return len(self._queued) + len(self._express) + self.unacknowledged()

@@ -39,6 +39,8 @@ class _EngineWork:
     task: asyncio.Task[None]
     # The network whose engines have started afresh.
     lost_in: NetworkId | None = None
+    # Whether a drain has moved the trees since it began.
+    is_on_old_trees: bool = False
 
 
 class Traffic:
@@ -126,6 +128,14 @@ class Traffic:
         finally:
             self._engine_work.remove(engine_work)
         return engine_work.lost_in
+
+    def on_trees_moving(self, network: NetworkId) -> None:
+        for work in self._engine_work:
+            work.is_on_old_trees |= network in work.networks
+
+    @property
+    def is_finishing(self) -> bool:
+        return any(work.is_on_old_trees for work in self._engine_work)
 
     def on_new_generation(self, network: NetworkId) -> None:
         for work in self._engine_work:

@@ -69,6 +69,11 @@ class NicMulticast:
         for queue in self._waiting.values():
             self._send_from(queue)
 
+    def forget(self, engines: tuple[int, ...]) -> None:
+        """An engine that has restarted no longer knows of the credit that it owed."""
+        for engine in engines:
+            del self._charged[engine]
+
     def _send_from(self, queue: deque[_WaitingFrame]) -> None:
         while queue and all(self._charged[engine] < self._credit for engine in queue[0].engines):
             engines, descriptor, payload, receipt = queue.popleft()

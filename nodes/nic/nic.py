@@ -11,7 +11,15 @@ from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
 from fabriclab.model import offload
 from fabriclab.model.device import NetworkContext, Runtime
-from fabriclab.model.management import Command, DeviceSummary, LinkCommand, Notice, SetHostLink, SetLinkUp
+from fabriclab.model.management import (
+    Command,
+    DeviceSummary,
+    HoldConnections,
+    LinkCommand,
+    Notice,
+    SetHostLink,
+    SetLinkUp,
+)
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, NicPlan
 from fabriclab.nodes.hostlink import (
@@ -41,6 +49,7 @@ class Nic:
     def __init__(self, runtime: Runtime, plan: NicPlan, fabric: FabricPlan) -> None:
         context = NetworkContext(runtime, plan, fabric)
         self.counters = context.counters
+        self.address = plan.address
         self._context = context
         self._xpu = fabric.xpu_of(plan.address)
         self._nics = fabric.nics_in(context.network.id)
@@ -158,6 +167,9 @@ class Nic:
         if isinstance(command, Notice):
             self._learn(command)
             return
+        if isinstance(command, HoldConnections):
+            self._endpoint.hold(command.except_to)
+            return
         if isinstance(command, SetHostLink):
             self._to_xpu.change(command)
             return
@@ -176,11 +188,20 @@ class Nic:
         self._context.learn(notice)
         if notice.generation is not None:
             self._start_generation()
+        if notice.fresh_engines:
+            self._endpoint.disconnect(notice.fresh_engines.__contains__)
+            self._multicast.forget(notice.fresh_engines)
         self._endpoint.reroute(notice.routes)
+        if notice.is_planned:
+            self._endpoint.release()
         for nic in notice.dead_nics:
             if nic not in self._dead_nics and nic != self._context.address:
                 self._dead_nics.add(nic)
                 self._endpoint.abandon(nic)
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [self._endpoint]
 
     @property
     def is_busy(self) -> bool:

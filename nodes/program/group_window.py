@@ -128,8 +128,8 @@ class GroupWindow(Window):
 
     def _address(self) -> int | None:
         """The group's address in the engines. None once they have lost it, and accesses carry their tree."""
-        registered_in = self._extents[0].generation
-        return self._key if registered_in == self._network.generation else None
+        registered_in = self._extents[0].trees_version
+        return self._key if registered_in == self._network.trees_version else None
 
     async def _fence_stores(self) -> None:
         """What goes through an engine could otherwise pass this rank's earlier stores."""

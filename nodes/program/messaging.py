@@ -73,7 +73,7 @@ class Messaging:
 
     def _trees(self) -> list[GroupTree]:
         """The group's reduction trees that work, as far as this xPU has been told."""
-        return self._group_trees.usable(self._network.engines)
+        return self._group_trees.usable(self._network.engines_for(self._key))
 
     def _start_afresh(self, key: int, *, in_collective: bool) -> None:
         self._key = key

@@ -48,8 +48,8 @@ class _Extent(NamedTuple):
 
     size: int
     is_writable: int
-    # The engines' generation at that moment.
-    generation: int
+    # That of the rank's network at that moment.
+    trees_version: int
 
 
 class Window:
@@ -65,7 +65,7 @@ class Window:
         self._name = name
         self._key = stable_hash(group._key, name)
         self._dtype = array.dtype
-        self._extent = _Extent(array.size, is_writable(array), group._network.generation)
+        self._extent = _Extent(array.size, is_writable(array), group._network.trees_version)
         # By rank. A built-in job opens its windows with no handshake, and has none.
         self._extents: list[_Extent] = []
         self._freed = False

@@ -8,6 +8,7 @@ from typing import assert_never
 
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context
+from fabriclab.model.load import Load
 from fabriclab.model.management import CollectiveCall, FlowsSoFar, Notice
 from fabriclab.model.races import Findings
 from fabriclab.nodes.hostlink import (
@@ -83,6 +84,8 @@ class Services:
             for network in networks.attachments
         ]
         self.host_fallback = HostFallback(context, transfers, waits, progress)
+        # By network: what was in the engines when a drain last moved the trees.
+        self._work_on_old_trees: list[list[object]] = [[] for _ in networks.attachments]
         self.shrinks = ShrinkClient(context, waits)
         self.host = HostClient(context, loop, waits)
         self.steps = Steps(context, activity)
@@ -140,6 +143,8 @@ class Services:
     def learn(self, notice: Notice) -> None:
         networks = self.networks
         network = networks.attachments[notice.network]
+        if notice.is_planned and notice.engines != network.engines:
+            self._on_trees_moving(network, notice.begun)
         network.learn(notice)
         self.waits.bad_links = [link for each in networks.attachments for link in each.bad_links]
         # Each network's manager tells of a death, and one may be ahead of the other.
@@ -148,11 +153,30 @@ class Services:
             self.waits.learn_of_deaths(dead_nodes)
             self.host_fallback.on_deaths(dead_nodes)
         if networks.failover:
-            networks.failover.on_notice(dead_nodes)
+            networks.failover.on_notice(dead_nodes, is_planned=notice.is_planned)
         if notice.generation is not None:
             for service in (self.host_fallback, self.transfers, self.accesses):
                 service.on_new_generation(network)
             self.pulls[network.id].on_new_generation()
+
+    def _on_trees_moving(self, network: Attachment, begun: frozenset[int]) -> None:
+        self.host_fallback.on_trees_moving(network, begun)
+        self._work_on_old_trees[network.id] = self._work_in_engines(network)
+
+    def _work_in_engines(self, network: Attachment) -> list[object]:
+        return [
+            *self.host_fallback.in_engines(network),
+            *self.accesses.in_engines(network),
+            *self.pulls[network.id].open_calls(),
+        ]
+
+    def add_load(self, load: Load, network: Attachment) -> None:
+        retained = self.host_fallback.retained.values()
+        load.collectives.update(each.key for each in retained if each.network is network)
+        under_way = set(map(id, self._work_in_engines(network)))
+        load.is_finishing |= not under_way.isdisjoint(map(id, self._work_on_old_trees[network.id]))
+        if failover := self.networks.failover:
+            load.is_finishing |= failover.is_finishing
 
     def note_call(self, call: CollectiveCall) -> None:
         self.waits.new_calls.append(call)

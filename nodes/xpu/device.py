@@ -10,6 +10,7 @@ from fabriclab.core.units import NEVER
 from fabriclab.model.channels import reverse_of
 from fabriclab.model.counters import Activity
 from fabriclab.model.device import Context, Runtime
+from fabriclab.model.load import Load
 from fabriclab.model.management import (
     Command,
     DeviceSummary,
@@ -197,6 +198,9 @@ class XpuDevice:
             case _:
                 raise AssertionError(f"an xPU cannot obey {command}")
         self._step()
+
+    def add_load(self, load: Load, network: int) -> None:
+        self._services.add_load(load, self._networks.attachments[network])
 
     def rank_state(self) -> RankState | None:
         return self._rank.state() if self._rank else None

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
+from fabriclab.model.addresses import NetworkId
+from fabriclab.model.load import Load
 from fabriclab.model.management import Command, DeviceSummary
 from fabriclab.model.tenancy import Hold
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.clock import Clock
 from fabriclab.orchestrator.control.scheduler import ControlQueue
 from fabriclab.orchestrator.workers.placement import Layout
-from fabriclab.runtime.protocol import Order, Remove, Revive, Summaries
+from fabriclab.runtime.protocol import Order, Poll, Remove, Revive, Summaries
 
 
 class Devices:
@@ -36,6 +38,13 @@ class Devices:
     def order(self, device: int, command: Command | Hold, delay: int = 0) -> None:
         if device not in self.dead:
             self._clock.order(Order(self._control_queue.now + delay, device, command))
+
+    def poll(self, channels: Iterable[int], network: NetworkId) -> Load:
+        """What that network's devices have under way now, and which of these channels are in use."""
+        load = Load()
+        for each in self._clock.ask_all(Poll(self._control_queue.now, network, frozenset(channels)), Load):
+            load.add(each)
+        return load
 
     def hosted_by(self, worker: int) -> list[int]:
         """The living devices of this worker."""

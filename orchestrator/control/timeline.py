@@ -20,6 +20,13 @@ class EventKind(enum.StrEnum):
     DAMPED = "damped"
     # New routes are in use.
     REROUTED = "rerouted"
+    # The routes have left a drained part, its last frame has gone, or they lead over it again.
+    DRAINED = "drained"
+    EMPTY = "empty"
+    UNDRAINED = "undrained"
+    # A drain would have cut the fabric apart, or a failure has left a drained part as the only way.
+    REFUSED = "refused"
+    NEEDED = "needed"
     # A connection has given up on its peer.
     GAVE_UP = "gave up"
     # A port's PFC watchdog has tripped, or ports were found to hold each other back in a cycle.

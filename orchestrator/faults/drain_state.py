@@ -25,7 +25,7 @@ class DrainStates:
     def __init__(self, wiring: Wiring, reach_without: Callable[[Collection[int]], Reach]) -> None:
         """`reach_without` says who reaches whom if these channels are out, besides all that has failed."""
         self._wiring = wiring
-        self._reach_without = reach_without
+        self.reach_without = reach_without
         self._drains: dict[DrainedPart, _Drain] = {}
         # Each action with its fault, and the parts that must be empty first.
         self._waiting: list[tuple[int, list[DrainedPart], Action]] = []
@@ -35,11 +35,13 @@ class DrainStates:
         return list(self._drains)
 
     def is_empty(self, part: DrainedPart) -> bool:
-        return part in self._drains and self._drains[part].is_empty
+        # A cluster asks from another thread, so the drain is looked up in one step.
+        drain = self._drains.get(part)
+        return drain is not None and drain.is_empty
 
     def why_not(self, channels: Iterable[int], devices: Iterable[int]) -> str | None:
         parts = parts_of(self._wiring, channels, devices)
-        return why_not_drain(self._wiring, parts, self.parts, self._reach_without)
+        return why_not_drain(self._wiring, parts, self.parts, self.reach_without)
 
     def drain(
         self, channels: Iterable[int], devices: Iterable[int], fault: int, when_empty: Action | None
@@ -67,7 +69,7 @@ class DrainStates:
         if parts:
             self.on_change()
 
-    def note_empty(self, part: DrainedPart, is_empty: bool) -> None:
+    def note(self, part: DrainedPart, *, is_empty: bool) -> None:
         self._drains[part].is_empty = is_empty
 
     def take_due_actions(self) -> list[Action]:

@@ -37,6 +37,7 @@ class FaultInjector:
         # By fault: when its time or step first came, and when it first had an effect.
         self.armed = timetable.armed
         self.fired = timetable.fired
+        self.refused = timetable.refused
         self._faults = topology.faults
         self._wiring = topology.wiring
         self._timetable = timetable

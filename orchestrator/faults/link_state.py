@@ -79,6 +79,10 @@ class LinkStates:
     def is_dark(self, cable: int) -> bool:
         return not self._dark.isdisjoint(channels_of(cable))
 
+    def lit_at(self, cable: int) -> int:
+        """When the cable got its light back after its latest outage, or will. 0 if that is not known."""
+        return max(self._retrained_at.get(channel, 0) for channel in channels_of(cable))
+
     def usable_rate(self, channel: int) -> int:
         return self._settings(channel).usable_rate
 

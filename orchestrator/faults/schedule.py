@@ -24,6 +24,8 @@ class Timetable:
         # When each fault's time or step first came, and when it first had an effect.
         self.armed: dict[int, int] = {}
         self.fired: dict[int, int] = {}
+        # Why each fault was last refused, if it was.
+        self.refused: dict[int, str] = {}
         self.stopped: set[int] = set()
         self.is_job_over = False
         # The queued actions that follow a skip, each with the way to plan it again.
@@ -77,6 +79,10 @@ class FaultSchedule:
     def note_fired(self, what: str, time: int | None = None) -> None:
         self._timetable.fired.setdefault(self._number, self.now if time is None else time)
         self._control_queue.note(EventKind.FAULT, what, time)
+
+    def note_refused(self, problem: str) -> None:
+        self._timetable.refused[self._number] = problem
+        self._control_queue.note(EventKind.REFUSED, problem)
 
     def begin_at(self, time: int, begin: Action, plan_again: Action | None) -> None:
         self._timetable.begin_at(time, begin, plan_again)

@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from fabriclab.core.units import format_rate
 from fabriclab.model.channels import channels_of
-from fabriclab.model.route_costs import DAMPED_COST, DOWN_COST, DRAINED_COST
+from fabriclab.model.route_costs import DAMPED_COST, DOWN_COST
 from fabriclab.model.settings import ManagerSettings
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
@@ -34,8 +34,6 @@ class LinkView:
     ) -> None:
         # The addresses that are known to be dead. A NIC stays here for good, since its connections are lost.
         self.dead: set[int] = set()
-        # The cables that operators have drained, once the routes may leave them.
-        self.drained: frozenset[int] = frozenset()
         self.detection_delay = settings.detect
         # By channel, where paths are weighted.
         self.rates = rates_to_weigh(topology)
@@ -59,8 +57,7 @@ class LinkView:
         """What each cable that is not healthy costs a route."""
         of_the_dead = {cable for address in self.dead for cable in self._wiring.cables_at(address)}
         down = self._dark | self._silent.keys() | of_the_dead
-        avoided = dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(self.drained, DRAINED_COST)
-        return avoided | dict.fromkeys(down, DOWN_COST)
+        return dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(down, DOWN_COST)
 
     def bad_links(self) -> tuple[str, ...]:
         """The silent cables in words, for error messages."""
@@ -73,10 +70,6 @@ class LinkView:
         self._change_counts[cable] += 1
         hear = partial(self._hear_of_link, cable, self._change_counts[cable], went_dark)
         self._control_queue.at(self._control_queue.now + self.detection_delay, Phase.HEARING, hear)
-
-    def set_drained(self, cables: Iterable[int]) -> None:
-        self.drained = frozenset(filter(self._is_own, cables))
-        self._on_news()
 
     def test_cables(self) -> None:
         """Finds the silent cables, as test frames would. It is done only when an endpoint has complained."""

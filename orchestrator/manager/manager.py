@@ -31,13 +31,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.management import MANAGEMENT_LATENCY, Notice
 from fabriclab.model.reach import connectivity_of
-from fabriclab.model.route_costs import DOWN_COST
+from fabriclab.model.route_costs import DOWN_COST, DRAINED_COST
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import EngineMap, ManagerSettings
 from fabriclab.model.ways import Connectivity, pair_of
@@ -51,9 +52,17 @@ from fabriclab.orchestrator.topology.planning.path_maps import path_map_of
 from fabriclab.orchestrator.topology.planning.transport_defaults import usual_give_up
 
 
+class _Plan(NamedTuple):
+    notice: Notice
+    costs: dict[int, int]
+    rates: dict[int, int]
+
+
 class Manager:
     # Called when the manager has heard that an xPU has died.
     on_node_lost: Callable[[], None]
+    # Called when a notice has gone out.
+    on_routes: Callable[[], None]
 
     def __init__(
         self,
@@ -74,6 +83,8 @@ class Manager:
         self.programs_ran = False
         # The xPUs that it knows to be dead, each with how it died.
         self.dead_nodes: dict[int, str] = {}
+        # The drained cables that are empty. No tree or engine is lost with them.
+        self.emptied: frozenset[int] = frozenset()
         self._network = settings.network
         self._topology = topology
         self._wiring = topology.wiring
@@ -84,10 +95,17 @@ class Manager:
         self._rates = self.link_view.rates
         self._engines = topology.engines
         self._generation = 0
+        self._fresh_engines: list[int] = []
         # In the order in which it heard of them.
         self._dead_nics: list[int] = []
         # The pairs of xPUs between which a connection has given up. It keeps them only where xPUs relay.
         self._given_up: set[tuple[int, int]] = set()
+        # What the devices were last told. Drains are laid over it only as it goes out, so that a plan which
+        # is still on its way cannot undo a move.
+        self._told = _Plan(self._notice(self._engines, None), self._costs, self._rates)
+        self._told_generation = 0
+        self._told_engines = self._engines
+        self._drained: frozenset[int] = frozenset()
         # What has happened since the latest plan.
         self._needs_new_generation = False
         self._has_news_for_xpus = False
@@ -112,6 +130,15 @@ class Manager:
         if now <= self._node_news_arrives_at:
             return True
         return self.programs_ran and now <= self._engine_news_arrives_at
+
+    @property
+    def is_before_the_job(self) -> bool:
+        return self._starts_informed and self._control_queue.now == 0
+
+    @property
+    def next_notice_at(self) -> int:
+        """When a plan that is made now reaches the devices."""
+        return self._control_queue.now + (0 if self.is_before_the_job else self.settings.converge)
 
     @contextlib.contextmanager
     def already_known(self) -> Iterator[None]:
@@ -150,7 +177,7 @@ class Manager:
         heard_at = self._control_queue.now + self.link_view.detection_delay
         if self._wiring.is_switch(address):
             self._await_engine_news(heard_at)
-            hear = partial(self._hear_of_switch, address, is_alive=False)
+            hear = partial(self._hear_of_switch, address, is_alive=False, is_empty=self._is_empty(address))
         else:
             self._await_node_news(heard_at)
             hear = partial(self._hear_of_dead_nic, address)
@@ -161,9 +188,11 @@ class Manager:
         if self._wiring.is_switch(address):
             heard_at = self._control_queue.now + self.link_view.detection_delay
             self._await_engine_news(heard_at)
-            self._control_queue.at(
-                heard_at, Phase.HEARING, partial(self._hear_of_switch, address, is_alive=True)
-            )
+            hear = partial(self._hear_of_switch, address, is_alive=True, is_empty=self._is_empty(address))
+            self._control_queue.at(heard_at, Phase.HEARING, hear)
+
+    def _is_empty(self, address: int) -> bool:
+        return self.emptied.issuperset(self._wiring.cables_at(address))
 
     def _report_heard_at(self, time: int) -> int:
         return time + max(self.settings.detect, MANAGEMENT_LATENCY)
@@ -206,7 +235,7 @@ class Manager:
         self._has_news_for_xpus = True
         self._plan_soon()
 
-    def _hear_of_switch(self, address: int, *, is_alive: bool) -> None:
+    def _hear_of_switch(self, address: int, *, is_alive: bool, is_empty: bool) -> None:
         name = self._wiring.names[address]
         if is_alive:
             self._control_queue.note(EventKind.MENDED, f"{name} is back", where=name)
@@ -216,8 +245,12 @@ class Manager:
             self.link_view.dead.add(address)
         self._has_news_for_xpus = True
         self._plan_soon()
-        if self._topology.switches[address].reduce_slots:
+        if not self._topology.switches[address].reduce_slots:
+            return
+        if not is_empty:
             self._call_for_new_generation()
+        elif is_alive:
+            self._fresh_engines.append(address)
 
     def _note_death(self, name: str) -> None:
         self._control_queue.note(EventKind.DETECTED, f"{name} is dead", where=name)
@@ -237,7 +270,7 @@ class Manager:
     def _plan(self) -> None:
         costs = self.link_view.costs()
         engines = self._topology.engines_in_reach(costs)
-        is_new_generation = self._needs_new_generation or engines != self._engines
+        is_new_generation = self._needs_new_generation or self._have_trees_in_use_changed(costs, engines)
         if is_new_generation:
             self._generation += 1
         have_links_changed = costs != self._costs or self.link_view.rates != self._rates
@@ -250,10 +283,21 @@ class Manager:
         self._has_news_for_xpus = False
         self._is_plan_queued = False
 
+    def _have_trees_in_use_changed(self, costs: dict[int, int], engines: EngineMap) -> bool:
+        if engines == self._engines or not self.emptied:
+            return engines != self._engines
+        in_reach = self._topology.engines_in_reach
+        return in_reach(self.emptied.union(costs)) != in_reach(self.emptied.union(self._costs))
+
     def _queue_notice(self, costs: dict[int, int], engines: EngineMap, generation: int | None) -> None:
-        now = self._control_queue.now
         self.least_give_up = max(self.least_give_up, self._give_up_around(costs))
-        notice = Notice(
+        notice = replace(self._notice(engines, generation), connectivity=self._connectivity(costs))
+        self._fresh_engines = []
+        plan = _Plan(notice, costs, self._rates)
+        self._control_queue.at(self.next_notice_at, Phase.PLANNING, partial(self._announce, plan))
+
+    def _notice(self, engines: EngineMap, generation: int | None) -> Notice:
+        return Notice(
             network=self._network,
             routes=None,
             site_of=[],
@@ -263,11 +307,8 @@ class Manager:
             dead_nics=tuple(self._dead_nics),
             bad_links=self._broken_parts(),
             least_give_up=self.least_give_up,
-            connectivity=self._connectivity(costs),
+            fresh_engines=tuple(self._fresh_engines),
         )
-        is_before_the_job = self._starts_informed and now == 0
-        arrives_at = now if is_before_the_job else now + self.settings.converge
-        self._control_queue.at(arrives_at, Phase.PLANNING, partial(self._notify, notice, costs, self._rates))
 
     def _broken_parts(self) -> tuple[str, ...]:
         wiring = self._wiring
@@ -296,9 +337,44 @@ class Manager:
         nics = [self._wiring.nic_of(xpu, self._network) for xpu in self.settings.xpus_in_use]
         return usual_give_up(detours.worst_among(nics))
 
+    # Telling the devices.
+
+    def routing_around(self, drained: Collection[int]) -> Routing:
+        """The routes that the devices would have now if these cables were the drained ones."""
+        return Routing(self._wiring, _with_drained(self._told.costs, drained), self._told.rates)
+
+    def move_routes(self, drained: frozenset[int], begun: Collection[int]) -> None:
+        """Tells the devices at once of routes and trees round these cables. `begun` is as in `Notice`."""
+        self._drained = drained
+        changes = {"generation": None, "fresh_engines": (), "is_planned": True, "begun": frozenset(begun)}
+        self._notify_around_drains(replace(self._told.notice, **changes))
+
+    def _announce(self, plan: _Plan) -> None:
+        self._told = plan
+        if self._drained or (plan.notice.generation is None and plan.notice.engines != self._told_engines):
+            self._notify_around_drains(plan.notice)
+        else:
+            self._notify(plan.notice, plan.costs, plan.rates)
+
+    def _notify_around_drains(self, notice: Notice) -> None:
+        costs = _with_drained(self._told.costs, self._drained)
+        engines = self._topology.engines_in_reach(costs)
+        if engines != self._told_engines and notice.generation is None and not notice.is_planned:
+            # A part was put back while the news of its failure or its repair was on its way.
+            self._generation += 1
+            notice = replace(notice, generation=self._generation)
+        self.least_give_up = max(self.least_give_up, self._give_up_around(costs))
+        notice = replace(
+            notice, engines=engines, least_give_up=self.least_give_up, connectivity=self._connectivity(costs)
+        )
+        self._notify(notice, costs, self._told.rates)
+
     def _notify(self, notice: Notice, costs: dict[int, int], rates: dict[int, int]) -> None:
         """Gives every xPU the notice, and each of the network's devices a copy with its forwarding table."""
         wiring = self._wiring
+        self._told_engines = notice.engines
+        if notice.generation is not None:
+            self._told_generation = notice.generation
         has_tables = self.settings.sends_forwarding_tables
         for_xpus = notice if has_tables else replace(notice, costs=costs, rates=rates)
         for xpu in range(wiring.xpus):
@@ -309,6 +385,8 @@ class Manager:
                 own = replace(
                     notice, routes=routing.tables[address], site_of=routing.site_of, connectivity=None
                 )
+                if address in notice.fresh_engines:
+                    own = replace(own, generation=self._told_generation)
                 self._devices.order(wiring.device_number(address), own)
         cables = f"{self._network.title} cables" if wiring.has_two_networks else "cables"
         count = len(wiring.cables_in(self._network))
@@ -317,3 +395,8 @@ class Manager:
             what += ", with new reduction trees"
             self.programs_ran = False
         self._control_queue.note(EventKind.REROUTED, what)
+        self.on_routes()
+
+
+def _with_drained(costs: dict[int, int], drained: Collection[int]) -> dict[int, int]:
+    return costs | {cable: max(costs.get(cable, 0), DRAINED_COST) for cable in sorted(drained)}

@@ -63,7 +63,18 @@ class ControlPlane:
             devices=self.devices,
         )
         self.drains = DrainStates(self.wiring, self._reach_without)
-        self.draining = Draining(self.drains, self.managers, self.control_queue)
+        self._drainings = [
+            Draining(
+                manager,
+                self.drains,
+                wiring=self.wiring,
+                round_trip=network.transport.rtt_ps,
+                control_queue=self.control_queue,
+                links=self.links,
+                devices=self.devices,
+            )
+            for manager, network in zip(self.managers, self.plan.networks, strict=True)
+        ]
         self.shrink_arbiter = ShrinkArbiter(
             self.managers,
             wiring=self.wiring,
@@ -89,8 +100,10 @@ class ControlPlane:
         self.devices.on_death = self._on_death
         self.devices.on_restart = self._on_restart
         self.links.on_change = self.managers.on_link_change
+        self.drains.on_change = self._on_drain_request
         for manager in self.managers:
             manager.on_node_lost = self.review_regroupings
+            manager.on_routes = self._on_routes
         # How long a change to a link can still matter: in a switch's pipeline, and to the manager.
         pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
         reaction = max(each.detect + each.converge + each.damping for each in blueprint.managers)
@@ -99,7 +112,9 @@ class ControlPlane:
     @property
     def has_work(self) -> bool:
         """Whether anything is due. Faults do not count, or an endless one would keep a stuck job going."""
-        return self.clock.has_work or self.managers.has_work or self.shrink_arbiter.answers_due > 0
+        if self.clock.has_work or self.managers.has_work or self.shrink_arbiter.answers_due > 0:
+            return True
+        return any(draining.has_work for draining in self._drainings)
 
     def review_regroupings(self) -> None:
         """Call it when a rank asks for a new group, ends or dies."""
@@ -139,6 +154,15 @@ class ControlPlane:
         if due == NEVER or self.clock.has_moving_flows:
             return self.control_queue.now
         return due - self._settling_time
+
+    def _on_drain_request(self) -> None:
+        for draining in self._drainings:
+            draining.on_request()
+
+    def _on_routes(self) -> None:
+        """A failure in one network can leave a drained part of the other as the only way."""
+        for draining in self._drainings:
+            draining.on_routes()
 
     def _on_xpu_death(self, xpu: int, how: str) -> None:
         self.rank_table.note_death(xpu, self.control_queue.now, how)

@@ -28,6 +28,8 @@ def fault_records(
         else:
             records.append(FaultRecord({fault.key: fault.target, "fired_us": None}))
             reason = _why_never_fired(fault, armed_at=injector.armed.get(number), end=end)
+            if number in injector.refused:
+                reason = f"it was refused, since {injector.refused[number]}"
             warnings.append(f"the fault '{fault.key}: {fault.target}' never fired: {reason}")
     for death in control_plane.crash_log.log:
         names = [topology.wiring.device_name(device) for device in death.devices]

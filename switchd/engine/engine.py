@@ -24,6 +24,7 @@ from fabriclab.model.settings import Routes, SwitchPlan, TransportSettings
 from fabriclab.switchd.engine.miscompute import MiscomputeFault
 from fabriclab.switchd.engine.partition import Partition, partition_key_of
 from fabriclab.switchd.engine.slots import Slots
+from fabriclab.transport.endpoint import Endpoint
 from fabriclab.transport.scheduler import PortScheduler
 
 
@@ -37,6 +38,8 @@ class Engine:
         self._adding_rates = _adding_rates(plan, context.network.transport)
         # By partition key.
         self._partitions: dict[int, Partition] = {}
+        # As in `HoldConnections`, for a partition that is made during a hold.
+        self._unheld: frozenset[int] | None = None
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -64,12 +67,28 @@ class Engine:
                 miscompute=self.miscompute,
                 adding_rates=self._adding_rates,
             )
+            if self._unheld is not None:
+                self._partitions[key].endpoint.hold(self._unheld)
         self._partitions[key].endpoint.receive(frame, port)
 
     def reroute(self, routes: Routes) -> None:
         self._routes = routes
         for partition in self._partitions.values():
             partition.endpoint.reroute(routes)
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [partition.endpoint for partition in self._partitions.values()]
+
+    def hold(self, except_to: frozenset[int]) -> None:
+        self._unheld = except_to
+        for endpoint in self.endpoints:
+            endpoint.hold(except_to)
+
+    def release(self) -> None:
+        self._unheld = None
+        for endpoint in self.endpoints:
+            endpoint.release()
 
     def held(self) -> dict[str, int]:
         partitions = self._partitions.values()

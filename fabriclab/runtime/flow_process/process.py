@@ -12,6 +12,7 @@ from fabriclab.core.events import FAULT, MANAGEMENT, TIMER, EventQueue, Timer, f
 from fabriclab.flow.fluid import Fluid
 from fabriclab.flow.network import FlowNetwork
 from fabriclab.model.counters import Activity
+from fabriclab.model.load import Load
 from fabriclab.model.management import (
     FaultCommand,
     Notice,
@@ -34,6 +35,7 @@ from fabriclab.runtime.protocol import (
     Grant,
     Inspect,
     Order,
+    Poll,
     Pulse,
     RankStates,
     Read,
@@ -116,6 +118,12 @@ class FlowProcess:
             case TakePulse():
                 # Flows cannot deadlock, so there is no need to hold background jobs and see.
                 return Pulse(is_busy=True, wire_bytes=0)
+            case Poll():
+                # Flows have no frames to overtake each other, so no connection is reported for a hold.
+                return Load(
+                    busy_channels=set(request.channels.intersection(self._fluid.channels_in_use())),
+                    is_finishing=any(each.ranks.traffic.is_finishing for each in self._jobs.running),
+                )
             case Read():
                 return Summaries(self._readings.of_the_living(request.now))
             case Remove():
@@ -202,6 +210,9 @@ class FlowProcess:
         elif isinstance(command, Notice) and command is not self._latest_notice:
             # Every xPU is sent the same notice, and one copy serves them all.
             self._latest_notice = command
+            if command.is_planned and command.engines != network.engines[command.network]:
+                for running in self._jobs.running:
+                    running.ranks.traffic.on_trees_moving(command.network)
             network.learn(command)
             self._stalls.learn(command)
             self._jobs.learn(command)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fabriclab.model.device import Context
 from fabriclab.model.management import Notice
-from fabriclab.model.settings import NetworkPlan
+from fabriclab.model.settings import EngineMap, NetworkPlan
 from fabriclab.nodes.hostlink_ends import LinkToNic
 
 
@@ -22,6 +22,10 @@ class Attachment:
         # These are as the manager last told them.
         self.generation = context.first_generation
         self.engines = context.fabric.engines
+        # It goes up whenever the engines start afresh or the trees move, which voids the groups' addresses.
+        self.trees_version = context.first_generation
+        # By key: the engines of the collectives that some member had begun when the trees last moved.
+        self._engines_kept: dict[int, EngineMap] = {}
         self.connectivity = plan.connectivity
         self.bad_links: Sequence[str] = ()
 
@@ -34,4 +38,14 @@ class Attachment:
         self.bad_links = notice.bad_links
         if notice.generation is not None:
             self.generation = notice.generation
-            self.engines = notice.engines
+            self._engines_kept = {}
+        elif notice.is_planned and notice.engines != self.engines:
+            self._engines_kept = {key: self.engines_for(key) for key in notice.begun}
+        else:
+            return
+        self.engines = notice.engines
+        self.trees_version += 1
+
+    def engines_for(self, collective: int) -> EngineMap:
+        """All members must use the same trees for one collective, however far apart they call it."""
+        return self._engines_kept.get(collective, self.engines)

@@ -15,9 +15,11 @@ copy.
 No order is kept here. Spraying reorders bursts even on one network, so messages and posted accesses already
 carry numbers of their own, and those hold across networks too.
 
-A way over a damped cable is taken only if there is no other. While no way is open, parcels wait in the
-transport of a way that may come back, as they do on one network. A peer is given up when that connection
-gives up too, or when no such way is left.
+A drain breaks no way, so a parcel that a NIC has already been given is left to arrive. Only the rest move.
+
+A way over a damped or drained cable is taken only if there is no other. While no way is open, parcels wait
+in the transport of a way that may come back, as they do on one network. A peer is given up when that
+connection gives up too, or when no such way is left.
 """
 
 from __future__ import annotations
@@ -82,6 +84,9 @@ class _Parcel:
     receipt: int
     transfer_size: int
     way: Way
+    # Whether a NIC has been given it, and whether its way has been drained since then.
+    has_left: bool = False
+    is_finishing: bool = False
 
     @property
     def flow(self) -> int:
@@ -169,7 +174,7 @@ class Failover:
             self._chosen[peer] = way or self._mendable.find(*ends)
         return self._chosen[peer]
 
-    def on_notice(self, dead_nodes: Collection[int]) -> None:
+    def on_notice(self, dead_nodes: Collection[int], *, is_planned: bool = False) -> None:
         """Sends the parcels whose ways have broken by others, and gives up the peers that have none."""
         self._look_at_networks()
         for peer in dead_nodes:
@@ -177,12 +182,21 @@ class Failover:
                 self._lose(peer)
         stuck: dict[int, list[_Parcel]] = {}
         for parcel in self.parcels.values():
-            if not self._healthy.is_open(parcel.way):
+            if self._healthy.is_open(parcel.way):
+                parcel.is_finishing = False
+                continue
+            may_finish = parcel.is_finishing or (is_planned and parcel.has_left)
+            parcel.is_finishing = may_finish and self._usable.is_open(parcel.way)
+            if not parcel.is_finishing:
                 stuck.setdefault(parcel.item.peer, []).append(parcel)
         for peer, parcels in stuck.items():
-            self._find_another_way(peer, parcels)
+            self._find_another_way(peer, parcels, is_planned=is_planned)
 
-    def _find_another_way(self, peer: int, parcels: list[_Parcel]) -> None:
+    @property
+    def is_finishing(self) -> bool:
+        return any(parcel.is_finishing for parcel in self.parcels.values())
+
+    def _find_another_way(self, peer: int, parcels: list[_Parcel], *, is_planned: bool) -> None:
         has_given_up = any(self._has_given_up(parcel.way) for parcel in parcels)
         if has_given_up:
             self._give_ups[peer] += 1
@@ -195,7 +209,8 @@ class Failover:
         view = next(ways for ways in (self._healthy, self._usable, self._mendable) if ways.is_open(way))
         parcels = [parcel for parcel in parcels if not view.is_open(parcel.way)]
         if parcels:
-            self._context.counters.network_failovers += 1
+            if not is_planned:
+                self._context.counters.network_failovers += 1
             self._context.info("changed way", peer=peer, relays=[leg.sender for leg in way[1:]])
             self._dispatch(peer, parcels, way)
 
@@ -241,7 +256,9 @@ class Failover:
         long_ones: defaultdict[int, list[_Parcel]] = defaultdict(list)
         for parcel in parcels:
             parcel.way = way
+            parcel.has_left = False
             if isinstance(parcel.item, Commands) and len(way) == 1:
+                parcel.has_left = True
                 commands = parcel.item.commands
                 label = _COMMAND_LABEL.pack(COMMAND_MARK, parcel.number, len(commands))
                 if self._has_fallen_back(way):
@@ -263,6 +280,7 @@ class Failover:
         return is_inside and any(leg.network == NetworkId.SCALE_OUT for leg in way)
 
     def _first_burst(self, parcel: _Parcel) -> Burst:
+        parcel.has_left = True
         item = parcel.item
         if isinstance(item, Commands):
             label = Label(parcel.number, b"")

@@ -125,6 +125,15 @@ class HostFallback:
             if retained.network is network:
                 retained.move_to_hosts()
 
+    def in_engines(self, network: Attachment) -> list[RetainedInput]:
+        return [each for each in self.retained.values() if each.interrupt and each.network is network]
+
+    def on_trees_moving(self, network: Attachment, begun: Collection[int]) -> None:
+        """An xPU that hung hears late, and may have begun a collective on trees that the others have left."""
+        for retained in self.retained.values():
+            if retained.network is network and retained.key not in begun:
+                retained.move_to_hosts()
+
     def on_deaths(self, dead: Collection[int]) -> None:
         """A collective with a dead member fails, and would never be released."""
         for key, retained in list(self.retained.items()):

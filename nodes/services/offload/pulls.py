@@ -62,6 +62,9 @@ class XpuPulls:
         if not call.unanswered:
             resolve(call.future, True)
 
+    def open_calls(self) -> list[object]:
+        return [call for call, _ in self._open.values()]
+
     def on_new_generation(self) -> None:
         for call, _ in self._open.values():
             resolve(call.future, False)

@@ -64,6 +64,9 @@ class Accesses:
         self._pending[number].network = network
         self._pending[number].detour = detour
 
+    def in_engines(self, network: Attachment) -> list[object]:
+        return [each for each in self._pending.values() if each.detour and each.network is network]
+
     def on_new_generation(self, network: Attachment) -> None:
         """The engines have forgotten the accesses that went through them, so those are sent directly."""
         for pending in self._pending.values():

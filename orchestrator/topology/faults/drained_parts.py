@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from fabriclab.core.errors import ConfigError
 from fabriclab.model.channels import cable_of, channels_of
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
@@ -21,6 +22,14 @@ class DrainedPart(NamedTuple):
     address: int | None = None
 
 
+def match_parts(channels: list[int], devices: list[int], wiring: Wiring) -> tuple[list[int], list[int]]:
+    """What a drain's patterns have matched, with both directions of each cable."""
+    if xpu := next((wiring.device_name(each) for each in devices if wiring.is_xpu(each)), None):
+        problem = f"{xpu} runs a rank, and its traffic can go nowhere else"
+        raise ConfigError(f"{problem}; name a switch, a link, or one of two NICs")
+    return sorted(channels_in(parts_of(wiring, channels, ()))), devices
+
+
 def parts_of(wiring: Wiring, channels: Iterable[int], devices: Iterable[int]) -> list[DrainedPart]:
     """Either direction stands for its whole cable, since acknowledgements come back by the other."""
     of_devices = [
@@ -31,8 +40,12 @@ def parts_of(wiring: Wiring, channels: Iterable[int], devices: Iterable[int]) ->
     return of_devices + [DrainedPart(wiring.cable_name(cable), frozenset([cable])) for cable in cables]
 
 
+def cables_in(parts: Iterable[DrainedPart]) -> frozenset[int]:
+    return frozenset(cable for part in parts for cable in part.cables)
+
+
 def channels_in(parts: Iterable[DrainedPart]) -> set[int]:
-    return {channel for part in parts for cable in part.cables for channel in channels_of(cable)}
+    return {channel for cable in cables_in(parts) for channel in channels_of(cable)}
 
 
 def name_parts(parts: Sequence[DrainedPart]) -> str:
@@ -58,3 +71,22 @@ def why_not_drain(
     if drained and reach_without(channels_in(parts)).joins(first, second):
         return f"{problem} while {name_parts(drained)} {'is' if len(drained) == 1 else 'are'} drained"
     return f"{problem} while other parts are down"
+
+
+def last_resorts(
+    drained: Sequence[DrainedPart], reach_without: Callable[[Collection[int]], Reach]
+) -> dict[DrainedPart, tuple[int, int]]:
+    """The drained parts that failures have left as the only way between two xPUs, each with such a pair."""
+    if not drained:
+        return {}
+    without_all = reach_without(channels_in(drained))
+    pair = reach_without(()).pair_parted_in(without_all)
+    if pair is None:
+        return {}
+    needed = {}
+    for part in drained:
+        others = channels_in(drained) - channels_in([part])
+        if own_pair := reach_without(others).pair_parted_in(without_all):
+            needed[part] = own_pair
+    # If no part is enough by itself, the way leads over several.
+    return needed or dict.fromkeys(drained, pair)

@@ -50,6 +50,8 @@ class Trigger(enum.Enum):
     TRAFFIC = enum.auto()
     # A random draw. The fault itself calls `Schedule.note_fired`.
     CHANCE = enum.auto()
+    # A check of the fabric as it then is. The fault itself calls `Schedule.note_fired` or `note_refused`.
+    CONSENT = enum.auto()
 
 
 class Effect(enum.Enum):
@@ -69,6 +71,8 @@ class CableState(enum.StrEnum):
     BLACK_HOLE = "black hole"
     FLAPPING = "flapping"
     FAILING = "failing"
+    DRAINING = "draining"
+    DRAINED = "drained"
 
 
 @dataclass
@@ -111,6 +115,9 @@ class Fault(Kind):
     kills_devices: ClassVar[bool] = False
     # Whether it only ends other faults.
     is_repair: ClassVar[bool] = False
+    # Whether it keeps its links and devices drained, and whether it ends such a fault on its own.
+    drains: ClassVar[bool] = False
+    undrains: ClassVar[bool] = False
     # Whether an `up` on its links ends it there.
     is_ended_by_up: ClassVar[bool] = False
     # Whether it still counts as fired if it fires after the job's end.

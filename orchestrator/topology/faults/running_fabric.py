@@ -90,6 +90,9 @@ class Schedule(Protocol):
     def note_fired(self, what: str) -> None:
         """Records that the fault has fired, and puts `what` in the timeline."""
 
+    def note_refused(self, problem: str) -> None:
+        """Records why the fault has not fired, for the timeline and for the run's warning."""
+
     def begin_at(self, time: int, begin: Action, plan_again: Action | None) -> None:
         """If `time` relies on `quiet_until`, pass `plan_again`, which replaces this if the quiet ends."""
 
