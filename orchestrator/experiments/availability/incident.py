@@ -1,0 +1,119 @@
+"""One incident as a drill: the failures that were standing, where the job was, and the part that broke."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from fabriclab.core.units import exact_time
+from fabriclab.model.fidelity import Fidelity
+from fabriclab.nodes.job import JobSet
+from fabriclab.nodes.job_kinds.base import SteppedProgram
+from fabriclab.nodes.job_kinds.flows import FlowsProgram
+from fabriclab.nodes.job_kinds.trace import TraceProgram
+from fabriclab.orchestrator.experiments.availability.parts import Part
+from fabriclab.orchestrator.experiments.availability.states import Placement, StateTimer
+from fabriclab.orchestrator.experiments.drill.checks import DrillReport
+from fabriclab.orchestrator.experiments.drill.load import Amendments, load_drill
+from fabriclab.orchestrator.experiments.drill.schema import VERSION
+from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.files.writing import (
+    as_comment,
+    as_yaml,
+    require_new_file,
+    unused_like,
+    whole_folder,
+    write_file,
+)
+from fabriclab.orchestrator.records.jobs import lone_params, save_jobs, save_topology, within
+from fabriclab.orchestrator.results.result import as_json
+from fabriclab.orchestrator.run.launch import RunOptions
+
+# The part breaks in the middle of the first, and the others show the state that follows.
+_STEPS = 3
+# The slowdown may differ by this share from the one that was measured.
+_MARGIN = 0.01
+_DIGITS = 3
+
+
+def write_incident(
+    path: Path,
+    timer: StateTimer,
+    *,
+    standing: Collection[Part],
+    placement: Placement,
+    new: Part,
+    heading: str,
+) -> None:
+    """Writes a drill that works from any folder. `heading` says which incident it is, in a line.
+
+    The drill is run here, and what it expects is what happened: the error, or the slowdown within a margin.
+    A job's flows or trace go into a new folder beside it.
+    """
+    require_new_file(path)
+    files = unused_like(path.with_suffix(".files"))
+    has_files = isinstance(timer.job.program, FlowsProgram | TraceProgram)
+    with whole_folder(files, last="") if has_files else contextlib.nullcontext(files) as folder:
+        job = _job_keys(timer, placement, folder, files.name)
+    standing_faults = [{**part.as_fault(), "standing": True} for part in sorted(set(standing) - {new})]
+    drill = {
+        "version": VERSION,
+        "fidelity": Fidelity.FLOW.value,
+        "seed": timer.seed,
+        "job": job,
+        "faults": [*standing_faults, {**new.as_fault(), "at": exact_time(timer.healthy_step // 2)}],
+        "expect": {},
+        "topology": save_topology(timer.topology.recorded(), files),
+    }
+    drill["expect"] = _what_happens(as_json(drill), path.parent)
+    write_file(path, as_comment(heading) + as_yaml(as_json(drill)))
+
+
+def _job_keys(timer: StateTimer, placement: Placement, folder: Path, shown_as: str) -> dict[str, Any]:
+    job = timer.job_on(placement)
+    if isinstance(job.program, SteppedProgram):
+        job = replace(job, program=replace(job.program, iters=_STEPS))
+    job_set = JobSet([job])
+    keys = within(shown_as, save_jobs(job_set, folder))
+    if params := lone_params(job_set):
+        keys["params"] = params
+    if placement == timer.home:
+        return keys
+    # Only a job file can say which xPU each rank is on.
+    del keys["ranks"], keys["spares"]
+    return {"jobs": [{"name": "job", **keys, "xpus": _as_ranges(placement)}]}
+
+
+def _as_ranges(xpus: Placement) -> str:
+    """Such as `xpu0..7,xpu32..39,xpu16..31`."""
+    ranges = []
+    for _, run in itertools.groupby(enumerate(xpus), key=lambda each: each[1] - each[0]):
+        first, *rest = (xpu for _, xpu in run)
+        ranges.append(f"xpu{first}..{rest[-1]}" if rest else f"xpu{first}")
+    return ",".join(ranges)
+
+
+def _what_happens(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """As the keys under `expect`."""
+    drill = load_drill("incident", Document.of(keys, "incident"), folder, Amendments(RunOptions(seed=None)))
+    outcome = drill.run.execute()
+    expect: dict[str, Any] = {}
+    if any(fault.fired_us is None for fault in outcome.result.faults):
+        # The standing failures have ended the job before the new one comes.
+        expect["all_faults_fire"] = False
+    if error := outcome.first_error():
+        return {"error": type(error).__name__, **expect}
+    expect = {"ok": True, **expect}
+    if slowdown := DrillReport(drill, outcome, clean=drill.without_faults().execute()).slowdown:
+        scale = 10**_DIGITS
+        expect["slowdown"] = {
+            "min": math.floor(slowdown * (1 - _MARGIN) * scale) / scale,
+            "max": math.ceil(slowdown * (1 + _MARGIN) * scale) / scale,
+        }
+    return expect
