@@ -72,6 +72,12 @@ class Egress(PortScheduler):
         self._control_run_end = 0
         self._longest_control_run = _CONTROL_FRAMES_IN_A_ROW * context.network.transport.full_frame
 
+    def reconfigure(self, settings: SwitchSettings, ecn: tuple[int, ...]) -> None:
+        """Frames that are queued already stay, even if they no longer fit."""
+        self._settings = settings
+        self._limit = settings.buffer
+        self._ecn = ecn
+
     def admit(self, frame: Frame, ingress: RxFlowControl | None) -> bool:
         """False if the frame was dropped."""
         number = frame.traffic_class

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from fabriclab.core.rng import stream
 from fabriclab.link.buffer_pool import BufferPool
 from fabriclab.link.lossless_port import make_port
@@ -13,10 +15,12 @@ from fabriclab.model.frames import Frame
 from fabriclab.model.management import (
     Command,
     DeviceSummary,
+    EndHold,
     HoldConnections,
     LinkCommand,
     Miscompute,
     Notice,
+    SetSwitch,
 )
 from fabriclab.model.readings import Reading
 from fabriclab.model.settings import FabricPlan, SwitchPlan
@@ -37,6 +41,8 @@ class Switch:
         self._routes = plan.routes
         settings = plan.settings
         pool = BufferPool(settings.shared_buffer, settings.alpha) if settings.shared_buffer else None
+        self._plan = plan
+        self._pool = pool
         # A threshold that the topology gives for PFC stays as it is.
         pfc_pool = None if settings.pause_above else pool
         make_egress = partial(SharedEgress, pool=pool) if pool else Egress
@@ -89,11 +95,26 @@ class Switch:
             self._learn(command)
         elif isinstance(command, HoldConnections):
             self.engine.hold(command.except_to)
+        elif isinstance(command, EndHold):
+            self.engine.release()
+        elif isinstance(command, SetSwitch):
+            self._reconfigure(command)
         elif isinstance(command, Miscompute):
             self.engine.miscompute.arm(command.fault)
         else:
             assert isinstance(command, LinkCommand), command
             route_command(self.ports, command)
+
+    def _reconfigure(self, command: SetSwitch) -> None:
+        settings = command.settings
+        if self._pool:
+            self._pool.resize(settings.shared_buffer, settings.alpha)
+        for port, egress, planned in zip(self.ports, self.egresses, self._plan.ports, strict=True):
+            port.near_latency = settings.latency
+            port.set_pause_threshold(command.pause_above, is_fixed=bool(settings.pause_above))
+            egress.reconfigure(settings, planned.ecn if settings.ecn is None else settings.ecn)
+        self.engine.reconfigure(replace(self._plan, settings=settings))
+        self._context.info("switch changed")
 
     def _learn(self, notice: Notice) -> None:
         assert notice.routes

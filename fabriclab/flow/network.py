@@ -15,7 +15,7 @@ from fabriclab.link.fec import frame_loss
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channel_count, channels_of, reverse_of
 from fabriclab.model.host_bursts import DESCRIPTOR_BYTES
-from fabriclab.model.management import Notice, SetHostLink
+from fabriclab.model.management import Notice, SetHostLink, SetSpeed
 from fabriclab.model.routes import Routing
 from fabriclab.model.settings import (
     FabricPlan,
@@ -26,6 +26,7 @@ from fabriclab.model.settings import (
     SwitchSettings,
     TransportSettings,
 )
+from fabriclab.model.speeds import Speeds
 from fabriclab.model.ways import views_of
 from fabriclab.model.wiring import Wiring
 from fabriclab.numerics.dtypes import Array
@@ -110,7 +111,8 @@ class FlowNetwork:
         self.planned_links = links
         self.planned_routing = routing
         self.links = list(links)
-        self.switches = switches
+        self.switches = dict(switches)
+        self.speeds = Speeds()
         # By channel.
         self.host_links = dict(host_links)
         # These four are by network, as its manager last gave them out.
@@ -233,6 +235,15 @@ class FlowNetwork:
         else:
             self.stalled.discard(command.channel)
         self._update([command.channel])
+
+    def set_switch(self, device: int, settings: SwitchSettings) -> None:
+        self.switches[self.wiring.address_of(device)] = settings
+        self._update(self._channels_at(device))
+
+    def set_speed(self, xpu: int, now: int, command: SetSpeed) -> None:
+        self.speeds.set(xpu, now, command.speed, command.until)
+        # No rate changes, but work that is replayed from memory includes computing.
+        self.version += 1
 
     def kill(self, device: int) -> None:
         self.dead.add(device)

@@ -11,6 +11,9 @@ class BufferPool:
     def __init__(self, size: int, alpha: float) -> None:
         # It can pass the size, since PFC's headroom and the first frame of each queue are reserved on top.
         self.used = 0
+        self.resize(size, alpha)
+
+    def resize(self, size: int, alpha: float) -> None:
         self._size = size
         self._alpha = alpha
 

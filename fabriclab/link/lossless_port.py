@@ -98,6 +98,10 @@ class LosslessPort(Port):
         self._far_end_started = -1
         self._apply_storm()
 
+    def set_pause_threshold(self, pause_above: int, *, is_fixed: bool) -> None:
+        for receiver in self._pfc_receivers:
+            receiver.set_threshold(pause_above, is_fixed=is_fixed)
+
     def read(self) -> PortReading:
         reading = super().read()
         reading.held_back = sum(control.time_held() for control in self._tx_flow_controls)

@@ -50,6 +50,7 @@ class PfcReceiver:
         self._xoff_threshold = layer.pause_above
         self._xon_margin = _XON_MARGIN_FRAMES * context.network.transport.full_frame
         self._xon_threshold = max(0, layer.pause_above - self._xon_margin)
+        self._headroom = layer.headroom
         self._capacity = layer.pause_above + layer.headroom
         self._pause_time = wire_time(_MAX_PAUSE_QUANTA * _QUANTUM_BYTES, rate)
         self._held = 0
@@ -80,8 +81,18 @@ class PfcReceiver:
         self._held -= size
         if self._held <= self._xon_threshold and self._refresh.deadline != NEVER:
             self._refresh.clear()
+            self._capacity = self._xoff_threshold + self._headroom
             if not self._is_storming:
                 self._send_xon()
+
+    def set_threshold(self, pause_above: int, *, is_fixed: bool) -> None:
+        """What it holds or has paused for keeps its room, so that a lower threshold drops nothing."""
+        is_paused = self._refresh.deadline != NEVER
+        capacity = max(pause_above, self._held) + self._headroom
+        self._capacity = max(capacity, self._capacity) if is_paused else capacity
+        self._xoff_threshold = pause_above
+        self._xon_threshold = max(0, pause_above - self._xon_margin)
+        self.least_threshold = min(self.least_threshold, pause_above)
 
     def set_storm(self, is_storming: bool) -> None:
         """A port in a storm pauses whatever reaches it, though it has room.
@@ -124,12 +135,18 @@ class DynamicPfcReceiver(PfcReceiver):
         pool: BufferPool,
     ) -> None:
         super().__init__(context, layer, rate=rate, traffic_class=traffic_class, send_signal=send_signal)
-        self._layer = layer
+        self._reserved = layer.pause_above
+        self._is_fixed = False
         self._pool = pool
         self.least_threshold = self._threshold()
 
     def _threshold(self) -> int:
-        return max(self._layer.pause_above, self._pool.threshold)
+        return self._reserved if self._is_fixed else max(self._reserved, self._pool.threshold)
+
+    def set_threshold(self, pause_above: int, *, is_fixed: bool) -> None:
+        self._reserved = pause_above
+        self._is_fixed = is_fixed
+        super().set_threshold(self._threshold(), is_fixed=is_fixed)
 
     def hold(self, size: int) -> bool:
         if self._refresh.deadline == NEVER:
@@ -137,7 +154,7 @@ class DynamicPfcReceiver(PfcReceiver):
             self.least_threshold = min(self.least_threshold, self._xoff_threshold)
             # Other ports may have pushed the threshold below what this one holds. The headroom starts from
             # where the pause is sent, and stays there while it lasts.
-            self._capacity = max(self._xoff_threshold, self._held) + self._layer.headroom
+            self._capacity = max(self._xoff_threshold, self._held) + self._headroom
         return super().hold(size)
 
     def release(self, size: int) -> None:

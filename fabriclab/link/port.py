@@ -21,7 +21,7 @@ from fabriclab.model.channels import cable_of
 from fabriclab.model.counters import Counters
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, LinkSignal
-from fabriclab.model.management import DropFrame, LinkCommand, SetFarEnd, SetLink, SetLinkUp
+from fabriclab.model.management import DropFrame, LinkCommand, SetFarEnd, SetLink, SetLinkUp, SetPipeline
 from fabriclab.model.readings import PortReading
 from fabriclab.model.settings import LinkSettings, PortPlan
 
@@ -101,6 +101,9 @@ class Port:
         self._outages: list[_Outage] = []
         self._last_outage_end = 0
         self._fec = FecCounters(context, plan.name, self.reading)
+        # The pipelines of this device and of the far one. A fault can change a switch's.
+        self.near_latency = plan.near_latency
+        self._far_latency = plan.far_latency
         self._configure(plan.settings)
         self._tell_fec_counters()
 
@@ -203,7 +206,7 @@ class Port:
     def _met_outage(self, item: Frame | LinkSignal) -> bool:
         """Whether the link was down at any time while this was on the wire."""
         # An arrival's time includes this device's pipeline.
-        left_the_wire = self._queue.now - self._plan.near_latency
+        left_the_wire = self._queue.now - self.near_latency
         for outage in reversed(self._outages):
             if outage.start <= left_the_wire:
                 return outage.end > item.sent
@@ -215,6 +218,9 @@ class Port:
                 self._configure(command.settings)
                 self._connect_scheduler()
                 self._context.info("link changed", link=self._plan.name)
+            case SetPipeline():
+                self._far_latency = command.latency
+                self._configure(self._link)
             case DropFrame():
                 self._ensure_impairments().drop(command.nth, command.fault)
             case SetFarEnd():
@@ -232,6 +238,9 @@ class Port:
 
     def _tell_fec_counters(self) -> None:
         self._fec.follow(self._settings if self.is_up and self._outlet is self._cable else None)
+
+    def set_pause_threshold(self, pause_above: int, *, is_fixed: bool) -> None:
+        """Only a port with PFC has one."""
 
     def read(self) -> PortReading:
         self._note_worst_settings()
@@ -252,9 +261,13 @@ class Port:
         self._note_worst_settings()
         self._bytes_when_configured = self.reading.sent_bytes
         self.reading.rate = link.rate
-        self.reading.delay = link.flight + link.jitter // 2
+        # A probe of the link cannot tell a longer cable from a far switch that has become slower.
+        self.reading.delay = (
+            link.flight + link.jitter // 2 + max(0, self._far_latency - self._plan.far_latency)
+        )
+        self._link = link
         self._settings = link if link.efficiency == 1 else replace(link, rate=link.usable_rate)
-        self._flight = link.flight + self._plan.far_latency
+        self._flight = link.flight + self._far_latency
         self._last_size = 0
         self._last_duration = 0
         if self._packer is None and (link.flit or transport.bursts.largest_of_all > 1):
@@ -275,7 +288,7 @@ class Port:
         outages = self._outages
         self._context.info("link down", port=self._plan.name)
         # An outage stops mattering once the start of a later one has cleared the device's pipeline.
-        while len(outages) > 1 and outages[1].start <= now - self._plan.near_latency:
+        while len(outages) > 1 and outages[1].start <= now - self.near_latency:
             del outages[0]
         outages.append(_Outage(now))
         self.reading.outages += 1

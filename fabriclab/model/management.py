@@ -9,7 +9,14 @@ from fabriclab.core.units import US
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.counters import Counters
 from fabriclab.model.readings import Reading
-from fabriclab.model.settings import EngineMap, HostSettings, LinkSettings, ReceivingRates, Routes
+from fabriclab.model.settings import (
+    EngineMap,
+    HostSettings,
+    LinkSettings,
+    ReceivingRates,
+    Routes,
+    SwitchSettings,
+)
 from fabriclab.model.ways import Connectivity
 
 # How long a report takes to come back as a command.
@@ -51,6 +58,26 @@ class SetFarEnd(_Message, frozen=True):
     present: bool
 
 
+class SetPipeline(_Message, frozen=True):
+    """Tells the sending end of a channel the latency that the switch at its far end now has."""
+
+    channel: int
+    latency: int
+
+
+class SetSwitch(_Message, frozen=True):
+    settings: SwitchSettings
+    # PFC's threshold under those settings, as in `LinkLayer`.
+    pause_above: int
+
+
+class SetSpeed(_Message, frozen=True):
+    """Has an xPU compute at this share of its full speed. Another follows, by `until` at the latest."""
+
+    speed: float
+    until: int
+
+
 class SetHostLink(_Message, frozen=True):
     """Changes one direction of a host link. It goes to the xPU, and to the NIC too if that sends on it."""
 
@@ -68,7 +95,7 @@ class Pause(_Message, frozen=True):
 
 
 class Miscompute(_Message, frozen=True):
-    """Has a switch's engine spoil its next result, for the fault of this number."""
+    """Has a switch's engine or an xPU spoil its next result, for the fault of this number."""
 
     fault: int
 
@@ -124,6 +151,10 @@ class HoldConnections(_Message, frozen=True):
     except_to: frozenset[int]
 
 
+class EndHold(_Message, frozen=True):
+    """Ends a `HoldConnections` with no new routes, since the manager has died in the middle of a move."""
+
+
 class WatchStep(_Message, frozen=True):
     """Asks for a `Stepped` once the rank has ended this many steps."""
 
@@ -175,14 +206,15 @@ class StandAside(_Message, frozen=True):
     until: int
 
 
-LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd
+LinkCommand = SetLink | SetLinkUp | DropFrame | SetFarEnd | SetPipeline
 # These act on a device from outside, even while it is paused.
-FaultCommand = LinkCommand | SetHostLink | Pause | Miscompute
+FaultCommand = LinkCommand | SetHostLink | SetSwitch | SetSpeed | Pause | Miscompute
 Command = (
     FaultCommand
     | FailWaits
     | Notice
     | HoldConnections
+    | EndHold
     | WatchStep
     | Regrouped
     | Recall

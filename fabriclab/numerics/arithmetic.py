@@ -9,6 +9,7 @@ import numpy as np
 from fabriclab.core.errors import ConfigError, suggest
 from fabriclab.numerics.blank_array import BlankArray
 from fabriclab.numerics.dtypes import Array, DType
+from fabriclab.numerics.miscomputing import perhaps_spoiled
 
 OPS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -71,7 +72,7 @@ def fold(op: str, operands: Sequence[Array]) -> Array:
     op = parse_op(op)
     dtype = operands[0].dtype
     total = accumulate(op, operands, wide_type(dtype, op))
-    return finish(op, total, dtype, len(operands))
+    return perhaps_spoiled(op, finish(op, total, dtype, len(operands)), len(operands))
 
 
 def weighted_sum(operands: Sequence[Array], weights: Sequence[float]) -> Array:
@@ -83,7 +84,8 @@ def weighted_sum(operands: Sequence[Array], weights: Sequence[float]) -> Array:
         terms = [
             each.astype(wide) * wide.type(weight) for each, weight in zip(operands, weights, strict=True)
         ]
-    return finish("sum", accumulate("sum", terms, wide), dtype, len(terms))
+    total = finish("sum", accumulate("sum", terms, wide), dtype, len(terms))
+    return perhaps_spoiled("sum", total, len(terms))
 
 
 def fold_branches(op: str, branches: Sequence[Sequence[Array]]) -> Array:
@@ -91,4 +93,5 @@ def fold_branches(op: str, branches: Sequence[Sequence[Array]]) -> Array:
     dtype = branches[0][0].dtype
     wide = wide_type(dtype, op)
     total = accumulate(op, [accumulate(op, branch, wide) for branch in branches], wide)
-    return finish(op, total, dtype, sum(map(len, branches)))
+    operands = sum(map(len, branches))
+    return perhaps_spoiled(op, finish(op, total, dtype, operands), operands)

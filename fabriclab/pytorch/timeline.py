@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fabriclab.core.units import SECOND, US
+from fabriclab.model.speeds import Pace
 
 # What the host is assumed to spend on an operator. It only limits how far ahead the host gets.
 _LAUNCH_PS = 5 * US
@@ -66,6 +67,8 @@ class Timeline:
         self.ends = 0
         # The errors that the script has been given, after which its streams work again.
         self.raised: set[Exception] = set()
+        # How fast the xPU computes, as it last said.
+        self.pace = Pace()
         self._rate = rate
         self._count_operations = count_operations
         self._charged = 0
@@ -110,7 +113,7 @@ class Timeline:
         """Gives the time at which this computing ends, after all that the xPU has been given before."""
         if not length_ps:
             return ready_ps
-        self.computing_until_ps = max(ready_ps, self.computing_until_ps) + length_ps
+        self.computing_until_ps = self.pace.end_of(max(ready_ps, self.computing_until_ps), length_ps)
         return self.computing_until_ps
 
     def append(

@@ -69,6 +69,7 @@ class XpuConnection:
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.launch = self._read(Launch)
         self.timeline = Timeline(self.launch.start_ps, self.launch.compute_rate, lambda: self.operations)
+        self._set_pace(self.launch.start_ps, self.launch.outlook)
         self._lock = self.timeline.lock
         # The time of the xPU's latest message.
         self.heard_ps = self.launch.start_ps
@@ -202,9 +203,14 @@ class XpuConnection:
                 break
             self._send()
         self.timeline.reach(wake.now_ps, with_host=True)
+        self._set_pace(wake.now_ps, wake.outlook)
         for announce in announcements:
             announce()
         return wake
+
+    def _set_pace(self, time_ps: int, outlook: tuple[float, int]) -> None:
+        if outlook != self.timeline.pace.outlook(time_ps):
+            self.timeline.pace.set(time_ps, *outlook)
 
     def _read(self, kind: type[T]) -> T:
         head = self._reader.read(LENGTH.size)

@@ -26,7 +26,7 @@ class EngineTimes:
         self._fabric = network.fabric
         self._planned_links = list(network.links)
         self._partition_key = partition_key
-        self._adding_rates: dict[int, dict[int, float]] = {}
+        self._payload_rates: dict[int, dict[int, float]] = {}
         # By xPU, since calls of different xPUs use different ports of the engines.
         self._free_at = np.zeros(network.fabric.xpus)
 
@@ -118,16 +118,16 @@ class EngineTimes:
         efficiency = self._network.switches[engine].reduce_efficiency
         if efficiency == 1:
             return math.inf
-        if engine not in self._adding_rates:
+        if engine not in self._payload_rates:
             wiring = self._network.wiring
             transport = self._fabric.networks[wiring.network_of(engine)].transport
-            rates = self._adding_rates.setdefault(engine, {})
+            rates = self._payload_rates.setdefault(engine, {})
             for channel in wiring.channels_from(engine):
                 far = wiring.receiver(channel)
                 end = far if wiring.is_switch(far) else wiring.xpu_of(far)
                 payload_rate = wire_rate(self._planned_links[channel]) * transport.mtu / transport.full_frame
-                rates[end] = min(efficiency * payload_rate, rates.get(end, math.inf))
-        return self._adding_rates[engine][neighbour]
+                rates[end] = min(payload_rate, rates.get(end, math.inf))
+        return efficiency * self._payload_rates[engine][neighbour]
 
 
 def _by_hop(phase: InEngines, times: Array) -> Array:

@@ -108,12 +108,12 @@ class AllRanks:
 
     async def compute(self, durations: float | Array) -> None:
         """One duration for all ranks, or one for each."""
-        self._timeline.ready[self.xpus] += durations
-        await self._catch_up(self._timeline)
+        self._timeline.ready[self.xpus] = await self.traffic.compute(self.xpus, self.ready, durations)
 
     async def wait_until(self, times: float | Array) -> None:
         """One time for all ranks, or one for each."""
-        await self.compute(np.maximum(0, times - self.ready))
+        self._timeline.ready[self.xpus] += np.maximum(0, times - self.ready)
+        await self._catch_up(self._timeline)
 
     async def _catch_up(self, timeline: Timeline) -> None:
         await self.traffic.until(timeline.ready[self.xpus].max())

@@ -64,6 +64,23 @@ class Traffic:
         while (left := math.ceil(time) - self.now) > 0:
             await asyncio.sleep(left / SECOND)
 
+    async def compute(self, xpus: Array, starts: float | Array, work: float | Array) -> float | Array:
+        """Returns once all have computed, with when each did. `work` is the time at full speed."""
+        speeds = self.fluid.network.speeds
+
+        def ends() -> float | Array:
+            if not speeds.paces:
+                return starts + work
+            own_starts, own_work = (np.broadcast_to(each, len(xpus)) for each in (starts, work))
+            times: Array = np.add(own_starts, own_work, dtype=float)
+            for place in np.flatnonzero(np.isin(xpus, list(speeds.paces))):
+                pace = speeds.paces[xpus[place]]
+                times[place] = pace.end_of(round(own_starts[place]), round(own_work[place]))
+            return times
+
+        await speeds.wait_until(lambda: math.ceil(np.max(ends())), lambda: self.now)
+        return ends()
+
     def route(self, senders: Array, receivers: Array) -> Routed:
         return self.fluid.router.route(senders, receivers, self._barred)
 

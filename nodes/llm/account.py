@@ -22,7 +22,7 @@ class Account(NamedTuple):
     bubble: float
     # By `Parallelism`.
     exposed: list[float]
-    # The computing that was held up, because a fault had paused an xPU.
+    # The computing that was held up, because a fault had paused or slowed an xPU.
     paused: float
 
 

@@ -24,10 +24,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from fabriclab.core.units import NEVER, SECOND
+from fabriclab.core.units import NEVER
 from fabriclab.flow.fair_share import fill
 from fabriclab.model.management import MANAGEMENT_LATENCY
 from fabriclab.nodes.all_ranks.group import AllRanks
@@ -53,6 +54,14 @@ class _Flight:
     ending: int | None = None
 
 
+class _Computing(NamedTuple):
+    xpus: frozenset[int]
+    start: int
+    # Its time at full speed.
+    work: int
+    on_end: Callable[[], None]
+
+
 class FastForward:
     def __init__(self, ranks: AllRanks) -> None:
         self.now = ranks.now
@@ -63,6 +72,9 @@ class FastForward:
         self._events: list[tuple[int, int]] = []
         self._actions: dict[int, Callable[[], None]] = {}
         self._numbers = itertools.count()
+        self._speeds_of_xpus = self._fluid.network.speeds
+        # By the number of the event that ends it.
+        self._computing: dict[int, _Computing] = {}
         self._counted: dict[_Flight, Profile] = {}
         self._played: dict[asyncio.Task[None], _Flight] = {}
         # By profile, how many calls' worth of bytes the channels have not yet been told of.
@@ -79,6 +91,24 @@ class FastForward:
         heapq.heappush(self._events, (self.now + duration, number))
         self._actions[number] = action
         return number
+
+    def compute(self, xpus: frozenset[int], work: int, on_end: Callable[[], None]) -> None:
+        """These xPUs compute side by side, until the slowest has ended."""
+        self._plan_end(_Computing(xpus, self.now, work, on_end))
+
+    def _plan_end(self, computing: _Computing) -> None:
+        xpus, start, work, on_end = computing
+        end = start + work
+        for xpu, pace in self._speeds_of_xpus.paces.items():
+            if xpu in xpus:
+                end = max(end, pace.end_of(start, work))
+
+        def finish() -> None:
+            del self._computing[number]
+            on_end()
+
+        number = self.after(max(0, end - self.now), finish)
+        self._computing[number] = computing
 
     def start(self, call: Call, on_end: Callable[[], None]) -> None:
         """Calls that are the same must be the same object."""
@@ -128,11 +158,15 @@ class FastForward:
             # A horizon that is not ahead means that the orchestrator has news to take in first.
             horizon = ranks.undisturbed_until()
             until = min(until, horizon if horizon > ranks.now else ranks.now + MANAGEMENT_LATENCY)
+        # The sleep also ends when an xPU's speed changes.
         if self._played:
-            timeout = None if until >= NEVER else (until - ranks.now) / SECOND
-            await asyncio.wait(self._played, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        elif until < NEVER:
-            await ranks.traffic.until(until)
+            sleep = asyncio.ensure_future(self._speeds_of_xpus.sleep(until - ranks.now))
+            try:
+                await asyncio.wait([*self._played, sleep], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                sleep.cancel()
+        elif ranks.now < until < NEVER:
+            await self._speeds_of_xpus.sleep(until - ranks.now)
         self.now = max(self.now, ranks.now)
         for task in [each for each in self._played if each.done()]:
             task.result()
@@ -145,6 +179,10 @@ class FastForward:
         self._profiles = {}
         self._speeds = {}
         self._streams = {}
+        if self._speeds_of_xpus.paces:
+            for number in list(self._computing):
+                del self._actions[number]
+                self._plan_end(self._computing.pop(number))
         flights = list(self._counted)
         for flight in flights:
             self._withdraw(flight)

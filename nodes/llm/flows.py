@@ -91,6 +91,7 @@ class _Stage:
         self._step = step
         self._clock = step.clock
         self._calls = calls
+        self._xpus = step.xpus_by_stage[number]
         self._streams = [_Stream(step.clock) for _ in Parallelism]
         self._sends = {is_backward: _Stream(step.clock) for is_backward in (False, True)}
         self._inputs: set[Turn] = set()
@@ -126,7 +127,7 @@ class _Stage:
         for operation in own.operations:
             if isinstance(operation, Compute):
                 self._is_computing = True
-                clock.after(operation.duration, self._end_computing)
+                clock.compute(self._xpus, operation.duration, self._end_computing)
                 yield
             elif isinstance(operation, Start):
                 self._streams[operation.stream].start(self._calls.collective(operation), self.go_on)
@@ -139,7 +140,10 @@ class _Stage:
 
 
 class _Step:
-    def __init__(self, schedule: Schedule, clock: FastForward, calls: list[_Calls]) -> None:
+    def __init__(
+        self, schedule: Schedule, clock: FastForward, calls: list[_Calls], xpus_by_stage: list[frozenset[int]]
+    ) -> None:
+        self.xpus_by_stage = xpus_by_stage
         self.schedule = schedule
         self.clock = clock
         self.stages = [_Stage(self, number, own) for number, own in enumerate(calls)]
@@ -155,10 +159,13 @@ class RanksAsFlows:
         self._schedule = schedule
         self._clock = FastForward(ranks)
         self._calls = [_Calls(schedule, stage, dtype=dtype, algo=algo) for stage in range(schedule.layout.pp)]
+        self._xpus_by_stage = [
+            frozenset(each) for each in ranks.xpus.reshape(schedule.layout.pp, -1).tolist()
+        ]
 
     async def run_step(self) -> list[list[PassTimes]]:
         """Gives the times of each stage's passes."""
-        step = _Step(self._schedule, self._clock, self._calls)
+        step = _Step(self._schedule, self._clock, self._calls, self._xpus_by_stage)
         await self._clock.run(step.begin)
         times = [stage.times for stage in step.stages]
         assert list(map(len, times)) == list(map(len, self._schedule.passes))

@@ -18,7 +18,6 @@ from fabriclab.nodes.llm.operations import Compute, Parallelism, Pass, PassTimes
 from fabriclab.nodes.llm.schedule import Schedule
 from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array, item_size
 
 
@@ -130,7 +129,7 @@ class RankInFrames:
         waits = [0] * len(Parallelism)
         for operation in own.operations:
             if isinstance(operation, Compute):
-                await pass_time(operation.duration)
+                await self._xpu._services.processor.compute(operation.duration)
             elif isinstance(operation, Start):
                 number = next(self._numbers[operation.peers])
                 streams[operation.stream].start(partial(self._collective, operation, number))

@@ -14,6 +14,7 @@ from fabriclab.model.device import NetworkContext, Runtime
 from fabriclab.model.management import (
     Command,
     DeviceSummary,
+    EndHold,
     HoldConnections,
     LinkCommand,
     Notice,
@@ -169,6 +170,9 @@ class Nic:
             return
         if isinstance(command, HoldConnections):
             self._endpoint.hold(command.except_to)
+            return
+        if isinstance(command, EndHold):
+            self._endpoint.release()
             return
         if isinstance(command, SetHostLink):
             self._to_xpu.change(command)

@@ -124,7 +124,10 @@ class Messaging:
             raise ConfigError(
                 f"compute takes a time with its unit, as in '5us' or '{duration}s', not {duration}"
             )
-        await asyncio.sleep(parse_time(duration) / SECOND)
+        if work := parse_time(duration):
+            await self._services.processor.compute(work)
+        else:
+            await asyncio.sleep(0)
 
     def _scope(self, *name: int | str) -> Self:
         """A copy of the group, whose messages match only those of a copy with the same name."""

@@ -26,6 +26,7 @@ from fabriclab.nodes.script.checksums import CHECKSUMS
 from fabriclab.nodes.script.environment import environment_of, local_rank_of
 from fabriclab.nodes.script.found_races import FoundRaces
 from fabriclab.nodes.script.gpus import gpus_of
+from fabriclab.nodes.script.lateness import correction_from
 from fabriclab.nodes.script.messages import HOST, REPEAT, Exit, Launch, Regrouping, Repeat, Turn, Wake, World
 from fabriclab.nodes.script.output import RankOutput
 from fabriclab.nodes.script.process import RankProcess
@@ -96,6 +97,7 @@ class Attempt:
             size=xpu.size,
             refusals=str(self._refusals),
             races=self._races.file,
+            outlook=self._outlook_at(self._clock.now + _REACTION_PS),
             repeat=msgspec.json.decode(repeat, type=Repeat) if repeat else None,
         )
 
@@ -119,10 +121,19 @@ class Attempt:
                 world = await self._regroup(turn.regrouping, recall) if turn.regrouping else None
                 await self._wait(turn.awaited, turn.timeout_ps, recall)
                 self._told_aside.clear()
-                process.wake(Wake(self._clock.now + _REACTION_PS, self._calls.take_done(), world=world))
+                woken_at = self._clock.now + _REACTION_PS
+                outlook = self._outlook_at(woken_at)
+                process.wake(Wake(woken_at, self._calls.take_done(), world=world, outlook=outlook))
                 if self._services.host.has_floor:
                     self._services.host.has_floor = False
                     process.turn()
+
+    def _outlook_at(self, woken_at: int) -> tuple[float, int]:
+        """What to tell the process of its xPU's speed. The times of its next turn are corrected from that."""
+        processor = self._services.processor
+        outlook = processor.pace.outlook(woken_at)
+        self._corrected = correction_from(processor, woken_at, outlook)
+        return outlook
 
     async def _regroup(self, request: Regrouping, recall: asyncio.Future[Any]) -> World | None:
         """Side streams go on meanwhile, since a rank may need their calls before it comes to a meeting."""
@@ -169,6 +180,8 @@ class Attempt:
         """Starts the turn's calls, and lets the time pass for which the default stream computes."""
         self._take(turn)
         await self._pass_time(turn.now_ps)
+        while (end := self._corrected(turn.now_ps)) > self._clock.now:
+            await self._pass_time(end)
         if turn.ends_step:
             if len(self._waiting_shares) < _STEPS_KEPT:
                 self._waiting_shares.append(self._waited_ps / (self._clock.now - self._step_start))
@@ -178,7 +191,7 @@ class Attempt:
 
     def _take(self, turn: Turn) -> None:
         for call in turn.calls:
-            self._calls.start(call)
+            self._calls.start(call, self._corrected)
             if call.name not in ("recv", HOST):
                 self._unawaited.add(call.number)
         self._unawaited.intersection_update(self._calls.running)

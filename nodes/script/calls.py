@@ -19,6 +19,7 @@ from fabriclab.nodes.program.group import Group
 from fabriclab.nodes.program.xpu import Xpu
 from fabriclab.nodes.script.checksums import MOST_CALLS, CallChecksums, checksums_of
 from fabriclab.nodes.script.host_calls import HostCalls
+from fabriclab.nodes.script.lateness import Correction
 from fabriclab.nodes.script.messages import HOST, POINT_TO_POINT, Done, TorchCall
 from fabriclab.nodes.script.parts import array_of, part_of, suggest_bursts
 from fabriclab.numerics.dtypes import REDUCIBLE, Array, DType, dtype_named, name_of
@@ -83,7 +84,7 @@ class Calls:
         # By group, name and peer: keeps sends, and recvs, in their order while they wait to start.
         self._queues: dict[tuple[str, str, int | None], asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def start(self, call: TorchCall) -> None:
+    def start(self, call: TorchCall, corrected: Correction) -> None:
         if call.is_void:
             self._done.append(Done(call.number))
             return
@@ -94,7 +95,7 @@ class Calls:
         if len(call.ranks) > 1:
             self.has_called_others = True
         serve = self._serve_on_host if call.name == HOST else self._serve
-        self.running[call.number] = asyncio.ensure_future(serve(call))
+        self.running[call.number] = asyncio.ensure_future(serve(call, corrected))
 
     def abort(self, group: str) -> None:
         """Its calls end now for the script. On the fabric they run on, since peers may depend on them."""
@@ -128,23 +129,23 @@ class Calls:
             self._groups[name] = _DetailedGroup(xpu._services, xpu._modules, key, members), asyncio.Lock()
         return self._groups[name]
 
-    async def _serve_on_host(self, call: TorchCall) -> None:
-        await self._reach(call.start_ps)
+    async def _serve_on_host(self, call: TorchCall, corrected: Correction) -> None:
+        await self._reach(call.start_ps, corrected)
         done = await self._host.serve(call)
         self._done.append(done)
         del self._under_way[call.number], self.running[call.number]
 
-    async def _serve(self, call: TorchCall) -> None:
+    async def _serve(self, call: TorchCall, corrected: Correction) -> None:
         group, stream = self._group_of(call)
         try:
             if call.name in POINT_TO_POINT:
                 async with self._queues[call.group, call.name, call.peer]:
-                    start = await self._reach(call.start_ps)
+                    start = await self._reach(call.start_ps, corrected)
                 async with self._host.within_timeout(call):
                     done = await self._perform(group, call)
             else:
                 async with stream:
-                    start = await self._reach(call.start_ps)
+                    start = await self._reach(call.start_ps, corrected)
                     async with self._host.within_timeout(call):
                         done = await self._perform(group, call)
         except FabricError as error:
@@ -167,10 +168,10 @@ class Calls:
             self._done.append(done)
             del self._under_way[call.number], self.running[call.number]
 
-    async def _reach(self, time_ps: int) -> int:
+    async def _reach(self, time_ps: int, corrected: Correction) -> int:
         """Waits until then, and gives the time, which may be later already."""
-        if time_ps > self._clock.now:
-            await asyncio.sleep((time_ps - self._clock.now) / SECOND)
+        while (left := corrected(time_ps) - self._clock.now) > 0:
+            await asyncio.sleep(left / SECOND)
         return self._clock.now
 
     async def _perform(self, group: _DetailedGroup, call: TorchCall) -> Done:

@@ -7,6 +7,7 @@ import struct
 import msgspec
 
 from fabriclab.core.payload import Blank
+from fabriclab.core.units import NEVER
 
 # Each message on the socket starts with its length.
 LENGTH = struct.Struct("<Q")
@@ -70,6 +71,8 @@ class Launch(msgspec.Struct):
     gpus: Gpus | None
     # A file in which the rank notes each race that it finds. Empty unless it is to look for them.
     races: str
+    # The xPU's speed from `start_ps` on, and when full speed is expected again.
+    outlook: tuple[float, int]
 
 
 class TorchCall(msgspec.Struct, tag=True):
@@ -187,6 +190,8 @@ class Wake(msgspec.Struct):
     # In an aside only side streams go on. The process answers with the calls that they start, in no time.
     is_aside: bool = False
     world: World | None = None
+    # As in `Launch`, from `now_ps` on.
+    outlook: tuple[float, int] = (1.0, NEVER)
 
 
 def framed(message: Launch | Turn | Wake) -> bytearray:

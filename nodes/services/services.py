@@ -26,6 +26,7 @@ from fabriclab.nodes.races.checker import RankChecker
 from fabriclab.nodes.services.base.attachment import Attachment
 from fabriclab.nodes.services.base.memory import Memory
 from fabriclab.nodes.services.base.networks import Networks
+from fabriclab.nodes.services.base.processor import Processor
 from fabriclab.nodes.services.base.progress import Progress
 from fabriclab.nodes.services.base.steps import Steps
 from fabriclab.nodes.services.base.stopwatch import Stopwatch
@@ -88,6 +89,7 @@ class Services:
         self._work_on_old_trees: list[list[object]] = [[] for _ in networks.attachments]
         self.shrinks = ShrinkClient(context, waits)
         self.host = HostClient(context, loop, waits)
+        self.processor = Processor(context)
         self.steps = Steps(context, activity)
         # The collectives that the program called, each with the algorithm that ran it.
         self.algorithms: set[tuple[str, str]] = set()

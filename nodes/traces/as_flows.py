@@ -55,6 +55,9 @@ class AsFlows:
         await self._traffic.until(np.max(end))
         return end
 
+    async def compute(self, ranks: slice, work: int, start: Time) -> Time:
+        return await self._traffic.compute(self._ranks.xpus[ranks], start, work)
+
     async def _solve(self, op: Op, starts: Array) -> Array:
         dtype = dtype_of(op, starts.shape[1])
         groups = self._groups[op.communicator]
@@ -127,6 +130,9 @@ class EveryRank:
     async def pass_time(self, duration: Time, start: Time) -> Time:
         return await self._flows.pass_time(duration, start)
 
+    async def compute(self, work: int, start: Time) -> Time:
+        return await self._flows.compute(slice(None), work, start)
+
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:
         return await self._flows.side_by_side(op, start, is_alone=is_alone)
 
@@ -137,6 +143,9 @@ class OneRank(EveryRank):
     def __init__(self, flows: AsFlows, rank: int) -> None:
         super().__init__(flows)
         self._rank = rank
+
+    async def compute(self, work: int, start: Time) -> Time:
+        return float(np.max(await self._flows.compute(slice(self._rank, self._rank + 1), work, start)))
 
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:
         if op.kind is OpKind.COLLECTIVE:

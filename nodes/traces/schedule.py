@@ -26,6 +26,9 @@ class Performer(Protocol):
 
     async def pass_time(self, duration: Time, start: Time) -> Time: ...
 
+    async def compute(self, work: int, start: Time) -> Time:
+        """`work` is the time that it takes an xPU at full speed."""
+
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:
         """If `is_alone`, nothing else of the graph is under way, or can start before this ends."""
 
@@ -108,6 +111,8 @@ class Pass:
         elif op.kind is OpKind.BUBBLE:
             duration = np.round(op.share * (self._measured_ends[op.measured] - self._start))
             task = asyncio.ensure_future(self._performer.pass_time(duration, start))
+        elif op.duration and op.kind is OpKind.COMPUTE:
+            task = asyncio.ensure_future(self._performer.compute(op.duration, start))
         elif op.duration:
             task = asyncio.ensure_future(self._performer.pass_time(op.duration, start))
         else:

@@ -38,6 +38,10 @@ class WithData:
         await asyncio.sleep(float(duration) / SECOND)
         return self.now
 
+    async def compute(self, work: int, start: Time) -> Time:
+        await self._xpu._services.processor.compute(work)
+        return self.now
+
     async def communicate(self, op: Op, start: Time, *, is_alone: bool) -> Time:
         if op.kind is OpKind.COLLECTIVE:
             await self._collective(op)

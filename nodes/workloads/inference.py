@@ -92,7 +92,7 @@ class Inference(CollectiveWorkload, frozen=True):
                     op="sum",
                     is_blank=xpu._is_blank,
                 )
-                await pass_time(self.compute // self.layers)
+                await xpu._services.processor.compute(self.compute // self.layers)
                 got = await xpu.allreduce(data.input_of(xpu.rank), "sum", self.algo)
                 require_equal(got, data.result(), f"rank {xpu.rank}'s layer {layer} of request {step}")
             xpu.step()

@@ -24,7 +24,6 @@ from fabriclab.nodes.job_kinds.memory import (
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
 from fabriclab.nodes.job_kinds.workload import CollectiveWorkload, start_step
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array, item_size
 
 _MAX_TOKENS = 2**24
@@ -111,7 +110,7 @@ class Moe(CollectiveWorkload, frozen=True):
             got = await xpu.dispatch(*layer.dispatch_arguments(), self.algo)
             subject = f"rank {xpu.rank}'s dispatch in step {step}"
             require_equal(got, layer.dispatched(), subject, layer.normalise_dispatched)
-            await pass_time(self.compute * len(got.tokens))
+            await xpu._services.processor.compute(self.compute * len(got.tokens))
             y = await xpu.combine(*layer.combine_arguments(got), self.algo)
             subject = f"rank {xpu.rank}'s combine in step {step}"
             require_equal(y, layer.combined(), subject, layer.normalise_combined)

@@ -22,7 +22,6 @@ from fabriclab.nodes.job_kinds.memory import (
 from fabriclab.nodes.job_kinds.reader import AlgorithmFinder, OptionReader
 from fabriclab.nodes.job_kinds.workload import CollectiveWorkload, start_step
 from fabriclab.nodes.program.xpu import Xpu
-from fabriclab.nodes.services.base.waits import pass_time
 from fabriclab.numerics.dtypes import Array, item_size
 
 _MAX_BUCKETS = 4096
@@ -85,10 +84,10 @@ class Training(CollectiveWorkload, frozen=True):
                 is_blank=xpu._is_blank,
             )
             start_step(xpu)
-            await pass_time(forward)
+            await xpu._services.processor.compute(forward)
             sums: list[asyncio.Future[Array]] = []
             for bucket in np.array_split(data.input_of(xpu.rank), self.buckets):
-                await pass_time(backward // self.buckets)
+                await xpu._services.processor.compute(backward // self.buckets)
                 if sums and self.runs_user_code:
                     # The calls of a user's algorithm share one state, so they must not overlap.
                     await sums[-1]

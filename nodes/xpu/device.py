@@ -18,12 +18,14 @@ from fabriclab.model.management import (
     FailWaits,
     HostAnswer,
     Met,
+    Miscompute,
     Notice,
     RankState,
     Recall,
     Regrouped,
     SetFarEnd,
     SetHostLink,
+    SetSpeed,
     StandAside,
     WatchStep,
 )
@@ -174,6 +176,14 @@ class XpuDevice:
             case SetHostLink():
                 end = self._host_links.get(command.channel) or self._incoming[command.channel]
                 end.change(command)
+                return
+            case SetSpeed():
+                # The alarm waits while the xPU is paused, which this command does not.
+                if services.processor.set_speed(command):
+                    self._alarm.set(self._context.queue.now)
+                return
+            case Miscompute():
+                services.processor.armed.append(command.fault)
                 return
             case Recall():
                 resolve(services.shrinks.recall, None)

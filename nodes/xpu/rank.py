@@ -20,12 +20,14 @@ from fabriclab.nodes.races import hooks
 from fabriclab.nodes.races.rewriting import CheckedCode
 from fabriclab.nodes.services.services import Services
 from fabriclab.numerics import values
+from fabriclab.numerics.miscomputing import faulty_adder
 
 # A program that polls with `sleep(0)` never lets the clock move, so only its own loop can catch it.
 _ROUNDS_PER_MICROSECOND = 100_000
 _CALLBACKS_PER_MICROSECOND = 2_000_000
 # A rank that is stopped gets this many rounds for its `finally` blocks.
 _ROUNDS_TO_UNWIND = 100
+_SOUND_ADDER = contextlib.nullcontext()
 
 
 def _is_clean_exit(error: BaseException | None) -> bool:
@@ -93,7 +95,8 @@ class Rank:
         self._services.activity.wakeups += 1
         runtime.activity.all_wakeups += 1
         runtime.running(self._number)
-        with self._turn():
+        processor = self._services.processor
+        with self._turn(), faulty_adder(processor.gets_it_wrong) if processor.armed else _SOUND_ADDER:
             self._run_round()
             while not self._has_ended() and self._can_run():
                 self._run_round()

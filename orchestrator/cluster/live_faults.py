@@ -65,6 +65,7 @@ def read_live(document: Document, topology: Topology, wall_seconds: float | None
     with document.at(fault.key):
         require_stall_to_end(fault, (), topology.wiring)
         require_no_shorter_host_delay(fault, topology)
+        topology.require_live_switch_changes(fault)
     return LiveFault(written, fault, ends_at=time.monotonic() + (wall_seconds or math.inf))
 
 

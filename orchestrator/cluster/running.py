@@ -78,8 +78,9 @@ class RunningJob:
             written.setdefault("at", f"{self.next_tick}ps")
         # The job's own settings may differ from the cluster's, against which the fault was read.
         require_no_shorter_host_delay(live.fault, topology)
+        topology.require_live_switch_changes(live.fault)
         live.number = topology.add_live_fault(written)
-        if live.fault.changes:
+        if live.fault.changes or live.fault.switch_changes:
             # The default `give_up` follows from the slowest link that any fault makes. This run derived it
             # without the new fault, so a repeat must be told the value.
             sections = [topology.written, topology.written.get("scale_up", {})]
@@ -104,7 +105,7 @@ class RunningJob:
             for key in ("step", "after"):
                 written.pop(key, None)
             written["at"] = "1y"
-        elif live.fault.can_last:
+        elif live.fault.can_last or live.fault.entry.every:
             until = max(self.next_tick, topology.faults[live.number].entry.at + 1)
             written["until"] = f"{until}ps"
             self.control_plane.faults.stop(live.number, until)

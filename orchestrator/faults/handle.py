@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from fabriclab.core.units import NEVER
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.control.manager_life import ManagerLife
+from fabriclab.orchestrator.faults.device_state import DeviceStates
 from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
@@ -27,6 +31,8 @@ class FabricHandle:
     host_links: HostLinkStates
     drains: DrainStates
     devices: Devices
+    device_states: DeviceStates
+    manager: ManagerLife
     all_faults: list[Fault]
 
     def hold_down(self, channels: Iterable[int]) -> None:
@@ -71,6 +77,20 @@ class FabricHandle:
             its_kind = of_hosts if self.wiring.is_host_channel(channel) else of_cables
             its_kind.append(channel)
         return of_cables, of_hosts
+
+    def degrade(self, device: int, changes: Mapping[str, Any]) -> None:
+        end = self.schedule.now + (self.all_faults[self.fault_number].undo_after or NEVER)
+        self.device_states.change(device, self.fault_number, changes, end)
+
+    def undo_degrading(self, devices: Iterable[int]) -> None:
+        for device in devices:
+            self.device_states.undo_changes(device, self.fault_number)
+
+    def kill_manager(self) -> None:
+        self.manager.kill(is_standing=self.all_faults[self.fault_number].entry.standing)
+
+    def restart_manager(self) -> None:
+        self.manager.restart()
 
     def kill(self, devices: Collection[int]) -> None:
         self.devices.kill(devices, lambda device: f"{self.wiring.device_name(device)} was killed")

@@ -39,6 +39,10 @@ class HostLinkStates:
             if faults
         }
 
+    @property
+    def has_stalls(self) -> bool:
+        return any(self._stalled_by.values())
+
     def stall(self, channels: Collection[int], fault: int) -> None:
         for channel in channels:
             self._stalled_by.setdefault(channel, set()).add(fault)

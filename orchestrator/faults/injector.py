@@ -9,7 +9,9 @@ from functools import partial
 from fabriclab.core.units import NEVER
 from fabriclab.model.management import MANAGEMENT_LATENCY, WatchStep
 from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.control.manager_life import ManagerLife
 from fabriclab.orchestrator.control.scheduler import Phase
+from fabriclab.orchestrator.faults.device_state import DeviceStates
 from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.handle import FabricHandle
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
@@ -31,6 +33,8 @@ class FaultInjector:
         host_links: HostLinkStates,
         drains: DrainStates,
         devices: Devices,
+        device_states: DeviceStates,
+        manager: ManagerLife,
         already_known: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """The manager hears with no delay of whatever happens inside `already_known`."""
@@ -46,6 +50,8 @@ class FaultInjector:
         self._host_links = host_links
         self._drains = drains
         self._devices = devices
+        self._device_states = device_states
+        self._manager = manager
         self._already_known = already_known
         # By a count of steps, the faults that wait for the first rank to have ended that many.
         self._awaiting_step: dict[int, list[int]] = {}
@@ -82,6 +88,11 @@ class FaultInjector:
     def stop(self, number: int, time: int) -> None:
         """At that time the fault is undone if it has fired, and it never begins again."""
         self._control_queue.at(time, Phase.FAULT_ENDS, partial(self._stop, number))
+        self._note_possible_restart(number, time)
+
+    def _note_possible_restart(self, number: int, time: int) -> None:
+        if self._faults[number].hits_manager:
+            self._manager.expect_restart(time)
 
     def on_step(self, steps: int, time: int) -> None:
         for number in self._awaiting_step.pop(steps, ()):
@@ -105,11 +116,15 @@ class FaultInjector:
             host_links=self._host_links,
             drains=self._drains,
             devices=self._devices,
+            device_states=self._device_states,
+            manager=self._manager,
             all_faults=self._faults,
         )
 
     def _plan_first(self, number: int, time: int) -> None:
         self._control_queue.at(time, Phase.FAULT_BEGINS, partial(self._begin, number, repeat=0))
+        if self._faults[number].is_repair:
+            self._note_possible_restart(number, time)
 
     def _begin(self, number: int, repeat: int) -> None:
         fault = self._faults[number]
@@ -125,6 +140,7 @@ class FaultInjector:
         fault.act(fabric)
         if fault.undo_after:
             schedule.end_at(schedule.now + fault.undo_after, str(fault), partial(fault.undo, fabric))
+            self._note_possible_restart(number, schedule.now + fault.undo_after)
 
     def _plan_repeat(self, number: int, after: int) -> None:
         """Repeats count from 0, and repeat n begins n periods after the fault was armed."""
@@ -136,7 +152,8 @@ class FaultInjector:
         soonest = max(after + 1, first_still_to_come)
         # Of the repeats that fall while the fabric is quiet, only the last two can matter.
         last_but_one_in_the_quiet = (self._timetable.quiet_until() - first_time) // entry.every - 1
-        chosen = max(soonest, min(last_but_one_in_the_quiet, last))
+        may_skip = self._faults[number].may_skip_repeats
+        chosen = max(soonest, min(last_but_one_in_the_quiet, last)) if may_skip else soonest
         if chosen > last:
             return
         plan_again = partial(self._plan_repeat, number, after) if chosen > soonest else None

@@ -22,10 +22,11 @@ from functools import partial
 from fabriclab.core.units import format_time
 from fabriclab.model.channels import cable_of
 from fabriclab.model.load import Load
-from fabriclab.model.management import MANAGEMENT_LATENCY, HoldConnections
+from fabriclab.model.management import MANAGEMENT_LATENCY, EndHold, HoldConnections
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.control.manager_life import ManagerLife
+from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
@@ -64,7 +65,7 @@ class Draining:
         *,
         wiring: Wiring,
         round_trip: int,
-        control_queue: ControlQueue,
+        control_queue: ManagerLife,
         links: LinkStates,
         devices: Devices,
     ) -> None:
@@ -138,6 +139,15 @@ class Draining:
             self._devices.order(self._wiring.device_number(address), command)
         self._hold = _Hold(parts, moving, began=now, in_flight=in_flight, progressed_at=now)
         self._at(self._next_poll(now), self._review_hold)
+
+    def on_manager_death(self) -> None:
+        """A hold lapses, as a lease would, and the move begins again once the manager is back."""
+        if self._hold:
+            self._hold = None
+            self._control_queue.cancel(self._review_hold)
+            for address in self._wiring.addresses_in(self._network):
+                self._devices.order(self._wiring.device_number(address), EndHold())
+            self.on_request()
 
     def _return_known_at(self, returning: Iterable[DrainedPart]) -> int:
         """A part that has just been repaired goes back into use only once all devices know that it is up."""

@@ -13,7 +13,8 @@ from fabriclab.core.units import format_rate
 from fabriclab.model.channels import channels_of
 from fabriclab.model.route_costs import DAMPED_COST, DOWN_COST
 from fabriclab.model.settings import ManagerSettings
-from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.control.manager_life import ManagerLife
+from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -28,7 +29,7 @@ class LinkView:
         topology: Topology,
         settings: ManagerSettings,
         *,
-        control_queue: ControlQueue,
+        control_queue: ManagerLife,
         links: LinkStates,
         on_news: Callable[[], None],
     ) -> None:
@@ -68,8 +69,9 @@ class LinkView:
 
     def on_link_change(self, cable: int, went_dark: bool) -> None:
         self._change_counts[cable] += 1
-        hear = partial(self._hear_of_link, cable, self._change_counts[cable], went_dark)
-        self._control_queue.at(self._control_queue.now + self.detection_delay, Phase.HEARING, hear)
+        due = self._control_queue.now + self.detection_delay
+        hear = partial(self._hear_of_link, cable, self._change_counts[cable], went_dark, due)
+        self._control_queue.at(due, Phase.HEARING, hear)
 
     def test_cables(self) -> None:
         """Finds the silent cables, as test frames would. It is done only when an endpoint has complained."""
@@ -78,11 +80,12 @@ class LinkView:
                 self._silent[cable] = harm
                 self._announce(EventKind.DETECTED, cable, harm)
 
-    def _hear_of_link(self, cable: int, change_count: int, went_dark: bool) -> None:
+    def _hear_of_link(self, cable: int, change_count: int, went_dark: bool, due: int) -> None:
+        """A manager that was dead hears later than `due`, and must not take old flaps for recent ones."""
         # A cable that is dark because a device has died is no flap, and needs no line in the timeline.
         has_dead_end = not self.dead.isdisjoint(self._wiring.ends(cable))
         if went_dark and not has_dead_end and self._damping:
-            self._count_flap(cable)
+            self._count_flap(cable, due)
         if change_count != self._change_counts[cable]:
             return  # The state did not last for the detection delay, so it is not acted on.
         is_dark = self._links.is_dark(cable)
@@ -109,11 +112,10 @@ class LinkView:
             kind = EventKind.DETECTED if is_slower else EventKind.MENDED
             self._announce(kind, cable, f"runs at {format_rate(min(changed.values()))}")
 
-    def _count_flap(self, cable: int) -> None:
-        now = self._control_queue.now
+    def _count_flap(self, cable: int, time: int) -> None:
         flaps = self._latest_flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP))
-        flaps.append(now)
-        keeps_flapping = len(flaps) == _FLAPS_TO_DAMP and now - flaps[0] <= self._damping
+        flaps.append(time)
+        keeps_flapping = len(flaps) == _FLAPS_TO_DAMP and time - flaps[0] <= self._damping
         if keeps_flapping and cable not in self._damped:
             self._damped.add(cable)
             self._announce(EventKind.DAMPED, cable, "keeps flapping")

@@ -29,6 +29,7 @@ that they choose their ways (see `nodes.services.base.failover`).
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -43,7 +44,8 @@ from fabriclab.model.routes import Routing
 from fabriclab.model.settings import EngineMap, ManagerSettings
 from fabriclab.model.ways import Connectivity, pair_of
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
+from fabriclab.orchestrator.control.manager_life import ManagerLife
+from fabriclab.orchestrator.control.scheduler import Phase
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.manager.link_view import LinkView
@@ -69,7 +71,7 @@ class Manager:
         topology: Topology,
         settings: ManagerSettings,
         *,
-        control_queue: ControlQueue,
+        control_queue: ManagerLife,
         links: LinkStates,
         devices: Devices,
     ) -> None:
@@ -112,9 +114,8 @@ class Manager:
         self._is_plan_queued = False
         # Whether the manager knew of some failure before the job, so that its first notice takes no time.
         self._starts_informed = False
-        # When the last notice that a rank may be waiting for will have arrived, of nodes and of engines.
-        self._node_news_arrives_at = -1
-        self._engine_news_arrives_at = -1
+        # How many notices that a rank may be waiting for have yet to arrive, of nodes and of engines.
+        self._news_on_its_way: Counter[str] = Counter()
         if any(self._wiring.network_of_cable(cable) is self._network for cable in topology.survey.unheard):
             # The planned trees lead over such cables, and are withdrawn before the job starts.
             self._starts_informed = True
@@ -126,10 +127,8 @@ class Manager:
 
         News of links does not count, since whatever waits on a link has a retransmission timer running.
         """
-        now = self._control_queue.now
-        if now <= self._node_news_arrives_at:
-            return True
-        return self.programs_ran and now <= self._engine_news_arrives_at
+        news = self._news_on_its_way
+        return news["nodes"] > 0 or (self.programs_ran and news["engines"] > 0)
 
     @property
     def is_before_the_job(self) -> bool:
@@ -198,17 +197,21 @@ class Manager:
         return time + max(self.settings.detect, MANAGEMENT_LATENCY)
 
     def _await_node_news(self, heard_at: int) -> None:
-        self._node_news_arrives_at = max(self._node_news_arrives_at, self._await_notice(heard_at))
+        self._await_notice("nodes", heard_at)
 
     def _await_engine_news(self, heard_at: int) -> None:
-        self._engine_news_arrives_at = max(self._engine_news_arrives_at, self._await_notice(heard_at))
+        self._await_notice("engines", heard_at)
 
-    def _await_notice(self, heard_at: int) -> int:
-        """Returns when the notice of this news will arrive."""
-        arrives_at = heard_at + self.settings.converge
-        # An empty action moves the clock past that time even in an idle run, so that `has_work` ends.
-        self._control_queue.at(arrives_at + 1, Phase.PLANNING, lambda: None)
-        return arrives_at
+    def _await_notice(self, subject: str, heard_at: int) -> None:
+        """Counts the news as on its way until its notice has arrived. A dead manager holds up both steps."""
+        queue = self._control_queue
+
+        def follow_the_notice() -> None:
+            arrived_at = queue.now + self.settings.converge + 1
+            queue.at(arrived_at, Phase.PLANNING, partial(self._news_on_its_way.subtract, [subject]))
+
+        self._news_on_its_way[subject] += 1
+        queue.at(heard_at, Phase.PLANNING, follow_the_notice)
 
     def _hear_of_give_up(self, pair: tuple[int, int]) -> None:
         self._given_up.add(pair)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from fabriclab.model.settings import ManagerSettings
 from fabriclab.orchestrator.control.devices import Devices
-from fabriclab.orchestrator.control.scheduler import ControlQueue
+from fabriclab.orchestrator.control.manager_life import ManagerLife
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.manager.manager import Manager
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -19,7 +19,7 @@ class Managers:
         topology: Topology,
         settings: Sequence[ManagerSettings],
         *,
-        control_queue: ControlQueue,
+        control_queue: ManagerLife,
         links: LinkStates,
         devices: Devices,
     ) -> None:

@@ -24,7 +24,6 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 
 from fabriclab.core.errors import CollectiveMismatch, FabricError, PeerUnreachable, name_ranks
 from fabriclab.core.failure import Failure
@@ -33,6 +32,7 @@ from fabriclab.model.management import MANAGEMENT_LATENCY, Recall, Regrouped, Wa
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.control.manager_life import ManagerLife
 from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
@@ -50,13 +50,17 @@ class ShrinkArbiter:
         wiring: Wiring,
         rank_table: RankTable,
         control_queue: ControlQueue,
+        manager: ManagerLife,
         devices: Devices,
         lasting_reach: Callable[[], Reach],
     ) -> None:
         """`lasting_reach` says which xPUs have a path, if only outages that have lasted long are counted."""
         # How many answers have been decided on, but not yet sent.
         self.answers_due = 0
+        # Those of them that are sent even while the manager is dead.
+        self.clean_ends_due = 0
         self._managers = managers
+        self._manager = manager
         self._wiring = wiring
         self._rank_table = rank_table
         self._control_queue = control_queue
@@ -80,11 +84,17 @@ class ShrinkArbiter:
         if _is_from_a_script(request):
             self._rank_table.between_attempts.add(request.address)
 
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._requests or self.answers_due)
+
     def review(self) -> None:
         """Decides each shrink that waits for nobody any more. Call it when a rank asks, ends or dies."""
         for key, requests in list(self._requests.items()):
             members = next(iter(requests.values())).members
             if any(map(self._is_death_unheard, members)):
+                continue
+            if self._manager.is_dead and not self._is_clean_end(list(requests.values())):
                 continue
             alive = [xpu for xpu in members if xpu not in self._rank_table.ended]
             blamed = {xpu for request in requests.values() for xpu in request.blames}
@@ -95,6 +105,11 @@ class ShrinkArbiter:
             del self._requests[key]
             if staying:
                 self._queue_answer([requests[xpu] for xpu in staying], cut_off)
+
+    def _is_clean_end(self, requests: list[WantsShrink]) -> bool:
+        """Scripts that have all ended well leave the manager nothing to decide."""
+        has_losses = not self._rank_table.killed.isdisjoint(requests[0].members)
+        return not has_losses and all(request.trouble == "" for request in requests)
 
     def _is_death_unheard(self, xpu: int) -> bool:
         return xpu in self._rank_table.killed and not self._managers.know_death_of(xpu)
@@ -117,13 +132,20 @@ class ShrinkArbiter:
         return cut_off
 
     def _queue_answer(self, requests: list[WantsShrink], cut_off: list[int]) -> None:
-        self.answers_due += 1
         due = self._control_queue.now + max(self._managers.converge, MANAGEMENT_LATENCY)
-        self._control_queue.at(due, Phase.PLANNING, partial(self._answer, requests, cut_off))
+        is_clean_end = self._is_clean_end(requests)
+
+        def answer() -> None:
+            self.answers_due -= 1
+            self.clean_ends_due -= is_clean_end
+            self._answer(requests, cut_off)
+
+        self.answers_due += 1
+        self.clean_ends_due += is_clean_end
+        (self._control_queue if is_clean_end else self._manager).at(due, Phase.PLANNING, answer)
 
     def _answer(self, requests: list[WantsShrink], cut_off: list[int]) -> None:
         """`requests` are those of the members that stay."""
-        self.answers_due -= 1
         rank_table = self._rank_table
         first = requests[0]
         staying = {request.address for request in requests}

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from fabriclab.core.errors import Deadlock, FabricError, PeerUnreachable
 from fabriclab.core.units import NEVER
 from fabriclab.model.reach import Reach
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.clock import Clock
 from fabriclab.orchestrator.control.crashes import CrashLog, Death
 from fabriclab.orchestrator.control.devices import Devices
+from fabriclab.orchestrator.control.manager_life import ManagerLife
 from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue
+from fabriclab.orchestrator.faults.device_state import DeviceStates
 from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.injector import FaultInjector
@@ -55,10 +58,12 @@ class ControlPlane:
         self.crash_log = CrashLog(self.clock, self.devices, self.control_queue, to_replay=deaths)
         self.links = LinkStates(topology, self.control_queue, self.devices)
         self.host_links = HostLinkStates(self.wiring, blueprint.host_links, self.devices)
+        self.device_states = DeviceStates(topology, blueprint, self.devices)
+        self.manager_life = ManagerLife(self.control_queue)
         self.managers = Managers(
             topology,
             blueprint.managers,
-            control_queue=self.control_queue,
+            control_queue=self.manager_life,
             links=self.links,
             devices=self.devices,
         )
@@ -69,7 +74,7 @@ class ControlPlane:
                 self.drains,
                 wiring=self.wiring,
                 round_trip=network.transport.rtt_ps,
-                control_queue=self.control_queue,
+                control_queue=self.manager_life,
                 links=self.links,
                 devices=self.devices,
             )
@@ -80,6 +85,7 @@ class ControlPlane:
             wiring=self.wiring,
             rank_table=self.rank_table,
             control_queue=self.control_queue,
+            manager=self.manager_life,
             devices=self.devices,
             lasting_reach=self._lasting_reach,
         )
@@ -93,6 +99,8 @@ class ControlPlane:
             host_links=self.host_links,
             drains=self.drains,
             devices=self.devices,
+            device_states=self.device_states,
+            manager=self.manager_life,
             already_known=self.managers.already_known,
         )
 
@@ -101,20 +109,47 @@ class ControlPlane:
         self.devices.on_restart = self._on_restart
         self.links.on_change = self.managers.on_link_change
         self.drains.on_change = self._on_drain_request
+        self.manager_life.on_death = self._on_manager_death
+        self.manager_life.on_restart = self.review_regroupings
         for manager in self.managers:
             manager.on_node_lost = self.review_regroupings
             manager.on_routes = self._on_routes
         # How long a change to a link can still matter: in a switch's pipeline, and to the manager.
-        pipeline = max((switch.latency for switch in topology.switches.values()), default=0)
+        pipeline = max(map(max, topology.switch_latencies().values()), default=0)
         reaction = max(each.detect + each.converge + each.damping for each in blueprint.managers)
         self._settling_time = pipeline + reaction
 
     @property
     def has_work(self) -> bool:
         """Whether anything is due. Faults do not count, or an endless one would keep a stuck job going."""
+        if self.manager_life.is_dead:
+            return self._has_work_without_manager()
         if self.clock.has_work or self.managers.has_work or self.shrink_arbiter.answers_due > 0:
             return True
         return any(draining.has_work for draining in self._drainings)
+
+    def _has_work_without_manager(self) -> bool:
+        will_restart = self.manager_life.next_restart < NEVER
+        if self.shrink_arbiter.clean_ends_due or (will_restart and self.is_manager_waited_for):
+            return True
+        # A run of flows always claims to have work, in case a host link that is stalled comes back.
+        may_go_on = will_restart or self.clock.next_due < NEVER or self.host_links.has_stalls
+        return self.clock.has_work and may_go_on
+
+    @property
+    def is_manager_waited_for(self) -> bool:
+        return self.managers.has_work or self.shrink_arbiter.is_waited_for
+
+    def why_nothing_is_left(self) -> FabricError:
+        """The error for ranks that still wait when nothing is due, and no verdict explains it."""
+        if self.manager_life.is_dead and self.is_manager_waited_for:
+            return PeerUnreachable(self.with_managers_absence("the job cannot recover"))
+        return Deadlock("nothing is left that could end the wait")
+
+    def with_managers_absence(self, problem: str) -> str:
+        """Adds to an error's message that the manager was dead, if that may be why nothing was mended."""
+        absence = self.manager_life.absence(since=self.control_queue.now - self.give_up)
+        return f"{problem}; {absence}" if absence else problem
 
     def review_regroupings(self) -> None:
         """Call it when a rank asks for a new group, ends or dies."""
@@ -150,10 +185,14 @@ class ControlPlane:
 
     def _quiet_until(self) -> int:
         """A link that changes before this time has settled by the next event, so no frame can notice."""
-        due = self.clock.next_due
+        due = min(self.clock.next_due, self.manager_life.next_restart)
         if due == NEVER or self.clock.has_moving_flows:
             return self.control_queue.now
         return due - self._settling_time
+
+    def _on_manager_death(self) -> None:
+        for draining in self._drainings:
+            draining.on_manager_death()
 
     def _on_drain_request(self) -> None:
         for draining in self._drainings:
@@ -183,6 +222,7 @@ class ControlPlane:
         if self.wiring.is_switch(address):
             self._dead_parts.pop(address, None)
         self.links.on_restart(address)
+        self.device_states.on_restart(address)
         if self.wiring.is_nic(address):
             self.host_links.on_restart(address)
         self.managers.of(address).on_restart(address)

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from fabriclab.core.errors import (
     Aborted,
     CollectiveMismatch,
-    Deadlock,
     FabricError,
     PeerUnreachable,
     TimeLimit,
@@ -156,9 +155,7 @@ class Coordinator:
             return Aborted("the foreground jobs have ended")
         self.drained = not self.control_plane.has_work
         if self.drained:
-            return (
-                None if self._fail_hopeless_waits() else Deadlock("nothing is left that could end the wait")
-            )
+            return None if self._fail_hopeless_waits() else self.control_plane.why_nothing_is_left()
         abort_at = min(
             (time for job, time in self._abort_at.items() if job not in self._stopped), default=NEVER
         )
@@ -173,7 +170,8 @@ class Coordinator:
                 self._deadline = min(2 * self._time_limit, NEVER - 1)
                 return None
             self.has_cut_flows_short = self._flows_may_outlast and is_out_of_time
-            return TimeLimit(f"the job passed its time limit of {format_time(self._time_limit)}")
+            problem = f"the job passed its time limit of {format_time(self._time_limit)}"
+            return TimeLimit(self.control_plane.with_managers_absence(problem))
         if control_queue.next_due <= due:
             control_queue.run_next()
             return None
@@ -211,7 +209,7 @@ class Coordinator:
             self._livelock = LivelockDetector(self.control_plane.wiring.xpus)
             complaint = None
         complaint = complaint or self.standstill.complaint(give_up)
-        return TimeLimit(complaint) if complaint else None
+        return TimeLimit(self.control_plane.with_managers_absence(complaint)) if complaint else None
 
     def _excuses_polling(self, now: int) -> bool:
         if self._runs_scripts and self._script_patience.excuses_polling(now):
@@ -306,8 +304,9 @@ class Coordinator:
         job = self._rank_table.job_of[report.address]
         if job in self._stopped:
             return  # A paused xPU hears late that it is to stop.
-        if report.failure and report.failure.is_a(PeerUnreachable) and self._pfc_deadlock.found:
-            message = f"{report.failure.message}; {self._pfc_deadlock.found}"
+        if report.failure and report.failure.is_a(PeerUnreachable):
+            message = "; ".join(filter(None, [report.failure.message, self._pfc_deadlock.found]))
+            message = self.control_plane.with_managers_absence(message)
             report = replace(report, failure=replace(report.failure, message=message))
         self._rank_table.ended[report.address] = report
         if report.failure is None:

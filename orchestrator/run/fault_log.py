@@ -39,6 +39,16 @@ def fault_records(
     return records, warnings, firings
 
 
+def unnoticed_faults(topology: Topology, records: list[FaultRecord]) -> list[str]:
+    """For a job that has succeeded, a warning for each fault that made a result wrong all the same."""
+    return [
+        f"the fault '{fault.key}: {fault.target}' made an addition wrong, and no rank noticed; "
+        "the job's results may be wrong"
+        for fault, record in zip(topology.faults, records, strict=False)
+        if fault.spoils_results and record.fired_us is not None
+    ]
+
+
 def _why_never_fired(fault: Fault, armed_at: int | None, end: int) -> str:
     if armed_at is not None and armed_at <= end:
         return fault.why_never_fired(end)

@@ -20,6 +20,8 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.transport.congestion.choice import wants_marks
 
 _LEAST_FOR_LINK_KEYS = {"corrupt": Fidelity.FULL, "storm": Fidelity.TIMING}
+# The others only shape queues, so a fault that changed them would do nothing.
+_SWITCH_KEYS_OF_FLOWS = ("latency", "reduce_efficiency")
 
 
 def require_modelled(topology: Topology, fidelity: Fidelity, spell: Spelling) -> None:
@@ -41,6 +43,9 @@ def _needs(topology: Topology) -> Iterator[tuple[KeyPath, str, Fidelity]]:
         for key, least in _LEAST_FOR_LINK_KEYS.items():
             if fault.changes.get(key):
                 yield path, f"'{key}' in the fault '{fault}'", least
+        for key in fault.switch_changes:
+            if key not in _SWITCH_KEYS_OF_FLOWS:
+                yield path, f"'{key}' in the fault '{fault}'", Fidelity.TIMING
     for key, least in _LEAST_FOR_LINK_KEYS.items():
         if any(getattr(link, key) for link in topology.links):
             yield next(_places_of(key, topology.written, ()), ()), f"links.{key}", least

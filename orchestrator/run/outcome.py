@@ -41,7 +41,7 @@ from fabriclab.orchestrator.results.result import (
     of_job,
 )
 from fabriclab.orchestrator.run.coordinator import Coordinator
-from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records
+from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records, unnoticed_faults
 from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.run.observe import observe
 from fabriclab.orchestrator.topology.analysis.unused import unused_controller
@@ -160,7 +160,7 @@ def conclude(
     }
     faults, warnings, firings = fault_records(control_plane, topology, time)
     if not failures:
-        warnings += unused_controller(topology, summaries)
+        warnings += unused_controller(topology, summaries) + unnoticed_faults(topology, faults)
     jobs = []
     flows = []
     untrained = []

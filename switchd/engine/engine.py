@@ -52,6 +52,11 @@ class Engine:
             partition.reductions.halt()
             partition.start_afresh(self._slots_for(key))
 
+    def reconfigure(self, plan: SwitchPlan) -> None:
+        """Reductions that are under way share the rates, and so go on at the new ones."""
+        self._adding_rates.clear()
+        self._adding_rates.update(_adding_rates(plan, self._context.network.transport))
+
     def _slots_for(self, key: int) -> Slots:
         return self._reserved.get(key, self.slots)
 

@@ -141,14 +141,19 @@ class _Reduction:
         slot[member.position] = elements_of(operand, member.dtype)
         if len(slot) < len(self.members):
             return
-        if self._adder is None:
+        if not self._adding_rates and not self._adder:
             self._reduce(chunk)
-        else:
-            start = max(self._context.queue.now, *(self._adds_until[address] for address in self.members))
+            return
+        # A fault may have changed the rates since the reduction began. Its sums still keep their order.
+        if self._adder is None:
+            self._adder = DelayLine(self._context)
+        end = self._context.queue.now
+        if self._adding_rates:
+            start = max(end, *(self._adds_until.get(address, 0) for address in self.members))
             rate = min(self._adding_rates[address] for address in self.members)
             end = start + wire_time(len(operand), rate)
             self._adds_until.update(dict.fromkeys(self.members, end))
-            self._adder.at(end, partial(self._reduce_after_delay, chunk))
+        self._adder.at(end, partial(self._reduce_after_delay, chunk))
 
     def _reduce_after_delay(self, chunk: int) -> None:
         self._reduce(chunk)

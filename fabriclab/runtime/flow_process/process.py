@@ -21,6 +21,8 @@ from fabriclab.model.management import (
     SetHostLink,
     SetLink,
     SetLinkUp,
+    SetSpeed,
+    SetSwitch,
     WatchStep,
 )
 from fabriclab.model.settings import HostLinkPlan
@@ -198,6 +200,10 @@ class FlowProcess:
         elif isinstance(command, SetHostLink):
             self._readings.on_host_link(command)
             network.set_host_link(command)
+        elif isinstance(command, SetSwitch):
+            network.set_switch(order.device, command.settings)
+        elif isinstance(command, SetSpeed):
+            network.set_speed(order.device, order.time, command)
         elif isinstance(command, Pause):
             self._readings.on_pause(order.device, command.duration)
             network.pause(order.device)

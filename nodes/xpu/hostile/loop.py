@@ -7,17 +7,15 @@ tasks and sleeps therefore keep their order, and only other ranks can tell that 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 
 from fabriclab.core.events import Timer
 from fabriclab.core.units import NEVER
 from fabriclab.model.device import Context
 from fabriclab.model.management import MANAGEMENT_LATENCY, TimeoutDue
+from fabriclab.model.speeds import END_OF_SLEEP
 from fabriclab.nodes.program.loop import VirtualLoop
 from fabriclab.nodes.xpu.hostile.delays import Delays, Lane
 
-# The timer of `asyncio.sleep` calls this. Any other timer counts as a timeout.
-_END_OF_SLEEP: Callable[..., None] = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 # The other xPUs hear this much later that they are to stand aside.
 _TIME_TO_STAND_ASIDE = 2 * MANAGEMENT_LATENCY
 
@@ -92,7 +90,7 @@ class HostileLoop(VirtualLoop):
 
     def _add_timer(self, deadline: int, handle: asyncio.TimerHandle) -> None:
         super()._add_timer(deadline, handle)
-        if handle._callback is not _END_OF_SLEEP and deadline > self._clock.now:  # type: ignore[attr-defined]
+        if handle._callback is not END_OF_SLEEP and deadline > self._clock.now:  # type: ignore[attr-defined]
             self._timeouts[id(handle)] = deadline - self._clock.now
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:

@@ -17,6 +17,7 @@ from fabriclab.orchestrator.experiments.drill.script_results import compare_call
 from fabriclab.orchestrator.results.races import headline
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.outcome import Outcome
+from fabriclab.orchestrator.topology.faults.fault import Fault
 
 # In multiples of `transport.give_up`. A connection that gets nothing through gives up after one, so a
 # standstill of several is a livelock.
@@ -38,9 +39,15 @@ def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
     if outcome.standstill > _LONGEST_STANDSTILL and not has_background:
         length = f"{outcome.standstill:.1f} times transport.give_up"
         return Violation("Livelock", f"for {length}, connections neither moved data nor gave up")
+    has_miscomputed = _has_an_xpu_miscomputed(run, outcome)
+    allowed = (PeerUnreachable, Aborted, WrongResult) if has_miscomputed else (PeerUnreachable, Aborted)
     for rank, failure in sorted(outcome.failures.items()):
-        if not (failure.is_a(PeerUnreachable, Aborted) or _came_through_a_future(run, failure)):
+        if not (failure.is_a(*allowed) or _came_through_a_future(run, failure)):
             return Violation(failure.kind, f"rank {rank}: {failure.message}")
+    if has_miscomputed and any(failure.is_a(WrongResult) for failure in outcome.failures.values()):
+        return None
+    if has_miscomputed and outcome.result.ok:
+        return Violation("Unnoticed", "an xPU got an addition wrong, and the job still succeeded")
     first = outcome.first_failure()
     # A job that shrinks succeeds without the ranks that it has left out, and those need an excuse too.
     errors = [(first.kind, first.message)] if first else []
@@ -49,6 +56,20 @@ def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
         kind, message = errors[0]
         return Violation(kind, f"{message}, though a path was left or healed in time")
     return Violation("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
+
+
+def _has_an_xpu_miscomputed(run: Run, outcome: Outcome) -> bool:
+    is_xpu = run.topology.wiring.is_xpu
+    return any(fault.spoils_results and any(map(is_xpu, fault.devices)) for fault, _ in _fired(run, outcome))
+
+
+def _fired(run: Run, outcome: Outcome) -> list[tuple[Fault, int]]:
+    """Each fault that fired, with when it first did."""
+    return [
+        (fault, round(record.fired_us * US))
+        for fault, record in zip(run.topology.faults, outcome.result.faults, strict=False)
+        if record.fired_us is not None
+    ]
 
 
 def _came_through_a_future(run: Run, failure: Failure) -> bool:
@@ -81,11 +102,7 @@ def changed_results(faulty: Outcome, clean: Outcome) -> Violation | None:
 def must_succeed(run: Run, outcome: Outcome) -> bool:
     """True if no rank was killed, and the faults left the ranks a way to each other."""
     topology = run.topology
-    fired = [
-        (fault, round(record.fired_us * US))
-        for fault, record in zip(topology.faults, outcome.result.faults, strict=False)
-        if record.fired_us is not None
-    ]
+    fired = _fired(run, outcome)
     struck = [device for fault, _ in fired if fault.kills_devices for device in fault.devices]
     members = [xpu for job in run.job_set.jobs for xpu in job.members]
     if outcome.deaths or not topology.wiring.with_partners(struck).isdisjoint(members):

@@ -12,7 +12,7 @@ from fabriclab.model.reach import Reach
 from fabriclab.model.settings import LinkSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.nodes.job import JobSet
-from fabriclab.orchestrator.topology.faults.fault import Fault
+from fabriclab.orchestrator.topology.faults.fault import Effect, Fault
 from fabriclab.orchestrator.topology.keys.optics import WORST_USABLE_LOSS, amended, harm
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
@@ -45,6 +45,8 @@ def leave_a_way(topology: Topology, job_set: JobSet, fired: Sequence[tuple[Fault
     for plan in plans:
         own = [each for fault, time in fired for each in _outages_of(fault, time, topology, plan.id)]
         outages += _with_connections_closed(own, plan.transport.give_up) if wiring.has_relays else own
+    give_up = max(plan.transport.give_up for plan in plans)
+    outages += _without_a_manager(fired, outages, give_up, wiring)
     if _may_use_up_all_tries(outages, wiring):
         return False
     return 2 * _time_apart(job_set, outages, wiring) < min(plan.transport.give_up for plan in plans)
@@ -64,6 +66,8 @@ def _outages_of(fault: Fault, fired_at: int, topology: Topology, network: Networ
         ]
     # An xPU that hangs only delays what it sends and relays, since its NICs still answer.
     devices = wiring.with_partners(fault.devices) if fault.kills_devices else fault.devices
+    if fault.effect is Effect.SLOWDOWN:
+        devices = []
     addresses = [wiring.address_of(device) for device in sorted(devices) if not wiring.is_xpu(device)]
     addresses = [address for address in addresses if wiring.network_of(address) is network]
     channels += [channel for address in addresses for channel in wiring.channels_from(address)]
@@ -74,6 +78,29 @@ def _outages_of(fault: Fault, fired_at: int, topology: Topology, network: Networ
     if not fault.kills_devices:
         return [outage._replace(hung=addresses)]
     return [outage, _Outage(start=fired_at, end=NEVER, dead_nics=list(filter(wiring.is_nic, addresses)))]
+
+
+def _without_a_manager(
+    fired: Sequence[tuple[Fault, int]], outages: list[_Outage], give_up: int, wiring: Wiring
+) -> list[_Outage]:
+    """A dead manager harms nobody by itself. But it routes round no other outage, and rebuilds no engine.
+
+    So from the start of such an outage until the manager is back, no way counts as left.
+    """
+    found = []
+    for fault, died_at in fired:
+        if fault.hits_manager and not fault.is_repair:
+            back_at = _managers_return(fault, died_at, fired)
+            unmended = [each.start for each in outages if each.channels and each.end + give_up >= died_at]
+            start = max(died_at, min(unmended, default=NEVER))
+            if start < back_at:
+                found.append(_Outage(start=start, end=back_at, channels=range(wiring.channels)))
+    return found
+
+
+def _managers_return(kill: Fault, died_at: int, fired: Sequence[tuple[Fault, int]]) -> int:
+    restarts = [time for fault, time in fired if fault.hits_manager and fault.is_repair and time > died_at]
+    return min(died_at + kill.span, kill.entry.until or NEVER, NEVER, *(() if kill.entry.every else restarts))
 
 
 def _with_connections_closed(outages: list[_Outage], give_up: int) -> list[_Outage]:

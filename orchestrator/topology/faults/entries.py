@@ -16,9 +16,14 @@ from fabriclab.orchestrator.files.validation import ABSENT, Model, Patterns, val
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.topology.faults import kinds
 from fabriclab.orchestrator.topology.faults.fault import Fault
-from fabriclab.orchestrator.topology.faults.keys import KEYS_OF_EVERY_KIND, FaultKeys, WrittenFault
+from fabriclab.orchestrator.topology.faults.keys import (
+    KEYS_OF_EVERY_KIND,
+    REPEAT_KEYS,
+    FaultKeys,
+    WrittenFault,
+)
+from fabriclab.orchestrator.topology.faults.kinds.degrade import DegradedKeys
 from fabriclab.orchestrator.topology.keys.kinds import KindKeys, find_kinds, generated_model, merged_keys
-from fabriclab.orchestrator.topology.keys.sections import LinkKeys
 
 FAULT_KINDS = find_kinds(kinds, Fault)  # type: ignore[type-abstract]
 # One KEY=VALUE of a flag. Commas inside brackets belong to the value.
@@ -56,7 +61,7 @@ def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
         if not equals:
             raise ConfigError(f"{origin}: '{item}' is not KEY=VALUE; write it like {_example_for(seen)}")
         key = key.strip().lower()
-        if key in LinkKeys.model_fields and key not in FaultEntry.model_fields:
+        if key in DegradedKeys.model_fields and key not in FaultEntry.model_fields:
             key = f"set.{key}"
         if key in seen:
             raise ConfigError(f"{origin}: {key}: duplicate key; keep one")
@@ -80,6 +85,11 @@ def changes_cabling(keys: Container[str]) -> bool:
     return any(kind.changes_cabling for kind in kinds_named_in(keys))
 
 
+def _keys_of(kind: type[Fault]) -> tuple[str, ...]:
+    keys = kind.needs + kind.takes
+    return keys + REPEAT_KEYS if "duration" in keys else keys
+
+
 def kind_of(written: WrittenFault) -> type[Fault]:
     """Also refuses a fault that lacks a key that its kind needs, or has one that its kind does not take."""
     given = written.entry.given()
@@ -89,13 +99,13 @@ def kind_of(written: WrittenFault) -> type[Fault]:
         raise written.error(problem=problem)
     kind = named[0]
     for key in given:
-        if key not in (kind.key, *KEYS_OF_EVERY_KIND, *kind.needs, *kind.takes):
-            others = [other.key for other in FAULT_KINDS.values() if key in other.needs + other.takes]
+        if key not in (kind.key, *KEYS_OF_EVERY_KIND, *_keys_of(kind)):
+            others = [other.key for other in FAULT_KINDS.values() if key in _keys_of(other)]
             raise written.error(key, problem=f"does not go with {kind.key}; it is for {', '.join(others)}")
     for key in kind.needs:
         if key not in given:
             raise written.error(key, problem=f"is missing; {kind.key} needs it")
-    if "until" in given and not kind.can_last:
+    if "until" in given and not (kind.can_last or "every" in given):
         others = [other.key for other in FAULT_KINDS.values() if other.can_last]
         raise written.error("until", problem=f"does not go with {kind.key}; it is for {', '.join(others)}")
     return kind

@@ -19,7 +19,13 @@ from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault,
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 from fabriclab.orchestrator.topology.keys.host_links import count_links, match_links
 from fabriclab.orchestrator.topology.keys.kinds import Kind
-from fabriclab.orchestrator.topology.keys.patterns import match_channels, match_devices, names_host_links
+from fabriclab.orchestrator.topology.keys.patterns import (
+    link_parts,
+    match_channels,
+    match_devices,
+    names_host_links,
+    names_manager,
+)
 
 
 class Target(enum.Enum):
@@ -28,6 +34,8 @@ class Target(enum.Enum):
     LINKS = enum.auto()
     DEVICES = enum.auto()
     LINKS_OR_DEVICES = enum.auto()
+    # The same, but `*` is every link and not every device.
+    ANY_LINK_OR_DEVICES = enum.auto()
 
     def is_link(self, pattern: str) -> bool:
         match self:
@@ -37,6 +45,8 @@ class Target(enum.Enum):
                 return False
             case Target.LINKS_OR_DEVICES:
                 return "-" in pattern
+            case Target.ANY_LINK_OR_DEVICES:
+                return "-" in pattern or link_parts(pattern) is not None
             case _:
                 assert_never(self)
 
@@ -109,10 +119,14 @@ class Fault(Kind):
     hits_cables_of_devices: ClassVar[bool] = False
     # Whether it can act on host links.
     hits_host_links: ClassVar[bool] = False
+    # Whether `manager` may be among its patterns.
+    may_hit_manager: ClassVar[bool] = False
     # Whether it changes where cables lead, in `recable`. Such a fault acts before the job, and is never live.
     changes_cabling: ClassVar[bool] = False
     # Whether its devices may lose their state, so that a job with a rank on one of them need not succeed.
     kills_devices: ClassVar[bool] = False
+    # Whether it makes data wrong, in a way that only a check of the result can find.
+    spoils_results: ClassVar[bool] = False
     # Whether it only ends other faults.
     is_repair: ClassVar[bool] = False
     # Whether it keeps its links and devices drained, and whether it ends such a fault on its own.
@@ -134,16 +148,25 @@ class Fault(Kind):
     devices: list[int]
     # `channels` are those of cables alone.
     host_channels: list[int] = field(default_factory=list)
+    hits_manager: bool = False
 
     # Reading and checking.
 
     @classmethod
     def read(cls, written: WrittenFault, wiring: Wiring, switches: Mapping[int, SwitchSettings]) -> Self:
         cls.check_keys(written)
-        patterns = getattr(written.entry, cls.key)
+        all_patterns = getattr(written.entry, cls.key)
+        patterns = [pattern for pattern in all_patterns if not names_manager(wiring, pattern)]
+        hits_manager = len(patterns) < len(all_patterns)
         with written.at(cls.key):
+            channels: list[int]
+            devices: list[int]
             host_channels: list[int] = []
-            if cls.hits_host_links and any(names_host_links(wiring, pattern) for pattern in patterns):
+            if hits_manager and not cls.may_hit_manager:
+                raise ConfigError("only kill and restart take the manager; try kill=manager,duration=1ms")
+            if hits_manager and not patterns:
+                channels, devices = [], []
+            elif cls.hits_host_links and any(names_host_links(wiring, pattern) for pattern in patterns):
                 channels, host_channels = match_links(wiring, list(filter(cls.names.is_link, patterns)))
                 of_devices = [pattern for pattern in patterns if not cls.names.is_link(pattern)]
                 devices = match_devices(wiring, of_devices) if of_devices else []
@@ -151,10 +174,11 @@ class Fault(Kind):
                 channels, devices = cls.match(patterns, wiring)
             fault = cls(
                 entry=written.entry,
-                patterns=patterns,
+                patterns=all_patterns,
                 channels=channels,
                 devices=devices,
                 host_channels=host_channels,
+                hits_manager=hits_manager,
             )
             fault.check_matches(wiring, switches)
         return fault
@@ -188,6 +212,8 @@ class Fault(Kind):
     @classmethod
     def count_matches(cls, pattern: str, wiring: Wiring) -> Iterator[int]:
         """How many things one pattern matches, in parts, so that loading can stop at a limit."""
+        if names_manager(wiring, pattern):
+            return
         if cls.names.is_link(pattern):
             yield count_links(wiring, pattern)
             return
@@ -230,6 +256,23 @@ class Fault(Kind):
         return {}
 
     @property
+    def switch_changes(self) -> Mapping[str, Any]:
+        """The switch keys that it sets on the switches among its devices. Planning must know these too."""
+        return {}
+
+    def changed_switches(self, wiring: Wiring) -> list[int]:
+        """The addresses of the switches that get its `switch_changes`."""
+        if not self.switch_changes:
+            return []
+        addresses = (wiring.address_of(device) for device in self.devices if not wiring.is_xpu(device))
+        return list(filter(wiring.is_switch, addresses))
+
+    @property
+    def may_skip_repeats(self) -> bool:
+        """Whether a repeat that begins and ends while the fabric is quiet leaves no trace."""
+        return not self.hits_manager
+
+    @property
     def repaired_channels(self) -> list[int]:
         return []
 
@@ -258,7 +301,7 @@ class Fault(Kind):
     def lasts_for_good(self) -> bool:
         entry = self.entry
         repeats_for_good = bool(entry.every) and not entry.times
-        return self.can_last and (not entry.duration or repeats_for_good)
+        return repeats_for_good or (self.can_last and not entry.duration)
 
     @property
     def span(self) -> int:

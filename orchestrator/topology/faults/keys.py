@@ -16,6 +16,8 @@ from fabriclab.orchestrator.topology.keys.kinds import KindKeys
 START_KEYS = ("at", "step", "after")
 # Every kind takes these, so none lists them. `until` is only for those that can last.
 KEYS_OF_EVERY_KIND = (*START_KEYS, "standing", "until")
+# Every kind that takes `duration` takes these too.
+REPEAT_KEYS = ("every", "times")
 # Each repeat is an event, and they go on until the transport gives up, which takes milliseconds.
 _LEAST_PERIOD = 200 * NS
 _FEW_REPEATS = 1_000
@@ -38,9 +40,9 @@ class FaultKeys(KindKeys):
     mttr: Time = ABSENT
     """fail: the mean time to repair. Without it nothing is repaired."""
     every: Time = ABSENT
-    """flap: from one start to the next."""
+    """With `duration`: repeats the fault, with this time from one start to the next."""
     times: Annotated[int, counted(1, 10**9)] = ABSENT
-    """flap: how often in all. Without it, `every` repeats until the job ends."""
+    """How often in all. Without it, `every` repeats until the job ends."""
 
 
 class WrittenFault(NamedTuple):
@@ -78,10 +80,12 @@ def _check_repeats(written: WrittenFault) -> None:
     entry = written.entry
     if entry.every is None:
         if (entry.times or 1) > 1:
-            raise written.error("times", problem="needs 'every', the time from one flap to the next")
+            raise written.error("times", problem="needs 'every', the time from one start to the next")
         return
-    if entry.every <= (entry.duration or 0):
-        raise written.error("every", problem="must be longer than duration, or the link never comes up")
+    if entry.duration is None:
+        raise written.error("every", problem="needs 'duration', the time for which each repeat lasts")
+    if entry.every <= entry.duration:
+        raise written.error("every", problem="must be longer than duration, or the fault never ends")
     is_too_busy = entry.every < _LEAST_PERIOD and (entry.times or NEVER) > _FEW_REPEATS
     if is_too_busy and not is_lenient():
         rule = f"must be {exact_time(_LEAST_PERIOD)} or more, unless 'times' is at most {_FEW_REPEATS:,}"

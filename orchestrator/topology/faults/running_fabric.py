@@ -6,8 +6,8 @@ did, and faults can overlap.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Protocol
 
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
@@ -40,6 +40,15 @@ class RunningFabric(Protocol):
 
     def repair(self, channels: Iterable[int]) -> None:
         """Releases them for every fault, and undoes the changes of the faults that are `is_ended_by_up`."""
+
+    def degrade(self, device: int, changes: Mapping[str, Any]) -> None:
+        """Lays switch keys over a switch's settings, or gives an xPU its `speed`."""
+
+    def undo_degrading(self, devices: Iterable[int]) -> None: ...
+
+    def kill_manager(self) -> None: ...
+
+    def restart_manager(self) -> None: ...
 
     def kill(self, devices: Collection[int]) -> None: ...
 

@@ -51,6 +51,11 @@ def match_devices(wiring: Wiring, patterns: list[str]) -> list[int]:
     return sorted(matched)
 
 
+def names_manager(wiring: Wiring, pattern: str) -> bool:
+    """A switch may be called manager too, and then the name is the switch's."""
+    return pattern.strip().lower() == "manager" and not wiring.by_device_number.find("manager")
+
+
 def names_servers(wiring: Wiring, pattern: str) -> bool:
     """A switch may be called host0 too, and then the name is the switch's."""
     text = _tidy(pattern)

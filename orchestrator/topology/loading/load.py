@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fabriclab.core.errors import ConfigError
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channels_of
 from fabriclab.model.settings import EVERY_ABILITY, EngineMap, LinkSettings, SwitchSettings, UserController
@@ -26,6 +27,8 @@ from fabriclab.orchestrator.topology.faults.entries import FaultEntry, read_live
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
 from fabriclab.orchestrator.topology.faults.resolving import resolve_faults
+from fabriclab.orchestrator.topology.hardware import Hardware
+from fabriclab.orchestrator.topology.keys.buffers import amended_switch
 from fabriclab.orchestrator.topology.loading.breadth import require_bounded_matches
 from fabriclab.orchestrator.topology.loading.checks import check_changed_links, check_sizes
 from fabriclab.orchestrator.topology.loading.classes import class_of_each_nic
@@ -34,6 +37,7 @@ from fabriclab.orchestrator.topology.loading.layers import Change, Layered, Plac
 from fabriclab.orchestrator.topology.loading.library import check_library, drop_replaced_costs
 from fabriclab.orchestrator.topology.loading.networks import planned_hardware
 from fabriclab.orchestrator.topology.loading.overrides import host_overrides, with_overrides
+from fabriclab.orchestrator.topology.loading.switch_changes import check_changed_switches
 from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 from fabriclab.orchestrator.topology.shapes.entries import read_shape
 from fabriclab.orchestrator.topology.shapes.shape import FabricShape
@@ -102,6 +106,34 @@ class Topology:
         if not settings.shared_buffer:
             return settings.buffer
         return settings.queue_limit(congested=len(self.wiring.channels_from(switch)))
+
+    def switch_latencies(self) -> dict[int, list[int]]:
+        """For each switch, its own latency and then that under each fault which changes it."""
+        latencies = {address: [switch.latency] for address, switch in self.switches.items()}
+        for fault in self.faults:
+            if "latency" in fault.switch_changes:
+                for address in fault.changed_switches(self.wiring):
+                    latencies[address].append(fault.switch_changes["latency"])
+        return latencies
+
+    def slowest_switches(self) -> dict[int, SwitchSettings]:
+        """Each with the longest latency and the deepest buffer that any fault gives it."""
+        switches = dict(self.switches)
+        for fault in self.faults:
+            for address in fault.changed_switches(self.wiring):
+                switch = switches[address]
+                keys = fault.switch_changes.keys() & {"latency", "buffer", "shared_buffer"}
+                larger = {key: max(getattr(switch, key), fault.switch_changes[key]) for key in keys}
+                switches[address] = amended_switch(switch, larger)
+        return switches
+
+    def require_live_switch_changes(self, fault: Fault) -> None:
+        """A running job's lookahead was worked out from the switches' latencies as they are."""
+        check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
+        for address in fault.changed_switches(self.wiring):
+            planned = self.switches[address].latency
+            if fault.switch_changes.get("latency", planned) < planned:
+                raise ConfigError("latency: a live fault cannot make a switch faster; use submit --set")
 
     def trees_among(self, xpus: Iterable[int]) -> list[GroupTree]:
         """The reduction trees of a group, in the network that serves it."""
@@ -212,6 +244,11 @@ def load_topology(
     class_of = class_of_each_nic(keys.qos, planned.wiring, document)
     resolved = resolve_faults(written_faults, planned)
     check_changed_links(resolved.faults, planned.links, document)
+    for written, fault in zip(written_faults, resolved.faults, strict=True):
+        with written.at("set"):
+            check_changed_switches(
+                fault, Hardware(resolved.laid, planned.links, planned.switches), keys.networks
+            )
 
     found, survey = bring_up(keys, planned, resolved, document)
     return Topology(

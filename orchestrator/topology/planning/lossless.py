@@ -11,7 +11,7 @@ from __future__ import annotations
 from fabriclab.core.units import SECOND, wire_time
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, reverse_of
-from fabriclab.model.settings import FlowControl, LinkLayer
+from fabriclab.model.settings import FlowControl, LinkLayer, SwitchSettings
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import largest_burst
 
@@ -37,25 +37,25 @@ class LinkLayers:
         link = self._topology.links[channel]
         if not link.retry and link.flow_control == FlowControl.NONE:
             return None
-        share = self._ingress_share(self._wiring.receiver(channel))
+        receiver = self._wiring.receiver(channel)
+        switch = self._topology.switches.get(receiver)
+        share = self._ingress_share(receiver, switch)
         needed = self.headroom_needed(channel)
         credits = link.credits or share + needed
         return LinkLayer(
             self._rtt_ps(channel),
             replay_buffer=self._replay_buffer(channel),
             credits=credits if link.flow_control == FlowControl.CREDITS else 0,
-            pause_above=self._xoff_threshold(channel) if link.flow_control == FlowControl.PFC else 0,
+            pause_above=self.xoff_threshold(receiver, switch) if link.flow_control == FlowControl.PFC else 0,
             headroom=needed if link.headroom is None else link.headroom,
             headroom_needed=needed,
         )
 
-    def _xoff_threshold(self, channel: int) -> int:
-        """Where the threshold is dynamic, the least that it falls to."""
-        receiver = self._wiring.receiver(channel)
-        switch = self._topology.switches.get(receiver)
+    def xoff_threshold(self, receiver: int, switch: SwitchSettings | None) -> int:
+        """That of a NIC, or of a switch with these settings. If it is dynamic, the least that it falls to."""
         if switch and switch.shared_buffer and not switch.pause_above:
             return _LEAST_FRAMES_BEFORE_XOFF * self._frame_bytes
-        return self._ingress_share(receiver)
+        return self._ingress_share(receiver, switch)
 
     def least_held_for_a_port(self, switch: int) -> int | None:
         """The fewest bytes that a port of this switch takes in before flow control stops its sender.
@@ -69,7 +69,7 @@ class LinkLayers:
                 if link.flow_control == FlowControl.CREDITS and link.credits:
                     limits.append(link.credits)
                 elif link.flow_control != FlowControl.NONE:
-                    limits.append(self._ingress_share(switch))
+                    limits.append(self._ingress_share(switch, self._topology.switches[switch]))
             self._least_held[switch] = min(limits, default=None)
         return self._least_held[switch]
 
@@ -101,10 +101,9 @@ class LinkLayers:
         )
         return pipelines + wires
 
-    def _ingress_share(self, address: int) -> int:
+    def _ingress_share(self, address: int, switch: SwitchSettings | None) -> int:
         """The bytes that one port of this NIC or switch may hold, however busy the others are."""
         least = _LEAST_FRAMES_BEFORE_XOFF * self._frame_bytes
-        switch = self._topology.switches.get(address)
         if switch is None:
             return least
         if switch.shared_buffer:

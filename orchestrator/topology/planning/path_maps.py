@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fabriclab.core.units import wire_time
 from fabriclab.model.channels import cable_of, reverse_of
 from fabriclab.model.path_map import SWITCH_CHOICE, Hop, PathFigures, PathMap, worst_of
-from fabriclab.model.settings import LinkSettings, PathChoice
+from fabriclab.model.settings import LinkSettings, PathChoice, SwitchSettings
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 
 def path_map_of(
-    topology: Topology, links: Sequence[LinkSettings] | None = None, avoided: Collection[int] = ()
+    topology: Topology,
+    links: Sequence[LinkSettings] | None = None,
+    avoided: Collection[int] = (),
+    switches: Mapping[int, SwitchSettings] | None = None,
 ) -> PathMap:
-    """`links` replace the topology's own. Paths use no cable that is `avoided`, or that bring-up has shut."""
+    """Paths use no cable that is `avoided`, or that bring-up has shut.
+
+    `links` and `switches` replace the topology's own.
+    """
     wiring = topology.wiring
     settings = topology.links if links is None else links
     unused = {*avoided, *topology.survey.shut}
@@ -45,7 +51,7 @@ def path_map_of(
                 largest_buffer=switch.shared_buffer or switch.buffer,
                 trims=switch.trim,
             )
-            for address, switch in topology.switches.items()
+            for address, switch in (switches or topology.switches).items()
         },
     )
 

@@ -25,6 +25,7 @@ from fabriclab.model.settings import (
     PortPlan,
     Routes,
     SwitchPlan,
+    SwitchSettings,
     TrafficClass,
     XpuPlan,
 )
@@ -104,19 +105,25 @@ class Blueprint:
     def link_layer_of(self, channel: int) -> LinkLayer | None:
         return self._link_layers[self._wiring.network_of(self._wiring.sender(channel))].of(channel)
 
+    def xoff_threshold(self, address: int, settings: SwitchSettings) -> int:
+        """PFC's threshold in a switch that a fault has given these settings."""
+        return self._link_layers[self._wiring.network_of(address)].xoff_threshold(address, settings)
+
     def channel_lookaheads(self, *, with_loads: bool) -> Iterator[ChannelLookahead]:
         """Computes the lookahead of every cable and host link, which must hold under every fault.
 
         `with_loads` says that the job may use loads and stores, which cross a host link faster than DMA does.
         """
         wiring = self._wiring
+        latencies = self._topology.switch_latencies()
         for channel, variants in enumerate(self._link_variants):
             receiver = wiring.receiver(channel)
+            pipeline = min(latencies.get(receiver, [0]))
             yield ChannelLookahead(
                 channel=channel,
                 sender=wiring.device_number(wiring.sender(channel)),
                 receiver=wiring.device_number(receiver),
-                lookahead=self._least_time_on_the_wire(channel, variants) + self._pipeline(receiver),
+                lookahead=self._least_time_on_the_wire(channel, variants) + pipeline,
             )
         for address in wiring.nics:
             xpu = wiring.xpu_of(address)

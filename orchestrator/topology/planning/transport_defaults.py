@@ -123,12 +123,13 @@ def _path_of_a_lone_xpu(keys: TransportKeys, nic_rate: int) -> PathFigures:
 def _slowest_path_under_faults(
     topology: Topology, variants: Sequence[Sequence[LinkSettings]], nics: Collection[int], frame: int
 ) -> PathFigures | None:
-    """The worst path with every link at its slowest, or None if no link is ever slower than planned."""
+    """The worst path with every link and switch at its slowest, or None if none is ever slowed."""
+    switches = topology.slowest_switches()
     slowest_of = {each: _at_its_slowest(each, frame) for each in set(map(tuple, variants))}
-    if all(slowest == each[0] for each, slowest in slowest_of.items()):
+    if all(slowest == each[0] for each, slowest in slowest_of.items()) and switches == topology.switches:
         return None
     links = [slowest_of[tuple(each)] for each in variants]
-    return path_map_of(topology, links).worst_among(nics)
+    return path_map_of(topology, links, switches=switches).worst_among(nics)
 
 
 def _at_its_slowest(variants: Sequence[LinkSettings], frame: int) -> LinkSettings:

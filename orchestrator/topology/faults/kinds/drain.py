@@ -18,10 +18,8 @@ from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 class Drain(Fault):
     key = "drain"
     order = 20
-    help = (
-        "Moves traffic off these links, NICs or switches, with no frame lost. `duration` puts them back."
-    )
-    takes = ("duration", "every", "times")
+    help = "Moves traffic off these links, NICs or switches, with no frame lost. `duration` puts them back."
+    takes = ("duration",)
     example = "drain=spine0,at=10us,duration=200us"
     names = Target.LINKS_OR_DEVICES
     can_last = True

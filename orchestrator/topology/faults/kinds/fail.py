@@ -57,6 +57,11 @@ class Fail(Fault):
         """Here `duration` only limits the time in which failures start."""
         return None
 
+    @property
+    def may_skip_repeats(self) -> bool:
+        """A failure can outlast the time in which it may start."""
+        return False
+
     def longest_outage(self) -> int:
         return NEVER
 
@@ -87,14 +92,18 @@ class _FailingPart:
         self._entry = failure.entry
         self._fabric = fabric
         self._schedule = fabric.schedule
-        self._random = stream(fabric.schedule.seed, "failures", str(failure)).random
+        self._end = fabric.schedule.now + (failure.entry.duration or NEVER)
+        # Each repeat of the fault has a stream of its own.
+        delay = fabric.schedule.now - fabric.schedule.armed_at
+        repeat = [delay] if delay else []
+        self._random = stream(fabric.schedule.seed, "failures", str(failure), *repeat).random
 
     def plan(self, healthy_from: int) -> None:
         """Plans the next failure."""
         entry = self._entry
         schedule = self._schedule
         earliest = max(healthy_from, schedule.now)
-        end = schedule.armed_at + (entry.duration or NEVER)
+        end = self._end
         start = earliest
         if entry.mttr and not self._failure.devices:
             # A cable's failures leave no trace while the fabric is idle, so all but the last few are skipped.

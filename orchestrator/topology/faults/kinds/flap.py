@@ -15,7 +15,6 @@ class Flap(Fault):
     order = 3
     help = "Takes these links down for `duration`."
     needs = ("duration",)
-    takes = ("every", "times")
     names = Target.LINKS
     can_last = True
     effect = Effect.OUTAGE

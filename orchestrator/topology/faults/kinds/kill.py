@@ -1,6 +1,7 @@
 """`kill`: a device dies and loses its state, as under SIGKILL.
 
-An xPU takes its NICs with it. A NIC takes its xPU with it only if that has no other.
+An xPU takes its NICs with it. A NIC takes its xPU with it only if that has no other. The manager only
+stops acting, as `control.manager_life` explains.
 """
 
 from __future__ import annotations
@@ -14,18 +15,24 @@ from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 class Kill(Fault):
     key = "kill"
     order = 8
-    help = "Kills these devices. With `duration`, they are restarted after it."
+    help = "Kills these devices, or the manager. With `duration`, they are restarted after it."
     takes = ("duration",)
     names = Target.DEVICES
     can_last = True
     effect = Effect.OUTAGE
     least_fidelity = Fidelity.FLOW
     kills_devices = True
+    may_hit_manager = True
 
     def act(self, fabric: RunningFabric) -> None:
-        fabric.kill(self.devices)
+        if self.hits_manager:
+            fabric.kill_manager()
+        if self.devices:
+            fabric.kill(self.devices)
 
     def undo(self, fabric: RunningFabric) -> None:
+        if self.hits_manager:
+            fabric.restart_manager()
         if not fabric.schedule.is_job_over:
             fabric.restart(self.devices)
 

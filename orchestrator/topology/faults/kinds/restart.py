@@ -13,15 +13,20 @@ from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 class Restart(Fault):
     key = "restart"
     order = 9
-    help = "Starts these devices afresh, killing any that is alive first."
+    help = "Starts these devices afresh, killing any that is alive first, or revives the manager."
     names = Target.DEVICES
     can_last = False
     effect = Effect.MOMENT
     least_fidelity = Fidelity.FLOW
     kills_devices = True
+    may_hit_manager = True
     is_repair = True
 
     def act(self, fabric: RunningFabric) -> None:
+        if self.hits_manager:
+            fabric.restart_manager()
+        if not self.devices:
+            return
         fabric.kill(self.devices)
         # The kill may bring a crashed worker to light, which must be dealt with before devices start on it.
         fabric.schedule.in_next_round(partial(fabric.restart, self.devices))
