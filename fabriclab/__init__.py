@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from fabriclab.api.listing import BundledResult, bundled
     from fabriclab.api.operating import Cluster, LogsResult, connect
     from fabriclab.api.pages import ReportResult, report
+    from fabriclab.api.path_reading import PathsResult, paths
     from fabriclab.api.racing import RacesResult, races
     from fabriclab.api.replaying import ReplayResult, replay
     from fabriclab.api.running import run, run_async, torchrun
@@ -75,6 +76,7 @@ __all__ = [
     "Handle",
     "ImportResult",
     "LogsResult",
+    "PathsResult",
     "PeerUnreachable",
     "ProgramError",
     "RacesResult",
@@ -98,6 +100,7 @@ __all__ = [
     "drill",
     "fold",
     "import_file",
+    "paths",
     "races",
     "replay",
     "report",
@@ -127,6 +130,8 @@ _DEFINED_IN = {
     "ChaosResult": "api.campaigns",
     "races": "api.racing",
     "RacesResult": "api.racing",
+    "paths": "api.path_reading",
+    "PathsResult": "api.path_reading",
     "diagnose": "api.diagnosing",
     "DiagnoseResult": "api.diagnosing",
     "replay": "api.replaying",

@@ -47,6 +47,8 @@ class Outbound(_Item, tag=1):
     # A row of a flow file has a number above 0, and queue pairs of its own until its last burst ends it.
     flow: int = 0
     ends_flow: bool = False
+    # If it is relayed: the xPUs of its way with both ends, by which telemetry knows its flow on every leg.
+    relayed: tuple[int, ...] = ()
 
 
 class OfOneGeneration(_Item):

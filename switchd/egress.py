@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from fabriclab.core.units import NEVER, SECOND, wire_time
 from fabriclab.link.flow_control import RxFlowControl
 from fabriclab.link.port import Port
+from fabriclab.model.channels import reverse_of
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import (
     CONTROL_BIT,
@@ -21,6 +24,7 @@ from fabriclab.model.frames import (
 )
 from fabriclab.model.readings import PortReading, Starvation
 from fabriclab.model.settings import SwitchSettings
+from fabriclab.model.telemetry import Stamp
 from fabriclab.switchd.starvation import StarvationGauge
 from fabriclab.transport.scheduler import PortScheduler
 
@@ -58,6 +62,7 @@ class Egress(PortScheduler):
         # The bytes that each queue may hold.
         self._limit = settings.buffer
         self._ecn = ecn
+        self._watched = context.fabric.watched
         self._port = port
         self._reading = port.reading
         self._draw = draw
@@ -128,6 +133,7 @@ class Egress(PortScheduler):
         frame.size = self._header_bytes
         frame.count = 1
         frame.hops = None
+        frame.trail = None
         frame.traffic_class = CONTROL_CLASS
         frame.is_data = False
         frame.trimmed = True
@@ -202,7 +208,30 @@ class Egress(PortScheduler):
         if frame.hops is not None:
             frame.hops += (self._hop_record(number, queued_at),)
             frame.size += TELEMETRY_BYTES_PER_HOP
+        if frame.trail:
+            self._stamp_departure(frame)
         return frame
+
+    def stamp_arrival(self, frame: Frame, ingress: Port) -> None:
+        """Called for a watched frame just before `admit`."""
+        assert frame.trail
+        now = self._clock.now
+        stamp = Stamp(
+            channel=reverse_of(ingress.channel),
+            arrived=now - ingress.pipeline,
+            queued=now,
+            left=now,
+            queue_bytes=self.queued_bytes[frame.traffic_class],
+        )
+        frame.trail = replace(frame.trail, stamps=(*frame.trail.stamps, stamp))
+
+    def _stamp_departure(self, frame: Frame) -> None:
+        assert frame.trail and self._watched
+        *earlier, own = frame.trail.stamps
+        frame.trail = replace(frame.trail, stamps=(*earlier, replace(own, left=self._clock.now)))
+        # Where the congestion controller has asked for a record, that one serves the operator too.
+        if frame.hops is None:
+            frame.size += self._watched.record_bytes * frame.count
 
     def _mark(self, frame: Frame, queued: int) -> None:
         """RED, by the queue behind the frame: the chance rises to Pmax from Kmin to Kmax, and is 1 above."""

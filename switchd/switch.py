@@ -10,6 +10,7 @@ from fabriclab.core.rng import stream
 from fabriclab.link.buffer_pool import BufferPool
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
+from fabriclab.link.telemetry_sink import TelemetrySink
 from fabriclab.model.device import NetworkContext, Runtime
 from fabriclab.model.frames import Frame
 from fabriclab.model.management import (
@@ -56,6 +57,7 @@ class Switch:
             port.feed_from(egress)
             self.egresses.append(egress)
         self.engine = Engine(context, plan, list(self.egresses))
+        self._sink = TelemetrySink(context)
         self._balancer = balancer_for(context, plan, self.egresses)
         self._lanes = VirtualLanes(plan, context) if context.network.lanes > 1 else None
 
@@ -64,6 +66,8 @@ class Switch:
             frame.marked = True
         destination = frame.dst
         if destination == self.address:
+            if frame.trail:
+                self._sink.take(frame, self.ports[in_port])
             self.engine.receive(frame, in_port)
             return
         frame.switches += 1
@@ -76,6 +80,8 @@ class Switch:
         ingress = flow_controls[frame.traffic_class] if flow_controls else None
         if self._lanes:
             self._lanes.change_at_valley(frame, in_port, out_port)
+        if frame.trail:
+            self.egresses[out_port].stamp_arrival(frame, self.ports[in_port])
         if self.egresses[out_port].admit(frame, ingress):
             self.ports[out_port].kick()
         else:
@@ -142,6 +148,7 @@ class Switch:
             held={"queued bytes": queued_bytes, **self.engine.held()},
             reading=Reading(
                 [egress.read() for egress in self.egresses],
+                paths=self._sink.read(),
                 spreads=self._balancer.spreads(),
                 starvations=[each for egress in self.egresses for each in egress.starvations()],
             ),

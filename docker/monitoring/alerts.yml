@@ -53,6 +53,14 @@ groups:
         for: 5s
         annotations:
           summary: "{{ $labels.link }} loses or damages over 0.1% of what {{ $labels.sender }} sends"
+      - alert: OpticDying
+        expr: fabriclab_link_pre_fec_ber >= 5e-5
+        for: 5s
+        annotations:
+          summary: 'The pre-FEC BER from {{ $labels.sender }} on {{ $labels.link }} is {{ $value | printf "%.1e" }}'
+          runbook: >-
+            Confirm it with fabriclab diagnose. Drain the link, clean or replace its optics, and put it back.
+            The next job shows whether the BER has fallen.
       - alert: LinkSlow
         expr: fabriclab_link_speed_bytes_per_second < fabriclab_link_planned_bytes_per_second
         for: 5s

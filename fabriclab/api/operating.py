@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from fabriclab.api.diagnosing import DiagnoseResult
     from fabriclab.api.drilling import DrillResult, DrillSource
     from fabriclab.api.pages import ReportResult
+    from fabriclab.api.path_reading import PathsResult
 
 _SECONDS_BETWEEN_LOG_POLLS = 0.5
 
@@ -169,6 +170,13 @@ class Cluster:
         from fabriclab.api.diagnosing import diagnose
 
         return diagnose(**self._access.keywords())
+
+    @takes()
+    def paths(self, *, flow: str | None = None) -> PathsResult:
+        """Of the job that is running, or else of the latest."""
+        from fabriclab.api.path_reading import paths
+
+        return paths(flow=flow, **self._access.keywords())
 
     @takes()
     def report(self, *, out: PathName | None = None) -> ReportResult:

@@ -189,6 +189,23 @@ def diagnose(as_json: bool, **flags: Any) -> None:
 
 @fabriclab.command()
 @click.argument("folder", metavar="[RUN_FOLDER]", required=False)
+@click.option("--flow", metavar="FROM->TO", help="Show only these, such as 'xpu0->xpu5'.  [the slowest]")
+@options.client
+@options.as_json
+def paths(as_json: bool, **flags: Any) -> None:
+    """Show flows' paths, with each hop's queue and delay, from in-band telemetry.
+
+    It reads RUN_FOLDER, or else a cluster's running or latest job. Choose the flows beforehand,
+    as in --set 'telemetry.flows=xpu0->xpu5'.
+    """
+    from fabriclab.api import path_reading
+
+    terminal = Terminal(as_json)
+    terminal.on_result(path_reading.paths(**flags, listener=terminal))
+
+
+@fabriclab.command()
+@click.argument("folder", metavar="[RUN_FOLDER]", required=False)
 @click.option("--out", metavar="FILE.html", help="The trace goes beside it.  [report.html, in RUN_FOLDER]")
 @options.client
 def report(**flags: Any) -> None:

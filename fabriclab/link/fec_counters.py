@@ -29,6 +29,9 @@ from fabriclab.model.settings import LinkSettings
 _FIRST_BLOCK = 64
 # numpy draws from at most 63 bits' worth of codewords at once.
 _LONGEST_BLOCK = 2**62
+# The BER is inferred from the bad symbols that share a codeword with another. With this many, chance takes a
+# healthy link for a dying one in fewer than one reading in a hundred million.
+_LEAST_FURTHER_SYMBOLS = 20
 
 
 class FecCounters:
@@ -93,6 +96,21 @@ class FecCounters:
         random = generator(self._context.fabric.seed, "fec", self._name, self._since)
         blocks: list[list[int]] = random.multinomial(sizes, _chances(code, ber)).tolist()
         return blocks
+
+
+def pre_fec_ber(port: PortReading) -> float | None:
+    """The BER while the link was erring, or None if too few errors tell it.
+
+    An uncorrectable codeword counts with the fewest bad symbols that it can have had.
+    """
+    code = fec.code_of(port.fec)
+    if code is None:
+        return None
+    codewords = port.fec_corrected + port.fec_uncorrectable
+    symbols = port.fec_symbols + (code.t + 1) * port.fec_uncorrectable
+    if symbols - codewords < _LEAST_FURTHER_SYMBOLS:
+        return None
+    return fec.inferred_ber(code, symbols, codewords)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from fabriclab.core.payload import Payload
+from fabriclab.model.telemetry import Trail
 
 # Acknowledgements and trimmed frames go before all else. The classes of data follow, from 1.
 CONTROL_CLASS = 0
@@ -83,6 +84,8 @@ class Frame(msgspec.Struct, array_like=True, gc=False, tag=0, omit_defaults=True
     checked_class: int = 0
     # Which of the connections between its two ends it belongs to, as numbered by the sender of the data.
     queue_pair: int = 0
+    # None unless the operator watches its flow.
+    trail: Trail | None = None
 
 
 class SignalKind(IntEnum):

@@ -118,6 +118,35 @@ class PeerReading(msgspec.Struct, omit_defaults=True):
     window_wait: int = 0
 
 
+class HopReading(msgspec.Struct, omit_defaults=True):
+    """One hop of a path: the sending device's pipeline and queue, and the cable. Totals are over frames."""
+
+    channel: int
+    queue_total: float = 0
+    queue_most: int = 0
+    pipeline_total: float = 0
+    wait_total: float = 0
+    wait_most: int = 0
+    wire_total: float = 0
+    delay_most: int = 0
+
+
+class PathReading(msgspec.Struct, omit_defaults=True):
+    """The frames of one watched flow that came to this device by one path."""
+
+    hops: list[HopReading]
+    frames: int
+    # When the first and the last arrived.
+    first: int
+    last: int
+    # The xPUs that a relayed flow passes, with both its ends.
+    relayed: tuple[int, ...] = ()
+    payload_bytes: int = 0
+    latency_total: float = 0
+    latency_most: int = 0
+    has_bursts: bool = False
+
+
 class Starvation(msgspec.Struct):
     """The longest time for which a switch's port sent only higher priorities while one class waited."""
 
@@ -187,6 +216,8 @@ class Reading(msgspec.Struct, omit_defaults=True):
     senders: int = 0
     # The few peers to which it has sent most, and the one for which it has waited longest on its window.
     peers: list[PeerReading] = []
+    # Of a NIC or a switch: the watched flows that end there.
+    paths: list[PathReading] = []
     # Of a switch.
     spreads: list[EcmpSpread] = []
     starvations: list[Starvation] = []

@@ -15,6 +15,7 @@ from fabriclab.model.burst_sizes import BurstSizes
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.nccl import NcclSettings
 from fabriclab.model.path_map import PathFigures, PathMap
+from fabriclab.model.telemetry import Watched
 from fabriclab.model.tenancy import Tenancy
 from fabriclab.model.ways import Connectivity
 
@@ -435,6 +436,7 @@ class FabricPlan(msgspec.Struct, Addresses, frozen=True, dict=True):
     inner_domain_of: list[int] | None = None
     fidelity: Fidelity = Fidelity.FULL
     nccl: NcclSettings | None = None
+    watched: Watched | None = None
 
     @property
     def give_up(self) -> int:

@@ -28,6 +28,8 @@ th, td:first-child {white-space: nowrap}
 .verdict {color: #fff; background: #57606a; border-radius: 5px; padding: 1px 9px; margin-right: 10px}
 .ok {background: #1a7f37} .FAILED {background: #d00020} .note {color: #57606a; font-size: 13px}
 .finding {border-left: 4px solid #e69f00; background: #fff8e8; padding: 4px 12px; margin: 6px 0}
+.path {margin-top: 14px; font-weight: 600} .hops {width: 100%; font-size: 13px} .hops td {white-space: nowrap}
+.bars {width: 30%; padding-right: 0} .bars div {display: flex; height: 12px; margin-top: 3px}
 .legend {display: flex; flex-wrap: wrap; gap: 2px 16px; font-size: 13px}
 .legend i {display: inline-block; width: 16px; height: 9px; margin-right: 5px}
 """

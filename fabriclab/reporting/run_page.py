@@ -21,6 +21,7 @@ from fabriclab.reporting.folded_map import FoldedMap, needs_folding
 from fabriclab.reporting.markup import note, page, section, table, tag
 from fabriclab.reporting.over_time import fabric_charts, rank_chart
 from fabriclab.reporting.subject import Subject
+from fabriclab.reporting.telemetry import fec_section, paths_section
 
 _PERCENTILES = 50, 95, 99, 100
 _MOST_ERRORS = 4
@@ -44,6 +45,8 @@ def run_page(subject: Subject) -> str:
         section("Over virtual time", fabric_charts(subject), rank_chart(subject)),
         section("Latency", _latencies(subject)),
         section("Links", _links(subject), _host_links(subject)),
+        fec_section(subject),
+        paths_section(subject),
         _events(subject),
     )
 

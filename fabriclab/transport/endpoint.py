@@ -98,10 +98,12 @@ class Endpoint:
         burst: int = 1,
         flow: int = 0,
         ends_flow: bool = False,
+        relayed: tuple[int, ...] = (),
     ) -> None:
         """An `express` message goes ahead of others on its queue pair. `burst` frames move as one event.
 
         The messages of a `flow` other than 0 have queue pairs to themselves, until one of them `ends_flow`.
+        `relayed` has the xPUs of the way of which this is one leg.
         """
         if peer in self._given_up:
             self._on_unreachable(peer)
@@ -122,6 +124,7 @@ class Endpoint:
             ack_at_once=ack_at_once,
             on_delivered=on_delivered,
             burst=burst,
+            relayed=relayed,
         )
 
     def send_packed(

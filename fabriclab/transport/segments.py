@@ -30,6 +30,8 @@ class Message(msgspec.Struct, gc=False):
     # How many of its segments have not been acknowledged.
     unacked: int
     next_index: int = 0
+    # None unless its flow is watched. It is then what a `Trail` has as `relayed`.
+    watched_as: tuple[int, ...] | None = None
 
 
 class Segment(msgspec.Struct, gc=False):

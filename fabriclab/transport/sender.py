@@ -13,6 +13,7 @@ from fabriclab.core.payload import Payload, joined, real_bytes
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import Frame, checksum
 from fabriclab.model.readings import ClassReading, PeerReading
+from fabriclab.model.telemetry import Trail
 from fabriclab.transport.burst_governor import BurstGovernor
 from fabriclab.transport.connection import Connection
 from fabriclab.transport.header import ACK_FRAME, ACK_MESSAGE, DATA, GAP, HEADER, MARKED, PATH_CHECK
@@ -93,6 +94,7 @@ class Sender:
         ack_at_once: bool,
         on_delivered: Callable[[], None] | None,
         burst: int,
+        relayed: tuple[int, ...] = (),
     ) -> None:
         mtu = self._settings.mtu
         size = len(payload)
@@ -111,6 +113,8 @@ class Sender:
             on_delivered=on_delivered,
             unacked=segments,
         )
+        if self._context.fabric.watched and self._is_watched(relayed):
+            message.watched_as = relayed
         if not (self._queued or self._express):
             self._window_full_since = self._clock.now if self._room <= 0 else None
         queue = self._express if express else self._queued
@@ -122,6 +126,15 @@ class Sender:
             self._throttle.on_queued(size + frames * self._settings.header)
             self._recovery.watch_for_credit()
         self._offer()
+
+    def _is_watched(self, relayed: tuple[int, ...]) -> bool:
+        """A relayed message belongs to the flow between the ends of its way, and not to this leg's."""
+        fabric = self._context.fabric
+        assert fabric.watched
+        if relayed:
+            return fabric.watched.has(relayed[0], relayed[-1])
+        ends = (self._address, self._connection.peer)
+        return fabric.watched.has(*(fabric.xpu_of(end) if fabric.is_nic(end) else end for end in ends))
 
     def _make_room_for(self, burst: int) -> None:
         """A burst is acknowledged only once it is whole, so the window and the timers must allow for it."""
@@ -310,6 +323,8 @@ class Sender:
         )
         if self._settings.telemetry:
             frame.hops = ()
+        if message.watched_as is not None:
+            frame.trail = Trail(launched=now, relayed=message.watched_as)
         return frame
 
     def on_ack(

@@ -9,8 +9,10 @@ from typing import assert_never
 from fabriclab.core.payload import Payload, joined
 from fabriclab.link.lossless_port import make_port
 from fabriclab.link.port import route_command
+from fabriclab.link.telemetry_sink import TelemetrySink
 from fabriclab.model import offload
 from fabriclab.model.device import NetworkContext, Runtime
+from fabriclab.model.frames import Frame
 from fabriclab.model.management import (
     Command,
     DeviceSummary,
@@ -67,9 +69,9 @@ class Nic:
             on_unreachable=self._on_unreachable,
             on_payload=self._to_xpu.land,
         )
-        self.ports = [
-            make_port(context, index, port, self._endpoint.receive) for index, port in enumerate(plan.ports)
-        ]
+        self._sink = TelemetrySink(context)
+        receive = self._receive_watched if fabric.watched else self._endpoint.receive
+        self.ports = [make_port(context, index, port, receive) for index, port in enumerate(plan.ports)]
         for port in self.ports:
             scheduler = PortScheduler(fabric.classes, port.kick)
             port.feed_from(scheduler)
@@ -83,6 +85,10 @@ class Nic:
         self._endpoint.start_generation()
         self._reductions = NicReductions(self._endpoint, self._to_xpu, self._context.network.transport.mtu)
         self._multicast = NicMulticast(self._context, self._endpoint, self._to_xpu)
+
+    def _receive_watched(self, frame: Frame, port: int) -> None:
+        self._sink.take(frame, self.ports[port])
+        self._endpoint.receive(frame, port)
 
     def _from_xpu(self, item: ToNic) -> None:
         if isinstance(item, OfOneGeneration) and item.generation != self._context.generation:
@@ -116,6 +122,7 @@ class Nic:
             burst=item.burst,
             flow=item.flow,
             ends_flow=item.ends_flow,
+            relayed=item.relayed,
         )
 
     def _confirmation(self, receipt: int) -> Callable[[], None] | None:
@@ -224,5 +231,6 @@ class Nic:
                 classes=self._endpoint.class_readings(),
                 senders=self._endpoint.count_notable_senders(),
                 peers=self._endpoint.peer_readings(),
+                paths=self._sink.read(),
             ),
         )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fabriclab.core.units import SECOND, format_time
+from fabriclab.core.units import SECOND, YEAR, format_time
 from fabriclab.link import fec
+from fabriclab.link.fec_counters import pre_fec_ber
 from fabriclab.model.channels import cable_of
 from fabriclab.model.readings import PortReading
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
@@ -13,27 +14,8 @@ from fabriclab.orchestrator.diagnosis.view import View
 
 # Five times the pre-FEC BER of the worst healthy optics in optics.yaml. The alert OpticDying has it too.
 DYING_BER = 5e-5
-# The BER is inferred from the bad symbols that share a codeword with another. With this many, chance takes a
-# healthy link over the threshold in fewer than one reading in a hundred million.
-_LEAST_FURTHER_SYMBOLS = 20
 # More cables than this, and most of those that count codewords, are the fabric's trouble and not their own.
 _MANY_CABLES = 4
-_YEAR = 365 * 24 * 3600
-
-
-def pre_fec_ber(port: PortReading) -> float | None:
-    """The BER while the link was erring, or None if too few errors tell it.
-
-    An uncorrectable codeword counts with the fewest bad symbols that it can have had.
-    """
-    code = fec.code_of(port.fec)
-    if code is None:
-        return None
-    codewords = port.fec_corrected + port.fec_uncorrectable
-    symbols = port.fec_symbols + (code.t + 1) * port.fec_uncorrectable
-    if symbols - codewords < _LEAST_FURTHER_SYMBOLS:
-        return None
-    return fec.inferred_ber(code, symbols, codewords)
 
 
 def dying(view: View) -> Iterator[Finding]:
@@ -65,9 +47,9 @@ def _evidence(view: View, port: PortReading, ber: float) -> str:
         f"uncorrectable: {port.fec_uncorrectable:,}; frames lost: {port.lost:,}"
     )
     failures_a_second = port.rate / code.data_bits * fec.uncorrectable(code, ber)
-    if not port.fec_uncorrectable and failures_a_second * _YEAR > 1:
-        interval = float(f"{1 / failures_a_second:.0e}")
-        evidence += (
-            f"; at this BER, expect an uncorrectable one about every {format_time(round(interval * SECOND))}"
-        )
+    if not port.fec_uncorrectable and failures_a_second * YEAR > SECOND:
+        # The interval goes with a high power of the BER, so only its first digit means anything.
+        number, unit = format_time(SECOND / failures_a_second).split()
+        first_digit = float(f"{float(number):.0e}")
+        evidence += f"; at this BER, expect an uncorrectable one about every {first_digit:g} {unit}"
     return evidence

@@ -17,7 +17,7 @@ from fabriclab.orchestrator.files.yaml_reader import read_yaml
 # results have them too.
 TOPOLOGY_KEYS = frozenset(
     {"profile", "shape", "host", "links", "switch", "transport", "qos", "manager"}
-    | {"scale_up", "xpu", "library", "nccl", "overrides", "devices", "compatibility"}
+    | {"scale_up", "xpu", "library", "nccl", "telemetry", "overrides", "devices", "compatibility"}
 )
 _MAX_BYTES = 2**30
 

@@ -11,6 +11,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from fabriclab.core.units import SECOND, US
+from fabriclab.link.fec_counters import pre_fec_ber
 from fabriclab.model.channels import cable_of, channel_count, sending_end_of
 from fabriclab.model.readings import LATENCY_BUCKETS, PortReading
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
@@ -29,6 +30,10 @@ _OF_LINKS = {
     "lost": ("link_lost_frames", "Frames that the far end never saw."),
     "damaged": ("link_damaged_frames", "Frames that the far end saw with a bad FCS."),
     "giants": ("link_giant_frames", "Frames discarded as longer than the link's MTU."),
+    "fec_codewords": ("link_fec_codewords", "Codewords that the far end's FEC decoder has met."),
+    "fec_corrected": ("link_fec_corrected_codewords", "Codewords that it corrected."),
+    "fec_symbols": ("link_fec_corrected_symbols", "The bad symbols in those."),
+    "fec_uncorrectable": ("link_fec_uncorrectable_codewords", "Codewords that it could not correct."),
     "replays": ("link_replayed_frames", "Frames sent again by link retry."),
     "dropped": ("link_dropped_frames", "Frames dropped at the full queue in front of the link."),
     "trimmed": ("link_trimmed_frames", "Frames cut to their header there."),
@@ -184,6 +189,7 @@ class Exposition:
         ports = [port for life in lives if not life.has_died for port in life.reading.ports]
         yield from self._queue_gauges(ports, is_idle=is_idle)
         yield from self._link_gauges(ports, states, is_idle=is_idle)
+        yield self._bit_error_rates(ports)
         yield self._host_link_speeds(lives, states, is_idle=is_idle)
         alive: dict[tuple[str, ...], list[bool]] = defaultdict(list)
         for name, labels in self._devices.items():
@@ -229,6 +235,15 @@ class Exposition:
         yield self._gauge("link_speed_bytes_per_second", "Its rate as last read.", _LINK_LABELS, actual)
         meaning = "1 while it has light; for several, the share that do."
         yield self._gauge("link_up", meaning, ("link", "network"), _shares(up))
+
+    def _bit_error_rates(self, ports: list[PortReading]) -> Metric:
+        """Links that share a series give their worst, since a sum of counters would hide one bad optic."""
+        worst = dict.fromkeys(self._links, 0.0)
+        for port in ports:
+            labels = self._links[port.channel]
+            worst[labels] = max(worst[labels], pre_fec_ber(port) or 0.0)
+        meaning = "The bit error rate before FEC in the latest job, or 0 if too few errors tell it."
+        return self._gauge("link_pre_fec_ber", meaning, _LINK_LABELS, worst)
 
     def _host_link_speeds(self, lives: list[Life], states: Mapping[str, str], *, is_idle: bool) -> Metric:
         speeds = dict.fromkeys(self._host_links.values(), 0)

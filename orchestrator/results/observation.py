@@ -129,6 +129,13 @@ class News(msgspec.Struct):
     where: str
 
 
+class Telemetry(msgspec.Struct):
+    """The topology's keys of that name."""
+
+    flows: list[str]
+    record_bytes: int
+
+
 class Observation(msgspec.Struct):
     version: int
     plan: Plan
@@ -144,6 +151,8 @@ class Observation(msgspec.Struct):
     members: list[str]
     fidelity: Fidelity = Fidelity.FULL
     schedule: Schedule = Schedule.NATURAL
+    # None if no flow was watched.
+    telemetry: Telemetry | None = None
 
     def inconsistency(self) -> str | None:
         """What is wrong with a file that has the right types, but was cut or edited."""
@@ -161,6 +170,10 @@ class Observation(msgspec.Struct):
         channels += [each.channel for each in starvations]
         classes = [each.traffic_class for one in readings for each in one.classes]
         classes += [number for each in starvations for number in (each.traffic_class, each.served_class)]
+        paths = [path for each in readings for path in each.paths]
+        channels += [hop.channel for path in paths for hop in path.hops]
+        if any(not path.hops or path.frames <= 0 or path.payload_bytes < 0 for path in paths):
+            return "a path has no hops or no frames"
         figures = [plan.xpus, plan.round_trip, plan.frame]
         figures += [plan.scale_up.round_trip, plan.scale_up.frame] if plan.scale_up else []
         figures += [rate for each in plan.cables for rate in each.rates]

@@ -49,6 +49,8 @@ def _needs(topology: Topology) -> Iterator[tuple[KeyPath, str, Fidelity]]:
     for key, least in _LEAST_FOR_LINK_KEYS.items():
         if any(getattr(link, key) for link in topology.links):
             yield next(_places_of(key, topology.written, ()), ()), f"links.{key}", least
+    if topology.watched:
+        yield ("telemetry", "flows"), "in-band telemetry", Fidelity.TIMING
     if topology.controller:
         yield ("transport", "congestion"), "a congestion controller of your own", Fidelity.TIMING
 

@@ -18,6 +18,7 @@ from fabriclab.orchestrator.results.observation import (
     Plan,
     QosClass,
     ScaleUp,
+    Telemetry,
 )
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -38,6 +39,7 @@ def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int)
             if life.name not in firsts:
                 life.steps = []
     events = sorted(control_plane.control_queue.timeline, key=lambda each: each.time)
+    telemetry = control_plane.topology.keys.telemetry
     return Observation(
         version=VERSION,
         plan=plan_of(control_plane.topology, control_plane.plan),
@@ -53,6 +55,7 @@ def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int)
         members=[wiring.device_name(xpu) for xpu in control_plane.rank_table.rank_of],
         fidelity=control_plane.plan.fidelity,
         schedule=control_plane.rank_table.job_set.schedule,
+        telemetry=Telemetry(telemetry.flows, telemetry.record_bytes) if telemetry.flows else None,
     )
 
 

@@ -34,6 +34,7 @@ from fabriclab.orchestrator.topology.keys.sections import (
     SwitchKeys,
     TransportKeys,
 )
+from fabriclab.orchestrator.topology.keys.telemetry import TelemetryKeys
 from fabriclab.orchestrator.topology.keys.xpu_keys import XpuKeys
 from fabriclab.orchestrator.topology.shapes.entries import Shape
 
@@ -88,6 +89,7 @@ class TopologyFile(Model):
     library: Annotated[Library, member_of(Library)] = Library.NONE
     """The software that runs collectives. It replaces the costs under `host`."""
     nccl: Annotated[NcclKeys, OR_NO_KEYS] = Field(default_factory=NcclKeys)
+    telemetry: Annotated[TelemetryKeys, OR_NO_KEYS] = Field(default_factory=TelemetryKeys)
     overrides: Annotated[list[Override], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one wins."""
     devices: Annotated[list[DeviceKeys], OR_EMPTY] = Field(default_factory=list)

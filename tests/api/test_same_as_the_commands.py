@@ -107,6 +107,7 @@ CASES = [
         lambda: fabriclab.races("plain", ROOT / "examples/race.py", ranks=2, seeds=2, cores=1),
     ),
     Case("diagnose ../failed", lambda: fabriclab.diagnose(Path("../failed"))),
+    Case("paths ../watched --flow xpu0-xpu1", lambda: fabriclab.paths("../watched", flow="xpu0-xpu1")),
     Case("replay ../failed", lambda: fabriclab.replay("../failed")),
     Case(
         f"import {ROOT}/examples/ring.txt --out ring.yaml",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fabriclab.api.render.paths import telemetry_lines
 from fabriclab.api.render.summary import finding_lines, setup_lines, timeline_lines
 from fabriclab.api.render.text import row
 from fabriclab.core.units import US, format_time
@@ -32,6 +33,7 @@ def report_lines(report: DrillReport) -> Iterator[str]:
         )
     if report.first_finding and (report.drill.expect.diagnosis or not faulty.ok):
         yield from finding_lines(report.first_finding)
+    yield from telemetry_lines(report.outcome.observation)
     for warning in report.warnings:
         yield row("warning", warning)
     for check in report.checks():

@@ -40,6 +40,7 @@ _OF_A_WHOLE_TOPOLOGY = (
     "xpu",
     "library",
     "nccl",
+    "telemetry",
     "overrides",
     "devices",
     "compatibility",

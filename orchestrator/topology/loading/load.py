@@ -14,6 +14,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import cable_of, channels_of
 from fabriclab.model.settings import EVERY_ABILITY, EngineMap, LinkSettings, SwitchSettings, UserController
+from fabriclab.model.telemetry import Watched
 from fabriclab.model.trees import GroupTree, trees_for
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.files import catalog
@@ -29,6 +30,7 @@ from fabriclab.orchestrator.topology.faults.keys import WrittenFault
 from fabriclab.orchestrator.topology.faults.resolving import resolve_faults
 from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.buffers import amended_switch
+from fabriclab.orchestrator.topology.keys.telemetry import watched_flows
 from fabriclab.orchestrator.topology.loading.breadth import require_bounded_matches
 from fabriclab.orchestrator.topology.loading.checks import check_changed_links, check_sizes
 from fabriclab.orchestrator.topology.loading.classes import class_of_each_nic
@@ -64,6 +66,7 @@ class Topology:
     faults: list[Fault]
     # The traffic class of each xPU that `qos.classes` matches.
     class_of: dict[int, int]
+    watched: Watched | None
     # The user's own congestion controller, if the topology names one.
     controller: UserController | None
     # The file that would give this very topology, with every figure and fault. It names the controller's
@@ -263,6 +266,7 @@ def load_topology(
         survey=survey,
         faults=resolved.faults,
         class_of=class_of,
+        watched=watched_flows(keys.telemetry, planned.wiring, document),
         controller=layers.controller,
         written=document.data,
         notes=layers.notes + warnings,

@@ -170,6 +170,7 @@ class Blueprint:
             abilities=topology.survey.abilities,
             fidelity=self._fidelity,
             nccl=nccl_of(topology),
+            watched=topology.watched,
             background=frozenset(xpu for job in jobs if job.background for xpu in job.xpus),
         )
 

@@ -179,6 +179,7 @@ CASES = {
         "0+1x20",
         "0+3x20",
     ),
+    "OpticDying": ({}, f"link_pre_fec_ber{LINK}", "0.00001x20", "0.0002x20"),
     "LinkSlow": ({"link_planned_bytes_per_second": "4x20"}, "link_speed_bytes_per_second", "4x20", "1x20"),
     "QueueOverflows": (
         {
