@@ -48,7 +48,8 @@ class Outbound(_Item, tag=1):
     flow: int = 0
     ends_flow: bool = False
     # If it is relayed: the xPUs of its way with both ends, by which telemetry knows its flow on every leg.
-    relayed: tuple[int, ...] = ()
+    # None is for the confirmation of a relayed message, which belongs to no flow.
+    relayed: tuple[int, ...] | None = ()
 
 
 class OfOneGeneration(_Item):

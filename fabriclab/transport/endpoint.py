@@ -98,12 +98,12 @@ class Endpoint:
         burst: int = 1,
         flow: int = 0,
         ends_flow: bool = False,
-        relayed: tuple[int, ...] = (),
+        relayed: tuple[int, ...] | None = (),
     ) -> None:
         """An `express` message goes ahead of others on its queue pair. `burst` frames move as one event.
 
         The messages of a `flow` other than 0 have queue pairs to themselves, until one of them `ends_flow`.
-        `relayed` has the xPUs of the way of which this is one leg.
+        `relayed` has the xPUs of the way of which this is one leg. With None, telemetry never watches it.
         """
         if peer in self._given_up:
             self._on_unreachable(peer)

@@ -94,7 +94,7 @@ class Sender:
         ack_at_once: bool,
         on_delivered: Callable[[], None] | None,
         burst: int,
-        relayed: tuple[int, ...] = (),
+        relayed: tuple[int, ...] | None = (),
     ) -> None:
         mtu = self._settings.mtu
         size = len(payload)
@@ -113,7 +113,7 @@ class Sender:
             on_delivered=on_delivered,
             unacked=segments,
         )
-        if self._context.fabric.watched and self._is_watched(relayed):
+        if self._context.fabric.watched and relayed is not None and self._is_watched(relayed):
             message.watched_as = relayed
         if not (self._queued or self._express):
             self._window_full_since = self._clock.now if self._room <= 0 else None

@@ -192,6 +192,9 @@ def fresh_folder(case, tmp_path, monkeypatch):
         fabriclab.run(
             "plain", size=64, ranks=2, fault="kill=sw0,at=0us", check=False, out=tmp_path / "failed"
         )
+    if "../watched" in case.line:
+        keys = {"telemetry.flows": "*"}
+        fabriclab.run("plain", size=64, ranks=2, algo="ring", set=keys, out=tmp_path / "watched")
     if "../cluster" in case.line:
         with LocalCluster(tmp_path / "cluster").up("--workers=0") as cluster:
             cluster.do("submit", "--size=64")

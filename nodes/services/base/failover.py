@@ -312,7 +312,9 @@ class Failover:
             receipt=receipt,
             burst=transport.bursts.of_message(transfer_size // transport.mtu),
         )
-        if len(way) > 1:
+        if isinstance(label, Arrival):
+            item.relayed = None
+        elif len(way) > 1:
             item.relayed = (way[0].sender, *(each.receiver for each in way))
         if isinstance(label, FlowLabel):
             item.flow = label.flow

@@ -98,11 +98,12 @@ def test_a_running_job_can_be_scraped_diagnosed_and_drawn_with_no_change_to_it(b
     cluster = bring_up("--workers=2", "--metrics=127.0.0.1:0")
     job = ["--size=32KiB", "--iters=300"]
     assert cluster.call("diagnose").status == 2
-    job.append("--fault=degrade=nic1-sw1,loss=5%")
+    job += ["--fault=degrade=nic1-sw1,loss=5%", "--set=telemetry.flows=xpu1->*"]
     cluster.do("submit", *job, "--detach")
     cluster.wait_for_steps(20)
     assert scrape(cluster)("link_lost_frames_total", link="nic1-sw1") > 0
     assert cluster.json("diagnose")["findings"][0]["where"] == "nic1-sw1"
+    assert {path["source"] for path in cluster.json("paths")["paths"]} == {"xpu1"}
     cluster.do("report", "--out", tmp_path / "live.html")
     assert all(text in (tmp_path / "live.html").read_text() for text in ("running", 'class="struck"'))
     digest = eventually(lambda: cluster.json("status")["jobs"][0]["digest"])
