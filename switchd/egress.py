@@ -94,6 +94,8 @@ class Egress(PortScheduler):
                 return self._drop(frame)
         elif total > self._limit and queued:
             # An empty queue takes any frame, also one that telemetry has made larger than the buffer.
+            needed = self._bytes_beside(queued) + frame.size
+            self._reading.least_overflow = min(self._reading.least_overflow or needed, needed)
             if self._settings.trim and frame.is_data:
                 return self.admit(self._trim(self._choose_victim(frame)), None)
             return self._drop(frame)
@@ -104,6 +106,10 @@ class Egress(PortScheduler):
         self._queues[number].append((frame, self._clock.now, ingress))
         self._queued_frames += 1
         return True
+
+    def _bytes_beside(self, queued: int) -> int:
+        """What is in the buffer that a frame must share, if its own queue holds `queued`."""
+        return queued
 
     def _drop(self, frame: Frame) -> bool:
         self._reading.dropped += frame.count

@@ -40,6 +40,9 @@ class SharedEgress(Egress):
         pool.used += self.queued_bytes[number] - before
         return is_admitted
 
+    def _bytes_beside(self, queued: int) -> int:
+        return self._pool.used
+
     def _dequeue(self, number: int) -> QueueEntry:
         # The room is freed first, since the frame's ingress goes by it when it decides to end a pause.
         frame, _, _ = self._queues[number][0]

@@ -47,6 +47,8 @@ class PortReading(msgspec.Struct, omit_defaults=True):
     queue_bytes: int = 0
     peak_queue: int = 0
     dropped: int = 0
+    # The fewest bytes, its own included, for which the buffer has had to drop or trim a frame.
+    least_overflow: int = 0
     trimmed: int = 0
     marked: int = 0
     # How long flow control has held a class back, summed over the classes.
@@ -221,5 +223,7 @@ class Reading(msgspec.Struct, omit_defaults=True):
     # Of a switch.
     spreads: list[EcmpSpread] = []
     starvations: list[Starvation] = []
+    # Of an xPU: by how much its count of clock cycles is behind the time that has passed.
+    throttled: int = 0
     # Of an xPU that runs a rank.
     rank: RankReading | None = None

@@ -43,6 +43,9 @@ class Pace:
     def work_between(self, start: int, end: int) -> int:
         return self._work_by(end) - self._work_by(start)
 
+    def time_lost_by(self, time: int) -> int:
+        return time - self._work_by(time)
+
     def end_of(self, start: int, work: int) -> int:
         if work <= 0:
             return start

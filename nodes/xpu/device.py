@@ -225,6 +225,7 @@ class XpuDevice:
         failover = self._networks.failover
         reading = Reading(
             host_links=[link.read() for link in self._host_links.values()],
+            throttled=services.processor.pace.time_lost_by(context.queue.now),
             rank=services.waits.stopwatch.read() if self._rank else None,
         )
         return DeviceSummary(

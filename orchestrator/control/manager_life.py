@@ -88,6 +88,11 @@ class ManagerLife:
         """It is `NEVER` if the manager is alive, or if nothing is planned that would restart it."""
         return min([NEVER, *self._expected_restarts]) if self.is_dead else NEVER
 
+    @property
+    def latest_outage(self) -> tuple[int, int | None] | None:
+        """When it last died, and when it restarted unless it is still dead."""
+        return self._latest_outage if self.died_at is None else (self.died_at, None)
+
     def absence(self, since: int) -> str | None:
         """For an error whose cause may lie as far back as `since`: says if the manager was dead then."""
         if self.died_at is not None:

@@ -151,6 +151,10 @@ class Observation(msgspec.Struct):
     members: list[str]
     fidelity: Fidelity = Fidelity.FULL
     schedule: Schedule = Schedule.NATURAL
+    # When the manager last stopped answering, and when it answered again unless it is still silent.
+    manager_outage: tuple[int, int | None] | None = None
+    # Whether the job was ended because all its ranks waited, with nothing on its way to them.
+    is_deadlocked: bool = False
     # None if no flow was watched.
     telemetry: Telemetry | None = None
 

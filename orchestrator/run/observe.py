@@ -28,7 +28,9 @@ INJECTED = (EventKind.FAULT, EventKind.OVER)
 _STEPS_KEPT = 200
 
 
-def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int) -> Observation:
+def observe(
+    control_plane: ControlPlane, living: list[DeviceSummary], time: int, *, is_deadlocked: bool = False
+) -> Observation:
     wiring = control_plane.wiring
     lives = [_life(each, has_died=True) for each in control_plane.devices.final_summaries]
     lives += [_life(each, has_died=False) for each in living]
@@ -55,6 +57,8 @@ def observe(control_plane: ControlPlane, living: list[DeviceSummary], time: int)
         members=[wiring.device_name(xpu) for xpu in control_plane.rank_table.rank_of],
         fidelity=control_plane.plan.fidelity,
         schedule=control_plane.rank_table.job_set.schedule,
+        manager_outage=control_plane.manager_life.latest_outage,
+        is_deadlocked=is_deadlocked,
         telemetry=Telemetry(telemetry.flows, telemetry.record_bytes) if telemetry.flows else None,
     )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from fabriclab.core.errors import Aborted, DataRace
+from fabriclab.core.errors import Aborted, DataRace, Deadlock
 from fabriclab.core.failure import Failure
 from fabriclab.core.units import US, format_time
 from fabriclab.core.wording import count
@@ -237,7 +237,9 @@ def conclude(
         leaks=_leaks(living) if coordinator.drained else [],
         deaths=control_plane.crash_log.log,
         logs=sorted(control_plane.clock.logs, key=_time_and_device),
-        observation=observe(control_plane, living, time),
+        observation=observe(
+            control_plane, living, time, is_deadlocked=any(each.is_a(Deadlock) for each in failures.values())
+        ),
         struck=struck_in(control_plane),
         standstill=coordinator.standstill.longest,
         untrained=untrained,

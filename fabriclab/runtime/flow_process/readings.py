@@ -101,6 +101,7 @@ class Readings:
         name = wiring.device_name(device)
         reading = Reading(
             stall=self._stalls.get(device, 0),
+            throttled=self._network.speeds.pace_of(device).time_lost_by(time),
             host_links=[self._host_link(each, payloads[each], time) for each in self._host_channels(device)],
         )
         if not wiring.is_xpu(device):
