@@ -18,7 +18,8 @@ from fabriclab.model.job import SourceFile
 from fabriclab.nodes.script.program import ScriptProgram
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.experiments.chaos.draws import Dice, FaultDraws, RelayFaultDraws, draw_settings
-from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job
+from fabriclab.orchestrator.experiments.chaos.gray_draws import GrayDraws
+from fabriclab.orchestrator.experiments.chaos.job_draws import collectives_for, draw_job, perhaps_a_workload
 from fabriclab.orchestrator.experiments.chaos.shrink import shrink
 from fabriclab.orchestrator.experiments.chaos.trial import Scenario, load, try_out
 from fabriclab.orchestrator.experiments.drill.invariants import Violation
@@ -67,6 +68,8 @@ RECOVERY_PATHS = {
     "peer given up": _event(EventKind.GAVE_UP),
     "group shrunk": _event(EventKind.SHRUNK),
     "spare taken in": _event(EventKind.REPLACED),
+    "manager caught up": _event(EventKind.OVER, "kill manager"),
+    "traffic moved off a part": _event(EventKind.EMPTY),
     "relayed": _counter("relayed_bytes"),
     "xPU changed its way": _counter("network_failovers"),
 }
@@ -114,6 +117,8 @@ class Campaign:
             "faults": [each for each in topology.written.get("faults") or () if changes_cabling(each)],
             "expect": {"invariants": True, **({"same_results": True} if self.same_results else {})},
         }
+        if not self.job:
+            scenario["job"] = perhaps_a_workload(Dice(self.seed, number, "workload"), scenario["job"])
         trial = try_out(scenario, self.options, since=self._started)
         clean = trial.outcome
         if clean and not trial.violation and (reason := why_nothing_was_checked(trial.drill.run, clean)):
@@ -138,14 +143,15 @@ class Campaign:
 
     def _with_faults(self, scenario: Scenario, dice: Dice, run: Run, ticks: list[int]) -> Scenario:
         give_up = Blueprint(run.topology, seed=0, job_set=run.job_set).fabric.give_up
-        draws: FaultDraws
-        if run.topology.wiring.has_relays:
-            draws = RelayFaultDraws(dice, run.topology, _ranks_and_neighbours(run), ticks, give_up)
-        else:
-            draws = FaultDraws(dice, run.topology, range(run.job_set.ranks), ticks, give_up)
+        has_relays = run.topology.wiring.has_relays
+        xpus = _ranks_and_neighbours(run) if has_relays else range(run.job_set.ranks)
+        draws = (RelayFaultDraws if has_relays else FaultDraws)(dice, run.topology, xpus, ticks, give_up)
         file = _source_file_of(run)
         loses_ranks = file is not None and "shrink(" in file.source
-        faults = [*(self.topology.written.get("faults") or ()), *draws.draw(loses_ranks)]
+        drawn = GrayDraws(dice, run.topology, xpus, ticks, give_up).added_to(
+            draws.draw(loses_ranks), checks_results=not run.job_set.runs_user_code
+        )
+        faults = [*(self.topology.written.get("faults") or ()), *drawn]
         # Each fault can cost an outage of three give_ups, and a slow link forty times the job's time.
         limit = 8 * give_up * (len(faults) + 1) + 500 * ticks[-1]
         if isinstance(program := run.job_set.lone_program, ScriptProgram):

@@ -84,8 +84,8 @@ _DEGRADATIONS = (("loss", "30%"), ("corrupt", "20%"), ("rate", "10Gbps"), ("dela
 
 
 class Dice:
-    def __init__(self, seed: int, run: int) -> None:
-        self._draw = stream(seed, "chaos", run).random
+    def __init__(self, seed: int, run: int, purpose: str = "chaos") -> None:
+        self._draw = stream(seed, purpose, run).random
 
     def below(self, limit: int) -> int:
         return int(self._draw() * limit)
@@ -154,6 +154,7 @@ class FaultDraws:
         """`xpus` are those whose parts may fail, and `ticks` are the ends of those microseconds."""
         wiring = topology.wiring
         self._dice = dice
+        self._topology = topology
         self._wiring = wiring
         self._xpus = xpus
         self._ticks = [tick for tick in ticks if tick] or ticks
@@ -216,8 +217,8 @@ class FaultDraws:
         duration = self._dice.spread(100 * NS, 10 * US)
         return {
             "flap": self._link(),
-            "duration": _time(duration),
-            "every": _time(2 * duration),
+            "duration": as_time(duration),
+            "every": as_time(2 * duration),
             "times": 3 + self._dice.below(6),
         }
 
@@ -281,14 +282,14 @@ class FaultDraws:
 
     def _start(self) -> str:
         tick = self._dice.pick(self._ticks)
-        return _time(max(0, tick - 1 - self._dice.below(US)))
+        return as_time(max(0, tick - 1 - self._dice.below(US)))
 
     def _outage(self) -> str:
         """Mostly short. One in ten is near the longest that the transport must ride out, or far beyond it."""
         dice = self._dice
         if dice.chance(0.1):
-            return _time(dice.pick((self._give_up * 2 // 5, self._give_up * 3)))
-        return _time(dice.spread(200 * NS, min(100 * US, self._give_up // 16)))
+            return as_time(dice.pick((self._give_up * 2 // 5, self._give_up * 3)))
+        return as_time(dice.spread(200 * NS, min(100 * US, self._give_up // 16)))
 
     def _perhaps_duration(self, probability: float) -> dict[str, str]:
         return {"duration": self._outage()} if self._dice.chance(probability) else {}
@@ -317,7 +318,7 @@ class RelayFaultDraws(FaultDraws):
         return {"kill": self._nic(), **self._perhaps_duration(0.3)}
 
     def _hung_nic(self) -> _FaultKeys:
-        for_long = _time(3 * self._give_up)
+        for_long = as_time(3 * self._give_up)
         return {"pause": self._nic(), "duration": for_long if self._dice.chance(0.5) else self._outage()}
 
     def _nic_cut_off(self) -> _FaultKeys:
@@ -351,5 +352,5 @@ def _has_pfc(topology: Topology, network: NetworkId) -> bool:
     return all(link.flow_control == FlowControl.PFC for link in topology.links_in(network))
 
 
-def _time(picoseconds: int) -> str:
+def as_time(picoseconds: int) -> str:
     return f"{picoseconds // NS}ns"

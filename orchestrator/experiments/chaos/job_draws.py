@@ -32,6 +32,7 @@ _SIZES = (0, 8, 1000, 8200, 40_000, 40_000, 100_000)
 # A relay multiplies the frames, and scale-up networks have small ones. The largest size takes two bursts.
 _RELAY_SIZES = (0, 8, 1000, 1000, 1000, 8200, 8200, 8200, 70_000)
 _SHARE_OF_A_LIBRARY = 0.75
+_SHARE_OF_WORKLOADS = 0.1
 
 
 def collectives_for(asked: dict[str, Any]) -> list[Collective]:
@@ -76,6 +77,14 @@ def draw_job(
     is_allreduce = ALLREDUCE in collectives and dice.chance(0.25)
     collective = ALLREDUCE if is_allreduce else dice.pick(collectives)
     return {**_draw_call(dice, topology, collective, range(ranks)), "ranks": ranks, **asked}
+
+
+def perhaps_a_workload(dice: Dice, job: dict[str, Any]) -> dict[str, Any]:
+    """At times replaces a collective with a job that also computes, on which a slow xPU has an effect."""
+    if "collective" not in job or not dice.chance(_SHARE_OF_WORKLOADS):
+        return job
+    workload = {"workload": dice.pick(("training", "inference")), "size": dice.pick((1024, 8192))}
+    return {**workload, "ranks": job["ranks"], "iters": 1 + dice.below(2)}
 
 
 def _draw_scattered_jobs(dice: Dice, topology: Topology, ranks: int) -> list[dict[str, Any]]:

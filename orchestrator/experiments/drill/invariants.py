@@ -99,6 +99,11 @@ def changed_results(faulty: Outcome, clean: Outcome) -> Violation | None:
     return None
 
 
+def _may_shrink(run: Run) -> bool:
+    files = (job.program.source_file for job in run.job_set.jobs)
+    return any(file and "shrink(" in file.source for file in files)
+
+
 def must_succeed(run: Run, outcome: Outcome) -> bool:
     """True if no rank was killed, and the faults left the ranks a way to each other."""
     topology = run.topology
@@ -106,5 +111,8 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
     struck = [device for fault, _ in fired if fault.kills_devices for device in fault.devices]
     members = [xpu for job in run.job_set.jobs for xpu in job.members]
     if outcome.deaths or not topology.wiring.with_partners(struck).isdisjoint(members):
+        return False
+    # A shrink needs the manager even if nothing else has failed.
+    if any(fault.hits_manager and fault.lasts_for_good for fault, _ in fired) and _may_shrink(run):
         return False
     return leave_a_way(topology, run.job_set, fired)

@@ -130,9 +130,13 @@ class Topology:
                 switches[address] = amended_switch(switch, larger)
         return switches
 
+    def check_switch_changes(self, fault: Fault) -> None:
+        """For a fault that is not among its own."""
+        check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
+
     def require_live_switch_changes(self, fault: Fault) -> None:
         """A running job's lookahead was worked out from the switches' latencies as they are."""
-        check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
+        self.check_switch_changes(fault)
         for address in fault.changed_switches(self.wiring):
             planned = self.switches[address].latency
             if fault.switch_changes.get("latency", planned) < planned:
