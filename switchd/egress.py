@@ -224,7 +224,7 @@ class Egress(PortScheduler):
         now = self._clock.now
         stamp = Stamp(
             channel=reverse_of(ingress.channel),
-            arrived=now - ingress.pipeline,
+            arrived=now - ingress.near_latency,
             queued=now,
             left=now,
             queue_bytes=self.queued_bytes[frame.traffic_class],

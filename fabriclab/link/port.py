@@ -111,11 +111,6 @@ class Port:
     def rate(self) -> int:
         return self._settings.rate
 
-    @property
-    def pipeline(self) -> int:
-        """How long before its delivery a frame came off the wire."""
-        return self._plan.near_latency
-
     def busy_for(self) -> int:
         """How much longer the wire is taken."""
         return max(0, self._free_at - self._queue.now)

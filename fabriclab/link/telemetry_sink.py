@@ -22,7 +22,7 @@ class TelemetrySink:
         trail = frame.trail
         if trail is None or checksum(frame.header, frame.payload) != frame.crc:
             return
-        arrived = self._clock.now - port.pipeline
+        arrived = self._clock.now - port.near_latency
         channels = (*(stamp.channel for stamp in trail.stamps), reverse_of(port.channel))
         path = self._paths.get((trail.relayed, channels))
         if path is None:

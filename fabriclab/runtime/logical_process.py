@@ -213,8 +213,7 @@ class LogicalProcess:
                 # The constructor has done its work.
                 pass
             case Revive():
-                self._incarnations[request.plan.number] = request.incarnation
-                self._add([request.plan])
+                self._revive(request)
             case Silence():
                 self._filter.silenced |= dict.fromkeys(request.devices, request.since)
                 self._filter.cuts |= request.cuts
@@ -233,6 +232,14 @@ class LogicalProcess:
             case _:
                 assert_never(request)
         return self._status()
+
+    def _revive(self, request: Revive) -> None:
+        """The device starts at the request's time, and not at that of this process's last event."""
+        self._incarnations[request.plan.number] = request.incarnation
+        last_event = self.queue.now
+        self.queue.now = request.now
+        self._add([request.plan])
+        self.queue.now = last_event
 
     def _own(self, numbers: list[int]) -> list[int]:
         return [number for number in numbers if number in self.devices]

@@ -82,6 +82,7 @@ class Revive(msgspec.Struct, tag=6, array_like=True):
 
     plan: Plan
     incarnation: int
+    now: int
 
 
 class Silence(msgspec.Struct, tag=7, array_like=True):

@@ -87,7 +87,8 @@ class Devices:
                 worker = self._layout.worker_of[number]
                 self._incarnations[number] += 1
                 self._clock.revive(worker)
-                self._clock.tell(worker, Revive(self._layout.plans[number], self._incarnations[number]))
+                plan = self._layout.plans[number]
+                self._clock.tell(worker, Revive(plan, self._incarnations[number], self._control_queue.now))
                 self.dead.remove(number)
             for number in returning:
                 if not self._wiring.is_xpu(number):

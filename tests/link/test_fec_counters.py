@@ -105,6 +105,7 @@ def test_the_worst_healthy_optic_is_never_taken_for_a_dying_one(fec, count):
 def test_the_drill_names_it_with_no_frame_lost_and_the_run_unchanged(tmp_path):
     (drill,) = fabriclab.drill("dying-optic", workers=0, out=tmp_path / "run").to_json()["drills"]
     assert drill["ok"] and drill["slowdown"] == 1
+    assert not fabriclab.drill("dying-optic", workers=0, set={"faults": []}).ok
     (finding,) = fabriclab.diagnose(tmp_path / "run").findings
     assert float(finding.evidence.split("about ")[1].split(",")[0]) == pytest.approx(2e-4, rel=0.15)
     assert "Error correction" in fabriclab.report(tmp_path / "run").page.read_text()
