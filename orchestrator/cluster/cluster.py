@@ -30,6 +30,7 @@ from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
 from fabriclab.orchestrator.cluster.event_log import EventLog
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, ClusterJob, JobQueue
+from fabriclab.orchestrator.cluster.live_drains import require_possible
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
 from fabriclab.orchestrator.cluster.messages import JobView, Observed
 from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
@@ -188,6 +189,7 @@ class Cluster:
 
     def inject(self, live: LiveFault) -> str:
         """Gives the answer for the client."""
+        require_possible(live, self.live, self.topology.wiring, self.running and self.running.control_plane)
         built_in = None if live.waits_for_a_job else self.live.built_in_against(live.fault)
         if built_in and not self.running:
             raise ConfigError(

@@ -11,19 +11,29 @@ import math
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.channels import cable_of
 from fabriclab.orchestrator.files.document import Document
+from fabriclab.orchestrator.topology.faults.drained_parts import DrainedPart, parts_of
 from fabriclab.orchestrator.topology.faults.entries import kinds_named_in, read_live_fault
-from fabriclab.orchestrator.topology.faults.fault import Fault, Trigger
+from fabriclab.orchestrator.topology.faults.fault import CableState, Fault, Trigger
 from fabriclab.orchestrator.topology.faults.keys import START_KEYS
 from fabriclab.orchestrator.topology.faults.stalls import require_stall_to_end
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 _MAX_IN_FORCE = 1000
+
+
+class _Parts(NamedTuple):
+    channels: frozenset[int] = frozenset()
+    devices: frozenset[int] = frozenset()
+    has_manager: bool = False
+
+
+_NOTHING = _Parts()
 
 
 @dataclass(eq=False)
@@ -101,16 +111,15 @@ class LiveFaults:
         if repair.is_repair:
             returning = self.returning_with(repair.restarted_devices)
             for fault in self.built_in:
-                if _ended_parts(fault, repair, returning) != (set(), set()):
+                if _ended_parts(fault, repair, returning) != _NOTHING:
                     return fault
         return None
 
     def take_effect(self, live: LiveFault) -> None:
-        if live.fault.repaired_channels or live.fault.restarted_devices:
-            returning = self.returning_with(live.fault.restarted_devices)
-            for earlier in list(self.in_force):
-                self._end_in_part(earlier, live.fault, returning)
-        elif live.lasts:
+        returning = self.returning_with(live.fault.restarted_devices)
+        for earlier in list(self.in_force):
+            self._end_in_part(earlier, live.fault, returning)
+        if live.lasts:
             self.in_force.append(live)
 
     def returning_with(self, restarted: Collection[int]) -> set[int]:
@@ -125,15 +134,24 @@ class LiveFaults:
         """Replaces a fault in force with what is left of it, or removes it if nothing is."""
         fault = live.fault
         wiring = self._wiring
-        channels, devices = _ended_parts(fault, by, returning)
-        if not (channels or devices):
+        ended = _ended_parts(fault, by, returning)
+        if ended == _NOTHING:
             return
+        channels, devices, has_manager = ended
         left = [wiring.channel_name(each, exactly=True) for each in fault.channels if each not in channels]
+        if fault.drains:
+            cables = sorted({cable_of(each) for each in fault.channels if each not in channels})
+            left = [wiring.cable_name(cable, exactly=True) for cable in cables]
         left += [wiring.device_name(each) for each in fault.devices if each not in devices]
+        if fault.hits_manager and not has_manager:
+            left.append("manager")
         if not left:
             self.in_force.remove(live)
             return
-        rest = read_live(Document.of({fault.key_of_remainder: left}, "fault"), self._topology, None)
+        written: dict[str, Any] = {fault.key_of_remainder: left}
+        if fault.drains:
+            written |= {key: live.written[key] for key in ("duration", "every") if key in live.written}
+        rest = read_live(Document.of(written, "fault"), self._topology, None)
         live.written = rest.written
         live.fault = rest.fault
 
@@ -157,26 +175,39 @@ class LiveFaults:
 
     def killed(self) -> set[int]:
         """The devices that live faults keep dead, as they were named, without their partners."""
-        return {device for fault in self._faults_in_force() for device in fault.dead_devices}
+        return {device for fault in self._faults_in_force() for device in _kept_dead(fault)}
 
     def dead(self) -> set[int]:
         """The devices that the next job will find dead."""
-        built_in = {device for fault in self.built_in for device in fault.dead_devices}
+        built_in = {device for fault in self.built_in for device in _kept_dead(fault)}
         return self._wiring.with_partners(self.killed() | built_in)
 
+    def is_manager_dead(self) -> bool:
+        """Whether the next job will start without it."""
+        return any(fault.hits_manager and not fault.entry.every for fault in self._in_next_job())
+
+    def degraded(self) -> set[int]:
+        """The devices that the next job will find degraded."""
+        degrading = (fault for fault in self._in_next_job() if fault.cable_state is CableState.DEGRADED)
+        return {device for fault in degrading for device in fault.devices}
+
+    def drained_parts(self) -> list[DrainedPart]:
+        drains = (fault for fault in self._in_next_job() if fault.drains)
+        return [part for fault in drains for part in parts_of(self._wiring, fault.channels, fault.devices)]
+
+    def _in_next_job(self) -> list[Fault]:
+        return self.built_in + self._faults_in_force()
+
     def cable_states(self, *, with_built_in: bool) -> dict[int, str]:
-        """The `CableState` of each cable that is not simply up, by the latest fault on it."""
-        faults = self._faults_in_force()
-        if with_built_in:
-            faults = self.built_in + faults
+        """The `CableState` of each cable that is not simply up, by the latest fault on it but a drain."""
+        faults = self._in_next_job() if with_built_in else self._faults_in_force()
+        faults = [fault for fault in faults if not fault.drains]
         states = {cable_of(each): fault.cable_state.value for fault in faults for each in fault.channels}
         return dict(sorted(states.items()))
 
     def host_link_states(self, *, with_built_in: bool) -> dict[int, str]:
         """The same for host links, by their NICs."""
-        faults = self._faults_in_force()
-        if with_built_in:
-            faults = self.built_in + faults
+        faults = self._in_next_job() if with_built_in else self._faults_in_force()
         nic_at = self._wiring.nic_at
         return {nic_at(each): fault.cable_state.value for fault in faults for each in fault.host_channels}
 
@@ -185,10 +216,23 @@ class LiveFaults:
         return [live.fault for live in list(self.in_force)]
 
 
-def _ended_parts(fault: Fault, by: Fault, returning: set[int]) -> tuple[set[int], set[int]]:
-    """The channels and the devices on which a later fault, such as `up` or `restart`, ends this one."""
-    channels = set(fault.channels).intersection(by.repaired_channels) if fault.is_ended_by_up else set()
-    return channels, returning.intersection(fault.dead_devices)
+def _ended_parts(fault: Fault, by: Fault, returning: set[int]) -> _Parts:
+    """Where a later fault, such as `up`, `restart` or `undrain`, ends this one."""
+    channels = frozenset(fault.channels)
+    if fault.drains and by.undrains:
+        return _Parts(channels.intersection(by.channels), frozenset(fault.devices).intersection(by.devices))
+    # A kill with a duration brings back what it names, as a restart does.
+    revives_manager = by.hits_manager and (by.is_repair or bool(by.entry.duration))
+    return _Parts(
+        channels.intersection(by.repaired_channels if fault.is_ended_by_up else ()),
+        frozenset(returning.intersection(_kept_dead(fault))),
+        has_manager=revives_manager and fault.hits_manager and not fault.entry.every,
+    )
+
+
+def _kept_dead(fault: Fault) -> list[int]:
+    """A kill that repeats leaves its devices alive between jobs."""
+    return [] if fault.entry.every else fault.dead_devices
 
 
 def _holds_throughout(fault: Fault) -> bool:

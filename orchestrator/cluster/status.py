@@ -16,12 +16,16 @@ from fabriclab.model.counters import total
 from fabriclab.orchestrator.cluster.cluster import Cluster
 from fabriclab.orchestrator.cluster.disclosure import error_for
 from fabriclab.orchestrator.cluster.jobs import ClusterJob
+from fabriclab.orchestrator.cluster.live_drains import drain_states
 from fabriclab.orchestrator.run.control_plane import ControlPlane
+from fabriclab.orchestrator.topology.faults.drained_parts import DrainedPart
 from fabriclab.orchestrator.topology.faults.fault import CableState
 
 VERSION = 1
 # Older samples do not count towards the speed of virtual time, so a stalled clock shows 0.
 _PACE_WINDOW_SECONDS = 3
+
+_Drains = dict[DrainedPart, CableState]
 
 
 def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
@@ -30,7 +34,8 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
     # It is read once, since the main thread clears it when a job ends.
     control_plane = cluster.control_plane
     dead = _dead_devices(cluster, control_plane)
-    cables = _cable_states(cluster, control_plane, dead)
+    drains = drain_states(cluster.live, wiring, control_plane)
+    cables = _cable_states(cluster, control_plane, dead, drains)
     running_counters = list(control_plane.clock.counters.values()) if control_plane else []
     counters = total([cluster.counters, *running_counters])
     waiting_for = workers.pool.waiting_for if workers.pool and cluster.is_up else workers.absent()
@@ -43,7 +48,8 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         "time_us": cluster.event_log.now / US,
         "virtual_us_per_s": _pace(cluster),
         "waiting_for": [workers.names[worker] for worker in sorted(waiting_for)],
-        "devices": _devices(cluster, dead),
+        "manager": "dead" if _is_manager_dead(cluster, control_plane) else "up",
+        "devices": _devices(cluster, _device_states(cluster, control_plane, dead, drains)),
         "links": [
             {"name": wiring.cable_name(cable), "state": cables.get(cable, CableState.UP.value)}
             for cable in range(wiring.cables)
@@ -78,7 +84,28 @@ def _dead_devices(cluster: Cluster, control_plane: ControlPlane | None) -> set[i
     return dead
 
 
-def _cable_states(cluster: Cluster, control_plane: ControlPlane | None, dead: set[int]) -> dict[int, str]:
+def _is_manager_dead(cluster: Cluster, control_plane: ControlPlane | None) -> bool:
+    return control_plane.manager_life.is_dead if control_plane else cluster.live.is_manager_dead()
+
+
+def _device_states(
+    cluster: Cluster, control_plane: ControlPlane | None, dead: set[int], drains: _Drains
+) -> dict[int, str]:
+    """A device that is missing here is up."""
+    wiring = cluster.topology.wiring
+    degraded = set() if cluster.is_without_faults else cluster.live.degraded()
+    if control_plane:
+        degraded.update(control_plane.device_states.degraded())
+    states = dict.fromkeys(degraded, CableState.DEGRADED.value)
+    for part, state in drains.items():
+        if part.address is not None:
+            states[wiring.device_number(part.address)] = state.value
+    return states | dict.fromkeys(dead, "dead")
+
+
+def _cable_states(
+    cluster: Cluster, control_plane: ControlPlane | None, dead: set[int], drains: _Drains
+) -> dict[int, str]:
     """A cable that is missing here is up."""
     wiring = cluster.topology.wiring
     cables: dict[int, str] = {}
@@ -86,6 +113,8 @@ def _cable_states(cluster: Cluster, control_plane: ControlPlane | None, dead: se
         cables |= cluster.live.cable_states(with_built_in=control_plane is None)
     if control_plane:
         cables |= control_plane.links.cable_states()
+    for part, state in drains.items():
+        cables |= {cable: state.value for cable in part.cables if cables.get(cable) != CableState.DOWN}
     for device in dead:
         cables |= dict.fromkeys(wiring.cables_at(wiring.address_of(device)), CableState.DOWN.value)
     return cables
@@ -113,7 +142,7 @@ def _pace(cluster: Cluster) -> float:
     return round(virtual_us / wall_seconds, 3)
 
 
-def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
+def _devices(cluster: Cluster, states: dict[int, str]) -> list[dict[str, Any]]:
     workers = cluster.workers
     wiring = cluster.topology.wiring
     worker_of = {device: worker for worker, group in enumerate(workers.groups) for device in group}
@@ -124,12 +153,7 @@ def _devices(cluster: Cluster, dead: set[int]) -> list[dict[str, Any]]:
         if workers.pool and workers.supervisor:
             pid = workers.pool.pids.get(worker_of[device], 0)
             host = workers.supervisor.host_of(worker_of[device])
-        if device in dead:
-            state = "dead"
-        elif pid:
-            state = "up"
-        else:
-            state = "starting"
+        state = states.get(device, "up" if pid else "starting")
         devices.append({"name": wiring.device_name(device), "state": state, "pid": pid or None, "host": host})
     return devices
 

@@ -65,6 +65,7 @@ class StatusResult(CommandResult):
     time_us: float = field(default=0, metadata=_WHEN_UP)
     virtual_us_per_s: float = field(default=0, metadata=_WHEN_UP)
     waiting_for: list[str] = field(default_factory=list, metadata=_WHEN_UP)
+    manager: str | None = field(default=None, metadata=_WHEN_UP)
     devices: list[DeviceStatus] = field(default_factory=list, metadata=_WHEN_UP)
     links: list[LinkStatus] = field(default_factory=list, metadata=_WHEN_UP)
     faults: list[dict[str, Any]] = field(default_factory=list, metadata=_WHEN_UP)
@@ -111,6 +112,8 @@ def _lines(status: StatusResult) -> Iterator[str]:
     yield row("time", clock)
     if status.waiting_for:
         yield row("waiting", f"for {_some(status.waiting_for, _DEVICES_SHOWN)}")
+    if status.manager == "dead":
+        yield row("manager", "dead, so no routes change")
     yield row("devices", _states(status.devices))
     pids = [f"{each.name} {each.pid or '-'}" for each in status.devices[:_DEVICES_SHOWN]]
     for start in range(0, len(pids), _PER_LINE):

@@ -6,11 +6,14 @@ cables by where they really lead.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
+from fabriclab.core.units import NEVER
 from fabriclab.model.discovery import End
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.topology.faults.drained_parts import DrainedPart, parts_of, why_not_drain
 from fabriclab.orchestrator.topology.faults.entries import changes_cabling, kind_of
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
@@ -45,6 +48,7 @@ def resolve_faults(written: list[WrittenFault], planned: Hardware) -> ResolvedFa
     for number, fault in on_host_links.items():
         with written[number].at(fault.key):
             require_stall_to_end(fault, list(on_host_links.values()), laid)
+    _require_drains_to_leave_a_way(faults, written, laid)
     return ResolvedFaults([faults[number] for number in sorted(faults)], laid, ports)
 
 
@@ -60,3 +64,24 @@ def _require_connected(laid: Wiring, blamed: WrittenFault) -> None:
         first, second = stranded
         problem = f"leaves xpu{first} no path to xpu{second}, so no job could run; name other cables"
         raise blamed.error(kind_of(blamed).key, problem=problem)
+
+
+def _require_drains_to_leave_a_way(
+    faults: dict[int, Fault], written: list[WrittenFault], laid: Wiring
+) -> None:
+    """Refuses drains that are sure to overlap and cut the fabric. Other cases show as the job runs."""
+    if any(fault.undrains for fault in faults.values()):
+        return
+    timed = [number for number, fault in faults.items() if fault.drains and fault.entry.step is None]
+    timed.sort(key=lambda number: (not faults[number].entry.standing, faults[number].entry.at))
+    # Each part with the time at which its drain ends.
+    drained: list[tuple[DrainedPart, int]] = []
+    for number in timed:
+        entry = faults[number].entry
+        parts = parts_of(laid, faults[number].channels, faults[number].devices)
+        drained = [(part, end) for part, end in drained if end > entry.at]
+        others = [part for part, _ in drained]
+        if others and (problem := why_not_drain(laid, parts, others, partial(Reach, laid))):
+            raise written[number].error("drain", problem=f"{problem}; drain them one after the other")
+        end = min(entry.at + (entry.duration or NEVER), entry.until or NEVER)
+        drained += [(part, end) for part in parts]
