@@ -15,11 +15,14 @@ _EXPLAINED_NEARBY = {
     Cause.SLOW_LINK: {Cause.FIRMWARE_MISMATCH},
     Cause.LINK_DOWN: {Cause.FIRMWARE_MISMATCH},
     Cause.SHORT_HEADROOM: {Cause.HUNG_DEVICE, Cause.STRAGGLER},
+    Cause.STRAGGLER: {Cause.SLOW_XPU},
+    Cause.MISSING_RANK: {Cause.STRAGGLER},
     Cause.INCAST: _STOPS | _SLOWS | _CUTS,
 }
 # And those that explain it wherever they are.
 _EXPLAINED_ANYWHERE = {
-    Cause.MISSING_RANK: {Cause.HUNG_DEVICE, Cause.DEAD_MANAGER},
+    Cause.MISSING_RANK: {Cause.HUNG_DEVICE},
+    Cause.INCAST: {Cause.SHORT_HEADROOM},
     Cause.RANK_ORDER: {Cause.MISWIRED},
     Cause.STARVED_CLASS: {Cause.QOS_MISCLASSIFIED},
 }

@@ -107,6 +107,20 @@ def _signs_of_death(view: View, devices: list[str]) -> str:
     return signs
 
 
+def dead_manager(view: View) -> Iterator[Finding]:
+    if view.manager_outage is None:
+        return
+    start, end = view.manager_outage
+    if end is None:
+        evidence = f"it has not answered since {format_time(start)}, so no route or group changes"
+        advice = "restart it; until then, nothing is routed round a failure"
+    else:
+        evidence = f"it did not answer from {format_time(start)} to {format_time(end)}"
+        evidence += ", and changed no route or group then"
+        advice = "find out why it restarted"
+    yield Finding(Cause.DEAD_MANAGER, "manager", evidence, advice)
+
+
 def stalled(view: View) -> Iterator[Finding]:
     """Finds devices that left work waiting, as a paused one does."""
     stalls = {name: max(life.reading.stall for life in lives) for name, lives in view.lives.items()}

@@ -26,6 +26,7 @@ class Cause(enum.StrEnum):
     DYING_OPTIC = "dying-optic"
     DEGRADED_SWITCH = "degraded-switch"
     HUNG_DEVICE = "hung-device"
+    SLOW_XPU = "slow-xpu"
     DEAD_MANAGER = "dead-manager"
     STARVED_CLASS = "starved-class"
     SMALL_WINDOW = "small-window"
@@ -44,6 +45,7 @@ FOUND_WITHOUT_FRAMES = (
     Cause.FIRMWARE_MISMATCH,
     Cause.MISWIRED,
     Cause.DEAD_MANAGER,
+    Cause.SLOW_XPU,
 )
 
 

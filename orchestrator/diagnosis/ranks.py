@@ -16,10 +16,8 @@ from fabriclab.orchestrator.diagnosis.view import View
 # it.
 _LAG_FACTOR = 2
 _LAG_SHARE = 0.25
-# Less is enough where the other ranks do equal work, which they do if they are this close to the median.
-_SLIGHT_LAG_FACTOR = 1.05
-_SLIGHT_LAG_SHARE = 0.01
-_EQUAL_WORK = 0.02
+# An xPU is slow if its clock has lost this share of the run.
+_THROTTLED_SHARE = 0.01
 # Calls that every program makes, and that therefore do not show that two ranks do the same work.
 _SETUP_CALLS = {"window", "line up"}
 # A reduction that is still open is overdue after this many RTTs, if they are also this share of the run.
@@ -35,6 +33,26 @@ _XPUS_SHOWN = 12
 def _ranks_in(view: View) -> dict[str, RankReading]:
     """By xPU. A restarted xPU stays idle, so only its first life has a rank."""
     return {name: rank for name, lives in view.lives.items() if (rank := lives[0].reading.rank)}
+
+
+def throttled(view: View) -> Iterator[Finding]:
+    """Finds the job's xPUs whose clocks have run slow, unless they are known to have computed nothing."""
+    ranks = _ranks_in(view)
+    lost = {name: view.lives[name][0].reading.throttled for name in view.members if view.lives.get(name)}
+    for name in sorted(lost, key=lambda each: (-lost[each], each)):
+        if lost[name] <= _THROTTLED_SHARE * view.time or (name in ranks and not ranks[name].computing):
+            continue
+        evidence = (
+            f"its clock ran at {max(0, 1 - lost[name] / max(1, view.time)):.0%} of full speed over the run"
+        )
+        if name in ranks and len(ranks) > 1:
+            usual = statistics.median_low(rank.computing for other, rank in ranks.items() if other != name)
+            evidence += (
+                f"; it spent {format_time(ranks[name].computing)} outside the fabric's calls, and the "
+                f"median of the other ranks {format_time(usual)}"
+            )
+        advice = "check its cooling and its power cap, or move the rank to a spare"
+        yield Finding(Cause.SLOW_XPU, name, evidence, advice)
 
 
 def slow_to_compute(view: View) -> Iterator[Finding]:
@@ -71,16 +89,19 @@ def missing_from_reductions(view: View) -> Iterator[Finding]:
         # Where ranks have made different calls, the call that most have made is taken to be the right one.
         waits = max(reductions.values(), key=len)
         since = max(wait.since for wait in waits.values())
-        if not any(wait.has_failed for wait in waits.values()) and view.time - since <= overdue:
+        has_failed = view.is_deadlocked or any(wait.has_failed for wait in waits.values())
+        if not has_failed and view.time - since <= overdue:
             continue
         for name in (f"xpu{member}" for member in members):
-            if name in waits or name in view.has_died:
+            is_in_another = any(name in others for others in reductions.values())
+            # While the job runs, a rank in another of the group's reductions is only waiting for its result.
+            if name in waits or name in view.has_died or (is_in_another and not has_failed):
                 continue
             evidence = (
                 f"{len(waits)} of {len(members)} ranks had joined a switch reduction "
                 f"by {format_time(since)}, and its rank never did, so the engine could not start"
             )
-            if any(name in others for others in reductions.values()):
+            if is_in_another:
                 evidence += "; it joined a different one"
             advice = "make all its group's ranks call the same collectives, with equal sizes and algorithms"
             yield Finding(Cause.MISSING_RANK, name, evidence, advice)

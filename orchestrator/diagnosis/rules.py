@@ -40,6 +40,9 @@ _OF_THE_WHOLE_FABRIC: set[_Rule] = {
     ranks.slow_to_compute,
     ranks.missing_from_reductions,
     ranks.needless_crossings,
+    ranks.throttled,
+    devices.dead_manager,
+    switches.short_of_buffer,
     host_links.stalls,
 }
 # What is broken comes before what is merely slow, and that before the congestion which either causes.
@@ -54,11 +57,14 @@ _RULES: tuple[_Rule, ...] = (
     traffic.stuck_pauses,
     ranks.missing_from_reductions,
     links.losses,
+    switches.short_of_buffer,
     devices.found_at_bring_up,
     devices.odd_firmware,
     links.slow,
     host_links.slow,
+    ranks.throttled,
     optics.dying,
+    devices.dead_manager,
     _dead_and_unused,
     partial(links.outages, in_use=False),
     ranks.slow_to_compute,
@@ -127,8 +133,8 @@ def diagnose(observation: Observation) -> list[Finding]:
                 found.setdefault((finding.cause, finding.where), finding)
     has_frames = observation.fidelity.has_frames
     findings = [each for each in found.values() if has_frames or each.cause in FOUND_WITHOUT_FRAMES]
-    findings = without_planned_work(whole[0], findings)
-    findings = switches.with_cables_merged(whole[0], without_consequences(whole[0], findings))
+    for sift in (without_planned_work, without_consequences, switches.with_cables_merged):
+        findings = sift(whole[0], findings)
     return list(_first_of_each_cause(findings))
 
 

@@ -1,4 +1,4 @@
-"""Rules that put the troubles of several cables down to the switch that they share."""
+"""Rules about switches that are alive but degraded, which mostly shows on several of their cables at once."""
 
 from __future__ import annotations
 
@@ -85,6 +85,22 @@ def _lossy_switch(view: View, name: str, own: set[int], bad: set[int]) -> Findin
     return Finding(Cause.DEGRADED_SWITCH, name, evidence, advice)
 
 
+def short_of_buffer(view: View) -> Iterator[Finding]:
+    """Finds switches that drop or trim frames for which the planned buffer has room."""
+    for name, planned in view.plan.switches.items():
+        ports = [view.ports[channel] for channel in view.channels_from[name]]
+        early = [port for port in ports if 0 < port.least_overflow < planned]
+        if early:
+            worst = min(early, key=lambda port: port.least_overflow)
+            evidence = (
+                f"its buffer overflowed at {format_size(worst.least_overflow)} on "
+                f"{view.direction(worst.channel)}, where the plan has room for {format_size(planned)}; "
+                f"frames dropped or trimmed: {sum(port.dropped + port.trimmed for port in early):,}"
+            )
+            advice = "check its buffer's settings and memory; drain it meanwhile"
+            yield Finding(Cause.DEGRADED_SWITCH, name, evidence, advice)
+
+
 def with_cables_merged(view: View, findings: list[Finding]) -> list[Finding]:
     """Where most cables of a switch have the same finding, one at the switch stands in the first's place."""
     ends_of = {cable.name: cable.ends for cable in view.plan.cables}
@@ -94,16 +110,20 @@ def with_cables_merged(view: View, findings: list[Finding]) -> list[Finding]:
             for end in ends_of.get(finding.where, ()):
                 if end in view.plan.switches:
                     shared[end, finding.cause].append(finding)
+    in_use = view.cables_in_use()
     replaced: dict[Finding, Finding] = {}
     for (name, cause), group in sorted(shared.items(), key=lambda item: -len(item[1])):
         own = [finding for finding in group if finding not in replaced]
-        cables = len(view.cables_at(name))
+        # Only a cable that has carried something can show how it treats frames.
+        needs_traffic = cause in (Cause.SLOW_LINK, Cause.MTU_MISMATCH)
+        cables = max(len(own), len(view.cables_at(name) & in_use if needs_traffic else view.cables_at(name)))
         neighbours = {end for finding in own for end in ends_of[finding.where]} - {name}
         if len(own) > cables / 2 and len(neighbours) > 1:
             first = own[0]
+            which = "cables in use" if needs_traffic else "cables"
             evidence = (
-                f"{len(own)} of its {cables} cables {_IN_WORDS[cause]}; {first.where}: {first.evidence}"
+                f"{len(own)} of its {cables} {which} {_IN_WORDS[cause]}; on {first.where}, {first.evidence}"
             )
-            advice = "check its line cards and the settings of its ports; drain it meanwhile"
+            advice = "check its pipeline, line cards and port settings; drain it meanwhile"
             replaced |= dict.fromkeys(own, Finding(Cause.DEGRADED_SWITCH, name, evidence, advice))
     return list(dict.fromkeys(replaced.get(finding, finding) for finding in findings))

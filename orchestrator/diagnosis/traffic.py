@@ -22,7 +22,7 @@ from fabriclab.orchestrator.results.observation import QosClass
 # this many RTTs.
 _LEAST_SENDERS = 3
 _FAN_IN = 2.5
-_QUEUED_RTTS = 1.25
+_QUEUED_RTTS = 0.75
 # Pauses have spread once a cable between switches is held back for this share of the run.
 _HELD_SHARE = 0.25
 # A light sender has at most this share of the heaviest's bytes, and suffers if its RTT is this many base

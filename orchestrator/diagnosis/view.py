@@ -16,9 +16,10 @@ from fabriclab.orchestrator.results.observation import Cable, Life, News, Observ
 from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 
 # A restarted device's readings are added to those of its earlier lives, except that a gauge keeps its latest
-# value and a peak its highest.
+# value, a peak its highest and a low its lowest.
 _GAUGES = ("channel", "fec", "rate", "delay", "queue_bytes", "is_dark", "pause_above")
 _PEAKS = ("longest_gap", "most_delay", "peak_queue", "peak_ingress", "headroom", "headroom_needed")
+_LOWS = ("least_rate", "least_overflow")
 
 
 class View:
@@ -37,6 +38,8 @@ class View:
         self.rtt_ps = figures.round_trip
         self.frame = figures.frame
         self.news = observation.news
+        self.manager_outage = observation.manager_outage
+        self.is_deadlocked = observation.is_deadlocked
         self.absent = set(observation.absent)
         self.members = set(observation.members)
         self.lives: dict[str, list[Life]] = defaultdict(list)
@@ -121,6 +124,6 @@ def _merged(earlier: PortReading, later: PortReading) -> PortReading:
     after = asdict(later)
     sums = {key: before[key] + after[key] for key in after if key not in _GAUGES}
     sums |= {key: max(before[key], after[key]) for key in _PEAKS}
-    sums["least_rate"] = min(filter(None, (earlier.least_rate, later.least_rate)), default=0)
+    sums |= {key: min(filter(None, (before[key], after[key])), default=0) for key in _LOWS}
     sums["fec_histogram"] = summed_histograms(earlier.fec_histogram, later.fec_histogram)
     return replace(later, **sums)

@@ -133,9 +133,34 @@ def mtu_mismatch(trial):
 
 def lossy_switch(trial):
     name = trial.switch()
-    links = trial.rng.choice([f"{name}->*", f"{name}-*"])
+    links = trial.rng.choice([name, f"{name}-*"])
     trial.strike(degrade=links, set={trial.rng.choice(["loss", "corrupt"]): trial.rng.uniform(0.02, 0.1)})
     return {name}
+
+
+def slow_switch(trial):
+    name = trial.switch()
+    latency, rate = trial.rng.choice([2, 5, 10]), trial.rng.choice([25, 50, 100])
+    trial.strike(degrade=name, set=trial.rng.choice([{"latency": f"{latency}us"}, {"rate": f"{rate}Gbps"}]))
+    return {name}
+
+
+def switch_short_of_buffer(trial):
+    name = trial.switch()
+    trial.strike(degrade=name, set={"buffer": f"{trial.rng.choice([16, 24, 32])}KiB"})
+    return {name}
+
+
+def slow_xpu(trial):
+    name = f"xpu{trial.member()}"
+    trial.strike(degrade=name, set={"speed": round(trial.rng.uniform(0.3, 0.9), 2)})
+    return {name}
+
+
+def dead_manager(trial):
+    lasting = {"duration": trial.during(0.1, 0.3)} if trial.rng.random() < 0.5 else {}
+    trial.strike(kill="manager", **lasting)
+    return {"manager"}
 
 
 def hung_device(trial):
@@ -220,6 +245,11 @@ def _with_computing(trial):
     trial.job["params"] = {"compute": f"{trial.rng.choice([12, 40, 100])}us"}
 
 
+def _with_queues_that_may_drop(trial):
+    trial.topology["links"]["flow_control"] = "none"
+    trial.job = {"collective": "alltoall", "size": "256KiB", "iters": 2, "xpus": trial.job["xpus"]}
+
+
 def _with_long_transfers(trial):
     trial.job = {"workload": "permutation", "size": "1MiB", "xpus": trial.job["xpus"][::2]}
 
@@ -227,6 +257,7 @@ def _with_long_transfers(trial):
 def _with_long_cables(trial):
     """A gather, whose root has a queue by design, fills the buffers until they pause."""
     trial.require_shape("single-tier", "leaf-spine", "fat-tree")
+    trial.topology["shape"] = {"kind": "single-tier", "xpus": XPUS}
     trial.topology["links"] |= {"flow_control": "pfc", "length": f"{trial.rng.choice([100, 200, 300])}m"}
     trial.topology["switch"] = {"pause_above": "32KiB", "trim": False}
     trial.job = {"collective": "gather", "algo": "direct", "size": "1MiB", "xpus": trial.job["xpus"]}
@@ -244,7 +275,7 @@ def _with_two_equal_classes(trial):
 def _with_a_ring_and_few_uplinks(trial):
     trial.require_shape("leaf-spine")
     trial.topology["shape"]["spines"] = 1
-    trial.job = {"collective": "allreduce", "algo": "ring", "size": "1MiB", "xpus": trial.job["xpus"]}
+    trial.job = {"collective": "allreduce", "algo": "ring", "size": "512KiB", "xpus": trial.job["xpus"]}
 
 
 def _with_switch_reductions(trial):
@@ -288,4 +319,8 @@ DRAWS = [
     Draw("rank-order", rank_order, _with_a_ring_and_few_uplinks),
     Draw("missing-rank", missing_rank, _with_switch_reductions),
     Draw("dying-optic", dying_optic, must_harm=False),
+    Draw("degraded-switch", slow_switch),
+    Draw("degraded-switch", switch_short_of_buffer, _with_queues_that_may_drop),
+    Draw("slow-xpu", slow_xpu, _with_computing),
+    Draw("dead-manager", dead_manager, must_harm=False),
 ]

@@ -4,6 +4,7 @@
 
 import math
 import random
+import re
 import sys
 import tempfile
 from collections import defaultdict
@@ -23,6 +24,7 @@ PAIRS = 100
 # A fault has affected the job if that failed, or took this much longer.
 SLOWER = 1.02
 _AIMS = 4
+_MOST_PLACES_OF_A_PART = 3
 _IN_USE_BYTES = 64 * 2**10
 _FABRICS_TRIED = 200
 
@@ -77,7 +79,9 @@ def _run(trial, seed):
             return None
         job = result.jobs[0]
         parts_us = (
-            [flow.end_us or math.inf for flow in job.flows] if "flows" in trial.job else [sum(job.steps_us)]
+            [flow.end_us or math.inf for flow in result.flows if flow.job == job.name]
+            if "flows" in trial.job
+            else [sum(job.steps_us)]
         )
         have_fired = not any("never fired" in warning for warning in result.warnings)
         observation = read_observation(Path(folder))
@@ -116,6 +120,19 @@ def score(seed):
     raise AssertionError(f"no fault of {draw.cause} affects a job")
 
 
+def _touch(places, others):
+    """Whether two faults are at one part, or at a device and a cable of it, where one may hide the other.
+
+    A fault of a setting has many right places, and touches none.
+    """
+    if len(others) > _MOST_PLACES_OF_A_PART:
+        return False
+    ends, other_ends = (
+        {end for place in each for end in re.split("[-:]", place)} for each in (places, others)
+    )
+    return not (places.isdisjoint(others | other_ends) and others.isdisjoint(ends))
+
+
 def with_a_second_fault(first):
     """Adds a fault elsewhere that would affect the job by itself. None if a few draws find none."""
     rng, seed = first.trial.rng, first.seed
@@ -127,7 +144,7 @@ def with_a_second_fault(first):
         rng.setstate(state)
         is_the_same_fault = draw.strike(together) == places
         # Two settings of firmware would replace each other.
-        is_another = not places <= truth.places and not draw.cause == truth.cause == "firmware-mismatch"
+        is_another = not _touch(places, truth.places) and not draw.cause == truth.cause == "firmware-mismatch"
         if not (is_the_same_fault and is_another and _shows(draw, _run(alone, seed), first.clean)):
             continue
         if (run := _run(together, seed)) and run.have_all_faults_fired:

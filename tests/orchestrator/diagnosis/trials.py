@@ -101,7 +101,10 @@ class Trial:
         return [wiring.cable_name(each) for each in range(wiring.cables) if not wiring.is_inner(each)]
 
     def cable(self):
-        return self.rng.choice(self.cables())
+        """Mostly one that is in use, since a fault elsewhere is drawn again unless it affects the job."""
+        cables = self.cables()
+        in_use = [each for each in cables if each in self.cables_in_use]
+        return self.rng.choice(in_use if in_use and self.rng.random() < 0.8 else cables)
 
     def link(self):
         """A cable, and it or one direction of it."""
