@@ -112,6 +112,7 @@ class FlowNetwork:
         self.planned_routing = routing
         self.links = list(links)
         self.switches = dict(switches)
+        self.have_switches_changed = False
         self.speeds = Speeds()
         # By channel.
         self.host_links = dict(host_links)
@@ -238,6 +239,7 @@ class FlowNetwork:
 
     def set_switch(self, device: int, settings: SwitchSettings) -> None:
         self.switches[self.wiring.address_of(device)] = settings
+        self.have_switches_changed = True
         self._update(self._channels_at(device))
 
     def set_speed(self, xpu: int, now: int, command: SetSpeed) -> None:

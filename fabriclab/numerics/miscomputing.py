@@ -51,7 +51,7 @@ def _far_from(op: str, value: Array) -> Array:
         if op in ("min", "max"):
             extreme = limits.min if op == "min" else limits.max
             return np.where(value == extreme, ~value, extreme)
-        # The low bit is there because a product loses its high bits.
-        return np.asarray(value ^ value.dtype.type(limits.max // 2 + 2))
+        # A product loses its high bits, and so does a mean as it goes back to its narrow type.
+        return np.asarray(value + value.dtype.type(30_001 if value.dtype.itemsize == 8 else 125))
     distance = 4 * np.abs(value.astype(np.float64)) + 64
     return np.asarray(-distance if op == "min" else distance)

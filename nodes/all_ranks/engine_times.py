@@ -103,7 +103,8 @@ class EngineTimes:
         """Reductions that come from one neighbour share its rate."""
         flows = phase.flows
         times = np.zeros(len(flows.sizes))
-        if self._fabric.networks[phase.network].tuning.engine_efficiency in (None, 1):
+        were_built_fast = self._fabric.networks[phase.network].tuning.engine_efficiency in (None, 1)
+        if were_built_fast and not self._network.have_switches_changed:
             return times
         is_operand = phase.slots_taken > 0
         addresses = int(flows.senders.max()) + 1

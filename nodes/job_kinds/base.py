@@ -127,6 +127,11 @@ class Program(msgspec.Struct, frozen=True, tag=True):
         return False
 
     @property
+    def may_compute(self) -> bool:
+        """Whether it may spend time computing, which a slow xPU would stretch."""
+        return self.runs_user_code and not self.has_free_computing
+
+    @property
     def may_outlast_a_time_limit(self) -> bool:
         """Whether what it has done by then is a result, as where a flow's size stands for "until the end"."""
         return False

@@ -34,6 +34,10 @@ from fabriclab.nodes.traces.with_data import WithData
 class TraceProgram(SteppedProgram, frozen=True, kw_only=True, dict=True):
     trace: Trace
 
+    @property
+    def may_compute(self) -> bool:
+        return True
+
     def describe(self) -> str:
         trace = self.trace
         return f"trace {trace.name}" + (f" ({', '.join(trace.changes)})" if trace.changes else "")

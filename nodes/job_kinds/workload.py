@@ -80,6 +80,10 @@ class CollectiveWorkload(Workload, frozen=True):
     It gives its steps twice: in `run_steps` for one rank with data, and in `flow_main` for all with sizes.
     """
 
+    @property
+    def may_compute(self) -> bool:
+        return True
+
     @abstractmethod
     def max_bytes(self, ranks: int) -> int:
         """The size of its largest call."""

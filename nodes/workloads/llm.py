@@ -53,6 +53,10 @@ class Llm(Workload, frozen=True):
     # That of one xPU, if the topology gives it.
     xpu_memory: int | None
 
+    @property
+    def may_compute(self) -> bool:
+        return True
+
     @classmethod
     def read_figures(cls, given: OptionReader) -> Self:
         dtype = given.dtype("bf16")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fabriclab.core.units import US, format_time
 from fabriclab.model.channels import cable_of
+from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.timeline import Event, EventKind
 from fabriclab.orchestrator.results.recovery import Firing, Recovery
 from fabriclab.orchestrator.results.result import EventRecord, FaultRecord
@@ -39,14 +42,20 @@ def fault_records(
     return records, warnings, firings
 
 
-def unnoticed_faults(topology: Topology, records: list[FaultRecord]) -> list[str]:
-    """For a job that has succeeded, a warning for each fault that made a result wrong all the same."""
-    return [
-        f"the fault '{fault.key}: {fault.target}' made an addition wrong, and no rank noticed; "
-        "the job's results may be wrong"
-        for fault, record in zip(topology.faults, records, strict=False)
-        if fault.spoils_results and record.fired_us is not None
-    ]
+def unnoticed_faults(topology: Topology, job_set: JobSet, records: list[FaultRecord]) -> Iterator[str]:
+    """For a run that has succeeded, warns of each fault whose effect it could not have shown."""
+    computing = {xpu for job in job_set.jobs if job.program.may_compute for xpu in job.xpus}
+    for fault, record in zip(topology.faults, records, strict=False):
+        if record.fired_us is None:
+            continue
+        subject = f"the fault '{fault.key}: {fault.target}'"
+        if fault.spoils_results:
+            yield f"{subject} made an addition wrong, and no rank noticed; the job's results may be wrong"
+        if fault.speed and computing.isdisjoint(fault.devices):
+            yield (
+                f"{subject} slowed nothing, since no job computes there; "
+                "try --workload training, or give a script --compute-rate"
+            )
 
 
 def _why_never_fired(fault: Fault, armed_at: int | None, end: int) -> str:

@@ -160,7 +160,8 @@ def conclude(
     }
     faults, warnings, firings = fault_records(control_plane, topology, time)
     if not failures:
-        warnings += unused_controller(topology, summaries) + unnoticed_faults(topology, faults)
+        warnings += unused_controller(topology, summaries)
+        warnings += unnoticed_faults(topology, job_set, faults)
     jobs = []
     flows = []
     untrained = []

@@ -268,9 +268,17 @@ class Fault(Kind):
         return list(filter(wiring.is_switch, addresses))
 
     @property
+    def speed(self) -> float | None:
+        """The share of their full speed at which it makes the xPUs among its devices compute."""
+        return None
+
+    @property
     def may_skip_repeats(self) -> bool:
-        """Whether a repeat that begins and ends while the fabric is quiet leaves no trace."""
-        return not self.hits_manager
+        """Whether a repeat that begins and ends while the fabric is quiet leaves no trace.
+
+        The manager may have work while the fabric is quiet, and so may an xPU.
+        """
+        return not self.hits_manager and self.speed is None
 
     @property
     def repaired_channels(self) -> list[int]:

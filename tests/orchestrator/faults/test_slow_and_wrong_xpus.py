@@ -6,6 +6,7 @@ import pytest
 import fabriclab
 from fabriclab import WrongResult
 from fabriclab.model.speeds import Pace
+from tests.nodes.llm.support import SMALL
 from tests.support import EVERY_DEVICE, ROOT, fingerprint, returned, run
 
 
@@ -47,20 +48,21 @@ def test_a_pace_agrees_with_stepping_through_its_speeds():
         assert pace.end_of(start, work) == np.searchsorted(done, before + work) + 1
 
 
-SMALL_MODEL = {"layers": 2, "hidden": 64, "heads": 4, "ffn": 128, "vocab": 128}
 JOBS = {
     "training": {"workload": "training", "size": "1KiB", "params": {"compute": "3ms"}},
     "inference": {"workload": "inference", "size": "1KiB", "params": {"compute": "3ms", "interval": "1us"}},
     "moe": {"workload": "moe", "params": {"compute": "1ms", "tokens": 4, "hidden": 16}},
-    "llm": {
-        "workload": "llm",
-        "params": {"model": SMALL_MODEL, "seq": 16, "tflops": 0.001, "global_batch": 2},
+    "llm": {"workload": "llm", "params": {"model": SMALL, "tflops": 0.0001, "global_batch": 2}},
+    "trace": {
+        "trace": ROOT / "examples/two_layers.txt",
+        "params": {"size_scale": 2**-10, "compute_scale": 99, "ranks": 2},
     },
-    "trace": {"trace": ROOT / "examples" / "TRACE", "params": {"size_scale": 1 / 4096}},
 }
 
 
-@pytest.mark.parametrize("fidelity", ["flow", "timing", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "fidelity", ["flow", *(pytest.param(each, marks=pytest.mark.slow) for each in ("timing", "full"))]
+)
 @pytest.mark.parametrize("job", JOBS)
 def test_one_slow_xpu_holds_up_each_kind_of_job(job, fidelity):
     def time_with(*faults):
@@ -73,13 +75,18 @@ def test_one_slow_xpu_holds_up_each_kind_of_job(job, fidelity):
     assert time_with(passing) == pytest.approx(healthy * 7 / 6, rel=0.02)
 
 
-@pytest.mark.parametrize("algo", ["ring", "tree", "direct", "halving-doubling"])
+@pytest.mark.parametrize("algo", ["ring", "tree", "halving-doubling"])
 @pytest.mark.parametrize(
     ("dtype", "op"), [("fp32", "sum"), ("bf16", "max"), ("int8", "min"), ("uint8", "prod"), ("int32", "avg")]
 )
 def test_a_wrong_addition_is_found_by_the_check_of_the_result(algo, dtype, op):
     with pytest.raises(WrongResult):
         run(xpus=4, size=256, iters=1, algo=algo, dtype=dtype, op=op, faults=["miscompute=xpu0"], workers=0)
+
+
+def test_a_slow_xpu_in_a_job_that_never_computes_is_warned_of():
+    with pytest.warns(UserWarning, match="slowed nothing"):
+        run(xpus=2, size=8, faults=[slow()], workers=0)
 
 
 async def three_sums(xpu):

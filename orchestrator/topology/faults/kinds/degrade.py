@@ -148,11 +148,6 @@ class Degrade(Fault):
     def speed(self) -> float | None:
         return self.entry.set.speed
 
-    @property
-    def may_skip_repeats(self) -> bool:
-        """An xPU computes while the fabric is quiet."""
-        return self.speed is None
-
     def act(self, fabric: RunningFabric) -> None:
         fabric.apply_changes(self.all_channels)
         for device in self.devices:
