@@ -50,9 +50,12 @@ class RtoEstimator:
     def allow_for(self, delay: int) -> None:
         """Makes sure that a frame which is this late is not taken for lost."""
         self._least = max(self._least, delay)
+        self.allow_reordering(delay)
+
+    def allow_reordering(self, delay: int) -> None:
         self.reorder_allowance = max(self.reorder_allowance, delay)
 
     def on_spurious_retransmit(self) -> None:
         """A frame that was taken for lost had only been overtaken, so more reordering is allowed for."""
         doubled = min(2 * self.reorder_allowance, _MAX_REORDER_RTTS * self._base_rtt)
-        self.reorder_allowance = max(self.reorder_allowance, doubled)
+        self.allow_reordering(doubled)

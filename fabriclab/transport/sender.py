@@ -145,6 +145,12 @@ class Sender:
             self._room += window - self._window
             self._window = window
         self._recovery.estimator.allow_for(_LEAST_BURSTS_BEFORE_LOSS * burst * self._settings.frame_time)
+        if self._settings.bursts.are_large and self._paths.spraying:
+            self._allow_for_deep_queues()
+
+    def _allow_for_deep_queues(self) -> None:
+        """Queues grow with large bursts, so one of the paths may hold a whole window more than another."""
+        self._recovery.estimator.allow_reordering(self._window * self._settings.frame_time)
 
     def pack(self, label: bytes, data: Payload, on_delivered: Callable[[], None] | None) -> bool:
         """Adds to the last express message, if that is a packed one and has room in its one frame."""

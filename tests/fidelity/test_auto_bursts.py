@@ -7,6 +7,7 @@ from fabriclab.link.port import Port
 from fabriclab.nodes.collectives import pipelined
 from fabriclab.nodes.collectives.nccl import ring
 from fabriclab.transport.burst_governor import BurstGovernor
+from fabriclab.transport.sender import Sender
 from tests.support import servers, write
 
 AUTO = {"transport.burst": "auto"}
@@ -94,6 +95,14 @@ def test_coarser_bursts_keep_the_time_of_the_librarys_rings(size, arrivals, monk
     fine = timing("dgx-h100", **job)
     assert coarse.time_us == pytest.approx(fine.time_us, rel=0.03)
     assert len(arrivals) - coarse_events > 4 * coarse_events
+
+
+@pytest.mark.soak
+def test_large_bursts_that_overtake_each_other_are_not_taken_for_lost(monkeypatch):
+    job = {"size": "416MiB", "collective": "allgather"}
+    assert timing("dgx-h100", **job).counters.retransmitted == 0
+    monkeypatch.setattr(Sender, "_allow_for_deep_queues", lambda _: None)
+    assert timing("dgx-h100", **job).counters.retransmitted > 0
 
 
 @pytest.mark.soak
