@@ -9,15 +9,15 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.model.channels import cable_of
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.keys.host_links import match_links
-from fabriclab.orchestrator.topology.keys.patterns import match_devices
+from fabriclab.orchestrator.topology.keys.patterns import match_devices, names_manager
 from fabriclab.orchestrator.topology.loading.load import Topology
 
 
 def places_matching(topology: Topology, patterns: list[str]) -> set[str]:
     """An xPU stands for its NIC too, and the reverse. A miswired cable goes by its planned name."""
     wiring = topology.wiring
-    places = set[str]()
-    devices = [pattern for pattern in patterns if "-" not in pattern]
+    places = {"manager" for pattern in patterns if names_manager(wiring, pattern)}
+    devices = [pattern for pattern in patterns if "-" not in pattern and not names_manager(wiring, pattern)]
     if devices or not patterns:
         matched = wiring.with_partners(match_devices(wiring, devices))
         places.update(map(wiring.device_name, matched))
