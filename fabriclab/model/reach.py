@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -43,14 +43,20 @@ def connectivity_of(wiring: Wiring, network: NetworkId, dead_cables: Collection[
 
 class Reach:
     def __init__(
-        self, wiring: Wiring, dead_channels: Collection[int] = (), dead_nics: Collection[int] = ()
+        self,
+        wiring: Wiring,
+        dead_channels: Collection[int] = (),
+        dead_nics: Collection[int] = (),
+        jobs: Sequence[Sequence[int]] = (),
     ) -> None:
         """A cable that is dead in one direction is no path, since acknowledgements need the other.
 
         `dead_nics` are out even if their cables have light, as those of a NIC that has restarted do.
+        `jobs` has the xPUs of each job, for `pair_parted_in`. None of them relays for another job.
         """
         dead_cables = {cable_of(channel) for channel in dead_channels}
         self._wiring = wiring
+        self._jobs = jobs if wiring.has_relays and len(jobs) > 1 else ()
         self._networks = [
             replace(
                 connectivity_of(wiring, network, dead_cables),
@@ -83,24 +89,30 @@ class Reach:
 
     def pair_parted_in(self, later: Reach) -> tuple[int, int] | None:
         """Two xPUs that are joined here but not in `later`, the more isolated one first."""
-        for pair in self._telling_pairs(later):
-            if self.joins(*pair) and not later.joins(*pair):
-                first, second = sorted(pair, key=later._count_reachable)
-                return first, second
+        for xpus in (None, *self._jobs):
+            barred = {xpu for job in self._jobs if xpus and job is not xpus for xpu in job}
+            if self._wiring.has_relays:
+                pairs = self._spanning_pairs(xpus or range(self._wiring.xpus), barred)
+            else:
+                pairs = self._pairs_on_other_islands(later)
+            for pair in pairs:
+                if self.joins(*pair, barred) and not later.joins(*pair, barred):
+                    first, second = sorted(pair, key=later._count_reachable)
+                    return first, second
         return None
 
-    def _telling_pairs(self, later: Reach) -> Iterator[tuple[int, int]]:
-        """A few pairs that stand for all."""
-        if self._wiring.has_relays:
-            # Two xPUs that both reach a third can relay through it, so each is tried against only one.
-            firsts: list[int] = []
-            for xpu in range(self._wiring.xpus):
-                first = next((each for each in firsts if self.joins(each, xpu)), None)
-                if first is None:
-                    firsts.append(xpu)
-                else:
-                    yield first, xpu
-            return
+    def _spanning_pairs(self, xpus: Sequence[int], barred: Collection[int]) -> Iterator[tuple[int, int]]:
+        """Two xPUs that both reach a third can relay through it, so each is paired with only one."""
+        firsts: list[int] = []
+        for xpu in xpus:
+            first = next((each for each in firsts if self.joins(each, xpu, barred)), None)
+            if first is None:
+                firsts.append(xpu)
+            else:
+                yield first, xpu
+
+    def _pairs_on_other_islands(self, later: Reach) -> Iterator[tuple[int, int]]:
+        """Without relays: the pairs that share an island or a cable here, but not in `later`."""
         now, then = (reach._networks[NetworkId.SCALE_OUT] for reach in (self, later))
         alike: dict[tuple[frozenset[int], frozenset[int]], list[int]] = {}
         for xpu in range(self._wiring.xpus):

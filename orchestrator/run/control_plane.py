@@ -176,7 +176,8 @@ class ControlPlane:
         return Reach(wiring, lasting, dead_nics=self._dead_nics)
 
     def _reach_without(self, channels: Collection[int]) -> Reach:
-        return Reach(self.wiring, self.links.dead_channels().union(channels), dead_nics=self._dead_nics)
+        jobs = [job.xpus for job in self.rank_table.job_set.jobs]
+        return Reach(self.wiring, self.links.dead_channels().union(channels), self._dead_nics, jobs)
 
     def useless_channels(self) -> frozenset[int]:
         """Those that let nothing through, and those of a NIC that xPUs go round since it has restarted."""

@@ -61,11 +61,14 @@ def why_not_drain(
 ) -> str | None:
     """Says which xPUs would lose their last path if `parts` were drained too. None if none would."""
     before = reach_without(channels_in(drained))
-    pair = before.pair_parted_in(reach_without(channels_in([*drained, *parts])))
+    after = reach_without(channels_in([*drained, *parts]))
+    pair = before.pair_parted_in(after)
     if pair is None:
         return None
     first, second = pair
     problem = f"draining {name_parts(parts)} would leave xpu{first} no path to xpu{second}"
+    if after.joins(first, second):
+        return f"{problem} but through the xPUs of another job"
     if not Reach(wiring, channels_in(parts)).joins(first, second):
         return problem
     if drained and reach_without(channels_in(parts)).joins(first, second):
