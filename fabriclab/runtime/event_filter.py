@@ -23,6 +23,14 @@ class EventFilter:
         self._paused_until: dict[int, int] = {}
         # By paused device: the events that have come due for it, oldest first.
         self._held: dict[int, list[Event]] = {}
+        # How many events in the queue only end a pause.
+        self._resumptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        """The end of a pause counts only if events wait for it, or endless pauses would hide a deadlock."""
+        queue = self._queue
+        return len(queue.heap) > queue.stale + self._resumptions or any(self._held.values())
 
     @property
     def is_needed(self) -> bool:
@@ -32,12 +40,14 @@ class EventFilter:
         self._held.setdefault(device, [])
         self._paused_until[device] = max(until, self._paused_until.get(device, 0))
         self._queue.push(until, order, self._resume, device)
+        self._resumptions += 1
 
     def is_paused(self, device: int) -> bool:
         return device in self._held
 
     def _resume(self, device: int) -> None:
         """Does nothing if a longer pause has overlapped this one."""
+        self._resumptions -= 1
         if self._paused_until.get(device) == self._queue.now:
             del self._paused_until[device]
             self._stalls[device] = self.stall_of(device, self._queue.now)
@@ -57,8 +67,7 @@ class EventFilter:
             queue.now, order, handler, argument = event
             device = self._owner(order)
             if queue.now >= self.silenced.get(device, NEVER) or self._is_cut(order):
-                queue.set_aside(event)
-                queue.discard(event)
+                self._drop(event)
             elif device in self._held and kind_of(order) != FAULT:
                 queue.set_aside(event)
                 self._held[device].append(event)
@@ -74,8 +83,7 @@ class EventFilter:
         for event in queue.heap:
             _, order, _, _ = event
             if self._owner(order) in devices or self._is_cut(order):
-                queue.set_aside(event)
-                queue.discard(event)
+                self._drop(event)
             else:
                 kept.append(event)
         heapify(kept)
@@ -87,6 +95,13 @@ class EventFilter:
             for event in self._held.pop(device, ()):
                 queue.discard(event)
         self.cuts = {}
+
+    def _drop(self, event: Event) -> None:
+        _, _, handler, _ = event
+        if handler == self._resume:
+            self._resumptions -= 1
+        self._queue.set_aside(event)
+        self._queue.discard(event)
 
     def _owner(self, order: int) -> int:
         """The device that would handle the event."""

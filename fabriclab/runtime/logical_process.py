@@ -342,7 +342,7 @@ class LogicalProcess:
         """Hands over all that has gathered since the last one."""
         status = Status(
             next_due=self.queue.next_due,
-            has_work=self.queue.has_work,
+            has_work=self._filter.has_work,
             sent={worker: min(arrivals)[0] for worker, arrivals in self.outboxes.items()},
             reports=self._reports,
             activity=self.activity.take(),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fabriclab import ConfigError
+from fabriclab import ConfigError, Deadlock
 from tests.support import PLANES, events, returned, run
 
 INCAST = {"xpus": 4, "workload": "incast", "size": "128KiB", "iters": 1, "workers": 0}
@@ -130,6 +130,17 @@ def test_every_repeats_any_fault_that_has_a_duration(fault, end):
     result = run(chatting, 2, set=PLANES, faults=faults, workers=0)
     assert [event.time_us for event in events(result, "fault")] == [2, 12, 22]
     assert [event.time_us for event in events(result, "over")][:3] == [3, 13, 23]
+
+
+def test_endless_pauses_that_take_turns_hide_no_deadlock():
+    faults = ["pause=nic0,duration=6us,every=10us", "pause=nic1,at=5us,duration=6us,every=10us"]
+
+    async def stuck(xpu):
+        await xpu.compute("20us")
+        await xpu.recv(1 - xpu.rank)
+
+    with pytest.raises(Deadlock):
+        run(stuck, 2, faults=faults, time_limit="5ms", workers=0)
 
 
 def test_random_failures_start_only_in_each_repeat_of_their_window():

@@ -55,7 +55,8 @@ JOBS = {
     "llm": {"workload": "llm", "params": {"model": SMALL, "tflops": 0.0001, "global_batch": 2}},
     "trace": {
         "trace": ROOT / "examples/two_layers.txt",
-        "params": {"size_scale": 2**-10, "compute_scale": 99, "ranks": 2},
+        "params": {"size_scale": 2**-10, "compute_scale": 99},
+        "ranks": 2,
     },
 }
 
@@ -63,6 +64,7 @@ JOBS = {
 @pytest.mark.parametrize(
     "fidelity", ["flow", *(pytest.param(each, marks=pytest.mark.slow) for each in ("timing", "full"))]
 )
+@pytest.mark.filterwarnings("ignore:.*a group of one rank")
 @pytest.mark.parametrize("job", JOBS)
 def test_one_slow_xpu_holds_up_each_kind_of_job(job, fidelity):
     def time_with(*faults):
