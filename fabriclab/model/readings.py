@@ -124,12 +124,12 @@ class HopReading(msgspec.Struct, omit_defaults=True):
     """One hop of a path: the sending device's pipeline and queue, and the cable. Totals are over frames."""
 
     channel: int
-    queue_total: float = 0
+    queue_total: float = 0.0
     queue_most: int = 0
-    pipeline_total: float = 0
-    wait_total: float = 0
+    pipeline_total: float = 0.0
+    wait_total: float = 0.0
     wait_most: int = 0
-    wire_total: float = 0
+    wire_total: float = 0.0
     delay_most: int = 0
 
 
@@ -144,7 +144,7 @@ class PathReading(msgspec.Struct, omit_defaults=True):
     # The xPUs that a relayed flow passes, with both its ends.
     relayed: tuple[int, ...] = ()
     payload_bytes: int = 0
-    latency_total: float = 0
+    latency_total: float = 0.0
     latency_most: int = 0
     has_bursts: bool = False
 
