@@ -23,6 +23,7 @@ from fabriclab.orchestrator.diagnosis import (
 from fabriclab.orchestrator.diagnosis.consequences import without_consequences
 from fabriclab.orchestrator.diagnosis.finding import FOUND_WITHOUT_FRAMES, Cause, Finding
 from fabriclab.orchestrator.diagnosis.maintenance import without_planned_work
+from fabriclab.orchestrator.diagnosis.shared_devices import with_cables_merged
 from fabriclab.orchestrator.diagnosis.view import View
 from fabriclab.orchestrator.results.observation import Observation
 
@@ -133,7 +134,7 @@ def diagnose(observation: Observation) -> list[Finding]:
                 found.setdefault((finding.cause, finding.where), finding)
     has_frames = observation.fidelity.has_frames
     findings = [each for each in found.values() if has_frames or each.cause in FOUND_WITHOUT_FRAMES]
-    for sift in (without_planned_work, without_consequences, switches.with_cables_merged):
+    for sift in (without_planned_work, without_consequences, with_cables_merged):
         findings = sift(whole[0], findings)
     return list(_first_of_each_cause(findings))
 

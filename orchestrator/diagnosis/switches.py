@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,13 +14,6 @@ from fabriclab.orchestrator.diagnosis.view import View
 # One fault is taken to be this many times likelier than the same and one more.
 _ODDS_AGAINST_ANOTHER_FAULT = 50
 _ADVICE = "drain it, then restart or replace it; its cables are unlikely to be at fault"
-# What is said of cables that each have a finding with this cause.
-_IN_WORDS = {
-    Cause.LINK_DOWN: "are down",
-    Cause.FLAPPING_LINK: "went down and came back",
-    Cause.SLOW_LINK: "are slow",
-    Cause.MTU_MISMATCH: "discard long frames",
-}
 
 
 class LossySwitch(NamedTuple):
@@ -99,31 +91,3 @@ def short_of_buffer(view: View) -> Iterator[Finding]:
             )
             advice = "check its buffer's settings and memory; drain it meanwhile"
             yield Finding(Cause.DEGRADED_SWITCH, name, evidence, advice)
-
-
-def with_cables_merged(view: View, findings: list[Finding]) -> list[Finding]:
-    """Where most cables of a switch have the same finding, one at the switch stands in the first's place."""
-    ends_of = {cable.name: cable.ends for cable in view.plan.cables}
-    shared = defaultdict(list)
-    for finding in findings:
-        if finding.cause in _IN_WORDS:
-            for end in ends_of.get(finding.where, ()):
-                if end in view.plan.switches:
-                    shared[end, finding.cause].append(finding)
-    in_use = view.cables_in_use()
-    replaced: dict[Finding, Finding] = {}
-    for (name, cause), group in sorted(shared.items(), key=lambda item: -len(item[1])):
-        own = [finding for finding in group if finding not in replaced]
-        # Only a cable that has carried something can show how it treats frames.
-        needs_traffic = cause in (Cause.SLOW_LINK, Cause.MTU_MISMATCH)
-        cables = max(len(own), len(view.cables_at(name) & in_use if needs_traffic else view.cables_at(name)))
-        neighbours = {end for finding in own for end in ends_of[finding.where]} - {name}
-        if len(own) > cables / 2 and len(neighbours) > 1:
-            first = own[0]
-            which = "cables in use" if needs_traffic else "cables"
-            evidence = (
-                f"{len(own)} of its {cables} {which} {_IN_WORDS[cause]}; on {first.where}, {first.evidence}"
-            )
-            advice = "check its pipeline, line cards and port settings; drain it meanwhile"
-            replaced |= dict.fromkeys(own, Finding(Cause.DEGRADED_SWITCH, name, evidence, advice))
-    return list(dict.fromkeys(replaced.get(finding, finding) for finding in findings))

@@ -17,7 +17,7 @@ from fabriclab.model.channels import cable_of
 from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.records.folder import read_observation
 from tests.orchestrator.diagnosis.causes import DRAWS
-from tests.orchestrator.diagnosis.trials import FABRICS, FIRST_UNSEEN_SEED, SEEN, UNSEEN, Trial, Unfit
+from tests.orchestrator.diagnosis.trials import FIRST_UNSEEN_SEED, SEEN, UNSEEN, Trial, Unfit
 
 RUNS = 300
 PAIRS = 100
@@ -101,8 +101,7 @@ def _shows(draw, run, clean):
 def score(seed):
     """Causes take turns, and each has background traffic in every other run."""
     rng, draw = random.Random(seed), DRAWS[seed % len(DRAWS)]
-    # Each fabric that was not looked at is drawn twice as often as one that was.
-    fabrics = list(SEEN) if seed < FIRST_UNSEEN_SEED else [*FABRICS, *UNSEEN]
+    fabrics = list(SEEN if seed < FIRST_UNSEEN_SEED else UNSEEN)
     for fabric in rng.choices(fabrics, k=_FABRICS_TRIED):
         healthy = Trial.draw(rng, fabric, is_busy=seed // len(DRAWS) % 2)
         try:
@@ -167,7 +166,6 @@ def table(runs):
     singles = [run for run in runs if len(run.truths) == 1]
     for key in (
         lambda run: f"`{run.truths[0].cause}`",
-        lambda run: "Fabrics seen" if run.fabric in SEEN else "Fabrics not seen",
         lambda run: "Two networks" if "scale_up" in run.trial.topology else "One network",
         lambda run: "With background traffic" if run.trial.background else "Without",
         lambda run: "All",

@@ -15,6 +15,13 @@ RUNBOOKS = [
     "firmware-mismatch",
     "wrong-class",
     "swapped-cables",
+    "lossy-spine",
+    "hung-nic",
+    "throttled-xpu",
+    "starved-class",
+    "small-window",
+    "short-headroom",
+    "rank-order",
 ]
 
 

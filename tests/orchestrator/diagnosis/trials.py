@@ -38,6 +38,7 @@ UNSEEN = {
     "sue, small leaves": _fabric("sue", LEAVES | {"xpus_per_leaf": 2, "spines": 2}),
     "upn512, large leaves": _fabric("upn512", LEAVES | {"xpus_per_leaf": 8, "spines": 3}),
     "rocev2, three planes": _fabric("rocev2", {"kind": "single-tier", "xpus": XPUS, "planes": 3}),
+    "uec, torus": _fabric("uec", {"kind": "torus", "xpus": XPUS}),
     "uec and sue": _fabric("uec", RAILS | {"xpus_per_host": 2}, "sue"),
     "hpn and nvlink": _fabric("hpn", RAILS | {"hosts_per_segment": 2}, "nvlink", planes=4),
     "rocev2 and upn512": _fabric("rocev2", RAILS | {"xpus_per_host": 8}, "upn512", planes=1),
