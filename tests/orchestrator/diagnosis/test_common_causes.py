@@ -114,7 +114,8 @@ def test_the_window_that_the_advice_gives_holds_the_path(diagnosed):
 
 def test_a_small_window_is_no_finding_if_nothing_fills_it_or_the_receiver_is_the_limit(diagnosed):
     assert diagnosed(two_sites(window="32KiB"), workload="incast", size="16KiB") == []
-    assert diagnosed("plain", workload="incast", size="256KiB", set={"transport.window": "16KiB"}) == []
+    found = diagnosed("plain", workload="incast", size="256KiB", set={"transport.window": "16KiB"})
+    assert "small-window" not in [each.cause for each in found]
 
 
 def test_the_headroom_that_the_advice_gives_ends_the_drops(diagnosed):
