@@ -123,17 +123,23 @@ class Damage:
             alike[scale_out.islands[xpu]].append(xpu)
         joined: list[int] = []
         witnesses: list[int] = []
-        for islands, members in sorted(alike.items(), key=lambda each: (not each[0], -len(each[1]))):
-            if islands and all(scale_out.joins(members[0], each) for each in witnesses):
+        # The islands that all the witnesses are on. One of them saves asking each.
+        common = frozenset[int]().union(*alike)
+        for islands in sorted(alike, key=lambda each: (not each, -len(alike[each]), -len(each))):
+            members = alike[islands]
+            if islands & common or (islands and all(scale_out.joins(members[0], each) for each in witnesses)):
                 joined += members
                 witnesses.append(members[0])
+                common &= islands
                 continue
             has_witness = False
             for xpu in members:
                 if all(has_way(xpu, each) for each in witnesses):
                     joined.append(xpu)
+                    # With two networks, relays join whatever is connected, so one witness is enough.
                     is_of_new_kind = not has_witness or not islands or xpu in self.touched
                     if not witnesses or (is_of_new_kind and not wiring.has_two_networks):
                         witnesses.append(xpu)
+                        common &= islands
                         has_witness = True
         return joined

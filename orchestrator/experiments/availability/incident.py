@@ -71,8 +71,12 @@ def write_incident(
         "expect": {},
         "topology": save_topology(timer.topology.recorded(), files),
     }
-    drill["expect"] = _what_happens(as_json(drill), path.parent)
-    write_file(path, as_comment(heading) + as_yaml(as_json(drill)))
+    expect = _what_happens(as_json(drill), path.parent)
+    drill["expect"] = expect
+    remarks = [heading]
+    if "ok" in expect and timer.unusable({*standing, new}).intersection(placement):
+        remarks.append("Some of the job's xPUs are cut off, but these steps send nothing that needs them.")
+    write_file(path, as_comment(*remarks) + as_yaml(as_json(drill)))
 
 
 def _job_keys(timer: StateTimer, placement: Placement, folder: Path, shown_as: str) -> dict[str, Any]:
