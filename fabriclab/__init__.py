@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from fabriclab.api.racing import RacesResult, races
     from fabriclab.api.replaying import ReplayResult, replay
     from fabriclab.api.running import run, run_async, torchrun
+    from fabriclab.api.signing import keygen, sign
     from fabriclab.nodes.collectives.moe import Dispatched
     from fabriclab.nodes.program.group import Group
     from fabriclab.nodes.program.group_window import GroupWindow
@@ -100,12 +101,14 @@ __all__ = [
     "drill",
     "fold",
     "import_file",
+    "keygen",
     "paths",
     "races",
     "replay",
     "report",
     "run",
     "run_async",
+    "sign",
     "torchrun",
     "up",
 ]
@@ -142,6 +145,8 @@ _DEFINED_IN = {
     "BundledResult": "api.listing",
     "import_file": "api.importing",
     "ImportResult": "api.importing",
+    "keygen": "api.signing",
+    "sign": "api.signing",
     "up": "api.cluster.starting",
     "UpResult": "api.cluster.starting",
     "connect": "api.operating",

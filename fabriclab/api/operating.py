@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fabriclab.api.cluster.connecting import ClusterAccess
@@ -109,13 +110,17 @@ class Cluster:
     ) -> str:
         """Injects a fault, or with `clear` ends every live one. Gives the cluster's answer."""
         from fabriclab.orchestrator.topology.faults.entries import parse_fault
+        from fabriclab.orchestrator.topology.firmware.images import embed_image
 
         spell = self._access.spell
         question: Inject | ClearFaults
         if clear and fault is None and not wall:
             question = ClearFaults()
         elif isinstance(fault, str | Mapping) and not clear:
-            keys = as_json(parse_fault(fault, "fault").data)
+            document = parse_fault(fault, "fault")
+            # The cluster opens no file, so an image is read here, and its signature is sent.
+            embed_image(document.data, document, (), [Path()])
+            keys = as_json(document.data)
             question = Inject(keys, wall_seconds=None if wall is None else seconds_of(spell("wall"), wall))
         else:
             raise ConfigError(f"give either a FAULT, such as kill=sw0, or {spell('clear')}")

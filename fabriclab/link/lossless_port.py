@@ -141,7 +141,13 @@ class LosslessPort(Port):
             return None
         if self._spends_credit:
             self._tx_flow_controls[frame.traffic_class].charge(frame)
-        return retry.keep(frame) if retry else frame
+        if retry is None:
+            return frame
+        if self._settings.retry:
+            return retry.keep(frame)
+        # New firmware has turned retry off. The far end takes a frame with no number as it comes.
+        frame.llr_sequence = 0
+        return frame
 
     def _drop_all_of(self, control: TxFlowControl) -> None:
         """What a port does with a class whose watchdog has tripped."""
@@ -164,7 +170,7 @@ class LosslessPort(Port):
         if is_lost:
             self._counters.lost += item.count
             return
-        if self._retry_receiver and not self._retry_receiver.accepts(item):
+        if self._retry_receiver and item.llr_sequence and not self._retry_receiver.accepts(item):
             return
         # A switch may change the frame's class as it forwards it.
         traffic_class = item.traffic_class

@@ -86,6 +86,8 @@ def admit(role: str, submitted: Submit, cluster: Topology) -> tuple[Submit, Topo
         raise ConfigError(
             "shape: a job cannot change the cluster's devices or cables; use --ranks, or bring up another"
         )
+    if topology.keys.firmware.trusted_keys != cluster.keys.firmware.trusted_keys:
+        raise ConfigError("firmware.trusted_keys: a job cannot change whom the cluster trusts; leave it out")
     # Making a `Run` checks all its input, and launches nothing.
     options = RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit)
     Run(topology, job_set, options, spell=str)

@@ -13,15 +13,15 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from fabriclab.core.errors import Aborted, ConfigError, FabricError
+from fabriclab.core.errors import Aborted, ConfigError
 from fabriclab.core.units import US, format_time
 from fabriclab.model.counters import Counters, total
 from fabriclab.orchestrator.cluster import packing
@@ -29,10 +29,12 @@ from fabriclab.orchestrator.cluster.archive import Archive
 from fabriclab.orchestrator.cluster.disclosure import WITHHELD, is_private
 from fabriclab.orchestrator.cluster.event_log import EventLog
 from fabriclab.orchestrator.cluster.interrupts import noting_interrupts
+from fabriclab.orchestrator.cluster.job_errors import note_exception, unmet_expectations
 from fabriclab.orchestrator.cluster.jobs import CANCELLED, DONE, FAILED, ClusterJob, JobQueue
 from fabriclab.orchestrator.cluster.live_drains import require_possible
 from fabriclab.orchestrator.cluster.live_faults import LiveFault, LiveFaults, read_live
-from fabriclab.orchestrator.cluster.messages import JobView, Observed
+from fabriclab.orchestrator.cluster.live_rollouts import ClusterFirmware
+from fabriclab.orchestrator.cluster.messages import Observed
 from fabriclab.orchestrator.cluster.observing import seen_of_ended, seen_of_running
 from fabriclab.orchestrator.cluster.running import RunningJob
 from fabriclab.orchestrator.cluster.workers import ClusterWorkers
@@ -74,6 +76,7 @@ class Cluster:
         self.event_log = event_log
         self.jobs = JobQueue(archive)
         self.live = LiveFaults(topology)
+        self.firmware = ClusterFirmware(topology, self.live)
         self._archive = archive
         # What was seen of the running job when `down` cut it short.
         self._last_seen: Observed | None = None
@@ -189,7 +192,12 @@ class Cluster:
 
     def inject(self, live: LiveFault) -> str:
         """Gives the answer for the client."""
-        require_possible(live, self.live, self.topology.wiring, self.running and self.running.control_plane)
+        control_plane = self.running.control_plane if self.running else None
+        require_possible(live, self.live, self.topology.wiring, control_plane)
+        self.firmware.require_possible(live, control_plane)
+        if live.fault.rollout and not (self.running or live.waits_for_a_job):
+            answer = self._log_and_tell("injected", str(live.fault))
+            return f"{answer}; {self.firmware.roll_out_with_no_job(live.fault.rollout, self.event_log)}"
         built_in = None if live.waits_for_a_job else self.live.built_in_against(live.fault)
         if built_in and not self.running:
             raise ConfigError(
@@ -212,6 +220,8 @@ class Cluster:
             self.live.armed.append(live)
             which = "this" if self.running else "the next"
             return self._log_and_tell("armed", f"{live.fault}, for {which} job")
+        if live.fault.rollout:
+            self.live.armed.append(live)
         self.live.take_effect(live)
         if not self.running:
             return self._inject_between_jobs(live)
@@ -271,7 +281,7 @@ class Cluster:
                 raise
             # One job's trouble, even a bug of ours, does not take the cluster with it.
             ok = False
-            _note_exception(view, error)
+            note_exception(view, error)
             self.workers.kill_all()
         if record.should_stop:
             state = CANCELLED
@@ -291,7 +301,8 @@ class Cluster:
         event_log = self.event_log
         view = record.view
         for live in self.live.armed:
-            event_log.write("warning", f"the fault '{live.fault}' never fired")
+            ending = "is unfinished; inject it again to go on" if live.fault.rollout else "never fired"
+            event_log.write("warning", f"the fault '{live.fault}' {ending}")
         self.live.armed = []
         for live in self.live.in_force:
             live.number = None
@@ -315,9 +326,13 @@ class Cluster:
             )
 
     def _run_and_check(self, record: ClusterJob) -> bool:
-        job = RunningJob(record, self.live, self.topology.name, self.workers.processes)
+        job = RunningJob(record, self.live, self.firmware, self.topology.name, self.workers.processes)
         view = record.view
-        outcome = self._run_on_workers(job.run, lambda coordinator: self._on_round(job, coordinator), record)
+        try:
+            outcome = self._run_on_workers(job.run, partial(self._on_round, job), record)
+        finally:
+            if self.running:
+                self.firmware.keep(job.installed())
         self.running = None
         self.event_log.now = (record.start or 0) + round(outcome.result.time_us * US)
         view.digest = outcome.result.digest
@@ -340,7 +355,7 @@ class Cluster:
         view.without_faults = packing.pack(report.clean)
         if not report.ok and not record.should_stop:
             view.error_type = "ExpectationFailed"
-            view.error = _unmet(report)
+            view.error = unmet_expectations(report)
         return report.ok
 
     def _run_without_faults(self, run: Run, record: ClusterJob) -> Outcome:
@@ -421,19 +436,3 @@ class Cluster:
                 event_log.write(kind, text, at=start + at, public=f"{device}: {WITHHELD}")
         job.events_logged = len(control_queue.timeline)
         job.lines_logged = len(logs)
-
-
-def _note_exception(view: JobView, error: BaseException) -> None:
-    view.error_type = type(error).__name__
-    view.error = str(error) if isinstance(error, FabricError) else traceback.format_exc()
-    # If there is an outcome, the exception came from a drill's second run or from its checks.
-    if view.outcome is None:
-        view.raised = view.error_type
-        view.ran_to_its_end = True
-
-
-def _unmet(report: DrillReport) -> str:
-    unmet = [f"{each.name}: {each.got} (wanted {each.wanted})" for each in report.checks() if not each.ok]
-    if (failure := report.clean.first_failure()) and report.outcome.result.ok:
-        unmet.append(f"the run without faults failed: {failure.message}")
-    return "; ".join(unmet)

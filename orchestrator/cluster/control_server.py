@@ -115,8 +115,12 @@ class ControlServer:
             case messages.GetTopology():
                 topology = cluster.topology
                 controller = topology.controller if may_see_code(role) else None
+                laid_over = cluster.firmware.laid_over
                 return messages.ClusterTopology(
-                    topology.name, topology.written, topology.above_profile(), controller
+                    topology.name,
+                    laid_over(topology.written),
+                    laid_over(topology.above_profile()),
+                    controller,
                 )
             case messages.GetLogs(after):
                 return cluster.event_log.after(after, role)

@@ -52,13 +52,17 @@ def require_possible(
         raise ConfigError(f"drain: {problem}; put those back first")
 
 
-def _reach_in_next_job(live: LiveFaults, wiring: Wiring, without: Collection[int]) -> Reach:
+def channels_cut_in_next_job(live: LiveFaults, wiring: Wiring) -> set[int]:
     states = live.cable_states(with_built_in=True)
     cut = [cable for cable, state in states.items() if state in (CableState.DOWN, CableState.BLACK_HOLE)]
     dead = wiring.addresses_of(live.dead())
     cut += [cable for address in dead for cable in wiring.cables_at(address)]
-    channels = {*without, *(channel for cable in cut for channel in channels_of(cable))}
-    return Reach(wiring, channels, dead_nics=list(filter(wiring.is_nic, dead)))
+    return {channel for cable in cut for channel in channels_of(cable)}
+
+
+def _reach_in_next_job(live: LiveFaults, wiring: Wiring, without: Collection[int]) -> Reach:
+    dead_nics = list(filter(wiring.is_nic, wiring.addresses_of(live.dead())))
+    return Reach(wiring, channels_cut_in_next_job(live, wiring).union(without), dead_nics=dead_nics)
 
 
 def drain_states(

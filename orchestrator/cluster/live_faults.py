@@ -21,6 +21,7 @@ from fabriclab.orchestrator.topology.faults.entries import kinds_named_in, read_
 from fabriclab.orchestrator.topology.faults.fault import CableState, Fault, Trigger
 from fabriclab.orchestrator.topology.faults.keys import START_KEYS
 from fabriclab.orchestrator.topology.faults.stalls import require_stall_to_end
+from fabriclab.orchestrator.topology.firmware.images import require_trusted
 from fabriclab.orchestrator.topology.keys.optics import amended
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -47,7 +48,9 @@ class LiveFault:
 
     @property
     def waits_for_a_job(self) -> bool:
-        return any(key in self.written for key in START_KEYS) or self.fault.trigger is Trigger.TRAFFIC
+        rollout = self.fault.rollout
+        needs_traffic = self.fault.trigger is Trigger.TRAFFIC or bool(rollout and rollout.target)
+        return needs_traffic or any(key in self.written for key in START_KEYS)
 
     @property
     def lasts(self) -> bool:
@@ -76,6 +79,9 @@ def read_live(document: Document, topology: Topology, wall_seconds: float | None
         require_stall_to_end(fault, (), topology.wiring)
         require_no_shorter_host_delay(fault, topology)
         topology.require_live_switch_changes(fault)
+    if plan := fault.rollout:
+        with document.at("image"):
+            require_trusted(plan.image, plan.firmware, topology.keys.firmware.trusted_keys)
     return LiveFault(written, fault, ends_at=time.monotonic() + (wall_seconds or math.inf))
 
 

@@ -17,6 +17,9 @@ from fabriclab.orchestrator.results.result import (
     JobRecord,
     RankRecord,
     Result,
+    RolloutCheckRecord,
+    RolloutDeviceRecord,
+    RolloutRecord,
     TraceCallRecord,
     TraceRecord,
 )
@@ -48,6 +51,15 @@ def _unpack_result(kind: type, packed: Any) -> Result | None:
         ("timeline", EventRecord),
     ):
         result[field] = list(map(record, result[field]))
+    # A job that an earlier version archived has none.
+    result["rollouts"] = [
+        RolloutRecord(
+            rollout,
+            devices=list(map(RolloutDeviceRecord, rollout["devices"])),
+            checks=list(map(RolloutCheckRecord, rollout["checks"])),
+        )
+        for rollout in result.get("rollouts", ())
+    ]
     for job in result.jobs:
         if "trace" in job:
             calls = list(map(TraceCallRecord, job["trace"]["collectives"]))

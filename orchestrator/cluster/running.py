@@ -14,11 +14,14 @@ from fabriclab.orchestrator.cluster.live_faults import (
     read_live,
     require_no_shorter_host_delay,
 )
+from fabriclab.orchestrator.cluster.live_rollouts import ClusterFirmware
 from fabriclab.orchestrator.files.access import only_bundled_files
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.run.control_plane import ControlPlane
 from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.launch import Run, RunOptions
+from fabriclab.orchestrator.run.rollout_log import require_measurable
+from fabriclab.orchestrator.topology.firmware.fleet import Versions
 from fabriclab.orchestrator.topology.loading.layers import Recorded
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
@@ -28,16 +31,20 @@ class RunningJob:
 
     coordinator: Coordinator
 
-    def __init__(self, record: ClusterJob, live: LiveFaults, name: str, processes: int) -> None:
+    def __init__(
+        self, record: ClusterJob, live: LiveFaults, firmware: ClusterFirmware, name: str, processes: int
+    ) -> None:
         submitted = record.submitted
         carried = list(live.for_next_job())
-        recorded = Recorded(Document.of(submitted.topology, "topology"), submitted.controller)
+        recorded = Recorded(
+            Document.of(firmware.laid_over(submitted.topology), "topology"), submitted.controller
+        )
         with only_bundled_files():
             faults = [Document.of(written, "fault") for _, written in carried]
             topology = load_topology(recorded, faults=faults, name=name)
         # The live faults come after the topology's own.
-        first_live = len(topology.faults) - len(carried)
-        for number, (fault, _) in enumerate(carried, start=first_live):
+        self._first_live = len(topology.faults) - len(carried)
+        for number, (fault, _) in enumerate(carried, start=self._first_live):
             fault.number = number
         self.record = record
         options = RunOptions(seed=submitted.seed, workers=0, time_limit=submitted.time_limit)
@@ -79,8 +86,9 @@ class RunningJob:
         # The job's own settings may differ from the cluster's, against which the fault was read.
         require_no_shorter_host_delay(live.fault, topology)
         topology.require_live_switch_changes(live.fault)
+        require_measurable(live.fault, self.run.job_set)
         live.number = topology.add_live_fault(written)
-        if live.fault.changes or live.fault.switch_changes:
+        if live.fault.changes or live.fault.switch_changes or live.fault.rollout:
             # The default `give_up` follows from the slowest link that any fault makes. This run derived it
             # without the new fault, so a repeat must be told the value.
             sections = [topology.written, topology.written.get("scale_up", {})]
@@ -111,7 +119,19 @@ class RunningJob:
             self.control_plane.faults.stop(live.number, until)
 
     def has_fired(self, live: LiveFault) -> bool:
+        """A rollout counts only once it has ended, so that until then it is listed, and can be cleared."""
+        if live.number is not None and (rollout := self.control_plane.rollouts.begun.get(live.number)):
+            return rollout.ended_at is not None
         return live.number in self.control_plane.faults.fired
+
+    def installed(self) -> Versions:
+        """The versions that live rollouts have left so far. Those of the job's own end with it."""
+        return {
+            address: rollout.plan.firmware
+            for number, rollout in self.control_plane.rollouts.begun.items()
+            if number >= self._first_live
+            for address in rollout.installed
+        }
 
     def note_progress(self) -> None:
         view = self.record.view

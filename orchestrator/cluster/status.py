@@ -49,7 +49,7 @@ def status_of(cluster: Cluster, name: str, role: str) -> dict[str, Any]:
         "virtual_us_per_s": _pace(cluster),
         "waiting_for": [workers.names[worker] for worker in sorted(waiting_for)],
         "manager": "dead" if _is_manager_dead(cluster, control_plane) else "up",
-        "devices": _devices(cluster, _device_states(cluster, control_plane, dead, drains)),
+        "devices": _devices(cluster, control_plane, _device_states(cluster, control_plane, dead, drains)),
         "links": [
             {"name": wiring.cable_name(cable), "state": cables.get(cable, CableState.UP.value)}
             for cable in range(wiring.cables)
@@ -97,6 +97,8 @@ def _device_states(
     if control_plane:
         degraded.update(control_plane.device_states.degraded())
     states = dict.fromkeys(degraded, CableState.DEGRADED.value)
+    quarantined = (control_plane or cluster).firmware.ruling.quarantined
+    states |= dict.fromkeys(map(wiring.device_number, quarantined), "quarantined")
     for part, state in drains.items():
         if part.address is not None:
             states[wiring.device_number(part.address)] = state.value
@@ -142,10 +144,13 @@ def _pace(cluster: Cluster) -> float:
     return round(virtual_us / wall_seconds, 3)
 
 
-def _devices(cluster: Cluster, states: dict[int, str]) -> list[dict[str, Any]]:
+def _devices(
+    cluster: Cluster, control_plane: ControlPlane | None, states: dict[int, str]
+) -> list[dict[str, Any]]:
     workers = cluster.workers
     wiring = cluster.topology.wiring
     worker_of = {device: worker for worker, group in enumerate(workers.groups) for device in group}
+    versions = (control_plane or cluster).firmware.versions
     devices = []
     for device in range(wiring.devices):
         pid = os.getpid()
@@ -154,7 +159,9 @@ def _devices(cluster: Cluster, states: dict[int, str]) -> list[dict[str, Any]]:
             pid = workers.pool.pids.get(worker_of[device], 0)
             host = workers.supervisor.host_of(worker_of[device])
         state = states.get(device, "up" if pid else "starting")
-        devices.append({"name": wiring.device_name(device), "state": state, "pid": pid or None, "host": host})
+        firmware = None if wiring.is_xpu(device) else versions.get(wiring.address_of(device))
+        name = wiring.device_name(device)
+        devices.append({"name": name, "state": state, "pid": pid or None, "host": host, "firmware": firmware})
     return devices
 
 

@@ -27,6 +27,16 @@ class EventKind(enum.StrEnum):
     # A drain would have cut the fabric apart, or a failure has left a drained part as the only way.
     REFUSED = "refused"
     NEEDED = "needed"
+    # A rollout: what it does with each device, what it finds after a batch, and how it has ended.
+    WAITING = "waiting"
+    SKIPPED = "skipped"
+    REBOOTING = "rebooting"
+    UPGRADED = "upgraded"
+    ADMITTED = "admitted"
+    MET = "slo met"
+    MISSED = "slo missed"
+    ROLLED_BACK = "rolled back"
+    ROLLOUT = "rollout"
     # A connection has given up on its peer.
     GAVE_UP = "gave up"
     # A port's PFC watchdog has tripped, or ports were found to hold each other back in a cycle.

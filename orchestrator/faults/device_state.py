@@ -35,6 +35,8 @@ class DeviceStates:
         self._devices = devices
         # For each device, what each fault does to it, oldest first.
         self._degradations: dict[int, dict[int, _Degradation]] = {}
+        # By address, the settings of the switches that have changed firmware. Faults are laid over them.
+        self._own_settings: dict[int, SwitchSettings] = {}
 
     def degraded(self) -> list[int]:
         # A cluster asks from another thread, so the dictionary is copied in one step before it is read.
@@ -48,17 +50,27 @@ class DeviceStates:
         if self._degradations.get(device, {}).pop(fault, None):
             self._tell(device)
 
+    def set_own_settings(self, address: int, settings: SwitchSettings) -> None:
+        if settings != self._own_settings.get(address, self._topology.switches[address]):
+            self._own_settings[address] = settings
+            self._tell(self._wiring.device_number(address))
+
     def on_restart(self, address: int) -> None:
         """The NIC or switch starts from its plan, so it is told how it and its neighbours differ from that.
 
         An xPU needs nothing, since it computes no more once it has restarted.
         """
         wiring = self._wiring
-        if self._degradations.get(wiring.device_number(address)):
+        if self._differs_from_plan(address):
             self._tell(wiring.device_number(address))
         for channel in wiring.channels_from(address):
-            if self._degradations.get(wiring.device_number(wiring.receiver(channel))):
+            if self._differs_from_plan(wiring.receiver(channel)):
                 self._tell_sender(channel)
+
+    def _differs_from_plan(self, address: int) -> bool:
+        return address in self._own_settings or bool(
+            self._degradations.get(self._wiring.device_number(address))
+        )
 
     def _tell(self, device: int) -> None:
         if self._wiring.is_xpu(device):
@@ -82,7 +94,7 @@ class DeviceStates:
         return SetSpeed(1.0, until=NEVER)
 
     def _settings_of(self, address: int) -> SwitchSettings:
-        settings = self._topology.switches[address]
-        for changes, _ in self._degradations[self._wiring.device_number(address)].values():
+        settings = self._own_settings.get(address, self._topology.switches[address])
+        for changes, _ in self._degradations.get(self._wiring.device_number(address), {}).values():
             settings = amended_switch(settings, changes)
         return settings

@@ -15,9 +15,11 @@ from fabriclab.orchestrator.faults.device_state import DeviceStates
 from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
+from fabriclab.orchestrator.faults.rollout import Rollouts
 from fabriclab.orchestrator.faults.schedule import FaultSchedule
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.running_fabric import Action
+from fabriclab.orchestrator.topology.firmware.rollout_plan import RolloutPlan
 
 
 @dataclass(kw_only=True)
@@ -33,6 +35,7 @@ class FabricHandle:
     devices: Devices
     device_states: DeviceStates
     manager: ManagerLife
+    rollouts: Rollouts
     all_faults: list[Fault]
 
     def hold_down(self, channels: Iterable[int]) -> None:
@@ -108,6 +111,9 @@ class FabricHandle:
 
     def undrain(self, channels: Iterable[int], devices: Iterable[int], *, for_all: bool = False) -> None:
         self.drains.undrain(channels, devices, None if for_all else self.fault_number)
+
+    def roll_out(self, plan: RolloutPlan) -> None:
+        self.rollouts.begin(plan, self)
 
     def order(self, device: int, command: FaultCommand) -> None:
         self.devices.order(device, command)

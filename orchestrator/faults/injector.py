@@ -16,6 +16,7 @@ from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.handle import FabricHandle
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
+from fabriclab.orchestrator.faults.rollout import Rollouts
 from fabriclab.orchestrator.faults.schedule import FaultSchedule, Timetable
 from fabriclab.orchestrator.topology.faults.fault import Trigger
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -35,6 +36,7 @@ class FaultInjector:
         devices: Devices,
         device_states: DeviceStates,
         manager: ManagerLife,
+        rollouts: Rollouts,
         already_known: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """The manager hears with no delay of whatever happens inside `already_known`."""
@@ -50,6 +52,7 @@ class FaultInjector:
         self._host_links = host_links
         self._drains = drains
         self._devices = devices
+        self._rollouts = rollouts
         self._device_states = device_states
         self._manager = manager
         self._already_known = already_known
@@ -118,6 +121,7 @@ class FaultInjector:
             devices=self._devices,
             device_states=self._device_states,
             manager=self._manager,
+            rollouts=self._rollouts,
             all_faults=self._faults,
         )
 

@@ -7,7 +7,7 @@ cannot cross, which no port sees. The manager learns of either only later, in `m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,9 @@ class LinkStates:
         # For each channel, the faults that hold it down, and each fault's changes to it, oldest first.
         self._held_down_by: dict[int, set[int]] = {}
         self._changes: dict[int, dict[int, Mapping[str, Any]]] = {}
-        # Bring-up has left these channels out of service, and no fault or repair changes that.
+        # The settings of the channels whose ends have changed firmware. Faults' changes are laid over them.
+        self._own_settings: dict[int, LinkSettings] = {}
+        # Bring-up or the matrix has put these channels out of service, and no repair changes that.
         self._shut = frozenset(topology.survey.shut_channels)
         self._dark = set(self._shut)
         # When each channel that is retraining will have its light back.
@@ -134,6 +136,17 @@ class LinkStates:
 
     # What follows from the devices at their ends.
 
+    def set_own_settings(self, channel: int, link: LinkSettings) -> None:
+        if link != self._own_settings.get(channel, self._topology.links[channel]):
+            self._own_settings[channel] = link
+            self._update_settings(channel)
+
+    def set_shut(self, channels: Collection[int]) -> None:
+        changed = self._shut.symmetric_difference(channels)
+        self._shut = frozenset(channels)
+        for channel in sorted(changed):
+            self._update_light(channel)
+
     def on_watchdog_trip(self, channel: int) -> bool:
         """Says whether a pause storm holds this channel back. A storm is unknown until the watchdog trips."""
         pausing = reverse_of(channel)
@@ -156,7 +169,7 @@ class LinkStates:
             is_far_end_alive = self._wiring.receiver(channel) not in self._dead_addresses
             self._order(address, SetFarEnd(channel, present=is_far_end_alive))
             self._order(address, SetLinkUp(reverse_of(channel), up=False))
-            if self._changes.get(channel):
+            if self._changes.get(channel) or channel in self._own_settings:
                 self._order(address, SetLink(channel, self._settings(channel)))
         self._tell_neighbours(address)
 
@@ -238,7 +251,7 @@ class LinkStates:
         return frame_loss(link.fec, link.ber, size) > WORST_USABLE_LOSS
 
     def _settings(self, channel: int) -> LinkSettings:
-        link = self._topology.links[channel]
+        link = self._own_settings.get(channel, self._topology.links[channel])
         for changes in self._changes.get(channel, {}).values():
             link = amended(link, changes)
         return link

@@ -96,6 +96,8 @@ class Manager:
         self._costs = self.link_view.costs()
         self._rates = self.link_view.rates
         self._engines = topology.engines
+        # The cables of the switches whose engines the compatibility matrix has forbidden during the job.
+        self._barred_from_trees: set[int] = set()
         self._generation = 0
         self._fresh_engines: list[int] = []
         # In the order in which it heard of them.
@@ -190,6 +192,10 @@ class Manager:
             hear = partial(self._hear_of_switch, address, is_alive=True, is_empty=self._is_empty(address))
             self._control_queue.at(heard_at, Phase.HEARING, hear)
 
+    def on_engines_barred(self, switches: Collection[int]) -> None:
+        self._barred_from_trees = {cable for switch in switches for cable in self._wiring.cables_at(switch)}
+        self._plan_soon()
+
     def _is_empty(self, address: int) -> bool:
         return self.emptied.issuperset(self._wiring.cables_at(address))
 
@@ -272,7 +278,7 @@ class Manager:
 
     def _plan(self) -> None:
         costs = self.link_view.costs()
-        engines = self._topology.engines_in_reach(costs)
+        engines = self._engines_in_reach(costs)
         is_new_generation = self._needs_new_generation or self._have_trees_in_use_changed(costs, engines)
         if is_new_generation:
             self._generation += 1
@@ -286,10 +292,13 @@ class Manager:
         self._has_news_for_xpus = False
         self._is_plan_queued = False
 
+    def _engines_in_reach(self, bad_cables: Collection[int]) -> EngineMap:
+        return self._topology.engines_in_reach(self._barred_from_trees.union(bad_cables))
+
     def _have_trees_in_use_changed(self, costs: dict[int, int], engines: EngineMap) -> bool:
         if engines == self._engines or not self.emptied:
             return engines != self._engines
-        in_reach = self._topology.engines_in_reach
+        in_reach = self._engines_in_reach
         return in_reach(self.emptied.union(costs)) != in_reach(self.emptied.union(self._costs))
 
     def _queue_notice(self, costs: dict[int, int], engines: EngineMap, generation: int | None) -> None:
@@ -342,6 +351,15 @@ class Manager:
 
     # Telling the devices.
 
+    def has_told_of(self, cables: Collection[int], drained: Collection[int]) -> bool:
+        """Whether the routes in use go by all that it knows of these cables, and avoid only `drained`."""
+        costs = self.link_view.costs()
+        return all(
+            self._told.costs.get(cable) == costs.get(cable)
+            and (cable in drained or cable not in self._drained)
+            for cable in cables
+        )
+
     def routing_around(self, drained: Collection[int]) -> Routing:
         """The routes that the devices would have now if these cables were the drained ones."""
         return Routing(self._wiring, _with_drained(self._told.costs, drained), self._told.rates)
@@ -361,7 +379,7 @@ class Manager:
 
     def _notify_around_drains(self, notice: Notice) -> None:
         costs = _with_drained(self._told.costs, self._drained)
-        engines = self._topology.engines_in_reach(costs)
+        engines = self._engines_in_reach(costs)
         if engines != self._told_engines and notice.generation is None and not notice.is_planned:
             # A part was put back while the news of its failure or its repair was on its way.
             self._generation += 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from fabriclab.model.settings import ManagerSettings
 from fabriclab.orchestrator.control.devices import Devices
@@ -40,6 +40,10 @@ class Managers:
 
     def on_link_change(self, cable: int, went_dark: bool) -> None:
         self._managers[self._wiring.network_of_cable(cable)].link_view.on_link_change(cable, went_dark)
+
+    def on_engines_barred(self, switches: Collection[int]) -> None:
+        for network, manager in zip(self._wiring.network_ids, self._managers, strict=True):
+            manager.on_engines_barred([each for each in switches if self._wiring.network_of(each) is network])
 
     def on_programs_ran(self) -> None:
         for manager in self._managers:

@@ -18,6 +18,8 @@ from fabriclab.orchestrator.topology.faults.fault import Effect
 
 # The events after which a part that was out of use holds up no new step.
 _REMEDIES = (EventKind.OVER, EventKind.REROUTED)
+# The events with which a fault strikes, the first time or again.
+_STRIKES = (EventKind.FAULT, EventKind.REBOOTING)
 # Steps differ by this share of their time with no fault at all.
 _JITTER = 0.02
 
@@ -88,9 +90,7 @@ class _History:
         step_ends: Sequence[int],
     ) -> None:
         first_times = {firing.time for firing in first_firings}
-        self.repeats = sorted(
-            {event.time for event in timeline if event.kind == EventKind.FAULT} - first_times
-        )
+        self.repeats = sorted({event.time for event in timeline if event.kind in _STRIKES} - first_times)
         self._firings = [*sorted([*first_times, *self.repeats]), NEVER]
         self._events = sorted(timeline)
         self._jobs = [_Steps(pace, first_fault=self._firings[0]) for pace in paces]

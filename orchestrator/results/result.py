@@ -142,6 +142,37 @@ class FaultRecord(_Record):
     fired_us: float | None
 
 
+class RolloutDeviceRecord(_Record):
+    name: str
+    state: str
+    # The version before the rollout, and that at the job's end. Each is None if the device stated none.
+    before: str | None
+    firmware: str | None
+
+
+class RolloutCheckRecord(_Record):
+    """One percentile of one job's steps, after the batch of these devices."""
+
+    devices: list[str]
+    time_us: float
+    job: str
+    steps: int
+    percentile: int
+    measured_us: float
+    target_us: float
+    met: bool
+
+
+class RolloutRecord(_Record):
+    upgrade: str | list[str]
+    firmware: str
+    outcome: str
+    reason: str
+    ended_us: float | None
+    devices: list[RolloutDeviceRecord]
+    checks: list[RolloutCheckRecord]
+
+
 class EventRecord(_Record):
     time_us: float
     event: str
@@ -185,6 +216,7 @@ class Result(_Record):
     jobs: list[JobRecord]
     flows: list[FlowRecord]
     faults: list[FaultRecord]
+    rollouts: list[RolloutRecord]
     counters: Counts
     algorithms: dict[str, list[str]]
     timeline: list[EventRecord]

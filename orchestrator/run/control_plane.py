@@ -16,14 +16,18 @@ from fabriclab.orchestrator.control.ranks import RankTable
 from fabriclab.orchestrator.control.scheduler import ControlQueue
 from fabriclab.orchestrator.faults.device_state import DeviceStates
 from fabriclab.orchestrator.faults.drain_state import DrainStates
+from fabriclab.orchestrator.faults.firmware_state import FirmwareState
 from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.injector import FaultInjector
+from fabriclab.orchestrator.faults.latency_gauge import LatencyGauge
 from fabriclab.orchestrator.faults.link_state import LinkStates
+from fabriclab.orchestrator.faults.rollout import Rollouts
 from fabriclab.orchestrator.faults.schedule import Timetable
 from fabriclab.orchestrator.manager.draining import Draining
 from fabriclab.orchestrator.manager.managers import Managers
 from fabriclab.orchestrator.manager.meetings import Meetings
 from fabriclab.orchestrator.manager.shrink import ShrinkArbiter
+from fabriclab.orchestrator.topology.faults.drained_parts import cables_in
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 from fabriclab.orchestrator.workers.placement import Layout
@@ -92,6 +96,15 @@ class ControlPlane:
         self.meetings = Meetings(
             self.rank_table, self.control_queue, self.devices, self.managers.know_death_of
         )
+        self.firmware = FirmwareState(topology, self.control_queue, self.links, self.device_states)
+        self.rollouts = Rollouts(
+            firmware=self.firmware,
+            gauge=LatencyGauge(self.clock, self.rank_table),
+            devices=self.devices,
+            control_queue=self.control_queue,
+            time_to_hear=self._time_to_hear,
+            are_routed=self._are_routed,
+        )
         self.faults = FaultInjector(
             topology,
             timetable=Timetable(self.control_queue, self.plan.seed, self._quiet_until),
@@ -101,12 +114,14 @@ class ControlPlane:
             devices=self.devices,
             device_states=self.device_states,
             manager=self.manager_life,
+            rollouts=self.rollouts,
             already_known=self.managers.already_known,
         )
 
         self.devices.on_xpu_death = self._on_xpu_death
         self.devices.on_death = self._on_death
         self.devices.on_restart = self._on_restart
+        self.firmware.on_engines_barred = self.managers.on_engines_barred
         self.links.on_change = self.managers.on_link_change
         self.drains.on_change = self._on_drain_request
         self.manager_life.on_death = self._on_manager_death
@@ -194,6 +209,19 @@ class ControlPlane:
     def _on_manager_death(self) -> None:
         for draining in self._drainings:
             draining.on_manager_death()
+
+    def _time_to_hear(self, restarted: Collection[int]) -> int:
+        now = self.control_queue.now
+        lit_at = [self.links.lit_at(cable) for each in restarted for cable in self.wiring.cables_at(each)]
+        settings = [self.managers.of(address).settings for address in restarted]
+        return max([now, *lit_at]) - now + max(each.detect + each.converge for each in settings) + 1
+
+    def _are_routed(self, addresses: Collection[int]) -> bool:
+        drained = cables_in(self.drains.parts)
+        return not self.manager_life.is_dead and all(
+            self.managers.of(address).has_told_of(self.wiring.cables_at(address), drained)
+            for address in addresses
+        )
 
     def _on_drain_request(self) -> None:
         for draining in self._drainings:

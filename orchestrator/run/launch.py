@@ -32,6 +32,7 @@ from fabriclab.orchestrator.run.exhaustion import (
 from fabriclab.orchestrator.run.modelled import require_modelled
 from fabriclab.orchestrator.run.outcome import Outcome, add_races, conclude
 from fabriclab.orchestrator.run.progress import Observer, Progress, ProgressGauge
+from fabriclab.orchestrator.run.rollout_log import require_measurable
 from fabriclab.orchestrator.run.room import require_fit
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.admission import require_admitted
@@ -80,6 +81,9 @@ class Run:
         has_programs = any(job.program.runs_user_code and not job.runs_script for job in job_set.jobs)
         assert self.fidelity.has_bytes or not has_programs, "build_job_set refuses this"
         require_modelled(topology, self.fidelity, spell)
+        for number, fault in enumerate(topology.faults):
+            with option(topology.layers.document.origin(("faults", number))):
+                require_measurable(fault, job_set)
         with option(spell("workers")):
             devices = topology.wiring.devices
             if str(options.workers).lower() == AUTO:

@@ -46,6 +46,13 @@ def _needs(topology: Topology) -> Iterator[tuple[KeyPath, str, Fidelity]]:
         for key in fault.switch_changes:
             if key not in _SWITCH_KEYS_OF_FLOWS:
                 yield path, f"'{key}' in the fault '{fault}'", Fidelity.TIMING
+    for number, release in enumerate(topology.fleet.releases):
+        for key, least in _LEAST_FOR_LINK_KEYS.items():
+            if release.link_changes.get(key):
+                yield ("firmware", "releases", number), f"'{key}' in a release", least
+        for key in release.switch_changes:
+            if key not in _SWITCH_KEYS_OF_FLOWS:
+                yield ("firmware", "releases", number), f"'{key}' in a release", Fidelity.TIMING
     for key, least in _LEAST_FOR_LINK_KEYS.items():
         if any(getattr(link, key) for link in topology.links):
             yield next(_places_of(key, topology.written, ()), ()), f"links.{key}", least

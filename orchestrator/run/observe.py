@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.management import DeviceSummary
 from fabriclab.model.settings import FabricPlan
@@ -42,9 +44,10 @@ def observe(
                 life.steps = []
     events = sorted(control_plane.control_queue.timeline, key=lambda each: each.time)
     telemetry = control_plane.topology.keys.telemetry
+    firmware = _firmware_now(control_plane)
     return Observation(
         version=VERSION,
-        plan=plan_of(control_plane.topology, control_plane.plan),
+        plan=replace(plan_of(control_plane.topology, control_plane.plan), firmware=firmware),
         job=describe_run(control_plane.rank_table.job_set, control_plane.topology),
         time=time,
         lives=sorted(lives, key=lambda each: each.name),
@@ -61,6 +64,16 @@ def observe(
         is_deadlocked=is_deadlocked,
         telemetry=Telemetry(telemetry.flows, telemetry.record_bytes) if telemetry.flows else None,
     )
+
+
+def _firmware_now(control_plane: ControlPlane) -> dict[str, str]:
+    """That of the devices which were heard at bring-up, or have been upgraded since."""
+    topology = control_plane.topology
+    return {
+        control_plane.wiring.names[address]: version
+        for address, version in sorted(control_plane.firmware.versions.items())
+        if address in topology.survey.firmware or version != topology.fleet.versions.get(address)
+    }
 
 
 def _life(summary: DeviceSummary, *, has_died: bool) -> Life:

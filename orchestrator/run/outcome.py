@@ -44,6 +44,7 @@ from fabriclab.orchestrator.run.coordinator import Coordinator
 from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records, unnoticed_faults
 from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.run.observe import observe
+from fabriclab.orchestrator.run.rollout_log import rollout_records
 from fabriclab.orchestrator.topology.analysis.unused import unused_controller
 from fabriclab.orchestrator.topology.loading.load import Topology
 from fabriclab.orchestrator.topology.planning.bursts import burst_in_force
@@ -159,6 +160,8 @@ def conclude(
         if end.failure and end.address not in rank_table.excused
     }
     faults, warnings, firings = fault_records(control_plane, topology, time)
+    rollouts, of_rollouts = rollout_records(control_plane, time)
+    warnings += of_rollouts
     if not failures:
         warnings += unused_controller(topology, summaries)
         warnings += unnoticed_faults(topology, job_set, faults)
@@ -219,6 +222,7 @@ def conclude(
         jobs=jobs,
         flows=flows,
         faults=faults,
+        rollouts=rollouts,
         counters=_totals(summaries, fidelity),
         algorithms=_algorithms(summaries),
         timeline=timeline_records(events, recovered, step_ends),

@@ -22,6 +22,7 @@ from fabriclab.orchestrator.files.validation import (
 )
 from fabriclab.orchestrator.topology.faults.entries import FaultEntry
 from fabriclab.orchestrator.topology.keys.device_keys import CompatibilityRule, DeviceKeys
+from fabriclab.orchestrator.topology.keys.firmware_keys import FirmwareKeys
 from fabriclab.orchestrator.topology.keys.nccl_keys import NcclKeys
 from fabriclab.orchestrator.topology.keys.sections import (
     MAX_SWITCHES,
@@ -96,6 +97,7 @@ class TopologyFile(Model):
     """In order; the last one to give a key wins."""
     compatibility: Annotated[list[CompatibilityRule], OR_EMPTY] = Field(default_factory=list)
     """In order; the last one that fits wins. A device that none fits is admitted."""
+    firmware: Annotated[FirmwareKeys, OR_NO_KEYS] = Field(default_factory=FirmwareKeys)
     faults: Annotated[list[FaultEntry], OR_EMPTY] = Field(default_factory=list)
 
     @property

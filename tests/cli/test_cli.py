@@ -56,7 +56,17 @@ def test_json_is_alone_on_stdout_and_strict(tmp_path):
         result = cli_json("run", "plain", "--program", program, "--ranks=2", "--workers", workers, *params)
         assert list(result) == [
             *("version", "ok", "seed", "digest", "time_us", "wall_s", "processes", "steps_us"),
-            *("ranks", "jobs", "flows", "faults", "counters", "algorithms", "timeline", "warnings"),
+            *(
+                "ranks",
+                "jobs",
+                "flows",
+                "faults",
+                "rollouts",
+                "counters",
+                "algorithms",
+                "timeline",
+                "warnings",
+            ),
             *("fidelity", "caveats", "burst", "library", "schedule", "races"),
         ]
         given = {"N": 3, "rate": 0.001, "name": "a: *b", "on": True, "xs": [1, 2]}

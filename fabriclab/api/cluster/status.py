@@ -31,6 +31,7 @@ class DeviceStatus:
     state: str
     pid: int | None
     host: str | None
+    firmware: str | None
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,9 @@ def _lines(status: StatusResult) -> Iterator[str]:
     for start in range(0, len(pids), _PER_LINE):
         cells = "".join(f"{each:<14} " for each in pids[start : start + _PER_LINE])
         yield row("" if start else "pids", cells.rstrip())
+    for version in dict.fromkeys(filter(None, (each.firmware for each in status.devices))):
+        names = [each.name for each in status.devices if each.firmware == version]
+        yield row("firmware", f"{version} on {len(names):,} ({_some(names, _SHOWN)})")
     yield row("links", _states(status.links))
     for label, faults in (("every job", status.faults_of_every_job), ("fault", status.faults)):
         for fault in faults[:_SHOWN]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fabriclab.api.render.paths import telemetry_lines
+from fabriclab.api.render.rollout import rollout_lines
 from fabriclab.api.render.summary import finding_lines, setup_lines, timeline_lines
 from fabriclab.api.render.text import row
 from fabriclab.core.units import US, format_time
@@ -21,6 +22,7 @@ def report_lines(report: DrillReport) -> Iterator[str]:
     )
     yield from setup_lines(run.topology, faulty)
     yield from timeline_lines(faulty)
+    yield from rollout_lines(faulty)
     took = format_time(faulty.time_us * US)
     if report.slowdown is None or report.clean is report.outcome:
         if report.has_two_runs and not clean.ok:

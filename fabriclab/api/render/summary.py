@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fabriclab.api.render.llm_summary import step_lines
 from fabriclab.api.render.paths import telemetry_lines
+from fabriclab.api.render.rollout import rollout_lines
 from fabriclab.api.render.text import row
 from fabriclab.api.render.torch_summary import account_lines
 from fabriclab.api.render.trace_summary import trace_lines
@@ -118,6 +119,7 @@ def summary_lines(outcome: Outcome, topology: Topology, job_set: JobSet) -> Iter
             yield from _limit_lines(Tiers(outcome.observation))
     yield from telemetry_lines(outcome.observation)
     yield from timeline_lines(result)
+    yield from rollout_lines(result)
     yield from _returned_lines(result)
     for finding in _findings(outcome)[:1]:
         yield from finding_lines(finding)

@@ -14,6 +14,7 @@ from fabriclab.orchestrator.diagnosis.rules import diagnose
 from fabriclab.orchestrator.experiments.drill.invariants import violated_invariant, wrong_call
 from fabriclab.orchestrator.experiments.drill.likeness import Unequal, unequal_steps
 from fabriclab.orchestrator.experiments.drill.load import Drill
+from fabriclab.orchestrator.experiments.drill.rollout_checks import rollout_checks
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, Bounds, TimeBounds
 from fabriclab.orchestrator.experiments.drill.script_results import compare_calls
 from fabriclab.orchestrator.jobs.script_runs import STALE_CHECKPOINT
@@ -94,6 +95,9 @@ class DrillReport:
         yield from self._job_checks()
         if expect.diagnosis:
             yield self._diagnosis_check()
+        if expect.rollout:
+            checks = rollout_checks(expect.rollout, self.outcome, self.drill.run.topology.wiring)
+            yield from map(Check._make, checks)
         if expect.slowdown:
             why_none = self._why_not_comparable() or "a run failed or took no time"
             slowdown = self.slowdown if result.faults else None

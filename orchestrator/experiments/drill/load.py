@@ -15,6 +15,7 @@ from fabriclab.model.job_options import as_job_options
 from fabriclab.orchestrator.control.crashes import Death, read_deaths
 from fabriclab.orchestrator.experiments.drill.checkable import require_checkable
 from fabriclab.orchestrator.experiments.drill.places import places_matching
+from fabriclab.orchestrator.experiments.drill.rollout_checks import require_known_devices
 from fabriclab.orchestrator.experiments.drill.schema import HEALTHY, DrillFile, Expect
 from fabriclab.orchestrator.files import catalog, kinds
 from fabriclab.orchestrator.files.document import Document, KeyPath
@@ -27,12 +28,13 @@ from fabriclab.orchestrator.jobs.job_file import JobDocument
 from fabriclab.orchestrator.records import earlier
 from fabriclab.orchestrator.run.launch import AUTO, Run, RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
+from fabriclab.orchestrator.topology.firmware.images import embed_image
 from fabriclab.orchestrator.topology.loading.layers import Placed, Recorded, copied_controller
 from fabriclab.orchestrator.topology.loading.load import changed_topology, load_topology, without_faults
 from fabriclab.runtime.ipc.handshake import own_version
 
-# Each of these compares the run with one that has no faults, or starts at a fault.
-_NEED_A_FAULT = ("slowdown", "same_results", "recovery")
+# Each of these compares the run with one that has no faults, or is about a fault.
+_NEED_A_FAULT = ("slowdown", "same_results", "recovery", "rollout")
 
 
 @dataclass
@@ -129,6 +131,8 @@ def load_drill(
         else document.part("faults", index)
         for index, fault in enumerate(keys.faults)
     ]
+    for fault in faults:
+        embed_image(fault.data, fault, (), [folder, Path()])
     source = amendments.topology or _topology_source(document, folder, writer)
     is_written_in_the_drill = isinstance(source, Placed | Recorded) and not amendments.topology
     topology = load_topology(
@@ -187,6 +191,8 @@ def load_drill(
             raise ConfigError(f"contradicts 'cause: {HEALTHY}'; keep one")
     run = Run(topology, job_set, replace(amendments.options, is_deadline=True, **own), spell)
     require_checkable(keys, document, run)
+    if keys.expect.rollout:
+        require_known_devices(keys.expect.rollout, topology.wiring, document)
     return Drill(
         name=name,
         run=run,

@@ -20,9 +20,12 @@ from fabriclab.orchestrator.files.validation import (
     Model,
     Patterns,
     Time,
+    member_of,
     versioned,
 )
 from fabriclab.orchestrator.jobs.schema import FidelityKey, JobKeys, normal_name
+from fabriclab.orchestrator.topology.firmware.rollout_plan import RolloutOutcome
+from fabriclab.orchestrator.topology.keys.device_keys import Versions
 
 VERSION = 1
 HEALTHY = "none"
@@ -116,6 +119,23 @@ class DiagnosisKeys(Model):
         return {"cause": data} if isinstance(data, str) else data
 
 
+def _with_spaces(value: object) -> str:
+    return re.sub(r"[\s_-]+", " ", str(value))
+
+
+class RolloutExpect(Model):
+    outcome: Annotated[RolloutOutcome, member_of(RolloutOutcome), BeforeValidator(_with_spaces)] = ABSENT
+    firmware: dict[str, Versions] = Field(default_factory=dict)
+    untouched: Patterns = ABSENT
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_a_bare_outcome(cls, data: Any) -> Any:
+        if not data or (isinstance(data, dict) and not any(data.values())):
+            raise ConfigError("needs an outcome; write done, or {outcome: rolled back, untouched: spine1}")
+        return {"outcome": data} if isinstance(data, str) else data
+
+
 class Expect(Model):
     ok: bool = ABSENT
     error: Annotated[str, BeforeValidator(_error_name)] = ABSENT
@@ -131,6 +151,7 @@ class Expect(Model):
     slowdown: FactorBounds = ABSENT
     counters: CounterBounds = ABSENT  # type: ignore[valid-type]
     diagnosis: DiagnosisKeys = ABSENT
+    rollout: RolloutExpect = ABSENT
     jobs: Annotated[dict[JobName, JobExpect], OR_NO_KEYS] = Field(default_factory=dict)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fabriclab.model.channels import channels_of
 from fabriclab.model.settings import Abilities
+from fabriclab.orchestrator.topology.firmware.compatibility import Ruling, Side
 
 
 class BringUpKind(enum.StrEnum):
@@ -39,15 +40,17 @@ class Survey:
     moved: dict[int, int] = field(default_factory=dict)
     # The cables that are out of service, each with the reason.
     shut: dict[int, str] = field(default_factory=dict)
-    # The cables that run slower than planned, each with its rate.
+    # The cables that trained to less than was planned, each with its rate.
     rates: dict[int, int] = field(default_factory=dict)
-    # The cables that may not use link-level retry.
-    without_retry: set[int] = field(default_factory=set)
-    # Those of the shut cables on which training never came to an end.
+    # Those of the shut cables that no change of firmware would mend, and those of them on which training
+    # never came to an end.
+    untrained: set[int] = field(default_factory=set)
     unheard: set[int] = field(default_factory=set)
+    # Each device that was heard, beside each of its neighbours, and what the matrix made of those.
+    sides: list[Side] = field(default_factory=list)
+    ruling: Ruling = field(default_factory=Ruling)
     # The rest are by address. Each quarantined device comes with the reason.
     quarantined: dict[int, str] = field(default_factory=dict)
-    without_engine: set[int] = field(default_factory=set)
     abilities: dict[int, Abilities] = field(default_factory=dict)
     firmware: dict[int, str] = field(default_factory=dict)
 

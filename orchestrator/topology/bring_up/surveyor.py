@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import assert_never
 
 from msgspec.structs import replace
 
@@ -11,10 +10,9 @@ from fabriclab.core.units import format_rate, format_size, format_time
 from fabriclab.model.channels import channels_of, reverse_of
 from fabriclab.model.discovery import End, Identity, PortReport
 from fabriclab.model.settings import EVERY_ABILITY, Abilities
-from fabriclab.orchestrator.topology.bring_up.compatibility import Rule, rule_for
 from fabriclab.orchestrator.topology.bring_up.survey import BringUpEvent, BringUpKind, Survey
+from fabriclab.orchestrator.topology.firmware.compatibility import Rule, Side, apply_matrix
 from fabriclab.orchestrator.topology.hardware import Hardware
-from fabriclab.orchestrator.topology.keys.device_keys import Admission, Feature
 
 
 class Surveyor:
@@ -35,8 +33,6 @@ class Surveyor:
         self._identities: dict[int, Identity] = {}
         # For each cable whose ends are known, their addresses.
         self._found_ends: dict[int, tuple[int, int]] = {}
-        # Each address and rule for which a degradation has been reported.
-        self._reported: set[tuple[int, int]] = set()
 
     def read(self, reports: Iterable[PortReport]) -> Survey:
         survey = self._survey
@@ -127,82 +123,33 @@ class Surveyor:
 
     def _shut(self, kind: BringUpKind, cable: int, name: str, why: str) -> None:
         self._survey.shut[cable] = why
+        self._survey.untrained.add(cable)
         if kind is BringUpKind.UNHEARD:
             self._survey.unheard.add(cable)
         self._note(kind, f"{why}, so it is out of service", name)
 
     def _apply_matrix(self) -> None:
         """Judges each device beside each of its neighbours, and then shuts the cables of the quarantined."""
-        sides = []
+        survey = self._survey
+        names = self._plan.names
         for cable, (near, far) in self._found_ends.items():
-            sides += [(near, cable, far), (far, cable, near)]
-        for address, cable, neighbour in sorted(sides):
-            if address in self._identities:
-                self._judge_device(address, cable, neighbour)
+            both = (Side(near, cable, far), Side(far, cable, near))
+            survey.sides += [side for side in both if side.address in self._identities]
+        survey.sides.sort()
+        ruling = apply_matrix(self._matrix, self._plan, survey.sides, survey.firmware)
+        survey.ruling = ruling
+        for address, why in ruling.quarantined.items():
+            survey.quarantined[address] = f"{names[address]} is quarantined for {why}"
+            self._note(BringUpKind.QUARANTINED, f"{names[address]}, for {why}", names[address])
+        for (address, _), what in ruling.degraded.items():
+            self._note(BringUpKind.DEGRADED, what, names[address])
+        for nic, feature in sorted(ruling.nic_limits):
+            abilities = survey.abilities.get(nic, EVERY_ABILITY)
+            survey.abilities[nic] = replace(abilities, **{feature.value: False})
         for cable, ends in self._found_ends.items():
             for address in ends:
-                if address in self._survey.quarantined:
-                    self._survey.shut[cable] = self._survey.quarantined[address]
-
-    def _judge_device(self, address: int, cable: int, neighbour: int) -> None:
-        own = self._identities[address].firmware
-        theirs = self._identities.get(neighbour, Identity()).firmware
-        rule = rule_for(self._matrix, address, own, theirs)
-        if rule is None:
-            return
-        why = f"firmware {own}" if own else "no stated firmware"
-        if rule.entry.neighbour:
-            why += f" beside {self._plan.names[neighbour]} with {theirs}"
-        why += f" (compatibility[{rule.number}])"
-        match rule.entry.action:
-            case Admission.ADMIT:
-                pass
-            case Admission.QUARANTINE:
-                self._quarantine(address, why)
-            case Admission.DEGRADE:
-                self._degrade(rule, cable, address)
-                self._report_degraded(rule, address, why)
-            case _:
-                assert_never(rule.entry.action)
-
-    def _quarantine(self, address: int, why: str) -> None:
-        name = self._plan.names[address]
-        if address not in self._survey.quarantined:
-            self._survey.quarantined[address] = f"{name} is quarantined for {why}"
-            self._note(BringUpKind.QUARANTINED, f"{name}, for {why}", name)
-
-    def _degrade(self, rule: Rule, cable: int, address: int) -> None:
-        survey = self._survey
-        if rule.entry.rate and not self._plan.is_inner(cable):
-            survey.rates[cable] = min(rule.entry.rate, survey.rates.get(cable, self._planned_rates[cable]))
-        for feature in rule.entry.without or ():
-            match feature:
-                case Feature.RETRY:
-                    survey.without_retry.add(cable)
-                case Feature.ENGINE:
-                    if self._plan.is_switch(address):
-                        survey.without_engine.add(address)
-                case Feature.SELECTIVE:
-                    self._limit_nic(address, selective=False)
-                case Feature.SPRAY:
-                    self._limit_nic(address, spray=False)
-                case _:
-                    assert_never(feature)
-
-    def _limit_nic(self, address: int, **limits: bool) -> None:
-        if self._plan.is_nic(address):
-            abilities = self._survey.abilities
-            abilities[address] = replace(abilities.get(address, EVERY_ABILITY), **limits)
-
-    def _report_degraded(self, rule: Rule, address: int, why: str) -> None:
-        if (address, rule.number) in self._reported:
-            return
-        self._reported.add((address, rule.number))
-        limits = [f"without {feature}" for feature in rule.entry.without or ()]
-        if rule.entry.rate:
-            limits.append(f"at up to {format_rate(rule.entry.rate)}")
-        name = self._plan.names[address]
-        self._note(BringUpKind.DEGRADED, f"{name} runs {', '.join(limits)} for {why}", name)
+                if address in survey.quarantined:
+                    survey.shut[cable] = survey.quarantined[address]
 
 
 def _in_words(ports: list[End]) -> str:

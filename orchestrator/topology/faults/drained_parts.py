@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.wording import some
 from fabriclab.model.channels import cable_of, channels_of
 from fabriclab.model.reach import Reach
 from fabriclab.model.wiring import Wiring
-
-_MOST_NAMES = 4
 
 
 class DrainedPart(NamedTuple):
@@ -49,8 +48,7 @@ def channels_in(parts: Iterable[DrainedPart]) -> set[int]:
 
 
 def name_parts(parts: Sequence[DrainedPart]) -> str:
-    names = ", ".join(part.name for part in parts[:_MOST_NAMES])
-    return names if len(parts) <= _MOST_NAMES else f"{names} and {len(parts) - _MOST_NAMES} more"
+    return some([part.name for part in parts])
 
 
 def why_not_drain(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.settings import SwitchSettings
@@ -28,12 +28,26 @@ from fabriclab.orchestrator.topology.keys.kinds import KindKeys, find_kinds, gen
 FAULT_KINDS = find_kinds(kinds, Fault)  # type: ignore[type-abstract]
 # One KEY=VALUE of a flag. Commas inside brackets belong to the value.
 _FLAG_ITEM = re.compile(r"(?:\{[^{}]*\}|\[[^\[\]]*\]|[^,])+")
+_TOGGLE_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+
+
+def _parse_patterns_or_toggle(value: object) -> list[str] | bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return _TOGGLE_WORDS.get(value.strip().lower(), [value])
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return value
+    raise ConfigError("expected a name or a list of names, or else true or false")
 
 
 def _keys_that_name_kinds() -> type[Model]:
-    fields: dict[str, Any] = {
-        key: (Annotated[Patterns, Field(description=kind.help)], ABSENT) for key, kind in FAULT_KINDS.items()
-    }
+    toggles = {key for kind in FAULT_KINDS.values() for key in kind.toggles}
+    parse = PlainValidator(_parse_patterns_or_toggle, json_schema_input_type=str | list[str] | bool)
+    fields: dict[str, Any] = {}
+    for key, kind in FAULT_KINDS.items():
+        values: Any = Annotated[list[str] | bool, parse] if key in toggles else Patterns
+        fields[key] = (Annotated[values, Field(description=kind.help)], ABSENT)
     return generated_model((KindKeys,), fields)
 
 
@@ -66,7 +80,10 @@ def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
         if key in seen:
             raise ConfigError(f"{origin}: {key}: duplicate key; keep one")
         seen.add(key)
-        document.assign(key, parse_value(value, origin))
+        # YAML would read the version 2.10 as the number 2.1, and the shell has taken any quotes away.
+        is_version = key == "firmware"
+        parsed = Document(value.strip(" '\""), {(): origin}) if is_version else parse_value(value, origin)
+        document.assign(key, parsed)
     return document
 
 
@@ -77,7 +94,8 @@ def _example_for(keys: Container[str]) -> str:
 
 def kinds_named_in(keys: Container[str]) -> list[type[Fault]]:
     """The kinds whose keys are among these. A valid fault has exactly one."""
-    return [kind for key, kind in FAULT_KINDS.items() if key in keys]
+    named = [kind for key, kind in FAULT_KINDS.items() if key in keys]
+    return [kind for kind in named if not any(kind.key in other.toggles for other in named)]
 
 
 def changes_cabling(keys: Container[str]) -> bool:
@@ -86,7 +104,7 @@ def changes_cabling(keys: Container[str]) -> bool:
 
 
 def _keys_of(kind: type[Fault]) -> tuple[str, ...]:
-    keys = kind.needs + kind.takes
+    keys = kind.needs + kind.takes + kind.toggles
     return keys + REPEAT_KEYS if "duration" in keys else keys
 
 
@@ -98,6 +116,12 @@ def kind_of(written: WrittenFault) -> type[Fault]:
         problem = f"a fault has exactly one of {', '.join(FAULT_KINDS)}; for example {Fault.example}"
         raise written.error(problem=problem)
     kind = named[0]
+    if isinstance(given[kind.key], bool):
+        raise written.error(kind.key, problem=f"names no link or device; write it like {kind.example}")
+    for key in kind.toggles:
+        if not isinstance(given.get(key, True), bool):
+            problem = f"is true or false beside {kind.key}; a {key} of other parts is a fault of its own"
+            raise written.error(key, problem=problem)
     for key in given:
         if key not in (kind.key, *KEYS_OF_EVERY_KIND, *_keys_of(kind)):
             others = [other.key for other in FAULT_KINDS.values() if key in _keys_of(other)]
@@ -115,7 +139,7 @@ def count_matches(entry: FaultKeys, wiring: Wiring) -> Iterator[int]:
     """How many channels and devices the patterns of a fault hit, in parts. It need not be valid."""
     given = entry.given()
     for kind in kinds_named_in(given):
-        for pattern in given[kind.key]:
+        for pattern in () if isinstance(given[kind.key], bool) else given[kind.key]:
             yield from kind.count_matches(pattern, wiring)
 
 

@@ -17,6 +17,7 @@ from fabriclab.model.settings import SwitchSettings
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault, check_timing
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
+from fabriclab.orchestrator.topology.firmware.rollout_plan import RolloutPlan
 from fabriclab.orchestrator.topology.keys.host_links import count_links, match_links
 from fabriclab.orchestrator.topology.keys.kinds import Kind
 from fabriclab.orchestrator.topology.keys.patterns import (
@@ -115,6 +116,8 @@ class Fault(Kind):
     least_fidelity: ClassVar[Fidelity] = Fidelity.FULL
     # The flag that a message shows to someone whose `--fault` of this kind could not be parsed.
     example: ClassVar[str] = "flap=nic3-sw0,at=2us,duration=5us"
+    # The keys of other kinds that it takes as true or false, as `upgrade` takes `drain`.
+    toggles: ClassVar[tuple[str, ...]] = ()
     # Whether a device that is named stands for its cables, and is not itself affected.
     hits_cables_of_devices: ClassVar[bool] = False
     # Whether it can act on host links.
@@ -149,6 +152,8 @@ class Fault(Kind):
     # `channels` are those of cables alone.
     host_channels: list[int] = field(default_factory=list)
     hits_manager: bool = False
+    # Of a fault that changes firmware.
+    rollout: RolloutPlan | None = None
 
     # Reading and checking.
 

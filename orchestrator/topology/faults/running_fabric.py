@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from fabriclab.model.management import FaultCommand
 from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.topology.firmware.rollout_plan import RolloutPlan
 
 Action = Callable[[], None]
 
@@ -69,6 +70,9 @@ class RunningFabric(Protocol):
 
     def undrain(self, channels: Iterable[int], devices: Iterable[int], *, for_all: bool = False) -> None:
         """They carry traffic again once no fault keeps them drained. `for_all` ends all their drains."""
+
+    def roll_out(self, plan: RolloutPlan) -> None:
+        """Begins the rollout once every earlier one has ended. It goes on by itself."""
 
     def order(self, device: int, command: FaultCommand) -> None:
         """Sends a command that takes effect at once. A dead device gets none."""

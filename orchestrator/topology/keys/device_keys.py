@@ -20,7 +20,8 @@ from fabriclab.orchestrator.files.validation import (
 from fabriclab.orchestrator.topology.keys.firmware import parse_conditions, parse_version
 from fabriclab.transport.congestion.choice import fallback_order
 
-_Versions = Annotated[str, BeforeValidator(parse_conditions, json_schema_input_type=str | int)]
+Version = Annotated[str, BeforeValidator(parse_version, json_schema_input_type=str | int)]
+Versions = Annotated[str, BeforeValidator(parse_conditions, json_schema_input_type=str | int)]
 
 
 class Admission(enum.StrEnum):
@@ -43,7 +44,7 @@ class DeviceKeys(Model):
 
     match: Patterns
     """Such as nic0..3 or spine*, or a list of these."""
-    firmware: Annotated[str, BeforeValidator(parse_version, json_schema_input_type=str | int)] = ABSENT
+    firmware: Version = ABSENT
     """Numbers and dots, in quotes: '2.10'."""
     rates: Annotated[list[Rate], ONE_OR_MORE] = ABSENT
     """Those that its ports can train to. By default, any."""
@@ -62,9 +63,9 @@ class CompatibilityRule(Model):
 
     match: Patterns = ABSENT
     """By default, every NIC and switch."""
-    firmware: _Versions = ABSENT
+    firmware: Versions = ABSENT
     """Such as '2.10', '2.*' or '>=2.1, <3'. By default any, or none."""
-    neighbour: _Versions = ABSENT
+    neighbour: Versions = ABSENT
     """The same for the device at the far end of a cable."""
     action: Annotated[Admission, member_of(Admission)]
     without: Annotated[list[Annotated[Feature, member_of(Feature)]], ONE_OR_MORE] = ABSENT

@@ -274,6 +274,21 @@ class ManagerKeys(Model):
     """For the chances at bring-up, so that every job finds the same fabric."""
 
 
+# Neither a fault nor new firmware can change the keys below while a job runs.
+# Buffers are sized from these before the job, and training is over by then.
+FIXED_LINK_KEYS = (
+    "retry",
+    "replay_buffer",
+    "flow_control",
+    "headroom",
+    "credits",
+    "training",
+    "training_failure",
+)
+# Reservations, the NICs' transports and the paths of open connections rest on these.
+FIXED_SWITCH_KEYS = ("reduce_slots", "trim", "hash_seed")
+
+
 class OverrideKeys(SwitchKeys, LinkKeys):
     """Link keys for a pattern of links, or switch keys for a pattern of switches."""
 

@@ -4,9 +4,9 @@ From the bottom up, the layers are: the profile `plain`, the profile that the to
 another), the topology's file, a drill's `set`, and a command's `--set`.
 The section `scale_up` that comes of all these is then laid over a profile of its own.
 
-Three keys name files: `profile`, `scale_up.profile` and `transport.congestion`. This is the only place where
-they are followed. A path leads from the folder of the layer that gave it, so those folders are carried along
-with the keys.
+These keys name files: `profile`, `scale_up.profile`, `transport.congestion`, `firmware.trusted_keys` and the
+`image` of a fault. They are followed here. A path leads from the folder of the layer that gave it, so those
+folders are carried along with the keys.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from fabriclab.orchestrator.files.controllers import read_controller
 from fabriclab.orchestrator.files.document import Document, KeyPath, split_key
 from fabriclab.orchestrator.files.paths import find_file, shown
 from fabriclab.orchestrator.files.yaml_reader import read_yaml
+from fabriclab.orchestrator.topology.firmware.images import embed_image, embed_trusted_keys
 from fabriclab.orchestrator.topology.keys.sections import AUTO_BURST
 from fabriclab.orchestrator.topology.shapes.entries import keys_of_shape
 
@@ -34,7 +35,9 @@ _PROFILE: KeyPath = ("profile",)
 _SCALE_UP = "scale_up"
 _SCALE_UP_PROFILE: KeyPath = (_SCALE_UP, "profile")
 _CONTROLLER: KeyPath = ("transport", "congestion")
-_FILE_KEYS = (_PROFILE, _SCALE_UP_PROFILE, _CONTROLLER)
+_TRUSTED_KEYS: KeyPath = ("firmware", "trusted_keys")
+_FAULTS: KeyPath = ("faults",)
+_FILE_KEYS = (_PROFILE, _SCALE_UP_PROFILE, _CONTROLLER, _TRUSTED_KEYS, _FAULTS)
 _OF_A_WHOLE_TOPOLOGY = (
     _SCALE_UP,
     "xpu",
@@ -44,6 +47,7 @@ _OF_A_WHOLE_TOPOLOGY = (
     "overrides",
     "devices",
     "compatibility",
+    "firmware",
     "faults",
 )
 _COPIED_TEXT = "congestion_source"
@@ -115,6 +119,10 @@ def layered(top: Placed | Recorded, changes: Iterable[Change]) -> Layered:
     _lay_scale_up_over_its_profile(layers, folders[_SCALE_UP_PROFILE], was_in_the_file=had_scale_up)
     _find_controller(layers, folders[_CONTROLLER], top.controller if isinstance(top, Recorded) else None)
     layers.document.inherited = layers.inherited
+    embed_trusted_keys(layers.document, folders[_TRUSTED_KEYS])
+    faults = layers.document.data.get("faults")
+    for index, fault in enumerate(faults if isinstance(faults, list) else ()):
+        embed_image(fault, layers.document, (*_FAULTS, index), folders[_FAULTS])
     return layers
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.model.addresses import NetworkId
@@ -28,6 +30,8 @@ from fabriclab.orchestrator.topology.faults.entries import FaultEntry, read_live
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
 from fabriclab.orchestrator.topology.faults.resolving import resolve_faults
+from fabriclab.orchestrator.topology.firmware.fleet import Fleet
+from fabriclab.orchestrator.topology.firmware.images import embed_image
 from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.buffers import amended_switch
 from fabriclab.orchestrator.topology.keys.telemetry import watched_flows
@@ -39,7 +43,11 @@ from fabriclab.orchestrator.topology.loading.layers import Change, Layered, Plac
 from fabriclab.orchestrator.topology.loading.library import check_library, drop_replaced_costs
 from fabriclab.orchestrator.topology.loading.networks import planned_hardware
 from fabriclab.orchestrator.topology.loading.overrides import host_overrides, with_overrides
-from fabriclab.orchestrator.topology.loading.switch_changes import check_changed_switches
+from fabriclab.orchestrator.topology.loading.rollouts import check_rollouts
+from fabriclab.orchestrator.topology.loading.switch_changes import (
+    check_changed_switches,
+    check_switch_changes,
+)
 from fabriclab.orchestrator.topology.schema import NetworkKeys, TopologyFile
 from fabriclab.orchestrator.topology.shapes.entries import read_shape
 from fabriclab.orchestrator.topology.shapes.shape import FabricShape
@@ -63,6 +71,7 @@ class Topology:
     # By channel, the `rate` and `delay` that overrides give to host links.
     host_overrides: dict[int, dict[str, int]]
     survey: Survey
+    fleet: Fleet
     faults: list[Fault]
     # The traffic class of each xPU that `qos.classes` matches.
     class_of: dict[int, int]
@@ -111,8 +120,8 @@ class Topology:
         return settings.queue_limit(congested=len(self.wiring.channels_from(switch)))
 
     def switch_latencies(self) -> dict[int, list[int]]:
-        """For each switch, its own latency and then that under each fault which changes it."""
-        latencies = {address: [switch.latency] for address, switch in self.switches.items()}
+        """For each switch, its latency under any firmware, and under each fault which changes it."""
+        latencies = {address: self.fleet.possible_latencies(address) for address in self.switches}
         for fault in self.faults:
             if "latency" in fault.switch_changes:
                 for address in fault.changed_switches(self.wiring):
@@ -124,15 +133,23 @@ class Topology:
         switches = dict(self.switches)
         for fault in self.faults:
             for address in fault.changed_switches(self.wiring):
-                switch = switches[address]
-                keys = fault.switch_changes.keys() & {"latency", "buffer", "shared_buffer"}
-                larger = {key: max(getattr(switch, key), fault.switch_changes[key]) for key in keys}
-                switches[address] = amended_switch(switch, larger)
+                switches[address] = _slower(switches[address], fault.switch_changes)
+        for upgraded in self.hardware_in_rollouts():
+            for address, switch in upgraded.switches.items():
+                switches[address] = _slower(switches[address], msgspec.structs.asdict(switch))
         return switches
 
     def check_switch_changes(self, fault: Fault) -> None:
         """For a fault that is not among its own."""
         check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
+
+    def hardware_in_rollouts(self) -> Iterator[Hardware]:
+        """As it would be after the first device of each rollout, with mixed versions, and after its last."""
+        fleet = self.fleet
+        for plan in filter(None, (fault.rollout for fault in self.faults)):
+            for upgraded in (plan.addresses[:1], plan.addresses):
+                versions = {**fleet.versions, **dict.fromkeys(upgraded, plan.firmware)}
+                yield fleet.hardware(versions, fleet.ruling(versions))
 
     def require_live_switch_changes(self, fault: Fault) -> None:
         """A running job's lookahead was worked out from the switches' latencies as they are."""
@@ -215,6 +232,14 @@ class Topology:
         return len(self.faults) - 1
 
 
+def _slower(switch: SwitchSettings, changes: Mapping[str, Any]) -> SwitchSettings:
+    """With those of the changes that make a frame's way through it longer."""
+    keys = ("latency", "buffer", "shared_buffer")
+    return amended_switch(
+        switch, {key: changes[key] for key in keys if changes.get(key, 0) > getattr(switch, key)}
+    )
+
+
 def _restricted(keys: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
     """Those of `keys`, at any depth, that `like` has too."""
     kept = {}
@@ -257,7 +282,12 @@ def load_topology(
                 fault, Hardware(resolved.laid, planned.links, planned.switches), keys.networks
             )
 
-    found, survey = bring_up(keys, planned, resolved, document)
+    found, survey, fleet = bring_up(keys, planned, resolved, document)
+    for index, release in enumerate(fleet.releases):
+        with document.at("firmware", "releases", index, "set"):
+            switches = sorted(release.addresses & found.switches.keys())
+            check_switch_changes(release.switch_changes, switches, fleet.trained, keys.networks)
+    check_rollouts(written_faults, resolved.faults, fleet, keys.firmware.trusted_keys)
     return Topology(
         name=own_name if name is None else name,
         keys=keys,
@@ -268,6 +298,7 @@ def load_topology(
         switches=found.switches,
         host_overrides=host_overrides(planned.wiring, keys.overrides, document),
         survey=survey,
+        fleet=fleet,
         faults=resolved.faults,
         class_of=class_of,
         watched=watched_flows(keys.telemetry, planned.wiring, document),
@@ -310,6 +341,8 @@ def _open(source: Source | Document | Placed | Recorded) -> tuple[str, Placed | 
 def _written_faults(keys: TopologyFile, document: Document, extra: list[Document]) -> list[WrittenFault]:
     """The file's faults and then the extra ones, which are also written into the document for its record."""
     own = [WrittenFault(entry, document, ("faults", index)) for index, entry in enumerate(keys.faults)]
+    for fault in extra:
+        embed_image(fault.data, fault, (), [Path()])
     if extra:
         document.data["faults"] = [*(document.data.get("faults") or ()), *(fault.data for fault in extra)]
         for index, fault in enumerate(extra, len(own)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fabriclab.core.errors import ConfigError
@@ -14,11 +14,17 @@ from fabriclab.orchestrator.topology.schema import NetworkKeys
 
 
 def check_changed_switches(fault: Fault, hardware: Hardware, networks: Sequence[NetworkKeys]) -> None:
+    check_switch_changes(fault.switch_changes, fault.changed_switches(hardware.wiring), hardware, networks)
+
+
+def check_switch_changes(
+    changes: Mapping[str, Any], addresses: Iterable[int], hardware: Hardware, networks: Sequence[NetworkKeys]
+) -> None:
     wiring = hardware.wiring
-    for address in fault.changed_switches(wiring):
+    for address in addresses:
         incoming = map(reverse_of, wiring.channels_from(address))
         problems = _problems(
-            fault.switch_changes,
+            changes,
             hardware.switches[address],
             flow_controls={hardware.links[channel].flow_control for channel in incoming},
             frame=networks[wiring.network_of(address)].transport.full_frame,

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fabriclab.core.units import US, wire_time
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.channels import channels_of, reverse_of
@@ -118,12 +120,13 @@ class Blueprint:
         latencies = self._topology.switch_latencies()
         for channel, variants in enumerate(self._link_variants):
             receiver = wiring.receiver(channel)
+            of_firmware = set(self._topology.fleet.possible_links(channel)) - {variants[0]}
             pipeline = min(latencies.get(receiver, [0]))
             yield ChannelLookahead(
                 channel=channel,
                 sender=wiring.device_number(wiring.sender(channel)),
                 receiver=wiring.device_number(receiver),
-                lookahead=self._least_time_on_the_wire(channel, variants) + pipeline,
+                lookahead=self._least_time_on_the_wire(channel, [*variants, *of_firmware]) + pipeline,
             )
         for address in wiring.nics:
             xpu = wiring.xpu_of(address)
@@ -329,4 +332,9 @@ def _link_variants(topology: Topology) -> list[list[LinkSettings]]:
         if fault.changes:
             for channel in fault.channels:
                 variants[channel].append(amended(topology.links[channel], fault.changes))
+    for upgraded in topology.hardware_in_rollouts():
+        for own, link, of_channel in zip(topology.links, upgraded.links, variants, strict=True):
+            # Windows go by the fastest variant, and must be the same if the rollout is injected later.
+            if link != own:
+                of_channel.append(replace(link, rate=min(link.rate, own.rate)))
     return variants

@@ -20,20 +20,13 @@ from fabriclab.orchestrator.topology.faults.keys import FaultKeys, WrittenFault
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 from fabriclab.orchestrator.topology.keys.host_links import require_host_link_keys
 from fabriclab.orchestrator.topology.keys.patterns import match_devices
-from fabriclab.orchestrator.topology.keys.sections import LinkKeys, SwitchKeys
-
-# Buffers are sized from these before the job, and training is over by then.
-_FIXED_LINK_KEYS = (
-    "retry",
-    "replay_buffer",
-    "flow_control",
-    "headroom",
-    "credits",
-    "training",
-    "training_failure",
+from fabriclab.orchestrator.topology.keys.sections import (
+    FIXED_LINK_KEYS,
+    FIXED_SWITCH_KEYS,
+    LinkKeys,
+    SwitchKeys,
 )
-# Reservations, the NICs' transports and the paths of open connections rest on these.
-_FIXED_SWITCH_KEYS = ("reduce_slots", "trim", "hash_seed")
+
 _LEAST_SPEED = 0.001
 
 
@@ -125,7 +118,7 @@ class Degrade(Fault):
         super().check_keys(written)
         assert isinstance(written.entry, DegradeKeys)
         changes = written.entry.set.given()
-        for key in (*_FIXED_LINK_KEYS, *_FIXED_SWITCH_KEYS):
+        for key in (*FIXED_LINK_KEYS, *FIXED_SWITCH_KEYS):
             if key in changes:
                 raise written.error("set", key, problem="cannot change during a job; put it under overrides")
         if not changes:

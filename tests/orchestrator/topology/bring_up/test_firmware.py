@@ -88,7 +88,8 @@ def test_without_retry_the_transport_repairs(tmp_path):
 
 def test_a_rule_for_a_pair_acts_only_on_their_cables():
     rule = {"match": "sw0", "firmware": "2.10", "neighbour": "2.9", "action": "degrade", "rate": "100Gbps"}
-    assert load(old("nic3", **rule)).survey.rates == {3: 100 * 10**9}
+    links = load(old("nic3", **rule)).links
+    assert [channel for channel, link in enumerate(links) if link.rate == 100 * 10**9] == [6, 7]
 
 
 def test_the_last_rule_wins_so_a_list_can_say_who_is_allowed():
