@@ -47,7 +47,7 @@ class LinkView:
         # The rest are by cable. Each silent cable comes with what it does to frames, in words.
         self._dark = set(filter(self._is_own, topology.survey.shut))
         self._silent: dict[int, str] = {}
-        self._damped: set[int] = set()
+        self.damped: set[int] = set()
         self._change_counts: Counter[int] = Counter()
         self._latest_flaps: dict[int, deque[int]] = {}
 
@@ -58,7 +58,7 @@ class LinkView:
         """What each cable that is not healthy costs a route."""
         of_the_dead = {cable for address in self.dead for cable in self._wiring.cables_at(address)}
         down = self._dark | self._silent.keys() | of_the_dead
-        return dict.fromkeys(self._damped, DAMPED_COST) | dict.fromkeys(down, DOWN_COST)
+        return dict.fromkeys(self.damped, DAMPED_COST) | dict.fromkeys(down, DOWN_COST)
 
     def bad_links(self) -> tuple[str, ...]:
         """The silent cables in words, for error messages."""
@@ -116,8 +116,8 @@ class LinkView:
         flaps = self._latest_flaps.setdefault(cable, deque(maxlen=_FLAPS_TO_DAMP))
         flaps.append(time)
         keeps_flapping = len(flaps) == _FLAPS_TO_DAMP and time - flaps[0] <= self._damping
-        if keeps_flapping and cable not in self._damped:
-            self._damped.add(cable)
+        if keeps_flapping and cable not in self.damped:
+            self.damped.add(cable)
             self._announce(EventKind.DAMPED, cable, "keeps flapping")
             self._undamp_once_steady(cable)
 
@@ -126,7 +126,7 @@ class LinkView:
         if steady_at > self._control_queue.now:
             self._control_queue.at(steady_at, Phase.HEARING, partial(self._undamp_once_steady, cable))
         else:
-            self._damped.remove(cable)
+            self.damped.remove(cable)
             self._announce(EventKind.MENDED, cable, "has stopped flapping")
 
     def _announce(self, kind: EventKind, cable: int, state: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from fabriclab.core.errors import Deadlock, FabricError, PeerUnreachable
 from fabriclab.core.units import NEVER
+from fabriclab.model.channels import channels_of
 from fabriclab.model.reach import Reach
 from fabriclab.nodes.job import JobSet
 from fabriclab.orchestrator.control.clock import Clock
@@ -191,8 +192,12 @@ class ControlPlane:
         return Reach(wiring, lasting, dead_nics=self._dead_nics)
 
     def _reach_without(self, channels: Collection[int]) -> Reach:
-        jobs = [job.xpus for job in self.rank_table.job_set.jobs]
-        return Reach(self.wiring, self.links.dead_channels().union(channels), self._dead_nics, jobs)
+        """Routes prefer a drained cable to a silent one, and relays do not prefer a damped one to it."""
+        bad_cables = set(self.links.silent_cables())
+        if self.wiring.has_relays:
+            bad_cables.update(*(manager.link_view.damped for manager in self.managers))
+        out = self.links.dead_channels().union(channels, *map(channels_of, bad_cables))
+        return Reach(self.wiring, out, self._dead_nics, [job.xpus for job in self.rank_table.job_set.jobs])
 
     def useless_channels(self) -> frozenset[int]:
         """Those that let nothing through, and those of a NIC that xPUs go round since it has restarted."""

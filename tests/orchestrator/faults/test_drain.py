@@ -24,7 +24,7 @@ FABRICS = {
     "ualink": ("ualink", TWO_PLANES, ["nic2-sw0", "sw1"]),
     "hpn": ("hpn", {"shape.xpus": 4, "shape.xpus_per_host": 2}, ["tor0", "nic2-tor1", "sw0"]),
     "ub-mesh": ("ub-mesh", {"shape.xpus": 4, "shape.spares": 0, "transport.paths": "ecmp"}, ["r0-r1"]),
-    "servers": (servers(4, 2, outer="infiniband", inner="nvlink"), {}, ["nic1", "upnic2", "tor0", "upsw0"]),
+    "servers": (servers(4, 2, outer="infiniband", inner="nvlink"), {}, ["tor0", "nic1", "upnic2", "upsw0"]),
 }
 
 
@@ -79,7 +79,8 @@ def test_work_on_a_drained_part_costs_no_frame_and_without_the_drain_it_does(fab
     result = maintain(job, part)
     assert_harmless(result)
     assert time_of(result, "undrained") < result.time_us
-    assert job({"kill": part, "at": "4us", "duration": "6us"}).counters["lost"] > 0
+    mid_step = f"{0.6 * result.steps_us[0]:.3f}us"
+    assert job({"kill": part, "at": mid_step, "duration": "6us"}).counters["lost"] > 0
 
 
 @pytest.mark.slow
@@ -204,6 +205,11 @@ def test_a_drained_part_carries_traffic_while_it_is_the_only_way_and_then_emptie
     assert needed.what == "sw0 is drained, but is the only way left from xpu1 to xpu0"
     before, after = (event.time_us for event in events(result, "empty"))
     assert before < needed.time_us < 35 < after
+
+
+def test_a_link_that_is_up_but_drops_full_frames_is_no_way_round():
+    with pytest.warns(UserWarning, match="refused, since draining sw0 would leave xpu1 no path"):
+        chat("degrade=nic1-sw1,mtu=512,at=1us", "drain=sw0,at=9us")
 
 
 def test_a_part_is_put_back_when_its_last_drain_ends_or_by_undrain():
