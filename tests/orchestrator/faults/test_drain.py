@@ -79,7 +79,7 @@ def test_work_on_a_drained_part_costs_no_frame_and_without_the_drain_it_does(fab
     result = maintain(job, part)
     assert_harmless(result)
     assert time_of(result, "undrained") < result.time_us
-    mid_step = f"{0.6 * result.steps_us[0]:.3f}us"
+    mid_step = f"{0.6 * job().time_us:.3f}us"
     assert job({"kill": part, "at": mid_step, "duration": "6us"}).counters["lost"] > 0
 
 
