@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from fabriclab.api.replaying import ReplayResult, replay
     from fabriclab.api.running import run, run_async, torchrun
     from fabriclab.api.signing import keygen, sign
+    from fabriclab.api.surviving import AvailabilityResult, availability
     from fabriclab.nodes.collectives.moe import Dispatched
     from fabriclab.nodes.program.group import Group
     from fabriclab.nodes.program.group_window import GroupWindow
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Aborted",
     "AccessError",
+    "AvailabilityResult",
     "BenchResult",
     "BundledResult",
     "CalibrateResult",
@@ -90,6 +92,7 @@ __all__ = [
     "Window",
     "WrongResult",
     "Xpu",
+    "availability",
     "bench",
     "bundled",
     "calibrate",
@@ -127,6 +130,8 @@ _DEFINED_IN = {
     "CalibrateResult": "api.calibrating",
     "compare": "api.comparing",
     "CompareResult": "api.comparing",
+    "availability": "api.surviving",
+    "AvailabilityResult": "api.surviving",
     "drill": "api.drilling",
     "DrillResult": "api.drilling",
     "chaos": "api.campaigns",

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +11,10 @@ from typing import Any, NamedTuple, Unpack
 
 from fabriclab.api.inputs import (
     KeyChange,
-    assignment_texts,
     assignments,
     checked_source,
     is_bundled,
+    names_of,
     read_changes,
     read_cores,
     read_faults,
@@ -25,6 +23,7 @@ from fabriclab.api.inputs import (
     read_out_folder,
     read_params,
     read_run_options,
+    sweep_texts,
 )
 from fabriclab.api.keywords import (
     Assignments,
@@ -47,11 +46,9 @@ from fabriclab.orchestrator.experiments.compare.rows import Row, row_of
 from fabriclab.orchestrator.experiments.compare.software import levelled, software_costs
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM, combinations
 from fabriclab.orchestrator.experiments.compare.trials import RowPlan, RowRunner, SkippedRow, label_of
-from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.jobs.build import build_job_set
 from fabriclab.orchestrator.jobs.msccl import msccl_file, options_settled_by
 from fabriclab.orchestrator.records.folder import COMPARE, save_document
-from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import Run
 from fabriclab.orchestrator.run.progress import describe_time_left
 from fabriclab.orchestrator.topology.analysis.advice import advice_on
@@ -106,7 +103,7 @@ def compare(
     sources = [checked_source(each) for each in as_list(topologies)]
     if not sources:
         raise ConfigError("topologies: is empty; name one or more")
-    swept = combinations(_sweep_texts(sweep), listener.spell("sweep"))
+    swept = combinations(sweep_texts(sweep), listener.spell("sweep"))
     with listener.long_work("planning the rows"):
         planned = list(_plan_rows(sources, swept, options, listener, keeps_software=own_software))
     cases = [each for each in planned if isinstance(each, RowPlan)]
@@ -165,19 +162,6 @@ def _conclude(
     if cut_short:
         listener.on_remark(f"warning: cut short after {len(rows):,} of {len(cases):,} rows")
     return result
-
-
-def _sweep_texts(sweep: Assignments | None) -> list[str]:
-    """As the flag takes them. A row is labelled with its values as text, whichever way they came."""
-    if not isinstance(sweep, Mapping):
-        return assignment_texts("sweep", sweep)
-    return [f"{key}={','.join(map(_value_text, as_list(values)))}" for key, values in sweep.items()]
-
-
-def _value_text(value: object) -> str:
-    if isinstance(value, str | os.PathLike):
-        return str(value)
-    return json.dumps(as_json(Document.of(value, "sweep").data))
 
 
 class _RowTopology(NamedTuple):
@@ -276,7 +260,7 @@ def _row_topologies(
     listener: Listener,
     after: Sequence[str] = (),
 ) -> Iterator[_RowTopology]:
-    for source, name in zip(sources, _names(sources), strict=True):
+    for source, name in zip(sources, names_of(sources), strict=True):
         for sweep in swept:
             keys = [key for key in sweep if key not in JOB_KEYS and not key.startswith(PARAM)]
             with option(label_of(name, sweep)):
@@ -285,16 +269,6 @@ def _row_topologies(
                 changes += assignments(listener.spell("set"), after)
                 topology = load_topology(source, changes, read_faults(options, listener))
             yield _RowTopology(name, sweep, topology, software_costs(topology), is_bundled(source))
-
-
-def _names(sources: Sequence[Source]) -> list[str]:
-    """Short, unless two files would then be confused. A dict is named by its place in the list."""
-    paths = [
-        f"topology{place}" if isinstance(source, Mapping) else os.fspath(source)
-        for place, source in enumerate(sources)
-    ]
-    stems = [Path(each).stem or each for each in paths]
-    return [stem if stems.count(stem) == 1 else path for stem, path in zip(stems, paths, strict=True)]
 
 
 def _refuse_overruled(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fabriclab.api.keywords import as_list, optional_path_text
+from fabriclab.api.keywords import Assignments, as_list, optional_path_text
 from fabriclab.api.listener import Listener
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option, whole_number
@@ -17,6 +18,7 @@ from fabriclab.orchestrator.files import catalog
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.yaml_reader import parse_value
 from fabriclab.orchestrator.records.folder import unused_folder
+from fabriclab.orchestrator.results.result import as_json
 from fabriclab.orchestrator.run.launch import RunOptions
 from fabriclab.orchestrator.topology.faults.entries import parse_fault
 from fabriclab.orchestrator.topology.loading.load import Source, Topology, load_topology
@@ -120,3 +122,26 @@ def read_topology(
         topology = load_topology(checked_source(source), changes, read_faults(options, listener))
     listener.on_topology(topology)
     return topology
+
+
+def names_of(sources: Sequence[Source]) -> list[str]:
+    """Short, unless two files would then be confused. A dict is named by its place in the list."""
+    paths = [
+        f"topology{place}" if isinstance(source, Mapping) else os.fspath(source)
+        for place, source in enumerate(sources)
+    ]
+    stems = [Path(each).stem or each for each in paths]
+    return [stem if stems.count(stem) == 1 else path for stem, path in zip(stems, paths, strict=True)]
+
+
+def sweep_texts(sweep: Assignments | None) -> list[str]:
+    """As the flag takes them. A row is labelled with its values as text, whichever way they came."""
+    if not isinstance(sweep, Mapping):
+        return assignment_texts("sweep", sweep)
+    return [f"{key}={','.join(map(_value_text, as_list(values)))}" for key, values in sweep.items()]
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return json.dumps(as_json(Document.of(value, "sweep").data))

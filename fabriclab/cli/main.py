@@ -14,6 +14,7 @@ import click
 
 from fabriclab.api.render.text import printable
 from fabriclab.cli import cluster_commands, outside_commands
+from fabriclab.cli.commands.availability import availability
 from fabriclab.cli.commands.signing import keygen, sign
 from fabriclab.cli.commands.torchrun import torchrun
 from fabriclab.cli.shared import options
@@ -24,7 +25,7 @@ from fabriclab.runtime.gc_tuning import collecting_rarely
 
 
 @click.group(
-    commands=[*cluster_commands.ALL, *outside_commands.ALL, torchrun, keygen, sign],
+    commands=[*cluster_commands.ALL, *outside_commands.ALL, availability, torchrun, keygen, sign],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fabriclab")

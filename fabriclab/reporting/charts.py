@@ -20,6 +20,8 @@ _GRID_COLOUR = "#e4e7eb"
 # Keeps a rounding error from adding a tick or losing one.
 _EPSILON = 1e-9
 _MOST_LOG_TICKS = 10
+_LONGEST_LABEL = 48
+_LETTER_WIDTH = 6.6
 
 
 @dataclass
@@ -106,6 +108,18 @@ class Chart:
 
     def label(self, text: str, y: float) -> Element:
         return tag("text", text, x=self.left - 8, y=y + 4, text_anchor="end")
+
+
+def chart_of_rows(
+    heading: str, x_axis: Axis, labels: list[str], row_height: float
+) -> tuple[Chart, list[Element]]:
+    """A chart with a row for each label, and the labels as its first marks."""
+    shown = [label[-_LONGEST_LABEL:] for label in labels]
+    labels_width = 24 + _LETTER_WIDTH * max(map(len, shown))
+    chart = Chart(heading, x_axis, y_axis=None, height=row_height * len(shown), left=labels_width)
+    return chart, [
+        chart.label(label, TOP + (number + 0.5) * row_height) for number, label in enumerate(shown)
+    ]
 
 
 def lines(chart: Chart, series: dict[str, list[Point]]) -> Iterator[Element]:

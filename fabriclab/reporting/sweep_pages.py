@@ -12,13 +12,11 @@ import msgspec
 from fabriclab.core.units import format_size
 from fabriclab.orchestrator.experiments.compare.trials import label_of
 from fabriclab.orchestrator.records.folder import BENCH, COMPARE, read_document
-from fabriclab.reporting.charts import TOP, Chart, Point, linear, lines, logarithmic, plain
+from fabriclab.reporting.charts import TOP, Chart, Point, chart_of_rows, linear, lines, logarithmic, plain
 from fabriclab.reporting.markup import COLOURS, FAULT_COLOUR, note, page, section, table, tag
 from fabriclab.reporting.subject import Figure
 
 _BAR_HEIGHT = 22
-_LONGEST_LABEL = 48
-_LETTER_WIDTH = 6.6
 _PLOT_HEIGHT = 240
 _BENCH_COLUMNS = (
     "size",
@@ -187,12 +185,10 @@ def _bars(rows: list[_ComparisonRow], key: str, heading: str) -> Iterator[Elemen
     figures = [getattr(row, key) for row in rows]
     if not any(figures):
         return
-    labels = [label_of(row.topology, row.sweep)[-_LONGEST_LABEL:] for row in rows]
+    labels = [label_of(row.topology, row.sweep) for row in rows]
     fabrics = list(dict.fromkeys(row.topology for row in rows))
-    marks = []
     x_axis = linear(1.1 * max(filter(None, figures)), plain, ticks=8)
-    labels_width = 24 + _LETTER_WIDTH * max(map(len, labels))
-    chart = Chart(heading, x_axis, y_axis=None, height=_BAR_HEIGHT * len(rows), left=labels_width)
+    chart, marks = chart_of_rows(heading, x_axis, labels, _BAR_HEIGHT)
     for number, (row, figure) in enumerate(zip(rows, figures, strict=True)):
         y = TOP + (number + 0.5) * _BAR_HEIGHT
         end = chart.x(figure or 0)
@@ -203,7 +199,6 @@ def _bars(rows: list[_ComparisonRow], key: str, heading: str) -> Iterator[Elemen
             words = "FAILED"
         else:
             words = "not known"
-        marks.append(chart.label(labels[number], y))
         marks.append(
             tag("path", d=f"M{chart.left:.1f} {y}H{end:.1f}", stroke=colour, stroke_width=_BAR_HEIGHT - 6)
         )

@@ -97,6 +97,12 @@ CASES = [
         "compare plain --size 64 --ranks 2 --fault kill=sw0,at=0us --cores 1",
         lambda: fabriclab.compare("plain", size=64, ranks=2, faults=["kill=sw0,at=0us"], cores=1),
     ),
+    Case(
+        "availability plain --set shape.xpus=4 --size 1KiB --spares 1 --days 1000 --seeds 2 --incidents",
+        lambda: fabriclab.availability(
+            "plain", set={"shape.xpus": 4}, size=1024, spares=1, days=1000, seeds=2, incidents=True
+        ),
+    ),
     Case("drill drill.yaml --workers 0", lambda: fabriclab.drill(DRILL, workers=0)),
     Case(
         "chaos plain --runs 2 --shard 1/2 --ranks 2 --collective barrier --cores 1",

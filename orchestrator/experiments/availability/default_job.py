@@ -1,0 +1,51 @@
+"""The job of someone who has named none: Llama 3 8B, with a replica on each server that is not spare."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fabriclab.core.errors import ConfigError
+from fabriclab.core.parsing import Spelling, option, whole_number
+from fabriclab.model.job_options import JobOptions, as_job_options
+from fabriclab.model.wiring import Wiring
+from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers
+
+_MODEL = "llama3-8b"
+# A tensor group must share out the model's eight heads of keys and values.
+_LARGEST_TENSOR_GROUP = 8
+# Any of these asks for another job. The other options change the default one.
+_OTHER_JOBS = ("workload", "collective", "size", "op", "root", "program", "flows", "trace", "job")
+
+
+def names_a_job(options: Mapping[str, Any]) -> bool:
+    return any(options.get(key) is not None for key in _OTHER_JOBS)
+
+
+def default_job(options: Mapping[str, Any], wiring: Wiring, spell: Spelling) -> JobOptions:
+    """On a fabric that has no servers, each xPU is a replica, and the replicas share the optimiser."""
+    server_size = len(wiring.xpus_by_server[0]) if wiring.xpus_by_server else 1
+    tensor_group = math.gcd(server_size, _LARGEST_TENSOR_GROUP)
+    params: dict[str, Any] = {"model": _MODEL, "tp": tensor_group}
+    if tensor_group == 1:
+        params["zero"] = 1
+    ranks = options.get("ranks")
+    if ranks is None:
+        ranks = _xpus_not_spare(options, wiring, spell) // tensor_group * tensor_group
+    if ranks == 0:
+        raise ConfigError(
+            f"{spell('spares')}: leaves too few of the {wiring.xpus:,} xPUs for the job, which needs "
+            f"{tensor_group}; hold fewer, or raise shape.xpus"
+        )
+    params |= options.get("params") or {}
+    return as_job_options({**options, "workload": "llm", "ranks": ranks, "params": params})
+
+
+def _xpus_not_spare(options: Mapping[str, Any], wiring: Wiring, spell: Spelling) -> int:
+    with option(spell("spare_servers")):
+        servers = count_spare_servers(options.get("spare_servers"), wiring)
+    usable = wiring.xpus_by_server[-servers][0] if servers else wiring.xpus
+    with option(spell("spares")):
+        singles = whole_number(options.get("spares", 0 if servers else wiring.spares), 0, wiring.xpus)
+    return max(0, usable - singles)
