@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from fabriclab.pytorch.modes import RealWorkMode
 from fabriclab.pytorch.xpu_connection import XpuConnection
 
 _aten = torch.ops.aten
@@ -55,24 +54,14 @@ _FORMULAS = flop_registry | {
 }
 
 
-class Counting(TorchDispatchMode):
+class Counting(RealWorkMode):
     """PyTorch's own counter takes operators apart, which would change the bits of their results."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, xpu: XpuConnection) -> None:
         super().__init__()
         self._xpu = xpu
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # Such a tensor is a shape with no work, or it comes back here as this rank's shard.
-        if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return operator(*args, **kwargs)
-        if isinstance(operator, torch._ops.HigherOrderOperator):
-            return operator(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         formula = _FORMULAS.get(getattr(operator, "_overloadpacket", None))
         if formula is None and torch.is_inference_mode_enabled():
             # In inference mode, linear and its like arrive whole, and not as the products that they make.

@@ -76,7 +76,9 @@ def _prepared(xpu: XpuConnection) -> contextlib.AbstractContextManager[object]:
     from fabriclab.pytorch.bypasses import refuse_bypasses
     from fabriclab.pytorch.files import guard_files
     from fabriclab.pytorch.redirect import redirect
+    from fabriclab.pytorch.warning_places import place_warnings_in_the_script
 
+    place_warnings_in_the_script()
     blanking = None
     if xpu.launch.is_blank:
         from fabriclab.pytorch.blank.install import without_data

@@ -80,6 +80,8 @@ def test_no_way_to_a_value_reads_what_has_not_arrived(seen):
         "sparse": 3,
         "packed": [4, 4],
         "slice": 2,
+        "thread": threes,
+        "trace": threes,
         "copy": twos,
     }
 

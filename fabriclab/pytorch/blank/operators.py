@@ -20,6 +20,7 @@ from fabriclab.pytorch.blank.memory import NoData, is_blank, make_blank, may_kee
 from fabriclab.pytorch.blank.reading import REMEDY, made_up, read_element
 from fabriclab.pytorch.blank.shapes import Form, Given, Outline, outline_of, tensors_in
 from fabriclab.pytorch.blank.stand_ins import CHOICES, indices_in_turn, stand_in_after
+from fabriclab.pytorch.modes import has_wrappers, with_tensors_for_numbers
 
 _aten = torch.ops.aten
 # PyTorch's operators in these are made of other operators and of calls to a group.
@@ -78,13 +79,14 @@ class Blanking(TorchDispatchMode):
         self._pid = os.getpid()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = with_tensors_for_numbers(operator, args)
         kwargs = kwargs or {}
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return operator(*args, **kwargs)
         given = tensors_in([*args, *kwargs.values()])
         if isinstance(operator, torch._ops.HigherOrderOperator):
             return _run_on_data(operator, args, kwargs, given, "it runs a graph of its own")
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if has_wrappers(types):
             return NotImplemented
         # A data loader's worker hands its tensors over in shared memory, where no mark would follow them.
         if os.getpid() != self._pid:

@@ -7,9 +7,9 @@ import numbers
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
+from fabriclab.pytorch.modes import RealWorkMode
 from fabriclab.pytorch.races.checker import Checker, Use
 from fabriclab.pytorch.races.regions import Region, with_memory
 from fabriclab.pytorch.races.sites import here
@@ -84,10 +84,8 @@ def _picked_bytes(name: str, args: Any) -> Any:
         return getattr(torch.ops.aten, reader)(starts, *args[1 : 1 + count]).numpy()
 
 
-class Watching(TorchDispatchMode):
+class Watching(RealWorkMode):
     """It is the outermost mode, so it sees the operators in the order in which the script gives them."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, checker: Checker) -> None:
         super().__init__()
@@ -98,15 +96,7 @@ class Watching(TorchDispatchMode):
         """Checking must not keep `torch.compile` from compiling, since that could change results."""
         return True
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return operator(*args, **kwargs)
-        if isinstance(operator, torch._ops.HigherOrderOperator):
-            return operator(*args, **kwargs)
-        # Such a tensor comes back here as this rank's shard.
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         arguments = _touched_by(operator)
         if arguments is None or self._checker.is_hidden:
             return operator(*args, **kwargs)

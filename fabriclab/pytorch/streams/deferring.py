@@ -24,9 +24,11 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fabriclab.pytorch.blank.shapes import tensors_in
+from fabriclab.pytorch.modes import has_wrappers, with_tensors_for_numbers
 from fabriclab.pytorch.streams.accesses import is_plain, is_watched, storage_key
 from fabriclab.pytorch.streams.indices import guard_indices
 from fabriclab.pytorch.streams.scheduler import Scheduler
+from fabriclab.pytorch.streams.threads import guard_new_threads
 from fabriclab.pytorch.timeline import Lane, Task
 
 _aten = torch.ops.aten
@@ -102,6 +104,7 @@ class Deferring(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = with_tensors_for_numbers(operator, args)
         kwargs = kwargs or {}
         scheduler = self._scheduler
         if self._timeline.is_catching_up or not scheduler.is_on:
@@ -111,7 +114,7 @@ class Deferring(TorchDispatchMode):
         if isinstance(operator, torch._ops.HigherOrderOperator):
             scheduler.wait(scheduler.accesses.all())
             return operator(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if has_wrappers(types):
             return NotImplemented
         self._timeline.launches += 1
         traits = _traits_of(operator)
@@ -271,6 +274,7 @@ def start_deferring(scheduler: Scheduler) -> None:
     for mode in [scheduler.mode, *outer]:
         _push_mode(mode)
     guard_indices(scheduler)
+    guard_new_threads(scheduler)
     if not scheduler.xpu.launch.counts_operations:
         # Compiled kernels read memory unseen. While operations are counted, nothing is compiled.
         from torch._dynamo import callback_handler, utils

@@ -1,5 +1,6 @@
 """Measures what streams hide, on 4 ranks at 10 TFLOPS, and saves what rank 0 saw. Times are in virtual us."""
 
+import concurrent.futures
 import ctypes
 import io
 import itertools
@@ -213,6 +214,11 @@ def checked(x):
         return "raised"
 
 
+def in_a_new_thread(x):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(torch.clone, x + 1).result().tolist()
+
+
 def values():
     readers = {
         "item": lambda x: x.sum().item(),
@@ -238,6 +244,8 @@ def values():
         "sparse": lambda x: len(torch.sparse_coo_tensor(x[None].long(), x, check_invariants=True)),
         "packed": lambda x: pad_packed_sequence(PackedSequence(torch.ones(8), x.long()))[1].tolist(),
         "slice": lambda x: len(torch.arange(5)[: x[0].long()]),
+        "thread": in_a_new_thread,
+        "trace": lambda x: torch.jit.trace(lambda y: y + 1, x)(x).tolist(),
         "copy": lambda x: torch.asarray(x, copy=True).tolist(),
     }
     return {name: after_a_sum(read) for name, read in readers.items()}
