@@ -55,6 +55,7 @@ class TorchrunKeywords(LaunchKeywords, RecordKeywords, RaceOptions, LauncherOpti
     as_gpu: bool | None
     compute_rate: str | None
     host_clock: bool | None
+    start_date: str | None
     algo: PathName | None
     params: Assignments | None
     ranks: Number | None

@@ -188,6 +188,7 @@ class ScriptOptions(LauncherOptions, total=False):
         bool | None,
         Option(help="Let the script read and sleep by the host's clocks.", recorded_as=bool, is_switch=True),
     ]
+    start_date: Annotated[str | None, Option("DATE", "Where the script's calendar starts, in UTC.  [now]")]
 
 
 class CommonOptions(TypedDict, total=False):

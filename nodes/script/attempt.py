@@ -89,6 +89,8 @@ class Attempt:
             store_prefix=str(xpu._key),
             counts_operations=bool(program.compute_rate),
             has_host_clock=program.host_clock,
+            epoch=program.epoch,
+            stall_seconds=program.stall_seconds,
             compute_rate=program.compute_rate,
             start_ps=self._clock.now + _REACTION_PS,
             is_blank=xpu._is_blank,

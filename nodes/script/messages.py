@@ -57,6 +57,9 @@ class Launch(msgspec.Struct):
     store_prefix: str
     counts_operations: bool
     has_host_clock: bool
+    # What `time.time()` gives as the run starts.
+    epoch: int
+    stall_seconds: float
     # Whether the run is at `--fidelity timing`.
     is_blank: bool
     # Floating-point operations a second, or 0 if they take no time.

@@ -7,6 +7,8 @@ import os
 import re
 import shlex
 import sys
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +33,8 @@ _MAX_RESTARTS = 1000
 _FREE = "free"
 # As many as are allowed, of this length, stay within the time limit that a script has by default.
 _LONGEST_RESTART = HOUR
+# Later, a float of seconds could no longer tell microseconds apart.
+_YEARS = range(1971, 2200)
 # A Python process that has imported PyTorch takes about this much.
 _BYTES_PER_PROCESS = 200 * 2**20
 
@@ -52,6 +56,8 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
     algo: str | None = None
     as_gpu: bool = False
     host_clock: bool = False
+    # The date at which the script's calendar starts, in whole seconds since 1970.
+    epoch: int = 0
     # The topology's `xpu.memory`, or 0.
     xpu_memory: int = 0
     # The rest belong to the machine that it runs on, and are filled in as the run starts.
@@ -82,6 +88,13 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
         compute_rate = round((given.xpu.tflops or 0) * 10**12)
         if given.has_option("compute_rate"):
             compute_rate = given.option("compute_rate", _parse_compute_rate, None)
+        host_clock = given.option("host_clock", parse_switch, False)
+        # With a fixed default, a run would overwrite the folder that an earlier one has named by the date.
+        epoch = int(time.time())
+        if given.has_option("start_date"):
+            if host_clock:
+                raise given.error("start_date", f"{given.spell('host_clock')} has its own; give only one")
+            epoch = given.option("start_date", _parse_date, None)
         return cls(
             file=file,
             module=given.option("module", str, ""),
@@ -92,7 +105,8 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
             max_restarts=max_restarts,
             restart_time=restart_time,
             compute_rate=compute_rate,
-            host_clock=given.option("host_clock", parse_switch, False),
+            host_clock=host_clock,
+            epoch=epoch,
             algo=algo,
             as_gpu=given.option("as_gpu", parse_switch, False),
             xpu_memory=given.xpu.memory or 0,
@@ -116,6 +130,8 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
         options["compute_rate"] = f"{self.compute_rate}FLOPS" if self.compute_rate else _FREE
         if self.restart_time:
             options["restart_time"] = exact_time(self.restart_time)
+        if not self.host_clock:
+            options["start_date"] = datetime.fromtimestamp(self.epoch, UTC).isoformat()
         if self.file:
             options["script"] = self.file
         return options | self.nodes.options() | self.launcher.options()
@@ -182,6 +198,19 @@ class ScriptProgram(UserProgram, frozen=True, kw_only=True):
 def _cancel_calls() -> None:
     for task in asyncio.all_tasks() - {asyncio.current_task()}:
         task.cancel()
+
+
+def _parse_date(value: object) -> int:
+    try:
+        date = datetime.fromisoformat(str(value))
+    except ValueError:
+        date = None
+    if date is None or date.year not in _YEARS:
+        raise ConfigError(
+            f"'{value}' is not a date from {_YEARS[0]} to {_YEARS[-1]}; "
+            "write it like 2025-01-01 or 2025-01-01T09:30"
+        )
+    return int(date.replace(tzinfo=date.tzinfo or UTC).timestamp())
 
 
 def _parse_compute_rate(given: object) -> int:

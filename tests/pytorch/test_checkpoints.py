@@ -52,7 +52,7 @@ def test_a_replay_leaves_the_users_files_as_they_are(tmp_path):
     words = "torchrun", "plain", "--nproc-per-node=1", "--out=run", SCRIPT, "{checkpoints}/state.pt", "saves"
     assert cli(*words, cwd=tmp_path).returncode == 0
     before = files()
-    assert sorted(before) == ["appended.txt", "renamed.txt", "saved.pt", "written.txt"]
+    assert sorted(before) == ["appended.txt", "rank0.log", "renamed.txt", "saved.pt", "written.txt"]
     done = cli("replay", "run", cwd=tmp_path)
     assert done.returncode == 0 and files() == before, done.stderr
 

@@ -17,7 +17,8 @@ PRODUCT = 2 * 100**3 / 1e9
 
 def run_clocks(folder, workers):
     keys = {"xpu.tflops": "1GFLOPS", "links.rate": "1Gbps"}
-    result = fabriclab.run("plain", script=SCRIPT, args=[folder], ranks=3, set=keys, workers=workers)
+    job = {"script": SCRIPT, "args": [folder], "ranks": 3, "start_date": "2025-01-01"}
+    result = fabriclab.run("plain", **job, set=keys, workers=workers)
     return result.digest, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
 
 
@@ -76,7 +77,16 @@ def test_a_loader_is_free_and_a_log_has_virtual_times(ranks):
 
 
 def test_a_loop_of_waits_that_time_out_reaches_its_deadline(ranks):
-    assert ranks[0]["deadline"] == near(4 * 0.03)
+    assert [ranks[0][f"deadline {way}"] for way in ("queue", "socket", "asyncio")] == [near(4 * 0.03)] * 3
+
+
+def test_ranks_that_all_find_a_file_may_all_remove_it(ranks):
+    assert [rank["removals"] for rank in ranks] == [["gone", "gone", "FileNotFoundError"]] * 3
+
+
+def test_a_trace_works_and_a_warning_names_the_script(ranks):
+    assert ranks[0]["traced"] == [3.5]
+    assert ranks[0]["warned in"] == [str(SCRIPT)]
 
 
 def test_no_way_of_waiting_for_a_file_stops_its_writer(ranks):
@@ -164,6 +174,20 @@ def test_the_hosts_clocks_and_free_computing_on_request(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 us virtual" in done.stdout
     assert "2; no step time" in done.stdout and "median" not in done.stdout
+
+
+@pytest.mark.soak
+def test_a_deadline_loop_that_pauses_unseen_ends_at_the_stall_limit(tmp_path):
+    source = """
+        import ctypes, time
+        end = time.time() + 60
+        while time.time() < end:
+            ctypes.CDLL(None).usleep(2000)
+    """
+    done = cli(
+        "torchrun", "plain", "--nproc-per-node=1", "--stall-limit=20s", write(tmp_path, "a.py", source)
+    )
+    assert done.returncode == 1 and "only looked at the clock" in done.stderr
 
 
 @pytest.mark.soak

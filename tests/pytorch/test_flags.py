@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import time
 from types import SimpleNamespace
 
 import click
@@ -59,6 +60,13 @@ def test_flags_are_taken_in_both_spellings_and_cut_short_but_not_after_the_scrip
 
 def test_our_own_flags_may_have_underscores_too(planned):
     assert planned("plain --max_restarts 1 --restart_time 2us").program.restart_time == 2_000_000
+
+
+def test_a_run_starts_at_todays_date_and_records_that(planned):
+    program = planned("plain").program
+    assert program.epoch == pytest.approx(time.time(), abs=100)
+    assert planned(f"plain --start-date={program.options()['start_date']}").program.epoch == program.epoch
+    assert planned("plain --start-date=1971-01-01T02:00+01:00").program.epoch == 365 * 86400 + 3600
 
 
 def test_a_line_of_torchrun_that_lacks_the_topology_is_told_so(planned):
@@ -136,6 +144,9 @@ def test_nodes_are_placed_and_a_run_folder_would_place_them_alike(planned, line,
         ("plain --restart-time=30s", "--restart-time: .*--max-restarts"),
         ("plain --max-restarts=-1", "--max-restarts: "),
         ("plain --compute-rate=100", "--compute-rate: "),
+        ("plain --start-date=today", "--start-date: 'today' is not a date"),
+        ("plain --start-date=9999-01-01", "--start-date: .* to 2199"),
+        ("plain --start-date=2025-01-01 --host-clock", "--start-date: --host-clock"),
         ("plain --algo=fast", "--algo: "),
         ("plain --param=a=1", "--param: "),
         ("plain -m", "-m: "),

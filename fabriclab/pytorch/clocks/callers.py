@@ -15,6 +15,8 @@ _INSTALLED = "/site-packages/", "/dist-packages/"
 _STOPWATCHES = "timeit", "logging"
 # What these do depends on their caches, and a virtual clock would carry that into the run.
 _COMPILERS = "torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx"
+# These open files for the script in a replay or at `--fidelity timing`, which must not change its times.
+_GUARDS_OF_FILES = "fabriclab.pytorch.files", "fabriclab.pytorch.blank.saving"
 
 
 class Caller(enum.Enum):
@@ -52,11 +54,16 @@ def _classify(file: str, module: str) -> Caller:
 
 def is_for_the_script(frame: FrameType | None) -> bool:
     """Whether the script itself has asked for this, perhaps through the standard library or `filelock`."""
-    while frame is not None and caller_of(frame) in (Caller.STANDARD, Caller.FILE_LOCK):
+    while frame is not None and _is_a_go_between(frame):
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return False
         frame = frame.f_back
     return caller_of(frame) is Caller.SCRIPT
+
+
+def _is_a_go_between(frame: FrameType) -> bool:
+    is_a_guard = frame.f_globals.get("__name__") in _GUARDS_OF_FILES
+    return is_a_guard or caller_of(frame) in (Caller.STANDARD, Caller.FILE_LOCK)
 
 
 def is_in_a_loop(frame: FrameType) -> bool:

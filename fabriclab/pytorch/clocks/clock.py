@@ -25,6 +25,7 @@ _SHARE_OF_A_SPIN = 100
 # These are in seconds of wall time. One sleep waits at most this long for a helper.
 _LONGEST_WAIT_FOR_A_HELPER = 10.0
 _LOOK_AT_A_HELPER = 0.002
+_LONGEST_GAP_IN_A_SPIN = 10.0
 # After so long, the holder of a file lock may be waiting for the clock.
 _PATIENCE_WITH_A_LOCK = 10.0
 
@@ -80,6 +81,9 @@ class ScriptClock:
         self._spin_at = -1
         self._spin_looks = 0
         self._spin_ps = 0
+        # In wall time: how long the script has been in its spin, turns aside, and when it last looked.
+        self._spin_seconds = 0.0
+        self._looked_at = 0.0
         self._lock_wait = 0.0, 0.0
 
     def _note_fork(self) -> None:
@@ -111,6 +115,9 @@ class ScriptClock:
         """Lets time pass in a loop that does nothing but look."""
         if self._xpu.now_ps != self._spin_at:
             self._spin_looks = self._spin_ps = 0
+            self._spin_seconds = 0.0
+        else:
+            self._end_a_slow_spin()
         self._spin_looks += 1
         if self._spin_looks > _FREE_LOOKS:
             step = min((1 + self._spin_looks // _LOOKS_FOR_EACH_MICROSECOND) * US, MS)
@@ -119,6 +126,19 @@ class ScriptClock:
             if self._spun_ps * _SHARE_OF_A_SPIN >= self._spin_ps:
                 self.catch_up()
         self._spin_at = self._xpu.now_ps
+        self._looked_at = time.monotonic()
+
+    def _end_a_slow_spin(self) -> None:
+        """A spin takes turns, so its xPU would never find that the rank has stalled."""
+        # A suspended run shows as one long gap, which is no stall.
+        self._spin_seconds += min(time.monotonic() - self._looked_at, _LONGEST_GAP_IN_A_SPIN)
+        limit = self._xpu.launch.stall_seconds
+        if self._spin_looks > _FREE_LOOKS and self._spin_seconds > limit:
+            raise RuntimeError(
+                f"the script has only looked at the clock or for a file for {limit:g} s of wall time; "
+                "if it waits for a deadline, add a time.sleep or give --host-clock, "
+                "and if it is only slow, raise --stall-limit"
+            )
 
     def note_missing_file(self, *, is_the_same_again: bool) -> None:
         self._looks.has_missed_a_file = True

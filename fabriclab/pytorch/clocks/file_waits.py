@@ -6,9 +6,10 @@ import fcntl
 import functools
 import os
 import pathlib
+import shutil
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -31,6 +32,21 @@ _SHORTEST_PAUSE = 50 * US
 _LONGEST_PAUSE = SECOND
 
 
+def _replace(module: ModuleType, name: str, wrap: Callable[[Any], Any]) -> None:
+    wrapper = wrap(getattr(module, name))
+    # A pickle, as for a pool of processes, finds a function by this name.
+    wrapper.__module__ = module.__name__
+    setattr(module, name, wrapper)
+
+
+@functools.cache
+def _note_a_shared_removal_once(rank: int) -> None:
+    sys.stderr.write(
+        f"note: rank {rank} found a file and went to remove it just as another rank did; "
+        "real ranks may fail there, so leave that to one of them\n"
+    )
+
+
 class FileWaits:
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -39,15 +55,20 @@ class FileWaits:
         self._floor_at = -1
         self._missed: set[str] = set()
         self._last_read: object = None
+        # What the main thread has found to exist, and the time at which it did.
+        self._found: set[str] = set()
+        self._found_at = -1
 
     def install(self) -> None:
         sys.addaudithook(self._on_event)
         for name in ("exists", "isfile", "isdir"):
-            setattr(os.path, name, self._noting_misses(getattr(os.path, name)))
+            _replace(os.path, name, self._noting_misses)
         for name in ("exists", "is_file", "is_dir"):
             setattr(pathlib.Path, name, self._noting_misses(getattr(pathlib.Path, name)))
         for name in ("flock", "lockf"):
             setattr(fcntl, name, self._in_virtual_time(getattr(fcntl, name)))
+        for owner, name in (os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree"):
+            _replace(owner, name, self._sharing_the_removal)
         # torch.save opens its file in C++, which raises no event.
         open_writer = torch.serialization._open_zipfile_writer
 
@@ -64,9 +85,32 @@ class FileWaits:
             is_there = test(*arguments, **options)
             if not is_there:
                 self._note_look(arguments[:1], sys._getframe().f_back)
+            elif arguments and self._has_rivals() and is_for_the_script(sys._getframe().f_back):
+                self._found_just_now().add(str(arguments[0]))
             return is_there
 
         return test_and_note
+
+    def _found_just_now(self) -> set[str]:
+        if self._found_at != self._host.xpu.now_ps:
+            self._found = set()
+            self._found_at = self._host.xpu.now_ps
+        return self._found
+
+    def _sharing_the_removal(self, remove: Callable[..., None]) -> Callable[..., None]:
+        """Real ranks seldom run `if exists(path): remove(path)` at one instant, but ours always do."""
+
+        @functools.wraps(remove)
+        def remove_in_turn(path: Any, *arguments: Any, **options: Any) -> None:
+            if self._has_rivals() and is_for_the_script(sys._getframe().f_back):
+                was_found = str(path) in self._found_just_now() and os.path.lexists(path)
+                self._before_write(path)
+                if was_found and not os.path.lexists(path):
+                    _note_a_shared_removal_once(self._host.xpu.launch.rank)
+                    return
+            remove(path, *arguments, **options)
+
+        return remove_in_turn
 
     def _in_virtual_time(self, lock: Callable[..., Any]) -> Callable[..., Any]:
         """A rank that blocked on a lock would stop the clock, and the lock's holder with it."""

@@ -31,7 +31,7 @@ def install_clocks(xpu: XpuConnection) -> None:
     if xpu.launch.has_host_clock:
         return
     stores.replace_store_classes()
-    replace_time_functions(host.clock)
+    replace_time_functions(host.clock, xpu.launch.epoch)
     watch_timed_waits(host.clock)
     FileWaits(host).install()
     xpu.catch_up = host.clock.catch_up

@@ -8,6 +8,7 @@ import datetime
 import functools
 import gc
 import logging
+import math
 import multiprocessing.pool
 import multiprocessing.process
 import subprocess
@@ -23,10 +24,9 @@ from fabriclab.pytorch.clocks.callers import Caller, caller_of, is_for_the_scrip
 from fabriclab.pytorch.clocks.clock import Dial, ScriptClock
 from fabriclab.pytorch.clocks.helpers import is_main_thread
 
-# Every run starts at 2025-01-01 00:00 UTC, on hosts that have been up for about a day.
-_EPOCH = 1_735_689_600
+# Every run starts on hosts that have been up for about a day.
 _UPTIME = 100_000
-# A float of that many seconds tells times apart by 238 ns, and a `datetime` by a microsecond.
+# Until 2038 a float of seconds since 1970 tells times apart by 238 ns, and a `datetime` by a microsecond.
 _FLOAT_TICK_NS = 250
 _DATETIME_TICK_NS = 1000
 _NS_PER_SECOND = 10**9
@@ -80,10 +80,10 @@ class _Sleep(_TimeFunction):
             self._host(seconds)
 
 
-def replace_time_functions(clock: ScriptClock) -> None:
-    calendar = Dial(_EPOCH)
+def replace_time_functions(clock: ScriptClock, epoch: int) -> None:
+    calendar = Dial(epoch)
     uptime = Dial(_UPTIME)
-    _Reading("time", clock, calendar, _FLOAT_TICK_NS)
+    _Reading("time", clock, calendar, max(_FLOAT_TICK_NS, math.ceil(math.ulp(epoch) * _NS_PER_SECOND)))
     _Reading("time_ns", clock, calendar, 1)
     for name in ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"):
         _Reading(name, clock, uptime, 1)
@@ -92,7 +92,7 @@ def replace_time_functions(clock: ScriptClock) -> None:
     _replace_now(clock, calendar)
     # This is where a record's `relativeCreated` counts from. Python 3.13 keeps it in nanoseconds.
     start: Any = vars(logging)["_startTime"]
-    vars(logging)["_startTime"] = _EPOCH * _NS_PER_SECOND if isinstance(start, int) else float(_EPOCH)
+    vars(logging)["_startTime"] = epoch * _NS_PER_SECOND if isinstance(start, int) else float(epoch)
     _watch_polls(clock)
 
 

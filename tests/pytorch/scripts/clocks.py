@@ -1,5 +1,6 @@
 """Reads clocks, sleeps, and meets through stores and files. Each of three ranks saves what it saw."""
 
+import asyncio
 import contextlib
 import datetime
 import fcntl
@@ -10,11 +11,14 @@ import multiprocessing
 import os
 import pickle
 import queue
+import shutil
+import socket
 import subprocess
 import sys
 import threading
 import time
 import timeit
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from time import perf_counter
@@ -72,12 +76,16 @@ class Meter:
 
 
 assert Meter().clock() > 0
-assert pickle.loads(pickle.dumps(time.sleep)) is time.sleep
+assert all(pickle.loads(pickle.dumps(each)) is each for each in (time.sleep, os.remove, os.path.exists))
 square = torch.ones(100, 100)
 with timed("product"):
     square @ square
 with timed("compiled"):
     torch.compile(lambda x: x @ x, fullgraph=True, backend="eager")(square)
+seen["traced"] = torch.jit.trace(lambda x: 2 * x + 1.5, torch.zeros(1))(torch.ones(1)).tolist()
+with warnings.catch_warnings(record=True) as caught:
+    float(torch.ones(1, requires_grad=True))
+seen["warned in"] = [each.filename for each in caught]
 with timed("allreduce"):
     dist.all_reduce(torch.ones(2**15))
 with timed("spin"):
@@ -121,11 +129,28 @@ with timed("server"):
     server.wait()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     seen["child is on the host's clock"] = pool.apply(time.time) > seen["epoch"] + 30 * 86400
-with timed("deadline"):
-    end = time.time() + 0.1
-    while time.time() < end:
-        with contextlib.suppress(queue.Empty):
-            queue.Queue().get(timeout=0.03)
+
+
+async def nap_side_by_side():
+    async def nap():
+        await asyncio.sleep(0.03)
+
+    await asyncio.gather(nap(), nap())
+
+
+silent, peer = socket.socketpair()
+silent.settimeout(0.03)
+PAUSES = {
+    "queue": lambda: queue.Queue().get(timeout=0.03),
+    "socket": lambda: silent.recv(1),
+    "asyncio": lambda: asyncio.run(nap_side_by_side()),
+}
+for way, pause in PAUSES.items():
+    with timed(f"deadline {way}"):
+        end = time.time() + 0.1
+        while time.time() < end:
+            with contextlib.suppress(queue.Empty, TimeoutError):
+                pause()
 
 
 def slowly(rows):
@@ -168,6 +193,20 @@ with timed("flock"), (FOLDER / "here0").open() as file:
     (FOLDER / "guarded").write_text(str(RANK))
 with timed("filelock"), filelock.FileLock(FOLDER / "lock"):
     time.sleep(0.12)
+(FOLDER / "tree/branch").mkdir(parents=True, exist_ok=True)
+seen["removals"] = []
+for name, remove, looks_first in (
+    ("late", Path.unlink, True),
+    ("tree", shutil.rmtree, True),
+    ("late", os.remove, False),
+):
+    dist.barrier()
+    try:
+        if not looks_first or (FOLDER / name).exists():
+            remove(FOLDER / name)
+        seen["removals"].append("there" if (FOLDER / name).exists() else "gone")
+    except OSError as error:
+        seen["removals"].append(type(error).__name__)
 
 # Stores.
 store = c10d._get_default_store()

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 import torch
@@ -27,6 +28,9 @@ for step in range(first, 4):
     if is_saver:
         torch.save(step + 1, f"{checkpoint}.new")
         Path(f"{checkpoint}.new").replace(checkpoint)
+    # A replay has the same digest only if this write takes its turn, and the date is the same.
+    Path(f"rank{dist.get_rank()}.log").write_text("")
+    dist.broadcast(torch.tensor(int(time.time())), 0)
 
 if is_saver and "saves" in sys.argv:
     mark = str(os.getpid())
