@@ -9,6 +9,8 @@ troubles   splits a state that is too rare to be worth timing whole
 from __future__ import annotations
 
 import functools
+import zlib
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
@@ -39,6 +41,9 @@ _MOST_TROUBLES_WHOLE = 3
 _MOST_XPUS_WHOLE = 2048
 # A trouble that lengthens the step by less than this share is not timed together with worse ones.
 _SLIGHT = 0.01
+# Under ECMP, equal states differ by which flows collide, so this many of each kind are timed. In a fabric
+# that is too large to time states whole, some flows always collide, and one state is enough.
+_SAMPLES_OF_HASHING = 8
 # A timeline asks several things about one set of failures before it goes on to the next.
 _STATES_KEPT = 256
 
@@ -83,9 +88,11 @@ class StateTimer:
         self._fabric = SteadyFabric(topology, job_set, seed)
         self._roles = roles_of(topology, self.job)
         self._symmetry = Symmetry(topology, self._roles, self._home)
-        self._splitter = Splitter(topology.wiring, self.home)
-        # By what equal states have in common.
-        self._steps: dict[Hashable, int] = {}
+        self._splitter = Splitter(topology.wiring, self.home, self.unusable)
+        self._is_small = topology.wiring.xpus <= _MOST_XPUS_WHOLE
+        self._samples = _SAMPLES_OF_HASHING if self._fabric.is_hashed and self._is_small else 1
+        # By what equal states have in common, the steps of those that were timed, by their checksums.
+        self._steps: dict[Hashable, dict[int, int]] = defaultdict(dict)
         self._unusable = functools.lru_cache(_STATES_KEPT)(self._find_unusable)
         self._moves_of = functools.lru_cache(_STATES_KEPT)(self._find_moves)
         self._key_of = functools.lru_cache(_STATES_KEPT)(self._find_key)
@@ -93,7 +100,7 @@ class StateTimer:
     @property
     def states_timed(self) -> int:
         """How many states have been run at `flow` so far."""
-        return len(self._steps)
+        return sum(map(len, self._steps.values()))
 
     @property
     def healthy_step(self) -> int:
@@ -103,7 +110,7 @@ class StateTimer:
     def state(self, failed: Collection[Part], placement: Placement) -> State:
         """The job on these xPUs, once the managers have routed round the failed parts.
 
-        The first state of each kind stands for the later ones, so the order of the questions is part of the
+        The first states of each kind stand for the later ones, so the order of the questions is part of the
         answer where paths are hashed. Ask in the same order to get the same times.
         """
         failed = frozenset(failed)
@@ -111,10 +118,10 @@ class StateTimer:
             return State(cut_off, None)
         moves = self._moves_of(placement)
         troubles = self._splitter.split(failed, moves)
-        if len(troubles) <= _MOST_TROUBLES_WHOLE and self.topology.wiring.xpus <= _MOST_XPUS_WHOLE:
+        if len(troubles) <= _MOST_TROUBLES_WHOLE and self._is_small:
             return State(frozenset(), self._shared_step(self._felt(failed, placement), moves))
         self.states_split += len(troubles) > 1
-        return State(frozenset(), self._step_of_worst([self._runnable(each, moves) for each in troubles]))
+        return State(frozenset(), self._step_of_worst(troubles))
 
     def exact_step(self, failed: Collection[Part], placement: Placement) -> int:
         """Times this very state, with no use of symmetry. None of its xPUs may be cut off."""
@@ -210,22 +217,14 @@ class StateTimer:
         return self._symmetry.key_of(failed, dict(moves))
 
     def _shared_step(self, failed: frozenset[Part], moves: Mapping[int, int], key: Hashable = None) -> int:
-        """That of the first state with this key, which by default is the first that is equal by symmetry."""
-        if key is None:
-            key = self._key_of(failed, tuple(moves.items()))
-        if key not in self._steps:
-            self._steps[key] = self.exact_step(failed, self._placement_after(moves))
-        return self._steps[key]
+        """That of a state with this key, which by default is one that is equal by symmetry."""
+        steps = self._steps[self._key_of(failed, tuple(moves.items())) if key is None else key]
+        checksum = zlib.crc32(repr((sorted(failed), sorted(moves.items()))).encode())
+        if checksum not in steps and len(steps) < self._samples:
+            steps[checksum] = self.exact_step(failed, self._placement_after(moves))
+        return steps.get(checksum, [*steps.values()][checksum % len(steps)])
 
     # States that are split.
-
-    def _runnable(self, trouble: Trouble, moves: Mapping[int, int]) -> Trouble:
-        """It takes along the moves of the ranks that it has cut off."""
-        if not (trouble.failed and moves):
-            return trouble
-        unusable = self.unusable(trouble.failed)
-        forced = {rank: xpu for rank, xpu in moves.items() if self.home[rank] in unusable}
-        return trouble._replace(moves=trouble.moves | forced)
 
     def _step_of_worst(self, troubles: list[Trouble]) -> int:
         """Each is timed alone, and then the worst of each family together."""
@@ -255,8 +254,8 @@ class StateTimer:
                 classes_of([self.home[rank] for rank in moves]),
                 classes_of([*moves.values()]),
             )
-        if trouble.family is Family.MOVED_RANKS:
-            return trouble.family, self._spread_after(moves)
+        if trouble.is_scattered:
+            return self._key_of(trouble.failed, ()), self._spread_after(moves)
         return self._key_of(trouble.failed, tuple(moves.items()))
 
     def _spread_after(self, moves: Mapping[int, int]) -> Hashable:

@@ -13,6 +13,7 @@ from fabriclab.model.channels import channels_of
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.management import Notice, RankEnded
 from fabriclab.model.route_costs import DOWN_COST
+from fabriclab.model.settings import PathChoice
 from fabriclab.nodes.job import Job, JobSet
 from fabriclab.orchestrator.experiments.availability.damage import Damage
 from fabriclab.orchestrator.run.launch import flow_network_of
@@ -34,6 +35,11 @@ class SteadyFabric:
         # What the network has been told of.
         self._cables: frozenset[int] = frozenset()
         self._dead_addresses: set[int] = set()
+
+    @property
+    def is_hashed(self) -> bool:
+        """Whether a hash decides which flows collide."""
+        return any(each.transport.paths is PathChoice.ECMP for each in self._network.fabric.networks)
 
     def time_of(self, job: Job, damage: Damage) -> int:
         """From the job's start until its last rank has ended."""

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from fabriclab.model.addresses import NetworkId
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.experiments.availability.parts import Part, PartKind
+
+_Unusable = Callable[[Collection[Part]], frozenset[int]]
 
 
 class Family(enum.Enum):
@@ -32,10 +34,21 @@ class Trouble(NamedTuple):
     failed: frozenset[Part]
     # By rank, the spare that it is on.
     moves: dict[int, int]
+    # Whether those include the ranks that have left their neighbours. A trouble has all of them or none.
+    is_scattered: bool = False
+
+
+class _Cluster(NamedTuple):
+    parts: frozenset[Part]
+    # The hosts that lose a cable with them, and the switches that lose one to another switch.
+    hosts: set[int]
+    switches: set[int]
 
 
 class Splitter:
-    def __init__(self, wiring: Wiring, home: tuple[int, ...]) -> None:
+    def __init__(self, wiring: Wiring, home: tuple[int, ...], unusable: _Unusable) -> None:
+        """`unusable` gives the xPUs that some parts kill or cut off."""
+        self._unusable = unusable
         self._wiring = wiring
         self._home = home
         # By xPU, its server, or itself where there are none.
@@ -45,14 +58,31 @@ class Splitter:
             self._ranks_in[self._host_of[xpu]].append(rank)
 
     def split(self, failed: Collection[Part], moves: Mapping[int, int]) -> list[Trouble]:
-        """The job can run with any of them alone. A dead xPU shows only in the move of its rank."""
+        """The job can run with any of them alone.
+
+        A dead xPU shows only in the move of its rank, and a failure inside a host with no rank not at all.
+        """
         troubles = self._moves_alone(moves)
-        in_network = sorted(part for part in failed if not self._is_a_dead_host(part))
-        for parts, hosts in self._clusters(in_network):
-            own = self._moves_at(hosts, moves)
-            is_scale_up = all(self._network_of(part) is NetworkId.SCALE_UP for part in parts)
-            troubles.append(Trouble(Family.SCALE_UP if is_scale_up else Family.SCALE_OUT, parts, own))
+        scattered = next((each.moves for each in troubles if each.is_scattered), {})
+        on_spares = {self._host_of[xpu] for xpu in moves.values()}
+        for cluster in self._clusters(sorted(part for part in failed if not self._is_a_dead_host(part))):
+            has_ranks_at_home = self._has_ranks_at_home(cluster.hosts, moves)
+            if not (cluster.switches or has_ranks_at_home or cluster.hosts & on_spares):
+                continue
+            # Ranks that are still at home there stand for those that have come or gone.
+            own = {} if has_ranks_at_home else self._moves_at(cluster.hosts, moves)
+            if moves and (unusable := self._unusable(cluster.parts)):
+                own |= {rank: xpu for rank, xpu in moves.items() if self._home[rank] in unusable}
+            is_scattered = not own.keys().isdisjoint(scattered)
+            is_scale_up = all(self._network_of(part) is NetworkId.SCALE_UP for part in cluster.parts)
+            family = Family.SCALE_UP if is_scale_up else Family.SCALE_OUT
+            troubles.append(
+                Trouble(family, cluster.parts, own | scattered if is_scattered else own, is_scattered)
+            )
         return troubles
+
+    def _has_ranks_at_home(self, hosts: set[int], moves: Mapping[int, int]) -> bool:
+        return any(rank not in moves for host in hosts for rank in self._ranks_in.get(host, ()))
 
     def _is_a_dead_host(self, part: Part) -> bool:
         is_only_nic = part.kind is PartKind.NIC and not self._wiring.has_two_networks
@@ -70,33 +100,33 @@ class Splitter:
                 troubles.append(Trouble(Family.MOVED_SERVER, frozenset(), own))
             else:
                 scattered |= own
-        return [*troubles, Trouble(Family.MOVED_RANKS, frozenset(), scattered)] if scattered else troubles
+        if scattered:
+            troubles.append(Trouble(Family.MOVED_RANKS, frozenset(), scattered, is_scattered=True))
+        return troubles
 
     def _moves_at(self, hosts: set[int], moves: Mapping[int, int]) -> dict[int, int]:
-        """The moves from and to these hosts. None count while other ranks there stand for the moved ones."""
-        if any(rank not in moves for host in hosts for rank in self._ranks_in.get(host, ())):
-            return {}
+        """The moves from and to these hosts."""
         return {
             rank: xpu
             for rank, xpu in moves.items()
             if self._host_of[xpu] in hosts or self._host_of[self._home[rank]] in hosts
         }
 
-    def _clusters(self, parts: Iterable[Part]) -> list[tuple[frozenset[Part], set[int]]]:
-        """Parts that have a host or a switch in common, each with the hosts that they touch."""
-        clusters: list[tuple[frozenset[Part], set[int], set[int]]] = []
+    def _clusters(self, parts: Iterable[Part]) -> list[_Cluster]:
+        """Parts that have a host or a switch in common are in one."""
+        clusters: list[_Cluster] = []
         for part in parts:
-            members = frozenset([part])
-            hosts, switches = self._surroundings(part)
+            own = self._cluster_of(part)
             for other in clusters.copy():
-                if not (hosts.isdisjoint(other[1]) and switches.isdisjoint(other[2])):
+                if own.hosts & other.hosts or own.switches & other.switches:
                     clusters.remove(other)
-                    members, hosts, switches = members | other[0], hosts | other[1], switches | other[2]
-            clusters.append((members, hosts, switches))
-        return [(members, hosts) for members, hosts, _ in clusters]
+                    own = _Cluster(
+                        own.parts | other.parts, own.hosts | other.hosts, own.switches | other.switches
+                    )
+            clusters.append(own)
+        return clusters
 
-    def _surroundings(self, part: Part) -> tuple[set[int], set[int]]:
-        """The hosts that lose a cable with this part, and the switches that lose one to another switch."""
+    def _cluster_of(self, part: Part) -> _Cluster:
         wiring = self._wiring
         cables = [part.number] if part.kind is PartKind.CABLE else wiring.cables_at(part.number)
         hosts: set[int] = set()
@@ -106,7 +136,7 @@ class Splitter:
                 hosts.update(self._host_of[wiring.xpu_of(nic)] for nic in nics)
             else:
                 switches.update(ends)
-        return hosts, switches
+        return _Cluster(frozenset([part]), hosts, switches)
 
     def _network_of(self, part: Part) -> NetworkId:
         wiring = self._wiring
