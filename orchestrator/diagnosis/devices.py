@@ -152,11 +152,14 @@ def found_at_bring_up(view: View) -> Iterator[Finding]:
     cables_of_the_dead = {
         view.cable_name(channel) for name in view.has_died for channel in view.channels_from[name]
     }
+    admitted_at = {news.where: news.time for news in view.told(EventKind.ADMITTED)}
     for kind, (cause, advice) in _AT_BRING_UP.items():
         for news in view.told(kind):
             is_explained = kind is BringUpKind.UNHEARD and news.where in cables_of_the_dead
-            if not is_explained:
-                yield Finding(cause, news.where, f"at bring-up: {news.what}", advice)
+            is_mended = admitted_at.get(news.where, -1) > news.time
+            if not (is_explained or is_mended):
+                when = "after an upgrade" if news.time else "at bring-up"
+                yield Finding(cause, news.where, f"{when}: {news.what}", advice)
 
 
 def odd_firmware(view: View) -> Iterator[Finding]:

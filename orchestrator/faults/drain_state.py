@@ -39,6 +39,10 @@ class DrainStates:
         drain = self._drains.get(part)
         return drain is not None and drain.is_empty
 
+    def is_awaited_by(self, fault: int) -> bool:
+        """Whether this fault has a `when_empty` that may still be called."""
+        return any(holder == fault for holder, _, _ in self._waiting)
+
     def why_not(self, channels: Iterable[int], devices: Iterable[int]) -> str | None:
         parts = parts_of(self._wiring, channels, devices)
         return why_not_drain(self._wiring, parts, self.parts, self.reach_without)

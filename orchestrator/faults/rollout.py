@@ -21,6 +21,7 @@ from fabriclab.model.management import MANAGEMENT_LATENCY
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
 from fabriclab.orchestrator.control.timeline import EventKind
+from fabriclab.orchestrator.faults.drain_state import DrainStates
 from fabriclab.orchestrator.faults.firmware_state import FirmwareState
 from fabriclab.orchestrator.faults.latency_gauge import LatencyGauge, Measurement
 from fabriclab.orchestrator.topology.faults.running_fabric import Action, RunningFabric
@@ -60,6 +61,7 @@ class Rollouts:
     firmware: FirmwareState
     gauge: LatencyGauge
     devices: Devices
+    drains: DrainStates
     control_queue: ControlQueue
     # How long after these devices restart all devices have heard that their links are up.
     time_to_hear: Callable[[Collection[int]], int]
@@ -102,6 +104,8 @@ class Rollout:
         self._firmware = shared.firmware
         # Why it is rolling back, once it is.
         self._failure: str | None = None
+        # Whether an `undrain` has put back a batch that was draining.
+        self._was_undrained = False
         self._steps = self._run(earlier)
 
     def resume(self) -> None:
@@ -136,7 +140,8 @@ class Rollout:
                     problem = yield from self._hold_to(plan.target, done[-1], is_first=len(done) == 1)
                 if problem:
                     return (yield from self._give_up(done, f"after {batch.name}, {problem}"))
-            if self._is_called_off:
+            is_complete = bool(upgraded) and batch is batches[-1] and not plan.target
+            if self._is_called_off and not is_complete:
                 return RolloutOutcome.STOPPED, f"it was called off at {batch.name}"
         skipped = [address for address, each in self.progress.items() if each is DeviceProgress.SKIPPED]
         return plan.completion([self._wiring.names[address] for address in skipped])
@@ -149,13 +154,16 @@ class Rollout:
             old = {address: self.versions_before.get(address) for address in batch.addresses}
             yield from self._reboot_into(batch, old)
         if self.installed:
-            return RolloutOutcome.STOPPED, f"{problem}; but a device was dead, and could not be rolled back"
+            return (
+                RolloutOutcome.STOPPED,
+                f"{problem}; but a device that was dead or undrained was not rolled back",
+            )
         return RolloutOutcome.ROLLED_BACK, problem
 
     @property
     def _is_called_off(self) -> bool:
-        """A rollback is never called off, since that would leave a version that is known to be bad."""
-        return self._schedule.is_cancelled and not self._failure
+        """Only an `undrain` calls off a rollback, since that leaves a version which is known to be bad."""
+        return self._was_undrained or (self._schedule.is_cancelled and not self._failure)
 
     # One batch.
 
@@ -166,17 +174,16 @@ class Rollout:
         yield from self._wait_until_spared(batch)
         if self._is_called_off:
             return []
+        progress_before = dict(self.progress)
         addresses = self._skip_the_dead(batch.addresses)
         drained = self._numbers(addresses) if self.plan.drains else []
         if drained:
             self._mark(addresses, DeviceProgress.DRAINING)
             self._doing(f"{batch.name} was draining")
-            yield partial(fabric.drain, (), drained)
-            # The drain reports in the last phase of an instant, and faults begin in an earlier one.
-            yield self._after(0)
+            yield partial(self._drain, drained)
             addresses = self._skip_the_dead(addresses)
         if self._is_called_off:
-            self._mark(addresses, DeviceProgress.UNTOUCHED)
+            self.progress.update((address, progress_before[address]) for address in addresses)
             addresses = []
         if not addresses:
             fabric.undrain((), drained)
@@ -207,6 +214,25 @@ class Rollout:
         yield self._after(self._shared.time_to_hear(addresses))
         yield from self._until(partial(self._shared.are_routed, addresses))
         return addresses
+
+    def _drain(self, devices: list[int], resume: Action) -> None:
+        """Resumes once they are empty, or once that is no longer worth waiting for."""
+        polls = self._polls()
+
+        def on_empty() -> None:
+            self._shared.control_queue.cancel(look)
+            # A drain reports from inside the manager's own step, which must end before a device dies.
+            self._after(0)(resume)
+
+        def look() -> None:
+            self._was_undrained = not self._shared.drains.is_awaited_by(self._fabric.fault_number)
+            if self._is_called_off:
+                resume()
+            elif not self._schedule.is_job_over:
+                next(polls)(look)
+
+        self._fabric.drain((), devices, when_empty=on_empty)
+        next(polls)(look)
 
     def _wait_until_spared(self, batch: Batch) -> Steps[None]:
         """Failures and other drains may have left the batch as the only way. It then waits for a repair."""

@@ -101,6 +101,7 @@ class ControlPlane:
         self.rollouts = Rollouts(
             firmware=self.firmware,
             gauge=LatencyGauge(self.clock, self.rank_table),
+            drains=self.drains,
             devices=self.devices,
             control_queue=self.control_queue,
             time_to_hear=self._time_to_hear,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fabriclab.core.units import NEVER
@@ -36,6 +37,36 @@ class _Outage(NamedTuple):
 
 def leave_a_way(topology: Topology, job_set: JobSet, fired: Sequence[tuple[Fault, int]]) -> bool:
     """True if the ranks were apart for under half of `transport.give_up` in all. Each fault has its time."""
+    others = [each for each in fired if not each[0].rollout]
+    stages = [(stage, time) for fault, time in fired for stage in _stages_of(fault, topology)]
+    if not stages:
+        return _leave_a_way(topology, job_set, others)
+    # Only one batch is out at a time, but nothing that was written says when.
+    return all(_leave_a_way(topology, job_set, [*others, stage]) for stage in stages)
+
+
+def _stages_of(fault: Fault, topology: Topology) -> Iterator[Fault]:
+    """For each batch of a rollout, the same fault with the devices that may be out of use during it."""
+    if fault.rollout is None:
+        return
+    wiring = topology.wiring
+    fleet = topology.fleet
+    plans = [each.rollout for each in topology.faults if each.rollout]
+    lasting = {address for plan in plans for address in plan.addresses if wiring.is_nic(address)}
+    for versions in topology.versions_in_rollouts():
+        ruling = fleet.ruling(versions)
+        lasting.update(ruling.quarantined)
+        for address in (address for plan in plans for address in plan.addresses):
+            links = {each: fleet.link(each, versions, ruling) for each in fleet.channels_at([address])}
+            if any(_is_unusable(topology, channel, link) for channel, link in links.items()):
+                lasting.add(address)
+    # An earlier rollout may have changed which devices are due, and so which share a batch.
+    batches = [batch.addresses for batch in fault.rollout.batches(wiring, fleet.versions)]
+    for addresses in batches if len(plans) == 1 else [fault.rollout.addresses]:
+        yield replace(fault, devices=sorted(map(wiring.device_number, lasting.union(addresses))))
+
+
+def _leave_a_way(topology: Topology, job_set: JobSet, fired: Sequence[tuple[Fault, int]]) -> bool:
     wiring = topology.wiring
     plans = Blueprint(topology, seed=0, job_set=job_set).fabric.networks
     unusable = [
@@ -66,7 +97,7 @@ def _outages_of(fault: Fault, fired_at: int, topology: Topology, network: Networ
         ]
     # An xPU that hangs only delays what it sends and relays, since its NICs still answer.
     devices = wiring.with_partners(fault.devices) if fault.kills_devices else fault.devices
-    if fault.effect is Effect.SLOWDOWN:
+    if fault.effect is Effect.SLOWDOWN and not fault.kills_devices:
         devices = []
     addresses = [wiring.address_of(device) for device in sorted(devices) if not wiring.is_xpu(device)]
     addresses = [address for address in addresses if wiring.network_of(address) is network]

@@ -113,6 +113,11 @@ def rehearse(
     for batch in plan.batches(wiring, versions):
         living = [address for address in batch.addresses if address not in dead]
         require_whole(batch, ruling, living, why=_remedy(batch, has_outages=bool(out or ruling.quarantined)))
+        if plan.target and not done and living and all(map(wiring.is_nic, living)):
+            raise ConfigError(
+                f"{batch.name} could never be held to slo, since a NIC that has rebooted carries no more of "
+                "the job's traffic; leave slo out"
+            )
         lost_nics += filter(wiring.is_nic, living if has_job else ())
         versions = {**versions, **dict.fromkeys(living, plan.firmware)}
         earlier, ruling = ruling, fleet.ruling(versions)

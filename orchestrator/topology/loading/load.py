@@ -30,7 +30,7 @@ from fabriclab.orchestrator.topology.faults.entries import FaultEntry, read_live
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.keys import WrittenFault
 from fabriclab.orchestrator.topology.faults.resolving import resolve_faults
-from fabriclab.orchestrator.topology.firmware.fleet import Fleet
+from fabriclab.orchestrator.topology.firmware.fleet import Fleet, Versions
 from fabriclab.orchestrator.topology.firmware.images import embed_image
 from fabriclab.orchestrator.topology.hardware import Hardware
 from fabriclab.orchestrator.topology.keys.buffers import amended_switch
@@ -144,12 +144,13 @@ class Topology:
         check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
 
     def hardware_in_rollouts(self) -> Iterator[Hardware]:
-        """As it would be after the first device of each rollout, with mixed versions, and after its last."""
-        fleet = self.fleet
+        return (self.fleet.hardware(each, self.fleet.ruling(each)) for each in self.versions_in_rollouts())
+
+    def versions_in_rollouts(self) -> Iterator[Versions]:
+        """As they would be after the first device of each rollout, which mixes them, and after its last."""
         for plan in filter(None, (fault.rollout for fault in self.faults)):
             for upgraded in (plan.addresses[:1], plan.addresses):
-                versions = {**fleet.versions, **dict.fromkeys(upgraded, plan.firmware)}
-                yield fleet.hardware(versions, fleet.ruling(versions))
+                yield {**self.fleet.versions, **dict.fromkeys(upgraded, plan.firmware)}
 
     def require_live_switch_changes(self, fault: Fault) -> None:
         """A running job's lookahead was worked out from the switches' latencies as they are."""

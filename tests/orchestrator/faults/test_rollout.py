@@ -4,6 +4,9 @@ import pytest
 
 import fabriclab
 from fabriclab import ConfigError
+from fabriclab.orchestrator.experiments.drill.outages import leave_a_way
+from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import events, fingerprint, servers
 
 pytestmark = pytest.mark.filterwarnings("ignore:the rollout")
@@ -125,14 +128,18 @@ def test_a_rollout_that_the_jobs_end_cuts_short_says_so():
 
 
 @pytest.mark.slow
-def test_a_quarantine_acts_and_stops_the_rollout_or_rolls_it_back():
+def test_a_quarantine_acts_and_stops_the_rollout_or_rolls_it_back(tmp_path):
     beside_old = rule(neighbour="<2.11", action="quarantine")
-    stopped = roll(beside_old, iters=12)
+    stopped = roll(beside_old, iters=12, out=tmp_path / "stopped")
     assert stopped.rollouts[0].outcome == "stopped" and devices(stopped)[0] == ("quarantined", "2.11")
     assert events(stopped, "rerouted")[-1].what.startswith("around 2 of")
-    undone = roll(beside_old, {"canary": "spine2"}, iters=16)
+    undone = roll(beside_old, {"canary": "spine2"}, iters=16, out=tmp_path / "undone")
     assert undone.rollouts[0].outcome == "rolled back" and rebooted(undone) == ["spine2", "spine2"]
     assert events(undone, "rerouted")[-1].what == "over all cables"
+    assert (
+        fabriclab.diagnose(tmp_path / "stopped").findings[0].evidence.startswith("after an upgrade: spine0")
+    )
+    assert fabriclab.diagnose(tmp_path / "undone").findings == []
 
 
 @pytest.mark.slow
@@ -236,6 +243,8 @@ def test_with_two_networks_a_nic_and_a_scale_up_plane_are_upgraded_under_a_job()
     upgrade = UPGRADE | {"upgrade": ["nic0", "upsw0"]}
     result = fabriclab.run(topology, faults=[upgrade], iters=12, size="8KiB", workers=0)
     assert result.ok and result.rollouts[0].outcome == "done" and result.counters.lost == 0
+    with pytest.raises(ConfigError, match="could never be held to slo"):
+        fabriclab.check(topology, faults=[upgrade | GUARDED])
     with pytest.raises(ConfigError, match=r"batch 2 \(nic1\) would leave"):
         fabriclab.check(topology, faults=[upgrade | {"upgrade": "nic0..1"}])
 
@@ -246,3 +255,22 @@ def test_a_drill_fails_on_each_wrong_expectation():
     drill = {"topology": SPINES, "job": {"size": 8, "iters": 10}, "faults": faults, "expect": expect}
     (verdict,) = fabriclab.drill(drill, workers=0).drills
     assert [check.name for check in verdict.checks if not check.ok] == ["rollout", "firmware", "untouched"]
+
+
+def test_an_undrain_calls_off_a_batch_that_is_draining():
+    result = roll(faults=[{"at": "4us", "undrain": "spine0"}], iters=4)
+    assert result.rollouts[0].outcome == "stopped" and devices(result) == [("untouched", "2.10")] * 3
+
+
+@pytest.mark.parametrize(
+    ("topology", "killed", "must_succeed"),
+    [
+        ({}, "spine1", True),
+        ({}, "spine1..2", False),
+        ({"firmware": {"releases": [{"firmware": "2.11", "set": {"loss": 1}}]}}, "spine1", False),
+    ],
+)
+def test_the_judge_counts_one_batch_at_a_time_as_out(topology, killed, must_succeed):
+    loaded = load_topology(SPINES | topology | {"faults": [UPGRADE, {"kill": killed}]})
+    job_set = build_job_set({}, loaded, str)
+    assert leave_a_way(loaded, job_set, [(fault, 0) for fault in loaded.faults]) == must_succeed
