@@ -266,7 +266,7 @@ class FlowNetwork:
 
     def learn(self, notice: Notice) -> None:
         network = notice.network
-        self.routings[network] = Routing(self.wiring, notice.costs, notice.rates)
+        self.routings[network] = self.planned_routing.under(notice.costs, notice.rates)
         self.engines[network] = notice.engines
         self.give_ups[network] = max(self.give_ups[network], notice.least_give_up)
         self._connectivity[network] = notice.connectivity

@@ -15,7 +15,7 @@ from fabriclab.flow.connections import NO_CONNECTION, Connections, Legs, Paths
 from fabriclab.flow.legs import Stage, WayFinder
 from fabriclab.flow.network import FlowNetwork
 from fabriclab.flow.segments import Segments
-from fabriclab.flow.steering import Steering
+from fabriclab.flow.steering import Finders, Steering
 from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.model.ways import Way
@@ -130,6 +130,14 @@ class Router:
         self._version = -1
         self._routed: dict[tuple[object, ...], Routed] = {}
         self._remembered_flows = 0
+        # By network: its paths while it is as planned, and those of them that the next state may use.
+        self._planned: list[Finders] = [{} for _ in fabric.networks]
+        self._kept: dict[int, Finders] = {}
+
+    def keep_paths_of(self, networks: Collection[int]) -> None:
+        """The caller knows these networks to be as planned, and calls again whenever the fabric changes."""
+        self._kept = {number: self._planned[number] for number in networks}
+        self._state = -1
 
     def _catch_up(self) -> None:
         network = self._network
@@ -140,7 +148,7 @@ class Router:
         if self._state != network.state:
             self._state = network.state
             self._ways = WayFinder(network)
-            self._steering = Steering(network, self._segments, self.connections)
+            self._steering = Steering(network, self._segments, self.connections, self._kept)
             self._has_losses = bool(network.losses.any())
             self._has_mtus = bool(
                 np.any(np.isfinite(network.longest_payloads) & (network.longest_payloads > 0))

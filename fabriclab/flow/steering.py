@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -26,14 +26,21 @@ class _PathFinder:
         self.walker = Walker(network, segments, groups, known)
 
 
+# Those of one network, by whether they spray and by the cables that they avoid.
+Finders = dict[tuple[bool, tuple[int, ...]], _PathFinder]
+
+
 class Steering:
     """For one state of the fabric."""
 
-    def __init__(self, network: FlowNetwork, segments: Segments, connections: Connections) -> None:
+    def __init__(
+        self, network: FlowNetwork, segments: Segments, connections: Connections, kept: Mapping[int, Finders]
+    ) -> None:
+        """`kept` has, for some networks, the finders of an earlier state in which they were as now."""
         self._network = network
         self._segments = segments
         self._connections = connections
-        self._finders: dict[tuple[int, bool, tuple[int, ...]], _PathFinder] = {}
+        self._finders = [kept.get(number, {}) for number in network.wiring.network_ids]
 
     def paths(self, legs: Legs) -> Paths:
         """A NIC loops back what is for itself, so such a leg crosses only the host link."""
@@ -118,8 +125,9 @@ class Steering:
             whole[steered[is_no_detour]] = part[is_no_detour]
 
     def _finder(self, number: int, *, sprays: bool, avoided: Sequence[int] = ()) -> _PathFinder:
-        key = (number, sprays, tuple(avoided))
-        if key not in self._finders:
+        finders = self._finders[number]
+        key = (sprays, tuple(avoided))
+        if key not in finders:
             network = self._network
             routing = network.routings[number]
             if avoided:
@@ -128,5 +136,5 @@ class Steering:
             if rates:
                 routing = routing.weighed_by(rates)
             groups = PortGroups(network, routing, nics_weigh=not rates)
-            self._finders[key] = _PathFinder(network, self._segments, groups, self._connections)
-        return self._finders[key]
+            finders[key] = _PathFinder(network, self._segments, groups, self._connections)
+        return finders[key]

@@ -60,6 +60,11 @@ class Routing:
         costs = {**self._costs, **dict.fromkeys(cables, DOWN_COST)}
         return self if costs == self._costs else Routing(self._wiring, costs, self._rates)
 
+    def under(self, costs: Mapping[int, int], rates: Mapping[int, int]) -> Routing:
+        """The routes under other costs and rates. If they are in fact the same, nothing is redone."""
+        is_same = (costs, rates) == (self._costs, self._rates)
+        return self if is_same else Routing(self._wiring, costs, rates)
+
     def weighed_by(self, rates: Mapping[int, int]) -> Routing:
         """The same routes, with paths weighted by these rates."""
         return Routing(self._wiring, self._costs, rates)

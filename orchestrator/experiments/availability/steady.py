@@ -1,7 +1,7 @@
 """Runs a job at `flow` on a fabric whose managers have long since routed round its failures.
 
 It gives the time that `fabriclab run` does with those failures as standing faults. But it keeps one plan and
-one network for all states, and keeps the paths too for as long as the same cables are out.
+one network for all states, and keeps the paths of a network that nothing has happened to.
 """
 
 from __future__ import annotations
@@ -24,6 +24,9 @@ from fabriclab.runtime.flow_process.process import FlowProcess
 from fabriclab.runtime.gc_tuning import collecting_rarely
 from fabriclab.runtime.protocol import Grant, Status
 
+# Each run adds to the store of paths, so that starts afresh now and then.
+_RUNS_ON_KEPT_PATHS = 20
+
 
 class SteadyFabric:
     def __init__(self, topology: Topology, job_set: JobSet, seed: int) -> None:
@@ -32,6 +35,7 @@ class SteadyFabric:
         self._rates = rates_to_weigh(topology)
         self._network = flow_network_of(topology, Blueprint(topology, seed, job_set, Fidelity.FLOW))
         self._paths = Fluid(self._network)
+        self._runs = 0
         # What the network has been told of.
         self._cables: frozenset[int] = frozenset()
         self._dead_addresses: set[int] = set()
@@ -45,6 +49,7 @@ class SteadyFabric:
         """From the job's start until its last rank has ended."""
         with collecting_rarely():
             self._suffer(damage)
+            self._keep_paths(damage)
             process = FlowProcess(
                 self._network,
                 JobSet([job], fidelity=Fidelity.FLOW),
@@ -63,6 +68,13 @@ class SteadyFabric:
         if status.has_work:
             raise PeerUnreachable("the job's flows stand still for good", [])
         return max(end.time for end in ends)
+
+    def _keep_paths(self, damage: Damage) -> None:
+        self._runs += 1
+        if self._runs % _RUNS_ON_KEPT_PATHS == 0:
+            self._paths = Fluid(self._network)
+        damaged = set(map(self._wiring.network_of, damage.touched))
+        self._paths.router.keep_paths_of([each for each in self._wiring.network_ids if each not in damaged])
 
     def _suffer(self, damage: Damage) -> None:
         """Mends what was broken before, breaks what is broken now, and gives out the routes for that."""
@@ -92,4 +104,3 @@ class SteadyFabric:
             self._network.learn(notice)
         self._cables = damage.cables
         self._dead_addresses = damage.dead_addresses
-        self._paths = Fluid(self._network)
