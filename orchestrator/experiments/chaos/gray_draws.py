@@ -9,11 +9,12 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.units import NS, US, parse_time
 from fabriclab.orchestrator.experiments.chaos.draws import FaultDraws, as_time
 from fabriclab.orchestrator.files.document import Document
-from fabriclab.orchestrator.topology.faults.entries import read_live_fault
+from fabriclab.orchestrator.topology.loading.load import load_topology
 
 _FaultKeys = dict[str, Any]
 
-# The chance of one more such fault, each time.
+# The chance of a first such fault, and then of each further one.
+_CHANCE_OF_ANY = 0.6
 _CHANCE_OF_MORE = 0.55
 _CHANCE_TO_REPEAT = 0.15
 # A fault that lasts longer is not repeated, so that the run's time limit stays fair.
@@ -36,7 +37,7 @@ _SWITCH_CHANGES: tuple[dict[str, Any], ...] = (
 )
 # Above, these keys are given in frames.
 _SIZED_IN_FRAMES = ("buffer", "shared_buffer", "pause_above")
-# Not every change suits every switch, nor every drain every fabric, so a draw has this many tries.
+# Not every change suits every switch, nor every drain or rollout every fabric, so a draw has this many tries.
 _TRIES = 4
 
 
@@ -46,19 +47,23 @@ class GrayDraws(FaultDraws):
         dice = self._dice
         scenarios = [self._degraded_switch] * 4 + [self._dead_manager] * 3 + [self._drain] * 3
         scenarios += [self._slow_xpu] * 2 + [self._wrong_addition] * checks_results
-        faults = list(faults)
-        while dice.chance(_CHANCE_OF_MORE):
-            faults += self._first_possible(dice.pick(scenarios))
+        scenarios += [self._upgrade] * 2
+        added: list[_FaultKeys] = []
+        chance = _CHANCE_OF_ANY
+        while dice.chance(chance):
+            added += self._first_possible(dice.pick(scenarios), added)
+            chance = _CHANCE_OF_MORE
+        faults = faults + added
         return [self._repeated(fault) if dice.chance(_CHANCE_TO_REPEAT) else fault for fault in faults]
 
-    def _first_possible(self, scenario: Callable[[], list[_FaultKeys]]) -> list[_FaultKeys]:
-        topology = self._topology
+    def _first_possible(
+        self, scenario: Callable[[], list[_FaultKeys]], earlier: list[_FaultKeys]
+    ) -> list[_FaultKeys]:
         for _ in range(_TRIES):
             drawn = scenario()
+            documents = [Document.of(keys, "chaos") for keys in (*earlier, *drawn)]
             try:
-                for keys in drawn:
-                    fault = read_live_fault(Document.of(keys, "chaos"), topology.wiring, topology.switches)
-                    topology.check_switch_changes(fault)
+                load_topology(self._topology.recorded(), faults=documents)
             except ConfigError:
                 continue
             return drawn
@@ -95,6 +100,17 @@ class GrayDraws(FaultDraws):
             return []
         part = self._link(one_way=0) if self._dice.chance(0.4) else self._switch_or_nic()
         return self._ended_in_some_way({"drain": part}, repair={"undrain": part})
+
+    def _upgrade(self) -> list[_FaultKeys]:
+        """The version is one that no rule of a compatibility matrix is likely to name."""
+        if not self._switches:
+            return []
+        dice = self._dice
+        switches = list(dict.fromkeys(self._switch() for _ in range(1 + dice.below(2))))
+        rollout = {"upgrade": switches, "firmware": "99.0", "reboot": as_time(dice.spread(US, 50 * US))}
+        # No step meets this target, so the canary is rolled back.
+        canary = {"canary": 1, "slo": {"p99": "1ns"}} if dice.chance(0.3) else {}
+        return [{**rollout, **canary, "drain": dice.chance(0.7), "at": self._start()}]
 
     def _ended_in_some_way(self, fault: _FaultKeys, repair: _FaultKeys) -> list[_FaultKeys]:
         """It ends by its duration, by the repair, or never."""

@@ -55,7 +55,14 @@ def violated_invariant(run: Run, outcome: Outcome) -> Violation | None:
     if errors and must_succeed(run, outcome):
         kind, message = errors[0]
         return Violation(kind, f"{message}, though a path was left or healed in time")
-    return Violation("Leak", "; ".join(outcome.leaks)) if outcome.leaks else None
+    # Only the manager clears away the reductions that an outage has broken.
+    if not outcome.leaks or (_is_manager_lost(run, outcome) and not must_succeed(run, outcome)):
+        return None
+    return Violation("Leak", "; ".join(outcome.leaks))
+
+
+def _is_manager_lost(run: Run, outcome: Outcome) -> bool:
+    return any(fault.hits_manager and fault.lasts_for_good for fault, _ in _fired(run, outcome))
 
 
 def _has_an_xpu_miscomputed(run: Run, outcome: Outcome) -> bool:
@@ -113,6 +120,6 @@ def must_succeed(run: Run, outcome: Outcome) -> bool:
     if outcome.deaths or not topology.wiring.with_partners(struck).isdisjoint(members):
         return False
     # A shrink needs the manager even if nothing else has failed.
-    if any(fault.hits_manager and fault.lasts_for_good for fault, _ in fired) and _may_shrink(run):
+    if _is_manager_lost(run, outcome) and _may_shrink(run):
         return False
     return leave_a_way(topology, run.job_set, fired)

@@ -139,10 +139,6 @@ class Topology:
                 switches[address] = _slower(switches[address], msgspec.structs.asdict(switch))
         return switches
 
-    def check_switch_changes(self, fault: Fault) -> None:
-        """For a fault that is not among its own."""
-        check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
-
     def hardware_in_rollouts(self) -> Iterator[Hardware]:
         return (self.fleet.hardware(each, self.fleet.ruling(each)) for each in self.versions_in_rollouts())
 
@@ -154,7 +150,7 @@ class Topology:
 
     def require_live_switch_changes(self, fault: Fault) -> None:
         """A running job's lookahead was worked out from the switches' latencies as they are."""
-        self.check_switch_changes(fault)
+        check_changed_switches(fault, Hardware(self.wiring, self.links, self.switches), self.keys.networks)
         for address in fault.changed_switches(self.wiring):
             planned = self.switches[address].latency
             if fault.switch_changes.get("latency", planned) < planned:

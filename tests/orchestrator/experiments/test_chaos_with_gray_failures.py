@@ -7,13 +7,14 @@ import pytest
 from fabriclab.api.campaigns import plan_campaign
 from fabriclab.api.listener import PYTHON
 from fabriclab.orchestrator.control.manager_life import ManagerLife
+from fabriclab.orchestrator.experiments.chaos import gray_draws
 from fabriclab.orchestrator.experiments.chaos.trial import try_out
 from fabriclab.orchestrator.experiments.drill.invariants import must_succeed
 from fabriclab.orchestrator.run.launch import RunOptions
 from tests.support import LEAF_SPINE, PLANES, counted, servers
 
 FABRICS = [("plain", PLANES), ("plain", LEAF_SPINE), ("rocev2", {}), (servers(), {})]
-KINDS = {"switch", "slow xPU", "miscompute", "manager", "drain", "every"}
+KINDS = {"switch", "slow xPU", "miscompute", "manager", "drain", "upgrade", "every"}
 
 
 def new_kinds_in(scenario):
@@ -23,14 +24,17 @@ def new_kinds_in(scenario):
             yield "slow xPU" if "speed" in fault["set"] else "switch"
         if fault.get("kill") == "manager":
             yield "manager"
-        if "flap" not in fault:
+        if "upgrade" in fault:
+            yield "upgrade"
+        elif "flap" not in fault:
             yield from KINDS.intersection(fault)
 
 
 @pytest.mark.slow
 @counted(8, 2000)
-def test_runs_with_the_new_faults_are_clean(count):
+def test_runs_with_the_new_faults_are_clean(count, monkeypatch):
     """Only runs that have drawn one of them count."""
+    monkeypatch.setattr(gray_draws, "_CHANCE_OF_ANY", 1)
     drawn = Counter()
     for seed, (topology, settings) in enumerate(FABRICS):
         campaign = plan_campaign(topology, {"set": settings, "seed": 2100 + seed}, PYTHON)
