@@ -210,6 +210,8 @@ class Reading(msgspec.Struct, omit_defaults=True):
     ports: list[PortReading] = []
     # The longest that any of its work waited for the device to take it up.
     stall: int = 0
+    # Whether some of its work still waited when it was read.
+    is_stalled: bool = False
     series: Series | None = None
     # Of an xPU or a NIC.
     host_links: list[HostLinkReading] = []

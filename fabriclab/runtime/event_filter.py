@@ -54,6 +54,9 @@ class EventFilter:
             for event in self._held.pop(device):
                 self._queue.handle_late(event)
 
+    def is_stalled(self, device: int) -> bool:
+        return bool(self._held.get(device))
+
     def stall_of(self, device: int, now: int) -> int:
         due_times = (time for time, *_ in self._held.get(device, ()))
         ongoing = now - next(due_times, now)

@@ -128,17 +128,20 @@ def stalled(view: View) -> Iterator[Finding]:
         rtt_ps = view.plan.figures_of(view.plan.network_of(name)).round_trip
         waited = format_time(min(stalls[name], view.time))
         round_trip = f"where a round trip takes {format_time(rtt_ps)}"
+        is_still_stalled = view.lives[name][-1].reading.is_stalled
         # A NIC answers for its xPU, so an xPU that stands still only makes the others wait.
         if name in view.plan.xpu_names:
             is_hung = False
         else:
-            is_hung = stalls[name] > _HUNG_RTTS * rtt_ps or _was_given_up(view, name)
+            is_hung = is_still_stalled or stalls[name] > _HUNG_RTTS * rtt_ps or _was_given_up(view, name)
         if not is_hung:
             evidence = f"its work waited for up to {waited} to be taken up, {round_trip}"
             advice = "look for throttling or a busy processor there, or drain it"
             yield Finding(Cause.STRAGGLER, name, evidence, advice)
             continue
         evidence = f"it took up no frame for {waited} while its ports had light, {round_trip}"
+        if is_still_stalled:
+            evidence += "; it still takes up none"
         if _was_given_up(view, name):
             evidence += "; its peers gave it up"
         yield Finding(Cause.HUNG_DEVICE, name, evidence, "reset it, and check its firmware if it hangs again")

@@ -225,7 +225,7 @@ def _with_classes(trial):
     served = trial.job["xpus"][::3]
     trial.job = {"workload": "inference", "algo": "direct", "iters": 3, "xpus": served}
     trial.job["params"] = {"interval": "10us"}
-    trial.background = {"collective": "alltoall", "size": "1MiB"}
+    trial.background = {"collective": "alltoall", "size": "1MiB", "iters": 2}
     trial.topology["shape"]["uplinks"] = {"rate": "100Gbps"}
     trial.topology["transport"]["give_up"] = "3ms"
     urgent = {"name": "urgent", "priority": 5, "match": [f"nic{xpu}" for xpu in served]}

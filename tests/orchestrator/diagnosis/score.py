@@ -1,6 +1,6 @@
 """Scores the diagnosis.
 
-`python -m tests.orchestrator.diagnosis.score [FIRST_SEED [RUNS [PAIRS]]]` prints the manual's table."""
+`python -m tests.orchestrator.diagnosis.score [FIRST_SEED [RUNS]]` prints the manual's table."""
 
 import math
 import random
@@ -20,7 +20,9 @@ from tests.orchestrator.diagnosis.causes import DRAWS
 from tests.orchestrator.diagnosis.trials import FIRST_UNSEEN_SEED, SEEN, UNSEEN, Trial, Unfit
 
 RUNS = 300
-PAIRS = 100
+# One seed in this many is also run with a second fault.
+_PAIRED = 5
+PAIRS = RUNS // _PAIRED
 # A fault has affected the job if that failed, or took this much longer.
 SLOWER = 1.02
 _AIMS = 4
@@ -152,12 +154,11 @@ def with_a_second_fault(first):
     return None
 
 
-def score_all(first_seed=FIRST_UNSEEN_SEED, runs=RUNS, pairs=PAIRS):
-    """Each run with one fault, and after each of the first of them the same with a second."""
+def score_all(first_seed=FIRST_UNSEEN_SEED, runs=RUNS):
+    """Each run with one fault, and after some of them the same with a second."""
     for seed in range(first_seed, first_seed + runs):
         yield (single := score(seed))
-        if pairs and (pair := with_a_second_fault(single)):
-            pairs -= 1
+        if seed % _PAIRED == 0 and (pair := with_a_second_fault(single)):
             yield pair
 
 

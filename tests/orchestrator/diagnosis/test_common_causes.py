@@ -60,6 +60,11 @@ def test_each_fault_is_one_finding(diagnosed, faults, expected):
     assert named(diagnosed(SPRAYED, **EXCHANGE, faults=faults)) == expected
 
 
+def test_a_switch_is_hung_also_if_the_job_ends_soon_by_other_planes(diagnosed):
+    found = diagnosed(PLANES, **EXCHANGE, algo="direct", faults=["pause=sw1,at=1us,duration=20ms"])
+    assert named(found) == ["hung-device at sw1"] and "still takes up none" in found[0].evidence
+
+
 def test_two_lossy_cables_of_a_switch_with_many_sound_ones_are_two_findings(diagnosed):
     faults = ["degrade=nic1-sw0,loss=20%", "degrade=nic5-sw0,loss=20%"]
     found = diagnosed("plain", collective="alltoall", size="128KiB", iters=2, faults=faults)

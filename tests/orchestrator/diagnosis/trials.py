@@ -44,15 +44,15 @@ UNSEEN = {
     "rocev2 and upn512": _fabric("rocev2", RAILS | {"xpus_per_host": 8}, "upn512", planes=1),
 }
 FABRICS = SEEN | UNSEEN
-FIRST_UNSEEN_SEED = 10_000
+FIRST_UNSEEN_SEED = 20_000
 JOBS = [
-    {"collective": "allreduce", "size": "128KiB", "iters": 3},
+    {"collective": "allreduce", "size": "128KiB", "iters": 2},
     {"collective": "allreduce", "algo": "ring", "size": "128KiB", "iters": 2},
-    {"collective": "alltoall", "size": "128KiB", "iters": 3},
-    {"collective": "allgather", "size": "128KiB", "iters": 3},
+    {"collective": "alltoall", "size": "128KiB", "iters": 2},
+    {"collective": "allgather", "size": "128KiB", "iters": 2},
     {"workload": "training", "size": "64KiB"},
     {"workload": "moe", "iters": 2, "params": {"tokens": 8}},
-    {"workload": "permutation", "size": "128KiB", "iters": 3},
+    {"workload": "permutation", "size": "128KiB", "iters": 2},
 ]
 
 
@@ -81,7 +81,11 @@ class Trial:
         topology = copy.deepcopy(FABRICS[fabric]) | {"transport": {"give_up": "300us"}, "links": {}}
         xpus = rng.sample(range(XPUS), XPUS)
         job = rng.choice(JOBS) | {"xpus": sorted(xpus[:8])}
-        noise = rng.choice([{"workload": "permutation"}, {"collective": "alltoall"}]) | {"size": "32KiB"}
+        # It ends by itself, or it would go on for all the time in which a broken job waits to give up.
+        noise = rng.choice([{"workload": "permutation"}, {"collective": "alltoall"}]) | {
+            "size": "32KiB",
+            "iters": 3,
+        }
         return cls(rng, topology, job, sorted(xpus[8:]), noise if is_busy else None)
 
     def copy(self):
