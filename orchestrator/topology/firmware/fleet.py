@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -74,6 +75,20 @@ class Fleet:
 
     def ruling(self, versions: Versions) -> Ruling:
         return apply_matrix(self.matrix, self.trained.wiring, self.sides, versions)
+
+    def ruling_around(self, addresses: Iterable[int], versions: Versions) -> Ruling:
+        """What the matrix makes of these devices, and of their neighbours beside them."""
+        wiring = self.trained.wiring
+        cables = {cable for address in addresses for cable in wiring.cables_at(address)}
+        sides = sorted(side for cable in cables for side in self._sides_by_cable.get(cable, ()))
+        return apply_matrix(self.matrix, wiring, sides, versions)
+
+    @cached_property
+    def _sides_by_cable(self) -> dict[int, list[Side]]:
+        sides: dict[int, list[Side]] = {}
+        for side in self.sides:
+            sides.setdefault(side.cable, []).append(side)
+        return sides
 
     def channels_at(self, addresses: Iterable[int]) -> set[int]:
         """Both directions of all their cables."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from fabriclab.orchestrator.topology.firmware.compatibility import Ruling
 from fabriclab.orchestrator.topology.firmware.fleet import Fleet, Versions
 from fabriclab.orchestrator.topology.keys.firmware import satisfies
 from fabriclab.orchestrator.topology.keys.firmware_keys import LatencyTarget, Signature
+
+# They are primes, so that the batches of one group seldom all stand in for each other.
+_STRIDES = (2, 3, 7, 17)
 
 
 class RolloutOutcome(enum.StrEnum):
@@ -98,36 +101,70 @@ def rehearse(
     job, a plan that does not drain may cut the fabric, since that is the only way to upgrade an only switch.
     """
     wiring = fleet.trained.wiring
-    ruling = fleet.ruling(versions)
-    out = fleet.channels_at(dead).union(out)
-    before = Reach(wiring, fleet.shut_channels(ruling) | out)
+    batches = plan.batches(wiring, versions)
+    paths = _Paths(fleet, versions, batches, out=fleet.channels_at(dead).union(out))
+    must_stay_whole = has_job or plan.drains
     # A NIC that has rebooted has lost its connections, and takes no more part in the job.
     lost_nics: list[int] = []
-    done = []
-
-    def require_whole(batch: Batch, ruling: Ruling, rebooting: Sequence[int], why: str) -> None:
-        dark = fleet.shut_channels(ruling) | fleet.channels_at([*rebooting, *lost_nics])
-        if (has_job or plan.drains) and (pair := before.pair_parted_in(Reach(wiring, dark.union(out)))):
-            raise ConfigError(f"{batch.name} would leave xpu{pair[0]} no path to xpu{pair[1]}{why}")
-
-    for batch in plan.batches(wiring, versions):
+    for number, batch in enumerate(batches):
         living = [address for address in batch.addresses if address not in dead]
-        require_whole(batch, ruling, living, why=_remedy(batch, has_outages=bool(out or ruling.quarantined)))
-        if plan.target and not done and living and all(map(wiring.is_nic, living)):
+        if must_stay_whole and not paths.can_surely_spare(number):
+            paths.require_whole(batch, versions, [*living, *lost_nics], why=_remedy(batch, paths.has_outages))
+        if plan.target and number == 0 and living and all(map(wiring.is_nic, living)):
             raise ConfigError(
                 f"{batch.name} could never be held to slo, since a NIC that has rebooted carries no more of "
                 "the job's traffic; leave slo out"
             )
         lost_nics += filter(wiring.is_nic, living if has_job else ())
-        versions = {**versions, **dict.fromkeys(living, plan.firmware)}
-        earlier, ruling = ruling, fleet.ruling(versions)
-        done.append(batch)
+        earlier, versions = versions, {**versions, **dict.fromkeys(living, plan.firmware)}
+        nearby = fleet.ruling_around(living, versions)
+        if not (nearby.quarantined or nearby.nic_limits):
+            continue
+        before = fleet.ruling(earlier)
         if has_job:
-            _require_no_new_nic_limits(batch, earlier, ruling, wiring, lost_nics)
-        if quarantine := quarantine_after(living, earlier, ruling, wiring):
-            require_whole(batch, ruling, (), why=f", since {quarantine}; upgrade them in another order")
-            return Rehearsal(versions, done, quarantine)
-    return Rehearsal(versions, done, None)
+            _require_no_new_nic_limits(batch, before, nearby, wiring, lost_nics)
+        if quarantine := quarantine_after(living, before, nearby, wiring):
+            if must_stay_whole:
+                why = f", since {quarantine}; upgrade them in another order"
+                paths.require_whole(batch, versions, lost_nics, why)
+            return Rehearsal(versions, batches[: number + 1], quarantine)
+    return Rehearsal(versions, batches, None)
+
+
+class _Paths:
+    """Whether the xPUs that are joined as a rollout begins stay so. Each search covers the whole fabric."""
+
+    def __init__(self, fleet: Fleet, versions: Versions, batches: list[Batch], out: set[int]) -> None:
+        ruling = fleet.ruling(versions)
+        self.has_outages = bool(out or ruling.quarantined)
+        self._fleet = fleet
+        self._wiring = fleet.trained.wiring
+        self._batches = batches
+        self._out = out
+        self._dark_at_first = fleet.shut_channels(ruling) | out
+        self._at_first = Reach(self._wiring, self._dark_at_first)
+        self._spares_all: dict[tuple[int, int], bool] = {}
+
+    def require_whole(self, batch: Batch, versions: Versions, without: list[int], why: str) -> None:
+        fleet = self._fleet
+        dark = fleet.shut_channels(fleet.ruling(versions)) | fleet.channels_at(without) | self._out
+        if pair := self._at_first.pair_parted_in(Reach(self._wiring, dark)):
+            raise ConfigError(f"{batch.name} would leave xpu{pair[0]} no path to xpu{pair[1]}{why}")
+
+    def can_surely_spare(self, number: int) -> bool:
+        """A fabric that can do without every nth batch at once can spare each, and one search shows it."""
+        strides = (stride for stride in _STRIDES if 2 * stride <= len(self._batches))
+        return any(self._can_spare_every(stride, number % stride) for stride in strides)
+
+    def _can_spare_every(self, stride: int, first: int) -> bool:
+        if (stride, first) not in self._spares_all:
+            addresses = [each for batch in self._batches[first::stride] for each in batch.addresses]
+            addresses += [
+                each for batch in self._batches for each in batch.addresses if self._wiring.is_nic(each)
+            ]
+            without = Reach(self._wiring, self._dark_at_first | self._fleet.channels_at(addresses))
+            self._spares_all[stride, first] = self._at_first.pair_parted_in(without) is None
+        return self._spares_all[stride, first]
 
 
 def quarantine_after(upgraded: Collection[int], before: Ruling, after: Ruling, wiring: Wiring) -> str | None:
@@ -138,7 +175,7 @@ def quarantine_after(upgraded: Collection[int], before: Ruling, after: Ruling, w
     return None
 
 
-def _remedy(batch: Batch, *, has_outages: bool) -> str:
+def _remedy(batch: Batch, has_outages: bool) -> str:
     if has_outages:
         return " while other parts are out of service; bring those back first, or use smaller batches"
     if len(batch.addresses) > 1:

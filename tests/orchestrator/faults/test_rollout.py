@@ -192,6 +192,11 @@ def test_until_calls_it_off_and_a_second_rollout_waits_and_does_the_rest():
     [
         ({}, {"batch": 3}, r"batch 1 \(spine0, spine1, spine2\) would leave xpu\d no path"),
         ({}, {"upgrade": ["spine0", "leaf1"], "drain": False}, r"batch 2 \(leaf1\) would leave"),
+        (
+            {"shape": SPINES["shape"] | {"spines": 9}},
+            {"upgrade": ["spine0..6", "leaf0", "spine7..8"]},
+            r"batch 8 \(leaf0\) would leave",
+        ),
         ({}, {"upgrade": "xpu1", "canary": True}, r"the canary \(nic1\) would leave"),
         (
             {"compatibility": [{"firmware": "2.10", "neighbour": "2.11", "action": "quarantine"}]},
