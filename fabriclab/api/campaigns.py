@@ -218,9 +218,13 @@ def plan_campaign(
     job_set = build_job_set(as_job_options(sample), fabric, listener.spell)
     campaign.sample = Run(fabric, job_set, run_options, listener.spell)
     campaign.seed = campaign.sample.seed
-    if isinstance(script := job_set.lone_program, ScriptProgram) and "args" in job:
-        # Python may have given paths or numbers, which a drill holds as words.
-        job["args"] = script.args
+    if isinstance(script := job_set.lone_program, ScriptProgram):
+        if "args" in job:
+            # Python may have given paths or numbers, which a drill holds as words.
+            job["args"] = script.args
+        if not script.host_clock:
+            # The runs are held to each other, and a script may seed its data from the date.
+            job["start_date"] = script.options()["start_date"]
     return campaign
 
 
