@@ -175,6 +175,11 @@ def _read_failures(failures: object, listener: Listener) -> Rates | FaultTrace:
 
 def _period(days: object, given: Rates | FaultTrace) -> int:
     """A trace is replayed to the end of its last day."""
+    if isinstance(given, FaultTrace) and given.length >= _MAX_DAYS * DAY:
+        raise ConfigError(
+            f"{given.path} runs to day {given.length // DAY:,}, and the limit is {_MAX_DAYS:,}; "
+            "count its days from the start of the trace"
+        )
     if days is None:
         return DAY * (given.length // DAY + 1 if isinstance(given, FaultTrace) else _USUAL_DAYS)
     if isinstance(days, str) and days[:1].isdecimal() and days[-1].isalpha():

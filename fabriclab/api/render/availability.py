@@ -39,7 +39,7 @@ def duration(seconds: float) -> str:
     """To three digits, in the unit that an operator would use."""
     time = seconds * SECOND
     for name, unit, least in (
-        ("y", YEAR, 2 * YEAR),
+        ("y", YEAR, YEAR),
         ("d", DAY, 2 * DAY),
         ("h", HOUR, HOUR),
         ("min", MINUTE, MINUTE),

@@ -25,8 +25,8 @@ def job_notes(cases: list[Case], rows: list[Row], spell: Spelling) -> Iterator[s
             f"{'servers' if are_servers else 'servers or xPUs'} that are not spare."
         )
     if len(rows) > 1:
-        jobs = ", or ".join(dict.fromkeys(each.job for each in rows))
-        yield f"The job is {jobs}. Each row's goodput is a share of its own healthy speed."
+        job = "The job" if len({each.job for each in rows}) == 1 else "The first row's job"
+        yield f"{job} is {rows[0].job}. Each row's goodput is a share of its own healthy speed."
     for case, each in zip(cases, rows, strict=True):
         if idle := case.timer.topology.wiring.xpus - each.ranks - each.spares:
             yield f"{each.label} has {count(idle, 'xPU')} besides, which neither train nor stand in."

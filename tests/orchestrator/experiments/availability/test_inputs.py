@@ -61,6 +61,7 @@ def test_a_trace_with_overlapping_faults_and_one_that_never_ends(tmp_path, saved
         ("f.csv", TRACE + '1,"1,234",start\n', "f.csv:7: day: expected the days since"),
         ("f.csv", TRACE + "sw1,5,start\n", "f.csv:7: 'sw1' is neither .* did you mean 'sw0'"),
         ("f.csv", "server,day,event\n9,1,start\n", "beyond the 4 servers"),
+        ("f.csv", "server,day,event\n0,45413.5,start\n", "count its days from the start"),
         ("f.yaml", "", "f.yaml:1: the file is empty; start from 'xpu"),
         ("f.yaml", "version: 2\n", "f.yaml:1: version: this fabriclab reads version 1"),
         ("f.yaml", "gpu: {mtbf: 1y}\n", "f.yaml:1: gpu: unknown key; did you mean 'xpu'"),
