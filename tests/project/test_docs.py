@@ -27,7 +27,7 @@ CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 
 
 def marks_of(page, commands=""):
-    if re.search(r"compare \S+-pod", commands):
+    if re.search(r"availability .*--sweep|compare \S+-pod", commands):
         return [pytest.mark.soak, pytest.mark.timeout(1800)]
     return [] if page.name == "README.md" else [pytest.mark.slow]
 
