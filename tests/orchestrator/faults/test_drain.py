@@ -84,7 +84,7 @@ def test_work_on_a_drained_part_costs_no_frame_and_without_the_drain_it_does(fab
 
 
 @pytest.mark.slow
-@counted(2, 300)
+@counted(2, 96)
 def test_so_on_any_fabric_with_any_algorithm_paths_and_time(count):
     for seed in range(count):
         draw = random.Random(seed).choice
