@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BeforeValidator, PlainValidator, create_model, model_validator
 
@@ -29,8 +29,8 @@ from fabriclab.orchestrator.topology.keys.optics import optics_named
 
 VERSION = 1
 _SMALLEST_FILE = "'xpu: {mtbf: 9y, repair: 4h}'"
-NEVER = "never"
-BY_OPTICS = "optics"
+NEVER: Final = "never"
+BY_OPTICS: Final = "optics"
 # For a cable that names no optics. In Alibaba's HPN, 0.057% of the links from NICs to ToRs fail each month.
 _PLAIN_CABLE_MTBF = 146 * YEAR
 _KNOWN_VERSION, _ = versioned(VERSION)

@@ -21,7 +21,7 @@ from fabriclab.orchestrator.topology.loading.load import Topology
 
 # The rate of software failures is that of a server. On a fabric that has no servers, this many xPUs share it.
 _XPUS_OF_A_SERVER = 8
-_BITS_OF_A_DRAW = 52
+_VALUES_OF_A_DRAW = 1 << 52
 
 
 class _Exposure(NamedTuple):
@@ -75,7 +75,7 @@ def _life_of(exposure: _Exposure, period: int, seed: int) -> Iterator[Outage]:
 
 def _uniform(*name: int | str) -> float:
     """Above 0 and below 1. Most parts need a single draw, for which a stream would take too long to seed."""
-    return (stable_hash(*name) % 2**_BITS_OF_A_DRAW + 0.5) / 2**_BITS_OF_A_DRAW
+    return (stable_hash(*name) % _VALUES_OF_A_DRAW + 0.5) / _VALUES_OF_A_DRAW
 
 
 class TracedOutages:
