@@ -50,8 +50,7 @@ def rule(**keys):
     "profile",
     [
         "plain",
-        pytest.param("upn512", marks=pytest.mark.slow),
-        *(pytest.param(name, marks=pytest.mark.soak) for name in ("rocev2", "uec", "infiniband")),
+        *(pytest.param(name, marks=pytest.mark.soak) for name in ("upn512", "rocev2", "uec", "infiniband")),
     ],
 )
 def test_a_drained_rollout_loses_and_resends_no_frame_and_an_undrained_one_does(profile):
@@ -236,7 +235,7 @@ def test_a_rollback_is_the_same_in_workers_and_in_a_replay(tmp_path):
     assert "dead-device" not in [each.cause for each in fabriclab.diagnose(tmp_path / "run").findings]
 
 
-@pytest.mark.parametrize("fidelity", ["flow", pytest.param("timing", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fidelity", ["flow", pytest.param("timing", marks=pytest.mark.soak)])
 def test_the_cheaper_fidelities_roll_a_bad_canary_back_too(fidelity):
     assert roll(SLOW_RELEASE, GUARDED, fidelity=fidelity).rollouts[0].outcome == "rolled back"
 
