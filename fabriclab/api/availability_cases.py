@@ -20,6 +20,7 @@ from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import option
 from fabriclab.model.job_options import (
     as_job_options,
+    is_algorithm_file,
 )
 from fabriclab.orchestrator.experiments.availability.case import Case
 from fabriclab.orchestrator.experiments.availability.default_job import default_job, names_a_job
@@ -109,8 +110,15 @@ def _with_sweep(
 
 def _timer_for(topology: Topology, options: Mapping[str, Any], listener: Listener) -> StateTimer:
     keys = read_job_keys(options, listener)
+    if "program" in keys or is_algorithm_file(keys.get("algo")):
+        raise ConfigError(
+            f"{listener.spell('program' if 'program' in keys else 'algo')}: availability times the job at "
+            "flow, which cannot run a file of yours; use a built-in collective or workload, flows or a trace"
+        )
     job = as_job_options(keys) if names_a_job(keys) else default_job(keys, topology.wiring, listener.spell)
     timer = StateTimer(topology, job, listener.spell)
+    if not timer.healthy_step:
+        raise ConfigError("the job's step takes no time, so it has no speed to lose; give it more ranks")
     for warning in timer.job.warnings():
         listener.on_warning(warning)
     return timer

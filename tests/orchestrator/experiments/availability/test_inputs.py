@@ -83,6 +83,7 @@ def test_a_bad_file_is_refused_by_its_line(tmp_path, name, text, complaint):
         ({"days": 0}, "days: expected a number"),
         ({"checkpoint_every": "0s"}, "checkpoint_every: the job would do nothing"),
         ({"restart": 10}, "restart: 10 has no unit; .* 10min"),
+        ({"algo": "mine.py"}, "algo: availability times the job at flow"),
         ({"spares": 4}, "do not fit"),
         ({"spares": 1, "sweep": "spares=0,1"}, "sweep spares: is also given"),
         ({"drill": "x.yaml"}, "drill: names the file for export"),
@@ -120,6 +121,7 @@ def test_a_trace_says_what_it_leaves_out_and_may_have_host_names(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_default_job_and_the_source_of_the_rates_are_said():
     result = fabriclab.availability("dgx-h100", spares=3, days=1, seeds=1)
     row = result.rows[0]
@@ -146,6 +148,7 @@ def test_the_plot_has_each_seed_and_keeps_a_name_as_text(tmp_path):
     ("number", "expected"),
     [(1, "kill: xpu0.*error: PeerUnreachable"), (2, "xpu3,xpu1..2.*standing.*down: nic1-sw0")],
 )
+@pytest.mark.slow
 def test_an_incident_is_exported_as_a_drill_that_passes(tmp_path, number, expected):
     trace = write(tmp_path, "t.csv", "part,day,event\nxpu0,1,start\nnic1-sw0,2,start\n")
     drill = tmp_path / "incident.yaml"
