@@ -21,7 +21,6 @@ from fabriclab.api.inputs import (
 from fabriclab.api.keywords import (
     Assignments,
     FidelityKeywords,
-    LaunchKeywords,
     Number,
     RecordKeywords,
     checked_keywords,
@@ -48,7 +47,7 @@ class Options(FidelityKeywords, RecordKeywords, JobKeywords, total=False):
     """Each means what the flag of the same name does."""
 
 
-class TorchrunKeywords(LaunchKeywords, RecordKeywords, RaceOptions, LauncherOptions, total=False):
+class TorchrunKeywords(FidelityKeywords, RecordKeywords, RaceOptions, LauncherOptions, total=False):
     nnodes: Number | None
     max_restarts: Number | None
     restart_time: str | None
