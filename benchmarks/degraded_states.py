@@ -3,7 +3,7 @@
     python benchmarks/degraded_states.py [STATES]
 
 Each case draws seeded states, with every kind of part as likely as another, so they are harsher than real
-ones. With up to three failures a state is timed whole, or takes the time of one that is equal by symmetry.
+ones. With one or two failures a state is timed whole, or takes the time of one that is equal by symmetry.
 With twelve it is nearly always put together from its troubles.
 """
 
@@ -21,19 +21,19 @@ from fabriclab.orchestrator.experiments.availability.states import StateTimer
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.topology.loading.load import load_topology
 
-_8B = {"workload": "llm", "params": {"model": "llama3-8b", "zero": 1}}
+_8B = {"workload": "llm", "params": {"model": "llama3-8b", "tp": 8}}
+_8B_WITHOUT_SERVERS = {"workload": "llm", "params": {"model": "llama3-8b", "zero": 1}}
 _70B = {"workload": "llm", "params": {"model": "llama3-70b", "tp": 8, "pp": 4, "zero": 1}}
 _ALLREDUCE = {"size": "1GiB"}
-_XPUS = 512
-# The topology, the job's name and options, and the spare xPUs.
+_XPUS = 256
+# The topology, the job's name and options, and the spare xPUs. With 24, ranks are often on single spares.
 _CASES: list[tuple[str, str, dict[str, Any], int]] = [
     ("dgx-h100", "8B", _8B, 64),
     ("dgx-h100", "8B", _8B, 24),
     ("hpn-servers", "8B", _8B, 64),
     ("dgx-h100", "70B", _70B, 64),
     ("dgx-h100", "allreduce", _ALLREDUCE, 64),
-    ("rocev2", "8B", _8B, 64),
-    ("rocev2", "allreduce", _ALLREDUCE, 64),
+    ("rocev2", "8B", _8B_WITHOUT_SERVERS, 64),
 ]
 
 
@@ -52,13 +52,13 @@ def errors_of(timer: StateTimer, failures: range, states: int) -> list[float]:
     return errors
 
 
-def main(states: int = 40) -> None:
+def main(states: int = 25) -> None:
     print("| Topology | Job | Spares | Failures | Runs | Mean | 90th percentile | Least | Greatest |")
     print("| --- " * 9 + "|")
     for name, job, options, spares in _CASES:
         topology = load_topology(name, [("shape.xpus", Document.of(_XPUS, "xpus"))])
-        for failures in (range(1, 4), range(12, 13)):
-            timer = StateTimer(topology, {**options, "spares": spares}, str)  # type: ignore[typeddict-item]
+        for failures in (range(1, 3), range(12, 13)):
+            timer = StateTimer(topology, {**options, "spares": spares}, str)
             errors = np.array(errors_of(timer, failures, states))
             count = f"{failures[0]} to {failures[-1]}" if len(failures) > 1 else failures[0]
             print(

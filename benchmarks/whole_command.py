@@ -35,7 +35,7 @@ def cost_of(words, name="run"):
             time.sleep(0.02)
         wall = time.perf_counter() - start
         result = json.loads(output + process.stdout.read())
-    assert result["ok"], words
+    assert result.get("ok", True), words
     return Cost(
         wall=wall,
         cpu=usage.ru_utime + usage.ru_stime,

@@ -41,9 +41,9 @@ _MOST_TROUBLES_WHOLE = 3
 _MOST_XPUS_WHOLE = 2048
 # A trouble that lengthens the step by less than this share is not timed together with worse ones.
 _SLIGHT = 0.01
-# Under ECMP, equal states differ by which flows collide, so this many of each kind are timed. In a fabric
-# that is too large to time states whole, some flows always collide, and one state is enough.
-_SAMPLES_OF_HASHING = 8
+# Where the states of a kind differ much, this many are timed. They do under ECMP, by which flows collide,
+# unless the fabric is so large that some always do. In a large one, so do those with ranks on single spares.
+_SAMPLES = 8
 # A timeline asks several things about one set of failures before it goes on to the next.
 _STATES_KEPT = 256
 
@@ -90,7 +90,6 @@ class StateTimer:
         self._symmetry = Symmetry(topology, self._roles, self._home)
         self._splitter = Splitter(topology.wiring, self.home, self.unusable)
         self._is_small = topology.wiring.xpus <= _MOST_XPUS_WHOLE
-        self._samples = _SAMPLES_OF_HASHING if self._fabric.is_hashed and self._is_small else 1
         # By what equal states have in common, the steps of those that were timed, by their checksums.
         self._steps: dict[Hashable, dict[int, int]] = defaultdict(dict)
         self._unusable = functools.lru_cache(_STATES_KEPT)(self._find_unusable)
@@ -216,11 +215,17 @@ class StateTimer:
     def _find_key(self, failed: frozenset[Part], moves: tuple[tuple[int, int], ...]) -> Hashable:
         return self._symmetry.key_of(failed, dict(moves))
 
-    def _shared_step(self, failed: frozenset[Part], moves: Mapping[int, int], key: Hashable = None) -> int:
-        """That of a state with this key, which by default is one that is equal by symmetry."""
+    def _shared_step(
+        self, failed: frozenset[Part], moves: Mapping[int, int], key: Hashable = None, *, varies: bool = False
+    ) -> int:
+        """That of a state with this key, which by default is one that is equal by symmetry.
+
+        `varies` says that states with this key may differ much.
+        """
+        samples = _SAMPLES if varies or (self._is_small and self._fabric.is_hashed) else 1
         steps = self._steps[self._key_of(failed, tuple(moves.items())) if key is None else key]
         checksum = zlib.crc32(repr((sorted(failed), sorted(moves.items()))).encode())
-        if checksum not in steps and len(steps) < self._samples:
+        if checksum not in steps and len(steps) < samples:
             steps[checksum] = self.exact_step(failed, self._placement_after(moves))
         return steps.get(checksum, [*steps.values()][checksum % len(steps)])
 
@@ -233,10 +238,12 @@ class StateTimer:
         worst: dict[Family, tuple[int, Hashable, Trouble]] = {}
         for trouble in troubles:
             key = self._key_of_trouble(trouble)
-            step = self._shared_step(trouble.failed, trouble.moves, key)
+            varies = trouble.is_scattered and not self._is_small
+            step = self._shared_step(trouble.failed, trouble.moves, key, varies=varies)
             longest = max(longest, step)
             is_worst = trouble.family not in worst or step > worst[trouble.family][0]
-            if is_worst and step > (1 + _SLIGHT) * healthy:
+            # One sample of those that vary must not stand for all of them in what is timed together.
+            if is_worst and not varies and step > (1 + _SLIGHT) * healthy:
                 worst[trouble.family] = (step, key, trouble)
         if len(worst) < 2:
             return longest
@@ -254,7 +261,7 @@ class StateTimer:
                 classes_of([self.home[rank] for rank in moves]),
                 classes_of([*moves.values()]),
             )
-        if trouble.is_scattered:
+        if trouble.is_scattered and not self._is_small:
             return self._key_of(trouble.failed, ()), self._spread_after(moves)
         return self._key_of(trouble.failed, tuple(moves.items()))
 
