@@ -1,8 +1,11 @@
-"""Tells planned work from failures: a part may go dark or restart while it is drained and empty."""
+"""Tells planned work from failures: a part may go dark or restart while it is drained and empty.
+
+A rollout may also reboot a device with no drain, and the manager's news then says so.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from fabriclab.core.units import NEVER
 from fabriclab.model.channels import channels_of
@@ -15,10 +18,17 @@ _OUTAGES = (Cause.DEAD_DEVICE, Cause.LINK_DOWN, Cause.FLAPPING_LINK)
 
 def without_planned_work(view: View, findings: list[Finding]) -> list[Finding]:
     """What a part did to frames before it was drained is still a finding."""
+    reboots = Counter(news.where for news in view.told(EventKind.REBOOTING))
+    findings = [each for each in findings if not _has_only_rebooted(view, each, reboots[each.where])]
     windows = _times_out_of_use(view)
     if not windows:
         return findings
     return [each for each in findings if not (each.cause in _OUTAGES and _is_planned(view, each, windows))]
+
+
+def _has_only_rebooted(view: View, finding: Finding, reboots: int) -> bool:
+    deaths = sum(life.has_died for life in view.lives.get(finding.where, ()))
+    return finding.cause is Cause.DEAD_DEVICE and 0 < deaths <= reboots
 
 
 def _times_out_of_use(view: View) -> dict[str, list[range]]:

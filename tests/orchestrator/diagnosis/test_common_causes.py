@@ -61,8 +61,20 @@ def test_each_fault_is_one_finding(diagnosed, faults, expected):
 
 
 def test_a_switch_is_hung_also_if_the_job_ends_soon_by_other_planes(diagnosed):
-    found = diagnosed(PLANES, **EXCHANGE, algo="direct", faults=["pause=sw1,at=1us,duration=20ms"])
+    """Beside a job in the background, the run is read at once, long before 50 RTTs have passed."""
+    noise = {"name": "noise", "workload": "permutation", "size": "4KiB", "xpus": 2, "background": True}
+    jobs = [{"name": "job", "algo": "direct", "xpus": 2} | EXCHANGE, noise]
+    found = diagnosed(PLANES, job={"version": 1, "jobs": jobs}, faults=["pause=sw1,at=1us,duration=20ms"])
     assert named(found) == ["hung-device at sw1"] and "still takes up none" in found[0].evidence
+
+
+@pytest.mark.parametrize("drain", [True, False])
+def test_a_planned_reboot_is_no_finding_but_a_later_death_is(diagnosed, drain):
+    job = {"workload": "training", "size": "4KiB", "iters": 6, "params": {"compute": "100us"}}
+    upgrade = {"upgrade": "spine0", "firmware": "2.11", "reboot": "20us", "drain": drain}
+    assert diagnosed(SPRAYED, **job, faults=[upgrade]) == []
+    found = diagnosed(SPRAYED, **job, faults=[upgrade, "kill=spine0,step=4"])
+    assert named(found) == ["dead-device at spine0"]
 
 
 def test_two_lossy_cables_of_a_switch_with_many_sound_ones_are_two_findings(diagnosed):
