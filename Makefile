@@ -64,7 +64,7 @@ lint: .venv/.dev
 # ns-3 takes part if Debian's g++ and libns3-dev are installed.
 bench: .venv/.core $(TORCH)/.ready
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	for name in star bursts placements scale recording fidelity llm_cost races; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in star bursts placements scale recording fidelity llm_cost availability_cost races; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(TORCH)/bin/python benchmarks/training.py
 	$(TORCH)/bin/python benchmarks/llama_step.py
 
