@@ -37,8 +37,8 @@ def second_copies_not_dropped(patch):
 def relayed_parcels_not_sent_again(patch):
     real = failover.Failover._find_another_way
 
-    def only_the_direct(self, peer, parcels):
-        real(self, peer, [parcel for parcel in parcels if len(parcel.way) == 1])
+    def only_the_direct(self, peer, parcels, **options):
+        real(self, peer, [parcel for parcel in parcels if len(parcel.way) == 1], **options)
 
     patch(failover.Failover, "_find_another_way", only_the_direct)
 

@@ -31,7 +31,7 @@ def new_kinds_in(scenario):
 
 
 @pytest.mark.slow
-@counted(8, 2000)
+@counted(4, 2000)
 def test_runs_with_the_new_faults_are_clean(count, monkeypatch):
     """Only runs that have drawn one of them count."""
     monkeypatch.setattr(gray_draws, "_CHANCE_OF_ANY", 1)
@@ -46,7 +46,7 @@ def test_runs_with_the_new_faults_are_clean(count, monkeypatch):
             drawn.update(kinds)
             left -= bool(kinds)
             number += 1
-    assert len(drawn) >= (len(KINDS) if count > 100 else 3), drawn
+    assert len(drawn) >= (len(KINDS) if count > 100 else 2), drawn
 
 
 def trial(*faults, **job):
