@@ -27,6 +27,8 @@ class Devices:
 
     def __init__(self, clock: Clock, layout: Layout, wiring: Wiring, control_queue: ControlQueue) -> None:
         self.dead: set[int] = set()
+        # The dead that a rollout is rebooting. Any further kill or restart takes a device out of its hands.
+        self.rebooting: set[int] = set()
         # What each device that has died had counted and measured by then.
         self.final_summaries: list[DeviceSummary] = []
         self._clock = clock
@@ -58,6 +60,7 @@ class Devices:
         drops the victims, with the same effect on the run.
         """
         clock = self._clock
+        self.rebooting.difference_update(self._wiring.with_partners(named))
         # For each victim, the named device whose death it shares.
         victims = {
             victim: number
@@ -90,6 +93,7 @@ class Devices:
                 plan = self._layout.plans[number]
                 self._clock.tell(worker, Revive(plan, self._incarnations[number], self._control_queue.now))
                 self.dead.remove(number)
+                self.rebooting.discard(number)
             for number in returning:
                 if not self._wiring.is_xpu(number):
                     self.on_restart(self._wiring.address_of(number))

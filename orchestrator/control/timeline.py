@@ -31,6 +31,7 @@ class EventKind(enum.StrEnum):
     WAITING = "waiting"
     SKIPPED = "skipped"
     REBOOTING = "rebooting"
+    INTERRUPTED = "interrupted"
     UPGRADED = "upgraded"
     ADMITTED = "admitted"
     MET = "slo met"

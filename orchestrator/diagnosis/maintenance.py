@@ -19,6 +19,7 @@ _OUTAGES = (Cause.DEAD_DEVICE, Cause.LINK_DOWN, Cause.FLAPPING_LINK)
 def without_planned_work(view: View, findings: list[Finding]) -> list[Finding]:
     """What a part did to frames before it was drained is still a finding."""
     reboots = Counter(news.where for news in view.told(EventKind.REBOOTING))
+    reboots.subtract(news.where for news in view.told(EventKind.INTERRUPTED))
     findings = [each for each in findings if not _has_only_rebooted(view, each, reboots[each.where])]
     windows = _times_out_of_use(view)
     if not windows:

@@ -17,6 +17,7 @@ from fabriclab.orchestrator.faults.host_link_state import HostLinkStates
 from fabriclab.orchestrator.faults.link_state import LinkStates
 from fabriclab.orchestrator.faults.rollout import Rollouts
 from fabriclab.orchestrator.faults.schedule import FaultSchedule
+from fabriclab.orchestrator.topology.faults.drained_parts import parts_of
 from fabriclab.orchestrator.topology.faults.fault import Fault
 from fabriclab.orchestrator.topology.faults.running_fabric import Action
 from fabriclab.orchestrator.topology.firmware.rollout_plan import RolloutPlan
@@ -108,6 +109,9 @@ class FabricHandle:
         self, channels: Iterable[int], devices: Iterable[int], when_empty: Action | None = None
     ) -> None:
         self.drains.drain(channels, devices, self.fault_number, when_empty)
+
+    def is_any_drained(self, channels: Iterable[int], devices: Iterable[int]) -> bool:
+        return not set(parts_of(self.wiring, channels, devices)).isdisjoint(self.drains.parts)
 
     def undrain(self, channels: Iterable[int], devices: Iterable[int], *, for_all: bool = False) -> None:
         self.drains.undrain(channels, devices, None if for_all else self.fault_number)

@@ -1,8 +1,8 @@
 """Carries out firmware rollouts, one at a time, while a job runs.
 
 Each batch is drained, rebooted into the new version, judged by the matrix and put back into service. The
-jobs' steps are then held to the latency target. A batch that fails either check ends the rollout, which
-takes every device that it has upgraded back through the same steps, the latest batch first.
+jobs' steps are then held to the latency target. A batch that fails either check, or its reboot, ends the
+rollout, which takes every device that it has upgraded back through the same steps, the latest batch first.
 
 A rollout is written as a generator, so that it reads from top to bottom. Each `yield` is a wait in virtual
 time: it hands over a function that arranges for the generator to be resumed.
@@ -17,6 +17,7 @@ from functools import partial
 from typing import TypeVar
 
 from fabriclab.core.errors import ConfigError
+from fabriclab.core.wording import some
 from fabriclab.model.management import MANAGEMENT_LATENCY
 from fabriclab.orchestrator.control.devices import Devices
 from fabriclab.orchestrator.control.scheduler import ControlQueue, Phase
@@ -49,6 +50,8 @@ class DeviceProgress(enum.StrEnum):
     SKIPPED = "skipped"
     DRAINING = "draining"
     REBOOTING = "rebooting"
+    # A fault killed or restarted it while it was rebooting, so it has kept the version that it had.
+    INTERRUPTED = "interrupted"
     UPGRADED = "upgraded"
     QUARANTINED = "quarantined"
     ROLLED_BACK = "rolled back"
@@ -133,21 +136,26 @@ class Rollout:
         for batch in batches:
             ruling_before = self._firmware.ruling
             upgraded = yield from self._reboot_into(batch, dict.fromkeys(batch.addresses, plan.firmware))
+            problem = None
+            if interrupted := self._names_of(DeviceProgress.INTERRUPTED):
+                problem = f"{some(interrupted)} had failed while rebooting"
             if upgraded:
                 done.append(batch._replace(addresses=upgraded))
-                problem = quarantine_after(upgraded, ruling_before, self._firmware.ruling, self._wiring)
+                ruling = self._firmware.ruling
+                problem = problem or quarantine_after(upgraded, ruling_before, ruling, self._wiring)
                 if plan.target and not problem:
                     problem = yield from self._hold_to(plan.target, done[-1], is_first=len(done) == 1)
-                if problem:
-                    return (yield from self._give_up(done, f"after {batch.name}, {problem}"))
+            if problem:
+                return (yield from self._give_up(done, f"after {batch.name}, {problem}"))
             is_complete = bool(upgraded) and batch is batches[-1] and not plan.target
             if self._is_called_off and not is_complete:
                 return RolloutOutcome.STOPPED, f"it was called off at {batch.name}"
-        skipped = [address for address, each in self.progress.items() if each is DeviceProgress.SKIPPED]
-        return plan.completion([self._wiring.names[address] for address in skipped])
+            if batch.is_canary and not upgraded:
+                return RolloutOutcome.STOPPED, f"{batch.name} was dead, so it could prove nothing"
+        return plan.completion(self._names_of(DeviceProgress.SKIPPED))
 
     def _give_up(self, done: list[Batch], problem: str) -> Steps[tuple[RolloutOutcome, str]]:
-        if not self.plan.may_roll_back:
+        if not (self.plan.may_roll_back and done):
             return RolloutOutcome.STOPPED, problem
         self._failure = problem
         for batch in reversed(done):
@@ -170,7 +178,6 @@ class Rollout:
     def _reboot_into(self, batch: Batch, versions: Mapping[int, str | None]) -> Steps[list[int]]:
         """Gives the addresses of those that it has rebooted, once they are back in service."""
         fabric = self._fabric
-        names = self._wiring.names
         yield from self._wait_until_spared(batch)
         if self._is_called_off:
             return []
@@ -189,14 +196,32 @@ class Rollout:
             fabric.undrain((), drained)
             return []
 
-        self._mark(addresses, DeviceProgress.REBOOTING)
         self._doing(f"{batch.name} was rebooting")
+        addresses = yield from self._reboot(addresses, versions)
+        fabric.undrain((), drained)
+        if addresses:
+            self._doing(f"{batch.name} was returning to service")
+            yield self._after(self._shared.time_to_hear(addresses))
+            yield from self._until(partial(self._shared.are_routed, addresses))
+        return addresses
+
+    def _reboot(self, addresses: list[int], versions: Mapping[int, str | None]) -> Steps[list[int]]:
+        """Gives those that have started with these versions. Any other is left to the fault that hit it."""
+        names = self._wiring.names
+        rebooting = self._shared.devices.rebooting
+        self._mark(addresses, DeviceProgress.REBOOTING)
         for address in addresses:
             into = versions[address] or "its old firmware"
             self._note(EventKind.REBOOTING, f"{names[address]} into {into}", address)
-        fabric.kill(self._numbers(addresses))
+        self._fabric.kill(self._numbers(addresses))
+        rebooting.update(self._numbers(addresses))
         yield self._after(self.plan.reboot)
 
+        interrupted = [each for each in addresses if self._wiring.device_number(each) not in rebooting]
+        self._mark(interrupted, DeviceProgress.INTERRUPTED)
+        for address in interrupted:
+            self._note(EventKind.INTERRUPTED, f"{names[address]}, which failed while rebooting", address)
+        addresses = [address for address in addresses if address not in interrupted]
         for address in addresses:
             kind = EventKind.ROLLED_BACK if self._failure else EventKind.UPGRADED
             self._note(kind, f"{names[address]} to {versions[address] or 'its old firmware'}", address)
@@ -208,11 +233,7 @@ class Rollout:
             self.installed.update(addresses)
             self._mark(addresses, DeviceProgress.UPGRADED)
             self._mark(self._firmware.ruling.quarantined.keys() & addresses, DeviceProgress.QUARANTINED)
-        fabric.restart(self._numbers(addresses))
-        fabric.undrain((), drained)
-        self._doing(f"{batch.name} was returning to service")
-        yield self._after(self._shared.time_to_hear(addresses))
-        yield from self._until(partial(self._shared.are_routed, addresses))
+        self._fabric.restart(self._numbers(addresses))
         return addresses
 
     def _drain(self, devices: list[int], resume: Action) -> None:
@@ -293,6 +314,9 @@ class Rollout:
 
     def _numbers(self, addresses: list[int]) -> list[int]:
         return list(map(self._wiring.device_number, addresses))
+
+    def _names_of(self, progress: DeviceProgress) -> list[str]:
+        return [self._wiring.names[address] for address, each in self.progress.items() if each is progress]
 
     def _mark(self, addresses: Collection[int], progress: DeviceProgress) -> None:
         self.progress.update(dict.fromkeys(addresses, progress))

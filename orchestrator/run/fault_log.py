@@ -11,6 +11,7 @@ from fabriclab.orchestrator.control.timeline import Event, EventKind
 from fabriclab.orchestrator.results.recovery import Firing, Recovery
 from fabriclab.orchestrator.results.result import EventRecord, FaultRecord
 from fabriclab.orchestrator.run.control_plane import ControlPlane
+from fabriclab.orchestrator.topology.faults.drained_parts import parts_of
 from fabriclab.orchestrator.topology.faults.fault import Effect, Fault
 from fabriclab.orchestrator.topology.loading.load import Topology
 
@@ -40,6 +41,21 @@ def fault_records(
         records.append(FaultRecord(kill=killed, fired_us=death.time / US, cause=death.how))
         firings.append(Firing(death.time, Effect.OUTAGE))
     return records, warnings, firings
+
+
+def idle_drains(control_plane: ControlPlane, records: list[FaultRecord], end: int) -> Iterator[str]:
+    """Warns of each drain that moved no traffic, since a run that then loses nothing has shown nothing."""
+    timeline = control_plane.control_queue.timeline
+    drained = {event.where for event in timeline if event.kind is EventKind.DRAINED and event.time <= end}
+    for fault, record in zip(control_plane.topology.faults, records, strict=False):
+        if not fault.drains or record.fired_us is None or fault.entry.standing:
+            continue
+        parts = parts_of(control_plane.wiring, fault.channels, fault.devices)
+        if drained.isdisjoint(part.name for part in parts):
+            yield (
+                f"the fault 'drain: {fault.target}' moved no traffic, since it or the job ended first; "
+                "a drain takes manager.converge or more, and a manager that is alive"
+            )
 
 
 def unnoticed_faults(topology: Topology, job_set: JobSet, records: list[FaultRecord]) -> Iterator[str]:

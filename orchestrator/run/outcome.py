@@ -41,7 +41,13 @@ from fabriclab.orchestrator.results.result import (
     of_job,
 )
 from fabriclab.orchestrator.run.coordinator import Coordinator
-from fabriclab.orchestrator.run.fault_log import fault_records, struck_in, timeline_records, unnoticed_faults
+from fabriclab.orchestrator.run.fault_log import (
+    fault_records,
+    idle_drains,
+    struck_in,
+    timeline_records,
+    unnoticed_faults,
+)
 from fabriclab.orchestrator.run.modelled import caveats_of
 from fabriclab.orchestrator.run.observe import observe
 from fabriclab.orchestrator.run.rollout_log import rollout_records
@@ -165,6 +171,7 @@ def conclude(
     if not failures:
         warnings += unused_controller(topology, summaries)
         warnings += unnoticed_faults(topology, job_set, faults)
+        warnings += idle_drains(control_plane, faults, time)
     jobs = []
     flows = []
     untrained = []

@@ -38,6 +38,8 @@ def rollout_records(control_plane: ControlPlane, end: int) -> tuple[list[Rollout
         reason = rollout.reason if rollout else "it had not begun"
         if outcome is RolloutOutcome.UNFINISHED:
             reason = f"when the job ended at {format_time(end)}, {reason}"
+            if rollout and control_plane.manager_life.is_dead:
+                reason += ", and the manager was dead"
         if rollout and outcome is not RolloutOutcome.DONE:
             warnings.append(f"the rollout '{fault}' is {outcome}: {reason}")
         devices = [

@@ -68,6 +68,9 @@ class RunningFabric(Protocol):
         they are undrained before that. They stay drained through a kill and a restart.
         """
 
+    def is_any_drained(self, channels: Iterable[int], devices: Iterable[int]) -> bool:
+        """A part counts from the request, although traffic may not have left it yet."""
+
     def undrain(self, channels: Iterable[int], devices: Iterable[int], *, for_all: bool = False) -> None:
         """They carry traffic again once no fault keeps them drained. `for_all` ends all their drains."""
 

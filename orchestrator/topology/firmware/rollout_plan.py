@@ -18,6 +18,7 @@ from fabriclab.orchestrator.topology.keys.firmware_keys import LatencyTarget, Si
 
 # They are primes, so that the batches of one group seldom all stand in for each other.
 _STRIDES = (2, 3, 7, 17)
+_CANARY = "the canary"
 
 
 class RolloutOutcome(enum.StrEnum):
@@ -35,6 +36,7 @@ class Batch(NamedTuple):
     # Such as 'batch 2 (spine2, spine3)'.
     name: str
     addresses: list[int]
+    is_canary: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +71,11 @@ class RolloutPlan:
         else:
             canaries = [address for address in due if address in self.canary]
         rest = [address for address in due if address not in canaries]
-        groups = {"the canary": canaries} if canaries else {}
+        groups = {_CANARY: canaries} if canaries else {}
         for number, start in enumerate(range(0, len(rest), self.batch_size), 1):
             groups[f"batch {number}"] = rest[start : start + self.batch_size]
         return [
-            Batch(f"{title} ({some([wiring.names[each] for each in group])})", group)
+            Batch(f"{title} ({some([wiring.names[each] for each in group])})", group, title == _CANARY)
             for title, group in groups.items()
         ]
 
@@ -108,6 +110,8 @@ def rehearse(
     lost_nics: list[int] = []
     for number, batch in enumerate(batches):
         living = [address for address in batch.addresses if address not in dead]
+        if batch.is_canary and not living:
+            raise ConfigError(f"{batch.name} is dead, so it can prove nothing; restart it, or name another")
         if must_stay_whole and not paths.can_surely_spare(number):
             paths.require_whole(batch, versions, [*living, *lost_nics], why=_remedy(batch, paths.has_outages))
         if plan.target and number == 0 and living and all(map(wiring.is_nic, living)):

@@ -100,5 +100,6 @@ def test_a_drain_waits_for_it_and_holds_no_traffic_meanwhile():
     settings = PLANES | {"manager.converge": "5us"}
     (moved,) = times_of(run(set=settings, faults=["drain=sw0,at=1us"], **job), "drained")
     assert moved > 6, "connections must be held at the time of the kill"
-    result = run(set=settings, faults=["drain=sw0,at=1us", "kill=manager,at=6.1us,duration=1ms"], **job)
+    with pytest.warns(UserWarning, match="moved no traffic"):
+        result = run(set=settings, faults=["drain=sw0,at=1us", "kill=manager,at=6.1us,duration=1ms"], **job)
     assert result.time_us < 1000 and not [time for time in times_of(result, "drained") if time < 1000]

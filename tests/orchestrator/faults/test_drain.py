@@ -207,6 +207,18 @@ def test_a_drained_part_carries_traffic_while_it_is_the_only_way_and_then_emptie
     assert before < needed.time_us < 35 < after
 
 
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("drain=sw0,at=1us,duration=2us", "moved no traffic"),
+        ("undrain=sw0", "never fired.*sw0 was not drained"),
+    ],
+)
+def test_a_drain_or_an_undrain_that_does_nothing_says_so(fault, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert not events(chat(fault), "rerouted")
+
+
 def test_a_link_that_is_up_but_drops_full_frames_is_no_way_round():
     with pytest.warns(UserWarning, match="refused, since draining sw0 would leave xpu1 no path"):
         chat("degrade=nic1-sw1,mtu=512,at=1us", "drain=sw0,at=9us")

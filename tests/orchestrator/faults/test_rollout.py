@@ -261,6 +261,46 @@ def test_a_drill_fails_on_each_wrong_expectation():
     assert [check.name for check in verdict.checks if not check.ok] == ["rollout", "firmware", "untouched"]
 
 
+def at_flow(*faults, **upgrade):
+    return roll(upgrade={"reboot": "10us"} | upgrade, faults=faults, iters=40, fidelity="flow")
+
+
+@pytest.mark.parametrize(
+    ("fault", "stays_dead"),
+    [
+        ({"kill": "spine0"}, True),
+        ({"kill": "spine0", "duration": "1us"}, False),
+        ({"restart": "spine0"}, False),
+    ],
+)
+def test_a_device_that_fails_while_it_reboots_keeps_its_version_and_stops_the_rollout(fault, stays_dead):
+    result = at_flow(fault | {"at": "12us"})
+    assert result.ok and result.rollouts[0].outcome == "stopped"
+    assert devices(result) == [("interrupted", "2.10")] + [("untouched", "2.10")] * 2
+    assert bool(events(result, "mended")) != stays_dead
+
+
+def test_a_failed_reboot_rolls_the_canary_back_and_is_a_finding(tmp_path):
+    upgrade = {"canary": 1, "batch": 2, "upgrade": "spine0..1"}
+    second = events(roll(upgrade=upgrade, iters=9), "rebooting")[1].time_us
+    kill = {"kill": "spine1", "at": f"{second + 1}us"}
+    result = roll(upgrade=upgrade, faults=[kill], iters=16, out=tmp_path / "run")
+    assert devices(result) == [("rolled back", "2.10"), ("interrupted", "2.10")]
+    assert result.rollouts[0].outcome == "rolled back" and result.counters.lost == 0
+    found = fabriclab.diagnose(tmp_path / "run").findings
+    assert [(each.cause, each.where) for each in found] == [("dead-device", "spine1")]
+
+
+def test_a_dead_canary_lets_no_other_device_be_touched():
+    result = at_flow({"kill": "spine0"}, canary=1)
+    assert result.rollouts[0].outcome == "stopped"
+    assert devices(result) == [("skipped", "2.10")] + [("untouched", "2.10")] * 2
+
+
+def test_a_rollout_that_waits_for_a_dead_manager_says_so():
+    assert at_flow({"kill": "manager"}).rollouts[0].reason.endswith("was draining, and the manager was dead")
+
+
 def test_an_undrain_calls_off_a_batch_that_is_draining():
     result = roll(faults=[{"at": "4us", "undrain": "spine0"}], iters=4)
     assert result.rollouts[0].outcome == "stopped" and devices(result) == [("untouched", "2.10")] * 3

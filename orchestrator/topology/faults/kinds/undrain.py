@@ -5,7 +5,7 @@ from __future__ import annotations
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.topology.faults.drained_parts import match_parts
-from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, Target
+from fabriclab.orchestrator.topology.faults.fault import Effect, Fault, Target, Trigger
 from fabriclab.orchestrator.topology.faults.running_fabric import RunningFabric
 
 
@@ -19,6 +19,7 @@ class Undrain(Fault):
     effect = Effect.MOMENT
     least_fidelity = Fidelity.FLOW
     is_repair = True
+    trigger = Trigger.CONSENT
     undrains = True
 
     @classmethod
@@ -26,6 +27,10 @@ class Undrain(Fault):
         return match_parts(*super().match(patterns, wiring), wiring)
 
     def act(self, fabric: RunningFabric) -> None:
+        if not fabric.is_any_drained(self.channels, self.devices):
+            fabric.schedule.note_refused(f"{self.target} was not drained")
+            return
+        fabric.schedule.note_fired(str(self))
         fabric.undrain(self.channels, self.devices, for_all=True)
 
     def longest_outage(self) -> None:
