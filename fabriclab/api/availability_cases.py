@@ -11,6 +11,7 @@ from fabriclab.api.inputs import (
     assignments,
     names_of,
     read_changes,
+    read_faults,
     read_job_keys,
     read_params,
     read_topology,
@@ -22,8 +23,14 @@ from fabriclab.model.job_options import (
     as_job_options,
     is_algorithm_file,
 )
+from fabriclab.nodes.llm.model import parse_flag
 from fabriclab.orchestrator.experiments.availability.case import Case
-from fabriclab.orchestrator.experiments.availability.default_job import default_job, names_a_job
+from fabriclab.orchestrator.experiments.availability.default_job import (
+    DEFAULT_ALGORITHM,
+    default_job,
+    names_a_job,
+    nccl_algorithm_of,
+)
 from fabriclab.orchestrator.experiments.availability.fault_trace import FaultTrace
 from fabriclab.orchestrator.experiments.availability.rates import (
     Rates,
@@ -34,12 +41,13 @@ from fabriclab.orchestrator.experiments.availability.states import StateTimer
 from fabriclab.orchestrator.experiments.availability.timeline import Policy
 from fabriclab.orchestrator.experiments.compare.sweeps import JOB_KEYS, PARAM
 from fabriclab.orchestrator.experiments.compare.trials import label_of
-from fabriclab.orchestrator.topology.loading.load import Source, Topology
+from fabriclab.orchestrator.topology.loading.load import Source, Topology, load_topology
 
 # The first three are assumed. NCCL on InfiniBand gives up after about the fourth.
 _USUAL_POLICY = {"checkpoint_every": "30min", "checkpoint_cost": "30s", "restart": "10min", "timeout": "30s"}
+_POLICY_OPTIONS = (*_USUAL_POLICY, "cordon")
 # The options that a sweep may vary, beside a topology's keys and a job's parameters.
-_SWEPT_OPTIONS = (*_USUAL_POLICY, *JOB_KEYS, "ranks", "spares", "spare_servers")
+_SWEPT_OPTIONS = (*_POLICY_OPTIONS, *JOB_KEYS, "ranks", "spares", "spare_servers")
 
 
 def plan_cases(
@@ -55,14 +63,12 @@ def plan_cases(
         # Rows that differ only in their policy have the same states, which are then timed once.
         timers: dict[tuple[str, ...], StateTimer] = {}
         for sweep in swept:
-            alike = tuple(value for key, value in sweep.items() if _as_keyword(key) not in _USUAL_POLICY)
+            alike = tuple(value for key, value in sweep.items() if _as_keyword(key) not in _POLICY_OPTIONS)
             with option(label_of(name, sweep)) if has_many_rows else contextlib.nullcontext():
                 own, changes = _with_sweep(options, sweep, listener)
                 policy = _read_policy(own, listener)
                 if alike not in timers:
-                    timers[alike] = _timer_for(
-                        read_topology(source, own, listener, after=changes), own, listener
-                    )
+                    timers[alike] = _timer_for(_topology_for(source, own, changes, listener), own, listener)
                 timer = timers[alike]
                 outages = (
                     TracedOutages(timer.topology, given)
@@ -108,6 +114,20 @@ def _with_sweep(
     return own, changes
 
 
+def _topology_for(
+    source: Source, options: Mapping[str, Any], changes: list[KeyChange], listener: Listener
+) -> Topology:
+    """The default job gets its algorithm, unless the user has chosen one or has left it to the library."""
+    topology = read_topology(source, options, listener, after=changes)
+    has_chosen = options.get("algo") or "algorithm" in topology.keys.nccl.given()
+    if names_a_job(options) or has_chosen or nccl_algorithm_of(topology) is None:
+        return topology
+    algorithm = assignments("the default job's", ["=".join(DEFAULT_ALGORITHM)])
+    changes = [*read_changes(options, listener), *changes, *algorithm]
+    with listener.long_work("reading the topology"):
+        return load_topology(source, changes, read_faults(options, listener))
+
+
 def _timer_for(topology: Topology, options: Mapping[str, Any], listener: Listener) -> StateTimer:
     keys = read_job_keys(options, listener)
     if "program" in keys or is_algorithm_file(keys.get("algo")):
@@ -132,4 +152,6 @@ def _read_policy(options: Mapping[str, Any], listener: Listener) -> Policy:
             times[name] = parse_long_time(written)
             if name == "checkpoint_every" and not times[name]:
                 raise ConfigError("the job would do nothing but write checkpoints; use a time above 0")
-    return Policy(**times)
+    with option(listener.spell("cordon")):
+        cordon = parse_flag(options.get("cordon", True))
+    return Policy(**times, cordon=cordon)

@@ -33,6 +33,7 @@ from fabriclab.model.job_options import (
 from fabriclab.orchestrator.experiments.availability.case import Case
 from fabriclab.orchestrator.experiments.availability.fault_trace import FaultTrace, read_fault_trace
 from fabriclab.orchestrator.experiments.availability.incident import write_incident
+from fabriclab.orchestrator.experiments.availability.outages import Cause
 from fabriclab.orchestrator.experiments.availability.rates import (
     Rates,
     default_rates,
@@ -65,6 +66,7 @@ class AvailabilityKeywords(BuiltInOptions, ProgramOption, FileOptions, CommonOpt
     checkpoint_cost: str | None
     restart: str | None
     timeout: str | None
+    cordon: bool | str | None
 
 
 @dataclass(kw_only=True, repr=False)
@@ -262,5 +264,5 @@ def _export(case: Case, history: History, number: int, seed: int, path: Path) ->
         placement=incident.placement,
         new=outage.part,
         heading=f"Incident {number} of {case.topology} with seed {seed}, on day {outage.start / DAY:.2f}: "
-        f"{outage.cause} failure of {outage.part.name}.",
+        f"{outage.cause} failure {'on' if outage.cause is Cause.SOFTWARE else 'of'} {outage.part.name}.",
     )

@@ -15,7 +15,7 @@ from fabriclab.orchestrator.experiments.availability.timeline import Loss
 _MEANINGS = {
     Loss.CHECKPOINTS: "pauses to write them",
     Loss.LOST_WORK: "done since the last checkpoint, and so done again",
-    Loss.RESTARTS: "including those that a failure cut short",
+    Loss.RESTARTS: "after stops and moves, with those that a failure cut short",
     Loss.WAITING: "for a repair, with no spare left",
     Loss.SLOWDOWN: "longer steps round a broken part, or on a spare",
     Loss.STALLS: "cut off for less than the timeout",
@@ -64,8 +64,12 @@ def _summary(one: Row) -> Iterator[str]:
     yield row("job", f"{one.job} on {count(one.ranks, 'xPU')}, with {count(one.spares, 'spare')}")
     yield row("step", f"{format_time(one.step_us * US)} while nothing is broken")
     yield row("goodput", goodput)
+    if one.tokens_per_s is not None:
+        yield row("kept", f"{one.tokens_per_s:,.0f} tokens/s over the whole period")
     while_down = f", of which {figure(one.stops_while_down)} came during a restart or a wait"
     yield row("stops", figure(one.stops) + (while_down if one.stops_while_down else ""))
+    if one.moves:
+        yield row("moves", f"{figure(one.moves)}, each after a checkpoint, to leave a slow server or spare")
     yield row("lost", f"{sum(one.lost.values()):,.1f} h")
     for loss, meaning in _MEANINGS.items():
         yield f"  {loss.replace('_', ' '):<12} {one.lost[loss]:>9,.1f} h  {meaning}"
@@ -92,8 +96,12 @@ def _tables(rows: list[Row]) -> Iterator[str]:
         figures.append(column("most", lambda each: _percent(each.goodput_spread.max)))
     if any(each.spares for each in rows):
         figures.append(column("with spares", lambda each: _percent(each.goodput_with_spares)))
+    if all(each.tokens_per_s is not None for each in rows):
+        figures.append(column("tokens/s", lambda each: f"{each.tokens_per_s:,.0f}"))
     figures.append(column("failures", lambda each: figure(each.failures)))
     figures.append(column("stops", lambda each: figure(each.stops)))
+    if any(each.moves for each in rows):
+        figures.append(column("moves", lambda each: figure(each.moves)))
     yield from table(labels, figures)
     yield ""
     yield "hours lost"

@@ -9,6 +9,7 @@ from fabriclab.core.parsing import Spelling
 from fabriclab.core.units import DAY, SECOND
 from fabriclab.core.wording import count
 from fabriclab.orchestrator.experiments.availability.case import Case
+from fabriclab.orchestrator.experiments.availability.default_job import DEFAULT_ALGORITHM, nccl_algorithm_of
 from fabriclab.orchestrator.experiments.availability.fault_trace import FaultTrace
 from fabriclab.orchestrator.experiments.availability.rates import BY_OPTICS, NEVER, Rate, Rates
 from fabriclab.orchestrator.experiments.availability.rows import Row
@@ -24,9 +25,16 @@ def job_notes(cases: list[Case], rows: list[Row], spell: Spelling) -> Iterator[s
             f"No job was named, so it trains {model}, data-parallel over the "
             f"{'servers' if are_servers else 'servers or xPUs'} that are not spare."
         )
+        key, algorithm = DEFAULT_ALGORITHM
+        if {nccl_algorithm_of(case.timer.topology) for case in cases} - {None} == {algorithm}:
+            yield f"It runs with {key}={algorithm}, so that its step hardly changes with its size."
     if len(rows) > 1:
         job = "The job" if len({each.job for each in rows}) == 1 else "The first row's job"
-        yield f"{job} is {rows[0].job}. Each row's goodput is a share of its own healthy speed."
+        yardstick = "tokens/s" if all(each.tokens_per_s is not None for each in rows) else "step"
+        yield (
+            f"{job} is {rows[0].job}. Each row's goodput is a share of its own healthy speed, "
+            f"so compare their {yardstick} too."
+        )
     for case, each in zip(cases, rows, strict=True):
         if idle := case.timer.topology.wiring.xpus - each.ranks - each.spares:
             yield f"{each.label} has {count(idle, 'xPU')} besides, which neither train nor stand in."

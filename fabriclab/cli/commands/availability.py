@@ -19,6 +19,7 @@ from fabriclab.cli.shared.terminal import Terminal
 @click.option("--checkpoint-cost", metavar="TIME", help="The pause for one checkpoint.  [30s]")
 @click.option("--restart", metavar="TIME", help="From a stop to training again, given the xPUs.  [10min]")
 @click.option("--timeout", metavar="TIME", help="A shorter cut only stalls the job.  [30s]")
+@click.option("--cordon", metavar="true|false", help="Swap a server that slows the job for a spare.  [true]")
 @click.option("--seeds", metavar="N", help="Draw the period with N seeds, from --seed on.  [8]")
 @click.option("--seed", metavar="N", help="The same seed gives the same failures.  [0]")
 @click.option(

@@ -9,14 +9,25 @@ from typing import Any
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling, option, whole_number
 from fabriclab.model.job_options import JobOptions, as_job_options
+from fabriclab.model.nccl import Library
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers
+from fabriclab.orchestrator.topology.loading.load import Topology
 
 _MODEL = "llama3-8b"
 # A tensor group must share out the model's eight heads of keys and values.
 _LARGEST_TENSOR_GROUP = 8
 # Any of these asks for another job. The other options change the default one.
 _OTHER_JOBS = ("workload", "collective", "size", "op", "root", "program", "flows", "trace", "job")
+# Left to itself, NCCL adds up this job's gradients in rings on up to about 120 servers, where its estimate is
+# far too hopeful. The step is then up to 60% longer than on a few servers more, which would swamp the effect
+# of holding spares. With trees it hardly changes with the size.
+DEFAULT_ALGORITHM = ("nccl.algorithm", "tree")
+
+
+def nccl_algorithm_of(topology: Topology) -> str | None:
+    """None if the topology does not use the library."""
+    return topology.keys.nccl.algorithm if topology.keys.library is Library.NCCL else None
 
 
 def names_a_job(options: Mapping[str, Any]) -> bool:

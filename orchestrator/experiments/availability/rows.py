@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fabriclab.core.units import DAY, HOUR, SECOND, US
+from fabriclab.nodes.workloads.llm import Llm
 from fabriclab.orchestrator.experiments.availability.outages import Cause
 from fabriclab.orchestrator.experiments.availability.states import StateTimer
 from fabriclab.orchestrator.experiments.availability.timeline import History, Incident, Loss, Policy
@@ -74,13 +75,18 @@ class Row:
     checkpoint_cost_s: float
     restart_s: float
     timeout_s: float
+    cordon: bool
     goodput: float
     goodput_spread: Spread
     # As a share of the time of the ranks and the spares together.
     goodput_with_spares: float
+    # Those of the steps that were kept, over the whole period. None unless the job trains an LLM.
+    tokens_per_s: float | None
     failures: float
     stops: float
     stops_while_down: float
+    # The restarts that the job made of its own accord, to be faster.
+    moves: float
     lost: Counts
     lost_by_failure: Counts
     failures_by_kind: Counts
@@ -162,14 +168,17 @@ def row_of(
         checkpoint_cost_s=policy.checkpoint_cost / SECOND,
         restart_s=policy.restart / SECOND,
         timeout_s=policy.timeout / SECOND,
+        cordon=policy.cordon,
         goodput=goodput,
         goodput_spread=Spread(
             min=min(goodputs), max=max(goodputs), stdev=statistics.stdev(goodputs) if goodputs[1:] else None
         ),
         goodput_with_spares=goodput * job.ranks / len(job.xpus),
+        tokens_per_s=_tokens_per_s(timer, goodput),
         failures=statistics.fmean(each.failures for each in by_seed),
         stops=stops,
         stops_while_down=stops_while_down,
+        moves=statistics.fmean(each.moves for each in by_seed),
         lost=lost,
         lost_by_failure=_means(each.lost_by_failure for each in by_seed),
         failures_by_kind=_means(each.failures_by_kind for each in by_seed),
@@ -178,6 +187,13 @@ def row_of(
         by_seed=by_seed,
         incidents=[incident_record(number, each) for number, each in enumerate(first.incidents, 1)],
     )
+
+
+def _tokens_per_s(timer: StateTimer, goodput: float) -> float | None:
+    program = timer.job.program
+    if not isinstance(program, Llm):
+        return None
+    return goodput * program.layout.global_batch * program.layout.seq * SECOND / timer.healthy_step
 
 
 def young_and_daly(mtbf: float, checkpoint_cost: float) -> float:

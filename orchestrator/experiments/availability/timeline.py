@@ -3,8 +3,8 @@
 The job trains, and pauses for a checkpoint at a fixed interval. A failure that takes one of its xPUs stops
 it, and the work since its last checkpoint is lost. It then waits until it has enough usable xPUs, and
 restarts. Another failure during the restart makes that start again. A failure that leaves all its xPUs joined
-only changes the time of a step, which the `StateTimer` gives. A job that is slow on its spares moves back
-after a checkpoint, once a repair lets it.
+only changes the time of a step, which the `StateTimer` gives. A slow job moves after a checkpoint if that
+pays: off the servers that a `Cordon` names, or back from its spares once a repair lets it.
 
 Nothing happens between two failures or repairs but checkpoints, which are counted by division. So the cost
 grows with the outages, and not with the days. Every picosecond is booked once, as useful or as lost.
@@ -14,21 +14,23 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from fabriclab.orchestrator.experiments.availability.cordon import Cordon
 from fabriclab.orchestrator.experiments.availability.outages import Cause, Outage
 from fabriclab.orchestrator.experiments.availability.parts import Part, xpus_lost_with
 from fabriclab.orchestrator.experiments.availability.states import Placement, StateTimer
 
-# A job restarts of its own accord only if that shortens its step by this share.
+# A job restarts of its own accord only if that wins back this share of its full speed.
 _LEAST_GAIN_OF_A_MOVE = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How the job is run. All are times."""
+    """How the job is run. Its numbers are times."""
 
     # The training between two checkpoints, and the pause for one.
     checkpoint_every: int
@@ -36,6 +38,8 @@ class Policy:
     restart: int
     # How long the job's calls wait for an xPU that is cut off, before they fail.
     timeout: int
+    # Whether a server that only slows the job is swapped for a spare one.
+    cordon: bool
 
 
 class Loss(enum.StrEnum):
@@ -79,7 +83,7 @@ class History:
     # Those of the stops that came during a restart or a wait.
     stops_while_down: int = 0
     checkpoints: int = 0
-    # The restarts that it made of its own accord, to leave slower spares.
+    # The restarts that it made of its own accord, to leave slow servers or spares.
     moves: int = 0
     most_spares_used: int = 0
     # Pairs of a time and all that had been lost by then.
@@ -143,6 +147,11 @@ class _Job:
         self._fresh: list[Incident] = []
         self._step = timer.healthy_step
         self._stoppers: list[Incident] = []
+        # The failure that is blamed for the latest restart, once there has been one.
+        self._restarted_for: list[Incident] = []
+        # How long the job has been slow enough to think of moving, since its latest restart.
+        self._slow_for = 0
+        self._cordon = Cordon(timer) if policy.cordon and timer.spares else None
 
     def suffer(self, incidents: list[Incident]) -> None:
         """Failures of one instant are one stop."""
@@ -182,7 +191,7 @@ class _Job:
             elif self._restart_left:
                 span = min(span, self._restart_left)
                 self._restart_left -= span
-                self._lose(Loss.RESTARTS, span, self._stoppers[-1])
+                self._lose(Loss.RESTARTS, span, self._restarted_for[-1])
             else:
                 span = self._run(span)
             self._fresh = []
@@ -223,11 +232,28 @@ class _Job:
         self._fresh = []
 
     def _try_to_restart(self) -> None:
-        if not self._crashes and (placement := self._timer.place(self._broken(with_brief=False))):
-            self._restart_on(placement)
+        if not self._crashes and (placement := self._best_placement(self._broken(with_brief=False))):
+            self._restart_on(placement, self._stoppers[-1])
 
-    def _restart_on(self, placement: Placement) -> None:
+    def _best_placement(self, broken: frozenset[Part]) -> Placement | None:
+        """Where the job would start now. None if there are too few spares."""
+        usual = self._timer.place(broken)
+        if usual is None or self._cordon is None or not (slow := self._cordon.hosts_to_leave(broken)):
+            return usual
+        cordoned = self._timer.place(broken | slow)
+        return cordoned if cordoned and self._gain_of(cordoned, usual, broken) > 0 else usual
+
+    def _gain_of(self, new: Placement, old: Placement, broken: frozenset[Part]) -> float:
+        """The share of its full speed that the job would win back."""
+        healthy = self._timer.healthy_step
+        steps = (self._timer.state(broken, placement).step for placement in (new, old))
+        new_speed, old_speed = (min(1, healthy / step) if step else 0 for step in steps)
+        return new_speed - old_speed
+
+    def _restart_on(self, placement: Placement, blamed: Incident) -> None:
         self._placement = placement
+        self._restarted_for = [blamed]
+        self._slow_for = 0
         self._missing = frozenset()
         self._is_waiting = False
         self._restart_left = self._policy.restart
@@ -255,27 +281,39 @@ class _Job:
             for incident in self._fresh:
                 incident.effect = Effect.SLOWED
         self._step = step
-        until_saved = self._policy.checkpoint_every + self._policy.checkpoint_cost - self._since_checkpoint
-        faster = self._faster_placement() if until_saved <= span else None
-        if faster is None:
+        move = self._move_within(span)
+        if move is None:
             self._train(span)
             return span
-        self._train(until_saved)
+        until_move, faster = move
+        self._train(until_move)
         self._history.moves += 1
-        self._restart_on(faster)
-        return until_saved
+        self._restart_on(faster, self._latest(Effect.SLOWED))
+        return until_move
 
-    def _faster_placement(self) -> Placement | None:
-        """Where repairs have made room for a job that is slow on its spares, if they have."""
-        worthwhile = self._step * (1 - _LEAST_GAIN_OF_A_MOVE)
-        if self._placement == self._timer.home or self._timer.healthy_step > worthwhile:
+    def _is_slow(self) -> bool:
+        return self._timer.healthy_step <= (1 - _LEAST_GAIN_OF_A_MOVE) * self._step
+
+    def _move_within(self, span: int) -> tuple[int, Placement] | None:
+        """How soon the job moves to faster xPUs, and to which. It does so only as a checkpoint ends.
+
+        Nobody knows when a repair will end. So the job stays until the move would have paid for its restart,
+        had it been made when the job became slow. That loses at most twice as much as foresight would.
+        """
+        cycle = self._policy.checkpoint_every + self._policy.checkpoint_cost
+        until_saved = cycle - self._since_checkpoint
+        if until_saved > span or not self._is_slow():
             return None
-        broken = self._broken(with_brief=True)
-        placement = self._timer.place(broken)
+        broken = self._broken(with_brief=False)
+        placement = self._best_placement(broken)
         if placement is None or placement == self._placement:
             return None
-        step = self._timer.state(broken, placement).step
-        return placement if step is not None and step <= worthwhile else None
+        gain = self._gain_of(placement, self._placement, broken)
+        if gain < _LEAST_GAIN_OF_A_MOVE:
+            return None
+        until_it_pays = self._policy.restart / gain - self._slow_for
+        until_move = until_saved + cycle * max(0, math.ceil((until_it_pays - until_saved) / cycle))
+        return (until_move, placement) if until_move <= span else None
 
     def _train(self, span: int) -> None:
         history = self._history
@@ -289,6 +327,7 @@ class _Job:
         history.lost[Loss.CHECKPOINTS] += span - training
         if useful < training:
             self._lose(Loss.SLOWDOWN, training - useful, self._latest(Effect.SLOWED))
+        self._slow_for = self._slow_for + span if self._is_slow() else 0
         self._since_checkpoint = after
         self._unsaved = self._work_in(min(after, interval)) if checkpoints else self._unsaved + useful
 
@@ -303,8 +342,11 @@ class _Job:
         it meets a failure that came while it was down.
         """
         alike = [each for each in self._open if each.effect is effect]
-        on_spares = self._stoppers if self._placement != self._timer.home else []
-        return (alike or on_spares or list(self._open))[-1]
+        if alike or self._placement == self._timer.home:
+            return (alike or list(self._open))[-1]
+        # A crash of software restarts the job, but it is not why the job needs spares.
+        unrepaired = [each for each in self._stoppers if each in self._open]
+        return (unrepaired or self._restarted_for)[-1]
 
     def _lose(self, loss: Loss, time: int, blamed: Incident) -> None:
         self._history.lost[loss] += time

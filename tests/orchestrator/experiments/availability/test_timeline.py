@@ -20,7 +20,7 @@ def replay(folder, faults, topology="plain", job=SMALL, days=2, **options):
     """Each fault is a part, and the hours at which it starts and ends."""
     rows = [f"{part},{start}h,start\n{part},{end}h,end\n" for part, start, end in faults]
     trace = write(folder, "trace.csv", "server,day,event\n" + "".join(rows))
-    result = fabriclab.availability(topology, failures=trace, days=days, **job, **POLICY | options)
+    result = fabriclab.availability(topology, failures=trace, days=days, **POLICY | job | options)
     row = result.rows[0]
     assert sum(result.lost.values()) == pytest.approx((1 - result.goodput) * days * 24)
     assert sum(row.lost_by_failure.values()) + row.lost.checkpoints == pytest.approx(sum(row.lost.values()))
@@ -78,6 +78,49 @@ def test_a_server_is_swapped_whole_and_a_single_spare_is_slower(tmp_path):
     # It runs on the spare from hour 8, and moves back after the checkpoint that ends at hour 20.
     assert (single.by_seed[0].moves, single.stops, single.lost.restarts) == (1, 1, 4)
     assert 0 < single.lost.slowdown < 10
+
+
+# Two servers train, and the third is spare.
+WITH_A_SPARE_SERVER = {**SERVERS, "spare_servers": 1, "restart": "30min"}
+
+
+def test_a_server_that_slows_the_job_is_left_after_a_checkpoint(tmp_path):
+    def with_a_dead_nic(**options):
+        return replay(tmp_path, [("nic1", 1, 100)], "dgx-h100", WITH_A_SPARE_SERVER, **options)
+
+    kept = with_a_dead_nic(cordon=False)
+    left = with_a_dead_nic()
+    assert (kept.moves, kept.lost.restarts) == (0, 0)
+    assert (left.moves, left.stops, hours(left)["restarts"], left.lost.lost_work) == (1, 0, 0.5, 0)
+    # One is slow for the 4 hours of training until the first checkpoint, and the other for all 39.
+    assert left.lost.slowdown == pytest.approx(kept.lost.slowdown * 4 / 39, rel=0.01)
+    assert left.goodput > kept.goodput + 0.05
+
+
+def test_a_slow_job_stays_until_a_move_would_have_paid(tmp_path):
+    job = {**WITH_A_SPARE_SERVER, "restart": "10h"}
+    assert replay(tmp_path, [("nic1", 1, 13)], "dgx-h100", job).moves == 0
+    assert replay(tmp_path, [("nic1", 1, 999)], "dgx-h100", job, days=10).moves == 1
+
+
+def test_a_dead_server_takes_the_spare_from_a_slow_one(tmp_path):
+    row = replay(tmp_path, [("nic1", 1, 100), ("host1", 20, 100)], "dgx-h100", WITH_A_SPARE_SERVER)
+    assert (row.moves, row.stops, row.lost.waiting) == (1, 1, 0)
+
+
+def test_a_slow_server_is_not_left_for_a_spare_that_is_as_slow(tmp_path):
+    assert replay(tmp_path, [("nic5", 0, 100), ("nic1", 1, 100)], "dgx-h100", WITH_A_SPARE_SERVER).moves == 0
+
+
+@pytest.mark.slow
+def test_the_default_job_is_not_slowed_by_the_librarys_choice_of_rings():
+    def row(**keys):
+        return fabriclab.availability("dgx-h100", set=keys, failures=only(), seeds=1).rows[0]
+
+    small = row()
+    assert small.tokens_per_s == pytest.approx(small.goodput * 2 * 8192 / small.step_us * 1e6)
+    assert row(**{"shape.xpus": 512}).step_us == pytest.approx(small.step_us, rel=0.03)
+    assert row(**{"shape.xpus": 512, "nccl.algorithm": "auto"}).step_us > 1.2 * small.step_us
 
 
 def test_a_second_tor_turns_a_stop_into_the_slowdown_that_a_run_has(tmp_path):
