@@ -141,6 +141,10 @@ class FlowProcess:
                 assert_never(request)
         return self._status()
 
+    def algorithms_on(self, xpu: int) -> set[tuple[str, str]]:
+        """Each collective that this xPU's job has called, with the algorithm that ran it."""
+        return self._jobs.job_on[xpu].ranks.algorithms
+
     def _revive(self, device: int) -> None:
         self._readings.revive(device)
         # An xPU or a NIC that has restarted takes no part in the job.
