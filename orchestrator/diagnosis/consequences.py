@@ -10,7 +10,8 @@ from fabriclab.orchestrator.diagnosis.view import View
 _STOPS = {Cause.DEAD_DEVICE, Cause.HUNG_DEVICE, Cause.STRAGGLER, Cause.PFC_STORM}
 _SLOWS = {Cause.SLOW_LINK, Cause.DEGRADED_SWITCH, Cause.FIRMWARE_MISMATCH}
 _CUTS = {Cause.LINK_DOWN, Cause.FLAPPING_LINK, Cause.BLACK_HOLE, Cause.MTU_MISMATCH}
-# By the cause of a finding: the causes that explain it if they are at the same device, or at a cable of it.
+# By the cause of a finding: the causes that explain it if they are at the same device, at a cable of it, or at
+# the switch in front of a NIC.
 _EXPLAINED_NEARBY = {
     Cause.SLOW_LINK: {Cause.FIRMWARE_MISMATCH},
     Cause.LINK_DOWN: {Cause.FIRMWARE_MISMATCH},
@@ -32,6 +33,8 @@ def without_consequences(view: View, findings: list[Finding]) -> list[Finding]:
     ends_of = {cable.name: cable.ends for cable in view.plan.cables}
 
     def is_near(one: str, other: str) -> bool:
+        if view.is_nic(other) and one in view.plan.switches:
+            return one in map(view.receiver, view.channels_from[other])
         return one == other or one in ends_of.get(other, ()) or other in ends_of.get(one, ())
 
     def explains(earlier: Finding, later: Finding) -> bool:

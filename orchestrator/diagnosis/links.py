@@ -58,7 +58,8 @@ def black_holes(view: View) -> Iterator[Finding]:
     in_use = view.cables_in_use()
     for name in sorted(view.channels_from, key=lambda each: -len(view.channels_from[each])):
         own = view.cables_at(name)
-        own_losing = own & losing
+        # A NIC has so few cables that chance loss on a second one is no sign against the NIC.
+        own_losing = own.intersection(holes if view.is_nic(name) else losing)
         if own.isdisjoint(holes) or len(own_losing) <= 1:
             continue
         if losing <= own or len(own_losing) > len(own & in_use) / 2:

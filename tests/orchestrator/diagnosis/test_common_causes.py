@@ -83,6 +83,11 @@ def test_two_lossy_cables_of_a_switch_with_many_sound_ones_are_two_findings(diag
     assert sorted(named(found)) == ["lossy-link at nic1-sw0", "lossy-link at nic5-sw0"]
 
 
+def test_a_black_hole_beside_a_lossy_plane_is_not_put_down_to_its_nic(diagnosed):
+    found = diagnosed(PLANES, **EXCHANGE, faults=["blackhole=nic2-sw1", "degrade=sw2,loss=15%"])
+    assert named(found) == ["black-hole at nic2-sw1", "degraded-switch at sw2"]
+
+
 def test_loss_on_all_cables_of_a_nic_is_one_finding(diagnosed):
     (finding,) = diagnosed(PLANES, **EXCHANGE, faults=["degrade=nic2-*,loss=20%"])
     assert finding.where.startswith("nic2-") and "3 of nic2's 3 cables" in finding.evidence
@@ -94,7 +99,7 @@ def test_an_overflow_blames_the_switch_only_below_its_planned_buffer(diagnosed, 
     incast = {"workload": "incast", "size": "64KiB"}
     assert named(diagnosed(topology, **incast)) == ["incast at nic0"]
     fault = {"degrade": "sw0", "set": dict.fromkeys(buffer, "32KiB")}
-    assert named(diagnosed(topology, **incast, faults=[fault]))[0] == "degraded-switch at sw0"
+    assert named(diagnosed(topology, **incast, faults=[fault])) == ["degraded-switch at sw0"]
 
 
 @pytest.mark.parametrize("fidelity", ["full", "flow"])

@@ -44,7 +44,7 @@ UNSEEN = {
     "rocev2 and upn512": _fabric("rocev2", RAILS | {"xpus_per_host": 8}, "upn512", planes=1),
 }
 FABRICS = SEEN | UNSEEN
-FIRST_UNSEEN_SEED = 20_000
+FIRST_UNSEEN_SEED = 30_000
 JOBS = [
     {"collective": "allreduce", "size": "128KiB", "iters": 2},
     {"collective": "allreduce", "algo": "ring", "size": "128KiB", "iters": 2},
