@@ -10,8 +10,8 @@ from fabriclab.orchestrator.diagnosis.view import View
 _STOPS = {Cause.DEAD_DEVICE, Cause.HUNG_DEVICE, Cause.STRAGGLER, Cause.PFC_STORM}
 _SLOWS = {Cause.SLOW_LINK, Cause.DEGRADED_SWITCH, Cause.FIRMWARE_MISMATCH}
 _CUTS = {Cause.LINK_DOWN, Cause.FLAPPING_LINK, Cause.BLACK_HOLE, Cause.MTU_MISMATCH}
-# By the cause of a finding: the causes that explain it if they are at the same device, at a cable of it, or at
-# the switch in front of a NIC.
+# By the cause of a finding: the causes that explain it if they are at the same device, at a cable of it, or
+# at the switch in front of a NIC.
 _EXPLAINED_NEARBY = {
     Cause.SLOW_LINK: {Cause.FIRMWARE_MISMATCH},
     Cause.LINK_DOWN: {Cause.FIRMWARE_MISMATCH},
