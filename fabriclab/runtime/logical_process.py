@@ -289,7 +289,7 @@ class LogicalProcess:
             summaries.append(summary)
             summary.reading.stall = self._filter.stall_of(number, self.queue.now)
             summary.reading.is_stalled = self._filter.is_stalled(number)
-            summary.reading.series = self._sampler.series_of(number) if self._sampler else None
+            summary.reading.series = self._sampler.series_of(number, now) if self._sampler else None
         self.queue.now = last_event
         return Summaries(summaries)
 

@@ -65,12 +65,13 @@ class Sampler:
         interval = interval_at(next_due)
         self.slot_end = next_due - next_due % interval + interval
 
-    def series_of(self, number: int) -> Series | None:
+    def series_of(self, number: int, now: int) -> Series | None:
+        """Its slots are as wide as `now` calls for, although an idle process may be far behind that."""
         history = self._histories.get(number)
         if history is None:
             return None
         history.sample(self.slot_end - 1, interval_at(self.slot_end - 1))
-        series = history.series
+        series = widened(history.series, interval_at(now))
         return Series(
             series.interval,
             {channel: dict(slots) for channel, slots in series.ports.items()},
