@@ -60,7 +60,7 @@ groups:
           summary: 'The pre-FEC BER from {{ $labels.sender }} on {{ $labels.link }} is {{ $value | printf "%.1e" }}'
           runbook: >-
             Confirm it with fabriclab diagnose. Drain the link, clean or replace its optics, and put it back.
-            The next job shows whether the BER has fallen.
+            The running job, or else the next, shows whether the BER has fallen.
       - alert: LinkSlow
         expr: fabriclab_link_speed_bytes_per_second < fabriclab_link_planned_bytes_per_second
         for: 5s

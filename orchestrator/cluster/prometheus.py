@@ -20,6 +20,7 @@ from fabriclab.orchestrator.cluster.observing import observe_running
 from fabriclab.orchestrator.cluster.status import status_of
 from fabriclab.orchestrator.results.metrics import Exposition, Figures
 from fabriclab.orchestrator.results.observation import Observation
+from fabriclab.orchestrator.results.recent_errors import RecentErrors
 from fabriclab.orchestrator.run.observe import plan_of
 from fabriclab.orchestrator.topology.planning.plan import Blueprint
 
@@ -58,6 +59,9 @@ class Exporter(Collector):
         return server.server_port
 
     def _note(self, observation: Observation) -> None:
+        is_of_a_new_job = not self._figures.running
+        if is_of_a_new_job:
+            self._exposition.recent_errors = RecentErrors()
         # `|` keeps the greater of each count, since a worker that is killed from outside loses its counts.
         running = self._figures.running | self._exposition.counted_in(observation)
         self._figures = self._figures._replace(running=running)

@@ -11,11 +11,11 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from fabriclab.core.units import SECOND, US
-from fabriclab.link.fec_counters import pre_fec_ber
 from fabriclab.model.channels import cable_of, channel_count, sending_end_of
 from fabriclab.model.readings import LATENCY_BUCKETS, PortReading
 from fabriclab.nodes.collectives.kinds import COLLECTIVES
 from fabriclab.orchestrator.results.observation import Life, Observation, Plan
+from fabriclab.orchestrator.results.recent_errors import RecentErrors
 from fabriclab.orchestrator.topology.faults.fault import CableState
 
 # Past this many links or devices, those whose names differ only in a number share a series.
@@ -108,6 +108,8 @@ class Exposition:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        # Whoever reads job after job replaces this as each begins.
+        self.recent_errors = RecentErrors()
         # Prometheus takes an empty label for none, so the series of a fabric with one network have none.
         self._networks = {network: network.title if plan.scale_up else "" for network in plan.networks}
         xpus = plan.xpu_names
@@ -238,11 +240,12 @@ class Exposition:
 
     def _bit_error_rates(self, ports: list[PortReading]) -> Metric:
         """Links that share a series give their worst, since a sum of counters would hide one bad optic."""
+        self.recent_errors.note(ports)
         worst = dict.fromkeys(self._links, 0.0)
         for port in ports:
             labels = self._links[port.channel]
-            worst[labels] = max(worst[labels], pre_fec_ber(port) or 0.0)
-        meaning = "The bit error rate before FEC in the latest job, or 0 if too few errors tell it."
+            worst[labels] = max(worst[labels], self.recent_errors.ber(port))
+        meaning = "The bit error rate before FEC as last read, or 0 if too few errors tell it."
         return self._gauge("link_pre_fec_ber", meaning, _LINK_LABELS, worst)
 
     def _host_link_speeds(self, lives: list[Life], states: Mapping[str, str], *, is_idle: bool) -> Metric:

@@ -13,6 +13,7 @@ from fabriclab.model.settings import Fec, LinkSettings
 from fabriclab.orchestrator.diagnosis.optics import DYING_BER
 from fabriclab.orchestrator.records.folder import read_observation
 from fabriclab.orchestrator.results.metrics import Exposition
+from fabriclab.orchestrator.results.recent_errors import RecentErrors
 from tests.support import counted, run
 
 RATE = 400 * 10**9
@@ -121,6 +122,21 @@ def test_the_drill_names_it_with_no_frame_lost_and_the_run_unchanged(tmp_path):
         "nic5-leaf1"
     }
     assert max(samples["fec_corrected_symbols"], key=lambda each: each.value).labels["link"] == "nic5-leaf1"
+
+
+def test_the_gauge_falls_after_a_repair_in_mid_job_and_follows_a_restart():
+    decoder, recent = Decoder("rs544", 2e-4), RecentErrors()
+
+    def scrape(decoder, time):
+        port = decoder.at(time)
+        recent.note([port])
+        return recent.ber(port)
+
+    assert [scrape(decoder, time * US) for time in (50, 300, 301)] == pytest.approx([2e-4] * 3, rel=0.1)
+    decoder.set_ber(1e-7)
+    assert [scrape(decoder, time * US) > DYING_BER for time in (400, 600, 900)] == [True, True, False]
+    assert pre_fec_ber(decoder.at(900 * US)) > DYING_BER
+    assert scrape(Decoder("rs544", 2e-4), 50 * US) > DYING_BER
 
 
 def test_frames_that_bit_errors_lose_show_as_uncorrectable_codewords(tmp_path):
