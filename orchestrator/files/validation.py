@@ -27,11 +27,12 @@ class Model(pydantic.BaseModel):
             return data
         for key in data:
             if key not in cls.model_fields:
-                raise PydanticCustomError("unknown_key", "{remedy}", {"key": key, "remedy": cls._remedy(key)})
+                context = {"key": key, "remedy": cls._remedy(key, data)}
+                raise PydanticCustomError("unknown_key", "{remedy}", context)
         return data
 
     @classmethod
-    def _remedy(cls, key: str) -> str:
+    def _remedy(cls, key: str, data: dict[str, Any]) -> str:
         """The remedy for an unknown key."""
         for name, field in cls.model_fields.items():
             if typing.get_origin(field.annotation) is list:
@@ -46,7 +47,12 @@ class Model(pydantic.BaseModel):
             return f"a key with a dot is for --set, so in a file write {outer}: {{{inner}: ...}}"
         if "=" in key:
             return "KEY=VALUE is the form of a flag, so in a file write KEY: VALUE"
-        return suggest(key, cls.model_fields)
+        return suggest(key, cls._keys_beside(data))
+
+    @classmethod
+    def _keys_beside(cls, data: dict[str, Any]) -> list[str]:
+        """The keys that go with those written, with the likeliest first."""
+        return list(cls.model_fields)
 
     def given(self) -> dict[str, Any]:
         """The keys that were written."""

@@ -41,7 +41,8 @@ def rollout_records(control_plane: ControlPlane, end: int) -> tuple[list[Rollout
             if rollout and control_plane.manager_life.is_dead:
                 reason += ", and the manager was dead"
         if rollout and outcome is not RolloutOutcome.DONE:
-            warnings.append(f"the rollout '{fault}' is {outcome}: {reason}")
+            remedy = "; a longer job gives it more time" if outcome is RolloutOutcome.UNFINISHED else ""
+            warnings.append(f"the rollout '{fault}' is {outcome}: {reason}{remedy}")
         devices = [
             RolloutDeviceRecord(
                 name=names[address],

@@ -60,6 +60,11 @@ else:
 class FaultEntry(_KeysOfAllKinds):
     """One fault: a kind with the links or devices that it hits, and when."""
 
+    @classmethod
+    def _keys_beside(cls, data: dict[str, Any]) -> list[str]:
+        own = [key for kind in kinds_named_in(data) for key in (*_keys_of(kind), *KEYS_OF_EVERY_KIND)]
+        return list(dict.fromkeys([*own, *cls.model_fields]))
+
 
 def parse_fault(fault: str | Mapping[str, Any], flag: str) -> Document:
     """Takes `flap=nic3-sw0,at=2us,duration=5us`, an entry in braces, or a mapping from Python."""

@@ -79,7 +79,10 @@ def _remedy_for_device(wiring: Wiring, pattern: str) -> str:
             if wiring.servers
             else "only scale_up or a rail shape has servers"
         )
-    return suggest(pattern, (wiring.device_name(device).lower() for device in range(wiring.devices)))
+    names = [wiring.device_name(device).lower() for device in range(wiring.devices)]
+    # Only the first few choices are shown, so the kinds of name come first, or xPUs would crowd out switches.
+    kinds = [re.sub(r"\d+$", "*", name) for name in names]
+    return suggest(pattern, dict.fromkeys(kinds + names))
 
 
 def _require_some(patterns: list[str]) -> None:

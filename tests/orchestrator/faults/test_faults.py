@@ -193,6 +193,8 @@ def test_kills_give_one_digest_with_real_processes_and_packed(faults):
     ("fault", "message"),
     [
         ("kill=sw7", "'sw7' matches no device; did you mean 'sw0'"),
+        ("kill=leaf*", r"matches no device; choose from xpu\*, nic\*, sw\*"),
+        ("upgrade=sw0,rollback=true", "unknown key; choose from firmware, batch, reboot, canary"),
         ("kill=nic0-sw0", "a link takes down or flap"),
         ("pause=sw0", "duration: is missing"),
         ("miscompute=nic0", "nic0 has no engine"),

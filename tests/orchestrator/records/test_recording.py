@@ -19,6 +19,15 @@ def test_observing_changes_nothing_and_sees_the_same_in_any_placement(tmp_path, 
         assert (tmp_path / "0" / name).read_bytes() == (tmp_path / "3" / name).read_bytes()
 
 
+@pytest.mark.slow
+def test_the_slots_of_an_idle_device_widen_in_a_worker_of_its_own_too(tmp_path):
+    fabriclab.run(
+        "plain", set={"shape.xpus": 3}, ranks=2, size="2MiB", fidelity="timing", workers=7, out=tmp_path
+    )
+    # Slots of 250 ns last for 32 us, and this job for about 44.
+    assert {life.reading.series.interval for life in read_observation(tmp_path).lives} == {500_000}
+
+
 def test_the_slots_add_up_to_the_counters(tmp_path):
     counters = fabriclab.run(
         "plain", **JOB | {"iters": 40}, faults=["kill=sw0,step=9,after=1us"], out=tmp_path
