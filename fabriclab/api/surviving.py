@@ -263,6 +263,7 @@ def _export(case: Case, history: History, number: int, seed: int, path: Path) ->
         standing=incident.broken_before,
         placement=incident.placement,
         new=outage.part,
+        is_crash=outage.cause is Cause.SOFTWARE,
         heading=f"Incident {number} of {case.topology} with seed {seed}, on day {outage.start / DAY:.2f}: "
         f"{outage.cause} failure {'on' if outage.cause is Cause.SOFTWARE else 'of'} {outage.part.name}.",
     )

@@ -51,7 +51,7 @@ class Cordon:
         return {self._host_of[xpu] for xpu in xpus}
 
     def _find_hosts_at(self, part: Part) -> set[int]:
-        return self._hosts_of(self._timer._with_bad_cables([part]))
+        return self._hosts_of(self._timer.with_bad_cables([part]))
 
     def _find_step_without(self, part: Part) -> int:
         return self._timer.state([part], self._timer.home).step or 0

@@ -17,7 +17,7 @@ from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.base import SteppedProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.nodes.job_kinds.trace import TraceProgram
-from fabriclab.orchestrator.experiments.availability.parts import Part
+from fabriclab.orchestrator.experiments.availability.parts import Part, xpus_lost_with
 from fabriclab.orchestrator.experiments.availability.states import Placement, StateTimer
 from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, load_drill
@@ -50,9 +50,11 @@ def write_incident(
     placement: Placement,
     new: Part,
     heading: str,
+    is_crash: bool = False,
 ) -> None:
     """Writes a drill that works from any folder. `heading` says which incident it is, in a line.
 
+    With `is_crash`, nothing breaks, and `new` is the server or xPU whose software crashed.
     The drill is run here, and what it expects is what happened: the error, or the slowdown within a margin.
     A job's flows or trace go into a new folder beside it.
     """
@@ -61,22 +63,33 @@ def write_incident(
     has_files = isinstance(timer.job.program, FlowsProgram | TraceProgram)
     with whole_folder(files, last="") if has_files else contextlib.nullcontext(files) as folder:
         job = _job_keys(timer, placement, folder, files.name)
-    standing_faults = [{**part.as_fault(), "standing": True} for part in sorted(set(standing) - {new})]
+    fault = _crash_on(new, timer, placement) if is_crash else new.as_fault()
+    standing_faults = [
+        {**part.as_fault(), "standing": True} for part in sorted(standing) if is_crash or part != new
+    ]
     drill = {
         "version": VERSION,
         "fidelity": Fidelity.FLOW.value,
         "seed": timer.seed,
         "job": job,
-        "faults": [*standing_faults, {**new.as_fault(), "at": exact_time(timer.healthy_step // 2)}],
+        "faults": [*standing_faults, {**fault, "at": exact_time(timer.healthy_step // 2)}],
         "expect": {},
         "topology": save_topology(timer.topology.recorded(), files),
     }
     expect = _what_happens(as_json(drill), path.parent)
     drill["expect"] = expect
     remarks = [heading]
-    if "ok" in expect and timer.unusable({*standing, new}).intersection(placement):
+    if "ok" in expect and not is_crash and timer.unusable({*standing, new}).intersection(placement):
         remarks.append("Some of the job's xPUs are cut off, but these steps send nothing that needs them.")
     write_file(path, as_comment(*remarks) + as_yaml(as_json(drill)))
+
+
+def _crash_on(host: Part, timer: StateTimer, placement: Placement) -> dict[str, str]:
+    """Ends the process of the first rank whose own xPU is in that host, wherever the rank is now."""
+    wiring = timer.topology.wiring
+    xpus = xpus_lost_with(wiring, [host])
+    rank = next(rank for rank, xpu in enumerate(timer.home) if xpu in xpus)
+    return {"restart": wiring.device_name(placement[rank])}
 
 
 def _job_keys(timer: StateTimer, placement: Placement, folder: Path, shown_as: str) -> dict[str, Any]:

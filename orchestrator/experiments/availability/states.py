@@ -42,7 +42,8 @@ _MOST_XPUS_WHOLE = 2048
 # A trouble that lengthens the step by less than this share is not timed together with worse ones.
 _SLIGHT = 0.01
 # Where the states of a kind differ much, this many are timed. They do under ECMP, by which flows collide,
-# unless the fabric is so large that some always do. In a large one, so do those with ranks on single spares.
+# unless the fabric is so large that some always do. They do with trees, whose roots send least, unless nearly
+# all ranks are far from a root. In a large fabric, so do those with ranks on single spares.
 _SAMPLES = 8
 # A timeline asks several things about one set of failures before it goes on to the next.
 _STATES_KEPT = 256
@@ -165,7 +166,7 @@ class StateTimer:
         if not lost:
             return self.home
         lost = self._with_their_servers(lost, spares)
-        choice = SpareChoice(wiring, spares, self._with_bad_cables(failed).__contains__)
+        choice = SpareChoice(wiring, spares, self.with_bad_cables(failed).__contains__)
         spare_for = choice.replace(sorted(lost), staying=[xpu for xpu in self.home if xpu not in lost])
         return tuple(spare_for.get(xpu, xpu) for xpu in self.home)
 
@@ -183,7 +184,8 @@ class StateTimer:
             return lost
         return frozenset(xpu for xpus in leaving for xpu in xpus).intersection(self.home)
 
-    def _with_bad_cables(self, failed: Collection[Part]) -> set[int]:
+    def with_bad_cables(self, failed: Collection[Part]) -> set[int]:
+        """The xPUs that have lost a cable of one of their NICs."""
         wiring = self.topology.wiring
         return {wiring.xpu_of(each) for each in Damage(self._intact, failed).touched if wiring.is_nic(each)}
 
@@ -222,7 +224,8 @@ class StateTimer:
 
         `varies` says that states with this key may differ much.
         """
-        samples = _SAMPLES if varies or (self._is_small and self._fabric.is_hashed) else 1
+        is_uneven = self._fabric.is_hashed or self._fabric.has_run_trees
+        samples = _SAMPLES if varies or (self._is_small and is_uneven) else 1
         steps = self._steps[self._key_of(failed, tuple(moves.items())) if key is None else key]
         checksum = zlib.crc32(repr((sorted(failed), sorted(moves.items()))).encode())
         if checksum not in steps and len(steps) < samples:

@@ -36,6 +36,8 @@ class SteadyFabric:
         self._network = flow_network_of(topology, Blueprint(topology, seed, job_set, Fidelity.FLOW))
         self._paths = Fluid(self._network)
         self._runs = 0
+        # Whether any call so far has used a tree, which only a run shows if the choice is automatic.
+        self.has_run_trees = False
         # What the network has been told of.
         self._cables: frozenset[int] = frozenset()
         self._dead_addresses: set[int] = set()
@@ -60,6 +62,7 @@ class SteadyFabric:
             status = process.answer(Grant(end=NEVER, batches={}, orders=[]))
         # The rings and trees of one placement are of no use to the next, and thousands would fill the memory.
         self._network.fabric.worked_out.clear()
+        self.has_run_trees |= any("tree" in algo for _, algo in process.algorithms_on(job.members[0]))
         assert isinstance(status, Status)
         ends = [report for report in status.reports if isinstance(report, RankEnded)]
         for end in ends:

@@ -163,6 +163,14 @@ def test_states_that_only_look_alike_are_told_apart(source, job, one, other):
     assert (case.step(one), case.step(other)) == (case.exact_step(one), case.exact_step(other))
 
 
+@pytest.mark.slow
+def test_a_dead_nic_at_the_root_of_a_tree_does_not_stand_for_the_others():
+    keys = servers("dgx-h100", 4) | {"nccl": {"gpu": "h100", "algorithm": "tree"}}
+    case = Case(keys | {"shape": keys["shape"] | {"xpus": 8, "xpus_per_host": 2}}, {"size": "256MiB"})
+    assert case.step("nic0") == case.exact_step("nic0")
+    assert case.step("nic4") == case.exact_step("nic4") > 1.1 * case.step("nic0")
+
+
 def test_under_ecmp_several_equal_states_are_timed_and_keep_their_spread():
     case = Case(LEAVES | {"transport": {"paths": "ecmp"}}, ALLTOALL | {"spares": 4})
     steps = [case.step(f"xpu{xpu}") for xpu in range(12)]

@@ -156,3 +156,18 @@ def test_an_incident_is_exported_as_a_drill_that_passes(tmp_path, number, expect
     text = drill.read_text()
     assert all(piece in text for piece in expected.split(".*"))
     assert fabriclab.drill(drill, workers=0).ok
+
+
+@pytest.mark.slow
+def test_a_crash_of_software_is_exported_as_the_end_of_one_process(tmp_path):
+    drill = tmp_path / "crash.yaml"
+    rates = {"others": "never", "software": {"mtbf": "1d"}}
+    servers = {"shape.xpus": 4, "shape.xpus_per_host": 2}
+    fabriclab.availability(
+        "dgx-h100", set=servers, size="1MiB", failures=rates, seeds=1, export=1, drill=drill
+    )
+    text = drill.read_text()
+    assert "restart: xpu" in text
+    assert "kill:" not in text
+    assert "error: PeerUnreachable" in text
+    assert fabriclab.drill(drill, workers=0).ok
