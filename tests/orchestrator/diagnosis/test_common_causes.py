@@ -9,7 +9,7 @@ import pytest
 
 import fabriclab
 from fabriclab.core.units import parse_size
-from tests.support import cli, write
+from tests.support import cli, cli_json, write
 
 LEAVES = {"profile": "plain", "shape": {"kind": "leaf-spine", "xpus": 6, "xpus_per_leaf": 2, "spines": 2}}
 SPRAYED = LEAVES | {"transport": {"paths": "spray", "give_up": "500us"}}
@@ -208,3 +208,11 @@ def test_a_drill_can_expect_a_finding_at_the_manager(tmp_path):
         "topology: plain\njob: {size: 4KiB}\nfaults: [kill=manager]\nexpect: {diagnosis: {where: manager}}"
     )
     assert cli("drill", write(tmp_path, "d.yaml", drill), "--workers=0").returncode == 0
+
+
+def test_a_recovery_bound_shorter_than_the_managers_reaction_is_not_met(tmp_path):
+    """The step under way ends within 1 us of the death, but the next waits 30 us for new routes."""
+    job = "topology: rocev2\njob: {collective: alltoall, size: 128KiB, iters: 4}\n"
+    drill = job + "faults: ['kill=spine0,at=20us']\nexpect: {recovery: {max: 1us}}"
+    (report,) = cli_json("drill", write(tmp_path, "d.yaml", drill), "--workers=0")["drills"]
+    assert not report["ok"] and report["result"]["ok"] and report["recovery_us"] > 30
