@@ -128,6 +128,12 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
 
     def crossings(self, one: int, other: int) -> list[Crossing]:
         """Where the paths with the fewest cables between two addresses enter and leave the switches."""
+        ends = (self._place_or_switch(one), self._place_or_switch(other))
+        if ends not in self._known_crossings:
+            self._known_crossings[ends] = self._find_crossings(one, other)
+        return self._known_crossings[ends]
+
+    def _find_crossings(self, one: int, other: int) -> list[Crossing]:
         cables = {}
         for first in self._switches_at(one):
             reached = self.reached_from(first)
@@ -149,6 +155,10 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def _known_paths(self) -> dict[tuple[int, int], PathFigures]:
+        return {}
+
+    @functools.cached_property
+    def _known_crossings(self) -> dict[tuple[int, int], list[Crossing]]:
         return {}
 
     def _search(self, start: int) -> dict[int, PathFigures]:

@@ -25,7 +25,7 @@ from fabriclab.model.trees import trees_for
 from fabriclab.nodes.collectives.choice import IN_SWITCH, algorithms_of, named_algorithm, normal_spelling
 from fabriclab.nodes.collectives.collective import Collective
 from fabriclab.nodes.collectives.estimate import CANDIDATES, Estimator, time_in_engines
-from fabriclab.nodes.collectives.kinds import ALLREDUCE
+from fabriclab.nodes.collectives.kinds import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from fabriclab.nodes.collectives.nccl.choice import NcclChooser, is_of_nccl
 from fabriclab.nodes.collectives.nccl.layout import spread_of
 from fabriclab.nodes.collectives.phases.call import Call
@@ -134,15 +134,19 @@ class Chooser:
         return Estimator(self._paths, self._nics, self._tuning.host_latency)
 
     def _estimate(self, collective: Collective, size: int) -> dict[str, float]:
-        call = Call(xpus=np.array([self._nics]), size=size, domains=np.array(self._domains))
-        host_latency = self._tuning.host_latency
-        times = {
-            algo: self._estimator.time_of(call, collective, algo)
-            for algo in CANDIDATES[collective]
-            if algo != "direct" or call.ranks <= _FEW_RANKS
-        }
+        # A map of paths is the same both ways, so these two take the same time on the xPUs.
+        if collective is REDUCE_SCATTER:
+            times = self.estimates(ALLGATHER, size).copy()
+            times.pop(IN_SWITCH, None)
+        else:
+            call = Call(xpus=np.array([self._nics]), size=size, domains=np.array(self._domains))
+            times = {
+                algo: self._estimator.time_of(call, collective, algo)
+                for algo in CANDIDATES[collective]
+                if algo != "direct" or call.ranks <= _FEW_RANKS
+            }
         if self._are_engines_worth_it(collective):
-            times[IN_SWITCH] = time_in_engines(self._trees, size, self._paths, host_latency)
+            times[IN_SWITCH] = time_in_engines(self._trees, size, self._paths, self._tuning.host_latency)
         return times
 
     def _by_rule(self, collective: Collective, size: int) -> str:

@@ -198,9 +198,10 @@ class Estimator:
                         each for each in paths.trunks[far] if reached[each].cables < cables
                     ]
                 nearer = self._nearer[first][far]
+                share = demand[far] / len(nearer)
                 for near in nearer:
-                    demand[near] += demand[far] / len(nearer)
-                    loads[near, far] += demand[far] / len(nearer)
+                    demand[near] += share
+                    loads[near, far] += share
         times = (size / paths.trunks[near][far].rate for (near, far), size in loads.items())
         return _PS_PER_BYTE_AT_1_BPS * max(times, default=0)
 
