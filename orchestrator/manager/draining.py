@@ -152,8 +152,12 @@ class Draining:
     def _return_known_at(self, returning: Iterable[DrainedPart]) -> int:
         """A part that has just been repaired goes back into use only once all devices know that it is up."""
         lit_at = max(map(self._links.lit_at, cables_in(returning)), default=0)
+        if not lit_at:
+            return 0
         settings = self._manager.settings
-        return lit_at and lit_at + settings.detect + settings.converge
+        # A manager that was dead hears of the repair only as it restarts.
+        _, restarted_at = self._control_queue.latest_outage or (0, 0)
+        return max(lit_at + settings.detect, restarted_at or 0) + settings.converge
 
     def _review_hold(self) -> None:
         hold = self._hold

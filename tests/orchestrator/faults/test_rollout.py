@@ -297,6 +297,16 @@ def test_a_dead_canary_lets_no_other_device_be_touched():
     assert devices(result) == [("skipped", "2.10")] + [("untouched", "2.10")] * 2
 
 
+def test_a_manager_that_missed_a_reboots_end_tells_of_it_before_it_undrains():
+    def with_reductions(*faults):
+        return roll({"profile": "upn512"}, {"upgrade": "spine1"}, faults=faults, size="4KiB", iters=12)
+
+    (upgraded,) = events(with_reductions(), "upgraded")
+    result = with_reductions({"kill": "manager", "at": f"{upgraded.time_us + 0.5}us", "duration": "4us"})
+    assert result.rollouts[0].outcome == "done" and result.counters.switch_reductions
+    assert (result.counters.host_fallbacks, result.counters.retransmitted) == (0, 0)
+
+
 def test_a_rollout_that_waits_for_a_dead_manager_says_so():
     assert at_flow({"kill": "manager"}).rollouts[0].reason.endswith("was draining, and the manager was dead")
 
