@@ -7,13 +7,15 @@ import sys
 
 from whole_command import cost_of
 
-MONTH = "--set shape.xpus=1024 --spare-servers 2"
+MONTH = "--set shape.xpus=1024"
 LARGE = "--spare-servers 48 --days 54"
 # The words of each command, and its budget in seconds.
 MONTHS = [
     (f"dgx-h100 {MONTH}", 120),
+    (f"dgx-h100 {MONTH} --spare-servers 2", 120),
     (f"hpn-servers {MONTH}", 120),
-    ("rocev2 --set shape.xpus=1024 --spares 16", 120),
+    (f"hpn-servers {MONTH} --spare-servers 2", 120),
+    (f"rocev2 {MONTH} --spares 16", 120),
 ]
 LARGE_FABRICS = [(f"dgx-h100 --set shape.xpus=16384 {LARGE}", 1200), (f"hpn-pod {LARGE}", 1200)]
 

@@ -32,7 +32,7 @@ from fabriclab.model.job_options import (
 )
 from fabriclab.orchestrator.experiments.availability.case import Case
 from fabriclab.orchestrator.experiments.availability.fault_trace import FaultTrace, read_fault_trace
-from fabriclab.orchestrator.experiments.availability.incident import write_incident
+from fabriclab.orchestrator.experiments.availability.incident import Stall, write_incident
 from fabriclab.orchestrator.experiments.availability.outages import Cause
 from fabriclab.orchestrator.experiments.availability.rates import (
     Rates,
@@ -41,7 +41,7 @@ from fabriclab.orchestrator.experiments.availability.rates import (
     read_rates,
 )
 from fabriclab.orchestrator.experiments.availability.rows import Row, Spread
-from fabriclab.orchestrator.experiments.availability.timeline import History
+from fabriclab.orchestrator.experiments.availability.timeline import Effect, History
 from fabriclab.orchestrator.experiments.compare.sweeps import combinations
 from fabriclab.orchestrator.files.document import Document
 from fabriclab.orchestrator.files.writing import require_new_file, require_replaceable, write_file
@@ -257,12 +257,16 @@ def _title(rows: list[Row], period: int, seeds: range | None) -> str:
 def _export(case: Case, history: History, number: int, seed: int, path: Path) -> None:
     incident = history.incidents[number - 1]
     outage = incident.outage
+    stall = None
+    if incident.effect is Effect.STALLED and outage.end is not None:
+        stall = Stall(outage.end - outage.start, case.policy.timeout)
     write_incident(
         path,
         case.timer,
         standing=incident.broken_before,
         placement=incident.placement,
         new=outage.part,
+        stall=stall,
         is_crash=outage.cause is Cause.SOFTWARE,
         heading=f"Incident {number} of {case.topology} with seed {seed}, on day {outage.start / DAY:.2f}: "
         f"{outage.cause} failure {'on' if outage.cause is Cause.SOFTWARE else 'of'} {outage.part.name}.",

@@ -100,8 +100,6 @@ def _tables(rows: list[Row]) -> Iterator[str]:
         figures.append(column("tokens/s", lambda each: f"{each.tokens_per_s:,.0f}"))
     figures.append(column("failures", lambda each: figure(each.failures)))
     figures.append(column("stops", lambda each: figure(each.stops)))
-    if any(each.moves for each in rows):
-        figures.append(column("moves", lambda each: figure(each.moves)))
     yield from table(labels, figures)
     yield ""
     yield "hours lost"

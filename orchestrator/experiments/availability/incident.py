@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from fabriclab.nodes.job import JobSet
 from fabriclab.nodes.job_kinds.base import SteppedProgram
 from fabriclab.nodes.job_kinds.flows import FlowsProgram
 from fabriclab.nodes.job_kinds.trace import TraceProgram
-from fabriclab.orchestrator.experiments.availability.parts import Part, xpus_lost_with
+from fabriclab.orchestrator.experiments.availability.parts import Part, PartKind, xpus_lost_with
 from fabriclab.orchestrator.experiments.availability.states import Placement, StateTimer
 from fabriclab.orchestrator.experiments.drill.checks import DrillReport
 from fabriclab.orchestrator.experiments.drill.load import Amendments, load_drill
@@ -42,6 +42,13 @@ _MARGIN = 0.01
 _DIGITS = 3
 
 
+class Stall(NamedTuple):
+    """A cut that the job sits out. Both are times."""
+
+    length: int
+    timeout: int
+
+
 def write_incident(
     path: Path,
     timer: StateTimer,
@@ -51,10 +58,12 @@ def write_incident(
     new: Part,
     heading: str,
     is_crash: bool = False,
+    stall: Stall | None = None,
 ) -> None:
     """Writes a drill that works from any folder. `heading` says which incident it is, in a line.
 
     With `is_crash`, nothing breaks, and `new` is the server or xPU whose software crashed.
+    With `stall`, the part comes back, and the job's calls wait for as long as they did in the timeline.
     The drill is run here, and what it expects is what happened: the error, or the slowdown within a margin.
     A job's flows or trace go into a new folder beside it.
     """
@@ -64,10 +73,15 @@ def write_incident(
     with whole_folder(files, last="") if has_files else contextlib.nullcontext(files) as folder:
         job = _job_keys(timer, placement, folder, files.name)
     fault = _crash_on(new, timer, placement) if is_crash else new.as_fault()
+    if stall:
+        fault = {
+            "flap" if new.kind is PartKind.CABLE else "kill": new.name,
+            "duration": exact_time(stall.length),
+        }
     standing_faults = [
         {**part.as_fault(), "standing": True} for part in sorted(standing) if is_crash or part != new
     ]
-    drill = {
+    drill: dict[str, Any] = {
         "version": VERSION,
         "fidelity": Fidelity.FLOW.value,
         "seed": timer.seed,
@@ -76,10 +90,17 @@ def write_incident(
         "expect": {},
         "topology": save_topology(timer.topology.recorded(), files),
     }
+    if stall:
+        for network in filter(None, (drill["topology"], drill["topology"].get("scale_up"))):
+            network.setdefault("transport", {})["give_up"] = exact_time(stall.timeout)
     expect = _what_happens(as_json(drill), path.parent)
     drill["expect"] = expect
     remarks = [heading]
-    if "ok" in expect and not is_crash and timer.unusable({*standing, new}).intersection(placement):
+    if (
+        "ok" in expect
+        and not (is_crash or stall)
+        and timer.unusable({*standing, new}).intersection(placement)
+    ):
         remarks.append("Some of the job's xPUs are cut off, but these steps send nothing that needs them.")
     write_file(path, as_comment(*remarks) + as_yaml(as_json(drill)))
 

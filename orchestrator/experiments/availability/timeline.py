@@ -149,6 +149,8 @@ class _Job:
         self._stoppers: list[Incident] = []
         # The failure that is blamed for the latest restart, once there has been one.
         self._restarted_for: list[Incident] = []
+        # The failures that slowed servers which the job has since left.
+        self._left_behind: set[Incident] = set()
         # How long the job has been slow enough to think of moving, since its latest restart.
         self._slow_for = 0
         self._cordon = Cordon(timer) if policy.cordon and timer.spares else None
@@ -254,11 +256,18 @@ class _Job:
         self._placement = placement
         self._restarted_for = [blamed]
         self._slow_for = 0
+        self._left_behind = {each for each in self._open if self._is_left_behind(each)}
         self._missing = frozenset()
         self._is_waiting = False
         self._restart_left = self._policy.restart
         spares_used = len(set(placement).intersection(self._timer.spares))
         self._history.most_spares_used = max(self._history.most_spares_used, spares_used)
+
+    def _is_left_behind(self, incident: Incident) -> bool:
+        if incident.effect is not Effect.SLOWED:
+            return False
+        xpus = self._timer.with_bad_cables([incident.outage.part])
+        return bool(xpus) and xpus.isdisjoint(self._placement)
 
     def _awaited(self) -> Incident:
         """The failure that is blamed for a wait: the latest that stopped the job and is not over."""
@@ -341,12 +350,11 @@ class _Job:
         If none that is still open had that effect, the job is on a worse spare since its last stop, or else
         it meets a failure that came while it was down.
         """
-        alike = [each for each in self._open if each.effect is effect]
-        if alike or self._placement == self._timer.home:
-            return (alike or list(self._open))[-1]
-        # A crash of software restarts the job, but it is not why the job needs spares.
-        unrepaired = [each for each in self._stoppers if each in self._open]
-        return (unrepaired or self._restarted_for)[-1]
+        alike = [each for each in self._open if each.effect is effect and each not in self._left_behind]
+        # A crash of software restarts the job, but it is never open, and is not why the job needs spares.
+        on_spares = self._placement != self._timer.home
+        stoppers = [each for each in self._stoppers if on_spares and each in self._open]
+        return (alike or stoppers or list(self._open) or self._restarted_for)[-1]
 
     def _lose(self, loss: Loss, time: int, blamed: Incident) -> None:
         self._history.lost[loss] += time

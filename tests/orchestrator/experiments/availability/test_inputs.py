@@ -171,3 +171,12 @@ def test_a_crash_of_software_is_exported_as_the_end_of_one_process(tmp_path):
     assert "kill:" not in text
     assert "error: PeerUnreachable" in text
     assert fabriclab.drill(drill, workers=0).ok
+
+
+@pytest.mark.slow
+def test_the_drill_of_a_stall_survives_as_the_job_did(tmp_path):
+    trace = write(tmp_path, "t.csv", "part,day,event\nnic1-sw0,10s,start\nnic1-sw0,15s,end\n")
+    drill = tmp_path / "stall.yaml"
+    fabriclab.availability("plain", failures=trace, export=1, drill=drill, **SMALL)
+    assert "ok: true" in drill.read_text()
+    assert fabriclab.drill(drill, workers=0).ok

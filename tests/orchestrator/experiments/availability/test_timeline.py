@@ -108,6 +108,13 @@ def test_a_dead_server_takes_the_spare_from_a_slow_one(tmp_path):
     assert (row.moves, row.stops, row.lost.waiting) == (1, 1, 0)
 
 
+def test_a_server_that_was_left_is_not_blamed_for_a_later_slowdown(tmp_path):
+    # The second NIC dies during the restart, so it is never seen to slow a running job.
+    row = replay(tmp_path, [("nic1", 1, 100), ("nic3", 6.25, 100)], "dgx-h100", WITH_A_SPARE_SERVER)
+    left, still_in_use = (each.lost_hours for each in row.incidents)
+    assert left < 4.5 < still_in_use
+
+
 def test_a_slow_server_is_not_left_for_a_spare_that_is_as_slow(tmp_path):
     assert replay(tmp_path, [("nic5", 0, 100), ("nic1", 1, 100)], "dgx-h100", WITH_A_SPARE_SERVER).moves == 0
 
