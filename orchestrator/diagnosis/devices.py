@@ -103,7 +103,9 @@ def _signs_of_death(view: View, devices: list[str]) -> str:
     signs = f"; cables of its that went dark at the far end: {len(dark)} of {len(outward)}"
     detections = [news.time for news in view.told(EventKind.DETECTED) if news.where in devices]
     if detections:
-        signs += f"; the manager found it dead at {format_time(detections[0])}"
+        # A device that is dead now may have been rebooted before, and that is not the death to tell of.
+        is_dead_now = view.absent.issuperset(devices)
+        signs += f"; the manager found it dead at {format_time(detections[-1 if is_dead_now else 0])}"
     return signs
 
 

@@ -75,6 +75,7 @@ def test_a_planned_reboot_is_no_finding_but_a_later_death_is(diagnosed, drain):
     assert diagnosed(SPRAYED, **job, faults=[upgrade]) == []
     found = diagnosed(SPRAYED, **job, faults=[upgrade, "kill=spine0,step=4"])
     assert named(found) == ["dead-device at spine0"]
+    assert float(found[0].evidence.split("found it dead at ")[1].removesuffix(" us")) > 400
 
 
 def test_two_lossy_cables_of_a_switch_with_many_sound_ones_are_two_findings(diagnosed):

@@ -6,6 +6,7 @@ import fabriclab
 from fabriclab import ConfigError
 from fabriclab.orchestrator.experiments.drill.outages import leave_a_way
 from fabriclab.orchestrator.jobs.build import build_job_set
+from fabriclab.orchestrator.topology.firmware.rollout_plan import rehearse
 from fabriclab.orchestrator.topology.loading.load import load_topology
 from tests.support import events, fingerprint, servers
 
@@ -295,6 +296,13 @@ def test_a_dead_canary_lets_no_other_device_be_touched():
     result = at_flow({"kill": "spine0"}, canary=1)
     assert result.rollouts[0].outcome == "stopped"
     assert devices(result) == [("skipped", "2.10")] + [("untouched", "2.10")] * 2
+
+
+def test_a_rehearsal_refuses_a_canary_that_is_known_to_be_dead():
+    topology = load_topology(SPINES | {"faults": [UPGRADE | {"canary": 1}]})
+    plan = topology.faults[0].rollout
+    with pytest.raises(ConfigError, match=r"the canary \(spine0\) is dead"):
+        rehearse(plan, topology.fleet, topology.fleet.versions, dead=plan.addresses[:1])
 
 
 def test_a_manager_that_missed_a_reboots_end_tells_of_it_before_it_undrains():
