@@ -6,7 +6,7 @@ each leg is a connection, whose frames are sprayed (see `spraying`) or keep to a
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from fabriclab.flow.connections import NO_CONNECTION, Connections, Legs, Paths
 from fabriclab.flow.legs import Stage, WayFinder
 from fabriclab.flow.network import FlowNetwork
 from fabriclab.flow.segments import Segments
-from fabriclab.flow.steering import Finders, Steering
+from fabriclab.flow.steering import Finders, KeptPaths, Steering
 from fabriclab.model.frames import DATA_CLASS
 from fabriclab.model.host_bursts import BURST_BYTES
 from fabriclab.model.ways import Way
@@ -132,11 +132,14 @@ class Router:
         self._remembered_flows = 0
         # By network: its paths while it is as planned, and those of them that the next state may use.
         self._planned: list[Finders] = [{} for _ in fabric.networks]
-        self._kept: dict[int, Finders] = {}
+        self._kept: dict[int, KeptPaths] = {}
 
-    def keep_paths_of(self, networks: Collection[int]) -> None:
-        """The caller knows these networks to be as planned, and calls again whenever the fabric changes."""
-        self._kept = {number: self._planned[number] for number in networks}
+    def keep_paths_of(self, networks: Mapping[int, Sequence[int]]) -> None:
+        """The caller knows each of these networks to be as planned, but for lost cables to some of its NICs.
+
+        It gives the ends of those cables, and calls again whenever the fabric changes.
+        """
+        self._kept = {number: KeptPaths(self._planned[number], ends) for number, ends in networks.items()}
         self._state = -1
 
     def _catch_up(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,17 +31,40 @@ class _PathFinder:
 Finders = dict[tuple[bool, tuple[int, ...]], _PathFinder]
 
 
+class KeptPaths(NamedTuple):
+    """The finders of a network as it was planned, for a state in which its trunks still are."""
+
+    finders: Finders
+    # The addresses that have lost a cable. Only switches forward, so paths between the others are as planned.
+    touched: Sequence[int]
+
+
 class Steering:
     """For one state of the fabric."""
 
     def __init__(
-        self, network: FlowNetwork, segments: Segments, connections: Connections, kept: Mapping[int, Finders]
+        self,
+        network: FlowNetwork,
+        segments: Segments,
+        connections: Connections,
+        kept: Mapping[int, KeptPaths],
     ) -> None:
-        """`kept` has, for some networks, the finders of an earlier state in which they were as now."""
+        """`kept` is by network."""
         self._network = network
         self._segments = segments
         self._connections = connections
-        self._finders = [kept.get(number, {}) for number in network.wiring.network_ids]
+        self._finders: list[Finders] = [{} for _ in network.wiring.network_ids]
+        # By network, the finders for legs between untouched addresses, if other legs need new ones.
+        self._planned: dict[int, Finders] = {}
+        self._is_as_planned = np.zeros(len(network.network_of), bool)
+        for number, (finders, touched) in kept.items():
+            if not touched:
+                self._finders[number] = finders
+            # Where marks steer, one lost cable changes how all paths are weighted.
+            elif not network.rates_that_marks_reveal(number, network.routings[number]):
+                self._planned[number] = finders
+                self._is_as_planned[network.network_of == number] = True
+                self._is_as_planned[touched] = False
 
     def paths(self, legs: Legs) -> Paths:
         """A NIC loops back what is for itself, so such a leg crosses only the host link."""
@@ -60,18 +84,23 @@ class Steering:
         parts = [(loops, np.array([self._segments.of_channels(each, 1) for each in host_channels]).T)]
         is_sprayed = self._connections.terms["is_sprayed"][legs.kinds]
         networks = network.network_of[legs.sources]
+        is_kept = self._is_as_planned[legs.sources] & self._is_as_planned[legs.targets]
         for number in network.wiring.network_ids:
             for sprays in (True, False):
-                chosen = np.flatnonzero((networks == number) & (is_sprayed == sprays) & ~is_loop)
-                if len(chosen):
-                    parts += self._find(paths, chosen, legs.only(chosen), number, sprays=sprays)
+                is_chosen = (networks == number) & (is_sprayed == sprays) & ~is_loop
+                for kept in (False, True) if number in self._planned else (False,):
+                    chosen = np.flatnonzero(is_chosen & (is_kept == kept))
+                    if len(chosen):
+                        parts += self._find(
+                            paths, chosen, legs.only(chosen), number, sprays=sprays, kept=kept
+                        )
         return paths._replace(rows=self._segments.overlaid(count, parts))
 
     def _find(
-        self, paths: Paths, places: Array, legs: Legs, network: int, *, sprays: bool
+        self, paths: Paths, places: Array, legs: Legs, network: int, *, sprays: bool, kept: bool
     ) -> list[tuple[Array, Array]]:
         """Fills in `paths` at these places, and gives the places and rows of the legs that have a route."""
-        finder = self._finder(network, sprays=sprays)
+        finder = self._finder(network, sprays=sprays, kept=kept)
         groups = finder.groups.towards(legs.sources, legs.targets)
         has_route = finder.groups.sizes(groups) > 0
         if not has_route.all():
@@ -124,12 +153,14 @@ class Steering:
         for whole, part in zip(paths, others, strict=True):
             whole[steered[is_no_detour]] = part[is_no_detour]
 
-    def _finder(self, number: int, *, sprays: bool, avoided: Sequence[int] = ()) -> _PathFinder:
-        finders = self._finders[number]
+    def _finder(
+        self, number: int, *, sprays: bool, avoided: Sequence[int] = (), kept: bool = False
+    ) -> _PathFinder:
+        finders = self._planned[number] if kept else self._finders[number]
         key = (sprays, tuple(avoided))
         if key not in finders:
             network = self._network
-            routing = network.routings[number]
+            routing = network.planned_routing if kept else network.routings[number]
             if avoided:
                 routing = routing.avoiding(avoided)
             rates = network.rates_that_marks_reveal(number, routing) if sprays else {}

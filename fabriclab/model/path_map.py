@@ -149,6 +149,20 @@ class PathMap(msgspec.Struct, frozen=True, dict=True):
             self._searches[start] = self._search(start)
         return self._searches[start]
 
+    def nearer_to(self, start: int, far: int) -> list[int]:
+        """The neighbours of the switch `far` that are one cable nearer to the switch `start`."""
+        if (start, far) not in self._known_nearer:
+            reached = self.reached_from(start)
+            cables = reached[far].cables
+            self._known_nearer[start, far] = [
+                each for each in self.trunks[far] if reached[each].cables < cables
+            ]
+        return self._known_nearer[start, far]
+
+    @functools.cached_property
+    def _known_nearer(self) -> dict[tuple[int, int], list[int]]:
+        return {}
+
     @functools.cached_property
     def _searches(self) -> dict[int, dict[int, PathFigures]]:
         return {}

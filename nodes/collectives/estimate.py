@@ -145,8 +145,6 @@ class Estimator:
         self._paths = paths
         self._host_latency = host_latency
         self._path_numbers = _PathNumbers(paths, nics)
-        # By the switch that a path starts at, and then by switch: its neighbours that are one cable nearer.
-        self._nearer: dict[int, dict[int, list[int]]] = defaultdict(dict)
         self._costs: dict[int, _PathCost] = {}
 
     def time_of(self, call: Call, collective: Collective, algo: str) -> float:
@@ -189,19 +187,13 @@ class Estimator:
         for first, demand in demands.items():
             reached = paths.reached_from(first)
             # From the farthest switches inwards, each passes its bytes to those that are one cable nearer.
-            for far in reversed(reached):
-                if far == first or far not in demand:
-                    continue
-                if far not in self._nearer[first]:
-                    cables = reached[far].cables
-                    self._nearer[first][far] = [
-                        each for each in paths.trunks[far] if reached[each].cables < cables
-                    ]
-                nearer = self._nearer[first][far]
-                share = demand[far] / len(nearer)
-                for near in nearer:
-                    demand[near] += share
-                    loads[near, far] += share
+            for cables in range(max(reached[last].cables for last in demand), 0, -1):
+                for far in [each for each in demand if reached[each].cables == cables]:
+                    nearer = paths.nearer_to(first, far)
+                    share = demand.pop(far) / len(nearer)
+                    for near in nearer:
+                        demand[near] += share
+                        loads[near, far] += share
         times = (size / paths.trunks[near][far].rate for (near, far), size in loads.items())
         return _PS_PER_BYTE_AT_1_BPS * max(times, default=0)
 

@@ -68,6 +68,12 @@ class Damage:
         """The addresses that have lost a cable."""
         return {end for cable in self._broken for end in self._wiring.ends(cable)}
 
+    def has_lost_a_trunk(self, network: NetworkId) -> bool:
+        """Whether a cable between two of its switches is broken."""
+        wiring = self._wiring
+        own = (cable for cable in self._broken if wiring.network_of_cable(cable) is network)
+        return any(all(map(wiring.is_switch, wiring.ends(cable))) for cable in own)
+
     def connectivity(self, network: NetworkId) -> Connectivity:
         """What the network's manager tells the xPUs."""
         wiring = self._wiring

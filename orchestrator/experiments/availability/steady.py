@@ -1,7 +1,7 @@
 """Runs a job at `flow` on a fabric whose managers have long since routed round its failures.
 
 It gives the time that `fabriclab run` does with those failures as standing faults. But it keeps one plan and
-one network for all states, and keeps the paths of a network that nothing has happened to.
+one network for all states, and keeps the paths that the failures cannot have changed.
 """
 
 from __future__ import annotations
@@ -76,8 +76,14 @@ class SteadyFabric:
         self._runs += 1
         if self._runs % _RUNS_ON_KEPT_PATHS == 0:
             self._paths = Fluid(self._network)
-        damaged = set(map(self._wiring.network_of, damage.touched))
-        self._paths.router.keep_paths_of([each for each in self._wiring.network_ids if each not in damaged])
+        wiring = self._wiring
+        self._paths.router.keep_paths_of(
+            {
+                network: [each for each in damage.touched if wiring.network_of(each) is network]
+                for network in wiring.network_ids
+                if not damage.has_lost_a_trunk(network)
+            }
+        )
 
     def _suffer(self, damage: Damage) -> None:
         """Mends what was broken before, breaks what is broken now, and gives out the routes for that."""
