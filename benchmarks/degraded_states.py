@@ -25,15 +25,19 @@ _8B = {"workload": "llm", "params": {"model": "llama3-8b", "tp": 8}}
 _8B_WITHOUT_SERVERS = {"workload": "llm", "params": {"model": "llama3-8b", "zero": 1}}
 _70B = {"workload": "llm", "params": {"model": "llama3-70b", "tp": 8, "pp": 4, "zero": 1}}
 _ALLREDUCE = {"size": "1GiB"}
-_XPUS = 256
-# The topology, the job's name and options, and the spare xPUs. With 24, ranks are often on single spares.
-_CASES: list[tuple[str, str, dict[str, Any], int]] = [
-    ("dgx-h100", "8B", _8B, 64),
-    ("dgx-h100", "8B", _8B, 24),
-    ("hpn-servers", "8B", _8B, 64),
-    ("dgx-h100", "70B", _70B, 64),
-    ("dgx-h100", "allreduce", _ALLREDUCE, 64),
-    ("rocev2", "8B", _8B_WITHOUT_SERVERS, 64),
+# The topology, its xPUs, the job's name and options, and the spare xPUs.
+# With 24, ranks are often on single spares.
+_CASES: list[tuple[str, int, str, dict[str, Any], int]] = [
+    ("dgx-h100", 256, "8B", _8B, 64),
+    ("dgx-h100", 256, "8B", _8B, 24),
+    ("hpn-servers", 256, "8B", _8B, 64),
+    ("dgx-h100", 256, "70B", _70B, 64),
+    ("dgx-h100", 256, "allreduce", _ALLREDUCE, 64),
+    ("rocev2", 256, "8B", _8B_WITHOUT_SERVERS, 64),
+    # These are too large for any state to be timed whole, so placements on single spares are sampled.
+    ("uec", 576, "8B", _8B_WITHOUT_SERVERS, 64),
+    ("infiniband", 576, "8B", _8B_WITHOUT_SERVERS, 64),
+    ("hpn", 576, "8B", _8B, 16),
 ]
 
 
@@ -53,16 +57,17 @@ def errors_of(timer: StateTimer, failures: range, states: int) -> list[float]:
 
 
 def main(states: int = 25) -> None:
-    print("| Topology | Job | Spares | Failures | Runs | Mean | 90th percentile | Least | Greatest |")
-    print("| --- " * 9 + "|")
-    for name, job, options, spares in _CASES:
-        topology = load_topology(name, [("shape.xpus", Document.of(_XPUS, "xpus"))])
+    print("| Topology | xPUs | Job | Spares | Failures | Runs | Mean | 90th percentile | Least | Greatest |")
+    print("| --- " * 10 + "|")
+    for name, xpus, job, options, spares in _CASES:
+        topology = load_topology(name, [("shape.xpus", Document.of(xpus, "xpus"))])
         for failures in (range(1, 3), range(12, 13)):
             timer = StateTimer(topology, {**options, "spares": spares}, str)
             errors = np.array(errors_of(timer, failures, states))
             count = f"{failures[0]} to {failures[-1]}" if len(failures) > 1 else failures[0]
             print(
-                f"| `{name}` | {job} | {spares} | {count} | {timer.states_timed} | {errors.mean():+.2%} | "
+                f"| `{name}` | {xpus} | {job} | {spares} | {count} | {timer.states_timed} | "
+                f"{errors.mean():+.2%} | "
                 f"{np.percentile(abs(errors), 90):.2%} | {errors.min():+.2%} | {errors.max():+.2%} |",
                 flush=True,
             )

@@ -135,7 +135,7 @@ def _timer_for(topology: Topology, options: Mapping[str, Any], listener: Listene
             f"{listener.spell('program' if 'program' in keys else 'algo')}: availability times the job at "
             "flow, which cannot run a file of yours; use a built-in collective or workload, flows or a trace"
         )
-    job = as_job_options(keys) if names_a_job(keys) else default_job(keys, topology.wiring, listener.spell)
+    job = as_job_options(keys) if names_a_job(keys) else default_job(keys, topology, listener.spell)
     timer = StateTimer(topology, job, listener.spell)
     if not timer.healthy_step:
         raise ConfigError("the job's step takes no time, so it has no speed to lose; give it more ranks")

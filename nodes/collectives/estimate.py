@@ -146,12 +146,24 @@ class Estimator:
         self._host_latency = host_latency
         self._path_numbers = _PathNumbers(paths, nics)
         self._costs: dict[int, _PathCost] = {}
+        self._nic_count = len(nics)
+        self._phase_times: dict[Hashable, float] = {}
 
     def time_of(self, call: Call, collective: Collective, algo: str) -> float:
         """In picoseconds."""
         return sum(map(self._time_of_phase, _phases(call, collective, algo)))
 
     def _time_of_phase(self, phase: Transfer) -> float:
+        """With one rank in each domain, `hierarchical` has the very phases of `halving-doubling`."""
+        if len(phase.flows.sizes) > self._nic_count:
+            # It is too large to keep.
+            return self._work_out_phase(phase)
+        key = (type(phase), *(column.tobytes() for column in phase.flows))
+        if key not in self._phase_times:
+            self._phase_times[key] = self._work_out_phase(phase)
+        return self._phase_times[key]
+
+    def _work_out_phase(self, phase: Transfer) -> float:
         flows = phase.flows
         repeats = flows.counts[0]
         paths, samples, path_of = np.unique(

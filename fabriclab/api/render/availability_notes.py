@@ -9,7 +9,11 @@ from fabriclab.core.parsing import Spelling
 from fabriclab.core.units import DAY, SECOND
 from fabriclab.core.wording import count
 from fabriclab.orchestrator.experiments.availability.case import Case
-from fabriclab.orchestrator.experiments.availability.default_job import DEFAULT_ALGORITHM, nccl_algorithm_of
+from fabriclab.orchestrator.experiments.availability.default_job import (
+    DEFAULT_ALGORITHM,
+    nccl_algorithm_of,
+    wants_rings,
+)
 from fabriclab.orchestrator.experiments.availability.fault_trace import FaultTrace
 from fabriclab.orchestrator.experiments.availability.rates import BY_OPTICS, NEVER, Rate, Rates
 from fabriclab.orchestrator.experiments.availability.rows import Row
@@ -28,6 +32,10 @@ def job_notes(cases: list[Case], rows: list[Row], spell: Spelling) -> Iterator[s
         key, algorithm = DEFAULT_ALGORITHM
         if {nccl_algorithm_of(case.timer.topology) for case in cases} - {None} == {algorithm}:
             yield f"It runs with {key}={algorithm}, so that its step hardly changes with its size."
+        if any(
+            wants_rings(case.timer.topology) and case.timer.options.get("algo") == "ring" for case in cases
+        ):
+            yield "Under ecmp it runs in rings, whose flows collide least."
     if len(rows) > 1:
         job = "The job" if len({each.job for each in rows}) == 1 else "The first row's job"
         yardstick = "tokens/s" if all(each.tokens_per_s is not None for each in rows) else "step"

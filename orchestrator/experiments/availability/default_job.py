@@ -8,8 +8,10 @@ from typing import Any
 
 from fabriclab.core.errors import ConfigError
 from fabriclab.core.parsing import Spelling, option, whole_number
+from fabriclab.model.addresses import NetworkId
 from fabriclab.model.job_options import JobOptions, as_job_options
 from fabriclab.model.nccl import Library
+from fabriclab.model.settings import PathChoice
 from fabriclab.model.wiring import Wiring
 from fabriclab.orchestrator.jobs.spare_servers import count_spare_servers
 from fabriclab.orchestrator.topology.loading.load import Topology
@@ -23,6 +25,20 @@ _OTHER_JOBS = ("workload", "collective", "size", "op", "root", "program", "flows
 # far too hopeful. The step is then up to 60% longer than on a few servers more, which would swamp the effect
 # of holding spares. With trees it hardly changes with the size.
 DEFAULT_ALGORITHM = ("nccl.algorithm", "tree")
+# Under ECMP the automatic choice takes halving-doubling for this job on about a thousand xPUs, since its
+# estimate knows nothing of collisions. The calls then take two to four times as long as in a ring, and each
+# state takes ten seconds to time. On fabrics of up to this many xPUs the job keeps the automatic choice.
+_MOST_XPUS_WITHOUT_RINGS = 256
+
+
+def wants_rings(topology: Topology) -> bool:
+    """Whether it is a large fabric under ECMP, with no servers, library or engines to do better."""
+    wiring = topology.wiring
+    if wiring.xpus <= _MOST_XPUS_WITHOUT_RINGS or wiring.server_of or wiring.has_scale_up:
+        return False
+    if nccl_algorithm_of(topology) or any(each.reduce_slots for each in topology.switches.values()):
+        return False
+    return topology.keys_of(NetworkId.SCALE_OUT).transport.paths is PathChoice.ECMP
 
 
 def nccl_algorithm_of(topology: Topology) -> str | None:
@@ -34,8 +50,9 @@ def names_a_job(options: Mapping[str, Any]) -> bool:
     return any(options.get(key) is not None for key in _OTHER_JOBS)
 
 
-def default_job(options: Mapping[str, Any], wiring: Wiring, spell: Spelling) -> JobOptions:
+def default_job(options: Mapping[str, Any], topology: Topology, spell: Spelling) -> JobOptions:
     """On a fabric that has no servers, each xPU is a replica, and the replicas share the optimiser."""
+    wiring = topology.wiring
     server_size = len(wiring.xpus_by_server[0]) if wiring.xpus_by_server else 1
     tensor_group = math.gcd(server_size, _LARGEST_TENSOR_GROUP)
     params: dict[str, Any] = {"model": _MODEL, "tp": tensor_group}
@@ -50,6 +67,8 @@ def default_job(options: Mapping[str, Any], wiring: Wiring, spell: Spelling) -> 
             f"{tensor_group}; hold fewer, or raise shape.xpus"
         )
     params |= options.get("params") or {}
+    if options.get("algo") is None and wants_rings(topology):
+        options = {**options, "algo": "ring"}
     return as_job_options({**options, "workload": "llm", "ranks": ranks, "params": params})
 
 

@@ -20,6 +20,7 @@ from fabriclab.core.errors import ConfigError, PeerUnreachable
 from fabriclab.core.parsing import Spelling
 from fabriclab.model.fidelity import Fidelity
 from fabriclab.model.job_options import JobOptions
+from fabriclab.model.nccl import Library
 from fabriclab.nodes.job import Job
 from fabriclab.nodes.job_kinds.base import SteppedProgram
 from fabriclab.orchestrator.experiments.availability.damage import Damage, Intact
@@ -39,11 +40,13 @@ Placement = tuple[int, ...]
 # A state is timed whole if it has no more troubles than this, and the fabric no more xPUs than that.
 _MOST_TROUBLES_WHOLE = 3
 _MOST_XPUS_WHOLE = 2048
+# Where algorithms are chosen by estimates, each placement needs its own, and so costs ten times as much.
+_MOST_XPUS_WHOLE_WITH_ESTIMATES = 512
 # A trouble that lengthens the step by less than this share is not timed together with worse ones.
 _SLIGHT = 0.01
 # Where the states of a kind differ much, this many are timed. They do under ECMP, by which flows collide,
 # unless the fabric is so large that some always do. They do with trees, whose roots send least, unless nearly
-# all ranks are far from a root. In a large fabric, so do those with ranks on single spares.
+# all ranks are far from a root. Where no state is timed whole, so do those with ranks on single spares.
 _SAMPLES = 8
 # A timeline asks several things about one set of failures before it goes on to the next.
 _STATES_KEPT = 256
@@ -91,6 +94,11 @@ class StateTimer:
         self._symmetry = Symmetry(topology, self._roles, self._home)
         self._splitter = Splitter(topology.wiring, self.home, self.unusable)
         self._is_small = topology.wiring.xpus <= _MOST_XPUS_WHOLE
+        is_prescribed = (
+            options.get("algo") or topology.keys.library is Library.NCCL or topology.wiring.has_relays
+        )
+        most_xpus = _MOST_XPUS_WHOLE if is_prescribed else _MOST_XPUS_WHOLE_WITH_ESTIMATES
+        self._times_whole = topology.wiring.xpus <= most_xpus
         # By what equal states have in common, the steps of those that were timed, by their checksums.
         self._steps: dict[Hashable, dict[int, int]] = defaultdict(dict)
         self._unusable = functools.lru_cache(_STATES_KEPT)(self._find_unusable)
@@ -118,7 +126,7 @@ class StateTimer:
             return State(cut_off, None)
         moves = self._moves_of(placement)
         troubles = self._splitter.split(failed, moves)
-        if len(troubles) <= _MOST_TROUBLES_WHOLE and self._is_small:
+        if len(troubles) <= _MOST_TROUBLES_WHOLE and self._times_whole:
             return State(frozenset(), self._shared_step(self._felt(failed, placement), moves))
         self.states_split += len(troubles) > 1
         return State(frozenset(), self._step_of_worst(troubles))
@@ -241,7 +249,7 @@ class StateTimer:
         worst: dict[Family, tuple[int, Hashable, Trouble]] = {}
         for trouble in troubles:
             key = self._key_of_trouble(trouble)
-            varies = trouble.is_scattered and not self._is_small
+            varies = trouble.is_scattered and not self._times_whole
             step = self._shared_step(trouble.failed, trouble.moves, key, varies=varies)
             longest = max(longest, step)
             is_worst = trouble.family not in worst or step > worst[trouble.family][0]
@@ -264,7 +272,7 @@ class StateTimer:
                 classes_of([self.home[rank] for rank in moves]),
                 classes_of([*moves.values()]),
             )
-        if trouble.is_scattered and not self._is_small:
+        if trouble.is_scattered and not self._times_whole:
             return self._key_of(trouble.failed, ()), self._spread_after(moves)
         return self._key_of(trouble.failed, tuple(moves.items()))
 
