@@ -8,6 +8,7 @@ import pytest
 
 import fabriclab
 from fabriclab.core.errors import ConfigError
+from fabriclab.orchestrator.experiments.availability.default_job import default_job
 from fabriclab.orchestrator.experiments.availability.incident import write_incident
 from fabriclab.orchestrator.experiments.availability.parts import PartKind, parts_of, xpus_lost_with
 from fabriclab.orchestrator.experiments.availability.states import StateTimer
@@ -178,6 +179,36 @@ def test_under_ecmp_several_equal_states_are_timed_and_keep_their_spread():
     assert steps[:8] == [case.exact_step(f"xpu{xpu}") for xpu in range(8)]
     assert len(set(steps)) > 1
     assert steps == [case.step(f"xpu{xpu}") for xpu in range(12)]
+
+
+def test_paths_that_are_kept_neither_hide_a_lost_cable_nor_remember_it():
+    case = Case({"profile": "hpn", "shape": {"xpus": 16}}, {"size": "64MiB"})
+    # The first state makes the kept paths while a cable is out.
+    steps = {names: case.exact_step(names) for names in ("nic0-tor0", "", "tor1")}
+    assert steps["nic0-tor0"] > 1.1 * steps[""]
+    for names, step in steps.items():
+        assert step == pytest.approx(
+            case.plain_run(case.parts(names), case.timer.home).time_us * 1e6, rel=1e-6
+        )
+
+
+def test_single_spares_are_sampled_sooner_where_estimates_choose_the_algorithm(monkeypatch):
+    monkeypatch.setattr(f"{StateTimer.__module__}._MOST_XPUS_WHOLE_WITH_ESTIMATES", 8)
+    for job, is_split in (({"size": "1MiB"}, True), (RING, False)):
+        case = Case(LEAVES, job | {"spares": 4})
+        assert case.step("xpu1 leaf1-spine0") == pytest.approx(case.exact_step("xpu1 leaf1-spine0"), rel=0.2)
+        assert case.timer.states_split == is_split
+
+
+def test_the_default_job_runs_in_rings_only_on_a_large_fabric_under_ecmp():
+    def algo(profile, xpus, **options):
+        topology = load_topology({"profile": profile, "shape": {"xpus": xpus}})
+        return default_job(options, topology, str).get("algo")
+
+    assert algo("rocev2", 288) == "ring"
+    assert algo("rocev2", 288, algo="direct") == "direct"
+    assert algo("rocev2", 16) is None
+    assert algo("uec", 288) is None
 
 
 _FABRICS = [
