@@ -106,10 +106,14 @@ class ClassReading(msgspec.Struct, omit_defaults=True):
     round_trip_most: int = 0
 
 
-class PeerReading(msgspec.Struct, omit_defaults=True):
-    """All of a NIC's connections to one other NIC."""
+# Stands for the xPU of a peer that is a switch's engine.
+NO_XPU = -1
 
-    # The number of that NIC's xPU.
+
+class PeerReading(msgspec.Struct, omit_defaults=True):
+    """All of a NIC's connections to one other NIC, or to one switch's engine."""
+
+    # The number of that NIC's xPU, or `NO_XPU`.
     xpu: int
     # The bytes that the connections may have in flight together, and the planned path's rate and idle RTT.
     window: int

@@ -13,7 +13,7 @@ from fabriclab.core.payload import Payload
 from fabriclab.model.device import NetworkContext
 from fabriclab.model.frames import NO_BYTES, Frame, checksum
 from fabriclab.model.load import Load
-from fabriclab.model.readings import ClassReading, PeerReading
+from fabriclab.model.readings import NO_XPU, ClassReading, PeerReading
 from fabriclab.model.settings import PathChoice, Routes, TransportSettings
 from fabriclab.transport import header
 from fabriclab.transport.congestion.rccc import CreditGranter
@@ -196,17 +196,19 @@ class Endpoint:
         return sender
 
     def _reading_of(self, connection: Connection) -> PeerReading:
-        if connection.with_engine:
-            # Nobody reads this one: an engine paces its members by credit, and is no rank's peer.
-            return PeerReading(xpu=0, window=0, rate=0, round_trip=0)
         if connection.peer not in self._peer_readings:
             settings = connection.settings
             path = settings.path
-            has_one_rate = path.slowest_rate == path.fastest_rate
+            if connection.with_engine:
+                xpu, connections, rate = NO_XPU, 1, path.slowest_rate
+            else:
+                xpu, connections = self._context.fabric.xpu_of(connection.peer), self._lasting_count
+                has_one_rate = path.slowest_rate == path.fastest_rate
+                rate = connection.rate if has_one_rate else min(connection.rate, path.slowest_rate)
             self._peer_readings[connection.peer] = PeerReading(
-                xpu=self._context.fabric.xpu_of(connection.peer),
-                window=settings.window_at(connection.rate) * settings.mtu * self._lasting_count,
-                rate=connection.rate if has_one_rate else min(connection.rate, path.slowest_rate),
+                xpu=xpu,
+                window=settings.window_at(connection.rate) * settings.mtu * connections,
+                rate=rate,
                 round_trip=path.rtt_ps,
             )
         return self._peer_readings[connection.peer]

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from fabriclab.core.units import format_time
+from fabriclab.core.units import US, format_time
 from fabriclab.orchestrator.control.timeline import EventKind
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
@@ -14,6 +14,8 @@ from fabriclab.orchestrator.topology.bring_up.survey import BringUpKind
 
 # A NIC or a switch is hung, and not just late, once it has stood still for this many RTTs.
 _HUNG_RTTS = 50
+# This long is enough on any fabric, since long cables are no excuse for a chip that takes up no frame.
+_HUNG_TIME = 100 * US
 _FIRMWARE = (Cause.FIRMWARE_MISMATCH, "bring it to a version that the compatibility matrix admits")
 # The events of bring-up that are findings by themselves, each with its cause and its advice.
 _AT_BRING_UP = {
@@ -135,7 +137,8 @@ def stalled(view: View) -> Iterator[Finding]:
         if name in view.plan.xpu_names:
             is_hung = False
         else:
-            is_hung = is_still_stalled or stalls[name] > _HUNG_RTTS * rtt_ps or _was_given_up(view, name)
+            is_long = stalls[name] > min(_HUNG_RTTS * rtt_ps, _HUNG_TIME)
+            is_hung = is_still_stalled or is_long or _was_given_up(view, name)
         if not is_hung:
             evidence = f"its work waited for up to {waited} to be taken up, {round_trip}"
             advice = "look for throttling or a busy processor there, or drain it"

@@ -142,6 +142,8 @@ def _lossy_link(view: View, port: PortReading) -> Finding:
     advice = "clean or replace the optics"
     if not port.replays:
         advice += "; links.retry hides it meanwhile"
+    if switches.could_be_the_sender(view, port):
+        advice += f"; {view.sender(port.channel)} sent too little on its other cables to be ruled out"
     return Finding(Cause.LOSSY_LINK, view.cable_name(port.channel), evidence, advice)
 
 

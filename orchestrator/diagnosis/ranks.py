@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from fabriclab.core.units import format_size, format_time
 from fabriclab.model.addresses import NetworkId
-from fabriclab.model.readings import RankReading, ReductionWait
+from fabriclab.model.readings import NO_XPU, RankReading, ReductionWait
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
@@ -16,7 +16,7 @@ from fabriclab.orchestrator.diagnosis.view import View
 # it.
 _LAG_FACTOR = 2
 _LAG_SHARE = 0.25
-# An xPU is slow if its clock has lost this share of the run.
+# An xPU is slow if its clock has lost this share of the time that it computed, or else of the run.
 _THROTTLED_SHARE = 0.01
 # Calls that every program makes, and that therefore do not show that two ranks do the same work.
 _SETUP_CALLS = {"window", "line up"}
@@ -40,11 +40,14 @@ def throttled(view: View) -> Iterator[Finding]:
     ranks = _ranks_in(view)
     lost = {name: view.lives[name][0].reading.throttled for name in view.members if view.lives.get(name)}
     for name in sorted(lost, key=lambda each: (-lost[each], each)):
-        if lost[name] <= _THROTTLED_SHARE * view.time or (name in ranks and not ranks[name].computing):
+        # Another fault may stretch the run with waiting, which must not hide this one.
+        at_work = ranks[name].computing if name in ranks else view.time
+        if not at_work or lost[name] <= _THROTTLED_SHARE * at_work:
             continue
-        evidence = (
-            f"its clock ran at {max(0, 1 - lost[name] / max(1, view.time)):.0%} of full speed over the run"
-        )
+        speed = max(0, 1 - lost[name] / max(1, view.time))
+        evidence = f"its clock fell behind by {format_time(min(lost[name], view.time))}"
+        if speed < 1 - _THROTTLED_SHARE:
+            evidence += f", and ran at {speed:.0%} of full speed over the run"
         if name in ranks and len(ranks) > 1:
             usual = statistics.median_low(rank.computing for other, rank in ranks.items() if other != name)
             evidence += (
@@ -157,7 +160,7 @@ def _rings(view: View) -> Iterator[list[str]]:
     for name, rank in _ranks_in(view).items():
         readings = [life.reading for nic in view.plan.nics_of(name) for life in view.lives.get(nic, ())]
         sent = sum(each.payload_bytes for reading in readings for each in reading.classes)
-        peers = (peer for reading in readings for peer in reading.peers)
+        peers = (peer for reading in readings for peer in reading.peers if peer.xpu != NO_XPU)
         busiest = max(peers, key=lambda peer: peer.payload_bytes, default=None)
         if busiest and busiest.payload_bytes > _RING_SHARE * sent and rank.latencies.keys() - _SETUP_CALLS:
             successors[name] = f"xpu{busiest.xpu}"

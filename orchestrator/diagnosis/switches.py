@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from fabriclab.core.units import format_size
 from fabriclab.model.channels import channels_of
+from fabriclab.model.readings import PortReading
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
 # One fault is taken to be this many times likelier than the same and one more.
 _ODDS_AGAINST_ANOTHER_FAULT = 50
+# Where this many errors were due, the chance of seeing none is 5%.
+_ERRORS_DUE_ELSEWHERE = 3
 _ADVICE = "drain it, then restart or replace it; its cables are unlikely to be at fault"
 
 
@@ -33,6 +36,15 @@ def lossy(view: View, erring: set[int]) -> Iterator[LossySwitch]:
         if _lead_to_several(view, name, bad) and (len(bad) > len(own) / 2 or _have_one_rate(view, own, bad)):
             left -= bad
             yield LossySwitch(_lossy_switch(view, name, own, bad), bad)
+
+
+def could_be_the_sender(view: View, port: PortReading) -> bool:
+    """Whether a switch with this port's error rate on all its ports might well show errors only here."""
+    name = view.sender(port.channel)
+    if name not in view.plan.switches:
+        return False
+    elsewhere = sum(view.ports[channel].sent_bytes for channel in view.channels_from[name]) - port.sent_bytes
+    return (port.lost + port.damaged) * elsewhere < _ERRORS_DUE_ELSEWHERE * port.sent_bytes
 
 
 def _lead_to_several(view: View, switch: str, cables: Iterable[int]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fabriclab.core.units import SECOND, format_rate, format_size, format_time
 from fabriclab.model.frames import DATA_CLASS
-from fabriclab.model.readings import PeerReading, Starvation
+from fabriclab.model.readings import NO_XPU, PeerReading, Starvation
 from fabriclab.orchestrator.diagnosis.finding import Cause, Finding
 from fabriclab.orchestrator.diagnosis.view import View
 
@@ -60,13 +60,13 @@ def small_windows(view: View) -> Iterator[Finding]:
         if peer.window < _SMALL_WINDOW * _bandwidth_delay(peer)
         and peer.window_wait > _WINDOW_WAIT_SHARE * view.time
         and not _is_busy(view, view.channels_from[nic])
-        and not _is_busy(view, view.channels_to(view.nic_beside(nic, peer.xpu)))
+        and not _is_busy(view, view.channels_to(_receiving_nic(view, nic, peer)))
     ]
     for nic, peer in sorted(limited, key=lambda each: -each[1].window_wait):
         allowed = format_rate(peer.window * 8 * SECOND // peer.round_trip)
+        far_end = "a switch's engine" if peer.xpu == NO_XPU else _receiving_nic(view, nic, peer)
         evidence = (
-            f"its window of {format_size(peer.window)} allows "
-            f"{allowed} to {view.nic_beside(nic, peer.xpu)}, "
+            f"its window of {format_size(peer.window)} allows {allowed} to {far_end}, "
             f"where a path of {format_rate(peer.rate)} with a round trip of {format_time(peer.round_trip)} "
             f"holds {format_size(_bandwidth_delay(peer))}; data waited on the window for "
             f"{format_time(min(peer.window_wait, view.time))}"
@@ -74,6 +74,11 @@ def small_windows(view: View) -> Iterator[Finding]:
         section = "scale_up.transport" if view.plan.network_of(nic) else "transport"
         advice = f"raise {section}.window to {_in_whole_kib(1.5 * _bandwidth_delay(peer))}, or leave it out"
         yield Finding(Cause.SMALL_WINDOW, nic, evidence, advice)
+
+
+def _receiving_nic(view: View, nic: str, peer: PeerReading) -> str:
+    """What a NIC sends to an engine comes back to it as results."""
+    return nic if peer.xpu == NO_XPU else view.nic_beside(nic, peer.xpu)
 
 
 def _bandwidth_delay(peer: PeerReading) -> int:

@@ -141,6 +141,31 @@ def test_a_small_window_is_no_finding_if_nothing_fills_it_or_the_receiver_is_the
     assert "small-window" not in [each.cause for each in found]
 
 
+def test_a_small_window_is_named_where_a_switch_does_the_sums(diagnosed):
+    job = {"algo": "switch", "size": "64KiB", "ranks": 2}
+    (finding,) = diagnosed("upn512", **job, set={"transport.window": "4KiB"})
+    assert finding.cause == "small-window" and "to a switch's engine" in finding.evidence
+    window = re.search(r"transport.window to (\w+)", finding.advice)[1]
+    assert diagnosed("upn512", **job, set={"transport.window": window}) == []
+
+
+def test_a_nic_is_hung_however_long_the_round_trip_is(diagnosed):
+    found = diagnosed(two_sites(), size="4KiB", faults=["pause=nic1,duration=200us"])
+    assert named(found) == ["hung-device at nic1"]
+
+
+def test_a_long_hang_does_not_hide_a_slow_xpu(diagnosed):
+    faults = ["degrade=xpu2,speed=0.8,duration=40us", "pause=nic0,duration=2ms"]
+    assert named(diagnosed(PLANES, **TRAINING, faults=faults)) == ["hung-device at nic0", "slow-xpu at xpu2"]
+
+
+@pytest.mark.parametrize(("job", "is_in_doubt"), [({"workload": "incast"}, True), ({"algo": "ring"}, False)])
+def test_the_advice_says_if_the_switch_of_a_lossy_cable_is_in_doubt(diagnosed, job, is_in_doubt):
+    star = {"profile": "plain", "shape": {"kind": "single-tier", "xpus": 2}}
+    (finding,) = diagnosed(star, **job, size="256KiB", faults=["degrade=sw0->nic0,loss=10%"])
+    assert ("sw0 sent too little on its other cables" in finding.advice) == is_in_doubt
+
+
 def test_the_headroom_that_the_advice_gives_ends_the_drops(diagnosed):
     links = {"rate": "100Gbps", "length": "300m"}
     topology = {"profile": "rocev2", "shape": {"kind": "single-tier", "xpus": 3}, "links": links}
