@@ -194,9 +194,15 @@ def _tell_of_misses(run):
         print(f"seed {run.seed}, {run.fabric}: healthy, but found\n    {run.clean.findings[0]}", flush=True)
 
 
-if __name__ == "__main__":
+def score_aloud(first_seed=FIRST_UNSEEN_SEED, runs=RUNS):
+    """Prints each miss as it comes, and then the table."""
     scored = []
-    for each in score_all(*map(int, sys.argv[1:])):
+    for each in score_all(first_seed, runs):
         scored.append(each)
         _tell_of_misses(each)
     print(*table(scored), sep="\n")
+    return scored
+
+
+if __name__ == "__main__":
+    score_aloud(*map(int, sys.argv[1:]))

@@ -2,7 +2,7 @@ import pytest
 
 from fabriclab.orchestrator.diagnosis.finding import Cause
 from tests.orchestrator.diagnosis.causes import DRAWS
-from tests.orchestrator.diagnosis.score import PAIRS, RUNS, score, score_all, with_a_second_fault
+from tests.orchestrator.diagnosis.score import PAIRS, RUNS, score, score_aloud, with_a_second_fault
 
 # These seeds give small trials, of old causes and new.
 SLICE = [4, 8, 10, 11, 13, 14, 17, 70, 72, 77]
@@ -27,7 +27,7 @@ def test_two_drawn_faults_are_both_named():
 @pytest.mark.soak
 @pytest.mark.timeout(3000)
 def test_the_score_on_seeds_and_fabrics_that_the_rules_never_saw():
-    runs = list(score_all())
+    runs = score_aloud()
     singles = [run for run in runs if len(run.truths) == 1]
     pairs = [run for run in runs if len(run.truths) == 2]
     assert len(singles) == RUNS and len(pairs) >= 0.9 * PAIRS

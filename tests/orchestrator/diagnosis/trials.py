@@ -33,18 +33,20 @@ SEEN = {
     "infiniband and nvlink": _fabric("infiniband", RAILS, "nvlink"),
     "rocev2 and ualink": _fabric("rocev2", RAILS, "ualink"),
 }
+# These give the manual's score. Once a rule is mended with one of them in view, replace them and the seeds.
 UNSEEN = {
-    "infiniband, fat tree": _fabric("infiniband", TREE),
-    "sue, small leaves": _fabric("sue", LEAVES | {"xpus_per_leaf": 2, "spines": 2}),
-    "upn512, large leaves": _fabric("upn512", LEAVES | {"xpus_per_leaf": 8, "spines": 3}),
-    "rocev2, three planes": _fabric("rocev2", {"kind": "single-tier", "xpus": XPUS, "planes": 3}),
-    "uec, torus": _fabric("uec", {"kind": "torus", "xpus": XPUS}),
-    "uec and sue": _fabric("uec", RAILS | {"xpus_per_host": 2}, "sue"),
-    "hpn and nvlink": _fabric("hpn", RAILS | {"hosts_per_segment": 2}, "nvlink", planes=4),
-    "rocev2 and upn512": _fabric("rocev2", RAILS | {"xpus_per_host": 8}, "upn512", planes=1),
+    "infiniband, small leaves": _fabric("infiniband", LEAVES | {"xpus_per_leaf": 2, "spines": 3}),
+    "rocev2, double uplinks": _fabric("rocev2", LEAVES | {"xpus_per_leaf": 8, "spines": 2, "parallel": 2}),
+    "upn512, fat tree": _fabric("upn512", TREE),
+    "uec, three spines": _fabric("uec", LEAVES | {"spines": 3}),
+    "ualink, four planes": _fabric("ualink", {"kind": "single-tier", "xpus": XPUS, "planes": 4}),
+    "sue, rails": _fabric("sue", RAILS),
+    "infiniband and ualink": _fabric("infiniband", RAILS | {"xpus_per_host": 2}, "ualink", planes=3),
+    "uec and nvlink": _fabric("uec", RAILS | {"xpus_per_host": 8}, "nvlink"),
+    "hpn and sue": _fabric("hpn", RAILS | {"hosts_per_segment": 2, "spines": 3}, "sue", planes=1),
 }
 FABRICS = SEEN | UNSEEN
-FIRST_UNSEEN_SEED = 30_000
+FIRST_UNSEEN_SEED = 730_000
 JOBS = [
     {"collective": "allreduce", "size": "128KiB", "iters": 2},
     {"collective": "allreduce", "algo": "ring", "size": "128KiB", "iters": 2},
