@@ -21,7 +21,11 @@ def availability_page(rows: list[Row], days: float, title: str, notes: list[str]
         title,
         _goodput(rows),
         _stacked(rows, "Hours lost, by cause", [each.lost for each in rows]),
-        _stacked(rows, "Hours that each kind of failure cost", [each.lost_by_failure for each in rows]),
+        _stacked(
+            rows,
+            "Hours that each kind of failure cost, which leaves out checkpoints",
+            [each.lost_by_failure for each in rows],
+        ),
         _over_time(rows, days),
         map(note, notes),
     )
@@ -40,8 +44,12 @@ def _bar(chart: Chart, number: int, start: float, end: float, colour: str, tip: 
     return tag("path", tag("title", tip), d=line, stroke=colour, stroke_width=_BAR_HEIGHT - 6)
 
 
+def _tokens(row: Row) -> str:
+    return "" if row.tokens_per_s is None else f", {row.tokens_per_s:,.0f} tokens/s"
+
+
 def _goodput(rows: list[Row]) -> Element:
-    labels = [f"{each.label}: {each.goodput:.1%}" for each in rows]
+    labels = [f"{each.label}: {each.goodput:.1%}{_tokens(each)}" for each in rows]
     x_axis = linear(1, lambda share: f"{share:.0%}", ticks=10)
     chart, marks = chart_of_rows("Goodput, with a dot for each seed", x_axis, labels, _BAR_HEIGHT)
     for number, row in enumerate(rows):

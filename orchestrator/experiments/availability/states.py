@@ -101,6 +101,8 @@ class StateTimer:
         self._times_whole = topology.wiring.xpus <= most_xpus
         # By what equal states have in common, the steps of those that were timed, by their checksums.
         self._steps: dict[Hashable, dict[int, int]] = defaultdict(dict)
+        # Likewise, the steps that were given out for moved servers, so that each placement keeps its own.
+        self._answers: dict[Hashable, dict[int, int]] = defaultdict(dict)
         self._unusable = functools.lru_cache(_STATES_KEPT)(self._find_unusable)
         self._moves_of = functools.lru_cache(_STATES_KEPT)(self._find_moves)
         self._key_of = functools.lru_cache(_STATES_KEPT)(self._find_key)
@@ -246,6 +248,10 @@ class StateTimer:
         """Each is timed alone, and then the worst of each family together."""
         healthy = self.healthy_step
         longest = healthy
+        moved = [each for each in troubles if each.family is Family.MOVED_SERVER]
+        if moved and not self._is_small and (self._fabric.is_hashed or self._fabric.is_pinned):
+            longest = max(longest, self._step_of_moved_servers(moved))
+            troubles = [each for each in troubles if each.family is not Family.MOVED_SERVER]
         worst: dict[Family, tuple[int, Hashable, Trouble]] = {}
         for trouble in troubles:
             key = self._key_of_trouble(trouble)
@@ -262,6 +268,23 @@ class StateTimer:
         failed = frozenset(part for each in together for part in each.failed)
         moves = {rank: xpu for each in together for rank, xpu in each.moves.items()}
         return max(longest, self._shared_step(failed, moves, frozenset(keys)))
+
+    def _step_of_moved_servers(self, moved: list[Trouble]) -> int:
+        """Whether a moved server's flows collide is luck, so one such server cannot stand for all the others.
+
+        They are timed together, in the first, fourth, ninth and so on of the placements that have about as
+        many. Those between take the latest time, since each differs from the last by only a server or two.
+        """
+        moves = {rank: xpu for each in moved for rank, xpu in each.moves.items()}
+        key = (Family.MOVED_SERVER, len(moved).bit_length() // 2)
+        answers = self._answers[key]
+        checksum = zlib.crc32(repr(sorted(moves.items())).encode())
+        if checksum not in answers:
+            timed = self._steps[key]
+            if len(answers) + 1 == (len(timed) + 1) ** 2:
+                timed[checksum] = self.exact_step(frozenset(), self._placement_after(moves))
+            answers[checksum] = next(reversed(timed.values()))
+        return answers[checksum]
 
     def _key_of_trouble(self, trouble: Trouble) -> Hashable:
         moves = trouble.moves

@@ -47,6 +47,11 @@ class SteadyFabric:
         """Whether a hash decides which flows collide."""
         return any(each.transport.paths is PathChoice.ECMP for each in self._network.fabric.networks)
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the ports that flows enter by decide which of them collide."""
+        return any(each.transport.paths is PathChoice.PINNED for each in self._network.fabric.networks)
+
     def time_of(self, job: Job, damage: Damage) -> int:
         """From the job's start until its last rank has ended."""
         with collecting_rarely():

@@ -248,6 +248,19 @@ def test_many_distant_failures_cost_what_the_worst_of_each_network_do_together()
     assert case.timer.states_timed == timed
 
 
+def test_in_a_large_pinned_fabric_moved_servers_are_timed_together_ever_more_rarely(monkeypatch):
+    monkeypatch.setattr("fabriclab.orchestrator.experiments.availability.states._MOST_XPUS_WHOLE", 0)
+    keys = servers("dgx-h100", 1)
+    keys["shape"] |= {"xpus": 14, "xpus_per_host": 2}
+    case = Case(keys, {"size": "16MiB", "spares": 4})
+    pairs = [f"host{one} host{other}" for one, other in itertools.combinations(range(5), 2)]
+    steps = [case.step(pair) for pair in pairs]
+    # These are the healthy state, and the first, fourth and ninth of the ten placements.
+    assert case.timer.states_timed == 4
+    assert steps[8] == max(case.timer.healthy_step, case.exact_step(pairs[8]))
+    assert [case.step(pair) for pair in pairs] == steps
+
+
 def test_a_job_file_and_a_topology_with_faults_are_refused():
     with pytest.raises(ConfigError, match="availability is that of one job"):
         StateTimer(load_topology(LEAVES), {"job": "jobs.yaml"}, str)

@@ -283,6 +283,12 @@ def test_a_replay_has_the_stops_that_can_be_counted_from_the_trace(tmp_path, see
     assert result.stops == stops_counted_from(rows) < result.rows[0].failures == 40
 
 
+def test_with_enough_spares_a_server_that_the_job_has_left_cannot_stop_it(tmp_path):
+    # The job is still away from server 0 at hour 10, and goes back to it when it restarts at hour 20.
+    faults = [(0, 1, 5), (0, 10, 15), (1, 20, 25), (0, 30, 35)]
+    assert effects(replay(tmp_path, faults, spares=2)) == ["stopped", "none", "stopped", "stopped"]
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_16384_gpus_stop_about_as_often_as_those_of_llama_3():
