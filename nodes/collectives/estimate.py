@@ -158,7 +158,7 @@ class Estimator:
         if len(phase.flows.sizes) > self._nic_count:
             # It is too large to keep.
             return self._work_out_phase(phase)
-        key = (type(phase), *(column.tobytes() for column in phase.flows))
+        key = (isinstance(phase, Chain), *(column.tobytes() for column in phase.flows))
         if key not in self._phase_times:
             self._phase_times[key] = self._work_out_phase(phase)
         return self._phase_times[key]
