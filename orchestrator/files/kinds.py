@@ -18,6 +18,7 @@ from fabriclab.orchestrator.files.yaml_reader import read_yaml
 TOPOLOGY_KEYS = frozenset(
     {"profile", "shape", "host", "links", "switch", "transport", "qos", "manager"}
     | {"scale_up", "xpu", "library", "nccl", "telemetry", "overrides", "devices", "compatibility"}
+    | {"firmware"}
 )
 _MAX_BYTES = 2**30
 

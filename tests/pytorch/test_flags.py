@@ -90,12 +90,14 @@ def test_variables_stand_for_flags_that_are_left_out(planned, monkeypatch):
 
 
 def test_flags_without_a_meaning_get_a_note_and_change_nothing(planned, capsys):
+    # Without a date, each job's calendar starts at the second in which it was planned.
+    line = "plain --start-date 2025-01-01"
     job = planned(
-        "plain --standalone --node_rank 1 --rdzv-endpoint elsewhere.invalid:1 --run-path --no-python"
+        f"{line} --standalone --node_rank 1 --rdzv-endpoint elsewhere.invalid:1 --run-path --no-python"
     )
     (note,) = capsys.readouterr().err.splitlines()
     assert note.startswith("note: ignoring --rdzv-endpoint, --node-rank, since")
-    assert job == planned("plain")
+    assert job == planned(line)
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,15 @@ EXAMPLE_JOBS = {
     "race.py": {"params": {"mended": True}},
 }
 ALGORITHM_FILES = sorted([EXAMPLES / "one_shot.py", *EXAMPLES.glob("*.xml")])
-# These are a congestion controller, a file of tests and a PyTorch script.
-NO_JOBS = {"delay_controller.py", "test_my_code.py", "transformer.py"}
+# These are a congestion controller, a file of tests and PyTorch scripts.
+NO_JOBS = {
+    "delay_controller.py",
+    "test_my_code.py",
+    "transformer.py",
+    "survivors.py",
+    "prefetching.py",
+    "llama.py",
+}
 
 
 def assert_clean(topology, **options):

@@ -123,7 +123,7 @@ def test_without_numbers_a_second_copy_acts_again(monkeypatch):
 
 
 def test_without_sending_again_a_dead_nic_strands_its_rank(monkeypatch):
-    monkeypatch.setattr(failover.Failover, "_find_another_way", lambda *_: None)
+    monkeypatch.setattr(failover.Failover, "_find_another_way", lambda *_, **__: None)
     with pytest.raises(fabriclab.FabricError):
         run_accesses("kill=nic0,at=47us")
 
