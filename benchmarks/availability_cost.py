@@ -15,7 +15,7 @@ MONTHS = [
     (f"dgx-h100 {MONTH} --spare-servers 2", 120),
     (f"hpn-servers {MONTH}", 120),
     (f"hpn-servers {MONTH} --spare-servers 2", 120),
-    (f"rocev2 {MONTH} --spares 16", 120),
+    *((f"{name} {MONTH} --spares 16", 120) for name in ("hpn-servers", "hpn", "infiniband", "rocev2", "uec")),
 ]
 LARGE_FABRICS = [(f"dgx-h100 --set shape.xpus=16384 {LARGE}", 1200), (f"hpn-pod {LARGE}", 1200)]
 

@@ -36,7 +36,6 @@ _CASES: list[tuple[str, int, str, dict[str, Any], int]] = [
     ("rocev2", 256, "8B", _8B_WITHOUT_SERVERS, 64),
     # These are too large for any state to be timed whole, so placements on single spares are sampled.
     ("uec", 576, "8B", _8B_WITHOUT_SERVERS, 64),
-    ("infiniband", 576, "8B", _8B_WITHOUT_SERVERS, 64),
     ("hpn", 576, "8B", _8B, 16),
 ]
 
