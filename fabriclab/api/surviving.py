@@ -131,6 +131,8 @@ def availability(
     if plot is not None:
         with option(spell("plot")):
             require_replaceable(Path(plot), PAGE_START)
+            if Path(plot).suffix.lower() not in (".html", ".htm"):
+                raise ConfigError(f"the plot is a web page, so end its name with .html; {plot} does not")
     swept = combinations(sweep_texts(sweep), spell("sweep"))
     cases = list(plan_cases(sources, swept, given, options, listener))
     _require_few_failures(cases, period, listener)

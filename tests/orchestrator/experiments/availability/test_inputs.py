@@ -90,6 +90,7 @@ def test_a_bad_file_is_refused_by_its_line(tmp_path, name, text, complaint):
         ({"export": 1, "days": 0.01}, "export: nothing fails"),
         ({"export": 1, "sweep": "spares=0,1"}, "export: each row has its own"),
         ({"plot": __file__}, "never overwritten"),
+        ({"plot": "goodput.png"}, "end its name with .html"),
     ],
 )
 def test_a_bad_option_is_refused(options, complaint):
