@@ -61,7 +61,9 @@ def test_jobs_wait_their_turn_and_can_be_cancelled(cluster):
     second, third = (cluster.json("submit", "--size=8", "--detach")["job"] for _ in range(2))
     status = cluster.json("status")
     assert [job["state"] for job in status["jobs"][-3:]] == ["running", "queued", "queued"]
-    assert status["virtual_us_per_s"] > 0 and status["counters"]["frame_hops"] > 0
+    # The pace and the counters are sampled a few times a second, so a young job may not show in them yet.
+    eventually(lambda: cluster.json("status")["virtual_us_per_s"] > 0)
+    eventually(lambda: cluster.json("status")["counters"]["frame_hops"] > 0)
     cluster.do("cancel", second)
     assert f"job {first} cancelled" in cluster.do("cancel")
     eventually(
