@@ -48,6 +48,8 @@ _SLIGHT = 0.01
 # unless the fabric is so large that some always do. They do with trees, whose roots send least, unless nearly
 # all ranks are far from a root. Where no state is timed whole, so do those with ranks on single spares.
 _SAMPLES = 8
+# A tiny fabric's states are cheap, so enough of each kind are timed that each xPU's failure has its own time.
+_MOST_XPUS_TINY = 64
 # A timeline asks several things about one set of failures before it goes on to the next.
 _STATES_KEPT = 256
 
@@ -236,6 +238,8 @@ class StateTimer:
         """
         is_uneven = self._fabric.is_hashed or self._fabric.has_run_trees
         samples = _SAMPLES if varies or (self._is_small and is_uneven) else 1
+        if is_uneven and self.topology.wiring.xpus <= _MOST_XPUS_TINY:
+            samples = _MOST_XPUS_TINY
         steps = self._steps[self._key_of(failed, tuple(moves.items())) if key is None else key]
         checksum = zlib.crc32(repr((sorted(failed), sorted(moves.items()))).encode())
         if checksum not in steps and len(steps) < samples:

@@ -172,7 +172,8 @@ def test_a_dead_nic_at_the_root_of_a_tree_does_not_stand_for_the_others():
     assert case.step("nic4") == case.exact_step("nic4") > 1.1 * case.step("nic0")
 
 
-def test_under_ecmp_several_equal_states_are_timed_and_keep_their_spread():
+def test_under_ecmp_several_equal_states_are_timed_and_keep_their_spread(monkeypatch):
+    monkeypatch.setattr(f"{StateTimer.__module__}._MOST_XPUS_TINY", 0)
     case = Case(LEAVES | {"transport": {"paths": "ecmp"}}, ALLTOALL | {"spares": 4})
     steps = [case.step(f"xpu{xpu}") for xpu in range(12)]
     assert case.timer.states_timed == 8
